@@ -1,0 +1,19 @@
+# CUDA comes from the Python environment, so that it matches PyTorch's and no toolkit is needed.
+
+dsv_find_python_package(DSV_CUDA_DIR nvidia.cu13)
+dsv_find_python_package(DSV_NCCL_DIR nvidia.nccl)
+dsv_find_python_package(DSV_CUTLASS_DIR cutlass_library)
+
+set(CMAKE_CUDA_COMPILER "${DSV_CUDA_DIR}/bin/nvcc")
+set(CMAKE_CUDA_FLAGS "-std=c++20 -L${DSV_CUDA_DIR}/lib")
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+# Each kernel library names its own architectures.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+
+add_library(dsv_cuda_runtime INTERFACE)
+target_include_directories(dsv_cuda_runtime SYSTEM INTERFACE
+  "${DSV_CUDA_DIR}/include" "${DSV_NCCL_DIR}/include")
+target_link_directories(dsv_cuda_runtime INTERFACE "${DSV_CUDA_DIR}/lib")
+target_link_libraries(dsv_cuda_runtime INTERFACE -l:libcudart.so.13)
+list(APPEND CMAKE_INSTALL_RPATH "$ORIGIN/../lib/dsv/libtorch/../nvidia/cu13/lib")

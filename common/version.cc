@@ -1,0 +1,7 @@
+#include "common/version.h"
+
+namespace dsv {
+
+std::string_view Version() { return DSV_VERSION; }
+
+}  // namespace dsv

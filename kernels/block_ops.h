@@ -1,0 +1,27 @@
+// The memory-bound steps of a transformer block, each fused into one pass forward and one backward.
+//
+// All are differentiable. Activations are [batch, tokens, width] and keep their type; the
+// arithmetic, and every other argument, is fp32 (fp64 for fp64 activations). bf16 on a GPU takes
+// the fused kernels, and anything else their ATen twins.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace dsv::kernels {
+
+// layer_norm(x) * gain + shift, where gain and shift are [batch, width].
+at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
+                              double epsilon);
+
+// RMS norm over the whole width with `weight` [width], then rotary position embedding.
+//
+// `rotation` is [tokens, head_dim / 2, 2]: the cosine and sine by which each adjacent pair of
+// channels turns, the same in every head. Undefined, it turns nothing.
+at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& rotation,
+                       double epsilon);
+
+// x + gate * branch, where gate is [batch, width].
+at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
+
+}  // namespace dsv::kernels

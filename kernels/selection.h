@@ -1,0 +1,55 @@
+// Choosing each query group's keys.
+//
+// A selection is a bit mask, int64 [batch, heads, groups, ceil(keys / 64)]: bit b of word w says
+// whether the group attends to key 64 w + b. Bits past the last key are zero. Its size does not
+// depend on density, and one word is one run of the tail.
+//
+// Nothing here carries a gradient or waits for the device.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace dsv::kernels {
+
+// A group is scored from the mean of each run of this many queries.
+inline constexpr int64_t kQueryRun = 16;
+// The tail has one pseudo-key for each run of this many keys.
+inline constexpr int64_t kKeyRun = 64;
+
+constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+// The mean of each `run` consecutive rows: [batch, heads, rows, dim] to
+// [batch, heads, ceil(rows / run), dim]. The last run may be short. Unlike the rest of this
+// header, it is differentiable.
+at::Tensor RunMeans(const at::Tensor& rows, int64_t run);
+
+// Each group's estimate of the attention that it pays to each key, [batch, heads, groups, keys], in
+// fp32 or fp64. It builds the whole matrix, so it is for a few groups at a time.
+//
+//   query_means  [batch, heads, ceil(queries / 16), rank]
+//   keys         [batch, heads, keys, rank]
+//
+// Each query mean gives softmax(scale * mean . key). A group's score is the sum, over its four
+// quarters, of the largest of those probabilities in the quarter.
+at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, int64_t group_size,
+                       double scale);
+
+// Selects exactly key_counts[head] keys for each group: its own tokens first, then by GroupScores
+// cut to eight significant bits, with ties to the lower index. Scores below 2^-30 tie.
+//
+// Group g's own tokens are the `group_size` keys from first_query + g * group_size, so a caller
+// that holds part of the queries passes where that part starts, a multiple of `group_size`.
+at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
+                      at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
+                      double scale);
+
+// bool [..., keys] to int64 [..., ceil(keys / 64)], and back.
+at::Tensor PackSelection(const at::Tensor& selected);
+at::Tensor UnpackSelection(const at::Tensor& selection, int64_t keys);
+
+}  // namespace dsv::kernels

@@ -1,0 +1,25 @@
+# shellcheck shell=bash
+# Sourced by every script: where things are, and how to report progress.
+
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+CACHE=${DSV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/dsv}
+VENV=${DSV_VENV:-$CACHE/venv}
+export ROOT CACHE VENV
+
+say() { printf '==> [%3ds] %s\n' "$SECONDS" "$*" >&2; }
+
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# The kernels are built where there is a GPU, or when DSV_CUDA=1 asks for them.
+wants_cuda() {
+  if [[ -n ${DSV_CUDA:-} ]]; then
+    [[ $DSV_CUDA == 1 ]]
+  else
+    nvidia-smi -L 2>/dev/null | grep -q '^GPU'
+  fi
+}

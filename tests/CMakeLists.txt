@@ -1,0 +1,25 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test-bin")
+
+# One executable, run as one CTest test: loading LibTorch once for each case would take minutes.
+#   dsv_add_test(name SOURCES a.cc ... LIBRARIES x ... [LIBTORCH])
+function(dsv_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg LIBTORCH "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock_main rapidcheck)
+  if(arg_LIBTORCH)
+    dsv_use_libtorch(${name})
+  endif()
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "RC_PARAMS=seed=1")
+endfunction()
+
+add_subdirectory(common)
+add_subdirectory(kernels)
+add_subdirectory(sparsity)
+add_subdirectory(planner)
+add_subdirectory(coordinator)
+add_subdirectory(worker)
+add_subdirectory(client)

@@ -1,0 +1,5 @@
+add_subdirectory(daemon)
+add_subdirectory(data)
+add_subdirectory(model)
+add_subdirectory(parallel)
+add_subdirectory(train)
