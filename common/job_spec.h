@@ -1,0 +1,40 @@
+#pragma once
+
+#include <absl/status/status.h>
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "dsv/v1/job_spec.pb.h"
+
+// Reads, completes and checks job specs. A key is a field of JobSpec or of a message within it, and
+// its default and bounds are its KeyRule option: adding a key needs no change here. Every refusal
+// is INVALID_ARGUMENT, and names the key, its value and what is allowed.
+namespace dsv {
+
+// Reads a job file, and makes its paths absolute from the file's folder. Fills in no defaults.
+absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& file);
+
+// The same for a job file's text, with relative paths taken from `base`.
+absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml, const std::filesystem::path& base);
+
+// Applies "a.b=c". The value is YAML, so a list is `[1, 2, 2]`, and nothing at all removes the key.
+// A relative path is taken from `base`.
+absl::Status SetJobKey(std::string_view assignment, const std::filesystem::path& base,
+                       v1::JobSpec& spec);
+
+// Gives every absent key that has a default that default.
+void FillJobDefaults(v1::JobSpec& spec);
+
+// Checks each key, and the keys that must agree. Expects defaults filled in. Reads no files.
+absl::Status CheckJobSpec(const v1::JobSpec& spec);
+
+// FillJobDefaults, then CheckJobSpec.
+absl::StatusOr<v1::JobSpec> CompleteJobSpec(v1::JobSpec spec);
+
+// A job file that parses back to `spec`.
+std::string JobSpecToYaml(const v1::JobSpec& spec);
+
+}  // namespace dsv
