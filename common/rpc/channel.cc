@@ -1,0 +1,104 @@
+#include "common/rpc/channel.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/support/client_interceptor.h>
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "common/rpc/tokens.h"
+
+namespace dsv::rpc {
+namespace {
+
+namespace hooks = grpc::experimental;
+
+// gRPC's own call credentials refuse a plain-text channel, even on loopback.
+class TokenInterceptor : public hooks::Interceptor {
+ public:
+  explicit TokenInterceptor(const std::string& token) : header_("Bearer " + token) {}
+
+  void Intercept(hooks::InterceptorBatchMethods* batch) override {
+    if (batch->QueryInterceptionHookPoint(
+            hooks::InterceptionHookPoints::PRE_SEND_INITIAL_METADATA)) {
+      batch->GetSendInitialMetadata()->emplace("authorization", header_);
+    }
+    batch->Proceed();
+  }
+
+ private:
+  std::string header_;
+};
+
+class TokenInterceptorFactory : public hooks::ClientInterceptorFactoryInterface {
+ public:
+  explicit TokenInterceptorFactory(std::string token) : token_(std::move(token)) {}
+
+  hooks::Interceptor* CreateClientInterceptor(hooks::ClientRpcInfo* /*call*/) override {
+    return new TokenInterceptor(token_);
+  }
+
+ private:
+  std::string token_;
+};
+
+absl::StatusOr<std::string> ChooseToken(const ChannelOptions& options) {
+  absl::StatusOr<std::string> token =
+      options.token_file.empty() ? options.token : ReadCredentialFile(options.token_file);
+  if (!token.ok()) return token;
+  absl::StripAsciiWhitespace(&*token);
+  if (!IsWellFormedToken(*token)) {
+    return absl::InvalidArgumentError("a token is one word of printable ASCII, without its role");
+  }
+  return token;
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ChooseCredentials(
+    const ChannelOptions& options, bool loopback) {
+  if (options.tls_cert.empty() != options.tls_key.empty()) {
+    return absl::InvalidArgumentError("--tls-cert and --tls-key go together");
+  }
+  if (options.tls_ca.empty() && options.tls_cert.empty() && (loopback || options.insecure)) {
+    return grpc::InsecureChannelCredentials();
+  }
+  grpc::SslCredentialsOptions tls;
+  for (const auto& [path, pem] : {std::pair{&options.tls_ca, &tls.pem_root_certs},
+                                  std::pair{&options.tls_cert, &tls.pem_cert_chain},
+                                  std::pair{&options.tls_key, &tls.pem_private_key}}) {
+    absl::StatusOr<std::string> contents = ReadCredentialFile(*path);
+    if (!contents.ok()) return contents.status();
+    *pem = *std::move(contents);
+  }
+  return grpc::SslCredentials(tls);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ChannelOptions& options) {
+  const absl::StatusOr<Endpoint> endpoint = ParseEndpoint(options.address);
+  if (!endpoint.ok()) return endpoint.status();
+  const absl::StatusOr<std::string> token = ChooseToken(options);
+  if (!token.ok()) return token.status();
+  const auto credentials = ChooseCredentials(options, IsLoopback(endpoint->host));
+  if (!credentials.ok()) return credentials.status();
+
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // A restarted coordinator must be found again well within a lease.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  // A new channel is a new connection, which is how a client leaves a dead one behind.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  if (IsLoopback(endpoint->host)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+
+  std::vector<std::unique_ptr<hooks::ClientInterceptorFactoryInterface>> interceptors;
+  if (!token->empty()) interceptors.push_back(std::make_unique<TokenInterceptorFactory>(*token));
+  return hooks::CreateCustomChannelWithInterceptors(endpoint->ToString(), *credentials, arguments,
+                                                    std::move(interceptors));
+}
+
+}  // namespace dsv::rpc
