@@ -1,12 +1,13 @@
 // The self-attention of every block of a model, over a context-parallel group, with DSV's state.
 //
 //   attention.BeginStep(step);
-//   for each clip: forward, calling Attend in each block; backward
+//   for each clip: Forward in each block, then Backward in each
 //   report = attention.EndStep();
 //
 // Every rank of the job calls the constructor, SetLayout, BeginStep, EndStep and LoadState alike.
-// Every rank of a context-parallel group, even one that holds no tokens, calls Attend alike and
-// runs the backward pass of each result. Results depend on neither the layout nor the rank count.
+// Every rank of a context-parallel group, even one that holds no tokens, calls Forward and Backward
+// alike; groups may run different numbers of clips. Results depend on neither the layout nor the
+// rank count. Autograd sees nothing of this.
 
 #pragma once
 
@@ -55,9 +56,18 @@ struct TokenRange {
   auto operator<=>(const TokenRange&) const = default;
 };
 
-// What one call of Attend leaves for its recomputation: output, log-sum-exp and selection. Starts
-// null; the memory goes with the last copy.
-using AttentionRecord = std::shared_ptr<struct KeptAttention>;
+// All that Backward needs besides the inputs, which the caller may recompute: so attention's own
+// forward pass never runs twice.
+struct AttentionRecord {
+  at::Tensor output;                                 // [batch, local tokens, heads, head_dim]
+  std::shared_ptr<const struct KeptAttention> kept;  // Log-sum-exps, selections and routes.
+};
+
+struct InputGradients {
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+};
 
 // The same on every rank, but for the last two fields.
 struct AttentionReport {
@@ -85,17 +95,17 @@ class SelfAttention {
   // The same for any rank of the context-parallel group.
   TokenRange TokensOfRank(int64_t tokens, int rank) const;
 
-  // Takes this rank's tokens after RoPE and returns their output, all [batch, local tokens, heads,
-  // head_dim]; differentiable. Only calls inside a step are profiled and learnt from, so validate
-  // and sample between steps.
-  //
-  // For activation recomputation pass the same `record` twice. The first call, with or without
-  // gradients, fills it; the second returns the kept output and computes and sends nothing.
-  at::Tensor Attend(int64_t block, const at::Tensor& query, const at::Tensor& key,
-                    const at::Tensor& value, const sparsity::TokenGrid& grid,
-                    AttentionRecord* record = nullptr);
+  // Takes this rank's tokens after RoPE, [batch, local tokens, heads, head_dim]. Only calls inside
+  // a step are profiled and learnt from, so validate and sample between steps.
+  AttentionRecord Forward(int64_t block, const at::Tensor& query, const at::Tensor& key,
+                          const at::Tensor& value, const sparsity::TokenGrid& grid);
+  // Every tensor is shaped like the output.
+  InputGradients Backward(const AttentionRecord& record, const at::Tensor& query,
+                          const at::Tensor& key, const at::Tensor& value,
+                          const at::Tensor& output_gradient);
 
   void BeginStep(int64_t step);  // From 1.
+  // Whatever is not finite is left out of DSV's state, so a skipped step needs no special care.
   AttentionReport EndStep();
 
   // Between steps. Refuses a stale or invalid layout, and keeps the last one.
