@@ -12,16 +12,9 @@
 
 #include <cstdint>
 
+#include "kernels/runs.h"
+
 namespace dsv::kernels {
-
-// A group is scored from the mean of each run of this many queries.
-inline constexpr int64_t kQueryRun = 16;
-// The tail has one pseudo-key for each run of this many keys.
-inline constexpr int64_t kKeyRun = 64;
-
-constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
 
 // The mean of each `run` consecutive rows: [batch, heads, rows, dim] to
 // [batch, heads, ceil(rows / run), dim]. The last run may be short. Unlike the rest of this

@@ -28,6 +28,8 @@ struct SparsePattern {
   at::Tensor tail_key;
   at::Tensor tail_value;
   std::optional<double> scale;  // Absent: 1 / sqrt(dim).
+
+  double ScaleFor(const at::Tensor& query) const;
 };
 
 struct AttentionOutput {

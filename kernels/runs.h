@@ -1,0 +1,23 @@
+// Sizes that the selection, the tail and their CUDA kernels agree on.
+
+#pragma once
+
+#include <cstdint>
+
+namespace dsv::kernels {
+
+// A group is scored from the mean of each run of this many queries.
+inline constexpr int64_t kQueryRun = 16;
+// The tail has one pseudo-key for each run of this many keys.
+inline constexpr int64_t kKeyRun = 64;
+
+// Scores are ranked by the top 16 bits of their fp32 form, counted from those of 2^-30. The last
+// level is kept for a group's own tokens.
+inline constexpr int kScoreLevels = 4096;
+inline constexpr int kLowestScoreBits = (127 - 30) << 7;
+
+constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+}  // namespace dsv::kernels

@@ -1,0 +1,205 @@
+#include "kernels/sparse_attention.h"
+
+#include <ATen/ATen.h>
+#include <torch/autograd.h>
+#include <torch/library.h>
+
+#include <cmath>
+#include <tuple>
+
+#include "kernels/runs.h"
+#include "kernels/tensors.h"
+#include "kernels/twins/twins.h"
+
+namespace dsv::kernels {
+namespace {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+constexpr const char* kName = "sparse_attention";
+
+void CheckInputs(const Tensor& query, const Tensor& key, const Tensor& value,
+                 const SparsePattern& pattern) {
+  TORCH_CHECK(
+      query.dim() == 4 && key.dim() == 4 && key.sym_size(2) > 0 && query.is_floating_point(),
+      "sparse_attention: query is ", query.scalar_type(), " ", query.sym_sizes(), " and key is ",
+      key.sym_sizes(),
+      "; expected floating-point [batch, heads, tokens, dim], with at least one key");
+  TORCH_CHECK(pattern.group_size > 0, "sparse_attention: group_size is ", pattern.group_size,
+              "; expected a positive number");
+  const c10::SymInt batch = query.sym_size(0);
+  const c10::SymInt heads = query.sym_size(1);
+  const c10::SymInt dim = query.sym_size(3);
+  const c10::SymInt keys = key.sym_size(2);
+  const c10::SymInt groups = (query.sym_size(2) + pattern.group_size - 1) / pattern.group_size;
+  const c10::SymInt runs = (keys + kKeyRun - 1) / kKeyRun;
+  const at::ScalarType type = query.scalar_type();
+
+  CheckTensor(kName, "key", key, {batch, heads, keys, dim}, type, query.device());
+  CheckTensor(kName, "value", value, {batch, heads, keys, dim}, type, query.device());
+  CheckTensor(kName, "selection", pattern.selection, {batch, heads, groups, runs}, at::kLong,
+              query.device());
+  if (pattern.tail_key.defined() || pattern.tail_value.defined()) {
+    TORCH_CHECK(pattern.tail, "sparse_attention: a tail was given, but tail is false");
+    CheckTensor(kName, "tail_key", pattern.tail_key, {batch, heads, runs, dim}, type,
+                query.device());
+    CheckTensor(kName, "tail_value", pattern.tail_value, {batch, heads, runs, dim}, type,
+                query.device());
+  }
+  TORCH_CHECK(heads == std::ssize(pattern.key_counts), "sparse_attention: key_counts has ",
+              pattern.key_counts.size(), " entries; expected one for each of ", heads, " heads");
+  for (const int64_t count : pattern.key_counts) {
+    TORCH_CHECK(count >= 0 && keys >= count, "sparse_attention: key_counts holds ", count,
+                "; expected 0 to ", keys);
+  }
+  const double scale = pattern.scale.value_or(1);
+  TORCH_CHECK(std::isfinite(scale) && scale > 0, "sparse_attention: scale is ", scale,
+              "; expected a positive number");
+}
+
+AttentionOutput Forward(const Tensor& query, const Tensor& key, const Tensor& value,
+                        const SparsePattern& pattern) {
+  CheckInputs(query, key, value, pattern);
+  if (query.is_meta()) return EmptyOutput(query);
+  return twins::SparseAttention(query, key, value, pattern);
+}
+
+// The dispatcher takes no structs, so the operators spell the pattern out.
+SparsePattern PatternOf(const Tensor& selection, at::IntArrayRef key_counts, int64_t group_size,
+                        bool tail, const OptionalTensor& tail_key, const OptionalTensor& tail_value,
+                        std::optional<double> scale) {
+  return {selection,
+          key_counts.vec(),
+          group_size,
+          tail,
+          tail_key.value_or(Tensor()),
+          tail_value.value_or(Tensor()),
+          scale};
+}
+
+OptionalTensor IfDefined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+template <auto kImplementation>
+std::tuple<Tensor, Tensor> ForwardOperator(const Tensor& query, const Tensor& key,
+                                           const Tensor& value, const Tensor& selection,
+                                           at::IntArrayRef key_counts, int64_t group_size,
+                                           bool tail, const OptionalTensor& tail_key,
+                                           const OptionalTensor& tail_value,
+                                           std::optional<double> scale) {
+  const AttentionOutput result = kImplementation(
+      query, key, value,
+      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale));
+  return {result.output, result.log_sum_exp};
+}
+
+std::vector<Tensor> BackwardOperator(const Tensor& output_gradient, const Tensor& output,
+                                     const Tensor& log_sum_exp, const Tensor& query,
+                                     const Tensor& key, const Tensor& value,
+                                     const Tensor& selection, at::IntArrayRef key_counts,
+                                     int64_t group_size, bool tail, const OptionalTensor& tail_key,
+                                     const OptionalTensor& tail_value,
+                                     std::optional<double> scale) {
+  const AttentionGradients result = SparseAttentionBackward(
+      output_gradient, query, key, value,
+      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale),
+      {output, log_sum_exp});
+  if (!result.tail_key.defined()) return {result.query, result.key, result.value};
+  return {result.query, result.key, result.value, result.tail_key, result.tail_value};
+}
+
+// Both passes go through the dispatcher, so that torch.compile can trace them.
+class Differentiable : public torch::autograd::Function<Differentiable> {
+ public:
+  // Autograd sees only tensors that are arguments, so the pattern's tail is passed again.
+  static variable_list forward(AutogradContext* context, const Tensor& query, const Tensor& key,
+                               const Tensor& value, const OptionalTensor& tail_key,
+                               const OptionalTensor& tail_value, const SparsePattern& pattern) {
+    static const auto kOperator = c10::Dispatcher::singleton()
+                                      .findSchemaOrThrow("dsv::sparse_attention", "")
+                                      .typed<decltype(ForwardOperator<Forward>)>();
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const auto [output, log_sum_exp] =
+        kOperator.call(query, key, value, pattern.selection, pattern.key_counts, pattern.group_size,
+                       pattern.tail, tail_key, tail_value, pattern.scale);
+    context->save_for_backward({output, log_sum_exp, query, key, value, pattern.selection,
+                                pattern.tail_key, pattern.tail_value});
+    context->saved_data["key_counts"] = pattern.key_counts;
+    context->saved_data["group_size"] = pattern.group_size;
+    context->saved_data["tail"] = pattern.tail;
+    context->saved_data["scale"] = pattern.scale;
+    context->mark_non_differentiable({log_sum_exp});
+    return {output, log_sum_exp};
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list upstream) {
+    static const auto kOperator = c10::Dispatcher::singleton()
+                                      .findSchemaOrThrow("dsv::sparse_attention_backward", "")
+                                      .typed<decltype(BackwardOperator)>();
+    const variable_list saved = context->get_saved_variables();
+    auto& data = context->saved_data;
+    variable_list gradients = kOperator.call(
+        upstream[0], saved[0], saved[1], saved[2], saved[3], saved[4], saved[5],
+        data["key_counts"].toIntVector(), data["group_size"].toInt(), data["tail"].toBool(),
+        IfDefined(saved[6]), IfDefined(saved[7]), data["scale"].toOptional<double>());
+    gradients.resize(6);  // One for each argument of forward.
+    return gradients;
+  }
+};
+
+}  // namespace
+
+double SparsePattern::ScaleFor(const Tensor& query) const {
+  return scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
+}
+
+AttentionOutput SparseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                const SparsePattern& pattern) {
+  const variable_list result = Differentiable::apply(query, key, value, IfDefined(pattern.tail_key),
+                                                     IfDefined(pattern.tail_value), pattern);
+  return {result[0], result[1]};
+}
+
+AttentionGradients SparseAttentionBackward(const Tensor& output_gradient, const Tensor& query,
+                                           const Tensor& key, const Tensor& value,
+                                           const SparsePattern& pattern,
+                                           const AttentionOutput& forward) {
+  CheckInputs(query, key, value, pattern);
+  const auto sizes = query.sym_sizes();
+  CheckTensor(kName, "output_gradient", output_gradient, sizes, query.scalar_type(),
+              query.device());
+  CheckTensor(kName, "output", forward.output, sizes, query.scalar_type(), query.device());
+  CheckTensor(kName, "log_sum_exp", forward.log_sum_exp, sizes.slice(0, 3), AccumulateType(query),
+              query.device());
+  const at::NoGradGuard no_gradient;
+  if (query.is_meta()) return EmptyGradients(query, key, value, pattern);
+  return twins::SparseAttentionBackward(output_gradient, query, key, value, pattern, forward);
+}
+
+std::string_view SparseAttentionPath(const Tensor& /*query*/, int64_t /*group_size*/) {
+  return "aten";
+}
+
+TORCH_LIBRARY_FRAGMENT(dsv, library) {
+  const std::string arguments =
+      "Tensor query, Tensor key, Tensor value, Tensor selection, int[] key_counts, int group_size, "
+      "bool tail=True, Tensor? tail_key=None, Tensor? tail_value=None, float? scale=None";
+  const std::string forward =
+      "sparse_attention(" + arguments + ") -> (Tensor output, Tensor log_sum_exp)";
+  const std::string backward =
+      "sparse_attention_backward(Tensor output_gradient, Tensor output, Tensor log_sum_exp, " +
+      arguments + ") -> Tensor[]";
+  library.def(forward.c_str(), {at::Tag::pt2_compliant_tag});
+  library.def(backward.c_str(), {at::Tag::pt2_compliant_tag});
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
+    library.impl("sparse_attention", key, ForwardOperator<Forward>);
+    library.impl("sparse_attention_backward", key, BackwardOperator);
+  }
+  library.impl("sparse_attention", c10::DispatchKey::Autograd, ForwardOperator<SparseAttention>);
+}
+
+}  // namespace dsv::kernels

@@ -1,0 +1,49 @@
+// Conventions that the operators, their twins and their CUDA bindings share.
+
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include "kernels/sparse_attention.h"
+
+namespace dsv::kernels {
+
+// The type in which sums over `values` are taken.
+inline at::ScalarType AccumulateType(const at::Tensor& values) {
+  return values.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+// A dense [batch, heads, tokens, dim] tensor whose heads and tokens nest as those of `like` do.
+inline at::Tensor EmptyLikeHeads(const at::Tensor& like) {
+  const auto size = like.sym_sizes();
+  if (like.sym_stride(1) < like.sym_stride(2)) {
+    return at::empty_symint({size[0], size[2], size[1], size[3]}, like.options()).transpose(1, 2);
+  }
+  return at::empty_symint(size, like.options());
+}
+
+inline AttentionOutput EmptyOutput(const at::Tensor& query) {
+  return {EmptyLikeHeads(query), at::empty_symint(query.sym_sizes().slice(0, 3),
+                                                  query.options().dtype(AccumulateType(query)))};
+}
+
+inline AttentionGradients EmptyGradients(const at::Tensor& query, const at::Tensor& key,
+                                         const at::Tensor& value, const SparsePattern& pattern) {
+  AttentionGradients gradients{EmptyLikeHeads(query), EmptyLikeHeads(key), EmptyLikeHeads(value)};
+  if (pattern.tail_key.defined()) {
+    gradients.tail_key = EmptyLikeHeads(pattern.tail_key);
+    gradients.tail_value = EmptyLikeHeads(pattern.tail_value);
+  }
+  return gradients;
+}
+
+inline void CheckTensor(const char* operation, const char* name, const at::Tensor& tensor,
+                        c10::SymIntArrayRef sizes, at::ScalarType type, at::Device device) {
+  TORCH_CHECK(tensor.defined(), operation, ": ", name, " is missing");
+  TORCH_CHECK(
+      tensor.sym_sizes() == sizes && tensor.scalar_type() == type && tensor.device() == device,
+      operation, ": ", name, " is ", tensor.scalar_type(), " ", tensor.sym_sizes(), " on ",
+      tensor.device(), "; expected ", type, " ", sizes, " on ", device);
+}
+
+}  // namespace dsv::kernels

@@ -1,0 +1,192 @@
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/selection.h"
+#include "kernels/tensors.h"
+#include "kernels/twins/twins.h"
+
+namespace dsv::kernels::twins {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// The rows that one head's groups gather from: the keys, the tail, and a row of zeros that pads
+// short lists.
+at::Tensor Table(const at::Tensor& rows, const at::Tensor& tail, int64_t batch, int64_t head) {
+  const auto options = rows.options().dtype(AccumulateType(rows));
+  std::vector<at::Tensor> parts = {rows[batch][head].to(options)};
+  if (tail.defined()) parts.push_back(tail[batch][head].to(options));
+  parts.push_back(at::zeros({1, rows.size(3)}, options));
+  return at::cat(parts);
+}
+
+at::Tensor TailOf(const at::Tensor& rows, const at::Tensor& given, bool wanted) {
+  if (!wanted || given.defined()) return given;
+  return RunMeans(rows.to(AccumulateType(rows)), kKeyRun);
+}
+
+// How many keys each run holds; the last may be short.
+at::Tensor RunLengths(int64_t keys, const at::TensorOptions& options) {
+  return (keys - at::arange(0, keys, kKeyRun, options.dtype(at::kLong))).clamp_max(kKeyRun);
+}
+
+// Consecutive groups of one head, with equally many queries each.
+struct Chunk {
+  int64_t first_query;
+  int64_t groups;
+  int64_t queries_per_group;
+  at::Tensor rows;  // [groups * list], into the head's Table.
+  at::Tensor bias;  // [groups, 1, list]
+
+  // [queries, ...] to this chunk's [groups, queries_per_group, ...], as a view.
+  at::Tensor Queries(const at::Tensor& all) const {
+    return all.narrow(0, first_query, groups * queries_per_group)
+        .unflatten(0, {groups, queries_per_group});
+  }
+  at::Tensor Gather(const at::Tensor& table) const {
+    return table.index_select(0, rows).view({groups, bias.size(2), table.size(1)});
+  }
+};
+
+// Fills in a chunk's lists from its groups' part of the selection.
+void ListKeys(const at::Tensor& words, int64_t keys, int64_t capacity, bool tail,
+              at::ScalarType type, Chunk& chunk) {
+  const int64_t runs = words.size(1);
+  const int64_t padding_row = keys + (tail ? runs : 0);
+  const at::Tensor bits = UnpackSelection(words, runs * kKeyRun);
+  const at::Tensor selected = bits.narrow(1, 0, keys);
+  const at::Tensor counts = selected.cumsum(1);
+  at::_assert_async((counts.select(1, -1) <= capacity).all(),
+                    "sparse_attention: a group selects more keys than its head's key_counts");
+
+  // Keys that are not selected land in a spare first column.
+  const at::Tensor index = at::arange(keys, words.options()).expand_as(counts);
+  at::Tensor rows = at::full({chunk.groups, capacity + 1}, padding_row, words.options())
+                        .scatter_(1, counts * selected, index)
+                        .slice(1, 1);
+  at::Tensor bias = at::zeros_like(rows, type).masked_fill_(rows == padding_row, -kInfinity);
+  if (tail) {
+    const at::Tensor left_out =
+        RunLengths(keys, words.options()) - bits.view({chunk.groups, runs, kKeyRun}).sum(2);
+    rows = at::cat({rows, at::arange(keys, keys + runs, words.options()).expand_as(left_out)}, 1);
+    bias = at::cat({bias, left_out.to(type).log()}, 1);
+  }
+  chunk.rows = rows.flatten();
+  chunk.bias = bias.unsqueeze(1);
+}
+
+template <typename Visit>
+void ForEachChunk(const at::Tensor& query, int64_t keys, const SparsePattern& pattern,
+                  int64_t batch, int64_t head, const Visit& visit) {
+  // On a CPU the logits should stay in cache; on a GPU launches cost more than memory.
+  const int64_t chunk_elements = int64_t{1} << (query.is_cpu() ? 18 : 26);
+  const int64_t size = pattern.group_size;
+  // An empty list would leave the softmax nothing to reduce over.
+  const int64_t capacity = std::max<int64_t>(1, pattern.key_counts[head]);
+  const int64_t list = capacity + (pattern.tail ? CeilDiv(keys, kKeyRun) : 0);
+  const int64_t most_groups = std::max<int64_t>(1, chunk_elements / (size * list));
+  const at::Tensor words = pattern.selection[batch][head];
+
+  for (int64_t first = 0; first < query.size(2);) {
+    const int64_t left = query.size(2) - first;
+    Chunk chunk{.first_query = first,
+                .groups = std::clamp<int64_t>(left / size, 1, most_groups),
+                .queries_per_group = std::min(size, left)};
+    ListKeys(words.narrow(0, first / size, chunk.groups), keys, capacity, pattern.tail,
+             AccumulateType(query), chunk);
+    visit(chunk);
+    first += chunk.groups * chunk.queries_per_group;
+  }
+}
+
+// What to subtract from logits; a query with no keys has -inf, and must not come to NaN.
+at::Tensor Finite(const at::Tensor& offset) { return offset.masked_fill(offset.isneginf(), 0); }
+
+// Splits the gradient of a head's Table. A tail made of these rows' means passes its share back.
+void StoreGradient(const at::Tensor& table, bool tail, int64_t batch, int64_t head,
+                   const at::Tensor& rows, const at::Tensor& given_tail) {
+  const int64_t keys = rows.size(2);
+  at::Tensor own = table.narrow(0, 0, keys);
+  const at::Tensor of_tail = table.slice(0, keys, -1);
+  if (given_tail.defined()) {
+    given_tail[batch][head].copy_(of_tail);
+  } else if (tail) {
+    const at::Tensor share = of_tail / RunLengths(keys, table.options()).unsqueeze(1);
+    own += share.repeat_interleave(kKeyRun, 0).narrow(0, 0, keys);
+  }
+  rows[batch][head].copy_(own);
+}
+
+}  // namespace
+
+AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
+                                const at::Tensor& value, const SparsePattern& pattern) {
+  const at::ScalarType wide = AccumulateType(query);
+  const double scale = pattern.ScaleFor(query);
+  const at::Tensor tail_key = TailOf(key, pattern.tail_key, pattern.tail);
+  const at::Tensor tail_value = TailOf(value, pattern.tail_value, pattern.tail);
+  AttentionOutput result = EmptyOutput(query);
+
+  for (int64_t batch = 0; batch < query.size(0); ++batch) {
+    for (int64_t head = 0; head < query.size(1); ++head) {
+      const at::Tensor queries = query[batch][head].to(wide);
+      const at::Tensor keys = Table(key, tail_key, batch, head);
+      const at::Tensor values = Table(value, tail_value, batch, head);
+      ForEachChunk(query, key.size(2), pattern, batch, head, [&](const Chunk& chunk) {
+        at::Tensor weights =
+            at::baddbmm(chunk.bias, chunk.Queries(queries), chunk.Gather(keys).mT(), 1, scale);
+        const at::Tensor peak = Finite(weights.amax(2, true));
+        const at::Tensor total = weights.sub_(peak).exp_().sum(2, true);
+        // The peak's own weight is 1, so only an empty list's total is raised.
+        chunk.Queries(result.output[batch][head])
+            .copy_(at::bmm(weights, chunk.Gather(values)).div_(total.clamp_min(1)));
+        chunk.Queries(result.log_sum_exp[batch][head]).copy_((peak + total.log()).squeeze(2));
+      });
+    }
+  }
+  return result;
+}
+
+AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
+                                           const at::Tensor& query, const at::Tensor& key,
+                                           const at::Tensor& value, const SparsePattern& pattern,
+                                           const AttentionOutput& forward) {
+  const at::ScalarType wide = AccumulateType(query);
+  const double scale = pattern.ScaleFor(query);
+  const at::Tensor tail_key = TailOf(key, pattern.tail_key, pattern.tail);
+  const at::Tensor tail_value = TailOf(value, pattern.tail_value, pattern.tail);
+  AttentionGradients result = EmptyGradients(query, key, value, pattern);
+
+  for (int64_t batch = 0; batch < query.size(0); ++batch) {
+    for (int64_t head = 0; head < query.size(1); ++head) {
+      const at::Tensor queries = query[batch][head].to(wide);
+      const at::Tensor upstream = output_gradient[batch][head].to(wide);
+      const at::Tensor offset = Finite(forward.log_sum_exp[batch][head]).unsqueeze(1);
+      const at::Tensor delta = (upstream * forward.output[batch][head]).sum(1, true);
+      const at::Tensor keys = Table(key, tail_key, batch, head);
+      const at::Tensor values = Table(value, tail_value, batch, head);
+      at::Tensor key_sums = at::zeros_like(keys);
+      at::Tensor value_sums = at::zeros_like(values);
+
+      ForEachChunk(query, key.size(2), pattern, batch, head, [&](const Chunk& chunk) {
+        const at::Tensor q = chunk.Queries(queries);
+        const at::Tensor k = chunk.Gather(keys);
+        const at::Tensor d_output = chunk.Queries(upstream);
+        const at::Tensor weights =
+            at::baddbmm(chunk.bias, q, k.mT(), 1, scale).sub_(chunk.Queries(offset)).exp_();
+        const at::Tensor d_logits =
+            at::bmm(d_output, chunk.Gather(values).mT()).sub_(chunk.Queries(delta)).mul_(weights);
+        chunk.Queries(result.query[batch][head]).copy_(at::bmm(d_logits, k).mul_(scale));
+        key_sums.index_add_(0, chunk.rows, at::bmm(d_logits.mT(), q).flatten(0, 1));
+        value_sums.index_add_(0, chunk.rows, at::bmm(weights.mT(), d_output).flatten(0, 1));
+      });
+      StoreGradient(key_sums.mul_(scale), pattern.tail, batch, head, result.key, result.tail_key);
+      StoreGradient(value_sums, pattern.tail, batch, head, result.value, result.tail_value);
+    }
+  }
+  return result;
+}
+
+}  // namespace dsv::kernels::twins

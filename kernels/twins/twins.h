@@ -1,0 +1,30 @@
+// Each kernel in plain ATen: its test oracle, and the path for CPUs and for types that no kernel
+// takes. Arguments are those of the public functions, already checked.
+
+#pragma once
+
+#include "kernels/sparse_attention.h"
+
+namespace dsv::kernels::twins {
+
+at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
+                      at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
+                      double scale);
+
+AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
+                                const at::Tensor& value, const SparsePattern& pattern);
+
+AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
+                                           const at::Tensor& query, const at::Tensor& key,
+                                           const at::Tensor& value, const SparsePattern& pattern,
+                                           const AttentionOutput& forward);
+
+at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
+                              double epsilon);
+
+at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& rotation,
+                       double epsilon);
+
+at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
+
+}  // namespace dsv::kernels::twins

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+LIBRARY = Path(__file__).resolve().parents[2] / "build/lib/dsv/libdsv_kernels.so"
+
+
+@pytest.fixture(autouse=True)
+def _operators_and_seed():
+    torch.ops.load_library(LIBRARY)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda")
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("gpu")
