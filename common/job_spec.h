@@ -20,8 +20,8 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& file);
 // The same for a job file's text, with relative paths taken from `base`.
 absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml, const std::filesystem::path& base);
 
-// Applies "a.b=c". The value is YAML, so a list is `[1, 2, 2]`, and nothing at all removes the key.
-// A relative path is taken from `base`.
+// Applies "a.b=c". The value is taken as it stands, unless it is a YAML list, mapping or quoted
+// string; nothing at all removes the key. A relative path is taken from `base`.
 absl::Status SetJobKey(std::string_view assignment, const std::filesystem::path& base,
                        v1::JobSpec& spec);
 

@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_cat.h>
 
+#include <concepts>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -24,6 +25,8 @@ void InitLog(const LogOptions& options);
 struct LogField {
   LogField(std::string_view key, const absl::AlphaNum& value)
       : key(key), value(value.data(), value.size()) {}
+  template <std::same_as<std::string_view> Text>
+  LogField(std::string_view key, Text value) : key(key), value(value) {}
 
   std::string key;
   std::string value;

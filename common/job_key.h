@@ -1,0 +1,62 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "dsv/v1/key_rule.pb.h"
+
+namespace dsv {
+
+// One key of a job file: a field, seen through its KeyRule. A key that holds keys is a section.
+// Methods take the message that holds the field.
+class JobKey {
+ public:
+  using Message = google::protobuf::Message;
+
+  // The keys at the top of a job file.
+  static std::vector<JobKey> TopLevel();
+  // Every key that is not a section, in the order of declaration.
+  static std::vector<JobKey> AllLeaves();
+
+  // With its sections, as in "sparsity.density".
+  const std::string& name() const { return name_; }
+  const google::protobuf::FieldDescriptor* field() const { return field_; }
+  const v1::KeyRule& rule() const;
+  bool is_section() const { return field_->message_type() != nullptr; }
+  bool is_list() const { return field_->is_repeated(); }
+  bool is_text() const;
+  // A section's keys; none for any other key.
+  std::vector<JobKey> Children() const;
+
+  // For people: "a whole number from 1 to 256".
+  std::string Allowed() const;
+  // "<name> is <what>; allowed: <Allowed()>".
+  absl::Status Refuse(const std::string& what) const;
+
+  // Sets the key, or appends to its list, from a job file's spelling.
+  absl::Status Assign(const std::string& text, Message& holder) const;
+  // In a job file's spelling; none if the key is absent.
+  std::vector<std::string> Values(const Message& holder) const;
+  // Whether its values keep to the rule.
+  absl::Status Check(const Message& holder) const;
+
+ private:
+  JobKey(const google::protobuf::FieldDescriptor* field, const std::string& prefix);
+  static std::vector<JobKey> KeysOf(const google::protobuf::Descriptor* type,
+                                    const std::string& prefix);
+  absl::Status CheckValue(const std::string& value) const;
+
+  const google::protobuf::FieldDescriptor* field_;
+  std::string name_;
+};
+
+// A user's text in quotes, made printable and cut to a length that suits an error message.
+std::string QuoteValue(const std::string& text);
+
+// `path` made absolute from `base`, with a leading "~/" expanded and no trailing slash.
+std::filesystem::path ResolvePath(const std::string& path, const std::filesystem::path& base);
+
+}  // namespace dsv

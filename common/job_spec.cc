@@ -1,0 +1,97 @@
+#include "common/job_spec.h"
+
+#include <absl/strings/str_join.h>
+
+#include <vector>
+
+#include "common/job_key.h"
+#include "common/status_macros.h"
+
+namespace dsv {
+namespace {
+
+using google::protobuf::Message;
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+void FillDefaults(const std::vector<JobKey>& keys, Message& holder) {
+  for (const JobKey& key : keys) {
+    if (key.is_section()) {
+      FillDefaults(key.Children(), *holder.GetReflection()->MutableMessage(&holder, key.field()));
+    } else if (key.rule().has_default_value() && key.Values(holder).empty()) {
+      key.Assign(key.rule().default_value(), holder).IgnoreError();  // A test tries every default.
+    }
+  }
+}
+
+absl::Status CheckKeys(const std::vector<JobKey>& keys, const Message& holder) {
+  const google::protobuf::Reflection* reflection = holder.GetReflection();
+  if (const auto& unknown = reflection->GetUnknownFields(holder); !unknown.empty()) {
+    return Invalid(holder.GetTypeName(), " sets field ", unknown.field(0).number(),
+                   ", a key that this release of DSV does not have");
+  }
+  for (const JobKey& key : keys) {
+    DSV_RETURN_IF_ERROR(key.is_section()
+                            ? CheckKeys(key.Children(), reflection->GetMessage(holder, key.field()))
+                            : key.Check(holder));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckModel(const v1::ModelSpec& model) {
+  if (!model.patch_size().empty() && model.patch_size().size() != 3) {
+    return Invalid("model.patch_size is [", absl::StrJoin(model.patch_size(), ", "),
+                   "]; allowed: three numbers, for frames, height and width");
+  }
+  if (model.pretrained().empty()) return absl::OkStatus();
+  for (const JobKey& key : JobKey::AllLeaves()) {
+    if (!key.name().starts_with("model.") || key.name() == "model.pretrained") continue;
+    if (const std::vector<std::string> values = key.Values(model); !values.empty()) {
+      return Invalid(key.name(), " is ", QuoteValue(absl::StrJoin(values, ", ")),
+                     "; allowed: absent, since model.pretrained fixes every size");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckRanksAndBatches(const v1::ParallelSpec& parallel,
+                                  const v1::TrainingSpec& training) {
+  if (parallel.data_parallel() < 1 || parallel.ranks() % parallel.data_parallel() != 0) {
+    return Invalid("parallel.data_parallel is ", parallel.data_parallel(),
+                   "; allowed: a divisor of parallel.ranks, which is ", parallel.ranks());
+  }
+  if (training.batch_size() < parallel.data_parallel()) {
+    return Invalid("training.batch_size is ", training.batch_size(),
+                   "; allowed: at least parallel.data_parallel, which is ",
+                   parallel.data_parallel());
+  }
+  if (training.micro_batch_size() > training.batch_size()) {
+    return Invalid("training.micro_batch_size is ", training.micro_batch_size(),
+                   "; allowed: at most training.batch_size, which is ", training.batch_size());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void FillJobDefaults(v1::JobSpec& spec) { FillDefaults(JobKey::TopLevel(), spec); }
+
+absl::Status CheckJobSpec(const v1::JobSpec& spec) {
+  if (spec.data().empty()) {
+    return Invalid("data is missing; allowed: the path of a folder written by `dsv prepare`");
+  }
+  DSV_RETURN_IF_ERROR(CheckKeys(JobKey::TopLevel(), spec));
+  DSV_RETURN_IF_ERROR(CheckModel(spec.model()));
+  return CheckRanksAndBatches(spec.parallel(), spec.training());
+}
+
+absl::StatusOr<v1::JobSpec> CompleteJobSpec(v1::JobSpec spec) {
+  FillJobDefaults(spec);
+  DSV_RETURN_IF_ERROR(CheckJobSpec(spec));
+  return spec;
+}
+
+}  // namespace dsv
