@@ -1,0 +1,1 @@
+"""DSV: dynamic sparse attention for training video diffusion transformers."""

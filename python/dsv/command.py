@@ -1,0 +1,53 @@
+"""What the helper commands share: argument checks and exit codes."""
+
+import argparse
+import io
+import math
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from dsv.errors import UsageError
+
+EXIT_FAILED = 1
+EXIT_WRONG_CALL = 2
+EXIT_INTERRUPTED = 130
+
+Number = TypeVar("Number", int, float)
+
+
+def between(kind: type[Number], low: Number, high: Number) -> Callable[[str], Number]:
+    """An argparse type for a number from `low` to `high` inclusive."""
+
+    def parse(text: str) -> Number:
+        try:
+            value = kind(text)
+            if math.isfinite(value) and low <= value <= high:
+                return value
+        except (ValueError, OverflowError):
+            pass
+        noun = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"got {text!r}; allowed: {noun} from {low} to {high}")
+
+    return parse
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a file name cannot steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def run(main: Callable[[], int]) -> NoReturn:
+    """Runs a command's `main` and exits with its status, or with that of the error it raised."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(main())
+    except (UsageError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(EXIT_WRONG_CALL if isinstance(error, UsageError) else EXIT_FAILED)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(EXIT_INTERRUPTED)

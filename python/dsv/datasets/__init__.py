@@ -1,0 +1,1 @@
+"""Finds the videos and captions of a dataset, in whichever layout it comes."""

@@ -1,0 +1,48 @@
+"""What every encoder offers."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsv.media import Pixels, Size
+
+
+@dataclass(frozen=True)
+class Space:
+    """The shape of an encoder's output, and the clips that it accepts."""
+
+    name: Literal["pixel", "latent"]
+    model: str | None
+    fingerprint: str  # Changes whenever the same input would encode differently.
+    channels: int
+    stride: tuple[int, int, int]  # Frames, rows and columns of pixels to one cell.
+    text_dim: int
+    text_tokens: int
+    side_multiple: int
+    shortest_video: int  # A video has shortest_video + k * frame_step frames; a still has 1.
+    frame_step: int
+    default_frames: int
+    default_size: Size
+
+    def fit_frames(self, frames: int) -> int:
+        """The longest clip that can be made of `frames` frames."""
+        if frames < self.shortest_video:
+            return min(frames, 1)
+        return frames - (frames - self.shortest_video) % self.frame_step
+
+
+class Encoder(Protocol):
+    """Safe to call from several threads."""
+
+    space: Space
+
+    def encode_text(self, caption: str) -> NDArray[np.float16]:
+        """Returns [length, text_dim], with 1 <= length <= text_tokens."""
+
+    def encode_video(self, frames: Pixels) -> NDArray[np.float16]:
+        """[frames, height, width, 3] to [channels, T, H, W]."""
+
+    def decode_video(self, video: NDArray[np.float32]) -> Pixels:
+        """The inverse of `encode_video`."""

@@ -1,0 +1,1 @@
+"""`dsv prepare`: turns a dataset into the tensors and the manifest that a job trains on."""
