@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from dsv.errors import UsageError
+from dsv.errors import UnusableSourceError, UsageError
 
 EXIT_FAILED = 1
 EXIT_WRONG_CALL = 2
@@ -33,6 +33,16 @@ def between(kind: type[Number], low: Number, high: Number) -> Callable[[str], Nu
     return parse
 
 
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `open_encoder`."""
+    parser.add_argument(
+        "--model",
+        metavar="NAME_OR_DIR",
+        help="the Wan model whose VAE and text encoder to use (default: none, for pixel space)",
+    )
+    parser.add_argument("--device", help="where it runs (default: cuda if there is a GPU, or cpu)")
+
+
 def printable(text: str) -> str:
     """Escapes control characters, so that a file name cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -45,7 +55,7 @@ def run(main: Callable[[], int]) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main())
-    except (UsageError, OSError) as error:
+    except (UsageError, UnusableSourceError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(EXIT_WRONG_CALL if isinstance(error, UsageError) else EXIT_FAILED)
     except KeyboardInterrupt:

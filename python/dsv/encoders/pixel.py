@@ -23,7 +23,7 @@ def to_signed(frames: Pixels) -> NDArray[np.float32]:
 
 def from_signed(video: NDArray[np.float32]) -> Pixels:
     """The inverse of `to_signed`; values out of range are clamped."""
-    levels = (np.nan_to_num(video).clip(-1, 1) + 1) * 127.5
+    levels = (video.clip(-1, 1) + 1) * 127.5
     return np.asarray(levels.round(), dtype=np.uint8).transpose(1, 2, 3, 0)
 
 

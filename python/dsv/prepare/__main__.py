@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from dsv import command
+from dsv.datasets.dataset import Hints
 from dsv.datasets.layouts import read_dataset
 from dsv.encoders import open_encoder
 from dsv.media import Size
@@ -36,6 +37,16 @@ def _size(text: str) -> Size:
     )
 
 
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(
+            f"got {name!r}; allowed: a text encoding, such as gbk, shift_jis or cp1251"
+        ) from None
+    return name
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsv prepare",
@@ -49,8 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("source", type=Path, help="a dataset's folder, its table, or one video")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
-    add("--model", metavar="NAME_OR_DIR", help="encode with this Wan model (default: pixel space)")
-    add("--device", help="where the model runs (default: cuda if there is a GPU, else cpu)")
+    command.add_model_arguments(parser)
     add(
         "--jobs",
         type=command.between(int, 1, 256),
@@ -59,6 +69,13 @@ def _parser() -> argparse.ArgumentParser:
         help="files decoded at once (default: %(default)s)",
     )
     add("--json", action="store_true", help="print the summary as JSON")
+
+    add = parser.add_argument_group("where the layout cannot be told").add_argument
+    add("--video-column", metavar="NAME", help="the table's column of file names")
+    add("--caption-column", metavar="NAME", help="the table's column of captions")
+    add("--videos", type=Path, metavar="DIR", help="where the files that the table names are")
+    add("--encoding", type=_encoding, metavar="NAME", help="of text files that are not Unicode")
+    add("--sidecars", action="store_true", help="ignore tables; take captions from .txt files")
 
     add = parser.add_argument_group("clips").add_argument
     add("--frames", type=count, metavar="N", help="frames in a clip (default: 16; with Wan, 81)")
@@ -103,7 +120,14 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     folder = PreparedFolder(arguments.out)
-    dataset = read_dataset(arguments.source)
+    hints = Hints(
+        video_column=arguments.video_column,
+        caption_column=arguments.caption_column,
+        videos=arguments.videos,
+        encoding=arguments.encoding,
+        sidecars=arguments.sidecars,
+    )
+    dataset = read_dataset(arguments.source, hints)
     encoder = open_encoder(arguments.model, arguments.device)
     options, changes = fit_options(
         encoder.space,

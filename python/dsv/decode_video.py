@@ -1,0 +1,70 @@
+"""`python -m dsv.decode_video`: turns a generated or prepared clip into an mp4."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from dsv import command
+from dsv.encoders import open_encoder
+from dsv.encoders.encoder import Encoder
+from dsv.errors import UsageError
+from dsv.files import read_tensor
+from dsv.media import Pixels
+from dsv.media.write import write_mp4
+
+_WATCHABLE_SIDE = 256
+
+
+def decode(path: Path, encoder: Encoder) -> Pixels:
+    video = read_tensor(path, "video")
+    channels = encoder.space.channels
+    if video.ndim != 4 or video.shape[0] != channels or video.size == 0:
+        raise UsageError(
+            f"{path} holds a video of shape {list(video.shape)}; expected [{channels}, T, H, W]. "
+            "--model must be the one that the data was prepared with"
+        )
+    if not np.isfinite(video).all():
+        raise UsageError(f"{path} holds values that are not finite")
+    return encoder.decode_video(video)
+
+
+def side_by_side(left: Pixels, right: Pixels) -> Pixels:
+    """The shorter video holds its last frame, and the lower one gains a black border."""
+    frames, height = np.maximum(left.shape[:2], right.shape[:2])
+
+    def pad(video: Pixels) -> Pixels:
+        held = video[np.minimum(np.arange(frames), len(video) - 1)]
+        border = height - video.shape[1]
+        return np.pad(held, ((0, 0), (border // 2, border - border // 2), (0, 0), (0, 0)))
+
+    return np.concatenate([pad(left), pad(right)], axis=2)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m dsv.decode_video",
+        description="Decodes the tensor `video`, [C, T, H, W], of a safetensors file.",
+    )
+    add = parser.add_argument
+    add("clip", type=Path)
+    add("--out", type=Path, required=True, help="the mp4 file to write")
+    add("--fps", type=command.between(float, 0.01, 1000), default=16, help="(default: 16)")
+    add("--beside", type=Path, metavar="CLIP", help="another clip, shown on the right")
+    add("--enlarge", action="store_true", help="repeat pixels until the video is 256 or so high")
+    command.add_model_arguments(parser)
+    arguments = parser.parse_args(argv)
+
+    encoder = open_encoder(arguments.model, arguments.device)
+    frames = decode(arguments.clip, encoder)
+    if arguments.beside:
+        frames = side_by_side(frames, decode(arguments.beside, encoder))
+    if arguments.enlarge:
+        factor = max(1, _WATCHABLE_SIDE // frames.shape[1])
+        frames = frames.repeat(factor, axis=1).repeat(factor, axis=2)
+    write_mp4(arguments.out, frames, arguments.fps)
+    return 0
+
+
+if __name__ == "__main__":
+    command.run(main)
