@@ -1,0 +1,41 @@
+#include "planner/contest.h"
+
+#include <utility>
+
+namespace dsv::planner {
+namespace {
+
+// Keeps rounding from deciding between equal layouts.
+constexpr double kTie = 1 - 1e-12;
+
+}  // namespace
+
+bool Contest::CouldWin(double seconds) const {
+  return !best_ || best_->cost.excess_bytes > 0 || seconds < best_->cost.seconds() * kTie;
+}
+
+void Contest::Enter(Assignment items, std::string_view description) {
+  Judge(items, description, /*selective=*/false);
+  bool selective = false;
+  for (Item& item : items) {
+    const double share = model_.QueryShare(item.begin, item.end);
+    item.selective = model_.SelectiveTraffic(block_.heads(item.head), share) < 1;
+    selective |= item.selective;
+  }
+  if (selective) Judge(items, description, /*selective=*/true);
+}
+
+void Contest::Judge(const Assignment& items, std::string_view description, bool selective) {
+  BlockCost cost = model_.Price(block_, items);
+  if (best_) {
+    const BlockCost& best = best_->cost;
+    const bool wins = cost.excess_bytes == best.excess_bytes
+                          ? cost.seconds() < best.seconds() * kTie
+                          : cost.excess_bytes < best.excess_bytes;
+    if (!wins) return;
+  }
+  best_ = {.items = items, .cost = std::move(cost), .description = std::string(description)};
+  if (selective) best_->description += ", selective fetch";
+}
+
+}  // namespace dsv::planner

@@ -1,0 +1,195 @@
+#include "planner/cost_model.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "common/layout.h"
+
+namespace dsv::planner {
+namespace {
+
+// Inputs out and results back, in each pass.
+constexpr int kExchanges = 4;
+// Selective fetch first exchanges the keys to score, the lists' sizes and the lists.
+constexpr int kSelectiveExchanges = 3;
+// A key's row moves K and V in each pass, then dK and dV. A query's moves Q and O in each pass,
+// then dO and dQ.
+constexpr int kTensorsPerRow = 6;
+// The tail needs the mean key and value of every run of 64.
+constexpr double kTailShare = 1.0 / 64;
+
+}  // namespace
+
+double BlockCost::mean_compute_seconds() const {
+  return std::accumulate(rank_seconds.begin(), rank_seconds.end(), 0.0) / rank_seconds.size();
+}
+
+v1::LayoutCost StepCost(const std::vector<BlockCost>& blocks, double passes) {
+  std::vector<double> rank_seconds(blocks.front().rank_seconds.size());
+  double slowest = 0;
+  double mean = 0;
+  double seconds = 0;
+  for (const BlockCost& block : blocks) {
+    for (size_t rank = 0; rank < rank_seconds.size(); ++rank) {
+      rank_seconds[rank] += passes * block.rank_seconds[rank];
+    }
+    slowest += block.compute_seconds;
+    mean += block.mean_compute_seconds();
+    seconds += block.seconds();
+  }
+  v1::LayoutCost cost;
+  cost.mutable_rank_seconds()->Add(rank_seconds.begin(), rank_seconds.end());
+  cost.set_imbalance(slowest / mean);
+  cost.set_attention_seconds(passes * seconds);
+  return cost;
+}
+
+double KeyUnion(const v1::HeadSparsity& head, double query_share, int64_t groups) {
+  if (head.dense() || head.key_unions().empty()) return 1;
+  double upper_share = 1;
+  double upper_union = 1;
+  const auto between = [&](double lower_share, double lower_union) {
+    return lower_union +
+           (upper_union - lower_union) * (query_share - lower_share) / (upper_share - lower_share);
+  };
+  for (const double measured : head.key_unions()) {
+    if (query_share >= upper_share / 2) return between(upper_share / 2, measured);
+    upper_share /= 2;
+    upper_union = measured;
+  }
+  // A single group selects exactly the head's density.
+  const double one_group = 1.0 / groups;
+  return query_share <= one_group ? head.density() : between(one_group, head.density());
+}
+
+CostModel::CostModel(Workload workload, Topology topology)
+    : workload_(std::move(workload)),
+      topology_(std::move(topology)),
+      groups_((workload_.tokens + workload_.group_size - 1) / workload_.group_size),
+      head_traffic_bytes_(static_cast<double>(workload_.tokens) * workload_.clips *
+                          workload_.head_dim * workload_.element_bytes * kTensorsPerRow),
+      node_share_(ranks()) {
+  for (int rank = 0; rank < ranks(); ++rank) {
+    const GroupRange shard = ShardGroups(rank, ranks(), groups_);
+    shard_begin_.push_back(shard.begin);
+    shard_share_.push_back(static_cast<double>(shard.size()) / groups_);
+    node_share_[topology_.ranks[rank].node] += shard_share_.back();
+  }
+  shard_begin_.push_back(groups_);
+}
+
+double CostModel::HeadSeconds(const v1::HeadSparsity& head) const {
+  const v1::Calibration& costs = workload_.calibration;
+  const auto tokens = static_cast<double>(workload_.tokens);
+  const double per_query = head.dense()
+                               ? tokens * costs.dense_seconds_per_pair()
+                               : tokens * head.density() * costs.sparse_seconds_per_pair() +
+                                     tokens * costs.selection_seconds_per_pair() +
+                                     costs.sparse_seconds_per_query();
+  return per_query * tokens * workload_.clips;
+}
+
+double CostModel::FetchSeconds(int rank) const {
+  const double in_node = node_share_[topology_.ranks[rank].node];
+  return Seconds({.intra_node = in_node - shard_share_[rank], .inter_node = 1 - in_node});
+}
+
+double CostModel::SelectiveTraffic(const v1::HeadSparsity& head, double query_share) const {
+  if (head.dense()) return 1;
+  // Groups always keep their own tokens. The rest of the union is taken to be spread evenly.
+  const double elsewhere = std::max(0.0, KeyUnion(head, query_share, groups_) - query_share);
+  const double rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
+  return rows + kTailShare +
+         static_cast<double>(workload_.selection_channels) / (kTensorsPerRow * workload_.head_dim);
+}
+
+double CostModel::QueryShare(double begin, double end) const {
+  return static_cast<double>(GroupAt(end, groups_) - GroupAt(begin, groups_)) / groups_;
+}
+
+BlockCost CostModel::Price(const v1::BlockSparsity& block, const Assignment& items) const {
+  const AttentionFootprint& footprint = workload_.footprint;
+  const double rows = static_cast<double>(workload_.tokens) * workload_.clips;
+  BlockCost cost;
+  cost.rank_seconds.resize(ranks());
+  cost.rank_memory_bytes.resize(ranks());
+  for (const Item& item : items) {
+    const double share = QueryShare(item.begin, item.end);
+    if (share == 0) continue;
+    const v1::HeadSparsity& head = block.heads(item.head);
+    const double selections = head.dense() ? 0 : share * groups_;
+    cost.rank_seconds[item.rank] += share * HeadSeconds(head) * slowdown(item.rank);
+    cost.rank_memory_bytes[item.rank] +=
+        rows * (share * footprint.bytes_per_query + footprint.bytes_per_key +
+                selections * footprint.bytes_per_group_and_key);
+  }
+  cost.compute_seconds = std::ranges::max(cost.rank_seconds);
+  cost.excess_bytes =
+      std::max(0.0, std::ranges::max(cost.rank_memory_bytes) - topology_.attention_memory_bytes);
+  if (ranks() > 1) PriceCommunication(block, items, cost);
+  return cost;
+}
+
+double CostModel::Seconds(const Traffic& traffic) const {
+  return head_traffic_bytes_ * (traffic.intra_node / topology_.links.intra_node_bytes_per_second +
+                                traffic.inter_node / topology_.links.inter_node_bytes_per_second);
+}
+
+// An item draws rows evenly from every shard (keys), and more from the shards under its own range
+// (queries, and the keys that selection always keeps). The even part is summed by rank and node
+// first, so that pricing never visits every pair of ranks.
+void CostModel::PriceCommunication(const v1::BlockSparsity& block, const Assignment& items,
+                                   BlockCost& cost) const {
+  std::vector<Traffic> fetched(ranks());  // as the rank that computes
+  std::vector<Traffic> served(ranks());   // as the rank that holds the tokens
+  std::vector<double> rank_draw(ranks());
+  bool selective = false;
+  int holder = 0;
+  for (const Item& item : items) {
+    const int64_t begin = GroupAt(item.begin, groups_);
+    const int64_t end = GroupAt(item.end, groups_);
+    if (begin == end) continue;
+    const v1::HeadSparsity& head = block.heads(item.head);
+    const double share = static_cast<double>(end - begin) / groups_;
+    const double even = item.selective ? SelectiveTraffic(head, share) : 1;
+    const double per_group = (1 + std::max(0.0, 1 - even)) / groups_;
+    rank_draw[item.rank] += even;
+    selective |= item.selective && !head.dense();
+
+    if (begin == 0) holder = 0;
+    const int node = topology_.ranks[item.rank].node;
+    for (int64_t at = begin; at < end;) {
+      while (shard_begin_[holder + 1] <= at) ++holder;
+      const int64_t until = std::min(end, shard_begin_[holder + 1]);
+      if (holder != item.rank) {
+        const auto link =
+            topology_.ranks[holder].node == node ? &Traffic::intra_node : &Traffic::inter_node;
+        fetched[item.rank].*link += per_group * (until - at);
+        served[holder].*link += per_group * (until - at);
+      }
+      at = until;
+    }
+  }
+
+  std::vector<double> node_draw(ranks());
+  for (int rank = 0; rank < ranks(); ++rank) {
+    node_draw[topology_.ranks[rank].node] += rank_draw[rank];
+  }
+  const double total_draw = std::accumulate(rank_draw.begin(), rank_draw.end(), 0.0);
+  double busiest = 0;
+  for (int rank = 0; rank < ranks(); ++rank) {
+    const int node = topology_.ranks[rank].node;
+    fetched[rank].intra_node += rank_draw[rank] * (node_share_[node] - shard_share_[rank]);
+    fetched[rank].inter_node += rank_draw[rank] * (1 - node_share_[node]);
+    served[rank].intra_node += shard_share_[rank] * (node_draw[node] - rank_draw[rank]);
+    served[rank].inter_node += shard_share_[rank] * (total_draw - node_draw[node]);
+    // Links are full duplex, and every exchange sends one of the two while it receives the other.
+    busiest = std::max({busiest, Seconds(fetched[rank]), Seconds(served[rank])});
+    cost.bytes_sent += head_traffic_bytes_ * (fetched[rank].intra_node + fetched[rank].inter_node);
+  }
+  const int exchanges = kExchanges + (selective ? kSelectiveExchanges : 0);
+  cost.communication_seconds = busiest + exchanges * topology_.links.latency_seconds;
+}
+
+}  // namespace dsv::planner

@@ -1,0 +1,128 @@
+// Predicts what one block's self-attention costs under a layout, forward and backward together.
+//
+// Ranks meet at every exchange, so a block takes the slowest rank's compute plus the busiest rank's
+// communication. No credit is given for overlapping the two. docs/scaling.md has the formulas.
+
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "dsv/v1/statistics.pb.h"
+#include "planner/assignment.h"
+#include "planner/links.h"
+
+namespace dsv::planner {
+
+// The part of a rank's memory that depends on the layout, for one head.
+struct AttentionFootprint {
+  // For each query that the rank computes.
+  double bytes_per_query = 0;
+  // For each key of the clip, fetched or not.
+  double bytes_per_key = 0;
+  // For the selection of a head that runs sparse.
+  double bytes_per_group_and_key = 0;
+};
+
+// The attention that one context-parallel group runs at a time.
+struct Workload {
+  int64_t tokens = 0;
+  int group_size = 0;
+  int head_dim = 0;
+  int element_bytes = 0;
+  // Clips taken at once.
+  int clips = 1;
+  // Channels of every remote key that a rank needs to select before it fetches.
+  int selection_channels = 0;
+  v1::Calibration calibration;
+  AttentionFootprint footprint;
+};
+
+struct Rank {
+  // Numbered from 0 within the group.
+  int node = 0;
+  // Its compute takes this many times the calibrated cost.
+  double slowdown = 1;
+};
+
+// One context-parallel group.
+struct Topology {
+  std::vector<Rank> ranks;
+  Links links;
+  // What each rank has left for its AttentionFootprint.
+  double attention_memory_bytes = std::numeric_limits<double>::infinity();
+};
+
+struct BlockCost {
+  // Compute, by rank.
+  std::vector<double> rank_seconds;
+  // The AttentionFootprint, by rank.
+  std::vector<double> rank_memory_bytes;
+  // The slowest rank's.
+  double compute_seconds = 0;
+  double communication_seconds = 0;
+  // Between ranks, over all of them.
+  double bytes_sent = 0;
+  // How far the fullest rank is over its memory; 0 if the layout fits.
+  double excess_bytes = 0;
+
+  double seconds() const { return compute_seconds + communication_seconds; }
+  double mean_compute_seconds() const;
+  double imbalance() const { return compute_seconds / mean_compute_seconds(); }
+};
+
+// Adds up the blocks of a step that runs `passes` times through the model.
+v1::LayoutCost StepCost(const std::vector<BlockCost>& blocks, double passes);
+
+// The share of all keys that `query_share` of a head's queries select between them, interpolated
+// from the head's measured unions. 1 for a head that is dense or was not measured.
+double KeyUnion(const v1::HeadSparsity& head, double query_share, int64_t groups);
+
+// Immutable. Sizes, speeds and slowdowns must be positive, and assignments valid.
+class CostModel {
+ public:
+  CostModel(Workload workload, Topology topology);
+
+  int ranks() const { return static_cast<int>(topology_.ranks.size()); }
+  int64_t groups() const { return groups_; }
+  double slowdown(int rank) const { return topology_.ranks[rank].slowdown; }
+
+  // A whole head's compute on a rank that is not slowed.
+  double HeadSeconds(const v1::HeadSparsity& head) const;
+
+  // What `rank` spends to fetch all of one head's keys and values and return their gradients.
+  // Queries and outputs cost the same.
+  double FetchSeconds(int rank) const;
+
+  // Selective fetch's traffic with the shards outside the queries' own range, over that of fetching
+  // every row. Above 1 where it does not pay.
+  double SelectiveTraffic(const v1::HeadSparsity& head, double query_share) const;
+
+  // The share of the clip's groups that the fractions [begin, end) come to.
+  double QueryShare(double begin, double end) const;
+
+  // Items of one head that share a rank are priced as if each fetched its own keys.
+  BlockCost Price(const v1::BlockSparsity& block, const Assignment& items) const;
+
+ private:
+  // Rows that cross a rank's links, in units of one head's keys and values with their gradients.
+  struct Traffic {
+    double intra_node = 0;
+    double inter_node = 0;
+  };
+
+  double Seconds(const Traffic& traffic) const;
+  void PriceCommunication(const v1::BlockSparsity& block, const Assignment& items,
+                          BlockCost& cost) const;
+
+  Workload workload_;
+  Topology topology_;
+  int64_t groups_;
+  double head_traffic_bytes_;
+  std::vector<int64_t> shard_begin_;  // [ranks + 1], in groups
+  std::vector<double> shard_share_;   // by rank
+  std::vector<double> node_share_;    // by node
+};
+
+}  // namespace dsv::planner

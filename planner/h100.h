@@ -1,0 +1,16 @@
+// The H100 that `dsv plan` assumes. A running job uses its own calibration instead.
+
+#pragma once
+
+#include "common/model_presets.h"
+#include "dsv/v1/statistics.pb.h"
+
+namespace dsv::planner {
+
+// Costs for heads of `head_dim` channels.
+v1::Calibration H100Calibration(int64_t head_dim);
+
+// One block without its self-attention: forward, recomputation and backward.
+double H100RestOfBlockSeconds(const ModelShape& model, double tokens);
+
+}  // namespace dsv::planner

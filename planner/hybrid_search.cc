@@ -1,0 +1,213 @@
+#include "planner/hybrid_search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <string>
+
+#include "absl/strings/str_format.h"
+#include "common/layout.h"
+
+namespace dsv::planner {
+namespace {
+
+// Assignments times heads times ranks: about a millisecond of pricing.
+constexpr double kExhaustiveLimit = 1e5;
+
+// Spreads weighted heads over columns of unequal pace, to make the last column finish early.
+class Balancer {
+ public:
+  Balancer(const std::vector<double>& weights, const std::vector<double>& paces)
+      : weights_(weights), paces_(paces), loads_(paces.size()), column_of_(weights.size()) {}
+
+  std::vector<int> Run() {
+    PlaceHeaviestFirst();
+    for (int round = 0; round < 2 * heads() && RelieveSlowest(); ++round) {
+    }
+    return column_of_;
+  }
+
+ private:
+  int heads() const { return static_cast<int>(weights_.size()); }
+  int columns() const { return static_cast<int>(paces_.size()); }
+  double Finish(int column, double added) const {
+    return (loads_[column] + added) * paces_[column];
+  }
+
+  int SoonestColumn(double added) const {
+    int best = 0;
+    for (int column = 1; column < columns(); ++column) {
+      if (Finish(column, added) < Finish(best, added)) best = column;
+    }
+    return best;
+  }
+
+  void PlaceHeaviestFirst() {
+    std::vector<int> order(heads());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, [&](int a, int b) { return weights_[a] > weights_[b]; });
+    for (const int head : order) {
+      column_of_[head] = SoonestColumn(weights_[head]);
+      loads_[column_of_[head]] += weights_[head];
+    }
+  }
+
+  void Move(int head, int column) {
+    loads_[column_of_[head]] -= weights_[head];
+    loads_[column] += weights_[head];
+    column_of_[head] = column;
+  }
+
+  // Makes the best move or swap out of the slowest column. False if none helps.
+  bool RelieveSlowest() {
+    int slowest = 0;
+    for (int column = 1; column < columns(); ++column) {
+      if (Finish(column, 0) > Finish(slowest, 0)) slowest = column;
+    }
+    struct Change {
+      int head = -1;
+      int column = -1;
+      int partner = -1;
+    } best;
+    double best_finish = Finish(slowest, 0) * (1 - 1e-9);
+    const auto consider = [&](Change change, double weight) {
+      const double finish = std::max(Finish(slowest, -weight), Finish(change.column, weight));
+      if (change.column == slowest || finish >= best_finish) return;
+      best = change;
+      best_finish = finish;
+    };
+    for (int head = 0; head < heads(); ++head) {
+      if (column_of_[head] != slowest) continue;
+      consider({head, SoonestColumn(weights_[head])}, weights_[head]);
+      for (int partner = 0; partner < heads(); ++partner) {
+        consider({head, column_of_[partner], partner}, weights_[head] - weights_[partner]);
+      }
+    }
+    if (best.head < 0) return false;
+    Move(best.head, best.column);
+    if (best.partner >= 0) Move(best.partner, slowest);
+    return true;
+  }
+
+  const std::vector<double>& weights_;
+  const std::vector<double>& paces_;
+  std::vector<double> loads_;
+  std::vector<int> column_of_;
+};
+
+std::string Describe(const Grid& grid) {
+  if (grid.rows == 1) return "whole heads";
+  if (grid.columns == 1) return "sequence-wise";
+  return absl::StrFormat("hybrid of %d head-wise by %d sequence-wise, %s inside", grid.columns,
+                         grid.rows, grid.heads_inside ? "heads" : "sequence");
+}
+
+class GridSearch {
+ public:
+  GridSearch(const Grid& grid, Contest& contest)
+      : grid_(grid), contest_(contest), description_(Describe(grid)), paces_(grid.columns) {
+    const CostModel& model = contest.model();
+    for (int row = 0; row < grid.rows; ++row) {
+      const double share =
+          model.QueryShare(ShardFraction(row, grid.rows), ShardFraction(row + 1, grid.rows));
+      if (share > widest_share_) {
+        widest_share_ = share;
+        widest_row_ = row;
+      }
+      for (int column = 0; column < grid.columns; ++column) {
+        paces_[column] = std::max(paces_[column], share * model.slowdown(grid.RankAt(row, column)));
+      }
+    }
+    for (const v1::HeadSparsity& head : contest.block().heads()) {
+      head_seconds_.push_back(model.HeadSeconds(head));
+      key_traffic_.push_back(std::min(1.0, model.SelectiveTraffic(head, widest_share_)));
+    }
+  }
+
+  void Run() {
+    const std::vector<int> by_compute = Balancer(head_seconds_, paces_).Run();
+    Enter(by_compute);
+
+    // Balancing compute alone can pile many light heads, and their traffic, on one column.
+    std::vector<double> weights = head_seconds_;
+    const double fetch_seconds = contest_.model().FetchSeconds(0);
+    for (size_t head = 0; head < weights.size(); ++head) {
+      weights[head] += fetch_seconds * (1 + key_traffic_[head] / widest_share_);
+    }
+    const std::vector<int> with_traffic = Balancer(weights, paces_).Run();
+    if (with_traffic != by_compute) Enter(with_traffic);
+
+    const auto heads = static_cast<double>(weights.size());
+    if (std::pow(grid_.columns, heads) * heads * contest_.model().ranks() <= kExhaustiveLimit) {
+      std::vector<int> none_placed;
+      EnterEveryCompletion(none_placed);
+    }
+  }
+
+ private:
+  // No layout that starts with these heads is faster: their compute, and their keys' traffic.
+  double LowerBound(const std::vector<int>& column_of) const {
+    std::vector<double> compute(grid_.columns);
+    std::vector<double> traffic(grid_.columns);
+    for (size_t head = 0; head < column_of.size(); ++head) {
+      const int column = column_of[head];
+      compute[column] += head_seconds_[head] * paces_[column];
+      traffic[column] +=
+          key_traffic_[head] * contest_.model().FetchSeconds(grid_.RankAt(widest_row_, column));
+    }
+    return std::ranges::max(compute) + std::ranges::max(traffic);
+  }
+
+  void Enter(const std::vector<int>& column_of) {
+    if (!contest_.CouldWin(LowerBound(column_of))) return;
+    contest_.Enter(HybridAssignment(grid_, column_of), description_);
+  }
+
+  void EnterEveryCompletion(std::vector<int>& column_of) {
+    if (column_of.size() == head_seconds_.size()) return Enter(column_of);
+    if (!contest_.CouldWin(LowerBound(column_of))) return;
+    for (int column = 0; column < grid_.columns; ++column) {
+      column_of.push_back(column);
+      EnterEveryCompletion(column_of);
+      column_of.pop_back();
+    }
+  }
+
+  Grid grid_;
+  Contest& contest_;
+  std::string description_;
+  // By column: the time that it takes over a head, as a share of HeadSeconds.
+  std::vector<double> paces_;
+  std::vector<double> head_seconds_;
+  std::vector<double> key_traffic_;
+  int widest_row_ = 0;
+  double widest_share_ = 0;
+};
+
+}  // namespace
+
+Assignment HybridAssignment(const Grid& grid, const std::vector<int>& column_of_head) {
+  Assignment items;
+  items.reserve(column_of_head.size() * grid.rows);
+  for (int head = 0; head < std::ssize(column_of_head); ++head) {
+    for (int row = 0; row < grid.rows; ++row) {
+      items.push_back({.head = head,
+                       .rank = grid.RankAt(row, column_of_head[head]),
+                       .begin = ShardFraction(row, grid.rows),
+                       .end = ShardFraction(row + 1, grid.rows)});
+    }
+  }
+  return items;
+}
+
+void SearchHybrids(Contest& contest) {
+  const int ranks = contest.model().ranks();
+  for (int rows = 1; rows <= ranks; ++rows) {
+    if (ranks % rows != 0) continue;
+    const int columns = ranks / rows;
+    GridSearch({columns, rows, /*heads_inside=*/true}, contest).Run();
+    if (rows > 1 && columns > 1) GridSearch({columns, rows, /*heads_inside=*/false}, contest).Run();
+  }
+}
+
+}  // namespace dsv::planner

@@ -1,0 +1,138 @@
+#include "planner/split_search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace dsv::planner {
+namespace {
+
+// The deadline is bisected until it is known this closely.
+constexpr double kPrecision = 5e-4;
+
+// The groups of a head that no rank has taken yet; they end where the clip does.
+struct Remainder {
+  int head = 0;
+  int64_t groups = 0;
+  double group_weight = 0;
+
+  double weight() const { return groups * group_weight; }
+};
+
+bool Lighter(const Remainder& a, const Remainder& b) { return a.weight() < b.weight(); }
+
+double TotalSpeed(const CostModel& model) {
+  double speed = 0;
+  for (int rank = 0; rank < model.ranks(); ++rank) speed += 1 / model.slowdown(rank);
+  return speed;
+}
+
+// The start of the lightest run of `count` remainders that fills `room`, or else of the heaviest.
+// All but the last of that run then fit whole, so a rank splits at most one head.
+int FirstRunThatFills(const std::vector<Remainder>& sorted, int count, double room) {
+  double weight = 0;
+  for (int i = 0; i < count; ++i) weight += sorted[i].weight();
+  int first = 0;
+  for (; weight < room && first + count < std::ssize(sorted); ++first) {
+    weight += sorted[first + count].weight() - sorted[first].weight();
+  }
+  return first;
+}
+
+// Fills each rank in turn up to `deadline`. Empty if work is left over.
+std::optional<Assignment> Fill(const CostModel& model, std::vector<Remainder> sorted, int max_heads,
+                               double deadline) {
+  const auto groups = static_cast<double>(model.groups());
+  Assignment items;
+  items.reserve(model.ranks() + sorted.size());
+  for (int rank = 0; rank < model.ranks() && !sorted.empty(); ++rank) {
+    double room = deadline / model.slowdown(rank);
+    const int count = std::min<int>(max_heads, sorted.size());
+    auto next = sorted.begin() + FirstRunThatFills(sorted, count, room);
+    for (int i = 0; i < count; ++i) {
+      const auto taken =
+          static_cast<int64_t>(std::min<double>(next->groups, room / next->group_weight));
+      if (taken <= 0) break;
+      const double begin = groups - next->groups;
+      items.push_back({.head = next->head,
+                       .rank = rank,
+                       .begin = begin / groups,
+                       .end = (begin + taken) / groups});
+      room -= taken * next->group_weight;
+      next->groups -= taken;
+      if (next->groups > 0) {
+        std::rotate(std::upper_bound(sorted.begin(), next, *next, Lighter), next, next + 1);
+        break;
+      }
+      next = sorted.erase(next);
+    }
+  }
+  if (!sorted.empty()) return std::nullopt;
+  return items;
+}
+
+// The fill with the earliest deadline that bisection finds.
+Assignment TightestFill(const CostModel& model, const std::vector<Remainder>& sorted,
+                        int max_heads) {
+  double total_weight = 0;
+  for (const Remainder& remainder : sorted) total_weight += remainder.weight();
+  double missed = total_weight / TotalSpeed(model);
+  // Rounding must not cost a rank its last group when the work divides exactly.
+  double met = missed * (1 + 1e-9);
+  std::optional<Assignment> best = Fill(model, sorted, max_heads, met);
+  for (double slack = 1.0 / 64; !best; slack *= 2) {
+    missed = met;
+    met *= 1 + slack;
+    best = Fill(model, sorted, max_heads, met);
+  }
+  while (met > missed * (1 + kPrecision)) {
+    const double middle = (missed + met) / 2;
+    std::optional<Assignment> items = Fill(model, sorted, max_heads, middle);
+    (items ? met : missed) = middle;
+    if (items) best = std::move(items);
+  }
+  std::ranges::stable_sort(*best, {}, &Item::head);
+  return *std::move(best);
+}
+
+std::string Describe(const Assignment& items) {
+  const auto split = std::ranges::count_if(
+      items, [](const Item& item) { return item.begin == 0 && item.end < 1; });
+  if (split == 0) return "whole heads";
+  return absl::StrFormat("%d head%s split by queries", split, split == 1 ? "" : "s");
+}
+
+}  // namespace
+
+void SearchSplits(Contest& contest) {
+  const CostModel& model = contest.model();
+  const int heads = contest.block().heads_size();
+  // A fast rank among slow ones needs room for more than an even share of the heads.
+  double top_speed = 0;
+  for (int rank = 0; rank < model.ranks(); ++rank) {
+    top_speed = std::max(top_speed, 1 / model.slowdown(rank));
+  }
+  const int least = (heads + model.ranks() - 1) / model.ranks();
+  const int most = static_cast<int>(std::ceil((heads - 1) * top_speed / TotalSpeed(model))) + 1;
+
+  // Where links are slow, a light head's many queries cost more to move than to compute.
+  for (const double traffic_seconds : {0.0, model.FetchSeconds(0)}) {
+    std::vector<Remainder> sorted;
+    for (int head = 0; head < heads; ++head) {
+      const double seconds = model.HeadSeconds(contest.block().heads(head)) + traffic_seconds;
+      sorted.push_back({head, model.groups(), seconds / model.groups()});
+    }
+    std::ranges::stable_sort(sorted, Lighter);
+    for (int max_heads = least; max_heads <= most; ++max_heads) {
+      Assignment items = TightestFill(model, sorted, max_heads);
+      const std::string description = Describe(items);
+      contest.Enter(std::move(items), description);
+    }
+  }
+}
+
+}  // namespace dsv::planner

@@ -1,0 +1,37 @@
+// From a job's spec to the sizes that the cost and memory models take.
+
+#pragma once
+
+#include <cstdint>
+
+#include "common/model_presets.h"
+#include "dsv/v1/job_spec.pb.h"
+#include "planner/cost_model.h"
+
+namespace dsv::planner {
+
+// A job at its largest clip.
+struct JobSize {
+  // With defaults filled in and the device chosen.
+  v1::JobSpec spec;
+  ModelShape model;
+  int64_t tokens = 0;
+  int64_t text_tokens = 512;
+
+  // The ranks of one context-parallel group.
+  int group_ranks() const { return spec.parallel().ranks() / spec.parallel().data_parallel(); }
+  // Of activations.
+  int element_bytes() const;
+  // The spec's, or else what suits the device.
+  int group_size() const;
+  // Clips that a group takes at once, and the times that it does so in a step.
+  int clips() const;
+  int passes() const;
+};
+
+Workload MakeWorkload(const JobSize& job, const v1::Calibration& calibration);
+
+// A block whose heads all run dense.
+v1::BlockSparsity DenseBlock(int heads);
+
+}  // namespace dsv::planner

@@ -1,0 +1,244 @@
+#include "planner/planner.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <random>
+
+#include "common/layout.h"
+#include "tests/planner/fixtures.h"
+
+namespace dsv::planner {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+// A job like the demo's, on ranks whose true speeds the planner is not told.
+class SimulatedJob {
+ public:
+  SimulatedJob(const std::vector<double>& densities, int ranks, int data_parallel = 1)
+      : true_slowdowns(ranks, 1), heads_(static_cast<int>(densities.size())) {
+    request.spec.mutable_parallel()->set_data_parallel(data_parallel);
+    request.spec.mutable_training()->set_batch_size(data_parallel);
+    request.spec.mutable_training()->set_micro_batch_size(1);
+    request.spec.mutable_scheduling()->set_device(v1::DEVICE_KIND_CPU);
+    v1::ModelSpec& model = *request.training.mutable_model();
+    model.set_blocks(kBlocks);
+    model.set_heads(heads_);
+    model.set_head_dim(32);
+    request.training.set_max_tokens(2048);
+    request.training.mutable_calibration()->set_dense_seconds_per_pair(8e-9);
+    request.training.mutable_calibration()->set_sparse_seconds_per_pair(kPairSeconds);
+    request.ranks.resize(ranks);
+    request.links = DefaultLinks(v1::DEVICE_KIND_CPU);
+    request.current =
+        InitialLayout(v1::LAYOUT_POLICY_PLANNED, {kBlocks, heads_, ranks / data_parallel});
+    Profile(densities);
+  }
+
+  void Profile(const std::vector<double>& densities) {
+    v1::SparsitySnapshot& snapshot = request.snapshot.emplace();
+    snapshot.set_step(step_);
+    snapshot.set_stage(v1::STAGE_SPARSE);
+    snapshot.set_group_size(32);
+    for (int block = 0; block < kBlocks; ++block) *snapshot.add_blocks() = SparseBlock(densities);
+  }
+
+  // Runs steps as a coordinator would, and returns how many layouts were pushed.
+  int Run(int steps) {
+    int pushes = 0;
+    for (int i = 0; i < steps; ++i) {
+      Step();
+      RecordMeasuredEffect(request.recent_steps, request.current);
+      if (step_ % kReplanEverySteps != 0) continue;
+      const Decision decision = Plan(request).value();
+      if (!decision.layout) continue;
+      const LayoutShape shape = {kBlocks, heads_, request.current.ranks()};
+      EXPECT_EQ(ValidateLayout(*decision.layout, shape), absl::OkStatus());
+      request.current = *decision.layout;
+      ++pushes;
+    }
+    return pushes;
+  }
+
+  double step_seconds() const { return request.recent_steps.back().step_seconds(); }
+  const v1::LayoutEffect& effect() const { return request.current.effect(); }
+
+  PlanRequest request;
+  std::vector<double> true_slowdowns;
+  // The standard deviation of the logarithm of each rank's time.
+  double noise = 0;
+
+ private:
+  static constexpr int kBlocks = 2;
+  static constexpr double kPairSeconds = 15e-9;
+
+  void Step() {
+    std::vector<double> work(request.current.ranks());
+    v1::StepMetrics step;
+    for (int block = 0; block < kBlocks; ++block) {
+      for (const v1::WorkItem& item : request.current.blocks(block).items()) {
+        const double share = ItemGroups(item, 64).size() / 64.0 *
+                             request.snapshot->blocks(block).heads(item.head()).density();
+        work[item.rank()] += share * 2048 * 2048 * kPairSeconds;
+        step.set_density(step.density() + share / kBlocks / heads_);
+      }
+    }
+    step.set_step(++step_);
+    step.set_stage(v1::STAGE_SPARSE);
+    step.set_layout_version(request.current.version());
+    for (size_t rank = 0; rank < true_slowdowns.size(); ++rank) {
+      const double jitter = std::exp(noise * normal_(random_));
+      step.add_rank_attention_seconds(work[rank % work.size()] * true_slowdowns[rank] * jitter);
+    }
+    step.set_step_seconds(std::ranges::max(step.rank_attention_seconds()));
+    request.recent_steps.push_back(step);
+    if (request.recent_steps.size() > kRecentSteps) {
+      request.recent_steps.erase(request.recent_steps.begin());
+    }
+  }
+
+  int heads_;
+  int64_t step_ = 0;
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): runs must repeat.
+  std::normal_distribution<double> normal_;
+};
+
+const std::vector<double> kUneven = {0.4, 0.3, 0.05, 0.1};
+const std::vector<double> kEven = {0.2, 0.2, 0.2, 0.2};
+
+TEST(PlannerTest, RebalancesUnevenHeadsOnceAndRecordsTheEffect) {
+  SimulatedJob job(kUneven, 2);
+  EXPECT_EQ(job.Run(200), 1);
+  EXPECT_EQ(job.request.current.version(), 1);
+  EXPECT_THAT(job.request.current.blocks(0).reason(), HasSubstr("imbalance 1.65 to 1.0"));
+  const v1::LayoutEffect& effect = job.effect();
+  EXPECT_EQ(effect.step(), kReplanEverySteps);
+  EXPECT_NEAR(effect.predicted_before().imbalance(), 0.7 / 0.425, 1e-9);
+  EXPECT_NEAR(effect.measured_before().imbalance(), 0.7 / 0.425, 1e-9);
+  EXPECT_NEAR(effect.measured_after().rank_seconds(0), effect.predicted_after().rank_seconds(0),
+              1e-9);
+  EXPECT_LT(effect.measured_after().step_seconds(), 0.7 * effect.measured_before().step_seconds());
+  EXPECT_FALSE(RecordMeasuredEffect(job.request.recent_steps, job.request.current));
+}
+
+TEST(PlannerTest, KeepsALayoutThatIsNearlyTheBest) {
+  const Decision decision = Plan(SimulatedJob({0.21, 0.2, 0.2, 0.19}, 2).request).value();
+  EXPECT_FALSE(decision.layout);
+  EXPECT_THAT(decision.reason, HasSubstr("would gain"));
+}
+
+TEST(PlannerTest, LeavesPinnedLayoutsAndLoneRanksAlone) {
+  for (const auto policy : {v1::LAYOUT_POLICY_ULYSSES, v1::LAYOUT_POLICY_ALL_GATHER}) {
+    SimulatedJob job(kUneven, 2);
+    job.request.spec.mutable_parallel()->set_layout(policy);
+    EXPECT_EQ(job.Run(20), 0);
+  }
+  EXPECT_EQ(SimulatedJob(kUneven, 2, /*data_parallel=*/2).Run(20), 0);
+}
+
+TEST(PlannerTest, SplitsDenseHeadsThatTheRanksDoNotDivide) {
+  SimulatedJob job({1, 1, 1}, 2);
+  job.request.snapshot.reset();
+  const v1::LayoutEffect effect = Plan(job.request)->layout.value().effect();
+  EXPECT_NEAR(effect.predicted_before().imbalance(), 4.0 / 3, 1e-9);
+  EXPECT_NEAR(effect.predicted_after().imbalance(), 1, 1e-9);
+}
+
+TEST(PlannerTest, IgnoresDensitiesDuringTheDenseStage) {
+  SimulatedJob job(kUneven, 2);
+  job.request.snapshot->set_stage(v1::STAGE_DENSE);
+  EXPECT_FALSE(Plan(job.request)->layout);
+}
+
+TEST(PlannerTest, MovesWorkOffASlowRankAndBackWhenItRecovers) {
+  SimulatedJob job(kEven, 2);
+  job.true_slowdowns[1] = 3;
+  EXPECT_EQ(job.Run(60), 1);
+  EXPECT_THAT(job.effect().rank_slowdowns(), ElementsAre(1, DoubleNear(3, 1e-9)));
+  EXPECT_THAT(job.effect().reason(), HasSubstr("rank 1 measures 3.0 times as slow"));
+  EXPECT_NEAR(job.step_seconds() / job.effect().measured_before().step_seconds(), 0.5, 0.02);
+
+  job.true_slowdowns[1] = 1;
+  EXPECT_EQ(job.Run(60), 1);
+  EXPECT_THAT(job.effect().rank_slowdowns(), ElementsAre(1, 1));
+  EXPECT_NEAR(job.effect().measured_after().imbalance(), 1, 1e-9);
+}
+
+TEST(PlannerTest, FindsASlowRankInAnyDataParallelGroup) {
+  SimulatedJob job(kEven, 4, /*data_parallel=*/2);
+  job.true_slowdowns[2] = 2;
+  EXPECT_EQ(job.Run(200), 1);
+  EXPECT_THAT(job.effect().rank_slowdowns(), ElementsAre(DoubleNear(2, 1e-9), 1));
+}
+
+TEST(PlannerTest, DoesNotFlapOnNoisyTimesOrDriftingDensities) {
+  SimulatedJob job(kUneven, 2);
+  job.noise = 0.1;
+  int pushes = 0;
+  for (int profile = 0; profile < 100; ++profile) {
+    std::vector<double> densities = kUneven;
+    for (int head = 0; head < 4; ++head) densities[head] *= 1 + 0.03 * std::sin(profile + 2 * head);
+    job.Profile(densities);
+    pushes += job.Run(20);
+  }
+  EXPECT_EQ(pushes, 1);
+}
+
+TEST(PlannerTest, ShrugsOffABriefStall) {
+  SimulatedJob job(kEven, 2);
+  job.Run(20);
+  job.true_slowdowns[0] = 50;
+  EXPECT_EQ(job.Run(5), 0);
+  job.true_slowdowns[0] = 1;
+  EXPECT_EQ(job.Run(40), 0);
+}
+
+TEST(PlannerTest, MakesSmallGainsWaitLongerThanLargeOnes) {
+  SimulatedJob job(kEven, 2);
+  job.Run(400);
+  job.Profile(kUneven);
+  ASSERT_EQ(job.Run(8), 1);
+  job.true_slowdowns[0] = 3;
+  EXPECT_EQ(job.Run(8), 0) << "too recent for any gain";
+  EXPECT_EQ(job.Run(8), 1);
+  job.true_slowdowns[0] = 3.6;
+  EXPECT_EQ(job.Run(100), 0) << "not settled";
+  EXPECT_EQ(job.Run(16), 1);
+}
+
+template <typename Damage>
+std::string ErrorAfter(Damage damage) {
+  PlanRequest request = SimulatedJob(kUneven, 2).request;
+  damage(request);
+  const absl::Status status = Plan(request).status();
+  EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument);
+  return std::string(status.message());
+}
+
+TEST(PlannerTest, RefusesImpossibleRequests) {
+  EXPECT_THAT(ErrorAfter([](PlanRequest& r) {
+                r.snapshot->mutable_blocks(1)->mutable_heads(2)->set_density(NAN);
+              }),
+              HasSubstr("block 1, head 2: density is nan"));
+  EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.snapshot->mutable_blocks(0)->add_heads(); }),
+              HasSubstr("heads in block 0 is 5; allowed: 4"));
+  EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.snapshot->set_group_size(0); }),
+              HasSubstr("group_size is 0"));
+  EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.training.clear_calibration(); }),
+              HasSubstr("dense_seconds_per_pair is 0"));
+  EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.ranks.resize(3); }), HasSubstr("for 2 ranks"));
+  EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.links = {}; }), HasSubstr("speed"));
+}
+
+TEST(PlannerTest, IgnoresStepsWithUnusableTimes) {
+  SimulatedJob job(kEven, 2);
+  job.true_slowdowns[1] = NAN;
+  EXPECT_EQ(job.Run(40), 0);
+}
+
+}  // namespace
+}  // namespace dsv::planner

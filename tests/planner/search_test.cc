@@ -1,0 +1,239 @@
+#include "planner/search.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <random>
+
+#include "common/layout.h"
+#include "planner/h100.h"
+#include "planner/hybrid_search.h"
+#include "planner/workload.h"
+#include "tests/planner/fixtures.h"
+
+namespace dsv::planner {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+// A whole dense head computes for 1 s, and moves 6,000 bytes of keys and as many of queries.
+Workload RoundWorkload() {
+  Workload workload = {.tokens = 1000, .group_size = 10, .head_dim = 1, .element_bytes = 1};
+  workload.calibration.set_dense_seconds_per_pair(1e-6);
+  workload.calibration.set_sparse_seconds_per_pair(2e-6);
+  workload.calibration.set_selection_seconds_per_pair(1e-8);
+  workload.calibration.set_sparse_seconds_per_query(1e-5);
+  return workload;
+}
+
+CostModel H100s(int64_t tokens, Topology topology) {
+  return {{.tokens = tokens,
+           .group_size = 256,
+           .head_dim = 128,
+           .element_bytes = 2,
+           .selection_channels = 16,
+           .calibration = H100Calibration(128)},
+          std::move(topology)};
+}
+
+Topology GpuNodes(int ranks, int per_node = 8) {
+  return Nodes(ranks, per_node, DefaultLinks(v1::DEVICE_KIND_GPU));
+}
+
+struct Case {
+  CostModel model;
+  v1::BlockSparsity block;
+};
+
+// From compute-bound to bound by the links, with dense heads, slow ranks and uneven nodes.
+Case RandomCase(std::mt19937& random, int max_heads, int max_ranks) {
+  const auto integer = [&](int min, int max) {
+    return std::uniform_int_distribution(min, max)(random);
+  };
+  const auto real = [&](double min, double max) {
+    return std::uniform_real_distribution(min, max)(random);
+  };
+  Workload workload = RoundWorkload();
+  workload.tokens = integer(1, 1500);
+  const double speed = std::pow(10, real(3, 7));
+  Topology topology =
+      Nodes(integer(1, max_ranks), integer(1, 4), {speed * real(1, 20), speed, real(0, 1e-3)});
+  for (Rank& rank : topology.ranks) rank.slowdown = integer(0, 4) == 0 ? real(1, 3) : 1;
+  v1::BlockSparsity block;
+  for (int heads = integer(1, max_heads); heads > 0; --heads) {
+    v1::HeadSparsity& head = *block.add_heads();
+    head.set_dense(integer(0, 5) == 0);
+    head.set_density(head.dense() ? 1 : real(0.01, 0.4));
+    double share = 1;
+    for (int i = integer(0, 4); i > 0; --i) head.add_key_unions(share *= real(0.55, 1));
+  }
+  return {CostModel(workload, topology), block};
+}
+
+TEST(CostModelTest, PricesComputeByHeadShareAndSlowdown) {
+  Topology topology = Nodes(2, 2, {6000, 600, 0});
+  topology.ranks[1].slowdown = 2;
+  v1::BlockSparsity block = DenseBlock(1);
+  block.add_heads()->set_density(0.1);
+  const BlockCost cost =
+      CostModel(RoundWorkload(), topology).Price(block, {{0, 0, 0, 0.75}, {0, 1, 0.75, 1}, {1, 1}});
+  EXPECT_THAT(cost.rank_seconds,
+              ElementsAre(DoubleNear(0.75, 1e-12), DoubleNear(2 * (0.25 + 0.22), 1e-12)));
+  EXPECT_NEAR(cost.imbalance(), 0.94 / 0.845, 1e-12);
+}
+
+TEST(CostModelTest, PricesEachLinkAtItsOwnSpeed) {
+  // Each of four ranks takes one head: a quarter of its keys and queries are in the node, and half
+  // beyond it.
+  const CostModel model(RoundWorkload(), Nodes(4, 2, {6000, 600, 0.25}));
+  const BlockCost cost = model.Price(DenseBlock(4), ToAssignment(UlyssesBlockLayout(4, 4)));
+  EXPECT_NEAR(cost.communication_seconds, 2 * (0.25 * 1 + 0.5 * 10) + 4 * 0.25, 1e-9);
+  EXPECT_NEAR(cost.bytes_sent, 4 * 2 * 0.75 * 6000, 1e-6);
+}
+
+TEST(CostModelTest, CountsWhatAnIdleRankServes) {
+  // Rank 2 is alone on its node. The two others each fetch a head, and it serves both.
+  Workload workload = RoundWorkload();
+  workload.tokens = 900;
+  const CostModel model(workload, Nodes(3, 2, {1e18, 5400, 0}));
+  EXPECT_NEAR(model.Price(DenseBlock(2), {{0, 0}, {1, 1}}).communication_seconds, 4.0 / 3, 1e-9);
+}
+
+TEST(CostModelTest, SelectiveFetchMovesTheUnionAndTheTail) {
+  v1::BlockSparsity block = SparseBlock({0.1});
+  block.mutable_heads(0)->add_key_unions(0.7);
+  const CostModel model(RoundWorkload(), Nodes(2, 2, {6000, 6000, 0}));
+  Assignment items = ToAssignment(AllGatherBlockLayout(1, 2));
+  EXPECT_NEAR(model.Price(block, items).bytes_sent, 6000, 1e-6);
+  for (Item& item : items) item.selective = true;
+  // Half of the 70% is a rank's own.
+  EXPECT_NEAR(model.Price(block, items).bytes_sent, 2 * 6000 * (0.2 + 0.5 / 64), 1e-6);
+}
+
+TEST(CostModelTest, InterpolatesUnionsBetweenOneGroupAndAllKeys) {
+  v1::HeadSparsity head;
+  head.set_density(0.1);
+  EXPECT_EQ(KeyUnion(head, 0.25, 64), 1) << "not measured";
+  head.add_key_unions(0.7);
+  head.add_key_unions(0.5);
+  EXPECT_DOUBLE_EQ(KeyUnion(head, 1, 64), 1);
+  EXPECT_DOUBLE_EQ(KeyUnion(head, 0.5, 64), 0.7);
+  EXPECT_DOUBLE_EQ(KeyUnion(head, 0.375, 64), 0.6);
+  EXPECT_DOUBLE_EQ(KeyUnion(head, 1.0 / 64, 64), 0.1);
+}
+
+// The fastest whole-head hybrid: every grid, either way round, every assignment of heads to its
+// columns, and either transfer for each head.
+double BruteForce(const Case& c) {
+  const int ranks = c.model.ranks();
+  const int heads = c.block.heads_size();
+  double best = std::numeric_limits<double>::infinity();
+  for (int columns = 1; columns <= ranks; ++columns) {
+    if (ranks % columns != 0) continue;
+    for (int code = 0; code < std::pow(columns, heads); ++code) {
+      std::vector<int> column_of(heads);
+      for (int head = 0, rest = code; head < heads; ++head, rest /= columns) {
+        column_of[head] = rest % columns;
+      }
+      for (const bool heads_inside : {true, false}) {
+        Assignment items = HybridAssignment({columns, ranks / columns, heads_inside}, column_of);
+        for (int selective = 0; selective < 1 << heads; ++selective) {
+          for (Item& item : items) item.selective = (selective >> item.head & 1) != 0;
+          best = std::min(best, c.model.Price(c.block, items).seconds());
+        }
+      }
+    }
+  }
+  return best;
+}
+
+TEST(SearchTest, IsNeverWorseThanTheBestWholeHeadHybrid) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
+  int better = 0;
+  for (int i = 0; i < 300; ++i) {
+    const Case c = i % 2 == 0 ? RandomCase(random, 4, 6) : RandomCase(random, 5, 4);
+    const double hybrid = BruteForce(c);
+    const double planned = BestLayout(c.model, c.block).cost.seconds();
+    ASSERT_LE(planned, hybrid * (1 + 1e-9)) << "case " << i;
+    ASSERT_LE(BestWholeHeadHybrid(c.model, c.block).cost.seconds(), hybrid * (1 + 1e-9));
+    better += planned < 0.99 * hybrid;
+  }
+  EXPECT_GT(better, 30);
+}
+
+TEST(SearchTest, GivesValidLayoutsAtTheirTruePriceForAnySizes) {
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
+  for (int i = 0; i < 500; ++i) {
+    const Case c = RandomCase(random, 20, 40);
+    const int heads = c.block.heads_size();
+    const BlockPlan plan = BestLayout(c.model, c.block);
+    const v1::BlockLayout layout = ToBlockLayout(plan.items);
+    ASSERT_EQ(ValidateBlockLayout(layout, heads, c.model.ranks()), absl::OkStatus()) << i;
+    ASSERT_EQ(c.model.Price(c.block, ToAssignment(layout)).seconds(), plan.cost.seconds());
+    ASSERT_LE(plan.cost.seconds(), BestWholeHeadHybrid(c.model, c.block).cost.seconds() * 1.000001);
+  }
+}
+
+TEST(SearchTest, SplitsAHeadThatOutweighsARanksShare) {
+  const CostModel model = H100s(131072, GpuNodes(4));
+  const v1::BlockSparsity block = SparseBlock({0.6, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05});
+  const BlockPlan plan = BestLayout(model, block);
+  EXPECT_LT(plan.cost.imbalance(), 1.01);
+  EXPECT_THAT(plan.description, HasSubstr("split"));
+  EXPECT_LE(plan.items.size(), 8U + 3U) << "at most N - 1 cuts";
+}
+
+TEST(SearchTest, LeavesEqualHeadsWhole) {
+  const BlockPlan plan = BestLayout(H100s(131072, GpuNodes(8)), DenseBlock(16));
+  EXPECT_EQ(plan.items.size(), 16U);
+  EXPECT_DOUBLE_EQ(plan.cost.imbalance(), 1);
+}
+
+TEST(SearchTest, GivesASlowRankLessWork) {
+  Topology topology = GpuNodes(4);
+  topology.ranks[2].slowdown = 3;
+  const BlockPlan plan = BestLayout(H100s(131072, topology), DenseBlock(12));
+  double heads = 0;
+  for (const Item& item : plan.items) heads += item.rank == 2 ? item.end - item.begin : 0;
+  EXPECT_NEAR(heads, 1.2, 0.02);
+}
+
+TEST(SearchTest, FetchesSelectivelyOnlyWhereUnionsAreSmall) {
+  const CostModel model = H100s(131072, GpuNodes(4, /*per_node=*/1));
+  v1::BlockSparsity block = SparseBlock({0.1, 0.1});
+  for (const double share : {0.55, 0.3}) block.mutable_heads(0)->add_key_unions(share);
+  for (const double share : {1.0, 1.0}) block.mutable_heads(1)->add_key_unions(share);
+  for (const Item& item : BestLayout(model, block).items) EXPECT_EQ(item.selective, item.head == 0);
+}
+
+TEST(SearchTest, GivesUpBalanceWhenLinksAreTooSlowToPayForIt) {
+  const v1::BlockSparsity block = SparseBlock({0.3, 0.1, 0.1, 0.1});
+  const auto plan = [&](double speed) {
+    return BestLayout(H100s(131072, Nodes(4, 1, {1e12, speed, 0})), block);
+  };
+  EXPECT_LT(plan(1e12).cost.imbalance(), 1.01);
+  EXPECT_EQ(plan(1e9).description, "whole heads");
+}
+
+TEST(SearchTest, StaysWithinMemory) {
+  Workload workload = RoundWorkload();
+  workload.footprint = {.bytes_per_key = 1};
+  Topology topology = Nodes(2, 2, {1e9, 1e9, 0});
+  const v1::BlockSparsity block = SparseBlock({0.45, 0.01, 0.01, 0.01});
+  const BlockCost free = BestLayout(CostModel(workload, topology), block).cost;
+  EXPECT_GT(std::ranges::max(free.rank_memory_bytes), 2000);
+
+  topology.attention_memory_bytes = 2000;  // Two heads' keys.
+  const BlockCost tight = BestLayout(CostModel(workload, topology), block).cost;
+  EXPECT_THAT(tight.rank_memory_bytes, ElementsAre(2000, 2000));
+  EXPECT_EQ(tight.excess_bytes, 0);
+  EXPECT_GT(tight.seconds(), free.seconds());
+}
+
+}  // namespace
+}  // namespace dsv::planner
