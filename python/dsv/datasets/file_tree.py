@@ -16,8 +16,8 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 
 
 def fold(name: str) -> str:
-    """Equal for names that Windows or macOS would take for the same."""
-    return unicodedata.normalize("NFC", name).casefold()
+    """Equal for names that differ only in case, or in how Unicode spells them."""
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def is_media(path: Path) -> bool:

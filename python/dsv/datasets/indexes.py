@@ -110,8 +110,8 @@ class IndexReader:
         for line in filter(None, self._lines(path)):
             folder, _, table = (part.strip().replace("\\", "/") for part in line.rpartition(","))
             # The paths are often those of the machine that wrote the list.
-            places = (path.parent / table, path.parent / Path(table).name)
-            found = next((place for place in places if place.is_file()), None)
+            places = (self._tree.child(path.parent, name) for name in (table, Path(table).name))
+            found = next(filter(None, places), None)
             if not folder or found is None:
                 raise UsageError(f"{path} has the line {line!r}; expected FOLDER,EXISTING_JSON")
             prefix = f"{folder}/" if (path.parent / folder).is_dir() else ""

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -25,6 +26,7 @@ _FILE_COLUMNS = (
 _CAPTION_COLUMNS = ("caption", "captions", "cap", "prompt", "text")
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 50
+_WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # An id that went through a column of floats.
 _SPACE = re.compile(r"\s*")
 
 
@@ -81,10 +83,11 @@ def _choose_columns(path: Path, names: list[str], hints: Hints) -> _Columns:
 
 def _entry(row: Mapping[str, Any], columns: _Columns, place: str) -> Entry:
     cells = [row.get(column) for column in columns.files]
-    names = [str(cell).strip() for cell in cells if isinstance(cell, str | int)]
+    names = [str(cell).strip() for cell in cells if _is_filled(cell)]
     file = next(filter(None, names), None)
     if file is None:
         return Entry(place, None, "the row names no file")
+    file = _WHOLE_NUMBER.sub(r"\1", file)
     return _captioned(file, row.get(columns.caption)) if columns.caption else Entry(file, None)
 
 
@@ -92,8 +95,12 @@ def _captioned(file: str, cell: object) -> Entry:
     captions = cell if isinstance(cell, list) else [cell]
     if any(isinstance(caption, dict | list) for caption in captions):
         return Entry(file, None, "its caption is neither text nor a list of texts")
-    # pandas writes a missing value as NaN, which alone differs from itself.
-    return Entry(file, [str(text) for text in captions if text is not None and text == text])
+    return Entry(file, [str(text) for text in captions if _is_filled(text)])
+
+
+def _is_filled(cell: object) -> bool:
+    # pandas writes a missing value as NaN.
+    return cell is not None and not (isinstance(cell, float) and math.isnan(cell))
 
 
 def _read_delimited(path: Path, text: str, hints: Hints) -> Iterator[Entry]:

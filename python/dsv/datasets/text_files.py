@@ -44,7 +44,7 @@ def read_text(path: Path, encoding: str | None) -> Text:
             f"{path}, line {line}, is not {encoding or 'UTF-8'} text; save it as UTF-8, or name "
             "its encoding with --encoding (gbk, shift_jis, cp1251...)"
         ) from error
-    content = content.replace("\ufeff", "").rstrip(_END_OF_FILE + "\0")
+    content = content.replace("\ufeff", "").replace("\0", "").rstrip(_END_OF_FILE)
     return Text(re.sub(r"\r+\n|\r", "\n", content), note)
 
 

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from dsv.errors import UsageError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -34,16 +36,21 @@ class ModelFolder:
                 "pipeline in diffusers' format, with vae/, text_encoder/ and tokenizer/"
             ) from error
 
-    def fetch(self, part: str) -> Path:
-        """The folder of one part, such as "vae"."""
+    def load(self, part: str, kind: Any, **options: object) -> Any:  # noqa: ANN401 (untyped models)
+        """Calls `kind.from_pretrained` on one part, such as "vae"."""
         if self._on_hub:
             self._download([f"{part}/{pattern}" for pattern in _SAFE_FILES])
         folder = self._path / part
         if not folder.is_dir():
             raise UsageError(f"--model {self.name} has no {part}/")
-        if part != "tokenizer" and not any(folder.glob("*.safetensors")):
-            raise UsageError(f"{folder} has no safetensors weights, and pickles are never loaded")
-        return folder
+        if part != "tokenizer":
+            options["use_safetensors"] = True
+            if not any(folder.glob("*.safetensors")):
+                raise UsageError(f"{folder} has no safetensors, and pickles are never loaded")
+        try:
+            return kind.from_pretrained(folder, **options)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise UsageError(f"{folder} cannot be loaded: {error}") from error
 
     def fingerprint(self, *parts: str) -> str:
         """Changes when any file of those parts does."""

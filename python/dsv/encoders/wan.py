@@ -92,20 +92,18 @@ class WanEncoder:
     def _vae(self) -> Any:  # noqa: ANN401 (diffusers' models are untyped)
         from diffusers import AutoencoderKLWan
 
-        return AutoencoderKLWan.from_pretrained(
-            self._folder.fetch("vae"), torch_dtype=torch.float32, use_safetensors=True
-        ).to(self._device)
+        network = self._folder.load("vae", AutoencoderKLWan, torch_dtype=torch.float32)
+        return network.to(self._device)
 
     @cached_property
     def _text_model(self) -> tuple[Any, Any]:
         from transformers import AutoTokenizer, UMT5EncoderModel
         from transformers.utils.logging import disable_progress_bar
 
-        weights, vocabulary = self._folder.fetch("text_encoder"), self._folder.fetch("tokenizer")
         disable_progress_bar()
         dtype = torch.float32 if self._device.type == "cpu" else torch.bfloat16
-        network: Any = UMT5EncoderModel.from_pretrained(weights, dtype=dtype, use_safetensors=True)
-        return AutoTokenizer.from_pretrained(vocabulary), network.to(self._device)
+        network = self._folder.load("text_encoder", UMT5EncoderModel, dtype=dtype)
+        return self._folder.load("tokenizer", AutoTokenizer), network.to(self._device)
 
 
 def _choose_device(name: str | None) -> torch.device:

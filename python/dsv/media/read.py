@@ -1,5 +1,7 @@
 """Decodes a video or an image frame by frame. Counts and rates in headers are not believed."""
 
+import math
+import struct
 from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
@@ -65,7 +67,7 @@ def _video_frames(path: Path) -> Iterator[Frame]:
 def _upright(
     frame: av.VideoFrame, seconds: float, pixel_aspect: float, scaler: VideoReformatter
 ) -> Frame:
-    quarter_turns = round(frame.rotation / 90) % 4
+    quarter_turns, mirrored = _orientation(frame)
     sideways = quarter_turns % 2 == 1
     aspect = frame.width * pixel_aspect / frame.height
     if sideways:
@@ -79,11 +81,21 @@ def _upright(
             scaled = scaler.reformat(frame, *stored, format="rgb24", interpolation=_SCALING)
         except av.FFmpegError as error:
             raise UnusableSourceError(f"cannot be converted to RGB: {error.strerror}") from error
-        pixels = np.rot90(scaled.to_ndarray(), quarter_turns)
+        pixels = np.rot90(scaled.to_ndarray(), quarter_turns)[:, :: -1 if mirrored else 1]
         top, left = (height - size.height) // 2, (width - size.width) // 2
         return pixels[top : top + size.height, left : left + size.width].astype(np.uint8)
 
     return Frame(seconds, aspect, render)
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[int, bool]:
+    """Anticlockwise quarter turns, and whether to mirror left and right after them."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 0, False
+    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
+    mirrored = a * d < b * c
+    return round(math.atan2(-b, -a if mirrored else a) / (math.pi / 2)) % 4, mirrored
 
 
 def _image_frames(path: Path) -> Iterator[Frame]:

@@ -1,0 +1,77 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+import dsv
+from dsv.prepare.__main__ import main
+
+
+@dataclass
+class Prepared:
+    folder: Path
+    manifest: dict
+    summary: dict
+    stderr: str
+
+    @property
+    def clips(self):
+        return self.manifest["clips"]
+
+    @property
+    def reasons(self):
+        return {entry["source"]: entry["reason"] for entry in self.manifest["skipped"]}
+
+    @property
+    def notes(self):
+        return {entry["source"]: entry["note"] for entry in self.manifest["notes"]}
+
+    def of(self, source):
+        return [clip for clip in self.clips if clip["source"] == source]
+
+    def tensors(self, clip):
+        return load_file(self.folder / clip["file"])
+
+    def video(self, source, index=0):
+        return self.tensors(self.of(source)[index])["video"]
+
+
+@pytest.fixture
+def clips(tmp_path):
+    """An empty folder for a dataset."""
+    (tmp_path / "clips").mkdir()
+    return tmp_path / "clips"
+
+
+@pytest.fixture
+def prepare(tmp_path, capsys):
+    """Runs `dsv prepare` in this process, always into the same folder."""
+
+    def run(source, *flags):
+        out = tmp_path / "data"
+        capsys.readouterr()
+        assert main([str(source), "--out", str(out), "--json", *map(str, flags)]) == 0
+        printed = capsys.readouterr()
+        manifest = json.loads((out / "manifest.json").read_text())
+        return Prepared(out, manifest, json.loads(printed.out), printed.err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def package_environment():
+    """For a child interpreter that should import the package under test."""
+    roots = [str(Path(folder).parent) for folder in dsv.__path__]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(roots)}
+
+
+@pytest.fixture(scope="session")
+def wan(tmp_path_factory):
+    """The folder of a small Wan 2.1 pipeline, and the pipeline."""
+    from tests.support.tiny_wan import build_wan_pipeline
+
+    folder = tmp_path_factory.mktemp("wan")
+    return folder, build_wan_pipeline(folder)

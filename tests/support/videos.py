@@ -1,0 +1,65 @@
+"""Small videos whose every frame can be recognised after decoding."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation
+
+LEVEL_STEP = 3
+
+
+def counting_frames(count, width=32, height=32):
+    """Frame n is flat grey at level n * LEVEL_STEP."""
+    levels = (np.arange(count) * LEVEL_STEP % 256).astype(np.uint8)
+    return np.broadcast_to(levels[:, None, None, None], (count, height, width, 3))
+
+
+def frame_numbers(video):
+    """Reads the numbers of `counting_frames` back from a prepared [3, T, H, W] clip."""
+    levels = (video.astype(np.float64).mean(axis=(0, 2, 3)) + 1) * 127.5
+    return np.round(levels / LEVEL_STEP).astype(int).tolist()
+
+
+def write_video(
+    path,
+    frames,
+    fps=30,
+    *,
+    milliseconds=None,
+    codec="libx264",
+    pixel_format="yuv420p",
+    rotation=0,
+    mirrored=False,
+    pixel_aspect=None,
+    options=None,
+):
+    """`frames` is an array or a count; `milliseconds` gives each frame a time of its own."""
+    frames = counting_frames(frames) if isinstance(frames, int) else frames
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", options=options or {}) as container:
+        lossless = {"qp": "0", "preset": "ultrafast"} if codec == "libx264" else {}
+        stream = container.add_stream(codec, fps, lossless)
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = pixel_format
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
+        if milliseconds:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            exact = Interpolation.BICUBIC | Interpolation.ACCURATE_RND
+            frame = frame.reformat(format=pixel_format, interpolation=exact)
+            if milliseconds:
+                frame.pts, frame.time_base = milliseconds[number], Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def read_video(path):
+    """Returns [frames, height, width, 3]."""
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
