@@ -57,6 +57,15 @@ absl::Status CheckModel(const v1::ModelSpec& model) {
   return absl::OkStatus();
 }
 
+absl::Status CheckElasticRange(const v1::ParallelSpec& parallel, int32_t min_ranks) {
+  if (min_ranks <= parallel.ranks() && min_ranks % parallel.data_parallel() == 0) {
+    return absl::OkStatus();
+  }
+  return Invalid("scheduling.min_ranks is ", min_ranks,
+                 "; allowed: a multiple of parallel.data_parallel, which is ",
+                 parallel.data_parallel(), ", up to parallel.ranks, which is ", parallel.ranks());
+}
+
 absl::Status CheckRanksAndBatches(const v1::ParallelSpec& parallel,
                                   const v1::TrainingSpec& training) {
   if (parallel.data_parallel() < 1 || parallel.ranks() % parallel.data_parallel() != 0) {
@@ -85,7 +94,8 @@ absl::Status CheckJobSpec(const v1::JobSpec& spec) {
   }
   DSV_RETURN_IF_ERROR(CheckKeys(JobKey::TopLevel(), spec));
   DSV_RETURN_IF_ERROR(CheckModel(spec.model()));
-  return CheckRanksAndBatches(spec.parallel(), spec.training());
+  DSV_RETURN_IF_ERROR(CheckRanksAndBatches(spec.parallel(), spec.training()));
+  return CheckElasticRange(spec.parallel(), spec.scheduling().min_ranks());
 }
 
 absl::StatusOr<v1::JobSpec> CompleteJobSpec(v1::JobSpec spec) {

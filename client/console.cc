@@ -1,0 +1,82 @@
+#include "client/console.h"
+
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+#include <google/protobuf/util/json_util.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <mutex>
+#include <string_view>
+
+#include "common/files.h"
+#include "common/printable.h"
+
+namespace dsv::client {
+namespace {
+
+constexpr char kEraseLine[] = "\r\x1b[K";
+
+std::mutex mutex;
+std::string shown_status;  // Guarded by mutex.
+std::atomic<bool> output_failed = false;
+
+bool StdoutIsTerminal() {
+  const char* kind = std::getenv("TERM");
+  return isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+size_t TerminalWidth() {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+void WriteAboveStatus(int fd, const std::string& text) {
+  const std::lock_guard lock(mutex);
+  if (!shown_status.empty()) WriteAll(STDOUT_FILENO, kEraseLine);
+  if (!WriteAll(fd, text + "\n") && fd == STDOUT_FILENO && errno != EPIPE) output_failed = true;
+  WriteAll(STDOUT_FILENO, shown_status);
+}
+
+}  // namespace
+
+void PrintLine(const std::string& line) { WriteAboveStatus(STDOUT_FILENO, Printable(line)); }
+
+void PrintLines(const std::vector<std::string>& lines) {
+  for (const std::string& line : lines) PrintLine(line);
+}
+
+void PrintJson(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_primitive_fields = true;
+  std::string json;
+  if (!google::protobuf::util::MessageToJsonString(message, &json, options).ok()) {
+    output_failed = true;
+    PrintNotice("error: cannot write " + message.GetTypeName() + " as JSON");
+    return;
+  }
+  WriteAboveStatus(STDOUT_FILENO, json);
+}
+
+void PrintNotice(const std::string& text) {
+  std::vector<std::string> lines = absl::StrSplit(text, '\n', absl::SkipEmpty());
+  for (std::string& line : lines) line = Printable(line);
+  WriteAboveStatus(STDERR_FILENO, absl::StrJoin(lines, "\n  "));
+}
+
+void ShowStatus(const std::string& status) {
+  if (!StdoutIsTerminal()) return;
+  const std::lock_guard lock(mutex);
+  if (status.empty() && shown_status.empty()) return;
+  // A line that wrapped could not be erased.
+  shown_status = Printable(status).substr(0, TerminalWidth() - 1);
+  WriteAll(STDOUT_FILENO, kEraseLine + shown_status);
+}
+
+bool OutputFailed() { return output_failed; }
+
+}  // namespace dsv::client

@@ -1,0 +1,57 @@
+#include "client/follow.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "client/console.h"
+#include "client/format.h"
+#include "client/progress.h"
+#include "common/status_macros.h"
+
+namespace dsv::client {
+namespace {
+
+void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progress) {
+  std::vector<std::vector<std::string>> rows;
+  const auto seconds = static_cast<double>(job.end_time().seconds() - job.start_time().seconds());
+  rows.push_back({"Steps", absl::StrCat(job.spec().steps(), " in ", FormatDuration(seconds))});
+  if (const auto loss = progress.LossSummary()) rows.push_back({"Loss", *loss});
+  const absl::StatusOr<v1::JobSparsity> sparsity = client.Sparsity(job.job_id());
+  if (sparsity.ok() && sparsity->snapshot().stage() == v1::STAGE_SPARSE) {
+    rows.push_back({"Heads", SummarizeHeads(sparsity->snapshot())});
+  }
+  rows.push_back({"Metrics", job.spec().output() + "/metrics.jsonl"});
+  if (!job.checkpoints().empty())
+    rows.push_back({"Checkpoint", job.checkpoints().rbegin()->path()});
+  PrintLine("");
+  PrintLines(AlignColumns(std::move(rows)));
+}
+
+}  // namespace
+
+absl::Status FollowJob(JobClient& client, const std::string& job_id, bool json) {
+  DSV_ASSIGN_OR_RETURN(v1::Job job, client.Get(job_id));
+  Progress progress(job.job_id(), job.spec().steps());
+  const absl::Status watched = client.Watch(job_id, 0, [&](const v1::JobEvent& event) {
+    if (json) return PrintJson(event);
+    PrintLines(progress.Add(event));
+    ShowStatus(progress.Bar());
+  });
+  ShowStatus("");
+  DSV_RETURN_IF_ERROR(watched);
+
+  DSV_ASSIGN_OR_RETURN(job, client.Get(job_id));
+  if (job.state() != v1::JOB_STATE_SUCCEEDED) {
+    return absl::AbortedError(absl::StrCat("job ", job.job_id(), " ", StateName(job.state()),
+                                           job.state_reason().empty() ? "" : ": ",
+                                           job.state_reason()));
+  }
+  if (!json) PrintSummary(client, job, progress);
+  return absl::OkStatus();
+}
+
+void ReportConnectionChange(const absl::Status& status) {
+  PrintNotice(status.ok() ? "The coordinator is back."
+                          : absl::StrCat("warning: ", status.message(), "; waiting for it"));
+}
+
+}  // namespace dsv::client

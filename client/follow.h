@@ -1,0 +1,16 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include "client/job_client.h"
+
+namespace dsv::client {
+
+// Prints a job's progress, from its beginning, until it ends: for people, or as a JSON line for
+// each event. Returns OK if the job succeeded, and ABORTED if it failed or was cancelled.
+absl::Status FollowJob(JobClient& client, const std::string& job_id, bool json);
+
+// For JobClient::Options::on_connection_change.
+void ReportConnectionChange(const absl::Status& status);
+
+}  // namespace dsv::client

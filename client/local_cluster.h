@@ -1,0 +1,86 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+#include "common/subprocess.h"
+#include "dsv/v1/scheduling_spec.pb.h"
+
+namespace dsv::client {
+
+// What this machine's workers run on. Each has one slot.
+struct LocalDevices {
+  int gpus =
+      0;  // 0 means CPUs. Workers take the GPUs in turn, and share them if there are too few.
+  int workers = 1;
+  int threads = 1;  // For each worker.
+
+  v1::DeviceKind kind() const { return gpus > 0 ? v1::DEVICE_KIND_GPU : v1::DEVICE_KIND_CPU; }
+  // "2 workers on CPUs, 1 thread each".
+  std::string ToString() const;
+};
+
+// Takes GPUs if there are any, unless `wanted` says otherwise. With no count, there is a worker for
+// each GPU, or one on CPUs.
+absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<int64_t> workers);
+
+// A coordinator and workers as children of this process, which they do not outlive. Their state and
+// logs stay in one folder, so a cluster started there again finds its jobs. Not thread-safe.
+class LocalCluster {
+ public:
+  struct Options {
+    std::filesystem::path folder;
+    std::string listen = "127.0.0.1:0";
+    std::string http_listen = "127.0.0.1:0";
+  };
+
+  // Returns once the coordinator listens. FAILED_PRECONDITION if the folder is in use.
+  static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const Options& options);
+
+  // Stops everything at once, with no checkpoint.
+  ~LocalCluster();
+
+  // Returns once all have registered.
+  absl::Status StartWorkers(const LocalDevices& devices);
+
+  // Call often: it restarts daemons that have died, and fails if one keeps dying.
+  absl::Status Supervise();
+
+  // Has the workers checkpoint their jobs and exit. A second interrupt cuts the wait short.
+  void RetireWorkers();
+
+  const std::string& address() const { return address_; }
+  const std::string& dashboard() const { return dashboard_; }
+
+ private:
+  struct Daemon {
+    std::string name;  // Of its log and its address file too.
+    std::vector<std::string> argv;
+    std::unique_ptr<Subprocess> process;
+    int recent_deaths = 0;
+    absl::Time start_time;
+  };
+
+  LocalCluster(std::filesystem::path folder, UniqueFd lock);
+  absl::Status StartCoordinator(const Options& options);
+  absl::Status Launch(Daemon& daemon);
+  absl::Status AwaitReady(Daemon& daemon);
+  absl::Status Revive(Daemon& daemon);
+  absl::Status DeathOf(Daemon& daemon) const;
+  std::filesystem::path FileOf(const Daemon& daemon, const std::string& extension) const;
+
+  const std::filesystem::path folder_;
+  const UniqueFd lock_;
+  Daemon coordinator_;
+  std::vector<Daemon> workers_;
+  std::string address_;
+  std::string dashboard_;
+};
+
+}  // namespace dsv::client

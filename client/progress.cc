@@ -1,0 +1,134 @@
+#include "client/progress.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "client/format.h"
+
+namespace dsv::client {
+namespace {
+
+constexpr int64_t kLinesPerJob = 20;
+constexpr int64_t kSecondsPerLine = 30;
+constexpr int64_t kLargestWindow = 100;
+constexpr int64_t kBarCells = 16;
+
+double Mean(const std::deque<double>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+void Slide(std::deque<double>& window, size_t size, double value) {
+  window.push_back(value);
+  if (window.size() > size) window.pop_front();
+}
+
+}  // namespace
+
+Progress::Progress(std::string job_id, int64_t total_steps)
+    : job_id_(std::move(job_id)),
+      total_steps_(std::max<int64_t>(total_steps, 1)),
+      steps_per_line_(std::max<int64_t>(total_steps / kLinesPerJob, 1)),
+      window_(std::min(steps_per_line_, kLargestWindow)) {}
+
+std::vector<std::string> Progress::Add(const v1::JobEvent& event) {
+  switch (event.event_case()) {
+    case v1::JobEvent::kStep:
+      return AddStep(event.step(), event.time().seconds());
+    case v1::JobEvent::kStateChange: {
+      state_ = event.state_change().state();
+      const std::string& reason = event.state_change().reason();
+      return {absl::StrCat("Job ", job_id_, " ", StateName(state_), reason.empty() ? "" : ": ",
+                           reason.substr(0, reason.find('\n')))};
+    }
+    case v1::JobEvent::kStarted:
+      last_line_step_ = event.started().resumed_step();
+      if (last_line_step_ > 0) return {absl::StrCat("Resuming after step ", last_line_step_)};
+      return {"Training " + DescribeModel(event.started())};
+    case v1::JobEvent::kLayoutChange:
+      pushed_layouts_[event.layout_change().version()] = event.layout_change();
+      return {};
+    case v1::JobEvent::kCheckpoint:
+      return {absl::StrCat("step ", event.checkpoint().step(), ": checkpoint written")};
+    case v1::JobEvent::kSample:
+      return {absl::StrCat("step ", event.sample().step(), ": sample ", event.sample().path())};
+    case v1::JobEvent::kWarning:
+      return {"warning: " + event.warning()};
+    default:
+      return {};
+  }
+}
+
+std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t unix_seconds) {
+  std::vector<std::string> lines;
+  const auto milestone = [&](const std::string& text) {
+    lines.push_back(absl::StrCat("step ", step.step(), ": ", text));
+  };
+  if (step.stage() == v1::STAGE_SPARSE && last_.stage() == v1::STAGE_DENSE) {
+    milestone("switched to sparse attention");
+  }
+  if (step.layout_version() != last_.layout_version() && step.layout_version() > 0) {
+    milestone(DescribeLayoutInUse(step));
+  }
+  if (step.skipped()) {
+    milestone("skipped, since the loss or a gradient was not finite");
+  } else {
+    Slide(recent_losses_, window_, step.loss());
+    if (++losses_seen_ == window_) first_loss_ = Mean(recent_losses_);
+  }
+  Slide(recent_seconds_, window_, step.step_seconds());
+  last_ = step;
+
+  const bool due = step.step() / steps_per_line_ > last_line_step_ / steps_per_line_ ||
+                   step.step() == total_steps_ || losses_seen_ == 1 ||
+                   unix_seconds >= last_line_unix_seconds_ + kSecondsPerLine;
+  if (due) {
+    last_line_step_ = step.step();
+    last_line_unix_seconds_ = unix_seconds;
+    const int digits = static_cast<int>(absl::StrCat(total_steps_).size());
+    lines.push_back(absl::StrFormat("step %*d/%d  loss %.4f  %-6s  density %.3f  %.2f s/step  %s",
+                                    digits, step.step(), total_steps_, Mean(recent_losses_),
+                                    StageName(step.stage()), step.density(), Mean(recent_seconds_),
+                                    TimeLeft()));
+  }
+  if (step.has_validation_loss()) {
+    milestone(absl::StrFormat("validation loss %.4f", step.validation_loss()));
+  }
+  return lines;
+}
+
+std::string Progress::DescribeLayoutInUse(const v1::StepMetrics& step) {
+  std::string text = absl::StrCat("rebalanced layout ", step.layout_version(), " applied");
+  if (const auto pushed = pushed_layouts_.extract(step.layout_version())) {
+    const v1::LayoutChange& change = pushed.mapped();
+    absl::StrAppendFormat(&text, " (predicted: imbalance %.2f -> %.2f, attention %.1f -> %.1f ms)",
+                          change.imbalance_before(), change.imbalance_after(),
+                          1e3 * change.attention_seconds_before(),
+                          1e3 * change.attention_seconds_after());
+  }
+  return text;
+}
+
+std::string Progress::TimeLeft() const {
+  const auto steps_left = static_cast<double>(total_steps_ - last_.step());
+  return FormatDuration(steps_left * Mean(recent_seconds_)) + " left";
+}
+
+std::string Progress::Bar() const {
+  if (state_ != v1::JOB_STATE_RUNNING || last_.step() == 0) return "";
+  const int64_t filled = std::clamp<int64_t>(kBarCells * last_.step() / total_steps_, 0, kBarCells);
+  return absl::StrFormat("[%s%s] %d/%d  loss %.4f  density %.3f  %s", std::string(filled, '#'),
+                         std::string(kBarCells - filled, '-'), last_.step(), total_steps_,
+                         Mean(recent_losses_), last_.density(), TimeLeft());
+}
+
+std::optional<std::string> Progress::LossSummary() const {
+  if (losses_seen_ < 2 * window_) return std::nullopt;
+  return absl::StrFormat("%.4f -> %.4f (means of the first and last %s)", *first_loss_,
+                         Mean(recent_losses_), Plural(static_cast<int64_t>(window_), "step"));
+}
+
+}  // namespace dsv::client

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dsv/v1/job_service.pb.h"
+
+namespace dsv::client {
+
+// Tells a job's story from its events. It has no clock and prints nothing.
+class Progress {
+ public:
+  Progress(std::string job_id, int64_t total_steps);
+
+  // The lines that `event` adds: one for each milestone, and one for each twentieth of the job or
+  // half minute of steps.
+  std::vector<std::string> Add(const v1::JobEvent& event);
+
+  // The progress bar; empty unless the job is training.
+  std::string Bar() const;
+
+  // How the loss moved, once there are two stretches of steps to compare.
+  std::optional<std::string> LossSummary() const;
+
+ private:
+  std::vector<std::string> AddStep(const v1::StepMetrics& step, int64_t unix_seconds);
+  std::string DescribeLayoutInUse(const v1::StepMetrics& step);
+  std::string TimeLeft() const;
+
+  const std::string job_id_;
+  const int64_t total_steps_;
+  const int64_t steps_per_line_;
+  // A step's loss depends mostly on its timestep, so the loss shown is the mean of this many.
+  const size_t window_;
+
+  v1::JobState state_ = v1::JOB_STATE_UNSPECIFIED;
+  v1::StepMetrics last_;
+  std::deque<double> recent_losses_;
+  std::deque<double> recent_seconds_;
+  std::optional<double> first_loss_;  // The mean of the first full window.
+  size_t losses_seen_ = 0;
+  int64_t last_line_step_ = 0;
+  int64_t last_line_unix_seconds_ = 0;
+  std::map<int64_t, v1::LayoutChange> pushed_layouts_;  // By version, until they are in use.
+};
+
+}  // namespace dsv::client
