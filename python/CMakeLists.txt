@@ -3,7 +3,6 @@
 set(package_root "${DSV_PRIVATE_DIR}/python")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}"
      dsv/*.py dsv/py.typed)
-
 foreach(source IN LISTS sources)
   add_custom_command(OUTPUT "${package_root}/${source}"
     COMMAND "${CMAKE_COMMAND}" -E copy "${CMAKE_CURRENT_SOURCE_DIR}/${source}"
@@ -12,4 +11,16 @@ foreach(source IN LISTS sources)
   list(APPEND copies "${package_root}/${source}")
 endforeach()
 
-add_custom_target(dsv_python ALL DEPENDS ${copies})
+# The messages become dsv.v1, with type stubs.
+set(proto_root "${PROJECT_SOURCE_DIR}/proto")
+file(GLOB protos CONFIGURE_DEPENDS "${proto_root}/dsv/v1/*.proto")
+list(FILTER protos EXCLUDE REGEX "worker_service\\.proto$")
+list(TRANSFORM protos REPLACE "^.*/([^/]*)\\.proto$" "${package_root}/dsv/v1/\\1_pb2.py"
+     OUTPUT_VARIABLE messages)
+file(MAKE_DIRECTORY "${package_root}")
+add_custom_command(OUTPUT ${messages}
+  COMMAND protobuf::protoc "-I${proto_root}" "--python_out=${package_root}"
+          "--pyi_out=${package_root}" ${protos}
+  DEPENDS ${protos} COMMENT "Generating dsv.v1")
+
+add_custom_target(dsv_python ALL DEPENDS ${copies} ${messages})

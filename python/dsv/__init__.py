@@ -1,1 +1,22 @@
 """DSV: dynamic sparse attention for training video diffusion transformers."""
+
+from importlib import import_module
+from pkgutil import extend_path
+from typing import TYPE_CHECKING
+
+# In a checkout, the generated modules of `dsv.v1` lie in the build folder's copy of the package.
+__path__ = extend_path(__path__, __name__)
+
+if TYPE_CHECKING:
+    from dsv.client import Client, JobFailedError, ServiceError
+
+__all__ = ["Client", "JobFailedError", "ServiceError"]
+
+# Imported on first use: gRPC and PyTorch are slow to load, and few programs need both.
+_HOMES = {"Client": "dsv.client", "JobFailedError": "dsv.client", "ServiceError": "dsv.client"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dsv' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,73 @@
+"""Connects to a coordinator by the rules, and with the environment variables, of `dsv`."""
+
+import ipaddress
+import os
+import re
+from pathlib import Path
+
+import grpc
+
+PathName = str | os.PathLike[str]
+
+_DEFAULT_ADDRESS = "127.0.0.1:7470"
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+)):\d{1,5}")
+# The coordinator closes a connection that pings much more often than this.
+_OPTIONS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+
+
+def open_channel(
+    address: str | None,
+    tls_ca: PathName | None,
+    tls_cert: PathName | None,
+    tls_key: PathName | None,
+    insecure: bool | None,
+) -> grpc.Channel:
+    """Uses TLS if a TLS file is named, or if the address is not loopback and not `insecure`."""
+    address = address or os.environ.get("DSV_COORDINATOR") or _DEFAULT_ADDRESS
+    loopback = _is_loopback(address)
+    roots = _read(tls_ca, "DSV_TLS_CA")
+    certificate, key = _read(tls_cert, "DSV_TLS_CERT"), _read(tls_key, "DSV_TLS_KEY")
+    if (certificate is None) != (key is None):
+        raise ValueError("tls_cert and tls_key go together")
+    if insecure is None:
+        insecure = os.environ.get("DSV_INSECURE", "").lower() in ("1", "true", "yes", "on")
+
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not loopback))]
+    if roots is None and certificate is None and (loopback or insecure):
+        return grpc.insecure_channel(address, options)
+    return grpc.secure_channel(
+        address, grpc.ssl_channel_credentials(roots, key, certificate), options
+    )
+
+
+def token_metadata(token: str | None, token_file: PathName | None) -> tuple[tuple[str, str], ...]:
+    """What every call carries. No error quotes the token."""
+    if token is None:
+        stored = _read(token_file, "DSV_TOKEN_FILE")
+        token = os.environ.get("DSV_TOKEN", "") if stored is None else stored.decode("latin-1")
+    token = token.strip()
+    if not re.fullmatch(r"[!-~]*", token):
+        raise ValueError("a token is one word of printable ASCII, without its role")
+    return (("authorization", f"Bearer {token}"),) if token else ()
+
+
+def _read(path: PathName | None, variable: str) -> bytes | None:
+    path = path or os.environ.get(variable)
+    return Path(path).read_bytes() if path else None
+
+
+def _is_loopback(address: str) -> bool:
+    match = _ADDRESS.fullmatch(address)
+    if match is None:
+        raise ValueError(f"the address is {address!r}; allowed: HOST:PORT")
+    host = match["v6"] or match["host"]
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,202 @@
+"""Submits, follows and controls jobs."""
+
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import Message
+
+from dsv.client.channel import PathName, open_channel, token_metadata
+from dsv.client.job_spec import job_spec
+from dsv.v1 import job_service_pb2 as api
+from dsv.v1.job_service_pb2 import Job, JobEvent, JobSparsity, LogLine, Worker
+from dsv.v1.job_spec_pb2 import JobSpec
+
+Reply = TypeVar("Reply", bound=Message)
+Numbered = TypeVar("Numbered", JobEvent, LogLine)
+
+_SERVICE = "/dsv.v1.JobService/"
+_RETRY_PAUSE_SECONDS = 0.2
+_CALL_SECONDS = 60
+
+
+class ServiceError(Exception):
+    """The coordinator refused a call, or could not be reached. `code` is gRPC's status."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.message} ({self.code.name})"
+
+
+class JobFailedError(Exception):
+    """`job` ended without taking its last step."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.job = job
+
+    def __str__(self) -> str:
+        state = api.JobState.Name(self.job.state).removeprefix("JOB_STATE_").lower()
+        return f"job {self.job.job_id} {state}: {self.job.state_reason}"
+
+
+class Client:
+    """A connection to a coordinator, which threads may share. Calls raise ServiceError.
+
+    An argument that is left out is taken from the environment variable that `dsv` reads for it.
+    While the coordinator is unreachable, calls and streams keep trying for `retry_seconds`.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        token_file: PathName | None = None,
+        tls_ca: PathName | None = None,
+        tls_cert: PathName | None = None,
+        tls_key: PathName | None = None,
+        insecure: bool | None = None,
+        retry_seconds: float = 60,
+    ) -> None:
+        self._metadata = token_metadata(token, token_file)
+        self._channel = open_channel(address, tls_ca, tls_cert, tls_key, insecure)
+        self._retry_seconds = retry_seconds
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Jobs go on without the client."""
+        self._channel.close()
+
+    def submit(
+        self,
+        spec: JobSpec | Mapping[str, object],
+        *,
+        request_id: str | None = None,
+        validate_only: bool = False,
+    ) -> Job:
+        """Queues a job, given as a message or as a job file's keys.
+
+        Repeating a `request_id` returns the job that it made. With `validate_only`, the spec is
+        checked and returned with its defaults, and nothing is queued.
+        """
+        request = api.CreateJobRequest(
+            spec=spec if isinstance(spec, JobSpec) else job_spec(spec),
+            request_id=request_id or str(uuid.uuid4()),
+            validate_only=validate_only,
+        )
+        return self._call("CreateJob", request, Job)
+
+    def get(self, job_id: str) -> Job:
+        return self._call("GetJob", api.GetJobRequest(job_id=job_id), Job)
+
+    def cancel(self, job_id: str) -> Job:
+        """Ends a job for good. Its ranks may still be stopping when this returns."""
+        return self._call("CancelJob", api.CancelJobRequest(job_id=job_id), Job)
+
+    def pause(self, job_id: str) -> Job:
+        """Checkpoints a job and frees its devices."""
+        return self._call("PauseJob", api.PauseJobRequest(job_id=job_id), Job)
+
+    def resume(self, job_id: str) -> Job:
+        return self._call("ResumeJob", api.ResumeJobRequest(job_id=job_id), Job)
+
+    def delete(self, job_id: str) -> None:
+        """Forgets a job that has ended; its files stay."""
+        self._call("DeleteJob", api.DeleteJobRequest(job_id=job_id), Empty)
+
+    def sparsity(self, job_id: str, step: int = 0) -> JobSparsity:
+        """Each head's statistics at or before `step`; 0 gives the newest."""
+        request = api.GetSparsityRequest(job_id=job_id, step=step)
+        return self._call("GetSparsity", request, JobSparsity)
+
+    def jobs(self) -> Iterator[Job]:
+        """Every job, newest first."""
+        for page in self._pages("ListJobs", api.ListJobsRequest(), api.ListJobsResponse):
+            yield from page.jobs
+
+    def workers(self) -> Iterator[Worker]:
+        for page in self._pages("ListWorkers", api.ListWorkersRequest(), api.ListWorkersResponse):
+            yield from page.workers
+
+    def watch(self, job_id: str, after_sequence: int = 0) -> Iterator[JobEvent]:
+        """A job's events until it ends, none lost or repeated when the connection breaks."""
+        request = api.WatchJobRequest(job_id=job_id, after_sequence=after_sequence)
+        return self._stream("WatchJob", request, JobEvent)
+
+    def logs(self, job_id: str, *, follow: bool = False) -> Iterator[LogLine]:
+        """What a job's ranks have printed; with `follow`, until it ends."""
+        request = api.StreamLogsRequest(job_id=job_id, follow=follow)
+        return self._stream("StreamLogs", request, LogLine)
+
+    def wait(self, job_id: str) -> Job:
+        """Returns the job once it has succeeded; raises JobFailedError if it ends otherwise."""
+        for _ in self.watch(job_id):
+            pass
+        job = self.get(job_id)
+        if job.state != api.JOB_STATE_SUCCEEDED:
+            raise JobFailedError(job)
+        return job
+
+    def _call(self, method: str, request: Message, reply: type[Reply]) -> Reply:
+        send = self._channel.unary_unary(
+            _SERVICE + method, type(request).SerializeToString, reply.FromString
+        )
+        give_up = time.monotonic() + self._retry_seconds
+        while True:
+            try:
+                answer: Reply = send(request, timeout=_CALL_SECONDS, metadata=self._metadata)
+                return answer
+            except grpc.RpcError as error:
+                _pause_or_raise(error, give_up)
+
+    def _pages(
+        self, method: str, request: api.ListJobsRequest | api.ListWorkersRequest, reply: type[Reply]
+    ) -> Iterator[Reply]:
+        while True:
+            page: Any = self._call(method, request, reply)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def _stream(
+        self,
+        method: str,
+        request: api.WatchJobRequest | api.StreamLogsRequest,
+        reply: type[Numbered],
+    ) -> Iterator[Numbered]:
+        start = self._channel.unary_stream(
+            _SERVICE + method, type(request).SerializeToString, reply.FromString
+        )
+        while True:
+            call = start(request, metadata=self._metadata)
+            try:
+                for item in call:
+                    request.after_sequence = item.sequence
+                    yield item
+                return
+            except grpc.RpcError as error:
+                _pause_or_raise(error, float("inf") if self._retry_seconds else 0)
+            finally:
+                call.cancel()
+            # A quiet stream cannot show that the coordinator is back; a call can, or gives up.
+            self.get(request.job_id)
+
+
+def _pause_or_raise(error: grpc.RpcError, give_up: float) -> None:
+    if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() >= give_up:
+        raise ServiceError(error.code(), error.details() or "") from None
+    time.sleep(_RETRY_PAUSE_SECONDS)
