@@ -52,7 +52,7 @@ _LANDSCAPES = {
 
 
 def _blend(under: Field, over: Field, share: Field) -> Field:
-    return under + (over - under) * share.clip(0, 1)[..., None]
+    return np.asarray(under + (over - under) * share.clip(0, 1)[..., None])
 
 
 def render_clip(colour: str, shape: str, motion: str, landscape: str) -> Pixels:
@@ -76,7 +76,7 @@ def render_clip(colour: str, shape: str, motion: str, landscape: str) -> Pixels:
 
 def write_clips(folder: Path, count: int) -> None:
     """Writes `count` different clips, each beside its caption."""
-    colours, shapes, motions, landscapes = map(list, (_COLOURS, _SHAPES, _MOTIONS, _LANDSCAPES))
+    colours, shapes, motions, landscapes = [*_COLOURS], [*_SHAPES], [*_MOTIONS], [*_LANDSCAPES]
     for index in range(count):
         colour, shape, motion = (names[index % len(names)] for names in (colours, shapes, motions))
         landscape = landscapes[index // 2 % len(landscapes)]

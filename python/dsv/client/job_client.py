@@ -10,7 +10,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from dsv.client.channel import PathName, open_channel, token_metadata
-from dsv.client.job_spec import job_spec
+from dsv.client.spec import job_spec
 from dsv.v1 import job_service_pb2 as api
 from dsv.v1.job_service_pb2 import Job, JobEvent, JobSparsity, LogLine, Worker
 from dsv.v1.job_spec_pb2 import JobSpec

@@ -102,7 +102,7 @@ class FileTree:
         def refuse(error: OSError) -> None:
             raise UsageError(f"{error.filename} cannot be listed: {error.strerror}")
 
-        seen = set()
+        seen: set[str] = set()
         for folder, subfolders, names in os.walk(self.root, onerror=refuse, followlinks=True):
             real = os.path.realpath(folder)
             if real in seen or (seen and _is_our_output(subfolders, names)):

@@ -9,7 +9,7 @@ from pathlib import Path
 import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from dsv.errors import UnusableSourceError
 from dsv.media import IMAGE_SUFFIXES, Frame, Pixels, Size
@@ -26,7 +26,7 @@ def read_frames(path: Path) -> Generator[Frame, None, None]:
         if path.stat().st_size == 0:
             raise UnusableSourceError("the file is empty")
         yield from (_image_frames if path.suffix.lower() in IMAGE_SUFFIXES else _video_frames)(path)
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise UnusableSourceError("cannot be decoded: not a known image format") from error
     # Pillow reports a damaged file by any of the last three.
     except (
