@@ -26,7 +26,9 @@
 #include "dsv/v1/sparsity_spec.pb.h"
 #include "dsv/v1/statistics.pb.h"
 #include "sparsity/token_order.h"
+#include "worker/parallel/attention_record.h"
 #include "worker/parallel/process_group.h"
+#include "worker/parallel/token_range.h"
 
 namespace dsv::parallel {
 
@@ -45,28 +47,6 @@ struct SelfAttentionOptions {
   int64_t max_tokens = 0;  // In the largest clip.
   // What the job's first attempt used. Absent: rank 0 measures it, or reads its cache.
   std::optional<v1::Calibration> calibration;
-};
-
-// Places [begin, end) of the token order.
-struct TokenRange {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - begin; }
-  auto operator<=>(const TokenRange&) const = default;
-};
-
-// All that Backward needs besides the inputs, which the caller may recompute: so attention's own
-// forward pass never runs twice.
-struct AttentionRecord {
-  at::Tensor output;                                 // [batch, local tokens, heads, head_dim]
-  std::shared_ptr<const struct KeptAttention> kept;  // Log-sum-exps, selections and routes.
-};
-
-struct InputGradients {
-  at::Tensor query;
-  at::Tensor key;
-  at::Tensor value;
 };
 
 // The same on every rank, but for the last two fields.

@@ -1,0 +1,181 @@
+#include "sparsity/calibration.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cctype>
+#include <cmath>
+#include <cstdlib>
+#include <ctime>
+#include <fstream>
+#include <functional>
+#include <iomanip>
+#include <optional>
+
+#include "kernels/selection.h"
+#include "sparsity/attention.h"
+#include "sparsity/density.h"
+#include "sparsity/device.h"
+#include "sparsity/scorer.h"
+
+namespace dsv::sparsity {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Raise it when the file's format changes, or a kernel's speed does.
+constexpr int kCacheVersion = 1;
+
+// Near the job's size, large enough to fill the device, and small enough to be quick.
+int64_t ProbeTokens(const Options& options) {
+  const auto tokens = static_cast<int64_t>(std::bit_ceil<uint64_t>(options.max_tokens));
+  return options.device.is_cpu() ? std::clamp<int64_t>(tokens, 1024, 2048)
+                                 : std::clamp<int64_t>(tokens, 4096, 16384);
+}
+
+double ThreadSeconds() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
+
+// The best of a few runs after a warm-up. A CPU is timed by the thread's own clock, which other
+// programs disturb far less than they do the wall's.
+double BestSeconds(at::Device device, const std::function<at::Tensor()>& work) {
+  work();
+  double best = INFINITY;
+  for (int run = 0; run < 3; ++run) {
+    Stopwatch stopwatch(device);
+    const double start = ThreadSeconds();
+    stopwatch.Time(work);
+    best = std::min(best, device.is_cpu() ? ThreadSeconds() - start : stopwatch.Seconds());
+  }
+  return best;
+}
+
+std::string CacheName(const Options& options) {
+  std::string name =
+      c10::str("v", kCacheVersion, "-", DeviceName(options.device), "-", options.dtype, "-dim",
+               options.head_dim, "-group", options.group_size, "-tokens", ProbeTokens(options),
+               options.tail ? "-tail" : "", options.selector == Selector::kFullRank ? "-full" : "");
+  if (options.device.is_cpu()) name += c10::str("-threads", at::get_num_threads());
+  std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
+  return name;
+}
+
+std::optional<Costs> Read(const fs::path& path) {
+  Costs costs;
+  std::ifstream file(path);
+  file >> costs.dense_seconds_per_pair >> costs.sparse_seconds_per_pair >>
+      costs.selection_seconds_per_pair >> costs.sparse_seconds_per_query;
+  const bool whole = file.get() == '\n';
+  if (!whole || costs.dense_seconds_per_pair <= 0 || costs.sparse_seconds_per_pair <= 0) {
+    return std::nullopt;
+  }
+  return costs;
+}
+
+void StoreIfFirst(const fs::path& path, const Costs& costs) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  const fs::path draft = c10::str(path.string(), ".", getpid(), "-", gettid());
+  std::ofstream(draft) << std::setprecision(17) << costs.dense_seconds_per_pair << ' '
+                       << costs.sparse_seconds_per_pair << ' ' << costs.selection_seconds_per_pair
+                       << ' ' << costs.sparse_seconds_per_query << '\n';
+  fs::create_hard_link(draft, path, ignored);  // Unlike a rename, it leaves an earlier file alone.
+  if (!Read(path)) fs::rename(draft, path, ignored);
+  fs::remove(draft, ignored);
+}
+
+}  // namespace
+
+double Costs::BreakEvenDensity(int64_t tokens) const {
+  constexpr double kSteps = 64;
+  const double spare = dense_seconds_per_pair - selection_seconds_per_pair -
+                       sparse_seconds_per_query / static_cast<double>(tokens);
+  return std::clamp(std::floor(spare / sparse_seconds_per_pair * kSteps), 0.0, kSteps - 1) / kSteps;
+}
+
+Costs MeasureCosts(const Options& options) {
+  const at::NoGradGuard no_gradients;
+  const at::Device device = options.device;
+  const int64_t heads = device.is_cpu() ? 2 : 8;
+  const KeyGeometry geometry = {ProbeTokens(options), options.group_size, options.tail};
+  const std::vector<at::Tensor> rows = at::randn({4, 1, geometry.tokens, heads, options.head_dim},
+                                                 at::detail::createCPUGenerator(1), at::kFloat)
+                                           .to(device, options.dtype)
+                                           .transpose(2, 3)
+                                           .unbind();
+  const at::Tensor& query = rows[0];
+  const at::Tensor& key = rows[1];
+
+  const auto attention_seconds = [&](AttentionState state) {
+    return BestSeconds(device, [&] {
+      const at::Tensor output = Attend(query, key, rows[2], state);
+      return AttendBackward(rows[3], query, key, rows[2], output, state).query;
+    });
+  };
+  Options scoring_options = options;
+  scoring_options.blocks = 1;
+  scoring_options.heads = heads;
+  const Predictor predictor(scoring_options);
+  // The window costs what the predictor does.
+  const Scorer scorer(
+      options.selector == Selector::kFullRank ? Selector::kFullRank : Selector::kLowRank,
+      &predictor);
+  const auto select = [&](int64_t key_count) {
+    const HeadSet all = HeadSet::Consecutive(0, 0, heads);
+    const Scoring scoring = scorer.Score(all, {query}, scorer.KeyFeatures(all, key),
+                                         {.frames = geometry.tokens}, options.group_size);
+    return kernels::SelectKeys(scoring.query_means, scoring.keys,
+                               std::vector<int64_t>(heads, key_count), options.group_size, 0,
+                               scoring.scale);
+  };
+  const auto sparse_seconds = [&](int64_t key_count) {
+    return attention_seconds(
+        {.pattern = kernels::SparsePattern{.selection = select(key_count),
+                                           .key_counts = std::vector<int64_t>(heads, key_count),
+                                           .group_size = options.group_size,
+                                           .tail = options.tail}});
+  };
+
+  const auto queries = static_cast<double>(heads * geometry.tokens);
+  const double pairs = queries * static_cast<double>(geometry.tokens);
+  const int64_t few = geometry.KeyCount(0.125);
+  const int64_t many = geometry.KeyCount(0.5);
+  const double few_seconds = sparse_seconds(few);
+  const double many_seconds = sparse_seconds(many);
+  // A line through the two, kept rising and above the origin whatever the noise.
+  const double through_origin = many_seconds / geometry.Density(many);
+  const double slope =
+      std::clamp((many_seconds - few_seconds) / (geometry.Density(many) - geometry.Density(few)),
+                 through_origin / 16, through_origin);
+  return {.dense_seconds_per_pair = attention_seconds({}) / pairs,
+          .sparse_seconds_per_pair = slope / pairs,
+          .selection_seconds_per_pair = BestSeconds(device, [&] { return select(few); }) / pairs,
+          .sparse_seconds_per_query = (through_origin - slope) * geometry.Density(many) / queries};
+}
+
+Costs CachedCosts(const Options& options, const fs::path& folder) {
+  const fs::path path = folder / CacheName(options);
+  if (const auto stored = Read(path)) return *stored;
+  const Costs measured = MeasureCosts(options);
+  StoreIfFirst(path, measured);
+  return Read(path).value_or(measured);
+}
+
+fs::path CalibrationFolder() {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return fs::path(value != nullptr ? value : "");
+  };
+  fs::path cache = variable("XDG_CACHE_HOME");
+  if (cache.empty()) cache = variable("HOME") / ".cache";
+  return cache / "dsv" / "calibration";
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,43 @@
+// Densities, the key counts that they come to in a clip, and the attention mass that they keep.
+
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace dsv::sparsity {
+
+// The key count of a head that runs dense.
+inline constexpr int64_t kDenseHead = 0;
+
+// What turns a density into keys. The tail's pseudo-keys count towards density.
+struct KeyGeometry {
+  int64_t tokens = 0;
+  int64_t group_size = 0;
+  bool tail = true;
+
+  // The most keys that fit in `density`, but never fewer than a group's own tokens.
+  int64_t KeyCount(double density) const;
+  // At most 1.
+  double Density(int64_t key_count) const;
+  double LeastDensity() const { return Density(KeyCount(0)); }
+};
+
+// The share of a head's attention mass that lies on its selected keys, against density.
+struct MassCurve {
+  // Four points to an octave, from 1/512 to 1.
+  static constexpr int kPoints = 37;
+  static double PointDensity(int point);
+
+  // What attention with no structure gives: mass equal to density.
+  static MassCurve Uniform();
+
+  // Linear between the points.
+  double At(double density) const;
+  // The least density that keeps `mass`; 1 if none does.
+  double DensityFor(double mass) const;
+
+  std::array<double, kPoints> kept{};
+};
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,57 @@
+// The settings of DSV for one model. sparsity_spec.proto describes those that a job can set.
+
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace dsv::sparsity {
+
+enum class BudgetRule { kBudget, kMass };
+enum class Selector { kLowRank, kFullRank, kWindow };
+enum class PredictorLoss { kCrossEntropy, kCosine };
+
+struct Options {
+  int64_t blocks = 1;
+  int64_t heads = 1;
+  int64_t head_dim = 128;
+  at::Device device = at::kCPU;
+  at::ScalarType dtype = at::kFloat;  // Of queries and keys.
+  // In the largest clip. Budgets are planned for it; smaller clips may come out denser.
+  int64_t max_tokens = 1;
+  uint64_t seed = 0;
+
+  BudgetRule rule = BudgetRule::kBudget;
+  double density = 0.125;
+  double mass = 0.9;
+  double dense_above = 1;
+  double min_kept_mass = 0;
+
+  Selector selector = Selector::kLowRank;
+  PredictorLoss predictor_loss = PredictorLoss::kCrossEntropy;
+  bool tail = true;
+  int64_t group_size = 256;
+  // Whether groups are halved when the dense stage ends, if that keeps clearly more mass.
+  bool may_halve_groups = false;
+
+  int64_t min_dense_steps = 0;
+  int64_t max_dense_steps = 0;
+  int64_t ramp_steps = 0;
+
+  // How many entries of HeadProfile::key_unions to measure.
+  int64_t union_levels = 0;
+};
+
+// Sets the group size from the device, the density and `max_tokens`.
+void ChooseGroupSize(Options& options);
+
+// Sets the lengths of the dense stage and the ramp for a run of `steps`, from the selector.
+void ChooseSchedule(Options& options, int64_t steps);
+
+// Throws c10::Error, naming the setting and what is allowed.
+void CheckOptions(const Options& options);
+
+}  // namespace dsv::sparsity
