@@ -1,5 +1,6 @@
 #include "client/command_line.h"
 #include "client/commands.h"
+#include "client/plan_command.h"
 
 namespace dsv::client {
 namespace {
@@ -23,6 +24,7 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   commands.push_back(MakeWorkersCommand());
   commands.push_back(MakeDrainCommand());
   commands.push_back(MakeUndrainCommand());
+  commands.push_back(MakePlanCommand());
   return commands;
 }
 

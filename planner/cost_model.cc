@@ -16,8 +16,6 @@ constexpr int kSelectiveExchanges = 3;
 // A key's row moves K and V in each pass, then dK and dV. A query's moves Q and O in each pass,
 // then dO and dQ.
 constexpr int kTensorsPerRow = 6;
-// The tail needs the mean key and value of every run of 64.
-constexpr double kTailShare = 1.0 / 64;
 
 }  // namespace
 

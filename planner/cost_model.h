@@ -15,6 +15,9 @@
 
 namespace dsv::planner {
 
+// The tail has a mean key and value for every run of 64.
+inline constexpr double kTailShare = 1.0 / 64;
+
 // The part of a rank's memory that depends on the layout, for one head.
 struct AttentionFootprint {
   // For each query that the rank computes.

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include "absl/status/status.h"
 #include "planner/cost_model.h"
 #include "planner/workload.h"
 

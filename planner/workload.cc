@@ -45,7 +45,7 @@ int JobSize::element_bytes() const {
 
 int JobSize::group_size() const {
   if (spec.sparsity().has_group_size()) return spec.sparsity().group_size();
-  return OnCpu(spec) ? 64 : 256;
+  return OnCpu(spec) ? 128 : 256;
 }
 
 int JobSize::clips() const {

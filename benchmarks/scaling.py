@@ -1,0 +1,76 @@
+"""Prints the simulated tables of docs/scaling.md.
+
+python -m benchmarks.scaling
+"""
+
+from statistics import mean
+
+from benchmarks.plans import PUBLISHED, plan
+
+THREE_BLOCKS = PUBLISHED["heads_of_three_blocks"]
+# Preset, blocks, heads, tokens, GPUs.
+SETTINGS = [
+    ("dsv-2.7b", 32, 16, 130_000, 32),
+    ("dsv-2.7b", 32, 16, 260_000, 32),
+    ("dsv-2.7b", 32, 16, 260_000, 64),
+    ("dsv-2.7b", 32, 16, 520_000, 64),
+    ("dsv-2.7b", 32, 16, 520_000, 128),
+    ("dsv-30b", 42, 24, 130_000, 64),
+    ("dsv-30b", 42, 24, 260_000, 128),
+    ("dsv-30b", 42, 24, 520_000, 128),
+    ("dsv-30b", 42, 24, 520_000, 1024),
+]
+
+
+def model_sparsities(blocks: int, heads: int) -> list[list[float]]:
+    """The published mean at each depth, spread over heads as in the three published blocks."""
+    by_depth = PUBLISHED["blocks_of_2.7b"]
+    model = []
+    for block in range(blocks):
+        density = 1 - by_depth[block * len(by_depth) // blocks]
+        pattern = THREE_BLOCKS[block % len(THREE_BLOCKS)]
+        spread = [1 - pattern[head % len(pattern)] for head in range(heads)]
+        # A nearly dense block has no room for a spread.
+        scaled = [density * each / mean(spread) for each in spread]
+        model.append([1 - each for each in (scaled if max(scaled) < 1 else [density] * heads)])
+    return model
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |")
+
+
+def print_imbalances() -> None:
+    print_row("Heads", "GPUs", "Ulysses", "Whole-head hybrid", "Planned")
+    print_row(*["---"] * 5)
+    cases = [(f"published block {i + 1}", block, (4, 8)) for i, block in enumerate(THREE_BLOCKS)]
+    for name, heads, counts in [*cases, ("the first 12 of block 1", THREE_BLOCKS[0][:12], (8,))]:
+        for gpus in counts:
+            compared = plan([heads], 131072, gpus)["comparison"]
+            kinds = ("ulysses", "whole_head_hybrid", "planned")
+            print_row(name, gpus, *(f"{compared[kind]['imbalance']:.3f}" for kind in kinds))
+
+
+def print_projections() -> None:
+    titles = ["Model", "Tokens", "GPUs", "Dense, s", "Ulysses, s", "Hybrid, s", "Planned, s"]
+    print_row(*titles, "On the links", "Over dense", "GiB a GPU")
+    print_row(*["---"] * 10)
+    for preset, blocks, heads, tokens, gpus in SETTINGS:
+        result = plan(model_sparsities(blocks, heads), tokens, gpus, "--model", preset)
+        compared = result["comparison"]
+        step = result["step_seconds"]
+        print_row(
+            preset,
+            f"{tokens // 1000}k",
+            gpus,
+            *(f"{each['step_seconds']:.2f}" for each in compared.values()),
+            f"{compared['planned']['communication_seconds'] / step:.0%}",
+            f"{compared['dense']['step_seconds'] / step:.2f}x",
+            f"{result['memory_bytes'] / 2**30:.0f}",
+        )
+
+
+if __name__ == "__main__":
+    print_imbalances()
+    print()
+    print_projections()

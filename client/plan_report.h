@@ -1,0 +1,27 @@
+// What `dsv plan` prints.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "planner/projection.h"
+
+namespace dsv::client {
+
+struct PlanReport {
+  planner::JobSize job;
+  planner::Cluster cluster;
+  std::vector<v1::BlockSparsity> heads;
+  planner::Projection projection;
+  // What submission would say about memory.
+  absl::Status fit;
+};
+
+std::string PlanAsText(const PlanReport& report);
+
+// docs/scaling.md lists the keys.
+std::string PlanAsJson(const PlanReport& report);
+
+}  // namespace dsv::client

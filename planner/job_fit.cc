@@ -1,0 +1,85 @@
+#include "planner/job_fit.h"
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "planner/memory_model.h"
+
+namespace dsv::planner {
+namespace {
+
+constexpr int kMostRanks = 4096;
+constexpr int kLoraRank = 32;
+constexpr double kGiB = 1 << 30;
+
+bool Fits(const JobSize& job, double memory_bytes) {
+  return EstimateMemory(job).total_bytes() <= memory_bytes;
+}
+
+// 0 if no count fits.
+int FewestRanks(JobSize job, double memory_bytes) {
+  v1::ParallelSpec& parallel = *job.spec.mutable_parallel();
+  while (parallel.ranks() <= kMostRanks && !Fits(job, memory_bytes)) {
+    parallel.set_ranks(parallel.ranks() + parallel.data_parallel());
+  }
+  return parallel.ranks() <= kMostRanks ? parallel.ranks() : 0;
+}
+
+// 0 if no clip fits.
+int64_t MostTokens(JobSize job, double memory_bytes) {
+  int64_t fits = 0;
+  for (int64_t too_many = job.tokens; too_many - fits > 1;) {
+    job.tokens = (fits + too_many) / 2;
+    (Fits(job, memory_bytes) ? fits : too_many) = job.tokens;
+  }
+  return fits;
+}
+
+std::vector<std::string> Remedies(const JobSize& job, double memory_bytes) {
+  std::vector<std::string> remedies;
+  const auto offer = [&](const std::string& remedy, const auto& change) {
+    JobSize changed = job;
+    change(changed.spec);
+    if (Fits(changed, memory_bytes)) remedies.push_back(remedy);
+  };
+  offer("training.recompute: auto",
+        [](v1::JobSpec& spec) { spec.mutable_training()->set_recompute(v1::RECOMPUTE_AUTO); });
+  offer("training.micro_batch_size: 1",
+        [](v1::JobSpec& spec) { spec.mutable_training()->set_micro_batch_size(1); });
+  offer("parallel.data_parallel: 1",
+        [](v1::JobSpec& spec) { spec.mutable_parallel()->set_data_parallel(1); });
+  offer("parallel.layout: planned",
+        [](v1::JobSpec& spec) { spec.mutable_parallel()->set_layout(v1::LAYOUT_POLICY_PLANNED); });
+  if (const int ranks = FewestRanks(job, memory_bytes); ranks > 0) {
+    remedies.push_back(absl::StrCat("parallel.ranks: ", ranks));
+  }
+  if (!job.spec.model().pretrained().empty()) {
+    offer(absl::StrCat("lora.rank: ", kLoraRank),
+          [](v1::JobSpec& spec) { spec.mutable_lora()->set_rank(kLoraRank); });
+  }
+  if (const int64_t tokens = MostTokens(job, memory_bytes); tokens > 0) {
+    remedies.push_back(absl::StrCat("clips of at most ", tokens, " tokens"));
+  }
+  return remedies;
+}
+
+}  // namespace
+
+absl::Status CheckJobFits(const JobSize& job, double memory_bytes) {
+  if (memory_bytes <= 0 || Fits(job, memory_bytes)) return absl::OkStatus();
+  const MemoryEstimate needed = EstimateMemory(job);
+  const std::vector<std::string> remedies = Remedies(job, memory_bytes);
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "with parallel.ranks: %d and clips of %d tokens, a rank needs about %.1f GiB (%.1f of them "
+      "for weights and optimiser state) but has %.1f GiB; %s",
+      job.spec.parallel().ranks(), job.tokens, needed.total_bytes() / kGiB,
+      needed.state_bytes / kGiB, memory_bytes / kGiB,
+      remedies.empty() ? "it needs a smaller model, or both more ranks and smaller clips"
+                       : "any one of these would fit: " + absl::StrJoin(remedies, "; ")));
+}
+
+}  // namespace dsv::planner

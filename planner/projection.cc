@@ -1,0 +1,109 @@
+#include "planner/projection.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/layout.h"
+#include "planner/h100.h"
+#include "planner/search.h"
+
+namespace dsv::planner {
+namespace {
+
+// Neighbouring groups choose similar keys: n groups select as many as n^0.6 independent ones would.
+constexpr double kUnionExponent = 0.6;
+
+// Sharded weights are gathered in bf16 for each pass, and gradients are reduced in fp32. A ring
+// leaves a node over all of its GPUs' links at once.
+double WeightExchangeSeconds(const JobSize& job, const Cluster& cluster) {
+  const int ranks = job.spec.parallel().ranks();
+  const double bytes_per_parameter = job.spec.lora().rank() > 0 ? 2 + 2 : 2 + 2 + 4;
+  double speed = cluster.links.intra_node_bytes_per_second;
+  if (ranks > cluster.gpus_per_node) {
+    speed = std::min(speed, cluster.gpus_per_node * cluster.links.inter_node_bytes_per_second);
+  }
+  return bytes_per_parameter * CountBlockParameters(job.model) * (ranks - 1) / ranks / speed;
+}
+
+StepProjection ProjectStep(const JobSize& job, const Cluster& cluster,
+                           const std::vector<BlockCost>& blocks) {
+  const double local_tokens = static_cast<double>(job.tokens) * job.clips() / job.group_ranks();
+  const double rest = H100RestOfBlockSeconds(job.model, local_tokens);
+  const double weights = WeightExchangeSeconds(job, cluster);
+  StepProjection step = {.attention = StepCost(blocks, job.passes())};
+  for (const BlockCost& block : blocks) {
+    // Weights are prefetched behind compute, but share the links with attention.
+    const double seconds =
+        block.communication_seconds + std::max(block.compute_seconds + rest, weights);
+    step.communication_seconds += job.passes() * block.communication_seconds;
+    step.step_seconds += job.passes() * seconds;
+  }
+  return step;
+}
+
+std::vector<double> RankMemory(const JobSize& job, const std::vector<BlockCost>& blocks) {
+  const MemoryEstimate estimate = EstimateMemory(job);
+  std::vector<double> bytes(job.group_ranks());
+  for (const BlockCost& block : blocks) {
+    for (size_t rank = 0; rank < bytes.size(); ++rank) {
+      bytes[rank] = std::max(bytes[rank], block.rank_memory_bytes[rank]);
+    }
+  }
+  for (double& each : bytes) each += estimate.total_bytes() - estimate.attention_bytes;
+  return bytes;
+}
+
+}  // namespace
+
+v1::BlockSparsity HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities) {
+  const v1::SparsitySpec& spec = job.spec.sparsity();
+  const double groups = std::ceil(static_cast<double>(job.tokens) / job.group_size());
+  const double least = 1 / groups + (spec.tail() ? kTailShare : 0);
+  const double dense_above = spec.has_dense_above()
+                                 ? spec.dense_above()
+                                 : H100Calibration(job.model.head_dim).dense_above();
+  v1::BlockSparsity block;
+  for (const double sparsity : sparsities) {
+    const double density = std::max(1 - sparsity, least);
+    v1::HeadSparsity& head = *block.add_heads();
+    head.set_sparsity(sparsity);
+    head.set_dense(density > dense_above || job.spec.attention() == v1::ATTENTION_DENSE);
+    head.set_density(head.dense() ? 1 : density);
+    for (int64_t parts = 2; !head.dense() && parts <= groups; parts *= 2) {
+      head.add_key_unions(1 - std::pow(1 - density, std::pow(groups / parts, kUnionExponent)));
+    }
+  }
+  return block;
+}
+
+Projection Project(const JobSize& job, const std::vector<v1::BlockSparsity>& blocks,
+                   const Cluster& cluster) {
+  Topology topology = {.links = cluster.links,
+                       .attention_memory_bytes = AttentionAllowance(job, cluster.memory_bytes)};
+  for (int rank = 0; rank < job.group_ranks(); ++rank) {
+    topology.ranks.push_back({.node = rank / cluster.gpus_per_node});
+  }
+  const CostModel model(MakeWorkload(job, H100Calibration(job.model.head_dim)), topology);
+  const int heads = static_cast<int>(job.model.heads);
+  const Assignment even = ToAssignment(UlyssesBlockLayout(heads, model.ranks()));
+
+  Projection projection;
+  std::vector<BlockCost> ulysses;
+  std::vector<BlockCost> hybrid;
+  std::vector<BlockCost> planned;
+  for (const v1::BlockSparsity& block : blocks) {
+    ulysses.push_back(model.Price(block, even));
+    hybrid.push_back(BestWholeHeadHybrid(model, block).cost);
+    projection.blocks.push_back(BestLayout(model, block));
+    planned.push_back(projection.blocks.back().cost);
+  }
+  const std::vector<BlockCost> dense(blocks.size(), BestLayout(model, DenseBlock(heads)).cost);
+  projection.dense = ProjectStep(job, cluster, dense);
+  projection.ulysses = ProjectStep(job, cluster, ulysses);
+  projection.whole_head_hybrid = ProjectStep(job, cluster, hybrid);
+  projection.planned = ProjectStep(job, cluster, planned);
+  projection.rank_memory_bytes = RankMemory(job, planned);
+  return projection;
+}
+
+}  // namespace dsv::planner
