@@ -33,8 +33,9 @@ CLI::Option* Bind(CLI::App& app, const Parameter& parameter, Value& value) {
     option->type_name(parameter.value_name);
     if constexpr (std::is_same_v<Value, std::vector<std::string>>) {
       if (!option->get_positional()) option->allow_extra_args(false);
-    } else if (!parameter.required && value != Value()) {
-      option->capture_default_str();
+    } else {
+      option->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+      if (!parameter.required && value != Value()) option->capture_default_str();
     }
     return option;
   }
@@ -43,7 +44,8 @@ CLI::Option* Bind(CLI::App& app, const Parameter& parameter, Value& value) {
 void AddSubcommand(CLI::App& app, const Usage& usage) {
   CLI::App& subcommand = *app.add_subcommand(usage.name, usage.summary);
   subcommand.group("Commands");
-  subcommand.footer("Examples:\n  " + absl::StrJoin(usage.examples, "\n  "));
+  subcommand.footer("Examples:\n  " + absl::StrJoin(usage.examples, "\n  ") +
+                    (usage.notes.empty() ? "" : "\n\n" + usage.notes));
   for (const Parameter& parameter : usage.parameters) {
     std::visit([&](auto* value) { return Bind(subcommand, parameter, *value); }, parameter.target)
         ->required(parameter.required)

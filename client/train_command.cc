@@ -7,6 +7,7 @@
 #include "client/parameters.h"
 #include "common/job_key.h"
 #include "common/job_spec.h"
+#include "common/model_presets.h"
 #include "common/status_macros.h"
 
 namespace dsv::client {
@@ -39,10 +40,11 @@ class TrainCommand : public Command {
           true},
          {"--workers", &workers_, "N", "Ranks that share the job, a worker each (default: 1)"}},
         {"dsv train ./clips --out run/", "dsv train ./clips --out run/ --workers 2 --steps 300",
-         "dsv train job.yaml --set sparsity.density=0.1 --set model.preset=small",
-         "\nCtrl-C writes a checkpoint. The same command then goes on from it, and one with more\n"
-         "--steps takes a finished run further. With no --out, the folder is runs/<SOURCE's "
-         "name>."}};
+         "dsv train job.yaml --set sparsity.density=0.1 --set model.preset=small"}};
+    usage.notes =
+        "Ctrl-C writes a checkpoint. The same command then goes on from it, and one with more\n"
+        "--steps takes a finished run further. With no --out, the folder is runs/<SOURCE's "
+        "name>.";
     overrides_.AddParameters(usage);
     usage.parameters.insert(
         usage.parameters.end(),
@@ -64,6 +66,7 @@ class TrainCommand : public Command {
     RunRequest request;
     DSV_ASSIGN_OR_RETURN(request.spec, CompleteJobSpec(std::move(spec)));
     DSV_RETURN_IF_ERROR(CheckFolders(request.spec));
+    DSV_RETURN_IF_ERROR(ResolveModel(request.spec.model(), devices.gpus > 0).status());
     DSV_ASSIGN_OR_RETURN(request.prepare_options, PrepareOptions(request.spec));
     return RunLocally(request, devices, json_);
   }

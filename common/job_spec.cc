@@ -41,18 +41,10 @@ absl::Status CheckKeys(const std::vector<JobKey>& keys, const Message& holder) {
   return absl::OkStatus();
 }
 
-absl::Status CheckModel(const v1::ModelSpec& model) {
+absl::Status CheckPatchSize(const v1::ModelSpec& model) {
   if (!model.patch_size().empty() && model.patch_size().size() != 3) {
     return Invalid("model.patch_size is [", absl::StrJoin(model.patch_size(), ", "),
                    "]; allowed: three numbers, for frames, height and width");
-  }
-  if (model.pretrained().empty()) return absl::OkStatus();
-  for (const JobKey& key : JobKey::AllLeaves()) {
-    if (!key.name().starts_with("model.") || key.name() == "model.pretrained") continue;
-    if (const std::vector<std::string> values = key.Values(model); !values.empty()) {
-      return Invalid(key.name(), " is ", QuoteValue(absl::StrJoin(values, ", ")),
-                     "; allowed: absent, since model.pretrained fixes every size");
-    }
   }
   return absl::OkStatus();
 }
@@ -93,7 +85,7 @@ absl::Status CheckJobSpec(const v1::JobSpec& spec) {
     return Invalid("data is missing; allowed: the path of a folder written by `dsv prepare`");
   }
   DSV_RETURN_IF_ERROR(CheckKeys(JobKey::TopLevel(), spec));
-  DSV_RETURN_IF_ERROR(CheckModel(spec.model()));
+  DSV_RETURN_IF_ERROR(CheckPatchSize(spec.model()));
   DSV_RETURN_IF_ERROR(CheckRanksAndBatches(spec.parallel(), spec.training()));
   return CheckElasticRange(spec.parallel(), spec.scheduling().min_ranks());
 }

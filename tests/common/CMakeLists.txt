@@ -1,2 +1,4 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 dsv_add_test(common_test SOURCES ${sources} LIBRARIES dsv_common)
+set_source_files_properties(job_spec_test.cc PROPERTIES
+  COMPILE_DEFINITIONS "DSV_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")

@@ -1,0 +1,82 @@
+#include "client/run_request.h"
+
+#include <gmock/gmock.h>
+
+#include "common/files.h"
+#include "common/job_spec.h"
+#include "tests/support/scratch_folder.h"
+
+namespace dsv::client {
+namespace {
+
+using testing::HasSubstr;
+
+RunRequest Request(const std::string& change = "steps=100") {
+  RunRequest request{ParseJobYaml("{data: clips, output: run, steps: 100}", "/").value()};
+  EXPECT_TRUE(SetJobKey(change, "/", request.spec).ok());
+  FillJobDefaults(request.spec);
+  return request;
+}
+
+v1::Job Earlier(v1::JobState state, int64_t checkpoint_step) {
+  v1::Job job;
+  *job.mutable_spec() = Request().spec;
+  job.set_state(state);
+  if (checkpoint_step > 0) {
+    job.add_checkpoints()->set_path("/run/newest");
+    job.mutable_checkpoints(0)->set_step(checkpoint_step);
+  }
+  return job;
+}
+
+// "same", "afresh", the checkpoint to start from, or the refusal.
+std::string Plan(const v1::Job& job, const RunRequest& request) {
+  const absl::StatusOr<Continuation> plan = PlanContinuation(job, Request(), request);
+  if (!plan.ok()) return std::string(plan.status().message());
+  if (plan->same_job) return "same";
+  return plan->checkpoint.empty() ? "afresh" : plan->checkpoint;
+}
+
+TEST(Continuation, TheSameRequestTakesUpTheSameJob) {
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_PAUSED, 40), Request()), "same");
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_RUNNING, 0), Request()), "same");
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_SUCCEEDED, 100), Request()), "same");
+}
+
+TEST(Continuation, AFailedJobIsTriedAgainFromItsCheckpoint) {
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_FAILED, 40), Request()), "/run/newest");
+  v1::Job continued = Earlier(v1::JOB_STATE_FAILED, 0);
+  continued.mutable_spec()->mutable_checkpoint()->set_resume_from("/run/older");
+  EXPECT_EQ(Plan(continued, Request()), "/run/older");
+}
+
+TEST(Continuation, LengthAndRanksMayChange) {
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_SUCCEEDED, 100), Request("steps=200")), "/run/newest");
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_PAUSED, 40), Request("parallel.ranks=2")), "/run/newest");
+  EXPECT_THAT(Plan(Earlier(v1::JOB_STATE_PAUSED, 40), Request("steps=40")),
+              HasSubstr("reached step 40"));
+}
+
+TEST(Continuation, AnotherRunMayReplaceOnlyOneWithNothingToLose) {
+  const v1::Job paused = Earlier(v1::JOB_STATE_PAUSED, 40);
+  EXPECT_THAT(Plan(paused, Request("seed=1")), HasSubstr("seed is '0', not '1'"));
+  EXPECT_THAT(Plan(paused, Request("model.heads=3")), HasSubstr("model.heads is absent, not '3'"));
+  EXPECT_THAT(Plan(paused, {Request().spec, {"--frames=8"}}), HasSubstr("--frames=8"));
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_FAILED, 0), Request("seed=1")), "afresh");
+}
+
+TEST(RunRequest, ReadsBackAndRefusesANewerFormat) {
+  const ScratchFolder folder;
+  const auto file = folder / "request.json";
+  EXPECT_FALSE(LoadRunRequest(file).value());
+  ASSERT_TRUE(SaveRunRequest({Request().spec, {"--size=8x8"}}, file).ok());
+  const RunRequest read = *LoadRunRequest(file).value();
+  EXPECT_EQ(read.spec.DebugString(), Request().spec.DebugString());
+  EXPECT_THAT(read.prepare_options, testing::ElementsAre("--size=8x8"));
+  ASSERT_TRUE(
+      WriteFileAtomically(file, R"({"format": "dsv-train-request", "format_version": 2})").ok());
+  EXPECT_THAT(std::string(LoadRunRequest(file).status().message()), HasSubstr("version"));
+}
+
+}  // namespace
+}  // namespace dsv::client

@@ -1,0 +1,76 @@
+"""The main job with its defaults, on real clips: it learns, turns sparse and is rebalanced."""
+
+import json
+import os
+import re
+import subprocess
+from statistics import mean
+
+import pytest
+
+from tests.support.clips import ClipsUnavailableError, real_clips
+from tests.support.programs import BIN, read_metrics
+
+
+def has_gpu():
+    listing = subprocess.run([BIN / "dsv-worker", "--list-gpus"], capture_output=True, check=True)
+    return bool(json.loads(listing.stdout))
+
+
+@pytest.fixture
+def source():
+    """The clips; or, for a host that cannot decode video, the prepared folder in DSV_TEST_DATA."""
+    if prepared := os.environ.get("DSV_TEST_DATA"):
+        return os.path.abspath(prepared)
+    try:
+        return real_clips()
+    except ClipsUnavailableError as error:
+        pytest.skip(str(error))
+
+
+def train(programs, source, *flags):
+    """Checks what every run must show, and returns its metrics and what dsv printed."""
+    printed = programs.dsv("train", source, "--out", "run", "--steps", 300, *flags).stdout
+    print(printed)
+    metrics = read_metrics(programs.folder / "run")
+    assert [line["step"] for line in metrics] == list(range(1, 301))
+    losses = [line["loss"] for line in metrics]
+    assert mean(losses[-50:]) < 0.7 * mean(losses[:20])
+    assert (metrics[0]["stage"], metrics[-1]["stage"]) == ("dense", "sparse")
+    assert "switched to sparse attention" in printed
+    assert metrics[-1]["density"] <= 0.25
+    least, most = map(float, re.search(r"heads \(from (\S+) to (\S+)\)", printed).groups())
+    assert least < most
+    return metrics, printed
+
+
+def test_two_cpu_workers(programs, source):
+    metrics, printed = train(programs, source, "--workers", 2, "--device", "cpu")
+    assert metrics[-1]["layout_version"] > 0
+    assert f"layout {metrics[-1]['layout_version']} applied" in printed
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gpu_ranks_train_through_the_hopper_kernels(programs, request, ranks):
+    if not has_gpu():
+        pytest.skip("no GPU")
+    # On clips this small dense attention is the faster, and the dispatcher would choose it.
+    flags = ("--workers", ranks, "--set", "sparsity.dense_above=1")
+    train(programs, request.getfixturevalue("source"), *flags)
+
+    _, addresses = programs.start_daemon(
+        *("dsv-coordinator", "--state-dir", "run/cluster"),
+        *("--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0"),
+    )
+    programs.environment["DSV_COORDINATOR"] = addresses["grpc"]
+    (job,) = programs.query("list")["jobs"]
+    log = programs.dsv("logs", job["job_id"]).stdout
+    print(log)
+    assert job["spec"]["scheduling"]["device"] == "DEVICE_KIND_GPU"
+    assert job["spec"]["parallel"]["ranks"] == ranks
+    device = programs.query("get", job["job_id"])["training"]["calibration"]["device_name"]
+    if not re.search(r"H[128]00|H20\b", device):
+        pytest.skip(f"it trained, but {device} is not a Hopper card")
+    assert re.search(r"attention\W+hopper", log)
+    assert re.search(r"selection\W+hopper", log)
+    assert ranks == 1 or "nccl" in log.lower()
