@@ -86,6 +86,10 @@ absl::Status CheckJobSpec(const v1::JobSpec& spec) {
   }
   DSV_RETURN_IF_ERROR(CheckKeys(JobKey::TopLevel(), spec));
   DSV_RETURN_IF_ERROR(CheckPatchSize(spec.model()));
+  if (spec.lora().rank() > 0 && spec.model().pretrained().empty()) {
+    return Invalid("lora.rank is ", spec.lora().rank(),
+                   "; allowed: 0, unless model.pretrained is set");
+  }
   DSV_RETURN_IF_ERROR(CheckRanksAndBatches(spec.parallel(), spec.training()));
   return CheckElasticRange(spec.parallel(), spec.scheduling().min_ranks());
 }

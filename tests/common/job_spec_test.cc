@@ -101,6 +101,7 @@ TEST(JobSpec, ARefusalNamesTheKeyTheValueAndWhatIsAllowed) {
       {"parallel: {ranks: 3, data_parallel: 2}", "a divisor of parallel.ranks, which is 3"},
       {"parallel: {ranks: 2, data_parallel: 2}", "training.batch_size is 1"},
       {"training: {micro_batch_size: 2}", "at most training.batch_size"},
+      {"lora: {rank: 4}", "unless model.pretrained is set"},
       {"scheduling: {min_ranks: 2}", "scheduling.min_ranks is 2"},
       {"name: \xff", "name is '\\xff'"},
       {"data: e", "'data' is given twice"},
