@@ -258,10 +258,10 @@ NamedTensors Controller::State() const {
   for (auto& [name, tensor] : state) {
     tensor = tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
-  state["progress"] =
-      at::tensor({kStateVersion, static_cast<double>(options_.selector),
-                  static_cast<double>(progress_.sparse), static_cast<double>(progress_.stage_steps),
-                  static_cast<double>(progress_.group_size), progress_.best_kept_mass});
+  state["progress"] = at::tensor(
+      {kStateVersion, static_cast<double>(options_.selector), static_cast<double>(progress_.sparse),
+       static_cast<double>(progress_.stage_steps), static_cast<double>(progress_.group_size),
+       progress_.best_kept_mass, static_cast<double>(options_.tail)});
   return state;
 }
 
@@ -269,7 +269,7 @@ void Controller::LoadState(const NamedTensors& state) {
   TORCH_CHECK(state.contains("progress") && state.contains("profile"),
               "the sparsity state lacks its progress or its profile");
   const at::Tensor stored = state.at("progress").to(at::kCPU, at::kDouble).flatten();
-  TORCH_CHECK(stored.numel() == 6 && stored[0].item<double>() == kStateVersion,
+  TORCH_CHECK(stored.numel() == 7 && stored[0].item<double>() == kStateVersion,
               "the sparsity state is not of version ", kStateVersion);
   const bool same_selector = stored[1].item<int>() == static_cast<int>(options_.selector);
   const NamedTensors live = LiveState();
@@ -295,7 +295,7 @@ void Controller::LoadState(const NamedTensors& state) {
       group_size() == options_.group_size ||
       (options_.may_halve_groups && sparse() && 2 * group_size() == options_.group_size);
   if (!same_groups) progress_.group_size = options_.group_size;
-  if (!same_groups || !same_selector) {
+  if (!same_groups || !same_selector || stored[6].item<bool>() != options_.tail) {
     profiler_.Forget();
     progress_.best_kept_mass = 0;
   }

@@ -54,7 +54,7 @@ struct AttentionReport {
   v1::Stage stage = v1::STAGE_DENSE;  // That the step ran in.
   double density = 1;
   std::optional<double> predictor_loss;
-  // Set if heads were profiled or their densities changed.
+  // Set if heads were profiled or their densities changed, and after LoadState.
   std::optional<v1::SparsitySnapshot> snapshot;
   std::vector<std::string> notes;     // For the log.
   std::vector<std::string> warnings;  // For the user.

@@ -1,0 +1,361 @@
+#include "worker/parallel/executor.h"
+
+#include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
+
+#include <optional>
+
+#include "kernels/selection.h"
+#include "sparsity/key_unions.h"
+#include "worker/parallel/tail_shards.h"
+
+namespace dsv::parallel {
+
+struct KeptAttention {
+  Schedule schedule;
+  std::vector<TaskState> tasks;   // This rank's, by round.
+  std::vector<RowMasks> fetched;  // By round: the rows that selective tasks asked for.
+};
+
+namespace {
+
+// A route and its transfer in each direction.
+struct Lane {
+  Route route;
+  std::optional<Transfer> delivery;
+  std::optional<Transfer> returned;
+
+  void Deliver(const at::Tensor& home) {
+    if (!delivery) delivery = route.Deliver(home);
+  }
+  at::Tensor Receive() {
+    at::Tensor rows = route.Receive(*delivery);
+    delivery.reset();
+    return rows;
+  }
+  void Return(at::TensorList parts) { returned = route.Return(parts); }
+};
+
+// One round's lanes, each present if any rank's task needs it.
+struct RoundLanes {
+  Lane queries;
+  std::optional<Lane> all_keys;
+  std::optional<Lane> selected_keys;  // Every row of the selective tasks' heads, until filtered.
+  std::optional<Lane> tail;
+};
+
+template <typename TokensOf>
+std::optional<Lane> MakeLane(Network& network, const at::Tensor& home, const Round& round,
+                             std::span<const TokenRange> shards, const TokensOf& tokens_of) {
+  std::vector<Claim> claims(round.size());
+  bool needed = false;
+  for (size_t rank = 0; rank < round.size(); ++rank) {
+    claims[rank].tokens = tokens_of(round[rank]);
+    if (claims[rank].tokens.empty()) continue;
+    claims[rank].heads = round[rank].heads;
+    needed = true;
+  }
+  if (!needed) return std::nullopt;
+  return Lane{.route = Route(network, home.size(0), home.size(2), shards, claims)};
+}
+
+RoundLanes MakeLanes(Network& network, const TaskRunner& runner, const Schedule& schedule,
+                     const Round& round, const at::Tensor& home) {
+  const auto all_of = [](int64_t count, bool selective) {
+    return [=](const Task& task) -> std::vector<TokenRange> {
+      if (task.kind == TaskKind::kIdle || (task.kind == TaskKind::kSelective) != selective)
+        return {};
+      return {{0, count}};
+    };
+  };
+  RoundLanes lanes = {
+      .queries = *MakeLane(network, home, round, schedule.shards,
+                           [](const Task& task) { return task.queries; }),
+      .all_keys = MakeLane(network, home, round, schedule.shards, all_of(schedule.tokens, false)),
+      .selected_keys =
+          MakeLane(network, home, round, schedule.shards, all_of(schedule.tokens, true))};
+  if (lanes.selected_keys && runner.controller()->options().tail) {
+    std::vector<TokenRange> runs(schedule.shards.size());
+    std::ranges::transform(schedule.shards, runs.begin(), TailRuns);
+    lanes.tail =
+        MakeLane(network, home, round, runs, all_of(TailRuns({0, schedule.tokens}).size(), true));
+  }
+  return lanes;
+}
+
+void DeliverRound(RoundLanes& lanes, const at::Tensor& queries, const at::Tensor& keys_and_values) {
+  lanes.queries.Deliver(queries);
+  if (lanes.all_keys) lanes.all_keys->Deliver(keys_and_values);
+  if (lanes.selected_keys) lanes.selected_keys->Deliver(keys_and_values);
+}
+
+// Sets the keys and values of `inputs` unless the task is idle.
+void ReceiveKeys(RoundLanes& lanes, const Task& task, TaskInputs& inputs) {
+  const at::Tensor all = lanes.all_keys ? lanes.all_keys->Receive() : at::Tensor();
+  const at::Tensor selected = lanes.selected_keys ? lanes.selected_keys->Receive() : at::Tensor();
+  if (task.kind == TaskKind::kIdle) return;
+  const auto halves = (task.kind == TaskKind::kSelective ? selected : all).chunk(2, 3);
+  inputs.key = halves[0];
+  inputs.value = halves[1];
+}
+
+// What a rank returns along a lane in which it claims nothing.
+at::Tensor NoRows(const at::Tensor& like) {
+  return at::empty({like.size(0), 0, 0, like.size(3)}, like.options());
+}
+
+// Lets selective tasks choose from the keys' features, tells each home which rows they want, and
+// narrows the lanes to those. The queries stay at the tasks.
+void RequestSelectedKeys(TaskRunner& runner, const Site& site, int rank, const LocalInputs& home,
+                         std::vector<RoundLanes>& lanes, KeptAttention& kept) {
+  std::vector<size_t> rounds;
+  for (size_t round = 0; round < lanes.size(); ++round) {
+    if (lanes[round].selected_keys) rounds.push_back(round);
+  }
+  if (rounds.empty()) return;
+
+  at::Tensor features = runner.controller()->scorer().KeyFeatures(
+      sparsity::HeadSet::Consecutive(site.block, 0, home.key.size(2)), home.key.transpose(1, 2));
+  if (features.defined()) features = features.transpose(1, 2).contiguous();
+  for (const size_t round : rounds) {
+    lanes[round].queries.Deliver(home.query);
+    if (features.defined()) lanes[round].selected_keys->Deliver(features);
+  }
+
+  for (const size_t round : rounds) {
+    const Task& task = kept.schedule.rounds[round][rank];
+    Lane& queries = lanes[round].queries;
+    Lane& keys = *lanes[round].selected_keys;
+    const at::Tensor task_features = features.defined() ? keys.Receive() : at::Tensor();
+    at::Tensor wanted = at::empty({0, 0, 0}, home.key.options().dtype(at::kByte));
+    if (task.kind == TaskKind::kSelective) {
+      TaskState& state = kept.tasks[round];
+      runner.Select(site, task, queries.route.Receive(*queries.delivery), task_features, state);
+      wanted = kernels::UnpackSelection(sparsity::UnionOfGroups(state.attention.pattern->selection),
+                                        kept.schedule.tokens)
+                   .to(at::kByte);
+    }
+    keys.Return({wanted.unsqueeze(3)});
+  }
+
+  std::vector<at::Tensor> masks;
+  std::vector<int64_t> sizes;
+  for (const size_t round : rounds) {
+    Transfer& request = *lanes[round].selected_keys->returned;
+    for (const at::Tensor& mask : {request.Wait(), request.sent}) {
+      masks.push_back(mask);
+      sizes.push_back(mask.size(0));
+    }
+  }
+  masks = at::cat(masks).cpu().split_with_sizes(sizes);
+  for (size_t i = 0; i < rounds.size(); ++i) {
+    kept.fetched[rounds[i]] = {.home = masks[2 * i], .task = masks[2 * i + 1]};
+    std::optional<Lane>& keys = lanes[rounds[i]].selected_keys;
+    keys = Lane{.route = keys->route.Filter(kept.fetched[rounds[i]])};
+  }
+}
+
+at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const Site& site,
+                           const LocalInputs& inputs, KeptAttention& kept) {
+  const Schedule& schedule = kept.schedule;
+  const int rank = network.group.rank();
+  const LocalInputs home = {inputs.query.contiguous(), inputs.key, inputs.value};
+  std::vector<RoundLanes> lanes;
+  lanes.reserve(schedule.rounds.size());
+  for (const Round& round : schedule.rounds) {
+    lanes.push_back(MakeLanes(network, runner, schedule, round, home.query));
+  }
+  RequestSelectedKeys(runner, site, rank, home, lanes, kept);
+
+  const at::Tensor keys_and_values = at::cat({home.key, home.value}, 3).contiguous();
+  at::Tensor tail;
+  for (RoundLanes& round : lanes) {
+    DeliverRound(round, home.query, keys_and_values);
+    if (!round.tail) continue;
+    if (!tail.defined()) tail = TailShares(keys_and_values, schedule.shards[rank], schedule.tokens);
+    round.tail->Deliver(tail);
+  }
+
+  for (size_t round = 0; round < lanes.size(); ++round) {
+    const Task& task = schedule.rounds[round][rank];
+    TaskState& state = kept.tasks[round];
+    TaskInputs rows = {.query = lanes[round].queries.Receive()};
+    ReceiveKeys(lanes[round], task, rows);
+    if (lanes[round].tail) {
+      const auto means = lanes[round].tail->Receive().chunk(2, 3);
+      if (task.kind == TaskKind::kSelective) {
+        state.attention.pattern->tail_key = means[0];
+        state.attention.pattern->tail_value = means[1];
+      }
+    }
+    lanes[round].queries.Return({task.kind == TaskKind::kIdle
+                                     ? NoRows(home.query)
+                                     : runner.Forward(site, task, rows, state)});
+  }
+
+  at::Tensor output = at::empty(home.query.sizes(), home.query.options());
+  for (RoundLanes& round : lanes) round.queries.route.CopyHome(*round.queries.returned, output);
+  return output;
+}
+
+InputGradients CollectGradients(const Schedule& schedule, TokenRange shard, const at::Tensor& query,
+                                std::vector<RoundLanes>& lanes) {
+  const auto pair_shape = [&](int64_t tokens) {
+    return std::vector<int64_t>{query.size(0), tokens, query.size(2), 2 * query.size(3)};
+  };
+  const at::TensorOptions exact = query.options().dtype(at::toOpMathType(query.scalar_type()));
+  const at::Tensor of_query = at::empty(query.sizes(), query.options());
+  const at::Tensor of_pair = schedule.heads_are_whole
+                                 ? at::empty(pair_shape(shard.size()), query.options())
+                                 : at::zeros(pair_shape(shard.size()), exact);
+  at::Tensor of_tail;
+  for (RoundLanes& round : lanes) {
+    round.queries.route.CopyHome(*round.queries.returned, of_query);
+    if (schedule.heads_are_whole) {
+      round.all_keys->route.CopyHome(*round.all_keys->returned, of_pair);
+      continue;
+    }
+    for (std::optional<Lane>* keys : {&round.all_keys, &round.selected_keys}) {
+      if (*keys) (*keys)->route.AddHome(*(*keys)->returned, of_pair);
+    }
+    if (!round.tail) continue;
+    if (!of_tail.defined()) of_tail = at::zeros(pair_shape(TailRuns(shard).size()), exact);
+    round.tail->route.AddHome(*round.tail->returned, of_tail);
+  }
+  if (of_tail.defined()) of_pair.add_(TailSharesBackward(of_tail, shard, schedule.tokens));
+  const auto halves = of_pair.chunk(2, 3);
+  return {of_query, halves[0].to(query.scalar_type()).contiguous(),
+          halves[1].to(query.scalar_type()).contiguous()};
+}
+
+InputGradients BackwardTogether(Network& network, TaskRunner& runner, const AttentionRecord& record,
+                                const LocalInputs& home, const at::Tensor& output_gradient) {
+  const KeptAttention& kept = *record.kept;
+  const Schedule& schedule = kept.schedule;
+  const int rank = network.group.rank();
+  std::vector<RoundLanes> lanes;
+  {
+    const at::Tensor by_query =
+        at::cat({home.query, record.output, output_gradient}, 3).contiguous();
+    const at::Tensor keys_and_values = at::cat({home.key, home.value}, 3).contiguous();
+    for (size_t round = 0; round < schedule.rounds.size(); ++round) {
+      RoundLanes& added = lanes.emplace_back(
+          MakeLanes(network, runner, schedule, schedule.rounds[round], by_query));
+      if (added.selected_keys) {
+        added.selected_keys->route = added.selected_keys->route.Filter(kept.fetched[round]);
+      }
+      DeliverRound(added, by_query, keys_and_values);
+    }
+  }
+
+  const at::Tensor none = NoRows(home.query);
+  const kernels::AttentionGradients nothing = {none, none, none, none, none};
+  for (size_t index = 0; index < lanes.size(); ++index) {
+    RoundLanes& round = lanes[index];
+    const Task& task = schedule.rounds[index][rank];
+    const auto by_query = round.queries.Receive().chunk(3, 3);
+    TaskInputs rows = {.query = by_query[0]};
+    ReceiveKeys(round, task, rows);
+    const kernels::AttentionGradients gradients =
+        task.kind == TaskKind::kIdle
+            ? nothing
+            : runner.Backward(rows, by_query[1], by_query[2], kept.tasks[index]);
+    const bool selective = task.kind == TaskKind::kSelective;
+    const kernels::AttentionGradients& of_all = selective ? nothing : gradients;
+    const kernels::AttentionGradients& of_selected = selective ? gradients : nothing;
+    round.queries.Return({gradients.query});
+    if (round.all_keys) round.all_keys->Return({of_all.key, of_all.value});
+    if (round.selected_keys) round.selected_keys->Return({of_selected.key, of_selected.value});
+    if (round.tail) round.tail->Return({of_selected.tail_key, of_selected.tail_value});
+  }
+  return CollectGradients(schedule, schedule.shards[rank], home.query, lanes);
+}
+
+// On one rank a task's heads are consecutive, and its rows are views.
+at::Tensor HeadsOf(const Task& task, const at::Tensor& home) {
+  return home.narrow(2, task.heads.front(), std::ssize(task.heads)).transpose(1, 2);
+}
+
+TaskInputs HeadsOf(const Task& task, const LocalInputs& home) {
+  return {HeadsOf(task, home.query), HeadsOf(task, home.key), HeadsOf(task, home.value)};
+}
+
+at::Tensor JoinHeads(std::vector<at::Tensor> parts) {
+  for (at::Tensor& part : parts) part = part.transpose(1, 2);
+  return parts.size() == 1 ? parts[0] : at::cat(parts, 2);
+}
+
+at::Tensor ForwardAlone(TaskRunner& runner, const Site& site, const LocalInputs& home,
+                        KeptAttention& kept) {
+  std::vector<at::Tensor> outputs;
+  for (size_t round = 0; round < kept.tasks.size(); ++round) {
+    const Task& task = kept.schedule.rounds[round][0];
+    outputs.push_back(runner.Forward(site, task, HeadsOf(task, home), kept.tasks[round]));
+  }
+  return JoinHeads(std::move(outputs));
+}
+
+InputGradients BackwardAlone(TaskRunner& runner, const AttentionRecord& record,
+                             const LocalInputs& home, const at::Tensor& output_gradient) {
+  const KeptAttention& kept = *record.kept;
+  std::vector<at::Tensor> of_query;
+  std::vector<at::Tensor> of_key;
+  std::vector<at::Tensor> of_value;
+  for (size_t round = 0; round < kept.tasks.size(); ++round) {
+    const Task& task = kept.schedule.rounds[round][0];
+    const kernels::AttentionGradients gradients =
+        runner.Backward(HeadsOf(task, home), HeadsOf(task, record.output),
+                        HeadsOf(task, output_gradient), kept.tasks[round]);
+    of_query.push_back(gradients.query);
+    of_key.push_back(gradients.key);
+    of_value.push_back(gradients.value);
+  }
+  return {JoinHeads(std::move(of_query)), JoinHeads(std::move(of_key)),
+          JoinHeads(std::move(of_value))};
+}
+
+}  // namespace
+
+AttentionRecord RunForward(Network& network, TaskRunner& runner, const Site& site,
+                           Schedule schedule, const LocalInputs& inputs) {
+  auto kept = std::make_shared<KeptAttention>();
+  kept->tasks.resize(schedule.rounds.size());
+  kept->fetched.resize(schedule.rounds.size());
+  kept->schedule = std::move(schedule);
+  return {.output = network.group.size() == 1
+                        ? ForwardAlone(runner, site, inputs, *kept)
+                        : ForwardTogether(network, runner, site, inputs, *kept),
+          .kept = kept};
+}
+
+InputGradients RunBackward(Network& network, TaskRunner& runner, const AttentionRecord& record,
+                           const LocalInputs& inputs, const at::Tensor& output_gradient) {
+  return network.group.size() == 1
+             ? BackwardAlone(runner, record, inputs, output_gradient)
+             : BackwardTogether(network, runner, record, inputs, output_gradient);
+}
+
+void RunObservation(Network& network, sparsity::Controller& controller, const Site& site,
+                    std::span<const TokenRange> shards, const LocalInputs& inputs) {
+  const int ranks = network.group.size();
+  if (ranks == 1) {
+    controller.Observe(site.block, 0, inputs.query.transpose(1, 2), inputs.key.transpose(1, 2),
+                       site.grid);
+    return;
+  }
+  const int64_t heads = inputs.query.size(2);
+  const sparsity::HeadSet all = sparsity::HeadSet::Consecutive(site.block, 0, heads);
+  std::vector<Claim> claims;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const int64_t first = rank * heads / ranks;
+    claims.push_back({std::span(all.heads).subspan(first, (rank + 1) * heads / ranks - first),
+                      {{0, site.grid.tokens()}}});
+  }
+  Lane lane = {.route = Route(network, inputs.query.size(0), heads, shards, claims)};
+  lane.Deliver(at::cat({inputs.query, inputs.key}, 3).contiguous());
+  const auto halves = lane.Receive().chunk(2, 3);
+  const std::span<const int64_t> mine = claims[network.group.rank()].heads;
+  if (!mine.empty()) controller.Observe(site.block, mine.front(), halves[0], halves[1], site.grid);
+}
+
+}  // namespace dsv::parallel
