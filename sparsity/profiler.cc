@@ -103,11 +103,14 @@ at::Tensor SampledAttention::KeptMass(const Scoring& scoring, const KeyGeometry&
           .floor_divide(geometry.group_size) == Upload(groups, device).unsqueeze(1);
   const at::Tensor scores =
       kernels::GroupScores(scoring.query_means.index_select(2, Upload(runs, device)), scoring.keys,
-                           geometry.group_size, scoring.scale)
-          .clamp_min(0x1p-30)
-          .to(at::kBFloat16)
-          .masked_fill_(own, INFINITY);
-  const at::Tensor order = scores.argsort(/*stable=*/true, -1, /*descending=*/true);
+                           geometry.group_size, scoring.scale);
+  const at::Tensor levels = scores.to(at::kFloat)
+                                .view(at::kInt)
+                                .bitwise_right_shift(16)
+                                .clamp_min_(kernels::kLowestScoreBits)
+                                .to(at::kShort)
+                                .masked_fill_(own, INT16_MAX);
+  const at::Tensor order = levels.argsort(/*stable=*/true, -1, /*descending=*/true);
   return probabilities_.mean(3).gather(-1, order).mean(2).cumsum(-1).index_select(
       -1, Upload(last_kept, device));
 }
