@@ -5,11 +5,15 @@ dsv_find_python_package(DSV_NCCL_DIR nvidia.nccl)
 dsv_find_python_package(DSV_CUTLASS_DIR cutlass_library)
 
 set(CMAKE_CUDA_COMPILER "${DSV_CUDA_DIR}/bin/nvcc")
-set(CMAKE_CUDA_FLAGS "-std=c++20 -L${DSV_CUDA_DIR}/lib")
+set(CMAKE_CUDA_FLAGS "-L${DSV_CUDA_DIR}/lib")
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 # Each kernel library names its own architectures.
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
+# CMake 3.25.1 does not know this flag.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
 
 add_library(dsv_cuda_runtime INTERFACE)
 target_include_directories(dsv_cuda_runtime SYSTEM INTERFACE

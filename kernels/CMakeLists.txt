@@ -6,3 +6,12 @@ add_library(dsv_kernels SHARED
   twins/selection.cc
   twins/sparse_attention.cc)
 dsv_use_libtorch(dsv_kernels)
+
+if(DSV_CUDA)
+  add_subdirectory(cuda)
+  target_sources(dsv_kernels PRIVATE
+    bindings/block_ops.cc
+    bindings/selection.cc
+    bindings/sparse_attention.cc)
+  target_link_libraries(dsv_kernels PRIVATE dsv_portable_kernels dsv_hopper_kernels)
+endif()

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include "kernels/bindings/bindings.h"
 #include "kernels/tensors.h"
 #include "kernels/twins/twins.h"
 
@@ -22,6 +23,9 @@ at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const
   CheckActivations(kName, x);
   CheckTensor(kName, "gain", gain, {x.size(0), x.size(2)}, AccumulateType(x), x.device());
   CheckTensor(kName, "shift", shift, {x.size(0), x.size(2)}, AccumulateType(x), x.device());
+  if constexpr (bindings::kBuilt) {
+    if (bindings::CanFuse(x)) return bindings::Norm(x, gain, shift, {}, epsilon);
+  }
   return twins::ModulatedLayerNorm(x, gain, shift, epsilon);
 }
 
@@ -38,6 +42,9 @@ at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::
     CheckTensor(kName, "rotation", rotation, {x.size(1), rotation.size(1), 2}, AccumulateType(x),
                 x.device());
   }
+  if constexpr (bindings::kBuilt) {
+    if (bindings::CanFuse(x, rotation)) return bindings::Norm(x, weight, {}, rotation, epsilon);
+  }
   return twins::RmsNormRope(x, weight, rotation, epsilon);
 }
 
@@ -46,6 +53,9 @@ at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at
   CheckActivations(kName, x);
   CheckTensor(kName, "branch", branch, x.sym_sizes(), x.scalar_type(), x.device());
   CheckTensor(kName, "gate", gate, {x.size(0), x.size(2)}, AccumulateType(x), x.device());
+  if constexpr (bindings::kBuilt) {
+    if (bindings::CanFuse(x)) return bindings::GatedResidual(x, branch, gate);
+  }
   return twins::GatedResidual(x, branch, gate);
 }
 

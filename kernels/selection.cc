@@ -3,6 +3,9 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include <cmath>
+
+#include "kernels/bindings/bindings.h"
 #include "kernels/tensors.h"
 #include "kernels/twins/twins.h"
 
@@ -95,6 +98,18 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
                       at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
                       double scale) {
   CheckSelecting(query_means, keys, key_counts, group_size, first_query);
+  TORCH_CHECK(std::isfinite(scale) && scale > 0, "select_keys: scale is ", scale,
+              "; expected a positive number");
+  if constexpr (bindings::kBuilt) {
+    if (bindings::CanSelect(keys, group_size))
+      return bindings::SelectKeys(query_means, keys, key_counts, group_size, first_query, scale);
+  }
+  if (keys.is_cuda()) {
+    TORCH_WARN_ONCE(
+        "select_keys: taking the slow ATen path for ", keys.scalar_type(), " ", keys.sizes(),
+        " in groups of ", group_size,
+        ". The kernel needs a CUDA build, bf16, a rank up to 128, and groups of 32 to 256");
+  }
   return twins::SelectKeys(query_means, keys, key_counts, group_size, first_query, scale);
 }
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <tuple>
 
+#include "kernels/bindings/bindings.h"
 #include "kernels/runs.h"
 #include "kernels/tensors.h"
 #include "kernels/twins/twins.h"
@@ -60,10 +61,25 @@ void CheckInputs(const Tensor& query, const Tensor& key, const Tensor& value,
               "; expected a positive number");
 }
 
+// A GPU that has no kernel for these arguments still gets an answer, but not in silence.
+bool TakesKernels(const Tensor& query, int64_t group_size) {
+  if (SparseAttentionPath(query, group_size) != "aten") return true;
+  if (query.is_cuda()) {
+    TORCH_WARN_ONCE("sparse_attention: taking the slow ATen path for ", query.scalar_type(), " ",
+                    query.sizes(), " in groups of ", group_size,
+                    ". The kernels need a CUDA build, bf16, a dim of 32, 64, 96, 128 or 256, and "
+                    "groups of 32, 64, 128 or 256");
+  }
+  return false;
+}
+
 AttentionOutput Forward(const Tensor& query, const Tensor& key, const Tensor& value,
                         const SparsePattern& pattern) {
   CheckInputs(query, key, value, pattern);
   if (query.is_meta()) return EmptyOutput(query);
+  if (TakesKernels(query, pattern.group_size)) {
+    if constexpr (bindings::kBuilt) return bindings::SparseAttention(query, key, value, pattern);
+  }
   return twins::SparseAttention(query, key, value, pattern);
 }
 
@@ -78,10 +94,6 @@ SparsePattern PatternOf(const Tensor& selection, at::IntArrayRef key_counts, int
           tail_key.value_or(Tensor()),
           tail_value.value_or(Tensor()),
           scale};
-}
-
-OptionalTensor IfDefined(const Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
 template <auto kImplementation>
@@ -177,10 +189,20 @@ AttentionGradients SparseAttentionBackward(const Tensor& output_gradient, const 
               query.device());
   const at::NoGradGuard no_gradient;
   if (query.is_meta()) return EmptyGradients(query, key, value, pattern);
+  if (TakesKernels(query, pattern.group_size)) {
+    if constexpr (bindings::kBuilt)
+      return bindings::SparseAttentionBackward(output_gradient, query, key, value, pattern,
+                                               forward);
+  }
   return twins::SparseAttentionBackward(output_gradient, query, key, value, pattern, forward);
 }
 
-std::string_view SparseAttentionPath(const Tensor& /*query*/, int64_t /*group_size*/) {
+std::string_view SparseAttentionPath(const Tensor& query, int64_t group_size) {
+  if constexpr (bindings::kBuilt) {
+    const bindings::AttentionKernels kernels = bindings::KernelsFor(query, group_size);
+    if (kernels == bindings::AttentionKernels::kHopper) return "hopper";
+    if (kernels == bindings::AttentionKernels::kPortable) return "tensor-core";
+  }
   return "aten";
 }
 
@@ -195,6 +217,10 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
       arguments + ") -> Tensor[]";
   library.def(forward.c_str(), {at::Tag::pt2_compliant_tag});
   library.def(backward.c_str(), {at::Tag::pt2_compliant_tag});
+  library.def("sparse_attention_path(Tensor query, int group_size) -> str",
+              [](const Tensor& query, int64_t group_size) {
+                return std::string(SparseAttentionPath(query, group_size));
+              });
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
     library.impl("sparse_attention", key, ForwardOperator<Forward>);
     library.impl("sparse_attention_backward", key, BackwardOperator);

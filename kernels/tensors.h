@@ -13,6 +13,10 @@ inline at::ScalarType AccumulateType(const at::Tensor& values) {
   return values.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
+inline std::optional<at::Tensor> IfDefined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 // A dense [batch, heads, tokens, dim] tensor whose heads and tokens nest as those of `like` do.
 inline at::Tensor EmptyLikeHeads(const at::Tensor& like) {
   const auto size = like.sym_sizes();

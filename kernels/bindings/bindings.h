@@ -1,0 +1,36 @@
+// From tensors to the CUDA kernels' plain structs. Arguments are those of the public functions,
+// already checked. These exist only in a CUDA build; elsewhere kBuilt discards their calls.
+
+#pragma once
+
+#include "kernels/sparse_attention.h"
+
+namespace dsv::kernels::bindings {
+
+#ifdef DSV_CUDA
+inline constexpr bool kBuilt = true;
+#else
+inline constexpr bool kBuilt = false;
+#endif
+
+bool CanSelect(const at::Tensor& keys, int64_t group_size);
+at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
+                      at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
+                      double scale);
+
+enum class AttentionKernels { kNone, kPortable, kHopper };
+AttentionKernels KernelsFor(const at::Tensor& query, int64_t group_size);
+AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
+                                const at::Tensor& value, const SparsePattern& pattern);
+AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
+                                           const at::Tensor& query, const at::Tensor& key,
+                                           const at::Tensor& value, const SparsePattern& pattern,
+                                           const AttentionOutput& forward);
+
+bool CanFuse(const at::Tensor& x, const at::Tensor& rotation = {});
+// Layer norm if `shift` is defined, and RMS norm if not.
+at::Tensor Norm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
+                const at::Tensor& rotation, double epsilon);
+at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
+
+}  // namespace dsv::kernels::bindings

@@ -1,0 +1,164 @@
+#include <torch/library.h>
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+
+#include "kernels/bindings/bindings.h"
+#include "kernels/bindings/device.h"
+#include "kernels/cuda/attention.h"
+#include "kernels/selection.h"
+#include "kernels/tensors.h"
+
+namespace dsv::kernels::bindings {
+namespace {
+
+std::atomic<bool> hopper_allowed = true;
+
+int64_t WholeUnits(int64_t entries) { return CeilDiv(entries, cuda::kListUnit) * cuda::kListUnit; }
+
+// A problem with its lists enqueued, and the tensors that it points into.
+class ListedProblem {
+ public:
+  ListedProblem(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                const SparsePattern& pattern, const AttentionOutput& forward)
+      : guard_(query.device()), options_(query.options()) {
+    problem_.batch = query.size(0);
+    problem_.heads = query.size(1);
+    problem_.queries = query.size(2);
+    problem_.keys = key.size(2);
+    problem_.dim = query.size(3);
+    problem_.group_size = pattern.group_size;
+    problem_.groups = pattern.selection.size(2);
+    problem_.runs = pattern.selection.size(3);
+    problem_.tail_rows = pattern.tail ? problem_.runs : 0;
+    problem_.scale = pattern.ScaleFor(query);
+    problem_.query = Read(query);
+    problem_.key = Read(key);
+    problem_.value = Read(value);
+    if (pattern.tail) {
+      const bool given = pattern.tail_key.defined();
+      problem_.tail_key = Read(given ? pattern.tail_key : RunMeans(key, kKeyRun));
+      problem_.tail_value = Read(given ? pattern.tail_value : RunMeans(value, kKeyRun));
+    }
+    problem_.output = Read(forward.output);
+    problem_.log_sum_exp = held_.emplace_back(forward.log_sum_exp.contiguous()).data_ptr<float>();
+    problem_.multiprocessors = Multiprocessors(query);
+    problem_.work_counters = Scratch<int>(cuda::kWorkCounters);
+    AllocateLists(pattern.key_counts);
+    C10_CUDA_CHECK(cuda::ListKeys(
+        problem_, held_.emplace_back(pattern.selection.contiguous()).data_ptr<int64_t>(),
+        c10::cuda::getCurrentCUDAStream()));
+  }
+
+  const cuda::AttentionProblem& problem() const { return problem_; }
+
+  cuda::Rows Read(const at::Tensor& tensor) { return RowsOf(held_.emplace_back(Aligned(tensor))); }
+
+  template <typename T>
+  T* Scratch(int64_t count) {
+    const int64_t bytes = count * sizeof(T);
+    return static_cast<T*>(
+        held_.emplace_back(at::empty({bytes}, options_.dtype(at::kByte))).data_ptr());
+  }
+
+ private:
+  void AllocateLists(const std::vector<int64_t>& key_counts) {
+    cuda::KeyLists& lists = problem_.lists;
+    const int64_t lists_per_head = int64_t{problem_.batch} * problem_.groups;
+    int64_t entries = 0;
+    for (int head = 0; head < problem_.heads; ++head) {
+      lists.capacity[head] = key_counts[head];
+      lists.stride[head] = WholeUnits(problem_.tail_rows + key_counts[head]);
+      lists.first_entry[head] = entries;
+      entries += lists_per_head * lists.stride[head];
+    }
+    // Padding may carry the biased entries into one more unit.
+    lists.bias_stride = WholeUnits(problem_.tail_rows) + cuda::kListUnit;
+    lists.entries = Scratch<int>(entries);
+    lists.bias = Scratch<float>(lists_per_head * problem_.heads * lists.bias_stride);
+    lists.extents = Scratch<cuda::ListExtent>(lists_per_head * problem_.heads);
+
+    uint8_t* order = problem_.heads_longest_first;
+    std::iota(order, order + problem_.heads, 0);
+    std::stable_sort(order, order + problem_.heads,
+                     [&](int a, int b) { return key_counts[a] > key_counts[b]; });
+  }
+
+  c10::cuda::CUDAGuard guard_;
+  at::TensorOptions options_;
+  std::vector<at::Tensor> held_;
+  cuda::AttentionProblem problem_{};
+};
+
+}  // namespace
+
+AttentionKernels KernelsFor(const at::Tensor& query, int64_t group_size) {
+  const auto among = [](int64_t value, std::initializer_list<int64_t> allowed) {
+    return std::ranges::count(allowed, value) > 0;
+  };
+  if (!HasKernels(query) || query.size(1) > cuda::kMaxHeads ||
+      !among(query.size(3), {32, 64, 96, 128, 256}) || !among(group_size, {32, 64, 128, 256})) {
+    return AttentionKernels::kNone;
+  }
+  const bool hopper = hopper_allowed && Attribute(query, cudaDevAttrComputeCapabilityMajor) == 9;
+  return hopper && query.size(3) == 128 && group_size >= 128 ? AttentionKernels::kHopper
+                                                             : AttentionKernels::kPortable;
+}
+
+AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
+                                const at::Tensor& value, const SparsePattern& pattern) {
+  AttentionOutput result = EmptyOutput(query);
+  if (query.numel() == 0) return result;
+  const ListedProblem listed(query, key, value, pattern, result);
+  const bool hopper = KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper;
+  const auto forward = hopper ? cuda::hopper::Forward : cuda::portable::Forward;
+  C10_CUDA_CHECK(forward(listed.problem(), c10::cuda::getCurrentCUDAStream()));
+  return result;
+}
+
+AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
+                                           const at::Tensor& query, const at::Tensor& key,
+                                           const at::Tensor& value, const SparsePattern& pattern,
+                                           const AttentionOutput& forward) {
+  AttentionGradients result = EmptyGradients(query, key, value, pattern);
+  if (query.numel() == 0) {
+    for (const at::Tensor& gradient :
+         {result.key, result.value, result.tail_key, result.tail_value}) {
+      if (gradient.defined()) gradient.zero_();
+    }
+    return result;
+  }
+
+  ListedProblem listed(query, key, value, pattern, forward);
+  const cuda::AttentionProblem& problem = listed.problem();
+  const int64_t heads = int64_t{problem.batch} * problem.heads;
+  const int64_t padded_queries = heads * problem.groups * problem.group_size;
+  const cuda::GradientBuffers buffers{
+      .output = listed.Read(output_gradient),
+      .query = RowsOf(result.query),
+      .key = RowsOf(result.key),
+      .value = RowsOf(result.value),
+      .tail_key = RowsOf(result.tail_key),
+      .tail_value = RowsOf(result.tail_value),
+      .logit_offset = listed.Scratch<float>(padded_queries),
+      .delta = listed.Scratch<float>(padded_queries),
+      .sums = listed.Scratch<float>(heads * (problem.keys + problem.tail_rows) * 2 * problem.dim)};
+
+  const bool hopper = KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper;
+  for (const auto launch :
+       {hopper ? cuda::hopper::QueryGradient : cuda::portable::QueryGradient,
+        hopper ? cuda::hopper::KeyValueGradient : cuda::portable::KeyValueGradient,
+        cuda::FinishGradients}) {
+    C10_CUDA_CHECK(launch(problem, buffers, c10::cuda::getCurrentCUDAStream()));
+  }
+  return result;
+}
+
+TORCH_LIBRARY_FRAGMENT(dsv, library) {
+  // Lets tests and benchmarks reach the portable kernels on a Hopper GPU.
+  library.def("_allow_hopper_kernels(bool allowed) -> ()",
+              [](bool allowed) { hopper_allowed = allowed; });
+}
+
+}  // namespace dsv::kernels::bindings

@@ -1,0 +1,351 @@
+// The parts of attention that happen in registers, and so are the same on every architecture.
+// device.cuh describes the register layout.
+
+#pragma once
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/device.cuh"
+
+namespace dsv::kernels::cuda {
+
+DSV_DEVICE int64_t HeadIndex(const AttentionProblem& problem, int batch, int head) {
+  return int64_t{batch} * problem.heads + head;
+}
+
+DSV_DEVICE int64_t GroupIndex(const AttentionProblem& problem, int batch, int head, int group) {
+  return HeadIndex(problem, batch, head) * problem.groups + group;
+}
+
+DSV_DEVICE int* ListOf(const AttentionProblem& problem, int batch, int head, int group) {
+  const KeyLists& lists = problem.lists;
+  return lists.entries + lists.first_entry[head] +
+         (int64_t{batch} * problem.groups + group) * lists.stride[head];
+}
+
+DSV_DEVICE float* BiasOf(const AttentionProblem& problem, int batch, int head, int group) {
+  return problem.lists.bias + GroupIndex(problem, batch, head, group) * problem.lists.bias_stride;
+}
+
+// Finds the row that a list entry names, among one head's keys or values and their tail.
+class EntryRows {
+ public:
+  DSV_DEVICE EntryRows(const Rows& rows, const Rows& tail, int keys, int batch, int head)
+      : rows_(HeadOf(rows, batch, head)),
+        tail_(HeadOf(tail, batch, head) - int64_t{keys} * tail.row_stride),
+        stride_(rows.row_stride),
+        tail_stride_(tail.row_stride),
+        keys_(keys) {}
+
+  DSV_DEVICE const char* At(uint32_t entry, int byte) const {
+    const bool is_key = entry < keys_;
+    return (is_key ? rows_ : tail_) + byte + uint64_t{entry} * (is_key ? stride_ : tail_stride_);
+  }
+
+ private:
+  const char* rows_;
+  const char* tail_;
+  uint32_t stride_, tail_stride_, keys_;
+};
+
+// Word i of lane t becomes word t of lane i. It turns 16-byte accesses into fragments and back.
+DSV_DEVICE void TransposeQuad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; distance *= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & distance) continue;
+      const int high = low | distance;
+      const uint32_t got = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[high], distance);
+      words[low] = upper ? got : words[low];
+      words[high] = upper ? words[high] : got;
+    }
+  }
+}
+
+// This lane's two rows of a per-query tensor. Rows past the last query read as zero and are not
+// written.
+struct QueryPair {
+  int batch, head;
+  int row;  // The first; the other is 8 further.
+  int queries;
+
+  DSV_DEVICE bool Valid(int half) const { return row + 8 * half < queries; }
+
+  DSV_DEVICE uint4* Piece(const Rows& rows, int half, int piece) const {
+    return reinterpret_cast<uint4*>(RowOf(rows, batch, head, row + 8 * half)) + 4 * piece +
+           QuadLane();
+  }
+
+  DSV_DEVICE uint4 Read(const Rows& rows, int half, int piece) const {
+    return Valid(half) ? __ldg(Piece(rows, half, piece)) : uint4{};
+  }
+
+  template <int kSize>
+  DSV_DEVICE void Load(const Rows& rows, uint32_t (&fragment)[kSize]) const {
+    uint4 pieces[kSize / 4];
+#pragma unroll
+    for (int i = 0; i < kSize / 4; ++i) pieces[i] = Read(rows, i % 2, i / 2);
+#pragma unroll
+    for (int i = 0; i < kSize / 4; ++i) {
+      uint32_t words[4] = {pieces[i].x, pieces[i].y, pieces[i].z, pieces[i].w};
+      TransposeQuad(words);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) fragment[8 * (i / 2) + 2 * j + i % 2] = words[j];
+    }
+  }
+
+  template <int kSize>
+  DSV_DEVICE void Store(const Rows& rows, const float (&values)[kSize], float2 factors) const {
+#pragma unroll
+    for (int i = 0; i < kSize / 8; ++i) {
+      const float factor = i % 2 ? factors.y : factors.x;
+      uint32_t words[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int at = 16 * (i / 2) + 4 * j + 2 * (i % 2);
+        words[j] = PackPair(values[at] * factor, values[at + 1] * factor);
+      }
+      TransposeQuad(words);
+      if (Valid(i % 2)) *Piece(rows, i % 2, i / 2) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+};
+
+// Adds each column's bias to logits whose columns are keys.
+template <int kSize>
+DSV_DEVICE void AddBias(float (&logits)[kSize], const float* bias) {
+#pragma unroll
+  for (int j = 0; j < kSize / 4; ++j) {
+    const float2 pair = reinterpret_cast<const float2*>(bias)[4 * j + QuadLane()];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) logits[4 * j + i] += i % 2 ? pair.y : pair.x;
+  }
+}
+
+// The online softmax of a lane's two rows.
+class RunningSoftmax {
+ public:
+  DSV_DEVICE explicit RunningSoftmax(float scale) : to_base2_(scale * kLog2E) {}
+
+  // Turns a tile's logits into weights. Rescale must follow before they are used.
+  template <int kSize>
+  DSV_DEVICE void Advance(float (&logits)[kSize]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float peak = logits[2 * half];
+#pragma unroll
+      for (int i = 1; i < kSize / 2; ++i)
+        peak = fmaxf(peak, logits[4 * (i / 2) + 2 * half + i % 2]);
+      peak = fmaxf(peak_[half], __fmul_rn(QuadMax(peak), to_base2_));
+      correction_[half] = Exp2(peak_[half] - peak);
+      peak_[half] = peak;
+      total_[half] *= correction_[half];
+    }
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      logits[i] = Exp2(fmaf(logits[i], to_base2_, -peak_[i / 2 % 2]));
+      total_[i / 2 % 2] += logits[i];
+    }
+  }
+
+  template <int kSize>
+  DSV_DEVICE void Rescale(float (&output)[kSize]) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) output[i] *= correction_[i / 2 % 2];
+  }
+
+  template <int kSize>
+  DSV_DEVICE void Store(const AttentionProblem& problem, const QueryPair& pair,
+                        const float (&output)[kSize]) const {
+    float* log_sum_exp = problem.log_sum_exp +
+                         HeadIndex(problem, pair.batch, pair.head) * problem.queries + pair.row;
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = QuadSum(total_[half]);
+      factors[half] = total == 0 ? 0 : __frcp_rn(total);
+      if (QuadLane() == 0 && pair.Valid(half)) {
+        log_sum_exp[8 * half] = (peak_[half] + __log2f(total)) * kLn2;
+      }
+    }
+    pair.Store(problem.output, output, {factors[0], factors[1]});
+  }
+
+ private:
+  float to_base2_;
+  float peak_[2] = {kLowestLogit, kLowestLogit};  // Scaled, in base 2.
+  float total_[2] = {0, 0};                       // Over this lane's columns only.
+  float correction_[2];
+};
+
+// What the backward pass needs of a lane's two queries; see GradientBuffers.
+struct QueryStatistics {
+  float logit_offset[2];
+  float delta[2];
+
+  // Computes them, and stores them for KeyValueGradient.
+  template <int kDim>
+  static DSV_DEVICE QueryStatistics Publish(const AttentionProblem& problem,
+                                            const GradientBuffers& gradients,
+                                            const QueryPair& pair) {
+    const int64_t head = HeadIndex(problem, pair.batch, pair.head);
+    QueryStatistics result;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = pair.row + 8 * half;
+      result.logit_offset[half] = pair.Valid(half)
+                                      ? -kLog2E * problem.log_sum_exp[head * problem.queries + row]
+                                      : -kInfinity;
+      float dot = 0;
+#pragma unroll
+      for (int piece = 0; piece < kDim / 32; ++piece) {
+        const uint4 a = pair.Read(problem.output, half, piece);
+        const uint4 b = pair.Read(gradients.output, half, piece);
+        const uint32_t words[2][4] = {{a.x, a.y, a.z, a.w}, {b.x, b.y, b.z, b.w}};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float2 x = UnpackPair(words[0][i]), y = UnpackPair(words[1][i]);
+          dot = fmaf(x.x, y.x, fmaf(x.y, y.y, dot));
+        }
+      }
+      result.delta[half] = dot;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      result.delta[half] = QuadSum(result.delta[half]);
+      if (QuadLane() == 0) {
+        const int64_t at = head * problem.groups * problem.group_size + pair.row + 8 * half;
+        gradients.logit_offset[at] = result.logit_offset[half];
+        gradients.delta[at] = result.delta[half];
+      }
+    }
+    return result;
+  }
+
+  template <int kSize>
+  DSV_DEVICE void ToProbabilities(float (&logits)[kSize], float to_base2) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i)
+      logits[i] = Exp2(fmaf(logits[i], to_base2, logit_offset[i / 2 % 2]));
+  }
+
+  template <int kSize>
+  DSV_DEVICE void ToLogitGradient(float (&gradient)[kSize],
+                                  const float (&probabilities)[kSize]) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i)
+      gradient[i] = probabilities[i] * (gradient[i] - delta[i / 2 % 2]);
+  }
+};
+
+// The same two steps for tiles whose rows are keys and whose columns are queries. They leave out
+// the bias, which is then a factor of a whole row: KeyPair applies it.
+template <int kSize>
+DSV_DEVICE void ToTransposedProbabilities(float (&logits)[kSize], float to_base2,
+                                          const float* logit_offset) {
+#pragma unroll
+  for (int j = 0; j < kSize / 4; ++j) {
+    const float2 pair = reinterpret_cast<const float2*>(logit_offset)[4 * j + QuadLane()];
+#pragma unroll
+    for (int i = 4 * j; i < 4 * j + 4; ++i)
+      logits[i] = Exp2(fmaf(logits[i], to_base2, i % 2 ? pair.y : pair.x));
+  }
+}
+
+template <int kSize>
+DSV_DEVICE void ToTransposedLogitGradient(float (&gradient)[kSize],
+                                          const float (&probabilities)[kSize], const float* delta) {
+#pragma unroll
+  for (int j = 0; j < kSize / 4; ++j) {
+    const float2 pair = reinterpret_cast<const float2*>(delta)[4 * j + QuadLane()];
+#pragma unroll
+    for (int i = 4 * j; i < 4 * j + 4; ++i)
+      gradient[i] = probabilities[i] * (gradient[i] - (i % 2 ? pair.y : pair.x));
+  }
+}
+
+DSV_DEVICE void AddFour(float* to, float4 values) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values.x),
+               "f"(values.y), "f"(values.z), "f"(values.w));
+#else
+  atomicAdd(to, values.x);
+  atomicAdd(to + 1, values.y);
+  atomicAdd(to + 2, values.z);
+  atomicAdd(to + 3, values.w);
+#endif
+}
+
+// This lane's two list entries, `at` and 8 further, as rows of GradientBuffers::sums.
+struct KeyPair {
+  int entry[2];
+  float weight[2];
+
+  DSV_DEVICE KeyPair(const int* list, const float* list_bias, int biased, int at) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      entry[half] = list[at + 8 * half];
+      weight[half] = at < biased ? list_bias[at + 8 * half] : 0;
+    }
+  }
+
+  // A lane's four values of each 16 channels stay together, so that one instruction adds them;
+  // FinishGradients puts them in order.
+  template <int kDim, int kSize>
+  DSV_DEVICE void Add(float* head_sums, float scale, const float (&key_sums)[kSize],
+                      const float (&value_sums)[kSize]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = Exp2(weight[half] * scale * kLog2E);
+      // A row that was computed without its bias of -inf may hold anything.
+      if (factor == 0) continue;
+      float* row = head_sums + int64_t{entry[half]} * 2 * kDim + 4 * QuadLane();
+      const auto add = [&](float* to, const float* four) {
+        AddFour(to, {four[0] * factor, four[1] * factor, four[4] * factor, four[5] * factor});
+      };
+#pragma unroll
+      for (int j = 0; j < kSize / 8; ++j) add(row + 16 * j, key_sums + 8 * j + 2 * half);
+#pragma unroll
+      for (int j = 0; j < kSize / 8; ++j) add(row + kDim + 16 * j, value_sums + 8 * j + 2 * half);
+    }
+  }
+
+  template <int kSize>
+  DSV_DEVICE void AddWide(float* head_sums, int row_floats, int column,
+                          const float (&values)[kSize]) const {
+    const bool odd = threadIdx.x & 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int other_entry = __shfl_xor_sync(kAllLanes, entry[half], 4);
+      const float other_weight = __shfl_xor_sync(kAllLanes, weight[half], 4);
+      const float w0 = odd ? other_weight : weight[half], w1 = odd ? weight[half] : other_weight;
+      float* row0 = head_sums + int64_t{odd ? other_entry : entry[half]} * row_floats + column +
+                    4 * (threadIdx.x % 8);
+      float* row1 = head_sums + int64_t{odd ? entry[half] : other_entry} * row_floats + column +
+                    4 * (threadIdx.x % 8);
+#pragma unroll
+      for (int j = 0; j < kSize / 16; ++j) {
+        float a[4], b[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float low = values[16 * j + 2 * half + 4 * (i / 2) + i % 2];
+          const float high = values[16 * j + 8 + 2 * half + 4 * (i / 2) + i % 2];
+          const float got = __shfl_xor_sync(kAllLanes, odd ? low : high, 4);
+          a[i] = (odd ? got : low) * w0;
+          b[i] = (odd ? high : got) * w1;
+        }
+        if (w0 != 0) AddFour(row0 + 32 * j, {a[0], a[1], a[2], a[3]});
+        if (w1 != 0) AddFour(row1 + 32 * j, {b[0], b[1], b[2], b[3]});
+      }
+    }
+  }
+};
+
+DSV_DEVICE float* SumsOf(const AttentionProblem& problem, const GradientBuffers& gradients,
+                         int batch, int head) {
+  return gradients.sums +
+         HeadIndex(problem, batch, head) * (problem.keys + problem.tail_rows) * 2 * problem.dim;
+}
+
+}  // namespace dsv::kernels::cuda

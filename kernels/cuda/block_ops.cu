@@ -1,0 +1,290 @@
+// The fused norms and gates. A block's threads lie along the width, so that per-channel parameters
+// and their gradients stay in registers, and the block walks down its strip of tokens a few at a
+// time, which keeps enough loads in flight.
+
+#include "kernels/cuda/block_ops.h"
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/launch.cuh"
+
+namespace dsv::kernels::cuda {
+namespace {
+
+constexpr int kMaxThreads = kMaxWidth / kChannelsPerThread;
+
+using Channels = float[kChannelsPerThread];
+
+DSV_DEVICE void Unpack(uint4 packed, Channels& values) {
+  const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = UnpackPair(words[i]);
+    values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+  }
+}
+
+DSV_DEVICE void LoadFloats(const float* from, Channels& values) {
+#pragma unroll
+  for (int i = 0; i < kChannelsPerThread; i += 4) {
+    const float4 four = __ldg(reinterpret_cast<const float4*>(from + i));
+    values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+  }
+}
+
+// This thread's channels of the block's batch element. Outside the tensor it reads zeros and
+// writes nothing.
+struct Column {
+  const Activations& shape;
+
+  DSV_DEVICE int Channel() const { return threadIdx.x * kChannelsPerThread; }
+  DSV_DEVICE bool Valid(int token = 0) const {
+    return Channel() < shape.width && token < shape.tokens;
+  }
+  DSV_DEVICE int64_t Row(int token) const { return int64_t{blockIdx.y} * shape.tokens + token; }
+  DSV_DEVICE int64_t Piece(int token) const {
+    return Row(token) * (shape.width / kChannelsPerThread) + threadIdx.x;
+  }
+
+  DSV_DEVICE uint4 Read(const void* from, int token) const {
+    return Valid(token) ? __ldg(static_cast<const uint4*>(from) + Piece(token)) : uint4{};
+  }
+  DSV_DEVICE void Write(void* to, int token, const Channels& values) const {
+    uint32_t words[4];
+    Pack(values, words);
+    if (Valid(token))
+      static_cast<uint4*>(to)[Piece(token)] = {words[0], words[1], words[2], words[3]};
+  }
+  DSV_DEVICE void ReadParameter(const float* from, bool per_batch, Channels& values) const {
+    for (float& value : values) value = 0;
+    if (Valid()) LoadFloats(from + (per_batch ? blockIdx.y * shape.width : 0) + Channel(), values);
+  }
+  DSV_DEVICE void WriteSums(float* to, const Channels& sums) const {
+    if (!Valid()) return;
+    auto* row = reinterpret_cast<float4*>(
+        to + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * shape.width + Channel());
+    row[0] = {sums[0], sums[1], sums[2], sums[3]};
+    row[1] = {sums[4], sums[5], sums[6], sums[7]};
+  }
+};
+
+// Replaces each value by its mean over the row. `turn` alternates between two buffers, which
+// spares a second barrier.
+DSV_DEVICE void RowMeans(float (&values)[4], int width, int& turn) {
+  __shared__ float partial[2][kMaxThreads / 32][4];
+  float sum = QuadSums(values);
+  for (int lanes = 4; lanes < 32; lanes *= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+  if (Lane() < 4) partial[turn][threadIdx.x / 32][Lane()] = sum;
+  __syncthreads();
+  sum = 0;
+  for (int warp = Lane() / 4; warp < blockDim.x / 32; warp += 8)
+    sum += partial[turn][warp][QuadLane()];
+  for (int lanes = 4; lanes < 32; lanes *= 2) sum += __shfl_xor_sync(kAllLanes, sum, lanes);
+  sum /= width;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[i] = __shfl_sync(kAllLanes, sum, i);
+  turn ^= 1;
+}
+
+// `direction` is 1, or -1 to turn back.
+DSV_DEVICE void Rotate(const Norm& norm, const Column& column, int token, float direction,
+                       Channels& values) {
+  if (norm.rotation == nullptr || !column.Valid(token)) return;
+  Channels turn;
+  LoadFloats(norm.rotation + int64_t{token} * norm.head_dim + column.Channel() % norm.head_dim,
+             turn);
+#pragma unroll
+  for (int i = 0; i < kChannelsPerThread; i += 2) {
+    const float a = values[i], b = values[i + 1], cosine = turn[i], sine = direction * turn[i + 1];
+    values[i] = a * cosine - b * sine;
+    values[i + 1] = a * sine + b * cosine;
+  }
+}
+
+template <bool kLayerNorm>
+__global__ void __launch_bounds__(kMaxThreads)
+    NormForwardKernel(const __grid_constant__ Norm norm, const float* shifts, float epsilon,
+                      void* result) {
+  constexpr int kRows = 4;
+  const Column column{norm.shape};
+  Channels gain, shift = {}, x;
+  column.ReadParameter(norm.gain, kLayerNorm, gain);
+  if (kLayerNorm) column.ReadParameter(shifts, true, shift);
+
+  int turn = 0;
+  for (int first = blockIdx.x * kRows; first < norm.shape.tokens; first += gridDim.x * kRows) {
+    uint4 packed[kRows];
+    float means[kRows] = {}, variances[kRows] = {};
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) packed[row] = column.Read(norm.x, first + row);
+    if (kLayerNorm) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        Unpack(packed[row], x);
+        for (const float value : x) means[row] += value;
+      }
+      RowMeans(means, norm.shape.width, turn);
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      Unpack(packed[row], x);
+      for (const float value : x) variances[row] += (value - means[row]) * (value - means[row]);
+      if (!column.Valid()) variances[row] = 0;
+    }
+    RowMeans(variances, norm.shape.width, turn);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const float factor = rsqrtf(variances[row] + epsilon);
+      if (threadIdx.x == 0 && column.Valid(first + row)) {
+        reinterpret_cast<float2*>(norm.moments)[column.Row(first + row)] = {means[row], factor};
+      }
+      Unpack(packed[row], x);
+#pragma unroll
+      for (int i = 0; i < kChannelsPerThread; ++i)
+        x[i] = fmaf((x[i] - means[row]) * factor, gain[i], shift[i]);
+      if (!kLayerNorm) Rotate(norm, column, first + row, 1, x);
+      column.Write(result, first + row, x);
+    }
+  }
+}
+
+template <bool kLayerNorm>
+__global__ void __launch_bounds__(kMaxThreads)
+    NormBackwardKernel(const __grid_constant__ Norm norm, const void* upstream, void* x_gradient,
+                       float* gain_sums, float* shift_sums) {
+  constexpr int kRows = 2;
+  const Column column{norm.shape};
+  Channels gain, gain_sum = {}, shift_sum = {}, x;
+  column.ReadParameter(norm.gain, kLayerNorm, gain);
+
+  int turn = 0;
+  for (int first = blockIdx.x * kRows; first < norm.shape.tokens; first += gridDim.x * kRows) {
+    uint4 packed[kRows], packed_upstream[kRows];
+    float2 moments[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      packed[row] = column.Read(norm.x, first + row);
+      packed_upstream[row] = column.Read(upstream, first + row);
+      moments[row] = reinterpret_cast<const float2*>(
+          norm.moments)[column.Row(min(first + row, norm.shape.tokens - 1))];
+    }
+    // For each row: the mean of the normalised values' gradient, and of its product with them.
+    float means[2 * kRows] = {};
+    Channels gradient[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      Unpack(packed[row], x);
+      Unpack(packed_upstream[row], gradient[row]);
+      if (!kLayerNorm) Rotate(norm, column, first + row, -1, gradient[row]);
+#pragma unroll
+      for (int i = 0; i < kChannelsPerThread; ++i) {
+        const float normal = (x[i] - moments[row].x) * moments[row].y;
+        gain_sum[i] += gradient[row][i] * normal;
+        shift_sum[i] += gradient[row][i];
+        gradient[row][i] *= gain[i];
+        if (kLayerNorm) means[2 * row] += gradient[row][i];
+        means[2 * row + 1] += gradient[row][i] * normal;
+      }
+    }
+    RowMeans(means, norm.shape.width, turn);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      Unpack(packed[row], x);
+#pragma unroll
+      for (int i = 0; i < kChannelsPerThread; ++i) {
+        const float normal = (x[i] - moments[row].x) * moments[row].y;
+        x[i] = (gradient[row][i] - means[2 * row] - normal * means[2 * row + 1]) * moments[row].y;
+      }
+      column.Write(x_gradient, first + row, x);
+    }
+  }
+  column.WriteSums(gain_sums, gain_sum);
+  if (kLayerNorm) column.WriteSums(shift_sums, shift_sum);
+}
+
+// Calls use(token, a, b) for the block's tokens.
+template <typename Use>
+DSV_DEVICE void ForEachToken(const Column& column, const void* a, const void* b, const Use& use) {
+  constexpr int kRows = 4;
+  for (int first = blockIdx.x * kRows; first < column.shape.tokens; first += gridDim.x * kRows) {
+    uint4 packed[kRows][2];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      packed[row][0] = column.Read(a, first + row);
+      packed[row][1] = column.Read(b, first + row);
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      Channels values[2];
+      Unpack(packed[row][0], values[0]);
+      Unpack(packed[row][1], values[1]);
+      use(first + row, values[0], values[1]);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    GateForwardKernel(const __grid_constant__ Activations shape, const void* xs,
+                      const void* branches, const float* gates, void* result) {
+  const Column column{shape};
+  Channels gate;
+  column.ReadParameter(gates, true, gate);
+  ForEachToken(column, xs, branches, [&](int token, Channels& x, const Channels& branch) {
+#pragma unroll
+    for (int i = 0; i < kChannelsPerThread; ++i) x[i] = fmaf(gate[i], branch[i], x[i]);
+    column.Write(result, token, x);
+  });
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    GateBackwardKernel(const __grid_constant__ Activations shape, const void* upstream,
+                       const void* branches, const float* gates, void* branch_gradient,
+                       float* gate_sums) {
+  const Column column{shape};
+  Channels gate, sum = {};
+  column.ReadParameter(gates, true, gate);
+  ForEachToken(column, upstream, branches,
+               [&](int token, Channels& gradient, const Channels& branch) {
+#pragma unroll
+                 for (int i = 0; i < kChannelsPerThread; ++i) {
+                   sum[i] = fmaf(gradient[i], branch[i], sum[i]);
+                   gradient[i] *= gate[i];
+                 }
+                 column.Write(branch_gradient, token, gradient);
+               });
+  column.WriteSums(gate_sums, sum);
+}
+
+template <typename Kernel, typename... Arguments>
+cudaError_t LaunchOverStrips(Kernel kernel, const Activations& shape, cudaStream_t stream,
+                             const Arguments&... arguments) {
+  const int threads = (shape.width / kChannelsPerThread + 31) / 32 * 32;
+  return Launch(kernel, dim3(shape.strips, shape.batch), threads, 0, stream, arguments...);
+}
+
+}  // namespace
+
+cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon, void* result,
+                        cudaStream_t stream) {
+  return LaunchOverStrips(shift != nullptr ? NormForwardKernel<true> : NormForwardKernel<false>,
+                          norm.shape, stream, norm, shift, epsilon, result);
+}
+
+cudaError_t NormBackward(const Norm& norm, const void* upstream, void* x_gradient, float* gain_sums,
+                         float* shift_sums, cudaStream_t stream) {
+  return LaunchOverStrips(
+      shift_sums != nullptr ? NormBackwardKernel<true> : NormBackwardKernel<false>, norm.shape,
+      stream, norm, upstream, x_gradient, gain_sums, shift_sums);
+}
+
+cudaError_t GateForward(const Activations& shape, const void* x, const void* branch,
+                        const float* gate, void* result, cudaStream_t stream) {
+  return LaunchOverStrips(GateForwardKernel, shape, stream, shape, x, branch, gate, result);
+}
+
+cudaError_t GateBackward(const Activations& shape, const void* upstream, const void* branch,
+                         const float* gate, void* branch_gradient, float* gate_sums,
+                         cudaStream_t stream) {
+  return LaunchOverStrips(GateBackwardKernel, shape, stream, shape, upstream, branch, gate,
+                          branch_gradient, gate_sums);
+}
+
+}  // namespace dsv::kernels::cuda

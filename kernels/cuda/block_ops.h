@@ -1,0 +1,42 @@
+// The fused block kernels' arguments; kernels/block_ops.h says what they compute. Activations are
+// dense bf16 [batch, tokens, width], and all else is dense fp32.
+
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace dsv::kernels::cuda {
+
+// A thread takes this many channels, and a block a whole row.
+inline constexpr int kChannelsPerThread = 8;
+inline constexpr int kMaxWidth = 1024 * kChannelsPerThread;
+
+struct Activations {
+  int batch, tokens, width;
+  // Blocks for each element of the batch. Each writes its own row of the sums over tokens,
+  // [batch, strips, width], which keeps them free of atomics and so repeatable.
+  int strips;
+};
+
+// Layer norm if it has a shift, and RMS norm with an optional rotation if not.
+struct Norm {
+  Activations shape;
+  const void* x;
+  const float* gain;      // [batch, width] for layer norm, [width] for RMS norm.
+  const float* rotation;  // [tokens, head_dim / 2, 2]
+  int head_dim;
+  float* moments;  // [batch, tokens, 2]: the mean, and one over the deviation. Forward writes it.
+};
+
+cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon, void* result,
+                        cudaStream_t stream);
+cudaError_t NormBackward(const Norm& norm, const void* upstream, void* x_gradient, float* gain_sums,
+                         float* shift_sums, cudaStream_t stream);
+
+cudaError_t GateForward(const Activations& shape, const void* x, const void* branch,
+                        const float* gate, void* result, cudaStream_t stream);
+cudaError_t GateBackward(const Activations& shape, const void* upstream, const void* branch,
+                         const float* gate, void* branch_gradient, float* gate_sums,
+                         cudaStream_t stream);
+
+}  // namespace dsv::kernels::cuda

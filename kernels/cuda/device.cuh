@@ -1,0 +1,123 @@
+// Small device functions that every architecture's kernels use.
+//
+// Tensor cores give each warp 16 rows. Lane 4 r + t holds rows r and r + 8 (its "halves" h), and in
+// each 8 columns j, the columns 2 t and 2 t + 1. An fp32 accumulator keeps those at [4 j + 2 h] and
+// the next; a bf16 fragment packs them into [2 j + h]. The four lanes of a row are a "quad".
+
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cstdint>
+#include <limits>
+
+#include "kernels/cuda/rows.h"
+
+#define DSV_DEVICE __device__ __forceinline__
+
+namespace dsv::kernels::cuda {
+
+inline constexpr unsigned kAllLanes = 0xffffffff;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kLog2E = 1.4426950408889634f;
+inline constexpr float kLn2 = 0.6931471805599453f;
+// Where a running maximum starts. It is finite, so that logits of -inf never give NaN.
+inline constexpr float kLowestLogit = -1e30f;
+
+DSV_DEVICE int Lane() { return threadIdx.x % 32; }
+DSV_DEVICE int QuadLane() { return threadIdx.x % 4; }
+
+// Tells the compiler that all lanes hold the same value.
+DSV_DEVICE int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+DSV_DEVICE uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+DSV_DEVICE char* HeadOf(const Rows& rows, int batch, int head) {
+  return rows.data + batch * rows.batch_stride + head * rows.head_stride;
+}
+
+DSV_DEVICE char* RowOf(const Rows& rows, int batch, int head, int row) {
+  return HeadOf(rows, batch, head) + uint64_t{rows.row_stride} * static_cast<uint32_t>(row);
+}
+
+DSV_DEVICE float Exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DSV_DEVICE uint32_t PackPair(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+DSV_DEVICE float2 UnpackPair(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+template <int kSize>
+DSV_DEVICE void Pack(const float (&values)[2 * kSize], uint32_t (&fragment)[kSize]) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) fragment[i] = PackPair(values[2 * i], values[2 * i + 1]);
+}
+
+DSV_DEVICE float QuadSum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+// Gives lane t the quad's sum of values[t].
+DSV_DEVICE float QuadSums(const float (&values)[4]) {
+  const auto exchange = [](float low, float high, int distance) {
+    const bool upper = threadIdx.x & distance;
+    return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+  };
+  return exchange(exchange(values[0], values[1], 1), exchange(values[2], values[3], 1), 2);
+}
+
+DSV_DEVICE float QuadMax(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+// Copies 16 bytes to shared memory, asynchronously.
+DSV_DEVICE void Copy16(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// The same, but writes zeros and reads nothing unless `valid`.
+DSV_DEVICE void Copy16OrZero(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+DSV_DEVICE void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Loads four 8 x 8 bf16 matrices; lanes 8 m to 8 m + 7 name the rows of matrix m.
+template <bool kTranspose = false>
+DSV_DEVICE void LoadMatrices(uint32_t (&to)[4], uint32_t row) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+// sum[16 x 8] += a[16 x 16] b[16 x 8], for one warp.
+DSV_DEVICE void WarpMma(float* sum, const uint32_t* a, const uint32_t* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+}  // namespace dsv::kernels::cuda

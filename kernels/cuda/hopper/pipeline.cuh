@@ -1,0 +1,161 @@
+// How a Hopper block's warpgroups cooperate. A block stays on its multiprocessor and takes work
+// until none is left. Warpgroup 0, the producer, gathers tiles with cp.async (the tensor memory
+// accelerator cannot gather); warpgroups 1 and 2, the consumers, compute.
+
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cstdlib>
+
+#include "kernels/cuda/hopper/tiles.cuh"
+
+namespace dsv::kernels::cuda::hopper {
+
+inline int Tune(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}
+
+inline constexpr int kThreads = 3 * kWarpgroup;
+
+using Barrier = cutlass::arch::ClusterBarrier;
+
+// Runs each warpgroup's role, and hands the producer's registers to the consumers.
+template <typename Produce, typename Consume>
+DSV_DEVICE void Specialise(const Produce& produce, const Consume& consume) {
+  __syncthreads();
+  const int warpgroup = Uniform(threadIdx.x / kWarpgroup);
+  if (warpgroup == 0) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    produce();
+    WaitForCopies();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    consume(warpgroup - 1);
+  }
+}
+
+// A position in a ring of buffers.
+template <int kSlots>
+struct Cursor {
+  int slot = 0;
+  uint32_t phase = 0;
+
+  DSV_DEVICE void Advance() {
+    if (++slot == kSlots) slot = 0, phase ^= 1;
+  }
+};
+
+// Guards a ring of buffers that the producer fills and consumer warps read.
+template <int kSlots>
+class Ring {
+ public:
+  DSV_DEVICE void Init(int reading_warps) {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      full_[slot].init(kWarpgroup);
+      empty_[slot].init(reading_warps);
+    }
+  }
+
+  DSV_DEVICE void WaitUntilEmpty(Cursor<kSlots> at) { empty_[at.slot].wait(at.phase ^ 1); }
+  // The slot becomes full when every producer thread's copies so far have landed.
+  DSV_DEVICE void Fill(Cursor<kSlots> at) {
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full_[at.slot]));
+  }
+  DSV_DEVICE void WaitUntilFull(Cursor<kSlots> at) { full_[at.slot].wait(at.phase); }
+  DSV_DEVICE void Release(Cursor<kSlots> at) {
+    __syncwarp();
+    if (Lane() == 0) empty_[at.slot].arrive();
+  }
+
+ private:
+  Barrier full_[kSlots];
+  Barrier empty_[kSlots];
+};
+
+// Some queries of one group, against its list.
+struct Work {
+  int batch;  // Negative when no work is left.
+  int head, group, first_query;
+  int end, biased;  // Entries.
+};
+
+// Hands every warp of the block the same sequence of work. Blocks share a counter, so that one that
+// starts late or draws long lists takes fewer.
+class WorkQueue {
+ public:
+  DSV_DEVICE void Init() {
+    for (int slot = 0; slot < 2; ++slot) {
+      full_[slot].init(1);
+      empty_[slot].init(kThreads / 32);
+    }
+  }
+
+  // Calls `run` for each piece. Only the producer passes `describe`, from an index to its work.
+  template <typename Describe, typename Run>
+  DSV_DEVICE void Produce(int* counter, const Describe& describe, const Run& run) {
+    Cursor<2> at;
+    int index = blockIdx.x;
+    while (true) {
+      // The whole warp takes this branch: a loop under one lane would cost the compiler its
+      // knowledge that the lanes agree, and with it the uniform registers.
+      if (Uniform(threadIdx.x / 32) == 0) {
+        const Work work = describe(Uniform(index));
+        empty_[at.slot].wait(at.phase ^ 1);
+        if (Lane() == 0) {
+          slots_[at.slot] = work;
+          full_[at.slot].arrive();
+          index = gridDim.x + atomicAdd(counter, 1);
+        }
+      }
+      const Work work = Take(at);
+      if (work.batch < 0) return;
+      run(work);
+    }
+  }
+
+  template <typename Run>
+  DSV_DEVICE void Consume(const Run& run) {
+    Cursor<2> read;
+    for (Work work = Take(read); work.batch >= 0; work = Take(read)) run(work);
+  }
+
+ private:
+  DSV_DEVICE Work Take(Cursor<2>& at) {
+    full_[at.slot].wait(at.phase);
+    const Work& shared = slots_[at.slot];
+    const Work work = {Uniform(shared.batch),       Uniform(shared.head), Uniform(shared.group),
+                       Uniform(shared.first_query), Uniform(shared.end),  Uniform(shared.biased)};
+    __syncwarp();
+    if (Lane() == 0) empty_[at.slot].arrive();
+    at.Advance();
+    return work;
+  }
+
+  Barrier full_[2];
+  Barrier empty_[2];
+  Work slots_[2];
+};
+
+// Makes the two consumers take turns, so that one's products overlap the other's other work.
+class Turns {
+ public:
+  DSV_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
+    if (consumer == 1) Pass();
+  }
+  DSV_DEVICE void Wait() const { cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, consumer_); }
+  DSV_DEVICE void Pass() const {
+    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, 1 - consumer_);
+  }
+  // Takes the turn that nobody needs, so that the block ends with no barrier half arrived at.
+  DSV_DEVICE void End() const {
+    if (consumer_ == 0) Wait();
+  }
+
+ private:
+  uint32_t consumer_;
+};
+
+}  // namespace dsv::kernels::cuda::hopper

@@ -1,0 +1,169 @@
+// Shared-memory tiles of 128 bf16 channels, and the warpgroup products over them.
+
+#pragma once
+
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <utility>
+
+#include "kernels/cuda/attention_math.cuh"
+
+namespace dsv::kernels::cuda::hopper {
+
+inline constexpr int kDim = 128;
+inline constexpr int kWarpgroup = 128;
+// A warpgroup's product has this many rows.
+inline constexpr int kProductRows = 64;
+
+DSV_DEVICE int RowOfThread() { return threadIdx.x % kWarpgroup / 8; }
+DSV_DEVICE int ByteOfThread() { return threadIdx.x % 8 * 16; }
+DSV_DEVICE int OffsetOfThread() {
+  return RowOfThread() * 128 + (ByteOfThread() ^ (RowOfThread() % 8 * 16));
+}
+
+// This lane's first row of its warpgroup's products.
+DSV_DEVICE int ProductRow() { return threadIdx.x % kWarpgroup / 32 * 16 + Lane() / 4; }
+
+// The block's dynamic shared memory. With no static allocation it starts 1024-byte aligned.
+template <typename Shared>
+DSV_DEVICE Shared& SharedMemory() {
+  static_assert(sizeof(Shared) <= 227 * 1024);
+  extern __shared__ __align__(1024) char memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
+// Two panels of 64 channels, each with 128-byte rows under the 128-byte swizzle.
+template <int kRows>
+struct alignas(1024) Tile {
+  static constexpr int kPanelBytes = kRows * 128;
+  // When a warpgroup fills the tile, each 8 threads take every 16th row.
+  static constexpr int kRowsPerThread = kRows / 16;
+
+  char bytes[2 * kPanelBytes];
+
+  // Starts copying the rows that `entries`, from LoadEntries, name.
+  DSV_DEVICE void Gather(const EntryRows& rows, const int (&entries)[kRowsPerThread]) {
+    const uint32_t to = SharedAddress(bytes) + OffsetOfThread();
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      const char* from = rows.At(entries[i], ByteOfThread());
+      Copy16(to + i * 16 * 128, from);
+      Copy16(to + i * 16 * 128 + kPanelBytes, from + 128);
+    }
+  }
+
+  // The same for consecutive rows from `first`; those from `end` on are zeros.
+  DSV_DEVICE void Load(const Rows& rows, int batch, int head, int first, int end) {
+    const uint32_t to = SharedAddress(bytes) + OffsetOfThread();
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      const int row = first + RowOfThread() + 16 * i;
+      const char* from = RowOf(rows, batch, head, min(row, end - 1)) + ByteOfThread();
+      Copy16OrZero(to + i * 16 * 128, from, row < end);
+      Copy16OrZero(to + i * 16 * 128 + kPanelBytes, from + 128, row < end);
+    }
+  }
+
+  // A wgmma operand that starts at `row`.
+  struct Operand {
+    uint32_t low_word;
+
+    DSV_DEVICE uint64_t At(int byte) const {
+      constexpr uint64_t kEightRowsAndSwizzle = (1024 / 16) | (1u << 30);
+      return kEightRowsAndSwizzle << 32 | (low_word + byte / 16);
+    }
+    DSV_DEVICE uint64_t Channels(int step) const {
+      return At(step / 4 * kPanelBytes + step % 4 * 32);
+    }
+    DSV_DEVICE uint64_t Rows(int step) const { return At(step * 16 * 128); }
+  };
+
+  DSV_DEVICE Operand From(int row) const {
+    return {(SharedAddress(bytes) + row * 128) / 16 | (kPanelBytes / 16) << 16};
+  }
+};
+
+// Reads this thread's share of a tile's list entries.
+template <int kCount>
+DSV_DEVICE void LoadEntries(const int* from, int (&entries)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) entries[i] = from[RowOfThread() + 16 * i];
+}
+
+// Keeps the compiler from moving accesses to `values` across this point.
+template <typename T, int kSize>
+DSV_DEVICE void Pin(T (&values)[kSize]) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) cute::warpgroup_fence_operand(values[i]);
+}
+
+// Waits until at most kPending products are in flight; `results` are those that this completes.
+template <int kPending, typename... Results>
+DSV_DEVICE void WaitForProducts(Results&... results) {
+  cute::warpgroup_wait<kPending>();
+  (Pin(results), ...);
+}
+
+namespace detail {
+
+namespace gmma = cute::SM90::GMMA;
+
+template <typename Instruction, int kSize, typename... Operands>
+DSV_DEVICE void Issue(float (&sum)[kSize], bool accumulate, const Operands&... operands) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Instruction::fma(operands..., sum[kIndex]...,
+                     accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kSize>());
+}
+
+template <int kColumns, gmma::Major kMajor>
+using FromRegisters =
+    std::conditional_t<kColumns == 64, gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, kMajor>,
+                       gmma::MMA_64x128x16_F32BF16BF16_RS<gmma::Major::K, kMajor>>;
+
+}  // namespace detail
+
+// Starts result = a b^T over the 128 channels, with `a` in registers.
+template <int kSize, typename Operand>
+DSV_DEVICE void StartDotProducts(float (&result)[kSize], const uint32_t (&a)[kDim / 4], Operand b) {
+  using Instruction = detail::FromRegisters<2 * kSize, detail::gmma::Major::K>;
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kDim / 16; ++step) {
+    const uint32_t* four = a + 4 * step;
+    detail::Issue<Instruction>(result, step > 0, four[0], four[1], four[2], four[3],
+                               b.Channels(step));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// The same for 64 columns, with `a` in shared memory.
+template <typename Operand>
+DSV_DEVICE void StartDotProducts(float (&result)[32], Tile<kProductRows>::Operand a, Operand b) {
+  using detail::gmma::Major;
+  using Instruction = detail::gmma::MMA_64x64x16_F32BF16BF16_SS<Major::K, Major::K>;
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kDim / 16; ++step) {
+    detail::Issue<Instruction>(result, step > 0, a.Channels(step), b.Channels(step));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Starts sum += weights rows, or sum = weights rows unless `accumulate`.
+template <int kSize, typename Operand>
+DSV_DEVICE void StartWeightedSum(float (&sum)[kDim / 2], uint32_t (&weights)[kSize], Operand rows,
+                                 bool accumulate = true) {
+  using Instruction = detail::FromRegisters<kDim, detail::gmma::Major::MN>;
+  Pin(weights);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kSize / 4; ++step) {
+    const uint32_t* four = weights + 4 * step;
+    detail::Issue<Instruction>(sum, accumulate || step > 0, four[0], four[1], four[2], four[3],
+                               rows.Rows(step));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+}  // namespace dsv::kernels::cuda::hopper

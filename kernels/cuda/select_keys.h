@@ -1,0 +1,28 @@
+// The fused selection kernel's arguments; kernels/selection.h says what it computes.
+
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "kernels/cuda/rows.h"
+
+namespace dsv::kernels::cuda {
+
+struct SelectionProblem {
+  int batch, heads, means, keys;
+  int rank;        // 16, 32, 64 or 128.
+  int group_size;  // A multiple of 32, up to 256.
+  int groups, first_group, runs;
+  float scale;
+  Rows query_means, key_rows;
+  int key_counts[kMaxHeads];
+  int64_t* selection;  // [batch, heads, groups, runs]
+  int multiprocessors;
+  int max_shared_bytes;
+};
+
+cudaError_t SelectKeys(const SelectionProblem& problem, cudaStream_t stream);
+
+}  // namespace dsv::kernels::cuda

@@ -1,0 +1,94 @@
+"""The CUDA kernels against fp64, with dense bf16 attention as the yardstick."""
+
+import dataclasses
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.kernels.attention_cases import NAMES, Case, relative_error, with_gradients
+
+# How many times dense attention's error ours may be. Both round the probabilities and the results
+# to bf16; ours rounds the tail's means as well.
+ALLOWED = 2
+
+RAGGED = Case(1000, 1733, (300, 1733, 65), batch=2)
+HOPPER = [
+    RAGGED,
+    dataclasses.replace(RAGGED, group_size=128, token_major=False),
+    dataclasses.replace(RAGGED, tail=False, uneven=True),
+    dataclasses.replace(RAGGED, gain=10),
+    dataclasses.replace(RAGGED, gain=100),
+    dataclasses.replace(RAGGED, distinct_keys=7, gain=3),
+    Case(210, 210, (50, 0)),
+    Case(3, 5, (0, 4), tail=False),
+    # More work than one round of blocks takes, and a tail of several tiles.
+    Case(6000, 9000, (900, 130, 400, 7, 1200, 256, 640), uneven=True),
+    # Long enough for the backward pass to take its lists in parts.
+    Case(600, 70_000, (3000, 40), tail=False),
+]
+PORTABLE = [
+    *HOPPER[:-2],
+    *(
+        dataclasses.replace(RAGGED, dim=dim, group_size=group_size)
+        for dim in (32, 64, 96, 128, 256)
+        for group_size in (32, 64, 256)
+    ),
+]
+
+
+def dense_errors(tensors):
+    """How far dense bf16 attention is from fp64 on the same queries, keys and values."""
+
+    def attend(query, key, value):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value), None
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        actual, _ = with_gradients(attend, *tensors)
+    expected, _ = with_gradients(attend, *(x.double() for x in tensors))
+    return map(relative_error, actual, expected)
+
+
+def check(case, gpu, path):
+    tensors = case.tensors(torch.bfloat16, gpu)
+    assert torch.ops.dsv.sparse_attention_path(tensors[0], case.group_size) == path
+    selected = case.selected(gpu)
+    actual, log_sum_exp = with_gradients(partial(case.attend, selected), *tensors)
+    expected, expected_log_sum_exp = with_gradients(
+        partial(case.by_definition, selected), *(x.double() for x in tensors)
+    )
+    for name, ours, dense in zip(
+        NAMES, map(relative_error, actual, expected), dense_errors(tensors), strict=True
+    ):
+        print(f"{name}: error {ours:.2e}, dense bf16 attention's {dense:.2e}")
+        assert ours <= ALLOWED * dense, name
+    torch.testing.assert_close(log_sum_exp.double(), expected_log_sum_exp, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("case", HOPPER, ids=str)
+def test_hopper_kernels(case, gpu):
+    if torch.cuda.get_device_capability(gpu) != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    check(case, gpu, "hopper")
+
+
+@pytest.mark.parametrize("case", PORTABLE, ids=str)
+def test_portable_kernels(case, gpu):
+    torch.ops.dsv._allow_hopper_kernels(False)
+    try:
+        check(case, gpu, "tensor-core")
+    finally:
+        torch.ops.dsv._allow_hopper_kernels(True)
+
+
+def test_unaligned_and_broadcast_inputs_give_the_same_result(gpu):
+    case = Case(300, 300, (100,))
+    query, key, value, _ = case.tensors(torch.bfloat16, gpu)
+    ones = torch.ones((), dtype=query.dtype, device=gpu).expand_as(query)
+    shifted = torch.cat([key[..., :1], key], -1)[..., 1:]
+    attend = partial(case.attend, case.selected(gpu))
+    torch.testing.assert_close(
+        with_gradients(attend, query, shifted, value, ones),
+        with_gradients(attend, query, key, value, ones.contiguous()),
+    )

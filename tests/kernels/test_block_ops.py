@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from tests.kernels.attention_cases import relative_error
+
+EPSILON = 1e-6
+
+
+def layer_norm(x, gain, shift):
+    centred = x - x.mean(-1, keepdim=True)
+    normal = centred / (centred.square().mean(-1, keepdim=True) + EPSILON).sqrt()
+    return normal * gain[:, None] + shift[:, None]
+
+
+def rms_norm(x, weight, rotation=None):
+    normal = x / (x.square().mean(-1, keepdim=True) + EPSILON).sqrt() * weight
+    if rotation is None:
+        return normal
+    a, b = normal.unflatten(-1, (-1, rotation.shape[1], 2)).unbind(-1)
+    cosine, sine = rotation[:, None].unbind(-1)
+    return torch.stack([a * cosine - b * sine, a * sine + b * cosine], -1).flatten(2)
+
+
+@pytest.mark.parametrize("operation", ["layer_norm", "rms_norm", "rms_norm_rope", "gate"])
+@pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "dim"),
+    [(2, 3001, 3, 32), (1, 7, 40, 128), (3, 1, 1, 8), (1, 0, 2, 16)],
+)
+def test_matches_the_definition(device, operation, batch, tokens, heads, dim):
+    on_gpu = device.type == "cuda"
+    narrow, wide = (torch.bfloat16, torch.float32) if on_gpu else (torch.float64, torch.float64)
+    x, branch, upstream = (torch.randn(3, batch, tokens, heads * dim, device=device) + 2).to(narrow)
+    gain, shift = torch.randn(batch, 2, heads * dim, dtype=wide, device=device).unbind(1)
+    angles = torch.randn(tokens, dim // 2, dtype=wide, device=device)
+    rotation = torch.stack([angles.cos(), angles.sin()], -1)
+    ops = torch.ops.dsv
+    ours, definition, inputs = {
+        "layer_norm": (
+            lambda *inputs: ops.modulated_layer_norm(*inputs, EPSILON),
+            layer_norm,
+            (x, gain, shift),
+        ),
+        "rms_norm": (lambda *inputs: ops.rms_norm_rope(*inputs, None, EPSILON), rms_norm, (x, gain[0])),
+        "rms_norm_rope": (
+            lambda *inputs: ops.rms_norm_rope(*inputs, rotation, EPSILON),
+            lambda *inputs: rms_norm(*inputs, rotation.double()),
+            (x, gain[0]),
+        ),
+        "gate": (ops.gated_residual, lambda x, y, gate: x + gate[:, None] * y, (x, branch, gain)),
+    }[operation]
+
+    def run(function, inputs):
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        result = function(*inputs)
+        return result.detach(), *torch.autograd.grad(result, inputs, upstream.to(result.dtype))
+
+    # bf16 results may be off by their one rounding, and no more.
+    tolerance = {torch.bfloat16: 2**-8, torch.float32: 1e-5, torch.float64: 1e-12}
+    expected = run(definition, [tensor.double() for tensor in inputs])
+    for actual, wanted in zip(run(ours, inputs), expected, strict=True):
+        assert actual.shape == wanted.shape
+        assert relative_error(actual, wanted) <= tolerance[actual.dtype]
+
+
+def test_bad_arguments_are_named():
+    x = torch.zeros(2, 5, 16)
+    with pytest.raises(RuntimeError, match=r"gate is Float \[16\].*expected Float \[2, 16\]"):
+        torch.ops.dsv.gated_residual(x, x, torch.zeros(16))
+    with pytest.raises(RuntimeError, match=r"rotation is \[5, 3, 2\]"):
+        torch.ops.dsv.rms_norm_rope(x, torch.zeros(16), torch.zeros(5, 3, 2), EPSILON)
