@@ -13,6 +13,8 @@ namespace {
 constexpr int kExchanges = 4;
 // Selective fetch first exchanges the keys to score, the lists' sizes and the lists.
 constexpr int kSelectiveExchanges = 3;
+// Then the device waits while the host turns those lists into rows. An assumption.
+constexpr double kSelectiveStallSecondsPerKey = 8e-9;
 // A key's row moves K and V in each pass, then dK and dV. A query's moves Q and O in each pass,
 // then dO and dQ.
 constexpr int kTensorsPerRow = 6;
@@ -94,7 +96,7 @@ double CostModel::FetchSeconds(int rank) const {
 }
 
 double CostModel::SelectiveTraffic(const v1::HeadSparsity& head, double query_share) const {
-  if (head.dense()) return 1;
+  if (head.dense() || !workload_.may_fetch_selectively) return 1;
   // Groups always keep their own tokens. The rest of the union is taken to be spread evenly.
   const double elsewhere = std::max(0.0, KeyUnion(head, query_share, groups_) - query_share);
   const double rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
@@ -116,11 +118,9 @@ BlockCost CostModel::Price(const v1::BlockSparsity& block, const Assignment& ite
     const double share = QueryShare(item.begin, item.end);
     if (share == 0) continue;
     const v1::HeadSparsity& head = block.heads(item.head);
-    const double selections = head.dense() ? 0 : share * groups_;
     cost.rank_seconds[item.rank] += share * HeadSeconds(head) * slowdown(item.rank);
     cost.rank_memory_bytes[item.rank] +=
-        rows * (share * footprint.bytes_per_query + footprint.bytes_per_key +
-                selections * footprint.bytes_per_group_and_key);
+        rows * (share * footprint.bytes_per_query + footprint.bytes_per_key);
   }
   cost.compute_seconds = std::ranges::max(cost.rank_seconds);
   cost.excess_bytes =
@@ -186,8 +186,12 @@ void CostModel::PriceCommunication(const v1::BlockSparsity& block, const Assignm
     busiest = std::max({busiest, Seconds(fetched[rank]), Seconds(served[rank])});
     cost.bytes_sent += head_traffic_bytes_ * (fetched[rank].intra_node + fetched[rank].inter_node);
   }
-  const int exchanges = kExchanges + (selective ? kSelectiveExchanges : 0);
-  cost.communication_seconds = busiest + exchanges * topology_.links.latency_seconds;
+  const double latency = topology_.links.latency_seconds;
+  cost.communication_seconds = busiest + kExchanges * latency;
+  if (selective) {
+    cost.communication_seconds += kSelectiveExchanges * latency +
+                                  kSelectiveStallSecondsPerKey * workload_.tokens * workload_.clips;
+  }
 }
 
 }  // namespace dsv::planner

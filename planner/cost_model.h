@@ -24,8 +24,6 @@ struct AttentionFootprint {
   double bytes_per_query = 0;
   // For each key of the clip, fetched or not.
   double bytes_per_key = 0;
-  // For the selection of a head that runs sparse.
-  double bytes_per_group_and_key = 0;
 };
 
 // The attention that one context-parallel group runs at a time.
@@ -38,6 +36,8 @@ struct Workload {
   int clips = 1;
   // Channels of every remote key that a rank needs to select before it fetches.
   int selection_channels = 0;
+  // False if selecting takes the keys themselves.
+  bool may_fetch_selectively = true;
   v1::Calibration calibration;
   AttentionFootprint footprint;
 };
@@ -64,6 +64,7 @@ struct BlockCost {
   std::vector<double> rank_memory_bytes;
   // The slowest rank's.
   double compute_seconds = 0;
+  // The busiest rank's.
   double communication_seconds = 0;
   // Between ranks, over all of them.
   double bytes_sent = 0;
@@ -99,7 +100,7 @@ class CostModel {
   double FetchSeconds(int rank) const;
 
   // Selective fetch's traffic with the shards outside the queries' own range, over that of fetching
-  // every row. Above 1 where it does not pay.
+  // every row. 1 or more where it does not pay.
   double SelectiveTraffic(const v1::HeadSparsity& head, double query_share) const;
 
   // The share of the clip's groups that the fractions [begin, end) come to.

@@ -17,7 +17,7 @@ constexpr int kLoraRank = 32;
 constexpr double kGiB = 1 << 30;
 
 bool Fits(const JobSize& job, double memory_bytes) {
-  return EstimateMemory(job).total_bytes() <= memory_bytes;
+  return EstimateMemory(job, memory_bytes).total_bytes() <= memory_bytes;
 }
 
 // 0 if no count fits.
@@ -71,7 +71,7 @@ std::vector<std::string> Remedies(const JobSize& job, double memory_bytes) {
 
 absl::Status CheckJobFits(const JobSize& job, double memory_bytes) {
   if (memory_bytes <= 0 || Fits(job, memory_bytes)) return absl::OkStatus();
-  const MemoryEstimate needed = EstimateMemory(job);
+  const MemoryEstimate needed = EstimateMemory(job, memory_bytes);
   const std::vector<std::string> remedies = Remedies(job, memory_bytes);
   return absl::FailedPreconditionError(absl::StrFormat(
       "with parallel.ranks: %d and clips of %d tokens, a rank needs about %.1f GiB (%.1f of them "

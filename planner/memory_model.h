@@ -1,30 +1,42 @@
-// Predicts the most device memory that one rank holds during a step.
+// Predicts the most device memory that one rank's tensors take during a step.
+//
+// It counts what worker/model, worker/parallel and worker/train allocate, and must follow them. The
+// CUDA context, NCCL's buffers and the allocator's fragments come on top.
 
 #pragma once
+
+#include <algorithm>
 
 #include "planner/cost_model.h"
 #include "planner/workload.h"
 
 namespace dsv::planner {
 
-// One rank's peak, which comes early in the backward pass. Under `recompute: auto` it is that of
-// recomputing every block, the least that the job can run in.
+// Under `recompute: auto` every block is taken to be recomputed: the least that the job can run in.
 struct MemoryEstimate {
-  // Weights, gradients and the optimiser's state.
+  // The rank's share of the weights and the optimiser's state, and the whole weights in use.
   double state_bytes = 0;
-  // What the blocks keep for the backward pass.
+  // What blocks keep for the backward pass, and the gradients that take its place as that goes on.
   double saved_bytes = 0;
-  // The block being differentiated, without its self-attention's buffers.
-  double working_bytes = 0;
-  // What depends on the layout, for the layout that the job starts on.
+  // What a block's backward pass adds while it is in the MLP, and while it is in self-attention,
+  // beyond the AttentionFootprint. The second is negative if the block has freed more by then.
+  double mlp_bytes = 0;
+  double around_attention_bytes = 0;
+  // The fullest rank's AttentionFootprint under the layout that the job starts on.
   double attention_bytes = 0;
 
-  double total_bytes() const { return state_bytes + saved_bytes + working_bytes + attention_bytes; }
+  // At the fullest moment of the block being differentiated, if its layout has this footprint.
+  double TotalBytes(double footprint_bytes) const {
+    return state_bytes + saved_bytes +
+           std::max(mlp_bytes, around_attention_bytes + footprint_bytes);
+  }
+  double total_bytes() const { return TotalBytes(attention_bytes); }
 };
 
 AttentionFootprint FootprintOf(const JobSize& job);
 
-MemoryEstimate EstimateMemory(const JobSize& job);
+// `memory_bytes`, the device's, decides how many selections stay on it.
+MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes);
 
 // What a layout's footprint may come to on a rank with `memory_bytes`. It is never less than that
 // of the layout that the job starts on.

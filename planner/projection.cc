@@ -41,15 +41,16 @@ StepProjection ProjectStep(const JobSize& job, const Cluster& cluster,
   return step;
 }
 
-std::vector<double> RankMemory(const JobSize& job, const std::vector<BlockCost>& blocks) {
-  const MemoryEstimate estimate = EstimateMemory(job);
+std::vector<double> RankMemory(const JobSize& job, const Cluster& cluster,
+                               const std::vector<BlockCost>& blocks) {
+  const MemoryEstimate estimate = EstimateMemory(job, cluster.memory_bytes);
   std::vector<double> bytes(job.group_ranks());
   for (const BlockCost& block : blocks) {
     for (size_t rank = 0; rank < bytes.size(); ++rank) {
       bytes[rank] = std::max(bytes[rank], block.rank_memory_bytes[rank]);
     }
   }
-  for (double& each : bytes) each += estimate.total_bytes() - estimate.attention_bytes;
+  for (double& each : bytes) each = estimate.TotalBytes(each);
   return bytes;
 }
 
@@ -102,7 +103,7 @@ Projection Project(const JobSize& job, const std::vector<v1::BlockSparsity>& blo
   projection.ulysses = ProjectStep(job, cluster, ulysses);
   projection.whole_head_hybrid = ProjectStep(job, cluster, hybrid);
   projection.planned = ProjectStep(job, cluster, planned);
-  projection.rank_memory_bytes = RankMemory(job, planned);
+  projection.rank_memory_bytes = RankMemory(job, cluster, planned);
   return projection;
 }
 

@@ -17,17 +17,6 @@ int ClipsPerGroup(const v1::JobSpec& spec) {
   return DivideRoundingUp(spec.training().batch_size(), spec.parallel().data_parallel());
 }
 
-int SelectionChannels(const JobSize& job) {
-  switch (job.spec.sparsity().selector()) {
-    case v1::SELECTOR_WINDOW:
-      return 0;
-    case v1::SELECTOR_FULL_RANK:
-      return static_cast<int>(job.model.head_dim);
-    default:
-      return kPredictorRank;
-  }
-}
-
 }  // namespace
 
 int JobSize::element_bytes() const {
@@ -45,6 +34,8 @@ int JobSize::element_bytes() const {
 
 int JobSize::group_size() const {
   if (spec.sparsity().has_group_size()) return spec.sparsity().group_size();
+  // A dense job has no groups, and shares its tokens out in short runs.
+  if (spec.attention() == v1::ATTENTION_DENSE) return 32;
   return OnCpu(spec) ? 128 : 256;
 }
 
@@ -55,12 +46,14 @@ int JobSize::clips() const {
 int JobSize::passes() const { return DivideRoundingUp(ClipsPerGroup(spec), clips()); }
 
 Workload MakeWorkload(const JobSize& job, const v1::Calibration& calibration) {
+  const v1::Selector selector = job.spec.sparsity().selector();
   return {.tokens = job.tokens,
           .group_size = job.group_size(),
           .head_dim = static_cast<int>(job.model.head_dim),
           .element_bytes = job.element_bytes(),
           .clips = job.clips(),
-          .selection_channels = SelectionChannels(job),
+          .selection_channels = selector == v1::SELECTOR_WINDOW ? 0 : kPredictorRank,
+          .may_fetch_selectively = selector != v1::SELECTOR_FULL_RANK,
           .calibration = calibration,
           .footprint = FootprintOf(job)};
 }

@@ -1,0 +1,91 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <string>
+#include <vector>
+
+#include "common/job_spec.h"
+#include "planner/job_fit.h"
+#include "planner/memory_model.h"
+
+namespace dsv::planner {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+constexpr double kH100Bytes = 78.0 * (1 << 30);
+
+JobSize Job(const std::string& preset, int64_t tokens, const std::vector<std::string>& keys) {
+  v1::JobSpec spec;
+  spec.mutable_model()->set_preset(preset);
+  for (const std::string& key : keys) EXPECT_EQ(SetJobKey(key, "/", spec), absl::OkStatus());
+  FillJobDefaults(spec);
+  return {spec, NominalShape(ResolveModel(spec.model(), /*on_gpu=*/true).value()), tokens};
+}
+
+double Bytes(const JobSize& job) { return EstimateMemory(job, kH100Bytes).total_bytes(); }
+
+std::string Refusal(const JobSize& job) {
+  const absl::Status status = CheckJobFits(job, kH100Bytes);
+  EXPECT_EQ(status.code(), absl::StatusCode::kFailedPrecondition);
+  return std::string(status.message());
+}
+
+TEST(MemoryModelTest, AShortClipTakesWhatItsParametersDo) {
+  const double parameters = 14288491584;
+  EXPECT_NEAR(Bytes(Job("wan-14b", 1, {})) / parameters, 16, 0.2);
+  EXPECT_NEAR(Bytes(Job("wan-14b", 1, {"training.ema_decay=0.99"})) / parameters, 20, 0.2);
+  EXPECT_NEAR(Bytes(Job("wan-14b", 1, {"lora.rank=16"})) / parameters, 2, 0.2);
+  EXPECT_NEAR(Bytes(Job("wan-14b", 1, {"parallel.ranks=4"})) / parameters, 4, 0.5);
+}
+
+TEST(MemoryModelTest, EachBlockKeepsTwoActivationsUnlessItKeepsThemAll) {
+  const auto per_block = [](const std::string& recompute) {
+    const auto bytes = [&](const std::string& blocks) {
+      return Bytes(Job("wan-1.3b", 1 << 20, {"attention=dense", recompute, blocks}));
+    };
+    return (bytes("model.blocks=31") - bytes("model.blocks=30")) / (2.0 * 1536 * (1 << 20));
+  };
+  EXPECT_NEAR(per_block("training.recompute=all"), 2, 0.25);
+  EXPECT_NEAR(per_block("training.recompute=none"), 15 + 8960.0 / 1536, 0.25);
+}
+
+TEST(MemoryModelTest, SelectionsStopGrowingAtASixteenthOfTheDevice) {
+  const auto selections = [](int64_t tokens) {
+    return Bytes(Job("wan-1.3b", tokens, {})) - Bytes(Job("wan-1.3b", tokens, {"attention=dense"}));
+  };
+  EXPECT_NEAR(selections(131072), 30 * 12 * 512 * 131072.0 / 8, 1);
+  EXPECT_NEAR(selections(262144), kH100Bytes / 16, 1);
+}
+
+TEST(MemoryModelTest, AccumulationHoldsGradientsBesideActivations) {
+  const JobSize once = Job("wan-1.3b", 131072, {});
+  const double gradients = 4.0 * CountParameters(once.model);
+  EXPECT_NEAR(Bytes(Job("wan-1.3b", 131072, {"training.batch_size=2"})) - Bytes(once),
+              gradients * 29 / 30, 1e3);
+}
+
+TEST(JobFitTest, ThePresetsFitOnceSharded) {
+  EXPECT_EQ(CheckJobFits(Job("wan-1.3b", 131072, {}), kH100Bytes), absl::OkStatus());
+  EXPECT_EQ(CheckJobFits(Job("wan-14b", 75600, {"parallel.ranks=8"}), kH100Bytes),
+            absl::OkStatus());
+  EXPECT_EQ(CheckJobFits(Job("dsv-30b", 520000, {"parallel.ranks=128"}), kH100Bytes),
+            absl::OkStatus());
+  EXPECT_EQ(CheckJobFits(Job("dsv-30b", 520000, {}), /*memory_bytes=*/0), absl::OkStatus());
+}
+
+TEST(JobFitTest, OffersOnlyWhatWouldFit) {
+  EXPECT_THAT(Refusal(Job("wan-14b", 1024, {})),
+              AllOf(HasSubstr("would fit: parallel.ranks: 3"), Not(HasSubstr("at most"))));
+  EXPECT_THAT(Refusal(Job("wan-1.3b", 131072, {"training.recompute=none"})),
+              AllOf(HasSubstr("training.recompute: auto"), Not(HasSubstr("micro_batch_size"))));
+  EXPECT_THAT(
+      Refusal(Job("wan-1.3b", 131072, {"training.batch_size=4", "training.micro_batch_size=4"})),
+      HasSubstr("training.micro_batch_size: 1"));
+  EXPECT_THAT(Refusal(Job("dsv-30b", 100000000, {})), HasSubstr("a smaller model"));
+}
+
+}  // namespace
+}  // namespace dsv::planner
