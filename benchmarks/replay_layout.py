@@ -56,7 +56,8 @@ def prepare(call: Call, sizes: dict[str, Any], device: str) -> Callable[[], obje
     def rows(count: int, channels: int = dim) -> torch.Tensor:
         return torch.randn(1, len(call.densities), count, channels, device=device, dtype=dtype)
 
-    inputs = [rows(count).requires_grad_() for count in (len(call.queries), tokens, tokens)]
+    query, key, value = (rows(n).requires_grad_() for n in (len(call.queries), tokens, tokens))
+    inputs = (query, key, value)
     gradient = rows(len(call.queries))
     means = rows(math.ceil(len(call.queries) / QUERIES_PER_MEAN), PREDICTOR_RANK)
     keys = rows(tokens, PREDICTOR_RANK)
@@ -64,7 +65,7 @@ def prepare(call: Call, sizes: dict[str, Any], device: str) -> Callable[[], obje
 
     def run() -> object:
         if call.dense:
-            output = torch.nn.functional.scaled_dot_product_attention(*inputs[:3])
+            output = torch.nn.functional.scaled_dot_product_attention(*inputs)
         else:
             selection = torch.ops.dsv.select_keys(
                 means, keys, counts, group_size, call.queries.start, PREDICTOR_RANK**-0.5
