@@ -1,0 +1,83 @@
+// Takes a rank's tokens through the model, forward and backward.
+//
+// Autograd sees half a block at a time. Between the halves the runner itself calls self-attention
+// and the weight store, so every collective comes from the calling thread in a fixed order, and a
+// block can be recomputed without its attention.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "sparsity/token_order.h"
+#include "worker/model/wan.h"
+#include "worker/parallel/self_attention.h"
+
+namespace dsv::model {
+
+// On the model's device.
+struct ModelInputs {
+  sparsity::TokenGrid grid;
+  at::Tensor patches;  // [batch, the attention's LocalTokens, patch values]
+  at::Tensor text;     // [batch, text tokens, text width]
+  at::Tensor sigma;    // [batch], fp64
+};
+
+// Every rank of the job makes the same number of passes, of the same kinds.
+class Runner {
+ public:
+  // All three must outlive it. `on_block` is called as each block is entered.
+  Runner(const Wan& model, WeightStore& weights, parallel::SelfAttention& attention,
+         std::function<void()> on_block);
+
+  // The predicted flow, shaped like the patches.
+  at::Tensor Predict(const ModelInputs& inputs);
+
+  // The same, to be followed by Backward. The last `kept_blocks` blocks keep their activations;
+  // the others keep their input and their attention's record, and recompute the rest.
+  at::Tensor Forward(const ModelInputs& inputs, int64_t kept_blocks);
+  // Adds to the parameters' gradients; `loss` is a scalar computed from Forward's result.
+  void Backward(const at::Tensor& loss);
+
+  // A pass for a group that has no clip, and only serves its share of the weights.
+  void Idle(bool training);
+
+ private:
+  struct BlockTape {
+    at::Tensor input;
+    TextMemory text;
+    parallel::AttentionRecord attention;
+    // The graphs of the two halves, if they are at hand.
+    AttentionInputs projected;
+    at::Tensor attended;
+    at::Tensor output;
+  };
+
+  at::Tensor Run(const ModelInputs& inputs, int64_t kept_blocks);
+  at::Tensor BlockForward(int64_t index, const at::Tensor& x, const sparsity::TokenGrid& grid,
+                          bool keep);
+  at::Tensor BlockBackward(int64_t index, BlockTape tape, at::Tensor gradient);
+  at::Tensor Cut(const at::Tensor& embedding);
+  const at::Tensor& LocalRotation(const ModelInputs& inputs);
+  void Enter(int64_t block, Direction direction);
+
+  const Wan& model_;
+  WeightStore& weights_;
+  parallel::SelfAttention& attention_;
+  std::function<void()> on_block_;
+  std::map<std::pair<sparsity::TokenGrid, parallel::TokenRange>, at::Tensor> rotations_;
+
+  // Held from Forward to Backward.
+  Conditioning conditioning_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> cuts_;  // Embeddings, and the leaves for them.
+  at::Tensor embedded_patches_;
+  std::vector<BlockTape> tapes_;
+  at::Tensor head_input_;
+};
+
+}  // namespace dsv::model
