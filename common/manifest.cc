@@ -43,6 +43,11 @@ Manifest ToManifest(const nlohmann::json& document) {
       .text_dim = root["text_dim"].Integer(1, kMaxSize),
       .text_tokens = root["text_tokens"].Integer(1, kMaxSize),
       .empty_text = root["empty_text"].RelativePath()};
+  if (const JsonField field = root["stride"]; field.present()) {
+    const std::vector<int64_t> stride = field.Integers(1, kMaxSize);
+    if (stride.size() != 3) field.Refuse("[frames, height, width]");
+    manifest.stride = {stride[0], stride[1], stride[2]};
+  }
   for (const JsonField& clip : root["clips"].Elements()) {
     manifest.clips.push_back(ToClip(clip, manifest.channels));
   }

@@ -35,7 +35,8 @@ struct ManifestClip {
 
 struct Manifest {
   DataSpace space = DataSpace::kPixel;
-  std::string model;  // Whose encoders made the data; empty in pixel space.
+  std::string model;             // Whose encoders made the data; empty in pixel space.
+  ClipShape stride = {1, 1, 1};  // Pixels in one cell.
   int64_t channels = 0;
   int64_t text_dim = 0;
   int64_t text_tokens = 0;

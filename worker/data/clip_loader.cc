@@ -13,11 +13,12 @@
 
 namespace dsv::data {
 
-at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width) {
-  const at::Tensor text = SafetensorsFile(file).Read("text");
+at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width,
+                    const std::string& name) {
+  const at::Tensor text = SafetensorsFile(file).Read(name);
   if (text.dim() != 2 || text.size(0) > tokens || text.size(1) != width ||
       !text.is_floating_point()) {
-    throw JobError(c10::str(file.string(), ": text is ", text.scalar_type(), text.sizes(),
+    throw JobError(c10::str(file.string(), ": ", name, " is ", text.scalar_type(), text.sizes(),
                             "; allowed: real numbers, [at most ", tokens, ", ", width, "]"));
   }
   return at::constant_pad_nd(text, {0, 0, 0, tokens - text.size(0)});

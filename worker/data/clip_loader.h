@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
+#include <string>
 
 #include "common/manifest.h"
 #include "common/model_presets.h"
@@ -26,8 +27,9 @@ struct Batch {
   bool empty() const { return !input.defined(); }
 };
 
-// The `text` of a safetensors file, padded with zeros to [tokens, width].
-at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width);
+// A caption's embedding from a safetensors file, padded with zeros to [tokens, width].
+at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width,
+                    const std::string& name = "text");
 
 // Not thread-safe: give each thread a copy.
 class ClipLoader {

@@ -1,0 +1,197 @@
+#include "worker/train/attempt.h"
+
+#include <ATen/ATen.h>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/log.h"
+#include "worker/data/errors.h"
+#include "worker/train/job_setup.h"
+#include "worker/train/trainer.h"
+#include "worker/train/training_samples.h"
+
+namespace dsv::train {
+namespace {
+
+constexpr int64_t kMaxSkippedInARow = 10;
+
+class Attempt {
+ public:
+  Attempt(const v1::RankAssignment& assignment, const Ranks& ranks, Channel& channel)
+      : ranks_(ranks),
+        channel_(channel),
+        writer_(std::filesystem::path(assignment.attempt_folder()) / "checkpoints", ranks.job) {
+    Begin("loading");
+    setup_ = SetUpJob(assignment, ranks, [this](const std::string& warning) { Warn(warning); });
+    setup_.model.on_block = [this] { channel_.SendProgress(activity_); };
+    // Before the model takes the device's memory, since a text encoder may need it.
+    if (job().samples().every_steps() > 0) {
+      samples_.emplace(setup_, assignment.attempt_folder(), ranks, channel);
+    }
+    trainer_.emplace(setup_.model, setup_.manifest, ranks, setup_.checkpoint);
+    saved_step_ = step();
+  }
+
+  int64_t Run() {
+    ReportStart();
+    Requests requests = Agree();
+    for (; !requests.stop && step() < job().steps(); requests = Agree()) {
+      if (requests.layout) SwitchLayout(*requests.layout);
+      Begin("training");
+      StepResult result = trainer_->Step();
+      if (IsDue(job().validation().every_steps())) Validate(result.metrics);
+      ReportStep(result);
+      if (IsDue(job().checkpoint().every_steps())) StartCheckpoint();
+      if (IsDue(job().samples().every_steps())) {
+        Begin("sampling");
+        samples_->Generate(trainer_->model(), step());
+      }
+    }
+    if (requests.checkpoint && step() > saved_step_) StartCheckpoint();
+    FinishCheckpoint();
+    if (samples_) {
+      Begin("sampling");
+      samples_->Finish();
+    }
+    return step();
+  }
+
+ private:
+  const v1::JobSpec& job() const { return setup_.model.job; }
+  int64_t step() const { return trainer_->state().step(); }
+  bool leader() const { return ranks_.job.rank() == 0; }
+
+  bool IsDue(int64_t every_steps) const {
+    return every_steps > 0 && (step() % every_steps == 0 || step() == job().steps());
+  }
+
+  void Begin(const std::string& activity) {
+    activity_ = activity;
+    channel_.SendProgress(activity);
+  }
+
+  void Report(const v1::TrainerEvent& event) {
+    if (leader()) channel_.Send(event);
+  }
+
+  void Warn(const std::string& warning) {
+    if (leader()) channel_.SendWarning(warning);
+  }
+
+  // What any rank has been asked, on all of them. Host memory only: no device is waited for.
+  Requests Agree() {
+    const Requests own = channel_.TakeRequests();
+    struct {
+      int stop, checkpoint, layout, writing;
+    } any = {own.stop, own.checkpoint, leader() && own.layout, writer_.writing()};
+    const at::Tensor flags = at::from_blob(&any, {sizeof(any) / sizeof(int)}, at::kInt);
+    ranks_.job.AllReduce(flags, parallel::Reduction::kMax).Wait();
+
+    Requests agreed{.stop = any.stop != 0, .checkpoint = any.checkpoint != 0};
+    if (any.layout != 0) {
+      agreed.layout.emplace().ParseFromString(
+          ranks_.job.BroadcastBytes(leader() ? own.layout->SerializeAsString() : "", 0));
+    }
+    if (any.writing == 0) FinishCheckpoint();
+    return agreed;
+  }
+
+  void SwitchLayout(const v1::Layout& layout) {
+    const absl::Status status = trainer_->model().attention.SetLayout(layout);
+    if (status.ok()) {
+      LogInfo("layout applied", {{"version", layout.version()}, {"from_step", step() + 1}});
+      return;
+    }
+    v1::TrainerEvent event;
+    event.mutable_layout_refused()->set_version(layout.version());
+    event.mutable_layout_refused()->set_reason(std::string(status.message()));
+    LogWarning("layout refused", {{"version", layout.version()}, {"reason", status.message()}});
+    Report(event);
+  }
+
+  void Validate(v1::StepMetrics& metrics) {
+    Begin("validating");
+    if (const auto loss = trainer_->ValidationLoss()) metrics.set_validation_loss(*loss);
+  }
+
+  void StartCheckpoint() {
+    FinishCheckpoint();
+    Begin("checkpointing");
+    trainer_->Save(writer_);
+    saved_step_ = step();
+  }
+
+  void FinishCheckpoint() {
+    if (!writer_.started()) return;
+    Begin("checkpointing");
+    v1::TrainerEvent event;
+    *event.mutable_checkpoint() = writer_.Finish();
+    if (leader()) LogInfo("checkpoint written", {{"path", event.checkpoint().path()}});
+    Report(event);
+  }
+
+  void ReportStart() {
+    const RankModel& model = trainer_->model();
+    v1::TrainerEvent event;
+    v1::TrainingStarted& started = *event.mutable_started();
+    started.set_resumed_step(step());
+    *started.mutable_model() = job().model();
+    started.set_parameters(CountParameters(setup_.model.shape));
+    started.set_max_tokens(setup_.model.max_tokens);
+    *started.mutable_calibration() = model.attention.calibration();
+    LogInfo("training", {{"from_step", step() + 1},
+                         {"rank", ranks_.job.rank()},
+                         {"ranks", ranks_.job.size()},
+                         {"device", ranks_.device.str()},
+                         {"precision", c10::toString(model.compute.dtype().toScalarType())},
+                         {"parameters", started.parameters()},
+                         {"max_tokens", started.max_tokens()}});
+    LogInfo(model.attention.Describe());
+    Report(event);
+  }
+
+  void ReportStep(const StepResult& result) {
+    v1::TrainerEvent event;
+    *event.mutable_step() = result.metrics;
+    Report(event);
+    if (result.attention.snapshot) {
+      *event.mutable_sparsity() = *result.attention.snapshot;
+      Report(event);
+    }
+    for (const std::string& note : result.attention.notes) {
+      if (leader()) LogInfo(note, {{"step", step()}});
+    }
+    for (const std::string& warning : result.attention.warnings) Warn(warning);
+    if (!result.metrics.skipped()) return;
+
+    Warn(absl::StrCat("step ", step(), " was skipped: its loss or gradient is not finite"));
+    if (trainer_->state().skipped_in_a_row() >= kMaxSkippedInARow) {
+      FinishCheckpoint();
+      throw data::JobError(
+          absl::StrCat("the loss or gradient was not finite in ", kMaxSkippedInARow,
+                       " steps in a row, up to step ", step(),
+                       "; lower optimizer.learning_rate, or look for NaN in the clips"));
+    }
+  }
+
+  const Ranks& ranks_;
+  Channel& channel_;
+  CheckpointWriter writer_;
+  JobSetup setup_;
+  std::optional<TrainingSamples> samples_;
+  std::optional<Trainer> trainer_;
+  std::string activity_;
+  int64_t saved_step_ = 0;
+};
+
+}  // namespace
+
+int64_t RunAttempt(const v1::RankAssignment& assignment, const Ranks& ranks, Channel& channel) {
+  return Attempt(assignment, ranks, channel).Run();
+}
+
+}  // namespace dsv::train

@@ -1,0 +1,14 @@
+// One rank's attempt at a job, from its assignment to its last event.
+
+#pragma once
+
+#include "dsv/v1/trainer.pb.h"
+#include "worker/train/channel.h"
+#include "worker/train/rank_model.h"
+
+namespace dsv::train {
+
+// Trains until the last step or an agreed stop, and returns the last step taken.
+int64_t RunAttempt(const v1::RankAssignment& assignment, const Ranks& ranks, Channel& channel);
+
+}  // namespace dsv::train

@@ -1,0 +1,138 @@
+#include "worker/train/channel.h"
+
+#include <google/protobuf/io/zero_copy_stream_impl.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <google/protobuf/util/delimited_message_util.h>
+#include <google/protobuf/util/json_util.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+#include <thread>
+#include <utility>
+
+#include "common/files.h"
+#include "common/log.h"
+#include "common/printable.h"
+
+namespace dsv::train {
+namespace {
+
+namespace util = google::protobuf::util;
+
+constexpr auto kProgressInterval = std::chrono::milliseconds(250);
+
+std::atomic<bool> terminated = false;
+
+// The training thread may be inside a collective, so nothing is unwound.
+[[noreturn]] void Abandon(const std::string& reason) {
+  LogError(reason);
+  std::_Exit(EXIT_FAILURE);
+}
+
+std::string JsonLine(const v1::TrainerEvent& event) {
+  util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_primitive_fields = true;
+  std::string line;
+  if (!util::MessageToJsonString(event, &line, options).ok()) Abandon("cannot print an event");
+  return line + "\n";
+}
+
+std::string Delimited(const v1::TrainerEvent& event) {
+  std::string bytes;
+  google::protobuf::io::StringOutputStream stream(&bytes);
+  util::SerializeDelimitedToZeroCopyStream(event, &stream);
+  return bytes;
+}
+
+}  // namespace
+
+Channel& Channel::Open(std::optional<int> fd) {
+  std::signal(SIGTERM, [](int) { terminated = true; });
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, as a full disk does.
+  static Channel& channel = *new Channel(fd);
+  std::thread(fd ? &Channel::ReadMessages : &Channel::ReadJsonLines, &channel).detach();
+  return channel;
+}
+
+void Channel::ReadMessages() {
+  google::protobuf::io::FileInputStream stream(*fd_);
+  for (v1::TrainerCommand command;
+       util::ParseDelimitedFromZeroCopyStream(&command, &stream, nullptr); command.Clear()) {
+    Handle(command);
+  }
+  Abandon("the worker daemon closed the channel");
+}
+
+void Channel::ReadJsonLines() {
+  for (std::string line; std::getline(std::cin, line);) {
+    if (line.empty()) continue;
+    v1::TrainerCommand command;
+    const auto status = util::JsonStringToMessage(line, &command);
+    if (!status.ok()) Abandon("a command is not a TrainerCommand: " + status.message().ToString());
+    Handle(command);
+  }
+  const std::lock_guard lock(mutex_);
+  if (!assignment_) Abandon("the input ended with no start command");
+}
+
+void Channel::Handle(const v1::TrainerCommand& command) {
+  const std::lock_guard lock(mutex_);
+  if (command.has_start() && !assignment_) {
+    assignment_ = command.start();
+    assigned_.notify_all();
+  } else if (command.has_layout()) {
+    if (!requests_.layout || requests_.layout->version() <= command.layout().version()) {
+      requests_.layout = command.layout();
+    }
+  } else if (command.has_stop()) {
+    requests_.stop = true;
+    requests_.checkpoint |= command.stop().checkpoint();
+  }
+}
+
+v1::RankAssignment Channel::AwaitAssignment() {
+  std::unique_lock lock(mutex_);
+  while (!assigned_.wait_for(lock, kProgressInterval, [&] { return assignment_.has_value(); })) {
+    if (terminated) Abandon("terminated before any work was assigned");
+  }
+  return *assignment_;
+}
+
+Requests Channel::TakeRequests() {
+  const std::lock_guard lock(mutex_);
+  if (terminated) requests_.stop = requests_.checkpoint = true;
+  return std::exchange(requests_, {});
+}
+
+void Channel::Send(const v1::TrainerEvent& event) {
+  const std::string bytes = fd_ ? Delimited(event) : JsonLine(event);
+  const std::lock_guard lock(send_mutex_);
+  if (!WriteAll(fd_.value_or(STDOUT_FILENO), bytes)) Abandon("nothing reads the channel any more");
+}
+
+void Channel::SendWarning(const std::string& warning) {
+  LogWarning(warning);
+  v1::TrainerEvent event;
+  event.set_warning(Printable(warning));
+  Send(event);
+}
+
+void Channel::SendProgress(const std::string& activity) {
+  {
+    const std::lock_guard lock(mutex_);
+    const auto now = std::chrono::steady_clock::now();
+    if (activity == activity_ && now < activity_sent_ + kProgressInterval) return;
+    activity_ = activity;
+    activity_sent_ = now;
+  }
+  v1::TrainerEvent event;
+  event.mutable_progress()->set_activity(activity);
+  Send(event);
+}
+
+}  // namespace dsv::train

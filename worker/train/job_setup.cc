@@ -1,0 +1,95 @@
+#include "worker/train/job_setup.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "worker/data/errors.h"
+
+namespace dsv::train {
+namespace {
+
+using data::JobError;
+using data::OrThrow;
+using Warn = std::function<void(const std::string&)>;
+
+std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, const Ranks& ranks,
+                                         const Warn& warn) {
+  for (const std::string& folder : assignment.checkpoints()) {
+    try {
+      return Checkpoint(folder, ranks.job);
+    } catch (const JobError& error) {
+      warn(absl::StrCat("passing over a checkpoint that cannot be used: ", error.what()));
+    }
+  }
+  if (!assignment.checkpoints().empty()) warn("no checkpoint is intact, so the job starts again");
+
+  const v1::JobSpec& job = assignment.spec();
+  if (job.checkpoint().resume_from().empty()) return std::nullopt;
+  Checkpoint checkpoint(job.checkpoint().resume_from(), ranks.job);
+  if (checkpoint.state().step() >= job.steps()) {
+    throw JobError(absl::StrCat("steps is ", job.steps(), "; allowed: more than the ",
+                                checkpoint.state().step(),
+                                " that checkpoint.resume_from has already taken"));
+  }
+  return checkpoint;
+}
+
+std::string DescribeModel(const ModelShape& shape, const v1::JobSpec& job) {
+  const model::LoraOptions lora = LoraOf(job);
+  return absl::StrFormat(
+      "%d blocks, %d heads of %d, ffn_dim %d, patch %dx%dx%d, %d channels, text of width %d, %s",
+      shape.blocks, shape.heads, shape.head_dim, shape.ffn_dim, shape.patch[0], shape.patch[1],
+      shape.patch[2], shape.channels, shape.text_dim,
+      lora.rank == 0 ? "no LoRA"
+                     : absl::StrCat("LoRA of rank ", lora.rank, " and scale ", lora.scale));
+}
+
+void CheckSameModel(const Checkpoint& checkpoint, const RankModelOptions& model) {
+  const std::string stored = DescribeModel(checkpoint.shape(), checkpoint.state().job());
+  const std::string wanted = DescribeModel(model.shape, model.job);
+  if (stored != wanted || checkpoint.shape() != model.shape) {
+    throw JobError(
+        absl::StrCat("the checkpoint's model (", stored, ") is not this job's (", wanted, ")"));
+  }
+}
+
+void WarnOfPoorFit(const JobSetup& setup, const Warn& warn) {
+  const ModelShape& shape = setup.model.shape;
+  const auto uneven = std::ranges::count_if(setup.manifest.clips, [&](const ManifestClip& clip) {
+    return clip.shape.frames % shape.patch[0] != 0 || clip.shape.height % shape.patch[1] != 0 ||
+           clip.shape.width % shape.patch[2] != 0;
+  });
+  if (uneven > 0) {
+    warn(absl::StrFormat(
+        "patches of %dx%dx%d do not divide %d of %d clips: a longer side loses its end, and a "
+        "shorter one repeats it",
+        shape.patch[0], shape.patch[1], shape.patch[2], uneven, setup.manifest.clips.size()));
+  }
+  if (shape.width() < shape.patch_values()) {
+    warn(absl::StrCat("the model is ", shape.width(), " wide but a patch holds ",
+                      shape.patch_values(),
+                      " values, so it cannot learn to remove their noise; "
+                      "use a smaller model.patch_size or a wider model"));
+  }
+}
+
+}  // namespace
+
+JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks, const Warn& warn) {
+  JobSetup setup{.manifest = OrThrow(ReadManifest(assignment.spec().data()))};
+  RankModelOptions& model = setup.model;
+  model.job = assignment.spec();
+  *model.job.mutable_model() =
+      OrThrow(ResolveModel(model.job.model(), !ranks.device.is_cpu(), setup.manifest.space));
+  model.shape = OrThrow(ShapeForData(model.job.model(), setup.manifest));
+  model.max_tokens = MaxTokens(model.shape, setup.manifest);
+  if (assignment.has_calibration()) model.calibration = assignment.calibration();
+  WarnOfPoorFit(setup, warn);
+
+  setup.checkpoint = FindCheckpoint(assignment, ranks, warn);
+  if (setup.checkpoint) CheckSameModel(*setup.checkpoint, model);
+  return setup;
+}
+
+}  // namespace dsv::train

@@ -1,0 +1,26 @@
+// What an attempt settles before it builds the model. Every rank comes to the same result.
+
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "common/manifest.h"
+#include "dsv/v1/trainer.pb.h"
+#include "worker/train/checkpoint.h"
+#include "worker/train/rank_model.h"
+
+namespace dsv::train {
+
+struct JobSetup {
+  Manifest manifest;
+  RankModelOptions model;
+  std::optional<Checkpoint> checkpoint;  // To go on from.
+};
+
+// Throws JobError if the job, its data and its checkpoint do not fit together.
+JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks,
+                  const std::function<void(const std::string&)>& warn);
+
+}  // namespace dsv::train

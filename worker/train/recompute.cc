@@ -1,0 +1,33 @@
+#include "worker/train/recompute.h"
+
+#include <algorithm>
+
+namespace dsv::train {
+namespace {
+
+// The rest is for the allocator's fragments, libraries' workspaces and a change of layout.
+constexpr double kUsableShare = 0.75;
+
+}  // namespace
+
+int64_t KeptBlocks(v1::Recompute policy, const ModelShape& shape, const PassSize& pass,
+                   int64_t free_bytes) {
+  if (policy == v1::RECOMPUTE_ALL) return 0;
+  if (policy == v1::RECOMPUTE_NONE || pass.local_tokens == 0) return shape.blocks;
+
+  const double rows = static_cast<double>(pass.clips) * pass.local_tokens;
+  const double activation = rows * shape.width() * pass.element_bytes;
+  const double hidden = rows * shape.ffn_dim * pass.element_bytes;
+  // A bit for each key and group of 128 queries.
+  const double selection = rows * shape.heads * pass.tokens / (128 * 8);
+  // The input and attention's output, of which a rank with peers holds a second copy.
+  const double always = (pass.local_tokens < pass.tokens ? 3 : 2) * activation + selection;
+  const double if_kept = 13 * activation + hidden;
+  // The running block: its activations, their gradients, attention's sums, two blocks' weights.
+  const double running = 2 * if_kept + 12 * activation + 12.0 * CountBlockParameters(shape);
+
+  const double spare = kUsableShare * free_bytes - shape.blocks * always - running;
+  return static_cast<int64_t>(std::clamp<double>(spare / if_kept, 0, shape.blocks));
+}
+
+}  // namespace dsv::train

@@ -1,0 +1,109 @@
+#include <ATen/ATen.h>
+
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "common/files.h"
+#include "common/log.h"
+#include "worker/data/errors.h"
+#include "worker/train/checkpoint.h"
+#include "worker/train/codecs.h"
+#include "worker/train/commands.h"
+#include "worker/train/device.h"
+#include "worker/train/sampler.h"
+
+namespace dsv::train {
+namespace {
+
+namespace fs = std::filesystem;
+using data::JobError;
+
+// Cells along an axis for `pixels`, of which the first cell covers `first` and the rest `stride`.
+int64_t Cells(const std::string& what, int64_t pixels, int64_t first, int64_t stride,
+              int64_t patch) {
+  const int64_t cells = (pixels - first) / stride + 1;
+  if (pixels < first || (pixels - first) % stride != 0 || cells % patch != 0) {
+    const int64_t least = first + (patch - 1) * stride;
+    const int64_t step = patch * stride;
+    throw JobError(absl::StrCat(what, " is ", pixels, "; allowed for this model: ", least, ", ",
+                                least + step, ", ", least + 2 * step, " and so on"));
+  }
+  return cells;
+}
+
+ClipShape VideoSize(const SampleFlags& flags, const v1::DataSummary& data,
+                    const ModelShape& shape) {
+  if (data.shape_size() != 3 || data.stride_size() != 3) {
+    throw JobError("the checkpoint does not say what size its clips were");
+  }
+  ClipShape size = {data.shape(0), data.shape(1), data.shape(2)};
+  // A causal VAE gives the first frame a latent of its own.
+  if (flags.frames)
+    size.frames = Cells("--frames", *flags.frames, 1, data.stride(0), shape.patch[0]);
+  if (!flags.size.empty()) {
+    size.height =
+        Cells("the height", flags.size[1], data.stride(1), data.stride(1), shape.patch[1]);
+    size.width = Cells("the width", flags.size[0], data.stride(2), data.stride(2), shape.patch[2]);
+  }
+  return size;
+}
+
+Prompt PromptOf(const SampleFlags& flags, const v1::DataSummary& data, int64_t text_width) {
+  if (flags.text_file) return ReadPrompt(data, text_width, *flags.text_file, 0);
+  const fs::path encoded = flags.out + ".prompt.safetensors";
+  EncodePrompts(data, {flags.prompt.value_or(data.caption())}, encoded);
+  Prompt prompt = ReadPrompt(data, text_width, encoded, 0);
+  fs::remove(encoded);
+  return prompt;
+}
+
+at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, const Ranks& ranks) {
+  const v1::CheckpointState& state = checkpoint.state();
+  RankModelOptions options{.job = state.job(),
+                           .shape = checkpoint.shape(),
+                           .max_tokens = state.data().max_tokens(),
+                           .calibration = state.calibration(),
+                           .training = false};
+  v1::JobSpec& job = options.job;
+  const bool sparse = flags.attention == "dsv";
+  if (sparse && job.attention() != v1::ATTENTION_DSV) {
+    throw JobError("--attention is dsv, but the job trained dense and has no predictors");
+  }
+  if (!sparse) job.set_attention(v1::ATTENTION_DENSE);
+  // bf16 is for a GPU's speed; on most CPUs it is far slower.
+  if (job.training().precision() == v1::PRECISION_BF16) job.mutable_training()->clear_precision();
+  const SamplerOptions sampler{.size = VideoSize(flags, state.data(), options.shape),
+                               .steps = flags.steps.value_or(job.samples().denoising_steps()),
+                               .guidance = flags.guidance.value_or(job.samples().guidance()),
+                               .timestep_shift = job.training().timestep_shift(),
+                               .seed = flags.seed};
+  const std::string slot = checkpoint.ChooseSlot(flags.source.weights);
+  const Prompt prompt = PromptOf(flags, state.data(), options.shape.text_dim);
+
+  RankModel model(options, ranks);
+  Fill(model.weights.WeightSlices(), checkpoint.Weights(slot, job, model.wan.parameters()));
+  if (sparse) model.attention.LoadState(checkpoint.ReadAttention());
+  LogInfo(model.attention.Describe());
+  return GenerateVideo(model, ranks, prompt, sampler);
+}
+
+}  // namespace
+
+void Sample(const SampleFlags& flags) {
+  const Ranks ranks{.device = OpenDevice(flags.compute.device, flags.compute.threads)};
+  const Checkpoint checkpoint(flags.source.checkpoint, ranks.job);
+  const v1::CheckpointState& state = checkpoint.state();
+  const fs::path out = fs::absolute(flags.out);
+  data::OrThrow(CreateFolders(out.parent_path()));
+
+  const at::Tensor video = Generate(flags, checkpoint, ranks);
+  if (out.extension() == ".safetensors") {
+    data::WriteSafetensors(out, {{"video", video}});
+    return;
+  }
+  ReleaseCachedMemory(ranks.device);
+  const fs::path clip = fs::path(state.job().data()) / state.data().file();
+  WriteVideo(state.data(), video, out, flags.beside ? std::optional(clip) : std::nullopt);
+}
+
+}  // namespace dsv::train

@@ -1,0 +1,82 @@
+// One rank's training state, and the step that advances it.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "common/manifest.h"
+#include "dsv/v1/checkpoint.pb.h"
+#include "dsv/v1/statistics.pb.h"
+#include "worker/data/prefetcher.h"
+#include "worker/data/sample_order.h"
+#include "worker/train/checkpoint.h"
+#include "worker/train/checkpoint_writer.h"
+#include "worker/train/device.h"
+#include "worker/train/optimizer.h"
+#include "worker/train/rank_model.h"
+
+namespace dsv::train {
+
+struct StepResult {
+  v1::StepMetrics metrics;
+  parallel::AttentionReport attention;
+};
+
+// Every rank of the job makes the same calls.
+class Trainer {
+ public:
+  // `manifest` must outlive it. It goes on from `checkpoint`, or else starts afresh.
+  Trainer(const RankModelOptions& options, const Manifest& manifest, const Ranks& ranks,
+          const std::optional<Checkpoint>& checkpoint);
+
+  // The only wait for the device is at its end.
+  StepResult Step();
+  // Absent if no clip is held out.
+  std::optional<double> ValidationLoss();
+
+  void Save(CheckpointWriter& writer) const;
+
+  const v1::CheckpointState& state() const { return state_; }
+  RankModel& model() { return model_; }
+
+ private:
+  // This rank's share of a micro-batch, on its device.
+  struct LocalBatch {
+    model::ModelInputs inputs;
+    at::Tensor target;
+  };
+
+  struct StepPlan {
+    int64_t micro_batches = 0;  // This group's.
+    int64_t tokens = 0;         // All groups'.
+  };
+
+  void Restore(const std::optional<Checkpoint>& checkpoint);
+  StepPlan EnqueueStep(int64_t step);
+  LocalBatch Upload(const data::Batch& batch) const;
+  at::Tensor Learn(const data::Batch& batch, StepTimer& timer);
+  void Update(const at::Tensor& loss, v1::StepMetrics& metrics);
+  void AddAttentionFigures(StepResult& result) const;
+
+  const v1::JobSpec job_;
+  const Manifest& manifest_;
+  Ranks ranks_;
+  data::DataGroup data_group_;
+  RankModel model_;
+  Optimizer optimizer_;
+  v1::CheckpointState state_;
+  data::SampleOrder order_;
+  data::ClipLoader loader_;
+  data::Prefetcher prefetcher_;
+  StepPlan next_step_;
+  int64_t activation_bytes_ = 0;
+};
+
+// The first training clip, and what else sampling needs to know of the data.
+v1::DataSummary Summarize(const Manifest& manifest, const ModelShape& shape);
+
+}  // namespace dsv::train

@@ -1,0 +1,83 @@
+#include "worker/train/training_samples.h"
+
+#include <exception>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/files.h"
+#include "worker/data/clip_loader.h"
+#include "worker/data/errors.h"
+#include "worker/train/agreement.h"
+#include "worker/train/codecs.h"
+#include "worker/train/trainer.h"
+
+namespace dsv::train {
+
+TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
+                                 const Ranks& ranks, Channel& channel)
+    : folder_(attempt_folder / "samples"),
+      ranks_(ranks),
+      channel_(channel),
+      data_(Summarize(setup.manifest, setup.model.shape)) {
+  const v1::JobSpec& job = setup.model.job;
+  const Manifest& manifest = setup.manifest;
+  options_ = {.size = {data_.shape(0), data_.shape(1), data_.shape(2)},
+              .steps = job.samples().denoising_steps(),
+              .guidance = job.samples().guidance(),
+              .timestep_shift = job.training().timestep_shift(),
+              .seed = static_cast<uint64_t>(job.seed())};
+  texts_.assign(job.samples().prompts().begin(), job.samples().prompts().end());
+
+  const std::filesystem::path encoded = folder_ / "prompts.safetensors";
+  RunOnAllOrNone(ranks.job, [&] {
+    if (ranks.job.rank() != 0) return;
+    data::OrThrow(CreateFolders(folder_));
+    if (!texts_.empty()) EncodePrompts(data_, texts_, encoded);
+  });
+  for (size_t index = 0; index < texts_.size(); ++index) {
+    prompts_.push_back(ReadPrompt(data_, manifest.text_dim, encoded, index));
+  }
+  if (texts_.empty()) {
+    const auto read = [&](const std::string& file) {
+      return data::ReadText(std::filesystem::path(job.data()) / file, manifest.text_tokens,
+                            manifest.text_dim);
+    };
+    texts_.push_back(data_.caption());
+    prompts_.push_back({read(data_.file()), read(manifest.empty_text)});
+  }
+}
+
+void TrainingSamples::Generate(RankModel& model, int64_t step) {
+  Finish();
+  std::vector<at::Tensor> videos;
+  videos.reserve(prompts_.size());
+  for (const Prompt& prompt : prompts_) {
+    videos.push_back(GenerateVideo(model, ranks_, prompt, options_));
+  }
+  if (ranks_.job.rank() != 0) return;
+  publishing_ =
+      std::async(std::launch::async, &TrainingSamples::Publish, this, std::move(videos), step);
+}
+
+void TrainingSamples::Finish() {
+  if (publishing_.valid()) publishing_.get();
+}
+
+void TrainingSamples::Publish(const std::vector<at::Tensor>& videos, int64_t step) const {
+  for (size_t index = 0; index < videos.size(); ++index) {
+    v1::TrainerEvent event;
+    v1::Sample& sample = *event.mutable_sample();
+    sample.set_step(step);
+    sample.set_prompt(texts_[index]);
+    sample.set_path(folder_ / absl::StrFormat("step-%08d-%d.mp4", step, index));
+    try {
+      WriteVideo(data_, videos[index], sample.path());
+      channel_.Send(event);
+    } catch (const std::exception& error) {
+      channel_.SendWarning(absl::StrCat(sample.path(), " was not written: ", error.what()));
+    }
+  }
+}
+
+}  // namespace dsv::train
