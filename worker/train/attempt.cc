@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "common/log.h"
@@ -85,18 +85,18 @@ class Attempt {
   // What any rank has been asked, on all of them. Host memory only: no device is waited for.
   Requests Agree() {
     const Requests own = channel_.TakeRequests();
-    struct {
-      int stop, checkpoint, layout, writing;
-    } any = {own.stop, own.checkpoint, leader() && own.layout, writer_.writing()};
-    const at::Tensor flags = at::from_blob(&any, {sizeof(any) / sizeof(int)}, at::kInt);
+    enum Flag { kStop, kCheckpoint, kLayout, kWriting };
+    const at::Tensor flags = at::tensor(
+        std::vector<int>{own.stop, own.checkpoint, leader() && own.layout, writer_.writing()});
     ranks_.job.AllReduce(flags, parallel::Reduction::kMax).Wait();
+    const auto any = [&](Flag flag) { return flags.const_data_ptr<int>()[flag] != 0; };
 
-    Requests agreed{.stop = any.stop != 0, .checkpoint = any.checkpoint != 0};
-    if (any.layout != 0) {
+    Requests agreed{.stop = any(kStop), .checkpoint = any(kCheckpoint)};
+    if (any(kLayout)) {
       agreed.layout.emplace().ParseFromString(
           ranks_.job.BroadcastBytes(leader() ? own.layout->SerializeAsString() : "", 0));
     }
-    if (any.writing == 0) FinishCheckpoint();
+    if (!any(kWriting)) FinishCheckpoint();
     return agreed;
   }
 
@@ -150,6 +150,9 @@ class Attempt {
                          {"precision", c10::toString(model.compute.dtype().toScalarType())},
                          {"parameters", started.parameters()},
                          {"max_tokens", started.max_tokens()}});
+    if (ranks_.job.size() > 1) {
+      LogInfo(ranks_.device.is_cpu() ? "collectives: gloo" : "collectives: nccl");
+    }
     LogInfo(model.attention.Describe());
     Report(event);
   }

@@ -38,7 +38,7 @@ v1::TrainingFailed DescribeFailure() {
   } catch (const std::bad_alloc& error) {
     set(absl::StrCat(error.what(), kMemoryAdvice), false);
   } catch (const c10::DistError& error) {
-    set(absl::StrCat("lost contact with another rank: ", error.what_without_backtrace()), true);
+    set(error.what_without_backtrace(), true);
   } catch (const c10::AcceleratorError& error) {
     set(error.what_without_backtrace(), true);  // Another GPU may do better.
   } catch (const c10::Error& error) {
@@ -69,7 +69,6 @@ void Join(const RankFlags& flags, const v1::RankAssignment& assignment, Ranks& r
                                             .store_fd = flags.store_fd,
                                             .address = flags.address,
                                             .device = ranks.device});
-  // Even with one group, so that attention's exchanges never queue behind those of the weights.
   const int group_size = assignment.ranks() / assignment.spec().parallel().data_parallel();
   ranks.context = ranks.job.Split(assignment.rank() / group_size);
 }
