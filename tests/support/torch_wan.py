@@ -3,6 +3,7 @@
 It is the step benchmark's baseline, and the reference on a GPU. A test holds it to diffusers.
 """
 
+import copy
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -13,6 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+
+from tests.support.flow import Sample
 
 # From query, key and value, each [batch, heads, tokens, dim].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -185,3 +188,13 @@ def random_wan(config: WanConfig) -> Wan:
             if "norm" in name or "table" in name:
                 parameter += 0.3 * torch.randn_like(parameter)
     return model
+
+
+def gradients(model: Wan, samples: list[Sample], device: str, *, mixed: bool) -> dict[str, Tensor]:
+    """Of the mean loss: in fp64, or with bf16 compute and fp32 weights if `mixed`."""
+    dtype = torch.float32 if mixed else torch.float64
+    model = copy.deepcopy(model).to(device, dtype)
+    with torch.autocast(device, torch.bfloat16, enabled=mixed):
+        loss = torch.stack([sample.loss(model, dtype, device) for sample in samples]).mean()
+    parameters = model.diffusers_parameters()
+    return dict(zip(parameters, torch.autograd.grad(loss, [*parameters.values()]), strict=True))

@@ -133,7 +133,7 @@ class Attempt:
         return [Path(checkpoint["path"]) for checkpoint in self.all("checkpoint")]
 
 
-def train(job: Message, folder: Path, ranks: int = 1, **options: Any) -> Attempt:  # noqa: ANN401 (Attempt's)
+def train(job: Message, folder: Path, ranks: int = 1, **options: Any) -> Attempt:
     with Attempt(job, folder, ranks, **options) as attempt:
         return attempt.finish()
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.comparison import GRADIENT_IN_MOMENT, assert_close
 from tests.support.flow import Purpose, Samples, normal_noise, random_bits, shifted
-from tests.support.torch_wan import WanConfig, random_wan
+from tests.support.torch_wan import WanConfig, gradients, random_wan
 from tests.support.trainer import read_slot, run_tool, train, write_random_data
 
 diffusers = pytest.importorskip("diffusers")
@@ -102,8 +102,7 @@ def test_heads_of_128_and_patches_that_span_frames(make_job, tmp_path):
     mean_loss(model, [sample]).backward()
     assert_close(ours, gradients_of(model), TOLERANCE)
     # The benchmark's baseline is fp64 throughout, so the bound can be far closer.
-    sample.loss(plain.double(), torch.float64).backward()
-    assert_close(ours, {name: p.grad for name, p in plain.diffusers_parameters().items()}, 1e-9)
+    assert_close(ours, gradients(plain, [sample], "cpu", mixed=False), 1e-9)
 
 
 def test_training_then_export(make_job, data, pretrained, tmp_path):
@@ -120,7 +119,9 @@ def test_training_then_export(make_job, data, pretrained, tmp_path):
     losses, norms = [], []
     for step in range(1, steps + 1):
         cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-        adamw.param_groups[0]["lr"] = 1e-3 * (step / warmup if step <= warmup else 0.1 + 0.9 * cosine)
+        adamw.param_groups[0]["lr"] = 1e-3 * (
+            step / warmup if step <= warmup else 0.1 + 0.9 * cosine
+        )
         adamw.zero_grad()
         loss = mean_loss(model, samples.of_step(step))
         loss.backward()

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.comparison import GRADIENT_IN_MOMENT, assert_close, worst_error
 from tests.support.flow import Samples
-from tests.support.torch_wan import WanConfig, random_wan
+from tests.support.torch_wan import WanConfig, gradients, random_wan
 from tests.support.trainer import Attempt, read_slot, train, write_random_data
 
 # Enough that a layout pushed after the third step arrives before the last.
@@ -78,8 +78,8 @@ def test_losses_and_gradients_equal_one_ranks(one_rank, tmp_path, ranks, groups)
     assert_same_run(train_across_a_switch(job, tmp_path / "run", ranks), reference)
 
 
-def test_lora_on_more_groups_than_clips(make_job, tmp_path):
-    job = make_job(lora={"rank": 3}, training={"batch_size": 2}, optimizer=GRADIENT_IN_MOMENT)
+def test_lora_on_groups_that_do_not_divide_the_batch(make_job, tmp_path):
+    job = make_job(lora={"rank": 3}, training={"batch_size": 4}, optimizer=GRADIENT_IN_MOMENT)
     spread = train(job | {"parallel": {"data_parallel": 3}}, tmp_path / "three", 3)
     assert_same_run(spread, train(job, tmp_path / "one"))
 
@@ -125,17 +125,9 @@ class TestOnGpu:
             sparsity={"selector": "SELECTOR_WINDOW", "group_size": 128},
         )
         samples = Samples(data, seed=7, batch_size=2).of_step(STEPS)
-
-        def gradients(dtype, autocast):
-            model.to("cuda", dtype).zero_grad()
-            with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-                loss = sum(sample.loss(model, dtype, "cuda") for sample in samples) / 2
-            loss.backward()
-            return {name: p.grad.cpu() for name, p in model.diffusers_parameters().items()}
-
-        exact = gradients(torch.float64, autocast=False)
+        exact = gradients(model, samples, "cuda", mixed=False)
         # bf16 accuracy: twice the error that PyTorch's own mixed precision makes.
-        return job, exact, 2 * worst_error(gradients(torch.float32, autocast=True), exact)[0]
+        return job, exact, 2 * worst_error(gradients(model, samples, "cuda", mixed=True), exact)[0]
 
     @pytest.mark.parametrize("recompute", ["RECOMPUTE_ALL", "RECOMPUTE_NONE"])
     def test_gradients_against_fp64(self, setting, tmp_path, recompute):

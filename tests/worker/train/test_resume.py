@@ -128,7 +128,9 @@ def test_a_write_that_fails_harms_no_checkpoint(make_job, tmp_path):
     assert "shard-00001.safetensors: File too large" in failed["message"]
     assert sorted((tmp_path / "run" / "checkpoints").iterdir()) == run.checkpoints()
     step = 15 * len(run.checkpoints())
-    resumed = train(job | {"steps": step + 1}, tmp_path / "next", checkpoints=run.checkpoints()[::-1])
+    resumed = train(
+        job | {"steps": step + 1}, tmp_path / "next", checkpoints=run.checkpoints()[::-1]
+    )
     assert resumed.figures("step") == [step + 1]
 
 
