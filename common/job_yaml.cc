@@ -1,5 +1,6 @@
 // The parts of job_spec.h that read and write YAML.
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 #include <yaml-cpp/eventhandler.h>
@@ -71,7 +72,21 @@ absl::Status AtLine(const YAML::Mark& mark, const absl::Status& status) {
   return mark.is_null() ? status : Prefixed(absl::StrCat("line ", mark.line + 1), status);
 }
 
-absl::StatusOr<YAML::Node> LoadYaml(const std::string& text) {
+// The parser's own message seldom names the cause, which may well be invisible.
+absl::Status SyntaxError(const std::string& text, const YAML::Exception& error) {
+  std::string message = "bad YAML: " + Printable(error.msg);
+  const std::vector<std::string> lines = absl::StrSplit(text, '\n');
+  if (error.mark.line >= 0 && error.mark.line < std::ssize(lines)) {
+    absl::StrAppend(&message, ", in ", QuoteValue(lines[error.mark.line]));
+  }
+  if (absl::StrContains(text, "\n\t")) message += "; indent with spaces, not tabs";
+  if (absl::StrContains(text, "\u00a0"))
+    message += "; replace its non-breaking spaces with plain ones";
+  return AtLine(error.mark, absl::InvalidArgumentError(message));
+}
+
+absl::StatusOr<YAML::Node> LoadYaml(std::string text) {
+  if (!absl::StrContains(text, '\n')) std::ranges::replace(text, '\r', '\n');
   if (text.size() > kMaxYamlBytes) {
     return absl::InvalidArgumentError(
         absl::StrCat("the YAML has ", text.size(), " bytes; allowed: at most ", kMaxYamlBytes));
@@ -92,7 +107,7 @@ absl::StatusOr<YAML::Node> LoadYaml(const std::string& text) {
     }
     return documents.empty() ? YAML::Node() : documents.front();
   } catch (const YAML::Exception& error) {
-    return AtLine(error.mark, absl::InvalidArgumentError("bad YAML: " + Printable(error.msg)));
+    return SyntaxError(text, error);
   }
 }
 

@@ -77,6 +77,7 @@ TEST(JobSpec, ReadsTheWaysThatPeopleWriteValues) {
   EXPECT_EQ(spec.sparsity().selector(), v1::SELECTOR_FULL_RANK);
   EXPECT_EQ(spec.model().preset(), "wan-1.3b");
   EXPECT_THAT(spec.samples().prompts(), ElementsAre("a cat"));
+  EXPECT_EQ(Parse("# old Mac\rsteps: 2\rseed: 3").seed(), 3);
   EXPECT_EQ(Parse("seed: 9223372036854775807").seed(), INT64_MAX);
 }
 
@@ -108,6 +109,9 @@ TEST(JobSpec, ARefusalNamesTheKeyTheValueAndWhatIsAllowed) {
       {"lora.rank: 1\nlora: {rank: 2}", "'lora.rank' is given twice"},
       {"---\ndata: e", "one job a file"},
       {"steps: [", "bad YAML"},
+      {"```", "in '```'"},
+      {"lora:\n\trank: 1", "indent with spaces"},
+      {"steps:\u00a05\nseed: 1", "non-breaking spaces"},
   };
   for (const auto& [yaml, message] : cases)
     EXPECT_THAT(Refusal("data: d\n" + yaml), HasSubstr(message));

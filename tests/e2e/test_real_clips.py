@@ -72,5 +72,5 @@ def test_gpu_ranks_train_through_the_hopper_kernels(programs, request, ranks):
     if not re.search(r"H[128]00|H20\b", device):
         pytest.skip(f"it trained, but {device} is not a Hopper card")
     assert re.search(r"attention\W+hopper", log)
-    assert re.search(r"selection\W+hopper", log)
+    assert "slow ATen path" not in log
     assert ranks == 1 or "nccl" in log.lower()
