@@ -20,4 +20,5 @@ target_include_directories(dsv_cuda_runtime SYSTEM INTERFACE
   "${DSV_CUDA_DIR}/include" "${DSV_NCCL_DIR}/include")
 target_link_directories(dsv_cuda_runtime INTERFACE "${DSV_CUDA_DIR}/lib")
 target_link_libraries(dsv_cuda_runtime INTERFACE -l:libcudart.so.13)
-list(APPEND CMAKE_INSTALL_RPATH "$ORIGIN/../lib/dsv/libtorch/../nvidia/cu13/lib")
+list(APPEND CMAKE_INSTALL_RPATH
+  "$ORIGIN/../lib/dsv/libtorch/../nvidia/cu13/lib" "$ORIGIN/libtorch/../nvidia/cu13/lib")

@@ -18,7 +18,9 @@ file(MAKE_DIRECTORY "${DSV_PRIVATE_DIR}")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${DSV_PRIVATE_DIR}")
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
-set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib/dsv;$ORIGIN/../lib/dsv/libtorch/lib")
+# As seen from bin/, and from lib/dsv itself.
+set(CMAKE_INSTALL_RPATH
+  "$ORIGIN/../lib/dsv" "$ORIGIN/../lib/dsv/libtorch/lib" "$ORIGIN" "$ORIGIN/libtorch/lib")
 
 find_program(CCACHE ccache)
 if(CCACHE)
