@@ -4,3 +4,7 @@ add_library(dsv_sparsity STATIC
   heads.cc key_unions.cc options.cc predictor.cc profiler.cc scorer.cc token_order.cc)
 target_link_libraries(dsv_sparsity PUBLIC dsv_kernels)
 dsv_use_libtorch(dsv_sparsity)
+
+add_library(dsv_sparsity_ops SHARED torch_class.cc)
+target_link_libraries(dsv_sparsity_ops PRIVATE dsv_sparsity)
+dsv_use_libtorch(dsv_sparsity_ops)

@@ -111,15 +111,19 @@ at::Tensor Controller::MeasureKeyUnions(const HeadSet& heads, const Scoring& sco
                         tokens, options_.union_levels);
 }
 
-StepOutcome Controller::EndStep(const SumOverRanks& sum) {
+std::vector<at::Tensor> Controller::StepSums() const {
+  std::vector<at::Tensor> sums;
+  if (learning_) sums.push_back(predictor_->gradient());
+  if (profiling_) sums.push_back(profiler_.sums());
+  return sums;
+}
+
+StepOutcome Controller::EndStep() {
   const bool learnt = std::exchange(learning_, false);
   const bool profiled = std::exchange(profiling_, false);
   StepOutcome outcome;
-  if (learnt) {
-    sum(predictor_->gradient());
-    predictor_->Update((sparse() ? kSparsePace : kDensePace).learning_rate);
-  }
-  if (profiled) profiler_.Finish(sum);
+  if (learnt) predictor_->Update((sparse() ? kSparsePace : kDensePace).learning_rate);
+  if (profiled) profiler_.Finish();
   if (learnt && profiled) {
     double total = 0;
     for (const HeadProfile& head : profiler_.heads()) total += head.predictor_loss;
@@ -245,6 +249,26 @@ at::Tensor Controller::Select(const HeadSet& heads, const QuerySpan& queries,
   return kernels::SelectKeys(scoring.query_means, scoring.keys,
                              heads.Take(KeyCounts(heads.block, grid.tokens())), group_size(),
                              queries.first, scoring.scale);
+}
+
+int64_t Controller::TypicalTokens() const {
+  return profiler_.tokens() > 0 ? profiler_.tokens() : options_.max_tokens;
+}
+
+std::vector<HeadSummary> Controller::Summary() const {
+  std::vector<HeadSummary> heads;
+  for (int64_t block = 0; block < options_.blocks; ++block) {
+    for (const int64_t key_count : KeyCounts(block, TypicalTokens())) {
+      const HeadProfile& profile = profiler_.heads()[heads.size()];
+      HeadSummary& head = heads.emplace_back(HeadSummary{.sparsity = profile.sparsity});
+      if (key_count == kDenseHead) continue;
+      head.dense = false;
+      head.density = Geometry(TypicalTokens()).Density(key_count);
+      head.kept_mass = profile.curve.At(head.density);
+      head.key_unions = profile.key_unions;
+    }
+  }
+  return heads;
 }
 
 NamedTensors Controller::LiveState() const {

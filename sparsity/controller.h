@@ -29,6 +29,15 @@ struct StepOutcome {
   std::vector<std::string> warnings;
 };
 
+// One head in a clip of the typical size. statistics.proto describes the fields.
+struct HeadSummary {
+  double sparsity = 0;
+  double density = 1;
+  double kept_mass = 1;
+  bool dense = true;
+  std::vector<double> key_unions;
+};
+
 // Tensors are [batch, heads, tokens, head_dim], after RoPE and in token order. Only EndStep waits
 // for the device, and only after a step that profiled.
 class Controller {
@@ -41,7 +50,9 @@ class Controller {
   // Takes whole clips for the heads from `first_head`.
   void Observe(int64_t block, int64_t first_head, const at::Tensor& query, const at::Tensor& key,
                const TokenGrid& grid);
-  StepOutcome EndStep(const SumOverRanks& sum);
+  // What the step has observed, on the device. Sum these over the ranks, in place, before EndStep.
+  std::vector<at::Tensor> StepSums() const;
+  StepOutcome EndStep();
 
   // The dispatch: for each head of a block, its groups' key count in a clip, or kDenseHead.
   std::vector<int64_t> KeyCounts(int64_t block, int64_t tokens) const;
@@ -57,6 +68,10 @@ class Controller {
   const Profiler& profiler() const { return profiler_; }
   // Block after block, for the next step.
   const std::vector<HeadBudget>& budgets() const { return budgets_; }
+
+  // The size of the profiled clips, or the largest before any is.
+  int64_t TypicalTokens() const;
+  std::vector<HeadSummary> Summary() const;
 
   // CPU copies.
   NamedTensors State() const;

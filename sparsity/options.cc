@@ -4,6 +4,8 @@
 
 namespace dsv::sparsity {
 
+namespace {
+
 void ChooseGroupSize(Options& options) {
   // Large groups are faster, and the Hopper kernels take no fewer than 128 queries.
   const int64_t smallest = options.device.is_cpu() ? 32 : 128;
@@ -16,11 +18,21 @@ void ChooseGroupSize(Options& options) {
   options.may_halve_groups = options.group_size > smallest;
 }
 
-void ChooseSchedule(Options& options, int64_t steps) {
+}  // namespace
+
+void ChooseTheRest(Options& options, const OpenSettings& settings) {
+  TORCH_CHECK_VALUE(settings.steps >= 0, "steps is ", settings.steps, "; it must be at least 0");
+  if (settings.group_size) {
+    options.group_size = *settings.group_size;
+  } else {
+    ChooseGroupSize(options);
+  }
   // One step is enough to profile a selector that has nothing to learn.
-  options.min_dense_steps = options.selector == Selector::kLowRank ? 20 : 1;
-  options.max_dense_steps = std::clamp<int64_t>(steps / 5, 1, 1000);
-  options.ramp_steps = std::min<int64_t>(steps / 10, 200);
+  options.min_dense_steps =
+      settings.min_dense_steps.value_or(options.selector == Selector::kLowRank ? 20 : 1);
+  options.max_dense_steps = settings.max_dense_steps.value_or(std::max(
+      std::clamp<int64_t>(settings.steps / 5, 1, 1000), settings.min_dense_steps.value_or(0)));
+  options.ramp_steps = settings.ramp_steps.value_or(std::min<int64_t>(settings.steps / 10, 200));
 }
 
 void CheckOptions(const Options& options) {

@@ -6,7 +6,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
-#include <vector>
+#include <optional>
 
 namespace dsv::sparsity {
 
@@ -45,11 +45,17 @@ struct Options {
   int64_t union_levels = 0;
 };
 
-// Sets the group size from the device, the density and `max_tokens`.
-void ChooseGroupSize(Options& options);
+// Settings that a user may leave open, and the length of the run.
+struct OpenSettings {
+  int64_t steps = 0;
+  std::optional<int64_t> group_size;
+  std::optional<int64_t> min_dense_steps;
+  std::optional<int64_t> max_dense_steps;
+  std::optional<int64_t> ramp_steps;
+};
 
-// Sets the lengths of the dense stage and the ramp for a run of `steps`, from the selector.
-void ChooseSchedule(Options& options, int64_t steps);
+// Sets those, choosing the absent ones from the rest of `options`.
+void ChooseTheRest(Options& options, const OpenSettings& settings);
 
 // Throws c10::Error, naming the setting and what is allowed.
 void CheckOptions(const Options& options);

@@ -141,10 +141,9 @@ void Profiler::Add(const HeadSet& heads, int64_t tokens, const Measurement& meas
   add(kKeyUnions, measurement.key_unions);
 }
 
-void Profiler::Finish(const SumOverRanks& sum) {
+void Profiler::Finish() {
   at::Tensor sums = sums_.to(at::kCPU, at::kDouble, /*non_blocking=*/false, /*copy=*/true);
   sums_.zero_();
-  sum(sums);
   sums.masked_fill_(sums.isfinite().all(-1, true).logical_not(), 0);
   smoothed_.mul_(kDecay).add_(sums.narrow(-1, 0, kLoss));
   Refresh();

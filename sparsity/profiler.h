@@ -5,7 +5,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "sparsity/density.h"
@@ -14,9 +13,6 @@
 #include "sparsity/scorer.h"
 
 namespace dsv::sparsity {
-
-// Sums a tensor over the job's ranks, in place.
-using SumOverRanks = std::function<void(const at::Tensor&)>;
 
 // A few queries from each of a few groups.
 struct QuerySample {
@@ -76,8 +72,10 @@ class Profiler {
 
   // For consecutive heads. It does not wait for the device.
   void Add(const HeadSet& heads, int64_t tokens, const Measurement& measurement);
+  // Sum it over ranks before Finish.
+  const at::Tensor& sums() const { return sums_; }
   // Ends a step that profiled, and waits for the device. Heads that were not finite are left out.
-  void Finish(const SumOverRanks& sum);
+  void Finish();
 
   // Block after block.
   const std::vector<HeadProfile>& heads() const { return heads_; }

@@ -37,7 +37,7 @@ StepOutcome Step(Controller& controller, int64_t step, const Rows& rows) {
   };
   controller.BeginStep(step);
   controller.Observe(0, 0, as_input(rows.query), as_input(rows.key), kGrid);
-  return controller.EndStep([](const at::Tensor&) {});
+  return controller.EndStep();
 }
 
 double MeanDensity(const Controller& controller) {

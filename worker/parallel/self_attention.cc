@@ -181,8 +181,8 @@ AttentionReport SelfAttention::EndStep() {
     report.stage = v1::STAGE_SPARSE;
     report.density = self.MeanDensity();
   }
-  sparsity::StepOutcome outcome =
-      self.controller->EndStep([&](const at::Tensor& sums) { self.job.AllReduce(sums).Wait(); });
+  for (const at::Tensor& sums : self.controller->StepSums()) self.job.AllReduce(sums).Wait();
+  sparsity::StepOutcome outcome = self.controller->EndStep();
   report.predictor_loss = outcome.predictor_loss;
   if (std::exchange(self.snapshot_due, false) || outcome.heads_changed) {
     report.snapshot = TakeSnapshot(*self.controller, self.step);
@@ -212,12 +212,13 @@ std::string SelfAttention::Describe() const {
   const SelfAttentionOptions& options = impl_->options;
   const at::Tensor probe =
       at::empty({1, 1, 256, options.head_dim}, at::device(options.device).dtype(options.dtype));
-  const std::string dense = c10::str("attention on ", calibration().device_name(), ": dense by ",
-                                     sparsity::DenseAttentionPath(probe));
+  const std::string dense = c10::str("self-attention on ", calibration().device_name(),
+                                     "; dense heads: ", sparsity::DenseAttentionPath(probe));
   if (!impl_->controller) return dense;
   const double threshold = calibration().dense_above();
-  return c10::str(dense, ", sparse by ", kernels::SparseAttentionPath(probe, impl_->GroupSize()),
-                  " in groups of ", impl_->GroupSize(), "; ",
+  return c10::str(dense,
+                  "; sparse attention: ", kernels::SparseAttentionPath(probe, impl_->GroupSize()),
+                  ", in groups of ", impl_->GroupSize(), "; ",
                   threshold >= 1 ? "sparse is forced, whatever it costs"
                                  : c10::str("heads denser than ", threshold, " run dense"));
 }

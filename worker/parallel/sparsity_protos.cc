@@ -52,19 +52,12 @@ sparsity::Options ToSparsityOptions(const SelfAttentionOptions& options, int con
   if (spec.has_density()) result.density = spec.density();
   if (spec.has_mass()) result.mass = spec.mass();
   if (spec.has_tail()) result.tail = spec.tail();
-  if (spec.has_group_size()) {
-    result.group_size = spec.group_size();
-  } else {
-    sparsity::ChooseGroupSize(result);
-  }
-
-  sparsity::ChooseSchedule(result, options.steps);
-  if (spec.has_min_dense_steps()) {
-    result.min_dense_steps = spec.min_dense_steps();
-    result.max_dense_steps = std::max(result.max_dense_steps, result.min_dense_steps);
-  }
-  if (spec.has_max_dense_steps()) result.max_dense_steps = spec.max_dense_steps();
-  if (spec.has_ramp_steps()) result.ramp_steps = spec.ramp_steps();
+  sparsity::OpenSettings open = {.steps = options.steps};
+  if (spec.has_group_size()) open.group_size = spec.group_size();
+  if (spec.has_min_dense_steps()) open.min_dense_steps = spec.min_dense_steps();
+  if (spec.has_max_dense_steps()) open.max_dense_steps = spec.max_dense_steps();
+  if (spec.has_ramp_steps()) open.ramp_steps = spec.ramp_steps();
+  sparsity::ChooseTheRest(result, open);
 
   // Down to half of a rank's share, since a split head's parts may be smaller than a share.
   constexpr int kMostUnionLevels = 8;
@@ -92,28 +85,20 @@ v1::Calibration AgreeOnCalibration(const SelfAttentionOptions& options, const Pr
 }
 
 v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller, int64_t step) {
-  const sparsity::Options& options = controller.options();
-  const sparsity::Profiler& profiler = controller.profiler();
-  const int64_t tokens = profiler.tokens() > 0 ? profiler.tokens() : options.max_tokens;
   v1::SparsitySnapshot snapshot;
   snapshot.set_step(step);
   snapshot.set_stage(controller.sparse() ? v1::STAGE_SPARSE : v1::STAGE_DENSE);
-  snapshot.set_tokens(tokens);
+  snapshot.set_tokens(controller.TypicalTokens());
   snapshot.set_group_size(static_cast<int32_t>(controller.group_size()));
-  for (int64_t block = 0; block < options.blocks; ++block) {
-    v1::BlockSparsity& heads = *snapshot.add_blocks();
-    const std::vector<int64_t> key_counts = controller.KeyCounts(block, tokens);
-    for (int64_t index = 0; index < options.heads; ++index) {
-      const sparsity::HeadProfile& profile = profiler.heads()[block * options.heads + index];
-      v1::HeadSparsity& head = *heads.add_heads();
-      head.set_sparsity(profile.sparsity);
-      head.set_dense(key_counts[index] == sparsity::kDenseHead);
-      head.set_density(controller.Geometry(tokens).Density(key_counts[index]));
-      head.set_kept_mass(head.dense() ? 1 : profile.curve.At(head.density()));
-      if (!head.dense()) {
-        head.mutable_key_unions()->Assign(profile.key_unions.begin(), profile.key_unions.end());
-      }
-    }
+  int64_t index = 0;
+  for (const sparsity::HeadSummary& summary : controller.Summary()) {
+    if (index++ % controller.options().heads == 0) snapshot.add_blocks();
+    v1::HeadSparsity& head = *snapshot.mutable_blocks()->rbegin()->add_heads();
+    head.set_sparsity(summary.sparsity);
+    head.set_dense(summary.dense);
+    head.set_density(summary.density);
+    head.set_kept_mass(summary.kept_mass);
+    head.mutable_key_unions()->Assign(summary.key_unions.begin(), summary.key_unions.end());
   }
   return snapshot;
 }

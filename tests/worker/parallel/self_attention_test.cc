@@ -25,18 +25,20 @@ constexpr int kHeads = 3;
 constexpr TokenGrid kGrid = {5, 9, 11};
 const at::Device kGpu(at::kCUDA, 0);
 
-SelfAttentionOptions MakeOptions(at::Device device = at::kCPU) {
+// Low precision takes the sizes of the Hopper kernels.
+SelfAttentionOptions MakeOptions(at::Device device = at::kCPU, bool low_precision = false) {
+  const bool exact = device.is_cpu() && !low_precision;
   v1::SparsitySpec spec;
   spec.set_density(0.55);
   spec.set_dense_above(0.4);
-  spec.set_group_size(device.is_cpu() ? 32 : 128);
+  spec.set_group_size(exact ? 32 : 128);
   spec.set_max_dense_steps(1);
   spec.set_ramp_steps(1);
   return {.blocks = kBlocks,
           .heads = kHeads,
-          .head_dim = device.is_cpu() ? 24 : 128,
+          .head_dim = exact ? 24 : 128,
           .device = device,
-          .dtype = device.is_cpu() ? at::kDouble : at::kBFloat16,
+          .dtype = exact ? at::kDouble : at::kBFloat16,
           .sparsity = spec,
           .seed = 7,
           .steps = 100,
@@ -121,7 +123,7 @@ void CompareWithOneRank(const ProcessGroup& job, const SelfAttentionOptions& opt
   for (int step = 1; step <= steps; ++step) {
     SCOPED_TRACE(testing::Message() << "step " << step);
     // Rounding in bf16 would let the two copies' predictors drift apart.
-    if (options.device.is_cuda()) alone.LoadState(together.State());
+    if (options.dtype != at::kDouble) alone.LoadState(together.State());
     if (step > 2) {
       EXPECT_TRUE(together.SetLayout(RandomLayout(random, job.size(), step)).ok());
     }
@@ -138,7 +140,7 @@ void CompareWithOneRank(const ProcessGroup& job, const SelfAttentionOptions& opt
     EXPECT_EQ(report.stage, expected.stage);
     EXPECT_EQ(report.density, expected.density);
     EXPECT_EQ(expected.bytes_sent, 0);
-    if (options.device.is_cpu()) ExpectSameState(together, alone);
+    if (options.dtype == at::kDouble) ExpectSameState(together, alone);
     if (!report.snapshot) continue;
     for (const v1::HeadSparsity& head : report.snapshot->blocks(0).heads()) {
       if (report.snapshot->stage() == v1::STAGE_SPARSE) dispatches.insert(head.dense());
@@ -170,6 +172,13 @@ void CheckRandomLayouts(int ranks, at::Device device) {
 class RandomLayouts : public testing::TestWithParam<int> {};
 TEST_P(RandomLayouts, EqualOneRank) { CheckRandomLayouts(GetParam(), at::kCPU); }
 INSTANTIATE_TEST_SUITE_P(Gloo, RandomLayouts, testing::Range(1, 6));
+
+TEST(SelfAttention, RandomLayoutsEqualOneRankInBfloat16) {
+  OnRanks(2, at::kCPU, [](const ProcessGroup& job) {
+    std::mt19937 random(2);
+    CompareWithOneRank(job, MakeOptions(at::kCPU, /*low_precision=*/true), 4, random);
+  });
+}
 
 class RandomLayoutsOnGpu : public testing::TestWithParam<int> {};
 TEST_P(RandomLayoutsOnGpu, EqualOneRank) { CheckRandomLayouts(GetParam(), kGpu); }
