@@ -16,10 +16,17 @@ namespace {
 struct Pace {
   int64_t learn_every;
   int64_t profile_every;
-  double learning_rate;
 };
-constexpr Pace kDensePace = {.learn_every = 1, .profile_every = 5, .learning_rate = 0.2};
-constexpr Pace kSparsePace = {.learn_every = 8, .profile_every = 32, .learning_rate = 0.1};
+constexpr Pace kDensePace = {.learn_every = 1, .profile_every = 5};
+constexpr Pace kSparsePace = {.learn_every = 8, .profile_every = 32};
+
+// The predictors start far from their goal, and then have only to follow the model.
+double LearningRate(bool sparse, int64_t stage_steps) {
+  constexpr double kFirst = 0.2;
+  constexpr double kLast = 0.05;
+  if (sparse) return kLast;
+  return std::max(kLast, kFirst / std::sqrt(1 + static_cast<double>(stage_steps) / 25));
+}
 
 // Density falls in a few stairs, since each change can bring a new layout.
 constexpr double kRampStairs = 8;
@@ -58,7 +65,10 @@ void Controller::BeginStep(int64_t step) {
       !sparse() && (done + 1 == options_.min_dense_steps || done + 1 >= options_.max_dense_steps);
   step_ = step;
   profiling_ = done % pace.profile_every == 0 || may_end_stage || profiler_.tokens() == 0;
-  learning_ = predictor_ && (done % pace.learn_every == 0 || profiling_);
+  // Heads no wider than the predictor are projected exactly from the start, where Adam would only
+  // amplify rounding, which follows the rank count.
+  const bool can_learn = predictor_ && options_.head_dim > Predictor::kRank;
+  learning_ = can_learn && (done % pace.learn_every == 0 || profiling_);
 }
 
 void Controller::Observe(int64_t block, int64_t first_head, const at::Tensor& query,
@@ -122,7 +132,7 @@ StepOutcome Controller::EndStep() {
   const bool learnt = std::exchange(learning_, false);
   const bool profiled = std::exchange(profiling_, false);
   StepOutcome outcome;
-  if (learnt) predictor_->Update((sparse() ? kSparsePace : kDensePace).learning_rate);
+  if (learnt) predictor_->Update(LearningRate(sparse(), progress_.stage_steps));
   if (profiled) profiler_.Finish();
   if (learnt && profiled) {
     double total = 0;

@@ -107,7 +107,7 @@ at::Tensor Predictor::Learn(const HeadSet& heads, const at::Tensor& queries, con
 void Predictor::Update(double rate) {
   constexpr double kBeta1 = 0.8;
   constexpr double kBeta2 = 0.95;
-  constexpr double kEpsilon = 1e-8;
+  constexpr double kEpsilon = 1e-6;  // Far above the rounding noise of a gradient that should be 0.
   const double updates = ++*updates_.data_ptr<double>();
   const double step = rate / std::sqrt(weight_.size(3)) * std::sqrt(1 - std::pow(kBeta2, updates)) /
                       (1 - std::pow(kBeta1, updates));

@@ -270,7 +270,9 @@ class SparseAttention(nn.Module):
             state = self._state()
             # A resumed run keeps its threshold; a move to another device or type measures anew.
             resumed = bool(state) and self._controller is None
-            controller = self._make_controller(like, float(state["dense_above"]) if resumed else None)
+            controller = self._make_controller(
+                like, float(state["dense_above"]) if resumed else None
+            )
             if state:
                 controller.load_state(state)
             controller.begin_step(self._steps_done + 1)

@@ -46,7 +46,9 @@ class WanSparseAttnProcessor:
             for rows, norm in ((query, attn.norm_q), (key, attn.norm_k))
         )
         self.attention.training = attn.training
-        by_head = (rows.unflatten(2, (attn.heads, -1)).transpose(1, 2) for rows in (query, key, value))
+        by_head = (
+            rows.unflatten(2, (attn.heads, -1)).transpose(1, 2) for rows in (query, key, value)
+        )
         output: Tensor = self.attention(*by_head, grid, self.block, in_token_order=True)
         output = output.transpose(1, 2).flatten(2)
         for layer in attn.to_out:
@@ -108,7 +110,9 @@ def enable_sparse_attention(
     from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
 
     if not isinstance(transformer, WanTransformer3DModel):
-        raise TypeError(f"the model is a {type(transformer).__name__}; allowed: WanTransformer3DModel")
+        raise TypeError(
+            f"the model is a {type(transformer).__name__}; allowed: WanTransformer3DModel"
+        )
     layers: list[Any] = [block.attn1 for block in transformer.blocks]
     if any(isinstance(layer.processor, WanSparseAttnProcessor) for layer in layers):
         raise ValueError("sparse attention is already enabled on this model")

@@ -18,16 +18,16 @@ TOKENS = 5 * 9 * 11
 def make_attention(**settings):
     defaults = {"density": 0.55, "dense_above": 0.4, "group_size": 32, "max_dense_steps": 2}
     sparsity = Sparsity(**(defaults | {"ramp_steps": 0} | settings))
-    return SparseAttention(heads=3, head_dim=16, max_tokens=TOKENS, steps=9, sparsity=sparsity)
+    return SparseAttention(heads=3, head_dim=24, max_tokens=TOKENS, steps=9, sparsity=sparsity)
 
 
 def make_inputs(seed, dtype=torch.float64):
     """Row-major tokens. Head 0 is diffuse; the others attend to their neighbours in the video."""
     generator = torch.Generator().manual_seed(seed)
-    query, key, value = torch.randn(3, 2, 3, TOKENS, 16, generator=generator, dtype=dtype)
+    query, key, value = torch.randn(3, 2, 3, TOKENS, 24, generator=generator, dtype=dtype)
     angles = torch.cartesian_prod(*map(torch.arange, GRID)) * 0.28
-    place = torch.nn.functional.pad(torch.cat([angles.cos(), angles.sin()], 1), (0, 10))
-    place = place * torch.tensor([0.0, 9, 12]).view(3, 1, 1)
+    place = torch.nn.functional.pad(torch.cat([angles.cos(), angles.sin()], 1), (0, 18))
+    place = place * torch.tensor([0.0, 10, 13]).view(3, 1, 1)
     return [rows.requires_grad_() for rows in (0.2 * query + place, 0.2 * key + place, value)]
 
 
@@ -100,7 +100,7 @@ def test_a_saved_state_and_a_copy_go_on_as_the_original_does():
         assert train(attention, [2, 3]).stage == "sparse"
         assert_same_state(attention, original)
 
-    other = SparseAttention(heads=4, head_dim=16, max_tokens=TOKENS, steps=9)
+    other = SparseAttention(heads=4, head_dim=24, max_tokens=TOKENS, steps=9)
     with pytest.raises(RuntimeError, match="this model's is"):
         other.load_state_dict(original.state_dict())
 
@@ -179,7 +179,10 @@ def wan():
 
 def wan_results(model, clips):
     """The outputs for clips of several sizes, and the gradients of one backward pass over all."""
-    outputs = [model(video, timestep=time, encoder_hidden_states=text).sample for video, time, text in clips]
+    outputs = [
+        model(video, timestep=time, encoder_hidden_states=text).sample
+        for video, time, text in clips
+    ]
     model.zero_grad()
     sum(output.square().mean() for output in outputs).backward()
     return outputs, {name: weight.grad for name, weight in model.named_parameters()}

@@ -78,6 +78,16 @@ TEST(Controller, LearnsKeysThatAreFarAwayAndThenGoesSparse) {
   CheckLearning(options);
 }
 
+TEST(Controller, APredictorAsWideAsItsHeadStaysExact) {
+  Options options = MakeOptions(Selector::kLowRank);
+  options.head_dim = Predictor::kRank;
+  Controller controller(options);
+  const at::Tensor weight = controller.State().at("predictor.weight");
+  Step(controller, 1, StructuredRows(kGrid, 1, 3, Predictor::kRank, 1));
+  EXPECT_TRUE(controller.State().at("predictor.weight").equal(weight));
+  EXPECT_TRUE(controller.sparse());
+}
+
 TEST(ControllerOnGpu, LearnsInBfloat16) {
   if (!at::hasCUDA()) GTEST_SKIP() << "there is no GPU";
   Options options = MakeOptions(Selector::kLowRank);
