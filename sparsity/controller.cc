@@ -140,6 +140,13 @@ StepOutcome Controller::EndStep() {
     outcome.predictor_loss = total / static_cast<double>(profiler_.heads().size());
   }
 
+  if (sparse() && progress_.stage_steps == 0 &&
+      Geometry(options_.max_tokens).LeastDensity() > options_.dense_above) {
+    outcome.warnings.push_back(c10::str(
+        "every head stays dense: sparse attention does not pay on this device for clips of ",
+        options_.max_tokens, " tokens; set dense_above to 1 to force it"));
+  }
+
   const double ramp_before = RampProgress();
   ++progress_.stage_steps;
   if (!sparse()) EndDenseStageIfDue(profiled, outcome);
@@ -179,11 +186,6 @@ void Controller::EndDenseStageIfDue(bool profiled, StepOutcome& outcome) {
   outcome.notes.push_back(c10::str("attention goes sparse after ", steps, " dense steps",
                                    ready ? "" : ", the most allowed", ", with groups of ",
                                    group_size()));
-  if (Geometry(options_.max_tokens).LeastDensity() > options_.dense_above) {
-    outcome.warnings.push_back(c10::str(
-        "every head stays dense: sparse attention does not pay on this device for clips of ",
-        options_.max_tokens, " tokens; set dense_above to 1 to force it"));
-  }
 }
 
 // 0 in the dense stage, and 1 once the next step is at the target.

@@ -294,7 +294,7 @@ class SparseAttention(nn.Module):
     ) -> None:
         destination.update({prefix + name: tensor for name, tensor in self._state().items()})
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:  # type: ignore[override]  # The other arguments concern parameters.
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
         """With none of its keys present it starts afresh, so a dense model's checkpoint loads."""
         state = {
             name.removeprefix(prefix): tensor.detach().cpu().clone()

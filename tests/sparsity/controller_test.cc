@@ -177,7 +177,8 @@ TEST(Controller, WarnsIfSparseAttentionCannotPay) {
   Options options = MakeOptions(Selector::kWindow);
   options.dense_above = 0.01;
   Controller controller(options);
-  EXPECT_THAT(Step(controller, 1, MakeRows(1)).warnings, Contains(HasSubstr("stays dense")));
+  Step(controller, 1, MakeRows(1));
+  EXPECT_THAT(Step(controller, 2, MakeRows(2)).warnings, Contains(HasSubstr("stays dense")));
   EXPECT_THAT(controller.KeyCounts(0, kGrid.tokens()), Each(kDenseHead));
 }
 

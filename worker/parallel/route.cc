@@ -12,6 +12,14 @@ namespace {
 
 at::Tensor AsRows(const at::Tensor& tensor) { return tensor.view({-1, tensor.size(-1)}); }
 
+// ATen scatters element by element, so rows go as 16-byte elements where they can.
+at::Tensor ScatterRows(const at::Tensor& to, const at::Tensor& index, const at::Tensor& rows) {
+  const bool wide = rows.numel() > 0 && rows.size(1) * rows.element_size() % 16 == 0;
+  const at::ScalarType type = wide ? at::kComplexDouble : rows.scalar_type();
+  to.view(type).index_copy_(0, index, rows.view(type));
+  return to;
+}
+
 // The places of the rows that `mask` keeps. Lowers `counts`, which cut the rows into parts, to
 // match.
 std::vector<int64_t> KeptRows(const at::Tensor& mask, std::vector<int64_t>& counts) {
@@ -114,7 +122,7 @@ at::Tensor Route::Receive(Transfer& delivery) const {
   if (task_index_.defined()) {
     at::Tensor all = at::zeros({c10::multiply_integers(task_shape_), rows.size(1)}, rows.options());
     rows = shards_overlap_ ? all.index_add_(0, task_index_, rows)
-                           : all.index_copy_(0, task_index_, rows);
+                           : ScatterRows(all, task_index_, rows);
   }
   return rows.view({task_shape_[0], task_shape_[1], task_shape_[2], rows.size(1)})
       .permute({1, 2, 0, 3});
@@ -129,7 +137,7 @@ Transfer Route::Return(at::TensorList parts) const {
 }
 
 void Route::CopyHome(Transfer& returned, const at::Tensor& home) const {
-  AsRows(home).index_copy_(0, home_index_, returned.Wait());
+  ScatterRows(AsRows(home), home_index_, returned.Wait());
 }
 
 void Route::AddHome(Transfer& returned, const at::Tensor& home) const {
