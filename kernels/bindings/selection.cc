@@ -46,8 +46,11 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
   problem.key_rows = RowsOf(key_rows);
   std::ranges::copy(key_counts, problem.key_counts);
   problem.selection = selection.data_ptr<int64_t>();
-  problem.multiprocessors = Multiprocessors(keys);
-  problem.max_shared_bytes = Attribute(keys, cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  cuda::ChooseGrid(problem, Multiprocessors(keys),
+                   Attribute(keys, cudaDevAttrMaxSharedMemoryPerBlockOptin));
+  const at::Tensor levels = at::empty({problem.blocks, problem.warps, cuda::LevelPairs(problem)},
+                                      keys.options().dtype(at::kInt));
+  problem.levels = static_cast<uint32_t*>(levels.data_ptr());
   C10_CUDA_CHECK(cuda::SelectKeys(problem, c10::cuda::getCurrentCUDAStream()));
   return selection;
 }

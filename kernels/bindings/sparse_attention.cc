@@ -7,7 +7,7 @@
 #include "kernels/bindings/bindings.h"
 #include "kernels/bindings/device.h"
 #include "kernels/cuda/attention.h"
-#include "kernels/selection.h"
+#include "kernels/runs.h"
 #include "kernels/tensors.h"
 
 namespace dsv::kernels::bindings {
@@ -17,11 +17,11 @@ std::atomic<bool> hopper_allowed = true;
 
 int64_t WholeUnits(int64_t entries) { return CeilDiv(entries, cuda::kListUnit) * cuda::kListUnit; }
 
-// A problem with its lists enqueued, and the tensors that it points into.
-class ListedProblem {
+// A problem whose Prepare is enqueued, and the tensors that it points into.
+class PreparedProblem {
  public:
-  ListedProblem(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                const SparsePattern& pattern, const AttentionOutput& forward)
+  PreparedProblem(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                  const SparsePattern& pattern, const AttentionOutput& forward)
       : guard_(query.device()), options_(query.options()) {
     problem_.batch = query.size(0);
     problem_.heads = query.size(1);
@@ -37,16 +37,22 @@ class ListedProblem {
     problem_.key = Read(key);
     problem_.value = Read(value);
     if (pattern.tail) {
-      const bool given = pattern.tail_key.defined();
-      problem_.tail_key = Read(given ? pattern.tail_key : RunMeans(key, kKeyRun));
-      problem_.tail_value = Read(given ? pattern.tail_value : RunMeans(value, kKeyRun));
+      problem_.computes_tail = !pattern.tail_key.defined();
+      const auto tail = [&](const at::Tensor& given) {
+        return Read(given.defined()
+                        ? given
+                        : at::empty({problem_.batch, problem_.heads, problem_.runs, problem_.dim},
+                                    options_));
+      };
+      problem_.tail_key = tail(pattern.tail_key);
+      problem_.tail_value = tail(pattern.tail_value);
     }
     problem_.output = Read(forward.output);
     problem_.log_sum_exp = held_.emplace_back(forward.log_sum_exp.contiguous()).data_ptr<float>();
     problem_.multiprocessors = Multiprocessors(query);
     problem_.work_counters = Scratch<int>(cuda::kWorkCounters);
     AllocateLists(pattern.key_counts);
-    C10_CUDA_CHECK(cuda::ListKeys(
+    C10_CUDA_CHECK(cuda::Prepare(
         problem_, held_.emplace_back(pattern.selection.contiguous()).data_ptr<int64_t>(),
         c10::cuda::getCurrentCUDAStream()));
   }
@@ -110,10 +116,10 @@ AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const SparsePattern& pattern) {
   AttentionOutput result = EmptyOutput(query);
   if (query.numel() == 0) return result;
-  const ListedProblem listed(query, key, value, pattern, result);
+  const PreparedProblem prepared(query, key, value, pattern, result);
   const bool hopper = KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper;
   const auto forward = hopper ? cuda::hopper::Forward : cuda::portable::Forward;
-  C10_CUDA_CHECK(forward(listed.problem(), c10::cuda::getCurrentCUDAStream()));
+  C10_CUDA_CHECK(forward(prepared.problem(), c10::cuda::getCurrentCUDAStream()));
   return result;
 }
 
@@ -130,20 +136,21 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
     return result;
   }
 
-  ListedProblem listed(query, key, value, pattern, forward);
-  const cuda::AttentionProblem& problem = listed.problem();
+  PreparedProblem prepared(query, key, value, pattern, forward);
+  const cuda::AttentionProblem& problem = prepared.problem();
   const int64_t heads = int64_t{problem.batch} * problem.heads;
   const int64_t padded_queries = heads * problem.groups * problem.group_size;
   const cuda::GradientBuffers buffers{
-      .output = listed.Read(output_gradient),
+      .output = prepared.Read(output_gradient),
       .query = RowsOf(result.query),
       .key = RowsOf(result.key),
       .value = RowsOf(result.value),
       .tail_key = RowsOf(result.tail_key),
       .tail_value = RowsOf(result.tail_value),
-      .logit_offset = listed.Scratch<float>(padded_queries),
-      .delta = listed.Scratch<float>(padded_queries),
-      .sums = listed.Scratch<float>(heads * (problem.keys + problem.tail_rows) * 2 * problem.dim)};
+      .logit_offset = prepared.Scratch<float>(padded_queries),
+      .delta = prepared.Scratch<float>(padded_queries),
+      .sums =
+          prepared.Scratch<float>(heads * (problem.keys + problem.tail_rows) * 2 * problem.dim)};
 
   const bool hopper = KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper;
   for (const auto launch :

@@ -4,7 +4,7 @@ set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} --expt-relaxed-constexpr --Werror=all-
 add_library(dsv_portable_kernels OBJECT
   block_ops.cu
   finish_gradients.cu
-  key_lists.cu
+  prepare.cu
   select_keys.cu
   portable/key_value_gradient.cu
   portable/query_passes.cu)

@@ -1,6 +1,6 @@
 // The sparse attention kernels' arguments and launchers. Nothing here knows of PyTorch.
 //
-// The forward pass is ListKeys, then a Forward. The backward pass is ListKeys, a QueryGradient, a
+// The forward pass is Prepare, then a Forward. The backward pass is Prepare, a QueryGradient, a
 // KeyValueGradient, then FinishGradients. Launchers only enqueue, and return the launch's status.
 
 #pragma once
@@ -45,8 +45,9 @@ struct AttentionProblem {
   float* log_sum_exp;  // [batch, heads, queries]
   KeyLists lists;
   uint8_t heads_longest_first[kMaxHeads];
-  // Where persistent kernels count the work that is taken; ListKeys zeroes kWorkCounters of them.
+  // Where persistent kernels count the work that is taken; Prepare zeroes kWorkCounters of them.
   int* work_counters;
+  bool computes_tail;  // Prepare writes tail_key and tail_value, which otherwise are given.
   int multiprocessors;
 };
 
@@ -64,8 +65,7 @@ struct GradientBuffers {
   float* sums;
 };
 
-cudaError_t ListKeys(const AttentionProblem& problem, const int64_t* selection,
-                     cudaStream_t stream);
+cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection, cudaStream_t stream);
 cudaError_t FinishGradients(const AttentionProblem& problem, const GradientBuffers& gradients,
                             cudaStream_t stream);
 

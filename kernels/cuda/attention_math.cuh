@@ -41,6 +41,11 @@ class EntryRows {
     return (is_key ? rows_ : tail_) + byte + uint64_t{entry} * (is_key ? stride_ : tail_stride_);
   }
 
+  // The same for an entry that is known not to be of the tail.
+  DSV_DEVICE const char* KeyAt(uint32_t entry, int byte) const {
+    return rows_ + byte + uint64_t{entry} * stride_;
+  }
+
  private:
   const char* rows_;
   const char* tail_;
@@ -124,6 +129,11 @@ DSV_DEVICE void AddBias(float (&logits)[kSize], const float* bias) {
 }
 
 // The online softmax of a lane's two rows.
+//
+// Weights are taken against a reference a little above the row's peak, which moves only when a
+// logit passes it. Most tiles thus need no maximum and no rescaling, only a look at the signs. A
+// key that dominates its row always moves the reference, so its weight is a power of two, exact in
+// bf16.
 class RunningSoftmax {
  public:
   DSV_DEVICE explicit RunningSoftmax(float scale) : to_base2_(scale * kLog2E) {}
@@ -131,26 +141,24 @@ class RunningSoftmax {
   // Turns a tile's logits into weights. Rescale must follow before they are used.
   template <int kSize>
   DSV_DEVICE void Advance(float (&logits)[kSize]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float peak = logits[2 * half];
-#pragma unroll
-      for (int i = 1; i < kSize / 2; ++i)
-        peak = fmaxf(peak, logits[4 * (i / 2) + 2 * half + i % 2]);
-      peak = fmaxf(peak_[half], __fmul_rn(QuadMax(peak), to_base2_));
-      correction_[half] = Exp2(peak_[half] - peak);
-      peak_[half] = peak;
-      total_[half] *= correction_[half];
-    }
+    int signs[4] = {started_[0] && started_[1] ? -1 : 0, -1, -1, -1};
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      logits[i] = Exp2(fmaf(logits[i], to_base2_, -peak_[i / 2 % 2]));
+      logits[i] = fmaf(logits[i], to_base2_, -reference_[i / 2 % 2]);
+      signs[i / 2 % 4] &= __float_as_int(logits[i]);
+    }
+    moved_ = __any_sync(kAllLanes, (signs[0] & signs[1] & signs[2] & signs[3]) >= 0);
+    if (moved_) MoveReference(logits);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      logits[i] = Exp2(logits[i]);
       total_[i / 2 % 2] += logits[i];
     }
   }
 
   template <int kSize>
   DSV_DEVICE void Rescale(float (&output)[kSize]) const {
+    if (!moved_) return;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) output[i] *= correction_[i / 2 % 2];
   }
@@ -166,17 +174,41 @@ class RunningSoftmax {
       const float total = QuadSum(total_[half]);
       factors[half] = total == 0 ? 0 : __frcp_rn(total);
       if (QuadLane() == 0 && pair.Valid(half)) {
-        log_sum_exp[8 * half] = (peak_[half] + __log2f(total)) * kLn2;
+        log_sum_exp[8 * half] = (reference_[half] + __log2f(total)) * kLn2;
       }
     }
     pair.Store(problem.output, output, {factors[0], factors[1]});
   }
 
  private:
+  static constexpr float kHeadroom = 5;
+
+  template <int kSize>
+  DSV_DEVICE void MoveReference(float (&logits)[kSize]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto logit = [&](int i) -> float& { return logits[4 * (i / 2) + 2 * half + i % 2]; };
+      float peak = logit(0);
+#pragma unroll
+      for (int i = 1; i < kSize / 2; ++i) peak = fmaxf(peak, logit(i));
+      peak = QuadMax(peak);
+      const bool moves = started_[half] ? peak >= 0 : peak > -kInfinity;
+      const float distance = moves ? peak + kHeadroom : 0;
+#pragma unroll
+      for (int i = 0; i < kSize / 2; ++i) logit(i) -= distance;
+      correction_[half] = started_[half] ? Exp2(-distance) : 0;
+      total_[half] *= correction_[half];
+      reference_[half] += distance;
+      started_[half] |= moves;
+    }
+  }
+
   float to_base2_;
-  float peak_[2] = {kLowestLogit, kLowestLogit};  // Scaled, in base 2.
-  float total_[2] = {0, 0};                       // Over this lane's columns only.
+  float reference_[2] = {0, 0};  // Scaled, in base 2.
+  float total_[2] = {0, 0};      // Over this lane's columns only.
   float correction_[2];
+  bool started_[2] = {false, false};  // The row has had a logit above -inf.
+  bool moved_;
 };
 
 // What the backward pass needs of a lane's two queries; see GradientBuffers.
@@ -200,14 +232,11 @@ struct QueryStatistics {
       float dot = 0;
 #pragma unroll
       for (int piece = 0; piece < kDim / 32; ++piece) {
-        const uint4 a = pair.Read(problem.output, half, piece);
-        const uint4 b = pair.Read(gradients.output, half, piece);
-        const uint32_t words[2][4] = {{a.x, a.y, a.z, a.w}, {b.x, b.y, b.z, b.w}};
+        float output[8], upstream[8];
+        Unpack(pair.Read(problem.output, half, piece), output);
+        Unpack(pair.Read(gradients.output, half, piece), upstream);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float2 x = UnpackPair(words[0][i]), y = UnpackPair(words[1][i]);
-          dot = fmaf(x.x, y.x, fmaf(x.y, y.y, dot));
-        }
+        for (int i = 0; i < 8; ++i) dot = fmaf(output[i], upstream[i], dot);
       }
       result.delta[half] = dot;
     }

@@ -13,15 +13,6 @@ constexpr int kMaxThreads = kMaxWidth / kChannelsPerThread;
 
 using Channels = float[kChannelsPerThread];
 
-DSV_DEVICE void Unpack(uint4 packed, Channels& values) {
-  const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 pair = UnpackPair(words[i]);
-    values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
-  }
-}
-
 DSV_DEVICE void LoadFloats(const float* from, Channels& values) {
 #pragma unroll
   for (int i = 0; i < kChannelsPerThread; i += 4) {

@@ -53,8 +53,13 @@ DSV_DEVICE uint32_t PackPair(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-DSV_DEVICE float2 UnpackPair(uint32_t pair) {
-  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+DSV_DEVICE void Unpack(uint4 packed, float (&values)[8]) {
+  const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    values[2 * i] = __uint_as_float(words[i] << 16);
+    values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000);
+  }
 }
 
 template <int kSize>

@@ -1,13 +1,15 @@
-// Scores keys and selects the best, without storing a score.
+// Scores keys and selects the best, in one kernel.
 //
 // A warp takes one group, and a block's warps share the keys that stream through shared memory.
-// Three passes recompute the logits on tensor cores: the first finds each query mean's softmax
-// total, the second a histogram of the scores and so their threshold, and the third emits bits.
+// Two passes compute the logits on tensor cores: the first finds each query mean's softmax total,
+// and the second each key's level and their histogram, which gives the threshold. The levels wait
+// in scratch memory, one row for each resident warp, until they are turned into bits.
 //
 // Products are keys by query means. The lanes of a quad hold one quarter of the group each, so a
 // quarter's maximum needs no shuffle, and the last two passes take one exponential a quarter.
 
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -34,14 +36,18 @@ class Scorer {
   // [word][key of this lane's quad][slot]. Lane 4 r + t has the keys 4 r to 4 r + 3.
   using Logits = float[kWords][4][kSlots];
 
-  DSV_DEVICE Scorer(const SelectionProblem& problem, uint32_t stages, int group)
-      : problem_(problem), stages_(stages), group_(group) {
+  DSV_DEVICE Scorer(const SelectionProblem& problem, uint32_t stages, int batch, int head,
+                    int group)
+      : problem_(problem),
+        keys_(HeadOf(problem.key_rows, batch, head)),
+        stages_(stages),
+        group_(group) {
 #pragma unroll
     for (int tile = 0; tile < kSlots / 2; ++tile) {
       const int column = Lane() / 4;
       const int mean = MeanAt(column / 2, 2 * tile + column % 2);
-      const auto* row = reinterpret_cast<const uint32_t*>(
-          RowOf(problem.query_means, blockIdx.z, blockIdx.y, max(mean, 0)));
+      const auto* row =
+          reinterpret_cast<const uint32_t*>(RowOf(problem.query_means, batch, head, max(mean, 0)));
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
         means_[tile][piece] = mean < 0 ? 0 : row[4 * piece + QuadLane()];
@@ -58,7 +64,8 @@ class Scorer {
     return slot < per_quarter && within < per_group && mean < problem_.means ? mean : -1;
   }
 
-  // Calls visit(first key, logits + offsets) until every key is seen. The whole block must call it.
+  // Calls visit(first key, logits + offsets, whether keys past the last are among them) until every
+  // key is seen. The whole block must call it.
   template <typename Visit>
   DSV_DEVICE void Pass(const float (&offsets)[kSlots], const Visit& visit) const {
     __syncthreads();
@@ -68,34 +75,48 @@ class Scorer {
       __syncthreads();
       if (first + kStageKeys < problem_.keys) Fill(first + kStageKeys, stage ^ 1);
       if (group_ >= problem_.groups) continue;
-      for (int key = 0; key < min(kStageKeys, problem_.keys - first); key += 32 * kWords) {
+
+      const auto step = [&](int key, auto ragged) {
         Logits logits;
 #pragma unroll
         for (int word = 0; word < kWords; ++word)
-          Multiply(stage, key + 32 * word, offsets, logits[word]);
-        visit(first + key, logits);
-      }
+          Multiply(WordAt(stage, key + 32 * word), offsets, logits[word]);
+        visit(first + key, logits, ragged);
+      };
+      const int end = min(kStageKeys, problem_.keys - first);
+      int key = 0;
+#pragma unroll 2
+      for (; key + 32 * kWords <= end; key += 32 * kWords) step(key, std::false_type());
+      if (key < end) step(key, std::true_type());
     }
   }
 
  private:
-  // Within a word, keys are transposed 8 x 4 for the layout of Logits, and swizzled so that
-  // neither the copies nor the matrix loads collide in a bank.
-  DSV_DEVICE uint32_t Address(int stage, int word_start, int key, int piece) const {
-    const int position = key % 4 * 8 + (key / 4 ^ (key % 4 * 2 + piece % 2));
-    return stages_ + stage * kStageBytes + (piece * kStageKeys + word_start + position) * 16;
+  DSV_DEVICE uint32_t WordAt(int stage, int first_key) const {
+    return stages_ + stage * kStageBytes + first_key * 16;
   }
 
+  // Within a word, keys are transposed 8 x 4 for the layout of Logits, and swizzled so that
+  // neither the copies nor the matrix loads collide in a bank.
+  static DSV_DEVICE uint32_t Within(unsigned key, unsigned piece) {
+    return (piece * kStageKeys + key % 4 * 8 + (key / 4 ^ (key % 4 * 2 + piece % 2))) * 16;
+  }
+
+  // Keys past the last repeat it.
   DSV_DEVICE void Fill(int first, int stage) const {
-    for (int at = threadIdx.x; at < kStageKeys * kPieces; at += blockDim.x) {
-      const int key = at / kPieces, piece = at % kPieces;
-      const char* row =
-          RowOf(problem_.key_rows, blockIdx.z, blockIdx.y, min(first + key, problem_.keys - 1));
-      Copy16(Address(stage, key / 32 * 32, key % 32, piece), row + 16 * piece);
+    for (int word = threadIdx.x / 32 * 32; word < kStageKeys; word += blockDim.x) {
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        const unsigned key = i * (32 / kPieces) + threadIdx.x % 32 / kPieces,
+                       piece = threadIdx.x % kPieces;
+        const uint32_t row = min(first + word + key, problem_.keys - 1);
+        Copy16(WordAt(stage, word) + Within(key, piece),
+               keys_ + 16 * piece + uint64_t{row} * problem_.key_rows.row_stride);
+      }
     }
   }
 
-  DSV_DEVICE void Multiply(int stage, int word_start, const float (&offsets)[kSlots],
+  DSV_DEVICE void Multiply(uint32_t word, const float (&offsets)[kSlots],
                            float (&logits)[4][kSlots]) const {
 #pragma unroll
     for (int pair = 0; pair < 4; pair += 2) {
@@ -105,8 +126,8 @@ class Scorer {
 #pragma unroll
       for (int piece = 0; piece < kPieces; piece += 2) {
         uint32_t keys[4];
-        LoadMatrices(keys, Address(stage, word_start, Lane() % 8 * 4 + pair + Lane() / 8 % 2,
-                                   piece + Lane() / 16));
+        LoadMatrices(keys, word + piece * kStageKeys * 16 +
+                               Within(Lane() % 8 * 4 + pair + Lane() / 8 % 2, Lane() / 16));
 #pragma unroll
         for (int tile = 0; tile < kSlots / 2; ++tile)
           WarpMma(sums[tile], keys, means_[tile] + piece);
@@ -118,6 +139,7 @@ class Scorer {
   }
 
   const SelectionProblem& problem_;
+  const char* keys_;
   uint32_t stages_;
   int group_;
   uint32_t means_[kSlots / 2][kPieces];
@@ -133,8 +155,8 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem, const Scorer<kRank, k
   for (float& peak : peaks) peak = kLowestLogit;
 
   const float none[kSlots] = {};
-  scorer.Pass(none, [&](int first, auto& logits) {
-    if (first + 8 * kValues > problem.keys) {
+  scorer.Pass(none, [&](int first, auto& logits, auto ragged) {
+    if constexpr (ragged) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
         if (first + i / 4 * 32 + Lane() / 4 * 4 + i % 4 < problem.keys) continue;
@@ -200,15 +222,56 @@ DSV_DEVICE Threshold FindThreshold(const int* histogram, int wanted) {
   return {top, wanted};
 }
 
+// The keys of a run whose level is at least `level`. Pair i holds the levels of keys i and 32 + i.
+DSV_DEVICE uint64_t AtLeast(const uint32_t (&pairs)[32], int level) {
+  uint32_t bits[2] = {};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    // Each half's sum reaches its top bit just when that level is high enough.
+    bits[i / 16] = bits[i / 16] >> 1 | ((pairs[i] + (0x8000 - level) * 0x10001u) & 0x80008000);
+  }
+  return uint64_t{__byte_perm(bits[0], bits[1], 0x7632)} << 32 |
+         __byte_perm(bits[0], bits[1], 0x5410);
+}
+
+// Each lane takes a run at a time.
+DSV_DEVICE void Emit(const SelectionProblem& problem, const uint32_t* levels, Threshold threshold,
+                     int64_t* selection) {
+  for (int run = Lane(); run - Lane() < problem.runs; run += 32) {
+    uint64_t above = 0, tied = 0;
+    if (run < problem.runs) {
+      uint32_t pairs[32];
+#pragma unroll
+      for (int i = 0; i < 32; i += 4) {
+        const uint4 four = *reinterpret_cast<const uint4*>(levels + 32 * run + i);
+        pairs[i] = four.x, pairs[i + 1] = four.y, pairs[i + 2] = four.z, pairs[i + 3] = four.w;
+      }
+      const uint64_t present = ~uint64_t{0} >> max(0, (run + 1) * int{kKeyRun} - problem.keys);
+      above = AtLeast(pairs, threshold.level + 1) & present;
+      tied = AtLeast(pairs, threshold.level) & present & ~above;
+    }
+    int ties_so_far = __popcll(tied);
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(kAllLanes, ties_so_far, distance);
+      if (Lane() >= distance) ties_so_far += earlier;
+    }
+    const int surplus = ties_so_far - threshold.ties;
+    if (surplus >= __popcll(tied)) tied = 0;
+    for (int i = 0; i < surplus && tied != 0; ++i) tied ^= uint64_t{1} << (63 - __clzll(tied));
+    threshold.ties -= __shfl_sync(kAllLanes, ties_so_far, 31);
+    if (run < problem.runs) selection[run] = above | tied;
+  }
+}
+
 template <int kRank, int kSlots>
-__global__ void __launch_bounds__(32 * kMaxWarps, 1)
-    SelectKernel(const __grid_constant__ SelectionProblem problem) {
+DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head, int group) {
   constexpr int kWords = Scorer<kRank, kSlots>::kWords;
   extern __shared__ __align__(128) char memory[];
   const int warp = Uniform(threadIdx.x / 32);
-  const int group = blockIdx.x * (blockDim.x / 32) + warp;
-  const Scorer<kRank, kSlots> scorer(problem, SharedAddress(memory), group);
+  const Scorer<kRank, kSlots> scorer(problem, SharedAddress(memory), batch, head, group);
   int* histogram = reinterpret_cast<int*>(memory + 2 * kStageBytes + warp * kHistogramBytes);
+  uint32_t* levels =
+      problem.levels + (int64_t{blockIdx.x} * problem.warps + warp) * LevelPairs(problem);
   for (int at = Lane(); at < kScoreLevels / 4; at += 32)
     reinterpret_cast<int4*>(histogram)[at] = {};
 
@@ -216,60 +279,69 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   Normalise(problem, scorer, offsets);
 
   const int first_own = (problem.first_group + group) * problem.group_size;
-  const auto level_of = [&](int word_start, const float(&logits)[4][kSlots]) {
-    const int level = LevelOf(logits, problem.scale * kLog2E);
-    return static_cast<unsigned>(word_start - first_own) < problem.group_size ? kScoreLevels - 1
-                                                                              : level;
-  };
-  scorer.Pass(offsets, [&](int first, const auto& logits) {
-    int levels[kWords];
-#pragma unroll
-    for (int word = 0; word < kWords; ++word)
-      levels[word] = level_of(first + 32 * word, logits[word]);
+  scorer.Pass(offsets, [&](int first, const auto& logits, auto ragged) {
+    int level[kWords];
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      if (first + 32 * word + Lane() < problem.keys) atomicAdd(histogram + levels[word], 1);
+      const bool own = static_cast<unsigned>(first + 32 * word - first_own) < problem.group_size;
+      const int scored = LevelOf(logits[word], problem.scale * kLog2E);
+      level[word] = own ? kScoreLevels - 1 : scored;
+    }
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      if (!ragged || first + 32 * word + Lane() < problem.keys)
+        atomicAdd(histogram + level[word], 1);
+      if (word % 2)
+        levels[first / 2 + word / 2 * 32 + Lane()] = level[word - 1] + (level[word] << 16);
     }
   });
 
   __syncwarp();
-  Threshold threshold =
-      FindThreshold(histogram, group < problem.groups ? problem.key_counts[blockIdx.y] : 0);
-  const int64_t row = (int64_t{blockIdx.z} * problem.heads + blockIdx.y) * problem.groups + group;
-  auto* bits = reinterpret_cast<uint32_t*>(problem.selection + row * problem.runs);
-  scorer.Pass(offsets, [&](int first, const auto& logits) {
-    uint32_t own_word = 0;
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      const int start = first + 32 * word;
-      const int scored = level_of(start, logits[word]);
-      const int level = start + Lane() < problem.keys ? scored : -1;
-      const uint32_t tied = __ballot_sync(kAllLanes, level == threshold.level);
-      const bool wins_tie = __popc(tied & ((1u << Lane()) - 1)) < threshold.ties;
-      threshold.ties -= __popc(tied);
-      const uint32_t selected = __ballot_sync(kAllLanes, level + wins_tie > threshold.level);
-      if (Lane() == word) own_word = selected;
-    }
-    const int at = first / 32 + Lane();
-    if (Lane() < kWords && at < 2 * problem.runs) bits[at] = own_word;
-  });
+  if (group >= problem.groups) return;
+  const int64_t row = (int64_t{batch} * problem.heads + head) * problem.groups + group;
+  Emit(problem, levels, FindThreshold(histogram, problem.key_counts[head]),
+       problem.selection + row * problem.runs);
+}
+
+__host__ DSV_DEVICE int BlocksPerHead(const SelectionProblem& problem) {
+  return CeilDiv(problem.groups, problem.warps);
+}
+
+template <int kRank, int kSlots>
+__global__ void __launch_bounds__(32 * kMaxWarps, 1)
+    SelectKernel(const __grid_constant__ SelectionProblem problem) {
+  const int per_head = BlocksPerHead(problem);
+  for (int index = blockIdx.x; index < problem.batch * problem.heads * per_head;
+       index += gridDim.x) {
+    SelectGroup<kRank, kSlots>(problem, index / per_head / problem.heads,
+                               index / per_head % problem.heads,
+                               index % per_head * problem.warps + Uniform(threadIdx.x / 32));
+  }
 }
 
 template <int kRank>
 cudaError_t LaunchFor(const SelectionProblem& problem, cudaStream_t stream) {
-  // As few rounds over the multiprocessors as fit, with the groups spread evenly over them.
-  const int most =
-      std::min(kMaxWarps, (problem.max_shared_bytes - 2 * kStageBytes) / kHistogramBytes);
-  const int64_t groups = int64_t{problem.batch} * problem.heads * problem.groups;
-  const int64_t rounds = CeilDiv(groups, most * problem.multiprocessors);
-  const int warps =
-      std::clamp<int>(CeilDiv(groups, rounds * problem.multiprocessors), std::min(4, most), most);
   return Launch(problem.group_size > 128 ? SelectKernel<kRank, 4> : SelectKernel<kRank, 2>,
-                dim3(CeilDiv(problem.groups, warps), problem.heads, problem.batch), 32 * warps,
-                2 * kStageBytes + warps * kHistogramBytes, stream, problem);
+                problem.blocks, 32 * problem.warps,
+                2 * kStageBytes + problem.warps * kHistogramBytes, stream, problem);
 }
 
 }  // namespace
+
+void ChooseGrid(SelectionProblem& problem, int multiprocessors, int max_shared_bytes) {
+  // Each round over the multiprocessors takes as long as its busiest scheduler, of four.
+  const int most = std::min(kMaxWarps, (max_shared_bytes - 2 * kStageBytes) / kHistogramBytes);
+  int64_t best_cost = std::numeric_limits<int64_t>::max();
+  for (int warps = 4; warps <= most; warps += 4) {
+    const int64_t blocks = problem.batch * problem.heads * CeilDiv(problem.groups, warps);
+    // A fixed part stands for the latency that few warps leave exposed.
+    const int64_t cost = CeilDiv(blocks, multiprocessors) * (warps + 2);
+    if (cost >= best_cost) continue;
+    best_cost = cost;
+    problem.warps = warps;
+    problem.blocks = std::min<int64_t>(blocks, multiprocessors);
+  }
+}
 
 cudaError_t SelectKeys(const SelectionProblem& problem, cudaStream_t stream) {
   switch (problem.rank) {

@@ -19,10 +19,14 @@ struct SelectionProblem {
   Rows query_means, key_rows;
   int key_counts[kMaxHeads];
   int64_t* selection;  // [batch, heads, groups, runs]
-  int multiprocessors;
-  int max_shared_bytes;
+  int blocks, warps;   // From ChooseGrid.
+  uint32_t* levels;    // Scratch, [blocks, warps, LevelPairs].
 };
 
+// Two 16-bit levels to an element, with room for a last step of 128 keys.
+constexpr int64_t LevelPairs(const SelectionProblem& problem) { return (problem.runs + 1) * 32; }
+
+void ChooseGrid(SelectionProblem& problem, int multiprocessors, int max_shared_bytes);
 cudaError_t SelectKeys(const SelectionProblem& problem, cudaStream_t stream);
 
 }  // namespace dsv::kernels::cuda

@@ -27,10 +27,7 @@ DSV_DEVICE QueryPair QueriesOf(const AttentionProblem& problem, const Work& work
 DSV_DEVICE void PrefetchQueries(const AttentionProblem& problem, const Rows& rows,
                                 const Work& work) {
   const int row = work.first_query + threadIdx.x;
-  if (row >= problem.queries) return;
-  const char* from = RowOf(rows, work.batch, work.head, row);
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(from + 128));
+  if (row < problem.queries) PrefetchRow(RowOf(rows, work.batch, work.head, row));
 }
 
 struct KeyStream {
@@ -67,14 +64,14 @@ struct KeyStream {
         int entries[KeyTile::kRowsPerThread];
         LoadEntries(list + entry, entries);
         key_ring.WaitUntilEmpty(at);
-        keys[at.slot].Gather(key_rows, entries);
+        keys[at.slot].Gather(key_rows, entries, entry < work.biased);
         if (entry < work.biased && threadIdx.x < kTileKeys / 4) {
           Copy16(SharedAddress(&bias[at.slot][4 * threadIdx.x]),
                  BiasOf(problem, work.batch, work.head, work.group) + entry + 4 * threadIdx.x);
         }
         key_ring.Fill(at);
         value_ring.WaitUntilEmpty(at);
-        values[at.slot].Gather(value_rows, entries);
+        values[at.slot].Gather(value_rows, entries, entry < work.biased);
         value_ring.Fill(at);
         at.Advance();
         on_tile();

@@ -22,19 +22,74 @@ constexpr int kChunkQueries = 64;
 
 using KeyTile = Tile<kTileKeys>;
 
+// Results leave through shared memory as rows of the sums, 32 to a staging area. Odd rows lie 64
+// bytes off even ones, so that a warp's stores spread over the banks.
+constexpr int kSumBytes = 2 * kDim * sizeof(float);
+constexpr int kSkewBytes = 64;
+constexpr int kStagingBytes = 32 * kSumBytes + kSkewBytes;
+
+struct KeysAndValues {
+  KeyTile keys, values;
+};
+
 template <int kGroup>
 struct Shared {
   Tile<kGroup> queries;
   Tile<kGroup> upstream;
-  KeyTile keys[2];  // By warpgroup.
-  KeyTile values[2];
+  KeysAndValues first_tile;
+  char first_skew[kSkewBytes];
+  char spare_staging[kStagingBytes];
   float logit_offset[kGroup];
   float delta[kGroup];
   int next_piece[2];
+  char second_skew[kSkewBytes];
+  KeysAndValues second_tile;
+
+  DSV_DEVICE KeysAndValues& TileOf(int warpgroup) {
+    return warpgroup == 0 ? first_tile : second_tile;
+  }
+  // A tile that has been multiplied is its warpgroup's other staging area.
+  DSV_DEVICE uint32_t OwnStaging(int warpgroup) {
+    return SharedAddress(&TileOf(warpgroup)) - warpgroup * kSkewBytes;
+  }
 };
 
+// Stages the row of this lane's quad, and starts adding it to `to`.
+DSV_DEVICE void StartAdding(uint32_t staging, float* to, float factor, bool biased, int half,
+                            float (&key_sums)[kDim / 2], float (&value_sums)[kDim / 2]) {
+  const int quad = threadIdx.x % kWarpgroup / 4;
+  const uint32_t row = staging + quad / 2 * kSumBytes + quad % 2 * (16 * kSumBytes + kSkewBytes);
+  const auto stage = [&](int byte, const float* four) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(row + 16 * QuadLane() + byte),
+                 "f"(four[0] * factor), "f"(four[1] * factor), "f"(four[4] * factor),
+                 "f"(four[5] * factor)
+                 : "memory");
+  };
+#pragma unroll
+  for (int j = 0; j < kDim / 16; ++j) {
+    stage(64 * j, key_sums + 8 * j + 2 * half);
+    stage(64 * j + kSumBytes / 2, value_sums + 8 * j + 2 * half);
+  }
+  cutlass::arch::fence_view_async_shared();
+  __syncwarp();
+  // A row that was computed without its bias of -inf may hold anything.
+  if (QuadLane() == 0 && factor != 0) {
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+        "r"(row), "n"(kSumBytes)
+        : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until all but the last kPending staged rows have been read.
+template <int kPending>
+DSV_DEVICE void WaitForStaging() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
 struct Tuning {
-  int parts, pass_at;
+  int parts, pass_at, prefetch;
 };
 
 // One group, against a range of its list.
@@ -45,21 +100,32 @@ struct Piece {
 
 // Lists are cut into `parts`, and all of a head's groups take one part before any takes the next.
 // Lists ascend, so the sums being added to at one time fit in L2.
-DSV_DEVICE Piece Describe(const AttentionProblem& problem, int parts, int index) {
+DSV_DEVICE Piece Place(const AttentionProblem& problem, int parts, int index) {
   const int group = index % problem.groups;
-  index /= problem.groups;
-  const int part = index % parts;
-  index /= parts;
-  const int batch = index % problem.batch;
-  const int head = problem.heads_longest_first[index / problem.batch];
-  const ListExtent extent = problem.lists.extents[GroupIndex(problem, batch, head, group)];
+  index /= problem.groups * parts;
+  return {index % problem.batch, problem.heads_longest_first[index / problem.batch], group};
+}
+
+DSV_DEVICE Piece Describe(const AttentionProblem& problem, int parts, int index) {
+  Piece piece = Place(problem, parts, index);
+  const ListExtent extent =
+      problem.lists.extents[GroupIndex(problem, piece.batch, piece.head, piece.group)];
+  const int part = index / problem.groups % parts;
   const int units = Uniform(extent.length) / kListUnit;
-  return {batch,
-          head,
-          group,
-          units * part / parts * kListUnit,
-          units * (part + 1) / parts * kListUnit,
-          Uniform(extent.biased)};
+  piece.begin = units * part / parts * kListUnit;
+  piece.end = units * (part + 1) / parts * kListUnit;
+  piece.biased = Uniform(extent.biased);
+  return piece;
+}
+
+template <int kGroup>
+DSV_DEVICE void PrefetchGroup(const AttentionProblem& problem, const GradientBuffers& gradients,
+                              const Piece& piece) {
+  for (int row = piece.group * kGroup + threadIdx.x;
+       row < min((piece.group + 1) * kGroup, problem.queries); row += kWarpgroup) {
+    PrefetchRow(RowOf(problem.query, piece.batch, piece.head, row));
+    PrefetchRow(RowOf(gradients.output, piece.batch, piece.head, row));
+  }
 }
 
 template <int kGroup>
@@ -77,11 +143,11 @@ DSV_DEVICE void LoadGroup(const AttentionProblem& problem, const GradientBuffers
 }
 
 template <int kGroup>
-DSV_DEVICE void MultiplyTile(const Shared<kGroup>& shared, int warpgroup, float to_base2,
+DSV_DEVICE void MultiplyTile(Shared<kGroup>& shared, int warpgroup, float to_base2,
                              const Turns& turns, int pass_at, float (&key_sums)[kDim / 2],
                              float (&value_sums)[kDim / 2]) {
-  const auto keys = shared.keys[warpgroup].From(0);
-  const auto values = shared.values[warpgroup].From(0);
+  const auto keys = shared.TileOf(warpgroup).keys.From(0);
+  const auto values = shared.TileOf(warpgroup).values.From(0);
   float logits[kChunkQueries / 2], gradient[kChunkQueries / 2];
   uint32_t packed_probabilities[kChunkQueries / 4], packed_gradient[kChunkQueries / 4];
 #pragma unroll
@@ -117,7 +183,7 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
                            const __grid_constant__ GradientBuffers gradients, Tuning tuning) {
   auto& shared = SharedMemory<Shared<kGroup>>();
   const int warpgroup = Uniform(threadIdx.x / kWarpgroup);
-  const Turns turns(warpgroup);
+  const Turns turns(warpgroup), spare_turns(warpgroup, 4);
   const float to_base2 = problem.scale * kLog2E;
   const int pieces = problem.batch * problem.heads * tuning.parts * problem.groups;
 
@@ -128,13 +194,14 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
     const int* list = ListOf(problem, piece.batch, piece.head, piece.group);
     const int first = piece.begin + warpgroup * kTileKeys;
     int entries[KeyTile::kRowsPerThread];
-    const auto gather = [&] {
-      shared.keys[warpgroup].Gather(
-          {problem.key, problem.tail_key, problem.keys, piece.batch, piece.head}, entries);
-      shared.values[warpgroup].Gather(
-          {problem.value, problem.tail_value, problem.keys, piece.batch, piece.head}, entries);
+    const auto gather = [&](int entry) {
+      KeysAndValues& tile = shared.TileOf(warpgroup);
+      tile.keys.Gather({problem.key, problem.tail_key, problem.keys, piece.batch, piece.head},
+                       entries, entry < piece.biased);
+      tile.values.Gather({problem.value, problem.tail_value, problem.keys, piece.batch, piece.head},
+                         entries, entry < piece.biased);
     };
-    if (first < piece.end) LoadEntries(list + first, entries), gather();
+    if (first < piece.end) LoadEntries(list + first, entries), gather(first);
 
     turns.Wait();
     index = Uniform(shared.next_piece[round]);
@@ -165,20 +232,46 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
                    value_sums);
       if (keeps_turn) turns.Pass();
       SyncWarpgroup(warpgroup);
-      if (!last) gather();
-
       float* sums = SumsOf(problem, gradients, piece.batch, piece.head);
-      if (kFlush < 2) {
-        if (kFlush == 1 || problem.scale < 0)
-          pair.Add<kDim>(sums, problem.scale, key_sums, value_sums);
+      if (last && warpgroup == 0 && index < pieces && tuning.prefetch)
+        PrefetchGroup<kGroup>(problem, gradients, Place(problem, tuning.parts, index));
+      if (kFlush >= 3) {
+        const auto add = [&](int half, uint32_t staging) {
+          StartAdding(staging, sums + int64_t{pair.entry[half]} * 2 * kDim,
+                      Exp2(pair.weight[half] * to_base2), entry < piece.biased, half, key_sums,
+                      value_sums);
+        };
+        if (kFlush == 3) {
+          add(0, shared.OwnStaging(warpgroup));
+          spare_turns.Wait();
+          add(1, SharedAddress(shared.spare_staging));
+          WaitForStaging<1>();
+          SyncWarpgroup(warpgroup);
+          if (!last) gather(entry + 2 * kTileKeys);
+        } else {
+          if (!last) gather(entry + 2 * kTileKeys);
+          spare_turns.Wait();
+          add(0, SharedAddress(shared.spare_staging));
+          WaitForStaging<0>();
+          __syncwarp();
+          add(1, SharedAddress(shared.spare_staging));
+        }
+        WaitForStaging<0>();
+        spare_turns.Pass();
       } else {
-        for (float& weight : pair.weight) weight = Exp2(weight * to_base2);
-        pair.AddWide(sums, 2 * kDim, 0, key_sums);
-        pair.AddWide(sums, 2 * kDim, kDim, value_sums);
+        if (!last) gather(entry + 2 * kTileKeys);
+        if (kFlush == 0) {
+          if (problem.scale < 0) pair.Add<kDim>(sums, problem.scale, key_sums, value_sums);
+        } else {
+          for (float& weight : pair.weight) weight = Exp2(weight * to_base2);
+          pair.AddWide(sums, 2 * kDim, 0, key_sums);
+          pair.AddWide(sums, 2 * kDim, kDim, value_sums);
+        }
       }
     }
   }
   turns.End();
+  spare_turns.End();
 }
 
 template <int kGroup>
@@ -186,13 +279,14 @@ cudaError_t LaunchFor(const AttentionProblem& problem, const GradientBuffers& gr
                       cudaStream_t stream) {
   const int parts = CeilDiv(problem.keys, Tune("PART_KEYS", 32768));
   const int pieces = problem.batch * problem.heads * parts * problem.groups;
-  const int flush = Tune("FLUSH", 1);
+  const int flush = Tune("FLUSH", 3);
   return Launch(flush == 0   ? KeyValueGradientKernel<kGroup, 0>
-                : flush == 1 ? KeyValueGradientKernel<kGroup, 1>
-                             : KeyValueGradientKernel<kGroup, 2>,
+                : flush == 2 ? KeyValueGradientKernel<kGroup, 2>
+                : flush == 3 ? KeyValueGradientKernel<kGroup, 3>
+                             : KeyValueGradientKernel<kGroup, 4>,
                 std::min(pieces, problem.multiprocessors), 2 * kWarpgroup, sizeof(Shared<kGroup>),
                 stream, problem, gradients,
-                Tuning{parts, std::min(Tune("PASS_AT", 128), kGroup - 64)});
+                Tuning{parts, std::min(Tune("PASS_AT", 128), kGroup - 64), Tune("PREFETCH", 1)});
 }
 
 }  // namespace

@@ -142,12 +142,16 @@ class WorkQueue {
 // Makes the two consumers take turns, so that one's products overlap the other's other work.
 class Turns {
  public:
-  DSV_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
+  // It takes two named barriers, from `first_barrier`.
+  DSV_DEVICE explicit Turns(int consumer, int first_barrier = 0)
+      : consumer_(consumer), first_barrier_(first_barrier) {
     if (consumer == 1) Pass();
   }
-  DSV_DEVICE void Wait() const { cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, consumer_); }
+  DSV_DEVICE void Wait() const {
+    cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, first_barrier_ + consumer_);
+  }
   DSV_DEVICE void Pass() const {
-    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, 1 - consumer_);
+    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, first_barrier_ + 1 - consumer_);
   }
   // Takes the turn that nobody needs, so that the block ends with no barrier half arrived at.
   DSV_DEVICE void End() const {
@@ -155,7 +159,7 @@ class Turns {
   }
 
  private:
-  uint32_t consumer_;
+  uint32_t consumer_, first_barrier_;
 };
 
 }  // namespace dsv::kernels::cuda::hopper

@@ -57,12 +57,13 @@ DSV_DEVICE void Differentiate(const AttentionProblem& problem, const GradientBuf
   Pin(queries), Pin(upstream), Pin(result);
 
   KeyStream::Position last;
+  if (work.end > 0) stream.key_ring.WaitUntilFull(at), stream.value_ring.WaitUntilFull(at);
   if (kTurns) turns.Wait();
   for (int entry = 0; entry < work.end; entry += kTileKeys) {
     float logits[kHalfKeys / 2], gradient[kHalfKeys / 2];
     uint32_t packed[kHalfKeys / 4];
-    stream.key_ring.WaitUntilFull(at);
-    stream.value_ring.WaitUntilFull(at);
+    KeyStream::Position next = at;
+    next.Advance();
 #pragma unroll
     for (int row = 0; row < kTileKeys; row += kHalfKeys) {
       const auto keys = stream.keys[at.slot].From(row);
@@ -76,6 +77,10 @@ DSV_DEVICE void Differentiate(const AttentionProblem& problem, const GradientBuf
       if (entry < work.biased) AddBias(logits, stream.bias[at.slot] + row);
       statistics.ToProbabilities(logits, problem.scale * kLog2E);
       Pin(logits);
+      // This wait's loop also stops the assembler from putting the exponentials after the
+      // products'.
+      if (entry + kTileKeys < work.end)
+        (row == 0 ? stream.key_ring : stream.value_ring).WaitUntilFull(next);
       WaitForProducts<0>(gradient);
       statistics.ToLogitGradient(gradient, logits);
       Pack(gradient, packed);
@@ -84,7 +89,7 @@ DSV_DEVICE void Differentiate(const AttentionProblem& problem, const GradientBuf
     }
     stream.value_ring.Release(at);
     last = at;
-    at.Advance();
+    at = next;
   }
   if (kTurns) turns.Pass();
   WaitForProducts<0>(result);

@@ -42,13 +42,19 @@ struct alignas(1024) Tile {
   char bytes[2 * kPanelBytes];
 
   // Starts copying the rows that `entries`, from LoadEntries, name.
-  DSV_DEVICE void Gather(const EntryRows& rows, const int (&entries)[kRowsPerThread]) {
-    const uint32_t to = SharedAddress(bytes) + OffsetOfThread();
+  DSV_DEVICE void Gather(const EntryRows& rows, const int (&entries)[kRowsPerThread],
+                         bool may_hold_tail) {
+    const auto copy = [&](int i, const char* from) {
+      const uint32_t to = SharedAddress(bytes) + OffsetOfThread() + i * 16 * 128;
+      Copy16(to, from);
+      Copy16(to + kPanelBytes, from + 128);
+    };
+    if (may_hold_tail) {
 #pragma unroll
-    for (int i = 0; i < kRowsPerThread; ++i) {
-      const char* from = rows.At(entries[i], ByteOfThread());
-      Copy16(to + i * 16 * 128, from);
-      Copy16(to + i * 16 * 128 + kPanelBytes, from + 128);
+      for (int i = 0; i < kRowsPerThread; ++i) copy(i, rows.At(entries[i], ByteOfThread()));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRowsPerThread; ++i) copy(i, rows.KeyAt(entries[i], ByteOfThread()));
     }
   }
 
@@ -82,6 +88,12 @@ struct alignas(1024) Tile {
     return {(SharedAddress(bytes) + row * 128) / 16 | (kPanelBytes / 16) << 16};
   }
 };
+
+// Starts a row on its way to L2.
+DSV_DEVICE void PrefetchRow(const char* row) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(row));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(row + 128));
+}
 
 // Reads this thread's share of a tile's list entries.
 template <int kCount>

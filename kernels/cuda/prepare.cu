@@ -1,0 +1,142 @@
+// What the attention kernels gather by and from: each group's list, expanded from its bits, and the
+// tail's means. Listing waits on latency and averaging on bandwidth, so one launch overlaps them.
+
+#include <cassert>
+#include <cub/block/block_scan.cuh>
+
+#include "kernels/cuda/attention_math.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/runs.h"
+
+namespace dsv::kernels::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / 32;
+constexpr int kRun = kKeyRun;
+
+DSV_DEVICE int RoundUp(int entries) { return CeilDiv(entries, kListUnit) * kListUnit; }
+
+DSV_DEVICE int RunLength(const AttentionProblem& problem, int run) {
+  return min(problem.keys - run * kRun, kRun);
+}
+
+// Takes the whole block.
+DSV_DEVICE void ListKeys(const AttentionProblem& problem, const int64_t* selection, int batch,
+                         int head, int group) {
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage scratch;
+  // Keys pass through here, so that the stores to the list coalesce.
+  __shared__ uint16_t found[kThreads * kRun];
+
+  const int64_t index = GroupIndex(problem, batch, head, group);
+  const auto word = [&](int run) -> uint64_t {
+    if (run >= problem.runs) return 0;
+    return selection[index * problem.runs + run] &
+           (~uint64_t{0} >> (kRun - RunLength(problem, run)));
+  };
+
+  int own = 0, before, selected;
+  for (int run = threadIdx.x; run < problem.runs; run += kThreads) own += __popcll(word(run));
+  Scan(scratch).ExclusiveSum(own, before, selected);
+  if (selected > problem.lists.capacity[head]) {
+    __assert_fail("a group selects more keys than its head's key_counts", __FILE__, __LINE__,
+                  "sparse_attention");
+  }
+
+  int* entries = ListOf(problem, batch, head, group);
+  float* bias = BiasOf(problem, batch, head, group);
+  const int length = RoundUp(problem.tail_rows + selected);
+  const int first_key = length - selected;
+  if (threadIdx.x == 0) problem.lists.extents[index] = {length, RoundUp(first_key)};
+
+  for (int first = 0, next = first_key, count; first < problem.runs;
+       first += kThreads, next += count) {
+    const int run = first + threadIdx.x;
+    const uint64_t bits = word(run);
+    if (run < problem.tail_rows) {
+      entries[run] = problem.keys + run;
+      bias[run] = logf(RunLength(problem, run) - __popcll(bits)) / problem.scale;
+    }
+    __syncthreads();
+    Scan(scratch).ExclusiveSum(__popcll(bits), before, count);
+#pragma unroll
+    for (int shift = 0; shift < kRun; shift += 32) {
+      for (uint32_t left = bits >> shift; left != 0; left &= left - 1) {
+        found[before++] = threadIdx.x * kRun + shift + __ffs(left) - 1;
+      }
+    }
+    __syncthreads();
+    for (int at = threadIdx.x; at < count; at += kThreads)
+      entries[next + at] = first * kRun + found[at];
+  }
+
+  __syncthreads();
+  for (int at = problem.tail_rows + threadIdx.x; at < RoundUp(first_key); at += kThreads) {
+    bias[at] = at < first_key ? -kInfinity : 0;
+    if (at < first_key) entries[at] = selected > 0 ? entries[first_key] : problem.keys;
+  }
+}
+
+// Takes one warp, whose halves share the rows.
+DSV_DEVICE void Average(const AttentionProblem& problem, const Rows& rows, const Rows& means,
+                        int batch, int head, int run) {
+  constexpr int kInFlight = 8;
+  const int length = RunLength(problem, run);
+  for (int first_channel = 0; first_channel < problem.dim; first_channel += 128) {
+    const int channel = first_channel + Lane() % 16 * 8;
+    float sums[8] = {};
+    for (int first = Lane() / 16; first < kRun; first += 2 * kInFlight) {
+      uint4 packed[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int row = first + 2 * i;
+        const auto* from = reinterpret_cast<const uint4*>(
+            RowOf(rows, batch, head, run * kRun + row) + 2 * channel);
+        packed[i] = row < length && channel < problem.dim ? __ldg(from) : uint4{};
+      }
+#pragma unroll
+      for (int i = 0; i < 8 * kInFlight; i += 8) {
+        float values[8];
+        Unpack(packed[i / 8], values);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) sums[j] += values[j];
+      }
+    }
+    for (float& sum : sums) sum = (sum + __shfl_xor_sync(kAllLanes, sum, 16)) / length;
+    uint32_t words[4];
+    Pack(sums, words);
+    if (Lane() < 16 && channel < problem.dim) {
+      *reinterpret_cast<uint4*>(RowOf(means, batch, head, run) + 2 * channel) = {
+          words[0], words[1], words[2], words[3]};
+    }
+  }
+}
+
+__host__ DSV_DEVICE int AveragingBlocks(const AttentionProblem& problem) {
+  return problem.computes_tail ? CeilDiv(2 * problem.runs, kWarps) : 0;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    PrepareKernel(const __grid_constant__ AttentionProblem problem, const int64_t* selection) {
+  const int head = blockIdx.y, batch = blockIdx.z;
+  if (blockIdx.x + head + batch == 0 && threadIdx.x < kWorkCounters)
+    problem.work_counters[threadIdx.x] = 0;
+  if (blockIdx.x < problem.groups) return ListKeys(problem, selection, batch, head, blockIdx.x);
+
+  const int task = (blockIdx.x - problem.groups) * kWarps + threadIdx.x / 32;
+  if (task / 2 >= problem.runs) return;
+  Average(problem, task % 2 ? problem.value : problem.key,
+          task % 2 ? problem.tail_value : problem.tail_key, batch, head, task / 2);
+}
+
+}  // namespace
+
+cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection,
+                    cudaStream_t stream) {
+  return Launch(PrepareKernel,
+                dim3(problem.groups + AveragingBlocks(problem), problem.heads, problem.batch),
+                kThreads, 0, stream, problem, selection);
+}
+
+}  // namespace dsv::kernels::cuda
