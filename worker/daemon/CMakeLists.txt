@@ -1,0 +1,8 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+add_library(dsv_daemon STATIC ${sources})
+target_link_libraries(dsv_daemon PUBLIC dsv_serving PRIVATE absl::random_random ${CMAKE_DL_LIBS})
+
+add_executable(dsv-worker main.cc)
+target_link_libraries(dsv-worker PRIVATE dsv_daemon CLI11::CLI11)
+target_compile_definitions(dsv-worker PRIVATE DSV_TRAINER_HAS_CUDA=$<BOOL:${DSV_CUDA}>)

@@ -1,0 +1,40 @@
+#include "common/rpc/listener.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/substitute.h"
+#include "common/status_macros.h"
+
+namespace dsv::rpc {
+
+absl::StatusOr<Listener> CheckListener(const std::string& address, const ListenerSecurity& security,
+                                       const std::string& flag_prefix) {
+  Listener listener{.security = security};
+  DSV_ASSIGN_OR_RETURN(listener.endpoint, ParseEndpoint(address));
+  if (security.tls_cert.empty() != security.tls_key.empty() ||
+      (!security.tls_client_ca.empty() && !listener.tls())) {
+    return absl::InvalidArgumentError(
+        absl::Substitute("TLS needs both $0tls-cert and $0tls-key", flag_prefix));
+  }
+  for (const std::string& path : {security.tls_cert, security.tls_key, security.tls_client_ca}) {
+    DSV_RETURN_IF_ERROR(ReadCredentialFile(path).status());
+  }
+  if (!security.tokens_file.empty()) {
+    DSV_ASSIGN_OR_RETURN(const std::string text, ReadCredentialFile(security.tokens_file));
+    absl::StatusOr<Tokens> tokens = Tokens::Parse(text);
+    if (!tokens.ok()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(security.tokens_file, ": ", tokens.status().message()));
+    }
+    listener.tokens = *std::move(tokens);
+  }
+  const bool guarded = listener.tls() && listener.tokens.required();
+  if (!guarded && !security.insecure && !IsLoopback(listener.endpoint.host)) {
+    return absl::InvalidArgumentError(
+        absl::Substitute("$1 can be reached from other machines, so it needs $0tls-cert, "
+                         "$0tls-key and $0tokens-file; $0insecure waives that",
+                         flag_prefix, address));
+  }
+  return listener;
+}
+
+}  // namespace dsv::rpc

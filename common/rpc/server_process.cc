@@ -1,0 +1,60 @@
+#include "common/rpc/server_process.h"
+
+#include <google/protobuf/struct.pb.h>
+#include <google/protobuf/util/json_util.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "common/files.h"
+#include "common/log.h"
+
+namespace dsv::rpc {
+namespace {
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  return signals;
+}
+
+}  // namespace
+
+void PrepareServerProcess() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  if (rlimit files; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+int WaitForStopSignal(absl::Duration timeout) {
+  const sigset_t signals = StopSignals();
+  const timespec wait = absl::ToTimespec(timeout);
+  return std::max(sigtimedwait(&signals, nullptr, &wait), 0);
+}
+
+absl::Status WriteAddressFile(const std::string& path,
+                              const std::map<std::string, std::string>& addresses) {
+  if (path.empty()) return absl::OkStatus();
+  google::protobuf::Struct object;
+  for (const auto& [key, value] : addresses)
+    (*object.mutable_fields())[key].set_string_value(value);
+  std::string json;
+  const auto status = google::protobuf::util::MessageToJsonString(object, &json);
+  if (!status.ok()) return absl::InternalError(status.ToString());
+  return WriteFileAtomically(path, json + "\n");
+}
+
+int ExitCodeFor(const absl::Status& status) {
+  if (status.ok()) return 0;
+  LogError(std::string(status.message()));
+  return absl::IsInvalidArgument(status) ? 2 : 1;
+}
+
+}  // namespace dsv::rpc

@@ -1,0 +1,162 @@
+#include "worker/daemon/daemon.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <csignal>
+
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/install_paths.h"
+#include "common/log.h"
+#include "common/rpc/http_server.h"
+#include "common/rpc/protocol.h"
+#include "common/rpc/server_process.h"
+#include "common/status_macros.h"
+#include "worker/daemon/coordinator_link.h"
+
+namespace dsv::daemon {
+namespace {
+
+constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
+// Longer than the default lease, which a predecessor that vanished may still hold.
+constexpr absl::Duration kPredecessorWait = absl::Seconds(15);
+constexpr absl::Duration kLastReportsWait = absl::Seconds(1);
+
+absl::Status FillDefaults(DaemonOptions& options) {
+  LaunchOptions& launch = options.ranks.launch;
+  if (launch.trainer.empty()) {
+    DSV_ASSIGN_OR_RETURN(launch.trainer, FindProgram("dsv-trainer"));
+  } else if (access(launch.trainer.c_str(), X_OK) != 0) {
+    return absl::InvalidArgumentError(FileError("run", launch.trainer).message());
+  }
+  DSV_ASSIGN_OR_RETURN(const rpc::Endpoint coordinator,
+                       rpc::ParseEndpoint(options.coordinator.address));
+  if (launch.address.empty()) {
+    if (!rpc::IsLoopback(coordinator.host)) {
+      return absl::InvalidArgumentError(
+          "the coordinator is on another machine, so --address must say where other workers' "
+          "ranks reach this one");
+    }
+    launch.address = "127.0.0.1";
+  }
+  int port = 0;
+  if (const absl::Status bound = ListenOnFreePort(launch.address, port).status(); !bound.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--address must be one of this machine's: ", bound.message()));
+  }
+  return rpc::OpenChannel(options.coordinator).status();
+}
+
+v1::Registration NewIdentity(const DaemonOptions& options) {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), HOST_NAME_MAX);
+  v1::Registration identity;
+  identity.set_protocol_version(rpc::kWorkerProtocolVersion);
+  identity.set_worker_id(options.worker_id.empty() ? host.data() : options.worker_id);
+  identity.set_incarnation(
+      absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(absl::BitGen()), absl::kZeroPad16)));
+  identity.set_address(options.ranks.launch.address);
+  identity.set_host_name(host.data());
+  return identity;
+}
+
+// Sets `driver` if the slots are GPUs.
+absl::StatusOr<std::vector<LocalSlot>> ChooseSlots(const DaemonOptions& options,
+                                                   const std::string& incarnation,
+                                                   std::unique_ptr<GpuDriver>& driver) {
+  const Machine machine = InspectMachine();
+  if (options.device == "cpu") return CpuSlots(options.slots, machine);
+  absl::StatusOr<std::unique_ptr<GpuDriver>> loaded = GpuDriver::Load();
+  std::string obstacle(loaded.status().message());
+  if (loaded.ok()) {
+    const std::vector<Gpu> gpus = VisibleGpus((*loaded)->List(), getenv("CUDA_VISIBLE_DEVICES"));
+    if (!gpus.empty() && options.trainer_has_cuda) {
+      driver = *std::move(loaded);
+      return GpuSlots(options.slots, machine, gpus, incarnation);
+    }
+    obstacle = gpus.empty() ? "no whole GPU is visible" : "DSV was built without CUDA";
+  }
+  if (options.device == "gpu" || !options.slots.gpus.empty()) {
+    return absl::FailedPreconditionError("cannot offer GPUs: " + obstacle);
+  }
+  LogInfo("offering CPU slots", {{"reason", obstacle}});
+  return CpuSlots(options.slots, machine);
+}
+
+// Waits for the first attachment. An absent coordinator may yet come, but a refusal is a mistake
+// in this daemon's flags. CANCELLED if a signal comes first.
+absl::Status AwaitAttachment(const CoordinatorLink& link) {
+  const absl::Time start = absl::Now();
+  while (rpc::WaitForStopSignal(kPollInterval) == 0) {
+    absl::Status status = link.status();
+    if (status.ok()) return status;
+    const bool duplicate = absl::IsAlreadyExists(status) && absl::Now() - start > kPredecessorWait;
+    if (duplicate || absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status) ||
+        absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status)) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("the coordinator refused this worker: ", status.message()));
+    }
+  }
+  return absl::CancelledError();
+}
+
+// Waits until `done` holds, `deadline` passes or a signal comes.
+void Await(const std::function<bool()>& done, absl::Time deadline) {
+  while (!done() && absl::Now() < deadline && rpc::WaitForStopSignal(kPollInterval) == 0) {
+  }
+}
+
+void ShutDown(absl::Duration grace, Supervisor& supervisor, const Outbox& outbox) {
+  if (grace > absl::ZeroDuration()) {
+    LogInfo("leaving", {{"ranks_to_checkpoint", supervisor.running()}});
+    supervisor.Leave();
+    // A checkpoint counts only once the coordinator has adopted it.
+    Await([&] { return supervisor.running() == 0 && outbox.backlog().checkpoints == 0; },
+          absl::Now() + grace);
+  }
+  supervisor.KillAll("its worker shut down");
+  Await([&] { return supervisor.running() == 0 && outbox.backlog().reports == 0; },
+        absl::Now() + kLastReportsWait);
+}
+
+}  // namespace
+
+absl::Status RunDaemon(DaemonOptions options) {
+  DSV_RETURN_IF_ERROR(FillDefaults(options));
+  DSV_ASSIGN_OR_RETURN(const rpc::Listener listener,
+                       rpc::CheckListener(options.http_address, options.http_security, "--http-"));
+  const v1::Registration identity = NewIdentity(options);
+  std::unique_ptr<GpuDriver> driver;
+  DSV_ASSIGN_OR_RETURN(std::vector<LocalSlot> slots,
+                       ChooseSlots(options, identity.incarnation(), driver));
+  LogInfo("starting", {{"slots", slots.size()}, {"device", slots.front().offer.device_name()}});
+
+  Outbox outbox;
+  Supervisor supervisor(options.ranks, std::move(slots), driver.get(), outbox);
+  const CoordinatorLink link(options.coordinator, identity, supervisor, outbox);
+  const auto metrics = [&] {
+    rpc::MetricsPage page("dsv-worker");
+    page.Gauge("worker_attached", "1 while attached to the coordinator.", link.status().ok());
+    supervisor.AddMetrics(page);
+    return page.Serialize();
+  };
+  DSV_ASSIGN_OR_RETURN(const std::unique_ptr<rpc::HttpServer> http,
+                       rpc::HttpServer::Start(
+                           listener, {.ready = [&] { return link.status(); }, .metrics = metrics}));
+
+  const absl::Status attached = AwaitAttachment(link);
+  if (absl::IsCancelled(attached)) return absl::OkStatus();
+  DSV_RETURN_IF_ERROR(attached);
+  DSV_RETURN_IF_ERROR(
+      rpc::WriteAddressFile(options.address_file, {{"http", http->endpoint().ToString()}}));
+
+  int signal = 0;
+  while (signal == 0) signal = rpc::WaitForStopSignal(absl::Hours(1));
+  ShutDown(signal == SIGTERM ? options.grace : absl::ZeroDuration(), supervisor, outbox);
+  return absl::OkStatus();
+}
+
+}  // namespace dsv::daemon

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/rpc/channel.h"
+#include "common/rpc/listener.h"
+#include "worker/daemon/rank.h"
+#include "worker/daemon/slots.h"
+
+namespace dsv::daemon {
+
+struct DaemonOptions {
+  std::string worker_id;  // Empty takes the host's name.
+  rpc::ChannelOptions coordinator;
+  std::string device = "auto";  // Or "cpu" or "gpu".
+  bool trainer_has_cuda = false;
+  SlotOptions slots;
+  RankOptions ranks;  // An empty trainer or address takes its default.
+  std::string http_address = "127.0.0.1:7472";
+  rpc::ListenerSecurity http_security;
+  std::string address_file;
+  absl::Duration grace = absl::Seconds(120);  // For ranks to checkpoint after SIGTERM.
+};
+
+// Runs a worker until a signal ends it. Call rpc::PrepareServerProcess first.
+absl::Status RunDaemon(DaemonOptions options);
+
+}  // namespace dsv::daemon

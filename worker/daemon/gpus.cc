@@ -1,0 +1,135 @@
+#include "worker/daemon/gpus.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+
+namespace dsv::daemon {
+namespace {
+
+// The few declarations of nvml.h that are needed; the header comes only with a CUDA toolkit.
+using Device = struct OpaqueDevice*;
+struct Memory {
+  uint64_t total, free, used;
+};
+struct Utilization {
+  unsigned gpu_percent, memory_percent;
+};
+constexpr int kSuccess = 0;
+constexpr unsigned kTextBytes = 96;
+
+template <typename Function>
+bool Resolve(void* handle, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(handle, name));
+  return function != nullptr;
+}
+
+}  // namespace
+
+struct GpuDriver::Library {
+  int (*init)();
+  int (*shutdown)();
+  const char* (*error_string)(int);
+  int (*count)(unsigned*);
+  int (*device)(unsigned, Device*);
+  int (*uuid)(Device, char*, unsigned);
+  int (*name)(Device, char*, unsigned);
+  int (*memory)(Device, Memory*);
+  int (*utilization)(Device, Utilization*);
+};
+
+absl::StatusOr<std::unique_ptr<GpuDriver>> GpuDriver::Load() {
+  void* const handle = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) return absl::UnavailableError("no NVIDIA driver is installed");
+  auto library = std::make_unique<Library>();
+  if (!Resolve(handle, "nvmlInit_v2", library->init) ||
+      !Resolve(handle, "nvmlShutdown", library->shutdown) ||
+      !Resolve(handle, "nvmlErrorString", library->error_string) ||
+      !Resolve(handle, "nvmlDeviceGetCount_v2", library->count) ||
+      !Resolve(handle, "nvmlDeviceGetHandleByIndex_v2", library->device) ||
+      !Resolve(handle, "nvmlDeviceGetUUID", library->uuid) ||
+      !Resolve(handle, "nvmlDeviceGetName", library->name) ||
+      !Resolve(handle, "nvmlDeviceGetMemoryInfo", library->memory) ||
+      !Resolve(handle, "nvmlDeviceGetUtilizationRates", library->utilization)) {
+    return absl::UnavailableError(absl::StrCat("the NVIDIA driver is too old: ", dlerror()));
+  }
+  if (const int result = library->init(); result != kSuccess) {
+    return absl::UnavailableError(
+        absl::StrCat("the NVIDIA driver does not answer: ", library->error_string(result)));
+  }
+  return std::unique_ptr<GpuDriver>(new GpuDriver(std::move(library)));
+}
+
+GpuDriver::GpuDriver(std::unique_ptr<Library> library) : library_(std::move(library)) {}
+
+GpuDriver::~GpuDriver() { library_->shutdown(); }
+
+std::vector<Gpu> GpuDriver::List() const {
+  std::vector<Gpu> gpus;
+  unsigned count = 0;
+  if (library_->count(&count) != kSuccess) return gpus;
+  for (unsigned index = 0; index < count; ++index) {
+    Device device = nullptr;
+    std::array<char, kTextBytes> uuid{};
+    std::array<char, kTextBytes> name{};
+    Memory memory{};
+    // The count includes GPUs that a container may not open.
+    if (library_->device(index, &device) != kSuccess ||
+        library_->uuid(device, uuid.data(), kTextBytes) != kSuccess) {
+      continue;
+    }
+    // A GPU is still of use if these two fail: a size of 0 stands for an unknown one.
+    library_->name(device, name.data(), kTextBytes);
+    library_->memory(device, &memory);
+    gpus.push_back(
+        {static_cast<int>(index), uuid.data(), name.data(), static_cast<int64_t>(memory.total)});
+  }
+  return gpus;
+}
+
+std::optional<GpuUse> GpuDriver::Measure(const Gpu& gpu) const {
+  Device device = nullptr;
+  Memory memory{};
+  Utilization utilization{};
+  if (library_->device(gpu.index, &device) != kSuccess ||
+      library_->memory(device, &memory) != kSuccess ||
+      library_->utilization(device, &utilization) != kSuccess) {
+    return std::nullopt;
+  }
+  return GpuUse{utilization.gpu_percent / 100.0, static_cast<int64_t>(memory.used)};
+}
+
+std::vector<Gpu> VisibleGpus(const std::vector<Gpu>& gpus, const char* visible) {
+  if (visible == nullptr) return gpus;
+  std::vector<Gpu> chosen;
+  for (const absl::string_view part : absl::StrSplit(visible, ',')) {
+    const std::string entry(absl::StripAsciiWhitespace(part));
+    const auto named = [&](const Gpu& gpu) {
+      return entry.starts_with("GPU-") ? gpu.uuid.starts_with(entry)
+                                       : entry == absl::StrCat(&gpu - gpus.data());
+    };
+    if (std::ranges::count_if(gpus, named) != 1) break;
+    const Gpu& gpu = *std::ranges::find_if(gpus, named);
+    if (std::ranges::count(chosen, gpu.uuid, &Gpu::uuid) > 0) break;
+    chosen.push_back(gpu);
+  }
+  return chosen;
+}
+
+std::string GpusToJson(const std::vector<Gpu>& gpus) {
+  const auto append = [](std::string* out, const Gpu& gpu) {
+    absl::StrAppendFormat(out, R"({"uuid": "%s", "name": "%s", "memory_bytes": %d})",
+                          absl::CEscape(gpu.uuid), absl::CEscape(gpu.name), gpu.memory_bytes);
+  };
+  return absl::StrCat("[", absl::StrJoin(gpus, ", ", append), "]");
+}
+
+}  // namespace dsv::daemon

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/time/time.h"
+
+namespace dsv::daemon {
+
+// Cuts what a rank prints into printable lines, and bounds their length and their rate.
+class LogSplitter {
+ public:
+  static constexpr size_t kMaxLineBytes = 4096;
+  static constexpr int kBurstLines = 2000;
+  static constexpr int kLinesPerSecond = 100;
+
+  // The lines that `bytes` completes. A line of the splitter's own tells of any that it dropped.
+  std::vector<std::string> Feed(std::string_view bytes, absl::Time now);
+
+  // What remains once the rank has ended.
+  std::vector<std::string> Finish();
+
+  // The last line that was not empty, even if it was dropped.
+  const std::string& last_line() const { return last_line_; }
+
+ private:
+  void EndLine(std::vector<std::string>& lines);
+  void ReportDropped(std::vector<std::string>& lines);
+
+  std::string partial_;
+  bool cut_ = false;
+  std::string last_line_;
+  double allowance_ = kBurstLines;
+  absl::Time refilled_at_;
+  int64_t dropped_ = 0;
+};
+
+}  // namespace dsv::daemon

@@ -1,0 +1,107 @@
+// dsv-worker: offers a machine's GPUs or cores to a coordinator, and supervises the trainers there.
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "common/log.h"
+#include "common/rpc/server_process.h"
+#include "common/version.h"
+#include "worker/daemon/daemon.h"
+
+namespace dsv::daemon {
+namespace {
+
+constexpr char kExamples[] = R"(Examples:
+  dsv-worker                                   every GPU, for a coordinator on this machine
+  dsv-worker --device cpu --cpu-slots 2
+  dsv-worker --coordinator head:7470 --address 10.0.0.5 --tls-ca ca.pem --token-file token
+
+SIGTERM has the ranks checkpoint before the worker exits. SIGINT, or a second signal, kills them.)";
+
+void AddSeconds(CLI::App& app, const std::string& name, absl::Duration& duration, double least,
+                const std::string& help) {
+  app.add_option_function<double>(
+         name, [&duration](double seconds) { duration = absl::Seconds(seconds); }, help)
+      ->check(CLI::Range(least, 86400.0))
+      ->default_str(absl::StrCat(absl::ToDoubleSeconds(duration)));
+}
+
+void AddSlotFlags(CLI::App& app, DaemonOptions& options) {
+  app.option_defaults()->group("Slots");
+  app.add_option("--device", options.device, "What to offer; auto takes GPUs if there are any")
+      ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
+  app.add_option("--cpu-slots", options.slots.cpu_slots, "Ranks to run at once without GPUs")
+      ->check(CLI::Range(1, 1024));
+  app.add_option("--threads", options.slots.threads, "For each rank; 0 shares the cores out")
+      ->check(CLI::Range(0, 1024));
+  app.add_option("--gpus", options.slots.gpus, "Indices among the visible GPUs, as in 0,1")
+      ->delimiter(',')
+      ->default_str("all");
+  app.add_option("--share-gpus", options.slots.share_gpus,
+                 "For tests: slots on each GPU, with NCCL set up for ranks that share one")
+      ->check(CLI::Range(0, 64));
+  app.add_option("--trainer", options.ranks.launch.trainer, "Instead of dsv-trainer");
+  AddSeconds(app, "--silence-seconds", options.ranks.silence, 0.1,
+             "A rank that is stopped, or asleep in a step, for this long has hung");
+  AddSeconds(app, "--grace-seconds", options.grace, 0, "For ranks to checkpoint after SIGTERM");
+}
+
+void AddNetworkFlags(CLI::App& app, DaemonOptions& options) {
+  app.option_defaults()->group("Coordinator");
+  rpc::ChannelOptions& channel = options.coordinator;
+  app.add_option("--coordinator", channel.address, "HOST:PORT");
+  app.add_option("--worker-id", options.worker_id, "Unique in the cluster; default: the host name");
+  app.add_option("--address", options.ranks.launch.address,
+                 "Where other workers' ranks reach this machine; default: 127.0.0.1");
+  app.add_option("--token-file", channel.token_file, "Holds a token with the worker role");
+  app.add_option("--tls-ca", channel.tls_ca, "The roots to trust; default: the system's");
+  app.add_option("--tls-cert", channel.tls_cert, "A client certificate");
+  app.add_option("--tls-key", channel.tls_key, "Its key");
+  app.add_flag("--insecure", channel.insecure, "Reach another machine without TLS");
+
+  app.option_defaults()->group("Metrics and probes");
+  rpc::ListenerSecurity& http = options.http_security;
+  app.add_option("--http-listen", options.http_address, "HOST:PORT; port 0 picks a free one");
+  app.add_option("--http-tokens-file", http.tokens_file, "Lines of 'viewer TOKEN'");
+  app.add_option("--http-tls-cert", http.tls_cert, "A server certificate");
+  app.add_option("--http-tls-key", http.tls_key, "Its key");
+  app.add_flag("--http-insecure", http.insecure, "Listen beyond loopback without TLS and tokens");
+  app.add_option("--address-file", options.address_file, "Written, as JSON, once attached");
+}
+
+void ListGpus() {
+  const absl::StatusOr<std::unique_ptr<GpuDriver>> driver = GpuDriver::Load();
+  const std::vector<Gpu> gpus = driver.ok() ? (*driver)->List() : std::vector<Gpu>();
+  std::cout << GpusToJson(VisibleGpus(gpus, getenv("CUDA_VISIBLE_DEVICES"))) << "\n";
+}
+
+int Main(int argc, char** argv) {
+  DaemonOptions options{.trainer_has_cuda = DSV_TRAINER_HAS_CUDA != 0};
+  std::string log_format = "text";
+  bool list_gpus = false;
+  CLI::App app("Offers this machine's GPUs or cores to a DSV coordinator.", "dsv-worker");
+  app.footer(kExamples);
+  app.set_version_flag("--version", "dsv-worker " + std::string(Version()));
+  app.option_defaults()->always_capture_default();
+  app.add_flag("--list-gpus", list_gpus, "Print the visible GPUs as JSON, and exit");
+  app.add_option("--log-format", log_format)->check(CLI::IsMember({"text", "json"}));
+  AddSlotFlags(app, options);
+  AddNetworkFlags(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (list_gpus) {
+    ListGpus();
+    return 0;
+  }
+  rpc::PrepareServerProcess();
+  InitLog({"dsv-worker", log_format == "json" ? LogFormat::kJson : LogFormat::kText});
+  return rpc::ExitCodeFor(RunDaemon(options));
+}
+
+}  // namespace
+}  // namespace dsv::daemon
+
+int main(int argc, char** argv) { return dsv::daemon::Main(argc, argv); }

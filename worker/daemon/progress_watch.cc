@@ -1,0 +1,66 @@
+#include "worker/daemon/progress_watch.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "common/files.h"
+
+namespace dsv::daemon {
+namespace {
+
+constexpr int kPauseMargin = 10;
+// The first steps wait for data and for peers, and say little about the rest.
+constexpr int kWarmUpReports = 3;
+// The libraries' own background threads use less than this share of a core.
+constexpr double kBusyShare = 0.1;
+// A longer gap between checks means that the daemon, or the whole machine, stood still.
+constexpr absl::Duration kLongestCheckInterval = absl::Seconds(1);
+
+}  // namespace
+
+std::optional<ProcessSample> SampleProcess(pid_t pid) {
+  const absl::StatusOr<std::string> stat = ReadFile(absl::StrCat("/proc/", pid, "/stat"));
+  if (!stat.ok()) return std::nullopt;
+  // The program's name may hold spaces and brackets; the state follows its last bracket.
+  const std::vector<std::string> fields =
+      absl::StrSplit(stat->substr(stat->rfind(')') + 1), ' ', absl::SkipEmpty());
+  constexpr size_t kUserTicks = 11;
+  int64_t user = 0;
+  int64_t system = 0;
+  if (fields.size() <= kUserTicks + 1 || !absl::SimpleAtoi(fields[kUserTicks], &user) ||
+      !absl::SimpleAtoi(fields[kUserTicks + 1], &system)) {
+    return std::nullopt;
+  }
+  return ProcessSample{fields[0][0], absl::Seconds(user + system) / sysconf(_SC_CLK_TCK)};
+}
+
+void ProgressWatch::RecordProgress(const std::string& activity) {
+  longest_quiet_ = std::max(longest_quiet_, quiet_for_);
+  if (training_) longest_idle_ = std::max(longest_idle_, idle_for_);
+  quiet_for_ = idle_for_ = stopped_for_ = absl::ZeroDuration();
+  training_ = activity == "training";
+  if (training_ && training_reports_ < kWarmUpReports) ++training_reports_;
+}
+
+ProgressWatch::Health ProgressWatch::Check(absl::Duration elapsed, const ProcessSample& sample) {
+  const bool busy = sample.cpu_time - cpu_time_ >= kBusyShare * elapsed;
+  cpu_time_ = sample.cpu_time;
+  elapsed = std::min(elapsed, kLongestCheckInterval);
+  quiet_for_ += elapsed;
+  idle_for_ = sample.state == 'S' && !busy ? idle_for_ + elapsed : absl::ZeroDuration();
+  // One that is throttled by being stopped and continued still uses its core in between.
+  stopped_for_ = sample.state == 'T' && !busy ? stopped_for_ + elapsed : absl::ZeroDuration();
+
+  if (stopped_for_ >= options_.silence) return Health::kFrozen;
+  const bool asleep = training_ && training_reports_ == kWarmUpReports &&
+                      idle_for_ >= std::max(options_.silence, kPauseMargin * longest_idle_);
+  const bool late = quiet_for_ >= std::max(options_.hang, kPauseMargin * longest_quiet_);
+  return asleep || late ? Health::kOverdue : Health::kWell;
+}
+
+}  // namespace dsv::daemon

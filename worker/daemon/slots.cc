@@ -1,0 +1,89 @@
+#include "worker/daemon/slots.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace dsv::daemon {
+namespace {
+
+// A GPU rank's threads only load data and queue kernels.
+constexpr int kMaxGpuRankThreads = 8;
+
+}  // namespace
+
+Machine InspectMachine() {
+  Machine machine{.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)};
+  if (cpu_set_t cores; sched_getaffinity(0, sizeof(cores), &cores) == 0) {
+    machine.cores = CPU_COUNT(&cores);
+  }
+  // Without a limit these files say "max", which does not read as a number.
+  int64_t limit = 0;
+  int64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> limit >> period && period > 0) {
+    machine.cores = static_cast<int>(std::clamp<int64_t>(limit / period, 1, machine.cores));
+  }
+  if (std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
+    machine.memory_bytes = std::min(machine.memory_bytes, limit);
+  }
+  return machine;
+}
+
+std::vector<LocalSlot> CpuSlots(const SlotOptions& options, const Machine& machine) {
+  LocalSlot slot{.device = "cpu"};
+  slot.threads =
+      options.threads > 0 ? options.threads : std::max(machine.cores / options.cpu_slots, 1);
+  slot.offer.set_kind(v1::DEVICE_KIND_CPU);
+  slot.offer.set_device_name(
+      absl::StrCat("CPU, ", slot.threads, slot.threads == 1 ? " thread" : " threads"));
+  slot.offer.set_memory_bytes(machine.memory_bytes / options.cpu_slots);
+  return std::vector<LocalSlot>(options.cpu_slots, slot);
+}
+
+absl::StatusOr<std::vector<LocalSlot>> GpuSlots(const SlotOptions& options, const Machine& machine,
+                                                const std::vector<Gpu>& visible,
+                                                const std::string& daemon_id) {
+  std::vector<Gpu> gpus = options.gpus.empty() ? visible : std::vector<Gpu>();
+  std::set<int> taken;
+  for (const int index : options.gpus) {
+    if (index < 0 || index >= std::ssize(visible) || !taken.insert(index).second) {
+      return absl::InvalidArgumentError(absl::StrCat("--gpus is ", absl::StrJoin(options.gpus, ","),
+                                                     "; allowed: different indices below ",
+                                                     visible.size()));
+    }
+    gpus.push_back(visible[index]);
+  }
+  // A rank sees all of the daemon's GPUs, since NCCL needs that to use the links between them.
+  const std::string uuids =
+      absl::StrJoin(gpus, ",", [](std::string* out, const Gpu& gpu) { *out += gpu.uuid; });
+  const int shares = std::max(options.share_gpus, 1);
+  const int count = shares * static_cast<int>(gpus.size());
+
+  std::vector<LocalSlot> slots(count);
+  for (int index = 0; index < count; ++index) {
+    LocalSlot& slot = slots[index];
+    slot.gpu = gpus[index / shares];
+    slot.device = absl::StrCat("cuda:", index / shares);
+    slot.threads = options.threads > 0 ? options.threads
+                                       : std::clamp(machine.cores / count, 1, kMaxGpuRankThreads);
+    slot.offer.set_kind(v1::DEVICE_KIND_GPU);
+    slot.offer.set_device_name(slot.gpu->name);
+    slot.offer.set_memory_bytes(slot.gpu->memory_bytes / shares);
+    slot.environment["CUDA_VISIBLE_DEVICES"] = uuids;
+    if (options.share_gpus > 0) {
+      // NCCL refuses two ranks on one GPU, unless it takes them to be on different machines.
+      slot.environment["NCCL_HOSTID"] = absl::StrCat("dsv-", daemon_id, "-", index);
+      slot.environment["NCCL_SOCKET_IFNAME"] = "lo";
+      slot.environment["NCCL_IB_DISABLE"] = "1";
+    }
+  }
+  return slots;
+}
+
+}  // namespace dsv::daemon

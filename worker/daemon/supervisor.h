@@ -1,0 +1,62 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "common/rpc/metrics_page.h"
+#include "dsv/v1/worker_service.pb.h"
+#include "worker/daemon/gpus.h"
+#include "worker/daemon/outbox.h"
+#include "worker/daemon/rank.h"
+#include "worker/daemon/slots.h"
+
+namespace dsv::daemon {
+
+// A daemon's slots and the ranks in them. It never runs two ranks in one slot, whatever it is
+// told, and destroying it kills them all. Thread-safe; no call waits for a trainer.
+class Supervisor {
+ public:
+  // `driver` may be null if no slot has a GPU.
+  Supervisor(RankOptions options, std::vector<LocalSlot> slots, const GpuDriver* driver,
+             Outbox& outbox);
+
+  // Carries out a start, a stop or a layout.
+  void Obey(const v1::CoordinatorMessage& message);
+
+  // Asks every rank to checkpoint and exit, and starts no more.
+  void Leave();
+  void KillAll(const std::string& reason);
+
+  bool leaving() const;
+  int running() const;
+
+  // Sets the slots, the ranks and `leaving`.
+  void Describe(v1::Registration& registration) const;
+  v1::Heartbeat MakeHeartbeat() const;
+  void AddMetrics(rpc::MetricsPage& page) const;
+
+ private:
+  struct Held {
+    int slot;
+    std::unique_ptr<Rank> rank;
+  };
+
+  void Start(const v1::StartRank& start);
+  Rank* Find(const v1::RankId& id) const;
+  std::optional<GpuUse> Measure(const LocalSlot& slot) const;
+
+  const RankOptions options_;
+  const std::vector<LocalSlot> slots_;
+  const GpuDriver* const driver_;
+  Outbox& outbox_;
+
+  mutable std::mutex mutex_;  // Guards all that follows.
+  std::list<Held> held_;      // Until the coordinator has acknowledged their exits.
+  bool leaving_ = false;
+  int64_t started_ = 0;
+};
+
+}  // namespace dsv::daemon
