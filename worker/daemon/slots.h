@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/machine.h"
 #include "dsv/v1/job_service.pb.h"
 #include "worker/daemon/gpus.h"
 
@@ -26,13 +27,6 @@ struct SlotOptions {
   std::vector<int> gpus;  // Indices among the visible GPUs; empty takes them all.
   int share_gpus = 0;     // Slots on each GPU; 0 gives a rank its GPU to itself.
 };
-
-// What this process may use, after affinity and control groups.
-struct Machine {
-  int cores = 1;
-  int64_t memory_bytes = 0;
-};
-Machine InspectMachine();
 
 std::vector<LocalSlot> CpuSlots(const SlotOptions& options, const Machine& machine);
 

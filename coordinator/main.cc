@@ -1,0 +1,67 @@
+// dsv-coordinator: queues jobs, places them on workers, and keeps them going.
+
+#include <CLI/CLI.hpp>
+
+#include "common/log.h"
+#include "common/rpc/server_process.h"
+#include "common/version.h"
+#include "coordinator/server.h"
+
+namespace dsv::coordinator {
+namespace {
+
+constexpr char kExamples[] = R"(Examples:
+  dsv-coordinator --state-dir state            for workers and users on this machine
+  dsv-coordinator --state-dir /var/lib/dsv --root /shared --runs-dir /shared/runs \
+      --listen 0.0.0.0:7470 --tls-cert cert.pem --tls-key key.pem --tokens-file tokens
+
+Jobs go on training while the coordinator is down, and it takes them up again when it starts.)";
+
+void AddFlags(CLI::App& app, ServerOptions& options) {
+  app.add_option("--state-dir", options.state_folder, "For the database; best on a local disk")
+      ->required();
+  app.add_option("--runs-dir", options.runs_folder,
+                 "For jobs that name no output; default: runs in --state-dir");
+  app.add_option("--listen", options.address, "HOST:PORT for gRPC; port 0 picks a free one");
+  app.add_option("--http-listen", options.http_address, "HOST:PORT for the dashboard and metrics");
+  app.add_option("--address-file", options.address_file, "Written, as JSON, once listening");
+  app.add_option("--lease-seconds", options.lease_seconds, "A worker silent for this long is lost")
+      ->check(CLI::Range(1.0, 3600.0));
+  app.add_option("--max-open-jobs", options.max_open_jobs, "Jobs that may be queued or running")
+      ->check(CLI::Range(1, 1'000'000));
+
+  app.option_defaults()->group("Access");
+  rpc::ListenerSecurity& security = options.security;
+  app.add_option("--root", options.roots, "A folder that jobs' paths must stay in; repeatable")
+      ->default_str("");
+  app.add_option("--tokens-file", security.tokens_file, "Lines of 'viewer|submitter|worker TOKEN'");
+  app.add_option("--tls-cert", security.tls_cert, "The server's certificate, in PEM");
+  app.add_option("--tls-key", security.tls_key, "Its key");
+  app.add_option("--tls-client-ca", security.tls_client_ca,
+                 "Also require client certificates that this has signed");
+  app.add_flag("--insecure", security.insecure, "Listen beyond loopback without TLS and tokens");
+}
+
+int Main(int argc, char** argv) {
+  ServerOptions options;
+  std::string log_format = "text";
+  CLI::App app("Queues DSV jobs, places them on workers and keeps them going.", "dsv-coordinator");
+  app.footer(kExamples);
+  app.set_version_flag("--version", "dsv-coordinator " + std::string(Version()));
+  app.option_defaults()->always_capture_default();
+  app.add_option("--log-format", log_format)->check(CLI::IsMember({"text", "json"}));
+  AddFlags(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  rpc::PrepareServerProcess();
+  InitLog({"dsv-coordinator", log_format == "json" ? LogFormat::kJson : LogFormat::kText});
+  return rpc::ExitCodeFor(RunServer(options));
+}
+
+}  // namespace
+}  // namespace dsv::coordinator
+
+int main(int argc, char** argv) { return dsv::coordinator::Main(argc, argv); }

@@ -1,0 +1,83 @@
+#include "coordinator/run_folder/tensorboard_file.h"
+
+#include <fcntl.h>
+
+#include <bit>
+
+#include "absl/strings/str_format.h"
+#include "common/status_macros.h"
+#include "coordinator/run_folder/tensorboard_event.pb.h"
+
+namespace dsv::coordinator {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "records are little-endian");
+
+template <typename Integer>
+std::string BytesOf(Integer value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
+
+std::string MaskedChecksum(const std::string& bytes) {
+  constexpr uint32_t kCastagnoli = 0x82f63b78;
+  constexpr uint32_t kMask = 0xa282ead8;
+  uint32_t crc = ~0U;
+  for (const unsigned char byte : bytes) {
+    crc ^= byte;
+    for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ (crc % 2 * kCastagnoli);
+  }
+  return BytesOf<uint32_t>(std::rotr(~crc, 15) + kMask);
+}
+
+tensorboard::Summary Summarize(const v1::StepMetrics& step) {
+  tensorboard::Summary summary;
+  const auto add = [&](const char* tag, double value) {
+    tensorboard::Summary::Value& entry = *summary.add_value();
+    entry.set_tag(tag);
+    entry.set_simple_value(static_cast<float>(value));
+  };
+  if (!step.skipped()) {
+    add("loss/train", step.loss());
+    add("optimizer/gradient_norm", step.gradient_norm());
+  }
+  if (step.has_validation_loss()) add("loss/validation", step.validation_loss());
+  if (step.has_predictor_loss()) add("loss/predictor", step.predictor_loss());
+  add("optimizer/learning_rate", step.learning_rate());
+  add("attention/density", step.density());
+  add("attention/layout_version", step.layout_version());
+  add("speed/step_seconds", step.step_seconds());
+  if (step.step_seconds() > 0) add("speed/tokens_per_second", step.tokens() / step.step_seconds());
+  return summary;
+}
+
+}  // namespace
+
+std::string FrameRecord(const std::string& payload) {
+  const std::string length = BytesOf<uint64_t>(payload.size());
+  return length + MaskedChecksum(length) + payload + MaskedChecksum(payload);
+}
+
+absl::Status TensorBoardFile::Append(const v1::StepMetrics& step, absl::Time now) {
+  tensorboard::Event event;
+  event.set_wall_time(absl::ToDoubleSeconds(now - absl::UnixEpoch()));
+  event.set_step(step.step());
+  std::string records;
+  if (!file_.valid()) {
+    DSV_RETURN_IF_ERROR(CreateFolders(folder_));
+    // TensorBoard reads a folder's files in the order of their names.
+    const std::string name = absl::StrFormat("events.out.tfevents.%.6f.dsv", event.wall_time());
+    DSV_ASSIGN_OR_RETURN(file_, OpenFile(folder_ / name, O_WRONLY | O_CREAT | O_EXCL));
+    event.set_file_version("brain.Event:2");
+    records += FrameRecord(event.SerializeAsString());
+    event.mutable_session_log()->set_status(tensorboard::SessionLog::STATUS_START);
+    records += FrameRecord(event.SerializeAsString());
+  }
+  *event.mutable_summary() = Summarize(step);
+  records += FrameRecord(event.SerializeAsString());
+  if (WriteAll(file_.get(), records)) return absl::OkStatus();
+  absl::Status error = FileError("write to", folder_);
+  file_.Reset();  // A reader stops at a torn record, so the next step starts a new file.
+  return error;
+}
+
+}  // namespace dsv::coordinator

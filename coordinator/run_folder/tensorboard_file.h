@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/files.h"
+#include "dsv/v1/statistics.pb.h"
+
+namespace dsv::coordinator {
+
+// Writes steps to a new TensorBoard event file in `folder`, which it makes at the first step. In
+// TensorBoard they replace what older files hold from that step on.
+class TensorBoardFile {
+ public:
+  explicit TensorBoardFile(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  absl::Status Append(const v1::StepMetrics& step, absl::Time now);
+
+ private:
+  std::filesystem::path folder_;
+  UniqueFd file_;
+};
+
+// `payload` as a TFRecord: its length, then itself, each followed by a masked CRC-32C.
+std::string FrameRecord(const std::string& payload);
+
+}  // namespace dsv::coordinator

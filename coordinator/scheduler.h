@@ -1,0 +1,82 @@
+// Decides which jobs run where. A pure function: no clock, socket or database.
+//
+// Jobs come in order of precedence. A job starts only when all its ranks can, and one that cannot
+// lets later ones use the free slots meanwhile. It takes those slots back, by preempting their
+// jobs, as soon as that would let it start; so backfill never delays it by more than a checkpoint.
+
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "dsv/v1/scheduling_spec.pb.h"
+
+namespace dsv::coordinator {
+
+// A worker that takes ranks.
+struct Node {
+  v1::DeviceKind kind = v1::DEVICE_KIND_CPU;
+  int64_t slot_memory_bytes = 0;  // 0 if unknown.
+  int slots = 0;
+  int free_slots = 0;
+};
+
+struct Demand {
+  enum class Phase {
+    kWaiting,
+    kDelayed,  // Waiting, but not to start yet. Later jobs may not take what it will need.
+    kRunning,
+    kReturning,  // Stopping, and will then wait again.
+    kLeaving,    // Stopping for good.
+  };
+
+  Phase phase = Phase::kWaiting;
+  v1::DeviceKind kind = v1::DEVICE_KIND_CPU;
+  int64_t rank_memory_bytes = 0;
+  // A job runs on a multiple of `groups` between the two.
+  int min_ranks = 1;
+  int max_ranks = 1;
+  int groups = 1;
+  int ranks = 0;           // That it runs on now.
+  std::vector<int> nodes;  // The node of each of those that is on one of the given nodes.
+  bool may_grow = false;
+};
+
+// Why a job does not start.
+struct Wait {
+  enum class Cause {
+    kTooFewSlots,  // The cluster has only `slots` that suit it.
+    kBusy,         // Jobs that go before it hold them.
+    kFreeing,      // Other jobs are stopping.
+  };
+
+  Cause cause = Cause::kBusy;
+  int slots = 0;
+
+  bool operator==(const Wait&) const = default;
+};
+
+// Jobs and nodes are named by their indices.
+struct Schedule {
+  struct Start {
+    int job;
+    std::vector<int> nodes;  // Of each rank.
+  };
+  struct Preemption {
+    int job;
+    int for_job;
+  };
+  struct Waiting {
+    int job;
+    Wait wait;
+  };
+
+  std::vector<Start> starts;
+  std::vector<Preemption> preemptions;
+  std::vector<int> growths;  // Running jobs that would get more ranks if they started again.
+  std::vector<Waiting> waits;
+};
+
+Schedule MakeSchedule(const std::vector<Node>& nodes, const std::vector<Demand>& jobs);
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "common/rpc/listener.h"
+
+namespace dsv::coordinator {
+
+struct ServerOptions {
+  std::string state_folder;
+  std::string runs_folder;  // Empty: "runs" in the state folder.
+  std::string address = rpc::kDefaultCoordinatorAddress;
+  std::string http_address = "127.0.0.1:7471";
+  std::string address_file;
+  rpc::ListenerSecurity security;  // Of both listeners.
+  std::vector<std::string> roots;
+  double lease_seconds = 8;
+  int max_open_jobs = 10'000;
+};
+
+// Runs a coordinator until a signal ends it or its store fails. Running jobs go on without it.
+// Call rpc::PrepareServerProcess first.
+absl::Status RunServer(const ServerOptions& options);
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,58 @@
+#include "coordinator/store/job_record.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "common/layout.h"
+#include "common/printable.h"
+
+namespace dsv::coordinator {
+
+bool HasEnded(v1::JobState state) {
+  return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
+         state == v1::JOB_STATE_CANCELLED;
+}
+
+std::string StateName(v1::JobState state) {
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::JobState_Name(state), "JOB_STATE_"));
+}
+
+absl::Status NoSuchJob(const std::string& job_id) {
+  constexpr size_t kQuotedBytes = 64;
+  return absl::NotFoundError(
+      absl::StrCat("there is no job '", Printable(job_id.substr(0, kQuotedBytes)), "'"));
+}
+
+const v1::ModelSpec& ModelOf(const JobRecord& record) {
+  const bool on_gpu = record.job().spec().scheduling().device() == v1::DEVICE_KIND_GPU;
+  return on_gpu ? record.gpu_model() : record.cpu_model();
+}
+
+int MinRanks(const v1::JobSpec& spec) {
+  return spec.scheduling().has_min_ranks() ? spec.scheduling().min_ranks()
+                                           : spec.parallel().ranks();
+}
+
+v1::JobSpec AttemptSpec(const JobRecord& record) {
+  v1::JobSpec spec = record.job().spec();
+  *spec.mutable_model() = ModelOf(record);
+  if (record.job().attempt() > 0) {
+    spec.mutable_parallel()->set_ranks(record.job().placements_size());
+  }
+  return spec;
+}
+
+std::string AttemptFolder(const JobRecord& record) {
+  return absl::StrCat(record.job().spec().output(), "/attempts/",
+                      record.earlier_attempts() + record.job().attempt());
+}
+
+v1::Layout StartingLayout(const JobRecord& record) {
+  const v1::JobSpec spec = AttemptSpec(record);
+  return InitialLayout(spec.parallel().layout(),
+                       {.blocks = spec.model().blocks(),
+                        .heads = spec.model().heads(),
+                        .ranks = spec.parallel().ranks() / spec.parallel().data_parallel()});
+}
+
+}  // namespace dsv::coordinator

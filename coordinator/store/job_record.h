@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "coordinator/store/records.pb.h"
+
+// What follows from a job's record alone.
+namespace dsv::coordinator {
+
+bool HasEnded(v1::JobState state);
+
+// "queued", "running" and so on.
+std::string StateName(v1::JobState state);
+
+absl::Status NoSuchJob(const std::string& job_id);
+
+// The model on the job's device, with every size set.
+const v1::ModelSpec& ModelOf(const JobRecord& record);
+
+// The fewest ranks that the job runs on.
+int MinRanks(const v1::JobSpec& spec);
+
+// The spec that the newest attempt runs: the model resolved, and the ranks that it was given.
+v1::JobSpec AttemptSpec(const JobRecord& record);
+
+// The only folder that the newest attempt writes to.
+std::string AttemptFolder(const JobRecord& record);
+
+// The layout that the newest attempt started on.
+v1::Layout StartingLayout(const JobRecord& record);
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,124 @@
+#include "coordinator/store/store_reader.h"
+
+#include <limits>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "common/status_macros.h"
+#include "coordinator/store/job_record.h"
+
+namespace dsv::coordinator {
+namespace {
+
+// Below what a gRPC client accepts by default, with room for one more job.
+constexpr size_t kPageBytes = 2 << 20;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<StoreReader>> StoreReader::Open(const std::filesystem::path& file) {
+  DSV_ASSIGN_OR_RETURN(std::unique_ptr<Database> database, Database::Open(file));
+  DSV_RETURN_IF_ERROR(database->RunScript("PRAGMA query_only = ON"));
+  return std::unique_ptr<StoreReader>(new StoreReader(std::move(database)));
+}
+
+absl::Status StoreReader::Run(const std::string& sql, Database::Values values,
+                              const Database::RowHandler& handler) {
+  const std::lock_guard lock(mutex_);
+  return database_->Run(sql, values, handler);
+}
+
+template <typename Message>
+absl::StatusOr<std::vector<Message>> StoreReader::Read(const std::string& sql,
+                                                       Database::Values values) {
+  std::vector<Message> messages;
+  DSV_RETURN_IF_ERROR(Run(sql, values, [&](const Database::Row& row) {
+    return row.Parse(0, messages.emplace_back());
+  }));
+  return messages;
+}
+
+absl::StatusOr<JobRecord> StoreReader::GetRecord(const std::string& job_id) {
+  DSV_ASSIGN_OR_RETURN(std::vector<JobRecord> records,
+                       Read<JobRecord>("SELECT record FROM jobs WHERE job_id = ?", {job_id}));
+  if (records.empty()) return NoSuchJob(job_id);
+  return std::move(records.front());
+}
+
+absl::StatusOr<v1::Job> StoreReader::GetJob(const std::string& job_id) {
+  DSV_ASSIGN_OR_RETURN(JobRecord record, GetRecord(job_id));
+  return std::move(*record.mutable_job());
+}
+
+absl::StatusOr<v1::JobSparsity> StoreReader::GetSparsity(const std::string& job_id, int64_t step) {
+  DSV_ASSIGN_OR_RETURN(const JobRecord record, GetRecord(job_id));
+  v1::JobSparsity sparsity;
+  const auto take_snapshot = [&](const Database::Row& row) {
+    return row.Parse(0, *sparsity.mutable_snapshot());
+  };
+  DSV_RETURN_IF_ERROR(
+      step == 0 ? Run("SELECT body FROM snapshots WHERE job_id = ? ORDER BY ordinal DESC LIMIT 1",
+                      {job_id}, take_snapshot)
+                : Run("SELECT body FROM snapshots WHERE job_id = ? AND step <= ? "
+                      "ORDER BY step DESC, ordinal DESC LIMIT 1",
+                      {job_id, step}, take_snapshot));
+  if (record.layout_version() > 0) {
+    DSV_RETURN_IF_ERROR(Run("SELECT body FROM layouts WHERE job_id = ? AND version = ?",
+                            {job_id, record.layout_version()}, [&](const Database::Row& row) {
+                              return row.Parse(0, *sparsity.mutable_layout());
+                            }));
+  } else if (record.job().attempt() > 0) {
+    *sparsity.mutable_layout() = StartingLayout(record);
+  }
+  return sparsity;
+}
+
+absl::StatusOr<v1::ListJobsResponse> StoreReader::ListJobs(int page_size,
+                                                           const std::string& page_token) {
+  int64_t first = std::numeric_limits<int64_t>::max();
+  if (!page_token.empty() && (!absl::SimpleAtoi(page_token, &first) || first < 1)) {
+    return absl::InvalidArgumentError("page_token is not one that ListJobs returned");
+  }
+  v1::ListJobsResponse page;
+  size_t bytes = 0;
+  const auto take = [&](const Database::Row& row) {
+    if (page.jobs_size() == page_size || bytes > kPageBytes) {
+      if (page.next_page_token().empty()) page.set_next_page_token(absl::StrCat(row.Integer(0)));
+      return absl::OkStatus();
+    }
+    JobRecord record;
+    DSV_RETURN_IF_ERROR(row.Parse(1, record));
+    bytes += record.job().ByteSizeLong();
+    *page.add_jobs() = std::move(*record.mutable_job());
+    return absl::OkStatus();
+  };
+  DSV_RETURN_IF_ERROR(
+      Run("SELECT number, record FROM jobs WHERE number <= ? ORDER BY number DESC LIMIT ?",
+          {first, int64_t{page_size} + 1}, take));
+  return page;
+}
+
+absl::StatusOr<std::map<v1::JobState, int64_t>> StoreReader::CountJobs() {
+  std::map<v1::JobState, int64_t> counts;
+  DSV_RETURN_IF_ERROR(
+      Run("SELECT state, count(*) FROM jobs GROUP BY state", {}, [&](const Database::Row& row) {
+        counts[static_cast<v1::JobState>(row.Integer(0))] = row.Integer(1);
+        return absl::OkStatus();
+      }));
+  return counts;
+}
+
+absl::StatusOr<std::vector<v1::JobEvent>> StoreReader::Events(const std::string& job_id,
+                                                              int64_t after, int64_t limit) {
+  return Read<v1::JobEvent>(
+      "SELECT body FROM events WHERE job_id = ? AND sequence > ? ORDER BY sequence LIMIT ?",
+      {job_id, after, limit});
+}
+
+absl::StatusOr<std::vector<v1::LogLine>> StoreReader::LogLines(const std::string& job_id,
+                                                               int64_t after, int64_t limit) {
+  return Read<v1::LogLine>(
+      "SELECT body FROM log_lines WHERE job_id = ? AND sequence > ? ORDER BY sequence LIMIT ?",
+      {job_id, after, limit});
+}
+
+}  // namespace dsv::coordinator
