@@ -7,7 +7,3 @@ target_link_libraries(dsv_train PUBLIC dsv_data dsv_model)
 # Without the precompiled header: main.cc only parses the command line.
 add_executable(dsv-trainer main.cc)
 target_link_libraries(dsv-trainer PRIVATE dsv_train CLI11::CLI11)
-if(DSV_CUDA)
-  # The kernel library needs it, and its own search path does not reach it.
-  target_link_libraries(dsv-trainer PRIVATE "-Wl,--push-state,--no-as-needed,-lc10_cuda,--pop-state")
-endif()

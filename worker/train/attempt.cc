@@ -47,16 +47,14 @@ class Attempt {
       ReportStep(result);
       if (IsDue(job().checkpoint().every_steps())) StartCheckpoint();
       if (IsDue(job().samples().every_steps())) {
+        FinishCheckpoint();  // Sampling is long, and the checkpoint counts only once it is
+                             // reported.
         Begin("sampling");
         samples_->Generate(trainer_->model(), step());
       }
     }
     if (requests.checkpoint && step() > saved_step_) StartCheckpoint();
     FinishCheckpoint();
-    if (samples_) {
-      Begin("sampling");
-      samples_->Finish();
-    }
     return step();
   }
 

@@ -8,16 +8,18 @@
 #include "worker/data/clip_loader.h"
 #include "worker/data/errors.h"
 #include "worker/data/safetensors.h"
+#include "worker/train/device.h"
 
 namespace dsv::train {
-namespace {
 
 namespace fs = std::filesystem;
 using data::OrThrow;
 
-void RunHelper(const std::string& module, const v1::DataSummary& data,
-               std::vector<std::string> arguments) {
-  if (!data.model().empty()) arguments.insert(arguments.begin(), "--model=" + data.model());
+void Codecs::RunHelper(const std::string& module, std::vector<std::string> arguments) const {
+  if (!data_.model().empty()) {
+    ReleaseCachedMemory(device_);
+    arguments.insert(arguments.begin(), {"--model=" + data_.model(), "--device=" + device_.str()});
+  }
   SpawnOptions command = OrThrow(PythonCommand(module, arguments));
   command.descriptors[STDOUT_FILENO] = STDERR_FILENO;  // Ours may be the channel.
   if (const ExitStatus exit = OrThrow(Subprocess::Spawn(command))->Wait(); !exit.ok()) {
@@ -25,29 +27,25 @@ void RunHelper(const std::string& module, const v1::DataSummary& data,
   }
 }
 
-}  // namespace
-
-void EncodePrompts(const v1::DataSummary& data, const std::vector<std::string>& prompts,
-                   const fs::path& file) {
+void Codecs::EncodePrompts(const std::vector<std::string>& prompts, const fs::path& file) const {
   std::vector<std::string> arguments = {"--out=" + file.string(), "--"};
   arguments.insert(arguments.end(), prompts.begin(), prompts.end());
-  RunHelper("dsv.encode_prompts", data, arguments);
+  RunHelper("dsv.encode_prompts", arguments);
 }
 
-Prompt ReadPrompt(const v1::DataSummary& data, int64_t text_width, const fs::path& file,
-                  size_t index) {
-  return {data::ReadText(file, data.text_tokens(), text_width, absl::StrCat("text.", index)),
-          data::ReadText(file, data.text_tokens(), text_width, "empty_text")};
+Prompt Codecs::ReadPrompt(const fs::path& file, size_t index, int64_t text_width) const {
+  return {data::ReadText(file, data_.text_tokens(), text_width, absl::StrCat("text.", index)),
+          data::ReadText(file, data_.text_tokens(), text_width, "empty_text")};
 }
 
-void WriteVideo(const v1::DataSummary& data, const at::Tensor& video, const fs::path& file,
-                const std::optional<fs::path>& beside) {
+void Codecs::WriteVideo(const at::Tensor& video, const fs::path& file,
+                        const std::optional<fs::path>& beside) const {
   const fs::path undecoded = fs::absolute(file).string() + ".safetensors";
   data::WriteSafetensors(undecoded, {{"video", video.to(at::kFloat)}});
-  std::vector<std::string> arguments = {undecoded, "--out=" + file.string()};
-  if (data.fps() > 0) arguments.push_back(absl::StrCat("--fps=", data.fps()));
+  std::vector<std::string> arguments = {undecoded, "--out=" + file.string(), "--enlarge"};
+  if (data_.fps() > 0) arguments.push_back(absl::StrCat("--fps=", data_.fps()));
   if (beside) arguments.push_back("--beside=" + beside->string());
-  RunHelper("dsv.decode_video", data, arguments);
+  RunHelper("dsv.decode_video", arguments);
   fs::remove(undecoded);
 }
 

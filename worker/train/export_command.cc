@@ -42,10 +42,13 @@ class Exporter {
   Exporter(const Checkpoint& checkpoint, const ExportFlags& flags)
       : lora_(LoraOf(checkpoint.state().job())),
         model_(checkpoint.shape(), lora_),
-        source_(checkpoint.Weights(checkpoint.ChooseSlot(flags.source.weights),
-                                   checkpoint.state().job(), model_.parameters())),
         dtype_(flags.dtype == "bf16" ? at::kBFloat16 : at::kFloat),
         max_file_bytes_(flags.max_file_bytes) {
+    // Adapters alone can be exported even if their base model has moved.
+    const std::string slot = checkpoint.ChooseSlot(flags.source.weights);
+    source_ = flags.merge_lora
+                  ? checkpoint.Weights(slot, checkpoint.state().job(), model_.parameters())
+                  : checkpoint.Slot(slot);
     for (const Parameter& parameter : model_.parameters()) {
       if (parameter.kind == ParameterKind::kAdapter) adapters_[parameter.name] = &parameter;
     }

@@ -23,7 +23,7 @@ void AddDeviceFlags(CLI::App& app, DeviceFlags& flags) {
 }
 
 void AddWeightFlags(CLI::App& app, WeightFlags& flags) {
-  app.add_option("checkpoint", flags.checkpoint, "A checkpoint's folder")
+  app.add_option("RUN", flags.checkpoint, "A checkpoint's folder; for `dsv`, a run's folder too")
       ->required()
       ->check(CLI::ExistingDirectory);
   app.add_option("--weights", flags.weights, "By default the moving average, if the job kept one")
@@ -41,7 +41,9 @@ CLI::App& AddExport(CLI::App& parent, ExportFlags& flags) {
   app.add_flag("--merge-lora", flags.merge_lora, "Write a whole model with the LoRA added in");
   app.add_option("--max-file-size", flags.max_file_bytes, "Split a larger model (default 5GB)")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
-  app.footer("Example:\n  dsv export run/ --out model/");
+  app.footer(
+      "Examples:\n  dsv export run/ --out model/\n"
+      "  dsv export run/ --out merged/ --merge-lora --dtype bf16");
   return app;
 }
 
@@ -72,13 +74,15 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
       ->check(CLI::IsMember({"dense", "dsv"}))
       ->capture_default_str();
   app.add_flag("--beside", flags.beside, "Show the first training clip to the right");
-  app.footer("Example:\n  dsv sample run/ --prompt 'a bird turns its head' --out bird.mp4");
+  app.footer(
+      "Examples:\n  dsv sample run/ --prompt 'a bird turns its head' --out bird.mp4\n"
+      "  dsv sample run/ --attention dsv --beside --out compared.mp4");
   return app;
 }
 
 int Main(int argc, char** argv) {
   CLI::App app("Runs one rank of a training job. dsv-worker starts it.", "dsv-trainer");
-  app.set_version_flag("--version", std::string(Version()));
+  app.set_version_flag("--version", "dsv-trainer " + std::string(Version()));
   app.require_subcommand(0, 1);
   RankFlags rank;
   bool json_channel = false;
@@ -99,6 +103,8 @@ int Main(int argc, char** argv) {
       throw CLI::RequiredError("--channel-fd or --json-channel");
     }
   } catch (const CLI::ParseError& error) {
+    // Users reach the two tools through `dsv`, so their help says that.
+    if (!app.get_subcommands().empty()) app.name("dsv");
     return app.exit(error) == 0 ? EXIT_SUCCESS : kWrongCall;
   }
 

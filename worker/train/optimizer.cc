@@ -15,8 +15,9 @@ double PeakRate(const v1::JobSpec& job) {
   if (job.optimizer().has_learning_rate()) return job.optimizer().learning_rate();
   if (job.lora().rank() > 0) return 1e-4;
   if (!job.model().pretrained().empty()) return 1e-5;
-  // Under Adam a layer's output moves in proportion to its width.
-  return std::min(4e-3, 0.25 / (job.model().heads() * job.model().head_dim()));
+  // From a rate that suits `tiny` down to the 1e-4 or so at which Wan's sizes are trained.
+  const double width = job.model().heads() * job.model().head_dim();
+  return 6e-3 * std::pow(std::min(1.0, 128 / width), 1.5);
 }
 
 std::vector<at::Tensor> ZerosLike(const std::vector<at::Tensor>& tensors) {

@@ -48,16 +48,18 @@ ClipShape VideoSize(const SampleFlags& flags, const v1::DataSummary& data,
   return size;
 }
 
-Prompt PromptOf(const SampleFlags& flags, const v1::DataSummary& data, int64_t text_width) {
-  if (flags.text_file) return ReadPrompt(data, text_width, *flags.text_file, 0);
+Prompt PromptOf(const SampleFlags& flags, const Checkpoint& checkpoint, const Codecs& codecs) {
+  const int64_t text_width = checkpoint.shape().text_dim;
+  if (flags.text_file) return codecs.ReadPrompt(*flags.text_file, 0, text_width);
   const fs::path encoded = flags.out + ".prompt.safetensors";
-  EncodePrompts(data, {flags.prompt.value_or(data.caption())}, encoded);
-  Prompt prompt = ReadPrompt(data, text_width, encoded, 0);
+  codecs.EncodePrompts({flags.prompt.value_or(checkpoint.state().data().caption())}, encoded);
+  Prompt prompt = codecs.ReadPrompt(encoded, 0, text_width);
   fs::remove(encoded);
   return prompt;
 }
 
-at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, const Ranks& ranks) {
+at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, const Codecs& codecs,
+                    const Ranks& ranks) {
   const v1::CheckpointState& state = checkpoint.state();
   RankModelOptions options{.job = state.job(),
                            .shape = checkpoint.shape(),
@@ -78,7 +80,7 @@ at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, cons
                                .timestep_shift = job.training().timestep_shift(),
                                .seed = flags.seed};
   const std::string slot = checkpoint.ChooseSlot(flags.source.weights);
-  const Prompt prompt = PromptOf(flags, state.data(), options.shape.text_dim);
+  const Prompt prompt = PromptOf(flags, checkpoint, codecs);
 
   RankModel model(options, ranks);
   Fill(model.weights.WeightSlices(), checkpoint.Weights(slot, job, model.wan.parameters()));
@@ -95,15 +97,18 @@ void Sample(const SampleFlags& flags) {
   const v1::CheckpointState& state = checkpoint.state();
   const fs::path out = fs::absolute(flags.out);
   data::OrThrow(CreateFolders(out.parent_path()));
+  const fs::path clip = fs::path(state.job().data()) / state.data().file();
+  if (flags.beside && !fs::exists(clip)) {
+    throw JobError(absl::StrCat("--beside needs the clip ", clip.string(), ", which is gone"));
+  }
 
-  const at::Tensor video = Generate(flags, checkpoint, ranks);
+  const Codecs codecs(state.data(), ranks.device);
+  const at::Tensor video = Generate(flags, checkpoint, codecs, ranks);
   if (out.extension() == ".safetensors") {
     data::WriteSafetensors(out, {{"video", video}});
-    return;
+  } else {
+    codecs.WriteVideo(video, out, flags.beside ? std::optional(clip) : std::nullopt);
   }
-  ReleaseCachedMemory(ranks.device);
-  const fs::path clip = fs::path(state.job().data()) / state.data().file();
-  WriteVideo(state.data(), video, out, flags.beside ? std::optional(clip) : std::nullopt);
 }
 
 }  // namespace dsv::train

@@ -1,7 +1,6 @@
 #include "worker/train/training_samples.h"
 
 #include <exception>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -9,7 +8,6 @@
 #include "worker/data/clip_loader.h"
 #include "worker/data/errors.h"
 #include "worker/train/agreement.h"
-#include "worker/train/codecs.h"
 #include "worker/train/trainer.h"
 
 namespace dsv::train {
@@ -19,7 +17,8 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
     : folder_(attempt_folder / "samples"),
       ranks_(ranks),
       channel_(channel),
-      data_(Summarize(setup.manifest, setup.model.shape)) {
+      data_(Summarize(setup.manifest, setup.model.shape)),
+      codecs_(data_, ranks.device) {
   const v1::JobSpec& job = setup.model.job;
   const Manifest& manifest = setup.manifest;
   options_ = {.size = {data_.shape(0), data_.shape(1), data_.shape(2)},
@@ -33,10 +32,10 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   RunOnAllOrNone(ranks.job, [&] {
     if (ranks.job.rank() != 0) return;
     data::OrThrow(CreateFolders(folder_));
-    if (!texts_.empty()) EncodePrompts(data_, texts_, encoded);
+    if (!texts_.empty()) codecs_.EncodePrompts(texts_, encoded);
   });
   for (size_t index = 0; index < texts_.size(); ++index) {
-    prompts_.push_back(ReadPrompt(data_, manifest.text_dim, encoded, index));
+    prompts_.push_back(codecs_.ReadPrompt(encoded, index, manifest.text_dim));
   }
   if (texts_.empty()) {
     const auto read = [&](const std::string& file) {
@@ -49,34 +48,25 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
 }
 
 void TrainingSamples::Generate(RankModel& model, int64_t step) {
-  Finish();
-  std::vector<at::Tensor> videos;
-  videos.reserve(prompts_.size());
-  for (const Prompt& prompt : prompts_) {
-    videos.push_back(GenerateVideo(model, ranks_, prompt, options_));
+  for (size_t index = 0; index < prompts_.size(); ++index) {
+    const at::Tensor video = GenerateVideo(model, ranks_, prompts_[index], options_);
+    if (ranks_.job.rank() == 0) Publish(video, step, index);
+    // On the host, so that no GPU collective is left waiting for the decoder.
+    ranks_.job.Barrier();
   }
-  if (ranks_.job.rank() != 0) return;
-  publishing_ =
-      std::async(std::launch::async, &TrainingSamples::Publish, this, std::move(videos), step);
 }
 
-void TrainingSamples::Finish() {
-  if (publishing_.valid()) publishing_.get();
-}
-
-void TrainingSamples::Publish(const std::vector<at::Tensor>& videos, int64_t step) const {
-  for (size_t index = 0; index < videos.size(); ++index) {
-    v1::TrainerEvent event;
-    v1::Sample& sample = *event.mutable_sample();
-    sample.set_step(step);
-    sample.set_prompt(texts_[index]);
-    sample.set_path(folder_ / absl::StrFormat("step-%08d-%d.mp4", step, index));
-    try {
-      WriteVideo(data_, videos[index], sample.path());
-      channel_.Send(event);
-    } catch (const std::exception& error) {
-      channel_.SendWarning(absl::StrCat(sample.path(), " was not written: ", error.what()));
-    }
+void TrainingSamples::Publish(const at::Tensor& video, int64_t step, size_t index) const {
+  v1::TrainerEvent event;
+  v1::Sample& sample = *event.mutable_sample();
+  sample.set_step(step);
+  sample.set_prompt(texts_[index]);
+  sample.set_path(folder_ / absl::StrFormat("step-%08d-%d.mp4", step, index));
+  try {
+    codecs_.WriteVideo(video, sample.path());
+    channel_.Send(event);
+  } catch (const std::exception& error) {
+    channel_.SendWarning(absl::StrCat(sample.path(), " was not written: ", error.what()));
   }
 }
 

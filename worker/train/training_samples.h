@@ -2,12 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <future>
 #include <string>
 #include <vector>
 
-#include "dsv/v1/checkpoint.pb.h"
 #include "worker/train/channel.h"
+#include "worker/train/codecs.h"
 #include "worker/train/job_setup.h"
 #include "worker/train/sampler.h"
 
@@ -21,21 +20,21 @@ class TrainingSamples {
   TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
                   const Ranks& ranks, Channel& channel);
 
-  // Rank 0 decodes and reports them in the background. A failure there is only a warning.
+  // Rank 0 decodes them while training waits, since a VAE needs the activations' memory. A failure
+  // there is only a warning.
   void Generate(RankModel& model, int64_t step);
-  void Finish();
 
  private:
-  void Publish(const std::vector<at::Tensor>& videos, int64_t step) const;
+  void Publish(const at::Tensor& video, int64_t step, size_t index) const;
 
   std::filesystem::path folder_;
   const Ranks& ranks_;
   Channel& channel_;
   v1::DataSummary data_;
+  Codecs codecs_;
   SamplerOptions options_;
   std::vector<std::string> texts_;
   std::vector<Prompt> prompts_;
-  std::future<void> publishing_;  // Last, since its destructor waits for the thread.
 };
 
 }  // namespace dsv::train
