@@ -120,7 +120,9 @@ class Attempt:
         return self
 
     def logs(self) -> str:
-        return "\n".join(path.read_text()[-4000:] for path in sorted(self.folder.glob("*.log")))
+        texts = [path.read_text() for path in sorted(self.folder.glob("*.log"))]
+        lines = "".join(texts).splitlines()
+        return "\n".join(line for line in lines if not line.startswith('{"progress"'))
 
     def all(self, kind: str) -> list[Any]:
         return [event[kind] for event in self.events if kind in event]

@@ -1,5 +1,6 @@
 """The trainer computes what diffusers, PEFT and PyTorch's optimiser do."""
 
+import itertools
 import json
 import math
 
@@ -58,7 +59,7 @@ def assert_same_video(model, video, texts, shift=1):
     noise = normal_noise(random_bits(5, Purpose.SAMPLING), (4, 3, 6, 10))[None]
     x = noise
     sigmas = [1, shifted(0.5, shift), 0]
-    for sigma, following in zip(sigmas, sigmas[1:], strict=False):
+    for sigma, following in itertools.pairwise(sigmas):
         guided, unguided = (
             flow_of(model)(x, torch.tensor([1000.0 * sigma]), texts[name][None])
             for name in ("text.0", "empty_text")

@@ -148,7 +148,7 @@ def test_a_branch_may_change_the_attention(job, unbroken, tmp_path):
     [
         ({"steps": 4}, "steps is 4; allowed: more than the 4"),
         ({"lora": {"rank": 2}}, "no LoRA) is not this job's"),
-        ({"model": {"preset": "tiny"}}, "the checkpoint's model (2 blocks, 5 heads of 16"),
+        ({"model": {"preset": "tiny"}}, "the checkpoint's model (2 blocks, 5 heads of 32"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(job, unbroken, tmp_path, change, message):
