@@ -1,0 +1,235 @@
+"""Times a whole Wan-1.3B training step in dsv-trainer, beside the same step in PyTorch.
+
+It first checks a small model's gradients against fp64. Every variant then gets the same random
+clip, bf16 compute with fp32 weights, clipping and fused AdamW:
+
+  torch_dense      torch.compile on each block, whole-block checkpointing, cuDNN (the baseline)
+  torch_flex       the same with FlexAttention on a fixed random block mask; it selects nothing
+  dsv_dense        dsv-trainer, recomputing every block
+  dsv_sparse       the same with DSV: selection, predictors, profiler and tail are all counted
+  dsv_sparse_auto  dsv_sparse, keeping as many activations as memory allows
+
+    python -m benchmarks.step --json [--tokens 32768 131072] [--blocks 30] [--variants ...]
+"""
+
+import argparse
+import gc
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from tests.support.comparison import GRADIENT_IN_MOMENT, worst_error
+from tests.support.flow import Samples
+from tests.support.torch_wan import Attend, Wan, WanConfig, gradients, random_wan
+from tests.support.trainer import Attempt, Message, read_slot, train, write_random_data
+
+VARIANTS = ("torch_dense", "torch_flex", "dsv_dense", "dsv_sparse", "dsv_sparse_auto")
+TEXT_TOKENS = 512
+FLEX_BLOCK = 128
+FRAME = (32, 32)  # In tokens.
+# The first compiles, or is DSV's dense stage; the second is the first to allocate as the rest do.
+WARM_UP_STEPS = 2
+
+Result = dict[str, Any]
+
+
+def log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def trainer_options(device: str) -> Message:
+    return {"device": "cuda:0" if device == "cuda" else device, "threads": os.cpu_count() or 1}
+
+
+def forced_sparsity(density: float, group_size: int | None) -> Message:
+    spec = {"density": density, "max_dense_steps": 1, "ramp_steps": 0, "dense_above": 1}
+    return spec | ({"group_size": group_size} if group_size else {})
+
+
+def check_gradients(folder: Path, device: str) -> Result:
+    """Ours may be off from fp64 by at most twice as much as PyTorch's own bf16 is."""
+    model = random_wan(WanConfig(2, 2, ffn_dim=512, text_dim=64))
+    data = write_random_data(folder / "data", [(3, 30, 34)], channels=16, text_dim=64)
+    job = {
+        "data": str(data),
+        "steps": 1,
+        "attention": "ATTENTION_DENSE",
+        "model": {"pretrained": str(model.save_pretrained(folder / "model"))},
+        "training": {"precision": "PRECISION_BF16", "recompute": "RECOMPUTE_ALL"},
+        "optimizer": GRADIENT_IN_MOMENT,
+    }
+    ours = read_slot(
+        train(job, folder / "run", **trainer_options(device)).checkpoints()[0], "moment1"
+    )
+
+    samples = Samples(data).of_step(1)
+    exact = gradients(model, samples, device, mixed=False)
+    errors = {
+        "dsv": worst_error(ours, exact)[0],
+        "torch": worst_error(gradients(model, samples, device, mixed=True), exact)[0],
+    }
+    if errors["dsv"] > 2 * errors["torch"]:
+        raise SystemExit(f"dsv-trainer's gradients are wrong; errors against fp64: {errors}")
+    return errors
+
+
+def random_block_attention(heads: int, tokens: int, density: float, device: str) -> Attend:
+    blocks = tokens // FLEX_BLOCK
+    kept = max(1, round(density * blocks))
+    order = torch.rand(1, heads, blocks, blocks, device=device).argsort(3).int()
+    order[..., :kept] = order[..., :kept].sort(3).values
+    counts = torch.full((1, heads, blocks), kept, dtype=torch.int32, device=device)
+    # As full blocks, which FlexAttention runs without evaluating a mask.
+    mask = BlockMask.from_kv_blocks(
+        torch.zeros_like(counts), order.clone(), counts, order, FLEX_BLOCK
+    )
+    return cast(Attend, partial(flex_attention, block_mask=mask))
+
+
+def time_torch(
+    config: WanConfig, data: Path, tokens: int, variant: str, options: argparse.Namespace
+) -> Result:
+    device = options.device
+    attend: Attend = torch.nn.functional.scaled_dot_product_attention
+    if variant == "torch_flex":
+        attend = random_block_attention(config.num_attention_heads, tokens, options.density, device)
+    with torch.device(device):
+        model = Wan(config, attend)
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        torch.compiler.reset()
+        for block in model.blocks:
+            block.compile(dynamic=False)
+    adamw = torch.optim.AdamW(model.parameters(), lr=1e-5, betas=(0.9, 0.95), fused=True)
+    # On the device beforehand, so that the baseline never waits for data.
+    [sample] = Samples(data).of_step(1)
+    sample = replace(
+        sample, **{name: getattr(sample, name).to(device) for name in ("video", "noise", "text")}
+    )
+
+    seconds = []
+    for _ in range(WARM_UP_STEPS + options.steps):
+        start = time.perf_counter()
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+            loss = sample.loss(model, torch.float32, device)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adamw.step()
+        adamw.zero_grad()
+        if not loss.isfinite():  # This waits for the device.
+            raise SystemExit(f"the loss of {variant} is {loss.item()}")
+        seconds.append(time.perf_counter() - start)
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
+    return {"steps": seconds[WARM_UP_STEPS:], "peak_bytes": peak}
+
+
+def time_trainer(
+    config: WanConfig, data: Path, variant: str, options: argparse.Namespace
+) -> Result:
+    recompute = "RECOMPUTE_AUTO" if variant == "dsv_sparse_auto" else "RECOMPUTE_ALL"
+    job = {
+        "data": str(data),
+        "steps": 100_000,
+        "attention": "ATTENTION_DENSE" if variant == "dsv_dense" else "ATTENTION_DSV",
+        "model": {"preset": "wan-1.3b", "blocks": config.num_layers},
+        "training": {"precision": "PRECISION_BF16", "recompute": recompute},
+        "sparsity": forced_sparsity(options.density, options.group_size),
+    }
+    with Attempt(job, data.parent / variant, **trainer_options(options.device)) as attempt:
+        attempt.wait_for_step(WARM_UP_STEPS + options.steps)
+    steps = attempt.all("step")[WARM_UP_STEPS:]
+    if any(step["skipped"] for step in steps):
+        raise SystemExit(f"{variant} skipped a step:\n{attempt.logs()}")
+    mean = statistics.fmean
+    return {
+        "steps": [step["step_seconds"] for step in steps],
+        "peak_bytes": int(steps[-1]["peak_memory_bytes"]),
+        "density": mean(step["density"] for step in steps),
+        "attention_seconds": steps[-1]["rank_attention_seconds"][0],
+        **{part: mean(step["times"][part] for step in steps) for part in steps[0]["times"]},
+        "paths": [line for line in attempt.logs().splitlines() if "attention" in line],
+    }
+
+
+def time_variants(tokens: int, folder: Path, options: argparse.Namespace) -> dict[str, Result]:
+    config = WanConfig(num_layers=options.blocks)
+    shape = (tokens // (FRAME[0] * FRAME[1]), 2 * FRAME[0], 2 * FRAME[1])
+    data = write_random_data(
+        folder / "data", [shape], channels=16, text_dim=config.text_dim, text_tokens=TEXT_TOKENS
+    )
+    results = {}
+    for variant in options.variants:
+        if variant.startswith("torch"):
+            result = time_torch(config, data, tokens, variant, options)
+            gc.collect()
+            torch.cuda.empty_cache()
+        else:
+            result = time_trainer(config, data, variant, options)
+        # The mean, since some of DSV's work comes only every few steps.
+        results[variant] = result | {"seconds": statistics.fmean(result["steps"])}
+        log(f"{tokens} tokens, {variant}: {results[variant]}")
+    if baseline := results.get("torch_dense"):
+        for result in results.values():
+            result["speedup"] = baseline["seconds"] / result["seconds"]
+            if baseline["peak_bytes"]:
+                result["memory_ratio"] = result["peak_bytes"] / baseline["peak_bytes"]
+    return results
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[32768], help="multiples of 1024")
+    parser.add_argument("--blocks", type=int, default=WanConfig().num_layers)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--steps", type=int, default=8, help="timed steps of each variant")
+    parser.add_argument("--density", type=float, default=0.1)
+    parser.add_argument("--group-size", type=int, help="by default the job's own choice")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out"
+    )
+    options = parser.parse_args()
+    if any(tokens <= 0 or tokens % (FRAME[0] * FRAME[1]) for tokens in options.tokens):
+        parser.error(f"--tokens is {options.tokens}; allowed: multiples of 1024")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no GPU")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    with tempfile.TemporaryDirectory() as scratch:
+        errors = check_gradients(Path(scratch) / "check", options.device)
+        log(f"largest gradient errors against fp64: {errors}")
+        sizes = {
+            tokens: time_variants(tokens, Path(scratch) / str(tokens), options)
+            for tokens in options.tokens
+        }
+    device = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"
+    if options.json:
+        setting = {"device": device, "torch": torch.__version__, "blocks": options.blocks}
+        print(json.dumps(setting | {"gradient_errors": errors, "tokens": sizes}, indent=2))
+        return
+    print(f"{device}, {options.blocks} blocks")
+    print(f"{'tokens':>8} {'variant':<16} {'s/step':>8} {'peak GiB':>9} {'speedup':>8}")
+    for tokens, results in sizes.items():
+        for variant, result in results.items():
+            speedup = f"{result['speedup']:.2f}" if "speedup" in result else "-"
+            peak = result["peak_bytes"] / 2**30
+            print(f"{tokens:>8} {variant:<16} {result['seconds']:>8.3f} {peak:>9.1f} {speedup:>8}")
+
+
+if __name__ == "__main__":
+    main()
