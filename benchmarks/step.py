@@ -146,7 +146,8 @@ def time_trainer(
         "sparsity": forced_sparsity(options.density, options.group_size),
     }
     with Attempt(job, data.parent / variant, **trainer_options(options.device)) as attempt:
-        attempt.wait_for_step(WARM_UP_STEPS + options.steps)
+        timed = options.steps if variant == "dsv_dense" else options.sparse_steps
+        attempt.wait_for_step(WARM_UP_STEPS + timed)
     steps = attempt.all("step")[WARM_UP_STEPS:]
     if any(step["skipped"] for step in steps):
         raise SystemExit(f"{variant} skipped a step:\n{attempt.logs()}")
@@ -194,7 +195,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, nargs="+", default=[32768], help="multiples of 1024")
     parser.add_argument("--blocks", type=int, default=WanConfig().num_layers)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
-    parser.add_argument("--steps", type=int, default=8, help="timed steps of each variant")
+    parser.add_argument("--steps", type=int, default=4, help="timed steps of the other variants")
+    parser.add_argument(
+        "--sparse-steps", type=int, default=32, help="timed steps with DSV, which profiles 1 in 32"
+    )
     parser.add_argument("--density", type=float, default=0.1)
     parser.add_argument("--group-size", type=int, help="by default the job's own choice")
     parser.add_argument(

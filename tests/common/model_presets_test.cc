@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "common/model_config.h"
+#include "tests/support/mutation.h"
 #include "tests/support/scratch_folder.h"
 
 namespace dsv {
@@ -86,6 +87,21 @@ TEST_F(PretrainedTest, OtherKindsAreRefusedByName) {
   WriteConfig();
   std::filesystem::create_directory(folder_ / "transformer_2");
   EXPECT_THAT(Refusal(), HasSubstr("two-expert"));
+}
+
+TEST_F(PretrainedTest, AnyDamagedConfigIsSoundOrRefused) {
+  std::mt19937 random(1);
+  int read = 0;
+  for (int round = 0; round < 2000; ++round) {
+    std::filesystem::remove(folder_ / "transformer/config.json");
+    std::ofstream(folder_ / "transformer/config.json")
+        << Mutate(ModelConfigJson(PresetShape("wan-5b")), random);
+    if (const absl::StatusOr<ModelShape> shape = ReadModelConfig(folder_.path()); shape.ok()) {
+      EXPECT_GT(CountParameters(*shape), 0);
+      ++read;
+    }
+  }
+  EXPECT_GT(read, 20);
 }
 
 }  // namespace

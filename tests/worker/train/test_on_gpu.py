@@ -1,0 +1,69 @@
+"""bf16 on NCCL ranks that share the GPU. The window selector holds the selections fixed."""
+
+import pytest
+import torch
+
+from tests.support.comparison import GRADIENT_IN_MOMENT, assert_close, worst_error
+from tests.support.flow import Samples
+from tests.support.layout_switch import STEPS, train_across_a_switch
+from tests.support.torch_wan import WanConfig, gradients, random_wan
+from tests.support.trainer import read_slot, train, write_random_data
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+HEADS = 5
+
+
+@pytest.fixture(scope="module")
+def setting(make_job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    model = random_wan(WanConfig(2, HEADS, 128, 1024, in_channels=16, text_dim=64))
+    data = write_random_data(folder / "data", [(7, 34, 38)], channels=16, text_dim=64)
+    job = make_job(
+        steps=STEPS,
+        data=str(data),
+        model={"pretrained": str(model.save_pretrained(folder / "wan"))},
+        training={"precision": "PRECISION_BF16", "batch_size": 2, "micro_batch_size": 2},
+        # The weights stay still, so that rounding cannot grow from step to step.
+        optimizer=GRADIENT_IN_MOMENT | {"learning_rate": 1e-30},
+        sparsity={"selector": "SELECTOR_WINDOW", "group_size": 128},
+    )
+    samples = Samples(data, seed=7, batch_size=2).of_step(STEPS)
+    exact = gradients(model, samples, "cuda", mixed=False)
+    # bf16 accuracy: twice the error that PyTorch's own mixed precision makes.
+    return job, exact, 2 * worst_error(gradients(model, samples, "cuda", mixed=True), exact)[0]
+
+
+@pytest.mark.parametrize("recompute", ["RECOMPUTE_ALL", "RECOMPUTE_NONE"])
+def test_gradients_against_fp64(setting, tmp_path, recompute):
+    job, exact, tolerance = setting
+    job = job | {"training": job["training"] | {"recompute": recompute}}
+    run = train(job, tmp_path / "run", device="cuda:0")
+    assert_close(read_slot(run.checkpoints()[-1], "moment1"), exact, tolerance)
+
+
+@pytest.mark.parametrize("attention", ["ATTENTION_DENSE", "ATTENTION_DSV"])
+def test_ranks_agree(setting, tmp_path, attention):
+    job, _, tolerance = setting
+    job = job | {"attention": attention}
+    reference = train(job, tmp_path / "one", device="cuda:0")
+    expected = read_slot(reference.checkpoints()[-1], "moment1")
+    for ranks, groups in [(2, 1), (3, 1), (4, 2)]:
+        spread = job | {"parallel": {"data_parallel": groups}}
+        folder = tmp_path / str(ranks)
+        run = train_across_a_switch(spread, folder, ranks, HEADS, device="cuda:0")
+        assert (run.figures("density")[-1] < 0.5) == (attention == "ATTENTION_DSV")
+        assert run.figures("loss") == pytest.approx(reference.figures("loss"), rel=2**-8)
+        assert_close(read_slot(run.checkpoints()[-1], "moment1"), expected, tolerance)
+
+
+def test_lora_gradients_match_the_cpus(setting, tmp_path):
+    job, _, tolerance = setting
+    start = job | {"steps": 1, "lora": {"rank": 8}, "optimizer": {"learning_rate": 0.01}}
+    # After one update B is no longer zero, so A has a gradient too.
+    resume = {"checkpoints": train(start, tmp_path / "start", device="cuda:0").checkpoints()}
+    job = job | {"steps": 2, "lora": {"rank": 8}}
+    exact = job | {"training": job["training"] | {"precision": "PRECISION_FP32"}}
+    [ours] = train(job, tmp_path / "gpu", device="cuda:0", **resume).checkpoints()
+    [theirs] = train(exact, tmp_path / "cpu", threads=8, **resume).checkpoints()
+    assert_close(read_slot(ours, "moment1"), read_slot(theirs, "moment1"), tolerance)
