@@ -50,7 +50,7 @@ class PreparedProblem {
     problem_.output = Read(forward.output);
     problem_.log_sum_exp = held_.emplace_back(forward.log_sum_exp.contiguous()).data_ptr<float>();
     problem_.multiprocessors = Multiprocessors(query);
-    problem_.work_counters = Scratch<int>(cuda::kWorkCounters);
+    problem_.shared_counter = Scratch<int>(1);
     AllocateLists(pattern.key_counts);
     C10_CUDA_CHECK(cuda::Prepare(
         problem_, held_.emplace_back(pattern.selection.contiguous()).data_ptr<int64_t>(),
@@ -139,26 +139,26 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
   PreparedProblem prepared(query, key, value, pattern, forward);
   const cuda::AttentionProblem& problem = prepared.problem();
   const int64_t heads = int64_t{problem.batch} * problem.heads;
-  const int64_t padded_queries = heads * problem.groups * problem.group_size;
-  const cuda::GradientBuffers buffers{
-      .output = prepared.Read(output_gradient),
-      .query = RowsOf(result.query),
-      .key = RowsOf(result.key),
-      .value = RowsOf(result.value),
-      .tail_key = RowsOf(result.tail_key),
-      .tail_value = RowsOf(result.tail_value),
-      .logit_offset = prepared.Scratch<float>(padded_queries),
-      .delta = prepared.Scratch<float>(padded_queries),
-      .sums =
-          prepared.Scratch<float>(heads * (problem.keys + problem.tail_rows) * 2 * problem.dim)};
+  const at::Tensor sums = at::zeros({heads, problem.keys + problem.tail_rows, 2, problem.dim},
+                                    forward.log_sum_exp.options());
+  cuda::GradientBuffers buffers{.output = prepared.Read(output_gradient),
+                                .query = RowsOf(result.query),
+                                .key = RowsOf(result.key),
+                                .value = RowsOf(result.value),
+                                .tail_key = RowsOf(result.tail_key),
+                                .tail_value = RowsOf(result.tail_value),
+                                .sums = sums.data_ptr<float>()};
 
-  const bool hopper = KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper;
-  for (const auto launch :
-       {hopper ? cuda::hopper::QueryGradient : cuda::portable::QueryGradient,
-        hopper ? cuda::hopper::KeyValueGradient : cuda::portable::KeyValueGradient,
-        cuda::FinishGradients}) {
-    C10_CUDA_CHECK(launch(problem, buffers, c10::cuda::getCurrentCUDAStream()));
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+  if (KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper) {
+    C10_CUDA_CHECK(cuda::hopper::Backward(problem, buffers, stream));
+  } else {
+    buffers.logit_offset = prepared.Scratch<float>(heads * problem.groups * problem.group_size);
+    buffers.delta = prepared.Scratch<float>(heads * problem.groups * problem.group_size);
+    C10_CUDA_CHECK(cuda::portable::QueryGradient(problem, buffers, stream));
+    C10_CUDA_CHECK(cuda::portable::KeyValueGradient(problem, buffers, stream));
   }
+  C10_CUDA_CHECK(cuda::FinishGradients(problem, buffers, stream));
   return result;
 }
 

@@ -13,8 +13,7 @@ target_compile_options(dsv_portable_kernels PRIVATE
   -gencode=arch=compute_80,code=sm_80 "-gencode=arch=compute_90,code=[sm_90,compute_90]")
 
 add_library(dsv_hopper_kernels OBJECT
-  hopper/forward.cu
-  hopper/key_value_gradient.cu
-  hopper/query_gradient.cu)
+  hopper/backward.cu
+  hopper/forward.cu)
 target_compile_options(dsv_hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(dsv_hopper_kernels SYSTEM PRIVATE "${DSV_CUTLASS_DIR}/source/include")

@@ -1,7 +1,8 @@
 // The sparse attention kernels' arguments and launchers. Nothing here knows of PyTorch.
 //
-// The forward pass is Prepare, then a Forward. The backward pass is Prepare, a QueryGradient, a
-// KeyValueGradient, then FinishGradients. Launchers only enqueue, and return the launch's status.
+// The forward pass is Prepare, then a Forward. The backward pass is Prepare, then hopper::Backward
+// or both portable gradients, then FinishGradients. Launchers only enqueue, and return their
+// status.
 
 #pragma once
 
@@ -45,23 +46,20 @@ struct AttentionProblem {
   float* log_sum_exp;  // [batch, heads, queries]
   KeyLists lists;
   uint8_t heads_longest_first[kMaxHeads];
-  // Where persistent kernels count the work that is taken; Prepare zeroes kWorkCounters of them.
-  int* work_counters;
-  bool computes_tail;  // Prepare writes tail_key and tail_value, which otherwise are given.
+  int* shared_counter;  // For one kernel's blocks to coordinate through; Prepare zeroes it.
+  bool computes_tail;   // Prepare writes tail_key and tail_value, which otherwise are given.
   int multiprocessors;
 };
-
-inline constexpr int kWorkCounters = 2;
 
 struct GradientBuffers {
   Rows output, query, key, value;
   Rows tail_key, tail_value;  // Null when the tail's share goes back to the keys and values.
-  // [batch, heads, groups * group_size] each, from QueryGradient to KeyValueGradient: minus the
-  // base-2 log-sum-exp (-inf past the last query), and the dot product of output and its gradient.
+  // QueryStatistics, from the portable QueryGradient to KeyValueGradient; each is
+  // [batch, heads, groups * group_size].
   float* logit_offset;
   float* delta;
   // [batch, heads, keys + tail_rows, 2, dim]: the keys' gradient before scaling, then the values'.
-  // QueryGradient zeroes it. Each 16 channels are in the order that KeyPair adds them.
+  // It starts as zeros. Within each 16 channels, a lane's four accumulator values lie together.
   float* sums;
 };
 
@@ -72,10 +70,8 @@ cudaError_t FinishGradients(const AttentionProblem& problem, const GradientBuffe
 // For compute capability 9.0, dim 128, and groups of 128 or 256.
 namespace hopper {
 cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream);
-cudaError_t QueryGradient(const AttentionProblem& problem, const GradientBuffers& gradients,
-                          cudaStream_t stream);
-cudaError_t KeyValueGradient(const AttentionProblem& problem, const GradientBuffers& gradients,
-                             cudaStream_t stream);
+cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gradients,
+                     cudaStream_t stream);
 }  // namespace hopper
 
 // For compute capability 8.0 and later, dim 32, 64, 96, 128 or 256, and groups of 32, 64, 128 or

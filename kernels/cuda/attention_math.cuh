@@ -211,16 +211,14 @@ class RunningSoftmax {
   bool moved_;
 };
 
-// What the backward pass needs of a lane's two queries; see GradientBuffers.
-struct QueryStatistics {
-  float logit_offset[2];
-  float delta[2];
+// What the backward pass needs of a lane's two queries.
+struct alignas(16) QueryStatistics {
+  float logit_offset[2];  // Minus the base-2 log-sum-exp; -inf past the last query.
+  float delta[2];         // The dot product of the output and its gradient.
 
-  // Computes them, and stores them for KeyValueGradient.
   template <int kDim>
-  static DSV_DEVICE QueryStatistics Publish(const AttentionProblem& problem,
-                                            const GradientBuffers& gradients,
-                                            const QueryPair& pair) {
+  static DSV_DEVICE QueryStatistics Of(const AttentionProblem& problem,
+                                       const GradientBuffers& gradients, const QueryPair& pair) {
     const int64_t head = HeadIndex(problem, pair.batch, pair.head);
     QueryStatistics result;
 #pragma unroll
@@ -240,15 +238,7 @@ struct QueryStatistics {
       }
       result.delta[half] = dot;
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      result.delta[half] = QuadSum(result.delta[half]);
-      if (QuadLane() == 0) {
-        const int64_t at = head * problem.groups * problem.group_size + pair.row + 8 * half;
-        gradients.logit_offset[at] = result.logit_offset[half];
-        gradients.delta[at] = result.delta[half];
-      }
-    }
+    for (float& delta : result.delta) delta = QuadSum(delta);
     return result;
   }
 
@@ -268,32 +258,6 @@ struct QueryStatistics {
   }
 };
 
-// The same two steps for tiles whose rows are keys and whose columns are queries. They leave out
-// the bias, which is then a factor of a whole row: KeyPair applies it.
-template <int kSize>
-DSV_DEVICE void ToTransposedProbabilities(float (&logits)[kSize], float to_base2,
-                                          const float* logit_offset) {
-#pragma unroll
-  for (int j = 0; j < kSize / 4; ++j) {
-    const float2 pair = reinterpret_cast<const float2*>(logit_offset)[4 * j + QuadLane()];
-#pragma unroll
-    for (int i = 4 * j; i < 4 * j + 4; ++i)
-      logits[i] = Exp2(fmaf(logits[i], to_base2, i % 2 ? pair.y : pair.x));
-  }
-}
-
-template <int kSize>
-DSV_DEVICE void ToTransposedLogitGradient(float (&gradient)[kSize],
-                                          const float (&probabilities)[kSize], const float* delta) {
-#pragma unroll
-  for (int j = 0; j < kSize / 4; ++j) {
-    const float2 pair = reinterpret_cast<const float2*>(delta)[4 * j + QuadLane()];
-#pragma unroll
-    for (int i = 4 * j; i < 4 * j + 4; ++i)
-      gradient[i] = probabilities[i] * (gradient[i] - (i % 2 ? pair.y : pair.x));
-  }
-}
-
 DSV_DEVICE void AddFour(float* to, float4 values) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values.x),
@@ -305,71 +269,6 @@ DSV_DEVICE void AddFour(float* to, float4 values) {
   atomicAdd(to + 3, values.w);
 #endif
 }
-
-// This lane's two list entries, `at` and 8 further, as rows of GradientBuffers::sums.
-struct KeyPair {
-  int entry[2];
-  float weight[2];
-
-  DSV_DEVICE KeyPair(const int* list, const float* list_bias, int biased, int at) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      entry[half] = list[at + 8 * half];
-      weight[half] = at < biased ? list_bias[at + 8 * half] : 0;
-    }
-  }
-
-  // A lane's four values of each 16 channels stay together, so that one instruction adds them;
-  // FinishGradients puts them in order.
-  template <int kDim, int kSize>
-  DSV_DEVICE void Add(float* head_sums, float scale, const float (&key_sums)[kSize],
-                      const float (&value_sums)[kSize]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float factor = Exp2(weight[half] * scale * kLog2E);
-      // A row that was computed without its bias of -inf may hold anything.
-      if (factor == 0) continue;
-      float* row = head_sums + int64_t{entry[half]} * 2 * kDim + 4 * QuadLane();
-      const auto add = [&](float* to, const float* four) {
-        AddFour(to, {four[0] * factor, four[1] * factor, four[4] * factor, four[5] * factor});
-      };
-#pragma unroll
-      for (int j = 0; j < kSize / 8; ++j) add(row + 16 * j, key_sums + 8 * j + 2 * half);
-#pragma unroll
-      for (int j = 0; j < kSize / 8; ++j) add(row + kDim + 16 * j, value_sums + 8 * j + 2 * half);
-    }
-  }
-
-  template <int kSize>
-  DSV_DEVICE void AddWide(float* head_sums, int row_floats, int column,
-                          const float (&values)[kSize]) const {
-    const bool odd = threadIdx.x & 4;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int other_entry = __shfl_xor_sync(kAllLanes, entry[half], 4);
-      const float other_weight = __shfl_xor_sync(kAllLanes, weight[half], 4);
-      const float w0 = odd ? other_weight : weight[half], w1 = odd ? weight[half] : other_weight;
-      float* row0 = head_sums + int64_t{odd ? other_entry : entry[half]} * row_floats + column +
-                    4 * (threadIdx.x % 8);
-      float* row1 = head_sums + int64_t{odd ? entry[half] : other_entry} * row_floats + column +
-                    4 * (threadIdx.x % 8);
-#pragma unroll
-      for (int j = 0; j < kSize / 16; ++j) {
-        float a[4], b[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float low = values[16 * j + 2 * half + 4 * (i / 2) + i % 2];
-          const float high = values[16 * j + 8 + 2 * half + 4 * (i / 2) + i % 2];
-          const float got = __shfl_xor_sync(kAllLanes, odd ? low : high, 4);
-          a[i] = (odd ? got : low) * w0;
-          b[i] = (odd ? high : got) * w1;
-        }
-        if (w0 != 0) AddFour(row0 + 32 * j, {a[0], a[1], a[2], a[3]});
-        if (w1 != 0) AddFour(row1 + 32 * j, {b[0], b[1], b[2], b[3]});
-      }
-    }
-  }
-};
 
 DSV_DEVICE float* SumsOf(const AttentionProblem& problem, const GradientBuffers& gradients,
                          int batch, int head) {

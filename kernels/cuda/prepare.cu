@@ -120,8 +120,7 @@ __host__ DSV_DEVICE int AveragingBlocks(const AttentionProblem& problem) {
 __global__ void __launch_bounds__(kThreads)
     PrepareKernel(const __grid_constant__ AttentionProblem problem, const int64_t* selection) {
   const int head = blockIdx.y, batch = blockIdx.z;
-  if (blockIdx.x + head + batch == 0 && threadIdx.x < kWorkCounters)
-    problem.work_counters[threadIdx.x] = 0;
+  if (blockIdx.x + head + batch == 0 && threadIdx.x == 0) *problem.shared_counter = 0;
   if (blockIdx.x < problem.groups) return ListKeys(problem, selection, batch, head, blockIdx.x);
 
   const int task = (blockIdx.x - problem.groups) * kWarps + threadIdx.x / 32;

@@ -40,7 +40,11 @@ def test_matches_the_definition(device, operation, batch, tokens, heads, dim):
             layer_norm,
             (x, gain, shift),
         ),
-        "rms_norm": (lambda *inputs: ops.rms_norm_rope(*inputs, None, EPSILON), rms_norm, (x, gain[0])),
+        "rms_norm": (
+            lambda *inputs: ops.rms_norm_rope(*inputs, None, EPSILON),
+            rms_norm,
+            (x, gain[0]),
+        ),
         "rms_norm_rope": (
             lambda *inputs: ops.rms_norm_rope(*inputs, rotation, EPSILON),
             lambda *inputs: rms_norm(*inputs, rotation.double()),

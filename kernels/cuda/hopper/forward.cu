@@ -1,20 +1,95 @@
-// The forward pass. On its turn a consumer starts the next tile's logits and the last tile's
-// weighted sum; it then does its softmax while the other consumer's products run.
+// The forward pass. A piece of work is 128 queries, 64 to a consumer and held in its registers,
+// past which their group's list streams in tiles of 128 keys. A consumer starts a tile's logits
+// together with the last tile's weighted sum, and takes the softmax while that sum and the other
+// consumer's products run.
 //
 // Registers of a consumer thread: queries 32, logits 64, weights 32, output 64.
 
 #include <algorithm>
 
-#include "kernels/cuda/hopper/key_stream.cuh"
+#include "kernels/cuda/hopper/pipeline.cuh"
 #include "kernels/cuda/launch.cuh"
 
 namespace dsv::kernels::cuda::hopper {
 namespace {
 
-template <bool kTurns>
+constexpr int kBlockQueries = 2 * kProductRows;
+constexpr int kTileKeys = kListUnit;
+
+__host__ DSV_DEVICE int QueryBlocksPerHead(const AttentionProblem& problem) {
+  return problem.groups * (problem.group_size / kBlockQueries);
+}
+
+__host__ DSV_DEVICE int QueryBlocks(const AttentionProblem& problem) {
+  return problem.batch * problem.heads * QueryBlocksPerHead(problem);
+}
+
+struct KeyStream {
+  static constexpr int kStages = 3;
+  using KeyTile = Tile<kTileKeys>;
+  using Position = Cursor<kStages>;
+
+  KeyTile keys[kStages];
+  KeyTile values[kStages];
+  alignas(16) float bias[kStages][kTileKeys];  // Guarded with the keys.
+  Ring<kStages> key_ring;
+  Ring<kStages> value_ring;
+  WorkQueue queue;
+
+  DSV_DEVICE void Init() {
+    key_ring.Init(8);
+    value_ring.Init(8);
+    queue.Init();
+  }
+
+  // The producer's whole life.
+  DSV_DEVICE void Produce(const AttentionProblem& problem) {
+    Position at;
+    const auto describe = [&](int index) { return Describe(problem, index); };
+    queue.Produce(problem.shared_counter, describe, [&](const Work& work) {
+      if (const int row = work.first_query + threadIdx.x; row < problem.queries)
+        PrefetchRow(RowOf(problem.query, work.batch, work.head, row));
+      const EntryRows key_rows(problem.key, problem.tail_key, problem.keys, work.batch, work.head);
+      const EntryRows value_rows(problem.value, problem.tail_value, problem.keys, work.batch,
+                                 work.head);
+      const int* list = ListOf(problem, work.batch, work.head, work.group);
+      for (int entry = 0; entry < work.end; entry += kTileKeys) {
+        int entries[KeyTile::kRowsPerThread];
+        LoadEntries(list + entry, entries);
+        key_ring.WaitUntilEmpty(at);
+        keys[at.slot].Gather(key_rows, entries, entry < work.biased);
+        if (entry < work.biased && threadIdx.x < kTileKeys / 4) {
+          Copy16(SharedAddress(&bias[at.slot][4 * threadIdx.x]),
+                 BiasOf(problem, work.batch, work.head, work.group) + entry + 4 * threadIdx.x);
+        }
+        key_ring.Fill(at);
+        value_ring.WaitUntilEmpty(at);
+        values[at.slot].Gather(value_rows, entries, entry < work.biased);
+        value_ring.Fill(at);
+        at.Advance();
+      }
+    });
+  }
+
+ private:
+  // A head's pieces are consecutive, so that its keys and values stay in L2.
+  static DSV_DEVICE Work Describe(const AttentionProblem& problem, int index) {
+    if (index >= QueryBlocks(problem)) return {.batch = -1};
+    const int first_query = index % QueryBlocksPerHead(problem) * kBlockQueries;
+    index /= QueryBlocksPerHead(problem);
+    const int batch = index % problem.batch;
+    const int head = problem.heads_longest_first[index / problem.batch];
+    const int group = first_query / problem.group_size;
+    const ListExtent extent = problem.lists.extents[GroupIndex(problem, batch, head, group)];
+    const int end = first_query < problem.queries ? extent.length : 0;
+    return {batch, head, group, first_query, end, extent.biased};
+  }
+};
+
 DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream& stream, const Work& work,
-                       int consumer, const Turns& turns, KeyStream::Position& at) {
-  const QueryPair pair = QueriesOf(problem, work, consumer);
+                       int consumer, KeyStream::Position& at) {
+  const QueryPair pair{work.batch, work.head,
+                       work.first_query + consumer * kProductRows + ProductRow(), problem.queries};
   RunningSoftmax softmax(problem.scale);
   float output[kDim / 2] = {};
 
@@ -45,11 +120,9 @@ DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream& stream, const
       const KeyStream::Position last = at;
       at.Advance();
       Pin(output);
-      if (kTurns) turns.Wait();
       StartDotProducts(logits, queries, stream.keys[at.slot].From(0));
       stream.value_ring.WaitUntilFull(last);
       StartWeightedSum(output, weights, stream.values[last.slot].From(0));
-      if (kTurns) turns.Pass();
 
       WaitForProducts<1>(logits);
       take_logits(entry);
@@ -69,31 +142,22 @@ DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream& stream, const
   softmax.Store(problem, pair, output);
 }
 
-template <bool kTurns>
 __global__ void __launch_bounds__(kThreads, 1)
     ForwardKernel(const __grid_constant__ AttentionProblem problem) {
   KeyStream& stream = SharedMemory<KeyStream>();
   if (threadIdx.x == 0) stream.Init();
-  Specialise(
-      [&] {
-        stream.Produce(
-            problem, [&](const Work& work) { PrefetchQueries(problem, problem.query, work); },
-            [] {});
-      },
-      [&](int consumer) {
-        const Turns turns(consumer);
-        KeyStream::Position at;
-        stream.queue.Consume(
-            [&](const Work& work) { Attend<kTurns>(problem, stream, work, consumer, turns, at); });
-        turns.End();
-      });
+  Specialise([&] { stream.Produce(problem); },
+             [&](int consumer) {
+               KeyStream::Position at;
+               stream.queue.Consume(
+                   [&](const Work& work) { Attend(problem, stream, work, consumer, at); });
+             });
 }
 
 }  // namespace
 
 cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream) {
-  return Launch(Tune("FWD_TURNS", 1) ? ForwardKernel<true> : ForwardKernel<false>,
-                std::min(QueryBlocks(problem), problem.multiprocessors), kThreads,
+  return Launch(ForwardKernel, std::min(QueryBlocks(problem), problem.multiprocessors), kThreads,
                 sizeof(KeyStream), stream, problem);
 }
 

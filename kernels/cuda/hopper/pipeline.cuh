@@ -1,26 +1,16 @@
-// How a Hopper block's warpgroups cooperate. A block stays on its multiprocessor and takes work
+// How the forward pass's warpgroups cooperate. A block stays on its multiprocessor and takes work
 // until none is left. Warpgroup 0, the producer, gathers tiles with cp.async (the tensor memory
 // accelerator cannot gather); warpgroups 1 and 2, the consumers, compute.
 
 #pragma once
 
-#include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
-
-#include <cstdlib>
 
 #include "kernels/cuda/hopper/tiles.cuh"
 
 namespace dsv::kernels::cuda::hopper {
 
-inline int Tune(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}
-
 inline constexpr int kThreads = 3 * kWarpgroup;
-
-using Barrier = cutlass::arch::ClusterBarrier;
 
 // Runs each warpgroup's role, and hands the producer's registers to the consumers.
 template <typename Produce, typename Consume>
@@ -137,29 +127,6 @@ class WorkQueue {
   Barrier full_[2];
   Barrier empty_[2];
   Work slots_[2];
-};
-
-// Makes the two consumers take turns, so that one's products overlap the other's other work.
-class Turns {
- public:
-  // It takes two named barriers, from `first_barrier`.
-  DSV_DEVICE explicit Turns(int consumer, int first_barrier = 0)
-      : consumer_(consumer), first_barrier_(first_barrier) {
-    if (consumer == 1) Pass();
-  }
-  DSV_DEVICE void Wait() const {
-    cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, first_barrier_ + consumer_);
-  }
-  DSV_DEVICE void Pass() const {
-    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, first_barrier_ + 1 - consumer_);
-  }
-  // Takes the turn that nobody needs, so that the block ends with no barrier half arrived at.
-  DSV_DEVICE void End() const {
-    if (consumer_ == 0) Wait();
-  }
-
- private:
-  uint32_t consumer_, first_barrier_;
 };
 
 }  // namespace dsv::kernels::cuda::hopper

@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <cutlass/arch/barrier.h>
+
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
@@ -14,6 +16,8 @@ inline constexpr int kDim = 128;
 inline constexpr int kWarpgroup = 128;
 // A warpgroup's product has this many rows.
 inline constexpr int kProductRows = 64;
+
+using Barrier = cutlass::arch::ClusterBarrier;
 
 DSV_DEVICE int RowOfThread() { return threadIdx.x % kWarpgroup / 8; }
 DSV_DEVICE int ByteOfThread() { return threadIdx.x % 8 * 16; }
@@ -89,6 +93,30 @@ struct alignas(1024) Tile {
   }
 };
 
+// Products of 64 columns, written from registers to be read transposed.
+template <int kRows>
+struct alignas(1024) Panel {
+  char bytes[kRows * 128];
+
+  // Writes a warpgroup's 64 rows from `first_row`.
+  DSV_DEVICE void Store(int first_row, const uint32_t (&fragment)[16]) {
+    const uint32_t row =
+        SharedAddress(bytes) + (first_row + threadIdx.x % kWarpgroup / 32 * 16 + Lane() % 16) * 128;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* four = fragment + 4 * i;
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       row + ((2 * i + Lane() / 16) ^ (Lane() % 8)) * 16),
+                   "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
+                   : "memory");
+    }
+  }
+
+  DSV_DEVICE typename Tile<kRows>::Operand From(int row) const {
+    return {(SharedAddress(bytes) + row * 128) / 16};
+  }
+};
+
 // Starts a row on its way to L2.
 DSV_DEVICE void PrefetchRow(const char* row) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(row));
@@ -150,8 +178,10 @@ DSV_DEVICE void StartDotProducts(float (&result)[kSize], const uint32_t (&a)[kDi
 }
 
 // The same for 64 columns, with `a` in shared memory.
-template <typename Operand>
-DSV_DEVICE void StartDotProducts(float (&result)[32], Tile<kProductRows>::Operand a, Operand b) {
+template <typename Left, typename Right>
+DSV_DEVICE void StartDotProducts(float (&result)[32], Left a, Right b)
+  requires std::is_class_v<Left>
+{
   using detail::gmma::Major;
   using Instruction = detail::gmma::MMA_64x64x16_F32BF16BF16_SS<Major::K, Major::K>;
   cute::warpgroup_arrive();
@@ -162,19 +192,29 @@ DSV_DEVICE void StartDotProducts(float (&result)[32], Tile<kProductRows>::Operan
   cute::warpgroup_commit_batch();
 }
 
-// Starts sum += weights rows, or sum = weights rows unless `accumulate`.
+// Starts sum += weights rows.
 template <int kSize, typename Operand>
-DSV_DEVICE void StartWeightedSum(float (&sum)[kDim / 2], uint32_t (&weights)[kSize], Operand rows,
-                                 bool accumulate = true) {
+DSV_DEVICE void StartWeightedSum(float (&sum)[kDim / 2], uint32_t (&weights)[kSize], Operand rows) {
   using Instruction = detail::FromRegisters<kDim, detail::gmma::Major::MN>;
   Pin(weights);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < kSize / 4; ++step) {
     const uint32_t* four = weights + 4 * step;
-    detail::Issue<Instruction>(sum, accumulate || step > 0, four[0], four[1], four[2], four[3],
-                               rows.Rows(step));
+    detail::Issue<Instruction>(sum, true, four[0], four[1], four[2], four[3], rows.Rows(step));
   }
+  cute::warpgroup_commit_batch();
+}
+
+// Starts sum = weights^T rows.
+template <int kRows, typename Operand>
+DSV_DEVICE void StartTransposedSum(float (&sum)[kDim / 2], Operand weights, Operand rows) {
+  using detail::gmma::Major;
+  using Instruction = detail::gmma::MMA_64x128x16_F32BF16BF16_SS<Major::MN, Major::MN>;
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kRows / 16; ++step)
+    detail::Issue<Instruction>(sum, step > 0, weights.Rows(step), rows.Rows(step));
   cute::warpgroup_commit_batch();
 }
 

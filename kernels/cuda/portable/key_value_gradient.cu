@@ -12,6 +12,67 @@ namespace {
 constexpr int kTileKeys = 64;
 constexpr int kThreads = 2 * kTileKeys;
 
+// QueryStatistics' two steps, for tiles whose rows are keys and whose columns are queries. They
+// leave out the bias, which is then a factor of a whole row: KeyPair applies it.
+template <int kSize>
+DSV_DEVICE void ToTransposedProbabilities(float (&logits)[kSize], float to_base2,
+                                          const float* logit_offset) {
+#pragma unroll
+  for (int j = 0; j < kSize / 4; ++j) {
+    const float2 pair = reinterpret_cast<const float2*>(logit_offset)[4 * j + QuadLane()];
+#pragma unroll
+    for (int i = 4 * j; i < 4 * j + 4; ++i)
+      logits[i] = Exp2(fmaf(logits[i], to_base2, i % 2 ? pair.y : pair.x));
+  }
+}
+
+template <int kSize>
+DSV_DEVICE void ToTransposedLogitGradient(float (&gradient)[kSize],
+                                          const float (&probabilities)[kSize], const float* delta) {
+#pragma unroll
+  for (int j = 0; j < kSize / 4; ++j) {
+    const float2 pair = reinterpret_cast<const float2*>(delta)[4 * j + QuadLane()];
+#pragma unroll
+    for (int i = 4 * j; i < 4 * j + 4; ++i)
+      gradient[i] = probabilities[i] * (gradient[i] - (i % 2 ? pair.y : pair.x));
+  }
+}
+
+// This lane's two list entries, `at` and 8 further, as rows of GradientBuffers::sums.
+struct KeyPair {
+  int entry[2];
+  float bias[2];
+
+  DSV_DEVICE KeyPair(const int* list, const float* list_bias, int biased, int at) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      entry[half] = list[at + 8 * half];
+      bias[half] = at < biased ? list_bias[at + 8 * half] : 0;
+    }
+  }
+
+  // A lane's four values of each 16 channels stay together, so that one instruction adds them;
+  // FinishGradients puts them in order.
+  template <int kDim, int kSize>
+  DSV_DEVICE void Add(float* head_sums, float scale, const float (&key_sums)[kSize],
+                      const float (&value_sums)[kSize]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = Exp2(bias[half] * scale * kLog2E);
+      // A row that was computed without its bias of -inf may hold anything.
+      if (factor == 0) continue;
+      float* row = head_sums + int64_t{entry[half]} * 2 * kDim + 4 * QuadLane();
+      const auto add = [&](float* to, const float* four) {
+        AddFour(to, {four[0] * factor, four[1] * factor, four[4] * factor, four[5] * factor});
+      };
+#pragma unroll
+      for (int j = 0; j < kSize / 8; ++j) add(row + 16 * j, key_sums + 8 * j + 2 * half);
+#pragma unroll
+      for (int j = 0; j < kSize / 8; ++j) add(row + kDim + 16 * j, value_sums + 8 * j + 2 * half);
+    }
+  }
+};
+
 template <int kDim>
 struct Shared {
   static constexpr int kChunkQueries = kDim > 128 ? 16 : 32;
@@ -41,7 +102,7 @@ __global__ void __launch_bounds__(kThreads)
   if (entry >= extent.length) return;
 
   const int* list = ListOf(problem, batch, head, group);
-  shared.tile.Gather(problem, batch, head, list + entry);
+  shared.tile.Gather(problem, batch, head, WarpEntries<kTileKeys>(list + entry));
   const KeyPair pair(list, BiasOf(problem, batch, head, group), extent.biased,
                      entry + threadIdx.x / 32 * 16 + Lane() / 4);
 

@@ -35,10 +35,15 @@ DSV_DEVICE void ForEachTile(const AttentionProblem& problem, const QueryPair& pa
   uint32_t queries[kDim / 4];
   pair.Load(problem.query, queries);
 
+  // Entries are read a tile ahead of the copies that need them.
+  WarpEntries<kTileKeys<kDim>> entries;
+  if (extent.length > 0) entries = WarpEntries<kTileKeys<kDim>>(list);
   DoubleBuffered<kTileKeys<kDim>>(
       *reinterpret_cast<Stage<kDim>(*)[2]>(memory), extent.length,
       [&](Stage<kDim>& stage, int entry) {
-        stage.Gather(problem, pair.batch, pair.head, list + entry);
+        stage.Gather(problem, pair.batch, pair.head, entries);
+        if (entry + kTileKeys<kDim> < extent.length)
+          entries = WarpEntries<kTileKeys<kDim>>(list + entry + kTileKeys<kDim>);
       },
       [&](const Stage<kDim>& stage, int entry) {
         float logits[kTileKeys<kDim> / 2] = {};
@@ -69,7 +74,14 @@ __global__ void __launch_bounds__(2 * kMaxBlockQueries)
                         const __grid_constant__ GradientBuffers gradients) {
   const QueryPair pair = QueriesOf(problem);
   const int first_channel = blockIdx.z / problem.batch * kResultChannels<kDim>;
-  const auto statistics = QueryStatistics::Publish<kDim>(problem, gradients, pair);
+  const auto statistics = QueryStatistics::Of<kDim>(problem, gradients, pair);
+  const int64_t row = GroupIndex(problem, pair.batch, pair.head, 0) * problem.group_size + pair.row;
+  if (QuadLane() == 0) {
+    for (int half = 0; half < 2; ++half) {
+      gradients.logit_offset[row + 8 * half] = statistics.logit_offset[half];
+      gradients.delta[row + 8 * half] = statistics.delta[half];
+    }
+  }
   uint32_t upstream[kDim / 4];
   pair.Load(gradients.output, upstream);
   float result[kResultChannels<kDim> / 2] = {};
@@ -105,11 +117,6 @@ cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream) {
 
 cudaError_t QueryGradient(const AttentionProblem& problem, const GradientBuffers& gradients,
                           cudaStream_t stream) {
-  const size_t rows =
-      size_t{1} * problem.batch * problem.heads * (problem.keys + problem.tail_rows);
-  const cudaError_t status =
-      cudaMemsetAsync(gradients.sums, 0, rows * 2 * problem.dim * sizeof(float), stream);
-  if (status != cudaSuccess) return status;
   return WithDim(problem.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
     return LaunchOverQueries<kDim>(QueryGradientKernel<kDim>, kDim / kResultChannels<kDim>, stream,
                                    problem, gradients);

@@ -108,16 +108,34 @@ DSV_DEVICE auto InRegisters(const uint32_t (&fragment)[kSize]) {
   };
 }
 
+// A tile's list entries, spread over the lanes of each warp.
+template <int kRows>
+class WarpEntries {
+ public:
+  WarpEntries() = default;
+  DSV_DEVICE explicit WarpEntries(const int* from)
+      : low_(from[Lane()]), high_(kRows > 32 ? from[32 + Lane()] : 0) {}
+
+  // The whole warp must ask, for rows within the same 32.
+  DSV_DEVICE int operator[](int row) const {
+    return __shfl_sync(kAllLanes, row < 32 ? low_ : high_, row);
+  }
+
+ private:
+  int low_, high_;
+};
+
 // Some rows of a group's keys and values.
 template <int kRows, int kDim>
 struct KeyValueTile {
   Tile<kRows, kDim> keys, values;
 
-  DSV_DEVICE void Gather(const AttentionProblem& problem, int batch, int head, const int* entries) {
+  DSV_DEVICE void Gather(const AttentionProblem& problem, int batch, int head,
+                         WarpEntries<kRows> entries) {
     const EntryRows key_rows(problem.key, problem.tail_key, problem.keys, batch, head);
     const EntryRows value_rows(problem.value, problem.tail_value, problem.keys, batch, head);
-    keys.Fill([&](int row, int byte) { return key_rows.At(__ldg(entries + row), byte); });
-    values.Fill([&](int row, int byte) { return value_rows.At(__ldg(entries + row), byte); });
+    keys.Fill([&](int row, int byte) { return key_rows.At(entries[row], byte); });
+    values.Fill([&](int row, int byte) { return value_rows.At(entries[row], byte); });
   }
 };
 
