@@ -10,6 +10,9 @@ namespace dsv::client {
 std::unique_ptr<Command> MakeTrainCommand();
 std::unique_ptr<Command> MakePrepareCommand();
 std::unique_ptr<Command> MakeUpCommand();
+std::unique_ptr<Command> MakeSampleCommand();
+std::unique_ptr<Command> MakeExportCommand();
+std::unique_ptr<Command> MakeDoctorCommand();
 
 // These change a cluster's jobs and workers.
 std::unique_ptr<Command> MakeSubmitCommand();

@@ -1,11 +1,7 @@
 #include "client/hardware.h"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <unistd.h>
-
-#include <algorithm>
-#include <fstream>
 
 #include "common/files.h"
 #include "common/install_paths.h"
@@ -45,16 +41,6 @@ absl::StatusOr<int> CountGpus() {
   } catch (const JsonError& error) {
     return absl::InternalError(std::string("dsv-worker --list-gpus: ") + error.what());
   }
-}
-
-int CountCores() {
-  cpu_set_t allowed;
-  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-  std::ifstream limit("/sys/fs/cgroup/cpu.max");  // "QUOTA PERIOD", or "max PERIOD" for no limit.
-  if (int64_t quota = 0, period = 0; limit >> quota >> period && period > 0) {
-    cores = static_cast<int>(std::clamp<int64_t>(quota / period, 1, cores));
-  }
-  return cores;
 }
 
 }  // namespace dsv::client

@@ -17,7 +17,4 @@ bool BuiltWithCuda();
 // The GPUs that a worker on this machine would find, whatever the trainer was built with.
 absl::StatusOr<int> CountGpus();
 
-// The cores that this process may use, within its affinity and its container's quota.
-int CountCores();
-
 }  // namespace dsv::client

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <numeric>
 
 #include "client/console.h"
 #include "client/format.h"
@@ -17,6 +18,7 @@
 #include "client/parameters.h"
 #include "common/install_paths.h"
 #include "common/json_fields.h"
+#include "common/machine.h"
 #include "common/status_macros.h"
 
 namespace dsv::client {
@@ -38,12 +40,25 @@ std::string LastLines(const fs::path& log) {
   return absl::StrJoin(lines.end() - std::min(kShown, std::ssize(lines)), lines.end(), "\n");
 }
 
-std::vector<std::string> DeviceArguments(const LocalDevices& devices, int worker) {
-  if (devices.gpus == 0) return {"--device", "cpu", "--cpu-slots", "1"};
-  std::vector<std::string> arguments = {"--device", "gpu", "--gpus",
-                                        absl::StrCat(worker % devices.gpus)};
-  if (devices.workers > devices.gpus) arguments.insert(arguments.end(), {"--share-gpus", "1"});
-  return arguments;
+// The arguments that give each worker daemon its slots.
+std::vector<std::vector<std::string>> SlotArguments(const LocalDevices& devices) {
+  std::vector<std::vector<std::string>> daemons;
+  if (devices.workers <= devices.gpus) {
+    // One daemon, since NCCL uses the links between GPUs only if each rank can see the others'.
+    std::vector<int> gpus(devices.workers);
+    std::iota(gpus.begin(), gpus.end(), 0);
+    daemons.push_back({"--device", "gpu", "--gpus", absl::StrJoin(gpus, ",")});
+    return daemons;
+  }
+  for (int index = 0; index < devices.workers; ++index) {
+    if (devices.gpus == 0) {
+      daemons.push_back({"--device", "cpu", "--threads", absl::StrCat(devices.threads)});
+    } else {
+      const std::string gpu = absl::StrCat(index % devices.gpus);
+      daemons.push_back({"--device", "gpu", "--gpus", gpu, "--share-gpus", "1"});
+    }
+  }
+  return daemons;
 }
 
 }  // namespace
@@ -52,7 +67,7 @@ std::string LocalDevices::ToString() const {
   const std::string who = Plural(workers, "worker");
   if (gpus == 0)
     return absl::StrCat(who, " on CPUs, with ", Plural(threads, "thread"), " a worker");
-  if (workers <= gpus) return absl::StrCat(who, " on ", workers, " of ", Plural(gpus, "GPU"));
+  if (workers <= gpus) return absl::StrCat("1 worker on ", workers, " of ", Plural(gpus, "GPU"));
   return absl::StrCat(who, " taking turns on ", Plural(gpus, "GPU"),
                       ", which is slower than one worker a GPU");
 }
@@ -69,7 +84,7 @@ absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<
                      BuiltWithCuda() ? "no GPU was found" : "DSV was built without CUDA"));
   }
   devices.workers = static_cast<int>(workers.value_or(std::max(devices.gpus, 1)));
-  devices.threads = std::max(CountCores() / devices.workers, 1);
+  devices.threads = std::max(InspectMachine().cores / devices.workers, 1);
   return devices;
 }
 
@@ -119,12 +134,11 @@ absl::Status LocalCluster::StartCoordinator(const Options& options) {
 
 absl::Status LocalCluster::StartWorkers(const LocalDevices& devices) {
   DSV_ASSIGN_OR_RETURN(const fs::path program, FindProgram("dsv-worker"));
-  for (int index = 0; index < devices.workers; ++index) {
-    Daemon worker{absl::StrCat("worker-", index)};
-    worker.argv = {program.string(), "--coordinator", address_,
-                   "--worker-id",    worker.name,     "--http-listen",
-                   "127.0.0.1:0",    "--threads",     absl::StrCat(devices.threads)};
-    std::ranges::move(DeviceArguments(devices, index), std::back_inserter(worker.argv));
+  for (const std::vector<std::string>& slots : SlotArguments(devices)) {
+    Daemon worker{absl::StrCat("worker-", workers_.size())};
+    worker.argv = {program.string(), "--coordinator", address_,     "--worker-id",
+                   worker.name,      "--http-listen", "127.0.0.1:0"};
+    worker.argv.insert(worker.argv.end(), slots.begin(), slots.end());
     DSV_RETURN_IF_ERROR(Launch(worker));
     workers_.push_back(std::move(worker));
   }

@@ -4,6 +4,7 @@
 #include <absl/time/clock.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <deque>
 #include <future>
 
@@ -56,9 +57,12 @@ class LocalRun {
   fs::path RequestFile() const { return folder_ / "cluster" / "request.json"; }
 
   absl::StatusOr<Continuation> LookAtEarlierJob() {
-    DSV_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, client_->List(1));
+    DSV_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, client_->List());
     if (jobs.empty()) return Continuation{};
-    DSV_ASSIGN_OR_RETURN(earlier_, client_->Get(jobs.front().job_id()));
+    // Others may have been submitted to this cluster while it ran, but never before the first.
+    const auto newest = std::ranges::find(jobs, jobs.back().spec().output(),
+                                          [](const v1::Job& job) { return job.spec().output(); });
+    DSV_ASSIGN_OR_RETURN(earlier_, client_->Get(newest->job_id()));
     DSV_ASSIGN_OR_RETURN(const auto earlier_request, LoadRunRequest(RequestFile()));
     return PlanContinuation(*earlier_, earlier_request, request_);
   }

@@ -10,6 +10,8 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   std::vector<std::unique_ptr<Command>> commands;
   commands.push_back(MakeTrainCommand());
   commands.push_back(MakePrepareCommand());
+  commands.push_back(MakeSampleCommand());
+  commands.push_back(MakeExportCommand());
   commands.push_back(MakeUpCommand());
   commands.push_back(MakeSubmitCommand());
   commands.push_back(MakeListCommand());
@@ -25,6 +27,7 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   commands.push_back(MakeDrainCommand());
   commands.push_back(MakeUndrainCommand());
   commands.push_back(MakePlanCommand());
+  commands.push_back(MakeDoctorCommand());
   return commands;
 }
 

@@ -13,7 +13,9 @@ namespace {
 absl::Status WithAdvice(const absl::Status& status) {
   const char* advice = nullptr;
   if (absl::IsUnavailable(status)) {
-    advice = "Start one with `dsv up`, or name another with --coordinator or DSV_COORDINATOR.";
+    advice =
+        "Start one with `dsv up`, or name another with --coordinator or DSV_COORDINATOR.\n"
+        "One that uses TLS may need --tls-ca, and a remote one that does not needs --insecure.";
   } else if (absl::IsUnauthenticated(status)) {
     advice = "Give a token with --token-file or DSV_TOKEN.";
   }

@@ -15,7 +15,7 @@ def test_every_command_has_examples_and_a_place_in_the_manual(programs):
     assert {"train", "prepare", "up", "submit", "watch", "sparsity", "plan"} <= set(commands)
     manual = (ROOT / "docs" / "cli.md").read_text()
     for command in commands:
-        examples = programs.dsv(command, "--help").stdout.lower().split("examples:")[1]
+        examples = re.split("examples?:", programs.dsv(command, "--help").stdout.lower())[1]
         assert f"dsv {command}" in examples
         assert f"`dsv {command}" in manual
 

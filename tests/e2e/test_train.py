@@ -96,6 +96,16 @@ def test_a_failed_job_says_why_and_can_be_run_again(programs, small_job, small_d
     assert len(read_metrics(programs.folder / "run")) == 12
 
 
+def test_a_run_gives_a_video_and_weights(programs, small_job):
+    run = programs.folder / "runs" / "job"
+    assert "neither a checkpoint" in programs.dsv("export", run, "--out", "model", code=2).stderr
+    programs.dsv("train", small_job)
+    programs.dsv("sample", run, "--steps", 2, "--out", "sample.mp4")
+    assert (programs.folder / "sample.mp4").read_bytes()[4:8] == b"ftyp"
+    programs.dsv("export", run, "--out", "model")
+    assert json.loads((programs.folder / "model" / "config.json").read_text())["num_attention_heads"] == 3
+
+
 def test_a_terminal_gets_a_progress_bar(programs, small_job):
     ours, theirs = pty.openpty()
     environment = programs.environment | {"TERM": "xterm"}

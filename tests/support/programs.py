@@ -99,7 +99,7 @@ class Programs:
         self._numbers = itertools.count()
 
     def start(self, program, *arguments, **options):
-        log = self.folder / f"{next(self._numbers)}-{program}.log"
+        log = self.folder / f"{next(self._numbers)}-{Path(program).name}.log"
         defaults = {"cwd": self.folder, "env": self.environment}
         self._started.append(Process([self.bin / program, *arguments], log, **(defaults | options)))
         return self._started[-1]
