@@ -22,6 +22,7 @@ add_subdirectory(coordinator)
 add_subdirectory(worker)
 add_subdirectory(client)
 add_subdirectory(python)
+include(Install)
 
 if(DSV_TESTS)
   enable_testing()

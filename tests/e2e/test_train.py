@@ -12,7 +12,7 @@ import pytest
 from tests.support.programs import read_metrics
 
 # Enough for the run to be still going when the test interrupts it.
-LONG = ("--steps", 400, "--set", "checkpoint.every_steps=50")
+LONG = ("--steps", 200, "--set", "checkpoint.every_steps=50")
 
 
 def losses(run):
@@ -81,7 +81,7 @@ def test_a_daemon_that_dies_is_started_again(programs, small_job, victim):
     os.kill(pid, signal.SIGKILL)
     assert process.finish() == 0, process.output
     assert "starting it again" in process.output
-    assert [step for step, _ in losses(programs.folder / "run")] == list(range(1, 401))
+    assert [step for step, _ in losses(programs.folder / "run")] == list(range(1, 201))
 
 
 def test_a_failed_job_says_why_and_can_be_run_again(programs, small_job, small_data):
@@ -103,7 +103,10 @@ def test_a_run_gives_a_video_and_weights(programs, small_job):
     programs.dsv("sample", run, "--steps", 2, "--out", "sample.mp4")
     assert (programs.folder / "sample.mp4").read_bytes()[4:8] == b"ftyp"
     programs.dsv("export", run, "--out", "model")
-    assert json.loads((programs.folder / "model" / "config.json").read_text())["num_attention_heads"] == 3
+    assert (
+        json.loads((programs.folder / "model" / "config.json").read_text())["num_attention_heads"]
+        == 3
+    )
 
 
 def test_a_terminal_gets_a_progress_bar(programs, small_job):

@@ -95,6 +95,8 @@ class Programs:
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("DSV_")
         }
+        # Threads that spin while they wait make a step ten times as long on a busy machine.
+        self.environment["OMP_WAIT_POLICY"] = "passive"
         self._started = []
         self._numbers = itertools.count()
 
