@@ -328,8 +328,7 @@ void Controller::LoadState(const NamedTensors& state) {
                .best_kept_mass = stored[5].item<double>()};
 
   const bool same_groups =
-      group_size() == options_.group_size ||
-      (options_.may_halve_groups && sparse() && 2 * group_size() == options_.group_size);
+      group_size() == options_.group_size || (options_.group_size_is_open && sparse());
   if (!same_groups) progress_.group_size = options_.group_size;
   if (!same_groups || !same_selector || stored[6].item<bool>() != options_.tail) {
     profiler_.Forget();

@@ -15,6 +15,7 @@ void ChooseGroupSize(Options& options) {
   while (options.group_size > smallest && options.group_size > most_own_tokens) {
     options.group_size /= 2;
   }
+  options.group_size_is_open = true;
   options.may_halve_groups = options.group_size > smallest;
 }
 

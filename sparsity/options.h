@@ -34,6 +34,8 @@ struct Options {
   PredictorLoss predictor_loss = PredictorLoss::kCrossEntropy;
   bool tail = true;
   int64_t group_size = 256;
+  // Whether the user left it open; a state that is already sparse then brings its own.
+  bool group_size_is_open = false;
   // Whether groups are halved when the dense stage ends, if that keeps clearly more mass.
   bool may_halve_groups = false;
 

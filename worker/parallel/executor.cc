@@ -7,6 +7,7 @@
 
 #include "kernels/selection.h"
 #include "sparsity/key_unions.h"
+#include "worker/parallel/lanes.h"
 #include "worker/parallel/tail_shards.h"
 
 namespace dsv::parallel {
@@ -18,86 +19,6 @@ struct KeptAttention {
 };
 
 namespace {
-
-// A route and its transfer in each direction.
-struct Lane {
-  Route route;
-  std::optional<Transfer> delivery;
-  std::optional<Transfer> returned;
-
-  void Deliver(const at::Tensor& home) {
-    if (!delivery) delivery = route.Deliver(home);
-  }
-  at::Tensor Receive() {
-    at::Tensor rows = route.Receive(*delivery);
-    delivery.reset();
-    return rows;
-  }
-  void Return(at::TensorList parts) { returned = route.Return(parts); }
-};
-
-// One round's lanes, each present if any rank's task needs it.
-struct RoundLanes {
-  Lane queries;
-  std::optional<Lane> all_keys;
-  std::optional<Lane> selected_keys;  // Every row of the selective tasks' heads, until filtered.
-  std::optional<Lane> tail;
-};
-
-template <typename TokensOf>
-std::optional<Lane> MakeLane(Network& network, const at::Tensor& home, const Round& round,
-                             std::span<const TokenRange> shards, const TokensOf& tokens_of) {
-  std::vector<Claim> claims(round.size());
-  bool needed = false;
-  for (size_t rank = 0; rank < round.size(); ++rank) {
-    claims[rank].tokens = tokens_of(round[rank]);
-    if (claims[rank].tokens.empty()) continue;
-    claims[rank].heads = round[rank].heads;
-    needed = true;
-  }
-  if (!needed) return std::nullopt;
-  return Lane{.route = Route(network, home.size(0), home.size(2), shards, claims)};
-}
-
-RoundLanes MakeLanes(Network& network, const TaskRunner& runner, const Schedule& schedule,
-                     const Round& round, const at::Tensor& home) {
-  const auto all_of = [](int64_t count, bool selective) {
-    return [=](const Task& task) -> std::vector<TokenRange> {
-      if (task.kind == TaskKind::kIdle || (task.kind == TaskKind::kSelective) != selective)
-        return {};
-      return {{0, count}};
-    };
-  };
-  RoundLanes lanes = {
-      .queries = *MakeLane(network, home, round, schedule.shards,
-                           [](const Task& task) { return task.queries; }),
-      .all_keys = MakeLane(network, home, round, schedule.shards, all_of(schedule.tokens, false)),
-      .selected_keys =
-          MakeLane(network, home, round, schedule.shards, all_of(schedule.tokens, true))};
-  if (lanes.selected_keys && runner.controller()->options().tail) {
-    std::vector<TokenRange> runs(schedule.shards.size());
-    std::ranges::transform(schedule.shards, runs.begin(), TailRuns);
-    lanes.tail =
-        MakeLane(network, home, round, runs, all_of(TailRuns({0, schedule.tokens}).size(), true));
-  }
-  return lanes;
-}
-
-void DeliverRound(RoundLanes& lanes, const at::Tensor& queries, const at::Tensor& keys_and_values) {
-  lanes.queries.Deliver(queries);
-  if (lanes.all_keys) lanes.all_keys->Deliver(keys_and_values);
-  if (lanes.selected_keys) lanes.selected_keys->Deliver(keys_and_values);
-}
-
-// Sets the keys and values of `inputs` unless the task is idle.
-void ReceiveKeys(RoundLanes& lanes, const Task& task, TaskInputs& inputs) {
-  const at::Tensor all = lanes.all_keys ? lanes.all_keys->Receive() : at::Tensor();
-  const at::Tensor selected = lanes.selected_keys ? lanes.selected_keys->Receive() : at::Tensor();
-  if (task.kind == TaskKind::kIdle) return;
-  const auto halves = (task.kind == TaskKind::kSelective ? selected : all).chunk(2, 3);
-  inputs.key = halves[0];
-  inputs.value = halves[1];
-}
 
 // What a rank returns along a lane in which it claims nothing.
 at::Tensor NoRows(const at::Tensor& like) {
