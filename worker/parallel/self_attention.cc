@@ -87,7 +87,6 @@ class SelfAttention::Impl {
   std::unique_ptr<sparsity::Controller> controller;  // Null in a dense job.
   TaskRunner runner;
   v1::Layout layout;
-  bool force_dense = false;
   bool snapshot_due = false;
 
   int64_t step = 0;
@@ -123,7 +122,7 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
   const LocalInputs inputs = self.Checked({query, key, value}, LocalTokens(tokens).size());
 
   std::vector<int64_t> key_counts(self.options.heads, sparsity::kDenseHead);
-  if (controller != nullptr && !self.force_dense) key_counts = controller->KeyCounts(block, tokens);
+  if (controller != nullptr) key_counts = controller->KeyCounts(block, tokens);
   Schedule schedule = MakeSchedule(
       self.layout.blocks(static_cast<int>(block)), key_counts,
       {.ranks = self.network.group.size(),
@@ -203,8 +202,6 @@ absl::Status SelfAttention::SetLayout(const v1::Layout& layout) {
 }
 
 int64_t SelfAttention::layout_version() const { return impl_->layout.version(); }
-
-void SelfAttention::set_force_dense(bool force_dense) { impl_->force_dense = force_dense; }
 
 const v1::Calibration& SelfAttention::calibration() const { return impl_->calibration; }
 

@@ -92,9 +92,6 @@ class SelfAttention {
   absl::Status SetLayout(const v1::Layout& layout);
   int64_t layout_version() const;
 
-  // While set, every head runs dense: for sampling and validating as an exported model would run.
-  void set_force_dense(bool force_dense);
-
   const v1::Calibration& calibration() const;
   // One line for the log: the kernels that run, and the dispatcher's threshold.
   std::string Describe() const;

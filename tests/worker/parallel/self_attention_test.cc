@@ -226,8 +226,9 @@ void CheckAgainstMaskedAttention(at::Device device) {
 
     const Rows rows = MakeRows(options, kGrid, 2, 99);
     const at::Tensor allowed = at::ones({2, kHeads, kGrid.tokens(), kGrid.tokens()}, at::kBool);
-    for (const bool force_dense : {true, false}) {
-      for (int64_t head = 0; head < kHeads && !force_dense; ++head) {
+    SelfAttention untrained(options, {}, {});
+    for (const bool dense : {true, false}) {
+      for (int64_t head = 0; head < kHeads && !dense; ++head) {
         if (key_counts[head] == sparsity::kDenseHead) continue;
         allowed.select(1, head).copy_(SelectedKeys(*controller, head, rows)
                                           .repeat_interleave(controller->group_size(), 1)
@@ -244,8 +245,8 @@ void CheckAgainstMaskedAttention(at::Device device) {
       output.backward(rows.output_gradient.to(output.options()));
       Results expected = {output.detach(), inputs[0].grad(), inputs[1].grad(), inputs[2].grad()};
       for (at::Tensor& result : expected) result = result.to(options.dtype);
-      attention.set_force_dense(force_dense);
-      ExpectPartOf(BothPasses(attention, 0, kGrid, rows), {0, kGrid.tokens()}, expected);
+      ExpectPartOf(BothPasses(dense ? untrained : attention, 0, kGrid, rows), {0, kGrid.tokens()},
+                   expected);
     }
   });
 }
