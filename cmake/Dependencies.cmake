@@ -1,8 +1,6 @@
 # The system's libraries; scripts/setup installs them.
 
 find_package(PkgConfig REQUIRED)
-find_package(Threads REQUIRED)
-find_package(Protobuf REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)

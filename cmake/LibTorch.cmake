@@ -1,25 +1,27 @@
 # Targets for the LibTorch inside a PyTorch wheel. Its own CMake package is of no use here: it
 # demands a CUDA toolkit even for a CPU build, and adds its own architecture flags.
 
-if(NOT EXISTS "${DSV_VENV}/bin/python")
+if(NOT EXISTS "${DSV_PYTHON}")
   message(FATAL_ERROR "DSV_VENV is '${DSV_VENV}', which is no Python environment; run scripts/build")
 endif()
 
 # Sets `variable` to the folder of a package in DSV_VENV, without importing it.
 function(dsv_find_python_package variable package)
   execute_process(
-    COMMAND "${DSV_VENV}/bin/python" -c
+    COMMAND "${DSV_PYTHON}" -c
             "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
     OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
   if(failed)
-    message(FATAL_ERROR "${DSV_VENV} lacks the package ${package}; run scripts/setup")
+    message(FATAL_ERROR "${DSV_PYTHON} lacks the package ${package}; run scripts/setup")
   endif()
   set(${variable} "${folder}" PARENT_SCOPE)
 endfunction()
 
 dsv_find_python_package(DSV_TORCH_DIR torch)
-file(CREATE_LINK "${DSV_VENV}" "${DSV_PRIVATE_DIR}/venv" SYMBOLIC)
-file(CREATE_LINK "${DSV_TORCH_DIR}" "${DSV_PRIVATE_DIR}/libtorch" SYMBOLIC)
+if(NOT SKBUILD)
+  file(CREATE_LINK "${DSV_VENV}" "${DSV_PRIVATE_DIR}/venv" SYMBOLIC)
+  file(CREATE_LINK "${DSV_TORCH_DIR}" "${DSV_PRIVATE_DIR}/libtorch" SYMBOLIC)
+endif()
 
 add_library(dsv_libtorch INTERFACE)
 # The wheel ships an old protobuf's headers, so it is searched after the system's folders.

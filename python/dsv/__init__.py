@@ -8,12 +8,25 @@ from typing import TYPE_CHECKING
 __path__ = extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
+    from dsv.attention import SparseAttention, Sparsity
     from dsv.client import Client, JobFailedError, ServiceError
+    from dsv.diffusers import enable_sparse_attention
 
-__all__ = ["Client", "JobFailedError", "ServiceError"]
+__all__ = [
+    "Client",
+    "JobFailedError",
+    "ServiceError",
+    "SparseAttention",
+    "Sparsity",
+    "enable_sparse_attention",
+]
 
 # Imported on first use: gRPC and PyTorch are slow to load, and few programs need both.
-_HOMES = {"Client": "dsv.client", "JobFailedError": "dsv.client", "ServiceError": "dsv.client"}
+_HOMES = {
+    **dict.fromkeys(("Client", "JobFailedError", "ServiceError"), "dsv.client"),
+    **dict.fromkeys(("SparseAttention", "Sparsity"), "dsv.attention"),
+    "enable_sparse_attention": "dsv.diffusers",
+}
 
 
 def __getattr__(name: str) -> object:
