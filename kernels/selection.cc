@@ -13,6 +13,7 @@ namespace dsv::kernels {
 namespace {
 
 constexpr int64_t kQuarters = 4;
+constexpr int64_t kKeysPerTerm = 4;
 
 // Pads `dim` with zeros to a multiple of `run`, and splits it into [runs, run].
 at::Tensor SplitIntoRuns(const at::Tensor& values, int64_t dim, int64_t run) {
@@ -88,9 +89,10 @@ at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, in
   const at::NoGradGuard no_gradient;
   const at::ScalarType wide = AccumulateType(keys);
   const int64_t means_per_group = group_size / kQueryRun;
-  const at::Tensor probabilities =
-      at::matmul(query_means.to(wide) * scale, keys.to(wide).mT()).softmax(3);
-  const at::Tensor by_group = SplitIntoRuns(probabilities, 2, means_per_group);
+  at::Tensor weights = at::matmul(query_means.to(wide) * scale, keys.to(wide).mT());
+  weights.sub_(weights.amax(3, true)).exp_();
+  weights.div_(SplitIntoRuns(weights, 3, kKeysPerTerm).amax(4).sum(3, true));
+  const at::Tensor by_group = SplitIntoRuns(weights, 2, means_per_group);
   return SplitIntoRuns(by_group, 3, CeilDiv(means_per_group, kQuarters)).amax(4).sum(3);
 }
 

@@ -27,8 +27,9 @@ at::Tensor RunMeans(const at::Tensor& rows, int64_t run);
 //   query_means  [batch, heads, ceil(queries / 16), rank]
 //   keys         [batch, heads, keys, rank]
 //
-// Each query mean gives softmax(scale * mean . key). A group's score is the sum, over its four
-// quarters, of the largest of those probabilities in the quarter.
+// Each query mean weighs a key by exp(scale * mean . key), over a total that counts the largest of
+// every four keys. A group's score is the sum, over its four quarters, of the largest such weight
+// in the quarter. The two maxima spare most of a softmax's exponentials; scores only rank keys.
 at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, int64_t group_size,
                        double scale);
 

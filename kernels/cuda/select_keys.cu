@@ -1,12 +1,13 @@
 // Scores keys and selects the best, in one kernel.
 //
 // A warp takes one group, and a block's warps share the keys that stream through shared memory.
-// Two passes compute the logits on tensor cores: the first finds each query mean's softmax total,
+// Two passes compute the logits on tensor cores: the first finds each query mean's total weight,
 // and the second each key's level and their histogram, which gives the threshold. The levels wait
 // in scratch memory, one row for each resident warp, until they are turned into bits.
 //
-// Products are keys by query means. The lanes of a quad hold one quarter of the group each, so a
-// quarter's maximum needs no shuffle, and the last two passes take one exponential a quarter.
+// Products are keys by query means. A lane holds four consecutive keys, and each lane of a quad one
+// quarter of the group, so neither maximum needs a shuffle. Each leaves a quarter of the
+// exponentials, which would otherwise bound the kernel.
 
 #include <algorithm>
 #include <type_traits>
@@ -145,35 +146,33 @@ class Scorer {
   uint32_t means_[kSlots / 2][kPieces];
 };
 
-// Sets each slot's offset to what makes its logits log-probabilities, before scaling.
+// Sets each slot's offset to what normalises its logits, before scaling.
 template <int kRank, int kSlots>
 DSV_DEVICE void Normalise(const SelectionProblem& problem, const Scorer<kRank, kSlots>& scorer,
                           float (&offsets)[kSlots]) {
-  constexpr int kValues = 4 * Scorer<kRank, kSlots>::kWords;
+  constexpr int kWords = Scorer<kRank, kSlots>::kWords;
   const float to_base2 = problem.scale * kLog2E;
   float peaks[kSlots], totals[kSlots] = {};
   for (float& peak : peaks) peak = kLowestLogit;
 
   const float none[kSlots] = {};
-  scorer.Pass(none, [&](int first, auto& logits, auto ragged) {
-    if constexpr (ragged) {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        if (first + i / 4 * 32 + Lane() / 4 * 4 + i % 4 < problem.keys) continue;
-        for (float& logit : logits[i / 4][i % 4]) logit = -kInfinity;
-      }
-    }
+  scorer.Pass(none, [&](int first, const auto& logits, auto ragged) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      float peak = logits[0][0][slot];
+      float best[kWords];
+      float peak = kLowestLogit;
 #pragma unroll
-      for (int i = 1; i < kValues; ++i) peak = fmaxf(peak, logits[i / 4][i % 4][slot]);
+      for (int word = 0; word < kWords; ++word) {
+        const auto& four = logits[word];
+        best[word] =
+            fmaxf(fmaxf(four[0][slot], four[1][slot]), fmaxf(four[2][slot], four[3][slot]));
+        if (ragged && first + 32 * word + Lane() / 4 * 4 >= problem.keys) best[word] = -kInfinity;
+        peak = word == 0 ? best[0] : fmaxf(peak, best[word]);
+      }
       peak = fmaxf(peaks[slot], peak * to_base2);
       totals[slot] *= Exp2(peaks[slot] - peak);
       peaks[slot] = peak;
-#pragma unroll
-      for (int i = 0; i < kValues; ++i)
-        totals[slot] += Exp2(fmaf(logits[i / 4][i % 4][slot], to_base2, -peak));
+      for (const float logit : best) totals[slot] += Exp2(fmaf(logit, to_base2, -peak));
     }
   });
 

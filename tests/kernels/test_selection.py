@@ -10,11 +10,13 @@ LOWEST_SCORE = 2**-30
 
 
 def scores_by_definition(means, keys, group_size, scale):
-    probabilities = (means.double() @ keys.double().mT * scale).softmax(-1)
+    logits = means.double() @ keys.double().mT * scale
+    total = torch.stack([four.amax(-1) for four in logits.split(4, -1)], -1).logsumexp(-1, True)
+    weights = (logits - total).exp()
     per_group = group_size // QUERY_RUN
     groups = [
         sum(quarter.amax(2) for quarter in group.split(math.ceil(per_group / 4), 2))
-        for group in probabilities.split(per_group, 2)
+        for group in weights.split(per_group, 2)
     ]
     return torch.stack(groups, 2)
 
