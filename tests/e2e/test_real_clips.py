@@ -12,9 +12,9 @@ from tests.support.clips import ClipsUnavailableError, real_clips
 from tests.support.programs import BIN, read_metrics
 
 
-def has_gpu():
+def count_gpus():
     listing = subprocess.run([BIN / "dsv-worker", "--list-gpus"], capture_output=True, check=True)
-    return bool(json.loads(listing.stdout))
+    return len(json.loads(listing.stdout))
 
 
 @pytest.fixture
@@ -52,10 +52,13 @@ def test_two_cpu_workers(programs, source):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_gpu_ranks_train_through_the_hopper_kernels(programs, request, ranks):
-    if not has_gpu():
+    gpus = count_gpus()
+    if gpus == 0:
         pytest.skip("no GPU")
     # On clips this small dense attention is the faster, and the dispatcher would choose it.
     flags = ("--workers", ranks, "--set", "sparsity.dense_above=1")
+    if ranks > gpus:
+        flags += ("--set", "model.blocks=2")  # Each exchange waits for a turn on the card.
     train(programs, request.getfixturevalue("source"), *flags)
 
     _, addresses = programs.start_daemon(
