@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -35,6 +36,9 @@ class Process:
 
     def __init__(self, argv, log, **options):
         self.log = log
+        # It dies with a test run that is killed. The kernel ties that to the starting thread.
+        if threading.current_thread() is threading.main_thread():
+            argv = ["setpriv", "--pdeathsig", "KILL", *argv]
         with log.open("w") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             self.popen = subprocess.Popen(
