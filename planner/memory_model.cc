@@ -60,14 +60,20 @@ double HiddenBytes(const JobSize& job) {
   return LocalRows(job) * job.model.ffn_dim * job.element_bytes();
 }
 
+// Each half of a block has three norms. The CPU's are not fused, and keep an activation each.
+double UnfusedNormBytes(const JobSize& job) { return job.on_cpu() ? 3 * ActivationBytes(job) : 0; }
+
 // What a block's half after attention keeps: seven activations and the hidden layer, to which
 // adapters add the GELU's output.
 double SecondHalfBytes(const JobSize& job) {
-  return 7 * ActivationBytes(job) + (UsesLora(job) ? 2 : 1) * HiddenBytes(job);
+  return 7 * ActivationBytes(job) + (UsesLora(job) ? 2 : 1) * HiddenBytes(job) +
+         UnfusedNormBytes(job);
 }
 
 // The half before it: the normed input, Q and K before and after their norms, and V.
-double FirstHalfBytes(const JobSize& job) { return 6 * ActivationBytes(job); }
+double FirstHalfBytes(const JobSize& job) {
+  return 6 * ActivationBytes(job) + UnfusedNormBytes(job);
+}
 
 bool Recomputes(const JobSize& job) {
   return job.spec.training().recompute() != v1::RECOMPUTE_NONE;
@@ -93,10 +99,11 @@ double AroundAttentionBytes(const JobSize& job) {
 double SavedBytes(const JobSize& job, double memory_bytes) {
   const ModelShape& model = job.model;
   const double rows = LocalRows(job);
+  const double text =
+      static_cast<double>(job.text_tokens) * job.clips() * model.width() * job.element_bytes();
   // Even a recomputed block keeps its input, attention's output and log-sum-exps, and the text's
   // keys and values.
-  double saved = 2 * ActivationBytes(job) + ExactBytes(job) * rows * model.heads +
-                 3.0 * model.width() * job.text_tokens * job.clips() * job.element_bytes();
+  double saved = 2 * ActivationBytes(job) + ExactBytes(job) * rows * model.heads + 3 * text;
   if (!Recomputes(job)) saved += FirstHalfBytes(job) + SecondHalfBytes(job);
   saved *= model.blocks;
   if (job.spec.attention() != v1::ATTENTION_DENSE) {
@@ -105,8 +112,9 @@ double SavedBytes(const JobSize& job, double memory_bytes) {
   }
 
   const double gradients = ExactBytes(job) * TrainedParameters(job) / job.spec.parallel().ranks();
-  // Noisy patches, the target, the prediction and its error; RoPE's table.
-  const double inputs = rows * ExactBytes(job) * (3 * model.patch_values() + model.head_dim);
+  // Noisy patches, the target and the error; RoPE's table; the text's embedding and its gradient.
+  const double inputs =
+      rows * ExactBytes(job) * (3 * model.patch_values() + model.head_dim) + 4 * text;
   // The first pass of a step makes each block's gradients only as it frees the block's activations.
   if (job.passes() > 1) return inputs + saved + gradients;
   return inputs + std::max(saved, gradients) + std::min(saved, gradients) / model.blocks;
@@ -116,10 +124,14 @@ double SavedBytes(const JobSize& job, double memory_bytes) {
 
 AttentionFootprint FootprintOf(const JobSize& job) {
   const double row = static_cast<double>(job.model.head_dim) * job.element_bytes();
+  // The kernels turn each group's selection into a list of 32-bit keys.
+  const double lists = job.spec.attention() == v1::ATTENTION_DENSE
+                           ? 0
+                           : 4 * job.spec.sparsity().density() * job.tokens / job.group_size();
   // Q, O and dO, and K and V, each as sent and as received.
-  if (job.group_ranks() > 1) return {.bytes_per_query = 6 * row, .bytes_per_key = 4 * row};
+  if (job.group_ranks() > 1) return {.bytes_per_query = 6 * row + lists, .bytes_per_key = 4 * row};
   // dQ, dK and dV, and the exact sums of the last two.
-  return {.bytes_per_query = row,
+  return {.bytes_per_query = row + lists,
           .bytes_per_key = 2 * (row + ExactBytes(job) * job.model.head_dim)};
 }
 

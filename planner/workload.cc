@@ -11,8 +11,6 @@ constexpr int kPredictorRank = 16;
 
 int DivideRoundingUp(int a, int b) { return (a + b - 1) / b; }
 
-bool OnCpu(const v1::JobSpec& spec) { return spec.scheduling().device() == v1::DEVICE_KIND_CPU; }
-
 int ClipsPerGroup(const v1::JobSpec& spec) {
   return DivideRoundingUp(spec.training().batch_size(), spec.parallel().data_parallel());
 }
@@ -28,7 +26,7 @@ int JobSize::element_bytes() const {
     case v1::PRECISION_FP64:
       return 8;
     default:
-      return OnCpu(spec) ? 4 : 2;
+      return on_cpu() ? 4 : 2;
   }
 }
 
@@ -36,7 +34,7 @@ int JobSize::group_size() const {
   if (spec.sparsity().has_group_size()) return spec.sparsity().group_size();
   // A dense job has no groups, and shares its tokens out in short runs.
   if (spec.attention() == v1::ATTENTION_DENSE) return 32;
-  return OnCpu(spec) ? 128 : 256;
+  return on_cpu() ? 128 : 256;
 }
 
 int JobSize::clips() const {

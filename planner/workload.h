@@ -20,6 +20,7 @@ struct JobSize {
 
   // The ranks of one context-parallel group.
   int group_ranks() const { return spec.parallel().ranks() / spec.parallel().data_parallel(); }
+  bool on_cpu() const { return spec.scheduling().device() == v1::DEVICE_KIND_CPU; }
   // Of activations.
   int element_bytes() const;
   // The spec's, or else what suits the device.
