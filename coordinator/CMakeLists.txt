@@ -15,11 +15,13 @@ target_include_directories(dsv_coordinator_proto SYSTEM PUBLIC "${generated_fold
 target_compile_options(dsv_coordinator_proto PRIVATE -w)
 target_link_libraries(dsv_coordinator_proto PUBLIC dsv_rpc)
 
+add_subdirectory(dashboard)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cc run_folder/*.cc store/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(dsv_coordinator STATIC ${sources})
 target_link_libraries(dsv_coordinator
-  PUBLIC dsv_coordinator_proto dsv_planner dsv_serving
+  PUBLIC dsv_coordinator_proto dsv_dashboard dsv_planner dsv_serving
   PRIVATE SQLite::SQLite3 absl::random_random gRPC::grpc++_reflection nlohmann_json::nlohmann_json)
 
 add_executable(dsv-coordinator main.cc)

@@ -15,6 +15,8 @@
 #include "common/rpc/http_server.h"
 #include "common/rpc/server_process.h"
 #include "common/status_macros.h"
+#include "coordinator/dashboard/dashboard.h"
+#include "coordinator/dashboard_source.h"
 #include "coordinator/metrics.h"
 #include "coordinator/services.h"
 
@@ -110,9 +112,11 @@ absl::Status RunServer(const ServerOptions& options) {
   DSV_ASSIGN_OR_RETURN(const std::unique_ptr<StoreReader> reader, StoreReader::Open(database));
 
   ControlLoop loop(cluster, *store);
+  const auto shown = NewDashboardSource(loop, *reader);
   const rpc::HttpServer::Handlers handlers{
       .ready = [&] { return loop.status(); },
-      .metrics = [&] { return CollectMetrics(loop, *reader); }};
+      .metrics = [&] { return CollectMetrics(loop, *reader); },
+      .mount = [&](httplib::Server& server) { dashboard::Mount(server, *shown); }};
   DSV_ASSIGN_OR_RETURN(const auto http, rpc::HttpServer::Start(http_listener, handlers));
   const auto jobs = NewJobService(loop, *reader, listener.tokens, roots);
   const auto workers = NewWorkerService(loop, listener.tokens);

@@ -72,6 +72,26 @@ absl::StatusOr<v1::JobSparsity> StoreReader::GetSparsity(const std::string& job_
   return sparsity;
 }
 
+absl::StatusOr<v1::Layout> StoreReader::GetLayout(const std::string& job_id, int64_t version) {
+  DSV_ASSIGN_OR_RETURN(const JobRecord record, GetRecord(job_id));
+  if (version == 0 && record.job().attempt() > 0) return StartingLayout(record);
+  DSV_ASSIGN_OR_RETURN(std::vector<v1::Layout> layouts,
+                       Read<v1::Layout>("SELECT body FROM layouts WHERE job_id = ? AND version = ?",
+                                        {job_id, version}));
+  if (layouts.empty()) return absl::NotFoundError(absl::StrCat("layout ", version, " is not kept"));
+  return std::move(layouts.front());
+}
+
+absl::StatusOr<std::vector<int64_t>> StoreReader::SnapshotSteps(const std::string& job_id) {
+  std::vector<int64_t> steps;
+  DSV_RETURN_IF_ERROR(Run("SELECT DISTINCT step FROM snapshots WHERE job_id = ? ORDER BY step",
+                          {job_id}, [&](const Database::Row& row) {
+                            steps.push_back(row.Integer(0));
+                            return absl::OkStatus();
+                          }));
+  return steps;
+}
+
 absl::StatusOr<v1::ListJobsResponse> StoreReader::ListJobs(int page_size,
                                                            const std::string& page_token) {
   int64_t first = std::numeric_limits<int64_t>::max();
@@ -97,6 +117,20 @@ absl::StatusOr<v1::ListJobsResponse> StoreReader::ListJobs(int page_size,
   return page;
 }
 
+absl::StatusOr<std::vector<v1::Job>> StoreReader::OpenAndNewestJobs(int64_t ended) {
+  DSV_ASSIGN_OR_RETURN(
+      std::vector<JobRecord> records,
+      Read<JobRecord>("SELECT record FROM jobs WHERE state NOT IN (?1, ?2, ?3) OR number IN "
+                      "(SELECT number FROM jobs WHERE state IN (?1, ?2, ?3) "
+                      "ORDER BY number DESC LIMIT ?4) ORDER BY number DESC",
+                      {int64_t{v1::JOB_STATE_SUCCEEDED}, int64_t{v1::JOB_STATE_FAILED},
+                       int64_t{v1::JOB_STATE_CANCELLED}, ended}));
+  std::vector<v1::Job> jobs;
+  jobs.reserve(records.size());
+  for (JobRecord& record : records) jobs.push_back(std::move(*record.mutable_job()));
+  return jobs;
+}
+
 absl::StatusOr<std::map<v1::JobState, int64_t>> StoreReader::CountJobs() {
   std::map<v1::JobState, int64_t> counts;
   DSV_RETURN_IF_ERROR(
@@ -118,6 +152,14 @@ absl::StatusOr<std::vector<v1::LogLine>> StoreReader::LogLines(const std::string
                                                                int64_t after, int64_t limit) {
   return Read<v1::LogLine>(
       "SELECT body FROM log_lines WHERE job_id = ? AND sequence > ? ORDER BY sequence LIMIT ?",
+      {job_id, after, limit});
+}
+
+absl::StatusOr<std::vector<v1::LogLine>> StoreReader::LogTail(const std::string& job_id,
+                                                              int64_t after, int64_t limit) {
+  return Read<v1::LogLine>(
+      "SELECT body FROM (SELECT sequence, body FROM log_lines WHERE job_id = ? AND sequence > ? "
+      "ORDER BY sequence DESC LIMIT ?) ORDER BY sequence",
       {job_id, after, limit});
 }
 

@@ -23,9 +23,15 @@ class StoreReader {
   // NOT_FOUND for an unknown job.
   absl::StatusOr<v1::Job> GetJob(const std::string& job_id);
   absl::StatusOr<v1::JobSparsity> GetSparsity(const std::string& job_id, int64_t step);
+  // Version 0 is what the newest attempt started on. NOT_FOUND also for one that is not kept.
+  absl::StatusOr<v1::Layout> GetLayout(const std::string& job_id, int64_t version);
+  // Ascending.
+  absl::StatusOr<std::vector<int64_t>> SnapshotSteps(const std::string& job_id);
 
   // Newest first. A page of large jobs ends early.
   absl::StatusOr<v1::ListJobsResponse> ListJobs(int page_size, const std::string& page_token);
+  // Every job that has not ended, and the `ended` newest of the rest; newest first.
+  absl::StatusOr<std::vector<v1::Job>> OpenAndNewestJobs(int64_t ended);
   absl::StatusOr<std::map<v1::JobState, int64_t>> CountJobs();
 
   // The oldest `limit` entries numbered above `after`; none for an unknown job.
@@ -33,6 +39,9 @@ class StoreReader {
                                                    int64_t limit);
   absl::StatusOr<std::vector<v1::LogLine>> LogLines(const std::string& job_id, int64_t after,
                                                     int64_t limit);
+  // The newest `limit` of those, oldest first.
+  absl::StatusOr<std::vector<v1::LogLine>> LogTail(const std::string& job_id, int64_t after,
+                                                   int64_t limit);
 
  private:
   explicit StoreReader(std::unique_ptr<Database> database) : database_(std::move(database)) {}
