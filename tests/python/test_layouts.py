@@ -260,3 +260,10 @@ def test_missing_captions_in_json_are_empty(clips):
     rows = objects("video", "text", ("a.mp4", "b.mp4", "c.mp4"), (None, float("nan"), []))
     write(clips, {"a.mp4": "", "b.mp4": "", "c.mp4": "", "metadata.jsonl": lines(rows)})
     assert read(clips) == ({"a.mp4": "", "b.mp4": "", "c.mp4": ""}, {})
+
+
+def test_a_table_that_is_passed_over_is_reported(clips):
+    write(clips, {"a/a.mp4": "", "a/a.txt": "x", "b/b.mp4": "", "b/list.csv": "video,story\nb,y"})
+    (note,) = read_dataset(clips, Hints()).notes
+    assert note["source"] == "b/list.csv"
+    assert "--caption-column" in note["note"]

@@ -155,3 +155,11 @@ def test_memory_stays_flat_over_a_thousand_clips(run, tmp_path):
         peak_megabytes[count] = int(done.stdout.split()[-1]) / 1024
     # Keeping the decoded frames would take 47 MB, and the tensors twice that.
     assert peak_megabytes[1000] - peak_megabytes[20] < 15, peak_megabytes
+
+
+def test_the_output_may_lie_inside_the_source(prepare, tmp_path):
+    folder = prepare(many_clips(tmp_path, 2)).folder
+    assert prepare(tmp_path).summary["reused_sources"] == 2
+    (folder / "manifest.json").unlink()  # As after an interruption.
+    result = prepare(tmp_path)
+    assert (len(result.clips), result.reasons, result.notes) == (2, {}, {})

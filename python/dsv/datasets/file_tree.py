@@ -105,7 +105,7 @@ class FileTree:
         seen: set[str] = set()
         for folder, subfolders, names in os.walk(self.root, onerror=refuse, followlinks=True):
             real = os.path.realpath(folder)
-            if real in seen or (seen and _is_our_output(subfolders, names)):
+            if real in seen or (seen and _is_our_output(Path(folder), subfolders, names)):
                 subfolders.clear()
                 continue
             seen.add(real)
@@ -118,8 +118,8 @@ def _is_visible(name: str) -> bool:
     return not name.startswith((".", "~$")) and name not in system_folders
 
 
-def _is_our_output(subfolders: list[str], names: list[str]) -> bool:
-    """A prepared folder or a run, whose samples are not training data."""
-    return ("tensors" in subfolders and "manifest.json" in names) or (
+def _is_our_output(folder: Path, subfolders: list[str], names: list[str]) -> bool:
+    """Prepared tensors, or a run, whose samples are not training data."""
+    return (folder.name == "tensors" and "journal.jsonl" in names) or (
         "attempts" in subfolders and "metrics.jsonl" in names
     )

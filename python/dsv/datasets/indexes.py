@@ -34,7 +34,7 @@ class IndexReader:
         self._tree = tree
         self._hints = hints
         self.notes: list[Note] = []
-        self.doubts: list[UsageError] = []
+        self.doubts: dict[Path, UsageError] = {}
 
     def find(self, files: list[Path]) -> Index | None:
         """The index among one folder's files, if there is one."""
@@ -42,11 +42,11 @@ class IndexReader:
         # video.txt beside video.mp4 is its caption, and clip.json beside clip.mp4 its details.
         others = {fold(path.name): path for path in files if fold(path.stem) not in stems}
         for name in _KNOWN_NAMES:
-            if name in others:
+            if known := others.pop(name, None):
                 try:
-                    return self.read(others.pop(name))
+                    return self.read(known)
                 except NotATableError as error:
-                    self.doubts.append(error)
+                    self.doubts[known] = error
 
         indexes = []
         for path in others.values():
@@ -56,7 +56,7 @@ class IndexReader:
                 except NotATableError:
                     continue
                 except UsageError as error:
-                    self.doubts.append(error)
+                    self.doubts[path] = error
         if len(indexes) > 1:
             names = " and ".join(self._tree.name(index.path) for index in indexes[:3])
             raise UsageError(f"{names} each list clips; give one of them in place of the folder")

@@ -65,10 +65,13 @@ class _Builder:
         hints = self._hints
         wants_table = hints.video_column or hints.caption_column or hints.videos
         if not indexes and (wants_table or not any(s.caption for s in self.dataset.sources)):
-            if self.indexes.doubts:
-                raise UsageError(f"{self.indexes.doubts[0]} (--sidecars ignores tables)")
+            if doubt := next(iter(self.indexes.doubts.values()), None):
+                raise UsageError(f"{doubt} (--sidecars ignores tables)")
             if wants_table:
                 raise UsageError(f"{self._tree.root} has no table that the options could apply to")
+        for path, doubt in self.indexes.doubts.items():
+            note = _storable(f"not used for captions: {doubt}")
+            self.dataset.notes.append(Note(source=self._tree.name(path), note=note))
 
     def add_index(self, index: Index) -> None:
         self.dataset.layout = index.path.name

@@ -67,8 +67,8 @@ class WanEncoder:
             return _to_half(network(tokens.input_ids.to(self._device)).last_hidden_state[0])
 
     def encode_video(self, frames: Pixels) -> NDArray[np.float16]:
-        video = torch.from_numpy(to_signed(frames))
         with self._running():
+            video = torch.from_numpy(to_signed(frames))
             latents = self._vae.encode(video.to(self._device)[None]).latent_dist.mode()[0]
             return _to_half((latents - self._mean) / self._deviation)
 
