@@ -43,7 +43,8 @@ void Attempt::Stop(Wish wish, const std::string& reason) {
 bool Attempt::Advance(absl::Time now, std::vector<Order>& orders) {
   bool changed = false;
   if (record_.fault() == FAULT_UNSPECIFIED && !record_.killing() && Hung()) {
-    RecordFault(FAULT_LOST, "the ranks hung: none has made progress in time");
+    RecordFault(FAULT_LOST,
+                "the ranks hung: none made progress in time; see scheduling.hang_seconds");
     changed = true;
   }
   if (!record_.killing() && KillIsDue(now)) {

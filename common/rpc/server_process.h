@@ -9,8 +9,8 @@
 // What the main functions of the two daemons share.
 namespace dsv::rpc {
 
-// Leaves SIGTERM and SIGINT to WaitForStopSignal, ignores SIGPIPE, and lifts the soft limit on
-// open files. Call it before any thread starts.
+// Leaves SIGTERM and SIGINT to WaitForStopSignal, ignores those of failed writes, and lifts the
+// soft limit on open files. Call it before any thread starts.
 void PrepareServerProcess();
 
 // The signal that came, or 0 once `timeout` has passed.

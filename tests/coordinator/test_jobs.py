@@ -6,8 +6,8 @@ import shutil
 import subprocess
 
 import pytest
-
 from dsv.v1 import job_service_pb2 as api
+
 from tests.support.programs import read_metrics
 from tests.support.service import fake_losses, http_get, trainers_of
 

@@ -9,9 +9,9 @@ import urllib.request
 from pathlib import Path
 
 import grpc
+from dsv.v1 import job_service_pb2 as api
 
 from dsv.client import Client
-from dsv.v1 import job_service_pb2 as api
 from tests.support.programs import BIN, Cluster, read_metrics, wait_until
 
 FAKE_TRAINER = BIN.parent / "test-bin" / "fake_trainer"
@@ -59,11 +59,11 @@ class Service(Cluster):
         super().__init__(programs, workers, flags, worker_flags)
         self.client = Client(self.address)
 
-    def start_worker(self, worker_id, *flags, via=None):
+    def start_worker(self, worker_id, *flags, via=None, device="cpu"):
         process, addresses = self.programs.start_daemon(
             "dsv-worker",
             *("--coordinator", via.address if via else self.address, "--worker-id", worker_id),
-            *("--device", "cpu", "--threads", 1, "--http-listen", "127.0.0.1:0"),
+            *("--device", device, "--threads", 1, "--http-listen", "127.0.0.1:0"),
             *("--trainer", self._trainer, *flags),
         )
         process.http = addresses["http"]
@@ -109,8 +109,9 @@ class Service(Cluster):
 
     def release(self, job_id):
         """Lets a job go past the step at which its script holds it."""
-        self.output(job_id).mkdir(parents=True, exist_ok=True)
-        (self.output(job_id) / "go").touch()
+        output = self.output(job_id)
+        output.mkdir(parents=True, exist_ok=True)
+        (output / "go").touch()
 
     def finish(self, job_id):
         """Releases a job, waits for its success, and checks its losses against an unbroken run."""

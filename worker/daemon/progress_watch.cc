@@ -21,10 +21,8 @@ constexpr double kBusyShare = 0.1;
 // A longer gap between checks means that the daemon, or the whole machine, stood still.
 constexpr absl::Duration kLongestCheckInterval = absl::Seconds(1);
 
-}  // namespace
-
-std::optional<ProcessSample> SampleProcess(pid_t pid) {
-  const absl::StatusOr<std::string> stat = ReadFile(absl::StrCat("/proc/", pid, "/stat"));
+std::optional<ProcessSample> ReadStat(const std::filesystem::path& folder) {
+  const absl::StatusOr<std::string> stat = ReadFile(folder / "stat");
   if (!stat.ok()) return std::nullopt;
   // The program's name may hold spaces and brackets; the state follows its last bracket.
   const std::vector<std::string> fields =
@@ -37,6 +35,22 @@ std::optional<ProcessSample> SampleProcess(pid_t pid) {
     return std::nullopt;
   }
   return ProcessSample{fields[0][0], absl::Seconds(user + system) / sysconf(_SC_CLK_TCK)};
+}
+
+}  // namespace
+
+std::optional<ProcessSample> SampleProcess(pid_t pid) {
+  namespace fs = std::filesystem;
+  const fs::path folder = absl::StrCat("/proc/", pid);
+  std::optional<ProcessSample> sample = ReadStat(folder);
+  if (!sample || sample->state != 'S') return sample;
+  // The main thread may be asleep only because another is waiting for slow storage.
+  std::error_code error;
+  for (fs::directory_iterator thread(folder / "task", error); thread != fs::directory_iterator();
+       thread.increment(error)) {
+    if (ReadStat(thread->path()).value_or(*sample).state == 'D') sample->state = 'D';
+  }
+  return sample;
 }
 
 void ProgressWatch::RecordProgress(const std::string& activity) {

@@ -11,7 +11,7 @@ namespace dsv::daemon {
 
 // What the kernel says of a process.
 struct ProcessSample {
-  char state = 'R';  // Of its main thread, as in proc(5).
+  char state = 'R';  // As in proc(5): its main thread's, or 'D' if any waits for a disk.
   absl::Duration cpu_time;
 };
 std::optional<ProcessSample> SampleProcess(pid_t pid);

@@ -149,6 +149,8 @@ void Rank::ReadEvents(TrainerChannel& channel) {
   for (v1::TrainerEvent& event : events) {
     if (event.has_progress()) {
       watch_.RecordProgress(event.progress().activity());
+      progressed_ = true;
+      overdue_ = false;
     } else if (event.has_finished()) {
       *last_word_.mutable_finished() = event.finished();
     } else if (event.has_failed()) {
@@ -179,6 +181,7 @@ void Rank::CheckHealth(pid_t pid, absl::Duration elapsed) {
     }
     return;
   }
+  if (std::exchange(progressed_, false)) return;
   const ProgressWatch::Health health =
       watch_.Check(elapsed, SampleProcess(pid).value_or(ProcessSample()));
   overdue_ = health != ProgressWatch::Health::kWell;

@@ -63,6 +63,7 @@ class Rank {
   v1::RankAssignment assignment_;
   LogSplitter log_;
   ProgressWatch watch_;
+  bool progressed_ = false;  // Since the last check.
   v1::RankExit last_word_;
   absl::Duration lingered_;
 

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "common/status_macros.h"
@@ -72,6 +73,10 @@ absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, cons
                       {STDERR_FILENO, child_output.get()},
                       {kChannelFd, child_channel.get()}}};
   spawn.environment["DSV_TOKEN"] = std::nullopt;  // A trainer has no use for one.
+  // OpenMP's idle threads would otherwise spin, which is ruinous where cores are shared.
+  if (!slot.gpu && getenv("OMP_WAIT_POLICY") == nullptr) {
+    spawn.environment["OMP_WAIT_POLICY"] = "passive";
+  }
   UniqueFd store;
   if (assignment.rank() == 0) {
     DSV_ASSIGN_OR_RETURN(store, ListenOnFreePort(options.address, launched.store_port));

@@ -1,0 +1,174 @@
+"""Breaks a running cluster at seeded random moments, then checks its history.
+
+DSV_FAULTS=120 runs the long form, and DSV_FAULT_SEED picks another sequence.
+"""
+
+import collections
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from dsv.v1 import job_service_pb2 as api
+
+from tests.support.programs import BIN, read_metrics, wait_until
+from tests.support.service import FAKE_TRAINER, trainers_of
+
+LEASE_SECONDS = 2
+WORKERS = 3
+
+
+class Saboteur:
+    """Owns the workers, each behind a link of its own. Every fault mends what it broke."""
+
+    def __init__(self, service, new_link, chance):
+        self.service = service
+        self.chance = chance
+        self.links = [new_link(service.address) for _ in range(WORKERS)]
+        self.started = []
+        self.workers = [self._start(index) for index in range(WORKERS)]
+        self.faults = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
+
+    def _start(self, index):
+        flags = ("--address", f"127.0.0.{index + 1}", "--silence-seconds", LEASE_SECONDS)
+        self.started.append(self.service.start_worker(f"w{index}", *flags, via=self.links[index]))
+        return self.started[-1]
+
+    def _pause(self):
+        """As likely to be shorter than a lease as longer."""
+        time.sleep(self.chance.uniform(0, 2 * LEASE_SECONDS))
+
+    def _signal_trainer(self, index, number):
+        for pid in trainers_of(self.workers[index]):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _replace_worker(self, index, number):
+        self.workers[index].signal(number)
+        self.workers[index].finish()
+        self.workers[index] = self._start(index)
+
+    def busy_worker(self):
+        busy = [index for index, worker in enumerate(self.workers) if trainers_of(worker)]
+        return [self.chance.choice(busy)] if busy else None
+
+    def fault_kill_trainer(self, index):
+        self._signal_trainer(index, signal.SIGKILL)
+
+    def fault_stop_trainer(self, index):
+        self._signal_trainer(index, signal.SIGSTOP)
+
+    def fault_kill_worker(self, index):
+        self._replace_worker(index, signal.SIGKILL)
+
+    def fault_evict_worker(self, index):
+        self._replace_worker(index, signal.SIGTERM)
+
+    def fault_freeze_worker(self, index):
+        self.workers[index].signal(signal.SIGSTOP)
+        self._pause()
+        self.workers[index].signal(signal.SIGCONT)
+
+    def fault_kill_coordinator(self, _):
+        self.service.coordinator.kill()
+        time.sleep(self.chance.uniform(0, 1))
+        self.service.start_coordinator()
+
+    def fault_cut_link(self, index):
+        self.links[index].cut()
+        self._pause()
+        self.links[index].heal()
+
+    def fault_reset_link(self, index):
+        self.links[index].reset()
+
+
+def check_history(events):
+    """Attempts never overlap, and each goes on from a checkpoint that was adopted before it."""
+    assert [event.sequence for event in events] == list(range(1, len(events) + 1))
+    assert [event.attempt for event in events] == sorted(event.attempt for event in events)
+    adopted, step = {0}, None
+    for event in events:
+        if event.HasField("started"):
+            step = event.started.resumed_step
+            assert step == max(adopted)
+        elif event.HasField("step"):
+            assert event.step.step == step + 1
+            step += 1
+        elif event.HasField("checkpoint"):
+            assert f"/attempts/{event.attempt}/" in event.checkpoint.path
+            adopted.add(event.checkpoint.step)
+        assert "is not free" not in event.state_change.reason
+        assert not event.warning
+
+
+@pytest.fixture(params=["fake", "real"])
+def workload(request, tmp_path):
+    """The trainer, a job's keys, and how many faults the short form has."""
+    if request.param == "fake":
+        keys = {"name": "step_ms=10 exclusive=1", "data": tmp_path / "data", "steps": 150}
+        return FAKE_TRAINER, keys, 8
+    keys = json.loads(request.getfixturevalue("small_job").read_text())
+    return BIN / "dsv-trainer", keys | {"steps": 100, "parallel.layout": "ulysses"}, 3
+
+
+def test_jobs_survive_random_faults(start_service, new_link, workload):
+    trainer, keys, short_form = workload
+    chance = random.Random(int(os.environ.get("DSV_FAULT_SEED", "1")))
+    service = start_service(0, ("--lease-seconds", LEASE_SECONDS), trainer=trainer)
+    saboteur = Saboteur(service, new_link, chance)
+    keys |= {"checkpoint.every_steps": 10, "scheduling.max_restarts": 1000}
+
+    def submit(ranks, priority=0):
+        spec = keys | {"parallel.ranks": ranks, "scheduling.priority": priority}
+        return service.client.submit(spec, request_id=str(uuid.uuid4())).job_id
+
+    def losses(job_id):
+        return [(line["step"], line["loss"]) for line in read_metrics(service.output(job_id))]
+
+    unbroken = {ranks: submit(ranks) for ranks in (1, 2)}
+    unbroken = {ranks: losses(service.client.wait(job).job_id) for ranks, job in unbroken.items()}
+
+    faults, submissions, struck = [], [], collections.Counter()
+    with ThreadPoolExecutor() as pool:
+
+        def target():
+            # Submissions run beside the faults, so some meet a coordinator that is dying.
+            waiting = sum(not job.HasField("end_time") for job in service.client.jobs())
+            if waiting < 3 and all(submission.done() for submission in submissions):
+                submissions.append(pool.submit(submit, chance.choice((1, 2)), chance.randrange(2)))
+            return saboteur.busy_worker()
+
+        for _ in range(int(os.environ.get("DSV_FAULTS", short_form))):
+            # Every kind comes once before any comes twice.
+            faults = faults or chance.sample(saboteur.faults, len(saboteur.faults))
+            time.sleep(chance.uniform(0, 1 if trainer == FAKE_TRAINER else 8))
+            fault = faults.pop()
+            fault(*wait_until(target, "a running rank"))
+            struck[fault.__name__] += 1
+    acknowledged = [submission.result() for submission in submissions]
+
+    jobs = [service.wait_for_state(job_id, "succeeded") for job_id in acknowledged]
+    assert len(list(service.client.jobs())) == len(set(acknowledged)) + len(unbroken)
+    for job in jobs:
+        assert losses(job.job_id) == unbroken[job.spec.parallel.ranks]
+        assert len(losses(job.job_id)) == job.spec.steps
+        assert all(Path(checkpoint.path).is_dir() for checkpoint in job.checkpoints)
+        check_history(list(service.client.watch(job.job_id)))
+    assert not (service.data / "overlaps").exists(), "two ranks shared a slot"
+    wait_until(lambda: not any(map(trainers_of, saboteur.started)), "the last ranks' end", 60)
+
+    def all_free():
+        workers = [w for w in service.client.workers() if w.state == api.WORKER_STATE_READY]
+        slots = itertools.chain.from_iterable(worker.slots for worker in workers)
+        return [slot.job_id for slot in slots] == [""] * WORKERS
+
+    wait_until(all_free, "every slot to be free", 60)
+    print(f"{dict(struck)}: {len(jobs)} jobs in {sum(job.attempt for job in jobs)} attempts")

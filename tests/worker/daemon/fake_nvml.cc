@@ -1,0 +1,46 @@
+// A stand-in for the NVIDIA driver's library, with three GPUs of which the second may not be
+// opened.
+
+#include <cstdint>
+#include <cstdio>
+
+extern "C" {
+
+int nvmlInit_v2() { return 0; }
+int nvmlShutdown() { return 0; }
+const char* nvmlErrorString(int /*result*/) { return "no permission"; }
+
+int nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = 3;
+  return 0;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, const char** device) {
+  *device = index == 0 ? "GPU-aaaa" : "GPU-cccc";
+  return index == 1 ? 4 : 0;
+}
+
+int nvmlDeviceGetUUID(const char* device, char* uuid, unsigned size) {
+  std::snprintf(uuid, size, "%s", device);
+  return 0;
+}
+
+int nvmlDeviceGetName(const char* /*device*/, char* name, unsigned size) {
+  std::snprintf(name, size, "Fake GPU");
+  return 0;
+}
+
+int nvmlDeviceGetMemoryInfo(const char* /*device*/, uint64_t* total_free_used) {
+  total_free_used[0] = uint64_t{80} << 30;
+  total_free_used[1] = uint64_t{79} << 30;
+  total_free_used[2] = uint64_t{1} << 30;
+  return 0;
+}
+
+int nvmlDeviceGetUtilizationRates(const char* /*device*/, unsigned* gpu_and_memory) {
+  gpu_and_memory[0] = 25;
+  gpu_and_memory[1] = 5;
+  return 0;
+}
+
+}  // extern "C"
