@@ -186,7 +186,7 @@ def random_wan(config: WanConfig) -> Wan:
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name or "table" in name:
-                parameter += 0.3 * torch.randn_like(parameter)
+                parameter.add_(0.3 * torch.randn_like(parameter))
     return model
 
 

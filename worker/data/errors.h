@@ -9,15 +9,24 @@
 
 namespace dsv::data {
 
-// A fault of the job or its files, which another attempt would meet again. The message is for the
-// user.
+// A fault of the job, its files or their storage. The message is for the user.
 class JobError : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit JobError(const std::string& message, bool transient = false)
+      : std::runtime_error(message), transient_(transient) {}
+
+  // Whether another attempt could succeed, as after an I/O error or a stale network file handle.
+  bool transient() const { return transient_; }
+
+ private:
+  bool transient_;
 };
 
 inline void OrThrow(const absl::Status& status) {
-  if (!status.ok()) throw JobError(std::string(status.message()));
+  if (status.ok()) return;
+  throw JobError(std::string(status.message()),
+                 absl::IsUnknown(status) || absl::IsUnavailable(status) ||
+                     absl::IsAborted(status) || absl::IsDeadlineExceeded(status));
 }
 
 template <typename T>

@@ -45,7 +45,7 @@ UniqueFd OpenForReading(const fs::path& file) {
 int64_t FileSize(const fs::path& file) {
   std::error_code error;
   const auto bytes = static_cast<int64_t>(fs::file_size(file, error));
-  if (error) throw JobError(absl::StrCat("cannot read ", file.string(), ": ", error.message()));
+  OrThrow(absl::ErrnoToStatus(error.value(), "cannot read " + file.string()));
   return bytes;
 }
 

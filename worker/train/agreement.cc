@@ -5,6 +5,7 @@
 #include <exception>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "worker/data/errors.h"
 
@@ -12,17 +13,21 @@ namespace dsv::train {
 
 void RunOnAllOrNone(const parallel::ProcessGroup& ranks, const std::function<void()>& work) {
   std::optional<std::string> failure;
+  bool transient = true;
   try {
     work();
-  } catch (const c10::Error& error) {
-    failure = error.what_without_backtrace();
+  } catch (const data::JobError& error) {
+    failure = error.what();
+    transient = error.transient();
   } catch (const std::exception& error) {
     failure = error.what();
+    transient = false;
   }
-  const at::Tensor first = at::full({1}, failure ? ranks.rank() : ranks.size(), at::kLong);
-  ranks.AllReduce(first, parallel::Reduction::kMin).Wait();
-  if (const int rank = first.item<int>(); rank < ranks.size()) {
-    throw data::JobError(ranks.BroadcastBytes(failure.value_or(""), rank));
+  const at::Tensor least =
+      at::tensor(std::vector<int>{failure ? ranks.rank() : ranks.size(), transient});
+  ranks.AllReduce(least, parallel::Reduction::kMin).Wait();
+  if (const int first = least[0].item<int>(); first < ranks.size()) {
+    throw data::JobError(ranks.BroadcastBytes(failure.value_or(""), first), least[1].is_nonzero());
   }
 }
 

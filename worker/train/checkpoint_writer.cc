@@ -75,7 +75,8 @@ v1::Checkpoint CheckpointWriter::Finish() {
     std::filesystem::remove_all(Path(kPartial), ignored);
     throw data::JobError(
         absl::StrCat("the checkpoint of step ", common_.state.step(),
-                     " was not written, and earlier ones are unharmed: ", error.what()));
+                     " was not written, and earlier ones are unharmed: ", error.what()),
+        error.transient());
   }
   v1::Checkpoint written;
   written.set_step(common_.state.step());

@@ -47,6 +47,7 @@ struct SampleFlags {
   std::vector<int64_t> size;  // Width and height, or empty.
   std::optional<int> steps;
   std::optional<double> guidance;
+  std::optional<double> shift;
   uint64_t seed = 0;
   std::string attention = "dense";
   bool beside = false;

@@ -69,6 +69,8 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
       ->check(CLI::Range(1, 1000));
   app.add_option("--guidance", flags.guidance, "By default the job's samples.guidance; 1 is none")
       ->check(CLI::Range(0.0, 100.0));
+  app.add_option("--shift", flags.shift, "By default the job's training.timestep_shift")
+      ->check(CLI::Range(0.01, 100.0));
   app.add_option("--seed", flags.seed, "Fixes the noise")->capture_default_str();
   app.add_option("--attention", flags.attention, "dsv uses the job's predictors and densities")
       ->check(CLI::IsMember({"dense", "dsv"}))

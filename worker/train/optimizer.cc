@@ -62,8 +62,11 @@ void Optimizer::Update(const std::vector<at::Tensor>& gradients, const at::Tenso
                     /*amsgrad=*/false, /*maximize=*/false, divisor, skip.to(at::kFloat));
 }
 
-void Optimizer::UpdateAverage() {
-  if (!averages_.empty()) at::_foreach_lerp_(averages_, weights_, at::Scalar(1 - average_decay_));
+void Optimizer::UpdateAverage(int64_t update) {
+  if (averages_.empty()) return;
+  // A short memory at first, or the initial weights would linger in the average.
+  const double decay = std::min(average_decay_, (1.0 + update) / (10.0 + update));
+  at::_foreach_lerp_(averages_, weights_, at::Scalar(1 - decay));
 }
 
 std::map<std::string, std::vector<at::Tensor>> Optimizer::State() const {

@@ -31,7 +31,7 @@ class Optimizer {
   void Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
               const at::Tensor& skip, double learning_rate, int64_t update);
   // Follows an update that was not skipped.
-  void UpdateAverage();
+  void UpdateAverage(int64_t update);
 
   // Each is shaped like the weights.
   std::map<std::string, std::vector<at::Tensor>> State() const;

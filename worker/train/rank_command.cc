@@ -32,7 +32,7 @@ v1::TrainingFailed DescribeFailure() {
   try {
     throw;
   } catch (const data::JobError& error) {
-    set(error.what(), false);
+    set(error.what(), error.transient());
   } catch (const c10::OutOfMemoryError& error) {
     set(absl::StrCat(error.what_without_backtrace(), kMemoryAdvice), false);
   } catch (const std::bad_alloc& error) {

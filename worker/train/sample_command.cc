@@ -74,11 +74,12 @@ at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, cons
   if (!sparse) job.set_attention(v1::ATTENTION_DENSE);
   // bf16 is for a GPU's speed; on most CPUs it is far slower.
   if (job.training().precision() == v1::PRECISION_BF16) job.mutable_training()->clear_precision();
-  const SamplerOptions sampler{.size = VideoSize(flags, state.data(), options.shape),
-                               .steps = flags.steps.value_or(job.samples().denoising_steps()),
-                               .guidance = flags.guidance.value_or(job.samples().guidance()),
-                               .timestep_shift = job.training().timestep_shift(),
-                               .seed = flags.seed};
+  const SamplerOptions sampler{
+      .size = VideoSize(flags, state.data(), options.shape),
+      .steps = flags.steps.value_or(job.samples().denoising_steps()),
+      .guidance = flags.guidance.value_or(job.samples().guidance()),
+      .timestep_shift = flags.shift.value_or(job.training().timestep_shift()),
+      .seed = flags.seed};
   const std::string slot = checkpoint.ChooseSlot(flags.source.weights);
   const Prompt prompt = PromptOf(flags, checkpoint, codecs);
 

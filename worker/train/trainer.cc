@@ -137,7 +137,7 @@ void Trainer::Update(const at::Tensor& loss, v1::StepMetrics& metrics) {
   }
   state_.set_skipped_in_a_row(0);
   state_.set_updates(state_.updates() + 1);
-  optimizer_.UpdateAverage();
+  optimizer_.UpdateAverage(state_.updates());
 }
 
 std::optional<double> Trainer::ValidationLoss() {

@@ -55,7 +55,7 @@ def our_video(checkpoint, tmp_path, *flags):
 
 
 @torch.no_grad()
-def assert_same_video(model, video, texts, shift=1):
+def assert_same_video(model, video, texts, shift):
     noise = normal_noise(random_bits(5, Purpose.SAMPLING), (4, 3, 6, 10))[None]
     x = noise
     sigmas = [1, shifted(0.5, shift), 0]
@@ -107,7 +107,7 @@ def test_heads_of_128_and_patches_that_span_frames(make_job, tmp_path):
 
 
 def test_training_then_export(make_job, data, pretrained, tmp_path):
-    steps, warmup, decay = 6, 2, 0.75
+    steps, warmup, decay = 6, 2, 0.3
     optimizer = {"warmup_steps": warmup, "max_gradient_norm": 0.5, "weight_decay": 0.5}
     training = {"ema_decay": decay, "timestep_shift": 2}
     run = train(make_job(steps=steps, optimizer=optimizer, training=training), tmp_path / "a")
@@ -130,7 +130,7 @@ def test_training_then_export(make_job, data, pretrained, tmp_path):
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
         adamw.step()
         for name, value in model.named_parameters():
-            average[name].lerp_(value.detach(), 1 - decay)
+            average[name].lerp_(value.detach(), 1 - min(decay, (1 + step) / (10 + step)))
     assert min(norms) > 0.5, "clipping must have had an effect"
     assert run.figures("loss") == pytest.approx(losses, rel=TOLERANCE)
     assert run.figures("gradient_norm") == pytest.approx(norms, rel=TOLERANCE)
@@ -185,11 +185,13 @@ def test_lora(make_job, data, pretrained, tmp_path):
     }
     pipeline.load_lora_weights(folder, weight_name="pytorch_lora_weights.safetensors")
     model = pipeline.transformer
-    video, texts = our_video(second, tmp_path)
-    assert_same_video(model, video, texts)
-    assert_same_video(load(export(second, tmp_path / "merged", "--merge-lora")), video, texts)
+    video, texts = our_video(second, tmp_path, "--shift=4")
+    assert_same_video(model, video, texts, shift=4)
+    assert_same_video(
+        load(export(second, tmp_path / "merged", "--merge-lora")), video, texts, shift=4
+    )
     with pytest.raises(AssertionError, match="flow is off"):
-        assert_same_video(load(pretrained), video, texts)
+        assert_same_video(load(pretrained), video, texts, shift=4)
 
     mean_loss(model, Samples(data, seed=7).of_step(3)).backward()
     # The exported B has alpha / rank folded in, which divides its gradient by as much.

@@ -108,6 +108,17 @@ def test_bad_pretrained_weights_are_named(make_job, pretrained, tmp_path, damage
     assert message in failure_of(make_job(model={"pretrained": str(folder)}), tmp_path)
 
 
+def test_an_io_error_is_worth_another_attempt(make_job, tmp_path):
+    data = write_random_data(tmp_path / "data", [(1, 4, 4)])
+    # A read of a process's own address 0 fails as one of a faulty disk does.
+    (data / "0.safetensors").unlink()
+    (data / "0.safetensors").symlink_to("/proc/self/mem")
+    with Attempt(make_job(data=str(data)), tmp_path / "run") as run:
+        failed = run.wait()["failed"]
+    assert "Input/output error" in failed["message"]
+    assert failed["retryable"]
+
+
 def test_a_missing_device(make_job, tmp_path):
     assert "--device is cuda:99; allowed" in failure_of(make_job(), tmp_path, device="cuda:99")
 
