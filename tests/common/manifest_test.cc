@@ -48,7 +48,7 @@ TEST(ManifestTest, NamesTheKeyAtFault) {
 }
 
 TEST(ManifestTest, AnyDamagedManifestIsSoundOrRefused) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
   int read = 0;
   for (int round = 0; round < 5000; ++round) {
     const absl::StatusOr<Manifest> manifest = ParseManifest(Mutate(kManifest, random));

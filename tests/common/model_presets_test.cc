@@ -90,7 +90,7 @@ TEST_F(PretrainedTest, OtherKindsAreRefusedByName) {
 }
 
 TEST_F(PretrainedTest, AnyDamagedConfigIsSoundOrRefused) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
   int read = 0;
   for (int round = 0; round < 2000; ++round) {
     std::filesystem::remove(folder_ / "transformer/config.json");

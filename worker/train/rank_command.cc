@@ -74,7 +74,7 @@ void Join(const RankFlags& flags, const v1::RankAssignment& assignment, Ranks& r
 }
 
 // No rank leaves while another still needs it.
-void Part(const Ranks& ranks) {
+void WaitForPeers(const Ranks& ranks) {
   try {
     ranks.job.Barrier();
   } catch (const c10::DistError&) {
@@ -93,7 +93,7 @@ void RunRank(const RankFlags& flags) {
     channel.SendProgress("joining");
     Join(flags, assignment, ranks);
     const int64_t step = RunAttempt(assignment, ranks, channel);
-    Part(ranks);
+    WaitForPeers(ranks);
     last.mutable_finished()->set_step(step);
     LogInfo("finished", {{"step", step}});
   } catch (const std::exception&) {

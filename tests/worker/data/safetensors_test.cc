@@ -91,7 +91,7 @@ TEST_F(SafetensorsTest, AnyDamagedHeaderIsReadOrRefused) {
                              R"("a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},)"
                              R"("b":{"dtype":"BOOL","shape":[5,8],"data_offsets":[24,64]},)"
                              R"("c":{"dtype":"I64","shape":[0,1,1],"data_offsets":[64,64]}})";
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
   int read = 0;
   int refused = 0;
   for (int round = 0; round < 5000; ++round) {
