@@ -89,6 +89,8 @@ function optionsFor(kind) {
         type: "linear",
         bounds: "data",
         min: 0,
+        // The tick at the newest step would crowd the round one before it.
+        afterBuildTicks: (axis) => axis.ticks.length > 2 && axis.ticks.pop(),
         grid: { ...grid, display: false },
         ticks: { ...ticks, maxTicksLimit: 9, precision: 0, includeBounds: false },
       },

@@ -4,25 +4,27 @@ import { get, jobPath } from "./api.js";
 import { element } from "./dom.js";
 import * as format from "./format.js";
 
-// Most heads of a trained model lie between 0.9 and 0.99 sparse, so those scales are logarithmic.
-// `place` maps a value onto the ramp, whose ends and middle are `ticks`.
+// Heads of a trained model crowd between 0.9 and 0.99 sparse, so those scales are logarithmic.
+// `place` maps a value onto its scale, and `value` maps it back.
 const STATISTICS = {
   sparsity: {
     meaning: "The share of keys that a query can do without, and still keep 90% of its attention.",
-    place: (value) => -Math.log10(1 - value) / 2,
-    ticks: ["0", "0.9", "0.99"],
+    place: (value) => -Math.log10(Math.max(1 - value, 1e-3)),
+    value: (place) => 1 - 10 ** -place,
   },
   density: {
     meaning: "The share of keys that each head attends to.",
-    place: (value) => -Math.log10(value) / 2,
-    ticks: ["1", "0.1", "0.01"],
+    place: (value) => -Math.log10(Math.max(value, 1e-3)),
+    value: (place) => 10 ** -place,
   },
   kept_mass: {
     meaning: "The share of each head's attention that falls on the keys chosen for it.",
     place: Number,
-    ticks: ["0", "0.5", "1"],
+    value: Number,
   },
 };
+// Heads that hardly differ should not look as if they did.
+const LEAST_SPAN = 0.1;
 // Lightness falls steadily, so that it reads without colour vision.
 const RAMP = [[250, 243, 200], [176, 220, 170], [72, 180, 165], [28, 116, 148], [28, 48, 104]];
 const FRAME_MS = 300;
@@ -50,6 +52,8 @@ export class HeadMap {
   pinned = null;
   /** Rows of {cell, block, head}. */
   grid = [];
+  /** By statistic, the least and the most place seen. Colours then compare across profiles. */
+  ranges = {};
 
   constructor(parts, jobId) {
     this.parts = parts;
@@ -155,21 +159,34 @@ export class HeadMap {
     this.parts["map-body"].hidden = false;
   }
 
+  #widenRange() {
+    const { statistic, ranges } = this;
+    const places = this.snapshot.blocks
+      .flatMap((block) => block.heads.map((head) => STATISTICS[statistic].place(head[statistic])))
+      .concat(ranges[statistic] ?? []);
+    const [least, most] = (ranges[statistic] = [Math.min(...places), Math.max(...places)]);
+    const low = Math.max(0, Math.min(least, most - LEAST_SPAN));
+    return [low, Math.max(most - low, LEAST_SPAN)];
+  }
+
   #paint() {
     const { blocks } = this.snapshot;
-    const { meaning, place, ticks } = STATISTICS[this.statistic];
+    const { meaning, place, value: valueAt } = STATISTICS[this.statistic];
+    const [low, span] = this.#widenRange();
     if (this.grid.length === 0) this.#build(blocks.length, blocks[0].heads.length);
     for (const { cell, block, head: index } of this.grid.flat()) {
       const head = blocks[block].heads[index];
       const value = head[this.statistic];
       cell.textContent = this.roomy ? format.fixed(value, 2) : "";
-      cell.style.backgroundColor = shade(place(value));
-      cell.style.color = place(value) > 0.66 ? "#fff" : "#101514";
+      const share = (place(value) - low) / span;
+      cell.style.backgroundColor = shade(share);
+      cell.style.color = share > 0.66 ? "#fff" : "#101514";
       cell.classList.toggle("dense", head.dense);
       cell.setAttribute("aria-label", describe(block, index, head));
     }
     this.parts.map.setAttribute("aria-label", `${this.statistic.replace("_", " ")} of each head`);
     this.parts.meaning.textContent = meaning;
+    const ticks = [0, 0.5, 1].map((share) => format.fixed(valueAt(low + share * span), 2));
     this.parts.ticks.replaceChildren(...ticks.map((tick) => element("span", {}, tick)));
     this.#point(this.pointed ?? this.grid[0][0].cell);
   }

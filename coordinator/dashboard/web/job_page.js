@@ -102,7 +102,7 @@ function sampleView(jobId, { sequence, sample }) {
   return element(
     "figure",
     {},
-    element("video", { src, controls: "", loop: "", preload: "metadata", "aria-label": caption }),
+    element("video", { src, controls: "", loop: "", preload: "auto", "aria-label": caption }),
     element("figcaption", {}, caption),
   );
 }
@@ -190,7 +190,7 @@ export class JobPage {
     if (this.logSequence === 0) logs.replaceChildren();
     this.logSequence = Number(lines.at(-1).sequence);
     for (const line of lines) {
-      const source = element("span", {}, `${format.clock(line.time)} rank ${line.rank}`);
+      const source = element("span", { title: format.moment(line.time) }, `rank ${line.rank}`);
       logs.append(element("div", {}, source, line.text));
     }
     while (logs.childElementCount > MOST_LOG_LINES) logs.firstChild.remove();
