@@ -30,6 +30,7 @@ TensorFiles::TensorFiles(const std::vector<std::filesystem::path>& files) {
 
 std::vector<std::string> TensorFiles::Names() const {
   std::vector<std::string> names;
+  names.reserve(pieces_.size());
   for (const auto& [name, pieces] : pieces_) names.push_back(name);
   return names;
 }
