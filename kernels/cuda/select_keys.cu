@@ -190,7 +190,7 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem, const Scorer<kRank, k
 
 // The level of the score of the word's key that has this lane's number.
 template <int kSlots>
-DSV_DEVICE int LevelOf(const float (&logits)[4][kSlots], float to_base2) {
+DSV_DEVICE int LevelOf(const float (&logits)[4][kSlots], float to_base2, bool own) {
   float quarter[4];
 #pragma unroll
   for (int key = 0; key < 4; ++key) {
@@ -199,10 +199,10 @@ DSV_DEVICE int LevelOf(const float (&logits)[4][kSlots], float to_base2) {
     for (int slot = 1; slot < kSlots; ++slot) best = fmaxf(best, logits[key][slot]);
     quarter[key] = Exp2(best * to_base2);
   }
-  const float score = QuadSums(quarter);
-  // fmaxf also turns NaN into the lowest score.
-  const float lowest = __int_as_float(kLowestScoreBits << 16);
-  return min((__float_as_int(fmaxf(score, lowest)) >> 16) - kLowestScoreBits, kScoreLevels - 2);
+  const int bits = __float_as_uint(QuadSums(quarter)) >> 16;
+  // Adds, and clamps both ways, in one instruction.
+  return __viaddmin_s32_relu(bits, own ? kScoreLevels : -kLowestScoreBits,
+                             kScoreLevels - (own ? 1 : 2));
 }
 
 // Every key above `level` is selected, and the first `ties` at it.
@@ -283,8 +283,7 @@ DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       const bool own = static_cast<unsigned>(first + 32 * word - first_own) < problem.group_size;
-      const int scored = LevelOf(logits[word], problem.scale * kLog2E);
-      level[word] = own ? kScoreLevels - 1 : scored;
+      level[word] = LevelOf(logits[word], problem.scale * kLog2E, own);
     }
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {

@@ -37,8 +37,8 @@ struct KeyStream {
   WorkQueue queue;
 
   DSV_DEVICE void Init() {
-    key_ring.Init(8);
-    value_ring.Init(8);
+    key_ring.Init();
+    value_ring.Init();
     queue.Init();
   }
 

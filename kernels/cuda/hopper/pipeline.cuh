@@ -38,14 +38,14 @@ struct Cursor {
   }
 };
 
-// Guards a ring of buffers that the producer fills and consumer warps read.
+// Guards a ring of buffers that the producer fills and both consumers read.
 template <int kSlots>
 class Ring {
  public:
-  DSV_DEVICE void Init(int reading_warps) {
+  DSV_DEVICE void Init() {
     for (int slot = 0; slot < kSlots; ++slot) {
       full_[slot].init(kWarpgroup);
-      empty_[slot].init(reading_warps);
+      empty_[slot].init(2 * kWarpgroup);
     }
   }
 
@@ -55,10 +55,7 @@ class Ring {
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full_[at.slot]));
   }
   DSV_DEVICE void WaitUntilFull(Cursor<kSlots> at) { full_[at.slot].wait(at.phase); }
-  DSV_DEVICE void Release(Cursor<kSlots> at) {
-    __syncwarp();
-    if (Lane() == 0) empty_[at.slot].arrive();
-  }
+  DSV_DEVICE void Release(Cursor<kSlots> at) { empty_[at.slot].arrive(); }
 
  private:
   Barrier full_[kSlots];
@@ -79,7 +76,7 @@ class WorkQueue {
   DSV_DEVICE void Init() {
     for (int slot = 0; slot < 2; ++slot) {
       full_[slot].init(1);
-      empty_[slot].init(kThreads / 32);
+      empty_[slot].init(kThreads);
     }
   }
 
@@ -118,8 +115,7 @@ class WorkQueue {
     const Work& shared = slots_[at.slot];
     const Work work = {Uniform(shared.batch),       Uniform(shared.head), Uniform(shared.group),
                        Uniform(shared.first_query), Uniform(shared.end),  Uniform(shared.biased)};
-    __syncwarp();
-    if (Lane() == 0) empty_[at.slot].arrive();
+    empty_[at.slot].arrive();
     at.Advance();
     return work;
   }
