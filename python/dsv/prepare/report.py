@@ -22,6 +22,7 @@ class Summary(TypedDict):
 
     out: str
     layout: str
+    space: str
     sources: int
     reused_sources: int
     clips: int
@@ -39,6 +40,7 @@ def summarise(outcome: Outcome, out: Path) -> Summary:
     return Summary(
         out=str(out.absolute()),
         layout=manifest["layout"],
+        space=manifest["space"],
         sources=len({clip["source"] for clip in clips}),
         reused_sources=outcome.reused_sources,
         clips=len(clips),
@@ -56,10 +58,10 @@ def describe(summary: Summary) -> str:
         f"({summary['layout']}) in {summary['out']}"
     ]
     for bucket in summary["buckets"]:
-        channels, frames, height, width = bucket["shape"]
+        _, frames, height, width = bucket["shape"]
         lines.append(
-            f"  {_count(bucket['clips'], 'clip')} of {width}x{height}, "
-            f"{_count(frames, 'frame')}, {channels} channels"
+            f"  {_count(bucket['clips'], 'clip')} of {width}x{height} {summary['space']}s, "
+            f"{_count(frames, 'frame')}"
         )
     if count := summary["validation_clips"]:
         lines.append(f"Held out {_count(count, 'clip')} for validation")
