@@ -16,7 +16,7 @@ import torch
 from dsv.attention import SparseAttention, Sparsity
 
 # Whole cycles of learning and profiling.
-CYCLE_STEPS = {"dense": 5, "sparse": 32}
+CYCLE_STEPS = {"dense": 5, "sparse": 64}
 
 
 def seconds_of(work: Callable[[], object], device: str, repeats: int = 1) -> float:

@@ -18,7 +18,7 @@ struct Pace {
   int64_t profile_every;
 };
 constexpr Pace kDensePace = {.learn_every = 1, .profile_every = 5};
-constexpr Pace kSparsePace = {.learn_every = 8, .profile_every = 32};
+constexpr Pace kSparsePace = {.learn_every = 16, .profile_every = 64};
 
 // The predictors start far from their goal, and then have only to follow the model.
 double LearningRate(bool sparse, int64_t stage_steps) {

@@ -165,7 +165,7 @@ TEST(Controller, WarnsOnceWhenKeptMassFalls) {
   const Rows near = MakeRows(1);
   const Rows far = MakeRows(1, /*mirrored=*/true);
   std::vector<std::string> warnings;
-  for (int64_t step = 1; step <= 40; ++step) {
+  for (int64_t step = 1; step <= 70; ++step) {
     const StepOutcome outcome = Step(controller, step, step <= 20 ? near : far);
     EXPECT_TRUE(step > 20 || outcome.warnings.empty());
     warnings.insert(warnings.end(), outcome.warnings.begin(), outcome.warnings.end());
