@@ -194,10 +194,12 @@ DSV_DEVICE int LevelOf(const float (&logits)[4][kSlots], float to_base2, bool ow
   float quarter[4];
 #pragma unroll
   for (int key = 0; key < 4; ++key) {
-    float best = logits[key][0];
-#pragma unroll
-    for (int slot = 1; slot < kSlots; ++slot) best = fmaxf(best, logits[key][slot]);
-    quarter[key] = Exp2(best * to_base2);
+    // Normalised logits are not positive, so the largest has the least bits, and the integer unit
+    // compares three at once.
+    uint32_t best = min(__float_as_uint(logits[key][0]), __float_as_uint(logits[key][1]));
+    if constexpr (kSlots == 4)
+      best = __vimin3_u32(best, __float_as_uint(logits[key][2]), __float_as_uint(logits[key][3]));
+    quarter[key] = Exp2(__uint_as_float(best) * to_base2);
   }
   const int bits = __float_as_uint(QuadSums(quarter)) >> 16;
   // Adds, and clamps both ways, in one instruction.
