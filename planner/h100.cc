@@ -11,8 +11,10 @@ constexpr ModelShape kModel = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
 constexpr double kTokens = 32768;
 constexpr double kDensity = 0.1;
 constexpr double kDenseSeconds = 40.7e-3;
-constexpr double kSparseSeconds = 5.6e-3;
-constexpr double kSelectionSeconds = 0.45e-3;
+constexpr double kSparseSeconds = 4.76e-3;
+// The part of that which grows only with the tokens: listing, zeroing and converting.
+constexpr double kSparseLinearSeconds = 0.51e-3;
+constexpr double kSelectionSeconds = 0.37e-3;
 constexpr double kRestOfBlockSeconds = 24.5e-3;
 
 // Multiplications for each token: six square projections, the MLP, and attention to 512 text
@@ -30,7 +32,9 @@ v1::Calibration H100Calibration(int64_t head_dim) {
   v1::Calibration costs;
   costs.set_device_name("H100");
   costs.set_dense_seconds_per_pair(scale * kDenseSeconds / pairs);
-  costs.set_sparse_seconds_per_pair(scale * kSparseSeconds / (kDensity * pairs));
+  costs.set_sparse_seconds_per_pair(scale * (kSparseSeconds - kSparseLinearSeconds) /
+                                    (kDensity * pairs));
+  costs.set_sparse_seconds_per_query(scale * kSparseLinearSeconds / (kModel.heads * kTokens));
   costs.set_selection_seconds_per_pair(kSelectionSeconds / pairs);
   const double break_even = (costs.dense_seconds_per_pair() - costs.selection_seconds_per_pair()) /
                             costs.sparse_seconds_per_pair();
