@@ -39,7 +39,7 @@ constexpr double kWarningShare = 0.85;
 
 constexpr double kStateVersion = 1;
 
-const Options& Checked(const Options& options) {
+Options Checked(const Options& options) {
   CheckOptions(options);
   return options;
 }

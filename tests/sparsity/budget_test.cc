@@ -35,12 +35,12 @@ TEST(KeyGeometry, TheTailCountsAndOwnTokensAreTheLeast) {
 }
 
 TEST(SpendBudget, MeetsTheMeanWithDenseHeadsCountedInFull) {
-  std::mt19937 random(1);
-  const auto between = [&](double low, double high) {
-    return std::uniform_real_distribution(low, high)(random);
-  };
   int dense_heads = 0;
   for (int trial = 0; trial < 500; ++trial) {
+    std::mt19937 random(trial);
+    const auto between = [&](double low, double high) {
+      return std::uniform_real_distribution(low, high)(random);
+    };
     std::vector<MassCurve> curves(1 + random() % 12);
     for (MassCurve& curve : curves) curve = PowerCurve(between(0.02, 1.2));
     const SparseRange range = {between(0.002, 0.1), trial % 4 == 0 ? 1 : between(0.1, 0.9)};

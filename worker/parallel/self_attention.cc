@@ -1,6 +1,7 @@
 #include "worker/parallel/self_attention.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include <limits>
 
@@ -209,8 +210,8 @@ std::string SelfAttention::Describe() const {
   const SelfAttentionOptions& options = impl_->options;
   const at::Tensor probe =
       at::empty({1, 1, 256, options.head_dim}, at::device(options.device).dtype(options.dtype));
-  const std::string dense = c10::str("self-attention on ", calibration().device_name(),
-                                     "; dense heads: ", sparsity::DenseAttentionPath(probe));
+  std::string dense = c10::str("self-attention on ", calibration().device_name(),
+                               "; dense heads: ", sparsity::DenseAttentionPath(probe));
   if (!impl_->controller) return dense;
   const double threshold = calibration().dense_above();
   return c10::str(dense,

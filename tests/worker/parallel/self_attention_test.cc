@@ -175,7 +175,7 @@ INSTANTIATE_TEST_SUITE_P(Gloo, RandomLayouts, testing::Range(1, 6));
 
 TEST(SelfAttention, RandomLayoutsEqualOneRankInBfloat16) {
   OnRanks(2, at::kCPU, [](const ProcessGroup& job) {
-    std::mt19937 random(2);
+    std::mt19937 random(job.size());
     CompareWithOneRank(job, MakeOptions(at::kCPU, /*low_precision=*/true), 4, random);
   });
 }
@@ -361,14 +361,15 @@ TEST(SelfAttention, SelectiveFetchSendsTheUnionAndNoMore) {
 
 TEST(SelfAttention, DataParallelGroupsLearnWhatOneRankDoes) {
   OnRanks(4, at::kCPU, [](const ProcessGroup& job) {
-    const SelfAttentionOptions options = MakeOptions();
+    SelfAttentionOptions options = MakeOptions();
+    options.sparsity->set_max_dense_steps(3);  // Step 2 learns without a profile.
     SelfAttention together(options, job, job.Split(job.rank() / 2));
     SelfAttention alone(options, {}, {});
-    for (int step = 1; step <= 3; ++step) {
+    for (int step = 1; step <= 5; ++step) {
       together.BeginStep(step);
       alone.BeginStep(step);
       // The second group has fewer clips than the first, and in the last step none.
-      for (int clip = 0; clip < (step == 3 ? 1 : 3); ++clip) {
+      for (int clip = 0; clip < (step == 5 ? 1 : 3); ++clip) {
         const TokenGrid grid = clip == 1 ? TokenGrid{5, 6, 7} : kGrid;
         const Rows rows = MakeRows(options, grid, 1, 3 * step + clip);
         for (int block = 0; block < kBlocks; ++block) {
@@ -412,7 +413,7 @@ TEST(SelfAttention, ResumesOnAnotherRankCountAndMeasuresKeyUnions) {
 TEST(SelfAttention, RefusesStaleAndInvalidLayoutsAndWrongShapes) {
   const SelfAttentionOptions options = MakeOptions();
   SelfAttention attention(options, {}, {});
-  std::mt19937 random(1);
+  std::mt19937 random(options.seed);
   ASSERT_TRUE(attention.SetLayout(RandomLayout(random, 1, 4)).ok());
   EXPECT_THAT(attention.SetLayout(RandomLayout(random, 1, 4)).ToString(), HasSubstr("stale"));
   EXPECT_FALSE(attention.SetLayout(RandomLayout(random, 2, 5)).ok());
