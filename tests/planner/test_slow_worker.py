@@ -12,15 +12,15 @@ from tests.support.programs import read_metrics, wait_until
 
 @contextlib.contextmanager
 def slowed(pid):
-    """Lets the process run a fifth of the time, in slices much shorter than a step."""
+    """Lets the process run a fifteenth of the time: less than a busy machine gives others."""
     done = threading.Event()
 
     def throttle():
         while not done.is_set():
             os.kill(pid, signal.SIGSTOP)
-            time.sleep(0.012)
+            time.sleep(0.028)
             os.kill(pid, signal.SIGCONT)
-            time.sleep(0.003)
+            time.sleep(0.002)
 
     thread = threading.Thread(target=throttle)
     thread.start()
