@@ -58,7 +58,7 @@ class JobClient::Connection {
       context.set_deadline(absl::ToChronoTime(absl::Now() + kCallDeadline));
       const std::stop_callback cancel(closed_.get_token(), [&] { context.TryCancel(); });
       Response response;
-      const absl::Status status = Explain((stub_.*method)(&context, request, &response));
+      absl::Status status = Explain((stub_.*method)(&context, request, &response));
       if (status.ok()) return response;
       if (!WorthRetrying(status) || absl::Now() > give_up) return status;
       absl::SleepFor(kRetryPause);

@@ -155,7 +155,7 @@ class SpecWriter {
       const auto found =
           std::ranges::find(keys, part, [](const JobKey& key) { return key.field()->name(); });
       if (found == keys.end()) break;
-      const JobKey key = *found;
+      const JobKey& key = *found;
       if (&part == &parts.back()) {
         if (key.is_section() && value.IsMap()) return WriteMapping(name + ".", value);
         return AtLine(mark, WriteValue(key, value, *holder));
