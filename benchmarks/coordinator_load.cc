@@ -108,9 +108,13 @@ class Load {
     std::vector<std::jthread> threads(kFillThreads);
     for (std::jthread& thread : threads) {
       thread = std::jthread([&] {
-        for (int index = next++; index < count; index = next++) job_ids_[index] = Submit();
+        for (int index = next++; index < count && failures_ == 0; index = next++) {
+          job_ids_[index] = Submit();
+        }
       });
     }
+    threads.clear();
+    RequireNoFailure();
   }
 
   // Submits and gets jobs, one call at a time.
@@ -118,7 +122,7 @@ class Load {
     layouts_.Take();
     Latencies submits;
     Latencies gets;
-    std::mt19937 random(1);
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
     for (const absl::Time end = absl::Now() + duration; absl::Now() < end;) {
       const absl::Time start = absl::Now();
       Submit();
@@ -128,7 +132,7 @@ class Load {
       submits.Add(submitted - start);
       absl::SleepFor(kCallPause);
     }
-    Require(failures_ == 0, "a call failed, or a worker was dropped");
+    RequireNoFailure();
     return {{"running_jobs",
              std::ranges::count_if(job_ids_,
                                    [&](const std::string& id) { return Get(id).has_last_step(); })},
@@ -138,6 +142,10 @@ class Load {
   }
 
  private:
+  void RequireNoFailure() const {
+    Require(failures_ == 0, "a call failed, or a worker's lease lapsed; is the machine idle?");
+  }
+
   std::string Submit() {
     grpc::ClientContext call;
     v1::Job job;

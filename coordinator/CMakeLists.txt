@@ -1,6 +1,7 @@
 set(generated_folder "${PROJECT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated_folder}")
-set(protos coordinator/store/records.proto coordinator/run_folder/tensorboard_event.proto)
+set(protos coordinator/health.proto coordinator/store/records.proto
+    coordinator/run_folder/tensorboard_event.proto)
 foreach(suffix .pb.cc .pb.h)
   list(TRANSFORM protos REPLACE "(.*)\\.proto$" "${generated_folder}/\\1${suffix}"
        OUTPUT_VARIABLE files)

@@ -6,6 +6,21 @@
 #include "coordinator/store/job_record.h"
 
 namespace dsv::coordinator {
+namespace {
+
+planner::Links LinksFor(v1::DeviceKind device, const LinkSpeeds& given) {
+  constexpr double kBytesPerGigabit = 1e9 / 8;
+  planner::Links links = planner::DefaultLinks(device);
+  if (given.intra_node_gbps > 0) {
+    links.intra_node_bytes_per_second = given.intra_node_gbps * kBytesPerGigabit;
+  }
+  if (given.inter_node_gbps > 0) {
+    links.inter_node_bytes_per_second = given.inter_node_gbps * kBytesPerGigabit;
+  }
+  return links;
+}
+
+}  // namespace
 
 Balancer::Balancer(JobRecord& record, JobContext& context)
     : record_(record), context_(context), layout_(StartingLayout(record)) {
@@ -41,7 +56,7 @@ void Balancer::AskPlanner() {
   if (ask_again_) return;
   planner::PlanRequest request{.spec = AttemptSpec(record_),
                                .training = job.training(),
-                               .links = planner::DefaultLinks(job.spec().scheduling().device()),
+                               .links = LinksFor(job.spec().scheduling().device(), context_.links),
                                .snapshot = snapshot_,
                                .current = layout_,
                                .recent_steps = recent_steps_};

@@ -22,7 +22,7 @@ constexpr absl::Duration kStall = absl::Seconds(1);
 
 Cluster::Cluster(ClusterOptions options, Store& store, absl::Time now)
     : options_(std::move(options)),
-      context_{.store = store, .now = now},
+      context_{.store = store, .links = options_.links, .now = now},
       membership_(store, options_.lease, now) {
   for (JobRecord& record : store.OpenJobs()) {
     last_queue_position_ = std::max(last_queue_position_, record.queue_position());

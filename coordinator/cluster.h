@@ -18,6 +18,7 @@ struct ClusterOptions {
   std::filesystem::path runs_folder;  // For jobs that name no output.
   absl::Duration lease = absl::Seconds(8);
   int max_open_jobs = 10'000;
+  LinkSpeeds links;
 };
 
 // The jobs and the workers, and how what happens to one bears on the other. It has no thread and

@@ -256,9 +256,8 @@ void Job::Order(const Attempt::Order& order) {
   assignment.set_store_host(attempt.store_host());
   assignment.set_store_port(attempt.store_port());
   assignment.set_attempt_folder(AttemptFolder(record_));
-  for (auto newest = job.checkpoints().rbegin(); newest != job.checkpoints().rend(); ++newest) {
-    assignment.add_checkpoints(newest->path());
-  }
+  for (const v1::Checkpoint& saved : job.checkpoints()) assignment.add_checkpoints(saved.path());
+  std::ranges::reverse(*assignment.mutable_checkpoints());
   if (record_.has_calibration()) *assignment.mutable_calibration() = record_.calibration();
 }
 

@@ -22,6 +22,13 @@ struct PlanTask {
   planner::PlanRequest request;
 };
 
+// What the operator says of the links between ranks, in gigabits a second for each rank. 0 leaves
+// the planner's assumption.
+struct LinkSpeeds {
+  double intra_node_gbps = 0;
+  double inter_node_gbps = 0;
+};
+
 // Since the coordinator started.
 struct Totals {
   int64_t steps = 0;
@@ -36,6 +43,7 @@ struct Totals {
 // are carried out once the store has committed.
 struct JobContext {
   Store& store;
+  LinkSpeeds links;
   absl::Time now;
   std::vector<WorkerOrder> orders;
   std::vector<PlanTask> plans;

@@ -34,8 +34,8 @@ absl::StatusOr<int> PageSize(int asked) {
 
 template <typename Message>
 absl::Status Assign(absl::StatusOr<Message> result, Message* response) {
-  if (result.ok()) *response = *std::move(result);
-  return result.status();
+  DSV_ASSIGN_OR_RETURN(*response, std::move(result));
+  return absl::OkStatus();
 }
 
 class JobService final : public v1::JobService::Service {

@@ -30,6 +30,14 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-open-jobs", options.max_open_jobs, "Jobs that may be queued or running")
       ->check(CLI::Range(1, 1'000'000));
 
+  app.option_defaults()->group("Links, in gigabits a second for each rank");
+  app.add_option("--intra-node-gbps", options.intra_node_gbps, "Default: NVLink's, for GPUs")
+      ->check(CLI::Range(0.001, 1e6))
+      ->default_str("");
+  app.add_option("--inter-node-gbps", options.inter_node_gbps, "Default: 200, for GPUs")
+      ->check(CLI::Range(0.001, 1e6))
+      ->default_str("");
+
   app.option_defaults()->group("Access");
   rpc::ListenerSecurity& security = options.security;
   app.add_option("--root", options.roots, "A folder that jobs' paths must stay in; repeatable")

@@ -30,7 +30,8 @@ bool Follow(const fs::path& path, fs::path& resolved, int& links) {
     const fs::path target = fs::read_symlink(resolved, not_a_link);
     if (not_a_link) continue;
     resolved = resolved.parent_path();
-    if (++links > kMaxLinks || !Follow(target, resolved, links)) return false;
+    ++links;
+    if (links > kMaxLinks || !Follow(target, resolved, links)) return false;
   }
   return true;
 }

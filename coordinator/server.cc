@@ -17,6 +17,7 @@
 #include "common/status_macros.h"
 #include "coordinator/dashboard/dashboard.h"
 #include "coordinator/dashboard_source.h"
+#include "coordinator/health.pb.h"
 #include "coordinator/metrics.h"
 #include "coordinator/services.h"
 
@@ -46,6 +47,7 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> StartGrpc(rpc::Listener& listener,
                                                         grpc::Service& jobs,
                                                         grpc::Service& workers) {
   grpc::EnableDefaultHealthCheckService(true);
+  google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   DSV_ASSIGN_OR_RETURN(const auto credentials, Credentials(listener));
   const std::string address = listener.endpoint.ToString();
@@ -77,7 +79,8 @@ absl::StatusOr<UniqueFd> ClaimStateFolder(const fs::path& folder) {
 
 absl::StatusOr<ClusterOptions> MakeClusterOptions(const ServerOptions& options) {
   ClusterOptions cluster{.lease = absl::Seconds(options.lease_seconds),
-                         .max_open_jobs = options.max_open_jobs};
+                         .max_open_jobs = options.max_open_jobs,
+                         .links = {options.intra_node_gbps, options.inter_node_gbps}};
   DSV_ASSIGN_OR_RETURN(cluster.runs_folder,
                        FollowLinks(options.runs_folder.empty() ? options.state_folder + "/runs"
                                                                : options.runs_folder));

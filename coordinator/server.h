@@ -18,6 +18,8 @@ struct ServerOptions {
   std::vector<std::string> roots;
   double lease_seconds = 8;
   int max_open_jobs = 10'000;
+  double intra_node_gbps = 0;  // See LinkSpeeds.
+  double inter_node_gbps = 0;
 };
 
 // Runs a coordinator until a signal ends it or its store fails. Running jobs go on without it.

@@ -31,7 +31,7 @@ TEST(TokensTest, ASubmitterMayViewButAViewerMayNotSubmit) {
 TEST(TokensTest, ADamagedFileNeverOpensTheDoorNorShowsAToken) {
   EXPECT_FALSE(Tokens::Parse("# nobody\n").ok());
   EXPECT_FALSE(Tokens::Parse("viewer short\n").ok());
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   for (int trial = 0; trial < 5000; ++trial) {
     const absl::StatusOr<Tokens> tokens = Tokens::Parse(Mutate(kTokens, random));
     ASSERT_THAT(tokens.status().ToString(), Not(HasSubstr("ab\n")));

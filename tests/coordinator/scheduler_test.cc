@@ -95,7 +95,7 @@ TEST(SchedulerTest, AnElasticJobTakesWholeGroupsAndGrowsIntoWhatNobodyWants) {
 
 // Jobs keep arriving faster than they end. A job takes one round to stop.
 TEST(SchedulerTest, NeverOverbooksAndNeverStarvesTheFirstJob) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   for (int trial = 0; trial < 50; ++trial) {
     std::vector<Node> nodes(1 + random() % 5);
     int capacity = 0;

@@ -149,6 +149,8 @@ def test_health_and_reflection_answer(start_service):
         )
         list_services = b"\x3a\x00"
         assert b"dsv.v1.JobService" in next(reflect(iter([list_services])))
+        describe_health = b"\x22\x15grpc.health.v1.Health"
+        assert b"HealthCheckResponse" in next(reflect(iter([describe_health])))
 
 
 def test_a_state_folder_is_for_one_coordinator_that_knows_its_schema(start_service, programs):

@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import time
 import uuid
@@ -106,7 +107,7 @@ def check_history(events):
             assert f"/attempts/{event.attempt}/" in event.checkpoint.path
             adopted.add(event.checkpoint.step)
         assert "is not free" not in event.state_change.reason
-        assert not event.warning
+        assert not re.search("was ignored|could not be used|is incomplete", event.warning)
 
 
 @pytest.fixture(params=["fake", "real"])

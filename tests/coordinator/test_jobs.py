@@ -36,6 +36,23 @@ def test_a_job_trains_on_two_workers_and_is_rebalanced(start_service):
     assert not any(trainers_of(worker) for worker in service.workers)
 
 
+def test_layouts_are_planned_for_the_links_that_the_operator_names(start_service):
+    flags = []
+    service = start_service(2, flags)
+
+    def predicted_seconds():
+        job_id = service.run("hold=30", ranks=2, steps=40, model__heads=4)
+        service.wait_for(job_id, lambda _: service.client.sparsity(job_id).layout.version, "a plan")
+        service.finish(job_id)
+        return service.events(job_id, "layout_change")[0].attention_seconds_before
+
+    fast = predicted_seconds()
+    service.coordinator.kill()
+    flags += ("--intra-node-gbps", 0.2)
+    service.start_coordinator()
+    assert predicted_seconds() > 1.1 * fast
+
+
 def test_a_job_submitted_before_any_worker_says_why_it_waits(start_service):
     service = start_service()
     job_id = service.run(ranks=2)

@@ -74,7 +74,7 @@ TEST(TrainerChannelTest, ReassemblesEventsAndSurvivesDamage) {
   v1::TrainerEvent event;
   event.set_warning(std::string(197, '1'));
   const std::string framed = "\xc8\x01" + event.SerializeAsString();
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   int refused = 0;
   for (int trial = 0; trial < 1000; ++trial) {
     ASSERT_THAT(*Receive(framed + framed, random), SizeIs(2));
