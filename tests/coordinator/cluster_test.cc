@@ -309,7 +309,7 @@ TEST_F(ClusterTest, ALayoutIsPushedAgainAfterARestartButNotToTheNextAttempt) {
 TEST_F(ClusterTest, SurvivesDamagedMessages) {
   const google::protobuf::LogSilencer quiet;
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
-  const auto damage = [&](v1::WorkerMessage message) {
+  const auto damage = [&](const v1::WorkerMessage& message) {
     std::string bytes = message.SerializeAsString();
     for (int edits = 0; edits < 2; ++edits) bytes[random() % bytes.size()] ^= 1 << random() % 8;
     v1::WorkerMessage damaged;
