@@ -197,7 +197,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--steps", type=int, default=4, help="timed steps of the other variants")
     parser.add_argument(
-        "--sparse-steps", type=int, default=32, help="timed steps with DSV, which profiles 1 in 32"
+        "--sparse-steps", type=int, default=64, help="timed steps with DSV, which profiles 1 in 64"
     )
     parser.add_argument("--density", type=float, default=0.1)
     parser.add_argument("--group-size", type=int, help="by default the job's own choice")
