@@ -194,7 +194,7 @@ TEST(JobSpec, WrittenYamlReadsBack) {
 TEST(JobSpec, DamagedTextIsReadOrRefused) {
   const std::string intact = JobSpecToYaml(CompleteJobSpec(Parse("data: d")).value());
   const std::string alphabet = std::string("[]{}:,&*!|>'\"%@`#-?\n\t\\\xff ") + '\0';
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   int refused = 0;
   for (int round = 0; round < 1000; ++round) {
     std::string text = intact;
