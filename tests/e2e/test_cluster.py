@@ -90,7 +90,9 @@ def test_up_checkpoints_on_ctrl_c_and_goes_on_at_the_next_start(programs, small_
             *("--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0"),
         )
         process.wait_for_output("Ready")
-        programs.environment["DSV_COORDINATOR"] = re.search(r"Coordinator +(\S+)", process.output)[1]
+        programs.environment["DSV_COORDINATOR"] = re.search(r"Coordinator +(\S+)", process.output)[
+            1
+        ]
         return process
 
     cluster = up()

@@ -1,0 +1,39 @@
+{{- define "dsv.preparePod" -}}
+{{- $prepare := .Values.prepare -}}
+metadata:
+  labels: {{- include "dsv.selector" (list . "prepare") | nindent 4 }}
+spec:
+  {{- include "dsv.pod" . | nindent 2 }}
+  restartPolicy: Never
+  {{- if $prepare.gpus }}
+  {{- with .Values.worker.runtimeClassName }}
+  runtimeClassName: {{ . }}
+  {{- end }}
+  nodeSelector: {{ toJson .Values.worker.nodeSelector }}
+  tolerations: {{ toJson .Values.worker.tolerations }}
+  {{- end }}
+  containers:
+    - name: prepare
+      {{- include "dsv.image" (list . "worker") | nindent 6 }}
+      {{- include "dsv.containerSecurity" list | nindent 6 }}
+      {{- include "dsv.resources" (list $prepare.resources (dict .Values.worker.gpuResource $prepare.gpus)) | nindent 6 }}
+      command: [dsv, prepare]
+      args: {{ concat (list $prepare.source "--out" $prepare.out) $prepare.args | toStrings | toJson }}
+      env: {{- include "dsv.pythonEnvironment" . | nindent 8 }}
+      volumeMounts: {{- include "dsv.mounts" . | nindent 8 }}
+  volumes: {{- include "dsv.volumes" . | nindent 4 }}
+{{- end }}
+
+{{- if .Values.prepare.enabled }}
+{{- $pod := include "dsv.preparePod" . }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  # A Job's pod cannot be changed, so another pod makes another Job.
+  name: {{ include "dsv.name" . }}-prepare-{{ sha256sum $pod | trunc 8 }}
+  labels: {{- include "dsv.labels" (list . "prepare") | nindent 4 }}
+spec:
+  # Each try goes on where the last one stopped.
+  backoffLimit: 3
+  template: {{- $pod | nindent 4 }}
+{{- end }}

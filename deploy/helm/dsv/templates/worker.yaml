@@ -1,0 +1,107 @@
+{{- $name := printf "%s-worker" (include "dsv.name" .) }}
+{{- $role := list . "worker" }}
+{{- $worker := .Values.worker }}
+{{- $devices := dict $worker.gpuResource $worker.gpus }}
+{{- $capabilities := list }}
+{{- if $worker.rdma.enabled }}
+  {{- $devices = set $devices $worker.rdma.resource $worker.rdma.count }}
+  {{- $capabilities = list "IPC_LOCK" }}
+{{- end }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "dsv.labels" $role | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "dsv.selector" $role | nindent 4 }}
+  ports:
+    - {name: metrics, port: 7472, targetPort: metrics}
+---
+# A StatefulSet, so that a replaced pod comes back as the same worker.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+  labels: {{- include "dsv.labels" $role | nindent 4 }}
+spec:
+  replicas: {{ int64 $worker.replicas }}
+  serviceName: {{ $name }}
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- include "dsv.selector" $role | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "dsv.labels" $role | nindent 8 }}
+      annotations: {{ toJson $worker.podAnnotations }}
+    spec:
+      {{- include "dsv.pod" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ int64 $worker.graceSeconds }}
+      {{- with $worker.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      nodeSelector: {{ toJson $worker.nodeSelector }}
+      tolerations: {{ toJson $worker.tolerations }}
+      affinity: {{ toJson $worker.affinity }}
+      containers:
+        - name: worker
+          {{- include "dsv.image" $role | nindent 10 }}
+          {{- include "dsv.containerSecurity" $capabilities | nindent 10 }}
+          {{- include "dsv.resources" (list $worker.resources $devices) | nindent 10 }}
+          command: [dsv-worker]
+          args:
+            - --coordinator={{ include "dsv.name" . }}-coordinator:7470
+            - --worker-id=$(POD_NAME)
+            - --address=$(POD_IP)
+            {{- if $worker.gpus }}
+            - --device=gpu
+            {{- else }}
+            - --device=cpu
+            - --cpu-slots={{ int64 $worker.cpuSlots }}
+            {{- end }}
+            - --token-file=/etc/dsv/tokens/worker-token
+            - --tls-ca=/etc/dsv/tls/ca.crt
+            # Metrics and probes alone; the NetworkPolicy says who may read them.
+            - --http-listen=0.0.0.0:7472
+            - --http-insecure
+            - --grace-seconds={{ sub $worker.graceSeconds 10 }}
+            - --log-format={{ .Values.logFormat }}
+            {{- range $worker.extraArgs }}
+            - {{ . | quote }}
+            {{- end }}
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- include "dsv.pythonEnvironment" . | nindent 12 }}
+            {{- range $variable, $value := $worker.env }}
+            - {name: {{ $variable | quote }}, value: {{ $value | quote }}}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 7472}
+          # /healthz does not depend on the coordinator, whose absence must not end training.
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 10
+          volumeMounts:
+            {{- include "dsv.mounts" . | nindent 12 }}
+            - {name: shm, mountPath: /dev/shm}
+            - {name: token, mountPath: /etc/dsv/tokens, readOnly: true}
+            - {name: ca, mountPath: /etc/dsv/tls, readOnly: true}
+      volumes:
+        {{- include "dsv.volumes" . | nindent 8 }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ $worker.sharedMemory | quote }}}
+        - name: token
+          secret:
+            secretName: {{ include "dsv.tokensSecret" . }}
+            defaultMode: 0440
+            items: [{key: worker-token, path: worker-token}]
+        - name: ca
+          secret:
+            secretName: {{ include "dsv.tlsSecret" . }}
+            items: [{key: ca.crt, path: ca.crt}]

@@ -1,0 +1,104 @@
+# Build the images from docker/Dockerfile, push them, and name them here.
+images:
+  coordinator: dsv-coordinator
+  worker: dsv-worker
+  # Empty takes the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Who the containers run as, and so who owns the files on the shared volume.
+user: 10001
+group: 10001
+
+# text or json.
+logFormat: json
+
+# Data, checkpoints and samples. Every pod mounts it, and a job's paths must lie within it.
+storage:
+  mountPath: /data
+  # Empty makes a claim, which stays when the release is removed.
+  existingClaim: ""
+  storageClass: ""
+  accessMode: ReadWriteMany
+  size: 500Gi
+
+tokens:
+  # A Secret with `tokens` (lines of "ROLE TOKEN"), `worker-token`, and for the ServiceMonitor
+  # `viewer-token`. Empty generates one token for each role, and upgrades keep them.
+  existingSecret: ""
+
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt, valid for the coordinator's Service by its short name.
+  # Empty generates a CA and a certificate, and upgrades keep them.
+  existingSecret: ""
+  # Further names for the generated certificate, such as a load balancer's.
+  extraNames: []
+
+coordinator:
+  serviceType: ClusterIP
+  # For the job database. SQLite wants a block device, not a network file system.
+  state:
+    storageClass: ""
+    size: 10Gi
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  extraArgs: []
+  nodeSelector: {}
+  tolerations: []
+
+worker:
+  replicas: 1
+  # For each pod. Give it all of a node's, so that its ranks use the links between them.
+  # With 0 it offers `cpuSlots` instead.
+  gpus: 1
+  gpuResource: nvidia.com/gpu
+  cpuSlots: 1
+  # /dev/shm, through which NCCL joins a pod's ranks. It counts as the pod's memory.
+  sharedMemory: 8Gi
+  # How long a pod that is told to stop has for its step and its checkpoint.
+  graceSeconds: 600
+  resources:
+    requests: {cpu: "4", memory: 32Gi}
+  runtimeClassName: ""
+  # NCCL's settings go here.
+  env: {}
+  extraArgs: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  # RDMA needs IPC_LOCK, which only the `privileged` Pod Security profile allows.
+  rdma:
+    enabled: false
+    resource: rdma/hca
+    count: 1
+
+# Ranks trust one another, so only workers may reach workers.
+networkPolicy:
+  enabled: true
+  # Peers that may reach the API and the dashboard. Empty admits any; a token is still needed.
+  clients: []
+  # Peers that may read metrics. A worker's need no token.
+  scrapers:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+# For the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+# Runs `dsv prepare SOURCE --out OUT ARGS...` once, and again whenever these values change.
+prepare:
+  enabled: false
+  source: /data/clips
+  out: /data/prepared
+  args: []
+  # For the encoders of `--model`.
+  gpus: 0
+  resources:
+    requests: {cpu: "2", memory: 4Gi}

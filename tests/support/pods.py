@@ -1,0 +1,125 @@
+"""Stands in for a kubelet: runs a pod's container from its image, in a network namespace."""
+
+import base64
+import os
+import re
+import shutil
+
+from tests.support.images import run
+
+
+class Network:
+    """Namespaces joined by a bridge, which is itself in a namespace of its own."""
+
+    def __init__(self):
+        self._namespaces = []
+        self._hub = self._add_namespace()
+        run("ip", "-n", self._hub, "link", "add", "hub", "up", "type", "bridge")
+
+    def _add_namespace(self):
+        name = f"dsv-test-{os.getpid()}-{len(self._namespaces)}"
+        run("ip", "netns", "add", name)
+        self._namespaces.append(name)
+        run("ip", "-n", name, "link", "set", "lo", "up")
+        return name
+
+    def add_host(self):
+        """Returns the command prefix that enters the new host, and its address."""
+        name = self._add_namespace()
+        number = len(self._namespaces)
+        address, port = f"10.77.0.{number}", f"port{number}"
+        run(
+            "ip",
+            "-n",
+            name,
+            "link",
+            "add",
+            "eth0",
+            "type",
+            "veth",
+            "peer",
+            port,
+            "netns",
+            self._hub,
+        )
+        run("ip", "-n", self._hub, "link", "set", port, "master", "hub", "up")
+        run("ip", "-n", name, "address", "add", f"{address}/24", "dev", "eth0")
+        run("ip", "-n", name, "link", "set", "eth0", "up")
+        return [shutil.which("ip"), "netns", "exec", name], address
+
+    def close(self):
+        for name in self._namespaces:
+            run("ip", "netns", "delete", name)
+
+
+class Node:
+    """Keeps volumes under `programs.folder`. `secrets` maps names to Secret objects."""
+
+    def __init__(self, programs, images, network, secrets):
+        self._programs = programs
+        self._images = images
+        self._network = network
+        self._secrets = secrets
+        self.hosts = {}  # Pod name -> (command prefix, address).
+        self.hosts_file = programs.folder / "hosts"
+        self.hosts_file.write_text("127.0.0.1 localhost\n")
+
+    def claim(self, name):
+        return self._programs.folder / "claims" / name
+
+    def start(self, pod):
+        name, spec = pod["metadata"]["name"], pod["spec"]
+        (container,) = spec["containers"]
+        enter, address = self.hosts[name] = self._network.add_host()
+        root = self._images.root_of(re.fullmatch(r"dsv-(\w+):.*", container["image"])[1])
+        user = spec["securityContext"]
+
+        fields = {"metadata.name": name, "status.podIP": address}
+        environment = {"PATH": "/usr/sbin:/usr/bin"}
+        for variable in container.get("env", []):
+            field = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+            environment[variable["name"]] = fields[field] if field else variable["value"]
+        command = [
+            re.sub(r"\$\((\w+)\)", lambda match: environment[match[1]], word)
+            for word in container["command"] + container["args"]
+        ]
+
+        sandbox = ["bwrap", "--unshare-pid", "--as-pid-1", "--unshare-uts", "--hostname", name]
+        sandbox += ["--ro-bind", root, "/", "--proc", "/proc", "--dev", "/dev"]
+        (root / "etc" / "hosts").touch()
+        sandbox += ["--ro-bind", "/sys", "/sys", "--ro-bind", self.hosts_file, "/etc/hosts"]
+        volumes = {volume["name"]: volume for volume in spec["volumes"]}
+        for mount in container["volumeMounts"]:
+            (root / mount["mountPath"].lstrip("/")).mkdir(parents=True, exist_ok=True)
+            folder = self._make_volume(volumes[mount["name"]], address, user["fsGroup"])
+            sandbox += [
+                "--ro-bind" if mount.get("readOnly") else "--bind",
+                folder,
+                mount["mountPath"],
+            ]
+        become = ["setpriv", "--reuid", user["runAsUser"], "--regid", user["runAsGroup"]]
+        become += ["--groups", user["fsGroup"], "--no-new-privs", "--bounding-set", "-all"]
+        return self._programs.start(*enter, *sandbox, *become, *command, env=environment)
+
+    def route(self, service, pod_name):
+        """Gives the pod's present address the service's name."""
+        self.hosts_file.write_text(f"127.0.0.1 localhost\n{self.hosts[pod_name][1]} {service}\n")
+
+    def _make_volume(self, volume, owner, group):
+        if claim := volume.get("persistentVolumeClaim"):
+            folder = self.claim(claim["claimName"])
+        else:
+            folder = self._programs.folder / "volumes" / owner / volume["name"]
+        folder.mkdir(parents=True, exist_ok=True)
+        _give_to(group, folder, 0o2770)
+        if secret := volume.get("secret"):
+            data = self._secrets[secret["secretName"]]["data"]
+            for item in secret.get("items") or [{"key": key, "path": key} for key in data]:
+                (folder / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
+                _give_to(group, folder / item["path"], secret["defaultMode"])
+        return folder
+
+
+def _give_to(group, path, mode):
+    os.chown(path, 0, group)
+    path.chmod(mode)
