@@ -25,7 +25,7 @@ set(CMAKE_INSTALL_RPATH
 find_program(CCACHE ccache)
 if(CCACHE)
   # Relative paths let every checkout share one cache; the sloppiness admits precompiled headers.
-  set(DSV_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_INODECACHE=1
+  set(DSV_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_INODECACHE=1 CCACHE_NOHASHDIR=1
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime "${CCACHE}")
   set(CMAKE_CXX_COMPILER_LAUNCHER ${DSV_LAUNCHER})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${DSV_LAUNCHER})
