@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+import torch._inductor.config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from tests.support.comparison import GRADIENT_IN_MOMENT, worst_error
@@ -108,6 +109,8 @@ def time_torch(
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         torch.compiler.reset()
+        # With this fusion, PyTorch 2.11 gets the modulation's gradient wrong, at times as NaN.
+        torch._inductor.config.triton.mix_order_reduction = False
         for block in model.blocks:
             block.compile(dynamic=False)
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-5, betas=(0.9, 0.95), fused=True)
