@@ -10,12 +10,12 @@ namespace {
 constexpr ModelShape kModel = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
 constexpr double kTokens = 32768;
 constexpr double kDensity = 0.1;
-constexpr double kDenseSeconds = 40.7e-3;
-constexpr double kSparseSeconds = 4.76e-3;
+constexpr double kDenseSeconds = 41.55e-3;
+constexpr double kSparseSeconds = 4.98e-3;
 // The part of that which grows only with the tokens: listing, zeroing and converting.
 constexpr double kSparseLinearSeconds = 0.51e-3;
-constexpr double kSelectionSeconds = 0.37e-3;
-constexpr double kRestOfBlockSeconds = 24.5e-3;
+constexpr double kSelectionSeconds = 0.42e-3;
+constexpr double kRestOfBlockSeconds = 21.7e-3;
 
 // Multiplications for each token: six square projections, the MLP, and attention to 512 text
 // tokens.
