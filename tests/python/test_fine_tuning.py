@@ -80,6 +80,8 @@ def test_full_fine_tuning(fine_tune, our_sample, pipeline):
     # The mp4 halves the resolution of colour, so brightness is compared.
     luma = torch.tensor([0.2126, 0.7152, 0.0722]).numpy()
     theirs = their_sample(pipeline, "np") * 255 @ luma
+    # A video this small is enlarged for watching.
+    theirs = theirs.repeat(2, axis=1).repeat(2, axis=2)
     assert abs(read_video(our_sample("sample.mp4")) @ luma - theirs).mean() < 0.25 * theirs.std()
 
 
