@@ -31,7 +31,10 @@ void Attempt::RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps) 
 void Attempt::RecordLoss(int rank, const std::string& reason) {
   if (record_.ranks(rank).gone()) return;
   record_.mutable_ranks(rank)->set_gone(true);
-  if (!record_.killing()) RecordFault(FAULT_LOST, absl::StrCat(Describe(rank), " ", reason));
+  // A worker counts as lost only well after its peers complain, and is then still their cause.
+  if (!record_.killing() || record_.fault() != FAULT_UNSPECIFIED) {
+    RecordFault(FAULT_LOST, absl::StrCat(Describe(rank), " ", reason));
+  }
 }
 
 void Attempt::Stop(Wish wish, const std::string& reason) {
