@@ -65,6 +65,10 @@ at::Tensor SelectKeysShape(const at::Tensor& query_means, const at::Tensor& keys
                           keys.options().dtype(at::kLong));
 }
 
+at::Tensor AveragedByATen(const at::Tensor& queries) {
+  return RunMeans(queries.detach(), kQueryRun).contiguous();
+}
+
 at::Tensor BitValues(const at::Tensor& like) {
   const auto options = like.options().dtype(at::kLong);
   return at::ones({kKeyRun}, options).bitwise_left_shift(at::arange(kKeyRun, options));
@@ -81,6 +85,13 @@ at::Tensor RunMeans(const at::Tensor& rows, int64_t run) {
       rows.narrow_symint(2, 0, whole * run).unflatten_symint(2, {whole, run}).mean(3);
   if (whole * run == count) return means;
   return at::cat({means, rows.slice_symint(2, whole * run).mean(2, true)}, 2);
+}
+
+at::Tensor QueryMeans(const at::Tensor& queries) {
+  if constexpr (bindings::kBuilt) {
+    if (queries.dim() == 4 && bindings::CanAverage(queries)) return bindings::QueryMeans(queries);
+  }
+  return AveragedByATen(queries);
 }
 
 at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, int64_t group_size,
@@ -133,6 +144,10 @@ at::Tensor UnpackSelection(const at::Tensor& selection, int64_t keys) {
 
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
   library.def("run_means(Tensor rows, int run) -> Tensor", RunMeans);
+  library.def("query_means(Tensor queries) -> Tensor", {at::Tag::pt2_compliant_tag});
+  library.impl("query_means", c10::DispatchKey::CompositeExplicitAutograd, QueryMeans);
+  library.impl("query_means", c10::DispatchKey::Meta, AveragedByATen);
+  library.impl("query_means", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
   library.def("pack_selection(Tensor selected) -> Tensor", PackSelection);
   library.def("unpack_selection(Tensor selection, int keys) -> Tensor", UnpackSelection);
   library.def(

@@ -21,6 +21,9 @@ namespace dsv::kernels {
 // header, it is differentiable.
 at::Tensor RunMeans(const at::Tensor& rows, int64_t run);
 
+// RunMeans(queries, kQueryRun) with no gradient, and faster.
+at::Tensor QueryMeans(const at::Tensor& queries);
+
 // Each group's estimate of the attention that it pays to each key, [batch, heads, groups, keys], in
 // fp32 or fp64. It builds the whole matrix, so it is for a few groups at a time.
 //

@@ -38,7 +38,7 @@ Scoring WindowScoring(const TokenGrid& grid, int64_t group_size, const at::Tenso
 }  // namespace
 
 Scoring FullRankScoring(const at::Tensor& queries, const at::Tensor& keys) {
-  return {.query_means = kernels::RunMeans(queries, kernels::kQueryRun),
+  return {.query_means = kernels::QueryMeans(queries),
           .keys = keys,
           .scale = 1 / std::sqrt(queries.size(3))};
 }

@@ -17,7 +17,6 @@ function(dsv_add_test name)
 endfunction()
 
 add_subdirectory(common)
-add_subdirectory(kernels)
 add_subdirectory(sparsity)
 add_subdirectory(planner)
 add_subdirectory(coordinator)

@@ -13,6 +13,10 @@ inline constexpr bool kBuilt = true;
 inline constexpr bool kBuilt = false;
 #endif
 
+bool CanAverage(const at::Tensor& queries);
+// RunMeans over runs of kQueryRun.
+at::Tensor QueryMeans(const at::Tensor& queries);
+
 bool CanSelect(const at::Tensor& keys, int64_t group_size);
 at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
                       at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,

@@ -8,6 +8,26 @@
 
 namespace dsv::kernels::bindings {
 
+bool CanAverage(const at::Tensor& queries) {
+  constexpr int64_t kMaxGridRows = 65535;
+  return HasKernels(queries) && queries.numel() > 0 && queries.size(0) <= kMaxGridRows &&
+         queries.size(3) % 8 == 0;
+}
+
+at::Tensor QueryMeans(const at::Tensor& queries) {
+  const c10::cuda::CUDAGuard guard(queries.device());
+  const at::Tensor rows = Aligned(queries);
+  at::Tensor means = at::empty(
+      {rows.size(0), rows.size(1), CeilDiv(rows.size(2), kQueryRun), rows.size(3)}, rows.options());
+  cuda::QueryMeansProblem problem{.queries = RowsOf(rows), .means = RowsOf(means)};
+  problem.batch = rows.size(0);
+  problem.heads = rows.size(1);
+  problem.count = rows.size(2);
+  problem.dim = rows.size(3);
+  C10_CUDA_CHECK(cuda::QueryMeans(problem, c10::cuda::getCurrentCUDAStream()));
+  return means;
+}
+
 bool CanSelect(const at::Tensor& keys, int64_t group_size) {
   return HasKernels(keys) && keys.size(1) <= cuda::kMaxHeads && keys.size(3) <= 128 &&
          group_size % 32 == 0 && group_size <= 256;
@@ -48,7 +68,7 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
   problem.selection = selection.data_ptr<int64_t>();
   cuda::ChooseGrid(problem, Multiprocessors(keys),
                    Attribute(keys, cudaDevAttrMaxSharedMemoryPerBlockOptin));
-  const at::Tensor levels = at::empty({problem.blocks, problem.warps, cuda::LevelPairs(problem)},
+  const at::Tensor levels = at::empty({problem.blocks, problem.teams, cuda::LevelPairs(problem)},
                                       keys.options().dtype(at::kInt));
   problem.levels = static_cast<uint32_t*>(levels.data_ptr());
   C10_CUDA_CHECK(cuda::SelectKeys(problem, c10::cuda::getCurrentCUDAStream()));

@@ -151,7 +151,11 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
 
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   if (KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper) {
-    C10_CUDA_CHECK(cuda::hopper::Backward(problem, buffers, stream));
+    cuda::hopper::BackwardSchedule schedule = cuda::hopper::ScheduleBackward(problem);
+    const at::Tensor cut_sums = at::zeros(
+        {schedule.cut_lists, cuda::hopper::CutFloats(problem.group_size)}, sums.options());
+    schedule.cut_sums = cut_sums.data_ptr<float>();
+    C10_CUDA_CHECK(cuda::hopper::Backward(problem, buffers, schedule, stream));
   } else {
     buffers.logit_offset = prepared.Scratch<float>(heads * problem.groups * problem.group_size);
     buffers.delta = prepared.Scratch<float>(heads * problem.groups * problem.group_size);

@@ -5,6 +5,7 @@ add_library(dsv_portable_kernels OBJECT
   block_ops.cu
   finish_gradients.cu
   prepare.cu
+  run_means.cu
   select_keys.cu
   portable/key_value_gradient.cu
   portable/query_passes.cu)
@@ -14,6 +15,7 @@ target_compile_options(dsv_portable_kernels PRIVATE
 
 add_library(dsv_hopper_kernels OBJECT
   hopper/backward.cu
+  hopper/backward_schedule.cu
   hopper/forward.cu)
 target_compile_options(dsv_hopper_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(dsv_hopper_kernels SYSTEM PRIVATE "${DSV_CUTLASS_DIR}/source/include")

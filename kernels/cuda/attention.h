@@ -69,9 +69,33 @@ cudaError_t FinishGradients(const AttentionProblem& problem, const GradientBuffe
 
 // For compute capability 9.0, dim 128, and groups of 128 or 256.
 namespace hopper {
+
+// Which block of the backward pass takes what. Lists are numbered by head, longest first, then by
+// batch and group. The last are cut into pieces, so that all multiprocessors finish together.
+struct BackwardSchedule {
+  // Consecutive lists that are cut alike.
+  struct Stretch {
+    int first_block, first_list;
+    int first_cut;  // How many lists before it are cut.
+    int halvings;
+  };
+  static constexpr int kMaxStretches = 16;
+
+  Stretch stretches[kMaxStretches];
+  int stretch_count;
+  int blocks, cut_lists;
+  // [cut_lists, CutFloats], as zeros: where a list's pieces sum their queries' gradient.
+  float* cut_sums;
+};
+
+// The sums, then a cache line that counts the pieces that are done.
+constexpr int CutFloats(int group_size) { return group_size * 128 + 32; }
+
+BackwardSchedule ScheduleBackward(const AttentionProblem& problem);
+
 cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream);
 cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gradients,
-                     cudaStream_t stream);
+                     const BackwardSchedule& schedule, cudaStream_t stream);
 }  // namespace hopper
 
 // For compute capability 8.0 and later, dim 32, 64, 96, 128 or 256, and groups of 32, 64, 128 or

@@ -5,6 +5,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/cuda/attention_math.cuh"
+#include "kernels/cuda/average.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/runs.h"
 
@@ -78,41 +79,6 @@ DSV_DEVICE void ListKeys(const AttentionProblem& problem, const int64_t* selecti
   }
 }
 
-// Takes one warp, whose halves share the rows.
-DSV_DEVICE void Average(const AttentionProblem& problem, const Rows& rows, const Rows& means,
-                        int batch, int head, int run) {
-  constexpr int kInFlight = 8;
-  const int length = RunLength(problem, run);
-  for (int first_channel = 0; first_channel < problem.dim; first_channel += 128) {
-    const int channel = first_channel + Lane() % 16 * 8;
-    float sums[8] = {};
-    for (int first = Lane() / 16; first < kRun; first += 2 * kInFlight) {
-      uint4 packed[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int row = first + 2 * i;
-        const auto* from = reinterpret_cast<const uint4*>(
-            RowOf(rows, batch, head, run * kRun + row) + 2 * channel);
-        packed[i] = row < length && channel < problem.dim ? __ldg(from) : uint4{};
-      }
-#pragma unroll
-      for (int i = 0; i < 8 * kInFlight; i += 8) {
-        float values[8];
-        Unpack(packed[i / 8], values);
-#pragma unroll
-        for (int j = 0; j < 8; ++j) sums[j] += values[j];
-      }
-    }
-    for (float& sum : sums) sum = (sum + __shfl_xor_sync(kAllLanes, sum, 16)) / length;
-    uint32_t words[4];
-    Pack(sums, words);
-    if (Lane() < 16 && channel < problem.dim) {
-      *reinterpret_cast<uint4*>(RowOf(means, batch, head, run) + 2 * channel) = {
-          words[0], words[1], words[2], words[3]};
-    }
-  }
-}
-
 __host__ DSV_DEVICE int AveragingBlocks(const AttentionProblem& problem) {
   return problem.computes_tail ? CeilDiv(2 * problem.runs, kWarps) : 0;
 }
@@ -125,8 +91,9 @@ __global__ void __launch_bounds__(kThreads)
 
   const int task = (blockIdx.x - problem.groups) * kWarps + threadIdx.x / 32;
   if (task / 2 >= problem.runs) return;
-  Average(problem, task % 2 ? problem.value : problem.key,
-          task % 2 ? problem.tail_value : problem.tail_key, batch, head, task / 2);
+  Average<kRun>(task % 2 ? problem.value : problem.key,
+                task % 2 ? problem.tail_value : problem.tail_key, problem.keys, problem.dim, batch,
+                head, task / 2);
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 // Scores keys and selects the best, in one kernel.
 //
-// A warp takes one group, and a block's warps share the keys that stream through shared memory.
+// A team of warps takes one group, and a block's teams share the keys that stream through shared
+// memory. A team is one warp, unless the groups are too few to fill the GPU.
+//
 // Two passes compute the logits on tensor cores: the first finds each query mean's total weight,
 // and the second each key's level and their histogram, which gives the threshold. The levels wait
-// in scratch memory, one row for each resident warp, until they are turned into bits.
+// in scratch memory, one row for each resident team, until they are turned into bits.
 //
 // Products are keys by query means. A lane holds four consecutive keys, and each lane of a quad one
 // quarter of the group, so neither maximum needs a shuffle. Each leaves a quarter of the
@@ -23,16 +25,21 @@ namespace {
 constexpr int kMaxWarps = 12;
 constexpr int kStageBytes = 16 * 1024;
 constexpr int kHistogramBytes = kScoreLevels * sizeof(int);
+// A team's warps take a stage's steps in turn, and only the narrowest keys make enough steps.
+constexpr int kTeamRank = 16;
+constexpr int kLargestTeam = 4;
 
 // Streams one head's keys through two stages, and multiplies them with a warp's query means.
 // kSlots is how many means a quarter can hold.
-template <int kRank, int kSlots>
+template <int kRank, int kSlots, int kTeam>
 class Scorer {
  public:
   static constexpr int kPieces = kRank / 8;  // 16 bytes each.
   static constexpr int kStageKeys = kStageBytes / 16 / kPieces;
   // Keys are taken in words of 32, this many words at once.
   static constexpr int kWords = kStageKeys >= 128 ? 4 : 2;
+  static constexpr int kStepKeys = 32 * kWords;
+  static_assert(kStageKeys % (kTeam * kStepKeys) == 0);
 
   // [word][key of this lane's quad][slot]. Lane 4 r + t has the keys 4 r to 4 r + 3.
   using Logits = float[kWords][4][kSlots];
@@ -65,8 +72,8 @@ class Scorer {
     return slot < per_quarter && within < per_group && mean < problem_.means ? mean : -1;
   }
 
-  // Calls visit(first key, logits + offsets, whether keys past the last are among them) until every
-  // key is seen. The whole block must call it.
+  // Calls visit(first key, logits + offsets, whether keys past the last are among them) until the
+  // team has seen every key. The whole block must call it.
   template <typename Visit>
   DSV_DEVICE void Pass(const float (&offsets)[kSlots], const Visit& visit) const {
     __syncthreads();
@@ -85,9 +92,9 @@ class Scorer {
         visit(first + key, logits, ragged);
       };
       const int end = min(kStageKeys, problem_.keys - first);
-      int key = 0;
+      int key = member_ * kStepKeys;
 #pragma unroll 2
-      for (; key + 32 * kWords <= end; key += 32 * kWords) step(key, std::false_type());
+      for (; key + kStepKeys <= end; key += kTeam * kStepKeys) step(key, std::false_type());
       if (key < end) step(key, std::true_type());
     }
   }
@@ -143,14 +150,33 @@ class Scorer {
   const char* keys_;
   uint32_t stages_;
   int group_;
+  const int member_ = kTeam == 1 ? 0 : Uniform(threadIdx.x / 32 % kTeam);
   uint32_t means_[kSlots / 2][kPieces];
 };
 
+// Gives each lane the logarithm of its slots' totals over the team, from those over its own warp.
+// The whole block must call it, between two passes: it borrows the stages.
+template <int kTeam, int kSlots>
+DSV_DEVICE void SumOverTeam(float (&logarithms)[kSlots]) {
+  extern __shared__ __align__(128) char memory[];
+  auto* by_thread = reinterpret_cast<float(*)[kSlots]>(memory);
+  __syncthreads();
+  for (int slot = 0; slot < kSlots; ++slot) by_thread[threadIdx.x][slot] = logarithms[slot];
+  __syncthreads();
+  const auto* team = by_thread + threadIdx.x / (32 * kTeam) * (32 * kTeam) + Lane();
+  for (int slot = 0; slot < kSlots; ++slot) {
+    float peak = kLowestLogit, total = 0;
+    for (int i = 0; i < kTeam; ++i) peak = fmaxf(peak, team[32 * i][slot]);
+    for (int i = 0; i < kTeam; ++i) total += Exp2(team[32 * i][slot] - peak);
+    logarithms[slot] = peak + log2f(total);
+  }
+}
+
 // Sets each slot's offset to what normalises its logits, before scaling.
-template <int kRank, int kSlots>
-DSV_DEVICE void Normalise(const SelectionProblem& problem, const Scorer<kRank, kSlots>& scorer,
-                          float (&offsets)[kSlots]) {
-  constexpr int kWords = Scorer<kRank, kSlots>::kWords;
+template <int kRank, int kSlots, int kTeam>
+DSV_DEVICE void Normalise(const SelectionProblem& problem,
+                          const Scorer<kRank, kSlots, kTeam>& scorer, float (&offsets)[kSlots]) {
+  constexpr int kWords = Scorer<kRank, kSlots, kTeam>::kWords;
   const float to_base2 = problem.scale * kLog2E;
   float peaks[kSlots], totals[kSlots] = {};
   for (float& peak : peaks) peak = kLowestLogit;
@@ -176,6 +202,7 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem, const Scorer<kRank, k
     }
   });
 
+  float logarithms[kSlots];
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
     float peak = peaks[slot];
@@ -183,8 +210,12 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem, const Scorer<kRank, k
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, lanes));
     float total = totals[slot] * Exp2(peaks[slot] - peak);
     for (int lanes = 4; lanes < 32; lanes *= 2) total += __shfl_xor_sync(kAllLanes, total, lanes);
-    offsets[slot] =
-        scorer.MeanAt(QuadLane(), slot) < 0 ? -kInfinity : -(peak + log2f(total)) / to_base2;
+    logarithms[slot] = peak + log2f(total);
+  }
+  if constexpr (kTeam > 1) SumOverTeam<kTeam>(logarithms);
+#pragma unroll
+  for (int slot = 0; slot < kSlots; ++slot) {
+    offsets[slot] = scorer.MeanAt(QuadLane(), slot) < 0 ? -kInfinity : -logarithms[slot] / to_base2;
   }
 }
 
@@ -264,16 +295,18 @@ DSV_DEVICE void Emit(const SelectionProblem& problem, const uint32_t* levels, Th
   }
 }
 
-template <int kRank, int kSlots>
-DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head, int group) {
-  constexpr int kWords = Scorer<kRank, kSlots>::kWords;
+template <int kRank, int kSlots, int kTeam>
+DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head, int first_group) {
+  constexpr int kWords = Scorer<kRank, kSlots, kTeam>::kWords;
   extern __shared__ __align__(128) char memory[];
-  const int warp = Uniform(threadIdx.x / 32);
-  const Scorer<kRank, kSlots> scorer(problem, SharedAddress(memory), batch, head, group);
-  int* histogram = reinterpret_cast<int*>(memory + 2 * kStageBytes + warp * kHistogramBytes);
+  const int team = Uniform(threadIdx.x / (32 * kTeam));
+  const bool leads = threadIdx.x / 32 % kTeam == 0;
+  const int group = first_group + team;
+  const Scorer<kRank, kSlots, kTeam> scorer(problem, SharedAddress(memory), batch, head, group);
+  int* histogram = reinterpret_cast<int*>(memory + 2 * kStageBytes + team * kHistogramBytes);
   uint32_t* levels =
-      problem.levels + (int64_t{blockIdx.x} * problem.warps + warp) * LevelPairs(problem);
-  for (int at = Lane(); at < kScoreLevels / 4; at += 32)
+      problem.levels + (int64_t{blockIdx.x} * problem.teams + team) * LevelPairs(problem);
+  for (int at = Lane(); leads && at < kScoreLevels / 4; at += 32)
     reinterpret_cast<int4*>(histogram)[at] = {};
 
   float offsets[kSlots];
@@ -296,50 +329,53 @@ DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head
     }
   });
 
-  __syncwarp();
-  if (group >= problem.groups) return;
+  kTeam == 1 ? __syncwarp() : __syncthreads();
+  if (!leads || group >= problem.groups) return;
   const int64_t row = (int64_t{batch} * problem.heads + head) * problem.groups + group;
   Emit(problem, levels, FindThreshold(histogram, problem.key_counts[head]),
        problem.selection + row * problem.runs);
 }
 
-__host__ DSV_DEVICE int BlocksPerHead(const SelectionProblem& problem) {
-  return CeilDiv(problem.groups, problem.warps);
-}
-
-template <int kRank, int kSlots>
+template <int kRank, int kSlots, int kTeam>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     SelectKernel(const __grid_constant__ SelectionProblem problem) {
-  const int per_head = BlocksPerHead(problem);
+  const int per_head = CeilDiv(problem.groups, problem.teams);
   for (int index = blockIdx.x; index < problem.batch * problem.heads * per_head;
        index += gridDim.x) {
-    SelectGroup<kRank, kSlots>(problem, index / per_head / problem.heads,
-                               index / per_head % problem.heads,
-                               index % per_head * problem.warps + Uniform(threadIdx.x / 32));
+    SelectGroup<kRank, kSlots, kTeam>(problem, index / per_head / problem.heads,
+                                      index / per_head % problem.heads,
+                                      index % per_head * problem.teams);
   }
 }
 
-template <int kRank>
+template <int kRank, int kTeam = 1>
 cudaError_t LaunchFor(const SelectionProblem& problem, cudaStream_t stream) {
-  return Launch(problem.group_size > 128 ? SelectKernel<kRank, 4> : SelectKernel<kRank, 2>,
-                problem.blocks, 32 * problem.warps,
-                2 * kStageBytes + problem.warps * kHistogramBytes, stream, problem);
+  if constexpr (kRank == kTeamRank && kTeam < kLargestTeam) {
+    if (problem.team_warps > kTeam) return LaunchFor<kRank, 2 * kTeam>(problem, stream);
+  }
+  return Launch(
+      problem.group_size > 128 ? SelectKernel<kRank, 4, kTeam> : SelectKernel<kRank, 2, kTeam>,
+      problem.blocks, 32 * kTeam * problem.teams, 2 * kStageBytes + problem.teams * kHistogramBytes,
+      stream, problem);
 }
 
 }  // namespace
 
 void ChooseGrid(SelectionProblem& problem, int multiprocessors, int max_shared_bytes) {
-  // Each round over the multiprocessors takes as long as its busiest scheduler, of four.
-  const int most = std::min(kMaxWarps, (max_shared_bytes - 2 * kStageBytes) / kHistogramBytes);
+  const int most_teams = (max_shared_bytes - 2 * kStageBytes) / kHistogramBytes;
   int64_t best_cost = std::numeric_limits<int64_t>::max();
-  for (int warps = 4; warps <= most; warps += 4) {
-    const int64_t blocks = problem.batch * problem.heads * CeilDiv(problem.groups, warps);
-    // A fixed part stands for the latency that few warps leave exposed.
-    const int64_t cost = CeilDiv(blocks, multiprocessors) * (warps + 2);
-    if (cost >= best_cost) continue;
-    best_cost = cost;
-    problem.warps = warps;
-    problem.blocks = std::min<int64_t>(blocks, multiprocessors);
+  for (int team = 1; team <= (problem.rank == kTeamRank ? kLargestTeam : 1); team *= 2) {
+    // Each round over the multiprocessors takes as long as its busiest scheduler, of four.
+    for (int warps = 4; warps <= std::min(kMaxWarps, team * most_teams); warps += 4) {
+      const int64_t blocks = problem.batch * problem.heads * CeilDiv(problem.groups, warps / team);
+      // Fixed parts stand for the latency that few warps leave exposed, and for a team's barriers.
+      const int64_t cost = CeilDiv(blocks, multiprocessors) * ((warps + 4) / team + (team > 1));
+      if (cost >= best_cost) continue;
+      best_cost = cost;
+      problem.team_warps = team;
+      problem.teams = warps / team;
+      problem.blocks = std::min<int64_t>(blocks, multiprocessors);
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// The fused selection kernel's arguments; kernels/selection.h says what it computes.
+// The selection kernels' arguments; kernels/selection.h says what they compute.
 
 #pragma once
 
@@ -10,6 +10,14 @@
 
 namespace dsv::kernels::cuda {
 
+struct QueryMeansProblem {
+  int batch, heads, count;
+  int dim;  // A multiple of 8.
+  Rows queries, means;
+};
+
+cudaError_t QueryMeans(const QueryMeansProblem& problem, cudaStream_t stream);
+
 struct SelectionProblem {
   int batch, heads, means, keys;
   int rank;        // 16, 32, 64 or 128.
@@ -18,9 +26,9 @@ struct SelectionProblem {
   float scale;
   Rows query_means, key_rows;
   int key_counts[kMaxHeads];
-  int64_t* selection;  // [batch, heads, groups, runs]
-  int blocks, warps;   // From ChooseGrid.
-  uint32_t* levels;    // Scratch, [blocks, warps, LevelPairs].
+  int64_t* selection;             // [batch, heads, groups, runs]
+  int blocks, teams, team_warps;  // From ChooseGrid.
+  uint32_t* levels;               // Scratch, [blocks, teams, LevelPairs].
 };
 
 // Two 16-bit levels to an element, with room for a last step of 128 keys.

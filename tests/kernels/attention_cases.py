@@ -20,6 +20,8 @@ class Case:
     tail: bool = True
     # Each group selects a random number of keys up to its head's count.
     uneven: bool = False
+    # No group selects more keys than this, whatever its head's count.
+    most_selected: int | None = None
     # Queries and keys are each multiplied by this.
     gain: float = 1.0
     # Keys repeat with this period, so that logits tie.
@@ -48,6 +50,8 @@ class Case:
         counts = torch.tensor(self.key_counts, device=device).view(1, -1, 1).expand(shape)
         if self.uneven:
             counts = (torch.rand(shape, device=device) * (counts + 1)).long()
+        if self.most_selected is not None:
+            counts = counts.clamp_max(self.most_selected)
         order = torch.rand(*shape, self.keys, device=device).argsort(-1)
         return order < counts.unsqueeze(-1)
 

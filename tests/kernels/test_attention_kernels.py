@@ -27,9 +27,15 @@ HOPPER = [
     Case(6000, 9000, (900, 130, 400, 7, 1200, 256, 640), uneven=True),
     # Long enough for the backward pass to take its lists in parts.
     Case(600, 70_000, (3000, 40), tail=False),
+    # Lists cut into eight, four and two pieces.
+    Case(700, 13_000, (12_000, 5000, 2500, 100), batch=2, uneven=True),
+    # Six tiles in eight pieces, so that two are empty.
+    Case(700, 13_000, (12_000,), most_selected=100),
+    # Whole lists first, then cut ones.
+    Case(18_000, 4200, (4000, 2100), group_size=128),
 ]
 PORTABLE = [
-    *HOPPER[:-2],
+    *HOPPER[:-5],
     *(
         dataclasses.replace(RAGGED, dim=dim, group_size=group_size)
         for dim in (32, 64, 96, 128, 256)

@@ -52,6 +52,11 @@ def test_group_scores_match_the_definition(group_size):
         (5, 5, (3,), 256, 0, 1, 16),
         (700, 1300, (300, 600), 256, 256, 0.4, 128),
         (700, 1300, (300,), 128, 0, 0.4, 64),
+        # On an H100, the cases above give a group four warps; these give it two, and one.
+        (8192, 1100, (300,), 32, 0, 1, 16),
+        (65_000, 700, (300,), 256, 0, 1, 16),
+        (65_000, 700, (300, 280, 600), 256, 0, 1, 16),
+        (20_000, 700, (300, 50), 32, 0, 1, 16),
     ],
 )
 def test_selects_own_tokens_and_then_the_best(
@@ -114,6 +119,17 @@ def test_bad_arguments_are_named(counts, group_size, first_query, message):
         select(draw("cpu", 1, 1, 4), draw("cpu", 1, 1, 40), counts, group_size, first_query)
 
 
-def test_operator_passes_opcheck():
-    arguments = (draw("cpu", 1, 2, 9), draw("cpu", 1, 2, 140), [50, 70], 32, 0, 0.25)
-    assert set(torch.library.opcheck(torch.ops.dsv.select_keys, arguments).values()) == {"SUCCESS"}
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 32), (16, 96), (1003, 128), (250, 256)])
+def test_query_means_are_those_of_each_run(device, tokens, dim):
+    queries = torch.randn(2, tokens, 3, dim, device=device).bfloat16().transpose(1, 2)
+    expected = torch.stack([run.mean(2) for run in queries.double().split(QUERY_RUN, 2)], 2)
+    torch.testing.assert_close(torch.ops.dsv.query_means(queries), expected.bfloat16())
+
+
+def test_operators_pass_opcheck():
+    selecting = (draw("cpu", 1, 2, 9), draw("cpu", 1, 2, 140), [50, 70], 32, 0, 0.25)
+    for operator, arguments in [
+        (torch.ops.dsv.select_keys, selecting),
+        (torch.ops.dsv.query_means, (draw("cpu", 1, 2, 140),)),
+    ]:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

@@ -3,6 +3,7 @@
 // A block takes a whole group, whose queries and output gradients stay in shared memory, so that
 // each gathered row is added to the global sums once a group: those atomic adds are the narrowest
 // place. The queries' gradient stays in registers, which leaves none for a producer warpgroup.
+// Where the schedule cuts a group's list, a block takes one piece of it.
 //
 // For each tile of 64 keys:
 //   1. Each warpgroup takes half of the queries, 64 at a time. It finds the probabilities and the
@@ -34,6 +35,44 @@ DSV_DEVICE void Arrive(uint32_t signal) {
 }
 DSV_DEVICE void Await(uint32_t signal) { cutlass::arch::NamedBarrier::sync(kBlockThreads, signal); }
 
+// A block's share of one group's list.
+struct Piece {
+  int batch, head, group;
+  int index, halvings;
+  int cut;  // The list's number among those that are cut.
+
+  static DSV_DEVICE Piece OfBlock(const AttentionProblem& problem,
+                                  const BackwardSchedule& schedule) {
+    int at = schedule.stretch_count - 1;
+    while (schedule.stretches[at].first_block > blockIdx.x) --at;
+    const BackwardSchedule::Stretch& stretch = schedule.stretches[at];
+    const unsigned block = blockIdx.x - stretch.first_block;
+    const int within = block >> stretch.halvings;
+    const unsigned list = stretch.first_list + within;
+    const unsigned clip = list / problem.groups;
+    return {.batch = Uniform(clip % problem.batch),
+            .head = Uniform(problem.heads_longest_first[clip / problem.batch]),
+            .group = Uniform(list % problem.groups),
+            .index = static_cast<int>(block % (1 << stretch.halvings)),
+            .halvings = stretch.halvings,
+            .cut = stretch.first_cut + within};
+  }
+
+  // Where the piece `later` pieces on starts, in a list of `length` entries.
+  DSV_DEVICE int Start(int length, int later = 0) const {
+    return (length / kTileKeys * (index + later) >> halvings) * kTileKeys;
+  }
+};
+
+// Where a block reads and adds. These wait in shared memory: the loop has no registers for them,
+// and the gathers would push them out of L1 if they were spilled.
+struct Places {
+  const int* list;
+  const float* bias;
+  float* sums;
+  EntryRows keys, values;
+};
+
 template <int kGroup>
 struct Shared {
   Tile<kGroup> upstream;
@@ -46,6 +85,8 @@ struct Shared {
   QueryStatistics statistics[kGroup / 2];  // For each quad's pair of rows.
   Barrier tile_full;
   int first_entry;
+  Piece piece;
+  Places places;
 
   // The factors of a warpgroup's product in step 2.
   DSV_DEVICE Panel<kGroup>& WeightsFor(int warpgroup) {
@@ -57,13 +98,28 @@ struct Shared {
 template <int kGroup>
 class GroupBackward {
  public:
-  DSV_DEVICE GroupBackward(const AttentionProblem& problem, const GradientBuffers& gradients)
-      : problem_(problem), gradients_(gradients) {}
+  DSV_DEVICE GroupBackward(const AttentionProblem& problem, const GradientBuffers& gradients,
+                           const Piece& piece)
+      : problem_(problem),
+        gradients_(gradients),
+        group_(piece.group),
+        batch_(piece.batch),
+        head_(piece.head) {}
 
-  DSV_DEVICE void Run() {
+  DSV_DEVICE void Run(const Piece& piece, float* cut_sums) {
     const ListExtent extent = problem_.lists.extents[GroupIndex(problem_, batch_, head_, group_)];
-    const int length = Uniform(extent.length);
-    biased_ = Uniform(extent.biased);
+    const int start = Uniform(piece.Start(extent.length));
+    const int length = Uniform(piece.Start(extent.length, 1)) - start;
+    biased_ = Uniform(extent.biased) - start;
+    if (threadIdx.x == 0) {
+      shared_.piece = piece;
+      shared_.places = {
+          .list = ListOf(problem_, batch_, head_, group_) + start,
+          .bias = BiasOf(problem_, batch_, head_, group_) + start,
+          .sums = SumsOf(problem_, gradients_, batch_, head_),
+          .keys = {problem_.key, problem_.tail_key, problem_.keys, batch_, head_},
+          .values = {problem_.value, problem_.tail_value, problem_.keys, batch_, head_}};
+    }
     LoadGroup(length);
 
     int entry = Uniform(shared_.first_entry);
@@ -83,6 +139,7 @@ class GroupBackward {
     }
     Await(kPanelRead + 1 - warpgroup_);
 
+    if (shared_.piece.halvings > 0 && !JoinPieces(cut_sums)) return;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       Queries(chunk).Store(gradients_.query, query_sums_[chunk], {problem_.scale, problem_.scale});
@@ -93,7 +150,7 @@ class GroupBackward {
   static constexpr int kChunks = kGroup / 2 / kProductRows;
 
   DSV_DEVICE int FirstRow(int chunk) const { return (warpgroup_ * kChunks + chunk) * kProductRows; }
-  DSV_DEVICE const int* List() const { return ListOf(problem_, batch_, head_, group_); }
+  DSV_DEVICE const int* List() const { return shared_.places.list; }
   DSV_DEVICE QueryPair Queries(int chunk) const {
     return {batch_, head_, group_ * kGroup + FirstRow(chunk) + ProductRow(), problem_.queries};
   }
@@ -133,13 +190,10 @@ class GroupBackward {
 
   DSV_DEVICE void Gather(int entry, const int (&entries)[kTileKeys / 16]) {
     const bool biased = entry < biased_;
-    shared_.keys.Gather({problem_.key, problem_.tail_key, problem_.keys, batch_, head_}, entries,
-                        biased);
-    shared_.values.Gather({problem_.value, problem_.tail_value, problem_.keys, batch_, head_},
-                          entries, biased);
+    shared_.keys.Gather(EntryRows(shared_.places.keys), entries, biased);
+    shared_.values.Gather(EntryRows(shared_.places.values), entries, biased);
     if (const int at = 4 * threadIdx.x; biased && at < kTileKeys) {
-      Copy16(SharedAddress(shared_.bias + at),
-             BiasOf(problem_, batch_, head_, group_) + entry + at);
+      Copy16(SharedAddress(shared_.bias + at), shared_.places.bias + entry + at);
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&shared_.tile_full));
   }
@@ -202,8 +256,7 @@ class GroupBackward {
   // Neighbouring quads trade halves of their rows, so that each add covers a whole 128-byte line.
   DSV_DEVICE void AddToSums(const float (&result)[kDim / 2], const int2 (&targets)[2]) const {
     const bool odd = threadIdx.x & 4;
-    float* sums = SumsOf(problem_, gradients_, batch_, head_) + (1 - warpgroup_) * kDim +
-                  4 * (threadIdx.x % 8);
+    float* sums = shared_.places.sums + (1 - warpgroup_) * kDim + 4 * (threadIdx.x % 8);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* even_row = sums + int64_t{targets[half].x} * 2 * kDim;
@@ -225,37 +278,57 @@ class GroupBackward {
     }
   }
 
+  // Adds to the queries' gradient of the list's other pieces. The last to do so gets the whole.
+  DSV_DEVICE bool JoinPieces(float* cut_sums) {
+    float* sums = cut_sums + int64_t{shared_.piece.cut} * CutFloats(kGroup);
+    const auto for_each_four = [&](const auto& visit) {
+#pragma unroll
+      for (int i = 0; i < kChunks * kDim / 2; i += 4) {
+        visit(sums + i * kBlockThreads + 4 * threadIdx.x,
+              query_sums_[i / (kDim / 2)] + i % (kDim / 2));
+      }
+    };
+    for_each_four(
+        [](float* sum, const float* own) { AddFour(sum, {own[0], own[1], own[2], own[3]}); });
+    __threadfence();
+    __syncthreads();
+    int* done = reinterpret_cast<int*>(sums + kGroup * kDim);
+    const int pieces = 1 << shared_.piece.halvings;
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(done, 1) == pieces - 1)) return false;
+    __threadfence();
+    for_each_four([](const float* sum, float* own) {
+      const float4 four = __ldcg(reinterpret_cast<const float4*>(sum));
+      own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
+    });
+    return true;
+  }
+
   const AttentionProblem& problem_;
   const GradientBuffers& gradients_;
   Shared<kGroup>& shared_ = SharedMemory<Shared<kGroup>>();
-  const int group_ = blockIdx.x;
-  const int batch_ = blockIdx.y;
-  const int head_ = problem_.heads_longest_first[blockIdx.z];
+  const int group_, batch_, head_;
   const int warpgroup_ = Uniform(threadIdx.x / kWarpgroup);
-  int biased_;
+  int biased_;  // Like every entry, counted from the start of the piece.
   float query_sums_[kChunks][kDim / 2] = {};
 };
 
 template <int kGroup>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     BackwardKernel(const __grid_constant__ AttentionProblem problem,
-                   const __grid_constant__ GradientBuffers gradients) {
-  GroupBackward<kGroup>(problem, gradients).Run();
-}
-
-template <int kGroup>
-cudaError_t LaunchFor(const AttentionProblem& problem, const GradientBuffers& gradients,
-                      cudaStream_t stream) {
-  return Launch(BackwardKernel<kGroup>, dim3(problem.groups, problem.batch, problem.heads),
-                kBlockThreads, sizeof(Shared<kGroup>), stream, problem, gradients);
+                   const __grid_constant__ GradientBuffers gradients,
+                   const __grid_constant__ BackwardSchedule schedule) {
+  const Piece piece = Piece::OfBlock(problem, schedule);
+  GroupBackward<kGroup>(problem, gradients, piece).Run(piece, schedule.cut_sums);
 }
 
 }  // namespace
 
 cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gradients,
-                     cudaStream_t stream) {
-  return problem.group_size == 256 ? LaunchFor<256>(problem, gradients, stream)
-                                   : LaunchFor<128>(problem, gradients, stream);
+                     const BackwardSchedule& schedule, cudaStream_t stream) {
+  const bool large = problem.group_size == 256;
+  return Launch(large ? BackwardKernel<256> : BackwardKernel<128>, schedule.blocks, kBlockThreads,
+                large ? sizeof(Shared<256>) : sizeof(Shared<128>), stream, problem, gradients,
+                schedule);
 }
 
 }  // namespace dsv::kernels::cuda::hopper

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "kernels/cuda/device.cuh"
+
+namespace dsv::kernels::cuda {
+
+// Writes the mean of one run of `count` rows of `dim` channels; the last run may be short. It takes
+// one warp, whose halves share the rows.
+template <int kRun>
+DSV_DEVICE void Average(const Rows& rows, const Rows& means, int count, int dim, int batch,
+                        int head, int run) {
+  constexpr int kInFlight = 8;
+  const int length = min(count - run * kRun, kRun);
+  for (int first_channel = 0; first_channel < dim; first_channel += 128) {
+    const int channel = first_channel + Lane() % 16 * 8;
+    float sums[8] = {};
+    for (int first = Lane() / 16; first < kRun; first += 2 * kInFlight) {
+      uint4 packed[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int row = first + 2 * i;
+        const auto* from = reinterpret_cast<const uint4*>(
+            RowOf(rows, batch, head, run * kRun + row) + 2 * channel);
+        packed[i] = row < length && channel < dim ? __ldg(from) : uint4{};
+      }
+#pragma unroll
+      for (int i = 0; i < 8 * kInFlight; i += 8) {
+        float values[8];
+        Unpack(packed[i / 8], values);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) sums[j] += values[j];
+      }
+    }
+    for (float& sum : sums) sum = (sum + __shfl_xor_sync(kAllLanes, sum, 16)) / length;
+    uint32_t words[4];
+    Pack(sums, words);
+    if (Lane() < 16 && channel < dim) {
+      *reinterpret_cast<uint4*>(RowOf(means, batch, head, run) + 2 * channel) = {
+          words[0], words[1], words[2], words[3]};
+    }
+  }
+}
+
+}  // namespace dsv::kernels::cuda
