@@ -33,7 +33,7 @@ std::vector<std::string> JobDetails(const v1::Job& job);
 std::vector<std::string> WorkerTable(const std::vector<v1::Worker>& workers);
 // A table of blocks and heads for each statistic, and the reasons for the layout.
 std::vector<std::string> SparsityTables(const v1::JobSparsity& sparsity);
-// "mean density 0.125 over 16 heads (0.031 to 0.344), ...". The snapshot must have a head.
+// "mean density 0.125 over 16 heads (from 0.031 to 0.344), ...". The snapshot must have a head.
 std::string SummarizeHeads(const v1::SparsitySnapshot& snapshot);
 
 }  // namespace dsv::client

@@ -16,13 +16,13 @@ namespace dsv::client {
 
 // What this machine's workers run on.
 struct LocalDevices {
-  int gpus =
-      0;  // 0 means CPUs. Workers take the GPUs in turn, and share them if there are too few.
+  // 0 means CPUs. Workers take the GPUs in turn, and share them if there are too few.
+  int gpus = 0;
   int workers = 1;  // Ranks. Those that have a GPU each share one daemon.
   int threads = 1;  // For each worker on CPUs.
 
   v1::DeviceKind kind() const { return gpus > 0 ? v1::DEVICE_KIND_GPU : v1::DEVICE_KIND_CPU; }
-  // "2 workers on CPUs, 1 thread each".
+  // "2 workers on CPUs, with 1 thread a worker".
   std::string ToString() const;
 };
 

@@ -116,8 +116,8 @@ class PlanCommand : public Command {
                       .memory_bytes = memory_gib_ * kGiB};
     report.projection = planner::Project(report.job, report.heads, report.cluster);
     report.fit = planner::CheckJobFits(report.job, report.cluster.memory_bytes);
-    std::cout << (json_ ? PlanAsJson(report) : PlanAsText(report));
-    return absl::OkStatus();
+    std::cout << (json_ ? PlanAsJson(report) : PlanAsText(report)) << std::flush;
+    return std::cout ? absl::OkStatus() : absl::AbortedError("cannot write the plan to stdout");
   }
 
  private:

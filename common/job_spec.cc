@@ -1,10 +1,11 @@
 #include "common/job_spec.h"
 
-#include <absl/strings/str_join.h>
+#include <absl/strings/str_cat.h>
 
 #include <vector>
 
 #include "common/job_key.h"
+#include "common/model_presets.h"
 #include "common/status_macros.h"
 
 namespace dsv {
@@ -37,14 +38,6 @@ absl::Status CheckKeys(const std::vector<JobKey>& keys, const Message& holder) {
     DSV_RETURN_IF_ERROR(key.is_section()
                             ? CheckKeys(key.Children(), reflection->GetMessage(holder, key.field()))
                             : key.Check(holder));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckPatchSize(const v1::ModelSpec& model) {
-  if (!model.patch_size().empty() && model.patch_size().size() != 3) {
-    return Invalid("model.patch_size is [", absl::StrJoin(model.patch_size(), ", "),
-                   "]; allowed: three numbers, for frames, height and width");
   }
   return absl::OkStatus();
 }

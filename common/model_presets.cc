@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/model_config.h"
+#include "common/status_macros.h"
 
 namespace dsv {
 namespace {
@@ -71,13 +72,16 @@ absl::StatusOr<v1::ModelSpec> ResolvePretrained(const v1::ModelSpec& spec) {
 
 }  // namespace
 
+absl::Status CheckPatchSize(const v1::ModelSpec& spec) {
+  if (spec.patch_size().empty() || spec.patch_size_size() == 3) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("model.patch_size is [", absl::StrJoin(spec.patch_size(), ", "),
+                   "]; allowed: three numbers, for frames, height and width"));
+}
+
 absl::StatusOr<v1::ModelSpec> ResolveModel(const v1::ModelSpec& spec, bool on_gpu,
                                            DataSpace space) {
-  if (!spec.patch_size().empty() && spec.patch_size_size() != 3) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("model.patch_size is [", absl::StrJoin(spec.patch_size(), ", "),
-                     "]; allowed: three numbers, for frames, height and width"));
-  }
+  DSV_RETURN_IF_ERROR(CheckPatchSize(spec));
   if (!spec.pretrained().empty()) return ResolvePretrained(spec);
 
   v1::ModelSpec named = spec;

@@ -28,6 +28,9 @@ struct ModelShape {
   bool operator==(const ModelShape&) const = default;
 };
 
+// INVALID_ARGUMENT unless the patch size is absent or has three sides.
+absl::Status CheckPatchSize(const v1::ModelSpec& spec);
+
 // Sets every size of `spec`: from the config.json of `pretrained`, or else from its own sizes over
 // its preset's. With neither, the preset is `small` on GPUs and `tiny` on CPUs. Those two take
 // larger patches of pixels than of latents. Resolving the result again changes nothing.

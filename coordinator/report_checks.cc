@@ -51,7 +51,7 @@ void CheckStarted(const v1::TrainingStarted& started, const JobRecord& record, C
   const v1::Calibration& costs = started.calibration();
   for (const double cost : {costs.dense_seconds_per_pair(), costs.sparse_seconds_per_pair(),
                             costs.selection_seconds_per_pair(), costs.sparse_seconds_per_query(),
-                            costs.dense_above()}) {
+                            costs.sparse_seconds_per_key(), costs.dense_above()}) {
     check.Amount("a calibrated cost", cost);
   }
 }

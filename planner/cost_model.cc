@@ -90,6 +90,25 @@ double CostModel::HeadSeconds(const v1::HeadSparsity& head) const {
   return per_query * tokens * workload_.clips;
 }
 
+PartCost CostModel::PartOf(const v1::HeadSparsity& head) const {
+  if (head.dense()) return {.scaled_seconds = HeadSeconds(head)};
+  const v1::Calibration& costs = workload_.calibration;
+  const auto tokens = static_cast<double>(workload_.tokens);
+  const double rows = tokens * workload_.clips;
+  // The passes over the keys are among a whole head's costs that do not depend on density.
+  const double already_counted =
+      std::min(costs.sparse_seconds_per_key(),
+               tokens * costs.selection_seconds_per_pair() + costs.sparse_seconds_per_query());
+  return {.fixed_seconds = costs.sparse_seconds_per_key() * rows,
+          .scaled_seconds = HeadSeconds(head) - already_counted * rows};
+}
+
+double CostModel::ShareSeconds(const v1::HeadSparsity& head, double share) const {
+  if (share >= 1) return HeadSeconds(head);
+  const PartCost part = PartOf(head);
+  return part.fixed_seconds + share * part.scaled_seconds;
+}
+
 double CostModel::FetchSeconds(int rank) const {
   const double in_node = node_share_[topology_.ranks[rank].node];
   return Seconds({.intra_node = in_node - shard_share_[rank], .inter_node = 1 - in_node});
@@ -118,7 +137,7 @@ BlockCost CostModel::Price(const v1::BlockSparsity& block, const Assignment& ite
     const double share = QueryShare(item.begin, item.end);
     if (share == 0) continue;
     const v1::HeadSparsity& head = block.heads(item.head);
-    cost.rank_seconds[item.rank] += share * HeadSeconds(head) * slowdown(item.rank);
+    cost.rank_seconds[item.rank] += ShareSeconds(head, share) * slowdown(item.rank);
     cost.rank_memory_bytes[item.rank] +=
         rows * (share * footprint.bytes_per_query + footprint.bytes_per_key);
   }

@@ -83,6 +83,13 @@ v1::LayoutCost StepCost(const std::vector<BlockCost>& blocks, double passes);
 // from the head's measured unions. 1 for a head that is dense or was not measured.
 double KeyUnion(const v1::HeadSparsity& head, double query_share, int64_t groups);
 
+// The compute of a part of a split head. Unlike whole heads, parts run one at a time, so the parts
+// of a head can add up to more than it costs whole.
+struct PartCost {
+  double fixed_seconds = 0;   // The passes over all the keys, however few the queries.
+  double scaled_seconds = 0;  // To be multiplied by the share of the queries.
+};
+
 // Immutable. Sizes, speeds and slowdowns must be positive, and assignments valid.
 class CostModel {
  public:
@@ -94,6 +101,9 @@ class CostModel {
 
   // A whole head's compute on a rank that is not slowed.
   double HeadSeconds(const v1::HeadSparsity& head) const;
+  PartCost PartOf(const v1::HeadSparsity& head) const;
+  // One or the other, for a share of the head's queries.
+  double ShareSeconds(const v1::HeadSparsity& head, double share) const;
 
   // What `rank` spends to fetch all of one head's keys and values and return their gradients.
   // Queries and outputs cost the same.

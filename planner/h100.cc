@@ -15,6 +15,8 @@ constexpr double kSparseSeconds = 4.98e-3;
 // The part of that which grows only with the tokens: listing, zeroing and converting.
 constexpr double kSparseLinearSeconds = 0.51e-3;
 constexpr double kSelectionSeconds = 0.42e-3;
+// One group of one head, over its keys.
+constexpr double kPartSecondsPerKey = 4.6e-9;
 constexpr double kRestOfBlockSeconds = 21.7e-3;
 
 // Multiplications for each token: six square projections, the MLP, and attention to 512 text
@@ -36,6 +38,7 @@ v1::Calibration H100Calibration(int64_t head_dim) {
                                     (kDensity * pairs));
   costs.set_sparse_seconds_per_query(scale * kSparseLinearSeconds / (kModel.heads * kTokens));
   costs.set_selection_seconds_per_pair(kSelectionSeconds / pairs);
+  costs.set_sparse_seconds_per_key(kPartSecondsPerKey);
   const double break_even = (costs.dense_seconds_per_pair() - costs.selection_seconds_per_pair()) /
                             costs.sparse_seconds_per_pair();
   costs.set_dense_above(std::clamp(break_even, 0.0, 1.0));

@@ -125,11 +125,14 @@ class GridSearch {
   }
 
   void Run() {
-    const std::vector<int> by_compute = Balancer(head_seconds_, paces_).Run();
+    std::vector<double> weights;
+    for (const v1::HeadSparsity& head : contest_.block().heads()) {
+      weights.push_back(contest_.model().ShareSeconds(head, widest_share_) / widest_share_);
+    }
+    const std::vector<int> by_compute = Balancer(weights, paces_).Run();
     Enter(by_compute);
 
     // Balancing compute alone can pile many light heads, and their traffic, on one column.
-    std::vector<double> weights = head_seconds_;
     const double fetch_seconds = contest_.model().FetchSeconds(0);
     for (size_t head = 0; head < weights.size(); ++head) {
       weights[head] += fetch_seconds * (1 + key_traffic_[head] / widest_share_);
@@ -176,7 +179,7 @@ class GridSearch {
   Grid grid_;
   Contest& contest_;
   std::string description_;
-  // By column: the time that it takes over a head, as a share of HeadSeconds.
+  // By column: the least time that it takes over a head, as a share of HeadSeconds.
   std::vector<double> paces_;
   std::vector<double> head_seconds_;
   std::vector<double> key_traffic_;

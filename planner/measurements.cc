@@ -12,7 +12,7 @@ constexpr double kDensityTolerance = 0.1;
 constexpr size_t kSlowdownSteps = 12;
 // Errors within this factor are put down to noise and to the cost model.
 constexpr double kSlowdownTolerance = 1.1;
-// Even the slowest rank keeps enough work to show when it recovers.
+// So that the slowest rank can keep enough work to show when it recovers.
 constexpr double kMaxSlowdown = 8;
 // A rank with less than this share of the mean work is timed too coarsely to judge.
 constexpr double kLeastLoad = 0.05;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/offload.h"
+
 namespace dsv::planner {
 namespace {
 
@@ -96,6 +98,15 @@ double AroundAttentionBytes(const JobSize& job) {
          activations * ActivationBytes(job);
 }
 
+double OffloadedBytes(const JobSize& job, double memory_bytes) {
+  if (job.on_cpu() || !Recomputes(job)) return 0;
+  const double block_bytes = 2 * ActivationBytes(job);
+  const int64_t offloaded =
+      OffloadedBlocks(job.spec.training(), job.model.blocks, block_bytes, memory_bytes);
+  // One block is running, and the next is on its way back.
+  return block_bytes * std::min(offloaded, std::max<int64_t>(0, job.model.blocks - 2));
+}
+
 double SavedBytes(const JobSize& job, double memory_bytes) {
   const ModelShape& model = job.model;
   const double rows = LocalRows(job);
@@ -105,7 +116,7 @@ double SavedBytes(const JobSize& job, double memory_bytes) {
   // keys and values.
   double saved = 2 * ActivationBytes(job) + ExactBytes(job) * rows * model.heads + 3 * text;
   if (!Recomputes(job)) saved += FirstHalfBytes(job) + SecondHalfBytes(job);
-  saved *= model.blocks;
+  saved = saved * model.blocks - OffloadedBytes(job, memory_bytes);
   if (job.spec.attention() != v1::ATTENTION_DENSE) {
     const double bits = rows / job.group_size() * job.tokens * model.heads * model.blocks;
     saved += std::min(bits / 8, kSelectionShare * memory_bytes);

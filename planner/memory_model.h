@@ -35,7 +35,7 @@ struct MemoryEstimate {
 
 AttentionFootprint FootprintOf(const JobSize& job);
 
-// `memory_bytes`, the device's, decides how many selections stay on it.
+// `memory_bytes`, the device's, decides how many selections and activations stay on it.
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes);
 
 // What a layout's footprint may come to on a rank with `memory_bytes`. It is never less than that

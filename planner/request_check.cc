@@ -27,6 +27,8 @@ absl::Status CheckCalibration(const v1::Calibration& costs, bool sparse) {
       CheckRange("selection_seconds_per_pair", costs.selection_seconds_per_pair(), 0, kMaxCost));
   DSV_RETURN_IF_ERROR(
       CheckRange("sparse_seconds_per_query", costs.sparse_seconds_per_query(), 0, kMaxCost));
+  DSV_RETURN_IF_ERROR(
+      CheckRange("sparse_seconds_per_key", costs.sparse_seconds_per_key(), 0, kMaxCost));
   const double sum = costs.sparse_seconds_per_pair() + costs.selection_seconds_per_pair() +
                      costs.sparse_seconds_per_query();
   return sparse ? CheckRange("the sum of the sparse costs", sum, kMinCost, 3 * kMaxCost)

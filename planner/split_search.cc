@@ -19,11 +19,11 @@ struct Remainder {
   int head = 0;
   int64_t groups = 0;
   double group_weight = 0;
-
-  double weight() const { return groups * group_weight; }
+  double part_weight = 0;  // Paid by each rank that takes some of the groups.
+  double weight = 0;
 };
 
-bool Lighter(const Remainder& a, const Remainder& b) { return a.weight() < b.weight(); }
+bool Lighter(const Remainder& a, const Remainder& b) { return a.weight < b.weight; }
 
 double TotalSpeed(const CostModel& model) {
   double speed = 0;
@@ -35,12 +35,19 @@ double TotalSpeed(const CostModel& model) {
 // All but the last of that run then fit whole, so a rank splits at most one head.
 int FirstRunThatFills(const std::vector<Remainder>& sorted, int count, double room) {
   double weight = 0;
-  for (int i = 0; i < count; ++i) weight += sorted[i].weight();
+  for (int i = 0; i < count; ++i) weight += sorted[i].weight;
   int first = 0;
   for (; weight < room && first + count < std::ssize(sorted); ++first) {
-    weight += sorted[first + count].weight() - sorted[first].weight();
+    weight += sorted[first + count].weight - sorted[first].weight;
   }
   return first;
+}
+
+int64_t GroupsThatFit(const Remainder& remainder, double room) {
+  if (remainder.weight <= room) return remainder.groups;
+  if (remainder.part_weight >= room) return 0;
+  return static_cast<int64_t>(std::min<double>(
+      (room - remainder.part_weight) / remainder.group_weight, remainder.groups - 1));
 }
 
 // Fills each rank in turn up to `deadline`. Empty if work is left over.
@@ -54,21 +61,22 @@ std::optional<Assignment> Fill(const CostModel& model, std::vector<Remainder> so
     const int count = std::min<int>(max_heads, sorted.size());
     auto next = sorted.begin() + FirstRunThatFills(sorted, count, room);
     for (int i = 0; i < count; ++i) {
-      const auto taken =
-          static_cast<int64_t>(std::min<double>(next->groups, room / next->group_weight));
-      if (taken <= 0) break;
+      const int64_t taken = GroupsThatFit(*next, room);
+      if (taken == 0) break;
       const double begin = groups - next->groups;
       items.push_back({.head = next->head,
                        .rank = rank,
                        .begin = begin / groups,
                        .end = (begin + taken) / groups});
-      room -= taken * next->group_weight;
-      next->groups -= taken;
-      if (next->groups > 0) {
-        std::rotate(std::upper_bound(sorted.begin(), next, *next, Lighter), next, next + 1);
+      Remainder rest = *next;
+      room -= rest.weight;
+      next = sorted.erase(next);
+      if (taken < rest.groups) {
+        rest.groups -= taken;
+        rest.weight = rest.part_weight + rest.groups * rest.group_weight;
+        sorted.insert(std::ranges::upper_bound(sorted, rest, Lighter), rest);
         break;
       }
-      next = sorted.erase(next);
     }
   }
   if (!sorted.empty()) return std::nullopt;
@@ -79,7 +87,7 @@ std::optional<Assignment> Fill(const CostModel& model, std::vector<Remainder> so
 Assignment TightestFill(const CostModel& model, const std::vector<Remainder>& sorted,
                         int max_heads) {
   double total_weight = 0;
-  for (const Remainder& remainder : sorted) total_weight += remainder.weight();
+  for (const Remainder& remainder : sorted) total_weight += remainder.weight;
   double missed = total_weight / TotalSpeed(model);
   // Rounding must not cost a rank its last group when the work divides exactly.
   double met = missed * (1 + 1e-9);
@@ -123,8 +131,13 @@ void SearchSplits(Contest& contest) {
   for (const double traffic_seconds : {0.0, model.FetchSeconds(0)}) {
     std::vector<Remainder> sorted;
     for (int head = 0; head < heads; ++head) {
-      const double seconds = model.HeadSeconds(contest.block().heads(head)) + traffic_seconds;
-      sorted.push_back({head, model.groups(), seconds / model.groups()});
+      const v1::HeadSparsity& sparsity = contest.block().heads(head);
+      const PartCost part = model.PartOf(sparsity);
+      sorted.push_back({.head = head,
+                        .groups = model.groups(),
+                        .group_weight = (part.scaled_seconds + traffic_seconds) / model.groups(),
+                        .part_weight = part.fixed_seconds,
+                        .weight = model.HeadSeconds(sparsity) + traffic_seconds});
     }
     std::ranges::stable_sort(sorted, Lighter);
     for (int max_heads = least; max_heads <= most; ++max_heads) {

@@ -29,7 +29,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the file's format changes, or a kernel's speed does.
-constexpr int kCacheVersion = 1;
+constexpr int kCacheVersion = 2;
 
 // Near the job's size, large enough to fill the device, and small enough to be quick.
 int64_t ProbeTokens(const Options& options) {
@@ -58,6 +58,61 @@ double BestSeconds(at::Device device, const std::function<at::Tensor()>& work) {
   return best;
 }
 
+Options WithHeads(Options options, int64_t heads) {
+  options.blocks = 1;
+  options.heads = heads;
+  return options;
+}
+
+// Times the first `queries` of some heads.
+class Probe {
+ public:
+  // `rows` is the queries, keys, values and output gradient, [4, 1, tokens, heads, head_dim].
+  Probe(const Options& options, const at::Tensor& rows, int64_t queries)
+      : options_(WithHeads(options, rows.size(3))),
+        query_(rows[0].narrow(1, 0, queries).transpose(1, 2)),
+        key_(rows[1].transpose(1, 2)),
+        value_(rows[2].transpose(1, 2)),
+        gradient_(rows[3].narrow(1, 0, queries).transpose(1, 2)),
+        predictor_(options_),
+        // The window costs what the predictor does.
+        scorer_(options.selector == Selector::kFullRank ? Selector::kFullRank : Selector::kLowRank,
+                &predictor_) {}
+
+  double AttentionSeconds(AttentionState state) const {
+    return BestSeconds(options_.device, [&] {
+      const at::Tensor output = Attend(query_, key_, value_, state);
+      return AttendBackward(gradient_, query_, key_, value_, output, state).query;
+    });
+  }
+
+  double SparseSeconds(int64_t key_count) const {
+    return AttentionSeconds({.pattern = Select(key_count)});
+  }
+
+  double SelectionSeconds(int64_t key_count) const {
+    return BestSeconds(options_.device, [&] { return Select(key_count).selection; });
+  }
+
+ private:
+  kernels::SparsePattern Select(int64_t key_count) const {
+    const HeadSet all = HeadSet::Consecutive(0, 0, options_.heads);
+    const std::vector<int64_t> counts(options_.heads, key_count);
+    const Scoring scoring = scorer_.Score(all, {query_}, scorer_.KeyFeatures(all, key_),
+                                          {.frames = key_.size(2)}, options_.group_size);
+    return {.selection = kernels::SelectKeys(scoring.query_means, scoring.keys, counts,
+                                             options_.group_size, 0, scoring.scale),
+            .key_counts = counts,
+            .group_size = options_.group_size,
+            .tail = options_.tail};
+  }
+
+  Options options_;
+  at::Tensor query_, key_, value_, gradient_;
+  Predictor predictor_;
+  Scorer scorer_;
+};
+
 std::string CacheName(const Options& options) {
   std::string name =
       c10::str("v", kCacheVersion, "-", DeviceName(options.device), "-", options.dtype, "-dim",
@@ -72,7 +127,8 @@ std::optional<Costs> Read(const fs::path& path) {
   Costs costs;
   std::ifstream file(path);
   file >> costs.dense_seconds_per_pair >> costs.sparse_seconds_per_pair >>
-      costs.selection_seconds_per_pair >> costs.sparse_seconds_per_query;
+      costs.selection_seconds_per_pair >> costs.sparse_seconds_per_query >>
+      costs.sparse_seconds_per_key;
   const bool whole = file.get() == '\n';
   if (!whole || costs.dense_seconds_per_pair <= 0 || costs.sparse_seconds_per_pair <= 0) {
     return std::nullopt;
@@ -86,7 +142,8 @@ void StoreIfFirst(const fs::path& path, const Costs& costs) {
   const fs::path draft = c10::str(path.string(), ".", getpid(), "-", gettid());
   std::ofstream(draft) << std::setprecision(17) << costs.dense_seconds_per_pair << ' '
                        << costs.sparse_seconds_per_pair << ' ' << costs.selection_seconds_per_pair
-                       << ' ' << costs.sparse_seconds_per_query << '\n';
+                       << ' ' << costs.sparse_seconds_per_query << ' '
+                       << costs.sparse_seconds_per_key << '\n';
   fs::create_hard_link(draft, path, ignored);  // Unlike a rename, it leaves an earlier file alone.
   if (!Read(path)) fs::rename(draft, path, ignored);
   fs::remove(draft, ignored);
@@ -103,62 +160,34 @@ double Costs::BreakEvenDensity(int64_t tokens) const {
 
 Costs MeasureCosts(const Options& options) {
   const at::NoGradGuard no_gradients;
-  const at::Device device = options.device;
-  const int64_t heads = device.is_cpu() ? 2 : 8;
+  const int64_t heads = options.device.is_cpu() ? 2 : 8;
   const KeyGeometry geometry = {ProbeTokens(options), options.group_size, options.tail};
-  const std::vector<at::Tensor> rows = at::randn({4, 1, geometry.tokens, heads, options.head_dim},
-                                                 at::detail::createCPUGenerator(1), at::kFloat)
-                                           .to(device, options.dtype)
-                                           .transpose(2, 3)
-                                           .unbind();
-  const at::Tensor& query = rows[0];
-  const at::Tensor& key = rows[1];
-
-  const auto attention_seconds = [&](AttentionState state) {
-    return BestSeconds(device, [&] {
-      const at::Tensor output = Attend(query, key, rows[2], state);
-      return AttendBackward(rows[3], query, key, rows[2], output, state).query;
-    });
-  };
-  Options scoring_options = options;
-  scoring_options.blocks = 1;
-  scoring_options.heads = heads;
-  const Predictor predictor(scoring_options);
-  // The window costs what the predictor does.
-  const Scorer scorer(
-      options.selector == Selector::kFullRank ? Selector::kFullRank : Selector::kLowRank,
-      &predictor);
-  const auto select = [&](int64_t key_count) {
-    const HeadSet all = HeadSet::Consecutive(0, 0, heads);
-    const Scoring scoring = scorer.Score(all, {query}, scorer.KeyFeatures(all, key),
-                                         {.frames = geometry.tokens}, options.group_size);
-    return kernels::SelectKeys(scoring.query_means, scoring.keys,
-                               std::vector<int64_t>(heads, key_count), options.group_size, 0,
-                               scoring.scale);
-  };
-  const auto sparse_seconds = [&](int64_t key_count) {
-    return attention_seconds(
-        {.pattern = kernels::SparsePattern{.selection = select(key_count),
-                                           .key_counts = std::vector<int64_t>(heads, key_count),
-                                           .group_size = options.group_size,
-                                           .tail = options.tail}});
-  };
+  const at::Tensor rows = at::randn({4, 1, geometry.tokens, heads, options.head_dim},
+                                    at::detail::createCPUGenerator(1), at::kFloat)
+                              .to(options.device, options.dtype);
+  const Probe whole(options, rows, geometry.tokens);
 
   const auto queries = static_cast<double>(heads * geometry.tokens);
   const double pairs = queries * static_cast<double>(geometry.tokens);
   const int64_t few = geometry.KeyCount(0.125);
   const int64_t many = geometry.KeyCount(0.5);
-  const double few_seconds = sparse_seconds(few);
-  const double many_seconds = sparse_seconds(many);
+  const double few_seconds = whole.SparseSeconds(few);
+  const double many_seconds = whole.SparseSeconds(many);
   // A line through the two, kept rising and above the origin whatever the noise.
   const double through_origin = many_seconds / geometry.Density(many);
   const double slope =
       std::clamp((many_seconds - few_seconds) / (geometry.Density(many) - geometry.Density(few)),
                  through_origin / 16, through_origin);
-  return {.dense_seconds_per_pair = attention_seconds({}) / pairs,
+
+  // The same rows as one long head, of which one group takes only its own keys.
+  const Probe part(options, rows.view({4, 1, -1, 1, options.head_dim}), options.group_size);
+  const double part_seconds =
+      part.SelectionSeconds(options.group_size) + part.SparseSeconds(options.group_size);
+  return {.dense_seconds_per_pair = whole.AttentionSeconds({}) / pairs,
           .sparse_seconds_per_pair = slope / pairs,
-          .selection_seconds_per_pair = BestSeconds(device, [&] { return select(few); }) / pairs,
-          .sparse_seconds_per_query = (through_origin - slope) * geometry.Density(many) / queries};
+          .selection_seconds_per_pair = whole.SelectionSeconds(few) / pairs,
+          .sparse_seconds_per_query = (through_origin - slope) * geometry.Density(many) / queries,
+          .sparse_seconds_per_key = part_seconds / queries};
 }
 
 Costs CachedCosts(const Options& options, const fs::path& folder) {

@@ -15,6 +15,8 @@ struct Costs {
   double sparse_seconds_per_pair = 0;     // For each pair attended to.
   double selection_seconds_per_pair = 0;  // For each pair, whatever the density.
   double sparse_seconds_per_query = 0;
+  // What a part of a head pays however few its queries; the costs above include it once.
+  double sparse_seconds_per_key = 0;
 
   // The density at which a sparse head costs what a dense one does, rounded down; below 1.
   double BreakEvenDensity(int64_t tokens) const;

@@ -17,7 +17,7 @@ struct Pace {
   int64_t learn_every;
   int64_t profile_every;
 };
-constexpr Pace kDensePace = {.learn_every = 1, .profile_every = 5};
+constexpr Pace kDensePace = {.learn_every = 1, .profile_every = 10};
 constexpr Pace kSparsePace = {.learn_every = 16, .profile_every = 64};
 
 // The predictors start far from their goal, and then have only to follow the model.

@@ -23,29 +23,45 @@ at::Tensor InitialWeight(const Options& options) {
       .repeat({1, 2, 1, 1, 1});
 }
 
-// For each query. Logits are [batch, heads, queries, keys].
+// For each query. `folded` and `scaled` are queries whose products with the keys are the predicted
+// and the exact logits.
 struct Loss {
-  at::Tensor value;  // Undefined unless wanted.
-  at::Tensor logit_gradient;
+  at::Tensor value;     // Undefined unless wanted.
+  at::Tensor gradient;  // With respect to `folded`.
 };
 
-Loss CrossEntropy(const at::Tensor& predicted, const at::Tensor& exact, bool want_value) {
-  Loss loss{.logit_gradient = predicted.softmax(-1).sub_(exact.softmax(-1))};
+// The mean of the keys under each query's softmax.
+at::Tensor ExpectedKeys(const at::Tensor& queries, const at::Tensor& keys) {
+  // Of ATen's fused kernels, only this one shares the keys of few queries out over the device.
+  if (keys.is_cuda() && keys.scalar_type() == at::kBFloat16 && keys.size(3) % 8 == 0 &&
+      keys.size(3) <= 256 && keys.stride(3) == 1) {
+    return std::get<0>(at::_scaled_dot_product_flash_attention(
+        queries, keys, keys, /*dropout_p=*/0, /*is_causal=*/false, /*return_debug_mask=*/false,
+        /*scale=*/1.0));
+  }
+  return HeadMatmul(HeadMatmul(queries, keys.mT()).softmax(-1), keys);
+}
+
+Loss CrossEntropy(const at::Tensor& folded, const at::Tensor& scaled, const at::Tensor& keys,
+                  bool want_value) {
+  const at::ScalarType type = at::toOpMathType(keys.scalar_type());
+  const at::Tensor queries = at::cat({folded, scaled}, 2);
+  const auto expected = ExpectedKeys(queries, keys).to(type).chunk(2, 2);
+  Loss loss{.gradient = expected[0] - expected[1]};
   if (want_value) {
-    const at::ScalarType type = at::toOpMathType(exact.scalar_type());
-    const at::Tensor log_exact = exact.log_softmax(-1, type);
-    loss.value = (log_exact.exp() * (log_exact - predicted.log_softmax(-1, type))).sum(-1);
+    const auto logs = HeadMatmul(queries, keys.mT()).log_softmax(-1, type).chunk(2, 2);
+    loss.value = (logs[1].exp() * (logs[1] - logs[0])).sum(-1);
   }
   return loss;
 }
 
 // 0.95 (1 - cosine) + 0.05 (ratio of norms - 1)^2.
-Loss Cosine(const at::Tensor& predicted_logits, const at::Tensor& exact_logits) {
+Loss Cosine(const at::Tensor& folded, const at::Tensor& scaled, const at::Tensor& keys) {
   constexpr double kAngleShare = 0.95;
   constexpr double kNormShare = 0.05;
-  const at::ScalarType type = at::toOpMathType(exact_logits.scalar_type());
-  const at::Tensor predicted = predicted_logits.to(type);
-  const at::Tensor exact = exact_logits.to(type);
+  const at::ScalarType type = at::toOpMathType(keys.scalar_type());
+  const at::Tensor predicted = HeadMatmul(folded, keys.mT()).to(type);
+  const at::Tensor exact = HeadMatmul(scaled, keys.mT()).to(type);
   const at::Tensor predicted_norm = predicted.norm(2, -1, true).clamp_min(1e-12);
   const at::Tensor exact_norm = exact.norm(2, -1, true).clamp_min(1e-12);
   const at::Tensor norms = predicted_norm * exact_norm;
@@ -53,9 +69,9 @@ Loss Cosine(const at::Tensor& predicted_logits, const at::Tensor& exact_logits) 
   const at::Tensor excess = predicted_norm / exact_norm - 1;
   const at::Tensor along_predicted =
       kAngleShare * cosine / predicted_norm.square() + 2 * kNormShare * excess / norms;
+  const at::Tensor logit_gradient = along_predicted * predicted - kAngleShare / norms * exact;
   return {.value = (kAngleShare * (1 - cosine) + kNormShare * excess.square()).squeeze(-1),
-          .logit_gradient = (along_predicted * predicted - kAngleShare / norms * exact)
-                                .to(exact_logits.scalar_type())};
+          .gradient = HeadMatmul(logit_gradient.to(keys.scalar_type()), keys).to(type)};
 }
 
 }  // namespace
@@ -90,14 +106,12 @@ at::Tensor Predictor::Learn(const HeadSet& heads, const at::Tensor& queries, con
   const at::Tensor projected = scaled.matmul(query_weight);
 
   // Folding the keys' projection into the few queries spares a pass over the many keys.
-  const at::Tensor folded = projected.matmul(key_weight.mT());
-  const at::Tensor predicted = HeadMatmul(folded.to(keys.scalar_type()), keys.mT());
-  const at::Tensor exact = HeadMatmul(scaled.to(keys.scalar_type()), keys.mT());
-  const Loss loss = loss_ == PredictorLoss::kCosine ? Cosine(predicted, exact)
-                                                    : CrossEntropy(predicted, exact, want_loss);
+  const at::Tensor folded = projected.matmul(key_weight.mT()).to(keys.scalar_type());
+  const at::Tensor exact = scaled.to(keys.scalar_type());
+  const Loss loss = loss_ == PredictorLoss::kCosine ? Cosine(folded, exact, keys)
+                                                    : CrossEntropy(folded, exact, keys, want_loss);
 
-  const at::Tensor folded_gradient =
-      HeadMatmul(loss.logit_gradient, keys).to(weight_.scalar_type()) / queries.size(2);
+  const at::Tensor folded_gradient = loss.gradient / queries.size(2);
   const at::Tensor gradient = gradient_[heads.block].narrow(1, heads.heads.front(), heads.size());
   gradient[kQuerySide].add_(scaled.mT().matmul(folded_gradient.matmul(key_weight)).sum(0));
   gradient[kKeySide].add_(folded_gradient.mT().matmul(projected).sum(0));

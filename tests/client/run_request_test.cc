@@ -57,6 +57,12 @@ TEST(Continuation, LengthAndRanksMayChange) {
               HasSubstr("reached step 40"));
 }
 
+TEST(Continuation, WhatOnlySavesMemoryMayChange) {
+  for (const char* change : {"training.recompute=all", "training.offload_blocks=4"}) {
+    EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_FAILED, 40), Request(change)), "/run/newest") << change;
+  }
+}
+
 TEST(Continuation, AnotherRunMayReplaceOnlyOneWithNothingToLose) {
   const v1::Job paused = Earlier(v1::JOB_STATE_PAUSED, 40);
   EXPECT_THAT(Plan(paused, Request("seed=1")), HasSubstr("seed is '0', not '1'"));

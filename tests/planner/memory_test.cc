@@ -52,6 +52,17 @@ TEST(MemoryModelTest, EachBlockKeepsTwoActivationsUnlessItKeepsThemAll) {
   EXPECT_NEAR(per_block("training.recompute=none"), 15 + 8960.0 / 1536, 0.25);
 }
 
+TEST(MemoryModelTest, AnEighthOfTheDeviceLeavesForTheHostOnceAnEighthIsKept) {
+  const auto blocks_offloaded = [](int64_t tokens, const std::vector<std::string>& keys) {
+    const double kept = Bytes(Job("wan-1.3b", tokens, {"training.offload_blocks=0"}));
+    return (kept - Bytes(Job("wan-1.3b", tokens, keys))) / (2 * 2.0 * 1536 * tokens);
+  };
+  EXPECT_NEAR(blocks_offloaded(32768, {}), 0, 1e-6);
+  EXPECT_NEAR(blocks_offloaded(65536, {}), 4, 1e-6);
+  EXPECT_NEAR(blocks_offloaded(131072, {}), 13, 1e-6);
+  EXPECT_NEAR(blocks_offloaded(131072, {"training.offload_blocks=20"}), 20, 1e-6);
+}
+
 TEST(MemoryModelTest, SelectionsStopGrowingAtASixteenthOfTheDevice) {
   const auto selections = [](int64_t tokens) {
     return Bytes(Job("wan-1.3b", tokens, {})) - Bytes(Job("wan-1.3b", tokens, {"attention=dense"}));

@@ -31,13 +31,14 @@ Workload RoundWorkload() {
   return workload;
 }
 
-CostModel H100s(int64_t tokens, Topology topology) {
+CostModel H100s(int64_t tokens, Topology topology,
+                const v1::Calibration& calibration = H100Calibration(128)) {
   return {{.tokens = tokens,
            .group_size = 256,
            .head_dim = 128,
            .element_bytes = 2,
            .selection_channels = 16,
-           .calibration = H100Calibration(128)},
+           .calibration = calibration},
           std::move(topology)};
 }
 
@@ -60,6 +61,7 @@ Case RandomCase(std::mt19937& random, int max_heads, int max_ranks) {
   };
   Workload workload = RoundWorkload();
   workload.tokens = integer(1, 1500);
+  workload.calibration.set_sparse_seconds_per_key(real(0, 2e-5));
   const double speed = std::pow(10, real(3, 7));
   Topology topology =
       Nodes(integer(1, max_ranks), integer(1, 4), {speed * real(1, 20), speed, real(0, 1e-3)});
@@ -85,6 +87,17 @@ TEST(CostModelTest, PricesComputeByHeadShareAndSlowdown) {
   EXPECT_THAT(cost.rank_seconds,
               ElementsAre(DoubleNear(0.75, 1e-12), DoubleNear(2 * (0.25 + 0.22), 1e-12)));
   EXPECT_NEAR(cost.imbalance(), 0.94 / 0.845, 1e-12);
+}
+
+TEST(CostModelTest, ChargesEveryPartOfASparseHeadForItsKeys) {
+  Workload workload = RoundWorkload();
+  workload.calibration.set_sparse_seconds_per_key(1e-5);
+  const CostModel model(workload, Nodes(3, 3, {6000, 600, 0}));
+  const BlockCost cost =
+      model.Price(SparseBlock({0.1, 0.1}), {{0, 0, 0, 0.9}, {0, 1, 0.9, 1}, {1, 2}});
+  EXPECT_THAT(cost.rank_seconds,
+              ElementsAre(DoubleNear(0.01 + 0.9 * 0.21, 1e-12),
+                          DoubleNear(0.01 + 0.1 * 0.21, 1e-12), DoubleNear(0.22, 1e-12)));
 }
 
 TEST(CostModelTest, PricesEachLinkAtItsOwnSpeed) {
@@ -204,11 +217,24 @@ TEST(SearchTest, GivesASlowRankLessWork) {
 }
 
 TEST(SearchTest, FetchesSelectivelyOnlyWhereUnionsAreSmall) {
-  const CostModel model = H100s(131072, GpuNodes(4, /*per_node=*/1));
+  // Parts cost nothing extra, so every rank takes some of both heads and gains by the first's
+  // union.
+  v1::Calibration calibration = H100Calibration(128);
+  calibration.clear_sparse_seconds_per_key();
+  const CostModel model = H100s(131072, GpuNodes(4, /*per_node=*/1), calibration);
   v1::BlockSparsity block = SparseBlock({0.1, 0.1});
   for (const double share : {0.55, 0.3}) block.mutable_heads(0)->add_key_unions(share);
   for (const double share : {1.0, 1.0}) block.mutable_heads(1)->add_key_unions(share);
   for (const Item& item : BestLayout(model, block).items) EXPECT_EQ(item.selective, item.head == 0);
+}
+
+TEST(SearchTest, FetchesSelectivelyAtTheFullPriceOfParts) {
+  v1::BlockSparsity block = SparseBlock({0.1, 0.1});
+  for (v1::HeadSparsity& head : *block.mutable_heads()) {
+    for (const double share : {0.55, 0.3}) head.add_key_unions(share);
+  }
+  const BlockPlan plan = BestLayout(H100s(131072, GpuNodes(4, /*per_node=*/1)), block);
+  for (const Item& item : plan.items) EXPECT_TRUE(item.selective);
 }
 
 TEST(SearchTest, GivesUpBalanceWhenLinksAreTooSlowToPayForIt) {

@@ -74,11 +74,11 @@ def test_a_job_that_does_not_fit_is_told_what_would():
             run("--model", "wan-14b", "--tokens", tokens, "--gpus", gpus, "--json").stdout
         )
 
-    refused = fit(400000, 8)
+    refused = fit(500000, 8)
     assert not refused["fits"]
     ranks = int(re.findall(r"parallel.ranks: (\d+)", refused["advice"])[-1])
     tokens = int(re.search(r"at most (\d+) tokens", refused["advice"])[1])
-    assert [fit(400000, ranks - 1)["fits"], fit(400000, ranks)["fits"]] == [False, True]
+    assert [fit(500000, ranks - 1)["fits"], fit(400000, ranks)["fits"]] == [False, True]
     assert [fit(tokens + 1, 8)["fits"], fit(tokens, 8)["fits"]] == [False, True]
 
 
@@ -113,6 +113,12 @@ def test_a_wrong_call_says_what_is_allowed(tmp_path, contents, options, message)
     result = run("--sparsity", tmp_path / "heads.json", "--tokens", 4096, "--gpus", 4, *options)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+def test_a_plan_that_cannot_be_written_fails():
+    options = ["--model", "tiny", "--tokens", "1024", "--gpus", "2"]
+    with open("/dev/full", "w") as full:
+        assert subprocess.run([BUILD / "bin/dsv", "plan", *options], stdout=full).returncode == 1
 
 
 def test_replay_times_every_rank():

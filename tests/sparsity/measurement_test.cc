@@ -143,9 +143,9 @@ TEST(Costs, AreMeasuredOnceAndAgainIfTheFileIsDamaged) {
   EXPECT_EQ(CachedCosts(options, folder), costs);
 
   const fs::path file = fs::directory_iterator(folder)->path();
-  std::ofstream(file) << "1 2 3 4\n";
-  EXPECT_EQ(CachedCosts(options, folder), (Costs{1, 2, 3, 4}));
-  std::ofstream(file) << "1 2 3 4";
+  std::ofstream(file) << "1 2 3 4 5\n";
+  EXPECT_EQ(CachedCosts(options, folder), (Costs{1, 2, 3, 4, 5}));
+  std::ofstream(file) << "1 2 3 4 5";
   const Costs again = CachedCosts(options, folder);
   EXPECT_LT(again.dense_seconds_per_pair, 1);
   EXPECT_EQ(CachedCosts(options, folder), again);

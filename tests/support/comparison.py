@@ -6,6 +6,12 @@ import torch
 
 # Updates that leave the gradient itself in a checkpoint's first moment.
 GRADIENT_IN_MOMENT = {"beta1": 0, "max_gradient_norm": 0}
+# The ways to hold activations until the backward pass, none of which may change a gradient.
+KEEPING = {
+    "recomputed": {"recompute": "RECOMPUTE_ALL"},
+    "offloaded": {"recompute": "RECOMPUTE_ALL", "offload_blocks": 2},
+    "kept": {"recompute": "RECOMPUTE_NONE"},
+}
 
 
 def worst_error(

@@ -12,6 +12,27 @@ namespace {
 
 enum Row { kAttentionShift, kAttentionScale, kAttentionGate, kMlpShift, kMlpScale, kMlpGate };
 
+// [batch, tokens, heads, head_dim] in and out. The backward kernels share their work out by keys,
+// of which a text has too few to fill a GPU, so long clips are cut into slices that pose as a
+// batch.
+at::Tensor AttendToText(const at::Tensor& query, const TextMemory& text) {
+  constexpr int64_t kShortestSlice = 1024;
+  constexpr int64_t kEnoughKeys = 1 << 15;
+  const int64_t keys = text.key.numel() / text.key.size(3);
+  int64_t slices = 1;
+  while (slices * keys < kEnoughKeys && query.size(1) % (2 * slices) == 0 &&
+         query.size(1) / (2 * slices) >= kShortestSlice) {
+    slices *= 2;
+  }
+  const auto repeated = [&](const at::Tensor& rows) {
+    return slices == 1 ? rows : rows.repeat_interleave(slices, 0);
+  };
+  const at::Tensor sliced = query.unflatten(1, {slices, -1}).flatten(0, 1).transpose(1, 2);
+  return at::scaled_dot_product_attention(sliced, repeated(text.key), repeated(text.value))
+      .transpose(1, 2)
+      .reshape(query.sizes());
+}
+
 }  // namespace
 
 Block::Block(const ModelShape& shape, int64_t index, LoraOptions lora, Parameters& parameters)
@@ -77,9 +98,7 @@ at::Tensor Block::CrossAttention(const at::Tensor& x, const TextMemory& text) co
   const at::Tensor normed = kernels::ModulatedLayerNorm(
       x, for_each_clip(*cross_norm_weight_), for_each_clip(*cross_norm_bias_), shape_.epsilon);
   const at::Tensor query = NormedHeads(Apply(cross_.query, normed), *cross_.query_norm);
-  const at::Tensor attended =
-      at::scaled_dot_product_attention(query.transpose(1, 2), text.key, text.value);
-  return x + Apply(cross_.output, attended.transpose(1, 2).flatten(2));
+  return x + Apply(cross_.output, AttendToText(query, text).flatten(2));
 }
 
 at::Tensor Block::AfterAttention(const at::Tensor& x, const at::Tensor& attended,

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
+#include <c10/core/AutogradState.h>
 #include <torch/autograd.h>
 
 namespace dsv::model {
@@ -21,18 +22,18 @@ Runner::Runner(const Wan& model, WeightStore& weights, parallel::SelfAttention& 
 at::Tensor Runner::Predict(const ModelInputs& inputs) {
   const at::NoGradGuard no_grad;
   weights_.BeginPass(/*training=*/false);
-  at::Tensor flow = Run(inputs, /*kept_blocks=*/0);
+  at::Tensor flow = Run(inputs, {});
   weights_.EndPass();
   conditioning_ = {};
   return flow;
 }
 
-at::Tensor Runner::Forward(const ModelInputs& inputs, int64_t kept_blocks) {
+at::Tensor Runner::Forward(const ModelInputs& inputs, Keeping keeping) {
   weights_.BeginPass(/*training=*/true);
-  return Run(inputs, kept_blocks);
+  return Run(inputs, keeping);
 }
 
-at::Tensor Runner::Run(const ModelInputs& inputs, int64_t kept_blocks) {
+at::Tensor Runner::Run(const ModelInputs& inputs, Keeping keeping) {
   const at::Tensor time = model_.EmbedTime(inputs.sigma);
   conditioning_ = {.modulation = Cut(model_.Modulation(time)),
                    .text = Cut(model_.EmbedText(inputs.text)),
@@ -43,7 +44,10 @@ at::Tensor Runner::Run(const ModelInputs& inputs, int64_t kept_blocks) {
   const int64_t blocks = model_.shape().blocks;
   for (int64_t block = 0; block < blocks; ++block) {
     Enter(block, Direction::kForward);
-    x = BlockForward(block, x, inputs.grid, /*keep=*/block >= blocks - kept_blocks);
+    const bool keep = block >= blocks - keeping.kept_blocks;
+    x = BlockForward(block, x, inputs.grid, keep);
+    if (tapes_.size() > 1 && tapes_[block - 1].offloaded) tapes_[block - 1].offloaded->Release();
+    if (!keep && block < keeping.offloaded_blocks) tapes_[block].Offload();
   }
   if (at::GradMode::is_enabled()) x = head_input_ = Leaf(x);
   return model_.Head(x, Cut(time));
@@ -72,11 +76,29 @@ at::Tensor Runner::BlockForward(int64_t index, const at::Tensor& x, const sparsi
   return output;
 }
 
+void Runner::BlockTape::Offload() {
+  offloaded.emplace(std::vector{input.detach(), attention.output});
+  input.reset();
+  attended.reset();
+  attention.output.reset();
+}
+
+void Runner::BlockTape::Reload() {
+  const std::vector<at::Tensor> tensors = offloaded->Take();
+  input = Leaf(tensors[0]);
+  attention.output = tensors[1];
+  attended = Leaf(attention.output);
+}
+
 void Runner::Backward(const at::Tensor& loss) {
+  // The graphs are many and small, and handing each to the device's own thread is slow.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   loss.backward();
   at::Tensor gradient = TakeGradient(std::exchange(head_input_, {}));
   for (int64_t block = model_.shape().blocks - 1; block >= 0; --block) {
     Enter(block, Direction::kBackward);
+    if (tapes_[block].offloaded) tapes_[block].Reload();
+    if (block > 0 && tapes_[block - 1].offloaded) tapes_[block - 1].offloaded->Prefetch();
     gradient = BlockBackward(block, std::move(tapes_[block]), std::move(gradient));
   }
   tapes_.clear();

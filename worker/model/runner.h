@@ -11,10 +11,12 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "sparsity/token_order.h"
+#include "worker/model/offloaded.h"
 #include "worker/model/wan.h"
 #include "worker/parallel/self_attention.h"
 
@@ -28,6 +30,15 @@ struct ModelInputs {
   at::Tensor sigma;    // [batch], fp64
 };
 
+// What blocks hold for the backward pass. By default each keeps its input and its attention's
+// record, and recomputes the rest.
+struct Keeping {
+  // So many of the last keep all their activations.
+  int64_t kept_blocks = 0;
+  // So many of the first, among the others, leave their input and attention's output on the host.
+  int64_t offloaded_blocks = 0;
+};
+
 // Every rank of the job makes the same number of passes, of the same kinds.
 class Runner {
  public:
@@ -38,9 +49,8 @@ class Runner {
   // The predicted flow, shaped like the patches.
   at::Tensor Predict(const ModelInputs& inputs);
 
-  // The same, to be followed by Backward. The last `kept_blocks` blocks keep their activations;
-  // the others keep their input and their attention's record, and recompute the rest.
-  at::Tensor Forward(const ModelInputs& inputs, int64_t kept_blocks);
+  // The same, to be followed by Backward.
+  at::Tensor Forward(const ModelInputs& inputs, Keeping keeping);
   // Adds to the parameters' gradients; `loss` is a scalar computed from Forward's result.
   void Backward(const at::Tensor& loss);
 
@@ -56,9 +66,14 @@ class Runner {
     AttentionInputs projected;
     at::Tensor attended;
     at::Tensor output;
+    // Stands in for `input`, `attended` and the attention's output.
+    std::optional<Offloaded> offloaded;
+
+    void Offload();
+    void Reload();
   };
 
-  at::Tensor Run(const ModelInputs& inputs, int64_t kept_blocks);
+  at::Tensor Run(const ModelInputs& inputs, Keeping keeping);
   at::Tensor BlockForward(int64_t index, const at::Tensor& x, const sparsity::TokenGrid& grid,
                           bool keep);
   at::Tensor BlockBackward(int64_t index, BlockTape tape, at::Tensor gradient);

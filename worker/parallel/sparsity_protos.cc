@@ -28,6 +28,7 @@ v1::Calibration Calibrate(const SelfAttentionOptions& options, int context_ranks
   calibration.set_sparse_seconds_per_pair(costs.sparse_seconds_per_pair);
   calibration.set_selection_seconds_per_pair(costs.selection_seconds_per_pair);
   calibration.set_sparse_seconds_per_query(costs.sparse_seconds_per_query);
+  calibration.set_sparse_seconds_per_key(costs.sparse_seconds_per_key);
   calibration.set_dense_above(costs.BreakEvenDensity(options.max_tokens));
   return calibration;
 }

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
+#include "common/offload.h"
+
 namespace dsv::train {
 namespace {
 
 // The rest is for the allocator's fragments, libraries' workspaces and a change of layout.
 constexpr double kUsableShare = 0.75;
-
-}  // namespace
 
 int64_t KeptBlocks(v1::Recompute policy, const ModelShape& shape, const PassSize& pass,
                    int64_t free_bytes) {
@@ -20,7 +20,7 @@ int64_t KeptBlocks(v1::Recompute policy, const ModelShape& shape, const PassSize
   const double hidden = rows * shape.ffn_dim * pass.element_bytes;
   // A bit for each key and group of 128 queries.
   const double selection = rows * shape.heads * pass.tokens / (128 * 8);
-  // The input and attention's output, of which a rank with peers holds a second copy.
+  // The input and attention's output. A rank with peers counts a third activation, as a margin.
   const double always = (pass.local_tokens < pass.tokens ? 3 : 2) * activation + selection;
   const double if_kept = 13 * activation + hidden;
   // The running block: its activations, their gradients, attention's sums, two blocks' weights.
@@ -28,6 +28,19 @@ int64_t KeptBlocks(v1::Recompute policy, const ModelShape& shape, const PassSize
 
   const double spare = kUsableShare * free_bytes - shape.blocks * always - running;
   return static_cast<int64_t>(std::clamp<double>(spare / if_kept, 0, shape.blocks));
+}
+
+}  // namespace
+
+model::Keeping ChooseKeeping(const v1::TrainingSpec& spec, const ModelShape& shape,
+                             const PassSize& pass, DeviceRoom room) {
+  const int64_t kept = KeptBlocks(spec.recompute(), shape, pass, room.free_bytes);
+  // With room to keep activations, nothing needs to leave.
+  if (kept > 0 && !spec.has_offload_blocks()) return {.kept_blocks = kept};
+  const double block_bytes =
+      2.0 * pass.clips * pass.local_tokens * shape.width() * pass.element_bytes;
+  return {.kept_blocks = kept,
+          .offloaded_blocks = OffloadedBlocks(spec, shape.blocks, block_bytes, room.total_bytes)};
 }
 
 }  // namespace dsv::train

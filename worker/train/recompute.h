@@ -4,6 +4,7 @@
 
 #include "common/model_presets.h"
 #include "dsv/v1/training_spec.pb.h"
+#include "worker/model/runner.h"
 
 namespace dsv::train {
 
@@ -15,8 +16,12 @@ struct PassSize {
   int64_t element_bytes = 2;
 };
 
-// How many blocks keep their activations, when `free_bytes` are left beside the training state.
-int64_t KeptBlocks(v1::Recompute policy, const ModelShape& shape, const PassSize& pass,
-                   int64_t free_bytes);
+struct DeviceRoom {
+  int64_t free_bytes = 0;   // Beside the training state.
+  int64_t total_bytes = 0;  // 0 on the CPU.
+};
+
+model::Keeping ChooseKeeping(const v1::TrainingSpec& spec, const ModelShape& shape,
+                             const PassSize& pass, DeviceRoom room);
 
 }  // namespace dsv::train

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <utility>
 
-#include "worker/train/recompute.h"
+#include "sparsity/device.h"
 
 namespace dsv::train {
 namespace {
@@ -38,9 +38,10 @@ Trainer::Trainer(const RankModelOptions& options, const Manifest& manifest, cons
   *state_.mutable_calibration() = model_.attention.calibration();
   *state_.mutable_data() = Summarize(manifest, options.shape);
 
-  activation_bytes_ = FreeBytes(ranks.device);
+  room_ = {.free_bytes = FreeBytes(ranks.device),
+           .total_bytes = sparsity::DeviceMemoryBytes(ranks.device).value_or(0)};
   for (const at::Tensor& gradient_sized : model_.weights.Masters()) {
-    activation_bytes_ -= static_cast<int64_t>(gradient_sized.nbytes());
+    room_.free_bytes -= static_cast<int64_t>(gradient_sized.nbytes());
   }
   next_step_ = EnqueueStep(state_.step() + 1);
 }
@@ -111,7 +112,7 @@ at::Tensor Trainer::Learn(const data::Batch& batch, StepTimer& timer) {
   const int64_t tokens = batch.grid.tokens();
   const PassSize size{target.size(0), target.size(1), tokens, inputs.patches.element_size()};
   const at::Tensor flow = model_.runner.Forward(
-      inputs, KeptBlocks(job_.training().recompute(), model_.wan.shape(), size, activation_bytes_));
+      inputs, ChooseKeeping(job_.training(), model_.wan.shape(), size, room_));
   const at::Tensor loss = SummedError(flow, target, tokens) / job_.training().batch_size();
   timer.Charge(Part::kForward);
 

@@ -18,6 +18,7 @@
 #include "worker/train/device.h"
 #include "worker/train/optimizer.h"
 #include "worker/train/rank_model.h"
+#include "worker/train/recompute.h"
 
 namespace dsv::train {
 
@@ -33,7 +34,7 @@ class Trainer {
   Trainer(const RankModelOptions& options, const Manifest& manifest, const Ranks& ranks,
           const std::optional<Checkpoint>& checkpoint);
 
-  // The only wait for the device is at its end.
+  // Unless keys are fetched selectively, it waits for the device only at its end.
   StepResult Step();
   // Absent if no clip is held out.
   std::optional<double> ValidationLoss();
@@ -73,7 +74,7 @@ class Trainer {
   data::ClipLoader loader_;
   data::Prefetcher prefetcher_;
   StepPlan next_step_;
-  int64_t activation_bytes_ = 0;
+  DeviceRoom room_;
 };
 
 // The first training clip, and what else sampling needs to know of the data.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.comparison import GRADIENT_IN_MOMENT, assert_close
+from tests.support.comparison import GRADIENT_IN_MOMENT, KEEPING, assert_close
 from tests.support.flow import Purpose, Samples, normal_noise, random_bits, shifted
 from tests.support.torch_wan import WanConfig, gradients, random_wan
 from tests.support.trainer import read_slot, run_tool, train, write_random_data
@@ -74,10 +74,10 @@ def export(checkpoint, out, *flags):
     return out
 
 
-@pytest.mark.parametrize("recompute", ["RECOMPUTE_ALL", "RECOMPUTE_NONE"])
-def test_loss_and_every_gradient(make_job, data, pretrained, tmp_path, recompute):
+@pytest.mark.parametrize("keeping", KEEPING.values(), ids=KEEPING)
+def test_loss_and_every_gradient(make_job, data, pretrained, tmp_path, keeping):
     objective = {"batch_size": 5, "timestep_shift": 3, "caption_dropout": 0.5}
-    training = objective | {"micro_batch_size": 2, "recompute": recompute}
+    training = objective | {"micro_batch_size": 2} | keeping
     run = train(make_job(steps=1, training=training, optimizer=GRADIENT_IN_MOMENT), tmp_path / "a")
 
     model = load(pretrained)
@@ -104,6 +104,21 @@ def test_heads_of_128_and_patches_that_span_frames(make_job, tmp_path):
     assert_close(ours, gradients_of(model), TOLERANCE)
     # The benchmark's baseline is fp64 throughout, so the bound can be far closer.
     assert_close(ours, gradients(plain, [sample], "cpu", mixed=False), 1e-9)
+
+
+def test_long_clips_attend_to_their_own_text_in_slices(make_job, tmp_path):
+    plain = random_wan(WanConfig(1, 1, 32, 16, in_channels=4, text_dim=24))
+    data = write_random_data(tmp_path / "data", [(2, 64, 64)] * 2)
+    job = make_job(
+        steps=1,
+        data=str(data),
+        model={"pretrained": str(plain.save_pretrained(tmp_path / "wan"))},
+        training={"batch_size": 2, "micro_batch_size": 2},
+        optimizer=GRADIENT_IN_MOMENT,
+    )
+    ours = read_slot(train(job, tmp_path / "a").checkpoints()[0], "moment1")
+    samples = Samples(data, seed=7, batch_size=2).of_step(1)
+    assert_close(ours, gradients(plain, samples, "cpu", mixed=False), 1e-9)
 
 
 def test_training_then_export(make_job, data, pretrained, tmp_path):

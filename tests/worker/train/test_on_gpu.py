@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.comparison import GRADIENT_IN_MOMENT, assert_close, worst_error
+from tests.support.comparison import GRADIENT_IN_MOMENT, KEEPING, assert_close, worst_error
 from tests.support.flow import Samples
 from tests.support.layout_switch import STEPS, train_across_a_switch
 from tests.support.torch_wan import WanConfig, gradients, random_wan
@@ -34,10 +34,10 @@ def setting(make_job, tmp_path_factory):
     return job, exact, 2 * worst_error(gradients(model, samples, "cuda", mixed=True), exact)[0]
 
 
-@pytest.mark.parametrize("recompute", ["RECOMPUTE_ALL", "RECOMPUTE_NONE"])
-def test_gradients_against_fp64(setting, tmp_path, recompute):
+@pytest.mark.parametrize("keeping", KEEPING.values(), ids=KEEPING)
+def test_gradients_against_fp64(setting, tmp_path, keeping):
     job, exact, tolerance = setting
-    job = job | {"training": job["training"] | {"recompute": recompute}}
+    job = job | {"training": job["training"] | keeping}
     run = train(job, tmp_path / "run", device="cuda:0")
     assert_close(read_slot(run.checkpoints()[-1], "moment1"), exact, tolerance)
 
