@@ -47,8 +47,8 @@ class Attempt {
       ReportStep(result);
       if (IsDue(job().checkpoint().every_steps())) StartCheckpoint();
       if (IsDue(job().samples().every_steps())) {
-        FinishCheckpoint();  // Sampling is long, and the checkpoint counts only once it is
-                             // reported.
+        // Sampling is long, and the checkpoint counts only once it is reported.
+        FinishCheckpoint();
         Begin("sampling");
         samples_->Generate(trainer_->model(), step());
       }

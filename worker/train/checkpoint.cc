@@ -39,8 +39,9 @@ struct Index {
 
 Index ReadIndex(const fs::path& file) {
   constexpr int64_t kMax = std::numeric_limits<int64_t>::max();
+  constexpr size_t kMaxBytes = 64 << 20;
   try {
-    const nlohmann::json document = ReadJsonFile(file);
+    const nlohmann::json document = ParseJson(OrThrow(ReadFile(file, kMaxBytes)));
     const JsonField root(document);
     CheckFormat(root, kFormat, kFormatVersion);
     Index index{.shards = static_cast<int>(root["shards"].Integer(1, 1 << 16))};

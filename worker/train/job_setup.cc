@@ -15,13 +15,17 @@ using Warn = std::function<void(const std::string&)>;
 
 std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, const Ranks& ranks,
                                          const Warn& warn) {
+  std::optional<std::string> passing_fault;
   for (const std::string& folder : assignment.checkpoints()) {
     try {
       return Checkpoint(folder, ranks.job);
     } catch (const JobError& error) {
       warn(absl::StrCat("passing over a checkpoint that cannot be used: ", error.what()));
+      if (error.transient()) passing_fault = error.what();
     }
   }
+  // Starting again would throw away work that the next attempt may be able to read.
+  if (passing_fault) throw JobError(*passing_fault, /*transient=*/true);
   if (!assignment.checkpoints().empty()) warn("no checkpoint is intact, so the job starts again");
 
   const v1::JobSpec& job = assignment.spec();

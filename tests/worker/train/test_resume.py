@@ -117,6 +117,17 @@ def test_damaged_checkpoints_fall_back_to_the_one_before(job, unbroken, tmp_path
     assert len(run.all("warning")) >= len(damages)
 
 
+def test_an_io_error_never_starts_a_job_again(job, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken.checkpoints()[4], tmp_path / "unreadable")
+    # A read of a process's own address 0 fails as one of a faulty disk does.
+    (folder / "checkpoint.json").unlink()
+    (folder / "checkpoint.json").symlink_to("/proc/self/mem")
+    with Attempt(job, tmp_path / "run", checkpoints=[folder]) as run:
+        failed = run.wait()["failed"]
+    assert "Input/output error" in failed["message"]
+    assert failed["retryable"]
+
+
 def test_a_write_that_fails_harms_no_checkpoint(make_job, tmp_path):
     job = make_job(steps=400, checkpoint={"every_steps": 15})
     with Attempt(job, tmp_path / "run", ranks=2) as run:
