@@ -27,7 +27,7 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--address-file", options.address_file, "Written, as JSON, once listening");
   app.add_option("--lease-seconds", options.lease_seconds, "A worker silent for this long is lost")
       ->check(CLI::Range(1.0, 3600.0));
-  app.add_option("--max-open-jobs", options.max_open_jobs, "Jobs that may be queued or running")
+  app.add_option("--max-open-jobs", options.max_open_jobs, "Jobs queued, running or paused")
       ->check(CLI::Range(1, 1'000'000));
 
   app.option_defaults()->group("Links, in gigabits a second for each rank");

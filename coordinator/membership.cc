@@ -87,9 +87,17 @@ absl::Status Membership::Check(const v1::Registration& registration) const {
                                               : absl::ResourceExhaustedError(absl::StrCat(
                                                     "the limit is ", kMaxWorkers, " workers"));
   }
-  if (known->second.stream && known->second.record.incarnation() != registration.incarnation()) {
+  const WorkerRecord& record = known->second.record;
+  const bool same_daemon = record.incarnation() == registration.incarnation();
+  if (known->second.stream && !same_daemon) {
     return absl::AlreadyExistsError(absl::StrCat("another daemon is attached as '", known->first,
                                                  "'; give each its own --worker-id"));
+  }
+  // Its ranks keep their slots, and some may not have been started yet.
+  if (same_daemon && record.worker().slots_size() != registration.slots_size()) {
+    return absl::InvalidArgumentError(absl::StrCat("the daemon had ", record.worker().slots_size(),
+                                                   " slots and now has ", registration.slots_size(),
+                                                   "; only a restart may change them"));
   }
   return absl::OkStatus();
 }

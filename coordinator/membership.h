@@ -74,7 +74,8 @@ class Membership {
   // For when the coordinator itself has stood still, and so could hear nobody.
   void RenewAll(absl::Time now);
 
-  // Marks the workers whose time is up as lost, and returns them. Forgets those long gone.
+  // Marks the workers whose time is up as lost, and returns them. Forgets those long gone,
+  // unless they are drained.
   std::vector<Member*> Expire(absl::Time now);
 
   Member* Find(const std::string& worker_id);

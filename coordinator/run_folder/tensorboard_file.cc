@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <bit>
+#include <string>
 
 #include "absl/strings/str_format.h"
 #include "common/status_macros.h"
@@ -29,6 +30,12 @@ std::string MaskedChecksum(const std::string& bytes) {
   return BytesOf<uint32_t>(std::rotr(~crc, 15) + kMask);
 }
 
+// `payload` as a TFRecord: its length, then itself, each followed by a masked CRC-32C.
+std::string FrameRecord(const std::string& payload) {
+  const std::string length = BytesOf<uint64_t>(payload.size());
+  return length + MaskedChecksum(length) + payload + MaskedChecksum(payload);
+}
+
 tensorboard::Summary Summarize(const v1::StepMetrics& step) {
   tensorboard::Summary summary;
   const auto add = [&](const char* tag, double value) {
@@ -51,11 +58,6 @@ tensorboard::Summary Summarize(const v1::StepMetrics& step) {
 }
 
 }  // namespace
-
-std::string FrameRecord(const std::string& payload) {
-  const std::string length = BytesOf<uint64_t>(payload.size());
-  return length + MaskedChecksum(length) + payload + MaskedChecksum(payload);
-}
 
 absl::Status TensorBoardFile::Append(const v1::StepMetrics& step, absl::Time now) {
   tensorboard::Event event;

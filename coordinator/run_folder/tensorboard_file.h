@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -22,8 +21,5 @@ class TensorBoardFile {
   std::filesystem::path folder_;
   UniqueFd file_;
 };
-
-// `payload` as a TFRecord: its length, then itself, each followed by a masked CRC-32C.
-std::string FrameRecord(const std::string& payload);
 
 }  // namespace dsv::coordinator

@@ -252,6 +252,12 @@ TEST_F(ClusterTest, ASecondDaemonUnderOneIdIsRefusedUntilTheFirstHasGone) {
   EXPECT_THAT(job().state_reason(), HasSubstr("the worker restarted"));
 }
 
+TEST_F(ClusterTest, ADaemonsSlotsChangeOnlyWhenItRestarts) {
+  cluster_->Disconnect(*Attach(Hello("a", "1", /*slots=*/2)));
+  EXPECT_TRUE(absl::IsInvalidArgument(Attach(Hello("a", "1"))->closed));
+  EXPECT_TRUE(Attach(Hello("a", "2"))->closed.ok());
+}
+
 TEST_F(ClusterTest, ARankThatWillNotStopIsKilledAndAtLastGivenUp) {
   const Stream a = Attach(Hello("a", "1"));
   Submit();
