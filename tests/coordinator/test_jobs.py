@@ -108,9 +108,9 @@ def test_draining_moves_an_elastic_job_onto_fewer_ranks(start_service):
     service = start_service(2)
     job_id = service.run("hold=5", ranks=2, scheduling__min_ranks=1)
     service.wait_for_step(job_id, 5)
-    worker = service.call("DrainWorker", api.DrainWorkerRequest(worker_id="w0"), api.Worker)
-    assert worker.state == api.WORKER_STATE_DRAINING
+    assert service.client.drain("w0").state == api.WORKER_STATE_DRAINING
     assert [place.worker_id for place in service.finish(job_id).placements] == ["w1"]
+    assert service.client.undrain("w0").state == api.WORKER_STATE_READY
 
     waiting = service.run(ranks=2)
     assert service.client.get(waiting).state == api.JOB_STATE_QUEUED

@@ -212,6 +212,14 @@ def test_any_file_name_is_stored(clips, prepare):
     assert sources == {"a.mp4", "caf\\xe9.mp4", "100%d: -x\n.mp4", "n" * 251 + ".mp4"}
 
 
+def test_a_table_may_have_any_name(clips, prepare):
+    write_video(clips / "a.mp4", 6)
+    (clips / os.fsdecode(b"caf\xe9.csv")).write_text("video,caption\na.mp4,A grey fade.\n")
+    result = prepare(clips)
+    assert result.manifest["layout"] == "caf?.csv"
+    assert [clip["caption"] for clip in result.clips] == ["A grey fade."]
+
+
 def test_whole_videos_are_held_out_when_there_are_enough(clips, prepare):
     for index in range(10):
         write_video(clips / f"{index}.mp4", 16)

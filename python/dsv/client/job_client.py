@@ -131,6 +131,13 @@ class Client:
         for page in self._pages("ListWorkers", api.ListWorkersRequest(), api.ListWorkersResponse):
             yield from page.workers
 
+    def drain(self, worker_id: str) -> Worker:
+        """Moves a worker's jobs elsewhere, by checkpoint, and gives it no more."""
+        return self._call("DrainWorker", api.DrainWorkerRequest(worker_id=worker_id), Worker)
+
+    def undrain(self, worker_id: str) -> Worker:
+        return self._call("UndrainWorker", api.UndrainWorkerRequest(worker_id=worker_id), Worker)
+
     def watch(self, job_id: str, after_sequence: int = 0) -> Iterator[JobEvent]:
         """A job's events until it ends, none lost or repeated when the connection breaks."""
         request = api.WatchJobRequest(job_id=job_id, after_sequence=after_sequence)

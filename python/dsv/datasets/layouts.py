@@ -74,7 +74,7 @@ class _Builder:
             self.dataset.notes.append(Note(source=self._tree.name(path), note=note))
 
     def add_index(self, index: Index) -> None:
-        self.dataset.layout = index.path.name
+        self.dataset.layout = _storable(index.path.name)
         folder = self._videos.root if self._hints.videos else index.path.parent
         for entry in index.entries:
             self._add_entry(entry, folder, index)
@@ -136,5 +136,5 @@ class _Builder:
 
 
 def _storable(text: str) -> str:
-    """Replaces the halves of surrogate pairs that JSON admits and UTF-8 does not."""
+    """Replaces the lone surrogates that JSON and file names admit and UTF-8 does not."""
     return text.encode(errors="replace").decode()

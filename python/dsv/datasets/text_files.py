@@ -41,7 +41,7 @@ def read_text(path: Path, encoding: str | None) -> Text:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(
-            f"{path}, line {line}, is not {encoding or 'UTF-8'} text; save it as UTF-8, or name "
+            f"{path}, line {line}, is not {chosen or 'UTF-8'} text; save it as UTF-8, or name "
             "its encoding with --encoding (gbk, shift_jis, cp1251...)"
         ) from error
     content = content.replace("\ufeff", "").replace("\0", "").rstrip(_END_OF_FILE)
