@@ -62,10 +62,14 @@ def dense(shape: Shape) -> Contender:
     return Contender(attend, torch.ones(shape.tokens, dtype=torch.bool, device="cuda"), 128)
 
 
-def dsv(shape: Shape) -> Contender:
+def key_counts(shape: Shape) -> list[int]:
     # The tail's pseudo-keys count towards the density.
     count = int(shape.tokens * shape.density) - math.ceil(shape.tokens / KEY_RUN)
-    counts = [max(count, 0)] * shape.heads
+    return [max(count, 0)] * shape.heads
+
+
+def dsv(shape: Shape) -> Contender:
+    counts = key_counts(shape)
     means = torch.randn(1, shape.heads, math.ceil(shape.tokens / QUERY_RUN), RANK, device="cuda")
     keys = torch.randn(1, shape.heads, shape.tokens, RANK, device="cuda")
     # Keys of one length make every key as likely as any other: the selection is uniformly random.
@@ -75,6 +79,10 @@ def dsv(shape: Shape) -> Contender:
         selection: Tensor = torch.ops.dsv.select_keys(means, keys, counts, shape.group_size, 0, 1.0)
         return selection
 
+    return selecting(shape, counts, select)
+
+
+def selecting(shape: Shape, counts: list[int], select: Callable[[], Tensor]) -> Contender:
     selection = select()
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -134,6 +142,10 @@ def fastvideo(shape: Shape) -> Contender:
 
 PEERS = {"flex": flex, "fastvideo": fastvideo}
 CONTENDERS = {"dense": dense, "dsv": dsv, **PEERS}
+
+
+def installed_peers() -> list[str]:
+    return list(PEERS) if importlib.util.find_spec("fastvideo_kernel") else ["flex"]
 
 
 def check(name: str, contender: Contender, tensors: list[Tensor]) -> float:
@@ -251,7 +263,7 @@ def main() -> None:
     torch.ops.dsv._allow_hopper_kernels(not options.portable)
     torch.manual_seed(0)
     if options.peers is None:
-        options.peers = list(PEERS) if importlib.util.find_spec("fastvideo_kernel") else ["flex"]
+        options.peers = installed_peers()
     rows = []
     for values in itertools.product(*(getattr(options, f.name) for f in dataclasses.fields(Shape))):
         names = ["dense", "dsv", *options.peers]

@@ -5,7 +5,7 @@ the same clips, noise and learning rates. Progress is kept in OUT/results.json: 
 the same command until it stops exiting with 3. quality_report.py draws the results.
 
     python tests/support/clips.py clips && rm clips/movie-hello.{avi,mpeg,ogg}  # copies of the mp4
-    dsv prepare clips --out data --frames 32 --size 128x128 --exact-size --clip-stride 8 \\
+    dsv prepare clips --out data --frames 32 --size 256x128 --exact-size --clip-stride 8 \\
         --validation 0.1 --split-by time
     python benchmarks/quality.py data --out build/quality
 """
@@ -265,8 +265,8 @@ def parse_arguments() -> argparse.Namespace:
     add("data", type=Path, help="a prepared folder")
     add("--out", type=Path, required=True)
     add("--seeds", type=int, nargs="+", default=[0, 1])
-    add("--dense-steps", type=int, default=1500, help="the trunk's length")
-    add("--branch-steps", type=int, default=500)
+    add("--dense-steps", type=int, default=800, help="the trunk's length")
+    add("--branch-steps", type=int, default=400)
     add("--validate-every", type=int, default=100)
     add("--minutes", type=float, default=math.inf, help="checkpoint and exit with 3 after this")
     add("--device", default="cuda:0")

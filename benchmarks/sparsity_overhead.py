@@ -7,39 +7,53 @@ gives each part as a share of that stage's attention, forward and backward.
 """
 
 import argparse
+import itertools
 import json
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from typing import Any
 
 import torch
 
 from dsv.attention import SparseAttention, Sparsity
 
 # Whole cycles of learning and profiling.
-CYCLE_STEPS = {"dense": 5, "sparse": 64}
+CYCLE_STEPS = {"dense": 10, "sparse": 64}
 
 
-def seconds_of(work: Callable[[], object], device: str, repeats: int = 1) -> float:
-    def run() -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        if device == "cuda":
+class Timeline:
+    """Charges the device's time to parts. The host runs ahead of a GPU, as it does in training."""
+
+    def __init__(self, device: str) -> None:
+        self._on_gpu = device == "cuda"
+        self._marks: list[tuple[str, Any]] = []
+        self.charge("")
+
+    def charge(self, part: str) -> None:
+        """The work since the last call was `part`'s."""
+        if self._on_gpu:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            self._marks.append((part, event))
+        else:
+            self._marks.append((part, 1e3 * time.perf_counter()))
+
+    def milliseconds(self) -> dict[str, float]:
+        if self._on_gpu:
             torch.cuda.synchronize()
-        return (time.perf_counter() - start) / repeats
+        totals: dict[str, float] = defaultdict(float)
+        for (_, start), (part, end) in itertools.pairwise(self._marks):
+            totals[part] += start.elapsed_time(end) if self._on_gpu else end - start
+        return totals
 
-    run()
-    return min(run(), run())
 
-
-def measure(stage: str, arguments: argparse.Namespace) -> dict[str, float]:
-    device, blocks, tokens = arguments.device, arguments.blocks, arguments.tokens
+def make_controller(stage: str, arguments: argparse.Namespace, like: torch.Tensor) -> Any:  # noqa: ANN401 (a TorchScript class has no Python type)
     dense_steps = 0 if stage == "sparse" else 10**6
-    attention = SparseAttention(
-        blocks=blocks,
+    return SparseAttention(
+        blocks=arguments.blocks,
         heads=arguments.heads,
         head_dim=arguments.head_dim,
-        max_tokens=tokens,
+        max_tokens=arguments.tokens,
         steps=0,
         sparsity=Sparsity(
             density=arguments.density,
@@ -47,44 +61,47 @@ def measure(stage: str, arguments: argparse.Namespace) -> dict[str, float]:
             min_dense_steps=dense_steps,
             max_dense_steps=dense_steps,
         ),
-    )
+    )._bind(like)
+
+
+def measure(stage: str, arguments: argparse.Namespace) -> dict[str, float]:
+    device, blocks, tokens = arguments.device, arguments.blocks, arguments.tokens
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     shape = (4, 1, tokens, arguments.heads, arguments.head_dim)
     *inputs, gradient = torch.randn(shape, device=device, dtype=dtype).transpose(2, 3)
     query, key, _ = (rows.requires_grad_() for rows in inputs)
     grid = (1, 1, tokens)
-    controller = attention._bind(query)
-    counts = controller.key_counts(0, tokens)
+    # Observing moves the budgets, so another controller selects.
+    observer, selector = (make_controller(stage, arguments, query) for _ in range(2))
+    counts = selector.key_counts(0, tokens)
 
-    def select() -> object:
-        return controller.select(0, 0, query, key, grid)
+    def run_step(step: int, timeline: Timeline) -> None:
+        observer.begin_step(step)
+        for block in range(blocks):
+            observer.observe(block, query, key, grid)
+            timeline.charge("observing")
+            if stage == "dense":
+                output = torch.nn.functional.scaled_dot_product_attention(*inputs[:3])
+            else:
+                selection = selector.select(block, 0, query, key, grid)
+                timeline.charge("selecting")
+                output, _ = torch.ops.dsv.sparse_attention(
+                    *inputs, selection, counts, selector.group_size()
+                )
+            torch.autograd.grad(output, inputs, gradient)
+            timeline.charge("attending")
+        observer.end_step()
+        timeline.charge("observing")
 
-    selection = select() if stage == "sparse" else None
-
-    def attend() -> object:
-        if selection is None:
-            output = torch.nn.functional.scaled_dot_product_attention(*inputs[:3])
-        else:
-            output, _ = torch.ops.dsv.sparse_attention(
-                *inputs, selection, counts, controller.group_size()
-            )
-        return torch.autograd.grad(output, inputs, gradient)
-
-    def observe_one_cycle() -> None:
-        for step in range(CYCLE_STEPS[stage]):
-            controller.begin_step(step)
-            for block in range(blocks):
-                controller.observe(block, query, key, grid)
-            controller.end_step()
-
-    # These two come first, since observing moves the budgets.
-    attending = seconds_of(attend, device, blocks)
-    selecting = 0 if selection is None else seconds_of(select, device, blocks)
-    observing = seconds_of(observe_one_cycle, device) / (CYCLE_STEPS[stage] * blocks)
+    run_step(0, Timeline(device))
+    timeline = Timeline(device)
+    for step in range(1, CYCLE_STEPS[stage] + 1):
+        run_step(step, timeline)
+    spent = timeline.milliseconds()
     return {
-        "attention_ms": 1e3 * attending,
-        "selection_share": selecting / attending,
-        "predictor_and_profiler_share": observing / attending,
+        "attention_ms": spent["attending"] / (CYCLE_STEPS[stage] * blocks),
+        "selection_share": spent["selecting"] / spent["attending"],
+        "predictor_and_profiler_share": spent["observing"] / spent["attending"],
     }
 
 

@@ -5,6 +5,7 @@ clip, bf16 compute with fp32 weights, clipping and fused AdamW:
 
   torch_dense      torch.compile on each block, whole-block checkpointing, cuDNN (the baseline)
   torch_flex       the same with FlexAttention on a fixed random block mask; it selects nothing
+  torch_fastvideo  likewise with FastVideo's block-sparse kernels, if they are installed
   dsv_dense        dsv-trainer, recomputing every block
   dsv_sparse       the same with DSV: selection, predictors, profiler and tail are all counted
   dsv_sparse_auto  dsv_sparse, keeping as many activations as memory allows
@@ -21,22 +22,21 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch._inductor.config
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from benchmarks.attention import PEERS, Shape, installed_peers
 from tests.support.comparison import GRADIENT_IN_MOMENT, worst_error
 from tests.support.flow import Samples
 from tests.support.torch_wan import Attend, Wan, WanConfig, gradients, random_wan
 from tests.support.trainer import Attempt, Message, read_slot, train, write_random_data
 
-VARIANTS = ("torch_dense", "torch_flex", "dsv_dense", "dsv_sparse", "dsv_sparse_auto")
+PEER_VARIANTS = {f"torch_{peer}": peer for peer in PEERS}
+VARIANTS = ("torch_dense", *PEER_VARIANTS, "dsv_dense", "dsv_sparse", "dsv_sparse_auto")
 TEXT_TOKENS = 512
-FLEX_BLOCK = 128
 FRAME = (32, 32)  # In tokens.
 # The first compiles, or is DSV's dense stage; the second is the first to allocate as the rest do.
 WARM_UP_STEPS = 2
@@ -84,17 +84,12 @@ def check_gradients(folder: Path, device: str) -> Result:
     return errors
 
 
-def random_block_attention(heads: int, tokens: int, density: float, device: str) -> Attend:
-    blocks = tokens // FLEX_BLOCK
-    kept = max(1, round(density * blocks))
-    order = torch.rand(1, heads, blocks, blocks, device=device).argsort(3).int()
-    order[..., :kept] = order[..., :kept].sort(3).values
-    counts = torch.full((1, heads, blocks), kept, dtype=torch.int32, device=device)
-    # As full blocks, which FlexAttention runs without evaluating a mask.
-    mask = BlockMask.from_kv_blocks(
-        torch.zeros_like(counts), order.clone(), counts, order, FLEX_BLOCK
-    )
-    return cast(Attend, partial(flex_attention, block_mask=mask))
+def peer_attention(peer: str, config: WanConfig, tokens: int, density: float) -> Attend:
+    heads, dim = config.num_attention_heads, config.attention_head_dim
+    contender = PEERS[peer](Shape(tokens, density, heads, dim, group_size=0))
+    if not contender.head_major:
+        return contender.attend
+    return lambda *inputs: contender.attend(*(rows.contiguous() for rows in inputs))
 
 
 def time_torch(
@@ -102,8 +97,8 @@ def time_torch(
 ) -> Result:
     device = options.device
     attend: Attend = torch.nn.functional.scaled_dot_product_attention
-    if variant == "torch_flex":
-        attend = random_block_attention(config.num_attention_heads, tokens, options.density, device)
+    if variant in PEER_VARIANTS:
+        attend = peer_attention(PEER_VARIANTS[variant], config, tokens, options.density)
     with torch.device(device):
         model = Wan(config, attend)
     if device == "cuda":
@@ -136,24 +131,39 @@ def time_torch(
     return {"steps": seconds[WARM_UP_STEPS:], "peak_bytes": peak}
 
 
-def time_trainer(
-    config: WanConfig, data: Path, variant: str, options: argparse.Namespace
-) -> Result:
-    recompute = "RECOMPUTE_AUTO" if variant == "dsv_sparse_auto" else "RECOMPUTE_ALL"
-    job = {
+def token_count(text: str) -> int:
+    if int(text) <= 0 or int(text) % (FRAME[0] * FRAME[1]):
+        raise argparse.ArgumentTypeError(f"it is {text}; allowed: multiples of 1024")
+    return int(text)
+
+
+def write_clip(folder: Path, tokens: int) -> Path:
+    shape = (tokens // (FRAME[0] * FRAME[1]), 2 * FRAME[0], 2 * FRAME[1])
+    return write_random_data(
+        folder, [shape], channels=16, text_dim=WanConfig().text_dim, text_tokens=TEXT_TOKENS
+    )
+
+
+def wan_job(
+    data: Path, blocks: int, sparsity: Message | None, recompute: str = "RECOMPUTE_ALL"
+) -> Message:
+    """Dense if there is no `sparsity`."""
+    return {
         "data": str(data),
         "steps": 100_000,
-        "attention": "ATTENTION_DENSE" if variant == "dsv_dense" else "ATTENTION_DSV",
-        "model": {"preset": "wan-1.3b", "blocks": config.num_layers},
+        "attention": "ATTENTION_DSV" if sparsity else "ATTENTION_DENSE",
+        "model": {"preset": "wan-1.3b", "blocks": blocks},
         "training": {"precision": "PRECISION_BF16", "recompute": recompute},
-        "sparsity": forced_sparsity(options.density, options.group_size),
+        "sparsity": sparsity or {},
     }
-    with Attempt(job, data.parent / variant, **trainer_options(options.device)) as attempt:
-        timed = options.steps if variant == "dsv_dense" else options.sparse_steps
-        attempt.wait_for_step(WARM_UP_STEPS + timed)
+
+
+def time_trainer(job: Message, folder: Path, device: str, timed_steps: int) -> Result:
+    with Attempt(job, folder, **trainer_options(device)) as attempt:
+        attempt.wait_for_step(WARM_UP_STEPS + timed_steps)
     steps = attempt.all("step")[WARM_UP_STEPS:]
     if any(step["skipped"] for step in steps):
-        raise SystemExit(f"{variant} skipped a step:\n{attempt.logs()}")
+        raise SystemExit(f"{folder.name} skipped a step:\n{attempt.logs()}")
     mean = statistics.fmean
     return {
         "steps": [step["step_seconds"] for step in steps],
@@ -167,18 +177,21 @@ def time_trainer(
 
 def time_variants(tokens: int, folder: Path, options: argparse.Namespace) -> dict[str, Result]:
     config = WanConfig(num_layers=options.blocks)
-    shape = (tokens // (FRAME[0] * FRAME[1]), 2 * FRAME[0], 2 * FRAME[1])
-    data = write_random_data(
-        folder / "data", [shape], channels=16, text_dim=config.text_dim, text_tokens=TEXT_TOKENS
-    )
+    data = write_clip(folder / "data", tokens)
     results = {}
     for variant in options.variants:
         if variant.startswith("torch"):
             result = time_torch(config, data, tokens, variant, options)
             gc.collect()
             torch.cuda.empty_cache()
+        elif variant == "dsv_dense":
+            job = wan_job(data, options.blocks, None)
+            result = time_trainer(job, folder / variant, options.device, options.steps)
         else:
-            result = time_trainer(config, data, variant, options)
+            sparsity = forced_sparsity(options.density, options.group_size)
+            recompute = "RECOMPUTE_AUTO" if variant == "dsv_sparse_auto" else "RECOMPUTE_ALL"
+            job = wan_job(data, options.blocks, sparsity, recompute)
+            result = time_trainer(job, folder / variant, options.device, options.sparse_steps)
         # The mean, since some of DSV's work comes only every few steps.
         results[variant] = result | {"seconds": statistics.fmean(result["steps"])}
         log(f"{tokens} tokens, {variant}: {results[variant]}")
@@ -195,9 +208,11 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[32768], help="multiples of 1024")
+    parser.add_argument(
+        "--tokens", type=token_count, nargs="+", default=[32768], help="multiples of 1024"
+    )
     parser.add_argument("--blocks", type=int, default=WanConfig().num_layers)
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, help="default: all that can run")
     parser.add_argument("--steps", type=int, default=4, help="timed steps of the other variants")
     parser.add_argument(
         "--sparse-steps", type=int, default=64, help="timed steps with DSV, which profiles 1 in 64"
@@ -208,10 +223,12 @@ def parse_options() -> argparse.Namespace:
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out"
     )
     options = parser.parse_args()
-    if any(tokens <= 0 or tokens % (FRAME[0] * FRAME[1]) for tokens in options.tokens):
-        parser.error(f"--tokens is {options.tokens}; allowed: multiples of 1024")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU")
+    if options.variants is None:
+        peers = installed_peers() if options.device == "cuda" else []
+        absent = {variant for variant, peer in PEER_VARIANTS.items() if peer not in peers}
+        options.variants = [variant for variant in VARIANTS if variant not in absent]
     return options
 
 
