@@ -15,11 +15,14 @@ die() {
   exit 1
 }
 
+# Not a pipe: grep leaves at the first card, and pipefail would count nvidia-smi's SIGPIPE as "no".
+has_gpu() { grep -q '^GPU' <<<"$(nvidia-smi -L 2>/dev/null)"; }
+
 # The kernels are built where there is a GPU, or when DSV_CUDA=1 asks for them.
 wants_cuda() {
   if [[ -n ${DSV_CUDA:-} ]]; then
-    [[ $DSV_CUDA == 1 ]]
+    [[ $DSV_CUDA == 1 || ${DSV_CUDA^^} == ON ]]
   else
-    nvidia-smi -L 2>/dev/null | grep -q '^GPU'
+    has_gpu
   fi
 }
