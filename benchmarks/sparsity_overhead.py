@@ -108,17 +108,18 @@ def measure(stage: str, arguments: argparse.Namespace) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=32768)
-    parser.add_argument("--blocks", type=int, default=8)
+    parser.add_argument("--blocks", type=int, default=30)
     parser.add_argument("--heads", type=int, default=12)
     parser.add_argument("--head-dim", type=int, default=128)
     parser.add_argument("--density", type=float, default=0.1)
+    parser.add_argument("--stages", nargs="+", choices=CYCLE_STEPS, default=list(CYCLE_STEPS))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     torch.manual_seed(0)
 
     device = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
-    stages = {stage: measure(stage, arguments) for stage in CYCLE_STEPS}
+    stages = {stage: measure(stage, arguments) for stage in arguments.stages}
     if arguments.json:
         print(json.dumps({"device": device, "tokens": arguments.tokens, **stages}))
         return

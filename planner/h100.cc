@@ -15,8 +15,8 @@ constexpr double kSparseSeconds = 4.98e-3;
 // The part of that which grows only with the tokens: listing, zeroing and converting.
 constexpr double kSparseLinearSeconds = 0.51e-3;
 constexpr double kSelectionSeconds = 0.42e-3;
-// One group of one head, over its keys.
-constexpr double kPartSecondsPerKey = 4.6e-9;
+// Selecting, listing, zeroing and converting for one group of one head, over 131,072 keys.
+constexpr double kPartSecondsPerKey = 0.65e-3 / 131072;
 constexpr double kRestOfBlockSeconds = 21.7e-3;
 
 // Multiplications for each token: six square projections, the MLP, and attention to 512 text

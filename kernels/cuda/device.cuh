@@ -101,6 +101,14 @@ DSV_DEVICE void Copy16OrZero(uint32_t to, const void* from, bool valid) {
 
 DSV_DEVICE void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+DSV_DEVICE void EndCopyBatch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until no more than the newest kPending batches are under way.
+template <int kPending>
+DSV_DEVICE void WaitForCopyBatches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Loads four 8 x 8 bf16 matrices; lanes 8 m to 8 m + 7 name the rows of matrix m.
 template <bool kTranspose = false>
 DSV_DEVICE void LoadMatrices(uint32_t (&to)[4], uint32_t row) {

@@ -29,7 +29,10 @@ constexpr int kHistogramBytes = kScoreLevels * sizeof(int);
 constexpr int kTeamRank = 16;
 constexpr int kLargestTeam = 4;
 
-// Streams one head's keys through two stages, and multiplies them with a warp's query means.
+// A team is through a stage sooner than the next arrives, so it looks further ahead.
+__host__ DSV_DEVICE constexpr int Stages(int team_warps) { return team_warps == 1 ? 2 : 4; }
+
+// Streams one head's keys through the stages, and multiplies them with a warp's query means.
 // kSlots is how many means a quarter can hold.
 template <int kRank, int kSlots, int kTeam>
 class Scorer {
@@ -76,19 +79,20 @@ class Scorer {
   // team has seen every key. The whole block must call it.
   template <typename Visit>
   DSV_DEVICE void Pass(const float (&offsets)[kSlots], const Visit& visit) const {
+    constexpr int kAhead = Stages(kTeam) - 1;
     __syncthreads();
-    Fill(0, 0);
-    for (int first = 0, stage = 0; first < problem_.keys; first += kStageKeys, stage ^= 1) {
-      WaitForCopies();
+    for (int ahead = 0; ahead < kAhead; ++ahead) Fill(ahead * kStageKeys);
+    for (int first = 0; first < problem_.keys; first += kStageKeys) {
+      WaitForCopyBatches<kAhead - 1>();
       __syncthreads();
-      if (first + kStageKeys < problem_.keys) Fill(first + kStageKeys, stage ^ 1);
+      Fill(first + kAhead * kStageKeys);
       if (group_ >= problem_.groups) continue;
 
       const auto step = [&](int key, auto ragged) {
         Logits logits;
 #pragma unroll
         for (int word = 0; word < kWords; ++word)
-          Multiply(WordAt(stage, key + 32 * word), offsets, logits[word]);
+          Multiply(WordAt(first, key + 32 * word), offsets, logits[word]);
         visit(first + key, logits, ragged);
       };
       const int end = min(kStageKeys, problem_.keys - first);
@@ -100,8 +104,9 @@ class Scorer {
   }
 
  private:
-  DSV_DEVICE uint32_t WordAt(int stage, int first_key) const {
-    return stages_ + stage * kStageBytes + first_key * 16;
+  // In the stage whose keys start at `first`.
+  DSV_DEVICE uint32_t WordAt(unsigned first, int within) const {
+    return stages_ + first / kStageKeys % Stages(kTeam) * kStageBytes + within * 16;
   }
 
   // Within a word, keys are transposed 8 x 4 for the layout of Logits, and swizzled so that
@@ -110,18 +115,20 @@ class Scorer {
     return (piece * kStageKeys + key % 4 * 8 + (key / 4 ^ (key % 4 * 2 + piece % 2))) * 16;
   }
 
-  // Keys past the last repeat it.
-  DSV_DEVICE void Fill(int first, int stage) const {
-    for (int word = threadIdx.x / 32 * 32; word < kStageKeys; word += blockDim.x) {
+  // One batch of copies, empty if the keys have ended. Keys past the last repeat it.
+  DSV_DEVICE void Fill(int first) const {
+    for (int word = threadIdx.x / 32 * 32; word < kStageKeys && first < problem_.keys;
+         word += blockDim.x) {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         const unsigned key = i * (32 / kPieces) + threadIdx.x % 32 / kPieces,
                        piece = threadIdx.x % kPieces;
         const uint32_t row = min(first + word + key, problem_.keys - 1);
-        Copy16(WordAt(stage, word) + Within(key, piece),
+        Copy16(WordAt(first, word) + Within(key, piece),
                keys_ + 16 * piece + uint64_t{row} * problem_.key_rows.row_stride);
       }
     }
+    EndCopyBatch();
   }
 
   DSV_DEVICE void Multiply(uint32_t word, const float (&offsets)[kSlots],
@@ -183,25 +190,39 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem,
 
   const float none[kSlots] = {};
   scorer.Pass(none, [&](int first, const auto& logits, auto ragged) {
+    float best[kSlots][kWords], sums[kSlots];
+    const auto sum_slot = [&](int slot) {
+      sums[slot] = totals[slot];
+      for (const float logit : best[slot]) sums[slot] += Exp2(fmaf(logit, to_base2, -peaks[slot]));
+    };
+    bool overflowing = false;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      float best[kWords];
-      float peak = kLowestLogit;
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
         const auto& four = logits[word];
-        best[word] =
-            fmaxf(fmaxf(four[0][slot], four[1][slot]), fmaxf(four[2][slot], four[3][slot]));
-        if (ragged && first + 32 * word + Lane() / 4 * 4 >= problem.keys) best[word] = -kInfinity;
-        peak = word == 0 ? best[0] : fmaxf(peak, best[word]);
+        const bool present = !ragged || first + 32 * word + Lane() / 4 * 4 < problem.keys;
+        best[slot][word] = present ? fmaxf(fmaxf(four[0][slot], four[1][slot]),
+                                           fmaxf(four[2][slot], four[3][slot]))
+                                   : -kInfinity;
       }
-      peak = fmaxf(peaks[slot], peak * to_base2);
-      totals[slot] *= Exp2(peaks[slot] - peak);
-      peaks[slot] = peak;
-      for (const float logit : best) totals[slot] += Exp2(fmaf(logit, to_base2, -peak));
+      sum_slot(slot);
+      overflowing |= sums[slot] > 0x1p64f;
     }
+    // The peaks move only when they must, which is seldom after the first step.
+    if (__any_sync(kAllLanes, overflowing)) {
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        float peak = peaks[slot];
+        for (const float logit : best[slot]) peak = fmaxf(peak, logit * to_base2);
+        totals[slot] *= Exp2(peaks[slot] - peak);
+        peaks[slot] = peak;
+        sum_slot(slot);
+      }
+    }
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) totals[slot] = sums[slot];
   });
-
   float logarithms[kSlots];
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
@@ -303,7 +324,8 @@ DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head
   const bool leads = threadIdx.x / 32 % kTeam == 0;
   const int group = first_group + team;
   const Scorer<kRank, kSlots, kTeam> scorer(problem, SharedAddress(memory), batch, head, group);
-  int* histogram = reinterpret_cast<int*>(memory + 2 * kStageBytes + team * kHistogramBytes);
+  int* histogram =
+      reinterpret_cast<int*>(memory + Stages(kTeam) * kStageBytes + team * kHistogramBytes);
   uint32_t* levels =
       problem.levels + (int64_t{blockIdx.x} * problem.teams + team) * LevelPairs(problem);
   for (int at = Lane(); leads && at < kScoreLevels / 4; at += 32)
@@ -331,9 +353,10 @@ DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head
 
   kTeam == 1 ? __syncwarp() : __syncthreads();
   if (!leads || group >= problem.groups) return;
+  const Threshold threshold = FindThreshold(histogram, problem.key_counts[head]);
+  __syncwarp();  // The next group's first act is to clear the histogram.
   const int64_t row = (int64_t{batch} * problem.heads + head) * problem.groups + group;
-  Emit(problem, levels, FindThreshold(histogram, problem.key_counts[head]),
-       problem.selection + row * problem.runs);
+  Emit(problem, levels, threshold, problem.selection + row * problem.runs);
 }
 
 template <int kRank, int kSlots, int kTeam>
@@ -355,16 +378,16 @@ cudaError_t LaunchFor(const SelectionProblem& problem, cudaStream_t stream) {
   }
   return Launch(
       problem.group_size > 128 ? SelectKernel<kRank, 4, kTeam> : SelectKernel<kRank, 2, kTeam>,
-      problem.blocks, 32 * kTeam * problem.teams, 2 * kStageBytes + problem.teams * kHistogramBytes,
-      stream, problem);
+      problem.blocks, 32 * kTeam * problem.teams,
+      Stages(kTeam) * kStageBytes + problem.teams * kHistogramBytes, stream, problem);
 }
 
 }  // namespace
 
 void ChooseGrid(SelectionProblem& problem, int multiprocessors, int max_shared_bytes) {
-  const int most_teams = (max_shared_bytes - 2 * kStageBytes) / kHistogramBytes;
   int64_t best_cost = std::numeric_limits<int64_t>::max();
   for (int team = 1; team <= (problem.rank == kTeamRank ? kLargestTeam : 1); team *= 2) {
+    const int most_teams = (max_shared_bytes - Stages(team) * kStageBytes) / kHistogramBytes;
     // Each round over the multiprocessors takes as long as its busiest scheduler, of four.
     for (int warps = 4; warps <= std::min(kMaxWarps, team * most_teams); warps += 4) {
       const int64_t blocks = problem.batch * problem.heads * CeilDiv(problem.groups, warps / team);

@@ -110,11 +110,10 @@ def test_draining_moves_an_elastic_job_onto_fewer_ranks(start_service):
     service.wait_for_step(job_id, 5)
     assert service.client.drain("w0").state == api.WORKER_STATE_DRAINING
     assert [place.worker_id for place in service.finish(job_id).placements] == ["w1"]
-    assert service.client.undrain("w0").state == api.WORKER_STATE_READY
 
     waiting = service.run(ranks=2)
     assert service.client.get(waiting).state == api.JOB_STATE_QUEUED
-    service.call("UndrainWorker", api.UndrainWorkerRequest(worker_id="w0"), api.Worker)
+    service.client.undrain("w0")
     service.finish(waiting)
 
 
