@@ -45,10 +45,11 @@ absl::StatusOr<Cluster::Effects> Cluster::Commit() {
   }
   membership_.Save();
   DSV_RETURN_IF_ERROR(context_.store.Commit());
-  effects_.plans = std::exchange(context_.plans, {});
   effects_.expired_checkpoints = std::exchange(context_.expired_checkpoints, {});
   return std::exchange(effects_, {});
 }
+
+std::vector<PlanTask> Cluster::TakePlans() { return std::exchange(context_.plans, {}); }
 
 absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_only) {
   JobRecord& record = candidate.record;

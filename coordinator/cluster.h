@@ -28,7 +28,6 @@ class Cluster {
   // What may be done now that the decisions behind it are on disk.
   struct Effects {
     std::vector<std::pair<std::shared_ptr<WorkerStream>, v1::CoordinatorMessage>> messages;
-    std::vector<PlanTask> plans;
     std::vector<std::string> expired_checkpoints;
   };
 
@@ -41,6 +40,9 @@ class Cluster {
   // Acts on deadlines, schedules, and stores all that has changed. After an error, what is in
   // memory is ahead of what is stored, and the cluster must not be used again.
   absl::StatusOr<Effects> Commit();
+
+  // Planning changes nothing, so it need not wait for a commit.
+  std::vector<PlanTask> TakePlans();
 
   // From users; see JobService for the codes. CreateJob returns the job as it is before scheduling.
   absl::StatusOr<v1::Job> CreateJob(Candidate candidate, bool validate_only);

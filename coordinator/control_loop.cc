@@ -98,6 +98,7 @@ void ControlLoop::Run() {
         task.answer->set_value(std::move(result));
       }
     }
+    StartPlans();
     const bool commit = !awaiting_commit.empty() || std::chrono::steady_clock::now() >= commit_at;
     const absl::Status stored = commit ? Commit() : absl::OkStatus();
     for (const auto& [task, result] : awaiting_commit) {
@@ -127,7 +128,11 @@ absl::Status ControlLoop::Commit() {
   for (std::string& path : effects->expired_checkpoints) {
     janitor_.Add([path = std::move(path)] { RemoveCheckpoint(path); });
   }
-  for (PlanTask& plan : effects->plans) {
+  return absl::OkStatus();
+}
+
+void ControlLoop::StartPlans() {
+  for (PlanTask& plan : cluster_.TakePlans()) {
     planners_.Add([this, task = std::make_shared<PlanTask>(std::move(plan))] {
       absl::StatusOr<planner::Decision> decision = planner::Plan(task->request);
       const bool has_layout = decision.ok() && decision->layout;
@@ -139,7 +144,6 @@ absl::Status ControlLoop::Commit() {
            .commit_now = has_layout});
     });
   }
-  return absl::OkStatus();
 }
 
 }  // namespace dsv::coordinator

@@ -51,6 +51,7 @@ class ControlLoop {
   void Add(Task task);
   void Run();
   absl::Status Commit();
+  void StartPlans();
 
   Cluster cluster_;
 

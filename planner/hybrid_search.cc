@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "common/layout.h"
@@ -105,7 +106,11 @@ std::string Describe(const Grid& grid) {
 class GridSearch {
  public:
   GridSearch(const Grid& grid, Contest& contest)
-      : grid_(grid), contest_(contest), description_(Describe(grid)), paces_(grid.columns) {
+      : grid_(grid),
+        contest_(contest),
+        description_(Describe(grid)),
+        paces_(grid.columns),
+        busiest_(grid.columns) {
     const CostModel& model = contest.model();
     for (int row = 0; row < grid.rows; ++row) {
       const double share =
@@ -115,11 +120,13 @@ class GridSearch {
         widest_row_ = row;
       }
       for (int column = 0; column < grid.columns; ++column) {
-        paces_[column] = std::max(paces_[column], share * model.slowdown(grid.RankAt(row, column)));
+        const double slowdown = model.slowdown(grid.RankAt(row, column));
+        if (share * slowdown <= paces_[column]) continue;
+        paces_[column] = share * slowdown;
+        busiest_[column] = {share, slowdown};
       }
     }
     for (const v1::HeadSparsity& head : contest.block().heads()) {
-      head_seconds_.push_back(model.HeadSeconds(head));
       key_traffic_.push_back(std::min(1.0, model.SelectiveTraffic(head, widest_share_)));
     }
   }
@@ -154,7 +161,9 @@ class GridSearch {
     std::vector<double> traffic(grid_.columns);
     for (size_t head = 0; head < column_of.size(); ++head) {
       const int column = column_of[head];
-      compute[column] += head_seconds_[head] * paces_[column];
+      const auto [share, slowdown] = busiest_[column];
+      compute[column] += slowdown * contest_.model().ShareSeconds(
+                                        contest_.block().heads(static_cast<int>(head)), share);
       traffic[column] +=
           key_traffic_[head] * contest_.model().FetchSeconds(grid_.RankAt(widest_row_, column));
     }
@@ -167,7 +176,7 @@ class GridSearch {
   }
 
   void EnterEveryCompletion(std::vector<int>& column_of) {
-    if (column_of.size() == head_seconds_.size()) return Enter(column_of);
+    if (column_of.size() == key_traffic_.size()) return Enter(column_of);
     if (!contest_.CouldWin(LowerBound(column_of))) return;
     for (int column = 0; column < grid_.columns; ++column) {
       column_of.push_back(column);
@@ -179,9 +188,10 @@ class GridSearch {
   Grid grid_;
   Contest& contest_;
   std::string description_;
-  // By column: the least time that it takes over a head, as a share of HeadSeconds.
+  // By column, of the rank that takes longest: its share of the queries times its slowdown, and the
+  // two.
   std::vector<double> paces_;
-  std::vector<double> head_seconds_;
+  std::vector<std::pair<double, double>> busiest_;
   std::vector<double> key_traffic_;
   int widest_row_ = 0;
   double widest_share_ = 0;

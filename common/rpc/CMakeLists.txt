@@ -6,4 +6,4 @@ target_link_libraries(dsv_rpc_support PUBLIC dsv_common dsv_rpc PRIVATE crypto)
 add_library(dsv_serving STATIC http_server.cc listener.cc metrics_page.cc server_process.cc)
 target_link_libraries(dsv_serving
   PUBLIC dsv_rpc_support PkgConfig::prometheus Threads::Threads
-  PRIVATE PkgConfig::httplib ssl crypto)
+  PRIVATE absl::synchronization PkgConfig::httplib ssl crypto)

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "absl/synchronization/mutex.h"
 #include "common/files.h"
 #include "common/log.h"
 
@@ -32,6 +33,8 @@ void PrepareServerProcess() {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
+  // Debian's Abseil otherwise tracks the order of gRPC's locks, under one lock for the process.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 }
 
 int WaitForStopSignal(absl::Duration timeout) {

@@ -80,7 +80,7 @@ class ClusterTest : public ::testing::Test {
     absl::StatusOr<Cluster::Effects> effects = cluster_->Commit();
     ASSERT_TRUE(effects.ok()) << effects.status();
     for (auto& [stream, message] : effects->messages) stream->Send(message);
-    for (const PlanTask& task : effects->plans) plans_.push_back(task);
+    for (const PlanTask& task : cluster_->TakePlans()) plans_.push_back(task);
   }
 
   // Only the workers in `alive` send heartbeats meanwhile.
