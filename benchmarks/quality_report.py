@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 LABELS = {"dense": "dense", "dsv": "DSV", "window": "window", "own_tokens": "own tokens only"}
 COLOURS = {"dense": "#222222", "dsv": "#0072b2", "window": "#e69f00", "own_tokens": "#cc79a7"}
-FRAMES_SHOWN = 6
+FRAMES_SHOWN = 3
 
 
 def draw_curves(results: dict[str, Any], file: Path) -> None:
