@@ -165,6 +165,17 @@ def test_a_running_job_is_shown_as_the_api_reports_it(page, programs, start_clus
     assert http_status(address + sample["sequence"]) == 404
 
 
+def test_a_new_attempt_is_shown_on_its_own_layout(page, programs, start_cluster, small_job):
+    cluster = start_cluster(2)
+    keys = sets("parallel.ranks=2", "scheduling.min_ranks=1", "model.patch_size=[1,2,2]")
+    job = cluster.submit(small_job, "--steps", 1_000_000, *keys)
+    page.goto(f"{cluster.addresses['dashboard']}#/jobs/{job}")
+    expect(part(page, "versions")).to_have_value(re.compile("^[1-9]"))
+    # On one rank, the next attempt never gets another layout.
+    programs.dsv("drain", cluster.job(job)["placements"][0]["worker_id"])
+    expect(part(page, "versions")).to_have_value("0")
+
+
 def test_empty_waiting_failed_and_disconnected(page, programs, start_cluster, small_job):
     cluster = start_cluster(0)
     page.goto(cluster.addresses["dashboard"])

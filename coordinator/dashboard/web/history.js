@@ -19,7 +19,9 @@ export class History {
       this.samples.push(event);
     } else {
       if (event.started) this.#rewindTo(Number(event.started.resumed_step));
-      if (event.layout_change) this.layoutChanges.push(event.layout_change);
+      if (event.layout_change) {
+        this.layoutChanges.push({ ...event.layout_change, attempt: event.attempt });
+      }
       this.notes.push(event);
     }
   }

@@ -92,7 +92,8 @@ export class LayoutPanel {
     this.parts = parts;
     this.jobId = jobId;
     parts.versions.addEventListener("change", () => {
-      this.pinned = parts.versions.selectedIndex === 0 ? null : Number(parts.versions.value);
+      const version = Number(parts.versions.value);
+      this.pinned = version === this.newest ? null : version;
       // The page's next refresh asks again, and reports a failure.
       this.#load().catch(() => {});
     });
@@ -103,7 +104,9 @@ export class LayoutPanel {
     const { parts } = this;
     parts.versions.hidden = changes.length === 0;
     if (!job.training) return show(parts.effect, empty("The job has not started."));
-    this.newest = Number(changes.at(-1)?.version ?? 0);
+    // Every attempt starts on layout 0.
+    const last = changes.at(-1);
+    this.newest = last?.attempt === job.attempt ? Number(last.version) : 0;
     const choices = changes.map(({ version, step }) => [
       version,
       `Layout ${version}, planned at step ${format.count(step)}`,
