@@ -42,9 +42,9 @@ def attention_inputs(folder: Path, data: Path) -> list[Tensor]:
     """Queries, keys and values of all blocks, at a middling noise level, in token order."""
     seen = []
 
-    def attend(*inputs: Tensor) -> Tensor:
-        seen.append(inputs)
-        return torch.nn.functional.scaled_dot_product_attention(*inputs)
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        seen.append((query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value)
 
     model = load_model(folder, attend)
     sample = dataclasses.replace(Samples(data).of_validation()[0], sigma=0.5)
