@@ -12,7 +12,12 @@ from tests.support.programs import ROOT
 
 PIP = [sys.executable, "-m", "pip"]
 # With the same compiler and kernels as build/, a folder beside it shares its compiler cache.
-BUILD = ["--no-deps", "--no-index", "--no-build-isolation", "-Cbuild-dir=build-wheel"]
+BUILD = [
+    "--no-deps",
+    "--no-index",
+    "--no-build-isolation",
+    "--config-settings=build-dir=build-wheel",
+]
 USE = """
 import json, re, torch, dsv
 from dsv.client import job_spec
