@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.step import log, time_trainer, token_count, wan_job, write_clip
-from tests.support.trainer import Message
+from reference.trainer import Message
 
 # Whole cycles of learning and profiling.
 DENSE_STAGE_STEPS = 30

@@ -4,7 +4,7 @@ For each seed a trunk trains dense while its predictors learn. Each branch resum
 the same clips, noise and learning rates. Progress is kept in OUT/results.json: with --minutes, run
 the same command until it stops exiting with 3. quality_report.py draws the results.
 
-    python tests/support/clips.py clips && rm clips/movie-hello.{avi,mpeg,ogg}  # copies of the mp4
+    python reference/clips.py clips && rm clips/movie-hello.{avi,mpeg,ogg}  # copies of the mp4
     dsv prepare clips --out data --frames 32 --size 256x128 --exact-size --clip-stride 8 \\
         --validation 0.1 --split-by time
     python benchmarks/quality.py data --out build/quality

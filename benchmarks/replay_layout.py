@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.plans import BUILD, PUBLISHED, plan
+from reference.plans import BUILD, PUBLISHED, plan
 
 PREDICTOR_RANK = 16
 QUERIES_PER_MEAN = 16

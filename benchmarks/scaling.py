@@ -5,7 +5,7 @@ python -m benchmarks.scaling
 
 from statistics import mean
 
-from benchmarks.plans import PUBLISHED, plan
+from reference.plans import PUBLISHED, plan
 
 THREE_BLOCKS = PUBLISHED["heads_of_three_blocks"]
 # Preset, blocks, heads, tokens, GPUs.

@@ -29,10 +29,10 @@ import torch
 import torch._inductor.config
 
 from benchmarks.attention import PEERS, Shape, installed_peers
-from tests.support.comparison import GRADIENT_IN_MOMENT, worst_error
-from tests.support.flow import Samples
-from tests.support.torch_wan import Attend, Wan, WanConfig, gradients, random_wan
-from tests.support.trainer import Attempt, Message, read_slot, train, write_random_data
+from reference.comparison import GRADIENT_IN_MOMENT, worst_error
+from reference.flow import Samples
+from reference.torch_wan import Attend, Wan, WanConfig, gradients, random_wan
+from reference.trainer import Attempt, Message, read_slot, train, write_random_data
 
 PEER_VARIANTS = {f"torch_{peer}": peer for peer in PEERS}
 VARIANTS = ("torch_dense", *PEER_VARIANTS, "dsv_dense", "dsv_sparse", "dsv_sparse_auto")

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from benchmarks import attention
 from dsv.attention import to_token_order
-from tests.support.flow import Samples
-from tests.support.torch_wan import Attend, Wan, WanConfig
+from reference.flow import Samples
+from reference.torch_wan import Attend, Wan, WanConfig
 
 SAMPLED_QUERIES = 512
 

@@ -1,6 +1,6 @@
-#include "client/command_line.h"
-#include "client/commands.h"
-#include "client/plan_command.h"
+#include "client/commands/command_line.h"
+#include "client/commands/commands.h"
+#include "client/commands/plan_command.h"
 
 namespace dsv::client {
 namespace {

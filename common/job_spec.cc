@@ -1,11 +1,11 @@
 #include "common/job_spec.h"
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 
 #include <vector>
 
 #include "common/job_key.h"
-#include "common/model_presets.h"
 #include "common/status_macros.h"
 
 namespace dsv {
@@ -70,6 +70,13 @@ absl::Status CheckRanksAndBatches(const v1::ParallelSpec& parallel,
 }
 
 }  // namespace
+
+absl::Status CheckPatchSize(const v1::ModelSpec& spec) {
+  if (spec.patch_size().empty() || spec.patch_size_size() == 3) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("model.patch_size is [", absl::StrJoin(spec.patch_size(), ", "),
+                   "]; allowed: three numbers, for frames, height and width"));
+}
 
 void FillJobDefaults(v1::JobSpec& spec) { FillDefaults(JobKey::TopLevel(), spec); }
 

@@ -37,4 +37,7 @@ absl::StatusOr<v1::JobSpec> CompleteJobSpec(v1::JobSpec spec);
 // A job file that parses back to `spec`.
 std::string JobSpecToYaml(const v1::JobSpec& spec);
 
+// INVALID_ARGUMENT unless the patch size is absent or has three sides.
+absl::Status CheckPatchSize(const v1::ModelSpec& spec);
+
 }  // namespace dsv

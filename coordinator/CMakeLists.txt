@@ -1,6 +1,6 @@
 set(generated_folder "${PROJECT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated_folder}")
-set(protos coordinator/health.proto coordinator/store/records.proto
+set(protos coordinator/api/health.proto coordinator/store/records.proto
     coordinator/run_folder/tensorboard_event.proto)
 foreach(suffix .pb.cc .pb.h)
   list(TRANSFORM protos REPLACE "(.*)\\.proto$" "${generated_folder}/\\1${suffix}"
@@ -18,7 +18,7 @@ target_link_libraries(dsv_coordinator_proto PUBLIC dsv_rpc)
 
 add_subdirectory(dashboard)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc run_folder/*.cc store/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc api/*.cc jobs/*.cc run_folder/*.cc scheduling/*.cc store/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(dsv_coordinator STATIC ${sources})
 target_link_libraries(dsv_coordinator

@@ -15,11 +15,11 @@
 #include "common/rpc/http_server.h"
 #include "common/rpc/server_process.h"
 #include "common/status_macros.h"
+#include "coordinator/api/dashboard_source.h"
+#include "coordinator/api/health.pb.h"
+#include "coordinator/api/metrics.h"
+#include "coordinator/api/services.h"
 #include "coordinator/dashboard/dashboard.h"
-#include "coordinator/dashboard_source.h"
-#include "coordinator/health.pb.h"
-#include "coordinator/metrics.h"
-#include "coordinator/services.h"
 
 namespace dsv::coordinator {
 namespace {

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "common/model_presets.h"
 #include "dsv/v1/statistics.pb.h"
+#include "models/presets.h"
 
 namespace dsv::planner {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/offload.h"
+#include "planner/offload.h"
 
 namespace dsv::planner {
 namespace {

@@ -89,10 +89,10 @@ Topology TopologyOf(const PlanRequest& request, const JobSize& job) {
     most_nodes = nodes.size();
     topology.ranks = std::move(ranks);
   }
-  for (const RankSite& site : request.ranks) {
-    if (site.memory_bytes <= 0) continue;
+  for (const RankPlacement& placement : request.ranks) {
+    if (placement.memory_bytes <= 0) continue;
     topology.attention_memory_bytes =
-        std::min(topology.attention_memory_bytes, static_cast<double>(site.memory_bytes));
+        std::min(topology.attention_memory_bytes, static_cast<double>(placement.memory_bytes));
   }
   topology.attention_memory_bytes = AttentionAllowance(job, topology.attention_memory_bytes);
   return topology;

@@ -26,7 +26,7 @@ inline constexpr int kRecentSteps = 32;
 inline constexpr int kReplanEverySteps = 8;
 
 // Where one rank runs.
-struct RankSite {
+struct RankPlacement {
   // Ranks with equal names share a node's fast links.
   std::string node;
   // What the rank may use; 0 sets no limit.
@@ -40,7 +40,7 @@ struct PlanRequest {
   // The model's sizes and the calibration.
   v1::TrainingStarted training;
   // Every rank of the attempt, in order.
-  std::vector<RankSite> ranks;
+  std::vector<RankPlacement> ranks;
   Links links;
   // The newest. Without one, every head is taken to run dense.
   std::optional<v1::SparsitySnapshot> snapshot;

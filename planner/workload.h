@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "common/model_presets.h"
 #include "dsv/v1/job_spec.pb.h"
+#include "models/presets.h"
 #include "planner/cost_model.h"
 
 namespace dsv::planner {

@@ -1,4 +1,4 @@
-#include "client/run_request.h"
+#include "client/local/run_request.h"
 
 #include <gmock/gmock.h>
 

@@ -1,4 +1,4 @@
-#include "coordinator/attempt.h"
+#include "coordinator/jobs/attempt.h"
 
 #include <gtest/gtest.h>
 
@@ -35,7 +35,7 @@ TEST_F(AttemptTest, ALostWorkerIsBlamedRatherThanThePeerThatComplainedFirst) {
 }
 
 TEST_F(AttemptTest, LosingAWorkerIsNoFaultOfACancelledAttempt) {
-  attempt_.Stop(WISH_CANCEL, "cancelled");
+  attempt_.Stop(STOP_REQUEST_CANCEL, "cancelled");
   attempt_.RecordLoss(1, "went with its worker");
   EXPECT_EQ(record_.fault(), FAULT_UNSPECIFIED);
 }

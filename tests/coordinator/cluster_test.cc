@@ -1,7 +1,7 @@
 // The cluster under a clock and workers that the test controls, for the moments that real
 // processes cannot be made to hit.
 
-#include "coordinator/cluster.h"
+#include "coordinator/jobs/cluster.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -10,11 +10,11 @@
 #include <thread>
 
 #include "common/job_spec.h"
-#include "common/model_presets.h"
 #include "common/rpc/protocol.h"
-#include "coordinator/control_loop.h"
-#include "coordinator/metrics.h"
+#include "coordinator/api/metrics.h"
+#include "coordinator/jobs/control_loop.h"
 #include "coordinator/store/job_record.h"
+#include "models/presets.h"
 #include "tests/support/scratch_folder.h"
 
 namespace dsv::coordinator {

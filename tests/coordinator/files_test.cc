@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "coordinator/path_roots.h"
 #include "coordinator/run_folder/run_folder.h"
+#include "coordinator/scheduling/path_roots.h"
 #include "tests/support/scratch_folder.h"
 
 namespace dsv::coordinator {

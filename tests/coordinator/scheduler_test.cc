@@ -1,4 +1,4 @@
-#include "coordinator/scheduler.h"
+#include "coordinator/scheduling/scheduler.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -8,7 +8,7 @@ from statistics import mean
 
 import pytest
 
-from tests.support.clips import ClipsUnavailableError, real_clips
+from reference.clips import ClipsUnavailableError, real_clips
 from tests.support.programs import BIN, read_metrics
 
 

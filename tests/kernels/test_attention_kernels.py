@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.kernels.attention_cases import NAMES, Case, relative_error, with_gradients
+from reference.attention_cases import NAMES, Case, relative_error, with_gradients
 
 # How many times dense attention's error ours may be. Both round the probabilities and the results
 # to bf16; ours rounds the tail's means as well.

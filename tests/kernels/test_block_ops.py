@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.attention_cases import relative_error
+from reference.attention_cases import relative_error
 
 EPSILON = 1e-6
 

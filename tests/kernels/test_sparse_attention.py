@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.kernels.attention_cases import RUN, Case, with_gradients
+from reference.attention_cases import RUN, Case, with_gradients
 
 SMALL = Case(queries=70, keys=150, key_counts=(40, 7), group_size=32, dim=8)
 

@@ -6,7 +6,7 @@ from statistics import mean
 
 import pytest
 
-from benchmarks.plans import BUILD, PUBLISHED, plan
+from reference.plans import BUILD, PUBLISHED, plan
 
 THREE_BLOCKS = PUBLISHED["heads_of_three_blocks"]
 BY_DEPTH = PUBLISHED["blocks_of_2.7b"]

@@ -6,7 +6,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 from safetensors.torch import load_file
 
 from dsv import Client
-from tests.support.flow import Purpose, normal_noise, random_bits
+from reference.flow import Purpose, normal_noise, random_bits
 from tests.support.videos import read_video
 
 PROMPT, GUIDANCE, SEED = "a red ball", 2, 5

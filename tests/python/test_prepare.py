@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from dsv.encoders.pixel import PixelEncoder
-from tests.support.clips import REAL_CLIPS, ClipsUnavailableError, real_clips
+from reference.clips import REAL_CLIPS, ClipsUnavailableError, real_clips
 from tests.support.videos import counting_frames, frame_numbers, write_video
 
 

@@ -1,6 +1,6 @@
 """Changes a running job's layout."""
 
-from tests.support.trainer import Attempt
+from reference.trainer import Attempt
 
 # Enough that a layout pushed after the third step arrives before the last.
 STEPS = 18

@@ -1,3 +1,3 @@
 add_subdirectory(daemon)
 add_subdirectory(data)
-add_subdirectory(parallel)
+add_subdirectory(engine)

@@ -7,11 +7,11 @@
 #include <utility>
 #include <vector>
 
-#include "worker/data/errors.h"
-#include "worker/data/random.h"
-#include "worker/data/safetensors.h"
+#include "worker/io/errors.h"
+#include "worker/io/random.h"
+#include "worker/io/safetensors.h"
 
-namespace dsv::data {
+namespace dsv::trainer {
 
 at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width,
                     const std::string& name) {
@@ -71,4 +71,4 @@ Batch ClipLoader::Load(const MicroBatch& samples) {
           .sigma = ForUpload(at::tensor(sigmas, at::kDouble), at::kDouble)};
 }
 
-}  // namespace dsv::data
+}  // namespace dsv::trainer

@@ -7,13 +7,13 @@
 #include <filesystem>
 #include <string>
 
+#include "attention/sparsity/token_order.h"
 #include "common/manifest.h"
-#include "common/model_presets.h"
-#include "sparsity/token_order.h"
+#include "models/presets.h"
 #include "worker/data/patches.h"
 #include "worker/data/sample_order.h"
 
-namespace dsv::data {
+namespace dsv::trainer {
 
 // Whole clips on the CPU, pinned if they are bound for a GPU. Tokens come first, so that any
 // rank's part is one contiguous copy. The tensors are undefined for an empty micro-batch.
@@ -51,4 +51,4 @@ class ClipLoader {
   at::TensorOptions compute_;
 };
 
-}  // namespace dsv::data
+}  // namespace dsv::trainer

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-namespace dsv::data {
+namespace dsv::trainer {
 
 sparsity::TokenGrid Patcher::Grid(const ClipShape& clip) const {
   const ClipShape grid = TokenGrid(model_, clip);
@@ -39,4 +39,4 @@ at::Tensor Patcher::ToVideo(const at::Tensor& tokens, const sparsity::TokenGrid&
       .reshape({-1, grid.frames * frames, grid.height * rows, grid.width * columns});
 }
 
-}  // namespace dsv::data
+}  // namespace dsv::trainer

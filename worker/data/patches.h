@@ -6,10 +6,10 @@
 
 #include <map>
 
-#include "common/model_presets.h"
-#include "sparsity/token_order.h"
+#include "attention/sparsity/token_order.h"
+#include "models/presets.h"
 
-namespace dsv::data {
+namespace dsv::trainer {
 
 // A token's values are ordered (frame, row, column, channel), as the model's output is, and tokens
 // are in sparsity::TokenOrder. CPU tensors only. Not thread-safe: give each thread a copy.
@@ -31,4 +31,4 @@ class Patcher {
   std::map<sparsity::TokenGrid, at::Tensor> orders_;
 };
 
-}  // namespace dsv::data
+}  // namespace dsv::trainer

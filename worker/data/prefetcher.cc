@@ -4,7 +4,7 @@
 
 #include <utility>
 
-namespace dsv::data {
+namespace dsv::trainer {
 
 void Prefetcher::Enqueue(const std::vector<MicroBatch>& micro_batches) {
   waiting_.insert(waiting_.end(), micro_batches.begin(), micro_batches.end());
@@ -26,4 +26,4 @@ void Prefetcher::StartNext() {
   waiting_.pop_front();
 }
 
-}  // namespace dsv::data
+}  // namespace dsv::trainer

@@ -9,7 +9,7 @@
 #include "worker/data/clip_loader.h"
 #include "worker/data/sample_order.h"
 
-namespace dsv::data {
+namespace dsv::trainer {
 
 // Loads the next micro-batch in the background while the caller computes on this one.
 class Prefetcher {
@@ -29,4 +29,4 @@ class Prefetcher {
   std::future<Batch> loading_;  // Last, since its destructor waits for the loader.
 };
 
-}  // namespace dsv::data
+}  // namespace dsv::trainer

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "worker/data/random.h"
+#include "worker/io/random.h"
 
-namespace dsv::data {
+namespace dsv::trainer {
 namespace {
 
 constexpr int64_t kValidationLevels = 4;
@@ -90,4 +90,4 @@ std::vector<MicroBatch> SampleOrder::Share(std::vector<Sample> samples, DataGrou
   return share;
 }
 
-}  // namespace dsv::data
+}  // namespace dsv::trainer

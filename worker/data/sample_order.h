@@ -8,7 +8,7 @@
 #include "common/manifest.h"
 #include "dsv/v1/training_spec.pb.h"
 
-namespace dsv::data {
+namespace dsv::trainer {
 
 struct Sample {
   int64_t clip = 0;  // In the manifest.
@@ -57,4 +57,4 @@ class SampleOrder {
   std::vector<int64_t> shuffled_;
 };
 
-}  // namespace dsv::data
+}  // namespace dsv::trainer

@@ -9,12 +9,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/log.h"
-#include "worker/data/errors.h"
+#include "worker/io/errors.h"
 #include "worker/train/job_setup.h"
 #include "worker/train/trainer.h"
 #include "worker/train/training_samples.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 namespace {
 
 constexpr int64_t kMaxSkippedInARow = 10;
@@ -86,7 +86,7 @@ class Attempt {
     enum Flag { kStop, kCheckpoint, kLayout, kWriting };
     const at::Tensor flags = at::tensor(
         std::vector<int>{own.stop, own.checkpoint, leader() && own.layout, writer_.writing()});
-    ranks_.job.AllReduce(flags, parallel::Reduction::kMax).Wait();
+    ranks_.job.AllReduce(flags, attention::Reduction::kMax).Wait();
     const auto any = [&](Flag flag) { return flags.const_data_ptr<int>()[flag] != 0; };
 
     Requests agreed{.stop = any(kStop), .checkpoint = any(kCheckpoint)};
@@ -172,10 +172,9 @@ class Attempt {
     Warn(absl::StrCat("step ", step(), " was skipped: its loss or gradient is not finite"));
     if (trainer_->state().skipped_in_a_row() >= kMaxSkippedInARow) {
       FinishCheckpoint();
-      throw data::JobError(
-          absl::StrCat("the loss or gradient was not finite in ", kMaxSkippedInARow,
-                       " steps in a row, up to step ", step(),
-                       "; lower optimizer.learning_rate, or look for NaN in the clips"));
+      throw JobError(absl::StrCat("the loss or gradient was not finite in ", kMaxSkippedInARow,
+                                  " steps in a row, up to step ", step(),
+                                  "; lower optimizer.learning_rate, or look for NaN in the clips"));
     }
   }
 
@@ -195,4 +194,4 @@ int64_t RunAttempt(const v1::RankAssignment& assignment, const Ranks& ranks, Cha
   return Attempt(assignment, ranks, channel).Run();
 }
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "dsv/v1/trainer.pb.h"
+#include "worker/engine/rank_model.h"
 #include "worker/train/channel.h"
-#include "worker/train/rank_model.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 
 // Trains until the last step or an agreed stop, and returns the last step taken.
 int64_t RunAttempt(const v1::RankAssignment& assignment, const Ranks& ranks, Channel& channel);
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

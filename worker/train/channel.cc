@@ -17,7 +17,7 @@
 #include "common/log.h"
 #include "common/printable.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 namespace {
 
 namespace util = google::protobuf::util;
@@ -135,4 +135,4 @@ void Channel::SendProgress(const std::string& activity) {
   Send(event);
 }
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

@@ -10,7 +10,7 @@
 
 #include "dsv/v1/trainer.pb.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 
 // What has been asked since the last look.
 struct Requests {
@@ -53,4 +53,4 @@ class Channel {
   std::chrono::steady_clock::time_point activity_sent_;
 };
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

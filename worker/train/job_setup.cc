@@ -4,13 +4,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "worker/data/errors.h"
+#include "worker/io/errors.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 namespace {
 
-using data::JobError;
-using data::OrThrow;
+using JobError;
+using OrThrow;
 using Warn = std::function<void(const std::string&)>;
 
 std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, const Ranks& ranks,
@@ -96,4 +96,4 @@ JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks, cons
   return setup;
 }
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

@@ -8,10 +8,10 @@
 
 #include "common/manifest.h"
 #include "dsv/v1/trainer.pb.h"
-#include "worker/train/checkpoint.h"
-#include "worker/train/rank_model.h"
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/engine/rank_model.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 
 struct JobSetup {
   Manifest manifest;
@@ -23,4 +23,4 @@ struct JobSetup {
 JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks,
                   const std::function<void(const std::string&)>& warn);
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

@@ -7,9 +7,9 @@
 #include <cmath>
 #include <utility>
 
-#include "sparsity/device.h"
+#include "attention/sparsity/device.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 namespace {
 
 using Part = StepTimer::Part;
@@ -86,7 +86,7 @@ StepResult Trainer::Step() {
   model_.attention.BeginStep(step);
   at::Tensor loss = at::zeros({}, model_.compute.dtype(at::kDouble));
   for (int64_t i = 0; i < plan.micro_batches; ++i) {
-    if (const data::Batch batch = prefetcher_.Take(); batch.empty()) {
+    if (const Batch batch = prefetcher_.Take(); batch.empty()) {
       model_.runner.Idle(/*training=*/true);
     } else {
       loss += Learn(batch, timer);
@@ -105,14 +105,14 @@ StepResult Trainer::Step() {
   return result;
 }
 
-at::Tensor Trainer::Learn(const data::Batch& batch, StepTimer& timer) {
+at::Tensor Trainer::Learn(const Batch& batch, StepTimer& timer) {
   const auto [inputs, target] = Upload(batch);
   timer.Charge(Part::kData);
 
   const int64_t tokens = batch.grid.tokens();
   const PassSize size{target.size(0), target.size(1), tokens, inputs.patches.element_size()};
   const at::Tensor flow = model_.runner.Forward(
-      inputs, ChooseKeeping(job_.training(), model_.wan.shape(), size, room_));
+      inputs, ChooseCheckpointing(job_.training(), model_.wan.shape(), size, room_));
   const at::Tensor loss = SummedError(flow, target, tokens) / job_.training().batch_size();
   timer.Charge(Part::kForward);
 
@@ -142,15 +142,15 @@ void Trainer::Update(const at::Tensor& loss, v1::StepMetrics& metrics) {
 }
 
 std::optional<double> Trainer::ValidationLoss() {
-  const std::vector<data::Sample> samples = order_.ValidationSamples(job_.validation().max_clips());
+  const std::vector<Sample> samples = order_.ValidationSamples(job_.validation().max_clips());
   if (samples.empty()) return std::nullopt;
-  const std::vector<data::MicroBatch> share = order_.Share(samples, data_group_);
-  data::Prefetcher prefetcher(loader_);
+  const std::vector<MicroBatch> share = order_.Share(samples, data_group_);
+  Prefetcher prefetcher(loader_);
   prefetcher.Enqueue(share);
 
   at::Tensor loss = at::zeros({1}, model_.compute.dtype(at::kDouble));
   for (size_t i = 0; i < share.size(); ++i) {
-    if (const data::Batch batch = prefetcher.Take(); batch.empty()) {
+    if (const Batch batch = prefetcher.Take(); batch.empty()) {
       model_.runner.Idle(/*training=*/false);
     } else {
       const auto [inputs, target] = Upload(batch);
@@ -163,19 +163,19 @@ std::optional<double> Trainer::ValidationLoss() {
 
 Trainer::StepPlan Trainer::EnqueueStep(int64_t step) {
   if (step > job_.steps()) return {};
-  const std::vector<data::Sample> samples = order_.StepSamples(step);
-  const std::vector<data::MicroBatch> share = order_.Share(samples, data_group_);
+  const std::vector<Sample> samples = order_.StepSamples(step);
+  const std::vector<MicroBatch> share = order_.Share(samples, data_group_);
   prefetcher_.Enqueue(share);
   StepPlan plan{.micro_batches = std::ssize(share)};
-  for (const data::Sample& sample : samples) {
+  for (const Sample& sample : samples) {
     const ClipShape grid = TokenGrid(model_.wan.shape(), manifest_.clips[sample.clip].shape);
     plan.tokens += grid.frames * grid.height * grid.width;
   }
   return plan;
 }
 
-Trainer::LocalBatch Trainer::Upload(const data::Batch& batch) const {
-  const parallel::TokenRange range = model_.attention.LocalTokens(batch.grid.tokens());
+Trainer::LocalBatch Trainer::Upload(const Batch& batch) const {
+  const attention::TokenRange range = model_.attention.LocalTokens(batch.grid.tokens());
   const auto upload = [&](const at::Tensor& tensor) {
     return tensor.to(ranks_.device, tensor.scalar_type(), /*non_blocking=*/true);
   };
@@ -187,7 +187,7 @@ Trainer::LocalBatch Trainer::Upload(const data::Batch& batch) const {
 }
 
 void Trainer::AddAttentionFigures(StepResult& result) const {
-  const parallel::AttentionReport& report = result.attention;
+  const AttentionReport& report = result.attention;
   v1::StepMetrics& metrics = result.metrics;
   metrics.set_stage(report.stage);
   metrics.set_density(report.density);
@@ -222,4 +222,4 @@ v1::DataSummary Summarize(const Manifest& manifest, const ModelShape& shape) {
   return summary;
 }
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

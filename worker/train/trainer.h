@@ -11,20 +11,20 @@
 #include "common/manifest.h"
 #include "dsv/v1/checkpoint.pb.h"
 #include "dsv/v1/statistics.pb.h"
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/checkpoint/checkpoint_writer.h"
 #include "worker/data/prefetcher.h"
 #include "worker/data/sample_order.h"
-#include "worker/train/checkpoint.h"
-#include "worker/train/checkpoint_writer.h"
-#include "worker/train/device.h"
-#include "worker/train/optimizer.h"
-#include "worker/train/rank_model.h"
-#include "worker/train/recompute.h"
+#include "worker/engine/activation_checkpointing.h"
+#include "worker/engine/device.h"
+#include "worker/engine/optimizer.h"
+#include "worker/engine/rank_model.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 
 struct StepResult {
   v1::StepMetrics metrics;
-  parallel::AttentionReport attention;
+  AttentionReport attention;
 };
 
 // Every rank of the job makes the same calls.
@@ -47,7 +47,7 @@ class Trainer {
  private:
   // This rank's share of a micro-batch, on its device.
   struct LocalBatch {
-    model::ModelInputs inputs;
+    ModelInputs inputs;
     at::Tensor target;
   };
 
@@ -58,21 +58,21 @@ class Trainer {
 
   void Restore(const std::optional<Checkpoint>& checkpoint);
   StepPlan EnqueueStep(int64_t step);
-  LocalBatch Upload(const data::Batch& batch) const;
-  at::Tensor Learn(const data::Batch& batch, StepTimer& timer);
+  LocalBatch Upload(const Batch& batch) const;
+  at::Tensor Learn(const Batch& batch, StepTimer& timer);
   void Update(const at::Tensor& loss, v1::StepMetrics& metrics);
   void AddAttentionFigures(StepResult& result) const;
 
   const v1::JobSpec job_;
   const Manifest& manifest_;
   Ranks ranks_;
-  data::DataGroup data_group_;
+  DataGroup data_group_;
   RankModel model_;
   Optimizer optimizer_;
   v1::CheckpointState state_;
-  data::SampleOrder order_;
-  data::ClipLoader loader_;
-  data::Prefetcher prefetcher_;
+  SampleOrder order_;
+  ClipLoader loader_;
+  Prefetcher prefetcher_;
   StepPlan next_step_;
   DeviceRoom room_;
 };
@@ -80,4 +80,4 @@ class Trainer {
 // The first training clip, and what else sampling needs to know of the data.
 v1::DataSummary Summarize(const Manifest& manifest, const ModelShape& shape);
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

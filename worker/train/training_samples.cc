@@ -6,11 +6,11 @@
 #include "absl/strings/str_format.h"
 #include "common/files.h"
 #include "worker/data/clip_loader.h"
-#include "worker/data/errors.h"
-#include "worker/train/agreement.h"
+#include "worker/engine/agreement.h"
+#include "worker/io/errors.h"
 #include "worker/train/trainer.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 
 TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
                                  const Ranks& ranks, Channel& channel)
@@ -31,7 +31,7 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   const std::filesystem::path encoded = folder_ / "prompts.safetensors";
   RunOnAllOrNone(ranks.job, [&] {
     if (ranks.job.rank() != 0) return;
-    data::OrThrow(CreateFolders(folder_));
+    OrThrow(CreateFolders(folder_));
     if (!texts_.empty()) codecs_.EncodePrompts(texts_, encoded);
   });
   for (size_t index = 0; index < texts_.size(); ++index) {
@@ -39,8 +39,8 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   }
   if (texts_.empty()) {
     const auto read = [&](const std::string& file) {
-      return data::ReadText(std::filesystem::path(job.data()) / file, manifest.text_tokens,
-                            manifest.text_dim);
+      return ReadText(std::filesystem::path(job.data()) / file, manifest.text_tokens,
+                      manifest.text_dim);
     };
     texts_.push_back(data_.caption());
     prompts_.push_back({read(data_.file()), read(manifest.empty_text)});
@@ -70,4 +70,4 @@ void TrainingSamples::Publish(const at::Tensor& video, int64_t step, size_t inde
   }
 }
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

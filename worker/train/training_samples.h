@@ -5,12 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "worker/sample/codecs.h"
+#include "worker/sample/sampler.h"
 #include "worker/train/channel.h"
-#include "worker/train/codecs.h"
 #include "worker/train/job_setup.h"
-#include "worker/train/sampler.h"
 
-namespace dsv::train {
+namespace dsv::trainer {
 
 // The videos that a job generates as it trains: the size of its first clip, from the same noise
 // each time. Every rank makes the same calls.
@@ -37,4 +37,4 @@ class TrainingSamples {
   std::vector<Prompt> prompts_;
 };
 
-}  // namespace dsv::train
+}  // namespace dsv::trainer

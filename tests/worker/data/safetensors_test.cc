@@ -1,4 +1,4 @@
-#include "worker/data/safetensors.h"
+#include "worker/io/safetensors.h"
 
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
@@ -9,10 +9,10 @@
 #include "common/files.h"
 #include "tests/support/mutation.h"
 #include "tests/support/scratch_folder.h"
-#include "worker/data/errors.h"
-#include "worker/data/tensor_files.h"
+#include "worker/io/errors.h"
+#include "worker/io/tensor_files.h"
 
-namespace dsv::data {
+namespace dsv::trainer {
 namespace {
 
 using ::testing::HasSubstr;
@@ -123,4 +123,4 @@ TEST_F(SafetensorsTest, JoinsPiecesAndNoticesAGap) {
 }
 
 }  // namespace
-}  // namespace dsv::data
+}  // namespace dsv::trainer

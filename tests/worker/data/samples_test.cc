@@ -8,7 +8,7 @@
 #include "worker/data/patches.h"
 #include "worker/data/sample_order.h"
 
-namespace dsv::data {
+namespace dsv::trainer {
 namespace {
 
 // Clips 0 to 7 in three shapes; clip 2 is held out.
@@ -84,4 +84,4 @@ TEST(PatcherTest, CropsLongSidesAndRepeatsShortOnes) {
 }
 
 }  // namespace
-}  // namespace dsv::data
+}  // namespace dsv::trainer

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.torch_wan import WanConfig, random_wan
-from tests.support.trainer import write_random_data
+from reference.torch_wan import WanConfig, random_wan
+from reference.trainer import write_random_data
 
 # Grids of 5x7x11, 3x3x5 and 1x3x3 tokens. The last is less than a group, so ranks go empty.
 CLIPS = [(5, 14, 22), (3, 6, 10), (5, 14, 22), (1, 6, 6), (3, 6, 10), (5, 14, 22), (3, 6, 10)]

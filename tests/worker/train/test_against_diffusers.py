@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.comparison import GRADIENT_IN_MOMENT, KEEPING, assert_close
-from tests.support.flow import Purpose, Samples, normal_noise, random_bits, shifted
-from tests.support.torch_wan import WanConfig, gradients, random_wan
-from tests.support.trainer import read_slot, run_tool, train, write_random_data
+from reference.comparison import CHECKPOINTING, GRADIENT_IN_MOMENT, assert_close
+from reference.flow import Purpose, Samples, normal_noise, random_bits, shifted
+from reference.torch_wan import WanConfig, gradients, random_wan
+from reference.trainer import read_slot, run_tool, train, write_random_data
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -74,10 +74,10 @@ def export(checkpoint, out, *flags):
     return out
 
 
-@pytest.mark.parametrize("keeping", KEEPING.values(), ids=KEEPING)
-def test_loss_and_every_gradient(make_job, data, pretrained, tmp_path, keeping):
+@pytest.mark.parametrize("checkpointing", CHECKPOINTING.values(), ids=CHECKPOINTING)
+def test_loss_and_every_gradient(make_job, data, pretrained, tmp_path, checkpointing):
     objective = {"batch_size": 5, "timestep_shift": 3, "caption_dropout": 0.5}
-    training = objective | {"micro_batch_size": 2} | keeping
+    training = objective | {"micro_batch_size": 2} | checkpointing
     run = train(make_job(steps=1, training=training, optimizer=GRADIENT_IN_MOMENT), tmp_path / "a")
 
     model = load(pretrained)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.comparison import assert_close
-from tests.support.trainer import Attempt, read_slot, run_tool, train, write_random_data
+from reference.comparison import assert_close
+from reference.trainer import Attempt, read_slot, run_tool, train, write_random_data
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 

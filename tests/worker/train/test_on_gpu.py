@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests.support.comparison import GRADIENT_IN_MOMENT, KEEPING, assert_close, worst_error
-from tests.support.flow import Samples
+from reference.comparison import CHECKPOINTING, GRADIENT_IN_MOMENT, assert_close, worst_error
+from reference.flow import Samples
+from reference.torch_wan import WanConfig, gradients, random_wan
+from reference.trainer import read_slot, train, write_random_data
 from tests.support.layout_switch import STEPS, train_across_a_switch
-from tests.support.torch_wan import WanConfig, gradients, random_wan
-from tests.support.trainer import read_slot, train, write_random_data
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -34,10 +34,10 @@ def setting(make_job, tmp_path_factory):
     return job, exact, 2 * worst_error(gradients(model, samples, "cuda", mixed=True), exact)[0]
 
 
-@pytest.mark.parametrize("keeping", KEEPING.values(), ids=KEEPING)
-def test_gradients_against_fp64(setting, tmp_path, keeping):
+@pytest.mark.parametrize("checkpointing", CHECKPOINTING.values(), ids=CHECKPOINTING)
+def test_gradients_against_fp64(setting, tmp_path, checkpointing):
     job, exact, tolerance = setting
-    job = job | {"training": job["training"] | keeping}
+    job = job | {"training": job["training"] | checkpointing}
     run = train(job, tmp_path / "run", device="cuda:0")
     assert_close(read_slot(run.checkpoints()[-1], "moment1"), exact, tolerance)
 

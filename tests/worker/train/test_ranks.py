@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.comparison import GRADIENT_IN_MOMENT, assert_close
+from reference.comparison import GRADIENT_IN_MOMENT, assert_close
+from reference.trainer import Attempt, read_slot, train
 from tests.support.layout_switch import STEPS, scattered_layout, train_across_a_switch
-from tests.support.trainer import Attempt, read_slot, train
 
 
 def assert_same_run(run, reference, tolerance=1e-9):

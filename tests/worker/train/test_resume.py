@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.comparison import assert_close
-from tests.support.trainer import Attempt, read_slot, train
+from reference.comparison import assert_close
+from reference.trainer import Attempt, read_slot, train
 
 STEPS = 24
 

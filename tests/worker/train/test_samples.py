@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.trainer import run_tool, train
+from reference.trainer import run_tool, train
 
 av = pytest.importorskip("av")
 

@@ -1,0 +1,38 @@
+// Runs any schedule: head-wise, sequence-wise, hybrid, or with heads split by query groups.
+//
+// All rounds' inputs are sent at the start and each round's results as soon as they exist, so a
+// rank computes while later rounds arrive, and waits for slower ranks only at the end. The backward
+// pass sends its inputs again rather than hold them.
+//
+// Tensors are [batch, local tokens, heads, head_dim]. Every rank of the group makes the same calls.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "attention/attention_record.h"
+#include "attention/exchange/route.h"
+#include "attention/schedule.h"
+#include "attention/sparsity/controller.h"
+#include "attention/task_runner.h"
+
+namespace dsv::attention {
+
+struct LocalInputs {
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+};
+
+// With selective tasks it waits for the device once, to learn how many rows travel.
+AttentionRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
+                           Schedule schedule, const LocalInputs& inputs);
+
+InputGradients RunBackward(Network& network, TaskRunner& runner, const AttentionRecord& record,
+                           const LocalInputs& inputs, const at::Tensor& output_gradient);
+
+// Shows each head to one rank's controller. Heads are dealt evenly, whatever the layout.
+void RunObservation(Network& network, sparsity::Controller& controller, const BlockCall& call,
+                    std::span<const TokenRange> shards, const LocalInputs& inputs);
+
+}  // namespace dsv::attention

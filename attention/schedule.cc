@@ -1,0 +1,116 @@
+#include "attention/schedule.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "attention/sparsity/density.h"
+#include "common/layout.h"
+#include "kernels/selection.h"
+
+namespace dsv::attention {
+namespace {
+
+constexpr int64_t kMostChunks = 4;
+
+TokenRange TokensOf(GroupRange groups, int64_t tokens, int64_t group_size) {
+  return {std::min(groups.begin * group_size, tokens), std::min(groups.end * group_size, tokens)};
+}
+
+// For each rank, one task for each head that it has work in.
+std::vector<std::vector<Task>> TasksByHead(const v1::BlockLayout& layout,
+                                           std::span<const int64_t> key_counts,
+                                           const ScheduleOptions& options) {
+  const int64_t groups = kernels::CeilDiv(options.tokens, options.group_size);
+  const bool may_select = options.may_fetch_selectively && options.ranks > 1;
+  std::vector<std::vector<Task>> by_rank(options.ranks);
+  for (const v1::WorkItem& item : layout.items()) {
+    const TokenRange range = TokensOf(ItemGroups(item, groups), options.tokens, options.group_size);
+    if (range.size() <= 0) continue;
+    std::vector<Task>& tasks = by_rank[item.rank()];
+    if (tasks.empty() || tasks.back().heads.front() != item.head()) {
+      tasks.push_back({.kind = TaskKind::kSelective, .heads = {item.head()}});
+    }
+    Task& task = tasks.back();
+    if (key_counts[item.head()] == sparsity::kDenseHead) {
+      task.kind = TaskKind::kDense;
+    } else if (!may_select || item.key_transfer() != v1::KEY_TRANSFER_SELECTED) {
+      task.kind = TaskKind::kSparse;
+    }
+    if (!task.queries.empty() && task.queries.back().end == range.begin) {
+      task.queries.back().end = range.end;
+    } else {
+      task.queries.push_back(range);
+    }
+  }
+  return by_rank;
+}
+
+std::vector<Task> MergeAlike(std::vector<Task> tasks, bool only_neighbours) {
+  std::vector<Task> merged;
+  for (Task& task : tasks) {
+    const auto alike = std::ranges::find_if(merged, [&](const Task& other) {
+      return other.kind == task.kind && other.queries == task.queries &&
+             (!only_neighbours || other.heads.back() + 1 == task.heads.front());
+    });
+    if (alike == merged.end()) {
+      merged.push_back(std::move(task));
+    } else {
+      alike->heads.push_back(task.heads.front());
+    }
+  }
+  return merged;
+}
+
+std::vector<Task> CutIntoChunks(const std::vector<Task>& tasks, int64_t chunk_queries) {
+  std::vector<Task> chunks;
+  for (const Task& task : tasks) {
+    const int64_t heads = std::ssize(task.heads);
+    const int64_t count = std::clamp<int64_t>(heads * task.QueryCount() / chunk_queries, 1,
+                                              std::min(heads, kMostChunks));
+    for (int64_t chunk = 0; chunk < count; ++chunk) {
+      chunks.push_back({.kind = task.kind,
+                        .heads = {task.heads.begin() + chunk * heads / count,
+                                  task.heads.begin() + (chunk + 1) * heads / count},
+                        .queries = task.queries});
+    }
+  }
+  return chunks;
+}
+
+}  // namespace
+
+int64_t Task::QueryCount() const {
+  int64_t count = 0;
+  for (const TokenRange& range : queries) count += range.size();
+  return count;
+}
+
+TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t group_size) {
+  return TokensOf(ShardGroups(rank, ranks, kernels::CeilDiv(tokens, group_size)), tokens,
+                  group_size);
+}
+
+Schedule MakeSchedule(const v1::BlockLayout& layout, std::span<const int64_t> key_counts,
+                      const ScheduleOptions& options) {
+  const bool alone = options.ranks == 1;
+  Schedule schedule{.tokens = options.tokens};
+  std::vector<std::vector<Task>> by_rank = TasksByHead(layout, key_counts, options);
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    schedule.shards.push_back(ShardTokens(rank, options.ranks, options.tokens, options.group_size));
+    std::vector<Task> tasks = MergeAlike(std::move(by_rank[rank]), alone);
+    if (!alone) tasks = CutIntoChunks(tasks, options.chunk_queries);
+    if (tasks.size() > schedule.rounds.size()) {
+      schedule.rounds.resize(tasks.size(), Round(options.ranks));
+    }
+    for (size_t round = 0; round < tasks.size(); ++round) {
+      if (tasks[round].kind == TaskKind::kSelective || tasks[round].QueryCount() < options.tokens) {
+        schedule.heads_are_whole = false;
+      }
+      schedule.rounds[round][rank] = std::move(tasks[round]);
+    }
+  }
+  return schedule;
+}
+
+}  // namespace dsv::attention

@@ -1,0 +1,64 @@
+// One block's layout, resolved for one clip into what each rank computes, round by round.
+//
+// Every rank derives the same schedule. A round is one exchange and at most one kernel call on each
+// rank, so one round's transfers overlap another's compute.
+
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "attention/exchange/token_range.h"
+
+namespace dsv::v1 {
+class BlockLayout;
+}  // namespace dsv::v1
+
+namespace dsv::attention {
+
+enum class TaskKind {
+  kIdle,
+  kDense,
+  kSparse,
+  kSelective,  // Sparse, and receives only the K and V rows that it selects.
+};
+
+// The same queries of some heads. It holds all that its rank computes of them, so a rank receives a
+// head's keys once.
+struct Task {
+  TaskKind kind = TaskKind::kIdle;
+  std::vector<int64_t> heads;       // Ascending.
+  std::vector<TokenRange> queries;  // Ascending whole groups, not touching.
+
+  int64_t QueryCount() const;
+};
+
+using Round = std::vector<Task>;  // By rank.
+
+struct Schedule {
+  int64_t tokens = 0;
+  std::vector<TokenRange> shards;  // What each rank holds outside attention.
+  std::vector<Round> rounds;
+  // Whether one task alone reads each head's keys, all of them.
+  bool heads_are_whole = true;
+};
+
+struct ScheduleOptions {
+  int ranks = 1;
+  int64_t tokens = 0;
+  int64_t group_size = 0;
+  // False if choosing keys takes the keys themselves.
+  bool may_fetch_selectively = true;
+  // A task is cut into chunks of heads that have at least this many queries in all.
+  int64_t chunk_queries = 1 << 16;
+};
+
+TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t group_size);
+
+// `layout` is valid, and `key_counts` is the block's dispatch. On one rank, tasks are runs of
+// consecutive heads, which need no copy.
+Schedule MakeSchedule(const v1::BlockLayout& layout, std::span<const int64_t> key_counts,
+                      const ScheduleOptions& options);
+
+}  // namespace dsv::attention

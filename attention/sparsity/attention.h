@@ -1,0 +1,32 @@
+// One interface to attention for heads that are all dense or all sparse.
+//
+// Tensors are [batch, heads, tokens, dim], with the last dimension contiguous.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "attention/sparsity/dense_attention.h"
+#include "kernels/sparse_attention.h"
+
+namespace dsv::sparsity {
+
+// What the backward pass needs besides the inputs and the output.
+struct AttentionState {
+  // Set by the caller for sparse heads.
+  std::optional<kernels::SparsePattern> pattern;
+  at::Tensor log_sum_exp;
+  DenseState dense;
+};
+
+at::Tensor Attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                  AttentionState& state);
+
+kernels::AttentionGradients AttendBackward(const at::Tensor& output_gradient,
+                                           const at::Tensor& query, const at::Tensor& key,
+                                           const at::Tensor& value, const at::Tensor& output,
+                                           const AttentionState& state);
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,211 @@
+#include "attention/sparsity/calibration.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/grad_mode.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cctype>
+#include <cmath>
+#include <cstdlib>
+#include <ctime>
+#include <fstream>
+#include <functional>
+#include <iomanip>
+#include <optional>
+
+#include "attention/sparsity/attention.h"
+#include "attention/sparsity/density.h"
+#include "attention/sparsity/device.h"
+#include "attention/sparsity/scorer.h"
+#include "kernels/selection.h"
+
+namespace dsv::sparsity {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Raise it when the file's format changes, or a kernel's speed does.
+constexpr int kCacheVersion = 2;
+
+// Near the job's size, large enough to fill the device, and small enough to be quick.
+int64_t ProbeTokens(const Options& options) {
+  const auto tokens = static_cast<int64_t>(std::bit_ceil<uint64_t>(options.max_tokens));
+  return options.device.is_cpu() ? std::clamp<int64_t>(tokens, 1024, 2048)
+                                 : std::clamp<int64_t>(tokens, 4096, 16384);
+}
+
+double ThreadSeconds() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
+
+// The best of a few runs after a warm-up. A CPU is timed by the thread's own clock, which other
+// programs disturb far less than they do the wall's.
+double BestSeconds(at::Device device, const std::function<at::Tensor()>& work) {
+  work();
+  double best = INFINITY;
+  for (int run = 0; run < 3; ++run) {
+    Stopwatch stopwatch(device);
+    const double start = ThreadSeconds();
+    stopwatch.Time(work);
+    best = std::min(best, device.is_cpu() ? ThreadSeconds() - start : stopwatch.Seconds());
+  }
+  return best;
+}
+
+Options WithHeads(Options options, int64_t heads) {
+  options.blocks = 1;
+  options.heads = heads;
+  return options;
+}
+
+// Times the first `queries` of some heads.
+class Probe {
+ public:
+  // `rows` is the queries, keys, values and output gradient, [4, 1, tokens, heads, head_dim].
+  Probe(const Options& options, const at::Tensor& rows, int64_t queries)
+      : options_(WithHeads(options, rows.size(3))),
+        query_(rows[0].narrow(1, 0, queries).transpose(1, 2)),
+        key_(rows[1].transpose(1, 2)),
+        value_(rows[2].transpose(1, 2)),
+        gradient_(rows[3].narrow(1, 0, queries).transpose(1, 2)),
+        predictor_(options_),
+        // The window costs what the predictor does.
+        scorer_(options.selector == Selector::kFullRank ? Selector::kFullRank : Selector::kLowRank,
+                &predictor_) {}
+
+  double AttentionSeconds(AttentionState state) const {
+    return BestSeconds(options_.device, [&] {
+      const at::Tensor output = Attend(query_, key_, value_, state);
+      return AttendBackward(gradient_, query_, key_, value_, output, state).query;
+    });
+  }
+
+  double SparseSeconds(int64_t key_count) const {
+    return AttentionSeconds({.pattern = Select(key_count)});
+  }
+
+  double SelectionSeconds(int64_t key_count) const {
+    return BestSeconds(options_.device, [&] { return Select(key_count).selection; });
+  }
+
+ private:
+  kernels::SparsePattern Select(int64_t key_count) const {
+    const HeadSet all = HeadSet::Consecutive(0, 0, options_.heads);
+    const std::vector<int64_t> counts(options_.heads, key_count);
+    const Scoring scoring = scorer_.Score(all, {query_}, scorer_.KeyFeatures(all, key_),
+                                          {.frames = key_.size(2)}, options_.group_size);
+    return {.selection = kernels::SelectKeys(scoring.query_means, scoring.keys, counts,
+                                             options_.group_size, 0, scoring.scale),
+            .key_counts = counts,
+            .group_size = options_.group_size,
+            .tail = options_.tail};
+  }
+
+  Options options_;
+  at::Tensor query_, key_, value_, gradient_;
+  Predictor predictor_;
+  Scorer scorer_;
+};
+
+std::string CacheName(const Options& options) {
+  std::string name =
+      c10::str("v", kCacheVersion, "-", DeviceName(options.device), "-", options.dtype, "-dim",
+               options.head_dim, "-group", options.group_size, "-tokens", ProbeTokens(options),
+               options.tail ? "-tail" : "", options.selector == Selector::kFullRank ? "-full" : "");
+  if (options.device.is_cpu()) name += c10::str("-threads", at::get_num_threads());
+  std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
+  return name;
+}
+
+std::optional<Costs> Read(const fs::path& path) {
+  Costs costs;
+  std::ifstream file(path);
+  file >> costs.dense_seconds_per_pair >> costs.sparse_seconds_per_pair >>
+      costs.selection_seconds_per_pair >> costs.sparse_seconds_per_query >>
+      costs.sparse_seconds_per_key;
+  const bool whole = file.get() == '\n';
+  if (!whole || costs.dense_seconds_per_pair <= 0 || costs.sparse_seconds_per_pair <= 0) {
+    return std::nullopt;
+  }
+  return costs;
+}
+
+void StoreIfFirst(const fs::path& path, const Costs& costs) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  const fs::path draft = c10::str(path.string(), ".", getpid(), "-", gettid());
+  std::ofstream(draft) << std::setprecision(17) << costs.dense_seconds_per_pair << ' '
+                       << costs.sparse_seconds_per_pair << ' ' << costs.selection_seconds_per_pair
+                       << ' ' << costs.sparse_seconds_per_query << ' '
+                       << costs.sparse_seconds_per_key << '\n';
+  fs::create_hard_link(draft, path, ignored);  // Unlike a rename, it leaves an earlier file alone.
+  if (!Read(path)) fs::rename(draft, path, ignored);
+  fs::remove(draft, ignored);
+}
+
+}  // namespace
+
+double Costs::BreakEvenDensity(int64_t tokens) const {
+  constexpr double kSteps = 64;
+  const double spare = dense_seconds_per_pair - selection_seconds_per_pair -
+                       sparse_seconds_per_query / static_cast<double>(tokens);
+  return std::clamp(std::floor(spare / sparse_seconds_per_pair * kSteps), 0.0, kSteps - 1) / kSteps;
+}
+
+Costs MeasureCosts(const Options& options) {
+  const at::NoGradGuard no_gradients;
+  const int64_t heads = options.device.is_cpu() ? 2 : 8;
+  const KeyGeometry geometry = {ProbeTokens(options), options.group_size, options.tail};
+  const at::Tensor rows = at::randn({4, 1, geometry.tokens, heads, options.head_dim},
+                                    at::detail::createCPUGenerator(1), at::kFloat)
+                              .to(options.device, options.dtype);
+  const Probe whole(options, rows, geometry.tokens);
+
+  const auto queries = static_cast<double>(heads * geometry.tokens);
+  const double pairs = queries * static_cast<double>(geometry.tokens);
+  const int64_t few = geometry.KeyCount(0.125);
+  const int64_t many = geometry.KeyCount(0.5);
+  const double few_seconds = whole.SparseSeconds(few);
+  const double many_seconds = whole.SparseSeconds(many);
+  // A line through the two, kept rising and above the origin whatever the noise.
+  const double through_origin = many_seconds / geometry.Density(many);
+  const double slope =
+      std::clamp((many_seconds - few_seconds) / (geometry.Density(many) - geometry.Density(few)),
+                 through_origin / 16, through_origin);
+
+  // The same rows as one long head, of which one group takes only its own keys.
+  const Probe part(options, rows.view({4, 1, -1, 1, options.head_dim}), options.group_size);
+  const double part_seconds =
+      part.SelectionSeconds(options.group_size) + part.SparseSeconds(options.group_size);
+  return {.dense_seconds_per_pair = whole.AttentionSeconds({}) / pairs,
+          .sparse_seconds_per_pair = slope / pairs,
+          .selection_seconds_per_pair = whole.SelectionSeconds(few) / pairs,
+          .sparse_seconds_per_query = (through_origin - slope) * geometry.Density(many) / queries,
+          .sparse_seconds_per_key = part_seconds / queries};
+}
+
+Costs CachedCosts(const Options& options, const fs::path& folder) {
+  const fs::path path = folder / CacheName(options);
+  if (const auto stored = Read(path)) return *stored;
+  const Costs measured = MeasureCosts(options);
+  StoreIfFirst(path, measured);
+  return Read(path).value_or(measured);
+}
+
+fs::path CalibrationFolder() {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return fs::path(value != nullptr ? value : "");
+  };
+  fs::path cache = variable("XDG_CACHE_HOME");
+  if (cache.empty()) cache = variable("HOME") / ".cache";
+  return cache / "dsv" / "calibration";
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,37 @@
+// What dense and sparse attention cost on the actual device.
+
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "attention/sparsity/options.h"
+
+namespace dsv::sparsity {
+
+// Forward and backward together, for one head. A pair is a query and a key.
+struct Costs {
+  double dense_seconds_per_pair = 0;
+  double sparse_seconds_per_pair = 0;     // For each pair attended to.
+  double selection_seconds_per_pair = 0;  // For each pair, whatever the density.
+  double sparse_seconds_per_query = 0;
+  // What a part of a head pays however few its queries; the costs above include it once.
+  double sparse_seconds_per_key = 0;
+
+  // The density at which a sparse head costs what a dense one does, rounded down; below 1.
+  double BreakEvenDensity(int64_t tokens) const;
+  bool operator==(const Costs&) const = default;
+};
+
+// Times the kernels for a second or so.
+Costs MeasureCosts(const Options& options);
+
+// Measures only if `folder` has nothing for this device and these options. Of several processes
+// that measure at once, all return what the first stored. A folder that cannot be written to costs
+// only the time to measure again.
+Costs CachedCosts(const Options& options, const std::filesystem::path& folder);
+
+// dsv/calibration in the user's cache folder.
+std::filesystem::path CalibrationFolder();
+
+}  // namespace dsv::sparsity

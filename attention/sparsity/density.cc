@@ -1,0 +1,59 @@
+#include "attention/sparsity/density.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/selection.h"
+
+namespace dsv::sparsity {
+namespace {
+
+constexpr double kPointsPerOctave = 4;
+
+int64_t TailKeys(const KeyGeometry& geometry) {
+  return geometry.tail ? kernels::CeilDiv(geometry.tokens, kernels::kKeyRun) : 0;
+}
+
+}  // namespace
+
+int64_t KeyGeometry::KeyCount(double density) const {
+  // The slack keeps a density that is a whole number of keys from rounding down.
+  const auto attended = static_cast<int64_t>(density * static_cast<double>(tokens) + 1e-6);
+  return std::clamp(attended - TailKeys(*this), std::min(group_size, tokens), tokens);
+}
+
+double KeyGeometry::Density(int64_t key_count) const {
+  if (key_count == kDenseHead) return 1;
+  return std::min(1.0, static_cast<double>(key_count + TailKeys(*this)) / tokens);
+}
+
+double MassCurve::PointDensity(int point) {
+  return std::exp2((point - (kPoints - 1)) / kPointsPerOctave);
+}
+
+MassCurve MassCurve::Uniform() {
+  MassCurve curve;
+  for (int point = 0; point < kPoints; ++point) curve.kept[point] = PointDensity(point);
+  return curve;
+}
+
+double MassCurve::At(double density) const {
+  if (density <= PointDensity(0)) return kept.front();
+  const int below =
+      std::min(kPoints - 2, static_cast<int>(kPoints - 1 + kPointsPerOctave * std::log2(density)));
+  const double start = PointDensity(below);
+  return std::lerp(kept[below], kept[below + 1],
+                   (density - start) / (PointDensity(below + 1) - start));
+}
+
+double MassCurve::DensityFor(double mass) const {
+  if (kept.front() >= mass) return PointDensity(0);
+  for (int point = 1; point < kPoints; ++point) {
+    if (kept[point] < mass) continue;
+    return std::lerp(PointDensity(point - 1), PointDensity(point),
+                     (mass - kept[point - 1]) / (kept[point] - kept[point - 1]));
+  }
+  return 1;
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,66 @@
+// A task's compute, wherever its rows came from.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <utility>
+
+#include "attention/schedule.h"
+#include "attention/selection_store.h"
+#include "attention/sparsity/attention.h"
+#include "attention/sparsity/controller.h"
+#include "attention/sparsity/device.h"
+
+namespace dsv::attention {
+
+// [batch, the task's heads, tokens, head_dim]: its queries, and the whole clip's keys and values.
+struct TaskInputs {
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+};
+
+// What a task's backward pass needs besides its inputs and output.
+struct TaskState {
+  sparsity::AttentionState attention;  // Its selection moves to `selection` after Forward.
+  SelectionStore::Entry selection;
+};
+
+// One block's attention in one clip.
+struct BlockCall {
+  int64_t block = 0;
+  sparsity::TokenGrid grid;
+};
+
+class TaskRunner {
+ public:
+  // `controller` must outlive this, and may be null if every task is dense. Selections beyond
+  // `selection_bytes` are offloaded.
+  TaskRunner(const sparsity::Controller* controller, at::Device device, int64_t selection_bytes)
+      : controller_(controller), device_(device), stopwatch_(device), store_(selection_bytes) {}
+
+  // Chooses a sparse task's keys ahead of Forward, for a rank that has only their features yet.
+  void Select(const BlockCall& call, const Task& task, const at::Tensor& query,
+              const at::Tensor& key_features, TaskState& state);
+
+  at::Tensor Forward(const BlockCall& call, const Task& task, const TaskInputs& inputs,
+                     TaskState& state);
+  kernels::AttentionGradients Backward(const TaskInputs& inputs, const at::Tensor& output,
+                                       const at::Tensor& output_gradient, const TaskState& state);
+
+  const sparsity::Controller* controller() const { return controller_; }
+  // Has timed everything since the last call.
+  sparsity::Stopwatch TakeStopwatch() {
+    return std::exchange(stopwatch_, sparsity::Stopwatch(device_));
+  }
+
+ private:
+  const sparsity::Controller* controller_;
+  at::Device device_;
+  sparsity::Stopwatch stopwatch_;
+  SelectionStore store_;
+};
+
+}  // namespace dsv::attention

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include "client/commands/command.h"
+#include "dsv/v1/job_spec.pb.h"
+
+// Parameters that several commands take.
+namespace dsv::client {
+
+Parameter JobParameter(std::string& job_id);
+
+// Options that override the keys of a job file.
+class JobOverrides {
+ public:
+  void AddParameters(Usage& usage);
+  // Relative paths start from the working folder.
+  absl::Status Apply(v1::JobSpec& spec) const;
+
+ private:
+  std::string output_;
+  std::string steps_;
+  std::string seed_;
+  std::string attention_;
+  std::string device_;
+  std::vector<std::string> assignments_;
+};
+
+}  // namespace dsv::client

@@ -1,0 +1,206 @@
+#include "client/local/local_cluster.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+#include <absl/time/clock.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <numeric>
+
+#include "client/console.h"
+#include "client/format.h"
+#include "client/local/hardware.h"
+#include "client/local/interrupts.h"
+#include "client/option_range.h"
+#include "common/install_paths.h"
+#include "common/json_fields.h"
+#include "common/machine.h"
+#include "common/status_macros.h"
+
+namespace dsv::client {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxWorkers = 256;
+constexpr int kMaxRecentDeaths = 3;
+constexpr absl::Duration kRecent = absl::Minutes(1);
+constexpr absl::Duration kStartLimit = absl::Minutes(2);
+constexpr absl::Duration kStopLimit = absl::Seconds(10);
+constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
+
+std::string LastLines(const fs::path& log) {
+  constexpr ptrdiff_t kShown = 3;
+  const std::vector<std::string> lines =
+      absl::StrSplit(ReadFile(log).value_or(""), '\n', absl::SkipEmpty());
+  return absl::StrJoin(lines.end() - std::min(kShown, std::ssize(lines)), lines.end(), "\n");
+}
+
+// The arguments that give each worker daemon its slots.
+std::vector<std::vector<std::string>> SlotArguments(const LocalDevices& devices) {
+  std::vector<std::vector<std::string>> daemons;
+  if (devices.workers <= devices.gpus) {
+    // One daemon, since NCCL uses the links between GPUs only if each rank can see the others'.
+    std::vector<int> gpus(devices.workers);
+    std::iota(gpus.begin(), gpus.end(), 0);
+    daemons.push_back({"--device", "gpu", "--gpus", absl::StrJoin(gpus, ",")});
+    return daemons;
+  }
+  for (int index = 0; index < devices.workers; ++index) {
+    if (devices.gpus == 0) {
+      daemons.push_back({"--device", "cpu", "--threads", absl::StrCat(devices.threads)});
+    } else {
+      const std::string gpu = absl::StrCat(index % devices.gpus);
+      daemons.push_back({"--device", "gpu", "--gpus", gpu, "--share-gpus", "1"});
+    }
+  }
+  return daemons;
+}
+
+}  // namespace
+
+std::string LocalDevices::ToString() const {
+  const std::string who = Plural(workers, "worker");
+  if (gpus == 0)
+    return absl::StrCat(who, " on CPUs, with ", Plural(threads, "thread"), " a worker");
+  if (workers <= gpus) return absl::StrCat("1 worker on ", workers, " of ", Plural(gpus, "GPU"));
+  return absl::StrCat(who, " taking turns on ", Plural(gpus, "GPU"),
+                      ", which is slower than one worker a GPU");
+}
+
+absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<int64_t> workers) {
+  DSV_RETURN_IF_ERROR(CheckRange("--workers", workers, 1, kMaxWorkers));
+  LocalDevices devices;
+  if (wanted != v1::DEVICE_KIND_CPU && BuiltWithCuda()) {
+    DSV_ASSIGN_OR_RETURN(devices.gpus, CountGpus());
+  }
+  if (wanted == v1::DEVICE_KIND_GPU && devices.gpus == 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the device is 'gpu'; allowed: cpu, since ",
+                     BuiltWithCuda() ? "no GPU was found" : "DSV was built without CUDA"));
+  }
+  devices.workers = static_cast<int>(workers.value_or(std::max(devices.gpus, 1)));
+  devices.threads = std::max(InspectMachine().cores / devices.workers, 1);
+  return devices;
+}
+
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options& options) {
+  DSV_RETURN_IF_ERROR(CreateFolders(options.folder));
+  absl::StatusOr<UniqueFd> lock = LockFile(options.folder / "cluster.lock");
+  if (absl::IsFailedPrecondition(lock.status())) {
+    return absl::FailedPreconditionError(options.folder.string() + " is in use by another dsv");
+  }
+  DSV_RETURN_IF_ERROR(lock.status());
+  std::unique_ptr<LocalCluster> cluster(new LocalCluster(options.folder, *std::move(lock)));
+  DSV_RETURN_IF_ERROR(cluster->StartCoordinator(options));
+  return cluster;
+}
+
+LocalCluster::LocalCluster(fs::path folder, UniqueFd lock)
+    : folder_(std::move(folder)), lock_(std::move(lock)) {}
+
+LocalCluster::~LocalCluster() {
+  // The coordinator goes first, so that it does not take the workers' end for a fault.
+  if (coordinator_.process) coordinator_.process->Terminate(kStopLimit);
+  for (Daemon& worker : workers_) worker.process->Signal(SIGINT);
+  for (Daemon& worker : workers_) worker.process->WaitFor(kStopLimit);
+}
+
+absl::Status LocalCluster::StartCoordinator(const Options& options) {
+  DSV_ASSIGN_OR_RETURN(const fs::path program, FindProgram("dsv-coordinator"));
+  const auto arguments = [&](const std::string& listen, const std::string& http_listen) {
+    return std::vector<std::string>{program.string(), "--state-dir",   folder_.string(), "--listen",
+                                    listen,           "--http-listen", http_listen};
+  };
+  coordinator_ = {"coordinator", arguments(options.listen, options.http_listen)};
+  DSV_RETURN_IF_ERROR(Launch(coordinator_));
+  DSV_RETURN_IF_ERROR(AwaitReady(coordinator_));
+  try {
+    const nlohmann::json document = ReadJsonFile(FileOf(coordinator_, ".json"));
+    const JsonField addresses(document);
+    address_ = addresses["grpc"].String();
+    dashboard_ = addresses["dashboard"].String();
+    // After a restart it must be where the workers look for it.
+    coordinator_.argv = arguments(address_, addresses["http"].String());
+  } catch (const JsonError& error) {
+    return absl::InternalError(absl::StrCat("the coordinator's address file: ", error.what()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::StartWorkers(const LocalDevices& devices) {
+  DSV_ASSIGN_OR_RETURN(const fs::path program, FindProgram("dsv-worker"));
+  for (const std::vector<std::string>& slots : SlotArguments(devices)) {
+    Daemon worker{absl::StrCat("worker-", workers_.size())};
+    worker.argv = {program.string(), "--coordinator", address_,     "--worker-id",
+                   worker.name,      "--http-listen", "127.0.0.1:0"};
+    worker.argv.insert(worker.argv.end(), slots.begin(), slots.end());
+    DSV_RETURN_IF_ERROR(Launch(worker));
+    workers_.push_back(std::move(worker));
+  }
+  for (Daemon& worker : workers_) DSV_RETURN_IF_ERROR(AwaitReady(worker));
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::Supervise() {
+  DSV_RETURN_IF_ERROR(Revive(coordinator_));
+  for (Daemon& worker : workers_) DSV_RETURN_IF_ERROR(Revive(worker));
+  return absl::OkStatus();
+}
+
+void LocalCluster::RetireWorkers() {
+  for (Daemon& worker : workers_) worker.process->Signal(SIGTERM);
+  for (Daemon& worker : workers_) {
+    while (InterruptCount() < 2 && !worker.process->WaitFor(kPollInterval)) {
+    }
+  }
+}
+
+absl::Status LocalCluster::Launch(Daemon& daemon) {
+  const fs::path address_file = FileOf(daemon, ".json");
+  unlink(address_file.c_str());
+  DSV_ASSIGN_OR_RETURN(const UniqueFd log,
+                       OpenFile(FileOf(daemon, ".log"), O_WRONLY | O_CREAT | O_APPEND));
+  SpawnOptions command{.argv = daemon.argv,
+                       .descriptors = {{STDOUT_FILENO, log.get()}, {STDERR_FILENO, log.get()}}};
+  command.argv.insert(command.argv.end(), {"--address-file", address_file.string()});
+  DSV_ASSIGN_OR_RETURN(daemon.process, Subprocess::Spawn(command));
+  daemon.start_time = absl::Now();
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::AwaitReady(Daemon& daemon) {
+  while (access(FileOf(daemon, ".json").c_str(), F_OK) != 0) {
+    if (InterruptCount() > 0) return Interrupted();
+    if (absl::Now() > daemon.start_time + kStartLimit) daemon.process->Signal(SIGKILL);
+    if (daemon.process->WaitFor(kPollInterval)) return DeathOf(daemon);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::Revive(Daemon& daemon) {
+  const std::optional<ExitStatus> exit = daemon.process->Poll();
+  if (!exit) return absl::OkStatus();
+  if (absl::Now() > daemon.start_time + kRecent) daemon.recent_deaths = 0;
+  if (++daemon.recent_deaths > kMaxRecentDeaths) return DeathOf(daemon);
+  PrintNotice(absl::StrCat("warning: ", daemon.name, " ", exit->ToString(), "; starting it again"));
+  return Launch(daemon);
+}
+
+absl::Status LocalCluster::DeathOf(Daemon& daemon) const {
+  const fs::path log = FileOf(daemon, ".log");
+  const ExitStatus exit = daemon.process->Wait();
+  return {exit.code == 2 ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kInternal,
+          absl::StrCat(daemon.name, " ", exit.ToString(), "; ", log.string(), " ends:\n",
+                       LastLines(log))};
+}
+
+fs::path LocalCluster::FileOf(const Daemon& daemon, const std::string& extension) const {
+  return folder_ / (daemon.name + extension);
+}
+
+}  // namespace dsv::client

@@ -1,0 +1,114 @@
+#include "coordinator/api/metrics.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/rpc/metrics_page.h"
+#include "common/status_macros.h"
+#include "coordinator/store/job_record.h"
+
+namespace dsv::coordinator {
+namespace {
+
+using rpc::MetricsPage;
+
+void AddWorkers(const Membership& membership, MetricsPage& page) {
+  std::map<std::string, int> workers = {{"ready", 0}, {"draining", 0}, {"lost", 0}};
+  std::map<std::pair<std::string, std::string>, int> slots;
+  for (const char* device : {"cpu", "gpu"}) slots[{device, "free"}] = slots[{device, "held"}] = 0;
+  for (const auto& [id, member] : membership.members()) {
+    ++workers[member.lost ? "lost" : member.takes_ranks() ? "ready" : "draining"];
+    if (member.lost) continue;
+    const char* const device = member.AsNode().kind == v1::DEVICE_KIND_GPU ? "gpu" : "cpu";
+    for (const SlotUse& slot : member.slots) ++slots[{device, slot.free() ? "free" : "held"}];
+  }
+  for (const auto& [state, count] : workers) {
+    page.Gauge("workers", "Workers that the coordinator knows.", count, {{"state", state}});
+  }
+  for (const auto& [key, count] : slots) {
+    page.Gauge("slots", "Slots of the workers that are not lost.", count,
+               {{"device", key.first}, {"state", key.second}});
+  }
+}
+
+void AddStep(const v1::StepMetrics& step, const MetricsPage::Labels& labels, MetricsPage& page) {
+  page.Gauge("job_step", "The newest step.", step.step(), labels);
+  page.Gauge("job_loss", "The newest step's loss.", step.loss(), labels);
+  page.Gauge("job_density_ratio", "Keys attended over keys present, over all heads.",
+             step.density(), labels);
+  page.Gauge("job_layout_version", "The layout that the newest step ran with.",
+             step.layout_version(), labels);
+  page.Gauge("job_step_seconds", "How long the newest step took.", step.step_seconds(), labels);
+  if (step.step_seconds() > 0) {
+    page.Gauge("job_tokens_per_second", "In the newest step.", step.tokens() / step.step_seconds(),
+               labels);
+  }
+  const auto& seconds = step.rank_attention_seconds();
+  if (const double total = std::accumulate(seconds.begin(), seconds.end(), 0.0); total > 0) {
+    page.Gauge("job_imbalance_ratio", "The slowest rank's attention compute over the mean.",
+               *std::ranges::max_element(seconds) * seconds.size() / total, labels);
+  }
+}
+
+void AddHeads(const v1::SparsitySnapshot& snapshot, const MetricsPage::Labels& labels,
+              MetricsPage& page) {
+  double total = 0;
+  double least = 1;
+  int heads = 0;
+  for (const v1::BlockSparsity& block : snapshot.blocks()) {
+    for (const v1::HeadSparsity& head : block.heads()) {
+      total += head.kept_mass();
+      least = std::min(least, head.kept_mass());
+      ++heads;
+    }
+  }
+  page.Gauge("job_kept_mass_ratio", "Attention mass on the selected keys, over all heads.",
+             total / heads, labels);
+  page.Gauge("job_least_kept_mass_ratio", "The same for the head that keeps least.", least, labels);
+}
+
+void AddJob(const Job& job, MetricsPage& page) {
+  const MetricsPage::Labels labels = {{"job_id", job.id()}};
+  const v1::Job& shown = job.record().job();
+  page.Gauge("job_attempt", "The job's present attempt.", shown.attempt(), labels);
+  page.Gauge("job_ranks", "Ranks in that attempt.", shown.placements_size(), labels);
+  page.Gauge("job_target_step", "The step at which the job ends.", job.spec().steps(), labels);
+  page.Gauge("job_progress_timestamp_seconds", "When the attempt began, or last took a step.",
+             absl::ToUnixSeconds(job.training()->last_step_time()), labels);
+  if (shown.has_last_step()) AddStep(shown.last_step(), labels, page);
+  if (const auto& snapshot = job.training()->balancer().snapshot()) {
+    AddHeads(*snapshot, labels, page);
+  }
+}
+
+void AddTotals(const Totals& totals, MetricsPage& page) {
+  page.Counter("steps_total", "Training steps recorded.", totals.steps);
+  page.Counter("layouts_pushed_total", "Layouts pushed to jobs.", totals.layouts);
+  page.Counter("attempt_faults_total", "Attempts lost to a fault that a restart may cure.",
+               totals.faults);
+  page.Counter("preemptions_total", "Jobs stopped to make room for others.", totals.preemptions);
+  page.Counter("workers_lost_total", "Workers that vanished without a word.", totals.lost_workers);
+  page.Counter("reports_refused_total", "Trainers' reports that could not be true.",
+               totals.refused_reports);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> CollectMetrics(ControlLoop& loop, StoreReader& reader) {
+  MetricsPage page("dsv-coordinator");
+  DSV_ASSIGN_OR_RETURN(auto counts, reader.CountJobs());
+  for (int value = v1::JOB_STATE_QUEUED; value <= v1::JobState_MAX; ++value) {
+    const auto state = static_cast<v1::JobState>(value);
+    page.Gauge("jobs", "Jobs that are stored.", counts[state], {{"state", StateName(state)}});
+  }
+  DSV_RETURN_IF_ERROR(loop.Inspect([&](Cluster& cluster) {
+    AddWorkers(cluster.membership(), page);
+    AddTotals(cluster.totals(), page);
+    for (const auto& [id, job] : cluster.open_jobs()) {
+      if (job.training() != nullptr) AddJob(job, page);
+    }
+  }));
+  return page.Serialize();
+}
+
+}  // namespace dsv::coordinator

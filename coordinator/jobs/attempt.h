@@ -1,0 +1,71 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "coordinator/store/records.pb.h"
+#include "dsv/v1/worker_service.pb.h"
+
+namespace dsv::coordinator {
+
+// The ranks of one attempt, from their start until all are gone. It holds what should be, and
+// derives the orders that lead there, so orders lost with a stream are simply given again.
+class Attempt {
+ public:
+  // After a fault, the other ranks get this long to report the error that may have caused it.
+  static constexpr absl::Duration kSettleTime = absl::Milliseconds(500);
+  // How long ranks get to checkpoint; before their first step they have nothing to save.
+  static constexpr absl::Duration kStopTime = absl::Minutes(10);
+  static constexpr absl::Duration kStopTimeWhileLoading = absl::Seconds(2);
+  // A rank that outlasts its killing by this is given up. Its slot stays taken until it exits.
+  static constexpr absl::Duration kKillTime = absl::Minutes(1);
+
+  struct Order {
+    enum class Kind { kStart, kStop, kKill };
+    Kind kind;
+    int rank;
+
+    bool operator==(const Order&) const = default;
+  };
+
+  // Keeps what must survive a restart in `record`. Every rank begins detached.
+  explicit Attempt(AttemptRecord& record);
+
+  // The rank's worker can be reached, and does or does not hold the rank.
+  void Attach(int rank, bool held);
+  void Detach(int rank);
+
+  void RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps);
+  void RecordLoss(int rank, const std::string& reason);
+  void SetOverdue(int rank, bool overdue) { ranks_[rank].overdue = overdue; }
+
+  // Has the ranks checkpoint and stop; STOP_REQUEST_CANCEL kills them.
+  void Stop(StopRequest stop_request, const std::string& reason);
+
+  // Acts on hangs and deadlines, and appends the orders now due. True if the record changed.
+  bool Advance(absl::Time now, std::vector<Order>& orders);
+
+  bool ending() const;
+  bool over() const;
+
+ private:
+  enum class Contact { kDetached, kAbsent, kRunning, kStopping, kKilled };
+  struct RankState {
+    Contact contact = Contact::kDetached;
+    bool overdue = false;
+  };
+
+  void RecordFault(Fault fault, const std::string& message);
+  std::string Describe(int rank) const;
+  bool Hung() const;
+  bool KillIsDue(absl::Time now);
+
+  AttemptRecord& record_;
+  std::vector<RankState> ranks_;
+  absl::Time kill_at_ = absl::InfiniteFuture();
+  absl::Time ending_since_ = absl::InfiniteFuture();
+  absl::Time killing_since_ = absl::InfiniteFuture();
+};
+
+}  // namespace dsv::coordinator

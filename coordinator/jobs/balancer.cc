@@ -1,0 +1,110 @@
+#include "coordinator/jobs/balancer.h"
+
+#include "absl/strings/str_cat.h"
+#include "common/log.h"
+#include "common/rpc/protocol.h"
+#include "coordinator/store/job_record.h"
+
+namespace dsv::coordinator {
+namespace {
+
+planner::Links LinksFor(v1::DeviceKind device, const LinkSpeeds& given) {
+  constexpr double kBytesPerGigabit = 1e9 / 8;
+  planner::Links links = planner::DefaultLinks(device);
+  if (given.intra_node_gbps > 0) {
+    links.intra_node_bytes_per_second = given.intra_node_gbps * kBytesPerGigabit;
+  }
+  if (given.inter_node_gbps > 0) {
+    links.inter_node_bytes_per_second = given.inter_node_gbps * kBytesPerGigabit;
+  }
+  return links;
+}
+
+}  // namespace
+
+Balancer::Balancer(JobRecord& record, JobContext& context)
+    : record_(record), context_(context), layout_(StartingLayout(record)) {
+  if (!record.attempt().training()) return;
+  const std::string& job_id = record.job().job_id();
+  snapshot_ = context.store.NewestSnapshot(job_id);
+  layout_ = context.store.FindLayout(job_id, record.layout_version()).value_or(layout_);
+}
+
+void Balancer::RecordStep(const v1::StepMetrics& step) {
+  if (std::ssize(recent_steps_) == planner::kRecentSteps)
+    recent_steps_.erase(recent_steps_.begin());
+  recent_steps_.push_back(step);
+  if (layout_.version() > 0 && planner::RecordMeasuredEffect(recent_steps_, layout_)) {
+    context_.store.SaveLayout(record_.job().job_id(), layout_);
+  }
+  if (++steps_since_plan_ >= planner::kReplanEverySteps) AskPlanner();
+}
+
+void Balancer::RecordSnapshot(const v1::SparsitySnapshot& snapshot) {
+  snapshot_ = snapshot;
+  AskPlanner();
+}
+
+void Balancer::AskPlanner() {
+  steps_since_plan_ = 0;
+  const v1::Job& job = record_.job();
+  if (job.spec().parallel().layout() != v1::LAYOUT_POLICY_PLANNED || layout_.ranks() == 1 ||
+      job.state() != v1::JOB_STATE_RUNNING) {
+    return;
+  }
+  ask_again_ = std::exchange(planning_, true);
+  if (ask_again_) return;
+  planner::PlanRequest request{.spec = AttemptSpec(record_),
+                               .training = job.training(),
+                               .links = LinksFor(job.spec().scheduling().device(), context_.links),
+                               .snapshot = snapshot_,
+                               .current = layout_,
+                               .recent_steps = recent_steps_};
+  for (const RankRecord& rank : record_.attempt().ranks()) {
+    request.ranks.push_back({rank.host_name(), rank.memory_bytes()});
+  }
+  context_.plans.push_back({job.job_id(), job.attempt(), std::move(request)});
+}
+
+void Balancer::RecordDecision(absl::StatusOr<planner::Decision> decision) {
+  planning_ = false;
+  if (!decision.ok()) {
+    if (!std::exchange(warned_, true)) {
+      context_.Warn(record_, absl::StrCat("no layout was planned: ", decision.status().message()));
+    }
+  } else if (decision->layout) {
+    layout_ = *std::move(decision->layout);
+    record_.set_last_layout(record_.last_layout() + 1);
+    record_.set_layout_version(record_.last_layout());
+    layout_.set_version(record_.last_layout());
+    context_.store.SaveLayout(record_.job().job_id(), layout_);
+
+    const v1::LayoutEffect& effect = layout_.effect();
+    v1::JobEvent event;
+    v1::LayoutChange& change = *event.mutable_layout_change();
+    change.set_version(layout_.version());
+    change.set_step(effect.step());
+    change.set_imbalance_before(effect.predicted_before().imbalance());
+    change.set_imbalance_after(effect.predicted_after().imbalance());
+    change.set_attention_seconds_before(effect.predicted_before().attention_seconds());
+    change.set_attention_seconds_after(effect.predicted_after().attention_seconds());
+    context_.Emit(record_, std::move(event));
+    ++context_.totals.layouts;
+    LogInfo("layout pushed", {{"job", record_.job().job_id()},
+                              {"version", layout_.version()},
+                              {"reason", decision->reason}});
+    PushIfUnused();
+  }
+  if (std::exchange(ask_again_, false)) AskPlanner();
+}
+
+void Balancer::PushIfUnused() {
+  const v1::Job& job = record_.job();
+  if (layout_.version() <= job.last_step().layout_version()) return;
+  WorkerOrder& order =
+      context_.orders.emplace_back(WorkerOrder{record_.attempt().ranks(0).worker_id()});
+  *order.message.mutable_layout()->mutable_id() = rpc::MakeRankId(job.job_id(), job.attempt(), 0);
+  *order.message.mutable_layout()->mutable_layout() = layout_;
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,259 @@
+// The cluster's dealings with users, and its scheduling.
+
+#include "coordinator/jobs/cluster.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
+#include "common/printable.h"
+#include "common/status_macros.h"
+#include "coordinator/store/job_record.h"
+
+namespace dsv::coordinator {
+namespace {
+
+// A longer gap between two readings of the clock means that the coordinator stood still.
+constexpr absl::Duration kStall = absl::Seconds(1);
+
+}  // namespace
+
+Cluster::Cluster(ClusterOptions options, Store& store, absl::Time now)
+    : options_(std::move(options)),
+      context_{.store = store, .links = options_.links, .now = now},
+      membership_(store, options_.lease, now) {
+  for (JobRecord& record : store.OpenJobs()) {
+    last_queue_position_ = std::max(last_queue_position_, record.queue_position());
+    const std::string job_id = record.job().job_id();
+    Reserve(jobs_.try_emplace(job_id, std::move(record), context_).first->second);
+  }
+}
+
+void Cluster::SetTime(absl::Time now) {
+  if (absl::AbsDuration(now - context_.now) > kStall) membership_.RenewAll(now);
+  context_.now = now;
+}
+
+absl::StatusOr<Cluster::Effects> Cluster::Commit() {
+  ExpireWorkers();
+  AdvanceJobs();
+  if (std::exchange(reschedule_, false)) Reschedule();
+  for (WorkerOrder& order : std::exchange(context_.orders, {})) {
+    if (Member* member = membership_.Find(order.worker_id)) Send(*member, std::move(order.message));
+  }
+  membership_.Save();
+  DSV_RETURN_IF_ERROR(context_.store.Commit());
+  effects_.expired_checkpoints = std::exchange(context_.expired_checkpoints, {});
+  return std::exchange(effects_, {});
+}
+
+std::vector<PlanTask> Cluster::TakePlans() { return std::exchange(context_.plans, {}); }
+
+absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_only) {
+  JobRecord& record = candidate.record;
+  DSV_RETURN_IF_ERROR(CheckOutputIsFree(candidate));
+  if (std::ssize(jobs_) >= options_.max_open_jobs) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the queue is full: ", jobs_.size(), " jobs have not ended yet"));
+  }
+  if (validate_only) return record.job();
+
+  const std::string job_id = NewJobId();
+  record.mutable_job()->set_job_id(job_id);
+  if (record.job().spec().output().empty()) {
+    record.mutable_job()->mutable_spec()->set_output(options_.runs_folder / job_id);
+  }
+  record.set_queue_position(++last_queue_position_);
+  Job& job = jobs_.try_emplace(job_id, std::move(record), context_).first->second;
+  job.Save();  // So that a repeat, or a rival for its output, finds it before the next commit.
+  return job.record().job();
+}
+
+std::optional<v1::Job> Cluster::FindRequest(const std::string& request_id) {
+  if (request_id.empty()) return std::nullopt;
+  const std::optional<JobRecord> record = context_.store.FindRequest(request_id);
+  return record ? std::optional(record->job()) : std::nullopt;
+}
+
+absl::Status Cluster::CancelJob(const std::string& job_id) {
+  const absl::StatusOr<Job*> job = FindOpenJob(job_id);
+  if (job.ok()) {
+    (*job)->Cancel();
+    (*job)->Save();
+    return absl::OkStatus();
+  }
+  const std::optional<JobRecord> ended = context_.store.FindJob(job_id);
+  return ended && ended->job().state() == v1::JOB_STATE_CANCELLED ? absl::OkStatus() : job.status();
+}
+
+absl::Status Cluster::PauseJob(const std::string& job_id) {
+  DSV_ASSIGN_OR_RETURN(Job* const job, FindOpenJob(job_id));
+  return job->Pause();
+}
+
+absl::Status Cluster::ResumeJob(const std::string& job_id) {
+  DSV_ASSIGN_OR_RETURN(Job* const job, FindOpenJob(job_id));
+  return job->Resume(++last_queue_position_);
+}
+
+absl::Status Cluster::DeleteJob(const std::string& job_id) {
+  const absl::StatusOr<Job*> job = FindOpenJob(job_id);
+  if (job.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", job_id, " is ", StateName((*job)->state()), "; cancel it first"));
+  }
+  if (absl::IsNotFound(job.status())) return job.status();
+  jobs_.erase(job_id);
+  context_.store.DeleteJob(job_id);
+  return absl::OkStatus();
+}
+
+void Cluster::RecordDecision(const PlanTask& task, absl::StatusOr<planner::Decision> decision) {
+  if (Job* const job = FindJob(task.job_id)) job->RecordDecision(task.attempt, std::move(decision));
+}
+
+Job* Cluster::FindJob(const std::string& job_id) {
+  const auto found = jobs_.find(job_id);
+  return found == jobs_.end() ? nullptr : &found->second;
+}
+
+absl::StatusOr<Job*> Cluster::FindOpenJob(const std::string& job_id) {
+  if (Job* const job = FindJob(job_id); job != nullptr && !HasEnded(job->state())) return job;
+  const std::optional<JobRecord> ended = context_.store.FindJob(job_id);
+  if (!ended) return NoSuchJob(job_id);
+  return absl::FailedPreconditionError(
+      absl::StrCat("job ", job_id, " has ended: ", StateName(ended->job().state())));
+}
+
+absl::Status Cluster::CheckOutputIsFree(const Candidate& candidate) {
+  const std::string& output = candidate.record.job().spec().output();
+  const std::string subject = "output is " + Printable(output);
+  const std::vector<JobRecord> earlier = context_.store.JobsWithOutput(output);
+  // Steps that no checkpoint preserves are not worth a refusal.
+  bool worth_keeping = earlier.empty();
+  for (const JobRecord& other : earlier) {
+    if (!HasEnded(other.job().state())) {
+      return absl::AlreadyExistsError(
+          absl::StrCat(subject, ", which job ", other.job().job_id(), " is using"));
+    }
+    worth_keeping |= !other.job().checkpoints().empty();
+  }
+  if (!candidate.overwrites_steps || !worth_keeping) return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      subject +
+      ", which holds an earlier run; choose another folder, or go on from that run with "
+      "checkpoint.resume_from");
+}
+
+std::string Cluster::NewJobId() {
+  // No vowels, so no words; a letter comes first, so that nothing reads an id as a number.
+  constexpr std::string_view kSymbols = "bcdfghjkmnpqrstvwxz23456789";
+  constexpr size_t kLetters = 19;
+  constexpr size_t kLength = 8;
+  absl::BitGen random;
+  std::string job_id;
+  do {
+    job_id = kSymbols[absl::Uniform<size_t>(random, 0, kLetters)];
+    while (job_id.size() < kLength) {
+      job_id += kSymbols[absl::Uniform<size_t>(random, 0, kSymbols.size())];
+    }
+  } while (context_.store.FindJob(job_id));
+  return job_id;
+}
+
+void Cluster::AdvanceJobs() {
+  for (auto entry = jobs_.begin(); entry != jobs_.end();) {
+    Job& job = entry->second;
+    const Job::Change change = job.Advance();
+    reschedule_ |= change.demand;
+    for (const RankRecord& rank : change.released) {
+      Member* const member = membership_.Find(rank.worker_id());
+      if (member != nullptr && rank.slot() < std::ssize(member->slots) &&
+          member->slots[rank.slot()].job_id == job.id()) {
+        member->slots[rank.slot()].job_id.clear();
+      }
+    }
+    job.Save();
+    entry = HasEnded(job.state()) ? jobs_.erase(entry) : std::next(entry);
+  }
+}
+
+void Cluster::Reserve(const Job& job) {
+  const auto& ranks = job.record().attempt().ranks();
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    Member* const member = membership_.Find(ranks[rank].worker_id());
+    // A worker may have come back with fewer slots while the attempt was ending.
+    if (member == nullptr || ranks[rank].slot() >= std::ssize(member->slots)) continue;
+    member->slots[ranks[rank].slot()].job_id = job.id();
+    member->slots[ranks[rank].slot()].rank = rank;
+  }
+}
+
+void Cluster::Reschedule() {
+  std::vector<Member*> members;
+  std::vector<Node> nodes;
+  absl::flat_hash_map<std::string, std::vector<int>> nodes_of_job;
+  for (auto& [worker_id, member] : membership_.members()) {
+    if (!member.takes_ranks()) continue;
+    for (const SlotUse& slot : member.slots) {
+      if (!slot.job_id.empty()) nodes_of_job[slot.job_id].push_back(static_cast<int>(nodes.size()));
+    }
+    members.push_back(&member);
+    nodes.push_back(member.AsNode());
+  }
+
+  const v1::DeviceKind default_device = DefaultDevice(membership_.hardware());
+  std::vector<std::tuple<int, int64_t, Job*>> queue;
+  for (auto& [job_id, job] : jobs_) {
+    if (job.state() == v1::JOB_STATE_PAUSED) continue;
+    const v1::SchedulingSpec& scheduling = job.spec().scheduling();
+    if (scheduling.device() == v1::DEVICE_KIND_UNSPECIFIED &&
+        default_device != scheduling.device()) {
+      job.ChooseDevice(default_device);
+    }
+    queue.emplace_back(-scheduling.priority(), job.record().queue_position(), &job);
+  }
+  std::ranges::sort(queue);
+  const auto job_at = [&](int index) -> Job& { return *std::get<Job*>(queue[index]); };
+  std::vector<Demand> demands;
+  demands.reserve(queue.size());
+  for (int index = 0; index < std::ssize(queue); ++index) {
+    Demand& demand = demands.emplace_back(job_at(index).MakeDemand());
+    if (demand.ranks > 0) demand.nodes = std::move(nodes_of_job[job_at(index).id()]);
+  }
+
+  const Schedule schedule = MakeSchedule(nodes, demands);
+  for (const auto& [index, placed] : schedule.starts) {
+    std::vector<Member*> hosts;
+    hosts.reserve(placed.size());
+    for (const int node : placed) hosts.push_back(members[node]);
+    Launch(job_at(index), hosts);
+  }
+  for (const auto& [index, for_index] : schedule.preemptions) {
+    job_at(index).Requeue("preempted by job " + job_at(for_index).id());
+    ++context_.totals.preemptions;
+  }
+  for (const int index : schedule.growths) job_at(index).Requeue("restarting on more ranks");
+  for (const auto& [index, wait] : schedule.waits) job_at(index).SetWait(wait);
+  AdvanceJobs();
+}
+
+void Cluster::Launch(Job& job, const std::vector<Member*>& members) {
+  AttemptRecord attempt;
+  attempt.set_store_host(members.front()->record.worker().address());
+  for (Member* const member : members) {
+    const auto slot = std::ranges::find_if(member->slots, &SlotUse::free);
+    slot->job_id = job.id();
+    slot->rank = attempt.ranks_size();
+    RankRecord& rank = *attempt.add_ranks();
+    rank.set_worker_id(member->id());
+    rank.set_slot(static_cast<int>(slot - member->slots.begin()));
+    rank.set_host_name(member->record.host_name());
+    rank.set_memory_bytes(member->record.worker().slots(rank.slot()).memory_bytes());
+  }
+  job.Launch(std::move(attempt));
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,295 @@
+#include "coordinator/jobs/job.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "common/log.h"
+#include "common/rpc/protocol.h"
+#include "coordinator/store/job_record.h"
+
+namespace dsv::coordinator {
+namespace {
+
+constexpr int kGrowthPauseOverStartTime = 10;
+
+std::string Count(int64_t count, const std::string& noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string Explain(const Wait& wait, const v1::JobSpec& spec) {
+  const v1::DeviceKind device = spec.scheduling().device();
+  if (device == v1::DEVICE_KIND_UNSPECIFIED) return "waiting for a worker: none is registered";
+  const std::string needs =
+      Count(MinRanks(spec), device == v1::DEVICE_KIND_GPU ? "GPU" : "CPU slot");
+  switch (wait.cause) {
+    case Wait::Cause::kTooFewSlots:
+      return absl::StrCat("needs ", needs, "; ready workers offer ", wait.slots, " that suit it");
+    case Wait::Cause::kBusy:
+      return absl::StrCat("waiting for ", needs, ": jobs that go before it hold them");
+    case Wait::Cause::kFreeing:
+      break;
+  }
+  return absl::StrCat("waiting for ", needs, ": other jobs are stopping to make room");
+}
+
+absl::Status BeingCancelled(const std::string& job_id) {
+  return absl::FailedPreconditionError(absl::StrCat("job ", job_id, " is being cancelled"));
+}
+
+}  // namespace
+
+Job::Job(JobRecord record, JobContext& context)
+    : record_(std::move(record)), context_(context), launched_at_(context.now) {
+  if (state() == v1::JOB_STATE_UNSPECIFIED) {
+    *record_.mutable_job()->mutable_create_time() = rpc::ToTimestamp(context_.now);
+    SetState(v1::JOB_STATE_QUEUED, "");
+  } else if (record_.has_attempt()) {
+    attempt_ = std::make_unique<Attempt>(*record_.mutable_attempt());
+    training_ = std::make_unique<TrainingLog>(record_, context_);
+    wake_at_ = context_.now + kGrowthPause;
+  }
+}
+
+void Job::Cancel() {
+  if (attempt_) return Stop(STOP_REQUEST_CANCEL, "cancelled by a user");
+  SetState(v1::JOB_STATE_CANCELLED, "cancelled by a user");
+}
+
+absl::Status Job::Pause() {
+  if (record_.attempt().stop_request() == STOP_REQUEST_CANCEL) return BeingCancelled(id());
+  if (attempt_) {
+    Stop(STOP_REQUEST_PAUSE, "paused by a user");
+  } else {
+    SetState(v1::JOB_STATE_PAUSED, "paused by a user");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Job::Resume(int64_t queue_position) {
+  if (record_.attempt().stop_request() == STOP_REQUEST_CANCEL) return BeingCancelled(id());
+  if (record_.attempt().stop_request() == STOP_REQUEST_PAUSE) {
+    Stop(STOP_REQUEST_REQUEUE, "resumed by a user");
+  } else if (state() == v1::JOB_STATE_PAUSED) {
+    // At its old place it would preempt the jobs that took over its slots.
+    record_.set_queue_position(queue_position);
+    wake_at_ = absl::InfinitePast();
+    SetState(v1::JOB_STATE_QUEUED, "resumed by a user");
+  }
+  return absl::OkStatus();
+}
+
+Demand Job::MakeDemand() const {
+  const bool due = wake_at_ == absl::InfinitePast();
+  Demand demand{.phase = due ? Demand::Phase::kWaiting : Demand::Phase::kDelayed,
+                .kind = spec().scheduling().device(),
+                .rank_memory_bytes = record_.rank_memory_bytes(),
+                .min_ranks = MinRanks(spec()),
+                .max_ranks = spec().parallel().ranks(),
+                .groups = spec().parallel().data_parallel(),
+                .ranks = record_.attempt().ranks_size(),
+                .may_grow = due && state() == v1::JOB_STATE_RUNNING};
+  if (attempt_) {
+    const AttemptRecord& attempt = record_.attempt();
+    const bool for_good =
+        attempt.stop_request() >= STOP_REQUEST_PAUSE || attempt.fault() == FAULT_FATAL;
+    demand.phase = attempt_->ending() ? Demand::Phase::kReturning : Demand::Phase::kRunning;
+    if (for_good || attempt.completed()) demand.phase = Demand::Phase::kLeaving;
+  }
+  return demand;
+}
+
+void Job::ChooseDevice(v1::DeviceKind device) {
+  record_.mutable_job()->mutable_spec()->mutable_scheduling()->set_device(device);
+  wait_.reset();
+  unsaved_ = true;
+}
+
+void Job::SetWait(const Wait& wait) {
+  if (wait_ == wait) return;
+  SetState(v1::JOB_STATE_QUEUED, Explain(wait, spec()));
+  wait_ = wait;
+}
+
+void Job::Launch(AttemptRecord attempt) {
+  v1::Job& job = *record_.mutable_job();
+  job.set_attempt(job.attempt() + 1);
+  if (!job.has_start_time()) *job.mutable_start_time() = rpc::ToTimestamp(context_.now);
+  job.clear_placements();
+  for (const RankRecord& rank : attempt.ranks()) {
+    v1::RankPlacement& placement = *job.add_placements();
+    placement.set_worker_id(rank.worker_id());
+    placement.set_slot(rank.slot());
+  }
+  record_.set_layout_version(0);
+  *record_.mutable_attempt() = std::move(attempt);
+  attempt_ = std::make_unique<Attempt>(*record_.mutable_attempt());
+  training_ = std::make_unique<TrainingLog>(record_, context_);
+  for (int rank = 0; rank < job.placements_size(); ++rank) attempt_->Attach(rank, false);
+  launched_at_ = context_.now;
+  SetState(v1::JOB_STATE_STARTING,
+           absl::StrCat("attempt ", job.attempt(), " on ", Count(job.placements_size(), "rank")));
+}
+
+void Job::Requeue(const std::string& reason) {
+  if (!attempt_->ending()) Stop(STOP_REQUEST_REQUEUE, reason);
+}
+
+bool Job::Expects(const v1::RankId& id, const std::string& worker_id) const {
+  const auto& ranks = record_.attempt().ranks();
+  return id.attempt() == record_.job().attempt() && id.rank() >= 0 && id.rank() < ranks.size() &&
+         ranks[id.rank()].worker_id() == worker_id && !ranks[id.rank()].gone();
+}
+
+void Job::Record(const v1::RankReport& report) {
+  unsaved_ = true;
+  const int rank = report.id().rank();
+  if (report.has_log()) {
+    v1::LogLine line;
+    *line.mutable_time() = report.time();
+    line.set_attempt(report.id().attempt());
+    line.set_rank(rank);
+    line.set_text(Abridge(report.log()));
+    context_.store.AddLogLine(record_, std::move(line));
+  } else if (report.has_exit()) {
+    attempt_->RecordExit(rank, report.exit(), spec().steps());
+  } else if (rank == 0 && report.has_store_port()) {
+    record_.mutable_attempt()->set_store_port(report.store_port());
+  } else if (rank == 0 || report.event().has_warning()) {
+    training_->Record(report.event());
+    if (state() == v1::JOB_STATE_STARTING && record_.attempt().training()) {
+      wake_at_ = context_.now +
+                 std::max(kGrowthPause, kGrowthPauseOverStartTime * (context_.now - launched_at_));
+      SetState(v1::JOB_STATE_RUNNING, "");
+    }
+  }
+}
+
+void Job::AttachRank(int rank, bool held) {
+  attempt_->Attach(rank, held);
+  if (rank == 0 && held) training_->balancer().PushIfUnused();
+}
+
+void Job::LoseRank(int rank, const std::string& reason) {
+  attempt_->RecordLoss(rank, reason);
+  unsaved_ = true;
+}
+
+void Job::RecordDecision(int attempt, absl::StatusOr<planner::Decision> decision) {
+  if (attempt != record_.job().attempt() || !training_) return;
+  training_->balancer().RecordDecision(std::move(decision));
+  unsaved_ = true;
+}
+
+Job::Change Job::Advance() {
+  Change change;
+  if (wake_at_ != absl::InfinitePast() && context_.now >= wake_at_) {
+    wake_at_ = absl::InfinitePast();
+    demand_changed_ = true;
+  }
+  if (attempt_) {
+    std::vector<Attempt::Order> orders;
+    unsaved_ |= attempt_->Advance(context_.now, orders);
+    for (const Attempt::Order& order : orders) Order(order);
+    AttemptRecord& attempt = *record_.mutable_attempt();
+    if (attempt_->over()) {
+      attempt_.reset();
+      training_.reset();
+      Conclude(attempt);
+      change.released.Swap(attempt.mutable_ranks());
+      record_.clear_attempt();
+    } else if (attempt_->ending()) {
+      const bool faulted =
+          attempt.fault() != FAULT_UNSPECIFIED && attempt.stop_request() != STOP_REQUEST_CANCEL;
+      SetState(v1::JOB_STATE_STOPPING, faulted ? attempt.fault_message() : attempt.stop_reason());
+    }
+  }
+  change.demand = std::exchange(demand_changed_, false);
+  return change;
+}
+
+void Job::Save() {
+  if (std::exchange(unsaved_, false)) context_.store.SaveJob(record_);
+}
+
+void Job::SetState(v1::JobState state, const std::string& reason) {
+  v1::Job& job = *record_.mutable_job();
+  std::string abridged = Abridge(reason);
+  if (state == job.state() && abridged == job.state_reason()) return;
+  if (state != job.state()) {
+    demand_changed_ = true;
+    wait_.reset();
+    LogInfo("job " + StateName(state), {{"job", id()}, {"reason", abridged}});
+  }
+  job.set_state(state);
+  job.set_state_reason(std::move(abridged));
+  if (!attempt_) job.clear_seconds_left();
+  if (HasEnded(state)) *job.mutable_end_time() = rpc::ToTimestamp(context_.now);
+  v1::JobEvent event;
+  event.mutable_state_change()->set_state(state);
+  event.mutable_state_change()->set_reason(job.state_reason());
+  context_.Emit(record_, std::move(event));
+  unsaved_ = true;
+}
+
+void Job::Stop(StopRequest stop_request, const std::string& reason) {
+  attempt_->Stop(stop_request, reason);
+  demand_changed_ = unsaved_ = true;
+}
+
+void Job::Order(const Attempt::Order& order) {
+  const v1::Job& job = record_.job();
+  const AttemptRecord& attempt = record_.attempt();
+  const RankRecord& rank = attempt.ranks(order.rank);
+  v1::CoordinatorMessage& message =
+      context_.orders.emplace_back(WorkerOrder{rank.worker_id()}).message;
+  if (order.kind != Attempt::Order::Kind::kStart) {
+    *message.mutable_stop()->mutable_id() = rpc::MakeRankId(id(), job.attempt(), order.rank);
+    message.mutable_stop()->set_checkpoint(order.kind == Attempt::Order::Kind::kStop);
+    return;
+  }
+  message.mutable_start()->set_slot(rank.slot());
+  v1::RankAssignment& assignment = *message.mutable_start()->mutable_assignment();
+  assignment.set_job_id(id());
+  assignment.set_attempt(job.attempt());
+  *assignment.mutable_spec() = AttemptSpec(record_);
+  assignment.set_rank(order.rank);
+  assignment.set_ranks(attempt.ranks_size());
+  assignment.set_store_host(attempt.store_host());
+  assignment.set_store_port(attempt.store_port());
+  assignment.set_attempt_folder(AttemptFolder(record_));
+  for (const v1::Checkpoint& saved : job.checkpoints()) assignment.add_checkpoints(saved.path());
+  std::ranges::reverse(*assignment.mutable_checkpoints());
+  if (record_.has_calibration()) *assignment.mutable_calibration() = record_.calibration();
+}
+
+void Job::Conclude(const AttemptRecord& attempt) {
+  wake_at_ = absl::InfinitePast();
+  if (attempt.stop_request() == STOP_REQUEST_CANCEL)
+    return SetState(v1::JOB_STATE_CANCELLED, attempt.stop_reason());
+  if (attempt.completed()) return SetState(v1::JOB_STATE_SUCCEEDED, "");
+  if (attempt.fault() == FAULT_FATAL)
+    return SetState(v1::JOB_STATE_FAILED, attempt.fault_message());
+  if (attempt.stop_request() == STOP_REQUEST_PAUSE)
+    return SetState(v1::JOB_STATE_PAUSED, attempt.stop_reason());
+  if (attempt.fault() == FAULT_UNSPECIFIED) {
+    return SetState(v1::JOB_STATE_QUEUED, attempt.stop_reason());
+  }
+
+  ++context_.totals.faults;
+  record_.set_faults(record_.faults() + 1);
+  const int limit = spec().scheduling().max_restarts();
+  if (record_.faults() > limit) {
+    return SetState(v1::JOB_STATE_FAILED,
+                    absl::StrCat(attempt.fault_message(), " (gave up after ",
+                                 Count(limit, "restart"), "; see scheduling.max_restarts)"));
+  }
+  const absl::Duration backoff =
+      std::min(kFirstBackoff * std::exp2(record_.faults() - 1), kLongestBackoff);
+  wake_at_ = context_.now + backoff;
+  SetState(v1::JOB_STATE_QUEUED,
+           absl::StrCat(attempt.fault_message(), " (restart ", record_.faults(), " of ", limit,
+                        " in ", absl::FormatDuration(backoff), ")"));
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordinator/jobs/attempt.h"
+#include "coordinator/jobs/job_context.h"
+#include "coordinator/jobs/training_log.h"
+#include "coordinator/scheduling/scheduler.h"
+
+namespace dsv::coordinator {
+
+// A job that has not ended. Every change of a job's state happens here:
+//
+//   queued -> starting -> running -> stopping -> queued, paused, succeeded, failed or cancelled
+//
+// Calls only record what is known or wanted; Advance then draws the consequences.
+class Job {
+ public:
+  static constexpr absl::Duration kFirstBackoff = absl::Milliseconds(500);
+  static constexpr absl::Duration kLongestBackoff = absl::Minutes(1);
+  // An elastic job trains at least this long, and ten times as long as it took to start, before it
+  // restarts on more ranks.
+  static constexpr absl::Duration kGrowthPause = absl::Seconds(30);
+
+  // A record with no state yet is a new job; any other is taken up where it was left.
+  Job(JobRecord record, JobContext& context);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  const JobRecord& record() const { return record_; }
+  const std::string& id() const { return record_.job().job_id(); }
+  v1::JobState state() const { return record_.job().state(); }
+  const v1::JobSpec& spec() const { return record_.job().spec(); }
+  // Null unless it holds slots.
+  const TrainingLog* training() const { return training_.get(); }
+
+  // From users.
+  void Cancel();
+  absl::Status Pause();
+  absl::Status Resume(int64_t queue_position);
+
+  // For the scheduler. Demand lacks `nodes`.
+  Demand MakeDemand() const;
+  void ChooseDevice(v1::DeviceKind device);
+  void SetWait(const Wait& wait);
+  void Launch(AttemptRecord attempt);
+  // Checkpoints and frees its slots, unless it is stopping already.
+  void Requeue(const std::string& reason);
+
+  // From workers. Whether `id` is a rank of the present attempt that is not gone.
+  bool Expects(const v1::RankId& id, const std::string& worker_id) const;
+  void Record(const v1::RankReport& report);  // Of an expected rank.
+  void AttachRank(int rank, bool held);
+  void DetachRank(int rank) { attempt_->Detach(rank); }
+  void LoseRank(int rank, const std::string& reason);
+  void SetOverdue(int rank, bool overdue) { attempt_->SetOverdue(rank, overdue); }
+
+  void RecordDecision(int attempt, absl::StatusOr<planner::Decision> decision);
+
+  struct Change {
+    bool demand = false;                                      // The scheduler should look again.
+    google::protobuf::RepeatedPtrField<RankRecord> released;  // The slots that it gave up.
+  };
+  Change Advance();
+
+  // Writes the record to the store if it has changed.
+  void Save();
+
+ private:
+  void SetState(v1::JobState state, const std::string& reason);
+  void Stop(StopRequest stop_request, const std::string& reason);
+  void Order(const Attempt::Order& order);
+  void Conclude(const AttemptRecord& attempt);
+
+  JobRecord record_;
+  JobContext& context_;
+  std::unique_ptr<Attempt> attempt_;
+  std::unique_ptr<TrainingLog> training_;
+  std::optional<Wait> wait_;
+  absl::Time launched_at_;
+  // When a back-off ends, or a running job may grow; InfinitePast once that has come.
+  absl::Time wake_at_ = absl::InfinitePast();
+  bool demand_changed_ = true;
+  bool unsaved_ = false;
+};
+
+}  // namespace dsv::coordinator

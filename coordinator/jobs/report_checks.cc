@@ -1,0 +1,112 @@
+#include "coordinator/jobs/report_checks.h"
+
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/scheduling/path_roots.h"
+#include "coordinator/store/job_record.h"
+
+namespace dsv::coordinator {
+namespace {
+
+constexpr double kFinite = std::numeric_limits<double>::max();
+constexpr double kWhole = 1.01;  // A share that was summed in low precision may pass 1.
+constexpr int kMaxKeyUnions = 32;
+constexpr size_t kMaxPathBytes = 4096;
+
+// Remembers the first value that is out of its range. NaN is in none.
+class Checker {
+ public:
+  void Range(const char* name, double value, double least, double most) {
+    if (status_.ok() && !(value >= least && value <= most)) {
+      status_ = absl::InvalidArgumentError(absl::StrCat(name, " is ", value, "; allowed: ", least,
+                                                        most == kFinite ? " or more" : " to ",
+                                                        most == kFinite ? "" : absl::StrCat(most)));
+    }
+  }
+  void Amount(const char* name, double value) { Range(name, value, 0, kFinite); }
+  void Share(const char* name, double value) { Range(name, value, 1 - kWhole, kWhole); }
+
+  void Within(const std::string& path, const std::string& folder) {
+    const std::filesystem::path normal = std::filesystem::path(path).lexically_normal();
+    if (status_.ok() && (path.size() > kMaxPathBytes || path.find('\0') != std::string::npos ||
+                         !IsWithin(normal, folder) || IsWithin(folder, normal))) {
+      status_ = absl::InvalidArgumentError(absl::StrCat("path is ", path.substr(0, kMaxPathBytes),
+                                                        "; allowed: one inside ", folder));
+    }
+  }
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  absl::Status status_;
+};
+
+void CheckStarted(const v1::TrainingStarted& started, const JobRecord& record, Checker& check) {
+  const v1::ModelSpec& model = ModelOf(record);
+  check.Range("resumed_step", started.resumed_step(), 0, kFinite);
+  check.Range("model.blocks", started.model().blocks(), model.blocks(), model.blocks());
+  check.Range("model.heads", started.model().heads(), model.heads(), model.heads());
+  check.Amount("max_tokens", started.max_tokens());
+  const v1::Calibration& costs = started.calibration();
+  for (const double cost : {costs.dense_seconds_per_pair(), costs.sparse_seconds_per_pair(),
+                            costs.selection_seconds_per_pair(), costs.sparse_seconds_per_query(),
+                            costs.sparse_seconds_per_key(), costs.dense_above()}) {
+    check.Amount("a calibrated cost", cost);
+  }
+}
+
+void CheckStep(const v1::StepMetrics& step, const JobRecord& record, Checker& check) {
+  check.Range("step", step.step(), 1, record.job().spec().steps());
+  check.Range("stage", step.stage(), v1::STAGE_DENSE, v1::STAGE_SPARSE);
+  if (!step.skipped()) check.Amount("loss", step.loss());
+  check.Share("density", step.density());
+  check.Range("layout_version", step.layout_version(), 0, record.last_layout());
+  check.Amount("tokens", step.tokens());
+  check.Amount("step_seconds", step.step_seconds());
+  if (!step.rank_attention_seconds().empty()) {
+    const int ranks = record.attempt().ranks_size();
+    check.Range("the number of ranks", step.rank_attention_seconds_size(), ranks, ranks);
+  }
+  for (const double seconds : step.rank_attention_seconds()) {
+    check.Amount("rank_attention_seconds", seconds);
+  }
+}
+
+void CheckSnapshot(const v1::SparsitySnapshot& snapshot, const JobRecord& record, Checker& check) {
+  const v1::ModelSpec& model = ModelOf(record);
+  check.Amount("step", snapshot.step());
+  check.Amount("tokens", snapshot.tokens());
+  check.Range("the number of blocks", snapshot.blocks_size(), model.blocks(), model.blocks());
+  for (const v1::BlockSparsity& block : snapshot.blocks()) {
+    check.Range("the number of heads", block.heads_size(), model.heads(), model.heads());
+    for (const v1::HeadSparsity& head : block.heads()) {
+      check.Share("sparsity", head.sparsity());
+      check.Share("density", head.density());
+      check.Share("kept_mass", head.kept_mass());
+      check.Range("the number of key unions", head.key_unions_size(), 0, kMaxKeyUnions);
+      for (const double share : head.key_unions()) check.Share("a key union", share);
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status CheckTrainerEvent(const v1::TrainerEvent& event, const JobRecord& record) {
+  Checker check;
+  if (event.has_started()) {
+    CheckStarted(event.started(), record, check);
+  } else if (event.has_step()) {
+    CheckStep(event.step(), record, check);
+  } else if (event.has_sparsity()) {
+    CheckSnapshot(event.sparsity(), record, check);
+  } else if (event.has_checkpoint()) {
+    check.Amount("step", event.checkpoint().step());
+    check.Within(event.checkpoint().path(), AttemptFolder(record));
+  } else if (event.has_sample()) {
+    check.Within(event.sample().path(), AttemptFolder(record));
+  }
+  return check.status();
+}
+
+}  // namespace dsv::coordinator

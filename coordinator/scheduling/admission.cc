@@ -1,0 +1,133 @@
+#include "coordinator/scheduling/admission.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/files.h"
+#include "common/job_spec.h"
+#include "common/manifest.h"
+#include "common/printable.h"
+#include "common/status_macros.h"
+#include "coordinator/run_folder/run_folder.h"
+#include "coordinator/store/job_record.h"
+#include "dsv/v1/key_rule.pb.h"
+#include "models/presets.h"
+#include "planner/job_fit.h"
+#include "planner/memory_model.h"
+
+namespace dsv::coordinator {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::Status Refuse(const std::string& key, const std::string& value, const absl::Status& cause) {
+  return absl::InvalidArgumentError(
+      Printable(absl::StrCat(key, " is ", value, ": ", cause.message())));
+}
+
+// Goes by the keys' rules, so that a new path key is confined without a change here.
+absl::Status ConfinePaths(const PathRoots& roots, const std::string& prefix,
+                          google::protobuf::Message& section) {
+  const google::protobuf::Reflection& reflection = *section.GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(section, &fields);
+  for (const google::protobuf::FieldDescriptor* field : fields) {
+    const std::string key = prefix + field->name();
+    if (field->message_type() != nullptr) {
+      DSV_RETURN_IF_ERROR(
+          ConfinePaths(roots, key + ".", *reflection.MutableMessage(&section, field)));
+    } else if (field->options().GetExtension(v1::rule).path()) {
+      DSV_ASSIGN_OR_RETURN(std::string path,
+                           roots.Confine(key, reflection.GetString(section, field)));
+      reflection.SetString(&section, field, std::move(path));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckAccess(const fs::path& path, int mode, const char* action) {
+  return access(path.c_str(), mode) == 0 ? absl::OkStatus() : FileError(action, path);
+}
+
+absl::StatusOr<Manifest> ReadData(const fs::path& folder) {
+  DSV_ASSIGN_OR_RETURN(Manifest manifest, ReadManifest(folder));
+  DSV_RETURN_IF_ERROR(CheckAccess(folder / manifest.empty_text, R_OK, "read"));
+  for (const ManifestClip& clip : manifest.clips) {
+    DSV_RETURN_IF_ERROR(CheckAccess(folder / clip.file, R_OK, "read"));
+  }
+  return manifest;
+}
+
+absl::Status CheckOutput(const v1::JobSpec& spec, Candidate& candidate) {
+  fs::path existing = spec.output();
+  for (std::error_code error; !fs::exists(existing, error) && existing.has_relative_path();) {
+    existing = existing.parent_path();
+  }
+  // The closing slash makes this fail for a file.
+  if (const absl::Status status = CheckAccess(existing / "", W_OK, "write in"); !status.ok()) {
+    return Refuse("output", spec.output(), status);
+  }
+  const EarlierRun earlier = InspectRunFolder(spec.output());
+  candidate.record.set_earlier_attempts(earlier.last_attempt);
+  candidate.overwrites_steps =
+      earlier.has_steps && !IsWithin(spec.checkpoint().resume_from(), spec.output());
+  return absl::OkStatus();
+}
+
+absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& record) {
+  const v1::JobSpec& spec = record.job().spec();
+  DSV_ASSIGN_OR_RETURN(*record.mutable_cpu_model(), ResolveModel(spec.model(), false, data.space));
+  DSV_ASSIGN_OR_RETURN(*record.mutable_gpu_model(), ResolveModel(spec.model(), true, data.space));
+  planner::JobSize size{.spec = AttemptSpec(record), .text_tokens = data.text_tokens};
+  DSV_ASSIGN_OR_RETURN(size.model, ShapeForData(ModelOf(record), data));
+  size.tokens = MaxTokens(size.model, data);
+  size.spec.mutable_parallel()->set_ranks(MinRanks(spec));
+
+  const auto largest = hardware.find(spec.scheduling().device());
+  if (largest == hardware.end()) return absl::OkStatus();
+  DSV_RETURN_IF_ERROR(planner::CheckJobFits(size, largest->second));
+  record.set_rank_memory_bytes(static_cast<int64_t>(std::min<double>(
+      planner::EstimateMemory(size, largest->second).total_bytes(), largest->second)));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+v1::DeviceKind DefaultDevice(const Hardware& hardware) {
+  if (hardware.empty()) return v1::DEVICE_KIND_UNSPECIFIED;
+  return hardware.contains(v1::DEVICE_KIND_GPU) ? v1::DEVICE_KIND_GPU : v1::DEVICE_KIND_CPU;
+}
+
+absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& roots,
+                                const Hardware& hardware) {
+  if (submitted.ByteSizeLong() > kMaxSpecBytes) {
+    return absl::InvalidArgumentError(absl::StrCat("the spec is ", submitted.ByteSizeLong(),
+                                                   " bytes; allowed: at most ", kMaxSpecBytes));
+  }
+  Candidate candidate;
+  v1::JobSpec& spec = *candidate.record.mutable_job()->mutable_spec();
+  DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(submitted));
+  DSV_RETURN_IF_ERROR(ConfinePaths(roots, "", spec));
+  if (spec.scheduling().device() == v1::DEVICE_KIND_UNSPECIFIED) {
+    spec.mutable_scheduling()->set_device(DefaultDevice(hardware));
+  }
+
+  const absl::StatusOr<Manifest> data = ReadData(spec.data());
+  if (!data.ok()) return Refuse("data", spec.data(), data.status());
+  if (!spec.output().empty()) DSV_RETURN_IF_ERROR(CheckOutput(spec, candidate));
+  if (std::string& from = *spec.mutable_checkpoint()->mutable_resume_from(); !from.empty()) {
+    if (const absl::Status status = CheckAccess(from + "/", R_OK, "read"); !status.ok()) {
+      return Refuse("checkpoint.resume_from", from, status);
+    }
+    // A run's `checkpoint` link moves on, and every attempt must start from the same place.
+    if (std::error_code error; fs::is_symlink(from, error)) from = FollowLinks(from).value_or(from);
+  }
+  const absl::Status sized = SizeJob(*data, hardware, candidate.record);
+  if (absl::IsNotFound(sized)) return absl::InvalidArgumentError(sized.message());
+  DSV_RETURN_IF_ERROR(sized);
+  return candidate;
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+
+#include "absl/status/statusor.h"
+#include "coordinator/scheduling/path_roots.h"
+#include "coordinator/store/records.pb.h"
+
+namespace dsv::coordinator {
+
+inline constexpr size_t kMaxSpecBytes = 64 << 10;
+
+// The memory of the largest slot of each kind that the cluster has.
+using Hardware = std::map<v1::DeviceKind, int64_t>;
+
+// For a job that names no device: GPUs if there are any, and none yet without workers.
+v1::DeviceKind DefaultDevice(const Hardware& hardware);
+
+// A job that may be queued, but has no id or state yet.
+struct Candidate {
+  JobRecord record;
+  // Its output holds another run's steps, and it does not resume from that run.
+  bool overwrites_steps = false;
+};
+
+// Completes a spec, and checks all that can be known before it starts: its keys, its paths, its
+// data, its model and its memory. It reads shared storage, so it may be slow; it changes nothing.
+absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& roots,
+                                const Hardware& hardware);
+
+}  // namespace dsv::coordinator

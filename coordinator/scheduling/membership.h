@@ -1,0 +1,96 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "coordinator/scheduling/admission.h"
+#include "coordinator/scheduling/scheduler.h"
+#include "coordinator/store/store.h"
+#include "dsv/v1/worker_service.pb.h"
+
+namespace dsv::coordinator {
+
+// The coordinator's end of one worker's stream. Neither call blocks, and both do nothing once the
+// stream has closed.
+class WorkerStream {
+ public:
+  virtual ~WorkerStream() = default;
+  virtual void Send(v1::CoordinatorMessage message) = 0;
+  virtual void Close(const absl::Status& status) = 0;
+};
+
+// A slot is given out only when it is neither reserved nor occupied.
+struct SlotUse {
+  // The job whose present attempt holds it, if any, and for which rank.
+  std::string job_id;
+  int rank = 0;
+  // A process that may still be there, whatever became of its attempt. Only its worker's word
+  // clears this.
+  std::optional<v1::RankId> occupant;
+
+  bool free() const { return job_id.empty() && !occupant; }
+};
+
+// A worker that the coordinator knows.
+struct Member {
+  WorkerRecord record;
+  std::vector<SlotUse> slots;
+  std::shared_ptr<WorkerStream> stream;  // Null while it is away.
+  absl::Time deadline;                   // When it counts as lost, or once lost is forgotten.
+  bool lost = false;
+  bool leaving = false;
+  bool unsaved = false;
+
+  const std::string& id() const { return record.worker().worker_id(); }
+  bool takes_ranks() const { return !lost && !leaving && !record.drained(); }
+  v1::Worker Describe() const;
+  Node AsNode() const;
+};
+
+// Which workers exist, and whether each can be believed alive. For one thread.
+class Membership {
+ public:
+  static constexpr int kMaxWorkers = 16'384;
+  static constexpr int kMaxSlots = 1024;
+  // Enough for a live daemon to open a new stream; a dead one's closes as it dies.
+  static constexpr absl::Duration kReattachTime = absl::Milliseconds(1500);
+  static constexpr absl::Duration kForgetTime = absl::Hours(1);
+
+  // Stored workers get one lease from `now` to attach again.
+  Membership(Store& store, absl::Duration lease, absl::Time now);
+
+  // Whether `registration` may be accepted; see WorkerService.Attach for the codes.
+  absl::Status Check(const v1::Registration& registration) const;
+  // Accepts it. The member keeps its slots' reservations, and takes their occupants from it.
+  Member& Attach(const v1::Registration& registration, std::shared_ptr<WorkerStream> stream,
+                 absl::Time now);
+  void Renew(Member& member, absl::Time now) const { member.deadline = now + lease_; }
+  void Detach(Member& member, absl::Time now);
+  // For when the coordinator itself has stood still, and so could hear nobody.
+  void RenewAll(absl::Time now);
+
+  // Marks the workers whose time is up as lost, and returns them. Forgets those long gone,
+  // unless they are drained.
+  std::vector<Member*> Expire(absl::Time now);
+
+  Member* Find(const std::string& worker_id);
+  std::map<std::string, Member>& members() { return members_; }
+  const std::map<std::string, Member>& members() const { return members_; }
+  Hardware hardware() const;
+  v1::ListWorkersResponse List(int page_size, const std::string& page_token) const;
+
+  // Writes the changed records to the store.
+  void Save();
+
+ private:
+  Store& store_;
+  absl::Duration lease_;
+  std::map<std::string, Member> members_;
+};
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,177 @@
+#include "coordinator/scheduling/scheduler.h"
+
+#include <algorithm>
+
+namespace dsv::coordinator {
+namespace {
+
+using Phase = Demand::Phase;
+
+// Slots of one kind and size. Most questions need only these totals, which keeps a long queue
+// cheap however many nodes there are.
+struct Pool {
+  v1::DeviceKind kind;
+  int64_t memory_bytes;
+  int slots = 0;
+  int free = 0;     // And not promised to an earlier job.
+  int freeing = 0;  // Held by jobs that are stopping, and not promised either.
+  int behind = 0;   // Held by running jobs that come after the one being considered.
+
+  bool Suits(const Demand& job) const {
+    return kind == job.kind && (memory_bytes == 0 || memory_bytes >= job.rank_memory_bytes);
+  }
+};
+
+class Scheduler {
+ public:
+  Scheduler(const std::vector<Node>& nodes, const std::vector<Demand>& jobs)
+      : nodes_(nodes), jobs_(jobs), preempted_(jobs.size()) {
+    for (const Node& node : nodes) {
+      auto pool = std::ranges::find_if(pools_, [&](const Pool& candidate) {
+        return candidate.kind == node.kind && candidate.memory_bytes == node.slot_memory_bytes;
+      });
+      if (pool == pools_.end()) pool = pools_.insert(pool, {node.kind, node.slot_memory_bytes});
+      pool->slots += node.slots;
+      pool->free += node.free_slots;
+      pool_of_node_.push_back(static_cast<int>(pool - pools_.begin()));
+    }
+    for (const Demand& job : jobs) {
+      Add(job, job.phase == Phase::kRunning ? &Pool::behind : &Pool::freeing, 1);
+    }
+  }
+
+  Schedule Run() {
+    for (int index = 0; index < std::ssize(jobs_); ++index) {
+      const Demand& job = jobs_[index];
+      if (job.phase == Phase::kWaiting) {
+        Admit(index);
+      } else if (job.phase == Phase::kRunning && !preempted_[index]) {
+        Add(job, &Pool::behind, -1);
+      } else if (job.phase != Phase::kLeaving && Obtainable(job) >= job.min_ranks) {
+        Promise(job, job.max_ranks);
+      }
+    }
+    for (int index = 0; index < std::ssize(jobs_); ++index) ConsiderGrowth(index);
+    return std::move(schedule_);
+  }
+
+ private:
+  Pool& PoolOf(int node) { return pools_[pool_of_node_[node]]; }
+
+  void Add(const Demand& holder, int Pool::* count, int change) {
+    for (const int node : holder.nodes) PoolOf(node).*count += change;
+  }
+
+  int Total(const Demand& job, int Pool::* count) const {
+    int total = 0;
+    for (const Pool& pool : pools_) total += pool.Suits(job) ? pool.*count : 0;
+    return total;
+  }
+
+  int Obtainable(const Demand& job) const {
+    return Total(job, &Pool::free) + Total(job, &Pool::freeing);
+  }
+
+  static int RanksOn(const Demand& job, int slots) {
+    return std::min(job.max_ranks, slots) / job.groups * job.groups;
+  }
+
+  // Keeps up to `slots` from later jobs, leaving them as many free ones as it can.
+  void Promise(const Demand& job, int slots) {
+    for (const auto count : {&Pool::freeing, &Pool::free}) {
+      for (Pool& pool : pools_) {
+        const int taken = pool.Suits(job) ? std::min(slots, pool.*count) : 0;
+        pool.*count -= taken;
+        slots -= taken;
+      }
+    }
+  }
+
+  void Admit(int index) {
+    const Demand& job = jobs_[index];
+    if (const int free = Total(job, &Pool::free); free >= job.min_ranks) {
+      schedule_.starts.push_back({index, Place(job, RanksOn(job, free))});
+    } else if (const int slots = Total(job, &Pool::slots); slots < job.min_ranks) {
+      schedule_.waits.push_back({index, {Wait::Cause::kTooFewSlots, slots}});
+    } else if (Obtainable(job) + Total(job, &Pool::behind) < job.min_ranks) {
+      schedule_.waits.push_back({index, {Wait::Cause::kBusy}});
+    } else {
+      Preempt(index, job.min_ranks - Obtainable(job));
+      Promise(job, job.min_ranks);
+      schedule_.waits.push_back({index, {Wait::Cause::kFreeing}});
+    }
+  }
+
+  // Stops the last jobs until `needed` slots come free, sparing any that turn out not to matter.
+  void Preempt(int index, int needed) {
+    std::vector<std::pair<int, int>> victims;  // With the slots that each gives.
+    for (int other = static_cast<int>(jobs_.size()) - 1; needed > 0 && other > index; --other) {
+      if (jobs_[other].phase != Phase::kRunning || preempted_[other]) continue;
+      const auto gives = static_cast<int>(std::ranges::count_if(
+          jobs_[other].nodes, [&](int node) { return PoolOf(node).Suits(jobs_[index]); }));
+      victims.emplace_back(other, gives);
+      needed -= gives;
+    }
+    std::ranges::reverse(victims);
+    for (const auto& [victim, gives] : victims) {
+      if (needed + gives <= 0) {
+        needed += gives;
+        continue;
+      }
+      preempted_[victim] = true;
+      Add(jobs_[victim], &Pool::behind, -1);
+      Add(jobs_[victim], &Pool::freeing, 1);
+      schedule_.preemptions.push_back({victim, index});
+    }
+  }
+
+  // Puts each context-parallel group on as few nodes as it can: the largest until one node can take
+  // the rest, and then the tightest fit, which keeps whole nodes for later groups.
+  std::vector<int> Place(const Demand& job, int ranks) {
+    const auto room = [&](int node) {
+      return PoolOf(node).Suits(job) ? std::min(nodes_[node].free_slots, PoolOf(node).free) : 0;
+    };
+    const int group_ranks = ranks / job.groups;
+    std::vector<int> placed;
+    while (std::ssize(placed) < ranks) {
+      const int wanted = group_ranks - static_cast<int>(placed.size()) % group_ranks;
+      int best = 0;
+      for (int node = 1; node < std::ssize(nodes_); ++node) {
+        const bool better = room(best) < wanted ? room(node) > room(best)
+                                                : room(node) >= wanted && room(node) < room(best);
+        if (better) best = node;
+      }
+      const int taken = std::min(wanted, room(best));
+      placed.insert(placed.end(), taken, best);
+      nodes_[best].free_slots -= taken;
+      PoolOf(best).free -= taken;
+    }
+    return placed;
+  }
+
+  void ConsiderGrowth(int index) {
+    const Demand& job = jobs_[index];
+    if (job.phase != Phase::kRunning || !job.may_grow || preempted_[index]) return;
+    const int held = static_cast<int>(job.nodes.size());
+    const int ranks = RanksOn(job, held + Total(job, &Pool::free));
+    if (ranks <= job.ranks) return;
+    Add(job, &Pool::freeing, 1);
+    Promise(job, ranks);
+    schedule_.growths.push_back(index);
+  }
+
+  std::vector<Node> nodes_;
+  const std::vector<Demand>& jobs_;
+  std::vector<Pool> pools_;
+  std::vector<int> pool_of_node_;
+  std::vector<bool> preempted_;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+Schedule MakeSchedule(const std::vector<Node>& nodes, const std::vector<Demand>& jobs) {
+  return Scheduler(nodes, jobs).Run();
+}
+
+}  // namespace dsv::coordinator

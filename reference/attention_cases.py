@@ -1,0 +1,107 @@
+"""Random attention problems, and their answers straight from the definition."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+RUN = 64
+NAMES = ("output", "d_query", "d_key", "d_value")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    queries: int
+    keys: int
+    key_counts: tuple[int, ...]
+    group_size: int = 256
+    dim: int = 128
+    batch: int = 1
+    tail: bool = True
+    # Each group selects a random number of keys up to its head's count.
+    uneven: bool = False
+    # No group selects more keys than this, whatever its head's count.
+    most_selected: int | None = None
+    # Queries and keys are each multiplied by this.
+    gain: float = 1.0
+    # Keys repeat with this period, so that logits tie.
+    distinct_keys: int | None = None
+    token_major: bool = True
+
+    def __str__(self) -> str:
+        changed = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
+        return ",".join(f"{f.name}={getattr(self, f.name)}" for f in changed).replace(" ", "")
+
+    def tensors(self, dtype: torch.dtype, device: str) -> list[Tensor]:
+        """Query, key, value and the output's gradient."""
+
+        def draw(tokens: int) -> Tensor:
+            shape = (self.batch, tokens, len(self.key_counts), self.dim)
+            return torch.randn(shape, dtype=torch.float64, device=device).transpose(1, 2)
+
+        key = draw(self.keys)
+        if self.distinct_keys:
+            key = key[:, :, torch.arange(self.keys) % self.distinct_keys]
+        drawn = draw(self.queries) * self.gain, key * self.gain, draw(self.keys), draw(self.queries)
+        return [(x if self.token_major else x.contiguous()).to(dtype) for x in drawn]
+
+    def selected(self, device: str) -> Tensor:
+        shape = (self.batch, len(self.key_counts), math.ceil(self.queries / self.group_size))
+        counts = torch.tensor(self.key_counts, device=device).view(1, -1, 1).expand(shape)
+        if self.uneven:
+            counts = (torch.rand(shape, device=device) * (counts + 1)).long()
+        if self.most_selected is not None:
+            counts = counts.clamp_max(self.most_selected)
+        order = torch.rand(*shape, self.keys, device=device).argsort(-1)
+        return order < counts.unsqueeze(-1)
+
+    def attend(
+        self, selected: Tensor, query: Tensor, key: Tensor, value: Tensor, **options: object
+    ) -> tuple[Tensor, Tensor]:
+        selection = torch.ops.dsv.pack_selection(selected)
+        output, log_sum_exp = torch.ops.dsv.sparse_attention(
+            query, key, value, selection, self.key_counts, self.group_size, self.tail, **options
+        )
+        return output, log_sum_exp
+
+    def as_dense(
+        self, selected: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The keys, values and additive mask with which dense attention gives the same result."""
+        bias = selected.double().log()
+        if self.tail:
+            left_out = torch.stack([(~run).sum(-1) for run in selected.split(RUN, -1)], -1)
+            bias = torch.cat([bias, left_out.double().log()], -1)
+            key, value = (
+                torch.cat([x, *(run.mean(2, keepdim=True) for run in x.split(RUN, 2))], 2)
+                for x in (key, value)
+            )
+        return key, value, bias.repeat_interleave(self.group_size, 2)[:, :, : self.queries]
+
+    def by_definition(
+        self, selected: Tensor, query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        key, value, bias = self.as_dense(selected, key, value)
+        logits = query @ key.mT / math.sqrt(self.dim) + bias
+        empty = bias.isneginf().all(-1, keepdim=True)
+        weights = logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+        return weights @ value, logits.detach().logsumexp(-1)
+
+
+def with_gradients(
+    attend: Callable[..., tuple[Tensor, Tensor]],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    upstream: Tensor,
+) -> tuple[list[Tensor], Tensor]:
+    """The results of `attend` in the order of NAMES, and its log-sum-exp."""
+    inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+    output, log_sum_exp = attend(*inputs)
+    return [output.detach(), *torch.autograd.grad(output, inputs, upstream)], log_sum_exp
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.double() - expected).norm() / expected.norm().clamp_min(1e-30))

@@ -1,0 +1,263 @@
+#include "attention/sparsity/controller.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "kernels/selection.h"
+#include "tests/attention/sparsity/structured_heads.h"
+
+namespace dsv::sparsity {
+namespace {
+
+using testing::Contains;
+using testing::Each;
+using testing::HasSubstr;
+
+constexpr TokenGrid kGrid = {7, 9, 11};
+
+Options MakeOptions(Selector selector) {
+  return {.heads = 3,
+          .head_dim = 48,
+          .max_tokens = kGrid.tokens(),
+          .density = 0.2,
+          .dense_above = 0.6,
+          .selector = selector,
+          .group_size = 32,
+          .min_dense_steps = 1,
+          .max_dense_steps = 200};
+}
+
+Rows MakeRows(int64_t step, bool mirrored = false) {
+  return StructuredRows(kGrid, 1, 3, 48, step, mirrored);
+}
+
+StepOutcome Step(Controller& controller, int64_t step, const Rows& rows) {
+  const auto as_input = [&](const at::Tensor& tensor) {
+    return tensor.to(controller.options().device, controller.options().dtype).transpose(1, 2);
+  };
+  controller.BeginStep(step);
+  controller.Observe(0, 0, as_input(rows.query), as_input(rows.key), kGrid);
+  return controller.EndStep();
+}
+
+double MeanDensity(const Controller& controller) {
+  double total = 0;
+  for (const int64_t count : controller.KeyCounts(0, kGrid.tokens())) {
+    total += controller.Geometry(kGrid.tokens()).Density(count);
+  }
+  return total / 3;
+}
+
+void CheckLearning(const Options& options) {
+  Controller controller(options);
+  std::vector<double> losses;
+  int64_t step = 0;
+  while (!controller.sparse()) {
+    EXPECT_THAT(controller.KeyCounts(0, kGrid.tokens()), Each(kDenseHead));
+    ++step;
+    const StepOutcome outcome = Step(controller, step, MakeRows(step, /*mirrored=*/true));
+    if (outcome.predictor_loss) losses.push_back(*outcome.predictor_loss);
+  }
+  EXPECT_LT(step, options.max_dense_steps) << "it should be ready before the cap";
+  EXPECT_LT(losses.back(), losses.front() / 4);
+
+  const std::vector<HeadProfile>& heads = controller.profiler().heads();
+  EXPECT_LT(heads[0].sparsity, 0.3);
+  EXPECT_GT(heads[2].sparsity, 0.8);
+  EXPECT_GT(heads[2].curve.At(0.25), 0.7);
+  EXPECT_LT(controller.budgets()[0].density, controller.budgets()[1].density);
+  EXPECT_LE(MeanDensity(controller), 0.2);
+  EXPECT_GT(MeanDensity(controller), 0.195);
+}
+
+TEST(Controller, LearnsKeysThatAreFarAwayAndThenGoesSparse) {
+  Options options = MakeOptions(Selector::kLowRank);
+  options.min_dense_steps = 20;
+  CheckLearning(options);
+  options.predictor_loss = PredictorLoss::kCosine;
+  CheckLearning(options);
+}
+
+TEST(Controller, APredictorAsWideAsItsHeadStaysExact) {
+  Options options = MakeOptions(Selector::kLowRank);
+  options.head_dim = Predictor::kRank;
+  Controller controller(options);
+  const at::Tensor weight = controller.State().at("predictor.weight");
+  Step(controller, 1, StructuredRows(kGrid, 1, 3, Predictor::kRank, 1));
+  EXPECT_TRUE(controller.State().at("predictor.weight").equal(weight));
+  EXPECT_TRUE(controller.sparse());
+}
+
+TEST(ControllerOnGpu, LearnsInBfloat16) {
+  if (!at::hasCUDA()) GTEST_SKIP() << "there is no GPU";
+  Options options = MakeOptions(Selector::kLowRank);
+  options.min_dense_steps = 20;
+  options.device = at::Device(at::kCUDA, 0);
+  options.dtype = at::kBFloat16;
+  CheckLearning(options);
+}
+
+TEST(Controller, TheDenseStageKeepsToItsBounds) {
+  const auto dense_steps = [](Selector selector, int64_t least, int64_t most) {
+    Options options = MakeOptions(selector);
+    options.min_dense_steps = least;
+    options.max_dense_steps = most;
+    Controller controller(options);
+    int64_t step = 0;
+    for (; !controller.sparse(); ++step) Step(controller, step + 1, MakeRows(step, true));
+    EXPECT_NEAR(MeanDensity(controller), 0.2, 0.005);
+    return step;
+  };
+  EXPECT_EQ(dense_steps(Selector::kWindow, 1, 100), 1);
+  EXPECT_EQ(dense_steps(Selector::kFullRank, 4, 100), 4);
+  EXPECT_EQ(dense_steps(Selector::kLowRank, 20, 3), 3);
+  EXPECT_EQ(dense_steps(Selector::kLowRank, 20, 0), 0);
+}
+
+TEST(Controller, DensityRampsDownToItsTarget) {
+  Options options = MakeOptions(Selector::kFullRank);
+  options.ramp_steps = 10;
+  options.dense_above = 1;
+  Controller controller(options);
+  std::vector<double> densities;
+  for (int64_t step = 1; step <= 11; ++step) {
+    const bool announced = Step(controller, step, MakeRows(step)).heads_changed;
+    const double density = MeanDensity(controller);
+    EXPECT_TRUE(announced || density == densities.back());
+    densities.push_back(density);
+  }
+  EXPECT_TRUE(std::ranges::is_sorted(densities, std::greater()));
+  EXPECT_GT(densities.front(), 0.75);
+  EXPECT_NEAR(densities.back(), 0.2, 0.005);
+}
+
+TEST(Controller, TheMassRuleAndTheFloorSendADiffuseHeadDense) {
+  Options by_mass = MakeOptions(Selector::kFullRank);
+  by_mass.rule = BudgetRule::kMass;
+  Options with_floor = MakeOptions(Selector::kFullRank);
+  with_floor.min_kept_mass = 0.5;
+  for (const Options& options : {by_mass, with_floor}) {
+    Controller controller(options);
+    Step(controller, 1, MakeRows(1));
+    EXPECT_TRUE(controller.budgets()[0].dense);
+    ASSERT_FALSE(controller.budgets()[2].dense);
+    const double kept = controller.budgets()[2].KeptMass(controller.profiler().heads()[2].curve);
+    EXPECT_GE(kept, options.rule == BudgetRule::kMass ? 0.9 - 1e-9 : 0.5);
+  }
+}
+
+TEST(Controller, SmallClipsRunDenseAndTheLeastDensityIsOwnTokensOnly) {
+  Options options = MakeOptions(Selector::kWindow);
+  options.density = 1e-6;
+  options.tail = false;
+  Controller controller(options);
+  Step(controller, 1, MakeRows(1));
+  EXPECT_THAT(controller.KeyCounts(0, 45), Each(kDenseHead));
+  const at::Tensor selection =
+      controller.Select({0, {1}}, {at::zeros({1, 1, kGrid.tokens(), 48})}, at::Tensor(), kGrid);
+  const at::Tensor own = at::arange(kGrid.tokens()).floor_divide(32) == at::arange(21).unsqueeze(1);
+  EXPECT_TRUE(
+      kernels::UnpackSelection(selection, kGrid.tokens())[0][0].narrow(0, 0, 21).equal(own));
+}
+
+TEST(Controller, WarnsOnceWhenKeptMassFalls) {
+  Controller controller(MakeOptions(Selector::kWindow));
+  const Rows near = MakeRows(1);
+  const Rows far = MakeRows(1, /*mirrored=*/true);
+  std::vector<std::string> warnings;
+  for (int64_t step = 1; step <= 70; ++step) {
+    const StepOutcome outcome = Step(controller, step, step <= 20 ? near : far);
+    EXPECT_TRUE(step > 20 || outcome.warnings.empty());
+    warnings.insert(warnings.end(), outcome.warnings.begin(), outcome.warnings.end());
+  }
+  EXPECT_THAT(warnings, testing::ElementsAre(HasSubstr("fell from")));
+}
+
+TEST(Controller, WarnsIfSparseAttentionCannotPay) {
+  Options options = MakeOptions(Selector::kWindow);
+  options.dense_above = 0.01;
+  Controller controller(options);
+  Step(controller, 1, MakeRows(1));
+  EXPECT_THAT(Step(controller, 2, MakeRows(2)).warnings, Contains(HasSubstr("stays dense")));
+  EXPECT_THAT(controller.KeyCounts(0, kGrid.tokens()), Each(kDenseHead));
+}
+
+TEST(Controller, HalvesGroupsOnlyIfThatKeepsMoreMass) {
+  Options options = MakeOptions(Selector::kFullRank);
+  options.group_size = 128;
+  options.group_size_is_open = options.may_halve_groups = true;
+  options.density = 0.25;
+  Controller sharp(options);
+  Step(sharp, 1, MakeRows(1, /*mirrored=*/true));
+  EXPECT_EQ(sharp.group_size(), 64);
+  Controller resumed(options);
+  resumed.LoadState(sharp.State());
+  EXPECT_EQ(resumed.group_size(), 64);
+  EXPECT_EQ(resumed.budgets(), sharp.budgets());
+
+  Controller diffuse(options);
+  Rows rows = MakeRows(1);
+  rows.query.mul_(0.001);
+  Step(diffuse, 1, rows);
+  EXPECT_EQ(diffuse.group_size(), 128);
+}
+
+TEST(Controller, ResumingAtAnyStepEqualsAnUnbrokenRun) {
+  Options options = MakeOptions(Selector::kLowRank);
+  options.min_dense_steps = options.max_dense_steps = 7;
+  options.ramp_steps = 5;
+  Controller unbroken(options);
+  for (int64_t step = 1; step <= 18; ++step) {
+    Controller resumed(options);
+    resumed.LoadState(unbroken.State());
+    EXPECT_EQ(resumed.budgets(), unbroken.budgets()) << step;
+    Step(unbroken, step, MakeRows(step));
+    Step(resumed, step, MakeRows(step));
+    const NamedTensors state = resumed.State();
+    for (const auto& [name, tensor] : unbroken.State()) {
+      EXPECT_TRUE(state.at(name).equal(tensor)) << name << " at step " << step;
+    }
+  }
+}
+
+TEST(Controller, ResumesUnderAnotherSelectorButNotInAnotherModel) {
+  Controller trunk(MakeOptions(Selector::kLowRank));
+  Step(trunk, 1, MakeRows(1, /*mirrored=*/true));
+  Controller branch(MakeOptions(Selector::kWindow));
+  branch.LoadState(trunk.State());
+  EXPECT_EQ(branch.profiler().tokens(), 0);
+  Step(branch, 2, MakeRows(2));
+  EXPECT_TRUE(branch.sparse());
+  trunk.LoadState(branch.State());
+  EXPECT_FALSE(trunk.sparse());
+
+  Options wider = MakeOptions(Selector::kLowRank);
+  wider.heads = 4;
+  EXPECT_THROW(Controller(wider).LoadState(trunk.State()), c10::Error);
+  EXPECT_THROW(trunk.LoadState({}), c10::Error);
+}
+
+TEST(Controller, LeavesOutWhatIsNotFinite) {
+  Controller controller(MakeOptions(Selector::kLowRank));
+  const Rows rows = MakeRows(1);
+  rows.key[0][5][1].fill_(NAN);
+  Step(controller, 1, rows);
+  for (const auto& [name, tensor] : controller.State()) {
+    EXPECT_TRUE(tensor.isfinite().all().item<bool>()) << name;
+  }
+  EXPECT_EQ(controller.profiler().heads()[1].sparsity, 0);
+  EXPECT_GT(controller.profiler().heads()[2].sparsity, 0.8);
+}
+
+TEST(Options, BadValuesAreNamed) {
+  Options options;
+  options.group_size = 48;
+  EXPECT_THAT([&] { Controller{options}; },
+              testing::ThrowsMessage<c10::Error>(HasSubstr("group_size is 48; allowed: 32")));
+  options.density = NAN;
+  EXPECT_THAT([&] { Controller{options}; },
+              testing::ThrowsMessage<c10::Error>(HasSubstr("density is nan")));
+}
+
+}  // namespace
+}  // namespace dsv::sparsity

@@ -1,0 +1,156 @@
+// The predictor's gradient, the profiler's figures, the selectors and the calibration.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "attention/sparsity/calibration.h"
+#include "attention/sparsity/key_unions.h"
+#include "attention/sparsity/profiler.h"
+#include "kernels/selection.h"
+#include "tests/attention/sparsity/structured_heads.h"
+
+namespace dsv::sparsity {
+namespace {
+
+constexpr TokenGrid kGrid = {5, 9, 11};
+
+class PredictorGradient : public testing::TestWithParam<PredictorLoss> {};
+
+TEST_P(PredictorGradient, EqualsAutograds) {
+  Predictor predictor({.blocks = 2,
+                       .heads = 3,
+                       .head_dim = 24,
+                       .dtype = at::kDouble,
+                       .predictor_loss = GetParam()});
+  const Rows rows = StructuredRows(kGrid, 2, 2, 24, 1);
+  const at::Tensor queries = rows.query.transpose(1, 2).narrow(2, 0, 10);
+  const at::Tensor keys = rows.key.transpose(1, 2);
+  const at::Tensor loss = predictor.Learn(HeadSet::Consecutive(1, 1, 2), queries, keys, true);
+
+  const at::Tensor weight = predictor.State().at("predictor.weight").clone().requires_grad_();
+  const at::Tensor used = weight[1].narrow(1, 1, 2);
+  const at::Tensor exact = queries.matmul(keys.mT()) / std::sqrt(24);
+  const at::Tensor predicted =
+      queries.matmul(used[0]).matmul(keys.matmul(used[1]).mT()) / std::sqrt(24);
+  const at::Tensor expected =
+      GetParam() == PredictorLoss::kCrossEntropy
+          ? (exact.softmax(-1) * (exact.log_softmax(-1) - predicted.log_softmax(-1))).sum(-1)
+          : 0.95 * (1 - at::cosine_similarity(predicted, exact, -1)) +
+                0.05 * (predicted.norm(2, -1) / exact.norm(2, -1) - 1).square();
+  expected.mean(-1).sum().backward();
+  EXPECT_LT(RelativeError(loss, expected.mean(-1)), 1e-10);
+  EXPECT_LT(RelativeError(predictor.gradient(), weight.grad()), 1e-10);
+}
+
+INSTANTIATE_TEST_SUITE_P(Losses, PredictorGradient,
+                         testing::Values(PredictorLoss::kCrossEntropy, PredictorLoss::kCosine));
+
+TEST(SampledAttention, KeptMassIsThatOfTheRealSelection) {
+  const Rows rows = StructuredRows(kGrid, 1, 3, 16, 2);
+  const at::Tensor query = rows.query.transpose(1, 2);
+  const at::Tensor key = rows.key.transpose(1, 2);
+  const QuerySample sample = QuerySample::Draw(1, 2, 3, kGrid.tokens(), 64);
+  const at::Tensor index = at::tensor(sample.queries);
+  const SampledAttention sampled(sample, query.index_select(2, index), key);
+  const at::Tensor exact = (query.index_select(2, index).matmul(key.mT()) / 4).softmax(-1);
+
+  const Scoring scoring = FullRankScoring(query, key);
+  for (const int64_t group_size : {64, 32}) {
+    const KeyGeometry geometry = {kGrid.tokens(), group_size};
+    const at::Tensor curve = sampled.KeptMass(scoring, geometry);
+    for (const int point : {0, 27, 30, 33, 36}) {
+      const std::vector<int64_t> counts(3, geometry.KeyCount(MassCurve::PointDensity(point)));
+      const at::Tensor selected = kernels::UnpackSelection(
+          kernels::SelectKeys(scoring.query_means, key, counts, group_size, 0, scoring.scale),
+          kGrid.tokens());
+      const at::Tensor kept =
+          (exact * selected.index_select(2, index.floor_divide(group_size))).sum(-1).mean(-1);
+      EXPECT_LT(RelativeError(curve.select(-1, point), kept), 1e-9) << point;
+    }
+  }
+}
+
+TEST(SampledAttention, SparsityCountsTheKeysThatHoldNineTenths) {
+  // Every query attends evenly to 25 of 200 keys, of which 23 hold 90%.
+  const at::Tensor keys = at::zeros({1, 1, 200, 1}, at::kDouble);
+  keys.narrow(2, 60, 25).fill_(50);
+  const QuerySample sample = QuerySample::Draw(1, 1, 1, 200, 32);
+  const SampledAttention sampled(
+      sample, at::ones({1, 1, std::ssize(sample.queries), 1}, at::kDouble), keys);
+  EXPECT_DOUBLE_EQ(sampled.Sparsity().item<double>(), 1 - 23.0 / 200);
+}
+
+TEST(QuerySample, FollowsSeedStepAndBlock) {
+  const std::vector<int64_t> queries = QuerySample::Draw(1, 2, 3, 5000, 128).queries;
+  EXPECT_THAT(queries, testing::Each(testing::Lt(5000)));
+  EXPECT_EQ(queries, QuerySample::Draw(1, 2, 3, 5000, 128).queries);
+  EXPECT_NE(queries, QuerySample::Draw(2, 2, 3, 5000, 128).queries);
+  EXPECT_NE(queries, QuerySample::Draw(1, 3, 3, 5000, 128).queries);
+  EXPECT_NE(queries, QuerySample::Draw(1, 2, 4, 5000, 128).queries);
+  EXPECT_THAT(QuerySample::Draw(1, 2, 3, 1, 128).queries, testing::Each(0));
+}
+
+TEST(Scorer, TheWindowKeepsTheKeysNearestToAGroupsCentre) {
+  constexpr TokenGrid kWide = {3, 10, 70};
+  const Scorer scorer(Selector::kWindow, nullptr);
+  const at::Tensor queries = at::zeros({1, 1, 128, 8}, at::kBFloat16);
+  const Scoring scoring = scorer.Score({0, {0}}, {queries, 640}, {}, kWide, 64);
+  const at::Tensor selected = kernels::UnpackSelection(
+      kernels::SelectKeys(scoring.query_means, scoring.keys, {400}, 64, 640, scoring.scale),
+      kWide.tokens());
+  const at::Tensor positions = TokenPositions(kWide).to(at::kDouble);
+  for (const int64_t group : {0, 1}) {
+    const at::Tensor centre = positions.narrow(0, 640 + 64 * group, 64).mean(0);
+    const at::Tensor distance = (positions - centre).norm(2, 1);
+    const at::Tensor inside = selected[0][0][group];
+    // The centre is rounded to a token, and scores to eight bits.
+    EXPECT_LT(distance.masked_select(inside).max().item<double>(),
+              distance.masked_select(~inside).min().item<double>() + 2);
+  }
+}
+
+TEST(KeyUnionShares, AveragesOverHalvesAndQuarters) {
+  // Group g of 5 selects keys [10 g, 10 g + 20) of 100.
+  const at::Tensor selected = at::zeros({1, 1, 5, 100}, at::kBool);
+  for (int64_t group = 0; group < 5; ++group) selected[0][0][group].narrow(0, 10 * group, 20) = 1;
+  const at::Tensor shares = KeyUnionShares(kernels::PackSelection(selected), 100, 2)[0][0];
+  EXPECT_DOUBLE_EQ(shares[0].item<double>(), (30 + 40) / 200.0);
+  EXPECT_DOUBLE_EQ(shares[1].item<double>(), (20 + 20 + 20 + 30) / 400.0);
+}
+
+TEST(Costs, BreakEvenCountsSelectionAndFixedCosts) {
+  const Costs costs = {.dense_seconds_per_pair = 10,
+                       .sparse_seconds_per_pair = 16,
+                       .selection_seconds_per_pair = 1,
+                       .sparse_seconds_per_query = 1000};
+  EXPECT_EQ(costs.BreakEvenDensity(1000), 0.5);
+  EXPECT_EQ(costs.BreakEvenDensity(100), 0);
+  EXPECT_LT((Costs{10, 1}.BreakEvenDensity(100)), 1);
+}
+
+TEST(Costs, AreMeasuredOnceAndAgainIfTheFileIsDamaged) {
+  namespace fs = std::filesystem;
+  const fs::path folder = testing::TempDir() + "dsv-calibration-" + std::to_string(getpid());
+  const Options options = {.head_dim = 16, .max_tokens = 500, .group_size = 128};
+  const Costs costs = CachedCosts(options, folder);
+  EXPECT_GT(costs.dense_seconds_per_pair, 0);
+  EXPECT_GT(costs.sparse_seconds_per_pair, 0);
+  EXPECT_GT(costs.selection_seconds_per_pair, 0);
+  EXPECT_EQ(CachedCosts(options, folder), costs);
+
+  const fs::path file = fs::directory_iterator(folder)->path();
+  std::ofstream(file) << "1 2 3 4 5\n";
+  EXPECT_EQ(CachedCosts(options, folder), (Costs{1, 2, 3, 4, 5}));
+  std::ofstream(file) << "1 2 3 4 5";
+  const Costs again = CachedCosts(options, folder);
+  EXPECT_LT(again.dense_seconds_per_pair, 1);
+  EXPECT_EQ(CachedCosts(options, folder), again);
+  EXPECT_EQ(fs::remove_all(folder), 2);
+}
+
+}  // namespace
+}  // namespace dsv::sparsity

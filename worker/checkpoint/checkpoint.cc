@@ -1,0 +1,169 @@
+#include "worker/checkpoint/checkpoint.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/files.h"
+#include "common/json_fields.h"
+#include "models/wan/config.h"
+#include "worker/engine/agreement.h"
+#include "worker/engine/optimizer.h"
+#include "worker/io/errors.h"
+
+namespace dsv::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+namespace util = google::protobuf::util;
+using JobError;
+using OrThrow;
+
+constexpr char kFormat[] = "dsv-checkpoint";
+constexpr int kFormatVersion = 1;
+constexpr char kIndexFile[] = "checkpoint.json";
+constexpr char kStateFile[] = "state.json";
+constexpr char kConfigFile[] = "config.json";
+constexpr char kAttentionFile[] = "attention.safetensors";
+constexpr char kShardPrefix[] = "shard-";
+
+struct Index {
+  int shards = 0;
+  FileDigests files;
+};
+
+Index ReadIndex(const fs::path& file) {
+  constexpr int64_t kMax = std::numeric_limits<int64_t>::max();
+  constexpr size_t kMaxBytes = 64 << 20;
+  try {
+    const nlohmann::json document = ParseJson(OrThrow(ReadFile(file, kMaxBytes)));
+    const JsonField root(document);
+    CheckFormat(root, kFormat, kFormatVersion);
+    Index index{.shards = static_cast<int>(root["shards"].Integer(1, 1 << 16))};
+    std::vector<std::string> names = {kStateFile, kConfigFile, kAttentionFile};
+    for (int rank = 0; rank < index.shards; ++rank) names.push_back(ShardFileName(rank));
+    for (const std::string& name : names) {
+      const JsonField entry = root["files"][name];
+      index.files[name] = {entry["bytes"].Integer(0, kMax), entry["crc32"].Integer(0, kMax)};
+    }
+    if (root["files"].Keys().size() != names.size()) root["shards"].Refuse("as many as are listed");
+    return index;
+  } catch (const JsonError& error) {
+    throw JobError(absl::StrCat(file.string(), ": ", error.what()));
+  }
+}
+
+void CheckFiles(const fs::path& folder, const FileDigests& files,
+                const attention::ProcessGroup& ranks) {
+  int turn = 0;
+  for (const auto& [name, expected] : files) {
+    if (turn++ % ranks.size() != ranks.rank()) continue;
+    if (const FileDigest found = DigestFile(folder / name); found != expected) {
+      throw JobError(absl::StrFormat(
+          "%s is damaged: it has %d bytes with CRC-32 %08x, but was written with %d and %08x",
+          (folder / name).string(), found.bytes, found.crc32, expected.bytes, expected.crc32));
+    }
+  }
+}
+
+v1::CheckpointState ReadState(const fs::path& file) {
+  util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  v1::CheckpointState state;
+  const auto status = util::JsonStringToMessage(OrThrow(ReadFile(file)), &state, options);
+  if (!status.ok()) throw JobError(absl::StrCat(file.string(), ": ", status.message().ToString()));
+  return state;
+}
+
+std::string StateJson(const v1::CheckpointState& state) {
+  util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  const auto status = util::MessageToJsonString(state, &json, options);
+  TORCH_CHECK(status.ok(), status.ToString());
+  return json;
+}
+
+}  // namespace
+
+std::string ShardFileName(int rank) {
+  return absl::StrFormat("%s%05d.safetensors", kShardPrefix, rank);
+}
+
+std::string SlotName(const std::string& slot, const model::Parameter& parameter) {
+  return absl::StrCat(slot, "/", parameter.name);
+}
+
+void WriteCheckpointCommon(const fs::path& folder, const CheckpointCommon& common,
+                           FileDigests shards) {
+  nlohmann::json index = {
+      {"format", kFormat}, {"format_version", kFormatVersion}, {"shards", shards.size()}};
+  FileDigests files = std::move(shards);
+  files[kAttentionFile] = WriteSafetensors(folder / kAttentionFile, common.attention);
+  for (const auto& [name, text] : {std::pair(kStateFile, StateJson(common.state)),
+                                   std::pair(kConfigFile, ModelConfigJson(common.shape))}) {
+    OrThrow(WriteFileAtomically(folder / name, text));
+    files[name] = DigestFile(folder / name);
+  }
+  for (const auto& [name, digest] : files) {
+    index["files"][name] = {{"bytes", digest.bytes}, {"crc32", digest.crc32}};
+  }
+  OrThrow(WriteFileAtomically(folder / kIndexFile, index.dump(2) + "\n"));
+}
+
+Checkpoint::Checkpoint(const fs::path& folder, const attention::ProcessGroup& ranks)
+    : folder_(folder) {
+  Index index;
+  RunOnAllOrNone(ranks, [&] {
+    index = ReadIndex(folder / kIndexFile);
+    CheckFiles(folder, index.files, ranks);
+  });
+  RunOnAllOrNone(ranks, [&] {
+    state_ = ReadState(folder / kStateFile);
+    shape_ = OrThrow(ReadModelConfig(folder));
+    std::vector<fs::path> shards(index.shards);
+    for (int rank = 0; rank < index.shards; ++rank) shards[rank] = folder / ShardFileName(rank);
+    shards_ = std::make_shared<TensorFiles>(shards);
+  });
+}
+
+TensorMap Checkpoint::ReadAttention() const {
+  return SafetensorsFile(folder_ / kAttentionFile).ReadAll();
+}
+
+bool Checkpoint::HasSlot(const std::string& slot) const {
+  return std::ranges::any_of(shards_->Names(),
+                             [&](const std::string& name) { return name.starts_with(slot + "/"); });
+}
+
+std::string Checkpoint::ChooseSlot(const std::string& weights) const {
+  if (weights != "trained" && HasSlot(Optimizer::kAverage)) return Optimizer::kAverage;
+  if (weights == "ema") {
+    throw JobError("--weights is ema, but the job kept no average: its training.ema_decay was 0");
+  }
+  return Optimizer::kWeight;
+}
+
+WeightSource Checkpoint::Slot(const std::string& slot) const {
+  return [shards = shards_, slot](const model::Parameter& parameter, int64_t begin, int64_t count) {
+    return shards->Read(SlotName(slot, parameter), begin, count);
+  };
+}
+
+WeightSource Checkpoint::Weights(const std::string& slot, const v1::JobSpec& job,
+                                 const model::Parameters& parameters) const {
+  if (job.lora().rank() == 0) return Slot(slot);
+  return [adapters = Slot(slot), frozen = InitialWeights(job, parameters)](
+             const model::Parameter& parameter, int64_t begin, int64_t count) {
+    const bool adapter = parameter.kind == model::ParameterKind::kAdapter;
+    return (adapter ? adapters : frozen)(parameter, begin, count);
+  };
+}
+
+}  // namespace dsv::trainer

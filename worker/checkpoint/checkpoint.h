@@ -1,0 +1,65 @@
+// A checkpoint's folder; docs/formats.md describes it. Faults throw JobError.
+
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "attention/exchange/process_group.h"
+#include "dsv/v1/checkpoint.pb.h"
+#include "models/presets.h"
+#include "worker/engine/initial_weights.h"
+#include "worker/io/safetensors.h"
+#include "worker/io/tensor_files.h"
+
+namespace dsv::trainer {
+
+using FileDigests = std::map<std::string, FileDigest>;
+
+// What every rank knows alike.
+struct CheckpointCommon {
+  v1::CheckpointState state;
+  ModelShape shape;
+  TensorMap attention;
+};
+
+std::string ShardFileName(int rank);
+
+// Writes everything but the shards, whose digests it takes; the index goes last.
+void WriteCheckpointCommon(const std::filesystem::path& folder, const CheckpointCommon& common,
+                           FileDigests shards);
+
+// A checkpoint whose files match their checksums.
+class Checkpoint {
+ public:
+  // The ranks share out the checking, and all throw if any finds a fault.
+  Checkpoint(const std::filesystem::path& folder, const attention::ProcessGroup& ranks);
+
+  const v1::CheckpointState& state() const { return state_; }
+  const ModelShape& shape() const { return shape_; }
+  TensorMap ReadAttention() const;
+
+  // `slot` is one of Optimizer::State's names.
+  bool HasSlot(const std::string& slot) const;
+  // The slot for `--weights`: "ema", "trained", or empty for the first if there is one.
+  std::string ChooseSlot(const std::string& weights) const;
+  WeightSource Slot(const std::string& slot) const;
+  // The same for all of `parameters`: a LoRA job stores only its adapters, so the rest are what
+  // `job` starts from.
+  WeightSource Weights(const std::string& slot, const v1::JobSpec& job,
+                       const model::Parameters& parameters) const;
+
+ private:
+  std::filesystem::path folder_;
+  v1::CheckpointState state_;
+  ModelShape shape_;
+  std::shared_ptr<const TensorFiles> shards_;
+};
+
+// The name of a parameter's `slot` in a shard.
+std::string SlotName(const std::string& slot, const model::Parameter& parameter);
+
+}  // namespace dsv::trainer

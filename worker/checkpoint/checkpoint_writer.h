@@ -1,0 +1,46 @@
+#pragma once
+
+#include <filesystem>
+#include <future>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "attention/exchange/process_group.h"
+#include "dsv/v1/trainer.pb.h"
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/engine/sharded_weights.h"
+
+namespace dsv::trainer {
+
+// A rank's part of the training state, by slot.
+using SlotSlices = std::map<std::string, std::vector<Slice>>;
+
+// Each rank writes its shard in the background while training goes on. The checkpoint takes its
+// name only when it is whole. Every rank calls Start and Finish alike.
+class CheckpointWriter {
+ public:
+  CheckpointWriter(std::filesystem::path folder, attention::ProcessGroup ranks);
+
+  // Returns once the state is copied to the host. The last checkpoint must be finished.
+  void Start(CheckpointCommon common, const SlotSlices& slots);
+
+  bool started() const { return shard_.valid(); }
+  // Whether Finish would wait for this rank's shard.
+  bool writing() const;
+
+  // Completes the checkpoint that was started. If a rank could not write, it removes what
+  // there is and throws JobError on every rank.
+  v1::Checkpoint Finish();
+
+ private:
+  std::filesystem::path Path(const char* suffix) const;
+  FileDigests GatherDigests(const FileDigest& own) const;
+
+  std::filesystem::path folder_;
+  attention::ProcessGroup ranks_;
+  CheckpointCommon common_;
+  std::future<FileDigest> shard_;
+};
+
+}  // namespace dsv::trainer

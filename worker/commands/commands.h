@@ -1,0 +1,60 @@
+// What `dsv-trainer` can be asked to do. Nothing here includes LibTorch.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace dsv::trainer {
+
+struct DeviceFlags {
+  std::string device;
+  int threads = 0;
+};
+
+struct RankFlags {
+  DeviceFlags compute = {.device = "cpu"};
+  std::optional<int> channel_fd;  // Absent: JSON lines on stdin and stdout.
+  std::optional<int> store_fd;
+  std::string address = "127.0.0.1";
+};
+
+// Runs one rank of a job, and ends the process.
+[[noreturn]] void RunRank(const RankFlags& flags);
+
+struct WeightFlags {
+  std::string checkpoint;
+  std::string weights;  // "ema", "trained", or empty for the first if there is one.
+};
+
+struct ExportFlags {
+  WeightFlags source;
+  std::string out;
+  std::string dtype = "fp32";
+  bool merge_lora = false;
+  int64_t max_file_bytes = 5'000'000'000;  // One file's tensors are in memory at a time.
+};
+
+struct SampleFlags {
+  WeightFlags source;
+  DeviceFlags compute = {.device = "auto"};
+  std::string out;
+  std::optional<std::string> prompt;
+  std::optional<std::string> text_file;
+  std::optional<int64_t> frames;
+  std::vector<int64_t> size;  // Width and height, or empty.
+  std::optional<int> steps;
+  std::optional<double> guidance;
+  std::optional<double> shift;
+  uint64_t seed = 0;
+  std::string attention = "dense";
+  bool beside = false;
+};
+
+// Both throw an exception whose message is for the user.
+void Export(const ExportFlags& flags);
+void Sample(const SampleFlags& flags);
+
+}  // namespace dsv::trainer

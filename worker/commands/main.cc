@@ -1,0 +1,129 @@
+// dsv-trainer: one rank of a training job, or a tool that reads a checkpoint.
+
+#include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <exception>
+#include <iostream>
+#include <string>
+
+#include "common/log.h"
+#include "common/printable.h"
+#include "common/version.h"
+#include "worker/commands/commands.h"
+
+namespace dsv::trainer {
+namespace {
+
+constexpr int kWrongCall = 2;
+
+void AddDeviceFlags(CLI::App& app, DeviceFlags& flags) {
+  app.add_option("--device", flags.device, "cpu, cuda:INDEX or auto")->capture_default_str();
+  app.add_option("--threads", flags.threads, "CPU threads; by default one for each core")
+      ->check(CLI::Range(1, 4096));
+}
+
+void AddWeightFlags(CLI::App& app, WeightFlags& flags) {
+  app.add_option("RUN", flags.checkpoint, "A checkpoint's folder; for `dsv`, a run's folder too")
+      ->required()
+      ->check(CLI::ExistingDirectory);
+  app.add_option("--weights", flags.weights, "By default the moving average, if the job kept one")
+      ->check(CLI::IsMember({"ema", "trained"}));
+}
+
+CLI::App& AddExport(CLI::App& parent, ExportFlags& flags) {
+  CLI::App& app = *parent.add_subcommand(
+      "export", "Write a folder that diffusers loads; for a LoRA job, one that ComfyUI loads too");
+  AddWeightFlags(app, flags.source);
+  app.add_option("--out", flags.out, "A new or empty folder")->required();
+  app.add_option("--dtype", flags.dtype, "The type of the weight matrices")
+      ->check(CLI::IsMember({"fp32", "bf16"}))
+      ->capture_default_str();
+  app.add_flag("--merge-lora", flags.merge_lora, "Write a whole model with the LoRA added in");
+  app.add_option("--max-file-size", flags.max_file_bytes, "Split a larger model (default 5GB)")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
+  app.footer(
+      "Examples:\n  dsv export run/ --out model/\n"
+      "  dsv export run/ --out merged/ --merge-lora --dtype bf16");
+  return app;
+}
+
+CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
+  CLI::App& app = *parent.add_subcommand("sample", "Generate a video");
+  AddWeightFlags(app, flags.source);
+  AddDeviceFlags(app, flags.compute);
+  app.add_option("--out", flags.out, "An .mp4 file, or a .safetensors file to skip decoding")
+      ->required();
+  CLI::Option* prompt =
+      app.add_option("--prompt", flags.prompt, "By default the first training clip's caption");
+  app.add_option("--encoded-prompt", flags.text_file, "A file from `python -m dsv.encode_prompts`")
+      ->check(CLI::ExistingFile)
+      ->excludes(prompt);
+  app.add_option("--frames", flags.frames, "By default as in the first training clip")
+      ->check(CLI::Range(1, 4096));
+  app.add_option("--size", flags.size, "WIDTHxHEIGHT in pixels; by default as in that clip")
+      ->delimiter('x')
+      ->expected(2)
+      ->allow_extra_args(false)
+      ->check(CLI::Range(1, 8192));
+  app.add_option("--steps", flags.steps, "By default the job's samples.denoising_steps")
+      ->check(CLI::Range(1, 1000));
+  app.add_option("--guidance", flags.guidance, "By default the job's samples.guidance; 1 is none")
+      ->check(CLI::Range(0.0, 100.0));
+  app.add_option("--shift", flags.shift, "By default the job's training.timestep_shift")
+      ->check(CLI::Range(0.01, 100.0));
+  app.add_option("--seed", flags.seed, "Fixes the noise")->capture_default_str();
+  app.add_option("--attention", flags.attention, "dsv uses the job's predictors and densities")
+      ->check(CLI::IsMember({"dense", "dsv"}))
+      ->capture_default_str();
+  app.add_flag("--beside", flags.beside, "Show the first training clip to the right");
+  app.footer(
+      "Examples:\n  dsv sample run/ --prompt 'a bird turns its head' --out bird.mp4\n"
+      "  dsv sample run/ --attention dsv --beside --out compared.mp4");
+  return app;
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Runs one rank of a training job. dsv-worker starts it.", "dsv-trainer");
+  app.set_version_flag("--version", "dsv-trainer " + std::string(Version()));
+  app.require_subcommand(0, 1);
+  RankFlags rank;
+  bool json_channel = false;
+  CLI::Option* channel =
+      app.add_option("--channel-fd", rank.channel_fd, "A socket that speaks trainer.proto");
+  app.add_flag("--json-channel", json_channel, "Speak it as JSON lines on stdin and stdout")
+      ->excludes(channel);
+  app.add_option("--store-fd", rank.store_fd, "For rank 0: a listening socket for the rendezvous");
+  app.add_option("--address", rank.address, "Where peers reach this rank")->capture_default_str();
+  AddDeviceFlags(app, rank.compute);
+  ExportFlags export_flags;
+  const CLI::App& exporting = AddExport(app, export_flags);
+  SampleFlags sample_flags;
+  const CLI::App& sampling = AddSample(app, sample_flags);
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty() && !rank.channel_fd && !json_channel) {
+      throw CLI::RequiredError("--channel-fd or --json-channel");
+    }
+  } catch (const CLI::ParseError& error) {
+    // Users reach the two tools through `dsv`, so their help says that.
+    if (!app.get_subcommands().empty()) app.name("dsv");
+    return app.exit(error) == 0 ? EXIT_SUCCESS : kWrongCall;
+  }
+
+  InitLog({.program = "dsv-trainer"});
+  if (app.get_subcommands().empty()) RunRank(rank);
+  try {
+    if (exporting) Export(export_flags);
+    if (sampling) Sample(sample_flags);
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << Printable(error.what()) << "\n";
+    return EXIT_FAILURE;
+  }
+  std::cout << "Wrote " << Printable(exporting ? export_flags.out : sample_flags.out) << "\n";
+  return EXIT_SUCCESS;
+}
+
+}  // namespace
+}  // namespace dsv::trainer
+
+int main(int argc, char** argv) { return dsv::trainer::Main(argc, argv); }

@@ -1,0 +1,107 @@
+#include <c10/util/Exception.h>
+
+#include <cstdlib>
+#include <exception>
+#include <new>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "common/job_spec.h"
+#include "common/log.h"
+#include "common/printable.h"
+#include "worker/commands/commands.h"
+#include "worker/engine/device.h"
+#include "worker/io/errors.h"
+#include "worker/train/attempt.h"
+#include "worker/train/channel.h"
+
+namespace dsv::trainer {
+namespace {
+
+constexpr char kMemoryAdvice[] =
+    "\nOut of memory: set training.recompute to all, lower training.micro_batch_size, use more "
+    "ranks, or prepare smaller clips.";
+
+// Call it from a catch block.
+v1::TrainingFailed DescribeFailure() {
+  v1::TrainingFailed failed;
+  const auto set = [&](const std::string& message, bool retryable) {
+    failed.set_message(Printable(message));
+    failed.set_retryable(retryable);
+  };
+  try {
+    throw;
+  } catch (const JobError& error) {
+    set(error.what(), error.transient());
+  } catch (const c10::OutOfMemoryError& error) {
+    set(absl::StrCat(error.what_without_backtrace(), kMemoryAdvice), false);
+  } catch (const std::bad_alloc& error) {
+    set(absl::StrCat(error.what(), kMemoryAdvice), false);
+  } catch (const c10::DistError& error) {
+    set(error.what_without_backtrace(), true);
+  } catch (const c10::AcceleratorError& error) {
+    set(error.what_without_backtrace(), true);  // Another GPU may do better.
+  } catch (const c10::Error& error) {
+    set(error.what_without_backtrace(), false);
+  } catch (const std::exception& error) {
+    set(error.what(), true);
+  }
+  return failed;
+}
+
+v1::RankAssignment Checked(v1::RankAssignment assignment) {
+  if (assignment.rank() < 0 || assignment.rank() >= assignment.ranks()) {
+    throw JobError(
+        absl::StrCat("the assignment is for rank ", assignment.rank(), " of ", assignment.ranks()));
+  }
+  if (assignment.attempt_folder().empty()) throw JobError("the assignment names no folder");
+  assignment.mutable_spec()->mutable_parallel()->set_ranks(assignment.ranks());
+  *assignment.mutable_spec() = OrThrow(CompleteJobSpec(assignment.spec()));
+  return assignment;
+}
+
+void Join(const RankFlags& flags, const v1::RankAssignment& assignment, Ranks& ranks) {
+  ranks.device = OpenDevice(flags.compute.device, flags.compute.threads);
+  ranks.job = attention::ProcessGroup::Join({.rank = assignment.rank(),
+                                             .ranks = assignment.ranks(),
+                                             .store_host = assignment.store_host(),
+                                             .store_port = assignment.store_port(),
+                                             .store_fd = flags.store_fd,
+                                             .address = flags.address,
+                                             .device = ranks.device});
+  const int group_size = assignment.ranks() / assignment.spec().parallel().data_parallel();
+  ranks.context = ranks.job.Split(assignment.rank() / group_size);
+}
+
+// No rank leaves while another still needs it.
+void WaitForPeers(const Ranks& ranks) {
+  try {
+    ranks.job.Barrier();
+  } catch (const c10::DistError&) {
+    LogDebug("a rank left the last barrier first");
+  }
+}
+
+}  // namespace
+
+void RunRank(const RankFlags& flags) {
+  Channel& channel = Channel::Open(flags.channel_fd);
+  Ranks ranks;  // Never destroyed: closing a group can wait for a peer that is gone.
+  v1::TrainerEvent last;
+  try {
+    const v1::RankAssignment assignment = Checked(channel.AwaitAssignment());
+    channel.SendProgress("joining");
+    Join(flags, assignment, ranks);
+    const int64_t step = RunAttempt(assignment, ranks, channel);
+    WaitForPeers(ranks);
+    last.mutable_finished()->set_step(step);
+    LogInfo("finished", {{"step", step}});
+  } catch (const std::exception&) {
+    *last.mutable_failed() = DescribeFailure();
+    LogError(last.failed().message());
+  }
+  channel.Send(last);
+  std::_Exit(last.has_finished() ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
+}  // namespace dsv::trainer

@@ -1,0 +1,96 @@
+#include "worker/engine/device.h"
+
+#include <ATen/ATen.h>
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/Parallel.h>
+#include <malloc.h>
+
+#include <array>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "worker/io/errors.h"
+
+namespace dsv::trainer {
+namespace {
+
+constexpr int64_t kCpuAllowance = int64_t{2} << 30;
+constexpr size_t kAllPools = 0;
+
+c10::Device OpenCpu() {
+  // The far tails of a softmax are denormal, and slow a CPU many times over.
+  at::globalContext().setFlushDenormal(true);
+  // Keep freed activations for the next step, rather than fault their pages in again.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  return at::kCPU;
+}
+
+}  // namespace
+
+c10::Device OpenDevice(const std::string& name, int threads) {
+  if (threads > 0) at::set_num_threads(threads);
+  if (name == "cpu") return OpenCpu();
+  const int gpus = at::hasCUDA() ? static_cast<int>(at::detail::getCUDAHooks().deviceCount()) : 0;
+  if (name == "auto" && gpus == 0) return OpenCpu();
+
+  int index = 0;
+  const bool known = name == "auto" || name == "cuda" ||
+                     (name.starts_with("cuda:") && absl::SimpleAtoi(name.substr(5), &index));
+  if (!known || index < 0 || index >= gpus) {
+    throw JobError(absl::StrCat(
+        "--device is ", name, "; allowed: auto, cpu",
+        gpus == 0 ? " (this program sees no GPU)" : absl::StrCat(", cuda:0 to cuda:", gpus - 1)));
+  }
+  const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(index));
+  at::accelerator::setDeviceIndex(device.index());
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  return device;
+}
+
+int64_t FreeBytes(c10::Device device) {
+  if (device.is_cpu()) return kCpuAllowance;
+  const auto stats = at::accelerator::getDeviceStats(device.index());
+  return static_cast<int64_t>(at::accelerator::getMemoryInfo(device.index()).first) +
+         stats.reserved_bytes[kAllPools].current - stats.allocated_bytes[kAllPools].current;
+}
+
+int64_t PeakBytes(c10::Device device) {
+  if (device.is_cpu()) return 0;
+  return at::accelerator::getDeviceStats(device.index()).allocated_bytes[kAllPools].peak;
+}
+
+void ReleaseCachedMemory(c10::Device device) {
+  if (!device.is_cpu()) at::accelerator::emptyCache();
+}
+
+StepTimer::StepTimer(c10::Device device) : device_(device) { Charge(Part::kData); }
+
+void StepTimer::Charge(Part part) {
+  Mark& mark = marks_.emplace_back(Mark{part, std::chrono::steady_clock::now()});
+  if (device_.is_cpu()) return;
+  // Unlike PyTorch's default, this flag lets an event be timed.
+  mark.event.emplace(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
+  mark.event->record(at::accelerator::getCurrentStream(device_.index()));
+}
+
+v1::StepTimes StepTimer::Read() const {
+  if (marks_.back().event) marks_.back().event->synchronize();
+  std::array<double, 4> seconds{};
+  for (size_t i = 1; i < marks_.size(); ++i) {
+    const Mark& from = marks_[i - 1];
+    const Mark& to = marks_[i];
+    seconds[static_cast<size_t>(to.part)] +=
+        to.event ? from.event->elapsedTime(*to.event) / 1000
+                 : std::chrono::duration<double>(to.time - from.time).count();
+  }
+  const auto [data, forward, backward, update] = seconds;
+  v1::StepTimes times;
+  times.set_data_seconds(data);
+  times.set_forward_seconds(forward);
+  times.set_backward_seconds(backward);
+  times.set_update_seconds(update);
+  return times;
+}
+
+}  // namespace dsv::trainer

@@ -1,0 +1,50 @@
+// The little that the trainer asks of its device. None of it needs CUDA's headers.
+
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/Event.h>
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dsv/v1/statistics.pb.h"
+
+namespace dsv::trainer {
+
+// Sets the process up to compute on `name`: "cpu", "cuda:I", or "auto" for the first GPU if there
+// is one. `threads` of 0 leaves LibTorch's choice. Throws JobError if there is no such device.
+c10::Device OpenDevice(const std::string& name, int threads);
+
+// What tensors may still take. On the CPU it is a modest allowance, since the memory is shared.
+int64_t FreeBytes(c10::Device device);
+int64_t PeakBytes(c10::Device device);  // 0 on the CPU.
+// Lets other processes have the memory that no tensor is using.
+void ReleaseCachedMemory(c10::Device device);
+
+// Splits a step's time into parts, on a GPU by events on its stream.
+class StepTimer {
+ public:
+  enum class Part { kData, kForward, kBackward, kUpdate };
+
+  explicit StepTimer(c10::Device device);
+
+  // The time since the last call, or since the start, went to `part`. It does not wait.
+  void Charge(Part part);
+  v1::StepTimes Read() const;  // Waits for the last Charge.
+
+ private:
+  struct Mark {
+    Part part;
+    std::chrono::steady_clock::time_point time;
+    std::optional<c10::Event> event;
+  };
+
+  c10::Device device_;
+  std::vector<Mark> marks_;
+};
+
+}  // namespace dsv::trainer

@@ -1,0 +1,33 @@
+// Randomness as a pure function of the job's seed, so that no generator has a state to store and
+// no result depends on the rank count. docs/training.md spells out the derivation.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace dsv::trainer {
+
+// What a number is drawn for. The values are part of what a seed means: never change them.
+enum class Purpose : uint64_t {
+  kOrder = 1,
+  kTimestep = 2,
+  kCaption = 3,
+  kNoise = 4,
+  kValidation = 5,
+  kWeights = 6,
+  kSampling = 7,
+};
+
+// 64 bits that depend on every argument.
+uint64_t RandomBits(uint64_t seed, Purpose purpose, uint64_t first = 0, uint64_t second = 0);
+
+// In [0, 1).
+double UnitInterval(uint64_t bits);
+
+// fp32, on the CPU.
+at::Tensor NormalNoise(uint64_t bits, at::IntArrayRef shape);
+at::Tensor UniformNoise(uint64_t bits, int64_t count, double low, double high);
+
+}  // namespace dsv::trainer

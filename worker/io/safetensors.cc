@@ -1,0 +1,222 @@
+#include "worker/io/safetensors.h"
+
+#include <ATen/ATen.h>
+#include <fcntl.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/files.h"
+#include "common/json_fields.h"
+#include "worker/io/errors.h"
+
+namespace dsv::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+static_assert(std::endian::native == std::endian::little, "the format is little-endian");
+
+constexpr int64_t kLengthBytes = 8;
+constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr int64_t kMaxElements = int64_t{1} << 48;
+constexpr size_t kMaxDimensions = 16;
+constexpr char kMetadataKey[] = "__metadata__";
+
+struct NamedType {
+  std::string_view name;
+  at::ScalarType dtype;
+};
+constexpr NamedType kTypes[] = {{"F64", at::kDouble},    {"F32", at::kFloat}, {"F16", at::kHalf},
+                                {"BF16", at::kBFloat16}, {"I64", at::kLong},  {"I32", at::kInt},
+                                {"U8", at::kByte},       {"BOOL", at::kBool}};
+
+// Opening must not wait for a writer if the path is a pipe.
+UniqueFd OpenForReading(const fs::path& file) {
+  return OrThrow(OpenFile(file, O_RDONLY | O_NONBLOCK));
+}
+
+int64_t FileSize(const fs::path& file) {
+  std::error_code error;
+  const auto bytes = static_cast<int64_t>(fs::file_size(file, error));
+  OrThrow(absl::ErrnoToStatus(error.value(), "cannot read " + file.string()));
+  return bytes;
+}
+
+void ReadAt(const UniqueFd& fd, const fs::path& file, int64_t offset, void* into, int64_t bytes) {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(fd.get(), static_cast<char*>(into) + done, bytes - done, offset + done);
+    if (count == 0) throw JobError(absl::StrCat(file.string(), " is cut short"));
+    if (count < 0 && errno != EINTR) OrThrow(FileError("read", file));
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void AddToDigest(FileDigest& digest, std::string_view bytes) {
+  if (bytes.empty()) return;  // zlib takes a null pointer as a request to start again.
+  digest.bytes += std::ssize(bytes);
+  digest.crc32 = crc32_z(digest.crc32, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+SafetensorsFile::Entry ToEntry(const JsonField& field, int64_t data_offset, int64_t data_bytes) {
+  const auto* type = std::ranges::find(kTypes, field["dtype"].String(), &NamedType::name);
+  if (type == std::end(kTypes)) field["dtype"].Refuse("F64, F32, F16, BF16, I64, I32, U8, BOOL");
+
+  const std::vector<int64_t> shape = field["shape"].Integers(0, kMaxElements);
+  if (shape.size() > kMaxDimensions) field["shape"].Refuse("at most 16 dimensions");
+  int64_t span = 1;  // A zero must not hide sizes whose strides would overflow.
+  for (const int64_t size : shape) {
+    if (size > kMaxElements / span) field["shape"].Refuse("at most 2^48 elements");
+    span *= std::max<int64_t>(size, 1);
+  }
+  const int64_t elements = c10::multiply_integers(shape);
+
+  const int64_t bytes = elements * static_cast<int64_t>(c10::elementSize(type->dtype));
+  const std::vector<int64_t> offsets = field["data_offsets"].Integers(0, data_bytes);
+  if (offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
+    field["data_offsets"].Refuse(absl::StrCat("a range of ", bytes, " bytes"));
+  }
+  return {type->dtype, shape, elements, data_offset + offsets[0]};
+}
+
+// Widest elements first, so that each tensor is aligned for readers that map the file.
+std::vector<std::pair<std::string, at::Tensor>> InFileOrder(const TensorMap& tensors) {
+  std::vector<std::pair<std::string, at::Tensor>> ordered;
+  for (const int64_t width : {8, 4, 2, 1}) {
+    for (const auto& [name, tensor] : tensors) {
+      if (tensor.element_size() == width) ordered.emplace_back(name, tensor);
+    }
+  }
+  TORCH_CHECK(ordered.size() == tensors.size(), "safetensors cannot hold 16-byte elements");
+  return ordered;
+}
+
+std::string Header(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
+                   const Metadata& metadata) {
+  nlohmann::json header = nlohmann::json::object();
+  if (!metadata.empty()) header[kMetadataKey] = metadata;
+  size_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &NamedType::dtype);
+    TORCH_CHECK(type != std::end(kTypes), "cannot store ", name, " of type ", tensor.dtype());
+    header[name] = {{"dtype", type->name},
+                    {"shape", tensor.sizes().vec()},
+                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
+    offset += tensor.nbytes();
+  }
+  std::string text = header.dump();
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+}
+
+}  // namespace
+
+FileDigest DigestFile(const fs::path& file) {
+  const UniqueFd fd = OpenForReading(file);
+  const int64_t size = FileSize(file);
+  FileDigest digest;
+  std::string buffer;
+  while (digest.bytes < size) {
+    buffer.resize(std::min<int64_t>(size - digest.bytes, 4 << 20));
+    ReadAt(fd, file, digest.bytes, buffer.data(), std::ssize(buffer));
+    AddToDigest(digest, buffer);
+  }
+  return digest;
+}
+
+FileDigest WriteSafetensors(const fs::path& file, const TensorMap& tensors,
+                            const Metadata& metadata) {
+  const fs::path partial = file.string() + ".partial";
+  const auto ordered = InFileOrder(tensors);
+  FileDigest digest;
+  try {
+    const UniqueFd fd = OrThrow(OpenFile(partial, O_WRONLY | O_CREAT | O_TRUNC));
+    const auto write = [&](std::string_view bytes) {
+      if (!WriteAll(fd.get(), bytes)) OrThrow(FileError("write", file));
+      AddToDigest(digest, bytes);
+    };
+    write(Header(ordered, metadata));
+    for (const auto& [name, tensor] : ordered) {
+      const at::Tensor packed = tensor.cpu().contiguous();
+      write({static_cast<const char*>(packed.const_data_ptr()), packed.nbytes()});
+    }
+    if (fsync(fd.get()) != 0) OrThrow(FileError("write", file));
+    OrThrow(RenameDurably(partial, file));
+  } catch (...) {
+    unlink(partial.c_str());
+    throw;
+  }
+  return digest;
+}
+
+SafetensorsFile::SafetensorsFile(fs::path file) : file_(std::move(file)) {
+  try {
+    ReadHeader();
+  } catch (const JsonError& error) {
+    throw JobError(absl::StrCat(file_.string(), " is damaged or not safetensors: ", error.what()));
+  }
+}
+
+void SafetensorsFile::ReadHeader() {
+  const UniqueFd fd = OpenForReading(file_);
+  const int64_t size = FileSize(file_);
+  int64_t length = 0;
+  ReadAt(fd, file_, 0, &length, kLengthBytes);
+  if (length < 2 || length > std::min(kMaxHeaderBytes, size - kLengthBytes)) {
+    throw JsonError(absl::StrCat("its header claims ", length, " of the file's ", size, " bytes"));
+  }
+  std::string text(length, '\0');
+  ReadAt(fd, file_, kLengthBytes, text.data(), length);
+
+  const nlohmann::json document = ParseJson(text);
+  const JsonField header(document);
+  const int64_t data_offset = kLengthBytes + length;
+  for (const std::string& name : header.Keys()) {
+    const JsonField field = header[name];
+    if (name != kMetadataKey) {
+      entries_[name] = ToEntry(field, data_offset, size - data_offset);
+    } else if (field.present()) {
+      for (const std::string& key : field.Keys()) metadata_[key] = field[key].String();
+    }
+  }
+}
+
+const SafetensorsFile::Entry& SafetensorsFile::Find(const std::string& name) const {
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) {
+    throw JobError(absl::StrCat(file_.string(), " holds no tensor named ", name));
+  }
+  return found->second;
+}
+
+at::Tensor SafetensorsFile::Read(const std::string& name) const {
+  const Entry& entry = Find(name);
+  return Read(name, 0, entry.elements).view(entry.shape);
+}
+
+at::Tensor SafetensorsFile::Read(const std::string& name, int64_t begin, int64_t count) const {
+  const Entry& entry = Find(name);
+  TORCH_CHECK(begin >= 0 && count >= 0 && count <= entry.elements - begin, name, " has ",
+              entry.elements, " elements; asked for ", count, " from ", begin);
+  // Through bytes, since a bool that is neither 0 nor 1 is undefined behaviour.
+  const at::Tensor values = at::empty({count}, entry.dtype == at::kBool ? at::kByte : entry.dtype);
+  ReadAt(OpenForReading(file_), file_, entry.file_offset + begin * values.element_size(),
+         values.data_ptr(), static_cast<int64_t>(values.nbytes()));
+  return values.to(entry.dtype);
+}
+
+TensorMap SafetensorsFile::ReadAll() const {
+  TensorMap tensors;
+  for (const auto& [name, entry] : entries_) tensors[name] = Read(name);
+  return tensors;
+}
+
+}  // namespace dsv::trainer

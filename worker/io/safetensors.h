@@ -1,0 +1,61 @@
+// Reads and writes safetensors files. Whatever is wrong with a file or its storage throws JobError.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace dsv::trainer {
+
+using TensorMap = std::map<std::string, at::Tensor>;
+using Metadata = std::map<std::string, std::string>;
+
+// Tells whether a file still holds what was written.
+struct FileDigest {
+  int64_t bytes = 0;
+  int64_t crc32 = 0;
+
+  bool operator==(const FileDigest&) const = default;
+};
+
+FileDigest DigestFile(const std::filesystem::path& file);
+
+// `file` appears whole and synced, or not at all. The tensors may be on any device.
+FileDigest WriteSafetensors(const std::filesystem::path& file, const TensorMap& tensors,
+                            const Metadata& metadata = {});
+
+// A file whose header has been checked. It holds no descriptor, and is thread-safe.
+class SafetensorsFile {
+ public:
+  struct Entry {
+    at::ScalarType dtype = at::kFloat;
+    std::vector<int64_t> shape;
+    int64_t elements = 0;
+    int64_t file_offset = 0;
+  };
+
+  explicit SafetensorsFile(std::filesystem::path file);
+
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+  const Metadata& metadata() const { return metadata_; }
+
+  at::Tensor Read(const std::string& name) const;
+  // Elements [begin, begin + count) of the flattened tensor.
+  at::Tensor Read(const std::string& name, int64_t begin, int64_t count) const;
+  TensorMap ReadAll() const;
+
+ private:
+  void ReadHeader();
+  const Entry& Find(const std::string& name) const;
+
+  std::filesystem::path file_;
+  std::map<std::string, Entry> entries_;
+  Metadata metadata_;
+};
+
+}  // namespace dsv::trainer

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "worker/io/safetensors.h"
+
+namespace dsv::trainer {
+
+// Several safetensors files, read as one. A tensor may be spread over them in flat pieces, each
+// under the tensor's name; the metadata key kBeginPrefix + name says where a piece starts.
+class TensorFiles {
+ public:
+  static constexpr char kBeginPrefix[] = "begin/";
+
+  explicit TensorFiles(const std::vector<std::filesystem::path>& files);
+
+  std::vector<std::string> Names() const;
+  bool Has(const std::string& name) const { return pieces_.contains(name); }
+  // Of a tensor that it has in one piece.
+  const std::vector<int64_t>& Shape(const std::string& name) const;
+
+  // Elements [begin, begin + count) of the flattened tensor; JobError if any is missing.
+  at::Tensor Read(const std::string& name, int64_t begin, int64_t count) const;
+
+ private:
+  std::vector<SafetensorsFile> files_;
+  std::map<std::string, std::map<int64_t, size_t>> pieces_;  // Name, then start, to file.
+};
+
+}  // namespace dsv::trainer
