@@ -1,22 +1,18 @@
 #include "common/log.h"
 
-#include <absl/strings/str_replace.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <array>
 #include <memory>
+#include <nlohmann/json.hpp>
 
 #include "common/printable.h"
 
 namespace dsv {
 namespace {
 
-// Printable leaves only these two characters for JSON to escape.
-std::string Quoted(std::string_view text) {
-  return absl::StrCat("\"", absl::StrReplaceAll(Printable(text), {{"\\", "\\\\"}, {"\"", "\\\""}}),
-                      "\"");
-}
+std::string Quoted(std::string_view text) { return nlohmann::json(Printable(text)).dump(); }
 
 class Logger {
  public:

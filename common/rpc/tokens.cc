@@ -4,21 +4,19 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <cstring>
-#include <fstream>
-#include <sstream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "common/files.h"
 
 namespace dsv::rpc {
 namespace {
 
 constexpr size_t kMinTokenLength = 16;
+constexpr size_t kMaxCredentialBytes = 16 << 20;
 constexpr std::array<const char*, 3> kRoleNames = {"viewer", "submitter", "worker"};
 
 std::string Digest(const std::string& token) {
@@ -89,15 +87,10 @@ bool IsWellFormedToken(std::string_view token) {
 
 absl::StatusOr<std::string> ReadCredentialFile(const std::string& path) {
   if (path.empty()) return "";
-  std::ifstream file(path);
-  if (!file) {
-    return absl::InvalidArgumentError(absl::StrCat("cannot read ", path, ": ", strerror(errno)));
-  }
-  std::ostringstream contents;
-  if (!(contents << file.rdbuf())) {
-    return absl::InvalidArgumentError(absl::StrCat(path, " is empty, or is not a file"));
-  }
-  return contents.str();
+  absl::StatusOr<std::string> contents = ReadFile(path, kMaxCredentialBytes);
+  if (!contents.ok()) return absl::InvalidArgumentError(contents.status().message());
+  if (contents->empty()) return absl::InvalidArgumentError(absl::StrCat(path, " is empty"));
+  return contents;
 }
 
 }  // namespace dsv::rpc

@@ -53,7 +53,7 @@ def test_ranks_can_share_a_gpu_whose_use_is_reported(programs):
         (("--cpu-slots", 0), "--cpu-slots"),
         (("--coordinator", "7470"), "allowed: HOST:PORT"),
         (("--coordinator", "head.invalid:7470"), "--address must say where"),
-        (("--token-file", "missing"), "cannot read missing"),
+        (("--token-file", "missing"), "cannot open missing"),
     ],
 )
 def test_a_wrong_call_is_refused(programs, flags, message):
