@@ -38,6 +38,12 @@ absl::Status ConfinePaths(const PathRoots& roots, const std::string& prefix,
     if (field->message_type() != nullptr) {
       DSV_RETURN_IF_ERROR(
           ConfinePaths(roots, key + ".", *reflection.MutableMessage(&section, field)));
+    } else if (field->options().GetExtension(v1::rule).path() && field->is_repeated()) {
+      for (int i = 0; i < reflection.FieldSize(section, field); ++i) {
+        DSV_ASSIGN_OR_RETURN(std::string path,
+                             roots.Confine(key, reflection.GetRepeatedString(section, field, i)));
+        reflection.SetRepeatedString(&section, field, i, std::move(path));
+      }
     } else if (field->options().GetExtension(v1::rule).path()) {
       DSV_ASSIGN_OR_RETURN(std::string path,
                            roots.Confine(key, reflection.GetString(section, field)));

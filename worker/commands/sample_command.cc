@@ -77,7 +77,8 @@ at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, cons
   const SamplerOptions sampler{
       .size = VideoSize(flags, state.data(), options.shape),
       .steps = flags.steps.value_or(job.samples().denoising_steps()),
-      .guidance = flags.guidance.value_or(job.samples().guidance()),
+      .guidance =
+          flags.guidance.value_or(job.samples().has_guidance() ? job.samples().guidance() : 5),
       .timestep_shift = flags.shift.value_or(job.training().timestep_shift()),
       .seed = flags.seed};
   const std::string slot = checkpoint.ChooseSlot(flags.source.weights);

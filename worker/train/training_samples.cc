@@ -23,7 +23,7 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   const Manifest& manifest = setup.manifest;
   options_ = {.size = {data_.shape(0), data_.shape(1), data_.shape(2)},
               .steps = job.samples().denoising_steps(),
-              .guidance = job.samples().guidance(),
+              .guidance = job.samples().has_guidance() ? job.samples().guidance() : 5,
               .timestep_shift = job.training().timestep_shift(),
               .seed = static_cast<uint64_t>(job.seed())};
   texts_.assign(job.samples().prompts().begin(), job.samples().prompts().end());
