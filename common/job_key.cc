@@ -164,6 +164,26 @@ std::vector<JobKey> JobKey::Children() const {
   return is_section() ? KeysOf(field_->message_type(), name_ + ".") : std::vector<JobKey>();
 }
 
+std::vector<const JobKey::Message*> JobKey::Sections(const Message& holder) const {
+  const Reflection* reflection = holder.GetReflection();
+  if (!is_list()) return {&reflection->GetMessage(holder, field_)};
+  std::vector<const Message*> items(reflection->FieldSize(holder, field_));
+  for (int i = 0; i < std::ssize(items); ++i) {
+    items[i] = &reflection->GetRepeatedMessage(holder, field_, i);
+  }
+  return items;
+}
+
+std::vector<JobKey::Message*> JobKey::MutableSections(Message& holder) const {
+  const Reflection* reflection = holder.GetReflection();
+  if (!is_list()) return {reflection->MutableMessage(&holder, field_)};
+  std::vector<Message*> items(reflection->FieldSize(holder, field_));
+  for (int i = 0; i < std::ssize(items); ++i) {
+    items[i] = reflection->MutableRepeatedMessage(&holder, field_, i);
+  }
+  return items;
+}
+
 std::vector<JobKey> JobKey::AllLeaves() {
   std::vector<JobKey> leaves;
   const auto collect = [&](const auto& self, const std::vector<JobKey>& keys) -> void {
@@ -181,12 +201,12 @@ const v1::KeyRule& JobKey::rule() const { return field_->options().GetExtension(
 bool JobKey::is_text() const { return field_->cpp_type() == Field::CPPTYPE_STRING; }
 
 std::string JobKey::Allowed() const {
-  if (is_list())
-    return absl::StrCat("a list of at most ", kMaxListSize, ", each ", DescribeValue(*this));
-  if (!is_section()) return DescribeValue(*this);
+  const std::string each =
+      is_list() ? absl::StrCat("a list of at most ", kMaxListSize, ", each ") : "";
+  if (!is_section()) return each + DescribeValue(*this);
   std::vector<std::string> names;
   for (const JobKey& child : Children()) names.push_back(child.field()->name());
-  return "a section with the keys " + absl::StrJoin(names, ", ");
+  return each + "a section with the keys " + absl::StrJoin(names, ", ");
 }
 
 absl::Status JobKey::Refuse(const std::string& what) const {
@@ -230,6 +250,10 @@ std::vector<std::string> JobKey::Values(const Message& holder) const {
 }
 
 absl::Status JobKey::Check(const Message& holder) const {
+  if (is_section()) {
+    const size_t items = Sections(holder).size();
+    return items > kMaxListSize ? Refuse(absl::StrCat("a list of ", items)) : absl::OkStatus();
+  }
   const std::vector<std::string> values = Values(holder);
   if (values.size() > kMaxListSize) return Refuse(absl::StrCat("a list of ", values.size()));
   for (const std::string& value : values) DSV_RETURN_IF_ERROR(CheckValue(value));

@@ -30,6 +30,9 @@ class JobKey {
   bool is_text() const;
   // A section's keys; none for any other key.
   std::vector<JobKey> Children() const;
+  // What holds those keys: one message, or each item of a list of sections.
+  std::vector<const Message*> Sections(const Message& holder) const;
+  std::vector<Message*> MutableSections(Message& holder) const;
 
   // For people: "a whole number from 1 to 256".
   std::string Allowed() const;

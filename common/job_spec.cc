@@ -3,6 +3,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "common/job_key.h"
@@ -21,7 +22,7 @@ absl::Status Invalid(const Parts&... parts) {
 void FillDefaults(const std::vector<JobKey>& keys, Message& holder) {
   for (const JobKey& key : keys) {
     if (key.is_section()) {
-      FillDefaults(key.Children(), *holder.GetReflection()->MutableMessage(&holder, key.field()));
+      for (Message* section : key.MutableSections(holder)) FillDefaults(key.Children(), *section);
     } else if (key.rule().has_default_value() && key.Values(holder).empty()) {
       key.Assign(key.rule().default_value(), holder).IgnoreError();  // A test tries every default.
     }
@@ -35,9 +36,27 @@ absl::Status CheckKeys(const std::vector<JobKey>& keys, const Message& holder) {
                    ", a key that this release of DSV does not have");
   }
   for (const JobKey& key : keys) {
-    DSV_RETURN_IF_ERROR(key.is_section()
-                            ? CheckKeys(key.Children(), reflection->GetMessage(holder, key.field()))
-                            : key.Check(holder));
+    DSV_RETURN_IF_ERROR(key.Check(holder));
+    if (!key.is_section()) continue;
+    for (const Message* section : key.Sections(holder)) {
+      DSV_RETURN_IF_ERROR(CheckKeys(key.Children(), *section));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckDatasets(const v1::JobSpec& spec) {
+  if (!spec.data().empty() && !spec.datasets().empty()) {
+    return Invalid("data and datasets are both given; allowed: one of them");
+  }
+  const std::vector<v1::DatasetSpec> datasets = DatasetsOf(spec);
+  if (std::ranges::any_of(datasets, &std::string::empty, &v1::DatasetSpec::data)) {
+    return Invalid(spec.datasets().empty() ? "data" : "datasets.data",
+                   " is missing; allowed: the path of a folder written by `dsv prepare`");
+  }
+  if (std::ranges::any_of(datasets, &v1::DatasetSpec::has_weight) &&
+      std::ranges::any_of(datasets, &v1::DatasetSpec::has_repeats)) {
+    return Invalid("datasets has both repeats and weights; allowed: one of the two throughout");
   }
   return absl::OkStatus();
 }
@@ -78,11 +97,22 @@ absl::Status CheckPatchSize(const v1::ModelSpec& spec) {
                    "]; allowed: three numbers, for frames, height and width"));
 }
 
-void FillJobDefaults(v1::JobSpec& spec) { FillDefaults(JobKey::TopLevel(), spec); }
+std::vector<v1::DatasetSpec> DatasetsOf(const v1::JobSpec& spec) {
+  std::vector<v1::DatasetSpec> datasets(spec.datasets().begin(), spec.datasets().end());
+  if (datasets.empty()) datasets.emplace_back().set_data(spec.data());
+  return datasets;
+}
+
+void FillJobDefaults(v1::JobSpec& spec) {
+  const bool length_in_epochs = spec.has_epochs() && !spec.has_steps();
+  FillDefaults(JobKey::TopLevel(), spec);
+  if (length_in_epochs) spec.clear_steps();
+}
 
 absl::Status CheckJobSpec(const v1::JobSpec& spec) {
-  if (spec.data().empty()) {
-    return Invalid("data is missing; allowed: the path of a folder written by `dsv prepare`");
+  DSV_RETURN_IF_ERROR(CheckDatasets(spec));
+  if (spec.has_epochs() && spec.has_steps()) {
+    return Invalid("steps and epochs are both given; allowed: one of them");
   }
   DSV_RETURN_IF_ERROR(CheckKeys(JobKey::TopLevel(), spec));
   DSV_RETURN_IF_ERROR(CheckPatchSize(spec.model()));

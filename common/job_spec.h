@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "dsv/v1/job_spec.pb.h"
 
@@ -24,6 +25,9 @@ absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml, const std::files
 // string; nothing at all removes the key. A relative path is taken from `base`.
 absl::Status SetJobKey(std::string_view assignment, const std::filesystem::path& base,
                        v1::JobSpec& spec);
+
+// The items of `datasets`, or else `data` as the only one.
+std::vector<v1::DatasetSpec> DatasetsOf(const v1::JobSpec& spec);
 
 // Gives every absent key that has a default that default.
 void FillJobDefaults(v1::JobSpec& spec);

@@ -133,7 +133,8 @@ absl::Status UnknownKey(const std::string& name, const std::vector<JobKey>& sibl
 // Writes YAML values into a spec, by their keys' dotted names.
 class SpecWriter {
  public:
-  SpecWriter(fs::path base, v1::JobSpec& spec) : base_(std::move(base)), spec_(spec) {}
+  SpecWriter(fs::path base, v1::JobSpec& spec)
+      : SpecWriter(std::move(base), spec, JobKey::TopLevel(), "") {}
 
   absl::Status WriteMapping(const std::string& prefix, const YAML::Node& mapping) {
     for (const auto& entry : mapping) {
@@ -148,14 +149,18 @@ class SpecWriter {
   }
 
   absl::Status Write(const std::string& name, const YAML::Node& value, const YAML::Mark& mark) {
-    std::vector<JobKey> keys = JobKey::TopLevel();
-    Message* holder = &spec_;
+    std::vector<JobKey> keys = keys_;
+    Message* holder = &root_;
     const std::vector<std::string> parts = absl::StrSplit(name, '.');
     for (const std::string& part : parts) {
       const auto found =
           std::ranges::find(keys, part, [](const JobKey& key) { return key.field()->name(); });
       if (found == keys.end()) break;
       const JobKey& key = *found;
+      if (key.is_section() && key.is_list()) {
+        if (&part == &parts.back()) return WriteSections(key, value, mark, *holder);
+        return AtLine(mark, key.Refuse("given as " + QuoteValue(name)));
+      }
       if (&part == &parts.back()) {
         if (key.is_section() && value.IsMap()) return WriteMapping(name + ".", value);
         return AtLine(mark, WriteValue(key, value, *holder));
@@ -164,10 +169,32 @@ class SpecWriter {
       holder = holder->GetReflection()->MutableMessage(holder, key.field());
       keys = key.Children();
     }
-    return AtLine(mark, UnknownKey(name, keys));
+    return AtLine(mark, UnknownKey(root_name_ + name, keys));
   }
 
  private:
+  SpecWriter(fs::path base, Message& root, std::vector<JobKey> keys, std::string root_name)
+      : base_(std::move(base)),
+        root_(root),
+        keys_(std::move(keys)),
+        root_name_(std::move(root_name)) {}
+
+  // An item that is not a mapping is the value of the section's first key.
+  absl::Status WriteSections(const JobKey& key, const YAML::Node& list, const YAML::Mark& mark,
+                             Message& holder) {
+    holder.GetReflection()->ClearField(&holder, key.field());
+    if (list.IsNull()) return absl::OkStatus();
+    if (!list.IsSequence()) return AtLine(mark, key.Refuse(Describe(list)));
+    for (const YAML::Node& item : list) {
+      SpecWriter writer(base_, *holder.GetReflection()->AddMessage(&holder, key.field()),
+                        key.Children(), key.name() + ".");
+      DSV_RETURN_IF_ERROR(item.IsMap()
+                              ? writer.WriteMapping("", item)
+                              : writer.Write(writer.keys_[0].field()->name(), item, item.Mark()));
+    }
+    return AtLine(mark, key.Check(holder));
+  }
+
   absl::Status WriteValue(const JobKey& key, const YAML::Node& value, Message& holder) {
     holder.GetReflection()->ClearField(&holder, key.field());
     if (value.IsNull()) return absl::OkStatus();
@@ -187,7 +214,9 @@ class SpecWriter {
   }
 
   fs::path base_;
-  v1::JobSpec& spec_;
+  Message& root_;
+  std::vector<JobKey> keys_;  // The root's.
+  std::string root_name_;
   std::set<std::string> written_;
 };
 
@@ -195,10 +224,12 @@ void Emit(const std::vector<JobKey>& keys, const Message& holder, YAML::Emitter&
   out << YAML::BeginMap;
   for (const JobKey& key : keys) {
     if (key.is_section()) {
-      const Message& section = holder.GetReflection()->GetMessage(holder, key.field());
-      if (section.ByteSizeLong() == 0) continue;
+      const std::vector<const Message*> sections = key.Sections(holder);
+      if (key.is_list() ? sections.empty() : sections[0]->ByteSizeLong() == 0) continue;
       out << key.field()->name();
-      Emit(key.Children(), section, out);
+      if (key.is_list()) out << YAML::BeginSeq;
+      for (const Message* section : sections) Emit(key.Children(), *section, out);
+      if (key.is_list()) out << YAML::EndSeq;
     } else if (const std::vector<std::string> values = key.Values(holder); !values.empty()) {
       out << key.field()->name();
       if (key.is_list()) out << YAML::Flow << YAML::BeginSeq;
@@ -245,6 +276,9 @@ absl::Status SetJobKey(std::string_view assignment, const fs::path& base, v1::Jo
   }
   const std::string name(assignment.substr(0, equals));
   const std::string text(assignment.substr(equals + 1));
+  // Either gives the run's length, so one overrides the other.
+  if (name == "steps" && !text.empty()) spec.clear_epochs();
+  if (name == "epochs" && !text.empty()) spec.clear_steps();
   SpecWriter writer(base, spec);
   const YAML::Mark nowhere = YAML::Mark::null_mark();
   if (text.find_first_of("[{\"'") != 0) {

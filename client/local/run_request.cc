@@ -53,8 +53,12 @@ void CompareKeys(const std::vector<JobKey>& keys, const JobKey::Message& before,
                  const JobKey::Message& now, std::vector<Difference>& differences) {
   for (const JobKey& key : keys) {
     if (key.is_section()) {
-      CompareKeys(key.Children(), before.GetReflection()->GetMessage(before, key.field()),
-                  now.GetReflection()->GetMessage(now, key.field()), differences);
+      const auto earlier = key.Sections(before), later = key.Sections(now);
+      Compare("the length of " + key.name(), {std::to_string(earlier.size())},
+              {std::to_string(later.size())}, differences);
+      for (size_t i = 0; i < std::min(earlier.size(), later.size()); ++i) {
+        CompareKeys(key.Children(), *earlier[i], *later[i], differences);
+      }
     } else {
       Compare(key.name(), key.Values(before), key.Values(now), differences);
     }

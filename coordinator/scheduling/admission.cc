@@ -35,7 +35,12 @@ absl::Status ConfinePaths(const PathRoots& roots, const std::string& prefix,
   reflection.ListFields(section, &fields);
   for (const google::protobuf::FieldDescriptor* field : fields) {
     const std::string key = prefix + field->name();
-    if (field->message_type() != nullptr) {
+    if (field->message_type() != nullptr && field->is_repeated()) {
+      for (int i = 0; i < reflection.FieldSize(section, field); ++i) {
+        DSV_RETURN_IF_ERROR(
+            ConfinePaths(roots, key + ".", *reflection.MutableRepeatedMessage(&section, field, i)));
+      }
+    } else if (field->message_type() != nullptr) {
       DSV_RETURN_IF_ERROR(
           ConfinePaths(roots, key + ".", *reflection.MutableMessage(&section, field)));
     } else if (field->options().GetExtension(v1::rule).path() && field->is_repeated()) {

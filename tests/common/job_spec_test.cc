@@ -43,6 +43,31 @@ TEST(JobSpec, NeedsOnlyItsData) {
   EXPECT_THAT(Refusal("steps: 5"), HasSubstr("data is missing"));
 }
 
+TEST(JobSpec, DatasetsAreAListOfFoldersOrSections) {
+  const v1::JobSpec spec =
+      CompleteJobSpec(Parse("datasets: [a, {data: b, repeats: 3, trigger: ohwx}]")).value();
+  ASSERT_EQ(spec.datasets_size(), 2);
+  EXPECT_EQ(spec.datasets(0).data(), "/jobs/a");
+  EXPECT_EQ(spec.datasets(1).repeats(), 3);
+  EXPECT_EQ(CompleteJobSpec(Parse(JobSpecToYaml(spec)))->DebugString(), spec.DebugString());
+
+  EXPECT_THAT(Refusal("{data: a, datasets: [b]}"), HasSubstr("both given"));
+  EXPECT_THAT(Refusal("datasets: [{repeats: 2}]"), HasSubstr("datasets.data is missing"));
+  EXPECT_THAT(Refusal("datasets: [{data: a, repeat: 2}]"), HasSubstr("mean datasets.repeats"));
+  EXPECT_THAT(Refusal("datasets: [{data: a, weight: 0}]"), HasSubstr("datasets.weight is '0'"));
+  EXPECT_THAT(Refusal("datasets: {data: a}"), HasSubstr("a mapping; allowed: a list"));
+  EXPECT_THAT(Refusal("datasets: [{data: a, weight: 2}, {data: b, repeats: 2}]"),
+              HasSubstr("both repeats and weights"));
+}
+
+TEST(JobSpec, EpochsStandInForSteps) {
+  v1::JobSpec spec = CompleteJobSpec(Parse("{data: d, epochs: 2.5}")).value();
+  EXPECT_FALSE(spec.has_steps());
+  ASSERT_TRUE(SetJobKey("steps=7", "/", spec).ok());
+  EXPECT_FALSE(spec.has_epochs());
+  EXPECT_THAT(Refusal("{data: d, epochs: 2, steps: 9}"), HasSubstr("both given"));
+}
+
 TEST(JobSpec, DefaultsLeaveZeroAndFalseAlone) {
   const v1::JobSpec spec =
       CompleteJobSpec(Parse("{data: d, sparsity: {tail: no}, optimizer: {beta1: 0}}")).value();

@@ -30,6 +30,15 @@ def _set(message: Message, key: str, value: object, prefix: str) -> None:
     field, value = fields[name], {rest: value} if rest else value
     if value is None:
         return
+    if field.message_type and not isinstance(items := getattr(message, name), Message):
+        if not isinstance(value, list | tuple):
+            raise ValueError(f"{prefix}{name} is {value!r}; allowed: a list")
+        first_key = field.message_type.fields[0].name
+        for keys in value:
+            item = items.add()
+            for inner in (keys if isinstance(keys, Mapping) else {first_key: keys}).items():
+                _set(item, *inner, f"{prefix}{name}.")
+        return
     if field.message_type:
         if not isinstance(value, Mapping):
             raise ValueError(f"{prefix}{name} is {value!r}; allowed: a mapping of its keys")
