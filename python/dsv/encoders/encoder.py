@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from dsv.media import Pixels, Size
 
+Tensors = dict[str, NDArray[np.float16]]
+
 
 @dataclass(frozen=True)
 class Space:
@@ -25,6 +27,7 @@ class Space:
     frame_step: int
     default_frames: int
     default_size: Size
+    default_fps: float | None = None  # The rate that the model was trained at.
 
     def fit_frames(self, frames: int) -> int:
         """The longest clip that can be made of `frames` frames."""
@@ -37,6 +40,17 @@ class Encoder(Protocol):
     """Safe to call from several threads."""
 
     space: Space
+
+    def encode_caption(self, caption: str) -> Tensors:
+        """What a clip's file holds of a caption: `text`, and whatever else the model takes."""
+        return {"text": self.encode_text(caption)}
+
+    def encode_clip(self, frames: Pixels) -> Tensors:
+        """What a clip's file holds of its frames: `video`, and whatever else the model takes."""
+        return {"video": self.encode_video(frames)}
+
+    def count_tokens(self, caption: str) -> int:
+        """The length that `encode_text` would give, were there no limit."""
 
     def encode_text(self, caption: str) -> NDArray[np.float16]:
         """Returns [length, text_dim], with 1 <= length <= text_tokens."""

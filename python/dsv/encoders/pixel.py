@@ -7,7 +7,7 @@ import unicodedata
 import numpy as np
 from numpy.typing import NDArray
 
-from dsv.encoders.encoder import Space
+from dsv.encoders.encoder import Encoder, Space
 from dsv.media import Pixels, Size
 
 # Chinese and Japanese are written without spaces, so each of their characters is a word.
@@ -27,7 +27,11 @@ def from_signed(video: NDArray[np.float32]) -> Pixels:
     return np.asarray(levels.round(), dtype=np.uint8).transpose(1, 2, 3, 0)
 
 
-class PixelEncoder:
+def _words(caption: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", caption).casefold())
+
+
+class PixelEncoder(Encoder):
     """Trained weights depend on the text embedding, so its values must never change."""
 
     space = Space(
@@ -45,9 +49,11 @@ class PixelEncoder:
         default_size=Size(64, 64),
     )
 
+    def count_tokens(self, caption: str) -> int:
+        return len(_words(caption)) + 1
+
     def encode_text(self, caption: str) -> NDArray[np.float16]:
-        words = _WORD.findall(unicodedata.normalize("NFKC", caption).casefold())
-        words = [*words[: self.space.text_tokens - 1], _END_OF_TEXT]
+        words = [*_words(caption)[: self.space.text_tokens - 1], _END_OF_TEXT]
         # Cross-attention ignores order, so each word carries a trace of the one before it.
         rows = [
             0.96 * self._signs(word) + 0.28 * self._signs(f"{previous} {word}")

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dsv.encoders.encoder import Space
+from dsv.encoders.encoder import Encoder, Space
 from dsv.encoders.model_folder import ModelFolder
 from dsv.encoders.pixel import from_signed, to_signed
+from dsv.encoders.umt5_tokenizer import Umt5Tokenizer
 from dsv.errors import UnusableSourceError, UsageError
 from dsv.media import Pixels, Size
 
@@ -22,7 +23,7 @@ _DEFAULT_FRAMES = 81
 _DEFAULT_SIZES = {8: Size(832, 480), 16: Size(1280, 704)}  # By the VAE's spatial stride.
 
 
-class WanEncoder:
+class WanEncoder(Encoder):
     """Each network is loaded on first use: decoding a video needs no text encoder."""
 
     def __init__(self, model: str, device: str | None) -> None:
@@ -40,7 +41,7 @@ class WanEncoder:
         self.space = Space(
             name="latent",
             model=self._folder.name,
-            fingerprint=f"wan-1 {self._folder.fingerprint('vae', 'text_encoder', 'tokenizer')}",
+            fingerprint=f"wan-2 {self._folder.fingerprint('vae', 'text_encoder', 'tokenizer')}",
             channels=vae["z_dim"],
             stride=(frames, side, side),
             text_dim=self._folder.config("text_encoder")["d_model"],
@@ -56,15 +57,14 @@ class WanEncoder:
             for key in ("latents_mean", "latents_std")
         )
 
-    def encode_text(self, caption: str) -> NDArray[np.float16]:
-        from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+    def count_tokens(self, caption: str) -> int:
+        with self._lock:
+            return len(self._tokenizer.ids(caption))
 
+    def encode_text(self, caption: str) -> NDArray[np.float16]:
         with self._running():
-            tokenizer, network = self._text_model
-            tokens = tokenizer(
-                prompt_clean(caption), max_length=_TEXT_TOKENS, truncation=True, return_tensors="pt"
-            )
-            return _to_half(network(tokens.input_ids.to(self._device)).last_hidden_state[0])
+            ids = torch.tensor([self._tokenizer.ids(caption, _TEXT_TOKENS)], device=self._device)
+            return _to_half(self._text_model(ids).last_hidden_state[0])
 
     def encode_video(self, frames: Pixels) -> NDArray[np.float16]:
         with self._running():
@@ -96,14 +96,20 @@ class WanEncoder:
         return network.to(self._device)
 
     @cached_property
-    def _text_model(self) -> tuple[Any, Any]:
-        from transformers import AutoTokenizer, UMT5EncoderModel
+    def _tokenizer(self) -> Umt5Tokenizer:
+        from transformers import AutoTokenizer
+
+        return Umt5Tokenizer(self._folder.load("tokenizer", AutoTokenizer))
+
+    @cached_property
+    def _text_model(self) -> Any:  # noqa: ANN401 (transformers' models are untyped)
+        from transformers import UMT5EncoderModel
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
         dtype = torch.float32 if self._device.type == "cpu" else torch.bfloat16
         network = self._folder.load("text_encoder", UMT5EncoderModel, dtype=dtype)
-        return self._folder.load("tokenizer", AutoTokenizer), network.to(self._device)
+        return network.to(self._device)
 
 
 def _choose_device(name: str | None) -> torch.device:
