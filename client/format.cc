@@ -154,7 +154,9 @@ std::vector<std::string> JobDetails(const v1::Job& job) {
   if (job.has_last_step()) AddLastStep(job.last_step(), rows);
   add_if(job.has_seconds_left(), "Time left", FormatDuration(job.seconds_left()));
   add_if(job.has_training(), "Model", DescribeModel(job.training()));
-  rows.push_back({"Data", job.spec().data()});
+  for (const v1::DatasetSpec& dataset : DatasetsOf(job.spec())) {
+    rows.push_back({"Data", dataset.data()});
+  }
   rows.push_back({"Output", job.spec().output()});
   rows.push_back({"Submitted", FormatTime(job.create_time())});
   add_if(job.has_start_time(), "Started", FormatTime(job.start_time()));

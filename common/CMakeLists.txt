@@ -5,6 +5,6 @@ add_library(dsv_common STATIC ${sources})
 target_compile_definitions(dsv_common PRIVATE DSV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(dsv_common
   PUBLIC dsv_proto absl::statusor absl::strings absl::str_format absl::time
-  PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog yaml-cpp)
+  PRIVATE crypto nlohmann_json::nlohmann_json spdlog::spdlog yaml-cpp)
 
 add_subdirectory(rpc)

@@ -41,12 +41,16 @@ json ParseJson(std::string_view text) {
   try {
     return json::parse(text);
   } catch (const json::exception& error) {
-    // The library quotes the bytes that it stopped at, which need not be text.
-    const std::string_view message = error.what();
-    throw JsonError(absl::StrCat(
-        "not valid JSON: ",
-        std::string(message.substr(0, std::min<size_t>(message.find("; last read"), 200)))));
+    RefuseSyntax(error);
   }
+}
+
+void RefuseSyntax(const json::exception& error) {
+  // The library quotes the bytes that it stopped at, which need not be text.
+  const std::string_view message = error.what();
+  throw JsonError(absl::StrCat(
+      "not valid JSON: ",
+      std::string(message.substr(0, std::min<size_t>(message.find("; last read"), 200)))));
 }
 
 json ReadJsonFile(const std::filesystem::path& file) {

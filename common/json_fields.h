@@ -21,6 +21,8 @@ class JsonError : public std::runtime_error {
 // Both throw JsonError for bad syntax or deep nesting; the second also for an unreadable file.
 nlohmann::json ParseJson(std::string_view text);
 nlohmann::json ReadJsonFile(const std::filesystem::path& file);
+// Throws the JsonError for what the library's own parser threw.
+[[noreturn]] void RefuseSyntax(const nlohmann::json::exception& error);
 
 // A value and the keys that lead to it. Every accessor throws JsonError rather than convert.
 // The document must outlive it.

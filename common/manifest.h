@@ -1,12 +1,13 @@
-// The index of a folder that `dsv prepare` wrote. docs/formats.md describes the file.
+// The summary of a folder that `dsv prepare` wrote. docs/data.md describes its files.
 
 #pragma once
 
 #include <compare>
 #include <cstdint>
 #include <filesystem>
+#include <limits>
+#include <memory>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -30,9 +31,14 @@ struct ManifestClip {
   std::string file;  // Relative to the folder, and never outside it.
   ClipShape shape;
   double fps = 0;  // 0 if unknown, as for a still image.
-  bool validation = false;
 };
 
+struct Bucket {
+  ClipShape shape;
+  int64_t clips = 0;
+};
+
+// Its size does not grow with the number of clips.
 struct Manifest {
   DataSpace space = DataSpace::kPixel;
   std::string model;             // Whose encoders made the data; empty in pixel space.
@@ -40,14 +46,37 @@ struct Manifest {
   int64_t channels = 0;
   int64_t text_dim = 0;
   int64_t text_tokens = 0;
-  std::string empty_text;           // The file that holds the empty caption's embedding.
-  std::vector<ManifestClip> clips;  // At least one is for training.
+  std::string empty_text;  // The file that holds the empty caption's embedding.
+  std::string trigger;     // What was put before each caption.
+  // What a clip's file holds beside `video`, and for each caption beside `text`.
+  std::vector<std::string> clip_tensors;
+  std::vector<std::string> caption_tensors;
+
+  std::string fingerprint;  // Of the clips' contents, order, splits and repeats.
+  std::vector<Bucket> buckets;
+  int64_t training_draws = 0;  // Training clips, each counted with its repeats; at least 1.
+  int64_t validation_clips = 0;
+  ManifestClip example;  // The first training clip of the commonest shape; a video if any is.
 };
 
-// Anything malformed, or of a newer version, is InvalidArgument with the key and its value.
-absl::StatusOr<Manifest> ParseManifest(std::string_view json);
+class ClipList;
 
-// Reads `folder`/manifest.json; NotFound if there is none. It does not open the clips.
-absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& folder);
+struct PreparedData {
+  Manifest manifest;
+  std::shared_ptr<const ClipList> clips;
+};
+
+struct ManifestOptions {
+  // The version to open, if the folder still has it; otherwise the newest is opened.
+  std::string fingerprint;
+  // Caps the list of a folder that has no index, and whose clips must therefore be kept in memory.
+  int64_t max_clips_kept = std::numeric_limits<int64_t>::max();
+};
+
+// Reads `folder`/manifest.json; NotFound if there is none. Anything malformed, or of a newer
+// version, is InvalidArgument with the key and its value. It reads a few kilobytes, unless the
+// file was edited or has format version 1. It does not open the clips.
+absl::StatusOr<PreparedData> OpenPreparedData(const std::filesystem::path& folder,
+                                              const ManifestOptions& options = {});
 
 }  // namespace dsv

@@ -145,8 +145,8 @@ ClipShape TokenGrid(const ModelShape& shape, const ClipShape& clip) {
 
 int64_t MaxTokens(const ModelShape& shape, const Manifest& data) {
   int64_t most = 0;
-  for (const ManifestClip& clip : data.clips) {
-    const ClipShape grid = TokenGrid(shape, clip.shape);
+  for (const Bucket& bucket : data.buckets) {
+    const ClipShape grid = TokenGrid(shape, bucket.shape);
     most = std::max(most, grid.frames * grid.height * grid.width);
   }
   return most;

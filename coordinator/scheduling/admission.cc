@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/files.h"
+#include "common/job_data.h"
 #include "common/job_spec.h"
-#include "common/manifest.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
 #include "coordinator/run_folder/run_folder.h"
@@ -60,15 +60,6 @@ absl::Status ConfinePaths(const PathRoots& roots, const std::string& prefix,
 
 absl::Status CheckAccess(const fs::path& path, int mode, const char* action) {
   return access(path.c_str(), mode) == 0 ? absl::OkStatus() : FileError(action, path);
-}
-
-absl::StatusOr<Manifest> ReadData(const fs::path& folder) {
-  DSV_ASSIGN_OR_RETURN(Manifest manifest, ReadManifest(folder));
-  DSV_RETURN_IF_ERROR(CheckAccess(folder / manifest.empty_text, R_OK, "read"));
-  for (const ManifestClip& clip : manifest.clips) {
-    DSV_RETURN_IF_ERROR(CheckAccess(folder / clip.file, R_OK, "read"));
-  }
-  return manifest;
 }
 
 absl::Status CheckOutput(const v1::JobSpec& spec, Candidate& candidate) {
@@ -125,8 +116,9 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
     spec.mutable_scheduling()->set_device(DefaultDevice(hardware));
   }
 
-  const absl::StatusOr<Manifest> data = ReadData(spec.data());
-  if (!data.ok()) return Refuse("data", spec.data(), data.status());
+  const absl::StatusOr<Manifest> data = InspectJobData(spec);
+  if (!data.ok()) return absl::InvalidArgumentError(data.status().message());
+  DSV_RETURN_IF_ERROR(ResolveEpochs(*data, spec));
   if (!spec.output().empty()) DSV_RETURN_IF_ERROR(CheckOutput(spec, candidate));
   if (std::string& from = *spec.mutable_checkpoint()->mutable_resume_from(); !from.empty()) {
     if (const absl::Status status = CheckAccess(from + "/", R_OK, "read"); !status.ok()) {

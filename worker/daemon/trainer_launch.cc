@@ -10,6 +10,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
+#include "common/job_spec.h"
 #include "common/status_macros.h"
 
 namespace dsv::daemon {
@@ -20,9 +21,9 @@ constexpr int kStoreFd = 4;
 
 // The coordinator has checked the data where it runs; this finds storage that is not shared.
 absl::Status PrepareFolders(const v1::RankAssignment& assignment) {
-  const std::string& data = assignment.spec().data();
-  if (access(data.c_str(), R_OK | X_OK) != 0) {
-    return absl::NotFoundError(absl::StrCat(FileError("read", data).message(),
+  for (const v1::DatasetSpec& dataset : DatasetsOf(assignment.spec())) {
+    if (access(dataset.data().c_str(), R_OK | X_OK) == 0) continue;
+    return absl::NotFoundError(absl::StrCat(FileError("read", dataset.data()).message(),
                                             "; every worker needs the job's storage at that path"));
   }
   return CreateFolders(assignment.attempt_folder());

@@ -4,41 +4,167 @@
 #include <ATen/OpMathType.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "worker/io/errors.h"
 #include "worker/io/random.h"
-#include "worker/io/safetensors.h"
 
 namespace dsv::trainer {
+namespace {
 
-at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width,
-                    const std::string& name) {
-  const at::Tensor text = SafetensorsFile(file).Read(name);
+constexpr char kMask[] = "mask";
+
+bool HasCells(const SafetensorsFile::Entry& entry, const ClipShape& cells) {
+  const std::vector<int64_t>& shape = entry.shape;
+  return shape.size() == 4 && ClipShape{shape[1], shape[2], shape[3]} == cells;
+}
+
+void CheckCells(const SafetensorsFile& file, const std::string& name, int64_t channels,
+                const ClipShape& cells) {
+  const SafetensorsFile::Entry& entry = file.Find(name);
+  if (HasCells(entry, cells) && entry.shape[0] == channels && at::isFloatingType(entry.dtype)) {
+    return;
+  }
+  const std::vector<int64_t> promised = {channels, cells.frames, cells.height, cells.width};
+  throw JobError(c10::str(file.path().string(), ": ", name, " is ", entry.dtype,
+                          at::IntArrayRef(entry.shape),
+                          ", but the manifest promises real numbers, ", at::IntArrayRef(promised),
+                          "; run `dsv prepare` again"));
+}
+
+// Those cells of a stored [channels, frames, height, width]. Rows are read whole.
+at::Tensor ReadBox(const SafetensorsFile& file, const std::string& name, const CellBox& box) {
+  const std::vector<int64_t>& shape = file.Find(name).shape;
+  const ClipShape size = box.size();
+  std::vector<int64_t> starts;
+  for (int64_t channel = 0; channel < shape[0]; ++channel) {
+    for (int64_t frame = box.begin.frames; frame < box.end.frames; ++frame) {
+      starts.push_back(((channel * shape[1] + frame) * shape[2] + box.begin.height) * shape[3]);
+    }
+  }
+  return file.ReadRuns(name, starts, size.height * shape[3])
+      .view({shape[0], size.frames, size.height, shape[3]})
+      .slice(3, box.begin.width, box.end.width);
+}
+
+at::Tensor PaddedText(const SafetensorsFile& file, const std::string& name, int64_t tokens,
+                      int64_t width) {
+  const at::Tensor text = file.Read(name);
   if (text.dim() != 2 || text.size(0) > tokens || text.size(1) != width ||
       !text.is_floating_point()) {
-    throw JobError(c10::str(file.string(), ": ", name, " is ", text.scalar_type(), text.sizes(),
-                            "; allowed: real numbers, [at most ", tokens, ", ", width, "]"));
+    throw JobError(c10::str(file.path().string(), ": ", name, " is ", text.scalar_type(),
+                            text.sizes(), "; allowed: real numbers, [at most ", tokens, ", ", width,
+                            "]"));
   }
   return at::constant_pad_nd(text, {0, 0, 0, tokens - text.size(0)});
 }
 
-ClipLoader::ClipLoader(std::filesystem::path folder, const Manifest& manifest,
-                       const ModelShape& model, const at::TensorOptions& compute)
-    : folder_(std::move(folder)), manifest_(&manifest), patcher_(model), compute_(compute) {}
+}  // namespace
 
-at::Tensor ClipLoader::ReadVideo(const ManifestClip& clip) const {
-  const std::filesystem::path file = folder_ / clip.file;
-  at::Tensor video = SafetensorsFile(file).Read("video");
-  const std::vector<int64_t> shape = {manifest_->channels, clip.shape.frames, clip.shape.height,
-                                      clip.shape.width};
-  if (video.sizes() != shape || !video.is_floating_point()) {
-    throw JobError(c10::str(file.string(), ": video is ", video.scalar_type(), video.sizes(),
-                            ", but the manifest promises real numbers, ", at::IntArrayRef(shape),
-                            "; run `dsv prepare` again"));
+at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width,
+                    const std::string& name) {
+  return PaddedText(SafetensorsFile(file), name, tokens, width);
+}
+
+ClipLoader::ClipLoader(const JobData& data, const ModelShape& model,
+                       const at::TensorOptions& compute, LocalTokens local_tokens)
+    : data_(&data), patcher_(model), compute_(compute), local_tokens_(std::move(local_tokens)) {}
+
+Batch ClipLoader::Load(const MicroBatch& samples) {
+  if (samples.empty()) return {};
+  const at::ScalarType dtype = compute_.dtype().toScalarType();
+  const at::ScalarType precise = at::toOpMathType(dtype);
+  const int64_t channels = data_->summary.channels;
+  const ClipShape shape = samples[0].clip.shape;
+  const sparsity::TokenGrid grid = patcher_.Grid(shape);
+  const TokenShare& share = patcher_.Share(shape, local_tokens_(grid.tokens()));
+
+  Files files;
+  std::vector<at::Tensor> inputs, targets;
+  std::vector<double> sigmas;
+  for (const Sample& sample : samples) {
+    const SafetensorsFile& file = files.emplace_back(sample.clip.file);
+    CheckCells(file, "video", channels, shape);
+    const at::Tensor video = ReadTokens(file, "video", share).to(precise);
+    // Drawn whole, so that it does not depend on how the clip is shared out.
+    const at::Tensor whole_noise =
+        NormalNoise(sample.noise_bits, {channels, shape.frames, shape.height, shape.width});
+    const at::Tensor noise = patcher_.ToTokens(share.cells.Of(whole_noise), share).to(precise);
+    inputs.push_back(at::lerp(video, noise, sample.sigma));
+    targets.push_back(noise - video);
+    sigmas.push_back(sample.sigma);
   }
-  return video;
+  Batch batch{.grid = grid,
+              .input = ForUpload(at::stack(inputs, 1), dtype),
+              .target = ForUpload(at::stack(targets, 1), precise),
+              .sigma = ForUpload(at::tensor(sigmas, at::kDouble), at::kDouble)};
+  if (const at::Tensor weights = ReadLossWeights(files, shape, share); weights.defined()) {
+    batch.loss_weight = ForUpload(weights, precise);
+  }
+  AddClipTensors(files, shape, share, batch);
+  AddCaptions(samples, files, batch);
+  return batch;
+}
+
+at::Tensor ClipLoader::ReadTokens(const SafetensorsFile& file, const std::string& name,
+                                  const TokenShare& share) const {
+  return patcher_.ToTokens(ReadBox(file, name, share.cells), share);
+}
+
+at::Tensor ClipLoader::ReadLossWeights(const Files& files, const ClipShape& shape,
+                                       const TokenShare& share) const {
+  const auto masked = [](const SafetensorsFile& file) { return file.entries().contains(kMask); };
+  if (std::ranges::none_of(files, masked)) return {};
+  const ClipShape box = share.cells.size();
+  std::vector<at::Tensor> weights;
+  for (const SafetensorsFile& file : files) {
+    if (masked(file)) CheckCells(file, kMask, 1, shape);
+    const at::Tensor mask = masked(file) ? ReadBox(file, kMask, share.cells).to(at::kFloat)
+                                         : at::ones({1, box.frames, box.height, box.width});
+    weights.push_back(patcher_.ToTokens(mask.expand({data_->summary.channels, -1, -1, -1}), share));
+  }
+  return at::stack(weights, 1);
+}
+
+void ClipLoader::AddClipTensors(const Files& files, const ClipShape& shape, const TokenShare& share,
+                                Batch& batch) const {
+  for (const std::string& name : data_->summary.clip_tensors) {
+    const SafetensorsFile::Entry& first = files[0].Find(name);
+    const bool as_tokens = HasCells(first, shape);
+    std::vector<at::Tensor> tensors;
+    for (const SafetensorsFile& file : files) {
+      if (as_tokens) CheckCells(file, name, first.shape[0], shape);
+      tensors.push_back(as_tokens ? ReadTokens(file, name, share) : file.Read(name));
+    }
+    batch.extras[name] =
+        ForUpload(at::stack(tensors, as_tokens ? 1 : 0), compute_.dtype().toScalarType());
+  }
+}
+
+void ClipLoader::AddCaptions(const MicroBatch& samples, const Files& files, Batch& batch) const {
+  const Manifest& summary = data_->summary;
+  std::vector<at::Tensor> texts;
+  std::map<std::string, std::vector<at::Tensor>> others;
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const Sample& sample = samples[i];
+    const Dataset& dataset = data_->datasets[sample.dataset];
+    const SafetensorsFile file = sample.empty_caption
+                                     ? SafetensorsFile(dataset.folder / dataset.manifest.empty_text)
+                                     : files[i];
+    const std::string suffix =
+        sample.empty_caption || sample.caption == 0 ? "" : c10::str(".", sample.caption);
+    texts.push_back(PaddedText(file, "text" + suffix, summary.text_tokens, summary.text_dim));
+    batch.lengths["text"].push_back(file.Find("text" + suffix).shape[0]);
+    for (const std::string& name : summary.caption_tensors) {
+      batch.lengths[name].push_back(others[name].emplace_back(file.Read(name + suffix)).size(0));
+    }
+  }
+  const at::ScalarType dtype = compute_.dtype().toScalarType();
+  batch.text = ForUpload(at::stack(texts), dtype);
+  for (const auto& [name, tensors] : others) {
+    batch.extras[name] = ForUpload(at::pad_sequence(tensors, /*batch_first=*/true), dtype);
+  }
 }
 
 at::Tensor ClipLoader::ForUpload(const at::Tensor& tensor, at::ScalarType dtype) const {
@@ -46,29 +172,6 @@ at::Tensor ClipLoader::ForUpload(const at::Tensor& tensor, at::ScalarType dtype)
   // Pinning opens a context on the thread's current GPU, which is otherwise the first.
   const c10::DeviceGuard guard(compute_.device());
   return at::empty(tensor.sizes(), at::dtype(dtype).pinned_memory(true)).copy_(tensor);
-}
-
-Batch ClipLoader::Load(const MicroBatch& samples) {
-  if (samples.empty()) return {};
-  const at::ScalarType dtype = compute_.dtype().toScalarType();
-  const at::ScalarType precise = at::toOpMathType(dtype);
-  std::vector<at::Tensor> inputs, targets, texts;
-  std::vector<double> sigmas;
-  for (const Sample& sample : samples) {
-    const ManifestClip& clip = manifest_->clips[sample.clip];
-    const at::Tensor video = ReadVideo(clip).to(precise);
-    const at::Tensor noise = NormalNoise(sample.noise_bits, video.sizes()).to(precise);
-    inputs.push_back(patcher_.ToTokens(at::lerp(video, noise, sample.sigma)));
-    targets.push_back(patcher_.ToTokens(noise - video));
-    texts.push_back(ReadText(folder_ / (sample.empty_caption ? manifest_->empty_text : clip.file),
-                             manifest_->text_tokens, manifest_->text_dim));
-    sigmas.push_back(sample.sigma);
-  }
-  return {.grid = patcher_.Grid(manifest_->clips[samples[0].clip].shape),
-          .input = ForUpload(at::stack(inputs, 1), dtype),
-          .target = ForUpload(at::stack(targets, 1), precise),
-          .text = ForUpload(at::stack(texts), dtype),
-          .sigma = ForUpload(at::tensor(sigmas, at::kDouble), at::kDouble)};
 }
 
 }  // namespace dsv::trainer

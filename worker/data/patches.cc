@@ -2,7 +2,15 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+
 namespace dsv::trainer {
+
+at::Tensor CellBox::Of(const at::Tensor& video) const {
+  return video.slice(1, begin.frames, end.frames)
+      .slice(2, begin.height, end.height)
+      .slice(3, begin.width, end.width);
+}
 
 sparsity::TokenGrid Patcher::Grid(const ClipShape& clip) const {
   const ClipShape grid = TokenGrid(model_, clip);
@@ -15,7 +23,36 @@ const at::Tensor& Patcher::Order(const sparsity::TokenGrid& grid) {
   return order;
 }
 
-at::Tensor Patcher::ToTokens(at::Tensor video) {
+const TokenShare& Patcher::Share(const ClipShape& clip, attention::TokenRange tokens) {
+  TokenShare& share = shares_[{clip, tokens}];
+  if (share.order.defined()) return share;
+  const at::Tensor positions =
+      sparsity::TokenPositions(Grid(clip)).slice(0, tokens.begin, tokens.end);
+  share.order = at::zeros({tokens.size()}, at::kLong);
+  int64_t axis = 0;
+  for (const auto side : {&ClipShape::frames, &ClipShape::height, &ClipShape::width}) {
+    const at::Tensor places = positions.select(1, axis);
+    // A rank with no token of a small clip gets the box of the first.
+    const int64_t first = tokens.size() == 0 ? 0 : places.min().item<int64_t>();
+    const int64_t last = tokens.size() == 0 ? 0 : places.max().item<int64_t>();
+    share.order = share.order * (last + 1 - first) + (places - first);
+    const int64_t patch = model_.patch[axis++];
+    share.cells.begin.*side = first * patch;
+    share.cells.end.*side = std::min((last + 1) * patch, clip.*side);
+  }
+  return share;
+}
+
+at::Tensor Patcher::ToTokens(const at::Tensor& cells, const TokenShare& share) const {
+  return RowMajorTokens(cells).index_select(0, share.order);
+}
+
+at::Tensor Patcher::ToTokens(const at::Tensor& video) {
+  return RowMajorTokens(video).index_select(
+      0, Order(Grid({video.size(1), video.size(2), video.size(3)})));
+}
+
+at::Tensor Patcher::RowMajorTokens(at::Tensor video) const {
   const sparsity::TokenGrid grid = Grid({video.size(1), video.size(2), video.size(3)});
   const auto [frames, rows, columns] = model_.patch;
   const int64_t sides[] = {grid.frames * frames, grid.height * rows, grid.width * columns};
@@ -26,8 +63,7 @@ at::Tensor Patcher::ToTokens(at::Tensor video) {
   }
   return video.reshape({-1, grid.frames, frames, grid.height, rows, grid.width, columns})
       .permute({1, 3, 5, 2, 4, 6, 0})
-      .reshape({grid.tokens(), -1})
-      .index_select(0, Order(grid));
+      .reshape({grid.tokens(), -1});
 }
 
 at::Tensor Patcher::ToVideo(const at::Tensor& tokens, const sparsity::TokenGrid& grid) {

@@ -5,11 +5,31 @@
 #include <ATen/core/Tensor.h>
 
 #include <map>
+#include <utility>
 
+#include "attention/exchange/token_range.h"
 #include "attention/sparsity/token_order.h"
 #include "models/presets.h"
 
 namespace dsv::trainer {
+
+// The cells [begin, end) of a clip, along each axis.
+struct CellBox {
+  ClipShape begin;
+  ClipShape end;
+
+  ClipShape size() const {
+    return {end.frames - begin.frames, end.height - begin.height, end.width - begin.width};
+  }
+  // A view of those cells of [channels, frames, height, width].
+  at::Tensor Of(const at::Tensor& video) const;
+};
+
+// Some of a clip's tokens. A run of the token order is compact, so little else lies in their box.
+struct TokenShare {
+  CellBox cells;
+  at::Tensor order;  // Each token's row-major place among the box's.
+};
 
 // A token's values are ordered (frame, row, column, channel), as the model's output is, and tokens
 // are in sparsity::TokenOrder. CPU tensors only. Not thread-safe: give each thread a copy.
@@ -21,14 +41,21 @@ class Patcher {
 
   // [channels, frames, height, width] to [tokens, patch values]. The end of a side that patches
   // do not divide is cropped, and a side shorter than one patch repeats its last cell.
-  at::Tensor ToTokens(at::Tensor video);
+  at::Tensor ToTokens(const at::Tensor& video);
   at::Tensor ToVideo(const at::Tensor& tokens, const sparsity::TokenGrid& grid);
 
+  // The result lives as long as the patcher.
+  const TokenShare& Share(const ClipShape& clip, attention::TokenRange tokens);
+  // The share's rows of `ToTokens`, from its cells alone.
+  at::Tensor ToTokens(const at::Tensor& cells, const TokenShare& share) const;
+
  private:
+  at::Tensor RowMajorTokens(at::Tensor video) const;
   const at::Tensor& Order(const sparsity::TokenGrid& grid);
 
   ModelShape model_;
   std::map<sparsity::TokenGrid, at::Tensor> orders_;
+  std::map<std::pair<ClipShape, attention::TokenRange>, TokenShare> shares_;
 };
 
 }  // namespace dsv::trainer

@@ -1,8 +1,10 @@
 #include "worker/data/sample_order.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
+#include "worker/io/errors.h"
 #include "worker/io/random.h"
 
 namespace dsv::trainer {
@@ -19,59 +21,98 @@ double ShiftedSigma(double level, double shift) {
   return shift * level / (1 + (shift - 1) * level);
 }
 
-SampleOrder::SampleOrder(const Manifest& manifest, v1::TrainingSpec training, uint64_t seed)
-    : manifest_(&manifest), training_(std::move(training)), seed_(seed) {
-  for (int64_t clip = 0; clip < std::ssize(manifest.clips); ++clip) {
-    (manifest.clips[clip].validation ? validation_clips_ : training_clips_).push_back(clip);
+SampleOrder::SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed)
+    : data_(&data), training_(std::move(training)), seed_(seed) {
+  for (size_t dataset = 0; dataset < data.datasets.size(); ++dataset) {
+    passes_.push_back({.seed = dataset == 0 ? seed : RandomBits(seed, Purpose::kDataset, dataset)});
   }
 }
 
-int64_t SampleOrder::ClipAt(int64_t position) {
-  const int64_t clips = std::ssize(training_clips_);
-  if (const int64_t epoch = position / clips; epoch != shuffled_epoch_) {
-    // std::shuffle differs between standard libraries.
-    shuffled_ = training_clips_;
-    for (int64_t i = 1; i < clips; ++i) {
-      std::swap(shuffled_[i], shuffled_[RandomBits(seed_, Purpose::kOrder, epoch, i) % (i + 1)]);
-    }
-    shuffled_epoch_ = epoch;
+// Each dataset in turn takes, evenly spaced, its share of the positions that the earlier ones left.
+// Its count is then a closed form, and exact after every multiple of the weights' sum.
+SampleOrder::Draw SampleOrder::DrawAt(int64_t position) const {
+  __int128 remaining = 0;
+  for (const Dataset& dataset : data_->datasets) remaining += dataset.weight;
+  for (int dataset = 0;; ++dataset) {
+    const __int128 weight = data_->datasets[dataset].weight;
+    const __int128 phase = RandomBits(seed_, Purpose::kMixing, dataset) % remaining;
+    const auto taken_before = [&](int64_t end) {
+      return static_cast<int64_t>((end * weight + phase) / remaining);
+    };
+    const int64_t taken = taken_before(position);
+    if (taken_before(position + 1) > taken) return {dataset, taken};
+    position -= taken;
+    remaining -= weight;
   }
-  return shuffled_[position % clips];
+}
+
+Sample SampleOrder::SampleOf(int dataset, int64_t clip) const {
+  const Dataset& source = data_->datasets[dataset];
+  Sample sample{.clip = OrThrow(source.clips->At(clip)), .dataset = dataset};
+  sample.clip.file = source.folder / sample.clip.file;
+  return sample;
+}
+
+Sample SampleOrder::TrainingSample(Draw draw) {
+  Pass& pass = passes_[draw.dataset];
+  const int64_t clips = data_->datasets[draw.dataset].manifest.training_draws;
+  if (const int64_t number = draw.number / clips; number != pass.number) {
+    pass.number = number;
+    pass.order.resize(clips);
+    std::iota(pass.order.begin(), pass.order.end(), 0);
+    // std::shuffle differs between standard libraries.
+    for (int64_t i = 1; i < clips; ++i) {
+      std::swap(pass.order[i],
+                pass.order[RandomBits(pass.seed, Purpose::kOrder, number, i) % (i + 1)]);
+    }
+  }
+  const int64_t clip = pass.order[draw.number % clips];
+  Sample sample = SampleOf(draw.dataset, clip);
+  const uint64_t first = RandomBits(pass.seed, Purpose::kCaptionChoice, clip) >> 1;
+  sample.caption = static_cast<int64_t>((first + pass.number) % sample.clip.captions);
+  // By the dataset's own count, so that the turns cannot fall in step with the levels.
+  const double level =
+      UnitInterval(RandomBits(pass.seed, Purpose::kTimestep) + draw.number * kGoldenRatio);
+  sample.sigma = ShiftedSigma(level, training_.timestep_shift());
+  return sample;
 }
 
 std::vector<Sample> SampleOrder::StepSamples(int64_t step) {
   std::vector<Sample> samples;
   for (int64_t index = 0; index < training_.batch_size(); ++index) {
     const int64_t position = (step - 1) * training_.batch_size() + index;
-    const double level =
-        UnitInterval(RandomBits(seed_, Purpose::kTimestep) + position * kGoldenRatio);
-    const double caption = UnitInterval(RandomBits(seed_, Purpose::kCaption, step, index));
-    samples.push_back({.clip = ClipAt(position),
-                       .sigma = ShiftedSigma(level, training_.timestep_shift()),
-                       .noise_bits = RandomBits(seed_, Purpose::kNoise, step, index),
-                       .empty_caption = caption < training_.caption_dropout()});
+    Sample& sample = samples.emplace_back(TrainingSample(DrawAt(position)));
+    sample.noise_bits = RandomBits(seed_, Purpose::kNoise, step, index);
+    sample.empty_caption = UnitInterval(RandomBits(seed_, Purpose::kCaption, step, index)) <
+                           training_.caption_dropout();
   }
   return samples;
 }
 
 std::vector<Sample> SampleOrder::ValidationSamples(int64_t max_clips) const {
-  const int64_t held_out = std::ssize(validation_clips_);
+  const int64_t held_out = data_->summary.validation_clips;
   const int64_t clips = std::min(max_clips, held_out);
   std::vector<Sample> samples;
   for (int64_t index = 0; index < clips; ++index) {
+    int dataset = 0;
+    int64_t place = index * held_out / clips;
+    for (; place >= data_->datasets[dataset].manifest.validation_clips; ++dataset) {
+      place -= data_->datasets[dataset].manifest.validation_clips;
+    }
+    Sample sample = SampleOf(dataset, data_->datasets[dataset].manifest.training_draws + place);
     for (int64_t band = 0; band < kValidationLevels; ++band) {
       const double level = (band + (index + 0.5) / clips) / kValidationLevels;
+      sample.sigma = ShiftedSigma(level, training_.timestep_shift());
       // Without the job's seed, so that losses compare across seeds.
-      samples.push_back({.clip = validation_clips_[index * held_out / clips],
-                         .sigma = ShiftedSigma(level, training_.timestep_shift()),
-                         .noise_bits = RandomBits(0, Purpose::kValidation, index, band)});
+      sample.noise_bits = RandomBits(0, Purpose::kValidation, index, band);
+      samples.push_back(sample);
     }
   }
   return samples;
 }
 
 std::vector<MicroBatch> SampleOrder::Share(std::vector<Sample> samples, DataGroup group) const {
-  const auto shape = [&](const Sample& sample) { return manifest_->clips[sample.clip].shape; };
+  const auto shape = [](const Sample& sample) { return sample.clip.shape; };
   std::ranges::stable_sort(samples, {}, shape);
   // Smaller micro-batches are better than idle groups.
   const int64_t most = std::min<int64_t>(training_.micro_batch_size(),

@@ -3,16 +3,20 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
-#include "common/manifest.h"
+#include "common/clip_list.h"
+#include "common/job_data.h"
 #include "dsv/v1/training_spec.pb.h"
 
 namespace dsv::trainer {
 
 struct Sample {
-  int64_t clip = 0;  // In the manifest.
-  double sigma = 0;  // The share of noise in the input.
+  StoredClip clip;  // With an absolute path.
+  int dataset = 0;
+  int64_t caption = 0;  // Which of the clip's.
+  double sigma = 0;     // The share of noise in the input.
   uint64_t noise_bits = 0;
   bool empty_caption = false;
 
@@ -32,13 +36,15 @@ struct DataGroup {
 // Moves `level`, in [0, 1], towards noise if `shift` is above 1.
 double ShiftedSigma(double level, double shift);
 
-// Every training clip comes once in each epoch. Not thread-safe: give each thread a copy.
+// Datasets take turns in proportion to their weights. Each goes through its own clips in shuffled
+// passes, and a clip gives its next caption in each. Not thread-safe: give each thread a copy.
 class SampleOrder {
  public:
-  // `manifest` must outlive it.
-  SampleOrder(const Manifest& manifest, v1::TrainingSpec training, uint64_t seed);
+  // `data` must outlive it.
+  SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed);
 
-  std::vector<Sample> StepSamples(int64_t step);  // Steps count from 1.
+  // Steps count from 1. Both throw JobError if a dataset's index cannot be read.
+  std::vector<Sample> StepSamples(int64_t step);
   // The same at every call: up to `max_clips` held-out clips, each at several noise levels.
   std::vector<Sample> ValidationSamples(int64_t max_clips) const;
 
@@ -46,15 +52,26 @@ class SampleOrder {
   std::vector<MicroBatch> Share(std::vector<Sample> samples, DataGroup group) const;
 
  private:
-  int64_t ClipAt(int64_t position);
+  struct Draw {
+    int dataset = 0;
+    int64_t number = 0;  // Of the earlier draws from that dataset.
+  };
 
-  const Manifest* manifest_;
+  // One dataset's place in its passes.
+  struct Pass {
+    uint64_t seed = 0;
+    int64_t number = -1;
+    std::vector<uint32_t> order;
+  };
+
+  Draw DrawAt(int64_t position) const;
+  Sample TrainingSample(Draw draw);
+  Sample SampleOf(int dataset, int64_t clip) const;
+
+  const JobData* data_;
   v1::TrainingSpec training_;
   uint64_t seed_;
-  std::vector<int64_t> training_clips_;
-  std::vector<int64_t> validation_clips_;
-  int64_t shuffled_epoch_ = -1;
-  std::vector<int64_t> shuffled_;
+  std::vector<Pass> passes_;
 };
 
 }  // namespace dsv::trainer

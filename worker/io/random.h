@@ -18,6 +18,9 @@ enum class Purpose : uint64_t {
   kValidation = 5,
   kWeights = 6,
   kSampling = 7,
+  kMixing = 20,
+  kDataset = 21,
+  kCaptionChoice = 22,
 };
 
 // 64 bits that depend on every argument.

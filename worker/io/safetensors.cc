@@ -213,6 +213,24 @@ at::Tensor SafetensorsFile::Read(const std::string& name, int64_t begin, int64_t
   return values.to(entry.dtype);
 }
 
+at::Tensor SafetensorsFile::ReadRuns(const std::string& name, const std::vector<int64_t>& starts,
+                                     int64_t count) const {
+  const Entry& entry = Find(name);
+  const at::Tensor runs =
+      at::empty({std::ssize(starts), count}, entry.dtype == at::kBool ? at::kByte : entry.dtype);
+  const UniqueFd fd = OpenForReading(file_);
+  for (int64_t first = 0, end = 1; first < std::ssize(starts); first = end++) {
+    // Runs that adjoin are one read.
+    while (end < std::ssize(starts) && starts[end] == starts[end - 1] + count) ++end;
+    const int64_t elements = (end - first) * count;
+    TORCH_CHECK(starts[first] >= 0 && elements <= entry.elements - starts[first], name, " has ",
+                entry.elements, " elements; asked for ", elements, " from ", starts[first]);
+    ReadAt(fd, file_, entry.file_offset + starts[first] * runs.element_size(),
+           runs[first].data_ptr(), elements * runs.element_size());
+  }
+  return runs.to(entry.dtype);
+}
+
 TensorMap SafetensorsFile::ReadAll() const {
   TensorMap tensors;
   for (const auto& [name, entry] : entries_) tensors[name] = Read(name);

@@ -41,17 +41,21 @@ class SafetensorsFile {
 
   explicit SafetensorsFile(std::filesystem::path file);
 
+  const std::filesystem::path& path() const { return file_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
   const Metadata& metadata() const { return metadata_; }
+  const Entry& Find(const std::string& name) const;
 
   at::Tensor Read(const std::string& name) const;
   // Elements [begin, begin + count) of the flattened tensor.
   at::Tensor Read(const std::string& name, int64_t begin, int64_t count) const;
+  // [starts, count]: that many elements from each of `starts`.
+  at::Tensor ReadRuns(const std::string& name, const std::vector<int64_t>& starts,
+                      int64_t count) const;
   TensorMap ReadAll() const;
 
  private:
   void ReadHeader();
-  const Entry& Find(const std::string& name) const;
 
   std::filesystem::path file_;
   std::map<std::string, Entry> entries_;

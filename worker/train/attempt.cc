@@ -27,12 +27,14 @@ class Attempt {
         writer_(std::filesystem::path(assignment.attempt_folder()) / "checkpoints", ranks.job) {
     Begin("loading");
     setup_ = SetUpJob(assignment, ranks, [this](const std::string& warning) { Warn(warning); });
+    // Read-only data cannot be held, but only `dsv prepare --prune` would then endanger it.
+    if (leader()) HoldJobData(setup_.data, job().output()).IgnoreError();
     setup_.model.on_block = [this] { channel_.SendProgress(activity_); };
     // Before the model takes the device's memory, since a text encoder may need it.
     if (job().samples().every_steps() > 0) {
       samples_.emplace(setup_, assignment.attempt_folder(), ranks, channel);
     }
-    trainer_.emplace(setup_.model, setup_.manifest, ranks, setup_.checkpoint);
+    trainer_.emplace(setup_.model, setup_.data, ranks, setup_.checkpoint);
     saved_step_ = step();
   }
 
@@ -55,6 +57,7 @@ class Attempt {
     }
     if (requests.checkpoint && step() > saved_step_) StartCheckpoint();
     FinishCheckpoint();
+    if (leader() && step() == job().steps()) ReleaseJobData(setup_.data, job().output());
     return step();
   }
 

@@ -60,15 +60,19 @@ void CheckSameModel(const Checkpoint& checkpoint, const RankModelOptions& model)
 
 void WarnOfPoorFit(const JobSetup& setup, const Warn& warn) {
   const ModelShape& shape = setup.model.shape;
-  const auto uneven = std::ranges::count_if(setup.manifest.clips, [&](const ManifestClip& clip) {
-    return clip.shape.frames % shape.patch[0] != 0 || clip.shape.height % shape.patch[1] != 0 ||
-           clip.shape.width % shape.patch[2] != 0;
-  });
+  int64_t clips = 0, uneven = 0;
+  for (const auto& [cells, count] : setup.data.summary.buckets) {
+    clips += count;
+    if (cells.frames % shape.patch[0] != 0 || cells.height % shape.patch[1] != 0 ||
+        cells.width % shape.patch[2] != 0) {
+      uneven += count;
+    }
+  }
   if (uneven > 0) {
     warn(absl::StrFormat(
         "patches of %dx%dx%d do not divide %d of %d clips: a longer side loses its end, and a "
         "shorter one repeats it",
-        shape.patch[0], shape.patch[1], shape.patch[2], uneven, setup.manifest.clips.size()));
+        shape.patch[0], shape.patch[1], shape.patch[2], uneven, clips));
   }
   if (shape.width() < shape.patch_values()) {
     warn(absl::StrCat("the model is ", shape.width(), " wide but a patch holds ",
@@ -76,22 +80,42 @@ void WarnOfPoorFit(const JobSetup& setup, const Warn& warn) {
                       " values, so it cannot learn to remove their noise; "
                       "use a smaller model.patch_size or a wider model"));
   }
+  const v1::JobSpec& job = setup.model.job;
+  const int64_t every_steps = job.validation().every_steps();
+  if (setup.data.summary.validation_clips == 0 && every_steps > 0 && every_steps <= job.steps()) {
+    warn("the data has no held-out clips, so the job will not validate; `dsv prepare` says why");
+  }
+}
+
+// A job goes on with the data that it began with, though the folders were prepared again since.
+JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Checkpoint>& checkpoint,
+                 const Ranks& ranks) {
+  const v1::JobSpec& job = assignment.spec();
+  const bool own = checkpoint && !assignment.checkpoints().empty();
+  JobData data = OrThrow(ReadJobData(job, own ? checkpoint->state().data().fingerprint() : ""));
+  // A new version may appear while the ranks start.
+  const std::string agreed = ranks.job.BroadcastBytes(data.summary.fingerprint, 0);
+  if (data.summary.fingerprint != agreed) data = OrThrow(ReadJobData(job, agreed));
+  if (data.summary.fingerprint != agreed) {
+    throw JobError("the ranks see different data at one path", /*transient=*/true);
+  }
+  return data;
 }
 
 }  // namespace
 
 JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks, const Warn& warn) {
-  JobSetup setup{.manifest = OrThrow(ReadManifest(assignment.spec().data()))};
+  JobSetup setup{.checkpoint = FindCheckpoint(assignment, ranks, warn)};
+  setup.data = OpenData(assignment, setup.checkpoint, ranks);
   RankModelOptions& model = setup.model;
   model.job = assignment.spec();
   *model.job.mutable_model() =
-      OrThrow(ResolveModel(model.job.model(), !ranks.device.is_cpu(), setup.manifest.space));
-  model.shape = OrThrow(ShapeForData(model.job.model(), setup.manifest));
-  model.max_tokens = MaxTokens(model.shape, setup.manifest);
+      OrThrow(ResolveModel(model.job.model(), !ranks.device.is_cpu(), setup.data.summary.space));
+  model.shape = OrThrow(ShapeForData(model.job.model(), setup.data.summary));
+  model.max_tokens = MaxTokens(model.shape, setup.data.summary);
   if (assignment.has_calibration()) model.calibration = assignment.calibration();
   WarnOfPoorFit(setup, warn);
 
-  setup.checkpoint = FindCheckpoint(assignment, ranks, warn);
   if (setup.checkpoint) CheckSameModel(*setup.checkpoint, model);
   return setup;
 }

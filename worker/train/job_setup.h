@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "common/manifest.h"
+#include "common/job_data.h"
 #include "dsv/v1/trainer.pb.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/engine/rank_model.h"
@@ -14,7 +14,7 @@
 namespace dsv::trainer {
 
 struct JobSetup {
-  Manifest manifest;
+  JobData data;
   RankModelOptions model;
   std::optional<Checkpoint> checkpoint;  // To go on from.
 };

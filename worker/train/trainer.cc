@@ -15,28 +15,30 @@ namespace {
 using Part = StepTimer::Part;
 
 // This rank's share of the sum, over a micro-batch's clips, of their mean squared errors.
-at::Tensor SummedError(const at::Tensor& flow, const at::Tensor& target, int64_t tokens) {
-  return (flow.to(target.dtype()) - target).square().sum() / (tokens * target.size(2));
+at::Tensor SummedError(const at::Tensor& flow, const at::Tensor& target, const at::Tensor& weight,
+                       int64_t tokens) {
+  const at::Tensor errors = (flow.to(target.dtype()) - target).square();
+  return (weight.defined() ? errors * weight : errors).sum() / (tokens * target.size(2));
 }
 
 }  // namespace
 
-Trainer::Trainer(const RankModelOptions& options, const Manifest& manifest, const Ranks& ranks,
+Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Ranks& ranks,
                  const std::optional<Checkpoint>& checkpoint)
     : job_(options.job),
-      manifest_(manifest),
       ranks_(ranks),
       data_group_{.index = ranks.job.rank() / ranks.context.size(),
                   .count = ranks.job.size() / ranks.context.size()},
       model_(options, ranks),
       optimizer_(job_, model_.weights.Masters()),
-      order_(manifest, job_.training(), job_.seed()),
-      loader_(job_.data(), manifest, options.shape, model_.compute),
+      order_(data, job_.training(), job_.seed()),
+      loader_(data, options.shape, model_.compute,
+              [this](int64_t tokens) { return model_.attention.LocalTokens(tokens); }),
       prefetcher_(loader_) {
   Restore(checkpoint);
   *state_.mutable_job() = job_;
   *state_.mutable_calibration() = model_.attention.calibration();
-  *state_.mutable_data() = Summarize(manifest, options.shape);
+  *state_.mutable_data() = Summarize(data.summary, options.shape);
 
   room_ = {.free_bytes = FreeBytes(ranks.device),
            .total_bytes = sparsity::DeviceMemoryBytes(ranks.device).value_or(0)};
@@ -106,14 +108,14 @@ StepResult Trainer::Step() {
 }
 
 at::Tensor Trainer::Learn(const Batch& batch, StepTimer& timer) {
-  const auto [inputs, target] = Upload(batch);
+  const auto [inputs, target, weight] = Upload(batch);
   timer.Charge(Part::kData);
 
   const int64_t tokens = batch.grid.tokens();
   const PassSize size{target.size(0), target.size(1), tokens, inputs.patches.element_size()};
   const at::Tensor flow = model_.runner.Forward(
       inputs, ChooseCheckpointing(job_.training(), model_.wan.shape(), size, room_));
-  const at::Tensor loss = SummedError(flow, target, tokens) / job_.training().batch_size();
+  const at::Tensor loss = SummedError(flow, target, weight, tokens) / job_.training().batch_size();
   timer.Charge(Part::kForward);
 
   model_.runner.Backward(loss);
@@ -153,8 +155,8 @@ std::optional<double> Trainer::ValidationLoss() {
     if (const Batch batch = prefetcher.Take(); batch.empty()) {
       model_.runner.Idle(/*training=*/false);
     } else {
-      const auto [inputs, target] = Upload(batch);
-      loss += SummedError(model_.runner.Predict(inputs), target, batch.grid.tokens());
+      const auto [inputs, target, weight] = Upload(batch);
+      loss += SummedError(model_.runner.Predict(inputs), target, weight, batch.grid.tokens());
     }
   }
   ranks_.job.AllReduce(loss).Wait();
@@ -168,22 +170,22 @@ Trainer::StepPlan Trainer::EnqueueStep(int64_t step) {
   prefetcher_.Enqueue(share);
   StepPlan plan{.micro_batches = std::ssize(share)};
   for (const Sample& sample : samples) {
-    const ClipShape grid = TokenGrid(model_.wan.shape(), manifest_.clips[sample.clip].shape);
+    const ClipShape grid = TokenGrid(model_.wan.shape(), sample.clip.shape);
     plan.tokens += grid.frames * grid.height * grid.width;
   }
   return plan;
 }
 
 Trainer::LocalBatch Trainer::Upload(const Batch& batch) const {
-  const attention::TokenRange range = model_.attention.LocalTokens(batch.grid.tokens());
   const auto upload = [&](const at::Tensor& tensor) {
     return tensor.to(ranks_.device, tensor.scalar_type(), /*non_blocking=*/true);
   };
   const auto local = [&](const at::Tensor& tokens) {
-    return upload(tokens.slice(0, range.begin, range.end)).transpose(0, 1).contiguous();
+    return tokens.defined() ? upload(tokens).transpose(0, 1).contiguous() : tokens;
   };
   return {{batch.grid, local(batch.input), upload(batch.text), upload(batch.sigma)},
-          local(batch.target)};
+          local(batch.target),
+          local(batch.loss_weight)};
 }
 
 void Trainer::AddAttentionFigures(StepResult& result) const {
@@ -207,11 +209,12 @@ void Trainer::AddAttentionFigures(StepResult& result) const {
 }
 
 v1::DataSummary Summarize(const Manifest& manifest, const ModelShape& shape) {
-  const ManifestClip& clip = *std::ranges::find(manifest.clips, false, &ManifestClip::validation);
+  const ManifestClip& clip = manifest.example;
   v1::DataSummary summary;
   summary.set_model(manifest.model);
   summary.set_text_tokens(static_cast<int>(manifest.text_tokens));
   summary.set_max_tokens(MaxTokens(shape, manifest));
+  summary.set_fingerprint(manifest.fingerprint);
   summary.set_caption(clip.caption);
   summary.set_file(clip.file);
   summary.set_fps(clip.fps);

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/manifest.h"
+#include "common/job_data.h"
 #include "dsv/v1/checkpoint.pb.h"
 #include "dsv/v1/statistics.pb.h"
 #include "worker/checkpoint/checkpoint.h"
@@ -30,8 +30,8 @@ struct StepResult {
 // Every rank of the job makes the same calls.
 class Trainer {
  public:
-  // `manifest` must outlive it. It goes on from `checkpoint`, or else starts afresh.
-  Trainer(const RankModelOptions& options, const Manifest& manifest, const Ranks& ranks,
+  // `data` must outlive it. It goes on from `checkpoint`, or else starts afresh.
+  Trainer(const RankModelOptions& options, const JobData& data, const Ranks& ranks,
           const std::optional<Checkpoint>& checkpoint);
 
   // Unless keys are fetched selectively, it waits for the device only at its end.
@@ -49,6 +49,7 @@ class Trainer {
   struct LocalBatch {
     ModelInputs inputs;
     at::Tensor target;
+    at::Tensor loss_weight;
   };
 
   struct StepPlan {
@@ -64,7 +65,6 @@ class Trainer {
   void AddAttentionFigures(StepResult& result) const;
 
   const v1::JobSpec job_;
-  const Manifest& manifest_;
   Ranks ranks_;
   DataGroup data_group_;
   RankModel model_;
@@ -77,7 +77,7 @@ class Trainer {
   DeviceRoom room_;
 };
 
-// The first training clip, and what else sampling needs to know of the data.
+// A typical training clip, and what else sampling needs to know of the data.
 v1::DataSummary Summarize(const Manifest& manifest, const ModelShape& shape);
 
 }  // namespace dsv::trainer

@@ -17,10 +17,10 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
     : folder_(attempt_folder / "samples"),
       ranks_(ranks),
       channel_(channel),
-      data_(Summarize(setup.manifest, setup.model.shape)),
+      data_(Summarize(setup.data.summary, setup.model.shape)),
       codecs_(data_, ranks.device) {
   const v1::JobSpec& job = setup.model.job;
-  const Manifest& manifest = setup.manifest;
+  const Manifest& manifest = setup.data.summary;
   options_ = {.size = {data_.shape(0), data_.shape(1), data_.shape(2)},
               .steps = job.samples().denoising_steps(),
               .guidance = job.samples().has_guidance() ? job.samples().guidance() : 5,
@@ -39,8 +39,7 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   }
   if (texts_.empty()) {
     const auto read = [&](const std::string& file) {
-      return ReadText(std::filesystem::path(job.data()) / file, manifest.text_tokens,
-                      manifest.text_dim);
+      return ReadText(file, manifest.text_tokens, manifest.text_dim);
     };
     texts_.push_back(data_.caption());
     prompts_.push_back({read(data_.file()), read(manifest.empty_text)});
