@@ -1,9 +1,8 @@
+# DSV as a library. The trainer and Python both call it, so it knows no protobuf, model or job.
+add_subdirectory(layout)
 add_subdirectory(sparsity)
-if(SKBUILD)
-  return()
-endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc exchange/*.cc)
 add_library(dsv_attention STATIC ${sources})
-target_link_libraries(dsv_attention PUBLIC dsv_common dsv_sparsity)
+target_link_libraries(dsv_attention PUBLIC dsv_sparsity)
 dsv_use_libtorch(dsv_attention)

@@ -54,8 +54,9 @@ void RequestSelectedKeys(TaskRunner& runner, const BlockCall& call, int rank,
       TaskState& state = kept.tasks[round];
       runner.Select(call, task, queries.route.Receive(*queries.delivery), task_features, state);
       wanted = kernels::UnpackSelection(sparsity::UnionOfGroups(state.attention.pattern->selection),
-                                        kept.schedule.tokens)
+                                        kept.schedule.grid_tokens)
                    .to(at::kByte);
+      wanted = at::constant_pad_nd(wanted, {0, call.sequence.global_tokens}, 1);
     }
     keys.Return({wanted.unsqueeze(3)});
   }
@@ -94,7 +95,8 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
   for (RoundExchanges& round : exchanges) {
     DeliverRound(round, home.query, keys_and_values);
     if (!round.tail) continue;
-    if (!tail.defined()) tail = TailShares(keys_and_values, schedule.shards[rank], schedule.tokens);
+    if (!tail.defined())
+      tail = TailShares(keys_and_values, schedule.shards[rank], schedule.grid_tokens);
     round.tail->Deliver(tail);
   }
 
@@ -142,10 +144,11 @@ InputGradients CollectGradients(const Schedule& schedule, TokenRange shard, cons
       if (*keys) (*keys)->route.AddHome(*(*keys)->returned, of_pair);
     }
     if (!round.tail) continue;
-    if (!of_tail.defined()) of_tail = at::zeros(pair_shape(TailRuns(shard).size()), exact);
+    if (!of_tail.defined())
+      of_tail = at::zeros(pair_shape(TailRuns(shard, schedule.grid_tokens).size()), exact);
     round.tail->route.AddHome(*round.tail->returned, of_tail);
   }
-  if (of_tail.defined()) of_pair.add_(TailSharesBackward(of_tail, shard, schedule.tokens));
+  if (of_tail.defined()) of_pair.add_(TailSharesBackward(of_tail, shard, schedule.grid_tokens));
   const auto halves = of_pair.chunk(2, 3);
   return {of_query, halves[0].to(query.scalar_type()).contiguous(),
           halves[1].to(query.scalar_type()).contiguous()};
@@ -262,8 +265,11 @@ void RunObservation(Network& network, sparsity::Controller& controller, const Bl
                     std::span<const TokenRange> shards, const LocalInputs& inputs) {
   const int ranks = network.group.size();
   if (ranks == 1) {
-    controller.Observe(call.block, 0, inputs.query.transpose(1, 2), inputs.key.transpose(1, 2),
-                       call.grid);
+    const auto of_grid = [&](const at::Tensor& rows) {
+      return rows.narrow(1, 0, call.sequence.grid.tokens()).transpose(1, 2);
+    };
+    controller.Observe(call.block, 0, of_grid(inputs.query), of_grid(inputs.key),
+                       call.sequence.grid);
     return;
   }
   const int64_t heads = inputs.query.size(2);
@@ -272,13 +278,14 @@ void RunObservation(Network& network, sparsity::Controller& controller, const Bl
   for (int rank = 0; rank < ranks; ++rank) {
     const int64_t first = rank * heads / ranks;
     requests.push_back({std::span(all.heads).subspan(first, (rank + 1) * heads / ranks - first),
-                        {{0, call.grid.tokens()}}});
+                        {{0, call.sequence.grid.tokens()}}});
   }
   Exchange exchange = {.route = Route(network, inputs.query.size(0), heads, shards, requests)};
   exchange.Deliver(at::cat({inputs.query, inputs.key}, 3).contiguous());
   const auto halves = exchange.Receive().chunk(2, 3);
   const std::span<const int64_t> mine = requests[network.group.rank()].heads;
-  if (!mine.empty()) controller.Observe(call.block, mine.front(), halves[0], halves[1], call.grid);
+  if (!mine.empty())
+    controller.Observe(call.block, mine.front(), halves[0], halves[1], call.sequence.grid);
 }
 
 }  // namespace dsv::attention

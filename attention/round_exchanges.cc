@@ -44,9 +44,10 @@ RoundExchanges MakeExchanges(Network& network, const TaskRunner& runner, const S
           MakeExchange(network, home, round, schedule.shards, all_of(schedule.tokens, true))};
   if (exchanges.selected_keys && runner.controller()->options().tail) {
     std::vector<TokenRange> runs(schedule.shards.size());
-    std::ranges::transform(schedule.shards, runs.begin(), TailRuns);
+    const auto runs_of = [&](TokenRange shard) { return TailRuns(shard, schedule.grid_tokens); };
+    std::ranges::transform(schedule.shards, runs.begin(), runs_of);
     exchanges.tail = MakeExchange(network, home, round, runs,
-                                  all_of(TailRuns({0, schedule.tokens}).size(), true));
+                                  all_of(runs_of({0, schedule.tokens}).size(), true));
   }
   return exchanges;
 }

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "attention/sparsity/density.h"
-#include "common/layout.h"
 #include "kernels/selection.h"
 
 namespace dsv::attention {
@@ -13,28 +12,32 @@ namespace {
 
 constexpr int64_t kMostChunks = 4;
 
-TokenRange TokensOf(GroupRange groups, int64_t tokens, int64_t group_size) {
+TokenRange TokensOf(layout::GroupRange groups, int64_t tokens, int64_t group_size) {
   return {std::min(groups.begin * group_size, tokens), std::min(groups.end * group_size, tokens)};
 }
 
 // For each rank, one task for each head that it has work in.
-std::vector<std::vector<Task>> TasksByHead(const v1::BlockLayout& layout,
+std::vector<std::vector<Task>> TasksByHead(const layout::BlockLayout& items,
                                            std::span<const int64_t> key_counts,
                                            const ScheduleOptions& options) {
   const int64_t groups = kernels::CeilDiv(options.tokens, options.group_size);
+  const int64_t grid_tokens = options.tokens - options.global_tokens;
   const bool may_select = options.may_fetch_selectively && options.ranks > 1;
   std::vector<std::vector<Task>> by_rank(options.ranks);
-  for (const v1::WorkItem& item : layout.items()) {
-    const TokenRange range = TokensOf(ItemGroups(item, groups), options.tokens, options.group_size);
+  for (const layout::WorkItem& item : items) {
+    const TokenRange range =
+        TokensOf(layout::ItemGroups(item, groups), options.tokens, options.group_size);
     if (range.size() <= 0) continue;
-    std::vector<Task>& tasks = by_rank[item.rank()];
-    if (tasks.empty() || tasks.back().heads.front() != item.head()) {
-      tasks.push_back({.kind = TaskKind::kSelective, .heads = {item.head()}});
+    std::vector<Task>& tasks = by_rank[item.rank];
+    if (tasks.empty() || tasks.back().heads.front() != item.head) {
+      tasks.push_back({.kind = TaskKind::kSelective, .heads = {item.head}});
     }
     Task& task = tasks.back();
-    if (key_counts[item.head()] == sparsity::kDenseHead) {
+    // Global queries see every key, and they come last.
+    if (key_counts[item.head] == sparsity::kDenseHead ||
+        (task.queries.empty() && range.begin >= grid_tokens) || task.kind == TaskKind::kDense) {
       task.kind = TaskKind::kDense;
-    } else if (!may_select || item.key_transfer() != v1::KEY_TRANSFER_SELECTED) {
+    } else if (!may_select || !item.selective || range.end > grid_tokens) {
       task.kind = TaskKind::kSparse;
     }
     if (!task.queries.empty() && task.queries.back().end == range.begin) {
@@ -86,16 +89,23 @@ int64_t Task::QueryCount() const {
   return count;
 }
 
+int64_t Task::QueriesBefore(int64_t token) const {
+  int64_t count = 0;
+  for (const TokenRange& range : queries) count += range.Intersect({0, token}).size();
+  return count;
+}
+
 TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t group_size) {
-  return TokensOf(ShardGroups(rank, ranks, kernels::CeilDiv(tokens, group_size)), tokens,
+  return TokensOf(layout::ShardGroups(rank, ranks, kernels::CeilDiv(tokens, group_size)), tokens,
                   group_size);
 }
 
-Schedule MakeSchedule(const v1::BlockLayout& layout, std::span<const int64_t> key_counts,
+Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t> key_counts,
                       const ScheduleOptions& options) {
   const bool alone = options.ranks == 1;
-  Schedule schedule{.tokens = options.tokens};
-  std::vector<std::vector<Task>> by_rank = TasksByHead(layout, key_counts, options);
+  Schedule schedule{.tokens = options.tokens,
+                    .grid_tokens = options.tokens - options.global_tokens};
+  std::vector<std::vector<Task>> by_rank = TasksByHead(items, key_counts, options);
   for (int rank = 0; rank < options.ranks; ++rank) {
     schedule.shards.push_back(ShardTokens(rank, options.ranks, options.tokens, options.group_size));
     std::vector<Task> tasks = MergeAlike(std::move(by_rank[rank]), alone);

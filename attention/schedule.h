@@ -10,10 +10,7 @@
 #include <vector>
 
 #include "attention/exchange/token_range.h"
-
-namespace dsv::v1 {
-class BlockLayout;
-}  // namespace dsv::v1
+#include "attention/layout/layout.h"
 
 namespace dsv::attention {
 
@@ -32,12 +29,14 @@ struct Task {
   std::vector<TokenRange> queries;  // Ascending whole groups, not touching.
 
   int64_t QueryCount() const;
+  int64_t QueriesBefore(int64_t token) const;
 };
 
 using Round = std::vector<Task>;  // By rank.
 
 struct Schedule {
   int64_t tokens = 0;
+  int64_t grid_tokens = 0;         // Those after these are global.
   std::vector<TokenRange> shards;  // What each rank holds outside attention.
   std::vector<Round> rounds;
   // Whether one task alone reads each head's keys, all of them.
@@ -47,6 +46,7 @@ struct Schedule {
 struct ScheduleOptions {
   int ranks = 1;
   int64_t tokens = 0;
+  int64_t global_tokens = 0;  // The last of those.
   int64_t group_size = 0;
   // False if choosing keys takes the keys themselves.
   bool may_fetch_selectively = true;
@@ -56,9 +56,9 @@ struct ScheduleOptions {
 
 TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t group_size);
 
-// `layout` is valid, and `key_counts` is the block's dispatch. On one rank, tasks are runs of
+// `items` is valid, and `key_counts` is the block's dispatch. On one rank, tasks are runs of
 // consecutive heads, which need no copy.
-Schedule MakeSchedule(const v1::BlockLayout& layout, std::span<const int64_t> key_counts,
+Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t> key_counts,
                       const ScheduleOptions& options);
 
 }  // namespace dsv::attention

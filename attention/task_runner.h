@@ -9,6 +9,7 @@
 
 #include "attention/schedule.h"
 #include "attention/selection_store.h"
+#include "attention/sequence.h"
 #include "attention/sparsity/attention.h"
 #include "attention/sparsity/controller.h"
 #include "attention/sparsity/device.h"
@@ -26,12 +27,15 @@ struct TaskInputs {
 struct TaskState {
   sparsity::AttentionState attention;  // Its selection moves to `selection` after Forward.
   SelectionStore::Entry selection;
+  // A sparse task's last queries may be global, and run dense.
+  int64_t global_queries = 0;
+  sparsity::DenseState global;
 };
 
 // One block's attention in one clip.
 struct BlockCall {
   int64_t block = 0;
-  sparsity::TokenGrid grid;
+  Sequence sequence;
 };
 
 class TaskRunner {
@@ -48,18 +52,25 @@ class TaskRunner {
   at::Tensor Forward(const BlockCall& call, const Task& task, const TaskInputs& inputs,
                      TaskState& state);
   kernels::AttentionGradients Backward(const TaskInputs& inputs, const at::Tensor& output,
-                                       const at::Tensor& output_gradient, const TaskState& state);
+                                       const at::Tensor& output_gradient, TaskState state);
 
   const sparsity::Controller* controller() const { return controller_; }
-  // Has timed everything since the last call.
+  void set_timing(bool timing) { timing_ = timing; }
+  // Has timed the work since the last call.
   sparsity::Stopwatch TakeStopwatch() {
     return std::exchange(stopwatch_, sparsity::Stopwatch(device_));
   }
 
  private:
+  template <typename Work>
+  auto Time(const Work& work) {
+    return timing_ ? stopwatch_.Time(work) : work();
+  }
+
   const sparsity::Controller* controller_;
   at::Device device_;
   sparsity::Stopwatch stopwatch_;
+  bool timing_ = true;
   SelectionStore store_;
 };
 

@@ -7,8 +7,8 @@
 #include <random>
 
 #include "common/job_spec.h"
-#include "common/layout.h"
 #include "planner/h100.h"
+#include "planner/layout_protos.h"
 #include "planner/projection.h"
 
 namespace dsv::planner {
@@ -21,7 +21,7 @@ PlanRequest LargeJob(int ranks) {
   const v1::ModelSpec model = ResolveModel(request.spec.model(), /*on_gpu=*/true).value();
   const JobSize job = {.spec = request.spec, .model = NominalShape(model), .tokens = 520000};
   *request.training.mutable_model() = model;
-  *request.training.mutable_calibration() = H100Calibration(model.head_dim());
+  *request.training.mutable_calibration() = ToProto(H100Costs(model.head_dim()));
   request.training.set_max_tokens(job.tokens);
   for (int rank = 0; rank < ranks; ++rank) request.ranks.push_back({std::to_string(rank / 8)});
   request.current =
@@ -34,7 +34,12 @@ PlanRequest LargeJob(int ranks) {
   for (int block = 0; block < model.blocks(); ++block) {
     std::vector<double> heads(model.heads());
     for (double& sparsity : heads) sparsity = std::uniform_real_distribution(0.7, 0.99)(random);
-    *snapshot.add_blocks() = HeadsFromSparsities(job, heads);
+    v1::BlockSparsity& message = *snapshot.add_blocks();
+    for (const layout::HeadLoad& load : HeadsFromSparsities(job, heads)) {
+      v1::HeadSparsity& head = *message.add_heads();
+      head.set_density(load.density);
+      head.mutable_key_unions()->Assign(load.key_unions.begin(), load.key_unions.end());
+    }
   }
   return request;
 }

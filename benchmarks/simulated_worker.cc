@@ -8,6 +8,7 @@
 #include "common/rpc/channel.h"
 #include "common/rpc/protocol.h"
 #include "planner/h100.h"
+#include "planner/layout_protos.h"
 
 namespace dsv {
 namespace {
@@ -122,7 +123,8 @@ void SimulatedWorker::Begin(const v1::RankAssignment& assignment) {
   v1::TrainingStarted& started = *report.mutable_event()->mutable_started();
   *started.mutable_model() = assignment.spec().model();
   started.set_max_tokens(kTokens);
-  *started.mutable_calibration() = planner::H100Calibration(assignment.spec().model().head_dim());
+  *started.mutable_calibration() =
+      planner::ToProto(planner::H100Costs(assignment.spec().model().head_dim()));
   Report(report);
   // Jobs do not profile in step with each other.
   step_at_ =

@@ -10,6 +10,8 @@ namespace dsv::kernels {
 inline constexpr int64_t kQueryRun = 16;
 // The tail has one pseudo-key for each run of this many keys.
 inline constexpr int64_t kKeyRun = 64;
+// The channels of a query or key that scoring and grouping look at.
+inline constexpr int64_t kFeatureRank = 16;
 
 // Scores are ranked by the top 16 bits of their fp32 form, counted from those of 2^-30. The last
 // level is kept for a group's own tokens.

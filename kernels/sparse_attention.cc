@@ -36,13 +36,22 @@ void CheckInputs(const Tensor& query, const Tensor& key, const Tensor& value,
   const c10::SymInt dim = query.sym_size(3);
   const c10::SymInt keys = key.sym_size(2);
   const c10::SymInt groups = (query.sym_size(2) + pattern.group_size - 1) / pattern.group_size;
-  const c10::SymInt runs = (keys + kKeyRun - 1) / kKeyRun;
+  const c10::SymInt global_keys =
+      pattern.global_mask.defined() ? pattern.global_mask.sym_size(-1) : 0;
+  const c10::SymInt grid_keys = keys - global_keys;
+  const c10::SymInt runs = (grid_keys + kKeyRun - 1) / kKeyRun;
   const at::ScalarType type = query.scalar_type();
 
   CheckTensor(kName, "key", key, {batch, heads, keys, dim}, type, query.device());
   CheckTensor(kName, "value", value, {batch, heads, keys, dim}, type, query.device());
   CheckTensor(kName, "selection", pattern.selection, {batch, heads, groups, runs}, at::kLong,
               query.device());
+  if (pattern.global_mask.defined()) {
+    CheckTensor(kName, "global_mask", pattern.global_mask, {batch, global_keys}, at::kBool,
+                query.device());
+    TORCH_CHECK(grid_keys > 0, "sparse_attention: ", global_keys, " of ", keys,
+                " keys are global; at least one must not be");
+  }
   if (pattern.tail_key.defined() || pattern.tail_value.defined()) {
     TORCH_CHECK(pattern.tail, "sparse_attention: a tail was given, but tail is false");
     CheckTensor(kName, "tail_key", pattern.tail_key, {batch, heads, runs, dim}, type,
@@ -53,8 +62,8 @@ void CheckInputs(const Tensor& query, const Tensor& key, const Tensor& value,
   TORCH_CHECK(heads == std::ssize(pattern.key_counts), "sparse_attention: key_counts has ",
               pattern.key_counts.size(), " entries; expected one for each of ", heads, " heads");
   for (const int64_t count : pattern.key_counts) {
-    TORCH_CHECK(count >= 0 && keys >= count, "sparse_attention: key_counts holds ", count,
-                "; expected 0 to ", keys);
+    TORCH_CHECK(count >= 0 && grid_keys >= count, "sparse_attention: key_counts holds ", count,
+                "; expected 0 to ", grid_keys);
   }
   const double scale = pattern.scale.value_or(1);
   TORCH_CHECK(std::isfinite(scale) && scale > 0, "sparse_attention: scale is ", scale,
@@ -86,14 +95,15 @@ AttentionOutput Forward(const Tensor& query, const Tensor& key, const Tensor& va
 // The dispatcher takes no structs, so the operators spell the pattern out.
 SparsePattern PatternOf(const Tensor& selection, at::IntArrayRef key_counts, int64_t group_size,
                         bool tail, const OptionalTensor& tail_key, const OptionalTensor& tail_value,
-                        std::optional<double> scale) {
+                        std::optional<double> scale, const OptionalTensor& global_mask) {
   return {selection,
           key_counts.vec(),
           group_size,
           tail,
           tail_key.value_or(Tensor()),
           tail_value.value_or(Tensor()),
-          scale};
+          scale,
+          global_mask.value_or(Tensor())};
 }
 
 template <auto kImplementation>
@@ -102,10 +112,11 @@ std::tuple<Tensor, Tensor> ForwardOperator(const Tensor& query, const Tensor& ke
                                            at::IntArrayRef key_counts, int64_t group_size,
                                            bool tail, const OptionalTensor& tail_key,
                                            const OptionalTensor& tail_value,
-                                           std::optional<double> scale) {
+                                           std::optional<double> scale,
+                                           const OptionalTensor& global_mask) {
   const AttentionOutput result = kImplementation(
       query, key, value,
-      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale));
+      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale, global_mask));
   return {result.output, result.log_sum_exp};
 }
 
@@ -114,11 +125,11 @@ std::vector<Tensor> BackwardOperator(const Tensor& output_gradient, const Tensor
                                      const Tensor& key, const Tensor& value,
                                      const Tensor& selection, at::IntArrayRef key_counts,
                                      int64_t group_size, bool tail, const OptionalTensor& tail_key,
-                                     const OptionalTensor& tail_value,
-                                     std::optional<double> scale) {
+                                     const OptionalTensor& tail_value, std::optional<double> scale,
+                                     const OptionalTensor& global_mask) {
   const AttentionGradients result = SparseAttentionBackward(
       output_gradient, query, key, value,
-      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale),
+      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale, global_mask),
       {output, log_sum_exp});
   if (!result.tail_key.defined()) return {result.query, result.key, result.value};
   return {result.query, result.key, result.value, result.tail_key, result.tail_value};
@@ -135,11 +146,11 @@ class Differentiable : public torch::autograd::Function<Differentiable> {
                                       .findSchemaOrThrow("dsv::sparse_attention", "")
                                       .typed<decltype(ForwardOperator<Forward>)>();
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [output, log_sum_exp] =
-        kOperator.call(query, key, value, pattern.selection, pattern.key_counts, pattern.group_size,
-                       pattern.tail, tail_key, tail_value, pattern.scale);
+    const auto [output, log_sum_exp] = kOperator.call(
+        query, key, value, pattern.selection, pattern.key_counts, pattern.group_size, pattern.tail,
+        tail_key, tail_value, pattern.scale, IfDefined(pattern.global_mask));
     context->save_for_backward({output, log_sum_exp, query, key, value, pattern.selection,
-                                pattern.tail_key, pattern.tail_value});
+                                pattern.tail_key, pattern.tail_value, pattern.global_mask});
     context->saved_data["key_counts"] = pattern.key_counts;
     context->saved_data["group_size"] = pattern.group_size;
     context->saved_data["tail"] = pattern.tail;
@@ -154,10 +165,11 @@ class Differentiable : public torch::autograd::Function<Differentiable> {
                                       .typed<decltype(BackwardOperator)>();
     const variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
-    variable_list gradients = kOperator.call(
-        upstream[0], saved[0], saved[1], saved[2], saved[3], saved[4], saved[5],
-        data["key_counts"].toIntVector(), data["group_size"].toInt(), data["tail"].toBool(),
-        IfDefined(saved[6]), IfDefined(saved[7]), data["scale"].toOptional<double>());
+    variable_list gradients =
+        kOperator.call(upstream[0], saved[0], saved[1], saved[2], saved[3], saved[4], saved[5],
+                       data["key_counts"].toIntVector(), data["group_size"].toInt(),
+                       data["tail"].toBool(), IfDefined(saved[6]), IfDefined(saved[7]),
+                       data["scale"].toOptional<double>(), IfDefined(saved[8]));
     gradients.resize(6);  // One for each argument of forward.
     return gradients;
   }
@@ -209,7 +221,8 @@ std::string_view SparseAttentionPath(const Tensor& query, int64_t group_size) {
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
   const std::string arguments =
       "Tensor query, Tensor key, Tensor value, Tensor selection, int[] key_counts, int group_size, "
-      "bool tail=True, Tensor? tail_key=None, Tensor? tail_value=None, float? scale=None";
+      "bool tail=True, Tensor? tail_key=None, Tensor? tail_value=None, float? scale=None, "
+      "Tensor? global_mask=None";
   const std::string forward =
       "sparse_attention(" + arguments + ") -> (Tensor output, Tensor log_sum_exp)";
   const std::string backward =

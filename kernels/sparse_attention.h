@@ -28,7 +28,11 @@ struct SparsePattern {
   at::Tensor tail_key;
   at::Tensor tail_value;
   std::optional<double> scale;  // Absent: 1 / sqrt(dim).
+  // bool [batch, global keys]: the last keys are global. They are outside the selection, the key
+  // counts and the tail, and every query attends to those that are true here.
+  at::Tensor global_mask;
 
+  int64_t global_keys() const { return global_mask.defined() ? global_mask.size(1) : 0; }
   double ScaleFor(const at::Tensor& query) const;
 };
 

@@ -1,7 +1,5 @@
 #include "planner/h100.h"
 
-#include <algorithm>
-
 namespace dsv::planner {
 namespace {
 
@@ -27,22 +25,16 @@ double RestOfBlockWork(const ModelShape& model) {
 
 }  // namespace
 
-v1::Calibration H100Calibration(int64_t head_dim) {
+layout::Costs H100Costs(int64_t head_dim) {
   const double pairs = kModel.heads * kTokens * kTokens;
   // Selection scores 16 channels whatever the head's size.
   const double scale = static_cast<double>(head_dim) / kModel.head_dim;
-  v1::Calibration costs;
-  costs.set_device_name("H100");
-  costs.set_dense_seconds_per_pair(scale * kDenseSeconds / pairs);
-  costs.set_sparse_seconds_per_pair(scale * (kSparseSeconds - kSparseLinearSeconds) /
-                                    (kDensity * pairs));
-  costs.set_sparse_seconds_per_query(scale * kSparseLinearSeconds / (kModel.heads * kTokens));
-  costs.set_selection_seconds_per_pair(kSelectionSeconds / pairs);
-  costs.set_sparse_seconds_per_key(kPartSecondsPerKey);
-  const double break_even = (costs.dense_seconds_per_pair() - costs.selection_seconds_per_pair()) /
-                            costs.sparse_seconds_per_pair();
-  costs.set_dense_above(std::clamp(break_even, 0.0, 1.0));
-  return costs;
+  return {.dense_seconds_per_pair = scale * kDenseSeconds / pairs,
+          .sparse_seconds_per_pair =
+              scale * (kSparseSeconds - kSparseLinearSeconds) / (kDensity * pairs),
+          .selection_seconds_per_pair = kSelectionSeconds / pairs,
+          .sparse_seconds_per_query = scale * kSparseLinearSeconds / (kModel.heads * kTokens),
+          .sparse_seconds_per_key = kPartSecondsPerKey};
 }
 
 double H100RestOfBlockSeconds(const ModelShape& model, double tokens) {

@@ -2,13 +2,13 @@
 
 #pragma once
 
-#include "dsv/v1/statistics.pb.h"
+#include "attention/layout/costs.h"
 #include "models/presets.h"
 
 namespace dsv::planner {
 
 // Costs for heads of `head_dim` channels.
-v1::Calibration H100Calibration(int64_t head_dim);
+layout::Costs H100Costs(int64_t head_dim);
 
 // One block without its self-attention: forward, recomputation and backward.
 double H100RestOfBlockSeconds(const ModelShape& model, double tokens);

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/layout/defaults.h"
 #include "planner/offload.h"
 
 namespace dsv::planner {
 namespace {
-
-// Selections beyond this share of the device wait in host memory.
-constexpr double kSelectionShare = 1.0 / 16;
 
 // Master weights, gradients and sums are fp32, or fp64 in an fp64 job.
 double ExactBytes(const JobSize& job) { return std::max(4, job.element_bytes()); }
@@ -119,7 +117,7 @@ double SavedBytes(const JobSize& job, double memory_bytes) {
   saved = saved * model.blocks - OffloadedBytes(job, memory_bytes);
   if (job.spec.attention() != v1::ATTENTION_DENSE) {
     const double bits = rows / job.group_size() * job.tokens * model.heads * model.blocks;
-    saved += std::min(bits / 8, kSelectionShare * memory_bytes);
+    saved += std::min(bits / 8, layout::kSelectionMemoryShare * memory_bytes);
   }
 
   const double gradients = ExactBytes(job) * TrainedParameters(job) / job.spec.parallel().ranks();
@@ -133,21 +131,23 @@ double SavedBytes(const JobSize& job, double memory_bytes) {
 
 }  // namespace
 
-AttentionFootprint FootprintOf(const JobSize& job) {
+layout::AttentionFootprint FootprintOf(const JobSize& job) {
   const double row = static_cast<double>(job.model.head_dim) * job.element_bytes();
   // The kernels turn each group's selection into a list of 32-bit keys.
   const double lists = job.spec.attention() == v1::ATTENTION_DENSE
                            ? 0
-                           : 4 * job.spec.sparsity().density() * job.tokens / job.group_size();
-  // Q, O and dO, and K and V, each as sent and as received.
-  if (job.group_ranks() > 1) return {.bytes_per_query = 6 * row + lists, .bytes_per_key = 4 * row};
+                           : 4 * job.density() * job.tokens / job.group_size();
+  if (job.group_ranks() > 1) {
+    const layout::AttentionFootprint rows = layout::ExchangeFootprint(row);
+    return {.bytes_per_query = rows.bytes_per_query + lists, .bytes_per_key = rows.bytes_per_key};
+  }
   // dQ, dK and dV, and the exact sums of the last two.
   return {.bytes_per_query = row + lists,
           .bytes_per_key = 2 * (row + ExactBytes(job) * job.model.head_dim)};
 }
 
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes) {
-  const AttentionFootprint footprint = FootprintOf(job);
+  const layout::AttentionFootprint footprint = FootprintOf(job);
   const double rows = static_cast<double>(job.tokens) * job.clips();
   const double heads = job.model.heads;
   const double attention =

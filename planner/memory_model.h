@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "planner/cost_model.h"
+#include "attention/layout/cost_model.h"
 #include "planner/workload.h"
 
 namespace dsv::planner {
@@ -33,7 +33,7 @@ struct MemoryEstimate {
   double total_bytes() const { return TotalBytes(attention_bytes); }
 };
 
-AttentionFootprint FootprintOf(const JobSize& job);
+layout::AttentionFootprint FootprintOf(const JobSize& job);
 
 // `memory_bytes`, the device's, decides how many selections and activations stay on it.
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes);

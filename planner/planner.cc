@@ -6,27 +6,16 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "attention/layout/rebalance.h"
 #include "common/status_macros.h"
+#include "planner/layout_protos.h"
 #include "planner/measurements.h"
 #include "planner/memory_model.h"
 #include "planner/request_check.h"
-#include "planner/search.h"
 #include "planner/workload.h"
 
 namespace dsv::planner {
 namespace {
-
-// Gains are shares of the current layout's attention time. A block keeps its layout for less:
-constexpr double kBlockGain = 0.01;
-// What a new layout must gain once the last has settled, and before that.
-constexpr double kSettledGain = 0.03;
-constexpr double kUrgentGain = 0.15;
-// No layout is replaced sooner than this, so that each gets measured.
-constexpr int64_t kLeastSteps = 10;
-// A layout settles after a quarter of the steps before it, within these bounds: sparsity moves fast
-// at first and slowly later.
-constexpr int64_t kLeastSettlingSteps = 20;
-constexpr int64_t kMostSettlingSteps = 500;
 
 Decision Keep(std::string reason) { return {.reason = std::move(reason)}; }
 
@@ -35,14 +24,8 @@ int64_t NewestStep(const PlanRequest& request) {
                    request.recent_steps.empty() ? 0 : request.recent_steps.back().step()});
 }
 
-// Absent while the current layout is too new to replace.
-std::optional<double> RequiredGain(const PlanRequest& request) {
-  if (!request.current.has_effect()) return kSettledGain;
-  const int64_t planned = request.current.effect().step();
-  const int64_t age = NewestStep(request) - planned;
-  if (age < kLeastSteps) return std::nullopt;
-  const int64_t settling = std::clamp(planned / 4, kLeastSettlingSteps, kMostSettlingSteps);
-  return age < settling ? kUrgentGain : kSettledGain;
+std::optional<int64_t> ChangedStep(const v1::Layout& current) {
+  return current.has_effect() ? std::optional(current.effect().step()) : std::nullopt;
 }
 
 JobSize SizeOf(const PlanRequest& request) {
@@ -54,33 +37,36 @@ JobSize SizeOf(const PlanRequest& request) {
   return job;
 }
 
-// The heads as the next step runs them.
-v1::SparsitySnapshot HeadsOf(const PlanRequest& request) {
-  if (request.snapshot && request.snapshot->stage() == v1::STAGE_SPARSE) return *request.snapshot;
-  v1::SparsitySnapshot heads;
-  heads.set_stage(v1::STAGE_DENSE);
-  for (int block = 0; block < request.training.model().blocks(); ++block) {
-    *heads.add_blocks() = DenseBlock(request.training.model().heads());
-  }
-  return heads;
+using Loads = std::vector<layout::BlockLoad>;
+
+v1::Stage NextStage(const PlanRequest& request) {
+  const bool sparse = request.snapshot && request.snapshot->stage() == v1::STAGE_SPARSE;
+  return sparse ? v1::STAGE_SPARSE : v1::STAGE_DENSE;
 }
 
-double MeanDensity(const v1::SparsitySnapshot& heads) {
+// The heads as the next step runs them.
+Loads HeadsOf(const PlanRequest& request) {
+  if (NextStage(request) == v1::STAGE_SPARSE) return FromProto(*request.snapshot);
+  const v1::ModelSpec& model = request.training.model();
+  return Loads(model.blocks(), layout::DenseBlock(model.heads()));
+}
+
+double MeanDensity(const Loads& heads) {
   double sum = 0;
-  for (const v1::BlockSparsity& block : heads.blocks()) {
-    for (const v1::HeadSparsity& head : block.heads()) sum += head.dense() ? 1 : head.density();
+  for (const layout::BlockLoad& block : heads) {
+    for (const layout::HeadLoad& head : block) sum += head.dense ? 1 : head.density;
   }
-  return sum / heads.blocks_size() / heads.blocks(0).heads_size();
+  return sum / heads.size() / heads.front().size();
 }
 
 // Data-parallel groups share one layout, so it is planned for the group on the most nodes and for
 // the rank with the least memory.
-Topology TopologyOf(const PlanRequest& request, const JobSize& job) {
-  Topology topology = {.links = request.links};
+layout::Topology TopologyOf(const PlanRequest& request, const JobSize& job) {
+  layout::Topology topology = {.links = request.links};
   size_t most_nodes = 0;
   for (size_t first = 0; first < request.ranks.size(); first += job.group_ranks()) {
     std::map<std::string, int> nodes;
-    std::vector<Rank> ranks(job.group_ranks());
+    std::vector<layout::Rank> ranks(job.group_ranks());
     for (size_t place = 0; place < ranks.size(); ++place) {
       const int next = static_cast<int>(nodes.size());
       ranks[place].node = nodes.emplace(request.ranks[first + place].node, next).first->second;
@@ -98,33 +84,23 @@ Topology TopologyOf(const PlanRequest& request, const JobSize& job) {
   return topology;
 }
 
-std::vector<BlockCost> PriceLayout(const CostModel& model, const v1::SparsitySnapshot& heads,
-                                   const v1::Layout& layout) {
-  std::vector<BlockCost> costs;
-  costs.reserve(layout.blocks_size());
-  for (int block = 0; block < layout.blocks_size(); ++block) {
-    costs.push_back(model.Price(heads.blocks(block), ToAssignment(layout.blocks(block))));
-  }
-  return costs;
-}
-
 // The cost model with each rank's slowdown corrected from the steps under the current layout.
-CostModel CorrectedModel(const PlanRequest& request, const JobSize& job,
-                         const v1::SparsitySnapshot& heads) {
-  const Workload workload = MakeWorkload(job, request.training.calibration());
-  Topology topology = TopologyOf(request, job);
+layout::CostModel CorrectedModel(const PlanRequest& request, const JobSize& job,
+                                 const Loads& heads) {
+  const layout::Workload workload = MakeWorkload(job, FromProto(request.training.calibration()));
+  layout::Topology topology = TopologyOf(request, job);
   const auto slowed_by = [&](const std::vector<double>& slowdowns) {
     for (size_t i = 0; i < slowdowns.size(); ++i) topology.ranks[i].slowdown = slowdowns[i];
-    return CostModel(workload, topology);
+    return layout::CostModel(workload, topology);
   };
   const auto& known = request.current.effect().rank_slowdowns();
   std::vector<double> slowdowns(known.begin(), known.end());
   slowdowns.resize(job.group_ranks(), 1);
 
   const v1::LayoutCost predicted =
-      StepCost(PriceLayout(slowed_by(slowdowns), heads, request.current), 1);
+      StepCost(PriceLayout(slowed_by(slowdowns), heads, FromProto(request.current)), 1);
   const Steps steps = ComparableSteps(request.recent_steps, request.current.version(),
-                                      heads.stage(), MeanDensity(heads), job.group_ranks());
+                                      NextStage(request), MeanDensity(heads), job.group_ranks());
   return slowed_by(CorrectSlowdowns(
       slowdowns, {predicted.rank_seconds().begin(), predicted.rank_seconds().end()}, steps));
 }
@@ -136,34 +112,29 @@ std::string DescribeChange(double seconds_before, double seconds_after, double i
                          imbalance_after);
 }
 
-// Gives each block its best layout, unless its current one is nearly as good.
-v1::Layout Improve(const PlanRequest& request, const CostModel& model,
-                   const v1::SparsitySnapshot& heads, int passes) {
-  const std::vector<BlockCost> before = PriceLayout(model, heads, request.current);
-  std::vector<BlockCost> after = before;
-  v1::Layout layout;
-  layout.set_version(request.current.version() + 1);
-  layout.set_ranks(model.ranks());
-  for (int block = 0; block < heads.blocks_size(); ++block) {
-    BlockPlan best = BestLayout(model, heads.blocks(block));
-    const BlockCost& old = before[block];
-    if (best.cost.excess_bytes > old.excess_bytes ||
-        best.cost.seconds() > old.seconds() * (1 - kBlockGain)) {
-      *layout.add_blocks() = request.current.blocks(block);
+v1::Layout WithReasons(const PlanRequest& request, const layout::CostModel& model,
+                       const layout::Proposal& proposal, int passes) {
+  v1::Layout message;
+  message.set_version(request.current.version() + 1);
+  message.set_ranks(model.ranks());
+  for (int block = 0; block < request.current.blocks_size(); ++block) {
+    if (proposal.changes[block].empty()) {
+      *message.add_blocks() = request.current.blocks(block);
       continue;
     }
-    v1::BlockLayout& changed = *layout.add_blocks() = ToBlockLayout(best.items);
-    changed.set_reason(absl::StrCat(best.description, ": ",
-                                    DescribeChange(old.seconds(), best.cost.seconds(),
-                                                   old.imbalance(), best.cost.imbalance())));
-    after[block] = std::move(best.cost);
+    const layout::BlockCost& before = proposal.before[block];
+    const layout::BlockCost& after = proposal.after[block];
+    v1::BlockLayout& changed = *message.add_blocks() = ToProto(proposal.layout[block]);
+    changed.set_reason(absl::StrCat(
+        proposal.changes[block], ": ",
+        DescribeChange(before.seconds(), after.seconds(), before.imbalance(), after.imbalance())));
   }
-  v1::LayoutEffect& effect = *layout.mutable_effect();
+  v1::LayoutEffect& effect = *message.mutable_effect();
   effect.set_step(NewestStep(request));
-  *effect.mutable_predicted_before() = StepCost(before, passes);
-  *effect.mutable_predicted_after() = StepCost(after, passes);
+  *effect.mutable_predicted_before() = StepCost(proposal.before, passes);
+  *effect.mutable_predicted_after() = StepCost(proposal.after, passes);
   for (int rank = 0; rank < model.ranks(); ++rank) effect.add_rank_slowdowns(model.slowdown(rank));
-  return layout;
+  return message;
 }
 
 std::string Explain(const v1::LayoutEffect& effect) {
@@ -191,22 +162,22 @@ absl::StatusOr<Decision> Plan(const PlanRequest& request) {
     return Keep("each clip is on one rank");
   }
   DSV_RETURN_IF_ERROR(CheckRequest(request));
-  const std::optional<double> required = RequiredGain(request);
+  const std::optional<double> required =
+      layout::RequiredGain(ChangedStep(request.current), NewestStep(request));
   if (!required) return Keep("the last change is too recent");
 
   const JobSize job = SizeOf(request);
-  const v1::SparsitySnapshot heads = HeadsOf(request);
-  v1::Layout layout = Improve(request, CorrectedModel(request, job, heads), heads, job.passes());
-  v1::LayoutEffect& effect = *layout.mutable_effect();
-  const double gain = 1 - effect.predicted_after().attention_seconds() /
-                              effect.predicted_before().attention_seconds();
-  if (gain < *required) {
+  const Loads heads = HeadsOf(request);
+  const layout::CostModel model = CorrectedModel(request, job, heads);
+  const layout::Proposal proposal = layout::Propose(model, heads, FromProto(request.current));
+  if (proposal.Gain() < *required) {
     return Keep(absl::StrFormat("the best layout would gain %.1f%% of attention's time, not %.0f%%",
-                                100 * gain, 100 * *required));
+                                100 * proposal.Gain(), 100 * *required));
   }
-  std::string reason = Explain(effect);
-  effect.set_reason(reason);
-  return Decision{.layout = std::move(layout), .reason = std::move(reason)};
+  v1::Layout message = WithReasons(request, model, proposal, job.passes());
+  std::string reason = Explain(message.effect());
+  message.mutable_effect()->set_reason(reason);
+  return Decision{.layout = std::move(message), .reason = std::move(reason)};
 }
 
 bool RecordMeasuredEffect(const std::vector<v1::StepMetrics>& recent_steps, v1::Layout& layout) {

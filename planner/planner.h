@@ -11,11 +11,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "attention/layout/links.h"
 #include "dsv/v1/job_spec.pb.h"
 #include "dsv/v1/layout.pb.h"
 #include "dsv/v1/statistics.pb.h"
 #include "dsv/v1/trainer.pb.h"
-#include "planner/links.h"
 
 namespace dsv::planner {
 
@@ -41,7 +41,7 @@ struct PlanRequest {
   v1::TrainingStarted training;
   // Every rank of the attempt, in order.
   std::vector<RankPlacement> ranks;
-  Links links;
+  layout::Links links;
   // The newest. Without one, every head is taken to run dense.
   std::optional<v1::SparsitySnapshot> snapshot;
   // The newest layout pushed to this attempt, or InitialLayout.

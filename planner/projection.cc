@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/layout.h"
+#include "attention/layout/search.h"
 #include "planner/h100.h"
-#include "planner/search.h"
+#include "planner/layout_protos.h"
 
 namespace dsv::planner {
 namespace {
@@ -26,12 +26,12 @@ double WeightExchangeSeconds(const JobSize& job, const Cluster& cluster) {
 }
 
 StepProjection ProjectStep(const JobSize& job, const Cluster& cluster,
-                           const std::vector<BlockCost>& blocks) {
+                           const std::vector<layout::BlockCost>& blocks) {
   const double local_tokens = static_cast<double>(job.tokens) * job.clips() / job.group_ranks();
   const double rest = H100RestOfBlockSeconds(job.model, local_tokens);
   const double weights = WeightExchangeSeconds(job, cluster);
   StepProjection step = {.attention = StepCost(blocks, job.passes())};
-  for (const BlockCost& block : blocks) {
+  for (const layout::BlockCost& block : blocks) {
     // Weights are prefetched behind compute, but share the links with attention.
     const double seconds =
         block.communication_seconds + std::max(block.compute_seconds + rest, weights);
@@ -42,10 +42,10 @@ StepProjection ProjectStep(const JobSize& job, const Cluster& cluster,
 }
 
 std::vector<double> RankMemory(const JobSize& job, const Cluster& cluster,
-                               const std::vector<BlockCost>& blocks) {
+                               const std::vector<layout::BlockCost>& blocks) {
   const MemoryEstimate estimate = EstimateMemory(job, cluster.memory_bytes);
   std::vector<double> bytes(job.group_ranks());
-  for (const BlockCost& block : blocks) {
+  for (const layout::BlockCost& block : blocks) {
     for (size_t rank = 0; rank < bytes.size(); ++rank) {
       bytes[rank] = std::max(bytes[rank], block.rank_memory_bytes[rank]);
     }
@@ -56,49 +56,50 @@ std::vector<double> RankMemory(const JobSize& job, const Cluster& cluster,
 
 }  // namespace
 
-v1::BlockSparsity HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities) {
+layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities) {
   const v1::SparsitySpec& spec = job.spec.sparsity();
   const double groups = std::ceil(static_cast<double>(job.tokens) / job.group_size());
-  const double least = 1 / groups + (spec.tail() ? kTailShare : 0);
+  const double least = 1 / groups + (spec.tail() ? layout::kTailShare : 0);
   const double dense_above = spec.has_dense_above()
                                  ? spec.dense_above()
-                                 : H100Calibration(job.model.head_dim).dense_above();
-  v1::BlockSparsity block;
+                                 : H100Costs(job.model.head_dim).BreakEvenDensity(job.tokens);
+  layout::BlockLoad block;
   for (const double sparsity : sparsities) {
     const double density = std::max(1 - sparsity, least);
-    v1::HeadSparsity& head = *block.add_heads();
-    head.set_sparsity(sparsity);
-    head.set_dense(density > dense_above || job.spec.attention() == v1::ATTENTION_DENSE);
-    head.set_density(head.dense() ? 1 : density);
-    for (int64_t parts = 2; !head.dense() && parts <= groups; parts *= 2) {
-      head.add_key_unions(1 - std::pow(1 - density, std::pow(groups / parts, kUnionExponent)));
+    const bool dense = density > dense_above || job.spec.attention() == v1::ATTENTION_DENSE;
+    block.push_back({.density = dense ? 1 : density, .dense = dense});
+    for (int64_t parts = 2; !dense && parts <= groups; parts *= 2) {
+      block.back().key_unions.push_back(
+          1 - std::pow(1 - density, std::pow(groups / parts, kUnionExponent)));
     }
   }
   return block;
 }
 
-Projection Project(const JobSize& job, const std::vector<v1::BlockSparsity>& blocks,
+Projection Project(const JobSize& job, const std::vector<layout::BlockLoad>& blocks,
                    const Cluster& cluster) {
-  Topology topology = {.links = cluster.links,
-                       .attention_memory_bytes = AttentionAllowance(job, cluster.memory_bytes)};
+  layout::Topology topology = {
+      .links = cluster.links,
+      .attention_memory_bytes = AttentionAllowance(job, cluster.memory_bytes)};
   for (int rank = 0; rank < job.group_ranks(); ++rank) {
     topology.ranks.push_back({.node = rank / cluster.gpus_per_node});
   }
-  const CostModel model(MakeWorkload(job, H100Calibration(job.model.head_dim)), topology);
+  const layout::CostModel model(MakeWorkload(job, H100Costs(job.model.head_dim)), topology);
   const int heads = static_cast<int>(job.model.heads);
-  const Assignment even = ToAssignment(UlyssesBlockLayout(heads, model.ranks()));
+  const layout::BlockLayout even = layout::UlyssesLayout(heads, model.ranks());
 
   Projection projection;
-  std::vector<BlockCost> ulysses;
-  std::vector<BlockCost> hybrid;
-  std::vector<BlockCost> planned;
-  for (const v1::BlockSparsity& block : blocks) {
+  std::vector<layout::BlockCost> ulysses;
+  std::vector<layout::BlockCost> hybrid;
+  std::vector<layout::BlockCost> planned;
+  for (const layout::BlockLoad& block : blocks) {
     ulysses.push_back(model.Price(block, even));
     hybrid.push_back(BestWholeHeadHybrid(model, block).cost);
     projection.blocks.push_back(BestLayout(model, block));
     planned.push_back(projection.blocks.back().cost);
   }
-  const std::vector<BlockCost> dense(blocks.size(), BestLayout(model, DenseBlock(heads)).cost);
+  const std::vector<layout::BlockCost> dense(blocks.size(),
+                                             BestLayout(model, layout::DenseBlock(heads)).cost);
   projection.dense = ProjectStep(job, cluster, dense);
   projection.ulysses = ProjectStep(job, cluster, ulysses);
   projection.whole_head_hybrid = ProjectStep(job, cluster, hybrid);

@@ -4,8 +4,9 @@
 
 #include <vector>
 
-#include "planner/contest.h"
-#include "planner/links.h"
+#include "attention/layout/candidates.h"
+#include "attention/layout/links.h"
+#include "dsv/v1/layout.pb.h"
 #include "planner/memory_model.h"
 #include "planner/workload.h"
 
@@ -13,7 +14,7 @@ namespace dsv::planner {
 
 struct Cluster {
   int gpus_per_node = 8;
-  Links links;
+  layout::Links links;
   double memory_bytes = 0;
 };
 
@@ -30,17 +31,17 @@ struct Projection {
   StepProjection ulysses;
   StepProjection whole_head_hybrid;
   StepProjection planned;
-  std::vector<BlockPlan> blocks;
+  std::vector<layout::BlockPlan> blocks;
   // Under the planned layout, by rank of a context-parallel group.
   std::vector<double> rank_memory_bytes;
 };
 
 // The heads of a block as a job would run them, from their sparsities in [0, 1]: no sparser than a
 // group's own tokens and the tail allow, and dense where that is faster. Key unions are estimated.
-v1::BlockSparsity HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities);
+layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities);
 
 // `blocks` has one entry for each of the model's. The job's ranks fill nodes in order.
-Projection Project(const JobSize& job, const std::vector<v1::BlockSparsity>& blocks,
+Projection Project(const JobSize& job, const std::vector<layout::BlockLoad>& blocks,
                    const Cluster& cluster);
 
 }  // namespace dsv::planner

@@ -1,8 +1,8 @@
 #include "planner/request_check.h"
 
 #include "absl/strings/str_cat.h"
-#include "common/layout.h"
 #include "common/status_macros.h"
+#include "planner/layout_protos.h"
 
 namespace dsv::planner {
 namespace {
@@ -77,7 +77,7 @@ absl::Status CheckSizes(const PlanRequest& request) {
 
 absl::Status CheckRequest(const PlanRequest& request) {
   DSV_RETURN_IF_ERROR(CheckSizes(request));
-  const Links& links = request.links;
+  const layout::Links& links = request.links;
   DSV_RETURN_IF_ERROR(
       CheckRange("the speed inside a node", links.intra_node_bytes_per_second, 1, 1e18));
   DSV_RETURN_IF_ERROR(

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
+#include "attention/layout/defaults.h"
 #include "planner/memory_model.h"
 
 namespace dsv::planner {
 namespace {
-
-constexpr int kPredictorRank = 16;
 
 int DivideRoundingUp(int a, int b) { return (a + b - 1) / b; }
 
@@ -32,9 +31,12 @@ int JobSize::element_bytes() const {
 
 int JobSize::group_size() const {
   if (spec.sparsity().has_group_size()) return spec.sparsity().group_size();
-  // A dense job has no groups, and shares its tokens out in short runs.
-  if (spec.attention() == v1::ATTENTION_DENSE) return 32;
-  return on_cpu() ? 128 : 256;
+  if (spec.attention() == v1::ATTENTION_DENSE) return layout::kDenseGroupSize;
+  return layout::LargestGroupSize(on_cpu());
+}
+
+double JobSize::density() const {
+  return spec.sparsity().has_density() ? spec.sparsity().density() : layout::kUsualDensity;
 }
 
 int JobSize::clips() const {
@@ -43,28 +45,21 @@ int JobSize::clips() const {
 
 int JobSize::passes() const { return DivideRoundingUp(ClipsPerGroup(spec), clips()); }
 
-Workload MakeWorkload(const JobSize& job, const v1::Calibration& calibration) {
+layout::Workload MakeWorkload(const JobSize& job, const layout::Costs& costs) {
   const v1::Selector selector = job.spec.sparsity().selector();
   return {.tokens = job.tokens,
           .group_size = job.group_size(),
           .head_dim = static_cast<int>(job.model.head_dim),
           .element_bytes = job.element_bytes(),
           .clips = job.clips(),
-          .selection_channels = selector == v1::SELECTOR_WINDOW ? 0 : kPredictorRank,
+          .selection_channels = selector == v1::SELECTOR_WINDOW ? 0 : int{kernels::kFeatureRank},
           .may_fetch_selectively = selector != v1::SELECTOR_FULL_RANK,
-          .calibration = calibration,
+          .costs = costs,
           .footprint = FootprintOf(job)};
 }
 
-v1::BlockSparsity DenseBlock(int heads) {
-  v1::BlockSparsity block;
-  for (int i = 0; i < heads; ++i) {
-    v1::HeadSparsity& head = *block.add_heads();
-    head.set_density(1);
-    head.set_kept_mass(1);
-    head.set_dense(true);
-  }
-  return block;
+layout::Links DefaultLinks(v1::DeviceKind device) {
+  return device == v1::DEVICE_KIND_CPU ? layout::kCpuLinks : layout::kGpuLinks;
 }
 
 }  // namespace dsv::planner

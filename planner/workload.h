@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
+#include "attention/layout/cost_model.h"
 #include "dsv/v1/job_spec.pb.h"
 #include "models/presets.h"
-#include "planner/cost_model.h"
 
 namespace dsv::planner {
 
@@ -25,14 +25,15 @@ struct JobSize {
   int element_bytes() const;
   // The spec's, or else what suits the device.
   int group_size() const;
+  // The mean that the spec names, or else the one that is assumed before any is measured.
+  double density() const;
   // Clips that a group takes at once, and the times that it does so in a step.
   int clips() const;
   int passes() const;
 };
 
-Workload MakeWorkload(const JobSize& job, const v1::Calibration& calibration);
+layout::Workload MakeWorkload(const JobSize& job, const layout::Costs& costs);
 
-// A block whose heads all run dense.
-v1::BlockSparsity DenseBlock(int heads);
+layout::Links DefaultLinks(v1::DeviceKind device);
 
 }  // namespace dsv::planner

@@ -1,35 +1,21 @@
-// Collectives between a job's ranks, over c10d.
+// Collectives between ranks, over c10d.
 
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-namespace dsv::attention {
+namespace c10d {
+class ProcessGroup;
+}  // namespace c10d
 
-// How a rank finds the others.
-struct Rendezvous {
-  int rank = 0;
-  int ranks = 1;
-  // Where rank 0 serves the store.
-  std::string store_host = "127.0.0.1";
-  int store_port = 0;
-  // For rank 0: a socket that already listens on that port, which the store takes over.
-  std::optional<int> store_fd;
-  // The address on which peers reach this rank.
-  std::string address = "127.0.0.1";
-  at::Device device = at::kCPU;
-  // For joining, and for each collective.
-  std::chrono::milliseconds timeout = std::chrono::minutes(30);
-};
+namespace dsv::attention {
 
 // A collective under way. Its tensors must be left alone until Wait, which blocks the thread for
 // CPU tensors and only the current stream for GPU tensors.
@@ -48,8 +34,9 @@ class Pending {
 
 enum class Reduction { kSum, kMax, kMin };
 
-// A handle on some ranks; copies share it. CPU tensors go through Gloo and GPU tensors through
-// NCCL, on its own stream, so a GPU job can agree on host values without waiting for its device.
+struct Backends;
+
+// A handle on some ranks; copies share it.
 //
 // Every member makes the same calls in the same order, with contiguous tensors. A lost peer or a
 // timeout throws c10::DistError.
@@ -57,13 +44,9 @@ class ProcessGroup {
  public:
   // A group of one, which needs no network.
   ProcessGroup() = default;
-
-  // Returns once every rank has joined.
-  static ProcessGroup Join(const Rendezvous& rendezvous);
-
-  // The members that pass the same `color`, in their present order. For context-parallel groups of
-  // n ranks pass rank() / n; for the ranks that hold the same tokens of other clips, rank() % n.
-  ProcessGroup Split(int color) const;
+  // Any group of torch.distributed.
+  explicit ProcessGroup(c10d::ProcessGroup& group);
+  explicit ProcessGroup(std::shared_ptr<const Backends> backends);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -80,17 +63,18 @@ class ProcessGroup {
                                  std::vector<int64_t> receive_counts,
                                  std::vector<int64_t> send_counts) const;
 
+  // Sums a small CPU tensor in place. A group with no backend for the CPU takes it through
+  // `device`, and so waits for that.
+  void SumOnHost(const at::Tensor& values, at::Device device) const;
   // The root's `bytes`, on every member.
   std::string BroadcastBytes(const std::string& bytes, int root) const;
   // Waits for the members' threads, not for their devices.
   void Barrier() const;
 
  private:
-  struct Backends;
-
   int rank_ = 0;
   int size_ = 1;
-  std::shared_ptr<Backends> backends_;  // Null in a group of one.
+  std::shared_ptr<const Backends> backends_;  // Null in a group of one.
 };
 
 }  // namespace dsv::attention

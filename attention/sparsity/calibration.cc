@@ -151,13 +151,6 @@ void StoreIfFirst(const fs::path& path, const Costs& costs) {
 
 }  // namespace
 
-double Costs::BreakEvenDensity(int64_t tokens) const {
-  constexpr double kSteps = 64;
-  const double spare = dense_seconds_per_pair - selection_seconds_per_pair -
-                       sparse_seconds_per_query / static_cast<double>(tokens);
-  return std::clamp(std::floor(spare / sparse_seconds_per_pair * kSteps), 0.0, kSteps - 1) / kSteps;
-}
-
 Costs MeasureCosts(const Options& options) {
   const at::NoGradGuard no_gradients;
   const int64_t heads = options.device.is_cpu() ? 2 : 8;

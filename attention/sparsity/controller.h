@@ -62,6 +62,7 @@ class Controller {
 
   const Options& options() const { return options_; }
   const Scorer& scorer() const { return scorer_; }
+  int64_t step() const { return step_; }  // The last that began.
   bool sparse() const { return progress_.sparse; }
   int64_t group_size() const { return progress_.group_size; }
   KeyGeometry Geometry(int64_t tokens) const { return {tokens, group_size(), options_.tail}; }

@@ -6,6 +6,9 @@
 #include <cmath>
 #include <tuple>
 
+#include "kernels/runs.h"
+#include "kernels/tensors.h"
+
 namespace dsv::sparsity {
 namespace {
 
@@ -13,13 +16,14 @@ using at::SDPBackend;
 constexpr double kNoDropout = 0;
 constexpr bool kNotCausal = false;
 
-SDPBackend ChooseBackend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+SDPBackend ChooseBackend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const at::Tensor& bias) {
   // ATen pads such heads before it calls a GPU kernel.
   if (query.is_cuda() && query.size(3) % 8 != 0) return SDPBackend::math;
   // Some kernels take fewer shapes backward, which ATen checks only if it expects that pass.
   const at::AutoGradMode expect_backward(true);
   return static_cast<SDPBackend>(
-      at::_fused_sdp_choice(query.detach().requires_grad_(), key, value));
+      at::_fused_sdp_choice(query.detach().requires_grad_(), key, value, kernels::IfDefined(bias)));
 }
 
 // The GPU kernels assume that the output, and its gradient, lie as their forward pass left it.
@@ -32,16 +36,46 @@ at::Tensor WithStrides(const at::Tensor& tensor, at::IntArrayRef strides) {
   return tensor.as_strided(tensor.sizes(), strides);
 }
 
-at::Tensor Probabilities(const at::Tensor& query, const at::Tensor& key) {
-  return (query.matmul(key.mT()) / std::sqrt(query.size(3))).softmax(-1);
+at::Tensor Probabilities(const at::Tensor& query, const at::Tensor& key, const at::Tensor& bias) {
+  const at::Tensor logits = query.matmul(key.mT()) / std::sqrt(query.size(3));
+  return (bias.defined() ? logits + bias : logits).softmax(-1);
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> MathBackward(const at::Tensor& output_gradient,
-                                                            const at::Tensor& query,
-                                                            const at::Tensor& key,
-                                                            const at::Tensor& value,
-                                                            const at::Tensor& output) {
-  const at::Tensor probabilities = Probabilities(query, key);
+// The memory-efficient kernel does not broadcast.
+at::Tensor ForEveryQuery(const at::Tensor& bias, const at::Tensor& query) {
+  return bias.defined() ? bias.expand({-1, query.size(1), query.size(2), -1}) : bias;
+}
+
+kernels::AttentionGradients CudnnBackward(const at::Tensor& output_gradient,
+                                          const at::Tensor& query, const at::Tensor& key,
+                                          const at::Tensor& value, const at::Tensor& output,
+                                          const DenseState& state) {
+  const auto of_keys = [&](int64_t begin, int64_t end) {
+    const at::Tensor bias =
+        state.key_bias.defined() ? state.key_bias.slice(3, begin, end) : at::Tensor();
+    return at::_scaled_dot_product_cudnn_attention_backward(
+        output_gradient, query, key.slice(2, begin, end), value.slice(2, begin, end), output,
+        state.log_sum_exp, state.random_seed, state.random_offset, bias, at::Tensor(), at::Tensor(),
+        query.size(2), end - begin, kNoDropout, kNotCausal);
+  };
+  // cuDNN 9.19 does not mask a last tile that is exactly half full. Its absent keys then get a
+  // logit of 0, whose weight overflows in a row of very low logits. Two ragged parts are masked.
+  constexpr int64_t kTile = 128;
+  const int64_t keys = key.size(2);
+  const int64_t cut = keys % kTile == kTile / 2 ? keys - kTile / 4 : keys;
+  const auto [of_query, of_key, of_value] = of_keys(0, cut);
+  if (cut == keys) return {of_query, of_key, of_value};
+  const auto [more_of_query, of_last_keys, of_last_values] = of_keys(cut, keys);
+  const auto join = [](const at::Tensor& first, const at::Tensor& last) {
+    return at::cat({first.transpose(1, 2), last.transpose(1, 2)}, 1).transpose(1, 2);
+  };
+  return {of_query.add_(more_of_query), join(of_key, of_last_keys), join(of_value, of_last_values)};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> MathBackward(
+    const at::Tensor& output_gradient, const at::Tensor& query, const at::Tensor& key,
+    const at::Tensor& value, const at::Tensor& output, const at::Tensor& bias) {
+  const at::Tensor probabilities = Probabilities(query, key, bias);
   const at::Tensor logit_gradient =
       probabilities *
       (output_gradient.matmul(value.mT()) - (output_gradient * output).sum(-1, true)) /
@@ -52,27 +86,43 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> MathBackward(const at::Tensor& ou
 
 }  // namespace
 
+at::Tensor KeyBias(const at::Tensor& mask, const at::Tensor& key) {
+  // The GPU kernels want each clip's row aligned.
+  constexpr int64_t kAlignment = 16;
+  const int64_t keys = key.size(2);
+  at::Tensor bias =
+      at::zeros({key.size(0), 1, 1, kernels::CeilDiv(keys, kAlignment) * kAlignment}, key.options())
+          .narrow(3, 0, keys);
+  // A finite value, since a tile of keys may hold nothing but padding.
+  constexpr double kHidden = -3e4;
+  bias.narrow(3, keys - mask.size(1), mask.size(1))
+      .masked_fill_(~mask.unsqueeze(1).unsqueeze(1), kHidden);
+  return bias;
+}
+
 at::Tensor DenseAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                           DenseState& state) {
   using std::ignore;
-  state.backend = ChooseBackend(query, key, value);
+  state.backend = ChooseBackend(query, key, value, state.key_bias);
+  const std::optional<at::Tensor> bias = kernels::IfDefined(state.key_bias);
   at::Tensor output;
   auto results_of_fused = std::tie(output, state.log_sum_exp, ignore, ignore, ignore, ignore,
                                    state.random_seed, state.random_offset, ignore);
   if (state.backend == SDPBackend::cudnn_attention) {
-    results_of_fused = at::_scaled_dot_product_cudnn_attention(query, key, value, std::nullopt,
+    results_of_fused = at::_scaled_dot_product_cudnn_attention(query, key, value, bias,
                                                                /*compute_log_sumexp=*/true);
   } else if (state.backend == SDPBackend::flash_attention && query.is_cpu()) {
-    std::tie(output, state.log_sum_exp) =
-        at::_scaled_dot_product_flash_attention_for_cpu(query, key, value);
+    std::tie(output, state.log_sum_exp) = at::_scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, kNoDropout, kNotCausal, bias);
   } else if (state.backend == SDPBackend::flash_attention) {
     results_of_fused = at::_scaled_dot_product_flash_attention(query, key, value);
   } else if (state.backend == SDPBackend::efficient_attention) {
     std::tie(output, state.log_sum_exp, state.random_seed, state.random_offset) =
-        at::_scaled_dot_product_efficient_attention(query, key, value, std::nullopt,
-                                                    /*compute_log_sumexp=*/true);
+        at::_scaled_dot_product_efficient_attention(
+            query, key, value, kernels::IfDefined(ForEveryQuery(state.key_bias, query)),
+            /*compute_log_sumexp=*/true);
   } else {
-    output = Probabilities(query, key).matmul(value);
+    output = Probabilities(query, key, state.key_bias).matmul(value);
   }
   state.output_strides = output.strides().vec();
   return output;
@@ -89,12 +139,11 @@ kernels::AttentionGradients DenseAttentionBackward(const at::Tensor& output_grad
   kernels::AttentionGradients gradients;
   auto results = std::tie(gradients.query, gradients.key, gradients.value);
   if (state.backend == SDPBackend::cudnn_attention) {
-    results = at::_scaled_dot_product_cudnn_attention_backward(
-        out_gradient, query, key, value, out, state.log_sum_exp, state.random_seed,
-        state.random_offset, none, none, none, query.size(2), key.size(2), kNoDropout, kNotCausal);
+    gradients = CudnnBackward(out_gradient, query, key, value, out, state);
   } else if (state.backend == SDPBackend::flash_attention && query.is_cpu()) {
     results = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-        out_gradient, query, key, value, out, state.log_sum_exp, kNoDropout, kNotCausal);
+        out_gradient, query, key, value, out, state.log_sum_exp, kNoDropout, kNotCausal,
+        kernels::IfDefined(state.key_bias));
   } else if (state.backend == SDPBackend::flash_attention) {
     results = at::_scaled_dot_product_flash_attention_backward(
         out_gradient, query, key, value, out, state.log_sum_exp, none, none, query.size(2),
@@ -102,16 +151,17 @@ kernels::AttentionGradients DenseAttentionBackward(const at::Tensor& output_grad
   } else if (state.backend == SDPBackend::efficient_attention) {
     std::tie(gradients.query, gradients.key, gradients.value, std::ignore) =
         at::_scaled_dot_product_efficient_attention_backward(
-            out_gradient, query, key, value, none, out, state.log_sum_exp, state.random_seed,
-            state.random_offset, kNoDropout, {true, true, true, false});
+            out_gradient, query, key, value, ForEveryQuery(state.key_bias, query), out,
+            state.log_sum_exp, state.random_seed, state.random_offset, kNoDropout,
+            {true, true, true, false});
   } else {
-    results = MathBackward(out_gradient, query, key, value, out);
+    results = MathBackward(out_gradient, query, key, value, out, state.key_bias);
   }
   return gradients;
 }
 
 std::string_view DenseAttentionPath(const at::Tensor& query) {
-  switch (ChooseBackend(query, query, query)) {
+  switch (ChooseBackend(query, query, query, {})) {
     case SDPBackend::cudnn_attention:
       return "cudnn";
     case SDPBackend::flash_attention:

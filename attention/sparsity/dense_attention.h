@@ -18,6 +18,9 @@ namespace dsv::sparsity {
 
 // What the backward pass needs besides the inputs and the output.
 struct DenseState {
+  // Set by the caller, if some keys are padding: KeyBias.
+  at::Tensor key_bias;
+
   at::SDPBackend backend = at::SDPBackend::math;
   std::vector<int64_t> output_strides;
   at::Tensor log_sum_exp;  // In the backend's own shape.
@@ -25,6 +28,9 @@ struct DenseState {
   at::Tensor random_seed;
   at::Tensor random_offset;
 };
+
+// What hides the last keys wherever `mask`, bool [batch, some keys], is false.
+at::Tensor KeyBias(const at::Tensor& mask, const at::Tensor& key);
 
 at::Tensor DenseAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                           DenseState& state);

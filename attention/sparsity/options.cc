@@ -1,40 +1,8 @@
 #include "attention/sparsity/options.h"
 
-#include <algorithm>
+#include <c10/util/Exception.h>
 
 namespace dsv::sparsity {
-
-namespace {
-
-void ChooseGroupSize(Options& options) {
-  // Large groups are faster, and the Hopper kernels take no fewer than 128 queries.
-  const int64_t smallest = options.device.is_cpu() ? 32 : 128;
-  options.group_size = options.device.is_cpu() ? 128 : 256;
-  // A group's own tokens should leave half of the budget to the selector.
-  const double most_own_tokens = options.density * static_cast<double>(options.max_tokens) / 2;
-  while (options.group_size > smallest && options.group_size > most_own_tokens) {
-    options.group_size /= 2;
-  }
-  options.group_size_is_open = true;
-  options.may_halve_groups = options.group_size > smallest;
-}
-
-}  // namespace
-
-void ChooseTheRest(Options& options, const OpenSettings& settings) {
-  TORCH_CHECK_VALUE(settings.steps >= 0, "steps is ", settings.steps, "; it must be at least 0");
-  if (settings.group_size) {
-    options.group_size = *settings.group_size;
-  } else {
-    ChooseGroupSize(options);
-  }
-  // One step is enough to profile a selector that has nothing to learn.
-  options.min_dense_steps =
-      settings.min_dense_steps.value_or(options.selector == Selector::kLowRank ? 20 : 1);
-  options.max_dense_steps = settings.max_dense_steps.value_or(std::max(
-      std::clamp<int64_t>(settings.steps / 5, 1, 1000), settings.min_dense_steps.value_or(0)));
-  options.ramp_steps = settings.ramp_steps.value_or(std::min<int64_t>(settings.steps / 10, 200));
-}
 
 void CheckOptions(const Options& options) {
   const auto check_count = [](const char* name, int64_t value, int64_t least) {

@@ -1,4 +1,5 @@
-// The settings of DSV for one model. sparsity_spec.proto describes those that a job can set.
+// The settings of DSV for one model, with every choice made. docs/job-file.md describes those that
+// a user can set.
 
 #pragma once
 
@@ -6,7 +7,8 @@
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
-#include <optional>
+
+#include "attention/layout/defaults.h"
 
 namespace dsv::sparsity {
 
@@ -25,7 +27,7 @@ struct Options {
   uint64_t seed = 0;
 
   BudgetRule rule = BudgetRule::kBudget;
-  double density = 0.125;
+  double density = layout::kUsualDensity;
   double mass = 0.9;
   double dense_above = 1;
   double min_kept_mass = 0;
@@ -45,19 +47,9 @@ struct Options {
 
   // How many entries of HeadProfile::key_unions to measure.
   int64_t union_levels = 0;
-};
 
-// Settings that a user may leave open, and the length of the run.
-struct OpenSettings {
-  int64_t steps = 0;
-  std::optional<int64_t> group_size;
-  std::optional<int64_t> min_dense_steps;
-  std::optional<int64_t> max_dense_steps;
-  std::optional<int64_t> ramp_steps;
+  bool operator==(const Options&) const = default;
 };
-
-// Sets those, choosing the absent ones from the rest of `options`.
-void ChooseTheRest(Options& options, const OpenSettings& settings);
 
 // Throws c10::Error, naming the setting and what is allowed.
 void CheckOptions(const Options& options);

@@ -10,6 +10,7 @@
 
 #include "attention/sparsity/heads.h"
 #include "attention/sparsity/options.h"
+#include "kernels/runs.h"
 
 namespace dsv::sparsity {
 
@@ -21,7 +22,7 @@ using NamedTensors = std::map<std::string, at::Tensor>;
 // Rows are [batch, heads, tokens, head_dim], after RoPE. Nothing here waits for the device.
 class Predictor {
  public:
-  static constexpr int64_t kRank = 16;
+  static constexpr int64_t kRank = kernels::kFeatureRank;
 
   explicit Predictor(const Options& options);
 

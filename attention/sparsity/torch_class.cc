@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <charconv>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -12,6 +13,7 @@
 
 #include "attention/sparsity/calibration.h"
 #include "attention/sparsity/controller.h"
+#include "attention/sparsity/settings.h"
 
 namespace dsv::sparsity {
 namespace {
@@ -27,49 +29,32 @@ struct PlainModes {
   c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
 };
 
-// `allowed` follows the order of the enum's values.
-template <typename Enum>
-Enum Parse(const Names& names, const std::string& key, const std::vector<std::string>& allowed) {
-  const std::string name = names.at(key);
-  const auto found = std::ranges::find(allowed, name);
-  TORCH_CHECK_VALUE(found != allowed.end(), key, " is '", name,
-                    "'; allowed: ", c10::Join(", ", allowed));
-  return static_cast<Enum>(found - allowed.begin());
-}
-
 Options ToOptions(const Numbers& numbers, const Names& names, const at::Tensor& like) {
-  const auto count = [&](const std::string& key) -> std::optional<int64_t> {
-    if (!numbers.contains(key)) return std::nullopt;
-    const double value = numbers.at(key);
-    TORCH_CHECK_VALUE(std::abs(value) < 0x1p63 && value == std::floor(value), key, " is ", value,
-                      "; it must be a whole number");
-    return static_cast<int64_t>(value);
+  Settings settings;
+  for (const auto& entry : names) settings[entry.key()] = entry.value();
+  for (const auto& entry : numbers) {
+    std::array<char, 400> text{};
+    std::to_chars(text.begin(), text.end(), entry.value(), std::chars_format::fixed);
+    settings[entry.key()] = text.data();
+  }
+  settings["tail"] = numbers.at("tail") != 0 ? "true" : "false";
+  const auto size = [&](const std::string& key) {
+    settings.erase(key);
+    return static_cast<int64_t>(numbers.at(key));
   };
-  Options options = {
-      .blocks = count("blocks").value(),
-      .heads = count("heads").value(),
-      .head_dim = count("head_dim").value(),
-      .device = like.device(),
-      .dtype = like.scalar_type(),
-      .max_tokens = count("max_tokens").value(),
-      .seed = static_cast<uint64_t>(count("seed").value()),
-      .rule = Parse<BudgetRule>(names, "rule", {"budget", "mass"}),
-      .density = numbers.at("density"),
-      .mass = numbers.at("mass"),
-      .min_kept_mass = numbers.at("min_kept_mass"),
-      .selector = Parse<Selector>(names, "selector", {"low_rank", "full_rank", "window"}),
-      .predictor_loss = Parse<PredictorLoss>(names, "predictor_loss", {"cross_entropy", "cosine"}),
-      .tail = numbers.at("tail") != 0};
-  ChooseTheRest(options, {.steps = count("steps").value(),
-                          .group_size = count("group_size"),
-                          .min_dense_steps = count("min_dense_steps"),
-                          .max_dense_steps = count("max_dense_steps"),
-                          .ramp_steps = count("ramp_steps")});
-  CheckOptions(options);
-  options.dense_above =
-      numbers.contains("dense_above")
-          ? numbers.at("dense_above")
-          : CachedCosts(options, CalibrationFolder()).BreakEvenDensity(options.max_tokens);
+  const int64_t steps = size("steps");
+  const Options model = {.blocks = size("blocks"),
+                         .heads = size("heads"),
+                         .head_dim = size("head_dim"),
+                         .device = like.device(),
+                         .dtype = like.scalar_type(),
+                         .max_tokens = size("max_tokens"),
+                         .seed = static_cast<uint64_t>(size("seed"))};
+  Options options = ApplySettings(model, settings, steps);
+  if (!settings.contains("dense_above")) {
+    options.dense_above =
+        CachedCosts(options, CalibrationFolder()).BreakEvenDensity(options.max_tokens);
+  }
   return options;
 }
 

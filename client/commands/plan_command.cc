@@ -64,7 +64,7 @@ void SizeModelFromFile(const Sparsities& blocks, v1::ModelSpec& model) {
 
 absl::StatusOr<Sparsities> ForEveryBlock(Sparsities blocks, const planner::JobSize& job) {
   const ModelShape& model = job.model;
-  if (blocks.empty()) blocks.emplace_back(model.heads, 1 - job.spec.sparsity().density());
+  if (blocks.empty()) blocks.emplace_back(model.heads, 1 - job.density());
   if (std::ssize(blocks[0]) != model.heads ||
       (blocks.size() != 1 && std::ssize(blocks) != model.blocks)) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -154,7 +154,7 @@ class PlanCommand : public Command {
     return planner::JobSize{.spec = spec, .model = NominalShape(model), .tokens = *tokens_};
   }
 
-  const planner::Links links_ = planner::DefaultLinks(v1::DEVICE_KIND_GPU);
+  const layout::Links links_ = layout::kGpuLinks;
   std::string sparsity_file_;
   std::string model_;
   std::optional<int64_t> tokens_;

@@ -31,9 +31,9 @@ std::array<Strategy, 4> Strategies(const planner::Projection& projection) {
 }
 
 // "0 3:25%* | 1 2 | 3:75%": each rank's heads, with its share of those that are split.
-std::string HeadsByRank(const planner::Assignment& items, int ranks) {
+std::string HeadsByRank(const layout::BlockLayout& items, int ranks) {
   std::vector<std::string> heads(ranks);
-  for (const planner::Item& item : items) {
+  for (const layout::WorkItem& item : items) {
     std::string& text = heads[item.rank];
     absl::StrAppendFormat(&text, "%s%d", text.empty() ? "" : " ", item.head);
     const double share = item.end - item.begin;
@@ -45,11 +45,11 @@ std::string HeadsByRank(const planner::Assignment& items, int ranks) {
 }
 
 void AppendBlocks(const PlanReport& report, std::string& text) {
-  const std::vector<planner::BlockPlan>& blocks = report.projection.blocks;
+  const std::vector<layout::BlockPlan>& blocks = report.projection.blocks;
   const int ranks = report.job.group_ranks();
   text += "\nBLOCK     COMPUTE MS  LINKS MS  IMBALANCE  LAYOUT\n";
   for (size_t first = 0, last = 0; first < blocks.size(); first = ++last) {
-    const planner::BlockPlan& block = blocks[first];
+    const layout::BlockPlan& block = blocks[first];
     while (last + 1 < blocks.size() && blocks[last + 1].items == block.items &&
            blocks[last + 1].cost.rank_seconds == block.cost.rank_seconds) {
       ++last;
@@ -98,17 +98,17 @@ void AppendComparison(const planner::Projection& projection, std::string& text) 
   }
 }
 
-Json BlockAsJson(const v1::BlockSparsity& heads, const planner::BlockPlan& block) {
+Json BlockAsJson(const layout::BlockLoad& heads, const layout::BlockPlan& block) {
   Json json = {{"layout", block.description},
                {"imbalance", block.cost.imbalance()},
                {"compute_seconds", block.cost.compute_seconds},
                {"communication_seconds", block.cost.communication_seconds},
                {"bytes_sent", static_cast<int64_t>(block.cost.bytes_sent)},
                {"rank_seconds", block.cost.rank_seconds}};
-  for (const v1::HeadSparsity& head : heads.heads()) {
-    json["heads"].push_back({{"density", head.density()}, {"dense", head.dense()}});
+  for (const layout::HeadLoad& head : heads) {
+    json["heads"].push_back({{"density", head.density}, {"dense", head.dense}});
   }
-  for (const planner::Item& item : block.items) {
+  for (const layout::WorkItem& item : block.items) {
     json["items"].push_back({{"head", item.head},
                              {"query_begin", item.begin},
                              {"query_end", item.end},

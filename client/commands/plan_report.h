@@ -13,7 +13,7 @@ namespace dsv::client {
 struct PlanReport {
   planner::JobSize job;
   planner::Cluster cluster;
-  std::vector<v1::BlockSparsity> heads;
+  std::vector<layout::BlockLoad> heads;
   planner::Projection projection;
   // What submission would say about memory.
   absl::Status fit;

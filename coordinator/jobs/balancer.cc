@@ -4,13 +4,14 @@
 #include "common/log.h"
 #include "common/rpc/protocol.h"
 #include "coordinator/store/job_record.h"
+#include "planner/workload.h"
 
 namespace dsv::coordinator {
 namespace {
 
-planner::Links LinksFor(v1::DeviceKind device, const LinkSpeeds& given) {
+layout::Links LinksFor(v1::DeviceKind device, const LinkSpeeds& given) {
   constexpr double kBytesPerGigabit = 1e9 / 8;
-  planner::Links links = planner::DefaultLinks(device);
+  layout::Links links = planner::DefaultLinks(device);
   if (given.intra_node_gbps > 0) {
     links.intra_node_bytes_per_second = given.intra_node_gbps * kBytesPerGigabit;
   }

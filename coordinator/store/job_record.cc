@@ -3,8 +3,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "common/layout.h"
 #include "common/printable.h"
+#include "planner/layout_protos.h"
 
 namespace dsv::coordinator {
 
@@ -49,10 +49,11 @@ std::string AttemptFolder(const JobRecord& record) {
 
 v1::Layout StartingLayout(const JobRecord& record) {
   const v1::JobSpec spec = AttemptSpec(record);
-  return InitialLayout(spec.parallel().layout(),
-                       {.blocks = spec.model().blocks(),
-                        .heads = spec.model().heads(),
-                        .ranks = spec.parallel().ranks() / spec.parallel().data_parallel()});
+  return planner::InitialLayout(
+      spec.parallel().layout(),
+      {.blocks = spec.model().blocks(),
+       .heads = spec.model().heads(),
+       .ranks = spec.parallel().ranks() / spec.parallel().data_parallel()});
 }
 
 }  // namespace dsv::coordinator

@@ -27,6 +27,10 @@ class PreparedProblem {
     problem_.heads = query.size(1);
     problem_.queries = query.size(2);
     problem_.keys = key.size(2);
+    problem_.grid_keys = problem_.keys - pattern.global_keys();
+    if (pattern.global_mask.defined()) {
+      problem_.global_mask = held_.emplace_back(pattern.global_mask.contiguous()).data_ptr<bool>();
+    }
     problem_.dim = query.size(3);
     problem_.group_size = pattern.group_size;
     problem_.groups = pattern.selection.size(2);
@@ -75,7 +79,8 @@ class PreparedProblem {
     int64_t entries = 0;
     for (int head = 0; head < problem_.heads; ++head) {
       lists.capacity[head] = key_counts[head];
-      lists.stride[head] = WholeUnits(problem_.tail_rows + key_counts[head]);
+      lists.stride[head] =
+          WholeUnits(problem_.tail_rows + key_counts[head] + problem_.keys - problem_.grid_keys);
       lists.first_entry[head] = entries;
       entries += lists_per_head * lists.stride[head];
     }

@@ -23,8 +23,8 @@ struct ListExtent {
   int biased;  // Entries before this one have a bias; it is a multiple of kListUnit too.
 };
 
-// What each group gathers: the tail, then padding, then its selected keys in ascending order. All
-// that needs a bias thus sits in the first few tiles.
+// What each group gathers: the tail, then padding, then its selected and the global keys,
+// ascending. All that needs a bias thus sits in the first few tiles.
 struct KeyLists {
   // A key's index, or `keys` plus a run's. Padding repeats a real entry, with a bias of -inf.
   int* entries;
@@ -38,6 +38,8 @@ struct KeyLists {
 
 struct AttentionProblem {
   int batch, heads, queries, keys, dim;
+  int grid_keys;            // The keys after these are global.
+  const bool* global_mask;  // [batch, keys - grid_keys]
   int group_size, groups;
   int runs;       // Words in a row of the selection.
   int tail_rows;  // `runs`, or 0 with no tail.

@@ -41,23 +41,26 @@ __global__ void FinishKernel(const __grid_constant__ AttentionProblem problem,
   const float* sums = SumsOf(problem, gradients, batch, head) + column;
   const int64_t row_floats = 2 * problem.dim;
   const int first = run * int{kKeyRun};
-  const int length = min(problem.keys - first, int{kKeyRun});
+  const int end = min(problem.keys, first + int{kKeyRun});
+  const bool has_tail = run < problem.tail_rows;
 
   float tail[kChannels] = {};
-  float tail_share = 1.0f / length;
-  if (problem.tail_rows > 0) LoadSums(sums + (problem.keys + run) * row_floats, tail);
-  if (gradients.tail_key.data != nullptr) {
+  float tail_share = has_tail ? 1.0f / (min(end, problem.grid_keys) - first) : 0;
+  if (has_tail) LoadSums(sums + (problem.keys + run) * row_floats, tail);
+  if (has_tail && gradients.tail_key.data != nullptr) {
     const Rows& rows = is_key ? gradients.tail_key : gradients.tail_value;
     if (threadIdx.y == 0) StoreScaled(RowOf(rows, batch, head, run) + byte, tail, scale);
     tail_share = 0;
   }
 
   const Rows& rows = is_key ? gradients.key : gradients.value;
-  for (int row = first + threadIdx.y; row < first + length; row += kRowsAtOnce) {
+  for (int row = first + threadIdx.y; row < end; row += kRowsAtOnce) {
     float values[kChannels];
     LoadSums(sums + row * row_floats, values);
+    if (row < problem.grid_keys) {
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) values[i] = fmaf(tail[i], tail_share, values[i]);
+      for (int i = 0; i < kChannels; ++i) values[i] = fmaf(tail[i], tail_share, values[i]);
+    }
     StoreScaled(RowOf(rows, batch, head, row) + byte, values, scale);
   }
 }
@@ -66,7 +69,7 @@ __global__ void FinishKernel(const __grid_constant__ AttentionProblem problem,
 
 cudaError_t FinishGradients(const AttentionProblem& problem, const GradientBuffers& gradients,
                             cudaStream_t stream) {
-  return Launch(FinishKernel, dim3(problem.runs, problem.heads, problem.batch),
+  return Launch(FinishKernel, dim3(CeilDiv(problem.keys, kKeyRun), problem.heads, problem.batch),
                 dim3(2 * problem.dim / kChannels, kRowsAtOnce), 0, stream, problem, gradients);
 }
 

@@ -19,7 +19,7 @@ constexpr int kRun = kKeyRun;
 DSV_DEVICE int RoundUp(int entries) { return CeilDiv(entries, kListUnit) * kListUnit; }
 
 DSV_DEVICE int RunLength(const AttentionProblem& problem, int run) {
-  return min(problem.keys - run * kRun, kRun);
+  return min(problem.grid_keys - run * kRun, kRun);
 }
 
 // Takes the whole block.
@@ -45,14 +45,21 @@ DSV_DEVICE void ListKeys(const AttentionProblem& problem, const int64_t* selecti
                   "sparse_attention");
   }
 
+  const int global_keys = problem.keys - problem.grid_keys;
+  const auto is_seen = [&](int key) -> int {
+    return key < global_keys && problem.global_mask[int64_t{batch} * global_keys + key];
+  };
+  for (int first = 0; first < global_keys; first += kThreads)
+    selected += __syncthreads_count(is_seen(first + threadIdx.x));
+
   int* entries = ListOf(problem, batch, head, group);
   float* bias = BiasOf(problem, batch, head, group);
   const int length = RoundUp(problem.tail_rows + selected);
   const int first_key = length - selected;
   if (threadIdx.x == 0) problem.lists.extents[index] = {length, RoundUp(first_key)};
 
-  for (int first = 0, next = first_key, count; first < problem.runs;
-       first += kThreads, next += count) {
+  int next = first_key;
+  for (int first = 0, count; first < problem.runs; first += kThreads, next += count) {
     const int run = first + threadIdx.x;
     const uint64_t bits = word(run);
     if (run < problem.tail_rows) {
@@ -70,6 +77,12 @@ DSV_DEVICE void ListKeys(const AttentionProblem& problem, const int64_t* selecti
     __syncthreads();
     for (int at = threadIdx.x; at < count; at += kThreads)
       entries[next + at] = first * kRun + found[at];
+  }
+  for (int first = 0, count; first < global_keys; first += kThreads, next += count) {
+    const int key = first + threadIdx.x;
+    __syncthreads();
+    Scan(scratch).ExclusiveSum(is_seen(key), before, count);
+    if (is_seen(key)) entries[next + before] = problem.grid_keys + key;
   }
 
   __syncthreads();
@@ -92,8 +105,8 @@ __global__ void __launch_bounds__(kThreads)
   const int task = (blockIdx.x - problem.groups) * kWarps + threadIdx.x / 32;
   if (task / 2 >= problem.runs) return;
   Average<kRun>(task % 2 ? problem.value : problem.key,
-                task % 2 ? problem.tail_value : problem.tail_key, problem.keys, problem.dim, batch,
-                head, task / 2);
+                task % 2 ? problem.tail_value : problem.tail_key, problem.grid_keys, problem.dim,
+                batch, head, task / 2);
 }
 
 }  // namespace

@@ -22,9 +22,10 @@ at::Tensor Table(const at::Tensor& rows, const at::Tensor& tail, int64_t batch, 
   return at::cat(parts);
 }
 
-at::Tensor TailOf(const at::Tensor& rows, const at::Tensor& given, bool wanted) {
-  if (!wanted || given.defined()) return given;
-  return RunMeans(rows.to(AccumulateType(rows)), kKeyRun);
+at::Tensor TailOf(const at::Tensor& rows, const at::Tensor& given, const SparsePattern& pattern) {
+  if (!pattern.tail || given.defined()) return given;
+  const at::Tensor of_grid = rows.narrow(2, 0, rows.size(2) - pattern.global_keys());
+  return RunMeans(of_grid.to(AccumulateType(rows)), kKeyRun);
 }
 
 // How many keys each run holds; the last may be short.
@@ -50,26 +51,30 @@ struct Chunk {
   }
 };
 
-// Fills in a chunk's lists from its groups' part of the selection.
-void ListKeys(const at::Tensor& words, int64_t keys, int64_t capacity, bool tail,
-              at::ScalarType type, Chunk& chunk) {
+// Fills in a chunk's lists from its groups' part of the selection. `global` is one clip's mask.
+void ListKeys(const at::Tensor& words, const at::Tensor& global, int64_t keys, int64_t capacity,
+              bool tail, at::ScalarType type, Chunk& chunk) {
+  const int64_t grid_keys = keys - global.size(0);
   const int64_t runs = words.size(1);
   const int64_t padding_row = keys + (tail ? runs : 0);
   const at::Tensor bits = UnpackSelection(words, runs * kKeyRun);
-  const at::Tensor selected = bits.narrow(1, 0, keys);
+  const at::Tensor selected = bits.narrow(1, 0, grid_keys);
   const at::Tensor counts = selected.cumsum(1);
   at::_assert_async((counts.select(1, -1) <= capacity).all(),
                     "sparse_attention: a group selects more keys than its head's key_counts");
 
   // Keys that are not selected land in a spare first column.
-  const at::Tensor index = at::arange(keys, words.options()).expand_as(counts);
+  const at::Tensor index = at::arange(grid_keys, words.options()).expand_as(counts);
   at::Tensor rows = at::full({chunk.groups, capacity + 1}, padding_row, words.options())
                         .scatter_(1, counts * selected, index)
                         .slice(1, 1);
+  const at::Tensor global_rows =
+      at::arange(grid_keys, keys, words.options()).masked_fill_(~global, padding_row);
+  rows = at::cat({rows, global_rows.expand({chunk.groups, -1})}, 1);
   at::Tensor bias = at::zeros_like(rows, type).masked_fill_(rows == padding_row, -kInfinity);
   if (tail) {
     const at::Tensor left_out =
-        RunLengths(keys, words.options()) - bits.view({chunk.groups, runs, kKeyRun}).sum(2);
+        RunLengths(grid_keys, words.options()) - bits.view({chunk.groups, runs, kKeyRun}).sum(2);
     rows = at::cat({rows, at::arange(keys, keys + runs, words.options()).expand_as(left_out)}, 1);
     bias = at::cat({bias, left_out.to(type).log()}, 1);
   }
@@ -85,16 +90,20 @@ void ForEachChunk(const at::Tensor& query, int64_t keys, const SparsePattern& pa
   const int64_t size = pattern.group_size;
   // An empty list would leave the softmax nothing to reduce over.
   const int64_t capacity = std::max<int64_t>(1, pattern.key_counts[head]);
-  const int64_t list = capacity + (pattern.tail ? CeilDiv(keys, kKeyRun) : 0);
+  const int64_t list =
+      capacity + pattern.global_keys() + (pattern.tail ? CeilDiv(keys, kKeyRun) : 0);
   const int64_t most_groups = std::max<int64_t>(1, chunk_elements / (size * list));
   const at::Tensor words = pattern.selection[batch][head];
+  const at::Tensor global = pattern.global_mask.defined()
+                                ? pattern.global_mask[batch]
+                                : at::empty({0}, words.options().dtype(at::kBool));
 
   for (int64_t first = 0; first < query.size(2);) {
     const int64_t left = query.size(2) - first;
     Chunk chunk{.first_query = first,
                 .groups = std::clamp<int64_t>(left / size, 1, most_groups),
                 .queries_per_group = std::min(size, left)};
-    ListKeys(words.narrow(0, first / size, chunk.groups), keys, capacity, pattern.tail,
+    ListKeys(words.narrow(0, first / size, chunk.groups), global, keys, capacity, pattern.tail,
              AccumulateType(query), chunk);
     visit(chunk);
     first += chunk.groups * chunk.queries_per_group;
@@ -105,16 +114,17 @@ void ForEachChunk(const at::Tensor& query, int64_t keys, const SparsePattern& pa
 at::Tensor Finite(const at::Tensor& offset) { return offset.masked_fill(offset.isneginf(), 0); }
 
 // Splits the gradient of a head's Table. A tail made of these rows' means passes its share back.
-void StoreGradient(const at::Tensor& table, bool tail, int64_t batch, int64_t head,
-                   const at::Tensor& rows, const at::Tensor& given_tail) {
+void StoreGradient(const at::Tensor& table, const SparsePattern& pattern, int64_t batch,
+                   int64_t head, const at::Tensor& rows, const at::Tensor& given_tail) {
   const int64_t keys = rows.size(2);
   at::Tensor own = table.narrow(0, 0, keys);
   const at::Tensor of_tail = table.slice(0, keys, -1);
   if (given_tail.defined()) {
     given_tail[batch][head].copy_(of_tail);
-  } else if (tail) {
-    const at::Tensor share = of_tail / RunLengths(keys, table.options()).unsqueeze(1);
-    own += share.repeat_interleave(kKeyRun, 0).narrow(0, 0, keys);
+  } else if (pattern.tail) {
+    const int64_t grid_keys = keys - pattern.global_keys();
+    const at::Tensor share = of_tail / RunLengths(grid_keys, table.options()).unsqueeze(1);
+    own.narrow(0, 0, grid_keys).add_(share.repeat_interleave(kKeyRun, 0).narrow(0, 0, grid_keys));
   }
   rows[batch][head].copy_(own);
 }
@@ -125,8 +135,8 @@ AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const SparsePattern& pattern) {
   const at::ScalarType wide = AccumulateType(query);
   const double scale = pattern.ScaleFor(query);
-  const at::Tensor tail_key = TailOf(key, pattern.tail_key, pattern.tail);
-  const at::Tensor tail_value = TailOf(value, pattern.tail_value, pattern.tail);
+  const at::Tensor tail_key = TailOf(key, pattern.tail_key, pattern);
+  const at::Tensor tail_value = TailOf(value, pattern.tail_value, pattern);
   AttentionOutput result = EmptyOutput(query);
 
   for (int64_t batch = 0; batch < query.size(0); ++batch) {
@@ -155,8 +165,8 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
                                            const AttentionOutput& forward) {
   const at::ScalarType wide = AccumulateType(query);
   const double scale = pattern.ScaleFor(query);
-  const at::Tensor tail_key = TailOf(key, pattern.tail_key, pattern.tail);
-  const at::Tensor tail_value = TailOf(value, pattern.tail_value, pattern.tail);
+  const at::Tensor tail_key = TailOf(key, pattern.tail_key, pattern);
+  const at::Tensor tail_value = TailOf(value, pattern.tail_value, pattern);
   AttentionGradients result = EmptyGradients(query, key, value, pattern);
 
   for (int64_t batch = 0; batch < query.size(0); ++batch) {
@@ -182,8 +192,8 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
         key_sums.index_add_(0, chunk.rows, at::bmm(d_logits.mT(), q).flatten(0, 1));
         value_sums.index_add_(0, chunk.rows, at::bmm(weights.mT(), d_output).flatten(0, 1));
       });
-      StoreGradient(key_sums.mul_(scale), pattern.tail, batch, head, result.key, result.tail_key);
-      StoreGradient(value_sums, pattern.tail, batch, head, result.value, result.tail_value);
+      StoreGradient(key_sums.mul_(scale), pattern, batch, head, result.key, result.tail_key);
+      StoreGradient(value_sums, pattern, batch, head, result.value, result.tail_value);
     }
   }
   return result;

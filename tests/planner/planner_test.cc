@@ -6,8 +6,8 @@
 #include <cmath>
 #include <random>
 
-#include "common/layout.h"
-#include "tests/planner/fixtures.h"
+#include "planner/layout_protos.h"
+#include "planner/workload.h"
 
 namespace dsv::planner {
 namespace {
@@ -44,7 +44,10 @@ class SimulatedJob {
     snapshot.set_step(step_);
     snapshot.set_stage(v1::STAGE_SPARSE);
     snapshot.set_group_size(32);
-    for (int block = 0; block < kBlocks; ++block) *snapshot.add_blocks() = SparseBlock(densities);
+    for (int block = 0; block < kBlocks; ++block) {
+      v1::BlockSparsity& heads = *snapshot.add_blocks();
+      for (const double density : densities) heads.add_heads()->set_density(density);
+    }
   }
 
   // Runs steps as a coordinator would, and returns how many layouts were pushed.

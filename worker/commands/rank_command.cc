@@ -11,6 +11,7 @@
 #include "common/printable.h"
 #include "worker/commands/commands.h"
 #include "worker/engine/device.h"
+#include "worker/engine/rendezvous.h"
 #include "worker/io/errors.h"
 #include "worker/train/attempt.h"
 #include "worker/train/channel.h"
@@ -62,15 +63,16 @@ v1::RankAssignment Checked(v1::RankAssignment assignment) {
 
 void Join(const RankFlags& flags, const v1::RankAssignment& assignment, Ranks& ranks) {
   ranks.device = OpenDevice(flags.compute.device, flags.compute.threads);
-  ranks.job = attention::ProcessGroup::Join({.rank = assignment.rank(),
-                                             .ranks = assignment.ranks(),
-                                             .store_host = assignment.store_host(),
-                                             .store_port = assignment.store_port(),
-                                             .store_fd = flags.store_fd,
-                                             .address = flags.address,
-                                             .device = ranks.device});
+  Rendezvous rendezvous({.rank = assignment.rank(),
+                         .ranks = assignment.ranks(),
+                         .store_host = assignment.store_host(),
+                         .store_port = assignment.store_port(),
+                         .store_fd = flags.store_fd,
+                         .address = flags.address,
+                         .device = ranks.device});
+  ranks.job = rendezvous.all();
   const int group_size = assignment.ranks() / assignment.spec().parallel().data_parallel();
-  ranks.context = ranks.job.Split(assignment.rank() / group_size);
+  ranks.context = rendezvous.Split(assignment.rank() / group_size);
 }
 
 // No rank leaves while another still needs it.

@@ -65,7 +65,8 @@ at::Tensor Runner::BlockForward(int64_t index, const at::Tensor& x, const sparsi
   {
     const at::NoGradGuard no_grad;
     const auto& [query, key, value] = tape.projected;
-    tape.attention = attention_.Forward(index, query.detach(), key.detach(), value.detach(), grid);
+    tape.attention =
+        attention_.Forward(index, query.detach(), key.detach(), value.detach(), {grid});
   }
   if (!keep) tape.projected = {};
   tape.attended = Leaf(tape.attention.output);

@@ -4,9 +4,9 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
-#include "tests/worker/engine/ranks.h"
+#include "tests/attention/ranks.h"
 
-namespace dsv::trainer {
+namespace dsv::attention {
 namespace {
 
 void CheckCollectives(const ProcessGroup& group, at::Device device) {
@@ -48,10 +48,11 @@ void CheckCollectives(const ProcessGroup& group, at::Device device) {
 }
 
 void CheckSplits(int ranks, at::Device device) {
-  OnRanks(ranks, device, [&](const ProcessGroup& job) {
+  OnRanks(ranks, device, [&](trainer::Rendezvous& rendezvous) {
+    const ProcessGroup& job = rendezvous.all();
     CheckCollectives(job, device);
-    const ProcessGroup pairs = job.Split(job.rank() / 2);
-    const ProcessGroup across = job.Split(job.rank() % 2);
+    const ProcessGroup pairs = rendezvous.Split(job.rank() / 2);
+    const ProcessGroup across = rendezvous.Split(job.rank() % 2);
     EXPECT_EQ(pairs.rank(), job.rank() % 2);
     EXPECT_EQ(pairs.size(), (job.rank() | 1) < ranks ? 2 : 1);
     EXPECT_EQ(across.rank(), job.rank() / 2);
@@ -73,4 +74,4 @@ TEST(ProcessGroup, ReportsALostPeerAsSuch) {
 }
 
 }  // namespace
-}  // namespace dsv::trainer
+}  // namespace dsv::attention

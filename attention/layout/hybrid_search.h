@@ -5,9 +5,9 @@
 
 #include <vector>
 
-#include "planner/contest.h"
+#include "attention/layout/candidates.h"
 
-namespace dsv::planner {
+namespace dsv::layout {
 
 // One row is plain head-wise parallelism, and one column is sequence-wise.
 struct Grid {
@@ -21,10 +21,10 @@ struct Grid {
   }
 };
 
-Assignment HybridAssignment(const Grid& grid, const std::vector<int>& column_of_head);
+BlockLayout HybridLayout(const Grid& grid, const std::vector<int>& column_of_head);
 
 // Enters every grid, with its heads balanced over the columns: exhaustively where that is cheap,
 // and otherwise heaviest first, followed by moves and swaps.
-void SearchHybrids(Contest& contest);
+void SearchHybrids(Candidates& candidates);
 
-}  // namespace dsv::planner
+}  // namespace dsv::layout

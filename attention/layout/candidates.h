@@ -7,41 +7,41 @@
 #include <string_view>
 #include <utility>
 
-#include "planner/cost_model.h"
+#include "attention/layout/cost_model.h"
 
-namespace dsv::planner {
+namespace dsv::layout {
 
 struct BlockPlan {
-  Assignment items;
+  BlockLayout items;
   BlockCost cost;
   // What kind of layout this is, for people.
   std::string description;
 };
 
 // A layout that fits in memory beats one that does not; then the faster wins; then the earlier.
-// `model` and `block` must outlive the contest.
-class Contest {
+// `model` and `block` must outlive this.
+class Candidates {
  public:
-  Contest(const CostModel& model, const v1::BlockSparsity& block) : model_(model), block_(block) {}
+  Candidates(const CostModel& model, const BlockLoad& block) : model_(model), block_(block) {}
 
   const CostModel& model() const { return model_; }
-  const v1::BlockSparsity& block() const { return block_; }
+  const BlockLoad& block() const { return block_; }
 
   // False if a layout that takes at least this long is sure to lose.
-  bool CouldWin(double seconds) const;
+  bool CouldBeBest(double seconds) const;
 
   // Enters `items` twice: fetching every key, and fetching selectively wherever that sends less.
-  void Enter(Assignment items, std::string_view description);
+  void Enter(BlockLayout items, std::string_view description);
 
   // Something must have been entered.
-  BlockPlan TakeWinner() { return std::move(*best_); }
+  BlockPlan TakeBest() { return std::move(*best_); }
 
  private:
-  void Judge(const Assignment& items, std::string_view description, bool selective);
+  void Judge(const BlockLayout& items, std::string_view description, bool selective);
 
   const CostModel& model_;
-  const v1::BlockSparsity& block_;
+  const BlockLoad& block_;
   std::optional<BlockPlan> best_;
 };
 
-}  // namespace dsv::planner
+}  // namespace dsv::layout

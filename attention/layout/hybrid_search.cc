@@ -1,4 +1,4 @@
-#include "planner/hybrid_search.h"
+#include "attention/layout/hybrid_search.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,10 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/str_format.h"
-#include "common/layout.h"
-
-namespace dsv::planner {
+namespace dsv::layout {
 namespace {
 
 // Assignments times heads times ranks: about a millisecond of pricing.
@@ -99,19 +96,20 @@ class Balancer {
 std::string Describe(const Grid& grid) {
   if (grid.rows == 1) return "whole heads";
   if (grid.columns == 1) return "sequence-wise";
-  return absl::StrFormat("hybrid of %d head-wise by %d sequence-wise, %s inside", grid.columns,
-                         grid.rows, grid.heads_inside ? "heads" : "sequence");
+  return "hybrid of " + std::to_string(grid.columns) + " head-wise by " +
+         std::to_string(grid.rows) + " sequence-wise, " +
+         (grid.heads_inside ? "heads" : "sequence") + " inside";
 }
 
 class GridSearch {
  public:
-  GridSearch(const Grid& grid, Contest& contest)
+  GridSearch(const Grid& grid, Candidates& candidates)
       : grid_(grid),
-        contest_(contest),
+        candidates_(candidates),
         description_(Describe(grid)),
         paces_(grid.columns),
         busiest_(grid.columns) {
-    const CostModel& model = contest.model();
+    const CostModel& model = candidates.model();
     for (int row = 0; row < grid.rows; ++row) {
       const double share =
           model.QueryShare(ShardFraction(row, grid.rows), ShardFraction(row + 1, grid.rows));
@@ -126,21 +124,21 @@ class GridSearch {
         busiest_[column] = {share, slowdown};
       }
     }
-    for (const v1::HeadSparsity& head : contest.block().heads()) {
+    for (const HeadLoad& head : candidates.block()) {
       key_traffic_.push_back(std::min(1.0, model.SelectiveTraffic(head, widest_share_)));
     }
   }
 
   void Run() {
     std::vector<double> weights;
-    for (const v1::HeadSparsity& head : contest_.block().heads()) {
-      weights.push_back(contest_.model().ShareSeconds(head, widest_share_) / widest_share_);
+    for (const HeadLoad& head : candidates_.block()) {
+      weights.push_back(candidates_.model().ShareSeconds(head, widest_share_) / widest_share_);
     }
     const std::vector<int> by_compute = Balancer(weights, paces_).Run();
     Enter(by_compute);
 
     // Balancing compute alone can pile many light heads, and their traffic, on one column.
-    const double fetch_seconds = contest_.model().FetchSeconds(0);
+    const double fetch_seconds = candidates_.model().FetchSeconds(0);
     for (size_t head = 0; head < weights.size(); ++head) {
       weights[head] += fetch_seconds * (1 + key_traffic_[head] / widest_share_);
     }
@@ -148,7 +146,7 @@ class GridSearch {
     if (with_traffic != by_compute) Enter(with_traffic);
 
     const auto heads = static_cast<double>(weights.size());
-    if (std::pow(grid_.columns, heads) * heads * contest_.model().ranks() <= kExhaustiveLimit) {
+    if (std::pow(grid_.columns, heads) * heads * candidates_.model().ranks() <= kExhaustiveLimit) {
       std::vector<int> none_placed;
       EnterEveryCompletion(none_placed);
     }
@@ -162,22 +160,22 @@ class GridSearch {
     for (size_t head = 0; head < column_of.size(); ++head) {
       const int column = column_of[head];
       const auto [share, slowdown] = busiest_[column];
-      compute[column] += slowdown * contest_.model().ShareSeconds(
-                                        contest_.block().heads(static_cast<int>(head)), share);
+      compute[column] +=
+          slowdown * candidates_.model().ShareSeconds(candidates_.block()[head], share);
       traffic[column] +=
-          key_traffic_[head] * contest_.model().FetchSeconds(grid_.RankAt(widest_row_, column));
+          key_traffic_[head] * candidates_.model().FetchSeconds(grid_.RankAt(widest_row_, column));
     }
     return std::ranges::max(compute) + std::ranges::max(traffic);
   }
 
   void Enter(const std::vector<int>& column_of) {
-    if (!contest_.CouldWin(LowerBound(column_of))) return;
-    contest_.Enter(HybridAssignment(grid_, column_of), description_);
+    if (!candidates_.CouldBeBest(LowerBound(column_of))) return;
+    candidates_.Enter(HybridLayout(grid_, column_of), description_);
   }
 
   void EnterEveryCompletion(std::vector<int>& column_of) {
     if (column_of.size() == key_traffic_.size()) return Enter(column_of);
-    if (!contest_.CouldWin(LowerBound(column_of))) return;
+    if (!candidates_.CouldBeBest(LowerBound(column_of))) return;
     for (int column = 0; column < grid_.columns; ++column) {
       column_of.push_back(column);
       EnterEveryCompletion(column_of);
@@ -186,7 +184,7 @@ class GridSearch {
   }
 
   Grid grid_;
-  Contest& contest_;
+  Candidates& candidates_;
   std::string description_;
   // By column, of the rank that takes longest: its share of the queries times its slowdown, and the
   // two.
@@ -199,8 +197,8 @@ class GridSearch {
 
 }  // namespace
 
-Assignment HybridAssignment(const Grid& grid, const std::vector<int>& column_of_head) {
-  Assignment items;
+BlockLayout HybridLayout(const Grid& grid, const std::vector<int>& column_of_head) {
+  BlockLayout items;
   items.reserve(column_of_head.size() * grid.rows);
   for (int head = 0; head < std::ssize(column_of_head); ++head) {
     for (int row = 0; row < grid.rows; ++row) {
@@ -213,14 +211,15 @@ Assignment HybridAssignment(const Grid& grid, const std::vector<int>& column_of_
   return items;
 }
 
-void SearchHybrids(Contest& contest) {
-  const int ranks = contest.model().ranks();
+void SearchHybrids(Candidates& candidates) {
+  const int ranks = candidates.model().ranks();
   for (int rows = 1; rows <= ranks; ++rows) {
     if (ranks % rows != 0) continue;
     const int columns = ranks / rows;
-    GridSearch({columns, rows, /*heads_inside=*/true}, contest).Run();
-    if (rows > 1 && columns > 1) GridSearch({columns, rows, /*heads_inside=*/false}, contest).Run();
+    GridSearch({columns, rows, /*heads_inside=*/true}, candidates).Run();
+    if (rows > 1 && columns > 1)
+      GridSearch({columns, rows, /*heads_inside=*/false}, candidates).Run();
   }
 }
 
-}  // namespace dsv::planner
+}  // namespace dsv::layout

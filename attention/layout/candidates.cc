@@ -1,8 +1,8 @@
-#include "planner/contest.h"
+#include "attention/layout/candidates.h"
 
 #include <utility>
 
-namespace dsv::planner {
+namespace dsv::layout {
 namespace {
 
 // Keeps rounding from deciding between equal layouts.
@@ -10,22 +10,22 @@ constexpr double kTie = 1 - 1e-12;
 
 }  // namespace
 
-bool Contest::CouldWin(double seconds) const {
+bool Candidates::CouldBeBest(double seconds) const {
   return !best_ || best_->cost.excess_bytes > 0 || seconds < best_->cost.seconds() * kTie;
 }
 
-void Contest::Enter(Assignment items, std::string_view description) {
+void Candidates::Enter(BlockLayout items, std::string_view description) {
   Judge(items, description, /*selective=*/false);
   bool selective = false;
-  for (Item& item : items) {
+  for (WorkItem& item : items) {
     const double share = model_.QueryShare(item.begin, item.end);
-    item.selective = model_.SelectiveTraffic(block_.heads(item.head), share) < 1;
+    item.selective = model_.SelectiveTraffic(block_[item.head], share) < 1;
     selective |= item.selective;
   }
   if (selective) Judge(items, description, /*selective=*/true);
 }
 
-void Contest::Judge(const Assignment& items, std::string_view description, bool selective) {
+void Candidates::Judge(const BlockLayout& items, std::string_view description, bool selective) {
   BlockCost cost = model_.Price(block_, items);
   if (best_) {
     const BlockCost& best = best_->cost;
@@ -38,4 +38,4 @@ void Contest::Judge(const Assignment& items, std::string_view description, bool 
   if (selective) best_->description += ", selective fetch";
 }
 
-}  // namespace dsv::planner
+}  // namespace dsv::layout

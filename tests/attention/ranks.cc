@@ -1,4 +1,4 @@
-#include "tests/worker/engine/ranks.h"
+#include "tests/attention/ranks.h"
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
@@ -12,7 +12,7 @@
 #include <cstdlib>
 #include <vector>
 
-namespace dsv::trainer {
+namespace dsv::attention {
 namespace {
 
 constexpr int kNoGpu = 77;
@@ -20,7 +20,8 @@ constexpr int kNoGpu = 77;
 // A forked child could not use a thread pool that its parent had started.
 const bool kSingleThreaded = (at::set_num_threads(1), true);
 
-int RunRank(const Rendezvous& rendezvous, const std::function<void(const ProcessGroup&)>& body) {
+int RunRank(const trainer::RendezvousOptions& rendezvous,
+            const std::function<void(trainer::Rendezvous&)>& body) {
   if (rendezvous.device.is_cuda()) {
     if (!at::hasCUDA()) return kNoGpu;
     // NCCL refuses two ranks on one GPU unless it takes them for different hosts.
@@ -30,7 +31,8 @@ int RunRank(const Rendezvous& rendezvous, const std::function<void(const Process
   }
   SCOPED_TRACE(testing::Message() << "rank " << rendezvous.rank << " of " << rendezvous.ranks);
   try {
-    body(ProcessGroup::Join(rendezvous));
+    trainer::Rendezvous joined(rendezvous);
+    body(joined);
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
   }
@@ -40,6 +42,10 @@ int RunRank(const Rendezvous& rendezvous, const std::function<void(const Process
 }  // namespace
 
 void OnRanks(int ranks, at::Device device, const std::function<void(const ProcessGroup&)>& body) {
+  OnRanks(ranks, device, [&](trainer::Rendezvous& rendezvous) { body(rendezvous.all()); });
+}
+
+void OnRanks(int ranks, at::Device device, const std::function<void(trainer::Rendezvous&)>& body) {
   const int listener = socket(AF_INET, SOCK_STREAM, 0);
   sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   socklen_t size = sizeof(address);
@@ -53,11 +59,11 @@ void OnRanks(int ranks, at::Device device, const std::function<void(const Proces
     children.push_back(fork());
     ASSERT_GE(children.back(), 0);
     if (children.back() != 0) continue;
-    Rendezvous rendezvous = {.rank = rank,
-                             .ranks = ranks,
-                             .store_port = ntohs(address.sin_port),
-                             .device = device,
-                             .timeout = std::chrono::minutes(3)};
+    trainer::RendezvousOptions rendezvous = {.rank = rank,
+                                             .ranks = ranks,
+                                             .store_port = ntohs(address.sin_port),
+                                             .device = device,
+                                             .timeout = std::chrono::minutes(3)};
     if (rank == 0) {
       rendezvous.store_fd = listener;
     } else {
@@ -82,4 +88,4 @@ void OnRanks(int ranks, at::Device device, const std::function<void(const Proces
   if (skipped) GTEST_SKIP() << "there is no GPU";
 }
 
-}  // namespace dsv::trainer
+}  // namespace dsv::attention

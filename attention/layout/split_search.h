@@ -3,13 +3,13 @@
 
 #pragma once
 
-#include "planner/contest.h"
+#include "attention/layout/candidates.h"
 
-namespace dsv::planner {
+namespace dsv::layout {
 
 // Every head that a rank touches costs it that head's keys and values, so the search caps the heads
 // on a rank and balances under the cap. With H heads on N ranks, a cap of ceil(H / N) is the least
 // that holds them all, and ceil((H + N - 1) / N) always allows an even cut; both are entered.
-void SearchSplits(Contest& contest);
+void SearchSplits(Candidates& candidates);
 
-}  // namespace dsv::planner
+}  // namespace dsv::layout

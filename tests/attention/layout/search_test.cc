@@ -1,4 +1,4 @@
-#include "planner/search.h"
+#include "attention/layout/search.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -8,47 +8,61 @@
 #include <limits>
 #include <random>
 
-#include "common/layout.h"
-#include "planner/h100.h"
-#include "planner/hybrid_search.h"
-#include "planner/workload.h"
-#include "tests/planner/fixtures.h"
+#include "attention/layout/hybrid_search.h"
 
-namespace dsv::planner {
+namespace dsv::layout {
 namespace {
 
 using ::testing::DoubleNear;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
+// Close to an H100's, for heads of 128.
+constexpr Costs kGpuCosts = {.dense_seconds_per_pair = 3.225e-12,
+                             .sparse_seconds_per_pair = 3.469e-12,
+                             .selection_seconds_per_pair = 3.26e-14,
+                             .sparse_seconds_per_query = 1.297e-9,
+                             .sparse_seconds_per_key = 4.959e-9};
+
+// Every head sparse, at these densities.
+BlockLoad SparseBlock(const std::vector<double>& densities) {
+  BlockLoad block;
+  for (const double density : densities) block.push_back({.density = density});
+  return block;
+}
+
+Topology Nodes(int ranks, int ranks_per_node, const Links& links) {
+  Topology topology = {.links = links};
+  for (int rank = 0; rank < ranks; ++rank)
+    topology.ranks.push_back({.node = rank / ranks_per_node});
+  return topology;
+}
+
 // A whole dense head computes for 1 s, and moves 6,000 bytes of keys and as many of queries.
 Workload RoundWorkload() {
   Workload workload = {.tokens = 1000, .group_size = 10, .head_dim = 1, .element_bytes = 1};
-  workload.calibration.set_dense_seconds_per_pair(1e-6);
-  workload.calibration.set_sparse_seconds_per_pair(2e-6);
-  workload.calibration.set_selection_seconds_per_pair(1e-8);
-  workload.calibration.set_sparse_seconds_per_query(1e-5);
+  workload.costs.dense_seconds_per_pair = 1e-6;
+  workload.costs.sparse_seconds_per_pair = 2e-6;
+  workload.costs.selection_seconds_per_pair = 1e-8;
+  workload.costs.sparse_seconds_per_query = 1e-5;
   return workload;
 }
 
-CostModel H100s(int64_t tokens, Topology topology,
-                const v1::Calibration& calibration = H100Calibration(128)) {
+CostModel H100s(int64_t tokens, Topology topology, const Costs& costs = kGpuCosts) {
   return {{.tokens = tokens,
            .group_size = 256,
            .head_dim = 128,
            .element_bytes = 2,
            .selection_channels = 16,
-           .calibration = calibration},
+           .costs = costs},
           std::move(topology)};
 }
 
-Topology GpuNodes(int ranks, int per_node = 8) {
-  return Nodes(ranks, per_node, DefaultLinks(v1::DEVICE_KIND_GPU));
-}
+Topology GpuNodes(int ranks, int per_node = 8) { return Nodes(ranks, per_node, kGpuLinks); }
 
 struct Case {
   CostModel model;
-  v1::BlockSparsity block;
+  BlockLoad block;
 };
 
 // From compute-bound to bound by the links, with dense heads, slow ranks and uneven nodes.
@@ -61,18 +75,18 @@ Case RandomCase(std::mt19937& random, int max_heads, int max_ranks) {
   };
   Workload workload = RoundWorkload();
   workload.tokens = integer(1, 1500);
-  workload.calibration.set_sparse_seconds_per_key(real(0, 2e-5));
+  workload.costs.sparse_seconds_per_key = real(0, 2e-5);
   const double speed = std::pow(10, real(3, 7));
   Topology topology =
       Nodes(integer(1, max_ranks), integer(1, 4), {speed * real(1, 20), speed, real(0, 1e-3)});
   for (Rank& rank : topology.ranks) rank.slowdown = integer(0, 4) == 0 ? real(1, 3) : 1;
-  v1::BlockSparsity block;
+  BlockLoad block;
   for (int heads = integer(1, max_heads); heads > 0; --heads) {
-    v1::HeadSparsity& head = *block.add_heads();
-    head.set_dense(integer(0, 5) == 0);
-    head.set_density(head.dense() ? 1 : real(0.01, 0.4));
+    HeadLoad& head = block.emplace_back();
+    head.dense = integer(0, 5) == 0;
+    head.density = head.dense ? 1 : real(0.01, 0.4);
     double share = 1;
-    for (int i = integer(0, 4); i > 0; --i) head.add_key_unions(share *= real(0.55, 1));
+    for (int i = integer(0, 4); i > 0; --i) head.key_unions.push_back(share *= real(0.55, 1));
   }
   return {CostModel(workload, topology), block};
 }
@@ -80,8 +94,8 @@ Case RandomCase(std::mt19937& random, int max_heads, int max_ranks) {
 TEST(CostModelTest, PricesComputeByHeadShareAndSlowdown) {
   Topology topology = Nodes(2, 2, {6000, 600, 0});
   topology.ranks[1].slowdown = 2;
-  v1::BlockSparsity block = DenseBlock(1);
-  block.add_heads()->set_density(0.1);
+  BlockLoad block = DenseBlock(1);
+  block.push_back({.density = 0.1});
   const BlockCost cost =
       CostModel(RoundWorkload(), topology).Price(block, {{0, 0, 0, 0.75}, {0, 1, 0.75, 1}, {1, 1}});
   EXPECT_THAT(cost.rank_seconds,
@@ -91,7 +105,7 @@ TEST(CostModelTest, PricesComputeByHeadShareAndSlowdown) {
 
 TEST(CostModelTest, ChargesEveryPartOfASparseHeadForItsKeys) {
   Workload workload = RoundWorkload();
-  workload.calibration.set_sparse_seconds_per_key(1e-5);
+  workload.costs.sparse_seconds_per_key = 1e-5;
   const CostModel model(workload, Nodes(3, 3, {6000, 600, 0}));
   const BlockCost cost =
       model.Price(SparseBlock({0.1, 0.1}), {{0, 0, 0, 0.9}, {0, 1, 0.9, 1}, {1, 2}});
@@ -104,7 +118,7 @@ TEST(CostModelTest, PricesEachLinkAtItsOwnSpeed) {
   // Each of four ranks takes one head: a quarter of its keys and queries are in the node, and half
   // beyond it.
   const CostModel model(RoundWorkload(), Nodes(4, 2, {6000, 600, 0.25}));
-  const BlockCost cost = model.Price(DenseBlock(4), ToAssignment(UlyssesBlockLayout(4, 4)));
+  const BlockCost cost = model.Price(DenseBlock(4), UlyssesLayout(4, 4));
   EXPECT_NEAR(cost.communication_seconds, 2 * (0.25 * 1 + 0.5 * 10) + 4 * 0.25, 1e-9);
   EXPECT_NEAR(cost.bytes_sent, 4 * 2 * 0.75 * 6000, 1e-6);
 }
@@ -118,22 +132,22 @@ TEST(CostModelTest, CountsWhatAnIdleRankServes) {
 }
 
 TEST(CostModelTest, SelectiveFetchMovesTheUnionAndTheTail) {
-  v1::BlockSparsity block = SparseBlock({0.1});
-  block.mutable_heads(0)->add_key_unions(0.7);
+  BlockLoad block = SparseBlock({0.1});
+  block[0].key_unions.push_back(0.7);
   const CostModel model(RoundWorkload(), Nodes(2, 2, {6000, 6000, 0}));
-  Assignment items = ToAssignment(AllGatherBlockLayout(1, 2));
+  BlockLayout items = AllGatherLayout(1, 2);
   EXPECT_NEAR(model.Price(block, items).bytes_sent, 6000, 1e-6);
-  for (Item& item : items) item.selective = true;
+  for (WorkItem& item : items) item.selective = true;
   // Half of the 70% is a rank's own.
   EXPECT_NEAR(model.Price(block, items).bytes_sent, 2 * 6000 * (0.2 + 0.5 / 64), 1e-6);
 }
 
 TEST(CostModelTest, InterpolatesUnionsBetweenOneGroupAndAllKeys) {
-  v1::HeadSparsity head;
-  head.set_density(0.1);
+  HeadLoad head;
+  head.density = 0.1;
   EXPECT_EQ(KeyUnion(head, 0.25, 64), 1) << "not measured";
-  head.add_key_unions(0.7);
-  head.add_key_unions(0.5);
+  head.key_unions.push_back(0.7);
+  head.key_unions.push_back(0.5);
   EXPECT_DOUBLE_EQ(KeyUnion(head, 1, 64), 1);
   EXPECT_DOUBLE_EQ(KeyUnion(head, 0.5, 64), 0.7);
   EXPECT_DOUBLE_EQ(KeyUnion(head, 0.375, 64), 0.6);
@@ -144,7 +158,7 @@ TEST(CostModelTest, InterpolatesUnionsBetweenOneGroupAndAllKeys) {
 // columns, and either transfer for each head.
 double BruteForce(const Case& c) {
   const int ranks = c.model.ranks();
-  const int heads = c.block.heads_size();
+  const int heads = static_cast<int>(c.block.size());
   double best = std::numeric_limits<double>::infinity();
   for (int columns = 1; columns <= ranks; ++columns) {
     if (ranks % columns != 0) continue;
@@ -154,9 +168,9 @@ double BruteForce(const Case& c) {
         column_of[head] = rest % columns;
       }
       for (const bool heads_inside : {true, false}) {
-        Assignment items = HybridAssignment({columns, ranks / columns, heads_inside}, column_of);
+        BlockLayout items = HybridLayout({columns, ranks / columns, heads_inside}, column_of);
         for (int selective = 0; selective < 1 << heads; ++selective) {
-          for (Item& item : items) item.selective = (selective >> item.head & 1) != 0;
+          for (WorkItem& item : items) item.selective = (selective >> item.head & 1) != 0;
           best = std::min(best, c.model.Price(c.block, items).seconds());
         }
       }
@@ -183,18 +197,17 @@ TEST(SearchTest, GivesValidLayoutsAtTheirTruePriceForAnySizes) {
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
   for (int i = 0; i < 500; ++i) {
     const Case c = RandomCase(random, 20, 40);
-    const int heads = c.block.heads_size();
+    const int heads = static_cast<int>(c.block.size());
     const BlockPlan plan = BestLayout(c.model, c.block);
-    const v1::BlockLayout layout = ToBlockLayout(plan.items);
-    ASSERT_EQ(ValidateBlockLayout(layout, heads, c.model.ranks()), absl::OkStatus()) << i;
-    ASSERT_EQ(c.model.Price(c.block, ToAssignment(layout)).seconds(), plan.cost.seconds());
+    ASSERT_EQ(FindFault(plan.items, heads, c.model.ranks()), std::nullopt) << i;
+    ASSERT_EQ(c.model.Price(c.block, plan.items).seconds(), plan.cost.seconds());
     ASSERT_LE(plan.cost.seconds(), BestWholeHeadHybrid(c.model, c.block).cost.seconds() * 1.000001);
   }
 }
 
 TEST(SearchTest, SplitsAHeadThatOutweighsARanksShare) {
   const CostModel model = H100s(131072, GpuNodes(4));
-  const v1::BlockSparsity block = SparseBlock({0.6, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05});
+  const BlockLoad block = SparseBlock({0.6, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05});
   const BlockPlan plan = BestLayout(model, block);
   EXPECT_LT(plan.cost.imbalance(), 1.01);
   EXPECT_THAT(plan.description, HasSubstr("split"));
@@ -212,33 +225,34 @@ TEST(SearchTest, GivesASlowRankLessWork) {
   topology.ranks[2].slowdown = 3;
   const BlockPlan plan = BestLayout(H100s(131072, topology), DenseBlock(12));
   double heads = 0;
-  for (const Item& item : plan.items) heads += item.rank == 2 ? item.end - item.begin : 0;
+  for (const WorkItem& item : plan.items) heads += item.rank == 2 ? item.end - item.begin : 0;
   EXPECT_NEAR(heads, 1.2, 0.02);
 }
 
 TEST(SearchTest, FetchesSelectivelyOnlyWhereUnionsAreSmall) {
   // Parts cost nothing extra, so every rank takes some of both heads and gains by the first's
   // union.
-  v1::Calibration calibration = H100Calibration(128);
-  calibration.clear_sparse_seconds_per_key();
-  const CostModel model = H100s(131072, GpuNodes(4, /*per_node=*/1), calibration);
-  v1::BlockSparsity block = SparseBlock({0.1, 0.1});
-  for (const double share : {0.55, 0.3}) block.mutable_heads(0)->add_key_unions(share);
-  for (const double share : {1.0, 1.0}) block.mutable_heads(1)->add_key_unions(share);
-  for (const Item& item : BestLayout(model, block).items) EXPECT_EQ(item.selective, item.head == 0);
+  Costs costs = kGpuCosts;
+  costs.sparse_seconds_per_key = 0;
+  const CostModel model = H100s(131072, GpuNodes(4, /*per_node=*/1), costs);
+  BlockLoad block = SparseBlock({0.1, 0.1});
+  for (const double share : {0.55, 0.3}) block[0].key_unions.push_back(share);
+  for (const double share : {1.0, 1.0}) block[1].key_unions.push_back(share);
+  for (const WorkItem& item : BestLayout(model, block).items)
+    EXPECT_EQ(item.selective, item.head == 0);
 }
 
 TEST(SearchTest, FetchesSelectivelyAtTheFullPriceOfParts) {
-  v1::BlockSparsity block = SparseBlock({0.1, 0.1});
-  for (v1::HeadSparsity& head : *block.mutable_heads()) {
-    for (const double share : {0.55, 0.3}) head.add_key_unions(share);
+  BlockLoad block = SparseBlock({0.1, 0.1});
+  for (HeadLoad& head : block) {
+    for (const double share : {0.55, 0.3}) head.key_unions.push_back(share);
   }
   const BlockPlan plan = BestLayout(H100s(131072, GpuNodes(4, /*per_node=*/1)), block);
-  for (const Item& item : plan.items) EXPECT_TRUE(item.selective);
+  for (const WorkItem& item : plan.items) EXPECT_TRUE(item.selective);
 }
 
 TEST(SearchTest, GivesUpBalanceWhenLinksAreTooSlowToPayForIt) {
-  const v1::BlockSparsity block = SparseBlock({0.3, 0.1, 0.1, 0.1});
+  const BlockLoad block = SparseBlock({0.3, 0.1, 0.1, 0.1});
   const auto plan = [&](double speed) {
     return BestLayout(H100s(131072, Nodes(4, 1, {1e12, speed, 0})), block);
   };
@@ -250,7 +264,7 @@ TEST(SearchTest, StaysWithinMemory) {
   Workload workload = RoundWorkload();
   workload.footprint = {.bytes_per_key = 1};
   Topology topology = Nodes(2, 2, {1e9, 1e9, 0});
-  const v1::BlockSparsity block = SparseBlock({0.45, 0.01, 0.01, 0.01});
+  const BlockLoad block = SparseBlock({0.45, 0.01, 0.01, 0.01});
   const BlockCost free = BestLayout(CostModel(workload, topology), block).cost;
   EXPECT_GT(std::ranges::max(free.rank_memory_bytes), 2000);
 
@@ -262,4 +276,4 @@ TEST(SearchTest, StaysWithinMemory) {
 }
 
 }  // namespace
-}  // namespace dsv::planner
+}  // namespace dsv::layout

@@ -6,12 +6,14 @@
 
 #include <functional>
 
-#include "attention/exchange/process_group.h"
+#include "worker/engine/rendezvous.h"
 
-namespace dsv::trainer {
+namespace dsv::attention {
 
 // A failed check or an exception on any rank fails the test. With a CUDA device, all ranks share
 // it, and the test is skipped if there is none. The calling process must never touch CUDA.
 void OnRanks(int ranks, at::Device device, const std::function<void(const ProcessGroup&)>& body);
+// The same, for a body that splits the ranks.
+void OnRanks(int ranks, at::Device device, const std::function<void(trainer::Rendezvous&)>& body);
 
-}  // namespace dsv::trainer
+}  // namespace dsv::attention

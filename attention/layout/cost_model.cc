@@ -1,12 +1,10 @@
-#include "planner/cost_model.h"
+#include "attention/layout/cost_model.h"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
-#include "common/layout.h"
-
-namespace dsv::planner {
+namespace dsv::layout {
 namespace {
 
 // Inputs out and results back, in each pass.
@@ -25,42 +23,22 @@ double BlockCost::mean_compute_seconds() const {
   return std::accumulate(rank_seconds.begin(), rank_seconds.end(), 0.0) / rank_seconds.size();
 }
 
-v1::LayoutCost StepCost(const std::vector<BlockCost>& blocks, double passes) {
-  std::vector<double> rank_seconds(blocks.front().rank_seconds.size());
-  double slowest = 0;
-  double mean = 0;
-  double seconds = 0;
-  for (const BlockCost& block : blocks) {
-    for (size_t rank = 0; rank < rank_seconds.size(); ++rank) {
-      rank_seconds[rank] += passes * block.rank_seconds[rank];
-    }
-    slowest += block.compute_seconds;
-    mean += block.mean_compute_seconds();
-    seconds += block.seconds();
-  }
-  v1::LayoutCost cost;
-  cost.mutable_rank_seconds()->Add(rank_seconds.begin(), rank_seconds.end());
-  cost.set_imbalance(slowest / mean);
-  cost.set_attention_seconds(passes * seconds);
-  return cost;
-}
-
-double KeyUnion(const v1::HeadSparsity& head, double query_share, int64_t groups) {
-  if (head.dense() || head.key_unions().empty()) return 1;
+double KeyUnion(const HeadLoad& head, double query_share, int64_t groups) {
+  if (head.dense || head.key_unions.empty()) return 1;
   double upper_share = 1;
   double upper_union = 1;
   const auto between = [&](double lower_share, double lower_union) {
     return lower_union +
            (upper_union - lower_union) * (query_share - lower_share) / (upper_share - lower_share);
   };
-  for (const double measured : head.key_unions()) {
+  for (const double measured : head.key_unions) {
     if (query_share >= upper_share / 2) return between(upper_share / 2, measured);
     upper_share /= 2;
     upper_union = measured;
   }
   // A single group selects exactly the head's density.
   const double one_group = 1.0 / groups;
-  return query_share <= one_group ? head.density() : between(one_group, head.density());
+  return query_share <= one_group ? head.density : between(one_group, head.density);
 }
 
 CostModel::CostModel(Workload workload, Topology topology)
@@ -79,31 +57,30 @@ CostModel::CostModel(Workload workload, Topology topology)
   shard_begin_.push_back(groups_);
 }
 
-double CostModel::HeadSeconds(const v1::HeadSparsity& head) const {
-  const v1::Calibration& costs = workload_.calibration;
+double CostModel::HeadSeconds(const HeadLoad& head) const {
+  const Costs& costs = workload_.costs;
   const auto tokens = static_cast<double>(workload_.tokens);
-  const double per_query = head.dense()
-                               ? tokens * costs.dense_seconds_per_pair()
-                               : tokens * head.density() * costs.sparse_seconds_per_pair() +
-                                     tokens * costs.selection_seconds_per_pair() +
-                                     costs.sparse_seconds_per_query();
+  const double per_query = head.dense ? tokens * costs.dense_seconds_per_pair
+                                      : tokens * head.density * costs.sparse_seconds_per_pair +
+                                            tokens * costs.selection_seconds_per_pair +
+                                            costs.sparse_seconds_per_query;
   return per_query * tokens * workload_.clips;
 }
 
-PartCost CostModel::PartOf(const v1::HeadSparsity& head) const {
-  if (head.dense()) return {.scaled_seconds = HeadSeconds(head)};
-  const v1::Calibration& costs = workload_.calibration;
+PartCost CostModel::PartOf(const HeadLoad& head) const {
+  if (head.dense) return {.scaled_seconds = HeadSeconds(head)};
+  const Costs& costs = workload_.costs;
   const auto tokens = static_cast<double>(workload_.tokens);
   const double rows = tokens * workload_.clips;
   // The passes over the keys are among a whole head's costs that do not depend on density.
   const double already_counted =
-      std::min(costs.sparse_seconds_per_key(),
-               tokens * costs.selection_seconds_per_pair() + costs.sparse_seconds_per_query());
-  return {.fixed_seconds = costs.sparse_seconds_per_key() * rows,
+      std::min(costs.sparse_seconds_per_key,
+               tokens * costs.selection_seconds_per_pair + costs.sparse_seconds_per_query);
+  return {.fixed_seconds = costs.sparse_seconds_per_key * rows,
           .scaled_seconds = HeadSeconds(head) - already_counted * rows};
 }
 
-double CostModel::ShareSeconds(const v1::HeadSparsity& head, double share) const {
+double CostModel::ShareSeconds(const HeadLoad& head, double share) const {
   if (share >= 1) return HeadSeconds(head);
   const PartCost part = PartOf(head);
   return part.fixed_seconds + share * part.scaled_seconds;
@@ -114,8 +91,8 @@ double CostModel::FetchSeconds(int rank) const {
   return Seconds({.intra_node = in_node - shard_share_[rank], .inter_node = 1 - in_node});
 }
 
-double CostModel::SelectiveTraffic(const v1::HeadSparsity& head, double query_share) const {
-  if (head.dense() || !workload_.may_fetch_selectively) return 1;
+double CostModel::SelectiveTraffic(const HeadLoad& head, double query_share) const {
+  if (head.dense || !workload_.may_fetch_selectively) return 1;
   // Groups always keep their own tokens. The rest of the union is taken to be spread evenly.
   const double elsewhere = std::max(0.0, KeyUnion(head, query_share, groups_) - query_share);
   const double rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
@@ -127,16 +104,16 @@ double CostModel::QueryShare(double begin, double end) const {
   return static_cast<double>(GroupAt(end, groups_) - GroupAt(begin, groups_)) / groups_;
 }
 
-BlockCost CostModel::Price(const v1::BlockSparsity& block, const Assignment& items) const {
+BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) const {
   const AttentionFootprint& footprint = workload_.footprint;
   const double rows = static_cast<double>(workload_.tokens) * workload_.clips;
   BlockCost cost;
   cost.rank_seconds.resize(ranks());
   cost.rank_memory_bytes.resize(ranks());
-  for (const Item& item : items) {
+  for (const WorkItem& item : items) {
     const double share = QueryShare(item.begin, item.end);
     if (share == 0) continue;
-    const v1::HeadSparsity& head = block.heads(item.head);
+    const HeadLoad& head = block[item.head];
     cost.rank_seconds[item.rank] += ShareSeconds(head, share) * slowdown(item.rank);
     cost.rank_memory_bytes[item.rank] +=
         rows * (share * footprint.bytes_per_query + footprint.bytes_per_key);
@@ -156,23 +133,23 @@ double CostModel::Seconds(const Traffic& traffic) const {
 // An item draws rows evenly from every shard (keys), and more from the shards under its own range
 // (queries, and the keys that selection always keeps). The even part is summed by rank and node
 // first, so that pricing never visits every pair of ranks.
-void CostModel::PriceCommunication(const v1::BlockSparsity& block, const Assignment& items,
+void CostModel::PriceCommunication(const BlockLoad& block, const BlockLayout& items,
                                    BlockCost& cost) const {
   std::vector<Traffic> fetched(ranks());  // as the rank that computes
   std::vector<Traffic> served(ranks());   // as the rank that holds the tokens
   std::vector<double> rank_draw(ranks());
   bool selective = false;
   int holder = 0;
-  for (const Item& item : items) {
+  for (const WorkItem& item : items) {
     const int64_t begin = GroupAt(item.begin, groups_);
     const int64_t end = GroupAt(item.end, groups_);
     if (begin == end) continue;
-    const v1::HeadSparsity& head = block.heads(item.head);
+    const HeadLoad& head = block[item.head];
     const double share = static_cast<double>(end - begin) / groups_;
     const double even = item.selective ? SelectiveTraffic(head, share) : 1;
     const double per_group = (1 + std::max(0.0, 1 - even)) / groups_;
     rank_draw[item.rank] += even;
-    selective |= item.selective && !head.dense();
+    selective |= item.selective && !head.dense;
 
     if (begin == 0) holder = 0;
     const int node = topology_.ranks[item.rank].node;
@@ -213,4 +190,4 @@ void CostModel::PriceCommunication(const v1::BlockSparsity& block, const Assignm
   }
 }
 
-}  // namespace dsv::planner
+}  // namespace dsv::layout

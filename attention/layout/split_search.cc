@@ -1,14 +1,13 @@
-#include "planner/split_search.h"
+#include "attention/layout/split_search.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <utility>
 
-#include "absl/strings/str_format.h"
-
-namespace dsv::planner {
+namespace dsv::layout {
 namespace {
 
 // The deadline is bisected until it is known this closely.
@@ -51,10 +50,10 @@ int64_t GroupsThatFit(const Remainder& remainder, double room) {
 }
 
 // Fills each rank in turn up to `deadline`. Empty if work is left over.
-std::optional<Assignment> Fill(const CostModel& model, std::vector<Remainder> sorted, int max_heads,
-                               double deadline) {
+std::optional<BlockLayout> Fill(const CostModel& model, std::vector<Remainder> sorted,
+                                int max_heads, double deadline) {
   const auto groups = static_cast<double>(model.groups());
-  Assignment items;
+  BlockLayout items;
   items.reserve(model.ranks() + sorted.size());
   for (int rank = 0; rank < model.ranks() && !sorted.empty(); ++rank) {
     double room = deadline / model.slowdown(rank);
@@ -84,14 +83,14 @@ std::optional<Assignment> Fill(const CostModel& model, std::vector<Remainder> so
 }
 
 // The fill with the earliest deadline that bisection finds.
-Assignment TightestFill(const CostModel& model, const std::vector<Remainder>& sorted,
-                        int max_heads) {
+BlockLayout TightestFill(const CostModel& model, const std::vector<Remainder>& sorted,
+                         int max_heads) {
   double total_weight = 0;
   for (const Remainder& remainder : sorted) total_weight += remainder.weight;
   double missed = total_weight / TotalSpeed(model);
   // Rounding must not cost a rank its last group when the work divides exactly.
   double met = missed * (1 + 1e-9);
-  std::optional<Assignment> best = Fill(model, sorted, max_heads, met);
+  std::optional<BlockLayout> best = Fill(model, sorted, max_heads, met);
   for (double slack = 1.0 / 64; !best; slack *= 2) {
     missed = met;
     met *= 1 + slack;
@@ -99,26 +98,26 @@ Assignment TightestFill(const CostModel& model, const std::vector<Remainder>& so
   }
   while (met > missed * (1 + kPrecision)) {
     const double middle = (missed + met) / 2;
-    std::optional<Assignment> items = Fill(model, sorted, max_heads, middle);
+    std::optional<BlockLayout> items = Fill(model, sorted, max_heads, middle);
     (items ? met : missed) = middle;
     if (items) best = std::move(items);
   }
-  std::ranges::stable_sort(*best, {}, &Item::head);
+  std::ranges::stable_sort(*best, {}, &WorkItem::head);
   return *std::move(best);
 }
 
-std::string Describe(const Assignment& items) {
+std::string Describe(const BlockLayout& items) {
   const auto split = std::ranges::count_if(
-      items, [](const Item& item) { return item.begin == 0 && item.end < 1; });
+      items, [](const WorkItem& item) { return item.begin == 0 && item.end < 1; });
   if (split == 0) return "whole heads";
-  return absl::StrFormat("%d head%s split by queries", split, split == 1 ? "" : "s");
+  return std::to_string(split) + (split == 1 ? " head" : " heads") + " split by queries";
 }
 
 }  // namespace
 
-void SearchSplits(Contest& contest) {
-  const CostModel& model = contest.model();
-  const int heads = contest.block().heads_size();
+void SearchSplits(Candidates& candidates) {
+  const CostModel& model = candidates.model();
+  const int heads = static_cast<int>(candidates.block().size());
   // A fast rank among slow ones needs room for more than an even share of the heads.
   double top_speed = 0;
   for (int rank = 0; rank < model.ranks(); ++rank) {
@@ -131,7 +130,7 @@ void SearchSplits(Contest& contest) {
   for (const double traffic_seconds : {0.0, model.FetchSeconds(0)}) {
     std::vector<Remainder> sorted;
     for (int head = 0; head < heads; ++head) {
-      const v1::HeadSparsity& sparsity = contest.block().heads(head);
+      const HeadLoad& sparsity = candidates.block()[head];
       const PartCost part = model.PartOf(sparsity);
       sorted.push_back({.head = head,
                         .groups = model.groups(),
@@ -141,11 +140,11 @@ void SearchSplits(Contest& contest) {
     }
     std::ranges::stable_sort(sorted, Lighter);
     for (int max_heads = least; max_heads <= most; ++max_heads) {
-      Assignment items = TightestFill(model, sorted, max_heads);
+      BlockLayout items = TightestFill(model, sorted, max_heads);
       const std::string description = Describe(items);
-      contest.Enter(std::move(items), description);
+      candidates.Enter(std::move(items), description);
     }
   }
 }
 
-}  // namespace dsv::planner
+}  // namespace dsv::layout

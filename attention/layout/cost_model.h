@@ -9,14 +9,28 @@
 #include <limits>
 #include <vector>
 
-#include "dsv/v1/statistics.pb.h"
-#include "planner/assignment.h"
-#include "planner/links.h"
+#include "attention/layout/costs.h"
+#include "attention/layout/layout.h"
+#include "attention/layout/links.h"
+#include "kernels/runs.h"
 
-namespace dsv::planner {
+namespace dsv::layout {
 
-// The tail has a mean key and value for every run of 64.
-inline constexpr double kTailShare = 1.0 / 64;
+// The tail has a mean key and value for every run of keys.
+inline constexpr double kTailShare = 1.0 / kernels::kKeyRun;
+
+// One head as the next step runs it.
+struct HeadLoad {
+  double density = 1;
+  bool dense = false;
+  // Element i is the share of all keys selected by any group among 1 / 2^(i + 1) of the queries.
+  // Empty if not measured.
+  std::vector<double> key_unions;
+};
+
+using BlockLoad = std::vector<HeadLoad>;
+
+inline BlockLoad DenseBlock(int64_t heads) { return BlockLoad(heads, {.dense = true}); }
 
 // The part of a rank's memory that depends on the layout, for one head.
 struct AttentionFootprint {
@@ -25,6 +39,11 @@ struct AttentionFootprint {
   // For each key of the clip, fetched or not.
   double bytes_per_key = 0;
 };
+
+// With several ranks: Q, O and dO, and K and V, each as sent and as received.
+constexpr AttentionFootprint ExchangeFootprint(double row_bytes) {
+  return {.bytes_per_query = 6 * row_bytes, .bytes_per_key = 4 * row_bytes};
+}
 
 // The attention that one context-parallel group runs at a time.
 struct Workload {
@@ -38,7 +57,7 @@ struct Workload {
   int selection_channels = 0;
   // False if selecting takes the keys themselves.
   bool may_fetch_selectively = true;
-  v1::Calibration calibration;
+  Costs costs;
   AttentionFootprint footprint;
 };
 
@@ -76,12 +95,9 @@ struct BlockCost {
   double imbalance() const { return compute_seconds / mean_compute_seconds(); }
 };
 
-// Adds up the blocks of a step that runs `passes` times through the model.
-v1::LayoutCost StepCost(const std::vector<BlockCost>& blocks, double passes);
-
 // The share of all keys that `query_share` of a head's queries select between them, interpolated
 // from the head's measured unions. 1 for a head that is dense or was not measured.
-double KeyUnion(const v1::HeadSparsity& head, double query_share, int64_t groups);
+double KeyUnion(const HeadLoad& head, double query_share, int64_t groups);
 
 // The compute of a part of a split head. Unlike whole heads, parts run one at a time, so the parts
 // of a head can add up to more than it costs whole.
@@ -90,7 +106,7 @@ struct PartCost {
   double scaled_seconds = 0;  // To be multiplied by the share of the queries.
 };
 
-// Immutable. Sizes, speeds and slowdowns must be positive, and assignments valid.
+// Immutable. Sizes, speeds and slowdowns must be positive, and layouts valid.
 class CostModel {
  public:
   CostModel(Workload workload, Topology topology);
@@ -100,10 +116,10 @@ class CostModel {
   double slowdown(int rank) const { return topology_.ranks[rank].slowdown; }
 
   // A whole head's compute on a rank that is not slowed.
-  double HeadSeconds(const v1::HeadSparsity& head) const;
-  PartCost PartOf(const v1::HeadSparsity& head) const;
+  double HeadSeconds(const HeadLoad& head) const;
+  PartCost PartOf(const HeadLoad& head) const;
   // One or the other, for a share of the head's queries.
-  double ShareSeconds(const v1::HeadSparsity& head, double share) const;
+  double ShareSeconds(const HeadLoad& head, double share) const;
 
   // What `rank` spends to fetch all of one head's keys and values and return their gradients.
   // Queries and outputs cost the same.
@@ -111,13 +127,13 @@ class CostModel {
 
   // Selective fetch's traffic with the shards outside the queries' own range, over that of fetching
   // every row. 1 or more where it does not pay.
-  double SelectiveTraffic(const v1::HeadSparsity& head, double query_share) const;
+  double SelectiveTraffic(const HeadLoad& head, double query_share) const;
 
   // The share of the clip's groups that the fractions [begin, end) come to.
   double QueryShare(double begin, double end) const;
 
   // Items of one head that share a rank are priced as if each fetched its own keys.
-  BlockCost Price(const v1::BlockSparsity& block, const Assignment& items) const;
+  BlockCost Price(const BlockLoad& block, const BlockLayout& items) const;
 
  private:
   // Rows that cross a rank's links, in units of one head's keys and values with their gradients.
@@ -127,8 +143,7 @@ class CostModel {
   };
 
   double Seconds(const Traffic& traffic) const;
-  void PriceCommunication(const v1::BlockSparsity& block, const Assignment& items,
-                          BlockCost& cost) const;
+  void PriceCommunication(const BlockLoad& block, const BlockLayout& items, BlockCost& cost) const;
 
   Workload workload_;
   Topology topology_;
@@ -139,4 +154,4 @@ class CostModel {
   std::vector<double> node_share_;    // by node
 };
 
-}  // namespace dsv::planner
+}  // namespace dsv::layout

@@ -1,4 +1,4 @@
-#include "common/layout.h"
+#include "planner/layout_protos.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -8,47 +8,10 @@
 #include <string>
 #include <vector>
 
-namespace dsv {
+namespace dsv::planner {
 namespace {
 
 using ::testing::HasSubstr;
-
-TEST(LayoutTest, FractionsRoundToTheNearestGroupWithHalvesUp) {
-  EXPECT_EQ(GroupAt(0, 7), 0);
-  EXPECT_EQ(GroupAt(0.49, 7), 3);
-  EXPECT_EQ(GroupAt(0.5, 7), 4);
-  EXPECT_EQ(GroupAt(1, 7), 7);
-}
-
-TEST(LayoutTest, ShardsTileEveryClipEvenlyAndMatchAllGathersItems) {
-  for (int ranks = 1; ranks <= 13; ++ranks) {
-    const v1::BlockLayout block = AllGatherBlockLayout(1, ranks);
-    for (int64_t groups = 1; groups <= 40; ++groups) {
-      int64_t next = 0;
-      for (int rank = 0; rank < ranks; ++rank) {
-        const GroupRange shard = ShardGroups(rank, ranks, groups);
-        ASSERT_EQ(shard.begin, next);
-        ASSERT_LT(std::abs(shard.size() * ranks - groups), ranks);
-        ASSERT_EQ(ItemGroups(block.items(rank), groups), shard);
-        next = shard.end;
-      }
-      ASSERT_EQ(next, groups);
-    }
-  }
-}
-
-TEST(LayoutTest, UlyssesDealsWholeHeadsEvenly) {
-  for (int heads = 1; heads <= 13; ++heads) {
-    for (int ranks = 1; ranks <= 17; ++ranks) {
-      const v1::BlockLayout block = UlyssesBlockLayout(heads, ranks);
-      ASSERT_TRUE(ValidateBlockLayout(block, heads, ranks).ok());
-      ASSERT_EQ(block.items_size(), heads);
-      std::vector<int> counts(ranks);
-      for (const v1::WorkItem& item : block.items()) ++counts[item.rank()];
-      ASSERT_LE(std::ranges::max(counts) - std::ranges::min(counts), 1);
-    }
-  }
-}
 
 TEST(LayoutTest, JobsStartOnUlyssesUnlessAllGatherIsPinned) {
   const LayoutShape shape = {.blocks = 2, .heads = 5, .ranks = 3};
@@ -101,4 +64,4 @@ TEST(LayoutTest, RefusesAnotherJobsShape) {
 }
 
 }  // namespace
-}  // namespace dsv
+}  // namespace dsv::planner

@@ -1,0 +1,19 @@
+// Choices that attention makes, and that a plan made before it runs must assume too.
+
+#pragma once
+
+namespace dsv::layout {
+
+// The mean density under `rule: budget`, unless one is named.
+inline constexpr double kUsualDensity = 0.125;
+
+// A model that is always dense has no groups; ranks then share tokens out in runs of this many.
+inline constexpr int kDenseGroupSize = 32;
+
+// Groups start at this size, unless one is named or the clips are small.
+constexpr int LargestGroupSize(bool on_cpu) { return on_cpu ? 128 : 256; }
+
+// Selections beyond this share of a GPU's memory wait on the host.
+inline constexpr double kSelectionMemoryShare = 1.0 / 16;
+
+}  // namespace dsv::layout

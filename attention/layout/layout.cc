@@ -1,0 +1,87 @@
+#include "attention/layout/layout.h"
+
+#include <cmath>
+#include <sstream>
+
+namespace dsv::layout {
+namespace {
+
+// Numbers keep every digit, since fractions that differ at all are at fault.
+template <typename... Parts>
+std::string Text(const Parts&... parts) {
+  std::ostringstream text;
+  text.precision(17);
+  (text << ... << parts);
+  return text.str();
+}
+
+std::optional<std::string> FindFault(const WorkItem& item, int heads, int ranks) {
+  if (item.head < 0 || item.head >= heads) {
+    return Text("head is ", item.head, "; allowed: 0 to ", heads - 1);
+  }
+  if (item.rank < 0 || item.rank >= ranks) {
+    return Text("rank is ", item.rank, "; allowed: 0 to ", ranks - 1);
+  }
+  if (0 <= item.begin && item.begin <= item.end && item.end <= 1) return std::nullopt;
+  return Text("queries are [", item.begin, ", ", item.end,
+              "); allowed: 0 <= query_begin <= query_end <= 1");
+}
+
+}  // namespace
+
+int64_t GroupAt(double fraction, int64_t groups) {
+  return static_cast<int64_t>(std::floor(fraction * static_cast<double>(groups) + 0.5));
+}
+
+double ShardFraction(int rank, int ranks) { return static_cast<double>(rank) / ranks; }
+
+GroupRange ShardGroups(int rank, int ranks, int64_t groups) {
+  return {GroupAt(ShardFraction(rank, ranks), groups),
+          GroupAt(ShardFraction(rank + 1, ranks), groups)};
+}
+
+GroupRange ItemGroups(const WorkItem& item, int64_t groups) {
+  return {GroupAt(item.begin, groups), GroupAt(item.end, groups)};
+}
+
+BlockLayout UlyssesLayout(int heads, int ranks) {
+  BlockLayout items;
+  for (int head = 0; head < heads; ++head) items.push_back({head, head * ranks / heads});
+  return items;
+}
+
+BlockLayout AllGatherLayout(int heads, int ranks) {
+  BlockLayout items;
+  for (int head = 0; head < heads; ++head) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      items.push_back({head, rank, ShardFraction(rank, ranks), ShardFraction(rank + 1, ranks)});
+    }
+  }
+  return items;
+}
+
+std::optional<std::string> FindFault(const BlockLayout& items, int heads, int ranks) {
+  // The next item must start here. Ends are compared exactly: fractions that differ at all fall
+  // into different groups in a clip of some size.
+  int head = 0;
+  double covered = 0;
+  for (size_t i = 0; i < items.size(); ++i) {
+    const WorkItem& item = items[i];
+    if (const auto fault = FindFault(item, heads, ranks)) return Text("item ", i, ": ", *fault);
+    if (covered == 1 && item.head != head) {
+      ++head;
+      covered = 0;
+    }
+    if (item.head != head || item.begin != covered) {
+      return Text("item ", i, " starts head ", item.head, " at ", item.begin, ", but head ", head,
+                  " at ", covered,
+                  " comes next; items must be in order and cover each head's [0, 1) exactly once");
+    }
+    covered = item.end;
+  }
+  if (covered < 1) return Text("no item covers head ", head, " from ", covered, " on");
+  if (head + 1 < heads) return Text("no item covers head ", head + 1, " of ", heads);
+  return std::nullopt;
+}
+
+}  // namespace dsv::layout

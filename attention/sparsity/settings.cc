@@ -1,0 +1,95 @@
+#include "attention/sparsity/settings.h"
+
+#include <c10/util/Exception.h>
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <charconv>
+#include <utility>
+#include <vector>
+
+namespace dsv::sparsity {
+namespace {
+
+// Each call sets its field and returns true, if the key is there.
+class Reader {
+ public:
+  explicit Reader(Settings settings) : unread_(std::move(settings)) {}
+
+  template <typename Number>
+  bool Read(const std::string& key, Number& field) {
+    const auto entry = unread_.extract(key);
+    if (!entry) return false;
+    const std::string& text = entry.mapped();
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), field);
+    TORCH_CHECK_VALUE(error == std::errc() && end == text.data() + text.size(), key, " is ", text,
+                      "; it must be a ", std::is_integral_v<Number> ? "whole number" : "number");
+    return true;
+  }
+
+  // `names` follows the order of the values.
+  template <typename Choice>
+  bool Read(const std::string& key, Choice& field, const std::vector<std::string>& names) {
+    const auto entry = unread_.extract(key);
+    if (!entry) return false;
+    const auto found = std::ranges::find(names, entry.mapped());
+    TORCH_CHECK_VALUE(found != names.end(), key, " is '", entry.mapped(),
+                      "'; allowed: ", c10::Join(", ", names));
+    field = static_cast<Choice>(found - names.begin());
+    return true;
+  }
+
+  void CheckAllRead() const {
+    TORCH_CHECK_VALUE(unread_.empty(), unread_.begin()->first, " is not a setting of sparsity");
+  }
+
+ private:
+  Settings unread_;
+};
+
+void ChooseGroupSize(Options& options) {
+  // Large groups are faster, and the Hopper kernels take no fewer than 128 queries.
+  const int64_t smallest = options.device.is_cpu() ? 32 : 128;
+  options.group_size = layout::LargestGroupSize(options.device.is_cpu());
+  // A group's own tokens should leave half of the budget to the selector.
+  const double most_own_tokens = options.density * static_cast<double>(options.max_tokens) / 2;
+  while (options.group_size > smallest && options.group_size > most_own_tokens) {
+    options.group_size /= 2;
+  }
+  options.group_size_is_open = true;
+  options.may_halve_groups = options.group_size > smallest;
+}
+
+void ReadStages(Reader& reader, int64_t steps, Options& options) {
+  // One step is enough to profile a selector that has nothing to learn.
+  options.min_dense_steps = options.selector == Selector::kLowRank ? 20 : 1;
+  options.max_dense_steps = std::clamp<int64_t>(steps / 5, 1, 1000);
+  options.ramp_steps = std::min<int64_t>(steps / 10, 200);
+  if (reader.Read("min_dense_steps", options.min_dense_steps)) {
+    options.max_dense_steps = std::max(options.max_dense_steps, options.min_dense_steps);
+  }
+  reader.Read("max_dense_steps", options.max_dense_steps);
+  reader.Read("ramp_steps", options.ramp_steps);
+}
+
+}  // namespace
+
+Options ApplySettings(Options model, const Settings& settings, int64_t steps) {
+  TORCH_CHECK_VALUE(steps >= 0, "steps is ", steps, "; it must be at least 0");
+  Reader reader(settings);
+  reader.Read("rule", model.rule, {"budget", "mass"});
+  reader.Read("density", model.density);
+  reader.Read("mass", model.mass);
+  reader.Read("min_kept_mass", model.min_kept_mass);
+  reader.Read("dense_above", model.dense_above);
+  reader.Read("selector", model.selector, {"low_rank", "full_rank", "window"});
+  reader.Read("predictor_loss", model.predictor_loss, {"cross_entropy", "cosine"});
+  reader.Read("tail", model.tail, {"false", "true"});
+  if (!reader.Read("group_size", model.group_size)) ChooseGroupSize(model);
+  ReadStages(reader, steps, model);
+  reader.CheckAllRead();
+  CheckOptions(model);
+  return model;
+}
+
+}  // namespace dsv::sparsity
