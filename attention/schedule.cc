@@ -95,9 +95,8 @@ int64_t Task::QueriesBefore(int64_t token) const {
   return count;
 }
 
-TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t group_size) {
-  return TokensOf(layout::ShardGroups(rank, ranks, kernels::CeilDiv(tokens, group_size)), tokens,
-                  group_size);
+TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t unit) {
+  return TokensOf(layout::ShardGroups(rank, ranks, kernels::CeilDiv(tokens, unit)), tokens, unit);
 }
 
 Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t> key_counts,
@@ -107,7 +106,7 @@ Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t>
                     .grid_tokens = options.tokens - options.global_tokens};
   std::vector<std::vector<Task>> by_rank = TasksByHead(items, key_counts, options);
   for (int rank = 0; rank < options.ranks; ++rank) {
-    schedule.shards.push_back(ShardTokens(rank, options.ranks, options.tokens, options.group_size));
+    schedule.shards.push_back(ShardTokens(rank, options.ranks, options.tokens, options.shard_unit));
     std::vector<Task> tasks = MergeAlike(std::move(by_rank[rank]), alone);
     if (!alone) tasks = CutIntoChunks(tasks, options.chunk_queries);
     if (tasks.size() > schedule.rounds.size()) {

@@ -48,13 +48,14 @@ struct ScheduleOptions {
   int64_t tokens = 0;
   int64_t global_tokens = 0;  // The last of those.
   int64_t group_size = 0;
+  int64_t shard_unit = group_size;  // Ranks hold whole runs of this many tokens.
   // False if choosing keys takes the keys themselves.
   bool may_fetch_selectively = true;
   // A task is cut into chunks of heads that have at least this many queries in all.
   int64_t chunk_queries = 1 << 16;
 };
 
-TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t group_size);
+TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t unit);
 
 // `items` is valid, and `key_counts` is the block's dispatch. On one rank, tasks are runs of
 // consecutive heads, which need no copy.

@@ -67,6 +67,11 @@ std::unique_ptr<sparsity::Controller> MakeController(const SelfAttentionOptions&
   return std::make_unique<sparsity::Controller>(settings);
 }
 
+// The size that groups start at, so that shards stay put when groups are halved.
+int64_t ShardUnit(const SelfAttentionOptions& options) {
+  return options.sparsity ? SparsityOptions(options, 1).group_size : layout::kDenseGroupSize;
+}
+
 int64_t SelectionBytes(at::Device device) {
   const std::optional<int64_t> memory = sparsity::DeviceMemoryBytes(device);
   return memory ? static_cast<int64_t>(*memory * layout::kSelectionMemoryShare)
@@ -82,6 +87,10 @@ void CheckSequence(const Sequence& sequence, const at::Tensor& query) {
 }
 
 }  // namespace
+
+TokenRange ShardOf(const SelfAttentionOptions& options, int64_t tokens, int rank, int ranks) {
+  return ShardTokens(rank, ranks, tokens, ShardUnit(options));
+}
 
 class SelfAttention::Impl {
  public:
@@ -100,9 +109,7 @@ class SelfAttention::Impl {
     }
   }
 
-  int64_t GroupSize() const {
-    return controller ? controller->group_size() : dsv::layout::kDenseGroupSize;
-  }
+  int64_t GroupSize() const { return controller ? controller->group_size() : shard_unit; }
 
   // Ready for the kernels, and out of autograd's sight.
   at::Tensor Checked(const char* name, const at::Tensor& tensor, int64_t batch,
@@ -136,6 +143,7 @@ class SelfAttention::Impl {
   }
 
   SelfAttentionOptions options;
+  int64_t shard_unit = ShardUnit(options);
   ProcessGroup all;
   Network network;
   Calibration calibration;
@@ -163,7 +171,7 @@ TokenRange SelfAttention::LocalTokens(int64_t tokens) const {
 }
 
 TokenRange SelfAttention::TokensOfRank(int64_t tokens, int rank) const {
-  return ShardTokens(rank, impl_->network.group.size(), tokens, impl_->GroupSize());
+  return ShardTokens(rank, impl_->network.group.size(), tokens, impl_->shard_unit);
 }
 
 AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
@@ -187,6 +195,7 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
        .tokens = tokens,
        .global_tokens = sequence.global_tokens,
        .group_size = self.GroupSize(),
+       .shard_unit = self.shard_unit,
        .may_fetch_selectively = controller != nullptr &&
                                 controller->options().selector != sparsity::Selector::kFullRank});
 
@@ -250,6 +259,8 @@ StepReport SelfAttention::EndStep() {
   report.warnings = std::move(outcome.warnings);
   return report;
 }
+
+void SelfAttention::PoolOver(const ProcessGroup& all) { impl_->all = all; }
 
 void SelfAttention::SetLayout(layout::Layout blocks) {
   const SelfAttentionOptions& options = impl_->options;

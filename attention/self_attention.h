@@ -67,6 +67,9 @@ struct StepReport {
   bool sparse = false;  // The stage that the step ran in.
   double density = 1;
   std::optional<double> predictor_loss;
+  // Of attention's output on sparse steps, from the latest comparisons with exact attention.
+  std::optional<double> error;
+  double seconds_saved = 0;  // Since the run began, by the calibration's costs.
   // Heads were profiled, their densities changed, or a state was loaded.
   bool heads_changed = false;
   bool rebalanced = false;            // The next step runs on a new layout.
@@ -77,6 +80,10 @@ struct StepReport {
   int64_t bytes_sent = 0;  // By this rank, to others.
 };
 
+// The part of a sequence of `tokens` that one of `ranks` holds. It may be empty. It depends on
+// neither the state nor the tensors' type.
+TokenRange ShardOf(const SelfAttentionOptions& options, int64_t tokens, int rank, int ranks);
+
 class SelfAttention {
  public:
   // `all` is the ranks that train the model, and `context` those that share this rank's clips. It
@@ -85,8 +92,7 @@ class SelfAttention {
                 const ProcessGroup& context);
   ~SelfAttention();
 
-  // The part of a sequence of `tokens` that this rank holds. It may be empty, and may change at
-  // EndStep.
+  // ShardOf for this rank.
   TokenRange LocalTokens(int64_t tokens) const;
   // The same for any rank of the context-parallel group.
   TokenRange TokensOfRank(int64_t tokens, int rank) const;
@@ -102,6 +108,8 @@ class SelfAttention {
   void BeginStep(int64_t step);  // From 1.
   // Whatever is not finite is left out of DSV's state, so a skipped step needs no special care.
   StepReport EndStep();
+  // Replaces the constructor's `all`, for a caller that learns of it only later.
+  void PoolOver(const ProcessGroup& all);
 
   // Between steps. Throws c10::Error if the layout is not valid, and keeps the last one.
   void SetLayout(layout::Layout blocks);

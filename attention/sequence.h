@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <vector>
 
 #include "attention/sparsity/token_order.h"
 
@@ -16,6 +17,8 @@ struct Sequence {
   // bool [batch, global_tokens] on the device, the same on every rank: false for padding, which no
   // query sees. Undefined if there is none.
   at::Tensor global_mask;
+  // For each clip, from 0 (clean) to 1 (noise); budgets follow it. Empty if unknown.
+  std::vector<double> noise_levels;
 
   int64_t tokens() const { return grid.tokens() + global_tokens; }
 };

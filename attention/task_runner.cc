@@ -6,7 +6,9 @@ namespace dsv::attention {
 namespace {
 
 at::Tensor GlobalMask(const Sequence& sequence, const at::Tensor& query) {
-  if (sequence.global_mask.defined() || sequence.global_tokens == 0) return sequence.global_mask;
+  if (sequence.global_tokens == 0) return {};
+  // A copy, since the caller may reuse its memory before the backward pass.
+  if (sequence.global_mask.defined()) return sequence.global_mask.clone();
   return at::ones({query.size(0), sequence.global_tokens}, query.options().dtype(at::kBool));
 }
 

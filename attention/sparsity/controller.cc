@@ -166,7 +166,9 @@ bool Controller::PredictorIsReady() const {
 
 void Controller::EndDenseStageIfDue(bool profiled, StepOutcome& outcome) {
   const int64_t steps = progress_.stage_steps;
-  const bool ready = profiled && profiler_.tokens() > 0 && (!predictor_ || PredictorIsReady());
+  // Predictors that have seen nothing have learnt nothing.
+  if (profiler_.tokens() == 0) return;
+  const bool ready = profiled && (!predictor_ || PredictorIsReady());
   if (steps < options_.max_dense_steps && (!ready || steps < options_.min_dense_steps)) return;
 
   if (options_.may_halve_groups) {
