@@ -84,8 +84,9 @@ class SimulatedJob {
     v1::StepMetrics step;
     for (int block = 0; block < kBlocks; ++block) {
       for (const v1::WorkItem& item : request.current.blocks(block).items()) {
-        const double share = ItemGroups(item, 64).size() / 64.0 *
-                             request.snapshot->blocks(block).heads(item.head()).density();
+        const double share =
+            (layout::GroupAt(item.query_end(), 64) - layout::GroupAt(item.query_begin(), 64)) /
+            64.0 * request.snapshot->blocks(block).heads(item.head()).density();
         work[item.rank()] += share * 2048 * 2048 * kPairSeconds;
         step.set_density(step.density() + share / kBlocks / heads_);
       }

@@ -21,8 +21,6 @@ namespace {
 
 namespace fs = std::filesystem;
 namespace util = google::protobuf::util;
-using JobError;
-using OrThrow;
 
 constexpr char kFormat[] = "dsv-checkpoint";
 constexpr int kFormatVersion = 1;

@@ -21,7 +21,6 @@ namespace dsv::trainer {
 namespace {
 
 namespace fs = std::filesystem;
-using OrThrow;
 using model::Parameter;
 using model::ParameterKind;
 

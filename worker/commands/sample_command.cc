@@ -16,7 +16,6 @@ namespace dsv::trainer {
 namespace {
 
 namespace fs = std::filesystem;
-using JobError;
 
 // Cells along an axis for `pixels`, of which the first cell covers `first` and the rest `stride`.
 int64_t Cells(const std::string& what, int64_t pixels, int64_t first, int64_t stride,

@@ -23,7 +23,6 @@ namespace dsv::trainer {
 namespace {
 
 namespace fs = std::filesystem;
-using JobError;
 using model::Parameter;
 
 // Each run of this many elements has a generator of its own, so that a rank draws only its part,

@@ -13,7 +13,6 @@
 namespace dsv::trainer {
 
 namespace fs = std::filesystem;
-using OrThrow;
 
 void Codecs::RunHelper(const std::string& module, std::vector<std::string> arguments) const {
   if (!data_.model().empty()) {

@@ -9,8 +9,6 @@
 namespace dsv::trainer {
 namespace {
 
-using JobError;
-using OrThrow;
 using Warn = std::function<void(const std::string&)>;
 
 std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, const Ranks& ranks,
