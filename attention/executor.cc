@@ -12,10 +12,11 @@
 
 namespace dsv::attention {
 
-struct KeptAttention {
+struct KeptPass {
   Schedule schedule;
   std::vector<TaskState> tasks;   // This rank's, by round.
   std::vector<RowMasks> fetched;  // By round: the rows that selective tasks asked for.
+  std::optional<TailShard> tail;  // If they need one.
 };
 
 namespace {
@@ -25,11 +26,41 @@ at::Tensor NoRows(const at::Tensor& like) {
   return at::empty({like.size(0), 0, 0, like.size(3)}, like.options());
 }
 
+// What travels to the tasks for each query. Ranks that share a cell must put it in one order, so
+// its features are computed once, at home.
+at::Tensor QueryRows(const TaskRunner& runner, const BlockCall& call, const Schedule& schedule,
+                     const at::Tensor& query) {
+  if (!schedule.cells_are_shared) return query.contiguous();
+  const at::Tensor features = runner.controller()->scorer().QueryFeatures(
+      sparsity::HeadSet::Consecutive(call.block, 0, query.size(2)), query.transpose(1, 2));
+  return at::cat({query, features.transpose(1, 2)}, 3).contiguous();
+}
+
+TaskInputs SplitQueryRows(const Schedule& schedule, const at::Tensor& rows) {
+  if (!schedule.cells_are_shared) return {.query = rows};
+  return {.query = rows.slice(3, 0, -kernels::kFeatureRank),
+          .query_features = rows.slice(3, -kernels::kFeatureRank)};
+}
+
+// A byte for each key: its run within its cell, above a bit that asks for its row.
+at::Tensor KeyRequests(const kernels::SparsePattern& pattern, const Schedule& schedule) {
+  static_assert(kernels::kCell / kernels::kKeyRun <= 128);
+  at::Tensor bytes =
+      kernels::UnpackSelection(sparsity::UnionOfGroups(pattern.selection), schedule.grid_tokens)
+          .to(at::kByte);
+  if (pattern.key_places.defined()) {
+    bytes += (pattern.key_places.remainder(schedule.cell).floor_divide(kernels::kKeyRun) * 2)
+                 .to(at::kByte);
+  }
+  return at::constant_pad_nd(bytes, {0, schedule.tokens - schedule.grid_tokens}, 1);
+}
+
 // Lets selective tasks choose from the keys' features, tells each home which rows they want, and
 // narrows the exchanges to those. The queries stay at the tasks.
 void RequestSelectedKeys(TaskRunner& runner, const BlockCall& call, int rank,
                          const LocalInputs& home, std::vector<RoundExchanges>& exchanges,
-                         KeptAttention& kept) {
+                         KeptPass& kept) {
+  const Schedule& schedule = kept.schedule;
   std::vector<size_t> rounds;
   for (size_t round = 0; round < exchanges.size(); ++round) {
     if (exchanges[round].selected_keys) rounds.push_back(round);
@@ -44,33 +75,40 @@ void RequestSelectedKeys(TaskRunner& runner, const BlockCall& call, int rank,
     if (features.defined()) exchanges[round].selected_keys->Deliver(features);
   }
 
+  const at::TensorOptions bytes = home.key.options().dtype(at::kByte);
   for (const size_t round : rounds) {
-    const Task& task = kept.schedule.rounds[round][rank];
+    const Task& task = schedule.rounds[round][rank];
     Exchange& queries = exchanges[round].queries;
     Exchange& keys = *exchanges[round].selected_keys;
     const at::Tensor task_features = features.defined() ? keys.Receive() : at::Tensor();
-    at::Tensor wanted = at::empty({0, 0, 0}, home.key.options().dtype(at::kByte));
+    at::Tensor requests = at::empty({0, 0, 0}, bytes);
     if (task.kind == TaskKind::kSelective) {
       TaskState& state = kept.tasks[round];
-      runner.Select(call, task, queries.route.Receive(*queries.delivery), task_features, state);
-      wanted = kernels::UnpackSelection(sparsity::UnionOfGroups(state.attention.pattern->selection),
-                                        kept.schedule.grid_tokens)
-                   .to(at::kByte);
-      wanted = at::constant_pad_nd(wanted, {0, call.sequence.global_tokens}, 1);
+      runner.Select(call, task, SplitQueryRows(schedule, queries.route.Receive(*queries.delivery)),
+                    task_features, state);
+      requests = KeyRequests(*state.attention.pattern, schedule);
     }
-    keys.Return({wanted.unsqueeze(3)});
+    keys.Return({requests.unsqueeze(3)});
   }
 
+  // All tasks of a head had the same features, so they name the same runs.
+  const at::Tensor requested =
+      at::zeros({home.key.size(0), home.key.size(1), home.key.size(2), 1}, bytes);
   std::vector<at::Tensor> masks;
   std::vector<int64_t> sizes;
   for (const size_t round : rounds) {
     Transfer& request = *exchanges[round].selected_keys->returned;
+    exchanges[round].selected_keys->route.CopyHome(request, requested);
     for (const at::Tensor& mask : {request.Wait(), request.sent}) {
       masks.push_back(mask);
       sizes.push_back(mask.size(0));
     }
   }
-  masks = at::cat(masks).cpu().split_with_sizes(sizes);
+  if (runner.controller()->options().tail) {
+    kept.tail.emplace(schedule.shards[rank], schedule.grid_tokens, schedule.cell,
+                      requested.floor_divide(2));
+  }
+  masks = at::cat(masks).bitwise_and(1).cpu().split_with_sizes(sizes);
   for (size_t i = 0; i < rounds.size(); ++i) {
     kept.fetched[rounds[i]] = {.home = masks[2 * i], .task = masks[2 * i + 1]};
     std::optional<Exchange>& keys = exchanges[rounds[i]].selected_keys;
@@ -78,11 +116,25 @@ void RequestSelectedKeys(TaskRunner& runner, const BlockCall& call, int rank,
   }
 }
 
+// The tasks' results for each query, from all rounds.
+at::Tensor CollectByQuery(const Schedule& schedule, const at::Tensor& query,
+                          std::vector<RoundExchanges>& exchanges) {
+  at::Tensor rows = at::empty(query.sizes(), query.options());
+  if (schedule.cells_are_shared) rows.zero_();
+  for (RoundExchanges& round : exchanges) {
+    const Route& route = round.queries.route;
+    schedule.cells_are_shared ? route.AddHome(*round.queries.returned, rows)
+                              : route.CopyHome(*round.queries.returned, rows);
+  }
+  return rows;
+}
+
 at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall& call,
-                           const LocalInputs& inputs, KeptAttention& kept) {
+                           const LocalInputs& inputs, KeptPass& kept) {
   const Schedule& schedule = kept.schedule;
   const int rank = network.group.rank();
-  const LocalInputs home = {inputs.query.contiguous(), inputs.key, inputs.value};
+  const LocalInputs home = {QueryRows(runner, call, schedule, inputs.query), inputs.key,
+                            inputs.value};
   std::vector<RoundExchanges> exchanges;
   exchanges.reserve(schedule.rounds.size());
   for (const Round& round : schedule.rounds) {
@@ -95,15 +147,14 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
   for (RoundExchanges& round : exchanges) {
     DeliverRound(round, home.query, keys_and_values);
     if (!round.tail) continue;
-    if (!tail.defined())
-      tail = TailShares(keys_and_values, schedule.shards[rank], schedule.grid_tokens);
+    if (!tail.defined()) tail = kept.tail->Shares(keys_and_values);
     round.tail->Deliver(tail);
   }
 
   for (size_t round = 0; round < exchanges.size(); ++round) {
     const Task& task = schedule.rounds[round][rank];
     TaskState& state = kept.tasks[round];
-    TaskInputs rows = {.query = exchanges[round].queries.Receive()};
+    TaskInputs rows = SplitQueryRows(schedule, exchanges[round].queries.Receive());
     ReceiveKeys(exchanges[round], task, rows);
     if (exchanges[round].tail) {
       const auto means = exchanges[round].tail->Receive().chunk(2, 3);
@@ -113,29 +164,26 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
       }
     }
     exchanges[round].queries.Return({task.kind == TaskKind::kIdle
-                                         ? NoRows(home.query)
+                                         ? NoRows(inputs.query)
                                          : runner.Forward(call, task, rows, state)});
   }
 
-  at::Tensor output = at::empty(home.query.sizes(), home.query.options());
-  for (RoundExchanges& round : exchanges)
-    round.queries.route.CopyHome(*round.queries.returned, output);
-  return output;
+  return CollectByQuery(schedule, inputs.query, exchanges);
 }
 
-InputGradients CollectGradients(const Schedule& schedule, TokenRange shard, const at::Tensor& query,
+InputGradients CollectGradients(const KeptPass& kept, const at::Tensor& query,
                                 std::vector<RoundExchanges>& exchanges) {
+  const Schedule& schedule = kept.schedule;
   const auto pair_shape = [&](int64_t tokens) {
     return std::vector<int64_t>{query.size(0), tokens, query.size(2), 2 * query.size(3)};
   };
   const at::TensorOptions exact = query.options().dtype(at::toOpMathType(query.scalar_type()));
-  const at::Tensor of_query = at::empty(query.sizes(), query.options());
+  const at::Tensor of_query = CollectByQuery(schedule, query, exchanges);
   const at::Tensor of_pair = schedule.heads_are_whole
-                                 ? at::empty(pair_shape(shard.size()), query.options())
-                                 : at::zeros(pair_shape(shard.size()), exact);
+                                 ? at::empty(pair_shape(query.size(1)), query.options())
+                                 : at::zeros(pair_shape(query.size(1)), exact);
   at::Tensor of_tail;
   for (RoundExchanges& round : exchanges) {
-    round.queries.route.CopyHome(*round.queries.returned, of_query);
     if (schedule.heads_are_whole) {
       round.all_keys->route.CopyHome(*round.all_keys->returned, of_pair);
       continue;
@@ -144,19 +192,18 @@ InputGradients CollectGradients(const Schedule& schedule, TokenRange shard, cons
       if (*keys) (*keys)->route.AddHome(*(*keys)->returned, of_pair);
     }
     if (!round.tail) continue;
-    if (!of_tail.defined())
-      of_tail = at::zeros(pair_shape(TailRuns(shard, schedule.grid_tokens).size()), exact);
+    if (!of_tail.defined()) of_tail = at::zeros(pair_shape(kept.tail->runs()), exact);
     round.tail->route.AddHome(*round.tail->returned, of_tail);
   }
-  if (of_tail.defined()) of_pair.add_(TailSharesBackward(of_tail, shard, schedule.grid_tokens));
+  if (of_tail.defined()) kept.tail->AddGradient(of_tail, of_pair);
   const auto halves = of_pair.chunk(2, 3);
   return {of_query, halves[0].to(query.scalar_type()).contiguous(),
           halves[1].to(query.scalar_type()).contiguous()};
 }
 
-InputGradients BackwardTogether(Network& network, TaskRunner& runner, const AttentionRecord& record,
+InputGradients BackwardTogether(Network& network, TaskRunner& runner, const PassRecord& record,
                                 const LocalInputs& home, const at::Tensor& output_gradient) {
-  const KeptAttention& kept = *record.kept;
+  const KeptPass& kept = *record.kept;
   const Schedule& schedule = kept.schedule;
   const int rank = network.group.rank();
   std::vector<RoundExchanges> exchanges;
@@ -194,7 +241,7 @@ InputGradients BackwardTogether(Network& network, TaskRunner& runner, const Atte
     if (round.selected_keys) round.selected_keys->Return({of_selected.key, of_selected.value});
     if (round.tail) round.tail->Return({of_selected.tail_key, of_selected.tail_value});
   }
-  return CollectGradients(schedule, schedule.shards[rank], home.query, exchanges);
+  return CollectGradients(kept, home.query, exchanges);
 }
 
 // On one rank a task's heads are consecutive, and its rows are views.
@@ -212,7 +259,7 @@ at::Tensor JoinHeads(std::vector<at::Tensor> parts) {
 }
 
 at::Tensor ForwardAlone(TaskRunner& runner, const BlockCall& call, const LocalInputs& home,
-                        KeptAttention& kept) {
+                        KeptPass& kept) {
   std::vector<at::Tensor> outputs;
   for (size_t round = 0; round < kept.tasks.size(); ++round) {
     const Task& task = kept.schedule.rounds[round][0];
@@ -221,9 +268,9 @@ at::Tensor ForwardAlone(TaskRunner& runner, const BlockCall& call, const LocalIn
   return JoinHeads(std::move(outputs));
 }
 
-InputGradients BackwardAlone(TaskRunner& runner, const AttentionRecord& record,
-                             const LocalInputs& home, const at::Tensor& output_gradient) {
-  const KeptAttention& kept = *record.kept;
+InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const LocalInputs& home,
+                             const at::Tensor& output_gradient) {
+  const KeptPass& kept = *record.kept;
   std::vector<at::Tensor> of_query;
   std::vector<at::Tensor> of_key;
   std::vector<at::Tensor> of_value;
@@ -242,9 +289,9 @@ InputGradients BackwardAlone(TaskRunner& runner, const AttentionRecord& record,
 
 }  // namespace
 
-AttentionRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
-                           Schedule schedule, const LocalInputs& inputs) {
-  auto kept = std::make_shared<KeptAttention>();
+PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
+                      Schedule schedule, const LocalInputs& inputs) {
+  auto kept = std::make_shared<KeptPass>();
   kept->tasks.resize(schedule.rounds.size());
   kept->fetched.resize(schedule.rounds.size());
   kept->schedule = std::move(schedule);
@@ -254,7 +301,7 @@ AttentionRecord RunForward(Network& network, TaskRunner& runner, const BlockCall
           .kept = kept};
 }
 
-InputGradients RunBackward(Network& network, TaskRunner& runner, const AttentionRecord& record,
+InputGradients RunBackward(Network& network, TaskRunner& runner, const PassRecord& record,
                            const LocalInputs& inputs, const at::Tensor& output_gradient) {
   return network.group.size() == 1
              ? BackwardAlone(runner, record, inputs, output_gradient)
@@ -263,14 +310,18 @@ InputGradients RunBackward(Network& network, TaskRunner& runner, const Attention
 
 void RunObservation(Network& network, sparsity::Controller& controller, const BlockCall& call,
                     std::span<const TokenRange> shards, const LocalInputs& inputs) {
+  const Sequence& sequence = call.sequence;
+  std::vector<at::Tensor> rows = {inputs.query, inputs.key};
+  if (controller.profiling()) rows.push_back(inputs.value);
+  const auto observe = [&](int64_t first_head) {
+    rows.resize(3);
+    controller.Observe(call.block, first_head,
+                       {rows[0], rows[1], rows[2], sequence.grid, sequence.noise_levels});
+  };
   const int ranks = network.group.size();
   if (ranks == 1) {
-    const auto of_grid = [&](const at::Tensor& rows) {
-      return rows.narrow(1, 0, call.sequence.grid.tokens()).transpose(1, 2);
-    };
-    controller.Observe(call.block, 0, of_grid(inputs.query), of_grid(inputs.key),
-                       call.sequence.grid);
-    return;
+    for (at::Tensor& each : rows) each = each.narrow(1, 0, sequence.grid.tokens()).transpose(1, 2);
+    return observe(0);
   }
   const int64_t heads = inputs.query.size(2);
   const sparsity::HeadSet all = sparsity::HeadSet::Consecutive(call.block, 0, heads);
@@ -281,11 +332,10 @@ void RunObservation(Network& network, sparsity::Controller& controller, const Bl
                         {{0, call.sequence.grid.tokens()}}});
   }
   Exchange exchange = {.route = Route(network, inputs.query.size(0), heads, shards, requests)};
-  exchange.Deliver(at::cat({inputs.query, inputs.key}, 3).contiguous());
-  const auto halves = exchange.Receive().chunk(2, 3);
+  exchange.Deliver(at::cat(rows, 3).contiguous());
+  rows = exchange.Receive().chunk(std::ssize(rows), 3);
   const std::span<const int64_t> mine = requests[network.group.rank()].heads;
-  if (!mine.empty())
-    controller.Observe(call.block, mine.front(), halves[0], halves[1], call.sequence.grid);
+  if (!mine.empty()) observe(mine.front());
 }
 
 }  // namespace dsv::attention

@@ -24,11 +24,19 @@ struct LocalInputs {
   at::Tensor value;
 };
 
-// With selective tasks it waits for the device once, to learn how many rows travel.
-AttentionRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
-                           Schedule schedule, const LocalInputs& inputs);
+struct KeptPass;
 
-InputGradients RunBackward(Network& network, TaskRunner& runner, const AttentionRecord& record,
+// An AttentionRecord for clips that share one dispatch.
+struct PassRecord {
+  at::Tensor output;
+  std::shared_ptr<const KeptPass> kept;
+};
+
+// With selective tasks it waits for the device once, to learn how many rows travel.
+PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
+                      Schedule schedule, const LocalInputs& inputs);
+
+InputGradients RunBackward(Network& network, TaskRunner& runner, const PassRecord& record,
                            const LocalInputs& inputs, const at::Tensor& output_gradient);
 
 // Shows each head to one rank's controller. Heads are dealt evenly, whatever the layout.

@@ -82,6 +82,7 @@ layout::CostModel Rebalancer::Model() const {
       .selection_channels =
           options.selector == sparsity::Selector::kWindow ? 0 : int{kernels::kFeatureRank},
       .may_fetch_selectively = options.selector != sparsity::Selector::kFullRank,
+      .takes_cells = controller_.grouping() == sparsity::Grouping::kContent,
       .costs = costs_,
       .footprint =
           layout::ExchangeFootprint(static_cast<double>(options.head_dim * element_bytes))};

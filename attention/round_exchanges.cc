@@ -35,16 +35,17 @@ RoundExchanges MakeExchanges(Network& network, const TaskRunner& runner, const S
       return {{0, count}};
     };
   };
-  RoundExchanges exchanges = {
-      .queries = *MakeExchange(network, home, round, schedule.shards,
-                               [](const Task& task) { return task.queries; }),
-      .all_keys =
-          MakeExchange(network, home, round, schedule.shards, all_of(schedule.tokens, false)),
-      .selected_keys =
-          MakeExchange(network, home, round, schedule.shards, all_of(schedule.tokens, true))};
+  RoundExchanges exchanges = {.queries = *MakeExchange(network, home, round, schedule.shards,
+                                                       [](const Task& task) { return task.held; }),
+                              .all_keys = MakeExchange(network, home, round, schedule.shards,
+                                                       all_of(schedule.tokens, false)),
+                              .selected_keys = MakeExchange(network, home, round, schedule.shards,
+                                                            all_of(schedule.tokens, true))};
   if (exchanges.selected_keys && runner.controller()->options().tail) {
     std::vector<TokenRange> runs(schedule.shards.size());
-    const auto runs_of = [&](TokenRange shard) { return TailRuns(shard, schedule.grid_tokens); };
+    const auto runs_of = [&](TokenRange shard) {
+      return TailRuns(shard, schedule.grid_tokens, schedule.cell);
+    };
     std::ranges::transform(schedule.shards, runs.begin(), runs_of);
     exchanges.tail = MakeExchange(network, home, round, runs,
                                   all_of(runs_of({0, schedule.tokens}).size(), true));

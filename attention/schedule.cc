@@ -16,6 +16,30 @@ TokenRange TokensOf(layout::GroupRange groups, int64_t tokens, int64_t group_siz
   return {std::min(groups.begin * group_size, tokens), std::min(groups.end * group_size, tokens)};
 }
 
+void Append(std::vector<TokenRange>& ranges, TokenRange range) {
+  if (range.size() == 0) return;
+  if (!ranges.empty() && ranges.back().end >= range.begin) {
+    ranges.back().end = range.end;
+  } else {
+    ranges.push_back(range);
+  }
+}
+
+std::vector<TokenRange> WholeCells(const std::vector<TokenRange>& queries,
+                                   const Schedule& schedule) {
+  const int64_t cell = schedule.cell;
+  const TokenRange grid = {0, schedule.grid_tokens};
+  std::vector<TokenRange> held;
+  for (const TokenRange& range : queries) {
+    if (range.begin < grid.end) {
+      Append(held,
+             grid.Intersect({range.begin / cell * cell, kernels::CeilDiv(range.end, cell) * cell}));
+    }
+    Append(held, range.Intersect({grid.end, schedule.tokens}));
+  }
+  return held;
+}
+
 // For each rank, one task for each head that it has work in.
 std::vector<std::vector<Task>> TasksByHead(const layout::BlockLayout& items,
                                            std::span<const int64_t> key_counts,
@@ -40,11 +64,7 @@ std::vector<std::vector<Task>> TasksByHead(const layout::BlockLayout& items,
     } else if (!may_select || !item.selective || range.end > grid_tokens) {
       task.kind = TaskKind::kSparse;
     }
-    if (!task.queries.empty() && task.queries.back().end == range.begin) {
-      task.queries.back().end = range.end;
-    } else {
-      task.queries.push_back(range);
-    }
+    Append(task.queries, range);
   }
   return by_rank;
 }
@@ -103,7 +123,8 @@ Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t>
                       const ScheduleOptions& options) {
   const bool alone = options.ranks == 1;
   Schedule schedule{.tokens = options.tokens,
-                    .grid_tokens = options.tokens - options.global_tokens};
+                    .grid_tokens = options.tokens - options.global_tokens,
+                    .cell = options.groups_by_content ? kernels::kCell : kernels::kKeyRun};
   std::vector<std::vector<Task>> by_rank = TasksByHead(items, key_counts, options);
   for (int rank = 0; rank < options.ranks; ++rank) {
     schedule.shards.push_back(ShardTokens(rank, options.ranks, options.tokens, options.shard_unit));
@@ -116,7 +137,10 @@ Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t>
       if (tasks[round].kind == TaskKind::kSelective || tasks[round].QueryCount() < options.tokens) {
         schedule.heads_are_whole = false;
       }
-      schedule.rounds[round][rank] = std::move(tasks[round]);
+      Task& task = schedule.rounds[round][rank] = std::move(tasks[round]);
+      const bool takes_cells = options.groups_by_content && task.kind != TaskKind::kDense;
+      task.held = takes_cells ? WholeCells(task.queries, schedule) : task.queries;
+      schedule.cells_are_shared |= task.held != task.queries;
     }
   }
   return schedule;

@@ -9,10 +9,12 @@
 #include <span>
 #include <vector>
 
-#include "attention/exchange/token_range.h"
 #include "attention/layout/layout.h"
+#include "attention/sparsity/token_range.h"
 
 namespace dsv::attention {
+
+using sparsity::TokenRange;
 
 enum class TaskKind {
   kIdle,
@@ -27,6 +29,9 @@ struct Task {
   TaskKind kind = TaskKind::kIdle;
   std::vector<int64_t> heads;       // Ascending.
   std::vector<TokenRange> queries;  // Ascending whole groups, not touching.
+  // The queries that it receives. Groups by content draw on whole cells, so these may be more; it
+  // returns zeros for the rest.
+  std::vector<TokenRange> held;
 
   int64_t QueryCount() const;
   int64_t QueriesBefore(int64_t token) const;
@@ -41,6 +46,9 @@ struct Schedule {
   std::vector<Round> rounds;
   // Whether one task alone reads each head's keys, all of them.
   bool heads_are_whole = true;
+  // Whether any task holds queries that another computes.
+  bool cells_are_shared = false;
+  int64_t cell = 0;  // Tokens are grouped within aligned runs of this many.
 };
 
 struct ScheduleOptions {
@@ -49,6 +57,7 @@ struct ScheduleOptions {
   int64_t global_tokens = 0;  // The last of those.
   int64_t group_size = 0;
   int64_t shard_unit = group_size;  // Ranks hold whole runs of this many tokens.
+  bool groups_by_content = false;
   // False if choosing keys takes the keys themselves.
   bool may_fetch_selectively = true;
   // A task is cut into chunks of heads that have at least this many queries in all.

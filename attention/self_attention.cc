@@ -12,7 +12,29 @@
 #include "kernels/tensors.h"
 
 namespace dsv::attention {
+
+struct KeptAttention {
+  // Consecutive clips that shared a dispatch.
+  struct Part {
+    int64_t first_clip;
+    int64_t clips;
+    std::shared_ptr<const KeptPass> kept;
+  };
+  std::vector<Part> parts;
+};
+
 namespace {
+
+constexpr char kSavedSeconds[] = "saved_seconds";
+
+LocalInputs ClipsOf(const LocalInputs& inputs, int64_t first, int64_t count) {
+  return {inputs.query.narrow(0, first, count), inputs.key.narrow(0, first, count),
+          inputs.value.narrow(0, first, count)};
+}
+
+at::Tensor JoinClips(const std::vector<at::Tensor>& parts) {
+  return parts.size() == 1 ? parts[0] : at::cat(parts);
+}
 
 // All but the dispatcher's threshold, which comes with the calibration.
 sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int context_ranks) {
@@ -81,6 +103,9 @@ int64_t SelectionBytes(at::Device device) {
 void CheckSequence(const Sequence& sequence, const at::Tensor& query) {
   TORCH_CHECK_VALUE(sequence.global_tokens >= 0, "there are ", sequence.global_tokens,
                     " global tokens; there must be at least 0");
+  TORCH_CHECK_VALUE(
+      sequence.noise_levels.empty() || std::ssize(sequence.noise_levels) == query.size(0),
+      "there are ", sequence.noise_levels.size(), " noise levels for ", query.size(0), " clips");
   if (!sequence.global_mask.defined()) return;
   kernels::CheckTensor("self-attention", "the global tokens' mask", sequence.global_mask,
                        {query.size(0), sequence.global_tokens}, at::kBool, query.device());
@@ -128,11 +153,46 @@ class SelfAttention::Impl {
             Checked("value", inputs.value, batch, tokens)};
   }
 
-  // Over the step's clips, on all context-parallel groups.
-  double MeanDensity() const {
-    const at::Tensor sums = at::tensor({density_sum, head_count});
-    if (all.size() > network.group.size()) all.SumOnHost(sums, options.device);
+  std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
+                                CallOptions call) const {
+    if (!controller || call.dense) return std::vector<int64_t>(options.heads, sparsity::kDenseHead);
+    const int band = sequence.noise_levels.empty()
+                         ? sparsity::kAnyNoise
+                         : sparsity::NoiseBand(sequence.noise_levels[clip]);
+    return controller->KeyCounts(block, sequence.grid.tokens(), band);
+  }
+
+  Schedule ScheduleOf(const BlockCall& call) const {
+    return MakeSchedule(
+        layout[call.block], call.key_counts,
+        {.ranks = network.group.size(),
+         .tokens = call.sequence.tokens(),
+         .global_tokens = call.sequence.global_tokens,
+         .group_size = GroupSize(),
+         .shard_unit = shard_unit,
+         .groups_by_content = controller && controller->grouping() == sparsity::Grouping::kContent,
+         .may_fetch_selectively =
+             controller && controller->options().selector != sparsity::Selector::kFullRank});
+  }
+
+  void Count(const std::vector<int64_t>& key_counts, int64_t tokens) {
+    for (const int64_t count : key_counts) {
+      const double density = controller->Geometry(tokens).Density(count);
+      density_sum += density;
+      head_count += 1;
+      if (count == sparsity::kDenseHead) continue;
+      saved_in_step += calibration.costs.HeadSeconds(tokens, std::nullopt) -
+                       calibration.costs.HeadSeconds(tokens, density);
+    }
+  }
+
+  // Adds up the step's counts over all context-parallel groups, and returns its mean density.
+  double PoolStep() {
+    const at::Tensor sums = at::tensor({density_sum, head_count, saved_in_step});
+    const bool several_groups = all.size() > network.group.size();
+    if (several_groups) all.SumOnHost(sums, options.device);
     const double* totals = sums.const_data_ptr<double>();
+    saved_seconds += totals[2] / (several_groups ? network.group.size() : 1);
     return totals[1] > 0 ? totals[0] / totals[1] : 1;
   }
 
@@ -157,6 +217,8 @@ class SelfAttention::Impl {
   bool in_step = false;
   double density_sum = 0;  // Over the step's heads and clips.
   double head_count = 0;
+  double saved_in_step = 0;  // Seconds of one device, as is the total.
+  double saved_seconds = 0;
   sparsity::Stopwatch last_step;
 };
 
@@ -182,36 +244,42 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
   sparsity::Controller* controller = self.controller.get();
   const int64_t tokens = sequence.tokens();
   const int64_t grid_tokens = sequence.grid.tokens();
+  TORCH_CHECK_VALUE(query.dim() == 4 && query.size(0) > 0, "self-attention's query is ",
+                    query.sizes(),
+                    "; it must be [batch, tokens, heads, head_dim], with at least one clip");
   CheckSequence(sequence, query);
   TORCH_CHECK_INDEX(block >= 0 && block < self.options.blocks, "block is ", block,
                     "; the model has ", self.options.blocks);
   const LocalInputs inputs = self.Checked({query, key, value}, LocalTokens(tokens).size());
 
-  std::vector<int64_t> key_counts(self.options.heads, sparsity::kDenseHead);
-  if (controller != nullptr && !call.dense) key_counts = controller->KeyCounts(block, grid_tokens);
-  Schedule schedule = MakeSchedule(
-      self.layout[block], key_counts,
-      {.ranks = self.network.group.size(),
-       .tokens = tokens,
-       .global_tokens = sequence.global_tokens,
-       .group_size = self.GroupSize(),
-       .shard_unit = self.shard_unit,
-       .may_fetch_selectively = controller != nullptr &&
-                                controller->options().selector != sparsity::Selector::kFullRank});
-
-  const bool counts = self.in_step && call.observed;
-  if (controller != nullptr && counts) {
-    const auto clips = static_cast<double>(query.size(0));
-    for (const int64_t count : key_counts) {
-      self.density_sum += clips * controller->Geometry(grid_tokens).Density(count);
-      self.head_count += clips;
-    }
-    if (controller->observing()) {
-      RunObservation(self.network, *controller, {block, sequence}, schedule.shards, inputs);
-    }
+  const bool counts = controller != nullptr && self.in_step && call.observed;
+  if (counts && controller->observing()) {
+    std::vector<TokenRange> shards(self.network.group.size());
+    for (int rank = 0; rank < std::ssize(shards); ++rank) shards[rank] = TokensOfRank(tokens, rank);
+    RunObservation(self.network, *controller, {block, sequence}, shards, inputs);
   }
-  self.runner.set_timing(counts);  // Or long sampling would pile up events.
-  return RunForward(self.network, self.runner, {block, sequence}, std::move(schedule), inputs);
+  // Outside a step, long sampling would pile up events.
+  self.runner.set_timing(self.in_step && call.observed);
+
+  const auto kept = std::make_shared<KeptAttention>();
+  std::vector<at::Tensor> outputs;
+  for (int64_t first = 0, clips = 0; first < query.size(0); first += clips) {
+    BlockCall part = {block,
+                      {sequence.grid, sequence.global_tokens},
+                      self.Dispatch(block, sequence, first, call)};
+    for (clips = 0; first + clips < query.size(0) &&
+                    self.Dispatch(block, sequence, first + clips, call) == part.key_counts;
+         ++clips) {
+      if (counts) self.Count(part.key_counts, grid_tokens);
+    }
+    if (sequence.global_mask.defined())
+      part.sequence.global_mask = sequence.global_mask.narrow(0, first, clips);
+    PassRecord pass = RunForward(self.network, self.runner, part, self.ScheduleOf(part),
+                                 ClipsOf(inputs, first, clips));
+    outputs.push_back(pass.output);
+    kept->parts.push_back({first, clips, std::move(pass.kept)});
+  }
+  return {JoinClips(outputs), kept};
 }
 
 InputGradients SelfAttention::Backward(const AttentionRecord& record, const at::Tensor& query,
@@ -220,16 +288,26 @@ InputGradients SelfAttention::Backward(const AttentionRecord& record, const at::
   const at::NoGradGuard no_gradients;
   TORCH_CHECK(record.kept, "self-attention's backward pass got an empty record");
   const int64_t tokens = record.output.size(1);
-  return RunBackward(
-      impl_->network, impl_->runner, record, impl_->Checked({query, key, value}, tokens),
-      impl_->Checked("output gradient", output_gradient, record.output.size(0), tokens));
+  const LocalInputs inputs = impl_->Checked({query, key, value}, tokens);
+  const at::Tensor upstream =
+      impl_->Checked("output gradient", output_gradient, record.output.size(0), tokens);
+  std::array<std::vector<at::Tensor>, 3> gradients;
+  for (const auto& [first, clips, kept] : record.kept->parts) {
+    const InputGradients part =
+        RunBackward(impl_->network, impl_->runner, {record.output.narrow(0, first, clips), kept},
+                    ClipsOf(inputs, first, clips), upstream.narrow(0, first, clips));
+    gradients[0].push_back(part.query);
+    gradients[1].push_back(part.key);
+    gradients[2].push_back(part.value);
+  }
+  return {JoinClips(gradients[0]), JoinClips(gradients[1]), JoinClips(gradients[2])};
 }
 
 void SelfAttention::BeginStep(int64_t step) {
   Impl& self = *impl_;
   self.step = step;
   self.in_step = true;
-  self.density_sum = self.head_count = 0;
+  self.density_sum = self.head_count = self.saved_in_step = 0;
   self.network.bytes_sent = 0;
   self.runner.TakeStopwatch();
   if (self.controller) self.controller->BeginStep(step);
@@ -245,11 +323,13 @@ StepReport SelfAttention::EndStep() {
 
   if (self.controller->sparse()) {
     report.sparse = true;
-    report.density = self.MeanDensity();
+    report.density = self.PoolStep();
   }
+  report.seconds_saved = self.saved_seconds / self.all.size();
   for (const at::Tensor& sums : self.controller->StepSums()) self.all.AllReduce(sums).Wait();
   sparsity::StepOutcome outcome = self.controller->EndStep();
   report.predictor_loss = outcome.predictor_loss;
+  if (report.sparse) report.error = self.controller->error();
   report.heads_changed = std::exchange(self.state_is_new, false) || outcome.heads_changed;
   if (self.rebalancer) {
     report.rebalanced =
@@ -290,13 +370,18 @@ std::string SelfAttention::Describe() const {
   const double threshold = calibration().dense_above;
   return c10::str(dense,
                   "; sparse attention: ", kernels::SparseAttentionPath(probe, impl_->GroupSize()),
-                  ", in groups of ", impl_->GroupSize(), "; ",
+                  ", in groups of ", impl_->GroupSize(),
+                  impl_->controller->grouping() == sparsity::Grouping::kContent ? " by content; "
+                                                                                : " by position; ",
                   threshold >= 1 ? "sparse is forced, whatever it costs"
                                  : c10::str("heads denser than ", threshold, " run dense"));
 }
 
 std::map<std::string, at::Tensor> SelfAttention::State() const {
-  return impl_->controller ? impl_->controller->State() : sparsity::NamedTensors();
+  if (!impl_->controller) return {};
+  sparsity::NamedTensors state = impl_->controller->State();
+  state[kSavedSeconds] = at::tensor({impl_->saved_seconds});
+  return state;
 }
 
 void SelfAttention::LoadState(const std::map<std::string, at::Tensor>& state) {
@@ -305,6 +390,7 @@ void SelfAttention::LoadState(const std::map<std::string, at::Tensor>& state) {
   if (controller == nullptr) return;
   controller->LoadState(state.empty() ? sparsity::Controller(controller->options()).State()
                                       : state);
+  impl_->saved_seconds = state.contains(kSavedSeconds) ? state.at(kSavedSeconds).item<double>() : 0;
   impl_->state_is_new = true;
 }
 

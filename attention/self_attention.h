@@ -22,17 +22,19 @@
 
 #include "attention/attention_record.h"
 #include "attention/exchange/process_group.h"
-#include "attention/exchange/token_range.h"
 #include "attention/layout/costs.h"
 #include "attention/layout/layout.h"
 #include "attention/sequence.h"
 #include "attention/sparsity/settings.h"
+#include "attention/sparsity/token_range.h"
 
 namespace dsv::sparsity {
 class Controller;
 }  // namespace dsv::sparsity
 
 namespace dsv::attention {
+
+using sparsity::TokenRange;
 
 struct Calibration {
   layout::Costs costs;

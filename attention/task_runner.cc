@@ -12,28 +12,36 @@ at::Tensor GlobalMask(const Sequence& sequence, const at::Tensor& query) {
   return at::ones({query.size(0), sequence.global_tokens}, query.options().dtype(at::kBool));
 }
 
-// `key_features` may go on past the grid's tokens.
-kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, const BlockCall& call,
-                                     const Task& task, const at::Tensor& query,
-                                     const at::Tensor& key_features) {
-  const sparsity::HeadSet heads = {call.block, task.heads};
-  const sparsity::TokenGrid& grid = call.sequence.grid;
-  const at::Tensor features =
-      key_features.defined() ? key_features.narrow(2, 0, grid.tokens()) : key_features;
-  std::vector<at::Tensor> selections;
-  int64_t done = 0;
-  for (const TokenRange& range : task.queries) {
-    const int64_t count = range.Intersect({0, grid.tokens()}).size();
-    if (count == 0) break;
-    selections.push_back(
-        controller.Select(heads, {query.narrow(2, done, count), range.begin}, features, grid));
-    done += count;
+std::vector<TokenRange> InGrid(const std::vector<TokenRange>& ranges, int64_t tokens) {
+  std::vector<TokenRange> parts;
+  for (const TokenRange& range : ranges) {
+    if (range.begin < tokens) parts.push_back(range.Intersect({0, tokens}));
   }
-  return {.selection = selections.size() == 1 ? selections[0] : at::cat(selections, 2),
-          .key_counts = heads.Take(controller.KeyCounts(call.block, grid.tokens())),
-          .group_size = controller.group_size(),
-          .tail = controller.options().tail,
-          .global_mask = GlobalMask(call.sequence, query)};
+  return parts;
+}
+
+int64_t GlobalQueries(const BlockCall& call, const Task& task) {
+  return task.QueryCount() - task.QueriesBefore(call.sequence.grid.tokens());
+}
+
+at::Tensor WithoutLast(const at::Tensor& rows, int64_t count) {
+  return rows.defined() ? rows.narrow(2, 0, rows.size(2) - count) : rows;
+}
+
+kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, const BlockCall& call,
+                                     const Task& task, const TaskInputs& inputs,
+                                     const at::Tensor& key_features) {
+  const Sequence& sequence = call.sequence;
+  const sparsity::Queries queries = {
+      .rows = WithoutLast(inputs.query, GlobalQueries(call, task)),
+      .held = InGrid(task.held, sequence.grid.tokens()),
+      .computed = InGrid(task.queries, sequence.grid.tokens()),
+      .features = WithoutLast(inputs.query_features, GlobalQueries(call, task))};
+  kernels::SparsePattern pattern = controller.Select(
+      {call.block, task.heads}, queries, WithoutLast(key_features, sequence.global_tokens),
+      sequence.grid, call.key_counts);
+  pattern.global_mask = GlobalMask(sequence, inputs.query);
+  return pattern;
 }
 
 // The grid's rows, then the global ones.
@@ -72,17 +80,17 @@ kernels::AttentionGradients AttendBackward(const TaskInputs& inputs, const at::T
 
 }  // namespace
 
-void TaskRunner::Select(const BlockCall& call, const Task& task, const at::Tensor& query,
+void TaskRunner::Select(const BlockCall& call, const Task& task, const TaskInputs& inputs,
                         const at::Tensor& key_features, TaskState& state) {
   state.attention.pattern =
-      Time([&] { return ChoosePattern(*controller_, call, task, query, key_features); });
+      Time([&] { return ChoosePattern(*controller_, call, task, inputs, key_features); });
 }
 
 at::Tensor TaskRunner::Forward(const BlockCall& call, const Task& task, const TaskInputs& inputs,
                                TaskState& state) {
   const Sequence& sequence = call.sequence;
   const bool dense = task.kind == TaskKind::kDense;
-  if (!dense) state.global_queries = task.QueryCount() - task.QueriesBefore(sequence.grid.tokens());
+  if (!dense) state.global_queries = GlobalQueries(call, task);
   if (sequence.global_mask.defined() && (dense || state.global_queries > 0)) {
     (dense ? state.attention.dense : state.global).key_bias =
         sparsity::KeyBias(sequence.global_mask, inputs.key);
@@ -93,7 +101,7 @@ at::Tensor TaskRunner::Forward(const BlockCall& call, const Task& task, const Ta
     if (!dense && !pattern) {
       const at::Tensor features =
           controller_->scorer().KeyFeatures({call.block, task.heads}, inputs.key);
-      pattern = ChoosePattern(*controller_, call, task, inputs.query, features);
+      pattern = ChoosePattern(*controller_, call, task, inputs, features);
     }
     return Attend(inputs, state);
   });

@@ -21,6 +21,7 @@ struct TaskInputs {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
+  at::Tensor query_features;  // Given where cells are shared.
 };
 
 // What a task's backward pass needs besides its inputs and output.
@@ -36,6 +37,7 @@ struct TaskState {
 struct BlockCall {
   int64_t block = 0;
   Sequence sequence;
+  std::vector<int64_t> key_counts;  // The dispatch.
 };
 
 class TaskRunner {
@@ -46,7 +48,7 @@ class TaskRunner {
       : controller_(controller), device_(device), stopwatch_(device), store_(selection_bytes) {}
 
   // Chooses a sparse task's keys ahead of Forward, for a rank that has only their features yet.
-  void Select(const BlockCall& call, const Task& task, const at::Tensor& query,
+  void Select(const BlockCall& call, const Task& task, const TaskInputs& inputs,
               const at::Tensor& key_features, TaskState& state);
 
   at::Tensor Forward(const BlockCall& call, const Task& task, const TaskInputs& inputs,

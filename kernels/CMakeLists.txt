@@ -1,8 +1,10 @@
 add_library(dsv_kernels SHARED
   block_ops.cc
+  grouping.cc
   selection.cc
   sparse_attention.cc
   twins/block_ops.cc
+  twins/grouping.cc
   twins/selection.cc
   twins/sparse_attention.cc)
 dsv_use_libtorch(dsv_kernels)
@@ -11,6 +13,7 @@ if(DSV_CUDA)
   add_subdirectory(cuda)
   target_sources(dsv_kernels PRIVATE
     bindings/block_ops.cc
+    bindings/grouping.cc
     bindings/selection.cc
     bindings/sparse_attention.cc)
   target_link_libraries(dsv_kernels PRIVATE dsv_portable_kernels dsv_hopper_kernels)

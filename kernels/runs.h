@@ -10,8 +10,17 @@ namespace dsv::kernels {
 inline constexpr int64_t kQueryRun = 16;
 // The tail has one pseudo-key for each run of this many keys.
 inline constexpr int64_t kKeyRun = 64;
+// Grouping by content moves a token only within its cell, an aligned run of this many.
+inline constexpr int64_t kCell = 8192;
+
 // The channels of a query or key that scoring and grouping look at.
 inline constexpr int64_t kFeatureRank = 16;
+
+// Grouping rounds features to whole numbers up to this size, unless their range is too small to
+// matter, and refines each pair of clusters so many times.
+inline constexpr float kLargestFeature = 127;
+inline constexpr float kLeastRange = 1e-30F;
+inline constexpr int kClusterRounds = 3;
 
 // Scores are ranked by the top 16 bits of their fp32 form, counted from those of 2^-30. The last
 // level is kept for a group's own tokens.

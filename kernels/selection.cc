@@ -54,9 +54,34 @@ void CheckSelecting(const at::Tensor& query_means, const at::Tensor& keys,
   }
 }
 
+void CheckHints(const at::Tensor& query_means, const at::Tensor& keys, int64_t first_query,
+                const SelectionHints& hints) {
+  if (hints.key_weights.defined()) {
+    CheckTensor("select_keys", "key_weights", hints.key_weights, keys.sym_sizes().slice(0, 3),
+                at::kFloat, keys.device());
+  }
+  if (!hints.query_places.defined()) return;
+  const int64_t end = CeilDiv(first_query + query_means.size(2) * kQueryRun, kCell) * kCell;
+  CheckTensor(
+      "select_keys", "query_places", hints.query_places,
+      {keys.size(0), keys.size(1), std::min(end, keys.size(2)) - first_query / kCell * kCell},
+      at::kInt, keys.device());
+}
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+at::Tensor SelectKeysOperator(const at::Tensor& query_means, const at::Tensor& keys,
+                              at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
+                              double scale, const OptionalTensor& query_places,
+                              const OptionalTensor& key_weights) {
+  return SelectKeys(query_means, keys, key_counts, group_size, first_query, scale,
+                    {OrUndefined(query_places), OrUndefined(key_weights)});
+}
+
 at::Tensor SelectKeysShape(const at::Tensor& query_means, const at::Tensor& keys,
                            at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
-                           double /*scale*/) {
+                           double /*scale*/, const OptionalTensor& /*query_places*/,
+                           const OptionalTensor& /*key_weights*/) {
   CheckSelecting(query_means, keys, key_counts, group_size, first_query);
   const int64_t means_per_group = group_size / kQueryRun;
   return at::empty_symint({keys.sym_size(0), keys.sym_size(1),
@@ -65,8 +90,12 @@ at::Tensor SelectKeysShape(const at::Tensor& query_means, const at::Tensor& keys
                           keys.options().dtype(at::kLong));
 }
 
-at::Tensor AveragedByATen(const at::Tensor& queries) {
-  return RunMeans(queries.detach(), kQueryRun).contiguous();
+at::Tensor AveragedByATen(const at::Tensor& queries, const OptionalTensor& order) {
+  return RunMeans(InOrder(queries.detach(), OrUndefined(order)), kQueryRun).contiguous();
+}
+
+at::Tensor QueryMeansOperator(const at::Tensor& queries, const OptionalTensor& order) {
+  return QueryMeans(queries, OrUndefined(order));
 }
 
 at::Tensor BitValues(const at::Tensor& like) {
@@ -87,11 +116,16 @@ at::Tensor RunMeans(const at::Tensor& rows, int64_t run) {
   return at::cat({means, rows.slice_symint(2, whole * run).mean(2, true)}, 2);
 }
 
-at::Tensor QueryMeans(const at::Tensor& queries) {
-  if constexpr (bindings::kBuilt) {
-    if (queries.dim() == 4 && bindings::CanAverage(queries)) return bindings::QueryMeans(queries);
+at::Tensor QueryMeans(const at::Tensor& queries, const at::Tensor& order) {
+  if (order.defined()) {
+    CheckTensor("query_means", "order", order, queries.sym_sizes().slice(0, 3), at::kInt,
+                queries.device());
   }
-  return AveragedByATen(queries);
+  if constexpr (bindings::kBuilt) {
+    if (queries.dim() == 4 && bindings::CanAverage(queries))
+      return bindings::QueryMeans(queries, order);
+  }
+  return AveragedByATen(queries, IfDefined(order));
 }
 
 at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, int64_t group_size,
@@ -109,13 +143,15 @@ at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, in
 
 at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
                       at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
-                      double scale) {
+                      double scale, const SelectionHints& hints) {
   CheckSelecting(query_means, keys, key_counts, group_size, first_query);
+  CheckHints(query_means, keys, first_query, hints);
   TORCH_CHECK(std::isfinite(scale) && scale > 0, "select_keys: scale is ", scale,
               "; expected a positive number");
   if constexpr (bindings::kBuilt) {
     if (bindings::CanSelect(keys, group_size))
-      return bindings::SelectKeys(query_means, keys, key_counts, group_size, first_query, scale);
+      return bindings::SelectKeys(query_means, keys, key_counts, group_size, first_query, scale,
+                                  hints);
   }
   if (keys.is_cuda()) {
     TORCH_WARN_ONCE(
@@ -123,7 +159,7 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
         " in groups of ", group_size,
         ". The kernel needs a CUDA build, bf16, a rank up to 128, and groups of 32 to 256");
   }
-  return twins::SelectKeys(query_means, keys, key_counts, group_size, first_query, scale);
+  return twins::SelectKeys(query_means, keys, key_counts, group_size, first_query, scale, hints);
 }
 
 at::Tensor PackSelection(const at::Tensor& selected) {
@@ -144,8 +180,9 @@ at::Tensor UnpackSelection(const at::Tensor& selection, int64_t keys) {
 
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
   library.def("run_means(Tensor rows, int run) -> Tensor", RunMeans);
-  library.def("query_means(Tensor queries) -> Tensor", {at::Tag::pt2_compliant_tag});
-  library.impl("query_means", c10::DispatchKey::CompositeExplicitAutograd, QueryMeans);
+  library.def("query_means(Tensor queries, Tensor? order=None) -> Tensor",
+              {at::Tag::pt2_compliant_tag});
+  library.impl("query_means", c10::DispatchKey::CompositeExplicitAutograd, QueryMeansOperator);
   library.impl("query_means", c10::DispatchKey::Meta, AveragedByATen);
   library.impl("query_means", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
   library.def("pack_selection(Tensor selected) -> Tensor", PackSelection);
@@ -155,9 +192,10 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
       GroupScores);
   library.def(
       "select_keys(Tensor query_means, Tensor keys, int[] key_counts, int group_size, "
-      "int first_query, float scale) -> Tensor",
+      "int first_query, float scale, Tensor? query_places=None, Tensor? key_weights=None) -> "
+      "Tensor",
       {at::Tag::pt2_compliant_tag});
-  library.impl("select_keys", c10::DispatchKey::CompositeExplicitAutograd, SelectKeys);
+  library.impl("select_keys", c10::DispatchKey::CompositeExplicitAutograd, SelectKeysOperator);
   library.impl("select_keys", c10::DispatchKey::Meta, SelectKeysShape);
   library.impl("select_keys", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }

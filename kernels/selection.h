@@ -2,7 +2,7 @@
 //
 // A selection is a bit mask, int64 [batch, heads, groups, ceil(keys / 64)]: bit b of word w says
 // whether the group attends to key 64 w + b. Bits past the last key are zero. Its size does not
-// depend on density, and one word is one run of the tail.
+// depend on density.
 //
 // Nothing here carries a gradient or waits for the device.
 
@@ -21,8 +21,17 @@ namespace dsv::kernels {
 // header, it is differentiable.
 at::Tensor RunMeans(const at::Tensor& rows, int64_t run);
 
-// RunMeans(queries, kQueryRun) with no gradient, and faster.
-at::Tensor QueryMeans(const at::Tensor& queries);
+// RunMeans(InOrder(queries, order), kQueryRun) with no gradient, and faster.
+at::Tensor QueryMeans(const at::Tensor& queries, const at::Tensor& order = {});
+
+// What grouping by content tells selection; see grouping.h. Either may be undefined.
+struct SelectionHints {
+  // For the cells that the queries lie in, from the start of the first. A group's own tokens are
+  // then those that are placed in it.
+  at::Tensor query_places;
+  // fp32 [batch, heads, keys]: factors for the scores.
+  at::Tensor key_weights;
+};
 
 // Each group's estimate of the attention that it pays to each key, [batch, heads, groups, keys], in
 // fp32 or fp64. It builds the whole matrix, so it is for a few groups at a time.
@@ -43,7 +52,7 @@ at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, in
 // that holds part of the queries passes where that part starts, a multiple of `group_size`.
 at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
                       at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
-                      double scale);
+                      double scale, const SelectionHints& hints = {});
 
 // bool [..., keys] to int64 [..., ceil(keys / 64)], and back.
 at::Tensor PackSelection(const at::Tensor& selected);

@@ -35,7 +35,9 @@ void CheckInputs(const Tensor& query, const Tensor& key, const Tensor& value,
   const c10::SymInt heads = query.sym_size(1);
   const c10::SymInt dim = query.sym_size(3);
   const c10::SymInt keys = key.sym_size(2);
-  const c10::SymInt groups = (query.sym_size(2) + pattern.group_size - 1) / pattern.group_size;
+  const c10::SymInt places =
+      (pattern.query_order.defined() ? pattern.query_order : query).sym_size(2);
+  const c10::SymInt groups = (places + pattern.group_size - 1) / pattern.group_size;
   const c10::SymInt global_keys =
       pattern.global_mask.defined() ? pattern.global_mask.sym_size(-1) : 0;
   const c10::SymInt grid_keys = keys - global_keys;
@@ -51,6 +53,16 @@ void CheckInputs(const Tensor& query, const Tensor& key, const Tensor& value,
                 query.device());
     TORCH_CHECK(grid_keys > 0, "sparse_attention: ", global_keys, " of ", keys,
                 " keys are global; at least one must not be");
+  }
+  if (pattern.query_order.defined()) {
+    CheckTensor(kName, "query_order", pattern.query_order, {batch, heads, places}, at::kInt,
+                query.device());
+  }
+  if (pattern.key_order.defined() || pattern.key_places.defined()) {
+    CheckTensor(kName, "key_order", pattern.key_order, {batch, heads, grid_keys}, at::kInt,
+                query.device());
+    CheckTensor(kName, "key_places", pattern.key_places, {batch, heads, grid_keys}, at::kInt,
+                query.device());
   }
   if (pattern.tail_key.defined() || pattern.tail_value.defined()) {
     TORCH_CHECK(pattern.tail, "sparse_attention: a tail was given, but tail is false");
@@ -85,7 +97,7 @@ bool TakesKernels(const Tensor& query, int64_t group_size) {
 AttentionOutput Forward(const Tensor& query, const Tensor& key, const Tensor& value,
                         const SparsePattern& pattern) {
   CheckInputs(query, key, value, pattern);
-  if (query.is_meta()) return EmptyOutput(query);
+  if (query.is_meta()) return EmptyOutput(query, pattern);
   if (TakesKernels(query, pattern.group_size)) {
     if constexpr (bindings::kBuilt) return bindings::SparseAttention(query, key, value, pattern);
   }
@@ -95,41 +107,47 @@ AttentionOutput Forward(const Tensor& query, const Tensor& key, const Tensor& va
 // The dispatcher takes no structs, so the operators spell the pattern out.
 SparsePattern PatternOf(const Tensor& selection, at::IntArrayRef key_counts, int64_t group_size,
                         bool tail, const OptionalTensor& tail_key, const OptionalTensor& tail_value,
-                        std::optional<double> scale, const OptionalTensor& global_mask) {
+                        std::optional<double> scale, const OptionalTensor& global_mask,
+                        const OptionalTensor& query_order, const OptionalTensor& key_order,
+                        const OptionalTensor& key_places) {
   return {selection,
           key_counts.vec(),
           group_size,
           tail,
-          tail_key.value_or(Tensor()),
-          tail_value.value_or(Tensor()),
+          OrUndefined(tail_key),
+          OrUndefined(tail_value),
           scale,
-          global_mask.value_or(Tensor())};
+          OrUndefined(global_mask),
+          OrUndefined(query_order),
+          OrUndefined(key_order),
+          OrUndefined(key_places)};
 }
 
 template <auto kImplementation>
-std::tuple<Tensor, Tensor> ForwardOperator(const Tensor& query, const Tensor& key,
-                                           const Tensor& value, const Tensor& selection,
-                                           at::IntArrayRef key_counts, int64_t group_size,
-                                           bool tail, const OptionalTensor& tail_key,
-                                           const OptionalTensor& tail_value,
-                                           std::optional<double> scale,
-                                           const OptionalTensor& global_mask) {
-  const AttentionOutput result = kImplementation(
-      query, key, value,
-      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale, global_mask));
+std::tuple<Tensor, Tensor> ForwardOperator(
+    const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& selection,
+    at::IntArrayRef key_counts, int64_t group_size, bool tail, const OptionalTensor& tail_key,
+    const OptionalTensor& tail_value, std::optional<double> scale,
+    const OptionalTensor& global_mask, const OptionalTensor& query_order,
+    const OptionalTensor& key_order, const OptionalTensor& key_places) {
+  const AttentionOutput result =
+      kImplementation(query, key, value,
+                      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value,
+                                scale, global_mask, query_order, key_order, key_places));
   return {result.output, result.log_sum_exp};
 }
 
-std::vector<Tensor> BackwardOperator(const Tensor& output_gradient, const Tensor& output,
-                                     const Tensor& log_sum_exp, const Tensor& query,
-                                     const Tensor& key, const Tensor& value,
-                                     const Tensor& selection, at::IntArrayRef key_counts,
-                                     int64_t group_size, bool tail, const OptionalTensor& tail_key,
-                                     const OptionalTensor& tail_value, std::optional<double> scale,
-                                     const OptionalTensor& global_mask) {
+std::vector<Tensor> BackwardOperator(
+    const Tensor& output_gradient, const Tensor& output, const Tensor& log_sum_exp,
+    const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& selection,
+    at::IntArrayRef key_counts, int64_t group_size, bool tail, const OptionalTensor& tail_key,
+    const OptionalTensor& tail_value, std::optional<double> scale,
+    const OptionalTensor& global_mask, const OptionalTensor& query_order,
+    const OptionalTensor& key_order, const OptionalTensor& key_places) {
   const AttentionGradients result = SparseAttentionBackward(
       output_gradient, query, key, value,
-      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale, global_mask),
+      PatternOf(selection, key_counts, group_size, tail, tail_key, tail_value, scale, global_mask,
+                query_order, key_order, key_places),
       {output, log_sum_exp});
   if (!result.tail_key.defined()) return {result.query, result.key, result.value};
   return {result.query, result.key, result.value, result.tail_key, result.tail_value};
@@ -146,11 +164,14 @@ class Differentiable : public torch::autograd::Function<Differentiable> {
                                       .findSchemaOrThrow("dsv::sparse_attention", "")
                                       .typed<decltype(ForwardOperator<Forward>)>();
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [output, log_sum_exp] = kOperator.call(
-        query, key, value, pattern.selection, pattern.key_counts, pattern.group_size, pattern.tail,
-        tail_key, tail_value, pattern.scale, IfDefined(pattern.global_mask));
+    const auto [output, log_sum_exp] =
+        kOperator.call(query, key, value, pattern.selection, pattern.key_counts, pattern.group_size,
+                       pattern.tail, tail_key, tail_value, pattern.scale,
+                       IfDefined(pattern.global_mask), IfDefined(pattern.query_order),
+                       IfDefined(pattern.key_order), IfDefined(pattern.key_places));
     context->save_for_backward({output, log_sum_exp, query, key, value, pattern.selection,
-                                pattern.tail_key, pattern.tail_value, pattern.global_mask});
+                                pattern.tail_key, pattern.tail_value, pattern.global_mask,
+                                pattern.query_order, pattern.key_order, pattern.key_places});
     context->saved_data["key_counts"] = pattern.key_counts;
     context->saved_data["group_size"] = pattern.group_size;
     context->saved_data["tail"] = pattern.tail;
@@ -165,11 +186,11 @@ class Differentiable : public torch::autograd::Function<Differentiable> {
                                       .typed<decltype(BackwardOperator)>();
     const variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
-    variable_list gradients =
-        kOperator.call(upstream[0], saved[0], saved[1], saved[2], saved[3], saved[4], saved[5],
-                       data["key_counts"].toIntVector(), data["group_size"].toInt(),
-                       data["tail"].toBool(), IfDefined(saved[6]), IfDefined(saved[7]),
-                       data["scale"].toOptional<double>(), IfDefined(saved[8]));
+    variable_list gradients = kOperator.call(
+        upstream[0], saved[0], saved[1], saved[2], saved[3], saved[4], saved[5],
+        data["key_counts"].toIntVector(), data["group_size"].toInt(), data["tail"].toBool(),
+        IfDefined(saved[6]), IfDefined(saved[7]), data["scale"].toOptional<double>(),
+        IfDefined(saved[8]), IfDefined(saved[9]), IfDefined(saved[10]), IfDefined(saved[11]));
     gradients.resize(6);  // One for each argument of forward.
     return gradients;
   }
@@ -222,7 +243,8 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
   const std::string arguments =
       "Tensor query, Tensor key, Tensor value, Tensor selection, int[] key_counts, int group_size, "
       "bool tail=True, Tensor? tail_key=None, Tensor? tail_value=None, float? scale=None, "
-      "Tensor? global_mask=None";
+      "Tensor? global_mask=None, Tensor? query_order=None, Tensor? key_order=None, "
+      "Tensor? key_places=None";
   const std::string forward =
       "sparse_attention(" + arguments + ") -> (Tensor output, Tensor log_sum_exp)";
   const std::string backward =

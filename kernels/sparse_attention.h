@@ -31,7 +31,16 @@ struct SparsePattern {
   // bool [batch, global keys]: the last keys are global. They are outside the selection, the key
   // counts and the tail, and every query attends to those that are true here.
   at::Tensor global_mask;
+  // From grouping.h; undefined leaves rows in their own order. Groups are runs of `query_order`,
+  // which may name only some of the queries: the others' output and gradient are zero. The tail's
+  // runs are those of `key_order`, and the selection's bits still follow the keys' own order.
+  at::Tensor query_order;
+  at::Tensor key_order;
+  at::Tensor key_places;
 
+  int64_t Places(const at::Tensor& query) const {
+    return (query_order.defined() ? query_order : query).size(2);
+  }
   int64_t global_keys() const { return global_mask.defined() ? global_mask.size(1) : 0; }
   double ScaleFor(const at::Tensor& query) const;
 };

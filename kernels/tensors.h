@@ -17,6 +17,10 @@ inline std::optional<at::Tensor> IfDefined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
 
+inline at::Tensor OrUndefined(const std::optional<at::Tensor>& tensor) {
+  return tensor.value_or(at::Tensor());
+}
+
 // A dense [batch, heads, tokens, dim] tensor whose heads and tokens nest as those of `like` do.
 inline at::Tensor EmptyLikeHeads(const at::Tensor& like) {
   const auto size = like.sym_sizes();
@@ -26,14 +30,27 @@ inline at::Tensor EmptyLikeHeads(const at::Tensor& like) {
   return at::empty_symint(size, like.options());
 }
 
-inline AttentionOutput EmptyOutput(const at::Tensor& query) {
-  return {EmptyLikeHeads(query), at::empty_symint(query.sym_sizes().slice(0, 3),
-                                                  query.options().dtype(AccumulateType(query)))};
+inline bool LeavesQueriesOut(const at::Tensor& query, const SparsePattern& pattern) {
+  return pattern.query_order.defined() && pattern.query_order.sym_size(2) != query.sym_size(2);
+}
+
+// The rows of queries that the pattern leaves out are already those of an empty list.
+inline at::Tensor EmptyLikeQueries(const at::Tensor& query, const SparsePattern& pattern) {
+  const at::Tensor rows = EmptyLikeHeads(query);
+  return LeavesQueriesOut(query, pattern) ? rows.zero_() : rows;
+}
+
+inline AttentionOutput EmptyOutput(const at::Tensor& query, const SparsePattern& pattern) {
+  const at::Tensor log_sum_exp =
+      at::empty_symint(query.sym_sizes().slice(0, 3), query.options().dtype(AccumulateType(query)));
+  if (LeavesQueriesOut(query, pattern)) log_sum_exp.fill_(-INFINITY);
+  return {EmptyLikeQueries(query, pattern), log_sum_exp};
 }
 
 inline AttentionGradients EmptyGradients(const at::Tensor& query, const at::Tensor& key,
                                          const at::Tensor& value, const SparsePattern& pattern) {
-  AttentionGradients gradients{EmptyLikeHeads(query), EmptyLikeHeads(key), EmptyLikeHeads(value)};
+  AttentionGradients gradients{EmptyLikeQueries(query, pattern), EmptyLikeHeads(key),
+                               EmptyLikeHeads(value)};
   if (pattern.tail_key.defined()) {
     gradients.tail_key = EmptyLikeHeads(pattern.tail_key);
     gradients.tail_value = EmptyLikeHeads(pattern.tail_value);

@@ -54,6 +54,8 @@ layout::Workload MakeWorkload(const JobSize& job, const layout::Costs& costs) {
           .clips = job.clips(),
           .selection_channels = selector == v1::SELECTOR_WINDOW ? 0 : int{kernels::kFeatureRank},
           .may_fetch_selectively = selector != v1::SELECTOR_FULL_RANK,
+          .takes_cells = selector != v1::SELECTOR_WINDOW &&
+                         job.spec.sparsity().grouping() != v1::GROUPING_POSITION,
           .costs = costs,
           .footprint = FootprintOf(job)};
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 RUN = 64
+CELL = 8192
 NAMES = ("output", "d_query", "d_key", "d_value")
 
 
@@ -29,10 +30,39 @@ class Case:
     # Keys repeat with this period, so that logits tie.
     distinct_keys: int | None = None
     token_major: bool = True
+    # So many keys follow the others, and about a third of them are padding.
+    global_keys: int = 0
+    # Queries and keys are each in a random order, within their cells.
+    ordered: bool = False
+    # With an order: so many of its last places are not computed.
+    idle_queries: int = 0
 
     def __str__(self) -> str:
         changed = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
         return ",".join(f"{f.name}={getattr(self, f.name)}" for f in changed).replace(" ", "")
+
+    @property
+    def places(self) -> int:
+        return self.queries - self.idle_queries
+
+    def pattern(self, device: torch.device) -> dict[str, Tensor]:
+        """The operator's optional tensors; they are the same on every call."""
+        generator = torch.Generator().manual_seed(1)
+
+        def order(rows: int) -> Tensor:
+            noise = torch.rand(self.batch, len(self.key_counts), rows, generator=generator)
+            return (noise.double() + torch.arange(rows) // CELL).argsort().int()
+
+        tensors = {}
+        if self.global_keys:
+            tensors["global_mask"] = (
+                torch.rand(self.batch, self.global_keys, generator=generator) > 1 / 3
+            )
+        if self.ordered:
+            tensors["query_order"] = order(self.queries)[..., : self.places]
+            tensors["key_order"] = order(self.keys)
+            tensors["key_places"] = tensors["key_order"].argsort().int()
+        return {name: tensor.to(device) for name, tensor in tensors.items()}
 
     def tensors(self, dtype: torch.dtype, device: str) -> list[Tensor]:
         """Query, key, value and the output's gradient."""
@@ -41,14 +71,19 @@ class Case:
             shape = (self.batch, tokens, len(self.key_counts), self.dim)
             return torch.randn(shape, dtype=torch.float64, device=device).transpose(1, 2)
 
-        key = draw(self.keys)
+        key = draw(self.keys + self.global_keys)
         if self.distinct_keys:
-            key = key[:, :, torch.arange(self.keys) % self.distinct_keys]
-        drawn = draw(self.queries) * self.gain, key * self.gain, draw(self.keys), draw(self.queries)
+            key = key[:, :, torch.arange(key.shape[2]) % self.distinct_keys]
+        drawn = (
+            draw(self.queries) * self.gain,
+            key * self.gain,
+            draw(key.shape[2]),
+            draw(self.queries),
+        )
         return [(x if self.token_major else x.contiguous()).to(dtype) for x in drawn]
 
     def selected(self, device: str) -> Tensor:
-        shape = (self.batch, len(self.key_counts), math.ceil(self.queries / self.group_size))
+        shape = (self.batch, len(self.key_counts), math.ceil(self.places / self.group_size))
         counts = torch.tensor(self.key_counts, device=device).view(1, -1, 1).expand(shape)
         if self.uneven:
             counts = (torch.rand(shape, device=device) * (counts + 1)).long()
@@ -60,6 +95,7 @@ class Case:
     def attend(
         self, selected: Tensor, query: Tensor, key: Tensor, value: Tensor, **options: object
     ) -> tuple[Tensor, Tensor]:
+        options |= self.pattern(query.device)
         selection = torch.ops.dsv.pack_selection(selected)
         output, log_sum_exp = torch.ops.dsv.sparse_attention(
             query, key, value, selection, self.key_counts, self.group_size, self.tail, **options
@@ -70,15 +106,30 @@ class Case:
         self, selected: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The keys, values and additive mask with which dense attention gives the same result."""
+        pattern = self.pattern(key.device)
         bias = selected.double().log()
+        if self.global_keys:
+            seen = pattern["global_mask"].double().log()[:, None, None]
+            bias = torch.cat([bias, seen.expand(*bias.shape[:3], -1)], -1)
         if self.tail:
-            left_out = torch.stack([(~run).sum(-1) for run in selected.split(RUN, -1)], -1)
-            bias = torch.cat([bias, left_out.double().log()], -1)
+            order = pattern.get(
+                "key_order", torch.arange(self.keys, device=key.device).view(1, 1, -1)
+            )
+            runs = order.long().split(RUN, -1)
+            left_out = [(~selected).take_along_dim(run[:, :, None], 3).sum(-1) for run in runs]
+            bias = torch.cat([bias, torch.stack(left_out, -1).double().log()], -1)
             key, value = (
-                torch.cat([x, *(run.mean(2, keepdim=True) for run in x.split(RUN, 2))], 2)
+                torch.cat(
+                    [x, *(x.take_along_dim(run[..., None], 2).mean(2, True) for run in runs)], 2
+                )
                 for x in (key, value)
             )
-        return key, value, bias.repeat_interleave(self.group_size, 2)[:, :, : self.queries]
+        bias = bias.repeat_interleave(self.group_size, 2)[:, :, : self.places]
+        if self.ordered:
+            rows = pattern["query_order"].long()[..., None].expand_as(bias)
+            unseen = bias.new_full((*bias.shape[:2], self.queries, bias.shape[3]), -math.inf)
+            bias = unseen.scatter(2, rows, bias)
+        return key, value, bias
 
     def by_definition(
         self, selected: Tensor, query: Tensor, key: Tensor, value: Tensor

@@ -13,9 +13,11 @@
 #include <vector>
 
 #include "attention/exchange/process_group.h"
-#include "attention/exchange/token_range.h"
+#include "attention/sparsity/token_range.h"
 
 namespace dsv::attention {
+
+using sparsity::TokenRange;
 
 // A context-parallel group, and what this rank has sent to the others in it.
 struct Network {

@@ -3,52 +3,49 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
-#include "kernels/selection.h"
+#include "kernels/runs.h"
 
 namespace dsv::attention {
-namespace {
 
+using kernels::CeilDiv;
 using kernels::kKeyRun;
 
-// [the shard's runs, 1, 1]: how many tokens each has in the whole clip.
-at::Tensor RunLengths(TokenRange shard, int64_t tokens, at::Device device) {
-  const TokenRange runs = TailRuns(shard, tokens);
-  const at::Tensor starts =
-      at::arange(runs.begin, runs.end, at::device(device).dtype(at::kLong)) * kKeyRun;
-  return (tokens - starts).clamp_max(kKeyRun).view({runs.size(), 1, 1});
-}
-
-}  // namespace
-
-TokenRange TailRuns(TokenRange shard, int64_t tokens) {
+TokenRange TailRuns(TokenRange shard, int64_t tokens, int64_t cell) {
   shard = shard.Intersect({0, tokens});
   if (shard.size() == 0) return {};
-  return {shard.begin / kKeyRun, kernels::CeilDiv(shard.end, kKeyRun)};
+  return {shard.begin / cell * cell / kKeyRun,
+          CeilDiv(std::min(CeilDiv(shard.end, cell) * cell, tokens), kKeyRun)};
 }
 
-at::Tensor TailShares(const at::Tensor& all_rows, TokenRange shard, int64_t tokens) {
+TailShard::TailShard(TokenRange shard, int64_t tokens, int64_t cell,
+                     const at::Tensor& runs_in_cell) {
+  const TokenRange runs = TailRuns(shard, tokens, cell);
   shard = shard.Intersect({0, tokens});
-  const at::Tensor rows = all_rows.narrow(1, 0, shard.size());
-  if (shard.size() == 0) return rows.contiguous();
-  const TokenRange runs = TailRuns(shard, tokens);
-  const int64_t before = shard.begin - runs.begin * kKeyRun;
-  const int64_t after = runs.end * kKeyRun - shard.end;
-  const at::Tensor whole_runs =
-      before + after == 0 ? rows : at::constant_pad_nd(rows, {0, 0, 0, 0, before, after});
-  const at::Tensor sums = whole_runs.unflatten(1, {runs.size(), kKeyRun})
-                              .sum(2, false, at::toOpMathType(rows.scalar_type()));
-  return (sums / RunLengths(shard, tokens, rows.device())).to(rows.scalar_type()).contiguous();
+  const at::TensorOptions integers = runs_in_cell.options().dtype(at::kLong);
+  const at::Tensor first_runs =
+      at::arange(shard.begin, shard.end, integers).floor_divide(cell) * (cell / kKeyRun);
+  run_of_key_ = runs_in_cell.narrow(1, 0, shard.size()) +
+                (first_runs - runs.begin).view({shard.size(), 1, 1});
+  lengths_ = (tokens - at::arange(runs.begin, runs.end, integers) * kKeyRun)
+                 .clamp_max(kKeyRun)
+                 .view({runs.size(), 1, 1});
 }
 
-at::Tensor TailSharesBackward(const at::Tensor& gradient, TokenRange shard, int64_t tokens) {
-  const int64_t in_grid = shard.Intersect({0, tokens}).size();
-  at::Tensor rows = gradient;
-  if (in_grid > 0) {
-    rows = (gradient / RunLengths(shard, tokens, gradient.device()))
-               .repeat_interleave(kKeyRun, 1)
-               .narrow(1, shard.begin % kKeyRun, in_grid);
-  }
-  return at::constant_pad_nd(rows, {0, 0, 0, 0, 0, shard.size() - in_grid});
+at::Tensor TailShard::IndexFor(const at::Tensor& rows) const {
+  return run_of_key_.expand({-1, -1, -1, rows.size(3)});
+}
+
+at::Tensor TailShard::Shares(const at::Tensor& rows) const {
+  const at::Tensor exact =
+      rows.narrow(1, 0, run_of_key_.size(1)).to(at::toOpMathType(rows.scalar_type()));
+  const at::Tensor sums =
+      at::zeros({rows.size(0), runs(), rows.size(2), rows.size(3)}, exact.options());
+  return sums.scatter_add_(1, IndexFor(rows), exact).div_(lengths_).to(rows.scalar_type());
+}
+
+void TailShard::AddGradient(const at::Tensor& of_shares, const at::Tensor& of_rows) const {
+  of_rows.narrow(1, 0, run_of_key_.size(1))
+      .add_((of_shares / lengths_).gather(1, IndexFor(of_rows)));
 }
 
 }  // namespace dsv::attention

@@ -58,13 +58,9 @@ CostModel::CostModel(Workload workload, Topology topology)
 }
 
 double CostModel::HeadSeconds(const HeadLoad& head) const {
-  const Costs& costs = workload_.costs;
-  const auto tokens = static_cast<double>(workload_.tokens);
-  const double per_query = head.dense ? tokens * costs.dense_seconds_per_pair
-                                      : tokens * head.density * costs.sparse_seconds_per_pair +
-                                            tokens * costs.selection_seconds_per_pair +
-                                            costs.sparse_seconds_per_query;
-  return per_query * tokens * workload_.clips;
+  return workload_.clips *
+         workload_.costs.HeadSeconds(workload_.tokens,
+                                     head.dense ? std::nullopt : std::optional(head.density));
 }
 
 PartCost CostModel::PartOf(const HeadLoad& head) const {
@@ -96,7 +92,13 @@ double CostModel::SelectiveTraffic(const HeadLoad& head, double query_share) con
   // Groups always keep their own tokens. The rest of the union is taken to be spread evenly.
   const double elsewhere = std::max(0.0, KeyUnion(head, query_share, groups_) - query_share);
   const double rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
-  return rows + kTailShare +
+  // Every rank that holds some of a cell sends its share of all the cell's means.
+  const double holders =
+      workload_.takes_cells
+          ? std::clamp<double>(static_cast<double>(kernels::kCell) * ranks() / workload_.tokens, 1,
+                               ranks())
+          : 1;
+  return rows + holders * kTailShare +
          static_cast<double>(workload_.selection_channels) / (kTensorsPerRow * workload_.head_dim);
 }
 
@@ -116,13 +118,22 @@ BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) con
     const HeadLoad& head = block[item.head];
     cost.rank_seconds[item.rank] += ShareSeconds(head, share) * slowdown(item.rank);
     cost.rank_memory_bytes[item.rank] +=
-        rows * (share * footprint.bytes_per_query + footprint.bytes_per_key);
+        rows * (HeldGroups(head, item).size() * footprint.bytes_per_query / groups_ +
+                footprint.bytes_per_key);
   }
   cost.compute_seconds = std::ranges::max(cost.rank_seconds);
   cost.excess_bytes =
       std::max(0.0, std::ranges::max(cost.rank_memory_bytes) - topology_.attention_memory_bytes);
   if (ranks() > 1) PriceCommunication(block, items, cost);
   return cost;
+}
+
+GroupRange CostModel::HeldGroups(const HeadLoad& head, const WorkItem& item) const {
+  const GroupRange computed = ItemGroups(item, groups_);
+  if (head.dense || !workload_.takes_cells) return computed;
+  const int64_t cell = std::max<int64_t>(1, kernels::kCell / workload_.group_size);
+  return {computed.begin / cell * cell,
+          std::min(groups_, kernels::CeilDiv(computed.end, cell) * cell)};
 }
 
 double CostModel::Seconds(const Traffic& traffic) const {
@@ -140,30 +151,31 @@ void CostModel::PriceCommunication(const BlockLoad& block, const BlockLayout& it
   std::vector<double> rank_draw(ranks());
   bool selective = false;
   int holder = 0;
-  for (const WorkItem& item : items) {
-    const int64_t begin = GroupAt(item.begin, groups_);
-    const int64_t end = GroupAt(item.end, groups_);
-    if (begin == end) continue;
-    const HeadLoad& head = block[item.head];
-    const double share = static_cast<double>(end - begin) / groups_;
-    const double even = item.selective ? SelectiveTraffic(head, share) : 1;
-    const double per_group = (1 + std::max(0.0, 1 - even)) / groups_;
-    rank_draw[item.rank] += even;
-    selective |= item.selective && !head.dense;
-
-    if (begin == 0) holder = 0;
-    const int node = topology_.ranks[item.rank].node;
-    for (int64_t at = begin; at < end;) {
+  const auto draw_from = [&](GroupRange range, int rank, double per_group) {
+    while (shard_begin_[holder] > range.begin) --holder;
+    const int node = topology_.ranks[rank].node;
+    for (int64_t at = range.begin; at < range.end;) {
       while (shard_begin_[holder + 1] <= at) ++holder;
-      const int64_t until = std::min(end, shard_begin_[holder + 1]);
-      if (holder != item.rank) {
+      const int64_t until = std::min(range.end, shard_begin_[holder + 1]);
+      if (holder != rank) {
         const auto link =
             topology_.ranks[holder].node == node ? &Traffic::intra_node : &Traffic::inter_node;
-        fetched[item.rank].*link += per_group * (until - at);
+        fetched[rank].*link += per_group * (until - at);
         served[holder].*link += per_group * (until - at);
       }
       at = until;
     }
+  };
+  for (const WorkItem& item : items) {
+    const GroupRange computed = ItemGroups(item, groups_);
+    if (computed.size() == 0) continue;
+    const HeadLoad& head = block[item.head];
+    const double share = static_cast<double>(computed.size()) / groups_;
+    const double even = item.selective ? SelectiveTraffic(head, share) : 1;
+    rank_draw[item.rank] += even;
+    selective |= item.selective && !head.dense;
+    draw_from(HeldGroups(head, item), item.rank, 1.0 / groups_);
+    if (even < 1) draw_from(computed, item.rank, (1 - even) / groups_);
   }
 
   std::vector<double> node_draw(ranks());

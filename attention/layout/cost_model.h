@@ -57,6 +57,8 @@ struct Workload {
   int selection_channels = 0;
   // False if selecting takes the keys themselves.
   bool may_fetch_selectively = true;
+  // Whether groups are by content, so that a part of a sparse head takes whole cells of queries.
+  bool takes_cells = false;
   Costs costs;
   AttentionFootprint footprint;
 };
@@ -142,6 +144,7 @@ class CostModel {
     double inter_node = 0;
   };
 
+  GroupRange HeldGroups(const HeadLoad& head, const WorkItem& item) const;
   double Seconds(const Traffic& traffic) const;
   void PriceCommunication(const BlockLoad& block, const BlockLayout& items, BlockCost& cost) const;
 

@@ -5,6 +5,13 @@
 
 namespace dsv::layout {
 
+double Costs::HeadSeconds(int64_t tokens, std::optional<double> density) const {
+  const auto count = static_cast<double>(tokens);
+  if (!density) return count * count * dense_seconds_per_pair;
+  return count * (count * (*density * sparse_seconds_per_pair + selection_seconds_per_pair) +
+                  sparse_seconds_per_query);
+}
+
 double Costs::BreakEvenDensity(int64_t tokens) const {
   constexpr double kSteps = 64;
   const double spare = dense_seconds_per_pair - selection_seconds_per_pair -

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace dsv::layout {
 
@@ -15,6 +16,8 @@ struct Costs {
   // What a part of a head pays however few its queries; the costs above include it once.
   double sparse_seconds_per_key = 0;
 
+  // `density` is absent for a dense head.
+  double HeadSeconds(int64_t tokens, std::optional<double> density) const;
   // The density at which a sparse head costs what a dense one does, rounded down; below 1.
   double BreakEvenDensity(int64_t tokens) const;
   bool operator==(const Costs&) const = default;

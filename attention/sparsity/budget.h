@@ -1,4 +1,4 @@
-// Each head's density, from its mass curve, and whether it runs dense.
+// Each head's density, from its curve, and whether it runs dense.
 
 #pragma once
 
@@ -13,7 +13,7 @@ struct HeadBudget {
   double density = 1;
   bool dense = true;
 
-  double KeptMass(const MassCurve& curve) const { return dense ? 1 : curve.At(density); }
+  double Kept(const KeptCurve& curve) const { return dense ? 1 : curve.At(density); }
   bool operator==(const HeadBudget&) const = default;
 };
 
@@ -23,12 +23,17 @@ struct SparseRange {
   double most = 1;  // At 1, no head runs dense.
 };
 
-// Spends `mean_density` where it keeps the most mass; a dense head costs 1. The mean is exceeded
+// Spends `mean_density` where it keeps the most; a dense head costs 1. The mean is exceeded
 // only if it is below `range.least`, or the range is empty.
-std::vector<HeadBudget> SpendBudget(std::span<const MassCurve> curves, double mean_density,
+std::vector<HeadBudget> SpendBudget(std::span<const KeptCurve> curves, double mean_density,
                                     SparseRange range);
 
+// The least mean density at which the heads keep `mean_kept` on average, or else the most that the
+// range allows.
+std::vector<HeadBudget> KeepOnAverage(std::span<const KeptCurve> curves, double mean_kept,
+                                      SparseRange range);
+
 // Gives each head the least density that keeps `mass`.
-std::vector<HeadBudget> KeepMass(std::span<const MassCurve> curves, double mass, SparseRange range);
+std::vector<HeadBudget> KeepMass(std::span<const KeptCurve> curves, double mass, SparseRange range);
 
 }  // namespace dsv::sparsity

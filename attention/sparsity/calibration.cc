@@ -29,7 +29,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the file's format changes, or a kernel's speed does.
-constexpr int kCacheVersion = 2;
+constexpr int kCacheVersion = 3;
 
 // Near the job's size, large enough to fill the device, and small enough to be quick.
 int64_t ProbeTokens(const Options& options) {
@@ -61,6 +61,8 @@ double BestSeconds(at::Device device, const std::function<at::Tensor()>& work) {
 Options WithHeads(Options options, int64_t heads) {
   options.blocks = 1;
   options.heads = heads;
+  // The window costs what the predictor does.
+  if (options.selector == Selector::kWindow) options.selector = Selector::kLowRank;
   return options;
 }
 
@@ -70,19 +72,23 @@ class Probe {
   // `rows` is the queries, keys, values and output gradient, [4, 1, tokens, heads, head_dim].
   Probe(const Options& options, const at::Tensor& rows, int64_t queries)
       : options_(WithHeads(options, rows.size(3))),
-        query_(rows[0].narrow(1, 0, queries).transpose(1, 2)),
         key_(rows[1].transpose(1, 2)),
         value_(rows[2].transpose(1, 2)),
-        gradient_(rows[3].narrow(1, 0, queries).transpose(1, 2)),
         predictor_(options_),
-        // The window costs what the predictor does.
-        scorer_(options.selector == Selector::kFullRank ? Selector::kFullRank : Selector::kLowRank,
-                &predictor_) {}
+        scorer_(options_, &predictor_) {
+    const int64_t held =
+        options.grouping == Grouping::kContent
+            ? std::min(kernels::CeilDiv(queries, kernels::kCell) * kernels::kCell, key_.size(2))
+            : queries;
+    queries_ = {rows[0].narrow(1, 0, held).transpose(1, 2), {{0, held}}, {{0, queries}}};
+    gradient_ = rows[3].narrow(1, 0, held).transpose(1, 2);
+    scoring_ = Score();
+  }
 
   double AttentionSeconds(AttentionState state) const {
     return BestSeconds(options_.device, [&] {
-      const at::Tensor output = Attend(query_, key_, value_, state);
-      return AttendBackward(gradient_, query_, key_, value_, output, state).query;
+      const at::Tensor output = Attend(queries_.rows, key_, value_, state);
+      return AttendBackward(gradient_, queries_.rows, key_, value_, output, state).query;
     });
   }
 
@@ -94,30 +100,37 @@ class Probe {
     return BestSeconds(options_.device, [&] { return Select(key_count).selection; });
   }
 
+  // Projecting and grouping, which grow only with the tokens.
+  double GroupingSeconds() const {
+    return BestSeconds(options_.device, [&] { return Score().query_means; });
+  }
+
  private:
-  kernels::SparsePattern Select(int64_t key_count) const {
+  Scoring Score() const {
     const HeadSet all = HeadSet::Consecutive(0, 0, options_.heads);
-    const std::vector<int64_t> counts(options_.heads, key_count);
-    const Scoring scoring = scorer_.Score(all, {query_}, scorer_.KeyFeatures(all, key_),
-                                          {.frames = key_.size(2)}, options_.group_size);
-    return {.selection = kernels::SelectKeys(scoring.query_means, scoring.keys, counts,
-                                             options_.group_size, 0, scoring.scale),
-            .key_counts = counts,
-            .group_size = options_.group_size,
-            .tail = options_.tail};
+    return scorer_.Score(all, queries_, scorer_.KeyFeatures(all, key_), {.frames = key_.size(2)},
+                         options_.group_size);
+  }
+
+  kernels::SparsePattern Select(int64_t key_count) const {
+    return SelectPattern(scoring_, queries_, std::vector<int64_t>(options_.heads, key_count),
+                         {key_.size(2), options_.group_size, options_.tail});
   }
 
   Options options_;
-  at::Tensor query_, key_, value_, gradient_;
+  at::Tensor key_, value_, gradient_;
   Predictor predictor_;
   Scorer scorer_;
+  Queries queries_;
+  Scoring scoring_;
 };
 
 std::string CacheName(const Options& options) {
-  std::string name =
-      c10::str("v", kCacheVersion, "-", DeviceName(options.device), "-", options.dtype, "-dim",
-               options.head_dim, "-group", options.group_size, "-tokens", ProbeTokens(options),
-               options.tail ? "-tail" : "", options.selector == Selector::kFullRank ? "-full" : "");
+  std::string name = c10::str("v", kCacheVersion, "-", DeviceName(options.device), "-",
+                              options.dtype, "-dim", options.head_dim, "-group", options.group_size,
+                              "-tokens", ProbeTokens(options), options.tail ? "-tail" : "",
+                              options.grouping == Grouping::kContent ? "-content" : "",
+                              options.selector == Selector::kFullRank ? "-full" : "");
   if (options.device.is_cpu()) name += c10::str("-threads", at::get_num_threads());
   std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
   return name;
@@ -174,13 +187,15 @@ Costs MeasureCosts(const Options& options) {
 
   // The same rows as one long head, of which one group takes only its own keys.
   const Probe part(options, rows.view({4, 1, -1, 1, options.head_dim}), options.group_size);
-  const double part_seconds =
-      part.SelectionSeconds(options.group_size) + part.SparseSeconds(options.group_size);
-  return {.dense_seconds_per_pair = whole.AttentionSeconds({}) / pairs,
-          .sparse_seconds_per_pair = slope / pairs,
-          .selection_seconds_per_pair = whole.SelectionSeconds(few) / pairs,
-          .sparse_seconds_per_query = (through_origin - slope) * geometry.Density(many) / queries,
-          .sparse_seconds_per_key = part_seconds / queries};
+  const double part_seconds = part.GroupingSeconds() + part.SelectionSeconds(options.group_size) +
+                              part.SparseSeconds(options.group_size);
+  return {
+      .dense_seconds_per_pair = whole.AttentionSeconds({}) / pairs,
+      .sparse_seconds_per_pair = slope / pairs,
+      .selection_seconds_per_pair = whole.SelectionSeconds(few) / pairs,
+      .sparse_seconds_per_query =
+          ((through_origin - slope) * geometry.Density(many) + whole.GroupingSeconds()) / queries,
+      .sparse_seconds_per_key = part_seconds / queries};
 }
 
 Costs CachedCosts(const Options& options, const fs::path& folder) {

@@ -27,17 +27,19 @@ double KeyGeometry::Density(int64_t key_count) const {
   return std::min(1.0, static_cast<double>(key_count + TailKeys(*this)) / tokens);
 }
 
-double MassCurve::PointDensity(int point) {
+double KeptCurve::PointDensity(int point) {
   return std::exp2((point - (kPoints - 1)) / kPointsPerOctave);
 }
 
-MassCurve MassCurve::Uniform() {
-  MassCurve curve;
+KeptCurve KeptCurve::Uniform() {
+  KeptCurve curve;
   for (int point = 0; point < kPoints; ++point) curve.kept[point] = PointDensity(point);
   return curve;
 }
 
-double MassCurve::At(double density) const {
+double KeptCurve::Rounded(double share) { return std::round(share * 0x1p24) * 0x1p-24; }
+
+double KeptCurve::At(double density) const {
   if (density <= PointDensity(0)) return kept.front();
   const int below =
       std::min(kPoints - 2, static_cast<int>(kPoints - 1 + kPointsPerOctave * std::log2(density)));
@@ -46,12 +48,12 @@ double MassCurve::At(double density) const {
                    (density - start) / (PointDensity(below + 1) - start));
 }
 
-double MassCurve::DensityFor(double mass) const {
-  if (kept.front() >= mass) return PointDensity(0);
+double KeptCurve::DensityFor(double share) const {
+  if (kept.front() >= share) return PointDensity(0);
   for (int point = 1; point < kPoints; ++point) {
-    if (kept[point] < mass) continue;
+    if (kept[point] < share) continue;
     return std::lerp(PointDensity(point - 1), PointDensity(point),
-                     (mass - kept[point - 1]) / (kept[point] - kept[point - 1]));
+                     (share - kept[point - 1]) / (kept[point] - kept[point - 1]));
   }
   return 1;
 }

@@ -1,4 +1,4 @@
-// Densities, the key counts that they come to in a clip, and the attention mass that they keep.
+// Densities, the key counts that they come to in a clip, and what they keep.
 
 #pragma once
 
@@ -23,19 +23,23 @@ struct KeyGeometry {
   double LeastDensity() const { return Density(KeyCount(0)); }
 };
 
-// The share of a head's attention mass that lies on its selected keys, against density.
-struct MassCurve {
+// What a head keeps, against density: the share of its attention mass that lies on its selected
+// keys, or one minus its squared error.
+struct KeptCurve {
   // Four points to an octave, from 1/512 to 1.
   static constexpr int kPoints = 37;
   static double PointDensity(int point);
 
   // What attention with no structure gives: mass equal to density.
-  static MassCurve Uniform();
+  static KeptCurve Uniform();
+
+  // Keeps the order of a sum, which follows the rank count, from breaking a tie between heads.
+  static double Rounded(double share);
 
   // Linear between the points.
   double At(double density) const;
-  // The least density that keeps `mass`; 1 if none does.
-  double DensityFor(double mass) const;
+  // The least density that keeps `share`; 1 if none does.
+  double DensityFor(double share) const;
 
   std::array<double, kPoints> kept{};
 };

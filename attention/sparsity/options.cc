@@ -23,9 +23,13 @@ void CheckOptions(const Options& options) {
   };
   check_share("density", options.density, false);
   check_share("mass", options.mass, false);
+  check_share("tolerance", options.tolerance, false);
   check_share("dense_above", options.dense_above, true);
   check_share("min_kept_mass", options.min_kept_mass, true);
 
+  TORCH_CHECK_VALUE(
+      options.selector != Selector::kWindow || options.grouping == Grouping::kPosition,
+      "grouping is content; it must be position while the selector is window");
   const int64_t size = options.group_size;
   TORCH_CHECK_VALUE(size == 32 || size == 64 || size == 128 || size == 256, "group_size is ", size,
                     "; allowed: 32, 64, 128, 256");

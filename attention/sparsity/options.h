@@ -7,14 +7,24 @@
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
+#include <optional>
 
 #include "attention/layout/defaults.h"
 
 namespace dsv::sparsity {
 
-enum class BudgetRule { kBudget, kMass };
+enum class BudgetRule { kBudget, kMass, kError };
 enum class Selector { kLowRank, kFullRank, kWindow };
+enum class Grouping { kContent, kPosition };
 enum class PredictorLoss { kCrossEntropy, kCosine };
+
+// The run's last steps, in which the weights get used to dense attention again.
+struct DenseFinish {
+  int64_t first_step = 0;
+  int64_t last_step = 0;
+
+  bool operator==(const DenseFinish&) const = default;
+};
 
 struct Options {
   int64_t blocks = 1;
@@ -29,14 +39,17 @@ struct Options {
   BudgetRule rule = BudgetRule::kBudget;
   double density = layout::kUsualDensity;
   double mass = 0.9;
+  double tolerance = 0.1;
   double dense_above = 1;
   double min_kept_mass = 0;
 
   Selector selector = Selector::kLowRank;
   PredictorLoss predictor_loss = PredictorLoss::kCrossEntropy;
   bool tail = true;
+  Grouping grouping = Grouping::kPosition;
   int64_t group_size = 256;
-  // Whether the user left it open; a state that is already sparse then brings its own.
+  // Whether the user left them open; a state that is already sparse then brings its own.
+  bool grouping_is_open = false;
   bool group_size_is_open = false;
   // Whether groups are halved when the dense stage ends, if that keeps clearly more mass.
   bool may_halve_groups = false;
@@ -44,6 +57,7 @@ struct Options {
   int64_t min_dense_steps = 0;
   int64_t max_dense_steps = 0;
   int64_t ramp_steps = 0;
+  std::optional<DenseFinish> dense_finish;
 
   // How many entries of HeadProfile::key_unions to measure.
   int64_t union_levels = 0;

@@ -1,4 +1,4 @@
-// Each head's statistics, from exact attention for a few sampled queries.
+// Each head's statistics, averaged over clips and ranks and smoothed over time.
 
 #pragma once
 
@@ -10,38 +10,9 @@
 #include "attention/sparsity/density.h"
 #include "attention/sparsity/heads.h"
 #include "attention/sparsity/options.h"
-#include "attention/sparsity/scorer.h"
+#include "attention/sparsity/predictor.h"
 
 namespace dsv::sparsity {
-
-// A few queries from each of a few groups.
-struct QuerySample {
-  static constexpr int64_t kGroups = 8;
-  static constexpr int64_t kQueriesPerGroup = 8;
-
-  // It depends on its arguments alone. A group's queries all come from one half of it, so that the
-  // sample serves for halved groups too.
-  static QuerySample Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
-                          int64_t group_size);
-
-  std::vector<int64_t> queries;  // Group after group, the groups ascending.
-};
-
-// Exact attention for a sample. The results are [batch, heads, ...], on the device.
-class SampledAttention {
- public:
-  // `queries` holds the sample's rows alone.
-  SampledAttention(const QuerySample& sample, const at::Tensor& queries, const at::Tensor& keys);
-
-  // One minus the share of keys that hold 90% of a query's mass.
-  at::Tensor Sparsity() const;
-  // The points of a MassCurve, for a scoring of all the clip's queries.
-  at::Tensor KeptMass(const Scoring& scoring, const KeyGeometry& geometry) const;
-
- private:
-  std::vector<int64_t> anchors_;  // One query of each sampled group.
-  at::Tensor probabilities_;      // [batch, heads, groups, queries of a group, keys]
-};
 
 // What one profile found for some heads, [batch, heads, ...]. What is undefined counts as zero.
 struct Measurement {
@@ -56,9 +27,9 @@ struct Measurement {
 struct HeadProfile {
   // Smoothed over recent profiles. Until the first, every head looks uniform.
   double sparsity = 0;
-  MassCurve curve = MassCurve::Uniform();
-  MassCurve halved_curve = MassCurve::Uniform();     // With groups of half the size.
-  MassCurve full_rank_curve = MassCurve::Uniform();  // What the predictor is judged against.
+  KeptCurve curve = KeptCurve::Uniform();
+  KeptCurve halved_curve = KeptCurve::Uniform();     // With groups of half the size.
+  KeptCurve full_rank_curve = KeptCurve::Uniform();  // What the predictor is judged against.
   // From the last profile alone.
   double predictor_loss = 0;
   std::vector<double> key_unions;  // See KeyUnionShares; empty if not measured.

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "attention/sparsity/options.h"
+
 namespace dsv::sparsity {
 namespace {
 
@@ -70,6 +72,15 @@ void ReadStages(Reader& reader, int64_t steps, Options& options) {
   }
   reader.Read("max_dense_steps", options.max_dense_steps);
   reader.Read("ramp_steps", options.ramp_steps);
+
+  bool ends_sparse = false;
+  reader.Read("inference", ends_sparse, {"dense", "sparse"});
+  int64_t finish = ends_sparse ? 0 : steps / 10;
+  reader.Read("dense_finish_steps", finish);
+  TORCH_CHECK_VALUE(finish >= 0, "dense_finish_steps is ", finish, "; it must be at least 0");
+  TORCH_CHECK_VALUE(finish == 0 || !ends_sparse, "dense_finish_steps is ", finish,
+                    "; it must be 0 or absent while inference is sparse");
+  if (finish > 0) options.dense_finish = {.first_step = steps - finish + 1, .last_step = steps};
 }
 
 }  // namespace
@@ -77,14 +88,17 @@ void ReadStages(Reader& reader, int64_t steps, Options& options) {
 Options ApplySettings(Options model, const Settings& settings, int64_t steps) {
   TORCH_CHECK_VALUE(steps >= 0, "steps is ", steps, "; it must be at least 0");
   Reader reader(settings);
-  reader.Read("rule", model.rule, {"budget", "mass"});
-  reader.Read("density", model.density);
+  model.rule = reader.Read("density", model.density) ? BudgetRule::kBudget : BudgetRule::kError;
+  reader.Read("rule", model.rule, {"budget", "mass", "error"});
+  reader.Read("tolerance", model.tolerance);
   reader.Read("mass", model.mass);
   reader.Read("min_kept_mass", model.min_kept_mass);
   reader.Read("dense_above", model.dense_above);
   reader.Read("selector", model.selector, {"low_rank", "full_rank", "window"});
   reader.Read("predictor_loss", model.predictor_loss, {"cross_entropy", "cosine"});
   reader.Read("tail", model.tail, {"false", "true"});
+  model.grouping = model.selector == Selector::kWindow ? Grouping::kPosition : Grouping::kContent;
+  model.grouping_is_open = !reader.Read("grouping", model.grouping, {"content", "position"});
   if (!reader.Read("group_size", model.group_size)) ChooseGroupSize(model);
   ReadStages(reader, steps, model);
   reader.CheckAllRead();

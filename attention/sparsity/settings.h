@@ -6,9 +6,9 @@
 #include <map>
 #include <string>
 
-#include "attention/sparsity/options.h"
-
 namespace dsv::sparsity {
+
+struct Options;
 
 // The job file's `sparsity` keys that are set, in its spelling: {"selector", "window"},
 // {"tail", "false"}, {"density", "0.1"}.

@@ -3,6 +3,8 @@
 
 #pragma once
 
+#include "kernels/grouping.h"
+#include "kernels/selection.h"
 #include "kernels/sparse_attention.h"
 
 namespace dsv::kernels::bindings {
@@ -15,12 +17,15 @@ inline constexpr bool kBuilt = false;
 
 bool CanAverage(const at::Tensor& queries);
 // RunMeans over runs of kQueryRun.
-at::Tensor QueryMeans(const at::Tensor& queries);
+at::Tensor QueryMeans(const at::Tensor& queries, const at::Tensor& order);
 
 bool CanSelect(const at::Tensor& keys, int64_t group_size);
 at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
                       at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
-                      double scale);
+                      double scale, const SelectionHints& hints);
+
+bool CanGroup(const at::Tensor& features);
+ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor& key_features);
 
 enum class AttentionKernels { kNone, kPortable, kHopper };
 AttentionKernels KernelsFor(const at::Tensor& query, int64_t group_size);

@@ -52,4 +52,15 @@ inline cuda::Rows RowsOf(const at::Tensor& tensor) {
           static_cast<uint32_t>(row_stride)};
 }
 
+// An undefined tensor stays so.
+inline at::Tensor Contiguous(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.contiguous() : tensor;
+}
+
+// Of a Contiguous tensor. Undefined gives null.
+template <typename T>
+const T* DataOf(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr<T>() : nullptr;
+}
+
 }  // namespace dsv::kernels::bindings

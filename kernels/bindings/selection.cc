@@ -14,7 +14,7 @@ bool CanAverage(const at::Tensor& queries) {
          queries.size(3) % 8 == 0;
 }
 
-at::Tensor QueryMeans(const at::Tensor& queries) {
+at::Tensor QueryMeans(const at::Tensor& queries, const at::Tensor& order) {
   const c10::cuda::CUDAGuard guard(queries.device());
   const at::Tensor rows = Aligned(queries);
   at::Tensor means = at::empty(
@@ -24,18 +24,20 @@ at::Tensor QueryMeans(const at::Tensor& queries) {
   problem.heads = rows.size(1);
   problem.count = rows.size(2);
   problem.dim = rows.size(3);
+  const at::Tensor dense_order = Contiguous(order);
+  problem.order = DataOf<int>(dense_order);
   C10_CUDA_CHECK(cuda::QueryMeans(problem, c10::cuda::getCurrentCUDAStream()));
   return means;
 }
 
 bool CanSelect(const at::Tensor& keys, int64_t group_size) {
   return HasKernels(keys) && keys.size(1) <= cuda::kMaxHeads && keys.size(3) <= 128 &&
-         group_size % 32 == 0 && group_size <= 256;
+         group_size >= 32 && group_size <= 256 && kCell % group_size == 0;
 }
 
 at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
                       at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
-                      double scale) {
+                      double scale, const SelectionHints& hints) {
   const c10::cuda::CUDAGuard guard(keys.device());
   const int64_t groups = CeilDiv(query_means.size(2), group_size / kQueryRun);
   at::Tensor selection =
@@ -64,6 +66,10 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
   problem.scale = scale;
   problem.query_means = RowsOf(means);
   problem.key_rows = RowsOf(key_rows);
+  const SelectionHints dense = {Contiguous(hints.query_places), Contiguous(hints.key_weights)};
+  problem.query_places = DataOf<int>(dense.query_places);
+  problem.placed = dense.query_places.defined() ? dense.query_places.size(2) : 0;
+  problem.key_weights = DataOf<float>(dense.key_weights);
   std::ranges::copy(key_counts, problem.key_counts);
   problem.selection = selection.data_ptr<int64_t>();
   cuda::ChooseGrid(problem, Multiprocessors(keys),

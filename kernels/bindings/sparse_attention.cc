@@ -25,12 +25,14 @@ class PreparedProblem {
       : guard_(query.device()), options_(query.options()) {
     problem_.batch = query.size(0);
     problem_.heads = query.size(1);
-    problem_.queries = query.size(2);
+    problem_.queries = pattern.Places(query);
+    problem_.query_rows = query.size(2);
     problem_.keys = key.size(2);
     problem_.grid_keys = problem_.keys - pattern.global_keys();
-    if (pattern.global_mask.defined()) {
-      problem_.global_mask = held_.emplace_back(pattern.global_mask.contiguous()).data_ptr<bool>();
-    }
+    problem_.global_mask = ReadDense<bool>(pattern.global_mask);
+    problem_.query_order = ReadDense<int>(pattern.query_order);
+    problem_.key_order = ReadDense<int>(pattern.key_order);
+    problem_.key_places = ReadDense<int>(pattern.key_places);
     problem_.dim = query.size(3);
     problem_.group_size = pattern.group_size;
     problem_.groups = pattern.selection.size(2);
@@ -64,6 +66,11 @@ class PreparedProblem {
   const cuda::AttentionProblem& problem() const { return problem_; }
 
   cuda::Rows Read(const at::Tensor& tensor) { return RowsOf(held_.emplace_back(Aligned(tensor))); }
+
+  template <typename T>
+  const T* ReadDense(const at::Tensor& tensor) {
+    return DataOf<T>(held_.emplace_back(Contiguous(tensor)));
+  }
 
   template <typename T>
   T* Scratch(int64_t count) {
@@ -119,7 +126,7 @@ AttentionKernels KernelsFor(const at::Tensor& query, int64_t group_size) {
 
 AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const SparsePattern& pattern) {
-  AttentionOutput result = EmptyOutput(query);
+  AttentionOutput result = EmptyOutput(query, pattern);
   if (query.numel() == 0) return result;
   const PreparedProblem prepared(query, key, value, pattern, result);
   const bool hopper = KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper;

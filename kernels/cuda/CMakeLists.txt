@@ -4,6 +4,7 @@ set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} --expt-relaxed-constexpr --Werror=all-
 add_library(dsv_portable_kernels OBJECT
   block_ops.cu
   finish_gradients.cu
+  group_by_content.cu
   prepare.cu
   run_means.cu
   select_keys.cu

@@ -40,12 +40,16 @@ struct AttentionProblem {
   int batch, heads, queries, keys, dim;
   int grid_keys;            // The keys after these are global.
   const bool* global_mask;  // [batch, keys - grid_keys]
+  int query_rows;           // Of the tensors; `queries` counts the places that are computed.
+  const int* query_order;   // [batch, heads, queries], or null.
+  const int* key_order;     // [batch, heads, grid_keys], or null.
+  const int* key_places;    // Its inverse.
   int group_size, groups;
   int runs;       // Words in a row of the selection.
   int tail_rows;  // `runs`, or 0 with no tail.
   float scale;
   Rows query, key, value, tail_key, tail_value, output;
-  float* log_sum_exp;  // [batch, heads, queries]
+  float* log_sum_exp;  // [batch, heads, query_rows]
   KeyLists lists;
   uint8_t heads_longest_first[kMaxHeads];
   int* shared_counter;  // For one kernel's blocks to coordinate through; Prepare zeroes it.

@@ -16,6 +16,14 @@ DSV_DEVICE int64_t GroupIndex(const AttentionProblem& problem, int batch, int he
   return HeadIndex(problem, batch, head) * problem.groups + group;
 }
 
+DSV_DEVICE RowOrder QueryOrder(const AttentionProblem& problem, int batch, int head) {
+  return {problem.query_order, HeadIndex(problem, batch, head), problem.queries};
+}
+
+DSV_DEVICE RowOrder KeyOrder(const AttentionProblem& problem, int batch, int head) {
+  return {problem.key_order, HeadIndex(problem, batch, head), problem.grid_keys};
+}
+
 DSV_DEVICE int* ListOf(const AttentionProblem& problem, int batch, int head, int group) {
   const KeyLists& lists = problem.lists;
   return lists.entries + lists.first_entry[head] +
@@ -72,14 +80,21 @@ DSV_DEVICE void TransposeQuad(uint32_t (&words)[4]) {
 // written.
 struct QueryPair {
   int batch, head;
-  int row;  // The first; the other is 8 further.
-  int queries;
+  int row[2];  // Negative past the last query.
 
-  DSV_DEVICE bool Valid(int half) const { return row + 8 * half < queries; }
+  // The queries at `place`, and 8 places further.
+  DSV_DEVICE QueryPair(const AttentionProblem& problem, int batch, int head, int place)
+      : batch(batch), head(head) {
+    const RowOrder order = QueryOrder(problem, batch, head);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      row[half] = place + 8 * half < problem.queries ? order[place + 8 * half] : -1;
+  }
+
+  DSV_DEVICE bool Valid(int half) const { return row[half] >= 0; }
 
   DSV_DEVICE uint4* Piece(const Rows& rows, int half, int piece) const {
-    return reinterpret_cast<uint4*>(RowOf(rows, batch, head, row + 8 * half)) + 4 * piece +
-           QuadLane();
+    return reinterpret_cast<uint4*>(RowOf(rows, batch, head, row[half])) + 4 * piece + QuadLane();
   }
 
   DSV_DEVICE uint4 Read(const Rows& rows, int half, int piece) const {
@@ -166,15 +181,15 @@ class RunningSoftmax {
   template <int kSize>
   DSV_DEVICE void Store(const AttentionProblem& problem, const QueryPair& pair,
                         const float (&output)[kSize]) const {
-    float* log_sum_exp = problem.log_sum_exp +
-                         HeadIndex(problem, pair.batch, pair.head) * problem.queries + pair.row;
+    float* log_sum_exp =
+        problem.log_sum_exp + HeadIndex(problem, pair.batch, pair.head) * problem.query_rows;
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = QuadSum(total_[half]);
       factors[half] = total == 0 ? 0 : __frcp_rn(total);
       if (QuadLane() == 0 && pair.Valid(half)) {
-        log_sum_exp[8 * half] = (reference_[half] + __log2f(total)) * kLn2;
+        log_sum_exp[pair.row[half]] = (reference_[half] + __log2f(total)) * kLn2;
       }
     }
     pair.Store(problem.output, output, {factors[0], factors[1]});
@@ -223,10 +238,10 @@ struct alignas(16) QueryStatistics {
     QueryStatistics result;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = pair.row + 8 * half;
-      result.logit_offset[half] = pair.Valid(half)
-                                      ? -kLog2E * problem.log_sum_exp[head * problem.queries + row]
-                                      : -kInfinity;
+      result.logit_offset[half] =
+          pair.Valid(half)
+              ? -kLog2E * problem.log_sum_exp[head * problem.query_rows + pair.row[half]]
+              : -kInfinity;
       float dot = 0;
 #pragma unroll
       for (int piece = 0; piece < kDim / 32; ++piece) {

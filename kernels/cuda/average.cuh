@@ -7,8 +7,8 @@ namespace dsv::kernels::cuda {
 // Writes the mean of one run of `count` rows of `dim` channels; the last run may be short. It takes
 // one warp, whose halves share the rows.
 template <int kRun>
-DSV_DEVICE void Average(const Rows& rows, const Rows& means, int count, int dim, int batch,
-                        int head, int run) {
+DSV_DEVICE void Average(const Rows& rows, RowOrder order, const Rows& means, int count, int dim,
+                        int batch, int head, int run) {
   constexpr int kInFlight = 8;
   const int length = min(count - run * kRun, kRun);
   for (int first_channel = 0; first_channel < dim; first_channel += 128) {
@@ -20,7 +20,7 @@ DSV_DEVICE void Average(const Rows& rows, const Rows& means, int count, int dim,
       for (int i = 0; i < kInFlight; ++i) {
         const int row = first + 2 * i;
         const auto* from = reinterpret_cast<const uint4*>(
-            RowOf(rows, batch, head, run * kRun + row) + 2 * channel);
+            RowOf(rows, batch, head, order[min(run * kRun + row, count - 1)]) + 2 * channel);
         packed[i] = row < length && channel < dim ? __ldg(from) : uint4{};
       }
 #pragma unroll

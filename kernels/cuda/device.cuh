@@ -42,6 +42,20 @@ DSV_DEVICE char* RowOf(const Rows& rows, int batch, int head, int row) {
   return HeadOf(rows, batch, head) + uint64_t{rows.row_stride} * static_cast<uint32_t>(row);
 }
 
+// One head's part of an order or of its inverse, [batch, heads, count]. Null leaves rows in place.
+class RowOrder {
+ public:
+  DSV_DEVICE RowOrder(const int* all, int64_t head_index, int count)
+      : own_(all == nullptr ? nullptr : all + head_index * count) {}
+
+  DSV_DEVICE int operator[](int index) const {
+    return own_ == nullptr ? index : __ldg(own_ + index);
+  }
+
+ private:
+  const int* own_;
+};
+
 DSV_DEVICE float Exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -54,7 +54,9 @@ __global__ void FinishKernel(const __grid_constant__ AttentionProblem problem,
   }
 
   const Rows& rows = is_key ? gradients.key : gradients.value;
-  for (int row = first + threadIdx.y; row < end; row += kRowsAtOnce) {
+  const RowOrder order = KeyOrder(problem, batch, head);
+  for (int place = first + threadIdx.y; place < end; place += kRowsAtOnce) {
+    const int row = place < problem.grid_keys ? order[place] : place;
     float values[kChannels];
     LoadSums(sums + row * row_floats, values);
     if (row < problem.grid_keys) {

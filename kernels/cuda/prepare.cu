@@ -29,6 +29,9 @@ DSV_DEVICE void ListKeys(const AttentionProblem& problem, const int64_t* selecti
   __shared__ typename Scan::TempStorage scratch;
   // Keys pass through here, so that the stores to the list coalesce.
   __shared__ uint16_t found[kThreads * kRun];
+  // By run of the tail. The keys in hand are whole cells, so they fill just as many runs.
+  __shared__ int taken[kThreads];
+  static_assert(kThreads * kRun % kCell == 0);
 
   const int64_t index = GroupIndex(problem, batch, head, group);
   const auto word = [&](int run) -> uint64_t {
@@ -58,14 +61,13 @@ DSV_DEVICE void ListKeys(const AttentionProblem& problem, const int64_t* selecti
   const int first_key = length - selected;
   if (threadIdx.x == 0) problem.lists.extents[index] = {length, RoundUp(first_key)};
 
+  const bool reordered = problem.key_places != nullptr;
+  const RowOrder places(problem.key_places, HeadIndex(problem, batch, head), problem.grid_keys);
   int next = first_key;
   for (int first = 0, count; first < problem.runs; first += kThreads, next += count) {
     const int run = first + threadIdx.x;
     const uint64_t bits = word(run);
-    if (run < problem.tail_rows) {
-      entries[run] = problem.keys + run;
-      bias[run] = logf(RunLength(problem, run) - __popcll(bits)) / problem.scale;
-    }
+    taken[threadIdx.x] = reordered ? 0 : __popcll(bits);
     __syncthreads();
     Scan(scratch).ExclusiveSum(__popcll(bits), before, count);
 #pragma unroll
@@ -75,8 +77,16 @@ DSV_DEVICE void ListKeys(const AttentionProblem& problem, const int64_t* selecti
       }
     }
     __syncthreads();
-    for (int at = threadIdx.x; at < count; at += kThreads)
-      entries[next + at] = first * kRun + found[at];
+    for (int at = threadIdx.x; at < count; at += kThreads) {
+      const int key = first * kRun + found[at];
+      entries[next + at] = key;
+      if (reordered) atomicAdd(&taken[static_cast<unsigned>(places[key]) / kRun % kThreads], 1);
+    }
+    __syncthreads();
+    if (run < problem.tail_rows) {
+      entries[run] = problem.keys + run;
+      bias[run] = logf(RunLength(problem, run) - taken[threadIdx.x]) / problem.scale;
+    }
   }
   for (int first = 0, count; first < global_keys; first += kThreads, next += count) {
     const int key = first + threadIdx.x;
@@ -104,7 +114,7 @@ __global__ void __launch_bounds__(kThreads)
 
   const int task = (blockIdx.x - problem.groups) * kWarps + threadIdx.x / 32;
   if (task / 2 >= problem.runs) return;
-  Average<kRun>(task % 2 ? problem.value : problem.key,
+  Average<kRun>(task % 2 ? problem.value : problem.key, KeyOrder(problem, batch, head),
                 task % 2 ? problem.tail_value : problem.tail_key, problem.grid_keys, problem.dim,
                 batch, head, task / 2);
 }

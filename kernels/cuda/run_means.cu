@@ -15,8 +15,10 @@ __global__ void __launch_bounds__(32 * kWarps) QueryMeansKernel(const QueryMeans
   const int task = blockIdx.x * kWarps + threadIdx.x / 32;
   const int run = task / problem.heads;
   if (run * kQueryRun >= problem.count) return;
-  Average<kQueryRun>(problem.queries, problem.means, problem.count, problem.dim, blockIdx.y,
-                     task % problem.heads, run);
+  const int batch = blockIdx.y, head = task % problem.heads;
+  const RowOrder order(problem.order, int64_t{batch} * problem.heads + head, problem.count);
+  Average<kQueryRun>(problem.queries, order, problem.means, problem.count, problem.dim, batch, head,
+                     run);
 }
 
 }  // namespace

@@ -242,7 +242,7 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem,
 
 // The level of the score of the word's key that has this lane's number.
 template <int kSlots>
-DSV_DEVICE int LevelOf(const float (&logits)[4][kSlots], float to_base2, bool own) {
+DSV_DEVICE int LevelOf(const float (&logits)[4][kSlots], float to_base2, float weight, bool own) {
   float quarter[4];
 #pragma unroll
   for (int key = 0; key < 4; ++key) {
@@ -253,7 +253,7 @@ DSV_DEVICE int LevelOf(const float (&logits)[4][kSlots], float to_base2, bool ow
       best = __vimin3_u32(best, __float_as_uint(logits[key][2]), __float_as_uint(logits[key][3]));
     quarter[key] = Exp2(__uint_as_float(best) * to_base2);
   }
-  const int bits = __float_as_uint(QuadSums(quarter)) >> 16;
+  const int bits = __float_as_uint(QuadSums(quarter) * weight) >> 16;
   // Adds, and clamps both ways, in one instruction.
   return __viaddmin_s32_relu(bits, own ? kScoreLevels : -kLowestScoreBits,
                              kScoreLevels - (own ? 1 : 2));
@@ -335,12 +335,28 @@ DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head
   Normalise(problem, scorer, offsets);
 
   const int first_own = (problem.first_group + group) * problem.group_size;
+  const int64_t head_index = int64_t{batch} * problem.heads + head;
+  const int first_placed = problem.first_group * problem.group_size / kCell * kCell;
+  const RowOrder places(problem.query_places, head_index, problem.placed);
+  const float* weights = problem.key_weights + head_index * problem.keys;
   scorer.Pass(offsets, [&](int first, const auto& logits, auto ragged) {
+    const auto key_of = [&](int word) {
+      const int key = first + 32 * word + Lane();
+      return ragged ? min(key, problem.keys - 1) : key;
+    };
+    bool own[kWords] = {};
+    if ((first ^ first_own) < kCell) {
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) {
+        const unsigned distance = places[key_of(word) - first_placed] - first_own;
+        own[word] = distance % kCell < problem.group_size;
+      }
+    }
     int level[kWords];
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      const bool own = static_cast<unsigned>(first + 32 * word - first_own) < problem.group_size;
-      level[word] = LevelOf(logits[word], problem.scale * kLog2E, own);
+      const float weight = problem.key_weights == nullptr ? 1 : __ldg(weights + key_of(word));
+      level[word] = LevelOf(logits[word], problem.scale * kLog2E, weight, own[word]);
     }
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {

@@ -14,6 +14,7 @@ struct QueryMeansProblem {
   int batch, heads, count;
   int dim;  // A multiple of 8.
   Rows queries, means;
+  const int* order;  // [batch, heads, count], or null.
 };
 
 cudaError_t QueryMeans(const QueryMeansProblem& problem, cudaStream_t stream);
@@ -21,10 +22,13 @@ cudaError_t QueryMeans(const QueryMeansProblem& problem, cudaStream_t stream);
 struct SelectionProblem {
   int batch, heads, means, keys;
   int rank;        // 16, 32, 64 or 128.
-  int group_size;  // A multiple of 32, up to 256.
+  int group_size;  // 32, 64, 128 or 256.
   int groups, first_group, runs;
   float scale;
   Rows query_means, key_rows;
+  const int* query_places;  // [batch, heads, placed], or null.
+  int placed;
+  const float* key_weights;  // [batch, heads, keys], or null.
   int key_counts[kMaxHeads];
   int64_t* selection;             // [batch, heads, groups, runs]
   int blocks, teams, team_warps;  // From ChooseGrid.

@@ -25,7 +25,7 @@ at::Tensor Table(const at::Tensor& rows, const at::Tensor& tail, int64_t batch, 
 at::Tensor TailOf(const at::Tensor& rows, const at::Tensor& given, const SparsePattern& pattern) {
   if (!pattern.tail || given.defined()) return given;
   const at::Tensor of_grid = rows.narrow(2, 0, rows.size(2) - pattern.global_keys());
-  return RunMeans(of_grid.to(AccumulateType(rows)), kKeyRun);
+  return RunMeans(InOrder(of_grid.to(AccumulateType(rows)), pattern.key_order), kKeyRun);
 }
 
 // How many keys each run holds; the last may be short.
@@ -33,18 +33,33 @@ at::Tensor RunLengths(int64_t keys, const at::TensorOptions& options) {
   return (keys - at::arange(0, keys, kKeyRun, options.dtype(at::kLong))).clamp_max(kKeyRun);
 }
 
+// One head's part of an order or of its inverse.
+at::Tensor OrderOf(const at::Tensor& order, const at::Tensor& rows, int64_t count, int64_t batch,
+                   int64_t head) {
+  return order.defined() ? order[batch][head].to(at::kLong)
+                         : at::arange(count, rows.options().dtype(at::kLong));
+}
+
+// The tail's run for each of one head's keys that has one.
+at::Tensor RunOfKey(const SparsePattern& pattern, int64_t keys, int64_t batch, int64_t head) {
+  return OrderOf(pattern.key_places, pattern.selection, keys - pattern.global_keys(), batch, head)
+      .floor_divide(kKeyRun);
+}
+
 // Consecutive groups of one head, with equally many queries each.
 struct Chunk {
-  int64_t first_query;
   int64_t groups;
   int64_t queries_per_group;
-  at::Tensor rows;  // [groups * list], into the head's Table.
-  at::Tensor bias;  // [groups, 1, list]
+  at::Tensor queries;  // Their rows.
+  at::Tensor rows;     // [groups * list], into the head's Table.
+  at::Tensor bias;     // [groups, 1, list]
 
-  // [queries, ...] to this chunk's [groups, queries_per_group, ...], as a view.
+  // [queries, ...] to this chunk's [groups, queries_per_group, ...], and back.
   at::Tensor Queries(const at::Tensor& all) const {
-    return all.narrow(0, first_query, groups * queries_per_group)
-        .unflatten(0, {groups, queries_per_group});
+    return all.index_select(0, queries).unflatten(0, {groups, queries_per_group});
+  }
+  void Store(const at::Tensor& all, const at::Tensor& own) const {
+    all.index_copy_(0, queries, own.flatten(0, 1).to(all.scalar_type()));
   }
   at::Tensor Gather(const at::Tensor& table) const {
     return table.index_select(0, rows).view({groups, bias.size(2), table.size(1)});
@@ -52,13 +67,12 @@ struct Chunk {
 };
 
 // Fills in a chunk's lists from its groups' part of the selection. `global` is one clip's mask.
-void ListKeys(const at::Tensor& words, const at::Tensor& global, int64_t keys, int64_t capacity,
-              bool tail, at::ScalarType type, Chunk& chunk) {
+void ListKeys(const at::Tensor& words, const at::Tensor& global, const at::Tensor& run_of_key,
+              int64_t keys, int64_t capacity, bool tail, at::ScalarType type, Chunk& chunk) {
   const int64_t grid_keys = keys - global.size(0);
   const int64_t runs = words.size(1);
   const int64_t padding_row = keys + (tail ? runs : 0);
-  const at::Tensor bits = UnpackSelection(words, runs * kKeyRun);
-  const at::Tensor selected = bits.narrow(1, 0, grid_keys);
+  const at::Tensor selected = UnpackSelection(words, grid_keys);
   const at::Tensor counts = selected.cumsum(1);
   at::_assert_async((counts.select(1, -1) <= capacity).all(),
                     "sparse_attention: a group selects more keys than its head's key_counts");
@@ -74,7 +88,8 @@ void ListKeys(const at::Tensor& words, const at::Tensor& global, int64_t keys, i
   at::Tensor bias = at::zeros_like(rows, type).masked_fill_(rows == padding_row, -kInfinity);
   if (tail) {
     const at::Tensor left_out =
-        RunLengths(grid_keys, words.options()) - bits.view({chunk.groups, runs, kKeyRun}).sum(2);
+        RunLengths(grid_keys, words.options()) -
+        at::zeros_like(words).index_add_(1, run_of_key, selected.to(at::kLong));
     rows = at::cat({rows, at::arange(keys, keys + runs, words.options()).expand_as(left_out)}, 1);
     bias = at::cat({bias, left_out.to(type).log()}, 1);
   }
@@ -98,13 +113,16 @@ void ForEachChunk(const at::Tensor& query, int64_t keys, const SparsePattern& pa
                                 ? pattern.global_mask[batch]
                                 : at::empty({0}, words.options().dtype(at::kBool));
 
-  for (int64_t first = 0; first < query.size(2);) {
-    const int64_t left = query.size(2) - first;
-    Chunk chunk{.first_query = first,
-                .groups = std::clamp<int64_t>(left / size, 1, most_groups),
+  const at::Tensor run_of_key = RunOfKey(pattern, keys, batch, head);
+  const at::Tensor order = OrderOf(pattern.query_order, query, query.size(2), batch, head);
+
+  for (int64_t first = 0; first < order.size(0);) {
+    const int64_t left = order.size(0) - first;
+    Chunk chunk{.groups = std::clamp<int64_t>(left / size, 1, most_groups),
                 .queries_per_group = std::min(size, left)};
-    ListKeys(words.narrow(0, first / size, chunk.groups), global, keys, capacity, pattern.tail,
-             AccumulateType(query), chunk);
+    chunk.queries = order.narrow(0, first, chunk.groups * chunk.queries_per_group);
+    ListKeys(words.narrow(0, first / size, chunk.groups), global, run_of_key, keys, capacity,
+             pattern.tail, AccumulateType(query), chunk);
     visit(chunk);
     first += chunk.groups * chunk.queries_per_group;
   }
@@ -124,7 +142,7 @@ void StoreGradient(const at::Tensor& table, const SparsePattern& pattern, int64_
   } else if (pattern.tail) {
     const int64_t grid_keys = keys - pattern.global_keys();
     const at::Tensor share = of_tail / RunLengths(grid_keys, table.options()).unsqueeze(1);
-    own.narrow(0, 0, grid_keys).add_(share.repeat_interleave(kKeyRun, 0).narrow(0, 0, grid_keys));
+    own.narrow(0, 0, grid_keys).add_(share.index_select(0, RunOfKey(pattern, keys, batch, head)));
   }
   rows[batch][head].copy_(own);
 }
@@ -137,7 +155,7 @@ AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
   const double scale = pattern.ScaleFor(query);
   const at::Tensor tail_key = TailOf(key, pattern.tail_key, pattern);
   const at::Tensor tail_value = TailOf(value, pattern.tail_value, pattern);
-  AttentionOutput result = EmptyOutput(query);
+  AttentionOutput result = EmptyOutput(query, pattern);
 
   for (int64_t batch = 0; batch < query.size(0); ++batch) {
     for (int64_t head = 0; head < query.size(1); ++head) {
@@ -150,9 +168,9 @@ AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
         const at::Tensor peak = Finite(weights.amax(2, true));
         const at::Tensor total = weights.sub_(peak).exp_().sum(2, true);
         // The peak's own weight is 1, so only an empty list's total is raised.
-        chunk.Queries(result.output[batch][head])
-            .copy_(at::bmm(weights, chunk.Gather(values)).div_(total.clamp_min(1)));
-        chunk.Queries(result.log_sum_exp[batch][head]).copy_((peak + total.log()).squeeze(2));
+        chunk.Store(result.output[batch][head],
+                    at::bmm(weights, chunk.Gather(values)).div_(total.clamp_min(1)));
+        chunk.Store(result.log_sum_exp[batch][head], (peak + total.log()).squeeze(2));
       });
     }
   }
@@ -188,7 +206,7 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
             at::baddbmm(chunk.bias, q, k.mT(), 1, scale).sub_(chunk.Queries(offset)).exp_();
         const at::Tensor d_logits =
             at::bmm(d_output, chunk.Gather(values).mT()).sub_(chunk.Queries(delta)).mul_(weights);
-        chunk.Queries(result.query[batch][head]).copy_(at::bmm(d_logits, k).mul_(scale));
+        chunk.Store(result.query[batch][head], at::bmm(d_logits, k).mul_(scale));
         key_sums.index_add_(0, chunk.rows, at::bmm(d_logits.mT(), q).flatten(0, 1));
         value_sums.index_add_(0, chunk.rows, at::bmm(weights.mT(), d_output).flatten(0, 1));
       });

@@ -3,13 +3,17 @@
 
 #pragma once
 
+#include "kernels/grouping.h"
+#include "kernels/selection.h"
 #include "kernels/sparse_attention.h"
 
 namespace dsv::kernels::twins {
 
 at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
                       at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
-                      double scale);
+                      double scale, const SelectionHints& hints);
+
+ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor& key_features);
 
 AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const SparsePattern& pattern);

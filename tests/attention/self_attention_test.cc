@@ -73,7 +73,7 @@ Results BothPasses(SelfAttention& attention, int64_t block, const Sequence& sequ
 }
 
 void ExpectPartOf(const Results& part, TokenRange range, const Results& whole) {
-  const double tolerance = whole[0].scalar_type() == at::kDouble ? 1e-9 : 2e-2;
+  const double tolerance = part[0].scalar_type() == at::kDouble ? 1e-9 : 2e-2;
   for (size_t i = 0; i < part.size(); ++i) {
     EXPECT_LT(RelativeError(part[i], whole[i].narrow(1, range.begin, range.size())), tolerance)
         << "result " << i;
@@ -163,9 +163,12 @@ void CheckRandomLayouts(int ranks, at::Device device) {
     std::mt19937 random(ranks);
     SelfAttentionOptions options = MakeOptions(device);
     CompareWithOneRank(job, options, 11, random);
+    (*options.sparsity)["grouping"] = "position";
+    CompareWithOneRank(job, options, 5, random);
     (*options.sparsity)["selector"] = "window";
     (*options.sparsity)["tail"] = "false";
     CompareWithOneRank(job, options, 4, random);
+    options.sparsity->erase("grouping");
     (*options.sparsity)["selector"] = "full_rank";
     (*options.sparsity)["tail"] = "true";
     if (device.is_cpu()) (*options.sparsity)["group_size"] = "64";
@@ -190,6 +193,92 @@ class RandomLayoutsOnGpu : public testing::TestWithParam<int> {};
 TEST_P(RandomLayoutsOnGpu, EqualOneRank) { CheckRandomLayouts(GetParam(), kGpu); }
 INSTANTIATE_TEST_SUITE_P(Nccl, RandomLayoutsOnGpu, testing::Values(2, 4));
 
+// Ranks and parts end inside cells and between them, and global tokens follow a ragged one.
+void CheckSeveralCells(at::Device device) {
+  OnRanks(3, device, [&](const ProcessGroup& job) {
+    constexpr TokenGrid kLarge = {11, 33, 47};
+    SelfAttentionOptions options = MakeOptions(device);
+    options.max_tokens = kLarge.tokens();
+    options.sparsity = {
+        {"density", "0.04"}, {"group_size", "256"}, {"max_dense_steps", "0"}, {"ramp_steps", "0"}};
+    SelfAttention together(options, job, job);
+    SelfAttention alone(options, {}, {});
+    const Sequence sequence = WithGlobalTokens(kLarge, 40, 1, device);
+    const Rows rows = MakeRows(options, kLarge, 1, 1, sequence.global_tokens);
+    const Results expected = BothPasses(alone, 0, sequence, rows);
+    together.SetLayout(layout::Layout(kBlocks, {{0, 1, 0, 0.1, true},
+                                                {0, 0, 0.1, 0.98, true},
+                                                {0, 1, 0.98, 1},
+                                                {1, 2, 0, 0.48, true},
+                                                {1, 1, 0.48, 0.6, true},
+                                                {1, 0, 0.6, 1},
+                                                {2, 2, 0, 0.2, true},
+                                                {2, 1, 0.2, 0.97},
+                                                {2, 2, 0.97, 0.99, true},
+                                                {2, 0, 0.99, 1}}));
+    ExpectPartOf(BothPasses(together, 0, sequence, rows), together.LocalTokens(sequence.tokens()),
+                 expected);
+  });
+}
+
+TEST(SelfAttention, SeveralCellsEqualOneRank) { CheckSeveralCells(at::kCPU); }
+TEST(SelfAttentionOnGpu, SeveralCellsEqualOneRank) { CheckSeveralCells(kGpu); }
+
+TEST(SelfAttention, AClipGetsItsOwnNoiseLevelsBudgetInAnyBatch) {
+  SelfAttentionOptions options = MakeOptions();
+  options.sparsity = {{"tolerance", "0.3"}, {"max_dense_steps", "1"}, {"ramp_steps", "0"}};
+  SelfAttention attention(options, {}, {});
+  const Rows rows = MakeRows(options, kGrid, 2, 1);
+  rows.query[1].mul_(0.3);
+  const Sequence sequence = {.grid = kGrid, .noise_levels = {0.1, 0.9}};
+  attention.BeginStep(1);
+  BothPasses(attention, 0, sequence, rows);
+  attention.EndStep();
+  const auto key_counts = [&](double level) {
+    return attention.controller()->KeyCounts(0, kGrid.tokens(), sparsity::NoiseBand(level));
+  };
+  ASSERT_NE(key_counts(0.1), key_counts(0.9));
+
+  const Results together = BothPasses(attention, 0, sequence, rows);
+  for (const int64_t clip : {0, 1}) {
+    const auto one = [&](const at::Tensor& all) { return all.narrow(0, clip, 1); };
+    const Rows alone = {one(rows.query), one(rows.key), one(rows.value), one(rows.output_gradient)};
+    ExpectPartOf(BothPasses(attention, 0,
+                            {.grid = kGrid, .noise_levels = {sequence.noise_levels[clip]}}, alone),
+                 {0, kGrid.tokens()},
+                 {one(together[0]), one(together[1]), one(together[2]), one(together[3])});
+  }
+}
+
+// Some GPU kernels mishandle a last tile that is half full when every logit is very low.
+void CheckVeryLowLogits(at::Device device) {
+  OnRanks(1, device, [&](const ProcessGroup&) {
+    SelfAttentionOptions options = MakeOptions(device, /*low_precision=*/true);
+    options.sparsity.reset();
+    SelfAttentionOptions exact = options;
+    exact.device = at::kCPU;
+    exact.dtype = at::kDouble;
+    for (const int64_t tokens : {64, 448, 1000}) {
+      const TokenGrid grid = {1, 1, tokens};
+      const Rows rows = MakeRows(options, grid, 1, 1);
+      rows.query.select(3, 127).fill_(-1024);
+      rows.key.select(3, 127).fill_(2);
+      const auto widened = [](const at::Tensor& tensor) {
+        return tensor.to(at::kCPU, at::kDouble);
+      };
+      SelfAttention actual(options, {}, {});
+      SelfAttention expected(exact, {}, {});
+      ExpectPartOf(BothPasses(actual, 0, {grid}, rows), {0, tokens},
+                   BothPasses(expected, 0, {grid},
+                              {widened(rows.query), widened(rows.key), widened(rows.value),
+                               widened(rows.output_gradient)}));
+    }
+  });
+}
+
+TEST(SelfAttention, DenseHeadsBearVeryLowLogits) { CheckVeryLowLogits(at::kCPU); }
+TEST(SelfAttentionOnGpu, DenseHeadsBearVeryLowLogits) { CheckVeryLowLogits(kGpu); }
+
 void TrainOneStep(SelfAttention& attention, const SelfAttentionOptions& options, int step) {
   attention.BeginStep(step);
   for (int block = 0; block < kBlocks; ++block) {
@@ -198,21 +287,27 @@ void TrainOneStep(SelfAttention& attention, const SelfAttentionOptions& options,
   attention.EndStep();
 }
 
-// bool [batch, groups, keys].
-at::Tensor SelectedKeys(const sparsity::Controller& controller, int64_t head, const Rows& rows) {
+// bool [batch, places, keys]: what the query at each place selects, and the order of the queries.
+std::pair<at::Tensor, at::Tensor> SelectedKeys(const sparsity::Controller& controller, int64_t head,
+                                               const Rows& rows) {
   const sparsity::HeadSet one = {0, {head}};
   const auto of_head = [&](const at::Tensor& all) {
     return all.narrow(1, 0, kGrid.tokens()).narrow(2, head, 1).transpose(1, 2);
   };
-  const at::Tensor selection = controller.Select(
-      one, {of_head(rows.query)}, controller.scorer().KeyFeatures(one, of_head(rows.key)), kGrid);
-  return kernels::UnpackSelection(selection, kGrid.tokens()).squeeze(1);
+  const kernels::SparsePattern pattern = controller.Select(
+      one, {of_head(rows.query)}, controller.scorer().KeyFeatures(one, of_head(rows.key)), kGrid,
+      controller.KeyCounts(0, kGrid.tokens()));
+  const at::Tensor by_group =
+      kernels::UnpackSelection(pattern.selection, kGrid.tokens()).squeeze(1);
+  return {by_group.repeat_interleave(controller.group_size(), 1).narrow(1, 0, kGrid.tokens()),
+          pattern.query_order};
 }
 
 void CheckAgainstMaskedAttention(at::Device device, int64_t global_tokens) {
   OnRanks(1, device, [&](const ProcessGroup&) {
     SelfAttentionOptions options = MakeOptions(device);
     (*options.sparsity)["tail"] = "false";
+    (*options.sparsity)["density"] = "0.7";
     SelfAttention attention(options, {}, {});
     for (int step = 1; step <= 2; ++step) TrainOneStep(attention, options, step);
     const sparsity::Controller* controller = attention.controller();
@@ -233,9 +328,9 @@ void CheckAgainstMaskedAttention(at::Device device, int64_t global_tokens) {
     for (const bool dense : {true, false}) {
       for (int64_t head = 0; head < kHeads && !dense; ++head) {
         if (key_counts[head] == sparsity::kDenseHead) continue;
-        in_grid.select(1, head).copy_(SelectedKeys(*controller, head, rows)
-                                          .repeat_interleave(controller->group_size(), 1)
-                                          .narrow(1, 0, kGrid.tokens()));
+        const auto [selected, order] = SelectedKeys(*controller, head, rows);
+        in_grid.select(1, head).scatter_(1, order.mT().to(at::kCPU, at::kLong).expand_as(selected),
+                                         selected.cpu());
       }
       std::vector<at::Tensor> inputs = {rows.query, rows.key, rows.value};
       for (at::Tensor& input : inputs) {
@@ -261,6 +356,14 @@ TEST(SelfAttentionOnGpu, GlobalTokensEqualMaskedAttention) {
   CheckAgainstMaskedAttention(kGpu, 300);
 }
 
+// Other cards take FlashAttention for dense heads, and the memory-efficient kernel under a mask.
+TEST(SelfAttentionOnGpu, DenseHeadsAreRightWithoutCudnn) {
+  at::globalContext().setSDPUseCuDNN(false);
+  CheckVeryLowLogits(kGpu);
+  CheckAgainstMaskedAttention(kGpu, 300);
+  at::globalContext().setSDPUseCuDNN(true);
+}
+
 void CheckChunksAndOffloading(at::Device device) {
   OnRanks(2, device, [&](const ProcessGroup& job) {
     SelfAttentionOptions options = MakeOptions(device);
@@ -274,6 +377,7 @@ void CheckChunksAndOffloading(at::Device device) {
                                            {.ranks = 2,
                                             .tokens = kGrid.tokens(),
                                             .group_size = controller->group_size(),
+                                            .groups_by_content = true,
                                             .chunk_queries = 1});
     EXPECT_EQ(schedule.rounds.size(), kHeads);
 
@@ -282,7 +386,8 @@ void CheckChunksAndOffloading(at::Device device) {
     const Rows whole = MakeRows(options, kGrid, 2, 5);
     const Rows rows = Part(whole, schedule.shards[job.rank()]);
     const LocalInputs inputs = {rows.query, rows.key, rows.value};
-    const AttentionRecord record = RunForward(network, runner, {0, {kGrid}}, schedule, inputs);
+    const PassRecord record = RunForward(
+        network, runner, {0, {kGrid}, controller->KeyCounts(0, kGrid.tokens())}, schedule, inputs);
     const InputGradients of = RunBackward(network, runner, record, inputs, rows.output_gradient);
     ExpectPartOf({record.output, of.query, of.key, of.value}, schedule.shards[job.rank()],
                  BothPasses(alone, 0, {kGrid}, whole));
@@ -312,6 +417,7 @@ TEST(SelfAttention, SelectiveFetchSendsTheUnionAndNoMore) {
     SelfAttentionOptions options = MakeOptions();
     (*options.sparsity)["dense_above"] = "1";
     (*options.sparsity)["density"] = "0.2";
+    (*options.sparsity)["grouping"] = "position";
     (*options.sparsity)["group_size"] = "64";
     SelfAttention attention(options, job, job);
     for (int step = 1; step <= 2; ++step) TrainOneStep(attention, options, step);
@@ -327,9 +433,9 @@ TEST(SelfAttention, SelectiveFetchSendsTheUnionAndNoMore) {
     int64_t union_rows = 0;
     int64_t other_bytes = 0;
     for (int64_t head = 0; head < kHeads; ++head) {
-      const at::Tensor selected = SelectedKeys(*controller, head, rows)[0];
+      const at::Tensor selected = SelectedKeys(*controller, head, rows).first[0];
       const auto wanted = [&](TokenRange by, TokenRange from) {
-        return selected.narrow(0, by.begin / 64, runs(by))
+        return selected.narrow(0, by.begin, by.size())
             .narrow(1, from.begin, from.size())
             .any(0)
             .sum()

@@ -21,6 +21,9 @@ HOPPER = [
     dataclasses.replace(RAGGED, gain=10),
     dataclasses.replace(RAGGED, gain=100),
     dataclasses.replace(RAGGED, distinct_keys=7, gain=3),
+    dataclasses.replace(RAGGED, global_keys=300),
+    dataclasses.replace(RAGGED, global_keys=7, ordered=True, group_size=128, idle_queries=360),
+    Case(700, 17_000, (2000, 70), ordered=True, uneven=True, global_keys=77),
     Case(210, 210, (50, 0)),
     Case(3, 5, (0, 4), tail=False),
     # More work than one round of blocks takes, and a tail of several tiles.
@@ -36,6 +39,7 @@ HOPPER = [
 ]
 PORTABLE = [
     *HOPPER[:-5],
+    dataclasses.replace(RAGGED, dim=64, group_size=32, ordered=True, global_keys=100),
     *(
         dataclasses.replace(RAGGED, dim=dim, group_size=group_size)
         for dim in (32, 64, 96, 128, 256)

@@ -77,6 +77,29 @@ def test_selects_own_tokens_and_then_the_best(
     assert (best_left <= worst_taken * (1 + RESOLUTION)).all()
 
 
+@pytest.mark.parametrize(("first_query", "queries"), [(0, 17_000), (7936, 512), (16_640, 360)])
+def test_own_tokens_follow_their_places_and_scores_their_weights(device, first_query, queries):
+    count, cell = 17_000, 8192
+    means, keys = draw(device, 1, 2, math.ceil(queries / QUERY_RUN)), draw(device, 1, 2, count)
+    weights = torch.rand(1, 2, count, device=device)
+    places = (weights.roll(1).double() + torch.arange(count, device=device) // cell).argsort()
+    first, end = first_query // cell * cell, math.ceil((first_query + queries) / cell) * cell
+    held = (places[..., first:end] - first).int()
+    selection = torch.ops.dsv.select_keys(
+        means, keys, [700, 256], 256, first_query, 0.25, held, weights
+    )
+    selected = torch.ops.dsv.unpack_selection(selection, count)
+
+    assert selected.sum(-1).unique(dim=2).flatten().tolist() == [700, 256]
+    scores = (scores_by_definition(means, keys, 256, 0.25) * weights[:, :, None]).clamp_min(
+        LOWEST_SCORE
+    )
+    group = torch.arange(scores.shape[2], device=device) + first_query // 256
+    scores.masked_fill_(places[:, :, None] // 256 == group[:, None], 100)
+    worst_taken = scores.masked_fill(~selected, torch.inf).amin(-1)
+    assert (scores.masked_fill(selected, 0).amax(-1) <= worst_taken * (1 + RESOLUTION)).all()
+
+
 @pytest.mark.parametrize("fill", [1.0, torch.nan])
 def test_ties_go_to_the_lower_index(device, fill):
     keys = torch.full((1, 1, 1000, 16), fill, dtype=torch.bfloat16, device=device)
@@ -119,11 +142,16 @@ def test_bad_arguments_are_named(counts, group_size, first_query, message):
         select(draw("cpu", 1, 1, 4), draw("cpu", 1, 1, 40), counts, group_size, first_query)
 
 
-@pytest.mark.parametrize(("tokens", "dim"), [(1, 32), (16, 96), (1003, 128), (250, 256)])
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 32), (100, 16), (16, 96), (1003, 128), (250, 256)])
 def test_query_means_are_those_of_each_run(device, tokens, dim):
     queries = torch.randn(2, tokens, 3, dim, device=device).bfloat16().transpose(1, 2)
     expected = torch.stack([run.mean(2) for run in queries.double().split(QUERY_RUN, 2)], 2)
     torch.testing.assert_close(torch.ops.dsv.query_means(queries), expected.bfloat16())
+    order = torch.rand(2, 3, tokens, device=device).argsort()
+    shuffled = torch.empty_like(queries).scatter_(2, order[..., None].expand_as(queries), queries)
+    torch.testing.assert_close(
+        torch.ops.dsv.query_means(shuffled, order.int()), expected.bfloat16()
+    )
 
 
 def test_operators_pass_opcheck():

@@ -17,6 +17,9 @@ SMALL = Case(queries=70, keys=150, key_counts=(40, 7), group_size=32, dim=8)
         Case(5, 3, (0, 2), dim=8, tail=False, token_major=False),
         Case(100, 128, (0,), group_size=48, dim=8),
         Case(1100, 700, (300,), group_size=128, dim=8, gain=30),
+        Case(210, 150, (40, 150), group_size=64, dim=8, batch=2, global_keys=70),
+        Case(210, 150, (0, 9), group_size=64, dim=8, tail=False, global_keys=5, ordered=True),
+        Case(210, 8400, (700, 9), group_size=32, dim=8, batch=2, ordered=True, idle_queries=82),
     ],
     ids=str,
 )

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "attention/exchange/token_range.h"
 #include "attention/sparsity/token_order.h"
+#include "attention/sparsity/token_range.h"
 #include "common/job_data.h"
 #include "models/presets.h"
 #include "worker/data/patches.h"

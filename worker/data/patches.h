@@ -7,8 +7,8 @@
 #include <map>
 #include <utility>
 
-#include "attention/exchange/token_range.h"
 #include "attention/sparsity/token_order.h"
+#include "attention/sparsity/token_range.h"
 #include "models/presets.h"
 
 namespace dsv::trainer {

@@ -52,6 +52,7 @@ v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller) {
     head.set_sparsity(summary.sparsity);
     head.set_dense(summary.dense);
     head.set_density(summary.density);
+    head.set_error(summary.error);
     head.set_kept_mass(summary.kept_mass);
     head.mutable_key_unions()->Assign(summary.key_unions.begin(), summary.key_unions.end());
   }

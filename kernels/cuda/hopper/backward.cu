@@ -152,7 +152,7 @@ class GroupBackward {
   DSV_DEVICE int FirstRow(int chunk) const { return (warpgroup_ * kChunks + chunk) * kProductRows; }
   DSV_DEVICE const int* List() const { return shared_.places.list; }
   DSV_DEVICE QueryPair Queries(int chunk) const {
-    return {batch_, head_, group_ * kGroup + FirstRow(chunk) + ProductRow(), problem_.queries};
+    return {problem_, batch_, head_, group_ * kGroup + FirstRow(chunk) + ProductRow()};
   }
   DSV_DEVICE QueryStatistics& Statistics(int chunk) const {
     return shared_.statistics[FirstRow(chunk) / 2 + threadIdx.x % kWarpgroup / 4];
@@ -166,12 +166,13 @@ class GroupBackward {
 
   DSV_DEVICE void LoadGroup(int length) {
     Tile<kGroup>& tile = shared_.RowsFor(warpgroup_);
-    tile.Load(warpgroup_ == 0 ? gradients_.output : problem_.query, batch_, head_, group_ * kGroup,
-              problem_.queries);
+    const RowOrder order = QueryOrder(problem_, batch_, head_);
+    tile.Load(warpgroup_ == 0 ? gradients_.output : problem_.query, order, batch_, head_,
+              group_ * kGroup, problem_.queries);
     // The statistics read the output a few rows at a time; this has all of it on its way.
-    if (const int row = group_ * kGroup + threadIdx.x;
-        threadIdx.x < kGroup && row < problem_.queries) {
-      PrefetchRow(RowOf(problem_.output, batch_, head_, row));
+    if (const int place = group_ * kGroup + threadIdx.x;
+        threadIdx.x < kGroup && place < problem_.queries) {
+      PrefetchRow(RowOf(problem_.output, batch_, head_, order[place]));
     }
     if (threadIdx.x == 0) {
       shared_.tile_full.init(kWarpgroup);

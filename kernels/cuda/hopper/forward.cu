@@ -47,8 +47,10 @@ struct KeyStream {
     Position at;
     const auto describe = [&](int index) { return Describe(problem, index); };
     queue.Produce(problem.shared_counter, describe, [&](const Work& work) {
-      if (const int row = work.first_query + threadIdx.x; row < problem.queries)
+      if (const int place = work.first_query + threadIdx.x; place < problem.queries) {
+        const int row = QueryOrder(problem, work.batch, work.head)[place];
         PrefetchRow(RowOf(problem.query, work.batch, work.head, row));
+      }
       const EntryRows key_rows(problem.key, problem.tail_key, problem.keys, work.batch, work.head);
       const EntryRows value_rows(problem.value, problem.tail_value, problem.keys, work.batch,
                                  work.head);
@@ -88,8 +90,8 @@ struct KeyStream {
 
 DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream& stream, const Work& work,
                        int consumer, KeyStream::Position& at) {
-  const QueryPair pair{work.batch, work.head,
-                       work.first_query + consumer * kProductRows + ProductRow(), problem.queries};
+  const QueryPair pair{problem, work.batch, work.head,
+                       work.first_query + consumer * kProductRows + ProductRow()};
   RunningSoftmax softmax(problem.scale);
   float output[kDim / 2] = {};
 

@@ -62,13 +62,17 @@ struct alignas(1024) Tile {
     }
   }
 
-  // The same for consecutive rows from `first`; those from `end` on are zeros.
-  DSV_DEVICE void Load(const Rows& rows, int batch, int head, int first, int end) {
+  // The same for consecutive places from `first`; those from `end` on are zeros.
+  DSV_DEVICE void Load(const Rows& rows, RowOrder order, int batch, int head, int first, int end) {
+    int from_rows[kRowsPerThread];
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i)
+      from_rows[i] = order[min(first + RowOfThread() + 16 * i, end - 1)];
     const uint32_t to = SharedAddress(bytes) + OffsetOfThread();
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
       const int row = first + RowOfThread() + 16 * i;
-      const char* from = RowOf(rows, batch, head, min(row, end - 1)) + ByteOfThread();
+      const char* from = RowOf(rows, batch, head, from_rows[i]) + ByteOfThread();
       Copy16OrZero(to + i * 16 * 128, from, row < end);
       Copy16OrZero(to + i * 16 * 128 + kPanelBytes, from + 128, row < end);
     }

@@ -113,7 +113,8 @@ __global__ void __launch_bounds__(kThreads)
       [&](Chunk& chunk, int query) {
         // Rows past the last query repeat it; their probabilities are zero.
         const auto row_of = [&](int row) {
-          return min(first_query + query + row, problem.queries - 1);
+          return QueryOrder(problem, batch,
+                            head)[min(first_query + query + row, problem.queries - 1)];
         };
         chunk.queries.Fill([&](int row, int byte) {
           return RowOf(problem.query, batch, head, row_of(row)) + byte;

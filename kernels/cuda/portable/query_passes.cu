@@ -17,10 +17,13 @@ constexpr int kTileKeys = kDim > 128 ? 32 : 64;
 template <int kDim>
 using Stage = KeyValueTile<kTileKeys<kDim>, kDim>;
 
+DSV_DEVICE int FirstPlace() {
+  return blockIdx.x * (blockDim.x / 2) + threadIdx.x / 32 * 16 + Lane() / 4;
+}
+
 DSV_DEVICE QueryPair QueriesOf(const AttentionProblem& problem) {
-  const int row = blockIdx.x * (blockDim.x / 2) + threadIdx.x / 32 * 16 + Lane() / 4;
-  return {static_cast<int>(blockIdx.z % problem.batch), problem.heads_longest_first[blockIdx.y],
-          row, problem.queries};
+  return {problem, static_cast<int>(blockIdx.z % problem.batch),
+          problem.heads_longest_first[blockIdx.y], FirstPlace()};
 }
 
 // Calls use(stage, logits) for each tile of the list.
@@ -75,7 +78,8 @@ __global__ void __launch_bounds__(2 * kMaxBlockQueries)
   const QueryPair pair = QueriesOf(problem);
   const int first_channel = blockIdx.z / problem.batch * kResultChannels<kDim>;
   const auto statistics = QueryStatistics::Of<kDim>(problem, gradients, pair);
-  const int64_t row = GroupIndex(problem, pair.batch, pair.head, 0) * problem.group_size + pair.row;
+  const int64_t row =
+      GroupIndex(problem, pair.batch, pair.head, 0) * problem.group_size + FirstPlace();
   if (QuadLane() == 0) {
     for (int half = 0; half < 2; ++half) {
       gradients.logit_offset[row + 8 * half] = statistics.logit_offset[half];

@@ -9,10 +9,10 @@ namespace dsv::sparsity {
 namespace {
 
 // Lower powers are sharper heads.
-MassCurve PowerCurve(double power) {
-  MassCurve curve;
-  for (int point = 0; point < MassCurve::kPoints; ++point) {
-    curve.kept[point] = std::pow(MassCurve::PointDensity(point), power);
+KeptCurve PowerCurve(double power) {
+  KeptCurve curve;
+  for (int point = 0; point < KeptCurve::kPoints; ++point) {
+    curve.kept[point] = std::pow(KeptCurve::PointDensity(point), power);
   }
   return curve;
 }
@@ -41,8 +41,8 @@ TEST(SpendBudget, MeetsTheMeanWithDenseHeadsCountedInFull) {
     const auto between = [&](double low, double high) {
       return std::uniform_real_distribution(low, high)(random);
     };
-    std::vector<MassCurve> curves(1 + random() % 12);
-    for (MassCurve& curve : curves) curve = PowerCurve(between(0.02, 1.2));
+    std::vector<KeptCurve> curves(1 + random() % 12);
+    for (KeptCurve& curve : curves) curve = PowerCurve(between(0.02, 1.2));
     const SparseRange range = {between(0.002, 0.1), trial % 4 == 0 ? 1 : between(0.1, 0.9)};
     const double mean = between(range.least, 1);
     const std::vector<HeadBudget> budgets = SpendBudget(curves, mean, range);
@@ -59,9 +59,9 @@ TEST(SpendBudget, MeetsTheMeanWithDenseHeadsCountedInFull) {
 }
 
 TEST(SpendBudget, NoOtherSplitKeepsMore) {
-  const std::vector<MassCurve> curves = {PowerCurve(0.1), PowerCurve(0.5)};
+  const std::vector<KeptCurve> curves = {PowerCurve(0.1), PowerCurve(0.5)};
   const std::vector<HeadBudget> budgets = SpendBudget(curves, 0.125, {0.01, 1});
-  const double kept = budgets[0].KeptMass(curves[0]) + budgets[1].KeptMass(curves[1]);
+  const double kept = budgets[0].Kept(curves[0]) + budgets[1].Kept(curves[1]);
   for (int thousandths = 10; thousandths <= 240; ++thousandths) {
     const double first = thousandths / 1000.0;
     EXPECT_GE(kept, curves[0].At(first) + curves[1].At(0.25 - first) - 1e-12);
@@ -69,14 +69,28 @@ TEST(SpendBudget, NoOtherSplitKeepsMore) {
 }
 
 TEST(SpendBudget, RunsDenseWhereSparseCannotPay) {
-  const std::vector<MassCurve> curves(2, PowerCurve(0.1));
+  const std::vector<KeptCurve> curves(2, PowerCurve(0.1));
   EXPECT_TRUE(SpendBudget(curves, 0.125, {0.1, 0.05})[0].dense);
   EXPECT_TRUE(SpendBudget(curves, 1, {0.1, 0.7})[1].dense);
   EXPECT_EQ(SpendBudget(curves, 0.01, {0.1, 0.7})[0], (HeadBudget{0.1, false}));
 }
 
+TEST(KeepOnAverage, KeepsJustEnoughAtTheLeastDensity) {
+  const std::vector<KeptCurve> curves = {PowerCurve(0.02), PowerCurve(0.1), PowerCurve(0.3)};
+  const auto mean_kept = [&](const std::vector<HeadBudget>& budgets) {
+    return (budgets[0].Kept(curves[0]) + budgets[1].Kept(curves[1]) + budgets[2].Kept(curves[2])) /
+           3;
+  };
+  for (const double wanted : {0.7, 0.8, 0.9}) {
+    const std::vector<HeadBudget> budgets = KeepOnAverage(curves, wanted, {0.01, 1});
+    EXPECT_NEAR(mean_kept(budgets), wanted, 1e-9);
+    EXPECT_LT(mean_kept(SpendBudget(curves, 0.99 * MeanDensity(budgets), {0.01, 1})), wanted);
+  }
+  EXPECT_EQ(MeanDensity(KeepOnAverage(curves, 1, {0.01, 0.6})), 1);
+}
+
 TEST(KeepMass, ADiffuseHeadRunsDenseBesideSparseOnes) {
-  const std::vector<MassCurve> curves = {PowerCurve(1), PowerCurve(0.05), PowerCurve(0.001)};
+  const std::vector<KeptCurve> curves = {PowerCurve(1), PowerCurve(0.05), PowerCurve(0.001)};
   const std::vector<HeadBudget> budgets = KeepMass(curves, 0.9, {0.02, 0.6});
   EXPECT_TRUE(budgets[0].dense);
   EXPECT_NEAR(budgets[1].density, std::pow(0.9, 20), 1e-3);

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "attention/sparsity/settings.h"
 #include "kernels/selection.h"
 #include "tests/attention/sparsity/structured_heads.h"
 
@@ -31,18 +32,20 @@ Rows MakeRows(int64_t step, bool mirrored = false) {
   return StructuredRows(kGrid, 1, 3, 48, step, mirrored);
 }
 
-StepOutcome Step(Controller& controller, int64_t step, const Rows& rows) {
+StepOutcome Step(Controller& controller, int64_t step, const Rows& rows,
+                 const std::vector<double>& noise_levels = {}) {
   const auto as_input = [&](const at::Tensor& tensor) {
     return tensor.to(controller.options().device, controller.options().dtype).transpose(1, 2);
   };
   controller.BeginStep(step);
-  controller.Observe(0, 0, as_input(rows.query), as_input(rows.key), kGrid);
+  controller.Observe(
+      0, 0, {as_input(rows.query), as_input(rows.key), as_input(rows.value), kGrid, noise_levels});
   return controller.EndStep();
 }
 
-double MeanDensity(const Controller& controller) {
+double MeanDensity(const Controller& controller, int band = kAnyNoise) {
   double total = 0;
-  for (const int64_t count : controller.KeyCounts(0, kGrid.tokens())) {
+  for (const int64_t count : controller.KeyCounts(0, kGrid.tokens(), band)) {
     total += controller.Geometry(kGrid.tokens()).Density(count);
   }
   return total / 3;
@@ -76,6 +79,8 @@ TEST(Controller, LearnsKeysThatAreFarAwayAndThenGoesSparse) {
   CheckLearning(options);
   options.predictor_loss = PredictorLoss::kCosine;
   CheckLearning(options);
+  options.grouping = Grouping::kContent;
+  CheckLearning(options);
 }
 
 TEST(Controller, APredictorAsWideAsItsHeadStaysExact) {
@@ -94,6 +99,8 @@ TEST(ControllerOnGpu, LearnsInBfloat16) {
   options.min_dense_steps = 20;
   options.device = at::Device(at::kCUDA, 0);
   options.dtype = at::kBFloat16;
+  CheckLearning(options);
+  options.grouping = Grouping::kContent;
   CheckLearning(options);
 }
 
@@ -141,9 +148,92 @@ TEST(Controller, TheMassRuleAndTheFloorSendADiffuseHeadDense) {
     Step(controller, 1, MakeRows(1));
     EXPECT_TRUE(controller.budgets()[0].dense);
     ASSERT_FALSE(controller.budgets()[2].dense);
-    const double kept = controller.budgets()[2].KeptMass(controller.profiler().heads()[2].curve);
+    const double kept = controller.budgets()[2].Kept(controller.profiler().heads()[2].curve);
     EXPECT_GE(kept, options.rule == BudgetRule::kMass ? 0.9 - 1e-9 : 0.5);
   }
+}
+
+// What a user gets who names nothing but how soon to go sparse.
+Options Defaults(Settings settings = {}) {
+  settings.insert({{"max_dense_steps", "1"}, {"ramp_steps", "0"}, {"dense_above", "0.8"}});
+  return ApplySettings({.heads = 3, .head_dim = 16, .max_tokens = kGrid.tokens()}, settings, 100);
+}
+
+// Every head attends to a few nearby keys.
+Rows SharpRows(int64_t seed) {
+  Rows rows = StructuredRows(kGrid, 1, 3, 16, seed);
+  for (at::Tensor* side : {&rows.query, &rows.key})
+    *side = side->narrow(2, 2, 1).repeat({1, 1, 3, 1}) * 1.5;
+  return rows;
+}
+
+// Attention is spread unevenly over keys that have nothing in common.
+Rows HardRows(int64_t seed) {
+  Rows rows = StructuredRows(kGrid, 1, 3, 16, seed);
+  rows.query = rows.output_gradient;
+  rows.key = StructuredRows(kGrid, 1, 3, 16, seed + 1000).output_gradient;
+  return rows;
+}
+
+TEST(Controller, ByDefaultHardHeadsGetMoreKeysThanSharpOnes) {
+  Controller sharp(Defaults({{"ramp_steps", "60"}}));
+  Controller hard(Defaults({{"ramp_steps", "60"}}));
+  // The last is the first check after the ramp.
+  for (int64_t step = 1; step <= 66; ++step) {
+    Step(sharp, step, SharpRows(step));
+    Step(hard, step, HardRows(step));
+  }
+  EXPECT_LT(MeanDensity(sharp), 0.3);
+  EXPECT_GT(MeanDensity(hard), 0.8);
+  EXPECT_NEAR(sharp.error().value(), sharp.options().tolerance, 0.5 * sharp.options().tolerance);
+  EXPECT_LT(hard.error().value(), 1.5 * hard.options().tolerance);
+}
+
+TEST(Controller, ANamedDensityHoldsWhateverTheErrorAndReportsIt) {
+  Controller controller(Defaults({{"density", "0.2"}}));
+  for (int64_t step = 1; step <= 2; ++step) Step(controller, step, HardRows(step));
+  EXPECT_NEAR(MeanDensity(controller), 0.2, 0.005);
+  EXPECT_GT(controller.error().value(), 0.5);
+}
+
+TEST(Controller, EachNoiseLevelGetsTheDensityThatItNeeds) {
+  Controller controller(Defaults({{"max_dense_steps", "2"}, {"min_dense_steps", "2"}}));
+  Step(controller, 1, HardRows(1), {0.95});
+  Step(controller, 2, SharpRows(2), {0.1});
+  EXPECT_GT(MeanDensity(controller, NoiseBand(0.95)),
+            MeanDensity(controller, NoiseBand(0.1)) + 0.1);
+}
+
+TEST(Controller, EndsDenseUnlessTheWeightsWillRunSparse) {
+  for (const std::string inference : {"dense", "sparse"}) {
+    const Options options = Defaults({{"inference", inference}});
+    Controller controller(options);
+    for (int64_t step = 1; step <= 100; ++step) {
+      const bool finishing = inference == "dense" && step > 90;
+      EXPECT_EQ(controller.sparse(), step > 1 && !finishing) << step;
+      EXPECT_EQ(MeanDensity(controller) < 1, controller.sparse()) << step;
+      const StepOutcome outcome = Step(controller, step, SharpRows(1));
+      EXPECT_EQ(controller.finish_steps_done(), finishing ? step - 90 : 0);
+      EXPECT_TRUE(outcome.heads_changed || step != 90 || inference == "sparse");
+    }
+    Controller resumed(options);
+    resumed.LoadState(controller.State());
+    EXPECT_EQ(Step(resumed, 101, SharpRows(1)).warnings.size(), inference == "dense" ? 1U : 0U);
+    EXPECT_EQ(resumed.sparse(), inference == "sparse");
+  }
+}
+
+TEST(Controller, ASparseStateKeepsItsGroupingUnlessAnotherIsNamed) {
+  Controller trunk(Defaults({{"grouping", "position"}}));
+  Step(trunk, 1, SharpRows(1));
+  Controller open(Defaults());
+  open.LoadState(trunk.State());
+  EXPECT_EQ(open.grouping(), Grouping::kPosition);
+  EXPECT_EQ(open.budgets(), trunk.budgets());
+  Controller named(Defaults({{"grouping", "content"}}));
+  named.LoadState(trunk.State());
+  EXPECT_EQ(named.grouping(), Grouping::kContent);
+  EXPECT_EQ(MeanDensity(named), 1) << "until its errors are measured";
 }
 
 TEST(Controller, SmallClipsRunDenseAndTheLeastDensityIsOwnTokensOnly) {
@@ -154,7 +244,10 @@ TEST(Controller, SmallClipsRunDenseAndTheLeastDensityIsOwnTokensOnly) {
   Step(controller, 1, MakeRows(1));
   EXPECT_THAT(controller.KeyCounts(0, 45), Each(kDenseHead));
   const at::Tensor selection =
-      controller.Select({0, {1}}, {at::zeros({1, 1, kGrid.tokens(), 48})}, at::Tensor(), kGrid);
+      controller
+          .Select({0, {1}}, {at::zeros({1, 1, kGrid.tokens(), 48})}, at::Tensor(), kGrid,
+                  controller.KeyCounts(0, kGrid.tokens()))
+          .selection;
   const at::Tensor own = at::arange(kGrid.tokens()).floor_divide(32) == at::arange(21).unsqueeze(1);
   EXPECT_TRUE(
       kernels::UnpackSelection(selection, kGrid.tokens())[0][0].narrow(0, 0, 21).equal(own));

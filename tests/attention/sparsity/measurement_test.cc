@@ -9,7 +9,7 @@
 
 #include "attention/sparsity/calibration.h"
 #include "attention/sparsity/key_unions.h"
-#include "attention/sparsity/profiler.h"
+#include "attention/sparsity/sampled_attention.h"
 #include "kernels/selection.h"
 #include "tests/attention/sparsity/structured_heads.h"
 
@@ -55,15 +55,15 @@ TEST(SampledAttention, KeptMassIsThatOfTheRealSelection) {
   const at::Tensor key = rows.key.transpose(1, 2);
   const QuerySample sample = QuerySample::Draw(1, 2, 3, kGrid.tokens(), 64);
   const at::Tensor index = at::tensor(sample.queries);
-  const SampledAttention sampled(sample, query.index_select(2, index), key);
+  const SampledAttention sampled(sample, query, key);
   const at::Tensor exact = (query.index_select(2, index).matmul(key.mT()) / 4).softmax(-1);
 
   const Scoring scoring = FullRankScoring(query, key);
   for (const int64_t group_size : {64, 32}) {
     const KeyGeometry geometry = {kGrid.tokens(), group_size};
-    const at::Tensor curve = sampled.KeptMass(scoring, geometry);
+    const at::Tensor curve = sampled.KeptMass(sampled.Ranking(scoring, group_size), geometry);
     for (const int point : {0, 27, 30, 33, 36}) {
-      const std::vector<int64_t> counts(3, geometry.KeyCount(MassCurve::PointDensity(point)));
+      const std::vector<int64_t> counts(3, geometry.KeyCount(KeptCurve::PointDensity(point)));
       const at::Tensor selected = kernels::UnpackSelection(
           kernels::SelectKeys(scoring.query_means, key, counts, group_size, 0, scoring.scale),
           kGrid.tokens());
@@ -74,13 +74,53 @@ TEST(SampledAttention, KeptMassIsThatOfTheRealSelection) {
   }
 }
 
+TEST(SampledAttention, ErrorsAreThoseOfTheRealKernels) {
+  const Rows rows = StructuredRows(kGrid, 2, 3, 24, 2);
+  const at::Tensor query = rows.query.transpose(1, 2);
+  const at::Tensor key = rows.key.transpose(1, 2);
+  const at::Tensor value = rows.value.transpose(1, 2);
+  const at::Tensor exact = at::scaled_dot_product_attention(query, key, value);
+  const QuerySample sample = QuerySample::Draw(1, 2, 3, kGrid.tokens(), 32);
+  const HeadSet heads = HeadSet::Consecutive(0, 0, 3);
+  const std::vector<double> densities = {0.01, 0.2, 0.6};
+
+  for (const auto& [grouping, tail] :
+       {std::pair(Grouping::kContent, true), std::pair(Grouping::kContent, false),
+        std::pair(Grouping::kPosition, true)}) {
+    const Options options = {
+        .heads = 3, .head_dim = 24, .dtype = at::kDouble, .tail = tail, .grouping = grouping};
+    const Predictor predictor(options);
+    const Scorer scorer(options, &predictor);
+    const Scoring scoring = scorer.Score(heads, {query}, scorer.KeyFeatures(heads, key), kGrid, 32);
+    const KeyGeometry geometry = {kGrid.tokens(), 32, tail};
+    const SampledAttention sampled(sample, query, key, scoring.groups.query_order);
+    const at::Tensor errors = sampled.SquaredErrors(sampled.Ranking(scoring, 32), value,
+                                                    scoring.groups.key_order, geometry, densities);
+    const auto mean_square = [&](const at::Tensor& outputs) {
+      return kernels::InOrder(outputs, scoring.groups.query_order)
+          .index_select(2, at::tensor(sample.queries))
+          .square()
+          .sum(3)
+          .mean(2);
+    };
+    EXPECT_LT(RelativeError(errors.select(2, 0), mean_square(exact)), 1e-9);
+    for (int64_t i = 0; i < std::ssize(densities); ++i) {
+      const std::vector<int64_t> counts(3, geometry.KeyCount(densities[i]));
+      const at::Tensor output =
+          kernels::SparseAttention(query, key, value, SelectPattern(scoring, {}, counts, geometry))
+              .output;
+      EXPECT_LT(RelativeError(errors.select(2, i + 1), mean_square(output - exact)), 1e-9)
+          << densities[i];
+    }
+  }
+}
+
 TEST(SampledAttention, SparsityCountsTheKeysThatHoldNineTenths) {
   // Every query attends evenly to 25 of 200 keys, of which 23 hold 90%.
   const at::Tensor keys = at::zeros({1, 1, 200, 1}, at::kDouble);
   keys.narrow(2, 60, 25).fill_(50);
   const QuerySample sample = QuerySample::Draw(1, 1, 1, 200, 32);
-  const SampledAttention sampled(
-      sample, at::ones({1, 1, std::ssize(sample.queries), 1}, at::kDouble), keys);
+  const SampledAttention sampled(sample, at::ones_like(keys), keys);
   EXPECT_DOUBLE_EQ(sampled.Sparsity().item<double>(), 1 - 23.0 / 200);
 }
 
@@ -96,9 +136,9 @@ TEST(QuerySample, FollowsSeedStepAndBlock) {
 
 TEST(Scorer, TheWindowKeepsTheKeysNearestToAGroupsCentre) {
   constexpr TokenGrid kWide = {3, 10, 70};
-  const Scorer scorer(Selector::kWindow, nullptr);
+  const Scorer scorer({.selector = Selector::kWindow}, nullptr);
   const at::Tensor queries = at::zeros({1, 1, 128, 8}, at::kBFloat16);
-  const Scoring scoring = scorer.Score({0, {0}}, {queries, 640}, {}, kWide, 64);
+  const Scoring scoring = scorer.Score({0, {0}}, {queries, {{640, 768}}}, {}, kWide, 64);
   const at::Tensor selected = kernels::UnpackSelection(
       kernels::SelectKeys(scoring.query_means, scoring.keys, {400}, 64, 640, scoring.scale),
       kWide.tokens());

@@ -4,7 +4,7 @@
 #include <compare>
 #include <cstdint>
 
-namespace dsv::attention {
+namespace dsv::sparsity {
 
 // Places [begin, end) of the token order.
 struct TokenRange {
@@ -19,4 +19,4 @@ struct TokenRange {
   auto operator<=>(const TokenRange&) const = default;
 };
 
-}  // namespace dsv::attention
+}  // namespace dsv::sparsity

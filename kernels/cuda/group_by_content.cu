@@ -1,0 +1,332 @@
+// Orders the rows of a cell by their features. A block takes one cell of one head's queries or
+// keys, and a thread 16 consecutive places, whose features it holds as 64 registers of bytes.
+//
+// At each level the threads of a part find its two clusters, with integer dot products and sums
+// over the part, and then sort its rows along the line between them. The sort is bitonic: in
+// registers, by shuffles, and through shared memory once partners are in other warps.
+
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/group_by_content.h"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/runs.h"
+
+namespace dsv::kernels::cuda {
+namespace {
+
+constexpr int kOwn = 16;  // Places of a thread.
+constexpr int kThreads = kCell / kOwn;
+constexpr int kWarps = kThreads / 32;
+constexpr int kRank = kFeatureRank;
+// A sort key is a position, made positive, above a row of the cell.
+constexpr int kRowBits = 13;
+constexpr int kPositionOffset = 1 << 18;
+static_assert(kCell == 1 << kRowBits && kRank == 16 && kQueryRun == kOwn);
+
+struct Shared {
+  uint32_t keys[kOwn][kThreads];  // Between sorts: the row at each place.
+  int by_warp[kWarps][2 * kRank];
+};
+
+using Bytes = int[kRank / 4];
+
+// Sums over the `threads` threads of a part, a power of two. The whole block must call it.
+template <int kCount>
+DSV_DEVICE void SumOverPart(int (&values)[kCount], int threads, Shared& shared) {
+  if (threads < 32) {
+    for (int distance = 1; distance < threads; distance *= 2) {
+#pragma unroll
+      for (int& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
+    }
+    return;
+  }
+#pragma unroll
+  for (int& value : values) value = __reduce_add_sync(kAllLanes, value);
+  if (threads == 32) return;
+  if (Lane() == 0) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) shared.by_warp[threadIdx.x / 32][i] = values[i];
+  }
+  __syncthreads();
+  const int first_warp = threadIdx.x / threads * (threads / 32);
+  int sum = 0;
+  for (int warp = 0; warp < threads / 32 && Lane() < kCount; ++warp)
+    sum += shared.by_warp[first_warp + warp][Lane()];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = __shfl_sync(kAllLanes, sum, i);
+  __syncthreads();
+}
+
+DSV_DEVICE int Channel(const Bytes& bytes, int channel) {
+  return static_cast<int8_t>(bytes[channel / 4] >> (channel % 4 * 8));
+}
+
+DSV_DEVICE int Dot(const Bytes& a, const Bytes& b) {
+  return __dp4a(a[0], b[0], __dp4a(a[1], b[1], __dp4a(a[2], b[2], __dp4a(a[3], b[3], 0))));
+}
+
+// The twin must round alike, so no step may be fused or approximate.
+DSV_DEVICE void Round(const float (&values)[kRank], float range, Bytes& bytes) {
+  const float scale = __fdiv_rn(kLargestFeature, fmaxf(range, kLeastRange));
+#pragma unroll
+  for (int& word : bytes) word = 0;
+#pragma unroll
+  for (int c = 0; c < kRank; ++c)
+    bytes[c / 4] |= (__float2int_rn(__fmul_rn(values[c], scale)) & 0xff) << (c % 4 * 8);
+}
+
+// One head's rows of a side, from the start of the block's cell.
+struct Cell {
+  const char* features;
+  uint32_t row_stride;
+  int rows;
+  int4* rounded;
+
+  DSV_DEVICE void Read(int row, float (&values)[kRank]) const {
+    const auto* from = reinterpret_cast<const uint4*>(features + uint64_t{row_stride} * row);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float eight[8];
+      Unpack(__ldg(from + half), eight);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[8 * half + i] = isfinite(eight[i]) ? eight[i] : 0;
+    }
+  }
+
+  DSV_DEVICE void ReadRounded(int row, bool present, Bytes& bytes) const {
+    const int4 words = present ? rounded[row] : int4{};
+    bytes[0] = words.x, bytes[1] = words.y, bytes[2] = words.z, bytes[3] = words.w;
+  }
+
+  // Fills `rounded`, and returns what 1 stands for there. The whole block must call it.
+  DSV_DEVICE float WriteRounded(Shared& shared) const {
+    float bounds[2 * kRank];  // Each channel's highest value, then its lowest, negated.
+    for (float& bound : bounds) bound = -kInfinity;
+    float values[kRank];
+    for (int row = threadIdx.x; row < rows; row += kThreads) {
+      Read(row, values);
+#pragma unroll
+      for (int i = 0; i < 2 * kRank; ++i)
+        bounds[i] = fmaxf(bounds[i], i < kRank ? values[i % kRank] : -values[i % kRank]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kRank; ++i) {
+      for (int distance = 1; distance < 32; distance *= 2)
+        bounds[i] = fmaxf(bounds[i], __shfl_xor_sync(kAllLanes, bounds[i], distance));
+      if (Lane() == 0) shared.by_warp[threadIdx.x / 32][i] = __float_as_int(bounds[i]);
+    }
+    __syncthreads();
+    float bound = -kInfinity;
+    for (int warp = 0; warp < kWarps; ++warp)
+      bound = fmaxf(bound, __int_as_float(shared.by_warp[warp][Lane()]));
+
+    float middle[kRank], range = 0;
+#pragma unroll
+    for (int c = 0; c < kRank; ++c) {
+      const float high = __shfl_sync(kAllLanes, bound, c);
+      const float low = -__shfl_sync(kAllLanes, bound, kRank + c);
+      middle[c] = __fmul_rn(__fadd_rn(high, low), 0.5f);
+      range = fmaxf(range, fmaxf(__fsub_rn(high, middle[c]), __fsub_rn(middle[c], low)));
+    }
+    for (int row = threadIdx.x; row < rows; row += kThreads) {
+      Read(row, values);
+#pragma unroll
+      for (int c = 0; c < kRank; ++c) values[c] = __fsub_rn(values[c], middle[c]);
+      Bytes bytes;
+      Round(values, range, bytes);
+      rounded[row] = {bytes[0], bytes[1], bytes[2], bytes[3]};
+    }
+    __syncthreads();
+    return range / kLargestFeature;
+  }
+};
+
+// A thread's share of a part of `size` places. The whole block must make the same calls.
+class Part {
+ public:
+  DSV_DEVICE Part(const Cell& cell, int size, Shared& shared)
+      : shared_(shared),
+        threads_(size / kOwn),
+        own_(cell.rows - static_cast<int>(threadIdx.x) * kOwn),
+        count_(min(size, max(0, cell.rows - FirstThread() * kOwn))) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) cell.ReadRounded(Row(i), i < own_, features_[i]);
+    for (int& total : totals_) total = 0;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) Add(totals_, i, 1);
+    SumOverPart(totals_, threads_, shared_);
+  }
+
+  DSV_DEVICE int Row(int place) const { return shared_.keys[place][threadIdx.x]; }
+
+  // By position along the line between the part's two clusters. Empty places stay last.
+  DSV_DEVICE void SortKeys(const Cell& cell, uint32_t (&keys)[kOwn]) const {
+    int members[kRank + 1];  // Their sums, then their count.
+    Bytes direction;
+    cell.ReadRounded(shared_.keys[0][FirstThread()], count_ > 0, direction);
+#pragma unroll
+    for (int c = 0; c < kRank; ++c) members[c] = Channel(direction, c);
+    members[kRank] = 1;
+    PointTowards(members, direction);
+
+#pragma unroll 1
+    for (int round = 0; round < kClusterRounds; ++round) {
+      int middle = 0;
+#pragma unroll
+      for (int c = 0; c < kRank; ++c) middle += Channel(direction, c) * totals_[c];
+      for (int& sum : members) sum = 0;
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const int member = i < own_ && Dot(features_[i], direction) * count_ > middle;
+        Add(members, i, member);
+        members[kRank] += member;
+      }
+      SumOverPart(members, threads_, shared_);
+      PointTowards(members, direction);
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const uint32_t position = Dot(features_[i], direction) + kPositionOffset;
+      keys[i] = i < own_ ? position << kRowBits | Row(i) : ~0u;
+    }
+  }
+
+  // The 1 stands for what rounding hid.
+  DSV_DEVICE float DistanceFromMean(int place) const {
+    const float share = 1.0f / count_;
+    float squares = 1;
+#pragma unroll
+    for (int c = 0; c < kRank; ++c) {
+      const float difference = Channel(features_[place], c) - totals_[c] * share;
+      squares = fmaf(difference, difference, squares);
+    }
+    return sqrtf(squares);
+  }
+
+ private:
+  DSV_DEVICE int FirstThread() const { return threadIdx.x & -threads_; }
+
+  template <int kCount>
+  DSV_DEVICE void Add(int (&sums)[kCount], int place, int times) const {
+#pragma unroll
+    for (int c = 0; c < kRank; ++c)
+      sums[c] = __dp4a(features_[place][c / 4], times << (c % 4 * 8), sums[c]);
+  }
+
+  // From the mean of the other rows towards that of the members.
+  DSV_DEVICE void PointTowards(const int (&members)[kRank + 1], Bytes& direction) const {
+    float values[kRank], range = 0;
+#pragma unroll
+    for (int c = 0; c < kRank; ++c) {
+      values[c] =
+          __ll2float_rn(int64_t{members[c]} * count_ - int64_t{totals_[c]} * members[kRank]);
+      range = fmaxf(range, fabsf(values[c]));
+    }
+    Round(values, range, direction);
+  }
+
+  Shared& shared_;
+  const int threads_;
+  const int own_;    // This thread's places before this one hold a row.
+  const int count_;  // Rows of the part.
+  Bytes features_[kOwn];
+  int totals_[kRank];
+};
+
+// Orders each pair of a thread's keys whose places differ by the bits of kMask.
+template <int kMask>
+DSV_DEVICE void OrderOwn(uint32_t (&keys)[kOwn]) {
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (i > (i ^ kMask)) continue;
+    const uint32_t low = min(keys[i], keys[i ^ kMask]);
+    keys[i ^ kMask] = max(keys[i], keys[i ^ kMask]);
+    keys[i] = low;
+  }
+}
+
+template <int... kMasks>
+DSV_DEVICE void OrderOwnInTurn(uint32_t (&keys)[kOwn]) {
+  (OrderOwn<kMasks>(keys), ...);
+}
+
+// The same between threads whose numbers differ by the bits of `mask`.
+template <bool kMirrored>
+DSV_DEVICE void OrderAcross(uint32_t (&keys)[kOwn], int mask, Shared& shared) {
+  uint32_t theirs[kOwn];
+  if (mask < 32) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) theirs[i] = __shfl_xor_sync(kAllLanes, keys[i], mask);
+  } else {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) shared.keys[i][threadIdx.x] = keys[i];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) theirs[i] = shared.keys[i][threadIdx.x ^ mask];
+  }
+  const bool lower = threadIdx.x < (threadIdx.x ^ mask);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const uint32_t other = theirs[kMirrored ? kOwn - 1 - i : i];
+    keys[i] = lower ? min(keys[i], other) : max(keys[i], other);
+  }
+}
+
+// Sorts each part of `threads` threads, and leaves the rows in shared memory.
+DSV_DEVICE void Sort(uint32_t (&keys)[kOwn], int threads, Shared& shared) {
+  OrderOwnInTurn<1, 3, 1, 7, 2, 1, 15, 4, 2, 1>(keys);
+  for (int merged = 2; merged <= threads; merged *= 2) {
+    OrderAcross<true>(keys, merged - 1, shared);
+    for (int mask = merged / 4; mask > 0; mask /= 2) OrderAcross<false>(keys, mask, shared);
+    OrderOwnInTurn<8, 4, 2, 1>(keys);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) shared.keys[i][threadIdx.x] = keys[i] % kCell;
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    GroupKernel(const __grid_constant__ GroupingProblem problem) {
+  __shared__ Shared shared;
+  const int head = blockIdx.x, batch = blockIdx.z;
+  // The queries take longer, so their blocks start first.
+  const int query_cells = CeilDiv(problem.queries.rows, kCell);
+  const GroupingProblem::Side& side = blockIdx.y < query_cells ? problem.queries : problem.keys;
+  const int first = (blockIdx.y < query_cells ? blockIdx.y : blockIdx.y - query_cells) * kCell;
+  const int64_t start = (int64_t{batch} * problem.heads + head) * side.rows + first;
+  const Cell cell = {RowOf(side.features, batch, head, first), side.features.row_stride,
+                     min(int{kCell}, side.rows - first), static_cast<int4*>(side.rounded) + start};
+
+  const int first_place = threadIdx.x * kOwn;
+  for (int i = 0; i < kOwn; ++i) shared.keys[i][threadIdx.x] = first_place + i;
+  const float unit = cell.WriteRounded(shared);
+  for (int size = 1 << (32 - __clz(cell.rows - 1)); size > side.leaf; size /= 2) {
+    uint32_t keys[kOwn];
+    Part(cell, size, shared).SortKeys(cell, keys);
+    Sort(keys, size / kOwn, shared);
+  }
+
+  for (int i = 0; i < kOwn && first_place + i < cell.rows; ++i) {
+    const int row = shared.keys[i][threadIdx.x];
+    side.order[start + first_place + i] = first + row;
+    side.places[start + row] = first + first_place + i;
+  }
+  if (side.distances == nullptr) return;
+  const Part leaf(cell, side.leaf, shared);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (first_place + i < cell.rows)
+      side.distances[start + leaf.Row(i)] = unit * leaf.DistanceFromMean(i);
+  }
+}
+
+}  // namespace
+
+cudaError_t GroupByContent(const GroupingProblem& problem, cudaStream_t stream) {
+  const int cells = CeilDiv(problem.queries.rows, kCell) + CeilDiv(problem.keys.rows, kCell);
+  return Launch(GroupKernel, dim3(problem.heads, cells, problem.batch), kThreads, 0, stream,
+                problem);
+}
+
+}  // namespace dsv::kernels::cuda

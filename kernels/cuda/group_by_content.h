@@ -1,0 +1,29 @@
+// The grouping kernel's arguments; kernels/grouping.h says what it computes.
+
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/cuda/rows.h"
+
+namespace dsv::kernels::cuda {
+
+struct GroupingProblem {
+  // The queries or the keys. Outputs are [batch, heads, rows].
+  struct Side {
+    Rows features;
+    int rows;
+    int leaf;  // Halving stops at clusters of this size.
+    int* order;
+    int* places;
+    float* distances;  // May be null.
+    void* rounded;     // Scratch: 16 bytes a row.
+  };
+
+  int batch, heads;
+  Side queries, keys;
+};
+
+cudaError_t GroupByContent(const GroupingProblem& problem, cudaStream_t stream);
+
+}  // namespace dsv::kernels::cuda

@@ -1,0 +1,53 @@
+#include "kernels/grouping.h"
+
+#include <ATen/ATen.h>
+#include <torch/library.h>
+
+#include "kernels/bindings/bindings.h"
+#include "kernels/tensors.h"
+#include "kernels/twins/twins.h"
+
+namespace dsv::kernels {
+namespace {
+
+std::vector<at::Tensor> GroupOperator(const at::Tensor& query_features,
+                                      const at::Tensor& key_features) {
+  const ContentGroups groups = GroupByContent(query_features, key_features);
+  return {groups.query_order, groups.query_places, groups.key_order, groups.key_places,
+          groups.key_distances};
+}
+
+}  // namespace
+
+ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor& key_features) {
+  for (const at::Tensor& features : {query_features, key_features}) {
+    TORCH_CHECK(features.dim() == 4 && features.is_floating_point() && features.numel() > 0,
+                "group_by_content: features are ", features.scalar_type(), " ", features.sizes(),
+                "; expected floating-point [batch, heads, rows, ", kFeatureRank, "], not empty");
+    CheckTensor("group_by_content", "a side's features", features,
+                {query_features.size(0), query_features.size(1), features.size(2), kFeatureRank},
+                query_features.scalar_type(), query_features.device());
+  }
+  const at::NoGradGuard no_gradient;
+  if constexpr (bindings::kBuilt) {
+    if (bindings::CanGroup(key_features))
+      return bindings::GroupByContent(query_features, key_features);
+  }
+  if (key_features.is_cuda()) {
+    TORCH_WARN_ONCE("group_by_content: taking the slow ATen path for ", key_features.scalar_type(),
+                    ". The kernel needs a CUDA build and bf16");
+  }
+  return twins::GroupByContent(query_features, key_features);
+}
+
+at::Tensor InOrder(const at::Tensor& rows, const at::Tensor& order) {
+  if (!order.defined()) return rows;
+  return rows.gather(2, order.to(at::kLong).unsqueeze(3).expand({-1, -1, -1, rows.size(3)}));
+}
+
+TORCH_LIBRARY_FRAGMENT(dsv, library) {
+  library.def("group_by_content(Tensor query_features, Tensor key_features) -> Tensor[]",
+              GroupOperator);
+}
+
+}  // namespace dsv::kernels
