@@ -2,156 +2,35 @@
 
 Every contender is first checked against fp32 attention over its own keys. Their timings then
 alternate, in bursts long enough for the GPU to settle at its power limit.
+
+    python -m benchmarks.attention --tokens 32768 75776 131072 --json
 """
 
 import argparse
-import dataclasses
-import importlib.util
 import itertools
 import json
 import math
 import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from benchmarks.contenders import BASELINES, KEY_RUN, PEERS, Contender, Shape, dsv, installed_peers
 
 LIBRARY = Path(__file__).resolve().parents[1] / "build/lib/dsv/libdsv_kernels.so"
-KEY_RUN = 64
-QUERY_RUN = 16
-RANK = 16
-FLEX_BLOCK = 128
-FASTVIDEO_BLOCK = 64
 # About four times bf16's own rounding error.
 TOLERANCE = 1e-2
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    tokens: int
-    density: float
-    heads: int
-    dim: int
-    group_size: int
-
-
-@dataclasses.dataclass
-class Contender:
-    attend: Attend
-    # Which keys the first head's first `queries` attend to, bool [keys].
-    first_keys: Tensor
-    queries: int
-    tail: bool = False
-    # It gets its inputs head-major, as it would otherwise copy them.
-    head_major: bool = False
-    select: Callable[[], Tensor] | None = None
-
-
-def dense(shape: Shape) -> Contender:
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return torch.nn.functional.scaled_dot_product_attention(query, key, value)
-
-    return Contender(attend, torch.ones(shape.tokens, dtype=torch.bool, device="cuda"), 128)
-
-
-def key_counts(shape: Shape) -> list[int]:
-    # The tail's pseudo-keys count towards the density.
-    count = int(shape.tokens * shape.density) - math.ceil(shape.tokens / KEY_RUN)
-    return [max(count, 0)] * shape.heads
-
-
-def dsv(shape: Shape) -> Contender:
-    counts = key_counts(shape)
-    means = torch.randn(1, shape.heads, math.ceil(shape.tokens / QUERY_RUN), RANK, device="cuda")
-    keys = torch.randn(1, shape.heads, shape.tokens, RANK, device="cuda")
-    # Keys of one length make every key as likely as any other: the selection is uniformly random.
-    means, keys = means.bfloat16(), (keys / keys.norm(dim=-1, keepdim=True)).bfloat16()
-
-    def select() -> Tensor:
-        selection: Tensor = torch.ops.dsv.select_keys(means, keys, counts, shape.group_size, 0, 1.0)
-        return selection
-
-    return selecting(shape, counts, select)
-
-
-def selecting(shape: Shape, counts: list[int], select: Callable[[], Tensor]) -> Contender:
-    selection = select()
-
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output: Tensor = torch.ops.dsv.sparse_attention(
-            query, key, value, selection, counts, shape.group_size
-        )[0]
-        return output
-
-    first_keys = torch.ops.dsv.unpack_selection(selection[0, 0, 0], shape.tokens)
-    return Contender(attend, first_keys, shape.group_size, tail=True, select=select)
-
-
-def random_blocks(shape: Shape, size: int) -> Tensor:
-    """For each head and block of queries, its blocks of keys in ascending order."""
-    blocks = shape.tokens // size
-    draws = torch.rand(1, shape.heads, blocks, blocks, device="cuda")
-    return draws.topk(round(blocks * shape.density)).indices.sort().values.int()
-
-
-def as_table(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """The square table of indices, and the counts, that both peers take."""
-    counts = torch.full(chosen.shape[:3], chosen.shape[3], dtype=torch.int32, device="cuda")
-    return torch.nn.functional.pad(chosen, (0, chosen.shape[2] - chosen.shape[3])), counts
-
-
-def keys_of_blocks(shape: Shape, blocks: Tensor, size: int) -> Tensor:
-    return torch.isin(torch.arange(shape.tokens, device="cuda") // size, blocks)
-
-
-def flex(shape: Shape) -> Contender:
-    chosen = random_blocks(shape, FLEX_BLOCK)
-    indices, counts = as_table(chosen)
-    # Declared as full blocks, which FlexAttention does not mask.
-    mask = BlockMask.from_kv_blocks(
-        torch.zeros_like(counts), torch.zeros_like(indices), counts, indices, FLEX_BLOCK
-    )
-    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
-    return Contender(
-        lambda query, key, value: compiled(query, key, value, block_mask=mask),
-        keys_of_blocks(shape, chosen[0, 0, 0], FLEX_BLOCK),
-        FLEX_BLOCK,
-    )
-
-
-def fastvideo(shape: Shape) -> Contender:
-    package = importlib.import_module("fastvideo_kernel")
-    chosen = random_blocks(shape, FASTVIDEO_BLOCK)
-    indices, counts = as_table(chosen)
-    sizes = torch.full(chosen.shape[2:3], FASTVIDEO_BLOCK, dtype=torch.int32, device="cuda")
-    return Contender(
-        lambda *inputs: package.block_sparse_attn_from_indices(*inputs, indices, counts, sizes)[0],
-        keys_of_blocks(shape, chosen[0, 0, 0], FASTVIDEO_BLOCK),
-        FASTVIDEO_BLOCK,
-        head_major=True,
-    )
-
-
-PEERS = {"flex": flex, "fastvideo": fastvideo}
-CONTENDERS = {"dense": dense, "dsv": dsv, **PEERS}
-
-
-def installed_peers() -> list[str]:
-    return list(PEERS) if importlib.util.find_spec("fastvideo_kernel") else ["flex"]
+# A head's own tokens and the tail must fit in its density.
+LEAST_DENSITY = 0.025
 
 
 def check(name: str, contender: Contender, tensors: list[Tensor]) -> float:
     """The largest relative error of the output and the gradients, over the first queries."""
     *inputs, upstream = tensors
-    rows = slice(contender.queries)
+    rows = contender.first_queries
     partial = torch.zeros_like(upstream)
     partial[0, 0, rows] = upstream.detach()[0, 0, rows]
     output = contender.attend(*inputs)
@@ -160,11 +39,11 @@ def check(name: str, contender: Contender, tensors: list[Tensor]) -> float:
     wide = [x[0, 0].detach().float().requires_grad_() for x in inputs]
     query, key, value = wide
     weights = contender.first_keys.float()
-    if contender.tail:
-        left_out = [(1 - run).sum() for run in weights.split(KEY_RUN)]
+    if (order := contender.tail_order) is not None:
+        left_out = [(1 - run).sum() for run in weights[order].split(KEY_RUN)]
         weights = torch.cat([weights, torch.stack(left_out)])
         key, value = (
-            torch.cat([x, torch.ops.dsv.run_means(x[None, None], KEY_RUN)[0, 0]])
+            torch.cat([x, torch.ops.dsv.run_means(x[None, None, order], KEY_RUN)[0, 0]])
             for x in (key, value)
         )
     logits = query[rows] @ key.T / math.sqrt(key.shape[1]) + weights.log()
@@ -184,8 +63,8 @@ def burst(contender: Contender, tensors: list[Tensor], repeats: int) -> dict[str
     marks = [[torch.cuda.Event(enable_timing=True) for _ in range(4)] for _ in range(repeats)]
     for start, selected, attended, end in marks:
         start.record()
-        if contender.select:
-            contender.select()
+        if contender.choose:
+            contender.choose()
         selected.record()
         output = contender.attend(*inputs)
         attended.record()
@@ -205,10 +84,16 @@ def burst(contender: Contender, tensors: list[Tensor], repeats: int) -> dict[str
 
 
 def measure(shape: Shape, names: list[str], rounds: int, burst_ms: float) -> dict[str, Any]:
+    """The first of `names` is the baseline."""
     # Token-major, as a model's projections leave them.
     size = (1, shape.tokens, shape.heads, shape.dim)
     drawn = [torch.randn(size, device="cuda").bfloat16().transpose(1, 2) for _ in range(4)]
-    contenders = {name: CONTENDERS[name](shape) for name in names}
+    contenders = {
+        name: dsv(shape, *drawn[:2], by_content=name == "dsv")
+        if name.startswith("dsv")
+        else (BASELINES | PEERS)[name](shape)
+        for name in names
+    }
     tensors = {
         name: [(x.contiguous() if one.head_major else x).detach().requires_grad_() for x in drawn]
         for name, one in contenders.items()
@@ -228,19 +113,38 @@ def measure(shape: Shape, names: list[str], rounds: int, burst_ms: float) -> dic
     }
     for name, result in results.items():
         result["error"] = errors[name]
-        result["speedup"] = results["dense"]["total_ms"] / result["total_ms"]
+        result["speedup"] = results[names[0]]["total_ms"] / result["total_ms"]
     path = torch.ops.dsv.sparse_attention_path(drawn[0], shape.group_size)
-    return {**dataclasses.asdict(shape), "path": path, "results": results}
+    sizes = {
+        "tokens": shape.tokens,
+        "heads": shape.heads,
+        "dim": shape.dim,
+        "group_size": shape.group_size,
+    }
+    return {
+        **sizes,
+        "density": round(statistics.fmean(shape.densities), 4),
+        "path": path,
+        "results": results,
+    }
 
 
 def describe(row: dict[str, Any]) -> str:
     lines = [", ".join(f"{key} {value}" for key, value in row.items() if key != "results")]
     lines += [
-        f"  {name:9} {r['selection_ms']:8.2f} select + {r['forward_ms']:8.2f} forward"
+        f"  {name:12} {r['selection_ms']:8.2f} select + {r['forward_ms']:8.2f} forward"
         f" + {r['backward_ms']:8.2f} backward = {r['total_ms']:8.2f} ms, {r['speedup']:5.2f}x dense"
         for name, r in row["results"].items()
     ]
     return "\n".join(lines)
+
+
+def spread(profile: Path, block: int, mean: float) -> tuple[float, ...]:
+    """A block's densities in proportion to its heads' needs, with this mean."""
+    needs = 1 - torch.tensor(json.loads(profile.read_text())[block])
+    scaled = needs * torch.logspace(-2, 2, 10_000)[:, None]
+    densities = scaled.clamp(LEAST_DENSITY, 1)
+    return tuple(densities[(densities.mean(1) - mean).abs().argmin()].tolist())
 
 
 def main() -> None:
@@ -248,6 +152,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[32768])
     parser.add_argument("--density", type=float, nargs="+", default=[0.1])
     parser.add_argument("--heads", type=int, nargs="+", default=[12])
+    parser.add_argument(
+        "--sparsity", type=Path, help="uneven heads, from a file that `dsv plan` reads"
+    )
+    parser.add_argument("--block", type=int, nargs="+", default=[0], help="of that file")
+    parser.add_argument("--baseline", choices=BASELINES, default="cudnn")
+    parser.add_argument("--by-position", action="store_true", help="also time DSV without grouping")
     parser.add_argument("--dim", type=int, nargs="+", default=[128])
     parser.add_argument("--group-size", type=int, nargs="+", default=[256])
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: those installed")
@@ -265,8 +175,13 @@ def main() -> None:
     if options.peers is None:
         options.peers = installed_peers()
     rows = []
-    for values in itertools.product(*(getattr(options, f.name) for f in dataclasses.fields(Shape))):
-        names = ["dense", "dsv", *options.peers]
+    names = [options.baseline, "dsv", *["dsv_position"] * options.by_position, *options.peers]
+    if options.sparsity:
+        blocks = itertools.product(options.density, options.block)
+        densities = [spread(options.sparsity, block, mean) for mean, block in blocks]
+    else:
+        densities = [(mean,) * heads for mean in options.density for heads in options.heads]
+    for values in itertools.product(options.tokens, densities, options.dim, options.group_size):
         rows.append(measure(Shape(*values), names, options.rounds, options.burst_ms))
         print(describe(rows[-1]), file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:

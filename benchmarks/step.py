@@ -1,12 +1,13 @@
 """Times a whole Wan-1.3B training step in dsv-trainer, beside the same step in PyTorch.
 
 It first checks a small model's gradients against fp64. Every variant then gets the same random
-clip, bf16 compute with fp32 weights, clipping and fused AdamW:
+clip, bf16 compute with fp32 weights, clipping and fused AdamW. Each keeps attention's output
+and recomputes the rest of every block:
 
-  torch_dense      torch.compile on each block, whole-block checkpointing, cuDNN (the baseline)
-  torch_flex       the same with FlexAttention on a fixed random block mask; it selects nothing
-  torch_fastvideo  likewise with FastVideo's block-sparse kernels, if they are installed
-  dsv_dense        dsv-trainer, recomputing every block
+  torch_dense      torch.compile and cuDNN (the baseline)
+  torch_PEER       the same with an installed peer: fa4_dense, or on fixed random blocks and
+                   selecting nothing fa4, flex or fastvideo
+  dsv_dense        dsv-trainer
   dsv_sparse       the same with DSV: selection, predictors, profiler and tail are all counted
   dsv_sparse_auto  dsv_sparse, keeping as many activations as memory allows
 
@@ -28,10 +29,10 @@ from typing import Any
 import torch
 import torch._inductor.config
 
-from benchmarks.attention import PEERS, Shape, installed_peers
+from benchmarks.contenders import PEERS, Shape, installed_peers
 from reference.comparison import GRADIENT_IN_MOMENT, worst_error
 from reference.flow import Samples
-from reference.torch_wan import Attend, Wan, WanConfig, gradients, random_wan
+from reference.torch_wan import Attend, Block, Wan, WanConfig, gradients, random_wan
 from reference.trainer import Attempt, Message, read_slot, train, write_random_data
 
 PEER_VARIANTS = {f"torch_{peer}": peer for peer in PEERS}
@@ -86,7 +87,7 @@ def check_gradients(folder: Path, device: str) -> Result:
 
 def peer_attention(peer: str, config: WanConfig, tokens: int, density: float) -> Attend:
     heads, dim = config.num_attention_heads, config.attention_head_dim
-    contender = PEERS[peer](Shape(tokens, density, heads, dim, group_size=0))
+    contender = PEERS[peer](Shape(tokens, (density,) * heads, dim))
     if not contender.head_major:
         return contender.attend
     return lambda *inputs: contender.attend(*(rows.contiguous() for rows in inputs))
@@ -106,8 +107,9 @@ def time_torch(
         torch.compiler.reset()
         # With this fusion, PyTorch 2.11 gets the modulation's gradient wrong, at times as NaN.
         torch._inductor.config.triton.mix_order_reduction = False
-        for block in model.blocks:
-            block.compile(dynamic=False)
+        for block in model.modules():
+            if isinstance(block, Block):
+                block.compile_halves()
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-5, betas=(0.9, 0.95), fused=True)
     # On the device beforehand, so that the baseline never waits for data.
     [sample] = Samples(data).of_step(1)
@@ -213,7 +215,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--blocks", type=int, default=WanConfig().num_layers)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, help="default: all that can run")
-    parser.add_argument("--steps", type=int, default=4, help="timed steps of the other variants")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps of the other variants")
     parser.add_argument(
         "--sparse-steps", type=int, default=64, help="timed steps with DSV, which profiles 1 in 64"
     )

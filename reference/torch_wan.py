@@ -73,11 +73,15 @@ class Attention(nn.Module):
         heads: Tensor = normed.type_as(x).transpose(1, 2)
         return heads
 
-    def forward(self, x: Tensor, source: Tensor, rotation: Tensor | None = None) -> Tensor:
+    def project(
+        self, x: Tensor, source: Tensor, rotation: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         query = self._heads(self.to_q(x), self.norm_q, rotation)
         key = self._heads(self.to_k(source), self.norm_k, rotation)
-        value = self.to_v(source).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        output: Tensor = self.to_out(self.attend(query, key, value).transpose(1, 2).flatten(2))
+        return query, key, self.to_v(source).unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+    def merge(self, attended: Tensor) -> Tensor:
+        output: Tensor = self.to_out(attended.transpose(1, 2).flatten(2))
         return output
 
 
@@ -93,19 +97,38 @@ class Block(nn.Module):
         self.down = nn.Linear(config.ffn_dim, width)
 
     def forward(self, x: Tensor, text: Tensor, modulation: Tensor, rotation: Tensor) -> Tensor:
-        rows = (self.scale_shift_table + modulation).chunk(6, 1)
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = rows
+        """Attention's output is kept, as in dsv-trainer, and all around it is recomputed."""
+        inputs = checkpoint(self.before_attention, x, modulation, rotation, use_reentrant=False)
+        attended = self.attn1.attend(*inputs)
+        output: Tensor = checkpoint(
+            self.after_attention, x, attended, text, modulation, use_reentrant=False
+        )
+        return output
+
+    def compile_halves(self) -> None:
+        for half in ("before_attention", "after_attention"):
+            setattr(self, half, torch.compile(getattr(self, half), dynamic=False))
+
+    def before_attention(
+        self, x: Tensor, modulation: Tensor, rotation: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        shift, scale, *_ = (self.scale_shift_table + modulation).chunk(6, 1)
         normed = _modulated_norm(x, 1 + scale, shift)
-        x = (x + gate * self.attn1(normed, normed, rotation)).type_as(x)
-        x = x + self.attn2(_modulated_norm(x, self.norm2.weight, self.norm2.bias), text)
+        return self.attn1.project(normed, normed, rotation)
+
+    def after_attention(
+        self, x: Tensor, attended: Tensor, text: Tensor, modulation: Tensor
+    ) -> Tensor:
+        *_, gate, mlp_shift, mlp_scale, mlp_gate = (self.scale_shift_table + modulation).chunk(6, 1)
+        x = (x + gate * self.attn1.merge(attended)).type_as(x)
+        normed = _modulated_norm(x, self.norm2.weight, self.norm2.bias)
+        x = x + self.attn2.merge(self.attn2.attend(*self.attn2.project(normed, text)))
         hidden = self.up(_modulated_norm(x, 1 + mlp_scale, mlp_shift))
         output: Tensor = x + mlp_gate * self.down(functional.gelu(hidden, approximate="tanh"))
         return output.type_as(x)
 
 
 class Wan(nn.Module):
-    """Every block is checkpointed whole."""
-
     _DIFFUSERS_NAMES = (
         (".up.", ".ffn.net.0.proj."),
         (".down.", ".ffn.net.2."),
@@ -152,7 +175,7 @@ class Wan(nn.Module):
         text = self.text_mlp(text)
         rotation = self._rotation(grid, time)
         for block in self.blocks:
-            x = checkpoint(block, x, text, modulation, rotation, use_reentrant=False)
+            x = block(x, text, modulation, rotation)
         shift, scale = (self.scale_shift_table + time[:, None]).chunk(2, 1)
         patches: Tensor = self.proj_out(_modulated_norm(x, 1 + scale, shift))
         patches = patches.reshape(len(video), *grid, *self.config.patch_size, -1)

@@ -135,7 +135,7 @@ class Attempt:
         return [Path(checkpoint["path"]) for checkpoint in self.all("checkpoint")]
 
 
-def train(job: Message, folder: Path, ranks: int = 1, **options: Any) -> Attempt:
+def train(job: Message, folder: Path, ranks: int = 1, **options: Any) -> Attempt:  # noqa: ANN401 (they are Attempt's)
     with Attempt(job, folder, ranks, **options) as attempt:
         return attempt.finish()
 

@@ -1,0 +1,185 @@
+"""The ways to attend that the benchmarks compare: dense, DSV's, and block-sparse peers."""
+
+import dataclasses
+import functools
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from reference.torch_wan import Attend
+
+KEY_RUN = 64
+RANK = 16
+PEER_BLOCK = 128
+FASTVIDEO_BLOCK = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    tokens: int
+    densities: tuple[float, ...]
+    """By head."""
+    dim: int = 128
+    group_size: int = 256
+
+    @property
+    def heads(self) -> int:
+        return len(self.densities)
+
+
+@dataclasses.dataclass
+class Contender:
+    attend: Attend
+    first_queries: Tensor
+    """Some rows of the first head that share their keys."""
+    first_keys: Tensor
+    """Those keys, bool [keys]."""
+    tail_order: Tensor | None = None
+    """If there is a tail: the first head's keys, run after run."""
+    head_major: bool = False
+    """It gets its inputs head-major, as it would otherwise copy them."""
+    choose: Callable[[], object] | None = None
+    """What it must do before each `attend`, given the same inputs."""
+
+
+def _dense(attend: Attend, shape: Shape) -> Contender:
+    every_key = torch.ones(shape.tokens, dtype=torch.bool, device="cuda")
+    return Contender(attend, torch.arange(PEER_BLOCK, device="cuda"), every_key)
+
+
+def _pytorch_dense(backend: SDPBackend, shape: Shape) -> Contender:
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return torch.nn.functional.scaled_dot_product_attention(query, key, value)
+
+    return _dense(attend, shape)
+
+
+def dsv(shape: Shape, query: Tensor, key: Tensor, *, by_content: bool = True) -> Contender:
+    """All that a sparse step does but learn and profile, with untrained predictors."""
+    ops = torch.ops.dsv
+    # The tail's pseudo-keys count towards the density.
+    runs = math.ceil(shape.tokens / KEY_RUN)
+    counts = [max(int(shape.tokens * share) - runs, shape.group_size) for share in shape.densities]
+    projection = torch.linalg.qr(torch.randn(shape.heads, shape.dim, RANK)).Q.to(query)
+    query, key = query.detach(), key.detach()
+
+    def choose() -> tuple[Tensor, dict[str, Tensor]]:
+        keys, hints, orders = key @ projection, (), {}
+        if by_content:
+            queries = query @ projection
+            order, places, key_order, key_places, distances = ops.group_by_content(queries, keys)
+            means, hints = ops.query_means(queries, order), (places, distances)
+            orders = {"query_order": order, "key_order": key_order, "key_places": key_places}
+        else:
+            means = ops.query_means(query) @ projection
+        scale = shape.dim**-0.5
+        return ops.select_keys(means, keys, counts, shape.group_size, 0, scale, *hints), orders
+
+    selection, orders = choose()
+
+    def attend(*inputs: Tensor) -> Tensor:
+        output: Tensor = ops.sparse_attention(
+            *inputs, selection, counts, shape.group_size, **orders
+        )[0]
+        return output
+
+    in_place = torch.arange(shape.tokens, device="cuda").view(1, 1, -1)
+    return Contender(
+        attend,
+        orders.get("query_order", in_place)[0, 0, : shape.group_size].long(),
+        ops.unpack_selection(selection[0, 0, 0], shape.tokens),
+        tail_order=orders.get("key_order", in_place)[0, 0].long(),
+        choose=choose,
+    )
+
+
+class _RandomBlocks:
+    """For each head and block of queries, its blocks of keys, as the peers' tables."""
+
+    def __init__(self, shape: Shape, size: int) -> None:
+        blocks = shape.tokens // size
+        wanted = torch.tensor([max(1, round(blocks * share)) for share in shape.densities])
+        ranks = torch.rand(1, shape.heads, blocks, blocks, device="cuda").argsort()
+        chosen = ranks < wanted.cuda().view(-1, 1, 1)
+        self.counts = chosen.sum(3, dtype=torch.int32)
+        self.indices = chosen.byte().argsort(descending=True, stable=True).int()
+        self.size = size
+        self._first_keys = chosen[0, 0, 0].repeat_interleave(size)
+
+    def mask(self) -> BlockMask:
+        # Declared as full blocks, which the kernels do not mask.
+        none = torch.zeros_like(self.counts), torch.zeros_like(self.indices)
+        return BlockMask.from_kv_blocks(*none, self.counts, self.indices, self.size)
+
+    def contender(self, attend: Attend, *, head_major: bool = False) -> Contender:
+        rows = torch.arange(self.size, device="cuda")
+        return Contender(attend, rows, self._first_keys, head_major=head_major)
+
+
+def _flex(shape: Shape) -> Contender:
+    blocks = _RandomBlocks(shape, PEER_BLOCK)
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
+    return blocks.contender(functools.partial(compiled, block_mask=blocks.mask()))
+
+
+def _fastvideo(shape: Shape) -> Contender:
+    kernel = importlib.import_module("fastvideo_kernel").block_sparse_attn_from_indices
+    blocks = _RandomBlocks(shape, FASTVIDEO_BLOCK)
+    sizes = torch.full_like(blocks.counts[0, 0], FASTVIDEO_BLOCK)
+    return blocks.contender(
+        lambda *inputs: kernel(*inputs, blocks.indices, blocks.counts, sizes)[0], head_major=True
+    )
+
+
+def _through_fa4(**options: object) -> Attend:
+    kernel = importlib.import_module("flash_attn.cute.interface").flash_attn_func
+
+    def attend(*inputs: Tensor) -> Tensor:
+        output: Tensor = kernel(*(rows.transpose(1, 2) for rows in inputs), **options)[0]
+        return output.transpose(1, 2)
+
+    return attend
+
+
+def _fa4(shape: Shape) -> Contender:
+    tables = importlib.import_module("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch
+    blocks = _RandomBlocks(shape, PEER_BLOCK)
+    mask = blocks.mask()
+
+    def listing(side: str) -> object:
+        names = ("{}_num_blocks", "{}_indices", "full_{}_num_blocks", "full_{}_indices")
+        lists = (getattr(mask, name.format(side)) for name in names)
+        return tables(*lists, block_size=(PEER_BLOCK, PEER_BLOCK))
+
+    return blocks.contender(
+        _through_fa4(block_sparse_tensors=listing("kv"), block_sparse_tensors_bwd=listing("q"))
+    )
+
+
+BASELINES: dict[str, Callable[[Shape], Contender]] = {
+    "cudnn": functools.partial(_pytorch_dense, SDPBackend.CUDNN_ATTENTION),
+    "fa2": functools.partial(_pytorch_dense, SDPBackend.FLASH_ATTENTION),
+}
+PEERS: dict[str, Callable[[Shape], Contender]] = {
+    "fa4_dense": lambda shape: _dense(_through_fa4(), shape),
+    "fa4": _fa4,
+    "flex": _flex,
+    "fastvideo": _fastvideo,
+}
+_PACKAGES = {
+    "fa4_dense": "flash_attn",
+    "fa4": "flash_attn",
+    "flex": "torch",
+    "fastvideo": "fastvideo_kernel",
+}
+
+
+def installed_peers() -> list[str]:
+    return [peer for peer in PEERS if importlib.util.find_spec(_PACKAGES[peer])]
