@@ -4,7 +4,7 @@ install(TARGETS dsv dsv-coordinator RUNTIME DESTINATION bin COMPONENT dsv)
 install(DIRECTORY docs examples DESTINATION share/doc/dsv COMPONENT dsv)
 install(FILES LICENSE DESTINATION share/doc/dsv COMPONENT dsv)
 
-install(TARGETS dsv-worker dsv-trainer dsv_kernels dsv_sparsity_ops
+install(TARGETS dsv-worker dsv-trainer dsv_kernels
   RUNTIME DESTINATION bin COMPONENT worker
   LIBRARY DESTINATION lib/dsv COMPONENT worker)
 install(DIRECTORY "${DSV_PRIVATE_DIR}/python" DESTINATION lib/dsv COMPONENT worker

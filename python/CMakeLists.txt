@@ -27,7 +27,7 @@ add_custom_target(dsv_python ALL DEPENDS ${copies} ${messages})
 
 if(SKBUILD)
   # PyTorch is imported before these are loaded, and brings its own libraries and CUDA's.
-  set(libraries dsv_kernels dsv_sparsity_ops)
+  set(libraries dsv_kernels)
   set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "$ORIGIN")
   install(TARGETS ${libraries} LIBRARY DESTINATION dsv/lib)
   install(DIRECTORY "${package_root}/dsv/v1" DESTINATION dsv)
