@@ -46,7 +46,7 @@ at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t w
 class ClipLoader {
  public:
   // This rank's part of a clip of that many tokens. It is called on the loader's thread.
-  using LocalTokens = std::function<attention::TokenRange(int64_t tokens)>;
+  using LocalTokens = std::function<sparsity::TokenRange(int64_t tokens)>;
 
   // `data` must outlive it. `compute` is the model's device and type.
   ClipLoader(const JobData& data, const ModelShape& model, const at::TensorOptions& compute,

@@ -23,7 +23,7 @@ const at::Tensor& Patcher::Order(const sparsity::TokenGrid& grid) {
   return order;
 }
 
-const TokenShare& Patcher::Share(const ClipShape& clip, attention::TokenRange tokens) {
+const TokenShare& Patcher::Share(const ClipShape& clip, sparsity::TokenRange tokens) {
   TokenShare& share = shares_[{clip, tokens}];
   if (share.order.defined()) return share;
   const at::Tensor positions =

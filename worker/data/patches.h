@@ -45,7 +45,7 @@ class Patcher {
   at::Tensor ToVideo(const at::Tensor& tokens, const sparsity::TokenGrid& grid);
 
   // The result lives as long as the patcher.
-  const TokenShare& Share(const ClipShape& clip, attention::TokenRange tokens);
+  const TokenShare& Share(const ClipShape& clip, sparsity::TokenRange tokens);
   // The share's rows of `ToTokens`, from its cells alone.
   at::Tensor ToTokens(const at::Tensor& cells, const TokenShare& share) const;
 
@@ -55,7 +55,7 @@ class Patcher {
 
   ModelShape model_;
   std::map<sparsity::TokenGrid, at::Tensor> orders_;
-  std::map<std::pair<ClipShape, attention::TokenRange>, TokenShare> shares_;
+  std::map<std::pair<ClipShape, sparsity::TokenRange>, TokenShare> shares_;
 };
 
 }  // namespace dsv::trainer

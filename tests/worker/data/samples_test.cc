@@ -133,8 +133,8 @@ TEST(PatcherTest, AShareIsThoseTokensOfTheWholeClipFromAFractionOfItsCells) {
     const at::Tensor video = at::randn({3, clip.frames, clip.height, clip.width});
     const at::Tensor whole = patcher.ToTokens(video);
     const int64_t tokens = whole.size(0);
-    for (const attention::TokenRange range :
-         {attention::TokenRange{0, tokens}, {tokens / 4, tokens / 2}, {5, 7}, {tokens, tokens}}) {
+    for (const sparsity::TokenRange range :
+         {sparsity::TokenRange{0, tokens}, {tokens / 4, tokens / 2}, {5, 7}, {tokens, tokens}}) {
       const TokenShare& share = patcher.Share(clip, range);
       EXPECT_TRUE(patcher.ToTokens(share.cells.Of(video), share)
                       .equal(whole.slice(0, range.begin, range.end)));
