@@ -7,3 +7,7 @@ class UsageError(Exception):
 
 class UnusableSourceError(Exception):
     """One video or image cannot be used. The message says why; the others are unaffected."""
+
+
+class UnreachableSourceError(UnusableSourceError):
+    """The fault lies with the storage or the machine, so another run may well succeed."""

@@ -27,7 +27,21 @@ class Prepared:
 
     @property
     def notes(self):
-        return {entry["source"]: entry["note"] for entry in self.manifest["notes"]}
+        """All of a source's, as one text."""
+        notes = {}
+        for entry in self.manifest["notes"]:
+            notes[entry["source"]] = f"{notes.get(entry['source'], '')}\n{entry['note']}".strip()
+        return notes
+
+    def kinds(self, source):
+        return {entry["kind"] for entry in self.manifest["notes"] if entry["source"] == source}
+
+    def spans(self, source):
+        return [clip["source_frames"] for clip in self.of(source)]
+
+    def levels(self, source, index=0):
+        """[frames, height, width, 3], from 0 to 255."""
+        return (self.video(source, index).astype("f4").transpose(1, 2, 3, 0) + 1) * 127.5
 
     def of(self, source):
         return [clip for clip in self.clips if clip["source"] == source]

@@ -39,7 +39,7 @@ def test_clips_are_trimmed_to_what_a_causal_vae_keeps(clips, prepare, wan):
     ]
     assert "has 10 frames, trimmed to 9" in result.notes["10.mp4"]
     assert "has 48 frames, trimmed to 45" in result.notes["48.mp4"]
-    assert "49.mp4" not in result.notes
+    assert "short" not in result.kinds("49.mp4")
     assert "--frames 50 becomes 49" in result.stderr
 
 

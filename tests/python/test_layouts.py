@@ -40,7 +40,7 @@ def lines(rows):
 
 def read(source, **hints):
     dataset = read_dataset(source, Hints(**hints))
-    captions = {source.name: source.caption for source in dataset.sources}
+    captions = {source.name: "|".join(source.captions) for source in dataset.sources}
     return captions, {entry["source"]: entry["reason"] for entry in dataset.skipped}
 
 
@@ -58,7 +58,7 @@ LAYOUTS = {
         NESTED,
         {
             "videos2caption.json": json.dumps(
-                objects("path", "cap", captions=([A, "other"], B), resolution={"width": 1})
+                objects("path", "cap", captions=([A], B), resolution={"width": 1})
             )
         },
     ),
@@ -70,9 +70,9 @@ LAYOUTS = {
     "hugging face jsonl": (FLAT, {"metadata.jsonl": lines(objects("file_name", "caption"))}),
     "hugging face json": (FLAT, {"metadata.json": json.dumps(objects("video", "caption"))}),
     "hugging face splits": (
-        ("test/a.mp4", "train/a.mp4"),
+        ("val/a.mp4", "train/a.mp4"),
         {
-            "test/metadata.csv": table(("file_name", "caption"), ("a.mp4", A)),
+            "val/metadata.csv": table(("file_name", "caption"), ("a.mp4", A)),
             "train/metadata.csv": table(("file_name", "caption"), ("a.mp4", B)),
         },
     ),
@@ -88,7 +88,7 @@ LAYOUTS = {
             )
         },
     ),
-    "diffusion-pipe": (FLAT, {"captions.json": json.dumps({"a.mp4": [A, "other"], "b.mp4": [B]})}),
+    "diffusion-pipe": (FLAT, {"captions.json": json.dumps({"a.mp4": [A], "b.mp4": [B]})}),
     "videox-fun": (
         NESTED,
         {"train.json": json.dumps(objects("file_path", "text", NESTED, type="video"))},
@@ -181,7 +181,8 @@ def test_any_caption_survives_any_dialect(clips):
         ({"metadata.csv": ""}, "is empty"),
         ({"metadata.jsonl": '{"video": "a.mp4"}\n{"video":\n,'}, "not valid JSON.*line 3"),
         ({"metadata.json": "[" * 100_000}, "not valid JSON"),
-        ({"captions.xlsx": "PK"}, "save it as CSV"),
+        ({"captions.xlsx": "PK"}, "cannot be read as a table"),
+        ({"captions.arrow": "x"}, "save it as CSV"),
         ({"one.csv": PLAIN, "two.csv": PLAIN}, "one.csv and two.csv"),
         ({"videos.txt": "a.mp4\nb.mp4\n", "prompt.txt": "x\n"}, "2 files.*1 captions"),
         ({"merge.txt": "videos,gone.json"}, "FOLDER,EXISTING_JSON"),

@@ -34,7 +34,7 @@ def test_the_manifest_describes_its_tensors(clips, prepare):
     result = prepare(clips)
 
     manifest = result.manifest
-    assert (manifest["format"], manifest["format_version"]) == ("dsv-prepared", 1)
+    assert (manifest["format"], manifest["format_version"]) == ("dsv-prepared", 2)
     assert (manifest["space"], manifest["model"], manifest["channels"]) == ("pixel", None, 3)
     assert manifest["missing_captions"] == result.summary["missing_captions"] == 1
     assert [(clip["source"], clip["caption"], clip["source_frames"]) for clip in result.clips] == [
@@ -135,7 +135,7 @@ def test_stills_and_animations(clips, prepare):
 
 
 def test_frames_are_counted_by_decoding(clips, prepare):
-    uneven = [n * 20 if n < 24 else n * 100 for n in range(48)]
+    uneven = [n * 20 if n < 24 else n * 100 - 1900 for n in range(48)]
     write_video(clips / "variable.mp4", 48, milliseconds=uneven)
     write_video(clips / "no-count.mkv", 48)
     write_video(clips / "live.mkv", 48, options={"live": "1"})

@@ -5,6 +5,7 @@ from fractions import Fraction
 import av
 import numpy as np
 from av.video.reformatter import Interpolation
+from PIL import Image
 
 LEVEL_STEP = 3
 
@@ -13,6 +14,13 @@ def counting_frames(count, width=32, height=32):
     """Frame n is flat grey at level n * LEVEL_STEP."""
     levels = (np.arange(count) * LEVEL_STEP % 256).astype(np.uint8)
     return np.broadcast_to(levels[:, None, None, None], (count, height, width, 3))
+
+
+def sliding_frames(count, side=64, seed=0):
+    """A smooth texture that moves left by two pixels a frame."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 30, 3), np.uint8)
+    wide = np.asarray(Image.fromarray(coarse).resize((5 * side, side), Image.Resampling.BICUBIC))
+    return np.stack([np.roll(wide, -2 * n, axis=1)[:, :side] for n in range(count)])
 
 
 def frame_numbers(video):
@@ -33,13 +41,14 @@ def write_video(
     mirrored=False,
     pixel_aspect=None,
     options=None,
+    codec_options=None,
 ):
     """`frames` is an array or a count; `milliseconds` gives each frame a time of its own."""
     frames = counting_frames(frames) if isinstance(frames, int) else frames
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=options or {}) as container:
         lossless = {"qp": "0", "preset": "ultrafast"} if codec == "libx264" else {}
-        stream = container.add_stream(codec, fps, lossless)
+        stream = container.add_stream(codec, fps, codec_options or lossless)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = pixel_format
         if rotation or mirrored:
@@ -49,7 +58,8 @@ def write_video(
         if milliseconds:
             stream.codec_context.time_base = Fraction(1, 1000)
         for number, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            layout = "rgba" if pixels.shape[2] == 4 else "rgb24"
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format=layout)
             exact = Interpolation.BICUBIC | Interpolation.ACCURATE_RND
             frame = frame.reformat(format=pixel_format, interpolation=exact)
             if milliseconds:

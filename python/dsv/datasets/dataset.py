@@ -2,15 +2,27 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypedDict
+
+from dsv.media import Box, Segment, TimeUnit
+from dsv.media.storage import Media
+from dsv.spool import DiskList
+
+Split = Literal["train", "validation", "test"]
+MAX_REPEATS = 10_000
 
 
 class Source(NamedTuple):
-    """A video or image with its caption, which may be empty."""
+    """A video, a part of one, or an image."""
 
     name: str  # Relative to the dataset's folder where possible.
-    path: Path
-    caption: str
+    media: Media
+    captions: tuple[str, ...]  # None is empty, but there may be none.
+    segment: Segment | None = None
+    crop: Box | None = None
+    mask: Media | None = None
+    repeats: int = 1
+    split: Split | None = None  # If the dataset says.
 
 
 class Skipped(TypedDict):
@@ -19,18 +31,25 @@ class Skipped(TypedDict):
 
 
 class Note(TypedDict):
-    """Something that was changed to make a source fit."""
+    """Something that was changed to make a source fit, or that its owner may not expect."""
 
     source: str
+    kind: str  # One of those in prepare/findings.py.
     note: str
 
 
 @dataclass
 class Dataset:
     layout: str
-    sources: list[Source] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
+    sources: DiskList[Source] = field(default_factory=DiskList)
+    skipped: DiskList[Skipped] = field(default_factory=DiskList)
+    notes: DiskList[Note] = field(default_factory=DiskList)
+
+    def skip(self, source: str, reason: str) -> None:
+        self.skipped.append(Skipped(source=storable(source), reason=storable(reason)))
+
+    def note(self, source: str, kind: str, note: str) -> None:
+        self.notes.append(Note(source=storable(source), kind=kind, note=storable(note)))
 
 
 @dataclass(frozen=True)
@@ -41,7 +60,13 @@ class Hints:
     caption_column: str | None = None
     videos: Path | None = None  # Where the files that a table names are.
     encoding: str | None = None  # Of text files that are not Unicode.
-    sidecars: bool = False  # Ignore tables.
+    sidecars: bool = False  # Ignore tables and dataset files.
+    caption_lines: bool = False  # Each line of a caption is a caption of its own.
+    time_unit: TimeUnit | None = None  # Of columns called just "start" and "end".
+    whole_files: bool = False  # Ignore a table's times and crops.
+    frame_folders: bool = False  # Every folder of numbered images is a video.
+    ignore_splits: bool = False
+    ignore_masks: bool = False
 
 
 class Entry(NamedTuple):
@@ -50,3 +75,14 @@ class Entry(NamedTuple):
     file: str  # As written there.
     captions: list[str] | None  # None if the table has no place for captions.
     fault: str | None = None  # Why the row cannot be used.
+    segment: Segment | None = None
+    crop: Box | None = None
+    mask: str | None = None  # As written there.
+    repeats: int = 1
+    split: Split | None = None
+    media: Media | None = None  # If the table itself holds the bytes.
+
+
+def storable(text: str) -> str:
+    """Replaces the lone surrogates that JSON and file names admit and UTF-8 does not."""
+    return text.encode(errors="replace").decode()

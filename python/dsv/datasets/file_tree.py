@@ -3,16 +3,22 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from dsv.errors import UnusableSourceError, UsageError
 from dsv.media import MEDIA_SUFFIXES
+from dsv.media.storage import frame_names
+from dsv.spool import as_bytes, scratch_database
 
 _ROOTED = re.compile(r"/|~|\.\./|[A-Za-z]:/")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
+_SCHEMA = """
+CREATE TABLE files (folder, name, folded, stem, is_media, PRIMARY KEY (folder, name)) WITHOUT ROWID;
+CREATE INDEX by_name ON files (folded, folder);
+CREATE INDEX by_stem ON files (stem, folder) WHERE is_media;
+"""
 
 
 def fold(name: str) -> str:
@@ -25,59 +31,106 @@ def is_media(path: Path) -> bool:
 
 
 class FileTree:
-    """Nothing is listed until it is needed: a table's exact paths need no listing."""
+    """Nothing is listed until it is needed, and listings are kept on disk."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, names_from: Path | None = None) -> None:
         self.root = root
-        self._listings: dict[Path, dict[str, Path]] = {}
+        self._prefix = os.path.join(names_from or root, "")
+        self._database = scratch_database(self)
+        self._database.executescript(_SCHEMA)
+        self._numbers: dict[Path, int] = {}
+        self._listed: list[tuple[Path, list[str]]] = []  # With the subfolders.
 
     @cached_property
-    def folders(self) -> dict[Path, list[Path]]:
-        """Each folder's files, sorted, with parents before their children."""
-        return dict(self._walk())
+    def folders(self) -> list[Path]:
+        """Sorted, with parents before their children."""
+        seen: set[str] = set()
+        found, waiting = [], [self.root]
+        while waiting:
+            folder = waiting.pop()
+            real = os.path.realpath(folder)
+            if real not in seen and not (seen and _is_our_output(folder)):
+                seen.add(real)
+                found.append(folder)
+                waiting += [folder / name for name in reversed(self.subfolders(folder))]
+        return found
+
+    def subfolders(self, folder: Path) -> list[str]:
+        return self._listed[self._number(folder)][1]
+
+    def files(self, folder: Path, *, media: bool) -> Iterator[Path]:
+        """A folder's videos and images, or else its other files, sorted."""
+        query = "SELECT name FROM files WHERE folder = ? AND is_media = ? ORDER BY name"
+        rows = self._database.execute(query, (self._number(folder), media))
+        return (folder / os.fsdecode(name) for (name,) in rows)
+
+    def unpaired_files(self, folder: Path) -> Iterator[Path]:
+        """The other files that are not named after a video or an image, as captions are."""
+        query = """SELECT name FROM files AS other WHERE folder = ? AND NOT is_media
+            AND NOT EXISTS (SELECT 1 FROM files INDEXED BY by_stem
+                WHERE is_media AND stem = other.stem AND folder = other.folder)
+            AND NOT EXISTS (SELECT 1 FROM files INDEXED BY by_name
+                WHERE is_media AND folded = other.stem AND folder = other.folder)
+            ORDER BY name"""
+        rows = self._database.execute(query, (self._number(folder),))
+        return (folder / os.fsdecode(name) for (name,) in rows)
 
     def name(self, path: Path) -> str:
         """What the manifest calls a file."""
-        shown = path.relative_to(self.root) if path.is_relative_to(self.root) else path
-        return os.fsencode(shown).decode(errors="backslashreplace")
+        return os.fsencode(str(path).removeprefix(self._prefix)).decode(errors="backslashreplace")
 
-    def child(self, folder: Path, name: str) -> Path | None:
-        """The file of that name in `folder`, in any letter case."""
-        if os.path.isfile(folder / name):
-            return folder / name
-        if folder not in self._listings:
-            self._listings[folder] = {fold(path.name): path for path in sorted(folder.iterdir())}
-        path = self._listings[folder].get(fold(name))
-        return path if path and path.is_file() else None
+    def child(self, folder: Path, *names: str) -> Path | None:
+        """The file in `folder` with the first of those names that any has, in any letter case."""
+        folded = [as_bytes(fold(name)) for name in names]
+        query = f"""SELECT folded, name FROM files INDEXED BY by_name
+            WHERE folded IN ({",".join("?" * len(names))}) AND folder = ?"""
+        rows = self._database.execute(query, (*folded, self._number(folder)))
+        found = [(folded.index(key), os.fsdecode(name)) for key, name in rows]
+        best = min(found, key=lambda row: (row[0], row[1] not in names, row[1]), default=None)
+        return folder / best[1] if best else None
 
-    def sidecar(self, media: Path) -> Path | None:
-        # The first tells apart files of one stem; the last comes of Windows hiding suffixes.
-        names = (f"{media.name}.txt", f"{media.stem}.txt", f"{media.stem}.txt.txt")
-        return next(filter(None, (self.child(media.parent, name) for name in names)), None)
+    def media_called(self, name: str, folder: Path | None = None) -> list[Path]:
+        """The videos and images of that name or stem, in `folder` or else anywhere."""
+        place = "" if folder is None else f"AND folder = {self._number(folder)}"
+        within = self._folder_set if folder is None else {folder}
+        query = f"""SELECT folder, name FROM files INDEXED BY by_stem
+                WHERE is_media AND stem = ?1 {place}
+            UNION SELECT folder, name FROM files INDEXED BY by_name
+                WHERE is_media AND folded = ?1 {place}"""
+        rows = self._database.execute(query, (as_bytes(fold(name)),))
+        found = ((self._listed[number][0], os.fsdecode(name)) for number, name in rows)
+        return sorted(parent / name for parent, name in found if parent in within)
 
     def find(self, written: str, folder: Path) -> Path:
-        """The file that a table in `folder` means. Raises UnusableSourceError if unsure."""
+        """The file, or folder of frames, that a table in `folder` means.
+
+        Raises UnusableSourceError if unsure.
+        """
         if _URL.match(written):
             raise UnusableSourceError("it is a URL; download it and give its path")
         slashed = written.replace("\\", "/")
-        for base in (folder, folder / "videos", self.root):
-            for path in (base / written, base / slashed):
-                if os.path.isfile(path):
-                    return Path(os.path.abspath(path))
+        bases = [str(folder), os.path.join(folder, "videos"), str(self.root)]
+        exact = [os.path.join(base, name) for base in bases for name in (written, slashed)]
+        if found := next(filter(os.path.isfile, exact), None):
+            return Path(os.path.abspath(found))
 
         parts = PurePosixPath(fold(slashed)).parts
-        named = self._by_name.get(parts[-1], []) if parts else []
         rooted = bool(_ROOTED.match(slashed))
+        named = self.media_called(parts[-1]) if parts else []
         fits = {path: self._fit(parts, rooted, path) for path in named}
-        best = [path for path, fit in fits.items() if fit and fit == max(fits.values())]
+        most = max(fits.values(), default=0)
+        best = [path for path, fit in fits.items() if fit and fit == most]
         best = [path for path in best if path.is_relative_to(folder)] or best
         if len(best) > 1:
             raise UnusableSourceError(f"it could be {' or '.join(map(self.name, best[:3]))}")
-        if not best:
-            raise UnusableSourceError("no such file")
-        return best[0]
+        if best:
+            return best[0]
+        for found in filter(os.path.isdir, exact):
+            if frame_names(os.listdir(found)):
+                return Path(os.path.abspath(found))
+        raise UnusableSourceError("no such file")
 
-    def _fit(self, written: tuple[str, ...], rooted: bool, path: Path) -> int:
+    def _fit(self, written: Sequence[str], rooted: bool, path: Path) -> int:
         """How many trailing parts agree; 0 if `written` may well mean some other file."""
         wanted = written[:-1]
         actual = PurePosixPath(fold(str(path.parent.relative_to(self.root)))).parts
@@ -90,27 +143,35 @@ class FileTree:
         return shared + 1
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        found = defaultdict(list)
-        for files in self.folders.values():
-            for path in filter(is_media, files):
-                found[fold(path.name)].append(path)
-                found[fold(path.stem)].append(path)
-        return found
+    def _folder_set(self) -> set[Path]:
+        return set(self.folders)
 
-    def _walk(self) -> Iterator[tuple[Path, list[Path]]]:
-        def refuse(error: OSError) -> None:
-            raise UsageError(f"{error.filename} cannot be listed: {error.strerror}")
+    def _number(self, folder: Path) -> int:
+        """Lists the folder, the first time."""
+        if (known := self._numbers.get(folder)) is not None:
+            return known
+        number = len(self._listed)
+        subfolders: list[str] = []
 
-        seen: set[str] = set()
-        for folder, subfolders, names in os.walk(self.root, onerror=refuse, followlinks=True):
-            real = os.path.realpath(folder)
-            if real in seen or (seen and _is_our_output(Path(folder), subfolders, names)):
-                subfolders.clear()
-                continue
-            seen.add(real)
-            subfolders[:] = sorted(filter(_is_visible, subfolders))
-            yield Path(folder), [Path(folder, name) for name in sorted(filter(_is_visible, names))]
+        def rows() -> Iterator[tuple[int, bytes, bytes, bytes, bool]]:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if not _is_visible(entry.name):
+                        continue
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                        subfolders.append(entry.name)
+                        continue
+                    stem, suffix = os.path.splitext(folded := fold(entry.name))
+                    names = os.fsencode(entry.name), as_bytes(folded), as_bytes(stem)
+                    yield number, *names, suffix in MEDIA_SUFFIXES
+
+        try:
+            self._database.executemany("INSERT OR IGNORE INTO files VALUES (?,?,?,?,?)", rows())
+        except OSError as error:
+            raise UsageError(f"{folder} cannot be listed: {error.strerror}") from error
+        self._listed.append((folder, sorted(subfolders)))
+        self._numbers[folder] = number
+        return number
 
 
 def _is_visible(name: str) -> bool:
@@ -118,8 +179,12 @@ def _is_visible(name: str) -> bool:
     return not name.startswith((".", "~$")) and name not in system_folders
 
 
-def _is_our_output(folder: Path, subfolders: list[str], names: list[str]) -> bool:
-    """Prepared tensors, or a run, whose samples are not training data."""
-    return (folder.name == "tensors" and "journal.jsonl" in names) or (
-        "attempts" in subfolders and "metrics.jsonl" in names
-    )
+def _is_our_output(folder: Path) -> bool:
+    """Prepared data, or a run, whose samples are not training data."""
+
+    def has(name: str) -> bool:
+        return os.path.exists(os.path.join(folder, name))
+
+    if folder.name in ("tensors", "versions", "holds"):
+        return has("../tensors/journal.jsonl")
+    return has("attempts") and has("metrics.jsonl")

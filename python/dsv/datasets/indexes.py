@@ -1,94 +1,140 @@
-"""Finds and reads a folder's index: the table or pair of lists that names its files."""
+"""Finds and reads a folder's indexes: the tables, or pair of lists, that name its files."""
 
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from dsv.datasets.dataset import Entry, Hints, Note
-from dsv.datasets.file_tree import FileTree, fold, is_media
-from dsv.datasets.tables import BINARY_SUFFIXES, TABLE_SUFFIXES, NotATableError, read_table
-from dsv.datasets.text_files import read_text
+from dsv.datasets import splits
+from dsv.datasets.binary_tables import SPREADSHEET_SUFFIXES, open_parquet, open_sheets
+from dsv.datasets.dataset import Entry, Hints, Split
+from dsv.datasets.file_tree import FileTree, fold
+from dsv.datasets.sidecars import Sidecars
+from dsv.datasets.tables import NAMES_NO_FILE, NotATableError, read_entries
+from dsv.datasets.text_files import TextReader
+from dsv.datasets.text_tables import JSON_SUFFIXES, open_delimited, open_json
 from dsv.errors import UsageError
+from dsv.spool import DiskList
 
-_VIDEO_LISTS = ("videos.txt", "video.txt")
+_UNREAD_SUFFIXES = frozenset({".arrow", ".numbers"})
+TABLE_SUFFIXES = (
+    {".csv", ".tsv", ".parquet"} | JSON_SUFFIXES | SPREADSHEET_SUFFIXES | _UNREAD_SUFFIXES
+)
+FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 _CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
 _MERGE_LIST = "merge.txt"
 CAPTION_MAP = "captions.json"
 # Where a folder has several, they describe the same files; the first is taken.
 _KNOWN_NAMES = (
     *("videos2caption.json", _MERGE_LIST),
-    *("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.json"),
-    *(CAPTION_MAP, *_VIDEO_LISTS),
+    *(f"metadata.{suffix}" for suffix in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx")),
+    *(CAPTION_MAP, *FILE_LISTS),
 )
+_PROMPTS_NAME = re.compile(r"(?<![a-z])(samples?|sampling|inference)(?![a-z])")
 
 
-@dataclass
-class Index:
+class Index(NamedTuple):
     path: Path
-    entries: list[Entry]
+    split: Split | None = None
 
 
 class IndexReader:
-    """Gathers `notes` on what it reads, and `doubts` about files that might be indexes."""
+    """Gathers `doubts` about the files that might be indexes, and are not taken for them."""
 
-    def __init__(self, tree: FileTree, hints: Hints) -> None:
+    def __init__(self, tree: FileTree, text: TextReader, sidecars: Sidecars, hints: Hints) -> None:
         self._tree = tree
+        self._text = text
+        self._sidecars = sidecars
         self._hints = hints
-        self.notes: list[Note] = []
+        self._entries: dict[Path, DiskList[Entry]] = {}
         self.doubts: dict[Path, UsageError] = {}
+        self.prompt_files: list[Path] = []
 
-    def find(self, files: list[Path]) -> Index | None:
-        """The index among one folder's files, if there is one."""
-        stems = {fold(path.stem) for path in files if is_media(path)}
-        # video.txt beside video.mp4 is its caption, and clip.json beside clip.mp4 its details.
-        others = {fold(path.name): path for path in files if fold(path.stem) not in stems}
+    def find(self, folder: Path) -> list[Index]:
+        """A folder's one index, or the shards and splits of one, with training's first."""
+        # video.txt beside video.mp4 is its caption, and 000.parquet beside 000.tar its details.
+        others = {
+            fold(path.name): path
+            for path in self._tree.unpaired_files(folder)
+            if (path.suffix.lower() in TABLE_SUFFIXES or fold(path.name) in _KNOWN_NAMES)
+            and not self._tree.child(folder, f"{path.stem}.tar")
+            and not fold(path.name).endswith(".info.json")
+        }
         for name in _KNOWN_NAMES:
             if known := others.pop(name, None):
                 try:
-                    return self.read(known)
+                    self.entries(known)
                 except NotATableError as error:
                     self.doubts[known] = error
-
-        indexes = []
-        for path in others.values():
-            if path.suffix.lower() in TABLE_SUFFIXES:
-                try:
-                    indexes.append(self.read(path))
-                except NotATableError:
                     continue
-                except UsageError as error:
-                    self.doubts[path] = error
-        if len(indexes) > 1:
-            names = " and ".join(self._tree.name(index.path) for index in indexes[:3])
+                self.prompt_files += filter(_may_hold_prompts, others.values())
+                return [Index(known)]
+
+        tables = []
+        for path in others.values():
+            try:
+                self.entries(path)
+                tables.append(path)
+            except NotATableError:
+                continue
+            except UsageError as error:
+                self.doubts[path] = error
+        return self._choose(folder, tables)
+
+    def _choose(self, folder: Path, tables: list[Path]) -> list[Index]:
+        given = splits.splits_among(path.stem for path in tables)
+        has_training = any(splits.split_in(path.stem) == "train" for path in tables)
+        for path in list(filter(_may_hold_prompts, tables)):
+            is_split = has_training and path.stem in given
+            has_rivals = len(tables) > 1 or self._sidecars.any_under(folder)
+            names_no_file = any(entry.fault == NAMES_NO_FILE for entry in self.entries(path))
+            if (names_no_file and path.suffix.lower() == ".json") or (has_rivals and not is_split):
+                tables.remove(path)
+                self.prompt_files.append(path)
+        families = {splits.family(path.stem) + path.suffix.lower() for path in tables}
+        are_parts = all(path.stem in given or _is_shard(path) for path in tables)
+        if len(tables) > 1 and (len(families) > 1 or not are_parts):
+            names = " and ".join(self._tree.name(path) for path in tables[:3])
             raise UsageError(f"{names} each list clips; give one of them in place of the folder")
-        return indexes[0] if indexes else None
+        indexes = [
+            Index(path, given.get(path.stem) if len(tables) > 1 else None) for path in tables
+        ]
+        return sorted(indexes, key=lambda index: index.split != "train")
 
-    def read(self, path: Path) -> Index:
-        if fold(path.name) in _VIDEO_LISTS:
-            return Index(path, self._parallel_lists(path))
-        if fold(path.name) == _MERGE_LIST:
-            return Index(path, self._merged_tables(path))
-        return Index(path, self._table(path))
+    def entries(self, path: Path) -> DiskList[Entry]:
+        """Raises UsageError if the file is malformed, or its columns cannot be told."""
+        if path not in self._entries:
+            if fold(path.name) in FILE_LISTS:
+                self._entries[path] = DiskList(self._parallel_lists(path))
+            elif fold(path.name) == _MERGE_LIST:
+                self._entries[path] = DiskList(self._merged_tables(path))
+            else:
+                self._entries[path] = DiskList(self._table(path))
+        return self._entries[path]
 
-    def text(self, path: Path) -> str:
-        content, note = read_text(path, self._hints.encoding)
-        if note:
-            self.notes.append(Note(source=self._tree.name(path), note=note))
-        return content
-
-    def _table(self, path: Path) -> list[Entry]:
-        if path.suffix.lower() in BINARY_SUFFIXES:
-            raise UsageError(f"{path} is not a text table; save it as CSV or JSON Lines")
-        return read_table(path, self.text(path), self._hints)
+    def _table(self, path: Path) -> Iterator[Entry]:
+        suffix, hints = path.suffix.lower(), self._hints
+        if suffix in _UNREAD_SUFFIXES:
+            raise UsageError(f"{path} cannot be read; save it as CSV, Parquet or Excel")
+        if suffix in SPREADSHEET_SUFFIXES:
+            tables = open_sheets(path, hints)
+        elif suffix == ".parquet":
+            tables = [open_parquet(path, hints)]
+        else:
+            opener = open_json if suffix in JSON_SUFFIXES else open_delimited
+            tables = [opener(path, self._text.read(path), hints)]
+        for table in tables:
+            yield from read_entries(table, hints)
 
     def _lines(self, path: Path) -> list[str]:
-        return [line.strip() for line in self.text(path).removesuffix("\n").split("\n")]
+        return [line.strip() for line in self._text.read(path).removesuffix("\n").split("\n")]
 
     def _parallel_lists(self, path: Path) -> list[Entry]:
         # Explorer's "Copy as path" adds the quotation marks.
         files = [line.strip('"') for line in self._lines(path)]
         named = list(filter(None, files))
-        partners = (self._tree.child(path.parent, name) for name in _CAPTION_LISTS)
-        partner = next(filter(None, partners), None)
+        partner = self._tree.child(path.parent, *_CAPTION_LISTS)
         if partner is None:
             return [Entry(file, None) for file in named]
 
@@ -105,15 +151,22 @@ class IndexReader:
             )
         return [Entry(file, [text]) for file, text in pairs]
 
-    def _merged_tables(self, path: Path) -> list[Entry]:
-        entries = []
+    def _merged_tables(self, path: Path) -> Iterator[Entry]:
         for line in filter(None, self._lines(path)):
             folder, _, table = (part.strip().replace("\\", "/") for part in line.rpartition(","))
             # The paths are often those of the machine that wrote the list.
-            places = (self._tree.child(path.parent, name) for name in (table, Path(table).name))
-            found = next(filter(None, places), None)
+            exact = path.parent / table
+            found = exact if os.path.isfile(exact) else self._tree.child(path.parent, exact.name)
             if not folder or found is None:
                 raise UsageError(f"{path} has the line {line!r}; expected FOLDER,EXISTING_JSON")
             prefix = f"{folder}/" if (path.parent / folder).is_dir() else ""
-            entries += [entry._replace(file=prefix + entry.file) for entry in self._table(found)]
-        return entries
+            yield from (entry._replace(file=prefix + entry.file) for entry in self._table(found))
+
+
+def _may_hold_prompts(path: Path) -> bool:
+    """Trainers keep the prompts that they sample in a table of such a name."""
+    return splits.split_in(path.stem) == "validation" or bool(_PROMPTS_NAME.search(fold(path.stem)))
+
+
+def _is_shard(path: Path) -> bool:
+    return bool(re.search(r"(?<![a-z\d])\d{5}(?!\d)|(part|shard)\W?_?\d", fold(path.stem)))

@@ -1,75 +1,170 @@
-"""Reads the tables that pair files with captions: CSV and its kin, JSON and JSON Lines."""
+"""Turns the rows of a table, in whichever format, into files with their captions."""
 
-import csv
-import io
-import json
-import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dsv.datasets.dataset import Entry, Hints
+from dsv.datasets import cells
+from dsv.datasets.cells import CellError, is_filled, plain, unquoted
+from dsv.datasets.dataset import MAX_REPEATS, Entry, Hints
+from dsv.datasets.segments import Cells, crop_of, time_columns
+from dsv.datasets.splits import split_called
 from dsv.errors import UsageError
-from dsv.media import MEDIA_SUFFIXES
+from dsv.media.storage import StoredFile
 
-JSON_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
-BINARY_SUFFIXES = frozenset({".arrow", ".numbers", ".ods", ".parquet", ".xls", ".xlsx"})
-TABLE_SUFFIXES = frozenset({".csv", ".tsv"}) | JSON_SUFFIXES | BINARY_SUFFIXES
-
-# Names as `_plain` leaves them. A row's file is in the first of these that it fills.
+# Names as `plain` leaves them. A row's file is in the first of these that it fills.
 _FILE_COLUMNS = (
     *("filename", "video", "videopath", "filepath", "path", "file"),
     *("imagepath", "image", "videoid"),
 )
-_CAPTION_COLUMNS = ("caption", "captions", "cap", "prompt", "text")
-_SEPARATORS = ",;\t|"
-_MAX_TITLE_LINES = 50
+CAPTION_COLUMNS = ("caption", "captions", "cap", "prompt", "text")
+_MASK_COLUMNS = ("mask", "maskpath", "maskfile", "maskfilename")
+_REPEAT_COLUMNS = ("repeats", "numrepeats")
+MAX_TITLE_ROWS = 50
+NAMES_NO_FILE = "the row names no file"
 _WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # An id that went through a column of floats.
-_SPACE = re.compile(r"\s*")
 
 
 class NotATableError(UsageError):
     """The file is sound, but is no list of rows."""
 
 
-class _Columns(NamedTuple):
-    files: list[str]
-    caption: str | None
+class Row(NamedTuple):
+    place: str  # Such as "line 5".
+    cells: Cells  # By plain name.
+    fault: str | None = None
 
 
-def read_table(path: Path, text: str, hints: Hints) -> list[Entry]:
-    """Raises UsageError if the table is malformed, or its columns cannot be told."""
-    if path.suffix.lower() in JSON_SUFFIXES:
-        return _read_json(path, text, hints)
-    return list(_read_delimited(path, text, hints))
+class Table(NamedTuple):
+    path: Path
+    names: list[str]
+    rows: Callable[[], Iterator[Row]]  # Each call starts again.
 
 
-def _plain(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))
+class Embedded(NamedTuple):
+    """A cell that holds a file's bytes."""
+
+    name: str
+    file: StoredFile
 
 
-def _file_columns(names: Iterable[str], hints: Hints) -> list[str]:
-    present = set(map(_plain, names))
-    wanted = [_plain(hints.video_column)] if hints.video_column else _FILE_COLUMNS
+def file_columns(names: Iterable[str], hints: Hints) -> list[str]:
+    present = set(map(plain, names))
+    wanted = [plain(hints.video_column)] if hints.video_column else _FILE_COLUMNS
     return [name for name in wanted if name in present]
 
 
-def _choose_columns(path: Path, names: list[str], hints: Hints) -> _Columns:
+def likeness_to_header(row: Sequence[str], hints: Hints) -> tuple[bool, bool, int]:
+    """Greater for the header than for a title above it."""
+    names = [name for name in map(plain, row) if name]
+    captions = {*CAPTION_COLUMNS, plain(hints.caption_column or "name")}
+    return bool(file_columns(names, hints)), not captions.isdisjoint(names), len(names)
+
+
+def is_blank_or_header(row: Sequence[object], names: list[str]) -> bool:
+    if not any(map(is_filled, row)):
+        return True
+    return plain(str(row[0])) == names[0] and [plain(str(cell)) for cell in row] == names
+
+
+def read_entries(table: Table, hints: Hints) -> Iterator[Entry]:
+    """Raises UsageError if the table is malformed, or its columns cannot be told."""
+    reader = _RowReader(table, hints)
+    return map(reader.entry, table.rows())
+
+
+class _RowReader:
+    def __init__(self, table: Table, hints: Hints) -> None:
+        def rows() -> Iterator[Cells]:
+            return (row.cells for row in table.rows())
+
+        self._path = table.path
+        self._whole_files = hints.whole_files
+        self._files, self._caption = _choose_columns(table.path, table.names, hints)
+        names = list(map(plain, table.names))
+        self._times = (
+            None if hints.whole_files else time_columns(table.path, names, rows, hints.time_unit)
+        )
+        # One caption may well be a quotation, but not every one of several.
+        captions = (str(cell) for row in rows() if is_filled(cell := row.get(self._caption or "")))
+        self._all_quoted = all(re.fullmatch(r'\s*"[^"]*"\s*', caption) for caption in captions)
+
+    def entry(self, row: Row) -> Entry:
+        place = f"{self._path.name}, {row.place}"
+        cell = _first(row.cells, self._files)
+        if cell is None:
+            return Entry(place, None, row.fault or NAMES_NO_FILE)
+        entry = Entry(_file_name(cell), None, row.fault)
+        if isinstance(cell, Embedded):
+            entry = entry._replace(media=cell.file)
+        if row.fault:
+            return entry
+        try:
+            return self._fill(entry, row.cells, quoted=unquoted(str(cell)) is not None)
+        except CellError as error:
+            return entry._replace(fault=f"its {error} ({place})")
+
+    def _fill(self, entry: Entry, row: Cells, quoted: bool) -> Entry:
+        if self._caption:
+            cell = row.get(self._caption)
+            if isinstance(cell, str) and (quoted or self._all_quoted):
+                cell = cell if (inner := unquoted(cell)) is None else inner
+            entry = captioned(entry, cell)
+        if not self._whole_files:
+            segment = self._times.segment(row) if self._times else None
+            entry = entry._replace(segment=segment, crop=crop_of(row))
+        if (mask := _first(row, _MASK_COLUMNS)) is not None:
+            entry = entry._replace(mask=_file_name(mask))
+        if (repeats := _first(row, _REPEAT_COLUMNS)) is not None:
+            entry = entry._replace(repeats=read_repeats(repeats))
+        if is_filled(split := row.get("split")):
+            entry = entry._replace(split=split_called(unquoted(str(split)) or str(split)))
+        return entry
+
+
+def captioned(entry: Entry, cell: object) -> Entry:
+    try:
+        return entry._replace(captions=cells.texts(cell))
+    except CellError as error:
+        return entry._replace(fault=f"its caption {error}")
+
+
+def read_repeats(cell: object) -> int:
+    try:
+        if (repeats := cells.count(cell)) <= MAX_REPEATS:
+            return repeats
+    except CellError:
+        pass
+    raise CellError(f"number of repeats is {cell!r}; allowed: a whole number up to {MAX_REPEATS}")
+
+
+def _first(row: Cells, names: Sequence[str]) -> object | None:
+    return next(filter(is_filled, map(row.get, names)), None)
+
+
+def _file_name(cell: object) -> str:
+    if isinstance(cell, Embedded):
+        return cell.name
+    # Hugging Face's tables hold a file as {"path": ..., "bytes": ...}.
+    written = cells.text(cell.get("path") if isinstance(cell, dict) else cell).strip()
+    return _WHOLE_NUMBER.sub(r"\1", (unquoted(written) or written).strip())
+
+
+def _choose_columns(path: Path, names: list[str], hints: Hints) -> tuple[list[str], str | None]:
     found = f"its columns are {', '.join(repr(name) for name in names if name.strip())}"
-    files = _file_columns(names, hints)
+    files = file_columns(names, hints)
     if not files:
         wanted = f"called {hints.video_column!r}" if hints.video_column else "of file names"
         raise UsageError(f"{path} has no column {wanted}; {found}; name one with --video-column")
 
-    known = [_plain(hints.caption_column)] if hints.caption_column else _CAPTION_COLUMNS
-    captions = [name for name in names if _plain(name) in known]
+    known = [plain(hints.caption_column)] if hints.caption_column else CAPTION_COLUMNS
+    captions = [name for name in names if plain(name) in known]
     if not captions and not hints.caption_column:
         if "videoid" in files:  # WebVid
-            captions = [name for name in names if _plain(name) == "name"]
-        if all(_plain(name) in (*files, "") for name in names):
-            return _Columns(files, None)
+            captions = [name for name in names if plain(name) == "name"]
+        if all(plain(name) in (*files, *_MASK_COLUMNS, "split", "") for name in names):
+            return files, None
     if len(set(captions)) > 1:
         raise UsageError(
             f"{path} has captions in {' and '.join(map(repr, captions))}; "
@@ -78,117 +173,12 @@ def _choose_columns(path: Path, names: list[str], hints: Hints) -> _Columns:
     if not captions:
         wanted = f"called {hints.caption_column!r}" if hints.caption_column else "of captions"
         raise UsageError(f"{path} has no column {wanted}; {found}; name one with --caption-column")
-    return _Columns(files, _plain(captions[0]))
+    return files, plain(captions[0])
 
 
-def _entry(row: Mapping[str, Any], columns: _Columns, place: str) -> Entry:
-    cells = [row.get(column) for column in columns.files]
-    names = [str(cell).strip() for cell in cells if _is_filled(cell)]
-    file = next(filter(None, names), None)
-    if file is None:
-        return Entry(place, None, "the row names no file")
-    file = _WHOLE_NUMBER.sub(r"\1", file)
-    return _captioned(file, row.get(columns.caption)) if columns.caption else Entry(file, None)
-
-
-def _captioned(file: str, cell: object) -> Entry:
-    captions = cell if isinstance(cell, list) else [cell]
-    if any(isinstance(caption, dict | list) for caption in captions):
-        return Entry(file, None, "its caption is neither text nor a list of texts")
-    return Entry(file, [str(text) for text in captions if _is_filled(text)])
-
-
-def _is_filled(cell: object) -> bool:
-    # pandas writes a missing value as NaN.
-    return cell is not None and not (isinstance(cell, float) and math.isnan(cell))
-
-
-def _read_delimited(path: Path, text: str, hints: Hints) -> Iterator[Entry]:
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    title_lines, separator, header = _find_header(path, text, hints)
-    columns = _choose_columns(path, header, hints)
-    names = list(map(_plain, header))
-    for name in (columns.files[0], columns.caption):
-        if name and names.count(name) > 1:
+def check_unique(path: Path, header: list[str], hints: Hints) -> None:
+    """For formats in which two columns may have one name."""
+    files, caption = _choose_columns(path, header, hints)
+    for name in (files[0], caption):
+        if name and list(map(plain, header)).count(name) > 1:
             raise UsageError(f"{path} has two columns called {name!r}; rename one")
-
-    lines = islice(io.StringIO(text), title_lines + 1, None)
-    # Leniency would let one stray quotation mark swallow the rows after it.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    while True:
-        line = title_lines + reader.line_num + 2
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise UsageError(
-                f"{path}, line {line}: a quotation mark is out of place ({error}); "
-                'inside a quoted cell, write it as ""'
-            ) from error
-        if cells is None:
-            return
-        if not "".join(cells).strip() or list(map(_plain, cells)) == names:
-            continue
-        entry = _entry(dict(zip(names, cells, strict=False)), columns, f"{path.name}, line {line}")
-        if "".join(cells[len(names) :]).strip():
-            entry = entry._replace(
-                fault=f"line {line} of {path.name} has {len(cells)} cells and the header "
-                f"{len(names)}; put quotation marks around a caption that holds {separator!r}"
-            )
-        yield entry
-
-
-def _find_header(path: Path, text: str, hints: Hints) -> tuple[int, str, list[str]]:
-    """The number of lines above the header, the separator, and the header's cells."""
-    candidates = [
-        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for number, line in enumerate(islice(io.StringIO(text), _MAX_TITLE_LINES))
-        for separator in _SEPARATORS
-        if line.strip()
-    ]
-    if not candidates:
-        raise UsageError(f"{path} is empty")
-
-    def likeness(candidate: tuple[int, str, list[str]]) -> tuple[bool, bool, int]:
-        names = [name for name in map(_plain, candidate[2]) if name]
-        has_files = bool(_file_columns(names, hints))
-        captions = {*_CAPTION_COLUMNS, _plain(hints.caption_column or "name")}
-        return has_files, not captions.isdisjoint(names), len(names)
-
-    return max(candidates, key=likeness)
-
-
-def _read_json(path: Path, text: str, hints: Hints) -> list[Entry]:
-    values = list(_json_values(path, text))
-    if len(values) == 1 and isinstance(values[0], dict):
-        only = values[0]
-        if any(Path(key.strip()).suffix.lower() in MEDIA_SUFFIXES for key in only):
-            return [_captioned(file.strip(), cell) for file, cell in only.items()]
-        if not _file_columns(only, hints):
-            # A list of rows under some key, beside facts about the dataset.
-            values = [value for value in only.values() if isinstance(value, list)]
-    rows = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-    names = dict.fromkeys(name for row in rows if isinstance(row, dict) for name in row)
-    if not names:
-        raise NotATableError(f"{path} holds no rows: expected objects with a file and a caption")
-
-    columns = _choose_columns(path, list(names), hints)
-    return [
-        _entry(
-            {_plain(name): cell for name, cell in row.items()} if isinstance(row, dict) else {},
-            columns,
-            f"{path.name}, row {number}",
-        )
-        for number, row in enumerate(rows, 1)
-    ]
-
-
-def _json_values(path: Path, text: str) -> Iterator[Any]:
-    """One value after another, so that JSON and JSON Lines may each bear the other's suffix."""
-    decoder = json.JSONDecoder(strict=False)
-    position = 0
-    while (space := _SPACE.match(text, position)) and space.end() < len(text):
-        try:
-            value, position = decoder.raw_decode(text, space.end())
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{path} is not valid JSON: {error}") from error
-        yield value

@@ -2,61 +2,58 @@
 
 import codecs
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+
+import charset_normalizer
 
 from dsv.errors import UsageError
+from dsv.media.lfs import LFS_ADVICE, POINTER_START
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-# Western text has its accents one or two at a time; other scripts fill whole words.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|(?:[\x80-\x9f].){3}")
 _END_OF_FILE = "\x1a"
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
-class Text(NamedTuple):
-    content: str  # Lines end in "\n".
-    note: str | None  # Set if the encoding was a guess.
-
-
-def read_text(path: Path, encoding: str | None) -> Text:
+class TextReader:
     """`encoding` is for files that are not Unicode; without it they must look Western."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}") from error
-    note = None
-    chosen = _unicode_encoding(data) or encoding
-    if chosen is None and not _NOT_WESTERN.search(data):
-        chosen = "cp1252"
-        note = "not UTF-8, so read as Windows-1252; if that is wrong, give --encoding"
-    try:
-        content = data.decode(chosen or "utf-8")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{path}, line {line}, is not {chosen or 'UTF-8'} text; save it as UTF-8, or name "
-            "its encoding with --encoding (gbk, shift_jis, cp1251...)"
-        ) from error
-    content = content.replace("\ufeff", "").replace("\0", "").rstrip(_END_OF_FILE)
-    return Text(re.sub(r"\r+\n|\r", "\n", content), note)
+
+    def __init__(self, encoding: str | None, on_guess: Callable[[Path, str], None]) -> None:
+        self._encoding = encoding and codecs.lookup(encoding).name
+        self._on_guess = on_guess
+
+    def read(self, path: Path) -> str:
+        """Lines end in "\\n". Raises UsageError."""
+        try:
+            return self.decode(path, path.read_bytes())
+        except OSError as error:
+            raise UsageError(f"{path} cannot be read: {error.strerror}") from error
+
+    def decode(self, path: Path, data: bytes) -> str:
+        if data.startswith(POINTER_START):
+            raise UsageError(f"{path} {LFS_ADVICE}")
+        # Offered UTF-16 without a mark, the library would take short Western text for it.
+        unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in data else []
+        matches = charset_normalizer.from_bytes(
+            data,
+            cp_isolation=["utf_8", "utf_16", "utf_32", *unmarked, self._encoding or "cp1252"],
+            threshold=0.5 if self._encoding is None else 10,
+            preemptive_behaviour=False,
+        )
+        # Bytes that are sound UTF-8 are so by no accident, unless they hold zeros.
+        match = min(matches, key=lambda m: bool(unmarked) or m.encoding != "utf_8", default=None)
+        if match is None:
+            line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+            raise UsageError(
+                f"{path}, line {line}, is not {self._encoding or 'UTF-8'} text; save it as UTF-8, "
+                "or name its encoding with --encoding (gbk, shift_jis, cp1251...)"
+            )
+        if match.encoding == "cp1252" and not self._encoding:
+            guess = "not UTF-8, so read as Windows-1252; if that is wrong, give --encoding"
+            self._on_guess(path, guess)
+        content = str(match).replace("\ufeff", "").replace("\0", "").rstrip(_END_OF_FILE)
+        return re.sub(r"\r+\n|\r", "\n", content)
 
 
-def _unicode_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if data[offset::2].count(0) > len(data) / 4 > data[1 - offset :: 2].count(0):
-            return encoding
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return None
-    return "utf-8"
+def lines_of(text: str) -> Iterator[str]:
+    """With their endings, and without the copy that StringIO would make of a large table."""
+    return (match[0] for match in _LINE.finditer(text))

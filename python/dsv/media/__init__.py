@@ -1,7 +1,7 @@
 """Reading and writing videos and images."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ VIDEO_SUFFIXES = frozenset(
 )
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+    | {".apng", ".exr", ".heif", ".hif"}
 )
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 
@@ -30,9 +31,40 @@ class Size(NamedTuple):
         return f"{self.width}x{self.height}"
 
 
+class Box(NamedTuple):
+    """In the pixels of the upright picture. Right and bottom are one past the last."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+TimeUnit = Literal["frames", "seconds"]
+
+
+class Segment(NamedTuple):
+    """A part of a video, counted from its first frame."""
+
+    unit: TimeUnit
+    start: float
+    end: float  # Left out; infinite for the video's own end.
+
+
+class View(NamedTuple):
+    """How to read a file."""
+
+    segment: Segment | None = None
+    crop: Box | None = None
+    background: str = "white"  # Shows where a picture is transparent.
+    folder_fps: float = 16  # A folder of frames has no rate of its own.
+
+
 class Frame(NamedTuple):
     """A decoded frame. Scaling is put off, since many frames are never used."""
 
-    seconds: float
-    aspect: float  # Width over height, as displayed.
+    number: int
+    seconds: float  # Since frame 0.
+    size: Size  # As displayed.
     render: Callable[[Size], Pixels]  # Upright, scaled to cover the size and cropped centrally.
+    damaged: bool = False  # It, or a frame that it is predicted from, failed to decode.

@@ -1,120 +1,98 @@
-"""Decodes a video or an image frame by frame. Counts and rates in headers are not believed."""
+"""Reads a video, an image or a folder of frames, one frame at a time."""
 
 import math
-import struct
+import os
 from collections.abc import Generator, Iterator
-from functools import partial
 from pathlib import Path
 
 import av
-import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 
-from dsv.errors import UnusableSourceError
-from dsv.media import IMAGE_SUFFIXES, Frame, Pixels, Size
+from dsv.errors import UnreachableSourceError, UnusableSourceError
+from dsv.media import IMAGE_SUFFIXES, Frame, Segment, View
+from dsv.media.image import image_frames
+from dsv.media.lfs import LFS_ADVICE, POINTER_START
+from dsv.media.storage import DiskFile, FrameFolder, Media, StoredFile
 from dsv.media.truncation import missing_bytes
+from dsv.media.video import video_frames
 
-_FALLBACK_FPS = 25
-_ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")
-_SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_WHOLE = View()
+_ROUNDING_SECONDS = 0.005
+# Tables round their ends up, but a file that is far shorter is not the one that was meant.
+_LEAST_OF_SEGMENT = 0.9
+_FFMPEG_IMAGE_SUFFIXES = (".exr", ".tif", ".tiff")  # Pillow reads no floating-point colour.
 
 
-def read_frames(path: Path) -> Generator[Frame, None, None]:
+def read_frames(media: Media | Path, view: View = _WHOLE) -> Generator[Frame, None, None]:
     """Yields frames at rising times. Raises UnusableSourceError, perhaps after some frames."""
+    media = DiskFile(str(media)) if isinstance(media, Path) else media
     try:
-        if path.stat().st_size == 0:
-            raise UnusableSourceError("the file is empty")
-        yield from (_image_frames if path.suffix.lower() in IMAGE_SUFFIXES else _video_frames)(path)
+        if isinstance(media, FrameFolder):
+            frames = _folder_frames(media, view)
+        else:
+            frames = _file_frames(media, view)
+        yield from _within(view.segment, frames) if view.segment else frames
     except UnidentifiedImageError as error:
         raise UnusableSourceError("cannot be decoded: not a known image format") from error
-    # Pillow reports a damaged file by any of the last three.
-    except (
-        av.FFmpegError,
-        Image.DecompressionBombError,
-        OSError,
-        SyntaxError,
-        ValueError,
-    ) as error:
+    # Pillow reports a damaged file by any of the last four.
+    except (av.FFmpegError, OSError, SyntaxError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or error
+        if isinstance(error, OSError | MemoryError) and getattr(error, "errno", None):
+            raise UnreachableSourceError(f"cannot be read: {cause}") from error
         raise UnusableSourceError(f"cannot be decoded: {cause}") from error
 
 
-def _video_frames(path: Path) -> Iterator[Frame]:
-    if missing := missing_bytes(path):
-        raise UnusableSourceError(f"the file is truncated: at least {missing} bytes are missing")
-    # A playlist with a video's name must not make us fetch anything.
-    options = {"protocol_whitelist": "file"}
-    with av.open(str(path.absolute()), options=options, metadata_errors="replace") as container:
-        stream = container.streams.best("video")
-        if not isinstance(stream, av.VideoStream):
-            raise UnusableSourceError("the file has no video stream")
-        interval = 1 / float(stream.guessed_rate or _FALLBACK_FPS)
-        pixel_aspect = float(stream.sample_aspect_ratio or 1)
-        scaler = VideoReformatter()
-        seconds = -interval
-        for packet in container.demux(stream):
-            # Theora repeats a frame with an empty packet, which a decoder takes for the end.
-            if packet.size == 0 and packet.pts is not None:
-                continue
-            for frame in packet.decode():
-                assert isinstance(frame, av.VideoFrame)
-                stamped = frame.pts is not None and frame.time > seconds
-                seconds = frame.time if stamped else seconds + interval
-                yield _upright(frame, seconds, pixel_aspect, scaler)
+def _file_frames(stored: StoredFile, view: View) -> Iterator[Frame]:
+    with stored.open() as file:
+        if file.read(len(POINTER_START)) == POINTER_START:
+            raise UnusableSourceError(LFS_ADVICE)
+        file.seek(0)
+        if stored.suffix in IMAGE_SUFFIXES:
+            try:
+                yield from image_frames(file, view)
+                return
+            except UnidentifiedImageError:
+                if stored.suffix not in _FFMPEG_IMAGE_SUFFIXES:
+                    raise
+        if missing := missing_bytes(file):
+            raise UnusableSourceError(
+                f"the file is truncated: at least {missing} bytes are missing"
+            )
+        is_video_on_disk = isinstance(stored, DiskFile) and stored.suffix not in IMAGE_SUFFIXES
+        yield from video_frames(os.path.abspath(file.name) if is_video_on_disk else file, view)
 
 
-def _upright(
-    frame: av.VideoFrame, seconds: float, pixel_aspect: float, scaler: VideoReformatter
-) -> Frame:
-    quarter_turns, mirrored = _orientation(frame)
-    sideways = quarter_turns % 2 == 1
-    aspect = frame.width * pixel_aspect / frame.height
-    if sideways:
-        aspect = 1 / aspect
-
-    def render(size: Size) -> Pixels:
-        width = max(size.width, round(size.height * aspect))
-        height = max(size.height, round(size.width / aspect))
-        stored = Size(height, width) if sideways else Size(width, height)
+def _folder_frames(folder: FrameFolder, view: View) -> Iterator[Frame]:
+    size = None
+    for number, image in enumerate(folder.frames()):
         try:
-            scaled = scaler.reformat(frame, *stored, format="rgb24", interpolation=_SCALING)
-        except av.FFmpegError as error:
-            raise UnusableSourceError(f"cannot be converted to RGB: {error.strerror}") from error
-        pixels = np.rot90(scaled.to_ndarray(), quarter_turns)[:, :: -1 if mirrored else 1]
-        top, left = (height - size.height) // 2, (width - size.width) // 2
-        return pixels[top : top + size.height, left : left + size.width].astype(np.uint8)
-
-    return Frame(seconds, aspect, render)
-
-
-def _orientation(frame: av.VideoFrame) -> tuple[int, bool]:
-    """Anticlockwise quarter turns, and whether to mirror left and right after them."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
-        return 0, False
-    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
-    mirrored = a * d < b * c
-    return round(math.atan2(-b, -a if mirrored else a) / (math.pi / 2)) % 4, mirrored
+            frame = next(_file_frames(image, view._replace(segment=None)))
+        except (UnusableSourceError, UnidentifiedImageError) as error:
+            name = os.path.basename(image.path)
+            raise UnusableSourceError(f"its frame {name} cannot be used: {error}") from error
+        if (size := size or frame.size) != frame.size:
+            raise UnusableSourceError(
+                f"is captioned as one video, but has images of {size} and of {frame.size}; "
+                "if they are stills, give each a caption file"
+            )
+        yield frame._replace(number=number, seconds=number / view.folder_fps)
 
 
-def _image_frames(path: Path) -> Iterator[Frame]:
-    with Image.open(path) as image:
-        # The further pictures of a JPEG or TIFF are previews or pages, not motion.
-        pictures = ImageSequence.Iterator(image) if image.format in _ANIMATED_FORMATS else [image]
-        seconds = 0.0
-        for picture in pictures:
-            rgb = _to_rgb(ImageOps.exif_transpose(picture))
-            yield Frame(seconds, rgb.width / rgb.height, partial(_fit_image, rgb))
-            seconds += (picture.info.get("duration") or 1000 / _FALLBACK_FPS) / 1000
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow would clamp these to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-
-
-def _fit_image(image: Image.Image, size: Size) -> Pixels:
-    return np.asarray(ImageOps.fit(image, size, Image.Resampling.BICUBIC))
+def _within(segment: Segment, frames: Iterator[Frame]) -> Iterator[Frame]:
+    end = step = position = 0.0
+    for frame in frames:
+        previous = position
+        position = frame.number if segment.unit == "frames" else frame.seconds + _ROUNDING_SECONDS
+        step = min(position - previous, 1)
+        end = position + step
+        if position >= segment.end:
+            return
+        if position >= segment.start:
+            yield frame
+    length = 0 if math.isinf(segment.end) else segment.end - segment.start
+    if end <= segment.start + _LEAST_OF_SEGMENT * length:
+        until = "" if math.isinf(segment.end) else f" to {segment.end:g}"
+        raise UnusableSourceError(
+            f"ends after {round(end, 1):g} {segment.unit}, but its row is from {segment.start:g}"
+            f"{until}; if the files are cut already, give --whole-files"
+        )

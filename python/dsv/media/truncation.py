@@ -1,26 +1,27 @@
 """Finds files that were cut short. Demuxers take the early end for a normal one."""
 
+import os
 import struct
-from pathlib import Path
 from typing import BinaryIO
 
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip")
 _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
 
 
-def missing_bytes(path: Path) -> int:
+def missing_bytes(file: BinaryIO) -> int:
     """How far an MP4, Matroska or AVI file falls short of its own layout; 0 for other kinds."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        head = file.read(12).ljust(12, b"\0")
-        if head[4:8] in _MP4_BOXES:
-            end = _mp4_end(file, size)
-        elif head.startswith(_MATROSKA_MAGIC):
-            end = _matroska_end(file)
-        elif head.startswith(b"RIFF") and head[4:8] != b"\xff" * 4:
-            end = int.from_bytes(head[4:8], "little")
-        else:
-            end = 0
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    head = file.read(12).ljust(12, b"\0")
+    if head[4:8] in _MP4_BOXES:
+        end = _mp4_end(file, size)
+    elif head.startswith(_MATROSKA_MAGIC):
+        end = _matroska_end(file)
+    elif head.startswith(b"RIFF") and head[4:8] != b"\xff" * 4:
+        end = int.from_bytes(head[4:8], "little")
+    else:
+        end = 0
+    file.seek(0)
     return max(0, end - size)
 
 

@@ -2,23 +2,33 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from dsv.encoders.encoder import Space
 from dsv.errors import UnusableSourceError
-from dsv.media import Frame, Pixels
+from dsv.media import Frame, Pixels, Size
 from dsv.prepare.buckets import bucket_sizes, nearest_bucket
+from dsv.prepare.motion import MotionMeter
 from dsv.prepare.options import ClipOptions
 
 _STILL_FPS = 16.0  # A lone frame has no rate, but readers of the manifest expect one.
+_SHORTEST_PAUSE_SECONDS = 0.25
+_PAUSE_OVER_INTERVAL = 3.5
+# Past these, a source gets a note.
+_MOST_ENLARGEMENT = 1.1
+_MOST_REPEATS = 0.12
+_MOST_STILL = 0.25
+_MOST_LEFT_OVER = 0.25
+_LEAST_RATE = 0.9
 
 
 class Cut(NamedTuple):
     pixels: Pixels  # [frames, height, width, 3]
-    source_frames: tuple[int, int]  # The first of the source's frames, and one past the last.
+    numbers: list[int]  # Of those frames in the source.
     fps: float
 
 
@@ -29,76 +39,184 @@ class _Rendered(NamedTuple):
 
 
 class Cutter:
-    """For one source. `decoded` and `note` are final once `cut` is exhausted."""
+    """For one source. Damage, a pause or, if asked, a cut ends a run of frames.
+
+    Each run is cut as a video of its own would be.
+    """
 
     def __init__(self, options: ClipOptions, space: Space) -> None:
         self._options = options
         self._space = space
-        self._buckets = (
-            (options.size,)
-            if options.exact_size
-            else bucket_sizes(options.size, space.side_multiple)
-        )
-        self.decoded = 0
-        self.note: str | None = None
+        self._window: deque[_Rendered] = deque(maxlen=options.frames)
+        self._motion = MotionMeter()
+        self.source_size = self._size = Size(0, 0)
+        self._run_frames = self._run_clips = 0
+        self._decoded = self._kept = self._used = self._longest_run = 0
+        self._damaged: list[int] = []
+        self._pauses: list[int] = []
+        self._shots: list[int] = []
+        self._rates: list[float] = []  # Of each clip.
 
     def cut(self, frames: Iterable[Frame]) -> Iterator[Cut]:
-        """Yields whole clips, or one shorter clip if the source has too few frames for any."""
-        options = self._options
-        window: deque[_Rendered] = deque(maxlen=options.frames)
-        size = None
-        clips = 0
-        for position, frame in enumerate(self._retime(frames)):
-            next_start = clips * options.clip_stride
-            if position < next_start:
-                continue
-            size = size or nearest_bucket(frame.aspect, self._buckets)
-            window.append(_Rendered(self.decoded - 1, frame.seconds, frame.render(size)))
-            if position + 1 == next_start + options.frames:
-                yield _join(list(window))
-                clips += 1
-                if clips == options.max_clips:
-                    return
-        if clips == 0:
-            yield _join(list(window)[: self._short_length(len(window))])
+        """Raises UnusableSourceError if there is no clip."""
+        for cut in self._cut_runs(self._retime(self._mark_runs(frames))):
+            yield cut
+            if len(self._rates) == self._options.max_clips:
+                return
+        if not self._rates:
+            raise UnusableSourceError(self._why_no_clip())
 
-    def _retime(self, frames: Iterable[Frame]) -> Iterator[Frame]:
+    def _mark_runs(self, frames: Iterable[Frame]) -> Iterator[tuple[Frame, bool]]:
+        """The sound frames, each with whether a run begins with it."""
+        last, last_gap = None, math.inf
+        shortest_pause = max(_SHORTEST_PAUSE_SECONDS, 2 / (self._options.fps or math.inf))
+        for frame, following in pairwise(chain(frames, [None])):
+            assert frame is not None
+            self._decoded += 1
+            if frame.damaged:
+                self._damaged.append(frame.number)
+                last, last_gap = None, math.inf
+                continue
+            is_pause = False
+            if last is not None:
+                next_gap = following.seconds - frame.seconds if following else 0
+                usual, last_gap = min(last_gap, next_gap or math.inf), frame.seconds - last.seconds
+                if is_pause := last_gap > max(shortest_pause, _PAUSE_OVER_INTERVAL * usual):
+                    self._pauses.append(last.number)
+            yield frame, last is None or is_pause
+            last = frame
+
+    def _retime(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[tuple[Frame, bool]]:
         """Keeps the first frame of each tick of `fps`. A slower video keeps its own rate."""
-        start, last_tick = None, -1
-        for frame in frames:
-            self.decoded += 1
+        start, last_tick = 0.0, -1
+        for frame, begins_run in frames:
             if self._options.fps is not None:
-                start = frame.seconds if start is None else start
+                if begins_run:
+                    start, last_tick = frame.seconds, -1
                 # The slack absorbs rounded timestamps.
                 tick = math.floor((frame.seconds - start) * self._options.fps + 0.1)
                 if tick == last_tick:
                     continue
                 last_tick = tick
-            yield frame
+            yield frame, begins_run
 
-    def _short_length(self, kept: int) -> int:
+    def _cut_runs(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[Cut]:
         options = self._options
-        if self.decoded == 0:
-            raise UnusableSourceError("the file holds no frames")
-        if self.decoded == 1:
-            return 1
+        for frame, begins_run in frames:
+            if not self._kept:
+                self._choose_size(frame.size)
+            if begins_run:
+                yield from self._end_run()
+                self._motion.lose_track()
+            self._kept += 1
+            if self._run_frames < self._next_start() and not options.split_scenes:
+                self._run_frames += 1
+                self._motion.lose_track()
+                continue
+            pixels = frame.render(self._size)
+            if self._motion.is_cut(pixels):
+                self._shots.append(frame.number)
+                if options.split_scenes:
+                    yield from self._end_run()
+            self._window.append(_Rendered(frame.number, frame.seconds, pixels))
+            self._run_frames += 1
+            if self._run_frames == self._next_start() + options.frames:
+                self._used += options.clip_stride if self._run_clips else options.frames
+                self._run_clips += 1
+                yield self._join(list(self._window))
+        yield from self._end_run()
 
-        counts, remedy = f"has {self.decoded} frames", "lower --min-frames"
-        if kept < self.decoded:
-            counts += f" at its own rate but {kept} at --fps {options.fps:g}"
-            remedy = "raise --fps or leave it out, or lower --min-frames"
-        if kept < options.min_frames:
-            raise UnusableSourceError(f"{counts}, and {options.min_frames} are needed; {remedy}")
-        length = self._space.fit_frames(kept)
-        trimmed = f", trimmed to {length} to fit the encoder" if length < kept else ""
-        self.note = f"{counts}{trimmed}: shorter than --frames {options.frames}"
-        if kept < options.frames <= self.decoded:
-            self.note += "; raise --fps or leave it out for a whole clip"
-        return length
+    def _next_start(self) -> int:
+        return self._run_clips * self._options.clip_stride
+
+    def _end_run(self) -> Iterator[Cut]:
+        """Yields one shorter clip if the run had too few frames for a whole one."""
+        frames = [] if self._run_clips else list(self._window)
+        self._longest_run = max(self._longest_run, self._run_frames)
+        self._window.clear()
+        self._run_frames = self._run_clips = 0
+        if len(frames) >= self._options.min_frames or len(frames) == self._decoded == 1:
+            length = self._space.fit_frames(len(frames))
+            self._used += length
+            yield self._join(frames[:length])
+
+    def _join(self, frames: list[_Rendered]) -> Cut:
+        duration = frames[-1].seconds - frames[0].seconds
+        self._rates.append(round((len(frames) - 1) / duration, 3) if duration else _STILL_FPS)
+        pixels = np.stack([frame.pixels for frame in frames])
+        return Cut(pixels, [frame.number for frame in frames], self._rates[-1])
+
+    def _choose_size(self, source: Size) -> None:
+        options = self._options
+        buckets = bucket_sizes(options.size, self._space.side_multiple)
+        self._size = options.size if options.exact_size else nearest_bucket(source.aspect, buckets)
+        self.source_size = source
+        if options.skip_small and self._is_enlarged():
+            raise UnusableSourceError(f"is {source}, smaller than {self._size} (--skip-small)")
+
+    def _is_enlarged(self) -> bool:
+        sides = zip(self._size, self.source_size, strict=True)
+        return any(wanted > _MOST_ENLARGEMENT * own for wanted, own in sides)
+
+    def _is_one_run(self) -> bool:
+        return not (self._damaged or self._pauses or (self._shots and self._options.split_scenes))
+
+    def _counts(self) -> str:
+        counts = f"has {self._decoded} frames"
+        if self._kept < self._decoded - len(self._damaged):
+            counts += f" at its own rate but {self._kept} at --fps {self._options.fps:g}"
+        return counts
+
+    def _why_no_clip(self) -> str:
+        needed = self._options.min_frames
+        if self._decoded == 0:
+            return "the file holds no frames"
+        if len(self._damaged) == self._decoded:
+            return "cannot be decoded: every frame is damaged"
+        if not self._is_one_run():
+            breaks = "damaged frames" if self._damaged else "pauses" if self._pauses else "cuts"
+            return f"has at most {self._longest_run} frames between {breaks}; {needed} are needed"
+        remedy = "raise --fps, or " * (self._kept < self._decoded) + "lower --min-frames"
+        return f"{self._counts()}, and {needed} are needed; {remedy}"
+
+    def notes(self) -> Iterator[tuple[str, str]]:
+        """Each with its kind. They are final once `cut` is exhausted."""
+        if self._is_one_run() and self._decoded > 1 and self._kept < self._options.frames:
+            trimmed = f", trimmed to {self._used} to fit the encoder" * (self._used < self._kept)
+            remedy = "; raise --fps for a whole clip" * (self._options.frames <= self._decoded)
+            shorter = f"shorter than --frames {self._options.frames}"
+            yield "short", f"{self._counts()}{trimmed}: {shorter}{remedy}"
+        if self._is_enlarged():
+            yield "small", f"is {self.source_size}, and is enlarged to {self._size}"
+        if self._decoded > 1:
+            yield from self._notes_on_breaks()
+            yield from self._notes_on_time()
+
+    def _notes_on_breaks(self) -> Iterator[tuple[str, str]]:
+        if damaged := self._damaged:
+            where = f"from frame {damaged[0]} to {damaged[-1]}"
+            yield "damaged", f"{len(damaged)} frames are damaged, {where}, and are in no clip"
+        if self._pauses:
+            yield "pause", f"pauses after {_name_frames(self._pauses)}; no clip spans a pause"
+        if self._shots and not self._options.split_scenes:
+            yield "cut", f"cuts to another shot at {_name_frames(self._shots)}"
+
+    def _notes_on_time(self) -> Iterator[tuple[str, str]]:
+        options, steps = self._options, self._motion.steps
+        if (repeats := self._motion.count_repeats()) > max(3, _MOST_REPEATS * steps):
+            yield "repeats", f"{repeats} of {steps} frames repeat the one before"
+        elif (still := self._motion.count_still()) > _MOST_STILL * steps:
+            yield "still", f"stands still for {still} of {steps} frames"
+        if options.fps and options.frames > 1 and min(self._rates) < _LEAST_RATE * options.fps:
+            yield "slow", f"has {min(self._rates):g} frames a second, under --fps {options.fps:g}"
+        is_all_wanted = (
+            options.clip_stride <= options.frames and len(self._rates) != options.max_clips
+        )
+        lost = self._kept - self._used
+        if is_all_wanted and lost > _MOST_LEFT_OVER * self._kept:
+            yield "leftover", f"{self._counts()}, and {lost} of them are in no clip"
 
 
-def _join(frames: list[_Rendered]) -> Cut:
-    first, last = frames[0], frames[-1]
-    fps = (len(frames) - 1) / (last.seconds - first.seconds) if len(frames) > 1 else _STILL_FPS
-    pixels = np.stack([frame.pixels for frame in frames])
-    return Cut(pixels, (first.number, last.number + 1), round(fps, 3))
+def _name_frames(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - 5} more" * (len(numbers) > 5)
+    return f"frame{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}"

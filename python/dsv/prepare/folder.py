@@ -1,126 +1,148 @@
-"""A prepared folder, and the journal that lets an interrupted run go on.
+"""A prepared folder's tensor files, and the locks of the runs that write them.
 
-A tensor file is named by a key that covers all it depends on. A run therefore never changes what
-the last manifest lists, and removes stale files only once the new manifest is in place.
+A file is named by its content. A run therefore never changes what a job is reading, and equal data
+gets equal names wherever it is prepared.
 """
 
+import errno
 import fcntl
-import json
+import hashlib
 import os
 import re
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
 
 from dsv.errors import UsageError
-from dsv.files import PARTIAL_SUFFIX, atomic_file
-from dsv.prepare.manifest import FORMAT, FORMAT_VERSION, MANIFEST_NAME, Clip, Manifest
+from dsv.files import PARTIAL_SUFFIX
+from dsv.prepare import thumbnails
+from dsv.prepare.journal import Journal, Record
+from dsv.prepare.manifest import DIGEST_DIGITS, MANIFEST_NAME, read_head
 
-KEY_DIGITS = 24
 _TENSORS = "tensors"
-_JOURNAL = "journal.jsonl"
-_OUR_FILE = re.compile(rf"[0-9a-f]{{{KEY_DIGITS}}}-\d+\.safetensors({re.escape(PARTIAL_SUFFIX)})?")
+_OUR_FILE = re.compile(
+    rf"[0-9a-f]{{{DIGEST_DIGITS}}}-\d+\.safetensors(\.[0-9a-f]+)?({re.escape(PARTIAL_SUFFIX)})?"
+)
 
 
-class Record(TypedDict):
-    """A line of the journal: one source, fully prepared."""
+class Part(NamedTuple):
+    """One of the runs that share a dataset out."""
 
-    format_version: int
-    key: str
-    clips: list[Clip]
-    note: str | None
+    number: int  # From 0.
+    parts: int
 
+    def takes(self, name: str) -> bool:
+        return (
+            int.from_bytes(hashlib.md5(name.encode(), usedforsecurity=False).digest()) % self.parts
+            == self.number
+        )
 
-def tensor_file(key: str, index: int) -> str:
-    """A file's name, relative to the prepared folder."""
-    return f"{_TENSORS}/{key}-{index}.safetensors"
+    @property
+    def name(self) -> str:
+        return f"{self.number}-of-{self.parts}"
 
 
 class PreparedFolder:
-    """A context manager; it keeps other runs out of the folder while it is open."""
-
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_dir():
             raise UsageError(f"--out is {path}, which is a file; give a folder")
-        _refuse_foreign_manifest(path / MANIFEST_NAME)
+        read_head(path / MANIFEST_NAME)
         self.path = path
+        self._tensors = path / _TENSORS
 
-    def __enter__(self) -> Self:
-        (self.path / _TENSORS).mkdir(parents=True, exist_ok=True)
-        self._journal = (self.path / _TENSORS / _JOURNAL).open("a+b")
-        try:
-            fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._journal.close()
-            raise UsageError(f"another dsv prepare is writing to {self.path}") from None
-        self._records = self._read_journal()
-        return self
+    @contextmanager
+    def opened(self, part: Part | None = None, *, wait: bool = False) -> Iterator[Self]:
+        """Keeps other runs out, but for the other parts if this is one."""
+        self._tensors.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            mode = (fcntl.LOCK_SH if part else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+            stack.enter_context(self._locked("lock", mode))
+            if part:
+                stack.enter_context(
+                    self._locked(f"lock-{part.name}", fcntl.LOCK_EX | fcntl.LOCK_NB)
+                )
+            self.journal = Journal(self._tensors, part.name if part else None)
+            stack.callback(self.journal.close)
+            yield self
 
-    def __exit__(self, *_: object) -> None:
-        self._journal.close()
+    @contextmanager
+    def _locked(self, name: str, mode: int) -> Iterator[None]:
+        with (self._tensors / name).open("a+b") as file:
+            try:
+                fcntl.flock(file, mode)
+            except BlockingIOError:
+                raise UsageError(f"another dsv prepare is writing to {self.path}") from None
+            except OSError as error:  # Lustre has no locks unless it is mounted with them.
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+            yield
 
     def find(self, key: str) -> Record | None:
         """What an earlier run made for `key`, if its files are all still there."""
-        record = self._records.get(key)
-        return record if record and all(map(self._is_intact, record["clips"])) else None
+        record = self.journal.get(key)
+        return record if record and self.is_intact(record) else None
 
-    def remember(self, record: Record) -> None:
-        self._journal.write(json.dumps(record).encode() + b"\n")
-        self._journal.flush()
+    def is_intact(self, record: Record) -> bool:
+        try:
+            sizes = ((os.path.join(self.path, c["file"]), c["bytes"]) for c in record["clips"])
+            return all(os.path.getsize(file) == size for file, size in sizes)
+        except FileNotFoundError:
+            return False
 
-    def publish(self, manifest: Manifest, records: list[Record]) -> None:
-        """Puts the manifest in place, then forgets all but `records` and their files."""
-        _sync_folder(self.path / _TENSORS)
-        with atomic_file(self.path / MANIFEST_NAME) as file:
-            file.write(json.dumps(manifest, indent=1, ensure_ascii=False).encode() + b"\n")
-        _sync_folder(self.path)
+    def store(self, tensors: Mapping[str, NDArray[Any]], index: int) -> tuple[str, int]:
+        """Writes a source's clip of that index. Returns the file's name and size. Thread-safe."""
+        arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        digest = hashlib.sha256()
+        for name in sorted(arrays.keys() - {thumbnails.TENSOR_NAME}):
+            digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
+            digest.update(arrays[name].reshape(-1).data)
+        name = f"{_TENSORS}/{digest.hexdigest()[:DIGEST_DIGITS]}-{index}.safetensors"
+        data = safetensors.numpy.save(arrays, metadata={"dsv_format_version": "1"})
+        path = self.path / name
+        with suppress(FileNotFoundError):
+            if path.read_bytes() == data:
+                return name, len(data)
+        # Copies of a video are written under one name, perhaps at once.
+        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return name, len(data)
 
-        self._journal.truncate(0)
-        for record in records:
-            self.remember(record)
-        wanted = {clip["file"] for record in records for clip in record["clips"]}
-        wanted.add(manifest["empty_text"])
-        for name in os.listdir(self.path / _TENSORS):
-            if _OUR_FILE.fullmatch(name) and f"{_TENSORS}/{name}" not in wanted:
-                (self.path / _TENSORS / name).unlink()
+    def tensor_files(self) -> Iterator[str]:
+        """Every file that some run wrote, by its name in the folder."""
+        with os.scandir(self._tensors) as entries:
+            yield from (f"{_TENSORS}/{e.name}" for e in entries if _OUR_FILE.fullmatch(e.name))
 
-    def _is_intact(self, clip: Clip) -> bool:
-        file = self.path / clip["file"]
-        return file.is_file() and file.stat().st_size == clip["bytes"]
+    def sync_tensors(self) -> None:
+        sync_folder(self._tensors)
 
-    def _read_journal(self) -> dict[str, Record]:
-        records = {}
-        intact_bytes = 0
-        self._journal.seek(0)
-        for line in self._journal:
-            try:
-                record = json.loads(line)
-                if not line.endswith(b"\n") or record["format_version"] != FORMAT_VERSION:
-                    break
-                records[record["key"]] = record
-            except (ValueError, KeyError, TypeError):
-                break  # Torn by a crash; those sources are prepared again.
-            intact_bytes += len(line)
-        self._journal.truncate(intact_bytes)
-        return records
+    def finish_part(self, part: Part, signature: str) -> int:
+        """Returns how many parts of the run with that signature have finished."""
+        self.sync_tensors()
+        (self._tensors / f"done-{signature}-{part.name}").touch()
+        names = (Part(number, part.parts).name for number in range(part.parts))
+        return sum((self._tensors / f"done-{signature}-{name}").exists() for name in names)
 
-
-def _refuse_foreign_manifest(path: Path) -> None:
-    try:
-        manifest = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return
-    except ValueError:
-        manifest = None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise UsageError(f"{path} is damaged or another program's; remove it or change --out")
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format version {version}, and this DSV writes {FORMAT_VERSION}; "
-            "upgrade DSV or change --out"
-        )
+    def forget_parts(self) -> None:
+        with os.scandir(self._tensors) as entries:
+            for entry in entries:
+                if entry.name.startswith(("done-", "lock-")):
+                    os.unlink(entry)
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,38 +1,142 @@
-"""manifest.json, the index of a prepared folder. docs/data.md describes each field."""
+"""manifest.json, which lists a prepared folder. docs/data.md describes each field.
 
-from typing import Any, Literal, TypedDict
+It is written with the long lists last and an entry on each line, so that neither writing nor
+reading it needs them in memory. Its `bytes` tells whether it is still as it was written.
+"""
 
-from dsv.datasets.dataset import Note, Skipped
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Literal, NotRequired, TypedDict
+
+from dsv.errors import UsageError
+from dsv.files import atomic_file
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "dsv-prepared"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+DIGEST_DIGITS = 24
+
+_OPENING = '{\n "bytes": %-15d,\n'
+_CLIPS_LINE = b' "clips": [\n'
 
 
 class Clip(TypedDict):
     source: str
     caption: str
+    captions: NotRequired[list[str]]  # All of them, if there are several.
     file: str
     bytes: int
     shape: list[int]
     fps: float
     source_frames: list[int]
     split: Literal["train", "validation"]
+    repeats: NotRequired[int]
+    masked: NotRequired[bool]
 
 
-class Manifest(TypedDict):
-    format: str
-    format_version: int
-    space: Literal["pixel", "latent"]
-    model: str | None
-    channels: int
-    stride: list[int]
-    text_dim: int
-    text_tokens: int
-    empty_text: str
-    layout: str
-    options: dict[str, Any]
-    missing_captions: int
-    clips: list[Clip]
-    skipped: list[Skipped]
-    notes: list[Note]
+class Bucket(TypedDict):
+    shape: list[int]
+    clips: int
+
+
+class ClipSummary(TypedDict):
+    """All that admitting a job needs to know. common/manifest.cc works out the same."""
+
+    fingerprint: str
+    training_draws: int
+    validation_clips: int
+    buckets: list[Bucket]
+    example: Clip | None
+
+
+def summarise_clips(clips: Iterable[Clip]) -> ClipSummary:
+    digest = hashlib.sha256()
+    shapes: Counter[tuple[int, ...]] = Counter()
+    training: Counter[tuple[int, ...]] = Counter()
+    first: dict[tuple[int, ...], Clip] = {}
+    draws = 0
+    for clip in clips:
+        repeats, shape = clip.get("repeats", 1), tuple(clip["shape"])
+        digest.update(f"{clip['file']} {clip['split']} {repeats}\n".encode())
+        shapes[shape] += 1
+        if clip["split"] == "train":
+            draws += repeats
+            training[shape] += 1
+            first.setdefault(shape, clip)
+    typical = max(first, key=lambda shape: (shape[1] > 1, training[shape], shape), default=None)
+    return ClipSummary(
+        fingerprint=digest.hexdigest()[:DIGEST_DIGITS],
+        training_draws=draws,
+        validation_clips=shapes.total() - training.total(),
+        buckets=[Bucket(shape=list(shape), clips=count) for shape, count in shapes.most_common()],
+        example=first[typical] if typical else None,
+    )
+
+
+def json_pieces(
+    head: Mapping[str, object], lists: Mapping[str, Iterable[object]], *, ascii: bool = False
+) -> Iterator[str]:
+    """The members of an object, without its braces: one line for each key, or list's entry."""
+    dump = json.JSONEncoder(ensure_ascii=ascii).encode
+    yield ",\n".join(f" {dump(key)}: {dump(value)}" for key, value in head.items())
+    for key, entries in lists.items():
+        yield f",\n {dump(key)}: [\n"
+        for number, entry in enumerate(entries):
+            yield ",\n" * (number > 0) + f"  {dump(entry)}"
+        yield "\n ]"
+
+
+def write_manifest(
+    path: Path, head: Mapping[str, object], lists: Mapping[str, Iterable[object]]
+) -> None:
+    with atomic_file(path) as file:
+        file.write((_OPENING % 0).encode())
+        file.writelines(piece.encode(errors="replace") for piece in json_pieces(head, lists))
+        file.write(b"\n}\n")
+        size = file.tell()
+        file.seek(0)
+        file.write((_OPENING % size).encode())
+
+
+def is_as_written(path: Path) -> bool:
+    opening = (_OPENING % path.stat().st_size).encode()
+    with path.open("rb") as file:
+        return file.read(len(opening)) == opening
+
+
+def read_head(path: Path) -> dict[str, Any] | None:
+    """None if there is no such file. Raises UsageError if it is not one that we may replace."""
+    try:
+        with path.open("rb") as file:
+            if is_as_written(path):
+                lines = takewhile(lambda line: line != _CLIPS_LINE, file)
+                text = b"".join(lines)
+                head = json.loads(text[:-2] + b"}" if text.endswith(b",\n") else text)
+            else:
+                head = json.load(file)
+    except FileNotFoundError:
+        return None
+    except (ValueError, RecursionError):
+        head = None
+    if not isinstance(head, dict) or head.get("format") != FORMAT:
+        raise UsageError(f"{path} is damaged or another program's; remove it or change --out")
+    if (version := head.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise UsageError(
+            f"{path} has format version {version}, and this DSV writes {FORMAT_VERSION}; "
+            "upgrade DSV or change --out"
+        )
+    return head
+
+
+def read_clips(path: Path) -> Iterator[Clip]:
+    """Of a manifest that `read_head` has accepted."""
+    with path.open("rb") as file:
+        if not is_as_written(path):
+            yield from json.load(file).get("clips", [])
+        elif _CLIPS_LINE in file:
+            lines = takewhile(lambda line: line.startswith(b"  "), file)
+            yield from (json.loads(line.rstrip(b",\n")) for line in lines)

@@ -1,12 +1,22 @@
 """How sources become clips."""
 
+import os
+import resource
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
 
 from dsv.encoders.encoder import Space
 from dsv.errors import UsageError
 from dsv.media import Size
 
 _DEFAULT_MIN_FRAMES = 5
+# A clip in hand is there as frames, stacked, in fp32, in fp16 and as a file's bytes.
+_BYTES_PER_PIXEL = 3 * 14
+# A far greater --frames is a way to ask for whole videos, and says nothing of their length.
+_LIKELY_MOST_FRAMES = 256
 
 
 @dataclass(frozen=True)
@@ -20,43 +30,88 @@ class ClipOptions:
     fps: float | None
     size: Size
     exact_size: bool
+    split_scenes: bool
+    skip_small: bool
 
 
 def fit_options(
     space: Space,
     *,
-    frames: int | None = None,
+    lengths: Sequence[int] = (),
+    sizes: Sequence[Size] = (),
     min_frames: int | None = None,
     clip_stride: int | None = None,
     max_clips: int | None = None,
     fps: float | None = None,
-    size: Size | None = None,
     exact_size: bool = False,
-) -> tuple[ClipOptions, list[str]]:
-    """Fills in defaults and rounds down to what `space` accepts. Also returns what was rounded."""
-    frames, size = frames or space.default_frames, size or space.default_size
+    split_scenes: bool = False,
+    skip_small: bool = False,
+) -> tuple[list[ClipOptions], list[str]]:
+    """Options for each size at each length, rounded down to what `space` accepts.
+
+    Also returns what was rounded.
+    """
+    changes: list[str] = []
+    lengths = lengths or [space.default_frames]
+    if min_frames is not None and min_frames > max(lengths):
+        raise UsageError(f"--min-frames is {min_frames}; allowed: at most --frames, {max(lengths)}")
+    fitted_lengths = [_fit_length(space, frames, changes) for frames in lengths]
+    fitted_sizes = [_fit_size(space, size, changes) for size in sizes or [space.default_size]]
+    variants = [
+        ClipOptions(
+            frames=frames,
+            min_frames=min(min_frames or _DEFAULT_MIN_FRAMES, frames),
+            clip_stride=clip_stride or frames,
+            max_clips=max_clips,
+            fps=fps or space.default_fps,
+            size=size,
+            exact_size=exact_size,
+            split_scenes=split_scenes,
+            skip_small=skip_small,
+        )
+        for size, frames in dict.fromkeys(product(fitted_sizes, fitted_lengths))
+    ]
+    return variants, changes
+
+
+def _fit_length(space: Space, frames: int, changes: list[str]) -> int:
+    fitted = space.fit_frames(frames)
+    if fitted != frames:
+        lengths = ", ".join(str(space.shortest_video + k * space.frame_step) for k in range(3))
+        changes.append(f"--frames {frames} becomes {fitted}: clips have {lengths}... frames")
+    return fitted
+
+
+def _fit_size(space: Space, size: Size, changes: list[str]) -> Size:
     multiple = space.side_multiple
     if min(size) < multiple:
         raise UsageError(f"--size is {size}; allowed: sides of {multiple} or more")
-    if min_frames is not None and min_frames > frames:
-        raise UsageError(f"--min-frames is {min_frames}; allowed: at most --frames, {frames}")
+    fitted = Size(*(side - side % multiple for side in size))
+    if fitted != size:
+        changes.append(f"--size {size} becomes {fitted}: sides are multiples of {multiple}")
+    return fitted
 
-    changes = []
-    fitted_frames = space.fit_frames(frames)
-    if fitted_frames != frames:
-        lengths = ", ".join(str(space.shortest_video + k * space.frame_step) for k in range(3))
-        changes.append(f"--frames {frames} becomes {fitted_frames}: clips have {lengths}... frames")
-    fitted_size = Size(*(side - side % multiple for side in size))
-    if fitted_size != size:
-        changes.append(f"--size {size} becomes {fitted_size}: sides are multiples of {multiple}")
 
-    options = ClipOptions(
-        frames=fitted_frames,
-        min_frames=min(min_frames or _DEFAULT_MIN_FRAMES, fitted_frames),
-        clip_stride=clip_stride or fitted_frames,
-        max_clips=max_clips,
-        fps=fps,
-        size=fitted_size,
-        exact_size=exact_size,
-    )
-    return options, changes
+def fit_jobs(jobs: int, variants: Sequence[ClipOptions]) -> int:
+    """At most `jobs`, and no more than memory holds clips for. Raises UsageError if not one."""
+
+    def clip_bytes(options: ClipOptions) -> int:
+        pixels = options.size.width * options.size.height
+        return pixels * min(options.frames, _LIKELY_MOST_FRAMES) * _BYTES_PER_PIXEL
+
+    largest, memory = max(variants, key=clip_bytes), _memory_bytes()
+    if clip_bytes(largest) > memory:
+        raise UsageError(
+            f"a clip of {largest.frames} frames at --size {largest.size} takes "
+            f"{clip_bytes(largest) / 2**30:.1f} GiB to prepare, and there are "
+            f"{memory / 2**30:.1f}; lower --size or --frames"
+        )
+    return min(jobs, memory // clip_bytes(largest))
+
+
+def _memory_bytes() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    with suppress(OSError, ValueError):  # A container's limit; "max" if it has none.
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit > 0)

@@ -1,165 +1,120 @@
-"""Prepares a dataset's sources in parallel, and gathers them into a manifest."""
+"""Works out what a run has to prepare, and prepares it in parallel."""
 
-import hashlib
-import json
 import sys
-import threading
-from collections.abc import Generator, Iterator
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import closing
-from dataclasses import asdict
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from functools import partial
 from typing import NamedTuple
 
 from tqdm import tqdm
 
-from dsv.datasets.dataset import Dataset, Note, Skipped, Source
+from dsv.datasets.dataset import Source
+from dsv.datasets.source_list import with_trigger
 from dsv.encoders.encoder import Encoder
 from dsv.errors import UnusableSourceError
-from dsv.files import write_tensors
-from dsv.media import Frame
-from dsv.media.read import read_frames
-from dsv.prepare.cutting import Cutter
-from dsv.prepare.folder import KEY_DIGITS, PreparedFolder, Record, tensor_file
-from dsv.prepare.manifest import FORMAT, FORMAT_VERSION, Clip, Manifest
+from dsv.prepare.encoding import SourceEncoder, key_of
+from dsv.prepare.folder import PreparedFolder
+from dsv.prepare.journal import Record
 from dsv.prepare.options import ClipOptions
-from dsv.prepare.split import SplitBy, split_clips
+from dsv.spool import DiskList, DiskMap
 
 _LOGGED_PROGRESS_SECONDS = 30
+# A batch's captions are encoded before its videos, so that the two networks need not share a GPU.
+_BATCH_SOURCES = 256
+_BATCH_CAPTION_BYTES = 256 << 20
+
+_Task = Callable[[], Record]
 
 
-class Outcome(NamedTuple):
-    manifest: Manifest
-    reused_sources: int
+class Planned(NamedTuple):
+    source: Source
+    captions: list[str]  # As they are encoded; at least one.
+    keys: list[str]  # For each variant; none if the source is unreachable.
+    is_done: bool
 
 
 class Preparation:
     """One run. Threads suffice, as decoding and encoding release the interpreter's lock."""
 
-    def __init__(self, encoder: Encoder, options: ClipOptions, folder: PreparedFolder) -> None:
-        self._encoder = encoder
-        self._options = options
-        self._folder = folder
-        self._stopping = threading.Event()
+    def __init__(
+        self, encoder: Encoder, variants: Sequence[ClipOptions], folder: PreparedFolder
+    ) -> None:
+        self.variants = variants
+        self.folder = folder
+        self.encoder = SourceEncoder(encoder, variants, folder)
+        self.planned: DiskList[Planned] = DiskList()
+        self.failures: DiskMap[str] = DiskMap()  # By place in `planned`; another run may succeed.
+        self.pending = 0
 
-    def run(self, dataset: Dataset, validation: float, split_by: SplitBy, jobs: int) -> Outcome:
-        """Publishes the manifest that it returns, unless that has no clips."""
-        records: dict[Source, Record] = {}
-        reasons: dict[Source, str] = {}
-        reused = 0
-        with closing(self._prepare_all(dataset.sources, jobs)) as finished:
-            for source, future in finished:
-                try:
-                    record = records[source] = future.result()
-                except UnusableSourceError as error:
-                    reasons[source] = str(error)
-                    continue
-                if record is self._folder.find(record["key"]):
-                    reused += 1
-                else:
-                    self._folder.remember(record)
+    def plan(self, sources: Iterator[Source], trigger: str) -> None:
+        """Looks at each file's size and time, and decodes nothing."""
+        for place, source in enumerate(sources):
+            captions = [with_trigger(caption, trigger) for caption in source.captions or [""]]
+            try:
+                keys = self.encoder.keys(source)
+            except UnusableSourceError as error:
+                self.failures[str(place)] = str(error)
+                keys = []
+            is_done = all(_is_current(self.folder.find(key), captions) for key in keys)
+            self.pending += not is_done
+            self.planned.append(Planned(source, captions, keys, is_done))
 
-        manifest = self._empty_manifest(dataset, validation, split_by)
-        clips = []
-        for source in dataset.sources:
-            if source in reasons:
-                manifest["skipped"].append(Skipped(source=source.name, reason=reasons[source]))
-                continue
-            clips += [clip.copy() for clip in records[source]["clips"]]
-            manifest["missing_captions"] += not source.caption
-            if note := records[source]["note"]:
-                manifest["notes"].append(Note(source=source.name, note=note))
-        manifest["clips"] = split_clips(clips, validation, split_by)
-
-        if manifest["clips"]:
-            empty_text = self._folder.path / manifest["empty_text"]
-            if reused < len(records) or not empty_text.exists():
-                write_tensors(empty_text, {"text": self._encoder.encode_text("")})
-            self._folder.publish(manifest, list(records.values()))
-        return Outcome(manifest, reused)
-
-    def _prepare_all(
-        self, sources: list[Source], jobs: int
-    ) -> Generator[tuple[Source, Future[Record]], None, None]:
-        """Yields sources as they finish, with only a few in hand at a time."""
-        waiting = iter(sources)
-        running: dict[Future[Record], Source] = {}
+    def run(self, jobs: int) -> None:
         pause = 0.2 if sys.stderr.isatty() else _LOGGED_PROGRESS_SECONDS
         progress = tqdm(
-            desc="Preparing", total=len(sources), unit="file", delay=pause, mininterval=pause
+            desc="Preparing", total=self.pending, unit="file", delay=pause, mininterval=pause
         )
-        with progress, ThreadPoolExecutor(jobs) as pool:
+        with progress:
+            pool = ThreadPoolExecutor(jobs)
             try:
-                while True:
-                    for source in islice(waiting, 2 * jobs - len(running)):
-                        running[pool.submit(self._prepare, source)] = source
-                    if not running:
-                        return
-                    for future in wait(running, return_when=FIRST_COMPLETED).done:
-                        yield running.pop(future), future
-                        progress.update()
+                for batch in self._batches():
+                    running = {pool.submit(task): (place, last) for place, last, task in batch}
+                    for future in as_completed(running):
+                        place, is_last_of_source = running.pop(future)
+                        self._keep(place, future)
+                        progress.update(is_last_of_source)
             finally:
-                self._stopping.set()
+                self.encoder.stopping.set()
+                pool.shutdown(cancel_futures=True)
 
-    def _prepare(self, source: Source) -> Record:
+    def _keep(self, place: int, future: Future[Record]) -> None:
         try:
-            status = source.path.stat()
-        except OSError as error:
-            raise UnusableSourceError(f"cannot be read: {error.strerror}") from error
-        key = self._key(
-            asdict(self._options), source.name, source.caption, status.st_size, status.st_mtime_ns
-        )
-        if record := self._folder.find(key):
-            return record
+            self.folder.journal.add(future.result())
+        except UnusableSourceError as error:
+            self.failures[str(place)] = str(error)
 
-        cutter = Cutter(self._options, self._encoder.space)
-        clips: list[Clip] = []
-        text = None
-        for cut in cutter.cut(self._frames(source)):
-            if text is None:
-                text = self._encoder.encode_text(source.caption)
-            video = self._encoder.encode_video(cut.pixels)
-            file = tensor_file(key, len(clips))
-            clip = Clip(
-                source=source.name,
-                caption=source.caption,
-                file=file,
-                bytes=write_tensors(self._folder.path / file, {"video": video, "text": text}),
-                shape=list(video.shape),
-                fps=cut.fps,
-                source_frames=list(cut.source_frames),
-                split="train",
-            )
-            clips.append(clip)
-        return Record(format_version=FORMAT_VERSION, key=key, clips=clips, note=cutter.note)
+    def _batches(self) -> Iterator[list[tuple[int, bool, _Task]]]:
+        batch: list[tuple[int, bool, _Task]] = []
+        sources = caption_bytes = 0
+        for place, planned in enumerate(self.planned):
+            if planned.is_done:
+                continue
+            if sources == 0:
+                self.encoder.empty_caption()
+            try:
+                captions = self.encoder.encode_captions(planned.captions)
+            except UnusableSourceError as error:
+                self.failures[str(place)] = str(error)
+                continue
+            tasks: list[_Task] = []
+            for key, options in zip(planned.keys, self.variants, strict=True):
+                earlier = self.folder.find(key)
+                if earlier is None:
+                    tasks.append(
+                        partial(self.encoder.encode, key, planned.source, options, captions)
+                    )
+                elif not _is_current(earlier, planned.captions):
+                    tasks.append(partial(self.encoder.recaption, earlier, captions))
+            batch += [(place, task is tasks[-1], task) for task in tasks]
+            sources += 1
+            caption_bytes += sum(tensor.nbytes for tensor in captions.tensors.values())
+            if sources == _BATCH_SOURCES or caption_bytes > _BATCH_CAPTION_BYTES:
+                yield batch
+                batch, sources, caption_bytes = [], 0, 0
+        yield batch
 
-    def _frames(self, source: Source) -> Iterator[Frame]:
-        with closing(read_frames(source.path)) as frames:
-            for frame in frames:
-                if self._stopping.is_set():
-                    raise CancelledError
-                yield frame
 
-    def _key(self, *inputs: object) -> str:
-        described = json.dumps([self._encoder.space.fingerprint, *inputs])
-        return hashlib.sha256(described.encode()).hexdigest()[:KEY_DIGITS]
-
-    def _empty_manifest(self, dataset: Dataset, validation: float, split_by: SplitBy) -> Manifest:
-        space = self._encoder.space
-        return Manifest(
-            format=FORMAT,
-            format_version=FORMAT_VERSION,
-            space=space.name,
-            model=space.model,
-            channels=space.channels,
-            stride=list(space.stride),
-            text_dim=space.text_dim,
-            text_tokens=space.text_tokens,
-            empty_text=tensor_file(self._key(), 0),
-            layout=dataset.layout,
-            options=asdict(self._options) | {"validation": validation, "split_by": split_by},
-            missing_captions=0,
-            clips=[],
-            skipped=list(dataset.skipped),
-            notes=list(dataset.notes),
-        )
+def _is_current(record: Record | None, captions: list[str]) -> bool:
+    return record is not None and (
+        not record["clips"] or record["captions_key"] == key_of(captions)
+    )

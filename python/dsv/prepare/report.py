@@ -1,86 +1,108 @@
 """Tells the user what a run did."""
 
-from collections import Counter
-from pathlib import Path
+from collections.abc import Iterator
 from typing import TypedDict
 
 from dsv.command import printable
-from dsv.datasets.dataset import Note, Skipped
-from dsv.prepare.manifest import MANIFEST_NAME
-from dsv.prepare.pipeline import Outcome
+from dsv.datasets.dataset import Dataset
+from dsv.prepare.findings import KINDS, group_findings
+from dsv.prepare.manifest import Bucket, json_pieces
 
-_LINES_SHOWN = 20
+_BUCKETS_SHOWN = 6
+_EXAMPLES_WITHOUT_A_PAGE = 20
 
 
-class Bucket(TypedDict):
-    shape: list[int]
-    clips: int
+class Hold(TypedDict):
+    file: str
+    run: str
 
 
 class Summary(TypedDict):
-    """What `--json` prints."""
+    """What `--json` prints, before `skipped` and `notes`."""
 
     out: str
+    page: str | None
     layout: str
     space: str
+    fingerprint: str
     sources: int
     reused_sources: int
+    dropped_sources: int
     clips: int
     validation_clips: int
+    why_no_validation: str | None
     missing_captions: int
     buckets: list[Bucket]
-    skipped: list[Skipped]
-    notes: list[Note]
+    old_files: int
+    old_bytes: int
+    pruned_files: int
+    holds: list[Hold]
 
 
-def summarise(outcome: Outcome, out: Path) -> Summary:
-    manifest = outcome.manifest
-    clips = manifest["clips"]
-    shapes = Counter(tuple(clip["shape"]) for clip in clips)
-    return Summary(
-        out=str(out.absolute()),
-        layout=manifest["layout"],
-        space=manifest["space"],
-        sources=len({clip["source"] for clip in clips}),
-        reused_sources=outcome.reused_sources,
-        clips=len(clips),
-        validation_clips=sum(clip["split"] == "validation" for clip in clips),
-        missing_captions=manifest["missing_captions"],
-        buckets=[Bucket(shape=list(shape), clips=count) for shape, count in shapes.most_common()],
-        skipped=manifest["skipped"],
-        notes=manifest["notes"],
-    )
+def as_json(summary: Summary, dataset: Dataset) -> Iterator[str]:
+    """In pieces that make one line."""
+    pieces = json_pieces(summary, {"skipped": dataset.skipped, "notes": dataset.notes}, ascii=True)
+    yield "{"
+    yield from (piece.replace("\n", "") for piece in pieces)
+    yield "}\n"
 
 
-def describe(summary: Summary) -> str:
+def describe(summary: Summary, dataset: Dataset) -> str:
     lines = [
-        f"Prepared {_count(summary['clips'], 'clip')} from {_count(summary['sources'], 'file')} "
+        f"Prepared {count(summary['clips'], 'clip')} from {count(summary['sources'], 'file')} "
         f"({summary['layout']}) in {summary['out']}"
     ]
-    for bucket in summary["buckets"]:
-        _, frames, height, width = bucket["shape"]
-        lines.append(
-            f"  {_count(bucket['clips'], 'clip')} of {width}x{height} {summary['space']}s, "
-            f"{_count(frames, 'frame')}"
-        )
-    if count := summary["validation_clips"]:
-        lines.append(f"Held out {_count(count, 'clip')} for validation")
-    if count := summary["reused_sources"]:
-        lines.append(f"Reused {_count(count, 'file')} from an earlier run")
-    if count := summary["missing_captions"]:
-        lines.append(f"{_count(count, 'file')} had no caption and got an empty one")
+    buckets = summary["buckets"]
+    lines += [f"  {describe_bucket(bucket, summary)}" for bucket in buckets[:_BUCKETS_SHOWN]]
+    if rest := buckets[_BUCKETS_SHOWN:]:
+        clips = sum(bucket["clips"] for bucket in rest)
+        lines.append(f"  {count(clips, 'clip')} of {count(len(rest), 'other shape')}")
+    if held_out := summary["validation_clips"]:
+        lines.append(f"Held out {count(held_out, 'clip')} for validation")
+    lines += warnings(summary)
 
-    notes = [f"{entry['source']}: {entry['note']}" for entry in summary["notes"]]
-    skipped = [f"{entry['source']}: {entry['reason']}" for entry in summary["skipped"]]
-    for verb, entries in (("Adjusted", notes), ("Skipped", skipped)):
-        # With no clips there is no manifest to hold the rest.
-        shown = entries[:_LINES_SHOWN] if summary["clips"] else entries
-        if entries:
-            lines += [f"{verb} {_count(len(entries), 'file')}:", *(f"  {line}" for line in shown)]
-        if len(shown) < len(entries):
-            lines.append(f"  and {len(entries) - len(shown)} more, listed in {MANIFEST_NAME}")
+    examples = {} if summary["page"] else {"examples": _EXAMPLES_WITHOUT_A_PAGE}
+    for group in group_findings(dataset, **examples):
+        title, advice = KINDS[group.kind]
+        lines.append(f"{title}: {group.size}" + f" ({advice})" * bool(advice))
+        lines += [f"  {finding.source}: {finding.text}" for finding in group.examples]
+        if group.size > len(group.examples):
+            lines.append(f"  and {group.size - len(group.examples)} more")
+    lines += _housekeeping(summary)
+    if summary["page"]:
+        lines.append(f"See what the model will see: {summary['page']}")
     return "\n".join(map(printable, lines))
 
 
-def _count(number: int, noun: str) -> str:
+def describe_bucket(bucket: Bucket, summary: Summary) -> str:
+    _, frames, height, width = bucket["shape"]
+    size = f"{width}x{height} {summary['space']}s"
+    return f"{count(bucket['clips'], 'clip')} of {size}, {count(frames, 'frame')}"
+
+
+def warnings(summary: Summary) -> Iterator[str]:
+    """Of the set as a whole."""
+    if dropped := summary["dropped_sources"]:
+        yield f"Dropped {count(dropped, 'file')} that the last manifest had and this run has not"
+    if missing := summary["missing_captions"]:
+        yield f"{count(missing, 'file')} had no caption and got an empty one"
+    if summary["clips"] and (why := summary["why_no_validation"]):
+        yield f"No clip is held out, so a job will not validate: {why}"
+
+
+def _housekeeping(summary: Summary) -> Iterator[str]:
+    if reused := summary["reused_sources"]:
+        yield f"Reused {count(reused, 'file')} from an earlier run"
+    if pruned := summary["pruned_files"]:
+        yield f"Deleted {count(pruned, 'tensor file')} of earlier runs"
+    if old := summary["old_files"]:
+        yield (
+            f"Kept {count(old, 'tensor file')} ({summary['old_bytes'] / 1e6:,.1f} MB) for jobs "
+            "that began with earlier runs; --prune deletes those that no job holds"
+        )
+        for hold in summary["holds"]:
+            yield f"  held by {hold['run']}; if that run is over, delete {hold['file']}"
+
+
+def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,119 @@
+"""Reads the values in a table's cells, as spreadsheets, pandas and people write them."""
+
+import ast
+import datetime
+import json
+import math
+import re
+import warnings
+
+_QUOTED = re.compile(r"""\s*(?:"(.*)"|'(.*)'|\u201c(.*)\u201d)\s*""", re.DOTALL)
+_STRING = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+# NumPy prints an array without commas.
+_LIST_OF_STRINGS = re.compile(
+    rf"\s*(?:\[\s*(?:{_STRING}\s*,?\s*)*+\]|\((?:{_STRING},\s*)+{_STRING}?\))\s*"
+)
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,.' \u00a0\u202f]\d{3})+")
+
+
+class CellError(ValueError):
+    """The message goes on from "its COLUMN"."""
+
+
+def plain(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def is_filled(cell: object) -> bool:
+    # pandas writes a missing value as NaN.
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return False
+    return not isinstance(cell, str) or bool(cell.strip())
+
+
+def unquoted(text: str) -> str | None:
+    """What lies between the quotation marks that enclose all of `text`, if any do."""
+    match = _QUOTED.fullmatch(text)
+    return match[match.lastindex or 0] if match else None
+
+
+def texts(cell: object) -> list[str]:
+    """A cell's one text, or each of its list."""
+    if isinstance(cell, str) and _LIST_OF_STRINGS.fullmatch(cell):
+        cell = [_literal(string) for string in re.findall(_STRING, cell)]
+    items = cell if isinstance(cell, list) else [cell]
+    if any(isinstance(item, dict | list | bytes) for item in items):
+        raise CellError("is neither text nor a list of texts")
+    return [text(item) for item in items if is_filled(item)]
+
+
+def text(cell: object) -> str:
+    # A spreadsheet stores every number as a float.
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def structure(cell: object) -> object:
+    """A list or a mapping, also where it was written into a cell as text."""
+    if not isinstance(cell, str) or not cell.strip().startswith(("[", "(", "{")):
+        return cell
+    value = _literal(re.sub(r"(?<=[\d.'])\s+(?=[\d'])", ", ", cell.strip()))
+    return list(value) if isinstance(value, tuple) else value
+
+
+def is_clearly_seconds(cell: object) -> bool:
+    if isinstance(cell, datetime.time | datetime.timedelta):
+        return True
+    return ":" in str(cell) or bool(re.search(r"[.,]\d*[1-9]|\ds$", str(cell)))
+
+
+def number(cell: object) -> float:
+    """0 or more. A decimal comma is read as such, unless it could mark thousands."""
+    written = (unquoted(str(cell)) or str(cell)).strip()
+    if _GROUPED.fullmatch(written) and not re.fullmatch(r"\d+\.\d+", written):
+        if re.fullmatch(r"\d+,\d+", written):
+            raise CellError(f"is {written!r}, whose comma may or may not be a decimal point")
+        written = re.sub(r"\D", "", written)
+    try:
+        value = float(written.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise CellError(f"is {written!r}; allowed: a number, 0 or more")
+    return value
+
+
+def count(cell: object) -> int:
+    written = str(cell).strip()
+    if isinstance(cell, str) and _GROUPED.fullmatch(written):
+        if re.fullmatch(r"\d+\.000", written):
+            raise CellError(f"is {written!r}, whose point may or may not mark thousands")
+        return int(re.sub(r"\D", "", written))
+    value = number(cell)
+    if not value.is_integer():
+        raise CellError(f"is {written!r}; allowed: a whole number")
+    return int(value)
+
+
+def seconds(cell: object) -> float:
+    """From a number, or from a time such as 1:02:03.5."""
+    if isinstance(cell, datetime.timedelta):
+        return cell.total_seconds()
+    written = (unquoted(str(cell)) or str(cell)).strip()
+    if clock := _CLOCK.fullmatch(written):
+        return int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
+    return number(re.sub(r"(?<=\d) ?s$", "", written))
+
+
+def _literal(written: str) -> object:
+    """As JSON, or else as Python prints it."""
+    try:
+        return json.loads(written, strict=False)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of unknown escapes.
+            return ast.literal_eval(written)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise CellError(f"holds {written[:60]!r}, which cannot be read") from None

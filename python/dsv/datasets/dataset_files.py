@@ -1,0 +1,184 @@
+"""Reads the files in which other trainers list a job's folders."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from dsv.datasets.cells import CellError
+from dsv.datasets.dataset import Split
+from dsv.datasets.file_tree import fold
+from dsv.datasets.tables import read_repeats
+from dsv.datasets.text_files import TextReader
+from dsv.errors import UsageError
+from dsv.media import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES
+
+Keys = Mapping[str, Any]
+
+_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 8
+_MAX_SECTIONS = 10_000  # YAML's aliases can make a small file a vast tree.
+
+
+class _Dialect(NamedTuple):
+    recursive: bool = False
+    suffixes: frozenset[str] = MEDIA_SUFFIXES
+
+
+# By the key that names a dataset's folder or table.
+_PLACES = {
+    "video_directory": _Dialect(suffixes=VIDEO_SUFFIXES | {".gif"}),  # musubi-tuner
+    "image_directory": _Dialect(suffixes=IMAGE_SUFFIXES),
+    "video_jsonl_file": _Dialect(),
+    "image_jsonl_file": _Dialect(),
+    "image_dir": _Dialect(),  # kohya's sd-scripts
+    "folder_path": _Dialect(recursive=True),  # ai-toolkit
+    "data_root": _Dialect(recursive=True),  # finetrainers
+    "dataset_file": _Dialect(),
+    "instance_data_dir": _Dialect(recursive=True),  # SimpleTuner
+}
+_PLACE_NAMES = re.compile(
+    "|".join([*_PLACES, "directory", "include_subdirectories"]), re.IGNORECASE
+)
+_TRIGGER_KEYS = ("caption_prefix", "trigger_word", "id_token")
+_FALLBACK_CAPTION_KEYS = ("class_tokens", "default_caption", "instance_prompt")
+# How to cut and augment, which the command's own flags say here.
+_UNUSED_KEYS = (
+    *("resolution", "resolutions", "video_resolution_buckets", "image_resolution_buckets"),
+    *("target_frames", "frame_buckets", "num_frames", "frame_extraction", "max_frames"),
+    *("source_fps", "fps", "caption_suffix", "shuffle_caption", "flip_aug", "probability"),
+    *("control_directory", "control_path", "is_reg", "alpha_mask"),
+)
+
+
+class Subset(NamedTuple):
+    """A folder or a table, and how to read it."""
+
+    path: Path
+    recursive: bool = True
+    suffixes: frozenset[str] = MEDIA_SUFFIXES
+    caption_suffix: str | None = None
+    fallback_caption: str = ""
+    trigger: str = ""
+    masks: Path | None = None  # A folder.
+    repeats: int = 1
+    split: Split | None = None
+
+
+class DatasetFile(NamedTuple):
+    path: Path
+    subsets: list[Subset]
+    unused_keys: list[str]
+
+
+def read_dataset_file(path: Path, text: TextReader) -> DatasetFile | None:
+    """None if the file is something else. Raises UsageError if it is one that cannot be used."""
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES or not os.path.isfile(path) or path.stat().st_size > _MAX_BYTES:
+        return None
+    try:
+        content = text.read(path)
+        document = _parse(path, content) if _PLACE_NAMES.search(content) else None
+    except UsageError:
+        if suffix == ".json":  # Far more likely a table, whose reader will say what is wrong.
+            return None
+        raise
+    found = list(_sections(document, "", {}, iter(range(_MAX_SECTIONS))))
+    if not found:
+        return None
+    subsets = [_subset(path, place, keys) for place, keys in found if _is_enabled(keys)]
+    if not subsets:
+        raise UsageError(f"{path} has no dataset that is enabled")
+    unused = [key for key in _UNUSED_KEYS if any(keys.get(key) for _, keys in found)]
+    return DatasetFile(path, subsets, unused)
+
+
+def _parse(path: Path, content: str) -> object:
+    import yaml
+
+    suffix = path.suffix.lower()
+    parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)
+    try:
+        return parse(content)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        advice = "; write \\ in a path as /" if "\\" in content else ""
+        message = " ".join(str(error).split())
+        raise UsageError(f"{path} is not valid {suffix[1:].upper()}: {message}{advice}") from error
+
+
+def _sections(
+    node: object, name: str, inherited: Keys, budget: Iterator[int], depth: int = 0
+) -> Iterator[tuple[str, Keys]]:
+    """Each mapping that names a folder or table: that key, and its keys over those around it."""
+    if depth > _MAX_DEPTH or not isinstance(node, dict | list) or next(budget, None) is None:
+        return
+    if isinstance(node, list):
+        for item in node:
+            yield from _sections(item, name, inherited, budget, depth + 1)
+        return
+    own = {fold(str(key)): value for key, value in node.items()}
+    general = own.get("general")
+    if isinstance(general, dict):
+        inherited = {**inherited, **{fold(str(key)): value for key, value in general.items()}}
+    keys = {**inherited, **own}
+    places = [key for key in _PLACES if isinstance(own.get(key), str)]
+    # diffusion-pipe's [[directory]], and OneTrainer's concepts.
+    if isinstance(own.get("path"), str) and (
+        name == "directory" or "include_subdirectories" in own
+    ):
+        places.append("path")
+    if places:
+        yield places[0], keys
+        return
+    for key, value in own.items():
+        yield from _sections(value, key, keys, budget, depth + 1)
+
+
+def _is_enabled(keys: Keys) -> bool:
+    # SimpleTuner lists its caches and control images as datasets too.
+    kind = keys.get("dataset_type") if "instance_data_dir" in keys else None
+    is_media = kind in (None, "image", "video", "eval")
+    return is_media and keys.get("enabled", True) and not keys.get("disabled")
+
+
+def _subset(file: Path, place: str, keys: Keys) -> Subset:
+    def first(*names: str) -> Any:  # noqa: ANN401 (whatever the file holds)
+        return next((keys[name] for name in names if keys.get(name) not in (None, "")), None)
+
+    dialect = _PLACES.get(place, _Dialect(bool(keys.get("include_subdirectories"))))
+    written = first("num_repeats", "repeats", "balancing")
+    try:
+        repeats = 1 if written is None else read_repeats(written)
+    except CellError as error:
+        raise UsageError(f"{file}: the {error}") from None
+    # SimpleTuner counts the repeats after the first time.
+    repeats += place == "instance_data_dir" and written is not None
+    suffix, masks = first("caption_extension", "caption_ext"), first("mask_path")
+    is_validation = keys.get("dataset_type") == "eval" or keys.get("type") == "VALIDATION"
+    return Subset(
+        path=_locate(file, place, keys[place]),
+        recursive=dialect.recursive,
+        suffixes=dialect.suffixes,
+        caption_suffix=f".{str(suffix).strip().lstrip('.')}" if suffix else None,
+        fallback_caption=str(first(*_FALLBACK_CAPTION_KEYS) or ""),
+        trigger=str(first(*_TRIGGER_KEYS) or "").strip(),
+        masks=_locate(file, "mask_path", str(masks)) if masks else None,
+        repeats=repeats,
+        split="validation" if is_validation else None,
+    )
+
+
+def _locate(file: Path, key: str, written: str) -> Path:
+    """The path is often another machine's, so its longest ending beside the file will do."""
+    slashed = os.path.expanduser(written.strip().replace("\\", "/"))
+    parts = PurePosixPath(slashed).parts
+    endings = (file.parent.joinpath(*parts[start:]) for start in range(1, len(parts)))
+    itself = [file.parent] if parts and fold(parts[-1]) == fold(file.parent.name) else []
+    for path in (file.parent / slashed, Path(slashed), *endings, *itself):
+        if os.path.exists(path):
+            return Path(os.path.abspath(path))
+    raise UsageError(f"{file}: {key} is {written!r}, which does not exist")

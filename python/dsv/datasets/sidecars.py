@@ -1,0 +1,74 @@
+"""Finds and reads the caption file that is named after a video or an image."""
+
+import os
+from pathlib import Path
+
+from dsv.datasets import cells
+from dsv.datasets.dataset import Hints
+from dsv.datasets.file_tree import FileTree
+from dsv.datasets.tables import CAPTION_COLUMNS
+from dsv.datasets.text_files import TextReader
+from dsv.datasets.text_tables import json_values
+from dsv.errors import UsageError
+
+# The second comes of Windows hiding suffixes.
+_SUFFIXES = (".txt", ".txt.txt", ".caption", ".cap", ".text", ".json")
+
+
+class Sidecars:
+    def __init__(
+        self, tree: FileTree, text: TextReader, hints: Hints, suffix: str | None = None
+    ) -> None:
+        self._tree = tree
+        self._text = text
+        self._suffixes = (suffix,) if suffix else _SUFFIXES
+        self._keys = (
+            [cells.plain(hints.caption_column)] if hints.caption_column else CAPTION_COLUMNS
+        )
+
+    def names(self, name: str, stem: str | None = None) -> list[str]:
+        """In order of preference. The whole name tells apart files of one stem."""
+        stem = stem or os.path.splitext(name)[0]
+        return [start + suffix for suffix in self._suffixes for start in (name, stem)]
+
+    def find(self, media: Path) -> Path | None:
+        return self._tree.child(media.parent, *self.names(media.name))
+
+    def of_frames(self, folder: Path) -> Path | None:
+        """The caption beside a folder of frames, or in it."""
+        names = self.names(folder.name, folder.name)
+        # The folder above the dataset may be anybody's.
+        beside = self._tree.child(folder.parent, *names) if folder != self._tree.root else None
+        if beside and beside.suffix.lower() == ".json" and not self._has_caption(beside):
+            beside = None  # train.json beside train/
+        return beside or self._tree.child(folder, f"{folder.name}.txt", "caption.txt", "prompt.txt")
+
+    def any_under(self, folder: Path) -> bool:
+        folders = (inner for inner in self._tree.folders if inner.is_relative_to(folder))
+        files = (path for inner in folders for path in self._tree.files(inner, media=True))
+        return any(map(self.find, files))
+
+    def read(self, sidecar: Path, data: bytes | None = None) -> list[str]:
+        """Raises UsageError."""
+        text = self._text.read(sidecar) if data is None else self._text.decode(sidecar, data)
+        if sidecar.suffix.lower() != ".json":
+            return [text]
+        captions = []
+        for value in json_values(sidecar, text):
+            if isinstance(value, dict):
+                row = {cells.plain(key): cell for key, cell in value.items()}
+                value = next(filter(cells.is_filled, map(row.get, self._keys)), None)
+            try:
+                captions += cells.texts(value)
+            except cells.CellError as error:
+                raise UsageError(f"in {sidecar} {error}") from None
+        return captions
+
+    def _has_caption(self, sidecar: Path) -> bool:
+        try:
+            text = self._text.read(sidecar)
+            values = json_values(sidecar, text)
+            is_one_object = isinstance(next(values, None), dict) and next(values, None) is None
+            return is_one_object and bool(self.read(sidecar))
+        except UsageError:
+            return False

@@ -1,0 +1,41 @@
+"""Tells from a folder's or a table's name which split it holds."""
+
+import re
+from collections.abc import Iterable
+
+from dsv.datasets.dataset import Split
+from dsv.datasets.file_tree import fold
+
+_SPLITS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "eval", "evaluation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
+
+
+def split_called(word: str) -> Split | None:
+    return _SPLITS.get(fold(word).strip())
+
+
+def split_in(name: str) -> Split | None:
+    """The split that any word of the name stands for."""
+    match = _WORD.search(fold(name))
+    return _SPLITS[match[0]] if match else None
+
+
+def family(name: str) -> str:
+    """Equal for the splits and shards of one set: train-00001.csv and val-00000.csv."""
+    return re.sub(r"[\d\W_]+", "", _WORD.sub("", fold(name)))
+
+
+def splits_among(names: Iterable[str]) -> dict[str, Split]:
+    """Of things that lie side by side. `test_drive` is a split only beside `train_drive`."""
+    named = {name: split for name in names if (split := split_in(name))}
+    trained = {family(name) for name, split in named.items() if split == "train"}
+    others = {family(name) for name, split in named.items() if split != "train"}
+    return {
+        name: split
+        for name, split in named.items()
+        if split_called(name) or family(name) in trained & others
+    }

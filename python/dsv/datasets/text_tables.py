@@ -1,0 +1,137 @@
+"""Opens CSV and its kin, JSON and JSON Lines."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from dsv.datasets import tables
+from dsv.datasets.cells import plain
+from dsv.datasets.dataset import Hints
+from dsv.datasets.splits import split_called
+from dsv.datasets.tables import NotATableError, Row, Table
+from dsv.datasets.text_files import lines_of
+from dsv.errors import UsageError
+from dsv.media import MEDIA_SUFFIXES
+
+JSON_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
+_SEPARATORS = ",;\t|"
+_SPACE = re.compile(r"\s*")
+_BETWEEN_ELEMENTS = re.compile(r"\s*,?\s*")
+
+_plain_key = lru_cache(maxsize=1024)(plain)
+
+
+def open_delimited(path: Path, text: str, hints: Hints) -> Table:
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    title_lines, separator, header = _find_header(path, text, hints)
+    tables.check_unique(path, header, hints)
+    names = list(map(plain, header))
+
+    def rows() -> Iterator[Row]:
+        lines = islice(lines_of(text), title_lines + 1, None)
+        # Leniency would let one stray quotation mark swallow the rows after it.
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        while True:
+            line = title_lines + reader.line_num + 2
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                raise UsageError(
+                    f"{path}, line {line}: a quotation mark is out of place ({error}); "
+                    'inside a quoted cell, write it as ""'
+                ) from error
+            if cells is None:
+                return
+            if tables.is_blank_or_header(cells, names):
+                continue
+            fault = None
+            if "".join(cells[len(names) :]).strip():
+                fault = (
+                    f"line {line} of {path.name} has {len(cells)} cells and the header "
+                    f"{len(names)}; put quotation marks around a caption that holds {separator!r}"
+                )
+            yield Row(f"line {line}", dict(zip(names, cells, strict=False)), fault)
+
+    return Table(path, header, rows)
+
+
+def _find_header(path: Path, text: str, hints: Hints) -> tuple[int, str, list[str]]:
+    """The number of lines above the header, the separator, and the header's cells."""
+    candidates = [
+        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        for number, line in enumerate(islice(lines_of(text), tables.MAX_TITLE_ROWS))
+        for separator in _SEPARATORS
+        if line.strip()
+    ]
+    if not candidates:
+        raise UsageError(f"{path} is empty")
+    return max(candidates, key=lambda candidate: tables.likeness_to_header(candidate[2], hints))
+
+
+def open_json(path: Path, text: str, hints: Hints) -> Table:
+    first = list(islice(json_values(path, text), 2))
+    inner = None
+    if len(first) == 1 and isinstance(only := first[0], dict):
+        if any(Path(key.strip()).suffix.lower() in MEDIA_SUFFIXES for key in only):
+            inner = [_keyed_row(file, value, hints) for file, value in only.items()]
+        elif not tables.file_columns(only, hints):
+            inner = _nested_rows(only)
+
+    def objects() -> Iterator[Any]:
+        return json_values(path, text) if inner is None else iter(inner)
+
+    def rows() -> Iterator[Row]:
+        for number, row in enumerate(objects(), 1):
+            items = row.items() if isinstance(row, dict) else ()
+            yield Row(f"row {number}", {_plain_key(name): cell for name, cell in items})
+
+    names = dict.fromkeys(name for row in objects() if isinstance(row, dict) for name in row)
+    if not names:
+        raise NotATableError(f"{path} holds no rows: expected objects with a file and a caption")
+    return Table(path, list(names), rows)
+
+
+def _keyed_row(file: str, value: object, hints: Hints) -> dict[str, object]:
+    cells = value if isinstance(value, dict) else {hints.caption_column or "caption": value}
+    return cells | {hints.video_column or "file_name": file}
+
+
+def _nested_rows(document: dict[str, Any]) -> list[Any]:
+    """A list of rows under some key, beside facts about the dataset; or one for each split."""
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    if len(lists) == 1:
+        return next(iter(lists.values()))
+    return [
+        {"split": key} | row
+        for key, rows in lists.items()
+        if split_called(key)
+        for row in rows
+        if isinstance(row, dict)
+    ]
+
+
+def json_values(path: Path, text: str) -> Iterator[Any]:
+    """One value after another, or the elements of a list, so that few are in memory at once.
+
+    JSON and JSON Lines may thus each bear the other's suffix.
+    """
+    decoder = json.JSONDecoder(strict=False)
+    position, in_list = 0, False
+    while True:
+        gap = (_BETWEEN_ELEMENTS if in_list else _SPACE).match(text, position)
+        position = gap.end() if gap else position
+        if position == len(text) and not in_list:
+            return
+        if text.startswith("]" if in_list else "[", position):
+            position, in_list = position + 1, not in_list
+            continue
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} is not valid JSON: {error}") from error
+        yield value

@@ -1,0 +1,81 @@
+"""What earlier runs finished, so that the next prepares only the rest."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypedDict
+
+from dsv.files import atomic_file
+from dsv.spool import DiskMap
+
+JOURNAL_NAME = "journal.jsonl"
+_PART_JOURNALS = "journal-*.jsonl"
+_VERSION = 2
+
+
+class StoredClip(TypedDict):
+    file: str
+    bytes: int
+    shape: list[int]
+    fps: float
+    source_frames: list[int]
+
+
+class Record(TypedDict):
+    """One source at one size and length."""
+
+    key: str  # Covers all that its frames' tensors depend on.
+    captions_key: str
+    clips: list[StoredClip]
+    tensors: list[str]  # Those that the encoder made of the frames.
+    notes: list[tuple[str, str]]  # Each with its kind.
+    caption_notes: list[tuple[str, str]]
+    reason: str | None  # Why there are no clips.
+
+
+class Journal:
+    """Reads every journal in `folder`, and appends to its own, since parts run at once."""
+
+    def __init__(self, folder: Path, part_name: str | None) -> None:
+        self._folder = folder
+        self._records: DiskMap[Record] = DiskMap()
+        self._file = (folder / (f"journal-{part_name}.jsonl" if part_name else JOURNAL_NAME)).open(
+            "ab"
+        )
+        if self._file.tell():
+            self._file.write(b"\n")  # A crash may have torn the last line.
+        for path in (folder / JOURNAL_NAME, *sorted(folder.glob(_PART_JOURNALS))):
+            self._load(path)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def get(self, key: str) -> Record | None:
+        return self._records.get(key)
+
+    def add(self, record: Record) -> None:
+        self._records[record["key"]] = record
+        self._file.write(_line(record))
+        self._file.flush()
+
+    def compact(self, keep: Callable[[Record], bool]) -> None:
+        """Leaves one file with a line for each key. Call it last, with no other run open."""
+        with atomic_file(self._folder / JOURNAL_NAME) as file:
+            file.writelines(map(_line, filter(keep, self._records.values())))
+        for path in self._folder.glob(_PART_JOURNALS):
+            path.unlink()
+
+    def _load(self, path: Path) -> None:
+        path.touch()
+        with path.open("rb") as file:
+            for line in file:
+                try:
+                    record = json.loads(line)
+                    if record.pop("format_version") == _VERSION:
+                        self._records[record["key"]] = record
+                except (ValueError, KeyError, TypeError, AttributeError):
+                    continue  # That source is prepared again.
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps({"format_version": _VERSION, **record}).encode() + b"\n"
