@@ -44,7 +44,7 @@ coordinator: {state: {storageClass: fast}, extraArgs: [--log-format=text], nodeS
 worker: {gpus: 8, runtimeClassName: nvidia, env: {NCCL_IB_TIMEOUT: 22}, podAnnotations: {a: b}}
 networkPolicy: {clients: [{ipBlock: {cidr: 10.0.0.0/8}}], scrapers: []}
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
-prepare: {enabled: true, gpus: 1, args: [--frames, 81]}
+prepare: {enabled: true, parts: 3, gpus: 1, args: [--frames, 81]}
 """
 
 

@@ -98,7 +98,9 @@ prepare:
   source: /data/clips
   out: /data/prepared
   args: []
-  # For the encoders of `--model`.
+  # Pods that share the files out. The last to finish joins their work.
+  parts: 1
+  # Of each pod, for the encoders of `--model`.
   gpus: 0
   resources:
     requests: {cpu: "2", memory: 4Gi}

@@ -18,7 +18,11 @@ spec:
       {{- include "dsv.containerSecurity" list | nindent 6 }}
       {{- include "dsv.resources" (list $prepare.resources (dict .Values.worker.gpuResource $prepare.gpus)) | nindent 6 }}
       command: [dsv, prepare]
-      args: {{ concat (list $prepare.source "--out" $prepare.out) $prepare.args | toStrings | toJson }}
+      {{- $args := list $prepare.source "--out" $prepare.out }}
+      {{- if gt (int $prepare.parts) 1 }}
+      {{- $args = append $args (printf "--part=$(JOB_COMPLETION_INDEX)/%d" (int $prepare.parts)) }}
+      {{- end }}
+      args: {{ concat $args $prepare.args | toStrings | toJson }}
       env: {{- include "dsv.pythonEnvironment" . | nindent 8 }}
       volumeMounts: {{- include "dsv.mounts" . | nindent 8 }}
   volumes: {{- include "dsv.volumes" . | nindent 4 }}
@@ -33,7 +37,13 @@ metadata:
   name: {{ include "dsv.name" . }}-prepare-{{ sha256sum $pod | trunc 8 }}
   labels: {{- include "dsv.labels" (list . "prepare") | nindent 4 }}
 spec:
+  {{- $parts := int .Values.prepare.parts }}
+  {{- if gt $parts 1 }}
+  completionMode: Indexed
+  completions: {{ $parts }}
+  parallelism: {{ $parts }}
+  {{- end }}
   # Each try goes on where the last one stopped.
-  backoffLimit: 3
+  backoffLimit: {{ mul 3 $parts }}
   template: {{- $pod | nindent 4 }}
 {{- end }}

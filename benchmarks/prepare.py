@@ -1,0 +1,174 @@
+"""Measures `dsv prepare`, and a job's start on a large prepared folder.
+
+python benchmarks/prepare.py files 10000 100000
+python benchmarks/prepare.py million
+python benchmarks/prepare.py overhead --baseline OTHER_CHECKOUT/python
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT / "python"), str(ROOT)]
+
+from dsv.datasets.dataset import Dataset  # noqa: E402
+from dsv.prepare import manifest, versions  # noqa: E402
+from dsv.prepare.folder import PreparedFolder  # noqa: E402
+from dsv.spool import DiskList  # noqa: E402
+from reference.clips import real_clips  # noqa: E402
+
+# A child inherits ru_maxrss from its parent, so it reports its own peak.
+_PREPARE = (
+    "import sys; from dsv.prepare.__main__ import main; status = main(sys.argv[1:]);"
+    "print(open('/proc/self/status').read()); sys.exit(status)"
+)
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
+def peak_megabytes(status: str) -> float:
+    match = re.search(r"VmHWM:\s*(\d+)", status)
+    return int(match[1]) / 1024 if match else 0
+
+
+def prepare(*arguments: object, package: Path = ROOT / "python") -> Cost:
+    before, start = os.times(), time.monotonic()
+    done = subprocess.run(
+        [sys.executable, "-c", _PREPARE, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(package)},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    cpu_seconds = sum(os.times()[2:4]) - sum(before[2:4])
+    return Cost(time.monotonic() - start, cpu_seconds, peak_megabytes(done.stdout))
+
+
+def write_stills(folder: Path, count: int) -> Path:
+    folder.mkdir()
+    generator = np.random.default_rng(0)
+    for number in range(count):
+        pixels = generator.integers(0, 256, (16, 16, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number:07}.png")
+        (folder / f"{number:07}.txt").write_text(f"picture number {number}")
+    return folder
+
+
+def measure_files(scratch: Path, counts: list[int]) -> None:
+    print("| Files | Run | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|")
+    for count in counts:
+        source, out = write_stills(scratch / f"clips{count}", count), scratch / f"data{count}"
+        for run in ("first", "again"):
+            cost = prepare(source, "--out", out, "--size=16x16")
+            figures = " | ".join(f"{figure:.0f}" for figure in cost)
+            print(f"| {count} | {run} | {figures} |", flush=True)
+
+
+def measure_overhead(scratch: Path, baseline: Path, rounds: int) -> None:
+    source = Path(shutil.copy(real_clips() / "cockatoo.mp4", scratch))
+    for flags in (["--size=64x64"], ["--size=832x480", "--frames=80"]):
+        seconds: dict[Path, list[float]] = {baseline: [], ROOT / "python": []}
+        for _ in range(rounds + 1):  # The first warms the caches.
+            for package, times in seconds.items():
+                cost = prepare(source, "--out", scratch / "data", *flags, package=package)
+                times.append(cost.cpu_seconds)
+                shutil.rmtree(scratch / "data")
+        theirs, ours = (statistics.median(times[1:]) for times in seconds.values())
+        print(
+            f"{' '.join(flags)}: {theirs:.2f} to {ours:.2f} CPU seconds, {ours / theirs - 1:+.1%}"
+        )
+
+
+def inflate(data: Path, count: int) -> None:
+    """Lists a folder's few tensor files over and over, as `count` clips."""
+    path = data / manifest.MANIFEST_NAME
+    head, real = manifest.read_head(path) or {}, list(manifest.read_clips(path))
+
+    def clips() -> Iterator[manifest.Clip]:
+        for number in range(count):
+            clip = real[number % len(real)].copy()
+            clip["source"], clip["caption"] = f"{number}.mp4", f"{number} {'word ' * 30}"
+            yield clip
+
+    listed = DiskList(clips())
+    del head["bytes"]
+    head["summary"] = manifest.summarise_clips(listed)
+    versions.publish(PreparedFolder(data), head, listed, Dataset("sidecars"))
+
+
+def start_job(data: Path, run: Path) -> tuple[float, dict[str, float]]:
+    """The seconds until `dsv train` reports its first step, and each program's peak by then."""
+    command = [ROOT / "build/bin/dsv", "train", data, "--out", run, "--steps=100000", "--json"]
+    start = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout
+        if not any("loss" in json.dumps(json.loads(line)) for line in process.stdout):
+            sys.exit("the job took no step")
+        seconds = time.monotonic() - start
+        peaks, waiting = {}, [str(process.pid)]
+        while waiting:
+            folder = Path("/proc", waiting.pop())
+            peaks[(folder / "comm").read_text().strip()] = peak_megabytes(
+                (folder / "status").read_text()
+            )
+            waiting += [
+                pid for file in folder.glob("task/*/children") for pid in file.read_text().split()
+            ]
+        process.terminate()
+        process.communicate()
+    return seconds, peaks
+
+
+def measure_million(scratch: Path, count: int) -> None:
+    data = scratch / "data"
+    prepare(write_stills(scratch / "clips", 20), "--out", data, "--size=16x16")
+    for name in ("20 clips", f"{count} clips", f"{count} clips without the index"):
+        if name == f"{count} clips":
+            inflate(data, count)
+        elif name.endswith("index"):
+            shutil.rmtree(data / "versions")
+        seconds, peaks = start_job(data, scratch / name)
+        sizes = ", ".join(f"{program} {peak:.0f}" for program, peak in sorted(peaks.items()))
+        print(f"{name}: first step after {seconds:.1f} s; peak MB: {sizes}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("files").add_argument("counts", type=int, nargs="+")
+    commands.add_parser("million").add_argument("--clips", type=int, default=1_000_000)
+    overhead = commands.add_parser("overhead")
+    overhead.add_argument("--baseline", type=Path, required=True)
+    overhead.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.command == "files":
+            measure_files(Path(scratch), arguments.counts)
+        elif arguments.command == "million":
+            measure_million(Path(scratch), arguments.clips)
+        else:
+            measure_overhead(Path(scratch), arguments.baseline.resolve(), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
