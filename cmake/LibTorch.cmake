@@ -5,23 +5,35 @@ if(NOT EXISTS "${DSV_PYTHON}")
   message(FATAL_ERROR "DSV_VENV is '${DSV_VENV}', which is no Python environment; run scripts/build")
 endif()
 
-# Sets `variable` to the folder of a package in DSV_VENV, without importing it.
+# Sets `variable` to the folder of a package in DSV_VENV, without importing it. The package must be
+# there, unless OPTIONAL follows.
 function(dsv_find_python_package variable package)
   execute_process(
     COMMAND "${DSV_PYTHON}" -c
             "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
     OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
-  if(failed)
+  if(failed AND NOT "OPTIONAL" IN_LIST ARGN)
     message(FATAL_ERROR "${DSV_PYTHON} lacks the package ${package}; run scripts/setup")
   endif()
   set(${variable} "${folder}" PARENT_SCOPE)
 endfunction()
 
-dsv_find_python_package(DSV_TORCH_DIR torch)
-if(NOT SKBUILD)
+if(SKBUILD)
+  execute_process(COMMAND "${DSV_PYTHON}" "${PROJECT_SOURCE_DIR}/scripts/lib/user_torch.py"
+    OUTPUT_VARIABLE DSV_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  if(NOT EXISTS "${DSV_TORCH_DIR}/lib/libtorch_cuda.so")
+    set(DSV_CUDA OFF)
+  endif()
+else()
+  dsv_find_python_package(DSV_TORCH_DIR torch)
   file(CREATE_LINK "${DSV_VENV}" "${DSV_PRIVATE_DIR}/venv" SYMBOLIC)
   file(CREATE_LINK "${DSV_TORCH_DIR}" "${DSV_PRIVATE_DIR}/libtorch" SYMBOLIC)
 endif()
+
+# Python compares this with the PyTorch that it runs under.
+file(READ "${DSV_TORCH_DIR}/version.py" torch_versions)
+string(REGEX MATCH "__version__ = '([^']+)'" matched "${torch_versions}")
+file(CONFIGURE OUTPUT "${DSV_PRIVATE_DIR}/torch-version" CONTENT "${CMAKE_MATCH_1}\n")
 
 add_library(dsv_libtorch INTERFACE)
 # The wheel ships an old protobuf's headers, so it is searched after the system's folders.
@@ -31,7 +43,8 @@ target_compile_options(dsv_libtorch INTERFACE
 target_compile_definitions(dsv_libtorch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
 target_link_directories(dsv_libtorch INTERFACE "${DSV_TORCH_DIR}/lib")
 # libtorch_cpu exports some protobuf symbols too; the system's must come first.
-target_link_libraries(dsv_libtorch INTERFACE protobuf::libprotobuf torch_cpu c10)
+target_link_libraries(dsv_libtorch INTERFACE
+  $<TARGET_NAME_IF_EXISTS:protobuf::libprotobuf> torch_cpu c10)
 
 if(DSV_CUDA)
   target_compile_definitions(dsv_libtorch INTERFACE DSV_CUDA USE_C10D_NCCL)

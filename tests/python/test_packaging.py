@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
+from scripts.lib import user_torch
 from tests.support.programs import ROOT
 
 PIP = [sys.executable, "-m", "pip"]
@@ -46,7 +48,7 @@ def test_it_works_outside_the_checkout(origin, tmp_path):
     building = {"CC": "cc", "CXX": "c++"} | os.environ | {"DSV_CUDA": str(int(cuda))}
     if origin == "wheel":
         run([*PIP, "wheel", *BUILD, "--wheel-dir", tmp_path, ROOT], env=building)
-        (source,) = tmp_path.glob("dsv-*-py3-none-linux_*.whl")
+        (source,) = tmp_path.glob("dsv_attention-*+torch2.*-py3-none-linux_*.whl")
     elif (ROOT / ".git").exists():
         source = f"git+{ROOT.as_uri()}"
     else:
@@ -64,12 +66,37 @@ def test_it_works_outside_the_checkout(origin, tmp_path):
     summary = run([sys.executable, "-m", "dsv.prepare", "clips", "--out", "data"], **outside)
     assert "Prepared 2 clips" in summary
 
+    (site / "dsv/lib/torch-version").write_text("2.99.0+cu130\n")
+    command = [sys.executable, "-c", "import dsv; dsv.SparseAttention"]
+    refusal = subprocess.run(command, capture_output=True, text=True, **outside).stderr
+    assert "built for PyTorch 2.99.0+cu130, but this is PyTorch 2.1" in refusal
+    assert "pip install --force-reinstall" in refusal
 
-def test_the_wheel_is_built_with_the_versions_that_are_tested():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    runtime, cuda = (
-        (ROOT / f"requirements/{group}.txt").read_text().split() for group in ("runtime", "cuda")
+
+@pytest.mark.parametrize(
+    ("version", "label", "needs_nvcc"),
+    [("2.16.0+cu132", "+torch2.16.cu132", True), ("2.11.0+cpu", "+torch2.11.cpu", False)],
+)
+def test_the_build_takes_the_user_s_pytorch(version, label, needs_nvcc, tmp_path, monkeypatch):
+    run([sys.executable, "-m", "venv", "--without-pip", tmp_path])
+    monkeypatch.setenv("DSV_PYTHON", str(tmp_path / "bin/python"))
+    monkeypatch.delenv("DSV_CUDA", raising=False)
+    with pytest.raises(SystemExit, match="has no PyTorch"):
+        user_torch.find_torch()
+
+    torch = Path(next(tmp_path.glob("lib/*/site-packages")), "torch")
+    (torch / "lib").mkdir(parents=True)
+    for file in ["__init__.py", *["lib/libtorch_cuda.so"] * needs_nvcc]:
+        (torch / file).touch()
+    (torch / "version.py").write_text(f"__version__ = '{version}'")
+    assert user_torch.dynamic_metadata({}, {})["version"].endswith(label)
+    requirements = user_torch.get_requires_for_dynamic_metadata({})
+    assert "torch" not in requirements
+    assert any("nvcc" in requirement for requirement in requirements) == needs_nvcc
+    assert (
+        "torch" in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     )
-    (torch,) = (line for line in runtime if line.startswith("torch=="))
-    assert {torch, *cuda} <= set(project["build-system"]["requires"])
-    assert torch in project["project"]["dependencies"]
+
+    (torch / "version.py").write_text("__version__ = '2.9.1'")
+    with pytest.raises(SystemExit, match=r"is PyTorch 2\.9\.1; DSV needs 2\.11 or later"):
+        user_torch.dynamic_metadata({}, {})
