@@ -4,12 +4,13 @@ install(TARGETS dsv dsv-coordinator RUNTIME DESTINATION bin COMPONENT dsv)
 install(DIRECTORY docs examples DESTINATION share/doc/dsv COMPONENT dsv)
 install(FILES LICENSE DESTINATION share/doc/dsv COMPONENT dsv)
 
-install(TARGETS dsv-worker dsv-trainer dsv_kernels
+install(TARGETS dsv-worker dsv-trainer dsv_kernels dsv_binding
   RUNTIME DESTINATION bin COMPONENT worker
   LIBRARY DESTINATION lib/dsv COMPONENT worker)
 install(DIRECTORY "${DSV_PRIVATE_DIR}/python" DESTINATION lib/dsv COMPONENT worker
   PATTERN __pycache__ EXCLUDE)
 install(FILES requirements/runtime.txt DESTINATION lib/dsv RENAME requirements.txt COMPONENT worker)
+install(FILES "${DSV_PRIVATE_DIR}/torch-version" DESTINATION lib/dsv COMPONENT worker)
 install(PROGRAMS deploy/setup-python DESTINATION lib/dsv COMPONENT worker)
 
 # An installation from source goes on using the Python environment that it was built with.

@@ -1,5 +1,8 @@
-# Lays the package out under lib/dsv/python, where the programs look for their helpers.
+add_library(dsv_binding SHARED binding.cc)
+target_link_libraries(dsv_binding PRIVATE dsv_attention)
+dsv_use_libtorch(dsv_binding)
 
+# The package is laid out under lib/dsv/python, where the programs look for their helpers.
 set(package_root "${DSV_PRIVATE_DIR}/python")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}"
      dsv/*.py dsv/*.html dsv/py.typed)
@@ -18,17 +21,31 @@ list(FILTER protos EXCLUDE REGEX "worker_service\\.proto$")
 list(TRANSFORM protos REPLACE "^.*/([^/]*)\\.proto$" "${package_root}/dsv/v1/\\1_pb2.py"
      OUTPUT_VARIABLE messages)
 file(MAKE_DIRECTORY "${package_root}")
-add_custom_command(OUTPUT ${messages}
-  COMMAND protobuf::protoc "-I${proto_root}" "--python_out=${package_root}"
-          "--pyi_out=${package_root}" ${protos}
-  DEPENDS ${protos} COMMENT "Generating dsv.v1")
+if(SKBUILD)
+  dsv_find_python_package(grpc_tools grpc_tools OPTIONAL)
+  if(grpc_tools)
+    set(protoc "${DSV_PYTHON}" -m grpc_tools.protoc)
+  endif()
+else()
+  set(protoc protobuf::protoc)
+endif()
+if(protoc)
+  add_custom_command(OUTPUT ${messages}
+    COMMAND ${protoc} "-I${proto_root}" "--python_out=${package_root}"
+            "--pyi_out=${package_root}" ${protos}
+    DEPENDS ${protos} COMMENT "Generating dsv.v1")
+else()
+  message(WARNING "grpcio-tools is not installed, so the package will have no dsv.Client")
+  set(messages "")
+endif()
 
 add_custom_target(dsv_python ALL DEPENDS ${copies} ${messages})
 
 if(SKBUILD)
   # PyTorch is imported before these are loaded, and brings its own libraries and CUDA's.
-  set(libraries dsv_kernels)
+  set(libraries dsv_kernels dsv_binding)
   set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "$ORIGIN")
   install(TARGETS ${libraries} LIBRARY DESTINATION dsv/lib)
-  install(DIRECTORY "${package_root}/dsv/v1" DESTINATION dsv)
+  install(FILES "${DSV_PRIVATE_DIR}/torch-version" DESTINATION dsv/lib)
+  install(DIRECTORY "${package_root}/dsv/v1" DESTINATION dsv OPTIONAL)
 endif()

@@ -22,8 +22,9 @@ SDPBackend ChooseBackend(const at::Tensor& query, const at::Tensor& key, const a
   if (query.is_cuda() && query.size(3) % 8 != 0) return SDPBackend::math;
   // Some kernels take fewer shapes backward, which ATen checks only if it expects that pass.
   const at::AutoGradMode expect_backward(true);
+  const at::Tensor probe = query.is_inference() ? query : query.detach().requires_grad_();
   return static_cast<SDPBackend>(
-      at::_fused_sdp_choice(query.detach().requires_grad_(), key, value, kernels::IfDefined(bias)));
+      at::_fused_sdp_choice(probe, key, value, kernels::IfDefined(bias)));
 }
 
 // The GPU kernels assume that the output, and its gradient, lie as their forward pass left it.

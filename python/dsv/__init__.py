@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 __path__ = extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
-    from dsv.attention import SparseAttention, Sparsity
+    from dsv.attention import SparseAttention, Sparsity, TokenSequence
     from dsv.client import Client, JobFailedError, ServiceError
     from dsv.diffusers import enable_sparse_attention
 
@@ -18,13 +18,14 @@ __all__ = [
     "ServiceError",
     "SparseAttention",
     "Sparsity",
+    "TokenSequence",
     "enable_sparse_attention",
 ]
 
 # Imported on first use: gRPC and PyTorch are slow to load, and few programs need both.
 _HOMES = {
     **dict.fromkeys(("Client", "JobFailedError", "ServiceError"), "dsv.client"),
-    **dict.fromkeys(("SparseAttention", "Sparsity"), "dsv.attention"),
+    **dict.fromkeys(("SparseAttention", "Sparsity", "TokenSequence"), "dsv.attention"),
     "enable_sparse_attention": "dsv.diffusers",
 }
 

@@ -1,0 +1,114 @@
+"""Fine-tunes a LoRA on Wan with sparse attention, FSDP2 and context parallelism.
+
+    dsv prepare ./clips --out data --model Wan2.1-T2V-1.3B-Diffusers
+    torchrun --nproc-per-node 8 examples/fine_tune.py --context-ranks 4 --batch 2 \
+        --model Wan2.1-T2V-1.3B-Diffusers/transformer --data data --out run
+
+Run again, on any number of ranks, it goes on from its newest checkpoint.
+"""
+
+import argparse
+import json
+import math
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from diffusers import WanTransformer3DModel
+from diffusers.loaders import WanLoraLoaderMixin
+from peft import LoraConfig
+from safetensors.torch import load_file
+from torch import distributed
+from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import dsv
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+for name in ("--model", "--data", "--out"):
+    parser.add_argument(name, type=Path, required=True)
+parser.add_argument("--steps", type=int, default=2000)
+parser.add_argument("--save-every", type=int, default=500)
+parser.add_argument("--batch", type=int, default=1, help="clips in a step, over all ranks")
+parser.add_argument("--context-ranks", type=int, default=1, help="ranks that split each clip")
+parser.add_argument("--sparsity", type=json.loads, default={}, help="dsv.Sparsity's keys, as JSON")
+args = parser.parse_args()
+
+device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+if device == "cuda":
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+ranks = distributed.get_world_size()
+groups = ranks // args.context_ranks
+if ranks % args.context_ranks or args.batch % groups:
+    parser.error("--context-ranks must divide the ranks, and their quotient must divide --batch")
+mesh = init_device_mesh(device, (groups, args.context_ranks), mesh_dim_names=("data", "context"))
+
+torch.manual_seed(0)
+model = WanTransformer3DModel.from_pretrained(args.model).train()
+model.add_adapter(
+    LoraConfig(r=32, lora_alpha=32, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
+)
+model.enable_gradient_checkpointing()
+manifest = json.loads((args.data / "manifest.json").read_text())
+clips = [clip for clip in manifest["clips"] if clip["split"] == "train"]
+attention = dsv.enable_sparse_attention(
+    model,
+    max_tokens=max(math.prod(c["shape"][1:]) for c in clips) // math.prod(model.config.patch_size),
+    steps=args.steps,
+    sparsity=dsv.Sparsity(**args.sparsity),
+    context_group=mesh.get_group("context"),
+)
+# FSDP averages gradients over all the ranks, which is what context parallelism needs too. Blocks
+# take their inputs as they come, so that RoPE and the timestep keep their precision.
+precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+for module in [*model.blocks, model]:
+    fully_shard(module, mesh=init_device_mesh(device, (ranks,)), mp_policy=precision)
+optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+
+lora_only = states.StateDictOptions(ignore_frozen_params=True, strict=False)
+done = max((int(file.parent.name) for file in args.out.glob("*/.metadata")), default=0)
+if done:
+    weights, moments = states.get_state_dict(model, optimizer, options=lora_only)
+    state = {"model": weights, "optimizer": moments, "attention": attention}
+    dcp.load(state, checkpoint_id=args.out / str(done))
+    states.set_model_state_dict(model, weights, options=lora_only)
+    states.set_optimizer_state_dict(model, optimizer, moments, options=lora_only)
+
+for step in range(done + 1, args.steps + 1):
+    total = torch.zeros((), device=device)
+    for index in range(mesh.get_local_rank("data"), args.batch, groups):
+        # The ranks of a context group draw the same clip, noise and timestep.
+        generator = torch.Generator().manual_seed(step * args.batch + index)
+        clip = clips[int(torch.randint(len(clips), (), generator=generator))]
+        tensors = load_file(args.data / clip["file"])
+        video, text = (tensors[name][None].to(device, torch.float32) for name in ("video", "text"))
+        text = torch.nn.functional.pad(text, (0, 0, 0, manifest["text_tokens"] - text.shape[1]))
+        noise = torch.randn(video.shape, generator=generator).to(device)
+        level = torch.randn(1, generator=generator).sigmoid().to(device)
+
+        velocity = model(video.lerp(noise, level).to(dtype), 1000 * level, text.to(dtype)).sample
+        loss = (velocity.float() - (noise - video)).square().mean() * groups / args.batch
+        loss.backward()
+        total += loss.detach() / ranks
+    optimizer.step()
+    optimizer.zero_grad()
+    report = attention.step()
+
+    distributed.all_reduce(total)
+    if distributed.get_rank() == 0:
+        line = {"step": step, "loss": total.item(), "density": report.density}
+        print(json.dumps(line | {"rebalanced": report.rebalanced}), flush=True)
+    if step % args.save_every == 0 or step == args.steps:
+        weights, moments = states.get_state_dict(model, optimizer, options=lora_only)
+        state = {"model": weights, "optimizer": moments, "attention": attention}
+        dcp.save(state, checkpoint_id=args.out / str(step))
+
+# What a pipeline's load_lora_weights reads.
+whole = states.StateDictOptions(ignore_frozen_params=True, full_state_dict=True, cpu_offload=True)
+if weights := states.get_model_state_dict(model, options=whole):
+    weights = {name.replace(".default", ""): tensor for name, tensor in weights.items()}
+    WanLoraLoaderMixin.save_lora_weights(args.out, transformer_lora_layers=weights)
+distributed.destroy_process_group()

@@ -1,0 +1,189 @@
+// The attention library as torch.classes.dsv.SelfAttention, for dsv/attention/engine.py.
+// attention/self_attention.h has the contracts.
+
+#include <ATen/ATen.h>
+#include <torch/custom_class.h>
+#include <torch/library.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "attention/self_attention.h"
+#include "attention/sparsity/controller.h"
+
+namespace dsv::attention {
+namespace {
+
+using Sizes = c10::Dict<std::string, int64_t>;
+using Settings = c10::Dict<std::string, std::string>;
+using Figures = c10::Dict<std::string, double>;
+using Tensors = c10::Dict<std::string, at::Tensor>;
+using Group = std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>;
+
+// The caller's modes must not reach state that outlives them.
+struct PlainModes {
+  c10::InferenceMode inference{false};
+  at::NoGradGuard no_gradients;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+};
+
+SelfAttentionOptions ToOptions(const Sizes& sizes, const Settings& settings, at::Device device) {
+  sparsity::Settings named;
+  for (const auto& entry : settings) named[entry.key()] = entry.value();
+  return {.blocks = sizes.at("blocks"),
+          .heads = sizes.at("heads"),
+          .head_dim = sizes.at("head_dim"),
+          .device = device,
+          .sparsity = std::move(named),
+          .seed = static_cast<uint64_t>(sizes.at("seed")),
+          .steps = sizes.at("steps"),
+          .max_tokens = sizes.at("max_tokens"),
+          .rebalances = true};
+}
+
+ProcessGroup ToGroup(const Group& group) { return group ? ProcessGroup(**group) : ProcessGroup(); }
+
+sparsity::TokenGrid ToGrid(const std::vector<int64_t>& sizes) {
+  return {sizes.at(0), sizes.at(1), sizes.at(2)};
+}
+
+std::vector<double> ToNumbers(const at::Tensor& tensor) {
+  const at::Tensor numbers = tensor.to(at::kCPU, at::kDouble).contiguous();
+  return {numbers.const_data_ptr<double>(), numbers.const_data_ptr<double>() + numbers.numel()};
+}
+
+// It holds no output, which autograd saves or checkpointing drops.
+class RecordClass : public torch::CustomClassHolder {
+ public:
+  RecordClass(std::shared_ptr<SelfAttention> attention, std::shared_ptr<const KeptAttention> kept)
+      : attention_(std::move(attention)), kept_(std::move(kept)) {}
+
+  std::vector<at::Tensor> Backward(const at::Tensor& output, const at::Tensor& query,
+                                   const at::Tensor& key, const at::Tensor& value,
+                                   const at::Tensor& output_gradient) {
+    const PlainModes modes;
+    const InputGradients gradients =
+        attention_->Backward({output.detach(), kept_}, query, key, value, output_gradient);
+    return {gradients.query, gradients.key, gradients.value};
+  }
+
+ private:
+  std::shared_ptr<SelfAttention> attention_;
+  std::shared_ptr<const KeptAttention> kept_;
+};
+
+class SelfAttentionClass : public torch::CustomClassHolder {
+ public:
+  // `like` gives the device and the type. One that only holds a state need not time the kernels.
+  SelfAttentionClass(const Sizes& sizes, const Settings& settings, const at::Tensor& like,
+                     const Group& context, bool times_kernels) {
+    const PlainModes modes;
+    SelfAttentionOptions options = ToOptions(sizes, settings, like.device());
+    options.dtype = like.scalar_type();
+    if (!times_kernels) options.calibration.emplace();
+    attention_ = std::make_shared<SelfAttention>(options, ToGroup(context), ToGroup(context));
+  }
+
+  static at::Tensor TokenOrder(const std::vector<int64_t>& grid) {
+    const PlainModes modes;
+    return sparsity::TokenOrder(ToGrid(grid));
+  }
+
+  static std::vector<int64_t> ShardSizes(const Sizes& sizes, const Settings& settings,
+                                         at::Device device, int64_t tokens, int64_t ranks) {
+    const SelfAttentionOptions options = ToOptions(sizes, settings, device);
+    std::vector<int64_t> counts(ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
+      counts[rank] = ShardOf(options, tokens, rank, static_cast<int>(ranks)).size();
+    }
+    return counts;
+  }
+
+  // `sizes` is the grid's three, and then the count of global tokens.
+  std::tuple<at::Tensor, c10::intrusive_ptr<RecordClass>> Forward(
+      int64_t block, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+      const std::vector<int64_t>& sizes, const std::optional<at::Tensor>& global_mask,
+      const std::optional<at::Tensor>& noise_level, bool observed, bool dense) {
+    const PlainModes modes;
+    Sequence sequence = {.grid = ToGrid(sizes),
+                         .global_tokens = sizes.at(3),
+                         .global_mask = global_mask.value_or(at::Tensor())};
+    if (noise_level) sequence.noise_levels = ToNumbers(noise_level->expand({query.size(0)}));
+    AttentionRecord record = attention_->Forward(block, query, key, value, sequence,
+                                                 {.observed = observed, .dense = dense});
+    return {std::move(record.output),
+            c10::make_intrusive<RecordClass>(attention_, std::move(record.kept))};
+  }
+
+  void BeginStep(int64_t step) { attention_->BeginStep(step); }
+
+  // The step's figures by the names of Python's StepReport, whether the layout changed, and the
+  // notes and warnings.
+  std::tuple<Figures, bool, std::vector<std::string>, std::vector<std::string>> EndStep(
+      const Group& all) {
+    const PlainModes modes;
+    attention_->PoolOver(ToGroup(all));
+    StepReport report = attention_->EndStep();
+    Figures figures;
+    if (report.predictor_loss && attention_->controller()->profiler().tokens() > 0) {
+      figures.insert("predictor_loss", *report.predictor_loss);
+    }
+    if (report.error) figures.insert("error", *report.error);
+    figures.insert("seconds_saved", report.seconds_saved);
+    return {figures, report.rebalanced, std::move(report.notes), std::move(report.warnings)};
+  }
+
+  bool Sparse() const { return attention_->controller()->sparse(); }
+  double DenseAbove() const { return attention_->calibration().dense_above; }
+
+  // In the order of the fields of Python's HeadReport, block after block.
+  std::vector<std::vector<double>> Heads() const {
+    std::vector<std::vector<double>> heads;
+    for (const sparsity::HeadSummary& head : attention_->controller()->Summary()) {
+      heads.push_back({head.sparsity, head.density, head.kept_mass, head.error});
+    }
+    return heads;
+  }
+
+  Tensors State() const {
+    const PlainModes modes;
+    Tensors state;
+    for (const auto& [name, tensor] : attention_->State()) state.insert(name, tensor);
+    return state;
+  }
+
+  void LoadState(const Tensors& tensors) {
+    const PlainModes modes;
+    sparsity::NamedTensors state;
+    for (const auto& entry : tensors) state[entry.key()] = entry.value();
+    attention_->LoadState(state);
+  }
+
+ private:
+  std::shared_ptr<SelfAttention> attention_;
+};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(dsv, library) {
+  library.class_<RecordClass>("AttentionRecord").def("backward", &RecordClass::Backward);
+  library.class_<SelfAttentionClass>("SelfAttention")
+      .def(torch::init<Sizes, Settings, at::Tensor, Group, bool>())
+      .def_static("token_order", &SelfAttentionClass::TokenOrder)
+      .def_static("shard_sizes", &SelfAttentionClass::ShardSizes)
+      .def("forward", &SelfAttentionClass::Forward)
+      .def("begin_step", &SelfAttentionClass::BeginStep)
+      .def("end_step", &SelfAttentionClass::EndStep)
+      .def("sparse", &SelfAttentionClass::Sparse)
+      .def("dense_above", &SelfAttentionClass::DenseAbove)
+      .def("heads", &SelfAttentionClass::Heads)
+      .def("state", &SelfAttentionClass::State)
+      .def("load_state", &SelfAttentionClass::LoadState);
+}
+
+}  // namespace dsv::attention

@@ -1,0 +1,22 @@
+"""DSV's self-attention as a PyTorch module, for a training loop of your own.
+
+Predictors, budgets, kernels and the exchanges between ranks are the C++ library that the trainer
+uses too. This package fits it to autograd, activation checkpointing and torch.compile.
+"""
+
+from dsv.attention.module import BlockAttention, SparseAttention
+from dsv.attention.options import Sparsity
+from dsv.attention.report import HeadReport, StepReport
+from dsv.attention.token_order import Grid, TokenSequence, from_token_order, to_token_order
+
+__all__ = [
+    "BlockAttention",
+    "Grid",
+    "HeadReport",
+    "SparseAttention",
+    "Sparsity",
+    "StepReport",
+    "TokenSequence",
+    "from_token_order",
+    "to_token_order",
+]

@@ -1,0 +1,276 @@
+"""The module that a model calls in place of `scaled_dot_product_attention`."""
+
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from dsv.attention import operators
+from dsv.attention.engine import Engine
+from dsv.attention.options import Sparsity, as_settings
+from dsv.attention.report import StepReport
+from dsv.attention.shards import Shard
+from dsv.attention.token_order import Grid, TokenSequence, as_sequence, permute
+
+
+class SparseAttention(nn.Module):
+    """The self-attention of all of a model's blocks, which share one density budget.
+
+    Call it in place of `scaled_dot_product_attention`, and call `step` after each optimiser step.
+    It has no parameters: its predictors train themselves. Its state dictionary resumes it exactly.
+
+    `max_tokens` is the size of the largest clip, and `steps` the length of the run, from which
+    those of the dense stage and the ramp are chosen. The ranks of `context_group` split each clip's
+    tokens, as `shard` says, and make the same calls.
+    """
+
+    def __init__(
+        self,
+        *,
+        heads: int,
+        head_dim: int,
+        max_tokens: int,
+        steps: int,
+        blocks: int = 1,
+        sparsity: Sparsity | None = None,
+        seed: int = 0,
+        context_group: "distributed.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__()
+        if context_group is not None and not isinstance(context_group, distributed.ProcessGroup):
+            raise TypeError(
+                f"context_group is {context_group!r}; it must be a process group that this rank "
+                "belongs to, such as mesh.get_group('context')"
+            )
+        self.heads = heads
+        self.head_dim = head_dim
+        self.sparsity = sparsity or Sparsity()
+        sizes = {"blocks": blocks, "heads": heads, "head_dim": head_dim, "max_tokens": max_tokens}
+        sizes |= {"steps": steps, "seed": seed}
+        for name, size in sizes.items():
+            if size != int(size):
+                raise ValueError(f"{name} is {size}; it must be a whole number")
+        self._engine = Engine(
+            {name: int(size) for name, size in sizes.items()},
+            as_settings(self.sparsity),
+            context_group if context_group is not None and context_group.size() > 1 else None,
+        )
+        self._blocks = [BlockAttention(self, block) for block in range(blocks)]
+
+    @property
+    def context_group(self) -> "distributed.ProcessGroup | None":
+        """None if this rank holds whole clips."""
+        return self._engine.context_group
+
+    @property
+    def force_dense(self) -> bool:
+        """While set, every head runs dense, as it will in the exported model."""
+        return self._engine.force_dense
+
+    @force_dense.setter
+    def force_dense(self, dense: bool) -> None:
+        self._engine.force_dense = dense
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        grid: Grid | TokenSequence,
+        block: int = 0,
+        **options: Any,  # noqa: ANN401 (BlockAttention declares them)
+    ) -> Tensor:
+        """Attention in one block. `BlockAttention.__call__` describes the arguments."""
+        return self.for_block(block)(query, key, value, grid, **options)
+
+    def for_block(self, block: int) -> "BlockAttention":
+        """One block's attention. Blocks that each keep theirs can share one compiled graph."""
+        if not 0 <= block < len(self._blocks):
+            raise IndexError(f"block is {block}; the model has {len(self._blocks)}")
+        return self._blocks[block]
+
+    def step(self, group: "distributed.ProcessGroup | None" = None) -> StepReport:
+        """Ends a training step, after its backward pass: predictors learn, and budgets move.
+
+        Under `torch.distributed`, every rank of `group` (by default, all) must call it; they pool
+        what they have seen. It must hold the whole context group.
+        """
+        if group is not None and self.context_group is not None:
+            members = distributed.get_process_group_ranks
+            if missing := sorted(set(members(self.context_group)) - set(members(group))):
+                raise ValueError(f"step's group lacks the ranks {missing} of the context group")
+        return self._engine.step(group)
+
+    def shard(
+        self, tensor: Tensor, dim: int, grid: Grid | TokenSequence, *, in_token_order: bool = False
+    ) -> Tensor:
+        """This rank's share of a whole sequence's tokens, or of anything given for each token."""
+        shard = self.find_shard(grid, tensor.device, in_token_order)
+        if tensor.shape[dim] != sum(shard.counts):
+            raise ValueError(
+                f"the tensor has {tensor.shape[dim]} tokens along dimension {dim}; "
+                f"{grid} has {sum(shard.counts)}"
+            )
+        return tensor if self.context_group is None else tensor.index_select(dim, shard.tokens)
+
+    def gather(
+        self, tensor: Tensor, dim: int, grid: Grid | TokenSequence, *, in_token_order: bool = False
+    ) -> Tensor:
+        """Undoes `shard`, on every rank.
+
+        If each computes the same loss from the result, the mean of their gradients is the true one.
+        """
+        shard = self.find_shard(grid, tensor.device, in_token_order)
+        if tensor.shape[dim] != len(shard.tokens):
+            raise ValueError(
+                f"the tensor has {tensor.shape[dim]} tokens along dimension {dim}; "
+                f"this rank holds {len(shard.tokens)} of {grid}"
+            )
+        if self.context_group is None:
+            return tensor
+        joined = self._blocks[0].join_ranks(tensor, dim, shard.counts)
+        return permute(joined, dim, shard.unjoined, shard.joined)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
+    def find_shard(
+        self, grid: Grid | TokenSequence, device: torch.device, in_token_order: bool = False
+    ) -> Shard:
+        return self._engine.shard(as_sequence(grid), in_token_order, device)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._engine.state().items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+        """With none of its keys present it starts afresh, so a dense model's checkpoint loads."""
+        self._engine.load_state(
+            {
+                name.removeprefix(prefix): tensor.detach().to("cpu", copy=True)
+                for name, tensor in state_dict.items()
+                if name.startswith(prefix)
+            }
+        )
+
+    # torch.distributed.checkpoint.state_dict lists a model's state by each module's buffers, and
+    # follows their names as attributes. Real buffers would be cast, moved and broadcast.
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in self._engine.state().items():
+            yield f"{prefix}.{name}" if prefix else name, tensor
+
+    def __getattr__(self, name: str) -> Any:  # noqa: ANN401 (as nn.Module's)
+        engine = self.__dict__.get("_engine")
+        paths = [known.split(".") for known in engine.state_names] if engine else []
+        members = {path[-1]: None for path in paths if path[0] == name}
+        return SimpleNamespace(**members) if members else super().__getattr__(name)
+
+
+class BlockAttention:
+    """One block's part of a `SparseAttention`."""
+
+    def __init__(self, attention: SparseAttention, block: int) -> None:
+        self._attention = attention
+        self._handle = operators.Handle(attention._engine, block)
+        self._whole_clips = attention.context_group is None
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        grid: Grid | TokenSequence,
+        *,
+        global_mask: Tensor | None = None,
+        global_counts: Tensor | Sequence[int] | None = None,
+        noise_level: Tensor | None = None,
+        in_token_order: bool = False,
+        training: bool | None = None,
+    ) -> Tensor:
+        """Takes and returns [batch, heads, tokens, head_dim]; queries and keys come after RoPE.
+
+        Tokens run through `grid` with the width fastest. A model that calls `to_token_order` once,
+        at its input, says so with `in_token_order` and saves four copies a block.
+
+        No query sees a global token that is padding: one that is false in `global_mask`,
+        [batch, global tokens], or that lies past its clip's entry in `global_counts`.
+        `noise_level` is each clip's, from 0 (clean) to 1; one on the CPU is read without waiting.
+        `training` overrides the module's mode.
+        """
+        sequence = as_sequence(grid)
+        inputs = [rows.transpose(1, 2) for rows in self._checked([query, key, value], sequence)]
+        mask = _padding_mask(global_mask, global_counts, query, sequence.global_tokens)
+        if noise_level is not None and noise_level.shape not in ((), (1,), query.shape[:1]):
+            raise ValueError(
+                f"noise_level is {tuple(noise_level.shape)}; it must hold one number, or one for "
+                f"each of the {query.shape[0]} clips"
+            )
+
+        reordered = not in_token_order or sequence.before > 0
+        if reordered:
+            sizes = [*sequence.grid, sequence.before, sequence.after]
+            order, inverse = operators.local_order(
+                self._handle.tensor, sizes, in_token_order, query.shape[2], query.device
+            )
+            inputs = [permute(rows, 1, order, inverse) for rows in inputs]
+        output: Tensor = torch.ops.dsv.self_attention(
+            *inputs,
+            self._handle.tensor,
+            mask,
+            noise_level,
+            [*sequence.grid, sequence.global_tokens],
+            self._attention.training if training is None else training,
+            torch.is_grad_enabled(),
+        )
+        return (permute(output, 1, inverse, order) if reordered else output).transpose(1, 2)
+
+    def join_ranks(self, tensor: Tensor, dim: int, counts: Sequence[int]) -> Tensor:
+        """The context group's tensors, of `counts` tokens each, end to end along `dim`."""
+        joined: Tensor = operators.all_gather(
+            tensor.movedim(dim, 0), self._handle.tensor, [*counts]
+        )
+        return joined.movedim(0, dim)
+
+    def _checked(self, inputs: list[Tensor], sequence: TokenSequence) -> list[Tensor]:
+        query, attention = inputs[0], self._attention
+        tokens = sequence.video_tokens + sequence.global_tokens
+        if not self._whole_clips and query.dim() == 4:
+            tokens = query.shape[2]  # The operators know this rank's share.
+        shape = (*query.shape[:1], attention.heads, tokens, attention.head_dim)
+        if any(tensor.shape != shape for tensor in inputs):
+            raise ValueError(
+                f"query, key and value are {[tuple(tensor.shape) for tensor in inputs]}; for "
+                f"{sequence} each must be [batch, heads, tokens, head_dim] = {shape}"
+            )
+        if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+            inputs = [tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in inputs]
+        if any(rows.dtype != inputs[0].dtype or rows.device != query.device for rows in inputs):
+            kinds = [f"{tensor.dtype} on {tensor.device}" for tensor in inputs]
+            raise ValueError(f"query, key and value are {kinds}; they must be alike")
+        return inputs
+
+
+def _padding_mask(
+    mask: Tensor | None, counts: Tensor | Sequence[int] | None, query: Tensor, tokens: int
+) -> Tensor | None:
+    shape = (query.shape[0], tokens)
+    if counts is not None:
+        if mask is not None:
+            raise ValueError("give global_mask or global_counts, not both")
+        counts = torch.as_tensor(counts, device=query.device)
+        if counts.shape != shape[:1]:
+            raise ValueError(f"global_counts is {tuple(counts.shape)}; it must be {shape[:1]}")
+        mask = torch.arange(tokens, device=query.device) < counts[:, None]
+    if mask is None:
+        return None
+    # A mask of floats might as well be one to add, in which 0 means "seen".
+    if mask.shape != shape or mask.is_floating_point():
+        raise ValueError(
+            f"global_mask is {mask.dtype} {tuple(mask.shape)}; it must be bool or integer "
+            f"[batch, global tokens] = {shape}"
+        )
+    return mask.to(query.device, torch.bool) if tokens else None

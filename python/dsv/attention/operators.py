@@ -1,0 +1,211 @@
+"""The operators through which autograd and torch.compile see attention.
+
+Budgets, selections and layouts stay inside them, so a compiled graph holds nothing that changes as
+training goes. They find their module and block by a handle, a small CPU tensor, since a number
+would be compiled in and every block would need a graph of its own.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, distributed
+from torch.fx import traceback
+from torch.utils.checkpoint import CheckpointPolicy
+
+from dsv.attention.checkpointing import enclosing_regions
+from dsv.attention.engine import Call, Engine
+from dsv.attention.token_order import TokenSequence
+
+_numbers = itertools.count()
+_handles: "WeakValueDictionary[int, Handle]" = WeakValueDictionary()
+# A CUDA graph would replay one step's budgets for ever.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+class Handle:
+    def __init__(self, engine: Engine, block: int) -> None:
+        self.engine = engine
+        self.block = block
+        number = next(_numbers)
+        _handles[number] = self
+        with torch.inference_mode(False):
+            self.tensor = torch.tensor([number], device="cpu")
+
+    def __reduce__(self) -> tuple[type, tuple[Engine, int]]:
+        return Handle, (self.engine, self.block)
+
+
+def _find(handle: Tensor) -> Handle:
+    return _handles[int(handle)]
+
+
+def _standalone(tensor: Tensor) -> Tensor:
+    """An operator's results must be laid out as it declares, and share no memory."""
+    if tensor.is_contiguous() and 0 < tensor.nbytes == tensor.untyped_storage().nbytes():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@torch.library.custom_op("dsv::local_order", mutates_args=(), tags=_TAGS)
+def local_order(
+    handle: Tensor, sizes: Sequence[int], in_token_order: bool, tokens: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The indices that take this rank's tokens into DSV's order, and those that take them back."""
+    sequence = TokenSequence((sizes[0], sizes[1], sizes[2]), sizes[3], sizes[4])
+    shard = _find(handle).engine.shard(sequence, in_token_order, device)
+    if tokens != len(shard.tokens):
+        raise ValueError(
+            f"query, key and value have {tokens} tokens, but rank {shard.rank} of the context "
+            f"group holds {len(shard.tokens)} of {sequence}; take them with attention.shard"
+        )
+    return shard.to_attention.clone(), shard.from_attention.clone()
+
+
+@local_order.register_fake
+def _(
+    handle: Tensor, sizes: Sequence[int], in_token_order: bool, tokens: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    order = torch.empty(tokens, dtype=torch.int64, device=device)
+    return order, torch.empty_like(order)
+
+
+@torch.library.custom_op("dsv::self_attention_forward", mutates_args=(), tags=_TAGS)
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    handle: Tensor,
+    global_mask: Tensor | None,
+    noise_level: Tensor | None,
+    sizes: Sequence[int],
+    training: bool,
+    has_gradients: bool,
+) -> tuple[Tensor, Tensor]:
+    """The output, and a ticket whose storage owns what the backward pass needs."""
+    found = _find(handle)
+    regions = enclosing_regions()
+
+    def attend() -> tuple[Tensor, Tensor]:
+        recomputing = torch._C._current_graph_task_id() != -1
+        learn = not recomputing and found.engine.learns_from(
+            found.block, training, has_gradients or bool(regions.first_runs)
+        )
+        call = Call(found.block, query, key, value, list(sizes), global_mask, noise_level)
+        output, record = found.engine.forward(call, learn)
+        ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
+        ticket.untyped_storage().dsv_record = record  # type: ignore[attr-defined]
+        return _standalone(output), ticket
+
+    return regions.run_once(found, attend)
+
+
+@_forward.register_fake
+def _(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), torch.empty(1, dtype=torch.uint8, device="cpu")
+
+
+@torch.library.custom_op("dsv::self_attention_backward", mutates_args=(), tags=_TAGS)
+def _backward(
+    gradient: Tensor,
+    output: Tensor,
+    ticket: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    handle: Tensor,
+    global_mask: Tensor | None,
+    noise_level: Tensor | None,
+    sizes: Sequence[int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    record = getattr(ticket.untyped_storage(), "dsv_record", None)
+    if record is None:  # Hooks that offload activations return a copy of the ticket.
+        found = _find(handle)
+        call = Call(found.block, query, key, value, list(sizes), global_mask, noise_level)
+        output, record = found.engine.forward(call, learn=False)
+    of_query, of_key, of_value = record.backward(output, query, key, value, gradient)
+    return _standalone(of_query), _standalone(of_key), _standalone(of_value)
+
+
+@_backward.register_fake
+def _(gradient: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tuple(gradient.new_empty(gradient.shape) for _ in range(3))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:  # noqa: ANN401 (PyTorch has no public type for it)
+    ctx.save_for_backward(*output, *inputs[:6])
+    ctx.sizes = inputs[6]
+
+
+def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:  # noqa: ANN401 (as above)
+    return *_backward(gradient, *ctx.saved_tensors, ctx.sizes), *[None] * 6
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def _forward_never_recomputed(*arguments: object) -> Tensor:
+    """A compiled graph does its own checkpointing, by this mark on each node."""
+    marks = traceback.get_current_meta()
+    policy = marks.get("recompute")
+    if policy is not None:
+        marks["recompute"] = CheckpointPolicy.MUST_SAVE
+    try:
+        output: Tensor = _forward(*arguments)[0]
+    finally:
+        if policy is not None:
+            marks["recompute"] = policy
+    return output
+
+
+torch.library.define(
+    "dsv::self_attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor handle, Tensor? global_mask, "
+    "Tensor? noise_level, SymInt[] sizes, bool training, bool has_gradients) -> Tensor",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+torch.library.impl("dsv::self_attention", "CompositeImplicitAutograd", _forward_never_recomputed)
+
+
+@torch.library.custom_op("dsv::all_gather", mutates_args=(), tags=_TAGS)
+def all_gather(rows: Tensor, handle: Tensor, counts: Sequence[int]) -> Tensor:
+    """Every rank's rows, rank after rank. A part's gradient is summed over the ranks."""
+    whole = rows.new_empty(sum(counts), *rows.shape[1:])
+    sent = torch.cat([rows] * len(counts)).contiguous()
+    # Unlike all_gather, all_to_all takes parts of unequal sizes on every back end.
+    group = _find(handle).engine.context_group
+    distributed.all_to_all_single(whole, sent, list(counts), [len(rows)] * len(counts), group)
+    return whole
+
+
+@all_gather.register_fake
+def _(rows: Tensor, handle: Tensor, counts: Sequence[int]) -> Tensor:
+    return rows.new_empty(sum(counts), *rows.shape[1:])
+
+
+@torch.library.custom_op("dsv::reduce_scatter", mutates_args=(), tags=_TAGS)
+def _reduce_scatter(whole: Tensor, handle: Tensor, counts: Sequence[int], rows: int) -> Tensor:
+    parts = whole.new_empty(len(counts), rows, *whole.shape[1:])
+    group = _find(handle).engine.context_group
+    distributed.all_to_all_single(
+        parts.flatten(0, 1), whole.contiguous(), [rows] * len(counts), list(counts), group
+    )
+    return parts.sum(0, dtype=whole.dtype)
+
+
+@_reduce_scatter.register_fake
+def _(whole: Tensor, handle: Tensor, counts: Sequence[int], rows: int) -> Tensor:
+    return whole.new_empty(rows, *whole.shape[1:])
+
+
+def _save_counts(ctx: Any, inputs: tuple[Tensor, Tensor, Sequence[int]], output: Tensor) -> None:  # noqa: ANN401 (as above)
+    ctx.save_for_backward(inputs[1])
+    ctx.sizes = inputs[2], inputs[0].shape[0]
+
+
+all_gather.register_autograd(
+    lambda ctx, gradient: (_reduce_scatter(gradient, *ctx.saved_tensors, *ctx.sizes), None, None),
+    setup_context=_save_counts,
+)

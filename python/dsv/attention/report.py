@@ -1,0 +1,38 @@
+"""What `SparseAttention.step` returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class HeadReport:
+    sparsity: float
+    """One minus the share of keys that hold 90% of a query's attention."""
+    density: float
+    """Keys attended over keys present; 1 if the head runs dense."""
+    kept_mass: float
+    """The share of attention on the selected keys."""
+    error: float
+    """Of its output, relative to exact attention's."""
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """How the next step will run."""
+
+    stage: Literal["dense", "sparse"]
+    heads: list[list[HeadReport]]
+    """By block, then by head."""
+    rebalanced: bool
+    """Whether attention's work has been shared out anew over the context group."""
+    seconds_saved: float
+    """Over dense attention, since the run began. It is estimated from the kernels' timings."""
+    error: float | None = None
+    """Of attention's output, relative to the exact one. Set after sparse steps."""
+    predictor_loss: float | None = None
+    """Set after steps that measured it."""
+
+    @property
+    def density(self) -> float:
+        densities = [head.density for block in self.heads for head in block]
+        return sum(densities) / len(densities)

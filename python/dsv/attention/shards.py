@@ -1,0 +1,51 @@
+"""Which tokens each rank of a context group holds.
+
+A rank takes a run of DSV's order, and holds those tokens in the order that the whole sequence has
+them. So a lone rank holds the sequence as it is, and frames stay in order on every rank.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsv.attention.token_order import TokenSequence, token_order
+
+
+class Shard(NamedTuple):
+    rank: int
+    counts: tuple[int, ...]
+    """Of each rank's tokens."""
+    tokens: Tensor
+    """The places in the whole sequence of this rank's tokens, ascending."""
+    to_attention: Tensor
+    """The indices that take this rank's tokens into DSV's order."""
+    from_attention: Tensor
+    joined: Tensor
+    """The places of all the ranks' tokens, rank after rank."""
+    unjoined: Tensor
+    """The inverse of `joined`."""
+
+
+@functools.lru_cache(maxsize=64)
+def make_shard(
+    sequence: TokenSequence,
+    counts: tuple[int, ...],
+    rank: int,
+    in_token_order: bool,
+    device: torch.device,
+) -> Shard:
+    # The cache outlives the caller's modes.
+    with torch.inference_mode(False):
+        places = torch.arange(sum(counts), device="cpu")
+        before, video, after = places.split(
+            [sequence.before, sequence.video_tokens, sequence.after]
+        )
+        if not in_token_order:
+            video = video[token_order(sequence.grid, places.device)[0]]
+        runs = [run.sort() for run in torch.cat([video, before, after]).split(list(counts))]
+        tokens, from_attention = runs[rank]
+        joined = torch.cat([run.values for run in runs])
+        indices = (tokens, from_attention.argsort(), from_attention, joined, joined.argsort())
+        return Shard(rank, counts, *(index.to(device) for index in indices))

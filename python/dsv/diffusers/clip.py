@@ -1,0 +1,76 @@
+"""What one forward pass of a model tells its layers."""
+
+import inspect
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dsv.attention import TokenSequence
+
+
+class Split(NamedTuple):
+    """How a context group splits a model's main stream of tokens.
+
+    In a model whose global tokens are a second stream, every rank computes that stream in full.
+    """
+
+    rank: int
+    counts: tuple[int, ...]
+    tokens: Tensor
+    """The places of this rank's. A rank with none holds a stand-in, as layers need one."""
+    joined: Tensor
+    unjoined: Tensor
+    by_frame: tuple[int, ...]
+    """How many of `tokens` lie in each frame, if the stream is the video alone."""
+    second_counts: tuple[int, ...]
+    """How many tokens of the second stream each rank passes to attention."""
+
+    def take(self, tensor: Tensor, dim: int) -> Tensor:
+        """This rank's share, unless the tensor is that already or is the same for every token."""
+        if tensor.shape[dim] != self.joined.shape[0]:
+            return tensor
+        return tensor.index_select(dim, self.tokens)
+
+    def without_stand_in(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.narrow(dim, 0, self.counts[self.rank])
+
+
+class Clip(NamedTuple):
+    sequence: TokenSequence
+    noise_level: Tensor
+    split: Split | None
+
+
+class Tagged(NamedTuple):
+    """An argument of a block, with the clip that it belongs to.
+
+    A checkpointed block runs again after other clips have passed, so only its arguments can say.
+    """
+
+    value: Any
+    clip: Clip
+
+
+class _Running(threading.local):
+    """The forward pass under way, for the layers outside the blocks."""
+
+    def __init__(self) -> None:
+        self.clip: Clip | None = None
+        self.model: Any = None
+
+
+running = _Running()
+
+
+def highest_noise_level(timestep: Tensor) -> Tensor:
+    """Timesteps run to 1000. Where each token has its own, those of given frames are the lower."""
+    levels = torch.as_tensor(timestep).float() / 1000
+    return levels.flatten(1).amax(1) if levels.dim() > 1 else levels
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    """Of those that `forward` takes by place."""
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return [entry.name for entry in parameters if entry.kind is entry.POSITIONAL_OR_KEYWORD]

@@ -1,0 +1,124 @@
+"""Under activation checkpointing and torch.compile, attention runs once and gives the same."""
+
+import contextlib
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from dsv.attention import checkpointing
+from tests.python.attention.cases import (
+    GRID,
+    assert_same_state,
+    forward_passes,
+    make_attention,
+    make_inputs,
+)
+
+
+def compiled(function):
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+def checkpointed(function, reentrant=False):
+    return functools.partial(checkpoint, function, use_reentrant=reentrant)
+
+
+WAYS = {
+    "checkpointed": checkpointed,
+    "reentrant": lambda block: checkpointed(block, True),
+    "compiled": compiled,
+    "compiled, then checkpointed": lambda block: checkpointed(compiled(block)),
+    "compiled, then reentrant": lambda block: checkpointed(compiled(block), True),
+    "checkpointed, then compiled": lambda block: compiled(lambda *a: checkpointed(block)(*a)),
+}
+
+
+@pytest.fixture(autouse=True)
+def _forget_graphs():
+    torch.compiler.reset()
+
+
+def make_block(attention):
+    def block(query, key, value):
+        # Two calls to one block, in one region, must each get their own result back.
+        first = attention(query.sin(), key, value, GRID)
+        return attention(query, key, first.tanh(), GRID).square()
+
+    return block
+
+
+def run_step(block, attention, seed):
+    """Two clips go forward, and then backward in the same order."""
+    clips = [make_inputs(2 * seed + clip) for clip in range(2)]
+    losses = [block(*inputs).sum() for inputs in clips]
+    for loss in losses:
+        loss.backward()
+    attention.step()
+    return [rows.grad for inputs in clips for rows in inputs]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_attention_runs_once_and_gives_the_same(way):
+    plain, attention = make_attention(max_dense_steps=1), make_attention(max_dense_steps=1)
+    block = WAYS[way](make_block(attention))
+    for step in range(2):
+        expected = run_step(make_block(plain), plain, step)
+        with forward_passes() as passes:
+            torch.testing.assert_close(run_step(block, attention, step), expected)
+        assert passes.call_count == 4
+    assert_same_state(attention, plain)
+
+
+@pytest.mark.parametrize("way", ["twice backward", "nested", "copied by hooks"])
+def test_where_no_result_was_kept_it_is_computed_again(way):
+    plain, attention = (make_attention(max_dense_steps=0, dense_above=1) for _ in range(2))
+    exact, inputs = make_inputs(0), make_inputs(0)
+    make_block(plain)(*exact).sum().backward()
+    block, hooks = checkpointed(make_block(attention)), contextlib.nullcontext()
+    if way == "nested":
+        block = checkpointed(lambda *rows, inner=block: inner(*rows) * torch.ones(1))
+    if way == "copied by hooks":
+        block = make_block(attention)
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved)
+    with hooks:
+        loss = block(*inputs).sum()
+    if way == "twice backward":
+        torch.autograd.grad(loss, inputs, retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close([rows.grad for rows in inputs], [rows.grad for rows in exact])
+    assert attention.step() == plain.step()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("backward", [False, True])
+def test_what_is_kept_goes_with_the_graph(reentrant, backward):
+    gc.collect()
+    loss = checkpointed(make_block(make_attention()), reentrant)(*make_inputs(0)).sum()
+    (by_block,) = checkpointing._kept.values()
+    kept = [weakref.ref(tensor) for calls in by_block.values() for call in calls for tensor in call]
+    del by_block
+    if backward:
+        loss.backward()
+    else:
+        del loss
+    assert [tensor() is None for tensor in kept] == [True] * 4
+
+
+def test_blocks_share_one_graph_through_every_stage():
+    attention = make_attention(blocks=3, max_dense_steps=1, ramp_steps=2, dense_above=1)
+    counter = CompileCounterWithBackend("aot_eager")
+    block = torch.compile(
+        lambda attend, *rows: attend(*rows, GRID).sin(), fullgraph=True, backend=counter
+    )
+    densities = set()
+    for seed in range(4):
+        for index in range(3):
+            block(attention.for_block(index), *make_inputs(seed)).sum().backward()
+        densities.add(attention.step().density)
+    assert len(densities) >= 3
+    assert counter.frame_count == 1
