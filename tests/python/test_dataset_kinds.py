@@ -42,6 +42,12 @@ def empty(*names):
         (["start (s)", "end (s)"], ["1,5", "2,25"], Segment("seconds", 1.5, 2.25)),
         (["start", "end"], ["1.5", "3"], Segment("seconds", 1.5, 3)),
         (["start", "end"], ["1:02", "00:01:03,500"], Segment("seconds", 62, 63.5)),
+        (["start_s", "end_s"], ["1.200,5", "1,300.5"], Segment("seconds", 1200.5, 1300.5)),
+        (
+            ["start_s", "end_s"],
+            ["\uff11\uff0e\uff15", "1\u202f200,5"],
+            Segment("seconds", 1.5, 1200.5),
+        ),
         (["start_ms", "end_ms"], ["500", "1500"], Segment("seconds", 0.5, 1.5)),
         (["start_sec", "duration"], ["4", "2"], Segment("seconds", 4, 6)),
         (["start_time", "end_time"], ["4", ""], Segment("seconds", 4, math.inf)),
@@ -62,7 +68,12 @@ def test_times_that_are_ambiguous_or_wrong_are_named(clips):
     with pytest.raises(UsageError, match=r"frames or seconds.*--time-unit"):
         read(clips)
     assert field(clips, "segment", time_unit="frames") == {"a.mp4": Segment("frames", 2, 9)}
-    for start, reason in (("9", "not after its start"), ("soon", "'soon'"), ("1,200", "comma")):
+    for start, reason in (
+        ("9", "not after its start"),
+        ("soon", "'soon'"),
+        ("", "is ''"),
+        ("1,200", "comma"),
+    ):
         write(clips, {"metadata.csv": f"video;text;start_time;end_time\na.mp4;x;{start};3\n"})
         assert reason in read(clips)[1]["a.mp4"]
 
@@ -198,7 +209,7 @@ DATASET_FILES = {
     "diffusion-pipe.toml": r"""
         num_repeats = 3
         [[directory]]
-        path = 'D:\data\videos'
+        path = 'D:\data\Videos'
         num_repeats = 1
         [[directory]]
         path = 'stills'""",
@@ -271,6 +282,7 @@ def test_a_dataset_file_gives_triggers_and_masks_and_says_what_it_does_not(clips
         ),
         ('[[datasets]]\nvideo_directory = "C:\\data"', r"not valid TOML.*write \\ in a path as /"),
         ("[[datasets]]\nimage_dir = '.'\nnum_repeats = 1.5", "number of repeats is 1.5"),
+        ("[[datasets]]\nimage_dir = '.'\n[[datasets]]\nimage_dir = ''", "without saying where"),
         ("[tool]\nname = 'x'", "names no dataset"),
     ],
 )
@@ -314,8 +326,9 @@ def test_uncaptioned_numbered_images_get_a_note(clips):
         ({"a.txt": "x\ny\n"}, {}, "x\ny"),
         ({"a.txt": "x\r\n\r\ny\r\n"}, {"caption_lines": True}, "x|y"),
         ({"a.txt": "a café".encode("cp1252")}, {}, "a café"),
+        ({"a.txt": "\x1b[32mx\u00a0y\x1b[0m"}, {}, "x y"),
         ({"a.txt": "£5 🔥"}, {}, "£5 🔥"),
-        ({"a.txt": "一只猫".encode("gbk")}, {"encoding": "GBK"}, "一只猫"),
+        ({"a.txt": "一只猫在跑".encode("gbk")}, {"encoding": "GBK"}, "一只猫在跑"),
         ({"a.txt": "é".encode("latin-1")}, {"encoding": "latin-1"}, "é"),
         ({"t.csv": table(("video", "text"), ("a.mp4", str(["x's", 'y "z"'])))}, {}, 'x\'s|y "z"'),
         ({"t.csv": table(("video", "text"), ("a.mp4", '["x", "\\u00e9"]'))}, {}, "x|é"),

@@ -263,6 +263,8 @@ def test_every_real_clip_is_prepared_in_full(prepare):
         assert clip["shape"][3] > clip["shape"][2]
         video = result.video(name).astype(np.float32)
         assert -1 <= video.min() < -0.5 < 0.5 < video.max() <= 1
+    # The cockatoo darts at the lens, but only the city has a second shot.
+    assert [name for name in REAL_CLIPS if "cut" in result.kinds(name)] == ["cityCC0.mpg"]
     assert result.of("cityCC0.mpg")[0]["fps"] == 25
     # One recording in two containers and codecs.
     first, second = (result.video(f"movie-hello.{kind}")[:, 0] for kind in ("mp4", "avi"))

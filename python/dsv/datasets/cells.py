@@ -5,6 +5,7 @@ import datetime
 import json
 import math
 import re
+import unicodedata
 import warnings
 
 _QUOTED = re.compile(r"""\s*(?:"(.*)"|'(.*)'|\u201c(.*)\u201d)\s*""", re.DOTALL)
@@ -14,7 +15,9 @@ _LIST_OF_STRINGS = re.compile(
     rf"\s*(?:\[\s*(?:{_STRING}\s*,?\s*)*+\]|\((?:{_STRING},\s*)+{_STRING}?\))\s*"
 )
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,.' \u00a0\u202f]\d{3})+")
+_GROUPED = re.compile(
+    r"(?P<whole>[1-9]\d{0,2}(?P<mark>[,.' ])\d{3}(?:(?P=mark)\d{3})*)(?P<fraction>[.,]\d+)?"
+)
 
 
 class CellError(ValueError):
@@ -70,11 +73,11 @@ def is_clearly_seconds(cell: object) -> bool:
 
 def number(cell: object) -> float:
     """0 or more. A decimal comma is read as such, unless it could mark thousands."""
-    written = (unquoted(str(cell)) or str(cell)).strip()
-    if _GROUPED.fullmatch(written) and not re.fullmatch(r"\d+\.\d+", written):
-        if re.fullmatch(r"\d+,\d+", written):
-            raise CellError(f"is {written!r}, whose comma may or may not be a decimal point")
-        written = re.sub(r"\D", "", written)
+    written = _typed(cell)
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", written):
+        raise CellError(f"is {written!r}, whose comma may or may not be a decimal point")
+    if (grouped := _GROUPED.fullmatch(written)) and not re.fullmatch(r"\d+\.\d+", written):
+        written = re.sub(r"\D", "", grouped["whole"]) + (grouped["fraction"] or "")
     try:
         value = float(written.replace(",", "."))
     except ValueError:
@@ -85,8 +88,12 @@ def number(cell: object) -> float:
 
 
 def count(cell: object) -> int:
-    written = str(cell).strip()
-    if isinstance(cell, str) and _GROUPED.fullmatch(written):
+    written = _typed(cell)
+    if (
+        isinstance(cell, str)
+        and (grouped := _GROUPED.fullmatch(written))
+        and not grouped["fraction"]
+    ):
         if re.fullmatch(r"\d+\.000", written):
             raise CellError(f"is {written!r}, whose point may or may not mark thousands")
         return int(re.sub(r"\D", "", written))
@@ -100,10 +107,15 @@ def seconds(cell: object) -> float:
     """From a number, or from a time such as 1:02:03.5."""
     if isinstance(cell, datetime.timedelta):
         return cell.total_seconds()
-    written = (unquoted(str(cell)) or str(cell)).strip()
+    written = _typed(cell)
     if clock := _CLOCK.fullmatch(written):
         return int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
     return number(re.sub(r"(?<=\d) ?s$", "", written))
+
+
+def _typed(cell: object) -> str:
+    """With plain digits and spaces."""
+    return unicodedata.normalize("NFKC", unquoted(str(cell)) or str(cell)).strip()
 
 
 def _literal(written: str) -> object:

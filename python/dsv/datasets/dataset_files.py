@@ -4,7 +4,8 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -53,6 +54,12 @@ _UNUSED_KEYS = (
     *("source_fps", "fps", "caption_suffix", "shuffle_caption", "flip_aug", "probability"),
     *("control_directory", "control_path", "is_reg", "alpha_mask"),
 )
+_SYNTAX_ADVICE = {
+    "\\": "write \\ in a path as /",
+    "\u00a0": "replace its non-breaking spaces with plain ones",
+    "\u201c": "replace its curly quotation marks with straight ones",
+    "```": "remove the ``` lines",
+}
 
 
 class Subset(NamedTuple):
@@ -88,8 +95,10 @@ def read_dataset_file(path: Path, text: TextReader) -> DatasetFile | None:
             return None
         raise
     found = list(_sections(document, "", {}, iter(range(_MAX_SECTIONS))))
-    if not found:
+    if not any(place for place, _ in found):
         return None
+    if any(_is_enabled(keys) for place, keys in found if not place):
+        raise UsageError(f"{path} lists a dataset without saying where it is")
     subsets = [_subset(path, place, keys) for place, keys in found if _is_enabled(keys)]
     if not subsets:
         raise UsageError(f"{path} has no dataset that is enabled")
@@ -105,7 +114,7 @@ def _parse(path: Path, content: str) -> object:
     try:
         return parse(content)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        advice = "; write \\ in a path as /" if "\\" in content else ""
+        advice = "".join(f"; {text}" for cause, text in _SYNTAX_ADVICE.items() if cause in content)
         message = " ".join(str(error).split())
         raise UsageError(f"{path} is not valid {suffix[1:].upper()}: {message}{advice}") from error
 
@@ -113,7 +122,10 @@ def _parse(path: Path, content: str) -> object:
 def _sections(
     node: object, name: str, inherited: Keys, budget: Iterator[int], depth: int = 0
 ) -> Iterator[tuple[str, Keys]]:
-    """Each mapping that names a folder or table: that key, and its keys over those around it."""
+    """Each mapping that names a folder or table: that key, and its keys over those around it.
+
+    An item of a list of datasets that names none comes with an empty key.
+    """
     if depth > _MAX_DEPTH or not isinstance(node, dict | list) or next(budget, None) is None:
         return
     if isinstance(node, list):
@@ -125,14 +137,14 @@ def _sections(
     if isinstance(general, dict):
         inherited = {**inherited, **{fold(str(key)): value for key, value in general.items()}}
     keys = {**inherited, **own}
-    places = [key for key in _PLACES if isinstance(own.get(key), str)]
+    places = [key for key in _PLACES if isinstance(own.get(key), str) and own[key].strip()]
     # diffusion-pipe's [[directory]], and OneTrainer's concepts.
     if isinstance(own.get("path"), str) and (
         name == "directory" or "include_subdirectories" in own
     ):
         places.append("path")
-    if places:
-        yield places[0], keys
+    if places or (name in ("datasets", "subsets", "directory") and "subsets" not in own):
+        yield next(iter(places), ""), keys
         return
     for key, value in own.items():
         yield from _sections(value, key, keys, budget, depth + 1)
@@ -176,9 +188,17 @@ def _locate(file: Path, key: str, written: str) -> Path:
     """The path is often another machine's, so its longest ending beside the file will do."""
     slashed = os.path.expanduser(written.strip().replace("\\", "/"))
     parts = PurePosixPath(slashed).parts
-    endings = (file.parent.joinpath(*parts[start:]) for start in range(1, len(parts)))
+    exact = [file.parent / slashed, Path(slashed)]
+    endings = (_in_any_case(file.parent, parts[start:]) for start in range(len(parts)))
     itself = [file.parent] if parts and fold(parts[-1]) == fold(file.parent.name) else []
-    for path in (file.parent / slashed, Path(slashed), *endings, *itself):
-        if os.path.exists(path):
-            return Path(os.path.abspath(path))
+    if found := next(filter(os.path.exists, chain(exact, endings, itself)), None):
+        return Path(os.path.abspath(found))
     raise UsageError(f"{file}: {key} is {written!r}, which does not exist")
+
+
+def _in_any_case(folder: Path, parts: Sequence[str]) -> Path:
+    for part in parts:
+        is_missing = os.path.isdir(folder) and not os.path.exists(folder / part)
+        names = os.listdir(folder) if is_missing else []
+        folder /= next((name for name in names if fold(name) == fold(part)), part)
+    return folder

@@ -46,7 +46,7 @@ class TimeColumns(NamedTuple):
             return None
         read = cells.count if self.unit == "frames" else cells.seconds
         try:
-            first = read(start) if cells.is_filled(start) else 0
+            first = read(start if cells.is_filled(start) else "")
             last = read(end) if cells.is_filled(end) else math.inf
             if self.length and cells.is_filled(row.get(self.length)):
                 last = first + read(row[self.length])

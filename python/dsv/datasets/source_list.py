@@ -8,6 +8,8 @@ from dsv.spool import DiskMap
 MAX_CAPTION_CHARACTERS = 8000
 MAX_CAPTIONS = 100
 _TRIGGER_PLACE = "[trigger]"
+# A terminal's colour codes, and control characters other than spacing.
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\x7f]")
 
 
 class SourceList:
@@ -68,7 +70,8 @@ class SourceList:
         captions = list(source.captions)
         if self._hints.caption_lines:
             captions = [line for caption in captions for line in caption.split("\n")]
-        captions = [storable(caption).strip() for caption in captions if caption.strip()]
+        cleaned = (_INVISIBLE.sub("", storable(text)).replace("\u00a0", " ") for text in captions)
+        captions = list(filter(None, map(str.strip, cleaned)))
         if (longest := max(map(len, captions), default=0)) > MAX_CAPTION_CHARACTERS:
             note = f"its caption has {longest} characters, and is cut to {MAX_CAPTION_CHARACTERS}"
             self._dataset.note(source.name, "caption", note)

@@ -8,7 +8,9 @@ from dsv.datasets.file_tree import fold
 
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "eval", "evaluation", "dev"), "validation"),
+    **dict.fromkeys(
+        ("validation", "valid", "val", "eval", "evaluation", "dev", "holdout"), "validation"
+    ),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")

@@ -119,7 +119,7 @@ class _RowReader:
         if (repeats := _first(row, _REPEAT_COLUMNS)) is not None:
             entry = entry._replace(repeats=read_repeats(repeats))
         if is_filled(split := row.get("split")):
-            entry = entry._replace(split=split_called(unquoted(str(split)) or str(split)))
+            entry = entry._replace(split=split_called(plain(str(split))))
         return entry
 
 

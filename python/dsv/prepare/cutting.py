@@ -12,7 +12,7 @@ from dsv.encoders.encoder import Space
 from dsv.errors import UnusableSourceError
 from dsv.media import Frame, Pixels, Size
 from dsv.prepare.buckets import bucket_sizes, nearest_bucket
-from dsv.prepare.motion import MotionMeter
+from dsv.prepare.motion import Change, MotionMeter
 from dsv.prepare.options import ClipOptions
 
 _STILL_FPS = 16.0  # A lone frame has no rate, but readers of the manifest expect one.
@@ -38,6 +38,12 @@ class _Rendered(NamedTuple):
     pixels: Pixels
 
 
+class _Step(NamedTuple):
+    frame: _Rendered | None  # None if it lies between clips.
+    begins_run: bool
+    change: Change | None
+
+
 class Cutter:
     """For one source. Damage, a pause or, if asked, a cut ends a run of frames.
 
@@ -59,7 +65,7 @@ class Cutter:
 
     def cut(self, frames: Iterable[Frame]) -> Iterator[Cut]:
         """Raises UnusableSourceError if there is no clip."""
-        for cut in self._cut_runs(self._retime(self._mark_runs(frames))):
+        for cut in self._cut_runs(self._render(self._retime(self._mark_runs(frames)))):
             yield cut
             if len(self._rates) == self._options.max_clips:
                 return
@@ -100,34 +106,36 @@ class Cutter:
                 last_tick = tick
             yield frame, begins_run
 
-    def _cut_runs(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[Cut]:
-        options = self._options
+    def _render(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[_Step]:
+        options, position = self._options, 0
         for frame, begins_run in frames:
-            if not self._kept:
+            if not self._size.width:
                 self._choose_size(frame.size)
-            if begins_run:
+            position = 0 if begins_run else position + 1
+            is_between_clips = position % options.clip_stride >= options.frames
+            is_wanted = options.split_scenes or not is_between_clips
+            pixels = frame.render(self._size) if is_wanted else None
+            change = self._motion.measure(pixels, follows_on=not begins_run)
+            rendered = None if pixels is None else _Rendered(frame.number, frame.seconds, pixels)
+            yield _Step(rendered, begins_run, change)
+
+    def _cut_runs(self, steps: Iterable[_Step]) -> Iterator[Cut]:
+        options = self._options
+        for step, following in pairwise(chain(steps, [None])):
+            assert step is not None
+            is_cut = self._motion.is_cut(step.change, following.change if following else None)
+            if step.begins_run or (is_cut and options.split_scenes):
                 yield from self._end_run()
-                self._motion.lose_track()
+            if step.frame:
+                self._window.append(step.frame)
+                self._shots += [step.frame.number] * is_cut
             self._kept += 1
-            if self._run_frames < self._next_start() and not options.split_scenes:
-                self._run_frames += 1
-                self._motion.lose_track()
-                continue
-            pixels = frame.render(self._size)
-            if self._motion.is_cut(pixels):
-                self._shots.append(frame.number)
-                if options.split_scenes:
-                    yield from self._end_run()
-            self._window.append(_Rendered(frame.number, frame.seconds, pixels))
             self._run_frames += 1
-            if self._run_frames == self._next_start() + options.frames:
+            if self._run_frames == self._run_clips * options.clip_stride + options.frames:
                 self._used += options.clip_stride if self._run_clips else options.frames
                 self._run_clips += 1
                 yield self._join(list(self._window))
         yield from self._end_run()
-
-    def _next_start(self) -> int:
-        return self._run_clips * self._options.clip_stride
 
     def _end_run(self) -> Iterator[Cut]:
         """Yields one shorter clip if the run had too few frames for a whole one."""

@@ -1,5 +1,7 @@
 """Finds cuts and repeated pictures from how much each frame differs from the one before."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -9,11 +11,18 @@ from dsv.media import Pixels
 _SAMPLED_SIDE = 32
 _NEAR_STEPS = 3
 # Changes are mean differences, in levels of 255.
-_LEAST_CUT = 25
+_LEAST_CUT = 16
 _CUT_OVER_MOTION = 2.5
+# Unrelated pictures differ by more than their own contrast; a jolt within one shot by far less.
+_CUT_OVER_CONTRAST = 0.7
 _LEAST_MOTION = 0.5
 _REPEAT_OVER_MOTION = 0.15
 _STILL = 0.02
+
+
+class Change(NamedTuple):
+    levels: float
+    is_large: bool  # Enough for a cut.
 
 
 class MotionMeter:
@@ -24,24 +33,32 @@ class MotionMeter:
         self._changes: list[float] = []
         self._shot_start = 0  # In `_changes`.
 
-    def lose_track(self) -> None:
-        """The next frame does not follow on from the last."""
-        self._last = None
-        self._shot_start = len(self._changes)
-
-    def is_cut(self, pixels: Pixels) -> bool:
-        """Takes the next frame, and tells whether another shot begins with it."""
+    def measure(self, pixels: Pixels | None, follows_on: bool) -> Change | None:
+        """The next frame's change; None if it, or the one before it, is not there to compare."""
+        last, self._last = self._last, None
+        if pixels is None:
+            return None
         stride = max(1, min(pixels.shape[:2]) // _SAMPLED_SIDE)
-        last, self._last = self._last, pixels[::stride, ::stride].astype(np.int16)
-        if last is None:
+        self._last = pixels[::stride, ::stride].astype(np.int16)
+        if last is None or not follows_on:
+            return None
+        levels = float(np.abs(self._last - last).mean())
+        if levels < _LEAST_CUT:
+            return Change(levels, False)
+        contrast = min(np.abs(one - one.mean(axis=(0, 1))).mean() for one in (last, self._last))
+        return Change(levels, levels > _CUT_OVER_CONTRAST * contrast)
+
+    def is_cut(self, change: Change | None, next_change: Change | None) -> bool:
+        """Takes each frame's change in turn. A cut stands alone, where a sudden move goes on."""
+        around = self._changes[max(self._shot_start, len(self._changes) - _NEAR_STEPS) :]
+        around += [next_change.levels] if next_change else []
+        if change and not (
+            change.is_large and len(around) > 1 and change.levels > _CUT_OVER_MOTION * max(around)
+        ):
+            self._changes.append(change.levels)
             return False
-        change = float(np.abs(self._last - last).mean())
-        recent = self._changes[max(self._shot_start, len(self._changes) - _NEAR_STEPS) :]
-        if len(recent) > 1 and change > max(_LEAST_CUT, _CUT_OVER_MOTION * max(recent)):
-            self._shot_start = len(self._changes)
-            return True
-        self._changes.append(change)
-        return False
+        self._shot_start = len(self._changes)
+        return change is not None
 
     @property
     def steps(self) -> int:
