@@ -84,6 +84,10 @@ def measure_files(scratch: Path, counts: list[int]) -> None:
 
 def measure_overhead(scratch: Path, baseline: Path, rounds: int) -> None:
     source = Path(shutil.copy(real_clips() / "cockatoo.mp4", scratch))
+    source.with_suffix(".txt").write_text("A white cockatoo.")
+    # An installed package has its bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
     for flags in (["--size=64x64"], ["--size=832x480", "--frames=80"]):
         seconds: dict[Path, list[float]] = {baseline: [], ROOT / "python": []}
         for _ in range(rounds + 1):  # The first warms the caches.

@@ -5,7 +5,7 @@ dsv_use_libtorch(dsv_binding)
 # The package is laid out under lib/dsv/python, where the programs look for their helpers.
 set(package_root "${DSV_PRIVATE_DIR}/python")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}"
-     dsv/*.py dsv/*.html dsv/py.typed)
+     dsv/*.py dsv/py.typed)
 foreach(source IN LISTS sources)
   add_custom_command(OUTPUT "${package_root}/${source}"
     COMMAND "${CMAKE_COMMAND}" -E copy "${CMAKE_CURRENT_SOURCE_DIR}/${source}"

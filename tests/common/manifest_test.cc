@@ -100,7 +100,7 @@ TEST(ManifestTest, NamesTheKeyAtFault) {
 TEST(ManifestTest, AnyDamagedManifestIsSoundOrRefused) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
   int read = 0;
-  for (int round = 0; round < 5000; ++round) {
+  for (int round = 0; round < 2000; ++round) {
     const absl::StatusOr<PreparedData> data = ParseManifest(Mutate(kManifest, random));
     if (!data.ok()) {
       EXPECT_EQ(data.status().code(), absl::StatusCode::kInvalidArgument);

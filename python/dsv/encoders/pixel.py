@@ -21,6 +21,10 @@ def to_signed(frames: Pixels) -> NDArray[np.float32]:
     return frames.transpose(3, 0, 1, 2).astype(np.float32) / np.float32(127.5) - np.float32(1)
 
 
+# Looking a level up is several times faster than converting it.
+_HALF_OF_LEVEL = to_signed(np.arange(256, dtype=np.uint8).reshape(-1, 1, 1, 1)).astype("f2").ravel()
+
+
 def from_signed(video: NDArray[np.float32]) -> Pixels:
     """The inverse of `to_signed`; values out of range are clamped."""
     levels = (video.clip(-1, 1) + 1) * 127.5
@@ -62,7 +66,7 @@ class PixelEncoder(Encoder):
         return np.stack(rows).astype(np.float16)
 
     def encode_video(self, frames: Pixels) -> NDArray[np.float16]:
-        return to_signed(frames).astype(np.float16)
+        return np.asarray(_HALF_OF_LEVEL[frames.transpose(3, 0, 1, 2)], np.float16)
 
     def decode_video(self, video: NDArray[np.float32]) -> Pixels:
         return from_signed(video)

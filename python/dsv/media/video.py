@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import BinaryIO, NoReturn
 
 import av
@@ -87,7 +87,7 @@ class _Renderer:
             frame.colorspace = _BT709
         colours = self._first[2] or colour.space_to_convert(frame.color_primaries, frame.color_trc)
         shown = self.displayed_size(frame)
-        has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
+        has_alpha = _may_be_transparent(frame.format.name)
 
         if has_alpha or self._view.crop or isinstance(colours, bytes):
             whole = self._upright(frame, None, "rgba" if has_alpha else "rgb24")
@@ -116,6 +116,12 @@ class _Renderer:
             raise UnusableSourceError(f"cannot be converted to RGB: {error.strerror}") from error
         pixels: Pixels = np.rot90(scaled.to_ndarray(), quarter_turns)
         return pixels[:, :: -1 if mirrored else 1]
+
+
+@cache
+def _may_be_transparent(pixel_format: str) -> bool:
+    described = av.VideoFormat(pixel_format)
+    return described.has_palette or any(part.is_alpha for part in described.components)
 
 
 def _orientation(frame: av.VideoFrame) -> tuple[int, bool]:

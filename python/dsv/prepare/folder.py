@@ -9,7 +9,6 @@ import fcntl
 import hashlib
 import os
 import re
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -109,7 +108,7 @@ class PreparedFolder:
             if path.read_bytes() == data:
                 return name, len(data)
         # Copies of a video are written under one name, perhaps at once.
-        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
         try:
             with partial.open("wb") as file:
                 file.write(data)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dsv.media import Pixels
 
-_SAMPLED_SIDE = 32
+_SAMPLED_SIDE = 24
 _NEAR_STEPS = 3
 # Changes are mean differences, in levels of 255.
 _LEAST_CUT = 16
@@ -42,7 +42,7 @@ class MotionMeter:
         self._last = pixels[::stride, ::stride].astype(np.int16)
         if last is None or not follows_on:
             return None
-        levels = float(np.abs(self._last - last).mean())
+        levels = int(np.abs(self._last - last).sum(dtype=np.int32)) / last.size
         if levels < _LEAST_CUT:
             return Change(levels, False)
         contrast = min(np.abs(one - one.mean(axis=(0, 1))).mean() for one in (last, self._last))
