@@ -176,17 +176,25 @@ std::vector<std::string> JobDetails(const v1::Job& job) {
 
 std::vector<std::string> WorkerTable(const std::vector<v1::Worker>& workers) {
   Rows rows = {{"WORKER", "STATE", "ADDRESS", "SLOT", "DEVICE", "MEMORY", "BUSY", "JOB"}};
+  std::vector<std::string> notes;
   for (const v1::Worker& worker : workers) {
+    const bool aside = worker.state() == v1::WORKER_STATE_SET_ASIDE;
+    const std::string state = aside ? "set-aside" : LastWord(v1::WorkerState_Name(worker.state()));
+    if (aside) {
+      notes.push_back(worker.worker_id() + " is set aside: " + FirstLine(worker.state_reason()));
+    }
     for (int index = 0; index < worker.slots_size(); ++index) {
       const v1::Slot& slot = worker.slots(index);
       rows.push_back(
-          {worker.worker_id(), LastWord(v1::WorkerState_Name(worker.state())), worker.address(),
-           absl::StrCat(index), slot.device_name(), FormatBytes(slot.memory_bytes()),
+          {worker.worker_id(), state, worker.address(), absl::StrCat(index), slot.device_name(),
+           FormatBytes(slot.memory_bytes()),
            slot.has_utilization() ? absl::StrFormat("%.0f%%", 100 * slot.utilization()) : "-",
            slot.job_id().empty() ? "-" : slot.job_id()});
     }
   }
-  return AlignColumns(std::move(rows));
+  std::vector<std::string> lines = AlignColumns(std::move(rows));
+  lines.insert(lines.end(), notes.begin(), notes.end());
+  return lines;
 }
 
 std::vector<std::string> SparsityTables(const v1::JobSparsity& sparsity) {
@@ -208,7 +216,9 @@ std::vector<std::string> SparsityTables(const v1::JobSparsity& sparsity) {
   const v1::Layout& layout = sparsity.layout();
   Rows reasons;
   for (const v1::BlockLayout& block : layout.blocks()) {
-    reasons.push_back({absl::StrCat("block ", reasons.size()), block.reason()});
+    reasons.push_back(
+        {sparsity.blocks_alike() ? "every block" : absl::StrCat("block ", reasons.size()),
+         block.reason()});
   }
   if (layout.ranks() > 1) {
     add(absl::StrFormat("Layout %d, on %d ranks", layout.version(), layout.ranks()),

@@ -6,9 +6,11 @@
 #include <grpcpp/client_context.h>
 
 #include <atomic>
+#include <optional>
 #include <random>
 #include <stop_token>
 
+#include "common/rpc/clock.h"
 #include "common/rpc/status.h"
 #include "common/status_macros.h"
 #include "dsv/v1/job_service.grpc.pb.h"
@@ -19,6 +21,8 @@ namespace {
 using Stub = v1::JobService::Stub;
 
 constexpr absl::Duration kCallDeadline = absl::Seconds(60);
+// The coordinator checks a new job's storage first, and queues nothing once the call has lapsed.
+constexpr absl::Duration kCreateDeadline = absl::Minutes(10);
 constexpr absl::Duration kRetryPause = absl::Milliseconds(250);
 
 // A coordinator that shuts down cancels its calls.
@@ -45,22 +49,29 @@ std::string RandomRequestId() {
 
 class JobClient::Connection {
  public:
-  Connection(Options options, const std::shared_ptr<grpc::Channel>& channel)
-      : options_(std::move(options)), channel_(channel), stub_(channel) {}
+  Connection(Options options, std::vector<std::unique_ptr<Stub>> stubs)
+      : options_(std::move(options)), stubs_(std::move(stubs)), reached_(stubs_.size() > 1) {}
 
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request) {
-    const absl::Time give_up = absl::Now() + options_.patience;
+                                const Request& request, absl::Duration deadline = kCallDeadline) {
+    std::optional<absl::Time> give_up;
     while (true) {
       grpc::ClientContext context;
-      context.set_deadline(absl::ToChronoTime(absl::Now() + kCallDeadline));
+      context.set_deadline(absl::ToChronoTime(absl::Now() + deadline));
       const std::stop_callback cancel(closed_.get_token(), [&] { context.TryCancel(); });
       Response response;
-      absl::Status status = Explain((stub_.*method)(&context, request, &response));
+      const size_t turn = turn_;
+      const grpc::Status outcome = (StubFor(turn).*method)(&context, request, &response);
+      if (deadline == kCreateDeadline && outcome.error_code() == grpc::DEADLINE_EXCEEDED) {
+        return absl::DeadlineExceededError(
+            "the job's storage was too slow to check in time; the job was not queued");
+      }
+      absl::Status status = Explain(outcome, turn);
       if (status.ok()) return response;
-      if (!WorthRetrying(status) || absl::Now() > give_up) return status;
+      if (!give_up) give_up = rpc::MonotonicNow() + options_.patience;
+      if (!WorthRetrying(status) || rpc::MonotonicNow() > give_up) return status;
       absl::SleepFor(kRetryPause);
     }
   }
@@ -72,13 +83,14 @@ class JobClient::Connection {
     while (true) {
       grpc::ClientContext context;
       const std::stop_callback cancel(closed_.get_token(), [&] { context.TryCancel(); });
-      const auto reader = (stub_.*method)(&context, request);
+      const size_t turn = turn_;
+      const auto reader = (StubFor(turn).*method)(&context, request);
       for (Item item; reader->Read(&item);) {
         reached_ = true;
         request.set_after_sequence(item.sequence());
         deliver(item);
       }
-      absl::Status status = Explain(reader->Finish());
+      absl::Status status = Explain(reader->Finish(), turn);
       if (!WorthRetrying(status)) return status;
       AwaitReturn(status);
     }
@@ -87,42 +99,55 @@ class JobClient::Connection {
   void Close() { closed_.request_stop(); }
 
  private:
-  absl::Status Explain(const grpc::Status& outcome) {
+  Stub& StubFor(size_t turn) { return *stubs_[turn % stubs_.size()]; }
+
+  // After a fault of the connection, it is the next coordinator's turn.
+  absl::Status Explain(const grpc::Status& outcome, size_t turn) {
     absl::Status status = rpc::FromGrpcStatus(outcome);
     if (!IsConnectionFault(status)) {
       reached_ = true;
       return status;
     }
     if (closed_.stop_requested()) return absl::CancelledError("the client was closed");
+    turn_.compare_exchange_strong(turn, turn + 1);
     return absl::UnavailableError(absl::StrCat("cannot reach the coordinator at ",
                                                options_.channel.address, ": ", status.message()));
   }
 
-  // A wrong address should fail at once, rather than look like an outage.
+  // A wrong address should fail at once, rather than look like an outage. Of several, some are
+  // expected to fail.
   bool WorthRetrying(const absl::Status& status) const {
     return absl::IsUnavailable(status) && reached_;
   }
 
   void AwaitReturn(const absl::Status& fault) {
     if (options_.on_connection_change) options_.on_connection_change(fault);
+    v1::ListWorkersRequest probe;
+    probe.set_page_size(1);
     do {
       absl::SleepFor(kRetryPause);
-      if (closed_.stop_requested()) return;
-    } while (!channel_->WaitForConnected(absl::ToChronoTime(absl::Now() + kRetryPause)));
+    } while (absl::IsUnavailable(Call(&Stub::ListWorkers, probe).status()));
+    if (closed_.stop_requested()) return;
     if (options_.on_connection_change) options_.on_connection_change(absl::OkStatus());
   }
 
   const Options options_;
-  const std::shared_ptr<grpc::Channel> channel_;
-  Stub stub_;
+  const std::vector<std::unique_ptr<Stub>> stubs_;
+  std::atomic<size_t> turn_ = 0;
   std::stop_source closed_;
-  std::atomic<bool> reached_ = false;
+  std::atomic<bool> reached_;
 };
 
 absl::StatusOr<std::unique_ptr<JobClient>> JobClient::Create(Options options) {
-  DSV_ASSIGN_OR_RETURN(const auto channel, rpc::OpenChannel(options.channel));
+  std::vector<rpc::ChannelOptions> coordinators = rpc::SplitByAddress(options.channel);
+  std::vector<std::unique_ptr<Stub>> stubs;
+  for (rpc::ChannelOptions& coordinator : coordinators) {
+    coordinator.impatient = coordinators.size() > 1;
+    DSV_ASSIGN_OR_RETURN(const auto channel, rpc::OpenChannel(coordinator));
+    stubs.push_back(v1::JobService::NewStub(channel));
+  }
   return std::unique_ptr<JobClient>(
-      new JobClient(std::make_unique<Connection>(std::move(options), channel)));
+      new JobClient(std::make_unique<Connection>(std::move(options), std::move(stubs))));
 }
 
 JobClient::JobClient(std::unique_ptr<Connection> connection) : connection_(std::move(connection)) {}
@@ -135,14 +160,18 @@ absl::StatusOr<v1::Job> JobClient::Submit(const v1::JobSpec& spec, const std::st
   request.set_request_id(request_id.empty() ? RandomRequestId() : request_id);
   // First contact is made with a read, so that a lost answer to the request itself is retried.
   if (const auto jobs = List(1); absl::IsUnavailable(jobs.status())) return jobs.status();
-  return connection_->Call(&Stub::CreateJob, request);
+  absl::StatusOr<v1::Job> job = connection_->Call(&Stub::CreateJob, request, kCreateDeadline);
+  if (!absl::IsUnavailable(job.status())) return job;
+  return absl::UnavailableError(
+      absl::StrCat(job.status().message(), "\nThe job may have been queued. With --request-id ",
+                   request.request_id(), ", submitting it again cannot queue it twice."));
 }
 
 absl::StatusOr<v1::Job> JobClient::Validate(const v1::JobSpec& spec) {
   v1::CreateJobRequest request;
   *request.mutable_spec() = spec;
   request.set_validate_only(true);
-  return connection_->Call(&Stub::CreateJob, request);
+  return connection_->Call(&Stub::CreateJob, request, kCreateDeadline);
 }
 
 absl::StatusOr<v1::Job> JobClient::Get(const std::string& job_id) {

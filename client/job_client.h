@@ -65,7 +65,7 @@ class JobClient {
   std::unique_ptr<Connection> connection_;
 };
 
-// Whether a job in this state will never change again.
+// Whether a job in this state has stopped for good, unless it failed and is resumed.
 bool HasEnded(v1::JobState state);
 
 }  // namespace dsv::client

@@ -2,6 +2,7 @@
 
 install(TARGETS dsv dsv-coordinator RUNTIME DESTINATION bin COMPONENT dsv)
 install(DIRECTORY docs examples DESTINATION share/doc/dsv COMPONENT dsv)
+install(FILES deploy/slurm/train.sbatch DESTINATION share/doc/dsv/examples COMPONENT dsv)
 install(FILES LICENSE DESTINATION share/doc/dsv COMPONENT dsv)
 
 install(TARGETS dsv-worker dsv-trainer dsv_kernels dsv_binding

@@ -97,7 +97,13 @@ absl::Status RenameDurably(const fs::path& from, const fs::path& to) {
 }
 
 absl::Status CreateFolders(const fs::path& path) {
-  if (IsFolder(path)) return absl::OkStatus();
+  struct stat found{};
+  if (stat(path.c_str(), &found) != 0) {
+    // On a mount that has died, mkdir would only say "File exists".
+    if (errno != ENOENT && errno != ENOTDIR) return FileError("reach", path);
+  } else if (S_ISDIR(found.st_mode)) {
+    return absl::OkStatus();
+  }
   const fs::path parent = FolderOf(path);
   if (parent != path) DSV_RETURN_IF_ERROR(CreateFolders(parent));
   if (mkdir(path.c_str(), 0777) != 0) {

@@ -23,7 +23,8 @@ list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(dsv_coordinator STATIC ${sources})
 target_link_libraries(dsv_coordinator
   PUBLIC dsv_coordinator_proto dsv_dashboard dsv_planner dsv_serving
-  PRIVATE SQLite::SQLite3 absl::random_random gRPC::grpc++_reflection nlohmann_json::nlohmann_json)
+  PRIVATE SQLite::SQLite3 PkgConfig::libpq crypto
+          absl::random_random gRPC::grpc++_reflection nlohmann_json::nlohmann_json)
 
 add_executable(dsv-coordinator main.cc)
 target_link_libraries(dsv-coordinator PRIVATE dsv_coordinator CLI11::CLI11)

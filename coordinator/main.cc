@@ -18,10 +18,13 @@ constexpr char kExamples[] = R"(Examples:
 Jobs go on training while the coordinator is down, and it takes them up again when it starts.)";
 
 void AddFlags(CLI::App& app, ServerOptions& options) {
-  app.add_option("--state-dir", options.state_folder, "For the database; best on a local disk")
-      ->required();
-  app.add_option("--runs-dir", options.runs_folder,
-                 "For jobs that name no output; default: runs in --state-dir");
+  app.add_option("--state-dir", options.state_folder, "For the database; best on a local disk");
+  app.add_option("--database", options.database_url,
+                 "A PostgreSQL URL instead; coordinators that share one stand by for each other")
+      ->envname("DSV_DATABASE");
+  app.add_option(
+      "--runs-dir", options.runs_folder,
+      "For jobs that name no output; default: runs in --state-dir, or in the first --root");
   app.add_option("--listen", options.address, "HOST:PORT for gRPC; port 0 picks a free one");
   app.add_option("--http-listen", options.http_address, "HOST:PORT for the dashboard and metrics");
   app.add_option("--address-file", options.address_file, "Written, as JSON, once listening");
@@ -29,6 +32,16 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
       ->check(CLI::Range(1.0, 3600.0));
   app.add_option("--max-open-jobs", options.max_open_jobs, "Jobs queued, running or paused")
       ->check(CLI::Range(1, 1'000'000));
+  app.add_option("--keep-ended-days", options.keep_ended_days,
+                 "Then a job is forgotten, though its files stay; 0 keeps it for good")
+      ->check(CLI::Range(0.0, 36500.0));
+  app.add_option("--set-aside-seconds", options.set_aside_seconds,
+                 "How long a faulty worker gets no ranks; it doubles each time")
+      ->check(CLI::Range(0.0, 1e9));
+  app.add_flag("--adopt-workers", options.adopt_workers,
+               "Take workers that belong to another database, and stop their ranks");
+  app.add_flag("--supervised", options.supervised,
+               "Ignore SIGTERM, for a parent that stops the workers first and then sends SIGINT");
 
   app.option_defaults()->group("Links, in gigabits a second for each rank");
   app.add_option("--intra-node-gbps", options.intra_node_gbps, "Default: NVLink's, for GPUs")
@@ -47,6 +60,7 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--tls-key", security.tls_key, "Its key");
   app.add_option("--tls-client-ca", security.tls_client_ca,
                  "Also require client certificates that this has signed");
+  app.add_flag("--private", security.owner_only, "Admit only this user, on loopback");
   app.add_flag("--insecure", security.insecure, "Listen beyond loopback without TLS and tokens");
 }
 
@@ -59,14 +73,21 @@ int Main(int argc, char** argv) {
   app.option_defaults()->always_capture_default();
   app.add_option("--log-format", log_format)->check(CLI::IsMember({"text", "json"}));
   AddFlags(app, options);
+  bool move_state = false;
+  app.add_flag("--move-state", move_state, "Move --state-dir's jobs to --database, and exit")
+      ->group("Options")
+      ->needs("--state-dir", "--database");
   try {
     app.parse(argc, argv);
+    if (options.state_folder.empty() && options.database_url.empty()) {
+      throw CLI::RequiredError("--state-dir or --database");
+    }
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   rpc::PrepareServerProcess();
   InitLog({"dsv-coordinator", log_format == "json" ? LogFormat::kJson : LogFormat::kText});
-  return rpc::ExitCodeFor(RunServer(options));
+  return rpc::ExitCodeFor(move_state ? RunMove(options) : RunServer(options));
 }
 
 }  // namespace

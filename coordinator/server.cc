@@ -7,7 +7,8 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include "absl/cleanup/cleanup.h"
+#include <csignal>
+
 #include "absl/strings/str_cat.h"
 #include "common/files.h"
 #include "common/log.h"
@@ -19,7 +20,9 @@
 #include "coordinator/api/health.pb.h"
 #include "coordinator/api/metrics.h"
 #include "coordinator/api/services.h"
+#include "coordinator/campaign.h"
 #include "coordinator/dashboard/dashboard.h"
+#include "coordinator/store/move_state.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -27,6 +30,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr auto kShutdownTime = std::chrono::milliseconds(200);
+constexpr absl::Duration kLongestShutdown = absl::Seconds(8);
+constexpr absl::Duration kPollInterval = absl::Milliseconds(200);
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(
     const rpc::Listener& listener) {
@@ -60,31 +65,72 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> StartGrpc(rpc::Listener& listener,
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-                             rpc::kKeepaliveMilliseconds / 2);
+                             rpc::kImpatientMilliseconds / 2);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr || listener.endpoint.port == 0) {
     return absl::UnavailableError(
         absl::StrCat("cannot serve gRPC on ", address, ": it is in use, or is not this machine's"));
   }
-  server->GetHealthCheckService()->SetServingStatus("dsv.v1.JobService", true);
   return server;
 }
 
-absl::StatusOr<UniqueFd> ClaimStateFolder(const fs::path& folder) {
-  DSV_RETURN_IF_ERROR(CreateFolders(folder));
-  absl::StatusOr<UniqueFd> lock = LockFile(folder / "lock");
-  if (!absl::IsFailedPrecondition(lock.status())) return lock;
-  return absl::FailedPreconditionError("another coordinator is using " + folder.string());
+absl::StatusOr<fs::path> ChooseRunsFolder(const ServerOptions& options, const PathRoots& roots) {
+  if (!options.runs_folder.empty()) return FollowLinks(options.runs_folder);
+  if (!options.state_folder.empty()) {
+    DSV_ASSIGN_OR_RETURN(fs::path folder, FollowLinks(options.state_folder + "/runs"));
+    if (roots.empty() || roots.Allows(folder)) return folder;
+  }
+  if (roots.empty()) return absl::InvalidArgumentError("--database needs --runs-dir or --root");
+  return FollowLinks(options.roots.front() + "/runs");
 }
 
-absl::StatusOr<ClusterOptions> MakeClusterOptions(const ServerOptions& options) {
+absl::StatusOr<ClusterOptions> MakeClusterOptions(const ServerOptions& options,
+                                                  const PathRoots& roots) {
   ClusterOptions cluster{.lease = absl::Seconds(options.lease_seconds),
                          .max_open_jobs = options.max_open_jobs,
-                         .links = {options.intra_node_gbps, options.inter_node_gbps}};
-  DSV_ASSIGN_OR_RETURN(cluster.runs_folder,
-                       FollowLinks(options.runs_folder.empty() ? options.state_folder + "/runs"
-                                                               : options.runs_folder));
+                         .links = {options.intra_node_gbps, options.inter_node_gbps},
+                         .set_aside = absl::Seconds(options.set_aside_seconds),
+                         .adopt_workers = options.adopt_workers};
+  if (options.keep_ended_days > 0) cluster.keep_ended = absl::Hours(24 * options.keep_ended_days);
+  DSV_ASSIGN_OR_RETURN(cluster.runs_folder, ChooseRunsFolder(options, roots));
   return cluster;
+}
+
+absl::StatusOr<std::unique_ptr<rpc::HttpServer>> StartHttp(const rpc::Listener& listener,
+                                                           const Leadership& leadership,
+                                                           dashboard::Source& shown) {
+  return rpc::HttpServer::Start(
+      listener,
+      {.ready =
+           [&] {
+             const auto leader = leadership.Get();
+             return leader.ok() ? (*leader)->loop.readiness() : leader.status();
+           },
+       .metrics = [&] { return CollectMetrics(leadership.Get().value_or(nullptr).get()); },
+       .mount = [&](httplib::Server& server) { dashboard::Mount(server, shown); }});
+}
+
+bool StopIsAsked(const ServerOptions& options) {
+  const int signal = rpc::WaitForStopSignal(kPollInterval);
+  return signal == SIGINT || (signal == SIGTERM && !options.supervised);
+}
+
+// Leads whenever it can, and stands by otherwise. `campaign` is null with SQLite.
+absl::Status Serve(const ServerOptions& options, Campaign* campaign, Leadership& leadership,
+                   grpc::HealthCheckServiceInterface& health) {
+  do {
+    std::shared_ptr<Leader> leader = leadership.Get().value_or(nullptr);
+    if (leader == nullptr) {
+      DSV_ASSIGN_OR_RETURN(leader, campaign->Poll());
+    } else if (const absl::Status status = leader->loop.status(); !status.ok()) {
+      if (campaign == nullptr) return status;
+      LogWarning("no longer leading", {{"reason", status.message()}});
+      leader.reset();
+    }
+    health.SetServingStatus("dsv.v1.JobService", leader != nullptr);
+    leadership.Set(std::move(leader));
+  } while (!StopIsAsked(options));
+  return absl::OkStatus();
 }
 
 absl::Status Announce(const ServerOptions& options, const rpc::Listener& grpc,
@@ -108,29 +154,46 @@ absl::Status RunServer(const ServerOptions& options) {
   DSV_ASSIGN_OR_RETURN(const rpc::Listener http_listener,
                        rpc::CheckListener(options.http_address, options.security));
   DSV_ASSIGN_OR_RETURN(const PathRoots roots, PathRoots::Create(options.roots));
-  DSV_ASSIGN_OR_RETURN(const ClusterOptions cluster, MakeClusterOptions(options));
-  DSV_ASSIGN_OR_RETURN(const UniqueFd lock, ClaimStateFolder(options.state_folder));
-  const fs::path database = fs::path(options.state_folder) / "coordinator.db";
-  DSV_ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, Store::Open(database));
-  DSV_ASSIGN_OR_RETURN(const std::unique_ptr<StoreReader> reader, StoreReader::Open(database));
+  DSV_ASSIGN_OR_RETURN(const ClusterOptions cluster, MakeClusterOptions(options, roots));
 
-  ControlLoop loop(cluster, *store);
-  const auto shown = NewDashboardSource(loop, *reader);
-  const rpc::HttpServer::Handlers handlers{
-      .ready = [&] { return loop.status(); },
-      .metrics = [&] { return CollectMetrics(loop, *reader); },
-      .mount = [&](httplib::Server& server) { dashboard::Mount(server, *shown); }};
-  DSV_ASSIGN_OR_RETURN(const auto http, rpc::HttpServer::Start(http_listener, handlers));
-  const auto jobs = NewJobService(loop, *reader, listener.tokens, roots);
-  const auto workers = NewWorkerService(loop, listener.tokens);
+  UniqueFd lock;
+  Leadership leadership;
+  std::unique_ptr<Campaign> campaign;
+  std::shared_ptr<Leader> first;
+  if (options.database_url.empty()) {
+    DSV_ASSIGN_OR_RETURN(lock, ClaimStateFolder(options.state_folder));
+    DSV_ASSIGN_OR_RETURN(first, LeadWithSqlite(options.state_folder, cluster));
+  } else {
+    campaign = std::make_unique<Campaign>(options.database_url, cluster);
+    DSV_ASSIGN_OR_RETURN(first, campaign->Poll());
+    if (first == nullptr) LogInfo("standing by");
+  }
+  leadership.Set(std::move(first));
+
+  const auto shown = NewDashboardSource(leadership);
+  DSV_ASSIGN_OR_RETURN(const auto http, StartHttp(http_listener, leadership, *shown));
+  const auto jobs = NewJobService(leadership, listener, roots);
+  const auto workers = NewWorkerService(leadership, listener);
   DSV_ASSIGN_OR_RETURN(const auto server, StartGrpc(listener, *jobs, *workers));
-  const absl::Cleanup shut_down = [&] {
-    loop.Stop();  // First, or it would take the closing streams for lost workers.
-    server->Shutdown(std::chrono::system_clock::now() + kShutdownTime);
-  };
-  DSV_RETURN_IF_ERROR(Announce(options, listener, http->endpoint()));
+  server->GetHealthCheckService()->SetServingStatus("dsv.v1.JobService", leadership.Get().ok());
+  absl::Status status = Announce(options, listener, http->endpoint());
+  if (status.ok()) {
+    status = Serve(options, campaign.get(), leadership, *server->GetHealthCheckService());
+  }
 
-  while (rpc::WaitForStopSignal(absl::Milliseconds(200)) == 0) DSV_RETURN_IF_ERROR(loop.status());
+  rpc::ExitAtTheLatest(kLongestShutdown, status.ok() ? 0 : 1);
+  // First, or it would take the closing streams for lost workers.
+  if (const auto leader = leadership.Get(); leader.ok()) (*leader)->loop.Stop();
+  server->Shutdown(std::chrono::system_clock::now() + kShutdownTime);
+  return status;
+}
+
+absl::Status RunMove(const ServerOptions& options) {
+  DSV_ASSIGN_OR_RETURN(const UniqueFd lock, ClaimStateFolder(options.state_folder));
+  DSV_ASSIGN_OR_RETURN(
+      const int64_t jobs,
+      MoveState(fs::path(options.state_folder) / kDatabaseFileName, options.database_url));
+  LogInfo("the state is now in PostgreSQL", {{"jobs", jobs}});
   return absl::OkStatus();
 }
 

@@ -10,7 +10,8 @@ namespace dsv::coordinator {
 
 struct ServerOptions {
   std::string state_folder;
-  std::string runs_folder;  // Empty: "runs" in the state folder.
+  std::string database_url;  // PostgreSQL's; empty for SQLite in the state folder.
+  std::string runs_folder;   // Empty: "runs" in the state folder, or else in the first root.
   std::string address = rpc::kDefaultCoordinatorAddress;
   std::string http_address = "127.0.0.1:7471";
   std::string address_file;
@@ -18,12 +19,19 @@ struct ServerOptions {
   std::vector<std::string> roots;
   double lease_seconds = 8;
   int max_open_jobs = 10'000;
+  double keep_ended_days = 30;  // 0 keeps them for good.
+  double set_aside_seconds = 300;
+  bool adopt_workers = false;
+  bool supervised = false;     // Only SIGINT stops it.
   double intra_node_gbps = 0;  // See LinkSpeeds.
   double inter_node_gbps = 0;
 };
 
-// Runs a coordinator until a signal ends it or its store fails. Running jobs go on without it.
+// Runs a coordinator until a signal ends it or SQLite fails. Running jobs go on without it.
 // Call rpc::PrepareServerProcess first.
 absl::Status RunServer(const ServerOptions& options);
+
+// Moves the state folder's database to PostgreSQL.
+absl::Status RunMove(const ServerOptions& options);
 
 }  // namespace dsv::coordinator

@@ -78,7 +78,8 @@ class ChangeJobCommand : public RemoteCommand {
       DSV_ASSIGN_OR_RETURN(job, client.Get(job_id_));
     }
     json() ? PrintJson(job) : PrintLine("Job " + job.job_id() + " " + StateName(job.state()));
-    return absl::OkStatus();
+    if (!wait_ || change_ != &JobClient::Pause || job.stop_error().empty()) return absl::OkStatus();
+    return absl::AbortedError("the job stopped without a checkpoint: " + job.stop_error());
   }
 
   const std::string name_;
@@ -136,7 +137,7 @@ class DrainCommand : public RemoteCommand {
 class UndrainCommand : public RemoteCommand {
   Usage DescribeOwn() override {
     return {"undrain",
-            "Let a drained worker take jobs again",
+            "Let a worker that is drained or set aside take jobs again",
             {WorkerParameter(worker_id_)},
             {"dsv undrain node-3"}};
   }
@@ -167,7 +168,7 @@ std::unique_ptr<Command> MakePauseCommand() {
 }
 
 std::unique_ptr<Command> MakeResumeCommand() {
-  return std::make_unique<ChangeJobCommand>("resume", "Queue a paused job again",
+  return std::make_unique<ChangeJobCommand>("resume", "Queue a paused or failed job again",
                                             &JobClient::Resume);
 }
 

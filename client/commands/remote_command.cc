@@ -41,7 +41,8 @@ absl::Status RemoteCommand::Run() {
 
 std::vector<Parameter> ConnectionParameters(rpc::ChannelOptions& channel) {
   return {
-      {"--coordinator", &channel.address, "HOST:PORT", "Its address", false, "DSV_COORDINATOR"},
+      {"--coordinator", &channel.address, "HOST:PORT",
+       "Its address; with a standby, both: A:7470,B:7470", false, "DSV_COORDINATOR"},
       {"--token-file", &channel.token_file, "FILE", "Holds the access token; or set DSV_TOKEN",
        false, "DSV_TOKEN_FILE"},
       {"--tls-ca", &channel.tls_ca, "FILE", "Certificates to trust instead of the system's", false,

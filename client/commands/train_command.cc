@@ -7,6 +7,7 @@
 #include "client/local/local_run.h"
 #include "common/job_key.h"
 #include "common/job_spec.h"
+#include "common/run_layout.h"
 #include "common/status_macros.h"
 #include "models/presets.h"
 
@@ -51,15 +52,18 @@ class TrainCommand : public Command {
         {{"--frames", &frames_, "N", "For videos: frames in a clip"},
          {"--size", &size_, "WxH", "For videos: the size of a clip"},
          {"--model", &encoders_, "NAME_OR_DIR", "For videos: the Wan model whose encoders to use"},
+         {"--slurm", &slurm_, "", "Use every node of the Slurm allocation that this runs in"},
          {"--json", &json_, "", "Print each event as a line of JSON"}});
     return usage;
   }
 
   absl::Status Run() override {
     DSV_ASSIGN_OR_RETURN(v1::JobSpec spec, ReadSpec());
+    if (!workers_ && spec.parallel().ranks() > 0) workers_ = spec.parallel().ranks();
+    const v1::DeviceKind device = spec.scheduling().device();
     DSV_ASSIGN_OR_RETURN(const LocalDevices devices,
-                         ChooseDevices(spec.scheduling().device(),
-                                       workers_.value_or(std::max(spec.parallel().ranks(), 1))));
+                         slurm_ ? ChooseSlurmDevices(device, workers_)
+                                : ChooseDevices(device, workers_.value_or(1)));
     spec.mutable_scheduling()->set_device(devices.kind());
     spec.mutable_parallel()->set_ranks(devices.workers);
 
@@ -89,7 +93,9 @@ class TrainCommand : public Command {
 
   static absl::Status CheckFolders(const v1::JobSpec& spec) {
     const fs::path output = spec.output();
-    const bool ours = Exists(output / "cluster" / "cluster.lock");
+    DSV_RETURN_IF_ERROR(CheckOutputName(output));
+    const bool ours =
+        Exists(output / "cluster" / "cluster.lock") || !spec.checkpoint().resume_from().empty();
     // A run that has prepared its data no longer needs the videos.
     if (!Exists(spec.data()) && !(ours && IsPrepared(output / "data"))) {
       return absl::InvalidArgumentError(
@@ -98,7 +104,10 @@ class TrainCommand : public Command {
     }
     if (!ours && (Exists(output / "metrics.jsonl") || Exists(output / "attempts"))) {
       return absl::FailedPreconditionError(
-          spec.output() + " holds a run that `dsv train` did not start; choose another --out");
+          spec.output() +
+          " holds a run that `dsv train` did not start; choose another --out, or go on with it by "
+          "--set checkpoint.resume_from=" +
+          spec.output());
     }
     return absl::OkStatus();
   }
@@ -124,6 +133,7 @@ class TrainCommand : public Command {
   std::string frames_;
   std::string size_;
   std::string encoders_;
+  bool slurm_ = false;
   bool json_ = false;
 };
 

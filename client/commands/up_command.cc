@@ -61,7 +61,8 @@ class UpCommand : public Command {
   std::string device_;
   std::string state_folder_ = DefaultStateFolder();
   LocalCluster::Options options_{.listen = rpc::kDefaultCoordinatorAddress,
-                                 .http_listen = "127.0.0.1:7471"};
+                                 .http_listen = "127.0.0.1:7471",
+                                 .forget_ended_jobs = true};
 };
 
 }  // namespace

@@ -1,14 +1,15 @@
 #include "client/local/local_cluster.h"
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
-#include <absl/time/clock.h>
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <numeric>
 
 #include "client/console.h"
@@ -19,6 +20,9 @@
 #include "common/install_paths.h"
 #include "common/json_fields.h"
 #include "common/machine.h"
+#include "common/rpc/clock.h"
+#include "common/rpc/interfaces.h"
+#include "common/run_layout.h"
 #include "common/status_macros.h"
 
 namespace dsv::client {
@@ -30,6 +34,7 @@ constexpr int kMaxWorkers = 256;
 constexpr int kMaxRecentDeaths = 3;
 constexpr absl::Duration kRecent = absl::Minutes(1);
 constexpr absl::Duration kStartLimit = absl::Minutes(2);
+constexpr absl::Duration kRetryPause = absl::Seconds(3);
 constexpr absl::Duration kStopLimit = absl::Seconds(10);
 constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
 
@@ -40,9 +45,20 @@ std::string LastLines(const fs::path& log) {
   return absl::StrJoin(lines.end() - std::min(kShown, std::ssize(lines)), lines.end(), "\n");
 }
 
+void Append(std::vector<std::string>& words, const std::vector<std::string>& more) {
+  words.insert(words.end(), more.begin(), more.end());
+}
+
 // The arguments that give each worker daemon its slots.
 std::vector<std::vector<std::string>> SlotArguments(const LocalDevices& devices) {
   std::vector<std::vector<std::string>> daemons;
+  if (devices.nodes > 0) {
+    const std::string slots = absl::StrCat((devices.workers + devices.nodes - 1) / devices.nodes);
+    daemons.assign(devices.nodes, devices.gpus > 0 ? std::vector<std::string>{"--device", "gpu"}
+                                                   : std::vector<std::string>{
+                                                         "--device", "cpu", "--cpu-slots", slots});
+    return daemons;
+  }
   if (devices.workers <= devices.gpus) {
     // One daemon, since NCCL uses the links between GPUs only if each rank can see the others'.
     std::vector<int> gpus(devices.workers);
@@ -64,6 +80,10 @@ std::vector<std::vector<std::string>> SlotArguments(const LocalDevices& devices)
 }  // namespace
 
 std::string LocalDevices::ToString() const {
+  if (nodes > 0) {
+    return absl::StrCat(Plural(workers, "rank"), " on the ", gpus > 0 ? "GPUs" : "CPUs", " of ",
+                        Plural(nodes, "node"));
+  }
   const std::string who = Plural(workers, "worker");
   if (gpus == 0)
     return absl::StrCat(who, " on CPUs, with ", Plural(threads, "thread"), " a worker");
@@ -88,6 +108,19 @@ absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<
   return devices;
 }
 
+absl::StatusOr<LocalDevices> ChooseSlurmDevices(v1::DeviceKind wanted,
+                                                std::optional<int64_t> ranks) {
+  DSV_ASSIGN_OR_RETURN(LocalDevices devices, ChooseDevices(wanted, std::nullopt));
+  const char* const nodes = std::getenv("SLURM_JOB_NUM_NODES");
+  if (nodes == nullptr || !absl::SimpleAtoi(nodes, &devices.nodes) || devices.nodes < 1) {
+    return absl::InvalidArgumentError("--slurm works only inside an allocation, as under sbatch");
+  }
+  const int most = devices.nodes * (devices.gpus > 0 ? devices.gpus : kMaxWorkers);
+  DSV_RETURN_IF_ERROR(CheckRange("--workers", ranks, 1, most));
+  devices.workers = static_cast<int>(ranks.value_or(devices.nodes * devices.workers));
+  return devices;
+}
+
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options& options) {
   DSV_RETURN_IF_ERROR(CreateFolders(options.folder));
   absl::StatusOr<UniqueFd> lock = LockFile(options.folder / "cluster.lock");
@@ -105,18 +138,46 @@ LocalCluster::LocalCluster(fs::path folder, UniqueFd lock)
 
 LocalCluster::~LocalCluster() {
   // The coordinator goes first, so that it does not take the workers' end for a fault.
-  if (coordinator_.process) coordinator_.process->Terminate(kStopLimit);
-  for (Daemon& worker : workers_) worker.process->Signal(SIGINT);
+  if (coordinator_.process) {
+    coordinator_.process->Signal(SIGINT);
+    coordinator_.process->WaitFor(kStopLimit);
+  }
+  // srun takes one SIGINT for a question, and kills its task on SIGTERM.
+  for (Daemon& worker : workers_) worker.process->Signal(credentials_ ? SIGTERM : SIGINT);
   for (Daemon& worker : workers_) worker.process->WaitFor(kStopLimit);
+  if (std::error_code ignored; credentials_) fs::remove_all(credentials_->folder, ignored);
+}
+
+rpc::ChannelOptions LocalCluster::channel() const {
+  if (!credentials_) return {.address = address_};
+  return {.address = address_,
+          .token_file = credentials_->submitter_token(),
+          .tls_ca = credentials_->certificate()};
 }
 
 absl::Status LocalCluster::StartCoordinator(const Options& options) {
   DSV_ASSIGN_OR_RETURN(const fs::path program, FindProgram("dsv-coordinator"));
+  std::vector<std::string> common = {program, "--state-dir", folder_, "--supervised"};
+  if (!options.forget_ended_jobs) Append(common, {"--keep-ended-days", "0"});
+  std::string first_listen = options.listen;
+  if (options.slurm) {
+    const std::string host = rpc::OwnAddress();
+    first_listen = rpc::Endpoint{host, 0}.ToString();
+    credentials_ = {folder_ / "credentials"};
+    DSV_RETURN_IF_ERROR(credentials_->Create(host));
+    Append(common, {"--tls-cert", credentials_->certificate(), "--tls-key", credentials_->key(),
+                    "--tokens-file", credentials_->tokens()});
+    // Compute nodes often have a web proxy set, which gRPC would go through.
+    setenv("no_grpc_proxy", host.c_str(), /*overwrite=*/1);
+  } else {
+    common.emplace_back("--private");
+  }
   const auto arguments = [&](const std::string& listen, const std::string& http_listen) {
-    return std::vector<std::string>{program.string(), "--state-dir",   folder_.string(), "--listen",
-                                    listen,           "--http-listen", http_listen};
+    std::vector<std::string> all = common;
+    Append(all, {"--listen", listen, "--http-listen", http_listen});
+    return all;
   };
-  coordinator_ = {"coordinator", arguments(options.listen, options.http_listen)};
+  coordinator_ = {"coordinator", arguments(first_listen, options.http_listen)};
   DSV_RETURN_IF_ERROR(Launch(coordinator_));
   DSV_RETURN_IF_ERROR(AwaitReady(coordinator_));
   try {
@@ -136,9 +197,19 @@ absl::Status LocalCluster::StartWorkers(const LocalDevices& devices) {
   DSV_ASSIGN_OR_RETURN(const fs::path program, FindProgram("dsv-worker"));
   for (const std::vector<std::string>& slots : SlotArguments(devices)) {
     Daemon worker{absl::StrCat("worker-", workers_.size())};
-    worker.argv = {program.string(), "--coordinator", address_,     "--worker-id",
-                   worker.name,      "--http-listen", "127.0.0.1:0"};
-    worker.argv.insert(worker.argv.end(), slots.begin(), slots.end());
+    if (credentials_) {
+      worker.argv = {"srun", "--nodes=1", "--ntasks=1", "--overlap",
+                     absl::StrCat("--relative=", workers_.size())};
+    }
+    Append(worker.argv, {program, "--coordinator", address_, "--worker-id", worker.name,
+                         "--http-listen", "127.0.0.1:0", "--supervised"});
+    if (credentials_) {
+      Append(worker.argv, {"--address", "auto", "--tls-ca", credentials_->certificate(),
+                           "--token-file", credentials_->worker_token(), "--grace-seconds", "600"});
+    } else {
+      worker.argv.emplace_back("--private");
+    }
+    Append(worker.argv, slots);
     DSV_RETURN_IF_ERROR(Launch(worker));
     workers_.push_back(std::move(worker));
   }
@@ -147,8 +218,26 @@ absl::Status LocalCluster::StartWorkers(const LocalDevices& devices) {
 }
 
 absl::Status LocalCluster::Supervise() {
-  DSV_RETURN_IF_ERROR(Revive(coordinator_));
-  for (Daemon& worker : workers_) DSV_RETURN_IF_ERROR(Revive(worker));
+  // Training goes on without it, and what keeps ending it is most likely the run's own disk.
+  if (coordinator_.recent_deaths <= kMaxRecentDeaths) {
+    if (const absl::Status revived = Revive(coordinator_); !revived.ok()) {
+      coordinator_.recent_deaths = kMaxRecentDeaths + 1;
+      PrintNotice(absl::StrCat("warning: ", revived.message(), "\nIt will be started again once ",
+                               folder_.string(), " can be written. Meanwhile the ranks go on."));
+    }
+  } else if (rpc::MonotonicNow() > coordinator_.start_time + kRetryPause) {
+    coordinator_.start_time = rpc::MonotonicNow();
+    if (!coordinator_.process->Poll()) {
+      coordinator_.recent_deaths = 0;
+    } else if (CheckWritable(folder_).ok()) {
+      Launch(coordinator_).IgnoreError();
+    }
+  }
+  for (Daemon& worker : workers_) {
+    const std::optional<ExitStatus> exit = worker.process->Poll();
+    if (credentials_ && exit && exit->ok()) return Interrupted();
+    if (exit) DSV_RETURN_IF_ERROR(Revive(worker));
+  }
   return absl::OkStatus();
 }
 
@@ -169,14 +258,16 @@ absl::Status LocalCluster::Launch(Daemon& daemon) {
                        .descriptors = {{STDOUT_FILENO, log.get()}, {STDERR_FILENO, log.get()}}};
   command.argv.insert(command.argv.end(), {"--address-file", address_file.string()});
   DSV_ASSIGN_OR_RETURN(daemon.process, Subprocess::Spawn(command));
-  daemon.start_time = absl::Now();
+  daemon.start_time = rpc::MonotonicNow();
   return absl::OkStatus();
 }
 
 absl::Status LocalCluster::AwaitReady(Daemon& daemon) {
   while (access(FileOf(daemon, ".json").c_str(), F_OK) != 0) {
     if (InterruptCount() > 0) return Interrupted();
-    if (absl::Now() > daemon.start_time + kStartLimit) daemon.process->Signal(SIGKILL);
+    // NFS remembers that a file was missing until its folder is opened again.
+    OpenFile(folder_, O_RDONLY).IgnoreError();
+    if (rpc::MonotonicNow() > daemon.start_time + kStartLimit) daemon.process->Signal(SIGKILL);
     if (daemon.process->WaitFor(kPollInterval)) return DeathOf(daemon);
   }
   return absl::OkStatus();
@@ -185,7 +276,7 @@ absl::Status LocalCluster::AwaitReady(Daemon& daemon) {
 absl::Status LocalCluster::Revive(Daemon& daemon) {
   const std::optional<ExitStatus> exit = daemon.process->Poll();
   if (!exit) return absl::OkStatus();
-  if (absl::Now() > daemon.start_time + kRecent) daemon.recent_deaths = 0;
+  if (rpc::MonotonicNow() > daemon.start_time + kRecent) daemon.recent_deaths = 0;
   if (++daemon.recent_deaths > kMaxRecentDeaths) return DeathOf(daemon);
   PrintNotice(absl::StrCat("warning: ", daemon.name, " ", exit->ToString(), "; starting it again"));
   return Launch(daemon);

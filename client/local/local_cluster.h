@@ -8,18 +8,22 @@
 #include <string>
 #include <vector>
 
+#include "client/local/credentials.h"
 #include "common/files.h"
+#include "common/rpc/channel.h"
 #include "common/subprocess.h"
 #include "dsv/v1/scheduling_spec.pb.h"
 
 namespace dsv::client {
 
-// What this machine's workers run on.
+// What the workers run on.
 struct LocalDevices {
   // 0 means CPUs. Workers take the GPUs in turn, and share them if there are too few.
   int gpus = 0;
   int workers = 1;  // Ranks. Those that have a GPU each share one daemon.
   int threads = 1;  // For each worker on CPUs.
+  // Of a Slurm allocation, each with a daemon and `gpus` GPUs; 0 means this machine alone.
+  int nodes = 0;
 
   v1::DeviceKind kind() const { return gpus > 0 ? v1::DEVICE_KIND_GPU : v1::DEVICE_KIND_CPU; }
   // "2 workers on CPUs, with 1 thread a worker".
@@ -30,14 +34,22 @@ struct LocalDevices {
 // each GPU, or one on CPUs.
 absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<int64_t> workers);
 
+// The same for the Slurm allocation that this process runs in, whose nodes must be alike. With no
+// count, there is a rank for each GPU, or one a node on CPUs.
+absl::StatusOr<LocalDevices> ChooseSlurmDevices(v1::DeviceKind wanted,
+                                                std::optional<int64_t> ranks);
+
 // A coordinator and workers as children of this process, which they do not outlive. Their state and
-// logs stay in one folder, so a cluster started there again finds its jobs. Not thread-safe.
+// logs stay in one folder, so a cluster started there again finds its jobs. It admits only this
+// user. Not thread-safe.
 class LocalCluster {
  public:
   struct Options {
     std::filesystem::path folder;
     std::string listen = "127.0.0.1:0";
     std::string http_listen = "127.0.0.1:0";
+    bool slurm = false;  // Workers on other machines must reach it.
+    bool forget_ended_jobs = false;
   };
 
   // Returns once the coordinator listens. FAILED_PRECONDITION if the folder is in use.
@@ -49,13 +61,15 @@ class LocalCluster {
   // Returns once all have registered.
   absl::Status StartWorkers(const LocalDevices& devices);
 
-  // Call often: it restarts daemons that have died, and fails if one keeps dying.
+  // Call often: it restarts daemons that have died, and fails if one keeps dying. Under Slurm it
+  // is CANCELLED once a worker has been told to leave, which is how a preemption begins.
   absl::Status Supervise();
 
   // Has the workers checkpoint their jobs and exit. A second interrupt cuts the wait short.
   void RetireWorkers();
 
   const std::string& address() const { return address_; }
+  rpc::ChannelOptions channel() const;  // For its owner's client.
   const std::string& dashboard() const { return dashboard_; }
 
  private:
@@ -77,6 +91,7 @@ class LocalCluster {
 
   const std::filesystem::path folder_;
   const UniqueFd lock_;
+  std::optional<Credentials> credentials_;  // Under Slurm.
   Daemon coordinator_;
   std::vector<Daemon> workers_;
   std::string address_;

@@ -14,6 +14,7 @@
 #include "client/job_client.h"
 #include "client/local/interrupts.h"
 #include "common/install_paths.h"
+#include "common/run_layout.h"
 #include "common/status_macros.h"
 
 namespace dsv::client {
@@ -29,14 +30,17 @@ class LocalRun {
       : request_(request), json_(json), folder_(request.spec.output()) {}
 
   absl::Status Run(const LocalDevices& devices) {
-    DSV_ASSIGN_OR_RETURN(cluster_, LocalCluster::Start({.folder = folder_ / "cluster"}));
-    DSV_ASSIGN_OR_RETURN(client_, JobClient::Create({.channel = {.address = cluster_->address()},
-                                                     .patience = absl::Seconds(5)}));
+    DSV_ASSIGN_OR_RETURN(
+        cluster_, LocalCluster::Start({.folder = folder_ / "cluster", .slurm = devices.nodes > 0}));
+    DSV_ASSIGN_OR_RETURN(
+        client_, JobClient::Create({.channel = cluster_->channel(), .patience = absl::Seconds(5)}));
     // Workers come only after this, or an earlier job would start before it was known to be wanted.
     DSV_ASSIGN_OR_RETURN(const Continuation plan, LookAtEarlierJob());
-    if (plan.same_job && earlier_->state() == v1::JOB_STATE_SUCCEEDED) {
+    if (plan.finished) {
       Say(folder_.string() + " holds this run, finished; more --steps would take it further.");
-      return FollowJob(*client_, earlier_->job_id(), json_);
+      const bool known = earlier_ && earlier_->state() == v1::JOB_STATE_SUCCEEDED &&
+                         earlier_->spec().output() == folder_;
+      return known ? FollowJob(*client_, earlier_->job_id(), json_) : absl::OkStatus();
     }
     v1::JobSpec spec = request_.spec;
     if (!plan.same_job) {
@@ -56,15 +60,29 @@ class LocalRun {
 
   fs::path RequestFile() const { return folder_ / "cluster" / "request.json"; }
 
+  // The folder says where the run stands. Its cluster may have forgotten, or know it by an old
+  // name.
   absl::StatusOr<Continuation> LookAtEarlierJob() {
+    EarlierRun earlier;
+    DSV_ASSIGN_OR_RETURN(earlier.request, LoadRunRequest(RequestFile()));
+    DSV_ASSIGN_OR_RETURN(const RunContents contents, ReadRunFolder(folder_));
+    if (!contents.checkpoints.empty()) {
+      earlier.checkpoint.emplace().set_step(contents.checkpoints.back().step);
+      earlier.checkpoint->set_path(contents.checkpoints.back().path);
+    }
     DSV_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, client_->List());
-    if (jobs.empty()) return Continuation{};
-    // Others may have been submitted to this cluster while it ran, but never before the first.
-    const auto newest = std::ranges::find(jobs, jobs.back().spec().output(),
-                                          [](const v1::Job& job) { return job.spec().output(); });
-    DSV_ASSIGN_OR_RETURN(earlier_, client_->Get(newest->job_id()));
-    DSV_ASSIGN_OR_RETURN(const auto earlier_request, LoadRunRequest(RequestFile()));
-    return PlanContinuation(*earlier_, earlier_request, request_);
+    // Others may have been submitted to this cluster while it ran.
+    const auto newest = std::ranges::find_if(jobs, [&](const v1::Job& job) {
+      const std::string& output = job.spec().output();
+      return output == folder_ || output == jobs.back().spec().output() ||
+             (earlier.request && output == earlier.request->spec.output());
+    });
+    if (newest != jobs.end()) earlier.job = earlier_ = *newest;
+    // Its last checkpoint is written, but the history and the link may not be.
+    const bool unadopted = earlier.checkpoint && contents.linked_step != earlier.checkpoint->step();
+    DSV_ASSIGN_OR_RETURN(Continuation plan, PlanContinuation(earlier, request_));
+    if (plan.finished && unadopted) plan = {.checkpoint = earlier.checkpoint->path()};
+    return plan;
   }
 
   absl::Status CancelEarlierJob() {
@@ -75,8 +93,11 @@ class LocalRun {
   absl::Status ChooseInputs(const Continuation& plan, v1::JobSpec& spec) {
     if (!plan.checkpoint.empty()) {
       // The data stays as it was first prepared, whatever has happened to the videos since.
-      spec.set_data(earlier_->spec().data());
-      spec.mutable_checkpoint()->set_resume_from(plan.checkpoint);
+      if (!IsPrepared(spec.data())) spec.set_data(folder_ / "data");
+      // A checkpoint of this folder that the user names is the coordinator's to judge.
+      if (!spec.checkpoint().resume_from().starts_with(folder_.string() + "/attempts/")) {
+        spec.mutable_checkpoint()->set_resume_from(plan.checkpoint);
+      }
       return absl::OkStatus();
     }
     if (IsPrepared(spec.data())) return absl::OkStatus();
@@ -107,7 +128,8 @@ class LocalRun {
         std::async(std::launch::async, [&] { return FollowJob(*client_, job_id, json_); });
     absl::Status trouble;
     while (trouble.ok() && outcome.wait_for(kPollInterval) != std::future_status::ready) {
-      trouble = InterruptCount() > 0 ? PauseForInterrupt(job_id) : cluster_->Supervise();
+      trouble = InterruptCount() > 0 ? Interrupted() : cluster_->Supervise();
+      if (absl::IsCancelled(trouble)) trouble = PauseForInterrupt(job_id);
     }
     if (!trouble.ok()) {
       client_->Close();
@@ -123,11 +145,15 @@ class LocalRun {
     absl::StatusOr<v1::Job> job = client_->Pause(job_id);
     if (absl::IsFailedPrecondition(job.status())) return absl::OkStatus();
     PrintNotice("Writing a checkpoint; Ctrl-C again stops without it.");
+    if (!job.ok()) cluster_->RetireWorkers();  // They need no coordinator for that.
     while (job.ok() && job->state() == v1::JOB_STATE_STOPPING && InterruptCount() < 2) {
       absl::SleepFor(absl::FromChrono(kPollInterval));
       job = client_->Get(job_id);
     }
     if (job.ok() && HasEnded(job->state())) return absl::OkStatus();
+    if (job.ok() && !job->stop_error().empty()) {
+      PrintNotice("warning: no checkpoint was written: " + job->stop_error());
+    }
     const bool saved = job.ok() && !job->checkpoints().empty();
     return absl::CancelledError(absl::StrCat(
         "Interrupted. The same command goes on",

@@ -73,11 +73,50 @@ std::vector<Difference> Differences(const RunRequest& before, const RunRequest& 
   return differences;
 }
 
-// The job's own, or else the one of this run that it started from.
-std::string NewestCheckpoint(const v1::Job& job) {
-  if (!job.checkpoints().empty()) return job.checkpoints().rbegin()->path();
-  const std::string& start = job.spec().checkpoint().resume_from();
-  return start.starts_with(job.spec().output() + "/") ? start : "";
+bool IsIn(const std::string& path, const std::string& folder) {
+  std::error_code ignored;
+  return std::filesystem::weakly_canonical(path, ignored)
+      .string()
+      .starts_with(std::filesystem::weakly_canonical(folder, ignored).string() + "/");
+}
+
+// Whether `now` can be `before` under another name. The trainer compares their contents.
+bool HasMoved(const std::string& before, const std::string& now) {
+  std::error_code error;
+  return !before.empty() && !now.empty() &&
+         (!std::filesystem::exists(before, error) ||
+          std::filesystem::equivalent(before, now, error));
+}
+
+// `before` as it would have been asked from where things lie now.
+RunRequest Relocated(RunRequest before, const RunRequest& now) {
+  v1::JobSpec& spec = before.spec;
+  if (spec.output() != now.spec.output()) spec.set_name(now.spec.name());
+  const std::string& start = now.spec.checkpoint().resume_from();
+  if (IsIn(start, now.spec.output()) || IsIn(spec.checkpoint().resume_from(), spec.output()) ||
+      HasMoved(spec.checkpoint().resume_from(), start)) {
+    spec.mutable_checkpoint()->set_resume_from(start);
+  }
+  spec.set_output(now.spec.output());
+  if (HasMoved(spec.data(), now.spec.data())) spec.set_data(now.spec.data());
+  for (int index = 0; index < std::min(spec.datasets_size(), now.spec.datasets_size()); ++index) {
+    const std::string& data = now.spec.datasets(index).data();
+    if (HasMoved(spec.datasets(index).data(), data)) spec.mutable_datasets(index)->set_data(data);
+  }
+  if (const std::string& model = now.spec.model().pretrained();
+      HasMoved(spec.model().pretrained(), model)) {
+    spec.mutable_model()->set_pretrained(model);
+  }
+  constexpr std::string_view kEncoders = "--model=";
+  for (std::string& option : before.prepare_options) {
+    for (const std::string& other : now.prepare_options) {
+      if (option.starts_with("--model=/") && other.starts_with("--model=/") &&
+          HasMoved(option.substr(kEncoders.size()), other.substr(kEncoders.size()))) {
+        option = other;
+      }
+    }
+  }
+  return before;
 }
 
 }  // namespace
@@ -109,17 +148,19 @@ absl::StatusOr<std::optional<RunRequest>> LoadRunRequest(const std::filesystem::
   }
 }
 
-absl::StatusOr<Continuation> PlanContinuation(const v1::Job& job,
-                                              const std::optional<RunRequest>& earlier,
+absl::StatusOr<Continuation> PlanContinuation(const EarlierRun& earlier,
                                               const RunRequest& request) {
-  const std::string checkpoint = NewestCheckpoint(job);
-  const std::vector<Difference> differences =
-      Differences(earlier.value_or(RunRequest{job.spec()}), request);
-  const bool broken = job.state() == v1::JOB_STATE_FAILED || job.state() == v1::JOB_STATE_CANCELLED;
-  if (differences.empty() && !broken) return Continuation{.same_job = true};
-  if (checkpoint.empty()) return Continuation{};
+  const RunRequest& before = earlier.request.value_or(request);
+  const v1::JobState state = earlier.job ? earlier.job->state() : v1::JOB_STATE_CANCELLED;
+  const bool open = state < v1::JOB_STATE_SUCCEEDED;
+  if (open && earlier.job->spec().output() == request.spec.output() && earlier.request &&
+      Differences(before, request).empty()) {
+    return Continuation{.same_job = true};
+  }
+  if (!earlier.checkpoint) return Continuation{};
 
-  const std::string holds = job.spec().output() + " holds a run ";
+  const std::vector<Difference> differences = Differences(Relocated(before, request), request);
+  const std::string holds = request.spec.output() + " holds a run ";
   for (const Difference& difference : differences) {
     const auto covers = [&](const char* key) { return difference.name.starts_with(key); };
     if (std::ranges::any_of(kAdjustable, covers)) continue;
@@ -127,9 +168,16 @@ absl::StatusOr<Continuation> PlanContinuation(const v1::Job& job,
         holds, "in which ", difference.name, " is ", difference.before, ", not ", difference.now,
         "\nRepeat that run's options to go on with it, or choose another --out."));
   }
-  const int64_t reached = job.checkpoints().empty() ? job.training().resumed_step()
-                                                    : job.checkpoints().rbegin()->step();
-  if (request.spec.steps() > reached) return Continuation{.checkpoint = checkpoint};
+  const int64_t reached = earlier.checkpoint->step();
+  // How many steps a number of epochs makes is the coordinator's to work out.
+  const bool in_epochs = request.spec.has_epochs();
+  if (differences.empty() &&
+      (in_epochs ? state == v1::JOB_STATE_SUCCEEDED : request.spec.steps() == reached)) {
+    return Continuation{.finished = true};
+  }
+  if (in_epochs || request.spec.steps() > reached) {
+    return Continuation{.checkpoint = earlier.checkpoint->path()};
+  }
   return absl::FailedPreconditionError(absl::StrCat(
       holds, "that has reached step ", reached, ", but steps is ", request.spec.steps(),
       "\nAsk for more steps to go on with it, or choose another --out."));

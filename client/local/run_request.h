@@ -22,16 +22,21 @@ absl::Status SaveRunRequest(const RunRequest& request, const std::filesystem::pa
 // nullopt if there is no such file.
 absl::StatusOr<std::optional<RunRequest>> LoadRunRequest(const std::filesystem::path& file);
 
+// What the folder and its cluster hold. Any part may be missing.
+struct EarlierRun {
+  std::optional<v1::Checkpoint> checkpoint;  // The newest in the folder.
+  std::optional<RunRequest> request;
+  std::optional<v1::Job> job;
+};
+
 // How to meet a request without losing work.
 struct Continuation {
-  bool same_job = false;   // The earlier job goes on, or has already finished.
+  bool finished = false;   // There is nothing to do.
+  bool same_job = false;   // The earlier job goes on.
   std::string checkpoint;  // Otherwise a new job starts from this, or afresh if it is empty.
 };
 
-// `job` is the folder's newest job, and `earlier` what was asked of it. FAILED_PRECONDITION, with
-// the key and both values, if `request` does not fit that job's checkpoint.
-absl::StatusOr<Continuation> PlanContinuation(const v1::Job& job,
-                                              const std::optional<RunRequest>& earlier,
-                                              const RunRequest& request);
+// FAILED_PRECONDITION, with the key and both values, if `request` does not fit the checkpoint.
+absl::StatusOr<Continuation> PlanContinuation(const EarlierRun& earlier, const RunRequest& request);
 
 }  // namespace dsv::client

@@ -1,5 +1,6 @@
 # What the programs that use the network share. A trainer links none of it.
-add_library(dsv_rpc_support STATIC channel.cc endpoint.cc tokens.cc)
+add_library(dsv_rpc_support STATIC channel.cc endpoint.cc interfaces.cc socket_owner.cc
+            tokens.cc)
 target_link_libraries(dsv_rpc_support PUBLIC dsv_common dsv_rpc PRIVATE crypto)
 
 # What only the two daemons need.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "common/rpc/tokens.h"
 
 namespace dsv::rpc {
@@ -76,6 +77,14 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ChooseCredentials(
 
 }  // namespace
 
+std::vector<ChannelOptions> SplitByAddress(const ChannelOptions& options) {
+  std::vector<ChannelOptions> each;
+  for (const absl::string_view address : absl::StrSplit(options.address, ',')) {
+    each.emplace_back(options).address = std::string(absl::StripAsciiWhitespace(address));
+  }
+  return each;
+}
+
 absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ChannelOptions& options) {
   const absl::StatusOr<Endpoint> endpoint = ParseEndpoint(options.address);
   if (!endpoint.ok()) return endpoint.status();
@@ -86,7 +95,13 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ChannelOptions&
 
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS,
+                   options.impatient ? kImpatientMilliseconds : kKeepaliveMilliseconds);
+  if (options.impatient) {
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kImpatientMilliseconds);
+    // Despite its name, this is how long connecting may take.
+    arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kImpatientMilliseconds / 2);
+  }
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // A restarted coordinator must be found again well within a lease.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);

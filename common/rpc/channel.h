@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/rpc/endpoint.h"
@@ -15,21 +16,27 @@ namespace dsv::rpc {
 // The largest message that either end accepts.
 inline constexpr int kMaxMessageBytes = 16 << 20;
 
-// How often either end pings an idle connection. The server admits pings twice as often, since it
-// would otherwise close the connection for `too_many_pings`.
+// How often either end pings an idle connection. The server admits pings twice as often as the
+// second, since it would otherwise close the connection for `too_many_pings`.
 inline constexpr int kKeepaliveMilliseconds = 10'000;
+inline constexpr int kImpatientMilliseconds = 2'000;
 
 struct ChannelOptions {
+  // HOST:PORT; or those of a leader and its standbys, in any order, with commas between.
   std::string address = kDefaultCoordinatorAddress;
   std::string token;       // Sent with every call.
   std::string token_file;  // Holds the token; it takes precedence.
   std::string tls_ca;      // PEM file of the roots to trust; empty trusts the system's.
   std::string tls_cert;    // PEM files of a client certificate and its key.
   std::string tls_key;
-  bool insecure = false;  // Allows plain text beyond this machine.
+  bool insecure = false;   // Allows plain text beyond this machine.
+  bool impatient = false;  // Gives a coordinator that has frozen up within seconds.
 };
 
-// Returns a channel to a coordinator, which connects on first use. It uses TLS if a TLS file is
+// The same options for each of the addresses.
+std::vector<ChannelOptions> SplitByAddress(const ChannelOptions& options);
+
+// Returns a channel to one coordinator, which connects on first use. It uses TLS if a TLS file is
 // named, or if the address is not loopback and `insecure` is not set.
 absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ChannelOptions& options);
 

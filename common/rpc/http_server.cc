@@ -2,13 +2,61 @@
 
 #include <httplib.h>
 
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
 #include "absl/strings/str_cat.h"
+#include "common/files.h"
+#include "common/rpc/socket_owner.h"
+#include "common/status_macros.h"
 
 namespace dsv::rpc {
 namespace {
 
 constexpr size_t kMaxRequestBodyBytes = 4096;
-constexpr size_t kThreads = 16;
+constexpr int kMaxThreads = 1024;
+
+// The library's own pool is of a fixed size, so a few slow clients, or reads of slow storage, would
+// starve the probes. Here each connection gets a thread, up to a limit.
+class GrowingPool final : public httplib::TaskQueue {
+ public:
+  void enqueue(std::function<void()> task) override {
+    const std::lock_guard lock(state_->mutex);
+    state_->tasks.push_back(std::move(task));
+    if (state_->threads == kMaxThreads) return;
+    ++state_->threads;
+    std::thread([state = state_] { Work(*state); }).detach();
+  }
+
+  void shutdown() override {
+    std::unique_lock lock(state_->mutex);
+    state_->thread_ended.wait(lock, [&] { return state_->threads == 0; });
+  }
+
+ private:
+  struct State {
+    std::mutex mutex;  // Guards the rest.
+    std::deque<std::function<void()>> tasks;
+    int threads = 0;
+    std::condition_variable thread_ended;
+  };
+
+  static void Work(State& state) {
+    std::unique_lock lock(state.mutex);
+    while (!state.tasks.empty()) {
+      const std::function<void()> task = std::move(state.tasks.front());
+      state.tasks.pop_front();
+      lock.unlock();
+      task();
+      lock.lock();
+    }
+    --state.threads;
+    state.thread_ended.notify_all();
+  }
+
+  std::shared_ptr<State> state_ = std::make_shared<State>();
+};
 
 void Answer(httplib::Response& response, int code, const absl::Status& status) {
   response.status = code;
@@ -23,6 +71,10 @@ bool NamesLoopback(const std::string& host_header) {
 
 absl::Status Admit(const Listener& listener, const httplib::Request& request) {
   if (request.path == "/healthz" || request.path == "/readyz") return absl::OkStatus();
+  if (listener.security.owner_only) {
+    DSV_RETURN_IF_ERROR(
+        CheckClientIsOurs({request.remote_addr, request.remote_port}, listener.endpoint.port));
+  }
   // Any web page can point a name of its own at 127.0.0.1, and then read what is served there.
   if (!listener.tokens.required() && !listener.security.insecure &&
       !NamesLoopback(request.get_header_value("Host"))) {
@@ -86,27 +138,36 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Listener& li
                                                    " are not a PEM certificate and its key"));
   }
   // The library's default, SO_REUSEPORT, would let two daemons share a port unawares.
-  server->set_socket_options([](int socket) {
+  const auto listening = std::make_shared<int>(-1);
+  server->set_socket_options([listening](int socket) {
+    *listening = socket;
     const int on = 1;
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    const int off = 0;  // So that [::] serves IPv4 too.
+    setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
   });
-  server->new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
+  server->new_task_queue = [] { return new GrowingPool; };
   server->set_payload_max_length(kMaxRequestBodyBytes);
   server->set_keep_alive_timeout(1);  // An idle connection holds a thread, and delays shutdown.
-  Guard(*server, listener);
   Route(*server, handlers);
 
   Endpoint bound = listener.endpoint;
-  if (bound.port == 0) {
-    bound.port = server->bind_to_any_port(bound.host);
-  } else if (!server->bind_to_port(bound.host, bound.port)) {
-    bound.port = -1;
-  }
+  const auto bind = [&](const std::string& host) {
+    const int port = listener.endpoint.port;
+    if (port == 0) return server->bind_to_any_port(host);
+    return server->bind_to_port(host, port) ? port : -1;
+  };
+  // As for gRPC, [::] means every address, also on a machine without IPv6.
+  const bool has_ipv6 = UniqueFd(socket(AF_INET6, SOCK_STREAM, 0)).valid();
+  bound.port = bind(bound.host == "::" && !has_ipv6 ? "0.0.0.0" : bound.host);
   if (bound.port < 0) {
     return absl::UnavailableError(absl::StrCat("cannot serve HTTP on ",
                                                listener.endpoint.ToString(),
                                                ": it is in use, or is not this machine's"));
   }
+  // The library's backlog is 5, so a burst of connections would leave a probe waiting for seconds.
+  listen(*listening, SOMAXCONN);
+  Guard(*server, {bound, listener.security, listener.tokens});
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(server), bound));
 }
 

@@ -27,6 +27,12 @@ absl::StatusOr<Listener> CheckListener(const std::string& address, const Listene
     }
     listener.tokens = *std::move(tokens);
   }
+  if (security.owner_only && !IsLoopback(listener.endpoint.host)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(address,
+                     " can be reached from other machines, but a private cluster listens "
+                     "only on loopback; see docs/operations.md for a shared one"));
+  }
   const bool guarded = listener.tls() && listener.tokens.required();
   if (!guarded && !security.insecure && !IsLoopback(listener.endpoint.host)) {
     return absl::InvalidArgumentError(

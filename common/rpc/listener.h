@@ -15,6 +15,7 @@ struct ListenerSecurity {
   std::string tls_key;
   std::string tls_client_ca;  // Clients must show a certificate that this signed.
   bool insecure = false;      // Allows an address beyond loopback without TLS or tokens.
+  bool owner_only = false;    // Admits only the user of this machine who started the server.
 };
 
 // An address that is safe to listen on, with what protects it.

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
+#include <thread>
 
 #include "absl/synchronization/mutex.h"
 #include "common/files.h"
@@ -41,6 +43,13 @@ int WaitForStopSignal(absl::Duration timeout) {
   const sigset_t signals = StopSignals();
   const timespec wait = absl::ToTimespec(timeout);
   return std::max(sigtimedwait(&signals, nullptr, &wait), 0);
+}
+
+void ExitAtTheLatest(absl::Duration patience, int code) {
+  std::thread([patience, code] {
+    std::this_thread::sleep_for(absl::ToChronoMilliseconds(patience));
+    std::_Exit(code);
+  }).detach();
 }
 
 absl::Status WriteAddressFile(const std::string& path,

@@ -16,6 +16,9 @@ void PrepareServerProcess();
 // The signal that came, or 0 once `timeout` has passed.
 int WaitForStopSignal(absl::Duration timeout);
 
+// Ends the process with `code` after `patience`, in case stopping waits for storage that is frozen.
+void ExitAtTheLatest(absl::Duration patience, int code);
+
 // Writes `addresses` as one JSON object, atomically. Does nothing if `path` is empty.
 absl::Status WriteAddressFile(const std::string& path,
                               const std::map<std::string, std::string>& addresses);

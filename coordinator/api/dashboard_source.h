@@ -3,12 +3,11 @@
 #include <memory>
 
 #include "coordinator/dashboard/source.h"
-#include "coordinator/jobs/control_loop.h"
-#include "coordinator/store/store_reader.h"
+#include "coordinator/jobs/leader.h"
 
 namespace dsv::coordinator {
 
-// Shows the dashboard what has been stored, and the workers. Both arguments must outlive it.
-std::unique_ptr<dashboard::Source> NewDashboardSource(ControlLoop& loop, StoreReader& reader);
+// `leadership` must outlive it.
+std::unique_ptr<dashboard::Source> NewDashboardSource(const Leadership& leadership);
 
 }  // namespace dsv::coordinator

@@ -1,9 +1,12 @@
+#include <openssl/sha.h>
+
 #include <algorithm>
 #include <atomic>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
+#include "common/rpc/clock.h"
 #include "common/rpc/status.h"
 #include "common/status_macros.h"
 #include "coordinator/api/authorize.h"
@@ -32,6 +35,24 @@ absl::StatusOr<int> PageSize(int asked) {
   return asked == 0 ? kDefaultPageSize : std::min(asked, kMaxPageSize);
 }
 
+std::string Digest(const v1::JobSpec& spec) {
+  const std::string bytes = spec.SerializeAsString();
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
+         reinterpret_cast<unsigned char*>(digest.data()));
+  return digest;
+}
+
+// A job must not be queued after its client has given up, or so late that it will before it hears.
+absl::Status CheckStillAwaited(const ServerContext& call, absl::Duration checking_took) {
+  const absl::Duration left = absl::FromChrono(call.deadline()) - absl::Now();
+  if (!call.IsCancelled() && left > std::min(checking_took / 10, absl::Seconds(2))) {
+    return absl::OkStatus();
+  }
+  return absl::DeadlineExceededError(
+      "the job's storage was too slow to check in time; the job was not queued");
+}
+
 template <typename Message>
 absl::Status Assign(absl::StatusOr<Message> result, Message* response) {
   DSV_ASSIGN_OR_RETURN(*response, std::move(result));
@@ -40,26 +61,27 @@ absl::Status Assign(absl::StatusOr<Message> result, Message* response) {
 
 class JobService final : public v1::JobService::Service {
  public:
-  JobService(ControlLoop& loop, StoreReader& reader, const rpc::Tokens& tokens,
-             const PathRoots& roots)
-      : loop_(loop), reader_(reader), tokens_(tokens), roots_(roots) {}
+  JobService(const Leadership& leadership, const rpc::Listener& listener, const PathRoots& roots)
+      : leadership_(leadership), listener_(listener), roots_(roots) {}
 
   grpc::Status CreateJob(ServerContext* call, const v1::CreateJobRequest* request,
                          v1::Job* job) override {
-    return Serve(call, Role::kSubmitter, [&] { return Assign(Create(*request), job); });
+    return Serve(call, Role::kSubmitter,
+                 [&](Leader& leader) { return Assign(Create(leader, *call, *request), job); });
   }
 
   grpc::Status GetJob(ServerContext* call, const v1::GetJobRequest* request,
                       v1::Job* job) override {
-    return Serve(call, Role::kViewer,
-                 [&] { return Assign(reader_.GetJob(request->job_id()), job); });
+    return Serve(call, Role::kViewer, [&](Leader& leader) {
+      return Assign(leader.reader->GetJob(request->job_id()), job);
+    });
   }
 
   grpc::Status ListJobs(ServerContext* call, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* page) override {
-    return Serve(call, Role::kViewer, [&]() -> absl::Status {
+    return Serve(call, Role::kViewer, [&](Leader& leader) -> absl::Status {
       DSV_ASSIGN_OR_RETURN(const int size, PageSize(request->page_size()));
-      return Assign(reader_.ListJobs(size, request->page_token()), page);
+      return Assign(leader.reader->ListJobs(size, request->page_token()), page);
     });
   }
 
@@ -80,37 +102,39 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status DeleteJob(ServerContext* call, const v1::DeleteJobRequest* request,
                          google::protobuf::Empty* /*response*/) override {
-    return Serve(call, Role::kSubmitter, [&] {
-      return loop_.Change([&](Cluster& cluster) { return cluster.DeleteJob(request->job_id()); });
+    return Serve(call, Role::kSubmitter, [&](Leader& leader) {
+      return leader.loop.Change(
+          [&](Cluster& cluster) { return cluster.DeleteJob(request->job_id()); });
     });
   }
 
   grpc::Status WatchJob(ServerContext* call, const v1::WatchJobRequest* request,
                         grpc::ServerWriter<v1::JobEvent>* writer) override {
-    return Serve(call, Role::kViewer,
-                 [&] { return Stream(*call, *request, &StoreReader::Events, true, *writer); });
+    return Serve(call, Role::kViewer, [&](Leader& leader) {
+      return Stream(leader, *call, *request, &StoreReader::Events, true, *writer);
+    });
   }
 
   grpc::Status StreamLogs(ServerContext* call, const v1::StreamLogsRequest* request,
                           grpc::ServerWriter<v1::LogLine>* writer) override {
-    return Serve(call, Role::kViewer, [&] {
-      return Stream(*call, *request, &StoreReader::LogLines, request->follow(), *writer);
+    return Serve(call, Role::kViewer, [&](Leader& leader) {
+      return Stream(leader, *call, *request, &StoreReader::LogLines, request->follow(), *writer);
     });
   }
 
   grpc::Status GetSparsity(ServerContext* call, const v1::GetSparsityRequest* request,
                            v1::JobSparsity* sparsity) override {
-    return Serve(call, Role::kViewer, [&] {
+    return Serve(call, Role::kViewer, [&](Leader& leader) {
       DSV_RETURN_IF_ERROR(CheckNotNegative("step", request->step()));
-      return Assign(reader_.GetSparsity(request->job_id(), request->step()), sparsity);
+      return Assign(leader.reader->GetSparsity(request->job_id(), request->step()), sparsity);
     });
   }
 
   grpc::Status ListWorkers(ServerContext* call, const v1::ListWorkersRequest* request,
                            v1::ListWorkersResponse* page) override {
-    return Serve(call, Role::kViewer, [&]() -> absl::Status {
+    return Serve(call, Role::kViewer, [&](Leader& leader) -> absl::Status {
       DSV_ASSIGN_OR_RETURN(const int size, PageSize(request->page_size()));
-      return loop_.Inspect([&](Cluster& cluster) {
+      return leader.loop.Inspect([&](Cluster& cluster) {
         *page = cluster.membership().List(size, request->page_token());
       });
     });
@@ -127,57 +151,71 @@ class JobService final : public v1::JobService::Service {
   }
 
  private:
-  grpc::Status Serve(ServerContext* call, Role role, absl::FunctionRef<absl::Status()> handle) {
-    const absl::Status admitted = Authorize(tokens_, *call, role);
-    const absl::Status status = admitted.ok() ? handle() : admitted;
+  grpc::Status Serve(ServerContext* call, Role role,
+                     absl::FunctionRef<absl::Status(Leader&)> handle) {
+    const absl::Status admitted = Authorize(listener_, *call, role);
+    const auto leader = admitted.ok() ? leadership_.Get() : admitted;
+    const absl::Status status = leader.ok() ? handle(**leader) : leader.status();
     // A status travels in a header, and clients drop those over 8 KB.
     constexpr size_t kMaxMessageBytes = 2000;
     return rpc::ToGrpcStatus({status.code(), status.message().substr(0, kMaxMessageBytes)});
   }
 
-  absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request) {
+  absl::StatusOr<v1::Job> Create(Leader& leader, const ServerContext& call,
+                                 const v1::CreateJobRequest& request) {
     if (request.request_id().size() > kMaxRequestIdBytes) {
       return absl::InvalidArgumentError(absl::StrCat("request_id is ", request.request_id().size(),
                                                      " bytes; allowed: ", kMaxRequestIdBytes));
     }
+    const std::string digest = Digest(request.spec());
     Hardware hardware;
-    DSV_RETURN_IF_ERROR(
-        loop_.Inspect([&](Cluster& cluster) { hardware = cluster.membership().hardware(); }));
-    absl::StatusOr<Candidate> candidate = Admit(request.spec(), roots_, hardware);
+    absl::StatusOr<std::optional<v1::Job>> earlier;
+    DSV_RETURN_IF_ERROR(leader.loop.Inspect([&](Cluster& cluster) {
+      hardware = cluster.membership().hardware();
+      earlier = cluster.FindRequest(request.request_id(), digest);
+    }));
+    DSV_RETURN_IF_ERROR(earlier.status());
+    // A repeat is answered without a look at its storage, which may have gone since.
+    const absl::Time start = rpc::MonotonicNow();
+    absl::StatusOr<Candidate> candidate = earlier->has_value()
+                                              ? absl::AbortedError("the job has been deleted")
+                                              : Admit(request.spec(), roots_, hardware);
+    const absl::Duration checking_took = rpc::MonotonicNow() - start;
     v1::Job job;
-    DSV_RETURN_IF_ERROR(loop_.Change([&](Cluster& cluster) {
-      // A repeat is answered even if its data has gone since.
-      if (std::optional<v1::Job> earlier = cluster.FindRequest(request.request_id())) {
-        return Assign<v1::Job>(*std::move(earlier), &job);
-      }
+    DSV_RETURN_IF_ERROR(leader.loop.Change([&](Cluster& cluster) -> absl::Status {
+      DSV_ASSIGN_OR_RETURN(std::optional<v1::Job> repeated,
+                           cluster.FindRequest(request.request_id(), digest));
+      if (repeated) return Assign<v1::Job>(*std::move(repeated), &job);
       DSV_RETURN_IF_ERROR(candidate.status());
+      DSV_RETURN_IF_ERROR(CheckStillAwaited(call, checking_took));
       candidate->record.set_request_id(request.request_id());
+      if (!request.request_id().empty()) candidate->record.set_request_digest(digest);
       return Assign(cluster.CreateJob(*std::move(candidate), request.validate_only()), &job);
     }));
-    return job.job_id().empty() ? job : reader_.GetJob(job.job_id());
+    return job.job_id().empty() ? job : leader.reader->GetJob(job.job_id());
   }
 
   grpc::Status ChangeJob(ServerContext* call, absl::Status (Cluster::*change)(const std::string&),
                          const std::string& job_id, v1::Job* job) {
-    return Serve(call, Role::kSubmitter, [&] {
+    return Serve(call, Role::kSubmitter, [&](Leader& leader) {
       DSV_RETURN_IF_ERROR(
-          loop_.Change([&](Cluster& cluster) { return (cluster.*change)(job_id); }));
-      return Assign(reader_.GetJob(job_id), job);
+          leader.loop.Change([&](Cluster& cluster) { return (cluster.*change)(job_id); }));
+      return Assign(leader.reader->GetJob(job_id), job);
     });
   }
 
   grpc::Status SetDrained(ServerContext* call, const std::string& worker_id, bool drained,
                           v1::Worker* worker) {
-    return Serve(call, Role::kSubmitter, [&] {
-      return loop_.Change(
+    return Serve(call, Role::kSubmitter, [&](Leader& leader) {
+      return leader.loop.Change(
           [&](Cluster& cluster) { return Assign(cluster.SetDrained(worker_id, drained), worker); });
     });
   }
 
   // Reads from the store at the client's pace, so a slow one misses nothing and costs no memory.
   template <typename Request, typename Read, typename Entry>
-  absl::Status Stream(ServerContext& call, const Request& request, Read read, bool follow,
-                      grpc::ServerWriter<Entry>& writer) {
+  absl::Status Stream(Leader& leader, ServerContext& call, const Request& request, Read read,
+                      bool follow, grpc::ServerWriter<Entry>& writer) {
     DSV_RETURN_IF_ERROR(CheckNotNegative("after_sequence", request.after_sequence()));
     const absl::Cleanup leave = [this] { --watchers_; };
     if (++watchers_ > kMaxWatchers) {
@@ -186,32 +224,32 @@ class JobService final : public v1::JobService::Service {
     }
     for (int64_t after = request.after_sequence(); !call.IsCancelled();) {
       // The state is read first: if it is final, every entry has been committed.
-      DSV_ASSIGN_OR_RETURN(const v1::Job job, reader_.GetJob(request.job_id()));
+      DSV_ASSIGN_OR_RETURN(const v1::Job job, leader.reader->GetJob(request.job_id()));
       DSV_ASSIGN_OR_RETURN(const std::vector<Entry> entries,
-                           (reader_.*read)(request.job_id(), after, kStreamBatch));
+                           (*leader.reader.*read)(request.job_id(), after, kStreamBatch));
       for (const Entry& entry : entries) {
         if (!writer.Write(entry)) return absl::CancelledError();
         after = entry.sequence();
       }
       if (std::ssize(entries) == kStreamBatch) continue;
       if (!follow || HasEnded(job.state())) return absl::OkStatus();
-      if (!loop_.AwaitCommit()) return loop_.status();
+      if (!leader.loop.AwaitCommit()) return leader.loop.status();
     }
     return absl::CancelledError();
   }
 
-  ControlLoop& loop_;
-  StoreReader& reader_;
-  const rpc::Tokens& tokens_;
+  const Leadership& leadership_;
+  const rpc::Listener& listener_;
   const PathRoots& roots_;
   std::atomic<int> watchers_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewJobService(ControlLoop& loop, StoreReader& reader,
-                                             const rpc::Tokens& tokens, const PathRoots& roots) {
-  return std::make_unique<JobService>(loop, reader, tokens, roots);
+std::unique_ptr<grpc::Service> NewJobService(const Leadership& leadership,
+                                             const rpc::Listener& listener,
+                                             const PathRoots& roots) {
+  return std::make_unique<JobService>(leadership, listener, roots);
 }
 
 }  // namespace dsv::coordinator

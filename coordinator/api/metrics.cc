@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "common/rpc/metrics_page.h"
 #include "common/status_macros.h"
 #include "coordinator/store/job_record.h"
@@ -13,11 +16,13 @@ namespace {
 using rpc::MetricsPage;
 
 void AddWorkers(const Membership& membership, MetricsPage& page) {
-  std::map<std::string, int> workers = {{"ready", 0}, {"draining", 0}, {"lost", 0}};
+  std::map<std::string, int> workers = {
+      {"ready", 0}, {"draining", 0}, {"lost", 0}, {"gone", 0}, {"set_aside", 0}};
   std::map<std::pair<std::string, std::string>, int> slots;
   for (const char* device : {"cpu", "gpu"}) slots[{device, "free"}] = slots[{device, "held"}] = 0;
   for (const auto& [id, member] : membership.members()) {
-    ++workers[member.lost ? "lost" : member.takes_ranks() ? "ready" : "draining"];
+    ++workers[absl::AsciiStrToLower(
+        absl::StripPrefix(v1::WorkerState_Name(member.state()), "WORKER_STATE_"))];
     if (member.lost) continue;
     const char* const device = member.AsNode().kind == v1::DEVICE_KIND_GPU ? "gpu" : "cpu";
     for (const SlotUse& slot : member.slots) ++slots[{device, slot.free() ? "free" : "held"}];
@@ -73,12 +78,33 @@ void AddJob(const Job& job, MetricsPage& page) {
   page.Gauge("job_attempt", "The job's present attempt.", shown.attempt(), labels);
   page.Gauge("job_ranks", "Ranks in that attempt.", shown.placements_size(), labels);
   page.Gauge("job_target_step", "The step at which the job ends.", job.spec().steps(), labels);
-  page.Gauge("job_progress_timestamp_seconds", "When the attempt began, or last took a step.",
-             absl::ToUnixSeconds(job.training()->last_step_time()), labels);
+  page.Gauge("job_progress_timestamp_seconds",
+             "When it last took a step, or was started for another reason than a fault.",
+             absl::ToUnixSeconds(job.progress_time()), labels);
+  page.Counter("job_restarts_total", "Faults that it has been restarted after.",
+               job.record().restarts(), labels);
   if (shown.has_last_step()) AddStep(shown.last_step(), labels, page);
+  if (job.training() == nullptr) return;
   if (const auto& snapshot = job.training()->balancer().snapshot()) {
     AddHeads(*snapshot, labels, page);
   }
+}
+
+void AddOpenJobs(const std::map<std::string, Job>& jobs, MetricsPage& page) {
+  const int64_t now = absl::ToUnixSeconds(absl::Now());
+  int64_t longest_wait = 0;
+  int waiting_for_storage = 0;
+  for (const auto& [id, job] : jobs) {
+    const JobRecord& record = job.record();
+    const bool queued = job.state() == v1::JOB_STATE_QUEUED;
+    // Between restarts too, or each would begin the alerts' clocks again.
+    if (job.training() != nullptr || (queued && record.faults() > 0)) AddJob(job, page);
+    waiting_for_storage += !record.job().storage_trouble().empty();
+    const int64_t since = std::max(record.waiting_since(), record.job().create_time().seconds());
+    if (queued) longest_wait = std::max(longest_wait, now - since);
+  }
+  page.Gauge("queue_longest_wait_seconds", "Of the jobs that are queued now.", longest_wait);
+  page.Gauge("jobs_waiting_for_storage", "Running or queued.", waiting_for_storage);
 }
 
 void AddTotals(const Totals& totals, MetricsPage& page) {
@@ -86,6 +112,7 @@ void AddTotals(const Totals& totals, MetricsPage& page) {
   page.Counter("layouts_pushed_total", "Layouts pushed to jobs.", totals.layouts);
   page.Counter("attempt_faults_total", "Attempts lost to a fault that a restart may cure.",
                totals.faults);
+  page.Counter("jobs_failed_total", "Jobs that failed.", totals.failed_jobs);
   page.Counter("preemptions_total", "Jobs stopped to make room for others.", totals.preemptions);
   page.Counter("workers_lost_total", "Workers that vanished without a word.", totals.lost_workers);
   page.Counter("reports_refused_total", "Trainers' reports that could not be true.",
@@ -94,19 +121,19 @@ void AddTotals(const Totals& totals, MetricsPage& page) {
 
 }  // namespace
 
-absl::StatusOr<std::string> CollectMetrics(ControlLoop& loop, StoreReader& reader) {
+absl::StatusOr<std::string> CollectMetrics(Leader* leader) {
   MetricsPage page("dsv-coordinator");
-  DSV_ASSIGN_OR_RETURN(auto counts, reader.CountJobs());
+  page.Gauge("leader", "1 unless this coordinator is standing by.", leader != nullptr);
+  if (leader == nullptr) return page.Serialize();
+  DSV_ASSIGN_OR_RETURN(auto counts, leader->reader->CountJobs());
   for (int value = v1::JOB_STATE_QUEUED; value <= v1::JobState_MAX; ++value) {
     const auto state = static_cast<v1::JobState>(value);
     page.Gauge("jobs", "Jobs that are stored.", counts[state], {{"state", StateName(state)}});
   }
-  DSV_RETURN_IF_ERROR(loop.Inspect([&](Cluster& cluster) {
+  DSV_RETURN_IF_ERROR(leader->loop.Inspect([&](Cluster& cluster) {
     AddWorkers(cluster.membership(), page);
     AddTotals(cluster.totals(), page);
-    for (const auto& [id, job] : cluster.open_jobs()) {
-      if (job.training() != nullptr) AddJob(job, page);
-    }
+    AddOpenJobs(cluster.open_jobs(), page);
   }));
   return page.Serialize();
 }

@@ -3,13 +3,12 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "coordinator/jobs/control_loop.h"
-#include "coordinator/store/store_reader.h"
+#include "coordinator/jobs/leader.h"
 
 namespace dsv::coordinator {
 
-// The coordinator's /metrics. Only jobs that hold slots have series of their own, a fixed few each,
-// and no label holds a user's text.
-absl::StatusOr<std::string> CollectMetrics(ControlLoop& loop, StoreReader& reader);
+// The coordinator's page for Prometheus; `leader` is null while it stands by. A job has series of
+// its own only while it holds slots or is between restarts, and never one for each head.
+absl::StatusOr<std::string> CollectMetrics(Leader* leader);
 
 }  // namespace dsv::coordinator

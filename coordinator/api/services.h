@@ -2,10 +2,9 @@
 
 #include <memory>
 
-#include "common/rpc/tokens.h"
-#include "coordinator/jobs/control_loop.h"
+#include "common/rpc/listener.h"
+#include "coordinator/jobs/leader.h"
 #include "coordinator/scheduling/path_roots.h"
-#include "coordinator/store/store_reader.h"
 
 namespace grpc {
 class Service;
@@ -17,9 +16,10 @@ namespace dsv::coordinator {
 // WatchJob and StreamLogs calls that may be open at once. Each holds a thread.
 inline constexpr int kMaxWatchers = 256;
 
-std::unique_ptr<grpc::Service> NewJobService(ControlLoop& loop, StoreReader& reader,
-                                             const rpc::Tokens& tokens, const PathRoots& roots);
+std::unique_ptr<grpc::Service> NewJobService(const Leadership& leadership,
+                                             const rpc::Listener& listener, const PathRoots& roots);
 
-std::unique_ptr<grpc::Service> NewWorkerService(ControlLoop& loop, const rpc::Tokens& tokens);
+std::unique_ptr<grpc::Service> NewWorkerService(const Leadership& leadership,
+                                                const rpc::Listener& listener);
 
 }  // namespace dsv::coordinator

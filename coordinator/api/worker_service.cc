@@ -19,18 +19,18 @@ constexpr size_t kMaxUnsent = 4096;
 class Stream final : public Reactor, public WorkerStream {
  public:
   // The stream keeps itself alive until gRPC is done with it.
-  static Reactor* Open(ControlLoop& loop, const absl::Status& admitted) {
-    auto stream = std::make_shared<Stream>(loop);
+  static Reactor* Open(const absl::StatusOr<std::shared_ptr<Leader>>& admitted) {
+    auto stream = std::make_shared<Stream>(admitted.value_or(nullptr));
     stream->self_ = stream;
     if (admitted.ok()) {
       stream->ReadNext();
     } else {
-      stream->Close(admitted);
+      stream->Close(admitted.status());
     }
     return stream.get();
   }
 
-  explicit Stream(ControlLoop& loop) : loop_(loop) {}
+  explicit Stream(const std::shared_ptr<Leader>& leader) : leader_(leader) {}
 
   void Send(v1::CoordinatorMessage message) override {
     const std::lock_guard lock(mutex_);
@@ -59,7 +59,9 @@ class Stream final : public Reactor, public WorkerStream {
 
   void OnReadDone(bool ok) override {
     if (!ok) return Close(absl::OkStatus());
-    loop_.Post([self = self_, message = std::move(received_)](Cluster& cluster) {
+    const std::shared_ptr<Leader> leader = leader_.lock();
+    if (!leader) return Close(absl::UnavailableError("this coordinator no longer leads"));
+    leader->loop.Post([self = self_, message = std::move(received_)](Cluster& cluster) {
       cluster.Receive(self, message);
       self->ReadNext();
     });
@@ -76,10 +78,12 @@ class Stream final : public Reactor, public WorkerStream {
 
   void OnDone() override {
     const std::shared_ptr<Stream> self = std::move(self_);
-    loop_.Post([self](Cluster& cluster) { cluster.Disconnect(*self); });
+    if (const std::shared_ptr<Leader> leader = leader_.lock()) {
+      leader->loop.Post([self](Cluster& cluster) { cluster.Disconnect(*self); });
+    }
   }
 
-  ControlLoop& loop_;
+  const std::weak_ptr<Leader> leader_;
   std::shared_ptr<Stream> self_;
   v1::WorkerMessage received_;
   std::mutex mutex_;                           // Guards the next two.
@@ -89,21 +93,24 @@ class Stream final : public Reactor, public WorkerStream {
 
 class WorkerService final : public v1::WorkerService::CallbackService {
  public:
-  WorkerService(ControlLoop& loop, const rpc::Tokens& tokens) : loop_(loop), tokens_(tokens) {}
+  WorkerService(const Leadership& leadership, const rpc::Listener& listener)
+      : leadership_(leadership), listener_(listener) {}
 
   Reactor* Attach(grpc::CallbackServerContext* call) override {
-    return Stream::Open(loop_, Authorize(tokens_, *call, rpc::Role::kWorker));
+    const absl::Status admitted = Authorize(listener_, *call, rpc::Role::kWorker);
+    return Stream::Open(admitted.ok() ? leadership_.Get() : admitted);
   }
 
  private:
-  ControlLoop& loop_;
-  const rpc::Tokens& tokens_;
+  const Leadership& leadership_;
+  const rpc::Listener& listener_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewWorkerService(ControlLoop& loop, const rpc::Tokens& tokens) {
-  return std::make_unique<WorkerService>(loop, tokens);
+std::unique_ptr<grpc::Service> NewWorkerService(const Leadership& leadership,
+                                                const rpc::Listener& listener) {
+  return std::make_unique<WorkerService>(leadership, listener);
 }
 
 }  // namespace dsv::coordinator

@@ -15,13 +15,13 @@
 #include "common/files.h"
 #include "common/status_macros.h"
 #include "coordinator/dashboard/assets.h"
+#include "coordinator/dashboard/overview_json.h"
 
 namespace dsv::dashboard {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kEndedJobs = 50;
 constexpr int kEventsPerPage = 2000;
 constexpr int kLogLines = 1000;
 constexpr size_t kMaxSampleBytes = size_t{256} << 20;
@@ -98,10 +98,15 @@ absl::StatusOr<Content> Asset(const std::string& name) {
   return absl::NotFoundError("no such file");
 }
 
-absl::StatusOr<Content> Cluster(Source& source, const Request& /*request*/) {
-  DSV_ASSIGN_OR_RETURN(const std::string jobs, ToJson(source.Jobs(kEndedJobs)));
-  DSV_ASSIGN_OR_RETURN(const std::string workers, ToJson(source.Workers()));
-  return Content{absl::StrCat(R"({"jobs":)", jobs, R"(,"workers":)", workers, "}")};
+absl::StatusOr<Content> Cluster(Source& source, const Request& request) {
+  Pages pages;
+  for (const auto& [name, page] :
+       {std::pair("running", &pages.running), std::pair("waiting", &pages.waiting),
+        std::pair("workers", &pages.workers)}) {
+    DSV_ASSIGN_OR_RETURN(*page, Count(name, request.get_param_value(name)));
+  }
+  DSV_ASSIGN_OR_RETURN(const Overview overview, source.Cluster(pages));
+  return Content{OverviewJson(overview)};
 }
 
 absl::StatusOr<Content> JobWithEvents(Source& source, const Request& request) {

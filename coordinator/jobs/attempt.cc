@@ -1,6 +1,7 @@
 #include "coordinator/jobs/attempt.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 
@@ -16,11 +17,19 @@ void Attempt::Detach(int rank) { ranks_[rank] = {}; }
 
 void Attempt::RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps) {
   record_.mutable_ranks(rank)->set_gone(true);
-  if (exit.has_failed()) {
-    RecordFault(exit.failed().retryable() ? FAULT_RETRYABLE : FAULT_FATAL,
-                absl::StrCat(Describe(rank), ": ", exit.failed().message()));
+  if (rank == 0 && exit.has_finished()) record_.set_saved(true);
+  if (const v1::TrainingFailed& failed = exit.failed(); exit.has_failed()) {
+    const std::string message = absl::StrCat(Describe(rank), ": ", failed.message());
+    if (failed.storage()) {
+      // All ranks report a trainer's error alike; only a daemon's is about its own node.
+      RecordFault(FAULT_STORAGE, message, failed.retryable() ? std::nullopt : std::optional(rank));
+    } else {
+      RecordFault(failed.retryable() ? FAULT_RETRYABLE : FAULT_FATAL, message, rank);
+    }
   } else if (!exit.has_finished()) {
-    if (!record_.killing()) RecordFault(FAULT_LOST, absl::StrCat(Describe(rank), " ", exit.died()));
+    if (!record_.killing()) {
+      RecordFault(FAULT_LOST, absl::StrCat(Describe(rank), " ", exit.died()), rank);
+    }
   } else if (exit.finished().step() < job_steps) {
     if (!ending()) Stop(STOP_REQUEST_REQUEUE, Describe(rank) + " was asked to stop");
   } else if (rank == 0) {
@@ -33,8 +42,13 @@ void Attempt::RecordLoss(int rank, const std::string& reason) {
   record_.mutable_ranks(rank)->set_gone(true);
   // A worker counts as lost only well after its peers complain, and is then still their cause.
   if (!record_.killing() || record_.fault() != FAULT_UNSPECIFIED) {
-    RecordFault(FAULT_LOST, absl::StrCat(Describe(rank), " ", reason));
+    RecordFault(FAULT_LOST, absl::StrCat(Describe(rank), " ", reason), std::nullopt);
   }
+}
+
+void Attempt::SetHealth(int rank, bool overdue, const v1::StalledRank* stall) {
+  ranks_[rank].overdue = overdue;
+  ranks_[rank].stall = stall == nullptr ? std::nullopt : std::optional(*stall);
 }
 
 void Attempt::Stop(StopRequest stop_request, const std::string& reason) {
@@ -44,12 +58,7 @@ void Attempt::Stop(StopRequest stop_request, const std::string& reason) {
 }
 
 bool Attempt::Advance(absl::Time now, std::vector<Order>& orders) {
-  bool changed = false;
-  if (record_.fault() == FAULT_UNSPECIFIED && !record_.killing() && Hung()) {
-    RecordFault(FAULT_LOST,
-                "the ranks hung: none made progress in time; see scheduling.hang_seconds");
-    changed = true;
-  }
+  bool changed = record_.fault() == FAULT_UNSPECIFIED && !record_.killing() && CheckForHang();
   if (!record_.killing() && KillIsDue(now)) {
     record_.set_killing(true);
     changed = true;
@@ -62,7 +71,8 @@ bool Attempt::Advance(absl::Time now, std::vector<Order>& orders) {
     if ((contact == Contact::kAbsent && ending()) || now - killing_since_ > kKillTime) {
       record_.mutable_ranks(rank)->set_gone(true);
       changed = true;
-    } else if (contact == Contact::kAbsent && (rank == 0 || record_.store_port() != 0)) {
+    } else if (contact == Contact::kAbsent && !record_.awaiting_folder() &&
+               (rank == 0 || record_.store_port() != 0)) {
       contact = Contact::kRunning;
       orders.push_back({Order::Kind::kStart, rank});
     } else if (record_.killing() &&
@@ -83,24 +93,54 @@ bool Attempt::ending() const {
 
 bool Attempt::over() const { return std::ranges::all_of(record_.ranks(), &RankRecord::gone); }
 
-void Attempt::RecordFault(Fault fault, const std::string& message) {
+void Attempt::RecordFault(Fault fault, const std::string& message,
+                          std::optional<int> suspect_rank) {
   if (fault <= record_.fault()) return;
   record_.set_fault(fault);
   record_.set_fault_message(message);
+  record_.set_fault_worker(suspect_rank ? record_.ranks(*suspect_rank).worker_id() : "");
 }
 
 std::string Attempt::Describe(int rank) const {
   return absl::StrCat("rank ", rank, " on ", record_.ranks(rank).worker_id());
 }
 
-bool Attempt::Hung() const {
-  bool any = false;
+bool Attempt::CheckForHang() {
+  int live = 0;
+  int overdue = 0;
   for (int rank = 0; rank < record_.ranks_size(); ++rank) {
     if (record_.ranks(rank).gone()) continue;
-    if (!ranks_[rank].overdue) return false;
-    any = true;
+    if (!ranks_[rank].overdue && !ranks_[rank].stall) return false;
+    ++live;
+    overdue += ranks_[rank].overdue;
   }
-  return any;
+  // A lone rank waits in no collective, so its slow step is only slow.
+  if (live == 0 || (overdue < live && (live == 1 || !slow_steps_are_hangs_))) return false;
+  ended_for_slow_step_ = overdue < live;
+  const std::optional<int> missing = MissingRank();
+  RecordFault(FAULT_LOST,
+              absl::StrCat("the ranks hung",
+                           missing ? absl::StrCat(" waiting for ", Describe(*missing)) : "",
+                           ended_for_slow_step_
+                               ? ": a step took several times as long as any before it"
+                               : ": none made progress in time; see scheduling.hang_seconds"),
+              missing);
+  return true;
+}
+
+std::optional<int> Attempt::MissingRank() const {
+  // Ranks in a collective have come further, and those in one of NCCL's spin.
+  const auto place = [&](int rank) {
+    const v1::StalledRank& stall = *ranks_[rank].stall;
+    return std::tuple(stall.progress().step(), stall.progress().marks(), !stall.asleep());
+  };
+  std::vector<int> stalled;
+  for (int rank = 0; rank < record_.ranks_size(); ++rank) {
+    if (!record_.ranks(rank).gone() && ranks_[rank].stall) stalled.push_back(rank);
+  }
+  std::ranges::stable_sort(stalled, {}, place);
+  if (stalled.size() < 2 || place(stalled[0]) == place(stalled[1])) return std::nullopt;
+  return stalled[0];
 }
 
 bool Attempt::KillIsDue(absl::Time now) {

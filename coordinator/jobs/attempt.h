@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -38,7 +39,14 @@ class Attempt {
 
   void RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps);
   void RecordLoss(int rank, const std::string& reason);
-  void SetOverdue(int rank, bool overdue) { ranks_[rank].overdue = overdue; }
+  // Ends the attempt for a cause that is no one rank's.
+  void Fail(Fault fault, const std::string& message) { RecordFault(fault, message, std::nullopt); }
+
+  // What the rank's worker says of it. `stall` is null unless it is overdue or its step is slow.
+  void SetHealth(int rank, bool overdue, const v1::StalledRank* stall);
+  // Whether it is a hang when the step of every rank is slow, though they are not yet overdue.
+  void set_slow_steps_are_hangs(bool hangs) { slow_steps_are_hangs_ = hangs; }
+  bool ended_for_slow_step() const { return ended_for_slow_step_; }
 
   // Has the ranks checkpoint and stop; STOP_REQUEST_CANCEL kills them.
   void Stop(StopRequest stop_request, const std::string& reason);
@@ -54,15 +62,20 @@ class Attempt {
   struct RankState {
     Contact contact = Contact::kDetached;
     bool overdue = false;
+    std::optional<v1::StalledRank> stall;
   };
 
-  void RecordFault(Fault fault, const std::string& message);
+  void RecordFault(Fault fault, const std::string& message, std::optional<int> suspect_rank);
   std::string Describe(int rank) const;
-  bool Hung() const;
+  bool CheckForHang();
+  // The rank that the others are waiting for, if one stands out.
+  std::optional<int> MissingRank() const;
   bool KillIsDue(absl::Time now);
 
   AttemptRecord& record_;
   std::vector<RankState> ranks_;
+  bool slow_steps_are_hangs_ = false;
+  bool ended_for_slow_step_ = false;
   absl::Time kill_at_ = absl::InfiniteFuture();
   absl::Time ending_since_ = absl::InfiniteFuture();
   absl::Time killing_since_ = absl::InfiniteFuture();

@@ -8,8 +8,10 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
+#include "common/log.h"
 #include "common/printable.h"
 #include "common/status_macros.h"
+#include "coordinator/scheduling/zones.h"
 #include "coordinator/store/job_record.h"
 
 namespace dsv::coordinator {
@@ -17,13 +19,19 @@ namespace {
 
 // A longer gap between two readings of the clock means that the coordinator stood still.
 constexpr absl::Duration kStall = absl::Seconds(1);
+constexpr absl::Duration kExpiryInterval = absl::Seconds(1);
+// At one time, so that a long backlog holds up nothing else.
+constexpr int64_t kMaxExpiredJobs = 8;
 
 }  // namespace
 
-Cluster::Cluster(ClusterOptions options, Store& store, absl::Time now)
+Cluster::Cluster(ClusterOptions options, Store& store, absl::Time now, absl::Time wall)
     : options_(std::move(options)),
-      context_{.store = store, .links = options_.links, .now = now},
+      context_{.store = store, .links = options_.links, .now = now, .wall = wall},
       membership_(store, options_.lease, now) {
+  context_.has_other_workers = [this](const JobRecord& record) {
+    return HasOtherWorkers(membership_, record);
+  };
   for (JobRecord& record : store.OpenJobs()) {
     last_queue_position_ = std::max(last_queue_position_, record.queue_position());
     const std::string job_id = record.job().job_id();
@@ -31,13 +39,16 @@ Cluster::Cluster(ClusterOptions options, Store& store, absl::Time now)
   }
 }
 
-void Cluster::SetTime(absl::Time now) {
-  if (absl::AbsDuration(now - context_.now) > kStall) membership_.RenewAll(now);
+void Cluster::SetTime(absl::Time now, absl::Time wall) {
+  if (now - context_.now > kStall) membership_.RenewAll(now);
   context_.now = now;
+  context_.wall = wall;
 }
 
 absl::StatusOr<Cluster::Effects> Cluster::Commit() {
   ExpireWorkers();
+  SetAsideConvicted();
+  ExpireEndedJobs();
   AdvanceJobs();
   if (std::exchange(reschedule_, false)) Reschedule();
   for (WorkerOrder& order : std::exchange(context_.orders, {})) {
@@ -45,19 +56,19 @@ absl::StatusOr<Cluster::Effects> Cluster::Commit() {
   }
   membership_.Save();
   DSV_RETURN_IF_ERROR(context_.store.Commit());
-  effects_.expired_checkpoints = std::exchange(context_.expired_checkpoints, {});
   return std::exchange(effects_, {});
 }
 
 std::vector<PlanTask> Cluster::TakePlans() { return std::exchange(context_.plans, {}); }
 
+std::vector<FolderTask> Cluster::TakeFolderTasks() {
+  return std::exchange(context_.folder_tasks, {});
+}
+
 absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_only) {
   JobRecord& record = candidate.record;
-  DSV_RETURN_IF_ERROR(CheckOutputIsFree(candidate));
-  if (std::ssize(jobs_) >= options_.max_open_jobs) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the queue is full: ", jobs_.size(), " jobs have not ended yet"));
-  }
+  DSV_RETURN_IF_ERROR(CheckRoomFor(record));
+  DSV_RETURN_IF_ERROR(candidate.objection);
   if (validate_only) return record.job();
 
   const std::string job_id = NewJobId();
@@ -71,10 +82,15 @@ absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_on
   return job.record().job();
 }
 
-std::optional<v1::Job> Cluster::FindRequest(const std::string& request_id) {
+absl::StatusOr<std::optional<v1::Job>> Cluster::FindRequest(const std::string& request_id,
+                                                            const std::string& digest) {
   if (request_id.empty()) return std::nullopt;
   const std::optional<JobRecord> record = context_.store.FindRequest(request_id);
-  return record ? std::optional(record->job()) : std::nullopt;
+  if (!record) return std::nullopt;
+  if (record->request_digest().empty() || record->request_digest() == digest) return record->job();
+  return absl::AlreadyExistsError(absl::StrCat("request_id is '", Printable(request_id),
+                                               "', which made job ", record->job().job_id(),
+                                               " from another spec; give each job its own"));
 }
 
 absl::Status Cluster::CancelJob(const std::string& job_id) {
@@ -94,8 +110,16 @@ absl::Status Cluster::PauseJob(const std::string& job_id) {
 }
 
 absl::Status Cluster::ResumeJob(const std::string& job_id) {
-  DSV_ASSIGN_OR_RETURN(Job* const job, FindOpenJob(job_id));
-  return job->Resume(++last_queue_position_);
+  const absl::StatusOr<Job*> open = FindOpenJob(job_id);
+  if (open.ok()) return (*open)->Resume(++last_queue_position_);
+  std::optional<JobRecord> ended = context_.store.FindJob(job_id);
+  if (!ended || ended->job().state() != v1::JOB_STATE_FAILED) return open.status();
+  DSV_RETURN_IF_ERROR(CheckRoomFor(*ended));
+  jobs_.erase(job_id);
+  Job& job = jobs_.try_emplace(job_id, *std::move(ended), context_).first->second;
+  DSV_RETURN_IF_ERROR(job.Resume(++last_queue_position_));
+  job.Save();
+  return absl::OkStatus();
 }
 
 absl::Status Cluster::DeleteJob(const std::string& job_id) {
@@ -114,6 +138,13 @@ void Cluster::RecordDecision(const PlanTask& task, absl::StatusOr<planner::Decis
   if (Job* const job = FindJob(task.job_id)) job->RecordDecision(task.attempt, std::move(decision));
 }
 
+void Cluster::RecordFolderNews(const FolderNews& news) {
+  Job* const job = FindJob(news.job_id);
+  if (job == nullptr || HasEnded(job->state())) return;
+  job->RecordFolderNews(news);
+  if (HasEnded(job->state())) job->Save();
+}
+
 Job* Cluster::FindJob(const std::string& job_id) {
   const auto found = jobs_.find(job_id);
   return found == jobs_.end() ? nullptr : &found->second;
@@ -127,24 +158,29 @@ absl::StatusOr<Job*> Cluster::FindOpenJob(const std::string& job_id) {
       absl::StrCat("job ", job_id, " has ended: ", StateName(ended->job().state())));
 }
 
-absl::Status Cluster::CheckOutputIsFree(const Candidate& candidate) {
-  const std::string& output = candidate.record.job().spec().output();
-  const std::string subject = "output is " + Printable(output);
-  const std::vector<JobRecord> earlier = context_.store.JobsWithOutput(output);
-  // Steps that no checkpoint preserves are not worth a refusal.
-  bool worth_keeping = earlier.empty();
-  for (const JobRecord& other : earlier) {
-    if (!HasEnded(other.job().state())) {
-      return absl::AlreadyExistsError(
-          absl::StrCat(subject, ", which job ", other.job().job_id(), " is using"));
-    }
-    worth_keeping |= !other.job().checkpoints().empty();
+absl::Status Cluster::CheckRoomFor(const JobRecord& record) {
+  const std::string& output = record.job().spec().output();
+  std::vector<JobRecord> rivals = context_.store.OpenJobsWithOutput(output, record.real_output());
+  // The folder itself names its job, whatever mount it is reached through.
+  if (const Job* const owner = FindJob(record.previous_owner())) rivals.push_back(owner->record());
+  for (const JobRecord& rival : rivals) {
+    if (HasEnded(rival.job().state())) continue;
+    return absl::AlreadyExistsError(absl::StrCat("output is ", Printable(output), ", which job ",
+                                                 rival.job().job_id(), " is using"));
   }
-  if (!candidate.overwrites_steps || !worth_keeping) return absl::OkStatus();
-  return absl::AlreadyExistsError(
-      subject +
-      ", which holds an earlier run; choose another folder, or go on from that run with "
-      "checkpoint.resume_from");
+  if (std::ssize(jobs_) < options_.max_open_jobs) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the queue is full: ", jobs_.size(), " jobs have not ended yet"));
+}
+
+void Cluster::ExpireEndedJobs() {
+  if (context_.now < expire_jobs_at_ || options_.keep_ended == absl::InfiniteDuration()) return;
+  expire_jobs_at_ = context_.now + kExpiryInterval;
+  for (const std::string& job_id :
+       context_.store.JobsEndedBefore(context_.wall - options_.keep_ended, kMaxExpiredJobs)) {
+    LogInfo("job expired", {{"job", job_id}});
+    context_.store.DeleteJob(job_id);
+  }
 }
 
 std::string Cluster::NewJobId() {
@@ -207,7 +243,7 @@ void Cluster::Reschedule() {
   const v1::DeviceKind default_device = DefaultDevice(membership_.hardware());
   std::vector<std::tuple<int, int64_t, Job*>> queue;
   for (auto& [job_id, job] : jobs_) {
-    if (job.state() == v1::JOB_STATE_PAUSED) continue;
+    if (!job.wants_slots()) continue;
     const v1::SchedulingSpec& scheduling = job.spec().scheduling();
     if (scheduling.device() == v1::DEVICE_KIND_UNSPECIFIED &&
         default_device != scheduling.device()) {
@@ -217,11 +253,13 @@ void Cluster::Reschedule() {
   }
   std::ranges::sort(queue);
   const auto job_at = [&](int index) -> Job& { return *std::get<Job*>(queue[index]); };
+  Zones zones(members, nodes);
   std::vector<Demand> demands;
   demands.reserve(queue.size());
   for (int index = 0; index < std::ssize(queue); ++index) {
     Demand& demand = demands.emplace_back(job_at(index).MakeDemand());
     if (demand.ranks > 0) demand.nodes = std::move(nodes_of_job[job_at(index).id()]);
+    zones.Restrict(job_at(index).record(), demand);
   }
 
   const Schedule schedule = MakeSchedule(nodes, demands);

@@ -7,11 +7,13 @@
 #include "common/rpc/protocol.h"
 #include "common/status_macros.h"
 #include "coordinator/jobs/cluster.h"
+#include "coordinator/store/job_record.h"
 
 namespace dsv::coordinator {
 namespace {
 
 constexpr int kHeartbeatsPerLease = 8;
+constexpr absl::Duration kWarningInterval = absl::Seconds(10);
 
 // Whether `id` names the rank for which `slot` is reserved, in its job's present attempt.
 bool IsReservedFor(const SlotUse& slot, const Job& job, const v1::RankId& id) {
@@ -52,12 +54,19 @@ void Cluster::Disconnect(const WorkerStream& stream) {
   worker_of_stream_.erase(&stream);
 }
 
+void Cluster::CloseStreams(const absl::Status& status) {
+  for (const auto& [id, member] : membership_.members()) {
+    if (member.stream) member.stream->Close(status);
+  }
+}
+
 absl::StatusOr<v1::Worker> Cluster::SetDrained(const std::string& worker_id, bool drained) {
   Member* const member = membership_.Find(worker_id);
   if (member == nullptr) {
     return absl::NotFoundError(absl::StrCat("there is no worker '", Abridge(worker_id), "'"));
   }
   member->record.set_drained(drained);
+  if (!drained) member->set_aside_reason.clear();
   member->unsaved = reschedule_ = true;
   Evacuate(*member);
   return member->Describe();
@@ -66,6 +75,7 @@ absl::StatusOr<v1::Worker> Cluster::SetDrained(const std::string& worker_id, boo
 absl::Status Cluster::Register(const std::shared_ptr<WorkerStream>& stream,
                                const v1::Registration& registration) {
   DSV_RETURN_IF_ERROR(membership_.Check(registration));
+  DSV_RETURN_IF_ERROR(CheckAllegiance(registration));
   if (const Member* const known = membership_.Find(registration.worker_id());
       known != nullptr && known->record.incarnation() != registration.incarnation()) {
     LoseRanks(*known, "was lost: the worker restarted");
@@ -80,6 +90,8 @@ absl::Status Cluster::Register(const std::shared_ptr<WorkerStream>& stream,
   welcome.mutable_welcome()->set_lease_seconds(absl::ToDoubleSeconds(options_.lease));
   welcome.mutable_welcome()->set_heartbeat_seconds(
       absl::ToDoubleSeconds(options_.lease / kHeartbeatsPerLease));
+  welcome.mutable_welcome()->set_cluster_id(context_.store.cluster_id());
+  welcome.mutable_welcome()->set_term(context_.store.term());
   Send(member, std::move(welcome));
 
   for (const SlotUse& slot : member.slots) {
@@ -88,25 +100,69 @@ absl::Status Cluster::Register(const std::shared_ptr<WorkerStream>& stream,
                         return IsReservedFor(slot, *job, held.id());
                       }));
     }
-    if (!slot.occupant) continue;
-    // A rank that was cut off cannot tell that its attempt has been replaced.
-    const Job* const owner = FindJob(slot.occupant->job_id());
-    if (owner == nullptr || !owner->Expects(*slot.occupant, member.id())) {
-      v1::CoordinatorMessage kill;
-      *kill.mutable_stop()->mutable_id() = *slot.occupant;
-      Send(member, std::move(kill));
-    }
+  }
+  for (const v1::HeldRank& held : registration.ranks()) {
+    Job* const owner = FindJob(held.id().job_id());
+    if (owner != nullptr && owner->Expects(held.id(), member.id())) continue;
+    if (owner != nullptr) owner->SkipAttempt(held.id().attempt());
+    if (!held.exited()) StopStray(member, held.id());
   }
   Evacuate(member);
   return absl::OkStatus();
 }
 
+absl::Status Cluster::CheckAllegiance(const v1::Registration& registration) {
+  const Store& store = context_.store;
+  if (registration.cluster_id() == store.cluster_id()) {
+    if (store.term() == 0 || registration.term() <= store.term()) return absl::OkStatus();
+    return absl::UnavailableError("this coordinator has been replaced as the leader");
+  }
+  if (registration.cluster_id().empty() || options_.adopt_workers) return absl::OkStatus();
+  const std::string refusal = absl::StrCat(
+      "worker ", registration.worker_id(), " belongs to cluster ",
+      Abridge(registration.cluster_id()), ", but the coordinator's database is that of cluster ",
+      store.cluster_id(),
+      ". Start the coordinator on the right one; or, if that is lost, with --adopt-workers");
+  if (context_.now >= warn_of_strangers_at_) {
+    warn_of_strangers_at_ = context_.now + kWarningInterval;
+    LogWarning(refusal);
+  }
+  return absl::FailedPreconditionError(refusal);
+}
+
+// A rank that was cut off cannot tell that its attempt has been replaced, and is killed. One of an
+// attempt that the database never heard of may hold the run's newest steps, and saves them first.
+void Cluster::StopStray(Member& member, const v1::RankId& id) {
+  const std::optional<JobRecord> known = context_.store.FindJob(id.job_id());
+  const bool unheard_of = !known || id.attempt() > known->job().attempt();
+  if (unheard_of) {
+    LogWarning("a worker runs a rank that the database does not know; it will checkpoint and stop",
+               {{"worker", member.id()}, {"rank", Abridge(rpc::RankName(id))}});
+  }
+  v1::CoordinatorMessage stop;
+  *stop.mutable_stop()->mutable_id() = id;
+  stop.mutable_stop()->set_checkpoint(unheard_of);
+  Send(member, std::move(stop));
+}
+
+void Cluster::SetAsideConvicted() {
+  reschedule_ |= membership_.Reinstate(context_.now);
+  for (const Conviction& conviction : std::exchange(context_.convictions, {})) {
+    Member* const member = membership_.Find(conviction.worker_id);
+    if (member == nullptr) continue;
+    LogWarning("worker set aside", {{"worker", member->id()}, {"reason", conviction.reason}});
+    Membership::SetAside(*member, conviction.reason, context_.now, options_.set_aside);
+    reschedule_ = true;
+  }
+}
+
 void Cluster::RecordHeartbeat(Member& member, const v1::Heartbeat& heartbeat) {
   for (const SlotUse& slot : member.slots) {
     if (Job* const job = FindJob(slot.job_id)) {
-      job->SetOverdue(slot.rank, std::ranges::any_of(heartbeat.overdue(), [&](const auto& id) {
-                        return IsReservedFor(slot, *job, id);
-                      }));
+      const auto is_rank = [&](const v1::RankId& id) { return IsReservedFor(slot, *job, id); };
+      const auto stall = std::ranges::find_if(heartbeat.stalled(), is_rank, &v1::StalledRank::id);
+      job->SetHealth(slot.rank, std::ranges::any_of(heartbeat.overdue(), is_rank),
+                     stall == heartbeat.stalled().end() ? nullptr : &*stall);
     }
   }
   auto& offers = *member.record.mutable_worker()->mutable_slots();

@@ -4,22 +4,30 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "common/log.h"
+#include "common/rpc/clock.h"
 
 namespace dsv::coordinator {
 namespace {
 
-void RemoveCheckpoint(const std::string& path) {
-  std::error_code error;
-  std::filesystem::remove_all(path, error);
-  if (error)
-    LogWarning("cannot remove a checkpoint", {{"path", path}, {"reason", error.message()}});
-}
+constexpr absl::Duration kLongestCommit = absl::Seconds(10);
 
 }  // namespace
 
 ControlLoop::ControlLoop(const ClusterOptions& options, Store& store)
-    : cluster_(options, store, absl::Now()), thread_([this] { Run(); }) {}
+    : cluster_(options, store, rpc::MonotonicNow(), absl::Now()),
+      committed_at_(rpc::MonotonicNow()),
+      keepers_([this](FolderNews news) {
+        // A job's ranks start, and its end is seen, only with the commit after a survey or
+        // adoption.
+        const bool awaited = news.finding.checkpoints.has_value();
+        Add({.run =
+                 [news = std::move(news)](Cluster& cluster) {
+                   cluster.RecordFolderNews(news);
+                   return absl::OkStatus();
+                 },
+             .commit_now = awaited});
+      }),
+      thread_([this] { Run(); }) {}
 
 ControlLoop::~ControlLoop() {
   Stop();
@@ -55,6 +63,12 @@ absl::Status ControlLoop::status() const {
   return status_;
 }
 
+absl::Status ControlLoop::readiness() const {
+  const std::lock_guard lock(mutex_);
+  if (!status_.ok() || rpc::MonotonicNow() - committed_at_ < kLongestCommit) return status_;
+  return absl::UnavailableError("the coordinator's database does not answer");
+}
+
 void ControlLoop::Stop() {
   const std::lock_guard lock(mutex_);
   status_.Update(absl::UnavailableError("the coordinator is shutting down"));
@@ -88,7 +102,7 @@ void ControlLoop::Run() {
     std::vector<Task> tasks = std::exchange(tasks_, {});
     lock.unlock();
 
-    cluster_.SetTime(absl::Now());
+    cluster_.SetTime(rpc::MonotonicNow(), absl::Now());
     std::vector<std::pair<Task*, absl::Status>> awaiting_commit;
     for (Task& task : tasks) {
       absl::Status result = task.run(cluster_);
@@ -98,7 +112,7 @@ void ControlLoop::Run() {
         task.answer->set_value(std::move(result));
       }
     }
-    StartPlans();
+    StartSideWork();
     const bool commit = !awaiting_commit.empty() || std::chrono::steady_clock::now() >= commit_at;
     const absl::Status stored = commit ? Commit() : absl::OkStatus();
     for (const auto& [task, result] : awaiting_commit) {
@@ -111,11 +125,15 @@ void ControlLoop::Run() {
     commit_at = std::chrono::steady_clock::now() + absl::ToChronoMilliseconds(kCommitInterval);
     status_.Update(stored);
     ++commits_;
+    committed_at_ = rpc::MonotonicNow();
     committed_.notify_all();
   }
   for (const Task& task : std::exchange(tasks_, {})) {
     if (task.answer != nullptr) task.answer->set_value(status_);
   }
+  const absl::Status stopped = status_;
+  lock.unlock();
+  cluster_.CloseStreams(stopped);
 }
 
 absl::Status ControlLoop::Commit() {
@@ -125,13 +143,12 @@ absl::Status ControlLoop::Commit() {
         absl::StrCat("the coordinator cannot store its state: ", effects.status().message()));
   }
   for (auto& [stream, message] : effects->messages) stream->Send(std::move(message));
-  for (std::string& path : effects->expired_checkpoints) {
-    janitor_.Add([path = std::move(path)] { RemoveCheckpoint(path); });
-  }
+  StartSideWork();
   return absl::OkStatus();
 }
 
-void ControlLoop::StartPlans() {
+void ControlLoop::StartSideWork() {
+  for (FolderTask& task : cluster_.TakeFolderTasks()) keepers_.Add(std::move(task));
   for (PlanTask& plan : cluster_.TakePlans()) {
     planners_.Add([this, task = std::make_shared<PlanTask>(std::move(plan))] {
       absl::StatusOr<planner::Decision> decision = planner::Plan(task->request);

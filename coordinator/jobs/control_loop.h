@@ -10,12 +10,13 @@
 
 #include "coordinator/jobs/cluster.h"
 #include "coordinator/jobs/task_queue.h"
+#include "coordinator/run_folder/folder_keepers.h"
 
 namespace dsv::coordinator {
 
 // The one thread that touches the Cluster. It runs the tasks that have gathered, commits them all
 // together, and only then answers callers and sends orders, so acknowledged means stored.
-// Planning and deleting are slow, and run beside it. Thread-safe.
+// Planning and all work in jobs' folders run beside it. Thread-safe.
 class ControlLoop {
  public:
   // News from workers waits at most this long to be committed.
@@ -38,6 +39,8 @@ class ControlLoop {
 
   // Not OK once the loop has stopped, by Stop or because the store failed.
   absl::Status status() const;
+  // The same, or not OK while the store holds it up.
+  absl::Status readiness() const;
   void Stop();
 
  private:
@@ -51,19 +54,20 @@ class ControlLoop {
   void Add(Task task);
   void Run();
   absl::Status Commit();
-  void StartPlans();
+  void StartSideWork();
 
   Cluster cluster_;
 
-  mutable std::mutex mutex_;  // Guards the next three.
+  mutable std::mutex mutex_;  // Guards the next four.
   std::vector<Task> tasks_;
   absl::Status status_;
   int64_t commits_ = 0;
+  absl::Time committed_at_;
   std::condition_variable has_tasks_;
   std::condition_variable committed_;
 
   TaskQueue planners_{2};
-  TaskQueue janitor_{1};
+  FolderKeepers keepers_;
   std::thread thread_;
 };
 

@@ -3,15 +3,19 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
 #include "common/log.h"
 #include "common/rpc/protocol.h"
+#include "coordinator/jobs/suspects.h"
 #include "coordinator/store/job_record.h"
 
 namespace dsv::coordinator {
 namespace {
 
 constexpr int kGrowthPauseOverStartTime = 10;
+// Ranks that cannot write a checkpoint keep their steps, and their slots, for this long.
+constexpr absl::Duration kRanksStoragePatience = absl::Minutes(30);
 
 std::string Count(int64_t count, const std::string& noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
@@ -40,15 +44,25 @@ absl::Status BeingCancelled(const std::string& job_id) {
 }  // namespace
 
 Job::Job(JobRecord record, JobContext& context)
-    : record_(std::move(record)), context_(context), launched_at_(context.now) {
+    : record_(std::move(record)),
+      context_(context),
+      storage_(record_, context),
+      launched_at_(context.now),
+      progress_time_(context.wall) {
   if (state() == v1::JOB_STATE_UNSPECIFIED) {
-    *record_.mutable_job()->mutable_create_time() = rpc::ToTimestamp(context_.now);
+    *record_.mutable_job()->mutable_create_time() = rpc::ToTimestamp(context_.wall);
     SetState(v1::JOB_STATE_QUEUED, "");
+    storage_.HoldStart(true);
   } else if (record_.has_attempt()) {
     attempt_ = std::make_unique<Attempt>(*record_.mutable_attempt());
-    training_ = std::make_unique<TrainingLog>(record_, context_);
+    training_ = std::make_unique<TrainingLog>(record_, context_, storage_);
     wake_at_ = context_.now + kGrowthPause;
+    if (record_.attempt().awaiting_folder()) storage_.Survey(record_.attempt().folder_token());
   }
+}
+
+bool Job::wants_slots() const {
+  return attempt_ || (state() == v1::JOB_STATE_QUEUED && record_.job().storage_trouble().empty());
 }
 
 void Job::Cancel() {
@@ -70,7 +84,14 @@ absl::Status Job::Resume(int64_t queue_position) {
   if (record_.attempt().stop_request() == STOP_REQUEST_CANCEL) return BeingCancelled(id());
   if (record_.attempt().stop_request() == STOP_REQUEST_PAUSE) {
     Stop(STOP_REQUEST_REQUEUE, "resumed by a user");
-  } else if (state() == v1::JOB_STATE_PAUSED) {
+  } else if (state() == v1::JOB_STATE_PAUSED || state() == v1::JOB_STATE_FAILED) {
+    if (state() == v1::JOB_STATE_FAILED) {
+      record_.mutable_job()->clear_end_time();
+      record_.clear_faults();
+      record_.clear_suspects();
+      if (record_.job().checkpoints().empty()) storage_.HoldStart(true);
+    }
+    SetStorageTrouble("");
     // At its old place it would preempt the jobs that took over its slots.
     record_.set_queue_position(queue_position);
     wake_at_ = absl::InfinitePast();
@@ -113,8 +134,10 @@ void Job::SetWait(const Wait& wait) {
 
 void Job::Launch(AttemptRecord attempt) {
   v1::Job& job = *record_.mutable_job();
-  job.set_attempt(job.attempt() + 1);
-  if (!job.has_start_time()) *job.mutable_start_time() = rpc::ToTimestamp(context_.now);
+  job.set_attempt(std::max(job.attempt(), skipped_attempt_) + 1);
+  job.clear_stop_error();
+  if (!job.has_start_time()) *job.mutable_start_time() = rpc::ToTimestamp(context_.wall);
+  if (record_.faults() == 0) progress_time_ = context_.wall;
   job.clear_placements();
   for (const RankRecord& rank : attempt.ranks()) {
     v1::RankPlacement& placement = *job.add_placements();
@@ -122,9 +145,13 @@ void Job::Launch(AttemptRecord attempt) {
     placement.set_slot(rank.slot());
   }
   record_.set_layout_version(0);
+  attempt.set_awaiting_folder(true);
+  attempt.set_folder_token(
+      absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(absl::BitGen()), absl::kZeroPad16)));
   *record_.mutable_attempt() = std::move(attempt);
   attempt_ = std::make_unique<Attempt>(*record_.mutable_attempt());
-  training_ = std::make_unique<TrainingLog>(record_, context_);
+  training_ = std::make_unique<TrainingLog>(record_, context_, storage_);
+  storage_.Survey(record_.attempt().folder_token());
   for (int rank = 0; rank < job.placements_size(); ++rank) attempt_->Attach(rank, false);
   launched_at_ = context_.now;
   SetState(v1::JOB_STATE_STARTING,
@@ -156,7 +183,11 @@ void Job::Record(const v1::RankReport& report) {
   } else if (rank == 0 && report.has_store_port()) {
     record_.mutable_attempt()->set_store_port(report.store_port());
   } else if (rank == 0 || report.event().has_warning()) {
-    training_->Record(report.event());
+    if (const absl::Status status = training_->Record(report.event()); !status.ok()) {
+      attempt_->Fail(FAULT_FATAL, std::string(status.message()));
+    }
+    if (report.event().has_step()) progress_time_ = context_.wall;
+    if (report.event().has_checkpoint()) storage_faults_ = 0;
     if (state() == v1::JOB_STATE_STARTING && record_.attempt().training()) {
       wake_at_ = context_.now +
                  std::max(kGrowthPause, kGrowthPauseOverStartTime * (context_.now - launched_at_));
@@ -188,24 +219,39 @@ Job::Change Job::Advance() {
     demand_changed_ = true;
   }
   if (attempt_) {
-    std::vector<Attempt::Order> orders;
-    unsaved_ |= attempt_->Advance(context_.now, orders);
-    for (const Attempt::Order& order : orders) Order(order);
-    AttemptRecord& attempt = *record_.mutable_attempt();
-    if (attempt_->over()) {
-      attempt_.reset();
-      training_.reset();
-      Conclude(attempt);
-      change.released.Swap(attempt.mutable_ranks());
-      record_.clear_attempt();
-    } else if (attempt_->ending()) {
-      const bool faulted =
-          attempt.fault() != FAULT_UNSPECIFIED && attempt.stop_request() != STOP_REQUEST_CANCEL;
-      SetState(v1::JOB_STATE_STOPPING, faulted ? attempt.fault_message() : attempt.stop_reason());
-    }
+    AdvanceAttempt(change);
+  } else if (state() == v1::JOB_STATE_QUEUED && !wants_slots() &&
+             wake_at_ == absl::InfinitePast() && !storage_.surveying()) {
+    storage_.Survey("");
   }
   change.demand = std::exchange(demand_changed_, false);
   return change;
+}
+
+void Job::AdvanceAttempt(Change& change) {
+  AttemptRecord& attempt = *record_.mutable_attempt();
+  const std::string trouble = WatchStorage();
+  std::vector<Attempt::Order> orders;
+  attempt_->set_slow_steps_are_hangs(!record_.lenient_hangs() && trouble.empty());
+  unsaved_ |= attempt_->Advance(context_.now, orders);
+  for (const Attempt::Order& order : orders) Order(order);
+
+  const bool cancelled = attempt.stop_request() == STOP_REQUEST_CANCEL;
+  // Whoever sees the job end must find all its steps in the folder.
+  if (attempt_->over() && (storage_.idle() || !trouble.empty() || cancelled)) {
+    if (!storage_.idle() && attempt.fault() != FAULT_FATAL) attempt_->Fail(FAULT_STORAGE, trouble);
+    const bool slow_step = attempt_->ended_for_slow_step();
+    attempt_.reset();
+    training_.reset();
+    Conclude(attempt, slow_step);
+    change.released.Swap(attempt.mutable_ranks());
+    record_.clear_attempt();
+  } else if (attempt_->ending() && !attempt_->over()) {
+    const bool faulted = attempt.fault() != FAULT_UNSPECIFIED && !cancelled;
+    SetState(v1::JOB_STATE_STOPPING, faulted ? attempt.fault_message() : attempt.stop_reason());
+  } else if (state() == v1::JOB_STATE_RUNNING) {
+    SetState(state(), trouble.empty() ? "" : kWaitingForStorage + trouble);
+  }
 }
 
 void Job::Save() {
@@ -219,12 +265,19 @@ void Job::SetState(v1::JobState state, const std::string& reason) {
   if (state != job.state()) {
     demand_changed_ = true;
     wait_.reset();
+    if (state == v1::JOB_STATE_QUEUED)
+      record_.set_waiting_since(absl::ToUnixSeconds(context_.wall));
     LogInfo("job " + StateName(state), {{"job", id()}, {"reason", abridged}});
   }
   job.set_state(state);
   job.set_state_reason(std::move(abridged));
   if (!attempt_) job.clear_seconds_left();
-  if (HasEnded(state)) *job.mutable_end_time() = rpc::ToTimestamp(context_.now);
+  if (HasEnded(state)) {
+    *job.mutable_end_time() = rpc::ToTimestamp(context_.wall);
+    job.clear_storage_trouble();
+    context_.totals.failed_jobs += state == v1::JOB_STATE_FAILED;
+    storage_.Close();
+  }
   v1::JobEvent event;
   event.mutable_state_change()->set_state(state);
   event.mutable_state_change()->set_reason(job.state_reason());
@@ -258,25 +311,56 @@ void Job::Order(const Attempt::Order& order) {
   assignment.set_store_host(attempt.store_host());
   assignment.set_store_port(attempt.store_port());
   assignment.set_attempt_folder(AttemptFolder(record_));
+  assignment.set_folder_token(attempt.folder_token());
+  assignment.set_storage_patience_seconds(absl::ToDoubleSeconds(kRanksStoragePatience));
   for (const v1::Checkpoint& saved : job.checkpoints()) assignment.add_checkpoints(saved.path());
   std::ranges::reverse(*assignment.mutable_checkpoints());
   if (record_.has_calibration()) *assignment.mutable_calibration() = record_.calibration();
 }
 
-void Job::Conclude(const AttemptRecord& attempt) {
+void Job::Conclude(const AttemptRecord& attempt, bool slow_step) {
   wake_at_ = absl::InfinitePast();
-  if (attempt.stop_request() == STOP_REQUEST_CANCEL)
+  SetStorageTrouble("");
+  if (attempt.stop_request() == STOP_REQUEST_CANCEL) {
     return SetState(v1::JOB_STATE_CANCELLED, attempt.stop_reason());
-  if (attempt.completed()) return SetState(v1::JOB_STATE_SUCCEEDED, "");
-  if (attempt.fault() == FAULT_FATAL)
+  }
+  // With its folder out of reach, a survey has yet to find the job finished.
+  if (attempt.completed() && storage_.idle()) return SetState(v1::JOB_STATE_SUCCEEDED, "");
+  if (attempt.stop_request() != STOP_REQUEST_UNSPECIFIED && attempt.training() &&
+      !attempt.saved()) {
+    record_.mutable_job()->set_stop_error(Abridge(
+        attempt.fault() == FAULT_UNSPECIFIED ? "the ranks did not stop in time, and were killed"
+                                             : attempt.fault_message()));
+  }
+  if (attempt.fault() == FAULT_FATAL) {
     return SetState(v1::JOB_STATE_FAILED, attempt.fault_message());
-  if (attempt.stop_request() == STOP_REQUEST_PAUSE)
-    return SetState(v1::JOB_STATE_PAUSED, attempt.stop_reason());
+  }
+  if (const std::string& error = record_.job().stop_error();
+      attempt.stop_request() == STOP_REQUEST_PAUSE) {
+    return SetState(
+        v1::JOB_STATE_PAUSED,
+        attempt.stop_reason() + (error.empty() ? "" : ", with no checkpoint: " + error));
+  }
   if (attempt.fault() == FAULT_UNSPECIFIED) {
     return SetState(v1::JOB_STATE_QUEUED, attempt.stop_reason());
   }
+  Restart(attempt, slow_step);
+}
 
+void Job::Restart(const AttemptRecord& attempt, bool slow_step) {
+  const bool avoided = AccuseWorker(attempt, record_, context_);
+  if (attempt.fault() == FAULT_STORAGE) {
+    const absl::Duration pause = kFirstBackoff * std::exp2(storage_faults_++);
+    return AwaitStorage(attempt.fault_message(),
+                        avoided ? kFirstBackoff : std::min(pause, kLongestStorageBackoff));
+  }
   ++context_.totals.faults;
+  record_.set_restarts(record_.restarts() + 1);
+  if (slow_step) record_.set_lenient_hangs(true);
+  if (avoided || slow_step) {
+    return SetState(v1::JOB_STATE_QUEUED, absl::StrCat(attempt.fault_message(), " (restarting",
+                                                       avoided ? " on other workers)" : ")"));
+  }
   record_.set_faults(record_.faults() + 1);
   const int limit = spec().scheduling().max_restarts();
   if (record_.faults() > limit) {

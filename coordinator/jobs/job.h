@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -7,6 +8,7 @@
 
 #include "coordinator/jobs/attempt.h"
 #include "coordinator/jobs/job_context.h"
+#include "coordinator/jobs/job_storage.h"
 #include "coordinator/jobs/training_log.h"
 #include "coordinator/scheduling/scheduler.h"
 
@@ -16,11 +18,16 @@ namespace dsv::coordinator {
 //
 //   queued -> starting -> running -> stopping -> queued, paused, succeeded, failed or cancelled
 //
+// A job that is resumed after failing is queued again. One whose storage is in trouble says so, and
+// if it is queued, it asks for no slots until a survey of its folder succeeds.
+//
 // Calls only record what is known or wanted; Advance then draws the consequences.
 class Job {
  public:
   static constexpr absl::Duration kFirstBackoff = absl::Milliseconds(500);
   static constexpr absl::Duration kLongestBackoff = absl::Minutes(1);
+  static constexpr absl::Duration kLongestStorageBackoff = absl::Seconds(30);
+  static constexpr absl::Duration kSurveyInterval = absl::Seconds(2);
   // An elastic job trains at least this long, and ten times as long as it took to start, before it
   // restarts on more ranks.
   static constexpr absl::Duration kGrowthPause = absl::Seconds(30);
@@ -36,6 +43,9 @@ class Job {
   const v1::JobSpec& spec() const { return record_.job().spec(); }
   // Null unless it holds slots.
   const TrainingLog* training() const { return training_.get(); }
+  // When it last took a step, or started for another reason than a fault; by the wall clock.
+  absl::Time progress_time() const { return progress_time_; }
+  bool wants_slots() const;
 
   // From users.
   void Cancel();
@@ -56,7 +66,16 @@ class Job {
   void AttachRank(int rank, bool held);
   void DetachRank(int rank) { attempt_->Detach(rank); }
   void LoseRank(int rank, const std::string& reason);
-  void SetOverdue(int rank, bool overdue) { attempt_->SetOverdue(rank, overdue); }
+  void SetHealth(int rank, bool overdue, const v1::StalledRank* stall) {
+    attempt_->SetHealth(rank, overdue, stall);
+  }
+  // A worker holds a rank of this attempt, which a restored database may never have heard of.
+  void SkipAttempt(int attempt) {
+    constexpr int kMost = 1'000'000;  // Far from overflowing.
+    skipped_attempt_ = std::clamp(attempt, skipped_attempt_, kMost);
+  }
+
+  void RecordFolderNews(const FolderNews& news);
 
   void RecordDecision(int attempt, absl::StatusOr<planner::Decision> decision);
 
@@ -70,17 +89,33 @@ class Job {
   void Save();
 
  private:
+  static constexpr char kWaitingForStorage[] = "waiting for storage: ";
+
   void SetState(v1::JobState state, const std::string& reason);
   void Stop(StopRequest stop_request, const std::string& reason);
   void Order(const Attempt::Order& order);
-  void Conclude(const AttemptRecord& attempt);
+  void AdvanceAttempt(Change& change);
+  // `slow_step`: the attempt was taken for hung before it was overdue, perhaps wrongly.
+  void Conclude(const AttemptRecord& attempt, bool slow_step);
+  void Restart(const AttemptRecord& attempt, bool slow_step);
+
+  // job_folder.cc
+  void RecordSurvey(const FolderNews& news);
+  void AwaitStorage(const std::string& trouble, absl::Duration pause);
+  // Returns what is wrong with the present attempt's storage, if anything is.
+  std::string WatchStorage();
+  void SetStorageTrouble(const std::string& trouble);
 
   JobRecord record_;
   JobContext& context_;
+  JobStorage storage_;
   std::unique_ptr<Attempt> attempt_;
   std::unique_ptr<TrainingLog> training_;
   std::optional<Wait> wait_;
   absl::Time launched_at_;
+  absl::Time progress_time_;
+  int skipped_attempt_ = 0;
+  int storage_faults_ = 0;  // Since the last checkpoint.
   // When a back-off ends, or a running job may grow; InfinitePast once that has come.
   absl::Time wake_at_ = absl::InfinitePast();
   bool demand_changed_ = true;

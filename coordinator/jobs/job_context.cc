@@ -7,7 +7,7 @@
 namespace dsv::coordinator {
 
 void JobContext::Emit(JobRecord& record, v1::JobEvent event) {
-  *event.mutable_time() = rpc::ToTimestamp(now);
+  *event.mutable_time() = rpc::ToTimestamp(wall);
   event.set_attempt(record.job().attempt());
   store.AddEvent(record, std::move(event));
 }

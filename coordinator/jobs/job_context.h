@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "absl/time/time.h"
+#include "coordinator/run_folder/folder_task.h"
 #include "coordinator/store/store.h"
 #include "dsv/v1/worker_service.pb.h"
 #include "planner/planner.h"
@@ -29,25 +31,37 @@ struct LinkSpeeds {
   double inter_node_gbps = 0;
 };
 
+// A worker on which a job failed, though it then got further on others.
+struct Conviction {
+  std::string worker_id;
+  std::string reason;
+};
+
 // Since the coordinator started.
 struct Totals {
   int64_t steps = 0;
   int64_t layouts = 0;
   int64_t faults = 0;
+  int64_t failed_jobs = 0;
   int64_t preemptions = 0;
   int64_t lost_workers = 0;
   int64_t refused_reports = 0;
 };
 
 // All that jobs know of the world around them. They act on it only by adding to these lists, which
-// are carried out once the store has committed.
+// the cluster's owner carries out.
 struct JobContext {
   Store& store;
   LinkSpeeds links;
-  absl::Time now;
+  absl::Time now;   // By a clock that nobody can set.
+  absl::Time wall;  // The same moment, for people.
+  // Whether the job could run without the workers that it avoids.
+  std::function<bool(const JobRecord&)> has_other_workers;
   std::vector<WorkerOrder> orders;
   std::vector<PlanTask> plans;
-  std::vector<std::string> expired_checkpoints;
+  std::vector<FolderTask> folder_tasks;
+  int64_t last_ticket = 0;
+  std::vector<Conviction> convictions;
   Totals totals;
 
   // Stamps `event` and adds it to the job's history.

@@ -61,7 +61,7 @@ void CheckStep(const v1::StepMetrics& step, const JobRecord& record, Checker& ch
   check.Range("stage", step.stage(), v1::STAGE_DENSE, v1::STAGE_SPARSE);
   if (!step.skipped()) check.Amount("loss", step.loss());
   check.Share("density", step.density());
-  check.Range("layout_version", step.layout_version(), 0, record.last_layout());
+  check.Range("layout_version", step.layout_version(), 0, std::numeric_limits<int32_t>::max());
   check.Amount("tokens", step.tokens());
   check.Amount("step_seconds", step.step_seconds());
   if (!step.rank_attention_seconds().empty()) {

@@ -2,23 +2,44 @@
 
 #include "absl/strings/str_cat.h"
 #include "coordinator/jobs/report_checks.h"
+#include "coordinator/jobs/suspects.h"
 
 namespace dsv::coordinator {
+namespace {
 
-TrainingLog::TrainingLog(JobRecord& record, JobContext& context)
-    : record_(record),
-      context_(context),
-      folder_(record.job().spec().output()),
-      balancer_(record, context),
-      last_step_time_(context.now) {}
+// A folder that is further behind than this catches up at the next checkpoint.
+constexpr int64_t kRepeatedEvents = 512;
 
-void TrainingLog::Record(const v1::TrainerEvent& event) {
+void Announce(const v1::Checkpoint& checkpoint, JobRecord& record, JobContext& context) {
+  record.set_faults(0);
+  record.set_lenient_hangs(false);
+  v1::JobEvent event;
+  *event.mutable_checkpoint() = checkpoint;
+  context.Emit(record, std::move(event));
+}
+
+}  // namespace
+
+TrainingLog::TrainingLog(JobRecord& record, JobContext& context, JobStorage& storage)
+    : record_(record), context_(context), storage_(storage), balancer_(record, context) {
+  if (!record.attempt().training()) return;
+  const v1::Job& job = record.job();
+  storage.Begin(job.training().resumed_step());
+  for (const v1::JobEvent& event :
+       context.store.EventsAfter(job.job_id(), record.last_event() - kRepeatedEvents)) {
+    if (event.has_step() && event.attempt() == job.attempt()) storage.Add(event.step());
+  }
+  if (!job.checkpoints().empty()) storage.Adopt(job.checkpoints().rbegin()->step());
+}
+
+absl::Status TrainingLog::Record(const v1::TrainerEvent& event) {
+  if (abandoned_) return absl::OkStatus();
   if (const absl::Status status = CheckTrainerEvent(event, record_); !status.ok()) {
     ++context_.totals.refused_reports;
     const std::string& kind = event.GetDescriptor()->FindFieldByNumber(event.event_case())->name();
     context_.Warn(record_, absl::StrCat("a ", kind, " report was ignored: ", status.message()));
   } else if (event.has_started()) {
-    RecordStarted(event.started());
+    return RecordStarted(event.started());
   } else if (event.has_step()) {
     RecordStep(event.step());
   } else if (event.has_sparsity()) {
@@ -32,16 +53,25 @@ void TrainingLog::Record(const v1::TrainerEvent& event) {
     context_.Emit(record_, std::move(sample));
   } else if (event.has_warning()) {
     context_.Warn(record_, event.warning());
+  } else if (event.has_storage_trouble()) {
+    storage_trouble_ = event.storage_trouble();
   } else if (const v1::LayoutRefused& refused = event.layout_refused();
              refused.version() > record_.job().last_step().layout_version()) {
     // A layout that was pushed twice is refused as stale, which is no news.
     context_.Warn(record_,
                   absl::StrCat("layout ", refused.version(), " was refused: ", refused.reason()));
   }
+  return absl::OkStatus();
 }
 
-void TrainingLog::RecordStarted(const v1::TrainingStarted& started) {
+absl::Status TrainingLog::RecordStarted(const v1::TrainingStarted& started) {
   v1::Job& job = *record_.mutable_job();
+  if (!job.checkpoints().empty() && started.resumed_step() < job.checkpoints(0).step()) {
+    abandoned_ = true;
+    return absl::DataLossError(
+        absl::StrCat("the ranks could use none of the checkpoints in ", job.spec().output(),
+                     ", and were stopped from going back to step ", started.resumed_step()));
+  }
   record_.mutable_attempt()->set_training(true);
   *job.mutable_training() = started;
   if (!record_.has_calibration() && started.has_calibration()) {
@@ -51,20 +81,16 @@ void TrainingLog::RecordStarted(const v1::TrainingStarted& started) {
   *event.mutable_started() = started;
   context_.Emit(record_, std::move(event));
 
-  // The ranks passed these over as damaged. Their files stay, for a person to look at.
+  // The ranks passed these over as damaged. Their files stay until their steps are taken again.
   auto& checkpoints = *job.mutable_checkpoints();
-  const int adopted = checkpoints.size();
   for (; !checkpoints.empty() && checkpoints.rbegin()->step() > started.resumed_step();
        checkpoints.RemoveLast()) {
     context_.Warn(record_,
                   absl::StrCat("the checkpoint ", checkpoints.rbegin()->path(),
                                " could not be used; going on from step ", started.resumed_step()));
   }
-  if (checkpoints.size() < adopted && !checkpoints.empty()) {
-    NoteWrite(folder_.LinkCheckpoint(checkpoints.rbegin()->path()));
-  }
-  NoteWrite(folder_.RewindTo(started.resumed_step()));
-  last_step_time_ = context_.now;
+  storage_.Begin(started.resumed_step());
+  return absl::OkStatus();
 }
 
 void TrainingLog::RecordStep(const v1::StepMetrics& step) {
@@ -74,8 +100,14 @@ void TrainingLog::RecordStep(const v1::StepMetrics& step) {
   *event.mutable_step() = step;
   context_.Emit(record_, std::move(event));
   ++context_.totals.steps;
-  last_step_time_ = context_.now;
-  NoteWrite(folder_.AddStep(step, context_.now));
+  storage_.Add(step);
+  // A database that was restored may have missed the attempt's start, and layouts pushed since.
+  record_.mutable_attempt()->set_training(true);
+  record_.set_last_layout(std::max(record_.last_layout(), step.layout_version()));
+  if (step.step() > record_.furthest_step()) {
+    record_.set_furthest_step(step.step());
+    ConvictAvoidedWorkers(record_, context_);
+  }
 
   balancer_.RecordStep(step);
   double seconds = 0;
@@ -89,24 +121,29 @@ void TrainingLog::Adopt(const v1::Checkpoint& checkpoint) {
   // A job that stops where it has just checkpointed needs no second copy.
   if (!checkpoints.empty() && checkpoints.rbegin()->step() >= checkpoint.step()) return;
   *checkpoints.Add() = checkpoint;
-  record_.set_faults(0);
-  v1::JobEvent event;
-  *event.mutable_checkpoint() = checkpoint;
-  context_.Emit(record_, std::move(event));
-  NoteWrite(folder_.LinkCheckpoint(checkpoint.path()));
+  Announce(checkpoint, record_, context_);
+  ConvictAvoidedWorkers(record_, context_);
+  record_.clear_suspects();
+  storage_.Adopt(checkpoint.step());
+  if (checkpoints.size() == 1) storage_.HoldStart(false);
 
-  while (checkpoints.size() > record_.job().spec().checkpoint().keep()) {
-    if (checkpoints[0].path() != checkpoint.path()) {
-      context_.expired_checkpoints.push_back(checkpoints[0].path());
-    }
-    checkpoints.erase(checkpoints.begin());
+  // The folder decides what is removed; this only keeps the list right meanwhile.
+  std::vector<int64_t> steps;
+  for (const v1::Checkpoint& listed : checkpoints) steps.push_back(listed.step());
+  const std::vector<bool> kept = storage_.retention().Kept(steps);
+  for (int index = checkpoints.size(); index-- > 0;) {
+    if (!kept[index]) checkpoints.erase(checkpoints.begin() + index);
   }
 }
 
-void TrainingLog::NoteWrite(const absl::Status& status) {
-  if (!status.ok() && !std::exchange(write_failed_, true)) {
-    context_.Warn(record_, absl::StrCat("the run's folder is incomplete: ", status.message()));
-  }
+void ListCheckpoints(const std::vector<v1::Checkpoint>& found, JobRecord& record,
+                     JobContext& context) {
+  auto& listed = *record.mutable_job()->mutable_checkpoints();
+  const int64_t known = listed.empty() ? 0 : listed.rbegin()->step();
+  listed.Assign(found.begin(), found.end());
+  // The checkpoints of the run that a new job goes on from are no news.
+  const bool ran = record.has_folder() || record.job().has_training();
+  if (ran && !found.empty() && found.back().step() > known) Announce(found.back(), record, context);
 }
 
 }  // namespace dsv::coordinator

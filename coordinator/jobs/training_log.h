@@ -1,8 +1,11 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "coordinator/jobs/balancer.h"
 #include "coordinator/jobs/job_context.h"
-#include "coordinator/run_folder/run_folder.h"
+#include "coordinator/jobs/job_storage.h"
 
 namespace dsv::coordinator {
 
@@ -10,29 +13,34 @@ namespace dsv::coordinator {
 // folder, and on to the balancer. This is where a checkpoint is adopted.
 class TrainingLog {
  public:
-  TrainingLog(JobRecord& record, JobContext& context);
+  // For an attempt that is already training, it repeats the work in the folder that a coordinator
+  // which died may have left undone.
+  TrainingLog(JobRecord& record, JobContext& context, JobStorage& storage);
 
-  // An event that cannot be true becomes a warning, and changes nothing else.
-  void Record(const v1::TrainerEvent& event);
+  // An event that cannot be true becomes a warning, and changes nothing else. An error means that
+  // the attempt must not go on.
+  absl::Status Record(const v1::TrainerEvent& event);
 
   Balancer& balancer() { return balancer_; }
   const Balancer& balancer() const { return balancer_; }
-  // When the last step was reported, or else when this log was made.
-  absl::Time last_step_time() const { return last_step_time_; }
+  // Why the ranks are waiting for storage; empty if they are not.
+  const std::string& storage_trouble() const { return storage_trouble_; }
 
  private:
-  void RecordStarted(const v1::TrainingStarted& started);
+  absl::Status RecordStarted(const v1::TrainingStarted& started);
   void RecordStep(const v1::StepMetrics& step);
   void Adopt(const v1::Checkpoint& checkpoint);
-  // The run's folder is a convenience, so failing to write it does not stop the job.
-  void NoteWrite(const absl::Status& status);
 
   JobRecord& record_;
   JobContext& context_;
-  RunFolder folder_;
+  JobStorage& storage_;
   Balancer balancer_;
-  absl::Time last_step_time_;
-  bool write_failed_ = false;
+  std::string storage_trouble_;
+  bool abandoned_ = false;
 };
+
+// Replaces the job's checkpoints with those that its folder holds, and announces a newer one.
+void ListCheckpoints(const std::vector<v1::Checkpoint>& found, JobRecord& record,
+                     JobContext& context);
 
 }  // namespace dsv::coordinator

@@ -6,8 +6,11 @@
 
 #include <algorithm>
 #include <charconv>
+#include <limits>
 #include <nlohmann/json.hpp>
+#include <optional>
 
+#include "common/files.h"
 #include "common/status_macros.h"
 
 namespace dsv::coordinator {
@@ -18,7 +21,7 @@ using google::protobuf::Message;
 using Json = nlohmann::ordered_json;
 
 constexpr std::string_view kLineStart = R"({"step":)";
-constexpr off_t kChunkBytes = 64 << 10;
+constexpr off_t kChunkBytes = 8 << 10;
 
 // Protobuf's own JSON would quote 64-bit integers. These are the kinds of field that a step has.
 Json ToJson(const Message& message) {
@@ -28,6 +31,7 @@ Json ToJson(const Message& message) {
     const FieldDescriptor* const field = message.GetDescriptor()->field(index);
     if (field->has_presence() && !reflection.HasField(message, field)) continue;
     const FieldDescriptor::CppType type = field->cpp_type();
+    if (type == FieldDescriptor::CPPTYPE_STRING && !reflection.HasField(message, field)) continue;
     Json& value = object[field->name()];
     if (field->is_repeated()) {
       if (type != FieldDescriptor::CPPTYPE_DOUBLE) continue;
@@ -43,6 +47,8 @@ Json ToJson(const Message& message) {
       value = reflection.GetInt32(message, field);
     } else if (type == FieldDescriptor::CPPTYPE_BOOL) {
       value = reflection.GetBool(message, field);
+    } else if (type == FieldDescriptor::CPPTYPE_STRING) {
+      value = reflection.GetString(message, field);
     } else if (type == FieldDescriptor::CPPTYPE_MESSAGE) {
       value = ToJson(reflection.GetMessage(message, field));
     }
@@ -50,62 +56,90 @@ Json ToJson(const Message& message) {
   return object;
 }
 
-bool IsWholeLineUpTo(std::string_view line, int64_t step) {
-  if (!line.starts_with(kLineStart) || !line.ends_with('\n')) return false;
+std::optional<int64_t> StepOfWholeLine(std::string_view line) {
+  if (!line.starts_with(kLineStart) || !line.ends_with('\n')) return std::nullopt;
   int64_t number = 0;
   const auto parsed = std::from_chars(&line[kLineStart.size()], line.data() + line.size(), number);
-  return parsed.ec == std::errc() && number <= step;
+  return parsed.ec == std::errc() ? std::optional(number) : std::nullopt;
 }
 
-// Where the last whole line up to `step` ends, or -1 on an error. It reads from the end, since the
+struct Cut {
+  int64_t last_step = 0;  // Of the last line before it.
+  off_t offset = 0;
+  off_t file_bytes = 0;
+};
+
+// After the last whole line up to `step`; nullopt on an error. It reads from the end, since the
 // file may hold millions of lines.
-off_t EndOfStep(int fd, int64_t step) {
-  off_t start = lseek(fd, 0, SEEK_END);
+std::optional<Cut> FindCut(int fd, int64_t step) {
+  Cut cut{.file_bytes = lseek(fd, 0, SEEK_END)};
+  if (cut.file_bytes < 0) return std::nullopt;
+  off_t start = cut.file_bytes;
   std::string tail;  // The file from `start` on, less the lines already ruled out.
   while (start > 0 || !tail.empty()) {
     const size_t newline = tail.size() < 2 ? std::string::npos : tail.rfind('\n', tail.size() - 2);
     if (newline == std::string::npos && start > 0) {
       std::string chunk(std::min(start, kChunkBytes), '\0');
       start -= std::ssize(chunk);
-      if (pread(fd, chunk.data(), chunk.size(), start) != std::ssize(chunk)) return -1;
+      if (pread(fd, chunk.data(), chunk.size(), start) != std::ssize(chunk)) return std::nullopt;
       tail.insert(0, chunk);
       continue;
     }
     const size_t line = newline == std::string::npos ? 0 : newline + 1;
-    if (IsWholeLineUpTo(std::string_view(tail).substr(line), step)) break;
+    const std::optional<int64_t> found = StepOfWholeLine(std::string_view(tail).substr(line));
+    if (found && *found <= step) {
+      cut.last_step = *found;
+      break;
+    }
     tail.resize(line);
   }
-  return start + std::ssize(tail);
+  cut.offset = start + std::ssize(tail);
+  return cut;
+}
+
+absl::StatusOr<UniqueFd> Open(const std::filesystem::path& path) {
+  return OpenFile(path, O_RDWR | O_CREAT | O_APPEND | O_NOFOLLOW);
 }
 
 }  // namespace
 
-absl::Status MetricsFile::RewindTo(int64_t step) {
-  last_step_.reset();
-  if (!file_.valid()) {
-    DSV_RETURN_IF_ERROR(CreateFolders(path_.parent_path()));
-    DSV_ASSIGN_OR_RETURN(file_, OpenFile(path_, O_RDWR | O_CREAT | O_APPEND | O_NOFOLLOW));
+absl::StatusOr<int64_t> MetricsFile::LastStep() const {
+  DSV_ASSIGN_OR_RETURN(const UniqueFd file, Open(path_));
+  const std::optional<Cut> cut = FindCut(file.get(), std::numeric_limits<int64_t>::max());
+  if (!cut) return FileError("read", path_);
+  if (cut->offset < cut->file_bytes && ftruncate(file.get(), cut->offset) != 0) {
+    return FileError("shorten", path_);
   }
-  const off_t end = EndOfStep(file_.get(), step);
-  if (end < 0 || ftruncate(file_.get(), end) != 0) return FileError("shorten", path_);
-  last_step_ = step;
-  return absl::OkStatus();
+  return cut->last_step;
 }
 
-absl::Status MetricsFile::Append(const v1::StepMetrics& step) {
-  if (!last_step_ || *last_step_ >= step.step()) DSV_RETURN_IF_ERROR(RewindTo(step.step() - 1));
-  Json line = ToJson(step);
-  line["stage"] = step.stage() == v1::STAGE_SPARSE ? "sparse" : "dense";
-  const std::string text = line.dump() + "\n";
-  last_step_.reset();
-  if (!WriteAll(file_.get(), text)) return FileError("write to", path_);
-  last_step_ = step.step();
-  return absl::OkStatus();
+absl::Status MetricsFile::Append(std::span<const v1::StepMetrics> steps) const {
+  std::string text;
+  for (const v1::StepMetrics& step : steps) {
+    Json line = ToJson(step);
+    line["stage"] = step.stage() == v1::STAGE_SPARSE ? "sparse" : "dense";
+    text += line.dump() + "\n";
+  }
+  DSV_ASSIGN_OR_RETURN(UniqueFd file, Open(path_));
+  // NFS reports a full disk only as the file closes.
+  const bool written = WriteAll(file.get(), text) && close(file.Release()) == 0;
+  return written ? absl::OkStatus() : FileError("write to", path_);
 }
 
-absl::Status MetricsFile::Sync() const {
-  return !file_.valid() || fdatasync(file_.get()) == 0 ? absl::OkStatus()
-                                                       : FileError("sync", path_);
+absl::Status MetricsFile::RewindTo(int64_t step, const std::filesystem::path& aside) const {
+  DSV_ASSIGN_OR_RETURN(const UniqueFd file, Open(path_));
+  const std::optional<Cut> cut = FindCut(file.get(), step);
+  if (!cut) return FileError("read", path_);
+  if (cut->offset == cut->file_bytes) return absl::OkStatus();
+  std::string later(cut->file_bytes - cut->offset, '\0');
+  if (pread(file.get(), later.data(), later.size(), cut->offset) != std::ssize(later)) {
+    return FileError("read", path_);
+  }
+  DSV_RETURN_IF_ERROR(WriteFileAtomically(aside, later));
+  const bool shortened = ftruncate(file.get(), cut->offset) == 0 && fsync(file.get()) == 0;
+  return shortened ? absl::OkStatus() : FileError("shorten", path_);
 }
+
+absl::Status MetricsFile::Sync() const { return SyncPath(path_); }
 
 }  // namespace dsv::coordinator

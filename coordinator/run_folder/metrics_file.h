@@ -2,32 +2,33 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <optional>
+#include <span>
 
-#include "absl/status/status.h"
-#include "common/files.h"
+#include "absl/status/statusor.h"
 #include "dsv/v1/statistics.pb.h"
 
 namespace dsv::coordinator {
 
-// A run's metrics.jsonl: one line for each step, in order, however often the step was taken. A line
-// holds the fields of StepMetrics as plain JSON, with null for a number that is not finite.
+// A run's metrics.jsonl: one line for each step, in order. A line holds the fields of StepMetrics
+// as plain JSON, with null for a number that is not finite. Each call opens the file anew, so none
+// writes to one that has been deleted, or to a mount that has been replaced.
 class MetricsFile {
  public:
   explicit MetricsFile(std::filesystem::path path) : path_(std::move(path)) {}
 
-  // Drops the lines of steps after `step`, and a line that a crash left unfinished.
-  absl::Status RewindTo(int64_t step);
+  // The step of the last whole line, or 0. It removes a line that a crash left unfinished.
+  absl::StatusOr<int64_t> LastStep() const;
 
-  // Rewinds first, if the file already holds this step.
-  absl::Status Append(const v1::StepMetrics& step);
+  // Call LastStep first.
+  absl::Status Append(std::span<const v1::StepMetrics> steps) const;
+
+  // Moves the lines of steps after `step`, if there are any, to the new file `aside`.
+  absl::Status RewindTo(int64_t step, const std::filesystem::path& aside) const;
 
   absl::Status Sync() const;
 
  private:
   std::filesystem::path path_;
-  UniqueFd file_;
-  std::optional<int64_t> last_step_;  // The file ends cleanly, and at or before this step.
 };
 
 }  // namespace dsv::coordinator

@@ -3,35 +3,38 @@
 #include <filesystem>
 #include <string>
 
-#include "absl/status/status.h"
-#include "coordinator/run_folder/metrics_file.h"
-#include "coordinator/run_folder/tensorboard_file.h"
+#include "absl/status/statusor.h"
+#include "common/run_layout.h"
+#include "coordinator/run_folder/folder_task.h"
+#include "coordinator/run_folder/history.h"
 
 namespace dsv::coordinator {
 
-// What the coordinator writes in a job's output: metrics.jsonl, tensorboard/, and `checkpoint`, a
-// link to the newest adopted checkpoint. All else there is under attempts/, and is the ranks'.
+// All that the coordinator does in one job's output. It goes by what the folder holds, never by
+// what the database remembers, and a task may be repeated. Calls block for as long as storage does.
 class RunFolder {
  public:
-  explicit RunFolder(const std::filesystem::path& folder);
+  RunFolder(std::string job_id, const std::filesystem::path& folder);
 
-  // Training goes on from `step`, so later steps no longer count.
-  absl::Status RewindTo(int64_t step) { return metrics_.RewindTo(step); }
-  absl::Status AddStep(const v1::StepMetrics& step, absl::Time now);
-  // Also makes the steps so far durable.
-  absl::Status LinkCheckpoint(const std::filesystem::path& checkpoint);
+  FolderNews Do(const FolderTask& task);
+  // For a step that is written along with a later one. It touches no file.
+  void Defer(const AddStep& add) { history_.Defer(add.step); }
 
  private:
-  std::filesystem::path folder_;
-  MetricsFile metrics_;
-  TensorBoardFile tensorboard_;
-};
+  absl::StatusOr<Finding> Run(const SurveyFolder& survey);
+  absl::StatusOr<Finding> Run(const BeginHistory& begin);
+  absl::StatusOr<Finding> Run(const AddStep& add);
+  absl::StatusOr<Finding> Run(const AdoptCheckpoint& adopt);
+  absl::StatusOr<Finding> Run(const HoldCheckpoint& hold) const;
+  static absl::StatusOr<Finding> Run(const CloseFolder& /*close*/) { return Finding{}; }
 
-// What earlier jobs left in an output folder.
-struct EarlierRun {
-  bool has_steps = false;
-  int last_attempt = 0;
+  absl::StatusOr<int> MakeAttemptFolder(const SurveyFolder& survey, int last_attempt) const;
+  absl::Status CheckPresent(const AttemptFolderId& attempt) const;
+  absl::Status Link(const std::filesystem::path& checkpoint) const;
+
+  std::string job_id_;
+  std::filesystem::path folder_;
+  History history_;
 };
-EarlierRun InspectRunFolder(const std::filesystem::path& folder);
 
 }  // namespace dsv::coordinator

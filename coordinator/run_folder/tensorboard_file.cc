@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "common/status_macros.h"
 #include "coordinator/run_folder/tensorboard_event.pb.h"
 
@@ -67,7 +68,8 @@ absl::Status TensorBoardFile::Append(const v1::StepMetrics& step, absl::Time now
   if (!file_.valid()) {
     DSV_RETURN_IF_ERROR(CreateFolders(folder_));
     // TensorBoard reads a folder's files in the order of their names.
-    const std::string name = absl::StrFormat("events.out.tfevents.%.6f.dsv", event.wall_time());
+    const std::string name = absl::StrFormat(
+        "events.out.tfevents.%.6f.dsv", absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
     DSV_ASSIGN_OR_RETURN(file_, OpenFile(folder_ / name, O_WRONLY | O_CREAT | O_EXCL));
     event.set_file_version("brain.Event:2");
     records += FrameRecord(event.SerializeAsString());

@@ -1,16 +1,12 @@
 #include "coordinator/scheduling/admission.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
 #include "common/job_data.h"
 #include "common/job_spec.h"
-#include "common/printable.h"
 #include "common/status_macros.h"
-#include "coordinator/run_folder/run_folder.h"
+#include "coordinator/scheduling/output_checks.h"
 #include "coordinator/store/job_record.h"
 #include "dsv/v1/key_rule.pb.h"
 #include "models/presets.h"
@@ -21,11 +17,6 @@ namespace dsv::coordinator {
 namespace {
 
 namespace fs = std::filesystem;
-
-absl::Status Refuse(const std::string& key, const std::string& value, const absl::Status& cause) {
-  return absl::InvalidArgumentError(
-      Printable(absl::StrCat(key, " is ", value, ": ", cause.message())));
-}
 
 // Goes by the keys' rules, so that a new path key is confined without a change here.
 absl::Status ConfinePaths(const PathRoots& roots, const std::string& prefix,
@@ -58,23 +49,18 @@ absl::Status ConfinePaths(const PathRoots& roots, const std::string& prefix,
   return absl::OkStatus();
 }
 
-absl::Status CheckAccess(const fs::path& path, int mode, const char* action) {
-  return access(path.c_str(), mode) == 0 ? absl::OkStatus() : FileError(action, path);
-}
-
-absl::Status CheckOutput(const v1::JobSpec& spec, Candidate& candidate) {
-  fs::path existing = spec.output();
-  for (std::error_code error; !fs::exists(existing, error) && existing.has_relative_path();) {
-    existing = existing.parent_path();
+// The data names the encoders that sampling loads, by a path or by a model hub's name.
+absl::Status ConfineEncoders(const PathRoots& roots, const std::string& model) {
+  constexpr char kKey[] = "the `model` in the data's manifest";
+  if (roots.empty() || model.empty()) return absl::OkStatus();
+  if (model.starts_with('/') || model.starts_with('~') || model.find("..") != std::string::npos) {
+    return roots.Confine(kKey, model).status();
   }
-  // The closing slash makes this fail for a file.
-  if (const absl::Status status = CheckAccess(existing / "", W_OK, "write in"); !status.ok()) {
-    return Refuse("output", spec.output(), status);
+  // A folder of that name is taken before the hub's model.
+  std::error_code error;
+  for (const fs::path& folder : {fs::path("/") / model, fs::absolute(model, error)}) {
+    if (fs::exists(folder, error)) DSV_RETURN_IF_ERROR(roots.Confine(kKey, folder).status());
   }
-  const EarlierRun earlier = InspectRunFolder(spec.output());
-  candidate.record.set_earlier_attempts(earlier.last_attempt);
-  candidate.overwrites_steps =
-      earlier.has_steps && !IsWithin(spec.checkpoint().resume_from(), spec.output());
   return absl::OkStatus();
 }
 
@@ -119,14 +105,8 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
   const absl::StatusOr<Manifest> data = InspectJobData(spec);
   if (!data.ok()) return absl::InvalidArgumentError(data.status().message());
   DSV_RETURN_IF_ERROR(ResolveEpochs(*data, spec));
-  if (!spec.output().empty()) DSV_RETURN_IF_ERROR(CheckOutput(spec, candidate));
-  if (std::string& from = *spec.mutable_checkpoint()->mutable_resume_from(); !from.empty()) {
-    if (const absl::Status status = CheckAccess(from + "/", R_OK, "read"); !status.ok()) {
-      return Refuse("checkpoint.resume_from", from, status);
-    }
-    // A run's `checkpoint` link moves on, and every attempt must start from the same place.
-    if (std::error_code error; fs::is_symlink(from, error)) from = FollowLinks(from).value_or(from);
-  }
+  if (spec.samples().every_steps() > 0) DSV_RETURN_IF_ERROR(ConfineEncoders(roots, data->model));
+  DSV_RETURN_IF_ERROR(CheckStartAndOutput(candidate));
   const absl::Status sized = SizeJob(*data, hardware, candidate.record);
   if (absl::IsNotFound(sized)) return absl::InvalidArgumentError(sized.message());
   DSV_RETURN_IF_ERROR(sized);

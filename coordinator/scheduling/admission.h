@@ -20,8 +20,8 @@ v1::DeviceKind DefaultDevice(const Hardware& hardware);
 // A job that may be queued, but has no id or state yet.
 struct Candidate {
   JobRecord record;
-  // Its output holds another run's steps, and it does not resume from that run.
-  bool overwrites_steps = false;
+  // Why it would spoil what its output holds. That another job is using the output goes first.
+  absl::Status objection;
 };
 
 // Completes a spec, and checks all that can be known before it starts: its keys, its paths, its

@@ -1,6 +1,7 @@
 #include "coordinator/scheduling/membership.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "common/rpc/protocol.h"
@@ -42,10 +43,16 @@ absl::Status CheckShape(const v1::Registration& registration) {
 
 }  // namespace
 
+v1::WorkerState Member::state() const {
+  if (lost) return record.gone() ? v1::WORKER_STATE_GONE : v1::WORKER_STATE_LOST;
+  if (leaving || record.drained()) return v1::WORKER_STATE_DRAINING;
+  return set_aside_reason.empty() ? v1::WORKER_STATE_READY : v1::WORKER_STATE_SET_ASIDE;
+}
+
 v1::Worker Member::Describe() const {
   v1::Worker worker = record.worker();
-  worker.set_state(takes_ranks() ? v1::WORKER_STATE_READY : v1::WORKER_STATE_DRAINING);
-  if (lost) worker.set_state(v1::WORKER_STATE_LOST);
+  worker.set_state(state());
+  worker.set_state_reason(set_aside_reason);
   for (int index = 0; index < worker.slots_size(); ++index) {
     const SlotUse& use = slots[index];
     worker.mutable_slots(index)->set_job_id(use.occupant && !lost ? use.occupant->job_id()
@@ -70,7 +77,8 @@ Membership::Membership(Store& store, absl::Duration lease, absl::Time now)
     members_[record.worker().worker_id()] = {
         .record = record,
         .slots = std::vector<SlotUse>(record.worker().slots_size()),
-        .deadline = now + lease};
+        .deadline = now + lease,
+        .lost = record.gone()};
   }
 }
 
@@ -106,7 +114,11 @@ Member& Membership::Attach(const v1::Registration& registration,
                            std::shared_ptr<WorkerStream> stream, absl::Time now) {
   Member& member = members_[registration.worker_id()];
   WorkerRecord& record = member.record;
-  if (record.incarnation() != registration.incarnation()) record.set_last_report(0);
+  if (record.incarnation() != registration.incarnation()) {
+    record.set_last_report(0);
+    member.set_aside_reason.clear();  // A restart is how most such faults are mended.
+  }
+  record.set_gone(false);
   record.set_incarnation(registration.incarnation());
   record.set_host_name(registration.host_name());
   record.mutable_worker()->set_worker_id(registration.worker_id());
@@ -138,6 +150,24 @@ void Membership::RenewAll(absl::Time now) {
   }
 }
 
+void Membership::SetAside(Member& member, const std::string& reason, absl::Time now,
+                          absl::Duration duration) {
+  if (!member.set_aside_reason.empty()) return;
+  member.set_aside_reason = reason;
+  member.set_aside_until =
+      now + duration * std::exp2(std::min(member.times_set_aside++, kMaxDoublings));
+}
+
+bool Membership::Reinstate(absl::Time now) {
+  bool any = false;
+  for (auto& [id, member] : members_) {
+    if (member.set_aside_reason.empty() || now < member.set_aside_until) continue;
+    member.set_aside_reason.clear();
+    any = true;
+  }
+  return any;
+}
+
 std::vector<Member*> Membership::Expire(absl::Time now) {
   std::vector<Member*> expired;
   for (auto entry = members_.begin(); entry != members_.end();) {
@@ -147,6 +177,8 @@ std::vector<Member*> Membership::Expire(absl::Time now) {
       member.stream.reset();
       member.lost = true;
       // One that said goodbye is not missed.
+      member.record.set_gone(member.leaving);
+      member.unsaved = true;
       member.deadline = member.leaving ? now : now + kForgetTime;
       expired.push_back(&member);
     } else if (now >= member.deadline && !member.record.drained() &&

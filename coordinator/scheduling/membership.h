@@ -45,9 +45,13 @@ struct Member {
   bool lost = false;
   bool leaving = false;
   bool unsaved = false;
+  std::string set_aside_reason;  // Empty unless it is set aside.
+  absl::Time set_aside_until;
+  int times_set_aside = 0;
 
   const std::string& id() const { return record.worker().worker_id(); }
-  bool takes_ranks() const { return !lost && !leaving && !record.drained(); }
+  v1::WorkerState state() const;
+  bool takes_ranks() const { return state() == v1::WORKER_STATE_READY; }
   v1::Worker Describe() const;
   Node AsNode() const;
 };
@@ -60,6 +64,7 @@ class Membership {
   // Enough for a live daemon to open a new stream; a dead one's closes as it dies.
   static constexpr absl::Duration kReattachTime = absl::Milliseconds(1500);
   static constexpr absl::Duration kForgetTime = absl::Hours(1);
+  static constexpr int kMaxDoublings = 6;  // Of the time for which a worker is set aside.
 
   // Stored workers get one lease from `now` to attach again.
   Membership(Store& store, absl::Duration lease, absl::Time now);
@@ -73,6 +78,12 @@ class Membership {
   void Detach(Member& member, absl::Time now);
   // For when the coordinator itself has stood still, and so could hear nobody.
   void RenewAll(absl::Time now);
+
+  // Gives the worker no ranks for `duration`, and for twice as long each further time.
+  static void SetAside(Member& member, const std::string& reason, absl::Time now,
+                       absl::Duration duration);
+  // Takes back the workers whose time aside is over. True if there were any.
+  bool Reinstate(absl::Time now);
 
   // Marks the workers whose time is up as lost, and returns them. Forgets those long gone,
   // unless they are drained.

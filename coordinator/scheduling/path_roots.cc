@@ -92,7 +92,7 @@ absl::StatusOr<std::string> PathRoots::Confine(const std::string& key,
     for (; entry != fs::recursive_directory_iterator(); entry.increment(error)) {
       if (!entry->is_symlink(error)) continue;
       DSV_ASSIGN_OR_RETURN(const fs::path target, FollowLinks(entry->path()));
-      if (!Allows(target)) {
+      if (!AllowsLinkTo(target)) {
         return absl::PermissionDeniedError(absl::StrCat(subject, ", where the link ",
                                                         Printable(entry->path().string()),
                                                         " leads out", allowed));
@@ -101,6 +101,15 @@ absl::StatusOr<std::string> PathRoots::Confine(const std::string& key,
     }
   }
   return resolved.string();
+}
+
+// A Hugging Face snapshot, REPO/snapshots/COMMIT, is only links to the files in REPO/blobs.
+bool PathRoots::AllowsLinkTo(const fs::path& resolved) const {
+  const fs::path blobs = resolved.parent_path();
+  return Allows(resolved) ||
+         (blobs.filename() == "blobs" && std::ranges::any_of(roots_, [&](const fs::path& root) {
+            return IsWithin(root, blobs.parent_path() / "snapshots");
+          }));
 }
 
 bool PathRoots::Allows(const fs::path& resolved) const {

@@ -24,8 +24,11 @@ class PathRoots {
   // path, and it is PERMISSION_DENIED if it or any link below it leads out of them.
   absl::StatusOr<std::string> Confine(const std::string& key, const std::string& path) const;
 
- private:
+  bool empty() const { return roots_.empty(); }
   bool Allows(const std::filesystem::path& resolved) const;
+
+ private:
+  bool AllowsLinkTo(const std::filesystem::path& resolved) const;
 
   std::vector<std::filesystem::path> roots_;
 };

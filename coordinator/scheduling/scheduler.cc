@@ -7,18 +7,20 @@ namespace {
 
 using Phase = Demand::Phase;
 
-// Slots of one kind and size. Most questions need only these totals, which keeps a long queue
+// Slots of one kind, size and zone. Most questions need only these totals, which keeps a long queue
 // cheap however many nodes there are.
 struct Pool {
   v1::DeviceKind kind;
   int64_t memory_bytes;
+  int zone;
   int slots = 0;
   int free = 0;     // And not promised to an earlier job.
   int freeing = 0;  // Held by jobs that are stopping, and not promised either.
   int behind = 0;   // Held by running jobs that come after the one being considered.
 
   bool Suits(const Demand& job) const {
-    return kind == job.kind && (memory_bytes == 0 || memory_bytes >= job.rank_memory_bytes);
+    return kind == job.kind && (memory_bytes == 0 || memory_bytes >= job.rank_memory_bytes) &&
+           !std::ranges::binary_search(job.avoided_zones, zone);
   }
 };
 
@@ -28,9 +30,12 @@ class Scheduler {
       : nodes_(nodes), jobs_(jobs), preempted_(jobs.size()) {
     for (const Node& node : nodes) {
       auto pool = std::ranges::find_if(pools_, [&](const Pool& candidate) {
-        return candidate.kind == node.kind && candidate.memory_bytes == node.slot_memory_bytes;
+        return candidate.kind == node.kind && candidate.memory_bytes == node.slot_memory_bytes &&
+               candidate.zone == node.zone;
       });
-      if (pool == pools_.end()) pool = pools_.insert(pool, {node.kind, node.slot_memory_bytes});
+      if (pool == pools_.end()) {
+        pool = pools_.insert(pool, {node.kind, node.slot_memory_bytes, node.zone});
+      }
       pool->slots += node.slots;
       pool->free += node.free_slots;
       pool_of_node_.push_back(static_cast<int>(pool - pools_.begin()));

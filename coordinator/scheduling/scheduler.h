@@ -19,6 +19,7 @@ struct Node {
   int64_t slot_memory_bytes = 0;  // 0 if unknown.
   int slots = 0;
   int free_slots = 0;
+  int zone = 0;  // Lets a job avoid some nodes; all others share zone 0.
 };
 
 struct Demand {
@@ -40,6 +41,7 @@ struct Demand {
   int ranks = 0;           // That it runs on now.
   std::vector<int> nodes;  // The node of each of those that is on one of the given nodes.
   bool may_grow = false;
+  std::vector<int> avoided_zones;  // Ascending.
 };
 
 // Why a job does not start.

@@ -5,55 +5,53 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <initializer_list>
-#include <map>
 #include <memory>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
-struct sqlite3;
-struct sqlite3_stmt;
-
 namespace dsv::coordinator {
 
-// One connection to SQLite, for one thread at a time. Values reach it only as bound parameters.
+// One connection to SQLite or PostgreSQL, for one thread at a time. Statements are in the SQL that
+// both speak, and values reach them only as the bound parameters `?`.
 class Database {
  public:
   // A message is stored as its bytes.
   using Value = std::variant<int64_t, std::string, const google::protobuf::MessageLite*>;
-  using Values = std::initializer_list<Value>;
+  using Values = std::vector<Value>;
 
   class Row {
    public:
-    explicit Row(sqlite3_stmt* statement) : statement_(statement) {}
-    int64_t Integer(int column) const;
+    virtual ~Row() = default;
+    virtual int64_t Integer(int column) const = 0;  // 0 for null.
+    virtual std::string Bytes(int column) const = 0;
     // DATA_LOSS if the column does not hold such a message.
     absl::Status Parse(int column, google::protobuf::MessageLite& message) const;
-
-   private:
-    sqlite3_stmt* statement_;
   };
   using RowHandler = std::function<absl::Status(const Row&)>;
 
-  static absl::StatusOr<std::unique_ptr<Database>> Open(const std::filesystem::path& path);
-  ~Database();
+  virtual ~Database() = default;
 
   // Runs one statement, which is prepared once and kept.
-  absl::Status Run(const std::string& sql, Values values = {}, const RowHandler& handler = {});
+  virtual absl::Status Run(const std::string& sql, const Values& values,
+                           const RowHandler& handler) = 0;
+  absl::Status Run(const std::string& sql, const Values& values = {}) {
+    return Run(sql, values, {});
+  }
   // The first column of the last row; 0 if there is none.
-  absl::StatusOr<int64_t> Integer(const std::string& sql, Values values = {});
+  absl::StatusOr<int64_t> Integer(const std::string& sql, const Values& values = {});
   // Runs any number of statements.
-  absl::Status RunScript(const std::string& sql);
-
- private:
-  Database(sqlite3* connection, std::filesystem::path path);
-  absl::Status Error() const;
-
-  sqlite3* connection_;
-  std::filesystem::path path_;
-  std::map<std::string, sqlite3_stmt*> statements_;
+  virtual absl::Status RunScript(const std::string& sql) = 0;
 };
+
+// On a network file system, no other process can open the file meanwhile.
+absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::filesystem::path& path);
+
+// `url` is as libpq takes it, and no error quotes it. The server lists the session as `name`.
+// UNAVAILABLE if the server cannot be reached, now or in any later call.
+absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url,
+                                                       const std::string& name);
 
 }  // namespace dsv::coordinator

@@ -5,8 +5,9 @@
 
 namespace dsv::coordinator {
 
-// Brings an empty or older database to this release's schema, one atomic step a version.
+// Both bring an empty or older database to this release's schema, one atomic step a version.
 // FAILED_PRECONDITION, with nothing changed, for a newer schema or another program's file.
-absl::Status MigrateSchema(Database& database);
+absl::Status MigrateSqlite(Database& database);
+absl::Status MigratePostgres(Database& database);
 
 }  // namespace dsv::coordinator

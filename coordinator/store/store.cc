@@ -1,9 +1,13 @@
 #include "coordinator/store/store.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "absl/strings/str_cat.h"
+#include "common/rpc/clock.h"
 #include "common/status_macros.h"
+#include "coordinator/store/election.h"
+#include "coordinator/store/job_record.h"
 #include "coordinator/store/schema.h"
 
 namespace dsv::coordinator {
@@ -35,18 +39,30 @@ std::optional<Message> First(std::vector<Message> messages) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::filesystem::path& file) {
-  DSV_ASSIGN_OR_RETURN(std::unique_ptr<Database> database, Database::Open(file));
-  DSV_RETURN_IF_ERROR(MigrateSchema(*database));
-  return std::unique_ptr<Store>(new Store(std::move(database)));
+  DSV_ASSIGN_OR_RETURN(std::unique_ptr<Database> database, OpenSqlite(file));
+  DSV_RETURN_IF_ERROR(MigrateSqlite(*database));
+  return Open(std::move(database), 0);
 }
 
-void Store::Write(const std::string& sql, Database::Values values) {
+absl::StatusOr<std::unique_ptr<Store>> Store::Open(std::unique_ptr<Database> database,
+                                                   int64_t term) {
+  std::unique_ptr<Store> store(new Store(std::move(database)));
+  store->term_ = term;
+  DSV_RETURN_IF_ERROR(
+      store->database_->Run("SELECT id FROM cluster", {}, [&](const Database::Row& row) {
+        store->cluster_id_ = row.Bytes(0);
+        return absl::OkStatus();
+      }));
+  return store;
+}
+
+void Store::Write(const std::string& sql, const Database::Values& values) {
   if (status_.ok() && !std::exchange(in_transaction_, true)) status_ = database_->Run("BEGIN");
   if (status_.ok()) status_ = database_->Run(sql, values);
 }
 
 template <typename Message>
-std::vector<Message> Store::Read(const std::string& sql, Database::Values values) {
+std::vector<Message> Store::Read(const std::string& sql, const Database::Values& values) {
   std::vector<Message> messages;
   status_.Update(database_->Run(sql, values, [&](const Database::Row& row) {
     return row.Parse(0, messages.emplace_back());
@@ -56,17 +72,26 @@ std::vector<Message> Store::Read(const std::string& sql, Database::Values values
 }
 
 absl::Status Store::Commit() {
+  if (const absl::Time now = rpc::MonotonicNow();
+      status_.ok() && term_ > 0 &&
+      (in_transaction_ || now - renewed_at_ >= Election::kBeatInterval)) {
+    status_ = RenewLease(*database_, term_);
+    renewed_at_ = now;
+  }
   if (status_.ok() && std::exchange(in_transaction_, false)) status_ = database_->Run("COMMIT");
   return status_;
 }
 
 void Store::SaveJob(const JobRecord& record) {
   const v1::Job& job = record.job();
+  const std::string& output =
+      record.real_output().empty() ? job.spec().output() : record.real_output();
+  const int64_t ended = HasEnded(job.state()) ? std::max<int64_t>(job.end_time().seconds(), 1) : 0;
   Write(
-      "INSERT INTO jobs (job_id, request_id, output, state, record) "
-      "VALUES (?, nullif(?, ''), ?, ?, ?) "
-      "ON CONFLICT (job_id) DO UPDATE SET state = excluded.state, record = excluded.record",
-      {job.job_id(), record.request_id(), job.spec().output(), int64_t{job.state()}, &record});
+      "INSERT INTO jobs (job_id, request_id, output, state, record, ended) "
+      "VALUES (?, nullif(?, ''), ?, ?, ?, ?) ON CONFLICT (job_id) "
+      "DO UPDATE SET state = excluded.state, record = excluded.record, ended = excluded.ended",
+      {job.job_id(), record.request_id(), output, int64_t{job.state()}, &record, ended});
 }
 
 void Store::DeleteJob(const std::string& job_id) {
@@ -76,8 +101,10 @@ void Store::DeleteJob(const std::string& job_id) {
 }
 
 void Store::SaveWorker(const WorkerRecord& record) {
-  Write("INSERT INTO workers VALUES (?, ?) ON CONFLICT DO UPDATE SET record = excluded.record",
-        {record.worker().worker_id(), &record});
+  Write(
+      "INSERT INTO workers VALUES (?, ?) "
+      "ON CONFLICT (worker_id) DO UPDATE SET record = excluded.record",
+      {record.worker().worker_id(), &record});
 }
 
 void Store::DeleteWorker(const std::string& worker_id) {
@@ -124,7 +151,10 @@ void Store::AddSnapshot(JobRecord& record, const v1::SparsitySnapshot& snapshot)
 }
 
 void Store::SaveLayout(const std::string& job_id, const v1::Layout& layout) {
-  Write("INSERT OR REPLACE INTO layouts VALUES (?, ?, ?)", {job_id, layout.version(), &layout});
+  Write(
+      "INSERT INTO layouts VALUES (?, ?, ?) "
+      "ON CONFLICT (job_id, version) DO UPDATE SET body = excluded.body",
+      {job_id, layout.version(), &layout});
   if (const auto thinning = ThinningDue(layout.version(), kRecentLayouts)) {
     Write("DELETE FROM layouts WHERE job_id = ? AND version <= ? AND (version - 1) % ? != 0",
           {job_id, thinning->old, thinning->stride});
@@ -132,13 +162,32 @@ void Store::SaveLayout(const std::string& job_id, const v1::Layout& layout) {
 }
 
 std::vector<JobRecord> Store::OpenJobs() {
-  return Read<JobRecord>("SELECT record FROM jobs WHERE state NOT IN (?, ?, ?)",
-                         {int64_t{v1::JOB_STATE_SUCCEEDED}, int64_t{v1::JOB_STATE_FAILED},
-                          int64_t{v1::JOB_STATE_CANCELLED}});
+  return Read<JobRecord>("SELECT record FROM jobs WHERE ended = 0");
 }
 
-std::vector<JobRecord> Store::JobsWithOutput(const std::string& output) {
-  return Read<JobRecord>("SELECT record FROM jobs WHERE output = ?", {output});
+std::vector<JobRecord> Store::OpenJobsWithOutput(const std::string& output,
+                                                 const std::string& real_output) {
+  // With `ended` in the query, SQLite would take its index, and read the whole queue.
+  std::vector<JobRecord> records =
+      Read<JobRecord>("SELECT record FROM jobs WHERE output IN (?, ?)", {output, real_output});
+  std::erase_if(records, [](const JobRecord& record) { return HasEnded(record.job().state()); });
+  return records;
+}
+
+std::vector<std::string> Store::JobsEndedBefore(absl::Time time, int64_t limit) {
+  std::vector<std::string> job_ids;
+  for (const JobRecord& record :
+       Read<JobRecord>("SELECT record FROM jobs WHERE ended > 0 AND ended < ? LIMIT ?",
+                       {absl::ToUnixSeconds(time), limit})) {
+    job_ids.push_back(record.job().job_id());
+  }
+  return job_ids;
+}
+
+std::vector<v1::JobEvent> Store::EventsAfter(const std::string& job_id, int64_t sequence) {
+  return Read<v1::JobEvent>(
+      "SELECT body FROM events WHERE job_id = ? AND sequence > ? ORDER BY sequence",
+      {job_id, sequence});
 }
 
 std::optional<JobRecord> Store::FindJob(const std::string& job_id) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "coordinator/store/database.h"
 #include "coordinator/store/records.pb.h"
 
@@ -24,7 +25,14 @@ class Store {
   static constexpr int64_t kRecentLayouts = 64;
   static constexpr int64_t kLogLines = 20'000;  // Older ones are dropped.
 
+  // An SQLite file, which is made or migrated as needed.
   static absl::StatusOr<std::unique_ptr<Store>> Open(const std::filesystem::path& file);
+  // A database that is up to date. With a term from an Election, commits fail once that is over.
+  static absl::StatusOr<std::unique_ptr<Store>> Open(std::unique_ptr<Database> database,
+                                                     int64_t term);
+
+  const std::string& cluster_id() const { return cluster_id_; }
+  int64_t term() const { return term_; }
 
   void SaveJob(const JobRecord& record);
   void DeleteJob(const std::string& job_id);  // With its history.
@@ -42,7 +50,11 @@ class Store {
   absl::Status Commit();
 
   std::vector<JobRecord> OpenJobs();  // Those that have not ended.
-  std::vector<JobRecord> JobsWithOutput(const std::string& output);
+  // Those of them that write to a folder of either name.
+  std::vector<JobRecord> OpenJobsWithOutput(const std::string& output,
+                                            const std::string& real_output);
+  std::vector<std::string> JobsEndedBefore(absl::Time time, int64_t limit);
+  std::vector<v1::JobEvent> EventsAfter(const std::string& job_id, int64_t sequence);
   std::optional<JobRecord> FindJob(const std::string& job_id);
   std::optional<JobRecord> FindRequest(const std::string& request_id);
   std::vector<WorkerRecord> Workers();
@@ -52,11 +64,14 @@ class Store {
  private:
   explicit Store(std::unique_ptr<Database> database) : database_(std::move(database)) {}
 
-  void Write(const std::string& sql, Database::Values values);
+  void Write(const std::string& sql, const Database::Values& values);
   template <typename Message>
-  std::vector<Message> Read(const std::string& sql, Database::Values values = {});
+  std::vector<Message> Read(const std::string& sql, const Database::Values& values = {});
 
   std::unique_ptr<Database> database_;
+  std::string cluster_id_;
+  int64_t term_ = 0;
+  absl::Time renewed_at_ = absl::InfinitePast();
   bool in_transaction_ = false;
   absl::Status status_;
 };

@@ -12,24 +12,32 @@ namespace {
 
 // Below what a gRPC client accepts by default, with room for one more job.
 constexpr size_t kPageBytes = 2 << 20;
+constexpr size_t kLargestWholeLayoutBytes = 1 << 20;
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<StoreReader>> StoreReader::Open(const std::filesystem::path& file) {
-  DSV_ASSIGN_OR_RETURN(std::unique_ptr<Database> database, Database::Open(file));
-  DSV_RETURN_IF_ERROR(database->RunScript("PRAGMA query_only = ON"));
-  return std::unique_ptr<StoreReader>(new StoreReader(std::move(database)));
+  return std::make_unique<StoreReader>([file]() -> absl::StatusOr<std::unique_ptr<Database>> {
+    DSV_ASSIGN_OR_RETURN(std::unique_ptr<Database> database, OpenSqlite(file));
+    DSV_RETURN_IF_ERROR(database->RunScript("PRAGMA query_only = ON"));
+    return database;
+  });
 }
 
-absl::Status StoreReader::Run(const std::string& sql, Database::Values values,
+absl::Status StoreReader::Run(const std::string& sql, const Database::Values& values,
                               const Database::RowHandler& handler) {
   const std::lock_guard lock(mutex_);
-  return database_->Run(sql, values, handler);
+  if (!database_) {
+    DSV_ASSIGN_OR_RETURN(database_, connect_());
+  }
+  absl::Status status = database_->Run(sql, values, handler);
+  if (absl::IsUnavailable(status)) database_.reset();
+  return status;
 }
 
 template <typename Message>
 absl::StatusOr<std::vector<Message>> StoreReader::Read(const std::string& sql,
-                                                       Database::Values values) {
+                                                       const Database::Values& values) {
   std::vector<Message> messages;
   DSV_RETURN_IF_ERROR(Run(sql, values, [&](const Database::Row& row) {
     return row.Parse(0, messages.emplace_back());
@@ -68,6 +76,12 @@ absl::StatusOr<v1::JobSparsity> StoreReader::GetSparsity(const std::string& job_
                             }));
   } else if (record.job().attempt() > 0) {
     *sparsity.mutable_layout() = StartingLayout(record);
+    // Under `all_gather` it grows with blocks x heads x ranks, and would pass gRPC's limit.
+    auto& blocks = *sparsity.mutable_layout()->mutable_blocks();
+    if (sparsity.layout().ByteSizeLong() > kLargestWholeLayoutBytes) {
+      blocks.DeleteSubrange(1, blocks.size() - 1);
+      sparsity.set_blocks_alike(true);
+    }
   }
   return sparsity;
 }
@@ -117,14 +131,12 @@ absl::StatusOr<v1::ListJobsResponse> StoreReader::ListJobs(int page_size,
   return page;
 }
 
-absl::StatusOr<std::vector<v1::Job>> StoreReader::OpenAndNewestJobs(int64_t ended) {
+absl::StatusOr<std::vector<v1::Job>> StoreReader::EndedJobs(int64_t limit) {
   DSV_ASSIGN_OR_RETURN(
       std::vector<JobRecord> records,
-      Read<JobRecord>("SELECT record FROM jobs WHERE state NOT IN (?1, ?2, ?3) OR number IN "
-                      "(SELECT number FROM jobs WHERE state IN (?1, ?2, ?3) "
-                      "ORDER BY number DESC LIMIT ?4) ORDER BY number DESC",
-                      {int64_t{v1::JOB_STATE_SUCCEEDED}, int64_t{v1::JOB_STATE_FAILED},
-                       int64_t{v1::JOB_STATE_CANCELLED}, ended}));
+      Read<JobRecord>(
+          "SELECT record FROM jobs WHERE ended > 0 ORDER BY ended DESC, number DESC LIMIT ?",
+          {limit}));
   std::vector<v1::Job> jobs;
   jobs.reserve(records.size());
   for (JobRecord& record : records) jobs.push_back(std::move(*record.mutable_job()));
@@ -159,7 +171,7 @@ absl::StatusOr<std::vector<v1::LogLine>> StoreReader::LogTail(const std::string&
                                                               int64_t after, int64_t limit) {
   return Read<v1::LogLine>(
       "SELECT body FROM (SELECT sequence, body FROM log_lines WHERE job_id = ? AND sequence > ? "
-      "ORDER BY sequence DESC LIMIT ?) ORDER BY sequence",
+      "ORDER BY sequence DESC LIMIT ?) AS tail ORDER BY sequence",
       {job_id, after, limit});
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -17,6 +18,10 @@ namespace dsv::coordinator {
 // writer. Thread-safe.
 class StoreReader {
  public:
+  using Connect = std::function<absl::StatusOr<std::unique_ptr<Database>>()>;
+
+  // It connects on first use, and again after losing its connection.
+  explicit StoreReader(Connect connect) : connect_(std::move(connect)) {}
   // A Store must have opened `file` first.
   static absl::StatusOr<std::unique_ptr<StoreReader>> Open(const std::filesystem::path& file);
 
@@ -30,8 +35,8 @@ class StoreReader {
 
   // Newest first. A page of large jobs ends early.
   absl::StatusOr<v1::ListJobsResponse> ListJobs(int page_size, const std::string& page_token);
-  // Every job that has not ended, and the `ended` newest of the rest; newest first.
-  absl::StatusOr<std::vector<v1::Job>> OpenAndNewestJobs(int64_t ended);
+  // Those that ended last come first.
+  absl::StatusOr<std::vector<v1::Job>> EndedJobs(int64_t limit);
   absl::StatusOr<std::map<v1::JobState, int64_t>> CountJobs();
 
   // The oldest `limit` entries numbered above `after`; none for an unknown job.
@@ -44,14 +49,13 @@ class StoreReader {
                                                    int64_t limit);
 
  private:
-  explicit StoreReader(std::unique_ptr<Database> database) : database_(std::move(database)) {}
-
   absl::StatusOr<JobRecord> GetRecord(const std::string& job_id);
-  absl::Status Run(const std::string& sql, Database::Values values,
+  absl::Status Run(const std::string& sql, const Database::Values& values,
                    const Database::RowHandler& handler);
   template <typename Message>
-  absl::StatusOr<std::vector<Message>> Read(const std::string& sql, Database::Values values);
+  absl::StatusOr<std::vector<Message>> Read(const std::string& sql, const Database::Values& values);
 
+  const Connect connect_;
   std::mutex mutex_;
   std::unique_ptr<Database> database_;  // Guarded by mutex_.
 };

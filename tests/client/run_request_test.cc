@@ -18,21 +18,22 @@ RunRequest Request(const std::string& change = "steps=100") {
   return request;
 }
 
-v1::Job Earlier(v1::JobState state, int64_t checkpoint_step) {
-  v1::Job job;
-  *job.mutable_spec() = Request().spec;
-  job.set_state(state);
+EarlierRun Earlier(v1::JobState state, int64_t checkpoint_step) {
+  EarlierRun run{.request = Request(), .job = v1::Job()};
+  *run.job->mutable_spec() = Request().spec;
+  run.job->set_state(state);
   if (checkpoint_step > 0) {
-    job.add_checkpoints()->set_path("/run/newest");
-    job.mutable_checkpoints(0)->set_step(checkpoint_step);
+    run.checkpoint.emplace().set_path("/run/newest");
+    run.checkpoint->set_step(checkpoint_step);
   }
-  return job;
+  return run;
 }
 
-// "same", "afresh", the checkpoint to start from, or the refusal.
-std::string Plan(const v1::Job& job, const RunRequest& request) {
-  const absl::StatusOr<Continuation> plan = PlanContinuation(job, Request(), request);
+// "finished", "same", "afresh", the checkpoint to start from, or the refusal.
+std::string Plan(const EarlierRun& run, const RunRequest& request) {
+  const absl::StatusOr<Continuation> plan = PlanContinuation(run, request);
   if (!plan.ok()) return std::string(plan.status().message());
+  if (plan->finished) return "finished";
   if (plan->same_job) return "same";
   return plan->checkpoint.empty() ? "afresh" : plan->checkpoint;
 }
@@ -40,14 +41,16 @@ std::string Plan(const v1::Job& job, const RunRequest& request) {
 TEST(Continuation, TheSameRequestTakesUpTheSameJob) {
   EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_PAUSED, 40), Request()), "same");
   EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_RUNNING, 0), Request()), "same");
-  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_SUCCEEDED, 100), Request()), "same");
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_SUCCEEDED, 100), Request()), "finished");
 }
 
-TEST(Continuation, AFailedJobIsTriedAgainFromItsCheckpoint) {
-  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_FAILED, 40), Request()), "/run/newest");
-  v1::Job continued = Earlier(v1::JOB_STATE_FAILED, 0);
-  continued.mutable_spec()->mutable_checkpoint()->set_resume_from("/run/older");
-  EXPECT_EQ(Plan(continued, Request()), "/run/older");
+TEST(Continuation, TheFolderIsEnoughToGoOnFrom) {
+  EarlierRun run = Earlier(v1::JOB_STATE_FAILED, 40);
+  EXPECT_EQ(Plan(run, Request()), "/run/newest");
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_PAUSED, 40), Request("output=moved")), "/run/newest");
+  run.job.reset();
+  run.request.reset();
+  EXPECT_EQ(Plan(run, Request()), "/run/newest");
 }
 
 TEST(Continuation, LengthAndRanksMayChange) {
@@ -64,7 +67,7 @@ TEST(Continuation, WhatOnlySavesMemoryMayChange) {
 }
 
 TEST(Continuation, AnotherRunMayReplaceOnlyOneWithNothingToLose) {
-  const v1::Job paused = Earlier(v1::JOB_STATE_PAUSED, 40);
+  const EarlierRun paused = Earlier(v1::JOB_STATE_PAUSED, 40);
   EXPECT_THAT(Plan(paused, Request("seed=1")), HasSubstr("seed is '0', not '1'"));
   EXPECT_THAT(Plan(paused, Request("model.heads=3")), HasSubstr("model.heads is absent, not '3'"));
   EXPECT_THAT(Plan(paused, {Request().spec, {"--frames=8"}}), HasSubstr("--frames=8"));

@@ -4,6 +4,14 @@ dsv_add_test(coordinator_test SOURCES ${sources} LIBRARIES dsv_coordinator)
 add_executable(fake_trainer ../support/fake_trainer.cc)
 target_link_libraries(fake_trainer PRIVATE dsv_common Threads::Threads)
 
+add_library(faulty_storage MODULE ../support/faulty_storage.cc)
+set_target_properties(faulty_storage PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test-bin" CXX_VISIBILITY_PRESET default)
+# It is preloaded, which a sanitizer's run-time library does not allow of instrumented code.
+target_compile_options(faulty_storage PRIVATE -fno-sanitize=all)
+target_link_options(faulty_storage PRIVATE -fno-sanitize=all)
+target_link_libraries(faulty_storage PRIVATE ${CMAKE_DL_LIBS})
+
 add_executable(coordinator_load
   "${PROJECT_SOURCE_DIR}/benchmarks/coordinator_load.cc"
   "${PROJECT_SOURCE_DIR}/benchmarks/simulated_worker.cc")

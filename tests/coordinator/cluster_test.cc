@@ -3,16 +3,19 @@
 
 #include "coordinator/jobs/cluster.h"
 
+#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <random>
 #include <thread>
 
+#include "common/files.h"
 #include "common/job_spec.h"
 #include "common/rpc/protocol.h"
 #include "coordinator/api/metrics.h"
 #include "coordinator/jobs/control_loop.h"
+#include "coordinator/run_folder/run_folder.h"
 #include "coordinator/store/job_record.h"
 #include "models/presets.h"
 #include "tests/support/scratch_folder.h"
@@ -39,9 +42,10 @@ struct FakeStream : WorkerStream {
 };
 using Stream = std::shared_ptr<FakeStream>;
 
-Candidate NewCandidate(int ranks, int min_ranks) {
+Candidate NewCandidate(const ScratchFolder& folder, int ranks, int min_ranks) {
+  EXPECT_TRUE(OpenFile(folder / "manifest.json", O_WRONLY | O_CREAT).ok());
   v1::JobSpec spec;
-  spec.set_data("/data");
+  spec.set_data(folder.path());
   spec.mutable_parallel()->set_ranks(ranks);
   spec.mutable_scheduling()->set_min_ranks(min_ranks);
   Candidate candidate;
@@ -73,7 +77,8 @@ class ClusterTest : public ::testing::Test {
     store_.reset();
     now_ += absl::Seconds(1);
     store_ = *Store::Open(folder_ / "db");
-    cluster_ = std::make_unique<Cluster>(ClusterOptions{folder_ / "runs"}, *store_, now_);
+    cluster_ = std::make_unique<Cluster>(options_, *store_, now_, now_ + wall_offset_);
+    folders_.clear();
   }
 
   void Commit() {
@@ -81,6 +86,13 @@ class ClusterTest : public ::testing::Test {
     ASSERT_TRUE(effects.ok()) << effects.status();
     for (auto& [stream, message] : effects->messages) stream->Send(message);
     for (const PlanTask& task : cluster_->TakePlans()) plans_.push_back(task);
+    if (frozen_) return;
+    const std::vector<FolderTask> tasks = cluster_->TakeFolderTasks();
+    for (const FolderTask& task : tasks) {
+      cluster_->RecordFolderNews(
+          folders_.try_emplace(task.job_id, task.job_id, task.output).first->second.Do(task));
+    }
+    if (!tasks.empty()) Commit();
   }
 
   // Only the workers in `alive` send heartbeats meanwhile.
@@ -88,7 +100,8 @@ class ClusterTest : public ::testing::Test {
     v1::WorkerMessage heartbeat;
     heartbeat.mutable_heartbeat();
     for (const absl::Time end = now_ + duration; now_ < end;) {
-      cluster_->SetTime(now_ += absl::Milliseconds(250));
+      now_ += absl::Milliseconds(250);
+      cluster_->SetTime(now_, now_ + wall_offset_);
       for (const Stream& stream : alive) cluster_->Receive(stream, heartbeat);
       Commit();
     }
@@ -103,7 +116,7 @@ class ClusterTest : public ::testing::Test {
   }
 
   void Submit(int ranks = 1, int min_ranks = 1) {
-    job_id_ = cluster_->CreateJob(NewCandidate(ranks, min_ranks), false)->job_id();
+    job_id_ = cluster_->CreateJob(NewCandidate(folder_, ranks, min_ranks), false)->job_id();
     Commit();
   }
 
@@ -144,7 +157,7 @@ class ClusterTest : public ::testing::Test {
     v1::RankReport report;
     report.mutable_event()->mutable_checkpoint()->set_step(5);
     report.mutable_event()->mutable_checkpoint()->set_path(
-        absl::StrCat(job().spec().output(), "/attempts/", attempt, "/5"));
+        absl::StrCat(job().spec().output(), "/attempts/", attempt, "/checkpoints/step-5"));
     return report;
   }
   static v1::RankReport Exit(bool clean) {
@@ -159,6 +172,10 @@ class ClusterTest : public ::testing::Test {
 
   ScratchFolder folder_;
   absl::Time now_ = absl::FromUnixSeconds(1'000'000);
+  absl::Duration wall_offset_;
+  ClusterOptions options_{folder_ / "runs"};
+  std::map<std::string, RunFolder> folders_;
+  bool frozen_ = false;  // The jobs' storage.
   std::unique_ptr<Store> store_;
   std::unique_ptr<Cluster> cluster_;
   std::vector<Stream> streams_;
@@ -311,6 +328,99 @@ TEST_F(ClusterTest, ALayoutIsPushedAgainAfterARestartButNotToTheNextAttempt) {
   EXPECT_THAT(again->layouts, SizeIs(1));
 }
 
+TEST_F(ClusterTest, SettingTheWallClockMovesNoTimer) {
+  const Stream a = Attach(Hello("a", "1"));
+  Submit();
+  Report(a, Rank(1), Started());
+  ASSERT_TRUE(cluster_->PauseJob(job_id_).ok());
+  Commit();
+  wall_offset_ = absl::Hours(5);
+  Pass(absl::Seconds(5), {a});
+  ASSERT_THAT(a->stops, SizeIs(1)) << "it still has its ten minutes to checkpoint";
+  Report(a, Rank(1), Exit(true));
+  ASSERT_TRUE(cluster_->CancelJob(job_id_).ok());
+  EXPECT_EQ(job().end_time().seconds(), absl::ToUnixSeconds(now_ + wall_offset_));
+
+  wall_offset_ = -absl::Hours(5);
+  Pass(absl::Seconds(9));
+  EXPECT_EQ(cluster_->totals().lost_workers, 1);
+}
+
+TEST_F(ClusterTest, AJobWhoseFolderFreezesGivesUpItsSlotsAndGoesOnAfterTheThaw) {
+  const Stream a = Attach(Hello("a", "1"));
+  frozen_ = true;
+  Submit();
+  Pass(JobStorage::kPatience + absl::Seconds(1), {a});
+  EXPECT_THAT(job().state_reason(), HasSubstr("waiting for storage"));
+  EXPECT_TRUE(cluster_->membership().members().at("a").slots[0].free());
+  EXPECT_THAT(a->starts, IsEmpty());
+  frozen_ = false;
+  Pass(absl::Seconds(2), {a});
+  EXPECT_THAT(a->starts, SizeIs(1));
+  EXPECT_EQ(job().storage_trouble(), "");
+  EXPECT_EQ(record().faults(), 0);
+}
+
+TEST_F(ClusterTest, RanksThatWouldStartAgainBesideCheckpointsAreStopped) {
+  const Stream a = Attach(Hello("a", "1"));
+  Submit();
+  Report(a, Rank(1), Started());
+  Report(a, Rank(1), Step(1));
+  ASSERT_TRUE(CreateFolders(Checkpoint(1).event().checkpoint().path()).ok());
+  Report(a, Rank(1), Exit(false));
+  Pass(absl::Seconds(1), {a});
+  ASSERT_THAT(a->starts, SizeIs(2));
+  EXPECT_THAT(a->starts[1].assignment().checkpoints(), SizeIs(1)) << "though it was not reported";
+  Report(a, Rank(2), Started());
+  Report(a, Rank(2), Exit(false));
+  EXPECT_EQ(job().state(), v1::JOB_STATE_FAILED);
+  EXPECT_THAT(*ReadFile(job().spec().output() + "/metrics.jsonl"), HasSubstr(R"({"step":1,)"));
+}
+
+TEST_F(ClusterTest, AWorkerOnLoopbackSharesNoJobWithAnotherMachine) {
+  v1::WorkerMessage hello = Hello("a", "1", 2);
+  hello.mutable_registration()->set_address("127.0.0.1");
+  const Stream hidden = Attach(hello);
+  const Stream b = Attach(Hello("b", "1"));
+  Submit(3, 3);
+  EXPECT_EQ(job().state(), v1::JOB_STATE_QUEUED);
+  Submit(2, 2);
+  ASSERT_THAT(job().placements(), SizeIs(2));
+  for (const int rank : {0, 1}) EXPECT_EQ(job().placements(rank).worker_id(), "a");
+}
+
+TEST_F(ClusterTest, AWorkerOfAnotherClusterIsRefusedUntilItIsAdopted) {
+  v1::WorkerMessage hello = Hello("a", "1");
+  hello.mutable_registration()->set_cluster_id("another");
+  const Stream refused = Attach(hello, rpc::MakeRankId("theirs", 1, 0));
+  EXPECT_TRUE(absl::IsFailedPrecondition(refused->closed));
+  EXPECT_THAT(refused->stops, IsEmpty());
+  options_.adopt_workers = true;
+  Restart();
+  const Stream adopted = Attach(hello, rpc::MakeRankId("theirs", 1, 0));
+  ASSERT_THAT(adopted->stops, SizeIs(1));
+  EXPECT_TRUE(adopted->stops[0].checkpoint());
+}
+
+TEST_F(ClusterTest, EndedJobsExpireButOpenOnesAndFoldersStay) {
+  options_.keep_ended = absl::Hours(24);
+  Restart();
+  const Stream a = Attach(Hello("a", "1"));
+  Submit();
+  const v1::Job ended = job();
+  ASSERT_TRUE(cluster_->CancelJob(job_id_).ok());
+  Report(a, Rank(1), Exit(false));
+  Submit();
+  wall_offset_ = absl::Hours(23);
+  Pass(absl::Seconds(2), {a});
+  EXPECT_TRUE(store_->FindJob(ended.job_id()));
+  wall_offset_ = absl::Hours(25);
+  Pass(absl::Seconds(2), {a});
+  EXPECT_FALSE(store_->FindJob(ended.job_id()));
+  EXPECT_TRUE(store_->FindJob(job_id_));
+  EXPECT_TRUE(std::filesystem::exists(ended.spec().output() + "/attempts/1"));
+}
+
 // Valid messages with bytes changed at random reach every check with values that are nearly right.
 TEST_F(ClusterTest, SurvivesDamagedMessages) {
   const google::protobuf::LogSilencer quiet;
@@ -352,10 +462,10 @@ TEST_F(ClusterTest, SurvivesDamagedMessages) {
 
 TEST(ControlLoopTest, AChangeIsOnDiskWhenItsCallReturns) {
   const ScratchFolder folder;
-  const std::unique_ptr<Store> store = *Store::Open(folder / "db");
-  const std::unique_ptr<StoreReader> reader = *StoreReader::Open(folder / "db");
-  ControlLoop loop({folder / "runs"}, *store);
-  const Candidate candidate = NewCandidate(1, 1);
+  Leader leader({folder / "runs"}, *Store::Open(folder / "db"), *StoreReader::Open(folder / "db"));
+  ControlLoop& loop = leader.loop;
+  const std::unique_ptr<StoreReader>& reader = leader.reader;
+  const Candidate candidate = NewCandidate(folder, 1, 1);
   const auto submit_and_look = [&] {
     for (int count = 0; count < 10; ++count) {
       std::string job_id;
@@ -365,7 +475,7 @@ TEST(ControlLoopTest, AChangeIsOnDiskWhenItsCallReturns) {
                       })
                       .ok());
       EXPECT_TRUE(reader->GetJob(job_id).ok());
-      EXPECT_TRUE(CollectMetrics(loop, *reader).ok());
+      EXPECT_TRUE(CollectMetrics(&leader).ok());
     }
   };
   std::vector<std::jthread> callers(4);

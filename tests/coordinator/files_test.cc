@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "common/step_journal.h"
 #include "coordinator/run_folder/run_folder.h"
 #include "coordinator/scheduling/path_roots.h"
 #include "tests/support/scratch_folder.h"
@@ -17,7 +18,9 @@ namespace {
 
 namespace fs = std::filesystem;
 using ::testing::AllOf;
+using ::testing::ElementsAre;
 using ::testing::EndsWith;
+using ::testing::Field;
 using ::testing::HasSubstr;
 using ::testing::Not;
 using ::testing::StartsWith;
@@ -33,23 +36,64 @@ std::vector<std::string> Lines(const fs::path& path) {
   return absl::StrSplit(*ReadFile(path), '\n', absl::SkipEmpty());
 }
 
-TEST(MetricsFileTest, HoldsEachStepOnceAfterACrashAndAResume) {
+TEST(HistoryTest, HoldsEachStepOnceAfterACrashAndAResume) {
   const ScratchFolder folder;
   const fs::path path = folder / "metrics.jsonl";
-  MetricsFile before(path);
-  for (int step = 1; step <= 2000; ++step) ASSERT_TRUE(before.Append(Step(step, 1)).ok());
+  History before(folder.path());
+  for (int step = 1; step <= 2000; ++step) ASSERT_TRUE(before.Add(Step(step, 1), {}).ok());
   std::ofstream(path, std::ios::app) << R"({"step":2)";
 
-  MetricsFile after(path);
-  ASSERT_TRUE(after.Append(Step(2001, 1)).ok());
+  History after(folder.path());
+  for (const int step : {2000, 2001}) ASSERT_TRUE(after.Add(Step(step, 1), {}).ok());
   EXPECT_THAT(Lines(path).at(2000), StartsWith(R"({"step":2001,)"));
-  ASSERT_TRUE(after.Append(Step(11, 0.5)).ok());
+  after.GoOnFrom(10);
+  ASSERT_TRUE(after.SetAsideAfter(10, folder / "aside").ok());
+  ASSERT_TRUE(after.Add(Step(11, 0.5), {}).ok());
   const std::vector<std::string> lines = Lines(path);
   ASSERT_EQ(lines.size(), 11);
   EXPECT_THAT(lines[9], AllOf(StartsWith(R"({"step":10,"loss":1.0,)"), EndsWith("}")));
   EXPECT_THAT(lines[10], StartsWith(R"({"step":11,"loss":0.5,)"));
-  ASSERT_TRUE(after.RewindTo(0).ok());
-  EXPECT_EQ(fs::file_size(path), 0);
+  EXPECT_EQ(Lines(folder / "aside").size(), 1991);
+}
+
+TEST(HistoryTest, FillsAGapFromTheJournalsOfSeveralAttempts) {
+  const ScratchFolder folder;
+  for (const auto& [attempt, first, last] : {std::tuple(1, 1, 6), std::tuple(3, 5, 8)}) {
+    StepJournal journal(AttemptPath(folder.path(), attempt));
+    for (int step = first; step <= last; ++step) journal.Add(Step(step, attempt));
+    ASSERT_TRUE(journal.Flush().ok());
+  }
+  History history(folder.path());
+  for (const int step : {1, 2, 9}) ASSERT_TRUE(history.Add(Step(step, 9), {}).ok());
+  EXPECT_EQ(Lines(folder / "metrics.jsonl").size(), 2);
+  ASSERT_TRUE(history.Complete(8, 3).ok());
+  std::string losses;
+  for (const std::string& line : Lines(folder / "metrics.jsonl")) {
+    losses += line[line.find("loss") + 6];
+  }
+  EXPECT_EQ(losses, "991133339");
+}
+
+TEST(RetentionTest, MilestonesOutlastPauses) {
+  const Retention three{.keep = 3, .every_steps = 10, .last_step = 45};
+  EXPECT_THAT(three.Kept({10, 20, 30, 31, 32}), ElementsAre(true, true, true, false, true));
+  EXPECT_THAT(three.Kept({10, 20, 30, 32, 40}), ElementsAre(false, true, true, false, true));
+  EXPECT_THAT(three.Kept({20, 30, 40, 45}), ElementsAre(false, true, true, true));
+  EXPECT_THAT(three.Kept({1, 2, 3, 4}), ElementsAre(false, true, true, true));
+}
+
+TEST(RunLayoutTest, ALaterAttemptReplacesTheStepsThatItTookAgain) {
+  const ScratchFolder folder;
+  for (const char* path :
+       {"1/checkpoints/step-10", "1/checkpoints/step-20", "1/checkpoints/step-30",
+        "2/checkpoints/step-15", "10/checkpoints/step-25.partial", "notes"}) {
+    fs::create_directories(folder / "attempts" / path);
+  }
+  const RunContents run = *ReadRunFolder(folder.path());
+  EXPECT_EQ(run.last_attempt, 10);
+  EXPECT_THAT(run.checkpoints,
+              ElementsAre(Field(&StoredCheckpoint::step, 10), Field(&StoredCheckpoint::step, 15)));
+  EXPECT_EQ(run.leftovers.size(), 3);
 }
 
 TEST(MetricsFileTest, WritesEveryFieldAsPlainJson) {
@@ -57,21 +101,22 @@ TEST(MetricsFileTest, WritesEveryFieldAsPlainJson) {
   v1::StepMetrics step = Step(1, 0);
   step.mutable_times()->set_data_seconds(0.25);
   step.add_rank_attention_seconds(1.5);
-  ASSERT_TRUE(MetricsFile(folder / "a").Append(step).ok());
+  step.set_expert("high");
+  ASSERT_TRUE(MetricsFile(folder / "a").Append({&step, 1}).ok());
   // A field of a kind that the writer does not know would be null.
   EXPECT_THAT(Lines(folder / "a")[0],
               AllOf(Not(HasSubstr("null")), Not(HasSubstr("validation_loss")),
                     HasSubstr(R"("times":{"data_seconds":0.25,)"),
                     HasSubstr(R"("rank_attention_seconds":[1.5])")));
-  ASSERT_TRUE(MetricsFile(folder / "a").Append(Step(1, std::nan(""))).ok());
-  EXPECT_THAT(Lines(folder / "a")[0], HasSubstr(R"("loss":null)"));
+  ASSERT_TRUE(MetricsFile(folder / "b").Append(std::vector{Step(1, std::nan(""))}).ok());
+  EXPECT_THAT(Lines(folder / "b")[0], HasSubstr(R"("loss":null)"));
 }
 
 TEST(MetricsFileTest, DoesNotWriteThroughALink) {
   const ScratchFolder folder;
   std::ofstream(folder / "precious") << "text\n";
   fs::create_symlink("precious", folder / "metrics.jsonl");
-  EXPECT_FALSE(MetricsFile(folder / "metrics.jsonl").Append(Step(1, 1)).ok());
+  EXPECT_FALSE(MetricsFile(folder / "metrics.jsonl").Append(std::vector{Step(1, 1)}).ok());
   EXPECT_EQ(*ReadFile(folder / "precious"), "text\n");
 }
 
@@ -97,6 +142,18 @@ TEST(PathRootsTest, FollowsDotsAndLinksAsTheKernelWould) {
 
   EXPECT_EQ(*PathRoots().Confine("data", root + "/out/"), root + "/out");
   EXPECT_EQ(*PathRoots().Confine("data", root + "/out/.."), folder / "outside");
+}
+
+TEST(PathRootsTest, ASnapshotMayLinkToItsOwnBlobsAlone) {
+  const ScratchFolder folder;
+  const std::string snapshot = folder / "repo/snapshots/1";
+  fs::create_directories(snapshot);
+  fs::create_symlink("../../blobs/a", snapshot + "/weights");
+  const PathRoots roots = *PathRoots::Create({snapshot});
+  EXPECT_TRUE(roots.Confine("model", snapshot).ok());
+  EXPECT_FALSE(roots.Confine("output", folder / "repo/blobs/run").ok());
+  fs::create_symlink("../../../other/blobs/a", snapshot + "/theirs");
+  EXPECT_FALSE(roots.Confine("model", snapshot).ok());
 }
 
 }  // namespace

@@ -83,7 +83,7 @@ TEST_F(StoreTest, KeepsTheNewestLogLinesAndDeletesAJobWhole) {
 }
 
 TEST_F(StoreTest, RefusesAnotherProgramsDatabase) {
-  ASSERT_TRUE((*Database::Open(folder_ / "other"))->RunScript("CREATE TABLE t (x)").ok());
+  ASSERT_TRUE((*OpenSqlite(folder_ / "other"))->RunScript("CREATE TABLE t (x)").ok());
   EXPECT_THAT(Store::Open(folder_ / "other").status().ToString(), HasSubstr("not a DSV"));
 }
 

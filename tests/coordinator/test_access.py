@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 import signal
 import ssl
 import subprocess
@@ -148,3 +149,19 @@ def test_a_jobs_paths_stay_within_the_roots(start_service, tmp_path):
     ):
         assert code_of(lambda keys=keys: service.run(**keys)) == StatusCode.PERMISSION_DENIED
     assert service.finish(service.run(data=root / "in", output=root / "run")).spec.data == str(data)
+
+
+def test_the_default_output_and_the_datas_encoders_stay_in_the_root(start_service, tmp_path):
+    root = tmp_path / "root"
+    data = write_fake_data(root / "data")
+    service = start_service(0, ("--root", root))
+    assert service.output(service.run(data=data)).parent == root / "runs"
+
+    manifest = json.loads((data / "manifest.json").read_text())
+    (tmp_path / "secret").mkdir()
+    for model in (str(tmp_path / "secret"), "secret", "../secret", "~/secret"):
+        (data / "manifest.json").write_text(json.dumps(manifest | {"model": model}))
+        with pytest.raises(ServiceError, match="the `model` in the data's manifest"):
+            service.run(data=data, samples__every_steps=5, samples__prompts=["a cat"])
+    (data / "manifest.json").write_text(json.dumps(manifest | {"model": "Wan-AI/Wan2.1"}))
+    service.run(data=data, samples__every_steps=5, samples__prompts=["a cat"])

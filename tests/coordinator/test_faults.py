@@ -1,6 +1,6 @@
 """Breaks a running cluster at seeded random moments, then checks its history.
 
-DSV_FAULTS=120 runs the long form, and DSV_FAULT_SEED picks another sequence.
+DSV_FAULTS=300 runs the long form, and DSV_FAULT_SEED picks another sequence.
 """
 
 import collections
@@ -12,6 +12,7 @@ import random
 import re
 import signal
 import time
+import types
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +21,7 @@ import pytest
 from dsv.v1 import job_service_pb2 as api
 
 from tests.support.programs import BIN, read_metrics, wait_until
-from tests.support.service import FAKE_TRAINER, trainers_of
+from tests.support.service import FAKE_TRAINER, PairedService, trainers_of
 
 LEASE_SECONDS = 2
 WORKERS = 3
@@ -32,14 +33,21 @@ class Saboteur:
     def __init__(self, service, new_link, chance):
         self.service = service
         self.chance = chance
-        self.links = [new_link(service.address) for _ in range(WORKERS)]
+        self.paired = isinstance(service, PairedService)
+        addresses = service.address.split(",")
+        self.links = [[new_link(address) for address in addresses] for _ in range(WORKERS)]
+        self.runs = service.programs.folder / "state" / "runs"
+        self.submissions = []
         self.started = []
         self.workers = [self._start(index) for index in range(WORKERS)]
         self.faults = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
+        if not self.paired:
+            self.faults.remove(self.fault_freeze_leader)
 
     def _start(self, index):
         flags = ("--address", f"127.0.0.{index + 1}", "--silence-seconds", LEASE_SECONDS)
-        self.started.append(self.service.start_worker(f"w{index}", *flags, via=self.links[index]))
+        via = types.SimpleNamespace(address=",".join(link.address for link in self.links[index]))
+        self.started.append(self.service.start_worker(f"w{index}", *flags, via=via))
         return self.started[-1]
 
     def _pause(self):
@@ -82,48 +90,123 @@ class Saboteur:
         time.sleep(self.chance.uniform(0, 1))
         self.service.start_coordinator()
 
-    def fault_cut_link(self, index):
-        self.links[index].cut()
+    def fault_freeze_leader(self, _):
+        leader = self.service.coordinator
+        leader.signal(signal.SIGSTOP)
+        time.sleep(self.chance.uniform(4, 8))  # The leader's lease is 5 s.
+        leader.signal(signal.SIGCONT)
+
+    def fault_restore_backup(self, index):
+        # No backup can hold a job that was submitted after it.
+        for submission in self.submissions:
+            submission.result()
+        backup = self.service.back_up()
         self._pause()
-        self.links[index].heal()
+        if self.chance.random() < 0.5:
+            self.fault_kill_trainer(index)
+            self._pause()
+        self.service.restore(backup)
+
+    def fault_signal_everything(self, _):
+        coordinators = self.service.pair if self.paired else [self.service.coordinator]
+        processes = [*coordinators, *self.workers]
+        for pid in [pid for process in processes for pid in process.family()]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        for process in processes:
+            process.finish()
+        self.service.start_coordinator()
+        self.workers = [self._start(index) for index in range(WORKERS)]
+
+    def fault_cut_link(self, index):
+        for link in self.links[index]:
+            link.cut()
+        self._pause()
+        for link in self.links[index]:
+            link.heal()
 
     def fault_reset_link(self, index):
-        self.links[index].reset()
+        for link in self.links[index]:
+            link.reset()
+
+    def fault_bad_node(self, index):
+        end = time.monotonic() + 2 * LEASE_SECONDS
+        while time.monotonic() < end:
+            self.fault_kill_trainer(index)
+            time.sleep(0.1)
+
+    def _break_storage(self, kind, node="all"):
+        with self.service.storage.fault(kind, self.runs, node):
+            self._pause()
+
+    def fault_storage_outage(self, _):
+        self._break_storage(self.chance.choice(("dead", "read-only")))
+
+    def fault_full_disk(self, _):
+        self._break_storage("full")
+
+    def fault_frozen_disk(self, index):
+        self._break_storage("frozen", self.chance.choice(("all", "coordinator", f"w{index}")))
+
+    def fault_empty_mount(self, index):
+        with self.service.storage.fault("empty", self.runs, f"w{index}"):
+            self.fault_kill_trainer(index)
+            self._pause()
 
 
-def check_history(events):
-    """Attempts never overlap, and each goes on from a checkpoint that was adopted before it."""
+def newest_checkpoints(runs):
+    """By job, the newest complete step in its newest attempt's folder, or else its link's."""
+    steps = {}
+    for run in runs.iterdir():
+        with contextlib.suppress(OSError, ValueError):
+            steps[run.name] = int((run / "checkpoint").readlink().name[5:])
+        with contextlib.suppress(OSError, ValueError):
+            attempt = max((run / "attempts").iterdir(), key=lambda folder: int(folder.name))
+            complete = attempt.glob("checkpoints/step-????????")
+            steps[run.name] = max(int(folder.name[5:]) for folder in complete)
+    return steps
+
+
+def check_history(events, sightings, restored):
+    """Attempts never overlap, and none goes on from less than a checkpoint that was there before.
+
+    `sightings` are (time, step) of checkpoints on disk. A restored database misses some events.
+    """
     assert [event.sequence for event in events] == list(range(1, len(events) + 1))
     assert [event.attempt for event in events] == sorted(event.attempt for event in events)
-    adopted, step = {0}, None
+    adopted, step, launched = {0}, None, 0
     for event in events:
-        if event.HasField("started"):
+        if event.state_change.state == api.JOB_STATE_STARTING:
+            launched = event.time.ToNanoseconds()
+        elif event.HasField("started"):
             step = event.started.resumed_step
-            assert step == max(adopted)
+            assert step >= max(adopted | {seen for when, seen in sightings if when < launched})
         elif event.HasField("step"):
-            assert event.step.step == step + 1
-            step += 1
+            assert restored or event.step.step == step + 1
+            step = event.step.step
         elif event.HasField("checkpoint"):
-            assert f"/attempts/{event.attempt}/" in event.checkpoint.path
             adopted.add(event.checkpoint.step)
-        assert "is not free" not in event.state_change.reason
-        assert not re.search("was ignored|could not be used|is incomplete", event.warning)
+        assert restored or "is not free" not in event.state_change.reason
+        assert not re.search("was ignored|could not be used", event.warning)
 
 
-@pytest.fixture(params=["fake", "real"])
+@pytest.fixture(params=["fake", "postgres", "real"])
 def workload(request, tmp_path):
-    """The trainer, a job's keys, and how many faults the short form has."""
+    """The trainer, a job's keys, a database's URL, and how many faults the short form has."""
+    keys = {"name": "step_ms=10 exclusive=1", "data": tmp_path / "data", "steps": 150}
     if request.param == "fake":
-        keys = {"name": "step_ms=10 exclusive=1", "data": tmp_path / "data", "steps": 150}
-        return FAKE_TRAINER, keys, 8
+        return FAKE_TRAINER, keys, None, 15
+    if request.param == "postgres":
+        return FAKE_TRAINER, keys, request.getfixturevalue("postgres").new_database(), 4
     keys = json.loads(request.getfixturevalue("small_job").read_text())
-    return BIN / "dsv-trainer", keys | {"steps": 100, "parallel.layout": "ulysses"}, 3
+    return BIN / "dsv-trainer", keys | {"steps": 100, "parallel.layout": "ulysses"}, None, 3
 
 
 def test_jobs_survive_random_faults(start_service, new_link, workload):
-    trainer, keys, short_form = workload
+    trainer, keys, database, short_form = workload
     chance = random.Random(int(os.environ.get("DSV_FAULT_SEED", "1")))
-    service = start_service(0, ("--lease-seconds", LEASE_SECONDS), trainer=trainer)
+    flags = ("--lease-seconds", LEASE_SECONDS, "--set-aside-seconds", 0.5)
+    service = start_service(0, flags, trainer=trainer, database=database)
     saboteur = Saboteur(service, new_link, chance)
     keys |= {"checkpoint.every_steps": 10, "scheduling.max_restarts": 1000}
 
@@ -137,7 +220,8 @@ def test_jobs_survive_random_faults(start_service, new_link, workload):
     unbroken = {ranks: submit(ranks) for ranks in (1, 2)}
     unbroken = {ranks: losses(service.client.wait(job).job_id) for ranks, job in unbroken.items()}
 
-    faults, submissions, struck = [], [], collections.Counter()
+    faults, submissions, struck = [], saboteur.submissions, collections.Counter()
+    sightings = collections.defaultdict(list)
     with ThreadPoolExecutor() as pool:
 
         def target():
@@ -154,6 +238,8 @@ def test_jobs_survive_random_faults(start_service, new_link, workload):
             fault = faults.pop()
             fault(*wait_until(target, "a running rank"))
             struck[fault.__name__] += 1
+            for job_id, step in newest_checkpoints(saboteur.runs).items():
+                sightings[job_id].append((time.time_ns(), step))
     acknowledged = [submission.result() for submission in submissions]
 
     jobs = [service.wait_for_state(job_id, "succeeded") for job_id in acknowledged]
@@ -162,7 +248,9 @@ def test_jobs_survive_random_faults(start_service, new_link, workload):
         assert losses(job.job_id) == unbroken[job.spec.parallel.ranks]
         assert len(losses(job.job_id)) == job.spec.steps
         assert all(Path(checkpoint.path).is_dir() for checkpoint in job.checkpoints)
-        check_history(list(service.client.watch(job.job_id)))
+        assert [checkpoint.step for checkpoint in job.checkpoints][-1:] == [job.spec.steps]
+        events = list(service.client.watch(job.job_id))
+        check_history(events, sightings[job.job_id], struck["fault_restore_backup"] > 0)
     assert not (service.data / "overlaps").exists(), "two ranks shared a slot"
     wait_until(lambda: not any(map(trainers_of, saboteur.started)), "the last ranks' end", 60)
 

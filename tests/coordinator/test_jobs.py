@@ -72,7 +72,7 @@ def test_only_the_newest_checkpoints_stay(start_service):
     run = service.output(job_id)
     folder = run / "attempts" / "1" / "checkpoints"
     service.coordinator.wait_until(lambda: len(list(folder.iterdir())) == 2, "the removal")
-    assert str((run / "checkpoint").readlink()) == "attempts/1/checkpoints/22"
+    assert str((run / "checkpoint").readlink()) == "attempts/1/checkpoints/step-00000022"
 
 
 def test_pause_resume_and_cancel(start_service):
@@ -122,7 +122,9 @@ def test_a_new_job_can_go_on_in_an_earlier_run(start_service, tmp_path):
     run = tmp_path / "run"
     service.finish(service.run(steps=5, output=run))
     job_id = service.run(steps=9, output=run, checkpoint__resume_from=run / "checkpoint")
-    assert service.finish(job_id).checkpoints[-1].path == f"{run}/attempts/2/checkpoints/9"
+    assert (
+        service.finish(job_id).checkpoints[-1].path == f"{run}/attempts/2/checkpoints/step-00000009"
+    )
 
 
 def test_metrics_show_running_jobs_and_forget_ended_ones(start_service):

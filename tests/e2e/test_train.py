@@ -10,6 +10,8 @@ import signal
 import pytest
 
 from tests.support.programs import read_metrics
+from tests.support.service import checkpoints_in
+from tests.support.storage import Storage
 
 # Enough for the run to be still going when the test interrupts it.
 LONG = ("--steps", 200, "--set", "checkpoint.every_steps=50")
@@ -120,3 +122,50 @@ def test_a_terminal_gets_a_progress_bar(programs, small_job):
             shown += chunk
     assert process.finish() == 0
     assert b"\r\x1b[K[########--------] 6/12  loss " in shown
+
+
+def test_sigterm_to_every_process_at_once_costs_no_step(programs, small_job):
+    command = (small_job, "--out", "run", "--workers", 2, "--steps", 100000)
+    process = start_and_reach(programs, 5, *command)
+    for pid in process.family():
+        os.kill(pid, signal.SIGTERM)
+    assert process.finish() == 130, process.output
+    reached = len(read_metrics(programs.folder / "run"))
+    printed = programs.dsv("train", *command[:-1], reached + 2).stdout
+    assert f"Resuming after step {reached}" in printed
+
+
+def test_a_run_goes_on_from_its_folder_alone(programs, small_job):
+    def train(out, steps):
+        return programs.dsv("train", small_job, "--out", out, "--steps", steps, *every_four).stdout
+
+    every_four = ("--set", "checkpoint.every_steps=4")
+    train("run", 8)
+    moved = (programs.folder / "run").rename(programs.folder / "moved")
+    assert "Resuming after step 8" in train("moved", 12)
+
+    (programs.folder / "link").symlink_to("moved")
+    for file in moved.glob("cluster/coordinator.db*"):
+        file.unlink()
+    assert "finished" in train("link", 12)
+    (moved / "checkpoint" / "shard-00000.safetensors").write_bytes(b"damaged")
+    printed = train("link", 16)
+    assert "passing over a checkpoint" in printed
+    assert "Resuming after step 8" in printed
+    assert [step for step, _ in losses(moved)] == list(range(1, 17))
+    assert checkpoints_in(moved) == [8, 12, 16]
+    assert not (programs.folder / "run").exists()
+
+
+def test_ranks_keep_their_steps_while_the_disk_is_full(programs, small_job):
+    storage = Storage(programs)
+    command = (small_job, "--out", "run", "--workers", 2, "--steps", 100000)
+    process = start_and_reach(programs, 1, *command, "--set", "checkpoint.every_steps=10")
+    run = programs.folder / "run"
+    with storage.fault("full", run / "attempts"):
+        process.wait_for_output("No space left on device")
+        reached = len(read_metrics(run))
+    process.wait_until(lambda: len(read_metrics(run)) > reached + 10, "it went on")
+    process.signal(signal.SIGINT)
+    assert process.finish() == 130
+    assert "attempt 2" not in process.output

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -161,3 +162,35 @@ def test_only_loopback_goes_without_tls_unasked(monkeypatch, address, insecure, 
     monkeypatch.setattr(grpc, "secure_channel", lambda *_: opened.append("tls"))
     Client(address, insecure=insecure)
     assert opened == [expected]
+
+
+def test_a_job_file_is_read_as_dsv_reads_it(start_cluster, programs, small_data, tmp_path):
+    cluster = start_cluster(0)
+    file = tmp_path / "jobs" / "job.yaml"
+    file.parent.mkdir()
+    file.write_text(
+        f"name: 007\ndata: {small_data}\noutput: ../run\nseed:\noptimizer.learning_rate: 1e-4\n"
+        "sparsity: {tail: false}\nmodel:\n  patch_size: [1, 4, 4]\n"
+    )
+    with Client(cluster.address) as client:
+        ours = client.submit(str(file))
+        assert ours.job_id == programs.query("list")["jobs"][0]["job_id"]
+        client.cancel(ours.job_id)
+        assert client.get(cluster.submit(file)).spec == ours.spec
+        file.write_text("steps: 1\nsteps: 2\n")
+        with pytest.raises(ValueError, match="line 2: steps is given twice"):
+            client.submit(file)
+
+
+def test_closing_ends_a_watch_on_another_thread(start_cluster, job):
+    client = Client(start_cluster(0).address)
+    job_id = client.submit(job).job_id
+    events = client.watch(job_id)
+    next(events)
+    with ThreadPoolExecutor() as pool:
+        rest, waiting = pool.submit(list, events), pool.submit(client.wait, job_id)
+        client.get(job_id)
+        client.close()
+        assert not any(event.HasField("step") for event in rest.result(60))
+        with pytest.raises(ServiceError, match="the client was closed"):
+            waiting.result(60)

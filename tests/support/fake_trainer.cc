@@ -5,7 +5,9 @@
 // The job's name is its script, as words of the form key=value:
 //   step_ms=N   how long a step takes
 //   hold=N      after step N, wait until the file `go` exists in the job's output
+//   until=N     and so after each step up to this one
 //   fault=KIND  see Misbehave; it strikes before step `at`, on `rank`, in the first `attempts`
+//   bad=ADDRESS a rank whose --address is that dies before its first step
 //   exclusive=1 note in the data folder's `overlaps` if another rank is using the same --address
 
 #include <arpa/inet.h>
@@ -17,16 +19,22 @@
 
 #include <atomic>
 #include <cmath>
+#include <csignal>
 #include <fstream>
 #include <iostream>
 #include <map>
+#include <optional>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "common/files.h"
+#include "common/run_layout.h"
+#include "common/status_macros.h"
+#include "common/step_journal.h"
 #include "dsv/v1/trainer.pb.h"
 
 namespace dsv {
@@ -38,12 +46,16 @@ namespace pb = google::protobuf;
 constexpr int kDenseSteps = 2;
 constexpr int kProfileEverySteps = 10;
 
+std::atomic<bool> terminated = false;
+
 class FakeTrainer {
  public:
   explicit FakeTrainer(std::map<std::string, std::string> flags)
       : flags_(std::move(flags)), channel_(std::stoi(flags_["--channel-fd"])), input_(channel_) {
     job_ = NextCommand().start();
     script_ = absl::StrSplit(absl::StrReplaceAll(job_.spec().name(), {{"=", " "}}), ' ');
+    journal_.emplace(job_.attempt_folder());
+    std::signal(SIGTERM, [](int) { terminated = true; });
     std::thread([this] { Listen(); }).detach();
   }
 
@@ -52,18 +64,20 @@ class FakeTrainer {
               << '\n'
               << std::flush;
     if (Number("exclusive", 0) != 0) ClaimAddress();
+    if (script_["bad"] == flags_["--address"]) Misbehave("exit");
+    if (Number("at", 1) == 0 && IsFaulty()) Misbehave(script_["fault"]);
+    Progress("joining");
     Connect();
     Resume();
     for (bool stop = false; step_ < job_.spec().steps() && !stop;) {
-      if (step_ + 1 == Number("at", 1) && job_.rank() == Number("rank", 0) &&
-          job_.attempt() <= Number("attempts", 1)) {
-        Misbehave(script_["fault"]);
-      }
+      Progress("training");
+      if (step_ + 1 == Number("at", 1) && IsFaulty()) Misbehave(script_["fault"]);
       Step();
       stop = Agree();
       const bool due = step_ % job_.spec().checkpoint().every_steps() == 0;
       if (stop || due || step_ == job_.spec().steps()) Checkpoint();
-      while (step_ == Number("hold", -1) && !stop && !Released()) stop = Agree();
+      const bool held = step_ >= Number("hold", 0) && step_ <= Number("until", Number("hold", 0));
+      while (held && !stop && !Released()) stop = Agree();
     }
     Checkpoint();
     v1::TrainerEvent event;
@@ -75,6 +89,10 @@ class FakeTrainer {
  private:
   int64_t Number(const std::string& key, int64_t absent) {
     return script_.contains(key) ? std::stoll(script_[key]) : absent;
+  }
+
+  bool IsFaulty() {
+    return job_.rank() == Number("rank", 0) && job_.attempt() <= Number("attempts", 1);
   }
 
   v1::TrainerCommand NextCommand() {
@@ -96,10 +114,11 @@ class FakeTrainer {
     if (job_.rank() == 0 || from_all) pb::util::SerializeDelimitedToFileDescriptor(event, channel_);
   }
 
-  [[noreturn]] void Fail(const std::string& message, bool retryable) {
+  [[noreturn]] void Fail(const std::string& message, bool retryable, bool storage = false) {
     v1::TrainerEvent event;
     event.mutable_failed()->set_message(message);
     event.mutable_failed()->set_retryable(retryable);
+    event.mutable_failed()->set_storage(storage);
     Send(event);
     _exit(1);
   }
@@ -143,22 +162,32 @@ class FakeTrainer {
     return flag;
   }
 
-  bool Agree() {
+  void Progress(const std::string& activity) {
     v1::TrainerEvent event;
-    event.mutable_progress()->set_activity("training");
+    event.mutable_progress()->set_activity(activity);
+    event.mutable_progress()->set_step(step_);
+    event.mutable_progress()->set_marks(++marks_);
     Send(event);
+  }
+
+  bool Agree() {
+    Progress("training");
+    if (terminated) stop_ = true;
     return Any(stop_);
   }
 
   bool Released() {
     absl::SleepFor(absl::Milliseconds(20));
-    return Any(fs::exists(fs::path(job_.spec().output()) / "go"));
+    return Any(access((job_.spec().output() + "/go").c_str(), F_OK) == 0);
   }
 
   void Resume() {
     std::vector<std::string> folders(job_.checkpoints().begin(), job_.checkpoints().end());
     folders.push_back(job_.spec().checkpoint().resume_from());
     for (const std::string& folder : folders) {
+      if (std::ifstream(folder + "/state") >> step_ >> state_) break;
+      const absl::Status present = CheckAttemptFolder(job_.attempt_folder(), job_.folder_token());
+      if (!present.ok()) Fail(std::string(present.message()), true, /*storage=*/true);
       if (std::ifstream(folder + "/state") >> step_ >> state_) break;
       step_ = 0;
       state_ = job_.spec().seed();
@@ -191,6 +220,8 @@ class FakeTrainer {
     metrics.set_layout_version(layout_version_);
     metrics.set_tokens(kTokens);
     metrics.set_step_seconds(0.5);
+    marks_ = 0;
+    if (job_.rank() == 0) journal_->Add(metrics);
     Send(event);
     if (step_ % kProfileEverySteps == kDenseSteps) Send(Profile(0.05));
   }
@@ -216,12 +247,46 @@ class FakeTrainer {
     return event;
   }
 
+  // As the real trainer does, it waits for storage until it is told to stop.
   void Checkpoint() {
-    if (job_.rank() != 0 || std::exchange(saved_step_, step_) == step_) return;
-    const fs::path folder = absl::StrCat(job_.attempt_folder(), "/checkpoints/", step_);
-    fs::create_directories(folder);
-    std::ofstream(folder / "state") << step_ << ' ' << state_ << '\n';
+    if (std::exchange(saved_step_, step_) == step_) return;
+    v1::TrainerEvent trouble;
+    while (true) {
+      Progress("checkpointing");
+      const absl::Status status = job_.rank() == 0 ? Write() : absl::OkStatus();
+      if (!Any(!status.ok())) break;
+      const std::string message =
+          status.ok() ? "rank 0 cannot write" : std::string(status.message());
+      if (Any(stop_ || job_.storage_patience_seconds() == 0)) Fail(message, true, /*storage=*/true);
+      trouble.set_storage_trouble(message);
+      Send(trouble);
+      absl::SleepFor(absl::Milliseconds(100));
+    }
+    if (!trouble.has_storage_trouble()) return;
+    trouble.set_storage_trouble("");
+    Send(trouble);
+  }
+
+  absl::Status Write() {
+    DSV_RETURN_IF_ERROR(CheckAttemptFolder(job_.attempt_folder(), job_.folder_token()));
+    DSV_RETURN_IF_ERROR(journal_->Flush());
+    const std::string folder =
+        absl::StrFormat("%s/checkpoints/step-%08d", job_.attempt_folder(), step_);
+    const std::string partial = folder + kPartialSuffix;
+    DSV_RETURN_IF_ERROR(CreateFolders(partial));
+    for (const auto& [name, text] :
+         {std::pair("/state", absl::StrCat(step_, " ", state_, "\n")),
+          std::pair("/state.json", absl::StrCat(R"({"step": ")", step_, R"("})")),
+          std::pair("/checkpoint.json", std::string("{}"))}) {
+      DSV_ASSIGN_OR_RETURN(const UniqueFd file, OpenFile(partial + name, O_WRONLY | O_CREAT));
+      if (!WriteAll(file.get(), text)) return FileError("write", partial + name);
+    }
+    std::error_code ignored;
+    fs::remove_all(folder, ignored);
+    DSV_RETURN_IF_ERROR(RenameDurably(partial, folder));
+    DSV_RETURN_IF_ERROR(CheckAttemptFolder(job_.attempt_folder(), job_.folder_token()));
     ReportCheckpoint(folder);
+    return absl::OkStatus();
   }
 
   void ReportCheckpoint(const std::string& folder) {
@@ -246,6 +311,13 @@ class FakeTrainer {
     if (fault == "child") _exit(3);
     if (fault == "sleep" || fault == "garbage") absl::SleepFor(absl::InfiniteDuration());
     while (fault == "spin") absl::SleepFor(absl::Microseconds(1));
+    if (fault == "read") {  // As a large model is loaded: slowly, and without a word.
+      std::string megabyte(1 << 20, 0);
+      for (int count = 0; count < 30; ++count) {
+        std::ifstream("/dev/zero").read(megabyte.data(), std::ssize(megabyte));
+        absl::SleepFor(absl::Milliseconds(150));
+      }
+    }
     if (fault == "flood") {
       std::cout << "\x1b[2J\xff" << std::string(100'000, 'x') << '\n';
       for (int line = 0; line < 50'000; ++line) std::cout << "line " << line << '\n';
@@ -270,6 +342,8 @@ class FakeTrainer {
   std::vector<int> peers_;
   int64_t step_ = 0;
   int64_t saved_step_ = 0;
+  int64_t marks_ = 0;
+  std::optional<StepJournal> journal_;
   uint64_t state_ = 0;
   std::atomic<bool> stop_ = false;
   std::atomic<int64_t> layout_version_ = 0;

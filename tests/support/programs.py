@@ -121,10 +121,12 @@ class Programs:
     def query(self, *arguments, **variables):
         return json.loads(self.dsv(*arguments, "--json", **variables).stdout)
 
-    def start_daemon(self, program, *arguments):
+    def start_daemon(self, program, *arguments, **variables):
         """Returns the process and the contents of its address file, once it is ready."""
         file = self.folder / f"{next(self._numbers)}-address.json"
-        process = self.start(program, *arguments, "--address-file", file)
+        process = self.start(
+            program, *arguments, "--address-file", file, env=self.environment | variables
+        )
         process.wait_until(file.exists, f"{program} was ready")
         return process, json.loads(file.read_text())
 

@@ -4,7 +4,9 @@ import contextlib
 import json
 import select
 import socket
+import sqlite3
 import threading
+import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -12,7 +14,9 @@ import grpc
 from dsv.v1 import job_service_pb2 as api
 
 from dsv.client import Client
+from tests.support.postgres import run_client
 from tests.support.programs import BIN, Cluster, read_metrics, wait_until
+from tests.support.storage import Storage
 
 FAKE_TRAINER = BIN.parent / "test-bin" / "fake_trainer"
 WAIT_SECONDS = 120
@@ -56,6 +60,7 @@ class Service(Cluster):
     def __init__(self, programs, workers=0, flags=(), worker_flags=(), trainer=FAKE_TRAINER):
         self._trainer = trainer
         self.data = write_fake_data(programs.folder / "data")
+        self.storage = Storage(programs)
         super().__init__(programs, workers, flags, worker_flags)
         self.client = Client(self.address)
 
@@ -65,6 +70,7 @@ class Service(Cluster):
             *("--coordinator", via.address if via else self.address, "--worker-id", worker_id),
             *("--device", device, "--threads", 1, "--http-listen", "127.0.0.1:0"),
             *("--trainer", self._trainer, *flags),
+            **self.storage.variables_of(worker_id),
         )
         process.http = addresses["http"]
         return process
@@ -75,12 +81,29 @@ class Service(Cluster):
         spec |= {key.replace("__", "."): value for key, value in keys.items()}
         return self.client.submit(spec).job_id
 
-    def call(self, method, request, reply):
+    def back_up(self):
+        """As docs/operations.md says to."""
+        file = self.programs.folder / "backup.db"
+        with (
+            contextlib.closing(sqlite3.connect(file.with_name("state") / "coordinator.db")) as live,
+            contextlib.closing(sqlite3.connect(file)) as copy,
+        ):
+            live.backup(copy)
+        return file
+
+    def restore(self, backup):
+        self.coordinator.kill()
+        for file in backup.with_name("state").glob("coordinator.db*"):
+            file.unlink()
+        backup.rename(backup.with_name("state") / "coordinator.db")
+        self.start_coordinator()
+
+    def call(self, method, request, reply, seconds=WAIT_SECONDS):
         """For what the Python client does not offer."""
         with grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)]) as channel:
             path = f"/dsv.v1.JobService/{method}"
             send = channel.unary_unary(path, type(request).SerializeToString, reply.FromString)
-            return send(request, timeout=WAIT_SECONDS)
+            return send(request, timeout=seconds)
 
     def wait_for(self, job_id, condition, what):
         """Returns the job once `condition(job)` holds, which must be before it ends."""
@@ -103,6 +126,12 @@ class Service(Cluster):
             return running and job.last_step.step >= step
 
         return self.wait_for(job_id, reached, f"step {step} of attempt {attempt}")
+
+    def wait_for_reason(self, job_id, text):
+        return self.wait_for(job_id, lambda job: text in job.state_reason, repr(text))
+
+    def worker(self, worker_id):
+        return next(each for each in self.client.workers() if each.worker_id == worker_id)
 
     def output(self, job_id):
         return Path(self.client.get(job_id).spec.output)
@@ -130,6 +159,52 @@ class Service(Cluster):
 
     def reasons(self, job_id):
         return "\n".join(change.reason for change in self.events(job_id, "state_change"))
+
+
+class PairedService(Service):
+    """Two coordinators on the database that `flags` end with. `coordinator` is the leader."""
+
+    def __init__(self, *arguments, **options):
+        self.pair = [None, None]
+        self._addresses = [{"grpc": "127.0.0.1:0", "http": "127.0.0.1:0"}] * 2
+        super().__init__(*arguments, **options)
+
+    @property
+    def address(self):
+        return ",".join(each["grpc"] for each in self._addresses)
+
+    @property
+    def coordinator(self):
+        return wait_until(lambda: [self.pair[i] for i in (0, 1) if self._leads(i)], "a leader")[0]
+
+    def back_up(self):
+        return run_client("pg_dump", self._flags[-1], "--clean")
+
+    def restore(self, backup):
+        for process in self.pair:
+            process.kill()
+        run_client("psql", self._flags[-1], "--set=ON_ERROR_STOP=1", stdin=backup)
+        self.start_coordinator()
+
+    def _leads(self, index):
+        with contextlib.suppress(urllib.error.URLError):
+            return http_get(f"http://{self._addresses[index]['http']}/readyz")
+
+    def start_coordinator(self):
+        """Starts whichever do not run."""
+        for index, process in enumerate(self.pair):
+            if process is None or process.popen.poll() is not None:
+                known = self._addresses[index]
+                self.pair[index], self._addresses[index] = self.programs.start_daemon(
+                    "dsv-coordinator",
+                    *("--runs-dir", self.programs.folder / "state" / "runs"),
+                    *("--listen", known["grpc"], "--http-listen", known["http"], *self._flags),
+                )
+
+
+def checkpoints_in(run):
+    """The steps of the complete checkpoints in a run's folder, ascending."""
+    return sorted(int(path.name[5:]) for path in run.glob("attempts/*/checkpoints/step-????????"))
 
 
 class Link:

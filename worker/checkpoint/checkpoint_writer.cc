@@ -67,6 +67,9 @@ v1::Checkpoint CheckpointWriter::Finish() {
     RunOnAllOrNone(ranks_, [&] {
       if (ranks_.rank() != 0) return;
       WriteCheckpointCommon(Path(kPartial), common_, shards);
+      // An earlier try may have got this far, and failed before it was reported.
+      std::error_code ignored;
+      std::filesystem::remove_all(Path(""), ignored);
       OrThrow(RenameDurably(Path(kPartial), Path("")));
     });
   } catch (const JobError& error) {

@@ -34,6 +34,7 @@ v1::TrainingFailed DescribeFailure() {
     throw;
   } catch (const JobError& error) {
     set(error.what(), error.transient());
+    failed.set_storage(error.transient());
   } catch (const c10::OutOfMemoryError& error) {
     set(absl::StrCat(error.what_without_backtrace(), kMemoryAdvice), false);
   } catch (const std::bad_alloc& error) {

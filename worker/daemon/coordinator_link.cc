@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "common/log.h"
+#include "common/rpc/socket_owner.h"
 #include "common/rpc/status.h"
 #include "common/status_macros.h"
 #include "dsv/v1/worker_service.grpc.pb.h"
@@ -19,6 +20,8 @@ using Clock = std::chrono::steady_clock;
 constexpr absl::Duration kPollInterval = absl::Milliseconds(100);
 constexpr absl::Duration kRetryAfterRefusal = absl::Seconds(1);
 constexpr absl::Duration kWelcomeTimeout = absl::Seconds(5);
+
+absl::Status Silence() { return absl::UnavailableError("the coordinator does not answer"); }
 
 }  // namespace
 
@@ -50,20 +53,38 @@ class CoordinatorLink::Session {
     link_.supervisor_.Describe(*hello.mutable_registration());
     v1::CoordinatorMessage message;
     if (stream_->Write(hello) && stream_->Read(&message)) {
+      if (absl::Status owner = CheckOwner(); !owner.ok()) {
+        context_.TryCancel();
+        stream_->Finish();
+        return owner;
+      }
       const v1::Welcome welcome = message.welcome();
+      link_.identity_.set_cluster_id(welcome.cluster_id());
+      link_.identity_.set_term(welcome.term());
       const auto lease = absl::ToChronoMilliseconds(absl::Seconds(welcome.lease_seconds()));
       link_.SetStatus(absl::OkStatus());
       std::thread writer([&] { Write(absl::Seconds(welcome.heartbeat_seconds())); });
+      int64_t acknowledged = 0;
       do {
         silent_at_ = Clock::now() + lease;
         link_.outbox_.Acknowledge(message.acknowledgement().sequence());
         link_.supervisor_.Obey(message);
+        // Each message is acknowledged once, in order.
+        acknowledged += message.has_acknowledgement();
+        if (goodbye_ > 0 && acknowledged >= goodbye_) link_.said_goodbye_ = true;
       } while (stream_->Read(&message));
       reading_ = false;
       writer.join();
     }
     const absl::Status status = rpc::FromGrpcStatus(stream_->Finish());
     return status.ok() ? absl::UnavailableError("the coordinator closed the stream") : status;
+  }
+
+  absl::Status CheckOwner() const {
+    if (!link_.owner_only_) return absl::OkStatus();
+    DSV_ASSIGN_OR_RETURN(const rpc::Endpoint coordinator,
+                         rpc::ParseEndpoint(link_.coordinators_[link_.present_].address));
+    return rpc::CheckServerIsOurs(coordinator);
   }
 
   void Write(absl::Duration heartbeat_interval) {
@@ -81,6 +102,8 @@ class CoordinatorLink::Session {
         if (message.reports().reports().empty()) continue;
         sent = message.reports().reports().rbegin()->sequence();
       }
+      ++written_;
+      if (said_leaving && goodbye_ == 0) goodbye_ = written_;
       if (!stream_->Write(message)) return;
     }
   }
@@ -91,15 +114,19 @@ class CoordinatorLink::Session {
   std::unique_ptr<grpc::ClientReaderWriter<v1::WorkerMessage, v1::CoordinatorMessage>> stream_;
   std::atomic<Clock::time_point> silent_at_ =
       Clock::now() + absl::ToChronoMilliseconds(kWelcomeTimeout);
+  int64_t written_ = 0;
+  std::atomic<int64_t> goodbye_ = 0;  // Which of the messages written first said `leaving`.
   std::atomic<bool> reading_ = true;
   std::atomic<bool> ended_ = false;
   absl::Status status_;
   std::thread reader_;
 };
 
-CoordinatorLink::CoordinatorLink(rpc::ChannelOptions channel, v1::Registration identity,
-                                 Supervisor& supervisor, Outbox& outbox)
-    : channel_(std::move(channel)),
+CoordinatorLink::CoordinatorLink(const rpc::ChannelOptions& channel, bool owner_only,
+                                 v1::Registration identity, Supervisor& supervisor, Outbox& outbox)
+    : coordinators_(rpc::SplitByAddress(channel)),
+      owner_only_(owner_only),
+      logged_(coordinators_.size(), absl::UnknownError("")),
       identity_(std::move(identity)),
       supervisor_(supervisor),
       outbox_(outbox),
@@ -123,28 +150,34 @@ void CoordinatorLink::Run() {
   absl::Status ended;
   do {
     ended = RunSession();
+    // A stream that merely broke is opened again where it was.
+    const bool move_on = !status().ok() || ended == Silence();
     SetStatus(ended);
+    if (move_on) present_ = (present_ + 1) % coordinators_.size();
   } while (Pause(absl::IsUnavailable(ended) ? kPollInterval : kRetryAfterRefusal));
 }
 
 absl::Status CoordinatorLink::RunSession() {
   // A new channel each time, which also picks up a token or a certificate that has been replaced.
-  DSV_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel, rpc::OpenChannel(channel_));
+  DSV_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel,
+                       rpc::OpenChannel(coordinators_[present_]));
   Session session(*this, channel);
   bool silent = false;
   while (Pause(kPollInterval) && !session.ended() && !silent) silent = session.silent();
   const absl::Status status = session.End();
-  return silent ? absl::UnavailableError("the coordinator does not answer") : status;
+  return silent ? Silence() : status;
 }
 
 void CoordinatorLink::SetStatus(const absl::Status& status) {
   const std::lock_guard lock(mutex_);
-  if (status == status_ || closing_) return;
+  if (closing_) return;
   status_ = status;
+  if (std::exchange(logged_[present_], status) == status) return;
+  const std::string& address = coordinators_[present_].address;
   if (status.ok()) {
-    LogInfo("attached", {{"coordinator", channel_.address}, {"worker", identity_.worker_id()}});
+    LogInfo("attached", {{"coordinator", address}, {"worker", identity_.worker_id()}});
   } else {
-    LogWarning("not attached", {{"coordinator", channel_.address}, {"reason", status.message()}});
+    LogWarning("not attached", {{"coordinator", address}, {"reason", status.message()}});
   }
 }
 

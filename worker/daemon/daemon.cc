@@ -8,10 +8,11 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "common/install_paths.h"
 #include "common/log.h"
+#include "common/rpc/clock.h"
 #include "common/rpc/http_server.h"
+#include "common/rpc/interfaces.h"
 #include "common/rpc/protocol.h"
 #include "common/rpc/server_process.h"
 #include "common/status_macros.h"
@@ -24,6 +25,7 @@ constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
 // Longer than the default lease, which a predecessor that vanished may still hold.
 constexpr absl::Duration kPredecessorWait = absl::Seconds(15);
 constexpr absl::Duration kLastReportsWait = absl::Seconds(1);
+constexpr absl::Duration kLongestShutdown = absl::Seconds(30);
 
 absl::Status FillDefaults(DaemonOptions& options) {
   LaunchOptions& launch = options.ranks.launch;
@@ -32,13 +34,20 @@ absl::Status FillDefaults(DaemonOptions& options) {
   } else if (access(launch.trainer.c_str(), X_OK) != 0) {
     return absl::InvalidArgumentError(FileError("run", launch.trainer).message());
   }
-  DSV_ASSIGN_OR_RETURN(const rpc::Endpoint coordinator,
-                       rpc::ParseEndpoint(options.coordinator.address));
-  if (launch.address.empty()) {
-    if (!rpc::IsLoopback(coordinator.host)) {
+  rpc::Endpoint coordinator;
+  bool remote = false;
+  for (const rpc::ChannelOptions& channel : rpc::SplitByAddress(options.coordinator)) {
+    DSV_RETURN_IF_ERROR(rpc::OpenChannel(channel).status());
+    DSV_ASSIGN_OR_RETURN(coordinator, rpc::ParseEndpoint(channel.address));
+    remote |= !rpc::IsLoopback(coordinator.host);
+  }
+  if (launch.address == "auto") {
+    DSV_ASSIGN_OR_RETURN(launch.address, rpc::AddressTowards(coordinator));
+  } else if (launch.address.empty()) {
+    if (remote) {
       return absl::InvalidArgumentError(
           "the coordinator is on another machine, so --address must say where other workers' "
-          "ranks reach this one");
+          "ranks reach this one; `auto` takes the address that faces the coordinator");
     }
     launch.address = "127.0.0.1";
   }
@@ -47,7 +56,7 @@ absl::Status FillDefaults(DaemonOptions& options) {
     return absl::InvalidArgumentError(
         absl::StrCat("--address must be one of this machine's: ", bound.message()));
   }
-  return rpc::OpenChannel(options.coordinator).status();
+  return absl::OkStatus();
 }
 
 v1::Registration NewIdentity(const DaemonOptions& options) {
@@ -75,7 +84,10 @@ absl::StatusOr<std::vector<LocalSlot>> ChooseSlots(const DaemonOptions& options,
     const std::vector<Gpu> gpus = VisibleGpus((*loaded)->List(), getenv("CUDA_VISIBLE_DEVICES"));
     if (!gpus.empty() && options.trainer_has_cuda) {
       driver = *std::move(loaded);
-      return GpuSlots(options.slots, machine, gpus, incarnation);
+      DSV_ASSIGN_OR_RETURN(std::vector<LocalSlot> slots,
+                           GpuSlots(options.slots, machine, gpus, incarnation));
+      for (const LocalSlot& slot : slots) DSV_RETURN_IF_ERROR(driver->CheckUsable(*slot.gpu));
+      return slots;
     }
     obstacle = gpus.empty() ? "no whole GPU is visible" : "DSV was built without CUDA";
   }
@@ -89,11 +101,12 @@ absl::StatusOr<std::vector<LocalSlot>> ChooseSlots(const DaemonOptions& options,
 // Waits for the first attachment. An absent coordinator may yet come, but a refusal is a mistake
 // in this daemon's flags. CANCELLED if a signal comes first.
 absl::Status AwaitAttachment(const CoordinatorLink& link) {
-  const absl::Time start = absl::Now();
+  const absl::Time start = rpc::MonotonicNow();
   while (rpc::WaitForStopSignal(kPollInterval) == 0) {
     absl::Status status = link.status();
     if (status.ok()) return status;
-    const bool duplicate = absl::IsAlreadyExists(status) && absl::Now() - start > kPredecessorWait;
+    const bool duplicate =
+        absl::IsAlreadyExists(status) && rpc::MonotonicNow() - start > kPredecessorWait;
     if (duplicate || absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status) ||
         absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status)) {
       return absl::FailedPreconditionError(
@@ -103,23 +116,28 @@ absl::Status AwaitAttachment(const CoordinatorLink& link) {
   return absl::CancelledError();
 }
 
-// Waits until `done` holds, `deadline` passes or a signal comes.
-void Await(const std::function<bool()>& done, absl::Time deadline) {
-  while (!done() && absl::Now() < deadline && rpc::WaitForStopSignal(kPollInterval) == 0) {
+// Waits until `done` holds, `patience` is over, or a signal ends the wait.
+void Await(const std::function<bool()>& done, absl::Duration patience, bool supervised) {
+  for (const absl::Time deadline = rpc::MonotonicNow() + patience;
+       !done() && rpc::MonotonicNow() < deadline;) {
+    const int signal = rpc::WaitForStopSignal(kPollInterval);
+    if (signal == SIGINT || (signal == SIGTERM && !supervised)) return;
   }
 }
 
-void ShutDown(absl::Duration grace, Supervisor& supervisor, const Outbox& outbox) {
+// With no coordinator to tell, a checkpoint is still found in the run's folder.
+void ShutDown(absl::Duration grace, bool supervised, Supervisor& supervisor, const Outbox& outbox,
+              const CoordinatorLink& link) {
   if (grace > absl::ZeroDuration()) {
     LogInfo("leaving", {{"ranks_to_checkpoint", supervisor.running()}});
     supervisor.Leave();
-    // A checkpoint counts only once the coordinator has adopted it.
-    Await([&] { return supervisor.running() == 0 && outbox.backlog().checkpoints == 0; },
-          absl::Now() + grace);
+    const auto told = [&] { return outbox.backlog().checkpoints == 0 || !link.status().ok(); };
+    Await([&] { return supervisor.running() == 0 && told(); }, grace, supervised);
   }
   supervisor.KillAll("its worker shut down");
-  Await([&] { return supervisor.running() == 0 && outbox.backlog().reports == 0; },
-        absl::Now() + kLastReportsWait);
+  const auto parted = [&] { return link.said_goodbye() || !link.status().ok(); };
+  Await([&] { return supervisor.running() == 0 && outbox.backlog().reports == 0 && parted(); },
+        kLastReportsWait, supervised);
 }
 
 }  // namespace
@@ -136,7 +154,8 @@ absl::Status RunDaemon(DaemonOptions options) {
 
   Outbox outbox;
   Supervisor supervisor(options.ranks, std::move(slots), driver.get(), outbox);
-  const CoordinatorLink link(options.coordinator, identity, supervisor, outbox);
+  const CoordinatorLink link(options.coordinator, options.http_security.owner_only, identity,
+                             supervisor, outbox);
   const auto metrics = [&] {
     rpc::MetricsPage page("dsv-worker");
     page.Gauge("worker_attached", "1 while attached to the coordinator.", link.status().ok());
@@ -155,7 +174,9 @@ absl::Status RunDaemon(DaemonOptions options) {
 
   int signal = 0;
   while (signal == 0) signal = rpc::WaitForStopSignal(absl::Hours(1));
-  ShutDown(signal == SIGTERM ? options.grace : absl::ZeroDuration(), supervisor, outbox);
+  ShutDown(signal == SIGTERM ? options.grace : absl::ZeroDuration(), options.supervised, supervisor,
+           outbox, link);
+  rpc::ExitAtTheLatest(kLongestShutdown, 0);
   return absl::OkStatus();
 }
 

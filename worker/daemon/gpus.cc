@@ -25,6 +25,9 @@ struct Utilization {
 };
 constexpr int kSuccess = 0;
 constexpr unsigned kTextBytes = 96;
+// What PyTorch's CUDA 13 build needs.
+constexpr int kLeastCudaVersion = 13'000;
+constexpr std::pair kLeastCapability = {7, 5};
 
 template <typename Function>
 bool Resolve(void* handle, const char* name, Function*& function) {
@@ -44,6 +47,8 @@ struct GpuDriver::Library {
   int (*name)(Device, char*, unsigned);
   int (*memory)(Device, Memory*);
   int (*utilization)(Device, Utilization*);
+  int (*cuda_version)(int*);
+  int (*capability)(Device, int*, int*);
 };
 
 absl::StatusOr<std::unique_ptr<GpuDriver>> GpuDriver::Load() {
@@ -58,7 +63,9 @@ absl::StatusOr<std::unique_ptr<GpuDriver>> GpuDriver::Load() {
       !Resolve(handle, "nvmlDeviceGetUUID", library->uuid) ||
       !Resolve(handle, "nvmlDeviceGetName", library->name) ||
       !Resolve(handle, "nvmlDeviceGetMemoryInfo", library->memory) ||
-      !Resolve(handle, "nvmlDeviceGetUtilizationRates", library->utilization)) {
+      !Resolve(handle, "nvmlDeviceGetUtilizationRates", library->utilization) ||
+      !Resolve(handle, "nvmlSystemGetCudaDriverVersion_v2", library->cuda_version) ||
+      !Resolve(handle, "nvmlDeviceGetCudaComputeCapability", library->capability)) {
     return absl::UnavailableError(absl::StrCat("the NVIDIA driver is too old: ", dlerror()));
   }
   if (const int result = library->init(); result != kSuccess) {
@@ -93,6 +100,27 @@ std::vector<Gpu> GpuDriver::List() const {
         {static_cast<int>(index), uuid.data(), name.data(), static_cast<int64_t>(memory.total)});
   }
   return gpus;
+}
+
+absl::Status GpuDriver::CheckUsable(const Gpu& gpu) const {
+  if (int version = 0;
+      library_->cuda_version(&version) == kSuccess && version < kLeastCudaVersion) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the NVIDIA driver runs CUDA up to %d.%d; DSV needs CUDA 13, from driver 580 on. "
+        "--device cpu does without",
+        version / 1000, version % 1000 / 10));
+  }
+  Device device = nullptr;
+  std::pair<int, int> capability;
+  if (library_->device(gpu.index, &device) != kSuccess ||
+      library_->capability(device, &capability.first, &capability.second) != kSuccess ||
+      capability >= kLeastCapability) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "GPU %d (%s) has compute capability %d.%d; allowed: %d.%d or more. --gpus can leave it out",
+      gpu.index, gpu.name, capability.first, capability.second, kLeastCapability.first,
+      kLeastCapability.second));
 }
 
 std::optional<GpuUse> GpuDriver::Measure(const Gpu& gpu) const {

@@ -31,6 +31,8 @@ class GpuDriver {
   ~GpuDriver();
 
   std::vector<Gpu> List() const;
+  // FAILED_PRECONDITION if the driver or the card is too old for the trainer.
+  absl::Status CheckUsable(const Gpu& gpu) const;
   std::optional<GpuUse> Measure(const Gpu& gpu) const;
 
  private:

@@ -49,15 +49,19 @@ void AddSlotFlags(CLI::App& app, DaemonOptions& options) {
 void AddNetworkFlags(CLI::App& app, DaemonOptions& options) {
   app.option_defaults()->group("Coordinator");
   rpc::ChannelOptions& channel = options.coordinator;
-  app.add_option("--coordinator", channel.address, "HOST:PORT");
+  app.add_option("--coordinator", channel.address,
+                 "HOST:PORT; with a standby, both, as in A:7470,B:7470");
   app.add_option("--worker-id", options.worker_id, "Unique in the cluster; default: the host name");
   app.add_option("--address", options.ranks.launch.address,
-                 "Where other workers' ranks reach this machine; default: 127.0.0.1");
+                 "Where other workers' ranks reach this machine, or auto; default: 127.0.0.1");
   app.add_option("--token-file", channel.token_file, "Holds a token with the worker role");
   app.add_option("--tls-ca", channel.tls_ca, "The roots to trust; default: the system's");
   app.add_option("--tls-cert", channel.tls_cert, "A client certificate");
   app.add_option("--tls-key", channel.tls_key, "Its key");
   app.add_flag("--insecure", channel.insecure, "Reach another machine without TLS");
+  app.add_flag("--private", options.http_security.owner_only,
+               "Obey only this user's coordinator, and show metrics only to this user");
+  app.add_flag("--supervised", options.supervised, "A second SIGTERM does not kill the ranks");
 
   app.option_defaults()->group("Metrics and probes");
   rpc::ListenerSecurity& http = options.http_security;

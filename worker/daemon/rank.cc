@@ -9,9 +9,9 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "common/log.h"
 #include "common/printable.h"
+#include "common/rpc/clock.h"
 #include "common/rpc/protocol.h"
 
 namespace dsv::daemon {
@@ -21,6 +21,9 @@ constexpr absl::Duration kCheckInterval = absl::Milliseconds(250);
 constexpr absl::Duration kExitPollInterval = absl::Milliseconds(10);
 // How long a process may take to exit after its last word.
 constexpr absl::Duration kLingerLimit = absl::Seconds(20);
+// For storage to answer before a rank starts, and after it has failed.
+constexpr absl::Duration kStartPatience = absl::Minutes(1);
+constexpr absl::Duration kEndPatience = absl::Seconds(10);
 
 void WaitForWork(const TrainerChannel& channel, int output, int wake) {
   const auto channel_events = static_cast<int16_t>(POLLIN | (channel.has_unsent() ? POLLOUT : 0));
@@ -51,7 +54,7 @@ Rank::Rank(RankOptions options, LocalSlot slot, v1::RankAssignment assignment, O
   thread_ = std::thread([this] {
     v1::RankReport report = NewReport();
     *report.mutable_exit() = Run();
-    overdue_ = false;
+    SetHealth(ProgressWatch::Health::kWell);
     LogInfo("rank ended", {{"rank", rpc::RankName(id_)}, {"outcome", Summary(report.exit())}});
     // Under the lock, so that whoever has seen the report also finds the slot free.
     const std::lock_guard lock(mutex_);
@@ -81,7 +84,60 @@ std::optional<int64_t> Rank::exit_sequence() const {
   return exit_sequence_;
 }
 
+void Rank::DescribeHealth(v1::Heartbeat& heartbeat) const {
+  const std::lock_guard lock(mutex_);
+  if (health_ == ProgressWatch::Health::kWell) return;
+  *heartbeat.add_stalled() = stall_;
+  if (health_ != ProgressWatch::Health::kSlow) *heartbeat.add_overdue() = id_;
+}
+
+void Rank::SetHealth(ProgressWatch::Health health) {
+  const std::lock_guard lock(mutex_);
+  health_ = health;
+  if (health == ProgressWatch::Health::kWell) return;
+  *stall_.mutable_id() = id_;
+  *stall_.mutable_progress() = progress_;
+  stall_.set_asleep(watch_.asleep());
+}
+
+bool Rank::killed() const {
+  const std::lock_guard lock(mutex_);
+  return !kill_reason_.empty();
+}
+
+std::optional<v1::RankExit> Rank::FindStorageFault(StorageCheck check,
+                                                   absl::Duration patience) const {
+  const absl::Status status =
+      CheckStorage(assignment_, check, patience, [this] { return killed(); });
+  if (status.ok()) return std::nullopt;
+  const std::string message = Printable(std::string(status.message()));
+  v1::RankExit exit;
+  if (absl::IsCancelled(status)) {
+    exit.set_died("was given up while it waited for its storage");
+  } else if (absl::IsAlreadyExists(status)) {
+    exit.set_died("could not start: " + message);
+  } else {
+    exit.mutable_failed()->set_message(message);
+    exit.mutable_failed()->set_storage(true);
+  }
+  return exit;
+}
+
 v1::RankExit Rank::Run() {
+  const double hang_seconds = assignment_.spec().scheduling().hang_seconds();
+  const absl::Duration patience =
+      hang_seconds > 0 ? std::min(absl::Seconds(hang_seconds), kStartPatience) : kStartPatience;
+  if (const auto fault = FindStorageFault(StorageCheck::kEnter, patience)) return *fault;
+  v1::RankExit exit = RunTrainer();
+  if (exit.has_finished() || exit.failed().storage() || killed()) return exit;
+  // To a trainer, storage that has gone looks like a missing clip, or ends it with a signal.
+  const bool fatal = exit.has_failed() && !exit.failed().retryable();
+  const auto fault =
+      FindStorageFault(fatal ? StorageCheck::kWrite : StorageCheck::kRead, kEndPatience);
+  return fault && fault->has_failed() ? *fault : exit;
+}
+
+v1::RankExit Rank::RunTrainer() {
   v1::RankExit exit;
   absl::StatusOr<LaunchedTrainer> trainer = LaunchTrainer(options_.launch, slot_, assignment_);
   if (!trainer.ok()) {
@@ -148,9 +204,10 @@ void Rank::ReadEvents(TrainerChannel& channel) {
   const absl::Status status = channel.Receive(events);
   for (v1::TrainerEvent& event : events) {
     if (event.has_progress()) {
-      watch_.RecordProgress(event.progress().activity());
+      progress_ = event.progress();
+      watch_.RecordProgress(progress_.activity(), progress_.step());
       progressed_ = true;
-      overdue_ = false;
+      SetHealth(ProgressWatch::Health::kWell);
     } else if (event.has_finished()) {
       *last_word_.mutable_finished() = event.finished();
     } else if (event.has_failed()) {
@@ -169,7 +226,8 @@ void Rank::ReadOutput(UniqueFd& output) {
   std::array<char, 64 << 10> buffer;  // All that a pipe holds.
   const ssize_t count = read(output.get(), buffer.data(), buffer.size());
   if (count == 0) output.Reset();
-  if (count > 0) ReportLines(log_.Feed({buffer.data(), static_cast<size_t>(count)}, absl::Now()));
+  if (count > 0)
+    ReportLines(log_.Feed({buffer.data(), static_cast<size_t>(count)}, rpc::MonotonicNow()));
 }
 
 void Rank::CheckHealth(pid_t pid, absl::Duration elapsed) {
@@ -181,10 +239,10 @@ void Rank::CheckHealth(pid_t pid, absl::Duration elapsed) {
     }
     return;
   }
-  if (std::exchange(progressed_, false)) return;
+  if (std::exchange(progressed_, false)) return watch_.RecordBusy(elapsed);
   const ProgressWatch::Health health =
       watch_.Check(elapsed, SampleProcess(pid).value_or(ProcessSample()));
-  overdue_ = health != ProgressWatch::Health::kWell;
+  SetHealth(health);
   if (health == ProgressWatch::Health::kFrozen) {
     Kill("it had been stopped for " + absl::FormatDuration(options_.silence));
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -11,6 +10,7 @@
 #include "worker/daemon/log_splitter.h"
 #include "worker/daemon/outbox.h"
 #include "worker/daemon/progress_watch.h"
+#include "worker/daemon/storage_check.h"
 #include "worker/daemon/trainer_channel.h"
 #include "worker/daemon/trainer_launch.h"
 
@@ -33,12 +33,18 @@ class Rank {
   void Kill(const std::string& reason);
 
   const v1::RankId& id() const { return id_; }
-  bool overdue() const { return overdue_; }
+  // Adds it to `overdue` and `stalled` if it belongs there.
+  void DescribeHealth(v1::Heartbeat& heartbeat) const;
   // The number of its exit report; nullopt until there is one.
   std::optional<int64_t> exit_sequence() const;
 
  private:
   v1::RankExit Run();
+  v1::RankExit RunTrainer();
+  // The rank's exit, if its storage is amiss.
+  std::optional<v1::RankExit> FindStorageFault(StorageCheck check, absl::Duration patience) const;
+  bool killed() const;
+  void SetHealth(ProgressWatch::Health health);
   ExitStatus Supervise(LaunchedTrainer& trainer, TrainerChannel& channel);
   void TakeOrders(LaunchedTrainer& trainer, TrainerChannel& channel);
   void ReadEvents(TrainerChannel& channel);
@@ -52,17 +58,19 @@ class Rank {
   const v1::RankId id_;
   Outbox& outbox_;
   const UniqueFd wake_;  // An eventfd, which ends the thread's wait.
-  std::atomic<bool> overdue_ = false;
 
-  mutable std::mutex mutex_;  // Guards the next three.
+  mutable std::mutex mutex_;  // Guards the next five.
   std::vector<v1::TrainerCommand> commands_;
   std::string kill_reason_;
   std::optional<int64_t> exit_sequence_;
+  ProgressWatch::Health health_ = ProgressWatch::Health::kWell;
+  v1::StalledRank stall_;
 
   // For the thread alone.
   v1::RankAssignment assignment_;
   LogSplitter log_;
   ProgressWatch watch_;
+  v1::Progress progress_;
   bool progressed_ = false;  // Since the last check.
   v1::RankExit last_word_;
   absl::Duration lingered_;

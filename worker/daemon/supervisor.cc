@@ -109,9 +109,7 @@ v1::Heartbeat Supervisor::MakeHeartbeat() const {
   }
   const std::lock_guard lock(mutex_);
   heartbeat.set_leaving(leaving_);
-  for (const Held& held : held_) {
-    if (held.rank->overdue()) *heartbeat.add_overdue() = held.rank->id();
-  }
+  for (const Held& held : held_) held.rank->DescribeHealth(heartbeat);
   return heartbeat;
 }
 

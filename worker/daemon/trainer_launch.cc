@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/job_spec.h"
+#include "common/rpc/interfaces.h"
 #include "common/status_macros.h"
 
 namespace dsv::daemon {
@@ -19,14 +20,17 @@ namespace {
 constexpr int kChannelFd = 3;
 constexpr int kStoreFd = 4;
 
-// The coordinator has checked the data where it runs; this finds storage that is not shared.
-absl::Status PrepareFolders(const v1::RankAssignment& assignment) {
-  for (const v1::DatasetSpec& dataset : DatasetsOf(assignment.spec())) {
-    if (access(dataset.data().c_str(), R_OK | X_OK) == 0) continue;
-    return absl::NotFoundError(absl::StrCat(FileError("read", dataset.data()).message(),
-                                            "; every worker needs the job's storage at that path"));
+// What the user has set stands.
+void SetNcclDefaults(const std::string& address, SpawnOptions& spawn) {
+  const auto set = [&](const char* name, const std::string& value) {
+    if (getenv(name) == nullptr) spawn.environment.try_emplace(name, value);
+  };
+  // NCCL would otherwise pick an interface of its own. The "=" asks for an exact match.
+  if (const absl::StatusOr<std::string> interface = rpc::InterfaceOf(address); interface.ok()) {
+    set("NCCL_SOCKET_IFNAME", "=" + *interface);
   }
-  return CreateFolders(assignment.attempt_folder());
+  // Two communicators on one device deadlock unless every rank's kernels start in one order.
+  set("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
 }
 
 }  // namespace
@@ -53,7 +57,6 @@ absl::StatusOr<UniqueFd> ListenOnFreePort(const std::string& address, int& port)
 
 absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, const LocalSlot& slot,
                                               const v1::RankAssignment& assignment) {
-  DSV_RETURN_IF_ERROR(PrepareFolders(assignment));
   LaunchedTrainer launched;
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
@@ -78,6 +81,7 @@ absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, cons
   if (!slot.gpu && getenv("OMP_WAIT_POLICY") == nullptr) {
     spawn.environment["OMP_WAIT_POLICY"] = "passive";
   }
+  if (slot.gpu) SetNcclDefaults(options.address, spawn);
   UniqueFd store;
   if (assignment.rank() == 0) {
     DSV_ASSIGN_OR_RETURN(store, ListenOnFreePort(options.address, launched.store_port));

@@ -24,7 +24,7 @@ struct LaunchedTrainer {
   int store_port = 0;  // Set for rank 0.
 };
 
-// Makes the attempt's folder and starts a trainer on `slot`. Rank 0 inherits a socket that already
+// Starts a trainer on `slot`. Rank 0 inherits a socket that already
 // listens, so its peers can connect at once and never reach an earlier attempt's store.
 absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, const LocalSlot& slot,
                                               const v1::RankAssignment& assignment);

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/log.h"
 #include "worker/io/errors.h"
+#include "worker/train/checkpointer.h"
 #include "worker/train/job_setup.h"
 #include "worker/train/trainer.h"
 #include "worker/train/training_samples.h"
@@ -24,7 +24,8 @@ class Attempt {
   Attempt(const v1::RankAssignment& assignment, const Ranks& ranks, Channel& channel)
       : ranks_(ranks),
         channel_(channel),
-        writer_(std::filesystem::path(assignment.attempt_folder()) / "checkpoints", ranks.job) {
+        checkpointer_(assignment, ranks.job, channel,
+                      [this](CheckpointWriter& writer) { trainer_->Save(writer); }) {
     Begin("loading");
     setup_ = SetUpJob(assignment, ranks, [this](const std::string& warning) { Warn(warning); });
     // Read-only data cannot be held, but only `dsv prepare --prune` would then endanger it.
@@ -35,7 +36,7 @@ class Attempt {
       samples_.emplace(setup_, assignment.attempt_folder(), ranks, channel);
     }
     trainer_.emplace(setup_.model, setup_.data, ranks, setup_.checkpoint);
-    saved_step_ = step();
+    checkpointer_.StartFrom(step());
   }
 
   int64_t Run() {
@@ -43,20 +44,22 @@ class Attempt {
     Requests requests = Agree();
     for (; !requests.stop && step() < job().steps(); requests = Agree()) {
       if (requests.layout) SwitchLayout(*requests.layout);
+      channel_.SetStep(step());
       Begin("training");
       StepResult result = trainer_->Step();
       if (IsDue(job().validation().every_steps())) Validate(result.metrics);
       ReportStep(result);
-      if (IsDue(job().checkpoint().every_steps())) StartCheckpoint();
+      if (IsDue(job().checkpoint().every_steps())) checkpointer_.Start();
       if (IsDue(job().samples().every_steps())) {
         // Sampling is long, and the checkpoint counts only once it is reported.
-        FinishCheckpoint();
+        checkpointer_.Finish();
+        checkpointer_.AwaitFolder();
         Begin("sampling");
         samples_->Generate(trainer_->model(), step());
       }
     }
-    if (requests.checkpoint && step() > saved_step_) StartCheckpoint();
-    FinishCheckpoint();
+    if (requests.checkpoint) checkpointer_.Start();
+    checkpointer_.Finish();
     if (leader() && step() == job().steps()) ReleaseJobData(setup_.data, job().output());
     return step();
   }
@@ -87,8 +90,8 @@ class Attempt {
   Requests Agree() {
     const Requests own = channel_.TakeRequests();
     enum Flag { kStop, kCheckpoint, kLayout, kWriting };
-    const at::Tensor flags = at::tensor(
-        std::vector<int>{own.stop, own.checkpoint, leader() && own.layout, writer_.writing()});
+    const at::Tensor flags = at::tensor(std::vector<int>{
+        own.stop, own.checkpoint, leader() && own.layout, checkpointer_.writing()});
     ranks_.job.AllReduce(flags, attention::Reduction::kMax).Wait();
     const auto any = [&](Flag flag) { return flags.const_data_ptr<int>()[flag] != 0; };
 
@@ -97,7 +100,8 @@ class Attempt {
       agreed.layout.emplace().ParseFromString(
           ranks_.job.BroadcastBytes(leader() ? own.layout->SerializeAsString() : "", 0));
     }
-    if (!any(kWriting)) FinishCheckpoint();
+    if (agreed.stop) checkpointer_.LosePatience();
+    if (!any(kWriting)) checkpointer_.Finish();
     return agreed;
   }
 
@@ -117,22 +121,6 @@ class Attempt {
   void Validate(v1::StepMetrics& metrics) {
     Begin("validating");
     if (const auto loss = trainer_->ValidationLoss()) metrics.set_validation_loss(*loss);
-  }
-
-  void StartCheckpoint() {
-    FinishCheckpoint();
-    Begin("checkpointing");
-    trainer_->Save(writer_);
-    saved_step_ = step();
-  }
-
-  void FinishCheckpoint() {
-    if (!writer_.started()) return;
-    Begin("checkpointing");
-    v1::TrainerEvent event;
-    *event.mutable_checkpoint() = writer_.Finish();
-    if (leader()) LogInfo("checkpoint written", {{"path", event.checkpoint().path()}});
-    Report(event);
   }
 
   void ReportStart() {
@@ -161,6 +149,7 @@ class Attempt {
   void ReportStep(const StepResult& result) {
     v1::TrainerEvent event;
     *event.mutable_step() = result.metrics;
+    checkpointer_.RecordStep(result.metrics);
     Report(event);
     if (result.attention.snapshot) {
       *event.mutable_sparsity() = *result.attention.snapshot;
@@ -174,7 +163,7 @@ class Attempt {
 
     Warn(absl::StrCat("step ", step(), " was skipped: its loss or gradient is not finite"));
     if (trainer_->state().skipped_in_a_row() >= kMaxSkippedInARow) {
-      FinishCheckpoint();
+      checkpointer_.Finish();
       throw JobError(absl::StrCat("the loss or gradient was not finite in ", kMaxSkippedInARow,
                                   " steps in a row, up to step ", step(),
                                   "; lower optimizer.learning_rate, or look for NaN in the clips"));
@@ -183,12 +172,11 @@ class Attempt {
 
   const Ranks& ranks_;
   Channel& channel_;
-  CheckpointWriter writer_;
+  Checkpointer checkpointer_;
   JobSetup setup_;
   std::optional<TrainingSamples> samples_;
   std::optional<Trainer> trainer_;
   std::string activity_;
-  int64_t saved_step_ = 0;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -56,6 +57,7 @@ Channel& Channel::Open(std::optional<int> fd) {
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, as a full disk does.
   static Channel& channel = *new Channel(fd);
   std::thread(fd ? &Channel::ReadMessages : &Channel::ReadJsonLines, &channel).detach();
+  std::thread(&Channel::SendThinnedProgress, &channel).detach();
   return channel;
 }
 
@@ -109,9 +111,16 @@ Requests Channel::TakeRequests() {
   return std::exchange(requests_, {});
 }
 
+bool Channel::StopIsRequested() {
+  const std::lock_guard lock(mutex_);
+  return terminated || requests_.stop;
+}
+
 void Channel::Send(const v1::TrainerEvent& event) {
   const std::string bytes = fd_ ? Delimited(event) : JsonLine(event);
   const std::lock_guard lock(send_mutex_);
+  if (ended_) return;
+  ended_ = event.has_finished() || event.has_failed();
   if (!WriteAll(fd_.value_or(STDOUT_FILENO), bytes)) Abandon("nothing reads the channel any more");
 }
 
@@ -123,16 +132,34 @@ void Channel::SendWarning(const std::string& warning) {
 }
 
 void Channel::SendProgress(const std::string& activity) {
+  v1::TrainerEvent event;
   {
     const std::lock_guard lock(mutex_);
-    const auto now = std::chrono::steady_clock::now();
-    if (activity == activity_ && now < activity_sent_ + kProgressInterval) return;
-    activity_ = activity;
-    activity_sent_ = now;
+    progress_.set_marks(progress_.marks() + 1);
+    progress_unsent_ = activity == progress_.activity();
+    if (progress_unsent_) return;
+    progress_.set_activity(activity);
+    *event.mutable_progress() = progress_;
   }
-  v1::TrainerEvent event;
-  event.mutable_progress()->set_activity(activity);
   Send(event);
+}
+
+void Channel::SetStep(int64_t step) {
+  const std::lock_guard lock(mutex_);
+  progress_.set_step(step);
+  progress_.set_marks(0);
+}
+
+void Channel::SendThinnedProgress() {
+  while (true) {
+    std::this_thread::sleep_for(kProgressInterval);
+    // Sent under the lock, so that it cannot overtake the start of another activity.
+    const std::lock_guard lock(mutex_);
+    if (!std::exchange(progress_unsent_, false)) continue;
+    v1::TrainerEvent event;
+    *event.mutable_progress() = progress_;
+    Send(event);
+  }
 }
 
 }  // namespace dsv::trainer

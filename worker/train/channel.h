@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <optional>
@@ -29,28 +28,32 @@ class Channel {
 
   v1::RankAssignment AwaitAssignment();
   Requests TakeRequests();
+  bool StopIsRequested();  // It takes nothing.
 
   void Send(const v1::TrainerEvent& event);
   void SendWarning(const std::string& warning);  // It is logged too.
-  // Repeats of one activity are thinned to a few a second.
+  // Repeats of one activity are thinned to a few a second, of which the last is always sent.
   void SendProgress(const std::string& activity);
+  void SetStep(int64_t step);  // The last one taken, for the reports of progress.
 
  private:
   explicit Channel(std::optional<int> fd) : fd_(fd) {}
 
   void ReadMessages();
   void ReadJsonLines();
+  [[noreturn]] void SendThinnedProgress();
   void Handle(const v1::TrainerCommand& command);
 
   const std::optional<int> fd_;
   std::mutex send_mutex_;
+  bool ended_ = false;  // The last event has been sent. Guarded by send_mutex_.
 
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable assigned_;
   std::optional<v1::RankAssignment> assignment_;
   Requests requests_;
-  std::string activity_;
-  std::chrono::steady_clock::time_point activity_sent_;
+  v1::Progress progress_;
+  bool progress_unsent_ = false;
 };
 
 }  // namespace dsv::trainer

@@ -4,6 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/run_layout.h"
+#include "worker/engine/agreement.h"
 #include "worker/io/errors.h"
 
 namespace dsv::trainer {
@@ -14,17 +16,29 @@ using Warn = std::function<void(const std::string&)>;
 std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, const Ranks& ranks,
                                          const Warn& warn) {
   std::optional<std::string> passing_fault;
+  std::string newest_fault;
   for (const std::string& folder : assignment.checkpoints()) {
-    try {
-      return Checkpoint(folder, ranks.job);
-    } catch (const JobError& error) {
-      warn(absl::StrCat("passing over a checkpoint that cannot be used: ", error.what()));
-      if (error.transient()) passing_fault = error.what();
+    // Storage that is away for a moment must not pass for damage, so it is looked at twice.
+    for (const bool last_look : {false, true}) {
+      try {
+        return Checkpoint(folder, ranks.job);
+      } catch (const JobError& error) {
+        RunOnAllOrNone(ranks.job, [&] {
+          OrThrow(CheckAttemptFolder(assignment.attempt_folder(), assignment.folder_token()));
+        });
+        if (!last_look) continue;
+        warn(absl::StrCat("passing over a checkpoint that cannot be used: ", error.what()));
+        if (error.transient()) passing_fault = error.what();
+        if (newest_fault.empty()) newest_fault = error.what();
+      }
     }
   }
   // Starting again would throw away work that the next attempt may be able to read.
   if (passing_fault) throw JobError(*passing_fault, /*transient=*/true);
-  if (!assignment.checkpoints().empty()) warn("no checkpoint is intact, so the job starts again");
+  if (!newest_fault.empty()) {
+    throw JobError(absl::StrCat("none of the run's checkpoints is intact: ", newest_fault,
+                                ". Put one back and resume the job, or choose another output"));
+  }
 
   const v1::JobSpec& job = assignment.spec();
   if (job.checkpoint().resume_from().empty()) return std::nullopt;

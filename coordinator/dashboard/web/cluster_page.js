@@ -4,42 +4,40 @@ import { get } from "./api.js";
 import { badge, element, empty, figure, hint, meter, show, stamp, table } from "./dom.js";
 import * as format from "./format.js";
 
-const link = (jobId, text) => element("a", { href: `#/jobs/${jobId}` }, text);
-const stepOf = (job) => job.last_step?.step ?? 0;
-const stepsOf = (job) => `${format.count(stepOf(job))} / ${format.count(job.spec.steps)}`;
+const link = (jobId, name) => element("a", { href: `#/jobs/${jobId}` }, name || jobId);
+const stepsOf = (job) => `${format.count(job.step)} / ${format.count(job.steps)}`;
 
-const JOB = ["Job", (job) => link(job.job_id, format.jobName(job)), "wrap"];
+const JOB = ["Job", (job) => link(job.job_id, job.name), "wrap"];
 const STATE = ["State", (job) => badge(format.word(job.state))];
-const RANKS = ["Ranks", (job) => format.count(job.placements.length || job.spec.parallel.ranks)];
+const RANKS = ["Ranks", (job) => format.count(job.ranks)];
 const STEP = ["Step", stepsOf];
-const LOSS = ["Loss", (job) => format.fixed(job.last_step?.loss, 4)];
-const WHY = ["Why", (job) => job.state_reason, "wrap"];
+const LOSS = ["Loss", (job) => format.fixed(job.loss, 4)];
+const WHY = ["Why", (job) => job.reason, "wrap"];
 
 const RUNNING = [
   JOB, STATE, RANKS, STEP,
-  ["Progress", (job) => meter(stepsOf(job), [stepOf(job) / job.spec.steps])],
+  ["Progress", (job) => meter(stepsOf(job), [job.step / job.steps])],
   LOSS,
-  ["Density", (job) => format.percent(job.last_step?.density, 1)],
+  ["Density", (job) => format.percent(job.density, 1)],
   ["Time left", (job) => format.duration(job.seconds_left)],
 ];
 const WAITING = [
   JOB, STATE, RANKS,
-  ["Priority", (job) => format.count(job.spec.scheduling.priority)],
-  ["Submitted", (job) => format.moment(job.create_time)],
+  ["Priority", (job) => format.count(job.priority)],
+  ["Submitted", (job) => format.moment(1000 * job.submitted)],
   WHY,
 ];
-const ENDED = [JOB, STATE, STEP, LOSS, ["Ended", (job) => format.moment(job.end_time)], WHY];
+const ENDED = [JOB, STATE, STEP, LOSS, ["Ended", (job) => format.moment(1000 * job.ended)], WHY];
 
 function slotView(slot, worker, jobs) {
   const holder = jobs.find((job) => job.job_id === slot.job_id);
   const idle = format.word(worker.state) === "ready" ? "free" : "unavailable";
-  const use = holder ? link(holder.job_id, format.jobName(holder)) : slot.job_id || idle;
-  const view = element("div", { class: "slot" }, hint(slot.device_name), element("p", {}, use));
-  if (slot.utilization !== undefined) {
-    const text =
-      `${format.percent(slot.utilization)} busy, ${format.gibibytes(slot.memory_used_bytes)} ` +
-      `of ${format.gibibytes(slot.memory_bytes)}`;
-    view.append(meter(text, [slot.utilization]), hint(text));
+  const use = slot.job_id ? link(slot.job_id, holder?.name) : idle;
+  const view = element("div", { class: "slot" }, hint(slot.device), element("p", {}, use));
+  if (slot.busy !== undefined) {
+    const [used, total] = slot.memory.map((bytes) => format.gibibytes(bytes));
+    const text = `${format.percent(slot.busy)} busy, ${used} of ${total}`;
+    view.append(meter(text, [slot.busy]), hint(text));
   }
   return view;
 }
@@ -51,50 +49,75 @@ function workerView(worker, jobs) {
     { class: "worker" },
     element("div", { class: "heading" }, title),
     hint(worker.address),
+    worker.reason ? hint(worker.reason) : null,
     worker.slots.map((slot) => slotView(slot, worker, jobs)),
+    worker.more_slots ? hint(`and ${format.plural(worker.more_slots, "more slot")}`) : null,
   );
 }
 
-function deviceFigures(workers) {
-  const slots = workers.filter((each) => format.word(each.state) !== "lost").flatMap((each) => each.slots);
-  return Object.entries({ gpu: "GPUs in use", cpu: "CPU slots in use" }).map(([kind, name]) => {
-    const all = slots.filter((slot) => format.word(slot.kind) === kind);
-    return figure(name, `${all.filter((slot) => slot.job_id).length} / ${all.length}`);
-  });
+function deviceFigures(slots) {
+  return Object.entries({ GPU: "GPUs in use", CPU: "CPU slots in use" }).map(([kind, name]) =>
+    figure(name, (slots[`DEVICE_KIND_${kind}`] ?? [0, 0]).join(" / ")),
+  );
+}
+
+function workersFigure(counts) {
+  const trouble = ["WORKER_STATE_LOST", "WORKER_STATE_SET_ASIDE"]
+    .filter((state) => counts[state])
+    .map((state) => `${counts[state]} ${format.word(state)}`);
+  return figure("Workers ready", format.count(counts.WORKER_STATE_READY ?? 0), trouble.join(", "));
+}
+
+function pager({ number, size, total, items }) {
+  if (total <= size) return [];
+  const button = (text, to) =>
+    element("button", to < 0 || to * size >= total ? { disabled: "" } : { "data-turn": to - number }, text);
+  const range = `${format.count(number * size + 1)} to ${format.count(number * size + items.length)}`;
+  return [button("Previous", number - 1), button("Next", number + 1), hint(`${range} of ${format.count(total)}`)];
 }
 
 export class ClusterPage {
+  /** The page shown of each list that has pages. */
+  pages = { running: 0, waiting: 0, workers: 0 };
+
   constructor(root) {
     this.parts = stamp(root, "cluster-page");
+    for (const list of Object.keys(this.pages)) {
+      this.parts[`${list}-pager`].addEventListener("click", ({ target }) => {
+        if (!target.dataset.turn) return;
+        this.pages[list] = Math.max(this.pages[list] + Number(target.dataset.turn), 0);
+        this.refresh().catch(console.warn);
+      });
+    }
   }
 
   async refresh() {
-    const { jobs, workers } = await get("cluster");
-    const inState = (items, ...states) =>
-      items.filter((item) => states.includes(format.word(item.state)));
-    const running = inState(jobs, "starting", "running", "stopping");
-    const queued = inState(jobs, "queued")
-      .reverse()
-      .sort((a, b) => b.spec.scheduling.priority - a.spec.scheduling.priority);
-    const waiting = [...queued, ...inState(jobs, "paused")];
-    const ended = inState(jobs, "succeeded", "failed", "cancelled");
-    const lost = inState(workers, "lost").length;
+    const query = () => String(new URLSearchParams(this.pages));
+    const asked = query();
+    const cluster = await get(`cluster?${asked}`);
+    if (asked !== query()) return;
 
     const { parts } = this;
+    const { running, waiting, ended, workers } = cluster;
+    for (const list of Object.keys(this.pages)) {
+      this.pages[list] = cluster[list].number;
+      show(parts[`${list}-pager`], pager(cluster[list]));
+    }
     show(
       parts.figures,
-      figure("Jobs running", format.count(running.length)),
-      figure("Jobs waiting", format.count(waiting.length)),
-      figure("Workers ready", format.count(inState(workers, "ready").length), lost ? `${lost} lost` : ""),
-      deviceFigures(workers),
+      figure("Jobs running", format.count(running.total)),
+      figure("Jobs waiting", format.count(waiting.total)),
+      workersFigure(cluster.worker_counts),
+      deviceFigures(cluster.slots),
     );
-    show(parts.running, table(RUNNING, running, "Nothing is running. Start a job with dsv submit."));
-    show(parts.waiting, table(WAITING, waiting, "No job is waiting."));
+    const columns = running.items.some((job) => job.reason) ? [...RUNNING, WHY] : RUNNING;
+    show(parts.running, table(columns, running.items, "Nothing is running. Start a job with dsv submit."));
+    show(parts.waiting, table(WAITING, waiting.items, "No job is waiting."));
     show(parts.ended, table(ENDED, ended, "No job has ended yet."));
     show(
       parts.workers,
-      workers.length
-        ? workers.map((worker) => workerView(worker, jobs))
+      workers.total
+        ? workers.items.map((worker) => workerView(worker, running.items))
         : empty("No worker has registered. Start dsv-worker on each node."),
     );
   }

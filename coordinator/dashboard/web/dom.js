@@ -72,7 +72,7 @@ export function meter(label, ...parts) {
 const TONES = {
   running: "good", succeeded: "good", ready: "good",
   starting: "warn", stopping: "warn", draining: "warn", queued: "warn",
-  failed: "bad", lost: "bad",
+  failed: "bad", lost: "bad", "set aside": "bad",
 };
 
 export const toneOf = (state) => TONES[state] ?? "";

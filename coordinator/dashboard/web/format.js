@@ -33,7 +33,8 @@ export const moment = (timestamp) =>
 export const plural = (value, noun) => `${count(value)} ${noun}${Number(value) === 1 ? "" : "s"}`;
 
 /** "JOB_STATE_RUNNING" as "running". */
-export const word = (enumValue) => String(enumValue).split("_").at(-1).toLowerCase();
+export const word = (enumValue) =>
+  String(enumValue).replace(/^.*_STATE_SET_/, "SET ").split("_").at(-1).toLowerCase();
 
 export const jobName = (job) => job.spec.name || job.job_id;
 

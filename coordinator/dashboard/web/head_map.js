@@ -5,26 +5,28 @@ import { element } from "./dom.js";
 import * as format from "./format.js";
 
 // Heads of a trained model crowd between 0.9 and 0.99 sparse, so those scales are logarithmic.
-// `place` maps a value onto its scale, and `value` maps it back.
+// `place` maps a value onto its scale, and `value` maps it back. The colours cover at least
+// `leastSpan` of it, since heads that hardly differ should not look as if they did.
 const STATISTICS = {
   sparsity: {
     meaning: "The share of keys that a query can do without, and still keep 90% of its attention.",
     place: (value) => -Math.log10(Math.max(1 - value, 1e-3)),
     value: (place) => 1 - 10 ** -place,
+    leastSpan: 1,
   },
   density: {
     meaning: "The share of keys that each head attends to.",
     place: (value) => -Math.log10(Math.max(value, 1e-3)),
     value: (place) => 10 ** -place,
+    leastSpan: 1,
   },
   kept_mass: {
     meaning: "The share of each head's attention that falls on the keys chosen for it.",
     place: Number,
     value: Number,
+    leastSpan: 0.25,
   },
 };
-// Heads that hardly differ should not look as if they did.
-const LEAST_SPAN = 0.1;
 // Lightness falls steadily, so that it reads without colour vision.
 const RAMP = [[250, 243, 200], [176, 220, 170], [72, 180, 165], [28, 116, 148], [28, 48, 104]];
 const FRAME_MS = 300;
@@ -165,8 +167,9 @@ export class HeadMap {
       .flatMap((block) => block.heads.map((head) => STATISTICS[statistic].place(head[statistic])))
       .concat(ranges[statistic] ?? []);
     const [least, most] = (ranges[statistic] = [Math.min(...places), Math.max(...places)]);
-    const low = Math.max(0, Math.min(least, most - LEAST_SPAN));
-    return [low, Math.max(most - low, LEAST_SPAN)];
+    const { leastSpan } = STATISTICS[statistic];
+    const low = Math.max(0, Math.min(least, most - leastSpan));
+    return [low, Math.max(most - low, leastSpan)];
   }
 
   #paint() {

@@ -11,9 +11,18 @@ PathName = str | os.PathLike[str]
 
 _DEFAULT_ADDRESS = "127.0.0.1:7470"
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+)):\d{1,5}")
-# The coordinator closes a connection that pings much more often than this.
+_PATIENT = (("grpc.keepalive_time_ms", 10_000),)
+# Gives a frozen leader up within seconds. The coordinator allows no more frequent pings.
+_IMPATIENT = (
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 2000),
+    ("grpc.http2.ping_timeout_ms", 2000),
+    ("grpc.min_reconnect_backoff_ms", 1000),  # How long connecting may take.
+)
 _OPTIONS = (
-    ("grpc.keepalive_time_ms", 10_000),
+    # A stream is then read by its own thread alone; a background one races with closing.
+    ("SingleThreadedUnaryStream", 1),
+    ("grpc.use_local_subchannel_pool", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", 16 << 20),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -21,15 +30,28 @@ _OPTIONS = (
 )
 
 
-def open_channel(
-    address: str | None,
+def open_channels(
+    addresses: str | None,
     tls_ca: PathName | None,
     tls_cert: PathName | None,
     tls_key: PathName | None,
     insecure: bool | None,
+) -> list[grpc.Channel]:
+    """One for each of the addresses, which are a leader's and its standbys', between commas."""
+    each = (addresses or os.environ.get("DSV_COORDINATOR") or _DEFAULT_ADDRESS).split(",")
+    timing = _IMPATIENT if len(each) > 1 else _PATIENT
+    return [_open(one.strip(), tls_ca, tls_cert, tls_key, insecure, timing) for one in each]
+
+
+def _open(
+    address: str,
+    tls_ca: PathName | None,
+    tls_cert: PathName | None,
+    tls_key: PathName | None,
+    insecure: bool | None,
+    timing: tuple[tuple[str, int], ...],
 ) -> grpc.Channel:
     """Uses TLS if a TLS file is named, or if the address is not loopback and not `insecure`."""
-    address = address or os.environ.get("DSV_COORDINATOR") or _DEFAULT_ADDRESS
     loopback = _is_loopback(address)
     roots = _read(tls_ca, "DSV_TLS_CA")
     certificate, key = _read(tls_cert, "DSV_TLS_CERT"), _read(tls_key, "DSV_TLS_KEY")
@@ -38,7 +60,7 @@ def open_channel(
     if insecure is None:
         insecure = os.environ.get("DSV_INSECURE", "").lower() in ("1", "true", "yes", "on")
 
-    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not loopback))]
+    options = [*_OPTIONS, *timing, ("grpc.enable_http_proxy", int(not loopback))]
     if roots is None and certificate is None and (loopback or insecure):
         return grpc.insecure_channel(address, options)
     return grpc.secure_channel(

@@ -1,5 +1,7 @@
 """Submits, follows and controls jobs."""
 
+import os
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -9,8 +11,8 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
-from dsv.client.channel import PathName, open_channel, token_metadata
-from dsv.client.spec import job_spec
+from dsv.client.channel import PathName, open_channels, token_metadata
+from dsv.client.spec import job_spec, read_job_file
 from dsv.v1 import job_service_pb2 as api
 from dsv.v1.job_service_pb2 import Job, JobEvent, JobSparsity, LogLine, Worker
 from dsv.v1.job_spec_pb2 import JobSpec
@@ -21,6 +23,8 @@ Numbered = TypeVar("Numbered", JobEvent, LogLine)
 _SERVICE = "/dsv.v1.JobService/"
 _RETRY_PAUSE_SECONDS = 0.2
 _CALL_SECONDS = 60
+# The coordinator checks a new job's storage first, and queues nothing once the call has lapsed.
+_CREATE_SECONDS = 600
 
 
 class ServiceError(Exception):
@@ -51,7 +55,8 @@ class Client:
     """A connection to a coordinator, which threads may share. Calls raise ServiceError.
 
     An argument that is left out is taken from the environment variable that `dsv` reads for it.
-    While the coordinator is unreachable, calls and streams keep trying for `retry_seconds`.
+    While the coordinator is unreachable, calls and streams keep trying for `retry_seconds`. With a
+    standby, `address` names both, as in "a:7470,b:7470", and the client follows the leader.
     """
 
     def __init__(
@@ -67,7 +72,9 @@ class Client:
         retry_seconds: float = 60,
     ) -> None:
         self._metadata = token_metadata(token, token_file)
-        self._channel = open_channel(address, tls_ca, tls_cert, tls_key, insecure)
+        self._channels = open_channels(address, tls_ca, tls_cert, tls_key, insecure)
+        self._turn = 0
+        self._closed = threading.Event()
         self._retry_seconds = retry_seconds
 
     def __enter__(self) -> Self:
@@ -77,27 +84,31 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Jobs go on without the client."""
-        self._channel.close()
+        """Ends the client's streams, on whichever thread they are read. Jobs go on without it."""
+        self._closed.set()
+        for channel in self._channels:
+            channel.close()
 
     def submit(
         self,
-        spec: JobSpec | Mapping[str, object],
+        spec: JobSpec | Mapping[str, object] | PathName,
         *,
         request_id: str | None = None,
         validate_only: bool = False,
     ) -> Job:
-        """Queues a job, given as a message or as a job file's keys.
+        """Queues a job, given as a message, as a job file's keys, or as the path of a job file.
 
         Repeating a `request_id` returns the job that it made. With `validate_only`, the spec is
         checked and returned with its defaults, and nothing is queued.
         """
+        if isinstance(spec, str | os.PathLike):
+            spec = read_job_file(spec)
         request = api.CreateJobRequest(
             spec=spec if isinstance(spec, JobSpec) else job_spec(spec),
             request_id=request_id or str(uuid.uuid4()),
             validate_only=validate_only,
         )
-        return self._call("CreateJob", request, Job)
+        return self._call("CreateJob", request, Job, _CREATE_SECONDS)
 
     def get(self, job_id: str) -> Job:
         return self._call("GetJob", api.GetJobRequest(job_id=job_id), Job)
@@ -111,6 +122,7 @@ class Client:
         return self._call("PauseJob", api.PauseJobRequest(job_id=job_id), Job)
 
     def resume(self, job_id: str) -> Job:
+        """Queues a paused or failed job again."""
         return self._call("ResumeJob", api.ResumeJobRequest(job_id=job_id), Job)
 
     def delete(self, job_id: str) -> None:
@@ -157,17 +169,21 @@ class Client:
             raise JobFailedError(job)
         return job
 
-    def _call(self, method: str, request: Message, reply: type[Reply]) -> Reply:
-        send = self._channel.unary_unary(
-            _SERVICE + method, type(request).SerializeToString, reply.FromString
-        )
-        give_up = time.monotonic() + self._retry_seconds
+    def _call(
+        self, method: str, request: Message, reply: type[Reply], seconds: float = _CALL_SECONDS
+    ) -> Reply:
+        give_up = None
         while True:
+            turn = self._turn
             try:
-                answer: Reply = send(request, timeout=_CALL_SECONDS, metadata=self._metadata)
+                send = self._channels[turn].unary_unary(
+                    _SERVICE + method, type(request).SerializeToString, reply.FromString
+                )
+                answer: Reply = send(request, timeout=seconds, metadata=self._metadata)
                 return answer
-            except grpc.RpcError as error:
-                _pause_or_raise(error, give_up)
+            except (grpc.RpcError, ValueError) as error:
+                give_up = give_up or time.monotonic() + self._retry_seconds
+                self._pause_or_raise(error, turn, give_up)
 
     def _pages(
         self, method: str, request: api.ListJobsRequest | api.ListWorkersRequest, reply: type[Reply]
@@ -185,25 +201,40 @@ class Client:
         request: api.WatchJobRequest | api.StreamLogsRequest,
         reply: type[Numbered],
     ) -> Iterator[Numbered]:
-        start = self._channel.unary_stream(
-            _SERVICE + method, type(request).SerializeToString, reply.FromString
-        )
         while True:
-            call = start(request, metadata=self._metadata)
+            turn, call = self._turn, None
             try:
+                call = self._channels[turn].unary_stream(
+                    _SERVICE + method, type(request).SerializeToString, reply.FromString
+                )(request, metadata=self._metadata)
                 for item in call:
                     request.after_sequence = item.sequence
                     yield item
                 return
-            except grpc.RpcError as error:
-                _pause_or_raise(error, float("inf") if self._retry_seconds else 0)
+            except (grpc.RpcError, ValueError) as error:
+                if self._closed.is_set():
+                    return
+                self._pause_or_raise(error, turn, float("inf") if self._retry_seconds else 0)
             finally:
-                call.cancel()
+                if call is not None:
+                    call.cancel()
             # A quiet stream cannot show that the coordinator is back; a call can, or gives up.
-            self.get(request.job_id)
+            try:
+                self.get(request.job_id)
+            except ServiceError:
+                if not self._closed.is_set():
+                    raise
 
-
-def _pause_or_raise(error: grpc.RpcError, give_up: float) -> None:
-    if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() >= give_up:
-        raise ServiceError(error.code(), error.details() or "") from None
-    time.sleep(_RETRY_PAUSE_SECONDS)
+    def _pause_or_raise(self, error: Exception, turn: int, give_up: float) -> None:
+        """gRPC raises ValueError for a channel that has been closed."""
+        if self._closed.is_set():
+            raise ServiceError(grpc.StatusCode.CANCELLED, "the client was closed") from None
+        if not isinstance(error, grpc.RpcError):
+            raise error
+        # A coordinator that shuts down cancels its calls.
+        away = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        if away and turn == self._turn:
+            self._turn = (turn + 1) % len(self._channels)
+        if not away or time.monotonic() >= give_up:
+            raise ServiceError(error.code(), error.details() or "") from None
+        self._closed.wait(_RETRY_PAUSE_SECONDS)

@@ -1,14 +1,26 @@
 // A stand-in for the NVIDIA driver's library, with three GPUs of which the second may not be
-// opened.
+// opened. FAKE_OLD_DRIVER and FAKE_OLD_CARD in the environment make them too old.
 
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 
 extern "C" {
 
 int nvmlInit_v2() { return 0; }
 int nvmlShutdown() { return 0; }
 const char* nvmlErrorString(int /*result*/) { return "no permission"; }
+
+int nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  *version = getenv("FAKE_OLD_DRIVER") == nullptr ? 13000 : 12040;
+  return 0;
+}
+
+int nvmlDeviceGetCudaComputeCapability(const char* /*device*/, int* major, int* minor) {
+  *major = getenv("FAKE_OLD_CARD") == nullptr ? 9 : 7;
+  *minor = 0;
+  return 0;
+}
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
   *count = 3;

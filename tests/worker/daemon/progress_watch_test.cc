@@ -57,6 +57,24 @@ TEST_F(ProgressWatchTest, AStoppedRankIsFrozenButAThrottledOneIsNot) {
   EXPECT_EQ(Spend(7, 'T', 0), Health::kFrozen);
 }
 
+TEST_F(ProgressWatchTest, ARankThatSpinsIsSlowAfterAFewStepTimes) {
+  for (int step = 1; step <= 3; ++step) {
+    EXPECT_EQ(Spend(10, 'R', 1), Health::kWell);
+    watch_.RecordProgress("training", step);
+  }
+  EXPECT_EQ(Spend(39, 'R', 1), Health::kWell);
+  EXPECT_EQ(Spend(1, 'R', 1), Health::kSlow);
+  EXPECT_EQ(Spend(1, 'D', 0), Health::kWell);
+}
+
+TEST_F(ProgressWatchTest, BytesThatMoveAreProgress) {
+  watch_.RecordProgress("loading");
+  for (int64_t second = 0; second < 1000; ++second) {
+    ASSERT_EQ(watch_.Check(absl::Seconds(1), {'D', {}, second * 100'000}), Health::kWell);
+  }
+  EXPECT_EQ(Spend(300, 'D', 0), Health::kOverdue);
+}
+
 TEST_F(ProgressWatchTest, ASuspendedMachineIsNoHang) {
   EXPECT_EQ(watch_.Check(absl::Hours(8), {'S'}), Health::kWell);
 }

@@ -86,7 +86,8 @@ TEST(TrainerChannelTest, ReassemblesEventsAndSurvivesDamage) {
 
 class SupervisorTest : public ::testing::Test {
  protected:
-  void Start(const std::string& job_id, const std::string& script, const std::string& data = "/") {
+  void Start(const std::string& job_id, const std::string& script, const std::string& data = ".") {
+    ASSERT_TRUE(WriteFileAtomically(folder_ / "manifest.json", "").ok());
     v1::CoordinatorMessage message;
     v1::RankAssignment& assignment = *message.mutable_start()->mutable_assignment();
     assignment.set_job_id(job_id);
@@ -94,7 +95,7 @@ class SupervisorTest : public ::testing::Test {
     assignment.set_attempt_folder(folder_ / job_id);
     v1::JobSpec& spec = *assignment.mutable_spec();
     spec.set_name(script);
-    spec.set_data(data);
+    spec.set_data(folder_ / data);
     spec.set_output(folder_.path());
     spec.set_steps(3);
     spec.mutable_checkpoint()->set_every_steps(100);
@@ -155,8 +156,8 @@ TEST_F(SupervisorTest, KillsARankThatDoesNotListen) {
 }
 
 TEST_F(SupervisorTest, SaysWhenStorageIsNotShared) {
-  Start("a", "", folder_ / "missing");
-  EXPECT_THAT(AwaitExit().died(), HasSubstr("every worker needs the job's storage"));
+  Start("a", "", "missing");
+  EXPECT_THAT(AwaitExit().failed().message(), HasSubstr("every worker needs the job's storage"));
 }
 
 }  // namespace

@@ -1,11 +1,17 @@
 """dsv-worker's flags, and its view of GPUs through a fake driver."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from tests.support.programs import BIN
-from tests.support.service import FAKE_TRAINER, Service, http_get
+from tests.support.service import FAKE_TRAINER, Service, http_get, trainers_of
+
+needs_cuda_build = pytest.mark.skipif(
+    "DSV_CUDA:BOOL=ON" not in (BIN.parent / "CMakeCache.txt").read_text(),
+    reason="a build without CUDA offers no GPUs",
+)
 
 
 @pytest.fixture
@@ -28,10 +34,29 @@ def test_it_lists_the_visible_gpus(programs, visible, uuids):
 
 
 @pytest.mark.usefixtures("fake_driver")
-@pytest.mark.skipif(
-    "DSV_CUDA:BOOL=ON" not in (BIN.parent / "CMakeCache.txt").read_text(),
-    reason="a build without CUDA offers no GPUs",
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("old", "message"), [("DRIVER", "runs CUDA up to 12.4"), ("CARD", "compute capability 7.0")]
 )
+def test_a_driver_or_card_that_is_too_old_is_refused_before_any_job(programs, old, message):
+    programs.environment[f"FAKE_OLD_{old}"] = "1"
+    process = programs.start("dsv-worker", "--trainer", FAKE_TRAINER)
+    assert process.finish() == 1
+    assert message in process.output
+
+
+@pytest.mark.usefixtures("fake_driver")
+@needs_cuda_build
+def test_nccl_is_told_the_interface_of_the_workers_address(programs):
+    service = Service(programs)
+    worker = service.start_worker("a", "--address", "auto", device="gpu")
+    service.wait_for_step(service.run("hold=1"), 1)
+    variables = Path(f"/proc/{trainers_of(worker)[0]}/environ").read_text().split("\0")
+    assert {"NCCL_SOCKET_IFNAME==lo", "NCCL_LAUNCH_ORDER_IMPLICIT=1"} <= set(variables)
+
+
+@pytest.mark.usefixtures("fake_driver")
+@needs_cuda_build
 def test_ranks_can_share_a_gpu_whose_use_is_reported(programs):
     service = Service(programs)
     worker = service.start_worker("a", "--gpus", 1, "--share-gpus", 2, device="auto")

@@ -117,6 +117,14 @@ def test_damaged_checkpoints_fall_back_to_the_one_before(job, unbroken, tmp_path
     assert len(run.all("warning")) >= len(damages)
 
 
+def test_a_job_with_no_intact_checkpoint_does_not_start_again(job, unbroken, tmp_path):
+    flip_a_bit(folder := shutil.copytree(unbroken.checkpoints()[4], tmp_path / "damaged"))
+    with Attempt(job, tmp_path / "run", checkpoints=[folder]) as run:
+        failed = run.wait()["failed"]
+    assert "none of the run's checkpoints is intact" in failed["message"]
+    assert not failed["retryable"]
+
+
 def test_an_io_error_never_starts_a_job_again(job, unbroken, tmp_path):
     folder = shutil.copytree(unbroken.checkpoints()[4], tmp_path / "unreadable")
     # A read of a process's own address 0 fails as one of a faulty disk does.

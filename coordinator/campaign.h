@@ -1,0 +1,42 @@
+// How a coordinator comes to lead: at once with SQLite, and by an election with PostgreSQL.
+
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "common/files.h"
+#include "coordinator/jobs/leader.h"
+#include "coordinator/store/election.h"
+
+namespace dsv::coordinator {
+
+inline constexpr char kDatabaseFileName[] = "coordinator.db";
+
+// Keeps other coordinators out of `folder` for as long as the descriptor is open.
+absl::StatusOr<UniqueFd> ClaimStateFolder(const std::filesystem::path& folder);
+
+absl::StatusOr<std::shared_ptr<Leader>> LeadWithSqlite(const std::filesystem::path& folder,
+                                                       const ClusterOptions& options);
+
+class Campaign {
+ public:
+  Campaign(std::string url, ClusterOptions options);
+
+  // Call a few times a second; null while another leads, or the server is away. An error is one
+  // that waiting would not cure.
+  absl::StatusOr<std::shared_ptr<Leader>> Poll();
+
+ private:
+  absl::StatusOr<std::shared_ptr<Leader>> TryToLead();
+
+  const std::string url_;
+  const ClusterOptions options_;
+  std::unique_ptr<Database> database_;
+  std::optional<Election> election_;
+  std::string last_error_;
+};
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,95 @@
+// What a job makes of the news from its folder.
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/jobs/job.h"
+
+namespace dsv::coordinator {
+namespace {
+
+// Why the job cannot go on in its folder; empty if it can.
+std::string Obstacle(const Finding& finding, const std::string& output) {
+  if (finding.kind == Finding::Kind::kTaken) {
+    return absl::StrCat("job ", finding.owner, " has used ", output,
+                        " since, so this job leaves it alone");
+  }
+  if (finding.kind != Finding::Kind::kCheckpointsGone) return "";
+  return absl::StrCat("the checkpoints in ", output,
+                      " have been removed; put one back, or `dsv resume` starts again without");
+}
+
+}  // namespace
+
+void Job::RecordFolderNews(const FolderNews& news) {
+  if (storage_.Record(news)) return RecordSurvey(news);
+  if (!attempt_ || record_.attempt().awaiting_folder()) return;
+  if (news.finding.kind == Finding::Kind::kSuperseded) {
+    attempt_->Fail(FAULT_LOST, "a later attempt has been started in the job's folder");
+    unsaved_ = true;
+  }
+  const auto& found = news.finding.checkpoints;
+  const auto& listed = record_.job().checkpoints();
+  if (found && !found->empty() && !listed.empty() &&
+      found->back().step() == listed.rbegin()->step()) {
+    ListCheckpoints(*found, record_, context_);
+    unsaved_ = true;
+  }
+}
+
+void Job::RecordSurvey(const FolderNews& news) {
+  const bool for_attempt = record_.attempt().awaiting_folder();
+  if (!for_attempt && (state() != v1::JOB_STATE_QUEUED || wants_slots())) return;
+  unsaved_ = true;
+  if (!news.status.ok()) {
+    record_.clear_suspects();  // The coordinator cannot reach it either.
+    const std::string trouble(news.status.message());
+    return for_attempt ? attempt_->Fail(FAULT_STORAGE, trouble)
+                       : AwaitStorage(trouble, kSurveyInterval);
+  }
+
+  const Finding& finding = news.finding;
+  const std::string obstacle = Obstacle(finding, spec().output());
+  if (finding.kind != Finding::Kind::kTaken) {
+    record_.set_checkpoints_gone(finding.kind == Finding::Kind::kCheckpointsGone);
+    ListCheckpoints(*finding.checkpoints, record_, context_);
+  }
+  if (!obstacle.empty()) {
+    for_attempt ? attempt_->Fail(FAULT_FATAL, obstacle) : SetState(v1::JOB_STATE_FAILED, obstacle);
+  } else if (finding.kind == Finding::Kind::kFinished) {
+    if (!for_attempt) return SetState(v1::JOB_STATE_SUCCEEDED, "");
+    record_.mutable_attempt()->set_completed(true);
+    Requeue("its folder already holds its last step");
+  } else if (for_attempt) {
+    record_.set_has_folder(true);
+    record_.set_earlier_attempts(finding.attempt - record_.job().attempt());
+    record_.mutable_attempt()->set_awaiting_folder(false);
+  } else {
+    SetStorageTrouble("");
+  }
+}
+
+void Job::AwaitStorage(const std::string& trouble, absl::Duration pause) {
+  SetStorageTrouble(trouble);
+  SetState(v1::JOB_STATE_QUEUED, kWaitingForStorage + trouble);
+  wake_at_ = context_.now + pause;
+}
+
+std::string Job::WatchStorage() {
+  std::string trouble = training_->storage_trouble();
+  if (trouble.empty()) trouble = storage_.Trouble();
+  // Its slots are of no use to it, but may be to others.
+  if (!trouble.empty() && record_.attempt().awaiting_folder()) {
+    attempt_->Fail(FAULT_STORAGE, trouble);
+  }
+  SetStorageTrouble(trouble);
+  return trouble;
+}
+
+void Job::SetStorageTrouble(const std::string& trouble) {
+  if (trouble.empty() && record_.job().storage_trouble().empty()) return;
+  std::string abridged = Abridge(trouble);
+  if (abridged == record_.job().storage_trouble()) return;
+  record_.mutable_job()->set_storage_trouble(std::move(abridged));
+  demand_changed_ = unsaved_ = true;
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,83 @@
+#include "coordinator/jobs/job_storage.h"
+
+#include <algorithm>
+
+#include "common/run_layout.h"
+#include "coordinator/scheduling/path_roots.h"
+
+namespace dsv::coordinator {
+namespace {
+
+constexpr absl::Duration kLongestPatience = absl::Minutes(10);
+
+}  // namespace
+
+void JobStorage::Survey(const std::string& token) {
+  const v1::Job& job = record_.job();
+  SurveyFolder survey{.previous_owner = record_.previous_owner(),
+                      .has_folder = record_.has_folder(),
+                      .has_trained = job.has_training(),
+                      .expects_checkpoints = !job.checkpoints().empty(),
+                      .may_start_again = record_.checkpoints_gone(),
+                      .job_steps = job.spec().steps(),
+                      .inputs = InputsOf(job.spec()),
+                      .token = token,
+                      .least_attempt = attempt().number};
+  error_.clear();
+  Ask(std::move(survey));
+  survey_ = asked_;
+}
+
+void JobStorage::Begin(int64_t step) { Ask(BeginHistory{attempt(), step, retention()}); }
+
+void JobStorage::Add(const v1::StepMetrics& step) { Ask(AddStep{attempt(), step, context_.wall}); }
+
+void JobStorage::Adopt(int64_t step) { Ask(AdoptCheckpoint{attempt(), step, retention()}); }
+
+void JobStorage::HoldStart(bool held) {
+  const v1::JobSpec& spec = record_.job().spec();
+  const std::string& start = spec.checkpoint().resume_from();
+  if (!start.empty() && !IsWithin(start, spec.output())) Ask(HoldCheckpoint{start, held});
+}
+
+void JobStorage::Close() {
+  HoldStart(false);
+  if (asked_ > 0) Ask(CloseFolder{});
+}
+
+bool JobStorage::Record(const FolderNews& news) {
+  // A job that failed and was resumed may still hear answers to its earlier self.
+  if (news.ticket > asked_ || news.ticket <= answered_) return false;
+  slowest_answer_ = std::max(slowest_answer_, context_.now - heard_at_);
+  heard_at_ = context_.now;
+  if (news.ticket >= survey_) error_ = std::string(news.status.message());
+  if (news.status.ok() || news.ticket == survey_) answered_ = news.ticket;
+  return news.ticket == survey_;
+}
+
+std::string JobStorage::Trouble() const {
+  if (idle()) return "";
+  if (!error_.empty()) return error_;
+  const absl::Duration patience = std::clamp(2 * slowest_answer_, kPatience, kLongestPatience);
+  return context_.now - heard_at_ > patience ? record_.job().spec().output() + " does not answer"
+                                             : "";
+}
+
+Retention JobStorage::retention() const {
+  const v1::JobSpec& spec = record_.job().spec();
+  return {spec.checkpoint().keep(), spec.checkpoint().every_steps(), spec.steps()};
+}
+
+void JobStorage::Ask(decltype(FolderTask::work) work) {
+  if (idle()) heard_at_ = context_.now;
+  if (asked_ == 0) answered_ = context_.last_ticket;
+  asked_ = ++context_.last_ticket;
+  context_.folder_tasks.push_back(
+      {record_.job().job_id(), record_.job().spec().output(), asked_, std::move(work)});
+}
+
+AttemptFolderId JobStorage::attempt() const {
+  return {record_.earlier_attempts() + record_.job().attempt(), record_.attempt().folder_token()};
+}
+
+}  // namespace dsv::coordinator

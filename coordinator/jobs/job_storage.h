@@ -1,0 +1,52 @@
+#pragma once
+
+#include <string>
+
+#include "coordinator/jobs/job_context.h"
+
+namespace dsv::coordinator {
+
+// A job's end of the work in its folder: it hands out tasks, and tells from their answers, or from
+// their silence, whether the storage is in trouble. It touches no file.
+class JobStorage {
+ public:
+  // Storage that answers nothing for this long is in trouble.
+  static constexpr absl::Duration kPatience = absl::Seconds(10);
+
+  JobStorage(const JobRecord& record, JobContext& context) : record_(record), context_(context) {}
+
+  // With a token, the survey also makes the newest attempt's folder.
+  void Survey(const std::string& token);
+  void Begin(int64_t step);
+  void Add(const v1::StepMetrics& step);
+  void Adopt(int64_t step);
+  // Holds `checkpoint.resume_from`, or lets it go, if it is another run's.
+  void HoldStart(bool held);
+  void Close();
+
+  // True if `news` answers the newest survey.
+  bool Record(const FolderNews& news);
+
+  bool idle() const { return answered_ == asked_; }
+  bool surveying() const { return answered_ < survey_; }
+  // Empty if there is none.
+  std::string Trouble() const;
+
+  Retention retention() const;
+
+ private:
+  void Ask(decltype(FolderTask::work) work);
+  AttemptFolderId attempt() const;
+
+  const JobRecord& record_;
+  JobContext& context_;
+  int64_t asked_ = 0;  // Tickets.
+  int64_t answered_ = 0;
+  int64_t survey_ = 0;
+  absl::Time heard_at_;  // Or when it was first asked, after being idle.
+  // Storage that crawls gets as long as it has needed before, or no job could ever start on it.
+  absl::Duration slowest_answer_;
+  std::string error_;
+};
+
+}  // namespace dsv::coordinator

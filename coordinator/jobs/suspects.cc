@@ -1,0 +1,52 @@
+#include "coordinator/jobs/suspects.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace dsv::coordinator {
+namespace {
+
+constexpr int kFaultsToAvoid = 2;
+// A job whose trainers die on more workers than this is itself at fault.
+constexpr size_t kMaxExcusedWorkers = 4;
+
+}  // namespace
+
+bool AccuseWorker(const AttemptRecord& attempt, JobRecord& record, const JobContext& context) {
+  if (attempt.fault_worker().empty()) return false;
+  auto& suspects = *record.mutable_suspects();
+  Suspicion& suspicion = suspects[attempt.fault_worker()];
+  suspicion.set_reason(Abridge(attempt.fault_message()));
+  const bool storage = attempt.fault() == FAULT_STORAGE;
+  if (!storage) {
+    suspicion.set_faults(suspicion.faults() + 1);
+    if (suspicion.faults() != kFaultsToAvoid || suspects.size() > kMaxExcusedWorkers) return false;
+  }
+  suspicion.set_avoided(true);
+  if (storage && !context.has_other_workers(record)) {
+    // One of the others may have been avoided for an outage that is over.
+    for (auto& [worker_id, other] : suspects) other.set_avoided(&other == &suspicion);
+  }
+  if (!context.has_other_workers(record)) {
+    suspicion.set_avoided(false);
+    return false;
+  }
+  if (!storage) record.set_faults(std::max(record.faults() - (kFaultsToAvoid - 1), 0));
+  return true;
+}
+
+void ConvictAvoidedWorkers(JobRecord& record, JobContext& context) {
+  for (auto& [worker_id, suspicion] : *record.mutable_suspects()) {
+    const auto& ranks = record.attempt().ranks();
+    if (!suspicion.avoided()) continue;
+    if (std::ranges::count(ranks, worker_id, &RankRecord::worker_id) == 0) {
+      context.convictions.push_back(
+          {worker_id, absl::StrCat("job ", record.job().job_id(),
+                                   " failed here but runs elsewhere: ", suspicion.reason())});
+    }
+    suspicion.Clear();
+  }
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,70 @@
+#include "coordinator/run_folder/history.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "common/run_layout.h"
+#include "common/status_macros.h"
+#include "common/step_journal.h"
+
+namespace dsv::coordinator {
+namespace {
+
+constexpr char kTensorBoardFolder[] = "tensorboard";
+// Attempts that never reached a checkpoint leave no journal, but there are not this many in a row.
+constexpr int kMaxJournalsSought = 10'000;
+
+}  // namespace
+
+History::History(std::filesystem::path run)
+    : run_(std::move(run)), metrics_(run_ / kMetricsFileName) {}
+
+void History::GoOnFrom(int64_t step) {
+  waiting_.clear();
+  tensorboard_.reset();
+  settled_step_ = step;
+}
+
+absl::Status History::Add(const v1::StepMetrics& step, absl::Time time) {
+  Defer(step);
+  return WriteWaiting(settled_step_, time);
+}
+
+absl::Status History::Complete(int64_t step, int attempt) {
+  DSV_ASSIGN_OR_RETURN(const int64_t written, metrics_.LastStep());
+  const int oldest = std::max(attempt - kMaxJournalsSought, 1);
+  for (; attempt >= oldest && written < step && !waiting_.contains(written + 1); --attempt) {
+    DSV_RETURN_IF_ERROR(
+        ReadStepJournal(AttemptPath(run_, attempt), [&](const v1::StepMetrics& journaled) {
+          if (journaled.step() > written && journaled.step() <= step) {
+            waiting_.try_emplace(journaled.step(), journaled);
+          }
+        }));
+  }
+  DSV_RETURN_IF_ERROR(WriteWaiting(step, absl::Now()));
+  settled_step_ = std::max(settled_step_, step);
+  return metrics_.Sync();
+}
+
+absl::Status History::WriteWaiting(int64_t through, absl::Time time) {
+  DSV_ASSIGN_OR_RETURN(int64_t last, metrics_.LastStep());
+  waiting_.erase(waiting_.begin(), waiting_.upper_bound(last));
+  std::vector<v1::StepMetrics> due;
+  for (const auto& [number, step] : waiting_) {
+    if (number > std::max(last, through) + 1) break;
+    due.push_back(step);
+    last = number;
+  }
+  if (due.empty()) return absl::OkStatus();
+  // TensorBoard first: it takes a step twice, but a step in metrics.jsonl is not offered again.
+  if (!tensorboard_) tensorboard_.emplace(run_ / kTensorBoardFolder);
+  absl::Status status;
+  for (const v1::StepMetrics& step : due) {
+    if (status.ok()) status = tensorboard_->Append(step, time);
+  }
+  if (status.ok()) status = metrics_.Append(due);
+  if (!status.ok()) tensorboard_.reset();
+  return status;
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,128 @@
+#include "coordinator/scheduling/output_checks.h"
+
+#include <unistd.h>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "common/files.h"
+#include "common/json_fields.h"
+#include "common/printable.h"
+#include "common/run_layout.h"
+#include "common/status_macros.h"
+
+namespace dsv::coordinator {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kResumeFrom[] = "checkpoint.resume_from";
+
+absl::Status Refuse(const std::string& key, const std::string& value, absl::string_view cause) {
+  return absl::InvalidArgumentError(Printable(absl::StrCat(key, " is ", value, ": ", cause)));
+}
+
+absl::Status CheckCanWrite(const std::string& output) {
+  DSV_RETURN_IF_ERROR(CheckOutputName(output));
+  fs::path existing = output;
+  for (std::error_code error; !fs::exists(existing, error) && existing.has_relative_path();) {
+    if (error) return Refuse("output", output, error.message());
+    existing = existing.parent_path();
+  }
+  // The closing slash makes this fail for a file.
+  if (access((existing / "").c_str(), W_OK) == 0) return absl::OkStatus();
+  return Refuse("output", output, FileError("write in", existing).message());
+}
+
+// A run's `checkpoint` link moves on, and every attempt must start from the same place.
+absl::StatusOr<fs::path> PinCheckpoint(const std::string& given) {
+  if (access((given + "/").c_str(), R_OK) != 0) {
+    return Refuse(kResumeFrom, given, FileError("read", given).message());
+  }
+  const absl::StatusOr<RunContents> run = ReadRunFolder(given);
+  if (run.ok() && !run->checkpoints.empty()) return run->checkpoints.back().path;
+  if (std::error_code error; fs::is_symlink(given, error)) return FollowLinks(given);
+  return given;
+}
+
+// Its tensors are the ranks' to check.
+absl::StatusOr<int64_t> ReadStep(const fs::path& checkpoint) {
+  constexpr size_t kMaxBytes = 16 << 20;
+  const absl::StatusOr<std::string> state = ReadFile(checkpoint / "state.json", kMaxBytes);
+  if (!state.ok() || access((checkpoint / "checkpoint.json").c_str(), R_OK) != 0) {
+    return Refuse(kResumeFrom, checkpoint,
+                  "it is neither a checkpoint nor the folder of a run that has one");
+  }
+  try {
+    const nlohmann::json document = ParseJson(*state);
+    const JsonField step = JsonField(document)["step"];
+    int64_t number = 0;
+    if (step.present() && !absl::SimpleAtoi(step.String(), &number)) step.Refuse("a number");
+    return number;
+  } catch (const JsonError& error) {
+    return Refuse(kResumeFrom, checkpoint, absl::StrCat("state.json: ", error.what()));
+  }
+}
+
+// Steps that no checkpoint preserves are not worth a refusal: they are set aside.
+absl::Status CheckNothingToLose(const std::string& output, const RunContents& run) {
+  std::error_code error;
+  const bool foreign_steps =
+      !run.has_attempts && fs::file_size(fs::path(output) / kMetricsFileName, error) > 0 && !error;
+  if (run.checkpoints.empty() && !run.linked_step && !foreign_steps) return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      absl::StrCat("output is ", Printable(output),
+                   ", which holds an earlier run; choose another folder, or go on from that run "
+                   "with checkpoint.resume_from"));
+}
+
+absl::Status CheckGoesOn(const std::string& output, const RunContents& run, int64_t step) {
+  if (step >= run.linked_step.value_or(run.checkpoints.back().step)) return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      absl::StrCat(kResumeFrom, " is step ", step, " of ", Printable(output),
+                   ", which has reached step ", run.checkpoints.back().step,
+                   "; choose another output to branch off there, or go on from its `checkpoint`"));
+}
+
+}  // namespace
+
+absl::Status CheckStartAndOutput(Candidate& candidate) {
+  JobRecord& record = candidate.record;
+  v1::JobSpec& spec = *record.mutable_job()->mutable_spec();
+  const std::string& output = spec.output();
+  RunContents run;
+  if (!output.empty()) {
+    DSV_RETURN_IF_ERROR(CheckCanWrite(output));
+    DSV_ASSIGN_OR_RETURN(const fs::path real, FollowLinks(output));
+    absl::StatusOr<RunContents> contents = ReadRunFolder(output);
+    if (!contents.ok()) return Refuse("output", output, contents.status().message());
+    run = *std::move(contents);
+    record.set_real_output(real);
+    record.set_previous_owner(run.owner);
+    record.set_earlier_attempts(run.last_attempt);
+    candidate.objection = CheckNothingToLose(output, run);
+  }
+  if (spec.checkpoint().resume_from().empty()) return absl::OkStatus();
+
+  DSV_ASSIGN_OR_RETURN(const fs::path start, PinCheckpoint(spec.checkpoint().resume_from()));
+  spec.mutable_checkpoint()->set_resume_from(start);
+  const bool inside =
+      !output.empty() && IsWithin(FollowLinks(start).value_or(start), record.real_output());
+  // In its own folder a damaged checkpoint is passed over, so it is not read here.
+  const bool has_fallback = inside && StepOfCheckpoint(start) && !run.checkpoints.empty();
+  int64_t step = 0;
+  if (has_fallback) {
+    candidate.objection = CheckGoesOn(output, run, StepOfCheckpoint(start).value_or(0));
+    // A last checkpoint that was never adopted still needs a job, to complete the history.
+    step = run.checkpoints.back().step - (run.linked_step != run.checkpoints.back().step);
+    if (spec.steps() <= step) step = run.checkpoints.back().step;
+  } else {
+    if (inside && run.checkpoints.empty()) candidate.objection = absl::OkStatus();
+    DSV_ASSIGN_OR_RETURN(step, ReadStep(start));
+  }
+  if (spec.steps() > step || !candidate.objection.ok()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("steps is ", spec.steps(),
+                                                 "; allowed: more than the ", step, " that ",
+                                                 kResumeFrom, " has already taken"));
+}
+
+}  // namespace dsv::coordinator

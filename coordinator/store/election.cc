@@ -1,0 +1,43 @@
+#include "coordinator/store/election.h"
+
+#include "common/status_macros.h"
+
+namespace dsv::coordinator {
+
+absl::StatusOr<std::optional<int64_t>> Election::Poll(absl::Time now) {
+  bool present = false;
+  DSV_RETURN_IF_ERROR(
+      database_.Run("SELECT term, beat, (SELECT count(*) FROM pg_stat_activity "
+                    "WHERE application_name = holder AND holder != '') FROM leader",
+                    {}, [&](const Database::Row& row) {
+                      if (row.Integer(0) != seen_term_ || row.Integer(1) != seen_beat_)
+                        seen_at_ = now;
+                      seen_term_ = row.Integer(0);
+                      seen_beat_ = row.Integer(1);
+                      present = row.Integer(2) > 0;
+                      return absl::OkStatus();
+                    }));
+  if (present && now - seen_at_ < kLease) return std::nullopt;
+  // A leader that froze inside a transaction still holds locks on rows.
+  DSV_RETURN_IF_ERROR(
+      database_.Run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity, leader "
+                    "WHERE application_name = holder AND holder != '' AND term = ? AND beat = ?",
+                    {seen_term_, seen_beat_}));
+  // A term is at least the server's time, so it still rises after a backup has been restored.
+  DSV_ASSIGN_OR_RETURN(
+      const int64_t term,
+      database_.Integer("UPDATE leader SET holder = current_setting('application_name'), "
+                        "term = greatest(term + 1, (1000 * extract(epoch FROM now()))::BIGINT) "
+                        "WHERE term = ? AND beat = ? RETURNING term",
+                        {seen_term_, seen_beat_}));
+  return term == 0 ? std::nullopt : std::optional(term);
+}
+
+absl::Status RenewLease(Database& database, int64_t term) {
+  DSV_ASSIGN_OR_RETURN(
+      const int64_t held,
+      database.Integer("UPDATE leader SET beat = beat + 1 WHERE term = ? RETURNING term", {term}));
+  return held == term ? absl::OkStatus() : absl::AbortedError("another coordinator has taken over");
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,145 @@
+#include <endian.h>
+#include <libpq-fe.h>
+
+#include <array>
+#include <cstring>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "common/status_macros.h"
+#include "coordinator/store/database.h"
+
+namespace dsv::coordinator {
+namespace {
+
+constexpr Oid kBytea = 17;
+constexpr Oid kBigint = 20;
+constexpr int kBinary = 1;
+
+using Result = std::unique_ptr<PGresult, decltype(&PQclear)>;
+
+std::string NumberParameters(const std::string& sql) {
+  std::string numbered;
+  int count = 0;
+  for (const char letter : sql) {
+    numbered += letter == '?' ? absl::StrCat("$", ++count) : std::string(1, letter);
+  }
+  return numbered;
+}
+
+std::string Encode(const Database::Value& value) {
+  if (const auto* integer = std::get_if<int64_t>(&value)) {
+    const uint64_t big_endian = htobe64(*integer);
+    return {reinterpret_cast<const char*>(&big_endian), sizeof(big_endian)};
+  }
+  if (const auto* text = std::get_if<std::string>(&value)) return *text;
+  return std::get<const google::protobuf::MessageLite*>(value)->SerializeAsString();
+}
+
+// Every integer column is a BIGINT, and every other a BYTEA, since TEXT refuses some bytes.
+class PostgresRow final : public Database::Row {
+ public:
+  PostgresRow(const PGresult* result, int row) : result_(result), row_(row) {}
+
+  int64_t Integer(int column) const override {
+    uint64_t big_endian = 0;
+    if (PQgetlength(result_, row_, column) != sizeof(big_endian)) return 0;
+    std::memcpy(&big_endian, PQgetvalue(result_, row_, column), sizeof(big_endian));
+    return static_cast<int64_t>(be64toh(big_endian));
+  }
+
+  std::string Bytes(int column) const override {
+    return {PQgetvalue(result_, row_, column),
+            static_cast<size_t>(PQgetlength(result_, row_, column))};
+  }
+
+ private:
+  const PGresult* result_;
+  int row_;
+};
+
+class Postgres final : public Database {
+ public:
+  explicit Postgres(PGconn* connection) : connection_(connection) {}
+  ~Postgres() override { PQfinish(connection_); }
+
+  absl::Status Run(const std::string& sql, const Values& values,
+                   const RowHandler& handler) override {
+    std::vector<std::string> encoded;
+    encoded.reserve(values.size());
+    std::vector<Oid> types;
+    std::vector<const char*> data;
+    std::vector<int> lengths;
+    for (const Value& value : values) {
+      types.push_back(std::holds_alternative<int64_t>(value) ? kBigint : kBytea);
+      data.push_back(encoded.emplace_back(Encode(value)).data());
+      lengths.push_back(static_cast<int>(encoded.back().size()));
+    }
+    const int count = static_cast<int>(values.size());
+    std::string& name = statements_[sql];
+    if (name.empty()) {
+      const std::string chosen = absl::StrCat("s", ++prepared_);
+      DSV_RETURN_IF_ERROR(Check({PQprepare(connection_, chosen.c_str(),
+                                           NumberParameters(sql).c_str(), count, types.data()),
+                                 PQclear}));
+      name = chosen;
+    }
+    const std::vector<int> formats(count, kBinary);
+    const Result result(PQexecPrepared(connection_, name.c_str(), count, data.data(),
+                                       lengths.data(), formats.data(), kBinary),
+                        PQclear);
+    DSV_RETURN_IF_ERROR(Check(result));
+    for (int row = 0; handler && row < PQntuples(result.get()); ++row) {
+      DSV_RETURN_IF_ERROR(handler(PostgresRow(result.get(), row)));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status RunScript(const std::string& sql) override {
+    return Check({PQexec(connection_, sql.c_str()), PQclear});
+  }
+
+  absl::Status Error() const {
+    const bool connected = PQstatus(connection_) == CONNECTION_OK;
+    return {connected ? absl::StatusCode::kInternal : absl::StatusCode::kUnavailable,
+            absl::StrCat("PostgreSQL: ", absl::StripAsciiWhitespace(PQerrorMessage(connection_)))};
+  }
+
+ private:
+  absl::Status Check(const Result& result) const {
+    const ExecStatusType status = PQresultStatus(result.get());
+    return status == PGRES_COMMAND_OK || status == PGRES_TUPLES_OK ? absl::OkStatus() : Error();
+  }
+
+  PGconn* connection_;
+  std::map<std::string, std::string> statements_;  // Their names, by their text.
+  int prepared_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url,
+                                                       const std::string& name) {
+  // libpq's own complaint would quote the password.
+  PQconninfoOption* const parsed = PQconninfoParse(url.c_str(), nullptr);
+  if (parsed == nullptr) {
+    return absl::InvalidArgumentError(
+        "--database cannot be read; allowed: a URL such as postgresql://USER@HOST/DATABASE");
+  }
+  PQconninfoFree(parsed);
+  // The URL overrides what comes before it. Without the timeouts, a server that vanished would be
+  // waited for for hours.
+  const std::array<const char*, 8> keys = {
+      "connect_timeout",      "tcp_user_timeout", "keepalives_idle",  "keepalives_interval",
+      "target_session_attrs", "dbname",           "application_name", nullptr};
+  const std::array<const char*, 8> values = {"5",          "10000",     "5",          "1",
+                                             "read-write", url.c_str(), name.c_str(), nullptr};
+  PGconn* const connection = PQconnectdbParams(keys.data(), values.data(), /*expand_dbname=*/1);
+  auto database = std::make_unique<Postgres>(connection);
+  if (PQstatus(connection) != CONNECTION_OK) return database->Error();
+  DSV_RETURN_IF_ERROR(database->RunScript("SET client_min_messages = error"));
+  return database;
+}
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "common/step_journal.h"
+#include "dsv/v1/trainer.pb.h"
+#include "worker/checkpoint/checkpoint_writer.h"
+#include "worker/train/channel.h"
+
+namespace dsv::trainer {
+
+// Gets an attempt's checkpoints, and the steps behind them, onto storage and reports them. While
+// the storage is away or full, the ranks hold their state and keep trying, for as long as their
+// assignment allows or until they are told to stop. Every rank makes the same calls.
+class Checkpointer {
+ public:
+  // `save` starts the writer on the present state.
+  Checkpointer(const v1::RankAssignment& assignment, const attention::ProcessGroup& ranks,
+               Channel& channel, std::function<void(CheckpointWriter&)> save);
+
+  // The state is that after `step`, and needs no checkpoint.
+  void StartFrom(int64_t step) { step_ = saved_step_ = step; }
+  void RecordStep(const v1::StepMetrics& step);
+
+  // Starts a checkpoint of the present step, unless there is one.
+  void Start();
+  void Finish();
+  bool writing() const { return writer_.writing(); }
+
+  // Returns once the attempt's folder is there.
+  void AwaitFolder();
+  // The ranks are stopping, and will not wait for storage.
+  void LosePatience() { stopping_ = true; }
+
+ private:
+  void CheckFolder();
+  void StartWriter();
+  void FinishWriter();
+  // Runs `work`; if that fails, waits until a checkpoint of the present step has been written.
+  void Persist(const std::function<void()>& work);
+  // Returns whether to give up after one more try.
+  bool Rest(double seconds, bool out_of_time);
+  void ReportTrouble(const std::string& trouble);
+
+  const v1::RankAssignment assignment_;
+  const attention::ProcessGroup& ranks_;
+  Channel& channel_;
+  const std::function<void(CheckpointWriter&)> save_;
+  CheckpointWriter writer_;
+  StepJournal journal_;
+  int64_t step_ = 0;
+  int64_t saved_step_ = 0;
+  bool stopping_ = false;
+};
+
+}  // namespace dsv::trainer
