@@ -1,0 +1,129 @@
+"""deploy/slurm/train.sbatch under a real Slurm, with two nodes on this machine."""
+
+import os
+import re
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import BIN, ROOT, read_metrics, wait_until
+
+pytestmark = pytest.mark.skipif(
+    "DSV_TEST_SLURM" not in os.environ, reason="needs root: scripts/test-slurm runs these"
+)
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser=root
+AuthInfo=socket={folder}/munge
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+MpiDefault=none
+ReturnToService=2
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+SchedulerParameters=sched_interval=2,batch_sched_delay=0
+NodeName=a NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
+NodeName=b NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
+PartitionName=low Nodes=a,b Default=YES PriorityTier=1 GraceTime=60
+PartitionName=high Nodes=a,b PriorityTier=2
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture
+def slurm(programs):
+    """slurm(*command) runs one of Slurm's clients, and returns what it printed."""
+
+    def run(*command):
+        options = {"env": programs.environment, "cwd": programs.folder, "text": True}
+        return subprocess.run([*map(str, command)], capture_output=True, **options).stdout.strip()
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        host, ports = socket.gethostname().split(".")[0], [free_port() for _ in range(3)]
+        (folder / "slurm.conf").write_text(
+            CONFIGURATION.format(host=host, ports=ports, folder=folder)
+        )
+        programs.environment |= {"SLURM_CONF": str(folder / "slurm.conf"), "DSV": str(BIN / "dsv")}
+        (folder / "key").write_bytes(os.urandom(64))
+        files = {"key-file": "key", "socket": "munge", "pid-file": "pid", "seed-file": "seed"}
+        munge = programs.start(
+            "/usr/sbin/munged", "-Ff", *(f"--{flag}={folder / to}" for flag, to in files.items())
+        )
+        munge.wait_until((folder / "munge").exists, "munge was ready")
+        controller = programs.start("/usr/sbin/slurmctld", "-D")
+        for node in "ab":
+            programs.start("/usr/sbin/slurmd", "-D", "-N", node)
+        controller.wait_until(lambda: run("sinfo", "-hp", "low", "-o%D%t") == "2idle", "two nodes")
+        yield run
+        run("scancel", "--me")
+        wait_until(lambda: not run("squeue", "-h"), "the jobs' end")
+
+
+def test_a_job_outlasts_time_limits_and_preemption(programs, slurm, small_job):
+    run, log = programs.folder / "run", programs.folder / "job.log"
+    # A constant learning rate, so that the run can be given its length at the end.
+    constant = ("--set", "optimizer.warmup_steps=0", "--set", "optimizer.final_rate_ratio=1")
+    options = (small_job, *constant, "--set", "parallel.layout=ulysses")
+    job = slurm(
+        *("sbatch", "--parsable", "--nodes=2", "--time=1", "--signal=B:USR1@20", f"--output={log}"),
+        *(ROOT / "deploy/slurm/train.sbatch", *options, "--out", run, "--steps", 10**6),
+    )
+
+    def field(name):
+        return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", job))[1]
+
+    def await_requeue(count):
+        wait_until(lambda: field("JobState") not in ("RUNNING", "COMPLETING"), "it to stop")
+        assert (field("JobState"), field("Restarts")) == ("PENDING", str(count)), log.read_text()
+        return len(read_metrics(run))
+
+    def start_and_train(limit):
+        before = len(read_metrics(run))
+        # Slurm would hold a requeued job back for two minutes.
+        slurm("scontrol", "update", f"job={job}", "StartTime=now", f"TimeLimit={limit}")
+        wait_until(lambda: len(read_metrics(run)) > before + 5, "further steps")
+
+    reached = []
+    for count in (1, 2):
+        start_and_train(limit=1)
+        assert (run / "cluster/credentials").stat().st_mode & 0o077 == 0
+        reached.append(await_requeue(count))
+
+    start_and_train(limit=30)
+    slurm("sbatch", "--partition=high", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    reached.append(await_requeue(3))
+
+    start_and_train(limit=30)
+    slurm("scancel", job)
+    wait_until(lambda: field("JobState") == "CANCELLED", "its cancellation")
+    reached.append(len(read_metrics(run)))
+
+    steps = reached[-1] + 10
+    last = slurm(
+        *("sbatch", "--parsable", "--wait", "--nodes=2", f"--output={log}"),
+        *(ROOT / "deploy/slurm/train.sbatch", *options, "--out", run, "--steps", steps),
+    )
+    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", last), log.read_text()
+    resumed = {int(step) for step in re.findall(r"Resuming after step (\d+)", log.read_text())}
+    assert sorted(resumed) == reached, "no step was taken twice"
+    assert "2 ranks on the CPUs of 2 nodes" in log.read_text()
+
+    programs.dsv("train", *options, "--out", "unbroken", "--steps", steps, "--workers", 2)
+    unbroken = read_metrics(programs.folder / "unbroken")
+    assert [line["loss"] for line in read_metrics(run)] == [line["loss"] for line in unbroken]
+    print(f"{steps} steps; stopped at {reached}")
