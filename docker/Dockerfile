@@ -32,15 +32,21 @@ WORKDIR /var/lib/dsv
 EXPOSE 7470 7471
 CMD ["dsv-coordinator", "--state-dir", "/var/lib/dsv"]
 
-# Adds dsv-worker, dsv-trainer and Python, so `dsv prepare` and `dsv train` run here too.
+# Adds dsv-worker, dsv-trainer and Python, so `dsv prepare` and `dsv train` run here too. Without
+# libibverbs, NCCL would fall back from RDMA to TCP.
 FROM coordinator AS worker
 USER 0:0
 COPY --from=packages /dsv-worker_*.deb /tmp/
 RUN apt-get update \
  && PIP_NO_CACHE_DIR=1 apt-get install -y --no-install-recommends /tmp/dsv-worker_*.deb \
+      libibverbs1 ibverbs-providers \
  && rm -r /var/lib/apt/lists/* /tmp/*.deb
 # NVIDIA_VISIBLE_DEVICES stays unset, so that a pod that asks for no GPU gets none.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# Python's libraries ask for the user's name, which `docker run --user` need not have.
+ENV USER=dsv
 USER 10001:10001
 EXPOSE 7472
 CMD ["dsv-worker"]

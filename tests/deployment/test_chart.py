@@ -1,42 +1,37 @@
 """The Helm chart against a real API server."""
 
+import base64
 import json
 
 import pytest
 
+from tests.support.images import run
 from tests.support.programs import ROOT
 
 CHART = ROOT / "deploy" / "helm" / "dsv"
 STRICT_APPLY = ("kubectl", "apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
 
-# Lets the server take the Prometheus Operator's kind; it does not check that kind's fields.
-SERVICE_MONITOR_KIND = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
-    "spec": {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"plural": "servicemonitors", "kind": "ServiceMonitor"},
-        "versions": [
-            {
-                "name": "v1",
-                "served": True,
-                "storage": True,
-                "schema": {
-                    "openAPIV3Schema": {
-                        "type": "object",
-                        "x-kubernetes-preserve-unknown-fields": True,
-                    }
-                },
-            }
-        ],
-    },
-}
+
+def operator_kind(kind):
+    """Lets the server take a kind of the Prometheus Operator's; it does not check its fields."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{kind.lower()}s.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": {"plural": f"{kind.lower()}s", "kind": kind},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
 
 EVERY_OPTION = """
 images: {pullSecrets: [registry], tag: "1"}
 user: 1000000000
+supplementalGroups: [2000]
 storage: {existingClaim: shared}
 tokens: {existingSecret: our-tokens}
 tls: {existingSecret: our-tls}
@@ -50,13 +45,15 @@ prepare: {enabled: true, parts: 3, gpus: 1, args: [--frames, 81]}
 
 def test_every_option_passes_the_restricted_profile(kubernetes, tmp_path):
     kubernetes.make_namespace("options")
-    kubernetes.run("kubectl", "apply", "-f", "-", stdin=json.dumps(SERVICE_MONITOR_KIND))
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        kubernetes.run("kubectl", "apply", "-f", "-", stdin=json.dumps(operator_kind(kind)))
     kubernetes.run("kubectl", "wait", "--for=condition=established", "crd", "--all")
     (tmp_path / "every.yaml").write_text(EVERY_OPTION)
     for values in (CHART / "values.yaml", CHART / "values-cpu.yaml", tmp_path / "every.yaml"):
         rendered = kubernetes.helm("template", "options", "--values", values)
         kubernetes.run(*STRICT_APPLY, "-n", "options", stdin=rendered)
     assert "kind: ServiceMonitor" in rendered
+    assert "alert: DsvWaitingForStorage" in rendered
     assert "kind: Secret" not in rendered
 
 
@@ -80,9 +77,70 @@ def test_pods_are_created_and_an_upgrade_keeps_the_secrets(kubernetes):
 
     kubernetes.make_namespace("gpus")
     kubernetes.helm("install", "gpus", "--set", "worker.gpus=8")
-    (worker,) = kubernetes.wait_for_pods("gpus", 2)["dsv-worker-0"]["spec"]["containers"]
+    (pod,) = (pod for name, pod in kubernetes.wait_for_pods("gpus", 2).items() if "worker" in name)
+    (worker,) = pod["spec"]["containers"]
     assert worker["resources"]["limits"] == {"nvidia.com/gpu": "8"}
     before = secrets()
     kubernetes.helm("upgrade", "gpus", "--set", "worker.replicas=3")
     kubernetes.wait_for_pods("gpus", 4)
     assert secrets() == before
+
+
+def test_an_upgrade_adds_a_name_under_the_same_authority(kubernetes, tmp_path):
+    def files():
+        data = kubernetes.objects("secrets", "names")["dsv-tls"]["data"]
+        return {name: base64.b64decode(text) for name, text in data.items()}
+
+    kubernetes.make_namespace("names")
+    kubernetes.helm("install", "names", "--set", "tls.extraNames={my-dsv.example}")
+    (tmp_path / "ca.crt").write_bytes(files()["ca.crt"])
+    both = ("--set", "tls.extraNames={my-dsv.example,dsv.example}")
+    kubernetes.helm("upgrade", "names", *both)
+    renewed = files()
+    (tmp_path / "tls.crt").write_bytes(renewed["tls.crt"])
+    verify = (
+        "openssl",
+        "verify",
+        "-CAfile",
+        "ca.crt",
+        "-verify_hostname",
+        "dsv.example",
+        "tls.crt",
+    )
+    run(*verify, cwd=tmp_path)
+    kubernetes.helm("upgrade", "names", *both)
+    assert files() == renewed
+
+
+def test_an_upgrade_grows_the_state(kubernetes):
+    kubernetes.make_namespace("growth")
+    growing = {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "provisioner": "a.b/c"}
+    growing |= {"metadata": {"name": "growing"}, "allowVolumeExpansion": True}
+    volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "state"}}
+    volume["spec"] = {"capacity": {"storage": "10Gi"}, "accessModes": ["ReadWriteOnce"]}
+    volume["spec"] |= {"storageClassName": "growing", "csi": {"driver": "a.b", "volumeHandle": "a"}}
+    for item in (growing, volume):
+        kubernetes.run("kubectl", "apply", "-f", "-", stdin=json.dumps(item))
+    flags = ("--set", "coordinator.state.storageClass=growing")
+    kubernetes.helm("install", "growth", *flags)
+    claim = "state-dsv-coordinator-0"
+    kubernetes.run(
+        "kubectl", "wait", "-ngrowth", "--for=jsonpath={.status.phase}=Bound", "pvc", claim
+    )
+    kubernetes.helm("upgrade", "growth", *flags, "--set", "coordinator.state.size=20Gi")
+    requests = kubernetes.objects("pvc", "growth")[claim]["spec"]["resources"]["requests"]
+    assert requests == {"storage": "20Gi"}
+
+
+def test_a_standby_needs_postgresql_and_no_volume(kubernetes):
+    standby = ("--set", "coordinator.standby=true")
+    assert (
+        "needs coordinator.postgres"
+        in kubernetes.attempt("helm", "template", CHART, *standby).stderr
+    )
+    kubernetes.make_namespace("pair")
+    kubernetes.helm("install", "pair", *standby, "--set", "coordinator.postgres.existingSecret=pg")
+    pods = kubernetes.wait_for_pods("pair", 3)
+    first, _ = (pod["spec"] for name, pod in pods.items() if "coordinator" in name)
+    assert first["containers"][0]["env"][0]["name"] == "DSV_DATABASE"
+    assert list(kubernetes.objects("pvc", "pair")) == ["dsv-storage"]

@@ -37,6 +37,8 @@ def test_the_pods_finish_a_job_through_an_upgrade(
         *("--set", "prepare.enabled=true", "--set", "prepare.args={--frames,8,--size,32x32}"),
     )
     pods = kubernetes.wait_for_pods("cpu", 4)
+    (coordinator,) = (name for name in pods if "coordinator" in name)
+    workers = [name for name in pods if "worker" in name]
     secrets = kubernetes.objects("secrets", "cpu")
     node = Node(programs, images, network, secrets)
     storage = node.claim("dsv-storage")
@@ -63,7 +65,7 @@ def test_the_pods_finish_a_job_through_an_upgrade(
 
     def start(name):
         process = node.start(pods[name])
-        node.route("dsv-coordinator", "dsv-coordinator-0")
+        node.route("dsv-coordinator", coordinator)
         process.wait_until(lambda: is_ready(name), f"{name} was ready")
         return process
 
@@ -71,11 +73,9 @@ def test_the_pods_finish_a_job_through_an_upgrade(
         """Inside the coordinator's network, where `kubectl port-forward` would arrive."""
         program = images.root_of("coordinator") / "usr/bin/dsv"
         environment = programs.environment | {"DSV_TLS_CA": str(authority), "DSV_TOKEN": token}
-        return run(
-            *node.hosts["dsv-coordinator-0"][0], program, *arguments, env=environment, timeout=600
-        )
+        return run(*node.hosts[coordinator][0], program, *arguments, env=environment, timeout=600)
 
-    running = {name: start(name) for name in ("dsv-coordinator-0", "dsv-worker-0", "dsv-worker-1")}
+    running = {name: start(name) for name in (coordinator, *workers)}
     (programs.folder / "job.yaml").write_text(JOB)
     job = dsv("submit", programs.folder / "job.yaml")
     output = storage / "runs" / job

@@ -76,3 +76,65 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, program: dsv-coordinator }
             exp_annotations: { summary: No DSV coordinator is being scraped. }
+
+  - name: a failure is reported for a while, and a coordinator's restart is none
+    interval: 1m
+    input_series:
+      - { series: dsv_jobs_failed_total, values: 0x9 1x29 0x20 }
+    alert_rule_test:
+      - { eval_time: 9m, alertname: DsvJobFailed }
+      - eval_time: 12m
+        alertname: DsvJobFailed
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations: { summary: A job has failed in the last 15 minutes. }
+      - { eval_time: 45m, alertname: DsvJobFailed }
+
+  - name: one restart is no news, but one every five minutes is
+    interval: 1m
+    input_series:
+      - { series: 'dsv_job_restarts_total{job_id="once"}', values: 0x9 1x20 }
+      - { series: 'dsv_job_restarts_total{job_id="hanging"}', values: 0x4 1x4 2x4 3x4 4x4 }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DsvJobRestarting
+        exp_alerts:
+          - exp_labels: { severity: warning, job_id: hanging }
+            exp_annotations:
+              summary: Job hanging has restarted three times or more in half an hour.
+
+  - name: a long queue, storage that stays away, a faulty worker and a database that is down
+    interval: 1m
+    input_series:
+      - { series: dsv_queue_longest_wait_seconds, values: 21000+60x20 }
+      - { series: dsv_jobs_waiting_for_storage, values: 0 1 0 0 0 0 0 0 1 1 1 0 1 1 1 0 1 1 1 1 1 }
+      - { series: 'dsv_workers{state="set_aside"}', values: 0x9 1x10 }
+      - { series: 'dsv_leader{instance="a"}', values: 1x9 0x10 }
+      - { series: 'dsv_leader{instance="b"}', values: 0x20 }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: DsvJobQueuedLong }
+      - { eval_time: 5m, alertname: DsvWaitingForStorage }
+      - { eval_time: 5m, alertname: DsvWorkerSetAside }
+      - { eval_time: 5m, alertname: DsvNoLeader }
+      - eval_time: 15m
+        alertname: DsvJobQueuedLong
+        exp_alerts:
+          - exp_labels: { severity: info }
+            exp_annotations: { summary: A job has been queued for 6h 5m 0s. }
+      - eval_time: 15m
+        alertname: DsvWaitingForStorage
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: Jobs are waiting for storage that is missing, full or frozen.
+      - eval_time: 15m
+        alertname: DsvWorkerSetAside
+        exp_alerts:
+          - exp_labels: { severity: warning, state: set_aside }
+            exp_annotations: { summary: The coordinator has set 1 of its workers aside as faulty. }
+      - eval_time: 15m
+        alertname: DsvNoLeader
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: Every DSV coordinator is standing by, so their database may be down.

@@ -10,6 +10,9 @@ images:
 # Who the containers run as, and so who owns the files on the shared volume.
 user: 10001
 group: 10001
+# Kubernetes changes the owner of few shared volumes (not NFS's, CephFS's or Lustre's), so the user or
+# one of these groups must be allowed to write there already.
+supplementalGroups: []
 
 # text or json.
 logFormat: json
@@ -32,12 +35,19 @@ tls:
   # A Secret with tls.crt, tls.key and ca.crt, valid for the coordinator's Service by its short name.
   # Empty generates a CA and a certificate, and upgrades keep them.
   existingSecret: ""
-  # Further names for the generated certificate, such as a load balancer's.
+  # Further DNS names for the generated certificate, such as a load balancer's. Adding one renews it.
   extraNames: []
 
 coordinator:
   serviceType: ClusterIP
-  # For the job database. SQLite wants a block device, not a network file system.
+  # Ended jobs are forgotten after this long, though their folders stay; 0 keeps them for good.
+  keepEndedDays: 30
+  postgres:
+    # A Secret whose `url` names a PostgreSQL database. Empty keeps the jobs in SQLite, on `state`.
+    existingSecret: ""
+  # A second coordinator, which takes over within seconds. It needs PostgreSQL.
+  standby: false
+  # For SQLite. It grows on an upgrade if its storage class allows that, and outlasts the release.
   state:
     storageClass: ""
     size: 10Gi
@@ -70,7 +80,8 @@ worker:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   affinity: {}
-  # RDMA needs IPC_LOCK, which only the `privileged` Pod Security profile allows.
+  # RDMA needs IPC_LOCK, which only the `privileged` Pod Security profile allows. The container then
+  # starts as root, and at once becomes `user` with that one capability.
   rdma:
     enabled: false
     resource: rdma/hca
@@ -89,6 +100,8 @@ networkPolicy:
 # For the Prometheus Operator.
 serviceMonitor:
   enabled: false
+  # Also installs alerts.yaml as a PrometheusRule.
+  alerts: true
   interval: 15s
   labels: {}
 

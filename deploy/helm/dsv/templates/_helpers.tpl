@@ -1,4 +1,4 @@
-{{/* Short enough that a StatefulSet's revision label fits in 63 characters. */}}
+{{/* Short enough that the names made from it fit in 63 characters. */}}
 {{- define "dsv.name" -}}
 {{- $name := contains "dsv" .Release.Name | ternary .Release.Name (printf "%s-dsv" .Release.Name) -}}
 {{- $name | trunc 38 | trimSuffix "-" -}}
@@ -41,6 +41,9 @@ securityContext:
   runAsGroup: {{ int64 .Values.group }}
   fsGroup: {{ int64 .Values.group }}
   fsGroupChangePolicy: OnRootMismatch
+  {{- with .Values.supplementalGroups }}
+  supplementalGroups: {{ toJson . }}
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 {{- with .Values.images.pullSecrets }}
 imagePullSecrets:
@@ -50,16 +53,12 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* Takes the list of capabilities to add. */}}
 {{- define "dsv.containerSecurity" -}}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities:
     drop: [ALL]
-    {{- with . }}
-    add: {{ toJson . }}
-    {{- end }}
 {{- end }}
 
 {{/* Takes (list RESOURCES DEVICES). A device's request must equal its limit. */}}

@@ -1,5 +1,10 @@
 {{- $name := printf "%s-coordinator" (include "dsv.name" .) }}
 {{- $role := list . "coordinator" }}
+{{- $postgres := .Values.coordinator.postgres.existingSecret }}
+{{- $claim := printf "state-%s-0" $name }}
+{{- if and .Values.coordinator.standby (not $postgres) }}
+  {{- fail "coordinator.standby needs coordinator.postgres.existingSecret" }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -13,20 +18,32 @@ spec:
     - {name: https, port: 7471, targetPort: https}
 ---
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: {{ $name }}
   labels: {{- include "dsv.labels" $role | nindent 4 }}
 spec:
-  # One process owns the database. Training goes on while it restarts.
-  replicas: 1
-  serviceName: {{ $name }}
+  replicas: {{ .Values.coordinator.standby | ternary 2 1 }}
+  # Only the leader is ready, so a rollout must not wait for more. Training goes on meanwhile.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 100%}
   selector:
     matchLabels: {{- include "dsv.selector" $role | nindent 6 }}
   template:
     metadata:
       labels: {{- include "dsv.labels" $role | nindent 8 }}
+      annotations:
+        # The certificate is read at the start.
+        dsv/tls-names: {{ toJson .Values.tls.extraNames | sha256sum | quote }}
     spec:
+      {{- if .Values.coordinator.standby }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "dsv.selector" $role | nindent 14 }}
+      {{- end }}
       {{- include "dsv.pod" . | nindent 6 }}
       nodeSelector: {{ toJson .Values.coordinator.nodeSelector }}
       tolerations: {{ toJson .Values.coordinator.tolerations }}
@@ -37,11 +54,14 @@ spec:
           resources: {{ toJson .Values.coordinator.resources }}
           command: [dsv-coordinator]
           args:
+            {{- if not $postgres }}
             - --state-dir=/var/lib/dsv
+            {{- end }}
             - --root={{ .Values.storage.mountPath }}
             - --runs-dir={{ .Values.storage.mountPath }}/runs
-            - --listen=0.0.0.0:7470
-            - --http-listen=0.0.0.0:7471
+            - --listen=[::]:7470
+            - --http-listen=[::]:7471
+            - --keep-ended-days={{ .Values.coordinator.keepEndedDays }}
             - --tokens-file=/etc/dsv/tokens/tokens
             - --tls-cert=/etc/dsv/tls/tls.crt
             - --tls-key=/etc/dsv/tls/tls.key
@@ -49,6 +69,10 @@ spec:
             {{- range .Values.coordinator.extraArgs }}
             - {{ . | quote }}
             {{- end }}
+          {{- with $postgres }}
+          env:
+            - {name: DSV_DATABASE, valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: url}}}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 7470}
             - {name: https, containerPort: 7471}
@@ -61,11 +85,13 @@ spec:
             timeoutSeconds: 5
           readinessProbe:
             httpGet: {path: /readyz, port: https, scheme: HTTPS}
-            periodSeconds: 2
-            timeoutSeconds: 5
+            periodSeconds: 1
+            timeoutSeconds: 2
           volumeMounts:
             {{- include "dsv.mounts" . | nindent 12 }}
+            {{- if not $postgres }}
             - {name: state, mountPath: /var/lib/dsv}
+            {{- end }}
             - {name: tokens, mountPath: /etc/dsv/tokens, readOnly: true}
             - {name: tls, mountPath: /etc/dsv/tls, readOnly: true}
       volumes:
@@ -79,13 +105,26 @@ spec:
           secret:
             secretName: {{ include "dsv.tlsSecret" . }}
             defaultMode: 0440
-  volumeClaimTemplates:
-    - metadata:
-        name: state
-      spec:
-        accessModes: [ReadWriteOnce]
-        {{- with .Values.coordinator.state.storageClass }}
-        storageClassName: {{ . }}
+        {{- if not $postgres }}
+        - name: state
+          persistentVolumeClaim: {claimName: {{ $claim }}}
         {{- end }}
-        resources:
-          requests: {storage: {{ .Values.coordinator.state.size | quote }}}
+{{- $found := lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claim }}
+{{- /* The claim that a StatefulSet of 0.1.0 made is used as it is: Helm would refuse to own it. */}}
+{{- if and (not $postgres) (or (not $found) (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $found)) }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $claim }}
+  labels: {{- include "dsv.labels" $role | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with .Values.coordinator.state.storageClass }}
+  storageClassName: {{ . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ .Values.coordinator.state.size | quote }}}
+{{- end }}

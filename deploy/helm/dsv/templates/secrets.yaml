@@ -22,6 +22,28 @@ data:
 {{- end }}
 {{- if not .Values.tls.existingSecret }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "dsv.tlsSecret" .)).data }}
+{{- $authority := (lookup "v1" "Secret" .Release.Namespace (printf "%s-ca" $name)).data }}
+{{- /* A certificate that lacks a name is replaced. In DER, a name follows its length. */}}
+{{- if $kept }}
+  {{- $der := regexReplaceAll "-----[A-Z ]+-----|\\s" (get $kept "tls.crt" | b64dec) "" | b64dec }}
+  {{- range .Values.tls.extraNames }}
+    {{- if not (contains (printf "%c%s" (len .) .) $der) }}{{ $kept = dict }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- if not $kept }}
+  {{- $ca := "" }}
+  {{- if $authority }}
+    {{- $ca = buildCustomCert (get $authority "ca.crt") (get $authority "ca.key") }}
+  {{- else }}
+    {{- $ca = genCA (printf "%s-ca" $name) 3650 }}
+    {{- $authority = dict "ca.crt" (b64enc $ca.Cert) "ca.key" (b64enc $ca.Key) }}
+  {{- end }}
+  {{- $host := printf "%s-coordinator" $name }}
+  {{- $qualified := printf "%s.%s" $host .Release.Namespace }}
+  {{- $names := concat (list $host $qualified (printf "%s.svc" $qualified) "localhost") .Values.tls.extraNames }}
+  {{- $certificate := genSignedCert $host (list "127.0.0.1") $names 3650 $ca }}
+  {{- $kept = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $certificate.Cert) "tls.key" (b64enc $certificate.Key) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Secret
@@ -30,16 +52,16 @@ metadata:
   name: {{ include "dsv.tlsSecret" . }}
   labels: {{- include "dsv.labels" (list . "tls") | nindent 4 }}
 data:
-  {{- if $kept }}
   {{- toYaml $kept | nindent 2 }}
-  {{- else }}
-  {{- $host := printf "%s-coordinator" $name }}
-  {{- $qualified := printf "%s.%s" $host .Release.Namespace }}
-  {{- $names := concat (list $host $qualified (printf "%s.svc" $qualified) "localhost") .Values.tls.extraNames }}
-  {{- $ca := genCA (printf "%s-ca" $name) 3650 }}
-  {{- $certificate := genSignedCert $host (list "127.0.0.1") $names 3650 $ca }}
-  ca.crt: {{ b64enc $ca.Cert }}
-  tls.crt: {{ b64enc $certificate.Cert }}
-  tls.key: {{ b64enc $certificate.Key }}
-  {{- end }}
+{{- with $authority }}
+---
+# No pod mounts it. It signs later certificates, so that clients keep the CA that they have.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}-ca
+  labels: {{- include "dsv.labels" (list $ "tls") | nindent 4 }}
+data:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- end }}

@@ -2,10 +2,8 @@
 {{- $role := list . "worker" }}
 {{- $worker := .Values.worker }}
 {{- $devices := dict $worker.gpuResource $worker.gpus }}
-{{- $capabilities := list }}
 {{- if $worker.rdma.enabled }}
   {{- $devices = set $devices $worker.rdma.resource $worker.rdma.count }}
-  {{- $capabilities = list "IPC_LOCK" }}
 {{- end }}
 apiVersion: v1
 kind: Service
@@ -19,16 +17,17 @@ spec:
   ports:
     - {name: metrics, port: 7472, targetPort: metrics}
 ---
-# A StatefulSet, so that a replaced pod comes back as the same worker.
+# A Deployment replaces the pod of a node that has died; a StatefulSet would wait for a person.
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: {{ $name }}
   labels: {{- include "dsv.labels" $role | nindent 4 }}
 spec:
   replicas: {{ int64 $worker.replicas }}
-  serviceName: {{ $name }}
-  podManagementPolicy: Parallel
+  # All at once, so that an upgrade costs each job one checkpoint. No GPU is spare for a surge.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 100%}
   selector:
     matchLabels: {{- include "dsv.selector" $role | nindent 6 }}
   template:
@@ -47,9 +46,25 @@ spec:
       containers:
         - name: worker
           {{- include "dsv.image" $role | nindent 10 }}
-          {{- include "dsv.containerSecurity" $capabilities | nindent 10 }}
           {{- include "dsv.resources" (list $worker.resources $devices) | nindent 10 }}
+          {{- if $worker.rdma.enabled }}
+          # Kubernetes gives added capabilities only to root, so root hands this one down.
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [IPC_LOCK, SETUID]}
+          command:
+            - setpriv
+            - --reuid={{ int64 .Values.user }}
+            - --inh-caps=+ipc_lock
+            - --ambient-caps=+ipc_lock
+            - dsv-worker
+          {{- else }}
+          {{- include "dsv.containerSecurity" list | nindent 10 }}
           command: [dsv-worker]
+          {{- end }}
           args:
             - --coordinator={{ include "dsv.name" . }}-coordinator:7470
             - --worker-id=$(POD_NAME)
@@ -63,7 +78,7 @@ spec:
             - --token-file=/etc/dsv/tokens/worker-token
             - --tls-ca=/etc/dsv/tls/ca.crt
             # Metrics and probes alone; the NetworkPolicy says who may read them.
-            - --http-listen=0.0.0.0:7472
+            - --http-listen=[::]:7472
             - --http-insecure
             - --grace-seconds={{ sub $worker.graceSeconds 10 }}
             - --log-format={{ .Values.logFormat }}
