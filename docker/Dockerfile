@@ -2,7 +2,7 @@
 #   docker build -f docker/Dockerfile --target coordinator -t dsv-coordinator:0.1.0 .
 #   docker build -f docker/Dockerfile --target worker -t dsv-worker:0.1.0 .
 
-# Any image of Debian 12 or Ubuntu 24.04. It needs no CUDA: the libraries come with PyTorch, and
+# Any image of Debian 12. It needs no CUDA: the libraries come with PyTorch, and
 # the container runtime supplies the driver.
 ARG BASE=docker.io/library/debian:12-slim
 

@@ -157,14 +157,17 @@ absl::StatusOr<Finding> RunFolder::Run(const BeginHistory& begin) {
   if (!absl::IsNotFound(rewound)) return rewound;
 
   DSV_RETURN_IF_ERROR(history_.SetAsideAfter(begin.step, attempt / kReplacedName));
+  Finding finding;
   if (const StoredCheckpoint* const start = FindStep(contents, begin.step)) {
     DSV_RETURN_IF_ERROR(history_.Complete(begin.step, start->attempt));
     DSV_RETURN_IF_ERROR(Link(start->path));
     // Only a run that has reached its end will write no checkpoint that does this.
-    if (begin.step == begin.retention.last_step) Prune(contents, begin.step, begin.retention);
+    if (begin.step == begin.retention.last_step) {
+      finding.checkpoints = Prune(contents, begin.step, begin.retention);
+    }
   }
   DSV_RETURN_IF_ERROR(WriteFileAtomically(attempt / kRewoundName, ""));
-  return Finding{};
+  return finding;
 }
 
 absl::StatusOr<Finding> RunFolder::Run(const AddStep& add) {

@@ -26,12 +26,11 @@ while kill -0 "$train" 2>/dev/null; do wait "$train"; done
 wait "$train"
 status=$?
 
+# A job that exits in a preemption's grace time would count as ended. One that has been cancelled
+# meanwhile is no longer running, and stays cancelled.
 if ((status == 130)); then
-  if $requeue; then
-    scontrol requeue "$SLURM_JOB_ID"
-  else
-    # A preemption's grace time: a job that exited now would count as ended, and not be requeued.
-    scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]' && scontrol requeue "$SLURM_JOB_ID"
-  fi
+  job=$(scontrol show job "$SLURM_JOB_ID")
+  [[ $job == *PreemptTime=[0-9]* ]] && requeue=true
+  if $requeue && [[ $job =~ JobState=(RUNNING|SIGNALING) ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
 fi
 exit "$status"

@@ -88,7 +88,8 @@ def test_a_job_outlasts_time_limits_and_preemption(programs, slurm, small_job):
         return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", job))[1]
 
     def await_requeue(count):
-        wait_until(lambda: field("JobState") not in ("RUNNING", "COMPLETING"), "it to stop")
+        busy = ("RUNNING", "SIGNALING", "COMPLETING")
+        wait_until(lambda: field("JobState") not in busy, "it to stop")
         assert (field("JobState"), field("Restarts")) == ("PENDING", str(count)), log.read_text()
         return len(read_metrics(run))
 
