@@ -44,10 +44,15 @@ std::vector<std::string> Progress::Add(const v1::JobEvent& event) {
       return {absl::StrCat("Job ", job_id_, " ", StateName(state_), reason.empty() ? "" : ": ",
                            reason.substr(0, reason.find('\n')))};
     }
-    case v1::JobEvent::kStarted:
-      last_line_step_ = event.started().resumed_step();
-      if (last_line_step_ > 0) return {absl::StrCat("Resuming after step ", last_line_step_)};
-      return {"Training " + DescribeModel(event.started())};
+    case v1::JobEvent::kStarted: {
+      const v1::TrainingStarted& started = event.started();
+      last_line_step_ = started.resumed_step();
+      std::vector lines = {last_line_step_ > 0
+                               ? absl::StrCat("Resuming after step ", last_line_step_)
+                               : "Training " + DescribeModel(started)};
+      if (!started.memory_remedies().empty()) lines.push_back(started.memory_remedies());
+      return lines;
+    }
     case v1::JobEvent::kLayoutChange:
       pushed_layouts_[event.layout_change().version()] = event.layout_change();
       return {};
@@ -67,8 +72,10 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
   const auto milestone = [&](const std::string& text) {
     lines.push_back(absl::StrCat("step ", step.step(), ": ", text));
   };
-  if (step.stage() == v1::STAGE_SPARSE && last_.stage() == v1::STAGE_DENSE) {
-    milestone("switched to sparse attention");
+  const v1::Stage before = std::exchange(stages_[step.expert()], step.stage());
+  if (step.stage() == v1::STAGE_SPARSE && before == v1::STAGE_DENSE) {
+    const std::string who = step.expert().empty() ? "" : "the " + step.expert() + "-noise expert ";
+    milestone(who + "switched to sparse attention");
   }
   if (step.layout_version() != last_.layout_version() && step.layout_version() > 0) {
     milestone(DescribeLayoutInUse(step));

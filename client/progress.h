@@ -38,6 +38,7 @@ class Progress {
   const size_t window_;
 
   v1::JobState state_ = v1::JOB_STATE_UNSPECIFIED;
+  std::map<std::string, v1::Stage> stages_;  // Of each expert's last step.
   v1::StepMetrics last_;
   std::deque<double> recent_losses_;
   std::deque<double> recent_seconds_;

@@ -4,6 +4,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <array>
@@ -273,7 +274,8 @@ absl::Status JobKey::CheckValue(const std::string& value) const {
   if (!allowed) return Refuse(QuoteValue(value));
   if (rule().path() && !value.starts_with('/')) {
     return absl::InvalidArgumentError(
-        absl::StrCat(name_, " is ", QuoteValue(value), "; allowed: an absolute path"));
+        absl::StrCat(name_, " is ", QuoteValue(value), "; allowed: an absolute path",
+                     rule().hub_name() ? ". Only the `dsv` command downloads a hub's model" : ""));
   }
   return absl::OkStatus();
 }
@@ -296,6 +298,19 @@ fs::path ResolvePath(const std::string& path, const fs::path& base) {
   }
   resolved = resolved.lexically_normal();
   return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
+bool IsHubName(const std::string& text, const fs::path& base) {
+  const std::vector<std::string> parts = absl::StrSplit(text, '/');
+  const auto is_word = [](const std::string& part) {
+    return !part.empty() && part[0] != '.' && part[0] != '-' &&
+           std::ranges::all_of(part, [](char letter) {
+             return absl::ascii_isalnum(letter) || letter == '_' || letter == '.' || letter == '-';
+           });
+  };
+  std::error_code ignored;
+  return parts.size() == 2 && std::ranges::all_of(parts, is_word) &&
+         !text.ends_with(".safetensors") && !fs::exists(ResolvePath(parts[0], base), ignored);
 }
 
 }  // namespace dsv

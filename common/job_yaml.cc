@@ -209,7 +209,8 @@ class SpecWriter {
   absl::Status WriteScalar(const JobKey& key, const YAML::Node& value, Message& holder) {
     if (!value.IsScalar()) return key.Refuse(Describe(value));
     const std::string& text = value.Scalar();
-    const bool is_path = key.rule().path() && !text.empty() && text.find('\0') == text.npos;
+    const bool is_path = key.rule().path() && !text.empty() && text.find('\0') == text.npos &&
+                         !(key.rule().hub_name() && IsHubName(text, base_));
     return key.Assign(is_path ? ResolvePath(text, base_).string() : text, holder);
   }
 

@@ -1,7 +1,10 @@
 # The coordinator and the client read descriptions too, so these link no LibTorch.
-add_library(dsv_model_descriptions STATIC presets.cc wan/config.cc)
+file(GLOB descriptions CONFIGURE_DEPENDS */description.cc stored/*.cc family.cc presets.cc)
+add_library(dsv_model_descriptions STATIC ${descriptions})
 target_link_libraries(dsv_model_descriptions PUBLIC dsv_common)
 
-add_library(dsv_models STATIC layers.cc wan/block.cc wan/model.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(REMOVE_ITEM sources ${descriptions})
+add_library(dsv_models STATIC ${sources})
 dsv_use_libtorch(dsv_models)
 target_link_libraries(dsv_models PUBLIC dsv_kernels dsv_model_descriptions)

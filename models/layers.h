@@ -1,15 +1,15 @@
-// Linear layers whose backward pass adds straight into the parameters' fp32 gradients. Autograd
-// holds no weights: it reads them from the Parameter when it runs, so they can be taken back
-// between the forward and backward passes. Activations are [batch, tokens, channels].
+// The layers that families share. Activations are [batch, tokens, channels].
 
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "models/linear.h"
 #include "models/parameters.h"
 
 namespace dsv::model {
@@ -17,26 +17,40 @@ namespace dsv::model {
 struct LoraOptions {
   int64_t rank = 0;  // 0: no adapters.
   double scale = 1;
+  std::vector<std::string> layers;  // By their names within a block.
+
+  bool operator==(const LoraOptions&) const = default;
 };
 
-// x W' + b, plus scale x A' B' with an adapter.
-struct Linear {
+// With a gain and a shift for each channel.
+struct LayerNorm {
+  at::Tensor operator()(const at::Tensor& x) const;
+
   const Parameter* weight = nullptr;
   const Parameter* bias = nullptr;
-  const Parameter* lora_a = nullptr;
-  const Parameter* lora_b = nullptr;
-  double lora_scale = 1;
+  double epsilon = 0;
+};
+
+// Noise levels, fp64 [batch], to [batch, 1, width] in fp32 or fp64.
+struct TimeEmbedder {
+  at::Tensor operator()(const at::Tensor& sigma) const;
+
+  Linear in, out;
+  const Parameter* in_weight = nullptr;
 };
 
 // Declares parameters under one prefix.
 class LayerFactory {
  public:
-  LayerFactory(Parameters& parameters, std::string prefix, int64_t block, LoraOptions lora = {});
+  LayerFactory(Parameters& parameters, std::string prefix, int64_t block = Parameter::kWholePass,
+               LoraOptions lora = {});
 
   const Parameter* AddPrecise(const std::string& name, std::vector<int64_t> shape, Initial initial);
   // `shape` is the outputs, then the inputs. The weights are Xavier's times `gain`.
   Linear AddLinear(const std::string& name, const std::vector<int64_t>& shape, double gain = 1,
                    ParameterKind kind = ParameterKind::kCompute);
+  LayerNorm AddLayerNorm(const std::string& name, int64_t width, double epsilon);
+  TimeEmbedder AddTimeEmbedder(const std::string& name, int64_t features, int64_t width);
 
  private:
   const Parameter* Add(const std::string& name, std::vector<int64_t> shape, Initial initial,
@@ -51,20 +65,12 @@ class LayerFactory {
 // A parameter that is lent for the whole pass, for use in any differentiable operation.
 at::Tensor Tracked(const Parameter& parameter);
 
-// A layer's gradient is computed only if `x` requires one.
-at::Tensor Apply(const Linear& layer, const at::Tensor& x);
-// Several layers of one input, whose gradient then sums inside the matrix products.
-std::vector<at::Tensor> ApplyEach(const std::vector<Linear>& layers, const at::Tensor& x);
+// Tokens whose values are ordered (cell, channel), as one whose values are ordered (channel, cell)
+// over all their channels: what a convolution's weights expect.
+at::Tensor ChannelsFirst(const std::vector<at::Tensor>& parts, int64_t cells);
 
-// residual + gate * layer(x), where gate is [batch, channels].
-at::Tensor AddGated(const at::Tensor& residual, const Linear& layer, const at::Tensor& x,
-                    const at::Tensor& gate);
-
-// Whether a result is wanted, or only as a place to start the backward pass from.
-enum class OutputUse { kValue, kGraphOnly };
-
-// residual + gate * down(gelu(up(x))).
-at::Tensor AddGatedMlp(const at::Tensor& residual, const Linear& up, const Linear& down,
-                       const at::Tensor& x, const at::Tensor& gate, OutputUse use);
+// Rotary position embedding as kernels::RmsNormRope takes it, in fp64. `positions` is [tokens, 3]
+// frames, rows and columns, and `pairs` the pairs of channels that each of the three turns.
+at::Tensor RotaryTable(const at::Tensor& positions, std::array<int64_t, 3> pairs, double base);
 
 }  // namespace dsv::model

@@ -18,6 +18,10 @@ enum class ParameterKind {
   kAdapter,  // Half of a LoRA pair, used in the activations' type.
 };
 
+// What follows a layer's name in those of its adapter's halves.
+inline constexpr char kLoraA[] = ".lora_A.weight";
+inline constexpr char kLoraB[] = ".lora_B.weight";
+
 // Fresh values are uniform with this mean and standard deviation.
 struct Initial {
   double mean = 0;
@@ -34,6 +38,8 @@ struct Parameter {
   ParameterKind kind = ParameterKind::kCompute;
   int64_t block = kWholePass;
 
+  // Whether it learns. The WeightStore says.
+  bool trained = false;
   // Defined only while lent.
   at::Tensor value;
   // fp32 or fp64; the backward pass adds to it. Undefined for a frozen parameter.

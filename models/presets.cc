@@ -1,43 +1,35 @@
 #include "models/presets.h"
 
 #include <algorithm>
-#include <string>
+#include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/job_spec.h"
 #include "common/status_macros.h"
-#include "models/wan/config.h"
+#include "models/stored/pretrained.h"
 
 namespace dsv {
 namespace {
 
-struct Preset {
-  const char* name;
-  ModelShape shape;
-  // Without a VAE to shrink the video, a token has to cover more of it.
-  std::array<int64_t, 3> pixel_patch = {1, 2, 2};
-};
+constexpr char kPrepareAdvice[] = "; prepare the clips with `--model` naming the same model";
 
-// A model narrower than a patch's values cannot reproduce the noise in it, so `tiny` is 128 wide
-// for its 96. The MLPs of the paper's three models are sized to give their parameter counts.
-constexpr Preset kPresets[] = {
-    {"tiny", {.blocks = 2, .heads = 4, .head_dim = 32, .ffn_dim = 256}, {2, 4, 4}},
-    {"small", {.blocks = 8, .heads = 4, .head_dim = 128, .ffn_dim = 2048}, {2, 4, 4}},
-    {"wan-1.3b", {.blocks = 30, .heads = 12, .head_dim = 128, .ffn_dim = 8960}},
-    {"wan-5b", {.blocks = 30, .heads = 24, .head_dim = 128, .ffn_dim = 14336, .channels = 48}},
-    {"wan-14b", {.blocks = 40, .heads = 40, .head_dim = 128, .ffn_dim = 13824}},
-    {"dsv-0.8b", {.blocks = 28, .heads = 12, .head_dim = 96, .ffn_dim = 7680}},
-    {"dsv-2.7b", {.blocks = 32, .heads = 16, .head_dim = 128, .ffn_dim = 12288}},
-    {"dsv-30b", {.blocks = 42, .heads = 24, .head_dim = 256, .ffn_dim = 32768}},
-};
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
 
-const Preset* FindPreset(const std::string& name) {
-  const auto* found = std::ranges::find(kPresets, name, &Preset::name);
-  return found == std::end(kPresets) ? nullptr : found;
+std::optional<Preset> FindPreset(const std::string& name) {
+  for (const Family* family : Families()) {
+    for (const Preset& preset : family->Presets()) {
+      if (preset.name == name) return preset;
+    }
+  }
+  return std::nullopt;
 }
 
 v1::ModelSpec WithMissingSizes(v1::ModelSpec spec, const ModelShape& shape) {
+  if (!spec.has_family()) spec.set_family(shape.family);
   if (!spec.has_blocks()) spec.set_blocks(shape.blocks);
   if (!spec.has_heads()) spec.set_heads(shape.heads);
   if (!spec.has_head_dim()) spec.set_head_dim(shape.head_dim);
@@ -48,27 +40,96 @@ v1::ModelSpec WithMissingSizes(v1::ModelSpec spec, const ModelShape& shape) {
   return spec;
 }
 
+absl::Status CheckOneTransformer(const v1::ModelSpec& spec) {
+  const char* key = spec.has_experts()                     ? "experts"
+                    : spec.has_expert_boundary()           ? "expert_boundary"
+                    : !spec.pretrained_low_noise().empty() ? "pretrained_low_noise"
+                                                           : nullptr;
+  if (key == nullptr) return absl::OkStatus();
+  return Invalid("model.", key, " is set, but the model does not have two experts");
+}
+
+absl::StatusOr<Pretrained> Read(const v1::ModelSpec& spec) {
+  absl::StatusOr<Pretrained> model = ReadPretrained(spec.pretrained(), spec.pretrained_low_noise());
+  if (model.ok()) return model;
+  return absl::Status(model.status().code(),
+                      absl::StrCat("model.pretrained: ", model.status().message()));
+}
+
 absl::StatusOr<v1::ModelSpec> ResolvePretrained(const v1::ModelSpec& spec) {
   if (spec.has_preset()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "model.preset is ", spec.preset(), ", but model.pretrained fixes every size; give one"));
+    return Invalid("model.preset is ", spec.preset(),
+                   ", but model.pretrained fixes every size; give one");
   }
-  const absl::StatusOr<ModelShape> shape = ReadModelConfig(spec.pretrained());
-  if (!shape.ok()) return shape.status();
-  v1::ModelSpec resolved = WithMissingSizes(spec, *shape);
+  DSV_ASSIGN_OR_RETURN(const Pretrained model, Read(spec));
+  const ModelShape& shape = model.shape;
+  v1::ModelSpec resolved = WithMissingSizes(spec, shape);
   const std::array<std::string, 3> sizes[] = {
-      {"blocks", absl::StrCat(resolved.blocks()), absl::StrCat(shape->blocks)},
-      {"heads", absl::StrCat(resolved.heads()), absl::StrCat(shape->heads)},
-      {"head_dim", absl::StrCat(resolved.head_dim()), absl::StrCat(shape->head_dim)},
-      {"ffn_dim", absl::StrCat(resolved.ffn_dim()), absl::StrCat(shape->ffn_dim)},
-      {"patch_size", absl::StrJoin(resolved.patch_size(), ","), absl::StrJoin(shape->patch, ",")}};
+      {"family", resolved.family(), shape.family},
+      {"blocks", absl::StrCat(resolved.blocks()), absl::StrCat(shape.blocks)},
+      {"heads", absl::StrCat(resolved.heads()), absl::StrCat(shape.heads)},
+      {"head_dim", absl::StrCat(resolved.head_dim()), absl::StrCat(shape.head_dim)},
+      {"ffn_dim", absl::StrCat(resolved.ffn_dim()), absl::StrCat(shape.ffn_dim)},
+      {"patch_size", absl::StrJoin(resolved.patch_size(), ","), absl::StrJoin(shape.patch, ",")}};
   for (const auto& [key, given, fixed] : sizes) {
     if (given != fixed) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("model.", key, " is ", given, ", but model.pretrained fixes it at ", fixed));
+      return Invalid("model.", key, " is ", given, ", but model.pretrained fixes it at ", fixed);
     }
   }
-  return resolved;
+  if (model.transformers.size() == 1) {
+    DSV_RETURN_IF_ERROR(CheckOneTransformer(spec));
+    return resolved;
+  }
+  if (!spec.has_experts()) resolved.set_experts("both");
+  if (!spec.has_expert_boundary()) resolved.set_expert_boundary(model.recipe.expert_boundary);
+  if (resolved.expert_boundary() > 0) return resolved;
+  return Invalid("model.expert_boundary is missing, and the model does not give one");
+}
+
+bool Holds(const Manifest& data, const std::string& tensor) {
+  return tensor == kTextInput || std::ranges::count(data.clip_tensors, tensor) > 0 ||
+         std::ranges::count(data.caption_tensors, tensor) > 0;
+}
+
+absl::Status CheckLoraKeys(const v1::JobSpec& job, const ModelShape& shape) {
+  const v1::LoraSpec& lora = job.lora();
+  const bool both = TrainedExperts(job.model()) == 2;
+  if (lora.rank() == 0) {
+    const char* key = !lora.layers().empty()                     ? "lora.layers"
+                      : !lora.start_from().empty()               ? "lora.start_from"
+                      : job.training().frozen_weights() == "fp8" ? "training.frozen_weights"
+                      : job.training().stream_blocks() > 0       ? "training.stream_blocks"
+                                                                 : nullptr;
+    if (key != nullptr) return Invalid(key, " is for a LoRA, but lora.rank is 0");
+  }
+  if (lora.start_from_low_noise().empty() == (both && !lora.start_from().empty())) {
+    return Invalid(both ? "both experts learn, so lora.start_from and lora.start_from_low_noise go "
+                          "together; they may name one file"
+                        : "lora.start_from_low_noise is set, but only one transformer learns; its "
+                          "LoRA is lora.start_from");
+  }
+  return ChooseLayers(shape, {lora.layers().begin(), lora.layers().end()}).status();
+}
+
+absl::Status CheckImageKeys(const v1::JobSpec& job, const ModelShape& shape) {
+  const bool may_keep = FamilyOf(shape).MayKeepFirstFrame(shape);
+  if (job.training().image_share() > 0 && !may_keep) {
+    return Invalid("training.image_share is ", job.training().image_share(),
+                   "; allowed: 0, since this model ",
+                   shape.image_to_video ? "takes an image with every clip"
+                                        : "cannot leave a first frame without noise");
+  }
+  const v1::SamplesSpec& samples = job.samples();
+  const int prompts = std::max(1, samples.prompts_size());
+  if (samples.images_size() > 1 && samples.images_size() != prompts) {
+    return Invalid("samples.images has ", samples.images_size(),
+                   " items; allowed: one, or one for each of samples.prompts");
+  }
+  if (!samples.last_images().empty() && samples.last_images_size() != samples.images_size()) {
+    return Invalid("samples.last_images has ", samples.last_images_size(),
+                   " items; allowed: as many as samples.images");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -77,18 +138,14 @@ absl::StatusOr<v1::ModelSpec> ResolveModel(const v1::ModelSpec& spec, bool on_gp
                                            DataSpace space) {
   DSV_RETURN_IF_ERROR(CheckPatchSize(spec));
   if (!spec.pretrained().empty()) return ResolvePretrained(spec);
+  DSV_RETURN_IF_ERROR(CheckOneTransformer(spec));
 
   v1::ModelSpec named = spec;
   if (!named.has_preset()) named.set_preset(on_gpu ? "small" : "tiny");
-  const Preset* preset = FindPreset(named.preset());
-  if (preset == nullptr) {
-    const auto name = [](std::string* text, const Preset& each) { text->append(each.name); };
-    return absl::InvalidArgumentError(absl::StrCat(
-        "model.preset is ", named.preset(), "; allowed: ", absl::StrJoin(kPresets, ", ", name)));
-  }
-  ModelShape shape = preset->shape;
-  if (space == DataSpace::kPixel) shape.patch = preset->pixel_patch;
-  return WithMissingSizes(named, shape);
+  std::optional<Preset> preset = FindPreset(named.preset());
+  if (!preset) return Invalid("model.preset is ", named.preset(), ", which no family has");
+  if (space == DataSpace::kPixel && preset->pixel_patch) preset->shape.patch = *preset->pixel_patch;
+  return WithMissingSizes(named, preset->shape);
 }
 
 absl::StatusOr<ModelShape> ShapeForData(const v1::ModelSpec& resolved, const Manifest& data) {
@@ -96,45 +153,73 @@ absl::StatusOr<ModelShape> ShapeForData(const v1::ModelSpec& resolved, const Man
     ModelShape shape = NominalShape(resolved);
     shape.channels = data.channels;
     shape.text_dim = data.text_dim;
-    return shape;
+    return FamilyOf(shape).Completed(shape);
   }
-  absl::StatusOr<ModelShape> shape = ReadModelConfig(resolved.pretrained());
-  if (shape.ok() && (shape->channels != data.channels || shape->text_dim != data.text_dim)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("model.pretrained takes ", shape->channels, " channels and text of width ",
-                     shape->text_dim, ", but the data has ", data.channels, " and ", data.text_dim,
-                     "; prepare the clips with `--model` naming the same model"));
+  DSV_ASSIGN_OR_RETURN(const Pretrained model, Read(resolved));
+  ModelShape shape = model.shape;
+  if (model.either_task) shape.image_to_video = Holds(data, kConditionInput);
+  if (shape.channels != data.channels || shape.text_dim != data.text_dim) {
+    return Invalid("model.pretrained takes ", shape.channels, " channels and text of width ",
+                   shape.text_dim, ", but the data has ", data.channels, " and ", data.text_dim,
+                   kPrepareAdvice);
+  }
+  for (const std::string& input : FamilyOf(shape).Inputs(shape)) {
+    if (Holds(data, input)) continue;
+    return Invalid("model.pretrained ",
+                   shape.image_to_video ? "is an image-to-video model, and " : "",
+                   "needs each clip's `", input, "`, which the data lacks", kPrepareAdvice);
   }
   return shape;
 }
 
 ModelShape NominalShape(const v1::ModelSpec& resolved) {
-  const Preset* preset = FindPreset(resolved.preset());
-  ModelShape shape = preset == nullptr ? ModelShape() : preset->shape;
+  const Family* family = FindFamily(resolved.family());
+  if (family == nullptr) family = Families().front();
+  const std::optional<Preset> preset = FindPreset(resolved.preset());
+  ModelShape shape = preset && preset->shape.family == family->name()
+                         ? preset->shape
+                         : family->Presets().front().shape;
   shape.blocks = resolved.blocks();
   shape.heads = resolved.heads();
   shape.head_dim = resolved.head_dim();
   shape.ffn_dim = resolved.ffn_dim();
-  if (resolved.patch_size_size() == 3)
+  if (resolved.patch_size_size() == 3) {
     std::ranges::copy(resolved.patch_size(), shape.patch.begin());
-  return shape;
+  }
+  return family->Completed(shape);
 }
 
-int64_t CountBlockParameters(const ModelShape& shape) {
-  const int64_t width = shape.width();
-  const int64_t attention = 4 * (width + 1) * width + 2 * width;
-  const int64_t mlp = (width + 1) * shape.ffn_dim + (shape.ffn_dim + 1) * width;
-  const int64_t norm_and_table = 2 * width + 6 * width;
-  return 2 * attention + mlp + norm_and_table;
+absl::Status CheckJobForModel(const v1::JobSpec& job, const ModelShape& shape) {
+  DSV_RETURN_IF_ERROR(CheckLoraKeys(job, shape));
+  return CheckImageKeys(job, shape);
 }
 
-int64_t CountParameters(const ModelShape& shape) {
-  const int64_t width = shape.width();
-  const int64_t patches = (shape.patch_values() + 1) * width;
-  const int64_t time = (shape.time_features + 1) * width + (width + 1) * 7 * width;
-  const int64_t text = (shape.text_dim + 1) * width + (width + 1) * width;
-  const int64_t head = 2 * width + (width + 1) * shape.patch_values();
-  return patches + time + text + head + shape.blocks * CountBlockParameters(shape);
+std::vector<ExpertSpec> ExpertsOf(const v1::ModelSpec& resolved) {
+  if (!resolved.has_experts()) return {ExpertSpec()};
+  const double boundary = resolved.expert_boundary();
+  return {{"high", boundary, 1, resolved.experts() != "low"},
+          {"low", 0, boundary, resolved.experts() != "high"}};
+}
+
+int TrainedExperts(const v1::ModelSpec& resolved) { return resolved.experts() == "both" ? 2 : 1; }
+
+int HeldExperts(const v1::JobSpec& job) {
+  return job.model().has_experts() && DrawsSamples(job) ? 2 : TrainedExperts(job.model());
+}
+
+int AttentionBlocks(const v1::ModelSpec& resolved) {
+  return resolved.blocks() * TrainedExperts(resolved);
+}
+
+bool DrawsSamples(const v1::JobSpec& job) {
+  return job.samples().every_steps() > 0 || job.samples().at_start();
+}
+
+std::vector<BlockLayer> AdaptedLayers(const v1::JobSpec& job, const ModelShape& shape) {
+  if (job.lora().rank() == 0) return {};
+  const auto& choices = job.lora().layers();
+  return ChooseLayers(shape, {choices.begin(), choices.end()})
+      .value_or(FamilyOf(shape).Layers(shape));
 }
 
 ClipShape TokenGrid(const ModelShape& shape, const ClipShape& clip) {

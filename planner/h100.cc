@@ -5,7 +5,7 @@ namespace {
 
 // One Wan 1.3B block in bf16 with groups of 256, forward and backward. docs/scaling.md says where
 // each figure comes from.
-constexpr ModelShape kModel = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
+const ModelShape kModel = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
 constexpr double kTokens = 32768;
 constexpr double kDensity = 0.1;
 constexpr double kDenseSeconds = 41.55e-3;
@@ -17,10 +17,8 @@ constexpr double kSelectionSeconds = 0.42e-3;
 constexpr double kPartSecondsPerKey = 0.65e-3 / 131072;
 constexpr double kRestOfBlockSeconds = 21.7e-3;
 
-// Multiplications for each token: six square projections, the MLP, and attention to 512 text
-// tokens.
 double RestOfBlockWork(const ModelShape& model) {
-  return static_cast<double>(model.width()) * (6 * model.width() + 2 * model.ffn_dim + 2 * 512);
+  return FamilyOf(model).Profile(model).multiply_adds;
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ constexpr int kLoraRank = 32;
 constexpr double kGiB = 1 << 30;
 
 bool Fits(const JobSize& job, double memory_bytes) {
-  return EstimateMemory(job, memory_bytes).total_bytes() <= memory_bytes;
+  return EstimateMemory(job, memory_bytes).total_bytes() <= UsableBytes(job, memory_bytes);
 }
 
 // 0 if no count fits.
@@ -48,6 +48,22 @@ std::vector<std::string> Remedies(const JobSize& job, double memory_bytes) {
   };
   offer("training.recompute: auto",
         [](v1::JobSpec& spec) { spec.mutable_training()->set_recompute(v1::RECOMPUTE_AUTO); });
+  offer("leaving out training.offload_blocks",
+        [](v1::JobSpec& spec) { spec.mutable_training()->clear_offload_blocks(); });
+  offer("leaving out training.stream_blocks",
+        [](v1::JobSpec& spec) { spec.mutable_training()->clear_stream_blocks(); });
+  offer("leaving out training.memory_limit_gib",
+        [](v1::JobSpec& spec) { spec.mutable_training()->clear_memory_limit_gib(); });
+  offer("training.ema_decay: 0",
+        [](v1::JobSpec& spec) { spec.mutable_training()->set_ema_decay(0); });
+  if (job.spec.lora().rank() > 0) {
+    offer("training.frozen_weights: fp8, which changes results",
+          [](v1::JobSpec& spec) { spec.mutable_training()->set_frozen_weights("fp8"); });
+  }
+  if (job.spec.model().has_experts()) {
+    offer("a job for each of model.experts",
+          [](v1::JobSpec& spec) { spec.mutable_model()->set_experts("high"); });
+  }
   offer("training.micro_batch_size: 1",
         [](v1::JobSpec& spec) { spec.mutable_training()->set_micro_batch_size(1); });
   offer("parallel.data_parallel: 1",
@@ -77,9 +93,26 @@ absl::Status CheckJobFits(const JobSize& job, double memory_bytes) {
       "with parallel.ranks: %d and clips of %d tokens, a rank needs about %.1f GiB (%.1f of them "
       "for weights and optimiser state) but has %.1f GiB; %s",
       job.spec.parallel().ranks(), job.tokens, needed.total_bytes() / kGiB,
-      needed.state_bytes / kGiB, memory_bytes / kGiB,
+      needed.state_bytes / kGiB, UsableBytes(job, memory_bytes) / kGiB,
       remedies.empty() ? "it needs a smaller model, or both more ranks and smaller clips"
                        : "any one of these would fit: " + absl::StrJoin(remedies, "; ")));
+}
+
+std::string DescribeRemedies(const JobSize& job, double memory_bytes, const MemoryPlan& plan) {
+  std::vector<std::string> parts;
+  if (plan.offloaded_blocks > 0) {
+    parts.push_back(absl::StrCat("the saved activations of ", plan.offloaded_blocks, " blocks"));
+  }
+  if (plan.streamed_blocks > 0) {
+    parts.push_back(absl::StrCat("the frozen weights of ", plan.streamed_blocks, " blocks"));
+  }
+  if (parts.empty() || job.on_cpu()) return "";
+  const bool advise = plan.streamed_blocks > 0 && job.spec.training().frozen_weights() != "fp8";
+  return absl::StrFormat(
+      "To fit %.1f GiB, %s wait in %.1f GiB of host memory; results are the same%s",
+      UsableBytes(job, memory_bytes) / kGiB, absl::StrJoin(parts, " and "),
+      EstimateMemory(job, memory_bytes, plan).host_bytes / kGiB,
+      advise ? ". training.frozen_weights: fp8 would halve the weights, but changes results" : "");
 }
 
 }  // namespace dsv::planner

@@ -2,13 +2,18 @@
 
 #pragma once
 
+#include <string>
+
 #include "absl/status/status.h"
-#include "planner/workload.h"
+#include "planner/memory_model.h"
 
 namespace dsv::planner {
 
 // FAILED_PRECONDITION if the memory model puts a rank above `memory_bytes`. The message lists the
 // single changes that would each make the job fit. No limit applies if `memory_bytes` is 0.
 absl::Status CheckJobFits(const JobSize& job, double memory_bytes);
+
+// For people: what `plan` leaves on the host. Empty if nothing.
+std::string DescribeRemedies(const JobSize& job, double memory_bytes, const MemoryPlan& plan);
 
 }  // namespace dsv::planner

@@ -4,132 +4,228 @@
 #include <cmath>
 
 #include "attention/layout/defaults.h"
-#include "planner/offload.h"
 
 namespace dsv::planner {
 namespace {
 
+// Remedies bring a job down to this share of its memory. The rest is for the allocator's fragments
+// and libraries' workspaces.
+constexpr double kFittedShare = 0.85;
+// Activations that could be recomputed take at most this share of what the training state leaves.
+constexpr double kKeptShare = 0.75;
+// An FP8 weight, and its part of the scale that 128 of them share.
+constexpr double kFp8Bytes = 1 + 2.0 / 128;
+
 // Master weights, gradients and sums are fp32, or fp64 in an fp64 job.
 double ExactBytes(const JobSize& job) { return std::max(4, job.element_bytes()); }
 
-bool UsesLora(const JobSize& job) { return job.spec.lora().rank() > 0; }
-
-// Of one block.
-double TrainedBlockParameters(const JobSize& job) {
-  if (!UsesLora(job)) return CountBlockParameters(job.model);
-  // Eight square layers, and the MLP's two.
-  return job.spec.lora().rank() * (18.0 * job.model.width() + 2.0 * job.model.ffn_dim);
-}
-
-double TrainedParameters(const JobSize& job) {
-  return UsesLora(job) ? job.model.blocks * TrainedBlockParameters(job)
-                       : CountParameters(job.model);
-}
-
-double StateBytes(const JobSize& job) {
-  const int ranks = job.spec.parallel().ranks();
-  const double element = job.element_bytes();
-  const double all = CountParameters(job.model);
-  const double block = CountBlockParameters(job.model);
-  const double outside_blocks = all - job.model.blocks * block;
-  const int copies = job.spec.training().ema_decay() > 0 ? 4 : 3;
-  const double shard =
-      (copies * ExactBytes(job) * TrainedParameters(job) + (UsesLora(job) ? element * all : 0)) /
-      ranks;
-  if (ranks == 1) {
-    const bool cast = element < ExactBytes(job) && !UsesLora(job);
-    return shard + (cast ? element * (block + outside_blocks) : 0);
+// The least count from `least` to `most` that is enough, or else `most`.
+int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
+  // The first streamed block saves less than the room that it needs to arrive in.
+  if (enough(least)) return least;
+  while (least < most) {
+    const int64_t middle = (least + most) / 2;
+    if (enough(middle)) {
+      most = middle;
+    } else {
+      least = middle + 1;
+    }
   }
-  // The next block's weights arrive while the last block's gradients leave.
-  const double gradients = 2 * TrainedBlockParameters(job) + (UsesLora(job) ? 0 : outside_blocks);
-  return shard + element * (2 * block + outside_blocks) + ExactBytes(job) * gradients;
+  return most;
 }
 
-// The tokens of the rank that holds the most, over the clips of one pass.
-double LocalRows(const JobSize& job) {
-  const double groups = std::ceil(static_cast<double>(job.tokens) / job.group_size());
-  const double tokens = std::ceil(groups / job.group_ranks()) * job.group_size();
-  return std::min<double>(tokens, job.tokens) * job.clips();
-}
-
-// Over the local rows: one activation of the model's width, and one of the MLP's.
-double ActivationBytes(const JobSize& job) {
-  return LocalRows(job) * job.model.width() * job.element_bytes();
-}
-double HiddenBytes(const JobSize& job) {
-  return LocalRows(job) * job.model.ffn_dim * job.element_bytes();
-}
-
-// Each half of a block has three norms. The CPU's are not fused, and keep an activation each.
-double UnfusedNormBytes(const JobSize& job) { return job.on_cpu() ? 3 * ActivationBytes(job) : 0; }
-
-// What a block's half after attention keeps: seven activations and the hidden layer, to which
-// adapters add the GELU's output.
-double SecondHalfBytes(const JobSize& job) {
-  return 7 * ActivationBytes(job) + (UsesLora(job) ? 2 : 1) * HiddenBytes(job) +
-         UnfusedNormBytes(job);
-}
-
-// The half before it: the normed input, Q and K before and after their norms, and V.
-double FirstHalfBytes(const JobSize& job) {
-  return 6 * ActivationBytes(job) + UnfusedNormBytes(job);
-}
-
-bool Recomputes(const JobSize& job) {
-  return job.spec.training().recompute() != v1::RECOMPUTE_NONE;
-}
-
-double MlpBytes(const JobSize& job) {
-  // Adapters make a second gradient for the hidden layer. Without them, a weight's gradient is held
-  // before it is added up, and so is the weight times its gate.
-  const double scratch = UsesLora(job) ? HiddenBytes(job)
-                                       : (ExactBytes(job) + job.element_bytes()) *
-                                             job.model.width() * job.model.ffn_dim;
-  const double gradients = ActivationBytes(job) + HiddenBytes(job);
-  return (Recomputes(job) ? SecondHalfBytes(job) : 0) + gradients + scratch;
-}
-
-double AroundAttentionBytes(const JobSize& job) {
-  // The gradients of the input and of attention's output; Q, O, dO, K and V packed for sending.
-  const int activations = job.group_ranks() > 1 ? 2 + 5 : 2;
-  return (Recomputes(job) ? FirstHalfBytes(job) : -SecondHalfBytes(job)) +
-         activations * ActivationBytes(job);
-}
-
-double OffloadedBytes(const JobSize& job, double memory_bytes) {
-  if (job.on_cpu() || !Recomputes(job)) return 0;
-  const double block_bytes = 2 * ActivationBytes(job);
-  const int64_t offloaded =
-      OffloadedBlocks(job.spec.training(), job.model.blocks, block_bytes, memory_bytes);
-  // One block is running, and the next is on its way back.
-  return block_bytes * std::min(offloaded, std::max<int64_t>(0, job.model.blocks - 2));
-}
-
-double SavedBytes(const JobSize& job, double memory_bytes) {
-  const ModelShape& model = job.model;
-  const double rows = LocalRows(job);
-  const double text =
-      static_cast<double>(job.text_tokens) * job.clips() * model.width() * job.element_bytes();
-  // Even a recomputed block keeps its input, attention's output and log-sum-exps, and the text's
-  // keys and values.
-  double saved = 2 * ActivationBytes(job) + ExactBytes(job) * rows * model.heads + 3 * text;
-  if (!Recomputes(job)) saved += FirstHalfBytes(job) + SecondHalfBytes(job);
-  saved = saved * model.blocks - OffloadedBytes(job, memory_bytes);
-  if (job.spec.attention() != v1::ATTENTION_DENSE) {
-    const double bits = rows / job.group_size() * job.tokens * model.heads * model.blocks;
-    saved += std::min(bits / 8, layout::kSelectionMemoryShare * memory_bytes);
+class Accounts {
+ public:
+  Accounts(const JobSize& job, double memory_bytes)
+      : job_(job),
+        model_(job.model),
+        profile_(FamilyOf(model_).Profile(model_)),
+        memory_bytes_(memory_bytes),
+        lora_(job.spec.lora().rank() > 0),
+        ranks_(job.spec.parallel().ranks()),
+        trained_per_block_(lora_ ? 0 : profile_.block_parameters) {
+    for (const BlockLayer& layer : AdaptedLayers(job.spec, model_)) {
+      trained_per_block_ += job.spec.lora().rank() * (layer.inputs + layer.outputs);
+    }
+    const int64_t sequence = job.tokens + profile_.global_tokens;
+    const double groups = std::ceil(static_cast<double>(sequence) / job.group_size());
+    const double tokens = std::ceil(groups / job.group_ranks()) * job.group_size();
+    rows_ = std::min<double>(tokens, sequence) * job.clips();
   }
 
-  const double gradients = ExactBytes(job) * TrainedParameters(job) / job.spec.parallel().ranks();
-  // Noisy patches, the target and the error; RoPE's table; the text's embedding and its gradient.
-  const double inputs =
-      rows * ExactBytes(job) * (3 * model.patch_values() + model.head_dim) + 4 * text;
-  // The first pass of a step makes each block's gradients only as it frees the block's activations.
-  if (job.passes() > 1) return inputs + saved + gradients;
-  return inputs + std::max(saved, gradients) + std::min(saved, gradients) / model.blocks;
+  MemoryEstimate Estimate(const MemoryPlan& plan) const {
+    const bool recomputes = plan.kept_blocks == 0;
+    // A trained weight's gradient is held before it is added up, and so is the weight times its
+    // gate. A frozen one's gate goes on the output's gradient instead.
+    const double scratch =
+        lora_ ? Activation()
+              : (ExactBytes(job_) + job_.element_bytes()) * model_.width() * model_.ffn_dim;
+    // The gradients of the input and of attention's output; Q, O, dO, K and V packed for sending.
+    const int around = job_.group_ranks() > 1 ? 2 + 5 : 2;
+    return {.state_bytes = StateBytes(plan.streamed_blocks),
+            .saved_bytes = SavedBytes(plan),
+            .mlp_bytes = (recomputes ? SecondHalf() : 0) + Activation() + Hidden() + scratch,
+            .around_attention_bytes =
+                (recomputes ? FirstHalf() : -SecondHalf()) + around * Activation(),
+            .attention_bytes = AttentionBytes(),
+            .host_bytes = HeldExperts(job_.spec) * plan.streamed_blocks * FrozenBlock() +
+                          2 * Activation() * Offloaded(plan)};
+  }
+
+  double SamplingBytes(int64_t streamed_blocks) const {
+    const int experts = job_.spec.model().has_experts() ? 2 : 1;
+    // The noise, the solver's history and the flows; RoPE's table, and the same in fp64.
+    const double videos =
+        rows_ * ExactBytes(job_) * (8 * model_.patch_values() + 5 * model_.head_dim);
+    return experts * (FrozenBytes(streamed_blocks) + job_.element_bytes() * Adapters()) +
+           FrozenInUse(streamed_blocks) + videos + UnfusedNorms() +
+           std::max(8 * Activation(), 5 * Activation() + 2 * Hidden());
+  }
+
+  // What long clips send to the host even where there is no need, since it costs nothing: so many
+  // blocks' activations stay on the device, and at most so many leave.
+  int64_t UsualOffload() const {
+    if (job_.on_cpu() || rows_ == 0) return 0;
+    const double an_eighth = std::floor(UsableBytes(job_, memory_bytes_) / 8 / (2 * Activation()));
+    return static_cast<int64_t>(std::clamp(model_.blocks - an_eighth, 0.0, an_eighth));
+  }
+
+ private:
+  // Over the rank's rows: one activation of the model's width, and one of the MLP's.
+  double Activation() const { return rows_ * model_.width() * job_.element_bytes(); }
+  double Hidden() const { return rows_ * model_.ffn_dim * job_.element_bytes(); }
+  double Text() const {
+    return static_cast<double>(job_.text_tokens) * job_.clips() * model_.width() *
+           job_.element_bytes();
+  }
+  // Each half of a block has three norms. The CPU's are not fused, and keep an activation each.
+  double UnfusedNorms() const { return job_.on_cpu() ? 3 * Activation() : 0; }
+  double FirstHalf() const { return profile_.before_attention * Activation() + UnfusedNorms(); }
+  double SecondHalf() const {
+    return profile_.after_attention * Activation() + Hidden() + 3 * Text() + UnfusedNorms();
+  }
+
+  double Adapters() const { return lora_ ? model_.blocks * trained_per_block_ : 0; }
+  double Trained() const { return lora_ ? Adapters() : CountParameters(model_); }
+  bool Fp8() const { return job_.spec.training().frozen_weights() == "fp8"; }
+
+  // The rank's share of one frozen block, and of all that a frozen model leaves on the device.
+  double FrozenBlock() const {
+    return (Fp8() ? kFp8Bytes : job_.element_bytes()) * profile_.block_parameters / ranks_;
+  }
+  double FrozenBytes(int64_t streamed_blocks) const {
+    return OutsideBlocks() / ranks_ + (model_.blocks - streamed_blocks) * FrozenBlock();
+  }
+  double OutsideBlocks() const {
+    return static_cast<double>(job_.element_bytes()) * profile_.other_parameters +
+           (ExactBytes(job_) - job_.element_bytes()) * profile_.precise_parameters;
+  }
+  // The running block's weights as they are used, and the next one's on their way.
+  double FrozenInUse(int64_t streamed_blocks) const {
+    const double widened = Fp8() ? job_.element_bytes() * profile_.block_parameters / ranks_ : 0;
+    return widened + (streamed_blocks > 0 ? (Fp8() ? 1 : 2) * FrozenBlock() : 0);
+  }
+
+  double StateBytes(int64_t streamed_blocks) const {
+    const int trained_experts = TrainedExperts(job_.spec.model());
+    const int frozen_experts = HeldExperts(job_.spec) - (lora_ ? 0 : trained_experts);
+    const int copies = job_.spec.training().ema_decay() > 0 ? 4 : 3;
+    const double shard = trained_experts * copies * ExactBytes(job_) * Trained() / ranks_ +
+                         frozen_experts * FrozenBytes(streamed_blocks) +
+                         FrozenInUse(streamed_blocks);
+    const double element = job_.element_bytes();
+    if (ranks_ == 1) {
+      const double cast = trained_per_block_ +
+                          (lora_ ? 0 : profile_.other_parameters - profile_.precise_parameters);
+      return shard + (element < ExactBytes(job_) ? element * cast : 0);
+    }
+    // The next block's weights arrive while the last block's gradients leave.
+    const double gradients = 2 * trained_per_block_ + (lora_ ? 0 : profile_.other_parameters);
+    return shard + 2 * element * profile_.block_parameters + OutsideBlocks() +
+           ExactBytes(job_) * gradients;
+  }
+
+  int64_t Offloaded(const MemoryPlan& plan) const {
+    return job_.on_cpu() ? 0 : std::min(plan.offloaded_blocks, model_.blocks - plan.kept_blocks);
+  }
+
+  double SavedBytes(const MemoryPlan& plan) const {
+    // Even a recomputed block keeps its input, and attention's output and log-sum-exps. Of those
+    // that leave, one is running and the next is on its way back.
+    const int64_t staying =
+        std::max(model_.blocks - Offloaded(plan), std::min<int64_t>(2, model_.blocks));
+    double saved = staying * 2 * Activation() +
+                   model_.blocks * ExactBytes(job_) * rows_ * model_.heads +
+                   plan.kept_blocks * (FirstHalf() + SecondHalf());
+    if (job_.spec.attention() != v1::ATTENTION_DENSE) {
+      const double bits = rows_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks;
+      saved += std::min(bits / 8, layout::kSelectionMemoryShare * memory_bytes_);
+    }
+    const double gradients = ExactBytes(job_) * Trained() / ranks_;
+    // Noisy patches, the target and the error; RoPE's table; the text's embedding and its gradient.
+    const double inputs =
+        rows_ * ExactBytes(job_) * (3 * model_.patch_values() + model_.head_dim) + 4 * Text();
+    // The first pass of a step makes each block's gradients only as it frees its activations.
+    if (job_.passes() > 1) return inputs + saved + gradients;
+    return inputs + std::max(saved, gradients) + std::min(saved, gradients) / model_.blocks;
+  }
+
+  double AttentionBytes() const {
+    const layout::AttentionFootprint footprint = FootprintOf(job_);
+    const double all_rows =
+        static_cast<double>(job_.tokens + profile_.global_tokens) * job_.clips();
+    const double heads = model_.heads;
+    if (job_.spec.parallel().layout() == v1::LAYOUT_POLICY_ALL_GATHER) {
+      return heads * (rows_ * footprint.bytes_per_query + all_rows * footprint.bytes_per_key);
+    }
+    return std::ceil(heads / job_.group_ranks()) * all_rows *
+           (footprint.bytes_per_query + footprint.bytes_per_key);
+  }
+
+  const JobSize& job_;
+  const ModelShape& model_;
+  ModelProfile profile_;
+  double memory_bytes_;
+  bool lora_;
+  double ranks_;
+  double trained_per_block_;
+  double rows_ = 0;  // The tokens of the rank that holds the most, over the clips of one pass.
+};
+
+// The plan with no block kept that need not be.
+MemoryPlan LeastPlan(const JobSize& job, double memory_bytes, const Accounts& accounts) {
+  const v1::TrainingSpec& spec = job.spec.training();
+  const int64_t blocks = job.model.blocks;
+  MemoryPlan plan{.kept_blocks = spec.recompute() == v1::RECOMPUTE_NONE ? blocks : 0,
+                  .offloaded_blocks =
+                      spec.has_offload_blocks() ? spec.offload_blocks() : accounts.UsualOffload(),
+                  .streamed_blocks = std::min<int64_t>(spec.stream_blocks(), blocks)};
+  plan.offloaded_blocks = std::min(plan.offloaded_blocks, blocks - plan.kept_blocks);
+  if (job.on_cpu() || memory_bytes <= 0) return plan;
+
+  const auto raise = [&](int64_t MemoryPlan::* count, int64_t most) {
+    plan.*count = Fewest(plan.*count, most, [&](int64_t value) {
+      MemoryPlan tried = plan;
+      tried.*count = value;
+      return accounts.Estimate(tried).total_bytes() <=
+             kFittedShare * UsableBytes(job, memory_bytes);
+    });
+  };
+  // Activations first: they cross to the device once in a pass, and weights twice.
+  if (!spec.has_offload_blocks()) raise(&MemoryPlan::offloaded_blocks, blocks - plan.kept_blocks);
+  if (!spec.has_stream_blocks() && job.spec.lora().rank() > 0) {
+    raise(&MemoryPlan::streamed_blocks, blocks);
+  }
+  return plan;
 }
 
 }  // namespace
+
+double UsableBytes(const JobSize& job, double memory_bytes) {
+  const v1::TrainingSpec& spec = job.spec.training();
+  if (job.on_cpu() || !spec.has_memory_limit_gib()) return memory_bytes;
+  return std::clamp(spec.memory_limit_gib() * (1 << 30) - kContextBytes, 0.0, memory_bytes);
+}
 
 layout::AttentionFootprint FootprintOf(const JobSize& job) {
   const double row = static_cast<double>(job.model.head_dim) * job.element_bytes();
@@ -146,27 +242,48 @@ layout::AttentionFootprint FootprintOf(const JobSize& job) {
           .bytes_per_key = 2 * (row + ExactBytes(job) * job.model.head_dim)};
 }
 
+MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
+  const Accounts accounts(job, memory_bytes);
+  const MemoryPlan least = LeastPlan(job, memory_bytes, accounts);
+  const v1::TrainingSpec& spec = job.spec.training();
+  if (spec.recompute() != v1::RECOMPUTE_AUTO) return least;
+
+  // With room to keep activations, nothing needs to leave.
+  MemoryPlan plan = least;
+  if (!spec.has_offload_blocks()) plan.offloaded_blocks = 0;
+  const double state = accounts.Estimate(plan).state_bytes;
+  const double usable = UsableBytes(job, memory_bytes);
+  const double room = std::min(std::lerp(state, usable, kKeptShare), kFittedShare * usable);
+  const int64_t too_many = Fewest(1, job.model.blocks + 1, [&](int64_t kept) {
+    plan.kept_blocks = kept;
+    return accounts.Estimate(plan).total_bytes() > room;
+  });
+  plan.kept_blocks = too_many - 1;
+  return plan.kept_blocks > 0 ? plan : least;
+}
+
+MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes, const MemoryPlan& plan) {
+  return Accounts(job, memory_bytes).Estimate(plan);
+}
+
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes) {
-  const layout::AttentionFootprint footprint = FootprintOf(job);
-  const double rows = static_cast<double>(job.tokens) * job.clips();
-  const double heads = job.model.heads;
-  const double attention =
-      job.spec.parallel().layout() == v1::LAYOUT_POLICY_ALL_GATHER
-          ? heads * (LocalRows(job) * footprint.bytes_per_query + rows * footprint.bytes_per_key)
-          : std::ceil(heads / job.group_ranks()) * rows *
-                (footprint.bytes_per_query + footprint.bytes_per_key);
-  return {.state_bytes = StateBytes(job),
-          .saved_bytes = SavedBytes(job, memory_bytes),
-          .mlp_bytes = MlpBytes(job),
-          .around_attention_bytes = AroundAttentionBytes(job),
-          .attention_bytes = attention};
+  const Accounts accounts(job, memory_bytes);
+  return accounts.Estimate(LeastPlan(job, memory_bytes, accounts));
+}
+
+SamplingPlan PlanSampling(const JobSize& job, double memory_bytes) {
+  const Accounts accounts(job, memory_bytes);
+  const int64_t streamed = Fewest(0, job.on_cpu() ? 0 : job.model.blocks, [&](int64_t blocks) {
+    return accounts.SamplingBytes(blocks) <= kFittedShare * UsableBytes(job, memory_bytes);
+  });
+  return {streamed, accounts.SamplingBytes(streamed)};
 }
 
 double AttentionAllowance(const JobSize& job, double memory_bytes) {
   const MemoryEstimate estimate = EstimateMemory(job, memory_bytes);
-  double spare = std::max(0.0, memory_bytes - estimate.total_bytes());
-  // Under `auto` a trainer fills most of the room with activations, and leaves a quarter.
-  if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO) spare /= 4;
+  double spare = std::max(0.0, UsableBytes(job, memory_bytes) - estimate.total_bytes());
+  // Under `auto` a trainer fills most of the room with activations.
+  if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO) spare *= 1 - kKeptShare;
   // Up to the MLP's need, attention's buffers cost nothing.
   return std::max(estimate.attention_bytes, estimate.mlp_bytes - estimate.around_attention_bytes) +
          spare;

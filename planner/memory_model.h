@@ -1,18 +1,30 @@
-// Predicts the most device memory that one rank's tensors take during a step.
+// Predicts the most device memory that one rank's tensors take during a step, and chooses what the
+// rank keeps, recomputes or leaves on the host. Admission, the planner and the trainer all ask it.
 //
-// It counts what worker/model, worker/parallel and worker/train allocate, and must follow them. The
-// CUDA context, NCCL's buffers and the allocator's fragments come on top.
+// It counts what models/ and worker/engine allocate, and must follow them. The CUDA context, NCCL's
+// buffers and the allocator's fragments come on top.
 
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
 #include "attention/layout/cost_model.h"
 #include "planner/workload.h"
 
 namespace dsv::planner {
 
-// Under `recompute: auto` every block is taken to be recomputed: the least that the job can run in.
+// None of these changes a result. By default a block keeps its input and its attention's record on
+// the device, beside its weights, and recomputes the rest.
+struct MemoryPlan {
+  // So many of the last blocks keep all their activations.
+  int64_t kept_blocks = 0;
+  // So many of the first, among the others, leave their input and attention's output on the host.
+  int64_t offloaded_blocks = 0;
+  // So many of the last have their frozen weights on the host.
+  int64_t streamed_blocks = 0;
+};
+
 struct MemoryEstimate {
   // The rank's share of the weights and the optimiser's state, and the whole weights in use.
   double state_bytes = 0;
@@ -24,6 +36,8 @@ struct MemoryEstimate {
   double around_attention_bytes = 0;
   // The fullest rank's AttentionFootprint under the layout that the job starts on.
   double attention_bytes = 0;
+  // Pinned on the host; no part of the total.
+  double host_bytes = 0;
 
   // At the fullest moment of the block being differentiated, if its layout has this footprint.
   double TotalBytes(double footprint_bytes) const {
@@ -33,10 +47,28 @@ struct MemoryEstimate {
   double total_bytes() const { return TotalBytes(attention_bytes); }
 };
 
+// Of `training.memory_limit_gib`, so much is left for the CUDA context.
+inline constexpr double kContextBytes = 1 << 30;
+
+// Throughout, `memory_bytes` is the device's. This is what the job's tensors may take of it.
+double UsableBytes(const JobSize& job, double memory_bytes);
+
 layout::AttentionFootprint FootprintOf(const JobSize& job);
 
-// `memory_bytes`, the device's, decides how many selections and activations stay on it.
+// What the job's keys fix, and for the rest: activations, and then frozen weights, leave the device
+// until the job fits; with room to spare, `recompute: auto` keeps activations instead.
+MemoryPlan PlanMemory(const JobSize& job, double memory_bytes);
+
+MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes, const MemoryPlan& plan);
+// Under the job's plan, less what `recompute: auto` keeps only because there is room.
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes);
+
+// For generating one video of `job.tokens`, with no gradients.
+struct SamplingPlan {
+  int64_t streamed_blocks = 0;
+  double bytes = 0;
+};
+SamplingPlan PlanSampling(const JobSize& job, double memory_bytes);
 
 // What a layout's footprint may come to on a rank with `memory_bytes`. It is never less than that
 // of the layout that the job starts on.

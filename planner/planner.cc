@@ -48,7 +48,7 @@ v1::Stage NextStage(const PlanRequest& request) {
 Loads HeadsOf(const PlanRequest& request) {
   if (NextStage(request) == v1::STAGE_SPARSE) return FromProto(*request.snapshot);
   const v1::ModelSpec& model = request.training.model();
-  return Loads(model.blocks(), layout::DenseBlock(model.heads()));
+  return Loads(AttentionBlocks(model), layout::DenseBlock(model.heads()));
 }
 
 double MeanDensity(const Loads& heads) {

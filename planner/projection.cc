@@ -22,7 +22,8 @@ double WeightExchangeSeconds(const JobSize& job, const Cluster& cluster) {
   if (ranks > cluster.gpus_per_node) {
     speed = std::min(speed, cluster.gpus_per_node * cluster.links.inter_node_bytes_per_second);
   }
-  return bytes_per_parameter * CountBlockParameters(job.model) * (ranks - 1) / ranks / speed;
+  const auto parameters = FamilyOf(job.model).Profile(job.model).block_parameters;
+  return bytes_per_parameter * parameters * (ranks - 1) / ranks / speed;
 }
 
 StepProjection ProjectStep(const JobSize& job, const Cluster& cluster,

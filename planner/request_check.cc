@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/status_macros.h"
+#include "models/presets.h"
 #include "planner/layout_protos.h"
 
 namespace dsv::planner {
@@ -47,7 +48,7 @@ absl::Status CheckHead(const v1::HeadSparsity& head) {
 absl::Status CheckSnapshot(const v1::SparsitySnapshot& snapshot, const v1::ModelSpec& model) {
   DSV_RETURN_IF_ERROR(CheckRange("the snapshot's group_size", snapshot.group_size(), 1, 65536));
   DSV_RETURN_IF_ERROR(CheckRange("the snapshot's count of blocks", snapshot.blocks_size(),
-                                 model.blocks(), model.blocks()));
+                                 AttentionBlocks(model), AttentionBlocks(model)));
   for (int b = 0; b < snapshot.blocks_size(); ++b) {
     const v1::BlockSparsity& block = snapshot.blocks(b);
     DSV_RETURN_IF_ERROR(CheckRange(absl::StrCat("the count of heads in block ", b),
@@ -92,7 +93,7 @@ absl::Status CheckRequest(const PlanRequest& request) {
   }
   const v1::ModelSpec& model = request.training.model();
   DSV_RETURN_IF_ERROR(
-      ValidateLayout(request.current, {model.blocks(), model.heads(), ranks / groups}));
+      ValidateLayout(request.current, {AttentionBlocks(model), model.heads(), ranks / groups}));
   for (const double slowdown : request.current.effect().rank_slowdowns()) {
     DSV_RETURN_IF_ERROR(CheckRange("a rank's slowdown", slowdown, 1, 1e3));
   }

@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     NOISE = 4
     VALIDATION = 5
     SAMPLING = 7
+    FIRST_FRAME = 8
 
 
 def random_bits(seed: int, purpose: Purpose, first: int = 0, second: int = 0) -> int:
@@ -53,6 +54,9 @@ class Sample:
     noise: torch.Tensor
     text: torch.Tensor
     sigma: float
+    # The clip's and the caption's tensors but the video, without padding.
+    inputs: dict[str, torch.Tensor]
+    first_frame_draw: float  # Under `training.image_share`, the first frame is left clean.
 
     def loss(self, model: Model, dtype: torch.dtype, device: str = "cpu") -> torch.Tensor:
         video, noise, text = (
@@ -116,8 +120,11 @@ class Samples:
         return files[place]
 
     def _load(self, file: str, level: float, noise_bits: int, *, captioned: bool) -> Sample:
-        video = load_file(self.data / file)["video"]
-        text = load_file(self.data / (file if captioned else self._manifest["empty_text"]))["text"]
+        inputs = load_file(self.data / file)
+        if not captioned:
+            inputs |= load_file(self.data / self._manifest["empty_text"])
+        video, text = inputs.pop("video"), inputs["text"]
         padded = torch.nn.functional.pad(text, (0, 0, 0, self._manifest["text_tokens"] - len(text)))
         noise = normal_noise(noise_bits, video.shape)
-        return Sample(video, noise, padded, shifted(level, self.timestep_shift))
+        draw = _unit_interval(random_bits(noise_bits, Purpose.FIRST_FRAME))
+        return Sample(video, noise, padded, shifted(level, self.timestep_shift), inputs, draw)

@@ -11,7 +11,7 @@ function(dsv_trainer_library folder)
   target_link_libraries(dsv_${folder} PUBLIC ${ARGN})
 endfunction()
 
-dsv_trainer_library(io dsv_common)
+dsv_trainer_library(io dsv_model_descriptions)
 target_link_libraries(dsv_io PRIVATE ZLIB::ZLIB)
 add_library(dsv_rendezvous STATIC engine/rendezvous.cc)
 dsv_use_libtorch(dsv_rendezvous)

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "client/commands/commands.h"
+#include "client/commands/model_choice.h"
 #include "client/commands/parameters.h"
 #include "client/commands/remote_command.h"
 #include "client/console.h"
@@ -36,6 +37,7 @@ class SubmitCommand : public RemoteCommand {
   absl::Status RunWith(JobClient& client) override {
     DSV_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(file_));
     DSV_RETURN_IF_ERROR(overrides_.Apply(spec));
+    DSV_RETURN_IF_ERROR(SettleModel(spec));
     // The spec travels as it was written, so that the coordinator's defaults apply.
     DSV_RETURN_IF_ERROR(CompleteJobSpec(spec).status());
     DSV_ASSIGN_OR_RETURN(const v1::Job job,

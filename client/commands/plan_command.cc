@@ -151,6 +151,7 @@ class PlanCommand : public Command {
     DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(std::move(spec)));
     DSV_ASSIGN_OR_RETURN(const v1::ModelSpec model,
                          ResolveModel(spec.model(), /*on_gpu=*/true, DataSpace::kLatent));
+    *spec.mutable_model() = model;
     return planner::JobSize{.spec = spec, .model = NominalShape(model), .tokens = *tokens_};
   }
 

@@ -2,7 +2,10 @@
 #include <absl/strings/str_cat.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "client/commands/commands.h"
+#include "client/commands/model_choice.h"
 #include "client/commands/parameters.h"
 #include "client/local/local_run.h"
 #include "common/job_key.h"
@@ -10,6 +13,7 @@
 #include "common/run_layout.h"
 #include "common/status_macros.h"
 #include "models/presets.h"
+#include "models/stored/pretrained.h"
 
 namespace dsv::client {
 namespace {
@@ -23,15 +27,6 @@ bool IsJobFile(const fs::path& path) {
   return extension == ".yaml" || extension == ".yml";
 }
 
-// The diffusers pipeline that a pretrained transformer is, or lies in. Its encoders suit the model.
-std::string PipelineOf(const fs::path& pretrained) {
-  if (pretrained.empty()) return "";
-  for (const fs::path& folder : {pretrained, pretrained.parent_path()}) {
-    if (Exists(folder / "model_index.json")) return folder.string();
-  }
-  return "";
-}
-
 class TrainCommand : public Command {
   Usage Describe() override {
     Usage usage{
@@ -40,7 +35,8 @@ class TrainCommand : public Command {
         {{"SOURCE", &source_, "", "Videos with captions, a prepared folder, or a job file (.yaml)",
           true},
          {"--workers", &workers_, "N", "Ranks that share the job, a worker each (default: 1)"}},
-        {"dsv train ./clips --out run/", "dsv train ./clips --out run/ --workers 2 --steps 300",
+        {"dsv train ./clips --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+         "dsv train ./clips --out run/ --workers 2 --steps 300",
          "dsv train job.yaml --set sparsity.density=0.1 --set model.preset=small"}};
     usage.notes =
         "Ctrl-C writes a checkpoint. The same command then goes on from it, and one with more\n"
@@ -51,8 +47,9 @@ class TrainCommand : public Command {
         usage.parameters.end(),
         {{"--frames", &frames_, "N", "For videos: frames in a clip"},
          {"--size", &size_, "WxH", "For videos: the size of a clip"},
-         {"--model", &encoders_, "NAME_OR_DIR", "For videos: the Wan model whose encoders to use"},
          {"--slurm", &slurm_, "", "Use every node of the Slurm allocation that this runs in"},
+         {"--fps", &fps_, "X", "For videos: the frame rate (default: the model's)"},
+         {"--model", &model_, "NAME_OR_DIR", "The model to fine-tune, by default with a LoRA"},
          {"--json", &json_, "", "Print each event as a line of JSON"}});
     return usage;
   }
@@ -68,10 +65,10 @@ class TrainCommand : public Command {
     spec.mutable_parallel()->set_ranks(devices.workers);
 
     RunRequest request;
+    DSV_ASSIGN_OR_RETURN(request.prepare_options, ChooseModel(spec));
     DSV_ASSIGN_OR_RETURN(request.spec, CompleteJobSpec(std::move(spec)));
     DSV_RETURN_IF_ERROR(CheckFolders(request.spec));
     DSV_RETURN_IF_ERROR(ResolveModel(request.spec.model(), devices.gpus > 0).status());
-    DSV_ASSIGN_OR_RETURN(request.prepare_options, PrepareOptions(request.spec));
     return RunLocally(request, devices, json_);
   }
 
@@ -112,13 +109,30 @@ class TrainCommand : public Command {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<std::string>> PrepareOptions(const v1::JobSpec& spec) const {
+  // With a model named in the job, --model gives only the encoders. So it did for every run of
+  // 0.1.0, and such a run goes on as it began.
+  bool FineTunes(const v1::JobSpec& spec) const {
+    if (model_.empty() || NamesModel(spec)) return false;
+    const fs::path output = spec.output();
+    const auto earlier = LoadRunRequest(output / "cluster" / "request.json").value_or(std::nullopt);
+    return !earlier || NamesModel(earlier->spec) || !Exists(output / "checkpoint") ||
+           std::ranges::count(earlier->prepare_options, "--model=" + model_) == 0;
+  }
+
+  // Settles the job's model, and returns the options that prepare videos for it.
+  absl::StatusOr<std::vector<std::string>> ChooseModel(v1::JobSpec& spec) const {
     const bool prepared = IsPrepared(spec.data());
-    const std::string encoders =
-        encoders_.empty() && !prepared ? PipelineOf(spec.model().pretrained()) : encoders_;
+    const bool fine_tunes = FineTunes(spec);
+    std::string encoders = prepared && fine_tunes ? "" : model_;
+    if (const std::string& pretrained = spec.model().pretrained(); model_.empty() && !prepared) {
+      encoders = pretrained.starts_with('/') ? PipelineOf(pretrained).string() : pretrained;
+    }
+    DSV_RETURN_IF_ERROR(fine_tunes ? FineTune(model_, spec) : SettleModel(spec));
+
     std::vector<std::string> options;
     if (!frames_.empty()) options.push_back("--frames=" + frames_);
     if (!size_.empty()) options.push_back("--size=" + size_);
+    if (!fps_.empty()) options.push_back("--fps=" + fps_);
     if (!encoders.empty()) options.push_back("--model=" + encoders);
     if (prepared && !options.empty()) {
       return absl::InvalidArgumentError(absl::StrCat(options.front(), " applies to videos, but ",
@@ -132,8 +146,9 @@ class TrainCommand : public Command {
   JobOverrides overrides_;
   std::string frames_;
   std::string size_;
-  std::string encoders_;
   bool slurm_ = false;
+  std::string fps_;
+  std::string model_;
   bool json_ = false;
 };
 

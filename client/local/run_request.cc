@@ -30,6 +30,10 @@ constexpr std::array kAdjustable = {"name",
                                     "training.micro_batch_size",
                                     "training.recompute",
                                     "training.offload_blocks",
+                                    "training.stream_blocks",
+                                    "training.memory_limit_gib",
+                                    "checkpoint.allow_changed_inputs",
+                                    "wandb.",
                                     "scheduling.priority",
                                     "scheduling.min_ranks",
                                     "scheduling.max_restarts",
@@ -138,6 +142,10 @@ absl::StatusOr<std::optional<RunRequest>> LoadRunRequest(const std::filesystem::
     CheckFormat(root, kFormat, kFormatVersion);
     RunRequest request;
     DSV_ASSIGN_OR_RETURN(request.spec, ParseJobYaml(root["job"].String(), "/"));
+    // In 0.1.0, which had no `samples.at_start`, this was the default rather than a choice.
+    if (!request.spec.samples().has_at_start() && request.spec.samples().guidance() == 5) {
+      request.spec.mutable_samples()->clear_guidance();
+    }
     FillJobDefaults(request.spec);  // Of keys that are newer than the file.
     for (const JsonField& option : root["prepare_options"].Elements()) {
       request.prepare_options.push_back(option.String());

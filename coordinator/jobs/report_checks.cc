@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/scheduling/path_roots.h"
 #include "coordinator/store/job_record.h"
+#include "models/presets.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -77,7 +78,8 @@ void CheckSnapshot(const v1::SparsitySnapshot& snapshot, const JobRecord& record
   const v1::ModelSpec& model = ModelOf(record);
   check.Amount("step", snapshot.step());
   check.Amount("tokens", snapshot.tokens());
-  check.Range("the number of blocks", snapshot.blocks_size(), model.blocks(), model.blocks());
+  check.Range("the number of blocks", snapshot.blocks_size(), AttentionBlocks(model),
+              AttentionBlocks(model));
   for (const v1::BlockSparsity& block : snapshot.blocks()) {
     check.Range("the number of heads", block.heads_size(), model.heads(), model.heads());
     for (const v1::HeadSparsity& head : block.heads()) {

@@ -70,6 +70,7 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   DSV_ASSIGN_OR_RETURN(*record.mutable_gpu_model(), ResolveModel(spec.model(), true, data.space));
   planner::JobSize size{.spec = AttemptSpec(record), .text_tokens = data.text_tokens};
   DSV_ASSIGN_OR_RETURN(size.model, ShapeForData(ModelOf(record), data));
+  DSV_RETURN_IF_ERROR(CheckJobForModel(size.spec, size.model));
   size.tokens = MaxTokens(size.model, data);
   size.spec.mutable_parallel()->set_ranks(MinRanks(spec));
 
@@ -105,7 +106,7 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
   const absl::StatusOr<Manifest> data = InspectJobData(spec);
   if (!data.ok()) return absl::InvalidArgumentError(data.status().message());
   DSV_RETURN_IF_ERROR(ResolveEpochs(*data, spec));
-  if (spec.samples().every_steps() > 0) DSV_RETURN_IF_ERROR(ConfineEncoders(roots, data->model));
+  if (DrawsSamples(spec)) DSV_RETURN_IF_ERROR(ConfineEncoders(roots, data->model));
   DSV_RETURN_IF_ERROR(CheckStartAndOutput(candidate));
   const absl::Status sized = SizeJob(*data, hardware, candidate.record);
   if (absl::IsNotFound(sized)) return absl::InvalidArgumentError(sized.message());

@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/printable.h"
+#include "models/presets.h"
 #include "planner/layout_protos.h"
 
 namespace dsv::coordinator {
@@ -51,7 +52,7 @@ v1::Layout StartingLayout(const JobRecord& record) {
   const v1::JobSpec spec = AttemptSpec(record);
   return planner::InitialLayout(
       spec.parallel().layout(),
-      {.blocks = spec.model().blocks(),
+      {.blocks = AttentionBlocks(spec.model()),
        .heads = spec.model().heads(),
        .ranks = spec.parallel().ranks() / spec.parallel().data_parallel()});
 }

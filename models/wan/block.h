@@ -6,46 +6,36 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "models/layers.h"
-#include "models/parameters.h"
-#include "models/presets.h"
+#include "models/model.h"
 
-namespace dsv::model {
+namespace dsv::model::wan {
 
-// What every block of a pass shares.
+// What every block of a pass reads.
 struct Conditioning {
   at::Tensor modulation;  // [6, batch, width]: shift, scale and gate, for attention and the MLP
   at::Tensor text;        // [batch, text tokens, width]
-  at::Tensor rotation;    // [local tokens, head_dim / 2, 2]
+  at::Tensor image;       // [batch, image tokens, width], if the model takes one
 };
 
-// Each is [batch, tokens, heads, head_dim].
-struct AttentionInputs {
-  at::Tensor query;
-  at::Tensor key;
-  at::Tensor value;
-};
-
-// Each is [batch, heads, text tokens, head_dim].
-struct TextMemory {
-  at::Tensor key;
-  at::Tensor value;
-};
-
-// `x` is [batch, local tokens, width] throughout, and may hold no tokens.
+// `x` is [batch, tokens, width] throughout, and may hold no tokens. Both halves treat each token by
+// itself.
 class Block {
  public:
-  Block(const ModelShape& shape, int64_t index, LoraOptions lora, Parameters& parameters);
+  Block(const ModelShape& shape, int64_t index, const LoraOptions& lora, Parameters& parameters);
 
-  TextMemory EncodeText(const Conditioning& conditioning) const;
-  AttentionInputs BeforeAttention(const at::Tensor& x, const Conditioning& conditioning) const;
-  // The block's output, given its self-attention's.
-  at::Tensor AfterAttention(const at::Tensor& x, const at::Tensor& attended, const TextMemory& text,
+  // Queries, keys and values.
+  Tensors BeforeAttention(const at::Tensor& x, const at::Tensor& modulation,
+                          const at::Tensor& rotation) const;
+  at::Tensor AfterAttention(const at::Tensor& x, const at::Tensor& attended,
                             const Conditioning& conditioning, OutputUse use) const;
 
  private:
+  struct Memory {
+    Linear key, value;
+    const Parameter* key_norm = nullptr;
+  };
   struct Attention {
     Linear query, key, value, output;
     const Parameter* query_norm = nullptr;
@@ -53,20 +43,22 @@ class Block {
   };
 
   Attention AddAttention(LayerFactory& layers, const std::string& name) const;
-  std::vector<at::Tensor> ModulationRows(const Conditioning& conditioning) const;
+  Tensors ModulationRows(const at::Tensor& modulation) const;
   at::Tensor SplitHeads(const at::Tensor& x) const;
   at::Tensor NormedHeads(const at::Tensor& x, const Parameter& norm,
                          const at::Tensor& rotation = {}) const;
-  at::Tensor CrossAttention(const at::Tensor& x, const TextMemory& text) const;
+  at::Tensor AttendTo(const at::Tensor& context, const Memory& memory,
+                      const at::Tensor& query) const;
+  at::Tensor CrossAttention(const at::Tensor& x, const Conditioning& conditioning) const;
 
-  ModelShape shape_;
+  const ModelShape& shape_;
   const Parameter* table_;
   Attention self_;
-  const Parameter* cross_norm_weight_;
-  const Parameter* cross_norm_bias_;
+  LayerNorm cross_norm_;
   Attention cross_;
+  Memory image_;
   Linear mlp_up_;
   Linear mlp_down_;
 };
 
-}  // namespace dsv::model
+}  // namespace dsv::model::wan

@@ -1,91 +1,158 @@
-#include "models/wan/model.h"
+// Wan's transformer. The video is its one stream; the text and the image enter by cross-attention.
+
+#include "models/model.h"
 
 #include <ATen/ATen.h>
 
 #include <cmath>
+#include <functional>
+#include <optional>
 
 #include "kernels/block_ops.h"
+#include "models/wan/block.h"
 
-namespace dsv::model {
+namespace dsv::model::wan {
 namespace {
 
-constexpr double kLongestPeriod = 10000;
-constexpr double kTimesteps = 1000;
+// The places in Activations::shared. The last two are defined only if the first frame has a noise
+// level of its own.
+enum Shared { kText, kImage, kTime, kModulation, kFirstFrameTime, kFirstFrameModulation };
 
-// [rows] to [rows, count]: each row's value times `count` geometrically falling frequencies.
-at::Tensor Angles(const at::Tensor& values, int64_t count) {
-  const at::Tensor exponents = at::arange(count, values.options()) / count;
-  return values.unsqueeze(1) * (exponents * -std::log(kLongestPeriod)).exp();
+// A step that treats each token by itself, at one noise level. It reads tokens through `select`.
+struct NoiseLevel {
+  const at::Tensor& time;
+  const at::Tensor& modulation;
+  std::function<at::Tensor(const at::Tensor& tokens, int64_t axis)> select;
+};
+
+// The fused kernels take one modulation for a clip, so the first frame's few tokens go through
+// `step` a second time, with theirs.
+Tensors AtEachNoiseLevel(const Tensors& shared, const Positions& positions,
+                         const std::function<Tensors(const NoiseLevel&)>& step) {
+  Tensors all = step({shared[kTime], shared[kModulation],
+                      [](const at::Tensor& tokens, int64_t /*axis*/) { return tokens; }});
+  const at::Tensor& first = positions.first_frame;
+  if (!shared[kFirstFrameTime].defined() || first.numel() == 0) return all;
+  const Tensors redone = step(
+      {shared[kFirstFrameTime], shared[kFirstFrameModulation],
+       [&](const at::Tensor& tokens, int64_t axis) { return tokens.index_select(axis, first); }});
+  for (size_t i = 0; i < all.size(); ++i) all[i] = all[i].index_copy(1, first, redone[i]);
+  return all;
 }
 
-// A first layer learns only if its input asks for a gradient.
-at::Tensor AsInputOf(const Linear& layer, const at::Tensor& input) {
-  return input.detach().requires_grad_(layer.weight->gradient.defined());
-}
+// CLIP's tokens to the model's width.
+class ImageEmbedder {
+ public:
+  ImageEmbedder(const ModelShape& shape, Parameters& parameters) {
+    constexpr double kEpsilon = 1e-5;
+    LayerFactory layers(parameters, "condition_embedder.image_embedder.");
+    if (const int64_t positions = shape.own_size("image_positions"); positions > 0) {
+      positions_ = layers.AddPrecise("pos_embed", {1, positions, shape.image_dim}, {});
+    }
+    norm_in_ = layers.AddLayerNorm("norm1", shape.image_dim, kEpsilon);
+    in_ = layers.AddLinear("ff.net.0.proj", {shape.image_dim, shape.image_dim});
+    out_ = layers.AddLinear("ff.net.2", {shape.width(), shape.image_dim});
+    norm_out_ = layers.AddLayerNorm("norm2", shape.width(), kEpsilon);
+  }
+
+  at::Tensor operator()(at::Tensor image) const {
+    if (positions_ != nullptr) {
+      TORCH_CHECK(image.size(1) == positions_->shape[1], "this model takes a first and a last ",
+                  "frame, as ", positions_->shape[1], " image tokens, but was given ",
+                  image.size(1));
+      image = (image + Tracked(*positions_)).to(image.dtype());
+    }
+    return norm_out_(out_(at::gelu(in_(norm_in_(image)))));
+  }
+
+ private:
+  const Parameter* positions_ = nullptr;
+  LayerNorm norm_in_, norm_out_;
+  Linear in_, out_;
+};
+
+class Wan : public Model {
+ public:
+  Wan(const ModelShape& sizes, const LoraOptions& lora) : Model(sizes) {
+    const int64_t width = sizes.width();
+    LayerFactory layers(parameters(), "");
+    LayerFactory condition(parameters(), "condition_embedder.");
+    patches_ =
+        layers.AddLinear("patch_embedding", {width, sizes.channels + sizes.condition_channels,
+                                             sizes.patch[0], sizes.patch[1], sizes.patch[2]});
+    text_in_ = condition.AddLinear("text_embedder.linear_1", {width, sizes.text_dim});
+    text_out_ = condition.AddLinear("text_embedder.linear_2", {width, width}, 0.5);
+    time_ = condition.AddTimeEmbedder("time_embedder", sizes.own_size("time_features"), width);
+    modulation_ = condition.AddLinear("time_proj", {6 * width, width}, 1, ParameterKind::kPrecise);
+    if (sizes.image_dim > 0) image_.emplace(sizes, parameters());
+    head_table_ =
+        layers.AddPrecise("scale_shift_table", {1, 2, width}, {.deviation = 1 / std::sqrt(width)});
+    head_ = layers.AddLinear("proj_out", {sizes.patch_values(), width}, 0);
+    for (int64_t block = 0; block < sizes.blocks; ++block) {
+      blocks_.emplace_back(shape(), block, lora, parameters());
+    }
+  }
+
+  at::Tensor Rotation(const at::Tensor& positions) const override {
+    const int64_t side = shape().head_dim / 6;
+    return RotaryTable(positions, {shape().head_dim / 2 - 2 * side, side, side}, /*base=*/10000);
+  }
+
+  Activations Embed(const Inputs& inputs, const Positions& /*positions*/) const override {
+    Tensors channels = {inputs.patches};
+    if (shape().image_to_video) channels.push_back(inputs.named.at(kConditionInput));
+    Tensors shared = {text_out_(at::gelu(text_in_(inputs.named.at(kTextInput)), "tanh")),
+                      image_ ? (*image_)(inputs.named.at(kImageInput)) : at::Tensor()};
+    for (const at::Tensor& sigma : {inputs.sigma, inputs.first_frame_sigma}) {
+      const at::Tensor time = sigma.defined() ? time_(sigma) : sigma;
+      shared.insert(shared.end(), {time, sigma.defined() ? Modulation(time) : sigma});
+    }
+    return {{patches_(ChannelsFirst(channels, shape().patch_cells()))}, shared};
+  }
+
+  AttentionInputs BeforeAttention(int64_t block, const Activations& x,
+                                  const Positions& positions) const override {
+    const Tensors projected = AtEachNoiseLevel(x.shared, positions, [&](const NoiseLevel& level) {
+      return blocks_[block].BeforeAttention(level.select(x.streams[0], 1), level.modulation,
+                                            level.select(positions.rotation, 0));
+    });
+    return {projected[0], projected[1], projected[2]};
+  }
+
+  Tensors AfterAttention(int64_t block, const Activations& x, const at::Tensor& attended,
+                         const Positions& positions, OutputUse use) const override {
+    return AtEachNoiseLevel(x.shared, positions, [&](const NoiseLevel& level) {
+      return Tensors{blocks_[block].AfterAttention(
+          level.select(x.streams[0], 1), level.select(attended, 1),
+          {level.modulation, x.shared[kText], x.shared[kImage]}, use)};
+    });
+  }
+
+  at::Tensor Head(const Activations& x, const Positions& positions) const override {
+    return AtEachNoiseLevel(x.shared, positions, [&](const NoiseLevel& level) {
+      const Tensors rows = (Tracked(*head_table_) + level.time).unbind(1);
+      return Tensors{
+          head_(kernels::ModulatedLayerNorm(level.select(x.streams[0], 1), /*gain=*/rows[1] + 1,
+                                            /*shift=*/rows[0].contiguous(), shape().epsilon))};
+    })[0];
+  }
+
+ private:
+  at::Tensor Modulation(const at::Tensor& time) const {
+    return modulation_(at::silu(time)).view({time.size(0), 6, -1}).transpose(0, 1).contiguous();
+  }
+
+  Linear patches_, text_in_, text_out_, modulation_, head_;
+  TimeEmbedder time_;
+  std::optional<ImageEmbedder> image_;
+  const Parameter* head_table_;
+  std::vector<Block> blocks_;
+};
 
 }  // namespace
 
-Wan::Wan(const ModelShape& shape, LoraOptions lora) : shape_(shape) {
-  constexpr ParameterKind kPrecise = ParameterKind::kPrecise;
-  const int64_t width = shape.width();
-  LayerFactory layers(parameters_, "", Parameter::kWholePass);
-  LayerFactory condition(parameters_, "condition_embedder.", Parameter::kWholePass);
-  patches_ = layers.AddLinear(
-      "patch_embedding", {width, shape.channels, shape.patch[0], shape.patch[1], shape.patch[2]});
-  text_in_ = condition.AddLinear("text_embedder.linear_1", {width, shape.text_dim});
-  text_out_ = condition.AddLinear("text_embedder.linear_2", {width, width}, 0.5);
-  time_in_ =
-      condition.AddLinear("time_embedder.linear_1", {width, shape.time_features}, 0.5, kPrecise);
-  time_out_ = condition.AddLinear("time_embedder.linear_2", {width, width}, 0.5, kPrecise);
-  modulation_ = condition.AddLinear("time_proj", {6 * width, width}, 1, kPrecise);
-  head_table_ =
-      layers.AddPrecise("scale_shift_table", {1, 2, width}, {.deviation = 1 / std::sqrt(width)});
-  head_ = layers.AddLinear("proj_out", {shape.patch_values(), width}, 0);
-  for (int64_t block = 0; block < shape.blocks; ++block) {
-    blocks_.emplace_back(shape, block, lora, parameters_);
-  }
+std::unique_ptr<Model> MakeModel(const ModelShape& shape, const LoraOptions& lora) {
+  return std::make_unique<Wan>(shape, lora);
 }
 
-at::Tensor Wan::EmbedPatches(const at::Tensor& patches) const {
-  // The convolution's weights put the channel first, where the output puts it last.
-  const at::Tensor by_channel =
-      patches.unflatten(2, {shape_.patch_values() / shape_.channels, shape_.channels})
-          .transpose(2, 3)
-          .flatten(2);
-  return Apply(patches_, AsInputOf(patches_, by_channel));
-}
-
-at::Tensor Wan::EmbedText(const at::Tensor& text) const {
-  return Apply(text_out_, at::gelu(Apply(text_in_, AsInputOf(text_in_, text)), "tanh"));
-}
-
-at::Tensor Wan::EmbedTime(const at::Tensor& sigma) const {
-  const at::Tensor angles = Angles(sigma * kTimesteps, shape_.time_features / 2);
-  const at::Tensor features =
-      at::cat({angles.cos(), angles.sin()}, 1).to(time_in_.weight->value.dtype()).unsqueeze(1);
-  return Apply(time_out_, at::silu(Apply(time_in_, AsInputOf(time_in_, features))));
-}
-
-at::Tensor Wan::Modulation(const at::Tensor& time) const {
-  return Apply(modulation_, at::silu(time))
-      .view({time.size(0), 6, -1})
-      .transpose(0, 1)
-      .contiguous();
-}
-
-at::Tensor Wan::Head(const at::Tensor& x, const at::Tensor& time) const {
-  const std::vector<at::Tensor> rows = (Tracked(*head_table_) + time).unbind(1);
-  return Apply(head_, kernels::ModulatedLayerNorm(x, /*gain=*/rows[1] + 1,
-                                                  /*shift=*/rows[0].contiguous(), shape_.epsilon));
-}
-
-at::Tensor Rotation(const at::Tensor& positions, int64_t head_dim) {
-  const int64_t side_pairs = head_dim / 6;
-  const std::vector<at::Tensor> axes = positions.to(at::kDouble).unbind(1);
-  const at::Tensor angles = at::cat({Angles(axes[0], head_dim / 2 - 2 * side_pairs),
-                                     Angles(axes[1], side_pairs), Angles(axes[2], side_pairs)},
-                                    1);
-  return at::stack({angles.cos(), angles.sin()}, 2);
-}
-
-}  // namespace dsv::model
+}  // namespace dsv::model::wan

@@ -38,7 +38,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="NAME_OR_DIR",
-        help="the Wan model whose VAE and text encoder to use (default: none, for pixel space)",
+        help="the diffusers pipeline whose encoders to use (default: none, for pixel space)",
     )
     parser.add_argument("--device", help="where it runs (default: cuda if there is a GPU, or cpu)")
 

@@ -1,4 +1,4 @@
-"""`python -m dsv.decode_video`: turns a generated or prepared clip into an mp4."""
+"""`python -m dsv.decode_video`: turns generated or prepared clips into mp4 files."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from dsv import command
 from dsv.encoders import open_encoder
 from dsv.encoders.encoder import Encoder
-from dsv.errors import UsageError
+from dsv.errors import DeviceMemoryError, UsageError
 from dsv.files import read_tensor
 from dsv.media import Pixels
 from dsv.media.write import write_mp4
@@ -41,28 +41,55 @@ def side_by_side(left: Pixels, right: Pixels) -> Pixels:
     return np.concatenate([pad(left), pad(right)], axis=2)
 
 
+def _limit_gpu_memory(device: str | None, gib: float) -> None:
+    import torch
+
+    if device != "cpu" and torch.cuda.is_available():
+        index = torch.device(device or "cuda").index or 0
+        total = torch.cuda.get_device_properties(index).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1, gib * 2**30 / total), index)
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m dsv.decode_video",
         description="Decodes the tensor `video`, [C, T, H, W], of a safetensors file.",
     )
     add = parser.add_argument
-    add("clip", type=Path)
-    add("--out", type=Path, required=True, help="the mp4 file to write")
+    add("clips", type=Path, nargs="+", metavar="CLIP")
+    add("--out", type=Path, required=True, action="append", help="an mp4 file for each clip")
     add("--fps", type=command.between(float, 0.01, 1000), default=16, help="(default: 16)")
     add("--beside", type=Path, metavar="CLIP", help="another clip, shown on the right")
     add("--enlarge", action="store_true", help="repeat pixels until the video is 256 or so high")
+    add("--comment", help="for the files' metadata")
+    add(
+        "--memory-gib",
+        type=command.between(float, 0.1, 65536),
+        metavar="X",
+        help="the most to take of the GPU; what needs more is decoded on the CPU",
+    )
     command.add_model_arguments(parser)
     arguments = parser.parse_args(argv)
+    if len(arguments.out) != len(arguments.clips):
+        parser.error("give one --out for each clip")
 
     encoder = open_encoder(arguments.model, arguments.device)
-    frames = decode(arguments.clip, encoder)
-    if arguments.beside:
-        frames = side_by_side(frames, decode(arguments.beside, encoder))
-    if arguments.enlarge:
-        factor = max(1, _WATCHABLE_SIDE // frames.shape[1])
-        frames = frames.repeat(factor, axis=1).repeat(factor, axis=2)
-    write_mp4(arguments.out, frames, arguments.fps)
+    if arguments.memory_gib and arguments.model:
+        _limit_gpu_memory(arguments.device, arguments.memory_gib)
+    for clip, out in zip(arguments.clips, arguments.out, strict=True):
+        try:
+            frames = decode(clip, encoder)
+        except DeviceMemoryError:
+            if not arguments.memory_gib:
+                raise
+            encoder = open_encoder(arguments.model, "cpu")
+            frames = decode(clip, encoder)
+        if arguments.beside:
+            frames = side_by_side(frames, decode(arguments.beside, encoder))
+        if arguments.enlarge:
+            factor = max(1, _WATCHABLE_SIDE // frames.shape[1])
+            frames = frames.repeat(factor, axis=1).repeat(factor, axis=2)
+        write_mp4(out, frames, arguments.fps, arguments.comment)
     return 0
 
 

@@ -1,28 +1,92 @@
-"""`python -m dsv.encode_prompts`: embeds prompts as `dsv prepare` embeds captions."""
+"""`python -m dsv.encode_prompts`: embeds prompts and images as `dsv prepare` embeds clips."""
 
 import argparse
+import json
 import os
+import sys
+from contextlib import closing
 from pathlib import Path
 
 from dsv import command
 from dsv.encoders import open_encoder
+from dsv.encoders.encoder import Encoder, Tensors
+from dsv.errors import UnusableSourceError, UsageError
 from dsv.files import write_tensors
+from dsv.media import Pixels, Size
+from dsv.media.read import read_frames
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m dsv.encode_prompts",
+        description="Writes the tensors text.0, text.1... and, of the negative prompt, empty_text. "
+        "The model's other inputs are named in the same way.",
+    )
+    add = parser.add_argument
+    side = command.between(int, 1, 8192)
+    add("prompts", nargs="*", metavar="PROMPT")
+    add("--out", type=Path, required=True, help="the safetensors file to write")
+    add("--negative-prompt", default="", metavar="TEXT", help="(default: empty)")
+    add("--image", action="append", default=[], help="a first frame: one, or one for each prompt")
+    add("--last-image", action="append", default=[], help="a last frame for each --image")
+    add("--frames", type=side, metavar="N", help="of the videos (default: the model's)")
+    add(
+        "--size",
+        type=side,
+        nargs=2,
+        metavar=("W", "H"),
+        help="of the videos (default: the model's)",
+    )
+    add("--json-input", action="store_true", help="take those arguments from an object on stdin")
+    command.add_model_arguments(parser)
+    return parser
+
+
+def _picture(file: str, size: Size) -> Pixels:
+    """Scaled and cropped as clips are. Of a video, its first frame."""
+    try:
+        with closing(read_frames(Path(file))) as frames:
+            return next(frames).render(size)
+    except UnusableSourceError as error:
+        raise UsageError(f"the image {file} cannot be used: {error}") from error
+
+
+def _encode_images(encoder: Encoder, arguments: argparse.Namespace) -> list[Tensors]:
+    """One for each prompt."""
+    firsts, lasts = arguments.image, arguments.last_image
+    if len(firsts) not in (0, 1, len(arguments.prompts)) or len(lasts) not in (0, len(firsts)):
+        raise UsageError(
+            "give one --image, or one for each prompt; and as many --last-image, if any"
+        )
+    size = Size(*(arguments.size or encoder.space.default_size))
+    encoded = [
+        encoder.encode_images(
+            _picture(first, size),
+            _picture(lasts[index], size) if lasts else None,
+            arguments.frames or encoder.space.default_frames,
+        )
+        for index, first in enumerate(firsts)
+    ]
+    return encoded * len(arguments.prompts) if len(encoded) == 1 else encoded
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m dsv.encode_prompts",
-        description="Writes the tensors text.0, text.1... and empty_text, each [length, text_dim].",
-    )
-    parser.add_argument("prompts", nargs="+", metavar="PROMPT")
-    parser.add_argument("--out", type=Path, required=True, help="the safetensors file to write")
-    command.add_model_arguments(parser)
+    parser = _parser()
     arguments = parser.parse_args(argv)
+    if arguments.json_input:
+        vars(arguments).update(json.load(sys.stdin.buffer))
+    if not arguments.prompts:
+        parser.error("give a PROMPT")
 
     encoder = open_encoder(arguments.model, arguments.device)
-    tensors = {"empty_text": encoder.encode_text("")}
-    for index, prompt in enumerate(arguments.prompts):
-        tensors[f"text.{index}"] = encoder.encode_text(os.fsencode(prompt).decode(errors="replace"))
+    images = _encode_images(encoder, arguments)
+    negative, *captions = (
+        encoder.encode_caption(os.fsencode(text).decode(errors="replace"))
+        for text in (arguments.negative_prompt, *arguments.prompts)
+    )
+    tensors = {f"empty_{name}": tensor for name, tensor in negative.items()}
+    for index, encoded in (*enumerate(captions), *enumerate(images)):
+        tensors |= {f"{name}.{index}": tensor for name, tensor in encoded.items()}
     write_tensors(arguments.out, tensors)
     return 0
 

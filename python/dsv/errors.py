@@ -5,6 +5,10 @@ class UsageError(Exception):
     """The call cannot work as it stands. The message says what to change."""
 
 
+class DeviceMemoryError(UsageError):
+    """The GPU is too small for the call."""
+
+
 class UnusableSourceError(Exception):
     """One video or image cannot be used. The message says why; the others are unaffected."""
 

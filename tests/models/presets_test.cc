@@ -6,7 +6,7 @@
 #include <fstream>
 
 #include "absl/strings/str_replace.h"
-#include "models/wan/config.h"
+#include "models/stored/pretrained.h"
 #include "tests/support/mutation.h"
 #include "tests/support/scratch_folder.h"
 
@@ -21,10 +21,13 @@ ModelShape PresetShape(const std::string& name) {
   return NominalShape(ResolveModel(spec, /*on_gpu=*/true).value());
 }
 
+std::string ConfigOf(const ModelShape& shape) { return FamilyOf(shape).ToConfig(shape); }
+
 TEST(ModelPresetsTest, ParameterCountsMatchThePublishedModels) {
   EXPECT_EQ(CountParameters(PresetShape("wan-1.3b")), 1'418'996'800);
   EXPECT_EQ(CountParameters(PresetShape("wan-5b")), 4'999'787'712);
   EXPECT_EQ(CountParameters(PresetShape("wan-14b")), 14'288'491'584);
+  EXPECT_NEAR(CountParameters(PresetShape("hunyuan-video-1.5")), 8.3e9, 0.05e9);
   EXPECT_NEAR(CountParameters(PresetShape("dsv-0.8b")), 0.8e9, 0.05e9);
   EXPECT_NEAR(CountParameters(PresetShape("dsv-2.7b")), 2.7e9, 0.05e9);
   EXPECT_NEAR(CountParameters(PresetShape("dsv-30b")), 30e9, 0.5e9);
@@ -54,9 +57,10 @@ class PretrainedTest : public ::testing::Test {
     WriteConfig();
   }
 
-  void WriteConfig(const std::string& from = "", const std::string& to = "") {
+  void WriteConfig(const std::string& from = "", const std::string& to = "",
+                   const std::string& preset = "wan-5b") {
     std::ofstream(folder_ / "transformer/config.json")
-        << absl::StrReplaceAll(ModelConfigJson(PresetShape("wan-5b")), {{from, to}});
+        << absl::StrReplaceAll(ConfigOf(PresetShape(preset)), {{from, to}});
   }
 
   std::string Refusal() const { return ResolveModel(spec_, true).status().ToString(); }
@@ -78,15 +82,38 @@ TEST_F(PretrainedTest, ItsConfigFixesEverySize) {
 }
 
 TEST_F(PretrainedTest, OtherKindsAreRefusedByName) {
-  WriteConfig("\"image_dim\": null", "\"image_dim\": 1280");
-  EXPECT_THAT(Refusal(), HasSubstr("image-to-video"));
-  WriteConfig("\"in_channels\": 48", "\"in_channels\": 36");
-  EXPECT_THAT(Refusal(), HasSubstr("image-to-video"));
+  WriteConfig("\"in_channels\": 48", "\"in_channels\": 148");
+  EXPECT_THAT(Refusal(), HasSubstr("it takes 148 channels"));
   WriteConfig("WanTransformer", "WanVACETransformer");
   EXPECT_THAT(Refusal(), HasSubstr("WanVACETransformer3DModel"));
-  WriteConfig();
-  std::filesystem::create_directory(folder_ / "transformer_2");
-  EXPECT_THAT(Refusal(), HasSubstr("two-expert"));
+  WriteConfig("\"use_meanflow\": false", "\"use_meanflow\": true", "hunyuan-video-1.5");
+  EXPECT_THAT(Refusal(), HasSubstr("step-distilled"));
+}
+
+TEST_F(PretrainedTest, AnImageModelNeedsDataWithImages) {
+  WriteConfig("\"in_channels\": 48", "\"in_channels\": 100");
+  const v1::ModelSpec resolved = ResolveModel(spec_, false).value();
+  Manifest data{.channels = 48, .text_dim = 4096};
+  EXPECT_THAT(ShapeForData(resolved, data).status().ToString(), HasSubstr("image-to-video"));
+  data.clip_tensors = {"condition"};
+  EXPECT_TRUE(ShapeForData(resolved, data)->image_to_video);
+}
+
+TEST_F(PretrainedTest, TwoExpertsTakeThePipelinesBoundaryButNotItsShift) {
+  spec_.set_experts("low");
+  EXPECT_THAT(Refusal(), HasSubstr("does not have two experts"));
+  std::filesystem::copy(folder_ / "transformer", folder_ / "transformer_2");
+  std::ofstream(folder_ / "model_index.json") << R"({"boundary_ratio": 0.75})";
+  std::filesystem::create_directory(folder_ / "scheduler");
+  std::ofstream(folder_ / "scheduler/scheduler_config.json")
+      << R"({"_class_name": "UniPCMultistepScheduler", "flow_shift": 3})";
+  const std::vector<ExpertSpec> experts = ExpertsOf(ResolveModel(spec_, false).value());
+  ASSERT_EQ(experts.size(), 2);
+  EXPECT_EQ(experts[0].least_sigma, 0.75);
+  EXPECT_FALSE(experts[0].learns);
+  EXPECT_EQ(ReadPretrained(folder_.path())->recipe.shift, 12);
+  spec_.set_pretrained(folder_ / "transformer_2");
+  EXPECT_THAT(Refusal(), HasSubstr("one of two experts"));
 }
 
 TEST_F(PretrainedTest, AnyDamagedConfigIsSoundOrRefused) {
@@ -95,8 +122,10 @@ TEST_F(PretrainedTest, AnyDamagedConfigIsSoundOrRefused) {
   for (int round = 0; round < 2000; ++round) {
     std::filesystem::remove(folder_ / "transformer/config.json");
     std::ofstream(folder_ / "transformer/config.json")
-        << Mutate(ModelConfigJson(PresetShape("wan-5b")), random);
-    if (const absl::StatusOr<ModelShape> shape = ReadModelConfig(folder_.path()); shape.ok()) {
+        << Mutate(ConfigOf(PresetShape(round % 2 == 0 ? "wan-5b" : "hunyuan-video-1.5")), random);
+    if (const absl::StatusOr<ModelShape> shape =
+            ReadModelConfig(folder_ / "transformer/config.json");
+        shape.ok()) {
       EXPECT_GT(CountParameters(*shape), 0);
       ++read;
     }

@@ -44,7 +44,8 @@ TEST(MemoryModelTest, AShortClipTakesWhatItsParametersDo) {
 TEST(MemoryModelTest, EachBlockKeepsTwoActivationsUnlessItKeepsThemAll) {
   const auto per_block = [](const std::string& recompute) {
     const auto bytes = [&](const std::string& blocks) {
-      return Bytes(Job("wan-1.3b", 1 << 20, {"attention=dense", recompute, blocks}));
+      return Bytes(Job("wan-1.3b", 1 << 20,
+                       {"attention=dense", "training.offload_blocks=0", recompute, blocks}));
     };
     return (bytes("model.blocks=31") - bytes("model.blocks=30")) / (2.0 * 1536 * (1 << 20));
   };
@@ -65,7 +66,9 @@ TEST(MemoryModelTest, AnEighthOfTheDeviceLeavesForTheHostOnceAnEighthIsKept) {
 
 TEST(MemoryModelTest, SelectionsStopGrowingAtASixteenthOfTheDevice) {
   const auto selections = [](int64_t tokens) {
-    return Bytes(Job("wan-1.3b", tokens, {})) - Bytes(Job("wan-1.3b", tokens, {"attention=dense"}));
+    const std::string staying = "training.offload_blocks=0";
+    return Bytes(Job("wan-1.3b", tokens, {staying})) -
+           Bytes(Job("wan-1.3b", tokens, {staying, "attention=dense"}));
   };
   EXPECT_NEAR(selections(131072), 30 * 12 * 512 * 131072.0 / 8, 1);
   EXPECT_NEAR(selections(262144), kH100Bytes / 16, 1);
@@ -76,6 +79,32 @@ TEST(MemoryModelTest, AccumulationHoldsGradientsBesideActivations) {
   const double gradients = 4.0 * CountParameters(once.model);
   EXPECT_NEAR(Bytes(Job("wan-1.3b", 131072, {"training.batch_size=2"})) - Bytes(once),
               gradients * 29 / 30, 1e3);
+}
+
+TEST(MemoryPlanTest, ActivationsLeaveBeforeWeightsAndOnlyAsFarAsNeeded) {
+  constexpr double kGiB = 1 << 30;
+  const JobSize job = Job("wan-14b", 32760, {"lora.rank=32"});
+  EXPECT_GT(PlanMemory(job, 140 * kGiB).kept_blocks, 0);
+  const MemoryPlan medium = PlanMemory(job, 48 * kGiB);
+  EXPECT_GT(medium.offloaded_blocks, 20);
+  EXPECT_EQ(medium.kept_blocks + medium.streamed_blocks, 0);
+
+  const MemoryPlan small = PlanMemory(job, 22 * kGiB);
+  EXPECT_EQ(small.offloaded_blocks, 40);
+  EXPECT_NEAR(EstimateMemory(job, 22 * kGiB, small).total_bytes(), 18.3 * kGiB, 0.4 * kGiB);
+  EXPECT_EQ(CheckJobFits(job, 22 * kGiB), absl::OkStatus());
+  EXPECT_THAT(DescribeRemedies(job, 22 * kGiB, small), HasSubstr("fp8 would halve"));
+}
+
+TEST(MemoryPlanTest, WhatAutoKeepsFitsByTheModelThatAdmittedIt) {
+  for (const int64_t tokens : {1024, 8192, 32760, 75600}) {
+    for (const char* lora : {"lora.rank=0", "lora.rank=32"}) {
+      const JobSize job = Job("wan-1.3b", tokens, {lora});
+      const MemoryPlan plan = PlanMemory(job, kH100Bytes);
+      EXPECT_GT(plan.kept_blocks, 0);
+      EXPECT_LE(EstimateMemory(job, kH100Bytes, plan).total_bytes(), 0.85 * kH100Bytes);
+    }
+  }
 }
 
 TEST(JobFitTest, ThePresetsFitOnceSharded) {
@@ -92,9 +121,16 @@ TEST(JobFitTest, OffersOnlyWhatWouldFit) {
               AllOf(HasSubstr("would fit: parallel.ranks: 3"), Not(HasSubstr("at most"))));
   EXPECT_THAT(Refusal(Job("wan-1.3b", 131072, {"training.recompute=none"})),
               AllOf(HasSubstr("training.recompute: auto"), Not(HasSubstr("micro_batch_size"))));
+  EXPECT_THAT(Refusal(Job("wan-1.3b", 131072,
+                          {"training.batch_size=4", "training.micro_batch_size=4",
+                           "training.offload_blocks=0"})),
+              AllOf(HasSubstr("training.micro_batch_size: 1"),
+                    HasSubstr("leaving out training.offload_blocks")));
   EXPECT_THAT(
-      Refusal(Job("wan-1.3b", 131072, {"training.batch_size=4", "training.micro_batch_size=4"})),
-      HasSubstr("training.micro_batch_size: 1"));
+      Refusal(Job("wan-14b", 32760,
+                  {"lora.rank=32", "training.memory_limit_gib=30", "training.stream_blocks=0"})),
+      AllOf(HasSubstr("leaving out training.stream_blocks"),
+            HasSubstr("fp8, which changes results")));
   EXPECT_THAT(Refusal(Job("dsv-30b", 100000000, {})), HasSubstr("a smaller model"));
 }
 

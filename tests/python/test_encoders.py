@@ -1,6 +1,7 @@
 """`--model`, checked against diffusers' own pipeline, and the helpers that sampling calls."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ def either_wan(request, tmp_path):
 
 def test_clips_are_trimmed_to_what_a_causal_vae_keeps(clips, prepare, wan):
     for count in (10, 48, 49):
-        write_video(clips / f"{count}.mp4", count)
+        write_video(clips / f"{count}.mp4", count, fps=16)
     Image.new("RGB", (32, 32)).save(clips / "still.png")
     result = prepare(clips, "--model", wan[0], "--frames", 50, "--size", "40x32")
 
@@ -47,7 +48,7 @@ def test_clips_are_trimmed_to_what_a_causal_vae_keeps(clips, prepare, wan):
 def test_latents_and_text_are_what_the_pipeline_uses(clips, prepare, either_wan):
     folder, pipeline = either_wan
     pixels = np.random.default_rng(0).integers(0, 256, (5, 32, 64, 3), np.uint8)
-    write_video(clips / "a.mkv", pixels, codec="ffv1", pixel_format="bgr0")
+    write_video(clips / "a.mkv", pixels, fps=16, codec="ffv1", pixel_format="bgr0")
     caption = "A  cat &amp; a dog"
     (clips / "a.txt").write_text(caption)
     result = prepare(clips, "--model", folder, "--size", "64x32")
@@ -94,7 +95,7 @@ def test_decoding_gives_the_pipelines_frames(either_wan):
 
 def test_changed_weights_are_prepared_again(clips, prepare, wan, tmp_path):
     model = shutil.copytree(wan[0], tmp_path / "model")
-    write_video(clips / "a.mp4", 5)
+    write_video(clips / "a.mp4", 5, fps=16)
     flags = ("--model", model, "--size", "16x16")
     assert [prepare(clips, *flags).summary["reused_sources"] for _ in range(2)] == [0, 1]
     next(model.glob("vae/*.safetensors")).touch()
@@ -102,7 +103,7 @@ def test_changed_weights_are_prepared_again(clips, prepare, wan, tmp_path):
 
 
 def test_unusable_models_are_refused_by_name(clips, prepare, wan, tmp_path):
-    write_video(clips / "a.mp4", 5)
+    write_video(clips / "a.mp4", 5, fps=16)
     pickled = shutil.copytree(wan[0], tmp_path / "pickled", ignore=lambda *_: ["vae"])
     wan[1].vae.save_pretrained(pickled / "vae", safe_serialization=False)
     damaged = shutil.copytree(wan[0], tmp_path / "damaged")
@@ -126,7 +127,7 @@ def test_a_hub_name_is_resolved_through_the_hub_cache(clips, prepare, wan, tmp_p
     (repository / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    write_video(clips / "a.mp4", 5)
+    write_video(clips / "a.mp4", 5, fps=16)
 
     result = prepare(clips, "--model", "someone/tiny-wan", "--size", "16x16")
     assert result.manifest["model"] == "someone/tiny-wan"
@@ -164,3 +165,63 @@ def test_latents_are_not_mistaken_for_pixels(tmp_path):
     save_file({"video": torch.zeros(16, 1, 4, 4)}, tmp_path / "latents")
     with pytest.raises(UsageError, match="--model must be"):
         decode_video.main([str(tmp_path / "latents"), "--out", str(tmp_path / "out.mp4")])
+
+
+def test_an_encoder_that_lacks_a_tensor_is_refused(clips, prepare, wan, tmp_path):
+    model = shutil.copytree(wan[0], tmp_path / "model")
+    write_video(clips / "a.mp4", 5, fps=16)
+    for part, name in (("text_encoder", "shared.weight"), ("vae", "encoder.conv_in.bias")):
+        [file] = (model / part).glob("*.safetensors")
+        stored = file.read_bytes()
+        tensors = {key: value.clone() for key, value in load_file(file).items()}
+        save_file({"another_name": tensors.pop(name)} | tensors, file, {"format": "pt"})
+        with pytest.raises(UsageError, match=f"would be left random: {name}"):
+            prepare(clips, "--model", model, "--size", "16x16")
+        file.write_text("version https://git-lfs.github.com/spec/v1\n")
+        with pytest.raises(UsageError, match="git lfs pull"):
+            prepare(clips, "--model", model, "--size", "16x16")
+        file.write_bytes(stored)
+
+
+def test_a_variant_of_the_encoders_is_found(wan, tmp_path):
+    wan[1].save_pretrained(tmp_path, variant="fp16")
+    plain, variant = (open_encoder(str(folder), "cpu") for folder in (wan[0], tmp_path))
+    frames = np.zeros((1, 16, 16, 3), np.uint8)
+    assert np.array_equal(variant.encode_text("a cat"), plain.encode_text("a cat"))
+    assert np.array_equal(variant.encode_video(frames), plain.encode_video(frames))
+
+
+def test_a_vae_that_runs_out_of_memory_works_in_tiles(wan, monkeypatch):
+    kind = type(wan[1].vae)
+    encode = kind.encode
+
+    def on_a_small_card(vae, video):
+        if not vae.use_tiling:
+            raise torch.OutOfMemoryError
+        return encode(vae, video)
+
+    frames = np.full((1, 32, 320, 3), 200, np.uint8)
+    encoder = open_encoder(str(wan[0]), "cpu")
+    whole = encoder.encode_video(frames)
+    monkeypatch.setattr(kind, "encode", on_a_small_card)
+    difference = encoder.encode_video(frames) - whole
+    assert 0 < np.linalg.norm(difference) < 0.1 * np.linalg.norm(whole)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("GatedRepoError", "accept its terms"),
+        ("RepositoryNotFoundError", "check its spelling"),
+        ("HfHubHTTPError", "goes on with a download that was cut short"),
+    ],
+)
+def test_the_hubs_refusals_say_what_to_do(monkeypatch, error, message):
+    from huggingface_hub import errors
+
+    def refuse(*_, **__):
+        raise getattr(errors, error)("401 Client Error", response=mock.MagicMock(headers={}))
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(UsageError, match=message):
+        open_encoder("someone/model")

@@ -37,6 +37,7 @@ def fine_tune(wan, demo_videos, prepare, start_cluster, programs, tmp_path):
 def our_sample(programs, tmp_path):
     def sample(file):
         flags = ("--prompt", PROMPT, "--guidance", GUIDANCE, "--seed", SEED, "--steps", 1)
+        flags += ("--sampler", "euler", "--negative-prompt", "")
         programs.dsv("sample", "run", "--out", file, "--device", "cpu", *flags)
         return tmp_path / file
 

@@ -14,8 +14,8 @@ from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 TEXT_DIM = 32
 
 
-def build_wan_pipeline(folder, version="2.1"):
-    """`version` is "2.1", or "2.2" for the 5B model's kind of VAE. Returns the pipeline."""
+def wan_encoders(version):
+    """`version` is "2.1", or "2.2" for the 5B model's kind of VAE."""
     torch.manual_seed(0)
     letters = [(letter, -1.0) for letter in "\u2581" + string.ascii_letters]
     tokenizer = T5Tokenizer([("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *letters], extra_ids=0)
@@ -24,7 +24,17 @@ def build_wan_pipeline(folder, version="2.1"):
             vocab_size=len(tokenizer), d_model=TEXT_DIM, d_kv=8, d_ff=32, num_layers=1, num_heads=2
         )
     )
-    vae = _vae(version)
+    return {
+        "tokenizer": tokenizer,
+        "text_encoder": text_encoder.eval(),
+        "vae": _vae(version).eval(),
+    }
+
+
+def build_wan_pipeline(folder, version="2.1"):
+    """Returns the pipeline."""
+    encoders = wan_encoders(version)
+    vae = encoders["vae"]
     transformer = WanTransformer3DModel(
         num_attention_heads=2,
         attention_head_dim=32,
@@ -35,9 +45,7 @@ def build_wan_pipeline(folder, version="2.1"):
         num_layers=2,
     )
     pipeline = WanPipeline(
-        tokenizer=tokenizer,
-        text_encoder=text_encoder.eval(),
-        vae=vae.eval(),
+        **encoders,
         transformer=transformer.eval(),
         scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
         expand_timesteps=version == "2.2",

@@ -11,7 +11,8 @@
 #include "absl/strings/str_format.h"
 #include "common/files.h"
 #include "common/json_fields.h"
-#include "models/wan/config.h"
+#include "models/stored/pretrained.h"
+#include "worker/checkpoint/export.h"
 #include "worker/engine/agreement.h"
 #include "worker/engine/optimizer.h"
 #include "worker/io/errors.h"
@@ -88,10 +89,40 @@ std::string StateJson(const v1::CheckpointState& state) {
   return json;
 }
 
+std::shared_ptr<const TensorFiles> OpenShards(const fs::path& folder, size_t count) {
+  std::vector<fs::path> shards(count);
+  for (size_t rank = 0; rank < count; ++rank) shards[rank] = folder / ShardFileName(rank);
+  return std::make_shared<TensorFiles>(shards);
+}
+
+WeightSource SlotSource(std::shared_ptr<const TensorFiles> shards, std::string slot) {
+  return [shards = std::move(shards), slot = std::move(slot)](const model::Parameter& parameter,
+                                                              int64_t begin, int64_t count) {
+    return shards->Read(SlotName(slot, parameter), begin, count);
+  };
+}
+
+// What `dsv export` would write. The index does not list these files, since resuming needs none.
+void WriteReadyLoras(const fs::path& folder, const CheckpointCommon& common, size_t shard_count) {
+  const v1::JobSpec& job = common.state.job();
+  if (job.lora().rank() == 0) return;
+  const auto shards = OpenShards(folder, shard_count);
+  const char* slot = job.training().ema_decay() > 0 ? Optimizer::kAverage : Optimizer::kWeight;
+  for (const ExpertSpec& expert : ExpertsOf(job.model())) {
+    if (!expert.learns) continue;
+    Exporter(common.state, common.shape, expert)
+        .WriteLora(SlotSource(shards, OfExpert(expert.name, slot)), {.folder = folder});
+  }
+}
+
 }  // namespace
 
 std::string ShardFileName(int rank) {
   return absl::StrFormat("%s%05d.safetensors", kShardPrefix, rank);
+}
+
+std::string OfExpert(const std::string& expert, const std::string& name) {
+  return expert.empty() ? name : absl::StrCat(expert, ".", name);
 }
 
 std::string SlotName(const std::string& slot, const model::Parameter& parameter) {
@@ -102,10 +133,12 @@ void WriteCheckpointCommon(const fs::path& folder, const CheckpointCommon& commo
                            FileDigests shards) {
   nlohmann::json index = {
       {"format", kFormat}, {"format_version", kFormatVersion}, {"shards", shards.size()}};
+  WriteReadyLoras(folder, common, shards.size());
   FileDigests files = std::move(shards);
   files[kAttentionFile] = WriteSafetensors(folder / kAttentionFile, common.attention);
-  for (const auto& [name, text] : {std::pair(kStateFile, StateJson(common.state)),
-                                   std::pair(kConfigFile, ModelConfigJson(common.shape))}) {
+  for (const auto& [name, text] :
+       {std::pair(kStateFile, StateJson(common.state)),
+        std::pair(kConfigFile, FamilyOf(common.shape).ToConfig(common.shape))}) {
     OrThrow(WriteFileAtomically(folder / name, text));
     files[name] = DigestFile(folder / name);
   }
@@ -124,20 +157,35 @@ Checkpoint::Checkpoint(const fs::path& folder, const attention::ProcessGroup& ra
   });
   RunOnAllOrNone(ranks, [&] {
     state_ = ReadState(folder / kStateFile);
-    shape_ = OrThrow(ReadModelConfig(folder));
-    std::vector<fs::path> shards(index.shards);
-    for (int rank = 0; rank < index.shards; ++rank) shards[rank] = folder / ShardFileName(rank);
-    shards_ = std::make_shared<TensorFiles>(shards);
+    shape_ = OrThrow(ReadModelConfig(folder / kConfigFile));
+    shards_ = OpenShards(folder, index.shards);
   });
 }
 
-TensorMap Checkpoint::ReadAttention() const {
-  return SafetensorsFile(folder_ / kAttentionFile).ReadAll();
+v1::ExpertState Checkpoint::StateOf(const std::string& expert) const {
+  const auto found = std::ranges::find(state_.experts(), expert, &v1::ExpertState::name);
+  if (found != state_.experts().end()) return *found;
+  v1::ExpertState only;
+  only.set_steps(state_.step());
+  only.set_updates(state_.updates());
+  return only;
+}
+
+TensorMap Checkpoint::ReadAttention(const std::string& expert) const {
+  const SafetensorsFile file(folder_ / kAttentionFile);
+  const std::string prefix = OfExpert(expert, "");
+  TensorMap tensors;
+  for (const auto& [name, entry] : file.entries()) {
+    if (name.starts_with(prefix)) tensors[name.substr(prefix.size())] = file.Read(name);
+  }
+  return tensors;
 }
 
 bool Checkpoint::HasSlot(const std::string& slot) const {
+  const std::string expert = state_.experts().empty() ? "" : state_.experts(0).name();
+  const std::string prefix = OfExpert(expert, slot) + "/";
   return std::ranges::any_of(shards_->Names(),
-                             [&](const std::string& name) { return name.starts_with(slot + "/"); });
+                             [&](const std::string& name) { return name.starts_with(prefix); });
 }
 
 std::string Checkpoint::ChooseSlot(const std::string& weights) const {
@@ -148,20 +196,8 @@ std::string Checkpoint::ChooseSlot(const std::string& weights) const {
   return Optimizer::kWeight;
 }
 
-WeightSource Checkpoint::Slot(const std::string& slot) const {
-  return [shards = shards_, slot](const model::Parameter& parameter, int64_t begin, int64_t count) {
-    return shards->Read(SlotName(slot, parameter), begin, count);
-  };
-}
-
-WeightSource Checkpoint::Weights(const std::string& slot, const v1::JobSpec& job,
-                                 const model::Parameters& parameters) const {
-  if (job.lora().rank() == 0) return Slot(slot);
-  return [adapters = Slot(slot), frozen = InitialWeights(job, parameters)](
-             const model::Parameter& parameter, int64_t begin, int64_t count) {
-    const bool adapter = parameter.kind == model::ParameterKind::kAdapter;
-    return (adapter ? adapters : frozen)(parameter, begin, count);
-  };
+WeightSource Checkpoint::Slot(const std::string& expert, const std::string& slot) const {
+  return SlotSource(shards_, OfExpert(expert, slot));
 }
 
 }  // namespace dsv::trainer

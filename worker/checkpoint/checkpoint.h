@@ -11,7 +11,7 @@
 #include "attention/exchange/process_group.h"
 #include "dsv/v1/checkpoint.pb.h"
 #include "models/presets.h"
-#include "worker/engine/initial_weights.h"
+#include "worker/engine/weight_source.h"
 #include "worker/io/safetensors.h"
 #include "worker/io/tensor_files.h"
 
@@ -40,17 +40,15 @@ class Checkpoint {
 
   const v1::CheckpointState& state() const { return state_; }
   const ModelShape& shape() const { return shape_; }
-  TensorMap ReadAttention() const;
+  // `expert` is an ExpertSpec's name throughout.
+  v1::ExpertState StateOf(const std::string& expert) const;
+  TensorMap ReadAttention(const std::string& expert) const;
 
   // `slot` is one of Optimizer::State's names.
   bool HasSlot(const std::string& slot) const;
   // The slot for `--weights`: "ema", "trained", or empty for the first if there is one.
   std::string ChooseSlot(const std::string& weights) const;
-  WeightSource Slot(const std::string& slot) const;
-  // The same for all of `parameters`: a LoRA job stores only its adapters, so the rest are what
-  // `job` starts from.
-  WeightSource Weights(const std::string& slot, const v1::JobSpec& job,
-                       const model::Parameters& parameters) const;
+  WeightSource Slot(const std::string& expert, const std::string& slot) const;
 
  private:
   std::filesystem::path folder_;
@@ -58,6 +56,9 @@ class Checkpoint {
   ModelShape shape_;
   std::shared_ptr<const TensorFiles> shards_;
 };
+
+// What a checkpoint calls an expert's slot, or a tensor of its attention's state.
+std::string OfExpert(const std::string& expert, const std::string& name);
 
 // The name of a parameter's `slot` in a shard.
 std::string SlotName(const std::string& slot, const model::Parameter& parameter);

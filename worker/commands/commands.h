@@ -27,6 +27,11 @@ struct RankFlags {
 struct WeightFlags {
   std::string checkpoint;
   std::string weights;  // "ema", "trained", or empty for the first if there is one.
+  // Where the pipeline is now, and the transformers if they are not its own.
+  std::string model;
+  std::string pretrained;
+  std::string pretrained_low_noise;
+  bool allow_changed_inputs = false;
 };
 
 struct ExportFlags {
@@ -42,19 +47,25 @@ struct SampleFlags {
   DeviceFlags compute = {.device = "auto"};
   std::string out;
   std::optional<std::string> prompt;
+  std::optional<std::string> negative_prompt;
+  std::optional<std::string> image;
+  std::optional<std::string> last_image;
   std::optional<std::string> text_file;
   std::optional<int64_t> frames;
   std::vector<int64_t> size;  // Width and height, or empty.
   std::optional<int> steps;
   std::optional<double> guidance;
+  std::optional<double> low_noise_guidance;
   std::optional<double> shift;
+  std::optional<std::string> sampler;
   uint64_t seed = 0;
   std::string attention = "dense";
   bool beside = false;
+  bool overwrite = false;
 };
 
-// Both throw an exception whose message is for the user.
-void Export(const ExportFlags& flags);
+// Both throw an exception whose message is for the user. The first returns what it wrote.
+std::vector<std::string> Export(const ExportFlags& flags);
 void Sample(const SampleFlags& flags);
 
 }  // namespace dsv::trainer

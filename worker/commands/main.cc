@@ -23,18 +23,28 @@ void AddDeviceFlags(CLI::App& app, DeviceFlags& flags) {
 }
 
 void AddWeightFlags(CLI::App& app, WeightFlags& flags) {
-  app.add_option("RUN", flags.checkpoint, "A checkpoint's folder; for `dsv`, a run's folder too")
+  app.add_option("RUN", flags.checkpoint,
+                 "A checkpoint's folder; for `dsv`, a run's or a job's id too")
       ->required()
       ->check(CLI::ExistingDirectory);
   app.add_option("--weights", flags.weights, "By default the moving average, if the job kept one")
       ->check(CLI::IsMember({"ema", "trained"}));
+  app.add_option("--model", flags.model, "The pretrained pipeline's folder, if it has moved")
+      ->check(CLI::ExistingDirectory);
+  app.add_option("--pretrained", flags.pretrained, "The base transformer, if it is not --model's")
+      ->check(CLI::ExistingPath);
+  app.add_option("--pretrained-low-noise", flags.pretrained_low_noise, "Its second expert")
+      ->check(CLI::ExistingPath);
+  app.add_flag("--allow-changed-inputs", flags.allow_changed_inputs,
+               "Apply a LoRA to other base weights than it learnt on");
 }
 
 CLI::App& AddExport(CLI::App& parent, ExportFlags& flags) {
   CLI::App& app = *parent.add_subcommand(
       "export", "Write a folder that diffusers loads; for a LoRA job, one that ComfyUI loads too");
   AddWeightFlags(app, flags.source);
-  app.add_option("--out", flags.out, "A new or empty folder")->required();
+  app.add_option("--out", flags.out, "A new or empty folder, or a new .safetensors file")
+      ->required();
   app.add_option("--dtype", flags.dtype, "The type of the weight matrices")
       ->check(CLI::IsMember({"fp32", "bf16"}))
       ->capture_default_str();
@@ -55,9 +65,17 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
       ->required();
   CLI::Option* prompt =
       app.add_option("--prompt", flags.prompt, "By default the first training clip's caption");
+  app.add_flag("--overwrite", flags.overwrite, "Replace --out even if it is not an earlier sample");
+  CLI::Option* negative =
+      app.add_option("--negative-prompt", flags.negative_prompt, "By default the job's or model's");
+  CLI::Option* image =
+      app.add_option("--image", flags.image, "The video's first frame")->check(CLI::ExistingFile);
+  app.add_option("--last-image", flags.last_image, "Its last frame")
+      ->check(CLI::ExistingFile)
+      ->needs(image);
   app.add_option("--encoded-prompt", flags.text_file, "A file from `python -m dsv.encode_prompts`")
       ->check(CLI::ExistingFile)
-      ->excludes(prompt);
+      ->excludes(prompt, negative, image);
   app.add_option("--frames", flags.frames, "By default as in the first training clip")
       ->check(CLI::Range(1, 4096));
   app.add_option("--size", flags.size, "WIDTHxHEIGHT in pixels; by default as in that clip")
@@ -67,9 +85,13 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
       ->check(CLI::Range(1, 8192));
   app.add_option("--steps", flags.steps, "By default the job's samples.denoising_steps")
       ->check(CLI::Range(1, 1000));
-  app.add_option("--guidance", flags.guidance, "By default the job's samples.guidance; 1 is none")
+  app.add_option("--guidance", flags.guidance, "By default the job's or model's; 1 is none")
       ->check(CLI::Range(0.0, 100.0));
-  app.add_option("--shift", flags.shift, "By default the job's training.timestep_shift")
+  app.add_option("--low-noise-guidance", flags.low_noise_guidance, "For a second expert")
+      ->check(CLI::Range(0.0, 100.0));
+  app.add_option("--sampler", flags.sampler, "By default the job's or model's")
+      ->check(CLI::IsMember({"euler", "unipc"}));
+  app.add_option("--shift", flags.shift, "By default the job's or model's")
       ->check(CLI::Range(0.01, 100.0));
   app.add_option("--seed", flags.seed, "Fixes the noise")->capture_default_str();
   app.add_option("--attention", flags.attention, "dsv uses the job's predictors and densities")
@@ -112,14 +134,15 @@ int Main(int argc, char** argv) {
 
   InitLog({.program = "dsv-trainer"});
   if (app.get_subcommands().empty()) RunRank(rank);
+  std::vector<std::string> written = {sample_flags.out};
   try {
-    if (exporting) Export(export_flags);
+    if (exporting) written = Export(export_flags);
     if (sampling) Sample(sample_flags);
   } catch (const std::exception& error) {
     std::cerr << "error: " << Printable(error.what()) << "\n";
     return EXIT_FAILURE;
   }
-  std::cout << "Wrote " << Printable(exporting ? export_flags.out : sample_flags.out) << "\n";
+  for (const std::string& path : written) std::cout << "Wrote " << Printable(path) << "\n";
   return EXIT_SUCCESS;
 }
 

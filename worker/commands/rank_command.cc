@@ -20,8 +20,9 @@ namespace dsv::trainer {
 namespace {
 
 constexpr char kMemoryAdvice[] =
-    "\nOut of memory: set training.recompute to all, lower training.micro_batch_size, use more "
-    "ranks, or prepare smaller clips.";
+    "\nOut of memory: set training.recompute to all, raise training.offload_blocks or, for a LoRA, "
+    "training.stream_blocks; lower training.micro_batch_size, use more ranks, or prepare smaller "
+    "clips. training.frozen_weights: fp8 helps a LoRA too, but changes results.";
 
 // Call it from a catch block.
 v1::TrainingFailed DescribeFailure() {

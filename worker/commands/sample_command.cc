@@ -1,13 +1,17 @@
 #include <ATen/ATen.h>
+#include <unistd.h>
 
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "common/files.h"
 #include "common/log.h"
-#include "worker/checkpoint/checkpoint.h"
+#include "worker/checkpoint/job_weights.h"
 #include "worker/commands/commands.h"
+#include "worker/commands/moved_model.h"
 #include "worker/engine/device.h"
+#include "worker/engine/rank_memory.h"
 #include "worker/io/errors.h"
 #include "worker/sample/codecs.h"
 #include "worker/sample/sampler.h"
@@ -47,68 +51,156 @@ ClipShape VideoSize(const SampleFlags& flags, const v1::DataSummary& data,
   return size;
 }
 
-Prompt PromptOf(const SampleFlags& flags, const Checkpoint& checkpoint, const Codecs& codecs) {
-  const int64_t text_width = checkpoint.shape().text_dim;
-  if (flags.text_file) return codecs.ReadPrompt(*flags.text_file, 0, text_width);
-  const fs::path encoded = flags.out + ".prompt.safetensors";
-  codecs.EncodePrompts({flags.prompt.value_or(checkpoint.state().data().caption())}, encoded);
-  Prompt prompt = codecs.ReadPrompt(encoded, 0, text_width);
-  fs::remove(encoded);
+v1::JobSpec JobToSample(const SampleFlags& flags, const Checkpoint& checkpoint) {
+  const v1::CheckpointState& state = checkpoint.state();
+  v1::JobSpec job = JobAsItIsNow(state, flags.source);
+  if (flags.attention == "dense") {
+    job.set_attention(v1::ATTENTION_DENSE);
+  } else if (job.attention() != v1::ATTENTION_DSV) {
+    throw JobError("--attention is dsv, but the job trained dense and has no predictors");
+  }
+  // bf16 is for a GPU's speed; on most CPUs it is far slower.
+  if (job.training().precision() == v1::PRECISION_BF16) job.mutable_training()->clear_precision();
+  job.mutable_training()->set_batch_size(1);
+  job.mutable_parallel()->set_ranks(1);
+  job.mutable_parallel()->set_data_parallel(1);
+
+  v1::SamplesSpec& settings = *job.mutable_samples();
+  if (flags.steps) settings.set_denoising_steps(*flags.steps);
+  if (flags.guidance) {
+    settings.set_guidance(*flags.guidance);
+    settings.clear_low_noise_guidance();
+  }
+  if (flags.low_noise_guidance) settings.set_low_noise_guidance(*flags.low_noise_guidance);
+  if (flags.shift) settings.set_shift(*flags.shift);
+  if (flags.sampler) settings.set_sampler(*flags.sampler);
+  if (flags.negative_prompt) settings.set_negative_prompt(*flags.negative_prompt);
+  settings.clear_images();
+  settings.clear_last_images();
+  if (flags.image) settings.add_images(*flags.image);
+  if (flags.last_image) settings.add_last_images(*flags.last_image);
+  const Recipe recipe = RecipeOf(job, checkpoint.shape(), !state.data().model().empty());
+  FillSamplerDefaults(recipe, settings);
+  CheckTakesImages(job, checkpoint.shape(), recipe);
+  return job;
+}
+
+// The blocks whose weights must wait on the host. Refuses a video that cannot fit.
+int64_t FitOnDevice(const RankModelOptions& model, const v1::DataSummary& data,
+                    const ClipShape& size, at::Device device) {
+  constexpr double kGiB = 1 << 30;
+  const ClipShape grid = TokenGrid(model.shape, size);
+  planner::JobSize job{model.job, model.shape, grid.frames * grid.height * grid.width};
+  const double memory = MeasureDevice(device, job);
+  const double usable = planner::UsableBytes(job, memory);
+  const planner::SamplingPlan plan = planner::PlanSampling(job, memory);
+  if (plan.bytes <= usable) return plan.streamed_blocks;
+
+  int64_t frames = grid.frames;
+  do {
+    job.tokens = --frames * grid.height * grid.width;
+  } while (frames > 0 && planner::PlanSampling(job, memory).bytes > usable);
+  throw JobError(absl::StrFormat(
+      "that video needs about %.1f GiB, but %s has %.1f; %s", plan.bytes / kGiB, device.str(),
+      usable / kGiB,
+      frames == 0
+          ? "not one frame of that --size would fit"
+          : absl::StrCat("at that --size, --frames ",
+                         1 + (frames * model.shape.patch[0] - 1) * data.stride(0), " would fit")));
+}
+
+fs::path ExampleClip(const v1::CheckpointState& state, const std::string& purpose) {
+  fs::path clip = fs::path(state.job().data()) / state.data().file();
+  if (fs::exists(clip)) return clip;
+  throw JobError(absl::StrCat(purpose, " needs the clip ", clip.string(), ", which is gone"));
+}
+
+Prompt PromptOf(const SampleFlags& flags, const Checkpoint& checkpoint, const v1::JobSpec& job,
+                const SamplerOptions& sampler, const Codecs& codecs) {
+  const v1::CheckpointState& state = checkpoint.state();
+  Prompt prompt;
+  if (flags.text_file) {
+    prompt = ReadPrompt(*flags.text_file, 0);
+  } else {
+    const fs::path encoded = absl::StrCat(flags.out, ".prompt-", getpid(), ".safetensors");
+    codecs.EncodePrompts({flags.prompt.value_or(state.data().caption())}, sampler.settings,
+                         sampler.size, encoded, [] {});
+    prompt = ReadPrompt(encoded, 0);
+    fs::remove(encoded);
+  }
+  if (prompt.image.empty() && NeedsImage(job, checkpoint.shape())) {
+    if (flags.frames || !flags.size.empty()) {
+      throw JobError("the model starts from an image, so --frames and --size need --image");
+    }
+    TakeImageOfClip(ExampleClip(state, "sampling without --image"), job, checkpoint.shape(),
+                    prompt);
+  }
+  CheckPrompt(prompt, checkpoint.shape(), sampler);
   return prompt;
 }
 
 at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, const Codecs& codecs,
                     const Ranks& ranks) {
   const v1::CheckpointState& state = checkpoint.state();
-  RankModelOptions options{.job = state.job(),
+  RankModelOptions options{.job = JobToSample(flags, checkpoint),
                            .shape = checkpoint.shape(),
                            .max_tokens = state.data().max_tokens(),
                            .calibration = state.calibration(),
                            .training = false};
-  v1::JobSpec& job = options.job;
-  const bool sparse = flags.attention == "dsv";
-  if (sparse && job.attention() != v1::ATTENTION_DSV) {
-    throw JobError("--attention is dsv, but the job trained dense and has no predictors");
-  }
-  if (!sparse) job.set_attention(v1::ATTENTION_DENSE);
-  // bf16 is for a GPU's speed; on most CPUs it is far slower.
-  if (job.training().precision() == v1::PRECISION_BF16) job.mutable_training()->clear_precision();
-  const SamplerOptions sampler{
-      .size = VideoSize(flags, state.data(), options.shape),
-      .steps = flags.steps.value_or(job.samples().denoising_steps()),
-      .guidance =
-          flags.guidance.value_or(job.samples().has_guidance() ? job.samples().guidance() : 5),
-      .timestep_shift = flags.shift.value_or(job.training().timestep_shift()),
-      .seed = flags.seed};
+  const v1::JobSpec& job = options.job;
+  const SamplerOptions sampler{.settings = job.samples(),
+                               .size = VideoSize(flags, state.data(), options.shape),
+                               .text_tokens = state.data().text_tokens(),
+                               .seed = flags.seed};
+  options.streamed_blocks = FitOnDevice(options, state.data(), sampler.size, ranks.device);
   const std::string slot = checkpoint.ChooseSlot(flags.source.weights);
-  const Prompt prompt = PromptOf(flags, checkpoint, codecs);
+  for (const ExpertSpec& expert : ExpertsOf(job.model())) CheckBaseExists(job, expert);
+  const Prompt prompt = PromptOf(flags, checkpoint, job, sampler, codecs);
 
   RankModel model(options, ranks);
-  Fill(model.weights.WeightSlices(), checkpoint.Weights(slot, job, model.wan.parameters()));
-  if (sparse) model.attention.LoadState(checkpoint.ReadAttention());
-  LogInfo(model.attention.Describe());
+  for (Expert& expert : model.experts()) {
+    const JobWeights weights(job, expert.spec, *expert.model, &checkpoint, slot, ranks.device);
+    expert.weights.Load(weights.source());
+    weights.CheckBase(ranks.job, kChangedBaseAdvice);
+    if (job.attention() == v1::ATTENTION_DSV && expert.spec.learns) {
+      expert.attention.LoadState(checkpoint.ReadAttention(expert.spec.name));
+    }
+  }
+  LogInfo(model.learners()[0]->attention.Describe());
   return GenerateVideo(model, ranks, prompt, sampler);
+}
+
+void CheckMayWrite(const SampleFlags& flags, const fs::path& out) {
+  if (fs::is_directory(out))
+    throw JobError("--out is the folder " + flags.out + "; allowed: a file");
+  for (const fs::path& file : {out, UndecodedFile(out)}) {
+    if (flags.overwrite || !fs::exists(file) || IsSample(file)) continue;
+    throw JobError(absl::StrCat(file.string(), " exists and is not an earlier sample; choose ",
+                                "another --out, or replace it with --overwrite"));
+  }
 }
 
 }  // namespace
 
 void Sample(const SampleFlags& flags) {
+  const fs::path out = fs::absolute(flags.out);
+  CheckMayWrite(flags, out);
   const Ranks ranks{.device = OpenDevice(flags.compute.device, flags.compute.threads)};
   const Checkpoint checkpoint(flags.source.checkpoint, ranks.job);
-  const v1::CheckpointState& state = checkpoint.state();
-  const fs::path out = fs::absolute(flags.out);
   OrThrow(CreateFolders(out.parent_path()));
-  const fs::path clip = fs::path(state.job().data()) / state.data().file();
-  if (flags.beside && !fs::exists(clip)) {
-    throw JobError(absl::StrCat("--beside needs the clip ", clip.string(), ", which is gone"));
-  }
+  DecodeOptions decoding;
+  if (flags.beside) decoding.beside = ExampleClip(checkpoint.state(), "--beside");
 
-  const Codecs codecs(state.data(), ranks.device);
+  v1::DataSummary data = checkpoint.state().data();
+  if (!flags.source.model.empty() && !data.model().empty()) {
+    data.set_model(fs::absolute(flags.source.model));
+  }
+  const Codecs codecs(data, ranks.device);
   const at::Tensor video = Generate(flags, checkpoint, codecs, ranks);
   if (out.extension() == ".safetensors") {
-    WriteSafetensors(out, {{"video", video}});
+    WriteUndecoded(video, out);
   } else {
-    codecs.WriteVideo(video, out, flags.beside ? std::optional(clip) : std::nullopt);
+    codecs.WriteVideo(video, out, decoding);
   }
 }
 

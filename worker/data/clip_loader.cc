@@ -62,48 +62,38 @@ at::Tensor PaddedText(const SafetensorsFile& file, const std::string& name, int6
 
 }  // namespace
 
-at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width,
-                    const std::string& name) {
-  return PaddedText(SafetensorsFile(file), name, tokens, width);
-}
-
 ClipLoader::ClipLoader(const JobData& data, const ModelShape& model,
                        const at::TensorOptions& compute, LocalTokens local_tokens)
     : data_(&data), patcher_(model), compute_(compute), local_tokens_(std::move(local_tokens)) {}
 
 Batch ClipLoader::Load(const MicroBatch& samples) {
   if (samples.empty()) return {};
-  const at::ScalarType dtype = compute_.dtype().toScalarType();
-  const at::ScalarType precise = at::toOpMathType(dtype);
+  const at::ScalarType precise = at::toOpMathType(compute_.dtype().toScalarType());
   const int64_t channels = data_->summary.channels;
   const ClipShape shape = samples[0].clip.shape;
-  const sparsity::TokenGrid grid = patcher_.Grid(shape);
-  const TokenShare& share = patcher_.Share(shape, local_tokens_(grid.tokens()));
-
+  Batch batch{.samples = samples, .grid = patcher_.Grid(shape)};
   Files files;
-  std::vector<at::Tensor> inputs, targets;
-  std::vector<double> sigmas;
   for (const Sample& sample : samples) {
-    const SafetensorsFile& file = files.emplace_back(sample.clip.file);
-    CheckCells(file, "video", channels, shape);
-    const at::Tensor video = ReadTokens(file, "video", share).to(precise);
-    // Drawn whole, so that it does not depend on how the clip is shared out.
-    const at::Tensor whole_noise =
-        NormalNoise(sample.noise_bits, {channels, shape.frames, shape.height, shape.width});
-    const at::Tensor noise = patcher_.ToTokens(share.cells.Of(whole_noise), share).to(precise);
-    inputs.push_back(at::lerp(video, noise, sample.sigma));
-    targets.push_back(noise - video);
-    sigmas.push_back(sample.sigma);
+    CheckCells(files.emplace_back(sample.clip.file), "video", channels, shape);
   }
-  Batch batch{.grid = grid,
-              .input = ForUpload(at::stack(inputs, 1), dtype),
-              .target = ForUpload(at::stack(targets, 1), precise),
-              .sigma = ForUpload(at::tensor(sigmas, at::kDouble), at::kDouble)};
+  AddCaptions(samples, files, batch);
+  AddWholeTensors(files, shape, batch);
+  const TokenShare& share = patcher_.Share(shape, local_tokens_(batch));
+
+  std::vector<at::Tensor> videos, noises;
+  for (size_t i = 0; i < samples.size(); ++i) {
+    videos.push_back(ReadTokens(files[i], "video", share).to(precise));
+    // Drawn whole, so that it does not depend on how the clip is shared out.
+    const at::Tensor noise =
+        NormalNoise(samples[i].noise_bits, {channels, shape.frames, shape.height, shape.width});
+    noises.push_back(patcher_.ToTokens(share.cells.Of(noise), share));
+  }
+  batch.video = ForUpload(at::stack(videos, 1), precise);
+  batch.noise = ForUpload(at::stack(noises, 1), precise);
   if (const at::Tensor weights = ReadLossWeights(files, shape, share); weights.defined()) {
     batch.loss_weight = ForUpload(weights, precise);
   }
-  AddClipTensors(files, shape, share, batch);
-  AddCaptions(samples, files, batch);
+  AddTokenTensors(files, shape, share, batch);
   return batch;
 }
 
@@ -127,18 +117,27 @@ at::Tensor ClipLoader::ReadLossWeights(const Files& files, const ClipShape& shap
   return at::stack(weights, 1);
 }
 
-void ClipLoader::AddClipTensors(const Files& files, const ClipShape& shape, const TokenShare& share,
-                                Batch& batch) const {
+void ClipLoader::AddWholeTensors(const Files& files, const ClipShape& shape, Batch& batch) const {
   for (const std::string& name : data_->summary.clip_tensors) {
-    const SafetensorsFile::Entry& first = files[0].Find(name);
-    const bool as_tokens = HasCells(first, shape);
+    if (HasCells(files[0].Find(name), shape)) continue;
     std::vector<at::Tensor> tensors;
     for (const SafetensorsFile& file : files) {
-      if (as_tokens) CheckCells(file, name, first.shape[0], shape);
-      tensors.push_back(as_tokens ? ReadTokens(file, name, share) : file.Read(name));
+      batch.lengths[name].push_back(tensors.emplace_back(file.Read(name)).size(0));
     }
-    batch.extras[name] =
-        ForUpload(at::stack(tensors, as_tokens ? 1 : 0), compute_.dtype().toScalarType());
+    batch.whole_tensors[name] = ForUpload(at::stack(tensors), compute_.dtype().toScalarType());
+  }
+}
+
+void ClipLoader::AddTokenTensors(const Files& files, const ClipShape& shape,
+                                 const TokenShare& share, Batch& batch) const {
+  for (const std::string& name : data_->summary.clip_tensors) {
+    if (batch.whole_tensors.contains(name)) continue;
+    std::vector<at::Tensor> tensors;
+    for (const SafetensorsFile& file : files) {
+      CheckCells(file, name, files[0].Find(name).shape[0], shape);
+      tensors.push_back(ReadTokens(file, name, share));
+    }
+    batch.token_tensors[name] = ForUpload(at::stack(tensors, 1), compute_.dtype().toScalarType());
   }
 }
 
@@ -161,9 +160,9 @@ void ClipLoader::AddCaptions(const MicroBatch& samples, const Files& files, Batc
     }
   }
   const at::ScalarType dtype = compute_.dtype().toScalarType();
-  batch.text = ForUpload(at::stack(texts), dtype);
+  batch.whole_tensors["text"] = ForUpload(at::stack(texts), dtype);
   for (const auto& [name, tensors] : others) {
-    batch.extras[name] = ForUpload(at::pad_sequence(tensors, /*batch_first=*/true), dtype);
+    batch.whole_tensors[name] = ForUpload(at::pad_sequence(tensors, /*batch_first=*/true), dtype);
   }
 }
 

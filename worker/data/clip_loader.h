@@ -1,4 +1,4 @@
-// Turns samples into flow-matching inputs and targets.
+// Reads samples' tensors, and draws their noise.
 
 #pragma once
 
@@ -23,30 +23,27 @@ namespace dsv::trainer {
 // This rank's tokens of some clips, on the CPU, and pinned if they are bound for a GPU. The tensors
 // are undefined for an empty micro-batch.
 struct Batch {
+  MicroBatch samples;
   sparsity::TokenGrid grid;  // Of a whole clip.
-  at::Tensor input;          // [tokens, batch, patch values]: (1 - sigma) clip + sigma noise
-  at::Tensor target;         // The same shape, in fp32 or fp64: noise - clip
-  at::Tensor loss_weight;    // Like the target, from 0 to 1; undefined if no clip has a mask.
-  at::Tensor text;           // [batch, text tokens, text width]
-  at::Tensor sigma;          // [batch], fp64
-  // The manifest's further tensors. One that has the video's frames, height and width comes as
-  // tokens, like `input`. The others are stacked whole, a caption's padded to the longest.
-  TensorMap extras;
-  // For "text" and each caption tensor, every clip's rows before padding.
+  at::Tensor video;          // [tokens, batch, patch values], in fp32 or fp64
+  at::Tensor noise;          // The same.
+  at::Tensor loss_weight;    // The same, from 0 to 1; undefined if no clip has a mask.
+  // The manifest's further tensors that have the video's frames, height and width, as its tokens.
+  TensorMap token_tensors;
+  // The text and the others, stacked whole; a caption's are padded with zeros.
+  TensorMap whole_tensors;
+  // For each of those, every clip's rows before padding.
   std::map<std::string, std::vector<int64_t>> lengths;
 
-  bool empty() const { return !input.defined(); }
+  bool empty() const { return samples.empty(); }
 };
-
-// A caption's embedding from a safetensors file, padded with zeros to [tokens, width].
-at::Tensor ReadText(const std::filesystem::path& file, int64_t tokens, int64_t width,
-                    const std::string& name = "text");
 
 // Not thread-safe: give each thread a copy.
 class ClipLoader {
  public:
-  // This rank's part of a clip of that many tokens. It is called on the loader's thread.
-  using LocalTokens = std::function<sparsity::TokenRange(int64_t tokens)>;
+  // This rank's part of a batch's video, from its samples, grid and lengths. It is called on the
+  // loader's thread.
+  using LocalTokens = std::function<sparsity::TokenRange(const Batch& batch)>;
 
   // `data` must outlive it. `compute` is the model's device and type.
   ClipLoader(const JobData& data, const ModelShape& model, const at::TensorOptions& compute,
@@ -63,8 +60,9 @@ class ClipLoader {
                         const TokenShare& share) const;
   at::Tensor ReadLossWeights(const Files& files, const ClipShape& shape,
                              const TokenShare& share) const;
-  void AddClipTensors(const Files& files, const ClipShape& shape, const TokenShare& share,
-                      Batch& batch) const;
+  void AddWholeTensors(const Files& files, const ClipShape& shape, Batch& batch) const;
+  void AddTokenTensors(const Files& files, const ClipShape& shape, const TokenShare& share,
+                       Batch& batch) const;
   void AddCaptions(const MicroBatch& samples, const Files& files, Batch& batch) const;
   at::Tensor ForUpload(const at::Tensor& tensor, at::ScalarType dtype) const;
 

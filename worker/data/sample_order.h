@@ -19,6 +19,7 @@ struct Sample {
   double sigma = 0;     // The share of noise in the input.
   uint64_t noise_bits = 0;
   bool empty_caption = false;
+  int expert = 0;  // The objective's choice among the models that learn.
 
   bool operator==(const Sample&) const = default;
 };

@@ -5,16 +5,22 @@
 #include <ATen/Parallel.h>
 #include <malloc.h>
 
+#include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "worker/io/errors.h"
 
+#ifdef DSV_CUDA
+#include <c10/core/AllocatorConfig.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#endif
+
 namespace dsv::trainer {
 namespace {
 
-constexpr int64_t kCpuAllowance = int64_t{2} << 30;
 constexpr size_t kAllPools = 0;
 
 c10::Device OpenCpu() {
@@ -49,10 +55,20 @@ c10::Device OpenDevice(const std::string& name, int threads) {
 }
 
 int64_t FreeBytes(c10::Device device) {
-  if (device.is_cpu()) return kCpuAllowance;
   const auto stats = at::accelerator::getDeviceStats(device.index());
   return static_cast<int64_t>(at::accelerator::getMemoryInfo(device.index()).first) +
          stats.reserved_bytes[kAllPools].current - stats.allocated_bytes[kAllPools].current;
+}
+
+void LimitMemory([[maybe_unused]] c10::Device device, [[maybe_unused]] double bytes) {
+#ifdef DSV_CUDA
+  if (std::getenv("PYTORCH_ALLOC_CONF") == nullptr &&
+      std::getenv("PYTORCH_CUDA_ALLOC_CONF") == nullptr) {
+    c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  }
+  const auto total = static_cast<double>(at::accelerator::getMemoryInfo(device.index()).second);
+  c10::cuda::CUDACachingAllocator::setMemoryFraction(std::min(1.0, bytes / total), device.index());
+#endif
 }
 
 int64_t PeakBytes(c10::Device device) {

@@ -1,4 +1,4 @@
-// The little that the trainer asks of its device. None of it needs CUDA's headers.
+// The little that the trainer asks of its device.
 
 #pragma once
 
@@ -19,8 +19,11 @@ namespace dsv::trainer {
 // is one. `threads` of 0 leaves LibTorch's choice. Throws JobError if there is no such device.
 c10::Device OpenDevice(const std::string& name, int threads);
 
-// What tensors may still take. On the CPU it is a modest allowance, since the memory is shared.
+// Of a GPU: what tensors may still take.
 int64_t FreeBytes(c10::Device device);
+// For a GPU that will be nearly full: tensors may take at most `bytes`, and the allocator is set to
+// leave few fragments.
+void LimitMemory(c10::Device device, double bytes);
 int64_t PeakBytes(c10::Device device);  // 0 on the CPU.
 // Lets other processes have the memory that no tensor is using.
 void ReleaseCachedMemory(c10::Device device);

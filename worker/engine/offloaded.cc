@@ -9,24 +9,35 @@
 namespace dsv::trainer {
 namespace {
 
-// With the same strides, so that a copy is one transfer.
-std::vector<at::Tensor> EmptyLike(const std::vector<at::Tensor>& tensors, at::Device device) {
-  std::vector<at::Tensor> copies;
-  copies.reserve(tensors.size());
+// The pinned allocator rounds sizes up to powers of two, which would waste up to half.
+constexpr int64_t kPieceBytes = 32 << 20;
+
+// Views that together cover dense `tensors`.
+std::vector<at::Tensor> Pieces(const std::vector<at::Tensor>& tensors) {
+  std::vector<at::Tensor> pieces;
   for (const at::Tensor& tensor : tensors) {
-    const bool pinned = device.is_cpu() && !tensor.is_cpu();
-    copies.push_back(at::empty_like(tensor, tensor.options().device(device).pinned_memory(pinned)));
+    const at::Tensor flat = tensor.as_strided({tensor.numel()}, {1});
+    for (at::Tensor& piece : flat.split(kPieceBytes / tensor.element_size())) {
+      pieces.push_back(std::move(piece));
+    }
   }
-  return copies;
+  return pieces;
 }
 
 }  // namespace
 
 Offloaded::Offloaded(std::vector<at::Tensor> tensors)
-    : device_(tensors.front().device()),
-      on_device_(std::move(tensors)),
-      on_host_(EmptyLike(on_device_, at::kCPU)) {
-  StartCopy(on_host_, on_device_);
+    : device_(tensors.front().device()), on_device_(std::move(tensors)) {
+  for (at::Tensor& tensor : on_device_) {
+    if (!tensor.is_non_overlapping_and_dense()) tensor = tensor.contiguous();
+    forms_.push_back({tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()});
+  }
+  const std::vector<at::Tensor> pieces = Pieces(on_device_);
+  for (const at::Tensor& piece : pieces) {
+    on_host_.push_back(
+        at::empty(piece.sizes(), at::dtype(piece.dtype()).pinned_memory(!device_.is_cpu())));
+  }
+  StartCopy(on_host_, pieces);
 }
 
 void Offloaded::Release() {
@@ -36,14 +47,15 @@ void Offloaded::Release() {
 
 void Offloaded::Prefetch() {
   if (!on_device_.empty()) return;
-  on_device_ = EmptyLike(on_host_, device_);
-  StartCopy(on_device_, on_host_);
+  for (const auto& [sizes, strides, dtype] : forms_) {
+    on_device_.push_back(at::empty_strided(sizes, strides, at::device(device_).dtype(dtype)));
+  }
+  StartCopy(Pieces(on_device_), on_host_);
 }
 
 std::vector<at::Tensor> Offloaded::Take() {
   Prefetch();
   AwaitCopy();
-  on_host_.clear();
   return std::exchange(on_device_, {});
 }
 

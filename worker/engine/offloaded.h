@@ -1,4 +1,4 @@
-// Tensors that wait in host memory between the forward and the backward pass.
+// Tensors that wait in host memory until they are needed: saved activations, frozen weights.
 
 #pragma once
 
@@ -20,15 +20,23 @@ class Offloaded {
   // Lets go of the device's memory.
   void Release();
 
-  // Starts copying back, if Release was called.
+  // Starts copying back, if Release was called. The host keeps its copy, so these two may be
+  // repeated.
   void Prefetch();
   std::vector<at::Tensor> Take();
 
  private:
+  struct Form {
+    std::vector<int64_t> sizes;
+    std::vector<int64_t> strides;
+    at::ScalarType dtype;
+  };
+
   void StartCopy(const std::vector<at::Tensor>& to, const std::vector<at::Tensor>& from);
   void AwaitCopy();
 
   at::Device device_;
+  std::vector<Form> forms_;
   std::vector<at::Tensor> on_device_;
   std::vector<at::Tensor> on_host_;
   std::optional<c10::Event> copied_;

@@ -11,6 +11,8 @@
 namespace dsv::trainer {
 namespace {
 
+constexpr int64_t kShortestRamp = 20;
+
 double PeakRate(const v1::JobSpec& job) {
   if (job.optimizer().has_learning_rate()) return job.optimizer().learning_rate();
   if (job.lora().rank() > 0) return 1e-4;
@@ -29,14 +31,29 @@ std::vector<at::Tensor> ZerosLike(const std::vector<at::Tensor>& tensors) {
 
 }  // namespace
 
-double LearningRate(const v1::JobSpec& job, int64_t step) {
+double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t step) {
   const v1::OptimizerSpec& spec = job.optimizer();
   const int64_t warmup =
       spec.has_warmup_steps() ? spec.warmup_steps() : std::min<int64_t>(job.steps() / 20, 1000);
-  if (step <= warmup) return PeakRate(job) * step / warmup;
-  const double progress = static_cast<double>(step - warmup) / (job.steps() - warmup);
-  return PeakRate(job) *
-         std::lerp(spec.final_rate_ratio(), 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+  double rate = PeakRate(job) * step / std::max<int64_t>(warmup, 1);
+  if (step > warmup) {
+    const double progress = static_cast<double>(step - warmup) / (job.steps() - warmup);
+    rate = PeakRate(job) *
+           std::lerp(spec.final_rate_ratio(), 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+  }
+  if (ramp.step() == 0) return rate;
+  const double ramped = static_cast<double>(step - ramp.step()) / std::max(warmup, kShortestRamp);
+  return std::lerp(ramp.rate(), rate, std::min(1.0, ramped));
+}
+
+v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job) {
+  if (PeakRate(earlier.job()) != PeakRate(job)) return {};  // The user has chosen a new rate.
+  v1::RateRamp ramp = earlier.rate_ramp();
+  if (earlier.job().steps() != job.steps()) {
+    ramp.set_rate(LearningRate(earlier.job(), earlier.rate_ramp(), earlier.step()));
+    ramp.set_step(earlier.step());
+  }
+  return ramp;
 }
 
 Optimizer::Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights)
@@ -45,7 +62,8 @@ Optimizer::Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights)
       weights_(std::move(weights)),
       first_moments_(ZerosLike(weights_)),
       second_moments_(ZerosLike(weights_)) {
-  if (average_decay_ > 0) averages_ = ZerosLike(weights_);
+  if (average_decay_ == 0) return;
+  for (const at::Tensor& weight : weights_) averages_.push_back(weight.clone());
 }
 
 void Optimizer::Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,

@@ -2,6 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "planner/layout_protos.h"
+
 namespace dsv::trainer {
 namespace {
 
@@ -18,48 +24,114 @@ at::ScalarType ComputeType(v1::Precision precision, at::Device device) {
   }
 }
 
-Trained TrainedPart(const RankModelOptions& options) {
-  if (!options.training) return Trained::kNone;
+Trained TrainedPart(const ExpertSpec& expert, const RankModelOptions& options) {
+  if (!options.training || !expert.learns) return Trained::kNone;
   return options.job.lora().rank() > 0 ? Trained::kAdapters : Trained::kAll;
 }
 
-JobAttentionOptions AttentionOptions(const RankModelOptions& options,
+// An expert's stages go by its own steps, which are about its share of the job's.
+int64_t StepsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
+  if (TrainedExperts(job.model()) == 1) return job.steps();
+  const auto [least, most] = LevelsOf(expert, job);
+  return std::max<int64_t>(1, std::llround((most - least) * job.steps()));
+}
+
+JobAttentionOptions AttentionOptions(const ExpertSpec& expert, const RankModelOptions& options,
                                      const at::TensorOptions& compute) {
   const v1::JobSpec& job = options.job;
+  const bool sparse = job.attention() == v1::ATTENTION_DSV && expert.learns;
   return {.blocks = options.shape.blocks,
           .heads = options.shape.heads,
           .head_dim = options.shape.head_dim,
           .device = compute.device(),
           .dtype = compute.dtype().toScalarType(),
-          .sparsity =
-              job.attention() == v1::ATTENTION_DSV ? std::optional(job.sparsity()) : std::nullopt,
+          .sparsity = sparse ? std::optional(job.sparsity()) : std::nullopt,
           .layout_policy = job.parallel().layout(),
           .seed = static_cast<uint64_t>(job.seed()),
-          .steps = job.steps(),
+          .steps = StepsOf(expert, job),
           .max_tokens = options.max_tokens,
           .calibration = options.calibration};
 }
 
 }  // namespace
 
-RankModel::RankModel(const RankModelOptions& options, const Ranks& ranks)
-    : compute(at::device(ranks.device)
-                  .dtype(ComputeType(options.job.training().precision(), ranks.device))),
-      wan(options.shape, LoraOf(options.job)),
-      weights(wan.parameters(), TrainedPart(options), compute, ranks.job),
-      attention(AttentionOptions(options, compute), ranks.job, ranks.context),
-      runner(wan, weights, attention, options.on_block) {}
+Expert::Expert(ExpertSpec which, const RankModelOptions& options, const at::TensorOptions& compute,
+               const Ranks& ranks)
+    : spec(std::move(which)),
+      model(model::MakeModel(
+          options.shape, spec.learns ? LoraOf(options.job, options.shape) : model::LoraOptions())),
+      weights(model->parameters(), TrainedPart(spec, options),
+              {.fp8 = options.job.training().frozen_weights() == "fp8",
+               .first_streamed_block = options.shape.blocks - options.streamed_blocks},
+              compute, ranks.job),
+      attention(AttentionOptions(spec, options, compute), ranks.job, ranks.context),
+      runner(*model, weights, attention, compute, options.on_block) {}
 
-model::LoraOptions LoraOf(const v1::JobSpec& job) {
-  const v1::LoraSpec& lora = job.lora();
-  return {.rank = lora.rank(),
-          .scale = lora.rank() > 0 && lora.has_alpha() ? lora.alpha() / lora.rank() : 1};
+RankModel::RankModel(RankModelOptions options, const Ranks& ranks)
+    : compute_(at::device(ranks.device)
+                   .dtype(ComputeType(options.job.training().precision(), ranks.device))),
+      context_ranks_(ranks.context.size()) {
+  for (const ExpertSpec& spec : ExpertsOf(options.job.model())) {
+    if (!spec.learns && options.training && !DrawsSamples(options.job)) continue;
+    Expert& expert = experts_.emplace_back(spec, options, compute_, ranks);
+    if (!spec.learns) continue;
+    learners_.push_back(&expert);
+    options.calibration = expert.attention.calibration();
+  }
+  snapshots_.resize(learners_.size());
 }
 
-void Fill(const std::vector<Slice>& slices, const WeightSource& source) {
-  for (const Slice& slice : slices) {
-    slice.values.copy_(source(*slice.parameter, slice.begin, slice.values.numel()));
+Expert& RankModel::ExpertFor(double sigma) {
+  return sigma >= experts_.front().spec.least_sigma ? experts_.front() : experts_.back();
+}
+
+absl::Status RankModel::SetLayout(const v1::Layout& layout) {
+  if (learners_.size() == 1) return learners_[0]->attention.SetLayout(layout);
+  const int blocks = static_cast<int>(shape().blocks);
+  absl::Status status =
+      planner::ValidateLayout(layout, {blocks * static_cast<int>(learners_.size()),
+                                       static_cast<int>(shape().heads), context_ranks_});
+  for (size_t i = 0; i < learners_.size() && status.ok(); ++i) {
+    v1::Layout own = layout;
+    const auto first = layout.blocks().begin() + i * blocks;
+    own.mutable_blocks()->Assign(first, first + blocks);
+    status = learners_[i]->attention.SetLayout(own);
   }
+  return status;
+}
+
+v1::SparsitySnapshot RankModel::JoinSnapshot(size_t learner, v1::SparsitySnapshot snapshot) {
+  snapshots_[learner] = snapshot;
+  snapshot.clear_blocks();
+  v1::BlockSparsity unprofiled;
+  for (int64_t index = 0; index < shape().heads; ++index) {
+    v1::HeadSparsity& head = *unprofiled.add_heads();
+    head.set_density(1);
+    head.set_kept_mass(1);
+    head.set_dense(true);
+  }
+  for (const v1::SparsitySnapshot& each : snapshots_) {
+    if (each.stage() == v1::STAGE_SPARSE) snapshot.set_stage(v1::STAGE_SPARSE);
+    for (int block = 0; block < shape().blocks; ++block) {
+      *snapshot.add_blocks() = each.blocks().empty() ? unprofiled : each.blocks(block);
+    }
+  }
+  return snapshot;
+}
+
+model::LoraOptions LoraOf(const v1::JobSpec& job, const ModelShape& shape) {
+  const v1::LoraSpec& lora = job.lora();
+  model::LoraOptions options{
+      .rank = lora.rank(),
+      .scale = lora.rank() > 0 && lora.has_alpha() ? lora.alpha() / lora.rank() : 1};
+  for (const BlockLayer& layer : AdaptedLayers(job, shape)) options.layers.push_back(layer.name);
+  return options;
+}
+
+LevelRange LevelsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
+  const double shift = job.training().timestep_shift();
+  const auto unshifted = [&](double sigma) { return sigma / (shift - (shift - 1) * sigma); };
+  return {unshifted(expert.least_sigma), unshifted(expert.most_sigma)};
 }
 
 }  // namespace dsv::trainer

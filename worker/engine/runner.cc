@@ -5,140 +5,210 @@
 #include <c10/core/AutogradState.h>
 #include <torch/autograd.h>
 
+#include <algorithm>
+
+#include "attention/sparsity/device.h"
+
 namespace dsv::trainer {
 namespace {
+
+using model::Tensors;
 
 // A new start for autograd's graph, in which a gradient collects.
 at::Tensor Leaf(const at::Tensor& tensor) { return tensor.detach().requires_grad_(); }
 
-at::Tensor TakeGradient(const at::Tensor& leaf) { return std::move(leaf.mutable_grad()); }
+Tensors Leaves(Tensors tensors) {
+  for (at::Tensor& tensor : tensors) tensor = Leaf(tensor);
+  return tensors;
+}
+
+bool Learns(const at::Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
+
+at::Tensor TakeGradient(const at::Tensor& leaf) {
+  return Learns(leaf) ? std::move(leaf.mutable_grad()) : at::Tensor();
+}
+
+Tensors TakeGradients(Tensors leaves) {
+  for (at::Tensor& leaf : leaves) leaf = TakeGradient(leaf);
+  return leaves;
+}
+
+// A gradient is undefined where nothing read the output, as on a rank without tokens.
+void BackwardFrom(Tensors outputs, Tensors gradients) {
+  for (size_t i = outputs.size(); i-- > 0;) {
+    if (Learns(outputs[i]) && gradients[i].defined()) continue;
+    outputs.erase(outputs.begin() + i);
+    gradients.erase(gradients.begin() + i);
+  }
+  if (!outputs.empty()) torch::autograd::backward(outputs, gradients);
+}
+
+int64_t Most(const std::vector<int64_t>& counts) {
+  return counts.empty() ? 0 : std::ranges::max(counts);
+}
 
 }  // namespace
 
-Runner::Runner(const model::Wan& model, model::WeightStore& weights, JobAttention& attention,
-               std::function<void()> on_block)
-    : model_(model), weights_(weights), attention_(attention), on_block_(std::move(on_block)) {}
+Runner::Runner(const model::Model& model, model::WeightStore& weights, JobAttention& attention,
+               const at::TensorOptions& compute, std::function<void()> on_block)
+    : model_(model),
+      weights_(weights),
+      attention_(attention),
+      compute_(compute),
+      on_block_(std::move(on_block)) {}
 
-at::Tensor Runner::Predict(const ModelInputs& inputs) {
+attention::TokenRange Runner::VideoTokens(const sparsity::TokenGrid& grid,
+                                          const model::Lengths& lengths) const {
+  const auto [begin, end] =
+      attention_.LocalTokens(grid.tokens() + Most(model_.GlobalTokens(lengths)));
+  return {std::min(begin, grid.tokens()), std::min(end, grid.tokens())};
+}
+
+Placement Runner::Place(const sparsity::TokenGrid& grid, const model::Lengths& lengths,
+                        std::vector<double> sigmas) {
+  const attention::TokenRange video = VideoTokens(grid, lengths);
+  // Enough for a usual set of buckets, while a clip of every size cannot fill the device.
+  constexpr size_t kMaxTables = 16;
+  if (positions_.size() > kMaxTables) positions_.clear();
+  model::Positions& known = positions_[{grid, video}];
+  if (!known.rotation.defined()) {
+    const at::Tensor cells = sparsity::TokenPositions(grid).slice(0, video.begin, video.end);
+    known.rotation = model_.Rotation(cells.to(compute_.device()))
+                         .to(at::toOpMathType(compute_.dtype().toScalarType()));
+    known.first_frame = (cells.select(1, 0) == 0).nonzero().flatten().to(compute_.device());
+  }
+
+  const std::vector<int64_t> counts = model_.GlobalTokens(lengths);
+  Placement placement{
+      {.grid = grid, .global_tokens = Most(counts), .noise_levels = std::move(sigmas)},
+      video,
+      known};
+  const auto [begin, end] = attention_.LocalTokens(placement.sequence.tokens());
+  placement.positions.global_begin = begin - video.begin;
+  placement.positions.global_end = end - video.end;
+  if (std::ranges::count(counts, Most(counts)) < std::ssize(counts)) {
+    const at::Tensor ends = sparsity::Upload(counts, compute_.device());
+    placement.sequence.global_mask = at::arange(Most(counts), ends.options()) < ends.unsqueeze(1);
+  }
+  return placement;
+}
+
+at::Tensor Runner::Predict(const model::Inputs& inputs, const Placement& placement,
+                           const attention::CallOptions& call) {
   const at::NoGradGuard no_grad;
   weights_.BeginPass(/*training=*/false);
-  at::Tensor flow = Run(inputs, {});
+  at::Tensor flow = Run(inputs, placement, {}, call);
   weights_.EndPass();
-  conditioning_ = {};
+  shared_.clear();
   return flow;
 }
 
-at::Tensor Runner::Forward(const ModelInputs& inputs, ActivationCheckpointing checkpointing) {
+at::Tensor Runner::Forward(const model::Inputs& inputs, const Placement& placement,
+                           const planner::MemoryPlan& plan) {
   weights_.BeginPass(/*training=*/true);
-  return Run(inputs, checkpointing);
+  return Run(inputs, placement, plan, {});
 }
 
-at::Tensor Runner::Run(const ModelInputs& inputs, ActivationCheckpointing checkpointing) {
-  const at::Tensor time = model_.EmbedTime(inputs.sigma);
-  conditioning_ = {.modulation = Cut(model_.Modulation(time)),
-                   .text = Cut(model_.EmbedText(inputs.text)),
-                   .rotation = LocalRotation(inputs)};
-  at::Tensor x = model_.EmbedPatches(inputs.patches);
-  if (x.requires_grad()) embedded_patches_ = x;
+at::Tensor Runner::Run(const model::Inputs& inputs, const Placement& placement,
+                       const planner::MemoryPlan& plan, const attention::CallOptions& call) {
+  placement_ = placement;
+  embedded_ = model_.Embed(inputs, placement.positions);
+  Tensors streams = embedded_.streams;
+  shared_ = embedded_.shared;
+  for (at::Tensor& tensor : shared_) tensor = Learns(tensor) ? Leaf(tensor) : tensor;
+  for (at::Tensor& tensor : embedded_.streams) tensor = Learns(tensor) ? tensor : at::Tensor();
 
   const int64_t blocks = model_.shape().blocks;
   for (int64_t block = 0; block < blocks; ++block) {
     Enter(block, model::Direction::kForward);
-    const bool keep = block >= blocks - checkpointing.kept_blocks;
-    x = BlockForward(block, x, inputs.grid, keep);
+    const bool keep = block >= blocks - plan.kept_blocks;
+    streams = BlockForward(block, streams, keep, call);
     if (tapes_.size() > 1 && tapes_[block - 1].offloaded) tapes_[block - 1].offloaded->Release();
-    if (!keep && block < checkpointing.offloaded_blocks) tapes_[block].Offload();
+    if (!keep && block < plan.offloaded_blocks) tapes_[block].Offload();
   }
-  if (at::GradMode::is_enabled()) x = head_input_ = Leaf(x);
-  return model_.Head(x, Cut(time));
+  if (at::GradMode::is_enabled()) streams = head_inputs_ = Leaves(streams);
+  return model_.Head({streams, shared_}, placement.positions);
 }
 
-at::Tensor Runner::BlockForward(int64_t index, const at::Tensor& x, const sparsity::TokenGrid& grid,
-                                bool keep) {
-  const model::Block& block = model_.blocks()[index];
+Tensors Runner::BlockForward(int64_t index, const Tensors& streams, bool keep,
+                             const attention::CallOptions& call) {
   const bool training = at::GradMode::is_enabled();
-  // The text is short, so its graph is always kept.
-  BlockTape tape{.input = Leaf(x), .text = block.EncodeText(conditioning_)};
+  BlockTape tape{.inputs = Leaves(streams)};
+  const model::Activations x = {tape.inputs, shared_};
 
   const at::AutoGradMode grad_mode(keep);
-  tape.projected = block.BeforeAttention(tape.input, conditioning_);
+  tape.projected = model_.BeforeAttention(index, x, placement_.positions);
   {
     const at::NoGradGuard no_grad;
     const auto& [query, key, value] = tape.projected;
-    tape.attention =
-        attention_.Forward(index, query.detach(), key.detach(), value.detach(), {grid});
+    tape.attention = attention_.Forward(index, query.detach(), key.detach(), value.detach(),
+                                        placement_.sequence, call);
   }
   if (!keep) tape.projected = {};
   tape.attended = Leaf(tape.attention.output);
-  at::Tensor output = block.AfterAttention(tape.input, tape.attended, tape.text, conditioning_,
-                                           model::OutputUse::kValue);
-  if (keep) tape.output = output;
+  Tensors outputs = model_.AfterAttention(index, x, tape.attended, placement_.positions,
+                                          model::OutputUse::kValue);
+  if (keep) tape.outputs = outputs;
   if (training) tapes_.push_back(std::move(tape));
-  return output;
+  return outputs;
 }
 
 void Runner::BlockTape::Offload() {
-  offloaded.emplace(std::vector{input.detach(), attention.output});
-  input.reset();
+  Tensors tensors = std::exchange(inputs, {});
+  for (at::Tensor& tensor : tensors) tensor = tensor.detach();
+  tensors.push_back(std::exchange(attention.output, {}));
   attended.reset();
-  attention.output.reset();
+  offloaded.emplace(std::move(tensors));
 }
 
 void Runner::BlockTape::Reload() {
-  const std::vector<at::Tensor> tensors = offloaded->Take();
-  input = Leaf(tensors[0]);
-  attention.output = tensors[1];
+  Tensors tensors = offloaded->Take();
+  offloaded.reset();
+  attention.output = tensors.back();
   attended = Leaf(attention.output);
+  tensors.pop_back();
+  inputs = Leaves(tensors);
 }
 
 void Runner::Backward(const at::Tensor& loss) {
   // The graphs are many and small, and handing each to the device's own thread is slow.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   loss.backward();
-  at::Tensor gradient = TakeGradient(std::exchange(head_input_, {}));
+  Tensors gradients = TakeGradients(std::exchange(head_inputs_, {}));
   for (int64_t block = model_.shape().blocks - 1; block >= 0; --block) {
-    Enter(block, model::Direction::kBackward);
     if (tapes_[block].offloaded) tapes_[block].Reload();
+    Enter(block, model::Direction::kBackward);
     if (block > 0 && tapes_[block - 1].offloaded) tapes_[block - 1].offloaded->Prefetch();
-    gradient = BlockBackward(block, std::move(tapes_[block]), std::move(gradient));
+    gradients = BlockBackward(block, std::move(tapes_[block]), std::move(gradients));
   }
   tapes_.clear();
 
-  if (embedded_patches_.defined()) {
-    std::vector<at::Tensor> embeddings = {std::exchange(embedded_patches_, {})};
-    std::vector<at::Tensor> gradients = {gradient};
-    for (const auto& [embedding, leaf] : cuts_) {
-      // A rank without tokens never reads the text.
-      if (!leaf.grad().defined()) continue;
-      embeddings.push_back(embedding);
-      gradients.push_back(leaf.grad());
-    }
-    torch::autograd::backward(embeddings, gradients);
-  }
-  cuts_.clear();
-  conditioning_ = {};
+  auto [embeddings, shared] = std::exchange(embedded_, {});
+  std::ranges::copy(shared, std::back_inserter(embeddings));
+  std::ranges::copy(TakeGradients(std::exchange(shared_, {})), std::back_inserter(gradients));
+  BackwardFrom(std::move(embeddings), std::move(gradients));
   weights_.EndPass();
 }
 
-at::Tensor Runner::BlockBackward(int64_t index, BlockTape tape, at::Tensor gradient) {
-  const model::Block& block = model_.blocks()[index];
-  const bool recompute = !tape.output.defined();
+Tensors Runner::BlockBackward(int64_t index, BlockTape tape, Tensors gradients) {
+  const model::Activations x = {tape.inputs, shared_};
+  const bool recompute = tape.outputs.empty();
   if (recompute) {
-    tape.output = block.AfterAttention(tape.input, tape.attended, tape.text, conditioning_,
-                                       model::OutputUse::kGraphOnly);
+    tape.outputs = model_.AfterAttention(index, x, tape.attended, placement_.positions,
+                                         model::OutputUse::kGraphOnly);
   }
-  std::exchange(tape.output, {}).backward(std::exchange(gradient, {}));
+  BackwardFrom(std::exchange(tape.outputs, {}), std::exchange(gradients, {}));
 
-  if (recompute) tape.projected = block.BeforeAttention(tape.input, conditioning_);
+  if (recompute) tape.projected = model_.BeforeAttention(index, x, placement_.positions);
   const auto& [query, key, value] = tape.projected;
-  attention::InputGradients gradients;
+  attention::InputGradients of;
   {
     const at::NoGradGuard no_grad;
-    gradients = attention_.Backward(tape.attention, query.detach(), key.detach(), value.detach(),
-                                    TakeGradient(tape.attended));
+    of = attention_.Backward(tape.attention, query.detach(), key.detach(), value.detach(),
+                             TakeGradient(tape.attended));
   }
-  torch::autograd::backward({query, key, value}, {gradients.query, gradients.key, gradients.value});
-  return TakeGradient(tape.input);
+  torch::autograd::backward({query, key, value}, {of.query, of.key, of.value});
+  return TakeGradients(tape.inputs);
 }
 
 void Runner::Idle(bool training) {
@@ -149,27 +219,6 @@ void Runner::Idle(bool training) {
     for (int64_t block = blocks - 1; block >= 0; --block) Enter(block, model::Direction::kBackward);
   }
   weights_.EndPass();
-}
-
-// Many graphs read an embedding, so their gradients collect in a leaf and go back through it once.
-at::Tensor Runner::Cut(const at::Tensor& embedding) {
-  if (!at::GradMode::is_enabled()) return embedding;
-  return cuts_.emplace_back(embedding, Leaf(embedding)).second;
-}
-
-const at::Tensor& Runner::LocalRotation(const ModelInputs& inputs) {
-  const attention::TokenRange range = attention_.LocalTokens(inputs.grid.tokens());
-  // Enough for a usual set of buckets, while a clip of every size cannot fill the device.
-  constexpr size_t kMaxRotations = 16;
-  if (rotations_.size() > kMaxRotations) rotations_.clear();
-  at::Tensor& rotation = rotations_[{inputs.grid, range}];
-  if (!rotation.defined()) {
-    const at::Tensor positions =
-        sparsity::TokenPositions(inputs.grid).slice(0, range.begin, range.end);
-    rotation = model::Rotation(positions.to(inputs.patches.device()), model_.shape().head_dim)
-                   .to(at::toOpMathType(inputs.patches.scalar_type()));
-  }
-  return rotation;
 }
 
 void Runner::Enter(int64_t block, model::Direction direction) {

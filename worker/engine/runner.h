@@ -1,4 +1,4 @@
-// Takes a rank's tokens through the model, forward and backward.
+// Takes a rank's tokens through a model, forward and backward.
 //
 // Autograd sees half a block at a time. Between the halves the runner itself calls self-attention
 // and the weight store, so every collective comes from the calling thread in a fixed order, and a
@@ -16,41 +16,40 @@
 #include <vector>
 
 #include "attention/sparsity/token_order.h"
-#include "models/wan/model.h"
+#include "models/model.h"
+#include "planner/memory_model.h"
 #include "worker/engine/job_attention.h"
 #include "worker/engine/offloaded.h"
 
 namespace dsv::trainer {
 
-// On the model's device.
-struct ModelInputs {
-  sparsity::TokenGrid grid;
-  at::Tensor patches;  // [batch, the attention's LocalTokens, patch values]
-  at::Tensor text;     // [batch, text tokens, text width]
-  at::Tensor sigma;    // [batch], fp64
-};
-
-// What blocks hold for the backward pass. By default each keeps its input and its attention's
-// record, and recomputes the rest.
-struct ActivationCheckpointing {
-  // So many of the last keep all their activations.
-  int64_t kept_blocks = 0;
-  // So many of the first, among the others, leave their input and attention's output on the host.
-  int64_t offloaded_blocks = 0;
+// How a batch of clips lies on this rank.
+struct Placement {
+  attention::Sequence sequence;
+  attention::TokenRange video_tokens;
+  model::Positions positions;
 };
 
 // Every rank of the job makes the same number of passes, of the same kinds.
 class Runner {
  public:
-  // All three must outlive it. `on_block` is called as each block is entered.
-  Runner(const model::Wan& model, model::WeightStore& weights, JobAttention& attention,
-         std::function<void()> on_block);
+  // The first three must outlive it. `on_block` is called as each block is entered.
+  Runner(const model::Model& model, model::WeightStore& weights, JobAttention& attention,
+         const at::TensorOptions& compute, std::function<void()> on_block);
+
+  // This rank's part of the video. Any thread may ask.
+  attention::TokenRange VideoTokens(const sparsity::TokenGrid& grid,
+                                    const model::Lengths& lengths) const;
+  Placement Place(const sparsity::TokenGrid& grid, const model::Lengths& lengths,
+                  std::vector<double> sigmas);
 
   // The predicted flow, shaped like the patches.
-  at::Tensor Predict(const ModelInputs& inputs);
+  at::Tensor Predict(const model::Inputs& inputs, const Placement& placement,
+                     const attention::CallOptions& call = {});
 
   // The same, to be followed by Backward.
-  at::Tensor Forward(const ModelInputs& inputs, ActivationCheckpointing checkpointing);
+  at::Tensor Forward(const model::Inputs& inputs, const Placement& placement,
+                     const planner::MemoryPlan& plan);
   // Adds to the parameters' gradients; `loss` is a scalar computed from Forward's result.
   void Backward(const at::Tensor& loss);
 
@@ -59,40 +58,40 @@ class Runner {
 
  private:
   struct BlockTape {
-    at::Tensor input;
-    model::TextMemory text;
+    model::Tensors inputs;
     attention::AttentionRecord attention;
     // The graphs of the two halves, if they are at hand.
     model::AttentionInputs projected;
     at::Tensor attended;
-    at::Tensor output;
-    // Stands in for `input`, `attended` and the attention's output.
+    model::Tensors outputs;
+    // Stands in for `inputs`, `attended` and the attention's output.
     std::optional<Offloaded> offloaded;
 
     void Offload();
     void Reload();
   };
 
-  at::Tensor Run(const ModelInputs& inputs, ActivationCheckpointing checkpointing);
-  at::Tensor BlockForward(int64_t index, const at::Tensor& x, const sparsity::TokenGrid& grid,
-                          bool keep);
-  at::Tensor BlockBackward(int64_t index, BlockTape tape, at::Tensor gradient);
-  at::Tensor Cut(const at::Tensor& embedding);
-  const at::Tensor& LocalRotation(const ModelInputs& inputs);
+  at::Tensor Run(const model::Inputs& inputs, const Placement& placement,
+                 const planner::MemoryPlan& plan, const attention::CallOptions& call);
+  model::Tensors BlockForward(int64_t index, const model::Tensors& streams, bool keep,
+                              const attention::CallOptions& call);
+  model::Tensors BlockBackward(int64_t index, BlockTape tape, model::Tensors gradients);
   void Enter(int64_t block, model::Direction direction);
 
-  const model::Wan& model_;
+  const model::Model& model_;
   model::WeightStore& weights_;
   JobAttention& attention_;
+  at::TensorOptions compute_;
   std::function<void()> on_block_;
-  std::map<std::pair<sparsity::TokenGrid, attention::TokenRange>, at::Tensor> rotations_;
+  std::map<std::pair<sparsity::TokenGrid, attention::TokenRange>, model::Positions> positions_;
 
   // Held from Forward to Backward.
-  model::Conditioning conditioning_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> cuts_;  // Embeddings, and the leaves for them.
-  at::Tensor embedded_patches_;
+  Placement placement_;
+  model::Activations embedded_;  // Those that lead back to parameters that learn.
+  // Many graphs read what blocks share, so their gradients collect in leaves and go back once.
+  model::Tensors shared_;
   std::vector<BlockTape> tapes_;
-  at::Tensor head_input_;
+  model::Tensors head_inputs_;
 };
 
 }  // namespace dsv::trainer

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 namespace dsv::trainer {
@@ -15,6 +16,7 @@ using model::ParameterKind;
 
 // In elements. cuBLAS has its fastest kernels only for aligned matrices.
 constexpr int64_t kAlignment = 128;
+static_assert(kAlignment % FrozenPart::kScaledTogether == 0, "or FP8 would depend on the ranks");
 
 int64_t RoundUp(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -28,25 +30,48 @@ at::Tensor View(const at::Tensor& whole, int64_t offset, const Parameter& parame
 }  // namespace
 
 ShardedWeights::ShardedWeights(model::Parameters& parameters, Trained trained,
-                               const at::TensorOptions& compute, attention::ProcessGroup ranks)
-    : ranks_(std::move(ranks)) {
+                               FrozenStorage storage, const at::TensorOptions& compute,
+                               attention::ProcessGroup ranks)
+    : ranks_(std::move(ranks)), storage_(storage), device_(compute.device()) {
   const at::ScalarType dtype = compute.dtype().toScalarType();
   const at::ScalarType precise = at::toOpMathType(dtype);
-  std::map<std::pair<int64_t, ParameterKind>, Group> groups;
+  std::map<std::tuple<int64_t, ParameterKind, bool>, Group> groups;
   for (Parameter& parameter : parameters) {
-    Group& group = groups[{parameter.block, parameter.kind}];
+    const bool adapter = parameter.kind == ParameterKind::kAdapter;
+    parameter.trained = trained == Trained::kAll || (trained == Trained::kAdapters && adapter);
+    // Biases are too few to be worth rounding.
+    const bool matrices = !parameter.trained && !adapter &&
+                          parameter.block != Parameter::kWholePass &&
+                          (parameter.shape.size() > 1 || !storage.fp8);
+    Group& group = groups[{parameter.block, parameter.kind, matrices}];
     group.block = parameter.block;
-    group.trained = trained == Trained::kAll ||
-                    (trained == Trained::kAdapters && parameter.kind == ParameterKind::kAdapter);
+    group.trained = parameter.trained;
+    group.matrices = matrices;
     group.used_as = parameter.kind == ParameterKind::kPrecise ? precise : dtype;
     group.members.push_back({&parameter, group.elements});
     group.elements += RoundUp(parameter.elements(), kAlignment);
   }
   for (auto& [key, group] : groups) {
     group.elements = RoundUp(group.elements, kAlignment * ranks_.size());
-    group.part = at::zeros({group.elements / ranks_.size()},
-                           compute.dtype(group.trained ? precise : group.used_as));
+    if (group.trained) {
+      group.part = at::zeros({group.elements / ranks_.size()}, compute.dtype(precise));
+    }
     groups_.push_back(std::move(group));
+  }
+}
+
+void ShardedWeights::Load(const WeightSource& source) {
+  for (Group& group : groups_) {
+    const at::Tensor part = group.trained ? group.part
+                                          : at::zeros({group.elements / ranks_.size()},
+                                                      at::device(device_).dtype(group.used_as));
+    std::vector<Slice> slices;
+    AppendSlices(group, part, slices);
+    Fill(slices, source);
+    if (group.trained) continue;
+    group.frozen.emplace(
+        part, /*fp8=*/group.matrices && storage_.fp8,
+        /*on_host=*/group.matrices && group.block >= storage_.first_streamed_block);
   }
 }
 
@@ -59,9 +84,11 @@ void ShardedWeights::EnterBlock(int64_t block, model::Direction direction) {
   if (current_block_ && *current_block_ != block) TakeBack(*current_block_);
   current_block_ = block;
   const bool backward = direction == model::Direction::kBackward;
+  const int64_t onward = backward ? -1 : 1;
   Lend(block, /*with_gradients=*/backward);
-  // A lone rank has no transfer to hide, so casting early would only cost memory.
-  if (ranks_.size() > 1) Gather(backward ? block - 1 : block + 1);
+  // A lone rank has no gathering to hide, so casting early would only cost memory.
+  if (ranks_.size() > 1) Gather(block + onward);
+  Prefetch(block + (ranks_.size() > 1 ? 2 : 1) * onward);
 }
 
 void ShardedWeights::EndPass() {
@@ -70,10 +97,16 @@ void ShardedWeights::EndPass() {
   FinishReductions();
 }
 
+void ShardedWeights::Prefetch(int64_t block) {
+  for (Group& group : groups_) {
+    if (group.block == block && group.frozen) group.frozen->Prefetch();
+  }
+}
+
 void ShardedWeights::Gather(int64_t block) {
   for (Group& group : groups_) {
     if (group.block != block || group.whole.defined()) continue;
-    const at::Tensor part = group.part.to(group.used_as);
+    const at::Tensor part = group.trained ? group.part.to(group.used_as) : group.frozen->Take();
     if (ranks_.size() == 1) {
       group.whole = part;
       continue;
@@ -168,10 +201,10 @@ std::vector<Slice> ShardedWeights::Slices(const std::vector<at::Tensor>& buffers
   return slices;
 }
 
-std::vector<Slice> ShardedWeights::WeightSlices() const {
-  std::vector<Slice> slices;
-  for (const Group& group : groups_) AppendSlices(group, group.part, slices);
-  return slices;
+void Fill(const std::vector<Slice>& slices, const WeightSource& source) {
+  for (const Slice& slice : slices) {
+    slice.values.copy_(source(*slice.parameter, slice.begin, slice.values.numel()));
+  }
 }
 
 }  // namespace dsv::trainer

@@ -9,11 +9,14 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <vector>
 
 #include "attention/exchange/process_group.h"
 #include "models/parameters.h"
+#include "worker/engine/frozen_part.h"
+#include "worker/engine/weight_source.h"
 
 namespace dsv::trainer {
 
@@ -24,14 +27,25 @@ struct Slice {
   at::Tensor values;  // A view: writing to it changes the state.
 };
 
+void Fill(const std::vector<Slice>& slices, const WeightSource& source);
+
 // The parameters that learn. The others are held in the type that they are used in.
 enum class Trained { kAll, kAdapters, kNone };
 
+// How the blocks' frozen matrices are held.
+struct FrozenStorage {
+  bool fp8 = false;
+  int64_t first_streamed_block = std::numeric_limits<int64_t>::max();  // From it on, on the host.
+};
+
 class ShardedWeights : public model::WeightStore {
  public:
-  // `parameters` must outlive it. The weights start as zeros.
-  ShardedWeights(model::Parameters& parameters, Trained trained, const at::TensorOptions& compute,
-                 attention::ProcessGroup ranks);
+  // `parameters` must outlive it. Load it before the first pass.
+  ShardedWeights(model::Parameters& parameters, Trained trained, FrozenStorage storage,
+                 const at::TensorOptions& compute, attention::ProcessGroup ranks);
+
+  // Reads this rank's part of every weight. The device holds one streamed block at a time.
+  void Load(const WeightSource& source);
 
   void BeginPass(bool training) override;
   void EnterBlock(int64_t block, model::Direction direction) override;
@@ -44,8 +58,6 @@ class ShardedWeights : public model::WeightStore {
 
   // Cuts buffers that are shaped like Masters by parameter.
   std::vector<Slice> Slices(const std::vector<at::Tensor>& buffers) const;
-  // The weights themselves, trained or not.
-  std::vector<Slice> WeightSlices() const;
 
  private:
   struct Member {
@@ -59,7 +71,9 @@ class ShardedWeights : public model::WeightStore {
     at::ScalarType used_as = at::kFloat;
     std::vector<Member> members;
     int64_t elements = 0;
-    at::Tensor part;
+    bool matrices = false;  // Of a block, and frozen.
+    at::Tensor part;        // If it is trained.
+    std::optional<FrozenPart> frozen;
     at::Tensor part_gradient;
     at::Tensor whole;
     at::Tensor whole_gradient;
@@ -73,6 +87,7 @@ class ShardedWeights : public model::WeightStore {
     attention::Pending pending;
   };
 
+  void Prefetch(int64_t block);
   void Gather(int64_t block);
   void Lend(int64_t block, bool with_gradients);
   void TakeBack(int64_t block);
@@ -80,6 +95,8 @@ class ShardedWeights : public model::WeightStore {
   void AppendSlices(const Group& group, const at::Tensor& part, std::vector<Slice>& slices) const;
 
   attention::ProcessGroup ranks_;
+  FrozenStorage storage_;
+  at::Device device_;
   std::vector<Group> groups_;
   std::optional<int64_t> current_block_;
   std::vector<Reduction> reductions_;

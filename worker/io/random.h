@@ -18,6 +18,7 @@ enum class Purpose : uint64_t {
   kValidation = 5,
   kWeights = 6,
   kSampling = 7,
+  kFirstFrame = 8,
   kMixing = 20,
   kDataset = 21,
   kCaptionChoice = 22,

@@ -8,12 +8,13 @@
 #include <algorithm>
 #include <bit>
 #include <cerrno>
+#include <nlohmann/json.hpp>
 #include <string_view>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/files.h"
-#include "common/json_fields.h"
+#include "models/stored/safetensors_header.h"
 #include "worker/io/errors.h"
 
 namespace dsv::trainer {
@@ -24,18 +25,24 @@ namespace fs = std::filesystem;
 static_assert(std::endian::native == std::endian::little, "the format is little-endian");
 
 constexpr int64_t kLengthBytes = 8;
-constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
-constexpr int64_t kMaxElements = int64_t{1} << 48;
-constexpr size_t kMaxDimensions = 16;
 constexpr char kMetadataKey[] = "__metadata__";
 
 struct NamedType {
   std::string_view name;
   at::ScalarType dtype;
 };
-constexpr NamedType kTypes[] = {{"F64", at::kDouble},    {"F32", at::kFloat}, {"F16", at::kHalf},
-                                {"BF16", at::kBFloat16}, {"I64", at::kLong},  {"I32", at::kInt},
-                                {"U8", at::kByte},       {"BOOL", at::kBool}};
+constexpr NamedType kTypes[] = {{"F64", at::kDouble},
+                                {"F32", at::kFloat},
+                                {"F16", at::kHalf},
+                                {"BF16", at::kBFloat16},
+                                {"F8_E4M3", at::kFloat8_e4m3fn},
+                                {"F8_E5M2", at::kFloat8_e5m2},
+                                {"I64", at::kLong},
+                                {"I32", at::kInt},
+                                {"I16", at::kShort},
+                                {"I8", at::kChar},
+                                {"U8", at::kByte},
+                                {"BOOL", at::kBool}};
 
 // Opening must not wait for a writer if the path is a pipe.
 UniqueFd OpenForReading(const fs::path& file) {
@@ -63,27 +70,6 @@ void AddToDigest(FileDigest& digest, std::string_view bytes) {
   if (bytes.empty()) return;  // zlib takes a null pointer as a request to start again.
   digest.bytes += std::ssize(bytes);
   digest.crc32 = crc32_z(digest.crc32, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-}
-
-SafetensorsFile::Entry ToEntry(const JsonField& field, int64_t data_offset, int64_t data_bytes) {
-  const auto* type = std::ranges::find(kTypes, field["dtype"].String(), &NamedType::name);
-  if (type == std::end(kTypes)) field["dtype"].Refuse("F64, F32, F16, BF16, I64, I32, U8, BOOL");
-
-  const std::vector<int64_t> shape = field["shape"].Integers(0, kMaxElements);
-  if (shape.size() > kMaxDimensions) field["shape"].Refuse("at most 16 dimensions");
-  int64_t span = 1;  // A zero must not hide sizes whose strides would overflow.
-  for (const int64_t size : shape) {
-    if (size > kMaxElements / span) field["shape"].Refuse("at most 2^48 elements");
-    span *= std::max<int64_t>(size, 1);
-  }
-  const int64_t elements = c10::multiply_integers(shape);
-
-  const int64_t bytes = elements * static_cast<int64_t>(c10::elementSize(type->dtype));
-  const std::vector<int64_t> offsets = field["data_offsets"].Integers(0, data_bytes);
-  if (offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
-    field["data_offsets"].Refuse(absl::StrCat("a range of ", bytes, " bytes"));
-  }
-  return {type->dtype, shape, elements, data_offset + offsets[0]};
 }
 
 // Widest elements first, so that each tensor is aligned for readers that map the file.
@@ -158,34 +144,11 @@ FileDigest WriteSafetensors(const fs::path& file, const TensorMap& tensors,
 }
 
 SafetensorsFile::SafetensorsFile(fs::path file) : file_(std::move(file)) {
-  try {
-    ReadHeader();
-  } catch (const JsonError& error) {
-    throw JobError(absl::StrCat(file_.string(), " is damaged or not safetensors: ", error.what()));
-  }
-}
-
-void SafetensorsFile::ReadHeader() {
-  const UniqueFd fd = OpenForReading(file_);
-  const int64_t size = FileSize(file_);
-  int64_t length = 0;
-  ReadAt(fd, file_, 0, &length, kLengthBytes);
-  if (length < 2 || length > std::min(kMaxHeaderBytes, size - kLengthBytes)) {
-    throw JsonError(absl::StrCat("its header claims ", length, " of the file's ", size, " bytes"));
-  }
-  std::string text(length, '\0');
-  ReadAt(fd, file_, kLengthBytes, text.data(), length);
-
-  const nlohmann::json document = ParseJson(text);
-  const JsonField header(document);
-  const int64_t data_offset = kLengthBytes + length;
-  for (const std::string& name : header.Keys()) {
-    const JsonField field = header[name];
-    if (name != kMetadataKey) {
-      entries_[name] = ToEntry(field, data_offset, size - data_offset);
-    } else if (field.present()) {
-      for (const std::string& key : field.Keys()) metadata_[key] = field[key].String();
-    }
+  SafetensorsHeader header = OrThrow(ReadSafetensorsHeader(file_));
+  metadata_ = std::move(header.metadata);
+  for (auto& [name, entry] : header.entries) {
+    entries_[name] = {std::ranges::find(kTypes, entry.dtype, &NamedType::name)->dtype,
+                      std::move(entry.shape), entry.elements, entry.file_offset};
   }
 }
 

@@ -55,8 +55,6 @@ class SafetensorsFile {
   TensorMap ReadAll() const;
 
  private:
-  void ReadHeader();
-
   std::filesystem::path file_;
   std::map<std::string, Entry> entries_;
   Metadata metadata_;

@@ -1,41 +1,60 @@
-// The text encoder and the video decoder, which live in Python. Faults throw JobError.
+// The text and image encoders and the video decoder, which live in Python. Faults throw JobError.
 
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "common/manifest.h"
+#include "common/subprocess.h"
 #include "dsv/v1/checkpoint.pb.h"
-#include "worker/sample/sampler.h"
 
 namespace dsv::trainer {
+
+struct DecodeOptions {
+  // What the decoder may take of the GPU beside a job that trains. Absent: all that is free.
+  std::optional<double> spare_bytes;
+  // A prepared clip to show on the right.
+  std::optional<std::filesystem::path> beside;
+};
 
 // Those that made `data`. They run on `device`, in the memory that this process is not using.
 class Codecs {
  public:
   Codecs(v1::DataSummary data, at::Device device) : data_(std::move(data)), device_(device) {}
 
-  // Writes the prompts' embeddings to the safetensors `file`.
-  void EncodePrompts(const std::vector<std::string>& prompts,
-                     const std::filesystem::path& file) const;
-  // Prompt number `index` of such a file.
-  Prompt ReadPrompt(const std::filesystem::path& file, size_t index, int64_t text_width) const;
+  // Writes what ReadPrompt reads, with the negative prompt and the images of `settings`, for videos
+  // of `size`. It calls `on_wait` every second.
+  void EncodePrompts(const std::vector<std::string>& prompts, const v1::SamplesSpec& settings,
+                     const ClipShape& size, const std::filesystem::path& file,
+                     const std::function<void()>& on_wait) const;
 
-  // Writes an mp4 of `video`, with the prepared clip `beside` to its right. If decoding fails, the
-  // undecoded video stays next to where it would have been.
+  // One process writes each of the mp4 `files` in turn, from its UndecodedFile.
+  std::unique_ptr<Subprocess> StartDecoding(const std::vector<std::filesystem::path>& files,
+                                            const DecodeOptions& options) const;
+  // If decoding fails, the UndecodedFile stays.
   void WriteVideo(const at::Tensor& video, const std::filesystem::path& file,
-                  const std::optional<std::filesystem::path>& beside = std::nullopt) const;
+                  const DecodeOptions& options) const;
 
  private:
-  void RunHelper(const std::string& module, std::vector<std::string> arguments) const;
+  SpawnOptions Command(const std::string& module, std::vector<std::string> arguments,
+                       at::Device device) const;
 
   v1::DataSummary data_;
   at::Device device_;
 };
+
+std::filesystem::path UndecodedFile(const std::filesystem::path& mp4);
+void WriteUndecoded(const at::Tensor& video, const std::filesystem::path& file);
+
+// Whether DSV generated `file`, decoded or not.
+bool IsSample(const std::filesystem::path& file);
 
 }  // namespace dsv::trainer

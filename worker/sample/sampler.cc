@@ -3,44 +3,179 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "models/stored/pretrained.h"
 #include "worker/data/patches.h"
-#include "worker/data/sample_order.h"
+#include "worker/io/errors.h"
 #include "worker/io/random.h"
+#include "worker/sample/solver.h"
 
 namespace dsv::trainer {
+namespace {
+
+constexpr int64_t kAnySize = -1;
+
+void CheckTensor(const TensorMap& tensors, const std::string& name,
+                 const std::vector<int64_t>& sizes) {
+  const auto found = tensors.find(name);
+  if (found == tensors.end())
+    throw JobError("the model takes `" + name + "`, which the prompt lacks");
+  const at::Tensor& tensor = found->second;
+  if (tensor.is_floating_point() &&
+      std::ranges::equal(tensor.sizes(), sizes, [](int64_t has, int64_t wanted) {
+        return wanted == kAnySize || has == wanted;
+      })) {
+    return;
+  }
+  throw JobError(c10::str("the prompt's ", name, " is ", tensor.scalar_type(), tensor.sizes(),
+                          "; allowed: real numbers, ", at::IntArrayRef(sizes),
+                          ", where -1 is any size"));
+}
+
+// Every rank holds all of a video's tokens, since their shares differ by caption and by expert.
+class Denoiser {
+ public:
+  Denoiser(RankModel& model, const Ranks& ranks, const Prompt& prompt,
+           const SamplerOptions& options)
+      : model_(model),
+        ranks_(ranks),
+        patcher_(model.shape()),
+        grid_(patcher_.Grid(options.size)),
+        dense_(options.dense) {
+    for (const TensorMap* caption : {&prompt.caption, &prompt.negative}) {
+      model::Inputs& inputs = inputs_.emplace_back();
+      TensorMap whole = *caption;
+      if (model.shape().image_to_video && prompt.image.contains(kImageInput)) {
+        whole[kImageInput] = prompt.image.at(kImageInput);
+      }
+      for (auto [name, tensor] : whole) {
+        inputs.lengths[name] = {tensor.size(0)};
+        if (name == kTextInput) {
+          tensor = at::constant_pad_nd(tensor, {0, 0, 0, options.text_tokens - tensor.size(0)});
+        }
+        inputs.named[name] = tensor.to(model.compute()).unsqueeze(0);
+      }
+    }
+    if (model.shape().image_to_video) {
+      condition_ = Tokens(prompt.image.at(kConditionInput)).to(model.compute());
+    } else if (prompt.image.contains(kFirstFrame)) {
+      const at::Tensor& frame = prompt.image.at(kFirstFrame);
+      const std::vector<int64_t> later = {0, 0, 0, 0, 0, options.size.frames - 1};
+      first_frame_ = Tokens(at::constant_pad_nd(frame, later));
+      in_first_frame_ = Tokens(at::constant_pad_nd(at::ones_like(frame), later)) > 0;
+    }
+  }
+
+  // [1, tokens, patch values] on the device, in fp32 or fp64.
+  at::Tensor Tokens(const at::Tensor& video) {
+    const at::TensorOptions& compute = model_.compute();
+    const at::ScalarType precise = at::toOpMathType(compute.dtype().toScalarType());
+    return patcher_.ToTokens(video).to(compute.dtype(precise)).unsqueeze(0);
+  }
+  at::Tensor Video(const at::Tensor& x) {
+    return patcher_.ToVideo(WithFirstFrame(x)[0].cpu(), grid_);
+  }
+
+  at::Tensor Flow(Expert& expert, const at::Tensor& x, double sigma, bool negative) {
+    model::Inputs inputs = inputs_[negative ? 1 : 0];
+    const Placement placement = expert.runner.Place(grid_, inputs.lengths, {sigma});
+    const auto own = [&](const at::Tensor& tokens) {
+      return tokens.slice(1, placement.video_tokens.begin, placement.video_tokens.end);
+    };
+    inputs.patches = own(WithFirstFrame(x)).to(model_.compute());
+    inputs.sigma = at::full({1}, sigma, x.options().dtype(at::kDouble));
+    if (first_frame_.defined()) inputs.first_frame_sigma = at::zeros_like(inputs.sigma);
+    if (condition_.defined()) inputs.named[kConditionInput] = own(condition_);
+    // The other ranks' tokens stay zero, so that a sum gathers them.
+    at::Tensor flow = at::zeros_like(x);
+    own(flow).copy_(expert.runner.Predict(inputs, placement, {.dense = dense_}));
+    ranks_.context.AllReduce(flow).Wait();
+    return flow;
+  }
+
+ private:
+  at::Tensor WithFirstFrame(const at::Tensor& x) const {
+    return first_frame_.defined() ? at::where(in_first_frame_, first_frame_, x) : x;
+  }
+
+  RankModel& model_;
+  const Ranks& ranks_;
+  Patcher patcher_;
+  sparsity::TokenGrid grid_;
+  bool dense_;
+  std::vector<model::Inputs> inputs_;  // With the caption, and with the negative one.
+  at::Tensor condition_, first_frame_, in_first_frame_;
+};
+
+}  // namespace
+
+Recipe RecipeOf(const v1::JobSpec& job, const ModelShape& shape, bool encodes_text) {
+  const v1::ModelSpec& model = job.model();
+  if (model.pretrained().empty()) return {.shift = job.training().timestep_shift()};
+  // A full fine-tuning outlives the model that it started from.
+  std::error_code ignored;
+  Recipe recipe =
+      std::filesystem::exists(model.pretrained(), ignored)
+          ? OrThrow(ReadPretrained(model.pretrained(), model.pretrained_low_noise())).recipe
+          : FamilyOf(shape).RecipeFor(shape, model.has_experts());
+  if (!encodes_text) recipe.negative_prompt.clear();
+  return recipe;
+}
+
+void FillSamplerDefaults(const Recipe& recipe, v1::SamplesSpec& settings) {
+  if (!settings.has_sampler()) settings.set_sampler(recipe.sampler);
+  if (!settings.has_shift()) settings.set_shift(recipe.shift);
+  if (!settings.has_negative_prompt()) settings.set_negative_prompt(recipe.negative_prompt);
+  if (settings.has_guidance()) return;
+  settings.set_guidance(recipe.guidance);
+  if (!settings.has_low_noise_guidance() && recipe.low_noise_guidance) {
+    settings.set_low_noise_guidance(*recipe.low_noise_guidance);
+  }
+}
+
+void CheckPrompt(const Prompt& prompt, const ModelShape& shape, const SamplerOptions& options) {
+  for (const TensorMap* caption : {&prompt.caption, &prompt.negative}) {
+    CheckTensor(*caption, kTextInput, {kAnySize, shape.text_dim});
+    const int64_t tokens = caption->at(kTextInput).size(0);
+    if (tokens < 1 || tokens > options.text_tokens) {
+      throw JobError(c10::str("the prompt's text has ", tokens, " tokens; allowed: 1 to ",
+                              options.text_tokens));
+    }
+  }
+  const auto [frames, height, width] = options.size;
+  if (shape.image_to_video) {
+    CheckTensor(prompt.image, kConditionInput, {shape.condition_channels, frames, height, width});
+    if (shape.image_dim > 0) CheckTensor(prompt.image, kImageInput, {kAnySize, shape.image_dim});
+  } else if (!prompt.image.empty()) {
+    if (!FamilyOf(shape).MayKeepFirstFrame(shape)) throw JobError("the model takes no image");
+    CheckTensor(prompt.image, kFirstFrame, {shape.channels, 1, height, width});
+  }
+}
 
 at::Tensor GenerateVideo(RankModel& model, const Ranks& ranks, const Prompt& prompt,
                          const SamplerOptions& options) {
-  const at::TensorOptions precise =
-      model.compute.dtype(at::toOpMathType(model.compute.dtype().toScalarType()));
-  Patcher patcher(model.wan.shape());
-  const ClipShape& size = options.size;
-  const sparsity::TokenGrid grid = patcher.Grid(size);
-  const attention::TokenRange range = model.attention.LocalTokens(grid.tokens());
-  const at::Tensor noise = patcher.ToTokens(
-      NormalNoise(RandomBits(options.seed, Purpose::kSampling),
-                  {model.wan.shape().channels, size.frames, size.height, size.width}));
-
-  // The other ranks' tokens stay zero, so that a sum gathers them.
-  const at::Tensor tokens = at::zeros(noise.sizes(), precise);
-  const at::Tensor x = tokens.slice(0, range.begin, range.end).unsqueeze(0);
-  x.copy_(noise.slice(0, range.begin, range.end));
-  const at::Tensor text = prompt.text.to(model.compute).unsqueeze(0);
-  const at::Tensor empty_text = prompt.empty_text.to(model.compute).unsqueeze(0);
-  const auto sigma = [&](int step) {
-    return ShiftedSigma(1 - static_cast<double>(step) / options.steps, options.timestep_shift);
-  };
-  for (int step = 0; step < options.steps; ++step) {
-    const at::Tensor level = at::full({1}, sigma(step), precise.dtype(at::kDouble));
-    const auto flow_for = [&](const at::Tensor& caption) {
-      return model.runner.Predict({grid, x.to(model.compute), caption, level}).to(precise);
-    };
-    at::Tensor flow = flow_for(text);
-    if (options.guidance != 1) flow = at::lerp(flow_for(empty_text), flow, options.guidance);
-    x.add_(flow, sigma(step + 1) - sigma(step));
+  const v1::SamplesSpec& settings = options.settings;
+  const auto [frames, height, width] = options.size;
+  Denoiser denoiser(model, ranks, prompt, options);
+  const std::unique_ptr<Solver> solver =
+      MakeSolver(settings.sampler(), settings.denoising_steps(), settings.shift());
+  at::Tensor x = denoiser.Tokens(NormalNoise(RandomBits(options.seed, Purpose::kSampling),
+                                             {model.shape().channels, frames, height, width}));
+  for (int step = 0; step < settings.denoising_steps(); ++step) {
+    const double sigma = solver->Sigma(step);
+    Expert& expert = model.ExpertFor(sigma);
+    const bool own_guidance = expert.spec.name == "low" && settings.has_low_noise_guidance();
+    const double guidance = own_guidance ? settings.low_noise_guidance() : settings.guidance();
+    at::Tensor flow = denoiser.Flow(expert, x, sigma, /*negative=*/false);
+    if (guidance != 1) {
+      flow = at::lerp(denoiser.Flow(expert, x, sigma, /*negative=*/true), flow, guidance);
+    }
+    x = solver->Step(step, x, flow);
   }
-  ranks.context.AllReduce(tokens).Wait();
-  return patcher.ToVideo(tokens.cpu(), grid);
+  return denoiser.Video(x);
 }
 
 }  // namespace dsv::trainer

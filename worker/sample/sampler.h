@@ -1,4 +1,4 @@
-// Generates a video by following the model's flow from noise, with Euler steps.
+// Generates a video by following the model's flow from noise, with classifier-free guidance.
 
 #pragma once
 
@@ -8,22 +8,25 @@
 
 #include "common/manifest.h"
 #include "worker/engine/rank_model.h"
+#include "worker/sample/prompt.h"
 
 namespace dsv::trainer {
 
 struct SamplerOptions {
+  v1::SamplesSpec settings;  // After FillSamplerDefaults.
   ClipShape size;
-  int steps = 30;
-  double guidance = 1;
-  double timestep_shift = 1;
+  int64_t text_tokens = 0;  // What captions are padded to.
   uint64_t seed = 0;
+  bool dense = false;  // Whatever the model's stage.
 };
 
-// Both are [text tokens, text width].
-struct Prompt {
-  at::Tensor text;
-  at::Tensor empty_text;
-};
+// The pretrained model's own, or else what suits the job's training. Without a model that
+// `encodes_text`, there is no negative prompt. Throws JobError if the model cannot be read.
+Recipe RecipeOf(const v1::JobSpec& job, const ModelShape& shape, bool encodes_text);
+void FillSamplerDefaults(const Recipe& recipe, v1::SamplesSpec& settings);
+
+// Throws JobError unless the prompt's tensors are those that the model takes for such a video.
+void CheckPrompt(const Prompt& prompt, const ModelShape& shape, const SamplerOptions& options);
 
 // [channels, frames, height, width] on the CPU, in the data's own space. Every rank calls it alike.
 at::Tensor GenerateVideo(RankModel& model, const Ranks& ranks, const Prompt& prompt,

@@ -7,12 +7,14 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "common/log.h"
 #include "worker/io/errors.h"
 #include "worker/train/checkpointer.h"
 #include "worker/train/job_setup.h"
 #include "worker/train/trainer.h"
 #include "worker/train/training_samples.h"
+#include "worker/train/wandb_log.h"
 
 namespace dsv::trainer {
 namespace {
@@ -31,9 +33,12 @@ class Attempt {
     // Read-only data cannot be held, but only `dsv prepare --prune` would then endanger it.
     if (leader()) HoldJobData(setup_.data, job().output()).IgnoreError();
     setup_.model.on_block = [this] { channel_.SendProgress(activity_); };
+    if (leader() && !job().wandb().project().empty()) wandb_.emplace(assignment);
     // Before the model takes the device's memory, since a text encoder may need it.
-    if (job().samples().every_steps() > 0) {
-      samples_.emplace(setup_, assignment.attempt_folder(), ranks, channel);
+    if (DrawsSamples(job())) {
+      samples_.emplace(setup_, assignment.attempt_folder(), ranks,
+                       [this](const std::string& activity) { Begin(activity); });
+      Begin("loading");
     }
     trainer_.emplace(setup_.model, setup_.data, ranks, setup_.checkpoint);
     checkpointer_.StartFrom(step());
@@ -41,6 +46,7 @@ class Attempt {
 
   int64_t Run() {
     ReportStart();
+    if (step() == 0 && job().samples().at_start()) DrawSamples();
     Requests requests = Agree();
     for (; !requests.stop && step() < job().steps(); requests = Agree()) {
       if (requests.layout) SwitchLayout(*requests.layout);
@@ -50,16 +56,12 @@ class Attempt {
       if (IsDue(job().validation().every_steps())) Validate(result.metrics);
       ReportStep(result);
       if (IsDue(job().checkpoint().every_steps())) checkpointer_.Start();
-      if (IsDue(job().samples().every_steps())) {
-        // Sampling is long, and the checkpoint counts only once it is reported.
-        checkpointer_.Finish();
-        checkpointer_.AwaitFolder();
-        Begin("sampling");
-        samples_->Generate(trainer_->model(), step());
-      }
+      if (IsDue(job().samples().every_steps())) DrawSamples();
+      ReportSamples();
     }
     if (requests.checkpoint) checkpointer_.Start();
     checkpointer_.Finish();
+    if (!requests.stop) AwaitSamples();
     if (leader() && step() == job().steps()) ReleaseJobData(setup_.data, job().output());
     return step();
   }
@@ -79,7 +81,33 @@ class Attempt {
   }
 
   void Report(const v1::TrainerEvent& event) {
-    if (leader()) channel_.Send(event);
+    if (!leader()) return;
+    channel_.Send(event);
+    if (const auto warning = wandb_ ? wandb_->Add(event) : std::nullopt) Warn(*warning);
+  }
+
+  void DrawSamples() {
+    // Sampling is long, and the checkpoint counts only once it is reported.
+    checkpointer_.Finish();
+    checkpointer_.AwaitFolder();
+    samples_->Generate(trainer_->model(), step(), trainer_->memory().SpareBytes());
+  }
+
+  void ReportSamples() {
+    if (!samples_) return;
+    for (const v1::TrainerEvent& event : samples_->Collect()) {
+      event.has_warning() ? Warn(event.warning()) : Report(event);
+    }
+  }
+
+  // Until rank 0's last videos are decoded, or the job is told to stop.
+  void AwaitSamples() {
+    while (samples_ && !ranks_.job.BroadcastBytes(samples_->decoding() ? "busy" : "", 0).empty()) {
+      Begin("decoding samples");
+      absl::SleepFor(absl::Milliseconds(100));
+      ReportSamples();
+      if (Agree().stop) return;
+    }
   }
 
   void Warn(const std::string& warning) {
@@ -106,7 +134,7 @@ class Attempt {
   }
 
   void SwitchLayout(const v1::Layout& layout) {
-    const absl::Status status = trainer_->model().attention.SetLayout(layout);
+    const absl::Status status = trainer_->model().SetLayout(layout);
     if (status.ok()) {
       LogInfo("layout applied", {{"version", layout.version()}, {"from_step", step() + 1}});
       return;
@@ -120,29 +148,33 @@ class Attempt {
 
   void Validate(v1::StepMetrics& metrics) {
     Begin("validating");
-    if (const auto loss = trainer_->ValidationLoss()) metrics.set_validation_loss(*loss);
+    trainer_->Validate(metrics);
   }
 
   void ReportStart() {
     const RankModel& model = trainer_->model();
+    const JobAttention& attention = model.learners()[0]->attention;
     v1::TrainerEvent event;
     v1::TrainingStarted& started = *event.mutable_started();
     started.set_resumed_step(step());
     *started.mutable_model() = job().model();
     started.set_parameters(CountParameters(setup_.model.shape));
     started.set_max_tokens(setup_.model.max_tokens);
-    *started.mutable_calibration() = model.attention.calibration();
+    *started.mutable_calibration() = attention.calibration();
+    started.set_memory_remedies(trainer_->memory().Remedies());
+    started.set_predicted_peak_bytes(trainer_->memory().PredictedPeakBytes());
     LogInfo("training", {{"from_step", step() + 1},
                          {"rank", ranks_.job.rank()},
                          {"ranks", ranks_.job.size()},
                          {"device", ranks_.device.str()},
-                         {"precision", c10::toString(model.compute.dtype().toScalarType())},
+                         {"precision", c10::toString(model.compute().dtype().toScalarType())},
                          {"parameters", started.parameters()},
                          {"max_tokens", started.max_tokens()}});
     if (ranks_.job.size() > 1) {
       LogInfo(ranks_.device.is_cpu() ? "collectives: gloo" : "collectives: nccl");
     }
-    LogInfo(model.attention.Describe());
+    LogInfo(attention.Describe());
+    if (!started.memory_remedies().empty()) LogInfo(started.memory_remedies());
     Report(event);
   }
 
@@ -174,6 +206,7 @@ class Attempt {
   Channel& channel_;
   Checkpointer checkpointer_;
   JobSetup setup_;
+  std::optional<WandbLog> wandb_;
   std::optional<TrainingSamples> samples_;
   std::optional<Trainer> trainer_;
   std::string activity_;

@@ -4,9 +4,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/job_spec.h"
 #include "common/run_layout.h"
 #include "worker/engine/agreement.h"
 #include "worker/io/errors.h"
+#include "worker/sample/sampler.h"
 
 namespace dsv::trainer {
 namespace {
@@ -52,13 +55,36 @@ std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, c
 }
 
 std::string DescribeModel(const ModelShape& shape, const v1::JobSpec& job) {
-  const model::LoraOptions lora = LoraOf(job);
+  const model::LoraOptions lora = LoraOf(job, shape);
   return absl::StrFormat(
-      "%d blocks, %d heads of %d, ffn_dim %d, patch %dx%dx%d, %d channels, text of width %d, %s",
+      "%d blocks, %d heads of %d, ffn_dim %d, patch %dx%dx%d, %d channels, text of width %d, %s "
+      "%s, "
+      "%s%s",
       shape.blocks, shape.heads, shape.head_dim, shape.ffn_dim, shape.patch[0], shape.patch[1],
-      shape.patch[2], shape.channels, shape.text_dim,
+      shape.patch[2], shape.channels, shape.text_dim, shape.family,
+      shape.image_to_video ? "from images" : "from text",
+      job.model().has_experts() ? absl::StrCat("experts: ", job.model().experts(), ", ") : "",
       lora.rank == 0 ? "no LoRA"
-                     : absl::StrCat("LoRA of rank ", lora.rank, " and scale ", lora.scale));
+                     : absl::StrCat("LoRA of rank ", lora.rank, " and scale ", lora.scale, " on ",
+                                    absl::StrJoin(lora.layers, " ")));
+}
+
+// Naming other folders is a choice; new contents under the same names may be an accident.
+void CheckSameData(const Checkpoint& checkpoint, const JobSetup& setup) {
+  const v1::JobSpec& job = setup.model.job;
+  const std::string& before = checkpoint.state().data().fingerprint();
+  if (before.empty() || before == setup.data.summary.fingerprint ||
+      job.checkpoint().allow_changed_inputs()) {
+    return;
+  }
+  const auto folders = [](const v1::JobSpec& spec) {
+    return absl::StrJoin(DatasetsOf(spec), ", ",
+                         [](std::string* text, const auto& each) { text->append(each.data()); });
+  };
+  if (folders(checkpoint.state().job()) != folders(job)) return;
+  throw JobError(absl::StrCat("the data in ", folders(job), " has changed since the checkpoint of ",
+                              "step ", checkpoint.state().step(),
+                              "; set checkpoint.allow_changed_inputs to go on with it as it is"));
 }
 
 void CheckSameModel(const Checkpoint& checkpoint, const RankModelOptions& model) {
@@ -93,6 +119,11 @@ void WarnOfPoorFit(const JobSetup& setup, const Warn& warn) {
                       "use a smaller model.patch_size or a wider model"));
   }
   const v1::JobSpec& job = setup.model.job;
+  if (const std::string& encoders = setup.data.summary.model;
+      !encoders.empty() && job.model().pretrained().empty() && !setup.checkpoint) {
+    warn(absl::StrCat("the job starts from random weights; to fine-tune ", encoders,
+                      " instead, set model.pretrained, or give `dsv train` --model"));
+  }
   const int64_t every_steps = job.validation().every_steps();
   if (setup.data.summary.validation_clips == 0 && every_steps > 0 && every_steps <= job.steps()) {
     warn("the data has no held-out clips, so the job will not validate; `dsv prepare` says why");
@@ -124,11 +155,18 @@ JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks, cons
   *model.job.mutable_model() =
       OrThrow(ResolveModel(model.job.model(), !ranks.device.is_cpu(), setup.data.summary.space));
   model.shape = OrThrow(ShapeForData(model.job.model(), setup.data.summary));
+  OrThrow(CheckJobForModel(model.job, model.shape));
+  setup.recipe =
+      RecipeOf(model.job, model.shape, /*encodes_text=*/!setup.data.summary.model.empty());
+  FillSamplerDefaults(setup.recipe, *model.job.mutable_samples());
   model.max_tokens = MaxTokens(model.shape, setup.data.summary);
   if (assignment.has_calibration()) model.calibration = assignment.calibration();
   WarnOfPoorFit(setup, warn);
 
-  if (setup.checkpoint) CheckSameModel(*setup.checkpoint, model);
+  if (setup.checkpoint) {
+    CheckSameModel(*setup.checkpoint, model);
+    CheckSameData(*setup.checkpoint, setup);
+  }
   return setup;
 }
 

@@ -16,6 +16,7 @@ namespace dsv::trainer {
 struct JobSetup {
   JobData data;
   RankModelOptions model;
+  Recipe recipe;
   std::optional<Checkpoint> checkpoint;  // To go on from.
 };
 

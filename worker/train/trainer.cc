@@ -5,20 +5,20 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
-#include "attention/sparsity/device.h"
+#include "attention/sparsity/controller.h"
+#include "worker/checkpoint/job_weights.h"
 
 namespace dsv::trainer {
 namespace {
 
 using Part = StepTimer::Part;
 
-// This rank's share of the sum, over a micro-batch's clips, of their mean squared errors.
-at::Tensor SummedError(const at::Tensor& flow, const at::Tensor& target, const at::Tensor& weight,
-                       int64_t tokens) {
-  const at::Tensor errors = (flow.to(target.dtype()) - target).square();
-  return (weight.defined() ? errors * weight : errors).sum() / (tokens * target.size(2));
+RankModelOptions WithPlan(RankModelOptions options, const planner::MemoryPlan& plan) {
+  options.streamed_blocks = plan.streamed_blocks;
+  return options;
 }
 
 }  // namespace
@@ -29,48 +29,75 @@ Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Ran
       ranks_(ranks),
       data_group_{.index = ranks.job.rank() / ranks.context.size(),
                   .count = ranks.job.size() / ranks.context.size()},
-      model_(options, ranks),
-      optimizer_(job_, model_.weights.Masters()),
+      memory_({job_, options.shape, options.max_tokens, data.summary.text_tokens}, ranks.device),
+      model_(WithPlan(options, memory_.plan()), ranks),
+      objective_(job_, model_),
       order_(data, job_.training(), job_.seed()),
-      loader_(data, options.shape, model_.compute,
-              [this](int64_t tokens) { return model_.attention.LocalTokens(tokens); }),
+      loader_(data, options.shape, model_.compute(),
+              [this](const Batch& batch) {
+                const Expert& expert = *model_.learners()[batch.samples[0].expert];
+                return expert.runner.VideoTokens(batch.grid, batch.lengths);
+              }),
       prefetcher_(loader_) {
-  Restore(checkpoint);
+  Restore(checkpoint ? &*checkpoint : nullptr);
   *state_.mutable_job() = job_;
-  *state_.mutable_calibration() = model_.attention.calibration();
+  *state_.mutable_calibration() = model_.learners()[0]->attention.calibration();
   *state_.mutable_data() = Summarize(data.summary, options.shape);
-
-  room_ = {.free_bytes = FreeBytes(ranks.device),
-           .total_bytes = sparsity::DeviceMemoryBytes(ranks.device).value_or(0)};
-  for (const at::Tensor& gradient_sized : model_.weights.Masters()) {
-    room_.free_bytes -= static_cast<int64_t>(gradient_sized.nbytes());
-  }
+  seconds_saved_.resize(optimizers_.size());
   next_step_ = EnqueueStep(state_.step() + 1);
 }
 
-void Trainer::Restore(const std::optional<Checkpoint>& checkpoint) {
-  const model::Parameters& parameters = model_.wan.parameters();
-  Fill(model_.weights.WeightSlices(),
-       checkpoint ? checkpoint->Weights(Optimizer::kWeight, job_, parameters)
-                  : InitialWeights(job_, parameters));
-  for (const auto& [slot, buffers] : optimizer_.State()) {
-    if (slot == Optimizer::kAverage && !(checkpoint && checkpoint->HasSlot(slot))) {
-      at::_foreach_copy_(buffers, model_.weights.Masters());
-    } else if (checkpoint && slot != Optimizer::kWeight) {
-      Fill(model_.weights.Slices(buffers), checkpoint->Slot(slot));
-    }
+void Trainer::Restore(const Checkpoint* checkpoint) {
+  if (checkpoint != nullptr) {
+    state_ = checkpoint->state();
+    state_.clear_experts();
+    *state_.mutable_rate_ramp() = RampFrom(checkpoint->state(), job_);
   }
-  if (!checkpoint) return;
-  state_ = checkpoint->state();
-  if (job_.attention() == v1::ATTENTION_DSV)
-    model_.attention.LoadState(checkpoint->ReadAttention());
+  for (Expert& expert : model_.experts()) {
+    const JobWeights weights(job_, expert.spec, *expert.model, checkpoint, Optimizer::kWeight,
+                             ranks_.device);
+    expert.weights.Load(weights.source());
+    const uint64_t fingerprint = weights.CheckBase(
+        ranks_.job, "put them back, or set checkpoint.allow_changed_inputs to go on with these");
+    if (!expert.spec.learns) continue;
+
+    optimizers_.emplace_back(job_, expert.weights.Masters());
+    v1::ExpertState& state = *state_.add_experts();
+    if (checkpoint != nullptr) {
+      state = checkpoint->StateOf(expert.spec.name);
+      RestoreLearner(expert, *checkpoint);
+    }
+    state.set_name(expert.spec.name);
+    state.set_base_fingerprint(fingerprint);
+  }
+}
+
+void Trainer::RestoreLearner(Expert& expert, const Checkpoint& checkpoint) {
+  for (const auto& [slot, buffers] : optimizers_.back().State()) {
+    // An average that the earlier job did not keep starts from the weights.
+    if (slot == Optimizer::kWeight || (slot == Optimizer::kAverage && !checkpoint.HasSlot(slot))) {
+      continue;
+    }
+    Fill(expert.weights.Slices(buffers), checkpoint.Slot(expert.spec.name, slot));
+  }
+  if (job_.attention() == v1::ATTENTION_DSV) {
+    expert.attention.LoadState(checkpoint.ReadAttention(expert.spec.name));
+  }
 }
 
 void Trainer::Save(CheckpointWriter& writer) const {
   SlotSlices slots;
-  for (const auto& [slot, buffers] : optimizer_.State())
-    slots[slot] = model_.weights.Slices(buffers);
-  writer.Start({state_, model_.wan.shape(), model_.attention.State()}, slots);
+  TensorMap attention;
+  for (size_t learner = 0; learner < optimizers_.size(); ++learner) {
+    const Expert& expert = *model_.learners()[learner];
+    for (const auto& [slot, buffers] : optimizers_[learner].State()) {
+      slots[OfExpert(expert.spec.name, slot)] = expert.weights.Slices(buffers);
+    }
+    for (const auto& [name, tensor] : expert.attention.State()) {
+      attention[OfExpert(expert.spec.name, name)] = tensor;
+    }
+  }
+  writer.Start({state_, model_.shape(), attention}, slots);
 }
 
 StepResult Trainer::Step() {
@@ -78,28 +105,32 @@ StepResult Trainer::Step() {
   StepTimer timer(ranks_.device);
   const int64_t step = state_.step() + 1;
   const StepPlan plan = std::exchange(next_step_, EnqueueStep(step + 1));
+  Expert& expert = *model_.learners()[plan.learner];
+  v1::ExpertState& progress = *state_.mutable_experts(plan.learner);
   StepResult result;
   v1::StepMetrics& metrics = result.metrics;
   metrics.set_step(step);
+  metrics.set_expert(expert.spec.name);
   metrics.set_tokens(plan.tokens);
-  metrics.set_layout_version(model_.attention.layout_version());
-  metrics.set_learning_rate(LearningRate(job_, step));
+  metrics.set_layout_version(expert.attention.layout_version());
+  metrics.set_learning_rate(LearningRate(job_, state_.rate_ramp(), step));
 
-  model_.attention.BeginStep(step);
-  at::Tensor loss = at::zeros({}, model_.compute.dtype(at::kDouble));
+  expert.attention.BeginStep(progress.steps() + 1);
+  at::Tensor loss = at::zeros({}, model_.compute().dtype(at::kDouble));
   for (int64_t i = 0; i < plan.micro_batches; ++i) {
     if (const Batch batch = prefetcher_.Take(); batch.empty()) {
-      model_.runner.Idle(/*training=*/true);
+      expert.runner.Idle(/*training=*/true);
     } else {
-      loss += Learn(batch, timer);
+      loss += Learn(batch, expert.runner, timer);
     }
   }
-  result.attention = model_.attention.EndStep();
-  Update(loss, metrics);
+  result.attention = expert.attention.EndStep();
+  Update(plan.learner, loss, metrics);
   timer.Charge(Part::kUpdate);
   state_.set_step(step);
+  progress.set_steps(progress.steps() + 1);
 
-  AddAttentionFigures(result);
+  AddAttentionFigures(plan.learner, result);
   *metrics.mutable_times() = timer.Read();
   metrics.set_peak_memory_bytes(PeakBytes(ranks_.device));
   metrics.set_step_seconds(
@@ -107,28 +138,28 @@ StepResult Trainer::Step() {
   return result;
 }
 
-at::Tensor Trainer::Learn(const Batch& batch, StepTimer& timer) {
-  const auto [inputs, target, weight] = Upload(batch);
+at::Tensor Trainer::Learn(const Batch& batch, Runner& runner, StepTimer& timer) {
+  const Pass pass = objective_.MakePass(batch, runner);
   timer.Charge(Part::kData);
 
-  const int64_t tokens = batch.grid.tokens();
-  const PassSize size{target.size(0), target.size(1), tokens, inputs.patches.element_size()};
-  const at::Tensor flow = model_.runner.Forward(
-      inputs, ChooseCheckpointing(job_.training(), model_.wan.shape(), size, room_));
-  const at::Tensor loss = SummedError(flow, target, weight, tokens) / job_.training().batch_size();
+  const at::Tensor prediction =
+      runner.Forward(pass.inputs, pass.placement, memory_.PlanFor(batch.grid.tokens()));
+  const at::Tensor loss = pass.SummedError(prediction) / job_.training().batch_size();
   timer.Charge(Part::kForward);
 
-  model_.runner.Backward(loss);
+  runner.Backward(loss);
   timer.Charge(Part::kBackward);
   return loss.detach();
 }
 
-void Trainer::Update(const at::Tensor& loss, v1::StepMetrics& metrics) {
-  const std::vector<at::Tensor> gradients = model_.weights.TakeGradients();
+void Trainer::Update(int learner, const at::Tensor& loss, v1::StepMetrics& metrics) {
+  Optimizer& optimizer = optimizers_[learner];
+  v1::ExpertState& progress = *state_.mutable_experts(learner);
+  const std::vector<at::Tensor> gradients = model_.learners()[learner]->weights.TakeGradients();
   const at::Tensor sums = at::stack({loss, SquaredNorm(gradients)});
   ranks_.job.AllReduce(sums).Wait();
-  optimizer_.Update(gradients, /*norm=*/sums[1].sqrt(), /*skip=*/~sums.isfinite().all(),
-                    metrics.learning_rate(), state_.updates() + 1);
+  optimizer.Update(gradients, /*norm=*/sums[1].sqrt(), /*skip=*/~sums.isfinite().all(),
+                   metrics.learning_rate(), progress.updates() + 1);
 
   const at::Tensor figures = sums.cpu();
   metrics.set_loss(figures[0].item<double>());
@@ -140,23 +171,47 @@ void Trainer::Update(const at::Tensor& loss, v1::StepMetrics& metrics) {
   }
   state_.set_skipped_in_a_row(0);
   state_.set_updates(state_.updates() + 1);
-  optimizer_.UpdateAverage(state_.updates());
+  progress.set_updates(progress.updates() + 1);
+  // During a dense finish the average forgets the sparse weights.
+  const sparsity::Controller* controller = model_.learners()[learner]->attention.controller();
+  const int64_t finishing = controller != nullptr ? controller->finish_steps_done() : 0;
+  optimizer.UpdateAverage(finishing > 0 ? finishing : progress.updates());
 }
 
-std::optional<double> Trainer::ValidationLoss() {
-  const std::vector<Sample> samples = order_.ValidationSamples(job_.validation().max_clips());
-  if (samples.empty()) return std::nullopt;
-  const std::vector<MicroBatch> share = order_.Share(samples, data_group_);
-  Prefetcher prefetcher(loader_);
-  prefetcher.Enqueue(share);
+void Trainer::Validate(v1::StepMetrics& metrics) {
+  const bool dense = RunsDenseAfterTraining(job_);
+  const std::optional<double> loss = ValidationLoss(dense);
+  if (!loss) return;
+  metrics.set_validation_loss(*loss);
+  if (!dense || metrics.stage() != v1::STAGE_SPARSE) return;
+  metrics.set_sparse_validation_loss(*ValidationLoss(/*dense=*/false));
+  // Without the step's timings, which would make equal checkpoints differ.
+  v1::StepMetrics& comparison = *state_.mutable_last_comparison();
+  comparison.set_step(metrics.step());
+  comparison.set_validation_loss(metrics.validation_loss());
+  comparison.set_sparse_validation_loss(metrics.sparse_validation_loss());
+}
 
-  at::Tensor loss = at::zeros({1}, model_.compute.dtype(at::kDouble));
-  for (size_t i = 0; i < share.size(); ++i) {
-    if (const Batch batch = prefetcher.Take(); batch.empty()) {
-      model_.runner.Idle(/*training=*/false);
-    } else {
-      const auto [inputs, target, weight] = Upload(batch);
-      loss += SummedError(model_.runner.Predict(inputs), target, weight, batch.grid.tokens());
+std::optional<double> Trainer::ValidationLoss(bool dense) {
+  std::vector<Sample> samples = order_.ValidationSamples(job_.validation().max_clips());
+  if (samples.empty()) return std::nullopt;
+  objective_.ChooseEachExpert(samples);
+
+  at::Tensor loss = at::zeros({1}, model_.compute().dtype(at::kDouble));
+  for (int learner = 0; learner < std::ssize(optimizers_); ++learner) {
+    std::vector<Sample> own = samples;
+    std::erase_if(own, [&](const Sample& sample) { return sample.expert != learner; });
+    const std::vector<MicroBatch> share = order_.Share(own, data_group_);
+    Prefetcher prefetcher(loader_);
+    prefetcher.Enqueue(share);
+    Runner& runner = model_.learners()[learner]->runner;
+    for (size_t i = 0; i < share.size(); ++i) {
+      if (const Batch batch = prefetcher.Take(); batch.empty()) {
+        runner.Idle(/*training=*/false);
+      } else {
+        const Pass pass = objective_.MakePass(batch, runner);
+        loss += pass.SummedError(runner.Predict(pass.inputs, pass.placement, {.dense = dense}));
+      }
     }
   }
   ranks_.job.AllReduce(loss).Wait();
@@ -165,34 +220,35 @@ std::optional<double> Trainer::ValidationLoss() {
 
 Trainer::StepPlan Trainer::EnqueueStep(int64_t step) {
   if (step > job_.steps()) return {};
-  const std::vector<Sample> samples = order_.StepSamples(step);
+  std::vector<Sample> samples = order_.StepSamples(step);
+  objective_.ShareOneExpert(samples);
   const std::vector<MicroBatch> share = order_.Share(samples, data_group_);
   prefetcher_.Enqueue(share);
-  StepPlan plan{.micro_batches = std::ssize(share)};
+  StepPlan plan{.learner = samples[0].expert, .micro_batches = std::ssize(share)};
   for (const Sample& sample : samples) {
-    const ClipShape grid = TokenGrid(model_.wan.shape(), sample.clip.shape);
+    const ClipShape grid = TokenGrid(model_.shape(), sample.clip.shape);
     plan.tokens += grid.frames * grid.height * grid.width;
   }
   return plan;
 }
 
-Trainer::LocalBatch Trainer::Upload(const Batch& batch) const {
-  const auto upload = [&](const at::Tensor& tensor) {
-    return tensor.to(ranks_.device, tensor.scalar_type(), /*non_blocking=*/true);
-  };
-  const auto local = [&](const at::Tensor& tokens) {
-    return tokens.defined() ? upload(tokens).transpose(0, 1).contiguous() : tokens;
-  };
-  return {{batch.grid, local(batch.input), upload(batch.text), upload(batch.sigma)},
-          local(batch.target),
-          local(batch.loss_weight)};
-}
-
-void Trainer::AddAttentionFigures(StepResult& result) const {
+void Trainer::AddAttentionFigures(int learner, StepResult& result) {
+  if (std::optional<v1::SparsitySnapshot>& snapshot = result.attention.snapshot) {
+    snapshot = model_.JoinSnapshot(learner, *std::move(snapshot));
+    snapshot->set_step(state_.step());
+  }
   const AttentionReport& report = result.attention;
   v1::StepMetrics& metrics = result.metrics;
   metrics.set_stage(report.stage);
   metrics.set_density(report.density);
+  if (report.error) metrics.set_attention_error(*report.error);
+  seconds_saved_[learner] = report.seconds_saved;
+  metrics.set_seconds_saved(std::reduce(seconds_saved_.begin(), seconds_saved_.end()));
+  if (report.sparse) {
+    state_.mutable_last_comparison()->set_stage(v1::STAGE_SPARSE);
+  } else {
+    state_.clear_last_comparison();
+  }
   if (report.predictor_loss) metrics.set_predictor_loss(*report.predictor_loss);
 
   const at::Tensor own =

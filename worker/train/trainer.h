@@ -15,10 +15,11 @@
 #include "worker/checkpoint/checkpoint_writer.h"
 #include "worker/data/prefetcher.h"
 #include "worker/data/sample_order.h"
-#include "worker/engine/activation_checkpointing.h"
 #include "worker/engine/device.h"
 #include "worker/engine/optimizer.h"
+#include "worker/engine/rank_memory.h"
 #include "worker/engine/rank_model.h"
+#include "worker/train/objective.h"
 
 namespace dsv::trainer {
 
@@ -36,45 +37,45 @@ class Trainer {
 
   // Unless keys are fetched selectively, it waits for the device only at its end.
   StepResult Step();
-  // Absent if no clip is held out.
-  std::optional<double> ValidationLoss();
+  // Adds the losses on the held-out clips, if there are any, to the last step's metrics.
+  void Validate(v1::StepMetrics& metrics);
 
   void Save(CheckpointWriter& writer) const;
 
   const v1::CheckpointState& state() const { return state_; }
   RankModel& model() { return model_; }
+  const RankMemory& memory() const { return memory_; }
 
  private:
-  // This rank's share of a micro-batch, on its device.
-  struct LocalBatch {
-    ModelInputs inputs;
-    at::Tensor target;
-    at::Tensor loss_weight;
-  };
-
   struct StepPlan {
+    int learner = 0;
     int64_t micro_batches = 0;  // This group's.
     int64_t tokens = 0;         // All groups'.
   };
 
-  void Restore(const std::optional<Checkpoint>& checkpoint);
+  void Restore(const Checkpoint* checkpoint);
+  void RestoreLearner(Expert& expert, const Checkpoint& checkpoint);
   StepPlan EnqueueStep(int64_t step);
-  LocalBatch Upload(const Batch& batch) const;
-  at::Tensor Learn(const Batch& batch, StepTimer& timer);
-  void Update(const at::Tensor& loss, v1::StepMetrics& metrics);
-  void AddAttentionFigures(StepResult& result) const;
+  // Absent if no clip is held out.
+  std::optional<double> ValidationLoss(bool dense);
+  at::Tensor Learn(const Batch& batch, Runner& runner, StepTimer& timer);
+  void Update(int learner, const at::Tensor& loss, v1::StepMetrics& metrics);
+  void AddAttentionFigures(int learner, StepResult& result);
 
   const v1::JobSpec job_;
   Ranks ranks_;
   DataGroup data_group_;
+  RankMemory memory_;
   RankModel model_;
-  Optimizer optimizer_;
+  FlowMatching objective_;
+  // One for each of the model's learners, like the state's experts.
+  std::vector<Optimizer> optimizers_;
+  std::vector<double> seconds_saved_;
   v1::CheckpointState state_;
   SampleOrder order_;
   ClipLoader loader_;
   Prefetcher prefetcher_;
   StepPlan next_step_;
-  DeviceRoom room_;
 };
 
 // A typical training clip, and what else sampling needs to know of the data.

@@ -1,72 +1,124 @@
 #include "worker/train/training_samples.h"
 
 #include <exception>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "common/files.h"
-#include "worker/data/clip_loader.h"
 #include "worker/engine/agreement.h"
 #include "worker/io/errors.h"
 #include "worker/train/trainer.h"
 
 namespace dsv::trainer {
+namespace {
+
+// Far more than a CPU takes; it only keeps a stuck decoder from holding a finished job.
+constexpr absl::Duration kLongestDecoding = absl::Hours(2);
+
+v1::TrainerEvent NotWritten(const v1::Sample& sample, const std::string& reason) {
+  v1::TrainerEvent event;
+  event.set_warning(absl::StrCat(sample.path(), " was not written: ", reason));
+  return event;
+}
+
+}  // namespace
 
 TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
-                                 const Ranks& ranks, Channel& channel)
+                                 const Ranks& ranks, Announce announce)
     : folder_(attempt_folder / "samples"),
       ranks_(ranks),
-      channel_(channel),
+      announce_(std::move(announce)),
       data_(Summarize(setup.data.summary, setup.model.shape)),
       codecs_(data_, ranks.device) {
   const v1::JobSpec& job = setup.model.job;
-  const Manifest& manifest = setup.data.summary;
-  options_ = {.size = {data_.shape(0), data_.shape(1), data_.shape(2)},
-              .steps = job.samples().denoising_steps(),
-              .guidance = job.samples().has_guidance() ? job.samples().guidance() : 5,
-              .timestep_shift = job.training().timestep_shift(),
-              .seed = static_cast<uint64_t>(job.seed())};
-  texts_.assign(job.samples().prompts().begin(), job.samples().prompts().end());
+  const v1::SamplesSpec& spec = job.samples();
+  options_ = {.settings = spec,
+              .size = {data_.shape(0), data_.shape(1), data_.shape(2)},
+              .text_tokens = data_.text_tokens(),
+              .seed = static_cast<uint64_t>(job.seed()),
+              .dense = RunsDenseAfterTraining(job)};
+  CheckTakesImages(job, setup.model.shape, setup.recipe);
+  texts_.assign(spec.prompts().begin(), spec.prompts().end());
+  if (texts_.empty()) texts_.push_back(data_.caption());
 
+  const bool stored =
+      spec.prompts().empty() && spec.images().empty() && spec.negative_prompt().empty();
   const std::filesystem::path encoded = folder_ / "prompts.safetensors";
   RunOnAllOrNone(ranks.job, [&] {
     if (ranks.job.rank() != 0) return;
     OrThrow(CreateFolders(folder_));
-    if (!texts_.empty()) codecs_.EncodePrompts(texts_, encoded);
+    if (stored) return;
+    codecs_.EncodePrompts(texts_, spec, options_.size, encoded,
+                          [this] { announce_("encoding prompts"); });
   });
   for (size_t index = 0; index < texts_.size(); ++index) {
-    prompts_.push_back(codecs_.ReadPrompt(encoded, index, manifest.text_dim));
-  }
-  if (texts_.empty()) {
-    const auto read = [&](const std::string& file) {
-      return ReadText(file, manifest.text_tokens, manifest.text_dim);
-    };
-    texts_.push_back(data_.caption());
-    prompts_.push_back({read(data_.file()), read(manifest.empty_text)});
+    Prompt& prompt =
+        prompts_.emplace_back(stored ? StoredPrompt(data_.file(), setup.data.summary.empty_text)
+                                     : ReadPrompt(encoded, index));
+    if (spec.images().empty()) TakeImageOfClip(data_.file(), job, setup.model.shape, prompt);
+    CheckPrompt(prompt, setup.model.shape, options_);
   }
 }
 
-void TrainingSamples::Generate(RankModel& model, int64_t step) {
+void TrainingSamples::Generate(RankModel& model, int64_t step, double spare_bytes) {
   for (size_t index = 0; index < prompts_.size(); ++index) {
+    announce_(prompts_.size() == 1 ? "sampling"
+                                   : absl::StrCat("sampling ", index + 1, " of ", prompts_.size()));
     const at::Tensor video = GenerateVideo(model, ranks_, prompts_[index], options_);
-    if (ranks_.job.rank() == 0) Publish(video, step, index);
-    // On the host, so that no GPU collective is left waiting for the decoder.
-    ranks_.job.Barrier();
+    if (ranks_.job.rank() != 0) continue;
+    v1::Sample sample;
+    sample.set_step(step);
+    sample.set_prompt(texts_[index]);
+    sample.set_path(folder_ / absl::StrFormat("step-%08d-%d.mp4", step, index));
+    try {
+      WriteUndecoded(video, UndecodedFile(sample.path()));
+      waiting_.push_back(sample);
+    } catch (const JobError& error) {
+      events_.push_back(NotWritten(sample, error.what()));
+    }
+  }
+  spare_bytes_ = spare_bytes;
+  StartDecoder();
+}
+
+void TrainingSamples::StartDecoder() {
+  if (!running_.empty() || waiting_.empty()) return;
+  running_ = std::exchange(waiting_, {});
+  std::vector<std::filesystem::path> files;
+  files.reserve(running_.size());
+  for (const v1::Sample& sample : running_) files.emplace_back(sample.path());
+  try {
+    decoder_ = codecs_.StartDecoding(files, {.spare_bytes = spare_bytes_});
+    deadline_ = absl::Now() + running_.size() * kLongestDecoding;
+  } catch (const std::exception& error) {
+    for (const v1::Sample& sample : std::exchange(running_, {})) {
+      events_.push_back(NotWritten(sample, error.what()));
+    }
   }
 }
 
-void TrainingSamples::Publish(const at::Tensor& video, int64_t step, size_t index) const {
-  v1::TrainerEvent event;
-  v1::Sample& sample = *event.mutable_sample();
-  sample.set_step(step);
-  sample.set_prompt(texts_[index]);
-  sample.set_path(folder_ / absl::StrFormat("step-%08d-%d.mp4", step, index));
-  try {
-    codecs_.WriteVideo(video, sample.path());
-    channel_.Send(event);
-  } catch (const std::exception& error) {
-    channel_.SendWarning(absl::StrCat(sample.path(), " was not written: ", error.what()));
+std::vector<v1::TrainerEvent> TrainingSamples::Collect() {
+  if (running_.empty()) return std::exchange(events_, {});
+  const std::optional<ExitStatus> exit =
+      absl::Now() < deadline_ ? decoder_->Poll() : decoder_->Terminate(absl::ZeroDuration());
+  // A video appears whole, and they appear in order.
+  std::error_code ignored;
+  for (; !running_.empty(); running_.erase(running_.begin())) {
+    const v1::Sample& sample = running_.front();
+    if (std::filesystem::exists(sample.path(), ignored)) {
+      std::filesystem::remove(UndecodedFile(sample.path()), ignored);
+      *events_.emplace_back().mutable_sample() = sample;
+    } else if (exit) {
+      events_.push_back(
+          NotWritten(sample, "its decoder " + exit->ToString() + "; the log says why"));
+    } else {
+      break;
+    }
   }
+  StartDecoder();
+  return std::exchange(events_, {});
 }
 
 }  // namespace dsv::trainer

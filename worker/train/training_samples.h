@@ -2,39 +2,57 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/time/time.h"
+#include "common/subprocess.h"
+#include "dsv/v1/trainer.pb.h"
 #include "worker/sample/codecs.h"
 #include "worker/sample/sampler.h"
-#include "worker/train/channel.h"
 #include "worker/train/job_setup.h"
 
 namespace dsv::trainer {
 
-// The videos that a job generates as it trains: the size of its first clip, from the same noise
-// each time. Every rank makes the same calls.
+// The videos that a job generates as it trains: the size of its typical clip, from the same noise
+// each time. Rank 0 decodes them in another process while training goes on. Every rank makes the
+// same calls.
 class TrainingSamples {
  public:
-  // Encodes the prompts. `ranks` and `channel` must outlive it.
-  TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
-                  const Ranks& ranks, Channel& channel);
+  using Announce = std::function<void(const std::string& activity)>;
 
-  // Rank 0 decodes them while training waits, since a VAE needs the activations' memory. A failure
-  // there is only a warning.
-  void Generate(RankModel& model, int64_t step);
+  // Encodes the prompts. `ranks` must outlive it.
+  TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
+                  const Ranks& ranks, Announce announce);
+
+  // `spare_bytes` is what the decoder may take of the GPU; with too little it uses the CPU.
+  void Generate(RankModel& model, int64_t step, double spare_bytes);
+
+  // Without waiting: an event for each video that has been decoded since the last call, or a
+  // warning if it could not be.
+  std::vector<v1::TrainerEvent> Collect();
+  bool decoding() const { return !waiting_.empty() || !running_.empty(); }
 
  private:
-  void Publish(const at::Tensor& video, int64_t step, size_t index) const;
+  void StartDecoder();
 
   std::filesystem::path folder_;
   const Ranks& ranks_;
-  Channel& channel_;
+  Announce announce_;
   v1::DataSummary data_;
   Codecs codecs_;
   SamplerOptions options_;
   std::vector<std::string> texts_;
   std::vector<Prompt> prompts_;
+
+  double spare_bytes_ = 0;
+  std::vector<v1::Sample> waiting_;
+  std::vector<v1::Sample> running_;
+  std::unique_ptr<Subprocess> decoder_;
+  absl::Time deadline_;
+  std::vector<v1::TrainerEvent> events_;
 };
 
 }  // namespace dsv::trainer

@@ -1,21 +1,31 @@
 """Between what people see (frames, captions) and what a transformer is trained on."""
 
+from importlib import import_module
 from importlib.util import find_spec
 
 from dsv.encoders.encoder import Encoder
+from dsv.encoders.model_folder import ModelFolder
 from dsv.encoders.pixel import PixelEncoder
 from dsv.errors import UsageError
 
-_WAN_PACKAGES = ("diffusers", "transformers")
+_PACKAGES = ("diffusers", "transformers")
+# A family's encoders, by the class of its VAE. They import PyTorch, as pixel space need not.
+_FAMILIES = {
+    "AutoencoderKLWan": ("wan", "WanEncoder"),
+    "AutoencoderKLHunyuanVideo15": ("hunyuan_video", "HunyuanVideoEncoder"),
+}
 
 
 def open_encoder(model: str | None, device: str | None = None) -> Encoder:
-    """The encoder of a Wan model, by hub name or folder; with None, the built-in one."""
+    """The encoders of a diffusers pipeline, by hub name or folder; with None, the built-in one."""
     if model is None:
         return PixelEncoder()
-    if missing := [name for name in _WAN_PACKAGES if find_spec(name) is None]:
+    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
         raise UsageError(f"--model needs {' and '.join(missing)}; install dsv with its `wan` extra")
-    # PyTorch and diffusers take seconds to import, and pixel space needs neither.
-    from dsv.encoders.wan import WanEncoder
-
-    return WanEncoder(model, device)
+    folder = ModelFolder(model)
+    vae = folder.config("vae").get("_class_name")
+    if vae not in _FAMILIES:
+        raise UsageError(f"--model {model} has the VAE {vae}; allowed: {', '.join(_FAMILIES)}")
+    module, name = _FAMILIES[vae]
+    encoder: Encoder = getattr(import_module(f"{__name__}.{module}"), name)(folder, device)
+    return encoder

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv.errors import UsageError
 from dsv.media import Pixels, Size
 
 Tensors = dict[str, NDArray[np.float16]]
@@ -48,6 +49,12 @@ class Encoder(Protocol):
     def encode_clip(self, frames: Pixels) -> Tensors:
         """What a clip's file holds of its frames: `video`, and whatever else the model takes."""
         return {"video": self.encode_video(frames)}
+
+    def encode_images(self, first: Pixels, last: Pixels | None, frames: int) -> Tensors:
+        """What the model takes to make a video of `frames` from one or two [height, width, 3]."""
+        if last is not None:
+            raise UsageError("the model takes no last frame")
+        return {"first_frame": self.encode_video(first[None])}
 
     def count_tokens(self, caption: str) -> int:
         """The length that `encode_text` would give, were there no limit."""

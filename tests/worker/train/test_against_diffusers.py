@@ -48,6 +48,7 @@ def our_video(checkpoint, tmp_path, *flags):
     result = run_tool(
         *("sample", checkpoint, "--out", out, "--encoded-prompt", tmp_path / "prompt.safetensors"),
         *("--steps=2", "--guidance=3", "--seed=5", "--frames=3", "--size=10x6", "--device=cpu"),
+        "--sampler=euler",
         *flags,
     )
     assert result.returncode == 0, result.stderr
@@ -161,7 +162,7 @@ def test_training_then_export(make_job, data, pretrained, tmp_path):
     averaged = load(export(checkpoint, tmp_path / "ema", "--max-file-size=200KB"))
     assert len(list((tmp_path / "ema").glob("*.safetensors"))) > 1
     assert_close(changes(averaged.named_parameters()), changes(average.items()), 1e-2)
-    assert_same_video(averaged, *our_video(checkpoint, tmp_path), shift=2)
+    assert_same_video(averaged, *our_video(checkpoint, tmp_path, "--shift=2"), shift=2)
 
 
 def test_sharded_bf16_pipeline_folder(make_job, pretrained, tmp_path):

@@ -98,7 +98,7 @@ def test_a_bad_clip_is_named(make_job, tmp_path, damage, message):
         ),
         (
             lambda path: edit_tensors(path, lambda w: w.update({"proj_out.bias": torch.ones(3)})),
-            "proj_out.bias is [3], but config.json implies [16]",
+            "proj_out.bias is [3], but the model's other sizes imply [16]",
         ),
     ],
 )

@@ -34,6 +34,7 @@ def plain(job, tmp_path_factory):
 
 def test_sampling_while_training_changes_no_loss(job, plain, tmp_path):
     prompts = ["a red ball", "--not a flag"]
+    job = job | {"sparsity": job["sparsity"] | {"inference": "INFERENCE_SPARSE"}}
     run = train(
         job | {"samples": job["samples"] | {"every_steps": 3, "prompts": prompts}},
         tmp_path / "run",

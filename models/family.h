@@ -1,0 +1,128 @@
+// All that is known of a family of models without running one. No LibTorch, and no protobuf.
+
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "models/shape.h"
+
+namespace dsv {
+
+class JsonField;
+
+struct Preset {
+  std::string name;
+  ModelShape shape;
+  // Without a VAE to shrink the video, a token may have to cover more of it.
+  std::optional<std::array<int64_t, 3>> pixel_patch;
+};
+
+// A linear layer of a block that a LoRA may adapt.
+struct BlockLayer {
+  std::string name;   // Within the block, as in diffusers.
+  std::string group;  // What `lora.layers` calls it and its like.
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+  // Loaders take its group whole or not at all.
+  bool inseparable = false;
+};
+
+// What a model costs, for admission, the planner and `recompute: auto` alike.
+struct ModelProfile {
+  int64_t block_parameters = 0;
+  int64_t other_parameters = 0;
+  int64_t precise_parameters = 0;  // Those of `other_parameters` that are used in fp32.
+  // Of a block, for each token, apart from self-attention itself.
+  double multiply_adds = 0;
+  // Activations of the model's width that each half of a block keeps for its backward pass. The
+  // second keeps the MLP's hidden layer too.
+  int before_attention = 0;
+  int after_attention = 0;
+  // About how many tokens join the video's in self-attention.
+  int64_t global_tokens = 0;
+};
+
+// How a model's makers train it and sample from it.
+struct Recipe {
+  std::string sampler = "euler";
+  double shift = 1;
+  // The pipeline's scheduler is known to give another shift than the makers'.
+  bool overrides_scheduler = false;
+  std::optional<double> training_shift;  // Absent: `shift`.
+  double guidance = 5;
+  std::optional<double> low_noise_guidance;  // Absent: `guidance`.
+  std::string negative_prompt;
+  double expert_boundary = 0;
+  // It has learnt to go on from a first frame that is left without noise.
+  bool takes_first_frame = false;
+};
+
+// Where a file may hold one of a model's tensors.
+struct StoredName {
+  std::string name;
+  // The stored tensor's rows are cut into so many equal parts, of which these are taken in turn.
+  int64_t parts = 1;
+  std::vector<int64_t> taken = {0};
+};
+
+// One of the files that a LoRA is written as.
+struct LoraFormat {
+  std::string reader;  // Empty for the file that diffusers reads.
+  // The key for a layer, less ".lora_A.weight". Layers with one key are fused.
+  std::function<StoredName(const std::string& layer)> key;
+};
+
+// The shape of the tensor that diffusers calls `name`; empty if there is none.
+using TensorShapes = std::function<std::vector<int64_t>(const std::string& name)>;
+
+// Methods that read a model throw JsonError, with a message for the user.
+class Family {
+ public:
+  virtual ~Family() = default;
+
+  virtual std::string name() const = 0;
+  // The `_class_name` in diffusers' config.json, and in that of the makers' own release.
+  virtual std::string diffusers_class() const = 0;
+  virtual std::string original_class() const = 0;
+  // The first gives the sizes that a job leaves open.
+  virtual std::vector<Preset> Presets() const = 0;
+  // A preset's shape, once a job and its data have changed its common sizes.
+  virtual ModelShape Completed(ModelShape shape) const { return shape; }
+
+  virtual ModelShape FromConfig(const JsonField& config) const = 0;
+  virtual std::string ToConfig(const ModelShape& shape) const = 0;
+  // Absent if the tensors are another family's. `heads` is 0 unless a configuration gives it.
+  virtual std::optional<ModelShape> FromTensors(const TensorShapes& shapes,
+                                                int64_t heads) const = 0;
+  // The other names under which people have the tensor that diffusers calls `name`.
+  virtual std::vector<StoredName> OtherNames(const std::string& name) const = 0;
+  virtual std::vector<LoraFormat> LoraFormats() const = 0;
+
+  virtual std::vector<BlockLayer> Layers(const ModelShape& shape) const = 0;
+  virtual ModelProfile Profile(const ModelShape& shape) const = 0;
+  virtual Recipe RecipeFor(const ModelShape& shape, bool two_experts) const = 0;
+  // The named tensors that a pass needs.
+  virtual std::vector<std::string> Inputs(const ModelShape& shape) const = 0;
+  // Whether a clip's first frame may have a noise level of its own.
+  virtual bool MayKeepFirstFrame(const ModelShape& /*shape*/) const { return false; }
+};
+
+const std::vector<const Family*>& Families();
+const Family* FindFamily(std::string_view name);  // Null if there is none.
+const Family& FamilyOf(const ModelShape& shape);
+
+int64_t CountParameters(const ModelShape& shape);
+
+// The layers that `choices` name, each a group, a layer or the end of a layer's name. With no
+// choice, all of them.
+absl::StatusOr<std::vector<BlockLayer>> ChooseLayers(const ModelShape& shape,
+                                                     const std::vector<std::string>& choices);
+
+}  // namespace dsv

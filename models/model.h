@@ -1,0 +1,92 @@
+// What the engine asks of a transformer. The engine orders the calls, runs self-attention between
+// the halves of each block, and decides what is kept and what is recomputed.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "models/layers.h"
+#include "models/parameters.h"
+#include "models/shape.h"
+
+namespace dsv::model {
+
+using Tensors = std::vector<at::Tensor>;
+// For each input that is whole, every clip's length without padding.
+using Lengths = std::map<std::string, std::vector<int64_t>>;
+
+// A batch of clips, on the model's device. "Tokens" are this rank's part of the video's.
+struct Inputs {
+  at::Tensor patches;  // [batch, tokens, patch values], ordered (frame, row, column, channel)
+  at::Tensor sigma;    // [batch], fp64
+  // Shaped like `sigma`: the noise level of the first frame. Undefined if that is `sigma` too.
+  at::Tensor first_frame_sigma;
+  // Those that the family lists. The condition is in tokens, like the patches. The others are
+  // whole, [batch, length, width], and padded with zeros.
+  std::map<std::string, at::Tensor> named;
+  Lengths lengths;
+};
+
+// Where this rank's tokens lie. It may hold none.
+struct Positions {
+  at::Tensor rotation;     // Model::Rotation of the video's tokens.
+  at::Tensor first_frame;  // int64: which of them are in the first frame.
+  // Its part of the global tokens.
+  int64_t global_begin = 0;
+  int64_t global_end = 0;
+};
+
+// What passes from block to block, and what they all read.
+struct Activations {
+  Tensors streams;  // Each is [batch, its tokens, width].
+  Tensors shared;   // Any may be undefined.
+};
+
+// Each is [batch, this rank's video and then global tokens, heads, head_dim].
+struct AttentionInputs {
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+};
+
+class Model {
+ public:
+  explicit Model(ModelShape shape) : shape_(std::move(shape)) {}
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  virtual ~Model() = default;
+
+  const ModelShape& shape() const { return shape_; }
+  Parameters& parameters() { return parameters_; }
+  const Parameters& parameters() const { return parameters_; }
+
+  // For each clip, the tokens that follow the video's in self-attention; empty if there are none.
+  // Clips with fewer are padded to the most.
+  virtual std::vector<int64_t> GlobalTokens(const Lengths& /*lengths*/) const { return {}; }
+  // The fp64 table for tokens at `positions`, [tokens, 3] frames, rows and columns.
+  virtual at::Tensor Rotation(const at::Tensor& positions) const = 0;
+
+  virtual Activations Embed(const Inputs& inputs, const Positions& positions) const = 0;
+  virtual AttentionInputs BeforeAttention(int64_t block, const Activations& x,
+                                          const Positions& positions) const = 0;
+  // The next block's streams, given self-attention's output.
+  virtual Tensors AfterAttention(int64_t block, const Activations& x, const at::Tensor& attended,
+                                 const Positions& positions, OutputUse use) const = 0;
+  // The predicted flow, shaped like the patches.
+  virtual at::Tensor Head(const Activations& x, const Positions& positions) const = 0;
+
+ private:
+  ModelShape shape_;
+  Parameters parameters_;
+};
+
+std::unique_ptr<Model> MakeModel(const ModelShape& shape, const LoraOptions& lora = {});
+
+}  // namespace dsv::model

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace dsv {
+
+// Every size of one transformer.
+struct ModelShape {
+  std::string family = "wan";
+  int64_t blocks = 0;
+  int64_t heads = 0;
+  int64_t head_dim = 0;
+  int64_t ffn_dim = 0;
+  std::array<int64_t, 3> patch = {1, 2, 2};  // Frames, height, width.
+  int64_t channels = 16;                     // Of the video, noisy or predicted.
+  int64_t text_dim = 4096;
+  // Channels that enter beside the video's, and say which frames are given.
+  int64_t condition_channels = 0;
+  // The width of an image encoder's tokens; 0 if it takes none.
+  int64_t image_dim = 0;
+  // It cannot run without an image.
+  bool image_to_video = false;
+  double epsilon = 1e-6;
+  // The sizes that only its family reads.
+  std::map<std::string, double> own;
+
+  int64_t width() const { return heads * head_dim; }
+  int64_t patch_cells() const { return patch[0] * patch[1] * patch[2]; }
+  int64_t patch_values() const { return channels * patch_cells(); }
+  int64_t own_size(const std::string& name) const {
+    return own.contains(name) ? static_cast<int64_t>(own.at(name)) : 0;
+  }
+  bool operator==(const ModelShape&) const = default;
+};
+
+// What a model's inputs are called, in prepared clips and in encoded prompts.
+inline constexpr char kTextInput[] = "text";         // [tokens, text_dim]
+inline constexpr char kGlyphInput[] = "glyph_text";  // [tokens, width]: a caption's quoted parts
+inline constexpr char kConditionInput[] =
+    "condition";                                // [condition_channels, frames, rows, columns]
+inline constexpr char kImageInput[] = "image";  // [tokens, image_dim]
+
+}  // namespace dsv

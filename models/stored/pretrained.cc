@@ -1,0 +1,177 @@
+#include "models/stored/pretrained.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "common/json_fields.h"
+#include "common/status_macros.h"
+#include "models/stored/stored_tensors.h"
+
+namespace dsv {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool Exists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+absl::Status Refuse(const fs::path& path, const std::string& reason) {
+  return absl::InvalidArgumentError(absl::StrCat(path.string(), ": ", reason));
+}
+
+absl::Status WithJson(const fs::path& file, const std::function<void(const JsonField&)>& read) {
+  try {
+    const nlohmann::json document = ReadJsonFile(file);
+    read(JsonField(document));
+    return absl::OkStatus();
+  } catch (const JsonError& error) {
+    return Refuse(file, error.what());
+  }
+}
+
+const Family* FamilyWith(std::string (Family::*property)() const, const JsonField& value) {
+  const auto found = std::ranges::find(Families(), value.present() ? value.String() : "", property);
+  return found == Families().end() ? nullptr : *found;
+}
+
+ModelShape FromConfig(const JsonField& config) {
+  const Family* family = FamilyWith(&Family::diffusers_class, config["_class_name"]);
+  if (family == nullptr) {
+    config["_class_name"].Refuse(absl::StrJoin(
+        Families(), ", ",
+        [](std::string* text, const Family* each) { text->append(each->diffusers_class()); }));
+  }
+  return family->FromConfig(config);
+}
+
+absl::StatusOr<ModelShape> FromTensors(const fs::path& path, int64_t heads) {
+  DSV_ASSIGN_OR_RETURN(const StoredTensors stored, StoredTensors::Open(path));
+  try {
+    for (const Family* family : Families()) {
+      const TensorShapes shapes = [&](const std::string& name) {
+        const auto match = stored.Find(*family, name);
+        return match ? match->shape : std::vector<int64_t>();
+      };
+      // Through a configuration, for its checks.
+      if (const std::optional<ModelShape> shape = family->FromTensors(shapes, heads)) {
+        const nlohmann::json config = ParseJson(family->ToConfig(*shape));
+        return FromConfig(JsonField(config));
+      }
+    }
+  } catch (const JsonError& error) {
+    return Refuse(path, error.what());
+  }
+  const bool lora = std::ranges::any_of(stored.WeightNames(), [](const std::string& name) {
+    return name.find("lora") != std::string::npos;
+  });
+  return Refuse(path, lora ? "it is a LoRA, which belongs in lora.start_from"
+                           : "its tensors are those of no transformer that DSV trains");
+}
+
+// Sets `configured` if diffusers' config.json gave the shape.
+absl::StatusOr<ModelShape> ReadShape(const fs::path& transformer, bool& configured) {
+  std::optional<ModelShape> shape;
+  int64_t heads = 0;
+  if (const fs::path file = transformer / "config.json"; Exists(file)) {
+    DSV_RETURN_IF_ERROR(WithJson(file, [&](const JsonField& config) {
+      if (FamilyWith(&Family::original_class, config["_class_name"]) == nullptr) {
+        shape = FromConfig(config);
+      } else if (config["num_heads"].present()) {
+        heads = config["num_heads"].Integer(1, 128);
+      }
+    }));
+  }
+  configured = shape.has_value();
+  if (shape) return *shape;
+  return FromTensors(transformer, heads);
+}
+
+absl::StatusOr<std::vector<fs::path>> FindTransformers(const fs::path& path,
+                                                       const fs::path& low_noise) {
+  if (!Exists(path)) return absl::InvalidArgumentError(path.string() + " does not exist");
+  std::vector<fs::path> found = {Exists(path / "transformer") ? path / "transformer" : path};
+  for (const auto& [high, low] : {std::pair("transformer", "transformer_2"),
+                                  std::pair("high_noise_model", "low_noise_model")}) {
+    if (Exists(path / high) && Exists(path / low)) found = {path / high, path / low};
+    // One expert alone would be trained on noise levels that it never sees.
+    if (low_noise.empty() && (path.filename() == high || path.filename() == low) &&
+        Exists(path.parent_path() / high) && Exists(path.parent_path() / low)) {
+      return Refuse(path,
+                    "it is one of two experts; name the folder above it, and choose "
+                    "with model.experts");
+    }
+  }
+  if (!low_noise.empty()) found = {found[0], low_noise};
+  return found;
+}
+
+absl::Status ReadPipelineSettings(const fs::path& pipeline, Recipe& recipe) {
+  const auto take = [](const JsonField& field, double above, double most, double& setting) {
+    if (!field.present()) return;
+    setting = field.Number();
+    if (setting <= above || setting > most) {
+      field.Refuse(absl::StrCat("above ", above, " and at most ", most));
+    }
+  };
+  DSV_RETURN_IF_ERROR(WithJson(pipeline / "model_index.json", [&](const JsonField& index) {
+    take(index["boundary_ratio"], 0, 0.999, recipe.expert_boundary);
+    recipe.takes_first_frame |=
+        index["expand_timesteps"].present() && index["expand_timesteps"].Boolean();
+  }));
+  if (const fs::path file = pipeline / "scheduler" / "scheduler_config.json"; Exists(file)) {
+    DSV_RETURN_IF_ERROR(WithJson(file, [&](const JsonField& scheduler) {
+      const bool euler = scheduler["_class_name"].String() == "FlowMatchEulerDiscreteScheduler";
+      recipe.sampler = euler ? "euler" : "unipc";
+      if (recipe.overrides_scheduler) return;
+      take(scheduler[euler ? "shift" : "flow_shift"], 0, 100, recipe.shift);
+    }));
+  }
+  const fs::path file = pipeline / "guider" / "guider_config.json";
+  if (!Exists(file)) return absl::OkStatus();
+  return WithJson(file, [&](const JsonField& guider) {
+    take(guider["guidance_scale"], 0, 100, recipe.guidance);
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<Pretrained> ReadPretrained(const fs::path& path, const fs::path& low_noise) {
+  Pretrained model;
+  DSV_ASSIGN_OR_RETURN(model.transformers, FindTransformers(path, low_noise));
+  bool configured = false;
+  DSV_ASSIGN_OR_RETURN(model.shape, ReadShape(model.transformers[0], configured));
+  model.either_task =
+      !configured && !model.shape.image_to_video && model.shape.condition_channels > 0;
+  const bool two_experts = model.transformers.size() == 2;
+  if (two_experts) {
+    DSV_ASSIGN_OR_RETURN(const ModelShape low, ReadShape(model.transformers[1], configured));
+    if (low != model.shape) {
+      return Refuse(model.transformers[1], "its sizes are not those of the high-noise expert");
+    }
+  }
+  model.recipe = FamilyOf(model.shape).RecipeFor(model.shape, two_experts);
+  if (const fs::path pipeline = PipelineOf(path); !pipeline.empty()) {
+    DSV_RETURN_IF_ERROR(ReadPipelineSettings(pipeline, model.recipe));
+  }
+  return model;
+}
+
+absl::StatusOr<ModelShape> ReadModelConfig(const fs::path& file) {
+  ModelShape shape;
+  DSV_RETURN_IF_ERROR(WithJson(file, [&](const JsonField& config) { shape = FromConfig(config); }));
+  return shape;
+}
+
+fs::path PipelineOf(const fs::path& path) {
+  if (path.empty()) return {};
+  for (const fs::path& folder : {path, path.parent_path()}) {
+    if (Exists(folder / "model_index.json")) return folder;
+  }
+  return {};
+}
+
+}  // namespace dsv

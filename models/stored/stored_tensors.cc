@@ -1,0 +1,137 @@
+#include "models/stored/stored_tensors.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "common/json_fields.h"
+#include "common/status_macros.h"
+#include "models/stored/safetensors_header.h"
+
+namespace dsv {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The first is that of ComfyUI's whole checkpoints, which hold the encoders too.
+constexpr const char* kPrefixes[] = {"model.diffusion_model.", "diffusion_model.", "model.model.",
+                                     "transformer.", "model."};
+// What follows a layer's name in the keys of ComfyUI's two FP8 formats.
+constexpr const char* kScales[] = {"scale_weight", "weight_scale"};
+constexpr const char* kUnused[] = {"scaled_fp8",   ".scale_input", ".input_scale",
+                                   ".comfy_quant", "rope.freqs",   ".attn2.norm_added_q.weight"};
+
+bool Exists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+absl::StatusOr<std::vector<fs::path>> ReadIndex(const fs::path& index) {
+  try {
+    const nlohmann::json document = ReadJsonFile(index);
+    const JsonField map = JsonField(document)["weight_map"];
+    std::set<fs::path> files;
+    for (const std::string& name : map.Keys()) {
+      files.insert(index.parent_path() / map[name].RelativePath());
+    }
+    return std::vector(files.begin(), files.end());
+  } catch (const JsonError& error) {
+    return absl::InvalidArgumentError(absl::StrCat(index.string(), ": ", error.what()));
+  }
+}
+
+absl::StatusOr<std::vector<fs::path>> FindFiles(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_directory(path, error)) return std::vector{path};
+  const std::string stem = path / "diffusion_pytorch_model";
+  for (const char* variant : {"", ".fp32", ".bf16", ".fp16"}) {
+    // diffusers has put the variant in two places.
+    for (const std::string& index : {absl::StrCat(stem, ".safetensors.index", variant, ".json"),
+                                     absl::StrCat(stem, ".safetensors", variant, ".index.json")}) {
+      if (Exists(index)) return ReadIndex(index);
+    }
+    if (const fs::path whole = absl::StrCat(stem, variant, ".safetensors"); Exists(whole)) {
+      return std::vector{whole};
+    }
+  }
+  std::vector<fs::path> files;
+  bool pickled = false;
+  for (fs::directory_iterator entry(path, error), end; entry != end; entry.increment(error)) {
+    const fs::path extension = entry->path().extension();
+    if (extension == ".safetensors") files.push_back(entry->path());
+    pickled |= extension == ".bin" || extension == ".pt" || extension == ".pth";
+  }
+  if (files.size() == 1) return files;
+  return absl::InvalidArgumentError(absl::StrCat(
+      path.string(), " holds no diffusion_pytorch_model.safetensors, and no index of its parts",
+      files.size() > 1 ? "; name the file to use"
+      : pickled        ? "; pickled weights (.bin, .pt) are never loaded"
+                       : ""));
+}
+
+}  // namespace
+
+absl::StatusOr<StoredTensors> StoredTensors::Open(const fs::path& path) {
+  StoredTensors stored;
+  DSV_ASSIGN_OR_RETURN(stored.files_, FindFiles(path));
+  std::vector<Tensor> all;
+  for (size_t file = 0; file < stored.files_.size(); ++file) {
+    DSV_ASSIGN_OR_RETURN(const SafetensorsHeader header,
+                         ReadSafetensorsHeader(stored.files_[file]));
+    for (const auto& [key, entry] : header.entries) {
+      all.push_back({file, key, entry.dtype, entry.shape});
+    }
+  }
+  const auto* prefix = std::ranges::find_if(kPrefixes, [&](const char* each) {
+    return std::ranges::any_of(all, [&](const Tensor& one) { return one.key.starts_with(each); });
+  });
+  for (const Tensor& tensor : all) {
+    absl::string_view name = tensor.key;
+    const bool prefixed = prefix != std::end(kPrefixes) && absl::ConsumePrefix(&name, *prefix);
+    if (!prefixed && prefix == std::begin(kPrefixes)) continue;
+    if (!stored.tensors_.emplace(name, tensor).second) {
+      return absl::InvalidArgumentError(absl::StrCat(path.string(), " holds ", name, " twice"));
+    }
+  }
+  return stored;
+}
+
+std::vector<std::string> StoredTensors::WeightNames() const {
+  std::vector<std::string> names;
+  for (const auto& entry : tensors_) {
+    const auto ends = [&](const char* end) { return absl::EndsWith(entry.first, end); };
+    if (std::ranges::none_of(kScales, ends) && std::ranges::none_of(kUnused, ends)) {
+      names.push_back(entry.first);
+    }
+  }
+  return names;
+}
+
+const StoredTensors::Tensor* StoredTensors::Get(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+std::optional<StoredTensors::Match> StoredTensors::Find(const Family& family,
+                                                        const std::string& name) const {
+  std::vector<StoredName> names = family.OtherNames(name);
+  names.insert(names.begin(), {name});
+  for (const StoredName& stored : names) {
+    const Tensor* tensor = Get(stored.name);
+    if (tensor == nullptr || tensor->shape.empty() || tensor->shape[0] % stored.parts != 0)
+      continue;
+    Match match{.name = stored, .tensor = tensor, .shape = tensor->shape};
+    match.shape[0] = tensor->shape[0] / stored.parts * std::ssize(stored.taken);
+    if (absl::string_view layer = stored.name; absl::ConsumeSuffix(&layer, "weight")) {
+      for (const char* scale : kScales) {
+        if (match.scale == nullptr) match.scale = Get(absl::StrCat(layer, scale));
+      }
+    }
+    return match;
+  }
+  return std::nullopt;
+}
+
+}  // namespace dsv

@@ -1,0 +1,92 @@
+"""Runs a pipeline's encoders on one device, which may be too small for them all."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dsv.encoders.model_folder import ModelFolder
+from dsv.errors import DeviceMemoryError, UnusableSourceError, UsageError
+
+
+class Networks:
+    """Each is loaded on first use. Those for text and those for pictures take turns on the GPU."""
+
+    def __init__(self, folder: ModelFolder, device: str | None) -> None:
+        self.device = _choose_device(device)
+        self._folder = folder
+        self._loaded: dict[str, Any] = {}
+        self._lock = threading.RLock()  # A causal VAE keeps its state in itself.
+
+    def processor(self, part: str, kind: Any) -> Any:  # noqa: ANN401 (untyped classes)
+        with self._lock:
+            if part not in self._loaded:
+                self._loaded[part] = self._folder.load_processor(part, kind)
+            return self._loaded[part]
+
+    @contextmanager
+    def running(self, part: str, kind: Any) -> Iterator[Any]:  # noqa: ANN401
+        """Gives the network on the device, to this thread alone."""
+        with self._lock, torch.no_grad():
+            try:
+                yield self._on_device(part, kind)
+            except torch.OutOfMemoryError as error:
+                raise DeviceMemoryError(
+                    f"{self.device} ran out of memory; lower --size or --frames, "
+                    "or give --device cpu"
+                ) from error
+
+    def run_vae(
+        self, kind: type, work: Callable[[Any], torch.Tensor], *, tiled: bool = False
+    ) -> torch.Tensor:
+        """Tiles are blended where they meet, so they are used only if asked for or needed."""
+        with self.running("vae", kind) as vae:
+            if not tiled:
+                vae.disable_tiling()
+                try:
+                    return work(vae).cpu()
+                except torch.OutOfMemoryError:
+                    pass  # Its traceback holds the tensors until the handler has ended.
+            vae.enable_tiling()
+            return work(vae).cpu()
+
+    def _on_device(self, part: str, kind: Any) -> Any:  # noqa: ANN401
+        for_text = part.startswith("text_encoder")
+        for name, other in self._loaded.items():
+            away = (
+                isinstance(other, torch.nn.Module) and name.startswith("text_encoder") != for_text
+            )
+            if away and other.device.type != "cpu":
+                other.to("cpu")
+        if part not in self._loaded:
+            from transformers.utils.logging import disable_progress_bar
+
+            disable_progress_bar()
+            # Only the main text encoder is large enough to need rounding.
+            large = part == "text_encoder" and self.device.type != "cpu"
+            dtype = {
+                "torch_dtype" if part == "vae" else "dtype": torch.bfloat16
+                if large
+                else torch.float32
+            }
+            self._loaded[part] = self._folder.load_network(part, kind, **dtype)
+        return self._loaded[part].to(self.device)
+
+
+def to_half(tensor: torch.Tensor) -> NDArray[np.float16]:
+    half = tensor.to(torch.float16)
+    if not half.isfinite().all():
+        raise UnusableSourceError("the model encodes it to values that are not finite")
+    return half.cpu().numpy()
+
+
+def _choose_device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    allowed = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    if name is not None and name not in allowed:
+        raise UsageError(f"--device is {name}; allowed here: {', '.join(allowed)}")
+    return torch.device(name or ("cuda" if gpus else "cpu"))

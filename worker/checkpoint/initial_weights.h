@@ -1,0 +1,38 @@
+// The weights that a job starts from. Faults throw JobError.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+
+#include "attention/exchange/process_group.h"
+#include "models/model.h"
+#include "worker/engine/weight_source.h"
+
+namespace dsv::trainer {
+
+WeightSource RandomWeights(uint64_t seed);
+
+// Every parameter of `model` but its adapters, from a transformer's file or folder in any form that
+// StoredTensors reads. A tensor that is missing, misshapen or left over is refused.
+WeightSource PretrainedWeights(const std::filesystem::path& path, const model::Model& model);
+
+// Tells whether weights are those that were read before, whatever files they came from and however
+// they were shared out.
+class WeightFingerprint {
+ public:
+  explicit WeightFingerprint(at::Device device);
+
+  // `source`, giving its values on the device. Each must be read once, by one of the ranks.
+  WeightSource Watch(WeightSource source) const;
+  // Never 0. Every rank calls it.
+  uint64_t Finish(const attention::ProcessGroup& ranks) const;
+
+ private:
+  at::Tensor sum_;
+};
+
+}  // namespace dsv::trainer

@@ -1,0 +1,77 @@
+#include "worker/engine/rank_memory.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "attention/sparsity/device.h"
+#include "common/machine.h"
+#include "planner/job_fit.h"
+#include "worker/engine/device.h"
+#include "worker/io/errors.h"
+
+namespace dsv::trainer {
+namespace {
+
+constexpr double kGiB = 1 << 30;
+// What a CPU rank's activations may take. The machine's memory is shared, so it is modest.
+constexpr double kCpuAllowance = 2 * kGiB;
+// What a job may reserve beyond its tensors.
+constexpr double kFragmentation = 1.15;
+
+}  // namespace
+
+double MeasureDevice(c10::Device device, planner::JobSize& job) {
+  job.spec.mutable_scheduling()->set_device(device.is_cpu() ? v1::DEVICE_KIND_CPU
+                                                            : v1::DEVICE_KIND_GPU);
+  if (device.is_cpu()) return InspectMachine().memory_bytes;
+  const double total = *sparsity::DeviceMemoryBytes(device);
+  const double usable = std::min<double>(planner::UsableBytes(job, total), FreeBytes(device));
+  job.spec.mutable_training()->set_memory_limit_gib((usable + planner::kContextBytes) / kGiB);
+  return total;
+}
+
+RankMemory::RankMemory(planner::JobSize job, c10::Device device) : job_(std::move(job)) {
+  const bool limited = job_.spec.training().has_memory_limit_gib();
+  memory_bytes_ = MeasureDevice(device, job_);
+  if (device.is_cpu()) {
+    memory_bytes_ = planner::EstimateMemory(job_, memory_bytes_).state_bytes + kCpuAllowance;
+  }
+  plan_ = planner::PlanMemory(job_, memory_bytes_);
+  job_.spec.mutable_training()->set_stream_blocks(static_cast<int>(plan_.streamed_blocks));
+  if (device.is_cpu()) return;
+
+  if (limited || plan_.streamed_blocks > 0) {
+    LimitMemory(device, planner::UsableBytes(job_, memory_bytes_));
+  }
+  const double needed = planner::EstimateMemory(job_, memory_bytes_, plan_).host_bytes;
+  if (const double host = InspectMachine().memory_bytes; host > 0 && needed > host) {
+    throw JobError(absl::StrFormat(
+        "to fit its GPU the job needs %.1f GiB of host memory, but the host has %.1f; use "
+        "training.frozen_weights: fp8, smaller clips, more ranks or, of two experts, one",
+        needed / kGiB, host / kGiB));
+  }
+}
+
+planner::MemoryPlan RankMemory::PlanFor(int64_t tokens) const {
+  if (tokens == job_.tokens) return plan_;
+  planner::JobSize pass = job_;
+  pass.tokens = tokens;
+  return planner::PlanMemory(pass, memory_bytes_);
+}
+
+std::string RankMemory::Remedies() const {
+  return planner::DescribeRemedies(job_, memory_bytes_, plan_);
+}
+
+int64_t RankMemory::PredictedPeakBytes() const {
+  if (job_.on_cpu()) return 0;
+  return static_cast<int64_t>(planner::EstimateMemory(job_, memory_bytes_, plan_).total_bytes());
+}
+
+double RankMemory::SpareBytes() const {
+  if (job_.on_cpu()) return 0;
+  return planner::UsableBytes(job_, memory_bytes_) - kFragmentation * PredictedPeakBytes();
+}
+
+}  // namespace dsv::trainer

@@ -1,0 +1,37 @@
+// What a video is generated from, as the encoders give it. Faults throw JobError.
+
+#pragma once
+
+#include <filesystem>
+
+#include "dsv/v1/job_spec.pb.h"
+#include "models/family.h"
+#include "worker/io/safetensors.h"
+
+namespace dsv::trainer {
+
+// [channels, 1, height, width]: an image's latent, for a model that leaves it without noise.
+inline constexpr char kFirstFrame[] = "first_frame";
+
+// By the names of the model's inputs, on the CPU.
+struct Prompt {
+  TensorMap caption;
+  TensorMap negative;
+  TensorMap image;  // Empty for text to video.
+};
+
+// Prompt number `index` of a file from `python -m dsv.encode_prompts`.
+Prompt ReadPrompt(const std::filesystem::path& file, size_t index);
+// The caption of a prepared clip, against the empty one.
+Prompt StoredPrompt(const std::filesystem::path& clip, const std::filesystem::path& empty_text);
+
+// Whether the job's videos start from an image even if none is named.
+bool NeedsImage(const v1::JobSpec& job, const ModelShape& shape);
+// Gives the prompt a prepared clip's first frame, if the job needs one.
+void TakeImageOfClip(const std::filesystem::path& clip, const v1::JobSpec& job,
+                     const ModelShape& shape, Prompt& prompt);
+
+// Refuses `samples.images` for a model that has not learnt to use them.
+void CheckTakesImages(const v1::JobSpec& job, const ModelShape& shape, const Recipe& recipe);
+
+}  // namespace dsv::trainer

@@ -1,0 +1,25 @@
+// Follows a flow from noise to a clean video, in steps of falling noise level.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+
+namespace dsv::trainer {
+
+class Solver {
+ public:
+  virtual ~Solver() = default;
+
+  // The noise level that the model is told at `step`, from 0.
+  virtual double Sigma(int step) const = 0;
+  // The next sample, from the flow that the model predicted at `x`. Call it for each step in turn.
+  virtual at::Tensor Step(int step, const at::Tensor& x, const at::Tensor& flow) = 0;
+};
+
+// `name` is "euler" or "unipc". Each takes the noise levels of diffusers' scheduler of that name.
+std::unique_ptr<Solver> MakeSolver(const std::string& name, int steps, double shift);
+
+}  // namespace dsv::trainer

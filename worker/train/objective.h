@@ -1,0 +1,49 @@
+// What a step asks of a model: flow matching, over one transformer or two experts.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "dsv/v1/job_spec.pb.h"
+#include "worker/data/clip_loader.h"
+#include "worker/engine/rank_model.h"
+
+namespace dsv::trainer {
+
+// This rank's share of a micro-batch, on its device.
+struct Pass {
+  // Its part of the sum, over the clips, of their mean squared errors.
+  at::Tensor SummedError(const at::Tensor& prediction) const;
+
+  model::Inputs inputs;
+  Placement placement;
+  at::Tensor target;
+  at::Tensor weight;  // Of each error; undefined if all count alike.
+};
+
+class FlowMatching {
+ public:
+  // Both must outlive it.
+  FlowMatching(const v1::JobSpec& job, const RankModel& model) : job_(job), model_(model) {}
+
+  // Ranks gather weights together, so a step trains one expert: that of its first sample's noise
+  // level. The other samples' levels move into that expert's range.
+  void ShareOneExpert(std::vector<Sample>& samples) const;
+  // For validation, each sample goes to its own.
+  void ChooseEachExpert(std::vector<Sample>& samples) const;
+
+  // The input is (1 - sigma) clip + sigma noise, and the target noise - clip.
+  Pass MakePass(const Batch& batch, Runner& runner) const;
+
+ private:
+  int LearnerFor(double sigma) const;
+  void MoveInto(int learner, Sample& sample) const;
+  void KeepFirstFrames(const Batch& batch, const at::Tensor& video, Pass& pass) const;
+
+  const v1::JobSpec& job_;
+  const RankModel& model_;
+};
+
+}  // namespace dsv::trainer
