@@ -23,12 +23,13 @@ from torch.utils import checkpoint
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "python"), str(ROOT / "build/lib/dsv/python")]
 
-import dsv  # noqa: E402 (the path must come first)
+import dsv.attention  # noqa: E402 (the path must come first)
 
 ATTENTION_KERNELS = [
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
     torch.ops.aten._scaled_dot_product_flash_attention.default,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.dsv.self_attention_forward.default,
 ]
 
 
