@@ -31,7 +31,8 @@ absl::Status History::Add(const v1::StepMetrics& step, absl::Time time) {
 }
 
 absl::Status History::Complete(int64_t step, int attempt) {
-  DSV_ASSIGN_OR_RETURN(const int64_t written, metrics_.LastStep());
+  DSV_ASSIGN_OR_RETURN(const MetricsFile::End end, metrics_.FindEnd());
+  const int64_t written = end.step;
   const int oldest = std::max(attempt - kMaxJournalsSought, 1);
   for (; attempt >= oldest && written < step && !waiting_.contains(written + 1); --attempt) {
     DSV_RETURN_IF_ERROR(
@@ -47,7 +48,8 @@ absl::Status History::Complete(int64_t step, int attempt) {
 }
 
 absl::Status History::WriteWaiting(int64_t through, absl::Time time) {
-  DSV_ASSIGN_OR_RETURN(int64_t last, metrics_.LastStep());
+  DSV_ASSIGN_OR_RETURN(const MetricsFile::End end, metrics_.FindEnd());
+  int64_t last = end.step;
   waiting_.erase(waiting_.begin(), waiting_.upper_bound(last));
   std::vector<v1::StepMetrics> due;
   for (const auto& [number, step] : waiting_) {
@@ -62,7 +64,7 @@ absl::Status History::WriteWaiting(int64_t through, absl::Time time) {
   for (const v1::StepMetrics& step : due) {
     if (status.ok()) status = tensorboard_->Append(step, time);
   }
-  if (status.ok()) status = metrics_.Append(due);
+  if (status.ok()) status = metrics_.Append(due, end);
   if (!status.ok()) tensorboard_.reset();
   return status;
 }

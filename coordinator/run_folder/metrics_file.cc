@@ -98,22 +98,22 @@ std::optional<Cut> FindCut(int fd, int64_t step) {
 }
 
 absl::StatusOr<UniqueFd> Open(const std::filesystem::path& path) {
-  return OpenFile(path, O_RDWR | O_CREAT | O_APPEND | O_NOFOLLOW);
+  return OpenFile(path, O_RDWR | O_CREAT | O_NOFOLLOW);
 }
 
 }  // namespace
 
-absl::StatusOr<int64_t> MetricsFile::LastStep() const {
+absl::StatusOr<MetricsFile::End> MetricsFile::FindEnd() const {
   DSV_ASSIGN_OR_RETURN(const UniqueFd file, Open(path_));
   const std::optional<Cut> cut = FindCut(file.get(), std::numeric_limits<int64_t>::max());
   if (!cut) return FileError("read", path_);
   if (cut->offset < cut->file_bytes && ftruncate(file.get(), cut->offset) != 0) {
     return FileError("shorten", path_);
   }
-  return cut->last_step;
+  return End{cut->last_step, cut->offset};
 }
 
-absl::Status MetricsFile::Append(std::span<const v1::StepMetrics> steps) const {
+absl::Status MetricsFile::Append(std::span<const v1::StepMetrics> steps, const End& end) const {
   std::string text;
   for (const v1::StepMetrics& step : steps) {
     Json line = ToJson(step);
@@ -121,6 +121,9 @@ absl::Status MetricsFile::Append(std::span<const v1::StepMetrics> steps) const {
     text += line.dump() + "\n";
   }
   DSV_ASSIGN_OR_RETURN(UniqueFd file, Open(path_));
+  const off_t bytes = lseek(file.get(), 0, SEEK_END);
+  if (bytes < 0) return FileError("write to", path_);
+  if (bytes != end.bytes) return absl::AbortedError("another process writes to " + path_.string());
   // NFS reports a full disk only as the file closes.
   const bool written = WriteAll(file.get(), text) && close(file.Release()) == 0;
   return written ? absl::OkStatus() : FileError("write to", path_);

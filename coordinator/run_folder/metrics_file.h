@@ -16,11 +16,16 @@ class MetricsFile {
  public:
   explicit MetricsFile(std::filesystem::path path) : path_(std::move(path)) {}
 
-  // The step of the last whole line, or 0. It removes a line that a crash left unfinished.
-  absl::StatusOr<int64_t> LastStep() const;
+  struct End {
+    int64_t step = 0;  // Of the last line.
+    int64_t bytes = 0;
+  };
+  // It removes a line that a crash left unfinished.
+  absl::StatusOr<End> FindEnd() const;
 
-  // Call LastStep first.
-  absl::Status Append(std::span<const v1::StepMetrics> steps) const;
+  // Writes at `end`, or is ABORTED if the file no longer ends there. A leader that froze here, and
+  // wakes after its successor has written the same lines, therefore doubles none.
+  absl::Status Append(std::span<const v1::StepMetrics> steps, const End& end) const;
 
   // Moves the lines of steps after `step`, if there are any, to the new file `aside`.
   absl::Status RewindTo(int64_t step, const std::filesystem::path& aside) const;

@@ -102,21 +102,30 @@ TEST(MetricsFileTest, WritesEveryFieldAsPlainJson) {
   step.mutable_times()->set_data_seconds(0.25);
   step.add_rank_attention_seconds(1.5);
   step.set_expert("high");
-  ASSERT_TRUE(MetricsFile(folder / "a").Append({&step, 1}).ok());
+  ASSERT_TRUE(MetricsFile(folder / "a").Append({&step, 1}, {}).ok());
   // A field of a kind that the writer does not know would be null.
   EXPECT_THAT(Lines(folder / "a")[0],
               AllOf(Not(HasSubstr("null")), Not(HasSubstr("validation_loss")),
                     HasSubstr(R"("times":{"data_seconds":0.25,)"),
                     HasSubstr(R"("rank_attention_seconds":[1.5])")));
-  ASSERT_TRUE(MetricsFile(folder / "b").Append(std::vector{Step(1, std::nan(""))}).ok());
+  ASSERT_TRUE(MetricsFile(folder / "b").Append(std::vector{Step(1, std::nan(""))}, {}).ok());
   EXPECT_THAT(Lines(folder / "b")[0], HasSubstr(R"("loss":null)"));
+}
+
+TEST(MetricsFileTest, AWriterThatWasOvertakenDoublesNoLine) {
+  const ScratchFolder folder;
+  const MetricsFile file(folder / "metrics.jsonl");
+  const MetricsFile::End seen_by_both = *file.FindEnd();
+  ASSERT_TRUE(file.Append(std::vector{Step(1, 1), Step(2, 1)}, seen_by_both).ok());
+  EXPECT_TRUE(absl::IsAborted(file.Append(std::vector{Step(1, 1)}, seen_by_both)));
+  EXPECT_EQ(Lines(folder / "metrics.jsonl").size(), 2);
 }
 
 TEST(MetricsFileTest, DoesNotWriteThroughALink) {
   const ScratchFolder folder;
   std::ofstream(folder / "precious") << "text\n";
   fs::create_symlink("precious", folder / "metrics.jsonl");
-  EXPECT_FALSE(MetricsFile(folder / "metrics.jsonl").Append(std::vector{Step(1, 1)}).ok());
+  EXPECT_FALSE(MetricsFile(folder / "metrics.jsonl").Append(std::vector{Step(1, 1)}, {}).ok());
   EXPECT_EQ(*ReadFile(folder / "precious"), "text\n");
 }
 

@@ -24,7 +24,7 @@ def test_the_standby_takes_over_from_a_leader_that_is_killed_or_frozen(start_ser
     acknowledged, stop = [], threading.Event()
 
     def keep_submitting():
-        while not stop.wait(0.2):
+        while not stop.wait(0.5):
             acknowledged.append(service.run("exclusive=1", steps=5))
 
     submitter = threading.Thread(target=keep_submitting)

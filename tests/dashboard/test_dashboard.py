@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.programs import wait_until
+from tests.support.service import Service
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs `scripts/setup monitoring`")
 expect = playwright.expect
@@ -209,6 +210,32 @@ def test_empty_waiting_failed_and_disconnected(page, programs, start_cluster, sm
     cluster.start_coordinator()
     expect(page.get_by_role("status").first).to_have_text("Live")
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_long_queue_is_shown_a_page_at_a_time(page, programs):
+    service = Service(programs)
+    with service.client:
+        for index in range(60):
+            service.run(f"job {index}")
+    page.goto(service.addresses["dashboard"])
+    rows = part(page, "waiting").locator("tbody tr")
+    expect(figure(page, "Jobs waiting")).to_have_text("60")
+    expect(rows).to_have_count(50)
+    page.get_by_role("button", name="Next").click()
+    expect(rows).to_have_count(10)
+    expect(rows.first).to_contain_text("job 50")
+    expect(part(page, "waiting-pager")).to_contain_text("51 to 60 of 60")
+
+
+def test_heads_that_hardly_differ_share_little_of_the_scale(page, programs):
+    service = Service(programs, 1)
+    with service.client:
+        job = service.finish(service.run()).job_id
+    heads = [{"sparsity": value, "density": 0.1, "kept_mass": 0.9} for value in (0.96, 0.98)]
+    snapshot = {"step": "12", "stage": "STAGE_SPARSE", "blocks": [{"heads": heads}]}
+    page.route("**/sparsity*", lambda route: route.fulfill(json=snapshot))
+    page.goto(f"{service.addresses['dashboard']}#/jobs/{job}")
+    expect(part(page, "ticks").locator("span")).to_have_text(["0.80", "0.94", "0.98"])
 
 
 def test_the_theme_follows_the_system_until_it_is_chosen(page, start_cluster):

@@ -76,9 +76,10 @@ def slurm(programs):
 
 def test_a_job_outlasts_time_limits_and_preemption(programs, slurm, small_job):
     run, log = programs.folder / "run", programs.folder / "job.log"
-    # A constant learning rate, so that the run can be given its length at the end.
+    # Nothing may depend on the run's length, which is chosen at the end.
     constant = ("--set", "optimizer.warmup_steps=0", "--set", "optimizer.final_rate_ratio=1")
     options = (small_job, *constant, "--set", "parallel.layout=ulysses")
+    options += ("--set", "sparsity.inference=sparse")
     job = slurm(
         *("sbatch", "--parsable", "--nodes=2", "--time=1", "--signal=B:USR1@20", f"--output={log}"),
         *(ROOT / "deploy/slurm/train.sbatch", *options, "--out", run, "--steps", 10**6),
@@ -95,8 +96,8 @@ def test_a_job_outlasts_time_limits_and_preemption(programs, slurm, small_job):
 
     def start_and_train(limit):
         before = len(read_metrics(run))
-        # Slurm would hold a requeued job back for two minutes.
-        slurm("scontrol", "update", f"job={job}", "StartTime=now", f"TimeLimit={limit}")
+        # Slurm would hold a requeued job back for two minutes; in the same second, it fails.
+        slurm("scontrol", "update", f"job={job}", "StartTime=now+3", f"TimeLimit={limit}")
         wait_until(lambda: len(read_metrics(run)) > before + 5, "further steps")
 
     reached = []
