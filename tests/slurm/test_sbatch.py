@@ -52,6 +52,8 @@ def slurm(programs):
         options = {"env": programs.environment, "cwd": programs.folder, "text": True}
         return subprocess.run([*map(str, command)], capture_output=True, **options).stdout.strip()
 
+    interfaces = {name for _, name in socket.if_nameindex()}
+    assert "node" in interfaces, "scripts/test-slurm gives this a network of its own"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         host, ports = socket.gethostname().split(".")[0], [free_port() for _ in range(3)]
