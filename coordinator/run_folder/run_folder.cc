@@ -152,7 +152,7 @@ absl::StatusOr<Finding> RunFolder::Run(const BeginHistory& begin) {
   const fs::path attempt = AttemptPath(folder_, begin.attempt.number);
   if (begin.attempt.token.empty()) return Finding{};
   // A second rewind would take this attempt's own steps for an earlier one's.
-  const absl::Status rewound = OpenFile(attempt / kRewoundName, O_RDONLY).status();
+  absl::Status rewound = OpenFile(attempt / kRewoundName, O_RDONLY).status();
   if (rewound.ok()) return Finding{};
   if (!absl::IsNotFound(rewound)) return rewound;
 
