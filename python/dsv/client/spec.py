@@ -104,7 +104,8 @@ def _scalar(field: FieldDescriptor, value: object, base: str | Path) -> object:
         return value
     if field.type == field.TYPE_BOOL:
         return {"true": True, "false": False}.get(str(value).lower(), value)
-    if value and field.GetOptions().Extensions[key_rule_pb2.rule].path:
+    options: Any = field.GetOptions()
+    if value and options.Extensions[key_rule_pb2.rule].path:
         return os.path.abspath(os.path.join(base, os.path.expanduser(value)))
     return str(value)
 
