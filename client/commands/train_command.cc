@@ -64,6 +64,7 @@ class TrainCommand : public Command {
     spec.mutable_scheduling()->set_device(devices.kind());
     spec.mutable_parallel()->set_ranks(devices.workers);
 
+    KeepFormerDefaults(spec);
     RunRequest request;
     DSV_ASSIGN_OR_RETURN(request.prepare_options, ChooseModel(spec));
     DSV_ASSIGN_OR_RETURN(request.spec, CompleteJobSpec(std::move(spec)));
@@ -109,13 +110,33 @@ class TrainCommand : public Command {
     return absl::OkStatus();
   }
 
+  static std::optional<RunRequest> EarlierRequest(const v1::JobSpec& spec) {
+    return LoadRunRequest(fs::path(spec.output()) / "cluster" / "request.json")
+        .value_or(std::nullopt);
+  }
+
+  // A run goes on with the defaults that it began with, where those of 0.1.0 have since changed.
+  static void KeepFormerDefaults(v1::JobSpec& spec) {
+    const std::optional<RunRequest> earlier = EarlierRequest(spec);
+    if (!earlier) return;
+    const v1::SparsitySpec& before = earlier->spec.sparsity();
+    v1::SparsitySpec& now = *spec.mutable_sparsity();
+    if (now.rule() == v1::BUDGET_RULE_UNSPECIFIED && before.rule() == v1::BUDGET_RULE_BUDGET) {
+      now.set_rule(before.rule());
+    }
+    if (!now.has_density() && before.density() == 0.125) now.set_density(before.density());
+    if (!spec.samples().has_guidance() && earlier->spec.samples().guidance() == 5) {
+      spec.mutable_samples()->set_guidance(5);
+    }
+  }
+
   // With a model named in the job, --model gives only the encoders. So it did for every run of
   // 0.1.0, and such a run goes on as it began.
   bool FineTunes(const v1::JobSpec& spec) const {
     if (model_.empty() || NamesModel(spec)) return false;
-    const fs::path output = spec.output();
-    const auto earlier = LoadRunRequest(output / "cluster" / "request.json").value_or(std::nullopt);
-    return !earlier || NamesModel(earlier->spec) || !Exists(output / "checkpoint") ||
+    const std::optional<RunRequest> earlier = EarlierRequest(spec);
+    return !earlier || NamesModel(earlier->spec) ||
+           !Exists(fs::path(spec.output()) / "checkpoint") ||
            std::ranges::count(earlier->prepare_options, "--model=" + model_) == 0;
   }
 

@@ -142,10 +142,6 @@ absl::StatusOr<std::optional<RunRequest>> LoadRunRequest(const std::filesystem::
     CheckFormat(root, kFormat, kFormatVersion);
     RunRequest request;
     DSV_ASSIGN_OR_RETURN(request.spec, ParseJobYaml(root["job"].String(), "/"));
-    // In 0.1.0, which had no `samples.at_start`, this was the default rather than a choice.
-    if (!request.spec.samples().has_at_start() && request.spec.samples().guidance() == 5) {
-      request.spec.mutable_samples()->clear_guidance();
-    }
     FillJobDefaults(request.spec);  // Of keys that are newer than the file.
     for (const JsonField& option : root["prepare_options"].Elements()) {
       request.prepare_options.push_back(option.String());
