@@ -74,23 +74,26 @@ class Cutter:
 
     def _mark_runs(self, frames: Iterable[Frame]) -> Iterator[tuple[Frame, bool]]:
         """The sound frames, each with whether a run begins with it."""
-        last, last_gap = None, math.inf
         shortest_pause = max(_SHORTEST_PAUSE_SECONDS, 2 / (self._options.fps or math.inf))
-        for frame, following in pairwise(chain(frames, [None])):
-            assert frame is not None
+        last_seconds, last_gap = None, math.inf
+        frames, following = iter(frames), None
+        while frame := following or next(frames, None):
+            following = None
             self._decoded += 1
             if frame.damaged:
                 self._damaged.append(frame.number)
-                last, last_gap = None, math.inf
+                last_seconds, last_gap = None, math.inf
                 continue
-            is_pause = False
-            if last is not None:
-                next_gap = following.seconds - frame.seconds if following else 0
-                usual, last_gap = min(last_gap, next_gap or math.inf), frame.seconds - last.seconds
-                if is_pause := last_gap > max(shortest_pause, _PAUSE_OVER_INTERVAL * usual):
-                    self._pauses.append(last.number)
-            yield frame, last is None or is_pause
-            last = frame
+            begins_run = last_seconds is None
+            if last_seconds is not None:
+                usual, last_gap = last_gap, frame.seconds - last_seconds
+                if last_gap > shortest_pause:  # Only then, since each frame held slows decoding.
+                    following = next(frames, None)
+                    next_gap = following.seconds - frame.seconds if following else 0
+                    begins_run = last_gap > _PAUSE_OVER_INTERVAL * min(usual, next_gap or math.inf)
+                    self._pauses += [frame.number - 1] * begins_run
+            last_seconds = frame.seconds
+            yield frame, begins_run
 
     def _retime(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[tuple[Frame, bool]]:
         """Keeps the first frame of each tick of `fps`. A slower video keeps its own rate."""
