@@ -8,6 +8,7 @@
 #include "client/commands/model_choice.h"
 #include "client/commands/parameters.h"
 #include "client/local/local_run.h"
+#include "client/local/run_data.h"
 #include "common/job_key.h"
 #include "common/job_spec.h"
 #include "common/run_layout.h"
@@ -94,12 +95,7 @@ class TrainCommand : public Command {
     DSV_RETURN_IF_ERROR(CheckOutputName(output));
     const bool ours =
         Exists(output / "cluster" / "cluster.lock") || !spec.checkpoint().resume_from().empty();
-    // A run that has prepared its data no longer needs the videos.
-    if (!Exists(spec.data()) && !(ours && IsPrepared(output / "data"))) {
-      return absl::InvalidArgumentError(
-          "data is " + QuoteValue(spec.data()) +
-          ", which does not exist; allowed: videos, or a prepared folder");
-    }
+    DSV_RETURN_IF_ERROR(CheckDataExists(spec));
     if (!ours && (Exists(output / "metrics.jsonl") || Exists(output / "attempts"))) {
       return absl::FailedPreconditionError(
           spec.output() +
@@ -142,7 +138,7 @@ class TrainCommand : public Command {
 
   // Settles the job's model, and returns the options that prepare videos for it.
   absl::StatusOr<std::vector<std::string>> ChooseModel(v1::JobSpec& spec) const {
-    const bool prepared = IsPrepared(spec.data());
+    const bool prepared = IsAllPrepared(spec);
     const bool fine_tunes = FineTunes(spec);
     std::string encoders = prepared && fine_tunes ? "" : model_;
     if (const std::string& pretrained = spec.model().pretrained(); model_.empty() && !prepared) {
@@ -157,7 +153,8 @@ class TrainCommand : public Command {
     if (!encoders.empty()) options.push_back("--model=" + encoders);
     if (prepared && !options.empty()) {
       return absl::InvalidArgumentError(absl::StrCat(options.front(), " applies to videos, but ",
-                                                     spec.data(), " is already prepared"));
+                                                     DatasetsOf(spec)[0].data(),
+                                                     " is already prepared"));
     }
     return options;
   }

@@ -13,7 +13,7 @@
 #include "client/format.h"
 #include "client/job_client.h"
 #include "client/local/interrupts.h"
-#include "common/install_paths.h"
+#include "client/local/run_data.h"
 #include "common/run_layout.h"
 #include "common/status_macros.h"
 
@@ -36,17 +36,16 @@ class LocalRun {
         client_, JobClient::Create({.channel = cluster_->channel(), .patience = absl::Seconds(5)}));
     // Workers come only after this, or an earlier job would start before it was known to be wanted.
     DSV_ASSIGN_OR_RETURN(const Continuation plan, LookAtEarlierJob());
+    const bool goes_on = plan.finished || plan.same_job || !plan.checkpoint.empty();
+    DSV_RETURN_IF_ERROR(UpdateData(request_, goes_on, json_));
     if (plan.finished) {
       Say(folder_.string() + " holds this run, finished; more --steps would take it further.");
       const bool known = earlier_ && earlier_->state() == v1::JOB_STATE_SUCCEEDED &&
                          earlier_->spec().output() == folder_;
       return known ? FollowJob(*client_, earlier_->job_id(), json_) : absl::OkStatus();
     }
-    v1::JobSpec spec = request_.spec;
-    if (!plan.same_job) {
-      DSV_RETURN_IF_ERROR(CancelEarlierJob());
-      DSV_RETURN_IF_ERROR(ChooseInputs(plan, spec));
-    }
+    if (!plan.same_job) DSV_RETURN_IF_ERROR(CancelEarlierJob());
+    const v1::JobSpec spec = ChooseInputs(plan);
     DSV_RETURN_IF_ERROR(cluster_->StartWorkers(devices));
     Say("Running " + devices.ToString());
     Say(absl::StrCat("Coordinator ", cluster_->address(), ", dashboard ", cluster_->dashboard()));
@@ -90,24 +89,14 @@ class LocalRun {
     return client_->Cancel(earlier_->job_id()).status();
   }
 
-  absl::Status ChooseInputs(const Continuation& plan, v1::JobSpec& spec) {
-    if (!plan.checkpoint.empty()) {
-      // The data stays as it was first prepared, whatever has happened to the videos since.
-      if (!IsPrepared(spec.data())) spec.set_data(folder_ / "data");
-      // A checkpoint of this folder that the user names is the coordinator's to judge.
-      if (!spec.checkpoint().resume_from().starts_with(folder_.string() + "/attempts/")) {
-        spec.mutable_checkpoint()->set_resume_from(plan.checkpoint);
-      }
-      return absl::OkStatus();
+  v1::JobSpec ChooseInputs(const Continuation& plan) const {
+    v1::JobSpec spec = WithPreparedData(request_.spec);
+    // A checkpoint of this folder that the user names is the coordinator's to judge.
+    if (!plan.checkpoint.empty() &&
+        !spec.checkpoint().resume_from().starts_with(folder_.string() + "/attempts/")) {
+      spec.mutable_checkpoint()->set_resume_from(plan.checkpoint);
     }
-    if (IsPrepared(spec.data())) return absl::OkStatus();
-    const std::string prepared = (folder_ / "data").string();
-    std::vector<std::string> arguments = {spec.data(), "--out", prepared};
-    std::ranges::copy(request_.prepare_options, std::back_inserter(arguments));
-    DSV_ASSIGN_OR_RETURN(SpawnOptions command, PythonCommand("dsv.prepare", arguments));
-    if (json_) command.descriptors[STDOUT_FILENO] = STDERR_FILENO;
-    spec.set_data(prepared);
-    return RunHelper(command);
+    return spec;
   }
 
   absl::StatusOr<v1::Job> Submit(const v1::JobSpec& spec) {
@@ -188,12 +177,6 @@ class LocalRun {
 absl::Status RunLocally(const RunRequest& request, const LocalDevices& devices, bool json) {
   CatchInterrupts();
   return LocalRun(request, json).Run(devices);
-}
-
-// A dataset may have a manifest.json of its own.
-bool IsPrepared(const fs::path& data) {
-  return ReadFile(data / "manifest.json").value_or("").find("\"dsv-prepared\"") !=
-         std::string::npos;
 }
 
 }  // namespace dsv::client

@@ -12,7 +12,4 @@ namespace dsv::client {
 // An interrupt checkpoints it. Returns as FollowJob does, or CANCELLED.
 absl::Status RunLocally(const RunRequest& request, const LocalDevices& devices, bool json);
 
-// Whether `data` was written by `dsv prepare`, rather than being videos.
-bool IsPrepared(const std::filesystem::path& data);
-
 }  // namespace dsv::client

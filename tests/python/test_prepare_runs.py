@@ -194,7 +194,7 @@ def test_check_tells_whether_anything_has_changed(prepare, clips, capsys):
     assert main(check) == 0
     (clips / "0.txt").write_text("mended")
     (clips / "1.mp4").unlink()
-    assert main(check) == 3
+    assert main(check) == 1
     assert "was prepared: 2 files" in capsys.readouterr().out
 
 

@@ -134,8 +134,9 @@ void WarnOfPoorFit(const JobSetup& setup, const Warn& warn) {
 JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Checkpoint>& checkpoint,
                  const Ranks& ranks) {
   const v1::JobSpec& job = assignment.spec();
-  const bool own = checkpoint && !assignment.checkpoints().empty();
-  JobData data = OrThrow(ReadJobData(job, own ? checkpoint->state().data().fingerprint() : ""));
+  const bool pinned =
+      checkpoint && !assignment.checkpoints().empty() && !job.checkpoint().allow_changed_inputs();
+  JobData data = OrThrow(ReadJobData(job, pinned ? checkpoint->state().data().fingerprint() : ""));
   // A new version may appear while the ranks start.
   const std::string agreed = ranks.job.BroadcastBytes(data.summary.fingerprint, 0);
   if (data.summary.fingerprint != agreed) data = OrThrow(ReadJobData(job, agreed));

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -107,6 +106,8 @@ def read_dataset_file(path: Path, text: TextReader) -> DatasetFile | None:
 
 
 def _parse(path: Path, content: str) -> object:
+    import tomllib
+
     import yaml
 
     suffix = path.suffix.lower()

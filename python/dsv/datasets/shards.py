@@ -1,7 +1,6 @@
 """Reads a WebDataset shard: a tar file in which a sample's members share a name."""
 
 import os
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +18,8 @@ PACKED_SUFFIXES = (".zip", ".7z", ".rar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.x
 
 def read_shard(path: Path, sidecars: Sidecars) -> Iterator[tuple[Entry, TarMember | None]]:
     """Each video or image, and its mask. Raises UnusableSourceError before it yields any."""
+    import tarfile  # Slow to import, and seldom needed.
+
     try:
         with tarfile.open(path, "r:") as archive:
             members = {

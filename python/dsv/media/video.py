@@ -109,8 +109,9 @@ class _Renderer:
         quarter_turns, mirrored, _ = self._first
         width, height = (size[:: -1 if quarter_turns % 2 else 1]) if size else (None, None)
         try:
+            # Files are decoded side by side, so threads within one would only compete.
             scaled = self._scaler.reformat(
-                frame, width, height, format=pixel_format, interpolation=_SCALING
+                frame, width, height, format=pixel_format, interpolation=_SCALING, threads=1
             )
         except av.FFmpegError as error:
             raise UnusableSourceError(f"cannot be converted to RGB: {error.strerror}") from error

@@ -17,8 +17,6 @@ from dsv.prepare.manifest import MANIFEST_NAME
 from dsv.prepare.options import fit_jobs, fit_options
 from dsv.prepare.run import Run
 
-EXIT_CHANGED = 3
-
 
 def main(argv: list[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
@@ -81,7 +79,7 @@ def _check(run: Run, as_json: bool) -> int:
     elif changed:
         files = report.count(changed, "file")
         print(f"New, changed or gone since {run.folder.path} was prepared: {files}")
-    return EXIT_CHANGED if changed else 0
+    return command.EXIT_FAILED if changed else 0
 
 
 def _is_last_part(run: Run, part: Part, as_json: bool) -> bool:

@@ -105,7 +105,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("preparing again").add_argument
     add("--allow-drop", action="store_true", help="go on though many earlier files are gone")
     add("--prune", action="store_true", help="delete earlier runs' tensors that no job holds")
-    add("--check", action="store_true", help="prepare nothing; exit with 3 if files have changed")
+    add("--check", action="store_true", help="prepare nothing; exit with 1 if files have changed")
     return parser
 
 

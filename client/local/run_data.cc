@@ -1,0 +1,111 @@
+#include "client/local/run_data.h"
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include "client/console.h"
+#include "client/local/interrupts.h"
+#include "common/files.h"
+#include "common/install_paths.h"
+#include "common/job_key.h"
+#include "common/job_spec.h"
+#include "common/status_macros.h"
+
+namespace dsv::client {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct RawDataset {
+  int place = 0;
+  std::string source;
+  std::string trigger;
+  fs::path out;
+};
+
+bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+std::vector<RawDataset> RawDatasets(const v1::JobSpec& spec) {
+  std::vector<RawDataset> raw;
+  const std::vector<v1::DatasetSpec> datasets = DatasetsOf(spec);
+  for (int place = 0; place < std::ssize(datasets); ++place) {
+    if (IsPrepared(datasets[place].data())) continue;
+    const std::string name = place == 0 ? "data" : absl::StrCat("data-", place + 1);
+    raw.push_back(
+        {place, datasets[place].data(), datasets[place].trigger(), fs::path(spec.output()) / name});
+  }
+  return raw;
+}
+
+absl::Status RunPrepare(const RawDataset& dataset, const RunRequest& request, const char* flag,
+                        bool to_stderr) {
+  std::vector<std::string> arguments = {dataset.source, "--out", dataset.out, flag};
+  if (!dataset.trigger.empty()) arguments.push_back("--trigger=" + dataset.trigger);
+  std::ranges::copy(request.prepare_options, std::back_inserter(arguments));
+  DSV_ASSIGN_OR_RETURN(SpawnOptions command, PythonCommand("dsv.prepare", arguments));
+  if (to_stderr) command.descriptors[STDOUT_FILENO] = STDERR_FILENO;
+  return RunHelper(command);
+}
+
+}  // namespace
+
+bool IsPrepared(const fs::path& data) {
+  // A dataset may have a manifest.json of its own. Ours names its format first, unless an edit has
+  // moved that, and may be far too long to read.
+  constexpr char kFormat[] = "\"dsv-prepared\"";
+  const fs::path manifest = data / "manifest.json";
+  std::string start(4096, '\0');
+  if (std::error_code error; data.empty() || !fs::is_regular_file(manifest, error)) return false;
+  std::ifstream(manifest).read(start.data(), std::ssize(start));
+  return absl::StrContains(start, kFormat) ||
+         absl::StrContains(ReadFile(manifest).value_or(""), kFormat);
+}
+
+bool IsAllPrepared(const v1::JobSpec& spec) { return RawDatasets(spec).empty(); }
+
+absl::Status CheckDataExists(const v1::JobSpec& spec) {
+  for (const RawDataset& dataset : RawDatasets(spec)) {
+    if (Exists(dataset.source) || IsPrepared(dataset.out)) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("data is ", QuoteValue(dataset.source),
+                     ", which does not exist; allowed: videos, or a prepared folder"));
+  }
+  return absl::OkStatus();
+}
+
+v1::JobSpec WithPreparedData(v1::JobSpec spec) {
+  for (const RawDataset& dataset : RawDatasets(spec)) {
+    if (spec.datasets().empty()) {
+      spec.set_data(dataset.out);
+    } else {
+      spec.mutable_datasets(dataset.place)->set_data(dataset.out);
+    }
+  }
+  return spec;
+}
+
+absl::Status UpdateData(const RunRequest& request, bool goes_on, bool json) {
+  const bool may_change = !goes_on || request.spec.checkpoint().allow_changed_inputs();
+  for (const RawDataset& dataset : RawDatasets(request.spec)) {
+    if (!Exists(dataset.source)) continue;
+    if (may_change || !IsPrepared(dataset.out)) {
+      DSV_RETURN_IF_ERROR(RunPrepare(dataset, request, "--allow-drop", json));
+      continue;
+    }
+    const absl::Status same = RunPrepare(dataset, request, "--check", /*to_stderr=*/true);
+    if (absl::IsCancelled(same)) return same;
+    if (same.ok()) continue;
+    PrintNotice(absl::StrCat(
+        "warning: this run keeps the data that it first prepared from ", dataset.source,
+        "; to prepare it again, add --set checkpoint.allow_changed_inputs=true"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace dsv::client

@@ -1,0 +1,27 @@
+// The raw clips of a `dsv train`, which it prepares into the run's own folder.
+
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <filesystem>
+
+#include "client/local/run_request.h"
+
+namespace dsv::client {
+
+// Whether `data` was written by `dsv prepare`, rather than being videos.
+bool IsPrepared(const std::filesystem::path& data);
+bool IsAllPrepared(const v1::JobSpec& spec);
+
+// INVALID_ARGUMENT if a dataset is missing. A run that has prepared one no longer needs its videos.
+absl::Status CheckDataExists(const v1::JobSpec& spec);
+
+// `spec` with each raw dataset replaced by the folder that it is prepared into.
+v1::JobSpec WithPreparedData(v1::JobSpec spec);
+
+// For a run that starts afresh, or whose inputs may change, prepares the raw datasets. For one that
+// `goes_on`, says so if they have been edited since.
+absl::Status UpdateData(const RunRequest& request, bool goes_on, bool json);
+
+}  // namespace dsv::client
