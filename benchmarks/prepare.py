@@ -73,13 +73,11 @@ def write_stills(folder: Path, count: int) -> Path:
 
 
 def measure_files(scratch: Path, counts: list[int]) -> None:
-    print("| Files | Run | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|")
+    print("| Files | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|")
     for count in counts:
         source, out = write_stills(scratch / f"clips{count}", count), scratch / f"data{count}"
-        for run in ("first", "again"):
-            cost = prepare(source, "--out", out, "--size=16x16")
-            figures = " | ".join(f"{figure:.0f}" for figure in cost)
-            print(f"| {count} | {run} | {figures} |", flush=True)
+        figures = (count, *prepare(source, "--out", out, "--size=16x16"))
+        print(f"| {' | '.join(f'{figure:.0f}' for figure in figures)} |", flush=True)
 
 
 def measure_overhead(scratch: Path, baseline: Path, rounds: int) -> None:
