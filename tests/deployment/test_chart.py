@@ -55,6 +55,8 @@ def test_every_option_passes_the_restricted_profile(kubernetes, tmp_path):
     assert "kind: ServiceMonitor" in rendered
     assert "alert: DsvWaitingForStorage" in rendered
     assert "kind: Secret" not in rendered
+    assert "completionMode: Indexed" in rendered
+    assert '"--part=$(JOB_COMPLETION_INDEX)/3"' in rendered
 
 
 def test_rdma_needs_the_privileged_profile(kubernetes):

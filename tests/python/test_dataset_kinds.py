@@ -323,6 +323,8 @@ def test_uncaptioned_numbered_images_get_a_note(clips):
         ({"a.json": '{"caption": "no", "story": "x"}'}, {"caption_column": "story"}, "x"),
         ({"a.json": '{"caption": "no"}', "a.txt": "x"}, {}, "x"),
         ({"a.json": '{"fps": 24}'}, {}, ""),
+        ({"a.json": "[12, [3, 4]]"}, {}, ""),
+        ({"a.txt": "x", "images.txt": "1 0.5 0.5 a.mp4"}, {}, "x"),
         ({"a.txt": "x\ny\n"}, {}, "x\ny"),
         ({"a.txt": "x\r\n\r\ny\r\n"}, {"caption_lines": True}, "x|y"),
         ({"a.txt": "a café".encode("cp1252")}, {}, "a café"),

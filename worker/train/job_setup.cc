@@ -136,7 +136,10 @@ JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Check
   const v1::JobSpec& job = assignment.spec();
   const bool pinned =
       checkpoint && !assignment.checkpoints().empty() && !job.checkpoint().allow_changed_inputs();
-  JobData data = OrThrow(ReadJobData(job, pinned ? checkpoint->state().data().fingerprint() : ""));
+  std::string version = pinned ? checkpoint->state().data().fingerprint() : "";
+  // 0.1.0 stored none. `dsv prepare` keeps that release's manifest under this one.
+  if (pinned && version.empty()) version = "000000000000000000000000";
+  JobData data = OrThrow(ReadJobData(job, version));
   // A new version may appear while the ranks start.
   const std::string agreed = ranks.job.BroadcastBytes(data.summary.fingerprint, 0);
   if (data.summary.fingerprint != agreed) data = OrThrow(ReadJobData(job, agreed));

@@ -61,6 +61,8 @@ class IndexReader:
             and not self._tree.child(folder, f"{path.stem}.tar")
             and not fold(path.name).endswith(".info.json")
         }
+        if not self._tree.child(folder, *_CAPTION_LISTS):
+            others.pop("images.txt", None)  # COLMAP and others mean something else by it.
         for name in _KNOWN_NAMES:
             if known := others.pop(name, None):
                 try:

@@ -58,6 +58,8 @@ class Sidecars:
             if isinstance(value, dict):
                 row = {cells.plain(key): cell for key, cell in value.items()}
                 value = next(filter(cells.is_filled, map(row.get, self._keys)), None)
+            elif not isinstance(value, str):  # Boxes, key points and the like.
+                continue
             try:
                 captions += cells.texts(value)
             except cells.CellError as error:

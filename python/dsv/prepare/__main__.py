@@ -83,8 +83,8 @@ def _check(run: Run, as_json: bool) -> int:
 
 
 def _is_last_part(run: Run, part: Part, as_json: bool) -> bool:
-    sources, finished = run.prepare_part(part)
-    if finished == part.parts:
+    sources, finished, is_to_join = run.prepare_part(part)
+    if is_to_join:
         return True
     if as_json:
         print(json.dumps({"part": part.number, "sources": sources, "finished_parts": finished}))

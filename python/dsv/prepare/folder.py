@@ -127,12 +127,19 @@ class PreparedFolder:
     def sync_tensors(self) -> None:
         sync_folder(self._tensors)
 
-    def finish_part(self, part: Part, signature: str) -> int:
-        """Returns how many parts of the run with that signature have finished."""
+    def finish_part(self, part: Part, signature: str) -> tuple[int, bool]:
+        """How many parts with that signature have finished, and whether this is to join them."""
         self.sync_tensors()
         (self._tensors / f"done-{signature}-{part.name}").touch()
         names = (Part(number, part.parts).name for number in range(part.parts))
-        return sum((self._tensors / f"done-{signature}-{name}").exists() for name in names)
+        finished = sum((self._tensors / f"done-{signature}-{name}").exists() for name in names)
+        if finished < part.parts:
+            return finished, False
+        # Two may finish at once, and the file system may have no locks.
+        joiner = self._tensors / f"done-{signature}-joiner-of-{part.parts}"
+        with suppress(FileExistsError), joiner.open("x") as file:
+            file.write(part.name)
+        return finished, joiner.read_text() == part.name
 
     def forget_parts(self) -> None:
         with os.scandir(self._tensors) as entries:

@@ -23,6 +23,7 @@ from dsv.prepare.split import SplitBy, split_clips
 class PartOutcome(NamedTuple):
     sources: int
     finished_parts: int
+    is_to_join: bool
 
 
 @dataclass
@@ -49,8 +50,8 @@ class Run:
             own = (source for source in self.dataset.sources if part.takes(source.name))
             preparation.plan(own, self.trigger)
             preparation.run(self.jobs)
-            finished = self.folder.finish_part(part, signature.hexdigest()[:16])
-        return PartOutcome(len(preparation.planned), finished)
+            finished, is_to_join = self.folder.finish_part(part, signature.hexdigest()[:16])
+        return PartOutcome(len(preparation.planned), finished, is_to_join)
 
     def count_changes(self) -> int:
         """The files that are new, changed or gone since the folder was last prepared."""

@@ -19,6 +19,8 @@ from dsv.spool import DiskList, DiskMap
 _VERSIONS = "versions"
 _HOLDS = "holds"
 _INDEX_LINE_BYTES = 80
+# What a job asks for if its checkpoint is older than fingerprints.
+_FIRST_FORMAT = "0" * manifest.DIGEST_DIGITS
 
 
 class Leftovers(NamedTuple):
@@ -68,9 +70,11 @@ def _archive_unindexed(path: Path, versions: Path) -> None:
         fingerprint = manifest.summarise_clips(manifest.read_clips(path))["fingerprint"]
     except (KeyError, TypeError, AttributeError):
         return  # No job can have read it.
-    if not (versions / f"{fingerprint}.json").exists():
-        with path.open("rb") as old, atomic_file(versions / f"{fingerprint}.json") as copy:
-            shutil.copyfileobj(old, copy)
+    is_first_format = (manifest.read_head(path) or {}).get("format_version") == 1
+    for name in (fingerprint, *[_FIRST_FORMAT] * is_first_format):
+        if not (versions / f"{name}.json").exists():
+            with path.open("rb") as old, atomic_file(versions / f"{name}.json") as copy:
+                shutil.copyfileobj(old, copy)
 
 
 def tidy(folder: PreparedFolder, fingerprint: str, *, prune: bool) -> Leftovers:

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from dsv.prepare.__main__ import main
 from reference.trainer import Attempt, train
+from tests.release.stored import stored_files
 from tests.support.videos import sliding_frames, write_video
 
 TOKENS_IN_TWO_FRAMES = 16
@@ -135,6 +136,18 @@ def test_a_stopped_job_goes_on_with_its_data_though_that_was_prepared_again(tmp_
     assert first.figures("loss") + second.figures("loss") == unbroken.figures("loss")
     prepare(clips, "--prune")
     assert len(list(data.glob("tensors/*.safetensors"))) == 2
+
+
+def test_a_job_of_the_first_release_keeps_its_data_too(tmp_path):
+    with stored_files() as root:
+        checkpoint = (root / "lora/checkpoint").resolve()
+        job = json.loads((checkpoint / "state.json").read_text())["job"] | {"steps": 8}
+        before = train(job, tmp_path / "before", checkpoints=[checkpoint])
+        assert main([str(root / "clips"), "--out", job["data"], "--size=24x24", "--frames=2"]) == 0
+        assert manifest_of(root / "data")["format_version"] == 2
+        after = train(job, tmp_path / "after", checkpoints=[checkpoint])
+    assert len(after.figures("loss")) == 2
+    assert after.figures("loss") == before.figures("loss")
 
 
 def test_a_manifest_that_was_edited_by_hand_is_obeyed(tmp_path):
