@@ -157,6 +157,19 @@ def test_a_run_goes_on_from_its_folder_alone(programs, small_job):
     assert not (programs.folder / "run").exists()
 
 
+def test_moved_data_is_known_by_its_content(programs, small_job, small_data, demo_videos):
+    def train(data, steps, code=0):
+        command = ("train", small_job, "--out", "run", "--set", f"data={data}", "--steps", steps)
+        return programs.dsv(*command, code=code)
+
+    shutil.copytree(small_data, programs.folder / "before")
+    train("before", 2)
+    (programs.folder / "before").rename(programs.folder / "after")
+    programs.dsv("prepare", demo_videos, "--out", "other", "--frames", 4, "--size", "32x32")
+    assert "has changed since the checkpoint" in train("other", 4, code=1).stderr
+    assert "Resuming after step 2" in train("after", 4).stdout
+
+
 def test_ranks_keep_their_steps_while_the_disk_is_full(programs, small_job):
     storage = Storage(programs)
     command = (small_job, "--out", "run", "--workers", 2, "--steps", 100000)

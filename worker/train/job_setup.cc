@@ -1,6 +1,7 @@
 #include "worker/train/job_setup.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -69,8 +70,9 @@ std::string DescribeModel(const ModelShape& shape, const v1::JobSpec& job) {
                                     absl::StrJoin(lora.layers, " ")));
 }
 
-// Naming other folders is a choice; new contents under the same names may be an accident.
-void CheckSameData(const Checkpoint& checkpoint, const JobSetup& setup) {
+// Naming other folders is a choice; new contents under the same names may be an accident. So may
+// those that a run finds where its data seems to have moved to.
+void CheckSameData(const Checkpoint& checkpoint, const JobSetup& setup, bool same_run) {
   const v1::JobSpec& job = setup.model.job;
   const std::string& before = checkpoint.state().data().fingerprint();
   if (before.empty() || before == setup.data.summary.fingerprint ||
@@ -81,7 +83,16 @@ void CheckSameData(const Checkpoint& checkpoint, const JobSetup& setup) {
     return absl::StrJoin(DatasetsOf(spec), ", ",
                          [](std::string* text, const auto& each) { text->append(each.data()); });
   };
-  if (folders(checkpoint.state().job()) != folders(job)) return;
+  const auto seems_moved = [](const v1::DatasetSpec& from, const v1::DatasetSpec& to) {
+    std::error_code error;
+    return !std::filesystem::exists(from.data(), error) ||
+           std::filesystem::equivalent(from.data(), to.data(), error);
+  };
+  const v1::JobSpec& earlier = checkpoint.state().job();
+  if (folders(earlier) != folders(job) &&
+      !(same_run && std::ranges::equal(DatasetsOf(earlier), DatasetsOf(job), seems_moved))) {
+    return;
+  }
   throw JobError(absl::StrCat("the data in ", folders(job), " has changed since the checkpoint of ",
                               "step ", checkpoint.state().step(),
                               "; set checkpoint.allow_changed_inputs to go on with it as it is"));
@@ -169,7 +180,7 @@ JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks, cons
 
   if (setup.checkpoint) {
     CheckSameModel(*setup.checkpoint, model);
-    CheckSameData(*setup.checkpoint, setup);
+    CheckSameData(*setup.checkpoint, setup, !assignment.checkpoints().empty());
   }
   return setup;
 }
