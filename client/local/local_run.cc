@@ -64,6 +64,7 @@ class LocalRun {
   absl::StatusOr<Continuation> LookAtEarlierJob() {
     EarlierRun earlier;
     DSV_ASSIGN_OR_RETURN(earlier.request, LoadRunRequest(RequestFile()));
+    earlier_request_ = earlier.request;
     DSV_ASSIGN_OR_RETURN(const RunContents contents, ReadRunFolder(folder_));
     if (!contents.checkpoints.empty()) {
       earlier.checkpoint.emplace().set_step(contents.checkpoints.back().step);
@@ -125,7 +126,13 @@ class LocalRun {
       return trouble;
     }
     absl::Status status = outcome.get();
-    if (absl::IsAborted(status)) PrintEndOfLog(job_id);
+    if (!absl::IsAborted(status)) return status;
+    PrintEndOfLog(job_id);
+    // A request that the ranks refused says nothing of the run, and must not bar the right one.
+    const absl::StatusOr<v1::Job> job = client_->Get(job_id);
+    if (job.ok() && !job->has_training() && earlier_request_) {
+      SaveRunRequest(*earlier_request_, RequestFile()).IgnoreError();
+    }
     return status;
   }
 
@@ -169,6 +176,7 @@ class LocalRun {
   const fs::path folder_;
   std::unique_ptr<LocalCluster> cluster_;
   std::unique_ptr<JobClient> client_;
+  std::optional<RunRequest> earlier_request_;
   std::optional<v1::Job> earlier_;  // The newest job that the folder held.
 };
 
