@@ -66,7 +66,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     with torch.device(device):
-        plain = WanTransformer3DModel(
+        plain: Any = WanTransformer3DModel(
             num_attention_heads=options.heads,
             ffn_dim=8960 * options.heads // 12,
             num_layers=options.blocks,

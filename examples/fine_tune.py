@@ -12,15 +12,17 @@ import json
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from diffusers import WanTransformer3DModel
-from diffusers.loaders import WanLoraLoaderMixin
+from diffusers.loaders.lora_pipeline import WanLoraLoaderMixin
 from peft import LoraConfig
 from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -64,8 +66,9 @@ attention = dsv.enable_sparse_attention(
 # FSDP averages gradients over all the ranks, which is what context parallelism needs too. Blocks
 # take their inputs as they come, so that RoPE and the timestep keep their precision.
 precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+everyone = init_device_mesh(device, (ranks,))
 for module in [*model.blocks, model]:
-    fully_shard(module, mesh=init_device_mesh(device, (ranks,)), mp_policy=precision)
+    fully_shard(module, mesh=everyone, mp_policy=precision)
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
 
 lora_only = states.StateDictOptions(ignore_frozen_params=True, strict=False)
@@ -73,7 +76,7 @@ done = max((int(file.parent.name) for file in args.out.glob("*/.metadata")), def
 if done:
     weights, moments = states.get_state_dict(model, optimizer, options=lora_only)
     state = {"model": weights, "optimizer": moments, "attention": attention}
-    dcp.load(state, checkpoint_id=args.out / str(done))
+    load(state, checkpoint_id=args.out / str(done))
     states.set_model_state_dict(model, weights, options=lora_only)
     states.set_optimizer_state_dict(model, optimizer, moments, options=lora_only)
 
@@ -104,11 +107,13 @@ for step in range(done + 1, args.steps + 1):
     if step % args.save_every == 0 or step == args.steps:
         weights, moments = states.get_state_dict(model, optimizer, options=lora_only)
         state = {"model": weights, "optimizer": moments, "attention": attention}
-        dcp.save(state, checkpoint_id=args.out / str(step))
+        save(state, checkpoint_id=args.out / str(step))
 
 # What a pipeline's load_lora_weights reads.
 whole = states.StateDictOptions(ignore_frozen_params=True, full_state_dict=True, cpu_offload=True)
 if weights := states.get_model_state_dict(model, options=whole):
-    weights = {name.replace(".default", ""): tensor for name, tensor in weights.items()}
-    WanLoraLoaderMixin.save_lora_weights(args.out, transformer_lora_layers=weights)
+    lora: dict[str, Any] = {
+        name.replace(".default", ""): tensor for name, tensor in weights.items()
+    }
+    WanLoraLoaderMixin.save_lora_weights(args.out, transformer_lora_layers=lora)
 distributed.destroy_process_group()

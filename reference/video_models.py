@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 Grid = tuple[int, int, int]
-Case = tuple[nn.Module, dict[str, Any]]
+Case = tuple[Any, dict[str, Any]]
+"""A model, and its arguments by name."""
 
 BATCH, TEXT_TOKENS, TEXT_DIM = 2, 7, 8
 _HEADS: dict[str, Any] = {"num_attention_heads": 2, "attention_head_dim": 24, "num_layers": 2}
@@ -99,7 +100,7 @@ def hunyuan_video_image(grid: Grid) -> Case:
 
 
 def hunyuan_video_15(grid: Grid) -> Case:
-    model = diffusers.HunyuanVideo15Transformer3DModel(
+    model: Any = diffusers.HunyuanVideo15Transformer3DModel(
         **_HUNYUAN, patch_size=2, text_embed_2_dim=4, image_embed_dim=4
     )
     model.context_embedder_2 = nn.Linear(4, 48)  # Its own is 2,048 wide, whatever the model.
@@ -137,7 +138,7 @@ def cogvideox_15(grid: Grid) -> Case:
 
 
 def mochi(grid: Grid) -> Case:
-    model = diffusers.MochiTransformer3DModel(
+    model: Any = diffusers.MochiTransformer3DModel(
         **_HEADS, in_channels=4, pooled_projection_dim=12, text_embed_dim=TEXT_DIM, time_embed_dim=8
     )
     nn.init.normal_(model.pos_frequencies, std=0.05)

@@ -35,6 +35,10 @@ class Call(NamedTuple):
 
 
 class Engine:
+    _first_block: int | None
+    _has_stepped: bool
+    _watch: StepWatch
+
     def __init__(
         self,
         sizes: dict[str, int],
@@ -45,6 +49,7 @@ class Engine:
         self._settings = settings
         self.context_group = context_group
         self.force_dense = False
+        self.frozen = False
         self._trains_in_training_mode = False
         self.load_state({})
 
@@ -57,6 +62,8 @@ class Engine:
 
     def learns_from(self, block: int, training: bool, has_gradients: bool) -> bool:
         """Whether the predictors should learn from a call, which is hereby counted."""
+        if self.frozen:
+            return False
         self._trains_in_training_mode |= training and has_gradients
         # from_pretrained leaves a model in eval mode, and many loops train it so.
         learns = training or (has_gradients and not self._trains_in_training_mode)
@@ -66,7 +73,7 @@ class Engine:
             self._watch.count_training_pass()
         return learns
 
-    def forward(self, call: Call, learn: bool) -> tuple[Tensor, torch.ScriptObject]:
+    def forward(self, call: Call, learn: bool) -> tuple[Tensor, Any]:
         """The output, and the record whose `backward` gives the gradients."""
         if self._kind != (kind := (call.query.device, call.query.dtype)):
             self._bind(kind)
@@ -103,6 +110,10 @@ class Engine:
             **figures,
         )
 
+    def sparse(self) -> bool:
+        attention = self._on_cpu(self._stored) if self._attention is None else self._attention
+        return bool(attention.sparse())
+
     def state(self) -> State:
         """Names, shapes and types never change, so that a checkpoint can be read in place."""
         if self._attention is not None:
@@ -133,7 +144,7 @@ class Engine:
         self._kind: Kind | None = None
         self._thresholds: dict[Kind, float] = {}
         self._has_stepped = False
-        self._first_block: int | None = None
+        self._first_block = None
         self._watch = StepWatch(passes_matter=True)
 
     def _on_cpu(self, state: State) -> Any:  # noqa: ANN401 (a TorchScript class has no Python type)
@@ -141,6 +152,7 @@ class Engine:
         attention = _SelfAttention(self._sizes, self._settings, like, None, False)
         if state:
             attention.load_state(state)
+            attention.begin_step(int(state["steps_done"]) + 1)
         return attention
 
     def _bind(self, kind: Kind) -> None:
@@ -169,7 +181,8 @@ class Engine:
             self._bind(self._kind)
 
     def __getstate__(self) -> tuple[dict[str, object], State]:
-        kept = ("_sizes", "_settings", "context_group", "force_dense", "_trains_in_training_mode")
+        kept = ["_sizes", "_settings", "context_group", "force_dense", "frozen"]
+        kept.append("_trains_in_training_mode")
         return {name: getattr(self, name) for name in kept}, self.state()
 
     def __setstate__(self, pickled: tuple[dict[str, object], State]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, distributed, nn
@@ -72,6 +72,15 @@ class SparseAttention(nn.Module):
     @force_dense.setter
     def force_dense(self, dense: bool) -> None:
         self._engine.force_dense = dense
+
+    @property
+    def stage(self) -> Literal["dense", "sparse"]:
+        return "sparse" if self._engine.sparse() else "dense"
+
+    def freeze(self) -> Self:
+        """From now on the predictors learn from no call, in whatever mode."""
+        self._engine.frozen = True
+        return self
 
     def forward(
         self,

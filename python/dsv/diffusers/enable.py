@@ -13,7 +13,7 @@ from dsv.diffusers.routing import SelfAttentionRoute
 
 
 def enable_sparse_attention(
-    transformer: nn.Module,
+    transformer: object,
     *,
     max_tokens: int,
     steps: int,
@@ -29,15 +29,7 @@ def enable_sparse_attention(
     The ranks of `context_group` each pass the same whole inputs and get the whole output, but
     compute only their share of each block. The mean of their gradients is the true one.
     """
-    model, family = _find_model(transformer)
-    blocks = [
-        block
-        for stack in family.stacks
-        for entry in model.get_submodule(stack).children()
-        # An entry may be a wrapper, for checkpointing or compiling.
-        for block in entry.modules()
-        if family.layer in dict(block.named_children())
-    ]
+    model, family, blocks = find_model(transformer)
     layers = [block.get_submodule(family.layer) for block in blocks]
     if any(hasattr(layer, "dsv_route") for layer in layers):
         raise ValueError("sparse attention is already enabled on this model")
@@ -67,11 +59,12 @@ def enable_sparse_attention(
         family.prepare_split(model, [(b, attention.for_block(i)) for i, b in enumerate(blocks)])
     if hasattr(model, "rope"):
         model.get_submodule("rope").register_forward_hook(_tag_rope)
-    model.forward = _ModelForward(model, family, attention)  # type: ignore[method-assign]
+    model.forward = _ModelForward(model, family, attention)
     return attention
 
 
-def _find_model(transformer: nn.Module) -> tuple[nn.Module, Family]:
+def find_model(transformer: object) -> tuple[nn.Module, Family, list[nn.Module]]:
+    """The diffusers model inside any wrappers, its family, and its blocks."""
     modules = list(transformer.modules()) if isinstance(transformer, nn.Module) else []
     found = [
         (module, FAMILIES[kind.__name__])
@@ -87,8 +80,16 @@ def _find_model(transformer: nn.Module) -> tuple[nn.Module, Family]:
             f"the model is a {type(named).__name__}; allowed: {', '.join(FAMILIES)}. In any "
             "other, call dsv.SparseAttention in place of scaled_dot_product_attention"
         )
-    model, family = found[0]
-    return model, family(model.config)
+    model, family = found[0][0], found[0][1](found[0][0].config)
+    blocks = [
+        block
+        for stack in family.stacks
+        for entry in model.get_submodule(stack).children()
+        # An entry may be a wrapper, for checkpointing or compiling.
+        for block in entry.modules()
+        if family.layer in dict(block.named_children())
+    ]
+    return model, family, blocks
 
 
 class _ModelForward:

@@ -1,13 +1,13 @@
 """What DSV must know of each of diffusers' models. A new one is a class and a row of `FAMILIES`."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from dsv.attention import BlockAttention, Grid, TokenSequence
 from dsv.diffusers.clip import Clip, Split, Tagged, highest_noise_level, running
-from dsv.diffusers.grids import find_video
+from dsv.diffusers.grids import find_last_video, find_video
 from dsv.diffusers.mochi import MaskedMochiProcessor
 from dsv.diffusers.routing import AllKeysRoute
 
@@ -86,7 +86,7 @@ class WanVace(Wan):
 class WanAnimate(Wan):
     def prepare_split(self, model: nn.Module, blocks: list[tuple[Any, BlockAttention]]) -> None:
         for adapter in model.get_submodule("face_adapter").children():
-            adapter.forward = _FrameByFrame(adapter)  # type: ignore[method-assign]
+            adapter.forward = _FrameByFrame(adapter)
 
 
 class _FrameByFrame:
@@ -182,7 +182,8 @@ class Ltx(Family):
                 f"height and width are {sizes} and there are no video_coords"
             )
         # Conditioning frames come before or after the video. LTX-2 gives each token's two ends.
-        return _find_video(coordinates[0].reshape(*coordinates.shape[1:3], -1)[:, :, 0].T)
+        positions = coordinates[0].reshape(*coordinates.shape[1:3], -1)[:, :, 0].T
+        return cast(TokenSequence, find_video(positions))
 
 
 class Ltx2(Ltx):
@@ -203,25 +204,12 @@ class MiniMaxH3(Family):
     per_token: ClassVar[dict[str, int]] = {"adaln_indices": 0}
 
     def sequence(self, inputs: Inputs) -> TokenSequence:
-        return _find_last_video(inputs["position_ids"], inputs["video_indices"])
+        return cast(TokenSequence, find_last_video(inputs["position_ids"], inputs["video_indices"]))
 
     def noise_level(self, inputs: Inputs) -> Tensor:
         # Its time runs from 0, noise, to 1.
         times: Tensor = inputs["timestep"][inputs["timestep_indices"][inputs["video_indices"]]]
         return 1 - times.amin(0, keepdim=True)
-
-
-_find_video = torch.compiler.disable(find_video)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
-def _find_last_video(positions: Tensor, video_rows: Tensor) -> TokenSequence:
-    """The video to be generated lies in the last unbroken run of video rows."""
-    rows = video_rows.cpu().sort().values
-    rows = rows[rows - torch.arange(len(rows), device="cpu") == rows[-1] + 1 - len(rows)]
-    begin, end = int(rows[0]), int(rows[-1]) + 1
-    grid, before, after = find_video(positions[begin:end])
-    return TokenSequence(grid, begin + before, len(positions) - end + after)
 
 
 FAMILIES: dict[str, type[Family]] = {

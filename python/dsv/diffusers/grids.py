@@ -6,6 +6,7 @@ from torch import Tensor
 from dsv.attention import Grid, TokenSequence
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
 def find_video(positions: Tensor) -> TokenSequence:
     """Takes the larger of the grids at the two ends of `positions`, [tokens, (t, h, w)]."""
     positions, tokens = positions.cpu(), len(positions)
@@ -16,6 +17,16 @@ def find_video(positions: Tensor) -> TokenSequence:
         found = last._replace(before=tokens - last.video_tokens)
     # Tokens that form no grid are still better taken as a line than all left dense.
     return found if 8 * found.video_tokens >= tokens else TokenSequence((1, 1, tokens))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
+def find_last_video(positions: Tensor, video_rows: Tensor) -> TokenSequence:
+    """The video to be generated lies in the last unbroken run of video rows."""
+    rows = video_rows.cpu().sort().values
+    rows = rows[rows - torch.arange(len(rows), device="cpu") == rows[-1] + 1 - len(rows)]
+    begin, end = int(rows[0]), int(rows[-1]) + 1
+    grid, before, after = find_video(positions[begin:end])
+    return TokenSequence(grid, begin + before, len(positions) - end + after)
 
 
 def _leading_grid(positions: Tensor) -> Grid:

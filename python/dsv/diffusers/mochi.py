@@ -21,7 +21,7 @@ class MaskedMochiProcessor:
         image_rotary_emb: tuple[Tensor, Tensor],
     ) -> tuple[Tensor, Tensor]:
         def heads(rows: Tensor) -> Tensor:
-            return rows.unflatten(2, (attn.heads, -1))
+            return torch.unflatten(rows, 2, (attn.heads, -1))
 
         video, text = hidden_states, encoder_hidden_states
         of_video = (
@@ -34,10 +34,10 @@ class MaskedMochiProcessor:
             attn.norm_added_k(heads(attn.add_k_proj(text))),
             heads(attn.add_v_proj(text)),
         )
-        inputs = [
+        query, key, value = (
             torch.cat(pair, 1).transpose(1, 2) for pair in zip(of_video, of_text, strict=True)
-        ]
-        output = scaled_dot_product_attention(*inputs, attn_mask=attention_mask)
+        )
+        output = scaled_dot_product_attention(query, key, value, attn_mask=attention_mask)
         video, text = output.transpose(1, 2).flatten(2).split([video.shape[1], text.shape[1]], 1)
         for layer in attn.to_out:
             video = layer(video)

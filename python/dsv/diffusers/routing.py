@@ -66,8 +66,13 @@ class SelfAttentionRoute(Route):
                 raise ValueError("sparse attention takes no mask over the video's tokens")
             # What the first query, a video token, sees of the last keys.
             mask = mask.reshape(mask.shape[0], -1, mask.shape[-1])[:, 0, -clip.sequence.after :]
+        if clip.split is not None:
+            inputs = [_own_tokens(rows, clip) for rows in inputs]
+        query, key, value = inputs
         output = self.attention(
-            *(inputs if clip.split is None else [_own_tokens(rows, clip) for rows in inputs]),
+            query,
+            key,
+            value,
             clip.sequence,
             global_mask=mask,
             noise_level=clip.noise_level,
