@@ -57,6 +57,7 @@ def write_random_model(model: Transformer, folder: Path, device: str) -> Path:
 def base_job(family: str, folder: Path, arguments: argparse.Namespace) -> Message:
     """Writes the family's weights and one clip, unless they are there."""
     heads = arguments.heads
+    model: Transformer
     with torch.device("meta"):
         if family == "wan":
             model = diffusers.WanTransformer3DModel(

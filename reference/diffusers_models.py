@@ -50,7 +50,6 @@ def predict_flow(
         return functional.pad(given[name], (0, 0, 0, tokens - length)), mask.long()
 
     text, text_mask = padded("text", text_tokens)
-    flow: torch.Tensor
     if is_wan(model):
         if clean_first_frame:
             frames, height, width = noisy.shape[1:]
@@ -74,7 +73,7 @@ def predict_flow(
             encoder_attention_mask_2=glyph_mask,
             image_embeds=given.get("image", video.new_zeros(1, 2, model.config.image_embed_dim)),
         ).sample
-    return flow[0].float().cpu()
+    return torch.as_tensor(flow[0], dtype=torch.float32, device="cpu")
 
 
 def input_shapes(

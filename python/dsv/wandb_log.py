@@ -9,6 +9,7 @@ import os
 import re
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
@@ -55,12 +56,15 @@ def figures_of(event: Message) -> Message:
     return {}
 
 
-def log_job(assignment: Message, events: Iterable[Message]) -> None:
+def log_job(assignment: Message, events: Iterable[Message], scratch: str) -> None:
     import wandb
 
     spec = assignment["spec"]
     # Every attempt at a job goes on with one run.
     identity = json.dumps([spec.get("output"), assignment.get("job_id")])
+    # The client's own logs quote its server, which may quote the key, so they stay out of the run's
+    # folder. An offline run has no server, and must be kept for `wandb sync`.
+    offline = wandb.setup().settings.mode in ("offline", "dryrun")
     with wandb.init(
         project=spec["wandb"]["project"],
         entity=spec["wandb"].get("entity"),
@@ -68,7 +72,7 @@ def log_job(assignment: Message, events: Iterable[Message]) -> None:
         id=hashlib.sha256(identity.encode()).hexdigest()[:16],
         resume="allow",
         config=spec,
-        dir=assignment["attempt_folder"],
+        dir=assignment["attempt_folder"] if offline else scratch,
         settings=wandb.Settings(silent=True, console="off", save_code=False, disable_git=True),
     ) as run:
         # A restart takes some steps again, which the client's own counter would refuse.
@@ -95,7 +99,8 @@ def main() -> int:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(nowhere.fileno(), stream.fileno())
         try:
-            log_job(next(messages), messages)
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                log_job(next(messages), messages, scratch)
         except Exception as error:
             cause = command.printable(without_keys(str(error)))
             print(f"error: Weights & Biases: {cause}", file=job_log)

@@ -230,7 +230,7 @@ def test_a_mask_becomes_a_weight_for_each_cell(clips, prepare, wan, moving):
         write_video(clips / "masks/a.mkv", mask, codec="ffv1", pixel_format="bgr0")
     else:
         Image.fromarray(mask[0, ..., 0] // 255).save(clips / "a_mask.png")
-    result = prepare(clips, "--model", wan[0], "--size", "32x32")
+    result = prepare(clips, "--model", wan[0], "--size", "32x32", "--fps", 30)
     (clip,) = result.clips
     over_time = np.array([1, 0.5, 0] if moving else [1, 1, 1])[:, None, None]
     assert np.array_equal(
