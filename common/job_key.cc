@@ -146,6 +146,18 @@ std::string SpellValue(const JobKey::Message& holder, const Field* field, int in
   }
 }
 
+bool HasFormOfHubName(const std::string& text) {
+  const std::vector<std::string> parts = absl::StrSplit(text, '/');
+  const auto is_word = [](const std::string& part) {
+    return !part.empty() && part[0] != '.' && part[0] != '-' &&
+           std::ranges::all_of(part, [](char letter) {
+             return absl::ascii_isalnum(letter) || letter == '_' || letter == '.' || letter == '-';
+           });
+  };
+  return parts.size() == 2 && std::ranges::all_of(parts, is_word) &&
+         !text.ends_with(".safetensors");
+}
+
 }  // namespace
 
 JobKey::JobKey(const Field* field, const std::string& prefix)
@@ -272,10 +284,10 @@ absl::Status JobKey::CheckValue(const std::string& value) const {
     allowed = number && WithinBounds(*number, rule());
   }
   if (!allowed) return Refuse(QuoteValue(value));
-  if (rule().path() && !value.starts_with('/')) {
+  // `dsv` downloads a hub's model before it submits; the coordinator takes only paths.
+  if (rule().path() && !value.starts_with('/') && !(rule().hub_name() && HasFormOfHubName(value))) {
     return absl::InvalidArgumentError(
-        absl::StrCat(name_, " is ", QuoteValue(value), "; allowed: an absolute path",
-                     rule().hub_name() ? ". Only the `dsv` command downloads a hub's model" : ""));
+        absl::StrCat(name_, " is ", QuoteValue(value), "; allowed: an absolute path"));
   }
   return absl::OkStatus();
 }
@@ -301,16 +313,9 @@ fs::path ResolvePath(const std::string& path, const fs::path& base) {
 }
 
 bool IsHubName(const std::string& text, const fs::path& base) {
-  const std::vector<std::string> parts = absl::StrSplit(text, '/');
-  const auto is_word = [](const std::string& part) {
-    return !part.empty() && part[0] != '.' && part[0] != '-' &&
-           std::ranges::all_of(part, [](char letter) {
-             return absl::ascii_isalnum(letter) || letter == '_' || letter == '.' || letter == '-';
-           });
-  };
   std::error_code ignored;
-  return parts.size() == 2 && std::ranges::all_of(parts, is_word) &&
-         !text.ends_with(".safetensors") && !fs::exists(ResolvePath(parts[0], base), ignored);
+  return HasFormOfHubName(text) &&
+         !fs::exists(ResolvePath(text.substr(0, text.find('/')), base), ignored);
 }
 
 }  // namespace dsv
