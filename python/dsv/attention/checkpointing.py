@@ -38,13 +38,16 @@ class Regions(NamedTuple):
 def enclosing_regions() -> Regions:
     first_runs, second_run = _reentrant_regions()
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    for cell in getattr(hooks[0], "__closure__", None) or () if hooks else ():
+    pack = inspect.unwrap(hooks[0]) if hooks else None
+    if getattr(pack, "__module__", None) != _CheckpointFrame.__module__:
+        return Regions(first_runs, second_run)
+    for cell in getattr(pack, "__closure__", None) or ():
         held = cell.cell_contents
         if isinstance(held, _CheckpointFrame):
             first_runs.append(held)
         elif isinstance(held, ref) and isinstance(region := held(), _CheckpointFrame):
             # A run may stop early, so the results go to this one alone, whose hook stands for it.
-            second_run = hooks[0]
+            second_run = pack
             if region in _kept:
                 _kept[second_run] = _kept.pop(region)
     return Regions(first_runs, second_run)
