@@ -118,7 +118,14 @@ def inflate(data: Path, count: int) -> None:
 
 def start_job(data: Path, run: Path) -> tuple[float, dict[str, float]]:
     """The seconds until `dsv train` reports its first step, and each program's peak by then."""
-    command = [ROOT / "build/bin/dsv", "train", data, "--out", run, "--steps=100000", "--json"]
+    command = [
+        f"{ROOT}/build/bin/dsv",
+        "train",
+        str(data),
+        f"--out={run}",
+        "--steps=100000",
+        "--json",
+    ]
     start = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout

@@ -161,7 +161,8 @@ class ClipCensus {
     if (validation) {
       ++validation_clips_;
     } else {
-      if ((training_draws_ += repeats) > kMaxDraws) {
+      training_draws_ += repeats;
+      if (training_draws_ > kMaxDraws) {
         throw JsonError(absl::StrCat("with their repeats it has over ", kMaxDraws, " clips"));
       }
       if (shape.training++ == 0) shape.first = clip;
