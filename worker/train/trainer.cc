@@ -244,7 +244,7 @@ void Trainer::AddAttentionFigures(int learner, StepResult& result) {
   if (report.error) metrics.set_attention_error(*report.error);
   seconds_saved_[learner] = report.seconds_saved;
   metrics.set_seconds_saved(std::reduce(seconds_saved_.begin(), seconds_saved_.end()));
-  if (report.sparse) {
+  if (report.sparse && report.density < 1) {
     state_.mutable_last_comparison()->set_stage(v1::STAGE_SPARSE);
   } else {
     state_.clear_last_comparison();
