@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, distributed
-from torch.fx import traceback
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from dsv.attention.checkpointing import enclosing_regions
@@ -148,15 +148,13 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 def _forward_never_recomputed(*arguments: object) -> Tensor:
     """A compiled graph does its own checkpointing, by this mark on each node."""
-    marks = traceback.get_current_meta()
-    policy = marks.get("recompute")
-    if policy is not None:
-        marks["recompute"] = CheckpointPolicy.MUST_SAVE
-    try:
-        output: Tensor = _forward(*arguments)[0]
-    finally:
-        if policy is not None:
-            marks["recompute"] = policy
+    output: Tensor = _forward(*arguments)[0]
+    if (tracing := get_proxy_mode()) is not None:
+        target = torch.ops.dsv.self_attention_forward.default
+        for node in tracing.tracer.graph.find_nodes(op="call_function", target=target):
+            for kept in (node, *node.users):
+                if "recompute" in kept.meta:
+                    kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return output
 
 

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from dsv.attention import checkpointing
 from tests.python.attention.cases import (
@@ -28,7 +28,13 @@ def checkpointed(function, reentrant=False):
     return functools.partial(checkpoint, function, use_reentrant=reentrant)
 
 
+def selectively(block):
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return lambda *inputs: checkpoint(block, *inputs, use_reentrant=False, context_fn=policy)
+
+
 WAYS = {
+    "selectively, then compiled": lambda block: compiled(selectively(block)),
     "checkpointed": checkpointed,
     "reentrant": lambda block: checkpointed(block, True),
     "compiled": compiled,
