@@ -1,46 +1,36 @@
-"""Does DSV learn as well as dense attention? Trains both, and two cheaper rivals, from one trunk.
+"""Do weights trained with DSV, and then run dense, match weights trained dense?
 
-For each seed a trunk trains dense while its predictors learn. Each branch resumes it, and so sees
-the same clips, noise and learning rates. Progress is kept in OUT/results.json: with --minutes, run
-the same command until it stops exiting with 3. quality_report.py draws the results.
+A base model trains dense on one set of clips. On another set, each seed then trains from scratch,
+tunes every weight of the base, and tunes a LoRA: once dense, and once with DSV's defaults, on the
+same clips, noise and learning rates. paired.py then compares the two kinds of attention on equal
+weights. Results are kept in OUT/results.json after each run, so the same command goes on after a
+stop. docs/quality.md prepares the data, and quality_report.py draws the results.
 
-    python reference/clips.py clips && rm clips/movie-hello.{avi,mpeg,ogg}  # copies of the mp4
-    dsv prepare clips --out data --frames 32 --size 256x128 --exact-size --clip-stride 8 \\
-        --validation 0.1 --split-by time
-    python benchmarks/quality.py data --out build/quality
+    PYTHONPATH=build/lib/dsv/python python -m benchmarks.quality BASE_DATA DATA --out build/quality
 """
 
 import argparse
-import hashlib
 import json
-import math
-import shutil
 import statistics
-import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from safetensors.torch import save_file
+
+from benchmarks import paired
+from reference.trainer import run_tool, train
 
 Json = dict[str, Any]
 
-EXIT_UNFINISHED = 3
-MAX_DENSITY = 0.125
-MAX_LOSS_GAP = 0.02
-BRANCHES: dict[str, Json] = {
-    "dense": {"attention": "ATTENTION_DENSE"},
-    "dsv": {},
-    # With DSV's budgets, ramp and tail, so that only the choice of keys differs.
-    "window": {"sparsity.selector": "SELECTOR_WINDOW"},
-    # A group always keeps its own tokens, however small the budget.
-    "own_tokens": {"sparsity.density": 1e-6, "sparsity.tail": False, "sparsity.dense_above": 1},
+DENSE = {"attention": "ATTENTION_DENSE"}
+TUNINGS: dict[str, Json] = {
+    "full": {"optimizer.learning_rate": 1e-4},
+    "lora": {"optimizer.learning_rate": 5e-4, "lora.rank": 32},
 }
-
-
-class OutOfTimeError(Exception):
-    """This piece's minutes are spent, and its progress is stored."""
+KINDS = ("scratch", *TUNINGS)
+KEPT_FIGURES = ("loss", "validation_loss", "density", "attention_error", "step_seconds")
 
 
 def nest(keys: Json) -> Json:
@@ -67,248 +57,134 @@ def check_split(clips: list[Json]) -> None:
 
 
 class Study:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments = arguments
-        self._out: Path = arguments.out.absolute()
-        self._deadline = time.monotonic() + 60 * arguments.minutes
-        manifest = (arguments.data / "manifest.json").read_bytes()
-        check_split(json.loads(manifest)["clips"])
-        names = ("dense_steps", "branch_steps", "validate_every", "device", "set")
-        settings = {name: getattr(arguments, name) for name in names}
-        settings["manifest_sha256"] = hashlib.sha256(manifest).hexdigest()
-        self.results: Json = {"format_version": 1, "settings": settings, "seeds": {}}
-        if (stored := self._out / "results.json").exists():
-            self.results = json.loads(stored.read_text())
-            if self.results["settings"] != settings:
-                sys.exit(f"{stored} has other settings: {self.results['settings']}")
-        if (
-            self.results.setdefault("set_branches", arguments.set_branches)
-            != arguments.set_branches
-        ):
-            self._forget_branches()
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self._out: Path = options.out.absolute()
+        self._out.mkdir(parents=True, exist_ok=True)
+        for data in (options.base_data, options.data):
+            check_split(json.loads((data / "manifest.json").read_text())["clips"])
+        names = ("base_data", "data", "steps", "tuning_steps", "device", "model", "set")
+        settings = {name: str(getattr(options, name)) for name in names}
+        self._file = self._out / "results.json"
+        self.results: Json = {"settings": settings, "runs": {}, "paired": {}}
+        if self._file.exists():
+            self.results = json.loads(self._file.read_text())
+        if self.results["settings"] != settings:
+            sys.exit(f"{self._file} has other settings: {self.results['settings']}")
 
     def run_seed(self, seed: int) -> None:
-        arguments = self._arguments
-        fork, end = arguments.dense_steps, arguments.dense_steps + arguments.branch_steps
-        common = {
-            "data": str(arguments.data.absolute()),
-            "seed": seed,
-            "steps": end,
-            "model.preset": "small",
-            "checkpoint.every_steps": 10**9,
-            "validation.every_steps": arguments.validate_every,
-            "sparsity.min_dense_steps": fork,
-            "sparsity.max_dense_steps": fork,
-        } | arguments.set
-        # The trunk's schedule is that of the whole run, so it is stopped rather than shortened.
-        rarely = {"validation.every_steps": math.gcd(fork, 5 * arguments.validate_every)}
-        trunk = self._train(seed, "trunk", common | rarely | {"checkpoint.every_steps": fork}, fork)
-
-        common |= {"checkpoint.resume_from": trunk["checkpoint"]} | arguments.set_branches
-        runs = {name: self._train(seed, name, common | keys) for name, keys in BRANCHES.items()}
-        # Dense again, for as long as DSV took, with a schedule that ends there.
-        affordable = math.ceil(seconds(runs["dsv"]) / seconds(runs["dense"]) * (end - fork))
-        dense = common | BRANCHES["dense"]
-        self._train(seed, "dense_equal_time", dense | {"steps": fork + affordable})
-        # One step that cannot move a weight, for the validation that follows it.
-        frozen = {"steps": end + 1, "optimizer.learning_rate": 1e-30}
-        resume = {"checkpoint.resume_from": runs["dsv"]["checkpoint"]}
-        self._train(seed, "dsv_run_dense", dense | frozen | resume)
-
-        if seed == arguments.seeds[0]:
-            for name, run in runs.items():
-                self._sample(name, run)
-
-    def _train(self, seed: int, name: str, keys: Json, last_step: int | None = None) -> Json:
-        last_step = last_step or keys["steps"]
-        run: Json = self.results["seeds"].setdefault(str(seed), {}).setdefault(name, {"steps": []})
-        if run["steps"] and run["steps"][-1]["step"] == last_step:
-            return run
-        self._check_time()
-        print(f"seed {seed}, {name}: training to step {last_step}", file=sys.stderr)
-        start = {"job_id": name, "attempt": 1, "ranks": 1, "spec": nest(keys)}
-        start["attempt_folder"] = str(self._out / f"seed{seed}" / name)
-        if "checkpoint" in run:
-            start["checkpoints"] = [run["checkpoint"]]
-        if "started" in self.results:
-            start["calibration"] = self.results["started"]["calibration"]
-
-        steps, checkpoint = self._attempt(start, last_step)
-        if checkpoint:
-            if "checkpoint" in run:
-                shutil.rmtree(run["checkpoint"])
-            run["checkpoint"] = checkpoint["path"]
-            run["steps"] += [step for step in steps if step["step"] <= int(checkpoint["step"])]
-            self.save()
-        if not run["steps"] or run["steps"][-1]["step"] < last_step:
-            raise OutOfTimeError
-        return run
-
-    def _attempt(self, start: Json, last_step: int) -> tuple[list[Json], Json | None]:
-        """Runs a trainer until `last_step` or the deadline; returns its steps and checkpoint."""
-        Path(start["attempt_folder"]).mkdir(parents=True, exist_ok=True)
-        log = Path(start["attempt_folder"]) / "trainer.log"
-        command = [self._arguments.trainer, "--json-channel", "--device", self._arguments.device]
-        steps: list[Json] = []
-        checkpoint = None
-        pipes: Json = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with log.open("a") as errors, subprocess.Popen(command, stderr=errors, **pipes) as trainer:
-            assert trainer.stdin is not None
-            assert trainer.stdout is not None
-            print(json.dumps({"start": start}), file=trainer.stdin, flush=True)
-            stopping = False
-            for event in map(json.loads, trainer.stdout):
-                if "started" in event:
-                    self.results.setdefault("started", event["started"])
-                elif "checkpoint" in event and int(event["checkpoint"]["step"]) <= last_step:
-                    checkpoint = event["checkpoint"]
-                elif "step" in event:
-                    kept = ("loss", "validation_loss", "density", "step_seconds")
-                    step = {key: float(event["step"][key]) for key in kept if key in event["step"]}
-                    steps.append(step | {"step": int(event["step"]["step"])})
-                    arrived = steps[-1]["step"] == last_step
-                    if not stopping and (arrived or time.monotonic() > self._deadline):
-                        stopping = True
-                        trainer.terminate()  # It stops between steps, with a checkpoint.
-        if trainer.returncode != 0:
-            sys.exit(f"the trainer failed; {log} ends:\n{log.read_text()[-2000:]}")
-        return steps, checkpoint
-
-    def _sample(self, name: str, run: Json) -> None:
-        file = self._out / "samples" / f"{name}.safetensors"
-        if file.exists():
-            return
-        self._check_time()
-        attention = "dense" if name == "dense" else "dsv"
-        flags = ["--attention", attention, "--guidance", "1", "--device", self._arguments.device]
-        command = [self._arguments.trainer, "sample", run["checkpoint"], "--out", file, *flags]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-
-    def _forget_branches(self) -> None:
-        """Trunks are costly and stay, so that trying other keys on the branches is cheap."""
-        self.results |= {"set_branches": self._arguments.set_branches, "verdicts": {}}
-        shutil.rmtree(self._out / "samples", ignore_errors=True)
-        for seed, runs in self.results["seeds"].items():
-            for name in runs.keys() - {"trunk"}:
-                shutil.rmtree(self._out / f"seed{seed}" / name)
-                del runs[name]
-        self.save()
-
-    def _check_time(self) -> None:
-        if time.monotonic() > self._deadline:
-            raise OutOfTimeError
-
-    def save(self) -> None:
-        partial = self._out / "results.json.partial"
-        partial.write_text(json.dumps(self.results))
-        partial.replace(self._out / "results.json")
-
-
-def seconds(run: Json) -> float:
-    return float(sum(step["step_seconds"] for step in run["steps"]))
-
-
-def summarise(runs: Json) -> Json:
-    """One seed's figures. At equal time, dense gets the better of its two runs."""
-    loss = {name: run["steps"][-1]["validation_loss"] for name, run in runs.items()}
-    dense = runs["dense"]["steps"]
-    clock = np.cumsum([step["step_seconds"] for step in dense])
-    curve = [(0, loss["trunk"])] + [
-        (elapsed, step["validation_loss"])
-        for elapsed, step in zip(clock, dense, strict=True)
-        if "validation_loss" in step
-    ]
-    cut_short = float(np.interp(seconds(runs["dsv"]), *np.transpose(curve)))
-    loss["dense_equal_time"] = min(loss["dense_equal_time"], cut_short)
-    return {
-        name: {
-            "steps": len(run["steps"]),
-            "seconds": seconds(run),
-            "held_out_loss": loss[name],
-            "over_dense": loss[name] / loss["dense"] - 1,
-            "final_density": run["steps"][-1]["density"],
-            "mean_density": statistics.fmean(step["density"] for step in run["steps"]),
+        options = self._options
+        scratch = {f"model.{key}": value for key, value in options.model.items()} | {
+            "steps": options.steps
         }
-        for name, run in runs.items()
-    }
+        base = self._train("base", scratch | DENSE | {"data": str(options.base_data.absolute())})
+        tuning = {"model.pretrained": str(base), "steps": options.tuning_steps}
+        common = {"data": str(options.data.absolute()), "seed": seed}
+        for kind in options.kinds:
+            keys = common | (scratch if kind == "scratch" else tuning | TUNINGS[kind])
+            dense = self._train(f"{kind}-{seed}-dense", keys | DENSE)
+            sparse = self._train(f"{kind}-{seed}-dsv", keys | options.set)
+            if kind == "full" and str(seed) not in self.results["paired"]:
+                figures, frames = paired.compare(dense, sparse, options.data, options.device, seed)
+                save_file(frames, self._out / f"samples-{seed}.safetensors")
+                self.results["paired"][str(seed)] = figures
+                self._save()
 
-
-def judge(summary: Json) -> dict[str, bool]:
-    dsv = summary["dsv"]
-    return {
-        f"density at most {MAX_DENSITY}": dsv["final_density"] <= MAX_DENSITY,
-        f"within {MAX_LOSS_GAP:.0%} of dense": dsv["over_dense"] <= MAX_LOSS_GAP,
-    } | {
-        f"lower than {rival}": dsv["held_out_loss"] < summary[rival]["held_out_loss"]
-        for rival in ("dense_equal_time", "window", "own_tokens")
-    }
-
-
-def print_table(verdicts: Json) -> None:
-    for seed, verdict in verdicts.items():
-        print(f"seed {seed:<13} steps  seconds  held-out loss  over dense  density (mean)")
-        for name, row in verdict["runs"].items():
-            print(
-                f"{name:<18}{row['steps']:>6}{row['seconds']:>9.1f}{row['held_out_loss']:>15.5f}"
-                f"{row['over_dense']:>+12.2%}{row['final_density']:>9.3f}"
-                f" ({row['mean_density']:.3f})"
+    def _train(self, name: str, keys: Json) -> Path:
+        """Returns the folder of the export."""
+        export = self._out / "models" / name
+        if name in self.results["runs"]:
+            return export
+        print(f"training {name}", file=sys.stderr, flush=True)
+        only_at_the_end = {"checkpoint.every_steps": 10**9, "validation.every_steps": 10**9}
+        with tempfile.TemporaryDirectory(dir=self._out) as scratch:
+            run = train(
+                nest(only_at_the_end | keys),
+                Path(scratch) / "run",
+                device=self._options.device,
+                threads=self._options.threads,
             )
-        for target, met in verdict["targets"].items():
-            print(f"  DSV {target}: {'yes' if met else 'NO'}")
+            if name == "base" or name.startswith("full"):
+                run_tool("export", run.checkpoints()[-1], "--out", export).check_returncode()
+        steps = [
+            {key: float(step[key]) for key in KEPT_FIGURES if key in step}
+            for step in run.all("step")
+        ]
+        self.results["runs"][name] = steps
+        self.results["device"] = run.all("started")[0]["calibration"]["device_name"]
+        self._save()
+        return export
+
+    def _save(self) -> None:
+        partial = self._file.with_suffix(".partial")
+        partial.write_text(json.dumps(self.results))
+        partial.replace(self._file)
 
 
-def parse_arguments() -> argparse.Namespace:
+def summarise(dense: list[Json], sparse: list[Json]) -> dict[str, float]:
+    """A job that ends dense also validates dense, so its last validation is its export's."""
+
+    def seconds(steps: list[Json]) -> float:
+        return float(sum(step["step_seconds"] for step in steps))
+
+    checked = [step for step in sparse if "attention_error" in step]
+    settled = checked[len(checked) // 2 :] or [{"density": 1, "attention_error": 0}]
+    return {
+        "dense_loss": dense[-1]["validation_loss"],
+        "over_dense": sparse[-1]["validation_loss"] / dense[-1]["validation_loss"] - 1,
+        "speedup": seconds(dense) / seconds(sparse),
+        "density": statistics.fmean(step["density"] for step in settled),
+        "error": statistics.fmean(step["attention_error"] for step in settled),
+    }
+
+
+def print_tables(results: Json, kinds: list[str], seeds: list[int]) -> None:
+    print("kind    seed  dense loss  DSV over it  speed-up  density  error")
+    for kind in kinds:
+        runs = results["runs"]
+        rows = {
+            str(seed): summarise(runs[f"{kind}-{seed}-dense"], runs[f"{kind}-{seed}-dsv"])
+            for seed in seeds
+        }
+        rows["mean"] = {
+            name: statistics.fmean(row[name] for row in rows.values())
+            for name in rows[str(seeds[0])]
+        }
+        for seed, row in rows.items():
+            print(
+                f"{kind:8}{seed:>4}{row['dense_loss']:>12.5f}{row['over_dense']:>+13.2%}"
+                f"{row['speedup']:>10.2f}{row['density']:>9.3f}{row['error']:>7.3f}"
+            )
+    for seed, variants in results["paired"].items():
+        for variant, figures in variants.items():
+            print(
+                f"seed {seed} {variant:12}",
+                *(f"{name} {value:.4f}" for name, value in figures.items()),
+            )
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("data", type=Path, help="a prepared folder")
+    add("base_data", type=Path, help="a prepared folder")
+    add("data", type=Path, help="a prepared folder of other clips")
     add("--out", type=Path, required=True)
-    add("--seeds", type=int, nargs="+", default=[0, 1])
-    add("--dense-steps", type=int, default=800, help="the trunk's length")
-    add("--branch-steps", type=int, default=400)
-    add("--validate-every", type=int, default=100)
-    add("--minutes", type=float, default=math.inf, help="checkpoint and exit with 3 after this")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--kinds", choices=KINDS, nargs="+", default=list(KINDS))
+    add("--steps", type=int, default=500, help="from scratch, the base's too")
+    add("--tuning-steps", type=int, default=250)
     add("--device", default="cuda:0")
-    add("--trainer", default=Path(__file__).resolve().parents[1] / "build/bin/dsv-trainer")
-    add("--set", type=json.loads, default={}, help="job keys as JSON: '{\"model.blocks\": 4}'")
-    add(
-        "--set-branches",
-        type=json.loads,
-        default={},
-        help="the same; a change redoes only branches",
-    )
-    add("--json", action="store_true")
-    return parser.parse_args()
-
-
-def main() -> int:
-    arguments = parse_arguments()
-    study = Study(arguments)
-    verdicts = study.results.setdefault("verdicts", {})
-    status = 0
-    try:
-        for seed in arguments.seeds:
-            study.run_seed(seed)
-            summary = summarise(study.results["seeds"][str(seed)])
-            verdicts[str(seed)] = {"runs": summary, "targets": judge(summary)}
-            study.save()
-    except OutOfTimeError:
-        print("out of time; run the same command to go on", file=sys.stderr)
-        status = EXIT_UNFINISHED
-    if arguments.json:
-        print(
-            json.dumps(
-                {
-                    key: study.results.get(key)
-                    for key in ("settings", "set_branches", "started", "verdicts")
-                }
-            )
-        )
-    else:
-        print_table(verdicts)
-    return status
+    add("--threads", type=int, default=4)
+    add("--model", type=json.loads, default={"preset": "small"}, help="the job's `model`, as JSON")
+    add("--set", type=json.loads, default={}, help='keys for DSV: {"sparsity.tolerance": 0.05}')
+    options = parser.parse_args()
+    study = Study(options)
+    for seed in options.seeds:
+        study.run_seed(seed)
+    print_tables(study.results, options.kinds, options.seeds)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,13 +1,15 @@
 """Real clips for tests and benchmarks, unpacked from the Debian packages that carry them.
 
-As a script, `python reference/clips.py DIR` fills DIR with them and their captions.
+As a script, `python reference/clips.py DIR` fills DIR with them and their captions. With
+`--held-back` it takes a second set, on which no setting is chosen.
 """
 
+import argparse
 import fcntl
+import gzip
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -35,29 +37,38 @@ REAL_CLIPS = {
     "cityCC0.mpg": RealClip(_KIVY, 190, "Lit office towers at night, seen from below."),
 }
 
+_OPENCV = "opencv-doc"  # Apache-2.0 and BSD
+HELD_BACK_CLIPS = {
+    "vtest.avi": RealClip(_OPENCV, 795, "People walk along a campus road, seen from above."),
+    "box.mp4": RealClip(_OPENCV, 455, "A hand moves a yellow box over a table."),
+    "cup.mp4": RealClip(_OPENCV, 217, "A hand turns a black flask before a white wall."),
+    "tree.avi": RealClip(_OPENCV, 68, "A green tree sways behind a bright window."),
+}
+
 
 class ClipsUnavailableError(RuntimeError):
     """The packages cannot be downloaded here."""
 
 
-def real_clips() -> Path:
+def real_clips(*, held_back: bool = False) -> Path:
     """A cached folder of every clip beside its caption. Treat it as read-only."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(os.environ.get("DSV_CACHE") or user_cache / "dsv")
-    folder = cache / "real-clips"
+    clips = HELD_BACK_CLIPS if held_back else REAL_CLIPS
+    folder = cache / ("held-back-clips" if held_back else "real-clips")
     folder.mkdir(parents=True, exist_ok=True)
     with (cache / "real-clips.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for name, clip in REAL_CLIPS.items():
+        for name, clip in clips.items():
             if not (folder / name).exists():
-                _unpack(clip.package, folder)
+                _unpack(clip.package, clips, folder)
             sidecar = (folder / name).with_suffix(".txt")
             if not sidecar.exists() or sidecar.read_text() != clip.caption:
                 sidecar.write_text(clip.caption)
     return folder
 
 
-def _unpack(package: str, folder: Path) -> None:
+def _unpack(package: str, clips: dict[str, RealClip], folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         try:
             subprocess.run(
@@ -70,14 +81,17 @@ def _unpack(package: str, folder: Path) -> None:
             ) from error
         (archive,) = Path(scratch).glob("*.deb")
         subprocess.run(["dpkg-deb", "--extract", archive, scratch], check=True)
-        for name, clip in REAL_CLIPS.items():
+        for name, clip in clips.items():
             if clip.package == package:
+                for packed in Path(scratch).rglob(f"{name}.gz"):
+                    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
                 found = (path for path in Path(scratch).rglob(name) if not path.is_symlink())
                 min(found).replace(folder / name)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
-        sys.exit("usage: python reference/clips.py DIR")
-    shutil.copytree(real_clips(), sys.argv[1], dirs_exist_ok=True)
-    print(f"Copied {len(REAL_CLIPS)} clips to {sys.argv[1]}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--held-back", action="store_true")
+    options = parser.parse_args()
+    shutil.copytree(real_clips(held_back=options.held_back), options.folder, dirs_exist_ok=True)

@@ -1,52 +1,36 @@
 """The quality study's mechanics, at a toy size. It says nothing about quality."""
 
 import json
-import subprocess
 import sys
 
 import pytest
+from safetensors.torch import load_file
 
-from benchmarks import quality, quality_report
-from tests.support.programs import BIN, ROOT
+from benchmarks import paired, quality, quality_report
 
-TOY = {"model.preset": "tiny", "model.blocks": 1, "model.heads": 2, "model.head_dim": 16} | {
-    "model.ffn_dim": 32,
-    "validation.max_clips": 1,
-    "samples.denoising_steps": 2,
-    "sparsity.group_size": 32,
-    "sparsity.density": 0.5,
-    "sparsity.dense_above": 1,
-    "sparsity.ramp_steps": 0,
-}
+MODEL = {"preset": "tiny", "blocks": 1, "heads": 2, "head_dim": 16, "ffn_dim": 32}
+SPARSE = {"sparsity.density": 0.5, "sparsity.dense_above": 1}
 
 
-def test_a_study_goes_on_where_it_stopped(small_data, tmp_path, monkeypatch):
-    arguments = [small_data, "--out", tmp_path, "--device", "cpu", "--set", json.dumps(TOY)]
-    arguments += ["--trainer", BIN / "dsv-trainer", "--seeds", 0]
-    arguments += ["--dense-steps", 200, "--branch-steps", 4, "--validate-every", 2]
-    monkeypatch.setattr(sys, "argv", ["quality.py", *map(str, arguments), "--minutes", "0"])
-    with monkeypatch.context() as patch:
-        # Lets the trunk start although time is up, so that it is stopped on its way.
-        patch.setattr(quality.Study, "_check_time", lambda _: None)
-        assert quality.main() == quality.EXIT_UNFINISHED
-    command = [sys.executable, ROOT / "benchmarks/quality.py", *map(str, arguments)]
-    subprocess.run(command, check=True)
+def test_a_study_pairs_its_runs_and_goes_on_where_it_stopped(small_data, tmp_path, monkeypatch):
+    arguments = [small_data, small_data, "--out", tmp_path, "--device", "cpu", "--threads", 1]
+    arguments += ["--model", json.dumps(MODEL), "--set", json.dumps(SPARSE), "--seeds", 0]
+    arguments += ["--steps", 2, "--tuning-steps", 10, "--kinds", "full"]
+    monkeypatch.setattr(sys, "argv", ["quality.py", *map(str, arguments)])
+    monkeypatch.setattr(paired, "LEARNING_STEPS", 2)
+    quality.main()
+    monkeypatch.setattr(quality, "train", None)
+    quality.main()
 
     results = json.loads((tmp_path / "results.json").read_text())
-    runs = {name: run["steps"] for name, run in results["seeds"]["0"].items()}
-    assert [step["step"] for step in runs["trunk"]] == list(range(1, 201))
-    assert {step["density"] for step in runs["trunk"] + runs["dense"]} == {1}
-    for name in quality.BRANCHES:
-        assert [step["step"] for step in runs[name]] == [201, 202, 203, 204]
-        # Another clip or timestep would move the loss by far more than attention does so early.
-        assert runs[name][0]["loss"] == pytest.approx(runs["dense"][0]["loss"], rel=0.02)
-    assert 0.4 < runs["dsv"][-1]["density"] <= 0.5
-    assert runs["own_tokens"][-1]["density"] == pytest.approx(32 / 256, rel=0.1)
-    assert len({steps[-1]["validation_loss"] for steps in runs.values()}) >= 6
-    assert not results["verdicts"]["0"]["targets"]["density at most 0.125"]
-
-    quality_report.draw_curves(results, tmp_path / "curves.png")
-    quality_report.draw_samples(tmp_path / "samples", tmp_path / "samples.png")
+    dense, sparse = (results["runs"][f"full-0-{name}"] for name in ("dense", "dsv"))
+    assert [step["density"] < 1 for step in sparse] == 2 * [False] + 7 * [True] + [False]
+    assert sparse[0]["loss"] == pytest.approx(dense[0]["loss"], rel=1e-5)
+    assert 0 < quality.summarise(dense, sparse)["error"] < 1
+    for figures in results["paired"]["0"].values():
+        assert 0 < figures["prediction_distance"] < 1
+        assert 0.5 < figures["gradient_cosine"] < 1.001
+    quality_report.draw_samples(load_file(tmp_path / "samples-0.safetensors"), tmp_path / "a.png")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,170 @@
+"""Sparse attention against dense on the same weights and batches, which is far quieter than a loss.
+
+Run alone, it shows what each tolerance costs and saves on an exported model:
+
+    PYTHONPATH=build/lib/dsv/python python -m benchmarks.paired MODEL DATA --tolerances 0.05 0.1
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from dsv.attention import SparseAttention, Sparsity
+from reference.flow import Sample, Samples
+from reference.torch_wan import Wan, WanConfig
+
+LEARNING_STEPS = 41
+MEASURED_SAMPLES = 8
+DENOISING_STEPS = 20
+FRAMES_KEPT = 4
+# Every variant gets the tail, and budgets that follow the error.
+VARIANTS = {
+    "default": Sparsity(),
+    "dsv": Sparsity(density=0.125),
+    "by_position": Sparsity(density=0.125, grouping="position"),
+    "window": Sparsity(density=0.125, selector="window"),
+}
+
+
+class Subject:
+    """An exported model, whose self-attention is dense while `attention` is None."""
+
+    def __init__(self, folder: Path, data: Path, device: str, seed: int) -> None:
+        stored = json.loads((folder / "config.json").read_text())
+        config = WanConfig(*(stored[field.name] for field in dataclasses.fields(WanConfig)))
+        self.model = Wan(config, self._attend)
+        parameters = self.model.diffusers_parameters()
+        for file in folder.glob("diffusion_pytorch_model*.safetensors"):
+            for name, tensor in load_file(file).items():
+                parameters.pop(name).data.copy_(tensor)
+        if parameters:
+            raise SystemExit(f"{folder} lacks {sorted(parameters)}")
+        self.model.to(device)
+        self.attention: SparseAttention | None = None
+        self._device = torch.device(device)
+        self._samples = Samples(data, seed)
+        held_out = self._samples.of_validation()
+        # An odd stride takes each noise level in turn.
+        self.held_out = held_out[:: len(held_out) // MEASURED_SAMPLES | 1]
+        sides = zip(held_out[0].video.shape[1:], config.patch_size, strict=True)
+        frames, height, width = (side // patch for side, patch in sides)
+        self._grid = (frames, height, width)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.attention is None:
+            return torch.nn.functional.scaled_dot_product_attention(query, key, value)
+        block = next(self._blocks)
+        output: Tensor = self.attention(
+            query, key, value, self._grid, block, noise_level=self._noise_level
+        )
+        return output
+
+    def _flow(self, noisy: Tensor, sigma: float, text: Tensor) -> Tensor:
+        self._blocks = iter(range(self.model.config.num_layers))
+        self._noise_level = torch.tensor(sigma)
+        timestep = torch.full((1,), 1000 * sigma, device=self._device)
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
+            flow: Tensor = self.model(noisy, timestep, text[None].to(self._device, torch.float32))
+        return flow.float()
+
+    def _predict(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        """The prediction, and its target."""
+        video, noise = (
+            rows[None].to(self._device, torch.float32) for rows in (sample.video, sample.noise)
+        )
+        return self._flow(video.lerp(noise, sample.sigma), sample.sigma, sample.text), noise - video
+
+    @torch.no_grad()
+    def go_sparse(self, sparsity: Sparsity) -> float:
+        """Predictors and budgets come from training clips. Returns the mean density."""
+        config, (frames, height, width) = self.model.config, self._grid
+        self.attention = SparseAttention(
+            blocks=config.num_layers,
+            heads=config.num_attention_heads,
+            head_dim=config.attention_head_dim,
+            max_tokens=frames * height * width,
+            steps=0,
+            sparsity=dataclasses.replace(
+                sparsity,
+                dense_above=1,
+                min_dense_steps=LEARNING_STEPS,
+                max_dense_steps=LEARNING_STEPS,
+            ),
+        )
+        for step in range(1, LEARNING_STEPS + 1):
+            self._predict(self._samples.of_step(step)[0])
+            report = self.attention.step()
+        self.attention.eval()
+        return report.density
+
+    def prediction_and_gradient(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        flow, target = self._predict(sample)
+        gradients = torch.autograd.grad((flow - target).square().mean(), [*self.model.parameters()])
+        return flow.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+    def distances(self, exact: list[tuple[Tensor, Tensor]]) -> dict[str, float]:
+        """From dense attention's results on the held-out samples."""
+        distances, cosines = [], []
+        for sample, (exact_flow, exact_gradient) in zip(self.held_out, exact, strict=True):
+            flow, gradient = self.prediction_and_gradient(sample)
+            distances.append(float((flow - exact_flow).norm() / exact_flow.norm()))
+            cosines.append(float(torch.cosine_similarity(gradient, exact_gradient, 0)))
+        return {
+            "prediction_distance": statistics.fmean(distances),
+            "gradient_cosine": statistics.fmean(cosines),
+        }
+
+    @torch.no_grad()
+    def generate(self) -> Tensor:
+        """Some frames of a video from the first held-out sample's noise and caption."""
+        sample = self.held_out[0]
+        video = sample.noise[None].to(self._device)
+        for step in range(DENOISING_STEPS):
+            video = (
+                video - self._flow(video, 1 - step / DENOISING_STEPS, sample.text) / DENOISING_STEPS
+            )
+        kept = torch.linspace(0, video.shape[2] - 1, FRAMES_KEPT).long()
+        return video[0, :, kept].transpose(0, 1).half().cpu().contiguous()
+
+
+def compare(
+    trained_dense: Path, trained_sparse: Path, data: Path, device: str, seed: int
+) -> tuple[dict[str, dict[str, float]], dict[str, Tensor]]:
+    """Each variant's figures on the first model, and frames from one noise for all and for both."""
+    subject = Subject(trained_dense, data, device, seed)
+    exact = [subject.prediction_and_gradient(sample) for sample in subject.held_out]
+    frames = {
+        "dense": subject.generate(),
+        "trained_with_dsv": Subject(trained_sparse, data, device, seed).generate(),
+    }
+    figures = {}
+    for name, sparsity in VARIANTS.items():
+        figures[name] = {"density": subject.go_sparse(sparsity), **subject.distances(exact)}
+        frames[name] = subject.generate()
+    return figures, frames
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path, help="an exported folder")
+    parser.add_argument("data", type=Path, help="a prepared folder with held-out clips")
+    parser.add_argument("--tolerances", type=float, nargs="+", default=[0.025, 0.05, 0.1, 0.2])
+    parser.add_argument("--device", default="cuda:0")
+    options = parser.parse_args()
+    subject = Subject(options.model, options.data, options.device, seed=0)
+    exact = [subject.prediction_and_gradient(sample) for sample in subject.held_out]
+    for tolerance in options.tolerances:
+        density = subject.go_sparse(Sparsity(tolerance=tolerance))
+        print(json.dumps({"tolerance": tolerance, "density": density, **subject.distances(exact)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""V-JEPA 2, a trained video transformer, with its self-attention in the caller's hands."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModel
+
+MODEL = "facebook/vjepa2-vitl-fpc64-256"
+GRID = (32, 16, 16)
+FRAMES, SIDE = 64, 256
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+# From the layer and its query, key and value, each [1, heads, tokens, dim].
+LayerAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+class Recording(NamedTuple):
+    """A clip's dense pass."""
+
+    layers: Tensor
+    """fp16 [layers, 4, heads, tokens, dim]: query, key, value and output."""
+    features: Tensor
+
+    def layer(self, index: int) -> tuple[Tensor, ...]:
+        return self.layers[index, :, None].float().unbind()
+
+
+def read_clip(file: Path) -> Tensor:
+    with av.open(file) as video:
+        frames = itertools.islice(video.decode(video=0), FRAMES)
+        pictures = [frame.to_ndarray(width=SIDE, height=SIDE, format="rgb24") for frame in frames]
+    if len(pictures) < FRAMES:
+        raise SystemExit(f"{file} has {len(pictures)} frames; it needs at least {FRAMES}")
+    pixels = (torch.from_numpy(np.stack(pictures)) / 255 - torch.tensor(MEAN)) / torch.tensor(
+        DEVIATION
+    )
+    return pixels.permute(0, 3, 1, 2)[None]
+
+
+@torch.no_grad()
+def final_features(file: Path, attend: LayerAttention) -> Tensor:
+    layers = itertools.count()
+
+    def in_layer(
+        _: object, query: Tensor, key: Tensor, value: Tensor, *__: object, **___: object
+    ) -> tuple[Tensor, None]:
+        return attend(next(layers), query, key, value).transpose(1, 2).contiguous(), None
+
+    AttentionInterface.register("given", in_layer)
+    model: Any = AutoModel.from_pretrained(MODEL, attn_implementation="given")
+    features: Tensor = model(read_clip(file), skip_predictor=True).last_hidden_state[0]
+    return features
+
+
+def record(file: Path, cache: Path) -> Recording:
+    """A dense pass takes minutes on a CPU, so it is kept in `cache`: 1.6 GB a clip."""
+    stored = cache / f"{file.name}.pt"
+    if not stored.exists():
+        layers = []
+
+        def attend(_: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            output = torch.nn.functional.scaled_dot_product_attention(query, key, value)
+            layers.append(torch.cat([query, key, value, output]).half())
+            return output
+
+        features = final_features(file, attend)
+        torch.save([torch.stack(layers), features], stored.with_suffix(".partial"))
+        stored.with_suffix(".partial").replace(stored)
+    return Recording(*torch.load(stored, mmap=True))
