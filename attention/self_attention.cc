@@ -153,6 +153,17 @@ class SelfAttention::Impl {
             Checked("value", inputs.value, batch, tokens)};
   }
 
+  LocalInputs Checked(int64_t block, const LocalInputs& inputs, const Sequence& sequence,
+                      TokenRange local) const {
+    TORCH_CHECK_INDEX(block >= 0 && block < options.blocks, "block is ", block, "; the model has ",
+                      options.blocks);
+    TORCH_CHECK_VALUE(inputs.query.dim() == 4 && inputs.query.size(0) > 0,
+                      "self-attention's query is ", inputs.query.sizes(),
+                      "; it must be [batch, tokens, heads, head_dim], with at least one clip");
+    CheckSequence(sequence, inputs.query);
+    return Checked(inputs, local.size());
+  }
+
   std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
                                 CallOptions call) const {
     if (!controller || call.dense) return std::vector<int64_t>(options.heads, sparsity::kDenseHead);
@@ -236,28 +247,28 @@ TokenRange SelfAttention::TokensOfRank(int64_t tokens, int rank) const {
   return ShardTokens(rank, impl_->network.group.size(), tokens, impl_->shard_unit);
 }
 
+void SelfAttention::Observe(int64_t block, const at::Tensor& query, const at::Tensor& key,
+                            const at::Tensor& value, const Sequence& sequence) {
+  const at::NoGradGuard no_gradients;
+  Impl& self = *impl_;
+  if (!self.controller || !self.controller->observing()) return;
+  std::vector<TokenRange> shards(self.network.group.size());
+  for (int rank = 0; rank < std::ssize(shards); ++rank)
+    shards[rank] = TokensOfRank(sequence.tokens(), rank);
+  RunObservation(
+      self.network, *self.controller, {block, sequence}, shards,
+      self.Checked(block, {query, key, value}, sequence, LocalTokens(sequence.tokens())));
+}
+
 AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
                                        const at::Tensor& key, const at::Tensor& value,
                                        const Sequence& sequence, CallOptions call) {
   const at::NoGradGuard no_gradients;
   Impl& self = *impl_;
-  sparsity::Controller* controller = self.controller.get();
-  const int64_t tokens = sequence.tokens();
-  const int64_t grid_tokens = sequence.grid.tokens();
-  TORCH_CHECK_VALUE(query.dim() == 4 && query.size(0) > 0, "self-attention's query is ",
-                    query.sizes(),
-                    "; it must be [batch, tokens, heads, head_dim], with at least one clip");
-  CheckSequence(sequence, query);
-  TORCH_CHECK_INDEX(block >= 0 && block < self.options.blocks, "block is ", block,
-                    "; the model has ", self.options.blocks);
-  const LocalInputs inputs = self.Checked({query, key, value}, LocalTokens(tokens).size());
-
-  const bool counts = controller != nullptr && self.in_step && call.observed;
-  if (counts && controller->observing()) {
-    std::vector<TokenRange> shards(self.network.group.size());
-    for (int rank = 0; rank < std::ssize(shards); ++rank) shards[rank] = TokensOfRank(tokens, rank);
-    RunObservation(self.network, *controller, {block, sequence}, shards, inputs);
-  }
+  const LocalInputs inputs =
+      self.Checked(block, {query, key, value}, sequence, LocalTokens(sequence.tokens()));
+  const bool counts = self.controller && self.in_step && call.observed;
+  if (counts) Observe(block, inputs.query, inputs.key, inputs.value, sequence);
   // Outside a step, long sampling would pile up events.
   self.runner.set_timing(self.in_step && call.observed);
 
@@ -270,7 +281,7 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
     for (clips = 0; first + clips < query.size(0) &&
                     self.Dispatch(block, sequence, first + clips, call) == part.key_counts;
          ++clips) {
-      if (counts) self.Count(part.key_counts, grid_tokens);
+      if (counts) self.Count(part.key_counts, sequence.grid.tokens());
     }
     if (sequence.global_mask.defined())
       part.sequence.global_mask = sequence.global_mask.narrow(0, first, clips);

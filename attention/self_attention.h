@@ -102,6 +102,9 @@ class SelfAttention {
   // Takes this rank's tokens after RoPE, [batch, local tokens, heads, head_dim].
   AttentionRecord Forward(int64_t block, const at::Tensor& query, const at::Tensor& key,
                           const at::Tensor& value, const Sequence& sequence, CallOptions call = {});
+  // Only learns from and profiles the tensors, as Forward does inside a step.
+  void Observe(int64_t block, const at::Tensor& query, const at::Tensor& key,
+               const at::Tensor& value, const Sequence& sequence);
   // Every tensor is shaped like the output.
   InputGradients Backward(const AttentionRecord& record, const at::Tensor& query,
                           const at::Tensor& key, const at::Tensor& value,

@@ -1,17 +1,13 @@
-"""Times what DSV adds to its attention kernels: selection, the predictors and the profiler.
+"""Times what it costs DSV to learn its predictors and to check itself against exact attention.
 
-It runs whole cycles of each stage's schedule on random inputs, every head at the same density, and
-gives each part as a share of that stage's attention, forward and backward.
+It runs a whole cycle of each stage on random inputs, beside the same steps with nothing observed.
 
     PYTHONPATH=build/lib/dsv/python python -m benchmarks.sparsity_overhead --json
 """
 
 import argparse
-import itertools
 import json
 import time
-from collections import defaultdict
-from typing import Any
 
 import torch
 
@@ -21,39 +17,18 @@ from dsv.attention import SparseAttention, Sparsity
 CYCLE_STEPS = {"dense": 10, "sparse": 64}
 
 
-class Timeline:
-    """Charges the device's time to parts. The host runs ahead of a GPU, as it does in training."""
-
-    def __init__(self, device: str) -> None:
-        self._on_gpu = device == "cuda"
-        self._marks: list[tuple[str, Any]] = []
-        self.charge("")
-
-    def charge(self, part: str) -> None:
-        """The work since the last call was `part`'s."""
-        if self._on_gpu:
-            event = torch.cuda.Event(enable_timing=True)
-            event.record()
-            self._marks.append((part, event))
-        else:
-            self._marks.append((part, 1e3 * time.perf_counter()))
-
-    def milliseconds(self) -> dict[str, float]:
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        totals: dict[str, float] = defaultdict(float)
-        for (_, start), (part, end) in itertools.pairwise(self._marks):
-            totals[part] += start.elapsed_time(end) if self._on_gpu else end - start
-        return totals
-
-
-def make_controller(stage: str, arguments: argparse.Namespace, like: torch.Tensor) -> Any:  # noqa: ANN401 (a TorchScript class has no Python type)
+def measure(stage: str, arguments: argparse.Namespace) -> dict[str, float]:
+    device, blocks, tokens = arguments.device, arguments.blocks, arguments.tokens
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    shape = (4, 1, tokens, arguments.heads, arguments.head_dim)
+    *inputs, gradient = torch.randn(shape, device=device, dtype=dtype).transpose(2, 3)
+    query, key, value = (rows.requires_grad_() for rows in inputs)
     dense_steps = 0 if stage == "sparse" else 10**6
-    return SparseAttention(
-        blocks=arguments.blocks,
+    attention = SparseAttention(
+        blocks=blocks,
         heads=arguments.heads,
         head_dim=arguments.head_dim,
-        max_tokens=arguments.tokens,
+        max_tokens=tokens,
         steps=0,
         sparsity=Sparsity(
             density=arguments.density,
@@ -61,54 +36,30 @@ def make_controller(stage: str, arguments: argparse.Namespace, like: torch.Tenso
             min_dense_steps=dense_steps,
             max_dense_steps=dense_steps,
         ),
-    )._bind(like)
+    )
 
+    def milliseconds(steps: int, *, observed: bool) -> float:
+        """For one block in one step."""
+        attention.train(observed)
+        start = time.perf_counter()
+        for _ in range(steps):
+            for block in range(blocks):
+                output = attention(query, key, value, (1, 1, tokens), block, in_token_order=True)
+                torch.autograd.grad(output, inputs, gradient)
+            if observed:
+                attention.step()
+        output.sum().item()  # This waits for the device.
+        return 1e3 * (time.perf_counter() - start) / (steps * blocks)
 
-def measure(stage: str, arguments: argparse.Namespace) -> dict[str, float]:
-    device, blocks, tokens = arguments.device, arguments.blocks, arguments.tokens
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    shape = (4, 1, tokens, arguments.heads, arguments.head_dim)
-    *inputs, gradient = torch.randn(shape, device=device, dtype=dtype).transpose(2, 3)
-    query, key, _ = (rows.requires_grad_() for rows in inputs)
-    grid = (1, 1, tokens)
-    # Observing moves the budgets, so another controller selects.
-    observer, selector = (make_controller(stage, arguments, query) for _ in range(2))
-    counts = selector.key_counts(0, tokens)
-
-    def run_step(step: int, timeline: Timeline) -> None:
-        observer.begin_step(step)
-        for block in range(blocks):
-            observer.observe(block, query, key, grid)
-            timeline.charge("observing")
-            if stage == "dense":
-                output = torch.nn.functional.scaled_dot_product_attention(*inputs[:3])
-            else:
-                selection = selector.select(block, 0, query, key, grid)
-                timeline.charge("selecting")
-                output, _ = torch.ops.dsv.sparse_attention(
-                    *inputs, selection, counts, selector.group_size()
-                )
-            torch.autograd.grad(output, inputs, gradient)
-            timeline.charge("attending")
-        observer.end_step()
-        timeline.charge("observing")
-
-    run_step(0, Timeline(device))
-    timeline = Timeline(device)
-    for step in range(1, CYCLE_STEPS[stage] + 1):
-        run_step(step, timeline)
-    spent = timeline.milliseconds()
-    return {
-        "attention_ms": spent["attending"] / (CYCLE_STEPS[stage] * blocks),
-        "selection_share": spent["selecting"] / spent["attending"],
-        "predictor_and_profiler_share": spent["observing"] / spent["attending"],
-    }
+    milliseconds(1, observed=True)
+    observed, plain = (milliseconds(CYCLE_STEPS[stage], observed=flag) for flag in (True, False))
+    return {"attention_ms": plain, "observing_ms": observed - plain}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=32768)
-    parser.add_argument("--blocks", type=int, default=30)
+    parser.add_argument("--blocks", type=int, default=8)
     parser.add_argument("--heads", type=int, default=12)
     parser.add_argument("--head-dim", type=int, default=128)
     parser.add_argument("--density", type=float, default=0.1)
@@ -127,8 +78,7 @@ def main() -> None:
     for stage, figures in stages.items():
         print(
             f"{stage} stage: attention {figures['attention_ms']:.2f} ms a block, "
-            f"selection {figures['selection_share']:.1%}, "
-            f"predictor and profiler {figures['predictor_and_profiler_share']:.1%}"
+            f"learning and checking {figures['observing_ms']:.2f} ms"
         )
 
 

@@ -120,6 +120,12 @@ class SelfAttentionClass : public torch::CustomClassHolder {
             c10::make_intrusive<RecordClass>(attention_, std::move(record.kept))};
   }
 
+  void Observe(int64_t block, const at::Tensor& query, const at::Tensor& key,
+               const at::Tensor& value, const std::vector<int64_t>& grid) {
+    const PlainModes modes;
+    attention_->Observe(block, query, key, value, {ToGrid(grid)});
+  }
+
   void BeginStep(int64_t step) { attention_->BeginStep(step); }
 
   // The step's figures by the names of Python's StepReport, whether the layout changed, and the
@@ -177,6 +183,7 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
       .def_static("token_order", &SelfAttentionClass::TokenOrder)
       .def_static("shard_sizes", &SelfAttentionClass::ShardSizes)
       .def("forward", &SelfAttentionClass::Forward)
+      .def("observe", &SelfAttentionClass::Observe)
       .def("begin_step", &SelfAttentionClass::BeginStep)
       .def("end_step", &SelfAttentionClass::EndStep)
       .def("sparse", &SelfAttentionClass::Sparse)

@@ -80,6 +80,14 @@ class Engine:
         output, record = self._attention.forward(*call, learn, self.force_dense)
         return output, record
 
+    def observe(
+        self, block: int, query: Tensor, key: Tensor, value: Tensor, grid: list[int]
+    ) -> None:
+        self.learns_from(block, training=True, has_gradients=False)
+        if self._kind != (kind := (query.device, query.dtype)):
+            self._bind(kind)
+        self._attention.observe(block, query, key, value, grid)
+
     def step(self, group: "distributed.ProcessGroup | None") -> StepReport:
         if self._attention is None:
             raise RuntimeError("SparseAttention.step came before any forward pass")

@@ -12,7 +12,7 @@ from dsv.attention.engine import Engine
 from dsv.attention.options import Sparsity, as_settings
 from dsv.attention.report import StepReport
 from dsv.attention.shards import Shard
-from dsv.attention.token_order import Grid, TokenSequence, as_sequence, permute
+from dsv.attention.token_order import Grid, TokenSequence, as_sequence, permute, to_token_order
 
 
 class SparseAttention(nn.Module):
@@ -93,6 +93,13 @@ class SparseAttention(nn.Module):
     ) -> Tensor:
         """Attention in one block. `BlockAttention.__call__` describes the arguments."""
         return self.for_block(block)(query, key, value, grid, **options)
+
+    def observe(
+        self, query: Tensor, key: Tensor, value: Tensor, grid: Grid, block: int = 0
+    ) -> None:
+        """Learns from and profiles whole clips' recorded tensors, without attending to them."""
+        inputs = (to_token_order(rows, 2, grid).transpose(1, 2) for rows in (query, key, value))
+        self._engine.observe(block, *inputs, grid=list(grid))
 
     def for_block(self, block: int) -> "BlockAttention":
         """One block's attention. Blocks that each keep theirs can share one compiled graph."""
