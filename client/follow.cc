@@ -2,6 +2,8 @@
 
 #include <absl/strings/str_cat.h>
 
+#include <algorithm>
+
 #include "client/console.h"
 #include "client/format.h"
 #include "client/progress.h"
@@ -15,7 +17,10 @@ void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progres
   const auto seconds = static_cast<double>(job.end_time().seconds() - job.start_time().seconds());
   rows.push_back({"Steps", absl::StrCat(job.spec().steps(), " in ", FormatDuration(seconds))});
   if (const auto loss = progress.LossSummary()) rows.push_back({"Loss", *loss});
-  const absl::StatusOr<v1::JobSparsity> sparsity = client.Sparsity(job.job_id());
+  if (const auto sparsity = progress.SparsitySummary()) rows.push_back({"Sparsity", *sparsity});
+  // A snapshot describes the step after its own.
+  const absl::StatusOr<v1::JobSparsity> sparsity =
+      client.Sparsity(job.job_id(), std::max<int64_t>(0, progress.last_sparse_step() - 1));
   if (sparsity.ok() && sparsity->snapshot().stage() == v1::STAGE_SPARSE) {
     rows.push_back({"Heads", SummarizeHeads(sparsity->snapshot())});
   }

@@ -210,6 +210,8 @@ std::vector<std::string> SparsityTables(const v1::JobSparsity& sparsity) {
   add("Sparsity: one minus the share of keys that hold 90% of attention mass",
       HeadTable(snapshot, &v1::HeadSparsity::sparsity));
   add("Density: the share of keys attended", HeadTable(snapshot, &v1::HeadSparsity::density));
+  add("Error: how far the output is from exact attention's",
+      HeadTable(snapshot, &v1::HeadSparsity::error));
   add("Kept mass: the share of attention mass on those keys",
       HeadTable(snapshot, &v1::HeadSparsity::kept_mass));
 

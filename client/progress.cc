@@ -26,6 +26,13 @@ void Slide(std::deque<double>& window, size_t size, double value) {
   if (window.size() > size) window.pop_front();
 }
 
+std::string DescribeDensity(const v1::StepMetrics& step) {
+  std::string text = absl::StrFormat("density %.3f", step.density());
+  if (step.has_attention_error())
+    absl::StrAppendFormat(&text, "  error %.3f", step.attention_error());
+  return text;
+}
+
 }  // namespace
 
 Progress::Progress(std::string job_id, int64_t total_steps)
@@ -77,6 +84,10 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
     const std::string who = step.expert().empty() ? "" : "the " + step.expert() + "-noise expert ";
     milestone(who + "switched to sparse attention");
   }
+  if (step.stage() == v1::STAGE_DENSE && last_.stage() == v1::STAGE_SPARSE &&
+      step.step() > last_.step()) {
+    milestone("finishing dense, so that the weights suit dense inference");
+  }
   if (step.layout_version() != last_.layout_version() && step.layout_version() > 0) {
     milestone(DescribeLayoutInUse(step));
   }
@@ -88,6 +99,7 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
   }
   Slide(recent_seconds_, window_, step.step_seconds());
   last_ = step;
+  if (step.stage() == v1::STAGE_SPARSE) last_sparse_ = step;
 
   const bool due = step.step() / steps_per_line_ > last_line_step_ / steps_per_line_ ||
                    step.step() == total_steps_ || losses_seen_ == 1 ||
@@ -96,10 +108,10 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
     last_line_step_ = step.step();
     last_line_unix_seconds_ = unix_seconds;
     const int digits = static_cast<int>(absl::StrCat(total_steps_).size());
-    lines.push_back(absl::StrFormat("step %*d/%d  loss %.4f  %-6s  density %.3f  %.2f s/step  %s",
-                                    digits, step.step(), total_steps_, Mean(recent_losses_),
-                                    StageName(step.stage()), step.density(), Mean(recent_seconds_),
-                                    TimeLeft()));
+    lines.push_back(absl::StrFormat("step %*d/%d  loss %.4f  %-6s  %s  %.2f s/step  %s", digits,
+                                    step.step(), total_steps_, Mean(recent_losses_),
+                                    StageName(step.stage()), DescribeDensity(step),
+                                    Mean(recent_seconds_), TimeLeft()));
   }
   if (step.has_validation_loss()) {
     milestone(absl::StrFormat("validation loss %.4f", step.validation_loss()));
@@ -127,15 +139,23 @@ std::string Progress::TimeLeft() const {
 std::string Progress::Bar() const {
   if (state_ != v1::JOB_STATE_RUNNING || last_.step() == 0) return "";
   const int64_t filled = std::clamp<int64_t>(kBarCells * last_.step() / total_steps_, 0, kBarCells);
-  return absl::StrFormat("[%s%s] %d/%d  loss %.4f  density %.3f  %s", std::string(filled, '#'),
+  return absl::StrFormat("[%s%s] %d/%d  loss %.4f  %s  %s", std::string(filled, '#'),
                          std::string(kBarCells - filled, '-'), last_.step(), total_steps_,
-                         Mean(recent_losses_), last_.density(), TimeLeft());
+                         Mean(recent_losses_), DescribeDensity(last_), TimeLeft());
 }
 
 std::optional<std::string> Progress::LossSummary() const {
   if (losses_seen_ < 2 * window_) return std::nullopt;
   return absl::StrFormat("%.4f -> %.4f (means of the first and last %s)", *first_loss_,
                          Mean(recent_losses_), Plural(static_cast<int64_t>(window_), "step"));
+}
+
+std::optional<std::string> Progress::SparsitySummary() const {
+  if (!last_sparse_.has_attention_error()) return std::nullopt;
+  const double saved = last_.seconds_saved();
+  return absl::StrFormat("%s about %s, at an error of %.3f in attention's output",
+                         saved < 0 ? "cost" : "saved", FormatDuration(std::abs(saved)),
+                         last_sparse_.attention_error());
 }
 
 }  // namespace dsv::client

@@ -26,6 +26,10 @@ class Progress {
   // How the loss moved, once there are two stretches of steps to compare.
   std::optional<std::string> LossSummary() const;
 
+  // The error that sparse attention left and the time that it saved, if any step ran sparse.
+  std::optional<std::string> SparsitySummary() const;
+  int64_t last_sparse_step() const { return last_sparse_.step(); }
+
  private:
   std::vector<std::string> AddStep(const v1::StepMetrics& step, int64_t unix_seconds);
   std::string DescribeLayoutInUse(const v1::StepMetrics& step);
@@ -40,6 +44,7 @@ class Progress {
   v1::JobState state_ = v1::JOB_STATE_UNSPECIFIED;
   std::map<std::string, v1::Stage> stages_;  // Of each expert's last step.
   v1::StepMetrics last_;
+  v1::StepMetrics last_sparse_;
   std::deque<double> recent_losses_;
   std::deque<double> recent_seconds_;
   std::optional<double> first_loss_;  // The mean of the first full window.

@@ -40,12 +40,18 @@ def small_data(tmp_path_factory, demo_videos):
 
 @pytest.fixture
 def small_job(tmp_path, small_data):
-    """A job file for a very small model on `small_data`, which is sparse from step 5."""
+    """A job file for a very small model on `small_data`, sparse from step 5 to its end."""
     job = {
         "data": str(small_data),
         "steps": 12,
         "model": {"blocks": 1, "heads": 3, "head_dim": 16, "ffn_dim": 32},
-        "sparsity": {"max_dense_steps": 4, "ramp_steps": 0, "dense_above": 1, "density": 0.5},
+        "sparsity": {
+            "max_dense_steps": 4,
+            "ramp_steps": 0,
+            "dense_above": 1,
+            "density": 0.5,
+            "inference": "sparse",
+        },
         "scheduling": {"device": "cpu"},
     }
     (tmp_path / "job.yaml").write_text(json.dumps(job))

@@ -101,7 +101,7 @@ class LogsCommand : public RemoteCommand {
 class SparsityCommand : public RemoteCommand {
   Usage DescribeOwn() override {
     return {"sparsity",
-            "Show each head's sparsity, density and kept mass, and the layout",
+            "Show each head's sparsity, density, error and kept mass, and the layout",
             {JobParameter(job_id_),
              {"--step", &step_, "N", "As of this step (default: the newest)"},
              {"--heads", &heads_, "", "Print only the sparsities, as `dsv plan` reads them"}},

@@ -41,6 +41,12 @@ void AddStep(const v1::StepMetrics& step, const MetricsPage::Labels& labels, Met
   page.Gauge("job_loss", "The newest step's loss.", step.loss(), labels);
   page.Gauge("job_density_ratio", "Keys attended over keys present, over all heads.",
              step.density(), labels);
+  if (step.has_attention_error()) {
+    page.Gauge("job_attention_error_ratio", "Of sparse attention's output, against the exact one.",
+               step.attention_error(), labels);
+  }
+  page.Gauge("job_saved_seconds", "What sparsity has saved so far, by estimate.",
+             step.seconds_saved(), labels);
   page.Gauge("job_layout_version", "The layout that the newest step ran with.",
              step.layout_version(), labels);
   page.Gauge("job_step_seconds", "How long the newest step took.", step.step_seconds(), labels);

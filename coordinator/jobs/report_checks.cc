@@ -1,5 +1,6 @@
 #include "coordinator/jobs/report_checks.h"
 
+#include <cmath>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
@@ -62,6 +63,8 @@ void CheckStep(const v1::StepMetrics& step, const JobRecord& record, Checker& ch
   check.Range("stage", step.stage(), v1::STAGE_DENSE, v1::STAGE_SPARSE);
   if (!step.skipped()) check.Amount("loss", step.loss());
   check.Share("density", step.density());
+  check.Amount("attention_error", step.attention_error());
+  check.Amount("the size of seconds_saved", std::abs(step.seconds_saved()));
   check.Range("layout_version", step.layout_version(), 0, std::numeric_limits<int32_t>::max());
   check.Amount("tokens", step.tokens());
   check.Amount("step_seconds", step.step_seconds());
@@ -85,6 +88,7 @@ void CheckSnapshot(const v1::SparsitySnapshot& snapshot, const JobRecord& record
     for (const v1::HeadSparsity& head : block.heads()) {
       check.Share("sparsity", head.sparsity());
       check.Share("density", head.density());
+      check.Amount("error", head.error());
       check.Share("kept_mass", head.kept_mass());
       check.Range("the number of key unions", head.key_unions_size(), 0, kMaxKeyUnions);
       for (const double share : head.key_unions()) check.Share("a key union", share);

@@ -73,6 +73,20 @@ TEST(Progress, ALayoutIsAnnouncedOnlyOnceAStepHasUsedIt) {
   EXPECT_THAT(progress.Add(Step(5, 1, v1::STAGE_SPARSE, 1)), IsEmpty());
 }
 
+TEST(Progress, TellsOfAttentionsErrorTheDenseFinishAndTheTimeSaved) {
+  Progress progress("j", 3);
+  progress.Add(Step(1, 1));
+  EXPECT_FALSE(progress.SparsitySummary());
+  v1::JobEvent sparse = Step(2, 1, v1::STAGE_SPARSE);
+  sparse.mutable_step()->set_attention_error(0.05);
+  EXPECT_THAT(progress.Add(sparse).back(), HasSubstr("density 0.250  error 0.050  2.00 s/step"));
+  v1::JobEvent last = Step(3, 1);
+  last.mutable_step()->set_seconds_saved(90);
+  EXPECT_THAT(progress.Add(last).front(), HasSubstr("step 3: finishing dense"));
+  EXPECT_EQ(progress.SparsitySummary(),
+            "saved about 1m 30s, at an error of 0.050 in attention's output");
+}
+
 TEST(Progress, TheBarShowsOnlyWhileTheJobRuns) {
   Progress progress("j", 100);
   progress.Add(State(v1::JOB_STATE_RUNNING));

@@ -136,6 +136,9 @@ def test_a_running_job_is_shown_as_the_api_reports_it(page, programs, start_clus
     expect(figure(page, "Step")).to_have_text(f"{int(last['step']):,}")
     expect(figure(page, "Loss")).to_have_text(f"{last['loss']:.4f}")
     expect(figure(page, "Density")).to_have_text(f"{last['density']:.1%}")
+    expect(page.locator('[data-figure="Attention\'s error"] dd').first).to_have_text(
+        f"{last['attention_error']:.1%}"
+    )
     expect(page.locator("[data-figure=Density]")).to_contain_text("sparse from step 5")
     expect(part(page, "checkpoints")).to_contain_text(stored["checkpoints"][-1]["path"])
     line = json.loads(programs.dsv("logs", job, "--json").stdout.splitlines()[-1])

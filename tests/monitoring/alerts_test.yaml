@@ -47,6 +47,19 @@ tests:
             exp_annotations:
               summary: The slowest rank of job uneven computes attention for 1.50 times the mean.
 
+  - name: attention's error must stay high to count
+    interval: 1m
+    input_series:
+      - { series: 'dsv_job_attention_error_ratio{job_id="coarse"}', values: 0.3x60 }
+      - { series: 'dsv_job_attention_error_ratio{job_id="one_hard_clip"}', values: 0.1x40 0.3x20 }
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: DsvAttentionErrorHigh
+        exp_alerts:
+          - exp_labels: { severity: warning, job_id: coarse }
+            exp_annotations:
+              summary: Sparse attention in job coarse is 30% away from exact attention.
+
   - name: kept mass may fall with density, but not alone
     interval: 1m
     input_series:

@@ -20,6 +20,12 @@ const STATISTICS = {
     value: (place) => 10 ** -place,
     leastSpan: 1,
   },
+  error: {
+    meaning: "How far each head's output is from that of exact attention, as a share of it.",
+    place: Number,
+    value: Number,
+    leastSpan: 0.1,
+  },
   kept_mass: {
     meaning: "The share of each head's attention that falls on the keys chosen for it.",
     place: Number,
@@ -42,7 +48,8 @@ function shade(share) {
 function describe(block, index, head) {
   return (
     `Block ${block}, head ${index}: sparsity ${format.fixed(head.sparsity, 2)}, ` +
-    `density ${format.fixed(head.density, 2)}, kept mass ${format.fixed(head.kept_mass, 2)}` +
+    `density ${format.fixed(head.density, 2)}, error ${format.fixed(head.error, 2)}, ` +
+    `kept mass ${format.fixed(head.kept_mass, 2)}` +
     (head.dense ? ", runs dense" : "")
   );
 }

@@ -35,6 +35,12 @@ export class History {
     return this.steps.find((step) => step.stage === "STAGE_SPARSE")?.step;
   }
 
+  /** The last step before a dense finish; Infinity while the job is sparse. */
+  sparseUntil() {
+    const last = this.steps.findLast((step) => step.stage === "STAGE_SPARSE");
+    return last === this.steps.at(-1) ? Infinity : last?.step;
+  }
+
   /** The steps on which another layout came into use. */
   layoutSwitches() {
     return this.steps

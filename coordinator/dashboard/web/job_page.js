@@ -32,6 +32,7 @@ function figures(job, history) {
   const recent = history.steps.slice(-RATE_STEPS);
   const seconds = format.sum(recent.map((step) => step.step_seconds));
   const validated = history.steps.findLast((step) => step.validation_loss !== undefined);
+  const checked = history.steps.findLast((step) => step.attention_error !== undefined);
   const sparseFrom = history.sparseFrom();
   const byRank = last?.rank_attention_seconds ?? [];
   const took = (Date.parse(job.end_time) - Date.parse(job.start_time)) / 1e3;
@@ -46,6 +47,11 @@ function figures(job, history) {
       "Density",
       format.percent(last?.density, 1),
       sparseFrom ? `sparse from step ${format.count(sparseFrom)}` : last ? "dense stage" : "",
+    ),
+    figure(
+      "Attention's error",
+      format.percent(checked?.attention_error, 1),
+      last?.seconds_saved > 0 ? `saved about ${format.duration(last.seconds_saved)}` : "",
     ),
     figure(
       "Tokens a second",
@@ -66,10 +72,13 @@ function figures(job, history) {
 function progress(job, history) {
   const done = Number(job.last_step?.step ?? 0);
   const dense = Math.min(done, (history.sparseFrom() ?? Infinity) - 1);
+  const finish = done > dense ? Math.max(0, done - history.sparseUntil()) : 0;
+  const sparse = done - dense - finish;
   return meter(
-    `${format.count(dense)} dense and ${format.count(done - dense)} sparse steps`,
+    `${format.count(dense + finish)} dense and ${format.count(sparse)} sparse steps`,
     [dense / job.spec.steps, "before"],
-    [(done - dense) / job.spec.steps],
+    [sparse / job.spec.steps],
+    [finish / job.spec.steps, "before"],
   );
 }
 

@@ -68,6 +68,19 @@ groups:
             The slowest rank of job {{ $labels.job_id }} computes attention for
             {{ $value | printf "%.2f" }} times the mean.
 
+      - alert: DsvAttentionErrorHigh
+        # One check is one clip's, so the median of an hour's counts.
+        expr: >-
+          quantile_over_time(0.5, dsv_job_attention_error_ratio[1h]) > 0.2
+          and dsv_job_attention_error_ratio
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Sparse attention in job {{ $labels.job_id }} is {{ $value | humanizePercentage }} away
+            from exact attention.
+
       - alert: DsvKeptMassFalling
         # Kept mass is meant to fall while density is ramped down, so density must have held.
         expr: >-
