@@ -70,8 +70,8 @@ JobAttention::JobAttention(const JobAttentionOptions& options, const attention::
       planner::InitialLayout(options.layout_policy, ShapeOf(options, context_ranks_))));
 }
 
-AttentionReport JobAttention::EndStep() {
-  AttentionReport report = {SelfAttention::EndStep()};
+AttentionReport JobAttention::EndJobStep() {
+  AttentionReport report = {EndStep()};
   if (report.sparse) report.stage = v1::STAGE_SPARSE;
   if (report.heads_changed) report.snapshot = TakeSnapshot(*controller());
   return report;
@@ -89,9 +89,9 @@ absl::Status JobAttention::SetLayout(const v1::Layout& message) {
   return status;
 }
 
-v1::Calibration JobAttention::calibration() const {
-  v1::Calibration message = planner::ToProto(SelfAttention::calibration().costs);
-  message.set_dense_above(SelfAttention::calibration().dense_above);
+v1::Calibration JobAttention::CalibrationMessage() const {
+  v1::Calibration message = planner::ToProto(calibration().costs);
+  message.set_dense_above(calibration().dense_above);
   message.set_device_name(options_.calibration ? options_.calibration->device_name()
                                                : sparsity::DeviceName(options_.device));
   return message;

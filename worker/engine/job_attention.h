@@ -35,20 +35,20 @@ struct AttentionReport : attention::StepReport {
   std::optional<v1::SparsitySnapshot> snapshot;  // Set if the heads changed.
 };
 
-// The methods here stand in for the library's own of the same names.
+// Adds what a job reports and is told, in the service's messages.
 class JobAttention : public attention::SelfAttention {
  public:
   // `job` is every rank, and `context` the ranks that share this rank's clips.
   JobAttention(const JobAttentionOptions& options, const attention::ProcessGroup& job,
                const attention::ProcessGroup& context);
 
-  AttentionReport EndStep();
+  AttentionReport EndJobStep();
 
   // Between steps. Refuses a stale or invalid layout, and keeps the last one.
   absl::Status SetLayout(const v1::Layout& message);
   int64_t layout_version() const { return layout_version_; }
 
-  v1::Calibration calibration() const;
+  v1::Calibration CalibrationMessage() const;
 
  private:
   JobAttentionOptions options_;

@@ -76,7 +76,7 @@ RankModel::RankModel(RankModelOptions options, const Ranks& ranks)
     Expert& expert = experts_.emplace_back(spec, options, compute_, ranks);
     if (!spec.learns) continue;
     learners_.push_back(&expert);
-    options.calibration = expert.attention.calibration();
+    options.calibration = expert.attention.CalibrationMessage();
   }
   snapshots_.resize(learners_.size());
 }

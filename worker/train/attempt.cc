@@ -160,7 +160,7 @@ class Attempt {
     *started.mutable_model() = job().model();
     started.set_parameters(CountParameters(setup_.model.shape));
     started.set_max_tokens(setup_.model.max_tokens);
-    *started.mutable_calibration() = attention.calibration();
+    *started.mutable_calibration() = attention.CalibrationMessage();
     started.set_memory_remedies(trainer_->memory().Remedies());
     started.set_predicted_peak_bytes(trainer_->memory().PredictedPeakBytes());
     LogInfo("training", {{"from_step", step() + 1},

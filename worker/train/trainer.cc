@@ -41,7 +41,7 @@ Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Ran
       prefetcher_(loader_) {
   Restore(checkpoint ? &*checkpoint : nullptr);
   *state_.mutable_job() = job_;
-  *state_.mutable_calibration() = model_.learners()[0]->attention.calibration();
+  *state_.mutable_calibration() = model_.learners()[0]->attention.CalibrationMessage();
   *state_.mutable_data() = Summarize(data.summary, options.shape);
   seconds_saved_.resize(optimizers_.size());
   next_step_ = EnqueueStep(state_.step() + 1);
@@ -124,7 +124,7 @@ StepResult Trainer::Step() {
       loss += Learn(batch, expert.runner, timer);
     }
   }
-  result.attention = expert.attention.EndStep();
+  result.attention = expert.attention.EndJobStep();
   Update(plan.learner, loss, metrics);
   timer.Charge(Part::kUpdate);
   state_.set_step(step);
