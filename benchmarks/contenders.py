@@ -71,7 +71,8 @@ def dsv(shape: Shape, query: Tensor, key: Tensor, *, by_content: bool = True) ->
     query, key = query.detach(), key.detach()
 
     def choose() -> tuple[Tensor, dict[str, Tensor]]:
-        keys, hints, orders = key @ projection, (), {}
+        keys, orders = key @ projection, {}
+        hints: tuple[Tensor, ...] = ()
         if by_content:
             queries = query @ projection
             order, places, key_order, key_places, distances = ops.group_by_content(queries, keys)
@@ -116,7 +117,8 @@ class _RandomBlocks:
     def mask(self) -> BlockMask:
         # Declared as full blocks, which the kernels do not mask.
         none = torch.zeros_like(self.counts), torch.zeros_like(self.indices)
-        return BlockMask.from_kv_blocks(*none, self.counts, self.indices, self.size)
+        mask: BlockMask = BlockMask.from_kv_blocks(*none, self.counts, self.indices, self.size)
+        return mask
 
     def contender(self, attend: Attend, *, head_major: bool = False) -> Contender:
         rows = torch.arange(self.size, device="cuda")

@@ -49,7 +49,7 @@ def measure(stage: str, arguments: argparse.Namespace) -> dict[str, float]:
             if observed:
                 attention.step()
         output.sum().item()  # This waits for the device.
-        return 1e3 * (time.perf_counter() - start) / (steps * blocks)
+        return float(1e3 * (time.perf_counter() - start) / (steps * blocks))
 
     milliseconds(1, observed=True)
     observed, plain = (milliseconds(CYCLE_STEPS[stage], observed=flag) for flag in (True, False))

@@ -42,7 +42,7 @@ double KeyUnion(const HeadLoad& head, double query_share, int64_t groups) {
 }
 
 CostModel::CostModel(Workload workload, Topology topology)
-    : workload_(std::move(workload)),
+    : workload_(workload),
       topology_(std::move(topology)),
       groups_((workload_.tokens + workload_.group_size - 1) / workload_.group_size),
       head_traffic_bytes_(static_cast<double>(workload_.tokens) * workload_.clips *

@@ -98,8 +98,10 @@ class SparseAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, grid: Grid, block: int = 0
     ) -> None:
         """Learns from and profiles whole clips' recorded tensors, without attending to them."""
-        inputs = (to_token_order(rows, 2, grid).transpose(1, 2) for rows in (query, key, value))
-        self._engine.observe(block, *inputs, grid=list(grid))
+        query, key, value = (
+            to_token_order(rows, 2, grid).transpose(1, 2) for rows in (query, key, value)
+        )
+        self._engine.observe(block, query, key, value, list(grid))
 
     def for_block(self, block: int) -> "BlockAttention":
         """One block's attention. Blocks that each keep theirs can share one compiled graph."""
