@@ -7,6 +7,8 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${DSV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/dsv}
 VENV=${DSV_VENV:-$CACHE/venv}
 export ROOT CACHE VENV
+# Packages are installed without bytecode, and importing PyTorch takes twice as long until it is kept.
+unset PYTHONDONTWRITEBYTECODE
 
 say() { printf '==> [%3ds] %s\n' "$SECONDS" "$*" >&2; }
 

@@ -1,4 +1,4 @@
-"""The main job with its defaults, on real clips: it learns, turns sparse and is rebalanced."""
+"""The main job on real clips: it learns, turns sparse, is rebalanced and ends dense."""
 
 import json
 import os
@@ -30,15 +30,19 @@ def source():
 
 def train(programs, source, *flags):
     """Checks what every run must show, and returns its metrics and what dsv printed."""
+    flags += ("--set", "sparsity.density=0.125")
     printed = programs.dsv("train", source, "--out", "run", "--steps", 300, *flags).stdout
     print(printed)
     metrics = read_metrics(programs.folder / "run")
     assert [line["step"] for line in metrics] == list(range(1, 301))
     losses = [line["loss"] for line in metrics]
     assert mean(losses[-50:]) < 0.7 * mean(losses[:20])
-    assert (metrics[0]["stage"], metrics[-1]["stage"]) == ("dense", "sparse")
+    last_sparse, finish = metrics[269], metrics[270:]
+    assert (metrics[0]["stage"], last_sparse["stage"]) == ("dense", "sparse")
+    assert {line["density"] for line in finish} == {1}
     assert "switched to sparse attention" in printed
-    assert metrics[-1]["density"] <= 0.25
+    assert last_sparse["density"] <= 0.25
+    assert 0 < last_sparse["attention_error"] < 1
     least, most = map(float, re.search(r"heads \(from (\S+) to (\S+)\)", printed).groups())
     assert least < most
     return metrics, printed
