@@ -48,7 +48,8 @@ def print_summary(results: Results, density: float) -> None:
     for method in ("pooled", "pooled_with_tail"):
         densities, errors = curve(results, method)
         needed = np.interp(-np.log(ours), -np.log(errors), densities, right=np.inf)
-        print(f"{method} matches DSV's error at {density:.1%} at a density of {needed:.0%}")
+        at = f"{needed:.0%}" if np.isfinite(needed) else f"over {densities[-1]:.0%}"
+        print(f"{method} matches DSV's error at {density:.1%} at a density of {at}")
 
 
 def draw(results: Results, file: Path) -> None:
