@@ -74,11 +74,11 @@ def test_a_job_that_does_not_fit_is_told_what_would():
             run("--model", "wan-14b", "--tokens", tokens, "--gpus", gpus, "--json").stdout
         )
 
-    refused = fit(500000, 8)
+    refused = fit(1200000, 8)
     assert not refused["fits"]
     ranks = int(re.findall(r"parallel.ranks: (\d+)", refused["advice"])[-1])
     tokens = int(re.search(r"at most (\d+) tokens", refused["advice"])[1])
-    assert [fit(500000, ranks - 1)["fits"], fit(400000, ranks)["fits"]] == [False, True]
+    assert [fit(1200000, ranks - 1)["fits"], fit(1200000, ranks)["fits"]] == [False, True]
     assert [fit(tokens + 1, 8)["fits"], fit(tokens, 8)["fits"]] == [False, True]
 
 
