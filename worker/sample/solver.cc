@@ -48,7 +48,7 @@ class UniPc : public Solver {
   }
 
   at::Tensor Step(int step, const at::Tensor& x, const at::Tensor& flow) override {
-    const at::Tensor clean = x.sub(flow, sigmas_[step]);
+    at::Tensor clean = x.sub(flow, sigmas_[step]);
     if (sigmas_[step + 1] == 0) return clean;
     last_x_ = step == 0 ? x : Corrected(step, clean);
     earlier_clean_ = std::exchange(last_clean_, clean);
