@@ -77,6 +77,8 @@ def check_heat_map(page, programs, job):
     page.keyboard.press("ArrowRight")
     expect(cells).to_have_text(heads_of(newest, "density"))
     page.keyboard.press("ArrowRight")
+    expect(cells).to_have_text(heads_of(newest, "error"))
+    page.keyboard.press("ArrowRight")
     expect(cells).to_have_text(heads_of(newest, "kept_mass"))
     for key in ("Tab", "ArrowRight", "ArrowDown"):
         page.keyboard.press(key)

@@ -49,7 +49,9 @@ def train(programs, source, *flags):
 
 
 def test_two_cpu_workers(programs, source):
-    metrics, printed = train(programs, source, "--workers", 2, "--device", "cpu")
+    # Three heads do not divide over two ranks, so another layout is sure to gain.
+    flags = ("--workers", 2, "--device", "cpu", "--set", "model.heads=3")
+    metrics, printed = train(programs, source, *flags)
     assert metrics[-1]["layout_version"] > 0
     assert f"layout {metrics[-1]['layout_version']} applied" in printed
 
