@@ -1,0 +1,34 @@
+// How a job's ranks are grouped. Every kind of group is a run of consecutive ranks.
+
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "dsv/v1/parallel_spec.pb.h"
+
+namespace dsv {
+
+// The `parallel` keys, with an absent one at the value that needs the least memory and no split.
+struct MeshShape {
+  explicit MeshShape(const v1::ParallelSpec& spec)
+      : ranks(spec.ranks()),
+        data_parallel(std::max(1, spec.data_parallel())),
+        tensor_parallel(std::max(1, spec.tensor_parallel())),
+        weight_shards(spec.has_weight_shards() ? spec.weight_shards() : ranks),
+        rank_multiple(std::lcm<int64_t>(int64_t{data_parallel} * tensor_parallel,
+                                        std::max(1, spec.weight_shards()))) {}
+
+  // The ranks that split one clip's tokens, whatever tensor-parallel groups they form.
+  int context_ranks() const { return ranks / data_parallel; }
+  // Copies of the weights and the optimiser's state.
+  int replicas() const { return ranks / weight_shards; }
+
+  int ranks;
+  int data_parallel;
+  int tensor_parallel;
+  int weight_shards;
+  int64_t rank_multiple;  // The keys allow any multiple of so many ranks.
+};
+
+}  // namespace dsv
