@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 PRECOMPILED_HEADER = re.compile(r" -Winvalid-pch| -include (\S*cmake_pch\.hxx)")
+RECORDED_INPUTS = re.compile(r"^(.*): #deps .*\(VALID\)\n((?:    .*\n)+)", re.MULTILINE)
 
 
 def newest_tidy() -> str:
@@ -54,17 +55,36 @@ def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def project_inputs(flags: list[str], source: Path) -> list[Path]:
-    """The source and the headers of ours, generated ones included, that it reads."""
-    rule = subprocess.check_output(["c++", *flags, "-M", str(source)], cwd=BUILD, text=True)
-    paths = [BUILD / word for word in shlex.split(rule.replace("\\\n", " "))[1:]]
-    return [path for path in paths if path.is_relative_to(ROOT)]
+@functools.cache
+def ours(word: str) -> Path | None:
+    path = Path(os.path.normpath(BUILD / word))
+    return path if path.is_relative_to(ROOT) and "cmake_pch" not in path.name else None
 
 
-def check(source: Path, command: str, tidy: str, cache: Path, torch: TorchHeader) -> bool:
+def inputs_by_object() -> dict[str, list[Path]]:
+    """The files of ours that each object was compiled from, unless one has changed since."""
+    log = subprocess.check_output(["ninja", "-n", "-t", "deps"], cwd=BUILD, text=True)
+    current = {}
+    for name, words in RECORDED_INPUTS.findall(log):
+        paths = list(filter(None, map(ours, map(str.strip, words.splitlines()))))
+        built = (BUILD / name).stat().st_mtime_ns
+        if all(path.exists() and path.stat().st_mtime_ns < built for path in paths):
+            current[name] = paths
+    return current
+
+
+def preprocessed_inputs(command: str, source: Path) -> list[Path]:
+    """The same for a source that is not built, at the cost of a second or two."""
+    rule = subprocess.check_output(["c++", *flags_of(command), "-M", source], cwd=BUILD, text=True)
+    return list(filter(None, map(ours, shlex.split(rule.replace("\\\n", " "))[1:])))
+
+
+def check(
+    source: Path, command: str, read: list[Path], tidy: str, cache: Path, torch: TorchHeader
+) -> bool:
     flags = flags_of(command)
     configs = [p / ".clang-tidy" for p in source.parents if (p / ".clang-tidy").exists()]
-    inputs = [digest(path) for path in [*configs, *project_inputs(flags, source)]]
+    inputs = [digest(path) for path in [*configs, *read]]
     key = " ".join([tidy, *flags, *inputs]).replace(str(ROOT), "")
     passed = cache / hashlib.sha256(key.encode()).hexdigest()
     if passed.exists():
@@ -97,12 +117,16 @@ def main() -> int:
     database = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in database}
     tidy = newest_tidy()
+    recorded = inputs_by_object()
 
     def check_if_built(source: Path, torch: TorchHeader) -> bool:
         if source not in commands:
             print(f"skipped: {source.relative_to(ROOT)} is not part of this build", flush=True)
             return True
-        return check(source, commands[source], tidy, arguments.cache, torch)
+        command = commands[source]
+        words = shlex.split(command)
+        read = recorded.get(words[words.index("-o") + 1]) or preprocessed_inputs(command, source)
+        return check(source, command, read, tidy, arguments.cache, torch)
 
     jobs = int(os.environ.get("DSV_JOBS") or os.cpu_count() or 1)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(jobs) as pool:
