@@ -1,5 +1,6 @@
-// Drives one real dsv-coordinator with simulated workers and a long queue, and prints its latencies
-// and its memory as JSON. Usage: coordinator_load [WORKERS [JOBS [SECONDS]]]
+// Drives one real dsv-coordinator with simulated workers and a long queue, and prints its
+// latencies, CPU time and memory as JSON. Usage: coordinator_load [WORKERS [JOBS [SECONDS
+// [COORDINATOR]]]]
 
 #include <fcntl.h>
 #include <grpcpp/channel.h>
@@ -8,6 +9,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <ctime>
 #include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -64,6 +66,14 @@ class Latencies {
 double Megabytes(pid_t pid, const std::string& field) {
   const std::string status = *ReadFile(absl::StrCat("/proc/", pid, "/status"));
   return std::stod(status.substr(status.find(field + ":") + field.size() + 1)) * 1024 / 1e6;
+}
+
+absl::Duration CpuTime(pid_t pid) {
+  clockid_t clock = 0;
+  timespec used{};
+  Require(clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &used) == 0,
+          "the coordinator has ended");
+  return absl::DurationFromTimespec(used);
 }
 
 // A 14B model on one clip of 131,072 tokens. No trainer runs, so the clip's file is empty.
@@ -173,17 +183,16 @@ class Load {
   std::jthread driver_;
 };
 
-Json Run(int workers, int jobs, absl::Duration duration) {
+Json Run(int workers, int jobs, absl::Duration duration, const fs::path& program) {
   const fs::path folder = fs::temp_directory_path() / absl::StrCat("dsv-load-", getpid());
   fs::create_directories(folder);
   const absl::Cleanup remove = [&] { fs::remove_all(folder); };
   const UniqueFd log = OpenFile(folder / "log", O_WRONLY | O_CREAT).value();
   const std::unique_ptr<Subprocess> coordinator =
-      Subprocess::Spawn(
-          {.argv = {FindProgram("dsv-coordinator").value(), "--state-dir", folder, "--listen",
-                    "127.0.0.1:0", "--http-listen", "127.0.0.1:0", "--address-file",
-                    folder / "address", "--max-open-jobs", "1000000"},
-           .descriptors = {{STDERR_FILENO, log.get()}}})
+      Subprocess::Spawn({.argv = {program, "--state-dir", folder, "--listen", "127.0.0.1:0",
+                                  "--http-listen", "127.0.0.1:0", "--address-file",
+                                  folder / "address", "--max-open-jobs", "1000000"},
+                         .descriptors = {{STDERR_FILENO, log.get()}}})
           .value();
   while (!fs::exists(folder / "address")) {
     Require(!coordinator->WaitFor(absl::Milliseconds(10)), *ReadFile(folder / "log"));
@@ -195,7 +204,11 @@ Json Run(int workers, int jobs, absl::Duration duration) {
   absl::SleepFor(kWarmUp);
   Json result = {{"workers", workers}, {"gpus", workers * SimulatedWorker::kGpus}, {"jobs", jobs}};
   const double before = Megabytes(coordinator->pid(), "VmRSS");
+  const absl::Duration cpu_before = CpuTime(coordinator->pid());
+  const absl::Time start = absl::Now();
   result.update(load.Measure(duration));
+  result["cores"] =
+      absl::FDivDuration(CpuTime(coordinator->pid()) - cpu_before, absl::Now() - start);
   result["memory_mb"] = {{"before", before},
                          {"after", Megabytes(coordinator->pid(), "VmRSS")},
                          {"peak", Megabytes(coordinator->pid(), "VmHWM")}};
@@ -213,10 +226,14 @@ int main(int argc, char** argv) try {
     files.rlim_cur = files.rlim_max;  // Each worker has a socket.
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  std::cout
-      << dsv::Run(argument(1, 1024), argument(2, 10'000), absl::Seconds(argument(3, 60))).dump(2)
-      << '\n';
+  const std::filesystem::path program =
+      argc > 4 ? std::filesystem::path(argv[4]) : dsv::FindProgram("dsv-coordinator").value();
+  std::cout << dsv::Run(argument(1, 1024), argument(2, 10'000), absl::Seconds(argument(3, 60)),
+                        program)
+                   .dump(2)
+            << '\n';
 } catch (const std::exception& error) {
-  std::cerr << "coordinator_load [WORKERS [JOBS [SECONDS]]]: " << error.what() << '\n';
+  std::cerr << "coordinator_load [WORKERS [JOBS [SECONDS [COORDINATOR]]]]: " << error.what()
+            << '\n';
   return 1;
 }

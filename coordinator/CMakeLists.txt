@@ -22,7 +22,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc api/*.cc jobs/*.cc run_folder/*.cc sche
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(dsv_coordinator STATIC ${sources})
 target_link_libraries(dsv_coordinator
-  PUBLIC dsv_coordinator_proto dsv_dashboard dsv_planner dsv_serving
+  PUBLIC dsv_coordinator_proto dsv_dashboard dsv_planner dsv_serving absl::btree
   PRIVATE SQLite::SQLite3 PkgConfig::libpq crypto
           absl::random_random gRPC::grpc++_reflection nlohmann_json::nlohmann_json)
 

@@ -23,12 +23,27 @@ layout::Links LinksFor(v1::DeviceKind device, const LinkSpeeds& given) {
 
 }  // namespace
 
-Balancer::Balancer(JobRecord& record, JobContext& context)
-    : record_(record), context_(context), layout_(StartingLayout(record)) {
+Balancer::Balancer(JobRecord& record, JobContext& context) : record_(record), context_(context) {
+  SetLayout(StartingLayout(record));
   if (!record.attempt().training()) return;
   const std::string& job_id = record.job().job_id();
   snapshot_ = context.store.NewestSnapshot(job_id);
-  layout_ = context.store.FindLayout(job_id, record.layout_version()).value_or(layout_);
+  if (auto stored = context.store.FindLayout(job_id, record.layout_version())) {
+    SetLayout(*std::move(stored));
+  }
+}
+
+void Balancer::SetLayout(v1::Layout layout) {
+  v1::Layout blocks;
+  blocks.mutable_blocks()->Swap(layout.mutable_blocks());
+  layout_blocks_ = blocks.SerializeAsString();
+  layout_ = std::move(layout);
+}
+
+v1::Layout Balancer::WholeLayout() const {
+  v1::Layout layout = layout_;
+  layout.MergeFromString(layout_blocks_);
+  return layout;
 }
 
 void Balancer::RecordStep(const v1::StepMetrics& step) {
@@ -36,7 +51,7 @@ void Balancer::RecordStep(const v1::StepMetrics& step) {
     recent_steps_.erase(recent_steps_.begin());
   recent_steps_.push_back(step);
   if (layout_.version() > 0 && planner::RecordMeasuredEffect(recent_steps_, layout_)) {
-    context_.store.SaveLayout(record_.job().job_id(), layout_);
+    context_.store.SaveLayout(record_.job().job_id(), WholeLayout());
   }
   if (++steps_since_plan_ >= planner::kReplanEverySteps) AskPlanner();
 }
@@ -59,7 +74,7 @@ void Balancer::AskPlanner() {
                                .training = job.training(),
                                .links = LinksFor(job.spec().scheduling().device(), context_.links),
                                .snapshot = snapshot_,
-                               .current = layout_,
+                               .current = WholeLayout(),
                                .recent_steps = recent_steps_};
   for (const RankRecord& rank : record_.attempt().ranks()) {
     request.ranks.push_back({rank.host_name(), rank.memory_bytes()});
@@ -74,11 +89,11 @@ void Balancer::RecordDecision(absl::StatusOr<planner::Decision> decision) {
       context_.Warn(record_, absl::StrCat("no layout was planned: ", decision.status().message()));
     }
   } else if (decision->layout) {
-    layout_ = *std::move(decision->layout);
     record_.set_last_layout(record_.last_layout() + 1);
     record_.set_layout_version(record_.last_layout());
-    layout_.set_version(record_.last_layout());
-    context_.store.SaveLayout(record_.job().job_id(), layout_);
+    decision->layout->set_version(record_.last_layout());
+    context_.store.SaveLayout(record_.job().job_id(), *decision->layout);
+    SetLayout(*std::move(decision->layout));
 
     const v1::LayoutEffect& effect = layout_.effect();
     v1::JobEvent event;
@@ -105,7 +120,7 @@ void Balancer::PushIfUnused() {
   WorkerOrder& order =
       context_.orders.emplace_back(WorkerOrder{record_.attempt().ranks(0).worker_id()});
   *order.message.mutable_layout()->mutable_id() = rpc::MakeRankId(job.job_id(), job.attempt(), 0);
-  *order.message.mutable_layout()->mutable_layout() = layout_;
+  *order.message.mutable_layout()->mutable_layout() = WholeLayout();
 }
 
 }  // namespace dsv::coordinator

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "coordinator/jobs/job_context.h"
@@ -26,10 +27,13 @@ class Balancer {
 
  private:
   void AskPlanner();
+  void SetLayout(v1::Layout layout);
+  v1::Layout WholeLayout() const;
 
   JobRecord& record_;
   JobContext& context_;
-  v1::Layout layout_;
+  v1::Layout layout_;          // Without its blocks.
+  std::string layout_blocks_;  // Serialized, in which form they take far less memory.
   std::optional<v1::SparsitySnapshot> snapshot_;
   std::vector<v1::StepMetrics> recent_steps_;
   int steps_since_plan_ = 0;

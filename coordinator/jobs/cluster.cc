@@ -34,8 +34,7 @@ Cluster::Cluster(ClusterOptions options, Store& store, absl::Time now, absl::Tim
   };
   for (JobRecord& record : store.OpenJobs()) {
     last_queue_position_ = std::max(last_queue_position_, record.queue_position());
-    const std::string job_id = record.job().job_id();
-    Reserve(jobs_.try_emplace(job_id, std::move(record), context_).first->second);
+    Reserve(jobs_.Add(std::move(record), context_));
   }
 }
 
@@ -77,7 +76,7 @@ absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_on
     record.mutable_job()->mutable_spec()->set_output(options_.runs_folder / job_id);
   }
   record.set_queue_position(++last_queue_position_);
-  Job& job = jobs_.try_emplace(job_id, std::move(record), context_).first->second;
+  Job& job = jobs_.Add(std::move(record), context_);
   job.Save();  // So that a repeat, or a rival for its output, finds it before the next commit.
   return job.record().job();
 }
@@ -115,8 +114,7 @@ absl::Status Cluster::ResumeJob(const std::string& job_id) {
   std::optional<JobRecord> ended = context_.store.FindJob(job_id);
   if (!ended || ended->job().state() != v1::JOB_STATE_FAILED) return open.status();
   DSV_RETURN_IF_ERROR(CheckRoomFor(*ended));
-  jobs_.erase(job_id);
-  Job& job = jobs_.try_emplace(job_id, *std::move(ended), context_).first->second;
+  Job& job = jobs_.Add(*std::move(ended), context_);
   DSV_RETURN_IF_ERROR(job.Resume(++last_queue_position_));
   job.Save();
   return absl::OkStatus();
@@ -129,29 +127,25 @@ absl::Status Cluster::DeleteJob(const std::string& job_id) {
         absl::StrCat("job ", job_id, " is ", StateName((*job)->state()), "; cancel it first"));
   }
   if (absl::IsNotFound(job.status())) return job.status();
-  jobs_.erase(job_id);
+  jobs_.Erase(job_id);
   context_.store.DeleteJob(job_id);
   return absl::OkStatus();
 }
 
 void Cluster::RecordDecision(const PlanTask& task, absl::StatusOr<planner::Decision> decision) {
-  if (Job* const job = FindJob(task.job_id)) job->RecordDecision(task.attempt, std::move(decision));
+  if (Job* const job = jobs_.Find(task.job_id))
+    job->RecordDecision(task.attempt, std::move(decision));
 }
 
 void Cluster::RecordFolderNews(const FolderNews& news) {
-  Job* const job = FindJob(news.job_id);
+  Job* const job = jobs_.Find(news.job_id);
   if (job == nullptr || HasEnded(job->state())) return;
   job->RecordFolderNews(news);
   if (HasEnded(job->state())) job->Save();
 }
 
-Job* Cluster::FindJob(const std::string& job_id) {
-  const auto found = jobs_.find(job_id);
-  return found == jobs_.end() ? nullptr : &found->second;
-}
-
 absl::StatusOr<Job*> Cluster::FindOpenJob(const std::string& job_id) {
-  if (Job* const job = FindJob(job_id); job != nullptr && !HasEnded(job->state())) return job;
+  if (Job* const job = jobs_.Find(job_id); job != nullptr && !HasEnded(job->state())) return job;
   const std::optional<JobRecord> ended = context_.store.FindJob(job_id);
   if (!ended) return NoSuchJob(job_id);
   return absl::FailedPreconditionError(
@@ -162,15 +156,16 @@ absl::Status Cluster::CheckRoomFor(const JobRecord& record) {
   const std::string& output = record.job().spec().output();
   std::vector<JobRecord> rivals = context_.store.OpenJobsWithOutput(output, record.real_output());
   // The folder itself names its job, whatever mount it is reached through.
-  if (const Job* const owner = FindJob(record.previous_owner())) rivals.push_back(owner->record());
+  if (const Job* const owner = jobs_.Find(record.previous_owner()))
+    rivals.push_back(owner->record());
   for (const JobRecord& rival : rivals) {
     if (HasEnded(rival.job().state())) continue;
     return absl::AlreadyExistsError(absl::StrCat("output is ", Printable(output), ", which job ",
                                                  rival.job().job_id(), " is using"));
   }
-  if (std::ssize(jobs_) < options_.max_open_jobs) return absl::OkStatus();
+  if (std::ssize(open_jobs()) < options_.max_open_jobs) return absl::OkStatus();
   return absl::ResourceExhaustedError(
-      absl::StrCat("the queue is full: ", jobs_.size(), " jobs have not ended yet"));
+      absl::StrCat("the queue is full: ", open_jobs().size(), " jobs have not ended yet"));
 }
 
 void Cluster::ExpireEndedJobs() {
@@ -200,8 +195,7 @@ std::string Cluster::NewJobId() {
 }
 
 void Cluster::AdvanceJobs() {
-  for (auto entry = jobs_.begin(); entry != jobs_.end();) {
-    Job& job = entry->second;
+  jobs_.Advance([this](Job& job) {
     const Job::Change change = job.Advance();
     reschedule_ |= change.demand;
     for (const RankRecord& rank : change.released) {
@@ -212,8 +206,7 @@ void Cluster::AdvanceJobs() {
       }
     }
     job.Save();
-    entry = HasEnded(job.state()) ? jobs_.erase(entry) : std::next(entry);
-  }
+  });
 }
 
 void Cluster::Reserve(const Job& job) {
@@ -241,25 +234,21 @@ void Cluster::Reschedule() {
   }
 
   const v1::DeviceKind default_device = DefaultDevice(membership_.hardware());
-  std::vector<std::tuple<int, int64_t, Job*>> queue;
-  for (auto& [job_id, job] : jobs_) {
-    if (!job.wants_slots()) continue;
-    const v1::SchedulingSpec& scheduling = job.spec().scheduling();
-    if (scheduling.device() == v1::DEVICE_KIND_UNSPECIFIED &&
-        default_device != scheduling.device()) {
-      job.ChooseDevice(default_device);
-    }
-    queue.emplace_back(-scheduling.priority(), job.record().queue_position(), &job);
-  }
-  std::ranges::sort(queue);
-  const auto job_at = [&](int index) -> Job& { return *std::get<Job*>(queue[index]); };
   Zones zones(members, nodes);
+  std::vector<Job*> queue;
   std::vector<Demand> demands;
-  demands.reserve(queue.size());
-  for (int index = 0; index < std::ssize(queue); ++index) {
-    Demand& demand = demands.emplace_back(job_at(index).MakeDemand());
-    if (demand.ranks > 0) demand.nodes = std::move(nodes_of_job[job_at(index).id()]);
-    zones.Restrict(job_at(index).record(), demand);
+  queue.reserve(jobs_.queue().size());
+  demands.reserve(jobs_.queue().size());
+  for (const auto& [precedence, wanted] : jobs_.queue()) {
+    Job& job = *queue.emplace_back(std::get<Job*>(precedence));
+    Demand& demand = demands.emplace_back(wanted);
+    if (demand.kind == v1::DEVICE_KIND_UNSPECIFIED && default_device != demand.kind) {
+      job.ChooseDevice(default_device);
+      jobs_.Wake(job);
+      demand = job.MakeDemand();
+    }
+    if (demand.ranks > 0) demand.nodes = std::move(nodes_of_job[job.id()]);
+    zones.Restrict(job.record(), demand);
   }
 
   const Schedule schedule = MakeSchedule(nodes, demands);
@@ -267,14 +256,16 @@ void Cluster::Reschedule() {
     std::vector<Member*> hosts;
     hosts.reserve(placed.size());
     for (const int node : placed) hosts.push_back(members[node]);
-    Launch(job_at(index), hosts);
+    Launch(*queue[index], hosts);
   }
   for (const auto& [index, for_index] : schedule.preemptions) {
-    job_at(index).Requeue("preempted by job " + job_at(for_index).id());
+    queue[index]->Requeue("preempted by job " + queue[for_index]->id());
     ++context_.totals.preemptions;
   }
-  for (const int index : schedule.growths) job_at(index).Requeue("restarting on more ranks");
-  for (const auto& [index, wait] : schedule.waits) job_at(index).SetWait(wait);
+  for (const int index : schedule.growths) queue[index]->Requeue("restarting on more ranks");
+  for (const auto& [index, wait] : schedule.waits) {
+    if (queue[index]->SetWait(wait)) jobs_.Wake(*queue[index]);
+  }
   AdvanceJobs();
 }
 
@@ -292,6 +283,7 @@ void Cluster::Launch(Job& job, const std::vector<Member*>& members) {
     rank.set_memory_bytes(member->record.worker().slots(rank.slot()).memory_bytes());
   }
   job.Launch(std::move(attempt));
+  jobs_.Wake(job);
 }
 
 }  // namespace dsv::coordinator

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "coordinator/jobs/job.h"
+#include "coordinator/jobs/job_table.h"
 #include "coordinator/scheduling/admission.h"
 #include "coordinator/scheduling/membership.h"
 
@@ -70,12 +70,11 @@ class Cluster {
   void RecordFolderNews(const FolderNews& news);
 
   const Membership& membership() const { return membership_; }
-  const std::map<std::string, Job>& open_jobs() const { return jobs_; }
+  const std::map<std::string, Job>& open_jobs() const { return jobs_.jobs(); }
   const Totals& totals() const { return context_.totals; }
 
  private:
   // cluster.cc
-  Job* FindJob(const std::string& job_id);
   absl::StatusOr<Job*> FindOpenJob(const std::string& job_id);
   absl::Status CheckRoomFor(const JobRecord& record);
   void ExpireEndedJobs();
@@ -102,7 +101,7 @@ class Cluster {
   ClusterOptions options_;
   JobContext context_;
   Membership membership_;
-  std::map<std::string, Job> jobs_;
+  JobTable jobs_;
   std::map<const WorkerStream*, std::string> worker_of_stream_;
   Effects effects_;
   int64_t last_queue_position_ = 0;

@@ -48,7 +48,7 @@ void Cluster::Disconnect(const WorkerStream& stream) {
     LogInfo("worker detached", {{"worker", member->id()}});
     membership_.Detach(*member, context_.now);
     for (const SlotUse& slot : member->slots) {
-      if (Job* const job = FindJob(slot.job_id)) job->DetachRank(slot.rank);
+      if (Job* const job = jobs_.Find(slot.job_id)) job->DetachRank(slot.rank);
     }
   }
   worker_of_stream_.erase(&stream);
@@ -95,14 +95,14 @@ absl::Status Cluster::Register(const std::shared_ptr<WorkerStream>& stream,
   Send(member, std::move(welcome));
 
   for (const SlotUse& slot : member.slots) {
-    if (Job* const job = FindJob(slot.job_id)) {
+    if (Job* const job = jobs_.Find(slot.job_id)) {
       job->AttachRank(slot.rank, std::ranges::any_of(registration.ranks(), [&](const auto& held) {
                         return IsReservedFor(slot, *job, held.id());
                       }));
     }
   }
   for (const v1::HeldRank& held : registration.ranks()) {
-    Job* const owner = FindJob(held.id().job_id());
+    Job* const owner = jobs_.Find(held.id().job_id());
     if (owner != nullptr && owner->Expects(held.id(), member.id())) continue;
     if (owner != nullptr) owner->SkipAttempt(held.id().attempt());
     if (!held.exited()) StopStray(member, held.id());
@@ -158,7 +158,7 @@ void Cluster::SetAsideConvicted() {
 
 void Cluster::RecordHeartbeat(Member& member, const v1::Heartbeat& heartbeat) {
   for (const SlotUse& slot : member.slots) {
-    if (Job* const job = FindJob(slot.job_id)) {
+    if (Job* const job = jobs_.Find(slot.job_id)) {
       const auto is_rank = [&](const v1::RankId& id) { return IsReservedFor(slot, *job, id); };
       const auto stall = std::ranges::find_if(heartbeat.stalled(), is_rank, &v1::StalledRank::id);
       job->SetHealth(slot.rank, std::ranges::any_of(heartbeat.overdue(), is_rank),
@@ -189,7 +189,7 @@ void Cluster::RecordReport(Member& member, const v1::RankReport& report) {
     }
     reschedule_ = true;
   }
-  Job* const job = FindJob(report.id().job_id());
+  Job* const job = jobs_.Find(report.id().job_id());
   if (job != nullptr && job->Expects(report.id(), member.id())) job->Record(report);
 }
 
@@ -205,14 +205,14 @@ void Cluster::ExpireWorkers() {
 
 void Cluster::LoseRanks(const Member& member, const std::string& reason) {
   for (const SlotUse& slot : member.slots) {
-    if (Job* const job = FindJob(slot.job_id)) job->LoseRank(slot.rank, reason);
+    if (Job* const job = jobs_.Find(slot.job_id)) job->LoseRank(slot.rank, reason);
   }
 }
 
 void Cluster::Evacuate(const Member& member) {
   if (!member.leaving && !member.record.drained()) return;
   for (const SlotUse& slot : member.slots) {
-    if (Job* const job = FindJob(slot.job_id)) {
+    if (Job* const job = jobs_.Find(slot.job_id)) {
       job->Requeue(absl::StrCat("worker ", member.id(),
                                 member.leaving ? " is shutting down" : " is being drained"));
     }

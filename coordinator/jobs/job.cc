@@ -65,6 +65,10 @@ bool Job::wants_slots() const {
   return attempt_ || (state() == v1::JOB_STATE_QUEUED && record_.job().storage_trouble().empty());
 }
 
+bool Job::at_rest() const {
+  return !attempt_ && !awaits_storage() && wake_at_ == absl::InfinitePast();
+}
+
 void Job::Cancel() {
   if (attempt_) return Stop(STOP_REQUEST_CANCEL, "cancelled by a user");
   SetState(v1::JOB_STATE_CANCELLED, "cancelled by a user");
@@ -126,10 +130,11 @@ void Job::ChooseDevice(v1::DeviceKind device) {
   unsaved_ = true;
 }
 
-void Job::SetWait(const Wait& wait) {
-  if (wait_ == wait) return;
+bool Job::SetWait(const Wait& wait) {
+  if (wait_ == wait) return false;
   SetState(v1::JOB_STATE_QUEUED, Explain(wait, spec()));
   wait_ = wait;
+  return true;
 }
 
 void Job::Launch(AttemptRecord attempt) {
@@ -220,8 +225,7 @@ Job::Change Job::Advance() {
   }
   if (attempt_) {
     AdvanceAttempt(change);
-  } else if (state() == v1::JOB_STATE_QUEUED && !wants_slots() &&
-             wake_at_ == absl::InfinitePast() && !storage_.surveying()) {
+  } else if (awaits_storage() && wake_at_ == absl::InfinitePast() && !storage_.surveying()) {
     storage_.Survey("");
   }
   change.demand = std::exchange(demand_changed_, false);

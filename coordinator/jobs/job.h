@@ -46,6 +46,8 @@ class Job {
   // When it last took a step, or started for another reason than a fault; by the wall clock.
   absl::Time progress_time() const { return progress_time_; }
   bool wants_slots() const;
+  // Advance has nothing to do, however much time passes, until another call changes the job.
+  bool at_rest() const;
 
   // From users.
   void Cancel();
@@ -55,7 +57,7 @@ class Job {
   // For the scheduler. Demand lacks `nodes`.
   Demand MakeDemand() const;
   void ChooseDevice(v1::DeviceKind device);
-  void SetWait(const Wait& wait);
+  bool SetWait(const Wait& wait);  // False if that is no news.
   void Launch(AttemptRecord attempt);
   // Checkpoints and frees its slots, unless it is stopping already.
   void Requeue(const std::string& reason);
@@ -94,6 +96,7 @@ class Job {
   void SetState(v1::JobState state, const std::string& reason);
   void Stop(StopRequest stop_request, const std::string& reason);
   void Order(const Attempt::Order& order);
+  bool awaits_storage() const { return state() == v1::JOB_STATE_QUEUED && !wants_slots(); }
   void AdvanceAttempt(Change& change);
   // `slow_step`: the attempt was taken for hung before it was overdue, perhaps wrongly.
   void Conclude(const AttemptRecord& attempt, bool slow_step);

@@ -37,7 +37,7 @@ void Job::RecordFolderNews(const FolderNews& news) {
 
 void Job::RecordSurvey(const FolderNews& news) {
   const bool for_attempt = record_.attempt().awaiting_folder();
-  if (!for_attempt && (state() != v1::JOB_STATE_QUEUED || wants_slots())) return;
+  if (!for_attempt && !awaits_storage()) return;
   unsaved_ = true;
   if (!news.status.ok()) {
     record_.clear_suspects();  // The coordinator cannot reach it either.

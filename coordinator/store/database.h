@@ -49,7 +49,7 @@ class Database {
 // On a network file system, no other process can open the file meanwhile.
 absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::filesystem::path& path);
 
-// `url` is as libpq takes it, and no error quotes it. The server lists the session as `name`.
+// `url` is as libpq takes it, and no error quotes it. The server lists the connection as `name`.
 // UNAVAILABLE if the server cannot be reached, now or in any later call.
 absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url,
                                                        const std::string& name);

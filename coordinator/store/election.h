@@ -1,7 +1,7 @@
 // Which of the coordinators on one PostgreSQL database leads. The leader holds the one row of the
 // table `leader`, and advances its `beat` in every transaction. Another takes the row over, under a
-// higher term, once the leader's session has gone or the beat has stood still for a lease. The old
-// leader's next commit then finds no row of its term, and fails. No two clocks are compared.
+// higher term, once the leader's connection has gone or the beat has stood still for a lease. The
+// old leader's next commit then finds no row of its term, and fails. No two clocks are compared.
 
 #pragma once
 
@@ -19,10 +19,10 @@ class Election {
   static constexpr absl::Duration kLease = absl::Seconds(5);
   static constexpr absl::Duration kBeatInterval = absl::Milliseconds(500);
 
-  // The session's name must be unique.
+  // The connection's name must be unique.
   explicit Election(Database& database) : database_(database) {}
 
-  // Call a few times a second. Returns the term once this session leads.
+  // Call a few times a second. Returns the term once this connection leads.
   absl::StatusOr<std::optional<int64_t>> Poll(absl::Time now);
 
  private:

@@ -320,12 +320,39 @@ TEST_F(ClusterTest, ALayoutIsPushedAgainAfterARestartButNotToTheNextAttempt) {
   const Stream again = Attach(Hello("a", "1", 2), Rank(1));
   ASSERT_THAT(again->layouts, SizeIs(1));
   EXPECT_EQ(again->layouts[0].layout().version(), 1);
+  EXPECT_EQ(again->layouts[0].layout().blocks_size(), record().cpu_model().blocks());
 
   Report(again, Rank(1), Exit(true));
   ASSERT_EQ(job().attempt(), 2);
   cluster_->RecordDecision(plans_[0], decision);
   Commit();
   EXPECT_THAT(again->layouts, SizeIs(1));
+}
+
+TEST_F(ClusterTest, JobsAtRestTakeTheirTurnsAndHearOfEveryChange) {
+  std::vector<std::string> ids;
+  for (int job = 0; job < 4; ++job) {
+    Submit(2, 2);
+    ids.push_back(job_id_);
+  }
+  Pass(absl::Seconds(1));
+  const Stream a = Attach(Hello("a", "1"));
+  EXPECT_THAT(job().state_reason(), HasSubstr("ready workers offer 1"));
+  EXPECT_EQ(job().spec().scheduling().device(), v1::DEVICE_KIND_CPU);
+
+  ASSERT_TRUE(cluster_->PauseJob(ids[0]).ok());
+  ASSERT_TRUE(cluster_->CancelJob(ids[1]).ok());
+  Commit();
+  ASSERT_TRUE(cluster_->ResumeJob(ids[0]).ok());  // To the end of the queue.
+  Commit();
+  const Stream b = Attach(Hello("b", "1", 3));
+  std::vector<v1::JobState> states;
+  states.reserve(ids.size());
+  for (const std::string& id : ids) states.push_back(store_->FindJob(id)->job().state());
+  EXPECT_THAT(states, testing::ElementsAre(v1::JOB_STATE_QUEUED, v1::JOB_STATE_CANCELLED,
+                                           v1::JOB_STATE_STARTING, v1::JOB_STATE_STARTING));
+  EXPECT_THAT(store_->FindJob(ids[0])->job().state_reason(), HasSubstr("jobs that go before it"));
+  EXPECT_THAT(cluster_->open_jobs(), SizeIs(3));
 }
 
 TEST_F(ClusterTest, SettingTheWallClockMovesNoTimer) {

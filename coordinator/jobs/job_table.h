@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <tuple>
+
+#include "absl/container/btree_map.h"
+#include "absl/functional/function_ref.h"
+#include "coordinator/jobs/job.h"
+
+namespace dsv::coordinator {
+
+// The jobs that have not ended. Most of a long queue is at rest, and a commit visits only the jobs
+// that are awake: those that the passing of time can change, and those touched since the last one.
+class JobTable {
+ public:
+  // The negated priority, the queue position, and the job.
+  using Precedence = std::tuple<int, int64_t, Job*>;
+  using Queue = absl::btree_map<Precedence, Demand>;
+
+  // Replaces any job of that id.
+  Job& Add(JobRecord record, JobContext& context);
+  void Erase(const std::string& job_id);
+
+  // Wakes the job. Null if there is none.
+  Job* Find(const std::string& job_id);
+  // For a job that was changed through the queue.
+  void Wake(Job& job);
+
+  // Calls `advance` on each job that is awake. Then drops those that have ended, and brings the
+  // queue up to date with the others.
+  void Advance(absl::FunctionRef<void(Job&)> advance);
+
+  // The jobs that want slots, as of the last Advance.
+  const Queue& queue() const { return queue_; }
+  const std::map<std::string, Job>& jobs() const { return jobs_; }
+
+ private:
+  std::map<std::string, Job> jobs_;
+  std::map<std::string, Precedence> awake_;  // With the key that each may have in `queue_`.
+  Queue queue_;
+};
+
+}  // namespace dsv::coordinator
