@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/job_key.h"
+#include "common/mesh_shape.h"
 #include "common/status_macros.h"
 
 namespace dsv {
@@ -61,25 +62,36 @@ absl::Status CheckDatasets(const v1::JobSpec& spec) {
   return absl::OkStatus();
 }
 
-absl::Status CheckElasticRange(const v1::ParallelSpec& parallel, int32_t min_ranks) {
-  if (min_ranks <= parallel.ranks() && min_ranks % parallel.data_parallel() == 0) {
-    return absl::OkStatus();
-  }
-  return Invalid("scheduling.min_ranks is ", min_ranks,
-                 "; allowed: a multiple of parallel.data_parallel, which is ",
-                 parallel.data_parallel(), ", up to parallel.ranks, which is ", parallel.ranks());
+absl::Status CheckElasticRange(const MeshShape& mesh, int32_t min_ranks) {
+  if (min_ranks <= mesh.ranks && min_ranks % mesh.rank_multiple == 0) return absl::OkStatus();
+  return Invalid("scheduling.min_ranks is ", min_ranks, "; allowed: a multiple of ",
+                 mesh.rank_multiple, ", which the groups under `parallel` need, up to ",
+                 "parallel.ranks, which is ", mesh.ranks);
 }
 
-absl::Status CheckRanksAndBatches(const v1::ParallelSpec& parallel,
-                                  const v1::TrainingSpec& training) {
-  if (parallel.data_parallel() < 1 || parallel.ranks() % parallel.data_parallel() != 0) {
-    return Invalid("parallel.data_parallel is ", parallel.data_parallel(),
-                   "; allowed: a divisor of parallel.ranks, which is ", parallel.ranks());
+absl::Status CheckMesh(const MeshShape& mesh) {
+  if (mesh.ranks % mesh.data_parallel != 0) {
+    return Invalid("parallel.data_parallel is ", mesh.data_parallel,
+                   "; allowed: a divisor of parallel.ranks, which is ", mesh.ranks);
   }
-  if (training.batch_size() < parallel.data_parallel()) {
+  if (mesh.context_ranks() % mesh.tensor_parallel != 0) {
+    return Invalid("parallel.tensor_parallel is ", mesh.tensor_parallel,
+                   "; allowed: a divisor of parallel.ranks over parallel.data_parallel, which is ",
+                   mesh.context_ranks());
+  }
+  if (mesh.ranks % mesh.weight_shards != 0 || mesh.weight_shards % mesh.tensor_parallel != 0) {
+    return Invalid("parallel.weight_shards is ", mesh.weight_shards,
+                   "; allowed: a divisor of parallel.ranks, which is ", mesh.ranks,
+                   ", that is a multiple of parallel.tensor_parallel, which is ",
+                   mesh.tensor_parallel);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckBatches(const MeshShape& mesh, const v1::TrainingSpec& training) {
+  if (training.batch_size() < mesh.data_parallel) {
     return Invalid("training.batch_size is ", training.batch_size(),
-                   "; allowed: at least parallel.data_parallel, which is ",
-                   parallel.data_parallel());
+                   "; allowed: at least parallel.data_parallel, which is ", mesh.data_parallel);
   }
   if (training.micro_batch_size() > training.batch_size()) {
     return Invalid("training.micro_batch_size is ", training.micro_batch_size(),
@@ -120,8 +132,10 @@ absl::Status CheckJobSpec(const v1::JobSpec& spec) {
     return Invalid("lora.rank is ", spec.lora().rank(),
                    "; allowed: 0, unless model.pretrained is set");
   }
-  DSV_RETURN_IF_ERROR(CheckRanksAndBatches(spec.parallel(), spec.training()));
-  return CheckElasticRange(spec.parallel(), spec.scheduling().min_ranks());
+  const MeshShape mesh(spec.parallel());
+  DSV_RETURN_IF_ERROR(CheckMesh(mesh));
+  DSV_RETURN_IF_ERROR(CheckBatches(mesh, spec.training()));
+  return CheckElasticRange(mesh, spec.scheduling().min_ranks());
 }
 
 absl::StatusOr<v1::JobSpec> CompleteJobSpec(v1::JobSpec spec) {

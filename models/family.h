@@ -45,6 +45,9 @@ struct ModelProfile {
   // second keeps the MLP's hidden layer too.
   int before_attention = 0;
   int after_attention = 0;
+  // How often a tensor-parallel group gathers a block's tokens and then sums its products: once
+  // around self-attention, and the other times in the second half.
+  int tensor_exchanges = 0;
   // About how many tokens join the video's in self-attention.
   int64_t global_tokens = 0;
 };

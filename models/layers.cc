@@ -36,13 +36,16 @@ at::Tensor TimeEmbedder::operator()(const at::Tensor& sigma) const {
 }
 
 LayerFactory::LayerFactory(Parameters& parameters, std::string prefix, int64_t block,
-                           LoraOptions lora)
-    : parameters_(parameters), prefix_(std::move(prefix)), block_(block), lora_(std::move(lora)) {}
+                           BlockOptions options)
+    : parameters_(parameters),
+      prefix_(std::move(prefix)),
+      block_(block),
+      options_(std::move(options)) {}
 
 const Parameter* LayerFactory::Add(const std::string& name, std::vector<int64_t> shape,
-                                   Initial initial, ParameterKind kind) {
+                                   Initial initial, ParameterKind kind, Split split) {
   const int64_t block = kind == ParameterKind::kPrecise ? Parameter::kWholePass : block_;
-  parameters_.push_back({prefix_ + name, std::move(shape), initial, kind, block});
+  parameters_.push_back({prefix_ + name, std::move(shape), initial, kind, block, split});
   return &parameters_.back();
 }
 
@@ -51,21 +54,40 @@ const Parameter* LayerFactory::AddPrecise(const std::string& name, std::vector<i
   return Add(name, std::move(shape), initial, ParameterKind::kPrecise);
 }
 
-Linear LayerFactory::AddLinear(const std::string& name, const std::vector<int64_t>& shape,
-                               double gain, ParameterKind kind) {
+Linear LayerFactory::AddPart(const std::string& name, const std::vector<int64_t>& shape,
+                             double gain, ParameterKind kind, Split split) {
   const int64_t outputs = shape[0];
   const int64_t inputs = c10::multiply_integers(shape) / outputs;
+  const Split of_outputs = split == Split::kOutputs ? split : Split::kNone;
+  const Split of_inputs = split == Split::kInputs ? split : Split::kNone;
   const Initial xavier{.deviation = gain * std::sqrt(2.0 / (inputs + outputs))};
-  const Parameter* weight = Add(name + ".weight", shape, xavier, kind);
-  const Parameter* bias = Add(name + ".bias", {outputs}, {}, kind);
-  Linear::Adapter adapter{.scale = lora_.scale};
-  if (lora_.rank > 0 && std::ranges::count(lora_.layers, name) > 0) {
+  const Parameter* weight = Add(name + ".weight", shape, xavier, kind, split);
+  const Parameter* bias = Add(name + ".bias", {outputs}, {}, kind, of_outputs);
+  // The ranks' products are summed, so only one of them adds the bias.
+  if (split == Split::kInputs && options_.tensor_group->rank() > 0) bias = nullptr;
+
+  const LoraOptions& lora = options_.lora;
+  Linear::Adapter adapter{.scale = lora.scale};
+  if (lora.rank > 0 && std::ranges::count(lora.layers, name) > 0) {
     // As PEFT starts them: the pair changes nothing until B has learnt.
-    adapter.a = Add(name + kLoraA, {lora_.rank, inputs},
-                    {.deviation = std::sqrt(1.0 / (3 * inputs))}, ParameterKind::kAdapter);
-    adapter.b = Add(name + kLoraB, {outputs, lora_.rank}, {}, ParameterKind::kAdapter);
+    adapter.a =
+        Add(name + kLoraA, {lora.rank, inputs}, {.deviation = std::sqrt(1.0 / (3 * inputs))},
+            ParameterKind::kAdapter, of_inputs);
+    adapter.b = Add(name + kLoraB, {outputs, lora.rank}, {}, ParameterKind::kAdapter, of_outputs);
   }
   return {weight, bias, adapter};
+}
+
+Linear LayerFactory::AddLinear(const std::string& name, const std::vector<int64_t>& shape,
+                               double gain, ParameterKind kind) {
+  return AddPart(name, shape, gain, kind, Split::kNone);
+}
+
+SplitLinear LayerFactory::AddSplitLinear(const std::string& name, const std::vector<int64_t>& shape,
+                                         Split split) {
+  const TensorGroup* group = options_.tensor_group;
+  return {AddPart(name, shape, 1, ParameterKind::kCompute, group != nullptr ? split : Split::kNone),
+          group};
 }
 
 LayerNorm LayerFactory::AddLayerNorm(const std::string& name, int64_t width, double epsilon) {

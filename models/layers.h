@@ -11,6 +11,7 @@
 
 #include "models/linear.h"
 #include "models/parameters.h"
+#include "models/split_linear.h"
 
 namespace dsv::model {
 
@@ -20,6 +21,12 @@ struct LoraOptions {
   std::vector<std::string> layers;  // By their names within a block.
 
   bool operator==(const LoraOptions&) const = default;
+};
+
+// How a job changes a model's blocks.
+struct BlockOptions {
+  LoraOptions lora;
+  const TensorGroup* tensor_group = nullptr;  // Null: matrices are whole. It outlives the model.
 };
 
 // With a gain and a shift for each channel.
@@ -43,23 +50,27 @@ struct TimeEmbedder {
 class LayerFactory {
  public:
   LayerFactory(Parameters& parameters, std::string prefix, int64_t block = Parameter::kWholePass,
-               LoraOptions lora = {});
+               BlockOptions options = {});
 
   const Parameter* AddPrecise(const std::string& name, std::vector<int64_t> shape, Initial initial);
   // `shape` is the outputs, then the inputs. The weights are Xavier's times `gain`.
   Linear AddLinear(const std::string& name, const std::vector<int64_t>& shape, double gain = 1,
                    ParameterKind kind = ParameterKind::kCompute);
+  SplitLinear AddSplitLinear(const std::string& name, const std::vector<int64_t>& shape,
+                             Split split);
   LayerNorm AddLayerNorm(const std::string& name, int64_t width, double epsilon);
   TimeEmbedder AddTimeEmbedder(const std::string& name, int64_t features, int64_t width);
 
  private:
   const Parameter* Add(const std::string& name, std::vector<int64_t> shape, Initial initial,
-                       ParameterKind kind);
+                       ParameterKind kind, Split split = Split::kNone);
+  Linear AddPart(const std::string& name, const std::vector<int64_t>& shape, double gain,
+                 ParameterKind kind, Split split);
 
   Parameters& parameters_;
   std::string prefix_;
   int64_t block_;
-  LoraOptions lora_;
+  BlockOptions options_;
 };
 
 // A parameter that is lent for the whole pass, for use in any differentiable operation.

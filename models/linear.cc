@@ -1,45 +1,14 @@
 #include "models/linear.h"
 
 #include <ATen/ATen.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
-#include <functional>
-#include <memory>
-#include <utility>
 
 #include "kernels/block_ops.h"
+#include "models/derivative.h"
 
 namespace dsv::model {
 namespace {
-
-using Tensors = std::vector<at::Tensor>;
-// From the outputs' gradients to the inputs'.
-using Derivative = std::function<Tensors(const Tensors&)>;
-
-class DerivativeNode : public torch::autograd::Node {
- public:
-  explicit DerivativeNode(Derivative derivative) : derivative_(std::move(derivative)) {}
-
-  void release_variables() override { derivative_ = nullptr; }
-
- private:
-  Tensors apply(Tensors&& gradients) override { return derivative_(gradients); }
-
-  Derivative derivative_;
-};
-
-// Tells autograd that `outputs`, computed behind its back, came from `inputs` and from parameters
-// that may learn.
-void Record(const Tensors& inputs, bool learns, const Tensors& outputs, Derivative derivative) {
-  if (!at::GradMode::is_enabled()) return;
-  if (!learns && !torch::autograd::any_variable_requires_grad(inputs)) return;
-  const std::shared_ptr<torch::autograd::Node> node(new DerivativeNode(std::move(derivative)),
-                                                    torch::autograd::deleteNode);
-  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
-  torch::autograd::set_history(outputs, node);
-}
 
 at::Tensor Rows(const at::Tensor& activations) { return activations.flatten(0, 1); }
 at::Tensor Matrix(const at::Tensor& weight) { return weight.flatten(1); }
@@ -67,7 +36,8 @@ at::Tensor Linear::Narrowed(const at::Tensor& x) const {
 
 at::Tensor Linear::Product(const at::Tensor& x) const {
   const at::NoGradGuard no_grad;
-  at::Tensor product = at::addmm(bias_->value, x, Matrix(weight_->value).t());
+  const at::Tensor weight = Matrix(weight_->value).t();
+  at::Tensor product = bias_ != nullptr ? at::addmm(bias_->value, x, weight) : x.mm(weight);
   if (adapter_.a != nullptr) product.addmm_(Narrowed(x), adapter_.b->value.t());
   return product;
 }
@@ -75,7 +45,9 @@ at::Tensor Linear::Product(const at::Tensor& x) const {
 at::Tensor Linear::AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient) const {
   if (weight_->trained) {
     MultiplyInto(Matrix(weight_->gradient), gradient.t(), x, /*keep=*/1);
-    bias_->gradient.add_(gradient.sum(0, false, bias_->gradient.scalar_type()));
+    if (bias_ != nullptr) {
+      bias_->gradient.add_(gradient.sum(0, false, bias_->gradient.scalar_type()));
+    }
   }
   if (adapter_.a == nullptr) return {};
   at::Tensor narrowed_gradient = gradient.mm(adapter_.b->value).mul_(adapter_.scale);
@@ -119,9 +91,14 @@ Tensors Linear::Each(const std::vector<Linear>& layers, const at::Tensor& x) {
 Tensors Linear::TrainedGatedBackward(const at::Tensor& x, bool gelu, const at::Tensor& gate,
                                      const at::Tensor& gradient) const {
   const at::Tensor& weight = weight_->value;
-  const at::Tensor token_sums = gradient.sum(1, false, gate.scalar_type());
-  bias_->gradient.add_((token_sums * gate).sum(0));
-  const at::Tensor gate_gradient = token_sums * bias_->value;
+  at::Tensor gate_gradient;
+  if (bias_ != nullptr) {
+    const at::Tensor token_sums = gradient.sum(1, false, gate.scalar_type());
+    bias_->gradient.add_((token_sums * gate).sum(0));
+    gate_gradient = token_sums * bias_->value;
+  } else {
+    gate_gradient = at::zeros(gate.sizes(), gate.options());
+  }
 
   const at::Tensor outer = at::empty(weight.sizes(), gate.options());
   for (int64_t clip = 0; clip < x.size(0); ++clip) {
@@ -158,7 +135,7 @@ at::Tensor Linear::AddGatedProduct(const at::Tensor& residual, const at::Tensor&
     const at::Tensor branch = Unflatten(Product(Rows(gelu ? Gelu(x) : x)), x);
     output = kernels::GatedResidual(residual, branch, gate).detach();
   } else {
-    output = at::empty_strided(residual.sizes(), {0, 0, 0}, residual.options());
+    output = Placeholder(residual.sizes(), residual.options());
   }
   Record({residual, x, gate}, learns(), {output},
          [layer = *this, x = x.detach(), gelu, gate = gate.detach()](const Tensors& gradients) {

@@ -41,6 +41,9 @@ class Linear {
   // residual + gate * layer(gelu(up(x))), with the tanh form of GELU.
   at::Tensor AddGatedMlp(const at::Tensor& residual, const Linear& up, const at::Tensor& x,
                          const at::Tensor& gate, OutputUse use) const;
+  // What those two come to: residual + gate * layer(x), with x through the GELU first if `gelu`.
+  at::Tensor AddGatedProduct(const at::Tensor& residual, const at::Tensor& x, bool gelu,
+                             const at::Tensor& gate, OutputUse use) const;
 
  private:
   bool learns() const { return weight_->trained || (adapter_.a != nullptr && adapter_.a->trained); }
@@ -54,8 +57,6 @@ class Linear {
   void AddInputGradient(const at::Tensor& gradient, const at::Tensor& narrowed_gradient,
                         at::Tensor& sum) const;
 
-  at::Tensor AddGatedProduct(const at::Tensor& residual, const at::Tensor& x, bool gelu,
-                             const at::Tensor& gate, OutputUse use) const;
   std::vector<at::Tensor> TrainedGatedBackward(const at::Tensor& x, bool gelu,
                                                const at::Tensor& gate,
                                                const at::Tensor& gradient) const;
@@ -63,7 +64,7 @@ class Linear {
                                  const at::Tensor& gradient) const;
 
   const Parameter* weight_ = nullptr;
-  const Parameter* bias_ = nullptr;
+  const Parameter* bias_ = nullptr;  // Null if another rank adds it.
   Adapter adapter_;
 };
 

@@ -12,13 +12,13 @@
 #include <utility>
 #include <vector>
 
+#include "models/derivative.h"
 #include "models/layers.h"
 #include "models/parameters.h"
 #include "models/shape.h"
 
 namespace dsv::model {
 
-using Tensors = std::vector<at::Tensor>;
 // For each input that is whole, every clip's length without padding.
 using Lengths = std::map<std::string, std::vector<int64_t>>;
 
@@ -34,6 +34,13 @@ struct Inputs {
   Lengths lengths;
 };
 
+// The most tokens of each kind that any rank of a tensor-parallel group holds.
+struct PaddedTokens {
+  int64_t video = 0;
+  int64_t first_frame = 0;
+  int64_t global = 0;
+};
+
 // Where this rank's tokens lie. It may hold none.
 struct Positions {
   at::Tensor rotation;     // Model::Rotation of the video's tokens.
@@ -41,6 +48,7 @@ struct Positions {
   // Its part of the global tokens.
   int64_t global_begin = 0;
   int64_t global_end = 0;
+  PaddedTokens padded;
 };
 
 // What passes from block to block, and what they all read.
@@ -87,6 +95,6 @@ class Model {
   Parameters parameters_;
 };
 
-std::unique_ptr<Model> MakeModel(const ModelShape& shape, const LoraOptions& lora = {});
+std::unique_ptr<Model> MakeModel(const ModelShape& shape, const BlockOptions& options = {});
 
 }  // namespace dsv::model

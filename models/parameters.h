@@ -18,6 +18,9 @@ enum class ParameterKind {
   kAdapter,  // Half of a LoRA pair, used in the activations' type.
 };
 
+// The axis of a matrix, or a bias, that a tensor-parallel group cuts into equal parts.
+enum class Split { kNone, kOutputs, kInputs };
+
 // What follows a layer's name in those of its adapter's halves.
 inline constexpr char kLoraA[] = ".lora_A.weight";
 inline constexpr char kLoraB[] = ".lora_B.weight";
@@ -32,15 +35,16 @@ struct Parameter {
   // The `block` of a parameter that is lent for the whole pass.
   static constexpr int64_t kWholePass = -1;
 
-  std::string name;  // As in diffusers.
-  std::vector<int64_t> shape;
+  std::string name;            // As in diffusers.
+  std::vector<int64_t> shape;  // Of the whole, however it is split.
   Initial initial;
   ParameterKind kind = ParameterKind::kCompute;
   int64_t block = kWholePass;
+  Split split = Split::kNone;
 
   // Whether it learns. The WeightStore says.
   bool trained = false;
-  // Defined only while lent.
+  // Defined only while lent. If it is split, this and the gradient are the rank's part.
   at::Tensor value;
   // fp32 or fp64; the backward pass adds to it. Undefined for a frozen parameter.
   at::Tensor gradient;

@@ -1,11 +1,13 @@
 #include "models/presets.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/job_spec.h"
+#include "common/mesh_shape.h"
 #include "common/status_macros.h"
 #include "models/stored/pretrained.h"
 
@@ -132,6 +134,25 @@ absl::Status CheckImageKeys(const v1::JobSpec& job, const ModelShape& shape) {
   return absl::OkStatus();
 }
 
+absl::Status CheckTensorParallel(const v1::JobSpec& job, const ModelShape& shape) {
+  const int64_t ranks = MeshShape(job.parallel()).tensor_parallel;
+  const int64_t common = std::gcd(shape.width(), shape.ffn_dim);
+  if (common % ranks != 0) {
+    return Invalid("parallel.tensor_parallel is ", ranks,
+                   "; allowed: a divisor of both the model's width, ", shape.width(),
+                   ", and its ffn_dim, ", shape.ffn_dim);
+  }
+  // Other runs of weights would share a scale, and round differently.
+  if (ranks > 1 && job.training().frozen_weights() == "fp8" &&
+      common / ranks % kFp8WeightsPerScale != 0) {
+    return Invalid(
+        "parallel.tensor_parallel is ", ranks, "; allowed with training.frozen_weights: fp8: 1, ",
+        "or a number that cuts the model's width, ", shape.width(), ", and its ffn_dim, ",
+        shape.ffn_dim, ", into multiples of ", kFp8WeightsPerScale);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<v1::ModelSpec> ResolveModel(const v1::ModelSpec& spec, bool on_gpu,
@@ -190,6 +211,7 @@ ModelShape NominalShape(const v1::ModelSpec& resolved) {
 }
 
 absl::Status CheckJobForModel(const v1::JobSpec& job, const ModelShape& shape) {
+  DSV_RETURN_IF_ERROR(CheckTensorParallel(job, shape));
   DSV_RETURN_IF_ERROR(CheckLoraKeys(job, shape));
   return CheckImageKeys(job, shape);
 }

@@ -27,6 +27,9 @@ absl::StatusOr<ModelShape> ShapeForData(const v1::ModelSpec& resolved, const Man
 // The same with no data at hand, assuming the family's usual latents and encoders.
 ModelShape NominalShape(const v1::ModelSpec& resolved);
 
+// Under `training.frozen_weights: fp8`, so many consecutive weights share a scale.
+inline constexpr int64_t kFp8WeightsPerScale = 128;
+
 // Checks the keys whose allowed values depend on the model. `job.model` is resolved.
 absl::Status CheckJobForModel(const v1::JobSpec& job, const ModelShape& shape);
 

@@ -13,6 +13,7 @@ namespace dsv::planner {
 namespace {
 
 constexpr int kMostRanks = 4096;
+constexpr int kLargestNode = 8;
 constexpr int kLoraRank = 32;
 constexpr double kGiB = 1 << 30;
 
@@ -23,10 +24,24 @@ bool Fits(const JobSize& job, double memory_bytes) {
 // 0 if no count fits.
 int FewestRanks(JobSize job, double memory_bytes) {
   v1::ParallelSpec& parallel = *job.spec.mutable_parallel();
+  const auto step = static_cast<int>(job.mesh().rank_multiple);
   while (parallel.ranks() <= kMostRanks && !Fits(job, memory_bytes)) {
-    parallel.set_ranks(parallel.ranks() + parallel.data_parallel());
+    parallel.set_ranks(parallel.ranks() + step);
   }
   return parallel.ranks() <= kMostRanks ? parallel.ranks() : 0;
+}
+
+// The least that the job's other keys allow, and that fits; 0 if there is none.
+int FittingTensorParallel(JobSize job, double memory_bytes) {
+  const MeshShape mesh = job.mesh();
+  for (int ranks = 1; ranks <= kLargestNode; ++ranks) {
+    job.spec.mutable_parallel()->set_tensor_parallel(ranks);
+    if (mesh.context_ranks() % ranks == 0 && mesh.weight_shards % ranks == 0 &&
+        CheckJobForModel(job.spec, job.model).ok() && Fits(job, memory_bytes)) {
+      return ranks;
+    }
+  }
+  return 0;
 }
 
 // 0 if no clip fits.
@@ -68,6 +83,13 @@ std::vector<std::string> Remedies(const JobSize& job, double memory_bytes) {
         [](v1::JobSpec& spec) { spec.mutable_training()->set_micro_batch_size(1); });
   offer("parallel.data_parallel: 1",
         [](v1::JobSpec& spec) { spec.mutable_parallel()->set_data_parallel(1); });
+  offer("leaving out parallel.weight_shards",
+        [](v1::JobSpec& spec) { spec.mutable_parallel()->clear_weight_shards(); });
+  offer("leaving out parallel.accumulate_blocks",
+        [](v1::JobSpec& spec) { spec.mutable_parallel()->clear_accumulate_blocks(); });
+  if (const int ranks = FittingTensorParallel(job, memory_bytes); ranks > 0) {
+    remedies.push_back(absl::StrCat("parallel.tensor_parallel: ", ranks));
+  }
   offer("parallel.layout: planned",
         [](v1::JobSpec& spec) { spec.mutable_parallel()->set_layout(v1::LAYOUT_POLICY_PLANNED); });
   if (const int ranks = FewestRanks(job, memory_bytes); ranks > 0) {

@@ -13,8 +13,11 @@ namespace {
 constexpr double kFittedShare = 0.85;
 // Activations that could be recomputed take at most this share of what the training state leaves.
 constexpr double kKeptShare = 0.75;
-// An FP8 weight, and its part of the scale that 128 of them share.
-constexpr double kFp8Bytes = 1 + 2.0 / 128;
+// Replicas of the weights, and gradients that accumulate, may each take this share of the memory
+// ahead of activations.
+constexpr double kCheapShare = 1.0 / 8;
+// An FP8 weight, and its part of a scale.
+constexpr double kFp8Bytes = 1 + 2.0 / kFp8WeightsPerScale;
 
 // Master weights, gradients and sums are fp32, or fp64 in an fp64 job.
 double ExactBytes(const JobSize& job) { return std::max(4, job.element_bytes()); }
@@ -42,7 +45,8 @@ class Accounts {
         profile_(FamilyOf(model_).Profile(model_)),
         memory_bytes_(memory_bytes),
         lora_(job.spec.lora().rank() > 0),
-        ranks_(job.spec.parallel().ranks()),
+        shards_(job.mesh().weight_shards),
+        split_(job.mesh().tensor_parallel),
         trained_per_block_(lora_ ? 0 : profile_.block_parameters) {
     for (const BlockLayer& layer : AdaptedLayers(job.spec, model_)) {
       trained_per_block_ += job.spec.lora().rank() * (layer.inputs + layer.outputs);
@@ -57,14 +61,15 @@ class Accounts {
     const bool recomputes = plan.kept_blocks == 0;
     // A trained weight's gradient is held before it is added up, and so is the weight times its
     // gate. A frozen one's gate goes on the output's gradient instead.
-    const double scratch =
-        lora_ ? Activation()
-              : (ExactBytes(job_) + job_.element_bytes()) * model_.width() * model_.ffn_dim;
+    const double scratch = lora_ ? split_ * Activation()
+                                 : (ExactBytes(job_) + job_.element_bytes()) * model_.width() *
+                                       model_.ffn_dim / split_;
     // The gradients of the input and of attention's output; Q, O, dO, K and V packed for sending.
     const int around = job_.group_ranks() > 1 ? 2 + 5 : 2;
-    return {.state_bytes = StateBytes(plan.streamed_blocks),
+    return {.state_bytes = StateBytes(plan),
             .saved_bytes = SavedBytes(plan),
-            .mlp_bytes = (recomputes ? SecondHalf() : 0) + Activation() + Hidden() + scratch,
+            .mlp_bytes =
+                (recomputes ? SecondHalf() : 0) + Activation() + Gathered() + Hidden() + scratch,
             .around_attention_bytes =
                 (recomputes ? FirstHalf() : -SecondHalf()) + around * Activation(),
             .attention_bytes = AttentionBytes(),
@@ -100,21 +105,30 @@ class Accounts {
   }
   // Each half of a block has three norms. The CPU's are not fused, and keep an activation each.
   double UnfusedNorms() const { return job_.on_cpu() ? 3 * Activation() : 0; }
-  double FirstHalf() const { return profile_.before_attention * Activation() + UnfusedNorms(); }
+  // One over the rows of all its tensor-parallel group, if it has one. It stands in for the rank's
+  // own as a split layer's input, and each attention's output is kept once more, by channels.
+  double Gathered() const { return split_ > 1 ? split_ * Activation() : 0; }
+  double FirstHalf() const {
+    return (profile_.before_attention + split_ - 1) * Activation() + UnfusedNorms();
+  }
   double SecondHalf() const {
-    return profile_.after_attention * Activation() + Hidden() + 3 * Text() + UnfusedNorms();
+    const double split = split_ > 1 ? (profile_.tensor_exchanges - 1) * split_ : 0;
+    return (profile_.after_attention + split) * Activation() + Hidden() + 3 * Text() +
+           UnfusedNorms();
   }
 
   double Adapters() const { return lora_ ? model_.blocks * trained_per_block_ : 0; }
+  // What the rank uses of a block's. Half of each adapter is split, and they are counted whole.
+  double TrainedInBlock() const { return trained_per_block_ / (lora_ ? 1 : split_); }
   double Trained() const { return lora_ ? Adapters() : CountParameters(model_); }
   bool Fp8() const { return job_.spec.training().frozen_weights() == "fp8"; }
 
   // The rank's share of one frozen block, and of all that a frozen model leaves on the device.
   double FrozenBlock() const {
-    return (Fp8() ? kFp8Bytes : job_.element_bytes()) * profile_.block_parameters / ranks_;
+    return (Fp8() ? kFp8Bytes : job_.element_bytes()) * profile_.block_parameters / shards_;
   }
   double FrozenBytes(int64_t streamed_blocks) const {
-    return OutsideBlocks() / ranks_ + (model_.blocks - streamed_blocks) * FrozenBlock();
+    return OutsideBlocks() / shards_ + (model_.blocks - streamed_blocks) * FrozenBlock();
   }
   double OutsideBlocks() const {
     return static_cast<double>(job_.element_bytes()) * profile_.other_parameters +
@@ -122,27 +136,34 @@ class Accounts {
   }
   // The running block's weights as they are used, and the next one's on their way.
   double FrozenInUse(int64_t streamed_blocks) const {
-    const double widened = Fp8() ? job_.element_bytes() * profile_.block_parameters / ranks_ : 0;
+    const double widened = Fp8() ? job_.element_bytes() * profile_.block_parameters / shards_ : 0;
     return widened + (streamed_blocks > 0 ? (Fp8() ? 1 : 2) * FrozenBlock() : 0);
   }
 
-  double StateBytes(int64_t streamed_blocks) const {
+  double StateBytes(const MemoryPlan& plan) const {
+    const int64_t streamed_blocks = plan.streamed_blocks;
     const int trained_experts = TrainedExperts(job_.spec.model());
     const int frozen_experts = HeldExperts(job_.spec) - (lora_ ? 0 : trained_experts);
     const int copies = job_.spec.training().ema_decay() > 0 ? 4 : 3;
-    const double shard = trained_experts * copies * ExactBytes(job_) * Trained() / ranks_ +
+    const double shard = trained_experts * copies * ExactBytes(job_) * Trained() / shards_ +
                          frozen_experts * FrozenBytes(streamed_blocks) +
                          FrozenInUse(streamed_blocks);
     const double element = job_.element_bytes();
-    if (ranks_ == 1) {
+    if (shards_ == 1) {
       const double cast = trained_per_block_ +
                           (lora_ ? 0 : profile_.other_parameters - profile_.precise_parameters);
       return shard + (element < ExactBytes(job_) ? element * cast : 0);
     }
+    const double outside =
+        OutsideBlocks() + (lora_ ? 0 : ExactBytes(job_) * profile_.other_parameters);
+    if (shards_ == split_ && !lora_) {
+      return shard + outside + (element < ExactBytes(job_) ? element * TrainedInBlock() : 0);
+    }
     // The next block's weights arrive while the last block's gradients leave.
-    const double gradients = 2 * trained_per_block_ + (lora_ ? 0 : profile_.other_parameters);
-    return shard + 2 * element * profile_.block_parameters + OutsideBlocks() +
-           ExactBytes(job_) * gradients;
+    const double gathered = shards_ > split_ ? 2 * profile_.block_parameters / split_ : 0;
+    const int64_t gradients =
+        std::min(2 + plan.accumulated_blocks, std::max<int64_t>(2, model_.blocks));
+    return shard + outside + element * gathered + ExactBytes(job_) * gradients * TrainedInBlock();
   }
 
   int64_t Offloaded(const MemoryPlan& plan) const {
@@ -161,7 +182,7 @@ class Accounts {
       const double bits = rows_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks;
       saved += std::min(bits / 8, layout::kSelectionMemoryShare * memory_bytes_);
     }
-    const double gradients = ExactBytes(job_) * Trained() / ranks_;
+    const double gradients = ExactBytes(job_) * Trained() / shards_;
     // Noisy patches, the target and the error; RoPE's table; the text's embedding and its gradient.
     const double inputs =
         rows_ * ExactBytes(job_) * (3 * model_.patch_values() + model_.head_dim) + 4 * Text();
@@ -187,7 +208,8 @@ class Accounts {
   ModelProfile profile_;
   double memory_bytes_;
   bool lora_;
-  double ranks_;
+  double shards_;  // Of one copy of the weights.
+  double split_;   // The ranks of a tensor-parallel group.
   double trained_per_block_;
   double rows_ = 0;  // The tokens of the rank that holds the most, over the clips of one pass.
 };
@@ -196,10 +218,12 @@ class Accounts {
 MemoryPlan LeastPlan(const JobSize& job, double memory_bytes, const Accounts& accounts) {
   const v1::TrainingSpec& spec = job.spec.training();
   const int64_t blocks = job.model.blocks;
-  MemoryPlan plan{.kept_blocks = spec.recompute() == v1::RECOMPUTE_NONE ? blocks : 0,
-                  .offloaded_blocks =
-                      spec.has_offload_blocks() ? spec.offload_blocks() : accounts.UsualOffload(),
-                  .streamed_blocks = std::min<int64_t>(spec.stream_blocks(), blocks)};
+  MemoryPlan plan{
+      .kept_blocks = spec.recompute() == v1::RECOMPUTE_NONE ? blocks : 0,
+      .offloaded_blocks =
+          spec.has_offload_blocks() ? spec.offload_blocks() : accounts.UsualOffload(),
+      .streamed_blocks = std::min<int64_t>(spec.stream_blocks(), blocks),
+      .accumulated_blocks = std::min<int64_t>(job.spec.parallel().accumulate_blocks(), blocks)};
   plan.offloaded_blocks = std::min(plan.offloaded_blocks, blocks - plan.kept_blocks);
   if (job.on_cpu() || memory_bytes <= 0) return plan;
 
@@ -244,22 +268,51 @@ layout::AttentionFootprint FootprintOf(const JobSize& job) {
 
 MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
   const Accounts accounts(job, memory_bytes);
-  const MemoryPlan least = LeastPlan(job, memory_bytes, accounts);
-  const v1::TrainingSpec& spec = job.spec.training();
-  if (spec.recompute() != v1::RECOMPUTE_AUTO) return least;
-
-  // With room to keep activations, nothing needs to leave.
-  MemoryPlan plan = least;
-  if (!spec.has_offload_blocks()) plan.offloaded_blocks = 0;
-  const double state = accounts.Estimate(plan).state_bytes;
   const double usable = UsableBytes(job, memory_bytes);
-  const double room = std::min(std::lerp(state, usable, kKeptShare), kFittedShare * usable);
-  const int64_t too_many = Fewest(1, job.model.blocks + 1, [&](int64_t kept) {
-    plan.kept_blocks = kept;
-    return accounts.Estimate(plan).total_bytes() > room;
-  });
-  plan.kept_blocks = too_many - 1;
-  return plan.kept_blocks > 0 ? plan : least;
+  MemoryPlan plan = LeastPlan(job, memory_bytes, accounts);
+  const MemoryEstimate least = accounts.Estimate(plan);
+  const double room =
+      std::min(std::lerp(least.state_bytes, usable, kKeptShare), kFittedShare * usable);
+  const auto fill = [&](MemoryPlan filled, int64_t MemoryPlan::* count, double bytes) {
+    const int64_t too_many = Fewest(filled.*count + 1, job.model.blocks + 1, [&](int64_t value) {
+      filled.*count = value;
+      return accounts.Estimate(filled).total_bytes() > bytes;
+    });
+    filled.*count = too_many - 1;
+    return filled;
+  };
+
+  const bool accumulates = !job.spec.parallel().has_accumulate_blocks() && job.passes() > 1 &&
+                           job.mesh().weight_shards > 1;
+  if (accumulates) {
+    plan = fill(plan, &MemoryPlan::accumulated_blocks,
+                std::min(room, least.total_bytes() + kCheapShare * usable));
+  }
+  if (const v1::TrainingSpec& spec = job.spec.training(); spec.recompute() == v1::RECOMPUTE_AUTO) {
+    // With room to keep activations, nothing needs to leave.
+    MemoryPlan keeping = plan;
+    if (!spec.has_offload_blocks()) keeping.offloaded_blocks = 0;
+    keeping = fill(keeping, &MemoryPlan::kept_blocks, room);
+    if (keeping.kept_blocks > 0) plan = keeping;
+  }
+  return accumulates ? fill(plan, &MemoryPlan::accumulated_blocks, room) : plan;
+}
+
+int ChooseWeightShards(const JobSize& job, double memory_bytes, int ranks_per_node) {
+  const MeshShape mesh = job.mesh();
+  if (job.spec.parallel().has_weight_shards()) return mesh.weight_shards;
+  const double usable = UsableBytes(job, memory_bytes);
+  const MemoryEstimate least = EstimateMemory(job, memory_bytes);
+  JobSize replicated = job;
+  for (int shards = mesh.tensor_parallel; shards < mesh.ranks; shards += mesh.tensor_parallel) {
+    const bool own_copy = shards == mesh.context_ranks() && ranks_per_node % shards == 0;
+    if (mesh.ranks % shards != 0 || (!own_copy && shards % ranks_per_node != 0)) continue;
+    replicated.spec.mutable_parallel()->set_weight_shards(shards);
+    const MemoryEstimate needed = EstimateMemory(replicated, memory_bytes);
+    const double most = std::min(least.total_bytes() + kCheapShare * usable, kFittedShare * usable);
+    if (needed.total_bytes() <= most && needed.host_bytes <= least.host_bytes) return shards;
+  }
+  return mesh.ranks;
 }
 
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes, const MemoryPlan& plan) {
@@ -282,8 +335,10 @@ SamplingPlan PlanSampling(const JobSize& job, double memory_bytes) {
 double AttentionAllowance(const JobSize& job, double memory_bytes) {
   const MemoryEstimate estimate = EstimateMemory(job, memory_bytes);
   double spare = std::max(0.0, UsableBytes(job, memory_bytes) - estimate.total_bytes());
-  // Under `auto` a trainer fills most of the room with activations.
-  if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO) spare *= 1 - kKeptShare;
+  // Under `auto` a trainer fills most of the room with activations, and it may with gradients.
+  const bool may_accumulate = job.passes() > 1 && !job.spec.parallel().has_accumulate_blocks();
+  if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO || may_accumulate)
+    spare *= 1 - kKeptShare;
   // Up to the MLP's need, attention's buffers cost nothing.
   return std::max(estimate.attention_bytes, estimate.mlp_bytes - estimate.around_attention_bytes) +
          spare;

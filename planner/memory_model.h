@@ -23,6 +23,8 @@ struct MemoryPlan {
   int64_t offloaded_blocks = 0;
   // So many of the last have their frozen weights on the host.
   int64_t streamed_blocks = 0;
+  // So many of the first keep their whole gradient between a step's passes, and reduce it once.
+  int64_t accumulated_blocks = 0;
 };
 
 struct MemoryEstimate {
@@ -56,11 +58,16 @@ double UsableBytes(const JobSize& job, double memory_bytes);
 layout::AttentionFootprint FootprintOf(const JobSize& job);
 
 // What the job's keys fix, and for the rest: activations, and then frozen weights, leave the device
-// until the job fits; with room to spare, `recompute: auto` keeps activations instead.
+// until the job fits; with room to spare, `recompute: auto` keeps activations instead, and
+// gradients accumulate.
 MemoryPlan PlanMemory(const JobSize& job, double memory_bytes);
 
+// The job's `parallel.weight_shards`. If it has none, the fewest that cost little memory, of: one
+// context-parallel group within a node, one node, and several whole nodes.
+int ChooseWeightShards(const JobSize& job, double memory_bytes, int ranks_per_node);
+
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes, const MemoryPlan& plan);
-// Under the job's plan, less what `recompute: auto` keeps only because there is room.
+// Under the job's plan, less what it keeps only because there is room.
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes);
 
 // For generating one video of `job.tokens`, with no gradients.

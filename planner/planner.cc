@@ -158,7 +158,7 @@ absl::StatusOr<Decision> Plan(const PlanRequest& request) {
   if (policy == v1::LAYOUT_POLICY_ULYSSES || policy == v1::LAYOUT_POLICY_ALL_GATHER) {
     return Keep("the job pins its layout");
   }
-  if (std::ssize(request.ranks) == request.spec.parallel().data_parallel()) {
+  if (std::ssize(request.ranks) == MeshShape(request.spec.parallel()).data_parallel) {
     return Keep("each clip is on one rank");
   }
   DSV_RETURN_IF_ERROR(CheckRequest(request));

@@ -1,6 +1,7 @@
 #include "planner/request_check.h"
 
 #include "absl/strings/str_cat.h"
+#include "common/mesh_shape.h"
 #include "common/status_macros.h"
 #include "models/presets.h"
 #include "planner/layout_protos.h"
@@ -86,7 +87,7 @@ absl::Status CheckRequest(const PlanRequest& request) {
   DSV_RETURN_IF_ERROR(CheckRange("the links' latency", links.latency_seconds, 0, kMaxCost));
 
   const int ranks = static_cast<int>(request.ranks.size());
-  const int groups = request.spec.parallel().data_parallel();
+  const int groups = MeshShape(request.spec.parallel()).data_parallel;
   if (groups < 1 || ranks < groups || ranks % groups != 0) {
     return absl::InvalidArgumentError(absl::StrCat(
         "parallel.data_parallel is ", groups, "; allowed: a divisor of the ", ranks, " ranks"));

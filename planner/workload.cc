@@ -11,7 +11,7 @@ namespace {
 int DivideRoundingUp(int a, int b) { return (a + b - 1) / b; }
 
 int ClipsPerGroup(const v1::JobSpec& spec) {
-  return DivideRoundingUp(spec.training().batch_size(), spec.parallel().data_parallel());
+  return DivideRoundingUp(spec.training().batch_size(), MeshShape(spec.parallel()).data_parallel);
 }
 
 }  // namespace

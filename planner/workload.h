@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "attention/layout/cost_model.h"
+#include "common/mesh_shape.h"
 #include "dsv/v1/job_spec.pb.h"
 #include "models/presets.h"
 
@@ -18,8 +19,9 @@ struct JobSize {
   int64_t tokens = 0;
   int64_t text_tokens = 512;
 
+  MeshShape mesh() const { return MeshShape(spec.parallel()); }
   // The ranks of one context-parallel group.
-  int group_ranks() const { return spec.parallel().ranks() / spec.parallel().data_parallel(); }
+  int group_ranks() const { return mesh().context_ranks(); }
   bool on_cpu() const { return spec.scheduling().device() == v1::DEVICE_KIND_CPU; }
   // Of activations.
   int element_bytes() const;

@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     VALIDATION = 5
     SAMPLING = 7
     FIRST_FRAME = 8
+    BUCKET_ORDER = 23
 
 
 def random_bits(seed: int, purpose: Purpose, first: int = 0, second: int = 0) -> int:
@@ -75,11 +76,26 @@ class Samples:
     batch_size: int = 1
     timestep_shift: float = 1
     caption_dropout: float = 0.1
+    bucket_steps: int = 1
+    steps: int = 1000
 
     def __post_init__(self) -> None:
         self._manifest = json.loads((self.data / "manifest.json").read_text())
 
     def of_step(self, step: int) -> list[Sample]:
+        if self.bucket_steps == 1:
+            return self._drawn_for(step)
+        window, place = divmod(step - 1, self.bucket_steps)
+        steps = range(1, self.steps + 1)[window * self.bucket_steps :][: self.bucket_steps]
+        samples = [sample for each in steps for sample in self._drawn_for(each)]
+        samples.sort(key=lambda sample: (sample.video.numel(), sample.video.shape))
+        batches = [samples[i * self.batch_size :][: self.batch_size] for i in range(len(steps))]
+        for i in range(len(batches)):
+            other = random_bits(self.seed, Purpose.BUCKET_ORDER, window, i) % (i + 1)
+            batches[i], batches[other] = batches[other], batches[i]
+        return batches[place]
+
+    def _drawn_for(self, step: int) -> list[Sample]:
         samples = []
         for index in range(self.batch_size):
             position = (step - 1) * self.batch_size + index

@@ -33,6 +33,7 @@ class Attempt:
         device: str = "cpu",
         threads: int = 1,
         checkpoints: Sequence[Path] = (),
+        nodes: Sequence[int] = (),
         timeout_seconds: float = 600,
     ) -> None:
         folder.mkdir(parents=True)
@@ -47,6 +48,7 @@ class Attempt:
                     "spec": job,
                     "rank": rank,
                     "ranks": ranks,
+                    "nodes": list(nodes),
                     "store_host": "127.0.0.1",
                     "store_port": store.getsockname()[1],
                     "attempt_folder": str(folder),
@@ -62,6 +64,7 @@ class Attempt:
             "NCCL_HOSTID": f"rank-{rank}",
             "NCCL_SOCKET_IFNAME": "lo",
             "NCCL_IB_DISABLE": "1",
+            "NCCL_LAUNCH_ORDER_IMPLICIT": "1",
         }
         if rank == 0:
             flags = [*flags, f"--store-fd={store.fileno()}"]

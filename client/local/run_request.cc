@@ -29,6 +29,7 @@ constexpr std::array kAdjustable = {"name",
                                     "checkpoint.every_steps",
                                     "checkpoint.keep",
                                     "training.micro_batch_size",
+                                    "training.bucket_steps",
                                     "training.recompute",
                                     "training.offload_blocks",
                                     "training.stream_blocks",
@@ -70,7 +71,11 @@ void CompareKeys(const std::vector<JobKey>& keys, const JobKey::Message& before,
   }
 }
 
-std::vector<Difference> Differences(const RunRequest& before, const RunRequest& now) {
+std::vector<Difference> Differences(RunRequest before, const RunRequest& now) {
+  // 0.1.0 stored this 1 where the user had left the key out.
+  if (before.spec.parallel().data_parallel() == 1 && !now.spec.parallel().has_data_parallel()) {
+    before.spec.mutable_parallel()->clear_data_parallel();
+  }
   std::vector<Difference> differences;
   CompareKeys(JobKey::TopLevel(), before.spec, now.spec, differences);
   Compare("the choice of --frames, --size and --model", before.prepare_options, now.prepare_options,

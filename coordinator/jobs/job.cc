@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
 #include "common/log.h"
+#include "common/mesh_shape.h"
 #include "common/rpc/protocol.h"
 #include "coordinator/jobs/suspects.h"
 #include "coordinator/store/job_record.h"
@@ -106,12 +108,15 @@ absl::Status Job::Resume(int64_t queue_position) {
 
 Demand Job::MakeDemand() const {
   const bool due = wake_at_ == absl::InfinitePast();
+  const MeshShape mesh(spec().parallel());
   Demand demand{.phase = due ? Demand::Phase::kWaiting : Demand::Phase::kDelayed,
                 .kind = spec().scheduling().device(),
                 .rank_memory_bytes = record_.rank_memory_bytes(),
                 .min_ranks = MinRanks(spec()),
                 .max_ranks = spec().parallel().ranks(),
-                .groups = spec().parallel().data_parallel(),
+                .groups = mesh.data_parallel,
+                .tensor_ranks = mesh.tensor_parallel,
+                .rank_multiple = static_cast<int>(mesh.rank_multiple),
                 .ranks = record_.attempt().ranks_size(),
                 .may_grow = due && state() == v1::JOB_STATE_RUNNING};
   if (attempt_) {
@@ -312,6 +317,10 @@ void Job::Order(const Attempt::Order& order) {
   *assignment.mutable_spec() = AttemptSpec(record_);
   assignment.set_rank(order.rank);
   assignment.set_ranks(attempt.ranks_size());
+  std::map<std::string, int> nodes;
+  for (const RankRecord& each : attempt.ranks()) {
+    assignment.add_nodes(nodes.try_emplace(each.host_name(), std::ssize(nodes)).first->second);
+  }
   assignment.set_store_host(attempt.store_host());
   assignment.set_store_port(attempt.store_port());
   assignment.set_attempt_folder(AttemptFolder(record_));

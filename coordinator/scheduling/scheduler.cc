@@ -78,7 +78,7 @@ class Scheduler {
   }
 
   static int RanksOn(const Demand& job, int slots) {
-    return std::min(job.max_ranks, slots) / job.groups * job.groups;
+    return std::min(job.max_ranks, slots) / job.rank_multiple * job.rank_multiple;
   }
 
   // Keeps up to `slots` from later jobs, leaving them as many free ones as it can.
@@ -131,10 +131,13 @@ class Scheduler {
   }
 
   // Puts each context-parallel group on as few nodes as it can: the largest until one node can take
-  // the rest, and then the tightest fit, which keeps whole nodes for later groups.
+  // the rest, and then the tightest fit, which keeps whole nodes for later groups. A
+  // tensor-parallel group is divided only if no node has room for one.
   std::vector<int> Place(const Demand& job, int ranks) {
+    int unit = job.tensor_ranks;
     const auto room = [&](int node) {
-      return PoolOf(node).Suits(job) ? std::min(nodes_[node].free_slots, PoolOf(node).free) : 0;
+      if (!PoolOf(node).Suits(job)) return 0;
+      return std::min(nodes_[node].free_slots, PoolOf(node).free) / unit * unit;
     };
     const int group_ranks = ranks / job.groups;
     std::vector<int> placed;
@@ -147,6 +150,7 @@ class Scheduler {
         if (better) best = node;
       }
       const int taken = std::min(wanted, room(best));
+      if (taken == 0) unit = 1;
       placed.insert(placed.end(), taken, best);
       nodes_[best].free_slots -= taken;
       PoolOf(best).free -= taken;

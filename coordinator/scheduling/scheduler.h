@@ -34,10 +34,12 @@ struct Demand {
   Phase phase = Phase::kWaiting;
   v1::DeviceKind kind = v1::DEVICE_KIND_CPU;
   int64_t rank_memory_bytes = 0;
-  // A job runs on a multiple of `groups` between the two.
+  // A job runs on a multiple of `rank_multiple` between the two.
   int min_ranks = 1;
   int max_ranks = 1;
-  int groups = 1;
+  int groups = 1;        // Context-parallel ones.
+  int tensor_ranks = 1;  // Of a tensor-parallel group.
+  int rank_multiple = groups * tensor_ranks;
   int ranks = 0;           // That it runs on now.
   std::vector<int> nodes;  // The node of each of those that is on one of the given nodes.
   bool may_grow = false;

@@ -3,6 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "common/mesh_shape.h"
 #include "common/printable.h"
 #include "models/presets.h"
 #include "planner/layout_protos.h"
@@ -50,11 +51,10 @@ std::string AttemptFolder(const JobRecord& record) {
 
 v1::Layout StartingLayout(const JobRecord& record) {
   const v1::JobSpec spec = AttemptSpec(record);
-  return planner::InitialLayout(
-      spec.parallel().layout(),
-      {.blocks = AttentionBlocks(spec.model()),
-       .heads = spec.model().heads(),
-       .ranks = spec.parallel().ranks() / spec.parallel().data_parallel()});
+  return planner::InitialLayout(spec.parallel().layout(),
+                                {.blocks = AttentionBlocks(spec.model()),
+                                 .heads = spec.model().heads(),
+                                 .ranks = MeshShape(spec.parallel()).context_ranks()});
 }
 
 }  // namespace dsv::coordinator

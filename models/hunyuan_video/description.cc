@@ -268,6 +268,7 @@ class HunyuanVideoFamily : public Family {
         .multiply_adds = static_cast<double>(width) * (4 * width + 2 * shape.ffn_dim),
         .before_attention = 6,
         .after_attention = 2,
+        .tensor_exchanges = 2,
         .global_tokens = kUsualTextTokens + (shape.image_to_video ? kImageTokens : 0)};
     for (const BlockLayer& layer : Layers(shape)) {
       profile.block_parameters += linear(layer.inputs, layer.outputs);

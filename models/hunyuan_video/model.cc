@@ -21,31 +21,37 @@ struct StreamNames {
   std::string modulation, query, key, value, query_norm, key_norm, output, mlp;
 };
 
-// One stream's part of a block. `x` may hold no tokens, and `time` is [batch, 1, width].
+// One stream's part of a block. `x` may hold no tokens, `time` is [batch, 1, width], and
+// `padded` is as SplitLinear takes it.
 class Stream {
  public:
   Stream(const ModelShape& shape, LayerFactory& layers, const StreamNames& names) : shape_(shape) {
     const int64_t width = shape.width();
-    modulation_ = layers.AddLinear(names.modulation + ".linear", {6 * width, width});
+    modulation_ =
+        layers.AddSplitLinear(names.modulation + ".linear", {6 * width, width}, Split::kOutputs);
     for (const std::string& name : {names.query, names.key, names.value}) {
-      projections_.push_back(layers.AddLinear("attn." + name, {width, width}));
+      projections_.push_back(
+          layers.AddSplitLinear("attn." + name, {width, width}, Split::kOutputs));
     }
     for (const std::string& name : {names.query_norm, names.key_norm}) {
       norms_.push_back(
           layers.AddPrecise("attn." + name + ".weight", {shape.head_dim}, {.mean = 1}));
     }
-    output_ = layers.AddLinear("attn." + names.output, {width, width});
-    mlp_up_ = layers.AddLinear(names.mlp + ".net.0.proj", {shape.ffn_dim, width});
-    mlp_down_ = layers.AddLinear(names.mlp + ".net.2", {width, shape.ffn_dim});
+    output_ = layers.AddSplitLinear("attn." + names.output, {width, width}, Split::kInputs);
+    mlp_up_ =
+        layers.AddSplitLinear(names.mlp + ".net.0.proj", {shape.ffn_dim, width}, Split::kOutputs);
+    mlp_down_ = layers.AddSplitLinear(names.mlp + ".net.2", {width, shape.ffn_dim}, Split::kInputs);
   }
 
   // Queries, keys and values, each [batch, tokens, heads, head_dim].
-  Tensors BeforeAttention(const at::Tensor& x, const at::Tensor& time,
-                          const at::Tensor& rotation) const {
+  Tensors BeforeAttention(const at::Tensor& x, const at::Tensor& time, const at::Tensor& rotation,
+                          int64_t padded) const {
     const Tensors rows = ModulationRows(time, x);
-    Tensors projected = Linear::Each(
-        projections_, kernels::ModulatedLayerNorm(x, rows[kAttentionScale] + 1,
-                                                  rows[kAttentionShift], shape_.epsilon));
+    Tensors projected =
+        SplitLinear::Each(projections_,
+                          kernels::ModulatedLayerNorm(x, rows[kAttentionScale] + 1,
+                                                      rows[kAttentionShift], shape_.epsilon),
+                          padded);
     for (at::Tensor& each : projected) each = each.unflatten(2, {shape_.heads, shape_.head_dim});
     // Each head has a norm of its own, so the heads pose as a batch.
     for (size_t i = 0; i < norms_.size(); ++i) {
@@ -58,30 +64,31 @@ class Stream {
   }
 
   at::Tensor AfterAttention(const at::Tensor& x, const at::Tensor& attended, const at::Tensor& time,
-                            OutputUse use) const {
+                            OutputUse use, int64_t padded) const {
     const Tensors rows = ModulationRows(time, x);
-    const at::Tensor mixed = output_.AddGated(x, attended.flatten(2), rows[kAttentionGate]);
+    const at::Tensor mixed = output_.AddGated(x, attended.flatten(2), rows[kAttentionGate], padded);
     const at::Tensor normed =
         kernels::ModulatedLayerNorm(mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon);
-    return mlp_down_.AddGatedMlp(mixed, mlp_up_, normed, rows[kMlpGate], use);
+    return mlp_down_.AddGatedMlp(mixed, mlp_up_, normed, rows[kMlpGate], use, padded);
   }
 
  private:
   Tensors ModulationRows(const at::Tensor& time, const at::Tensor& x) const {
-    const at::Tensor rows = modulation_(time.to(x.dtype())).to(time.dtype());
+    const at::Tensor rows =
+        SplitLinear::EachOfWhole({modulation_}, time.to(x.dtype()))[0].to(time.dtype());
     return rows.view({x.size(0), 6, -1}).transpose(0, 1).contiguous().unbind(0);
   }
 
   const ModelShape& shape_;
-  Linear modulation_, output_, mlp_up_, mlp_down_;
-  std::vector<Linear> projections_;
+  SplitLinear modulation_, output_, mlp_up_, mlp_down_;
+  std::vector<SplitLinear> projections_;
   std::vector<const Parameter*> norms_;
 };
 
 // Its streams are the video and the context. They share the SiLU of the time's embedding.
 class HunyuanVideo : public Model {
  public:
-  HunyuanVideo(const ModelShape& sizes, const LoraOptions& lora)
+  HunyuanVideo(const ModelShape& sizes, const BlockOptions& options)
       : Model(sizes), context_(shape(), parameters()) {
     const int64_t width = sizes.width();
     LayerFactory layers(parameters(), "");
@@ -94,7 +101,7 @@ class HunyuanVideo : public Model {
     head_ = layers.AddLinear("proj_out", {sizes.patch_values(), width}, 0);
     for (int64_t index = 0; index < sizes.blocks; ++index) {
       LayerFactory block(parameters(), "transformer_blocks." + std::to_string(index) + ".", index,
-                         lora);
+                         options);
       blocks_.push_back(
           {Stream(shape(), block,
                   {"norm1", "to_q", "to_k", "to_v", "norm_q", "norm_k", "to_out.0", "ff"}),
@@ -131,8 +138,10 @@ class HunyuanVideo : public Model {
   AttentionInputs BeforeAttention(int64_t block, const Activations& x,
                                   const Positions& positions) const override {
     const auto& [video, context] = blocks_[block];
-    Tensors joint = video.BeforeAttention(x.streams[0], x.shared[0], positions.rotation);
-    const Tensors global = context.BeforeAttention(x.streams[1], x.shared[0], /*rotation=*/{});
+    Tensors joint = video.BeforeAttention(x.streams[0], x.shared[0], positions.rotation,
+                                          positions.padded.video);
+    const Tensors global = context.BeforeAttention(x.streams[1], x.shared[0], /*rotation=*/{},
+                                                   positions.padded.global);
     for (size_t i = 0; i < joint.size(); ++i) {
       joint[i] = at::cat({joint[i], global[i]}, 1).contiguous();
     }
@@ -140,10 +149,12 @@ class HunyuanVideo : public Model {
   }
 
   Tensors AfterAttention(int64_t block, const Activations& x, const at::Tensor& attended,
-                         const Positions& /*positions*/, OutputUse use) const override {
+                         const Positions& positions, OutputUse use) const override {
     Tensors streams = attended.split_with_sizes({x.streams[0].size(1), x.streams[1].size(1)}, 1);
+    const std::array padded = {positions.padded.video, positions.padded.global};
     for (size_t i = 0; i < streams.size(); ++i) {
-      streams[i] = blocks_[block][i].AfterAttention(x.streams[i], streams[i], x.shared[0], use);
+      streams[i] =
+          blocks_[block][i].AfterAttention(x.streams[i], streams[i], x.shared[0], use, padded[i]);
     }
     return streams;
   }
@@ -166,8 +177,8 @@ class HunyuanVideo : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> MakeModel(const ModelShape& shape, const LoraOptions& lora) {
-  return std::make_unique<HunyuanVideo>(shape, lora);
+std::unique_ptr<Model> MakeModel(const ModelShape& shape, const BlockOptions& options) {
+  return std::make_unique<HunyuanVideo>(shape, options);
 }
 
 }  // namespace dsv::model::hunyuan_video

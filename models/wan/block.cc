@@ -15,6 +15,8 @@ enum Row { kAttentionShift, kAttentionScale, kAttentionGate, kMlpShift, kMlpScal
 // which a text has too few to fill a GPU, so long clips are cut into slices that pose as a batch.
 at::Tensor AttendToFewKeys(const at::Tensor& query, const at::Tensor& key,
                            const at::Tensor& value) {
+  // The keys and values stay in the graph, for the tensor-parallel ranks that do have tokens.
+  if (query.size(1) == 0) return query + key.narrow(1, 0, 0) + value.narrow(1, 0, 0);
   constexpr int64_t kShortestSlice = 1024;
   constexpr int64_t kEnoughKeys = 1 << 15;
   const int64_t keys = key.numel() / key.size(3);
@@ -34,10 +36,10 @@ at::Tensor AttendToFewKeys(const at::Tensor& query, const at::Tensor& key,
 
 }  // namespace
 
-Block::Block(const ModelShape& shape, int64_t index, const LoraOptions& lora,
+Block::Block(const ModelShape& shape, int64_t index, const BlockOptions& options,
              Parameters& parameters)
     : shape_(shape) {
-  LayerFactory layers(parameters, "blocks." + std::to_string(index) + ".", index, lora);
+  LayerFactory layers(parameters, "blocks." + std::to_string(index) + ".", index, options);
   const int64_t width = shape.width();
   table_ =
       layers.AddPrecise("scale_shift_table", {1, 6, width}, {.deviation = 1 / std::sqrt(width)});
@@ -45,20 +47,20 @@ Block::Block(const ModelShape& shape, int64_t index, const LoraOptions& lora,
   cross_norm_ = layers.AddLayerNorm("norm2", width, shape.epsilon);
   cross_ = AddAttention(layers, "attn2");
   if (shape.image_dim > 0) {
-    image_ = {.key = layers.AddLinear("attn2.add_k_proj", {width, width}),
-              .value = layers.AddLinear("attn2.add_v_proj", {width, width}),
+    image_ = {.key = layers.AddSplitLinear("attn2.add_k_proj", {width, width}, Split::kOutputs),
+              .value = layers.AddSplitLinear("attn2.add_v_proj", {width, width}, Split::kOutputs),
               .key_norm = layers.AddPrecise("attn2.norm_added_k.weight", {width}, {.mean = 1})};
   }
-  mlp_up_ = layers.AddLinear("ffn.net.0.proj", {shape.ffn_dim, width});
-  mlp_down_ = layers.AddLinear("ffn.net.2", {width, shape.ffn_dim});
+  mlp_up_ = layers.AddSplitLinear("ffn.net.0.proj", {shape.ffn_dim, width}, Split::kOutputs);
+  mlp_down_ = layers.AddSplitLinear("ffn.net.2", {width, shape.ffn_dim}, Split::kInputs);
 }
 
 Block::Attention Block::AddAttention(LayerFactory& layers, const std::string& name) const {
   const int64_t width = shape_.width();
-  return {.query = layers.AddLinear(name + ".to_q", {width, width}),
-          .key = layers.AddLinear(name + ".to_k", {width, width}),
-          .value = layers.AddLinear(name + ".to_v", {width, width}),
-          .output = layers.AddLinear(name + ".to_out.0", {width, width}),
+  return {.query = layers.AddSplitLinear(name + ".to_q", {width, width}, Split::kOutputs),
+          .key = layers.AddSplitLinear(name + ".to_k", {width, width}, Split::kOutputs),
+          .value = layers.AddSplitLinear(name + ".to_v", {width, width}, Split::kOutputs),
+          .output = layers.AddSplitLinear(name + ".to_out.0", {width, width}, Split::kInputs),
           .query_norm = layers.AddPrecise(name + ".norm_q.weight", {width}, {.mean = 1}),
           .key_norm = layers.AddPrecise(name + ".norm_k.weight", {width}, {.mean = 1})};
 }
@@ -77,41 +79,46 @@ at::Tensor Block::NormedHeads(const at::Tensor& x, const Parameter& norm,
 }
 
 Tensors Block::BeforeAttention(const at::Tensor& x, const at::Tensor& modulation,
-                               const at::Tensor& rotation) const {
+                               const at::Tensor& rotation, int64_t padded) const {
   const Tensors rows = ModulationRows(modulation);
   const Tensors projected =
-      Linear::Each({self_.query, self_.key, self_.value},
-                   kernels::ModulatedLayerNorm(x, rows[kAttentionScale] + 1, rows[kAttentionShift],
-                                               shape_.epsilon));
+      SplitLinear::Each({self_.query, self_.key, self_.value},
+                        kernels::ModulatedLayerNorm(x, rows[kAttentionScale] + 1,
+                                                    rows[kAttentionShift], shape_.epsilon),
+                        padded);
   return {NormedHeads(projected[0], *self_.query_norm, rotation),
           NormedHeads(projected[1], *self_.key_norm, rotation), SplitHeads(projected[2])};
 }
 
 at::Tensor Block::AttendTo(const at::Tensor& context, const Memory& memory,
                            const at::Tensor& query) const {
-  const Tensors projected = Linear::Each({memory.key, memory.value}, context);
+  const Tensors projected = SplitLinear::EachOfWhole({memory.key, memory.value}, context);
   return AttendToFewKeys(query, NormedHeads(projected[0], *memory.key_norm),
                          SplitHeads(projected[1]));
 }
 
-at::Tensor Block::CrossAttention(const at::Tensor& x, const Conditioning& conditioning) const {
-  if (x.size(1) == 0) return x;
-  const at::Tensor query = NormedHeads(cross_.query(cross_norm_(x)), *cross_.query_norm);
+at::Tensor Block::CrossAttention(const at::Tensor& x, const Conditioning& conditioning,
+                                 int64_t padded) const {
+  if (padded == 0) return x;
+  const at::Tensor query =
+      NormedHeads(SplitLinear::Each({cross_.query}, cross_norm_(x), padded)[0], *cross_.query_norm);
   at::Tensor found =
       AttendTo(conditioning.text, {cross_.key, cross_.value, cross_.key_norm}, query);
   // The image has a softmax of its own.
   if (conditioning.image.defined()) found = found + AttendTo(conditioning.image, image_, query);
-  return x + cross_.output(found.flatten(2));
+  return cross_.output.Add(x, found.flatten(2), padded);
 }
 
 at::Tensor Block::AfterAttention(const at::Tensor& x, const at::Tensor& attended,
-                                 const Conditioning& conditioning, OutputUse use) const {
+                                 const Conditioning& conditioning, OutputUse use,
+                                 int64_t padded) const {
   const Tensors rows = ModulationRows(conditioning.modulation);
-  const at::Tensor mixed = CrossAttention(
-      self_.output.AddGated(x, attended.flatten(2), rows[kAttentionGate]), conditioning);
+  const at::Tensor mixed =
+      CrossAttention(self_.output.AddGated(x, attended.flatten(2), rows[kAttentionGate], padded),
+                     conditioning, padded);
   const at::Tensor normed =
       kernels::ModulatedLayerNorm(mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon);
-  return mlp_down_.AddGatedMlp(mixed, mlp_up_, normed, rows[kMlpGate], use);
+  return mlp_down_.AddGatedMlp(mixed, mlp_up_, normed, rows[kMlpGate], use, padded);
 }
 
 }  // namespace dsv::model::wan

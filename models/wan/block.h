@@ -20,24 +20,25 @@ struct Conditioning {
 };
 
 // `x` is [batch, tokens, width] throughout, and may hold no tokens. Both halves treat each token by
-// itself.
+// itself. `padded` is as SplitLinear takes it.
 class Block {
  public:
-  Block(const ModelShape& shape, int64_t index, const LoraOptions& lora, Parameters& parameters);
+  Block(const ModelShape& shape, int64_t index, const BlockOptions& options,
+        Parameters& parameters);
 
   // Queries, keys and values.
   Tensors BeforeAttention(const at::Tensor& x, const at::Tensor& modulation,
-                          const at::Tensor& rotation) const;
+                          const at::Tensor& rotation, int64_t padded) const;
   at::Tensor AfterAttention(const at::Tensor& x, const at::Tensor& attended,
-                            const Conditioning& conditioning, OutputUse use) const;
+                            const Conditioning& conditioning, OutputUse use, int64_t padded) const;
 
  private:
   struct Memory {
-    Linear key, value;
+    SplitLinear key, value;
     const Parameter* key_norm = nullptr;
   };
   struct Attention {
-    Linear query, key, value, output;
+    SplitLinear query, key, value, output;
     const Parameter* query_norm = nullptr;
     const Parameter* key_norm = nullptr;
   };
@@ -49,7 +50,8 @@ class Block {
                          const at::Tensor& rotation = {}) const;
   at::Tensor AttendTo(const at::Tensor& context, const Memory& memory,
                       const at::Tensor& query) const;
-  at::Tensor CrossAttention(const at::Tensor& x, const Conditioning& conditioning) const;
+  at::Tensor CrossAttention(const at::Tensor& x, const Conditioning& conditioning,
+                            int64_t padded) const;
 
   const ModelShape& shape_;
   const Parameter* table_;
@@ -57,8 +59,8 @@ class Block {
   LayerNorm cross_norm_;
   Attention cross_;
   Memory image_;
-  Linear mlp_up_;
-  Linear mlp_down_;
+  SplitLinear mlp_up_;
+  SplitLinear mlp_down_;
 };
 
 }  // namespace dsv::model::wan

@@ -211,7 +211,8 @@ class WanFamily : public Family {
     constexpr int64_t kImageTokens = 257;
     const int64_t width = shape.width();
     const int64_t image = shape.image_dim;
-    ModelProfile profile{.before_attention = 6, .after_attention = image > 0 ? 9 : 7};
+    ModelProfile profile{
+        .before_attention = 6, .after_attention = image > 0 ? 9 : 7, .tensor_exchanges = 3};
     // The table, the cross-attention's norm, and those of queries and keys.
     profile.block_parameters = (6 + 2 + 4 + (image > 0 ? 1 : 0)) * width;
     for (const BlockLayer& layer : Layers(shape)) {

@@ -22,6 +22,7 @@ enum Shared { kText, kImage, kTime, kModulation, kFirstFrameTime, kFirstFrameMod
 struct NoiseLevel {
   const at::Tensor& time;
   const at::Tensor& modulation;
+  int64_t padded;
   std::function<at::Tensor(const at::Tensor& tokens, int64_t axis)> select;
 };
 
@@ -29,12 +30,12 @@ struct NoiseLevel {
 // `step` a second time, with theirs.
 Tensors AtEachNoiseLevel(const Tensors& shared, const Positions& positions,
                          const std::function<Tensors(const NoiseLevel&)>& step) {
-  Tensors all = step({shared[kTime], shared[kModulation],
+  Tensors all = step({shared[kTime], shared[kModulation], positions.padded.video,
                       [](const at::Tensor& tokens, int64_t /*axis*/) { return tokens; }});
   const at::Tensor& first = positions.first_frame;
-  if (!shared[kFirstFrameTime].defined() || first.numel() == 0) return all;
+  if (!shared[kFirstFrameTime].defined() || positions.padded.first_frame == 0) return all;
   const Tensors redone = step(
-      {shared[kFirstFrameTime], shared[kFirstFrameModulation],
+      {shared[kFirstFrameTime], shared[kFirstFrameModulation], positions.padded.first_frame,
        [&](const at::Tensor& tokens, int64_t axis) { return tokens.index_select(axis, first); }});
   for (size_t i = 0; i < all.size(); ++i) all[i] = all[i].index_copy(1, first, redone[i]);
   return all;
@@ -73,7 +74,7 @@ class ImageEmbedder {
 
 class Wan : public Model {
  public:
-  Wan(const ModelShape& sizes, const LoraOptions& lora) : Model(sizes) {
+  Wan(const ModelShape& sizes, const BlockOptions& options) : Model(sizes) {
     const int64_t width = sizes.width();
     LayerFactory layers(parameters(), "");
     LayerFactory condition(parameters(), "condition_embedder.");
@@ -89,7 +90,7 @@ class Wan : public Model {
         layers.AddPrecise("scale_shift_table", {1, 2, width}, {.deviation = 1 / std::sqrt(width)});
     head_ = layers.AddLinear("proj_out", {sizes.patch_values(), width}, 0);
     for (int64_t block = 0; block < sizes.blocks; ++block) {
-      blocks_.emplace_back(shape(), block, lora, parameters());
+      blocks_.emplace_back(shape(), block, options, parameters());
     }
   }
 
@@ -114,7 +115,7 @@ class Wan : public Model {
                                   const Positions& positions) const override {
     const Tensors projected = AtEachNoiseLevel(x.shared, positions, [&](const NoiseLevel& level) {
       return blocks_[block].BeforeAttention(level.select(x.streams[0], 1), level.modulation,
-                                            level.select(positions.rotation, 0));
+                                            level.select(positions.rotation, 0), level.padded);
     });
     return {projected[0], projected[1], projected[2]};
   }
@@ -124,7 +125,7 @@ class Wan : public Model {
     return AtEachNoiseLevel(x.shared, positions, [&](const NoiseLevel& level) {
       return Tensors{blocks_[block].AfterAttention(
           level.select(x.streams[0], 1), level.select(attended, 1),
-          {level.modulation, x.shared[kText], x.shared[kImage]}, use)};
+          {level.modulation, x.shared[kText], x.shared[kImage]}, use, level.padded)};
     });
   }
 
@@ -151,8 +152,8 @@ class Wan : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> MakeModel(const ModelShape& shape, const LoraOptions& lora) {
-  return std::make_unique<Wan>(shape, lora);
+std::unique_ptr<Model> MakeModel(const ModelShape& shape, const BlockOptions& options) {
+  return std::make_unique<Wan>(shape, options);
 }
 
 }  // namespace dsv::model::wan

@@ -44,6 +44,12 @@ TEST(Continuation, TheSameRequestTakesUpTheSameJob) {
   EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_SUCCEEDED, 100), Request()), "finished");
 }
 
+TEST(Continuation, AStoredDefaultOfTheLastReleaseIsNoChange) {
+  EarlierRun run = Earlier(v1::JOB_STATE_SUCCEEDED, 100);
+  run.request = Request("parallel.data_parallel=1");
+  EXPECT_EQ(Plan(run, Request()), "finished");
+}
+
 TEST(Continuation, TheFolderIsEnoughToGoOnFrom) {
   EarlierRun run = Earlier(v1::JOB_STATE_FAILED, 40);
   EXPECT_EQ(Plan(run, Request()), "/run/newest");

@@ -47,6 +47,15 @@ TEST(SchedulerTest, KeepsEachContextParallelGroupOnOneNode) {
   EXPECT_THAT(schedule.starts, ElementsAre(FieldsAre(0, ElementsAre(0, 0, 1, 1))));
 }
 
+TEST(SchedulerTest, DividesATensorParallelGroupOnlyIfNoNodeHoldsIt) {
+  Demand job = Wanting(6);
+  job.tensor_ranks = 2;
+  EXPECT_THAT(MakeSchedule({Gpus(3, 3), Gpus(3, 3), Gpus(2, 2)}, {job}).starts,
+              ElementsAre(FieldsAre(0, ElementsAre(0, 0, 1, 1, 2, 2))));
+  EXPECT_THAT(MakeSchedule({Gpus(3, 3), Gpus(3, 3)}, {job}).starts,
+              ElementsAre(FieldsAre(0, ElementsAre(0, 0, 1, 1, 0, 1))));
+}
+
 TEST(SchedulerTest, AJobTooLargeForTheClusterHoldsNobodyUp) {
   Demand hungry = Wanting(2);
   hungry.rank_memory_bytes = 50;
@@ -80,7 +89,7 @@ TEST(SchedulerTest, ARestartingJobKeepsItsSlots) {
 
 TEST(SchedulerTest, AnElasticJobTakesWholeGroupsAndGrowsIntoWhatNobodyWants) {
   Demand job = Wanting(8);
-  job.min_ranks = job.groups = 2;
+  job.min_ranks = job.groups = job.rank_multiple = 2;
   EXPECT_THAT(MakeSchedule({Gpus(8, 5)}, {job}).starts,
               ElementsAre(FieldsAre(0, ElementsAre(0, 0, 0, 0))));
 

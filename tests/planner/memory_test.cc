@@ -107,6 +107,57 @@ TEST(MemoryPlanTest, WhatAutoKeepsFitsByTheModelThatAdmittedIt) {
   }
 }
 
+TEST(MemoryModelTest, ReplicasMultiplyTheStateAndASplitDividesTheBlocksInUse) {
+  const auto state = [](const std::string& key) {
+    return EstimateMemory(Job("wan-14b", 75600, {"parallel.ranks=32", key}), kH100Bytes)
+        .state_bytes;
+  };
+  const ModelShape model = Job("wan-14b", 1, {}).model;
+  const double sharded = state("parallel.weight_shards=32");
+  EXPECT_NEAR(state("parallel.weight_shards=8") - sharded, 12.0 * CountParameters(model) * 3 / 32,
+              1);
+  // Two blocks' bf16 weights, and two blocks' fp32 gradients.
+  const double block = FamilyOf(model).Profile(model).block_parameters;
+  EXPECT_NEAR(sharded - state("parallel.tensor_parallel=4"), 12 * block * 3 / 4, 1);
+  EXPECT_NEAR(state("parallel.accumulate_blocks=5") - sharded, 5 * 4 * block, 1);
+}
+
+TEST(MemoryPlanTest, GradientsAccumulateAsFarAsMemoryAllows) {
+  const auto accumulated = [](const std::string& preset, const std::string& key) {
+    const JobSize job = Job(preset, 32760, {"parallel.ranks=8", "training.batch_size=4", key});
+    const MemoryPlan plan = PlanMemory(job, kH100Bytes);
+    EXPECT_LE(EstimateMemory(job, kH100Bytes, plan).total_bytes(), 0.85 * kH100Bytes);
+    return plan.accumulated_blocks;
+  };
+  EXPECT_EQ(accumulated("wan-1.3b", "lora.rank=0"), 30);
+  EXPECT_EQ(accumulated("wan-14b", "lora.rank=32"), 40);
+  EXPECT_THAT(accumulated("wan-14b", "lora.rank=0"), AllOf(testing::Gt(0), testing::Lt(40)));
+  EXPECT_EQ(accumulated("wan-1.3b", "training.batch_size=1"), 0);
+  EXPECT_EQ(accumulated("wan-1.3b", "parallel.accumulate_blocks=3"), 3);
+}
+
+TEST(MemoryPlanTest, WeightsStayWithinTheFewestNodesThatHaveRoom) {
+  const auto shards = [](const std::string& preset, std::vector<std::string> keys) {
+    keys.insert(keys.begin(), "parallel.ranks=32");
+    return ChooseWeightShards(Job(preset, 75600, keys), kH100Bytes, /*ranks_per_node=*/8);
+  };
+  EXPECT_EQ(shards("wan-1.3b", {}), 8);
+  EXPECT_EQ(shards("wan-14b", {"lora.rank=32"}), 8);
+  EXPECT_EQ(shards("wan-14b", {}), 16);
+  EXPECT_EQ(shards("dsv-30b", {}), 32);
+  EXPECT_EQ(shards("wan-1.3b", {"parallel.data_parallel=8", "training.batch_size=8"}), 4);
+  EXPECT_EQ(shards("wan-1.3b", {"parallel.ranks=8"}), 8);
+  EXPECT_EQ(shards("wan-1.3b", {"parallel.weight_shards=2"}), 2);
+}
+
+TEST(JobFitTest, OffersAnotherMesh) {
+  EXPECT_THAT(Refusal(Job("wan-14b", 1024, {"parallel.ranks=8", "parallel.weight_shards=2"})),
+              AllOf(HasSubstr("leaving out parallel.weight_shards"), Not(HasSubstr("ranks: 10"))));
+  EXPECT_THAT(Refusal(Job("wan-14b", 1024, {"parallel.ranks=8", "parallel.accumulate_blocks=40"})),
+              AllOf(HasSubstr("leaving out parallel.accumulate_blocks"),
+                    HasSubstr("parallel.tensor_parallel: 2")));
+}
+
 TEST(JobFitTest, ThePresetsFitOnceSharded) {
   EXPECT_EQ(CheckJobFits(Job("wan-1.3b", 131072, {}), kH100Bytes), absl::OkStatus());
   EXPECT_EQ(CheckJobFits(Job("wan-14b", 75600, {"parallel.ranks=8"}), kH100Bytes),

@@ -27,6 +27,20 @@ def test_a_run_goes_on_as_it_would_have(name, tolerance, stored, programs):
     assert lines[len(history)]["loss"] == pytest.approx(expected, rel=tolerance)
 
 
+def test_a_run_goes_on_under_another_mesh(stored, programs):
+    mesh = [
+        "--workers",
+        4,
+        "--set",
+        "parallel.tensor_parallel=2",
+        "--set",
+        "parallel.weight_shards=2",
+    ]
+    programs.dsv("train", "lora.yaml", "--out", "lora", "--steps", 7, *mesh)
+    expected = EXPECTED["next_losses"]["lora"][0]
+    assert read_metrics(stored / "lora")[-1]["loss"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_run_exports_the_same_weights(stored, programs):
     programs.dsv("export", "run", "--out", "again")
     file = "diffusion_pytorch_model.safetensors"

@@ -32,7 +32,7 @@ void CheckpointWriter::Start(CheckpointCommon common, const SlotSlices& slots) {
   for (const auto& [slot, slices] : slots) {
     for (const Slice& slice : slices) {
       const std::string name = SlotName(slot, *slice.parameter);
-      tensors[name] = slice.values.to(at::kCPU, slice.values.scalar_type(), false, /*copy=*/true);
+      tensors[name] = slice.values;
       metadata[TensorFiles::kBeginPrefix + name] = std::to_string(slice.begin);
     }
   }

@@ -9,11 +9,11 @@
 #include "attention/exchange/process_group.h"
 #include "dsv/v1/trainer.pb.h"
 #include "worker/checkpoint/checkpoint.h"
-#include "worker/engine/sharded_weights.h"
+#include "worker/engine/flat_layout.h"
 
 namespace dsv::trainer {
 
-// A rank's part of the training state, by slot.
+// A rank's part of the training state, by slot: copies on the host.
 using SlotSlices = std::map<std::string, std::vector<Slice>>;
 
 // Each rank writes its shard in the background while training goes on. The checkpoint takes its
@@ -22,7 +22,7 @@ class CheckpointWriter {
  public:
   CheckpointWriter(std::filesystem::path folder, attention::ProcessGroup ranks);
 
-  // Returns once the state is copied to the host. The last checkpoint must be finished.
+  // The last checkpoint must be finished.
   void Start(CheckpointCommon common, const SlotSlices& slots);
 
   bool started() const { return shard_.valid(); }

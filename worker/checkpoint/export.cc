@@ -64,7 +64,7 @@ Exporter::Exporter(const v1::CheckpointState& state, const ModelShape& shape, Ex
     : state_(state),
       expert_(std::move(expert)),
       lora_(LoraOf(state.job(), shape)),
-      model_(model::MakeModel(shape, lora_)) {}
+      model_(model::MakeModel(shape, {lora_})) {}
 
 void Exporter::WriteLora(const WeightSource& source, const ExportTarget& target) const {
   const v1::JobSpec& job = state_.job();

@@ -22,9 +22,9 @@ class JobWeights {
 
   const WeightSource& source() const { return source_; }
 
-  // Call it on every rank once all is read. It returns the fingerprint of the weights under a LoRA,
-  // or 0 without one. Unless the job allows it, they must be those that the checkpoint learnt on;
-  // `advice` ends the refusal.
+  // Call it on all that hold one copy, once they have read it. It returns the fingerprint of the
+  // weights under a LoRA, or 0 without one. Unless the job allows it, they must be those that the
+  // checkpoint learnt on; `advice` ends the refusal.
   uint64_t CheckBase(const attention::ProcessGroup& ranks, const std::string& advice) const;
 
  private:

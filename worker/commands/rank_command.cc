@@ -11,7 +11,7 @@
 #include "common/printable.h"
 #include "worker/commands/commands.h"
 #include "worker/engine/device.h"
-#include "worker/engine/rendezvous.h"
+#include "worker/engine/mesh.h"
 #include "worker/io/errors.h"
 #include "worker/train/attempt.h"
 #include "worker/train/channel.h"
@@ -57,30 +57,31 @@ v1::RankAssignment Checked(v1::RankAssignment assignment) {
     throw JobError(
         absl::StrCat("the assignment is for rank ", assignment.rank(), " of ", assignment.ranks()));
   }
+  if (!assignment.nodes().empty() && assignment.nodes_size() != assignment.ranks()) {
+    throw JobError(absl::StrCat("the assignment names the nodes of ", assignment.nodes_size(),
+                                " ranks, but has ", assignment.ranks()));
+  }
   if (assignment.attempt_folder().empty()) throw JobError("the assignment names no folder");
   assignment.mutable_spec()->mutable_parallel()->set_ranks(assignment.ranks());
   *assignment.mutable_spec() = OrThrow(CompleteJobSpec(assignment.spec()));
   return assignment;
 }
 
-void Join(const RankFlags& flags, const v1::RankAssignment& assignment, Ranks& ranks) {
-  ranks.device = OpenDevice(flags.compute.device, flags.compute.threads);
-  Rendezvous rendezvous({.rank = assignment.rank(),
-                         .ranks = assignment.ranks(),
-                         .store_host = assignment.store_host(),
-                         .store_port = assignment.store_port(),
-                         .store_fd = flags.store_fd,
-                         .address = flags.address,
-                         .device = ranks.device});
-  ranks.job = rendezvous.all();
-  const int group_size = assignment.ranks() / assignment.spec().parallel().data_parallel();
-  ranks.context = rendezvous.Split(assignment.rank() / group_size);
+void Join(const RankFlags& flags, const v1::RankAssignment& assignment, Mesh& mesh) {
+  mesh.Join({.rank = assignment.rank(),
+             .ranks = assignment.ranks(),
+             .store_host = assignment.store_host(),
+             .store_port = assignment.store_port(),
+             .store_fd = flags.store_fd,
+             .address = flags.address,
+             .device = OpenDevice(flags.compute.device, flags.compute.threads)},
+            {assignment.nodes().begin(), assignment.nodes().end()});
 }
 
 // No rank leaves while another still needs it.
-void WaitForPeers(const Ranks& ranks) {
+void WaitForPeers(const Mesh& mesh) {
   try {
-    ranks.job.Barrier();
+    mesh.job.Barrier();
   } catch (const c10::DistError&) {
     LogDebug("a rank left the last barrier first");
   }
@@ -90,14 +91,14 @@ void WaitForPeers(const Ranks& ranks) {
 
 void RunRank(const RankFlags& flags) {
   Channel& channel = Channel::Open(flags.channel_fd);
-  Ranks ranks;  // Never destroyed: closing a group can wait for a peer that is gone.
+  Mesh mesh;  // Never destroyed: closing a group can wait for a peer that is gone.
   v1::TrainerEvent last;
   try {
     const v1::RankAssignment assignment = Checked(channel.AwaitAssignment());
     channel.SendProgress("joining");
-    Join(flags, assignment, ranks);
-    const int64_t step = RunAttempt(assignment, ranks, channel);
-    WaitForPeers(ranks);
+    Join(flags, assignment, mesh);
+    const int64_t step = RunAttempt(assignment, mesh, channel);
+    WaitForPeers(mesh);
     last.mutable_finished()->set_step(step);
     LogInfo("finished", {{"step", step}});
   } catch (const std::exception&) {

@@ -62,8 +62,9 @@ v1::JobSpec JobToSample(const SampleFlags& flags, const Checkpoint& checkpoint) 
   // bf16 is for a GPU's speed; on most CPUs it is far slower.
   if (job.training().precision() == v1::PRECISION_BF16) job.mutable_training()->clear_precision();
   job.mutable_training()->set_batch_size(1);
+  job.clear_parallel();
   job.mutable_parallel()->set_ranks(1);
-  job.mutable_parallel()->set_data_parallel(1);
+  job.mutable_parallel()->set_layout(v1::LAYOUT_POLICY_PLANNED);
 
   v1::SamplesSpec& settings = *job.mutable_samples();
   if (flags.steps) settings.set_denoising_steps(*flags.steps);
@@ -140,7 +141,7 @@ Prompt PromptOf(const SampleFlags& flags, const Checkpoint& checkpoint, const v1
 }
 
 at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, const Codecs& codecs,
-                    const Ranks& ranks) {
+                    const Mesh& mesh) {
   const v1::CheckpointState& state = checkpoint.state();
   RankModelOptions options{.job = JobToSample(flags, checkpoint),
                            .shape = checkpoint.shape(),
@@ -152,22 +153,22 @@ at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, cons
                                .size = VideoSize(flags, state.data(), options.shape),
                                .text_tokens = state.data().text_tokens(),
                                .seed = flags.seed};
-  options.streamed_blocks = FitOnDevice(options, state.data(), sampler.size, ranks.device);
+  options.streamed_blocks = FitOnDevice(options, state.data(), sampler.size, mesh.device);
   const std::string slot = checkpoint.ChooseSlot(flags.source.weights);
   for (const ExpertSpec& expert : ExpertsOf(job.model())) CheckBaseExists(job, expert);
   const Prompt prompt = PromptOf(flags, checkpoint, job, sampler, codecs);
 
-  RankModel model(options, ranks);
+  RankModel model(options, mesh);
   for (Expert& expert : model.experts()) {
-    const JobWeights weights(job, expert.spec, *expert.model, &checkpoint, slot, ranks.device);
+    const JobWeights weights(job, expert.spec, *expert.model, &checkpoint, slot, mesh.device);
     expert.weights.Load(weights.source());
-    weights.CheckBase(ranks.job, kChangedBaseAdvice);
+    weights.CheckBase(mesh.weights, kChangedBaseAdvice);
     if (job.attention() == v1::ATTENTION_DSV && expert.spec.learns) {
       expert.attention.LoadState(checkpoint.ReadAttention(expert.spec.name));
     }
   }
   LogInfo(model.learners()[0]->attention.Describe());
-  return GenerateVideo(model, ranks, prompt, sampler);
+  return GenerateVideo(model, mesh, prompt, sampler);
 }
 
 void CheckMayWrite(const SampleFlags& flags, const fs::path& out) {
@@ -185,8 +186,8 @@ void CheckMayWrite(const SampleFlags& flags, const fs::path& out) {
 void Sample(const SampleFlags& flags) {
   const fs::path out = fs::absolute(flags.out);
   CheckMayWrite(flags, out);
-  const Ranks ranks{.device = OpenDevice(flags.compute.device, flags.compute.threads)};
-  const Checkpoint checkpoint(flags.source.checkpoint, ranks.job);
+  const Mesh mesh{.device = OpenDevice(flags.compute.device, flags.compute.threads)};
+  const Checkpoint checkpoint(flags.source.checkpoint, mesh.job);
   OrThrow(CreateFolders(out.parent_path()));
   DecodeOptions decoding;
   if (flags.beside) decoding.beside = ExampleClip(checkpoint.state(), "--beside");
@@ -195,8 +196,8 @@ void Sample(const SampleFlags& flags) {
   if (!flags.source.model.empty() && !data.model().empty()) {
     data.set_model(fs::absolute(flags.source.model));
   }
-  const Codecs codecs(data, ranks.device);
-  const at::Tensor video = Generate(flags, checkpoint, codecs, ranks);
+  const Codecs codecs(data, mesh.device);
+  const at::Tensor video = Generate(flags, checkpoint, codecs, mesh);
   if (out.extension() == ".safetensors") {
     WriteUndecoded(video, out);
   } else {

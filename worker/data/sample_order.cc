@@ -1,6 +1,7 @@
 #include "worker/data/sample_order.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -15,14 +16,28 @@ constexpr int64_t kValidationLevels = 4;
 // loss at the small batches of video training.
 constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 
+int64_t Cells(const ClipShape& shape) { return shape.frames * shape.height * shape.width; }
+
 }  // namespace
+
+int UsualBucketSteps(const Manifest& data, int64_t batch_size) {
+  constexpr int64_t kMostSteps = 16;
+  // Buckets of one area and different aspects differ by less.
+  constexpr double kMuchLarger = 1.25;
+  const auto cells = [](const Bucket& bucket) { return Cells(bucket.shape); };
+  const auto [least, most] = std::ranges::minmax(data.buckets, {}, cells);
+  if (batch_size == 1 || cells(most) < kMuchLarger * cells(least)) return 1;
+  // With more than an epoch at hand, sorting would fill a step with copies of one clip.
+  return static_cast<int>(std::clamp<int64_t>(data.training_draws / batch_size, 1, kMostSteps));
+}
 
 double ShiftedSigma(double level, double shift) {
   return shift * level / (1 + (shift - 1) * level);
 }
 
-SampleOrder::SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed)
-    : data_(&data), training_(std::move(training)), seed_(seed) {
+SampleOrder::SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed,
+                         int64_t last_step)
+    : data_(&data), training_(std::move(training)), seed_(seed), last_step_(last_step) {
   for (size_t dataset = 0; dataset < data.datasets.size(); ++dataset) {
     passes_.push_back({.seed = dataset == 0 ? seed : RandomBits(seed, Purpose::kDataset, dataset)});
   }
@@ -77,7 +92,7 @@ Sample SampleOrder::TrainingSample(Draw draw) {
   return sample;
 }
 
-std::vector<Sample> SampleOrder::StepSamples(int64_t step) {
+std::vector<Sample> SampleOrder::DrawStep(int64_t step) {
   std::vector<Sample> samples;
   for (int64_t index = 0; index < training_.batch_size(); ++index) {
     const int64_t position = (step - 1) * training_.batch_size() + index;
@@ -87,6 +102,33 @@ std::vector<Sample> SampleOrder::StepSamples(int64_t step) {
                            training_.caption_dropout();
   }
   return samples;
+}
+
+void SampleOrder::FillWindow(int64_t number) {
+  const int64_t before = number * training_.bucket_steps();
+  const int64_t steps = std::min<int64_t>(training_.bucket_steps(), last_step_ - before);
+  std::vector<Sample> samples;
+  for (int64_t step = before + 1; step <= before + steps; ++step) {
+    std::ranges::move(DrawStep(step), std::back_inserter(samples));
+  }
+  std::ranges::stable_sort(samples, {}, [](const Sample& sample) {
+    return std::pair(Cells(sample.clip.shape), sample.clip.shape);
+  });
+  window_.clear();
+  for (int64_t step = 0; step < steps; ++step) {
+    const auto first = samples.begin() + step * training_.batch_size();
+    window_.emplace_back(first, first + training_.batch_size());
+    std::swap(window_[step],
+              window_[RandomBits(seed_, Purpose::kBucketOrder, number, step) % (step + 1)]);
+  }
+  window_number_ = number;
+}
+
+std::vector<Sample> SampleOrder::StepSamples(int64_t step) {
+  const int64_t steps = training_.bucket_steps();
+  if (steps <= 1) return DrawStep(step);
+  if (const int64_t number = (step - 1) / steps; number != window_number_) FillWindow(number);
+  return window_.at((step - 1) % steps);
 }
 
 std::vector<Sample> SampleOrder::ValidationSamples(int64_t max_clips) const {
@@ -109,26 +151,6 @@ std::vector<Sample> SampleOrder::ValidationSamples(int64_t max_clips) const {
     }
   }
   return samples;
-}
-
-std::vector<MicroBatch> SampleOrder::Share(std::vector<Sample> samples, DataGroup group) const {
-  const auto shape = [](const Sample& sample) { return sample.clip.shape; };
-  std::ranges::stable_sort(samples, {}, shape);
-  // Smaller micro-batches are better than idle groups.
-  const int64_t most = std::min<int64_t>(training_.micro_batch_size(),
-                                         (std::ssize(samples) + group.count - 1) / group.count);
-  std::vector<MicroBatch> all;
-  for (const Sample& sample : samples) {
-    if (all.empty() || std::ssize(all.back()) == most || shape(all.back()[0]) != shape(sample)) {
-      all.emplace_back();
-    }
-    all.back().push_back(sample);
-  }
-  all.resize((all.size() + group.count - 1) / group.count * group.count);
-
-  std::vector<MicroBatch> share;
-  for (size_t i = group.index; i < all.size(); i += group.count) share.push_back(all[i]);
-  return share;
 }
 
 }  // namespace dsv::trainer

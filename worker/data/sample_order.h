@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -28,29 +29,24 @@ struct Sample {
 // do in this round, but must still take part in the others' exchange of weights.
 using MicroBatch = std::vector<Sample>;
 
-// One of the context-parallel groups that share out a step's samples.
-struct DataGroup {
-  int index = 0;
-  int count = 1;
-};
-
 // Moves `level`, in [0, 1], towards noise if `shift` is above 1.
 double ShiftedSigma(double level, double shift);
+
+// The `training.bucket_steps` of a new run that leaves it open. It never depends on the ranks.
+int UsualBucketSteps(const Manifest& data, int64_t batch_size);
 
 // Datasets take turns in proportion to their weights. Each goes through its own clips in shuffled
 // passes, and a clip gives its next caption in each. Not thread-safe: give each thread a copy.
 class SampleOrder {
  public:
-  // `data` must outlive it.
-  SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed);
+  // `data` must outlive it. No sample is moved to a step past `last_step`, or taken from one.
+  SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed,
+              int64_t last_step = std::numeric_limits<int64_t>::max());
 
   // Steps count from 1. Both throw JobError if a dataset's index cannot be read.
   std::vector<Sample> StepSamples(int64_t step);
   // The same at every call: up to `max_clips` held-out clips, each at several noise levels.
   std::vector<Sample> ValidationSamples(int64_t max_clips) const;
-
-  // `group`'s share of `samples`. Every group gets the same number of micro-batches.
-  std::vector<MicroBatch> Share(std::vector<Sample> samples, DataGroup group) const;
 
  private:
   struct Draw {
@@ -65,6 +61,8 @@ class SampleOrder {
     std::vector<uint32_t> order;
   };
 
+  std::vector<Sample> DrawStep(int64_t step);
+  void FillWindow(int64_t number);
   Draw DrawAt(int64_t position) const;
   Sample TrainingSample(Draw draw);
   Sample SampleOf(int dataset, int64_t clip) const;
@@ -72,7 +70,11 @@ class SampleOrder {
   const JobData* data_;
   v1::TrainingSpec training_;
   uint64_t seed_;
+  int64_t last_step_;
   std::vector<Pass> passes_;
+  // The samples of `training.bucket_steps` steps, by step.
+  int64_t window_number_ = -1;
+  std::vector<std::vector<Sample>> window_;
 };
 
 }  // namespace dsv::trainer

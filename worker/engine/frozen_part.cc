@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "models/presets.h"
+
 namespace dsv::trainer {
 namespace {
 
@@ -12,7 +14,7 @@ constexpr double kLeastScale = 1e-30;
 
 // The scales are powers of two, so that applying them rounds nothing.
 std::vector<at::Tensor> ToFp8(const at::Tensor& values) {
-  const at::Tensor rows = values.view({-1, FrozenPart::kScaledTogether});
+  const at::Tensor rows = values.view({-1, kFp8WeightsPerScale});
   const at::Tensor largest = rows.abs().amax(1, /*keepdim=*/true).to(at::kDouble);
   const at::Tensor scales =
       (largest / kLargestFp8).clamp_min(kLeastScale).log2().ceil().exp2().to(values.dtype());

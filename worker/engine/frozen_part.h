@@ -13,9 +13,6 @@ namespace dsv::trainer {
 // Flat weights that never change. Between uses they may be in FP8, on the host, or both.
 class FrozenPart {
  public:
-  // So many consecutive FP8 weights share a scale.
-  static constexpr int64_t kScaledTogether = 128;
-
   // `values` is on the device, in the type that it is used in.
   FrozenPart(const at::Tensor& values, bool fp8, bool on_host);
 

@@ -1,5 +1,7 @@
 #include "worker/engine/rank_memory.h"
 
+#include <ATen/ATen.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -19,7 +21,26 @@ constexpr double kCpuAllowance = 2 * kGiB;
 // What a job may reserve beyond its tensors.
 constexpr double kFragmentation = 1.15;
 
+// What the job's plans are made for.
+double MeasureAllowance(c10::Device device, planner::JobSize& job) {
+  const double memory_bytes = MeasureDevice(device, job);
+  if (!device.is_cpu()) return memory_bytes;
+  return planner::EstimateMemory(job, memory_bytes).state_bytes + kCpuAllowance;
+}
+
+int Agree(int64_t own, attention::Reduction reduction, const Mesh& mesh) {
+  const at::Tensor value = at::tensor({own});
+  mesh.job.AllReduce(value, reduction).Wait();
+  return value.item<int>();
+}
+
 }  // namespace
+
+int AgreeOnWeightShards(planner::JobSize job, const Mesh& mesh) {
+  const double memory_bytes = MeasureAllowance(mesh.device, job);
+  return Agree(planner::ChooseWeightShards(job, memory_bytes, mesh.RanksPerNode()),
+               attention::Reduction::kMax, mesh);
+}
 
 double MeasureDevice(c10::Device device, planner::JobSize& job) {
   job.spec.mutable_scheduling()->set_device(device.is_cpu() ? v1::DEVICE_KIND_CPU
@@ -31,12 +52,13 @@ double MeasureDevice(c10::Device device, planner::JobSize& job) {
   return total;
 }
 
-RankMemory::RankMemory(planner::JobSize job, c10::Device device) : job_(std::move(job)) {
+RankMemory::RankMemory(planner::JobSize job, const Mesh& mesh) : job_(std::move(job)) {
+  const c10::Device device = mesh.device;
   const bool limited = job_.spec.training().has_memory_limit_gib();
-  memory_bytes_ = MeasureDevice(device, job_);
-  if (device.is_cpu()) {
-    memory_bytes_ = planner::EstimateMemory(job_, memory_bytes_).state_bytes + kCpuAllowance;
-  }
+  memory_bytes_ = MeasureAllowance(device, job_);
+  job_.spec.mutable_parallel()->set_accumulate_blocks(
+      Agree(planner::PlanMemory(job_, memory_bytes_).accumulated_blocks, attention::Reduction::kMin,
+            mesh));
   plan_ = planner::PlanMemory(job_, memory_bytes_);
   job_.spec.mutable_training()->set_stream_blocks(static_cast<int>(plan_.streamed_blocks));
   if (device.is_cpu()) return;

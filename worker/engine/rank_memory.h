@@ -8,14 +8,18 @@
 #include <string>
 
 #include "planner/memory_model.h"
+#include "worker/engine/mesh.h"
 
 namespace dsv::trainer {
 
 // Make it before the model, while the device holds nothing of the job's.
 class RankMemory {
  public:
-  // Throws JobError if the host cannot hold what must leave the device.
-  RankMemory(planner::JobSize job, c10::Device device);
+  // Every rank makes one. Throws JobError if the host cannot hold what must leave the device.
+  RankMemory(planner::JobSize job, const Mesh& mesh);
+
+  // The job's keys, with `accumulate_blocks` as the ranks have agreed.
+  const v1::ParallelSpec& parallel() const { return job_.spec.parallel(); }
 
   // For the job's largest clip. It fixes where the weights are.
   const planner::MemoryPlan& plan() const { return plan_; }
@@ -32,6 +36,9 @@ class RankMemory {
   double memory_bytes_ = 0;
   planner::MemoryPlan plan_;
 };
+
+// The job's, or else the fewest that every rank has room for. Every rank calls it.
+int AgreeOnWeightShards(planner::JobSize job, const Mesh& mesh);
 
 // The memory of `device`. It sets the job's device, and lowers its limit to what others have left.
 double MeasureDevice(c10::Device device, planner::JobSize& job);

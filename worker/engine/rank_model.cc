@@ -56,24 +56,28 @@ JobAttentionOptions AttentionOptions(const ExpertSpec& expert, const RankModelOp
 }  // namespace
 
 Expert::Expert(ExpertSpec which, const RankModelOptions& options, const at::TensorOptions& compute,
-               const Ranks& ranks)
+               const Mesh& mesh)
     : spec(std::move(which)),
+      tensor_ranks(mesh.tensor),
       model(model::MakeModel(
-          options.shape, spec.learns ? LoraOf(options.job, options.shape) : model::LoraOptions())),
+          options.shape,
+          {.lora = spec.learns ? LoraOf(options.job, options.shape) : model::LoraOptions(),
+           .tensor_group = mesh.tensor.size() > 1 ? &tensor_ranks : nullptr})),
       weights(model->parameters(), TrainedPart(spec, options),
               {.fp8 = options.job.training().frozen_weights() == "fp8",
-               .first_streamed_block = options.shape.blocks - options.streamed_blocks},
-              compute, ranks.job),
-      attention(AttentionOptions(spec, options, compute), ranks.job, ranks.context),
-      runner(*model, weights, attention, compute, options.on_block) {}
+               .first_streamed_block = options.shape.blocks - options.streamed_blocks,
+               .accumulated_blocks = options.accumulated_blocks},
+              compute, mesh),
+      attention(AttentionOptions(spec, options, compute), mesh.job, mesh.context),
+      runner(*model, weights, attention, mesh, compute, options.on_block) {}
 
-RankModel::RankModel(RankModelOptions options, const Ranks& ranks)
-    : compute_(at::device(ranks.device)
-                   .dtype(ComputeType(options.job.training().precision(), ranks.device))),
-      context_ranks_(ranks.context.size()) {
+RankModel::RankModel(RankModelOptions options, const Mesh& mesh)
+    : compute_(at::device(mesh.device)
+                   .dtype(ComputeType(options.job.training().precision(), mesh.device))),
+      context_ranks_(mesh.context.size()) {
   for (const ExpertSpec& spec : ExpertsOf(options.job.model())) {
     if (!spec.learns && options.training && !DrawsSamples(options.job)) continue;
-    Expert& expert = experts_.emplace_back(spec, options, compute_, ranks);
+    Expert& expert = experts_.emplace_back(spec, options, compute_, mesh);
     if (!spec.learns) continue;
     learners_.push_back(&expert);
     options.calibration = expert.attention.CalibrationMessage();

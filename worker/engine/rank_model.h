@@ -11,22 +11,17 @@
 #include <optional>
 #include <vector>
 
-#include "attention/exchange/process_group.h"
 #include "dsv/v1/job_spec.pb.h"
 #include "dsv/v1/statistics.pb.h"
 #include "models/model.h"
 #include "models/presets.h"
 #include "worker/engine/job_attention.h"
+#include "worker/engine/mesh.h"
 #include "worker/engine/runner.h"
 #include "worker/engine/sharded_weights.h"
+#include "worker/engine/tensor_ranks.h"
 
 namespace dsv::trainer {
-
-struct Ranks {
-  attention::ProcessGroup job;
-  attention::ProcessGroup context;  // Those that share this rank's clips.
-  at::Device device = at::kCPU;
-};
 
 struct RankModelOptions {
   v1::JobSpec job;  // With its model resolved.
@@ -35,15 +30,17 @@ struct RankModelOptions {
   std::optional<v1::Calibration> calibration;
   bool training = true;
   int64_t streamed_blocks = 0;
+  int64_t accumulated_blocks = 0;
   std::function<void()> on_block = [] {};
 };
 
 // One transformer, with its own weights, sparsity state and layout. Load its weights before use.
 struct Expert {
   Expert(ExpertSpec which, const RankModelOptions& options, const at::TensorOptions& compute,
-         const Ranks& ranks);
+         const Mesh& mesh);
 
   ExpertSpec spec;
+  TensorRanks tensor_ranks;
   std::unique_ptr<model::Model> model;
   ShardedWeights weights;
   JobAttention attention;
@@ -53,7 +50,7 @@ struct Expert {
 // To the coordinator, the experts that learn are one model with the blocks of each in turn.
 class RankModel {
  public:
-  RankModel(RankModelOptions options, const Ranks& ranks);
+  RankModel(RankModelOptions options, const Mesh& mesh);
 
   const at::TensorOptions& compute() const { return compute_; }
   const ModelShape& shape() const { return learners_[0]->model->shape(); }

@@ -68,7 +68,6 @@ ProcessGroup Rendezvous::Split(int color) {
   all_.AllGather(colors, at::tensor({color})).Wait();
   const at::Tensor members = colors == color;
   const int ranks = members.sum().item<int>();
-  if (ranks == all_.size()) return all_;
 
   const std::string name = c10::str("job/", splits_++, "-", color);
   const int rank = members.narrow(0, 0, all_.rank()).sum().item<int>();

@@ -37,9 +37,8 @@ class Rendezvous {
 
   const attention::ProcessGroup& all() const { return all_; }
 
-  // The ranks that pass the same `color`, in their order; every rank must call it. For
-  // context-parallel groups of n ranks pass rank / n; for the ranks that hold the same tokens of
-  // other clips, rank % n.
+  // The ranks that pass the same `color`, in their order, with a communicator of their own even if
+  // they are all of them. Every rank must call it.
   attention::ProcessGroup Split(int color);
 
  private:

@@ -6,6 +6,7 @@
 #include <torch/autograd.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "attention/sparsity/device.h"
 
@@ -50,12 +51,15 @@ int64_t Most(const std::vector<int64_t>& counts) {
 }  // namespace
 
 Runner::Runner(const model::Model& model, model::WeightStore& weights, JobAttention& attention,
-               const at::TensorOptions& compute, std::function<void()> on_block)
+               const Mesh& mesh, const at::TensorOptions& compute, std::function<void()> on_block)
     : model_(model),
       weights_(weights),
       attention_(attention),
+      tensor_peers_(mesh.tensor.size()),
       compute_(compute),
-      on_block_(std::move(on_block)) {}
+      on_block_(std::move(on_block)) {
+  std::iota(tensor_peers_.begin(), tensor_peers_.end(), mesh.context.rank() - mesh.tensor.rank());
+}
 
 attention::TokenRange Runner::VideoTokens(const sparsity::TokenGrid& grid,
                                           const model::Lengths& lengths) const {
@@ -67,18 +71,33 @@ attention::TokenRange Runner::VideoTokens(const sparsity::TokenGrid& grid,
 Placement Runner::Place(const sparsity::TokenGrid& grid, const model::Lengths& lengths,
                         std::vector<double> sigmas) {
   const attention::TokenRange video = VideoTokens(grid, lengths);
+  const std::vector<int64_t> counts = model_.GlobalTokens(lengths);
+  std::vector<attention::TokenRange> peers_video;
+  int64_t most_global = 0;
+  for (const int peer : tensor_peers_) {
+    const attention::TokenRange held = attention_.TokensOfRank(grid.tokens() + Most(counts), peer);
+    peers_video.push_back(held.Intersect({0, grid.tokens()}));
+    most_global = std::max(most_global, held.size() - peers_video.back().size());
+  }
+
   // Enough for a usual set of buckets, while a clip of every size cannot fill the device.
   constexpr size_t kMaxTables = 16;
   if (positions_.size() > kMaxTables) positions_.clear();
-  model::Positions& known = positions_[{grid, video}];
+  model::Positions& known = positions_[{grid, peers_video}];
   if (!known.rotation.defined()) {
-    const at::Tensor cells = sparsity::TokenPositions(grid).slice(0, video.begin, video.end);
+    const at::Tensor all_cells = sparsity::TokenPositions(grid);
+    const at::Tensor cells = all_cells.slice(0, video.begin, video.end);
     known.rotation = model_.Rotation(cells.to(compute_.device()))
                          .to(at::toOpMathType(compute_.dtype().toScalarType()));
     known.first_frame = (cells.select(1, 0) == 0).nonzero().flatten().to(compute_.device());
+    for (const auto [begin, end] : peers_video) {
+      const at::Tensor frames = all_cells.slice(0, begin, end).select(1, 0);
+      known.padded.video = std::max(known.padded.video, end - begin);
+      known.padded.first_frame =
+          std::max(known.padded.first_frame, (frames == 0).sum().item<int64_t>());
+    }
   }
 
-  const std::vector<int64_t> counts = model_.GlobalTokens(lengths);
   Placement placement{
       {.grid = grid, .global_tokens = Most(counts), .noise_levels = std::move(sigmas)},
       video,
@@ -86,6 +105,7 @@ Placement Runner::Place(const sparsity::TokenGrid& grid, const model::Lengths& l
   const auto [begin, end] = attention_.LocalTokens(placement.sequence.tokens());
   placement.positions.global_begin = begin - video.begin;
   placement.positions.global_end = end - video.end;
+  placement.positions.padded.global = most_global;
   if (std::ranges::count(counts, Most(counts)) < std::ssize(counts)) {
     const at::Tensor ends = sparsity::Upload(counts, compute_.device());
     placement.sequence.global_mask = at::arange(Most(counts), ends.options()) < ends.unsqueeze(1);

@@ -1,8 +1,8 @@
 // Takes a rank's tokens through a model, forward and backward.
 //
 // Autograd sees half a block at a time. Between the halves the runner itself calls self-attention
-// and the weight store, so every collective comes from the calling thread in a fixed order, and a
-// block can be recomputed without its attention.
+// and the weight store, so a block can be recomputed without its attention. Every collective comes
+// from the calling thread in a fixed order, even those of split layers within a half.
 
 #pragma once
 
@@ -19,6 +19,7 @@
 #include "models/model.h"
 #include "planner/memory_model.h"
 #include "worker/engine/job_attention.h"
+#include "worker/engine/mesh.h"
 #include "worker/engine/offloaded.h"
 
 namespace dsv::trainer {
@@ -30,12 +31,12 @@ struct Placement {
   model::Positions positions;
 };
 
-// Every rank of the job makes the same number of passes, of the same kinds.
+// Ranks that share clips or weights make the same number of passes, of the same kinds.
 class Runner {
  public:
   // The first three must outlive it. `on_block` is called as each block is entered.
   Runner(const model::Model& model, model::WeightStore& weights, JobAttention& attention,
-         const at::TensorOptions& compute, std::function<void()> on_block);
+         const Mesh& mesh, const at::TensorOptions& compute, std::function<void()> on_block);
 
   // This rank's part of the video. Any thread may ask.
   attention::TokenRange VideoTokens(const sparsity::TokenGrid& grid,
@@ -81,9 +82,12 @@ class Runner {
   const model::Model& model_;
   model::WeightStore& weights_;
   JobAttention& attention_;
+  std::vector<int> tensor_peers_;  // Its tensor-parallel group, as ranks of the context.
   at::TensorOptions compute_;
   std::function<void()> on_block_;
-  std::map<std::pair<sparsity::TokenGrid, attention::TokenRange>, model::Positions> positions_;
+  // By the grid, and the part of it that each of those holds.
+  std::map<std::pair<sparsity::TokenGrid, std::vector<attention::TokenRange>>, model::Positions>
+      positions_;
 
   // Held from Forward to Backward.
   Placement placement_;

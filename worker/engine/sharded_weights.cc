@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
-#include <algorithm>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -13,29 +12,22 @@ namespace {
 
 using model::Parameter;
 using model::ParameterKind;
+using model::Split;
 
-// In elements. cuBLAS has its fastest kernels only for aligned matrices.
-constexpr int64_t kAlignment = 128;
-static_assert(kAlignment % FrozenPart::kScaledTogether == 0, "or FP8 would depend on the ranks");
-
-int64_t RoundUp(int64_t value, int64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
-
-at::Tensor View(const at::Tensor& whole, int64_t offset, const Parameter& parameter) {
-  if (!whole.defined()) return whole;
-  return whole.narrow(0, offset, parameter.elements()).view(parameter.shape);
+// What a member sends in one round of a ring: all of `whole` but its own part.
+int64_t RingBytes(const at::Tensor& whole, const attention::ProcessGroup& ranks) {
+  return static_cast<int64_t>(whole.nbytes()) * (ranks.size() - 1) / ranks.size();
 }
 
 }  // namespace
 
 ShardedWeights::ShardedWeights(model::Parameters& parameters, Trained trained,
-                               FrozenStorage storage, const at::TensorOptions& compute,
-                               attention::ProcessGroup ranks)
-    : ranks_(std::move(ranks)), storage_(storage), device_(compute.device()) {
+                               WeightStorage storage, const at::TensorOptions& compute,
+                               const Mesh& mesh)
+    : replicas_(mesh.replicas), storage_(storage), device_(compute.device()) {
   const at::ScalarType dtype = compute.dtype().toScalarType();
   const at::ScalarType precise = at::toOpMathType(dtype);
-  std::map<std::tuple<int64_t, ParameterKind, bool>, Group> groups;
+  std::map<std::tuple<int64_t, ParameterKind, bool, Split, int64_t>, std::vector<Parameter*>> alike;
   for (Parameter& parameter : parameters) {
     const bool adapter = parameter.kind == ParameterKind::kAdapter;
     parameter.trained = trained == Trained::kAll || (trained == Trained::kAdapters && adapter);
@@ -43,19 +35,18 @@ ShardedWeights::ShardedWeights(model::Parameters& parameters, Trained trained,
     const bool matrices = !parameter.trained && !adapter &&
                           parameter.block != Parameter::kWholePass &&
                           (parameter.shape.size() > 1 || !storage.fp8);
-    Group& group = groups[{parameter.block, parameter.kind, matrices}];
-    group.block = parameter.block;
-    group.trained = parameter.trained;
-    group.matrices = matrices;
-    group.used_as = parameter.kind == ParameterKind::kPrecise ? precise : dtype;
-    group.members.push_back({&parameter, group.elements});
-    group.elements += RoundUp(parameter.elements(), kAlignment);
+    const int64_t inputs = parameter.split == Split::kInputs ? parameter.shape[1] : 0;
+    alike[{parameter.block, parameter.kind, matrices, parameter.split, inputs}].push_back(
+        &parameter);
   }
-  for (auto& [key, group] : groups) {
-    group.elements = RoundUp(group.elements, kAlignment * ranks_.size());
-    if (group.trained) {
-      group.part = at::zeros({group.elements / ranks_.size()}, compute.dtype(precise));
-    }
+  for (const auto& [key, members] : alike) {
+    const Parameter& any = *members[0];
+    Group group{.layout = FlatLayout(members, mesh),
+                .block = any.block,
+                .trained = any.trained,
+                .used_as = any.kind == ParameterKind::kPrecise ? precise : dtype,
+                .matrices = std::get<bool>(key)};
+    if (any.trained) group.part = at::zeros(group.layout.shard_elements(), compute.dtype(precise));
     groups_.push_back(std::move(group));
   }
 }
@@ -63,11 +54,9 @@ ShardedWeights::ShardedWeights(model::Parameters& parameters, Trained trained,
 void ShardedWeights::Load(const WeightSource& source) {
   for (Group& group : groups_) {
     const at::Tensor part = group.trained ? group.part
-                                          : at::zeros({group.elements / ranks_.size()},
+                                          : at::zeros({group.layout.shard_elements()},
                                                       at::device(device_).dtype(group.used_as));
-    std::vector<Slice> slices;
-    AppendSlices(group, part, slices);
-    Fill(slices, source);
+    group.layout.Fill(part, source);
     if (group.trained) continue;
     group.frozen.emplace(
         part, /*fp8=*/group.matrices && storage_.fp8,
@@ -75,20 +64,30 @@ void ShardedWeights::Load(const WeightSource& source) {
   }
 }
 
+void ShardedWeights::BeginStep(int64_t passes) {
+  passes_left_ = passes;
+  bytes_sent_ = 0;
+}
+
 void ShardedWeights::BeginPass(bool training) {
+  if (training) --passes_left_;
   Lend(Parameter::kWholePass, training);
-  Gather(0);
+  for (Group& group : groups_) {
+    if (group.block == 0) Gather(group);
+  }
 }
 
 void ShardedWeights::EnterBlock(int64_t block, model::Direction direction) {
   if (current_block_ && *current_block_ != block) TakeBack(*current_block_);
   current_block_ = block;
   const bool backward = direction == model::Direction::kBackward;
-  const int64_t onward = backward ? -1 : 1;
   Lend(block, /*with_gradients=*/backward);
-  // A lone rank has no gathering to hide, so casting early would only cost memory.
-  if (ranks_.size() > 1) Gather(block + onward);
-  Prefetch(block + (ranks_.size() > 1 ? 2 : 1) * onward);
+  for (Group& group : groups_) {
+    const int64_t ahead = backward ? block - group.block : group.block - block;
+    // A lone shard has no gathering to hide, so casting early would only cost memory.
+    if (ahead == 1 && group.sharded()) Gather(group);
+    if (ahead == (group.sharded() ? 2 : 1) && group.frozen) group.frozen->Prefetch();
+  }
 }
 
 void ShardedWeights::EndPass() {
@@ -97,42 +96,33 @@ void ShardedWeights::EndPass() {
   FinishReductions();
 }
 
-void ShardedWeights::Prefetch(int64_t block) {
-  for (Group& group : groups_) {
-    if (group.block == block && group.frozen) group.frozen->Prefetch();
+void ShardedWeights::Gather(Group& group) {
+  if (group.whole.defined()) return;
+  const at::Tensor part = group.trained ? group.part.to(group.used_as) : group.frozen->Take();
+  if (!group.sharded()) {
+    group.whole = part;
+    return;
   }
-}
-
-void ShardedWeights::Gather(int64_t block) {
-  for (Group& group : groups_) {
-    if (group.block != block || group.whole.defined()) continue;
-    const at::Tensor part = group.trained ? group.part.to(group.used_as) : group.frozen->Take();
-    if (ranks_.size() == 1) {
-      group.whole = part;
-      continue;
-    }
-    group.whole = at::empty({group.elements}, part.options());
-    group.sent = part;
-    group.gathering = ranks_.AllGather(group.whole, part);
-  }
+  group.whole = at::empty({group.layout.elements()}, part.options());
+  group.sent = part;
+  group.gathering = group.layout.ranks().AllGather(group.whole, part);
+  bytes_sent_ += RingBytes(group.whole, group.layout.ranks());
 }
 
 void ShardedWeights::Lend(int64_t block, bool with_gradients) {
-  Gather(block);
+  for (Group& group : groups_) {
+    if (group.block == block) Gather(group);
+  }
   for (Group& group : groups_) {
     if (group.block != block) continue;
     group.gathering.Wait();
     group.sent.reset();
-    if (with_gradients && group.trained) {
+    group.lends_gradient = with_gradients && group.trained;
+    if (group.lends_gradient && !group.whole_gradient.defined()) {
       // Made only now, when the backward pass has begun to free activations.
-      group.whole_gradient = ranks_.size() == 1 && group.part_gradient.defined()
-                                 ? group.part_gradient
-                                 : at::zeros({group.elements}, group.part.options());
+      group.whole_gradient = at::zeros({group.layout.elements()}, group.part.options());
     }
-    for (const auto& [parameter, offset] : group.members) {
-      parameter->value = View(group.whole, offset, *parameter);
-      parameter->gradient = View(group.whole_gradient, offset, *parameter);
-    }
+    group.layout.Lend(group.whole, group.lends_gradient ? group.whole_gradient : at::Tensor());
   }
 }
 
@@ -140,29 +130,36 @@ void ShardedWeights::TakeBack(int64_t block) {
   FinishReductions();
   for (Group& group : groups_) {
     if (group.block != block) continue;
-    for (const Member& member : group.members) {
-      member.parameter->value.reset();
-      member.parameter->gradient.reset();
-    }
+    group.layout.Lend({}, {});
     group.whole.reset();
-    const at::Tensor gradient = std::exchange(group.whole_gradient, {});
-    if (!gradient.defined()) continue;
-    if (ranks_.size() == 1) {
-      group.part_gradient = gradient;
-    } else {
-      const at::Tensor part = at::empty_like(group.part);
-      reductions_.push_back({&group, gradient, part, ranks_.ReduceScatter(part, gradient)});
-    }
+    // The gradient of what is outside the blocks takes its room throughout a pass in any case.
+    const bool accumulates = !group.sharded() || block < storage_.accumulated_blocks;
+    if (group.lends_gradient && (passes_left_ == 0 || !accumulates)) Reduce(group);
   }
+}
+
+void ShardedWeights::Reduce(Group& group) {
+  const at::Tensor whole = std::exchange(group.whole_gradient, {});
+  if (!group.sharded()) return AddToShard(group, whole);
+  const at::Tensor part = at::empty_like(group.part);
+  reductions_.push_back({&group, whole, part, group.layout.ranks().ReduceScatter(part, whole)});
+  bytes_sent_ += RingBytes(whole, group.layout.ranks());
 }
 
 void ShardedWeights::FinishReductions() {
   for (Reduction& reduction : reductions_) {
     reduction.pending.Wait();
-    at::Tensor& sum = reduction.group->part_gradient;
-    sum = sum.defined() ? sum.add_(reduction.part) : reduction.part;
+    AddToShard(*reduction.group, reduction.part);
   }
   reductions_.clear();
+}
+
+void ShardedWeights::AddToShard(Group& group, const at::Tensor& gradient) {
+  at::Tensor& sum = group.part_gradient;
+  sum = sum.defined() ? sum.add_(gradient) : gradient;
+  if (passes_left_ > 0) return;
+  replica_sums_.push_back(replicas_.AllReduce(sum));
+  bytes_sent_ += 2 * RingBytes(sum, replicas_);
 }
 
 std::vector<at::Tensor> ShardedWeights::Masters() const {
@@ -174,6 +171,9 @@ std::vector<at::Tensor> ShardedWeights::Masters() const {
 }
 
 std::vector<at::Tensor> ShardedWeights::TakeGradients() {
+  TORCH_CHECK(passes_left_ == 0, "the step's count of passes was off by ", passes_left_);
+  for (attention::Pending& sum : replica_sums_) sum.Wait();
+  replica_sums_.clear();
   std::vector<at::Tensor> gradients;
   for (Group& group : groups_) {
     if (group.trained) gradients.push_back(std::exchange(group.part_gradient, {}));
@@ -181,30 +181,21 @@ std::vector<at::Tensor> ShardedWeights::TakeGradients() {
   return gradients;
 }
 
-void ShardedWeights::AppendSlices(const Group& group, const at::Tensor& part,
-                                  std::vector<Slice>& slices) const {
-  const int64_t part_begin = ranks_.rank() * part.numel();
-  for (const auto& [parameter, offset] : group.members) {
-    const int64_t begin = std::max(offset, part_begin);
-    const int64_t end = std::min(offset + parameter->elements(), part_begin + part.numel());
-    if (begin >= end) continue;
-    slices.push_back({parameter, begin - offset, part.narrow(0, begin - part_begin, end - begin)});
+void ShardedWeights::Fill(const std::vector<at::Tensor>& buffers,
+                          const WeightSource& source) const {
+  size_t next = 0;
+  for (const Group& group : groups_) {
+    if (group.trained) group.layout.Fill(buffers.at(next++), source);
   }
 }
 
-std::vector<Slice> ShardedWeights::Slices(const std::vector<at::Tensor>& buffers) const {
+std::vector<Slice> ShardedWeights::CopyOut(const std::vector<at::Tensor>& buffers) const {
   std::vector<Slice> slices;
   size_t next = 0;
   for (const Group& group : groups_) {
-    if (group.trained) AppendSlices(group, buffers.at(next++), slices);
+    if (group.trained) group.layout.CopyOut(buffers.at(next++), slices);
   }
   return slices;
-}
-
-void Fill(const std::vector<Slice>& slices, const WeightSource& source) {
-  for (const Slice& slice : slices) {
-    slice.values.copy_(source(*slice.parameter, slice.begin, slice.values.numel()));
-  }
 }
 
 }  // namespace dsv::trainer

@@ -22,6 +22,7 @@ enum class Purpose : uint64_t {
   kMixing = 20,
   kDataset = 21,
   kCaptionChoice = 22,
+  kBucketOrder = 23,
 };
 
 // 64 bits that depend on every argument.

@@ -38,10 +38,9 @@ void CheckTensor(const TensorMap& tensors, const std::string& name,
 // Every rank holds all of a video's tokens, since their shares differ by caption and by expert.
 class Denoiser {
  public:
-  Denoiser(RankModel& model, const Ranks& ranks, const Prompt& prompt,
-           const SamplerOptions& options)
+  Denoiser(RankModel& model, const Mesh& mesh, const Prompt& prompt, const SamplerOptions& options)
       : model_(model),
-        ranks_(ranks),
+        mesh_(mesh),
         patcher_(model.shape()),
         grid_(patcher_.Grid(options.size)),
         dense_(options.dense) {
@@ -92,7 +91,7 @@ class Denoiser {
     // The other ranks' tokens stay zero, so that a sum gathers them.
     at::Tensor flow = at::zeros_like(x);
     own(flow).copy_(expert.runner.Predict(inputs, placement, {.dense = dense_}));
-    ranks_.context.AllReduce(flow).Wait();
+    mesh_.context.AllReduce(flow).Wait();
     return flow;
   }
 
@@ -102,7 +101,7 @@ class Denoiser {
   }
 
   RankModel& model_;
-  const Ranks& ranks_;
+  const Mesh& mesh_;
   Patcher patcher_;
   sparsity::TokenGrid grid_;
   bool dense_;
@@ -155,11 +154,11 @@ void CheckPrompt(const Prompt& prompt, const ModelShape& shape, const SamplerOpt
   }
 }
 
-at::Tensor GenerateVideo(RankModel& model, const Ranks& ranks, const Prompt& prompt,
+at::Tensor GenerateVideo(RankModel& model, const Mesh& mesh, const Prompt& prompt,
                          const SamplerOptions& options) {
   const v1::SamplesSpec& settings = options.settings;
   const auto [frames, height, width] = options.size;
-  Denoiser denoiser(model, ranks, prompt, options);
+  Denoiser denoiser(model, mesh, prompt, options);
   const std::unique_ptr<Solver> solver =
       MakeSolver(settings.sampler(), settings.denoising_steps(), settings.shift());
   at::Tensor x = denoiser.Tokens(NormalNoise(RandomBits(options.seed, Purpose::kSampling),

@@ -29,7 +29,7 @@ void FillSamplerDefaults(const Recipe& recipe, v1::SamplesSpec& settings);
 void CheckPrompt(const Prompt& prompt, const ModelShape& shape, const SamplerOptions& options);
 
 // [channels, frames, height, width] on the CPU, in the data's own space. Every rank calls it alike.
-at::Tensor GenerateVideo(RankModel& model, const Ranks& ranks, const Prompt& prompt,
+at::Tensor GenerateVideo(RankModel& model, const Mesh& mesh, const Prompt& prompt,
                          const SamplerOptions& options);
 
 }  // namespace dsv::trainer

@@ -23,24 +23,25 @@ constexpr int64_t kMaxSkippedInARow = 10;
 
 class Attempt {
  public:
-  Attempt(const v1::RankAssignment& assignment, const Ranks& ranks, Channel& channel)
-      : ranks_(ranks),
+  Attempt(const v1::RankAssignment& assignment, Mesh& mesh, Channel& channel)
+      : mesh_(mesh),
         channel_(channel),
-        checkpointer_(assignment, ranks.job, channel,
+        checkpointer_(assignment, mesh.job, channel,
                       [this](CheckpointWriter& writer) { trainer_->Save(writer); }) {
     Begin("loading");
-    setup_ = SetUpJob(assignment, ranks, [this](const std::string& warning) { Warn(warning); });
+    setup_ = SetUpJob(assignment, mesh, [this](const std::string& warning) { Warn(warning); });
+    mesh.Divide(MeshShape(job().parallel()));
     // Read-only data cannot be held, but only `dsv prepare --prune` would then endanger it.
     if (leader()) HoldJobData(setup_.data, job().output()).IgnoreError();
     setup_.model.on_block = [this] { channel_.SendProgress(activity_); };
     if (leader() && !job().wandb().project().empty()) wandb_.emplace(assignment);
     // Before the model takes the device's memory, since a text encoder may need it.
     if (DrawsSamples(job())) {
-      samples_.emplace(setup_, assignment.attempt_folder(), ranks,
+      samples_.emplace(setup_, assignment.attempt_folder(), mesh,
                        [this](const std::string& activity) { Begin(activity); });
       Begin("loading");
     }
-    trainer_.emplace(setup_.model, setup_.data, ranks, setup_.checkpoint);
+    trainer_.emplace(setup_.model, setup_.data, mesh, setup_.checkpoint);
     checkpointer_.StartFrom(step());
   }
 
@@ -69,7 +70,7 @@ class Attempt {
  private:
   const v1::JobSpec& job() const { return setup_.model.job; }
   int64_t step() const { return trainer_->state().step(); }
-  bool leader() const { return ranks_.job.rank() == 0; }
+  bool leader() const { return mesh_.job.rank() == 0; }
 
   bool IsDue(int64_t every_steps) const {
     return every_steps > 0 && (step() % every_steps == 0 || step() == job().steps());
@@ -102,7 +103,7 @@ class Attempt {
 
   // Until rank 0's last videos are decoded, or the job is told to stop.
   void AwaitSamples() {
-    while (samples_ && !ranks_.job.BroadcastBytes(samples_->decoding() ? "busy" : "", 0).empty()) {
+    while (samples_ && !mesh_.job.BroadcastBytes(samples_->decoding() ? "busy" : "", 0).empty()) {
       Begin("decoding samples");
       absl::SleepFor(absl::Milliseconds(100));
       ReportSamples();
@@ -120,13 +121,13 @@ class Attempt {
     enum Flag { kStop, kCheckpoint, kLayout, kWriting };
     const at::Tensor flags = at::tensor(std::vector<int>{
         own.stop, own.checkpoint, leader() && own.layout, checkpointer_.writing()});
-    ranks_.job.AllReduce(flags, attention::Reduction::kMax).Wait();
+    mesh_.job.AllReduce(flags, attention::Reduction::kMax).Wait();
     const auto any = [&](Flag flag) { return flags.const_data_ptr<int>()[flag] != 0; };
 
     Requests agreed{.stop = any(kStop), .checkpoint = any(kCheckpoint)};
     if (any(kLayout)) {
       agreed.layout.emplace().ParseFromString(
-          ranks_.job.BroadcastBytes(leader() ? own.layout->SerializeAsString() : "", 0));
+          mesh_.job.BroadcastBytes(leader() ? own.layout->SerializeAsString() : "", 0));
     }
     if (agreed.stop) checkpointer_.LosePatience();
     if (!any(kWriting)) checkpointer_.Finish();
@@ -163,15 +164,20 @@ class Attempt {
     *started.mutable_calibration() = attention.CalibrationMessage();
     started.set_memory_remedies(trainer_->memory().Remedies());
     started.set_predicted_peak_bytes(trainer_->memory().PredictedPeakBytes());
+    *started.mutable_mesh() = trainer_->memory().parallel();
     LogInfo("training", {{"from_step", step() + 1},
-                         {"rank", ranks_.job.rank()},
-                         {"ranks", ranks_.job.size()},
-                         {"device", ranks_.device.str()},
+                         {"rank", mesh_.job.rank()},
+                         {"ranks", mesh_.job.size()},
+                         {"device", mesh_.device.str()},
                          {"precision", c10::toString(model.compute().dtype().toScalarType())},
                          {"parameters", started.parameters()},
                          {"max_tokens", started.max_tokens()}});
-    if (ranks_.job.size() > 1) {
-      LogInfo(ranks_.device.is_cpu() ? "collectives: gloo" : "collectives: nccl");
+    if (mesh_.job.size() > 1) {
+      LogInfo(mesh_.device.is_cpu() ? "collectives: gloo" : "collectives: nccl",
+              {{"context_ranks", mesh_.context.size()},
+               {"tensor_parallel", mesh_.tensor.size()},
+               {"weight_shards", mesh_.weights.size()},
+               {"accumulate_blocks", started.mesh().accumulate_blocks()}});
     }
     LogInfo(attention.Describe());
     if (!started.memory_remedies().empty()) LogInfo(started.memory_remedies());
@@ -202,7 +208,7 @@ class Attempt {
     }
   }
 
-  const Ranks& ranks_;
+  const Mesh& mesh_;
   Channel& channel_;
   Checkpointer checkpointer_;
   JobSetup setup_;
@@ -214,8 +220,8 @@ class Attempt {
 
 }  // namespace
 
-int64_t RunAttempt(const v1::RankAssignment& assignment, const Ranks& ranks, Channel& channel) {
-  return Attempt(assignment, ranks, channel).Run();
+int64_t RunAttempt(const v1::RankAssignment& assignment, Mesh& mesh, Channel& channel) {
+  return Attempt(assignment, mesh, channel).Run();
 }
 
 }  // namespace dsv::trainer

@@ -8,7 +8,9 @@
 #include "absl/strings/str_join.h"
 #include "common/job_spec.h"
 #include "common/run_layout.h"
+#include "worker/data/sample_order.h"
 #include "worker/engine/agreement.h"
+#include "worker/engine/rank_memory.h"
 #include "worker/io/errors.h"
 #include "worker/sample/sampler.h"
 
@@ -17,7 +19,7 @@ namespace {
 
 using Warn = std::function<void(const std::string&)>;
 
-std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, const Ranks& ranks,
+std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, const Mesh& mesh,
                                          const Warn& warn) {
   std::optional<std::string> passing_fault;
   std::string newest_fault;
@@ -25,9 +27,9 @@ std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, c
     // Storage that is away for a moment must not pass for damage, so it is looked at twice.
     for (const bool last_look : {false, true}) {
       try {
-        return Checkpoint(folder, ranks.job);
+        return Checkpoint(folder, mesh.job);
       } catch (const JobError& error) {
-        RunOnAllOrNone(ranks.job, [&] {
+        RunOnAllOrNone(mesh.job, [&] {
           OrThrow(CheckAttemptFolder(assignment.attempt_folder(), assignment.folder_token()));
         });
         if (!last_look) continue;
@@ -46,7 +48,7 @@ std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, c
 
   const v1::JobSpec& job = assignment.spec();
   if (job.checkpoint().resume_from().empty()) return std::nullopt;
-  Checkpoint checkpoint(job.checkpoint().resume_from(), ranks.job);
+  Checkpoint checkpoint(job.checkpoint().resume_from(), mesh.job);
   if (checkpoint.state().step() >= job.steps()) {
     throw JobError(absl::StrCat("steps is ", job.steps(), "; allowed: more than the ",
                                 checkpoint.state().step(),
@@ -141,9 +143,39 @@ void WarnOfPoorFit(const JobSetup& setup, const Warn& warn) {
   }
 }
 
+// A run keeps the order of its data, which in 0.1.0 was always as drawn.
+int BucketStepsOf(const JobSetup& setup) {
+  const v1::TrainingSpec& training = setup.model.job.training();
+  if (training.has_bucket_steps()) return training.bucket_steps();
+  if (setup.checkpoint) {
+    const v1::CheckpointState& earlier = setup.checkpoint->state();
+    const std::string& data = earlier.data().fingerprint();
+    if (earlier.job().training().batch_size() == training.batch_size() &&
+        (data.empty() || data == setup.data.summary.fingerprint)) {
+      return std::max(1, earlier.job().training().bucket_steps());
+    }
+  }
+  return UsualBucketSteps(setup.data.summary, training.batch_size());
+}
+
+void SettleMesh(JobSetup& setup, const Mesh& mesh, const Warn& warn) {
+  RankModelOptions& model = setup.model;
+  v1::ParallelSpec& parallel = *model.job.mutable_parallel();
+  const MeshShape shape(parallel);
+  parallel.set_data_parallel(shape.data_parallel);
+  parallel.set_tensor_parallel(shape.tensor_parallel);
+  parallel.set_weight_shards(AgreeOnWeightShards(
+      {model.job, model.shape, model.max_tokens, setup.data.summary.text_tokens}, mesh));
+  if (mesh.RanksPerNode() % shape.tensor_parallel != 0) {
+    warn(absl::StrCat("a tensor-parallel group of ", shape.tensor_parallel,
+                      " ranks spans nodes, so every layer waits for the links between them; "
+                      "choose a parallel.tensor_parallel that divides each node's ranks"));
+  }
+}
+
 // A job goes on with the data that it began with, though the folders were prepared again since.
 JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Checkpoint>& checkpoint,
-                 const Ranks& ranks) {
+                 const Mesh& mesh) {
   const v1::JobSpec& job = assignment.spec();
   const bool pinned =
       checkpoint && !assignment.checkpoints().empty() && !job.checkpoint().allow_changed_inputs();
@@ -152,7 +184,7 @@ JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Check
   if (pinned && version.empty()) version = "000000000000000000000000";
   JobData data = OrThrow(ReadJobData(job, version));
   // A new version may appear while the ranks start.
-  const std::string agreed = ranks.job.BroadcastBytes(data.summary.fingerprint, 0);
+  const std::string agreed = mesh.job.BroadcastBytes(data.summary.fingerprint, 0);
   if (data.summary.fingerprint != agreed) data = OrThrow(ReadJobData(job, agreed));
   if (data.summary.fingerprint != agreed) {
     throw JobError("the ranks see different data at one path", /*transient=*/true);
@@ -162,13 +194,13 @@ JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Check
 
 }  // namespace
 
-JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks, const Warn& warn) {
-  JobSetup setup{.checkpoint = FindCheckpoint(assignment, ranks, warn)};
-  setup.data = OpenData(assignment, setup.checkpoint, ranks);
+JobSetup SetUpJob(const v1::RankAssignment& assignment, const Mesh& mesh, const Warn& warn) {
+  JobSetup setup{.checkpoint = FindCheckpoint(assignment, mesh, warn)};
+  setup.data = OpenData(assignment, setup.checkpoint, mesh);
   RankModelOptions& model = setup.model;
   model.job = assignment.spec();
   *model.job.mutable_model() =
-      OrThrow(ResolveModel(model.job.model(), !ranks.device.is_cpu(), setup.data.summary.space));
+      OrThrow(ResolveModel(model.job.model(), !mesh.device.is_cpu(), setup.data.summary.space));
   model.shape = OrThrow(ShapeForData(model.job.model(), setup.data.summary));
   OrThrow(CheckJobForModel(model.job, model.shape));
   setup.recipe =
@@ -182,6 +214,8 @@ JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks, cons
     CheckSameModel(*setup.checkpoint, model);
     CheckSameData(*setup.checkpoint, setup, !assignment.checkpoints().empty());
   }
+  model.job.mutable_training()->set_bucket_steps(BucketStepsOf(setup));
+  SettleMesh(setup, mesh, warn);
   return setup;
 }
 

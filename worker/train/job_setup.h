@@ -15,13 +15,13 @@ namespace dsv::trainer {
 
 struct JobSetup {
   JobData data;
-  RankModelOptions model;
+  RankModelOptions model;  // Its job names the whole mesh.
   Recipe recipe;
   std::optional<Checkpoint> checkpoint;  // To go on from.
 };
 
 // Throws JobError if the job, its data and its checkpoint do not fit together.
-JobSetup SetUpJob(const v1::RankAssignment& assignment, const Ranks& ranks,
+JobSetup SetUpJob(const v1::RankAssignment& assignment, const Mesh& mesh,
                   const std::function<void(const std::string&)>& warn);
 
 }  // namespace dsv::trainer

@@ -18,21 +18,35 @@ using Part = StepTimer::Part;
 
 RankModelOptions WithPlan(RankModelOptions options, const planner::MemoryPlan& plan) {
   options.streamed_blocks = plan.streamed_blocks;
+  options.accumulated_blocks = plan.accumulated_blocks;
   return options;
+}
+
+DataGroups GroupsOf(const v1::JobSpec& job, const ModelShape& shape, const Mesh& mesh) {
+  const double density = job.attention() == v1::ATTENTION_DSV ? planner::JobSize{job}.density() : 1;
+  const double for_a_token = FamilyOf(shape).Profile(shape).multiply_adds;
+  return {.count = mesh.job.size() / mesh.context.size(),
+          .own = mesh.job.rank() / mesh.context.size(),
+          .share_weights = mesh.context.size() % mesh.weights.size() != 0,
+          .micro_batch_size = job.training().micro_batch_size(),
+          .cost = [shape, density, for_a_token](const ClipShape& clip) {
+            const ClipShape grid = TokenGrid(shape, clip);
+            const double tokens = grid.frames * grid.height * grid.width;
+            return tokens * (for_a_token + 2 * density * tokens * shape.width());
+          }};
 }
 
 }  // namespace
 
-Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Ranks& ranks,
+Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Mesh& mesh,
                  const std::optional<Checkpoint>& checkpoint)
     : job_(options.job),
-      ranks_(ranks),
-      data_group_{.index = ranks.job.rank() / ranks.context.size(),
-                  .count = ranks.job.size() / ranks.context.size()},
-      memory_({job_, options.shape, options.max_tokens, data.summary.text_tokens}, ranks.device),
-      model_(WithPlan(options, memory_.plan()), ranks),
+      mesh_(mesh),
+      balancer_(GroupsOf(job_, options.shape, mesh)),
+      memory_({job_, options.shape, options.max_tokens, data.summary.text_tokens}, mesh),
+      model_(WithPlan(options, memory_.plan()), mesh),
       objective_(job_, model_),
-      order_(data, job_.training(), job_.seed()),
+      order_(data, job_.training(), job_.seed(), job_.steps()),
       loader_(data, options.shape, model_.compute(),
               [this](const Batch& batch) {
                 const Expert& expert = *model_.learners()[batch.samples[0].expert];
@@ -55,10 +69,10 @@ void Trainer::Restore(const Checkpoint* checkpoint) {
   }
   for (Expert& expert : model_.experts()) {
     const JobWeights weights(job_, expert.spec, *expert.model, checkpoint, Optimizer::kWeight,
-                             ranks_.device);
+                             mesh_.device);
     expert.weights.Load(weights.source());
     const uint64_t fingerprint = weights.CheckBase(
-        ranks_.job, "put them back, or set checkpoint.allow_changed_inputs to go on with these");
+        mesh_.weights, "put them back, or set checkpoint.allow_changed_inputs to go on with these");
     if (!expert.spec.learns) continue;
 
     optimizers_.emplace_back(job_, expert.weights.Masters());
@@ -78,7 +92,7 @@ void Trainer::RestoreLearner(Expert& expert, const Checkpoint& checkpoint) {
     if (slot == Optimizer::kWeight || (slot == Optimizer::kAverage && !checkpoint.HasSlot(slot))) {
       continue;
     }
-    Fill(expert.weights.Slices(buffers), checkpoint.Slot(expert.spec.name, slot));
+    expert.weights.Fill(buffers, checkpoint.Slot(expert.spec.name, slot));
   }
   if (job_.attention() == v1::ATTENTION_DSV) {
     expert.attention.LoadState(checkpoint.ReadAttention(expert.spec.name));
@@ -91,7 +105,7 @@ void Trainer::Save(CheckpointWriter& writer) const {
   for (size_t learner = 0; learner < optimizers_.size(); ++learner) {
     const Expert& expert = *model_.learners()[learner];
     for (const auto& [slot, buffers] : optimizers_[learner].State()) {
-      slots[OfExpert(expert.spec.name, slot)] = expert.weights.Slices(buffers);
+      slots[OfExpert(expert.spec.name, slot)] = expert.weights.CopyOut(buffers);
     }
     for (const auto& [name, tensor] : expert.attention.State()) {
       attention[OfExpert(expert.spec.name, name)] = tensor;
@@ -102,7 +116,7 @@ void Trainer::Save(CheckpointWriter& writer) const {
 
 StepResult Trainer::Step() {
   const auto start = std::chrono::steady_clock::now();
-  StepTimer timer(ranks_.device);
+  StepTimer timer(mesh_.device);
   const int64_t step = state_.step() + 1;
   const StepPlan plan = std::exchange(next_step_, EnqueueStep(step + 1));
   Expert& expert = *model_.learners()[plan.learner];
@@ -116,6 +130,7 @@ StepResult Trainer::Step() {
   metrics.set_learning_rate(LearningRate(job_, state_.rate_ramp(), step));
 
   expert.attention.BeginStep(progress.steps() + 1);
+  expert.weights.BeginStep(plan.micro_batches);
   at::Tensor loss = at::zeros({}, model_.compute().dtype(at::kDouble));
   for (int64_t i = 0; i < plan.micro_batches; ++i) {
     if (const Batch batch = prefetcher_.Take(); batch.empty()) {
@@ -131,8 +146,9 @@ StepResult Trainer::Step() {
   progress.set_steps(progress.steps() + 1);
 
   AddAttentionFigures(plan.learner, result);
+  AddRanksFigures(plan.learner, result);
   *metrics.mutable_times() = timer.Read();
-  metrics.set_peak_memory_bytes(PeakBytes(ranks_.device));
+  metrics.set_peak_memory_bytes(PeakBytes(mesh_.device));
   metrics.set_step_seconds(
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   return result;
@@ -157,7 +173,8 @@ void Trainer::Update(int learner, const at::Tensor& loss, v1::StepMetrics& metri
   v1::ExpertState& progress = *state_.mutable_experts(learner);
   const std::vector<at::Tensor> gradients = model_.learners()[learner]->weights.TakeGradients();
   const at::Tensor sums = at::stack({loss, SquaredNorm(gradients)});
-  ranks_.job.AllReduce(sums).Wait();
+  if (mesh_.replicas.rank() > 0) sums[1].zero_();
+  mesh_.job.AllReduce(sums).Wait();
   optimizer.Update(gradients, /*norm=*/sums[1].sqrt(), /*skip=*/~sums.isfinite().all(),
                    metrics.learning_rate(), progress.updates() + 1);
 
@@ -201,7 +218,7 @@ std::optional<double> Trainer::ValidationLoss(bool dense) {
   for (int learner = 0; learner < std::ssize(optimizers_); ++learner) {
     std::vector<Sample> own = samples;
     std::erase_if(own, [&](const Sample& sample) { return sample.expert != learner; });
-    const std::vector<MicroBatch> share = order_.Share(own, data_group_);
+    const std::vector<MicroBatch> share = balancer_.Share(own);
     Prefetcher prefetcher(loader_);
     prefetcher.Enqueue(share);
     Runner& runner = model_.learners()[learner]->runner;
@@ -214,7 +231,7 @@ std::optional<double> Trainer::ValidationLoss(bool dense) {
       }
     }
   }
-  ranks_.job.AllReduce(loss).Wait();
+  mesh_.job.AllReduce(loss).Wait();
   return loss.item<double>() / static_cast<double>(samples.size());
 }
 
@@ -222,7 +239,7 @@ Trainer::StepPlan Trainer::EnqueueStep(int64_t step) {
   if (step > job_.steps()) return {};
   std::vector<Sample> samples = order_.StepSamples(step);
   objective_.ShareOneExpert(samples);
-  const std::vector<MicroBatch> share = order_.Share(samples, data_group_);
+  const std::vector<MicroBatch> share = balancer_.Share(samples);
   prefetcher_.Enqueue(share);
   StepPlan plan{.learner = samples[0].expert, .micro_batches = std::ssize(share)};
   for (const Sample& sample : samples) {
@@ -250,18 +267,23 @@ void Trainer::AddAttentionFigures(int learner, StepResult& result) {
     state_.clear_last_comparison();
   }
   if (report.predictor_loss) metrics.set_predictor_loss(*report.predictor_loss);
+}
 
-  const at::Tensor own =
-      at::tensor({report.compute_seconds, static_cast<double>(report.bytes_sent)}, at::kDouble);
-  const at::Tensor all = at::empty({ranks_.job.size() * 2}, at::kDouble);
-  ranks_.job.AllGather(all, own).Wait();
-  const double* figures = all.const_data_ptr<double>();
-  int64_t bytes = 0;
-  for (int rank = 0; rank < ranks_.job.size(); ++rank) {
-    metrics.add_rank_attention_seconds(figures[2 * rank]);
-    bytes += static_cast<int64_t>(figures[2 * rank + 1]);
+void Trainer::AddRanksFigures(int learner, StepResult& result) const {
+  enum Figure { kSeconds, kAttentionBytes, kWeightBytes, kFigures };
+  const at::Tensor own = at::tensor(
+      {result.attention.compute_seconds, static_cast<double>(result.attention.bytes_sent),
+       static_cast<double>(model_.learners()[learner]->weights.bytes_sent())},
+      at::kDouble);
+  const at::Tensor all = at::empty({mesh_.job.size(), kFigures}, at::kDouble);
+  mesh_.job.AllGather(all, own).Wait();
+  v1::StepMetrics& metrics = result.metrics;
+  for (int rank = 0; rank < mesh_.job.size(); ++rank) {
+    metrics.add_rank_attention_seconds(all.accessor<double, 2>()[rank][kSeconds]);
   }
-  metrics.set_attention_bytes_sent(bytes);
+  const at::Tensor sums = all.sum(0);
+  metrics.set_attention_bytes_sent(sums[kAttentionBytes].item<int64_t>());
+  metrics.set_weight_bytes_sent(sums[kWeightBytes].item<int64_t>());
 }
 
 v1::DataSummary Summarize(const Manifest& manifest, const ModelShape& shape) {

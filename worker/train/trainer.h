@@ -13,6 +13,7 @@
 #include "dsv/v1/statistics.pb.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/checkpoint/checkpoint_writer.h"
+#include "worker/data/balance.h"
 #include "worker/data/prefetcher.h"
 #include "worker/data/sample_order.h"
 #include "worker/engine/device.h"
@@ -32,7 +33,7 @@ struct StepResult {
 class Trainer {
  public:
   // `data` must outlive it. It goes on from `checkpoint`, or else starts afresh.
-  Trainer(const RankModelOptions& options, const JobData& data, const Ranks& ranks,
+  Trainer(const RankModelOptions& options, const JobData& data, const Mesh& mesh,
           const std::optional<Checkpoint>& checkpoint);
 
   // Unless keys are fetched selectively, it waits for the device only at its end.
@@ -61,10 +62,11 @@ class Trainer {
   at::Tensor Learn(const Batch& batch, Runner& runner, StepTimer& timer);
   void Update(int learner, const at::Tensor& loss, v1::StepMetrics& metrics);
   void AddAttentionFigures(int learner, StepResult& result);
+  void AddRanksFigures(int learner, StepResult& result) const;
 
   const v1::JobSpec job_;
-  Ranks ranks_;
-  DataGroup data_group_;
+  Mesh mesh_;
+  Balancer balancer_;
   RankMemory memory_;
   RankModel model_;
   FlowMatching objective_;

@@ -26,12 +26,12 @@ v1::TrainerEvent NotWritten(const v1::Sample& sample, const std::string& reason)
 }  // namespace
 
 TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
-                                 const Ranks& ranks, Announce announce)
+                                 const Mesh& mesh, Announce announce)
     : folder_(attempt_folder / "samples"),
-      ranks_(ranks),
+      mesh_(mesh),
       announce_(std::move(announce)),
       data_(Summarize(setup.data.summary, setup.model.shape)),
-      codecs_(data_, ranks.device) {
+      codecs_(data_, mesh.device) {
   const v1::JobSpec& job = setup.model.job;
   const v1::SamplesSpec& spec = job.samples();
   options_ = {.settings = spec,
@@ -46,8 +46,8 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   const bool stored =
       spec.prompts().empty() && spec.images().empty() && spec.negative_prompt().empty();
   const std::filesystem::path encoded = folder_ / "prompts.safetensors";
-  RunOnAllOrNone(ranks.job, [&] {
-    if (ranks.job.rank() != 0) return;
+  RunOnAllOrNone(mesh.job, [&] {
+    if (mesh.job.rank() != 0) return;
     OrThrow(CreateFolders(folder_));
     if (stored) return;
     codecs_.EncodePrompts(texts_, spec, options_.size, encoded,
@@ -66,8 +66,8 @@ void TrainingSamples::Generate(RankModel& model, int64_t step, double spare_byte
   for (size_t index = 0; index < prompts_.size(); ++index) {
     announce_(prompts_.size() == 1 ? "sampling"
                                    : absl::StrCat("sampling ", index + 1, " of ", prompts_.size()));
-    const at::Tensor video = GenerateVideo(model, ranks_, prompts_[index], options_);
-    if (ranks_.job.rank() != 0) continue;
+    const at::Tensor video = GenerateVideo(model, mesh_, prompts_[index], options_);
+    if (mesh_.job.rank() != 0) continue;
     v1::Sample sample;
     sample.set_step(step);
     sample.set_prompt(texts_[index]);

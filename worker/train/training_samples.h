@@ -23,9 +23,9 @@ class TrainingSamples {
  public:
   using Announce = std::function<void(const std::string& activity)>;
 
-  // Encodes the prompts. `ranks` must outlive it.
+  // Encodes the prompts. `mesh` must outlive it.
   TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
-                  const Ranks& ranks, Announce announce);
+                  const Mesh& mesh, Announce announce);
 
   // `spare_bytes` is what the decoder may take of the GPU; with too little it uses the CPU.
   void Generate(RankModel& model, int64_t step, double spare_bytes);
@@ -39,7 +39,7 @@ class TrainingSamples {
   void StartDecoder();
 
   std::filesystem::path folder_;
-  const Ranks& ranks_;
+  const Mesh& mesh_;
   Announce announce_;
   v1::DataSummary data_;
   Codecs codecs_;

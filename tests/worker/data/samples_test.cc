@@ -3,11 +3,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
+#include <numeric>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "worker/data/balance.h"
 #include "worker/data/patches.h"
 #include "worker/data/sample_order.h"
 
@@ -104,27 +107,104 @@ TEST(SampleOrderTest, AClipGivesEachOfItsCaptionsInTurn) {
   EXPECT_EQ(drawn.size(), 1 + 2 + 1 + 2 + 3 + 1 + 2);
 }
 
-TEST(SampleOrderTest, GroupsShareEverySampleOnceInEquallyManyRounds) {
+TEST(SampleOrderTest, BucketsRegroupAWindowsSamplesBySizeFromTheStepAlone) {
   const JobData data = MixedClips();
-  for (int batch_size = 1; batch_size <= 11; ++batch_size) {
-    for (int groups = 1; groups <= 5; ++groups) {
-      SampleOrder order(data, Training(batch_size, 3), 1);
-      const std::vector<Sample> samples = order.StepSamples(2);
-      std::vector<Sample> shared;
-      for (int group = 0; group < groups; ++group) {
-        const std::vector<MicroBatch> share = order.Share(samples, {group, groups});
-        EXPECT_EQ(share.size(), order.Share(samples, {0, groups}).size());
-        for (const MicroBatch& batch : share) {
-          EXPECT_LE(batch.size(), 3);
-          for (const Sample& sample : batch) {
-            EXPECT_EQ(sample.clip.shape, batch[0].clip.shape);
-            shared.push_back(sample);
-          }
-        }
+  SampleOrder drawn(data, Training(2, 1), 3);
+  v1::TrainingSpec training = Training(2, 1);
+  training.set_bucket_steps(7);
+  SampleOrder bucketed(data, training, 3);
+  std::set<std::vector<int64_t>> orders_of_sizes;
+  for (int64_t window = 0; window < 3; ++window) {
+    std::vector<Sample> before, after;
+    std::vector<int64_t> sizes;
+    for (int64_t step = 7 * window + 1; step <= 7 * window + 7; ++step) {
+      const std::vector<Sample> samples = bucketed.StepSamples(step);
+      EXPECT_EQ(samples, SampleOrder(data, training, 3).StepSamples(step));
+      // Two epochs have an even number of clips of each size.
+      EXPECT_EQ(samples[0].clip.shape, samples[1].clip.shape);
+      sizes.push_back(samples[0].clip.shape.frames);
+      std::ranges::copy(samples, std::back_inserter(after));
+      std::ranges::copy(drawn.StepSamples(step), std::back_inserter(before));
+    }
+    EXPECT_TRUE(std::ranges::is_permutation(before, after));
+    orders_of_sizes.insert(sizes);
+  }
+  EXPECT_EQ(orders_of_sizes.size(), 3);
+  EXPECT_TRUE(std::ranges::is_permutation(
+      SampleOrder(data, training, 3, /*last_step=*/8).StepSamples(8), drawn.StepSamples(8)));
+}
+
+TEST(SampleOrderTest, OnlyBatchesOfClipsThatDifferMuchAreBucketed) {
+  Manifest data = {.buckets = {{{21, 60, 104}}, {{21, 80, 80}}}, .training_draws = 100};
+  EXPECT_EQ(UsualBucketSteps(data, 4), 1);
+  data.buckets.push_back({{1, 80, 80}});
+  EXPECT_EQ(UsualBucketSteps(data, 4), 16);
+  EXPECT_EQ(UsualBucketSteps(data, 30), 3);
+  EXPECT_EQ(UsualBucketSteps(data, 1), 1);
+}
+
+// A clip costs the square of its frames.
+Balancer Groups(int count, int own, bool share_weights, int micro_batch_size) {
+  return Balancer({count, own, share_weights, micro_batch_size,
+                   [](const ClipShape& shape) { return shape.frames * shape.frames; }});
+}
+
+void ExpectEachSampleOnce(const std::vector<Sample>& samples, int groups, bool share_weights) {
+  std::vector<Sample> shared;
+  std::set<size_t> passes;
+  for (int group = 0; group < groups; ++group) {
+    const std::vector<MicroBatch> share = Groups(groups, group, share_weights, 3).Share(samples);
+    passes.insert(share.size());
+    for (const MicroBatch& batch : share) {
+      EXPECT_LE(batch.size(), 3);
+      for (const Sample& sample : batch) {
+        EXPECT_EQ(sample.clip.shape, batch[0].clip.shape);
+        shared.push_back(sample);
       }
-      EXPECT_TRUE(std::ranges::is_permutation(shared, samples));
     }
   }
+  EXPECT_TRUE(std::ranges::is_permutation(shared, samples));
+  EXPECT_TRUE(passes.size() == 1 || !share_weights);
+  EXPECT_TRUE(!passes.contains(0) || std::ssize(samples) < groups);
+}
+
+TEST(BalancerTest, GroupsShareEverySampleOnce) {
+  const JobData data = MixedClips();
+  for (int batch_size = 1; batch_size <= 11; ++batch_size) {
+    const std::vector<Sample> samples =
+        SampleOrder(data, Training(batch_size, 3), 1).StepSamples(2);
+    for (int groups = 1; groups <= 5; ++groups) {
+      ExpectEachSampleOnce(samples, groups, /*share_weights=*/false);
+      ExpectEachSampleOnce(samples, groups, /*share_weights=*/true);
+    }
+  }
+}
+
+// Of the slower of two groups.
+int64_t StepCost(const std::vector<int64_t>& frames, bool share_weights, int micro_batch_size) {
+  std::vector<Sample> samples(frames.size());
+  for (size_t i = 0; i < frames.size(); ++i) samples[i].clip.shape = {frames[i], 4, 4};
+  std::array<std::vector<int64_t>, 2> passes;
+  for (int group = 0; group < 2; ++group) {
+    for (const MicroBatch& batch :
+         Groups(2, group, share_weights, micro_batch_size).Share(samples)) {
+      const int64_t length = batch.empty() ? 0 : batch[0].clip.shape.frames;
+      passes[group].push_back(std::ssize(batch) * length * length);
+    }
+  }
+  for (size_t i = 0; share_weights && i < passes[0].size(); ++i) {
+    passes[0][i] = std::max(passes[0][i], passes[1][i]);
+  }
+  return std::max(std::reduce(passes[0].begin(), passes[0].end()),
+                  std::reduce(passes[1].begin(), passes[1].end()));
+}
+
+TEST(BalancerTest, ShortClipsFillTheTimeOfALongOne) {
+  EXPECT_EQ(StepCost({1, 1, 2, 1, 1}, /*share_weights=*/false, 1), 4);
+  EXPECT_EQ(StepCost({1, 2, 1}, /*share_weights=*/true, 2), 4);
+  // Neither group takes both long ones.
+  EXPECT_EQ(StepCost({3, 1, 1, 3}, /*share_weights=*/false, 2), 9 + 1);
+  EXPECT_EQ(StepCost({3, 1, 1, 3}, /*share_weights=*/true, 2), 9 + 1);
 }
 
 TEST(PatcherTest, AShareIsThoseTokensOfTheWholeClipFromAFractionOfItsCells) {

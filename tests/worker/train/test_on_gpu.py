@@ -1,5 +1,7 @@
 """bf16 on NCCL ranks that share the GPU. The window selector holds the selections fixed."""
 
+from random import Random
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from reference.comparison import CHECKPOINTING, GRADIENT_IN_MOMENT, assert_close
 from reference.flow import Samples
 from reference.torch_wan import WanConfig, gradients, random_wan
 from reference.trainer import read_slot, train, write_random_data
+from tests.support import meshes
 from tests.support.layout_switch import STEPS, train_across_a_switch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -55,6 +58,28 @@ def test_ranks_agree(setting, tmp_path, attention):
         assert (run.figures("density")[-1] < 0.5) == (attention == "ATTENTION_DSV")
         assert run.figures("loss") == pytest.approx(reference.figures("loss"), rel=2**-8)
         assert_close(read_slot(run.checkpoints()[-1], "moment1"), expected, tolerance)
+
+
+@pytest.fixture(scope="module")
+def short_run(setting, tmp_path_factory):
+    job = setting[0] | {"steps": 2, "attention": "ATTENTION_DSV"}
+    sparse_soon = {"max_dense_steps": 1, "ramp_steps": 0, "inference": "INFERENCE_SPARSE"}
+    job |= {"sparsity": job["sparsity"] | sparse_soon}
+    return job, train(job, tmp_path_factory.mktemp("short") / "run", device="cuda:0")
+
+
+@pytest.mark.parametrize(
+    "having", [meshes.split_and_sharded, meshes.split_and_replicated, meshes.sharded_and_replicated]
+)
+def test_random_meshes_agree(setting, short_run, tmp_path, having):
+    job, reference = short_run
+    limits = {"most_ranks": 4, "heads": HEADS, "batch_size": 2, "splits": (1, 2, 4)}
+    mesh = meshes.random_mesh(Random(having.__name__), having=having, **limits)
+    run = mesh.train(job, tmp_path / "run", device="cuda:0", timeout_seconds=120)
+    assert run.figures("density")[-1] < 0.5
+    assert run.figures("loss") == pytest.approx(reference.figures("loss"), rel=2**-8)
+    ours, theirs = (read_slot(each.checkpoints()[-1], "moment1") for each in (run, reference))
+    assert_close(ours, theirs, setting[2])
 
 
 def test_lora_gradients_match_the_cpus(setting, tmp_path):

@@ -3,7 +3,8 @@
 import pytest
 
 from reference.comparison import GRADIENT_IN_MOMENT, assert_close
-from reference.trainer import Attempt, read_slot, train
+from reference.flow import Samples
+from reference.trainer import Attempt, read_slot, train, write_random_data
 from tests.support.layout_switch import STEPS, scattered_layout, train_across_a_switch
 
 
@@ -63,3 +64,31 @@ def test_a_bad_layout_is_refused_and_training_goes_on(make_job, tmp_path):
         run.finish()
     assert [refused["version"] for refused in run.all("layout_refused")] == ["1", "0"]
     assert run.figures("layout_version") == [0] * 30
+
+
+def test_groups_get_clips_of_one_size_in_the_documented_order(make_job, tmp_path):
+    long, short = (5, 14, 22), (1, 6, 6)
+    data = write_random_data(tmp_path / "data", [long, short] * 4)
+    job = make_job(
+        steps=10,
+        data=str(data),
+        training={"batch_size": 2},
+        parallel={"data_parallel": 2},
+        checkpoint={"every_steps": 2},
+    )
+
+    def tokens(**order):
+        samples = Samples(data, seed=7, batch_size=2, steps=10, **order)
+        return [
+            sum(each.video[0].numel() // 4 for each in samples.of_step(step))
+            for step in range(1, 11)
+        ]
+
+    run = train(job, tmp_path / "run", 2)
+    assert run.figures("tokens") == tokens(bucket_steps=4)
+    assert set(run.figures("tokens")[:8]) == {2 * 385, 2 * 9} != set(tokens()[:8])
+
+    # A run that began in the order drawn, as those of 0.1.0 did, goes on in it.
+    drawn = job | {"steps": 2, "parallel": {}, "training": job["training"] | {"bucket_steps": 1}}
+    begun = train(drawn, tmp_path / "begun").checkpoints()
+    assert train(job, tmp_path / "rest", 2, checkpoints=begun).figures("tokens") == tokens()[2:]

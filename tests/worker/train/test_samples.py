@@ -36,7 +36,11 @@ def test_sampling_while_training_changes_no_loss(job, plain, tmp_path):
     prompts = ["a red ball", "--not a flag"]
     job = job | {"sparsity": job["sparsity"] | {"inference": "INFERENCE_SPARSE"}}
     run = train(
-        job | {"samples": job["samples"] | {"every_steps": 3, "prompts": prompts}},
+        job
+        | {
+            "samples": job["samples"] | {"every_steps": 3, "prompts": prompts},
+            "parallel": {"tensor_parallel": 2},
+        },
         tmp_path / "run",
         ranks=2,
     )
@@ -49,7 +53,7 @@ def test_sampling_while_training_changes_no_loss(job, plain, tmp_path):
     # Two ranks made the last; one rank makes the same from the checkpoint.
     out = tmp_path / "again.mp4"
     flags = ("--attention=dsv", f"--prompt={prompts[1]}", "--device=cpu")
-    result = run_tool("sample", plain.checkpoints()[-1], "--out", out, *flags)
+    result = run_tool("sample", run.checkpoints()[-1], "--out", out, *flags)
     assert result.returncode == 0, result.stderr
     assert len(frames_of(out)) == 8
     torch.testing.assert_close(frames_of(samples[-1]["path"]), frames_of(out), atol=2, rtol=0)

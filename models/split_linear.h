@@ -1,0 +1,49 @@
+// A linear layer whose matrix a tensor-parallel group may split, by its outputs or by its inputs.
+//
+// Outside these layers a rank holds all channels of its own tokens, so norms, RoPE, gates and
+// attention are sequence-parallel and need know nothing of the split. Inside, it holds its own
+// channels of all the group's tokens. The collectives between the two are steps of their own in
+// autograd's graph, so every rank of the group must build the same graph, even one without tokens.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "models/derivative.h"
+#include "models/linear.h"
+#include "models/tensor_group.h"
+
+namespace dsv::model {
+
+// The methods are Linear's. `padded` is the most tokens that `x` has on any rank of the group.
+class SplitLinear {
+ public:
+  SplitLinear() = default;
+  // `part` is this rank's. With no `group`, it is the whole layer.
+  SplitLinear(Linear part, const TensorGroup* group) : part_(part), group_(group) {}
+
+  // For layers that are split by their outputs.
+  static Tensors Each(const std::vector<SplitLinear>& layers, const at::Tensor& x, int64_t padded);
+  // The same for an `x` that every rank holds whole, such as the text.
+  static Tensors EachOfWhole(const std::vector<SplitLinear>& layers, const at::Tensor& x);
+
+  // For a layer that is split by its inputs; `up` is split by its outputs.
+  at::Tensor Add(const at::Tensor& residual, const at::Tensor& x, int64_t padded) const;
+  at::Tensor AddGated(const at::Tensor& residual, const at::Tensor& x, const at::Tensor& gate,
+                      int64_t padded) const;
+  at::Tensor AddGatedMlp(const at::Tensor& residual, const SplitLinear& up, const at::Tensor& x,
+                         const at::Tensor& gate, OutputUse use, int64_t padded) const;
+
+ private:
+  static Tensors EachPart(const std::vector<SplitLinear>& layers, const at::Tensor& x);
+  at::Tensor AddGatedSum(const at::Tensor& residual, const at::Tensor& channels, bool gelu,
+                         const at::Tensor& gate, OutputUse use) const;
+
+  Linear part_;
+  const TensorGroup* group_ = nullptr;
+};
+
+}  // namespace dsv::model
