@@ -114,6 +114,10 @@ def listing(name):
             ("a.mp4", "b.mp4", "c.mp4"),
             {"all.csv": "video,text,split\na.mp4,x,Train\nb.mp4,x,valid\nc.mp4,x,test\n"},
         ),
+        (
+            ("a.mp4", "b.mp4", "c.mp4"),
+            {"t.csv": "video,split\na.mp4,Training set\nb.mp4,Held-out\nc.mp4,test_public 2\n"},
+        ),
     ],
 )
 def test_a_datasets_own_splits_hold(clips, names, tables):
@@ -121,6 +125,20 @@ def test_a_datasets_own_splits_hold(clips, names, tables):
     assert field(clips, "split") == {names[0]: "train", names[1]: "validation"}
     assert "test split" in read(clips)[1][names[2]]
     assert field(clips, "split", ignore_splits=True) == dict.fromkeys(names)
+
+
+@pytest.mark.parametrize("label", ["tset", "2", "test-dev", "not test", "trainval"])
+@pytest.mark.parametrize("name", ["all.csv", "all.json"])
+def test_a_row_of_an_unknown_split_is_reported_and_not_trained_on(clips, name, label):
+    rows = {"train": [{"video": "a.mp4", "text": "x"}], label: [{"video": "b.mp4", "text": "y"}]}
+    tables = {
+        "all.csv": f"video,text,split\na.mp4,x,train\nb.mp4,y,{label}\n",
+        "all.json": json.dumps(rows | {"categories": [{"id": 1}]}),
+    }
+    write(clips, empty("a.mp4", "b.mp4") | {name: tables[name]})
+    assert field(clips, "split") == {"a.mp4": "train"}
+    assert f"its split is {label!r}; allowed: train, validation, test" in read(clips)[1]["b.mp4"]
+    assert field(clips, "split", ignore_splits=True) == {"a.mp4": None, "b.mp4": None}
 
 
 def test_a_name_that_only_looks_like_a_split_is_trained_on(clips):

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from dsv.datasets import tables
 from dsv.datasets.cells import plain
 from dsv.datasets.dataset import Hints
-from dsv.datasets.splits import split_called
+from dsv.datasets.splits import split_labelled
 from dsv.datasets.tables import Embedded, Row, Table
 from dsv.errors import UsageError
 from dsv.media import MEDIA_SUFFIXES
@@ -113,7 +113,7 @@ def _sheet_table(path: Path, sheet: str, cells: list[list[Any]], hints: Hints) -
     heads = [list(map(str, row)) for row in cells[: tables.MAX_TITLE_ROWS]]
     header = max(heads, key=lambda row: tables.likeness_to_header(row, hints))
     names, first = list(map(plain, header)), heads.index(header) + 1
-    given = {"split": sheet} if split_called(sheet) else {}
+    given = {"split": sheet} if split_labelled(sheet) else {}
 
     def rows() -> Iterator[Row]:
         for number, row in enumerate(cells[first:], first + 1):

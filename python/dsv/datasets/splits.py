@@ -9,15 +9,25 @@ from dsv.datasets.file_tree import fold
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(
-        ("validation", "valid", "val", "eval", "evaluation", "dev", "holdout"), "validation"
+        ("validation", "valid", "val", "eval", "evaluation", "dev", "holdout", "heldout"),
+        "validation",
     ),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
 
 
-def split_called(word: str) -> Split | None:
+def _split_called(word: str) -> Split | None:
     return _SPLITS.get(fold(word).strip())
+
+
+def split_labelled(label: str) -> Split | None:
+    """For a cell, key or sheet: `Held-out`, `val_seen` and `Test set 2`, but not `test-dev`."""
+    words = re.findall(r"[^\W\d_]+", fold(label))
+    named = {_SPLITS[word] for word in words if word in _SPLITS}
+    if len(named) == 1 and words[0] in _SPLITS:
+        return named.pop()
+    return _SPLITS.get("".join(words).removesuffix("set"))
 
 
 def split_in(name: str) -> Split | None:
@@ -39,5 +49,5 @@ def splits_among(names: Iterable[str]) -> dict[str, Split]:
     return {
         name: split
         for name, split in named.items()
-        if split_called(name) or family(name) in trained & others
+        if _split_called(name) or family(name) in trained & others
     }

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from dsv.datasets import cells
 from dsv.datasets.cells import CellError, is_filled, plain, unquoted
-from dsv.datasets.dataset import MAX_REPEATS, Entry, Hints
+from dsv.datasets.dataset import MAX_REPEATS, Entry, Hints, Split
 from dsv.datasets.segments import Cells, crop_of, time_columns
-from dsv.datasets.splits import split_called
+from dsv.datasets.splits import split_labelled
 from dsv.errors import UsageError
 from dsv.media.storage import StoredFile
 
@@ -81,6 +81,7 @@ class _RowReader:
 
         self._path = table.path
         self._whole_files = hints.whole_files
+        self._ignore_splits = hints.ignore_splits
         self._files, self._caption = _choose_columns(table.path, table.names, hints)
         names = list(map(plain, table.names))
         self._times = (
@@ -118,8 +119,8 @@ class _RowReader:
             entry = entry._replace(mask=_file_name(mask))
         if (repeats := _first(row, _REPEAT_COLUMNS)) is not None:
             entry = entry._replace(repeats=read_repeats(repeats))
-        if is_filled(split := row.get("split")):
-            entry = entry._replace(split=split_called(plain(str(split))))
+        if not self._ignore_splits and is_filled(split := row.get("split")):
+            entry = entry._replace(split=_read_split(split))
         return entry
 
 
@@ -137,6 +138,15 @@ def read_repeats(cell: object) -> int:
     except CellError:
         pass
     raise CellError(f"number of repeats is {cell!r}; allowed: a whole number up to {MAX_REPEATS}")
+
+
+def _read_split(cell: object) -> Split:
+    if split := split_labelled(str(cell)):
+        return split
+    # It may mean held out, and training on it could not be undone.
+    raise CellError(
+        f"split is {cell!r}; allowed: train, validation, test, or any with --ignore-splits"
+    )
 
 
 def _first(row: Cells, names: Sequence[str]) -> object | None:

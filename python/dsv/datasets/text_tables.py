@@ -12,7 +12,7 @@ from typing import Any
 from dsv.datasets import tables
 from dsv.datasets.cells import plain
 from dsv.datasets.dataset import Hints
-from dsv.datasets.splits import split_called
+from dsv.datasets.splits import split_labelled
 from dsv.datasets.tables import NotATableError, Row, Table
 from dsv.datasets.text_files import lines_of
 from dsv.errors import UsageError
@@ -106,10 +106,13 @@ def _nested_rows(document: dict[str, Any]) -> list[Any]:
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     if len(lists) == 1:
         return next(iter(lists.values()))
+    splits = [rows for key, rows in lists.items() if split_labelled(key)]
+    columns = {name for rows in splits for row in rows[:1] if isinstance(row, dict) for name in row}
     return [
         {"split": key} | row
         for key, rows in lists.items()
-        if split_called(key)
+        # Rows like the others' under an unknown name are reported, not passed over.
+        if split_labelled(key) or (rows and isinstance(rows[0], dict) and set(rows[0]) == columns)
         for row in rows
         if isinstance(row, dict)
     ]
