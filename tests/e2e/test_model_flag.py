@@ -6,6 +6,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from dsv import Client
 from tests.support.programs import read_metrics
 from tests.support.tiny_models import tiny_pipeline
 from tests.support.videos import read_video, write_video
@@ -29,7 +30,7 @@ def state_of(run):
     return json.loads((run / "checkpoint" / "state.json").read_text())
 
 
-def test_from_a_folder_of_clips_to_a_lora_and_samples(programs, hub, tmp_path):
+def test_from_a_folder_of_clips_to_a_lora_and_samples(programs, start_cluster, hub, tmp_path):
     (tmp_path / "clips").mkdir()
     write_video(tmp_path / "clips" / "a.mp4", 12, fps=32)
     samples = ("samples.at_start=true", "samples.denoising_steps=1", "samples.images=[clips/a.mp4]")
@@ -52,6 +53,16 @@ def test_from_a_folder_of_clips_to_a_lora_and_samples(programs, hub, tmp_path):
     keys = ("--set", "model.pretrained=someone/tiny-wan", "--set", f"lora.start_from={lora}")
     programs.dsv("train", "run/data", "--out", "again", *keys, *SMALL)
     assert state_of(tmp_path / "again")["job"]["lora"]["rank"] == 32
+
+    # The Python client settles both as the command line does.
+    with pytest.MonkeyPatch.context() as patch, Client(start_cluster(0).address) as client:
+        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        job = {"data": tmp_path / "run/data", "model.pretrained": "someone/tiny-wan"}
+        spec = client.submit(job | {"lora.start_from": lora}, validate_only=True).spec
+        assert (spec.model.pretrained, spec.lora.rank) == (str(hub), 32)
+        with pytest.raises(ValueError, match="someone/other is not a folder"):
+            client.submit(job | {"model.pretrained": "someone/other"})
 
     unnamed = programs.dsv("train", "run/data", "--out", "scratch", *SMALL)
     assert "starts from random weights" in unnamed.stdout + unnamed.stderr

@@ -65,6 +65,7 @@ def test_keys_are_spelled_as_in_a_job_file():
         ({"model": {"block": 1}}, "model.block is not a job key; allowed: preset"),
         ({"attention": "sparse"}, "attention is 'sparse'; allowed: dsv, dense"),
         ({"steps": 1.5}, "steps is 1.5"),
+        ({"steps": "1.000"}, "steps is '1.000'; allowed: a whole number"),
         ({"steps.many": 1}, "steps is"),
         ({"model": "tiny"}, "model is 'tiny'; allowed: a mapping"),
     ],
@@ -72,6 +73,21 @@ def test_keys_are_spelled_as_in_a_job_file():
 def test_a_bad_key_is_named(keys, message):
     with pytest.raises(ValueError, match=message):
         job_spec(keys)
+
+
+def test_a_job_file_means_the_same_to_both_clients(start_cluster, programs, tmp_path, small_data):
+    (tmp_path / "job.yaml").write_text(
+        f"data: {small_data}\nsteps: 10_000\nattention: DSV\nmodel.preset: Tiny\n"
+        "parallel.layout: All-Gather\nsparsity: {tail: Off}\ncheckpoint.every_steps: 1e3\n"
+        "optimizer.learning_rate: 1e-4\nsamples.prompts: One prompt\n"
+    )
+    cluster = start_cluster(0)
+    with Client(cluster.address) as client:
+        ours = client.submit(tmp_path / "job.yaml").spec
+        theirs = client.get(cluster.submit("job.yaml")).spec
+    ours.output = theirs.output
+    assert ours == theirs
+    assert (ours.steps, ours.sparsity.tail, ours.samples.prompts) == (10_000, False, ["One prompt"])
 
 
 def test_a_job_is_submitted_and_watched_to_its_end(start_cluster, job):

@@ -12,6 +12,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from dsv.client.channel import PathName, open_channels, token_metadata
+from dsv.client.model_choice import settle_model
 from dsv.client.spec import job_spec, read_job_file
 from dsv.v1 import job_service_pb2 as api
 from dsv.v1.job_service_pb2 import Job, JobEvent, JobSparsity, LogLine, Worker
@@ -99,7 +100,8 @@ class Client:
         """Queues a job, given as a message, as a job file's keys, or as the path of a job file.
 
         Repeating a `request_id` returns the job that it made. With `validate_only`, the spec is
-        checked and returned with its defaults, and nothing is queued.
+        checked and returned with its defaults, and nothing is queued. A model that is named on
+        the hub is downloaded first.
         """
         if isinstance(spec, str | os.PathLike):
             spec = read_job_file(spec)
@@ -108,6 +110,7 @@ class Client:
             request_id=request_id or str(uuid.uuid4()),
             validate_only=validate_only,
         )
+        settle_model(request.spec)
         return self._call("CreateJob", request, Job, _CREATE_SECONDS)
 
     def get(self, job_id: str) -> Job:

@@ -1,7 +1,7 @@
 """Builds a JobSpec from keys spelled as in a job file. The coordinator checks their values."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,13 @@ from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from dsv.hub import is_hub_name
 from dsv.v1 import key_rule_pb2
 from dsv.v1.job_spec_pb2 import JobSpec
 
 _MAX_FILE_BYTES = 256 << 10
 _MAX_NODES = 10_000  # Aliases can make a small file hold very many.
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def job_spec(keys: Mapping[str, object]) -> JobSpec:
@@ -87,32 +89,42 @@ def _set(message: Message, key: str, value: object, prefix: str, base: str | Pat
             _set(getattr(message, name), inner_key, inner_value, f"{prefix}{name}.", base)
         return
 
-    if field.enum_type:
-        value = _enum_name([choice.name for choice in field.enum_type.values], value, prefix + name)
-    elif isinstance(value, list | tuple):
-        value = [_scalar(field, item, base) for item in value]
+    key = prefix + name
+    if isinstance(value, list | tuple):
+        value = [_scalar(field, item, key, base) for item in value]
     else:
-        value = _scalar(field, value, base)
+        value = _scalar(field, value, key, base)
+        value = [value] if isinstance(getattr(message, name), MutableSequence) else value
     try:
         json_format.ParseDict({name: value}, message)
     except json_format.ParseError as error:
-        raise ValueError(f"{prefix}{name} is {value!r}: {error}") from error
+        raise ValueError(f"{key} is {value!r}: {error}") from error
 
 
-def _scalar(field: FieldDescriptor, value: object, base: str | Path) -> object:
+def _scalar(field: FieldDescriptor, value: object, key: str, base: str | Path) -> object:
+    """Takes the spellings that `dsv` does."""
+    if field.enum_type:
+        return _enum_name([choice.name for choice in field.enum_type.values], value, key)
     if not isinstance(value, str | os.PathLike):
         return value
     if field.type == field.TYPE_BOOL:
-        return {"true": True, "false": False}.get(str(value).lower(), value)
+        return _TRUTHS.get(str(value).lower(), value)
+    if field.type != field.TYPE_STRING:
+        if field.type != field.TYPE_DOUBLE and str(value).endswith(".000"):  # A thousand, or one?
+            raise ValueError(f"{key} is {value!r}; allowed: a whole number")
+        return str(value).replace("_", "")
     options: Any = field.GetOptions()
-    if value and options.Extensions[key_rule_pb2.rule].path:
+    rule = options.Extensions[key_rule_pb2.rule]
+    on_hub = rule.hub_name and isinstance(value, str) and is_hub_name(value, base)
+    if value and rule.path and not on_hub:
         return os.path.abspath(os.path.join(base, os.path.expanduser(value)))
-    return str(value)
+    return str(value).lower() if rule.one_of else str(value)
 
 
 def _enum_name(names: list[str], value: object, key: str) -> str:
     prefix = names[0].removesuffix("UNSPECIFIED")
     spellings = {name.removeprefix(prefix).lower(): name for name in names[1:]}
-    if str(value) not in spellings:
+    word = str(value).lower().replace("-", "_")
+    if word not in spellings:
         raise ValueError(f"{key} is {value!r}; allowed: {', '.join(spellings)}")
-    return spellings[str(value)]
+    return spellings[word]

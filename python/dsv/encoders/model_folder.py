@@ -7,8 +7,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from dsv.encoders.hub import HUB_NAME, download
 from dsv.errors import UsageError
+from dsv.hub import HUB_NAME, download
 from dsv.media.lfs import LFS_ADVICE, is_lfs_pointer
 
 _SAFE_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja")  # No pickle is fetched.
