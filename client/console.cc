@@ -2,7 +2,7 @@
 
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
-#include <google/protobuf/util/json_util.h>
+#include <google/protobuf/message.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -14,6 +14,7 @@
 
 #include "common/files.h"
 #include "common/printable.h"
+#include "common/proto_json.h"
 
 namespace dsv::client {
 namespace {
@@ -50,16 +51,13 @@ void PrintLines(const std::vector<std::string>& lines) {
 }
 
 void PrintJson(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  options.always_print_primitive_fields = true;
-  std::string json;
-  if (!google::protobuf::util::MessageToJsonString(message, &json, options).ok()) {
+  const absl::StatusOr<std::string> json = MessageToJson(message);
+  if (!json.ok()) {
     output_failed = true;
     PrintNotice("error: cannot write " + message.GetTypeName() + " as JSON");
     return;
   }
-  WriteAboveStatus(STDOUT_FILENO, json);
+  WriteAboveStatus(STDOUT_FILENO, *json);
 }
 
 void PrintNotice(const std::string& text) {

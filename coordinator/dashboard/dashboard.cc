@@ -1,6 +1,5 @@
 #include "coordinator/dashboard/dashboard.h"
 
-#include <google/protobuf/util/json_util.h>
 #include <httplib.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/files.h"
+#include "common/proto_json.h"
 #include "common/status_macros.h"
 #include "coordinator/dashboard/assets.h"
 #include "coordinator/dashboard/overview_json.h"
@@ -61,13 +61,7 @@ absl::StatusOr<int64_t> Count(const char* name, const std::string& text) {
 }
 
 absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  options.always_print_primitive_fields = true;
-  std::string json;
-  const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
-  if (!status.ok()) return absl::InternalError(status.ToString());
-  return json;
+  return MessageToJson(message);
 }
 
 template <typename Message>

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace google::protobuf {
+class Message;
+}  // namespace google::protobuf
+
+namespace dsv {
+
+// One line of JSON as users see it: with the .proto file's names, and with fields that are zero.
+absl::StatusOr<std::string> MessageToJson(const google::protobuf::Message& message);
+
+}  // namespace dsv
