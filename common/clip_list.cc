@@ -1,6 +1,7 @@
 #include "common/clip_list.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -36,7 +37,13 @@ absl::StatusOr<ClipList> ClipList::OpenIndex(const std::filesystem::path& file, 
   list.indexed_ = size;
   DSV_ASSIGN_OR_RETURN(list.index_, OpenFile(file, O_RDONLY));
   if (lseek(list.index_.get(), 0, SEEK_END) != size * kLineBytes) return Damaged(file);
+  list.Lock(file);
   return list;
+}
+
+void ClipList::Lock(const std::filesystem::path& listing) {
+  lock_ = OpenFile(listing, O_RDONLY).value_or(UniqueFd());
+  flock(lock_.get(), LOCK_SH | LOCK_NB);
 }
 
 int64_t ClipList::size() const {

@@ -35,10 +35,15 @@ class ClipList {
   // A list that stays on disk, in the index that `dsv prepare` wrote for `size` entries.
   static absl::StatusOr<ClipList> OpenIndex(const std::filesystem::path& file, int64_t size);
 
+  // Keeps a shared lock on the file that lists the clips, if the storage has locks. That needs no
+  // right to write, and `dsv prepare --prune` spares the version meanwhile.
+  void Lock(const std::filesystem::path& listing);
+
   int64_t size() const;
   absl::StatusOr<StoredClip> At(int64_t number) const;
 
  private:
+  UniqueFd lock_;
   std::filesystem::path index_file_;
   UniqueFd index_;
   int64_t indexed_ = 0;

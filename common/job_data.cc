@@ -181,12 +181,13 @@ absl::Status ResolveEpochs(const Manifest& summary, v1::JobSpec& spec) {
 }
 
 absl::Status HoldJobData(const JobData& data, const fs::path& run_folder) {
+  absl::Status status;  // One read-only dataset must not leave the others unheld.
   for (const Dataset& dataset : data.datasets) {
     const fs::path file = HoldFile(dataset, run_folder);
-    DSV_RETURN_IF_ERROR(CreateFolders(file.parent_path()));
-    DSV_RETURN_IF_ERROR(WriteFileAtomically(file, run_folder.string() + "\n"));
+    status.Update(CreateFolders(file.parent_path()));
+    status.Update(WriteFileAtomically(file, run_folder.string() + "\n"));
   }
-  return absl::OkStatus();
+  return status;
 }
 
 void ReleaseJobData(const JobData& data, const fs::path& run_folder) {

@@ -141,8 +141,9 @@ json StreamManifest(const fs::path& file, const std::function<bool(const json&)>
 // Works out from the clips themselves what `dsv prepare` writes as the summary.
 class ClipCensus {
  public:
-  ClipCensus(int64_t channels, int64_t max_clips_kept)
+  ClipCensus(const fs::path& file, int64_t channels, int64_t max_clips_kept)
       : channels_(channels), max_clips_kept_(max_clips_kept) {
+    list_->Lock(file);
     EVP_DigestInit(digest_.get(), EVP_sha256());
   }
 
@@ -239,7 +240,7 @@ absl::StatusOr<PreparedData> Open(const fs::path& folder, const fs::path& file,
                                                                         manifest.validation_clips));
     return PreparedData{std::move(manifest), std::make_shared<ClipList>(std::move(list))};
   }
-  ClipCensus census(root["channels"].Integer(1, kMaxSize), max_clips_kept);
+  ClipCensus census(file, root["channels"].Integer(1, kMaxSize), max_clips_kept);
   const json whole = StreamManifest(
       file, [](const json&) { return true; }, [&](const json& clip) { census.Add(clip); });
   return census.Finish(ToManifest(JsonField(whole)));

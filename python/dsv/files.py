@@ -17,10 +17,14 @@ _FLOAT_TYPES = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file that takes the place of `path` once the block ends without an error."""
+def atomic_file(path: Path, *, contended: bool = False) -> Iterator[BinaryIO]:
+    """Opens a file that takes the place of `path` once the block ends without an error.
+
+    If it is `contended`, others may be writing it at the same time, and the last to finish wins.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    own = f".{os.urandom(8).hex()}" if contended else ""
+    partial = path.with_name(path.name + own + PARTIAL_SUFFIX)
     try:
         with partial.open("wb") as file:
             yield file

@@ -120,7 +120,6 @@ def test_earlier_tensors_stay_until_pruned_and_longer_if_a_job_holds_them(prepar
     held = prepare(distinct_clips(clips, 2))
     folder = held.folder
     (folder / "tensors/mine.safetensors").touch()
-    (folder / "holds").mkdir()
     hold = folder / f"holds/{held.summary['fingerprint']}-0123"
     hold.write_text("/runs/paused\n")
     loose = prepare(clips, "--size", "16x16")

@@ -31,8 +31,9 @@ class Attempt {
     Begin("loading");
     setup_ = SetUpJob(assignment, mesh, [this](const std::string& warning) { Warn(warning); });
     mesh.Divide(MeshShape(job().parallel()));
-    // Read-only data cannot be held, but only `dsv prepare --prune` would then endanger it.
-    if (leader()) HoldJobData(setup_.data, job().output()).IgnoreError();
+    if (leader() && !HoldJobData(setup_.data, job().output()).ok()) {
+      Warn("the job cannot write a hold in its data; do not --prune that while it is stopped");
+    }
     setup_.model.on_block = [this] { channel_.SendProgress(activity_); };
     if (leader() && !job().wandb().project().empty()) wandb_.emplace(assignment);
     // Before the model takes the device's memory, since a text encoder may need it.

@@ -15,11 +15,23 @@ from dsv.prepare.arguments import make_parser
 from dsv.prepare.folder import Part, PreparedFolder
 from dsv.prepare.manifest import MANIFEST_NAME
 from dsv.prepare.options import fit_jobs, fit_options
+from dsv.prepare.reindex import reindex
 from dsv.prepare.run import Run
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
+    parser = make_parser()
+    arguments = parser.parse_args(argv)
+    if arguments.reindex:
+        clips = reindex(arguments.source)
+        print(
+            json.dumps({"clips": clips})
+            if arguments.json
+            else f"Indexed {report.count(clips, 'clip')}"
+        )
+        return 0
+    if arguments.out is None:
+        parser.error("the following arguments are required: --out")
     run = _set_up(arguments)
     if arguments.check:
         return _check(run, arguments.json)

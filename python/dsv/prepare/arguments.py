@@ -72,7 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("source", type=Path, help="a dataset's folder, table, dataset file or shard, or one video")
-    add("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
+    add("--out", type=Path, metavar="DIR", help="the folder to write; required")
     command.add_model_arguments(parser)
     add(
         "--jobs",
@@ -106,6 +106,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--allow-drop", action="store_true", help="go on though many earlier files are gone")
     add("--prune", action="store_true", help="delete earlier runs' tensors that no job holds")
     add("--check", action="store_true", help="prepare nothing; exit with 1 if files have changed")
+    add("--reindex", action="store_true", help="index SOURCE, an old or edited prepared folder")
     return parser
 
 

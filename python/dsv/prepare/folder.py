@@ -19,7 +19,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from dsv.errors import UsageError
-from dsv.files import PARTIAL_SUFFIX
+from dsv.files import PARTIAL_SUFFIX, atomic_file
 from dsv.prepare import thumbnails
 from dsv.prepare.journal import Journal, Record
 from dsv.prepare.manifest import DIGEST_DIGITS, MANIFEST_NAME, read_head
@@ -108,15 +108,8 @@ class PreparedFolder:
             if path.read_bytes() == data:
                 return name, len(data)
         # Copies of a video are written under one name, perhaps at once.
-        partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
-        try:
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_file(path, contended=True) as file:
+            file.write(data)
         return name, len(data)
 
     def tensor_files(self) -> Iterator[str]:

@@ -14,6 +14,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from dsv.errors import UsageError
 from dsv.files import atomic_file
+from dsv.prepare.journal import StoredClip
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "dsv-prepared"
@@ -24,15 +25,10 @@ _OPENING = '{\n "bytes": %-15d,\n'
 _CLIPS_LINE = b' "clips": [\n'
 
 
-class Clip(TypedDict):
+class Clip(StoredClip):
     source: str
     caption: str
     captions: NotRequired[list[str]]  # All of them, if there are several.
-    file: str
-    bytes: int
-    shape: list[int]
-    fps: float
-    source_frames: list[int]
     split: Literal["train", "validation"]
     repeats: NotRequired[int]
     masked: NotRequired[bool]

@@ -37,6 +37,7 @@ class Summary(TypedDict):
     old_bytes: int
     pruned_files: int
     holds: list[Hold]
+    versions_in_use: int
 
 
 def as_json(summary: Summary, dataset: Dataset) -> Iterator[str]:
@@ -102,6 +103,8 @@ def _housekeeping(summary: Summary) -> Iterator[str]:
         )
         for hold in summary["holds"]:
             yield f"  held by {hold['run']}; if that run is over, delete {hold['file']}"
+        if in_use := summary["versions_in_use"]:
+            yield f"  running jobs are reading {count(in_use, 'older version')}"
 
 
 def count(number: int, noun: str) -> str:

@@ -82,8 +82,9 @@ class Run:
             left = versions.tidy(self.folder, of_clips["fingerprint"], prune=self.prune)
             self.folder.journal.compact(self.folder.is_intact if self.prune else bool)
             self.folder.forget_parts()
-            summary["old_files"], summary["old_bytes"], summary["pruned_files"], holds = left
-            summary["holds"] = [Hold(file=file, run=run) for file, run in holds]
+            summary["old_files"], summary["old_bytes"] = left.kept, left.kept_bytes
+            summary["pruned_files"], summary["versions_in_use"] = left.deleted, left.versions_in_use
+            summary["holds"] = [Hold(file=file, run=run) for file, run in left.holds]
             summary["page"] = str(self.folder.path.absolute() / PAGE_NAME)
             write_page(self.folder.path, summary, clips, self.dataset)
             return summary
@@ -148,4 +149,5 @@ class Run:
             old_bytes=0,
             pruned_files=0,
             holds=[],
+            versions_in_use=0,
         )

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
+from dsv.errors import UsageError
 from dsv.prepare.__main__ import main
 from reference.trainer import Attempt, train
 from tests.release.stored import stored_files
@@ -138,6 +139,29 @@ def test_a_stopped_job_goes_on_with_its_data_though_that_was_prepared_again(tmp_
     assert len(list(data.glob("tensors/*.safetensors"))) == 2
 
 
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_running_job_that_cannot_write_a_hold_keeps_its_data(tmp_path, edited):
+    clips = write_clips(tmp_path / "clips", [2, 4])
+    data = prepare(clips)
+    assert (data / "holds").stat().st_mode & 0o1222 == 0o1000 | (data.stat().st_mode & 0o444) >> 1
+    needed = [data / clip["file"] for clip in manifest_of(data)["clips"]]
+    if edited:
+        (data / "manifest.json").write_text(json.dumps(manifest_of(data), sort_keys=True))
+        shutil.rmtree(data / "versions")
+    (data / "holds").rmdir()
+    (data / "holds").touch()  # Even root cannot write in that.
+    with Attempt(job_of(10**6, data=str(data)), tmp_path / "run") as running:
+        running.wait_for_step(1)
+        shutil.rmtree(clips)
+        prepare(write_clips(clips, [6]), "--allow-drop", "--prune")
+        assert all(file.exists() for file in needed)
+        running.send({"stop": {"checkpoint": False}})
+        running.finish()
+    assert any("--prune" in warning for warning in running.all("warning"))
+    prepare(clips, "--prune")
+    assert not any(file.exists() for file in needed)
+
+
 def test_a_job_of_the_first_release_keeps_its_data_too(tmp_path):
     with stored_files() as root:
         checkpoint = (root / "lora/checkpoint").resolve()
@@ -148,6 +172,31 @@ def test_a_job_of_the_first_release_keeps_its_data_too(tmp_path):
         after = train(job, tmp_path / "after", checkpoints=[checkpoint])
     assert len(after.figures("loss")) == 2
     assert after.figures("loss") == before.figures("loss")
+
+
+def test_an_index_for_the_first_releases_folder_changes_no_draw(tmp_path):
+    with stored_files() as root:
+        data = root / "data"
+        job, clips = job_of(6, data=str(data)), manifest_of(data)["clips"]
+        before = train(job, tmp_path / "before")
+        assert main([str(data), "--reindex"]) == 0
+        manifest = manifest_of(data)
+        assert (manifest["clips"], manifest["bytes"]) == (
+            clips,
+            (data / "manifest.json").stat().st_size,
+        )
+        assert (data / f"versions/{manifest['summary']['fingerprint']}.clips").exists()
+        assert train(job, tmp_path / "after").figures("loss") == before.figures("loss")
+
+        for key, value, refusal in (
+            ("file", "../a", "cannot be indexed"),
+            ("captions", ["one", "two"], "stays without an index"),
+        ):
+            edited = json.dumps(manifest | {"clips": [clips[0] | {key: value}, *clips[1:]]})
+            (data / "manifest.json").write_text(edited)
+            with pytest.raises(UsageError, match=refusal):
+                main([str(data), "--reindex"])
+            assert (data / "manifest.json").read_text() == edited
 
 
 def test_a_manifest_that_was_edited_by_hand_is_obeyed(tmp_path):

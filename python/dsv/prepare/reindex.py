@@ -1,0 +1,55 @@
+"""Gives an index to a manifest that has none: one of format version 1, or one edited by hand."""
+
+import json
+import re
+from pathlib import Path
+
+from dsv.datasets.dataset import MAX_REPEATS, Dataset
+from dsv.errors import UsageError
+from dsv.prepare import manifest, versions
+from dsv.prepare.folder import PreparedFolder
+from dsv.prepare.manifest import MANIFEST_NAME, Clip
+from dsv.spool import DiskList
+
+_FILE_NAME = re.compile(r"(?!/|.*\.\.)[!-~]+")
+
+
+def reindex(path: Path) -> int:
+    """Encodes nothing, and changes no job's data. Returns the number of clips."""
+    if not (path / MANIFEST_NAME).exists():
+        raise UsageError(f"--reindex needs a prepared folder, and {path} is not one")
+    with PreparedFolder(path).opened() as folder:
+        head = json.loads((path / MANIFEST_NAME).read_bytes())
+        clips: DiskList[Clip] = DiskList()
+        for number, clip in enumerate(head.pop("clips", [])):
+            if not _is_sound(clip, head.get("channels")):
+                raise UsageError(f"clips[{number}] cannot be indexed: {str(clip)[:400]}")
+            clips.append(clip)
+        summary = manifest.summarise_clips(clips)
+        if not summary["training_draws"]:
+            raise UsageError(f"{path / MANIFEST_NAME} lists no clip for training")
+        rest = Dataset("", skipped=DiskList(head.pop("skipped", [])))
+        rest.notes.extend(head.pop("notes", []))
+        head.pop("bytes", None)
+        head |= {"format_version": manifest.FORMAT_VERSION, "summary": summary}
+        versions.add_index(folder, head, clips)
+        if not versions.matches_index(folder, summary["fingerprint"], clips):
+            raise UsageError(
+                "the manifest gives its files other shapes or numbers of captions than they were "
+                "prepared with, so it stays without an index"
+            )
+        versions.publish(folder, head, clips, rest)
+    return len(clips)
+
+
+def _is_sound(clip: Clip, channels: object) -> bool:
+    try:
+        counts = *clip["shape"], clip.get("repeats", 1), len(clip.get("captions", [""]))
+        return (
+            _FILE_NAME.fullmatch(clip["file"]) is not None
+            and clip["split"] in ("train", "validation")
+            and clip["shape"][:-3] == [channels]
+            and all(type(count) is int and 1 <= count <= MAX_REPEATS for count in counts)
+        )
+    except (KeyError, TypeError, AttributeError):
+        return False
