@@ -11,7 +11,7 @@ JobTable::Precedence PrecedenceOf(Job& job) {
 
 }  // namespace
 
-Job& JobTable::Add(JobRecord record, JobContext& context) {
+Job& JobTable::Add(JobRecord&& record, JobContext& context) {
   const std::string job_id = record.job().job_id();
   Erase(job_id);
   Job& job = jobs_.try_emplace(job_id, std::move(record), context).first->second;

@@ -19,7 +19,7 @@ class JobTable {
   using Queue = absl::btree_map<Precedence, Demand>;
 
   // Replaces any job of that id.
-  Job& Add(JobRecord record, JobContext& context);
+  Job& Add(JobRecord&& record, JobContext& context);
   void Erase(const std::string& job_id);
 
   // Wakes the job. Null if there is none.
