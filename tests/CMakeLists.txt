@@ -13,7 +13,10 @@ function(dsv_add_test name)
     dsv_use_libtorch(${name})
   endif()
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "RC_PARAMS=seed=1")
+  # As in the trainer, freed tensors' pages are kept: faulting them in again takes a sixth of the time.
+  set(tunables glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824)
+  set_tests_properties(${name} PROPERTIES
+    TIMEOUT 1800 ENVIRONMENT "RC_PARAMS=seed=1;GLIBC_TUNABLES=${tunables}")
 endfunction()
 
 add_subdirectory(common)

@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -5,6 +6,17 @@ import sys
 import pytest
 
 from tests.support.programs import ROOT, Cluster, Programs
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports PyTorch and diffusers, in which there is no garbage to find."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
