@@ -133,3 +133,22 @@ def test_ended_jobs_expire(start_service, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "state" / "coordinator.db")) as database:
         query = "SELECT count(*) FROM events WHERE job_id = ?"
         assert database.execute(query, [job_id]).fetchone() == (0,)
+
+
+def test_a_database_on_a_network_file_system_uses_no_shared_memory(start_service, tmp_path):
+    service = start_service(1)
+    shared_memory = tmp_path / "state" / "coordinator.db-shm"
+    job_id = service.run("hold=7")
+    service.wait_for_step(job_id, 7)
+    with service.storage.fault("nfs", tmp_path / "state", "coordinator"):
+        for _ in range(2):
+            service.coordinator.kill()
+            shared_memory.unlink(missing_ok=True)
+            service.start_coordinator()
+            service.finish(job_id)
+            assert not shared_memory.exists()
+            job_id = service.run("hold=7")
+    service.coordinator.kill()
+    service.start_coordinator()
+    service.finish(job_id)
+    assert shared_memory.exists()

@@ -8,13 +8,16 @@
 //   frozen     they wait until the line has gone
 //   slow       they take 100 ms
 //   empty      they reach the folder PATH.empty instead, as when a mount is missing
+//   nfs        they work, but the file system says that it is NFS
 
 #undef _FORTIFY_SOURCE  // It would define some of these functions inline.
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <array>
@@ -113,6 +116,12 @@ int stat(const char* path, struct stat* found) { return Call("stat", false, path
 int lstat(const char* path, struct stat* found) { return Call("lstat", false, path, found); }
 int mkdir(const char* path, mode_t mode) { return Call("mkdir", true, path, mode); }
 int unlink(const char* path) { return Call("unlink", false, path); }
+
+int statfs(const char* path, struct statfs* found) {
+  const int result = Call("statfs", false, path, found);
+  if (result == 0 && OrderFor(path).kind == "nfs") found->f_type = NFS_SUPER_MAGIC;
+  return result;
+}
 
 int rename(const char* from, const char* to) {
   std::string target = to;
