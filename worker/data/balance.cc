@@ -62,6 +62,11 @@ Balancer::Shares Balancer::ByLoad(const std::vector<Sample>& samples, int64_t mo
     }
     share.back().push_back(sample);
   }
+  size_t passes = 0;
+  for (const std::vector<MicroBatch>& share : shares) passes = std::max(passes, share.size());
+  for (std::vector<MicroBatch>& share : shares) {
+    share.insert(share.begin(), passes - share.size(), MicroBatch());
+  }
   return shares;
 }
 

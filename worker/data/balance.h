@@ -26,8 +26,8 @@ class Balancer {
  public:
   explicit Balancer(DataGroups groups) : groups_(std::move(groups)) {}
 
-  // This group's passes. Groups that share weights get equally many; others get at least one if
-  // there are as many samples as groups.
+  // This group's passes; every group gets equally many. Groups that do not share weights skip their
+  // empty ones, which come first, and have at least one other if there is a sample for each.
   std::vector<MicroBatch> Share(std::vector<Sample> samples) const;
 
  private:

@@ -21,6 +21,8 @@ struct Mesh {
   // Connects the other groups. Every rank calls it alike.
   void Divide(const MeshShape& shape);
 
+  // Whether data-parallel groups gather weights from each other, and so run their passes together.
+  bool GroupsShareWeights() const { return context.size() % weights.size() != 0; }
   // The node of each rank of `context`.
   std::vector<int> ContextNodes() const;
   // The most consecutive ranks that a group may have if no such group is to span two nodes.

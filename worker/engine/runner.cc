@@ -56,6 +56,7 @@ Runner::Runner(const model::Model& model, model::WeightStore& weights, JobAttent
       weights_(weights),
       attention_(attention),
       tensor_peers_(mesh.tensor.size()),
+      serves_weights_(mesh.GroupsShareWeights()),
       compute_(compute),
       on_block_(std::move(on_block)) {
   std::iota(tensor_peers_.begin(), tensor_peers_.end(), mesh.context.rank() - mesh.tensor.rank());
@@ -233,6 +234,10 @@ Tensors Runner::BlockBackward(int64_t index, BlockTape tape, Tensors gradients) 
 
 void Runner::Idle(bool training) {
   const int64_t blocks = model_.shape().blocks;
+  if (!serves_weights_) {
+    for (int64_t mark = 0; mark < (training ? 2 : 1) * blocks; ++mark) on_block_();
+    return;
+  }
   weights_.BeginPass(training);
   for (int64_t block = 0; block < blocks; ++block) Enter(block, model::Direction::kForward);
   if (training) {

@@ -31,7 +31,7 @@ struct Placement {
   model::Positions positions;
 };
 
-// Ranks that share clips or weights make the same number of passes, of the same kinds.
+// Every rank of the job makes the same number of passes, of the same kinds.
 class Runner {
  public:
   // The first three must outlive it. `on_block` is called as each block is entered.
@@ -54,7 +54,8 @@ class Runner {
   // Adds to the parameters' gradients; `loss` is a scalar computed from Forward's result.
   void Backward(const at::Tensor& loss);
 
-  // A pass for a group that has no clip, and only serves its share of the weights.
+  // A pass for a group that has no clip. It serves its share of the weights if other groups need
+  // that, and calls `on_block` in any case, so that a rank which waits never seems to be behind.
   void Idle(bool training);
 
  private:
@@ -83,6 +84,7 @@ class Runner {
   model::WeightStore& weights_;
   JobAttention& attention_;
   std::vector<int> tensor_peers_;  // Its tensor-parallel group, as ranks of the context.
+  bool serves_weights_;
   at::TensorOptions compute_;
   std::function<void()> on_block_;
   // By the grid, and the part of it that each of those holds.

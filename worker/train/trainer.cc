@@ -27,7 +27,7 @@ DataGroups GroupsOf(const v1::JobSpec& job, const ModelShape& shape, const Mesh&
   const double for_a_token = FamilyOf(shape).Profile(shape).multiply_adds;
   return {.count = mesh.job.size() / mesh.context.size(),
           .own = mesh.job.rank() / mesh.context.size(),
-          .share_weights = mesh.context.size() % mesh.weights.size() != 0,
+          .share_weights = mesh.GroupsShareWeights(),
           .micro_batch_size = job.training().micro_batch_size(),
           .cost = [shape, density, for_a_token](const ClipShape& clip) {
             const ClipShape grid = TokenGrid(shape, clip);
@@ -130,7 +130,7 @@ StepResult Trainer::Step() {
   metrics.set_learning_rate(LearningRate(job_, state_.rate_ramp(), step));
 
   expert.attention.BeginStep(progress.steps() + 1);
-  expert.weights.BeginStep(plan.micro_batches);
+  expert.weights.BeginStep(plan.micro_batches - plan.skipped);
   at::Tensor loss = at::zeros({}, model_.compute().dtype(at::kDouble));
   for (int64_t i = 0; i < plan.micro_batches; ++i) {
     if (const Batch batch = prefetcher_.Take(); batch.empty()) {
@@ -242,6 +242,7 @@ Trainer::StepPlan Trainer::EnqueueStep(int64_t step) {
   const std::vector<MicroBatch> share = balancer_.Share(samples);
   prefetcher_.Enqueue(share);
   StepPlan plan{.learner = samples[0].expert, .micro_batches = std::ssize(share)};
+  if (!mesh_.GroupsShareWeights()) plan.skipped = std::ranges::count(share, MicroBatch());
   for (const Sample& sample : samples) {
     const ClipShape grid = TokenGrid(model_.shape(), sample.clip.shape);
     plan.tokens += grid.frames * grid.height * grid.width;

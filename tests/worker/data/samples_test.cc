@@ -155,6 +155,7 @@ void ExpectEachSampleOnce(const std::vector<Sample>& samples, int groups, bool s
   for (int group = 0; group < groups; ++group) {
     const std::vector<MicroBatch> share = Groups(groups, group, share_weights, 3).Share(samples);
     passes.insert(share.size());
+    EXPECT_TRUE(share_weights || std::ssize(samples) < groups || !share.back().empty());
     for (const MicroBatch& batch : share) {
       EXPECT_LE(batch.size(), 3);
       for (const Sample& sample : batch) {
@@ -164,8 +165,7 @@ void ExpectEachSampleOnce(const std::vector<Sample>& samples, int groups, bool s
     }
   }
   EXPECT_TRUE(std::ranges::is_permutation(shared, samples));
-  EXPECT_TRUE(passes.size() == 1 || !share_weights);
-  EXPECT_TRUE(!passes.contains(0) || std::ssize(samples) < groups);
+  EXPECT_EQ(passes.size(), 1);
 }
 
 TEST(BalancerTest, GroupsShareEverySampleOnce) {

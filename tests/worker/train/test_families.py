@@ -60,24 +60,24 @@ def gradients_of(model):
 
 
 @pytest.mark.parametrize(
-    ("kind", "ranks", "checkpointing", "sizes"),
+    ("kind", "ranks", "split", "checkpointing", "sizes"),
     [
-        ("wan-i2v", 1, "kept", {}),
-        ("wan-flf", 2, "recomputed", {}),
-        ("wan-5b", 3, "recomputed", {}),
-        ("wan-5b", 1, "kept", {}),
-        ("hunyuan-t2v", 1, "kept", {"patch_size": 2}),
-        ("hunyuan-i2v", 3, "offloaded", {}),
+        ("wan-i2v", 1, 1, "kept", {}),
+        ("wan-flf", 2, 2, "recomputed", {}),
+        ("wan-5b", 3, 1, "recomputed", {}),
+        ("wan-5b", 1, 1, "kept", {}),
+        ("hunyuan-t2v", 1, 1, "kept", {"patch_size": 2}),
+        ("hunyuan-i2v", 3, 3, "offloaded", {"num_attention_heads": 3}),
     ],
 )
-def test_loss_and_every_gradient(make_job, tmp_path, kind, ranks, checkpointing, sizes):
+def test_loss_and_every_gradient(make_job, tmp_path, kind, ranks, split, checkpointing, sizes):
     model, keys = write_model_and_data(kind, tmp_path, **sizes)
     share = 0.5 if kind == "wan-5b" else 0
     training = (
         OBJECTIVE | CHECKPOINTING[checkpointing] | {"micro_batch_size": 3, "image_share": share}
     )
     job = make_job(steps=1, training=training, optimizer=GRADIENT_IN_MOMENT, **keys)
-    run = train(job, tmp_path / "run", ranks)
+    run = train(job | {"parallel": {"tensor_parallel": split}}, tmp_path / "run", ranks)
 
     samples = Samples(tmp_path / "data", seed=7, **OBJECTIVE).of_step(1)
     if share:

@@ -1,6 +1,6 @@
 """In fp64, a job's results are one rank's under any mesh, node map and layout.
 
-DSV_MESH_SEEDS=N tries N seeds for each kind of model, on up to eight ranks.
+DSV_MESH_SEEDS=N tries N pairs of meshes for each of more kinds of model, on up to eight ranks.
 """
 
 import json
@@ -16,7 +16,7 @@ from reference.trainer import Attempt, read_slot, train
 from tests.support import meshes
 from tests.support.tiny_models import tiny_transformer
 
-SEEDS = int(os.environ.get("DSV_MESH_SEEDS", "1"))
+SEEDS = int(os.environ.get("DSV_MESH_SEEDS", "0"))
 HEADS, BATCH_SIZE, STEPS = 3, 4, 4
 # In tokens. The smallest is less than a group, so ranks go without video.
 GRIDS = [(3, 5, 7), (2, 7, 9), (3, 5, 7), (1, 3, 3), (2, 3, 5)]
@@ -38,16 +38,25 @@ def assert_same_end(run, reference):
         assert_close(ours, theirs, TOLERANCE)
 
 
-@pytest.mark.parametrize(
-    ("kind", "lora_rank", "having"),
-    [
-        ("wan-i2v", 0, meshes.split_and_sharded),
-        ("wan-5b", 3, meshes.split_and_replicated),
-        ("hunyuan-i2v", 2, meshes.split_and_sharded),
-        *([("wan-5b", 0, None), ("wan-i2v", 3, None), ("hunyuan-t2v", 0, None)] * (SEEDS > 1)),
-    ],
-)
-def test_random_meshes_train_and_resume_as_one_rank(make_job, tmp_path, kind, lora_rank, having):
+QUICK = {("wan-5b", 0): meshes.split_and_sharded, ("hunyuan-i2v", 2): meshes.split_and_replicated}
+MORE = [("wan-5b", 3), ("wan-i2v", 0), ("wan-i2v", 3), ("hunyuan-t2v", 0)]
+
+
+def pairs_of_meshes(kind, lora_rank):
+    """One to train on, and one to resume on."""
+
+    def draw(seed, most_ranks, **options):
+        limits = {"heads": HEADS, "batch_size": BATCH_SIZE, "splits": (1, 2, 3, 4, 6, 8)}
+        random = Random(f"{kind} {lora_rank} {seed}")
+        return meshes.random_mesh(random, most_ranks=most_ranks, **limits, **options)
+
+    if not SEEDS:
+        return [(draw(0, 4, having=QUICK[kind, lora_rank]), draw(1, 3))]
+    return [(draw(2 * seed, 8), draw(2 * seed + 1, 8)) for seed in range(SEEDS)]
+
+
+@pytest.mark.parametrize(("kind", "lora_rank"), [*QUICK, *MORE] if SEEDS else [*QUICK])
+def test_random_meshes_train_and_resume_as_one_rank(make_job, tmp_path, kind, lora_rank):
     model = tiny_transformer(kind, num_attention_heads=HEADS)
     model.save_pretrained(tmp_path / "model")
     side = 2 if kind.startswith("wan") else 1
@@ -66,16 +75,9 @@ def test_random_meshes_train_and_resume_as_one_rank(make_job, tmp_path, kind, lo
     reference = train(job, tmp_path / "one")
     assert min(reference.figures("density")) < 0.9
 
-    for seed in range(SEEDS):
-        random = Random(f"{kind} {lora_rank} {seed}")
-        limits = {"heads": HEADS, "batch_size": BATCH_SIZE, "splits": (1, 2, 3, 4, 6, 8)}
-        limits |= {"most_ranks": 8 if seed else 4}
-        first = meshes.random_mesh(
-            random, **limits | ({"having": having} if having and not seed else {})
-        )
+    for seed, (first, second) in enumerate(pairs_of_meshes(kind, lora_rank)):
         run = first.train(job, tmp_path / f"{seed}-first")
         assert_same_end(run, reference)
-        second = meshes.random_mesh(random, **limits)
         resumed = second.train(job, tmp_path / f"{seed}-second", checkpoints=run.checkpoints()[:1])
         assert len(resumed.all("step")) == STEPS - 2
         assert_same_end(resumed, reference)
