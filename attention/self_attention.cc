@@ -69,6 +69,7 @@ layout::Costs AgreeOnCosts(const sparsity::Options& options, const ProcessGroup&
 Calibration Calibrate(const SelfAttentionOptions& options, const ProcessGroup& all,
                       int context_ranks) {
   const sparsity::Options settings = SparsityOptions(options, context_ranks);
+  sparsity::CheckKernelsOnce(settings, sparsity::CalibrationFolder());
   Calibration calibration = options.calibration.value_or(Calibration());
   // A dense model that shares no clip has nothing to dispatch and nothing to plan.
   if (!options.calibration && (options.sparsity || context_ranks > 1)) {

@@ -63,7 +63,16 @@ class Study:
         self._out.mkdir(parents=True, exist_ok=True)
         for data in (options.base_data, options.data):
             check_split(json.loads((data / "manifest.json").read_text())["clips"])
-        names = ("base_data", "data", "steps", "tuning_steps", "device", "model", "set")
+        names = (
+            "base_data",
+            "data",
+            "base_steps",
+            "steps",
+            "tuning_steps",
+            "device",
+            "model",
+            "set",
+        )
         settings = {name: str(getattr(options, name)) for name in names}
         self._file = self._out / "results.json"
         self.results: Json = {"settings": settings, "runs": {}, "paired": {}}
@@ -74,14 +83,16 @@ class Study:
 
     def run_seed(self, seed: int) -> None:
         options = self._options
-        scratch = {f"model.{key}": value for key, value in options.model.items()} | {
-            "steps": options.steps
-        }
-        base = self._train("base", scratch | DENSE | {"data": str(options.base_data.absolute())})
-        tuning = {"model.pretrained": str(base), "steps": options.tuning_steps}
+        model = {f"model.{key}": value for key, value in options.model.items()}
         common = {"data": str(options.data.absolute()), "seed": seed}
         for kind in options.kinds:
-            keys = common | (scratch if kind == "scratch" else tuning | TUNINGS[kind])
+            if kind == "scratch":
+                keys = common | model | {"steps": options.steps}
+            else:
+                base = {"data": str(options.base_data.absolute()), "steps": options.base_steps}
+                weights = self._train("base", model | DENSE | base)
+                tuning = {"model.pretrained": str(weights), "steps": options.tuning_steps}
+                keys = common | tuning | TUNINGS[kind]
             dense = self._train(f"{kind}-{seed}-dense", keys | DENSE)
             sparse = self._train(f"{kind}-{seed}-dsv", keys | options.set)
             if kind == "full" and str(seed) not in self.results["paired"]:
@@ -173,7 +184,8 @@ def main() -> None:
     add("--out", type=Path, required=True)
     add("--seeds", type=int, nargs="+", default=[0, 1, 2])
     add("--kinds", choices=KINDS, nargs="+", default=list(KINDS))
-    add("--steps", type=int, default=500, help="from scratch, the base's too")
+    add("--base-steps", type=int, default=1500)
+    add("--steps", type=int, default=800, help="from scratch")
     add("--tuning-steps", type=int, default=250)
     add("--device", default="cuda:0")
     add("--threads", type=int, default=4)

@@ -1,12 +1,16 @@
 add_library(dsv_kernels SHARED
   block_ops.cc
+  fp8.cc
+  gelu.cc
   grouping.cc
   selection.cc
+  self_check.cc
   sparse_attention.cc
   twins/block_ops.cc
   twins/grouping.cc
   twins/selection.cc
-  twins/sparse_attention.cc)
+  twins/sparse_attention.cc
+  twins/wide_rows.cc)
 dsv_use_libtorch(dsv_kernels)
 
 if(DSV_CUDA)
@@ -15,6 +19,7 @@ if(DSV_CUDA)
     bindings/block_ops.cc
     bindings/grouping.cc
     bindings/selection.cc
-    bindings/sparse_attention.cc)
+    bindings/sparse_attention.cc
+    bindings/wide_rows.cc)
   target_link_libraries(dsv_kernels PRIVATE dsv_portable_kernels dsv_hopper_kernels)
 endif()

@@ -22,10 +22,18 @@ inline constexpr float kLargestFeature = 127;
 inline constexpr float kLeastRange = 1e-30F;
 inline constexpr int kClusterRounds = 3;
 
+// Selection normalises a query mean's weights by their total over every so-many-th key, times a
+// margin that leaves room for the keys that the sample missed.
+inline constexpr int kSampleStride = 13;
+inline constexpr int kSampleMarginBits = 6;
+
 // Scores are ranked by the top 16 bits of their fp32 form, counted from those of 2^-30. The last
 // level is kept for a group's own tokens.
 inline constexpr int kScoreLevels = 4096;
 inline constexpr int kLowestScoreBits = (127 - 30) << 7;
+
+// A row in FP8 is scaled so that its largest value is the largest of e4m3.
+inline constexpr float kLargestFp8 = 448;
 
 constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;

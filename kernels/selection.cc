@@ -134,9 +134,12 @@ at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, in
   const at::NoGradGuard no_gradient;
   const at::ScalarType wide = AccumulateType(keys);
   const int64_t means_per_group = group_size / kQueryRun;
-  const at::Tensor weights =
-      at::matmul(query_means.to(wide) * scale, keys.to(wide).mT()).softmax(3);
-  weights.div_(SplitIntoRuns(weights, 3, kKeysPerTerm).amax(4).sum(3, true));
+  const at::Tensor weights = at::matmul(query_means.to(wide) * scale, keys.to(wide).mT());
+  const at::Tensor sample = weights.slice(3, 0, {}, kSampleStride);
+  const at::Tensor peak = sample.amax(3, true);
+  const at::Tensor total =
+      SplitIntoRuns((sample - peak).exp_(), 3, kKeysPerTerm).amax(4).sum(3, true);
+  weights.sub_(peak + (total * (1 << kSampleMarginBits)).log()).exp_().clamp_max_(1).nan_to_num_(0);
   const at::Tensor by_group = SplitIntoRuns(weights, 2, means_per_group);
   return SplitIntoRuns(by_group, 3, CeilDiv(means_per_group, kQuarters)).amax(4).sum(3);
 }

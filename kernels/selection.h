@@ -39,9 +39,10 @@ struct SelectionHints {
 //   query_means  [batch, heads, ceil(queries / 16), rank]
 //   keys         [batch, heads, keys, rank]
 //
-// Each query mean weighs a key by exp(scale * mean . key), over a total that counts the largest of
-// every four keys. A group's score is the sum, over its four quarters, of the largest such weight
-// in the quarter. The two maxima spare most of a softmax's exponentials; scores only rank keys.
+// Each query mean weighs a key by exp(scale * mean . key), over 64 times a total that takes every
+// 13th key and counts the largest of every four of those; no weight is more than 1. A group's score
+// is the sum, over its four quarters, of the largest weight in the quarter. This spares most of a
+// softmax's work; scores only rank keys.
 at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, int64_t group_size,
                        double scale);
 

@@ -232,9 +232,8 @@ AttentionGradients SparseAttentionBackward(const Tensor& output_gradient, const 
 
 std::string_view SparseAttentionPath(const Tensor& query, int64_t group_size) {
   if constexpr (bindings::kBuilt) {
-    const bindings::AttentionKernels kernels = bindings::KernelsFor(query, group_size);
-    if (kernels == bindings::AttentionKernels::kHopper) return "hopper";
-    if (kernels == bindings::AttentionKernels::kPortable) return "tensor-core";
+    const std::string_view name = bindings::AttentionBackEnd(query, group_size);
+    if (!name.empty()) return name;
   }
   return "aten";
 }

@@ -22,14 +22,15 @@
 #include "attention/sparsity/device.h"
 #include "attention/sparsity/scorer.h"
 #include "kernels/selection.h"
+#include "kernels/self_check.h"
 
 namespace dsv::sparsity {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Raise it when the file's format changes, or a kernel's speed does.
-constexpr int kCacheVersion = 3;
+// Raise it when the file's format changes, or a kernel does.
+constexpr int kCacheVersion = 4;
 
 // Near the job's size, large enough to fill the device, and small enough to be quick.
 int64_t ProbeTokens(const Options& options) {
@@ -204,6 +205,18 @@ Costs CachedCosts(const Options& options, const fs::path& folder) {
   const Costs measured = MeasureCosts(options);
   StoreIfFirst(path, measured);
   return Read(path).value_or(measured);
+}
+
+void CheckKernelsOnce(const Options& options, const fs::path& folder) {
+  if (options.device.is_cpu() || options.dtype != at::kBFloat16) return;
+  const fs::path passed = folder / (CacheName(options) + "-checked");
+  std::error_code ignored;
+  if (fs::exists(passed, ignored)) return;
+  kernels::CheckKernels(options.device, options.head_dim, options.group_size);
+  if (options.may_halve_groups)
+    kernels::CheckKernels(options.device, options.head_dim, options.group_size / 2);
+  fs::create_directories(folder, ignored);
+  std::ofstream(passed).flush();
 }
 
 fs::path CalibrationFolder() {

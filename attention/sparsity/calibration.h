@@ -20,6 +20,9 @@ Costs MeasureCosts(const Options& options);
 // only the time to measure again.
 Costs CachedCosts(const Options& options, const std::filesystem::path& folder);
 
+// On a GPU, runs kernels::CheckKernels unless `folder` says that its kind has passed.
+void CheckKernelsOnce(const Options& options, const std::filesystem::path& folder);
+
 // dsv/calibration in the user's cache folder.
 std::filesystem::path CalibrationFolder();
 

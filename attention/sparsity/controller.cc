@@ -19,12 +19,16 @@ struct Pace {
   double error_decay;  // What is left of the errors measured before, after a profile.
 };
 constexpr Pace kDensePace = {.learn_every = 1, .profile_every = 10, .error_decay = 0.4};
-constexpr Pace kRampPace = {.learn_every = 4, .profile_every = 8, .error_decay = 0.7};
+constexpr Pace kRampPace = {.learn_every = 1, .profile_every = 8, .error_decay = 0.7};
 constexpr Pace kSparsePace = {.learn_every = 16, .profile_every = 64, .error_decay = 0.8};
+// For a model that has outrun its budgets: one whose error passes the tolerance by this factor.
+constexpr Pace kCatchUpPace = {.learn_every = 4, .profile_every = 8, .error_decay = 0.5};
+constexpr double kOvershoot = 1.5;
 
-const Pace& PaceAt(double ramp_progress) {
+const Pace& PaceAt(double ramp_progress, bool overshoots) {
   if (ramp_progress == 0) return kDensePace;
-  return ramp_progress < 1 ? kRampPace : kSparsePace;
+  if (ramp_progress < 1) return kRampPace;
+  return overshoots ? kCatchUpPace : kSparsePace;
 }
 
 // The predictors start far from their goal, and then have only to follow the model.
@@ -68,7 +72,7 @@ Controller::Controller(const Options& options)
 }
 
 void Controller::BeginStep(int64_t step) {
-  const Pace& pace = PaceAt(RampProgress());
+  const Pace& pace = PaceAt(RampProgress(), Overshoots());
   const int64_t done = progress_.stage_steps;
   const bool may_end_stage =
       !sparse() && (done + 1 == options_.min_dense_steps || done + 1 >= options_.max_dense_steps);
@@ -122,7 +126,7 @@ void Controller::Profile(const HeadSet& heads, const Observation& clips, const Q
               exact.SquaredErrors(ranking, clips.value, scoring.groups.key_order, geometry,
                                   ErrorProfile::Densities()));
 
-  if (!sparse() && options_.selector == Selector::kLowRank) {
+  if (!sparse() && options_.selector == Selector::kLowRank && options_.rule != BudgetRule::kError) {
     const Scoring full_rank = FullRankScoring(clips.query, clips.key, scoring);
     measurement.full_rank_curve = exact.KeptMass(exact.Ranking(full_rank, group_size()), geometry);
   }
@@ -163,7 +167,7 @@ StepOutcome Controller::EndStep() {
   if (learnt) predictor_->Update(LearningRate(sparse(), progress_.stage_steps));
   if (profiled) {
     profiler_.Finish();
-    errors_.Finish(PaceAt(RampProgress()).error_decay);
+    errors_.Finish(PaceAt(RampProgress(), Overshoots()).error_decay);
     if (sparse()) CheckError();
   }
   if (learnt && profiled) {
@@ -187,11 +191,18 @@ StepOutcome Controller::EndStep() {
   outcome.heads_changed = profiled || RampProgress() != ramp_before || sparse() != was_sparse;
   NoteFinish(was_sparse, outcome);
   if (outcome.heads_changed) UpdateBudgets();
-  if (profiled && RampProgress() == 1) WatchKeptMass(outcome);
+  if (profiled && RampProgress() == 1 && options_.rule != BudgetRule::kError)
+    WatchKeptMass(outcome);
   return outcome;
 }
 
+bool Controller::Overshoots() const {
+  return options_.rule == BudgetRule::kError && progress_.error > kOvershoot * options_.tolerance;
+}
+
 bool Controller::PredictorIsReady() const {
+  // A tolerance makes up for a weak predictor with more keys.
+  if (options_.rule == BudgetRule::kError) return true;
   const double density = std::max(options_.density, Geometry(options_.max_tokens).LeastDensity());
   const std::vector<HeadBudget> even(budgets().size(), {.density = density, .dense = false});
   const double kept = MeanKeptMass(even, &HeadProfile::curve);
@@ -318,10 +329,9 @@ void Controller::WatchKeptMass(StepOutcome& outcome) {
   const double kept = MeanKeptMass(budgets(), &HeadProfile::curve);
   double& best = progress_.best_kept_mass;
   if (kept < kWarningShare * best) {
-    outcome.warnings.push_back(
-        c10::str("the attention mass on the selected keys fell from ", Percent(best), " to ",
-                 Percent(kept), " by step ", step_,
-                 "; if the loss suffers, lower tolerance, or raise density or min_kept_mass"));
+    outcome.warnings.push_back(c10::str(
+        "the attention mass on the selected keys fell from ", Percent(best), " to ", Percent(kept),
+        " by step ", step_, "; if the loss suffers, raise density, mass or min_kept_mass"));
     best = kept;
   }
   best = std::max(best, kept);

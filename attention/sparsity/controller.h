@@ -116,6 +116,7 @@ class Controller {
                Measurement measurement);
   at::Tensor MeasureKeyUnions(const HeadSet& heads, const Scoring& scoring, int64_t tokens) const;
 
+  bool Overshoots() const;
   bool PredictorIsReady() const;
   void EndDenseStageIfDue(bool profiled, StepOutcome& outcome);
   bool Finishing() const;

@@ -3,6 +3,8 @@
 
 #pragma once
 
+#include "kernels/fp8.h"
+#include "kernels/gelu.h"
 #include "kernels/grouping.h"
 #include "kernels/selection.h"
 #include "kernels/sparse_attention.h"
@@ -27,8 +29,8 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
 bool CanGroup(const at::Tensor& features);
 ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor& key_features);
 
-enum class AttentionKernels { kNone, kPortable, kHopper };
-AttentionKernels KernelsFor(const at::Tensor& query, int64_t group_size);
+// Its name, or empty if no kernel takes the problem.
+std::string_view AttentionBackEnd(const at::Tensor& query, int64_t group_size);
 AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const SparsePattern& pattern);
 AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
@@ -41,5 +43,11 @@ bool CanFuse(const at::Tensor& x, const at::Tensor& rotation = {});
 at::Tensor Norm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
                 const at::Tensor& rotation, double epsilon);
 at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
+
+// The compute capability, as 89 for 8.9.
+int Capability(at::Device device);
+bool CanTakeRows(const at::Tensor& rows);
+Fp8Rows QuantizeRows(const at::Tensor& rows, bool after_gelu);
+GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8);
 
 }  // namespace dsv::kernels::bindings

@@ -1,8 +1,10 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <numeric>
+#include <vector>
 
 #include "kernels/bindings/bindings.h"
 #include "kernels/bindings/device.h"
@@ -21,7 +23,7 @@ int64_t WholeUnits(int64_t entries) { return CeilDiv(entries, cuda::kListUnit) *
 class PreparedProblem {
  public:
   PreparedProblem(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                  const SparsePattern& pattern, const AttentionOutput& forward)
+                  const SparsePattern& pattern, const AttentionOutput& forward, bool backward)
       : guard_(query.device()), options_(query.options()) {
     problem_.batch = query.size(0);
     problem_.heads = query.size(1);
@@ -58,12 +60,17 @@ class PreparedProblem {
     problem_.multiprocessors = Multiprocessors(query);
     problem_.shared_counter = Scratch<int>(1);
     AllocateLists(pattern.key_counts);
+    if (backward) {
+      sums_ = Scratch<float>(int64_t{problem_.batch} * problem_.heads *
+                             (problem_.keys + problem_.tail_rows) * 2 * problem_.dim);
+    }
     C10_CUDA_CHECK(cuda::Prepare(
-        problem_, held_.emplace_back(pattern.selection.contiguous()).data_ptr<int64_t>(),
+        problem_, held_.emplace_back(pattern.selection.contiguous()).data_ptr<int64_t>(), sums_,
         c10::cuda::getCurrentCUDAStream()));
   }
 
   const cuda::AttentionProblem& problem() const { return problem_; }
+  float* sums() const { return sums_; }
 
   cuda::Rows Read(const at::Tensor& tensor) { return RowsOf(held_.emplace_back(Aligned(tensor))); }
 
@@ -107,31 +114,78 @@ class PreparedProblem {
   at::TensorOptions options_;
   std::vector<at::Tensor> held_;
   cuda::AttentionProblem problem_{};
+  float* sums_ = nullptr;
 };
+
+cudaError_t HopperBackward(PreparedProblem& prepared, const cuda::GradientBuffers& buffers,
+                           cudaStream_t stream) {
+  const cuda::AttentionProblem& problem = prepared.problem();
+  cuda::hopper::BackwardSchedule schedule = cuda::hopper::ScheduleBackward(problem);
+  const int64_t floats = int64_t{schedule.cut_lists} *
+                         cuda::hopper::CutFloats(cuda::hopper::SliceQueries(problem), problem.dim);
+  schedule.cut_sums = prepared.Scratch<float>(floats);
+  C10_CUDA_CHECK(cudaMemsetAsync(schedule.cut_sums, 0, floats * sizeof(float), stream));
+  return cuda::hopper::Backward(problem, buffers, schedule, stream);
+}
+
+cudaError_t PortableBackward(PreparedProblem& prepared, const cuda::GradientBuffers& buffers,
+                             cudaStream_t stream) {
+  const cuda::AttentionProblem& problem = prepared.problem();
+  const int64_t places =
+      int64_t{problem.batch} * problem.heads * problem.groups * problem.group_size;
+  return cuda::portable::Backward(problem, buffers,
+                                  {.logit_offset = prepared.Scratch<float>(places),
+                                   .delta = prepared.Scratch<float>(places),
+                                   .sums = prepared.Scratch<float>(places * problem.dim)},
+                                  stream);
+}
+
+struct BackEnd {
+  std::string_view name;
+  std::optional<int> only_major;  // Of the compute capability.
+  std::vector<int64_t> dims;
+  std::vector<int64_t> group_sizes;
+  decltype(&cuda::portable::Forward) forward;
+  decltype(&PortableBackward) backward;
+};
+
+// The first row that takes the problem, or null.
+const BackEnd* BackEndFor(const at::Tensor& query, int64_t group_size) {
+  static const std::array<BackEnd, 2> kBackEnds = {{
+      {"hopper", 9, {64, 128, 256}, {128, 256}, cuda::hopper::Forward, HopperBackward},
+      {"tensor-core",
+       {},
+       {32, 64, 96, 128, 256},
+       {32, 64, 128, 256},
+       cuda::portable::Forward,
+       PortableBackward},
+  }};
+  if (!HasKernels(query) || query.size(1) > cuda::kMaxHeads) return nullptr;
+  const int major = Attribute(query, cudaDevAttrComputeCapabilityMajor);
+  for (const BackEnd& row : kBackEnds) {
+    const bool fits_card = !row.only_major || (hopper_allowed && *row.only_major == major);
+    if (fits_card && std::ranges::count(row.dims, query.size(3)) > 0 &&
+        std::ranges::count(row.group_sizes, group_size) > 0) {
+      return &row;
+    }
+  }
+  return nullptr;
+}
 
 }  // namespace
 
-AttentionKernels KernelsFor(const at::Tensor& query, int64_t group_size) {
-  const auto among = [](int64_t value, std::initializer_list<int64_t> allowed) {
-    return std::ranges::count(allowed, value) > 0;
-  };
-  if (!HasKernels(query) || query.size(1) > cuda::kMaxHeads ||
-      !among(query.size(3), {32, 64, 96, 128, 256}) || !among(group_size, {32, 64, 128, 256})) {
-    return AttentionKernels::kNone;
-  }
-  const bool hopper = hopper_allowed && Attribute(query, cudaDevAttrComputeCapabilityMajor) == 9;
-  return hopper && query.size(3) == 128 && group_size >= 128 ? AttentionKernels::kHopper
-                                                             : AttentionKernels::kPortable;
+std::string_view AttentionBackEnd(const at::Tensor& query, int64_t group_size) {
+  const BackEnd* back_end = BackEndFor(query, group_size);
+  return back_end == nullptr ? "" : back_end->name;
 }
 
 AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const SparsePattern& pattern) {
   AttentionOutput result = EmptyOutput(query, pattern);
   if (query.numel() == 0) return result;
-  const PreparedProblem prepared(query, key, value, pattern, result);
-  const bool hopper = KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper;
-  const auto forward = hopper ? cuda::hopper::Forward : cuda::portable::Forward;
-  C10_CUDA_CHECK(forward(prepared.problem(), c10::cuda::getCurrentCUDAStream()));
+  const PreparedProblem prepared(query, key, value, pattern, result, /*backward=*/false);
+  C10_CUDA_CHECK(BackEndFor(query, pattern.group_size)
+                     ->forward(prepared.problem(), c10::cuda::getCurrentCUDAStream()));
   return result;
 }
 
@@ -148,33 +202,18 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
     return result;
   }
 
-  PreparedProblem prepared(query, key, value, pattern, forward);
-  const cuda::AttentionProblem& problem = prepared.problem();
-  const int64_t heads = int64_t{problem.batch} * problem.heads;
-  const at::Tensor sums = at::zeros({heads, problem.keys + problem.tail_rows, 2, problem.dim},
-                                    forward.log_sum_exp.options());
-  cuda::GradientBuffers buffers{.output = prepared.Read(output_gradient),
-                                .query = RowsOf(result.query),
-                                .key = RowsOf(result.key),
-                                .value = RowsOf(result.value),
-                                .tail_key = RowsOf(result.tail_key),
-                                .tail_value = RowsOf(result.tail_value),
-                                .sums = sums.data_ptr<float>()};
+  PreparedProblem prepared(query, key, value, pattern, forward, /*backward=*/true);
+  const cuda::GradientBuffers buffers{.output = prepared.Read(output_gradient),
+                                      .query = RowsOf(result.query),
+                                      .key = RowsOf(result.key),
+                                      .value = RowsOf(result.value),
+                                      .tail_key = RowsOf(result.tail_key),
+                                      .tail_value = RowsOf(result.tail_value),
+                                      .sums = prepared.sums()};
 
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-  if (KernelsFor(query, pattern.group_size) == AttentionKernels::kHopper) {
-    cuda::hopper::BackwardSchedule schedule = cuda::hopper::ScheduleBackward(problem);
-    const at::Tensor cut_sums = at::zeros(
-        {schedule.cut_lists, cuda::hopper::CutFloats(problem.group_size)}, sums.options());
-    schedule.cut_sums = cut_sums.data_ptr<float>();
-    C10_CUDA_CHECK(cuda::hopper::Backward(problem, buffers, schedule, stream));
-  } else {
-    buffers.logit_offset = prepared.Scratch<float>(heads * problem.groups * problem.group_size);
-    buffers.delta = prepared.Scratch<float>(heads * problem.groups * problem.group_size);
-    C10_CUDA_CHECK(cuda::portable::QueryGradient(problem, buffers, stream));
-    C10_CUDA_CHECK(cuda::portable::KeyValueGradient(problem, buffers, stream));
-  }
-  C10_CUDA_CHECK(cuda::FinishGradients(problem, buffers, stream));
+  C10_CUDA_CHECK(BackEndFor(query, pattern.group_size)->backward(prepared, buffers, stream));
+  C10_CUDA_CHECK(cuda::FinishGradients(prepared.problem(), buffers, stream));
   return result;
 }
 

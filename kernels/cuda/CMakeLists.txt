@@ -8,11 +8,15 @@ add_library(dsv_portable_kernels OBJECT
   prepare.cu
   run_means.cu
   select_keys.cu
-  portable/key_value_gradient.cu
-  portable/query_passes.cu)
-# Newer GPUs compile the PTX when they load it.
+  wide_rows.cu
+  portable/backward.cu
+  portable/forward.cu)
+# Ampere's code serves Ada too. GPUs after Blackwell compile the PTX when they load it.
 target_compile_options(dsv_portable_kernels PRIVATE
-  -gencode=arch=compute_80,code=sm_80 "-gencode=arch=compute_90,code=[sm_90,compute_90]")
+  -gencode=arch=compute_80,code=sm_80
+  "-gencode=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]")
+# Only Ada's own code converts to FP8 in one instruction.
+set_source_files_properties(wide_rows.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
 
 add_library(dsv_hopper_kernels OBJECT
   hopper/backward.cu

@@ -1,8 +1,7 @@
 // The sparse attention kernels' arguments and launchers. Nothing here knows of PyTorch.
 //
-// The forward pass is Prepare, then a Forward. The backward pass is Prepare, then hopper::Backward
-// or both portable gradients, then FinishGradients. Launchers only enqueue, and return their
-// status.
+// The forward pass is Prepare, then a Forward. The backward pass is Prepare, then a Backward,
+// then FinishGradients. Launchers only enqueue, and return their status.
 
 #pragma once
 
@@ -60,24 +59,30 @@ struct AttentionProblem {
 struct GradientBuffers {
   Rows output, query, key, value;
   Rows tail_key, tail_value;  // Null when the tail's share goes back to the keys and values.
-  // QueryStatistics, from the portable QueryGradient to KeyValueGradient; each is
-  // [batch, heads, groups * group_size].
-  float* logit_offset;
-  float* delta;
   // [batch, heads, keys + tail_rows, 2, dim]: the keys' gradient before scaling, then the values'.
-  // It starts as zeros. Within each 16 channels, a lane's four accumulator values lie together.
+  // Within each 16 channels, a lane's four accumulator values lie together.
   float* sums;
 };
 
-cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection, cudaStream_t stream);
+// It also zeroes GradientBuffers::sums, unless that is null.
+cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection, float* sums,
+                    cudaStream_t stream);
 cudaError_t FinishGradients(const AttentionProblem& problem, const GradientBuffers& gradients,
                             cudaStream_t stream);
 
-// For compute capability 9.0, dim 128, and groups of 128 or 256.
+// For compute capability 9.0, dim 64, 128 or 256, and groups of 128 or 256.
 namespace hopper {
 
+// The queries that one block of the backward pass holds: a whole group, if it has room.
+constexpr int SliceQueries(const AttentionProblem& problem) {
+  return problem.dim > 128 ? 128 : problem.group_size;
+}
+constexpr int SlicesPerHead(const AttentionProblem& problem) {
+  return problem.groups * (problem.group_size / SliceQueries(problem));
+}
+
 // Which block of the backward pass takes what. Lists are numbered by head, longest first, then by
-// batch and group. The last are cut into pieces, so that all multiprocessors finish together.
+// batch and slice. The last are cut into pieces, so that all multiprocessors finish together.
 struct BackwardSchedule {
   // Consecutive lists that are cut alike.
   struct Stretch {
@@ -95,7 +100,7 @@ struct BackwardSchedule {
 };
 
 // The sums, then a cache line that counts the pieces that are done.
-constexpr int CutFloats(int group_size) { return group_size * 128 + 32; }
+constexpr int CutFloats(int queries, int dim) { return queries * dim + 32; }
 
 BackwardSchedule ScheduleBackward(const AttentionProblem& problem);
 
@@ -107,11 +112,17 @@ cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gra
 // For compute capability 8.0 and later, dim 32, 64, 96, 128 or 256, and groups of 32, 64, 128 or
 // 256.
 namespace portable {
+
+// Scratch for the backward pass. Each is [batch, heads, groups * group_size], by place.
+struct QueryScratch {
+  float* logit_offset;  // As in QueryStatistics.
+  float* delta;
+  float* sums;  // Times dim: the queries' gradient before scaling.
+};
+
 cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream);
-cudaError_t QueryGradient(const AttentionProblem& problem, const GradientBuffers& gradients,
-                          cudaStream_t stream);
-cudaError_t KeyValueGradient(const AttentionProblem& problem, const GradientBuffers& gradients,
-                             cudaStream_t stream);
+cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gradients,
+                     const QueryScratch& scratch, cudaStream_t stream);
 }  // namespace portable
 
 }  // namespace dsv::kernels::cuda

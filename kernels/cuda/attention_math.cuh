@@ -76,6 +76,21 @@ DSV_DEVICE void TransposeQuad(uint32_t (&words)[4]) {
   }
 }
 
+// Loads a lane's two rows, of which read(half, piece) gives its quad's every fourth 16 bytes.
+template <int kSize, typename Read>
+DSV_DEVICE void LoadFragment(uint32_t (&fragment)[kSize], const Read& read) {
+  uint4 pieces[kSize / 4];
+#pragma unroll
+  for (int i = 0; i < kSize / 4; ++i) pieces[i] = read(i % 2, i / 2);
+#pragma unroll
+  for (int i = 0; i < kSize / 4; ++i) {
+    uint32_t words[4] = {pieces[i].x, pieces[i].y, pieces[i].z, pieces[i].w};
+    TransposeQuad(words);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) fragment[8 * (i / 2) + 2 * j + i % 2] = words[j];
+  }
+}
+
 // This lane's two rows of a per-query tensor. Rows past the last query read as zero and are not
 // written.
 struct QueryPair {
@@ -103,16 +118,7 @@ struct QueryPair {
 
   template <int kSize>
   DSV_DEVICE void Load(const Rows& rows, uint32_t (&fragment)[kSize]) const {
-    uint4 pieces[kSize / 4];
-#pragma unroll
-    for (int i = 0; i < kSize / 4; ++i) pieces[i] = Read(rows, i % 2, i / 2);
-#pragma unroll
-    for (int i = 0; i < kSize / 4; ++i) {
-      uint32_t words[4] = {pieces[i].x, pieces[i].y, pieces[i].z, pieces[i].w};
-      TransposeQuad(words);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) fragment[8 * (i / 2) + 2 * j + i % 2] = words[j];
-    }
+    LoadFragment(fragment, [&](int half, int piece) { return Read(rows, half, piece); });
   }
 
   template <int kSize>
@@ -151,15 +157,13 @@ DSV_DEVICE void AddBias(float (&logits)[kSize], const float* bias) {
 // bf16.
 class RunningSoftmax {
  public:
-  DSV_DEVICE explicit RunningSoftmax(float scale) : to_base2_(scale * kLog2E) {}
-
   // Turns a tile's logits into weights. Rescale must follow before they are used.
   template <int kSize>
-  DSV_DEVICE void Advance(float (&logits)[kSize]) {
+  DSV_DEVICE void Advance(float (&logits)[kSize], float to_base2) {
     int signs[4] = {started_[0] && started_[1] ? -1 : 0, -1, -1, -1};
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      logits[i] = fmaf(logits[i], to_base2_, -reference_[i / 2 % 2]);
+      logits[i] = fmaf(logits[i], to_base2, -reference_[i / 2 % 2]);
       signs[i / 2 % 4] &= __float_as_int(logits[i]);
     }
     moved_ = __any_sync(kAllLanes, (signs[0] & signs[1] & signs[2] & signs[3]) >= 0);
@@ -218,7 +222,6 @@ class RunningSoftmax {
     }
   }
 
-  float to_base2_;
   float reference_[2] = {0, 0};  // Scaled, in base 2.
   float total_[2] = {0, 0};      // Over this lane's columns only.
   float correction_[2];

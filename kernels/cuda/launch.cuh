@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <cstddef>
+#include <type_traits>
 
 namespace dsv::kernels::cuda {
 
@@ -15,6 +16,14 @@ cudaError_t Launch(void (*kernel)(Parameters...), dim3 blocks, dim3 threads, siz
   if (status != cudaSuccess) return status;
   kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...);
   return cudaGetLastError();
+}
+
+// Calls `run` with the constant that equals `value`, as a std::integral_constant.
+template <int... kAllowed, typename Run>
+cudaError_t WithConstant(int value, const Run& run) {
+  cudaError_t status = cudaErrorInvalidValue;
+  ((value == kAllowed ? status = run(std::integral_constant<int, kAllowed>()) : status), ...);
+  return status;
 }
 
 }  // namespace dsv::kernels::cuda

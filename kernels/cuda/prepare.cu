@@ -1,6 +1,8 @@
 // What the attention kernels gather by and from: each group's list, expanded from its bits, and the
-// tail's means. Listing waits on latency and averaging on bandwidth, so one launch overlaps them.
+// tail's means. Listing waits on latency, and averaging and zeroing on bandwidth, so one launch
+// overlaps them.
 
+#include <algorithm>
 #include <cassert>
 #include <cub/block/block_scan.cuh>
 
@@ -106,9 +108,20 @@ __host__ DSV_DEVICE int AveragingBlocks(const AttentionProblem& problem) {
   return problem.computes_tail ? CeilDiv(2 * problem.runs, kWarps) : 0;
 }
 
+// The block's share of its head's sums.
+DSV_DEVICE void Zero(const AttentionProblem& problem, float* sums, int batch, int head) {
+  const int64_t fours = int64_t{problem.keys + problem.tail_rows} * problem.dim / 2;
+  float4* own = reinterpret_cast<float4*>(sums) + HeadIndex(problem, batch, head) * fours;
+  for (int64_t at = blockIdx.x * kThreads + threadIdx.x; at < fours; at += gridDim.x * kThreads)
+    own[at] = {};
+}
+
 __global__ void __launch_bounds__(kThreads)
-    PrepareKernel(const __grid_constant__ AttentionProblem problem, const int64_t* selection) {
+    PrepareKernel(const __grid_constant__ AttentionProblem problem, const int64_t* selection,
+                  float* sums) {
   const int head = blockIdx.y, batch = blockIdx.z;
+  if (sums != nullptr) Zero(problem, sums, batch, head);
+  if (blockIdx.x >= problem.groups + AveragingBlocks(problem)) return;
   if (blockIdx.x + head + batch == 0 && threadIdx.x == 0) *problem.shared_counter = 0;
   if (blockIdx.x < problem.groups) return ListKeys(problem, selection, batch, head, blockIdx.x);
 
@@ -121,11 +134,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection,
+cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection, float* sums,
                     cudaStream_t stream) {
+  // A part of a head has few groups, but all of the keys to zero.
+  const int zeroing_blocks = sums == nullptr ? 0 : CeilDiv(problem.keys, 4 * kRun);
   return Launch(PrepareKernel,
-                dim3(problem.groups + AveragingBlocks(problem), problem.heads, problem.batch),
-                kThreads, 0, stream, problem, selection);
+                dim3(std::max(problem.groups + AveragingBlocks(problem), zeroing_blocks),
+                     problem.heads, problem.batch),
+                kThreads, 0, stream, problem, selection, sums);
 }
 
 }  // namespace dsv::kernels::cuda

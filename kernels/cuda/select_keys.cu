@@ -3,9 +3,10 @@
 // A team of warps takes one group, and a block's teams share the keys that stream through shared
 // memory. A team is one warp, unless the groups are too few to fill the GPU.
 //
-// Two passes compute the logits on tensor cores: the first finds each query mean's total weight,
-// and the second each key's level and their histogram, which gives the threshold. The levels wait
-// in scratch memory, one row for each resident team, until they are turned into bits.
+// Two passes compute the logits on tensor cores: the first finds each query mean's total weight
+// over a sample of the keys, and the second each key's level and their histogram, which gives the
+// threshold. The levels wait in scratch memory, one row for each resident team, until they are
+// turned into bits.
 //
 // Products are keys by query means. A lane holds four consecutive keys, and each lane of a quad one
 // quarter of the group, so neither maximum needs a shuffle. Each leaves a quarter of the
@@ -76,16 +77,17 @@ class Scorer {
   }
 
   // Calls visit(first key, logits + offsets, whether keys past the last are among them) until the
-  // team has seen every key. The whole block must call it.
-  template <typename Visit>
+  // team has seen every kStride-th key. The whole block must call it.
+  template <int kStride, typename Visit>
   DSV_DEVICE void Pass(const float (&offsets)[kSlots], const Visit& visit) const {
     constexpr int kAhead = Stages(kTeam) - 1;
+    const int keys = CeilDiv(problem_.keys, kStride);
     __syncthreads();
-    for (int ahead = 0; ahead < kAhead; ++ahead) Fill(ahead * kStageKeys);
-    for (int first = 0; first < problem_.keys; first += kStageKeys) {
+    for (int ahead = 0; ahead < kAhead; ++ahead) Fill(ahead * kStageKeys, keys, kStride);
+    for (int first = 0; first < keys; first += kStageKeys) {
       WaitForCopyBatches<kAhead - 1>();
       __syncthreads();
-      Fill(first + kAhead * kStageKeys);
+      Fill(first + kAhead * kStageKeys, keys, kStride);
       if (group_ >= problem_.groups) continue;
 
       const auto step = [&](int key, auto ragged) {
@@ -95,7 +97,7 @@ class Scorer {
           Multiply(WordAt(first, key + 32 * word), offsets, logits[word]);
         visit(first + key, logits, ragged);
       };
-      const int end = min(kStageKeys, problem_.keys - first);
+      const int end = min(kStageKeys, keys - first);
       int key = member_ * kStepKeys;
 #pragma unroll 2
       for (; key + kStepKeys <= end; key += kTeam * kStepKeys) step(key, std::false_type());
@@ -116,14 +118,13 @@ class Scorer {
   }
 
   // One batch of copies, empty if the keys have ended. Keys past the last repeat it.
-  DSV_DEVICE void Fill(int first) const {
-    for (int word = threadIdx.x / 32 * 32; word < kStageKeys && first < problem_.keys;
-         word += blockDim.x) {
+  DSV_DEVICE void Fill(int first, int keys, int stride) const {
+    for (int word = threadIdx.x / 32 * 32; word < kStageKeys && first < keys; word += blockDim.x) {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         const unsigned key = i * (32 / kPieces) + threadIdx.x % 32 / kPieces,
                        piece = threadIdx.x % kPieces;
-        const uint32_t row = min(first + word + key, problem_.keys - 1);
+        const uint32_t row = min(first + word + key, keys - 1) * stride;
         Copy16(WordAt(first, word) + Within(key, piece),
                keys_ + 16 * piece + uint64_t{row} * problem_.key_rows.row_stride);
       }
@@ -189,7 +190,8 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem,
   for (float& peak : peaks) peak = kLowestLogit;
 
   const float none[kSlots] = {};
-  scorer.Pass(none, [&](int first, const auto& logits, auto ragged) {
+  const int sampled = CeilDiv(problem.keys, kSampleStride);
+  scorer.template Pass<kSampleStride>(none, [&](int first, const auto& logits, auto ragged) {
     float best[kSlots][kWords], sums[kSlots];
     const auto sum_slot = [&](int slot) {
       sums[slot] = totals[slot];
@@ -201,7 +203,7 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem,
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
         const auto& four = logits[word];
-        const bool present = !ragged || first + 32 * word + Lane() / 4 * 4 < problem.keys;
+        const bool present = !ragged || first + 32 * word + Lane() / 4 * 4 < sampled;
         best[slot][word] = present ? fmaxf(fmaxf(four[0][slot], four[1][slot]),
                                            fmaxf(four[2][slot], four[3][slot]))
                                    : -kInfinity;
@@ -236,7 +238,9 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem,
   if constexpr (kTeam > 1) SumOverTeam<kTeam>(logarithms);
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
-    offsets[slot] = scorer.MeanAt(QuadLane(), slot) < 0 ? -kInfinity : -logarithms[slot] / to_base2;
+    offsets[slot] = scorer.MeanAt(QuadLane(), slot) < 0
+                        ? -kInfinity
+                        : -(logarithms[slot] + kSampleMarginBits) / to_base2;
   }
 }
 
@@ -246,12 +250,12 @@ DSV_DEVICE int LevelOf(const float (&logits)[4][kSlots], float to_base2, float w
   float quarter[4];
 #pragma unroll
   for (int key = 0; key < 4; ++key) {
-    // Normalised logits are not positive, so the largest has the least bits, and the integer unit
-    // compares three at once.
+    // The largest negative logit has the least bits, and the integer unit compares three at once.
+    // Any positive one has less still, and all of those weigh 1.
     uint32_t best = min(__float_as_uint(logits[key][0]), __float_as_uint(logits[key][1]));
     if constexpr (kSlots == 4)
       best = __vimin3_u32(best, __float_as_uint(logits[key][2]), __float_as_uint(logits[key][3]));
-    quarter[key] = Exp2(__uint_as_float(best) * to_base2);
+    quarter[key] = __saturatef(Exp2(__uint_as_float(best) * to_base2));
   }
   const int bits = __float_as_uint(QuadSums(quarter) * weight) >> 16;
   // Adds, and clamps both ways, in one instruction.
@@ -339,7 +343,7 @@ DSV_DEVICE void SelectGroup(const SelectionProblem& problem, int batch, int head
   const int first_placed = problem.first_group * problem.group_size / kCell * kCell;
   const RowOrder places(problem.query_places, head_index, problem.placed);
   const float* weights = problem.key_weights + head_index * problem.keys;
-  scorer.Pass(offsets, [&](int first, const auto& logits, auto ragged) {
+  scorer.template Pass<1>(offsets, [&](int first, const auto& logits, auto ragged) {
     const auto key_of = [&](int word) {
       const int key = first + 32 * word + Lane();
       return ragged ? min(key, problem.keys - 1) : key;

@@ -20,8 +20,7 @@ at::Tensor Priorities(const at::Tensor& scores, const at::Tensor& places, int64_
   const at::Tensor index = at::arange(keys, integers);
   const at::Tensor group = at::arange(scores.size(1), integers) + first_query / group_size;
 
-  // As in the kernel, NaN ranks highest.
-  const at::Tensor bits = scores.to(at::kFloat).nan_to_num(4).view(at::kInt);
+  const at::Tensor bits = scores.to(at::kFloat).view(at::kInt);
   at::Tensor level = (bits.bitwise_right_shift(16) - kLowestScoreBits).clamp_(0, kScoreLevels - 2);
   level.masked_fill_(places.floor_divide(group_size) == group.unsqueeze(1), kScoreLevels - 1);
   return level.to(at::kLong) * keys - index;

@@ -3,6 +3,8 @@
 
 #pragma once
 
+#include "kernels/fp8.h"
+#include "kernels/gelu.h"
 #include "kernels/grouping.h"
 #include "kernels/selection.h"
 #include "kernels/sparse_attention.h"
@@ -30,5 +32,9 @@ at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::
                        double epsilon);
 
 at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
+
+Fp8Rows QuantizeRows(const at::Tensor& rows);
+at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias);
+GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8);
 
 }  // namespace dsv::kernels::twins

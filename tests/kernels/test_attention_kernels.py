@@ -14,7 +14,7 @@ from reference.attention_cases import NAMES, Case, relative_error, with_gradient
 ALLOWED = 2
 
 RAGGED = Case(1000, 1733, (300, 1733, 65), batch=2)
-HOPPER = [
+SMALL = [
     RAGGED,
     dataclasses.replace(RAGGED, group_size=128, token_major=False),
     dataclasses.replace(RAGGED, tail=False, uneven=True),
@@ -25,7 +25,9 @@ HOPPER = [
     dataclasses.replace(RAGGED, global_keys=7, ordered=True, group_size=128, idle_queries=360),
     Case(700, 17_000, (2000, 70), ordered=True, uneven=True, global_keys=77),
     Case(210, 210, (50, 0)),
-    Case(3, 5, (0, 4), tail=False),
+    Case(3, 5, (0, 4), tail=False, batch=16),
+]
+LARGE = [
     # More work than one round of blocks takes, and a tail of several tiles.
     Case(6000, 9000, (900, 130, 400, 7, 1200, 256, 640), uneven=True),
     # Long enough for the backward pass to take its lists in parts.
@@ -37,8 +39,12 @@ HOPPER = [
     # Whole lists first, then cut ones.
     Case(18_000, 4200, (4000, 2100), group_size=128),
 ]
+HOPPER = [dataclasses.replace(case, dim=dim) for dim in (128, 64, 256) for case in SMALL + LARGE]
 PORTABLE = [
-    *HOPPER[:-5],
+    *SMALL,
+    LARGE[0],
+    # More groups than go through their lists together.
+    Case(1100, 700, (300, 64), group_size=32, ordered=True),
     dataclasses.replace(RAGGED, dim=64, group_size=32, ordered=True, global_keys=100),
     *(
         dataclasses.replace(RAGGED, dim=dim, group_size=group_size)
@@ -65,7 +71,7 @@ def check(case, gpu, path):
     assert torch.ops.dsv.sparse_attention_path(tensors[0], case.group_size) == path
     selected = case.selected(gpu)
     actual, log_sum_exp = with_gradients(partial(case.attend, selected), *tensors)
-    expected, expected_log_sum_exp = with_gradients(
+    expected, _ = with_gradients(
         partial(case.by_definition, selected), *(x.double() for x in tensors)
     )
     for name, ours, dense in zip(
@@ -73,7 +79,10 @@ def check(case, gpu, path):
     ):
         print(f"{name}: error {ours:.2e}, dense bf16 attention's {dense:.2e}")
         assert ours <= ALLOWED * dense, name
-    torch.testing.assert_close(log_sum_exp.double(), expected_log_sum_exp, rtol=2e-3, atol=2e-3)
+    # The tail's keys are bf16, like all others.
+    keys, _, bias = case.as_dense(selected, tensors[1].double(), tensors[2].double())
+    logits = tensors[0].double() @ keys.bfloat16().double().mT * case.dim**-0.5 + bias
+    torch.testing.assert_close(log_sum_exp.double(), logits.logsumexp(-1), rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize("case", HOPPER, ids=str)

@@ -11,8 +11,8 @@ LOWEST_SCORE = 2**-30
 
 def scores_by_definition(means, keys, group_size, scale):
     logits = means.double() @ keys.double().mT * scale
-    total = torch.stack([four.amax(-1) for four in logits.split(4, -1)], -1).logsumexp(-1, True)
-    weights = (logits - total).exp()
+    sample = torch.stack([four.amax(-1) for four in logits[..., ::13].split(4, -1)], -1)
+    weights = ((logits - sample.logsumexp(-1, True)).exp() / 64).clamp_max(1)
     per_group = group_size // QUERY_RUN
     groups = [
         sum(quarter.amax(2) for quarter in group.split(math.ceil(per_group / 4), 2))
@@ -57,6 +57,8 @@ def test_group_scores_match_the_definition(group_size):
         (65_000, 700, (300,), 256, 0, 1, 16),
         (65_000, 700, (300, 280, 600), 256, 0, 1, 16),
         (20_000, 700, (300, 50), 32, 0, 1, 16),
+        # The sample fills several stages.
+        (512, 40_001, (3000,), 256, 0, 1, 16),
     ],
 )
 def test_selects_own_tokens_and_then_the_best(

@@ -15,7 +15,7 @@ SPARSE = {"sparsity.density": 0.5, "sparsity.dense_above": 1}
 def test_a_study_pairs_its_runs_and_goes_on_where_it_stopped(small_data, tmp_path, monkeypatch):
     arguments = [small_data, small_data, "--out", tmp_path, "--device", "cpu", "--threads", 1]
     arguments += ["--model", json.dumps(MODEL), "--set", json.dumps(SPARSE), "--seeds", 0]
-    arguments += ["--steps", 2, "--tuning-steps", 10, "--kinds", "full"]
+    arguments += ["--base-steps", 2, "--tuning-steps", 10, "--kinds", "full"]
     monkeypatch.setattr(sys, "argv", ["quality.py", *map(str, arguments)])
     monkeypatch.setattr(paired, "LEARNING_STEPS", 2)
     quality.main()

@@ -3,6 +3,7 @@
 // A block takes a whole group, whose queries and output gradients stay in shared memory, so that
 // each gathered row is added to the global sums once a group: those atomic adds are the narrowest
 // place. The queries' gradient stays in registers, which leaves none for a producer warpgroup.
+// Of heads of 256 it has room for 128 queries, a slice of the group.
 // Where the schedule cuts a group's list, a block takes one piece of it.
 //
 // For each tile of 64 keys:
@@ -12,7 +13,7 @@
 //      does the keys'. Going one after the other, each adds to the sums while the other computes.
 //
 // Registers of a thread: the queries' gradient 128, then logits 32, their gradient 32 and 16 packed
-// in step 1, or a result of 64 in step 2.
+// in step 1, or a result of 64 in step 2, which so takes 128 channels at a time.
 
 #include "kernels/cuda/hopper/tiles.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -37,7 +38,7 @@ DSV_DEVICE void Await(uint32_t signal) { cutlass::arch::NamedBarrier::sync(kBloc
 
 // A block's share of one group's list.
 struct Piece {
-  int batch, head, group;
+  int batch, head, slice;
   int index, halvings;
   int cut;  // The list's number among those that are cut.
 
@@ -49,10 +50,10 @@ struct Piece {
     const unsigned block = blockIdx.x - stretch.first_block;
     const int within = block >> stretch.halvings;
     const unsigned list = stretch.first_list + within;
-    const unsigned clip = list / problem.groups;
+    const unsigned clip = list / SlicesPerHead(problem);
     return {.batch = Uniform(clip % problem.batch),
             .head = Uniform(problem.heads_longest_first[clip / problem.batch]),
-            .group = Uniform(list % problem.groups),
+            .slice = Uniform(list % SlicesPerHead(problem)),
             .index = static_cast<int>(block % (1 << stretch.halvings)),
             .halvings = stretch.halvings,
             .cut = stretch.first_cut + within};
@@ -73,54 +74,57 @@ struct Places {
   EntryRows keys, values;
 };
 
-template <int kGroup>
+template <int kSlice, int kDim>
 struct Shared {
-  Tile<kGroup> upstream;
-  Tile<kGroup> queries;
-  Panel<kGroup> probabilities;
-  Panel<kGroup> logit_gradient;
-  Tile<kTileKeys> keys;
-  Tile<kTileKeys> values;
+  Tile<kSlice, kDim> upstream;
+  Tile<kSlice, kDim> queries;
+  Panel<kSlice> probabilities;
+  Panel<kSlice> logit_gradient;
+  Tile<kTileKeys, kDim> keys;
+  Tile<kTileKeys, kDim> values;
   float bias[kTileKeys];
-  QueryStatistics statistics[kGroup / 2];  // For each quad's pair of rows.
+  QueryStatistics statistics[kSlice / 2];  // For each quad's pair of rows.
   Barrier tile_full;
   int first_entry;
   Piece piece;
   Places places;
 
   // The factors of a warpgroup's product in step 2.
-  DSV_DEVICE Panel<kGroup>& WeightsFor(int warpgroup) {
+  DSV_DEVICE Panel<kSlice>& WeightsFor(int warpgroup) {
     return warpgroup == 0 ? probabilities : logit_gradient;
   }
-  DSV_DEVICE Tile<kGroup>& RowsFor(int warpgroup) { return warpgroup == 0 ? upstream : queries; }
+  DSV_DEVICE Tile<kSlice, kDim>& RowsFor(int warpgroup) {
+    return warpgroup == 0 ? upstream : queries;
+  }
 };
 
-template <int kGroup>
-class GroupBackward {
+template <int kSlice, int kDim>
+class SliceBackward {
  public:
-  DSV_DEVICE GroupBackward(const AttentionProblem& problem, const GradientBuffers& gradients,
+  DSV_DEVICE SliceBackward(const AttentionProblem& problem, const GradientBuffers& gradients,
                            const Piece& piece)
       : problem_(problem),
         gradients_(gradients),
-        group_(piece.group),
+        slice_(piece.slice),
         batch_(piece.batch),
         head_(piece.head) {}
 
   DSV_DEVICE void Run(const Piece& piece, float* cut_sums) {
-    const ListExtent extent = problem_.lists.extents[GroupIndex(problem_, batch_, head_, group_)];
+    const int group = kDim > 128 ? slice_ * kSlice / problem_.group_size : slice_;
+    const ListExtent extent = problem_.lists.extents[GroupIndex(problem_, batch_, head_, group)];
     const int start = Uniform(piece.Start(extent.length));
     const int length = Uniform(piece.Start(extent.length, 1)) - start;
     biased_ = Uniform(extent.biased) - start;
     if (threadIdx.x == 0) {
       shared_.piece = piece;
       shared_.places = {
-          .list = ListOf(problem_, batch_, head_, group_) + start,
-          .bias = BiasOf(problem_, batch_, head_, group_) + start,
+          .list = ListOf(problem_, batch_, head_, group) + start,
+          .bias = BiasOf(problem_, batch_, head_, group) + start,
           .sums = SumsOf(problem_, gradients_, batch_, head_),
           .keys = {problem_.key, problem_.tail_key, problem_.keys, batch_, head_},
           .values = {problem_.value, problem_.tail_value, problem_.keys, batch_, head_}};
     }
-    LoadGroup(length);
+    LoadSlice(length);
 
     int entry = Uniform(shared_.first_entry);
     if (warpgroup_ == 0 && length > 0) {
@@ -147,12 +151,13 @@ class GroupBackward {
   }
 
  private:
-  static constexpr int kChunks = kGroup / 2 / kProductRows;
+  static constexpr int kChunks = kSlice / 2 / kProductRows;
+  static constexpr int kResultChannels = kDim < 128 ? kDim : 128;
 
   DSV_DEVICE int FirstRow(int chunk) const { return (warpgroup_ * kChunks + chunk) * kProductRows; }
   DSV_DEVICE const int* List() const { return shared_.places.list; }
   DSV_DEVICE QueryPair Queries(int chunk) const {
-    return {problem_, batch_, head_, group_ * kGroup + FirstRow(chunk) + ProductRow()};
+    return {problem_, batch_, head_, slice_ * kSlice + FirstRow(chunk) + ProductRow()};
   }
   DSV_DEVICE QueryStatistics& Statistics(int chunk) const {
     return shared_.statistics[FirstRow(chunk) / 2 + threadIdx.x % kWarpgroup / 4];
@@ -164,15 +169,15 @@ class GroupBackward {
     return reinterpret_cast<float*>(problem_.shared_counter);
   }
 
-  DSV_DEVICE void LoadGroup(int length) {
-    Tile<kGroup>& tile = shared_.RowsFor(warpgroup_);
+  DSV_DEVICE void LoadSlice(int length) {
+    Tile<kSlice, kDim>& tile = shared_.RowsFor(warpgroup_);
     const RowOrder order = QueryOrder(problem_, batch_, head_);
     tile.Load(warpgroup_ == 0 ? gradients_.output : problem_.query, order, batch_, head_,
-              group_ * kGroup, problem_.queries);
+              slice_ * kSlice, problem_.queries);
     // The statistics read the output a few rows at a time; this has all of it on its way.
-    if (const int place = group_ * kGroup + threadIdx.x;
-        threadIdx.x < kGroup && place < problem_.queries) {
-      PrefetchRow(RowOf(problem_.output, batch_, head_, order[place]));
+    if (const int place = slice_ * kSlice + threadIdx.x;
+        threadIdx.x < kSlice && place < problem_.queries) {
+      PrefetchRow<kDim>(RowOf(problem_.output, batch_, head_, order[place]));
     }
     if (threadIdx.x == 0) {
       shared_.tile_full.init(kWarpgroup);
@@ -235,8 +240,6 @@ class GroupBackward {
     const int2 targets[2] = {pairs[0], pairs[4]};
 
     const auto weights = shared_.WeightsFor(warpgroup_).From(0);
-    const auto rows = shared_.RowsFor(warpgroup_).From(0);
-    float result[kDim / 2];
     WaitForProducts<0>();
     if (warpgroup_ == 0) {
       Await(kFirstStepDone);
@@ -244,26 +247,31 @@ class GroupBackward {
       Arrive(kFirstStepDone);
       Await(kValuesStarted);
     }
-    StartTransposedSum<kGroup>(result, weights, rows);
-    if (warpgroup_ == 0) {
-      Arrive(kValuesStarted);
-      if (has_next) Gather(next, entries);
+#pragma unroll
+    for (int channel = 0; channel < kDim; channel += kResultChannels) {
+      float result[kResultChannels / 2];
+      StartTransposedSum<kSlice>(result, weights, shared_.RowsFor(warpgroup_).From(0, channel));
+      if (warpgroup_ == 0 && channel == 0) {
+        Arrive(kValuesStarted);
+        if (has_next) Gather(next, entries);
+      }
+      WaitForProducts<0>(result);
+      if (channel + kResultChannels == kDim) Arrive(kPanelRead + warpgroup_);
+      AddToSums(result, channel, targets);
     }
-    WaitForProducts<0>(result);
-    Arrive(kPanelRead + warpgroup_);
-    AddToSums(result, targets);
   }
 
   // Neighbouring quads trade halves of their rows, so that each add covers a whole 128-byte line.
-  DSV_DEVICE void AddToSums(const float (&result)[kDim / 2], const int2 (&targets)[2]) const {
+  DSV_DEVICE void AddToSums(const float (&result)[kResultChannels / 2], int channel,
+                            const int2 (&targets)[2]) const {
     const bool odd = threadIdx.x & 4;
-    float* sums = shared_.places.sums + (1 - warpgroup_) * kDim + 4 * (threadIdx.x % 8);
+    float* sums = shared_.places.sums + (1 - warpgroup_) * kDim + channel + 4 * (threadIdx.x % 8);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* even_row = sums + int64_t{targets[half].x} * 2 * kDim;
       float* odd_row = sums + int64_t{targets[half].y} * 2 * kDim;
 #pragma unroll
-      for (int line = 0; line < kDim / 32; ++line) {
+      for (int line = 0; line < kResultChannels / 32; ++line) {
         float even_values[4], odd_values[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -281,7 +289,7 @@ class GroupBackward {
 
   // Adds to the queries' gradient of the list's other pieces. The last to do so gets the whole.
   DSV_DEVICE bool JoinPieces(float* cut_sums) {
-    float* sums = cut_sums + int64_t{shared_.piece.cut} * CutFloats(kGroup);
+    float* sums = cut_sums + int64_t{shared_.piece.cut} * CutFloats(kSlice, kDim);
     const auto for_each_four = [&](const auto& visit) {
 #pragma unroll
       for (int i = 0; i < kChunks * kDim / 2; i += 4) {
@@ -293,7 +301,7 @@ class GroupBackward {
         [](float* sum, const float* own) { AddFour(sum, {own[0], own[1], own[2], own[3]}); });
     __threadfence();
     __syncthreads();
-    int* done = reinterpret_cast<int*>(sums + kGroup * kDim);
+    int* done = reinterpret_cast<int*>(sums + kSlice * kDim);
     const int pieces = 1 << shared_.piece.halvings;
     if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(done, 1) == pieces - 1)) return false;
     __threadfence();
@@ -306,30 +314,34 @@ class GroupBackward {
 
   const AttentionProblem& problem_;
   const GradientBuffers& gradients_;
-  Shared<kGroup>& shared_ = SharedMemory<Shared<kGroup>>();
-  const int group_, batch_, head_;
+  Shared<kSlice, kDim>& shared_ = SharedMemory<Shared<kSlice, kDim>>();
+  const int slice_, batch_, head_;
   const int warpgroup_ = Uniform(threadIdx.x / kWarpgroup);
   int biased_;  // Like every entry, counted from the start of the piece.
   float query_sums_[kChunks][kDim / 2] = {};
 };
 
-template <int kGroup>
+template <int kSlice, int kDim>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     BackwardKernel(const __grid_constant__ AttentionProblem problem,
                    const __grid_constant__ GradientBuffers gradients,
                    const __grid_constant__ BackwardSchedule schedule) {
   const Piece piece = Piece::OfBlock(problem, schedule);
-  GroupBackward<kGroup>(problem, gradients, piece).Run(piece, schedule.cut_sums);
+  SliceBackward<kSlice, kDim>(problem, gradients, piece).Run(piece, schedule.cut_sums);
 }
 
 }  // namespace
 
 cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gradients,
                      const BackwardSchedule& schedule, cudaStream_t stream) {
-  const bool large = problem.group_size == 256;
-  return Launch(large ? BackwardKernel<256> : BackwardKernel<128>, schedule.blocks, kBlockThreads,
-                large ? sizeof(Shared<256>) : sizeof(Shared<128>), stream, problem, gradients,
-                schedule);
+  return WithDim(problem.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    constexpr int kLargest = kDim > 128 ? 128 : 256;
+    const bool large = SliceQueries(problem) == kLargest;
+    return Launch(large ? BackwardKernel<kLargest, kDim> : BackwardKernel<128, kDim>,
+                  schedule.blocks, kBlockThreads,
+                  large ? sizeof(Shared<kLargest, kDim>) : sizeof(Shared<128, kDim>), stream,
+                  problem, gradients, schedule);
+  });
 }
 
 }  // namespace dsv::kernels::cuda::hopper

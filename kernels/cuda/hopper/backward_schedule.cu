@@ -28,7 +28,7 @@ void Append(BackwardSchedule& schedule, int first_list, int count, int halvings)
 }  // namespace
 
 BackwardSchedule ScheduleBackward(const AttentionProblem& problem) {
-  const int per_head = problem.batch * problem.groups;
+  const int per_head = problem.batch * SlicesPerHead(problem);
   int64_t entries_left = 0;
   for (int head = 0; head < problem.heads; ++head) {
     entries_left += int64_t{per_head} * problem.lists.stride[head];

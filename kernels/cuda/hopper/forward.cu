@@ -3,7 +3,8 @@
 // together with the last tile's weighted sum, and takes the softmax while that sum and the other
 // consumer's products run.
 //
-// Registers of a consumer thread: queries 32, logits 64, weights 32, output 64.
+// Registers of a consumer thread, for heads of 128: queries 32, logits 64, weights 32, output 64.
+// Heads of 256 leave less room, so their queries stay in shared memory and their tiles are halved.
 
 #include <algorithm>
 
@@ -14,7 +15,6 @@ namespace dsv::kernels::cuda::hopper {
 namespace {
 
 constexpr int kBlockQueries = 2 * kProductRows;
-constexpr int kTileKeys = kListUnit;
 
 __host__ DSV_DEVICE int QueryBlocksPerHead(const AttentionProblem& problem) {
   return problem.groups * (problem.group_size / kBlockQueries);
@@ -24,11 +24,15 @@ __host__ DSV_DEVICE int QueryBlocks(const AttentionProblem& problem) {
   return problem.batch * problem.heads * QueryBlocksPerHead(problem);
 }
 
+template <int kDim>
 struct KeyStream {
-  static constexpr int kStages = 3;
-  using KeyTile = Tile<kTileKeys>;
+  static constexpr bool kWide = kDim > 128;
+  static constexpr int kTileKeys = kWide ? kListUnit / 2 : kListUnit;
+  static constexpr int kStages = kWide ? 2 : 3;
+  using KeyTile = Tile<kTileKeys, kDim>;
   using Position = Cursor<kStages>;
 
+  std::conditional_t<kWide, Tile<kProductRows, kDim>, char> queries[2];  // By consumer.
   KeyTile keys[kStages];
   KeyTile values[kStages];
   alignas(16) float bias[kStages][kTileKeys];  // Guarded with the keys.
@@ -49,7 +53,7 @@ struct KeyStream {
     queue.Produce(problem.shared_counter, describe, [&](const Work& work) {
       if (const int place = work.first_query + threadIdx.x; place < problem.queries) {
         const int row = QueryOrder(problem, work.batch, work.head)[place];
-        PrefetchRow(RowOf(problem.query, work.batch, work.head, row));
+        PrefetchRow<kDim>(RowOf(problem.query, work.batch, work.head, row));
       }
       const EntryRows key_rows(problem.key, problem.tail_key, problem.keys, work.batch, work.head);
       const EntryRows value_rows(problem.value, problem.tail_value, problem.keys, work.batch,
@@ -88,41 +92,67 @@ struct KeyStream {
   }
 };
 
-DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream& stream, const Work& work,
-                       int consumer, KeyStream::Position& at) {
+// Takes a consumer's whole warpgroup.
+template <int kDim>
+DSV_DEVICE void LoadQueries(const AttentionProblem& problem, const Work& work, int consumer,
+                            Tile<kProductRows, kDim>& tile) {
+  const auto meet = [&] { cutlass::arch::NamedBarrier::sync(kWarpgroup, consumer); };
+  meet();
+  tile.Load(problem.query, QueryOrder(problem, work.batch, work.head), work.batch, work.head,
+            work.first_query + consumer * kProductRows, problem.queries);
+  WaitForCopies();
+  cutlass::arch::fence_view_async_shared();
+  meet();
+}
+
+template <int kDim>
+DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream<kDim>& stream, const Work& work,
+                       int consumer, typename KeyStream<kDim>::Position& at) {
+  constexpr int kTileKeys = KeyStream<kDim>::kTileKeys;
   const QueryPair pair{problem, work.batch, work.head,
                        work.first_query + consumer * kProductRows + ProductRow()};
-  RunningSoftmax softmax(problem.scale);
+  RunningSoftmax softmax;
   float output[kDim / 2] = {};
 
   if (work.end > 0) {
     uint32_t queries[kDim / 4];
     float logits[kTileKeys / 2];
     uint32_t weights[kTileKeys / 4];
-    pair.Load(problem.query, queries);
-    Pin(queries);
+    if constexpr (KeyStream<kDim>::kWide) {
+      LoadQueries(problem, work, consumer, stream.queries[consumer]);
+    } else {
+      pair.Load(problem.query, queries);
+      Pin(queries);
+    }
 
+    const auto start_logits = [&] {
+      if constexpr (KeyStream<kDim>::kWide) {
+        StartDotProducts(logits, stream.queries[consumer].From(0), stream.keys[at.slot].From(0));
+      } else {
+        StartDotProducts(logits, queries, stream.keys[at.slot].From(0));
+      }
+    };
     const auto take_logits = [&](int entry) {
       if (entry < work.biased) AddBias(logits, stream.bias[at.slot]);
       stream.key_ring.Release(at);
-      softmax.Advance(logits);
+      softmax.Advance(logits, problem.scale * kLog2E);
       Pin(logits);
       // This wait's loop also stops the assembler from putting the softmax after the products'.
-      KeyStream::Position next = at;
+      auto next = at;
       if (entry + kTileKeys < work.end) next.Advance(), stream.key_ring.WaitUntilFull(next);
     };
 
     stream.key_ring.WaitUntilFull(at);
-    StartDotProducts(logits, queries, stream.keys[at.slot].From(0));
+    start_logits();
     WaitForProducts<0>(logits);
     take_logits(0);
     Pack(logits, weights);
 
     for (int entry = kTileKeys; entry < work.end; entry += kTileKeys) {
-      const KeyStream::Position last = at;
+      const auto last = at;
       at.Advance();
       Pin(output);
-      StartDotProducts(logits, queries, stream.keys[at.slot].From(0));
+      start_logits();
       stream.value_ring.WaitUntilFull(last);
       StartWeightedSum(output, weights, stream.values[last.slot].From(0));
 
@@ -144,13 +174,14 @@ DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream& stream, const
   softmax.Store(problem, pair, output);
 }
 
+template <int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     ForwardKernel(const __grid_constant__ AttentionProblem problem) {
-  KeyStream& stream = SharedMemory<KeyStream>();
+  auto& stream = SharedMemory<KeyStream<kDim>>();
   if (threadIdx.x == 0) stream.Init();
   Specialise([&] { stream.Produce(problem); },
              [&](int consumer) {
-               KeyStream::Position at;
+               typename KeyStream<kDim>::Position at;
                stream.queue.Consume(
                    [&](const Work& work) { Attend(problem, stream, work, consumer, at); });
              });
@@ -159,8 +190,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream) {
-  return Launch(ForwardKernel, std::min(QueryBlocks(problem), problem.multiprocessors), kThreads,
-                sizeof(KeyStream), stream, problem);
+  return WithDim(problem.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    return Launch(ForwardKernel<kDim>, std::min(QueryBlocks(problem), problem.multiprocessors),
+                  kThreads, sizeof(KeyStream<kDim>), stream, problem);
+  });
 }
 
 }  // namespace dsv::kernels::cuda::hopper

@@ -1,4 +1,4 @@
-// Shared-memory tiles of 128 bf16 channels, and the warpgroup products over them.
+// Shared-memory tiles of 64, 128 or 256 bf16 channels, and the warpgroup products over them.
 
 #pragma once
 
@@ -6,13 +6,14 @@
 
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <tuple>
 #include <utility>
 
 #include "kernels/cuda/attention_math.cuh"
+#include "kernels/cuda/launch.cuh"
 
 namespace dsv::kernels::cuda::hopper {
 
-inline constexpr int kDim = 128;
 inline constexpr int kWarpgroup = 128;
 // A warpgroup's product has this many rows.
 inline constexpr int kProductRows = 64;
@@ -36,22 +37,30 @@ DSV_DEVICE Shared& SharedMemory() {
   return *reinterpret_cast<Shared*>(memory);
 }
 
-// Two panels of 64 channels, each with 128-byte rows under the 128-byte swizzle.
-template <int kRows>
+// Calls `run` with the head dimension as a compile-time constant.
+template <typename Run>
+cudaError_t WithDim(int dim, const Run& run) {
+  return WithConstant<64, 128, 256>(dim, run);
+}
+
+// Panels of 64 channels, each with 128-byte rows under the 128-byte swizzle.
+template <int kRows, int kDim>
 struct alignas(1024) Tile {
+  static constexpr int kPanels = kDim / 64;
   static constexpr int kPanelBytes = kRows * 128;
   // When a warpgroup fills the tile, each 8 threads take every 16th row.
   static constexpr int kRowsPerThread = kRows / 16;
 
-  char bytes[2 * kPanelBytes];
+  char bytes[kPanels * kPanelBytes];
 
   // Starts copying the rows that `entries`, from LoadEntries, name.
   DSV_DEVICE void Gather(const EntryRows& rows, const int (&entries)[kRowsPerThread],
                          bool may_hold_tail) {
     const auto copy = [&](int i, const char* from) {
       const uint32_t to = SharedAddress(bytes) + OffsetOfThread() + i * 16 * 128;
-      Copy16(to, from);
-      Copy16(to + kPanelBytes, from + 128);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel)
+        Copy16(to + panel * kPanelBytes, from + panel * 128);
     };
     if (may_hold_tail) {
 #pragma unroll
@@ -73,13 +82,15 @@ struct alignas(1024) Tile {
     for (int i = 0; i < kRowsPerThread; ++i) {
       const int row = first + RowOfThread() + 16 * i;
       const char* from = RowOf(rows, batch, head, from_rows[i]) + ByteOfThread();
-      Copy16OrZero(to + i * 16 * 128, from, row < end);
-      Copy16OrZero(to + i * 16 * 128 + kPanelBytes, from + 128, row < end);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel)
+        Copy16OrZero(to + i * 16 * 128 + panel * kPanelBytes, from + panel * 128, row < end);
     }
   }
 
   // A wgmma operand that starts at `row`.
   struct Operand {
+    static constexpr int kSteps = kDim / 16;
     uint32_t low_word;
 
     DSV_DEVICE uint64_t At(int byte) const {
@@ -92,8 +103,9 @@ struct alignas(1024) Tile {
     DSV_DEVICE uint64_t Rows(int step) const { return At(step * 16 * 128); }
   };
 
-  DSV_DEVICE Operand From(int row) const {
-    return {(SharedAddress(bytes) + row * 128) / 16 | (kPanelBytes / 16) << 16};
+  DSV_DEVICE Operand From(int row, int channel = 0) const {
+    return {(SharedAddress(bytes) + channel / 64 * kPanelBytes + row * 128) / 16 |
+            (kPanelBytes / 16) << 16};
   }
 };
 
@@ -116,15 +128,17 @@ struct alignas(1024) Panel {
     }
   }
 
-  DSV_DEVICE typename Tile<kRows>::Operand From(int row) const {
+  DSV_DEVICE typename Tile<kRows, 64>::Operand From(int row) const {
     return {(SharedAddress(bytes) + row * 128) / 16};
   }
 };
 
 // Starts a row on its way to L2.
+template <int kDim>
 DSV_DEVICE void PrefetchRow(const char* row) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(row));
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(row + 128));
+#pragma unroll
+  for (int byte = 0; byte < 2 * kDim; byte += 128)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
 }
 
 // Reads this thread's share of a tile's list entries.
@@ -160,20 +174,29 @@ DSV_DEVICE void Issue(float (&sum)[kSize], bool accumulate, const Operands&... o
   }(std::make_integer_sequence<int, kSize>());
 }
 
+// The instruction for 64, 128 or 256 columns.
+template <int kColumns, typename... Instructions>
+using ByColumns = std::tuple_element_t<kColumns / 128, std::tuple<Instructions...>>;
+
 template <int kColumns, gmma::Major kMajor>
-using FromRegisters =
-    std::conditional_t<kColumns == 64, gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, kMajor>,
-                       gmma::MMA_64x128x16_F32BF16BF16_RS<gmma::Major::K, kMajor>>;
+using FromRegisters = ByColumns<kColumns, gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, kMajor>,
+                                gmma::MMA_64x128x16_F32BF16BF16_RS<gmma::Major::K, kMajor>,
+                                gmma::MMA_64x256x16_F32BF16BF16_RS<gmma::Major::K, kMajor>>;
+
+template <int kColumns, gmma::Major kMajor>
+using FromShared = ByColumns<kColumns, gmma::MMA_64x64x16_F32BF16BF16_SS<kMajor, kMajor>,
+                             gmma::MMA_64x128x16_F32BF16BF16_SS<kMajor, kMajor>>;
 
 }  // namespace detail
 
-// Starts result = a b^T over the 128 channels, with `a` in registers.
+// Starts result = a b^T over the channels, with `a` in registers.
 template <int kSize, typename Operand>
-DSV_DEVICE void StartDotProducts(float (&result)[kSize], const uint32_t (&a)[kDim / 4], Operand b) {
+DSV_DEVICE void StartDotProducts(float (&result)[kSize], const uint32_t (&a)[4 * Operand::kSteps],
+                                 Operand b) {
   using Instruction = detail::FromRegisters<2 * kSize, detail::gmma::Major::K>;
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < kDim / 16; ++step) {
+  for (int step = 0; step < Operand::kSteps; ++step) {
     const uint32_t* four = a + 4 * step;
     detail::Issue<Instruction>(result, step > 0, four[0], four[1], four[2], four[3],
                                b.Channels(step));
@@ -186,20 +209,19 @@ template <typename Left, typename Right>
 DSV_DEVICE void StartDotProducts(float (&result)[32], Left a, Right b)
   requires std::is_class_v<Left>
 {
-  using detail::gmma::Major;
-  using Instruction = detail::gmma::MMA_64x64x16_F32BF16BF16_SS<Major::K, Major::K>;
+  using Instruction = detail::FromShared<64, detail::gmma::Major::K>;
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < kDim / 16; ++step) {
+  for (int step = 0; step < Right::kSteps; ++step) {
     detail::Issue<Instruction>(result, step > 0, a.Channels(step), b.Channels(step));
   }
   cute::warpgroup_commit_batch();
 }
 
 // Starts sum += weights rows.
-template <int kSize, typename Operand>
-DSV_DEVICE void StartWeightedSum(float (&sum)[kDim / 2], uint32_t (&weights)[kSize], Operand rows) {
-  using Instruction = detail::FromRegisters<kDim, detail::gmma::Major::MN>;
+template <int kSums, int kSize, typename Operand>
+DSV_DEVICE void StartWeightedSum(float (&sum)[kSums], uint32_t (&weights)[kSize], Operand rows) {
+  using Instruction = detail::FromRegisters<2 * kSums, detail::gmma::Major::MN>;
   Pin(weights);
   cute::warpgroup_arrive();
 #pragma unroll
@@ -211,10 +233,9 @@ DSV_DEVICE void StartWeightedSum(float (&sum)[kDim / 2], uint32_t (&weights)[kSi
 }
 
 // Starts sum = weights^T rows.
-template <int kRows, typename Operand>
-DSV_DEVICE void StartTransposedSum(float (&sum)[kDim / 2], Operand weights, Operand rows) {
-  using detail::gmma::Major;
-  using Instruction = detail::gmma::MMA_64x128x16_F32BF16BF16_SS<Major::MN, Major::MN>;
+template <int kRows, int kSums, typename Left, typename Right>
+DSV_DEVICE void StartTransposedSum(float (&sum)[kSums], Left weights, Right rows) {
+  using Instruction = detail::FromShared<2 * kSums, detail::gmma::Major::MN>;
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < kRows / 16; ++step)

@@ -3,35 +3,18 @@
 
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/cuda/attention_math.cuh"
+#include "kernels/cuda/launch.cuh"
 
 namespace dsv::kernels::cuda::portable {
-
-// A thread cannot hold results for more channels, so wider heads take a block for each part.
-template <int kDim>
-inline constexpr int kResultChannels = kDim < 128 ? kDim : 128;
 
 // Calls `run` with the head dimension as a compile-time constant.
 template <typename Run>
 cudaError_t WithDim(int dim, const Run& run) {
-  switch (dim) {
-    case 32:
-      return run(std::integral_constant<int, 32>());
-    case 64:
-      return run(std::integral_constant<int, 64>());
-    case 96:
-      return run(std::integral_constant<int, 96>());
-    case 128:
-      return run(std::integral_constant<int, 128>());
-    case 256:
-      return run(std::integral_constant<int, 256>());
-    default:
-      return cudaErrorInvalidValue;
-  }
+  return WithConstant<32, 64, 96, 128, 256>(dim, run);
 }
 
+// Products take kSets sets of 16 rows at once, which share what is read from the tile.
 template <int kRows, int kDim>
 struct Tile {
   // The padding spreads a column over the banks.
@@ -43,12 +26,12 @@ struct Tile {
     return SharedAddress(bytes) + row * kRowBytes + 2 * channel;
   }
 
-  // Has the block start copying: row_at(row, byte) gives each 16 bytes' source.
+  // Has the block's `threads` start copying: row_at(row, byte) gives each 16 bytes' source.
   template <typename RowAt>
-  DSV_DEVICE void Fill(const RowAt& row_at) {
+  DSV_DEVICE void Fill(int threads, const RowAt& row_at) {
     constexpr int kLanesPerRow = kDim % 64 == 0 ? 8 : 4;
     const int channel = threadIdx.x % kLanesPerRow * 8;
-    for (int row = threadIdx.x / kLanesPerRow; row < kRows; row += blockDim.x / kLanesPerRow) {
+    for (int row = threadIdx.x / kLanesPerRow; row < kRows; row += threads / kLanesPerRow) {
       const char* from = row_at(row, 2 * channel);
 #pragma unroll
       for (int step = 0; step < kDim; step += 8 * kLanesPerRow)
@@ -56,88 +39,83 @@ struct Tile {
     }
   }
 
-  // result += a tile^T, where fragment_of(step, words) gives 16 channels of the warp's `a`.
-  template <typename FragmentOf>
-  DSV_DEVICE void AddDotProducts(float (&result)[kRows / 2], const FragmentOf& fragment_of) const {
+  // result += a tile^T, where fragment_of(set, step, words) gives 16 channels of the warp's `a`.
+  template <int kSets, typename FragmentOf>
+  DSV_DEVICE void AddDotProducts(float (&result)[kSets][kRows / 2],
+                                 const FragmentOf& fragment_of) const {
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      uint32_t a[4];
-      fragment_of(step, a);
+      uint32_t a[kSets][4];
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) fragment_of(set, step, a[set]);
 #pragma unroll
       for (int row = 0; row < kRows; row += 16) {
         uint32_t b[4];
         LoadMatrices(b, At(row + Lane() % 8 + Lane() / 16 * 8, 16 * step + Lane() / 8 % 2 * 8));
-        WarpMma(result + row / 2, a, b);
-        WarpMma(result + row / 2 + 4, a, b + 2);
+#pragma unroll
+        for (int set = 0; set < kSets; ++set) {
+          WarpMma(result[set] + row / 2, a[set], b);
+          WarpMma(result[set] + row / 2 + 4, a[set], b + 2);
+        }
       }
     }
   }
 
-  // sum += weights tile, over the channels from `first_channel`.
-  template <int kSize>
-  DSV_DEVICE void AddWeightedSum(float (&sum)[kSize], const float (&weights)[kRows / 2],
+  // sum += a tile, over the channels from `first_channel`. A step of `a` is 16 of the tile's rows.
+  template <int kSets, int kSize, typename FragmentOf>
+  DSV_DEVICE void AddWeightedSum(float (&sum)[kSets][kSize], const FragmentOf& fragment_of,
                                  int first_channel) const {
-    uint32_t packed[kRows / 4];
-    Pack(weights, packed);
 #pragma unroll
-    for (int row = 0; row < kRows; row += 16) {
+    for (int step = 0; step < kRows / 16; ++step) {
+      uint32_t a[kSets][4];
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) fragment_of(set, step, a[set]);
 #pragma unroll
       for (int channel = 0; channel < 2 * kSize; channel += 16) {
         uint32_t b[4];
-        LoadMatrices<true>(b, At(row + Lane() % 16, first_channel + channel + Lane() / 16 * 8));
-        WarpMma(sum + channel / 2, packed + row / 4, b);
-        WarpMma(sum + channel / 2 + 4, packed + row / 4, b + 2);
+        LoadMatrices<true>(b,
+                           At(16 * step + Lane() % 16, first_channel + channel + Lane() / 16 * 8));
+#pragma unroll
+        for (int set = 0; set < kSets; ++set) {
+          WarpMma(sum[set] + channel / 2, a[set], b);
+          WarpMma(sum[set] + channel / 2 + 4, a[set], b + 2);
+        }
       }
     }
   }
 
-  // This warp's 16 rows, as the `a` of another tile's dot products.
-  DSV_DEVICE auto WarpRows() const {
-    return [this](int step, uint32_t(&a)[4]) {
-      LoadMatrices(a, At(threadIdx.x / 32 * 16 + Lane() % 16, 16 * step + Lane() / 16 * 8));
+  // The 16 rows from `first`, as the `a` of another tile's product.
+  DSV_DEVICE auto RowsFrom(int first) const {
+    return [this, first](int, int step, uint32_t(&a)[4]) {
+      LoadMatrices(a, At(first + Lane() % 16, 16 * step + Lane() / 16 * 8));
     };
   }
+
+  // The whole tile transposed, as the `a` of another tile's product.
+  DSV_DEVICE auto Transposed() const {
+    return [this](int set, int step, uint32_t(&a)[4]) {
+      LoadMatrices<true>(
+          a, At(16 * step + Lane() % 8 + Lane() / 16 * 8, 16 * set + Lane() / 8 % 2 * 8));
+    };
+  }
+
+  // Writes the 16 rows from `first`.
+  DSV_DEVICE void Store(int first, const uint32_t (&fragment)[kDim / 4]) {
+    char* own = bytes + (first + Lane() / 4) * kRowBytes + 4 * QuadLane();
+#pragma unroll
+    for (int i = 0; i < kDim / 4; ++i)
+      *reinterpret_cast<uint32_t*>(own + i % 2 * 8 * kRowBytes + i / 2 * 16) = fragment[i];
+  }
 };
 
-// A fragment in registers, as the `a` of a tile's dot products.
-template <int kSize>
-DSV_DEVICE auto InRegisters(const uint32_t (&fragment)[kSize]) {
-  return [&fragment](int step, uint32_t(&a)[4]) {
+// Fragments in registers, as the `a` of a tile's product.
+template <int kSets, int kSize>
+DSV_DEVICE auto InRegisters(const uint32_t (&fragments)[kSets][kSize]) {
+  return [&fragments](int set, int step, uint32_t(&a)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = fragment[4 * step + i];
+    for (int i = 0; i < 4; ++i) a[i] = fragments[set][4 * step + i];
   };
 }
-
-// A tile's list entries, spread over the lanes of each warp.
-template <int kRows>
-class WarpEntries {
- public:
-  WarpEntries() = default;
-  DSV_DEVICE explicit WarpEntries(const int* from)
-      : low_(from[Lane()]), high_(kRows > 32 ? from[32 + Lane()] : 0) {}
-
-  // The whole warp must ask, for rows within the same 32.
-  DSV_DEVICE int operator[](int row) const {
-    return __shfl_sync(kAllLanes, row < 32 ? low_ : high_, row);
-  }
-
- private:
-  int low_, high_;
-};
-
-// Some rows of a group's keys and values.
-template <int kRows, int kDim>
-struct KeyValueTile {
-  Tile<kRows, kDim> keys, values;
-
-  DSV_DEVICE void Gather(const AttentionProblem& problem, int batch, int head,
-                         WarpEntries<kRows> entries) {
-    const EntryRows key_rows(problem.key, problem.tail_key, problem.keys, batch, head);
-    const EntryRows value_rows(problem.value, problem.tail_value, problem.keys, batch, head);
-    keys.Fill([&](int row, int byte) { return key_rows.At(entries[row], byte); });
-    values.Fill([&](int row, int byte) { return value_rows.At(entries[row], byte); });
-  }
-};
 
 // Calls use(stage, at) for each `at` below `end` in steps of kStep, while fill(stage, at) copies
 // the next step into the other of two stages.

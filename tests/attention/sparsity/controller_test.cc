@@ -189,6 +189,20 @@ TEST(Controller, ByDefaultHardHeadsGetMoreKeysThanSharpOnes) {
   EXPECT_LT(hard.error().value(), 1.5 * hard.options().tolerance);
 }
 
+TEST(Controller, ChecksOftenUntilItHasCaughtUpWithAModelThatChanged) {
+  Controller controller(Defaults({{"inference", "sparse"}, {"ramp_steps", "40"}}));
+  std::vector<int64_t> checks;
+  for (int64_t step = 1; step <= 129; ++step) {
+    const bool changed =
+        Step(controller, step, step <= 60 ? SharpRows(step) : HardRows(step)).heads_changed;
+    if (step > 60 && changed) checks.push_back(step);
+  }
+  ASSERT_GE(checks.size(), 2U);
+  EXPECT_EQ(checks[1] - checks[0], 8);
+  EXPECT_LT(checks.size(), 8U);
+  EXPECT_LT(controller.error().value(), 1.5 * controller.options().tolerance);
+}
+
 TEST(Controller, ANamedDensityHoldsWhateverTheErrorAndReportsIt) {
   Controller controller(Defaults({{"density", "0.2"}}));
   for (int64_t step = 1; step <= 2; ++step) Step(controller, step, HardRows(step));

@@ -1,0 +1,277 @@
+// The backward pass, in five products. A block takes a tile of one group's list, 16 entries to a
+// warp, and streams the group's queries past it in chunks.
+//
+// The keys' and values' gradients stay in registers, and are added to the global sums at the end.
+// The logits' gradient passes through shared memory, so that one chunk later each warp can multiply
+// out 16 channels of the queries' gradient, which it adds to global sums at once. Two small kernels
+// set those sums up, and convert them.
+//
+// Registers of a thread, for heads of 128: the two gradients 128, values 32, and logits and their
+// gradient 32. Heads of 256 have two warps for each 16 entries, with half of the channels each.
+
+#include <algorithm>
+
+#include "kernels/cuda/portable/tiles.cuh"
+
+namespace dsv::kernels::cuda::portable {
+namespace {
+
+constexpr int kWarps = 8;
+// Of the two small kernels, whose blocks take the smallest group.
+constexpr int kEdgePlaces = 32;
+
+DSV_DEVICE int Warp() { return threadIdx.x / 32; }
+
+DSV_DEVICE int64_t PlaceIndex(const AttentionProblem& problem, int batch, int head, int place) {
+  return GroupIndex(problem, batch, head, 0) * problem.group_size + place;
+}
+
+// This lane's first sum for the 16 places from `index`. Its accumulator's values follow 32 apart,
+// so that each add covers a whole line.
+template <int kDim>
+DSV_DEVICE float* QuerySums(const QueryScratch& scratch, int64_t index) {
+  return scratch.sums + index * kDim + Lane();
+}
+
+template <int kDim>
+class TileBackward {
+ public:
+  static constexpr int kParts = kDim > 128 ? 2 : 1;
+  static constexpr int kKeys = 16 * kWarps / kParts;
+  static constexpr int kQueries = 32 / kParts;
+  static constexpr int kChannels = kDim / kParts;
+
+  struct Chunk {
+    Tile<kQueries, kDim> queries, upstream;
+    alignas(16) float logit_offset[kQueries], delta[kQueries];
+  };
+  struct Shared {
+    Tile<kKeys, kDim> keys;
+    Chunk chunks[2];
+    Tile<kKeys, kQueries> logit_gradients[2];
+  };
+  static_assert(sizeof(Shared) <= 99 * 1024);
+
+  DSV_DEVICE TileBackward(const AttentionProblem& problem, const GradientBuffers& gradients,
+                          const QueryScratch& scratch, Shared& shared, int group)
+      : problem_(problem),
+        gradients_(gradients),
+        scratch_(scratch),
+        shared_(shared),
+        group_(group) {}
+
+  DSV_DEVICE void Run(int entry, int biased) {
+    const int count = min(problem_.group_size, problem_.queries - FirstPlace());
+    int rows = RowsOfChunk(0);
+    LoadTile(entry, biased);
+    DoubleBuffered<kQueries>(
+        shared_.chunks, count,
+        [&](Chunk& chunk, int query) {
+          Fill(chunk, query, rows);
+          rows = RowsOfChunk(query + kQueries);
+        },
+        [&](const Chunk& chunk, int query) {
+          if (query > 0) AddQueryGradient(query - kQueries);
+          AddKeyAndValueGradients(chunk, query);
+        });
+    __syncthreads();
+    AddToSums(entry);
+    AddQueryGradient((count - 1) / kQueries * kQueries);
+  }
+
+ private:
+  static DSV_DEVICE int FirstKey() { return Warp() / kParts * 16; }
+  static DSV_DEVICE int FirstChannel() { return Warp() % kParts * kChannels; }
+  DSV_DEVICE int FirstPlace() const { return group_ * problem_.group_size; }
+  DSV_DEVICE int64_t Index(int query) const {
+    return PlaceIndex(problem_, batch_, head_, FirstPlace() + query);
+  }
+  DSV_DEVICE const int* List() const { return ListOf(problem_, batch_, head_, group_); }
+  DSV_DEVICE auto& LogitGradient(int query) const {
+    return shared_.logit_gradients[query / kQueries % 2];
+  }
+
+  // One to a lane. Places past the last query repeat it; their probabilities are zero.
+  DSV_DEVICE int RowsOfChunk(int query) const {
+    const int place = min(FirstPlace() + query + Lane(), problem_.queries - 1);
+    return QueryOrder(problem_, batch_, head_)[place];
+  }
+
+  DSV_DEVICE void LoadTile(int entry, int biased) {
+    const EntryRows keys(problem_.key, problem_.tail_key, problem_.keys, batch_, head_);
+    const EntryRows values(problem_.value, problem_.tail_value, problem_.keys, batch_, head_);
+    const int* list = List() + entry;
+    const int own = FirstKey() + Lane() / 4;
+    const int entries[2] = {__ldg(list + own), __ldg(list + own + 8)};
+    shared_.keys.Fill(32 * kWarps,
+                      [&](int row, int byte) { return keys.At(__ldg(list + row), byte); });
+    for (int half = 0; half < 2; ++half) {
+      bias_[half] =
+          entry < biased ? BiasOf(problem_, batch_, head_, group_)[entry + own + 8 * half] : 0;
+    }
+    LoadFragment(values_[0], [&](int half, int piece) {
+      const char* from = values.At(entries[half], 64 * piece + 16 * QuadLane());
+      return __ldg(reinterpret_cast<const uint4*>(from));
+    });
+  }
+
+  DSV_DEVICE void Fill(Chunk& chunk, int query, int rows) const {
+    const auto from = [&](const Rows& tensor) {
+      return [&](int row, int byte) {
+        return RowOf(tensor, batch_, head_, __shfl_sync(kAllLanes, rows, row)) + byte;
+      };
+    };
+    chunk.queries.Fill(32 * kWarps, from(problem_.query));
+    chunk.upstream.Fill(32 * kWarps, from(gradients_.output));
+    if (const int at = 4 * threadIdx.x; at < kQueries) {
+      Copy16(SharedAddress(chunk.logit_offset + at), scratch_.logit_offset + Index(query + at));
+      Copy16(SharedAddress(chunk.delta + at), scratch_.delta + Index(query + at));
+    }
+  }
+
+  // Rows are keys here, and columns queries.
+  DSV_DEVICE void AddKeyAndValueGradients(const Chunk& chunk, int query) {
+    const auto of_column = [](const float* values, int i) {
+      const float2 pair = reinterpret_cast<const float2*>(values)[i / 4 * 4 + QuadLane()];
+      return i % 2 ? pair.y : pair.x;
+    };
+    float logits[1][kQueries / 2], gradient[1][kQueries / 2];
+#pragma unroll
+    for (int i = 0; i < kQueries / 2; ++i) {
+      logits[0][i] = bias_[i / 2 % 2];
+      gradient[0][i] = -of_column(chunk.delta, i);
+    }
+    chunk.queries.AddDotProducts(logits, shared_.keys.RowsFrom(FirstKey()));
+    chunk.upstream.AddDotProducts(gradient, InRegisters(values_));
+#pragma unroll
+    for (int i = 0; i < kQueries / 2; ++i) {
+      logits[0][i] =
+          Exp2(fmaf(logits[0][i], problem_.scale * kLog2E, of_column(chunk.logit_offset, i)));
+      gradient[0][i] *= logits[0][i];
+    }
+    uint32_t probabilities[1][kQueries / 4], logit_gradient[1][kQueries / 4];
+    Pack(logits[0], probabilities[0]);
+    Pack(gradient[0], logit_gradient[0]);
+    if (FirstChannel() == 0) LogitGradient(query).Store(FirstKey(), logit_gradient[0]);
+    chunk.upstream.AddWeightedSum(value_sums_, InRegisters(probabilities), FirstChannel());
+    chunk.queries.AddWeightedSum(key_sums_, InRegisters(logit_gradient), FirstChannel());
+  }
+
+  DSV_DEVICE void AddQueryGradient(int query) const {
+    for (int channel = 16 * Warp(); channel < kDim; channel += 16 * kWarps) {
+      float result[kQueries / 16][8] = {};
+      shared_.keys.AddWeightedSum(result, LogitGradient(query).Transposed(), channel);
+      float* sums = QuerySums<kDim>(scratch_, Index(query)) + 16 * channel;
+#pragma unroll
+      for (int i = 0; i < kQueries / 2; ++i)
+        atomicAdd(sums + i / 8 * 16 * kDim + i % 8 * 32, result[i / 8][i % 8]);
+    }
+  }
+
+  // A lane's four values of each 16 channels stay together, so that one instruction adds them;
+  // FinishGradients puts them in order.
+  DSV_DEVICE void AddToSums(int entry) const {
+    float* sums = SumsOf(problem_, gradients_, batch_, head_) + FirstChannel() + 4 * QuadLane();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (bias_[half] == -kInfinity) continue;
+      float* row =
+          sums + int64_t{__ldg(List() + entry + FirstKey() + Lane() / 4 + 8 * half)} * 2 * kDim;
+      const auto add = [&](float* to, const float(&from)[kChannels / 2]) {
+#pragma unroll
+        for (int j = 0; j < kChannels / 16; ++j) {
+          const float* four = from + 8 * j + 2 * half;
+          AddFour(to + 16 * j, {four[0], four[1], four[4], four[5]});
+        }
+      };
+      add(row, key_sums_[0]);
+      add(row + kDim, value_sums_[0]);
+    }
+  }
+
+  const AttentionProblem& problem_;
+  const GradientBuffers& gradients_;
+  const QueryScratch& scratch_;
+  Shared& shared_;
+  const int group_, head_ = blockIdx.y, batch_ = blockIdx.z;
+  float bias_[2];
+  uint32_t values_[1][kDim / 4];
+  float key_sums_[1][kChannels / 2] = {}, value_sums_[1][kChannels / 2] = {};
+};
+
+template <int kDim>
+__global__ void __launch_bounds__(32 * kWarps, kDim > 64 ? 1 : 2)
+    BackwardKernel(const __grid_constant__ AttentionProblem problem,
+                   const __grid_constant__ GradientBuffers gradients,
+                   const __grid_constant__ QueryScratch scratch, int tiles) {
+  using Pass = TileBackward<kDim>;
+  extern __shared__ __align__(16) char memory[];
+  const int group = blockIdx.x / tiles, entry = blockIdx.x % tiles * Pass::kKeys;
+  const ListExtent extent =
+      problem.lists.extents[GroupIndex(problem, blockIdx.z, blockIdx.y, group)];
+  if (entry >= extent.length) return;
+  Pass(problem, gradients, scratch, *reinterpret_cast<typename Pass::Shared*>(memory), group)
+      .Run(entry, extent.biased);
+}
+
+// The 16 places of a warp of the two small kernels.
+struct EdgeWarp {
+  QueryPair pair;
+  int64_t index;
+
+  DSV_DEVICE explicit EdgeWarp(const AttentionProblem& problem,
+                               int first = blockIdx.x * kEdgePlaces + 16 * Warp())
+      : pair(problem, blockIdx.z, blockIdx.y, first + Lane() / 4),
+        index(PlaceIndex(problem, blockIdx.z, blockIdx.y, first)) {}
+};
+
+template <int kDim>
+__global__ void SetUpQueriesKernel(const __grid_constant__ AttentionProblem problem,
+                                   const __grid_constant__ GradientBuffers gradients,
+                                   const __grid_constant__ QueryScratch scratch) {
+  const EdgeWarp warp(problem);
+#pragma unroll
+  for (int i = 0; i < kDim / 2; ++i) QuerySums<kDim>(scratch, warp.index)[32 * i] = 0;
+  const auto statistics = QueryStatistics::Of<kDim>(problem, gradients, warp.pair);
+  if (QuadLane() != 0) return;
+  for (int half = 0; half < 2; ++half) {
+    scratch.logit_offset[warp.index + Lane() / 4 + 8 * half] = statistics.logit_offset[half];
+    scratch.delta[warp.index + Lane() / 4 + 8 * half] = statistics.delta[half];
+  }
+}
+
+template <int kDim>
+__global__ void FinishQueriesKernel(const __grid_constant__ AttentionProblem problem,
+                                    const __grid_constant__ GradientBuffers gradients,
+                                    const __grid_constant__ QueryScratch scratch) {
+  const EdgeWarp warp(problem);
+  float sums[kDim / 2];
+#pragma unroll
+  for (int i = 0; i < kDim / 2; ++i) sums[i] = QuerySums<kDim>(scratch, warp.index)[32 * i];
+  warp.pair.Store(gradients.query, sums, {problem.scale, problem.scale});
+}
+
+}  // namespace
+
+cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gradients,
+                     const QueryScratch& scratch, cudaStream_t stream) {
+  return WithDim(problem.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    using Pass = TileBackward<kDim>;
+    const auto launch = [&](auto kernel, int blocks, int threads, size_t shared_bytes,
+                            auto... more) {
+      return Launch(kernel, dim3(blocks, problem.heads, problem.batch), threads, shared_bytes,
+                    stream, problem, gradients, scratch, more...);
+    };
+    const int edge_blocks = problem.groups * (problem.group_size / kEdgePlaces);
+    const int tiles =
+        std::max(1, problem.lists.stride[problem.heads_longest_first[0]] / Pass::kKeys);
+    cudaError_t status = launch(SetUpQueriesKernel<kDim>, edge_blocks, 2 * kEdgePlaces, 0);
+    if (status != cudaSuccess) return status;
+    status = launch(BackwardKernel<kDim>, problem.groups * tiles, 32 * kWarps,
+                    sizeof(typename Pass::Shared), tiles);
+    if (status != cudaSuccess) return status;
+    return launch(FinishQueriesKernel<kDim>, edge_blocks, 2 * kEdgePlaces, 0);
+  });
+}
+
+}  // namespace dsv::kernels::cuda::portable

@@ -1,0 +1,108 @@
+// The forward pass. A block takes up to 128 queries of one group, which its warps hold in their
+// registers, and streams the group's list past them.
+
+#include <algorithm>
+
+#include "kernels/cuda/portable/tiles.cuh"
+
+namespace dsv::kernels::cuda::portable {
+namespace {
+
+constexpr int kMaxBlockQueries = 128;
+
+// A warp's sets of 16 queries. With one, reading shared memory takes longer than the products.
+template <int kDim>
+constexpr int kSets = kDim > 128 ? 1 : 2;
+
+template <int kDim>
+constexpr int kTileKeys = kDim > 128  ? 32
+
+// A tile's list entries, spread over the lanes of each warp.
+template <int kRows>
+class WarpEntries {
+ public:
+  WarpEntries() = default;
+  DSV_DEVICE explicit WarpEntries(const int* from)
+      : low_(from[Lane()]), high_(kRows > 32 ? from[32 + Lane()] : 0) {}
+
+  // The whole warp must ask, for rows within the same 32.
+  DSV_DEVICE int operator[](int row) const {
+    return __shfl_sync(kAllLanes, row < 32 ? low_ : high_, row);
+  }
+
+ private:
+  int low_, high_;
+};
+
+template <int kDim>
+struct Stage {
+  Tile<kTileKeys<kDim>, kDim> keys, values;
+
+  DSV_DEVICE void Gather(const AttentionProblem& problem, int batch, int head,
+                         WarpEntries<kTileKeys<kDim>> entries) {
+    const EntryRows key_rows(problem.key, problem.tail_key, problem.keys, batch, head);
+    const EntryRows value_rows(problem.value, problem.tail_value, problem.keys, batch, head);
+    keys.Fill(blockDim.x, [&](int row, int byte) { return key_rows.At(entries[row], byte); });
+    values.Fill(blockDim.x, [&](int row, int byte) { return value_rows.At(entries[row], byte); });
+  }
+};
+
+template <int kDim>
+__global__ void __launch_bounds__(2 * kMaxBlockQueries / kSets<kDim>)
+    ForwardKernel(const __grid_constant__ AttentionProblem problem) {
+  constexpr int kOwn = kSets<kDim>, kKeys = kTileKeys<kDim>;
+  extern __shared__ __align__(16) char memory[];
+  const int batch = blockIdx.z, head = problem.heads_longest_first[blockIdx.y];
+  const int first_place = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * 16 * kOwn;
+  const int group = blockIdx.x * (blockDim.x / 2 * kOwn) / problem.group_size;
+  const auto pair = [&](int set) {
+    return QueryPair(problem, batch, head, first_place + 16 * set + Lane() / 4);
+  };
+  const ListExtent extent = problem.lists.extents[GroupIndex(problem, batch, head, group)];
+  const int* list = ListOf(problem, batch, head, group);
+
+  uint32_t queries[kOwn][kDim / 4];
+  RunningSoftmax softmax[kOwn];
+  float output[kOwn][kDim / 2] = {};
+#pragma unroll
+  for (int set = 0; set < kOwn; ++set) pair(set).Load(problem.query, queries[set]);
+
+  // Entries are read a tile ahead of the copies that need them.
+  WarpEntries<kKeys> entries;
+  if (extent.length > 0) entries = WarpEntries<kKeys>(list);
+  DoubleBuffered<kKeys>(
+      *reinterpret_cast<Stage<kDim>(*)[2]>(memory), extent.length,
+      [&](Stage<kDim>& stage, int entry) {
+        stage.Gather(problem, batch, head, entries);
+        if (entry + kKeys < extent.length) entries = WarpEntries<kKeys>(list + entry + kKeys);
+      },
+      [&](const Stage<kDim>& stage, int entry) {
+        float logits[kOwn][kKeys / 2] = {};
+        uint32_t weights[kOwn][kKeys / 4];
+        stage.keys.AddDotProducts(logits, InRegisters(queries));
+#pragma unroll
+        for (int set = 0; set < kOwn; ++set) {
+          if (entry < extent.biased)
+            AddBias(logits[set], BiasOf(problem, batch, head, group) + entry);
+          softmax[set].Advance(logits[set], problem.scale * kLog2E);
+          softmax[set].Rescale(output[set]);
+          Pack(logits[set], weights[set]);
+        }
+        stage.values.AddWeightedSum(output, InRegisters(weights), 0);
+      });
+#pragma unroll
+  for (int set = 0; set < kOwn; ++set) softmax[set].Store(problem, pair(set), output[set]);
+}
+
+}  // namespace
+
+cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream) {
+  const int queries = std::min(problem.group_size, kMaxBlockQueries);
+  const dim3 blocks(problem.groups * (problem.group_size / queries), problem.heads, problem.batch);
+  return WithDim(problem.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    return Launch(ForwardKernel<kDim>, blocks, 2 * queries / kSets<kDim>, 2 * sizeof(Stage<kDim>),
+                  stream, problem);
+  });
+}
+
+}  // namespace dsv::kernels::cuda::portable

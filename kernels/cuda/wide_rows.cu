@@ -1,0 +1,167 @@
+// GELU, and quantising to FP8. A block holds one row in its registers, since the row's scale needs
+// all of it, and has its next row on the way meanwhile.
+
+#include <cuda_fp8.h>
+
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/wide_rows.h"
+#include "kernels/runs.h"
+
+namespace dsv::kernels::cuda {
+namespace {
+
+constexpr int kPieces = kWideRowChannels / 8;
+constexpr int kMaxThreads = kWidestRow / kWideRowChannels;
+
+// A thread's share of a row. Outside the tensor it reads zeros and writes nothing.
+struct Share {
+  uint4 pieces[kPieces];
+
+  static DSV_DEVICE int Column(int piece) { return piece * blockDim.x + threadIdx.x; }
+  static DSV_DEVICE bool Valid(const WideRows& shape, int piece) {
+    return Column(piece) < shape.width / 8;
+  }
+  static DSV_DEVICE int64_t At(const WideRows& shape, int64_t row, int piece) {
+    return row * (shape.width / 8) + Column(piece);
+  }
+
+  static DSV_DEVICE Share Read(const WideRows& shape, const void* from, int64_t row) {
+    Share share = {};
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (row < shape.rows && Valid(shape, i))
+        share.pieces[i] = static_cast<const uint4*>(from)[At(shape, row, i)];
+    }
+    return share;
+  }
+
+  DSV_DEVICE void Write(const WideRows& shape, void* to, int64_t row) const {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (Valid(shape, i)) static_cast<uint4*>(to)[At(shape, row, i)] = pieces[i];
+    }
+  }
+
+  DSV_DEVICE void Set(int piece, const float (&values)[8]) {
+    uint32_t words[4];
+    Pack(values, words);
+    pieces[piece] = {words[0], words[1], words[2], words[3]};
+  }
+
+  // Takes the whole block. `turn` alternates between two buffers, which spares a second barrier.
+  DSV_DEVICE void WriteFp8(const WideRows& shape, int64_t row, int& turn) const {
+    __shared__ uint32_t by_warp[2][kMaxThreads / 32];
+    float values[8], largest = kLeastRange;
+#pragma unroll
+    for (const uint4& piece : pieces) {
+      Unpack(piece, values);
+      for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    }
+    // Positive floats are ordered as their bits are.
+    const uint32_t of_warp = __reduce_max_sync(kAllLanes, __float_as_uint(largest));
+    if (Lane() == 0) by_warp[turn][threadIdx.x / 32] = of_warp;
+    __syncthreads();
+    largest = __uint_as_float(
+        __reduce_max_sync(kAllLanes, Lane() < blockDim.x / 32 ? by_warp[turn][Lane()] : 0));
+    turn ^= 1;
+
+    if (threadIdx.x == 0) shape.scales[row] = largest / kLargestFp8;
+    const float factor = __fdividef(kLargestFp8, largest);
+    const auto four = [&](const float* from) {
+      return __nv_fp8x4_e4m3(
+                 float4{from[0] * factor, from[1] * factor, from[2] * factor, from[3] * factor})
+          .__x;
+    };
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      Unpack(pieces[i], values);
+      if (Valid(shape, i))
+        static_cast<uint2*>(shape.fp8)[At(shape, row, i)] = {four(values), four(values + 4)};
+    }
+  }
+};
+
+// In its tanh form, gelu(x) = x sigmoid(x (kLinear + kCubic x^2)).
+constexpr float kLinear = 1.5957691216f;
+constexpr float kCubic = kLinear * 0.044715f;
+
+DSV_DEVICE float GeluGate(float x) {
+  return __fdividef(1, 1 + Exp2(x * fmaf(-kLog2E * kCubic, x * x, -kLog2E * kLinear)));
+}
+
+template <bool kGelu>
+__global__ void __launch_bounds__(kMaxThreads)
+    QuantizeKernel(const __grid_constant__ WideRows shape, const void* rows) {
+  Share next = Share::Read(shape, rows, blockIdx.x);
+  int turn = 0;
+  for (int64_t row = blockIdx.x; row < shape.rows; row += gridDim.x) {
+    Share share = next;
+    next = Share::Read(shape, rows, row + gridDim.x);
+#pragma unroll
+    for (int i = 0; kGelu && i < kPieces; ++i) {
+      float values[8];
+      Unpack(share.pieces[i], values);
+      for (float& x : values) x *= GeluGate(x);
+      share.Set(i, values);
+    }
+    share.WriteFp8(shape, row, turn);
+  }
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    GeluBackwardKernel(const __grid_constant__ WideRows shape, void* hiddens, void* gradients,
+                       float* column_sums) {
+  float sums[kPieces][8] = {};
+  int turn = 0;
+  Share hidden = Share::Read(shape, hiddens, blockIdx.x);
+  Share upstream = Share::Read(shape, gradients, blockIdx.x);
+  for (int64_t row = blockIdx.x; row < shape.rows; row += gridDim.x) {
+    Share gradient;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      float xs[8], slopes[8];
+      Unpack(hidden.pieces[i], xs);
+      Unpack(upstream.pieces[i], slopes);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const float x = xs[j], gate = GeluGate(x);
+        xs[j] = x * gate;
+        slopes[j] *= fmaf(xs[j] * (1 - gate), fmaf(3 * kCubic, x * x, kLinear), gate);
+        sums[i][j] += slopes[j];
+      }
+      hidden.Set(i, xs);
+      gradient.Set(i, slopes);
+    }
+    hidden.Write(shape, hiddens, row);
+    gradient.Write(shape, gradients, row);
+    hidden = Share::Read(shape, hiddens, row + gridDim.x);
+    upstream = Share::Read(shape, gradients, row + gridDim.x);
+    if (shape.fp8 != nullptr) gradient.WriteFp8(shape, row, turn);
+  }
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    if (!Share::Valid(shape, i)) continue;
+    float4* to = reinterpret_cast<float4*>(column_sums) + 2 * Share::At(shape, blockIdx.x, i);
+    to[0] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+    to[1] = {sums[i][4], sums[i][5], sums[i][6], sums[i][7]};
+  }
+}
+
+int Threads(const WideRows& shape) { return CeilDiv(shape.width, 32 * kWideRowChannels) * 32; }
+
+}  // namespace
+
+cudaError_t QuantizeRows(const WideRows& shape, const void* rows, bool after_gelu,
+                         cudaStream_t stream) {
+  return Launch(after_gelu ? QuantizeKernel<true> : QuantizeKernel<false>, shape.blocks,
+                Threads(shape), 0, stream, shape, rows);
+}
+
+cudaError_t GeluBackward(const WideRows& shape, void* hidden, void* gradient, float* column_sums,
+                         cudaStream_t stream) {
+  return Launch(GeluBackwardKernel, shape.blocks, Threads(shape), 0, stream, shape, hidden,
+                gradient, column_sums);
+}
+
+}  // namespace dsv::kernels::cuda

@@ -1,0 +1,72 @@
+"""GELU's backward pass and FP8 products, against fp64."""
+
+import pytest
+import torch
+
+from reference.attention_cases import relative_error
+
+# Half of the step between neighbours, relative, in e4m3 and in bf16.
+FP8_ROUNDING = 2**-4
+BF16_ROUNDING = 2**-8
+SHAPES = [(1, 16), (37, 1536), (7000, 72), (301, 8960), (150, 16_384), (3, 16_400), (5, 20)]
+
+
+def gelu(x):
+    return torch.nn.functional.gelu(x, approximate="tanh")
+
+
+def assert_quantized(values, scales, expected):
+    assert values.dtype == torch.float8_e4m3fn
+    largest = expected.abs().amax(1, True)
+    torch.testing.assert_close(scales.double() * 448, largest, rtol=2 * BF16_ROUNDING, atol=1e-29)
+    # e4m3's least step is 2^-9 of a scale.
+    allowed = expected.abs() * (FP8_ROUNDING + 2 * BF16_ROUNDING) + scales * 2**-9
+    assert ((values.double() * scales - expected).abs() <= allowed).all()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_each_row_gets_its_own_scale(device, shape):
+    sizes = torch.logspace(-12, 6, shape[0], device=device)[:, None]
+    rows = (torch.randn(shape, device=device) * sizes).bfloat16()
+    rows[1::5] = 0
+    assert_quantized(*torch.ops.dsv.quantize_rows(rows), rows.double())
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_gelu_and_quantizing_in_one_pass(device, shape):
+    rows = (3 * torch.randn(shape, device=device)).bfloat16()
+    assert_quantized(*torch.ops.dsv.quantize_rows(rows, after_gelu=True), gelu(rows.double()))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_what_is_not_finite_spoils_its_own_row(device, bad):
+    left, right = torch.randn(2, 32, 64, device=device).bfloat16()
+    left[3, 5] = bad
+    finite = torch.ops.dsv.fp8_product(left, right).isfinite().any(1)
+    assert (~finite).nonzero().flatten().tolist() == [3]
+
+
+@pytest.mark.parametrize("rows", [0, 1, 333])
+def test_products_are_as_close_as_their_rounding_allows(device, rows):
+    left = torch.randn(rows, 1536, device=device).bfloat16()
+    right, bias = (torch.randn(size, device=device).bfloat16() for size in ((272, 1536), 272))
+    expected = left.double() @ right.double().T + 30 * bias.double()
+    actual = torch.ops.dsv.fp8_product(left, right, 30 * bias)
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) < FP8_ROUNDING * 2 / 3
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_gelu_backward(device, shape, fp8):
+    hidden, gradient = (3 * torch.randn(2, *shape, device=device)).bfloat16()
+    hidden[0, :2] = torch.tensor([-300, 300])
+    wide = hidden.double().requires_grad_()
+    [expected] = torch.autograd.grad(gelu(wide), wide, gradient.double())
+
+    sums, *quantized = torch.ops.dsv.gelu_backward_(hidden, gradient, fp8)
+    assert relative_error(hidden, gelu(wide.detach())) < BF16_ROUNDING
+    assert relative_error(gradient, expected) < BF16_ROUNDING
+    assert relative_error(sums, expected.sum(0)) < BF16_ROUNDING
+    if fp8:
+        assert_quantized(*quantized, gradient.double())
