@@ -3,6 +3,7 @@
   wan          Wan 14B at 480p and 81 frames, with all of the GPU
   wan_capped   the same under --cap-gib
   wan_fp8      and with FP8 frozen weights
+  wan_products all of the GPU, and FP8 products
   two_experts  both experts of Wan 2.2 A14B in one job, under the cap
   hunyuan      HunyuanVideo 1.5 at 480p and 121 frames, under the cap
 
@@ -29,7 +30,7 @@ from reference.diffusers_models import Transformer, write_data_for
 from reference.trainer import Attempt, Message
 
 GIB = 2**30
-VARIANTS = ("wan", "wan_capped", "wan_fp8", "two_experts", "hunyuan")
+VARIANTS = ("wan", "wan_capped", "wan_fp8", "wan_products", "two_experts", "hunyuan")
 # An expert's first step is dense, and its second is the first to allocate as the rest do.
 WARM_UP_STEPS = 2
 
@@ -80,7 +81,7 @@ def base_job(family: str, folder: Path, arguments: argparse.Namespace) -> Messag
         "model": {"pretrained": str(folder / "model")},
         "lora": {"rank": 32},
         "training": {"timestep_shift": 5},
-        "sparsity": {"density": 0.1, "max_dense_steps": 1, "ramp_steps": 0, "dense_above": 1},
+        "sparsity": {"density": 0.125, "max_dense_steps": 1, "ramp_steps": 0, "dense_above": 1},
     }
 
 
@@ -137,7 +138,9 @@ def main() -> None:
         for variant in arguments.variants:
             family = "hunyuan" if variant == "hunyuan" else "wan"
             job = base_job(family, Path(work, family), arguments)
-            if variant != "wan":
+            if variant == "wan_products":
+                job["training"]["precision"] = "PRECISION_FP8"
+            elif variant != "wan":
                 job["training"]["memory_limit_gib"] = arguments.cap_gib
             if variant == "wan_fp8":
                 job["training"]["frozen_weights"] = "fp8"

@@ -9,6 +9,7 @@ and recomputes the rest of every block:
                    selecting nothing fa4, flex or fastvideo
   dsv_dense        dsv-trainer
   dsv_sparse       the same with DSV: selection, predictors, profiler and tail are all counted
+  dsv_sparse_fp8   dsv_sparse with FP8 products
   dsv_sparse_auto  dsv_sparse, keeping as many activations as memory allows
 
     python -m benchmarks.step --json [--tokens 32768 131072] [--blocks 30] [--variants ...]
@@ -36,7 +37,14 @@ from reference.torch_wan import Attend, Block, Wan, WanConfig, gradients, random
 from reference.trainer import Attempt, Message, read_slot, train, write_random_data
 
 PEER_VARIANTS = {f"torch_{peer}": peer for peer in PEERS}
-VARIANTS = ("torch_dense", *PEER_VARIANTS, "dsv_dense", "dsv_sparse", "dsv_sparse_auto")
+VARIANTS = (
+    "torch_dense",
+    *PEER_VARIANTS,
+    "dsv_dense",
+    "dsv_sparse",
+    "dsv_sparse_fp8",
+    "dsv_sparse_auto",
+)
 TEXT_TOKENS = 512
 FRAME = (32, 32)  # In tokens.
 # The first compiles, or is DSV's dense stage; the second is the first to allocate as the rest do.
@@ -193,6 +201,8 @@ def time_variants(tokens: int, folder: Path, options: argparse.Namespace) -> dic
             sparsity = forced_sparsity(options.density, options.group_size)
             recompute = "RECOMPUTE_AUTO" if variant == "dsv_sparse_auto" else "RECOMPUTE_ALL"
             job = wan_job(data, options.blocks, sparsity, recompute)
+            if variant == "dsv_sparse_fp8":
+                job["training"]["precision"] = "PRECISION_FP8"
             result = time_trainer(job, folder / variant, options.device, options.sparse_steps)
         # The mean, since some of DSV's work comes only every few steps.
         results[variant] = result | {"seconds": statistics.fmean(result["steps"])}

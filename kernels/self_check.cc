@@ -145,12 +145,7 @@ void CheckKernels(at::Device device, int64_t head_dim, int64_t group_size, doubl
   }).get();
 }
 
-void CheckFp8Products(at::Device device) {
-  TORCH_CHECK(HasFp8(device),
-              "this GPU has no FP8 products; they need compute capability 8.9, as Ada, Hopper and "
-              "Blackwell have");
-  Checker(device, kSelfCheckTolerance).Fp8();
-}
+void CheckFp8Products(at::Device device) { Checker(device, kSelfCheckTolerance).Fp8(); }
 
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
   library.def(

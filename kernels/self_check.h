@@ -17,7 +17,7 @@ inline constexpr double kSelfCheckTolerance = 0.02;
 void CheckKernels(at::Device device, int64_t head_dim, int64_t group_size,
                   double tolerance = kSelfCheckTolerance);
 
-// The same for FP8 products, which also throws if the device has none.
+// The same for FP8 products, on a device that has them.
 void CheckFp8Products(at::Device device);
 
 }  // namespace dsv::kernels

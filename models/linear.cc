@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/block_ops.h"
+#include "kernels/gelu.h"
 #include "models/derivative.h"
 
 namespace dsv::model {
@@ -12,7 +13,12 @@ namespace {
 
 at::Tensor Rows(const at::Tensor& activations) { return activations.flatten(0, 1); }
 at::Tensor Matrix(const at::Tensor& weight) { return weight.flatten(1); }
-at::Tensor Gelu(const at::Tensor& x) { return at::gelu(x, "tanh"); }
+at::Tensor ValueOf(const Parameter* parameter) {
+  return parameter != nullptr ? parameter->value : at::Tensor();
+}
+kernels::Fp8Rows QuantizeColumns(const at::Tensor& weight) {
+  return kernels::QuantizeRows(weight.t().contiguous());
+}
 
 // `rows` with the batch and tokens of `like`.
 at::Tensor Unflatten(const at::Tensor& rows, const at::Tensor& like) {
@@ -30,45 +36,76 @@ void MultiplyInto(at::Tensor sum, const at::Tensor& left, const at::Tensor& righ
 
 }  // namespace
 
-at::Tensor Linear::Narrowed(const at::Tensor& x) const {
-  return x.mm(adapter_.a->value.t()).mul_(adapter_.scale);
+Linear Linear::WithoutFp8() const {
+  Linear layer = *this;
+  layer.allows_fp8_ = false;
+  return layer;
 }
 
-at::Tensor Linear::Product(const at::Tensor& x) const {
+bool Linear::InFp8() const {
+  return allows_fp8_ && weight_->in_fp8 && weight_->value.size(0) % kernels::kFp8Unit == 0 &&
+         weight_->value.size(1) % kernels::kFp8Unit == 0;
+}
+
+at::Tensor Linear::Weight() const {
+  if (adapter_.a == nullptr) return Matrix(weight_->value);
+  return at::addmm(Matrix(weight_->value), adapter_.b->value, adapter_.a->value, 1, adapter_.scale);
+}
+
+at::Tensor Linear::Product(const kernels::Fp8Rows& x) const {
+  return kernels::Fp8Product(x, kernels::QuantizeRows(Weight()), ValueOf(bias_));
+}
+
+at::Tensor Linear::Product(const at::Tensor& x, bool gelu) const {
   const at::NoGradGuard no_grad;
-  const at::Tensor weight = Matrix(weight_->value).t();
-  at::Tensor product = bias_ != nullptr ? at::addmm(bias_->value, x, weight) : x.mm(weight);
-  if (adapter_.a != nullptr) product.addmm_(Narrowed(x), adapter_.b->value.t());
-  return product;
+  if (InFp8()) return Product(gelu ? kernels::QuantizeGelu(x) : kernels::QuantizeRows(x));
+  return at::linear(gelu ? at::gelu(x, "tanh") : x, Weight(), ValueOf(bias_));
 }
 
-at::Tensor Linear::AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient) const {
-  if (weight_->trained) {
-    MultiplyInto(Matrix(weight_->gradient), gradient.t(), x, /*keep=*/1);
-    if (bias_ != nullptr) {
-      bias_->gradient.add_(gradient.sum(0, false, bias_->gradient.scalar_type()));
-    }
+// `gate`, if defined, is [channels], and multiplies the layer's output.
+void Linear::AddAdapterGradients(const at::Tensor& x, const at::Tensor& gradient,
+                                 const at::Tensor& gate) const {
+  const auto& [a, b, scale] = adapter_;
+  const at::Tensor of_b = at::empty_like(b->gradient);
+  MultiplyInto(of_b, gradient.t(), x.mm(a->value.t()), /*keep=*/0);
+  b->gradient.add_(gate.defined() ? of_b.mul_(gate.unsqueeze(1)) : of_b, scale);
+  const at::Tensor gated = gate.defined() ? b->value * gate.unsqueeze(1) : b->value;
+  MultiplyInto(a->gradient, gradient.mm((gated * scale).to(x.scalar_type())).t(), x, /*keep=*/1);
+}
+
+void Linear::AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient,
+                                   const at::Tensor& column_sums) const {
+  if (!learns()) return;
+  if (!weight_->trained) return AddAdapterGradients(x, gradient);
+  MultiplyInto(Matrix(weight_->gradient), gradient.t(), x, /*keep=*/1);
+  if (bias_ == nullptr) return;
+  bias_->gradient.add_(
+      column_sums.defined() ? column_sums : gradient.sum(0, false, bias_->gradient.scalar_type()));
+}
+
+void Linear::AddInputGradient(const at::Tensor& gradient, at::Tensor& sum,
+                              const kernels::Fp8Rows& in_fp8) const {
+  if (InFp8()) {
+    const at::Tensor product =
+        kernels::Fp8Product(in_fp8.values.defined() ? in_fp8 : kernels::QuantizeRows(gradient),
+                            QuantizeColumns(Weight()));
+    sum = sum.defined() ? sum.add_(product) : product;
+  } else {
+    sum = sum.defined() ? sum.addmm_(gradient, Weight()) : gradient.mm(Weight());
   }
-  if (adapter_.a == nullptr) return {};
-  at::Tensor narrowed_gradient = gradient.mm(adapter_.b->value).mul_(adapter_.scale);
-  MultiplyInto(adapter_.b->gradient, gradient.t(), Narrowed(x), /*keep=*/1);
-  MultiplyInto(adapter_.a->gradient, narrowed_gradient.t(), x, /*keep=*/1);
-  return narrowed_gradient;
-}
-
-void Linear::AddInputGradient(const at::Tensor& gradient, const at::Tensor& narrowed_gradient,
-                              at::Tensor& sum) const {
-  const at::Tensor weight = Matrix(weight_->value);
-  sum = sum.defined() ? sum.addmm_(gradient, weight) : gradient.mm(weight);
-  if (narrowed_gradient.defined()) sum.addmm_(narrowed_gradient, adapter_.a->value);
 }
 
 at::Tensor Linear::operator()(const at::Tensor& x) const { return Each({*this}, x)[0]; }
 
 Tensors Linear::Each(const std::vector<Linear>& layers, const at::Tensor& x) {
   const at::Tensor rows = Rows(x.detach());
+  const kernels::Fp8Rows in_fp8 = std::ranges::any_of(layers, &Linear::InFp8)
+                                      ? kernels::QuantizeRows(rows)
+                                      : kernels::Fp8Rows();
   Tensors outputs;
-  for (const Linear& layer : layers) outputs.push_back(Unflatten(layer.Product(rows), x));
+  for (const Linear& layer : layers) {
+    outputs.push_back(Unflatten(layer.InFp8() ? layer.Product(in_fp8) : layer.Product(rows), x));
+  }
   const bool learns = std::ranges::any_of(layers, &Linear::learns);
   Record({x}, learns, outputs,
          [layers, kept = learns ? rows : at::Tensor(), sizes = x.sizes().vec(),
@@ -77,20 +114,55 @@ Tensors Linear::Each(const std::vector<Linear>& layers, const at::Tensor& x) {
            for (size_t i = 0; i < layers.size(); ++i) {
              if (!gradients[i].defined()) continue;
              const at::Tensor gradient = Rows(gradients[i]).contiguous();
-             const at::Tensor narrowed = layers[i].AddParameterGradients(kept, gradient);
-             if (goes_back) layers[i].AddInputGradient(gradient, narrowed, sum);
+             layers[i].AddParameterGradients(kept, gradient);
+             if (goes_back) layers[i].AddInputGradient(gradient, sum);
            }
            return Tensors{sum.defined() ? at::_unsafe_view(sum, sizes) : sum};
          });
   return outputs;
 }
 
-// The backward pass of gate * layer(activation(x)), without the layer's output. With G = dy' h for
-// a clip, the weight's gradient is gate * G and the gate's is the row sum of W * G, plus the bias's
-// share. So the output is neither stored nor recomputed, and the gate costs no pass over tokens.
-Tensors Linear::TrainedGatedBackward(const at::Tensor& x, bool gelu, const at::Tensor& gate,
-                                     const at::Tensor& gradient) const {
-  const at::Tensor& weight = weight_->value;
+at::Tensor Linear::GatedOutput(const at::Tensor& residual, const at::Tensor& x, bool gelu,
+                               const at::Tensor& gate, OutputUse use) const {
+  if (use == OutputUse::kGraphOnly) return Placeholder(residual.sizes(), residual.options());
+  const at::NoGradGuard no_grad;
+  return kernels::GatedResidual(residual, Unflatten(Product(Rows(x), gelu), x), gate).detach();
+}
+
+// The gate goes on the weight, where it costs no pass over the tokens.
+at::Tensor Linear::GatedInputGradient(const at::Tensor& gate, const at::Tensor& gradient) const {
+  const at::Tensor weight = Weight();
+  at::Tensor gated = at::empty_like(weight);
+  const auto gated_for = [&](int64_t clip) {
+    return at::mul_out(gated, gate[clip].unsqueeze(1), weight);
+  };
+  if (InFp8()) {
+    Tensors clips;
+    for (int64_t clip = 0; clip < gradient.size(0); ++clip) {
+      clips.push_back(kernels::Fp8Product(kernels::QuantizeRows(gradient[clip]),
+                                          QuantizeColumns(gated_for(clip))));
+    }
+    return clips.size() == 1 ? clips[0].unsqueeze(0) : at::stack(clips);
+  }
+  at::Tensor result =
+      at::empty({gradient.size(0), gradient.size(1), weight.size(1)}, weight.options());
+  for (int64_t clip = 0; clip < gradient.size(0); ++clip) {
+    at::Tensor rows = result[clip];
+    at::mm_out(rows, gradient[clip], gated_for(clip));
+  }
+  return result;
+}
+
+// With G = dy' x for a clip, the weight's gradient is gate * G and the gate's is the row sum of
+// W * G, plus the bias's share. So the layer's output is neither stored nor recomputed.
+at::Tensor Linear::AddGatedParameterGradients(const at::Tensor& x, const at::Tensor& gate,
+                                              const at::Tensor& gradient) const {
+  if (!weight_->trained) {
+    for (int64_t clip = 0; learns() && clip < x.size(0); ++clip) {
+      AddAdapterGradients(x[clip], gradient[clip], gate[clip]);
+    }
+    return {};
+  }
   at::Tensor gate_gradient;
   if (bias_ != nullptr) {
     const at::Tensor token_sums = gradient.sum(1, false, gate.scalar_type());
@@ -99,53 +171,25 @@ Tensors Linear::TrainedGatedBackward(const at::Tensor& x, bool gelu, const at::T
   } else {
     gate_gradient = at::zeros(gate.sizes(), gate.options());
   }
-
-  const at::Tensor outer = at::empty(weight.sizes(), gate.options());
+  const at::Tensor outer = at::empty(weight_->value.sizes(), gate.options());
   for (int64_t clip = 0; clip < x.size(0); ++clip) {
-    MultiplyInto(outer, gradient[clip].t(), gelu ? Gelu(x[clip]) : x[clip], /*keep=*/0);
+    MultiplyInto(outer, gradient[clip].t(), x[clip], /*keep=*/0);
     weight_->gradient.addcmul_(outer, gate[clip].unsqueeze(1));
-    gate_gradient[clip].add_(outer.mul_(weight).sum(1));
+    gate_gradient[clip].add_(outer.mul_(weight_->value).sum(1));
   }
-
-  at::Tensor gated = at::empty({x.size(0), weight.size(0), weight.size(1)}, weight.options());
-  at::mul_out(gated, gate.unsqueeze(2), weight);
-  const at::Tensor x_gradient = at::empty(x.sizes(), x.options());
-  for (int64_t clip = 0; clip < x.size(0); ++clip) {
-    at::Tensor rows = x_gradient[clip];
-    at::mm_out(rows, gradient[clip], gated[clip]);
-  }
-  return {x_gradient, gate_gradient};
-}
-
-at::Tensor Linear::FrozenGatedBackward(const at::Tensor& x, bool gelu, const at::Tensor& gate,
-                                       const at::Tensor& gradient) const {
-  at::Tensor gated = at::empty_like(gradient);
-  at::mul_out(gated, gradient, gate.unsqueeze(1));
-  const at::Tensor narrowed =
-      learns() ? AddParameterGradients(Rows(gelu ? Gelu(x) : x), Rows(gated)) : at::Tensor();
-  at::Tensor x_gradient;
-  AddInputGradient(Rows(gated), narrowed, x_gradient);
-  return Unflatten(x_gradient, x);
+  return gate_gradient;
 }
 
 at::Tensor Linear::AddGatedProduct(const at::Tensor& residual, const at::Tensor& x, bool gelu,
                                    const at::Tensor& gate, OutputUse use) const {
-  at::Tensor output;
-  if (const at::NoGradGuard no_grad; use == OutputUse::kValue) {
-    const at::Tensor branch = Unflatten(Product(Rows(gelu ? Gelu(x) : x)), x);
-    output = kernels::GatedResidual(residual, branch, gate).detach();
-  } else {
-    output = Placeholder(residual.sizes(), residual.options());
-  }
+  at::Tensor output = GatedOutput(residual, x, gelu, gate, use);
   Record({residual, x, gate}, learns(), {output},
          [layer = *this, x = x.detach(), gelu, gate = gate.detach()](const Tensors& gradients) {
            if (!gradients[0].defined()) return Tensors(3);
            const at::Tensor gradient = gradients[0].contiguous();
-           Tensors inner = layer.weight_->trained
-                               ? layer.TrainedGatedBackward(x, gelu, gate, gradient)
-                               : Tensors{layer.FrozenGatedBackward(x, gelu, gate, gradient), {}};
-           if (gelu) at::gelu_backward_out(inner[0], inner[0], x, "tanh");
-           return Tensors{gradients[0], inner[0], inner[1]};
+           const at::Tensor of_x = layer.GatedInputGradient(gate, gradient);
+           if (gelu) kernels::GeluBackward(Rows(x), Rows(of_x), /*fp8=*/false);
+           return Tensors{gradients[0], of_x, layer.AddGatedParameterGradients(x, gate, gradient)};
          });
   return output;
 }
@@ -155,16 +199,35 @@ at::Tensor Linear::AddGated(const at::Tensor& residual, const at::Tensor& x,
   return AddGatedProduct(residual, x, /*gelu=*/false, gate, OutputUse::kValue);
 }
 
+// Both layers share one step of the backward pass, so that `up` gets what GELU's found on its way.
 at::Tensor Linear::AddGatedMlp(const at::Tensor& residual, const Linear& up, const at::Tensor& x,
                                const at::Tensor& gate, OutputUse use) const {
+  const at::Tensor rows = Rows(x.detach());
   // The GELU of cuBLASLt's epilogue is the tanh form; on the CPU it is not.
   if (x.is_cuda() && x.scalar_type() == at::kBFloat16 && x.numel() > 0 &&
-      !at::GradMode::is_enabled() && up.adapter_.a == nullptr) {
-    const at::Tensor hidden = at::_addmm_activation(up.bias_->value, Rows(x), up.weight_->value.t(),
-                                                    1, 1, /*use_gelu=*/true);
+      !at::GradMode::is_enabled() && !up.InFp8()) {
+    const at::Tensor hidden =
+        at::_addmm_activation(up.bias_->value, rows, up.Weight().t(), 1, 1, /*use_gelu=*/true);
     return AddGated(residual, Unflatten(hidden, x), gate);
   }
-  return AddGatedProduct(residual, up(x), /*gelu=*/true, gate, use);
+  at::Tensor hidden = Unflatten(up.Product(rows), x);
+  at::Tensor output = GatedOutput(residual, hidden, /*gelu=*/true, gate, use);
+  Record({residual, x, gate}, learns() || up.learns(), {output},
+         [down = *this, up, rows, hidden = std::move(hidden),
+          gate = gate.detach()](const Tensors& gradients) {
+           if (!gradients[0].defined()) return Tensors(3);
+           const at::Tensor gradient = gradients[0].contiguous();
+           const at::Tensor of_hidden = Rows(down.GatedInputGradient(gate, gradient));
+           const kernels::GeluGradient found =
+               kernels::GeluBackward(Rows(hidden), of_hidden, up.InFp8());
+           const at::Tensor of_gate = down.AddGatedParameterGradients(hidden, gate, gradient);
+           hidden.set_();  // Frees it.
+           up.AddParameterGradients(rows, of_hidden, found.column_sums);
+           at::Tensor of_x;
+           up.AddInputGradient(of_hidden, of_x, found.fp8);
+           return Tensors{gradients[0], Unflatten(of_x, gradient), of_gate};
+         });
+  return output;
 }
 
 }  // namespace dsv::model

@@ -10,6 +10,7 @@
 
 #include <vector>
 
+#include "kernels/fp8.h"
 #include "models/parameters.h"
 
 namespace dsv::model {
@@ -17,7 +18,11 @@ namespace dsv::model {
 // Whether a result is wanted, or only as a place to start the backward pass from.
 enum class OutputUse { kValue, kGraphOnly };
 
-// x W' + b, plus scale x A' B' with an adapter.
+// x (W + scale B A)' + b, where A and B are the adapter's. Their sum is rounded as a trained weight
+// is, and costs less than passing over the tokens for them.
+//
+// If the weight is lent `in_fp8`, the output and the input's gradient come from FP8 products. The
+// parameters' gradients never do.
 class Linear {
  public:
   struct Adapter {
@@ -30,6 +35,9 @@ class Linear {
   Linear(const Parameter* weight, const Parameter* bias, Adapter adapter)
       : weight_(weight), bias_(bias), adapter_(adapter) {}
 
+  // For a layer of few rows, which FP8 would not make faster.
+  Linear WithoutFp8() const;
+
   at::Tensor operator()(const at::Tensor& x) const;
   // Several layers of one input, whose gradient then sums inside the matrix products.
   static std::vector<at::Tensor> Each(const std::vector<Linear>& layers, const at::Tensor& x);
@@ -41,31 +49,40 @@ class Linear {
   // residual + gate * layer(gelu(up(x))), with the tanh form of GELU.
   at::Tensor AddGatedMlp(const at::Tensor& residual, const Linear& up, const at::Tensor& x,
                          const at::Tensor& gate, OutputUse use) const;
-  // What those two come to: residual + gate * layer(x), with x through the GELU first if `gelu`.
+  // residual + gate * layer(x), with x through the GELU first if `gelu`. The backward pass then
+  // overwrites x.
   at::Tensor AddGatedProduct(const at::Tensor& residual, const at::Tensor& x, bool gelu,
                              const at::Tensor& gate, OutputUse use) const;
 
  private:
   bool learns() const { return weight_->trained || (adapter_.a != nullptr && adapter_.a->trained); }
 
-  // Autograd sees none of these. They take rows, [batch * tokens, channels].
-  at::Tensor Product(const at::Tensor& x) const;
-  // scale x A', the adapter's few channels.
-  at::Tensor Narrowed(const at::Tensor& x) const;
-  // Returns the gradient of Narrowed(x), if there is an adapter.
-  at::Tensor AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient) const;
-  void AddInputGradient(const at::Tensor& gradient, const at::Tensor& narrowed_gradient,
-                        at::Tensor& sum) const;
+  bool InFp8() const;
 
-  std::vector<at::Tensor> TrainedGatedBackward(const at::Tensor& x, bool gelu,
-                                               const at::Tensor& gate,
-                                               const at::Tensor& gradient) const;
-  at::Tensor FrozenGatedBackward(const at::Tensor& x, bool gelu, const at::Tensor& gate,
-                                 const at::Tensor& gradient) const;
+  // Autograd sees none of these. They take rows, [batch * tokens, channels].
+  at::Tensor Weight() const;
+  at::Tensor Product(const at::Tensor& x, bool gelu = false) const;
+  at::Tensor Product(const kernels::Fp8Rows& x) const;
+  // What is known of `gradient` is passed along, and what is undefined is computed.
+  void AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient,
+                             const at::Tensor& column_sums = {}) const;
+  void AddAdapterGradients(const at::Tensor& x, const at::Tensor& gradient,
+                           const at::Tensor& gate = {}) const;
+  void AddInputGradient(const at::Tensor& gradient, at::Tensor& sum,
+                        const kernels::Fp8Rows& in_fp8 = {}) const;
+
+  // These take activations.
+  at::Tensor GatedOutput(const at::Tensor& residual, const at::Tensor& x, bool gelu,
+                         const at::Tensor& gate, OutputUse use) const;
+  at::Tensor GatedInputGradient(const at::Tensor& gate, const at::Tensor& gradient) const;
+  // Returns the gate's gradient.
+  at::Tensor AddGatedParameterGradients(const at::Tensor& x, const at::Tensor& gate,
+                                        const at::Tensor& gradient) const;
 
   const Parameter* weight_ = nullptr;
   const Parameter* bias_ = nullptr;  // Null if another rank adds it.
   Adapter adapter_;
+  bool allows_fp8_ = true;
 };
 
 }  // namespace dsv::model

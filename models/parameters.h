@@ -44,6 +44,8 @@ struct Parameter {
 
   // Whether it learns. The WeightStore says.
   bool trained = false;
+  // Whether its products take FP8 in the pass under way. The WeightStore says that too.
+  bool in_fp8 = false;
   // Defined only while lent. If it is split, this and the gradient are the rank's part.
   at::Tensor value;
   // fp32 or fp64; the backward pass adds to it. Undefined for a frozen parameter.

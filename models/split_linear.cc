@@ -84,7 +84,9 @@ Tensors SplitLinear::Each(const std::vector<SplitLinear>& layers, const at::Tens
 }
 
 Tensors SplitLinear::EachOfWhole(const std::vector<SplitLinear>& layers, const at::Tensor& x) {
-  Tensors outputs = EachPart(layers, x);
+  std::vector<SplitLinear> precise = layers;
+  for (SplitLinear& layer : precise) layer.part_ = layer.part_.WithoutFp8();
+  Tensors outputs = EachPart(precise, x);
   const TensorGroup* group = layers[0].group_;
   if (group == nullptr) return outputs;
   for (at::Tensor& output : outputs) {

@@ -59,11 +59,12 @@ class Accounts {
 
   MemoryEstimate Estimate(const MemoryPlan& plan) const {
     const bool recomputes = plan.kept_blocks == 0;
-    // A trained weight's gradient is held before it is added up, and so is the weight times its
-    // gate. A frozen one's gate goes on the output's gradient instead.
-    const double scratch = lora_ ? split_ * Activation()
-                                 : (ExactBytes(job_) + job_.element_bytes()) * model_.width() *
-                                       model_.ffn_dim / split_;
+    // A trained weight's gradient is held before it is added up. A weight with an adapter has a
+    // merged copy, and that times its gate.
+    const double weights = (lora_ ? 2 * job_.element_bytes() : ExactBytes(job_)) * model_.width() *
+                           model_.ffn_dim / split_;
+    const bool in_fp8 = job_.spec.training().precision() == v1::PRECISION_FP8;
+    const double scratch = weights + (in_fp8 ? Hidden() / 2 : 0);
     // The gradients of the input and of attention's output; Q, O, dO, K and V packed for sending.
     const int around = job_.group_ranks() > 1 ? 2 + 5 : 2;
     return {.state_bytes = StateBytes(plan),

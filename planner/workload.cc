@@ -19,6 +19,7 @@ int ClipsPerGroup(const v1::JobSpec& spec) {
 int JobSize::element_bytes() const {
   switch (spec.training().precision()) {
     case v1::PRECISION_BF16:
+    case v1::PRECISION_FP8:
       return 2;
     case v1::PRECISION_FP32:
       return 4;

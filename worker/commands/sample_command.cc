@@ -60,7 +60,9 @@ v1::JobSpec JobToSample(const SampleFlags& flags, const Checkpoint& checkpoint) 
     throw JobError("--attention is dsv, but the job trained dense and has no predictors");
   }
   // bf16 is for a GPU's speed; on most CPUs it is far slower.
-  if (job.training().precision() == v1::PRECISION_BF16) job.mutable_training()->clear_precision();
+  const v1::Precision precision = job.training().precision();
+  if (precision == v1::PRECISION_BF16 || precision == v1::PRECISION_FP8)
+    job.mutable_training()->clear_precision();
   job.mutable_training()->set_batch_size(1);
   job.clear_parallel();
   job.mutable_parallel()->set_ranks(1);

@@ -6,7 +6,10 @@
 #include <cmath>
 #include <utility>
 
+#include "kernels/fp8.h"
+#include "kernels/self_check.h"
 #include "planner/layout_protos.h"
+#include "worker/io/errors.h"
 
 namespace dsv::trainer {
 namespace {
@@ -14,6 +17,7 @@ namespace {
 at::ScalarType ComputeType(v1::Precision precision, at::Device device) {
   switch (precision) {
     case v1::PRECISION_BF16:
+    case v1::PRECISION_FP8:
       return at::kBFloat16;
     case v1::PRECISION_FP32:
       return at::kFloat;
@@ -65,6 +69,7 @@ Expert::Expert(ExpertSpec which, const RankModelOptions& options, const at::Tens
            .tensor_group = mesh.tensor.size() > 1 ? &tensor_ranks : nullptr})),
       weights(model->parameters(), TrainedPart(spec, options),
               {.fp8 = options.job.training().frozen_weights() == "fp8",
+               .fp8_products = options.job.training().precision() == v1::PRECISION_FP8,
                .first_streamed_block = options.shape.blocks - options.streamed_blocks,
                .accumulated_blocks = options.accumulated_blocks},
               compute, mesh),
@@ -75,6 +80,13 @@ RankModel::RankModel(RankModelOptions options, const Mesh& mesh)
     : compute_(at::device(mesh.device)
                    .dtype(ComputeType(options.job.training().precision(), mesh.device))),
       context_ranks_(mesh.context.size()) {
+  if (options.training && options.job.training().precision() == v1::PRECISION_FP8) {
+    if (!kernels::HasFp8(mesh.device)) {
+      throw JobError(
+          "training.precision is fp8, which needs an Ada, Hopper or Blackwell GPU; use bf16");
+    }
+    kernels::CheckFp8Products(mesh.device);
+  }
   for (const ExpertSpec& spec : ExpertsOf(options.job.model())) {
     if (!spec.learns && options.training && !DrawsSamples(options.job)) continue;
     Expert& expert = experts_.emplace_back(spec, options, compute_, mesh);

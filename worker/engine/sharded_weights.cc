@@ -31,6 +31,8 @@ ShardedWeights::ShardedWeights(model::Parameters& parameters, Trained trained,
   for (Parameter& parameter : parameters) {
     const bool adapter = parameter.kind == ParameterKind::kAdapter;
     parameter.trained = trained == Trained::kAll || (trained == Trained::kAdapters && adapter);
+    if (storage.fp8_products && parameter.block != Parameter::kWholePass)
+      in_fp8_.push_back(&parameter);
     // Biases are too few to be worth rounding.
     const bool matrices = !parameter.trained && !adapter &&
                           parameter.block != Parameter::kWholePass &&
@@ -71,6 +73,7 @@ void ShardedWeights::BeginStep(int64_t passes) {
 
 void ShardedWeights::BeginPass(bool training) {
   if (training) --passes_left_;
+  for (Parameter* parameter : in_fp8_) parameter->in_fp8 = training;
   Lend(Parameter::kWholePass, training);
   for (Group& group : groups_) {
     if (group.block == 0) Gather(group);

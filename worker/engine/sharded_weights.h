@@ -29,6 +29,7 @@ enum class Trained { kAll, kAdapters, kNone };
 struct WeightStorage {
   // How the blocks' frozen matrices are held.
   bool fp8 = false;
+  bool fp8_products = false;  // In the blocks, and only in passes that train.
   int64_t first_streamed_block = std::numeric_limits<int64_t>::max();  // From it on, on the host.
   // So many of the first blocks keep their whole gradient until a step's last pass.
   int64_t accumulated_blocks = 0;
@@ -98,6 +99,7 @@ class ShardedWeights : public model::WeightStore {
   WeightStorage storage_;
   at::Device device_;
   std::vector<Group> groups_;
+  std::vector<model::Parameter*> in_fp8_;
   std::optional<int64_t> current_block_;
   int64_t passes_left_ = 0;  // After the one under way.
   std::vector<Reduction> reductions_;

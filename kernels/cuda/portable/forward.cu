@@ -15,7 +15,7 @@ template <int kDim>
 constexpr int kSets = kDim > 128 ? 1 : 2;
 
 template <int kDim>
-constexpr int kTileKeys = kDim > 128  ? 32
+constexpr int kTileKeys = kDim > 64 ? 32 : 64;
 
 // A tile's list entries, spread over the lanes of each warp.
 template <int kRows>
