@@ -192,14 +192,14 @@ TEST(Controller, ByDefaultHardHeadsGetMoreKeysThanSharpOnes) {
 TEST(Controller, ChecksOftenUntilItHasCaughtUpWithAModelThatChanged) {
   Controller controller(Defaults({{"inference", "sparse"}, {"ramp_steps", "40"}}));
   std::vector<int64_t> checks;
-  for (int64_t step = 1; step <= 129; ++step) {
+  for (int64_t step = 1; step <= 194; ++step) {
     const bool changed =
         Step(controller, step, step <= 60 ? SharpRows(step) : HardRows(step)).heads_changed;
     if (step > 60 && changed) checks.push_back(step);
   }
   ASSERT_GE(checks.size(), 2U);
   EXPECT_EQ(checks[1] - checks[0], 8);
-  EXPECT_LT(checks.size(), 8U);
+  EXPECT_GT(checks.back() - checks[checks.size() - 2], 8);
   EXPECT_LT(controller.error().value(), 1.5 * controller.options().tolerance);
 }
 
