@@ -14,7 +14,7 @@ struct KeptAttention;
 // forward pass never runs twice.
 struct AttentionRecord {
   at::Tensor output;                          // [batch, local tokens, heads, head_dim]
-  std::shared_ptr<const KeptAttention> kept;  // Log-sum-exps, selections and fetched rows' places.
+  std::shared_ptr<const KeptAttention> kept;  // Log-sum-exps, selections and fetched rows.
 };
 
 struct InputGradients {

@@ -3,20 +3,24 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "attention/exchange/tail_shards.h"
-#include "attention/round_exchanges.h"
 #include "attention/sparsity/key_unions.h"
 #include "kernels/selection.h"
 
 namespace dsv::attention {
 
 struct KeptPass {
-  Schedule schedule;
-  std::vector<TaskState> tasks;   // This rank's, by round.
-  std::vector<RowMasks> fetched;  // By round: the rows that selective tasks asked for.
-  std::optional<TailShard> tail;  // If they need one.
+  std::shared_ptr<const ExchangePlan> plan;
+  std::vector<TaskState> tasks;     // This rank's, by round.
+  std::optional<RowFilter> filter;  // The keys that travelled, if any task was selective.
+  std::optional<TailShard> tail;    // If those need one.
+  // By round, or empty if the backward pass must send them again.
+  std::vector<TaskInputs> inputs;
+  std::vector<at::Tensor> outputs;
 };
 
 namespace {
@@ -42,206 +46,243 @@ TaskInputs SplitQueryRows(const Schedule& schedule, const at::Tensor& rows) {
           .query_features = rows.slice(3, -kernels::kFeatureRank)};
 }
 
-// A byte for each key: its run within its cell, above a bit that asks for its row.
+// Two bytes for each key: whether its row is wanted, and its run within its cell.
 at::Tensor KeyRequests(const kernels::SparsePattern& pattern, const Schedule& schedule) {
-  static_assert(kernels::kCell / kernels::kKeyRun <= 128);
-  at::Tensor bytes =
+  static_assert(kernels::kCell / kernels::kKeyRun <= 256);
+  const at::Tensor wanted =
       kernels::UnpackSelection(sparsity::UnionOfGroups(pattern.selection), schedule.grid_tokens)
           .to(at::kByte);
+  at::Tensor runs = at::zeros_like(wanted);
   if (pattern.key_places.defined()) {
-    bytes += (pattern.key_places.remainder(schedule.cell).floor_divide(kernels::kKeyRun) * 2)
-                 .to(at::kByte);
+    runs +=
+        pattern.key_places.remainder(schedule.cell).floor_divide(kernels::kKeyRun).to(at::kByte);
   }
-  return at::constant_pad_nd(bytes, {0, schedule.tokens - schedule.grid_tokens}, 1);
+  const int64_t global = schedule.tokens - schedule.grid_tokens;
+  return at::stack(
+      {at::constant_pad_nd(wanted, {0, global}, 1), at::constant_pad_nd(runs, {0, global})}, 3);
 }
 
-// Lets selective tasks choose from the keys' features, tells each home which rows they want, and
-// narrows the exchanges to those. The queries stay at the tasks.
-void RequestSelectedKeys(TaskRunner& runner, const BlockCall& call, int rank,
-                         const LocalInputs& home, std::vector<RoundExchanges>& exchanges,
-                         KeptPass& kept) {
-  const Schedule& schedule = kept.schedule;
-  std::vector<size_t> rounds;
-  for (size_t round = 0; round < exchanges.size(); ++round) {
-    if (exchanges[round].selected_keys) rounds.push_back(round);
-  }
-  if (rounds.empty()) return;
+at::Tensor EveryKeyRequested(const Task& task, const Schedule& schedule, const at::Tensor& like) {
+  const int64_t tokens = task.heads.empty() ? 0 : schedule.tokens;
+  const at::Tensor requests =
+      at::zeros({like.size(0), std::ssize(task.heads), tokens, 2}, like.options().dtype(at::kByte));
+  requests.select(3, 0).fill_(1);
+  return requests;
+}
 
-  at::Tensor features = runner.controller()->scorer().KeyFeatures(
-      sparsity::HeadSet::Consecutive(call.block, 0, home.key.size(2)), home.key.transpose(1, 2));
-  if (features.defined()) features = features.transpose(1, 2).contiguous();
-  for (const size_t round : rounds) {
-    exchanges[round].queries.Deliver(home.query);
-    if (features.defined()) exchanges[round].selected_keys->Deliver(features);
+at::Tensor SideBySide(const at::Tensor& key, const at::Tensor& value) {
+  return at::cat({key, value}, 3).contiguous();
+}
+
+void SetKeysAndValues(const at::Tensor& side_by_side, TaskInputs& inputs) {
+  const auto halves = side_by_side.chunk(2, 3);
+  inputs.key = halves[0];
+  inputs.value = halves[1];
+}
+
+// Where the tasks' results for each query come home. They are summed where cells are shared.
+at::Tensor RoomByQuery(const Schedule& schedule, const at::Tensor& query) {
+  const at::Tensor rows = at::empty(query.sizes(), query.options());
+  return schedule.cells_are_shared ? rows.zero_() : rows;
+}
+
+// Lets selective tasks choose from the keys' features, and tells each home which rows they want.
+void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, const at::Tensor& key,
+                Delivery& queries, const Route& keys, std::vector<TaskInputs>& inputs,
+                KeptPass& kept) {
+  const Schedule& schedule = kept.plan->schedule;
+  const int rank = network.group().rank();
+  const at::Tensor home_features = runner.controller()->scorer().KeyFeatures(
+      sparsity::HeadSet::Consecutive(call.block, 0, key.size(2)), key.transpose(1, 2));
+  std::optional<Delivery> features;
+  if (home_features.defined()) {
+    features.emplace(Route(network, kept.plan->features), Pass::kForward,
+                     home_features.transpose(1, 2).contiguous());
+  }
+  for (size_t round = 0; round < inputs.size(); ++round) {
+    queries.Start(round);
+    if (features) features->Start(round);
   }
 
-  const at::TensorOptions bytes = home.key.options().dtype(at::kByte);
-  for (const size_t round : rounds) {
+  std::vector<at::Tensor> requests;
+  for (size_t round = 0; round < inputs.size(); ++round) {
     const Task& task = schedule.rounds[round][rank];
-    Exchange& queries = exchanges[round].queries;
-    Exchange& keys = *exchanges[round].selected_keys;
-    const at::Tensor task_features = features.defined() ? keys.Receive() : at::Tensor();
-    at::Tensor requests = at::empty({0, 0, 0}, bytes);
+    inputs[round] = SplitQueryRows(schedule, queries.Receive(round));
+    const at::Tensor task_features = features ? features->Receive(round) : at::Tensor();
     if (task.kind == TaskKind::kSelective) {
-      TaskState& state = kept.tasks[round];
-      runner.Select(call, task, SplitQueryRows(schedule, queries.route.Receive(*queries.delivery)),
-                    task_features, state);
-      requests = KeyRequests(*state.attention.pattern, schedule);
+      runner.Select(call, task, inputs[round], task_features, kept.tasks[round]);
+      requests.push_back(KeyRequests(*kept.tasks[round].attention.pattern, schedule));
+    } else {
+      requests.push_back(EveryKeyRequested(task, schedule, key));
     }
-    keys.Return({requests.unsqueeze(3)});
   }
 
   // All tasks of a head had the same features, so they name the same runs.
   const at::Tensor requested =
-      at::zeros({home.key.size(0), home.key.size(1), home.key.size(2), 1}, bytes);
-  std::vector<at::Tensor> masks;
-  std::vector<int64_t> sizes;
-  for (const size_t round : rounds) {
-    Transfer& request = *exchanges[round].selected_keys->returned;
-    exchanges[round].selected_keys->route.CopyHome(request, requested);
-    for (const at::Tensor& mask : {request.Wait(), request.sent}) {
-      masks.push_back(mask);
-      sizes.push_back(mask.size(0));
-    }
-  }
-  if (runner.controller()->options().tail) {
+      at::zeros({key.size(0), key.size(1), key.size(2), 2}, key.options().dtype(at::kByte));
+  kept.filter = keys.Request(requests, requested);
+  if (kept.plan->tail) {
     kept.tail.emplace(schedule.shards[rank], schedule.grid_tokens, schedule.cell,
-                      requested.floor_divide(2));
+                      requested.narrow(3, 1, 1));
   }
-  masks = at::cat(masks).bitwise_and(1).cpu().split_with_sizes(sizes);
-  for (size_t i = 0; i < rounds.size(); ++i) {
-    kept.fetched[rounds[i]] = {.home = masks[2 * i], .task = masks[2 * i + 1]};
-    std::optional<Exchange>& keys = exchanges[rounds[i]].selected_keys;
-    keys = Exchange{.route = keys->route.Filter(kept.fetched[rounds[i]])};
-  }
-}
-
-// The tasks' results for each query, from all rounds.
-at::Tensor CollectByQuery(const Schedule& schedule, const at::Tensor& query,
-                          std::vector<RoundExchanges>& exchanges) {
-  at::Tensor rows = at::empty(query.sizes(), query.options());
-  if (schedule.cells_are_shared) rows.zero_();
-  for (RoundExchanges& round : exchanges) {
-    const Route& route = round.queries.route;
-    schedule.cells_are_shared ? route.AddHome(*round.queries.returned, rows)
-                              : route.CopyHome(*round.queries.returned, rows);
-  }
-  return rows;
 }
 
 at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall& call,
-                           const LocalInputs& inputs, KeptPass& kept) {
-  const Schedule& schedule = kept.schedule;
-  const int rank = network.group.rank();
-  const LocalInputs home = {QueryRows(runner, call, schedule, inputs.query), inputs.key,
-                            inputs.value};
-  std::vector<RoundExchanges> exchanges;
-  exchanges.reserve(schedule.rounds.size());
-  for (const Round& round : schedule.rounds) {
-    exchanges.push_back(MakeExchanges(network, runner, schedule, round, home.query));
-  }
-  RequestSelectedKeys(runner, call, rank, home, exchanges, kept);
+                           const LocalInputs& home, bool keeps_rows, KeptPass& kept) {
+  const ExchangePlan& plan = *kept.plan;
+  const Schedule& schedule = plan.schedule;
+  const size_t rounds = schedule.rounds.size();
+  const Route query_route(network, plan.queries);
+  Route key_route(network, plan.keys);
+  std::vector<TaskInputs> inputs(rounds);
 
-  const at::Tensor keys_and_values = at::cat({home.key, home.value}, 3).contiguous();
-  at::Tensor tail;
-  for (RoundExchanges& round : exchanges) {
-    DeliverRound(round, home.query, keys_and_values);
-    if (!round.tail) continue;
-    if (!tail.defined()) tail = kept.tail->Shares(keys_and_values);
-    round.tail->Deliver(tail);
+  Delivery queries(query_route, Pass::kForward, QueryRows(runner, call, schedule, home.query));
+  const bool selective = plan.features != nullptr;
+  if (selective) {
+    SelectKeys(network, runner, call, home.key, queries, key_route, inputs, kept);
+    key_route = key_route.Filtered(*kept.filter);
+  }
+  at::Tensor keys_and_values = SideBySide(home.key, home.value);
+  Delivery keys(key_route, Pass::kForward, keys_and_values);
+  std::optional<Delivery> tail;
+  if (kept.tail) {
+    tail.emplace(Route(network, plan.tail), Pass::kForward, kept.tail->Shares(keys_and_values));
+  }
+  keys_and_values.reset();
+  for (size_t round = 0; round < rounds; ++round) {
+    if (!selective) queries.Start(round);
+    keys.Start(round);
+    if (tail) tail->Start(round);
   }
 
-  for (size_t round = 0; round < exchanges.size(); ++round) {
-    const Task& task = schedule.rounds[round][rank];
+  at::Tensor output = RoomByQuery(schedule, home.query);
+  Return outputs(query_route, Pass::kForward, output, schedule.cells_are_shared);
+  for (size_t round = 0; round < rounds; ++round) {
+    const Task& task = schedule.rounds[round][network.group().rank()];
     TaskState& state = kept.tasks[round];
-    TaskInputs rows = SplitQueryRows(schedule, exchanges[round].queries.Receive());
-    ReceiveKeys(exchanges[round], task, rows);
-    if (exchanges[round].tail) {
-      const auto means = exchanges[round].tail->Receive().chunk(2, 3);
+    TaskInputs rows = selective ? std::exchange(inputs[round], {})
+                                : SplitQueryRows(schedule, queries.Receive(round));
+    SetKeysAndValues(keys.Receive(round), rows);
+    if (tail) {
+      const auto means = tail->Receive(round).chunk(2, 3);
       if (task.kind == TaskKind::kSelective) {
         state.attention.pattern->tail_key = means[0];
         state.attention.pattern->tail_value = means[1];
       }
     }
-    exchanges[round].queries.Return({task.kind == TaskKind::kIdle
-                                         ? NoRows(inputs.query)
-                                         : runner.Forward(call, task, rows, state)});
+    const at::Tensor result =
+        task.kind == TaskKind::kIdle ? NoRows(output) : runner.Forward(call, task, rows, state);
+    outputs.Start(round, result);
+    if (!keeps_rows) continue;
+    kept.inputs.push_back(std::move(rows));
+    kept.outputs.push_back(result);
   }
-
-  return CollectByQuery(schedule, inputs.query, exchanges);
+  outputs.Wait();
+  return output;
 }
 
-InputGradients CollectGradients(const KeptPass& kept, const at::Tensor& query,
-                                std::vector<RoundExchanges>& exchanges) {
-  const Schedule& schedule = kept.schedule;
-  const auto pair_shape = [&](int64_t tokens) {
-    return std::vector<int64_t>{query.size(0), tokens, query.size(2), 2 * query.size(3)};
-  };
-  const at::TensorOptions exact = query.options().dtype(at::toOpMathType(query.scalar_type()));
-  const at::Tensor of_query = CollectByQuery(schedule, query, exchanges);
-  const at::Tensor of_pair = schedule.heads_are_whole
-                                 ? at::empty(pair_shape(query.size(1)), query.options())
-                                 : at::zeros(pair_shape(query.size(1)), exact);
-  at::Tensor of_tail;
-  for (RoundExchanges& round : exchanges) {
-    if (schedule.heads_are_whole) {
-      round.all_keys->route.CopyHome(*round.all_keys->returned, of_pair);
-      continue;
-    }
-    for (std::optional<Exchange>* keys : {&round.all_keys, &round.selected_keys}) {
-      if (*keys) (*keys)->route.AddHome(*(*keys)->returned, of_pair);
-    }
-    if (!round.tail) continue;
-    if (!of_tail.defined()) of_tail = at::zeros(pair_shape(kept.tail->runs()), exact);
-    round.tail->route.AddHome(*round.tail->returned, of_tail);
+// The gradients of a pass, on their way home.
+class GradientReturns {
+ public:
+  GradientReturns(Network& network, const KeptPass& kept, const Route& queries, const Route& keys,
+                  const at::Tensor& query)
+      : kept_(kept),
+        of_query_(RoomByQuery(kept.plan->schedule, query)),
+        of_pair_(RoomForPairs(query, query.size(1), !kept.plan->schedule.heads_are_whole)),
+        queries_(queries, Pass::kBackward, of_query_, kept.plan->schedule.cells_are_shared),
+        pairs_(keys, Pass::kBackward, of_pair_, !kept.plan->schedule.heads_are_whole) {
+    if (!kept.tail) return;
+    of_tail_ = RoomForPairs(query, kept.tail->runs(), /*summed=*/true);
+    tail_.emplace(Route(network, kept.plan->tail), Pass::kBackward, of_tail_, /*sums=*/true);
   }
-  if (of_tail.defined()) kept.tail->AddGradient(of_tail, of_pair);
-  const auto halves = of_pair.chunk(2, 3);
-  return {of_query, halves[0].to(query.scalar_type()).contiguous(),
-          halves[1].to(query.scalar_type()).contiguous()};
-}
+
+  // A task that is idle has no gradients, and one that is not selective none for the tail.
+  void Start(size_t round, const kernels::AttentionGradients& of) {
+    const auto or_none = [&](const at::Tensor& rows) {
+      return rows.defined() ? rows : NoRows(of_query_);
+    };
+    queries_.Start(round, or_none(of.query));
+    pairs_.Start(round, {or_none(of.key), or_none(of.value)});
+    if (tail_) tail_->Start(round, {or_none(of.tail_key), or_none(of.tail_value)});
+  }
+
+  InputGradients Wait() {
+    queries_.Wait();
+    pairs_.Wait();
+    if (tail_) {
+      tail_->Wait();
+      kept_.tail->AddGradient(of_tail_, of_pair_);
+    }
+    const auto halves = of_pair_.chunk(2, 3);
+    return {of_query_, halves[0].to(of_query_.scalar_type()).contiguous(),
+            halves[1].to(of_query_.scalar_type()).contiguous()};
+  }
+
+ private:
+  static at::Tensor RoomForPairs(const at::Tensor& query, int64_t tokens, bool summed) {
+    const std::array<int64_t, 4> shape = {query.size(0), tokens, query.size(2), 2 * query.size(3)};
+    return summed ? at::zeros(shape, query.options().dtype(at::toOpMathType(query.scalar_type())))
+                  : at::empty(shape, query.options());
+  }
+
+  const KeptPass& kept_;
+  at::Tensor of_query_;
+  at::Tensor of_pair_;
+  at::Tensor of_tail_;
+  Return queries_;
+  Return pairs_;
+  std::optional<Return> tail_;
+};
 
 InputGradients BackwardTogether(Network& network, TaskRunner& runner, const PassRecord& record,
                                 const LocalInputs& home, const at::Tensor& output_gradient) {
   const KeptPass& kept = *record.kept;
-  const Schedule& schedule = kept.schedule;
-  const int rank = network.group.rank();
-  std::vector<RoundExchanges> exchanges;
-  {
-    const at::Tensor by_query =
-        at::cat({home.query, record.output, output_gradient}, 3).contiguous();
-    const at::Tensor keys_and_values = at::cat({home.key, home.value}, 3).contiguous();
-    for (size_t round = 0; round < schedule.rounds.size(); ++round) {
-      RoundExchanges& added = exchanges.emplace_back(
-          MakeExchanges(network, runner, schedule, schedule.rounds[round], by_query));
-      if (added.selected_keys) {
-        added.selected_keys->route = added.selected_keys->route.Filter(kept.fetched[round]);
-      }
-      DeliverRound(added, by_query, keys_and_values);
-    }
+  const Schedule& schedule = kept.plan->schedule;
+  const size_t rounds = schedule.rounds.size();
+  const Route query_route(network, kept.plan->queries);
+  Route key_route(network, kept.plan->keys);
+  if (kept.filter) key_route = key_route.Filtered(*kept.filter);
+
+  const bool resends = kept.inputs.empty();
+  Delivery by_query(
+      query_route, Pass::kBackward,
+      (resends ? at::cat({home.query, record.output, output_gradient}, 3) : output_gradient)
+          .contiguous());
+  std::optional<Delivery> keys;
+  if (resends) keys.emplace(key_route, Pass::kBackward, SideBySide(home.key, home.value));
+  for (size_t round = rounds; round-- > 0;) {
+    by_query.Start(round);
+    if (keys) keys->Start(round);
   }
 
-  const at::Tensor none = NoRows(home.query);
-  const kernels::AttentionGradients nothing = {none, none, none, none, none};
-  for (size_t index = 0; index < exchanges.size(); ++index) {
-    RoundExchanges& round = exchanges[index];
-    const Task& task = schedule.rounds[index][rank];
-    const auto by_query = round.queries.Receive().chunk(3, 3);
-    TaskInputs rows = {.query = by_query[0]};
-    ReceiveKeys(round, task, rows);
-    const kernels::AttentionGradients gradients =
-        task.kind == TaskKind::kIdle
-            ? nothing
-            : runner.Backward(rows, by_query[1], by_query[2], kept.tasks[index]);
-    const bool selective = task.kind == TaskKind::kSelective;
-    const kernels::AttentionGradients& of_all = selective ? nothing : gradients;
-    const kernels::AttentionGradients& of_selected = selective ? gradients : nothing;
-    round.queries.Return({gradients.query});
-    if (round.all_keys) round.all_keys->Return({of_all.key, of_all.value});
-    if (round.selected_keys) round.selected_keys->Return({of_selected.key, of_selected.value});
-    if (round.tail) round.tail->Return({of_selected.tail_key, of_selected.tail_value});
+  GradientReturns returns(network, kept, query_route, key_route, home.query);
+  for (size_t round = rounds; round-- > 0;) {
+    const TaskKind kind = schedule.rounds[round][network.group().rank()].kind;
+    const auto received = by_query.Receive(round).chunk(resends ? 3 : 1, 3);
+    TaskInputs rows = resends ? TaskInputs{.query = received[0]} : kept.inputs[round];
+    if (keys) SetKeysAndValues(keys->Receive(round), rows);
+    kernels::AttentionGradients gradients;
+    if (kind != TaskKind::kIdle) {
+      gradients = runner.Backward(rows, resends ? received[1] : kept.outputs[round],
+                                  received.back(), kept.tasks[round]);
+    }
+    if (kind != TaskKind::kSelective) gradients.tail_key = gradients.tail_value = at::Tensor();
+    returns.Start(round, gradients);
   }
-  return CollectGradients(kept, home.query, exchanges);
+  return returns.Wait();
+}
+
+// What the fullest rank would hold, so that all ranks come to one answer.
+int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
+  std::vector<int64_t> rows(schedule.shards.size());
+  for (const Round& round : schedule.rounds) {
+    for (size_t rank = 0; rank < round.size(); ++rank) {
+      int64_t tokens = schedule.tokens;
+      for (const TokenRange& held : round[rank].held) tokens += held.size();
+      rows[rank] += 2 * tokens * std::ssize(round[rank].heads);
+    }
+  }
+  return std::ranges::max(rows) * query.size(0) * query.size(3) * query.element_size();
 }
 
 // On one rank a task's heads are consecutive, and its rows are views.
@@ -262,7 +303,7 @@ at::Tensor ForwardAlone(TaskRunner& runner, const BlockCall& call, const LocalIn
                         KeptPass& kept) {
   std::vector<at::Tensor> outputs;
   for (size_t round = 0; round < kept.tasks.size(); ++round) {
-    const Task& task = kept.schedule.rounds[round][0];
+    const Task& task = kept.plan->schedule.rounds[round][0];
     outputs.push_back(runner.Forward(call, task, HeadsOf(task, home), kept.tasks[round]));
   }
   return JoinHeads(std::move(outputs));
@@ -275,7 +316,7 @@ InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const
   std::vector<at::Tensor> of_key;
   std::vector<at::Tensor> of_value;
   for (size_t round = 0; round < kept.tasks.size(); ++round) {
-    const Task& task = kept.schedule.rounds[round][0];
+    const Task& task = kept.plan->schedule.rounds[round][0];
     const kernels::AttentionGradients gradients =
         runner.Backward(HeadsOf(task, home), HeadsOf(task, record.output),
                         HeadsOf(task, output_gradient), kept.tasks[round]);
@@ -290,20 +331,19 @@ InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const
 }  // namespace
 
 PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
-                      Schedule schedule, const LocalInputs& inputs) {
+                      std::shared_ptr<const ExchangePlan> plan, const LocalInputs& inputs,
+                      int64_t kept_row_bytes) {
   auto kept = std::make_shared<KeptPass>();
-  kept->tasks.resize(schedule.rounds.size());
-  kept->fetched.resize(schedule.rounds.size());
-  kept->schedule = std::move(schedule);
-  return {.output = network.group.size() == 1
-                        ? ForwardAlone(runner, call, inputs, *kept)
-                        : ForwardTogether(network, runner, call, inputs, *kept),
-          .kept = kept};
+  kept->tasks.resize(plan->schedule.rounds.size());
+  kept->plan = std::move(plan);
+  if (network.group().size() == 1) return {ForwardAlone(runner, call, inputs, *kept), kept};
+  const bool keeps_rows = BytesToKeep(kept->plan->schedule, inputs.query) <= kept_row_bytes;
+  return {ForwardTogether(network, runner, call, inputs, keeps_rows, *kept), kept};
 }
 
 InputGradients RunBackward(Network& network, TaskRunner& runner, const PassRecord& record,
                            const LocalInputs& inputs, const at::Tensor& output_gradient) {
-  return network.group.size() == 1
+  return network.group().size() == 1
              ? BackwardAlone(runner, record, inputs, output_gradient)
              : BackwardTogether(network, runner, record, inputs, output_gradient);
 }
@@ -318,23 +358,24 @@ void RunObservation(Network& network, sparsity::Controller& controller, const Bl
     controller.Observe(call.block, first_head,
                        {rows[0], rows[1], rows[2], sequence.grid, sequence.noise_levels});
   };
-  const int ranks = network.group.size();
+  const int ranks = network.group().size();
   if (ranks == 1) {
     for (at::Tensor& each : rows) each = each.narrow(1, 0, sequence.grid.tokens()).transpose(1, 2);
     return observe(0);
   }
   const int64_t heads = inputs.query.size(2);
   const sparsity::HeadSet all = sparsity::HeadSet::Consecutive(call.block, 0, heads);
-  std::vector<RowRequest> requests;
+  RouteShape shape = {inputs.query.size(0), heads, {shards.begin(), shards.end()}};
+  std::vector<RowRequest>& requests = shape.requests.emplace_back();
   for (int rank = 0; rank < ranks; ++rank) {
-    const int64_t first = rank * heads / ranks;
-    requests.push_back({std::span(all.heads).subspan(first, (rank + 1) * heads / ranks - first),
-                        {{0, call.sequence.grid.tokens()}}});
+    const auto first = [&](int of) { return all.heads.begin() + of * heads / ranks; };
+    requests.push_back({{first(rank), first(rank + 1)}, {{0, sequence.grid.tokens()}}});
   }
-  Exchange exchange = {.route = Route(network, inputs.query.size(0), heads, shards, requests)};
-  exchange.Deliver(at::cat(rows, 3).contiguous());
-  rows = exchange.Receive().chunk(std::ssize(rows), 3);
-  const std::span<const int64_t> mine = requests[network.group.rank()].heads;
+  Delivery delivery(Route(network, std::make_shared<UploadedPlan>(network, shape)), Pass::kForward,
+                    at::cat(rows, 3).contiguous());
+  delivery.Start(0);
+  rows = delivery.Receive(0).chunk(std::ssize(rows), 3);
+  const std::span<const int64_t> mine = requests[network.group().rank()].heads;
   if (!mine.empty()) observe(mine.front());
 }
 

@@ -2,7 +2,7 @@
 //
 // All rounds' inputs are sent at the start and each round's results as soon as they exist, so a
 // rank computes while later rounds arrive, and waits for slower ranks only at the end. The backward
-// pass sends its inputs again rather than hold them.
+// pass takes the rounds in reverse.
 //
 // Tensors are [batch, local tokens, heads, head_dim]. Every rank of the group makes the same calls.
 
@@ -11,8 +11,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "attention/attention_record.h"
-#include "attention/exchange/route.h"
-#include "attention/schedule.h"
+#include "attention/exchange_plan.h"
 #include "attention/sparsity/controller.h"
 #include "attention/task_runner.h"
 
@@ -32,9 +31,12 @@ struct PassRecord {
   std::shared_ptr<const KeptPass> kept;
 };
 
-// With selective tasks it waits for the device once, to learn how many rows travel.
+// With selective tasks it waits for the device once, to learn how many rows travel. If no
+// rank's rows come to more than `kept_row_bytes`, which all ranks give alike, the record holds
+// them; otherwise the backward pass sends them again.
 PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
-                      Schedule schedule, const LocalInputs& inputs);
+                      std::shared_ptr<const ExchangePlan> plan, const LocalInputs& inputs,
+                      int64_t kept_row_bytes);
 
 InputGradients RunBackward(Network& network, TaskRunner& runner, const PassRecord& record,
                            const LocalInputs& inputs, const at::Tensor& output_gradient);

@@ -1,77 +1,71 @@
 #include "attention/rebalancer.h"
 
 #include <ATen/ATen.h>
-#include <unistd.h>
 
-#include <array>
-#include <climits>
 #include <cmath>
-#include <map>
+#include <utility>
 
-#include "attention/layout/rebalance.h"
+#include "attention/head_loads.h"
 #include "attention/sparsity/device.h"
 
 namespace dsv::attention {
 namespace {
 
-// Ranks with one host name share a node's fast links.
-std::vector<layout::Rank> FindNodes(const ProcessGroup& context, at::Device device) {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), HOST_NAME_MAX);
-  const at::Tensor hosts = at::zeros({context.size()}, at::kLong);
-  hosts[context.rank()].fill_(static_cast<int64_t>(std::hash<std::string_view>()(name.data())));
-  context.SumOnHost(hosts, device);
-
-  std::map<int64_t, int> nodes;
-  std::vector<layout::Rank> ranks(context.size());
-  for (int rank = 0; rank < context.size(); ++rank) {
-    const int next = static_cast<int>(nodes.size());
-    ranks[rank].node = nodes.emplace(hosts[rank].item<int64_t>(), next).first->second;
-  }
-  return ranks;
-}
-
-std::vector<layout::BlockLoad> LoadsOf(const sparsity::Controller& controller) {
-  std::vector<layout::BlockLoad> loads(controller.options().blocks);
-  int64_t index = 0;
-  for (const sparsity::HeadSummary& head : controller.Summary()) {
-    loads[index++ / controller.options().heads].push_back(
-        {head.density, head.dense, head.key_unions});
-  }
-  return loads;
-}
+constexpr size_t kTimedSteps = 16;
 
 }  // namespace
 
-Rebalancer::Rebalancer(const sparsity::Controller& controller, const layout::Costs& costs,
-                       ProcessGroup context)
-    : controller_(controller),
-      costs_(costs),
-      context_(std::move(context)),
-      ranks_(FindNodes(context_, controller.options().device)) {}
-
-bool Rebalancer::Update(int64_t step, bool heads_changed, layout::Layout& current,
+bool Rebalancer::Update(const Step& step, layout::Layout& current,
                         std::vector<std::string>& notes) {
-  if (heads_changed) gain_missed_.reset();
-  const std::optional<double> required = layout::RequiredGain(changed_step_, step);
-  if (!required || required == gain_missed_) return false;
+  if (steps_.size() == kTimedSteps) steps_.erase(steps_.begin());
+  steps_.push_back(step.timed);
+  if (step.heads_changed) gain_missed_.reset();
+  const std::optional<double> required = layout::RequiredGain(changed_step_, step.number);
+  if (!required) return false;
+  if (trial_ && TrialFailed()) {
+    current = std::move(trial_->previous);
+    refuted_gain_ = trial_->predicted_gain;
+    trial_.reset();
+    steps_.clear();
+    changed_step_ = step.number;
+    notes.push_back(c10::str(
+        "attention's last layout measured slower, and is taken back after step ", step.number));
+    return true;
+  }
+  trial_.reset();
+  if (required == gain_missed_) return false;
 
   // One rank searches, since other processors may round another way.
   layout::Layout chosen;
-  if (context_.rank() == 0) {
-    layout::Proposal proposal = layout::Propose(Model(), LoadsOf(controller_), current);
-    if (proposal.Gain() >= *required) chosen = std::move(proposal.layout);
+  double gain = 0;
+  if (network_.group().rank() == 0) {
+    layout::Proposal proposal =
+        layout::Propose(Model(step.band_shares), LoadsOf(controller_), current);
+    gain = proposal.Gain();
+    if (gain >= layout::GainAfterRefutation(*required, refuted_gain_)) {
+      chosen = std::move(proposal.layout);
+    }
   }
   chosen = Share(chosen);
   gain_missed_ = required;
   if (chosen.empty()) return false;
-  current = std::move(chosen);
-  changed_step_ = step;
-  notes.push_back(c10::str("attention's work is shared out anew after step ", step));
+  trial_ = {std::exchange(current, std::move(chosen)), std::exchange(steps_, {}), gain};
+  refuted_gain_ = 0;
+  changed_step_ = step.number;
+  notes.push_back(c10::str("attention's work is shared out anew after step ", step.number));
   return true;
 }
 
-layout::CostModel Rebalancer::Model() const {
+// By the first rank's clock.
+bool Rebalancer::TrialFailed() const {
+  const bool slower =
+      network_.group().rank() == 0 && layout::MeasuredSlowdown(trial_->steps_before, steps_);
+  const at::Tensor verdict = at::tensor({static_cast<int64_t>(slower)});
+  network_.group().SumOnHost(verdict, network_.device());
+  return verdict.item<int64_t>() != 0;
+}
+
+layout::CostModel Rebalancer::Model(const std::vector<double>& band_shares) const {
   const sparsity::Options& options = controller_.options();
   const auto element_bytes = static_cast<int>(c10::elementSize(options.dtype));
   const layout::Workload workload = {
@@ -83,20 +77,24 @@ layout::CostModel Rebalancer::Model() const {
           options.selector == sparsity::Selector::kWindow ? 0 : int{kernels::kFeatureRank},
       .may_fetch_selectively = options.selector != sparsity::Selector::kFullRank,
       .takes_cells = controller_.grouping() == sparsity::Grouping::kContent,
-      .costs = costs_,
-      .footprint =
-          layout::ExchangeFootprint(static_cast<double>(options.head_dim * element_bytes))};
+      .costs = options_.costs,
+      .footprint = layout::ExchangeFootprint(static_cast<double>(options.head_dim * element_bytes)),
+      .kept_row_bytes = static_cast<double>(options_.kept_row_bytes),
+      .band_shares = band_shares};
 
   // The model's own needs are unknown here, so a layout may take only a little more memory than
   // whole heads do.
   constexpr double kSpareMemoryShare = 1.0 / 32;
   layout::Topology topology = {
-      .ranks = ranks_, .links = options.device.is_cpu() ? layout::kCpuLinks : layout::kGpuLinks};
+      .links = options_.links.Or(options.device.is_cpu() ? layout::kCpuLinks : layout::kGpuLinks)};
+  for (int rank = 0; rank < network_.group().size(); ++rank) {
+    topology.ranks.push_back({.node = network_.nodes().NodeOf(rank)});
+  }
   if (const auto memory = sparsity::DeviceMemoryBytes(options.device)) {
     const layout::AttentionFootprint& footprint = workload.footprint;
     topology.attention_memory_bytes =
         kSpareMemoryShare * static_cast<double>(*memory) +
-        std::ceil(static_cast<double>(options.heads) / context_.size()) *
+        std::ceil(static_cast<double>(options.heads) / network_.group().size()) *
             static_cast<double>(workload.tokens) *
             (footprint.bytes_per_query + footprint.bytes_per_key);
   }
@@ -115,11 +113,11 @@ layout::Layout Rebalancer::Share(const layout::Layout& first_ranks) const {
   }
   const at::Device device = controller_.options().device;
   const at::Tensor count = at::tensor({static_cast<int64_t>(fields.size())});
-  context_.SumOnHost(count, device);
+  network_.group().SumOnHost(count, device);
   fields.resize(count.item<int64_t>());
   if (fields.empty()) return {};
   const at::Tensor shared = at::tensor(fields);
-  context_.SumOnHost(shared, device);
+  network_.group().SumOnHost(shared, device);
 
   layout::Layout blocks(controller_.options().blocks);
   for (int64_t first = 0; first < shared.numel(); first += kFields) {

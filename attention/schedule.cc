@@ -1,7 +1,7 @@
 #include "attention/schedule.h"
 
 #include <algorithm>
-#include <map>
+#include <limits>
 #include <utility>
 
 #include "attention/sparsity/density.h"
@@ -9,8 +9,6 @@
 
 namespace dsv::attention {
 namespace {
-
-constexpr int64_t kMostChunks = 4;
 
 TokenRange TokensOf(layout::GroupRange groups, int64_t tokens, int64_t group_size) {
   return {std::min(groups.begin * group_size, tokens), std::min(groups.end * group_size, tokens)};
@@ -69,6 +67,13 @@ std::vector<std::vector<Task>> TasksByHead(const layout::BlockLayout& items,
   return by_rank;
 }
 
+void SortDensestFirst(std::vector<Task>& tasks, std::span<const int64_t> key_counts) {
+  std::ranges::stable_sort(tasks, std::greater(), [&](const Task& task) {
+    return task.kind == TaskKind::kDense ? std::numeric_limits<int64_t>::max()
+                                         : key_counts[task.heads.front()];
+  });
+}
+
 std::vector<Task> MergeAlike(std::vector<Task> tasks, bool only_neighbours) {
   std::vector<Task> merged;
   for (Task& task : tasks) {
@@ -89,13 +94,13 @@ std::vector<Task> CutIntoChunks(const std::vector<Task>& tasks, int64_t chunk_qu
   std::vector<Task> chunks;
   for (const Task& task : tasks) {
     const int64_t heads = std::ssize(task.heads);
-    const int64_t count = std::clamp<int64_t>(heads * task.QueryCount() / chunk_queries, 1,
-                                              std::min(heads, kMostChunks));
+    const int64_t count = layout::ChunkCount(heads, task.QueryCount(), chunk_queries);
     for (int64_t chunk = 0; chunk < count; ++chunk) {
       chunks.push_back({.kind = task.kind,
                         .heads = {task.heads.begin() + chunk * heads / count,
                                   task.heads.begin() + (chunk + 1) * heads / count},
                         .queries = task.queries});
+      std::ranges::sort(chunks.back().heads);
     }
   }
   return chunks;
@@ -128,6 +133,7 @@ Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t>
   std::vector<std::vector<Task>> by_rank = TasksByHead(items, key_counts, options);
   for (int rank = 0; rank < options.ranks; ++rank) {
     schedule.shards.push_back(ShardTokens(rank, options.ranks, options.tokens, options.shard_unit));
+    if (!alone) SortDensestFirst(by_rank[rank], key_counts);
     std::vector<Task> tasks = MergeAlike(std::move(by_rank[rank]), alone);
     if (!alone) tasks = CutIntoChunks(tasks, options.chunk_queries);
     if (tasks.size() > schedule.rounds.size()) {

@@ -1,7 +1,8 @@
 // One block's layout, resolved for one clip into what each rank computes, round by round.
 //
 // Every rank derives the same schedule. A round is one exchange and at most one kernel call on each
-// rank, so one round's transfers overlap another's compute.
+// rank, so one round's transfers overlap another's compute. A rank's densest heads come first: they
+// compute longest for the rows that they take, and so hide the most. The cost model follows this.
 
 #pragma once
 
@@ -9,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "attention/layout/defaults.h"
 #include "attention/layout/layout.h"
 #include "attention/sparsity/token_range.h"
 
@@ -35,6 +37,7 @@ struct Task {
 
   int64_t QueryCount() const;
   int64_t QueriesBefore(int64_t token) const;
+  auto operator<=>(const Task&) const = default;
 };
 
 using Round = std::vector<Task>;  // By rank.
@@ -49,6 +52,8 @@ struct Schedule {
   // Whether any task holds queries that another computes.
   bool cells_are_shared = false;
   int64_t cell = 0;  // Tokens are grouped within aligned runs of this many.
+
+  auto operator<=>(const Schedule&) const = default;
 };
 
 struct ScheduleOptions {
@@ -61,7 +66,7 @@ struct ScheduleOptions {
   // False if choosing keys takes the keys themselves.
   bool may_fetch_selectively = true;
   // A task is cut into chunks of heads that have at least this many queries in all.
-  int64_t chunk_queries = 1 << 16;
+  int64_t chunk_queries = layout::kChunkQueries;
 };
 
 TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t unit);

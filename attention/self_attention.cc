@@ -4,8 +4,11 @@
 #include <ATen/core/grad_mode.h>
 
 #include <bit>
+#include <chrono>
 #include <limits>
+#include <numeric>
 
+#include "attention/exchange/link_speeds.h"
 #include "attention/executor.h"
 #include "attention/rebalancer.h"
 #include "attention/sparsity/calibration.h"
@@ -101,6 +104,16 @@ int64_t SelectionBytes(at::Device device) {
                 : std::numeric_limits<int64_t>::max();
 }
 
+// Every rank must keep the same rows, though their devices may differ.
+int64_t AgreeOnKeptRows(const SelfAttentionOptions& options, const Network& network) {
+  const int64_t usual =
+      network.nodes().nodes() > 1 ? SelectionBytes(options.device) / options.blocks : 0;
+  const at::Tensor allowed = at::zeros({network.group().size()}, at::kLong);
+  allowed[network.group().rank()].fill_(options.kept_row_bytes.value_or(usual));
+  network.group().SumOnHost(allowed, options.device);
+  return allowed.min().item<int64_t>();
+}
+
 void CheckSequence(const Sequence& sequence, const at::Tensor& query) {
   TORCH_CHECK_VALUE(sequence.global_tokens >= 0, "there are ", sequence.global_tokens,
                     " global tokens; there must be at least 0");
@@ -123,15 +136,21 @@ class SelfAttention::Impl {
   Impl(const SelfAttentionOptions& settings, ProcessGroup all_ranks, const ProcessGroup& context)
       : options(settings),
         all(std::move(all_ranks)),
-        network{.group = context, .device = settings.device},
+        network(context, settings.device, settings.nodes),
+        kept_row_bytes(AgreeOnKeptRows(settings, network)),
         calibration(Calibrate(settings, all, context.size())),
         controller(MakeController(settings, calibration.dense_above, context.size())),
         runner(controller.get(), settings.device, SelectionBytes(settings.device)),
+        plans(network, settings.heads, controller && controller->options().tail),
         layout(settings.blocks,
                dsv::layout::UlyssesLayout(static_cast<int>(settings.heads), context.size())),
         last_step(settings.device) {
-    if (settings.rebalances && controller && context.size() > 1) {
-      rebalancer.emplace(*controller, calibration.costs, context);
+    if (context.size() == 1) return;
+    const bool rebalances = settings.rebalances && controller;
+    if (rebalances || settings.measures_links) links = MeasureLinks(network, all);
+    if (rebalances) {
+      rebalancer.emplace(*controller, network,
+                         Rebalancer::Options{calibration.costs, links, kept_row_bytes});
     }
   }
 
@@ -165,19 +184,21 @@ class SelfAttention::Impl {
     return Checked(inputs, local.size());
   }
 
+  static int BandOf(const Sequence& sequence, int64_t clip) {
+    return sequence.noise_levels.empty() ? sparsity::kAnyNoise
+                                         : sparsity::NoiseBand(sequence.noise_levels[clip]);
+  }
+
   std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
                                 CallOptions call) const {
     if (!controller || call.dense) return std::vector<int64_t>(options.heads, sparsity::kDenseHead);
-    const int band = sequence.noise_levels.empty()
-                         ? sparsity::kAnyNoise
-                         : sparsity::NoiseBand(sequence.noise_levels[clip]);
-    return controller->KeyCounts(block, sequence.grid.tokens(), band);
+    return controller->KeyCounts(block, sequence.grid.tokens(), BandOf(sequence, clip));
   }
 
   Schedule ScheduleOf(const BlockCall& call) const {
     return MakeSchedule(
         layout[call.block], call.key_counts,
-        {.ranks = network.group.size(),
+        {.ranks = network.group().size(),
          .tokens = call.sequence.tokens(),
          .global_tokens = call.sequence.global_tokens,
          .group_size = GroupSize(),
@@ -201,10 +222,10 @@ class SelfAttention::Impl {
   // Adds up the step's counts over all context-parallel groups, and returns its mean density.
   double PoolStep() {
     const at::Tensor sums = at::tensor({density_sum, head_count, saved_in_step});
-    const bool several_groups = all.size() > network.group.size();
+    const bool several_groups = all.size() > network.group().size();
     if (several_groups) all.SumOnHost(sums, options.device);
     const double* totals = sums.const_data_ptr<double>();
-    saved_seconds += totals[2] / (several_groups ? network.group.size() : 1);
+    saved_seconds += totals[2] / (several_groups ? network.group().size() : 1);
     return totals[1] > 0 ? totals[0] / totals[1] : 1;
   }
 
@@ -218,15 +239,21 @@ class SelfAttention::Impl {
   int64_t shard_unit = ShardUnit(options);
   ProcessGroup all;
   Network network;
+  int64_t kept_row_bytes;
+  dsv::layout::Links links;
   Calibration calibration;
   std::unique_ptr<sparsity::Controller> controller;  // Null if attention is always dense.
   TaskRunner runner;
+  ExchangePlans plans;
   dsv::layout::Layout layout;
   std::optional<Rebalancer> rebalancer;
   bool state_is_new = false;
 
   int64_t step = 0;
   bool in_step = false;
+  std::chrono::steady_clock::time_point step_began;
+  int64_t step_tokens = 0;  // Over the step's blocks and clips.
+  std::array<int64_t, sparsity::kAnyNoise + 1> band_counts{};
   double density_sum = 0;  // Over the step's heads and clips.
   double head_count = 0;
   double saved_in_step = 0;  // Seconds of one device, as is the total.
@@ -241,11 +268,11 @@ SelfAttention::SelfAttention(const SelfAttentionOptions& options, const ProcessG
 SelfAttention::~SelfAttention() = default;
 
 TokenRange SelfAttention::LocalTokens(int64_t tokens) const {
-  return TokensOfRank(tokens, impl_->network.group.rank());
+  return TokensOfRank(tokens, impl_->network.group().rank());
 }
 
 TokenRange SelfAttention::TokensOfRank(int64_t tokens, int rank) const {
-  return ShardTokens(rank, impl_->network.group.size(), tokens, impl_->shard_unit);
+  return ShardTokens(rank, impl_->network.group().size(), tokens, impl_->shard_unit);
 }
 
 void SelfAttention::Observe(int64_t block, const at::Tensor& query, const at::Tensor& key,
@@ -253,7 +280,7 @@ void SelfAttention::Observe(int64_t block, const at::Tensor& query, const at::Te
   const at::NoGradGuard no_gradients;
   Impl& self = *impl_;
   if (!self.controller || !self.controller->observing()) return;
-  std::vector<TokenRange> shards(self.network.group.size());
+  std::vector<TokenRange> shards(self.network.group().size());
   for (int rank = 0; rank < std::ssize(shards); ++rank)
     shards[rank] = TokensOfRank(sequence.tokens(), rank);
   RunObservation(
@@ -274,6 +301,7 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
   self.runner.set_timing(self.in_step && call.observed);
 
   const auto kept = std::make_shared<KeptAttention>();
+  const int64_t kept_bytes = self.kept_row_bytes / query.size(0);  // For each clip.
   std::vector<at::Tensor> outputs;
   for (int64_t first = 0, clips = 0; first < query.size(0); first += clips) {
     BlockCall part = {block,
@@ -282,12 +310,16 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
     for (clips = 0; first + clips < query.size(0) &&
                     self.Dispatch(block, sequence, first + clips, call) == part.key_counts;
          ++clips) {
-      if (counts) self.Count(part.key_counts, sequence.grid.tokens());
+      if (!counts) continue;
+      self.Count(part.key_counts, sequence.grid.tokens());
+      self.step_tokens += sequence.tokens();
+      ++self.band_counts[Impl::BandOf(sequence, first + clips)];
     }
     if (sequence.global_mask.defined())
       part.sequence.global_mask = sequence.global_mask.narrow(0, first, clips);
-    PassRecord pass = RunForward(self.network, self.runner, part, self.ScheduleOf(part),
-                                 ClipsOf(inputs, first, clips));
+    PassRecord pass =
+        RunForward(self.network, self.runner, part, self.plans.For(self.ScheduleOf(part), clips),
+                   ClipsOf(inputs, first, clips), kept_bytes * clips);
     outputs.push_back(pass.output);
     kept->parts.push_back({first, clips, std::move(pass.kept)});
   }
@@ -320,7 +352,9 @@ void SelfAttention::BeginStep(int64_t step) {
   self.step = step;
   self.in_step = true;
   self.density_sum = self.head_count = self.saved_in_step = 0;
-  self.network.bytes_sent = 0;
+  self.step_began = std::chrono::steady_clock::now();
+  self.step_tokens = 0;
+  self.network.TakeTraffic();
   self.runner.TakeStopwatch();
   if (self.controller) self.controller->BeginStep(step);
 }
@@ -329,8 +363,10 @@ StepReport SelfAttention::EndStep() {
   const at::NoGradGuard no_gradients;
   Impl& self = *impl_;
   self.in_step = false;
+  const Traffic traffic = self.network.TakeTraffic();
   StepReport report = {.compute_seconds = self.ComputeSeconds(),
-                       .bytes_sent = self.network.bytes_sent};
+                       .bytes_sent = traffic.bytes,
+                       .bytes_between_nodes = traffic.bytes_between_nodes};
   if (!self.controller) return report;
 
   if (self.controller->sparse()) {
@@ -344,8 +380,12 @@ StepReport SelfAttention::EndStep() {
   if (report.sparse) report.error = self.controller->error();
   report.heads_changed = std::exchange(self.state_is_new, false) || outcome.heads_changed;
   if (self.rebalancer) {
-    report.rebalanced =
-        self.rebalancer->Update(self.step, report.heads_changed, self.layout, outcome.notes);
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - self.step_began;
+    report.rebalanced = self.rebalancer->Update({self.step,
+                                                 {self.step_tokens, report.density, took.count()},
+                                                 report.heads_changed,
+                                                 BandShares()},
+                                                self.layout, outcome.notes);
   }
   report.notes = std::move(outcome.notes);
   report.warnings = std::move(outcome.warnings);
@@ -360,7 +400,7 @@ void SelfAttention::SetLayout(layout::Layout blocks) {
                     " blocks, but the model has ", options.blocks);
   for (size_t block = 0; block < blocks.size(); ++block) {
     const auto fault = layout::FindFault(blocks[block], static_cast<int>(options.heads),
-                                         impl_->network.group.size());
+                                         impl_->network.group().size());
     TORCH_CHECK_VALUE(!fault, "block ", block, " of the layout: ", fault.value_or(""));
   }
   impl_->layout = std::move(blocks);
@@ -369,6 +409,19 @@ void SelfAttention::SetLayout(layout::Layout blocks) {
 const layout::Layout& SelfAttention::layout() const { return impl_->layout; }
 
 const Calibration& SelfAttention::calibration() const { return impl_->calibration; }
+
+const layout::Links& SelfAttention::links() const { return impl_->links; }
+
+int64_t SelfAttention::kept_row_bytes() const { return impl_->kept_row_bytes; }
+
+std::vector<double> SelfAttention::BandShares() const {
+  const auto& counts = impl_->band_counts;
+  const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
+  if (total == 0 || counts[sparsity::kAnyNoise] > 0) return {};
+  std::vector<double> shares(sparsity::kNoiseBands);
+  for (size_t band = 0; band < shares.size(); ++band) shares[band] = counts[band] / total;
+  return shares;
+}
 
 const sparsity::Controller* SelfAttention::controller() const { return impl_->controller.get(); }
 

@@ -24,6 +24,7 @@
 #include "attention/exchange/process_group.h"
 #include "attention/layout/costs.h"
 #include "attention/layout/layout.h"
+#include "attention/layout/links.h"
 #include "attention/sequence.h"
 #include "attention/sparsity/settings.h"
 #include "attention/sparsity/token_range.h"
@@ -56,6 +57,14 @@ struct SelfAttentionOptions {
   std::optional<Calibration> calibration;
   // Whether EndStep changes the layout as sparsity changes, for a run that has no coordinator.
   bool rebalances = false;
+  // Whether the links are timed at the start, as they are for `rebalances`.
+  bool measures_links = false;
+  // For each rank of the context-parallel group, a number that it shares with those on its node.
+  // Empty: ranks with one host name share a node.
+  std::vector<int> nodes;
+  // What a rank may hold of the rows that it fetched for one call of Forward, so that Backward need
+  // not fetch them again. Absent: a small share of the device if the group spans nodes, or else 0.
+  std::optional<int64_t> kept_row_bytes;
 };
 
 struct CallOptions {
@@ -64,7 +73,7 @@ struct CallOptions {
   bool dense = false;  // Every head, whatever its budget.
 };
 
-// The same on every rank, but for the last two fields.
+// The same on every rank, but for the last three fields.
 struct StepReport {
   bool sparse = false;  // The stage that the step ran in.
   double density = 1;
@@ -79,7 +88,8 @@ struct StepReport {
   std::vector<std::string> warnings;  // For the user.
   // This rank's compute, without waiting. A lone GPU is not waited for: it gives the step before.
   double compute_seconds = 0;
-  int64_t bytes_sent = 0;  // By this rank, to others.
+  int64_t bytes_sent = 0;           // By this rank, to others.
+  int64_t bytes_between_nodes = 0;  // A part of those.
 };
 
 // The part of a sequence of `tokens` that one of `ranks` holds. It may be empty. It depends on
@@ -121,6 +131,12 @@ class SelfAttention {
   const layout::Layout& layout() const;
 
   const Calibration& calibration() const;
+  // As measured; 0 for what was not.
+  const layout::Links& links() const;
+  // The least that any rank of the group was allowed.
+  int64_t kept_row_bytes() const;
+  // Of this group's clips so far, by band of noise. Empty unless all had a noise level.
+  std::vector<double> BandShares() const;
   // The stage and the heads. Null if attention is always dense.
   const sparsity::Controller* controller() const;
   // One line for the log: the kernels that run, and the dispatcher's threshold.

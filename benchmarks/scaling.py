@@ -5,11 +5,12 @@ python -m benchmarks.scaling
 
 from statistics import mean
 
-from reference.plans import PUBLISHED, plan
+from reference.plans import PUBLISHED, WAN_14B, plan
 
 THREE_BLOCKS = PUBLISHED["heads_of_three_blocks"]
 # Preset, blocks, heads, tokens, GPUs.
 SETTINGS = [
+    ("wan-14b", 40, 40, 75_600, 32),
     ("dsv-2.7b", 32, 16, 130_000, 32),
     ("dsv-2.7b", 32, 16, 260_000, 32),
     ("dsv-2.7b", 32, 16, 260_000, 64),
@@ -53,10 +54,11 @@ def print_imbalances() -> None:
 
 def print_projections() -> None:
     titles = ["Model", "Tokens", "GPUs", "Dense, s", "Ulysses, s", "Hybrid, s", "Planned, s"]
-    print_row(*titles, "On the links", "Over dense", "GiB a GPU")
-    print_row(*["---"] * 10)
+    print_row(*titles, "Without overlap, s", "Links exposed", "Over dense", "GiB a GPU")
+    print_row(*["---"] * 11)
     for preset, blocks, heads, tokens, gpus in SETTINGS:
-        result = plan(model_sparsities(blocks, heads), tokens, gpus, "--model", preset)
+        sparsities = WAN_14B if preset == "wan-14b" else model_sparsities(blocks, heads)
+        result = plan(sparsities, tokens, gpus, "--model", preset)
         compared = result["comparison"]
         step = result["step_seconds"]
         print_row(
@@ -64,6 +66,7 @@ def print_projections() -> None:
             f"{tokens // 1000}k",
             gpus,
             *(f"{each['step_seconds']:.2f}" for each in compared.values()),
+            f"{step + compared['planned']['hidden_link_seconds']:.2f}",
             f"{compared['planned']['communication_seconds'] / step:.0%}",
             f"{compared['dense']['step_seconds'] / step:.2f}x",
             f"{result['memory_bytes'] / 2**30:.0f}",

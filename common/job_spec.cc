@@ -62,6 +62,17 @@ absl::Status CheckDatasets(const v1::JobSpec& spec) {
   return absl::OkStatus();
 }
 
+absl::Status CheckLinkTest(const v1::JobSpec& spec) {
+  constexpr int kMostWorkers = 1024;
+  if (!spec.data().empty() || !spec.datasets().empty()) {
+    return Invalid("test_links is true, and the job trains nothing; allowed: no data");
+  }
+  if (spec.parallel().ranks() >= 2 && spec.parallel().ranks() <= kMostWorkers)
+    return absl::OkStatus();
+  return Invalid("parallel.ranks is ", spec.parallel().ranks(), "; allowed with test_links: 2 to ",
+                 kMostWorkers);
+}
+
 absl::Status CheckElasticRange(const MeshShape& mesh, int32_t min_ranks) {
   if (min_ranks <= mesh.ranks && min_ranks % mesh.rank_multiple == 0) return absl::OkStatus();
   return Invalid("scheduling.min_ranks is ", min_ranks, "; allowed: a multiple of ",
@@ -122,7 +133,7 @@ void FillJobDefaults(v1::JobSpec& spec) {
 }
 
 absl::Status CheckJobSpec(const v1::JobSpec& spec) {
-  DSV_RETURN_IF_ERROR(CheckDatasets(spec));
+  DSV_RETURN_IF_ERROR(spec.test_links() ? CheckLinkTest(spec) : CheckDatasets(spec));
   if (spec.has_epochs() && spec.has_steps()) {
     return Invalid("steps and epochs are both given; allowed: one of them");
   }

@@ -153,6 +153,7 @@ absl::Status CheckInputsReadable(const std::vector<std::string>& inputs) {
 }
 
 std::vector<std::string> InputsOf(const v1::JobSpec& spec) {
+  if (spec.test_links()) return {};
   std::vector<std::string> inputs;
   for (const v1::DatasetSpec& dataset : DatasetsOf(spec)) {
     inputs.push_back(dataset.data() + "/manifest.json");

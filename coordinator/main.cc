@@ -44,10 +44,10 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
                "Ignore SIGTERM, for a parent that stops the workers first and then sends SIGINT");
 
   app.option_defaults()->group("Links, in gigabits a second for each rank");
-  app.add_option("--intra-node-gbps", options.intra_node_gbps, "Default: NVLink's, for GPUs")
+  app.add_option("--intra-node-gbps", options.intra_node_gbps, "Default: as each job measures")
       ->check(CLI::Range(0.001, 1e6))
       ->default_str("");
-  app.add_option("--inter-node-gbps", options.inter_node_gbps, "Default: 200, for GPUs")
+  app.add_option("--inter-node-gbps", options.inter_node_gbps, "Default: as each job measures")
       ->check(CLI::Range(0.001, 1e6))
       ->default_str("");
 

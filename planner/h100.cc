@@ -1,20 +1,41 @@
 #include "planner/h100.h"
 
+#include <algorithm>
+#include <array>
+
 namespace dsv::planner {
 namespace {
 
-// One Wan 1.3B block in bf16 with groups of 256, forward and backward. docs/scaling.md says where
-// each figure comes from.
-const ModelShape kModel = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
+// Forward and backward in bf16, for 12 heads at 32,768 tokens, with groups of 256 by content and a
+// density of 10%. docs/scaling.md says where each figure comes from.
+constexpr double kHeads = 12;
 constexpr double kTokens = 32768;
 constexpr double kDensity = 0.1;
-constexpr double kDenseSeconds = 41.55e-3;
-constexpr double kSparseSeconds = 4.98e-3;
-// The part of that which grows only with the tokens: listing, zeroing and converting.
-constexpr double kSparseLinearSeconds = 0.51e-3;
-constexpr double kSelectionSeconds = 0.42e-3;
-// Selecting, listing, zeroing and converting for one group of one head, over 131,072 keys.
-constexpr double kPartSecondsPerKey = 0.65e-3 / 131072;
+
+struct Kernels {
+  int64_t head_dim;
+  double dense_seconds;
+  // Without selection and grouping.
+  double sparse_seconds;
+  // The part of that which grows only with the tokens: listing, zeroing and converting.
+  double sparse_linear_seconds;
+  double selection_seconds;
+  // With the predictor's projections.
+  double grouping_seconds;
+  // Selecting, listing, zeroing and converting for one group of one head, over kPartKeys.
+  double part_seconds;
+};
+constexpr double kPartKeys = 131072;
+
+// By ascending head size.
+constexpr std::array<Kernels, 3> kKernels = {{
+    {64, 25.4e-3, 8.25e-3, 0.26e-3, 0.42e-3, 0.30e-3, 0.65e-3},
+    {128, 41.55e-3, 4.98e-3, 0.51e-3, 0.42e-3, 0.30e-3, 0.65e-3},
+    {256, 108.6e-3, 39.43e-3, 1.02e-3, 0.42e-3, 0.30e-3, 0.65e-3},
+}};
+
+// One Wan 1.3B block at as many tokens.
+const ModelShape kModel = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
 constexpr double kRestOfBlockSeconds = 21.7e-3;
 
 double RestOfBlockWork(const ModelShape& model) {
@@ -24,15 +45,19 @@ double RestOfBlockWork(const ModelShape& model) {
 }  // namespace
 
 layout::Costs H100Costs(int64_t head_dim) {
-  const double pairs = kModel.heads * kTokens * kTokens;
-  // Selection scores 16 channels whatever the head's size.
-  const double scale = static_cast<double>(head_dim) / kModel.head_dim;
-  return {.dense_seconds_per_pair = scale * kDenseSeconds / pairs,
+  const Kernels& row = *std::ranges::lower_bound(kKernels.begin(), kKernels.end() - 1, head_dim, {},
+                                                 &Kernels::head_dim);
+  // Selection and grouping work on 16 channels whatever the head's size.
+  const double scale = static_cast<double>(head_dim) / row.head_dim;
+  const double queries = kHeads * kTokens;
+  const double pairs = queries * kTokens;
+  return {.dense_seconds_per_pair = scale * row.dense_seconds / pairs,
           .sparse_seconds_per_pair =
-              scale * (kSparseSeconds - kSparseLinearSeconds) / (kDensity * pairs),
-          .selection_seconds_per_pair = kSelectionSeconds / pairs,
-          .sparse_seconds_per_query = scale * kSparseLinearSeconds / (kModel.heads * kTokens),
-          .sparse_seconds_per_key = kPartSecondsPerKey};
+              scale * (row.sparse_seconds - row.sparse_linear_seconds) / (kDensity * pairs),
+          .selection_seconds_per_pair = row.selection_seconds / pairs,
+          .sparse_seconds_per_query =
+              (scale * row.sparse_linear_seconds + row.grouping_seconds) / queries,
+          .sparse_seconds_per_key = row.part_seconds / kPartKeys};
 }
 
 double H100RestOfBlockSeconds(const ModelShape& model, double tokens) {

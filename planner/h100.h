@@ -7,7 +7,8 @@
 
 namespace dsv::planner {
 
-// Costs for heads of `head_dim` channels.
+// Costs for heads of `head_dim` channels. A size that was not measured is scaled from the next
+// larger one, or from the largest.
 layout::Costs H100Costs(int64_t head_dim);
 
 // One block without its self-attention: forward, recomputation and backward.

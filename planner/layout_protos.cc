@@ -71,9 +71,11 @@ std::vector<layout::BlockLoad> FromProto(const v1::SparsitySnapshot& snapshot) {
   for (const v1::BlockSparsity& block : snapshot.blocks()) {
     layout::BlockLoad& load = loads.emplace_back();
     for (const v1::HeadSparsity& head : block.heads()) {
-      load.push_back({.density = head.density(),
-                      .dense = head.dense(),
-                      .key_unions = {head.key_unions().begin(), head.key_unions().end()}});
+      load.push_back(
+          {.density = head.density(),
+           .dense = head.dense(),
+           .key_unions = {head.key_unions().begin(), head.key_unions().end()},
+           .band_densities = {head.band_densities().begin(), head.band_densities().end()}});
     }
   }
   return loads;
@@ -85,6 +87,19 @@ layout::Costs FromProto(const v1::Calibration& calibration) {
           .selection_seconds_per_pair = calibration.selection_seconds_per_pair(),
           .sparse_seconds_per_query = calibration.sparse_seconds_per_query(),
           .sparse_seconds_per_key = calibration.sparse_seconds_per_key()};
+}
+
+layout::Links FromProto(const v1::LinkSpeeds& links) {
+  return {links.intra_node_bytes_per_second(), links.inter_node_bytes_per_second(),
+          links.latency_seconds()};
+}
+
+v1::LinkSpeeds ToProto(const layout::Links& links) {
+  v1::LinkSpeeds message;
+  message.set_intra_node_bytes_per_second(links.intra_node_bytes_per_second);
+  message.set_inter_node_bytes_per_second(links.inter_node_bytes_per_second);
+  message.set_latency_seconds(links.latency_seconds);
+  return message;
 }
 
 v1::BlockLayout ToProto(const layout::BlockLayout& items) {

@@ -29,6 +29,8 @@ absl::Status ValidateLayout(const v1::Layout& message, const LayoutShape& shape)
 layout::Layout FromProto(const v1::Layout& message);
 std::vector<layout::BlockLoad> FromProto(const v1::SparsitySnapshot& snapshot);
 layout::Costs FromProto(const v1::Calibration& calibration);
+layout::Links FromProto(const v1::LinkSpeeds& links);
+v1::LinkSpeeds ToProto(const layout::Links& links);
 
 // These leave the reason, the device's name and `dense_above` empty.
 v1::BlockLayout ToProto(const layout::BlockLayout& items);

@@ -88,6 +88,16 @@ Steps ComparableSteps(const std::vector<v1::StepMetrics>& steps, int64_t version
   return comparable;
 }
 
+std::vector<layout::TimedStep> TimedSteps(const std::vector<v1::StepMetrics>& steps,
+                                          int64_t version) {
+  std::vector<layout::TimedStep> timed;
+  for (const v1::StepMetrics& step : steps) {
+    if (step.layout_version() != version) continue;
+    timed.push_back({step.tokens(), step.density(), step.step_seconds()});
+  }
+  return timed;
+}
+
 std::optional<v1::LayoutCost> MeasuredCost(const Steps& steps, int ranks) {
   if (std::ssize(steps) < kStepsToMeasure) return std::nullopt;
   std::vector<std::vector<double>> by_place(ranks, std::vector<double>(steps.size()));

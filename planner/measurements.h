@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "attention/layout/rebalance.h"
 #include "dsv/v1/layout.pb.h"
 #include "dsv/v1/statistics.pb.h"
 
@@ -19,6 +20,10 @@ inline constexpr int kStepsToMeasure = 5;
 // have a usable time for every rank of some number of groups of `ranks`.
 Steps ComparableSteps(const std::vector<v1::StepMetrics>& steps, int64_t version, v1::Stage stage,
                       double density, int ranks);
+
+// Those that ran under layout `version`.
+std::vector<layout::TimedStep> TimedSteps(const std::vector<v1::StepMetrics>& steps,
+                                          int64_t version);
 
 // Medians over `steps`; absent if they are too few. With several data-parallel groups, each place
 // in the group gets its slowest rank's time.

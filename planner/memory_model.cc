@@ -73,7 +73,7 @@ class Accounts {
                 (recomputes ? SecondHalf() : 0) + Activation() + Gathered() + Hidden() + scratch,
             .around_attention_bytes =
                 (recomputes ? FirstHalf() : -SecondHalf()) + around * Activation(),
-            .attention_bytes = AttentionBytes(),
+            .attention_bytes = AttentionBytes(FootprintOf(job_)),
             .host_bytes = HeldExperts(job_.spec) * plan.streamed_blocks * FrozenBlock() +
                           2 * Activation() * Offloaded(plan)};
   }
@@ -86,6 +86,15 @@ class Accounts {
     return experts * (FrozenBytes(streamed_blocks) + job_.element_bytes() * Adapters()) +
            FrozenInUse(streamed_blocks) + videos + UnfusedNorms() +
            std::max(8 * Activation(), 5 * Activation() + 2 * Hidden());
+  }
+
+  // Q, O, K and V of the heads that a rank computes. A planned layout is given room for some more.
+  double FetchedRowBytes(bool with_room) const {
+    const double row = static_cast<double>(model_.head_dim) * job_.element_bytes();
+    const double even = AttentionBytes({.bytes_per_query = 2 * row, .bytes_per_key = 2 * row});
+    if (!with_room || job_.spec.parallel().layout() != v1::LAYOUT_POLICY_PLANNED) return even;
+    const double heads = std::ceil(static_cast<double>(model_.heads) / job_.group_ranks());
+    return even * (1.25 * heads + 1.5) / heads;
   }
 
   // What long clips send to the host even where there is no need, since it costs nothing: so many
@@ -178,7 +187,8 @@ class Accounts {
         std::max(model_.blocks - Offloaded(plan), std::min<int64_t>(2, model_.blocks));
     double saved = staying * 2 * Activation() +
                    model_.blocks * ExactBytes(job_) * rows_ * model_.heads +
-                   plan.kept_blocks * (FirstHalf() + SecondHalf());
+                   plan.kept_blocks * (FirstHalf() + SecondHalf()) +
+                   static_cast<double>(model_.blocks) * plan.kept_row_bytes;
     if (job_.spec.attention() != v1::ATTENTION_DENSE) {
       const double bits = rows_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks;
       saved += std::min(bits / 8, layout::kSelectionMemoryShare * memory_bytes_);
@@ -192,8 +202,7 @@ class Accounts {
     return inputs + std::max(saved, gradients) + std::min(saved, gradients) / model_.blocks;
   }
 
-  double AttentionBytes() const {
-    const layout::AttentionFootprint footprint = FootprintOf(job_);
+  double AttentionBytes(const layout::AttentionFootprint& footprint) const {
     const double all_rows =
         static_cast<double>(job_.tokens + profile_.global_tokens) * job_.clips();
     const double heads = model_.heads;
@@ -283,11 +292,16 @@ MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
     return filled;
   };
 
+  // Kept rows save a third of attention's traffic.
+  if (const double spare = (room - least.total_bytes()) / job.model.blocks;
+      job.group_ranks() > 1 && spare >= accounts.FetchedRowBytes(/*with_room=*/false)) {
+    plan.kept_row_bytes = static_cast<int64_t>(std::min(spare, accounts.FetchedRowBytes(true)));
+  }
   const bool accumulates = !job.spec.parallel().has_accumulate_blocks() && job.passes() > 1 &&
                            job.mesh().weight_shards > 1;
   if (accumulates) {
     plan = fill(plan, &MemoryPlan::accumulated_blocks,
-                std::min(room, least.total_bytes() + kCheapShare * usable));
+                std::min(room, accounts.Estimate(plan).total_bytes() + kCheapShare * usable));
   }
   if (const v1::TrainingSpec& spec = job.spec.training(); spec.recompute() == v1::RECOMPUTE_AUTO) {
     // With room to keep activations, nothing needs to leave.
@@ -338,8 +352,11 @@ double AttentionAllowance(const JobSize& job, double memory_bytes) {
   double spare = std::max(0.0, UsableBytes(job, memory_bytes) - estimate.total_bytes());
   // Under `auto` a trainer fills most of the room with activations, and it may with gradients.
   const bool may_accumulate = job.passes() > 1 && !job.spec.parallel().has_accumulate_blocks();
-  if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO || may_accumulate)
+  if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO || may_accumulate) {
     spare *= 1 - kKeptShare;
+  } else {
+    spare -= static_cast<double>(job.model.blocks) * PlanMemory(job, memory_bytes).kept_row_bytes;
+  }
   // Up to the MLP's need, attention's buffers cost nothing.
   return std::max(estimate.attention_bytes, estimate.mlp_bytes - estimate.around_attention_bytes) +
          spare;

@@ -25,6 +25,8 @@ struct MemoryPlan {
   int64_t streamed_blocks = 0;
   // So many of the first keep their whole gradient between a step's passes, and reduce it once.
   int64_t accumulated_blocks = 0;
+  // Each block may hold so much of the rows that attention fetched, and not fetch them again.
+  int64_t kept_row_bytes = 0;
 };
 
 struct MemoryEstimate {

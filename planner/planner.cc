@@ -17,6 +17,8 @@
 namespace dsv::planner {
 namespace {
 
+constexpr double kClearlyFaster = 0.98;
+
 Decision Keep(std::string reason) { return {.reason = std::move(reason)}; }
 
 int64_t NewestStep(const PlanRequest& request) {
@@ -32,6 +34,7 @@ JobSize SizeOf(const PlanRequest& request) {
   JobSize job = {.spec = request.spec,
                  .model = NominalShape(request.training.model()),
                  .tokens = request.training.max_tokens()};
+  job.spec.mutable_parallel()->MergeFrom(request.training.mesh());
   job.spec.mutable_parallel()->set_ranks(static_cast<int>(request.ranks.size()));
   if (request.snapshot) job.spec.mutable_sparsity()->set_group_size(request.snapshot->group_size());
   return job;
@@ -87,7 +90,12 @@ layout::Topology TopologyOf(const PlanRequest& request, const JobSize& job) {
 // The cost model with each rank's slowdown corrected from the steps under the current layout.
 layout::CostModel CorrectedModel(const PlanRequest& request, const JobSize& job,
                                  const Loads& heads) {
-  const layout::Workload workload = MakeWorkload(job, FromProto(request.training.calibration()));
+  layout::Workload workload = MakeWorkload(job, FromProto(request.training.calibration()));
+  workload.kept_row_bytes = static_cast<double>(request.training.kept_row_bytes());
+  if (NextStage(request) == v1::STAGE_SPARSE) {
+    const auto& shares = request.snapshot->band_shares();
+    workload.band_shares.assign(shares.begin(), shares.end());
+  }
   layout::Topology topology = TopologyOf(request, job);
   const auto slowed_by = [&](const std::vector<double>& slowdowns) {
     for (size_t i = 0; i < slowdowns.size(); ++i) topology.ranks[i].slowdown = slowdowns[i];
@@ -151,6 +159,44 @@ std::string Explain(const v1::LayoutEffect& effect) {
   return reason;
 }
 
+// The previous layout again, if the current one has proved slower.
+std::optional<Decision> TakeBack(const PlanRequest& request, const layout::CostModel& model) {
+  const v1::LayoutEffect& tried = request.current.effect();
+  if (!request.previous || !request.current.has_effect() || tried.taken_back()) return std::nullopt;
+  // A rank that has slowed down since is no fault of the layout's.
+  for (int rank = 0; rank < std::min(model.ranks(), tried.rank_slowdowns_size()); ++rank) {
+    if (model.slowdown(rank) != tried.rank_slowdowns(rank)) return std::nullopt;
+  }
+  const std::optional<double> slowdown =
+      layout::MeasuredSlowdown(TimedSteps(request.recent_steps, request.previous->version()),
+                               TimedSteps(request.recent_steps, request.current.version()));
+  if (!slowdown) return std::nullopt;
+  const std::string reason =
+      absl::StrFormat("layout %d is taken back: its steps measured %.0f%% slower",
+                      request.current.version(), 100 * (*slowdown - 1));
+  v1::Layout message = *request.previous;
+  message.set_version(request.current.version() + 1);
+  v1::LayoutEffect effect;
+  effect.set_step(NewestStep(request));
+  *effect.mutable_predicted_before() = tried.predicted_after();
+  *effect.mutable_predicted_after() = tried.predicted_before();
+  *effect.mutable_rank_slowdowns() = tried.rank_slowdowns();
+  effect.set_reason(reason);
+  effect.set_taken_back(true);
+  effect.set_refuted_gain(1 - tried.predicted_after().attention_seconds() /
+                                  tried.predicted_before().attention_seconds());
+  *message.mutable_effect() = std::move(effect);
+  return Decision{.layout = std::move(message), .reason = reason};
+}
+
+// If going back did not help, something else had slowed the job, and the promise stands.
+double RefutedGain(const v1::LayoutEffect& effect) {
+  const bool helped =
+      !effect.has_measured_before() || effect.measured_after().step_seconds() <
+                                           kClearlyFaster * effect.measured_before().step_seconds();
+  return helped ? effect.refuted_gain() : 0;
+}
+
 }  // namespace
 
 absl::StatusOr<Decision> Plan(const PlanRequest& request) {
@@ -162,13 +208,15 @@ absl::StatusOr<Decision> Plan(const PlanRequest& request) {
     return Keep("each clip is on one rank");
   }
   DSV_RETURN_IF_ERROR(CheckRequest(request));
-  const std::optional<double> required =
-      layout::RequiredGain(ChangedStep(request.current), NewestStep(request));
-  if (!required) return Keep("the last change is too recent");
-
   const JobSize job = SizeOf(request);
   const Loads heads = HeadsOf(request);
   const layout::CostModel model = CorrectedModel(request, job, heads);
+  if (std::optional<Decision> decision = TakeBack(request, model)) return *std::move(decision);
+  std::optional<double> required =
+      layout::RequiredGain(ChangedStep(request.current), NewestStep(request));
+  if (!required) return Keep("the last change is too recent");
+  required = layout::GainAfterRefutation(*required, RefutedGain(request.current.effect()));
+
   const layout::Proposal proposal = layout::Propose(model, heads, FromProto(request.current));
   if (proposal.Gain() < *required) {
     return Keep(absl::StrFormat("the best layout would gain %.1f%% of attention's time, not %.0f%%",

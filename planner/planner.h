@@ -41,11 +41,13 @@ struct PlanRequest {
   v1::TrainingStarted training;
   // Every rank of the attempt, in order.
   std::vector<RankPlacement> ranks;
-  layout::Links links;
+  layout::Links links;  // As measured, where they were.
   // The newest. Without one, every head is taken to run dense.
   std::optional<v1::SparsitySnapshot> snapshot;
   // The newest layout pushed to this attempt, or InitialLayout.
   v1::Layout current;
+  // The one that it replaced, if that is known.
+  std::optional<v1::Layout> previous;
   // This attempt's newest steps, oldest first.
   std::vector<v1::StepMetrics> recent_steps;
 };
@@ -58,9 +60,10 @@ struct Decision {
   std::string reason;
 };
 
-// Keeps the current layout if the policy pins it, if a group has one rank, if the last change is
-// too recent, or if the predicted gain is too small. INVALID_ARGUMENT if the request's parts do not
-// fit each other or hold impossible values.
+// Takes the current layout back if steps measured slower under it than under the previous one.
+// Otherwise it keeps the current layout if the policy pins it, if a group has one rank, if the last
+// change is too recent, or if the predicted gain is too small. INVALID_ARGUMENT if the request's
+// parts do not fit each other or hold impossible values.
 absl::StatusOr<Decision> Plan(const PlanRequest& request);
 
 // Sets a planned layout's `effect.measured_after` once enough of `recent_steps` have run under it.

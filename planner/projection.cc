@@ -5,7 +5,6 @@
 
 #include "attention/layout/search.h"
 #include "planner/h100.h"
-#include "planner/layout_protos.h"
 
 namespace dsv::planner {
 namespace {
@@ -13,45 +12,18 @@ namespace {
 // Neighbouring groups choose similar keys: n groups select as many as n^0.6 independent ones would.
 constexpr double kUnionExponent = 0.6;
 
-// Sharded weights are gathered in bf16 for each pass, and gradients are reduced in fp32. A ring
-// leaves a node over all of its GPUs' links at once.
-double WeightExchangeSeconds(const JobSize& job, const Cluster& cluster) {
-  const int ranks = job.spec.parallel().ranks();
-  const double bytes_per_parameter = job.spec.lora().rank() > 0 ? 2 + 2 : 2 + 2 + 4;
-  double speed = cluster.links.intra_node_bytes_per_second;
-  if (ranks > cluster.gpus_per_node) {
-    speed = std::min(speed, cluster.gpus_per_node * cluster.links.inter_node_bytes_per_second);
-  }
-  const auto parameters = FamilyOf(job.model).Profile(job.model).block_parameters;
-  return bytes_per_parameter * parameters * (ranks - 1) / ranks / speed;
-}
-
-StepProjection ProjectStep(const JobSize& job, const Cluster& cluster,
-                           const std::vector<layout::BlockCost>& blocks) {
-  const double local_tokens = static_cast<double>(job.tokens) * job.clips() / job.group_ranks();
-  const double rest = H100RestOfBlockSeconds(job.model, local_tokens);
-  const double weights = WeightExchangeSeconds(job, cluster);
-  StepProjection step = {.attention = StepCost(blocks, job.passes())};
-  for (const layout::BlockCost& block : blocks) {
-    // Weights are prefetched behind compute, but share the links with attention.
-    const double seconds =
-        block.communication_seconds + std::max(block.compute_seconds + rest, weights);
-    step.communication_seconds += job.passes() * block.communication_seconds;
-    step.step_seconds += job.passes() * seconds;
-  }
-  return step;
-}
-
 std::vector<double> RankMemory(const JobSize& job, const Cluster& cluster,
                                const std::vector<layout::BlockCost>& blocks) {
   const MemoryEstimate estimate = EstimateMemory(job, cluster.memory_bytes);
   std::vector<double> bytes(job.group_ranks());
+  double kept_row_bytes = 0;
   for (const layout::BlockCost& block : blocks) {
+    kept_row_bytes += block.kept_row_bytes;
     for (size_t rank = 0; rank < bytes.size(); ++rank) {
       bytes[rank] = std::max(bytes[rank], block.rank_memory_bytes[rank]);
     }
   }
-  for (double& each : bytes) each = estimate.TotalBytes(each);
+  for (double& each : bytes) each = estimate.TotalBytes(each) + kept_row_bytes;
   return bytes;
 }
 
@@ -79,13 +51,8 @@ layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<doub
 
 Projection Project(const JobSize& job, const std::vector<layout::BlockLoad>& blocks,
                    const Cluster& cluster) {
-  layout::Topology topology = {
-      .links = cluster.links,
-      .attention_memory_bytes = AttentionAllowance(job, cluster.memory_bytes)};
-  for (int rank = 0; rank < job.group_ranks(); ++rank) {
-    topology.ranks.push_back({.node = rank / cluster.gpus_per_node});
-  }
-  const layout::CostModel model(MakeWorkload(job, H100Costs(job.model.head_dim)), topology);
+  const StepModel step(job, cluster);
+  const layout::CostModel& model = step.attention();
   const int heads = static_cast<int>(job.model.heads);
   const layout::BlockLayout even = layout::UlyssesLayout(heads, model.ranks());
 
@@ -101,11 +68,11 @@ Projection Project(const JobSize& job, const std::vector<layout::BlockLoad>& blo
   }
   const std::vector<layout::BlockCost> dense(blocks.size(),
                                              BestLayout(model, layout::DenseBlock(heads)).cost);
-  projection.dense = ProjectStep(job, cluster, dense);
-  projection.ulysses = ProjectStep(job, cluster, ulysses);
-  projection.whole_head_hybrid = ProjectStep(job, cluster, hybrid);
-  projection.planned = ProjectStep(job, cluster, planned);
-  projection.rank_memory_bytes = RankMemory(job, cluster, planned);
+  projection.dense = step.Project(dense);
+  projection.ulysses = step.Project(ulysses);
+  projection.whole_head_hybrid = step.Project(hybrid);
+  projection.planned = step.Project(planned);
+  projection.rank_memory_bytes = RankMemory(step.job(), cluster, planned);
   return projection;
 }
 

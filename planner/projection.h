@@ -1,29 +1,13 @@
-// Simulates a training step on H100s, for a cluster that need not exist.
+// Compares layouts by their simulated step, for a cluster that need not exist.
 
 #pragma once
 
 #include <vector>
 
 #include "attention/layout/candidates.h"
-#include "attention/layout/links.h"
-#include "dsv/v1/layout.pb.h"
-#include "planner/memory_model.h"
-#include "planner/workload.h"
+#include "planner/step_model.h"
 
 namespace dsv::planner {
-
-struct Cluster {
-  int gpus_per_node = 8;
-  layout::Links links;
-  double memory_bytes = 0;
-};
-
-struct StepProjection {
-  v1::LayoutCost attention;
-  // The part of attention's time that is spent on the links.
-  double communication_seconds = 0;
-  double step_seconds = 0;
-};
 
 struct Projection {
   // With the best layout found for dense heads.
@@ -40,7 +24,7 @@ struct Projection {
 // group's own tokens and the tail allow, and dense where that is faster. Key unions are estimated.
 layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities);
 
-// `blocks` has one entry for each of the model's. The job's ranks fill nodes in order.
+// `blocks` has one entry for each of the model's.
 Projection Project(const JobSize& job, const std::vector<layout::BlockLoad>& blocks,
                    const Cluster& cluster);
 

@@ -1,5 +1,8 @@
 #include "planner/request_check.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "absl/strings/str_cat.h"
 #include "common/mesh_shape.h"
 #include "common/status_macros.h"
@@ -38,6 +41,9 @@ absl::Status CheckCalibration(const v1::Calibration& costs, bool sparse) {
 }
 
 absl::Status CheckHead(const v1::HeadSparsity& head) {
+  for (const double density : head.band_densities()) {
+    DSV_RETURN_IF_ERROR(CheckRange("a band's density", density, 1 / kMaxTokens, 1));
+  }
   if (head.dense()) return absl::OkStatus();
   DSV_RETURN_IF_ERROR(CheckRange("density", head.density(), 1 / kMaxTokens, 1));
   for (const double share : head.key_unions()) {
@@ -50,6 +56,11 @@ absl::Status CheckSnapshot(const v1::SparsitySnapshot& snapshot, const v1::Model
   DSV_RETURN_IF_ERROR(CheckRange("the snapshot's group_size", snapshot.group_size(), 1, 65536));
   DSV_RETURN_IF_ERROR(CheckRange("the snapshot's count of blocks", snapshot.blocks_size(),
                                  AttentionBlocks(model), AttentionBlocks(model)));
+  if (const auto& shares = snapshot.band_shares(); !shares.empty()) {
+    DSV_RETURN_IF_ERROR(CheckRange("the least band's share", std::ranges::min(shares), 0, 1));
+    DSV_RETURN_IF_ERROR(CheckRange("the sum of the bands' shares",
+                                   std::accumulate(shares.begin(), shares.end(), 0.0), 0.99, 1.01));
+  }
   for (int b = 0; b < snapshot.blocks_size(); ++b) {
     const v1::BlockSparsity& block = snapshot.blocks(b);
     DSV_RETURN_IF_ERROR(CheckRange(absl::StrCat("the count of heads in block ", b),

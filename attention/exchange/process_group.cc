@@ -43,6 +43,33 @@ c10d::Backend& BackendFor(const Backends& backends, const at::Tensor& tensor) {
   return *backend;
 }
 
+// Gloo's own all-to-all sends before it tells the peer that it is ready to receive. That word then
+// waits behind the data, and the link carries one direction at a time.
+Pending ReceiveThenSend(c10d::Backend& backend, const at::Tensor& received, const at::Tensor& sent,
+                        at::IntArrayRef receive_counts, at::IntArrayRef send_counts) {
+  constexpr int kTag = 0x445356;  // Apart from any that the group's owner is likely to use.
+  TORCH_CHECK(received.is_contiguous(), "an all-to-all must receive into a contiguous tensor");
+  const std::vector<at::Tensor> from = received.split_with_sizes(receive_counts);
+  const std::vector<at::Tensor> to = sent.split_with_sizes(send_counts);
+  const int rank = backend.getRank();
+  const int ranks = backend.getSize();
+  std::vector<Pending> transfers;
+  for (const bool sends : {false, true}) {
+    for (int distance = 1; distance < ranks; ++distance) {
+      const int peer = (rank + distance) % ranks;
+      std::vector<at::Tensor> part = {(sends ? to : from)[peer]};
+      if (part[0].numel() == 0) continue;
+      transfers.push_back(Track(ReportingPeers([&] {
+        return sends ? backend.send(part, peer, kTag) : backend.recv(part, peer, kTag);
+      })));
+    }
+  }
+  from[rank].copy_(to[rank]);
+  return Pending([transfers = std::move(transfers)]() mutable {
+    for (Pending& transfer : transfers) transfer.Wait();
+  });
+}
+
 }  // namespace
 
 ProcessGroup::ProcessGroup(c10d::ProcessGroup& group) : ProcessGroup(BackendsOf(group)) {}
@@ -87,9 +114,10 @@ Pending ProcessGroup::AllToAll(const at::Tensor& received, const at::Tensor& sen
   if (!backends_) return CopyAlone(received, sent);
   at::Tensor output = received.detach();
   at::Tensor input = sent.detach();
-  // Gloo moves from the counts, which is why they come by value.
-  return Track(
-      BackendFor(*backends_, sent).alltoall_base(output, input, receive_counts, send_counts));
+  c10d::Backend& backend = BackendFor(*backends_, sent);
+  if (sent.is_cpu()) return ReceiveThenSend(backend, output, input, receive_counts, send_counts);
+  // c10d may move from the counts, which is why they come by value.
+  return Track(backend.alltoall_base(output, input, receive_counts, send_counts));
 }
 
 void ProcessGroup::SumOnHost(const at::Tensor& values, at::Device device) const {

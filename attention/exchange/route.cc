@@ -3,145 +3,225 @@
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
 
-#include <numeric>
+#include <utility>
 
 #include "attention/sparsity/device.h"
 
 namespace dsv::attention {
 namespace {
 
+using Hop = RoutePlan::Hop;
+
 at::Tensor AsRows(const at::Tensor& tensor) { return tensor.view({-1, tensor.size(-1)}); }
 
-// ATen scatters element by element, so rows go as 16-byte elements where they can.
-at::Tensor ScatterRows(const at::Tensor& to, const at::Tensor& index, const at::Tensor& rows) {
-  const bool wide = rows.numel() > 0 && rows.size(1) * rows.element_size() % 16 == 0;
-  const at::ScalarType type = wide ? at::kComplexDouble : rows.scalar_type();
-  to.view(type).index_copy_(0, index, rows.view(type));
-  return to;
+// From [batch, heads, tokens, width] for each part.
+at::Tensor TokenByToken(at::TensorList parts) {
+  std::vector<at::Tensor> by_token;
+  for (const at::Tensor& part : parts) by_token.push_back(part.permute({2, 0, 1, 3}));
+  return AsRows((parts.size() == 1 ? by_token[0] : at::cat(by_token, 3)).contiguous());
 }
 
-// The places of the rows that `mask` keeps. Lowers `counts`, which cut the rows into parts, to
-// match.
-std::vector<int64_t> KeptRows(const at::Tensor& mask, std::vector<int64_t>& counts) {
-  const uint8_t* keep = mask.const_data_ptr<uint8_t>();
-  std::vector<int64_t> kept;
-  int64_t row = 0;
-  for (int64_t& count : counts) {
-    const int64_t before = std::ssize(kept);
-    for (const int64_t end = row + count; row < end; ++row) {
-      if (keep[row] != 0) kept.push_back(row);
-    }
-    count = std::ssize(kept) - before;
+void PutRows(const at::Tensor& to, const at::Tensor& index, const at::Tensor& rows, bool sums) {
+  if (rows.numel() == 0) return;
+  if (sums) {
+    to.index_add_(0, index, rows.to(to.scalar_type()));
+    return;
   }
-  return kept;
+  // ATen scatters element by element, so rows go as 16-byte elements where they can.
+  const bool wide = rows.size(1) * rows.element_size() % 16 == 0;
+  const at::ScalarType type = wide ? at::kComplexDouble : rows.scalar_type();
+  to.view(type).index_copy_(0, index, rows.view(type));
+}
+
+// The row at each of the plan's listed places.
+at::Tensor ListRows(const UploadedPlan& uploaded) {
+  const int64_t places = uploaded.plan.listed_places;
+  at::Tensor rows = at::empty({places}, uploaded.runs.options());
+  if (places == 0) return rows;
+  const at::Tensor lengths = uploaded.runs.select(1, 4).contiguous();
+  const at::Tensor ends = lengths.cumsum(0);
+  at::Tensor steps = at::arange(places, rows.options());
+  const at::Tensor run = at::searchsorted(ends, steps, /*out_int32=*/true, /*right=*/true);
+  steps -= (ends - lengths).index_select(0, run);
+  const auto along = [&](int64_t field) {
+    const auto of_run = [&](int64_t i) { return uploaded.runs.select(1, i).index_select(0, run); };
+    return of_run(field).addcmul_(of_run(field + 1), steps);
+  };
+  return rows.scatter_(0, along(0), along(2));
 }
 
 }  // namespace
 
-Route::Route(Network& network, int64_t batch, int64_t heads, std::span<const TokenRange> shards,
-             std::span<const RowRequest> requests)
-    : network_(&network), home_counts_(shards.size()), task_counts_(shards.size()) {
-  const TokenRange home = shards[network.group.rank()];
-  for (size_t peer = 0; peer < requests.size(); ++peer) {
-    if (requests[peer].heads.empty()) continue;
-    const int64_t before = std::ssize(home_rows_);
-    for (const TokenRange& range : requests[peer].tokens) {
-      if (range.Intersect(shards[peer]) != range) crosses_ranks_ = true;
-      const TokenRange here = range.Intersect(home);
-      for (int64_t token = here.begin; token < here.end; ++token) {
-        for (int64_t clip = 0; clip < batch; ++clip) {
-          const int64_t first_head = (clip * home.size() + token - home.begin) * heads;
-          for (const int64_t head : requests[peer].heads) home_rows_.push_back(first_head + head);
+UploadedPlan::UploadedPlan(const Network& network, const RouteShape& shape)
+    : plan(PlanRoute(shape, network.nodes(), network.group().rank())) {
+  std::vector<int64_t> fields;
+  for (const RoutePlan::Run& run : std::exchange(plan.runs, {})) {
+    fields.insert(fields.end(), {run.place, run.place_stride, run.row, run.row_stride, run.length});
+  }
+  runs = sparsity::Upload(fields, network.device()).view({std::ssize(fields) / 5, 5});
+}
+
+struct Route::State {
+  const RoutePlan& plan() const { return uploaded->plan; }
+  int ranks() const { return network->group().size(); }
+
+  at::Tensor RowsOf(int side) const {
+    return rows.slice(0, bounds[side * ranks()], bounds[(side + 1) * ranks()]);
+  }
+
+  std::vector<int64_t> CountsOf(int side) const {
+    std::vector<int64_t> counts;
+    for (int i = side * ranks(); i < (side + 1) * ranks(); ++i) {
+      counts.push_back(bounds[i + 1] - bounds[i]);
+    }
+    return counts;
+  }
+
+  // Sends the rows of one of the hop's sides, and gives those of the other, in `received` if given.
+  at::Tensor Send(const Hop& hop, int from_side, const at::Tensor& sent,
+                  at::Tensor received = {}) const {
+    if (!hop.crosses_ranks) return received.defined() ? received.copy_(sent) : sent;
+    std::vector<int64_t> counts =
+        CountsOf(from_side == hop.home_side ? hop.task_side : hop.home_side);
+    if (!received.defined()) {
+      received = at::empty({c10::sum_integers(counts), sent.size(1)}, sent.options());
+    }
+    network->AllToAll(received, sent, std::move(counts), CountsOf(from_side));
+    return received;
+  }
+
+  void Outward(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums) const {
+    const at::Tensor sent = from.index_select(0, RowsOf(hop.home_side));
+    if (plan().arrives_in_order) {
+      Send(hop, hop.home_side, sent, to);
+    } else {
+      PutRows(to, RowsOf(hop.task_side), Send(hop, hop.home_side, sent), sums);
+    }
+  }
+
+  // Rows travel as `type`, whatever they are summed in.
+  void Homeward(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums,
+                at::ScalarType type) const {
+    const at::Tensor sent =
+        plan().arrives_in_order ? from : from.index_select(0, RowsOf(hop.task_side)).to(type);
+    PutRows(to, RowsOf(hop.home_side), Send(hop, hop.task_side, sent), sums);
+  }
+
+  Network* network;
+  std::shared_ptr<const UploadedPlan> uploaded;
+  at::Tensor rows;  // By place.
+  std::vector<int64_t> bounds;
+  bool filtered = false;
+};
+
+Route::Route(Network& network, std::shared_ptr<const UploadedPlan> plan) {
+  State state = {&network, std::move(plan)};
+  state.rows = ListRows(*state.uploaded);
+  state.bounds = state.plan().bounds;
+  state_ = std::make_shared<State>(std::move(state));
+}
+
+RowFilter Route::Request(std::span<const at::Tensor> requests, const at::Tensor& home) const {
+  const State& route = *state_;
+  const RoutePlan& plan = route.plan();
+  const at::Tensor wanted = at::empty({plan.listed_places}, home.options());
+  const auto pass_on = [&](const Hop& hop, const at::Tensor& from, const at::Tensor& to) {
+    const at::Tensor sent = from.index_select(0, route.RowsOf(hop.task_side));
+    const at::Tensor received = route.Send(hop, hop.task_side, sent);
+    to.scatter_reduce_(0, route.RowsOf(hop.home_side).unsqueeze(1).expand({-1, 2}), received,
+                       "amax");
+    for (const auto& [side, rows] : {std::pair(hop.task_side, sent), {hop.home_side, received}}) {
+      wanted.narrow(0, plan.bounds[side * route.ranks()], rows.size(0)).copy_(rows.select(1, 0));
+    }
+  };
+  const at::Tensor store =
+      plan.relayed ? at::zeros({plan.store_rows, 2}, home.options()) : AsRows(home);
+  const auto pass_all_on = [&] {
+    for (size_t round = 0; round < plan.rounds.size(); ++round) {
+      pass_on(plan.rounds[round].to_tasks, TokenByToken(requests[round]), store);
+    }
+    if (!plan.relayed) return;
+    for (const RoutePlan::Round& round : plan.rounds) {
+      pass_on(round.across_first, store, AsRows(home));
+      if (round.across_last.home_side == round.across_first.home_side) continue;
+      pass_on(round.across_last, store, AsRows(home));
+    }
+  };
+  route.network->courier().Post(pass_all_on).Wait();
+
+  const at::Tensor bounds = at::constant_pad_nd(wanted.cumsum(0, at::kLong), {1, 0})
+                                .index_select(0, sparsity::Upload(plan.bounds, home.device()))
+                                .cpu();
+  const int64_t* first = bounds.const_data_ptr<int64_t>();
+  return {wanted, {first, first + bounds.numel()}};
+}
+
+Route Route::Filtered(const RowFilter& filter) const {
+  const at::Tensor places =
+      at::searchsorted(filter.wanted.cumsum(0, at::kLong),
+                       at::arange(1, filter.bounds.back() + 1, state_->rows.options()));
+  return Route(std::make_shared<State>(State{state_->network, state_->uploaded,
+                                             state_->rows.index_select(0, places), filter.bounds,
+                                             /*filtered=*/true}));
+}
+
+Delivery::Delivery(Route route, Pass pass, const at::Tensor& home)
+    : route_(std::move(route)), pass_(pass), home_(AsRows(home)) {
+  const RoutePlan& plan = route_.state_->plan();
+  store_ = plan.relayed ? at::empty({plan.store_rows, home_.size(1)}, home.options()) : home_;
+  rows_.resize(plan.rounds.size());
+  pending_.resize(plan.rounds.size());
+}
+
+void Delivery::Start(size_t round) {
+  const std::shared_ptr<const Route::State>& route = route_.state_;
+  const auto [tokens, batch, heads] = route->plan().rounds[round].task_shape;
+  rows_[round] = at::empty({tokens, batch, heads, home_.size(1)}, home_.options());
+  pending_[round] = route->network->courier().Post(
+      [route, round, pass = pass_, home = home_, store = store_, rows = AsRows(rows_[round])] {
+        const RoutePlan& plan = route->plan();
+        const RoutePlan::Round& hops = plan.rounds[round];
+        if (plan.relayed) {
+          route->Outward(pass == Pass::kForward ? hops.across_first : hops.across_last, home, store,
+                         /*sums=*/false);
         }
-      }
-    }
-    home_counts_[peer] = std::ssize(home_rows_) - before;
+        if (route->filtered || plan.shards_overlap) rows.zero_();
+        route->Outward(hops.to_tasks, store, rows, plan.shards_overlap);
+      });
+  if (++started_ == rows_.size()) home_ = store_ = at::Tensor();
+}
+
+at::Tensor Delivery::Receive(size_t round) {
+  pending_[round].Wait();
+  return std::exchange(rows_[round], {}).permute({1, 2, 0, 3});
+}
+
+Return::Return(Route route, Pass pass, const at::Tensor& home, bool sums)
+    : route_(std::move(route)), pass_(pass), home_(AsRows(home)), sums_(sums) {}
+
+void Return::Start(size_t round, at::TensorList parts) {
+  const std::shared_ptr<const Route::State>& route = route_.state_;
+  const at::Tensor rows = TokenByToken(parts);
+  if (const RoutePlan& plan = route->plan(); plan.relayed && !store_.defined()) {
+    const std::array<int64_t, 2> shape = {plan.store_rows, home_.size(1)};
+    store_ =
+        plan.store_is_shared ? at::zeros(shape, home_.options()) : at::empty(shape, rows.options());
   }
-  home_index_ = sparsity::Upload(home_rows_, network.device);
-
-  int64_t covered = 0;
-  for (const TokenRange& shard : shards) {
-    if (shard.size() == 0) continue;
-    if (shard.begin < covered) shards_overlap_ = crosses_ranks_ = true;
-    covered = shard.end;
-  }
-
-  const RowRequest& mine = requests[network.group.rank()];
-  const int64_t rows_per_token = batch * std::ssize(mine.heads);
-  int64_t tokens = 0;
-  for (const TokenRange& range : mine.tokens) tokens += range.size();
-  task_shape_ = {tokens, batch, std::ssize(mine.heads)};
-  std::vector<int64_t> task_rows;
-  for (size_t peer = 0; peer < shards.size(); ++peer) {
-    int64_t earlier = 0;
-    for (const TokenRange& range : mine.tokens) {
-      const TokenRange there = range.Intersect(shards[peer]);
-      const int64_t first = (earlier + there.begin - range.begin) * rows_per_token;
-      const int64_t count = there.size() * rows_per_token;
-      task_counts_[peer] += count;
-      for (int64_t i = 0; shards_overlap_ && i < count; ++i) task_rows.push_back(first + i);
-      earlier += range.size();
-    }
-  }
-  if (shards_overlap_) task_index_ = sparsity::Upload(task_rows, network.device);
+  pending_.push_back(route->network->courier().Post(
+      [route, round, rows, pass = pass_, home = home_, store = store_, sums = sums_] {
+        const RoutePlan& plan = route->plan();
+        const RoutePlan::Round& hops = plan.rounds[round];
+        const at::ScalarType type = rows.scalar_type();
+        if (!plan.relayed) return route->Homeward(hops.to_tasks, rows, home, sums, type);
+        route->Homeward(hops.to_tasks, rows, store, plan.store_is_shared, type);
+        route->Homeward(pass == Pass::kForward ? hops.across_last : hops.across_first, store, home,
+                        sums, type);
+      }));
 }
 
-Route Route::Filter(const RowMasks& masks) const {
-  Route filtered = *this;
-  filtered.home_rows_ = KeptRows(masks.home, filtered.home_counts_);
-  for (int64_t& row : filtered.home_rows_) row = home_rows_[row];
-  filtered.home_index_ = sparsity::Upload(filtered.home_rows_, network_->device);
-  filtered.task_index_ =
-      sparsity::Upload(KeptRows(masks.task, filtered.task_counts_), network_->device);
-  return filtered;
-}
-
-Transfer Route::Send(at::Tensor rows, const std::vector<int64_t>& send_counts,
-                     const std::vector<int64_t>& receive_counts) const {
-  Transfer transfer{.sent = std::move(rows)};
-  const at::Tensor& sent = transfer.sent;
-  if (!crosses_ranks_) {
-    transfer.received = sent;
-    return transfer;
-  }
-  const ProcessGroup& group = network_->group;
-  network_->bytes_sent +=
-      (sent.size(0) - send_counts[group.rank()]) * sent.size(1) * sent.element_size();
-  transfer.received = at::empty({c10::sum_integers(receive_counts), sent.size(1)}, sent.options());
-  transfer.pending = group.AllToAll(transfer.received, sent, receive_counts, send_counts);
-  return transfer;
-}
-
-Transfer Route::Deliver(const at::Tensor& home) const {
-  return Send(AsRows(home).index_select(0, home_index_), home_counts_, task_counts_);
-}
-
-at::Tensor Route::Receive(Transfer& delivery) const {
-  at::Tensor rows = delivery.Wait();
-  delivery.sent.reset();
-  if (task_index_.defined()) {
-    at::Tensor all = at::zeros({c10::multiply_integers(task_shape_), rows.size(1)}, rows.options());
-    rows = shards_overlap_ ? all.index_add_(0, task_index_, rows)
-                           : ScatterRows(all, task_index_, rows);
-  }
-  return rows.view({task_shape_[0], task_shape_[1], task_shape_[2], rows.size(1)})
-      .permute({1, 2, 0, 3});
-}
-
-Transfer Route::Return(at::TensorList parts) const {
-  std::vector<at::Tensor> by_token;
-  for (const at::Tensor& part : parts) by_token.push_back(part.permute({2, 0, 1, 3}));
-  at::Tensor rows = AsRows((parts.size() == 1 ? by_token[0] : at::cat(by_token, 3)).contiguous());
-  if (task_index_.defined()) rows = rows.index_select(0, task_index_);
-  return Send(std::move(rows), task_counts_, home_counts_);
-}
-
-void Route::CopyHome(Transfer& returned, const at::Tensor& home) const {
-  ScatterRows(AsRows(home), home_index_, returned.Wait());
-}
-
-void Route::AddHome(Transfer& returned, const at::Tensor& home) const {
-  AsRows(home).index_add_(0, home_index_, returned.Wait().to(home.scalar_type()));
+void Return::Wait() {
+  for (Pending& pending : pending_) pending.Wait();
+  store_.reset();
 }
 
 }  // namespace dsv::attention

@@ -1,90 +1,98 @@
-// Moving rows between the ranks that hold tokens and the ranks that compute with them.
+// Carries out a RoutePlan: deliveries from home to the tasks, and returns the other way.
 //
-// A row belongs to one clip, token and head. At home, rows are [batch, local tokens, heads, width].
-// A task sees its own as [batch, its heads, its tokens, width]; they lie token by token, which is
-// the order in which they arrive, so they are not copied again.
+// Every rank makes the same calls in the same order, even one that has no rows. The device works
+// out where each row goes; the host handles only counts.
 
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
-#include "attention/exchange/process_group.h"
-#include "attention/sparsity/token_range.h"
+#include "attention/exchange/network.h"
+#include "attention/exchange/route_plan.h"
 
 namespace dsv::attention {
 
-using sparsity::TokenRange;
+// A plan with its runs on the device. It is small enough to keep.
+struct UploadedPlan {
+  UploadedPlan(const Network& network, const RouteShape& shape);
 
-// A context-parallel group, and what this rank has sent to the others in it.
-struct Network {
-  ProcessGroup group;
-  at::Device device = at::kCPU;
-  int64_t bytes_sent = 0;
+  RoutePlan plan;
+  at::Tensor runs;  // [runs, 5]
 };
 
-// The rows that one rank's task wants. No heads: none.
-struct RowRequest {
-  std::span<const int64_t> heads;
-  std::vector<TokenRange> tokens;
+// The rows of a plan that its tasks turned out to want.
+struct RowFilter {
+  at::Tensor wanted;  // uint8 on the device, by place.
+  std::vector<int64_t> bounds;
 };
 
-// An all-to-all under way. Every rank must wait for it, even one that receives nothing.
-struct Transfer {
-  const at::Tensor& Wait() {
-    pending.Wait();
-    return received;
-  }
+// The forward pass takes the rounds in order, and the backward pass in reverse.
+enum class Pass { kForward, kBackward };
 
-  at::Tensor sent;
-  at::Tensor received;
-  Pending pending;
-};
-
-// Which of a route's rows to keep: uint8 on the CPU, one for each row in travelling order.
-struct RowMasks {
-  at::Tensor home;
-  at::Tensor task;
-};
-
-// Every rank builds it from the same arguments, and starts the same transfers in the same order.
+// A plan with every row's place worked out, for one pass. Copies share it.
 class Route {
  public:
-  // `shards` and `requests` are by rank. A token in several shards arrives as their sum.
-  Route(Network& network, int64_t batch, int64_t heads, std::span<const TokenRange> shards,
-        std::span<const RowRequest> requests);
+  // `network` must outlive it.
+  Route(Network& network, std::shared_ptr<const UploadedPlan> plan);
 
-  // From home to the tasks. `home` is contiguous.
-  Transfer Deliver(const at::Tensor& home) const;
-  // Rows that a filter left out are zero.
-  at::Tensor Receive(Transfer& delivery) const;
-
-  // From the tasks to home, `parts` side by side. Where this rank requests nothing they are empty.
-  Transfer Return(at::TensorList parts) const;
-  void CopyHome(Transfer& returned, const at::Tensor& home) const;
-  void AddHome(Transfer& returned, const at::Tensor& home) const;
-
-  // The route for some rows alone. Shards must not overlap.
-  Route Filter(const RowMasks& masks) const;
+  // Tells relays and homes which rows the tasks want, and waits for the device to count them. For
+  // each round, `requests` is uint8 [batch, the task's heads, its tokens, 2]: 1 if it wants the
+  // row, and a note. `home` starts as zeros, and receives the largest of each.
+  RowFilter Request(std::span<const at::Tensor> requests, const at::Tensor& home) const;
+  Route Filtered(const RowFilter& filter) const;
 
  private:
-  Transfer Send(at::Tensor rows, const std::vector<int64_t>& send_counts,
-                const std::vector<int64_t>& receive_counts) const;
+  friend class Delivery;
+  friend class Return;
+  struct State;
 
-  Network* network_;
-  bool crosses_ranks_ = false;
+  explicit Route(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
-  std::vector<int64_t> home_counts_;  // Rows for each rank's task.
-  std::vector<int64_t> home_rows_;    // Their places at home.
-  at::Tensor home_index_;             // The same, on the device.
+  std::shared_ptr<const State> state_;
+};
 
-  std::vector<int64_t> task_counts_;  // Rows from each rank's home.
-  std::vector<int64_t> task_shape_;   // Tokens, batch, heads.
-  at::Tensor task_index_;             // Their places in the task; undefined if they just fill it.
-  bool shards_overlap_ = false;
+// Each round is started once, in the pass's order, and then received once.
+class Delivery {
+ public:
+  // `home` is contiguous.
+  Delivery(Route route, Pass pass, const at::Tensor& home);
+
+  void Start(size_t round);
+  // [batch, the task's heads, its tokens, width]. Rows that a filter left out are zero.
+  at::Tensor Receive(size_t round);
+
+ private:
+  Route route_;
+  Pass pass_;
+  at::Tensor home_;
+  at::Tensor store_;
+  size_t started_ = 0;
+  std::vector<at::Tensor> rows_;
+  std::vector<Pending> pending_;
+};
+
+// Each round is started once, in the pass's order.
+class Return {
+ public:
+  // What arrives is added to `home` if `sums`, and otherwise replaces its rows.
+  Return(Route route, Pass pass, const at::Tensor& home, bool sums);
+
+  // `parts` go side by side. Where this rank requests nothing they are empty.
+  void Start(size_t round, at::TensorList parts);
+  void Wait();
+
+ private:
+  Route route_;
+  Pass pass_;
+  at::Tensor home_;
+  bool sums_;
+  at::Tensor store_;
+  std::vector<Pending> pending_;
 };
 
 }  // namespace dsv::attention

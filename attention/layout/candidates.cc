@@ -16,13 +16,7 @@ bool Candidates::CouldBeBest(double seconds) const {
 
 void Candidates::Enter(BlockLayout items, std::string_view description) {
   Judge(items, description, /*selective=*/false);
-  bool selective = false;
-  for (WorkItem& item : items) {
-    const double share = model_.QueryShare(item.begin, item.end);
-    item.selective = model_.SelectiveTraffic(block_[item.head], share) < 1;
-    selective |= item.selective;
-  }
-  if (selective) Judge(items, description, /*selective=*/true);
+  if (model_.FetchSelectively(block_, items)) Judge(items, description, /*selective=*/true);
 }
 
 void Candidates::Judge(const BlockLayout& items, std::string_view description, bool selective) {

@@ -4,20 +4,70 @@
 #include <numeric>
 #include <utility>
 
+#include "attention/layout/rounds.h"
+#include "attention/layout/timeline.h"
+
 namespace dsv::layout {
 namespace {
 
-// Inputs out and results back, in each pass.
-constexpr int kExchanges = 4;
-// Selective fetch first exchanges the keys to score, the lists' sizes and the lists.
-constexpr int kSelectiveExchanges = 3;
-// Then the device waits while the host turns those lists into rows. An assumption.
-constexpr double kSelectiveStallSecondsPerKey = 8e-9;
-// A key's row moves K and V in each pass, then dK and dV. A query's moves Q and O in each pass,
-// then dO and dQ.
-constexpr int kTensorsPerRow = 6;
+// Of attention's compute, dense or sparse.
+constexpr double kForwardShare = 0.3;
+// For selective fetch the device waits while the host learns how many rows travel. An assumption.
+constexpr double kSelectiveStallSeconds = 300e-6;
+// A key's row moves K and V, then dK and dV. A query's moves Q and O, then dO and dQ. Rows that are
+// not kept move half as much again.
+constexpr int kTensorsPerRow = 4;
+
+NodeMap NodesOf(const Topology& topology) {
+  std::vector<int> labels(topology.ranks.size());
+  std::ranges::transform(topology.ranks, labels.begin(), &Rank::node);
+  return NodeMap(labels);
+}
+
+// Calls `visit` with the items of each head in turn.
+template <typename Items, typename Visit>
+void ForEachHead(Items& items, const Visit& visit) {
+  for (auto first = items.begin(); first != items.end();) {
+    const auto last = std::find_if(first, items.end(),
+                                   [&](const auto& item) { return item.head != first->head; });
+    visit(std::ranges::subrange(first, last));
+    first = last;
+  }
+}
 
 }  // namespace
+
+// A work item that is not empty in the workload's clip.
+struct CostModel::Part {
+  int head;
+  int rank;
+  int round;
+  bool selective;
+  GroupRange computed;
+  GroupRange held;
+  double share;  // Of the queries.
+  double seconds;
+  // The share of the keys that it fetches from each shard. Those under its own range all travel.
+  double key_draw;
+};
+
+// For queries or for keys. A head's rows cross to a node in the first round that needs them, and
+// its results leave after the last; the backward pass, which runs in reverse, swaps the two.
+struct CostModel::Hops {
+  struct Route {
+    Route(const Shards& shards, int rounds)
+        : to_tasks(shards, HopTraffic::Kind::kToTasks, rounds),
+          across_first(shards, HopTraffic::Kind::kAcross, shards.nodes.relays() ? rounds : 0),
+          across_last(across_first) {}
+
+    HopTraffic to_tasks;
+    HopTraffic across_first;
+    HopTraffic across_last;
+  };
+
+  Route queries;
+  Route keys;
+};
 
 double BlockCost::mean_compute_seconds() const {
   return std::accumulate(rank_seconds.begin(), rank_seconds.end(), 0.0) / rank_seconds.size();
@@ -44,18 +94,9 @@ double KeyUnion(const HeadLoad& head, double query_share, int64_t groups) {
 CostModel::CostModel(Workload workload, Topology topology)
     : workload_(workload),
       topology_(std::move(topology)),
-      groups_((workload_.tokens + workload_.group_size - 1) / workload_.group_size),
-      head_traffic_bytes_(static_cast<double>(workload_.tokens) * workload_.clips *
-                          workload_.head_dim * workload_.element_bytes * kTensorsPerRow),
-      node_share_(ranks()) {
-  for (int rank = 0; rank < ranks(); ++rank) {
-    const GroupRange shard = ShardGroups(rank, ranks(), groups_);
-    shard_begin_.push_back(shard.begin);
-    shard_share_.push_back(static_cast<double>(shard.size()) / groups_);
-    node_share_[topology_.ranks[rank].node] += shard_share_.back();
-  }
-  shard_begin_.push_back(groups_);
-}
+      shards_(NodesOf(topology_), kernels::CeilDiv(workload_.tokens, workload_.group_size)),
+      head_bytes_(static_cast<double>(workload_.tokens) * workload_.clips * workload_.head_dim *
+                  workload_.element_bytes) {}
 
 double CostModel::HeadSeconds(const HeadLoad& head) const {
   return workload_.clips *
@@ -82,15 +123,25 @@ double CostModel::ShareSeconds(const HeadLoad& head, double share) const {
   return part.fixed_seconds + share * part.scaled_seconds;
 }
 
+double CostModel::SpeedToTasks() const {
+  return nodes().nodes() == 1 || nodes().relays() ? topology_.links.intra_node_bytes_per_second
+                                                  : topology_.links.inter_node_bytes_per_second;
+}
+
 double CostModel::FetchSeconds(int rank) const {
-  const double in_node = node_share_[topology_.ranks[rank].node];
-  return Seconds({.intra_node = in_node - shard_share_[rank], .inter_node = 1 - in_node});
+  return kTensorsPerRow * head_bytes_ * std::max(0.0, 1 - shards_.supply[rank]) / SpeedToTasks();
+}
+
+double CostModel::CrossingSeconds(int node) const {
+  if (!nodes().relays()) return 0;
+  return kTensorsPerRow * head_bytes_ * std::max(0.0, 1 - shards_.node_share[node]) /
+         (nodes().Members(node).size() * topology_.links.inter_node_bytes_per_second);
 }
 
 double CostModel::SelectiveTraffic(const HeadLoad& head, double query_share) const {
   if (head.dense || !workload_.may_fetch_selectively) return 1;
   // Groups always keep their own tokens. The rest of the union is taken to be spread evenly.
-  const double elsewhere = std::max(0.0, KeyUnion(head, query_share, groups_) - query_share);
+  const double elsewhere = std::max(0.0, KeyUnion(head, query_share, groups()) - query_share);
   const double rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
   // Every rank that holds some of a cell sends its share of all the cell's means.
   const double holders =
@@ -102,104 +153,187 @@ double CostModel::SelectiveTraffic(const HeadLoad& head, double query_share) con
          static_cast<double>(workload_.selection_channels) / (kTensorsPerRow * workload_.head_dim);
 }
 
+bool CostModel::FetchSelectively(const BlockLoad& block, BlockLayout& items) const {
+  bool any = false;
+  std::vector<double> node_share(nodes().nodes());
+  ForEachHead(items, [&](auto parts) {
+    const auto of_node = [&](const WorkItem& item) -> double& {
+      return node_share[nodes().NodeOf(item.rank)];
+    };
+    for (const WorkItem& item : parts) of_node(item) = 0;
+    for (const WorkItem& item : parts) of_node(item) += QueryShare(item.begin, item.end);
+    for (WorkItem& item : parts) {
+      const double share = nodes().relays() ? of_node(item) : QueryShare(item.begin, item.end);
+      any |= item.selective = SelectiveTraffic(block[item.head], share) < 1;
+    }
+  });
+  return any;
+}
+
 double CostModel::QueryShare(double begin, double end) const {
-  return static_cast<double>(GroupAt(end, groups_) - GroupAt(begin, groups_)) / groups_;
+  return static_cast<double>(GroupAt(end, groups()) - GroupAt(begin, groups())) / groups();
+}
+
+std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
+                                                const BlockLayout& items) const {
+  const std::vector<int> rounds = RoundsOf(workload_, block, items, ranks());
+  const int64_t cell = std::max<int64_t>(1, kernels::kCell / workload_.group_size);
+  std::vector<Part> parts;
+  parts.reserve(items.size());
+  for (size_t i = 0; i < items.size(); ++i) {
+    const WorkItem& item = items[i];
+    const HeadLoad& head = block[item.head];
+    const GroupRange computed = ItemGroups(item, groups());
+    if (computed.size() == 0) continue;
+    const double share = static_cast<double>(computed.size()) / groups();
+    const bool selective = item.selective && !head.dense && workload_.may_fetch_selectively;
+    GroupRange held = computed;
+    if (!head.dense && workload_.takes_cells) {
+      held = {held.begin / cell * cell,
+              std::min(groups(), kernels::CeilDiv(held.end, cell) * cell)};
+    }
+    parts.push_back({item.head, item.rank, rounds[i], selective, computed, held, share,
+                     ShareSeconds(head, share) * slowdown(item.rank),
+                     selective ? SelectiveTraffic(head, share) : 1});
+  }
+  return parts;
 }
 
 BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) const {
   const AttentionFootprint& footprint = workload_.footprint;
   const double rows = static_cast<double>(workload_.tokens) * workload_.clips;
+  const std::vector<Part> parts = PartsOf(block, items);
   BlockCost cost;
   cost.rank_seconds.resize(ranks());
   cost.rank_memory_bytes.resize(ranks());
-  for (const WorkItem& item : items) {
-    const double share = QueryShare(item.begin, item.end);
-    if (share == 0) continue;
-    const HeadLoad& head = block[item.head];
-    cost.rank_seconds[item.rank] += ShareSeconds(head, share) * slowdown(item.rank);
-    cost.rank_memory_bytes[item.rank] +=
-        rows * (HeldGroups(head, item).size() * footprint.bytes_per_query / groups_ +
-                footprint.bytes_per_key);
+  for (const Part& part : parts) {
+    cost.rank_seconds[part.rank] += part.seconds;
+    cost.rank_memory_bytes[part.rank] +=
+        rows * (part.held.size() * footprint.bytes_per_query / groups() + footprint.bytes_per_key);
   }
   cost.compute_seconds = std::ranges::max(cost.rank_seconds);
   cost.excess_bytes =
       std::max(0.0, std::ranges::max(cost.rank_memory_bytes) - topology_.attention_memory_bytes);
-  if (ranks() > 1) PriceCommunication(block, items, cost);
+  if (ranks() > 1) PriceCommunication(block, parts, cost);
   return cost;
 }
 
-GroupRange CostModel::HeldGroups(const HeadLoad& head, const WorkItem& item) const {
-  const GroupRange computed = ItemGroups(item, groups_);
-  if (head.dense || !workload_.takes_cells) return computed;
-  const int64_t cell = std::max<int64_t>(1, kernels::kCell / workload_.group_size);
-  return {computed.begin / cell * cell,
-          std::min(groups_, kernels::CeilDiv(computed.end, cell) * cell)};
-}
-
-double CostModel::Seconds(const Traffic& traffic) const {
-  return head_traffic_bytes_ * (traffic.intra_node / topology_.links.intra_node_bytes_per_second +
-                                traffic.inter_node / topology_.links.inter_node_bytes_per_second);
-}
-
-// An item draws rows evenly from every shard (keys), and more from the shards under its own range
-// (queries, and the keys that selection always keeps). The even part is summed by rank and node
-// first, so that pricing never visits every pair of ranks.
-void CostModel::PriceCommunication(const BlockLoad& block, const BlockLayout& items,
-                                   BlockCost& cost) const {
-  std::vector<Traffic> fetched(ranks());  // as the rank that computes
-  std::vector<Traffic> served(ranks());   // as the rank that holds the tokens
-  std::vector<double> rank_draw(ranks());
-  bool selective = false;
-  int holder = 0;
-  const auto draw_from = [&](GroupRange range, int rank, double per_group) {
-    while (shard_begin_[holder] > range.begin) --holder;
-    const int node = topology_.ranks[rank].node;
-    for (int64_t at = range.begin; at < range.end;) {
-      while (shard_begin_[holder + 1] <= at) ++holder;
-      const int64_t until = std::min(range.end, shard_begin_[holder + 1]);
-      if (holder != rank) {
-        const auto link =
-            topology_.ranks[holder].node == node ? &Traffic::intra_node : &Traffic::inter_node;
-        fetched[rank].*link += per_group * (until - at);
-        served[holder].*link += per_group * (until - at);
-      }
-      at = until;
-    }
+void CostModel::AddCrossings(const BlockLoad& block, const std::vector<Part>& parts,
+                             Hops& hops) const {
+  // What one node's items of one head come to.
+  struct Need {
+    int first_round = std::numeric_limits<int>::max();
+    int last_round = 0;
+    double query_share = 0;
+    double key_draw = 0;
+    bool selective = true;
+    bool drawn = false;
+    int64_t held_until = 0;
   };
-  for (const WorkItem& item : items) {
-    const GroupRange computed = ItemGroups(item, groups_);
-    if (computed.size() == 0) continue;
-    const HeadLoad& head = block[item.head];
-    const double share = static_cast<double>(computed.size()) / groups_;
-    const double even = item.selective ? SelectiveTraffic(head, share) : 1;
-    rank_draw[item.rank] += even;
-    selective |= item.selective && !head.dense;
-    draw_from(HeldGroups(head, item), item.rank, 1.0 / groups_);
-    if (even < 1) draw_from(computed, item.rank, (1 - even) / groups_);
-  }
+  std::vector<Need> needs(nodes().nodes());
+  ForEachHead(parts, [&](auto of_head) {
+    for (const Part& part : of_head) needs[nodes().NodeOf(part.rank)] = {};
+    for (const Part& part : of_head) {
+      Need& need = needs[nodes().NodeOf(part.rank)];
+      need.first_round = std::min(need.first_round, part.round);
+      need.last_round = std::max(need.last_round, part.round);
+      need.query_share += part.share;
+      need.key_draw = std::max(need.key_draw, part.key_draw);
+      need.selective &= part.selective;
+    }
+    for (auto part = of_head.begin(); part != of_head.end(); ++part) {
+      const int node = nodes().NodeOf(part->rank);
+      Need& need = needs[node];
+      const auto draw = [&](Hops::Route& route, GroupRange range, double weight) {
+        route.across_first.Draw(need.first_round, node, range, weight);
+        route.across_last.Draw(need.last_round, node, range, weight);
+      };
+      if (!std::exchange(need.drawn, true)) {
+        if (need.selective) {
+          need.key_draw =
+              std::max(need.key_draw, SelectiveTraffic(block[part->head], need.query_share));
+        }
+        draw(hops.keys, {0, groups()}, need.key_draw);
+      }
+      // Neighbouring parts on the node draw as one.
+      const Part& first = *part;
+      while (part + 1 != of_head.end() && nodes().NodeOf(part[1].rank) == node) ++part;
+      if (need.key_draw < 1) {
+        draw(hops.keys, {first.computed.begin, part->computed.end}, 1 - need.key_draw);
+      }
+      draw(hops.queries, {std::max(first.held.begin, need.held_until), part->held.end}, 1);
+      need.held_until = part->held.end;
+    }
+  });
+}
 
-  std::vector<double> node_draw(ranks());
-  for (int rank = 0; rank < ranks(); ++rank) {
-    node_draw[topology_.ranks[rank].node] += rank_draw[rank];
+void CostModel::PriceCommunication(const BlockLoad& block, const std::vector<Part>& parts,
+                                   BlockCost& cost) const {
+  const int round_count = std::ranges::max(parts, {}, &Part::round).round + 1;
+  const bool selective = std::ranges::any_of(parts, &Part::selective);
+  Hops hops = {{shards_, round_count}, {shards_, round_count}};
+  std::vector<double> compute(round_count * ranks());
+  std::vector<double> kept(ranks());
+  for (const Part& part : parts) {
+    compute[part.round * ranks() + part.rank] += part.seconds;
+    kept[part.rank] += 2 * head_bytes_ * (1 + static_cast<double>(part.held.size()) / groups());
+    hops.queries.to_tasks.Draw(part.round, part.rank, part.held);
+    hops.keys.to_tasks.DrawEvenly(part.round, part.rank, part.key_draw);
+    if (part.key_draw < 1) {
+      hops.keys.to_tasks.Draw(part.round, part.rank, part.computed, 1 - part.key_draw);
+    }
   }
-  const double total_draw = std::accumulate(rank_draw.begin(), rank_draw.end(), 0.0);
-  double busiest = 0;
-  for (int rank = 0; rank < ranks(); ++rank) {
-    const int node = topology_.ranks[rank].node;
-    fetched[rank].intra_node += rank_draw[rank] * (node_share_[node] - shard_share_[rank]);
-    fetched[rank].inter_node += rank_draw[rank] * (1 - node_share_[node]);
-    served[rank].intra_node += shard_share_[rank] * (node_draw[node] - rank_draw[rank]);
-    served[rank].inter_node += shard_share_[rank] * (total_draw - node_draw[node]);
-    // Links are full duplex, and every exchange sends one of the two while it receives the other.
-    busiest = std::max({busiest, Seconds(fetched[rank]), Seconds(served[rank])});
-    cost.bytes_sent += head_traffic_bytes_ * (fetched[rank].intra_node + fetched[rank].inter_node);
+  if (nodes().relays()) AddCrossings(block, parts, hops);
+  const bool keeps = std::ranges::max(kept) <= workload_.kept_row_bytes;
+  if (keeps) cost.kept_row_bytes = std::ranges::max(kept);
+
+  struct Loads {
+    HopLoad to_tasks, first, last;
+  };
+  const auto loads_of = [&](const Hops::Route& route, int round) -> Loads {
+    if (!nodes().relays()) return {route.to_tasks.Load(round)};
+    return {route.to_tasks.Load(round), route.across_first.Load(round),
+            route.across_last.Load(round)};
+  };
+  const Links& links = topology_.links;
+  const auto hop = [&](const HopLoad& load, double tensors, bool across) {
+    if (load.total == 0) return 0.0;
+    const double bytes = tensors * head_bytes_;
+    const bool between_nodes = across || (nodes().nodes() > 1 && !nodes().relays());
+    cost.bytes_sent += bytes * load.total;
+    if (between_nodes) cost.bytes_between_nodes += bytes * load.total;
+    const double seconds =
+        links.latency_seconds +
+        bytes * load.busiest / (across ? links.inter_node_bytes_per_second : SpeedToTasks());
+    cost.link_seconds += seconds;
+    return seconds;
+  };
+  const auto transfer = [&](const Loads& loads, HopLoad Loads::* across, double tensors) {
+    return hop(loads.to_tasks, tensors, false) + hop(loads.*across, tensors, true);
+  };
+
+  std::vector<RoundTransfers> forward(round_count);
+  std::vector<RoundTransfers> backward(round_count);
+  double selecting = selective ? kSelectiveStallSeconds : 0;
+  for (int round = 0; round < round_count; ++round) {
+    const Loads queries = loads_of(hops.queries, round);
+    const Loads keys = loads_of(hops.keys, round);
+    // All queries travel before any task selects.
+    (selective ? selecting : forward[round].delivery_seconds) +=
+        transfer(queries, &Loads::first, 1);
+    forward[round].delivery_seconds += transfer(keys, &Loads::first, 2);
+    forward[round].return_seconds = transfer(queries, &Loads::last, 1);
+    backward[round].delivery_seconds = transfer(queries, &Loads::last, keeps ? 1 : 3);
+    if (!keeps) backward[round].delivery_seconds += transfer(keys, &Loads::last, 2);
+    backward[round].return_seconds =
+        transfer(queries, &Loads::first, 1) + transfer(keys, &Loads::first, 2);
+    // The features, the requests, the tail and its gradients. Their bytes count among the keys'.
+    for (int i = 0; selective && i < 4; ++i) selecting += transfer(keys, &Loads::first, 0);
   }
-  const double latency = topology_.links.latency_seconds;
-  cost.communication_seconds = busiest + kExchanges * latency;
-  if (selective) {
-    cost.communication_seconds += kSelectiveExchanges * latency +
-                                  kSelectiveStallSecondsPerKey * workload_.tokens * workload_.clips;
-  }
+  if (selective) cost.link_seconds += kSelectiveStallSeconds;
+  const double seconds = selecting + PassSeconds(forward, compute, kForwardShare, false) +
+                         PassSeconds(backward, compute, 1 - kForwardShare, true);
+  cost.communication_seconds = std::max(0.0, seconds - cost.compute_seconds);
 }
 
 }  // namespace dsv::layout

@@ -1,7 +1,7 @@
 // Predicts what one block's self-attention costs under a layout, forward and backward together.
 //
-// Ranks meet at every exchange, so a block takes the slowest rank's compute plus the busiest rank's
-// communication. No credit is given for overlapping the two. docs/scaling.md has the formulas.
+// It follows the executor: the same rounds, the same hops and the same order of transfers. So it
+// credits the overlap that the executor reaches, and no more. docs/scaling.md has the formulas.
 
 #pragma once
 
@@ -12,6 +12,7 @@
 #include "attention/layout/costs.h"
 #include "attention/layout/layout.h"
 #include "attention/layout/links.h"
+#include "attention/layout/traffic.h"
 #include "kernels/runs.h"
 
 namespace dsv::layout {
@@ -26,6 +27,8 @@ struct HeadLoad {
   // Element i is the share of all keys selected by any group among 1 / 2^(i + 1) of the queries.
   // Empty if not measured.
   std::vector<double> key_unions;
+  // By band of noise, each of which has its own budgets; 1 where it runs dense. May be empty.
+  std::vector<double> band_densities;
 };
 
 using BlockLoad = std::vector<HeadLoad>;
@@ -61,10 +64,14 @@ struct Workload {
   bool takes_cells = false;
   Costs costs;
   AttentionFootprint footprint;
+  // What a rank may hold of a block's fetched rows until the backward pass.
+  double kept_row_bytes = 0;
+  // The share of the clips in each band of noise. Empty if heads have one density for all.
+  std::vector<double> band_shares;
 };
 
 struct Rank {
-  // Numbered from 0 within the group.
+  // Ranks with equal numbers share a node.
   int node = 0;
   // Its compute takes this many times the calibrated cost.
   double slowdown = 1;
@@ -85,10 +92,15 @@ struct BlockCost {
   std::vector<double> rank_memory_bytes;
   // The slowest rank's.
   double compute_seconds = 0;
-  // The busiest rank's.
+  // What the links add to that: the part of their time that no compute hides.
   double communication_seconds = 0;
-  // Between ranks, over all of them.
+  // All their time.
+  double link_seconds = 0;
+  // Between ranks, over all of them, and the part of that which goes between nodes.
   double bytes_sent = 0;
+  double bytes_between_nodes = 0;
+  // What the fullest rank holds for the backward pass; 0 if that pass must fetch its rows again.
+  double kept_row_bytes = 0;
   // How far the fullest rank is over its memory; 0 if the layout fits.
   double excess_bytes = 0;
 
@@ -113,8 +125,10 @@ class CostModel {
  public:
   CostModel(Workload workload, Topology topology);
 
+  const Workload& workload() const { return workload_; }
   int ranks() const { return static_cast<int>(topology_.ranks.size()); }
-  int64_t groups() const { return groups_; }
+  int64_t groups() const { return shards_.groups; }
+  const NodeMap& nodes() const { return shards_.nodes; }
   double slowdown(int rank) const { return topology_.ranks[rank].slowdown; }
 
   // A whole head's compute on a rank that is not slowed.
@@ -123,13 +137,19 @@ class CostModel {
   // One or the other, for a share of the head's queries.
   double ShareSeconds(const HeadLoad& head, double share) const;
 
-  // What `rank` spends to fetch all of one head's keys and values and return their gradients.
-  // Queries and outputs cost the same.
+  // The least that `rank` spends to fetch all of one head's keys and values and return their
+  // gradients, from its relays if it has any. Queries and outputs cost the same.
   double FetchSeconds(int rank) const;
+  // The same for bringing them to the relays of `node`; 0 without relays.
+  double CrossingSeconds(int node) const;
 
   // Selective fetch's traffic with the shards outside the queries' own range, over that of fetching
   // every row. 1 or more where it does not pay.
   double SelectiveTraffic(const HeadLoad& head, double query_share) const;
+
+  // Makes those items selective for which that sends less, between nodes if there are relays.
+  // False if there is none.
+  bool FetchSelectively(const BlockLoad& block, BlockLayout& items) const;
 
   // The share of the clip's groups that the fractions [begin, end) come to.
   double QueryShare(double begin, double end) const;
@@ -138,23 +158,19 @@ class CostModel {
   BlockCost Price(const BlockLoad& block, const BlockLayout& items) const;
 
  private:
-  // Rows that cross a rank's links, in units of one head's keys and values with their gradients.
-  struct Traffic {
-    double intra_node = 0;
-    double inter_node = 0;
-  };
+  struct Part;
+  struct Hops;
 
-  GroupRange HeldGroups(const HeadLoad& head, const WorkItem& item) const;
-  double Seconds(const Traffic& traffic) const;
-  void PriceCommunication(const BlockLoad& block, const BlockLayout& items, BlockCost& cost) const;
+  std::vector<Part> PartsOf(const BlockLoad& block, const BlockLayout& items) const;
+  double SpeedToTasks() const;
+  void AddCrossings(const BlockLoad& block, const std::vector<Part>& parts, Hops& hops) const;
+  void PriceCommunication(const BlockLoad& block, const std::vector<Part>& parts,
+                          BlockCost& cost) const;
 
   Workload workload_;
   Topology topology_;
-  int64_t groups_;
-  double head_traffic_bytes_;
-  std::vector<int64_t> shard_begin_;  // [ranks + 1], in groups
-  std::vector<double> shard_share_;   // by rank
-  std::vector<double> node_share_;    // by node
+  Shards shards_;
+  double head_bytes_;  // One tensor's rows of one head.
 };
 
 }  // namespace dsv::layout

@@ -2,6 +2,9 @@
 
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+
 namespace dsv::layout {
 
 // The mean density under `rule: budget`, unless one is named.
@@ -15,5 +18,13 @@ constexpr int LargestGroupSize(bool on_cpu) { return on_cpu ? 128 : 256; }
 
 // Selections beyond this share of a GPU's memory wait on the host.
 inline constexpr double kSelectionMemoryShare = 1.0 / 16;
+
+// So that transfers overlap compute, heads that a rank could run in one call are cut into a few
+// chunks, each with at least this many queries in all.
+inline constexpr int64_t kChunkQueries = 1 << 16;
+constexpr int64_t ChunkCount(int64_t heads, int64_t queries,
+                             int64_t chunk_queries = kChunkQueries) {
+  return std::clamp<int64_t>(heads * queries / chunk_queries, 1, std::min<int64_t>(heads, 4));
+}
 
 }  // namespace dsv::layout

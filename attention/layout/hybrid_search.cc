@@ -11,6 +11,9 @@ namespace {
 
 // Assignments times heads times ranks: about a millisecond of pricing.
 constexpr double kExhaustiveLimit = 1e5;
+// Larger groups have too many grids to price them all, so a rough estimate picks a few.
+constexpr int kMostRanksForEveryGrid = 16;
+constexpr size_t kShortlisted = 2;
 
 // Spreads weighted heads over columns of unequal pace, to make the last column finish early.
 class Balancer {
@@ -101,14 +104,22 @@ std::string Describe(const Grid& grid) {
          (grid.heads_inside ? "heads" : "sequence") + " inside";
 }
 
+struct Dealt {
+  Grid grid;
+  std::vector<int> column_of;
+  double least_seconds = 0;
+  double rough_seconds = 0;
+};
+
 class GridSearch {
  public:
   GridSearch(const Grid& grid, Candidates& candidates)
       : grid_(grid),
         candidates_(candidates),
-        description_(Describe(grid)),
         paces_(grid.columns),
-        busiest_(grid.columns) {
+        busiest_(grid.columns),
+        on_node_(grid.columns),
+        crossing_queries_(grid.columns) {
     const CostModel& model = candidates.model();
     for (int row = 0; row < grid.rows; ++row) {
       const double share =
@@ -124,28 +135,48 @@ class GridSearch {
         busiest_[column] = {share, slowdown};
       }
     }
+    for (int column = 0; column < grid.columns; ++column) {
+      on_node_[column] = model.nodes().NodeOf(grid.RankAt(widest_row_, column)) == node();
+    }
+    for (const int rank : model.nodes().Members(node())) {
+      const int row = grid.heads_inside ? rank / grid.columns : rank % grid.rows;
+      const int column = grid.heads_inside ? rank % grid.columns : rank / grid.rows;
+      const auto is_here = [&](int holder) { return model.nodes().NodeOf(holder) == node(); };
+      if (!is_here(row * grid.columns) || !is_here((row + 1) * grid.columns - 1)) {
+        crossing_queries_[column] += 1.0 / grid.rows;
+      }
+    }
     for (const HeadLoad& head : candidates.block()) {
       key_traffic_.push_back(std::min(1.0, model.SelectiveTraffic(head, widest_share_)));
     }
   }
 
-  void Run() {
+  // Adds the ways of dealing the heads that balance best.
+  void Deal(std::vector<Dealt>& dealt) const {
+    const auto add = [&](const std::vector<int>& column_of) {
+      const Times times = TimesOf(column_of);
+      dealt.push_back(
+          {grid_, column_of, times.least(), times.compute + times.keys + times.queries});
+    };
     std::vector<double> weights;
     for (const HeadLoad& head : candidates_.block()) {
       weights.push_back(candidates_.model().ShareSeconds(head, widest_share_) / widest_share_);
     }
     const std::vector<int> by_compute = Balancer(weights, paces_).Run();
-    Enter(by_compute);
+    add(by_compute);
 
     // Balancing compute alone can pile many light heads, and their traffic, on one column.
-    const double fetch_seconds = candidates_.model().FetchSeconds(0);
+    const double fetch_seconds =
+        candidates_.model().FetchSeconds(0) + candidates_.model().CrossingSeconds(0);
     for (size_t head = 0; head < weights.size(); ++head) {
       weights[head] += fetch_seconds * (1 + key_traffic_[head] / widest_share_);
     }
     const std::vector<int> with_traffic = Balancer(weights, paces_).Run();
-    if (with_traffic != by_compute) Enter(with_traffic);
+    if (with_traffic != by_compute) add(with_traffic);
+  }
 
-    const auto heads = static_cast<double>(weights.size());
+  void EnterAllIfFew() {
+    const auto heads = static_cast<double>(key_traffic_.size());
     if (std::pow(grid_.columns, heads) * heads * candidates_.model().ranks() <= kExhaustiveLimit) {
       std::vector<int> none_placed;
       EnterEveryCompletion(none_placed);
@@ -153,10 +184,23 @@ class GridSearch {
   }
 
  private:
-  // No layout that starts with these heads is faster: their compute, and their keys' traffic.
-  double LowerBound(const std::vector<int>& column_of) const {
+  struct Times {
+    double compute = 0;
+    double keys = 0;
+    double queries = 0;  // Roughly, and only between nodes.
+
+    // No layout that starts with these heads is faster.
+    double least() const { return std::max(compute, keys); }
+  };
+
+  int node() const { return candidates_.model().nodes().NodeOf(grid_.RankAt(widest_row_, 0)); }
+
+  // For the heads dealt so far.
+  Times TimesOf(const std::vector<int>& column_of) const {
     std::vector<double> compute(grid_.columns);
     std::vector<double> traffic(grid_.columns);
+    const double crossing = candidates_.model().CrossingSeconds(node());
+    Times times;
     for (size_t head = 0; head < column_of.size(); ++head) {
       const int column = column_of[head];
       const auto [share, slowdown] = busiest_[column];
@@ -164,18 +208,22 @@ class GridSearch {
           slowdown * candidates_.model().ShareSeconds(candidates_.block()[head], share);
       traffic[column] +=
           key_traffic_[head] * candidates_.model().FetchSeconds(grid_.RankAt(widest_row_, column));
+      if (on_node_[column]) times.keys += key_traffic_[head] * crossing;
+      times.queries += crossing_queries_[column] * crossing;
     }
-    return std::ranges::max(compute) + std::ranges::max(traffic);
+    times.compute = std::ranges::max(compute);
+    times.keys += std::ranges::max(traffic);
+    return times;
   }
 
   void Enter(const std::vector<int>& column_of) {
-    if (!candidates_.CouldBeBest(LowerBound(column_of))) return;
-    candidates_.Enter(HybridLayout(grid_, column_of), description_);
+    if (!candidates_.CouldBeBest(TimesOf(column_of).least())) return;
+    candidates_.Enter(HybridLayout(grid_, column_of), Describe(grid_));
   }
 
   void EnterEveryCompletion(std::vector<int>& column_of) {
     if (column_of.size() == key_traffic_.size()) return Enter(column_of);
-    if (!candidates_.CouldBeBest(LowerBound(column_of))) return;
+    if (!candidates_.CouldBeBest(TimesOf(column_of).least())) return;
     for (int column = 0; column < grid_.columns; ++column) {
       column_of.push_back(column);
       EnterEveryCompletion(column_of);
@@ -185,11 +233,12 @@ class GridSearch {
 
   Grid grid_;
   Candidates& candidates_;
-  std::string description_;
   // By column, of the rank that takes longest: its share of the queries times its slowdown, and the
   // two.
   std::vector<double> paces_;
   std::vector<std::pair<double, double>> busiest_;
+  std::vector<bool> on_node_;             // By column: whether its widest row is on node().
+  std::vector<double> crossing_queries_;  // By column: the share that node() takes from others.
   std::vector<double> key_traffic_;
   int widest_row_ = 0;
   double widest_share_ = 0;
@@ -213,13 +262,28 @@ BlockLayout HybridLayout(const Grid& grid, const std::vector<int>& column_of_hea
 
 void SearchHybrids(Candidates& candidates) {
   const int ranks = candidates.model().ranks();
+  std::vector<Grid> grids;
   for (int rows = 1; rows <= ranks; ++rows) {
     if (ranks % rows != 0) continue;
-    const int columns = ranks / rows;
-    GridSearch({columns, rows, /*heads_inside=*/true}, candidates).Run();
-    if (rows > 1 && columns > 1)
-      GridSearch({columns, rows, /*heads_inside=*/false}, candidates).Run();
+    grids.push_back({ranks / rows, rows, /*heads_inside=*/true});
+    if (rows > 1 && rows < ranks) grids.push_back({ranks / rows, rows, /*heads_inside=*/false});
   }
+  std::vector<Dealt> dealt;
+  for (const Grid& grid : grids) GridSearch(grid, candidates).Deal(dealt);
+  const bool few = ranks <= kMostRanksForEveryGrid;
+  if (!few) {
+    std::ranges::stable_sort(dealt, {}, &Dealt::rough_seconds);
+    dealt.resize(std::min(dealt.size(), kShortlisted));
+  }
+  for (const Dealt& each : dealt) {
+    if (!candidates.CouldBeBest(each.least_seconds)) continue;
+    candidates.Enter(HybridLayout(each.grid, each.column_of), Describe(each.grid));
+  }
+  // Whatever the estimates, nothing is worse than where a job starts.
+  candidates.Enter(UlyssesLayout(static_cast<int>(candidates.block().size()), ranks),
+                   "whole heads");
+  if (!few) return;
+  for (const Grid& grid : grids) GridSearch(grid, candidates).EnterAllIfFew();
 }
 
 }  // namespace dsv::layout

@@ -23,8 +23,9 @@ struct Grid {
 
 BlockLayout HybridLayout(const Grid& grid, const std::vector<int>& column_of_head);
 
-// Enters every grid, with its heads balanced over the columns: exhaustively where that is cheap,
-// and otherwise heaviest first, followed by moves and swaps.
+// Enters every grid, or in a large group the most promising, with its heads balanced over the
+// columns: exhaustively where that is cheap, and otherwise heaviest first, followed by moves and
+// swaps.
 void SearchHybrids(Candidates& candidates);
 
 }  // namespace dsv::layout

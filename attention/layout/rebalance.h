@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,7 @@ struct Proposal {
   double Gain() const;
 };
 
+// Where heads differ by band of noise, times and bytes are means over the bands.
 std::vector<BlockCost> PriceLayout(const CostModel& model, const std::vector<BlockLoad>& loads,
                                    const Layout& layout);
 
@@ -34,5 +36,19 @@ Proposal Propose(const CostModel& model, const std::vector<BlockLoad>& loads,
 // What a proposal must gain after `step`, if the layout last changed after `changed_step`. Absent
 // while the current layout is too new to replace.
 std::optional<double> RequiredGain(std::optional<int64_t> changed_step, int64_t step);
+
+// What it must gain instead of `required`, after one that promised `refuted_gain` measured slower.
+double GainAfterRefutation(double required, double refuted_gain);
+
+struct TimedStep {
+  int64_t tokens = 0;
+  double density = 1;
+  double seconds = 0;
+};
+
+// How many times as long the steps `after` a change took as those `before` it, if they were clearly
+// and consistently slower. Only steps that did the same work are compared, and a few say nothing.
+std::optional<double> MeasuredSlowdown(std::span<const TimedStep> before,
+                                       std::span<const TimedStep> after);
 
 }  // namespace dsv::layout

@@ -1,109 +1,34 @@
 #include "attention/layout/split_search.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <optional>
+#include <map>
+#include <ranges>
 #include <string>
 #include <utility>
+
+#include "attention/layout/fill.h"
 
 namespace dsv::layout {
 namespace {
 
-// The deadline is bisected until it is known this closely.
-constexpr double kPrecision = 5e-4;
+// Of the ways to share the heads among nodes.
+constexpr int kPricedCuts = 2;
 
-// The groups of a head that no rank has taken yet; they end where the clip does.
-struct Remainder {
-  int head = 0;
-  int64_t groups = 0;
-  double group_weight = 0;
-  double part_weight = 0;  // Paid by each rank that takes some of the groups.
-  double weight = 0;
+// Ranks that take a share of the heads together: a node's if there are relays, and otherwise all.
+struct Team {
+  std::vector<int> ranks;
+  std::vector<double> slowdowns;
 };
 
-bool Lighter(const Remainder& a, const Remainder& b) { return a.weight < b.weight; }
-
-double TotalSpeed(const CostModel& model) {
-  double speed = 0;
-  for (int rank = 0; rank < model.ranks(); ++rank) speed += 1 / model.slowdown(rank);
-  return speed;
-}
-
-// The start of the lightest run of `count` remainders that fills `room`, or else of the heaviest.
-// All but the last of that run then fit whole, so a rank splits at most one head.
-int FirstRunThatFills(const std::vector<Remainder>& sorted, int count, double room) {
-  double weight = 0;
-  for (int i = 0; i < count; ++i) weight += sorted[i].weight;
-  int first = 0;
-  for (; weight < room && first + count < std::ssize(sorted); ++first) {
-    weight += sorted[first + count].weight - sorted[first].weight;
+std::vector<Team> TeamsOf(const CostModel& model) {
+  const NodeMap& nodes = model.nodes();
+  std::vector<Team> teams(nodes.relays() ? nodes.nodes() : 1);
+  for (int rank = 0; rank < model.ranks(); ++rank) {
+    Team& team = teams[nodes.relays() ? nodes.NodeOf(rank) : 0];
+    team.ranks.push_back(rank);
+    team.slowdowns.push_back(model.slowdown(rank));
   }
-  return first;
-}
-
-int64_t GroupsThatFit(const Remainder& remainder, double room) {
-  if (remainder.weight <= room) return remainder.groups;
-  if (remainder.part_weight >= room) return 0;
-  return static_cast<int64_t>(std::min<double>(
-      (room - remainder.part_weight) / remainder.group_weight, remainder.groups - 1));
-}
-
-// Fills each rank in turn up to `deadline`. Empty if work is left over.
-std::optional<BlockLayout> Fill(const CostModel& model, std::vector<Remainder> sorted,
-                                int max_heads, double deadline) {
-  const auto groups = static_cast<double>(model.groups());
-  BlockLayout items;
-  items.reserve(model.ranks() + sorted.size());
-  for (int rank = 0; rank < model.ranks() && !sorted.empty(); ++rank) {
-    double room = deadline / model.slowdown(rank);
-    const int count = std::min<int>(max_heads, sorted.size());
-    auto next = sorted.begin() + FirstRunThatFills(sorted, count, room);
-    for (int i = 0; i < count; ++i) {
-      const int64_t taken = GroupsThatFit(*next, room);
-      if (taken == 0) break;
-      const double begin = groups - next->groups;
-      items.push_back({.head = next->head,
-                       .rank = rank,
-                       .begin = begin / groups,
-                       .end = (begin + taken) / groups});
-      Remainder rest = *next;
-      room -= rest.weight;
-      next = sorted.erase(next);
-      if (taken < rest.groups) {
-        rest.groups -= taken;
-        rest.weight = rest.part_weight + rest.groups * rest.group_weight;
-        sorted.insert(std::ranges::upper_bound(sorted, rest, Lighter), rest);
-        break;
-      }
-    }
-  }
-  if (!sorted.empty()) return std::nullopt;
-  return items;
-}
-
-// The fill with the earliest deadline that bisection finds.
-BlockLayout TightestFill(const CostModel& model, const std::vector<Remainder>& sorted,
-                         int max_heads) {
-  double total_weight = 0;
-  for (const Remainder& remainder : sorted) total_weight += remainder.weight;
-  double missed = total_weight / TotalSpeed(model);
-  // Rounding must not cost a rank its last group when the work divides exactly.
-  double met = missed * (1 + 1e-9);
-  std::optional<BlockLayout> best = Fill(model, sorted, max_heads, met);
-  for (double slack = 1.0 / 64; !best; slack *= 2) {
-    missed = met;
-    met *= 1 + slack;
-    best = Fill(model, sorted, max_heads, met);
-  }
-  while (met > missed * (1 + kPrecision)) {
-    const double middle = (missed + met) / 2;
-    std::optional<BlockLayout> items = Fill(model, sorted, max_heads, middle);
-    (items ? met : missed) = middle;
-    if (items) best = std::move(items);
-  }
-  std::ranges::stable_sort(*best, {}, &WorkItem::head);
-  return *std::move(best);
+  return teams;
 }
 
 std::string Describe(const BlockLayout& items) {
@@ -113,38 +38,119 @@ std::string Describe(const BlockLayout& items) {
   return std::to_string(split) + (split == 1 ? " head" : " heads") + " split by queries";
 }
 
+class SplitSearch {
+ public:
+  explicit SplitSearch(Candidates& candidates)
+      : candidates_(candidates), model_(candidates.model()), teams_(TeamsOf(model_)) {}
+
+  // Where links are slow, a light head's many rows cost more to move than to compute. Each cut is
+  // made by compute alone, and with the links' time added.
+  void Run() {
+    std::vector<Share> heads(candidates_.block().size());
+    for (int head = 0; head < std::ssize(heads); ++head) heads[head] = {head, {0, model_.groups()}};
+    if (teams_.size() == 1) {
+      for (const double fetch : {0.0, model_.FetchSeconds(0)}) EnterWithin(heads, fetch);
+      return;
+    }
+    std::vector<double> slowdowns;
+    for (const Team& team : teams_) {
+      double speed = 0;
+      for (const double slowdown : team.slowdowns) speed += 1 / slowdown;
+      slowdowns.push_back(1 / speed);
+    }
+    const Caps caps = CapsFor(static_cast<int>(heads.size()), slowdowns);
+    std::multimap<double, std::vector<Share>> cuts;  // By a rough estimate of their time.
+    const auto add = [&](const std::vector<Share>& cut) {
+      if (std::ranges::count(cuts | std::views::values, cut) > 0) return;
+      cuts.emplace(RoughSeconds(cut, slowdowns), cut);
+    };
+    for (const double crossing : {0.0, model_.CrossingSeconds(0) / slowdowns[0]}) {
+      const std::vector<Piece> pieces = PiecesOf(heads, 0, crossing);
+      for (int cap = caps.least; cap <= caps.most; ++cap) add(FillInTurn(pieces, slowdowns, cap));
+      if (crossing > 0) add(DealWhole(pieces, slowdowns));
+    }
+    for (const auto& [seconds, cut] : cuts | std::views::take(kPricedCuts)) EnterWithin(cut, 0);
+  }
+
+ private:
+  double RoughSeconds(const std::vector<Share>& by_node,
+                      const std::vector<double>& slowdowns) const {
+    std::vector<double> compute(teams_.size());
+    std::vector<double> crossing(teams_.size());
+    for (const auto& [head, groups, node] : by_node) {
+      const double share = static_cast<double>(groups.size()) / model_.groups();
+      compute[node] += slowdowns[node] * model_.ShareSeconds(candidates_.block()[head], share);
+      crossing[node] += (1 + share) * model_.CrossingSeconds(node);
+    }
+    return std::ranges::max(compute) + std::ranges::max(crossing);
+  }
+
+  // `fetch_seconds` is what moving all of a head's queries weighs, and as much its keys.
+  std::vector<Piece> PiecesOf(const std::vector<Share>& shares, int bin,
+                              double fetch_seconds) const {
+    std::vector<Piece> pieces;
+    for (const Share& share : shares) {
+      if (share.bin != bin) continue;
+      const HeadLoad& head = candidates_.block()[share.head];
+      const PartCost part = model_.PartOf(head);
+      const double of_queries = static_cast<double>(share.groups.size()) / model_.groups();
+      pieces.push_back(
+          {.head = share.head,
+           .groups = share.groups,
+           .group_weight = (part.scaled_seconds + fetch_seconds) / model_.groups(),
+           .part_weight = part.fixed_seconds + fetch_seconds,
+           .weight = model_.ShareSeconds(head, of_queries) + fetch_seconds * (1 + of_queries)});
+    }
+    return pieces;
+  }
+
+  // Enters the ways of sharing each team's work among its ranks.
+  void EnterWithin(const std::vector<Share>& by_team, double fetch_seconds) {
+    std::vector<std::vector<Piece>> pieces;
+    std::vector<Caps> caps;
+    int most_extra = 0;
+    for (int team = 0; team < std::ssize(teams_); ++team) {
+      pieces.push_back(PiecesOf(by_team, team, fetch_seconds));
+      caps.push_back(CapsFor(static_cast<int>(pieces.back().size()), teams_[team].slowdowns));
+      most_extra = std::max(most_extra, caps.back().most - caps.back().least);
+    }
+    for (int extra = 0; extra <= most_extra; ++extra) {
+      Enter([&](int team) {
+        return FillInTurn(pieces[team], teams_[team].slowdowns, caps[team].least + extra);
+      });
+    }
+    Enter([&](int team) { return DealWhole(pieces[team], teams_[team].slowdowns); });
+    Enter([&](int team) { return SpreadHeaviest(pieces[team], teams_[team].slowdowns); });
+  }
+
+  template <typename SharesOf>
+  void Enter(const SharesOf& shares_of) {
+    const auto groups = static_cast<double>(model_.groups());
+    BlockLayout items;
+    std::vector<double> seconds(model_.ranks());
+    for (int team = 0; team < std::ssize(teams_); ++team) {
+      for (const Share& share : shares_of(team)) {
+        const int rank = teams_[team].ranks[share.bin];
+        items.push_back({share.head, rank, share.groups.begin / groups, share.groups.end / groups});
+        seconds[rank] +=
+            model_.slowdown(rank) *
+            model_.ShareSeconds(candidates_.block()[share.head], share.groups.size() / groups);
+        if (!candidates_.CouldBeBest(seconds[rank])) return;
+      }
+    }
+    std::ranges::sort(items, {},
+                      [](const WorkItem& item) { return std::pair(item.head, item.begin); });
+    const std::string description = Describe(items);
+    candidates_.Enter(std::move(items), description);
+  }
+
+  Candidates& candidates_;
+  const CostModel& model_;
+  std::vector<Team> teams_;
+};
+
 }  // namespace
 
-void SearchSplits(Candidates& candidates) {
-  const CostModel& model = candidates.model();
-  const int heads = static_cast<int>(candidates.block().size());
-  // A fast rank among slow ones needs room for more than an even share of the heads.
-  double top_speed = 0;
-  for (int rank = 0; rank < model.ranks(); ++rank) {
-    top_speed = std::max(top_speed, 1 / model.slowdown(rank));
-  }
-  const int least = (heads + model.ranks() - 1) / model.ranks();
-  const int most = static_cast<int>(std::ceil((heads - 1) * top_speed / TotalSpeed(model))) + 1;
-
-  // Where links are slow, a light head's many queries cost more to move than to compute.
-  for (const double traffic_seconds : {0.0, model.FetchSeconds(0)}) {
-    std::vector<Remainder> sorted;
-    for (int head = 0; head < heads; ++head) {
-      const HeadLoad& sparsity = candidates.block()[head];
-      const PartCost part = model.PartOf(sparsity);
-      sorted.push_back({.head = head,
-                        .groups = model.groups(),
-                        .group_weight = (part.scaled_seconds + traffic_seconds) / model.groups(),
-                        .part_weight = part.fixed_seconds,
-                        .weight = model.HeadSeconds(sparsity) + traffic_seconds});
-    }
-    std::ranges::stable_sort(sorted, Lighter);
-    for (int max_heads = least; max_heads <= most; ++max_heads) {
-      BlockLayout items = TightestFill(model, sorted, max_heads);
-      const std::string description = Describe(items);
-      candidates.Enter(std::move(items), description);
-    }
-  }
-}
+void SearchSplits(Candidates& candidates) { SplitSearch(candidates).Run(); }
 
 }  // namespace dsv::layout

@@ -7,9 +7,7 @@
 
 namespace dsv::layout {
 
-// Every head that a rank touches costs it that head's keys and values, so the search caps the heads
-// on a rank and balances under the cap. With H heads on N ranks, a cap of ceil(H / N) is the least
-// that holds them all, and ceil((H + N - 1) / N) always allows an even cut; both are entered.
+// Heads go to nodes first, so that few nodes need each, and then each node's to its ranks.
 void SearchSplits(Candidates& candidates);
 
 }  // namespace dsv::layout

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "client/commands/commands.h"
+#include "client/commands/link_check.h"
 #include "client/commands/remote_command.h"
 #include "client/console.h"
 #include "client/format.h"
@@ -16,20 +17,6 @@
 
 namespace dsv::client {
 namespace {
-
-constexpr char kOk[] = "ok";
-constexpr char kNote[] = "note";  // Worth knowing, but no obstacle to training.
-constexpr char kFailed[] = "failed";
-
-struct Finding {
-  std::string name;
-  std::string status;
-  std::string detail;
-};
-
-Finding Failure(const std::string& name, const absl::Status& status) {
-  return {name, kFailed, std::string(status.message())};
-}
 
 // Running a program shows that its libraries load.
 Finding CheckProgram(const std::string& name) {
@@ -97,12 +84,28 @@ class DoctorCommand : public Command {
     Usage usage{"doctor",
                 "Check the installation, GPUs, driver, NCCL, shared memory and coordinator",
                 ConnectionParameters(channel_),
-                {"dsv doctor", "dsv doctor --coordinator head:7470 --token-file token"}};
+                {"dsv doctor", "dsv doctor --links --coordinator head:7470 --token-file token"}};
+    usage.parameters.push_back(
+        {"--links", &links_, "",
+         "Instead, time the link between every two of the cluster's workers"});
     usage.parameters.push_back({"--json", &json_, "", "Print JSON"});
     return usage;
   }
 
   absl::Status Run() override {
+    LinkCheck found;
+    if (links_) {
+      DSV_ASSIGN_OR_RETURN(const std::unique_ptr<JobClient> client, Connect(channel_));
+      found = CheckLinks(*client);
+    } else {
+      found.findings = CheckThisMachine();
+    }
+    Print(found.findings, found.links);
+    const int64_t failed = std::ranges::count(found.findings, kFailed, &Finding::status);
+    return failed == 0 ? absl::OkStatus() : absl::AbortedError(Plural(failed, "check") + " failed");
+  }
+
+  std::vector<Finding> CheckThisMachine() const {
     std::vector<Finding> findings = {CheckProgram("dsv-coordinator"), CheckProgram("dsv-worker"),
                                      CheckProgram("dsv-trainer")};
     const absl::StatusOr<int> gpus = CountGpus();
@@ -112,24 +115,26 @@ class DoctorCommand : public Command {
                       std::back_inserter(findings));
     findings.push_back(CheckSharedMemory(gpus.value_or(0)));
     findings.push_back(CheckCoordinator(channel_));
-
-    Print(findings);
-    const int64_t failed = std::ranges::count(findings, kFailed, &Finding::status);
-    return failed == 0 ? absl::OkStatus() : absl::AbortedError(Plural(failed, "check") + " failed");
+    return findings;
   }
 
-  void Print(const std::vector<Finding>& findings) const {
+  void Print(const std::vector<Finding>& findings, const std::vector<WorkerLink>& links) const {
     std::vector<std::vector<std::string>> rows;
     nlohmann::json document;
     for (const auto& [name, status, detail] : findings) {
       rows.push_back({status, name, detail});
       document["checks"].push_back({{"name", name}, {"status", status}, {"detail", detail}});
     }
+    for (const auto& [from, to, speed] : links) {
+      document["links"].push_back(
+          {{"workers", nlohmann::json::array({from, to})}, {"gbps", speed}});
+    }
     json_ ? PrintLine(document.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace))
           : PrintLines(AlignColumns(std::move(rows)));
   }
 
   rpc::ChannelOptions channel_;
+  bool links_ = false;
   bool json_ = false;
 };
 

@@ -79,7 +79,7 @@ class PlanCommand : public Command {
   Usage Describe() override {
     return {
         .name = "plan",
-        .summary = "Predict layouts, memory and step time on H100s, with no cluster",
+        .summary = "Recommend a mesh and layouts, and predict memory and step time on H100s",
         .parameters =
             {{"--sparsity", &sparsity_file_, "FILE",
               "JSON: a list of blocks, each a list of head sparsities. Without it, every head has "
@@ -87,15 +87,15 @@ class PlanCommand : public Command {
              {"--model", &model_, "PRESET", "The model. Without it, the file gives its size"},
              {"--tokens", &tokens_, "N", "Tokens in a clip", /*required=*/true},
              {"--gpus", &gpus_, "N", "GPUs in all", /*required=*/true},
+             {"--batch-size", &batch_size_, "N", "Clips in a step. Without it, one for each group"},
              {"--gpus-per-node", &gpus_per_node_, "N", "GPUs that share fast links"},
              {"--intra-node-gbps", &intra_node_gbps_, "X", "A GPU's gigabits a second in its node"},
              {"--inter-node-gbps", &inter_node_gbps_, "X", "A GPU's gigabits a second beyond it"},
              {"--memory-gib", &memory_gib_, "X", "A GPU's memory"},
              {"--set", &assignments_, "KEY=VALUE", "Set a job key, such as parallel.data_parallel"},
              {"--json", &json_, "", "Print JSON, with every work item"}},
-        .examples = {
-            "dsv plan --sparsity heads.json --tokens 131072 --gpus 8",
-            "dsv plan --model wan-14b --tokens 75600 --gpus 32 --set sparsity.density=0.1"}};
+        .examples = {"dsv plan --sparsity heads.json --tokens 131072 --gpus 8",
+                     "dsv plan --model wan-14b --tokens 75600 --gpus 32 --batch-size 8"}};
   }
 
   absl::Status Run() override {
@@ -107,13 +107,20 @@ class PlanCommand : public Command {
     PlanReport report;
     DSV_ASSIGN_OR_RETURN(report.job, DescribeJob(sparsities));
     DSV_ASSIGN_OR_RETURN(sparsities, ForEveryBlock(std::move(sparsities), report.job));
-    for (const std::vector<double>& block : sparsities) {
-      report.heads.push_back(planner::HeadsFromSparsities(report.job, block));
-    }
     report.cluster = {.gpus_per_node = static_cast<int>(gpus_per_node_),
                       .links = {intra_node_gbps_ * kBytesPerGigabit,
                                 inter_node_gbps_ * kBytesPerGigabit, links_.latency_seconds},
                       .memory_bytes = memory_gib_ * kGiB};
+    if (planner::LeavesMeshOpen(report.job.spec)) {
+      report.meshes = planner::CompareMeshes(report.job, report.cluster);
+      if (!report.meshes.front().fits) report.meshes.clear();
+    }
+    if (!report.meshes.empty()) {
+      planner::AdoptMesh(report.meshes.front(), report.job.spec);
+    }
+    for (const std::vector<double>& block : sparsities) {
+      report.heads.push_back(planner::HeadsFromSparsities(report.job, block));
+    }
     report.projection = planner::Project(report.job, report.heads, report.cluster);
     report.fit = planner::CheckJobFits(report.job, report.cluster.memory_bytes);
     std::cout << (json_ ? PlanAsJson(report) : PlanAsText(report)) << std::flush;
@@ -124,6 +131,7 @@ class PlanCommand : public Command {
   absl::Status CheckOptions() const {
     DSV_RETURN_IF_ERROR(CheckOption("--tokens", tokens_.value_or(0), 1, 1e9));
     DSV_RETURN_IF_ERROR(CheckOption("--gpus", gpus_.value_or(0), 1, 16384));
+    DSV_RETURN_IF_ERROR(CheckOption("--batch-size", batch_size_.value_or(1), 1, 65536));
     DSV_RETURN_IF_ERROR(CheckOption("--gpus-per-node", gpus_per_node_, 1, 16384));
     DSV_RETURN_IF_ERROR(CheckOption("--intra-node-gbps", intra_node_gbps_, 1e-3, 1e9));
     DSV_RETURN_IF_ERROR(CheckOption("--inter-node-gbps", inter_node_gbps_, 1e-3, 1e9));
@@ -145,6 +153,7 @@ class PlanCommand : public Command {
     spec.set_data(here);  // A job must name its data; a plan reads none.
     spec.mutable_scheduling()->set_device(v1::DEVICE_KIND_GPU);
     spec.mutable_parallel()->set_ranks(static_cast<int>(*gpus_));
+    if (batch_size_) spec.mutable_training()->set_batch_size(static_cast<int>(*batch_size_));
     if (!spec.training().has_batch_size() && spec.parallel().has_data_parallel()) {
       spec.mutable_training()->set_batch_size(spec.parallel().data_parallel());
     }
@@ -152,6 +161,7 @@ class PlanCommand : public Command {
     DSV_ASSIGN_OR_RETURN(const v1::ModelSpec model,
                          ResolveModel(spec.model(), /*on_gpu=*/true, DataSpace::kLatent));
     *spec.mutable_model() = model;
+    DSV_RETURN_IF_ERROR(CheckJobForModel(spec, NominalShape(model)));
     return planner::JobSize{.spec = spec, .model = NominalShape(model), .tokens = *tokens_};
   }
 
@@ -160,6 +170,7 @@ class PlanCommand : public Command {
   std::string model_;
   std::optional<int64_t> tokens_;
   std::optional<int64_t> gpus_;
+  std::optional<int64_t> batch_size_;
   int64_t gpus_per_node_ = 8;
   double intra_node_gbps_ = links_.intra_node_bytes_per_second / kBytesPerGigabit;
   double inter_node_gbps_ = links_.inter_node_bytes_per_second / kBytesPerGigabit;

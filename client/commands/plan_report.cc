@@ -16,6 +16,7 @@ using Json = nlohmann::ordered_json;
 constexpr double kGiB = 1 << 30;
 // Larger groups are summed up, and their work items left to --json.
 constexpr int kMostRanksListed = 16;
+constexpr size_t kMostMeshesListed = 8;
 
 struct Strategy {
   const char* key;
@@ -42,6 +43,46 @@ std::string HeadsByRank(const layout::BlockLayout& items, int ranks) {
   }
   std::ranges::replace(heads, std::string(), std::string("-"));
   return absl::StrJoin(heads, " | ");
+}
+
+v1::ParallelSpec MeshOf(const PlanReport& report) {
+  const MeshShape mesh = report.job.mesh();
+  v1::ParallelSpec parallel = report.job.spec.parallel();
+  parallel.set_data_parallel(mesh.data_parallel);
+  parallel.set_tensor_parallel(mesh.tensor_parallel);
+  parallel.set_weight_shards(planner::ChooseWeightShards(report.job, report.cluster.memory_bytes,
+                                                         report.cluster.gpus_per_node));
+  return parallel;
+}
+
+void AppendMeshes(const PlanReport& report, std::string& text) {
+  const v1::ParallelSpec mesh = MeshOf(report);
+  absl::StrAppendFormat(&text,
+                        "\n%s for a batch of %d: parallel: {ranks: %d, data_parallel: %d, "
+                        "tensor_parallel: %d, weight_shards: %d}\n",
+                        report.meshes.empty() ? "Mesh" : "Recommended",
+                        report.job.spec.training().batch_size(), mesh.ranks(), mesh.data_parallel(),
+                        mesh.tensor_parallel(), mesh.weight_shards());
+  if (report.meshes.size() < 2) return;
+  absl::StrAppendFormat(
+      &text, "\nDATA  CONTEXT  TENSOR  WEIGHT SHARDS  LEAST GiB  STEP MS AT DENSITY %g\n",
+      report.job.density());
+  for (size_t i = 0; i < std::min(report.meshes.size(), kMostMeshesListed); ++i) {
+    const planner::MeshOption& option = report.meshes[i];
+    const MeshShape shape(option.parallel);
+    absl::StrAppendFormat(&text, "%4d %8d %7d %14d %10.1f %8.1f%s\n", shape.data_parallel,
+                          shape.context_ranks(), shape.tensor_parallel, shape.weight_shards,
+                          option.memory_bytes / kGiB, option.step_seconds * 1e3,
+                          option.fits ? "" : "  does not fit");
+  }
+}
+
+Json MeshAsJson(const v1::ParallelSpec& parallel) {
+  const MeshShape shape(parallel);
+  return {{"data_parallel", shape.data_parallel},
+          {"context_parallel", shape.context_ranks()},
+          {"tensor_parallel", shape.tensor_parallel},
+          {"weight_shards", shape.weight_shards}};
 }
 
 void AppendBlocks(const PlanReport& report, std::string& text) {
@@ -103,7 +144,10 @@ Json BlockAsJson(const layout::BlockLoad& heads, const layout::BlockPlan& block)
                {"imbalance", block.cost.imbalance()},
                {"compute_seconds", block.cost.compute_seconds},
                {"communication_seconds", block.cost.communication_seconds},
+               {"link_seconds", block.cost.link_seconds},
                {"bytes_sent", static_cast<int64_t>(block.cost.bytes_sent)},
+               {"bytes_between_nodes", static_cast<int64_t>(block.cost.bytes_between_nodes)},
+               {"keeps_rows", block.cost.kept_row_bytes > 0},
                {"rank_seconds", block.cost.rank_seconds}};
   for (const layout::HeadLoad& head : heads) {
     json["heads"].push_back({{"density", head.density}, {"dense", head.dense}});
@@ -127,6 +171,7 @@ std::string PlanAsText(const PlanReport& report) {
       "parameters %.2fB\n",
       job.spec.parallel().ranks(), report.cluster.gpus_per_node, job.group_ranks(), job.tokens,
       job.model.blocks, job.model.heads, job.model.head_dim, CountParameters(job.model) / 1e9);
+  AppendMeshes(report, text);
   AppendBlocks(report, text);
   AppendRanks(report, text);
   AppendComparison(report.projection, text);
@@ -154,10 +199,21 @@ std::string PlanAsJson(const PlanReport& report) {
       {"fits", report.fit.ok()}};
   if (!report.fit.ok()) json["advice"] = std::string(report.fit.message());
   for (const auto& [key, title, step] : Strategies(projection)) {
-    json["comparison"][key] = {{"imbalance", step.attention.imbalance()},
-                               {"attention_seconds", step.attention.attention_seconds()},
-                               {"communication_seconds", step.communication_seconds},
-                               {"step_seconds", step.step_seconds}};
+    json["comparison"][key] = {
+        {"imbalance", step.attention.imbalance()},
+        {"attention_seconds", step.attention.attention_seconds()},
+        {"communication_seconds", step.communication_seconds},
+        {"attention_link_seconds", step.attention_link_seconds},
+        {"hidden_link_seconds", step.hidden_link_seconds},
+        {"bytes_between_nodes", static_cast<int64_t>(step.bytes_between_nodes)},
+        {"step_seconds", step.step_seconds}};
+  }
+  json["mesh"] = MeshAsJson(MeshOf(report));
+  for (const planner::MeshOption& option : report.meshes) {
+    Json& added = json["meshes"].emplace_back(MeshAsJson(option.parallel));
+    added.update({{"step_seconds", option.step_seconds},
+                  {"memory_bytes", static_cast<int64_t>(option.memory_bytes)},
+                  {"fits", option.fits}});
   }
   for (int rank = 0; rank < job.group_ranks(); ++rank) {
     json["ranks"].push_back(

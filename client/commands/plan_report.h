@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "planner/mesh_choice.h"
 #include "planner/projection.h"
 
 namespace dsv::client {
@@ -13,6 +14,8 @@ namespace dsv::client {
 struct PlanReport {
   planner::JobSize job;
   planner::Cluster cluster;
+  // Best first, if the job left its mesh open and one fits; it has then taken the best.
+  std::vector<planner::MeshOption> meshes;
   std::vector<layout::BlockLoad> heads;
   planner::Projection projection;
   // What submission would say about memory.

@@ -1,24 +1,24 @@
 #include "coordinator/jobs/balancer.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "common/log.h"
 #include "common/rpc/protocol.h"
 #include "coordinator/store/job_record.h"
+#include "planner/layout_protos.h"
 #include "planner/workload.h"
 
 namespace dsv::coordinator {
 namespace {
 
-layout::Links LinksFor(v1::DeviceKind device, const LinkSpeeds& given) {
+// What the operator says, or else what the job measured, or else what is usual.
+layout::Links LinksFor(const v1::Job& job, const LinkSpeeds& given) {
   constexpr double kBytesPerGigabit = 1e9 / 8;
-  layout::Links links = planner::DefaultLinks(device);
-  if (given.intra_node_gbps > 0) {
-    links.intra_node_bytes_per_second = given.intra_node_gbps * kBytesPerGigabit;
-  }
-  if (given.inter_node_gbps > 0) {
-    links.inter_node_bytes_per_second = given.inter_node_gbps * kBytesPerGigabit;
-  }
-  return links;
+  return layout::Links{given.intra_node_gbps * kBytesPerGigabit,
+                       given.inter_node_gbps * kBytesPerGigabit}
+      .Or(planner::FromProto(job.training().links()))
+      .Or(planner::DefaultLinks(job.spec().scheduling().device()));
 }
 
 }  // namespace
@@ -44,6 +44,15 @@ v1::Layout Balancer::WholeLayout() const {
   v1::Layout layout = layout_;
   layout.MergeFromString(layout_blocks_);
   return layout;
+}
+
+std::optional<v1::Layout> Balancer::PreviousLayout() const {
+  const auto first =
+      std::ranges::find(recent_steps_, layout_.version(), &v1::StepMetrics::layout_version);
+  if (first == recent_steps_.begin() || first == recent_steps_.end()) return std::nullopt;
+  const int64_t version = std::prev(first)->layout_version();
+  if (version == 0) return StartingLayout(record_);
+  return context_.store.FindLayout(record_.job().job_id(), version);
 }
 
 void Balancer::RecordStep(const v1::StepMetrics& step) {
@@ -72,9 +81,10 @@ void Balancer::AskPlanner() {
   if (ask_again_) return;
   planner::PlanRequest request{.spec = AttemptSpec(record_),
                                .training = job.training(),
-                               .links = LinksFor(job.spec().scheduling().device(), context_.links),
+                               .links = LinksFor(job, context_.links),
                                .snapshot = snapshot_,
                                .current = WholeLayout(),
+                               .previous = PreviousLayout(),
                                .recent_steps = recent_steps_};
   for (const RankRecord& rank : record_.attempt().ranks()) {
     request.ranks.push_back({rank.host_name(), rank.memory_bytes()});

@@ -29,6 +29,8 @@ class Balancer {
   void AskPlanner();
   void SetLayout(v1::Layout layout);
   v1::Layout WholeLayout() const;
+  // While the recent steps hold some of each, so that the two can be compared.
+  std::optional<v1::Layout> PreviousLayout() const;
 
   JobRecord& record_;
   JobContext& context_;

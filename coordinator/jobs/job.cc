@@ -118,7 +118,8 @@ Demand Job::MakeDemand() const {
                 .tensor_ranks = mesh.tensor_parallel,
                 .rank_multiple = static_cast<int>(mesh.rank_multiple),
                 .ranks = record_.attempt().ranks_size(),
-                .may_grow = due && state() == v1::JOB_STATE_RUNNING};
+                .may_grow = due && state() == v1::JOB_STATE_RUNNING,
+                .one_rank_a_node = spec().test_links()};
   if (attempt_) {
     const AttemptRecord& attempt = record_.attempt();
     const bool for_good =

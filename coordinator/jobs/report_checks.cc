@@ -50,6 +50,10 @@ void CheckStarted(const v1::TrainingStarted& started, const JobRecord& record, C
   check.Range("model.blocks", started.model().blocks(), model.blocks(), model.blocks());
   check.Range("model.heads", started.model().heads(), model.heads(), model.heads());
   check.Amount("max_tokens", started.max_tokens());
+  const v1::LinkSpeeds& links = started.links();
+  check.Amount("a link's speed", links.intra_node_bytes_per_second());
+  check.Amount("a link's speed", links.inter_node_bytes_per_second());
+  check.Amount("the links' latency", links.latency_seconds());
   const v1::Calibration& costs = started.calibration();
   for (const double cost : {costs.dense_seconds_per_pair(), costs.sparse_seconds_per_pair(),
                             costs.selection_seconds_per_pair(), costs.sparse_seconds_per_query(),

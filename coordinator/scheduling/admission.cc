@@ -12,6 +12,7 @@
 #include "models/presets.h"
 #include "planner/job_fit.h"
 #include "planner/memory_model.h"
+#include "planner/mesh_choice.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -76,9 +77,19 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
 
   const auto largest = hardware.find(spec.scheduling().device());
   if (largest == hardware.end()) return absl::OkStatus();
-  DSV_RETURN_IF_ERROR(planner::CheckJobFits(size, largest->second));
-  record.set_rank_memory_bytes(static_cast<int64_t>(std::min<double>(
-      planner::EstimateMemory(size, largest->second).total_bytes(), largest->second)));
+  const auto memory_bytes = static_cast<double>(largest->second.memory_bytes);
+  if (planner::LeavesMeshOpen(spec)) {
+    const planner::Cluster cluster =
+        planner::UsualCluster(size, largest->second.per_node, memory_bytes);
+    const planner::MeshOption best = planner::CompareMeshes(size, cluster).front();
+    if (best.fits) {
+      planner::AdoptMesh(best, size.spec);
+      planner::AdoptMesh(best, *record.mutable_job()->mutable_spec());
+    }
+  }
+  DSV_RETURN_IF_ERROR(planner::CheckJobFits(size, memory_bytes));
+  record.set_rank_memory_bytes(static_cast<int64_t>(
+      std::min(planner::EstimateMemory(size, memory_bytes).total_bytes(), memory_bytes)));
   return absl::OkStatus();
 }
 
@@ -103,6 +114,15 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
     spec.mutable_scheduling()->set_device(DefaultDevice(hardware));
   }
 
+  if (spec.test_links()) {
+    if (!spec.output().empty()) {
+      return absl::InvalidArgumentError("output is given; allowed with test_links: none");
+    }
+    // It trains nothing, but whatever shows a job expects a model.
+    DSV_ASSIGN_OR_RETURN(*candidate.record.mutable_cpu_model(), ResolveModel(spec.model(), false));
+    *candidate.record.mutable_gpu_model() = candidate.record.cpu_model();
+    return candidate;
+  }
   const absl::StatusOr<Manifest> data = InspectJobData(spec);
   if (!data.ok()) return absl::InvalidArgumentError(data.status().message());
   DSV_RETURN_IF_ERROR(ResolveEpochs(*data, spec));

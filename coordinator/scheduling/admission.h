@@ -11,8 +11,13 @@ namespace dsv::coordinator {
 
 inline constexpr size_t kMaxSpecBytes = 64 << 10;
 
-// The memory of the largest slot of each kind that the cluster has.
-using Hardware = std::map<v1::DeviceKind, int64_t>;
+// The most that the cluster offers of one kind of device.
+struct Devices {
+  int64_t memory_bytes = 0;  // Of a slot; 0 if unknown.
+  int per_node = 1;
+};
+
+using Hardware = std::map<v1::DeviceKind, Devices>;
 
 // For a job that names no device: GPUs if there are any, and none yet without workers.
 v1::DeviceKind DefaultDevice(const Hardware& hardware);

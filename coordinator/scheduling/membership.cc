@@ -199,10 +199,14 @@ Member* Membership::Find(const std::string& worker_id) {
 
 Hardware Membership::hardware() const {
   Hardware hardware;
+  std::map<std::pair<v1::DeviceKind, std::string>, int> slots;
   for (const auto& [id, member] : members_) {
     if (member.lost) continue;
     const Node node = member.AsNode();
-    hardware[node.kind] = std::max(hardware[node.kind], node.slot_memory_bytes);
+    Devices& devices = hardware[node.kind];
+    devices.memory_bytes = std::max(devices.memory_bytes, node.slot_memory_bytes);
+    int& on_host = slots[{node.kind, member.record.host_name()}];
+    devices.per_node = std::max(devices.per_node, on_host += node.slots);
   }
   return hardware;
 }

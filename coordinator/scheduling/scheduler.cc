@@ -49,7 +49,7 @@ class Scheduler {
     for (int index = 0; index < std::ssize(jobs_); ++index) {
       const Demand& job = jobs_[index];
       if (job.phase == Phase::kWaiting) {
-        Admit(index);
+        job.one_rank_a_node ? Spread(index) : Admit(index);
       } else if (job.phase == Phase::kRunning && !preempted_[index]) {
         Add(job, &Pool::behind, -1);
       } else if (job.phase != Phase::kLeaving && Obtainable(job) >= job.min_ranks) {
@@ -105,6 +105,25 @@ class Scheduler {
       Promise(job, job.min_ranks);
       schedule_.waits.push_back({index, {Wait::Cause::kFreeing}});
     }
+  }
+
+  void Spread(int index) {
+    const Demand& job = jobs_[index];
+    std::vector<int> placed;
+    for (int node = 0; node < std::ssize(nodes_) && std::ssize(placed) < job.max_ranks; ++node) {
+      if (!PoolOf(node).Suits(job) || nodes_[node].free_slots == 0 || PoolOf(node).free == 0)
+        continue;
+      placed.push_back(node);
+      --PoolOf(node).free;
+    }
+    if (std::ssize(placed) < job.max_ranks) {
+      for (const int node : placed) ++PoolOf(node).free;
+      schedule_.waits.push_back(
+          {index, {Wait::Cause::kTooFewSlots, static_cast<int>(placed.size())}});
+      return;
+    }
+    for (const int node : placed) --nodes_[node].free_slots;
+    schedule_.starts.push_back({index, std::move(placed)});
   }
 
   // Stops the last jobs until `needed` slots come free, sparing any that turn out not to matter.

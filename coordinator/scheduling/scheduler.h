@@ -43,6 +43,7 @@ struct Demand {
   int ranks = 0;           // That it runs on now.
   std::vector<int> nodes;  // The node of each of those that is on one of the given nodes.
   bool may_grow = false;
+  bool one_rank_a_node = false;    // Such a job takes only what is free, and holds nothing back.
   std::vector<int> avoided_zones;  // Ascending.
 };
 

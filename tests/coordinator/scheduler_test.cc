@@ -140,5 +140,19 @@ TEST(SchedulerTest, NeverOverbooksAndNeverStarvesTheFirstJob) {
   }
 }
 
+TEST(SchedulerTest, SpreadsALinkTestOverFreeNodesAndPreemptsNothing) {
+  const Demand test = {.min_ranks = 2, .max_ranks = 2, .one_rank_a_node = true};
+  const Demand running = {.phase = Demand::Phase::kRunning, .ranks = 1, .nodes = {1}};
+  const Node roomy = {.slots = 4, .free_slots = 4};
+  const Node busy = {.slots = 1};
+  const Schedule spread = MakeSchedule({roomy, busy, roomy}, {test, running});
+  ASSERT_EQ(spread.starts.size(), 1U);
+  EXPECT_EQ(spread.starts[0].nodes, (std::vector{0, 2}));
+
+  const Schedule waiting = MakeSchedule({roomy, busy}, {test, running});
+  EXPECT_TRUE(waiting.starts.empty());
+  EXPECT_TRUE(waiting.preemptions.empty());
+}
+
 }  // namespace
 }  // namespace dsv::coordinator

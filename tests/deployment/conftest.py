@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
+from reference.hosts import Network
 from tests.support.images import Images, run
-from tests.support.pods import Network
 from tests.support.programs import ROOT, Programs, wait_until
 
 

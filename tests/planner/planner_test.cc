@@ -61,7 +61,7 @@ class SimulatedJob {
       if (!decision.layout) continue;
       const LayoutShape shape = {kBlocks, heads_, request.current.ranks()};
       EXPECT_EQ(ValidateLayout(*decision.layout, shape), absl::OkStatus());
-      request.current = *decision.layout;
+      request.previous = std::exchange(request.current, *decision.layout);
       ++pushes;
     }
     return pushes;
@@ -74,6 +74,10 @@ class SimulatedJob {
   std::vector<double> true_slowdowns;
   // The standard deviation of the logarithm of each rank's time.
   double noise = 0;
+  // What a step takes beyond its compute unless heads are dealt as by Ulysses, unknown to the
+  // planner.
+  double hidden_seconds = 0;
+  double other_seconds = 0;  // Whatever the layout.
 
  private:
   static constexpr int kBlocks = 2;
@@ -98,7 +102,10 @@ class SimulatedJob {
       const double jitter = std::exp(noise * normal_(random_));
       step.add_rank_attention_seconds(work[rank % work.size()] * true_slowdowns[rank] * jitter);
     }
-    step.set_step_seconds(std::ranges::max(step.rank_attention_seconds()));
+    const bool even =
+        FromProto(request.current)[0] == layout::UlyssesLayout(heads_, request.current.ranks());
+    step.set_step_seconds(std::ranges::max(step.rank_attention_seconds()) + other_seconds +
+                          (even ? 0 : hidden_seconds));
     request.recent_steps.push_back(step);
     if (request.recent_steps.size() > kRecentSteps) {
       request.recent_steps.erase(request.recent_steps.begin());
@@ -127,6 +134,46 @@ TEST(PlannerTest, RebalancesUnevenHeadsOnceAndRecordsTheEffect) {
               1e-9);
   EXPECT_LT(effect.measured_after().step_seconds(), 0.7 * effect.measured_before().step_seconds());
   EXPECT_FALSE(RecordMeasuredEffect(job.request.recent_steps, job.request.current));
+}
+
+TEST(PlannerTest, TakesBackALayoutThatMeasuresSlowerAndTriesOnlyABetterOne) {
+  SimulatedJob job(kUneven, 2);
+  job.noise = 0.03;
+  job.hidden_seconds = 0.05;
+  EXPECT_EQ(job.Run(16), 2);
+  EXPECT_TRUE(job.effect().taken_back());
+  EXPECT_THAT(job.effect().reason(), HasSubstr("layout 1 is taken back"));
+  EXPECT_EQ(FromProto(job.request.current)[0], layout::UlyssesLayout(4, 2));
+  EXPECT_EQ(job.Run(300), 0);
+
+  job.Profile({0.9, 0.9, 0.05, 0.05});
+  EXPECT_EQ(job.Run(300), 1);
+  EXPECT_FALSE(job.effect().taken_back());
+}
+
+TEST(PlannerTest, TriesALayoutAgainIfSomethingElseSlowedTheJob) {
+  SimulatedJob job(kUneven, 2);
+  ASSERT_EQ(job.Run(8), 1);
+  job.other_seconds = 1;
+  EXPECT_EQ(job.Run(300), 2);
+  EXPECT_NE(FromProto(job.request.current)[0], layout::UlyssesLayout(4, 2));
+}
+
+TEST(PlannerTest, PricesTheBudgetsOfEachBandOfNoise) {
+  SimulatedJob job(kEven, 2);
+  v1::SparsitySnapshot& snapshot = *job.request.snapshot;
+  for (v1::BlockSparsity& block : *snapshot.mutable_blocks()) {
+    for (int head = 0; head < 4; ++head) {
+      block.mutable_heads(head)->add_band_densities(kEven[head]);
+      block.mutable_heads(head)->add_band_densities(kUneven[head]);
+    }
+  }
+  EXPECT_FALSE(Plan(job.request)->layout);
+  snapshot.add_band_shares(0.25);
+  snapshot.add_band_shares(0.75);
+  const v1::LayoutEffect effect = Plan(job.request)->layout.value().effect();
+  EXPECT_NEAR(effect.predicted_before().imbalance(),
+              (0.25 * 0.4 + 0.75 * 0.7) / (0.25 * 0.4 + 0.75 * 0.425), 1e-9);
 }
 
 TEST(PlannerTest, KeepsALayoutThatIsNearlyTheBest) {

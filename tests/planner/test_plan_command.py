@@ -68,11 +68,43 @@ def test_data_parallel_groups_plan_for_their_own_size():
     assert result["blocks"] == plan(THREE_BLOCKS, 131072, 8)["blocks"]
 
 
+def mesh_for(model, tokens, gpus, *options):
+    result = run("--model", model, "--tokens", tokens, "--gpus", gpus, "--json", *options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_the_recommended_mesh_is_the_fastest_that_fits():
+    result = mesh_for("wan-14b", 75600, 32, "--batch-size", 4)
+    assert result["mesh"]["data_parallel"] == 4
+    assert result["comparison"]["planned"]["bytes_between_nodes"] == 0
+    for option in result["meshes"]:
+        keys = (
+            f"--set=parallel.{key}={option[key]}"
+            for key in ("data_parallel", "tensor_parallel", "weight_shards")
+        )
+        named = mesh_for("wan-14b", 75600, 32, "--batch-size", 4, *keys)
+        assert named["step_seconds"] == pytest.approx(option["step_seconds"])
+        assert result["step_seconds"] * 0.98 <= named["step_seconds"]
+
+
+def test_a_clip_too_long_for_one_gpu_is_shared_whatever_the_batch():
+    result = mesh_for("wan-14b", 600000, 32, "--batch-size", 32)
+    assert result["fits"]
+    assert result["mesh"]["context_parallel"] > 1
+    assert not all(option["fits"] for option in result["meshes"])
+
+
+def test_rows_are_kept_only_where_there_is_room():
+    roomy, tight = (mesh_for("wan-14b", 75600, 32, "--memory-gib", gib) for gib in (78, 18))
+    assert [roomy["blocks"][0]["keeps_rows"], tight["blocks"][0]["keeps_rows"]] == [True, False]
+    sent = [each["comparison"]["ulysses"]["bytes_between_nodes"] for each in (roomy, tight)]
+    assert sent[0] / sent[1] == pytest.approx(2 / 3)
+
+
 def test_a_job_that_does_not_fit_is_told_what_would():
     def fit(tokens, gpus):
-        return json.loads(
-            run("--model", "wan-14b", "--tokens", tokens, "--gpus", gpus, "--json").stdout
-        )
+        return mesh_for("wan-14b", tokens, gpus, "--set=parallel.tensor_parallel=1")
 
     refused = fit(1200000, 8)
     assert not refused["fits"]

@@ -3,53 +3,6 @@
 import base64
 import os
 import re
-import shutil
-
-from tests.support.images import run
-
-
-class Network:
-    """Namespaces joined by a bridge, which is itself in a namespace of its own."""
-
-    def __init__(self):
-        self._namespaces = []
-        self._hub = self._add_namespace()
-        run("ip", "-n", self._hub, "link", "add", "hub", "up", "type", "bridge")
-
-    def _add_namespace(self):
-        name = f"dsv-test-{os.getpid()}-{len(self._namespaces)}"
-        run("ip", "netns", "add", name)
-        self._namespaces.append(name)
-        run("ip", "-n", name, "link", "set", "lo", "up")
-        return name
-
-    def add_host(self):
-        """Returns the command prefix that enters the new host, and its address."""
-        name = self._add_namespace()
-        number = len(self._namespaces)
-        address, port = f"10.77.0.{number}", f"port{number}"
-        run(
-            "ip",
-            "-n",
-            name,
-            "link",
-            "add",
-            "eth0",
-            "type",
-            "veth",
-            "peer",
-            port,
-            "netns",
-            self._hub,
-        )
-        run("ip", "-n", self._hub, "link", "set", port, "master", "hub", "up")
-        run("ip", "-n", name, "address", "add", f"{address}/24", "dev", "eth0")
-        run("ip", "-n", name, "link", "set", "eth0", "up")
-        return [shutil.which("ip"), "netns", "exec", name], address
-
-    def close(self):
-        for name in self._namespaces:
-            run("ip", "netns", "delete", name)
 
 
 class Node:

@@ -101,6 +101,7 @@ class Programs:
         }
         # Threads that spin while they wait make a step ten times as long on a busy machine.
         self.environment["OMP_WAIT_POLICY"] = "passive"
+        self.enter = []  # Put before `dsv`, to run it on another host.
         self._started = []
         self._numbers = itertools.count()
 
@@ -113,7 +114,8 @@ class Programs:
     def dsv(self, *arguments, code=0, **variables):
         """Runs dsv to its end and checks its exit code. Keywords set environment variables."""
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        process = self.start("dsv", *arguments, env=self.environment | variables, **streams)
+        command = [*self.enter, self.bin / "dsv", *arguments]
+        process = self.start(*command, env=self.environment | variables, **streams)
         out, err = process.popen.communicate(timeout=DEADLINE_SECONDS)
         assert process.finish() == code, f"exit code {process.popen.returncode}:\n{out}\n{err}"
         return subprocess.CompletedProcess(arguments, code, out, err)

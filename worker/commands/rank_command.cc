@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <exception>
 #include <new>
+#include <optional>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -15,6 +16,7 @@
 #include "worker/io/errors.h"
 #include "worker/train/attempt.h"
 #include "worker/train/channel.h"
+#include "worker/train/link_test.h"
 
 namespace dsv::trainer {
 namespace {
@@ -95,9 +97,13 @@ void RunRank(const RankFlags& flags) {
   v1::TrainerEvent last;
   try {
     const v1::RankAssignment assignment = Checked(channel.AwaitAssignment());
+    std::optional<LinkTest> link_test;
+    if (assignment.spec().test_links()) link_test.emplace();
     channel.SendProgress("joining");
     Join(flags, assignment, mesh);
-    const int64_t step = RunAttempt(assignment, mesh, channel);
+    if (link_test) link_test->Run(assignment, mesh, channel);
+    const int64_t step =
+        link_test ? assignment.spec().steps() : RunAttempt(assignment, mesh, channel);
     WaitForPeers(mesh);
     last.mutable_finished()->set_step(step);
     LogInfo("finished", {{"step", step}});

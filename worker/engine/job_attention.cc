@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "attention/head_loads.h"
 #include "attention/sparsity/controller.h"
 #include "attention/sparsity/device.h"
 #include "common/job_key.h"
@@ -27,7 +28,10 @@ attention::SelfAttentionOptions LibraryOptions(const JobAttentionOptions& job) {
                                              .dtype = job.dtype,
                                              .seed = job.seed,
                                              .steps = job.steps,
-                                             .max_tokens = job.max_tokens};
+                                             .max_tokens = job.max_tokens,
+                                             .measures_links = job.measures_links,
+                                             .nodes = job.nodes,
+                                             .kept_row_bytes = job.kept_row_bytes};
   if (job.sparsity) options.sparsity = SettingsOf(*job.sparsity);
   if (job.calibration) {
     options.calibration = {planner::FromProto(*job.calibration), job.calibration->dense_above()};
@@ -39,7 +43,8 @@ planner::LayoutShape ShapeOf(const JobAttentionOptions& options, int context_ran
   return {static_cast<int>(options.blocks), static_cast<int>(options.heads), context_ranks};
 }
 
-v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller) {
+v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller,
+                                  const std::vector<double>& band_shares) {
   v1::SparsitySnapshot snapshot;
   snapshot.set_step(controller.step());
   snapshot.set_stage(controller.sparse() ? v1::STAGE_SPARSE : v1::STAGE_DENSE);
@@ -55,6 +60,16 @@ v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller) {
     head.set_error(summary.error);
     head.set_kept_mass(summary.kept_mass);
     head.mutable_key_unions()->Assign(summary.key_unions.begin(), summary.key_unions.end());
+  }
+  if (band_shares.empty()) return snapshot;
+  snapshot.mutable_band_shares()->Assign(band_shares.begin(), band_shares.end());
+  const std::vector<layout::BlockLoad> loads = attention::LoadsOf(controller);
+  for (int block = 0; block < snapshot.blocks_size(); ++block) {
+    for (int head = 0; head < std::ssize(loads[block]); ++head) {
+      const std::vector<double>& densities = loads[block][head].band_densities;
+      snapshot.mutable_blocks(block)->mutable_heads(head)->mutable_band_densities()->Assign(
+          densities.begin(), densities.end());
+    }
   }
   return snapshot;
 }
@@ -73,7 +88,7 @@ JobAttention::JobAttention(const JobAttentionOptions& options, const attention::
 AttentionReport JobAttention::EndJobStep() {
   AttentionReport report = {EndStep()};
   if (report.sparse) report.stage = v1::STAGE_SPARSE;
-  if (report.heads_changed) report.snapshot = TakeSnapshot(*controller());
+  if (report.heads_changed) report.snapshot = TakeSnapshot(*controller(), BandShares());
   return report;
 }
 

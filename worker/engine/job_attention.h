@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "attention/self_attention.h"
@@ -28,6 +29,10 @@ struct JobAttentionOptions {
   int64_t max_tokens = 0;  // In the largest clip.
   // What the job's first attempt used. Absent: rank 0 measures it, or reads its cache.
   std::optional<v1::Calibration> calibration;
+  // As in SelfAttentionOptions.
+  bool measures_links = false;
+  std::vector<int> nodes;
+  int64_t kept_row_bytes = 0;
 };
 
 struct AttentionReport : attention::StepReport {

@@ -41,7 +41,7 @@ int64_t StepsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
 }
 
 JobAttentionOptions AttentionOptions(const ExpertSpec& expert, const RankModelOptions& options,
-                                     const at::TensorOptions& compute) {
+                                     const at::TensorOptions& compute, const Mesh& mesh) {
   const v1::JobSpec& job = options.job;
   const bool sparse = job.attention() == v1::ATTENTION_DSV && expert.learns;
   return {.blocks = options.shape.blocks,
@@ -54,7 +54,10 @@ JobAttentionOptions AttentionOptions(const ExpertSpec& expert, const RankModelOp
           .seed = static_cast<uint64_t>(job.seed()),
           .steps = StepsOf(expert, job),
           .max_tokens = options.max_tokens,
-          .calibration = options.calibration};
+          .calibration = options.calibration,
+          .measures_links = options.measures_links && expert.learns,
+          .nodes = mesh.ContextNodes(),
+          .kept_row_bytes = options.kept_row_bytes};
 }
 
 }  // namespace
@@ -73,7 +76,7 @@ Expert::Expert(ExpertSpec which, const RankModelOptions& options, const at::Tens
                .first_streamed_block = options.shape.blocks - options.streamed_blocks,
                .accumulated_blocks = options.accumulated_blocks},
               compute, mesh),
-      attention(AttentionOptions(spec, options, compute), mesh.job, mesh.context),
+      attention(AttentionOptions(spec, options, compute, mesh), mesh.job, mesh.context),
       runner(*model, weights, attention, mesh, compute, options.on_block) {}
 
 RankModel::RankModel(RankModelOptions options, const Mesh& mesh)
@@ -93,6 +96,7 @@ RankModel::RankModel(RankModelOptions options, const Mesh& mesh)
     if (!spec.learns) continue;
     learners_.push_back(&expert);
     options.calibration = expert.attention.CalibrationMessage();
+    options.measures_links = false;
   }
   snapshots_.resize(learners_.size());
 }
@@ -119,6 +123,8 @@ absl::Status RankModel::SetLayout(const v1::Layout& layout) {
 v1::SparsitySnapshot RankModel::JoinSnapshot(size_t learner, v1::SparsitySnapshot snapshot) {
   snapshots_[learner] = snapshot;
   snapshot.clear_blocks();
+  // Each expert has its own noise levels, and the planner takes one set of shares.
+  if (learners_.size() > 1) snapshot.clear_band_shares();
   v1::BlockSparsity unprofiled;
   for (int64_t index = 0; index < shape().heads; ++index) {
     v1::HeadSparsity& head = *unprofiled.add_heads();

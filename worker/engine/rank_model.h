@@ -31,6 +31,8 @@ struct RankModelOptions {
   bool training = true;
   int64_t streamed_blocks = 0;
   int64_t accumulated_blocks = 0;
+  int64_t kept_row_bytes = 0;
+  bool measures_links = false;  // The first learner's attention then has the figures.
   std::function<void()> on_block = [] {};
 };
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/log.h"
+#include "planner/layout_protos.h"
 #include "worker/io/errors.h"
 #include "worker/train/checkpointer.h"
 #include "worker/train/job_setup.h"
@@ -163,6 +164,8 @@ class Attempt {
     started.set_parameters(CountParameters(setup_.model.shape));
     started.set_max_tokens(setup_.model.max_tokens);
     *started.mutable_calibration() = attention.CalibrationMessage();
+    if (mesh_.context.size() > 1) *started.mutable_links() = planner::ToProto(attention.links());
+    started.set_kept_row_bytes(attention.kept_row_bytes());
     started.set_memory_remedies(trainer_->memory().Remedies());
     started.set_predicted_peak_bytes(trainer_->memory().PredictedPeakBytes());
     *started.mutable_mesh() = trainer_->memory().parallel();
@@ -179,6 +182,11 @@ class Attempt {
                {"tensor_parallel", mesh_.tensor.size()},
                {"weight_shards", mesh_.weights.size()},
                {"accumulate_blocks", started.mesh().accumulate_blocks()}});
+    }
+    if (const layout::Links& links = attention.links(); started.has_links()) {
+      LogInfo("links", {{"intra_node_gbps", links.intra_node_bytes_per_second * 8e-9},
+                        {"inter_node_gbps", links.inter_node_bytes_per_second * 8e-9},
+                        {"latency_us", links.latency_seconds * 1e6}});
     }
     LogInfo(attention.Describe());
     if (!started.memory_remedies().empty()) LogInfo(started.memory_remedies());

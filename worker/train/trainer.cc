@@ -19,6 +19,8 @@ using Part = StepTimer::Part;
 RankModelOptions WithPlan(RankModelOptions options, const planner::MemoryPlan& plan) {
   options.streamed_blocks = plan.streamed_blocks;
   options.accumulated_blocks = plan.accumulated_blocks;
+  options.kept_row_bytes = plan.kept_row_bytes;
+  options.measures_links = true;
   return options;
 }
 
@@ -271,9 +273,10 @@ void Trainer::AddAttentionFigures(int learner, StepResult& result) {
 }
 
 void Trainer::AddRanksFigures(int learner, StepResult& result) const {
-  enum Figure { kSeconds, kAttentionBytes, kWeightBytes, kFigures };
+  enum Figure { kSeconds, kAttentionBytes, kBytesBetweenNodes, kWeightBytes, kFigures };
   const at::Tensor own = at::tensor(
       {result.attention.compute_seconds, static_cast<double>(result.attention.bytes_sent),
+       static_cast<double>(result.attention.bytes_between_nodes),
        static_cast<double>(model_.learners()[learner]->weights.bytes_sent())},
       at::kDouble);
   const at::Tensor all = at::empty({mesh_.job.size(), kFigures}, at::kDouble);
@@ -284,6 +287,7 @@ void Trainer::AddRanksFigures(int learner, StepResult& result) const {
   }
   const at::Tensor sums = all.sum(0);
   metrics.set_attention_bytes_sent(sums[kAttentionBytes].item<int64_t>());
+  metrics.set_attention_bytes_between_nodes(sums[kBytesBetweenNodes].item<int64_t>());
   metrics.set_weight_bytes_sent(sums[kWeightBytes].item<int64_t>());
 }
 

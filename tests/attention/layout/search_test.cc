@@ -7,8 +7,10 @@
 #include <cmath>
 #include <limits>
 #include <random>
+#include <set>
 
 #include "attention/layout/hybrid_search.h"
+#include "attention/layout/rebalance.h"
 
 namespace dsv::layout {
 namespace {
@@ -114,13 +116,15 @@ TEST(CostModelTest, ChargesEveryPartOfASparseHeadForItsKeys) {
                           DoubleNear(0.01 + 0.1 * 0.21, 1e-12), DoubleNear(0.22, 1e-12)));
 }
 
-TEST(CostModelTest, PricesEachLinkAtItsOwnSpeed) {
-  // Each of four ranks takes one head: a quarter of its keys and queries are in the node, and half
-  // beyond it.
+TEST(CostModelTest, PricesEachHopAtItsOwnSpeed) {
+  // Each of four ranks takes one head. Half of its 12 tensors cross to its node, and it relays half
+  // of them itself. Queries and keys make seven transfers, of two hops each.
   const CostModel model(RoundWorkload(), Nodes(4, 2, {6000, 600, 0.25}));
   const BlockCost cost = model.Price(DenseBlock(4), UlyssesLayout(4, 4));
-  EXPECT_NEAR(cost.communication_seconds, 2 * (0.25 * 1 + 0.5 * 10) + 4 * 0.25, 1e-9);
-  EXPECT_NEAR(cost.bytes_sent, 4 * 2 * 0.75 * 6000, 1e-6);
+  EXPECT_NEAR(cost.link_seconds, 6000.0 / 600 + 6000.0 / 6000 + 14 * 0.25, 1e-9);
+  EXPECT_NEAR(cost.communication_seconds, cost.link_seconds, 1e-9) << "one round hides nothing";
+  EXPECT_NEAR(cost.bytes_between_nodes, 4 * 6000, 1e-6);
+  EXPECT_NEAR(cost.bytes_sent, 2 * 4 * 6000, 1e-6);
 }
 
 TEST(CostModelTest, CountsWhatAnIdleRankServes) {
@@ -129,6 +133,34 @@ TEST(CostModelTest, CountsWhatAnIdleRankServes) {
   workload.tokens = 900;
   const CostModel model(workload, Nodes(3, 2, {1e18, 5400, 0}));
   EXPECT_NEAR(model.Price(DenseBlock(2), {{0, 0}, {1, 1}}).communication_seconds, 4.0 / 3, 1e-9);
+}
+
+TEST(CostModelTest, KeepsRowsOnlyIfTheFullestRankHasRoom) {
+  const auto bytes_sent = [](double room) {
+    Workload workload = RoundWorkload();
+    workload.kept_row_bytes = room;
+    return CostModel(workload, Nodes(2, 2, {6000, 600, 0}))
+        .Price(DenseBlock(3), UlyssesLayout(3, 2))
+        .bytes_sent;
+  };
+  EXPECT_NEAR(bytes_sent(7999), 3 * 12 * 500, 1e-6);
+  EXPECT_NEAR(bytes_sent(8000), 3 * 8 * 500, 1e-6);
+}
+
+TEST(CostModelTest, HidesOnlyTheTransfersThatComputeCovers) {
+  // Each rank runs a dense head of 1 s and then a sparse one of 0.22 s.
+  Workload workload = RoundWorkload();
+  workload.kept_row_bytes = 1e9;
+  const BlockLoad block = {{.dense = true}, {.density = 0.1}, {.dense = true}, {.density = 0.1}};
+  const auto price = [&](double tensor_seconds) {
+    return CostModel(workload, Nodes(2, 2, {500 / tensor_seconds, 1, 0}))
+        .Price(block, UlyssesLayout(4, 2));
+  };
+  // Each pass waits for its first delivery and its last return: 3 + 1 tensors, then 1 + 3.
+  EXPECT_NEAR(price(0.01).link_seconds, 16 * 0.01, 1e-9);
+  EXPECT_NEAR(price(0.01).communication_seconds, 8 * 0.01, 1e-9);
+  // Links that are never idle take all the time there is.
+  EXPECT_NEAR(price(10).seconds(), 16 * 10, 1e-9);
 }
 
 TEST(CostModelTest, SelectiveFetchMovesTheUnionAndTheTail) {
@@ -155,7 +187,7 @@ TEST(CostModelTest, InterpolatesUnionsBetweenOneGroupAndAllKeys) {
 }
 
 // The fastest whole-head hybrid: every grid, either way round, every assignment of heads to its
-// columns, and either transfer for each head.
+// columns, and selective fetch nowhere or wherever it sends less.
 double BruteForce(const Case& c) {
   const int ranks = c.model.ranks();
   const int heads = static_cast<int>(c.block.size());
@@ -169,10 +201,9 @@ double BruteForce(const Case& c) {
       }
       for (const bool heads_inside : {true, false}) {
         BlockLayout items = HybridLayout({columns, ranks / columns, heads_inside}, column_of);
-        for (int selective = 0; selective < 1 << heads; ++selective) {
-          for (WorkItem& item : items) item.selective = (selective >> item.head & 1) != 0;
-          best = std::min(best, c.model.Price(c.block, items).seconds());
-        }
+        best = std::min(best, c.model.Price(c.block, items).seconds());
+        c.model.FetchSelectively(c.block, items);
+        best = std::min(best, c.model.Price(c.block, items).seconds());
       }
     }
   }
@@ -215,9 +246,8 @@ TEST(SearchTest, SplitsAHeadThatOutweighsARanksShare) {
 }
 
 TEST(SearchTest, LeavesEqualHeadsWhole) {
-  const BlockPlan plan = BestLayout(H100s(131072, GpuNodes(8)), DenseBlock(16));
-  EXPECT_EQ(plan.items.size(), 16U);
-  EXPECT_DOUBLE_EQ(plan.cost.imbalance(), 1);
+  const Layout whole = {UlyssesLayout(16, 8)};
+  EXPECT_EQ(Propose(H100s(131072, GpuNodes(8)), {DenseBlock(16)}, whole).layout, whole);
 }
 
 TEST(SearchTest, GivesASlowRankLessWork) {
@@ -258,6 +288,17 @@ TEST(SearchTest, GivesUpBalanceWhenLinksAreTooSlowToPayForIt) {
   };
   EXPECT_LT(plan(1e12).cost.imbalance(), 1.01);
   EXPECT_EQ(plan(1e9).description, "whole heads");
+}
+
+TEST(SearchTest, SendsAHeadToFewNodes) {
+  std::vector<double> densities;
+  for (int head = 0; head < 16; ++head) densities.push_back(0.04 + 0.02 * head);
+  const CostModel model = H100s(520000, GpuNodes(64));
+  const BlockPlan plan = BestLayout(model, SparseBlock(densities));
+  std::set<std::pair<int, int>> heads_on_nodes;
+  for (const WorkItem& item : plan.items) heads_on_nodes.emplace(item.head, item.rank / 8);
+  EXPECT_LE(heads_on_nodes.size(), 16U + 7U) << "at most one cut between two nodes";
+  EXPECT_LT(plan.cost.imbalance(), 1.1);
 }
 
 TEST(SearchTest, StaysWithinMemory) {

@@ -1,0 +1,137 @@
+#include "attention/exchange/link_speeds.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "attention/sparsity/device.h"
+
+namespace dsv::attention {
+namespace {
+
+constexpr int64_t kFirstBytes = 1 << 16;
+// Long enough to outlast a congestion window's growth and a traffic shaper's burst.
+constexpr double kLeastSeconds = 0.6;
+constexpr int kRepeats = 3;
+
+// Fast links reach their speed sooner than that.
+int64_t MostBytes(at::Device device) { return device.is_cpu() ? 8 << 20 : 128 << 20; }
+
+at::Tensor FromEveryRank(const ProcessGroup& group, at::Device device,
+                         const std::vector<double>& values) {
+  const at::Tensor all = at::zeros({group.size(), std::ssize(values)}, at::kDouble);
+  all[group.rank()].copy_(at::tensor(values));
+  group.SumOnHost(all, device);
+  return all;
+}
+
+std::vector<int64_t> EqualParts(int ranks, std::span<const int> peers, int64_t bytes) {
+  std::vector<int64_t> counts(ranks);
+  for (const int peer : peers) counts[peer] = bytes;
+  return counts;
+}
+
+// One exchange of `bytes` with each peer, started together.
+double ExchangeSeconds(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
+                       std::span<const int> senders, int64_t bytes) {
+  const at::TensorOptions options = at::device(device).dtype(at::kByte);
+  const at::Tensor sent = at::zeros({bytes * std::ssize(receivers)}, options);
+  const at::Tensor received = at::zeros({bytes * std::ssize(senders)}, options);
+  group.AllReduce(at::zeros({1}, at::device(device))).Wait();
+  sparsity::Stopwatch stopwatch(device);
+  stopwatch.Time([&] {
+    group
+        .AllToAll(received, sent, EqualParts(group.size(), senders, bytes),
+                  EqualParts(group.size(), receivers, bytes))
+        .Wait();
+    return 0;
+  });
+  return stopwatch.Seconds();
+}
+
+struct Timing {
+  double bytes_per_second = 0;
+  double slowest_bytes_per_second = 0;  // Had it taken as long as the slowest rank.
+};
+
+Timing Measure(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
+               std::span<const int> senders) {
+  const auto peers = static_cast<double>(std::max(receivers.size(), senders.size()));
+  const auto most_peers = FromEveryRank(group, device, {peers}).max().item<double>();
+  if (most_peers == 0) return {};
+  const auto most_bytes = static_cast<int64_t>(MostBytes(device) / most_peers);
+  int64_t bytes = std::min(kFirstBytes, most_bytes);
+  double own = 0;
+  const auto slowest = [&] {
+    own = ExchangeSeconds(group, device, receivers, senders, bytes);
+    return FromEveryRank(group, device, {own}).max().item<double>();
+  };
+  slowest();  // It opens the connections.
+  for (double seconds = slowest(); seconds < kLeastSeconds && bytes < most_bytes;
+       seconds = slowest()) {
+    const double growth = std::clamp(1.25 * kLeastSeconds / seconds, 1.5, 16.0);
+    bytes = std::min(static_cast<int64_t>(growth * bytes), most_bytes);
+  }
+  // Other work on a rank only ever makes a link look slower.
+  Timing best;
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    const double seconds = slowest();
+    best.bytes_per_second = std::max(best.bytes_per_second, peers * bytes / own);
+    best.slowest_bytes_per_second =
+        std::max(best.slowest_bytes_per_second, peers * bytes / seconds);
+  }
+  return best;
+}
+
+}  // namespace
+
+double MeasureSpeed(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
+                    std::span<const int> senders) {
+  return Measure(group, device, receivers, senders).bytes_per_second;
+}
+
+layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
+  const ProcessGroup& group = network.group();
+  const layout::NodeMap& nodes = network.nodes();
+  const at::Device device = network.device();
+  const int rank = group.rank();
+  const int node = nodes.NodeOf(rank);
+  std::vector<int> neighbours = nodes.Members(node);
+  std::erase(neighbours, rank);
+  // Each node sends to the next few, over the links that relays use.
+  constexpr int kMostPeerNodes = 4;
+  std::vector<int> receivers;
+  std::vector<int> senders;
+  for (int distance = 1; distance <= std::min(kMostPeerNodes, nodes.nodes() - 1); ++distance) {
+    for (int source = 0; source < group.size(); ++source) {
+      const int next = (nodes.NodeOf(source) + distance) % nodes.nodes();
+      const int peer = nodes.relays() ? nodes.Relay(source, next) : nodes.Members(next).front();
+      if (source == rank) receivers.push_back(peer);
+      if (peer == rank) senders.push_back(source);
+    }
+  }
+
+  FromEveryRank(all, device, {0});  // Groups start together.
+  const double across = Measure(group, device, receivers, senders).slowest_bytes_per_second;
+  const double inside = Measure(group, device, neighbours, neighbours).slowest_bytes_per_second;
+  constexpr int kLatencyRepeats = 9;
+  std::vector<double> latencies(kLatencyRepeats);
+  for (double& seconds : latencies) {
+    seconds = nodes.nodes() > 1 ? ExchangeSeconds(group, device, receivers, senders, 1)
+                                : ExchangeSeconds(group, device, neighbours, neighbours, 1);
+  }
+  std::ranges::sort(latencies);
+
+  const at::Tensor found =
+      FromEveryRank(all, device, {inside, across, latencies[kLatencyRepeats / 2]});
+  const auto slowest = [&](int64_t column) {
+    const at::Tensor speeds = found.select(1, column);
+    const at::Tensor measured = speeds.masked_select(speeds > 0);
+    return measured.numel() == 0 ? 0 : measured.min().item<double>();
+  };
+  return {slowest(0), slowest(1), found.select(1, 2).mean().item<double>()};
+}
+
+}  // namespace dsv::attention

@@ -1,0 +1,79 @@
+#include "attention/layout/rounds.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "attention/layout/defaults.h"
+
+namespace dsv::layout {
+namespace {
+
+constexpr int kNone = -1;
+
+// Heads that a rank could run in one call. Each rank's form a chain.
+struct Alike {
+  GroupRange queries;
+  bool dense = false;
+  bool selective = false;
+  int next = kNone;
+  int heads = 0;
+  int first_round = 0;
+  int chunks = 0;
+};
+
+}  // namespace
+
+std::vector<int> RoundsOf(const Workload& workload, const BlockLoad& block,
+                          const BlockLayout& items, int ranks) {
+  const int64_t groups = kernels::CeilDiv(workload.tokens, workload.group_size);
+  std::vector<int> densest_first(block.size());
+  std::iota(densest_first.begin(), densest_first.end(), 0);
+  std::ranges::sort(densest_first, {}, [&](int head) {
+    return std::pair(block[head].dense ? -2 : -block[head].density, head);
+  });
+
+  std::vector<Alike> calls;
+  calls.reserve(items.size());  // So that the chains' links stay where they are.
+  std::vector<int> first_call(ranks, kNone);
+  std::vector<int> call_of(items.size(), kNone);
+  std::vector<int> rounds(items.size());  // At first, each item's place in its call.
+  for (const int head : densest_first) {
+    for (const WorkItem& item : std::ranges::equal_range(items, head, {}, &WorkItem::head)) {
+      const bool dense = block[head].dense;
+      const Alike own = {ItemGroups(item, groups), dense,
+                         item.selective && !dense && workload.may_fetch_selectively};
+      if (own.queries.size() == 0) continue;
+      int* link = &first_call[item.rank];
+      while (*link != kNone &&
+             (calls[*link].queries != own.queries || calls[*link].dense != dense ||
+              calls[*link].selective != own.selective)) {
+        link = &calls[*link].next;
+      }
+      if (*link == kNone) {
+        *link = static_cast<int>(calls.size());
+        calls.push_back(own);
+      }
+      call_of[&item - items.data()] = *link;
+      rounds[&item - items.data()] = calls[*link].heads++;
+    }
+  }
+
+  for (const int first : first_call) {
+    int round = 0;
+    for (int index = first; index != kNone; index = calls[index].next) {
+      Alike& call = calls[index];
+      const int64_t queries = std::min(workload.tokens, call.queries.end * workload.group_size) -
+                              call.queries.begin * workload.group_size;
+      call.first_round = round;
+      round += call.chunks = static_cast<int>(ChunkCount(call.heads, queries));
+    }
+  }
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (call_of[i] == kNone) continue;
+    const Alike& call = calls[call_of[i]];
+    rounds[i] = call.first_round + ((rounds[i] + 1) * call.chunks - 1) / call.heads;
+  }
+  return rounds;
+}
+
+}  // namespace dsv::layout

@@ -1,0 +1,71 @@
+#include "attention/schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "attention/exchange_plan.h"
+#include "attention/layout/rounds.h"
+#include "attention/layout/search.h"
+#include "attention/sparsity/density.h"
+#include "tests/attention/ranks.h"
+
+namespace dsv::attention {
+namespace {
+
+TEST(Schedule, HasTheRoundsThatTheCostModelPrices) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
+  int most_rounds = 0;
+  for (int trial = 0; trial < 200; ++trial) {
+    const int ranks = 2 + static_cast<int>(random() % 11);
+    const layout::Workload workload = {.tokens = 2000 + static_cast<int64_t>(random() % 150'000),
+                                       .group_size = 256,
+                                       .head_dim = 128,
+                                       .element_bytes = 2,
+                                       .costs = {3e-12, 3.5e-12, 3e-14, 1e-9, 5e-9}};
+    layout::Topology topology = {.links = layout::kGpuLinks};
+    for (int rank = 0; rank < ranks; ++rank) topology.ranks.push_back({.node = rank / 4});
+    layout::BlockLoad block;
+    std::vector<int64_t> key_counts;
+    for (size_t heads = 1 + random() % 30; heads > 0; --heads) {
+      const auto percent = static_cast<int64_t>(random() % 8 * 5);
+      key_counts.push_back(percent == 0 ? sparsity::kDenseHead : percent * workload.tokens / 100);
+      block.push_back({percent == 0 ? 1 : percent / 100.0, percent == 0, {0.6, 0.4}});
+    }
+    const layout::CostModel model(workload, topology);
+    const layout::BlockLayout items =
+        (trial % 2 == 0 ? layout::BestLayout : layout::BestWholeHeadHybrid)(model, block).items;
+
+    const std::vector<int> rounds = layout::RoundsOf(workload, block, items, ranks);
+    const Schedule schedule = MakeSchedule(
+        items, key_counts, {.ranks = ranks, .tokens = workload.tokens, .group_size = 256});
+    ASSERT_EQ(std::ssize(schedule.rounds), std::ranges::max(rounds) + 1) << "trial " << trial;
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (layout::ItemGroups(items[i], model.groups()).size() == 0) continue;
+      ASSERT_EQ(std::ranges::count(schedule.rounds[rounds[i]][items[i].rank].heads, items[i].head),
+                1)
+          << "trial " << trial << ", item " << i;
+    }
+    most_rounds = std::max<int>(most_rounds, schedule.rounds.size());
+  }
+  EXPECT_GT(most_rounds, 4);
+}
+
+TEST(ExchangePlans, AreMadeOnceAndDoNotGrowWithTheClip) {
+  OnRanks(3, at::kCPU, [](const ProcessGroup& job) {
+    const Network network(job, at::kCPU, std::vector{0, 0, 1});
+    ExchangePlans plans(network, /*heads=*/2, /*tail=*/true);
+    const auto plan = [&](int64_t tokens, int64_t key_count) {
+      return plans.For(MakeSchedule(layout::UlyssesLayout(2, 3), std::vector{key_count, key_count},
+                                    {.ranks = 3, .tokens = tokens, .group_size = 256}),
+                       /*batch=*/1);
+    };
+    EXPECT_EQ(plan(3000, 500), plan(3000, 700));
+    EXPECT_NE(plan(3000, 500), plan(3001, 500));
+    EXPECT_EQ(plan(3000, 500)->keys->runs.size(0), plan(3'000'000'000, 500)->keys->runs.size(0));
+  });
+}
+
+}  // namespace
+}  // namespace dsv::attention
