@@ -18,9 +18,9 @@ def weights(tmp_path_factory):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
-@pytest.mark.parametrize("lora_rank", [0, 8])
+@pytest.mark.parametrize(("lora_rank", "split"), [(0, 1), (8, 1), (0, 2)])
 def test_gradients_are_near_those_of_bf16_and_validation_is_the_same(
-    make_job, weights, tmp_path, device, lora_rank
+    make_job, weights, tmp_path, device, lora_rank, split
 ):
     if device != "cpu" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -30,10 +30,11 @@ def test_gradients_are_near_those_of_bf16_and_validation_is_the_same(
             steps=1,
             model={"pretrained": str(weights)},
             lora={"rank": lora_rank},
+            parallel={"tensor_parallel": split},
             training={"precision": precision, "batch_size": 2, "micro_batch_size": 2},
             optimizer=GRADIENT_IN_MOMENT | {"learning_rate": 1e-30},
         )
-        run = train(job, tmp_path / precision, device=device)
+        run = train(job, tmp_path / precision, split, device=device)
         moments = read_slot(run.checkpoints()[-1], "moment1")
         gradients.append(torch.cat([moments[name] for name in sorted(moments)]))
         validations.append(run.all("step")[-1]["validation_loss"])
