@@ -80,10 +80,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__.splitlines()[0], epilog="Other options go to layout_benchmark."
     )
-    parser.add_argument("--megabits", type=float, nargs="+", default=[10, 20, 40])
+    parser.add_argument("--megabits", type=float, nargs="+", default=[12, 18, 27])
     parser.add_argument("--nodes", type=int, default=3)
     parser.add_argument("--ranks-per-node", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=1536)
+    parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--head-dim", type=int, default=64)
     arguments, options = parser.parse_known_args()
     if os.geteuid() != 0:
