@@ -149,14 +149,20 @@ def start_job(data: Path, run: Path) -> tuple[float, dict[str, float]]:
 def measure_million(scratch: Path, count: int) -> None:
     data = scratch / "data"
     prepare(write_stills(scratch / "clips", 20), "--out", data, "--size=16x16")
-    for name in ("20 clips", f"{count} clips", f"{count} clips without the index"):
-        if name == f"{count} clips":
-            inflate(data, count)
-        elif name.endswith("index"):
-            shutil.rmtree(data / "versions")
+
+    def start(name: str) -> None:
         seconds, peaks = start_job(data, scratch / name)
         sizes = ", ".join(f"{program} {peak:.0f}" for program, peak in sorted(peaks.items()))
         print(f"{name}: first step after {seconds:.1f} s; peak MB: {sizes}", flush=True)
+
+    start("20 clips")
+    inflate(data, count)
+    start(f"{count} clips")
+    shutil.rmtree(data / "versions")
+    start(f"{count} clips without the index")
+    cost = prepare(data, "--reindex")
+    print(f"--reindex: {cost.cpu_seconds:.0f} CPU seconds, {cost.megabytes:.0f} MB")
+    start(f"{count} clips indexed again")
 
 
 def main() -> None:
