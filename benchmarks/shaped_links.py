@@ -38,8 +38,8 @@ def run(megabits: float, nodes: int, ranks_per_node: int, *options: object) -> d
         for rank in range(nodes * ranks_per_node):
             node = rank // ranks_per_node
             command = [*named(hosts[node], f"node{node}"), BUILD / "test-bin/layout_benchmark"]
-            flags = ("--rank", rank, "--ranks", nodes * ranks_per_node, "--device", "cpu", "--json")
-            flags += ("--store", hosts[0].address, "--address", hosts[node].address)
+            flags = ["--rank", rank, "--ranks", nodes * ranks_per_node, "--device", "cpu", "--json"]
+            flags += ["--store", hosts[0].address, "--address", hosts[node].address]
             process = subprocess.Popen(
                 [str(word) for word in (*command, *flags, *options)],
                 stdout=subprocess.PIPE,
