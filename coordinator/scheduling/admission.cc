@@ -6,6 +6,7 @@
 #include "common/job_data.h"
 #include "common/job_spec.h"
 #include "common/status_macros.h"
+#include "coordinator/scheduling/mesh_cache.h"
 #include "coordinator/scheduling/output_checks.h"
 #include "coordinator/store/job_record.h"
 #include "dsv/v1/key_rule.pb.h"
@@ -79,9 +80,7 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   if (largest == hardware.end()) return absl::OkStatus();
   const auto memory_bytes = static_cast<double>(largest->second.memory_bytes);
   if (planner::LeavesMeshOpen(spec)) {
-    const planner::Cluster cluster =
-        planner::UsualCluster(size, largest->second.per_node, memory_bytes);
-    const planner::MeshOption best = planner::CompareMeshes(size, cluster).front();
+    const planner::MeshOption best = BestMesh(size, largest->second.per_node, memory_bytes);
     if (best.fits) {
       planner::AdoptMesh(best, size.spec);
       planner::AdoptMesh(best, *record.mutable_job()->mutable_spec());
