@@ -69,8 +69,9 @@ Timing Measure(const ProcessGroup& group, at::Device device, std::span<const int
     return FromEveryRank(group, device, {own}).max().item<double>();
   };
   slowest();  // It opens the connections.
-  for (double seconds = slowest(); seconds < kLeastSeconds && bytes < most_bytes;
-       seconds = slowest()) {
+  while (bytes < most_bytes) {
+    const double seconds = slowest();
+    if (seconds >= kLeastSeconds) break;
     const double growth = std::clamp(1.25 * kLeastSeconds / seconds, 1.5, 16.0);
     bytes = std::min(static_cast<int64_t>(growth * bytes), most_bytes);
   }
@@ -122,10 +123,9 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
     seconds = nodes.nodes() > 1 ? ExchangeSeconds(group, device, receivers, senders, 1)
                                 : ExchangeSeconds(group, device, neighbours, neighbours, 1);
   }
-  std::ranges::sort(latencies);
 
   const at::Tensor found =
-      FromEveryRank(all, device, {inside, across, latencies[kLatencyRepeats / 2]});
+      FromEveryRank(all, device, {inside, across, std::ranges::min(latencies)});
   const auto slowest = [&](int64_t column) {
     const at::Tensor speeds = found.select(1, column);
     const at::Tensor measured = speeds.masked_select(speeds > 0);

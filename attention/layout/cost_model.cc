@@ -92,7 +92,7 @@ double KeyUnion(const HeadLoad& head, double query_share, int64_t groups) {
 }
 
 CostModel::CostModel(Workload workload, Topology topology)
-    : workload_(workload),
+    : workload_(std::move(workload)),
       topology_(std::move(topology)),
       shards_(NodesOf(topology_), kernels::CeilDiv(workload_.tokens, workload_.group_size)),
       head_bytes_(static_cast<double>(workload_.tokens) * workload_.clips * workload_.head_dim *
