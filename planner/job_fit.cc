@@ -120,6 +120,18 @@ absl::Status CheckJobFits(const JobSize& job, double memory_bytes) {
                        : "any one of these would fit: " + absl::StrJoin(remedies, "; ")));
 }
 
+absl::Status CheckHostFits(const JobSize& job, double memory_bytes, const MemoryPlan& plan,
+                           int ranks, double host_bytes) {
+  const double needed = ranks * EstimateMemory(job, memory_bytes, plan).host_bytes;
+  if (host_bytes <= 0 || needed <= host_bytes) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "to fit its GPUs the job needs %.1f GiB of one host's memory, which has %.1f; use smaller "
+      "clips, more hosts%s%s",
+      needed / kGiB, host_bytes / kGiB,
+      plan.streamed_blocks > 0 ? ", training.frozen_weights: fp8" : "",
+      HeldExperts(job.spec) > 1 ? ", or one of the two experts" : ""));
+}
+
 std::string DescribeRemedies(const JobSize& job, double memory_bytes, const MemoryPlan& plan) {
   std::vector<std::string> parts;
   if (plan.offloaded_blocks > 0) {

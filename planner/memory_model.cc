@@ -75,7 +75,7 @@ class Accounts {
                 (recomputes ? FirstHalf() : -SecondHalf()) + around * Activation(),
             .attention_bytes = AttentionBytes(FootprintOf(job_)),
             .host_bytes = HeldExperts(job_.spec) * plan.streamed_blocks * FrozenBlock() +
-                          2 * Activation() * Offloaded(plan)};
+                          2 * Activation() * Offloaded(plan) + Selections() - SelectionsOnDevice()};
   }
 
   double SamplingBytes(int64_t streamed_blocks) const {
@@ -180,19 +180,24 @@ class Accounts {
     return job_.on_cpu() ? 0 : std::min(plan.offloaded_blocks, model_.blocks - plan.kept_blocks);
   }
 
+  // A bit for each head, query group and key.
+  double Selections() const {
+    if (job_.spec.attention() == v1::ATTENTION_DENSE) return 0;
+    return rows_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks / 8;
+  }
+  double SelectionsOnDevice() const {
+    return std::min(Selections(), layout::kSelectionMemoryShare * memory_bytes_);
+  }
+
   double SavedBytes(const MemoryPlan& plan) const {
     // Even a recomputed block keeps its input, and attention's output and log-sum-exps. Of those
     // that leave, one is running and the next is on its way back.
     const int64_t staying =
         std::max(model_.blocks - Offloaded(plan), std::min<int64_t>(2, model_.blocks));
-    double saved = staying * 2 * Activation() +
-                   model_.blocks * ExactBytes(job_) * rows_ * model_.heads +
-                   plan.kept_blocks * (FirstHalf() + SecondHalf()) +
-                   static_cast<double>(model_.blocks) * plan.kept_row_bytes;
-    if (job_.spec.attention() != v1::ATTENTION_DENSE) {
-      const double bits = rows_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks;
-      saved += std::min(bits / 8, layout::kSelectionMemoryShare * memory_bytes_);
-    }
+    const double saved =
+        staying * 2 * Activation() + model_.blocks * ExactBytes(job_) * rows_ * model_.heads +
+        plan.kept_blocks * (FirstHalf() + SecondHalf()) +
+        static_cast<double>(model_.blocks) * plan.kept_row_bytes + SelectionsOnDevice();
     const double gradients = ExactBytes(job_) * Trained() / shards_;
     // Noisy patches, the target and the error; RoPE's table; the text's embedding and its gradient.
     const double inputs =

@@ -40,7 +40,7 @@ struct MemoryEstimate {
   double around_attention_bytes = 0;
   // The fullest rank's AttentionFootprint under the layout that the job starts on.
   double attention_bytes = 0;
-  // Pinned on the host; no part of the total.
+  // On the host; no part of the total.
   double host_bytes = 0;
 
   // At the fullest moment of the block being differentiated, if its layout has this footprint.

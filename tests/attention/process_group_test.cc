@@ -47,8 +47,9 @@ void CheckCollectives(const ProcessGroup& group, at::Device device) {
   EXPECT_EQ(group.BroadcastBytes(std::string(rank, 'a'), 0), "");
 }
 
-void CheckSplits(int ranks, at::Device device) {
-  OnRanks(ranks, device, [&](trainer::Rendezvous& rendezvous) {
+void CheckSplits(int ranks, at::Device kind) {
+  OnRanks(ranks, kind, [&](trainer::Rendezvous& rendezvous) {
+    const at::Device device = OwnDevice(kind);
     const ProcessGroup& job = rendezvous.all();
     CheckCollectives(job, device);
     const ProcessGroup pairs = rendezvous.Split(job.rank() / 2);

@@ -3,6 +3,8 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <arpa/inet.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <gtest/gtest.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -10,6 +12,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 #include <vector>
 
 namespace dsv::attention {
@@ -20,15 +23,18 @@ constexpr int kNoGpu = 77;
 // A forked child could not use a thread pool that its parent had started.
 const bool kSingleThreaded = (at::set_num_threads(1), true);
 
-int RunRank(const trainer::RendezvousOptions& rendezvous,
+int RunRank(trainer::RendezvousOptions rendezvous,
             const std::function<void(trainer::Rendezvous&)>& body) {
-  if (rendezvous.device.is_cuda()) {
-    if (!at::hasCUDA()) return kNoGpu;
+  if (rendezvous.device.is_cuda() && !at::hasCUDA()) return kNoGpu;
+  if (rendezvous.device.is_cuda() && std::cmp_less_equal(rendezvous.ranks, at::getNumGPUs())) {
+    rendezvous.device.set_index(static_cast<at::DeviceIndex>(rendezvous.rank));
+  } else if (rendezvous.device.is_cuda()) {
     // NCCL refuses two ranks on one GPU unless it takes them for different hosts.
     setenv("NCCL_HOSTID", ("test-rank-" + std::to_string(rendezvous.rank)).c_str(), 1);
-    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     setenv("NCCL_IB_DISABLE", "1", 1);
   }
+  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  const c10::DeviceGuard guard(rendezvous.device);
   SCOPED_TRACE(testing::Message() << "rank " << rendezvous.rank << " of " << rendezvous.ranks);
   try {
     trainer::Rendezvous joined(rendezvous);
@@ -86,6 +92,10 @@ void OnRanks(int ranks, at::Device device, const std::function<void(trainer::Ren
     }
   }
   if (skipped) GTEST_SKIP() << "there is no GPU";
+}
+
+at::Device OwnDevice(at::Device device) {
+  return device.is_cpu() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
 }
 
 }  // namespace dsv::attention

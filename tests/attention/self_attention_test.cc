@@ -6,72 +6,15 @@
 #include <random>
 
 #include "attention/executor.h"
-#include "attention/layout/cost_model.h"
-#include "kernels/selection.h"
+#include "tests/attention/passes.h"
 #include "tests/attention/ranks.h"
-#include "tests/attention/sparsity/structured_heads.h"
 
 namespace dsv::attention {
 namespace {
 
 using sparsity::RelativeError;
-using sparsity::Rows;
-using sparsity::TokenGrid;
 
-constexpr int kBlocks = 2;
-constexpr int kHeads = 3;
-constexpr TokenGrid kGrid = {5, 9, 11};
 const at::Device kGpu(at::kCUDA, 0);
-
-// Low precision takes the sizes of the Hopper kernels.
-SelfAttentionOptions MakeOptions(at::Device device = at::kCPU, bool low_precision = false) {
-  const bool exact = device.is_cpu() && !low_precision;
-  const sparsity::Settings settings = {{"density", "0.55"},
-                                       {"dense_above", "0.4"},
-                                       {"group_size", exact ? "32" : "128"},
-                                       {"max_dense_steps", "1"},
-                                       {"ramp_steps", "1"}};
-  return {.blocks = kBlocks,
-          .heads = kHeads,
-          .head_dim = exact ? 24 : 128,
-          .device = device,
-          .dtype = exact ? at::kDouble : at::kBFloat16,
-          .sparsity = settings,
-          .seed = 7,
-          .steps = 100,
-          .max_tokens = kGrid.tokens(),
-          .calibration = Calibration()};
-}
-
-Rows MakeRows(const SelfAttentionOptions& options, const TokenGrid& grid, int64_t batch,
-              uint64_t seed, int64_t global_tokens = 0) {
-  at::Generator generator = at::detail::createCPUGenerator(seed);
-  Rows rows = sparsity::StructuredRows(grid, batch, options.heads, options.head_dim, seed);
-  for (at::Tensor* tensor : {&rows.query, &rows.key, &rows.value, &rows.output_gradient}) {
-    const at::Tensor global = at::randn({batch, global_tokens, options.heads, options.head_dim},
-                                        generator, tensor->options());
-    *tensor = at::cat({*tensor, global}, 1).to(options.device, options.dtype);
-  }
-  return rows;
-}
-
-Rows Part(const Rows& rows, TokenRange range) {
-  const auto part = [&](const at::Tensor& all) { return all.narrow(1, range.begin, range.size()); };
-  return {part(rows.query), part(rows.key), part(rows.value), part(rows.output_gradient)};
-}
-
-// The output, then the gradients of query, key and value.
-using Results = std::array<at::Tensor, 4>;
-
-Results BothPasses(SelfAttention& attention, int64_t block, const Sequence& sequence,
-                   const Rows& whole) {
-  const Rows rows = Part(whole, attention.LocalTokens(sequence.tokens()));
-  const AttentionRecord record =
-      attention.Forward(block, rows.query, rows.key, rows.value, sequence);
-  const InputGradients gradients =
-      attention.Backward(record, rows.query, rows.key, rows.value, rows.output_gradient);
-  return {record.output, gradients.query, gradients.key, gradients.value};
-}
 
 void ExpectPartOf(const Results& part, TokenRange range, const Results& whole) {
   const double tolerance = part[0].scalar_type() == at::kDouble ? 1e-9 : 2e-2;
@@ -161,8 +104,9 @@ void CompareWithOneRank(const ProcessGroup& job, const SelfAttentionOptions& opt
   }
 }
 
-void CheckRandomLayouts(int ranks, at::Device device) {
-  OnRanks(ranks, device, [&](const ProcessGroup& job) {
+void CheckRandomLayouts(int ranks, at::Device kind) {
+  OnRanks(ranks, kind, [&](const ProcessGroup& job) {
+    const at::Device device = OwnDevice(kind);
     std::mt19937 random(ranks);
     SelfAttentionOptions options = MakeOptions(device);
     // The first run has two nodes, and memory for some blocks' rows.
@@ -206,8 +150,9 @@ TEST_P(RandomLayoutsOnGpu, EqualOneRank) { CheckRandomLayouts(GetParam(), kGpu);
 INSTANTIATE_TEST_SUITE_P(Nccl, RandomLayoutsOnGpu, testing::Values(2, 4));
 
 // Ranks and parts end inside cells and between them, and global tokens follow a ragged one.
-void CheckSeveralCells(at::Device device) {
-  OnRanks(3, device, [&](const ProcessGroup& job) {
+void CheckSeveralCells(at::Device kind) {
+  OnRanks(3, kind, [&](const ProcessGroup& job) {
+    const at::Device device = OwnDevice(kind);
     constexpr TokenGrid kLarge = {11, 33, 47};
     SelfAttentionOptions options = MakeOptions(device);
     options.max_tokens = kLarge.tokens();
@@ -292,30 +237,6 @@ void CheckVeryLowLogits(at::Device device) {
 TEST(SelfAttention, DenseHeadsBearVeryLowLogits) { CheckVeryLowLogits(at::kCPU); }
 TEST(SelfAttentionOnGpu, DenseHeadsBearVeryLowLogits) { CheckVeryLowLogits(kGpu); }
 
-void TrainOneStep(SelfAttention& attention, const SelfAttentionOptions& options, int step) {
-  attention.BeginStep(step);
-  for (int block = 0; block < kBlocks; ++block) {
-    BothPasses(attention, block, {kGrid}, MakeRows(options, kGrid, 1, step * kBlocks + block));
-  }
-  attention.EndStep();
-}
-
-// bool [batch, places, keys]: what the query at each place selects, and the order of the queries.
-std::pair<at::Tensor, at::Tensor> SelectedKeys(const sparsity::Controller& controller, int64_t head,
-                                               const Rows& rows) {
-  const sparsity::HeadSet one = {0, {head}};
-  const auto of_head = [&](const at::Tensor& all) {
-    return all.narrow(1, 0, kGrid.tokens()).narrow(2, head, 1).transpose(1, 2);
-  };
-  const kernels::SparsePattern pattern = controller.Select(
-      one, {of_head(rows.query)}, controller.scorer().KeyFeatures(one, of_head(rows.key)), kGrid,
-      controller.KeyCounts(0, kGrid.tokens()));
-  const at::Tensor by_group =
-      kernels::UnpackSelection(pattern.selection, kGrid.tokens()).squeeze(1);
-  return {by_group.repeat_interleave(controller.group_size(), 1).narrow(1, 0, kGrid.tokens()),
-          pattern.query_order};
-}
-
 void CheckAgainstMaskedAttention(at::Device device, int64_t global_tokens) {
   OnRanks(1, device, [&](const ProcessGroup&) {
     SelfAttentionOptions options = MakeOptions(device);
@@ -377,8 +298,9 @@ TEST(SelfAttentionOnGpu, DenseHeadsAreRightWithoutCudnn) {
   at::globalContext().setSDPUseCuDNN(true);
 }
 
-void CheckChunksAndOffloading(at::Device device) {
-  OnRanks(2, device, [&](const ProcessGroup& job) {
+void CheckChunksAndOffloading(at::Device kind) {
+  OnRanks(2, kind, [&](const ProcessGroup& job) {
+    const at::Device device = OwnDevice(kind);
     SelfAttentionOptions options = MakeOptions(device);
     (*options.sparsity)["dense_above"] = "1";
     SelfAttention alone(options, {}, {});
@@ -412,193 +334,6 @@ void CheckChunksAndOffloading(at::Device device) {
 
 TEST(Executor, HeadChunksAndOffloadingChangeNothing) { CheckChunksAndOffloading(at::kCPU); }
 TEST(ExecutorOnGpu, HeadChunksAndOffloadingChangeNothing) { CheckChunksAndOffloading(kGpu); }
-
-TEST(SelectionStore, KeepsNoMoreThanItsLimitOnTheDevice) {
-  SelectionStore store(200);
-  const at::Tensor selection = at::arange(16, at::kLong);
-  SelectionStore::Entry first = store.Keep(selection);
-  const SelectionStore::Entry second = store.Keep(selection);
-  EXPECT_EQ(store.device_bytes_held(), 128);
-  EXPECT_TRUE(first->is_alias_of(selection));
-  EXPECT_FALSE(second->is_alias_of(selection));
-  EXPECT_TRUE(SelectionStore::Restore(second, at::kCPU).equal(selection));
-  first.reset();
-  EXPECT_EQ(store.device_bytes_held(), 0);
-}
-
-TEST(SelfAttention, SelectiveFetchSendsTheUnionAndNoMore) {
-  constexpr int kRanks = 3;
-  OnRanks(kRanks, at::kCPU, [](const ProcessGroup& job) {
-    SelfAttentionOptions options = MakeOptions();
-    (*options.sparsity)["dense_above"] = "1";
-    (*options.sparsity)["density"] = "0.2";
-    (*options.sparsity)["grouping"] = "position";
-    (*options.sparsity)["group_size"] = "64";
-    SelfAttention attention(options, job, job);
-    for (int step = 1; step <= 2; ++step) TrainOneStep(attention, options, step);
-    layout::Layout blocks(kBlocks, layout::AllGatherLayout(kHeads, kRanks));
-    for (layout::WorkItem& item : blocks[0]) item.selective = true;
-    attention.SetLayout(blocks);
-
-    const Rows rows = MakeRows(options, kGrid, 1, 3);
-    const sparsity::Controller* controller = attention.controller();
-    const TokenRange mine = attention.LocalTokens(kGrid.tokens());
-    const auto runs = [](TokenRange range) { return kernels::CeilDiv(range.size(), 64); };
-    const int64_t pair_bytes = 2 * options.head_dim * 8;
-    int64_t union_rows = 0;
-    int64_t other_bytes = 0;
-    for (int64_t head = 0; head < kHeads; ++head) {
-      const at::Tensor selected = SelectedKeys(*controller, head, rows).first[0];
-      const auto wanted = [&](TokenRange by, TokenRange from) {
-        return selected.narrow(0, by.begin, by.size())
-            .narrow(1, from.begin, from.size())
-            .any(0)
-            .sum()
-            .item<int64_t>();
-      };
-      for (int peer = 0; peer < kRanks; ++peer) {
-        if (peer == job.rank()) continue;
-        const TokenRange theirs = attention.TokensOfRank(kGrid.tokens(), peer);
-        // K and V in each pass, and the gradients of the peer's.
-        union_rows += 2 * wanted(theirs, mine) + wanted(mine, theirs);
-        // Low-rank keys, two bytes a key of requests, the tail's means and their gradients.
-        other_bytes += mine.size() * sparsity::Predictor::kRank * 8 + 2 * theirs.size() +
-                       (runs(mine) + runs(theirs)) * pair_bytes;
-      }
-    }
-
-    std::array<int64_t, kBlocks> bytes{};
-    for (int block = 0; block < kBlocks; ++block) {
-      attention.BeginStep(3 + block);
-      BothPasses(attention, block, {kGrid}, rows);
-      bytes[block] = attention.EndStep().bytes_sent;
-    }
-    const int64_t all_rows =
-        kHeads * (2 * (kRanks - 1) * mine.size() + kGrid.tokens() - mine.size());
-    EXPECT_EQ(bytes[0], union_rows * pair_bytes + other_bytes);
-    EXPECT_EQ(bytes[1], all_rows * pair_bytes);
-    EXPECT_GT(union_rows, 0);
-    EXPECT_LT(bytes[0], bytes[1]);
-  });
-}
-
-// Each node has some rows of every head, over several ranks and rounds, and selects among them.
-TEST(SelfAttention, ARowCrossesBetweenNodesOnceInAPass) {
-  OnRanks(4, at::kCPU, [](const ProcessGroup& job) {
-    SelfAttentionOptions options = MakeOptions();
-    (*options.sparsity)["dense_above"] = "1";
-    (*options.sparsity)["density"] = "0.2";
-    (*options.sparsity)["grouping"] = "position";
-    (*options.sparsity)["group_size"] = "64";
-    options.nodes = {0, 0, 1, 1};
-    const Rows rows = MakeRows(options, kGrid, 1, 3);
-    const int64_t row_bytes = options.head_dim * 8;
-    for (const bool keeps_rows : {false, true}) {
-      options.kept_row_bytes = keeps_rows ? 1 << 30 : 0;
-      SelfAttention attention(options, job, job);
-      for (int step = 1; step <= 2; ++step) TrainOneStep(attention, options, step);
-      const int64_t middle = attention.TokensOfRank(kGrid.tokens(), 2).begin;
-      const std::array<TokenRange, 2> halves = {{{0, middle}, {middle, kGrid.tokens()}}};
-      int step = 2;
-      const auto between_nodes = [&](const layout::BlockLayout& items) {
-        attention.SetLayout(layout::Layout(kBlocks, items));
-        attention.BeginStep(++step);
-        BothPasses(attention, 0, {kGrid}, rows);
-        const at::Tensor bytes = at::tensor({attention.EndStep().bytes_between_nodes});
-        job.SumOnHost(bytes, at::kCPU);
-        return bytes.item<int64_t>();
-      };
-      // K and V, and their gradients; K and V again unless they are kept. Queries have as many.
-      const int64_t tensors = keeps_rows ? 4 : 6;
-      const int64_t every_key = kHeads * kGrid.tokens() * tensors * row_bytes;
-
-      layout::BlockLayout items = layout::AllGatherLayout(kHeads, 4);
-      EXPECT_EQ(between_nodes(items), every_key);
-
-      // Head 1 is in rank 0's second round and rank 1's first.
-      EXPECT_EQ(between_nodes({{0, 0}, {1, 0, 0, 0.3}, {1, 1, 0.3, 1}, {2, 3}}),
-                2 * tensors * row_bytes * (2 * halves[1].size() + halves[0].size()));
-
-      int64_t selected_rows = 0;
-      for (int64_t head = 0; head < kHeads; ++head) {
-        const at::Tensor selected = SelectedKeys(*attention.controller(), head, rows).first[0];
-        for (const int node : {0, 1}) {
-          selected_rows += selected.slice(0, halves[node].begin, halves[node].end)
-                               .slice(1, halves[1 - node].begin, halves[1 - node].end)
-                               .any(0)
-                               .sum()
-                               .item<int64_t>();
-        }
-      }
-      // Each key's features and request, and the tail's means with their gradients.
-      const int64_t other_bytes = kHeads * (kGrid.tokens() * (sparsity::Predictor::kRank * 8 + 2) +
-                                            kernels::CeilDiv(kGrid.tokens(), 64) * 4 * row_bytes);
-      for (layout::WorkItem& item : items) item.selective = true;
-      EXPECT_EQ(between_nodes(items), selected_rows * tensors * row_bytes + other_bytes);
-      EXPECT_LT(selected_rows, kHeads * kGrid.tokens());
-    }
-  });
-}
-
-// Keys that all are fetched, so that the model's counts are exact.
-TEST(SelfAttention, SendsTheBytesThatTheCostModelCounts) {
-  constexpr int kRanks = 5;
-  OnRanks(kRanks, at::kCPU, [](const ProcessGroup& job) {
-    constexpr TokenGrid kWholeGroups = {5, 8, 8};
-    std::mt19937 random(kRanks);  // NOLINT(bugprone-random-generator-seed): ranks must agree.
-    SelfAttentionOptions options = MakeOptions();
-    options.sparsity.reset();
-    const Rows rows = MakeRows(options, kWholeGroups, 1, 1);
-    for (int trial = 0; trial < 12; ++trial) {
-      layout::Topology topology = {.links = layout::kCpuLinks};
-      options.nodes.clear();
-      for (int rank = 0; rank < kRanks; ++rank) {
-        options.nodes.push_back(trial == 0 ? rank : static_cast<int>(random() % (1 + trial % 3)));
-        topology.ranks.push_back({.node = options.nodes.back()});
-      }
-      options.kept_row_bytes = static_cast<int64_t>(random() % 600'000);
-      layout::BlockLayout items;
-      for (int head = 0; head < kHeads; ++head) {
-        const int rank = static_cast<int>(random() % kRanks);
-        const double cut = (random() % 11) / 10.0;
-        items.push_back({head, rank, 0, cut});
-        items.push_back({head, (rank + 1 + trial % 4) % kRanks, cut, 1});
-      }
-      SelfAttention attention(options, job, job);
-      attention.SetLayout(layout::Layout(kBlocks, items));
-      attention.BeginStep(1);
-      BothPasses(attention, 0, {kWholeGroups}, rows);
-      const StepReport report = attention.EndStep();
-      const at::Tensor bytes = at::tensor({report.bytes_sent, report.bytes_between_nodes});
-      job.SumOnHost(bytes, at::kCPU);
-
-      const layout::BlockCost cost =
-          layout::CostModel({.tokens = kWholeGroups.tokens(),
-                             .group_size = layout::kDenseGroupSize,
-                             .head_dim = static_cast<int>(options.head_dim),
-                             .element_bytes = 8,
-                             .kept_row_bytes = static_cast<double>(*options.kept_row_bytes)},
-                            topology)
-              .Price(layout::DenseBlock(kHeads), items);
-      EXPECT_NEAR(bytes[0].item<double>(), cost.bytes_sent, 0.01) << "trial " << trial;
-      EXPECT_NEAR(bytes[1].item<double>(), cost.bytes_between_nodes, 0.01) << "trial " << trial;
-    }
-  });
-}
-
-TEST(SelfAttention, MeasuresOnlyTheLinksThatItHas) {
-  OnRanks(3, at::kCPU, [](const ProcessGroup& job) {
-    SelfAttentionOptions options = MakeOptions();
-    options.measures_links = true;
-    for (const int nodes : {1, 2, 3}) {
-      options.nodes = {0, 1 % nodes, 2 % nodes};
-      const layout::Links links = SelfAttention(options, job, job).links();
-      EXPECT_EQ(links.intra_node_bytes_per_second > 0, nodes < 3);
-      EXPECT_EQ(links.inter_node_bytes_per_second > 0, nodes > 1);
-      EXPECT_GT(links.latency_seconds, 0);
-    }
-  });
-}
 
 TEST(SelfAttention, DataParallelGroupsLearnWhatOneRankDoes) {
   OnRanks(4, at::kCPU, [](trainer::Rendezvous& rendezvous) {

@@ -158,6 +158,17 @@ TEST(JobFitTest, OffersAnotherMesh) {
                     HasSubstr("parallel.tensor_parallel: 2")));
 }
 
+TEST(JobFitTest, AHostMustHoldWhatAllItsRanksLeaveThere) {
+  constexpr double kGiB = 1 << 30;
+  const JobSize job = Job("wan-1.3b", 1 << 20, {"parallel.ranks=8", "training.offload_blocks=0"});
+  const double selections = 30.0 * 12 * 4096 * (1 << 20) / 8;
+  const double spilled = selections - 8 * kH100Bytes / 16;
+  EXPECT_NEAR(8 * EstimateMemory(job, kH100Bytes).host_bytes, spilled, 1);
+  EXPECT_EQ(CheckHostFits(job, kH100Bytes, {}, /*ranks=*/4, 128 * kGiB), absl::OkStatus());
+  EXPECT_THAT(std::string(CheckHostFits(job, kH100Bytes, {}, /*ranks=*/8, 128 * kGiB).message()),
+              HasSubstr("needs 141.0 GiB of one host's memory, which has 128.0"));
+}
+
 TEST(JobFitTest, ThePresetsFitOnceSharded) {
   EXPECT_EQ(CheckJobFits(Job("wan-1.3b", 131072, {}), kH100Bytes), absl::OkStatus());
   EXPECT_EQ(CheckJobFits(Job("wan-14b", 75600, {"parallel.ranks=8"}), kH100Bytes),

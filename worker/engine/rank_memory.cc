@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "attention/sparsity/device.h"
 #include "common/machine.h"
 #include "planner/job_fit.h"
@@ -66,13 +65,11 @@ RankMemory::RankMemory(planner::JobSize job, const Mesh& mesh) : job_(std::move(
   if (limited || plan_.streamed_blocks > 0) {
     LimitMemory(device, planner::UsableBytes(job_, memory_bytes_));
   }
-  const double needed = planner::EstimateMemory(job_, memory_bytes_, plan_).host_bytes;
-  if (const double host = InspectMachine().memory_bytes; host > 0 && needed > host) {
-    throw JobError(absl::StrFormat(
-        "to fit its GPU the job needs %.1f GiB of host memory, but the host has %.1f; use "
-        "training.frozen_weights: fp8, smaller clips, more ranks or, of two experts, one",
-        needed / kGiB, host / kGiB));
-  }
+  const auto on_host =
+      static_cast<int>(std::ranges::count(mesh.nodes, mesh.nodes[mesh.job.rank()]));
+  const absl::Status fits =
+      planner::CheckHostFits(job_, memory_bytes_, plan_, on_host, InspectMachine().memory_bytes);
+  if (!fits.ok()) throw JobError(std::string(fits.message()));
 }
 
 planner::MemoryPlan RankMemory::PlanFor(int64_t tokens) const {
