@@ -58,7 +58,7 @@ def log(message: str) -> None:
 
 
 def trainer_options(device: str) -> Message:
-    return {"device": "cuda:0" if device == "cuda" else device, "threads": os.cpu_count() or 1}
+    return {"device": device, "threads": os.cpu_count() or 1}
 
 
 def forced_sparsity(density: float, group_size: int | None) -> Message:

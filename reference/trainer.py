@@ -22,7 +22,10 @@ Message = dict[str, Any]
 
 
 class Attempt:
-    """A context manager. `job` is a JobSpec in protobuf's JSON; ranks on a GPU share the first."""
+    """A context manager. `job` is a JobSpec in protobuf's JSON.
+
+    On the device "cuda" each rank has its own GPU if there are enough; otherwise they share one.
+    """
 
     def __init__(
         self,
@@ -41,9 +44,12 @@ class Attempt:
         self.events: list[Message] = []
         self.processes: list[subprocess.Popen[bytes]] = []
         self._cleanup = ExitStack()
+        own_gpus = device == "cuda" and torch.cuda.device_count() >= ranks
         with socket.create_server(("127.0.0.1", 0)) as store:
             for rank in range(ranks):
-                self._spawn(rank, store, [f"--device={device}", f"--threads={threads}"])
+                index = f":{rank if own_gpus else 0}" if device == "cuda" else ""
+                flags = [f"--device={device}{index}", f"--threads={threads}"]
+                self._spawn(rank, store, flags, shares_gpu=not own_gpus)
                 assignment = {
                     "spec": job,
                     "rank": rank,
@@ -58,14 +64,11 @@ class Attempt:
         self._deadline = threading.Timer(timeout_seconds, self._kill)
         self._deadline.start()
 
-    def _spawn(self, rank: int, store: socket.socket, flags: list[str]) -> None:
+    def _spawn(self, rank: int, store: socket.socket, flags: list[str], shares_gpu: bool) -> None:
         log = self._cleanup.enter_context((self.folder / f"rank-{rank}.log").open("wb"))
-        shared_gpu = {
-            "NCCL_HOSTID": f"rank-{rank}",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "NCCL_IB_DISABLE": "1",
-            "NCCL_LAUNCH_ORDER_IMPLICIT": "1",
-        }
+        nccl = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_LAUNCH_ORDER_IMPLICIT": "1"}
+        if shares_gpu:
+            nccl |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}
         if rank == 0:
             flags = [*flags, f"--store-fd={store.fileno()}"]
         process = subprocess.Popen(
@@ -74,7 +77,7 @@ class Attempt:
             stdout=subprocess.PIPE if rank == 0 else log,
             stderr=log,
             pass_fds=[store.fileno()] if rank == 0 else [],
-            env=os.environ | shared_gpu,
+            env=os.environ | nccl,
             bufsize=0,
         )
         if process.stdout:

@@ -34,7 +34,7 @@ def write_inputs(folder, head_dim, size):
 
 @pytest.fixture
 def fine_tune(programs, package_environment):
-    """Starts the ranks with torchrun's variables. On a GPU they share one card, over NCCL."""
+    """Starts the ranks with torchrun's variables. With too few GPUs they share the first."""
 
     def run(out, ranks, context_ranks, gpu=False):
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -43,13 +43,15 @@ def fine_tune(programs, package_environment):
         command += ["--out", out, "--steps", STEPS, "--save-every", 4, "--batch", 2]
         command += ["--context-ranks", context_ranks, "--sparsity", json.dumps(SPARSITY)]
         shared = package_environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-        shared |= {"WORLD_SIZE": str(ranks), "LOCAL_RANK": "0", "OMP_NUM_THREADS": "1"}
+        shared |= {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
         shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         shared |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
-        processes = [
-            programs.start(sys.executable, *command, env=shared | {"RANK": n, "NCCL_HOSTID": n})
-            for n in map(str, range(ranks))
-        ]
+        own_gpus = gpu and torch.cuda.device_count() >= ranks
+        processes = []
+        for rank in map(str, range(ranks)):
+            place = {"LOCAL_RANK": rank} if own_gpus else {"LOCAL_RANK": "0", "NCCL_HOSTID": rank}
+            environment = shared | place | {"RANK": rank}
+            processes.append(programs.start(sys.executable, *command, env=environment))
         for process in processes:
             assert process.finish() == 0, process.output
         lines = processes[0].output.splitlines()

@@ -17,7 +17,7 @@ def weights(tmp_path_factory):
     return model.save_pretrained(tmp_path_factory.mktemp("fp8") / "wan")
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(("lora_rank", "split"), [(0, 1), (8, 1), (0, 2)])
 def test_gradients_are_near_those_of_bf16_and_validation_is_the_same(
     make_job, weights, tmp_path, device, lora_rank, split

@@ -1,4 +1,4 @@
-"""bf16 on NCCL ranks that share the GPU. The window selector holds the selections fixed."""
+"""bf16 on NCCL ranks. The window selector holds the selections fixed."""
 
 from random import Random
 
@@ -41,7 +41,7 @@ def setting(make_job, tmp_path_factory):
 def test_gradients_against_fp64(setting, tmp_path, checkpointing):
     job, exact, tolerance = setting
     job = job | {"training": job["training"] | checkpointing}
-    run = train(job, tmp_path / "run", device="cuda:0")
+    run = train(job, tmp_path / "run", device="cuda")
     assert_close(read_slot(run.checkpoints()[-1], "moment1"), exact, tolerance)
 
 
@@ -49,12 +49,12 @@ def test_gradients_against_fp64(setting, tmp_path, checkpointing):
 def test_ranks_agree(setting, tmp_path, attention):
     job, _, tolerance = setting
     job = job | {"attention": attention}
-    reference = train(job, tmp_path / "one", device="cuda:0")
+    reference = train(job, tmp_path / "one", device="cuda")
     expected = read_slot(reference.checkpoints()[-1], "moment1")
     for ranks, groups in [(2, 1), (3, 1), (4, 2)]:
         spread = job | {"parallel": {"data_parallel": groups}}
         folder = tmp_path / str(ranks)
-        run = train_across_a_switch(spread, folder, ranks, HEADS, device="cuda:0")
+        run = train_across_a_switch(spread, folder, ranks, HEADS, device="cuda")
         assert (run.figures("density")[-1] < 0.5) == (attention == "ATTENTION_DSV")
         assert run.figures("loss") == pytest.approx(reference.figures("loss"), rel=2**-8)
         assert_close(read_slot(run.checkpoints()[-1], "moment1"), expected, tolerance)
@@ -65,7 +65,7 @@ def short_run(setting, tmp_path_factory):
     job = setting[0] | {"steps": 2, "attention": "ATTENTION_DSV"}
     sparse_soon = {"max_dense_steps": 1, "ramp_steps": 0, "inference": "INFERENCE_SPARSE"}
     job |= {"sparsity": job["sparsity"] | sparse_soon}
-    return job, train(job, tmp_path_factory.mktemp("short") / "run", device="cuda:0")
+    return job, train(job, tmp_path_factory.mktemp("short") / "run", device="cuda")
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_random_meshes_agree(setting, short_run, tmp_path, having):
     job, reference = short_run
     limits = {"most_ranks": 4, "heads": HEADS, "batch_size": 2, "splits": (1, 2, 4)}
     mesh = meshes.random_mesh(Random(having.__name__), having=having, **limits)
-    run = mesh.train(job, tmp_path / "run", device="cuda:0", timeout_seconds=120)
+    run = mesh.train(job, tmp_path / "run", device="cuda", timeout_seconds=120)
     assert run.figures("density")[-1] < 0.5
     assert run.figures("loss") == pytest.approx(reference.figures("loss"), rel=2**-8)
     ours, theirs = (read_slot(each.checkpoints()[-1], "moment1") for each in (run, reference))
@@ -86,9 +86,9 @@ def test_lora_gradients_match_the_cpus(setting, tmp_path):
     job, _, tolerance = setting
     start = job | {"steps": 1, "lora": {"rank": 8}, "optimizer": {"learning_rate": 0.01}}
     # After one update B is no longer zero, so A has a gradient too.
-    resume = {"checkpoints": train(start, tmp_path / "start", device="cuda:0").checkpoints()}
+    resume = {"checkpoints": train(start, tmp_path / "start", device="cuda").checkpoints()}
     job = job | {"steps": 2, "lora": {"rank": 8}}
     exact = job | {"training": job["training"] | {"precision": "PRECISION_FP32"}}
-    [ours] = train(job, tmp_path / "gpu", device="cuda:0", **resume).checkpoints()
+    [ours] = train(job, tmp_path / "gpu", device="cuda", **resume).checkpoints()
     [theirs] = train(exact, tmp_path / "cpu", threads=8, **resume).checkpoints()
     assert_close(read_slot(ours, "moment1"), read_slot(theirs, "moment1"), tolerance)

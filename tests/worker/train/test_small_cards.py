@@ -10,7 +10,7 @@ from reference.trainer import read_slot, train
 DEVICES = [
     "cpu",
     pytest.param(
-        "cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
     ),
 ]
 
