@@ -98,6 +98,10 @@ CostModel::CostModel(Workload workload, Topology topology)
       head_bytes_(static_cast<double>(workload_.tokens) * workload_.clips * workload_.head_dim *
                   workload_.element_bytes) {}
 
+int64_t CostModel::cell_groups() const {
+  return workload_.takes_cells ? std::max<int64_t>(1, kernels::kCell / workload_.group_size) : 1;
+}
+
 double CostModel::HeadSeconds(const HeadLoad& head) const {
   return workload_.clips *
          workload_.costs.HeadSeconds(workload_.tokens,
@@ -177,7 +181,7 @@ double CostModel::QueryShare(double begin, double end) const {
 std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
                                                 const BlockLayout& items) const {
   const std::vector<int> rounds = RoundsOf(workload_, block, items, ranks());
-  const int64_t cell = std::max<int64_t>(1, kernels::kCell / workload_.group_size);
+  const int64_t cell = cell_groups();
   std::vector<Part> parts;
   parts.reserve(items.size());
   for (size_t i = 0; i < items.size(); ++i) {
@@ -188,7 +192,7 @@ std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
     const double share = static_cast<double>(computed.size()) / groups();
     const bool selective = item.selective && !head.dense && workload_.may_fetch_selectively;
     GroupRange held = computed;
-    if (!head.dense && workload_.takes_cells) {
+    if (!head.dense) {
       held = {held.begin / cell * cell,
               std::min(groups(), kernels::CeilDiv(held.end, cell) * cell)};
     }

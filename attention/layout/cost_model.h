@@ -128,6 +128,8 @@ class CostModel {
   const Workload& workload() const { return workload_; }
   int ranks() const { return static_cast<int>(topology_.ranks.size()); }
   int64_t groups() const { return shards_.groups; }
+  // A part of a sparse head holds whole cells of this many groups.
+  int64_t cell_groups() const;
   const NodeMap& nodes() const { return shards_.nodes; }
   double slowdown(int rank) const { return topology_.ranks[rank].slowdown; }
 

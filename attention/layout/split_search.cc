@@ -1,18 +1,23 @@
 #include "attention/layout/split_search.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <ranges>
+#include <span>
 #include <string>
 #include <utility>
 
 #include "attention/layout/fill.h"
+#include "attention/layout/home_cut.h"
 
 namespace dsv::layout {
 namespace {
 
 // Of the ways to share the heads among nodes.
 constexpr int kPricedCuts = 2;
+// Of the numbers of light heads whose queries stay at home.
+constexpr int kHomeCounts = 4;
 
 // Ranks that take a share of the heads together: a node's if there are relays, and otherwise all.
 struct Team {
@@ -70,9 +75,25 @@ class SplitSearch {
       if (crossing > 0) add(DealWhole(pieces, slowdowns));
     }
     for (const auto& [seconds, cut] : cuts | std::views::take(kPricedCuts)) EnterWithin(cut, 0);
+    EnterWithQueriesAtHome(heads, slowdowns);
   }
 
  private:
+  void EnterWithQueriesAtHome(const std::vector<Share>& heads,
+                              const std::vector<double>& slowdowns) {
+    const std::vector<int> light = HeadsThatSendLessAtHome(model_, candidates_.block());
+    const int64_t stride = kernels::CeilDiv(std::ssize(light), kHomeCounts);
+    for (int64_t count = std::ssize(light); count > 0; count -= stride) {
+      const auto at_home = std::span(light).first(count);
+      std::vector<Piece> others = PiecesOf(heads, 0, 0);
+      std::erase_if(
+          others, [&](const Piece& piece) { return std::ranges::count(at_home, piece.head) > 0; });
+      std::vector<Share> cut = CutAtHome(model_, candidates_.block(), at_home);
+      std::ranges::copy(DealWhole(std::move(others), slowdowns), std::back_inserter(cut));
+      EnterWithin(cut, 0);
+    }
+  }
+
   double RoughSeconds(const std::vector<Share>& by_node,
                       const std::vector<double>& slowdowns) const {
     std::vector<double> compute(teams_.size());

@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <set>
 
+#include "attention/layout/home_cut.h"
 #include "attention/layout/hybrid_search.h"
 #include "attention/layout/rebalance.h"
 
@@ -18,6 +20,7 @@ namespace {
 using ::testing::DoubleNear;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::IsEmpty;
 
 // Close to an H100's, for heads of 128.
 constexpr Costs kGpuCosts = {.dense_seconds_per_pair = 3.225e-12,
@@ -299,6 +302,59 @@ TEST(SearchTest, SendsAHeadToFewNodes) {
   for (const WorkItem& item : plan.items) heads_on_nodes.emplace(item.head, item.rank / 8);
   EXPECT_LE(heads_on_nodes.size(), 16U + 7U) << "at most one cut between two nodes";
   EXPECT_LT(plan.cost.imbalance(), 1.1);
+}
+
+CostModel ByContent(int64_t tokens, Topology topology) {
+  Workload workload = H100s(tokens, topology).workload();
+  workload.takes_cells = true;
+  return {workload, std::move(topology)};
+}
+
+// Four dense heads, and then eight of which half the queries select `half_union` of the keys.
+BlockLoad DenseAndLocalHeads(double half_union) {
+  BlockLoad block = DenseBlock(4);
+  block.resize(12, {.density = 0.05, .key_unions = {half_union}});
+  return block;
+}
+
+TEST(SearchTest, LeavesLocalHeadsQueriesOnTheirNodeAndDenseHeadsWhole) {
+  const CostModel model = ByContent(75600, Nodes(8, 4, {3e11, 1e9, 0}));
+  const BlockLoad block = DenseAndLocalHeads(0.55);
+  const BlockPlan plan = BestLayout(model, block);
+  std::vector<std::set<int>> nodes_of(block.size());
+  for (const WorkItem& item : plan.items) nodes_of[item.head].insert(item.rank / 4);
+  for (size_t head = 0; head < block.size(); ++head) {
+    EXPECT_EQ(nodes_of[head].size(), block[head].dense ? 1 : 2) << "head " << head;
+  }
+  EXPECT_LT(plan.cost.bytes_between_nodes,
+            0.5 * model.Price(block, UlyssesLayout(12, 8)).bytes_between_nodes);
+}
+
+TEST(HomeCutTest, TakesOnlyHeadsThatSendLessOnNodesOfConsecutiveRanks) {
+  Topology topology = GpuNodes(8, 4);
+  EXPECT_THAT(HeadsThatSendLessAtHome(H100s(75600, topology), DenseAndLocalHeads(0.55)),
+              ElementsAre(4, 5, 6, 7, 8, 9, 10, 11));
+  EXPECT_THAT(HeadsThatSendLessAtHome(H100s(75600, topology), DenseAndLocalHeads(1)), IsEmpty());
+  std::swap(topology.ranks[1], topology.ranks[6]);
+  EXPECT_THAT(HeadsThatSendLessAtHome(H100s(75600, topology), DenseAndLocalHeads(0.55)), IsEmpty());
+}
+
+TEST(HomeCutTest, CutsBetweenCellsAndKeepsTheNodesEven) {
+  const std::vector<int> heads = {4, 5, 6, 7, 8, 9, 10, 11};
+  for (const int nodes : {2, 3, 5}) {
+    for (int64_t tokens = 45000; tokens < 140000; tokens += 7919) {
+      const CostModel model = ByContent(tokens, GpuNodes(2 * nodes, 2));
+      std::vector<int64_t> groups(nodes);
+      for (const Share& share : CutAtHome(model, DenseAndLocalHeads(0.55), heads)) {
+        EXPECT_EQ(share.groups.begin % 32, 0);
+        groups[share.bin] += share.groups.size();
+      }
+      EXPECT_EQ(std::reduce(groups.begin(), groups.end()), 8 * model.groups());
+      for (int node = 0; node < nodes; ++node) {
+        EXPECT_NEAR(groups[node], 8 * ShardGroups(node, nodes, model.groups()).size(), 32);
+      }
+    }
+  }
 }
 
 TEST(SearchTest, StaysWithinMemory) {
