@@ -36,12 +36,15 @@ parser.add_argument("--save-every", type=int, default=500)
 parser.add_argument("--batch", type=int, default=1, help="clips in a step, over all ranks")
 parser.add_argument("--context-ranks", type=int, default=1, help="ranks that split each clip")
 parser.add_argument("--sparsity", type=json.loads, default={}, help="dsv.Sparsity's keys, as JSON")
+parser.add_argument("--fp64", action="store_true", help="on the CPU, to compare runs exactly")
 args = parser.parse_args()
 
-device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-if device == "cuda":
+full = torch.float64 if args.fp64 else torch.float32
+on_gpu = torch.cuda.is_available() and not args.fp64
+device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", full)
+if on_gpu:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+distributed.init_process_group("nccl" if on_gpu else "gloo")
 ranks = distributed.get_world_size()
 groups = ranks // args.context_ranks
 if ranks % args.context_ranks or args.batch % groups:
@@ -49,7 +52,7 @@ if ranks % args.context_ranks or args.batch % groups:
 mesh = init_device_mesh(device, (groups, args.context_ranks), mesh_dim_names=("data", "context"))
 
 torch.manual_seed(0)
-model = WanTransformer3DModel.from_pretrained(args.model).train()
+model = WanTransformer3DModel.from_pretrained(args.model).type(full).train()
 model.add_adapter(
     LoraConfig(r=32, lora_alpha=32, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
 )
@@ -65,7 +68,7 @@ attention = dsv.enable_sparse_attention(
 )
 # FSDP averages gradients over all the ranks, which is what context parallelism needs too. Blocks
 # take their inputs as they come, so that RoPE and the timestep keep their precision.
-precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+precision = MixedPrecisionPolicy(dtype, full, cast_forward_inputs=False)
 everyone = init_device_mesh(device, (ranks,))
 for module in [*model.blocks, model]:
     fully_shard(module, mesh=everyone, mp_policy=precision)
@@ -81,19 +84,19 @@ if done:
     states.set_optimizer_state_dict(model, optimizer, moments, options=lora_only)
 
 for step in range(done + 1, args.steps + 1):
-    total = torch.zeros((), device=device)
+    total = torch.zeros((), dtype=full, device=device)
     for index in range(mesh.get_local_rank("data"), args.batch, groups):
         # The ranks of a context group draw the same clip, noise and timestep.
         generator = torch.Generator().manual_seed(step * args.batch + index)
         clip = clips[int(torch.randint(len(clips), (), generator=generator))]
         tensors = load_file(args.data / clip["file"])
-        video, text = (tensors[name][None].to(device, torch.float32) for name in ("video", "text"))
+        video, text = (tensors[name][None].to(device, full) for name in ("video", "text"))
         text = torch.nn.functional.pad(text, (0, 0, 0, manifest["text_tokens"] - text.shape[1]))
-        noise = torch.randn(video.shape, generator=generator).to(device)
-        level = torch.randn(1, generator=generator).sigmoid().to(device)
+        noise = torch.randn(video.shape, generator=generator).to(device, full)
+        level = torch.randn(1, generator=generator).sigmoid().to(device, full)
 
         velocity = model(video.lerp(noise, level).to(dtype), 1000 * level, text.to(dtype)).sample
-        loss = (velocity.float() - (noise - video)).square().mean() * groups / args.batch
+        loss = (velocity.to(full) - (noise - video)).square().mean() * groups / args.batch
         loss.backward()
         total += loss.detach() / ranks
     optimizer.step()

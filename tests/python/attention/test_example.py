@@ -42,6 +42,8 @@ def fine_tune(programs, package_environment):
         command = [ROOT / "examples/fine_tune.py", "--model", "model", "--data", "data"]
         command += ["--out", out, "--steps", STEPS, "--save-every", 4, "--batch", 2]
         command += ["--context-ranks", context_ranks, "--sparsity", json.dumps(SPARSITY)]
+        # In fp32, rounding can flip a selection.
+        command += [] if gpu else ["--fp64"]
         shared = package_environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         shared |= {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
         shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -82,14 +84,14 @@ def test_losses_agree_across_ranks_a_layout_change_and_a_resume(fine_tune, tmp_p
 
     split = fine_tune("more", 2, 2)
     assert any(line["rebalanced"] for line in split[:-1])
-    assert losses(split) == pytest.approx(losses(alone), rel=1e-5)
-    assert_same_lora(tmp_path / "more", tmp_path / "one", 1e-2)
+    assert losses(split) == pytest.approx(losses(alone), rel=1e-9)
+    assert_same_lora(tmp_path / "more", tmp_path / "one", 1e-6)
 
     shutil.rmtree(tmp_path / f"more/{STEPS}")
     resumed = fine_tune("more", 4, 2)
-    assert losses(resumed) == pytest.approx(losses(alone[4:]), rel=1e-5)
+    assert losses(resumed) == pytest.approx(losses(alone[4:]), rel=1e-9)
     assert [line["density"] for line in resumed] == [line["density"] for line in alone[4:]]
-    assert_same_lora(tmp_path / "more", tmp_path / "one", 1e-2)
+    assert_same_lora(tmp_path / "more", tmp_path / "one", 1e-6)
 
     model = diffusers.WanTransformer3DModel.from_pretrained(tmp_path / "model")
     model.load_lora_adapter(load_file(tmp_path / "more/pytorch_lora_weights.safetensors"))
