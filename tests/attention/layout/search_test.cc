@@ -294,8 +294,8 @@ TEST(SearchTest, GivesUpBalanceWhenLinksAreTooSlowToPayForIt) {
 }
 
 TEST(SearchTest, SendsAHeadToFewNodes) {
-  std::vector<double> densities;
-  for (int head = 0; head < 16; ++head) densities.push_back(0.04 + 0.02 * head);
+  std::vector<double> densities(16);
+  for (int head = 0; head < 16; ++head) densities[head] = 0.04 + 0.02 * head;
   const CostModel model = H100s(520000, GpuNodes(64));
   const BlockPlan plan = BestLayout(model, SparseBlock(densities));
   std::set<std::pair<int, int>> heads_on_nodes;
