@@ -29,6 +29,10 @@ struct KeptAttention {
 namespace {
 
 constexpr char kSavedSeconds[] = "saved_seconds";
+constexpr char kBandCounts[] = "band_counts";
+
+// Of clips, once for each block; the last is of those without a noise level.
+using BandCounts = std::array<double, sparsity::kAnyNoise + 1>;
 
 LocalInputs ClipsOf(const LocalInputs& inputs, int64_t first, int64_t count) {
   return {inputs.query.narrow(0, first, count), inputs.key.narrow(0, first, count),
@@ -221,11 +225,16 @@ class SelfAttention::Impl {
 
   // Adds up the step's counts over all context-parallel groups, and returns its mean density.
   double PoolStep() {
-    const at::Tensor sums = at::tensor({density_sum, head_count, saved_in_step});
+    const at::Tensor sums = at::cat(
+        {at::tensor({density_sum, head_count, saved_in_step}), at::tensor(step_band_counts)});
     const bool several_groups = all.size() > network.group().size();
     if (several_groups) all.SumOnHost(sums, options.device);
     const double* totals = sums.const_data_ptr<double>();
-    saved_seconds += totals[2] / (several_groups ? network.group().size() : 1);
+    const int copies = several_groups ? network.group().size() : 1;
+    saved_seconds += totals[2] / copies;
+    for (size_t band = 0; band < band_counts.size(); ++band) {
+      band_counts[band] += totals[3 + band] / copies;
+    }
     return totals[1] > 0 ? totals[0] / totals[1] : 1;
   }
 
@@ -253,8 +262,9 @@ class SelfAttention::Impl {
   bool in_step = false;
   std::chrono::steady_clock::time_point step_began;
   int64_t step_tokens = 0;  // Over the step's blocks and clips.
-  std::array<int64_t, sparsity::kAnyNoise + 1> band_counts{};
-  double density_sum = 0;  // Over the step's heads and clips.
+  BandCounts step_band_counts{};
+  BandCounts band_counts{};  // Of the whole job.
+  double density_sum = 0;    // Over the step's heads and clips.
   double head_count = 0;
   double saved_in_step = 0;  // Seconds of one device, as is the total.
   double saved_seconds = 0;
@@ -313,7 +323,7 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
       if (!counts) continue;
       self.Count(part.key_counts, sequence.grid.tokens());
       self.step_tokens += sequence.tokens();
-      ++self.band_counts[Impl::BandOf(sequence, first + clips)];
+      ++self.step_band_counts[Impl::BandOf(sequence, first + clips)];
     }
     if (sequence.global_mask.defined())
       part.sequence.global_mask = sequence.global_mask.narrow(0, first, clips);
@@ -354,6 +364,7 @@ void SelfAttention::BeginStep(int64_t step) {
   self.density_sum = self.head_count = self.saved_in_step = 0;
   self.step_began = std::chrono::steady_clock::now();
   self.step_tokens = 0;
+  self.step_band_counts = {};
   self.network.TakeTraffic();
   self.runner.TakeStopwatch();
   if (self.controller) self.controller->BeginStep(step);
@@ -369,10 +380,8 @@ StepReport SelfAttention::EndStep() {
                        .bytes_between_nodes = traffic.bytes_between_nodes};
   if (!self.controller) return report;
 
-  if (self.controller->sparse()) {
-    report.sparse = true;
-    report.density = self.PoolStep();
-  }
+  report.sparse = self.controller->sparse();
+  report.density = self.PoolStep();
   report.seconds_saved = self.saved_seconds / self.all.size();
   for (const at::Tensor& sums : self.controller->StepSums()) self.all.AllReduce(sums).Wait();
   sparsity::StepOutcome outcome = self.controller->EndStep();
@@ -446,6 +455,7 @@ std::map<std::string, at::Tensor> SelfAttention::State() const {
   if (!impl_->controller) return {};
   sparsity::NamedTensors state = impl_->controller->State();
   state[kSavedSeconds] = at::tensor({impl_->saved_seconds});
+  state[kBandCounts] = at::tensor(impl_->band_counts);
   return state;
 }
 
@@ -456,6 +466,10 @@ void SelfAttention::LoadState(const std::map<std::string, at::Tensor>& state) {
   controller->LoadState(state.empty() ? sparsity::Controller(controller->options()).State()
                                       : state);
   impl_->saved_seconds = state.contains(kSavedSeconds) ? state.at(kSavedSeconds).item<double>() : 0;
+  BandCounts& counts = impl_->band_counts = {};
+  if (state.contains(kBandCounts)) {
+    at::from_blob(counts.data(), {std::ssize(counts)}, at::kDouble).copy_(state.at(kBandCounts));
+  }
   impl_->state_is_new = true;
 }
 

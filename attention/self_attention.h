@@ -135,7 +135,7 @@ class SelfAttention {
   const layout::Links& links() const;
   // The least that any rank of the group was allowed.
   int64_t kept_row_bytes() const;
-  // Of this group's clips so far, by band of noise. Empty unless all had a noise level.
+  // Of the job's clips so far, by band of noise. Empty unless all had a noise level.
   std::vector<double> BandShares() const;
   // The stage and the heads. Null if attention is always dense.
   const sparsity::Controller* controller() const;

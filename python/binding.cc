@@ -150,7 +150,8 @@ class SelfAttentionClass : public torch::CustomClassHolder {
   // In the order of the fields of Python's HeadReport, block after block.
   std::vector<std::vector<double>> Heads() const {
     std::vector<std::vector<double>> heads;
-    for (const sparsity::HeadSummary& head : attention_->controller()->Summary()) {
+    for (const sparsity::HeadSummary& head :
+         attention_->controller()->Summary(attention_->BandShares())) {
       heads.push_back({head.sparsity, head.density, head.kept_mass, head.error});
     }
     return heads;

@@ -362,11 +362,11 @@ int64_t Controller::TypicalTokens() const {
   return profiler_.tokens() > 0 ? profiler_.tokens() : options_.max_tokens;
 }
 
-std::vector<HeadSummary> Controller::Summary() const {
-  const std::vector<KeptCurve> errors = errors_.OwnCurves();
+std::vector<HeadSummary> Controller::SummaryOfBand(int band) const {
+  const std::vector<KeptCurve> errors = errors_.OwnCurves(band);
   std::vector<HeadSummary> heads;
   for (int64_t block = 0; block < options_.blocks; ++block) {
-    for (const int64_t key_count : KeyCounts(block, TypicalTokens())) {
+    for (const int64_t key_count : KeyCounts(block, TypicalTokens(), band)) {
       const HeadProfile& profile = profiler_.heads()[heads.size()];
       HeadSummary& head = heads.emplace_back(HeadSummary{.sparsity = profile.sparsity});
       if (key_count == kDenseHead) continue;
@@ -378,6 +378,27 @@ std::vector<HeadSummary> Controller::Summary() const {
     }
   }
   return heads;
+}
+
+std::vector<HeadSummary> Controller::Summary(std::span<const double> band_shares) const {
+  if (band_shares.empty()) return SummaryOfBand(kAnyNoise);
+  std::vector<HeadSummary> means(options_.blocks * options_.heads);
+  for (int band = 0; band < std::ssize(band_shares); ++band) {
+    const double share = band_shares[band];
+    const std::vector<HeadSummary> heads = SummaryOfBand(band);
+    for (size_t i = 0; i < heads.size(); ++i) {
+      HeadSummary& mean = means[i];
+      mean.sparsity = heads[i].sparsity;
+      if (share == 0 || heads[i].dense) continue;
+      // Each starts at a dense head's figure.
+      mean.density -= share * (1 - heads[i].density);
+      mean.kept_mass -= share * (1 - heads[i].kept_mass);
+      mean.error += share * heads[i].error;
+      mean.dense = false;
+      mean.key_unions = heads[i].key_unions;
+    }
+  }
+  return means;
 }
 
 NamedTensors Controller::LiveState() const {

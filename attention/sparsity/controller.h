@@ -94,7 +94,9 @@ class Controller {
 
   // The size of the profiled clips, or the largest before any is.
   int64_t TypicalTokens() const;
-  std::vector<HeadSummary> Summary() const;
+  // The mean over clips that fall in the bands of noise by these shares. Without any, for clips of
+  // unknown noise.
+  std::vector<HeadSummary> Summary(std::span<const double> band_shares = {}) const;
 
   // CPU copies.
   NamedTensors State() const;
@@ -112,6 +114,7 @@ class Controller {
   };
 
   NamedTensors LiveState() const;
+  std::vector<HeadSummary> SummaryOfBand(int band) const;
   void Profile(const HeadSet& heads, const Observation& clips, const QuerySample& sample,
                Measurement measurement);
   at::Tensor MeasureKeyUnions(const HeadSet& heads, const Scoring& scoring, int64_t tokens) const;

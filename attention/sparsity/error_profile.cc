@@ -71,17 +71,19 @@ void ErrorProfile::Finish(double decay) {
   smoothed_.mul_(decay).add_(latest_);
 }
 
-std::vector<KeptCurve> ErrorProfile::Curves(int band) const {
+at::Tensor ErrorProfile::Smoothed(int band) const {
   const at::Tensor pooled = smoothed_.sum(0);
-  return CurvesOf(band == kAnyNoise ? pooled : smoothed_[band] + kPooledWeight * pooled);
+  return band == kAnyNoise ? pooled : smoothed_[band] + kPooledWeight * pooled;
 }
+
+std::vector<KeptCurve> ErrorProfile::Curves(int band) const { return CurvesOf(Smoothed(band)); }
 
 std::vector<KeptCurve> ErrorProfile::LatestCurves(int band) const {
   return CurvesOf(latest_[band]);
 }
 
-std::vector<KeptCurve> ErrorProfile::OwnCurves() const {
-  return CurvesOf(smoothed_.sum(0), /*of_own_output=*/true);
+std::vector<KeptCurve> ErrorProfile::OwnCurves(int band) const {
+  return CurvesOf(Smoothed(band), /*of_own_output=*/true);
 }
 
 }  // namespace dsv::sparsity

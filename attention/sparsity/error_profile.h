@@ -40,14 +40,16 @@ class ErrorProfile {
   std::vector<KeptCurve> Curves(int band) const;
   // From the last Finish alone, for one of the bands.
   std::vector<KeptCurve> LatestCurves(int band) const;
-  // Over all noise levels, with each head's error a share of its own output.
-  std::vector<KeptCurve> OwnCurves() const;
+  // As Curves, with each head's error a share of its own output.
+  std::vector<KeptCurve> OwnCurves(int band) const;
 
   void Forget() { smoothed_.zero_(); }
   // The tensors that a checkpoint must hold; they are not copies.
   NamedTensors State() const { return {{"errors", smoothed_}}; }
 
  private:
+  at::Tensor Smoothed(int band) const;
+
   // Each is fp64 [bands, blocks, heads, 1 + densities], weighted as the profiler's sums are.
   at::Tensor sums_;  // This step's, on the device.
   at::Tensor latest_;

@@ -182,6 +182,37 @@ void CheckSeveralCells(at::Device kind) {
 TEST(SelfAttention, SeveralCellsEqualOneRank) { CheckSeveralCells(at::kCPU); }
 TEST(SelfAttentionOnGpu, SeveralCellsEqualOneRank) { CheckSeveralCells(kGpu); }
 
+TEST(SelfAttention, HeadsAreSummedUpAtTheDensityThatTheJobRuns) {
+  OnRanks(2, at::kCPU, [](const ProcessGroup& job) {
+    SelfAttentionOptions options = MakeOptions();
+    options.sparsity = {{"tolerance", "0.3"}, {"max_dense_steps", "1"}, {"ramp_steps", "0"}};
+    SelfAttention attention(options, job, {});
+    // One clip in four is noisy and diffuse, and only one of the two groups sees it.
+    const Sequence sequence = {.grid = kGrid, .noise_levels = {0.1, job.rank() == 0 ? 0.1 : 0.9}};
+    const Rows rows = MakeRows(options, kGrid, 2, 1);
+    if (job.rank() == 1) rows.query[1].mul_(0.3);
+    const auto step = [&](int64_t number) {
+      attention.BeginStep(number);
+      for (int block = 0; block < kBlocks; ++block) BothPasses(attention, block, sequence, rows);
+      return attention.EndStep().density;
+    };
+    const auto mean_density = [&](const std::vector<double>& band_shares) {
+      double sum = 0;
+      for (const auto& head : attention.controller()->Summary(band_shares)) sum += head.density;
+      return sum / (kBlocks * kHeads);
+    };
+    step(1);
+    EXPECT_THAT(attention.BandShares(), testing::ElementsAre(0.75, 0, 0.25));
+    const double summed_up = mean_density(attention.BandShares());
+    EXPECT_GT(std::abs(summed_up - mean_density({})), 1e-6) << "the pooled budgets must differ";
+    EXPECT_NEAR(step(2), summed_up, 1e-12);
+
+    SelfAttention resumed(options, job, {});
+    resumed.LoadState(attention.State());
+    EXPECT_EQ(resumed.BandShares(), attention.BandShares());
+  });
+}
+
 TEST(SelfAttention, AClipGetsItsOwnNoiseLevelsBudgetInAnyBatch) {
   SelfAttentionOptions options = MakeOptions();
   options.sparsity = {{"tolerance", "0.3"}, {"max_dense_steps", "1"}, {"ramp_steps", "0"}};

@@ -51,7 +51,7 @@ v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller,
   snapshot.set_tokens(controller.TypicalTokens());
   snapshot.set_group_size(static_cast<int32_t>(controller.group_size()));
   int64_t index = 0;
-  for (const sparsity::HeadSummary& summary : controller.Summary()) {
+  for (const sparsity::HeadSummary& summary : controller.Summary(band_shares)) {
     if (index++ % controller.options().heads == 0) snapshot.add_blocks();
     v1::HeadSparsity& head = *snapshot.mutable_blocks()->rbegin()->add_heads();
     head.set_sparsity(summary.sparsity);
