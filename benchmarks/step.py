@@ -138,7 +138,8 @@ def time_torch(
             raise SystemExit(f"the loss of {variant} is {loss.item()}")
         seconds.append(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
-    return {"steps": seconds[WARM_UP_STEPS:], "peak_bytes": peak}
+    timed = seconds[WARM_UP_STEPS:]
+    return {"seconds": statistics.fmean(timed), "steps": timed, "peak_bytes": peak}
 
 
 def token_count(text: str) -> int:
@@ -170,12 +171,18 @@ def wan_job(
 
 def time_trainer(job: Message, folder: Path, device: str, timed_steps: int) -> Result:
     with Attempt(job, folder, **trainer_options(device)) as attempt:
+        attempt.wait_for_step(WARM_UP_STEPS)
+        start = time.perf_counter()
         attempt.wait_for_step(WARM_UP_STEPS + timed_steps)
+        elapsed = time.perf_counter() - start
     steps = attempt.all("step")[WARM_UP_STEPS:]
     if any(step["skipped"] for step in steps):
         raise SystemExit(f"{folder.name} skipped a step:\n{attempt.logs()}")
     mean = statistics.fmean
     return {
+        # The mean, since some of DSV's work comes only every few steps, and by our own clock,
+        # which also counts what the trainer does between them.
+        "seconds": elapsed / timed_steps,
         "steps": [step["step_seconds"] for step in steps],
         "peak_bytes": int(steps[-1]["peak_memory_bytes"]),
         "density": mean(step["density"] for step in steps),
@@ -204,8 +211,7 @@ def time_variants(tokens: int, folder: Path, options: argparse.Namespace) -> dic
             if variant == "dsv_sparse_fp8":
                 job["training"]["precision"] = "PRECISION_FP8"
             result = time_trainer(job, folder / variant, options.device, options.sparse_steps)
-        # The mean, since some of DSV's work comes only every few steps.
-        results[variant] = result | {"seconds": statistics.fmean(result["steps"])}
+        results[variant] = result
         log(f"{tokens} tokens, {variant}: {results[variant]}")
     if baseline := results.get("torch_dense"):
         for result in results.values():

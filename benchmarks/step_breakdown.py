@@ -1,106 +1,122 @@
-"""Where a sparse step's time goes: each kernel of one step, as Nsight Compute times it alone.
+"""Where a sparse step's time goes, from a trace of dsv-trainer's kernels while it runs at speed.
 
-It needs `ncu`. The jobs are step.py's for the 1.3B model, and small_card.py's for the 14B.
+The jobs are step.py's for the 1.3B model, and small_card.py's for the 14B.
 
-    python -m benchmarks.step_breakdown wan-1.3b wan-14b [--blocks 4] [--precision fp8]
+    python -m benchmarks.step_breakdown wan-1.3b wan-14b [--blocks 8] [--precision bf16 fp8]
 """
 
 import argparse
-import csv
-import json
+import itertools
+import os
 import re
-import subprocess
-import sys
+import statistics
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import small_card
 from benchmarks.step import forced_sparsity, wan_job, write_clip
-from reference.trainer import train
+from reference.trainer import TRAINER, Attempt, Message
 
-# The last of them neither learns nor profiles.
-STEPS = 3
+TRACER = TRAINER.parents[1] / "test-bin" / "libkernel_trace.so"
+STEPS = 12
 OPTIMISER = "FusedAdam"
-# The first pattern that a kernel's name has decides.
+# The first pattern that a kernel's mangled name has decides.
 PARTS = {
-    "cross-attention": "sdpa|flash|fmha",
-    "sparse attention": "hopper::|portable::|PrepareKernel|FinishKernel",
+    "cross-attention": "sdpa|flash|fmha|cudnn",
+    "sparse attention": "hopper|portable|PrepareKernel|FinishKernel",
     "grouping and selection": "GroupKernel|SelectKernel|QueryMeans",
     "matrix products": "nvjet|gemm|cutlass|splitK",
     "norms and RoPE": "Norm(Forward|Backward)Kernel",
-    "GELU": "Gelu|QuantizeKernel<(1|true)",
+    "GELU": "Gelu|QuantizeKernelILb1",
     "quantising": "QuantizeKernel",
     "residuals and other sums": "GateForward|CUDAFunctor_add",
-    "sums over rows": "reduce_kernel",
+    "sums over rows": "reduce_kernel|ColumnSums",
     "optimiser": "multi_tensor",
-    "copies and casts": "copy",
+    "gating weights": "GatedWeight",
+    "copies, casts and zeroing": "copy|Transpose|[Ff]ill",
     "the rest": "",
 }
 
 
-def last_step(report: Path) -> list[tuple[str, float]]:
-    """The kernels, and their milliseconds, between the last two updates of the weights."""
-    rows = csv.DictReader(line for line in report.read_text().splitlines() if line.startswith('"'))
-    steps: list[list[tuple[str, float]]] = [[]]
-    updating = False
-    for row in rows:
-        name = row["Kernel Name"]
-        if updating and OPTIMISER not in name:
-            steps.append([])
-        updating = OPTIMISER in name
-        steps[-1].append((name, float(row["Metric Value"].replace(",", "")) / 1e6))
-    return [step for step in steps if step and OPTIMISER in step[-1][0]][-1]
+class Span(NamedTuple):
+    start_ns: int
+    end_ns: int
+    name: str
 
 
-def profile(preset: str, options: argparse.Namespace, folder: Path) -> list[tuple[str, float]]:
-    if preset == "wan-14b":
-        sizes = argparse.Namespace(
-            blocks=options.blocks, heads=None, latent_frames=None, device="cuda"
-        )
-        job = small_card.base_job("wan", folder / "wan", sizes)
-    else:
-        job = wan_job(
-            write_clip(folder / "data", 32768), options.blocks, forced_sparsity(0.1, None)
-        )
-    job["steps"] = STEPS
-    job["training"] |= {
-        "precision": f"PRECISION_{options.precision.upper()}",
-        "recompute": "RECOMPUTE_ALL",
-    }
-    ncu = ["ncu", "--metrics=gpu__time_duration.sum", "--clock-control=none"]
-    ncu += ["--cache-control=none", "--csv", "--print-units=base", f"--log-file={folder}/report"]
-    inner = [sys.executable, "-m", __spec__.name, "--train", json.dumps(job), str(folder / "run")]
-    subprocess.run([*ncu, *inner], check=True)
-    return last_step(folder / "report")
+def steps_of(trace: Path) -> list[list[Span]]:
+    """Each goes from one update of the weights to the next."""
+    lines = (line.split(" ", 2) for line in trace.read_text().split("\n")[:-1])
+    spans = sorted(Span(int(start), int(end), name) for start, end, name in lines)
+    # An update is several kernels in a row.
+    updates = [at for at, span in enumerate(spans) if OPTIMISER in span.name]
+    ends = [at for at, later in itertools.pairwise(updates) if later - at > 100]
+    return [spans[first + 1 : last + 1] for first, last in itertools.pairwise(ends)]
+
+
+def job_for(preset: str, options: argparse.Namespace, folder: Path) -> Message:
+    if preset == "wan-1.3b":
+        data = write_clip(folder / "data", options.tokens)
+        return wan_job(data, options.blocks, forced_sparsity(0.1, None))
+    sizes = argparse.Namespace(blocks=options.blocks, heads=None, latent_frames=None, device="cuda")
+    return small_card.base_job("wan", folder / "wan", sizes)
+
+
+def profile(job: Message, precision: str, folder: Path) -> list[list[Span]]:
+    job["training"] |= {"precision": f"PRECISION_{precision.upper()}", "recompute": "RECOMPUTE_ALL"}
+    trace = folder.with_suffix(".trace")
+    tracing = {"CUDA_INJECTION64_PATH": str(TRACER), "DSV_KERNEL_TRACE": str(trace)}
+    with Attempt(job, folder, device="cuda", threads=os.cpu_count() or 1, env=tracing) as attempt:
+        attempt.wait_for_step(STEPS)
+    return steps_of(trace)
+
+
+def nanoseconds_by_part(step: list[Span]) -> Counter[str]:
+    parts: Counter[str] = Counter()
+    busy_until = step[0].start_ns
+    for start, end, name in step:
+        parts["idle"] += max(0, start - busy_until)
+        part = next(part for part, pattern in PARTS.items() if re.search(pattern, name))
+        parts[part] += max(0, end - max(start, busy_until))
+        busy_until = max(busy_until, end)
+    return parts
+
+
+def describe(steps: list[list[Span]]) -> str:
+    """Each part's median over the steps."""
+    each = [nanoseconds_by_part(step) for step in steps]
+    parts = Counter({part: statistics.median_low(one[part] for one in each) for part in each[-1]})
+    lines = [f"{len(steps[-1])} kernels, {parts.total() / 1e6:.1f} ms"]
+    lines += [
+        f"{time / 1e6:9.2f} ms {time / parts.total():6.1%}  {part}"
+        for part, time in parts.most_common()
+    ]
+    return "\n".join(lines)
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["--train"]:
-        train(json.loads(sys.argv[2]), Path(sys.argv[3]), device="cuda:0", threads=8)
-        return
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("presets", nargs="+", choices=["wan-1.3b", "wan-14b"])
-    parser.add_argument("--blocks", type=int, default=4)
-    parser.add_argument("--precision", choices=["bf16", "fp8"], default="bf16")
-    parser.add_argument("--kernels", type=int, default=0, help="also list so many of the slowest")
+    parser.add_argument("--blocks", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=32768, help="of wan-1.3b")
+    parser.add_argument("--precision", nargs="+", choices=["bf16", "fp8"], default=["bf16"])
+    parser.add_argument("--list", type=Path, help="a file to add each kernel's start and length to")
     options = parser.parse_args()
     for preset in options.presets:
         with tempfile.TemporaryDirectory() as folder:
-            kernels = profile(preset, options, Path(folder))
-        parts: Counter[str] = Counter()
-        by_name: Counter[str] = Counter()
-        for name, time in kernels:
-            part = next(part for part, pattern in PARTS.items() if re.search(pattern, name))
-            parts[part] += round(1000 * time)
-            by_name[name] += round(1000 * time)
-        print(f"{preset}: {len(kernels)} kernels, {parts.total() / 1000:.1f} ms")
-        for name, microseconds in parts.most_common() + by_name.most_common(options.kernels):
-            print(
-                f"{microseconds / 1000:9.2f} ms {microseconds / parts.total():6.1%}  {name[:150]}"
-            )
+            job = job_for(preset, options, Path(folder))
+            for precision in options.precision:
+                steps = profile(job, precision, Path(folder, precision))
+                print(f"{preset} in {precision}: {describe(steps)}", flush=True)
+                if options.list:
+                    with options.list.open("a") as file:
+                        print(preset, precision, file=file)
+                        for start, end, name in steps[-1]:
+                            print(start - steps[-1][0].start_ns, end - start, name, file=file)
 
 
 if __name__ == "__main__":

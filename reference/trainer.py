@@ -38,8 +38,10 @@ class Attempt:
         checkpoints: Sequence[Path] = (),
         nodes: Sequence[int] = (),
         timeout_seconds: float = 600,
+        env: dict[str, str] | None = None,
     ) -> None:
         folder.mkdir(parents=True)
+        self._env = os.environ | (env or {})
         self.folder = folder
         self.events: list[Message] = []
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -77,7 +79,7 @@ class Attempt:
             stdout=subprocess.PIPE if rank == 0 else log,
             stderr=log,
             pass_fds=[store.fileno()] if rank == 0 else [],
-            env=os.environ | nccl,
+            env=self._env | nccl,
             bufsize=0,
         )
         if process.stdout:
