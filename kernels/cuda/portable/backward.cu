@@ -1,7 +1,7 @@
-// The backward pass, in five products. A block takes a tile of one group's list, 16 entries to a
-// warp, and streams the group's queries past it in chunks.
+// The backward pass, in five products. A block takes a few tiles of one group's list in turn, 16
+// entries to a warp, and streams the group's queries past each in chunks.
 //
-// The keys' and values' gradients stay in registers, and are added to the global sums at the end.
+// The keys' and values' gradients stay in registers, and are added to the global sums after it.
 // The logits' gradient passes through shared memory, so that one chunk later each warp can multiply
 // out 16 channels of the queries' gradient, which it adds to global sums at once. Two small kernels
 // set those sums up, and convert them.
@@ -12,6 +12,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/portable/tiles.cuh"
+#include "kernels/runs.h"
 
 namespace dsv::kernels::cuda::portable {
 namespace {
@@ -40,6 +41,9 @@ class TileBackward {
   static constexpr int kKeys = 16 * kWarps / kParts;
   static constexpr int kQueries = 32 / kParts;
   static constexpr int kChannels = kDim / kParts;
+  static constexpr int kResidentBlocks = kDim > 64 ? 1 : 2;
+  // A block that is alone on its multiprocessor loads each tile behind the adds of the one before.
+  static constexpr int kTiles = kResidentBlocks > 1 ? 1 : 4;
 
   struct Chunk {
     Tile<kQueries, kDim> queries, upstream;
@@ -60,23 +64,39 @@ class TileBackward {
         shared_(shared),
         group_(group) {}
 
-  DSV_DEVICE void Run(int entry, int biased) {
+  DSV_DEVICE void Run(int first_entry, int end, int biased) {
     const int count = min(problem_.group_size, problem_.queries - FirstPlace());
+    const int last_chunk = (count - 1) / kQueries * kQueries;
     int rows = RowsOfChunk(0);
-    LoadTile(entry, biased);
-    DoubleBuffered<kQueries>(
-        shared_.chunks, count,
-        [&](Chunk& chunk, int query) {
-          Fill(chunk, query, rows);
-          rows = RowsOfChunk(query + kQueries);
-        },
-        [&](const Chunk& chunk, int query) {
-          if (query > 0) AddQueryGradient(query - kQueries);
-          AddKeyAndValueGradients(chunk, query);
-        });
-    __syncthreads();
-    AddToSums(entry);
-    AddQueryGradient((count - 1) / kQueries * kQueries);
+    const auto fill = [&](Chunk& chunk, int query) {
+      Fill(chunk, query, rows);
+      rows = RowsOfChunk(kTiles > 1 && query == last_chunk ? 0 : query + kQueries);
+    };
+    LoadTile(first_entry, biased);
+    fill(shared_.chunks[0], 0);
+#pragma unroll 1
+    for (int entry = first_entry; entry < end; entry += kKeys) {
+      const int next = entry + kKeys;
+      if (kTiles > 1 && next < end) PrefetchToL1(List() + next + threadIdx.x % kKeys);
+#pragma unroll
+      for (int i = 0; i < kChannels / 2; ++i) key_sums_[0][i] = value_sums_[0][i] = 0;
+      DoubleBuffered<kQueries>(shared_.chunks, count, fill, [&](const Chunk& chunk, int query) {
+        if (query > 0) AddQueryGradient(query - kQueries);
+        AddKeyAndValueGradients(chunk, query);
+      });
+      __syncthreads();
+      const int targets[2] = {Target(entry, 0), Target(entry, 1)};
+      if (kTiles == 1 || next == end) {
+        AddToSums(targets);
+        return AddQueryGradient(last_chunk);
+      }
+      AddQueryGradient(last_chunk);
+      __syncthreads();
+      // These loads would otherwise queue behind the adds.
+      LoadTile(next, biased);
+      fill(shared_.chunks[0], 0);
+      AddToSums(targets);
+    }
   }
 
  private:
@@ -95,6 +115,12 @@ class TileBackward {
   DSV_DEVICE int RowsOfChunk(int query) const {
     const int place = min(FirstPlace() + query + Lane(), problem_.queries - 1);
     return QueryOrder(problem_, batch_, head_)[place];
+  }
+
+  // The row of the sums that a lane's entry adds to, or -1 if it only pads the list.
+  DSV_DEVICE int Target(int entry, int half) const {
+    if (bias_[half] == -kInfinity) return -1;
+    return __ldg(List() + entry + FirstKey() + Lane() / 4 + 8 * half);
   }
 
   DSV_DEVICE void LoadTile(int entry, int biased) {
@@ -170,13 +196,12 @@ class TileBackward {
 
   // A lane's four values of each 16 channels stay together, so that one instruction adds them;
   // FinishGradients puts them in order.
-  DSV_DEVICE void AddToSums(int entry) const {
+  DSV_DEVICE void AddToSums(const int (&targets)[2]) const {
     float* sums = SumsOf(problem_, gradients_, batch_, head_) + FirstChannel() + 4 * QuadLane();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (bias_[half] == -kInfinity) continue;
-      float* row =
-          sums + int64_t{__ldg(List() + entry + FirstKey() + Lane() / 4 + 8 * half)} * 2 * kDim;
+      if (targets[half] < 0) continue;
+      float* row = sums + int64_t{targets[half]} * 2 * kDim;
       const auto add = [&](float* to, const float(&from)[kChannels / 2]) {
 #pragma unroll
         for (int j = 0; j < kChannels / 16; ++j) {
@@ -196,22 +221,23 @@ class TileBackward {
   const int group_, head_ = blockIdx.y, batch_ = blockIdx.z;
   float bias_[2];
   uint32_t values_[1][kDim / 4];
-  float key_sums_[1][kChannels / 2] = {}, value_sums_[1][kChannels / 2] = {};
+  float key_sums_[1][kChannels / 2], value_sums_[1][kChannels / 2];
 };
 
 template <int kDim>
-__global__ void __launch_bounds__(32 * kWarps, kDim > 64 ? 1 : 2)
+__global__ void __launch_bounds__(32 * kWarps, TileBackward<kDim>::kResidentBlocks)
     BackwardKernel(const __grid_constant__ AttentionProblem problem,
                    const __grid_constant__ GradientBuffers gradients,
-                   const __grid_constant__ QueryScratch scratch, int tiles) {
+                   const __grid_constant__ QueryScratch scratch, int pieces) {
   using Pass = TileBackward<kDim>;
   extern __shared__ __align__(16) char memory[];
-  const int group = blockIdx.x / tiles, entry = blockIdx.x % tiles * Pass::kKeys;
+  constexpr int kPiece = Pass::kTiles * Pass::kKeys;
+  const int group = blockIdx.x / pieces, entry = blockIdx.x % pieces * kPiece;
   const ListExtent extent =
       problem.lists.extents[GroupIndex(problem, blockIdx.z, blockIdx.y, group)];
   if (entry >= extent.length) return;
   Pass(problem, gradients, scratch, *reinterpret_cast<typename Pass::Shared*>(memory), group)
-      .Run(entry, extent.biased);
+      .Run(entry, min(entry + kPiece, extent.length), extent.biased);
 }
 
 // The 16 places of a warp of the two small kernels.
@@ -263,12 +289,12 @@ cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gra
                     stream, problem, gradients, scratch, more...);
     };
     const int edge_blocks = problem.groups * (problem.group_size / kEdgePlaces);
-    const int tiles =
-        std::max(1, problem.lists.stride[problem.heads_longest_first[0]] / Pass::kKeys);
+    const int longest = problem.lists.stride[problem.heads_longest_first[0]];
+    const int pieces = std::max<int>(1, CeilDiv(longest, Pass::kTiles * Pass::kKeys));
     cudaError_t status = launch(SetUpQueriesKernel<kDim>, edge_blocks, 2 * kEdgePlaces, 0);
     if (status != cudaSuccess) return status;
-    status = launch(BackwardKernel<kDim>, problem.groups * tiles, 32 * kWarps,
-                    sizeof(typename Pass::Shared), tiles);
+    status = launch(BackwardKernel<kDim>, problem.groups * pieces, 32 * kWarps,
+                    sizeof(typename Pass::Shared), pieces);
     if (status != cudaSuccess) return status;
     return launch(FinishQueriesKernel<kDim>, edge_blocks, 2 * kEdgePlaces, 0);
   });

@@ -69,27 +69,28 @@ __global__ void __launch_bounds__(2 * kMaxBlockQueries / kSets<kDim>)
 
   // Entries are read a tile ahead of the copies that need them.
   WarpEntries<kKeys> entries;
-  if (extent.length > 0) entries = WarpEntries<kKeys>(list);
-  DoubleBuffered<kKeys>(
-      *reinterpret_cast<Stage<kDim>(*)[2]>(memory), extent.length,
-      [&](Stage<kDim>& stage, int entry) {
-        stage.Gather(problem, batch, head, entries);
-        if (entry + kKeys < extent.length) entries = WarpEntries<kKeys>(list + entry + kKeys);
-      },
-      [&](const Stage<kDim>& stage, int entry) {
-        float logits[kOwn][kKeys / 2] = {};
-        uint32_t weights[kOwn][kKeys / 4];
-        stage.keys.AddDotProducts(logits, InRegisters(queries));
+  auto& stages = *reinterpret_cast<Stage<kDim>(*)[2]>(memory);
+  const auto fill = [&](Stage<kDim>& stage, int entry) {
+    stage.Gather(problem, batch, head, entries);
+    if (entry + kKeys < extent.length) entries = WarpEntries<kKeys>(list + entry + kKeys);
+  };
+  if (extent.length > 0) {
+    entries = WarpEntries<kKeys>(list);
+    fill(stages[0], 0);
+  }
+  DoubleBuffered<kKeys>(stages, extent.length, fill, [&](const Stage<kDim>& stage, int entry) {
+    float logits[kOwn][kKeys / 2] = {};
+    uint32_t weights[kOwn][kKeys / 4];
+    stage.keys.AddDotProducts(logits, InRegisters(queries));
 #pragma unroll
-        for (int set = 0; set < kOwn; ++set) {
-          if (entry < extent.biased)
-            AddBias(logits[set], BiasOf(problem, batch, head, group) + entry);
-          softmax[set].Advance(logits[set], problem.scale * kLog2E);
-          softmax[set].Rescale(output[set]);
-          Pack(logits[set], weights[set]);
-        }
-        stage.values.AddWeightedSum(output, InRegisters(weights), 0);
-      });
+    for (int set = 0; set < kOwn; ++set) {
+      if (entry < extent.biased) AddBias(logits[set], BiasOf(problem, batch, head, group) + entry);
+      softmax[set].Advance(logits[set], problem.scale * kLog2E);
+      softmax[set].Rescale(output[set]);
+      Pack(logits[set], weights[set]);
+    }
+    stage.values.AddWeightedSum(output, InRegisters(weights), 0);
+  });
 #pragma unroll
   for (int set = 0; set < kOwn; ++set) softmax[set].Store(problem, pair(set), output[set]);
 }

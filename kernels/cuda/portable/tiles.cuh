@@ -118,10 +118,9 @@ DSV_DEVICE auto InRegisters(const uint32_t (&fragments)[kSets][kSize]) {
 }
 
 // Calls use(stage, at) for each `at` below `end` in steps of kStep, while fill(stage, at) copies
-// the next step into the other of two stages.
+// the next step into the other of two stages. The caller has begun to fill the first.
 template <int kStep, typename Stage, typename Fill, typename Use>
 DSV_DEVICE void DoubleBuffered(Stage (&stages)[2], int end, const Fill& fill, const Use& use) {
-  if (end > 0) fill(stages[0], 0);
   for (int at = 0, stage = 0; at < end; at += kStep, stage ^= 1) {
     WaitForCopies();
     __syncthreads();
