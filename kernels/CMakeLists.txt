@@ -3,11 +3,13 @@ add_library(dsv_kernels SHARED
   fp8.cc
   gelu.cc
   grouping.cc
+  matrix_ops.cc
   selection.cc
   self_check.cc
   sparse_attention.cc
   twins/block_ops.cc
   twins/grouping.cc
+  twins/matrix_ops.cc
   twins/selection.cc
   twins/sparse_attention.cc
   twins/wide_rows.cc)
@@ -18,6 +20,7 @@ if(DSV_CUDA)
   target_sources(dsv_kernels PRIVATE
     bindings/block_ops.cc
     bindings/grouping.cc
+    bindings/matrix_ops.cc
     bindings/selection.cc
     bindings/sparse_attention.cc
     bindings/wide_rows.cc)

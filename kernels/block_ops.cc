@@ -17,8 +17,8 @@ void CheckActivations(const char* operation, const at::Tensor& x) {
 
 }  // namespace
 
-at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
-                              double epsilon) {
+Branch LayerNormBranch(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
+                       double epsilon) {
   constexpr const char* kName = "modulated_layer_norm";
   CheckActivations(kName, x);
   CheckTensor(kName, "gain", gain, {x.size(0), x.size(2)}, AccumulateType(x), x.device());
@@ -26,7 +26,12 @@ at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const
   if constexpr (bindings::kBuilt) {
     if (bindings::CanFuse(x)) return bindings::Norm(x, gain, shift, {}, epsilon);
   }
-  return twins::ModulatedLayerNorm(x, gain, shift, epsilon);
+  return {twins::ModulatedLayerNorm(x, gain, shift, epsilon), x};
+}
+
+at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
+                              double epsilon) {
+  return LayerNormBranch(x, gain, shift, epsilon).normed;
 }
 
 at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& rotation,
@@ -43,7 +48,8 @@ at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::
                 x.device());
   }
   if constexpr (bindings::kBuilt) {
-    if (bindings::CanFuse(x, rotation)) return bindings::Norm(x, weight, {}, rotation, epsilon);
+    if (bindings::CanFuse(x, rotation))
+      return bindings::Norm(x, weight, {}, rotation, epsilon).normed;
   }
   return twins::RmsNormRope(x, weight, rotation, epsilon);
 }
@@ -62,6 +68,13 @@ at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
   library.def("modulated_layer_norm(Tensor x, Tensor gain, Tensor shift, float epsilon) -> Tensor",
               ModulatedLayerNorm);
+  library.def(
+      "layer_norm_branch(Tensor(a) x, Tensor gain, Tensor shift, float epsilon) -> (Tensor normed, "
+      "Tensor(a) residual)",
+      [](const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift, double epsilon) {
+        const Branch branch = LayerNormBranch(x, gain, shift, epsilon);
+        return std::tuple(branch.normed, branch.residual);
+      });
   library.def("rms_norm_rope(Tensor x, Tensor weight, Tensor? rotation, float epsilon) -> Tensor",
               [](const at::Tensor& x, const at::Tensor& weight,
                  const std::optional<at::Tensor>& rotation, double epsilon) {

@@ -14,6 +14,15 @@ namespace dsv::kernels {
 at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
                               double epsilon);
 
+// The same norm, where x also goes around what follows. If it does so as `residual`, its two
+// gradients are added in the norm's own pass.
+struct Branch {
+  at::Tensor normed;
+  at::Tensor residual;
+};
+Branch LayerNormBranch(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
+                       double epsilon);
+
 // RMS norm over the whole width with `weight` [width], then rotary position embedding.
 //
 // `rotation` is [tokens, head_dim / 2, 2]: the cosine and sine by which each adjacent pair of

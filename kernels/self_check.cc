@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/block_ops.h"
+#include "kernels/matrix_ops.h"
 #include "kernels/twins/twins.h"
 
 namespace dsv::kernels {
@@ -75,13 +76,27 @@ class Checker {
     const Tensors rows = Draw({2, 1, kWidth}).to(at::kFloat).unbind();
     const at::Tensor rotation = Draw({kTokens, 8, 2}).to(at::kFloat);
     CompareBothPasses("layer norm", {x[0], rows[0], rows[1]}, [](const Tensors& in) {
-      return ModulatedLayerNorm(in[0], in[1], in[2], 1e-6);
+      const Branch branch = LayerNormBranch(in[0], in[1], in[2], 1e-6);
+      return branch.normed + branch.residual;
     });
     CompareBothPasses("RMS norm", {x[0], rows[0][0]}, [&](const Tensors& in) {
       return RmsNormRope(in[0], in[1], rotation.to(in[0].device()), 1e-6);
     });
     CompareBothPasses("the gated residual", {x[0], x[1], rows[0]},
                       [](const Tensors& in) { return GatedResidual(in[0], in[1], in[2]); });
+  }
+
+  void MatrixSteps() {
+    const at::Tensor weight = Draw({kWidth + 8, kWidth});
+    const at::Tensor gate = Draw({weight.size(0)}).to(at::kFloat);
+    const at::Tensor gradients = Draw({2, weight.size(0), kWidth}).to(at::kFloat);
+    const auto run = [](const Tensors& in) {
+      return Tensors{ColumnSums(in[0].unsqueeze(0)), Transposed(in[0]), GatedWeight(in[0], in[1]),
+                     GatedWeightBackward(in[2], in[0], in[1], in[3]), in[3]};
+    };
+    const Tensors inputs = {weight, gate, gradients[0], gradients[1]};
+    const Tensors expected = run(Widened(inputs));
+    Compare("a linear layer's weights", run(inputs), expected);
   }
 
   void Gelu() {
@@ -141,6 +156,7 @@ void CheckKernels(at::Device device, int64_t head_dim, int64_t group_size, doubl
     Checker checker(device, tolerance);
     checker.Attention(head_dim, group_size);
     checker.BlockSteps();
+    checker.MatrixSteps();
     checker.Gelu();
   }).get();
 }

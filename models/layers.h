@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/block_ops.h"
 #include "models/linear.h"
 #include "models/parameters.h"
 #include "models/split_linear.h"
@@ -31,7 +32,8 @@ struct BlockOptions {
 
 // With a gain and a shift for each channel.
 struct LayerNorm {
-  at::Tensor operator()(const at::Tensor& x) const;
+  at::Tensor operator()(const at::Tensor& x) const { return BranchOff(x).normed; }
+  kernels::Branch BranchOff(const at::Tensor& x) const;
 
   const Parameter* weight = nullptr;
   const Parameter* bias = nullptr;

@@ -6,7 +6,9 @@
 
 #include "kernels/block_ops.h"
 #include "kernels/gelu.h"
+#include "kernels/matrix_ops.h"
 #include "models/derivative.h"
+#include "models/product_sum.h"
 
 namespace dsv::model {
 namespace {
@@ -17,8 +19,10 @@ at::Tensor ValueOf(const Parameter* parameter) {
   return parameter != nullptr ? parameter->value : at::Tensor();
 }
 kernels::Fp8Rows QuantizeColumns(const at::Tensor& weight) {
-  return kernels::QuantizeRows(weight.t().contiguous());
+  return kernels::QuantizeRows(kernels::Transposed(weight));
 }
+
+Factor FactorOf(const kernels::Fp8Rows& rows) { return {rows.values, rows.scales}; }
 
 // `rows` with the batch and tokens of `like`.
 at::Tensor Unflatten(const at::Tensor& rows, const at::Tensor& like) {
@@ -62,6 +66,11 @@ at::Tensor Linear::Product(const at::Tensor& x, bool gelu) const {
   return at::linear(gelu ? at::gelu(x, "tanh") : x, Weight(), ValueOf(bias_));
 }
 
+Factor Linear::AsFactor(const at::Tensor& rows, bool gelu) const {
+  if (InFp8()) return FactorOf(gelu ? kernels::QuantizeGelu(rows) : kernels::QuantizeRows(rows));
+  return {gelu ? at::gelu(rows, "tanh") : rows, {}};
+}
+
 // `gate`, if defined, is [channels], and multiplies the layer's output.
 void Linear::AddAdapterGradients(const at::Tensor& x, const at::Tensor& gradient,
                                  const at::Tensor& gate) const {
@@ -79,19 +88,24 @@ void Linear::AddParameterGradients(const at::Tensor& x, const at::Tensor& gradie
   if (!weight_->trained) return AddAdapterGradients(x, gradient);
   MultiplyInto(Matrix(weight_->gradient), gradient.t(), x, /*keep=*/1);
   if (bias_ == nullptr) return;
-  bias_->gradient.add_(
-      column_sums.defined() ? column_sums : gradient.sum(0, false, bias_->gradient.scalar_type()));
+  bias_->gradient.add_(column_sums.defined() ? column_sums
+                                             : kernels::ColumnSums(gradient.unsqueeze(0))[0]);
 }
 
 void Linear::AddInputGradient(const at::Tensor& gradient, at::Tensor& sum,
                               const kernels::Fp8Rows& in_fp8) const {
-  if (InFp8()) {
-    const at::Tensor product =
-        kernels::Fp8Product(in_fp8.values.defined() ? in_fp8 : kernels::QuantizeRows(gradient),
-                            QuantizeColumns(Weight()));
-    sum = sum.defined() ? sum.add_(product) : product;
-  } else {
+  if (!InFp8()) {
     sum = sum.defined() ? sum.addmm_(gradient, Weight()) : gradient.mm(Weight());
+    return;
+  }
+  const kernels::Fp8Rows left = in_fp8.values.defined() ? in_fp8 : kernels::QuantizeRows(gradient);
+  const kernels::Fp8Rows right = QuantizeColumns(Weight());
+  if (!sum.defined()) {
+    sum = kernels::Fp8Product(left, right);
+  } else if (HasProductSum(sum, gradient.size(1))) {
+    ProductSum(sum, sum, FactorOf(left), FactorOf(right));
+  } else {
+    sum.add_(kernels::Fp8Product(left, right));
   }
 }
 
@@ -122,20 +136,47 @@ Tensors Linear::Each(const std::vector<Linear>& layers, const at::Tensor& x) {
   return outputs;
 }
 
+at::Tensor Linear::Add(const at::Tensor& residual, const at::Tensor& x) const {
+  if (!HasProductSum(residual, x.size(2))) return residual + (*this)(x);
+  const at::Tensor rows = Rows(x.detach());
+  at::Tensor output = at::empty(residual.sizes(), residual.options());
+  ProductSum(Rows(output), Rows(residual.detach()), AsFactor(rows), AsFactor(Weight()),
+             ValueOf(bias_));
+  Record({residual, x}, learns(), {output},
+         [layer = *this, kept = learns() ? rows : at::Tensor()](const Tensors& gradients) {
+           if (!gradients[0].defined()) return Tensors(2);
+           const at::Tensor gradient = Rows(gradients[0]).contiguous();
+           layer.AddParameterGradients(kept, gradient);
+           at::Tensor of_x;
+           layer.AddInputGradient(gradient, of_x);
+           return Tensors{gradients[0], Unflatten(of_x, gradients[0])};
+         });
+  return output;
+}
+
 at::Tensor Linear::GatedOutput(const at::Tensor& residual, const at::Tensor& x, bool gelu,
                                const at::Tensor& gate, OutputUse use) const {
   if (use == OutputUse::kGraphOnly) return Placeholder(residual.sizes(), residual.options());
   const at::NoGradGuard no_grad;
-  return kernels::GatedResidual(residual, Unflatten(Product(Rows(x), gelu), x), gate).detach();
+  // With few tokens, a pass over the weight costs more than those over the output.
+  if (!HasProductSum(residual, x.size(2)) || x.size(1) < x.size(2)) {
+    return kernels::GatedResidual(residual, Unflatten(Product(Rows(x), gelu), x), gate).detach();
+  }
+  at::Tensor output = at::empty(residual.sizes(), residual.options());
+  const Factor weight = AsFactor(Weight());
+  for (int64_t clip = 0; clip < x.size(0); ++clip) {
+    const Factor gated = InFp8() ? Factor{weight.values, weight.scales * gate[clip].unsqueeze(1)}
+                                 : Factor{kernels::GatedWeight(weight.values, gate[clip]), {}};
+    ProductSum(output[clip], residual[clip], AsFactor(x[clip], gelu), gated,
+               bias_ != nullptr ? (gate[clip] * bias_->value).to(x.dtype()) : at::Tensor());
+  }
+  return output;
 }
 
 // The gate goes on the weight, where it costs no pass over the tokens.
 at::Tensor Linear::GatedInputGradient(const at::Tensor& gate, const at::Tensor& gradient) const {
   const at::Tensor weight = Weight();
-  at::Tensor gated = at::empty_like(weight);
-  const auto gated_for = [&](int64_t clip) {
-    return at::mul_out(gated, gate[clip].unsqueeze(1), weight);
-  };
+  const auto gated_for = [&](int64_t clip) { return kernels::GatedWeight(weight, gate[clip]); };
   if (InFp8()) {
     Tensors clips;
     for (int64_t clip = 0; clip < gradient.size(0); ++clip) {
@@ -165,7 +206,7 @@ at::Tensor Linear::AddGatedParameterGradients(const at::Tensor& x, const at::Ten
   }
   at::Tensor gate_gradient;
   if (bias_ != nullptr) {
-    const at::Tensor token_sums = gradient.sum(1, false, gate.scalar_type());
+    const at::Tensor token_sums = kernels::ColumnSums(gradient);
     bias_->gradient.add_((token_sums * gate).sum(0));
     gate_gradient = token_sums * bias_->value;
   } else {
@@ -174,8 +215,8 @@ at::Tensor Linear::AddGatedParameterGradients(const at::Tensor& x, const at::Ten
   const at::Tensor outer = at::empty(weight_->value.sizes(), gate.options());
   for (int64_t clip = 0; clip < x.size(0); ++clip) {
     MultiplyInto(outer, gradient[clip].t(), x[clip], /*keep=*/0);
-    weight_->gradient.addcmul_(outer, gate[clip].unsqueeze(1));
-    gate_gradient[clip].add_(outer.mul_(weight_->value).sum(1));
+    gate_gradient[clip].add_(
+        kernels::GatedWeightBackward(outer, weight_->value, gate[clip], weight_->gradient));
   }
   return gate_gradient;
 }

@@ -12,6 +12,7 @@
 
 #include "kernels/fp8.h"
 #include "models/parameters.h"
+#include "models/product_sum.h"
 
 namespace dsv::model {
 
@@ -42,6 +43,8 @@ class Linear {
   // Several layers of one input, whose gradient then sums inside the matrix products.
   static std::vector<at::Tensor> Each(const std::vector<Linear>& layers, const at::Tensor& x);
 
+  // residual + layer(x).
+  at::Tensor Add(const at::Tensor& residual, const at::Tensor& x) const;
   // residual + gate * layer(x), where gate is [batch, channels]. The gate of a frozen layer is
   // taken to be frozen too, and gets no gradient.
   at::Tensor AddGated(const at::Tensor& residual, const at::Tensor& x,
@@ -63,6 +66,7 @@ class Linear {
   at::Tensor Weight() const;
   at::Tensor Product(const at::Tensor& x, bool gelu = false) const;
   at::Tensor Product(const kernels::Fp8Rows& x) const;
+  Factor AsFactor(const at::Tensor& rows, bool gelu = false) const;
   // What is known of `gradient` is passed along, and what is undefined is computed.
   void AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient,
                              const at::Tensor& column_sums = {}) const;

@@ -98,7 +98,7 @@ Tensors SplitLinear::EachOfWhole(const std::vector<SplitLinear>& layers, const a
 }
 
 at::Tensor SplitLinear::Add(const at::Tensor& residual, const at::Tensor& x, int64_t padded) const {
-  if (group_ == nullptr) return residual + part_(x);
+  if (group_ == nullptr) return part_.Add(residual, x);
   const TokenExchange exchange = {group_, x.size(kTokens), padded};
   const at::Tensor channels = Apply(x, exchange.ToOwnChannels(), exchange.ToOwnTokens());
   return residual + Apply(part_(channels), exchange.Sum(), exchange.Gather());

@@ -30,7 +30,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the file's format changes, or a kernel does.
-constexpr int kCacheVersion = 4;
+constexpr int kCacheVersion = 5;
 
 // Near the job's size, large enough to fill the device, and small enough to be quick.
 int64_t ProbeTokens(const Options& options) {

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "kernels/block_ops.h"
 #include "kernels/fp8.h"
 #include "kernels/gelu.h"
 #include "kernels/grouping.h"
@@ -40,9 +41,19 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
 
 bool CanFuse(const at::Tensor& x, const at::Tensor& rotation = {});
 // Layer norm if `shift` is defined, and RMS norm if not.
-at::Tensor Norm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
-                const at::Tensor& rotation, double epsilon);
+Branch Norm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
+            const at::Tensor& rotation, double epsilon);
 at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
+
+// Contiguous, from a multiple of 16 bytes.
+bool IsDense(const at::Tensor& tensor);
+bool CanTakeMatrix(const at::Tensor& matrix);
+// This takes fp32 too.
+at::Tensor ColumnSums(const at::Tensor& matrices);
+at::Tensor Transposed(const at::Tensor& matrix);
+at::Tensor GatedWeight(const at::Tensor& weight, const at::Tensor& gate);
+at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& weight,
+                               const at::Tensor& gate, const at::Tensor& weight_gradient);
 
 // The compute capability, as 89 for 8.9.
 int Capability(at::Device device);

@@ -17,7 +17,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 Tensor Dense(const Tensor& tensor) {
-  return tensor.defined() ? Aligned(tensor.contiguous()) : tensor;
+  return !tensor.defined() || IsDense(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 float* Floats(const Tensor& tensor) {
@@ -44,9 +44,9 @@ cuda::Norm NormOf(const Tensor& x, const Tensor& gain, const Tensor& rotation,
 }
 
 struct FusedNorm : torch::autograd::Function<FusedNorm> {
-  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& gain,
-                        const std::optional<Tensor>& shift, const std::optional<Tensor>& rotation,
-                        double epsilon) {
+  static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& gain,
+                               const std::optional<Tensor>& shift,
+                               const std::optional<Tensor>& rotation, double epsilon) {
     const c10::cuda::CUDAGuard guard(x.device());
     const Tensor moments = at::empty({x.size(0), x.size(1), 2}, gain.options());
     const Tensor turns = rotation.value_or(Tensor());
@@ -55,10 +55,12 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
                                      Floats(shift.value_or(Tensor())), epsilon, result.data_ptr(),
                                      c10::cuda::getCurrentCUDAStream()));
     context->save_for_backward({x, gain, turns, moments});
-    return result;
+    context->set_materialize_grads(false);
+    return {result, x};
   }
 
   static variable_list backward(AutogradContext* context, variable_list upstream) {
+    if (!upstream[0].defined()) return {upstream[1], {}, {}, {}, {}};
     const variable_list saved = context->get_saved_variables();
     const Tensor& x = saved[0];
     const c10::cuda::CUDAGuard guard(x.device());
@@ -67,11 +69,13 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     const Tensor gradient = at::empty(x.sizes(), x.options());
     const Tensor gain_sums = EmptySums(x, norm.shape);
     const Tensor shift_sums = layer_norm ? EmptySums(x, norm.shape) : Tensor();
-    C10_CUDA_CHECK(cuda::NormBackward(norm, Dense(upstream[0]).data_ptr(), gradient.data_ptr(),
-                                      Floats(gain_sums), Floats(shift_sums),
+    const Tensor of_residual = Dense(upstream[1]);
+    C10_CUDA_CHECK(cuda::NormBackward(norm, Dense(upstream[0]).data_ptr(),
+                                      of_residual.defined() ? of_residual.data_ptr() : nullptr,
+                                      gradient.data_ptr(), Floats(gain_sums), Floats(shift_sums),
                                       c10::cuda::getCurrentCUDAStream()));
-    if (layer_norm) return {gradient, gain_sums.sum(1), shift_sums.sum(1), {}, {}};
-    return {gradient, gain_sums.flatten(0, 1).sum(0), {}, {}, {}};
+    if (layer_norm) return {gradient, ColumnSums(gain_sums), ColumnSums(shift_sums), {}, {}};
+    return {gradient, ColumnSums(gain_sums.view({1, -1, x.size(2)}))[0], {}, {}, {}};
   }
 };
 
@@ -96,7 +100,7 @@ struct FusedGate : torch::autograd::Function<FusedGate> {
     C10_CUDA_CHECK(cuda::GateBackward(shape, Dense(upstream[0]).data_ptr(), branch.data_ptr(),
                                       Floats(saved[1]), gradient.data_ptr(), Floats(gate_sums),
                                       c10::cuda::getCurrentCUDAStream()));
-    return {upstream[0], gradient, gate_sums.sum(1)};
+    return {upstream[0], gradient, ColumnSums(gate_sums)};
   }
 };
 
@@ -108,10 +112,11 @@ bool CanFuse(const Tensor& x, const Tensor& rotation) {
          (!rotation.defined() || 2 * rotation.size(1) % cuda::kChannelsPerThread == 0);
 }
 
-Tensor Norm(const Tensor& x, const Tensor& gain, const Tensor& shift, const Tensor& rotation,
+Branch Norm(const Tensor& x, const Tensor& gain, const Tensor& shift, const Tensor& rotation,
             double epsilon) {
-  return FusedNorm::apply(Dense(x), Dense(gain), IfDefined(Dense(shift)),
-                          IfDefined(Dense(rotation)), epsilon);
+  const variable_list results = FusedNorm::apply(Dense(x), Dense(gain), IfDefined(Dense(shift)),
+                                                 IfDefined(Dense(rotation)), epsilon);
+  return {results[0], results[1]};
 }
 
 Tensor GatedResidual(const Tensor& x, const Tensor& branch, const Tensor& gate) {

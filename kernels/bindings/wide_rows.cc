@@ -50,10 +50,10 @@ GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, 
   const Fp8Rows quantized = fp8 ? EmptyFp8(gradient) : Fp8Rows();
   const cuda::WideRows shape = ShapeOf(gradient, quantized, 32);
   const at::Tensor sums =
-      at::empty({shape.blocks, shape.width}, hidden.options().dtype(at::kFloat));
+      at::empty({1, shape.blocks, shape.width}, hidden.options().dtype(at::kFloat));
   C10_CUDA_CHECK(cuda::GeluBackward(shape, hidden.data_ptr(), gradient.data_ptr(),
                                     sums.data_ptr<float>(), c10::cuda::getCurrentCUDAStream()));
-  return {sums.sum(0), quantized};
+  return {ColumnSums(sums)[0], quantized};
 }
 
 }  // namespace dsv::kernels::bindings

@@ -5,6 +5,7 @@ add_library(dsv_portable_kernels OBJECT
   block_ops.cu
   finish_gradients.cu
   group_by_content.cu
+  matrix_ops.cu
   prepare.cu
   run_means.cu
   select_keys.cu

@@ -38,6 +38,9 @@ struct Column {
   DSV_DEVICE uint4 Read(const void* from, int token) const {
     return Valid(token) ? __ldg(static_cast<const uint4*>(from) + Piece(token)) : uint4{};
   }
+  DSV_DEVICE void Prefetch(const void* from, int token) const {
+    if (Valid(token)) PrefetchToL2(static_cast<const uint4*>(from) + Piece(token));
+  }
   DSV_DEVICE void Write(void* to, int token, const Channels& values) const {
     uint32_t words[4];
     Pack(values, words);
@@ -75,13 +78,29 @@ DSV_DEVICE void RowMeans(float (&values)[4], int width, int& turn) {
   turn ^= 1;
 }
 
+// Makes the compiler unpack the values anew, where it would keep them and spill registers.
+DSV_DEVICE void UnpackAgain(uint4& packed, Channels& values) {
+  asm volatile("" : "+r"(packed.x), "+r"(packed.y), "+r"(packed.z), "+r"(packed.w));
+  Unpack(packed, values);
+}
+
+// This thread's cosines and sines, or null if it turns nothing.
+DSV_DEVICE const float* TurnOf(const Norm& norm, const Column& column, int token) {
+  if (norm.rotation == nullptr || !column.Valid(token)) return nullptr;
+  return norm.rotation + int64_t{token} * norm.head_dim + column.Channel() % norm.head_dim;
+}
+
+DSV_DEVICE void PrefetchTurn(const Norm& norm, const Column& column, int token) {
+  if (const float* turn = TurnOf(norm, column, token); turn != nullptr) PrefetchToL1(turn);
+}
+
 // `direction` is 1, or -1 to turn back.
 DSV_DEVICE void Rotate(const Norm& norm, const Column& column, int token, float direction,
                        Channels& values) {
-  if (norm.rotation == nullptr || !column.Valid(token)) return;
+  const float* from = TurnOf(norm, column, token);
+  if (from == nullptr) return;
   Channels turn;
-  LoadFloats(norm.rotation + int64_t{token} * norm.head_dim + column.Channel() % norm.head_dim,
-             turn);
+  LoadFloats(from, turn);
 #pragma unroll
   for (int i = 0; i < kChannelsPerThread; i += 2) {
     const float a = values[i], b = values[i + 1], cosine = turn[i], sine = direction * turn[i + 1];
@@ -105,7 +124,11 @@ __global__ void __launch_bounds__(kMaxThreads)
     uint4 packed[kRows];
     float means[kRows] = {}, variances[kRows] = {};
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) packed[row] = column.Read(norm.x, first + row);
+    for (int row = 0; row < kRows; ++row) {
+      packed[row] = column.Read(norm.x, first + row);
+      column.Prefetch(norm.x, first + row + gridDim.x * kRows);
+      if (!kLayerNorm) PrefetchTurn(norm, column, first + row);
+    }
     if (kLayerNorm) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
@@ -116,7 +139,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      Unpack(packed[row], x);
+      UnpackAgain(packed[row], x);
       for (const float value : x) variances[row] += (value - means[row]) * (value - means[row]);
       if (!column.Valid()) variances[row] = 0;
     }
@@ -127,7 +150,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       if (threadIdx.x == 0 && column.Valid(first + row)) {
         reinterpret_cast<float2*>(norm.moments)[column.Row(first + row)] = {means[row], factor};
       }
-      Unpack(packed[row], x);
+      UnpackAgain(packed[row], x);
 #pragma unroll
       for (int i = 0; i < kChannelsPerThread; ++i)
         x[i] = fmaf((x[i] - means[row]) * factor, gain[i], shift[i]);
@@ -139,8 +162,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <bool kLayerNorm>
 __global__ void __launch_bounds__(kMaxThreads)
-    NormBackwardKernel(const __grid_constant__ Norm norm, const void* upstream, void* x_gradient,
-                       float* gain_sums, float* shift_sums) {
+    NormBackwardKernel(const __grid_constant__ Norm norm, const void* upstream, const void* addend,
+                       void* x_gradient, float* gain_sums, float* shift_sums) {
   constexpr int kRows = 2;
   const Column column{norm.shape};
   Channels gain, gain_sum = {}, shift_sum = {}, x;
@@ -154,6 +177,12 @@ __global__ void __launch_bounds__(kMaxThreads)
     for (int row = 0; row < kRows; ++row) {
       packed[row] = column.Read(norm.x, first + row);
       packed_upstream[row] = column.Read(upstream, first + row);
+      // RMS norm is slower with these.
+      if (kLayerNorm) {
+        column.Prefetch(norm.x, first + row + gridDim.x * kRows);
+        column.Prefetch(upstream, first + row + gridDim.x * kRows);
+        if (addend != nullptr) column.Prefetch(addend, first + row);
+      }
       moments[row] = reinterpret_cast<const float2*>(
           norm.moments)[column.Row(min(first + row, norm.shape.tokens - 1))];
     }
@@ -178,13 +207,16 @@ __global__ void __launch_bounds__(kMaxThreads)
     RowMeans(means, norm.shape.width, turn);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      Unpack(packed[row], x);
+      Channels sum = {};
+      if (kLayerNorm && addend != nullptr) Unpack(column.Read(addend, first + row), sum);
+      UnpackAgain(packed[row], x);
 #pragma unroll
       for (int i = 0; i < kChannelsPerThread; ++i) {
         const float normal = (x[i] - moments[row].x) * moments[row].y;
-        x[i] = (gradient[row][i] - means[2 * row] - normal * means[2 * row + 1]) * moments[row].y;
+        sum[i] +=
+            (gradient[row][i] - means[2 * row] - normal * means[2 * row + 1]) * moments[row].y;
       }
-      column.Write(x_gradient, first + row, x);
+      column.Write(x_gradient, first + row, sum);
     }
   }
   column.WriteSums(gain_sums, gain_sum);
@@ -259,11 +291,12 @@ cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon, voi
                           norm.shape, stream, norm, shift, epsilon, result);
 }
 
-cudaError_t NormBackward(const Norm& norm, const void* upstream, void* x_gradient, float* gain_sums,
-                         float* shift_sums, cudaStream_t stream) {
+cudaError_t NormBackward(const Norm& norm, const void* upstream, const void* addend,
+                         void* x_gradient, float* gain_sums, float* shift_sums,
+                         cudaStream_t stream) {
   return LaunchOverStrips(
       shift_sums != nullptr ? NormBackwardKernel<true> : NormBackwardKernel<false>, norm.shape,
-      stream, norm, upstream, x_gradient, gain_sums, shift_sums);
+      stream, norm, upstream, addend, x_gradient, gain_sums, shift_sums);
 }
 
 cudaError_t GateForward(const Activations& shape, const void* x, const void* branch,

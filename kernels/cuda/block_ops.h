@@ -30,8 +30,10 @@ struct Norm {
 
 cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon, void* result,
                         cudaStream_t stream);
-cudaError_t NormBackward(const Norm& norm, const void* upstream, void* x_gradient, float* gain_sums,
-                         float* shift_sums, cudaStream_t stream);
+// `addend`, which only layer norm may have, is added to x's gradient.
+cudaError_t NormBackward(const Norm& norm, const void* upstream, const void* addend,
+                         void* x_gradient, float* gain_sums, float* shift_sums,
+                         cudaStream_t stream);
 
 cudaError_t GateForward(const Activations& shape, const void* x, const void* branch,
                         const float* gate, void* result, cudaStream_t stream);

@@ -33,6 +33,11 @@ at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::
 
 at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
 
+at::Tensor ColumnSums(const at::Tensor& matrices);
+at::Tensor GatedWeight(const at::Tensor& weight, const at::Tensor& gate);
+at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& weight,
+                               const at::Tensor& gate, const at::Tensor& weight_gradient);
+
 Fp8Rows QuantizeRows(const at::Tensor& rows);
 at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias);
 GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8);

@@ -67,9 +67,9 @@ class Stream {
                             OutputUse use, int64_t padded) const {
     const Tensors rows = ModulationRows(time, x);
     const at::Tensor mixed = output_.AddGated(x, attended.flatten(2), rows[kAttentionGate], padded);
-    const at::Tensor normed =
-        kernels::ModulatedLayerNorm(mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon);
-    return mlp_down_.AddGatedMlp(mixed, mlp_up_, normed, rows[kMlpGate], use, padded);
+    const auto [normed, residual] =
+        kernels::LayerNormBranch(mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon);
+    return mlp_down_.AddGatedMlp(residual, mlp_up_, normed, rows[kMlpGate], use, padded);
   }
 
  private:

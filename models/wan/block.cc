@@ -21,8 +21,8 @@ at::Tensor AttendToFewKeys(const at::Tensor& query, const at::Tensor& key,
   constexpr int64_t kEnoughKeys = 1 << 15;
   const int64_t keys = key.numel() / key.size(3);
   int64_t slices = 1;
-  while (slices * keys < kEnoughKeys && query.size(1) % (2 * slices) == 0 &&
-         query.size(1) / (2 * slices) >= kShortestSlice) {
+  while (at::GradMode::is_enabled() && slices * keys < kEnoughKeys &&
+         query.size(1) % (2 * slices) == 0 && query.size(1) / (2 * slices) >= kShortestSlice) {
     slices *= 2;
   }
   const auto repeated = [&](const at::Tensor& rows) {
@@ -100,13 +100,14 @@ at::Tensor Block::AttendTo(const at::Tensor& context, const Memory& memory,
 at::Tensor Block::CrossAttention(const at::Tensor& x, const Conditioning& conditioning,
                                  int64_t padded) const {
   if (padded == 0) return x;
+  const auto [normed, residual] = cross_norm_.BranchOff(x);
   const at::Tensor query =
-      NormedHeads(SplitLinear::Each({cross_.query}, cross_norm_(x), padded)[0], *cross_.query_norm);
+      NormedHeads(SplitLinear::Each({cross_.query}, normed, padded)[0], *cross_.query_norm);
   at::Tensor found =
       AttendTo(conditioning.text, {cross_.key, cross_.value, cross_.key_norm}, query);
   // The image has a softmax of its own.
   if (conditioning.image.defined()) found = found + AttendTo(conditioning.image, image_, query);
-  return cross_.output.Add(x, found.flatten(2), padded);
+  return cross_.output.Add(residual, found.flatten(2), padded);
 }
 
 at::Tensor Block::AfterAttention(const at::Tensor& x, const at::Tensor& attended,
@@ -116,9 +117,9 @@ at::Tensor Block::AfterAttention(const at::Tensor& x, const at::Tensor& attended
   const at::Tensor mixed =
       CrossAttention(self_.output.AddGated(x, attended.flatten(2), rows[kAttentionGate], padded),
                      conditioning, padded);
-  const at::Tensor normed =
-      kernels::ModulatedLayerNorm(mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon);
-  return mlp_down_.AddGatedMlp(mixed, mlp_up_, normed, rows[kMlpGate], use, padded);
+  const auto [normed, residual] =
+      kernels::LayerNormBranch(mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon);
+  return mlp_down_.AddGatedMlp(residual, mlp_up_, normed, rows[kMlpGate], use, padded);
 }
 
 }  // namespace dsv::model::wan

@@ -21,7 +21,7 @@ def rms_norm(x, weight, rotation=None):
     return torch.stack([a * cosine - b * sine, a * sine + b * cosine], -1).flatten(2)
 
 
-@pytest.mark.parametrize("operation", ["layer_norm", "rms_norm", "rms_norm_rope", "gate"])
+@pytest.mark.parametrize("operation", ["layer_norm", "branch", "rms_norm", "rms_norm_rope", "gate"])
 @pytest.mark.parametrize(
     ("batch", "tokens", "heads", "dim"),
     [(2, 3001, 3, 32), (1, 7, 40, 128), (3, 1, 1, 8), (1, 0, 2, 16)],
@@ -38,6 +38,11 @@ def test_matches_the_definition(device, operation, batch, tokens, heads, dim):
         "layer_norm": (
             lambda *inputs: ops.modulated_layer_norm(*inputs, EPSILON),
             layer_norm,
+            (x, gain, shift),
+        ),
+        "branch": (
+            lambda *inputs: torch.add(*ops.layer_norm_branch(*inputs, EPSILON)),
+            lambda *inputs: layer_norm(*inputs) + inputs[0],
             (x, gain, shift),
         ),
         "rms_norm": (
@@ -64,6 +69,14 @@ def test_matches_the_definition(device, operation, batch, tokens, heads, dim):
     for actual, wanted in zip(run(ours, inputs), expected, strict=True):
         assert actual.shape == wanted.shape
         assert relative_error(actual, wanted) <= tolerance[actual.dtype]
+
+
+def test_a_branch_may_go_unused(device):
+    x, upstream = torch.randn(2, 1, 9, 16, device=device).bfloat16()
+    gain = torch.ones(1, 16, device=device)
+    _, residual = torch.ops.dsv.layer_norm_branch(x.requires_grad_(), gain, gain, EPSILON)
+    assert torch.equal(residual, x)
+    assert torch.equal(*torch.autograd.grad(residual, x, upstream), upstream)
 
 
 def test_bad_arguments_are_named():

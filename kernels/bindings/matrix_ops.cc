@@ -1,0 +1,71 @@
+#include "kernels/cuda/matrix_ops.h"
+
+#include <algorithm>
+
+#include "kernels/bindings/bindings.h"
+#include "kernels/bindings/device.h"
+#include "kernels/runs.h"
+
+namespace dsv::kernels::bindings {
+namespace {
+
+cuda::MatrixShape ShapeOf(const at::Tensor& matrix) {
+  return {static_cast<int>(matrix.size(-2)), static_cast<int>(matrix.size(-1))};
+}
+
+at::Tensor SumInStrips(const at::Tensor& matrices, int64_t strips) {
+  at::Tensor sums =
+      at::empty({matrices.size(0), strips, matrices.size(2)}, matrices.options().dtype(at::kFloat));
+  C10_CUDA_CHECK(cuda::ColumnSums(matrices.size(0), ShapeOf(matrices), matrices.data_ptr(),
+                                  matrices.scalar_type() == at::kFloat, strips,
+                                  sums.data_ptr<float>(), c10::cuda::getCurrentCUDAStream()));
+  return sums;
+}
+
+}  // namespace
+
+bool IsDense(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
+bool CanTakeMatrix(const at::Tensor& matrix) {
+  return HasKernels(matrix) && matrix.numel() > 0 && matrix.size(-1) % 8 == 0 && IsDense(matrix);
+}
+
+at::Tensor ColumnSums(const at::Tensor& matrices) {
+  const c10::cuda::CUDAGuard guard(matrices.device());
+  // Strips fill the GPU, and are summed in a second pass since atomics would not be repeatable.
+  const int64_t blocks = matrices.size(0) * CeilDiv(matrices.size(2), cuda::kSummedColumns);
+  const int64_t strips = std::min(int64_t{4} * Multiprocessors(matrices) / blocks,
+                                  matrices.size(1) / (int64_t{16} * cuda::kSummedRows));
+  return SumInStrips(strips > 1 ? SumInStrips(matrices, strips) : matrices, 1).squeeze(1);
+}
+
+at::Tensor Transposed(const at::Tensor& matrix) {
+  const c10::cuda::CUDAGuard guard(matrix.device());
+  at::Tensor result = at::empty({matrix.size(1), matrix.size(0)}, matrix.options());
+  C10_CUDA_CHECK(cuda::Transpose(ShapeOf(matrix), matrix.data_ptr(), result.data_ptr(),
+                                 c10::cuda::getCurrentCUDAStream()));
+  return result;
+}
+
+at::Tensor GatedWeight(const at::Tensor& weight, const at::Tensor& gate) {
+  const c10::cuda::CUDAGuard guard(weight.device());
+  at::Tensor result = at::empty(weight.sizes(), weight.options());
+  C10_CUDA_CHECK(cuda::GatedWeight(ShapeOf(weight), weight.data_ptr(), DataOf<float>(gate),
+                                   result.data_ptr(), c10::cuda::getCurrentCUDAStream()));
+  return result;
+}
+
+at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& weight,
+                               const at::Tensor& gate, const at::Tensor& weight_gradient) {
+  const c10::cuda::CUDAGuard guard(weight.device());
+  at::Tensor of_gate = at::empty(gate.sizes(), gate.options());
+  C10_CUDA_CHECK(
+      cuda::GatedWeightBackward(ShapeOf(weight), DataOf<float>(upstream), weight.data_ptr(),
+                                DataOf<float>(gate), weight_gradient.data_ptr<float>(),
+                                of_gate.data_ptr<float>(), c10::cuda::getCurrentCUDAStream()));
+  return of_gate;
+}
+
+}  // namespace dsv::kernels::bindings
