@@ -52,8 +52,14 @@ bool Linear::InFp8() const {
 }
 
 at::Tensor Linear::Weight() const {
-  if (adapter_.a == nullptr) return Matrix(weight_->value);
-  return at::addmm(Matrix(weight_->value), adapter_.b->value, adapter_.a->value, 1, adapter_.scale);
+  at::Tensor weight = Matrix(weight_->value);
+  const auto& [a, b, scale] = adapter_;
+  if (a == nullptr) return weight;
+  if (!HasProductSum(weight, a->value.size(0)))
+    return at::addmm(weight, b->value, a->value, 1, scale);
+  at::Tensor merged = at::empty(weight.sizes(), weight.options());
+  ProductSum(merged, weight, {b->value, {}}, {a->value.t(), {}}, {}, static_cast<float>(scale));
+  return merged;
 }
 
 at::Tensor Linear::Product(const kernels::Fp8Rows& x) const {
