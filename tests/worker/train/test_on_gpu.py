@@ -29,7 +29,12 @@ def setting(make_job, tmp_path_factory):
         training={"precision": "PRECISION_BF16", "batch_size": 2, "micro_batch_size": 2},
         # The weights stay still, so that rounding cannot grow from step to step.
         optimizer=GRADIENT_IN_MOMENT | {"learning_rate": 1e-30},
-        sparsity={"selector": "SELECTOR_WINDOW", "group_size": 128},
+        # The last step is the one compared, so it must stay sparse.
+        sparsity={
+            "selector": "SELECTOR_WINDOW",
+            "group_size": 128,
+            "inference": "INFERENCE_SPARSE",
+        },
     )
     samples = Samples(data, seed=7, batch_size=2).of_step(STEPS)
     exact = gradients(model, samples, "cuda", mixed=False)
@@ -63,7 +68,7 @@ def test_ranks_agree(setting, tmp_path, attention):
 @pytest.fixture(scope="module")
 def short_run(setting, tmp_path_factory):
     job = setting[0] | {"steps": 2, "attention": "ATTENTION_DSV"}
-    sparse_soon = {"max_dense_steps": 1, "ramp_steps": 0, "inference": "INFERENCE_SPARSE"}
+    sparse_soon = {"max_dense_steps": 1, "ramp_steps": 0}
     job |= {"sparsity": job["sparsity"] | sparse_soon}
     return job, train(job, tmp_path_factory.mktemp("short") / "run", device="cuda")
 
@@ -82,12 +87,18 @@ def test_random_meshes_agree(setting, short_run, tmp_path, having):
     assert_close(ours, theirs, setting[2])
 
 
-def test_lora_gradients_match_the_cpus(setting, tmp_path):
+# On Hopper, ranks that are multiples of 16 are merged into the weights by another kernel.
+@pytest.mark.parametrize("rank", [8, 16])
+def test_lora_gradients_match_the_cpus(setting, tmp_path, rank):
     job, _, tolerance = setting
-    start = job | {"steps": 1, "lora": {"rank": 8}, "optimizer": {"learning_rate": 0.01}}
+    start = job | {
+        "steps": 1,
+        "lora": {"rank": rank, "alpha": 3 * rank},
+        "optimizer": {"learning_rate": 0.01},
+    }
     # After one update B is no longer zero, so A has a gradient too.
     resume = {"checkpoints": train(start, tmp_path / "start", device="cuda").checkpoints()}
-    job = job | {"steps": 2, "lora": {"rank": 8}}
+    job = job | {"steps": 2, "lora": {"rank": rank, "alpha": 3 * rank}}
     exact = job | {"training": job["training"] | {"precision": "PRECISION_FP32"}}
     [ours] = train(job, tmp_path / "gpu", device="cuda", **resume).checkpoints()
     [theirs] = train(exact, tmp_path / "cpu", threads=8, **resume).checkpoints()
