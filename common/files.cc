@@ -96,7 +96,7 @@ absl::Status RenameDurably(const fs::path& from, const fs::path& to) {
   return SyncPath(FolderOf(to));
 }
 
-absl::Status CreateFolders(const fs::path& path) {
+absl::Status CreateFolder(const fs::path& path) {
   struct stat found{};
   if (stat(path.c_str(), &found) != 0) {
     // On a mount that has died, mkdir would only say "File exists".
@@ -104,13 +104,18 @@ absl::Status CreateFolders(const fs::path& path) {
   } else if (S_ISDIR(found.st_mode)) {
     return absl::OkStatus();
   }
-  const fs::path parent = FolderOf(path);
-  if (parent != path) DSV_RETURN_IF_ERROR(CreateFolders(parent));
   if (mkdir(path.c_str(), 0777) != 0) {
     absl::Status error = FileError("create the folder", path);
     if (!IsFolder(path)) return error;
   }
-  return SyncPath(parent);
+  return SyncPath(FolderOf(path));
+}
+
+absl::Status CreateFolders(const fs::path& path) {
+  const fs::path parent = FolderOf(path);
+  const bool missing = access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR);
+  if (missing && parent != path) DSV_RETURN_IF_ERROR(CreateFolders(parent));
+  return CreateFolder(path);
 }
 
 absl::StatusOr<UniqueFd> LockFile(const fs::path& path) {

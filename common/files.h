@@ -59,7 +59,10 @@ absl::Status SyncPath(const std::filesystem::path& path);
 // Renames a file or folder whose contents are already synced, and makes the new name durable.
 absl::Status RenameDurably(const std::filesystem::path& from, const std::filesystem::path& to);
 
-// Creates a folder and its parents, durably, unless they exist.
+// Creates a folder, durably, unless it exists. It fails if the parent is missing, so it cannot
+// bring back a run's folder that was deleted.
+absl::Status CreateFolder(const std::filesystem::path& path);
+// With its parents.
 absl::Status CreateFolders(const std::filesystem::path& path);
 
 // Holds an exclusive lock on `path`, which it creates, until the descriptor closes or the process

@@ -30,7 +30,6 @@ void StepJournal::Add(const v1::StepMetrics& step) {
 
 absl::Status StepJournal::Flush() {
   if (unwritten_.empty()) return absl::OkStatus();
-  DSV_RETURN_IF_ERROR(CreateFolders(file_.parent_path()));
   DSV_ASSIGN_OR_RETURN(const UniqueFd file, OpenFile(file_, O_WRONLY | O_CREAT | O_NOFOLLOW));
   if (lseek(file.get(), written_bytes_, SEEK_SET) < 0 || !WriteAll(file.get(), unwritten_) ||
       fsync(file.get()) != 0) {

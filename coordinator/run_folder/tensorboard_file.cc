@@ -66,7 +66,7 @@ absl::Status TensorBoardFile::Append(const v1::StepMetrics& step, absl::Time now
   event.set_step(step.step());
   std::string records;
   if (!file_.valid()) {
-    DSV_RETURN_IF_ERROR(CreateFolders(folder_));
+    DSV_RETURN_IF_ERROR(CreateFolder(folder_));
     // TensorBoard reads a folder's files in the order of their names.
     const std::string name = absl::StrFormat(
         "events.out.tfevents.%.6f.dsv", absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));

@@ -8,8 +8,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "common/files.h"
 #include "common/step_journal.h"
 #include "coordinator/run_folder/run_folder.h"
+#include "coordinator/run_folder/tensorboard_file.h"
 #include "coordinator/scheduling/path_roots.h"
 #include "tests/support/scratch_folder.h"
 
@@ -56,9 +58,19 @@ TEST(HistoryTest, HoldsEachStepOnceAfterACrashAndAResume) {
   EXPECT_EQ(Lines(folder / "aside").size(), 1991);
 }
 
+TEST(HistoryTest, WritingDoesNotBringBackADeletedRun) {
+  const ScratchFolder folder;
+  StepJournal journal(AttemptPath(folder / "run", 1));
+  journal.Add(Step(1, 1));
+  EXPECT_FALSE(journal.Flush().ok());
+  EXPECT_FALSE(TensorBoardFile(folder / "run/tensorboard").Append(Step(1, 1), {}).ok());
+  EXPECT_FALSE(std::filesystem::exists(folder / "run"));
+}
+
 TEST(HistoryTest, FillsAGapFromTheJournalsOfSeveralAttempts) {
   const ScratchFolder folder;
   for (const auto& [attempt, first, last] : {std::tuple(1, 1, 6), std::tuple(3, 5, 8)}) {
+    ASSERT_TRUE(CreateFolders(AttemptPath(folder.path(), attempt)).ok());
     StepJournal journal(AttemptPath(folder.path(), attempt));
     for (int step = first; step <= last; ++step) journal.Add(Step(step, attempt));
     ASSERT_TRUE(journal.Flush().ok());

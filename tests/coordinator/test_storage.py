@@ -98,15 +98,16 @@ def test_a_folder_that_is_deleted_is_not_made_again(start_service, tmp_path):
     service = start_service(1)
     job_id = service.run("step_ms=20", steps=10**6, output=tmp_path / "run", **EVERY_FIVE)
     service.wait_for_step(job_id, 7)
-    with service.storage.fault("frozen", tmp_path / "run"):
-        wait_until(lambda: not shutil.rmtree(tmp_path / "run", True), "the removal")
+    run = tmp_path / "run"
+    with service.storage.fault("frozen", run):
+        wait_until(lambda: shutil.rmtree(run, True) or not run.exists(), "the removal")
     service.wait_for_reason(job_id, "deleted or moved")
     refusal = service.programs.dsv("pause", job_id, "--wait", code=1).stderr
     assert "stopped without a checkpoint" in refusal
     assert "deleted or moved" in refusal
     service.client.resume(job_id)
     service.wait_for_reason(job_id, "no longer holds this run")
-    assert checkpoints_in(tmp_path / "run") == []
+    assert not run.exists()
 
 
 def test_a_job_never_starts_again_by_itself_beside_damaged_checkpoints(start_service):

@@ -273,7 +273,8 @@ class FakeTrainer {
     const std::string folder =
         absl::StrFormat("%s/checkpoints/step-%08d", job_.attempt_folder(), step_);
     const std::string partial = folder + kPartialSuffix;
-    DSV_RETURN_IF_ERROR(CreateFolders(partial));
+    DSV_RETURN_IF_ERROR(CreateFolder(job_.attempt_folder() + "/checkpoints"));
+    DSV_RETURN_IF_ERROR(CreateFolder(partial));
     for (const auto& [name, text] :
          {std::pair("/state", absl::StrCat(step_, " ", state_, "\n")),
           std::pair("/state.json", absl::StrCat(R"({"step": ")", step_, R"("})")),

@@ -37,9 +37,10 @@ void CheckpointWriter::Start(CheckpointCommon common, const SlotSlices& slots) {
     }
   }
   shard_ = std::async(std::launch::async,
-                      [file = Path(kPartial) / ShardFileName(ranks_.rank()),
+                      [folder = folder_, file = Path(kPartial) / ShardFileName(ranks_.rank()),
                        tensors = std::move(tensors), metadata = std::move(metadata)]() mutable {
-                        OrThrow(CreateFolders(file.parent_path()));
+                        OrThrow(CreateFolder(folder));
+                        OrThrow(CreateFolder(file.parent_path()));
                         return WriteSafetensors(file, std::exchange(tensors, {}), metadata);
                       });
 }

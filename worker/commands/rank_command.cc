@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "common/files.h"
 #include "common/job_spec.h"
 #include "common/log.h"
 #include "common/printable.h"
@@ -97,6 +98,8 @@ void RunRank(const RankFlags& flags) {
   v1::TrainerEvent last;
   try {
     const v1::RankAssignment assignment = Checked(channel.AwaitAssignment());
+    // Under a coordinator the folder is there already, and holds the token.
+    if (assignment.folder_token().empty()) OrThrow(CreateFolders(assignment.attempt_folder()));
     std::optional<LinkTest> link_test;
     if (assignment.spec().test_links()) link_test.emplace();
     channel.SendProgress("joining");

@@ -51,7 +51,7 @@ void Checkpointer::AwaitFolder() {
   Persist([this] { CheckFolder(); });
 }
 
-// Writing would otherwise make the folders anew, under a mount that has gone.
+// A folder of that name may be another attempt's, or lie under a mount that has gone.
 void Checkpointer::CheckFolder() {
   RunOnAllOrNone(ranks_, [&] {
     OrThrow(CheckAttemptFolder(assignment_.attempt_folder(), assignment_.folder_token()));

@@ -48,7 +48,7 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   const std::filesystem::path encoded = folder_ / "prompts.safetensors";
   RunOnAllOrNone(mesh.job, [&] {
     if (mesh.job.rank() != 0) return;
-    OrThrow(CreateFolders(folder_));
+    OrThrow(CreateFolder(folder_));
     if (stored) return;
     codecs_.EncodePrompts(texts_, spec, options_.size, encoded,
                           [this] { announce_("encoding prompts"); });

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from reference.comparison import assert_close
-from reference.trainer import Attempt, read_slot, run_tool, train, write_random_data
+from reference.trainer import TRAINER, Attempt, read_slot, run_tool, train, write_random_data
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -138,3 +139,19 @@ def test_tools_refuse_what_the_checkpoint_cannot_give(make_job, tmp_path):
         result = run_tool(*arguments)
         assert (result.returncode, message in result.stderr) == (code, True), result.stderr
     assert list(tmp_path.iterdir()) == [tmp_path / "run"]
+
+
+def test_a_run_by_hand_makes_its_folder(make_job, tmp_path):
+    start = {"ranks": 1, "attempt_folder": str(tmp_path / "new/out"), "spec": make_job(steps=1)}
+    command = json.dumps({"start": start}) + "\n"
+    subprocess.run([TRAINER, "--json-channel"], input=command, text=True, check=True, timeout=120)
+    assert (tmp_path / "new/out/checkpoints/step-00000001/checkpoint.json").exists()
+
+
+def test_a_checkpoint_does_not_bring_back_a_folder_that_was_moved(make_job, tmp_path):
+    job = make_job(steps=10**6, checkpoint={"every_steps": 2})
+    with Attempt(job, tmp_path / "run", timeout_seconds=60) as run:
+        run.wait_for_step(3)
+        (tmp_path / "run").rename(tmp_path / "moved")
+        assert "No such file" in run.wait()["failed"]["message"]
+    assert not (tmp_path / "run").exists()
