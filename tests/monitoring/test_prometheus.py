@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.gpus import needs_cuda_build, use_fake_driver
 from tests.support.programs import ROOT, wait_until
 
 pytestmark = pytest.mark.skipif(
@@ -62,11 +63,11 @@ def test_each_alert_fires_when_it_should_and_only_then():
     assert tested == set(re.findall(r"alert: (\w+)", ALERTS.read_text()))
 
 
+@needs_cuda_build
 def test_every_query_has_data_from_a_running_cluster(programs, start_cluster, small_job):
     cluster = start_cluster(0)
     targets = [cluster.addresses["http"]]
-    programs.environment["LD_LIBRARY_PATH"] = str(ROOT / "build/test-bin/fake-driver")
-    programs.environment.pop("CUDA_VISIBLE_DEVICES", None)
+    use_fake_driver(programs)
     # The job runs on the CPU workers; the third is there for its GPU's metrics.
     for name, device in [("w0", "cpu"), ("w1", "cpu"), ("w2", "gpu")]:
         _, addresses = programs.start_daemon(

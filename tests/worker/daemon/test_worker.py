@@ -5,19 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.programs import BIN
+from tests.support.gpus import needs_cuda_build, use_fake_driver
 from tests.support.service import FAKE_TRAINER, Service, http_get, trainers_of
-
-needs_cuda_build = pytest.mark.skipif(
-    "DSV_CUDA:BOOL=ON" not in (BIN.parent / "CMakeCache.txt").read_text(),
-    reason="a build without CUDA offers no GPUs",
-)
 
 
 @pytest.fixture
 def fake_driver(programs):
-    programs.environment["LD_LIBRARY_PATH"] = str(FAKE_TRAINER.parent / "fake-driver")
-    programs.environment.pop("CUDA_VISIBLE_DEVICES", None)
+    use_fake_driver(programs)
 
 
 @pytest.mark.usefixtures("fake_driver")
