@@ -18,15 +18,16 @@ void CheckActivations(const char* operation, const at::Tensor& x) {
 }  // namespace
 
 Branch LayerNormBranch(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
-                       double epsilon) {
+                       double epsilon, bool fp8) {
   constexpr const char* kName = "modulated_layer_norm";
   CheckActivations(kName, x);
   CheckTensor(kName, "gain", gain, {x.size(0), x.size(2)}, AccumulateType(x), x.device());
   CheckTensor(kName, "shift", shift, {x.size(0), x.size(2)}, AccumulateType(x), x.device());
   if constexpr (bindings::kBuilt) {
-    if (bindings::CanFuse(x)) return bindings::Norm(x, gain, shift, {}, epsilon);
+    if (bindings::CanFuse(x)) return bindings::Norm(x, gain, shift, {}, epsilon, fp8);
   }
-  return {twins::ModulatedLayerNorm(x, gain, shift, epsilon), x};
+  const at::Tensor normed = twins::ModulatedLayerNorm(x, gain, shift, epsilon);
+  return {normed, x, fp8 ? QuantizeRows(normed.flatten(0, 1)) : Fp8Rows()};
 }
 
 at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
@@ -74,6 +75,13 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
       [](const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift, double epsilon) {
         const Branch branch = LayerNormBranch(x, gain, shift, epsilon);
         return std::tuple(branch.normed, branch.residual);
+      });
+  library.def(
+      "quantized_layer_norm(Tensor x, Tensor gain, Tensor shift, float epsilon) -> (Tensor normed, "
+      "Tensor values, Tensor scales)",
+      [](const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift, double epsilon) {
+        const Branch branch = LayerNormBranch(x, gain, shift, epsilon, /*fp8=*/true);
+        return std::tuple(branch.normed, branch.fp8.values, branch.fp8.scales);
       });
   library.def("rms_norm_rope(Tensor x, Tensor weight, Tensor? rotation, float epsilon) -> Tensor",
               [](const at::Tensor& x, const at::Tensor& weight,

@@ -8,6 +8,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/fp8.h"
+
 namespace dsv::kernels {
 
 // layer_norm(x) * gain + shift, where gain and shift are [batch, width].
@@ -19,9 +21,10 @@ at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const
 struct Branch {
   at::Tensor normed;
   at::Tensor residual;
+  Fp8Rows fp8;  // QuantizeRows of `normed`, [batch * tokens, width], if asked for.
 };
 Branch LayerNormBranch(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
-                       double epsilon);
+                       double epsilon, bool fp8 = false);
 
 // RMS norm over the whole width with `weight` [width], then rotary position embedding.
 //

@@ -55,8 +55,7 @@ at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& wei
               gate.device());
   const at::NoGradGuard no_gradient;
   if constexpr (bindings::kBuilt) {
-    if (bindings::CanTakeMatrix(weight) && bindings::IsDense(upstream) &&
-        bindings::IsDense(weight_gradient)) {
+    if (bindings::CanTakeMatrix(weight) && IsDense(upstream) && IsDense(weight_gradient)) {
       return bindings::GatedWeightBackward(upstream, weight, gate.contiguous(), weight_gradient);
     }
   }

@@ -112,6 +112,12 @@ class Checker {
     Compare("FP8", {Fp8Product(QuantizeRows(x[0]), QuantizeRows(weight))},
             {twins::Fp8Product(twins::QuantizeRows(x[0].cpu()), twins::QuantizeRows(weight.cpu()),
                                {})});
+
+    const Tensors rows = Draw({2, 1, kWidth}).to(at::kFloat).unbind();
+    const Branch branch = LayerNormBranch(x[0].unsqueeze(0), rows[0], rows[1], 1e-6, /*fp8=*/true);
+    const Fp8Rows twin = twins::QuantizeRows(branch.normed[0].cpu());
+    Compare("layer norm in FP8", {branch.fp8.values, branch.fp8.scales},
+            {twin.values, twin.scales});
   }
 
  private:

@@ -21,6 +21,16 @@ inline at::Tensor OrUndefined(const std::optional<at::Tensor>& tensor) {
   return tensor.value_or(at::Tensor());
 }
 
+// Contiguous, from a multiple of 16 bytes.
+inline bool IsDense(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
+// The tensor if it is dense or undefined, and a copy if not.
+inline at::Tensor Dense(const at::Tensor& tensor) {
+  return !tensor.defined() || IsDense(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
 // A dense [batch, heads, tokens, dim] tensor whose heads and tokens nest as those of `like` do.
 inline at::Tensor EmptyLikeHeads(const at::Tensor& like) {
   const auto size = like.sym_sizes();

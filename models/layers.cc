@@ -22,11 +22,11 @@ at::Tensor Angles(const at::Tensor& values, int64_t count, double base) {
 
 }  // namespace
 
-kernels::Branch LayerNorm::BranchOff(const at::Tensor& x) const {
+kernels::Branch LayerNorm::BranchOff(const at::Tensor& x, bool fp8) const {
   const auto for_each_clip = [&](const Parameter& row) {
     return Tracked(row).expand({x.size(0), -1}).contiguous();
   };
-  return kernels::LayerNormBranch(x, for_each_clip(*weight), for_each_clip(*bias), epsilon);
+  return kernels::LayerNormBranch(x, for_each_clip(*weight), for_each_clip(*bias), epsilon, fp8);
 }
 
 at::Tensor TimeEmbedder::operator()(const at::Tensor& sigma) const {

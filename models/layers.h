@@ -33,7 +33,7 @@ struct BlockOptions {
 // With a gain and a shift for each channel.
 struct LayerNorm {
   at::Tensor operator()(const at::Tensor& x) const { return BranchOff(x).normed; }
-  kernels::Branch BranchOff(const at::Tensor& x) const;
+  kernels::Branch BranchOff(const at::Tensor& x, bool fp8 = false) const;
 
   const Parameter* weight = nullptr;
   const Parameter* bias = nullptr;

@@ -117,11 +117,12 @@ void Linear::AddInputGradient(const at::Tensor& gradient, at::Tensor& sum,
 
 at::Tensor Linear::operator()(const at::Tensor& x) const { return Each({*this}, x)[0]; }
 
-Tensors Linear::Each(const std::vector<Linear>& layers, const at::Tensor& x) {
+Tensors Linear::Each(const std::vector<Linear>& layers, const at::Tensor& x,
+                     kernels::Fp8Rows in_fp8) {
   const at::Tensor rows = Rows(x.detach());
-  const kernels::Fp8Rows in_fp8 = std::ranges::any_of(layers, &Linear::InFp8)
-                                      ? kernels::QuantizeRows(rows)
-                                      : kernels::Fp8Rows();
+  if (!in_fp8.values.defined() && std::ranges::any_of(layers, &Linear::InFp8)) {
+    in_fp8 = kernels::QuantizeRows(rows);
+  }
   Tensors outputs;
   for (const Linear& layer : layers) {
     outputs.push_back(Unflatten(layer.InFp8() ? layer.Product(in_fp8) : layer.Product(rows), x));
@@ -247,8 +248,9 @@ at::Tensor Linear::AddGated(const at::Tensor& residual, const at::Tensor& x,
 }
 
 // Both layers share one step of the backward pass, so that `up` gets what GELU's found on its way.
-at::Tensor Linear::AddGatedMlp(const at::Tensor& residual, const Linear& up, const at::Tensor& x,
+at::Tensor Linear::AddGatedMlp(const kernels::Branch& branch, const Linear& up,
                                const at::Tensor& gate, OutputUse use) const {
+  const auto& [x, residual, in_fp8] = branch;
   const at::Tensor rows = Rows(x.detach());
   // The GELU of cuBLASLt's epilogue is the tanh form; on the CPU it is not.
   if (x.is_cuda() && x.scalar_type() == at::kBFloat16 && x.numel() > 0 &&
@@ -257,7 +259,7 @@ at::Tensor Linear::AddGatedMlp(const at::Tensor& residual, const Linear& up, con
         at::_addmm_activation(up.bias_->value, rows, up.Weight().t(), 1, 1, /*use_gelu=*/true);
     return AddGated(residual, Unflatten(hidden, x), gate);
   }
-  at::Tensor hidden = Unflatten(up.Product(rows), x);
+  at::Tensor hidden = Unflatten(in_fp8.values.defined() ? up.Product(in_fp8) : up.Product(rows), x);
   at::Tensor output = GatedOutput(residual, hidden, /*gelu=*/true, gate, use);
   Record({residual, x, gate}, learns() || up.learns(), {output},
          [down = *this, up, rows, hidden = std::move(hidden),

@@ -10,6 +10,7 @@
 
 #include <vector>
 
+#include "kernels/block_ops.h"
 #include "kernels/fp8.h"
 #include "models/parameters.h"
 #include "models/product_sum.h"
@@ -38,10 +39,13 @@ class Linear {
 
   // For a layer of few rows, which FP8 would not make faster.
   Linear WithoutFp8() const;
+  bool InFp8() const;
 
   at::Tensor operator()(const at::Tensor& x) const;
-  // Several layers of one input, whose gradient then sums inside the matrix products.
-  static std::vector<at::Tensor> Each(const std::vector<Linear>& layers, const at::Tensor& x);
+  // Several layers of one input, whose gradient then sums inside the matrix products. `in_fp8`
+  // is its rows in FP8, if they are at hand.
+  static std::vector<at::Tensor> Each(const std::vector<Linear>& layers, const at::Tensor& x,
+                                      kernels::Fp8Rows in_fp8 = {});
 
   // residual + layer(x).
   at::Tensor Add(const at::Tensor& residual, const at::Tensor& x) const;
@@ -49,9 +53,9 @@ class Linear {
   // taken to be frozen too, and gets no gradient.
   at::Tensor AddGated(const at::Tensor& residual, const at::Tensor& x,
                       const at::Tensor& gate) const;
-  // residual + gate * layer(gelu(up(x))), with the tanh form of GELU.
-  at::Tensor AddGatedMlp(const at::Tensor& residual, const Linear& up, const at::Tensor& x,
-                         const at::Tensor& gate, OutputUse use) const;
+  // residual + gate * layer(gelu(up(normed))), with the tanh form of GELU.
+  at::Tensor AddGatedMlp(const kernels::Branch& branch, const Linear& up, const at::Tensor& gate,
+                         OutputUse use) const;
   // residual + gate * layer(x), with x through the GELU first if `gelu`. The backward pass then
   // overwrites x.
   at::Tensor AddGatedProduct(const at::Tensor& residual, const at::Tensor& x, bool gelu,
@@ -59,8 +63,6 @@ class Linear {
 
  private:
   bool learns() const { return weight_->trained || (adapter_.a != nullptr && adapter_.a->trained); }
-
-  bool InFp8() const;
 
   // Autograd sees none of these. They take rows, [batch * tokens, channels].
   at::Tensor Weight() const;

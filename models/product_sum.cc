@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "kernels/tensors.h"
+
 #ifdef DSV_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -17,13 +19,6 @@ constexpr uint32_t kAlignment = 16;
 
 void Check(cublasStatus_t status) {
   TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt: ", cublasLtGetStatusString(status));
-}
-
-at::Tensor Aligned(const at::Tensor& tensor) {
-  const bool aligned =
-      !tensor.defined() || (tensor.is_contiguous() &&
-                            reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0);
-  return aligned ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 // cuBLASLt goes by columns, so it sees every matrix transposed.
@@ -102,8 +97,9 @@ bool HasProductSum(const at::Tensor& addend, int64_t depth) {
 
 void ProductSum(const at::Tensor& result, const at::Tensor& addend, const Factor& left,
                 const Factor& right, const at::Tensor& bias, float scale) {
-  Multiply(result, Aligned(addend), {Aligned(left.values), Aligned(left.scales)},
-           {Aligned(right.values), Aligned(right.scales)}, Aligned(bias), scale);
+  using kernels::Dense;
+  Multiply(result, Dense(addend), {Dense(left.values), Dense(left.scales)},
+           {Dense(right.values), Dense(right.scales)}, Dense(bias), scale);
 }
 #else
 bool HasProductSum(const at::Tensor& /*addend*/, int64_t /*depth*/) { return false; }

@@ -65,16 +65,18 @@ struct TokenExchange {
 
 }  // namespace
 
-Tensors SplitLinear::EachPart(const std::vector<SplitLinear>& layers, const at::Tensor& x) {
+Tensors SplitLinear::EachPart(const std::vector<SplitLinear>& layers, const at::Tensor& x,
+                              const kernels::Fp8Rows& in_fp8) {
   std::vector<Linear> parts;
   parts.reserve(layers.size());
   for (const SplitLinear& layer : layers) parts.push_back(layer.part_);
-  return Linear::Each(parts, x);
+  return Linear::Each(parts, x, in_fp8);
 }
 
-Tensors SplitLinear::Each(const std::vector<SplitLinear>& layers, const at::Tensor& x,
+Tensors SplitLinear::Each(const std::vector<SplitLinear>& layers, const kernels::Branch& branch,
                           int64_t padded) {
-  if (layers[0].group_ == nullptr) return EachPart(layers, x);
+  const at::Tensor& x = branch.normed;
+  if (layers[0].group_ == nullptr) return EachPart(layers, x, branch.fp8);
   const TokenExchange exchange = {layers[0].group_, x.size(kTokens), padded};
   Tensors outputs = EachPart(layers, Apply(x, exchange.Gather(), exchange.Sum()));
   for (at::Tensor& output : outputs) {
@@ -112,12 +114,12 @@ at::Tensor SplitLinear::AddGated(const at::Tensor& residual, const at::Tensor& x
                      /*gelu=*/false, gate, OutputUse::kValue);
 }
 
-at::Tensor SplitLinear::AddGatedMlp(const at::Tensor& residual, const SplitLinear& up,
-                                    const at::Tensor& x, const at::Tensor& gate, OutputUse use,
-                                    int64_t padded) const {
-  if (group_ == nullptr) return part_.AddGatedMlp(residual, up.part_, x, gate, use);
-  const TokenExchange exchange = {group_, x.size(kTokens), padded};
-  return AddGatedSum(residual, up.part_(Apply(x, exchange.Gather(), exchange.Sum())),
+at::Tensor SplitLinear::AddGatedMlp(const kernels::Branch& branch, const SplitLinear& up,
+                                    const at::Tensor& gate, OutputUse use, int64_t padded) const {
+  if (group_ == nullptr) return part_.AddGatedMlp(branch, up.part_, gate, use);
+  const TokenExchange exchange = {group_, branch.normed.size(kTokens), padded};
+  return AddGatedSum(branch.residual,
+                     up.part_(Apply(branch.normed, exchange.Gather(), exchange.Sum())),
                      /*gelu=*/true, gate, use);
 }
 

@@ -25,8 +25,12 @@ class SplitLinear {
   // `part` is this rank's. With no `group`, it is the whole layer.
   SplitLinear(Linear part, const TensorGroup* group) : part_(part), group_(group) {}
 
+  // Whether the norm before this layer should give its rows in FP8 too. A group exchanges bf16.
+  bool TakesFp8() const { return group_ == nullptr && part_.InFp8(); }
+
   // For layers that are split by their outputs.
-  static Tensors Each(const std::vector<SplitLinear>& layers, const at::Tensor& x, int64_t padded);
+  static Tensors Each(const std::vector<SplitLinear>& layers, const kernels::Branch& branch,
+                      int64_t padded);
   // The same for an `x` that every rank holds whole, such as the text.
   static Tensors EachOfWhole(const std::vector<SplitLinear>& layers, const at::Tensor& x);
 
@@ -34,11 +38,12 @@ class SplitLinear {
   at::Tensor Add(const at::Tensor& residual, const at::Tensor& x, int64_t padded) const;
   at::Tensor AddGated(const at::Tensor& residual, const at::Tensor& x, const at::Tensor& gate,
                       int64_t padded) const;
-  at::Tensor AddGatedMlp(const at::Tensor& residual, const SplitLinear& up, const at::Tensor& x,
+  at::Tensor AddGatedMlp(const kernels::Branch& branch, const SplitLinear& up,
                          const at::Tensor& gate, OutputUse use, int64_t padded) const;
 
  private:
-  static Tensors EachPart(const std::vector<SplitLinear>& layers, const at::Tensor& x);
+  static Tensors EachPart(const std::vector<SplitLinear>& layers, const at::Tensor& x,
+                          const kernels::Fp8Rows& in_fp8 = {});
   at::Tensor AddGatedSum(const at::Tensor& residual, const at::Tensor& channels, bool gelu,
                          const at::Tensor& gate, OutputUse use) const;
 

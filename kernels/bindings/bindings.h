@@ -42,11 +42,9 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
 bool CanFuse(const at::Tensor& x, const at::Tensor& rotation = {});
 // Layer norm if `shift` is defined, and RMS norm if not.
 Branch Norm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
-            const at::Tensor& rotation, double epsilon);
+            const at::Tensor& rotation, double epsilon, bool fp8 = false);
 at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
 
-// Contiguous, from a multiple of 16 bytes.
-bool IsDense(const at::Tensor& tensor);
 bool CanTakeMatrix(const at::Tensor& matrix);
 // This takes fp32 too.
 at::Tensor ColumnSums(const at::Tensor& matrices);
@@ -57,6 +55,7 @@ at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& wei
 
 // The compute capability, as 89 for 8.9.
 int Capability(at::Device device);
+Fp8Rows EmptyFp8(const at::Tensor& rows);
 bool CanTakeRows(const at::Tensor& rows);
 Fp8Rows QuantizeRows(const at::Tensor& rows, bool after_gelu);
 GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8);

@@ -16,10 +16,6 @@ using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-Tensor Dense(const Tensor& tensor) {
-  return !tensor.defined() || IsDense(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
-}
-
 float* Floats(const Tensor& tensor) {
   return tensor.defined() ? tensor.data_ptr<float>() : nullptr;
 }
@@ -46,13 +42,17 @@ cuda::Norm NormOf(const Tensor& x, const Tensor& gain, const Tensor& rotation,
 struct FusedNorm : torch::autograd::Function<FusedNorm> {
   static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& gain,
                                const std::optional<Tensor>& shift,
-                               const std::optional<Tensor>& rotation, double epsilon) {
+                               const std::optional<Tensor>& rotation, double epsilon,
+                               const Fp8Rows& fp8) {
     const c10::cuda::CUDAGuard guard(x.device());
     const Tensor moments = at::empty({x.size(0), x.size(1), 2}, gain.options());
     const Tensor turns = rotation.value_or(Tensor());
     Tensor result = at::empty(x.sizes(), x.options());
+    const cuda::NormResult to = {result.data_ptr(),
+                                 fp8.values.defined() ? fp8.values.data_ptr() : nullptr,
+                                 Floats(fp8.scales)};
     C10_CUDA_CHECK(cuda::NormForward(NormOf(x, gain, turns, moments),
-                                     Floats(shift.value_or(Tensor())), epsilon, result.data_ptr(),
+                                     Floats(shift.value_or(Tensor())), epsilon, to,
                                      c10::cuda::getCurrentCUDAStream()));
     context->save_for_backward({x, gain, turns, moments});
     context->set_materialize_grads(false);
@@ -60,7 +60,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list upstream) {
-    if (!upstream[0].defined()) return {upstream[1], {}, {}, {}, {}};
+    if (!upstream[0].defined()) return {upstream[1], {}, {}, {}, {}, {}};
     const variable_list saved = context->get_saved_variables();
     const Tensor& x = saved[0];
     const c10::cuda::CUDAGuard guard(x.device());
@@ -74,8 +74,8 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
                                       of_residual.defined() ? of_residual.data_ptr() : nullptr,
                                       gradient.data_ptr(), Floats(gain_sums), Floats(shift_sums),
                                       c10::cuda::getCurrentCUDAStream()));
-    if (layer_norm) return {gradient, ColumnSums(gain_sums), ColumnSums(shift_sums), {}, {}};
-    return {gradient, ColumnSums(gain_sums.view({1, -1, x.size(2)}))[0], {}, {}, {}};
+    if (layer_norm) return {gradient, ColumnSums(gain_sums), ColumnSums(shift_sums), {}, {}, {}};
+    return {gradient, ColumnSums(gain_sums.view({1, -1, x.size(2)}))[0], {}, {}, {}, {}};
   }
 };
 
@@ -113,10 +113,11 @@ bool CanFuse(const Tensor& x, const Tensor& rotation) {
 }
 
 Branch Norm(const Tensor& x, const Tensor& gain, const Tensor& shift, const Tensor& rotation,
-            double epsilon) {
+            double epsilon, bool fp8) {
+  const Fp8Rows quantized = fp8 ? EmptyFp8(x.detach().flatten(0, 1)) : Fp8Rows();
   const variable_list results = FusedNorm::apply(Dense(x), Dense(gain), IfDefined(Dense(shift)),
-                                                 IfDefined(Dense(rotation)), epsilon);
-  return {results[0], results[1]};
+                                                 IfDefined(Dense(rotation)), epsilon, quantized);
+  return {results[0], results[1], quantized};
 }
 
 Tensor GatedResidual(const Tensor& x, const Tensor& branch, const Tensor& gate) {

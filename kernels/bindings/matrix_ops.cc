@@ -5,6 +5,7 @@
 #include "kernels/bindings/bindings.h"
 #include "kernels/bindings/device.h"
 #include "kernels/runs.h"
+#include "kernels/tensors.h"
 
 namespace dsv::kernels::bindings {
 namespace {
@@ -23,10 +24,6 @@ at::Tensor SumInStrips(const at::Tensor& matrices, int64_t strips) {
 }
 
 }  // namespace
-
-bool IsDense(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-}
 
 bool CanTakeMatrix(const at::Tensor& matrix) {
   return HasKernels(matrix) && matrix.numel() > 0 && matrix.size(-1) % 8 == 0 && IsDense(matrix);

@@ -9,11 +9,6 @@
 namespace dsv::kernels::bindings {
 namespace {
 
-Fp8Rows EmptyFp8(const at::Tensor& rows) {
-  return {at::empty(rows.sizes(), rows.options().dtype(at::kFloat8_e4m3fn)),
-          at::empty({rows.size(0), 1}, rows.options().dtype(at::kFloat))};
-}
-
 // `resident_warps` is how many a multiprocessor holds of the kernel.
 cuda::WideRows ShapeOf(const at::Tensor& rows, const Fp8Rows& fp8, int64_t resident_warps) {
   const int64_t warps = CeilDiv(rows.size(1), 32 * cuda::kWideRowChannels);
@@ -25,6 +20,11 @@ cuda::WideRows ShapeOf(const at::Tensor& rows, const Fp8Rows& fp8, int64_t resid
 }
 
 }  // namespace
+
+Fp8Rows EmptyFp8(const at::Tensor& rows) {
+  return {at::empty(rows.sizes(), rows.options().dtype(at::kFloat8_e4m3fn)),
+          at::empty({rows.size(0), 1}, rows.options().dtype(at::kFloat))};
+}
 
 int Capability(at::Device device) {
   const at::Tensor there = at::empty({0}, device);

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/block_ops.h"
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/launch.cuh"
 
 namespace dsv::kernels::cuda {
@@ -41,11 +42,13 @@ struct Column {
   DSV_DEVICE void Prefetch(const void* from, int token) const {
     if (Valid(token)) PrefetchToL2(static_cast<const uint4*>(from) + Piece(token));
   }
-  DSV_DEVICE void Write(void* to, int token, const Channels& values) const {
+  // Returns the values as they were rounded.
+  DSV_DEVICE uint4 Write(void* to, int token, const Channels& values) const {
     uint32_t words[4];
     Pack(values, words);
-    if (Valid(token))
-      static_cast<uint4*>(to)[Piece(token)] = {words[0], words[1], words[2], words[3]};
+    const uint4 piece = {words[0], words[1], words[2], words[3]};
+    if (Valid(token)) static_cast<uint4*>(to)[Piece(token)] = piece;
+    return piece;
   }
   DSV_DEVICE void ReadParameter(const float* from, bool per_batch, Channels& values) const {
     for (float& value : values) value = 0;
@@ -109,10 +112,30 @@ DSV_DEVICE void Rotate(const Norm& norm, const Column& column, int token, float 
   }
 }
 
-template <bool kLayerNorm>
+// Takes the whole block, which must pass a barrier before it comes here again.
+template <int kRows>
+DSV_DEVICE void WriteFp8(const Column& column, int first, const uint4 (&pieces)[kRows],
+                         const NormResult& result) {
+  __shared__ float by_warp[kRows][kMaxThreads / 32];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const float range = WarpRange(RangeWith(pieces[row]));
+    if (Lane() == 0) by_warp[row][threadIdx.x / 32] = range;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const float range = WarpRange(Lane() < blockDim.x / 32 ? by_warp[row][Lane()] : 0);
+    if (!column.Valid(first + row)) continue;
+    if (threadIdx.x == 0) result.scales[column.Row(first + row)] = Fp8Scale(range);
+    static_cast<uint2*>(result.fp8)[column.Piece(first + row)] = ToFp8(pieces[row], range);
+  }
+}
+
+template <bool kLayerNorm, bool kFp8 = false>
 __global__ void __launch_bounds__(kMaxThreads)
     NormForwardKernel(const __grid_constant__ Norm norm, const float* shifts, float epsilon,
-                      void* result) {
+                      const __grid_constant__ NormResult result) {
   constexpr int kRows = 4;
   const Column column{norm.shape};
   Channels gain, shift = {}, x;
@@ -155,8 +178,9 @@ __global__ void __launch_bounds__(kMaxThreads)
       for (int i = 0; i < kChannelsPerThread; ++i)
         x[i] = fmaf((x[i] - means[row]) * factor, gain[i], shift[i]);
       if (!kLayerNorm) Rotate(norm, column, first + row, 1, x);
-      column.Write(result, first + row, x);
+      packed[row] = column.Write(result.values, first + row, x);
     }
+    if constexpr (kFp8) WriteFp8(column, first, packed, result);
   }
 }
 
@@ -285,10 +309,12 @@ cudaError_t LaunchOverStrips(Kernel kernel, const Activations& shape, cudaStream
 
 }  // namespace
 
-cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon, void* result,
-                        cudaStream_t stream) {
-  return LaunchOverStrips(shift != nullptr ? NormForwardKernel<true> : NormForwardKernel<false>,
-                          norm.shape, stream, norm, shift, epsilon, result);
+cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon,
+                        const NormResult& result, cudaStream_t stream) {
+  const auto layer_norm =
+      result.fp8 != nullptr ? NormForwardKernel<true, true> : NormForwardKernel<true>;
+  return LaunchOverStrips(shift != nullptr ? layer_norm : NormForwardKernel<false>, norm.shape,
+                          stream, norm, shift, epsilon, result);
 }
 
 cudaError_t NormBackward(const Norm& norm, const void* upstream, const void* addend,

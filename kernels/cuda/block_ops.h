@@ -28,8 +28,14 @@ struct Norm {
   float* moments;  // [batch, tokens, 2]: the mean, and one over the deviation. Forward writes it.
 };
 
-cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon, void* result,
-                        cudaStream_t stream);
+struct NormResult {
+  void* values;
+  void* fp8;      // The same in e4m3, which only layer norm gives. Null if it is not wanted.
+  float* scales;  // [batch, tokens]
+};
+
+cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon,
+                        const NormResult& result, cudaStream_t stream);
 // `addend`, which only layer norm may have, is added to x's gradient.
 cudaError_t NormBackward(const Norm& norm, const void* upstream, const void* addend,
                          void* x_gradient, float* gain_sums, float* shift_sums,

@@ -1,9 +1,8 @@
 // GELU, and quantising to FP8. A block holds one row in its registers, since the row's scale needs
 // all of it, and has its next row on the way meanwhile.
 
-#include <cuda_fp8.h>
-
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/wide_rows.h"
 #include "kernels/runs.h"
@@ -51,33 +50,21 @@ struct Share {
 
   // Takes the whole block. `turn` alternates between two buffers, which spares a second barrier.
   DSV_DEVICE void WriteFp8(const WideRows& shape, int64_t row, int& turn) const {
-    __shared__ uint32_t by_warp[2][kMaxThreads / 32];
-    float values[8], largest = kLeastRange;
+    __shared__ float by_warp[2][kMaxThreads / 32];
+    float range = kLeastRange;
 #pragma unroll
-    for (const uint4& piece : pieces) {
-      Unpack(piece, values);
-      for (const float value : values) largest = fmaxf(largest, fabsf(value));
-    }
-    // Positive floats are ordered as their bits are.
-    const uint32_t of_warp = __reduce_max_sync(kAllLanes, __float_as_uint(largest));
-    if (Lane() == 0) by_warp[turn][threadIdx.x / 32] = of_warp;
+    for (const uint4& piece : pieces) range = RangeWith(piece, range);
+    range = WarpRange(range);
+    if (Lane() == 0) by_warp[turn][threadIdx.x / 32] = range;
     __syncthreads();
-    largest = __uint_as_float(
-        __reduce_max_sync(kAllLanes, Lane() < blockDim.x / 32 ? by_warp[turn][Lane()] : 0));
+    range = WarpRange(Lane() < blockDim.x / 32 ? by_warp[turn][Lane()] : 0);
     turn ^= 1;
 
-    if (threadIdx.x == 0) shape.scales[row] = largest / kLargestFp8;
-    const float factor = __fdividef(kLargestFp8, largest);
-    const auto four = [&](const float* from) {
-      return __nv_fp8x4_e4m3(
-                 float4{from[0] * factor, from[1] * factor, from[2] * factor, from[3] * factor})
-          .__x;
-    };
+    if (threadIdx.x == 0) shape.scales[row] = Fp8Scale(range);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      Unpack(pieces[i], values);
       if (Valid(shape, i))
-        static_cast<uint2*>(shape.fp8)[At(shape, row, i)] = {four(values), four(values + 4)};
+        static_cast<uint2*>(shape.fp8)[At(shape, row, i)] = ToFp8(pieces[i], range);
     }
   }
 };

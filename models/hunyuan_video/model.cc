@@ -47,11 +47,11 @@ class Stream {
   Tensors BeforeAttention(const at::Tensor& x, const at::Tensor& time, const at::Tensor& rotation,
                           int64_t padded) const {
     const Tensors rows = ModulationRows(time, x);
-    Tensors projected =
-        SplitLinear::Each(projections_,
-                          kernels::ModulatedLayerNorm(x, rows[kAttentionScale] + 1,
-                                                      rows[kAttentionShift], shape_.epsilon),
-                          padded);
+    Tensors projected = SplitLinear::Each(
+        projections_,
+        kernels::LayerNormBranch(x, rows[kAttentionScale] + 1, rows[kAttentionShift],
+                                 shape_.epsilon, projections_[0].TakesFp8()),
+        padded);
     for (at::Tensor& each : projected) each = each.unflatten(2, {shape_.heads, shape_.head_dim});
     // Each head has a norm of its own, so the heads pose as a batch.
     for (size_t i = 0; i < norms_.size(); ++i) {
@@ -67,9 +67,9 @@ class Stream {
                             OutputUse use, int64_t padded) const {
     const Tensors rows = ModulationRows(time, x);
     const at::Tensor mixed = output_.AddGated(x, attended.flatten(2), rows[kAttentionGate], padded);
-    const auto [normed, residual] =
-        kernels::LayerNormBranch(mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon);
-    return mlp_down_.AddGatedMlp(residual, mlp_up_, normed, rows[kMlpGate], use, padded);
+    const kernels::Branch branch = kernels::LayerNormBranch(
+        mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon, mlp_up_.TakesFp8());
+    return mlp_down_.AddGatedMlp(branch, mlp_up_, rows[kMlpGate], use, padded);
   }
 
  private:

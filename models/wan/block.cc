@@ -81,11 +81,11 @@ at::Tensor Block::NormedHeads(const at::Tensor& x, const Parameter& norm,
 Tensors Block::BeforeAttention(const at::Tensor& x, const at::Tensor& modulation,
                                const at::Tensor& rotation, int64_t padded) const {
   const Tensors rows = ModulationRows(modulation);
-  const Tensors projected =
-      SplitLinear::Each({self_.query, self_.key, self_.value},
-                        kernels::ModulatedLayerNorm(x, rows[kAttentionScale] + 1,
-                                                    rows[kAttentionShift], shape_.epsilon),
-                        padded);
+  const Tensors projected = SplitLinear::Each(
+      {self_.query, self_.key, self_.value},
+      kernels::LayerNormBranch(x, rows[kAttentionScale] + 1, rows[kAttentionShift], shape_.epsilon,
+                               self_.query.TakesFp8()),
+      padded);
   return {NormedHeads(projected[0], *self_.query_norm, rotation),
           NormedHeads(projected[1], *self_.key_norm, rotation), SplitHeads(projected[2])};
 }
@@ -100,14 +100,14 @@ at::Tensor Block::AttendTo(const at::Tensor& context, const Memory& memory,
 at::Tensor Block::CrossAttention(const at::Tensor& x, const Conditioning& conditioning,
                                  int64_t padded) const {
   if (padded == 0) return x;
-  const auto [normed, residual] = cross_norm_.BranchOff(x);
+  const kernels::Branch branch = cross_norm_.BranchOff(x, cross_.query.TakesFp8());
   const at::Tensor query =
-      NormedHeads(SplitLinear::Each({cross_.query}, normed, padded)[0], *cross_.query_norm);
+      NormedHeads(SplitLinear::Each({cross_.query}, branch, padded)[0], *cross_.query_norm);
   at::Tensor found =
       AttendTo(conditioning.text, {cross_.key, cross_.value, cross_.key_norm}, query);
   // The image has a softmax of its own.
   if (conditioning.image.defined()) found = found + AttendTo(conditioning.image, image_, query);
-  return cross_.output.Add(residual, found.flatten(2), padded);
+  return cross_.output.Add(branch.residual, found.flatten(2), padded);
 }
 
 at::Tensor Block::AfterAttention(const at::Tensor& x, const at::Tensor& attended,
@@ -117,9 +117,9 @@ at::Tensor Block::AfterAttention(const at::Tensor& x, const at::Tensor& attended
   const at::Tensor mixed =
       CrossAttention(self_.output.AddGated(x, attended.flatten(2), rows[kAttentionGate], padded),
                      conditioning, padded);
-  const auto [normed, residual] =
-      kernels::LayerNormBranch(mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon);
-  return mlp_down_.AddGatedMlp(residual, mlp_up_, normed, rows[kMlpGate], use, padded);
+  const kernels::Branch branch = kernels::LayerNormBranch(
+      mixed, rows[kMlpScale] + 1, rows[kMlpShift], shape_.epsilon, mlp_up_.TakesFp8());
+  return mlp_down_.AddGatedMlp(branch, mlp_up_, rows[kMlpGate], use, padded);
 }
 
 }  // namespace dsv::model::wan

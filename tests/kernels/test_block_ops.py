@@ -71,6 +71,23 @@ def test_matches_the_definition(device, operation, batch, tokens, heads, dim):
         assert relative_error(actual, wanted) <= tolerance[actual.dtype]
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 3001, 96), (1, 7, 5120), (1, 1201, 1536), (3, 1, 8), (2, 5, 20), (1, 0, 32)],
+    ids=str,
+)
+def test_a_norm_that_quantizes_gives_the_bits_of_two_passes(device, shape):
+    """Tensor-parallel ranks quantize after their exchange, and must get the same."""
+    x = (torch.randn(shape, device=device) + 2).bfloat16()
+    gain, shift = torch.randn(2, shape[0], shape[2], device=device)
+    gain[2:] = shift[2:] = 0
+    normed, values, scales = torch.ops.dsv.quantized_layer_norm(x, gain, shift, EPSILON)
+    assert torch.equal(normed, torch.ops.dsv.modulated_layer_norm(x, gain, shift, EPSILON))
+    expected_values, expected_scales = torch.ops.dsv.quantize_rows(normed.flatten(0, 1))
+    assert torch.equal(values.view(torch.uint8), expected_values.view(torch.uint8))
+    assert torch.equal(scales, expected_scales)
+
+
 def test_a_branch_may_go_unused(device):
     x, upstream = torch.randn(2, 1, 9, 16, device=device).bfloat16()
     gain = torch.ones(1, 16, device=device)
