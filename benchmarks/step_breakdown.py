@@ -27,7 +27,7 @@ PARTS = {
     "cross-attention": "sdpa|flash|fmha|cudnn",
     "sparse attention": "hopper|portable|PrepareKernel|FinishKernel",
     "grouping and selection": "GroupKernel|SelectKernel|QueryMeans",
-    "matrix products": "nvjet|gemm|cutlass|splitK",
+    "matrix products": "nvjet|gemm|cutlass|splitK|LowRank",
     "norms and RoPE": "Norm(Forward|Backward)Kernel",
     "GELU": "Gelu|QuantizeKernelILb1",
     "quantising": "QuantizeKernel",

@@ -62,7 +62,40 @@ at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& wei
   return twins::GatedWeightBackward(upstream, weight, gate, weight_gradient);
 }
 
+void MultiplyInto(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, double keep) {
+  if (sum.is_cuda() && left.scalar_type() != sum.scalar_type() && left.size(1) > 0) {
+    at::addmm_out(sum, sum, left, right, sum.scalar_type(), keep);
+  } else {
+    sum.addmm_(left.to(sum.scalar_type()), right.to(sum.scalar_type()), keep);
+  }
+}
+
+LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
+                              const at::Tensor& weights) {
+  constexpr const char* kName = "low_rank_products";
+  TORCH_CHECK(matrix.dim() == 2 && factor.dim() == 2, kName, ": matrix is ", matrix.sizes(),
+              " and factor ", factor.sizes(), "; expected matrices");
+  const int64_t rank = factor.size(0);
+  CheckTensor(kName, "factor", factor, {rank, matrix.size(1)}, matrix.scalar_type(),
+              matrix.device());
+  CheckTensor(kName, "weights", weights, {matrix.size(0), rank}, matrix.scalar_type(),
+              matrix.device());
+  const at::NoGradGuard no_gradient;
+  if constexpr (bindings::kBuilt) {
+    if (bindings::CanTakeMatrix(matrix) && bindings::CanTakeRank(rank))
+      return bindings::LowRankProducts(matrix, Dense(factor), Dense(weights));
+  }
+  return twins::LowRankProducts(matrix, factor, weights);
+}
+
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
+  library.def(
+      "low_rank_products(Tensor matrix, Tensor factor, Tensor weights) -> (Tensor projected, "
+      "Tensor weighed)",
+      [](const at::Tensor& matrix, const at::Tensor& factor, const at::Tensor& weights) {
+        const LowRankResult result = LowRankProducts(matrix, factor, weights);
+        return std::tuple(result.projected, result.weighed);
+      });
   library.def("column_sums(Tensor matrices) -> Tensor", ColumnSums);
   library.def("transposed(Tensor matrix) -> Tensor", Transposed);
   library.def("gated_weight(Tensor weight, Tensor gate) -> Tensor", GatedWeight);

@@ -19,4 +19,16 @@ at::Tensor GatedWeight(const at::Tensor& weight, const at::Tensor& gate);
 at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& weight,
                                const at::Tensor& gate, const at::Tensor& weight_gradient);
 
+// sum = keep * sum + left * right, with no rounding to the factors' type on the way.
+void MultiplyInto(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, double keep);
+
+// What an adapter's gradients need of a matrix, [rows, width]. `factor` is [rank, width], and
+// `weights` [rows, rank].
+struct LowRankResult {
+  at::Tensor projected;  // matrix factor', in the matrix's type
+  at::Tensor weighed;    // weights' matrix, a sum
+};
+LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
+                              const at::Tensor& weights);
+
 }  // namespace dsv::kernels

@@ -99,6 +99,17 @@ class Checker {
     Compare("a linear layer's weights", run(inputs), expected);
   }
 
+  void LowRank() {
+    constexpr int64_t kRank = 32;
+    const Tensors in = {Draw({kTokens, 2 * kWidth}), Draw({kRank, 2 * kWidth}),
+                        Draw({kTokens, kRank})};
+    const Tensors wide = Widened(in);
+    const LowRankResult ours = LowRankProducts(in[0], in[1], in[2]);
+    const LowRankResult twin = twins::LowRankProducts(wide[0], wide[1], wide[2]);
+    Compare("an adapter's gradients", {ours.projected, ours.weighed},
+            {twin.projected, twin.weighed});
+  }
+
   void Gelu() {
     const Tensors x = Draw({2, kTokens, kWidth}).unbind();
     const Tensors wide = Widened(x);
@@ -163,6 +174,7 @@ void CheckKernels(at::Device device, int64_t head_dim, int64_t group_size, doubl
     checker.Attention(head_dim, group_size);
     checker.BlockSteps();
     checker.MatrixSteps();
+    checker.LowRank();
     checker.Gelu();
   }).get();
 }

@@ -67,7 +67,7 @@ Linear LayerFactory::AddPart(const std::string& name, const std::vector<int64_t>
   if (split == Split::kInputs && options_.tensor_group->rank() > 0) bias = nullptr;
 
   const LoraOptions& lora = options_.lora;
-  Linear::Adapter adapter{.scale = lora.scale};
+  Adapter adapter{.scale = lora.scale};
   if (lora.rank > 0 && std::ranges::count(lora.layers, name) > 0) {
     // As PEFT starts them: the pair changes nothing until B has learnt.
     adapter.a =

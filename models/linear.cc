@@ -13,6 +13,8 @@
 namespace dsv::model {
 namespace {
 
+using kernels::MultiplyInto;
+
 at::Tensor Rows(const at::Tensor& activations) { return activations.flatten(0, 1); }
 at::Tensor Matrix(const at::Tensor& weight) { return weight.flatten(1); }
 at::Tensor ValueOf(const Parameter* parameter) {
@@ -27,15 +29,6 @@ Factor FactorOf(const kernels::Fp8Rows& rows) { return {rows.values, rows.scales
 // `rows` with the batch and tokens of `like`.
 at::Tensor Unflatten(const at::Tensor& rows, const at::Tensor& like) {
   return at::_unsafe_view(rows, {like.size(0), like.size(1), rows.size(1)});
-}
-
-// sum = keep * sum + left * right, with no rounding to the factors' type on the way.
-void MultiplyInto(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, double keep) {
-  if (sum.is_cuda() && left.scalar_type() != sum.scalar_type() && left.size(1) > 0) {
-    at::addmm_out(sum, sum, left, right, sum.scalar_type(), keep);
-  } else {
-    sum.addmm_(left.to(sum.scalar_type()), right.to(sum.scalar_type()), keep);
-  }
 }
 
 }  // namespace
@@ -77,21 +70,10 @@ Factor Linear::AsFactor(const at::Tensor& rows, bool gelu) const {
   return {gelu ? at::gelu(rows, "tanh") : rows, {}};
 }
 
-// `gate`, if defined, is [channels], and multiplies the layer's output.
-void Linear::AddAdapterGradients(const at::Tensor& x, const at::Tensor& gradient,
-                                 const at::Tensor& gate) const {
-  const auto& [a, b, scale] = adapter_;
-  const at::Tensor of_b = at::empty_like(b->gradient);
-  MultiplyInto(of_b, gradient.t(), x.mm(a->value.t()), /*keep=*/0);
-  b->gradient.add_(gate.defined() ? of_b.mul_(gate.unsqueeze(1)) : of_b, scale);
-  const at::Tensor gated = gate.defined() ? b->value * gate.unsqueeze(1) : b->value;
-  MultiplyInto(a->gradient, gradient.mm((gated * scale).to(x.scalar_type())).t(), x, /*keep=*/1);
-}
-
 void Linear::AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient,
                                    const at::Tensor& column_sums) const {
   if (!learns()) return;
-  if (!weight_->trained) return AddAdapterGradients(x, gradient);
+  if (adapts()) return AddAdapterGradients(x, {{adapter_, gradient, {}}});
   MultiplyInto(Matrix(weight_->gradient), gradient.t(), x, /*keep=*/1);
   if (bias_ == nullptr) return;
   bias_->gradient.add_(column_sums.defined() ? column_sums
@@ -132,12 +114,18 @@ Tensors Linear::Each(const std::vector<Linear>& layers, const at::Tensor& x,
          [layers, kept = learns ? rows : at::Tensor(), sizes = x.sizes().vec(),
           goes_back = x.requires_grad()](const Tensors& gradients) {
            at::Tensor sum;
+           std::vector<AdaptedOutput> adapted;
            for (size_t i = 0; i < layers.size(); ++i) {
              if (!gradients[i].defined()) continue;
              const at::Tensor gradient = Rows(gradients[i]).contiguous();
-             layers[i].AddParameterGradients(kept, gradient);
+             if (layers[i].adapts()) {
+               adapted.push_back({layers[i].adapter_, gradient, {}});
+             } else {
+               layers[i].AddParameterGradients(kept, gradient);
+             }
              if (goes_back) layers[i].AddInputGradient(gradient, sum);
            }
+           AddAdapterGradients(kept, adapted);
            return Tensors{sum.defined() ? at::_unsafe_view(sum, sizes) : sum};
          });
   return outputs;
@@ -207,7 +195,7 @@ at::Tensor Linear::AddGatedParameterGradients(const at::Tensor& x, const at::Ten
                                               const at::Tensor& gradient) const {
   if (!weight_->trained) {
     for (int64_t clip = 0; learns() && clip < x.size(0); ++clip) {
-      AddAdapterGradients(x[clip], gradient[clip], gate[clip]);
+      AddAdapterGradients(x[clip], {{adapter_, gradient[clip], gate[clip]}});
     }
     return {};
   }

@@ -12,6 +12,7 @@
 
 #include "kernels/block_ops.h"
 #include "kernels/fp8.h"
+#include "models/adapter.h"
 #include "models/parameters.h"
 #include "models/product_sum.h"
 
@@ -27,12 +28,6 @@ enum class OutputUse { kValue, kGraphOnly };
 // parameters' gradients never do.
 class Linear {
  public:
-  struct Adapter {
-    const Parameter* a = nullptr;
-    const Parameter* b = nullptr;
-    double scale = 1;
-  };
-
   Linear() = default;
   Linear(const Parameter* weight, const Parameter* bias, Adapter adapter)
       : weight_(weight), bias_(bias), adapter_(adapter) {}
@@ -62,7 +57,8 @@ class Linear {
                              const at::Tensor& gate, OutputUse use) const;
 
  private:
-  bool learns() const { return weight_->trained || (adapter_.a != nullptr && adapter_.a->trained); }
+  bool adapts() const { return !weight_->trained && adapter_.a != nullptr && adapter_.a->trained; }
+  bool learns() const { return weight_->trained || adapts(); }
 
   // Autograd sees none of these. They take rows, [batch * tokens, channels].
   at::Tensor Weight() const;
@@ -72,8 +68,6 @@ class Linear {
   // What is known of `gradient` is passed along, and what is undefined is computed.
   void AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient,
                              const at::Tensor& column_sums = {}) const;
-  void AddAdapterGradients(const at::Tensor& x, const at::Tensor& gradient,
-                           const at::Tensor& gate = {}) const;
   void AddInputGradient(const at::Tensor& gradient, at::Tensor& sum,
                         const kernels::Fp8Rows& in_fp8 = {}) const;
 

@@ -57,11 +57,14 @@ struct Activations {
   Tensors shared;   // Any may be undefined.
 };
 
-// Each is [batch, this rank's video and then global tokens, heads, head_dim].
+// The first three are [batch, this rank's video and then global tokens, heads, head_dim].
 struct AttentionInputs {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
+  // The block's streams again. Given their gradient from the block's second half, the first
+  // half's backward pass adds it at no cost.
+  Tensors residuals;
 };
 
 class Model {

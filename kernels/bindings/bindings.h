@@ -7,6 +7,7 @@
 #include "kernels/fp8.h"
 #include "kernels/gelu.h"
 #include "kernels/grouping.h"
+#include "kernels/matrix_ops.h"
 #include "kernels/selection.h"
 #include "kernels/sparse_attention.h"
 
@@ -52,6 +53,9 @@ at::Tensor Transposed(const at::Tensor& matrix);
 at::Tensor GatedWeight(const at::Tensor& weight, const at::Tensor& gate);
 at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& weight,
                                const at::Tensor& gate, const at::Tensor& weight_gradient);
+bool CanTakeRank(int64_t rank);
+LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
+                              const at::Tensor& weights);
 
 // The compute capability, as 89 for 8.9.
 int Capability(at::Device device);

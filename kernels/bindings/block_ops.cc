@@ -107,9 +107,10 @@ struct FusedGate : torch::autograd::Function<FusedGate> {
 }  // namespace
 
 bool CanFuse(const Tensor& x, const Tensor& rotation) {
+  const int64_t head_dim = rotation.defined() ? 2 * rotation.size(1) : 0;
   return HasKernels(x) && x.numel() > 0 && x.size(2) % cuda::kChannelsPerThread == 0 &&
-         x.size(2) <= cuda::kMaxWidth &&
-         (!rotation.defined() || 2 * rotation.size(1) % cuda::kChannelsPerThread == 0);
+         x.size(2) <= cuda::kMaxWidth && head_dim % cuda::kChannelsPerThread == 0 &&
+         head_dim <= cuda::kWidestRotation;
 }
 
 Branch Norm(const Tensor& x, const Tensor& gain, const Tensor& shift, const Tensor& rotation,

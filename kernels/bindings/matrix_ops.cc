@@ -4,6 +4,7 @@
 
 #include "kernels/bindings/bindings.h"
 #include "kernels/bindings/device.h"
+#include "kernels/cuda/low_rank.h"
 #include "kernels/runs.h"
 #include "kernels/tensors.h"
 
@@ -63,6 +64,29 @@ at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& wei
                                 DataOf<float>(gate), weight_gradient.data_ptr<float>(),
                                 of_gate.data_ptr<float>(), c10::cuda::getCurrentCUDAStream()));
   return of_gate;
+}
+
+bool CanTakeRank(int64_t rank) { return rank > 0 && rank % 8 == 0 && rank <= cuda::kMostRank; }
+
+LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
+                              const at::Tensor& weights) {
+  const c10::cuda::CUDAGuard guard(matrix.device());
+  const auto [rows, width] = ShapeOf(matrix);
+  const int rank = factor.size(0);
+  const int slabs = CeilDiv(width, cuda::kSlabColumns);
+  const int strips =
+      std::clamp<int>(Multiprocessors(matrix) / slabs, 1, CeilDiv(rows, cuda::kSlabTileRows));
+  const at::TensorOptions sums = matrix.options().dtype(at::kFloat);
+  LowRankResult result = {at::empty({rows, rank}, matrix.options()),
+                          at::empty({rank, width}, sums)};
+  const at::Tensor projected_terms = at::empty({slabs, rows, rank}, sums);
+  const at::Tensor weighed_terms = at::empty({strips, rank, width}, sums);
+  C10_CUDA_CHECK(cuda::LowRankProducts(
+      {rows, width, rank, strips, matrix.data_ptr(), factor.data_ptr(), weights.data_ptr(),
+       result.projected.data_ptr(), result.weighed.data_ptr<float>(),
+       projected_terms.data_ptr<float>(), weighed_terms.data_ptr<float>()},
+      c10::cuda::getCurrentCUDAStream()));
+  return result;
 }
 
 }  // namespace dsv::kernels::bindings

@@ -11,6 +11,7 @@ namespace dsv::kernels::cuda {
 namespace {
 
 constexpr int kMaxThreads = kMaxWidth / kChannelsPerThread;
+constexpr int kMostRows = 4;
 
 using Channels = float[kChannelsPerThread];
 
@@ -87,30 +88,45 @@ DSV_DEVICE void UnpackAgain(uint4& packed, Channels& values) {
   Unpack(packed, values);
 }
 
-// This thread's cosines and sines, or null if it turns nothing.
-DSV_DEVICE const float* TurnOf(const Norm& norm, const Column& column, int token) {
-  if (norm.rotation == nullptr || !column.Valid(token)) return nullptr;
-  return norm.rotation + int64_t{token} * norm.head_dim + column.Channel() % norm.head_dim;
-}
+// The cosines and sines of a few tokens, which every head of the block reads. They come through
+// shared memory, since each row would otherwise wait for its own. `turn` is as in RowMeans.
+template <int kRows>
+struct Rotation {
+  const Norm& norm;
 
-DSV_DEVICE void PrefetchTurn(const Norm& norm, const Column& column, int token) {
-  if (const float* turn = TurnOf(norm, column, token); turn != nullptr) PrefetchToL1(turn);
-}
-
-// `direction` is 1, or -1 to turn back.
-DSV_DEVICE void Rotate(const Norm& norm, const Column& column, int token, float direction,
-                       Channels& values) {
-  const float* from = TurnOf(norm, column, token);
-  if (from == nullptr) return;
-  Channels turn;
-  LoadFloats(from, turn);
-#pragma unroll
-  for (int i = 0; i < kChannelsPerThread; i += 2) {
-    const float a = values[i], b = values[i + 1], cosine = turn[i], sine = direction * turn[i + 1];
-    values[i] = a * cosine - b * sine;
-    values[i + 1] = a * sine + b * cosine;
+  DSV_DEVICE float4* Buffer(int turn) const {
+    extern __shared__ float4 buffers[];
+    return buffers + turn * kRows * (norm.head_dim / 4);
   }
-}
+
+  // They have arrived after WaitForCopies and a barrier.
+  DSV_DEVICE void Fetch(int first, int turn) const {
+    const int64_t pieces = norm.head_dim / 4, end = norm.shape.tokens * pieces;
+    const auto* from = reinterpret_cast<const float4*>(norm.rotation);
+    for (int i = threadIdx.x; i < kRows * pieces; i += blockDim.x) {
+      const int64_t at = first * pieces + i, next = at + gridDim.x * kRows * pieces;
+      Copy16OrZero(SharedAddress(Buffer(turn) + i), from + (at < end ? at : 0), at < end);
+      if (next < end) PrefetchToL2(from + next);
+    }
+  }
+
+  // `direction` is 1, or -1 to turn back.
+  DSV_DEVICE void Apply(int row, int turn, float direction, Channels& values) const {
+    if (norm.rotation == nullptr) return;
+    const int channel = threadIdx.x * kChannelsPerThread % norm.head_dim;
+    const auto rotate = [&](float* pair, float cosine, float sine) {
+      const float a = pair[0], b = pair[1];
+      pair[0] = a * cosine - b * direction * sine;
+      pair[1] = a * direction * sine + b * cosine;
+    };
+#pragma unroll
+    for (int i = 0; i < kChannelsPerThread; i += 4) {
+      const float4 two = Buffer(turn)[(row * norm.head_dim + channel) / 4 + i / 4];
+      rotate(values + i, two.x, two.y);
+      rotate(values + i + 2, two.z, two.w);
+    }
+  }
+};
 
 // Takes the whole block, which must pass a barrier before it comes here again.
 template <int kRows>
@@ -136,8 +152,9 @@ template <bool kLayerNorm, bool kFp8 = false>
 __global__ void __launch_bounds__(kMaxThreads)
     NormForwardKernel(const __grid_constant__ Norm norm, const float* shifts, float epsilon,
                       const __grid_constant__ NormResult result) {
-  constexpr int kRows = 4;
+  constexpr int kRows = kMostRows;
   const Column column{norm.shape};
+  const Rotation<kRows> rotation{norm};
   Channels gain, shift = {}, x;
   column.ReadParameter(norm.gain, kLayerNorm, gain);
   if (kLayerNorm) column.ReadParameter(shifts, true, shift);
@@ -150,8 +167,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     for (int row = 0; row < kRows; ++row) {
       packed[row] = column.Read(norm.x, first + row);
       column.Prefetch(norm.x, first + row + gridDim.x * kRows);
-      if (!kLayerNorm) PrefetchTurn(norm, column, first + row);
     }
+    if (!kLayerNorm) rotation.Fetch(first, turn);
     if (kLayerNorm) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
@@ -166,6 +183,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       for (const float value : x) variances[row] += (value - means[row]) * (value - means[row]);
       if (!column.Valid()) variances[row] = 0;
     }
+    if (!kLayerNorm) WaitForCopies();
     RowMeans(variances, norm.shape.width, turn);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -177,7 +195,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
       for (int i = 0; i < kChannelsPerThread; ++i)
         x[i] = fmaf((x[i] - means[row]) * factor, gain[i], shift[i]);
-      if (!kLayerNorm) Rotate(norm, column, first + row, 1, x);
+      if (!kLayerNorm) rotation.Apply(row, turn ^ 1, 1, x);
       packed[row] = column.Write(result.values, first + row, x);
     }
     if constexpr (kFp8) WriteFp8(column, first, packed, result);
@@ -194,6 +212,12 @@ __global__ void __launch_bounds__(kMaxThreads)
   column.ReadParameter(norm.gain, kLayerNorm, gain);
 
   int turn = 0;
+  const Rotation<kRows> rotation{norm};
+  if (!kLayerNorm) {
+    rotation.Fetch(blockIdx.x * kRows, turn);
+    WaitForCopies();
+    __syncthreads();
+  }
   for (int first = blockIdx.x * kRows; first < norm.shape.tokens; first += gridDim.x * kRows) {
     uint4 packed[kRows], packed_upstream[kRows];
     float2 moments[kRows];
@@ -210,6 +234,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       moments[row] = reinterpret_cast<const float2*>(
           norm.moments)[column.Row(min(first + row, norm.shape.tokens - 1))];
     }
+    if (!kLayerNorm) rotation.Fetch(first + gridDim.x * kRows, turn ^ 1);
     // For each row: the mean of the normalised values' gradient, and of its product with them.
     float means[2 * kRows] = {};
     Channels gradient[kRows];
@@ -217,7 +242,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     for (int row = 0; row < kRows; ++row) {
       Unpack(packed[row], x);
       Unpack(packed_upstream[row], gradient[row]);
-      if (!kLayerNorm) Rotate(norm, column, first + row, -1, gradient[row]);
+      if (!kLayerNorm) rotation.Apply(row, turn, -1, gradient[row]);
 #pragma unroll
       for (int i = 0; i < kChannelsPerThread; ++i) {
         const float normal = (x[i] - moments[row].x) * moments[row].y;
@@ -228,6 +253,7 @@ __global__ void __launch_bounds__(kMaxThreads)
         means[2 * row + 1] += gradient[row][i] * normal;
       }
     }
+    if (!kLayerNorm) WaitForCopies();
     RowMeans(means, norm.shape.width, turn);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -301,10 +327,11 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <typename Kernel, typename... Arguments>
-cudaError_t LaunchOverStrips(Kernel kernel, const Activations& shape, cudaStream_t stream,
-                             const Arguments&... arguments) {
+cudaError_t LaunchOverStrips(Kernel kernel, const Activations& shape, int head_dim,
+                             cudaStream_t stream, const Arguments&... arguments) {
   const int threads = (shape.width / kChannelsPerThread + 31) / 32 * 32;
-  return Launch(kernel, dim3(shape.strips, shape.batch), threads, 0, stream, arguments...);
+  return Launch(kernel, dim3(shape.strips, shape.batch), threads,
+                2 * kMostRows * head_dim * sizeof(float), stream, arguments...);
 }
 
 }  // namespace
@@ -314,7 +341,7 @@ cudaError_t NormForward(const Norm& norm, const float* shift, float epsilon,
   const auto layer_norm =
       result.fp8 != nullptr ? NormForwardKernel<true, true> : NormForwardKernel<true>;
   return LaunchOverStrips(shift != nullptr ? layer_norm : NormForwardKernel<false>, norm.shape,
-                          stream, norm, shift, epsilon, result);
+                          norm.head_dim, stream, norm, shift, epsilon, result);
 }
 
 cudaError_t NormBackward(const Norm& norm, const void* upstream, const void* addend,
@@ -322,19 +349,20 @@ cudaError_t NormBackward(const Norm& norm, const void* upstream, const void* add
                          cudaStream_t stream) {
   return LaunchOverStrips(
       shift_sums != nullptr ? NormBackwardKernel<true> : NormBackwardKernel<false>, norm.shape,
-      stream, norm, upstream, addend, x_gradient, gain_sums, shift_sums);
+      norm.head_dim, stream, norm, upstream, addend, x_gradient, gain_sums, shift_sums);
 }
 
 cudaError_t GateForward(const Activations& shape, const void* x, const void* branch,
                         const float* gate, void* result, cudaStream_t stream) {
-  return LaunchOverStrips(GateForwardKernel, shape, stream, shape, x, branch, gate, result);
+  return LaunchOverStrips(GateForwardKernel, shape, /*head_dim=*/0, stream, shape, x, branch, gate,
+                          result);
 }
 
 cudaError_t GateBackward(const Activations& shape, const void* upstream, const void* branch,
                          const float* gate, void* branch_gradient, float* gate_sums,
                          cudaStream_t stream) {
-  return LaunchOverStrips(GateBackwardKernel, shape, stream, shape, upstream, branch, gate,
-                          branch_gradient, gate_sums);
+  return LaunchOverStrips(GateBackwardKernel, shape, /*head_dim=*/0, stream, shape, upstream,
+                          branch, gate, branch_gradient, gate_sums);
 }
 
 }  // namespace dsv::kernels::cuda

@@ -10,6 +10,7 @@ namespace dsv::kernels::cuda {
 // A thread takes this many channels, and a block a whole row.
 inline constexpr int kChannelsPerThread = 8;
 inline constexpr int kMaxWidth = 1024 * kChannelsPerThread;
+inline constexpr int kWidestRotation = 1024;
 
 struct Activations {
   int batch, tokens, width;
@@ -24,7 +25,7 @@ struct Norm {
   const void* x;
   const float* gain;      // [batch, width] for layer norm, [width] for RMS norm.
   const float* rotation;  // [tokens, head_dim / 2, 2]
-  int head_dim;
+  int head_dim;           // 0 without a rotation.
   float* moments;  // [batch, tokens, 2]: the mean, and one over the deviation. Forward writes it.
 };
 

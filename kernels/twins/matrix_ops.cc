@@ -20,4 +20,12 @@ at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& wei
   return (upstream * weight).sum(1);
 }
 
+LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
+                              const at::Tensor& weights) {
+  const at::Tensor weighed =
+      at::empty(factor.sizes(), matrix.options().dtype(AccumulateType(matrix)));
+  MultiplyInto(weighed, weights.t(), matrix, /*keep=*/0);
+  return {matrix.mm(factor.t()), weighed};
+}
+
 }  // namespace dsv::kernels::twins

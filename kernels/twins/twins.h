@@ -6,6 +6,7 @@
 #include "kernels/fp8.h"
 #include "kernels/gelu.h"
 #include "kernels/grouping.h"
+#include "kernels/matrix_ops.h"
 #include "kernels/selection.h"
 #include "kernels/sparse_attention.h"
 
@@ -37,6 +38,8 @@ at::Tensor ColumnSums(const at::Tensor& matrices);
 at::Tensor GatedWeight(const at::Tensor& weight, const at::Tensor& gate);
 at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& weight,
                                const at::Tensor& gate, const at::Tensor& weight_gradient);
+LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
+                              const at::Tensor& weights);
 
 Fp8Rows QuantizeRows(const at::Tensor& rows);
 at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias);

@@ -43,15 +43,13 @@ class Stream {
     mlp_down_ = layers.AddSplitLinear(names.mlp + ".net.2", {width, shape.ffn_dim}, Split::kInputs);
   }
 
-  // Queries, keys and values, each [batch, tokens, heads, head_dim].
-  Tensors BeforeAttention(const at::Tensor& x, const at::Tensor& time, const at::Tensor& rotation,
-                          int64_t padded) const {
+  AttentionInputs BeforeAttention(const at::Tensor& x, const at::Tensor& time,
+                                  const at::Tensor& rotation, int64_t padded) const {
     const Tensors rows = ModulationRows(time, x);
-    Tensors projected = SplitLinear::Each(
-        projections_,
+    const kernels::Branch branch =
         kernels::LayerNormBranch(x, rows[kAttentionScale] + 1, rows[kAttentionShift],
-                                 shape_.epsilon, projections_[0].TakesFp8()),
-        padded);
+                                 shape_.epsilon, projections_[0].TakesFp8());
+    Tensors projected = SplitLinear::Each(projections_, branch, padded);
     for (at::Tensor& each : projected) each = each.unflatten(2, {shape_.heads, shape_.head_dim});
     // Each head has a norm of its own, so the heads pose as a batch.
     for (size_t i = 0; i < norms_.size(); ++i) {
@@ -60,7 +58,7 @@ class Stream {
                          .unflatten(0, {x.size(0), shape_.heads})
                          .transpose(1, 2);
     }
-    return projected;
+    return {projected[0], projected[1], projected[2], {branch.residual}};
   }
 
   at::Tensor AfterAttention(const at::Tensor& x, const at::Tensor& attended, const at::Tensor& time,
@@ -138,14 +136,15 @@ class HunyuanVideo : public Model {
   AttentionInputs BeforeAttention(int64_t block, const Activations& x,
                                   const Positions& positions) const override {
     const auto& [video, context] = blocks_[block];
-    Tensors joint = video.BeforeAttention(x.streams[0], x.shared[0], positions.rotation,
-                                          positions.padded.video);
-    const Tensors global = context.BeforeAttention(x.streams[1], x.shared[0], /*rotation=*/{},
-                                                   positions.padded.global);
-    for (size_t i = 0; i < joint.size(); ++i) {
-      joint[i] = at::cat({joint[i], global[i]}, 1).contiguous();
-    }
-    return {joint[0], joint[1], joint[2]};
+    const AttentionInputs own = video.BeforeAttention(x.streams[0], x.shared[0], positions.rotation,
+                                                      positions.padded.video);
+    const AttentionInputs global = context.BeforeAttention(
+        x.streams[1], x.shared[0], /*rotation=*/{}, positions.padded.global);
+    const auto joint = [](at::TensorList parts) { return at::cat(parts, 1).contiguous(); };
+    return {joint({own.query, global.query}),
+            joint({own.key, global.key}),
+            joint({own.value, global.value}),
+            {own.residuals[0], global.residuals[0]}};
   }
 
   Tensors AfterAttention(int64_t block, const Activations& x, const at::Tensor& attended,

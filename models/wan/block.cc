@@ -78,16 +78,17 @@ at::Tensor Block::NormedHeads(const at::Tensor& x, const Parameter& norm,
   return SplitHeads(kernels::RmsNormRope(x, Tracked(norm), rotation, shape_.epsilon));
 }
 
-Tensors Block::BeforeAttention(const at::Tensor& x, const at::Tensor& modulation,
-                               const at::Tensor& rotation, int64_t padded) const {
+AttentionInputs Block::BeforeAttention(const at::Tensor& x, const at::Tensor& modulation,
+                                       const at::Tensor& rotation, int64_t padded) const {
   const Tensors rows = ModulationRows(modulation);
-  const Tensors projected = SplitLinear::Each(
-      {self_.query, self_.key, self_.value},
-      kernels::LayerNormBranch(x, rows[kAttentionScale] + 1, rows[kAttentionShift], shape_.epsilon,
-                               self_.query.TakesFp8()),
-      padded);
+  const kernels::Branch branch = kernels::LayerNormBranch(
+      x, rows[kAttentionScale] + 1, rows[kAttentionShift], shape_.epsilon, self_.query.TakesFp8());
+  const Tensors projected =
+      SplitLinear::Each({self_.query, self_.key, self_.value}, branch, padded);
   return {NormedHeads(projected[0], *self_.query_norm, rotation),
-          NormedHeads(projected[1], *self_.key_norm, rotation), SplitHeads(projected[2])};
+          NormedHeads(projected[1], *self_.key_norm, rotation),
+          SplitHeads(projected[2]),
+          {branch.residual}};
 }
 
 at::Tensor Block::AttendTo(const at::Tensor& context, const Memory& memory,

@@ -26,9 +26,8 @@ class Block {
   Block(const ModelShape& shape, int64_t index, const BlockOptions& options,
         Parameters& parameters);
 
-  // Queries, keys and values.
-  Tensors BeforeAttention(const at::Tensor& x, const at::Tensor& modulation,
-                          const at::Tensor& rotation, int64_t padded) const;
+  AttentionInputs BeforeAttention(const at::Tensor& x, const at::Tensor& modulation,
+                                  const at::Tensor& rotation, int64_t padded) const;
   at::Tensor AfterAttention(const at::Tensor& x, const at::Tensor& attended,
                             const Conditioning& conditioning, OutputUse use, int64_t padded) const;
 

@@ -113,11 +113,16 @@ class Wan : public Model {
 
   AttentionInputs BeforeAttention(int64_t block, const Activations& x,
                                   const Positions& positions) const override {
+    Tensors residuals;
     const Tensors projected = AtEachNoiseLevel(x.shared, positions, [&](const NoiseLevel& level) {
-      return blocks_[block].BeforeAttention(level.select(x.streams[0], 1), level.modulation,
-                                            level.select(positions.rotation, 0), level.padded);
+      const AttentionInputs inputs =
+          blocks_[block].BeforeAttention(level.select(x.streams[0], 1), level.modulation,
+                                         level.select(positions.rotation, 0), level.padded);
+      // The first level has all the tokens.
+      if (residuals.empty()) residuals = inputs.residuals;
+      return Tensors{inputs.query, inputs.key, inputs.value};
     });
-    return {projected[0], projected[1], projected[2]};
+    return {projected[0], projected[1], projected[2], residuals};
   }
 
   Tensors AfterAttention(int64_t block, const Activations& x, const at::Tensor& attended,

@@ -24,7 +24,14 @@ def rms_norm(x, weight, rotation=None):
 @pytest.mark.parametrize("operation", ["layer_norm", "branch", "rms_norm", "rms_norm_rope", "gate"])
 @pytest.mark.parametrize(
     ("batch", "tokens", "heads", "dim"),
-    [(2, 3001, 3, 32), (1, 7, 40, 128), (3, 1, 1, 8), (1, 0, 2, 16)],
+    [
+        (2, 3001, 3, 32),
+        (1, 7, 40, 128),
+        (1, 1703, 40, 128),
+        (40, 901, 1, 256),
+        (3, 1, 1, 8),
+        (1, 0, 2, 16),
+    ],
 )
 def test_matches_the_definition(device, operation, batch, tokens, heads, dim):
     on_gpu = device.type == "cuda"

@@ -42,6 +42,19 @@ def test_gated_weights_and_their_gradients(device, shape):
     assert relative_error(gradient, earlier + of_weight) <= 1e-6
 
 
+@pytest.mark.parametrize("shape", [*SHAPES, (3001, 5120)], ids=str)
+@pytest.mark.parametrize("rank", [4, 8, 24, 32, 64])
+def test_low_rank_products(device, rank, shape):
+    rows, width = shape
+    matrix, factor, weights = (
+        torch.randn(size, device=device).bfloat16() for size in (shape, (width, rank), (rows, rank))
+    )
+    projected, weighed = torch.ops.dsv.low_rank_products(matrix, factor.T, weights)
+    assert (projected.dtype, weighed.dtype) == (torch.bfloat16, torch.float32)
+    assert relative_error(projected, matrix.double() @ factor.double()) <= 2**-8
+    assert relative_error(weighed, weights.double().T @ matrix.double()) <= 1e-5
+
+
 def test_views_that_are_not_dense_or_aligned(device):
     values = torch.randn(1 + 16 * 32, device=device).bfloat16()
     for matrix in (values[1:].view(16, 32), values[:-1].view(16, 32)[:, :8]):

@@ -161,7 +161,7 @@ Tensors Runner::BlockForward(int64_t index, const Tensors& streams, bool keep,
   tape.projected = model_.BeforeAttention(index, x, placement_.positions);
   {
     const at::NoGradGuard no_grad;
-    const auto& [query, key, value] = tape.projected;
+    const auto& [query, key, value, residuals] = tape.projected;
     tape.attention = attention_.Forward(index, query.detach(), key.detach(), value.detach(),
                                         placement_.sequence, call);
   }
@@ -221,14 +221,18 @@ Tensors Runner::BlockBackward(int64_t index, BlockTape tape, Tensors gradients) 
   BackwardFrom(std::exchange(tape.outputs, {}), std::exchange(gradients, {}));
 
   if (recompute) tape.projected = model_.BeforeAttention(index, x, placement_.positions);
-  const auto& [query, key, value] = tape.projected;
+  const auto& [query, key, value, residuals] = tape.projected;
   attention::InputGradients of;
   {
     const at::NoGradGuard no_grad;
     of = attention_.Backward(tape.attention, query.detach(), key.detach(), value.detach(),
                              TakeGradient(tape.attended));
   }
-  torch::autograd::backward({query, key, value}, {of.query, of.key, of.value});
+  Tensors outputs = residuals;
+  outputs.insert(outputs.end(), {query, key, value});
+  gradients = TakeGradients(tape.inputs);
+  gradients.insert(gradients.end(), {of.query, of.key, of.value});
+  BackwardFrom(std::move(outputs), std::move(gradients));
   return TakeGradients(tape.inputs);
 }
 
