@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(dsv VERSION 0.1.0 LANGUAGES C CXX)
+project(dsv VERSION 0.3.0 LANGUAGES C CXX)
 
 option(DSV_CUDA "Build the CUDA kernels and NCCL support" OFF)
 option(DSV_TESTS "Build the tests" ON)

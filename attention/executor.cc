@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "attention/exchange/tail_shards.h"
-#include "attention/sparsity/key_unions.h"
+#include "attention/sparsity/measuring/key_unions.h"
 #include "kernels/selection.h"
 
 namespace dsv::attention {
@@ -92,12 +92,12 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
                 KeptPass& kept) {
   const Schedule& schedule = kept.plan->schedule;
   const int rank = network.group().rank();
-  const at::Tensor home_features = runner.controller()->scorer().KeyFeatures(
+  const at::Tensor owner_features = runner.controller()->scorer().KeyFeatures(
       sparsity::HeadSet::Consecutive(call.block, 0, key.size(2)), key.transpose(1, 2));
   std::optional<Delivery> features;
-  if (home_features.defined()) {
+  if (owner_features.defined()) {
     features.emplace(Route(network, kept.plan->features), Pass::kForward,
-                     home_features.transpose(1, 2).contiguous());
+                     owner_features.transpose(1, 2).contiguous());
   }
   for (size_t round = 0; round < inputs.size(); ++round) {
     queries.Start(round);

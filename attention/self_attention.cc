@@ -11,7 +11,7 @@
 #include "attention/exchange/link_speeds.h"
 #include "attention/executor.h"
 #include "attention/rebalancer.h"
-#include "attention/sparsity/calibration.h"
+#include "attention/sparsity/measuring/calibration.h"
 #include "kernels/tensors.h"
 
 namespace dsv::attention {

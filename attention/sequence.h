@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "attention/sparsity/token_order.h"
+#include "attention/sparsity/selecting/token_order.h"
 
 namespace dsv::attention {
 

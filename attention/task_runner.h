@@ -10,9 +10,9 @@
 #include "attention/schedule.h"
 #include "attention/selection_store.h"
 #include "attention/sequence.h"
-#include "attention/sparsity/attention.h"
 #include "attention/sparsity/controller.h"
 #include "attention/sparsity/device.h"
+#include "attention/sparsity/selecting/attention.h"
 
 namespace dsv::attention {
 

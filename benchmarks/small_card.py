@@ -117,7 +117,7 @@ def measure(job: Message, folder: Path, device: str, timed_steps: int) -> dict[s
         "predicted_peak_gib": int(started["predicted_peak_bytes"]) / GIB,
         "process_gpu_gib": most_used / GIB,
         "host_gib": host_kib / 2**20,
-        "remedies": started["memory_remedies"],
+        "memory_savings": started["memory_savings"],
         "seconds_in_all": time.monotonic() - start,
     }
 

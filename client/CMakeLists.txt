@@ -2,8 +2,7 @@
 add_library(dsv_client STATIC job_client.cc)
 target_link_libraries(dsv_client PUBLIC dsv_common dsv_rpc dsv_rpc_support)
 
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}"
-     *.cc commands/*.cc local/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cc)
 list(REMOVE_ITEM sources job_client.cc main.cc)
 add_library(dsv_cli STATIC ${sources})
 target_link_libraries(dsv_cli

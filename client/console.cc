@@ -12,9 +12,9 @@
 #include <mutex>
 #include <string_view>
 
-#include "common/files.h"
-#include "common/printable.h"
-#include "common/proto_json.h"
+#include "common/job/proto_json.h"
+#include "common/system/files.h"
+#include "common/system/printable.h"
 
 namespace dsv::client {
 namespace {

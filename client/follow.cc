@@ -7,7 +7,7 @@
 #include "client/console.h"
 #include "client/format.h"
 #include "client/progress.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/job_spec.h"
-#include "common/printable.h"
+#include "common/job/job_spec.h"
+#include "common/system/printable.h"
 
 namespace dsv::client {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "common/rpc/clock.h"
 #include "common/rpc/status.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 #include "dsv/v1/job_service.grpc.pb.h"
 
 namespace dsv::client {

@@ -1,6 +1,6 @@
 #include "client/commands/command_line.h"
 #include "client/commands/commands.h"
-#include "client/commands/plan_command.h"
+#include "client/commands/plan/plan_command.h"
 
 namespace dsv::client {
 namespace {

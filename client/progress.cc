@@ -57,7 +57,7 @@ std::vector<std::string> Progress::Add(const v1::JobEvent& event) {
       std::vector lines = {last_line_step_ > 0
                                ? absl::StrCat("Resuming after step ", last_line_step_)
                                : "Training " + DescribeModel(started)};
-      if (!started.memory_remedies().empty()) lines.push_back(started.memory_remedies());
+      if (!started.memory_savings().empty()) lines.push_back(started.memory_savings());
       return lines;
     }
     case v1::JobEvent::kLayoutChange:

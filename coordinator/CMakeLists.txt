@@ -18,7 +18,8 @@ target_link_libraries(dsv_coordinator_proto PUBLIC dsv_rpc)
 
 add_subdirectory(dashboard)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc api/*.cc jobs/*.cc run_folder/*.cc scheduling/*.cc store/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS
+     *.cc api/*.cc cluster/*.cc jobs/*.cc run_folder/*.cc scheduling/*.cc store/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(dsv_coordinator STATIC ${sources})
 target_link_libraries(dsv_coordinator

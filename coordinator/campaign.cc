@@ -2,9 +2,9 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
-#include "common/log.h"
 #include "common/rpc/clock.h"
-#include "common/status_macros.h"
+#include "common/system/log.h"
+#include "common/system/status_macros.h"
 #include "coordinator/store/schema.h"
 
 namespace dsv::coordinator {

@@ -7,8 +7,8 @@
 #include <optional>
 #include <string>
 
-#include "common/files.h"
-#include "coordinator/jobs/leader.h"
+#include "common/system/files.h"
+#include "coordinator/cluster/leader.h"
 #include "coordinator/store/election.h"
 
 namespace dsv::coordinator {

@@ -2,9 +2,9 @@
 
 #include <CLI/CLI.hpp>
 
-#include "common/log.h"
 #include "common/rpc/server_process.h"
-#include "common/version.h"
+#include "common/system/log.h"
+#include "common/system/version.h"
 #include "coordinator/server.h"
 
 namespace dsv::coordinator {

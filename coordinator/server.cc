@@ -10,12 +10,12 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
-#include "common/log.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/http_server.h"
 #include "common/rpc/server_process.h"
-#include "common/status_macros.h"
+#include "common/system/files.h"
+#include "common/system/log.h"
+#include "common/system/status_macros.h"
 #include "coordinator/api/dashboard_source.h"
 #include "coordinator/api/health.pb.h"
 #include "coordinator/api/metrics.h"

@@ -15,7 +15,7 @@ x-dsv: &dsv
 services:
   coordinator:
     <<: *dsv
-    image: dsv-coordinator:0.1.0
+    image: dsv-coordinator:0.3.0
     build: {context: .., dockerfile: docker/Dockerfile, target: coordinator}
     command:
       - dsv-coordinator
@@ -31,7 +31,7 @@ services:
 
   worker:
     <<: *dsv
-    image: dsv-worker:0.1.0
+    image: dsv-worker:0.3.0
     build: {context: .., dockerfile: docker/Dockerfile, target: worker}
     command:
       - dsv-worker

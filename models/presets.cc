@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/job_spec.h"
-#include "common/mesh_shape.h"
-#include "common/status_macros.h"
+#include "common/job/job_spec.h"
+#include "common/job/mesh_shape.h"
+#include "common/system/status_macros.h"
 #include "models/stored/pretrained.h"
 
 namespace dsv {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/manifest.h"
+#include "common/data/manifest.h"
 #include "dsv/v1/job_spec.pb.h"
 #include "models/family.h"
 #include "models/shape.h"

@@ -28,7 +28,7 @@ add_subdirectory(worker)
 add_subdirectory(client)
 
 if(DSV_CUDA)
-  add_library(kernel_trace MODULE "${PROJECT_SOURCE_DIR}/benchmarks/kernel_trace.cc")
+  add_library(kernel_trace MODULE "${PROJECT_SOURCE_DIR}/benchmarks/cpp/kernel_trace.cc")
   target_link_libraries(kernel_trace PRIVATE dsv_cuda_runtime -l:libcupti.so.13)
   set_target_properties(kernel_trace PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")

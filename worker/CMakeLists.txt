@@ -4,7 +4,7 @@ find_package(ZLIB REQUIRED)
 
 # One library of the trainer, from a folder; further arguments are the libraries that it uses.
 function(dsv_trainer_library folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/(main|rendezvous)\\.cc$")
   add_library(dsv_${folder} STATIC ${sources})
   dsv_use_libtorch(dsv_${folder})

@@ -36,7 +36,7 @@ Network::Network(ProcessGroup group, at::Device device, std::span<const int> nod
       device_(device),
       nodes_(nodes.empty() ? layout::NodeMap(NodesByHostName(group_, device))
                            : layout::NodeMap(nodes)),
-      courier_(device) {
+      transfers_(device) {
   TORCH_CHECK_VALUE(nodes_.ranks() == group_.size(), "nodes are given for ", nodes_.ranks(),
                     " ranks, but the group has ", group_.size());
 }

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "attention/exchange/courier.h"
 #include "attention/exchange/process_group.h"
+#include "attention/exchange/transfer_queue.h"
 #include "attention/layout/node_map.h"
 
 namespace dsv::attention {
@@ -31,7 +31,7 @@ class Network {
   const ProcessGroup& group() const { return group_; }
   at::Device device() const { return device_; }
   const layout::NodeMap& nodes() const { return nodes_; }
-  Courier& courier() { return courier_; }
+  TransferQueue& transfers() { return transfers_; }
 
   // Returns once `received` may be read. Counts are rows for each rank.
   void AllToAll(const at::Tensor& received, const at::Tensor& sent,
@@ -45,7 +45,7 @@ class Network {
   at::Device device_;
   layout::NodeMap nodes_;
   Traffic traffic_;
-  Courier courier_;  // Last, since its transfers use the rest.
+  TransferQueue transfers_;  // Last, since its transfers use the rest.
 };
 
 }  // namespace dsv::attention

@@ -82,7 +82,7 @@ struct Route::State {
                   at::Tensor received = {}) const {
     if (!hop.crosses_ranks) return received.defined() ? received.copy_(sent) : sent;
     std::vector<int64_t> counts =
-        CountsOf(from_side == hop.home_side ? hop.task_side : hop.home_side);
+        CountsOf(from_side == hop.owner_side ? hop.task_side : hop.owner_side);
     if (!received.defined()) {
       received = at::empty({c10::sum_integers(counts), sent.size(1)}, sent.options());
     }
@@ -91,20 +91,20 @@ struct Route::State {
   }
 
   void Outward(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums) const {
-    const at::Tensor sent = from.index_select(0, RowsOf(hop.home_side));
+    const at::Tensor sent = from.index_select(0, RowsOf(hop.owner_side));
     if (plan().arrives_in_order) {
-      Send(hop, hop.home_side, sent, to);
+      Send(hop, hop.owner_side, sent, to);
     } else {
-      PutRows(to, RowsOf(hop.task_side), Send(hop, hop.home_side, sent), sums);
+      PutRows(to, RowsOf(hop.task_side), Send(hop, hop.owner_side, sent), sums);
     }
   }
 
   // Rows travel as `type`, whatever they are summed in.
-  void Homeward(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums,
+  void ToOwners(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums,
                 at::ScalarType type) const {
     const at::Tensor sent =
         plan().arrives_in_order ? from : from.index_select(0, RowsOf(hop.task_side)).to(type);
-    PutRows(to, RowsOf(hop.home_side), Send(hop, hop.task_side, sent), sums);
+    PutRows(to, RowsOf(hop.owner_side), Send(hop, hop.task_side, sent), sums);
   }
 
   Network* network;
@@ -128,9 +128,9 @@ RowFilter Route::Request(std::span<const at::Tensor> requests, const at::Tensor&
   const auto pass_on = [&](const Hop& hop, const at::Tensor& from, const at::Tensor& to) {
     const at::Tensor sent = from.index_select(0, route.RowsOf(hop.task_side));
     const at::Tensor received = route.Send(hop, hop.task_side, sent);
-    to.scatter_reduce_(0, route.RowsOf(hop.home_side).unsqueeze(1).expand({-1, 2}), received,
+    to.scatter_reduce_(0, route.RowsOf(hop.owner_side).unsqueeze(1).expand({-1, 2}), received,
                        "amax");
-    for (const auto& [side, rows] : {std::pair(hop.task_side, sent), {hop.home_side, received}}) {
+    for (const auto& [side, rows] : {std::pair(hop.task_side, sent), {hop.owner_side, received}}) {
       wanted.narrow(0, plan.bounds[side * route.ranks()], rows.size(0)).copy_(rows.select(1, 0));
     }
   };
@@ -143,11 +143,11 @@ RowFilter Route::Request(std::span<const at::Tensor> requests, const at::Tensor&
     if (!plan.relayed) return;
     for (const RoutePlan::Round& round : plan.rounds) {
       pass_on(round.across_first, store, AsRows(home));
-      if (round.across_last.home_side == round.across_first.home_side) continue;
+      if (round.across_last.owner_side == round.across_first.owner_side) continue;
       pass_on(round.across_last, store, AsRows(home));
     }
   };
-  route.network->courier().Post(pass_all_on).Wait();
+  route.network->transfers().Post(pass_all_on).Wait();
 
   const at::Tensor bounds = at::constant_pad_nd(wanted.cumsum(0, at::kLong), {1, 0})
                                 .index_select(0, sparsity::Upload(plan.bounds, home.device()))
@@ -177,7 +177,7 @@ void Delivery::Start(size_t round) {
   const std::shared_ptr<const Route::State>& route = route_.state_;
   const auto [tokens, batch, heads] = route->plan().rounds[round].task_shape;
   rows_[round] = at::empty({tokens, batch, heads, home_.size(1)}, home_.options());
-  pending_[round] = route->network->courier().Post(
+  pending_[round] = route->network->transfers().Post(
       [route, round, pass = pass_, home = home_, store = store_, rows = AsRows(rows_[round])] {
         const RoutePlan& plan = route->plan();
         const RoutePlan::Round& hops = plan.rounds[round];
@@ -207,14 +207,14 @@ void Return::Start(size_t round, at::TensorList parts) {
     store_ =
         plan.store_is_shared ? at::zeros(shape, home_.options()) : at::empty(shape, rows.options());
   }
-  pending_.push_back(route->network->courier().Post(
+  pending_.push_back(route->network->transfers().Post(
       [route, round, rows, pass = pass_, home = home_, store = store_, sums = sums_] {
         const RoutePlan& plan = route->plan();
         const RoutePlan::Round& hops = plan.rounds[round];
         const at::ScalarType type = rows.scalar_type();
-        if (!plan.relayed) return route->Homeward(hops.to_tasks, rows, home, sums, type);
-        route->Homeward(hops.to_tasks, rows, store, plan.store_is_shared, type);
-        route->Homeward(pass == Pass::kForward ? hops.across_last : hops.across_first, store, home,
+        if (!plan.relayed) return route->ToOwners(hops.to_tasks, rows, home, sums, type);
+        route->ToOwners(hops.to_tasks, rows, store, plan.store_is_shared, type);
+        route->ToOwners(pass == Pass::kForward ? hops.across_last : hops.across_first, store, home,
                         sums, type);
       }));
 }

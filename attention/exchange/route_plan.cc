@@ -160,7 +160,7 @@ class RoutePlanner {
 
   RoutePlan::Hop AcrossHop(int round, int Need::* when) {
     RoutePlan::Hop hop;
-    hop.home_side = AddSide([&](int relay) {
+    hop.owner_side = AddSide([&](int relay) {
       const int node = nodes_.NodeOf(relay);
       if (nodes_.Relay(rank_, node) != relay) return;
       for (const auto& each : needs_[node]) {
@@ -194,7 +194,7 @@ class RoutePlanner {
 
   void PlanFromRelay(int round) {
     RoutePlan::Hop& hop = plan_.rounds[round].to_tasks;
-    hop.home_side = AddSide([&](int peer) {
+    hop.owner_side = AddSide([&](int peer) {
       const RowRequest& request = shape_.requests[round][peer];
       if (request.heads.empty()) return;
       hop.crosses_ranks |= plan_.shards_overlap ||

@@ -53,7 +53,7 @@ struct RoutePlan {
   };
 
   struct Hop {
-    int home_side = 0;
+    int owner_side = 0;
     int task_side = 0;
     bool crosses_ranks = false;  // For any rank.
   };

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "attention/layout/search.h"
+#include "attention/layout/search/search.h"
 
 namespace dsv::layout {
 namespace {

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "attention/sparsity/device.h"
-#include "attention/sparsity/key_unions.h"
+#include "attention/sparsity/measuring/key_unions.h"
 #include "kernels/selection.h"
 
 namespace dsv::sparsity {

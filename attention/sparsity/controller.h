@@ -16,13 +16,13 @@
 #include <string>
 #include <vector>
 
-#include "attention/sparsity/budget.h"
-#include "attention/sparsity/error_profile.h"
+#include "attention/sparsity/budgeting/budget.h"
+#include "attention/sparsity/measuring/error_profile.h"
+#include "attention/sparsity/measuring/profiler.h"
+#include "attention/sparsity/measuring/sampled_attention.h"
 #include "attention/sparsity/options.h"
-#include "attention/sparsity/predictor.h"
-#include "attention/sparsity/profiler.h"
-#include "attention/sparsity/sampled_attention.h"
-#include "attention/sparsity/scorer.h"
+#include "attention/sparsity/selecting/predictor.h"
+#include "attention/sparsity/selecting/scorer.h"
 
 namespace dsv::sparsity {
 

@@ -7,8 +7,8 @@
 #include "client/commands/commands.h"
 #include "client/commands/remote_command.h"
 #include "client/local/interrupts.h"
-#include "common/install_paths.h"
-#include "common/status_macros.h"
+#include "common/system/install_paths.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -5,9 +5,9 @@
 #include <CLI/CLI.hpp>
 
 #include "client/console.h"
-#include "common/job_key.h"
-#include "common/nearest_name.h"
-#include "common/version.h"
+#include "common/job/job_key.h"
+#include "common/job/nearest_name.h"
+#include "common/system/version.h"
 
 namespace dsv::client {
 namespace {

@@ -11,8 +11,8 @@
 #include "client/console.h"
 #include "client/follow.h"
 #include "client/format.h"
-#include "common/job_spec.h"
-#include "common/status_macros.h"
+#include "common/job/job_spec.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

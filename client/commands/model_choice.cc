@@ -9,10 +9,10 @@
 #include <algorithm>
 
 #include "client/local/interrupts.h"
-#include "common/files.h"
-#include "common/install_paths.h"
-#include "common/job_key.h"
-#include "common/status_macros.h"
+#include "common/job/job_key.h"
+#include "common/system/files.h"
+#include "common/system/install_paths.h"
+#include "common/system/status_macros.h"
 #include "models/stored/pretrained.h"
 #include "models/stored/safetensors_header.h"
 

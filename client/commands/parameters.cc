@@ -2,9 +2,9 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "common/job_key.h"
-#include "common/job_spec.h"
-#include "common/status_macros.h"
+#include "common/job/job_key.h"
+#include "common/job/job_spec.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 

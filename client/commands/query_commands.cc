@@ -11,7 +11,7 @@
 #include "client/follow.h"
 #include "client/format.h"
 #include "client/option_range.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "client/follow.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -7,10 +7,10 @@
 #include "client/format.h"
 #include "client/local/interrupts.h"
 #include "client/local/local_cluster.h"
-#include "common/job_key.h"
-#include "common/job_spec.h"
+#include "common/job/job_key.h"
+#include "common/job/job_spec.h"
 #include "common/rpc/endpoint.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -10,8 +10,8 @@
 
 #include <memory>
 
-#include "common/files.h"
-#include "common/status_macros.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "common/files.h"
-#include "common/install_paths.h"
-#include "common/json_fields.h"
-#include "common/status_macros.h"
+#include "common/data/json_fields.h"
+#include "common/system/files.h"
+#include "common/system/install_paths.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 

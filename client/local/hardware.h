@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "common/subprocess.h"
+#include "common/system/subprocess.h"
 
 namespace dsv::client {
 

@@ -4,7 +4,7 @@
 #include <csignal>
 #include <ctime>
 
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <absl/status/status.h>
 
-#include "common/subprocess.h"
+#include "common/system/subprocess.h"
 
 namespace dsv::client {
 

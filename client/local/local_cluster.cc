@@ -17,13 +17,13 @@
 #include "client/local/hardware.h"
 #include "client/local/interrupts.h"
 #include "client/option_range.h"
-#include "common/install_paths.h"
-#include "common/json_fields.h"
-#include "common/machine.h"
+#include "common/data/json_fields.h"
 #include "common/rpc/clock.h"
 #include "common/rpc/interfaces.h"
-#include "common/run_layout.h"
-#include "common/status_macros.h"
+#include "common/run/run_layout.h"
+#include "common/system/install_paths.h"
+#include "common/system/machine.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "client/local/credentials.h"
-#include "common/files.h"
 #include "common/rpc/channel.h"
-#include "common/subprocess.h"
+#include "common/system/files.h"
+#include "common/system/subprocess.h"
 #include "dsv/v1/scheduling_spec.pb.h"
 
 namespace dsv::client {

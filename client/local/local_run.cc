@@ -14,8 +14,8 @@
 #include "client/job_client.h"
 #include "client/local/interrupts.h"
 #include "client/local/run_data.h"
-#include "common/run_layout.h"
-#include "common/status_macros.h"
+#include "common/run/run_layout.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -11,11 +11,11 @@
 
 #include "client/console.h"
 #include "client/local/interrupts.h"
-#include "common/files.h"
-#include "common/install_paths.h"
-#include "common/job_key.h"
-#include "common/job_spec.h"
-#include "common/status_macros.h"
+#include "common/job/job_key.h"
+#include "common/job/job_spec.h"
+#include "common/system/files.h"
+#include "common/system/install_paths.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

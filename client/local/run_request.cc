@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <array>
 
-#include "common/files.h"
-#include "common/job_key.h"
-#include "common/job_spec.h"
-#include "common/json_fields.h"
-#include "common/status_macros.h"
+#include "common/data/json_fields.h"
+#include "common/job/job_key.h"
+#include "common/job/job_spec.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::client {
 namespace {

@@ -7,9 +7,9 @@
 #include <mutex>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
 #include "common/rpc/socket_owner.h"
-#include "common/status_macros.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::rpc {
 namespace {

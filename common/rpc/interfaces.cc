@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
-#include "common/status_macros.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::rpc {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/substitute.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::rpc {
 

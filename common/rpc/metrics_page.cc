@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "common/version.h"
+#include "common/system/version.h"
 
 namespace dsv::rpc {
 

@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
-#include "common/files.h"
-#include "common/log.h"
+#include "common/system/files.h"
+#include "common/system/log.h"
 
 namespace dsv::rpc {
 namespace {

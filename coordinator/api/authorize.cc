@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "common/rpc/socket_owner.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::coordinator {
 

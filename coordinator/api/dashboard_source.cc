@@ -4,7 +4,7 @@
 #include <tuple>
 #include <utility>
 
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::coordinator {
 namespace {

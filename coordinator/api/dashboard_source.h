@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "coordinator/cluster/leader.h"
 #include "coordinator/dashboard/source.h"
-#include "coordinator/jobs/leader.h"
 
 namespace dsv::coordinator {
 

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/rpc/clock.h"
 #include "common/rpc/status.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 #include "coordinator/api/authorize.h"
 #include "coordinator/api/services.h"
 #include "coordinator/store/job_record.h"

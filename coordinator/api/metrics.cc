@@ -7,7 +7,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "common/rpc/metrics_page.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 #include "coordinator/store/job_record.h"
 
 namespace dsv::coordinator {

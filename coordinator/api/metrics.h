@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "coordinator/jobs/leader.h"
+#include "coordinator/cluster/leader.h"
 
 namespace dsv::coordinator {
 

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "common/rpc/listener.h"
-#include "coordinator/jobs/leader.h"
+#include "coordinator/cluster/leader.h"
 #include "coordinator/scheduling/path_roots.h"
 
 namespace grpc {

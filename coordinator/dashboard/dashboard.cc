@@ -11,9 +11,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/files.h"
-#include "common/proto_json.h"
-#include "common/status_macros.h"
+#include "common/job/proto_json.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 #include "coordinator/dashboard/assets.h"
 #include "coordinator/dashboard/overview_json.h"
 

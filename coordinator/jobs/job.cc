@@ -6,9 +6,9 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
-#include "common/log.h"
-#include "common/mesh_shape.h"
+#include "common/job/mesh_shape.h"
 #include "common/rpc/protocol.h"
+#include "common/system/log.h"
 #include "coordinator/jobs/suspects.h"
 #include "coordinator/store/job_record.h"
 
@@ -362,7 +362,7 @@ void Job::Conclude(const AttemptRecord& attempt, bool slow_step) {
 }
 
 void Job::Restart(const AttemptRecord& attempt, bool slow_step) {
-  const bool avoided = AccuseWorker(attempt, record_, context_);
+  const bool avoided = SuspectWorker(attempt, record_, context_);
   if (attempt.fault() == FAULT_STORAGE) {
     const absl::Duration pause = kFirstBackoff * std::exp2(storage_faults_++);
     return AwaitStorage(attempt.fault_message(),

@@ -77,7 +77,7 @@ class Job {
     skipped_attempt_ = std::clamp(attempt, skipped_attempt_, kMost);
   }
 
-  void RecordFolderNews(const FolderNews& news);
+  void RecordFolderResult(const FolderResult& news);
 
   void RecordDecision(int attempt, absl::StatusOr<planner::Decision> decision);
 
@@ -103,7 +103,7 @@ class Job {
   void Restart(const AttemptRecord& attempt, bool slow_step);
 
   // job_folder.cc
-  void RecordSurvey(const FolderNews& news);
+  void RecordSurvey(const FolderResult& news);
   void AwaitStorage(const std::string& trouble, absl::Duration pause);
   // Returns what is wrong with the present attempt's storage, if anything is.
   std::string WatchStorage();

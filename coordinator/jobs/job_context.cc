@@ -1,8 +1,8 @@
 #include "coordinator/jobs/job_context.h"
 
-#include "common/log.h"
-#include "common/printable.h"
 #include "common/rpc/protocol.h"
+#include "common/system/log.h"
+#include "common/system/printable.h"
 
 namespace dsv::coordinator {
 

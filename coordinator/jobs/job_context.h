@@ -9,7 +9,7 @@
 #include "coordinator/run_folder/folder_task.h"
 #include "coordinator/store/store.h"
 #include "dsv/v1/worker_service.pb.h"
-#include "planner/planner.h"
+#include "planner/live/planner.h"
 
 namespace dsv::coordinator {
 
@@ -32,7 +32,7 @@ struct LinkSpeeds {
 };
 
 // A worker on which a job failed, though it then got further on others.
-struct Conviction {
+struct Exclusion {
   std::string worker_id;
   std::string reason;
 };
@@ -61,7 +61,7 @@ struct JobContext {
   std::vector<PlanTask> plans;
   std::vector<FolderTask> folder_tasks;
   int64_t last_ticket = 0;
-  std::vector<Conviction> convictions;
+  std::vector<Exclusion> exclusions;
   Totals totals;
 
   // Stamps `event` and adds it to the job's history.

@@ -19,7 +19,7 @@ std::string Obstacle(const Finding& finding, const std::string& output) {
 
 }  // namespace
 
-void Job::RecordFolderNews(const FolderNews& news) {
+void Job::RecordFolderResult(const FolderResult& news) {
   if (storage_.Record(news)) return RecordSurvey(news);
   if (!attempt_ || record_.attempt().awaiting_folder()) return;
   if (news.finding.kind == Finding::Kind::kSuperseded) {
@@ -35,7 +35,7 @@ void Job::RecordFolderNews(const FolderNews& news) {
   }
 }
 
-void Job::RecordSurvey(const FolderNews& news) {
+void Job::RecordSurvey(const FolderResult& news) {
   const bool for_attempt = record_.attempt().awaiting_folder();
   if (!for_attempt && !awaits_storage()) return;
   unsaved_ = true;

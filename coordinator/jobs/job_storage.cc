@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/run_layout.h"
+#include "common/run/run_layout.h"
 #include "coordinator/scheduling/path_roots.h"
 
 namespace dsv::coordinator {
@@ -45,7 +45,7 @@ void JobStorage::Close() {
   if (asked_ > 0) Ask(CloseFolder{});
 }
 
-bool JobStorage::Record(const FolderNews& news) {
+bool JobStorage::Record(const FolderResult& news) {
   // A job that failed and was resumed may still hear answers to its earlier self.
   if (news.ticket > asked_ || news.ticket <= answered_) return false;
   slowest_answer_ = std::max(slowest_answer_, context_.now - heard_at_);

@@ -25,7 +25,7 @@ class JobStorage {
   void Close();
 
   // True if `news` answers the newest survey.
-  bool Record(const FolderNews& news);
+  bool Record(const FolderResult& news);
 
   bool idle() const { return answered_ == asked_; }
   bool surveying() const { return answered_ < survey_; }

@@ -13,7 +13,7 @@ constexpr size_t kMaxExcusedWorkers = 4;
 
 }  // namespace
 
-bool AccuseWorker(const AttemptRecord& attempt, JobRecord& record, const JobContext& context) {
+bool SuspectWorker(const AttemptRecord& attempt, JobRecord& record, const JobContext& context) {
   if (attempt.fault_worker().empty()) return false;
   auto& suspects = *record.mutable_suspects();
   Suspicion& suspicion = suspects[attempt.fault_worker()];
@@ -36,12 +36,12 @@ bool AccuseWorker(const AttemptRecord& attempt, JobRecord& record, const JobCont
   return true;
 }
 
-void ConvictAvoidedWorkers(JobRecord& record, JobContext& context) {
+void ExcludeAvoidedWorkers(JobRecord& record, JobContext& context) {
   for (auto& [worker_id, suspicion] : *record.mutable_suspects()) {
     const auto& ranks = record.attempt().ranks();
     if (!suspicion.avoided()) continue;
     if (std::ranges::count(ranks, worker_id, &RankRecord::worker_id) == 0) {
-      context.convictions.push_back(
+      context.exclusions.push_back(
           {worker_id, absl::StrCat("job ", record.job().job_id(),
                                    " failed here but runs elsewhere: ", suspicion.reason())});
     }

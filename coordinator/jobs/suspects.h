@@ -9,9 +9,9 @@ namespace dsv::coordinator {
 
 // Notes who `attempt`'s fault struck. True if the job will now avoid that worker, in which case
 // none of its faults there count against the job.
-bool AccuseWorker(const AttemptRecord& attempt, JobRecord& record, const JobContext& context);
+bool SuspectWorker(const AttemptRecord& attempt, JobRecord& record, const JobContext& context);
 
-// The job has got further than before: convicts the workers that it has been avoiding.
-void ConvictAvoidedWorkers(JobRecord& record, JobContext& context);
+// The job has got further than before: excludes the workers that it has been avoiding.
+void ExcludeAvoidedWorkers(JobRecord& record, JobContext& context);
 
 }  // namespace dsv::coordinator

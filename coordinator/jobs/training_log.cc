@@ -21,7 +21,7 @@ void Announce(const v1::Checkpoint& checkpoint, JobRecord& record, JobContext& c
 }  // namespace
 
 TrainingLog::TrainingLog(JobRecord& record, JobContext& context, JobStorage& storage)
-    : record_(record), context_(context), storage_(storage), balancer_(record, context) {
+    : record_(record), context_(context), storage_(storage), layout_updater_(record, context) {
   if (!record.attempt().training()) return;
   const v1::Job& job = record.job();
   storage.Begin(job.training().resumed_step());
@@ -44,7 +44,7 @@ absl::Status TrainingLog::Record(const v1::TrainerEvent& event) {
     RecordStep(event.step());
   } else if (event.has_sparsity()) {
     context_.store.AddSnapshot(record_, event.sparsity());
-    balancer_.RecordSnapshot(event.sparsity());
+    layout_updater_.RecordSnapshot(event.sparsity());
   } else if (event.has_checkpoint()) {
     Adopt(event.checkpoint());
   } else if (event.has_sample()) {
@@ -106,13 +106,14 @@ void TrainingLog::RecordStep(const v1::StepMetrics& step) {
   record_.set_last_layout(std::max(record_.last_layout(), step.layout_version()));
   if (step.step() > record_.furthest_step()) {
     record_.set_furthest_step(step.step());
-    ConvictAvoidedWorkers(record_, context_);
+    ExcludeAvoidedWorkers(record_, context_);
   }
 
-  balancer_.RecordStep(step);
+  layout_updater_.RecordStep(step);
   double seconds = 0;
-  for (const v1::StepMetrics& recent : balancer_.recent_steps()) seconds += recent.step_seconds();
-  job.set_seconds_left(seconds / balancer_.recent_steps().size() *
+  for (const v1::StepMetrics& recent : layout_updater_.recent_steps())
+    seconds += recent.step_seconds();
+  job.set_seconds_left(seconds / layout_updater_.recent_steps().size() *
                        (job.spec().steps() - step.step()));
 }
 
@@ -122,7 +123,7 @@ void TrainingLog::Adopt(const v1::Checkpoint& checkpoint) {
   if (!checkpoints.empty() && checkpoints.rbegin()->step() >= checkpoint.step()) return;
   *checkpoints.Add() = checkpoint;
   Announce(checkpoint, record_, context_);
-  ConvictAvoidedWorkers(record_, context_);
+  ExcludeAvoidedWorkers(record_, context_);
   record_.clear_suspects();
   storage_.Adopt(checkpoint.step());
   if (checkpoints.size() == 1) storage_.HoldStart(false);

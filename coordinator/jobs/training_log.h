@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "coordinator/jobs/balancer.h"
 #include "coordinator/jobs/job_context.h"
 #include "coordinator/jobs/job_storage.h"
+#include "coordinator/jobs/layout_updater.h"
 
 namespace dsv::coordinator {
 
@@ -21,8 +21,8 @@ class TrainingLog {
   // the attempt must not go on.
   absl::Status Record(const v1::TrainerEvent& event);
 
-  Balancer& balancer() { return balancer_; }
-  const Balancer& balancer() const { return balancer_; }
+  LayoutUpdater& balancer() { return layout_updater_; }
+  const LayoutUpdater& balancer() const { return layout_updater_; }
   // Why the ranks are waiting for storage; empty if they are not.
   const std::string& storage_trouble() const { return storage_trouble_; }
 
@@ -34,7 +34,7 @@ class TrainingLog {
   JobRecord& record_;
   JobContext& context_;
   JobStorage& storage_;
-  Balancer balancer_;
+  LayoutUpdater layout_updater_;
   std::string storage_trouble_;
   bool abandoned_ = false;
 };

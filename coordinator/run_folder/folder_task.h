@@ -89,7 +89,7 @@ struct Finding {
   std::optional<std::vector<v1::Checkpoint>> checkpoints;
 };
 
-struct FolderNews {
+struct FolderResult {
   std::string job_id;
   int64_t ticket = 0;
   // After an error a survey is over, and any other task is tried again.

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
-#include "common/run_layout.h"
-#include "common/status_macros.h"
-#include "common/step_journal.h"
+#include "common/run/run_layout.h"
+#include "common/run/step_journal.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::coordinator {
 namespace {

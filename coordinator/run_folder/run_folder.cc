@@ -7,9 +7,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
-#include "common/log.h"
-#include "common/status_macros.h"
+#include "common/system/files.h"
+#include "common/system/log.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -75,7 +75,7 @@ const StoredCheckpoint* FindStep(const RunContents& contents, int64_t step) {
 RunFolder::RunFolder(std::string job_id, const fs::path& folder)
     : job_id_(std::move(job_id)), folder_(folder), history_(folder) {}
 
-FolderNews RunFolder::Do(const FolderTask& task) {
+FolderResult RunFolder::Do(const FolderTask& task) {
   absl::StatusOr<Finding> finding =
       std::visit([&](const auto& work) { return Run(work); }, task.work);
   return {task.job_id, task.ticket, finding.status(), std::move(finding).value_or(Finding{})};

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/run_layout.h"
+#include "common/run/run_layout.h"
 #include "coordinator/run_folder/folder_task.h"
 #include "coordinator/run_folder/history.h"
 
@@ -16,7 +16,7 @@ class RunFolder {
  public:
   RunFolder(std::string job_id, const std::filesystem::path& folder);
 
-  FolderNews Do(const FolderTask& task);
+  FolderResult Do(const FolderTask& task);
   // For a step that is written along with a later one. It touches no file.
   void Defer(const AddStep& add) { history_.Defer(add.step); }
 

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 #include "coordinator/run_folder/tensorboard_event.pb.h"
 
 namespace dsv::coordinator {

@@ -4,7 +4,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "common/files.h"
+#include "common/system/files.h"
 #include "dsv/v1/statistics.pb.h"
 
 namespace dsv::coordinator {

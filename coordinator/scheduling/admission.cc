@@ -3,17 +3,17 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "common/job_data.h"
-#include "common/job_spec.h"
-#include "common/status_macros.h"
+#include "common/data/job_data.h"
+#include "common/job/job_spec.h"
+#include "common/system/status_macros.h"
 #include "coordinator/scheduling/mesh_cache.h"
 #include "coordinator/scheduling/output_checks.h"
 #include "coordinator/store/job_record.h"
 #include "dsv/v1/key_rule.pb.h"
 #include "models/presets.h"
-#include "planner/job_fit.h"
-#include "planner/memory_model.h"
-#include "planner/mesh_choice.h"
+#include "planner/sizing/job_fit.h"
+#include "planner/sizing/memory_model.h"
+#include "planner/sizing/mesh_choice.h"
 
 namespace dsv::coordinator {
 namespace {

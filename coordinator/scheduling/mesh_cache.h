@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/mesh_choice.h"
+#include "planner/sizing/mesh_choice.h"
 
 namespace dsv::coordinator {
 

@@ -4,11 +4,11 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
-#include "common/json_fields.h"
-#include "common/printable.h"
-#include "common/run_layout.h"
-#include "common/status_macros.h"
+#include "common/data/json_fields.h"
+#include "common/run/run_layout.h"
+#include "common/system/files.h"
+#include "common/system/printable.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::coordinator {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/printable.h"
-#include "common/status_macros.h"
+#include "common/system/printable.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::coordinator {
 namespace {

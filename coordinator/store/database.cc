@@ -1,6 +1,6 @@
 #include "coordinator/store/database.h"
 
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::coordinator {
 

@@ -3,10 +3,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "common/mesh_shape.h"
-#include "common/printable.h"
+#include "common/job/mesh_shape.h"
+#include "common/system/printable.h"
 #include "models/presets.h"
-#include "planner/layout_protos.h"
+#include "planner/live/layout_protos.h"
 
 namespace dsv::coordinator {
 

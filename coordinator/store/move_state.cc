@@ -5,9 +5,9 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
 #include "common/rpc/clock.h"
-#include "common/status_macros.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 #include "coordinator/store/election.h"
 #include "coordinator/store/schema.h"
 

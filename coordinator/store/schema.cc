@@ -3,8 +3,8 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "common/status_macros.h"
-#include "common/version.h"
+#include "common/system/status_macros.h"
+#include "common/system/version.h"
 
 namespace dsv::coordinator {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 #include "coordinator/store/database.h"
 
 namespace dsv::coordinator {

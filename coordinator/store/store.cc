@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/rpc/clock.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 #include "coordinator/store/election.h"
 #include "coordinator/store/job_record.h"
 #include "coordinator/store/schema.h"

@@ -4,7 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "common/status_macros.h"
+#include "common/system/status_macros.h"
 #include "coordinator/store/job_record.h"
 
 namespace dsv::coordinator {

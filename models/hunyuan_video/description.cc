@@ -4,7 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "common/json_fields.h"
+#include "common/data/json_fields.h"
 #include "models/family.h"
 #include "models/hunyuan_video/sizes.h"
 #include "models/stored/renaming.h"

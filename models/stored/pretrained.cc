@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/json_fields.h"
-#include "common/status_macros.h"
+#include "common/data/json_fields.h"
+#include "common/system/status_macros.h"
 #include "models/stored/stored_tensors.h"
 
 namespace dsv {

@@ -3,7 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "common/json_fields.h"
+#include "common/data/json_fields.h"
 
 namespace dsv {
 

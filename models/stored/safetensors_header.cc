@@ -9,9 +9,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/files.h"
-#include "common/json_fields.h"
-#include "common/status_macros.h"
+#include "common/data/json_fields.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 
 namespace dsv {
 namespace {

@@ -6,8 +6,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "common/json_fields.h"
-#include "common/status_macros.h"
+#include "common/data/json_fields.h"
+#include "common/system/status_macros.h"
 #include "models/stored/safetensors_header.h"
 
 namespace dsv {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "common/json_fields.h"
+#include "common/data/json_fields.h"
 #include "models/family.h"
 #include "models/stored/renaming.h"
 

@@ -5,6 +5,6 @@ add_subdirectory(sparsity)
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 dsv_add_test(attention_test SOURCES ${sources} LIBRARIES dsv_attention dsv_rendezvous LIBTORCH)
 
-add_executable(layout_benchmark "${PROJECT_SOURCE_DIR}/benchmarks/layouts.cc")
+add_executable(layout_benchmark "${PROJECT_SOURCE_DIR}/benchmarks/cpp/layouts.cc")
 target_link_libraries(layout_benchmark PRIVATE dsv_rendezvous CLI11::CLI11 nlohmann_json::nlohmann_json)
 dsv_use_libtorch(layout_benchmark)

@@ -7,7 +7,7 @@
 
 #include "attention/exchange_plan.h"
 #include "attention/layout/rounds.h"
-#include "attention/layout/search.h"
+#include "attention/layout/search/search.h"
 #include "attention/sparsity/density.h"
 #include "tests/attention/ranks.h"
 

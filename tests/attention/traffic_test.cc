@@ -6,7 +6,7 @@
 
 #include "attention/layout/cost_model.h"
 #include "attention/layout/defaults.h"
-#include "attention/sparsity/predictor.h"
+#include "attention/sparsity/selecting/predictor.h"
 #include "tests/attention/passes.h"
 #include "tests/attention/ranks.h"
 

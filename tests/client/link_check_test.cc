@@ -1,4 +1,4 @@
-#include "client/commands/link_check.h"
+#include "client/commands/doctor/link_check.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

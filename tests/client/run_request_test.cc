@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include "common/files.h"
-#include "common/job_spec.h"
+#include "common/job/job_spec.h"
+#include "common/system/files.h"
 #include "tests/support/scratch_folder.h"
 
 namespace dsv::client {

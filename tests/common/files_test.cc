@@ -1,4 +1,4 @@
-#include "common/files.h"
+#include "common/system/files.h"
 
 #include <gmock/gmock.h>
 

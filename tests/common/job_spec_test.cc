@@ -1,4 +1,4 @@
-#include "common/job_spec.h"
+#include "common/job/job_spec.h"
 
 #include <absl/strings/str_cat.h>
 #include <gmock/gmock.h>
@@ -6,8 +6,8 @@
 #include <cmath>
 #include <random>
 
-#include "common/files.h"
-#include "common/job_key.h"
+#include "common/job/job_key.h"
+#include "common/system/files.h"
 #include "tests/support/scratch_folder.h"
 
 namespace dsv {

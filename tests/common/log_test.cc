@@ -1,8 +1,8 @@
-#include "common/log.h"
+#include "common/system/log.h"
 
 #include <gmock/gmock.h>
 
-#include "common/printable.h"
+#include "common/system/printable.h"
 
 namespace dsv {
 namespace {

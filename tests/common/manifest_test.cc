@@ -1,4 +1,4 @@
-#include "common/manifest.h"
+#include "common/data/manifest.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,9 +6,9 @@
 #include <fstream>
 
 #include "absl/strings/str_replace.h"
-#include "common/clip_list.h"
-#include "common/job_data.h"
-#include "common/job_spec.h"
+#include "common/data/clip_list.h"
+#include "common/data/job_data.h"
+#include "common/job/job_spec.h"
 #include "tests/support/mutation.h"
 #include "tests/support/scratch_folder.h"
 

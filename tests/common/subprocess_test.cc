@@ -1,4 +1,4 @@
-#include "common/subprocess.h"
+#include "common/system/subprocess.h"
 
 #include <fcntl.h>
 #include <gmock/gmock.h>
@@ -7,7 +7,7 @@
 #include <csignal>
 #include <thread>
 
-#include "common/files.h"
+#include "common/system/files.h"
 
 namespace dsv {
 namespace {

@@ -13,8 +13,8 @@ target_link_options(faulty_storage PRIVATE -fno-sanitize=all)
 target_link_libraries(faulty_storage PRIVATE ${CMAKE_DL_LIBS})
 
 add_executable(coordinator_load
-  "${PROJECT_SOURCE_DIR}/benchmarks/coordinator_load.cc"
-  "${PROJECT_SOURCE_DIR}/benchmarks/simulated_worker.cc")
+  "${PROJECT_SOURCE_DIR}/benchmarks/cpp/coordinator_load.cc"
+  "${PROJECT_SOURCE_DIR}/benchmarks/cpp/simulated_worker.cc")
 target_link_libraries(coordinator_load
   PRIVATE dsv_planner dsv_rpc_support nlohmann_json::nlohmann_json)
 add_dependencies(coordinator_load dsv-coordinator)

@@ -1,7 +1,7 @@
 // The cluster under a clock and workers that the test controls, for the moments that real
 // processes cannot be made to hit.
 
-#include "coordinator/jobs/cluster.h"
+#include "coordinator/cluster/cluster.h"
 
 #include <fcntl.h>
 #include <gmock/gmock.h>
@@ -10,11 +10,11 @@
 #include <random>
 #include <thread>
 
-#include "common/files.h"
-#include "common/job_spec.h"
+#include "common/job/job_spec.h"
 #include "common/rpc/protocol.h"
+#include "common/system/files.h"
 #include "coordinator/api/metrics.h"
-#include "coordinator/jobs/control_loop.h"
+#include "coordinator/cluster/control_loop.h"
 #include "coordinator/run_folder/run_folder.h"
 #include "coordinator/store/job_record.h"
 #include "models/presets.h"
@@ -89,7 +89,7 @@ class ClusterTest : public ::testing::Test {
     if (frozen_) return;
     const std::vector<FolderTask> tasks = cluster_->TakeFolderTasks();
     for (const FolderTask& task : tasks) {
-      cluster_->RecordFolderNews(
+      cluster_->RecordFolderResult(
           folders_.try_emplace(task.job_id, task.job_id, task.output).first->second.Do(task));
     }
     if (!tasks.empty()) Commit();

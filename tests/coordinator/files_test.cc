@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "common/files.h"
-#include "common/step_journal.h"
+#include "common/run/step_journal.h"
+#include "common/system/files.h"
 #include "coordinator/run_folder/run_folder.h"
 #include "coordinator/run_folder/tensorboard_file.h"
 #include "coordinator/scheduling/path_roots.h"

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "common/job_spec.h"
+#include "common/job/job_spec.h"
 #include "models/presets.h"
 
 namespace dsv::coordinator {

@@ -1,4 +1,4 @@
-#include "planner/layout_protos.h"
+#include "planner/live/layout_protos.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "common/job_spec.h"
-#include "planner/job_fit.h"
-#include "planner/memory_model.h"
+#include "common/job/job_spec.h"
+#include "planner/sizing/job_fit.h"
+#include "planner/sizing/memory_model.h"
 
 namespace dsv::planner {
 namespace {
@@ -93,7 +93,7 @@ TEST(MemoryPlanTest, ActivationsLeaveBeforeWeightsAndOnlyAsFarAsNeeded) {
   EXPECT_EQ(small.offloaded_blocks, 40);
   EXPECT_NEAR(EstimateMemory(job, 22 * kGiB, small).total_bytes(), 18.3 * kGiB, 0.4 * kGiB);
   EXPECT_EQ(CheckJobFits(job, 22 * kGiB), absl::OkStatus());
-  EXPECT_THAT(DescribeRemedies(job, 22 * kGiB, small), HasSubstr("fp8 would halve"));
+  EXPECT_THAT(DescribeMemorySavings(job, 22 * kGiB, small), HasSubstr("fp8 would halve"));
 }
 
 TEST(MemoryPlanTest, WhatAutoKeepsFitsByTheModelThatAdmittedIt) {

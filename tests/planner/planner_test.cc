@@ -1,4 +1,4 @@
-#include "planner/planner.h"
+#include "planner/live/planner.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,8 +6,8 @@
 #include <cmath>
 #include <random>
 
-#include "planner/layout_protos.h"
-#include "planner/workload.h"
+#include "planner/live/layout_protos.h"
+#include "planner/sizing/workload.h"
 
 namespace dsv::planner {
 namespace {

@@ -31,10 +31,10 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
-#include "common/files.h"
-#include "common/run_layout.h"
-#include "common/status_macros.h"
-#include "common/step_journal.h"
+#include "common/run/run_layout.h"
+#include "common/run/step_journal.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 #include "dsv/v1/trainer.pb.h"
 
 namespace dsv {

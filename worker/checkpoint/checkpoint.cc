@@ -9,12 +9,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/files.h"
-#include "common/json_fields.h"
+#include "common/data/json_fields.h"
+#include "common/system/files.h"
 #include "models/stored/pretrained.h"
 #include "worker/checkpoint/export.h"
 #include "worker/engine/agreement.h"
-#include "worker/engine/optimizer.h"
+#include "worker/engine/weights/optimizer.h"
 #include "worker/io/errors.h"
 
 namespace dsv::trainer {

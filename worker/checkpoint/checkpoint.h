@@ -11,7 +11,7 @@
 #include "attention/exchange/process_group.h"
 #include "dsv/v1/checkpoint.pb.h"
 #include "models/presets.h"
-#include "worker/engine/weight_source.h"
+#include "worker/engine/weights/weight_source.h"
 #include "worker/io/safetensors.h"
 #include "worker/io/tensor_files.h"
 

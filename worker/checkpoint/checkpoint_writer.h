@@ -9,7 +9,7 @@
 #include "attention/exchange/process_group.h"
 #include "dsv/v1/trainer.pb.h"
 #include "worker/checkpoint/checkpoint.h"
-#include "worker/engine/flat_layout.h"
+#include "worker/engine/weights/flat_layout.h"
 
 namespace dsv::trainer {
 

@@ -13,7 +13,7 @@
 #include "dsv/v1/checkpoint.pb.h"
 #include "models/model.h"
 #include "models/presets.h"
-#include "worker/engine/weight_source.h"
+#include "worker/engine/weights/weight_source.h"
 #include "worker/io/safetensors.h"
 
 namespace dsv::trainer {

@@ -10,7 +10,7 @@
 
 #include "attention/exchange/process_group.h"
 #include "models/model.h"
-#include "worker/engine/weight_source.h"
+#include "worker/engine/weights/weight_source.h"
 
 namespace dsv::trainer {
 

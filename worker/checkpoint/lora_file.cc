@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "common/json_fields.h"
+#include "common/data/json_fields.h"
 #include "worker/io/errors.h"
 
 namespace dsv::trainer {

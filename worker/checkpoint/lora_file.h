@@ -7,7 +7,7 @@
 
 #include "models/family.h"
 #include "models/model.h"
-#include "worker/engine/weight_source.h"
+#include "worker/engine/weights/weight_source.h"
 #include "worker/io/safetensors.h"
 
 namespace dsv::trainer {

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/files.h"
+#include "common/system/files.h"
 #include "worker/checkpoint/export.h"
 #include "worker/checkpoint/job_weights.h"
 #include "worker/commands/commands.h"

@@ -6,9 +6,9 @@
 #include <iostream>
 #include <string>
 
-#include "common/log.h"
-#include "common/printable.h"
-#include "common/version.h"
+#include "common/system/log.h"
+#include "common/system/printable.h"
+#include "common/system/version.h"
 #include "worker/commands/commands.h"
 
 namespace dsv::trainer {

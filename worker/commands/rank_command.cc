@@ -7,10 +7,10 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
-#include "common/job_spec.h"
-#include "common/log.h"
-#include "common/printable.h"
+#include "common/job/job_spec.h"
+#include "common/system/files.h"
+#include "common/system/log.h"
+#include "common/system/printable.h"
 #include "worker/commands/commands.h"
 #include "worker/engine/device.h"
 #include "worker/engine/mesh.h"

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/files.h"
-#include "common/log.h"
+#include "common/system/files.h"
+#include "common/system/log.h"
 #include "worker/checkpoint/job_weights.h"
 #include "worker/commands/commands.h"
 #include "worker/commands/moved_model.h"

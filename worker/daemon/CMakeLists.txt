@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(dsv_daemon STATIC ${sources})
 target_link_libraries(dsv_daemon PUBLIC dsv_serving PRIVATE absl::random_random ${CMAKE_DL_LIBS})

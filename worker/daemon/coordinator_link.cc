@@ -6,10 +6,10 @@
 #include <atomic>
 #include <chrono>
 
-#include "common/log.h"
 #include "common/rpc/socket_owner.h"
 #include "common/rpc/status.h"
-#include "common/status_macros.h"
+#include "common/system/log.h"
+#include "common/system/status_macros.h"
 #include "dsv/v1/worker_service.grpc.pb.h"
 
 namespace dsv::daemon {

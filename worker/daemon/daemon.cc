@@ -8,14 +8,14 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
-#include "common/install_paths.h"
-#include "common/log.h"
 #include "common/rpc/clock.h"
 #include "common/rpc/http_server.h"
 #include "common/rpc/interfaces.h"
 #include "common/rpc/protocol.h"
 #include "common/rpc/server_process.h"
-#include "common/status_macros.h"
+#include "common/system/install_paths.h"
+#include "common/system/log.h"
+#include "common/system/status_macros.h"
 #include "worker/daemon/coordinator_link.h"
 
 namespace dsv::daemon {

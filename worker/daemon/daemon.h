@@ -6,7 +6,7 @@
 #include "absl/time/time.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/listener.h"
-#include "worker/daemon/rank.h"
+#include "worker/daemon/ranks/rank.h"
 #include "worker/daemon/slots.h"
 
 namespace dsv::daemon {

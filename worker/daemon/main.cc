@@ -3,9 +3,9 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
-#include "common/log.h"
 #include "common/rpc/server_process.h"
-#include "common/version.h"
+#include "common/system/log.h"
+#include "common/system/version.h"
 #include "worker/daemon/daemon.h"
 
 namespace dsv::daemon {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/machine.h"
+#include "common/system/machine.h"
 #include "dsv/v1/job_service.pb.h"
 #include "worker/daemon/gpus.h"
 

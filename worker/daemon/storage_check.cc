@@ -7,10 +7,10 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
 #include "common/rpc/clock.h"
-#include "common/run_layout.h"
-#include "common/status_macros.h"
+#include "common/run/run_layout.h"
+#include "common/system/files.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::daemon {
 namespace {

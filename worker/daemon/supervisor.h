@@ -10,7 +10,7 @@
 #include "dsv/v1/worker_service.pb.h"
 #include "worker/daemon/gpus.h"
 #include "worker/daemon/outbox.h"
-#include "worker/daemon/rank.h"
+#include "worker/daemon/ranks/rank.h"
 #include "worker/daemon/slots.h"
 
 namespace dsv::daemon {

@@ -11,7 +11,7 @@ int64_t DivideRoundingUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace
 
-std::vector<MicroBatch> Balancer::Share(std::vector<Sample> samples) const {
+std::vector<MicroBatch> ClipBalancer::Share(std::vector<Sample> samples) const {
   std::ranges::stable_sort(samples, {}, [&](const Sample& sample) {
     return std::pair(-groups_.cost(sample.clip.shape), sample.clip.shape);
   });
@@ -23,7 +23,8 @@ std::vector<MicroBatch> Balancer::Share(std::vector<Sample> samples) const {
 
 // A round spreads the costliest clips that are left over all groups. Where those run out, a group
 // takes as many of the next size as cost no more.
-Balancer::Shares Balancer::InRounds(const std::vector<Sample>& samples, int64_t most) const {
+ClipBalancer::Shares ClipBalancer::InRounds(const std::vector<Sample>& samples,
+                                            int64_t most) const {
   Shares shares(groups_.count);
   auto next = samples.begin();
   const auto alike = [&] {
@@ -46,7 +47,7 @@ Balancer::Shares Balancer::InRounds(const std::vector<Sample>& samples, int64_t 
 }
 
 // Each clip goes to the group that has the least so far.
-Balancer::Shares Balancer::ByLoad(const std::vector<Sample>& samples, int64_t most) const {
+ClipBalancer::Shares ClipBalancer::ByLoad(const std::vector<Sample>& samples, int64_t most) const {
   using Load = std::pair<double, int>;
   std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
   for (int group = 0; group < groups_.count; ++group) loads.emplace(0, group);

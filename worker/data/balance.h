@@ -22,9 +22,9 @@ struct DataGroups {
   std::function<double(const ClipShape&)> cost;
 };
 
-class Balancer {
+class ClipBalancer {
  public:
-  explicit Balancer(DataGroups groups) : groups_(std::move(groups)) {}
+  explicit ClipBalancer(DataGroups groups) : groups_(std::move(groups)) {}
 
   // This group's passes; every group gets equally many. Groups that do not share weights skip their
   // empty ones, which come first, and have at least one other if there is a sample for each.

@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "attention/sparsity/token_order.h"
+#include "attention/sparsity/selecting/token_order.h"
 #include "attention/sparsity/token_range.h"
-#include "common/job_data.h"
+#include "common/data/job_data.h"
 #include "models/presets.h"
 #include "worker/data/patches.h"
 #include "worker/data/sample_order.h"

@@ -7,7 +7,7 @@
 #include <map>
 #include <utility>
 
-#include "attention/sparsity/token_order.h"
+#include "attention/sparsity/selecting/token_order.h"
 #include "attention/sparsity/token_range.h"
 #include "models/presets.h"
 

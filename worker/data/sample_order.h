@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "common/clip_list.h"
-#include "common/job_data.h"
+#include "common/data/clip_list.h"
+#include "common/data/job_data.h"
 #include "dsv/v1/training_spec.pb.h"
 
 namespace dsv::trainer {

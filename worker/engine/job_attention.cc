@@ -5,8 +5,8 @@
 #include "attention/head_loads.h"
 #include "attention/sparsity/controller.h"
 #include "attention/sparsity/device.h"
-#include "common/job_key.h"
-#include "planner/layout_protos.h"
+#include "common/job/job_key.h"
+#include "planner/live/layout_protos.h"
 
 namespace dsv::trainer {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "attention/exchange/process_group.h"
-#include "common/mesh_shape.h"
+#include "common/job/mesh_shape.h"
 #include "worker/engine/rendezvous.h"
 
 namespace dsv::trainer {

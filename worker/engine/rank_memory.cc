@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "attention/sparsity/device.h"
-#include "common/machine.h"
-#include "planner/job_fit.h"
+#include "common/system/machine.h"
+#include "planner/sizing/job_fit.h"
 #include "worker/engine/device.h"
 #include "worker/io/errors.h"
 
@@ -79,8 +79,8 @@ planner::MemoryPlan RankMemory::PlanFor(int64_t tokens) const {
   return planner::PlanMemory(pass, memory_bytes_);
 }
 
-std::string RankMemory::Remedies() const {
-  return planner::DescribeRemedies(job_, memory_bytes_, plan_);
+std::string RankMemory::MemorySavings() const {
+  return planner::DescribeMemorySavings(job_, memory_bytes_, plan_);
 }
 
 int64_t RankMemory::PredictedPeakBytes() const {

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <string>
 
-#include "planner/memory_model.h"
+#include "planner/sizing/memory_model.h"
 #include "worker/engine/mesh.h"
 
 namespace dsv::trainer {
@@ -26,7 +26,7 @@ class RankMemory {
   planner::MemoryPlan PlanFor(int64_t tokens) const;
 
   // For people; empty if the job needs none.
-  std::string Remedies() const;
+  std::string MemorySavings() const;
   int64_t PredictedPeakBytes() const;  // 0 on the CPU.
   // What another process can take of a GPU while the job trains.
   double SpareBytes() const;

@@ -8,7 +8,7 @@
 
 #include "kernels/fp8.h"
 #include "kernels/self_check.h"
-#include "planner/layout_protos.h"
+#include "planner/live/layout_protos.h"
 #include "worker/io/errors.h"
 
 namespace dsv::trainer {

@@ -18,8 +18,8 @@
 #include "worker/engine/job_attention.h"
 #include "worker/engine/mesh.h"
 #include "worker/engine/runner.h"
-#include "worker/engine/sharded_weights.h"
 #include "worker/engine/tensor_ranks.h"
+#include "worker/engine/weights/sharded_weights.h"
 
 namespace dsv::trainer {
 

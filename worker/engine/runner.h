@@ -15,9 +15,9 @@
 #include <utility>
 #include <vector>
 
-#include "attention/sparsity/token_order.h"
+#include "attention/sparsity/selecting/token_order.h"
 #include "models/model.h"
-#include "planner/memory_model.h"
+#include "planner/sizing/memory_model.h"
 #include "worker/engine/job_attention.h"
 #include "worker/engine/mesh.h"
 #include "worker/engine/offloaded.h"

@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
+#include "common/system/files.h"
 #include "models/stored/safetensors_header.h"
 #include "worker/io/errors.h"
 

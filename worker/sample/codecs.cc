@@ -9,9 +9,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "common/files.h"
-#include "common/install_paths.h"
-#include "common/machine.h"
+#include "common/system/files.h"
+#include "common/system/install_paths.h"
+#include "common/system/machine.h"
 #include "worker/engine/device.h"
 #include "worker/io/errors.h"
 #include "worker/io/safetensors.h"

@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "common/manifest.h"
-#include "common/subprocess.h"
+#include "common/data/manifest.h"
+#include "common/system/subprocess.h"
 #include "dsv/v1/checkpoint.pb.h"
 
 namespace dsv::trainer {

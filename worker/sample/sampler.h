@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "common/manifest.h"
+#include "common/data/manifest.h"
 #include "worker/engine/rank_model.h"
 #include "worker/sample/prompt.h"
 

@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "common/log.h"
-#include "planner/layout_protos.h"
+#include "common/system/log.h"
+#include "planner/live/layout_protos.h"
 #include "worker/io/errors.h"
 #include "worker/train/checkpointer.h"
 #include "worker/train/job_setup.h"
@@ -166,7 +166,7 @@ class Attempt {
     *started.mutable_calibration() = attention.CalibrationMessage();
     if (mesh_.context.size() > 1) *started.mutable_links() = planner::ToProto(attention.links());
     started.set_kept_row_bytes(attention.kept_row_bytes());
-    started.set_memory_remedies(trainer_->memory().Remedies());
+    started.set_memory_savings(trainer_->memory().MemorySavings());
     started.set_predicted_peak_bytes(trainer_->memory().PredictedPeakBytes());
     *started.mutable_mesh() = trainer_->memory().parallel();
     LogInfo("training", {{"from_step", step() + 1},
@@ -189,7 +189,7 @@ class Attempt {
                         {"latency_us", links.latency_seconds * 1e6}});
     }
     LogInfo(attention.Describe());
-    if (!started.memory_remedies().empty()) LogInfo(started.memory_remedies());
+    if (!started.memory_savings().empty()) LogInfo(started.memory_savings());
     Report(event);
   }
 

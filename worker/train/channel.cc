@@ -14,9 +14,9 @@
 #include <thread>
 #include <utility>
 
-#include "common/files.h"
-#include "common/log.h"
-#include "common/printable.h"
+#include "common/system/files.h"
+#include "common/system/log.h"
+#include "common/system/printable.h"
 
 namespace dsv::trainer {
 namespace {

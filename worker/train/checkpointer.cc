@@ -6,9 +6,9 @@
 #include <chrono>
 #include <thread>
 
-#include "common/log.h"
-#include "common/printable.h"
-#include "common/run_layout.h"
+#include "common/run/run_layout.h"
+#include "common/system/log.h"
+#include "common/system/printable.h"
 #include "worker/engine/agreement.h"
 #include "worker/io/errors.h"
 

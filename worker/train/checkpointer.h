@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "common/step_journal.h"
+#include "common/run/step_journal.h"
 #include "dsv/v1/trainer.pb.h"
 #include "worker/checkpoint/checkpoint_writer.h"
 #include "worker/train/channel.h"

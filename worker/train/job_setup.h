@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "common/job_data.h"
+#include "common/data/job_data.h"
 #include "dsv/v1/trainer.pb.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/engine/rank_model.h"

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/job_data.h"
+#include "common/data/job_data.h"
 #include "dsv/v1/checkpoint.pb.h"
 #include "dsv/v1/statistics.pb.h"
 #include "worker/checkpoint/checkpoint.h"
@@ -17,9 +17,9 @@
 #include "worker/data/prefetcher.h"
 #include "worker/data/sample_order.h"
 #include "worker/engine/device.h"
-#include "worker/engine/optimizer.h"
 #include "worker/engine/rank_memory.h"
 #include "worker/engine/rank_model.h"
+#include "worker/engine/weights/optimizer.h"
 #include "worker/train/objective.h"
 
 namespace dsv::trainer {
@@ -67,7 +67,7 @@ class Trainer {
 
   const v1::JobSpec job_;
   Mesh mesh_;
-  Balancer balancer_;
+  ClipBalancer balancer_;
   RankMemory memory_;
   RankModel model_;
   FlowMatching objective_;

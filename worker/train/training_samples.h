@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/subprocess.h"
+#include "common/system/subprocess.h"
 #include "dsv/v1/trainer.pb.h"
 #include "worker/sample/codecs.h"
 #include "worker/sample/sampler.h"

@@ -9,8 +9,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "common/install_paths.h"
-#include "common/status_macros.h"
+#include "common/system/install_paths.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::trainer {
 namespace {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "common/files.h"
-#include "common/subprocess.h"
+#include "common/system/files.h"
+#include "common/system/subprocess.h"
 #include "dsv/v1/trainer.pb.h"
 
 namespace dsv::trainer {

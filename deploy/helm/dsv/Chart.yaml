@@ -2,6 +2,6 @@ apiVersion: v2
 name: dsv
 description: Trains video diffusion transformers with dynamic sparse attention
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.27.0-0"

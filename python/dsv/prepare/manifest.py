@@ -40,7 +40,7 @@ class Bucket(TypedDict):
 
 
 class ClipSummary(TypedDict):
-    """All that admitting a job needs to know. common/manifest.cc works out the same."""
+    """All that admitting a job needs to know. common/data/manifest.cc works out the same."""
 
     fingerprint: str
     training_draws: int

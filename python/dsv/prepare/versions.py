@@ -1,7 +1,7 @@
 """Each list of clips that a folder has published, for the jobs that began with it.
 
 `versions/FINGERPRINT.json` is a manifest without its lists, and `FINGERPRINT.clips` the index that
-common/clip_list.cc reads. Neither changes once written, and only pruning deletes anything.
+common/data/clip_list.cc reads. Neither changes once written, and only pruning deletes anything.
 A run holds its version by a file in `holds/`, and its ranks lock the list of its clips.
 """
 

@@ -1,4 +1,4 @@
-#include "attention/layout/search.h"
+#include "attention/layout/search/search.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -10,9 +10,9 @@
 #include <random>
 #include <set>
 
-#include "attention/layout/home_cut.h"
-#include "attention/layout/hybrid_search.h"
 #include "attention/layout/rebalance.h"
+#include "attention/layout/search/hybrid_search.h"
+#include "attention/layout/search/owner_cut.h"
 
 namespace dsv::layout {
 namespace {
@@ -330,22 +330,24 @@ TEST(SearchTest, LeavesLocalHeadsQueriesOnTheirNodeAndDenseHeadsWhole) {
             0.5 * model.Price(block, UlyssesLayout(12, 8)).bytes_between_nodes);
 }
 
-TEST(HomeCutTest, TakesOnlyHeadsThatSendLessOnNodesOfConsecutiveRanks) {
+TEST(OwnerCutTest, TakesOnlyHeadsThatSendLessOnNodesOfConsecutiveRanks) {
   Topology topology = GpuNodes(8, 4);
-  EXPECT_THAT(HeadsThatSendLessAtHome(H100s(75600, topology), DenseAndLocalHeads(0.55)),
+  EXPECT_THAT(HeadsThatSendLessWithLocalQueries(H100s(75600, topology), DenseAndLocalHeads(0.55)),
               ElementsAre(4, 5, 6, 7, 8, 9, 10, 11));
-  EXPECT_THAT(HeadsThatSendLessAtHome(H100s(75600, topology), DenseAndLocalHeads(1)), IsEmpty());
+  EXPECT_THAT(HeadsThatSendLessWithLocalQueries(H100s(75600, topology), DenseAndLocalHeads(1)),
+              IsEmpty());
   std::swap(topology.ranks[1], topology.ranks[6]);
-  EXPECT_THAT(HeadsThatSendLessAtHome(H100s(75600, topology), DenseAndLocalHeads(0.55)), IsEmpty());
+  EXPECT_THAT(HeadsThatSendLessWithLocalQueries(H100s(75600, topology), DenseAndLocalHeads(0.55)),
+              IsEmpty());
 }
 
-TEST(HomeCutTest, CutsBetweenCellsAndKeepsTheNodesEven) {
+TEST(OwnerCutTest, CutsBetweenCellsAndKeepsTheNodesEven) {
   const std::vector<int> heads = {4, 5, 6, 7, 8, 9, 10, 11};
   for (const int nodes : {2, 3, 5}) {
     for (int64_t tokens = 45000; tokens < 140000; tokens += 7919) {
       const CostModel model = ByContent(tokens, GpuNodes(2 * nodes, 2));
       std::vector<int64_t> groups(nodes);
-      for (const Share& share : CutAtHome(model, DenseAndLocalHeads(0.55), heads)) {
+      for (const Share& share : CutByOwner(model, DenseAndLocalHeads(0.55), heads)) {
         EXPECT_EQ(share.groups.begin % 32, 0);
         groups[share.bin] += share.groups.size();
       }

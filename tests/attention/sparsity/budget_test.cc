@@ -1,4 +1,4 @@
-#include "attention/sparsity/budget.h"
+#include "attention/sparsity/budgeting/budget.h"
 
 #include <gtest/gtest.h>
 

@@ -7,9 +7,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "attention/sparsity/calibration.h"
-#include "attention/sparsity/key_unions.h"
-#include "attention/sparsity/sampled_attention.h"
+#include "attention/sparsity/measuring/calibration.h"
+#include "attention/sparsity/measuring/key_unions.h"
+#include "attention/sparsity/measuring/sampled_attention.h"
 #include "kernels/selection.h"
 #include "tests/attention/sparsity/structured_heads.h"
 

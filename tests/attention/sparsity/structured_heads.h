@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "attention/sparsity/token_order.h"
+#include "attention/sparsity/selecting/token_order.h"
 
 namespace dsv::sparsity {
 

@@ -1,4 +1,4 @@
-#include "attention/sparsity/token_order.h"
+#include "attention/sparsity/selecting/token_order.h"
 
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>

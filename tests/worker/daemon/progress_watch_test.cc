@@ -1,4 +1,4 @@
-#include "worker/daemon/progress_watch.h"
+#include "worker/daemon/ranks/progress_watch.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -6,7 +6,7 @@
 
 #include <fstream>
 
-#include "common/files.h"
+#include "common/system/files.h"
 #include "tests/support/mutation.h"
 #include "tests/support/scratch_folder.h"
 #include "worker/io/errors.h"

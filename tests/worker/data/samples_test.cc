@@ -144,9 +144,9 @@ TEST(SampleOrderTest, OnlyBatchesOfClipsThatDifferMuchAreBucketed) {
 }
 
 // A clip costs the square of its frames.
-Balancer Groups(int count, int own, bool share_weights, int micro_batch_size) {
-  return Balancer({count, own, share_weights, micro_batch_size,
-                   [](const ClipShape& shape) { return shape.frames * shape.frames; }});
+ClipBalancer Groups(int count, int own, bool share_weights, int micro_batch_size) {
+  return ClipBalancer({count, own, share_weights, micro_batch_size,
+                       [](const ClipShape& shape) { return shape.frames * shape.frames; }});
 }
 
 void ExpectEachSampleOnce(const std::vector<Sample>& samples, int groups, bool share_weights) {

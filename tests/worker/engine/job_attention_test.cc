@@ -4,8 +4,8 @@
 #include <gtest/gtest.h>
 
 #include "attention/sparsity/controller.h"
-#include "common/job_spec.h"
-#include "planner/layout_protos.h"
+#include "common/job/job_spec.h"
+#include "planner/live/layout_protos.h"
 
 namespace dsv::trainer {
 namespace {

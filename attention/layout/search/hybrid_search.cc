@@ -1,0 +1,289 @@
+#include "attention/layout/search/hybrid_search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <string>
+#include <utility>
+
+namespace dsv::layout {
+namespace {
+
+// Assignments times heads times ranks: about a millisecond of pricing.
+constexpr double kExhaustiveLimit = 1e5;
+// Larger groups have too many grids to price them all, so a rough estimate picks a few.
+constexpr int kMostRanksForEveryGrid = 16;
+constexpr size_t kShortlisted = 2;
+
+// Spreads weighted heads over columns of unequal pace, to make the last column finish early.
+class ColumnPacker {
+ public:
+  ColumnPacker(const std::vector<double>& weights, const std::vector<double>& paces)
+      : weights_(weights), paces_(paces), loads_(paces.size()), column_of_(weights.size()) {}
+
+  std::vector<int> Run() {
+    PlaceHeaviestFirst();
+    for (int round = 0; round < 2 * heads() && RelieveSlowest(); ++round) {
+    }
+    return column_of_;
+  }
+
+ private:
+  int heads() const { return static_cast<int>(weights_.size()); }
+  int columns() const { return static_cast<int>(paces_.size()); }
+  double Finish(int column, double added) const {
+    return (loads_[column] + added) * paces_[column];
+  }
+
+  int SoonestColumn(double added) const {
+    int best = 0;
+    for (int column = 1; column < columns(); ++column) {
+      if (Finish(column, added) < Finish(best, added)) best = column;
+    }
+    return best;
+  }
+
+  void PlaceHeaviestFirst() {
+    std::vector<int> order(heads());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, [&](int a, int b) { return weights_[a] > weights_[b]; });
+    for (const int head : order) {
+      column_of_[head] = SoonestColumn(weights_[head]);
+      loads_[column_of_[head]] += weights_[head];
+    }
+  }
+
+  void Move(int head, int column) {
+    loads_[column_of_[head]] -= weights_[head];
+    loads_[column] += weights_[head];
+    column_of_[head] = column;
+  }
+
+  // Makes the best move or swap out of the slowest column. False if none helps.
+  bool RelieveSlowest() {
+    int slowest = 0;
+    for (int column = 1; column < columns(); ++column) {
+      if (Finish(column, 0) > Finish(slowest, 0)) slowest = column;
+    }
+    struct Change {
+      int head = -1;
+      int column = -1;
+      int partner = -1;
+    } best;
+    double best_finish = Finish(slowest, 0) * (1 - 1e-9);
+    const auto consider = [&](Change change, double weight) {
+      const double finish = std::max(Finish(slowest, -weight), Finish(change.column, weight));
+      if (change.column == slowest || finish >= best_finish) return;
+      best = change;
+      best_finish = finish;
+    };
+    for (int head = 0; head < heads(); ++head) {
+      if (column_of_[head] != slowest) continue;
+      consider({head, SoonestColumn(weights_[head])}, weights_[head]);
+      for (int partner = 0; partner < heads(); ++partner) {
+        consider({head, column_of_[partner], partner}, weights_[head] - weights_[partner]);
+      }
+    }
+    if (best.head < 0) return false;
+    Move(best.head, best.column);
+    if (best.partner >= 0) Move(best.partner, slowest);
+    return true;
+  }
+
+  const std::vector<double>& weights_;
+  const std::vector<double>& paces_;
+  std::vector<double> loads_;
+  std::vector<int> column_of_;
+};
+
+std::string Describe(const Grid& grid) {
+  if (grid.rows == 1) return "whole heads";
+  if (grid.columns == 1) return "sequence-wise";
+  return "hybrid of " + std::to_string(grid.columns) + " head-wise by " +
+         std::to_string(grid.rows) + " sequence-wise, " +
+         (grid.heads_inside ? "heads" : "sequence") + " inside";
+}
+
+struct Dealt {
+  Grid grid;
+  std::vector<int> column_of;
+  double least_seconds = 0;
+  double rough_seconds = 0;
+};
+
+class GridSearch {
+ public:
+  GridSearch(const Grid& grid, Candidates& candidates)
+      : grid_(grid),
+        candidates_(candidates),
+        paces_(grid.columns),
+        busiest_(grid.columns),
+        on_node_(grid.columns),
+        crossing_queries_(grid.columns) {
+    const CostModel& model = candidates.model();
+    for (int row = 0; row < grid.rows; ++row) {
+      const double share =
+          model.QueryShare(ShardFraction(row, grid.rows), ShardFraction(row + 1, grid.rows));
+      if (share > widest_share_) {
+        widest_share_ = share;
+        widest_row_ = row;
+      }
+      for (int column = 0; column < grid.columns; ++column) {
+        const double slowdown = model.slowdown(grid.RankAt(row, column));
+        if (share * slowdown <= paces_[column]) continue;
+        paces_[column] = share * slowdown;
+        busiest_[column] = {share, slowdown};
+      }
+    }
+    for (int column = 0; column < grid.columns; ++column) {
+      on_node_[column] = model.nodes().NodeOf(grid.RankAt(widest_row_, column)) == node();
+    }
+    for (const int rank : model.nodes().Members(node())) {
+      const int row = grid.heads_inside ? rank / grid.columns : rank % grid.rows;
+      const int column = grid.heads_inside ? rank % grid.columns : rank / grid.rows;
+      const auto is_here = [&](int holder) { return model.nodes().NodeOf(holder) == node(); };
+      if (!is_here(row * grid.columns) || !is_here((row + 1) * grid.columns - 1)) {
+        crossing_queries_[column] += 1.0 / grid.rows;
+      }
+    }
+    for (const HeadLoad& head : candidates.block()) {
+      key_traffic_.push_back(std::min(1.0, model.SelectiveTraffic(head, widest_share_)));
+    }
+  }
+
+  // Adds the ways of dealing the heads that balance best.
+  void Deal(std::vector<Dealt>& dealt) const {
+    const auto add = [&](const std::vector<int>& column_of) {
+      const Times times = TimesOf(column_of);
+      dealt.push_back(
+          {grid_, column_of, times.least(), times.compute + times.keys + times.queries});
+    };
+    std::vector<double> weights;
+    for (const HeadLoad& head : candidates_.block()) {
+      weights.push_back(candidates_.model().ShareSeconds(head, widest_share_) / widest_share_);
+    }
+    const std::vector<int> by_compute = ColumnPacker(weights, paces_).Run();
+    add(by_compute);
+
+    // Balancing compute alone can pile many light heads, and their traffic, on one column.
+    const double fetch_seconds =
+        candidates_.model().FetchSeconds(0) + candidates_.model().CrossingSeconds(0);
+    for (size_t head = 0; head < weights.size(); ++head) {
+      weights[head] += fetch_seconds * (1 + key_traffic_[head] / widest_share_);
+    }
+    const std::vector<int> with_traffic = ColumnPacker(weights, paces_).Run();
+    if (with_traffic != by_compute) add(with_traffic);
+  }
+
+  void EnterAllIfFew() {
+    const auto heads = static_cast<double>(key_traffic_.size());
+    if (std::pow(grid_.columns, heads) * heads * candidates_.model().ranks() <= kExhaustiveLimit) {
+      std::vector<int> none_placed;
+      EnterEveryCompletion(none_placed);
+    }
+  }
+
+ private:
+  struct Times {
+    double compute = 0;
+    double keys = 0;
+    double queries = 0;  // Roughly, and only between nodes.
+
+    // No layout that starts with these heads is faster.
+    double least() const { return std::max(compute, keys); }
+  };
+
+  int node() const { return candidates_.model().nodes().NodeOf(grid_.RankAt(widest_row_, 0)); }
+
+  // For the heads dealt so far.
+  Times TimesOf(const std::vector<int>& column_of) const {
+    std::vector<double> compute(grid_.columns);
+    std::vector<double> traffic(grid_.columns);
+    const double crossing = candidates_.model().CrossingSeconds(node());
+    Times times;
+    for (size_t head = 0; head < column_of.size(); ++head) {
+      const int column = column_of[head];
+      const auto [share, slowdown] = busiest_[column];
+      compute[column] +=
+          slowdown * candidates_.model().ShareSeconds(candidates_.block()[head], share);
+      traffic[column] +=
+          key_traffic_[head] * candidates_.model().FetchSeconds(grid_.RankAt(widest_row_, column));
+      if (on_node_[column]) times.keys += key_traffic_[head] * crossing;
+      times.queries += crossing_queries_[column] * crossing;
+    }
+    times.compute = std::ranges::max(compute);
+    times.keys += std::ranges::max(traffic);
+    return times;
+  }
+
+  void Enter(const std::vector<int>& column_of) {
+    if (!candidates_.CouldBeBest(TimesOf(column_of).least())) return;
+    candidates_.Enter(HybridLayout(grid_, column_of), Describe(grid_));
+  }
+
+  void EnterEveryCompletion(std::vector<int>& column_of) {
+    if (column_of.size() == key_traffic_.size()) return Enter(column_of);
+    if (!candidates_.CouldBeBest(TimesOf(column_of).least())) return;
+    for (int column = 0; column < grid_.columns; ++column) {
+      column_of.push_back(column);
+      EnterEveryCompletion(column_of);
+      column_of.pop_back();
+    }
+  }
+
+  Grid grid_;
+  Candidates& candidates_;
+  // By column, of the rank that takes longest: its share of the queries times its slowdown, and the
+  // two.
+  std::vector<double> paces_;
+  std::vector<std::pair<double, double>> busiest_;
+  std::vector<bool> on_node_;             // By column: whether its widest row is on node().
+  std::vector<double> crossing_queries_;  // By column: the share that node() takes from others.
+  std::vector<double> key_traffic_;
+  int widest_row_ = 0;
+  double widest_share_ = 0;
+};
+
+}  // namespace
+
+BlockLayout HybridLayout(const Grid& grid, const std::vector<int>& column_of_head) {
+  BlockLayout items;
+  items.reserve(column_of_head.size() * grid.rows);
+  for (int head = 0; head < std::ssize(column_of_head); ++head) {
+    for (int row = 0; row < grid.rows; ++row) {
+      items.push_back({.head = head,
+                       .rank = grid.RankAt(row, column_of_head[head]),
+                       .begin = ShardFraction(row, grid.rows),
+                       .end = ShardFraction(row + 1, grid.rows)});
+    }
+  }
+  return items;
+}
+
+void SearchHybrids(Candidates& candidates) {
+  const int ranks = candidates.model().ranks();
+  std::vector<Grid> grids;
+  for (int rows = 1; rows <= ranks; ++rows) {
+    if (ranks % rows != 0) continue;
+    grids.push_back({ranks / rows, rows, /*heads_inside=*/true});
+    if (rows > 1 && rows < ranks) grids.push_back({ranks / rows, rows, /*heads_inside=*/false});
+  }
+  std::vector<Dealt> dealt;
+  for (const Grid& grid : grids) GridSearch(grid, candidates).Deal(dealt);
+  const bool few = ranks <= kMostRanksForEveryGrid;
+  if (!few) {
+    std::ranges::stable_sort(dealt, {}, &Dealt::rough_seconds);
+    dealt.resize(std::min(dealt.size(), kShortlisted));
+  }
+  for (const Dealt& each : dealt) {
+    if (!candidates.CouldBeBest(each.least_seconds)) continue;
+    candidates.Enter(HybridLayout(each.grid, each.column_of), Describe(each.grid));
+  }
+  // Whatever the estimates, nothing is worse than where a job starts.
+  candidates.Enter(UlyssesLayout(static_cast<int>(candidates.block().size()), ranks),
+                   "whole heads");
+  if (!few) return;
+  for (const Grid& grid : grids) GridSearch(grid, candidates).EnterAllIfFew();
+}
+
+}  // namespace dsv::layout

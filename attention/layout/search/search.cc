@@ -1,0 +1,22 @@
+#include "attention/layout/search/search.h"
+
+#include "attention/layout/search/hybrid_search.h"
+#include "attention/layout/search/split_search.h"
+
+namespace dsv::layout {
+
+BlockPlan BestLayout(const CostModel& model, const BlockLoad& block) {
+  Candidates candidates(model, block);
+  // Splits usually win, and a strong leader lets most hybrids be dismissed without pricing.
+  SearchSplits(candidates);
+  SearchHybrids(candidates);
+  return candidates.TakeBest();
+}
+
+BlockPlan BestWholeHeadHybrid(const CostModel& model, const BlockLoad& block) {
+  Candidates candidates(model, block);
+  SearchHybrids(candidates);
+  return candidates.TakeBest();
+}
+
+}  // namespace dsv::layout

@@ -1,0 +1,107 @@
+#include "attention/sparsity/budgeting/budget.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <queue>
+
+namespace dsv::sparsity {
+namespace {
+
+// Raising one head's density.
+struct Raise {
+  double gain_per_density = 0;
+  size_t head = 0;
+  HeadBudget to;
+
+  // Ties go to the lower head.
+  bool operator<(const Raise& other) const {
+    return gain_per_density != other.gain_per_density ? gain_per_density < other.gain_per_density
+                                                      : head > other.head;
+  }
+};
+
+// It looks past the next point, since a curve need not be concave and going dense is a jump.
+std::optional<Raise> BestRaise(size_t head, const KeptCurve& curve, double from, double spare,
+                               SparseRange range) {
+  std::optional<Raise> best;
+  const auto consider = [&](HeadBudget to) {
+    if (to.density <= from) return;
+    const double gain = (to.Kept(curve) - curve.At(from)) / (to.density - from);
+    if (!best || gain > best->gain_per_density) best = Raise{gain, head, to};
+  };
+  const double most = std::min(range.most, from + spare);
+  for (int point = 0; point < KeptCurve::kPoints; ++point) {
+    const double density = KeptCurve::PointDensity(point);
+    consider({.density = std::min(density, most), .dense = false});
+    if (density >= most) break;
+  }
+  if (range.most < 1 && 1 - from <= spare) consider({});
+  return best;
+}
+
+// From the least density, makes the best raise again and again, until `spare` density is spent or
+// the heads keep `wanted` between them.
+std::vector<HeadBudget> RaiseGreedily(std::span<const KeptCurve> curves, SparseRange range,
+                                      double spare, double wanted) {
+  std::vector<HeadBudget> budgets(curves.size(), {.density = range.least, .dense = false});
+  std::priority_queue<Raise> raises;
+  const auto offer = [&](size_t head) {
+    if (const auto raise = BestRaise(head, curves[head], budgets[head].density, spare, range)) {
+      raises.push(*raise);
+    }
+  };
+  for (size_t head = 0; head < curves.size(); ++head) {
+    wanted -= curves[head].At(range.least);
+    offer(head);
+  }
+
+  constexpr double kRounding = 1e-12;
+  while (!raises.empty() && spare > kRounding && wanted > kRounding) {
+    Raise raise = raises.top();
+    raises.pop();
+    const KeptCurve& curve = curves[raise.head];
+    HeadBudget& budget = budgets[raise.head];
+    if (const double enough = budget.Kept(curve) + wanted; raise.to.Kept(curve) > enough) {
+      const double density = curve.DensityFor(enough);
+      if (density > budget.density && density <= range.most) raise.to = {density, false};
+    }
+    const double cost = raise.to.density - budget.density;
+    if (cost <= spare + kRounding) {
+      spare -= cost;
+      wanted -= raise.to.Kept(curve) - budget.Kept(curve);
+      budget = raise.to;
+    }
+    offer(raise.head);
+  }
+  return budgets;
+}
+
+}  // namespace
+
+std::vector<HeadBudget> SpendBudget(std::span<const KeptCurve> curves, double mean_density,
+                                    SparseRange range) {
+  if (range.least > range.most || (mean_density >= 1 && range.most < 1)) {
+    return std::vector<HeadBudget>(curves.size());
+  }
+  const auto heads = static_cast<double>(curves.size());
+  return RaiseGreedily(curves, range, (mean_density - range.least) * heads, INFINITY);
+}
+
+std::vector<HeadBudget> KeepOnAverage(std::span<const KeptCurve> curves, double mean_kept,
+                                      SparseRange range) {
+  if (range.least > range.most) return std::vector<HeadBudget>(curves.size());
+  return RaiseGreedily(curves, range, INFINITY, mean_kept * static_cast<double>(curves.size()));
+}
+
+std::vector<HeadBudget> KeepMass(std::span<const KeptCurve> curves, double mass,
+                                 SparseRange range) {
+  std::vector<HeadBudget> budgets(curves.size());
+  for (size_t head = 0; head < curves.size(); ++head) {
+    const double density = std::max(range.least, curves[head].DensityFor(mass));
+    if (density <= range.most) budgets[head] = {.density = density, .dense = false};
+  }
+  return budgets;
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,232 @@
+#include "attention/sparsity/measuring/calibration.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/grad_mode.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cctype>
+#include <cmath>
+#include <cstdlib>
+#include <ctime>
+#include <fstream>
+#include <functional>
+#include <iomanip>
+#include <optional>
+
+#include "attention/sparsity/density.h"
+#include "attention/sparsity/device.h"
+#include "attention/sparsity/selecting/attention.h"
+#include "attention/sparsity/selecting/scorer.h"
+#include "kernels/selection.h"
+#include "kernels/self_check.h"
+
+namespace dsv::sparsity {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Raise it when the file's format changes, or a kernel does.
+constexpr int kCacheVersion = 5;
+
+// Near the job's size, large enough to fill the device, and small enough to be quick.
+int64_t ProbeTokens(const Options& options) {
+  const auto tokens = static_cast<int64_t>(std::bit_ceil<uint64_t>(options.max_tokens));
+  return options.device.is_cpu() ? std::clamp<int64_t>(tokens, 1024, 2048)
+                                 : std::clamp<int64_t>(tokens, 4096, 16384);
+}
+
+double ThreadSeconds() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
+
+// The best of a few runs after a warm-up. A CPU is timed by the thread's own clock, which other
+// programs disturb far less than they do the wall's.
+double BestSeconds(at::Device device, const std::function<at::Tensor()>& work) {
+  work();
+  double best = INFINITY;
+  for (int run = 0; run < 3; ++run) {
+    Stopwatch stopwatch(device);
+    const double start = ThreadSeconds();
+    stopwatch.Time(work);
+    best = std::min(best, device.is_cpu() ? ThreadSeconds() - start : stopwatch.Seconds());
+  }
+  return best;
+}
+
+Options WithHeads(Options options, int64_t heads) {
+  options.blocks = 1;
+  options.heads = heads;
+  // The window costs what the predictor does.
+  if (options.selector == Selector::kWindow) options.selector = Selector::kLowRank;
+  return options;
+}
+
+// Times the first `queries` of some heads.
+class Probe {
+ public:
+  // `rows` is the queries, keys, values and output gradient, [4, 1, tokens, heads, head_dim].
+  Probe(const Options& options, const at::Tensor& rows, int64_t queries)
+      : options_(WithHeads(options, rows.size(3))),
+        key_(rows[1].transpose(1, 2)),
+        value_(rows[2].transpose(1, 2)),
+        predictor_(options_),
+        scorer_(options_, &predictor_) {
+    const int64_t held =
+        options.grouping == Grouping::kContent
+            ? std::min(kernels::CeilDiv(queries, kernels::kCell) * kernels::kCell, key_.size(2))
+            : queries;
+    queries_ = {rows[0].narrow(1, 0, held).transpose(1, 2), {{0, held}}, {{0, queries}}};
+    gradient_ = rows[3].narrow(1, 0, held).transpose(1, 2);
+    scoring_ = Score();
+  }
+
+  double AttentionSeconds(AttentionState state) const {
+    return BestSeconds(options_.device, [&] {
+      const at::Tensor output = Attend(queries_.rows, key_, value_, state);
+      return AttendBackward(gradient_, queries_.rows, key_, value_, output, state).query;
+    });
+  }
+
+  double SparseSeconds(int64_t key_count) const {
+    return AttentionSeconds({.pattern = Select(key_count)});
+  }
+
+  double SelectionSeconds(int64_t key_count) const {
+    return BestSeconds(options_.device, [&] { return Select(key_count).selection; });
+  }
+
+  // Projecting and grouping, which grow only with the tokens.
+  double GroupingSeconds() const {
+    return BestSeconds(options_.device, [&] { return Score().query_means; });
+  }
+
+ private:
+  Scoring Score() const {
+    const HeadSet all = HeadSet::Consecutive(0, 0, options_.heads);
+    return scorer_.Score(all, queries_, scorer_.KeyFeatures(all, key_), {.frames = key_.size(2)},
+                         options_.group_size);
+  }
+
+  kernels::SparsePattern Select(int64_t key_count) const {
+    return SelectPattern(scoring_, queries_, std::vector<int64_t>(options_.heads, key_count),
+                         {key_.size(2), options_.group_size, options_.tail});
+  }
+
+  Options options_;
+  at::Tensor key_, value_, gradient_;
+  Predictor predictor_;
+  Scorer scorer_;
+  Queries queries_;
+  Scoring scoring_;
+};
+
+std::string CacheName(const Options& options) {
+  std::string name = c10::str("v", kCacheVersion, "-", DeviceName(options.device), "-",
+                              options.dtype, "-dim", options.head_dim, "-group", options.group_size,
+                              "-tokens", ProbeTokens(options), options.tail ? "-tail" : "",
+                              options.grouping == Grouping::kContent ? "-content" : "",
+                              options.selector == Selector::kFullRank ? "-full" : "");
+  if (options.device.is_cpu()) name += c10::str("-threads", at::get_num_threads());
+  std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
+  return name;
+}
+
+std::optional<Costs> Read(const fs::path& path) {
+  Costs costs;
+  std::ifstream file(path);
+  file >> costs.dense_seconds_per_pair >> costs.sparse_seconds_per_pair >>
+      costs.selection_seconds_per_pair >> costs.sparse_seconds_per_query >>
+      costs.sparse_seconds_per_key;
+  const bool whole = file.get() == '\n';
+  if (!whole || costs.dense_seconds_per_pair <= 0 || costs.sparse_seconds_per_pair <= 0) {
+    return std::nullopt;
+  }
+  return costs;
+}
+
+void StoreIfFirst(const fs::path& path, const Costs& costs) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  const fs::path draft = c10::str(path.string(), ".", getpid(), "-", gettid());
+  std::ofstream(draft) << std::setprecision(17) << costs.dense_seconds_per_pair << ' '
+                       << costs.sparse_seconds_per_pair << ' ' << costs.selection_seconds_per_pair
+                       << ' ' << costs.sparse_seconds_per_query << ' '
+                       << costs.sparse_seconds_per_key << '\n';
+  fs::create_hard_link(draft, path, ignored);  // Unlike a rename, it leaves an earlier file alone.
+  if (!Read(path)) fs::rename(draft, path, ignored);
+  fs::remove(draft, ignored);
+}
+
+}  // namespace
+
+Costs MeasureCosts(const Options& options) {
+  const at::NoGradGuard no_gradients;
+  const int64_t heads = options.device.is_cpu() ? 2 : 8;
+  const KeyGeometry geometry = {ProbeTokens(options), options.group_size, options.tail};
+  const at::Tensor rows = at::randn({4, 1, geometry.tokens, heads, options.head_dim},
+                                    at::detail::createCPUGenerator(1), at::kFloat)
+                              .to(options.device, options.dtype);
+  const Probe whole(options, rows, geometry.tokens);
+
+  const auto queries = static_cast<double>(heads * geometry.tokens);
+  const double pairs = queries * static_cast<double>(geometry.tokens);
+  const int64_t few = geometry.KeyCount(0.125);
+  const int64_t many = geometry.KeyCount(0.5);
+  const double few_seconds = whole.SparseSeconds(few);
+  const double many_seconds = whole.SparseSeconds(many);
+  // A line through the two, kept rising and above the origin whatever the noise.
+  const double through_origin = many_seconds / geometry.Density(many);
+  const double slope =
+      std::clamp((many_seconds - few_seconds) / (geometry.Density(many) - geometry.Density(few)),
+                 through_origin / 16, through_origin);
+
+  // The same rows as one long head, of which one group takes only its own keys.
+  const Probe part(options, rows.view({4, 1, -1, 1, options.head_dim}), options.group_size);
+  const double part_seconds = part.GroupingSeconds() + part.SelectionSeconds(options.group_size) +
+                              part.SparseSeconds(options.group_size);
+  return {
+      .dense_seconds_per_pair = whole.AttentionSeconds({}) / pairs,
+      .sparse_seconds_per_pair = slope / pairs,
+      .selection_seconds_per_pair = whole.SelectionSeconds(few) / pairs,
+      .sparse_seconds_per_query =
+          ((through_origin - slope) * geometry.Density(many) + whole.GroupingSeconds()) / queries,
+      .sparse_seconds_per_key = part_seconds / queries};
+}
+
+Costs CachedCosts(const Options& options, const fs::path& folder) {
+  const fs::path path = folder / CacheName(options);
+  if (const auto stored = Read(path)) return *stored;
+  const Costs measured = MeasureCosts(options);
+  StoreIfFirst(path, measured);
+  return Read(path).value_or(measured);
+}
+
+void CheckKernelsOnce(const Options& options, const fs::path& folder) {
+  if (options.device.is_cpu() || options.dtype != at::kBFloat16) return;
+  const fs::path passed = folder / (CacheName(options) + "-checked");
+  std::error_code ignored;
+  if (fs::exists(passed, ignored)) return;
+  kernels::CheckKernels(options.device, options.head_dim, options.group_size);
+  if (options.may_halve_groups)
+    kernels::CheckKernels(options.device, options.head_dim, options.group_size / 2);
+  fs::create_directories(folder, ignored);
+  std::ofstream(passed).flush();
+}
+
+fs::path CalibrationFolder() {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return fs::path(value != nullptr ? value : "");
+  };
+  fs::path cache = variable("XDG_CACHE_HOME");
+  if (cache.empty()) cache = variable("HOME") / ".cache";
+  return cache / "dsv" / "calibration";
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,89 @@
+#include "attention/sparsity/measuring/error_profile.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace dsv::sparsity {
+namespace {
+
+// Every third point of a curve is measured.
+constexpr int kStride = 3;
+constexpr int kMeasured = (KeptCurve::kPoints - 1) / kStride + 1;
+// What all bands together weigh in one band's curves.
+constexpr double kPooledWeight = 0.1;
+
+// `shares` are the squared errors at the measured points. Their fourth roots lie nearly on a line.
+KeptCurve Interpolate(const double* shares) {
+  KeptCurve curve;
+  for (int point = 0; point < KeptCurve::kPoints; ++point) {
+    const int below = std::min(point / kStride, kMeasured - 2);
+    const double root = std::lerp(std::pow(shares[below], 0.25), std::pow(shares[below + 1], 0.25),
+                                  static_cast<double>(point - below * kStride) / kStride);
+    curve.kept[point] = KeptCurve::Rounded(1 - std::pow(root, 4));
+  }
+  return curve;
+}
+
+// `sums` is [blocks, heads, 1 + densities].
+std::vector<KeptCurve> CurvesOf(const at::Tensor& sums, bool of_own_output = false) {
+  const at::Tensor outputs = sums.narrow(2, 0, 1);
+  if (!outputs.any().item<bool>()) return {};
+  const at::Tensor shares = (sums.slice(2, 1) / (of_own_output ? outputs : outputs.mean(1, true)))
+                                .nan_to_num(0, 0, 0)
+                                .contiguous();
+  std::vector<KeptCurve> curves;
+  for (int64_t first = 0; first < shares.numel(); first += kMeasured) {
+    curves.push_back(Interpolate(shares.const_data_ptr<double>() + first));
+  }
+  return curves;
+}
+
+}  // namespace
+
+ErrorProfile::ErrorProfile(const Options& options)
+    : sums_(at::zeros({kNoiseBands, options.blocks, options.heads, 1 + kMeasured},
+                      at::device(options.device).dtype(at::kDouble))),
+      latest_(at::zeros(sums_.sizes(), at::kDouble)),
+      smoothed_(at::zeros_like(latest_)) {}
+
+std::vector<double> ErrorProfile::Densities() {
+  std::vector<double> densities(kMeasured);
+  for (int i = 0; i < kMeasured; ++i) densities[i] = KeptCurve::PointDensity(i * kStride);
+  return densities;
+}
+
+void ErrorProfile::Add(const HeadSet& heads, int64_t tokens, std::span<const double> noise_levels,
+                       const at::Tensor& squared_errors) {
+  for (int64_t clip = 0; clip < squared_errors.size(0); ++clip) {
+    const int band = noise_levels.empty() ? 0 : NoiseBand(noise_levels[clip]);
+    sums_[band][heads.block]
+        .narrow(0, heads.heads.front(), heads.size())
+        .add_(squared_errors[clip], std::pow(static_cast<double>(tokens), 2));
+  }
+}
+
+void ErrorProfile::Finish(double decay) {
+  latest_.copy_(sums_);
+  sums_.zero_();
+  latest_.masked_fill_(latest_.isfinite().all(-1, true).logical_not(), 0);
+  smoothed_.mul_(decay).add_(latest_);
+}
+
+at::Tensor ErrorProfile::Smoothed(int band) const {
+  const at::Tensor pooled = smoothed_.sum(0);
+  return band == kAnyNoise ? pooled : smoothed_[band] + kPooledWeight * pooled;
+}
+
+std::vector<KeptCurve> ErrorProfile::Curves(int band) const { return CurvesOf(Smoothed(band)); }
+
+std::vector<KeptCurve> ErrorProfile::LatestCurves(int band) const {
+  return CurvesOf(latest_[band]);
+}
+
+std::vector<KeptCurve> ErrorProfile::OwnCurves(int band) const {
+  return CurvesOf(Smoothed(band), /*of_own_output=*/true);
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,158 @@
+#include "attention/sparsity/measuring/sampled_attention.h"
+
+#include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <set>
+
+#include "attention/sparsity/device.h"
+#include "kernels/selection.h"
+
+namespace dsv::sparsity {
+
+QuerySample QuerySample::Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
+                              int64_t group_size) {
+  // The engine and the seed sequence are the same in every standard library; distributions are not.
+  std::seed_seq seeds{seed, seed >> 32, static_cast<uint64_t>(step), static_cast<uint64_t>(block)};
+  std::mt19937_64 random(seeds);
+  const auto below = [&](int64_t bound) { return static_cast<int64_t>(random() % bound); };
+
+  const int64_t all_groups = kernels::CeilDiv(tokens, group_size);
+  std::set<int64_t> groups;
+  while (std::ssize(groups) < std::min(kGroups, all_groups)) groups.insert(below(all_groups));
+
+  QuerySample sample;
+  const int64_t half = group_size / 2;
+  for (const int64_t group : groups) {
+    const int64_t start = group * group_size;
+    const int64_t first = start + below(std::min(group_size, tokens - start)) / half * half;
+    for (int64_t i = 0; i < kQueriesPerGroup; ++i) {
+      sample.queries.push_back(first + below(std::min(half, tokens - first)));
+    }
+  }
+  return sample;
+}
+
+SampledAttention::SampledAttention(const QuerySample& sample, const at::Tensor& queries,
+                                   const at::Tensor& keys, const at::Tensor& order)
+    : keys_(keys) {
+  const at::Tensor places = Upload(sample.queries, queries.device());
+  scaled_queries_ = (order.defined() ? kernels::InOrder(queries, order.index_select(2, places))
+                                     : queries.index_select(2, places)) /
+                    std::sqrt(queries.size(3));
+  at::Tensor logits =
+      HeadMatmul(scaled_queries_, keys.mT()).to(at::toOpMathType(keys.scalar_type()));
+  log_sum_exp_ = logits.logsumexp(-1, true);
+  probabilities_ =
+      logits.sub_(log_sum_exp_).exp_().unflatten(2, {-1, QuerySample::kQueriesPerGroup});
+  for (size_t i = 0; i < sample.queries.size(); i += QuerySample::kQueriesPerGroup) {
+    anchors_.push_back(sample.queries[i]);
+  }
+}
+
+at::Tensor SampledAttention::Sparsity() const {
+  constexpr double kCriticalMass = 0.9;
+  constexpr int64_t kSortedPerGroup = 2;  // Sorting is the profile's main cost.
+  const at::Tensor sorted =
+      std::get<0>(probabilities_.narrow(3, 0, kSortedPerGroup).sort(-1, /*descending=*/true));
+  const at::Tensor critical = (sorted.cumsum(-1) < kCriticalMass).sum(-1) + 1;
+  return 1 - critical.to(at::kDouble).mean({2, 3}) / probabilities_.size(-1);
+}
+
+at::Tensor SampledAttention::Ranking(const Scoring& scoring, int64_t group_size) const {
+  const at::Device device = probabilities_.device();
+  const int64_t runs_per_group = group_size / kernels::kQueryRun;
+  std::vector<int64_t> groups;
+  std::vector<int64_t> runs;
+  for (const int64_t anchor : anchors_) {
+    groups.push_back(anchor / group_size);
+    const int64_t first = groups.back() * runs_per_group;
+    const int64_t end = std::min(first + runs_per_group, scoring.query_means.size(2));
+    for (int64_t run = first; run < end; ++run) runs.push_back(run);
+  }
+
+  // As kernels::SelectKeys does: own tokens, then scores to eight bits, then by index.
+  const at::Tensor& known = scoring.groups.query_places;
+  const at::Tensor places = known.defined()
+                                ? known.unsqueeze(2)
+                                : at::arange(keys_.size(2), at::device(device).dtype(at::kLong));
+  const at::Tensor own = places.floor_divide(group_size) == Upload(groups, device).unsqueeze(1);
+  const at::Tensor scores =
+      kernels::GroupScores(scoring.query_means.index_select(2, Upload(runs, device)), scoring.keys,
+                           group_size, scoring.scale);
+  if (scoring.key_weights.defined()) scores.mul_(scoring.key_weights.unsqueeze(2));
+  const at::Tensor levels =
+      scores.to(at::kFloat)
+          .view(at::kInt)
+          .bitwise_right_shift(16)
+          .clamp_(kernels::kLowestScoreBits, kernels::kLowestScoreBits + kernels::kScoreLevels - 2)
+          .to(at::kShort)
+          .masked_fill_(own, INT16_MAX);
+  return levels.argsort(/*stable=*/true, -1, /*descending=*/true);
+}
+
+at::Tensor SampledAttention::KeptMass(const at::Tensor& ranking,
+                                      const KeyGeometry& geometry) const {
+  std::vector<int64_t> last_kept(KeptCurve::kPoints);
+  for (int point = 0; point < KeptCurve::kPoints; ++point) {
+    last_kept[point] = geometry.KeyCount(KeptCurve::PointDensity(point)) - 1;
+  }
+  return probabilities_.mean(3)
+      .gather(-1, ranking)
+      .mean(2)
+      .cumsum(-1)
+      .index_select(-1, Upload(last_kept, ranking.device()));
+}
+
+at::Tensor SampledAttention::SquaredErrors(const at::Tensor& ranking, const at::Tensor& values,
+                                           const at::Tensor& key_order, const KeyGeometry& geometry,
+                                           const std::vector<double>& densities) const {
+  using kernels::kKeyRun;
+  const at::ScalarType wide = probabilities_.scalar_type();
+  const at::Tensor weights = probabilities_.to(values.scalar_type());
+  const at::Tensor exact = HeadMatmul(weights.flatten(2, 3), values).to(wide);
+  const at::Tensor ranks =
+      at::empty_like(ranking, at::kInt)
+          .scatter_(
+              -1, ranking,
+              at::arange(geometry.tokens, ranking.options().dtype(at::kInt)).expand_as(ranking));
+
+  // By run of the tail: its keys' ranks, and what one pseudo-key weighs and holds.
+  at::Tensor run_ranks;
+  at::Tensor tail_weights;
+  at::Tensor tail_values;
+  if (geometry.tail) {
+    run_ranks = key_order.defined()
+                    ? ranks.gather(-1, key_order.to(at::kLong).unsqueeze(2).expand_as(ranks))
+                    : ranks;
+    run_ranks = at::constant_pad_nd(run_ranks, {0, -geometry.tokens & (kKeyRun - 1)})
+                    .unflatten(-1, {-1, kKeyRun});
+    const at::Tensor tail_keys =
+        kernels::RunMeans(kernels::InOrder(keys_, key_order), kKeyRun).to(wide);
+    tail_weights = (scaled_queries_.to(wide).matmul(tail_keys.mT()) - log_sum_exp_)
+                       .exp_()
+                       .unflatten(2, {-1, QuerySample::kQueriesPerGroup});
+    tail_values = kernels::RunMeans(kernels::InOrder(values, key_order), kKeyRun).to(wide);
+  }
+
+  std::vector<at::Tensor> outputs = {at::zeros_like(exact)};
+  for (const double density : densities) {
+    const int64_t count = geometry.KeyCount(density);
+    const at::Tensor selected = weights.masked_fill((ranks >= count).unsqueeze(3), 0).flatten(2, 3);
+    at::Tensor sum = HeadMatmul(selected, values).to(wide);
+    at::Tensor total = selected.sum(-1, true, wide);
+    if (geometry.tail) {
+      const at::Tensor of_tail =
+          (tail_weights * (run_ranks >= count).sum(-1).unsqueeze(3)).flatten(2, 3);
+      sum += of_tail.matmul(tail_values);
+      total += of_tail.sum(-1, true);
+    }
+    outputs.push_back(sum / total.clamp_min(1e-30));
+  }
+  return (at::stack(outputs, 2) - exact.unsqueeze(2)).square().sum(-1).mean(-1);
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,151 @@
+#include "attention/sparsity/selecting/scorer.h"
+
+#include <ATen/ATen.h>
+
+#include <cmath>
+
+#include "kernels/selection.h"
+
+namespace dsv::sparsity {
+namespace {
+
+// Writes minus the squared distance from a group's centre c to a key x as 2 c.x - x.x, so that the
+// window takes the same fused kernel as the predictor. Every feature is exact in bf16 for grids up
+// to 512 a side.
+Scoring WindowScoring(const TokenGrid& grid, int64_t group_size, const at::TensorOptions& options) {
+  const at::Tensor sizes = at::tensor({grid.frames, grid.height, grid.width});
+  const at::Tensor positions = (TokenPositions(grid) - sizes.floor_divide(2)).to(at::kDouble);
+  const int64_t runs = kernels::CeilDiv(grid.tokens(), kernels::kQueryRun);
+  const at::Tensor centres = kernels::RunMeans(positions.view({1, 1, -1, 3}), group_size)[0][0]
+                                 .round()
+                                 .repeat_interleave(group_size / kernels::kQueryRun, 0)
+                                 .narrow(0, 0, runs);
+
+  const at::Tensor squares = positions.square().sum(1, true);
+  const at::Tensor low = squares.remainder(256);
+  const at::Tensor middle = squares.remainder(256 * 256) - low;
+  const auto finish = [&](at::TensorList columns) {
+    const at::Tensor features = at::cat(columns, 1);
+    return at::constant_pad_nd(features, {0, Predictor::kRank - features.size(1)}).to(options);
+  };
+  // Selection cannot tell scores below 2^-30 apart, which the farthest key must stay above.
+  constexpr double kLogitRange = 6;
+  return {.query_means = finish({2 * centres, -at::ones_like(centres)}),
+          .keys = finish({positions, low, middle, squares - middle - low}),
+          .scale = kLogitRange / sizes.square().sum().item<double>()};
+}
+
+std::vector<TokenRange> OrElse(const std::vector<TokenRange>& ranges,
+                               const std::vector<TokenRange>& all) {
+  return ranges.empty() ? all : ranges;
+}
+
+// Where a token that is held lies among the rows.
+int64_t RowOf(int64_t token, const std::vector<TokenRange>& held) {
+  int64_t row = 0;
+  for (const TokenRange& range : held) row += range.Intersect({0, token}).size();
+  return row;
+}
+
+at::Tensor MeansOf(const at::Tensor& means, int64_t dim, int64_t first_query, int64_t queries) {
+  return means.narrow(dim, first_query / kernels::kQueryRun,
+                      kernels::CeilDiv(queries, kernels::kQueryRun));
+}
+
+at::Tensor Joined(const std::vector<at::Tensor>& parts, int64_t dim) {
+  return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
+}
+
+}  // namespace
+
+Scoring FullRankScoring(const at::Tensor& queries, const at::Tensor& keys, Scoring grouped) {
+  grouped.query_means = kernels::QueryMeans(queries, grouped.groups.query_order);
+  grouped.keys = keys;
+  grouped.scale = 1 / std::sqrt(queries.size(3));
+  return grouped;
+}
+
+kernels::SparsePattern SelectPattern(const Scoring& scoring, const Queries& queries,
+                                     std::vector<int64_t> key_counts, const KeyGeometry& geometry) {
+  using kernels::kCell;
+  const kernels::ContentGroups& groups = scoring.groups;
+  const std::vector<TokenRange> held = OrElse(queries.held, {{0, geometry.tokens}});
+  std::vector<at::Tensor> selections;
+  std::vector<at::Tensor> orders;
+  for (const TokenRange& range : OrElse(queries.computed, held)) {
+    const int64_t row = RowOf(range.begin, held);
+    kernels::SelectionHints hints = {.key_weights = scoring.key_weights};
+    if (groups.query_order.defined()) {
+      orders.push_back(groups.query_order.narrow(2, row, range.size()));
+      hints.query_places = groups.query_places.slice(
+          2, row / kCell * kCell, kernels::CeilDiv(row + range.size(), kCell) * kCell);
+    }
+    selections.push_back(kernels::SelectKeys(MeansOf(scoring.query_means, 2, row, range.size()),
+                                             scoring.keys, key_counts, geometry.group_size,
+                                             range.begin, scoring.scale, hints));
+  }
+  return {.selection = Joined(selections, 2),
+          .key_counts = std::move(key_counts),
+          .group_size = geometry.group_size,
+          .tail = geometry.tail,
+          .query_order = orders.empty() ? at::Tensor() : Joined(orders, 2),
+          .key_order = groups.key_order,
+          .key_places = groups.key_places};
+}
+
+Scorer::Scorer(const Options& options, const Predictor* predictor)
+    : selector_(options.selector),
+      grouping_(options.grouping),
+      spares_tail_(options.tail && options.rule != BudgetRule::kMass),
+      predictor_(predictor) {}
+
+at::Tensor Scorer::QueryFeatures(const HeadSet& heads, const at::Tensor& queries) const {
+  return predictor_->ProjectQueries(heads, queries);
+}
+
+at::Tensor Scorer::KeyFeatures(const HeadSet& heads, const at::Tensor& keys) const {
+  if (selector_ == Selector::kWindow) return {};
+  return selector_ == Selector::kLowRank ? predictor_->ProjectKeys(heads, keys) : keys;
+}
+
+Scoring Scorer::Score(const HeadSet& heads, const Queries& queries, const at::Tensor& key_features,
+                      const TokenGrid& grid, int64_t group_size) const {
+  if (selector_ == Selector::kWindow) return ScoreByDistance(heads, queries, grid, group_size);
+  if (grouping_ == Grouping::kContent) return ScoreByContent(heads, queries, key_features);
+  Scoring scoring = FullRankScoring(queries.rows, key_features);
+  if (selector_ == Selector::kLowRank)
+    scoring.query_means = QueryFeatures(heads, scoring.query_means);
+  return scoring;
+}
+
+Scoring Scorer::ScoreByContent(const HeadSet& heads, const Queries& queries,
+                               const at::Tensor& key_features) const {
+  const bool low_rank = selector_ == Selector::kLowRank;
+  const at::Tensor features =
+      queries.features.defined() ? queries.features : QueryFeatures(heads, queries.rows);
+  Scoring scoring = {
+      .groups = kernels::GroupByContent(
+          features, low_rank ? key_features : predictor_->ProjectKeys(heads, key_features))};
+  if (spares_tail_) scoring.key_weights = scoring.groups.key_distances;
+  if (!low_rank) return FullRankScoring(queries.rows, key_features, std::move(scoring));
+  scoring.query_means = kernels::QueryMeans(features, scoring.groups.query_order);
+  scoring.keys = key_features;
+  scoring.scale = 1 / std::sqrt(queries.rows.size(3));
+  return scoring;
+}
+
+Scoring Scorer::ScoreByDistance(const HeadSet& heads, const Queries& queries, const TokenGrid& grid,
+                                int64_t group_size) const {
+  Scoring& window = windows_[{grid, group_size}];
+  if (!window.keys.defined()) window = WindowScoring(grid, group_size, queries.rows.options());
+  std::vector<at::Tensor> means;
+  for (const TokenRange& range : OrElse(queries.held, {{0, grid.tokens()}})) {
+    means.push_back(MeansOf(window.query_means, 0, range.begin, range.size()));
+  }
+  const std::array<int64_t, 4> shape = {queries.rows.size(0), heads.size(), -1, -1};
+  return {.query_means = Joined(means, 0).expand(shape),
+          .keys = window.keys.expand(shape),
+          .scale = window.scale};
+}
+
+}  // namespace dsv::sparsity

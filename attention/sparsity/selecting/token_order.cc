@@ -1,0 +1,79 @@
+#include "attention/sparsity/selecting/token_order.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <span>
+#include <vector>
+
+#include "kernels/selection.h"
+
+namespace dsv::sparsity {
+namespace {
+
+constexpr size_t kLargestGroup = 256;
+
+using Position = std::array<int64_t, 3>;
+
+// By variance, which a ragged edge sways less than it does the extent. Ties go to the earlier axis.
+int WidestAxis(std::span<const Position> cell) {
+  std::array<int64_t, 3> sum{};
+  std::array<int64_t, 3> squares{};
+  for (const Position& position : cell) {
+    for (int axis = 0; axis < 3; ++axis) {
+      sum[axis] += position[axis];
+      squares[axis] += position[axis] * position[axis];
+    }
+  }
+  std::array<__int128, 3> spread{};
+  for (int axis = 0; axis < 3; ++axis) {
+    spread[axis] = static_cast<__int128>(squares[axis]) * cell.size() -
+                   static_cast<__int128>(sum[axis]) * sum[axis];
+  }
+  return static_cast<int>(std::ranges::max_element(spread) - spread.begin());
+}
+
+// Halves a cell across its widest axis. Cuts fall on whole groups while there are several, and on
+// powers of two inside one, so only the clip's last run is short.
+void Bisect(std::span<Position> cell) {
+  if (cell.size() <= kernels::kQueryRun) {
+    std::ranges::sort(cell);
+    return;
+  }
+  const size_t unit = std::min(kLargestGroup, std::bit_floor(cell.size() - 1));
+  const size_t cut = (cell.size() + unit - 1) / unit / 2 * unit;
+  const int axis = WidestAxis(cell);
+  std::ranges::nth_element(cell, cell.begin() + static_cast<ptrdiff_t>(cut),
+                           [axis](const Position& a, const Position& b) {
+                             return a[axis] != b[axis] ? a[axis] < b[axis] : a < b;
+                           });
+  Bisect(cell.first(cut));
+  Bisect(cell.subspan(cut));
+}
+
+}  // namespace
+
+at::Tensor TokenPositions(const TokenGrid& grid) {
+  TORCH_CHECK(grid.frames > 0 && grid.height > 0 && grid.width > 0, "the token grid is ",
+              grid.frames, "x", grid.height, "x", grid.width, "; every size must be positive");
+  std::vector<Position> positions;
+  positions.reserve(grid.tokens());
+  for (int64_t frame = 0; frame < grid.frames; ++frame) {
+    for (int64_t row = 0; row < grid.height; ++row) {
+      for (int64_t column = 0; column < grid.width; ++column) {
+        positions.push_back({frame, row, column});
+      }
+    }
+  }
+  Bisect(positions);
+  return at::from_blob(positions.data(), {grid.tokens(), 3}, at::kLong).clone();
+}
+
+at::Tensor TokenOrder(const TokenGrid& grid) {
+  const at::Tensor strides = at::tensor({grid.height * grid.width, grid.width, int64_t{1}});
+  return (TokenPositions(grid) * strides).sum(1);
+}
+
+}  // namespace dsv::sparsity

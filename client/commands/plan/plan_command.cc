@@ -1,0 +1,186 @@
+#include "client/commands/plan/plan_command.h"
+
+#include <filesystem>
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/commands/plan/plan_report.h"
+#include "common/data/json_fields.h"
+#include "common/job/job_spec.h"
+#include "common/system/status_macros.h"
+#include "planner/sizing/job_fit.h"
+#include "planner/sizing/projection.h"
+
+namespace dsv::client {
+namespace {
+
+// By block, then by head.
+using Sparsities = std::vector<std::vector<double>>;
+
+constexpr double kBytesPerGigabit = 1e9 / 8;
+constexpr double kGiB = 1 << 30;
+
+absl::Status CheckOption(const char* name, double value, double min, double max) {
+  if (value >= min && value <= max) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s is %.15g; allowed: %.15g to %.15g", name, value, min, max));
+}
+
+absl::StatusOr<Sparsities> ReadSparsities(const std::string& file) {
+  try {
+    const nlohmann::json document = ReadJsonFile(file);
+    const JsonField root(document, "blocks");
+    Sparsities blocks;
+    for (const JsonField& block : root.Elements()) {
+      std::vector<double>& heads = blocks.emplace_back();
+      for (const JsonField& head : block.Elements()) {
+        heads.push_back(head.Number());
+        if (heads.back() < 0 || heads.back() > 1) head.Refuse("a sparsity from 0 to 1");
+      }
+      if (heads.empty()) block.Refuse("a list of at least one head");
+      if (heads.size() != blocks[0].size()) {
+        block.Refuse(absl::StrCat("a list of ", blocks[0].size(), " heads, as in the first block"));
+      }
+    }
+    if (blocks.empty()) root.Refuse("a list of at least one block");
+    return blocks;
+  } catch (const JsonError& error) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--sparsity ", file, ": ", error.what(),
+                     ". The file is a list of blocks, each a list of head sparsities, such as "
+                     "[[0.9, 0.95], [0.8, 0.99]]"));
+  }
+}
+
+// With no model named, the file gives its blocks and heads, in Wan's proportions.
+void SizeModelFromFile(const Sparsities& blocks, v1::ModelSpec& model) {
+  if (model.has_preset() || !model.pretrained().empty()) return;
+  if (!model.has_blocks()) model.set_blocks(static_cast<int>(blocks.size()));
+  if (!model.has_heads()) model.set_heads(static_cast<int>(blocks[0].size()));
+  if (!model.has_head_dim()) model.set_head_dim(128);
+  if (!model.has_ffn_dim()) model.set_ffn_dim(6 * model.heads() * model.head_dim());
+}
+
+absl::StatusOr<Sparsities> ForEveryBlock(Sparsities blocks, const planner::JobSize& job) {
+  const ModelShape& model = job.model;
+  if (blocks.empty()) blocks.emplace_back(model.heads, 1 - job.density());
+  if (std::ssize(blocks[0]) != model.heads ||
+      (blocks.size() != 1 && std::ssize(blocks) != model.blocks)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--sparsity has ", blocks.size(), " blocks of ", blocks[0].size(),
+        " heads; allowed for this model: ", model.blocks, " blocks, or 1, of ", model.heads));
+  }
+  return blocks.size() == 1 ? Sparsities(model.blocks, blocks[0]) : blocks;
+}
+
+class PlanCommand : public Command {
+ public:
+  Usage Describe() override {
+    return {
+        .name = "plan",
+        .summary = "Recommend a mesh and layouts, and predict memory and step time on H100s",
+        .parameters =
+            {{"--sparsity", &sparsity_file_, "FILE",
+              "JSON: a list of blocks, each a list of head sparsities. Without it, every head has "
+              "the density of sparsity.density"},
+             {"--model", &model_, "PRESET", "The model. Without it, the file gives its size"},
+             {"--tokens", &tokens_, "N", "Tokens in a clip", /*required=*/true},
+             {"--gpus", &gpus_, "N", "GPUs in all", /*required=*/true},
+             {"--batch-size", &batch_size_, "N", "Clips in a step. Without it, one for each group"},
+             {"--gpus-per-node", &gpus_per_node_, "N", "GPUs that share fast links"},
+             {"--intra-node-gbps", &intra_node_gbps_, "X", "A GPU's gigabits a second in its node"},
+             {"--inter-node-gbps", &inter_node_gbps_, "X", "A GPU's gigabits a second beyond it"},
+             {"--memory-gib", &memory_gib_, "X", "A GPU's memory"},
+             {"--set", &assignments_, "KEY=VALUE", "Set a job key, such as parallel.data_parallel"},
+             {"--json", &json_, "", "Print JSON, with every work item"}},
+        .examples = {"dsv plan --sparsity heads.json --tokens 131072 --gpus 8",
+                     "dsv plan --model wan-14b --tokens 75600 --gpus 32 --batch-size 8"}};
+  }
+
+  absl::Status Run() override {
+    DSV_RETURN_IF_ERROR(CheckOptions());
+    Sparsities sparsities;
+    if (!sparsity_file_.empty()) {
+      DSV_ASSIGN_OR_RETURN(sparsities, ReadSparsities(sparsity_file_));
+    }
+    PlanReport report;
+    DSV_ASSIGN_OR_RETURN(report.job, DescribeJob(sparsities));
+    DSV_ASSIGN_OR_RETURN(sparsities, ForEveryBlock(std::move(sparsities), report.job));
+    report.cluster = {.gpus_per_node = static_cast<int>(gpus_per_node_),
+                      .links = {intra_node_gbps_ * kBytesPerGigabit,
+                                inter_node_gbps_ * kBytesPerGigabit, links_.latency_seconds},
+                      .memory_bytes = memory_gib_ * kGiB};
+    if (planner::LeavesMeshOpen(report.job.spec)) {
+      report.meshes = planner::CompareMeshes(report.job, report.cluster);
+      if (!report.meshes.front().fits) report.meshes.clear();
+    }
+    if (!report.meshes.empty()) {
+      planner::AdoptMesh(report.meshes.front(), report.job.spec);
+    }
+    for (const std::vector<double>& block : sparsities) {
+      report.heads.push_back(planner::HeadsFromSparsities(report.job, block));
+    }
+    report.projection = planner::Project(report.job, report.heads, report.cluster);
+    report.fit = planner::CheckJobFits(report.job, report.cluster.memory_bytes);
+    std::cout << (json_ ? PlanAsJson(report) : PlanAsText(report)) << std::flush;
+    return std::cout ? absl::OkStatus() : absl::AbortedError("cannot write the plan to stdout");
+  }
+
+ private:
+  absl::Status CheckOptions() const {
+    DSV_RETURN_IF_ERROR(CheckOption("--tokens", tokens_.value_or(0), 1, 1e9));
+    DSV_RETURN_IF_ERROR(CheckOption("--gpus", gpus_.value_or(0), 1, 16384));
+    DSV_RETURN_IF_ERROR(CheckOption("--batch-size", batch_size_.value_or(1), 1, 65536));
+    DSV_RETURN_IF_ERROR(CheckOption("--gpus-per-node", gpus_per_node_, 1, 16384));
+    DSV_RETURN_IF_ERROR(CheckOption("--intra-node-gbps", intra_node_gbps_, 1e-3, 1e9));
+    DSV_RETURN_IF_ERROR(CheckOption("--inter-node-gbps", inter_node_gbps_, 1e-3, 1e9));
+    return CheckOption("--memory-gib", memory_gib_, 1e-3, 1e9);
+  }
+
+  absl::StatusOr<planner::JobSize> DescribeJob(const Sparsities& sparsities) const {
+    const std::filesystem::path here = std::filesystem::current_path();
+    v1::JobSpec spec;
+    if (!model_.empty()) DSV_RETURN_IF_ERROR(SetJobKey("model.preset=" + model_, here, spec));
+    for (const std::string& assignment : assignments_) {
+      DSV_RETURN_IF_ERROR(SetJobKey(assignment, here, spec));
+    }
+    if (!sparsities.empty()) {
+      SizeModelFromFile(sparsities, *spec.mutable_model());
+    } else if (!spec.model().has_preset() && spec.model().pretrained().empty()) {
+      return absl::InvalidArgumentError("give --model, --sparsity or both");
+    }
+    spec.set_data(here);  // A job must name its data; a plan reads none.
+    spec.mutable_scheduling()->set_device(v1::DEVICE_KIND_GPU);
+    spec.mutable_parallel()->set_ranks(static_cast<int>(*gpus_));
+    if (batch_size_) spec.mutable_training()->set_batch_size(static_cast<int>(*batch_size_));
+    if (!spec.training().has_batch_size() && spec.parallel().has_data_parallel()) {
+      spec.mutable_training()->set_batch_size(spec.parallel().data_parallel());
+    }
+    DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(std::move(spec)));
+    DSV_ASSIGN_OR_RETURN(const v1::ModelSpec model,
+                         ResolveModel(spec.model(), /*on_gpu=*/true, DataSpace::kLatent));
+    *spec.mutable_model() = model;
+    DSV_RETURN_IF_ERROR(CheckJobForModel(spec, NominalShape(model)));
+    return planner::JobSize{.spec = spec, .model = NominalShape(model), .tokens = *tokens_};
+  }
+
+  const layout::Links links_ = layout::kGpuLinks;
+  std::string sparsity_file_;
+  std::string model_;
+  std::optional<int64_t> tokens_;
+  std::optional<int64_t> gpus_;
+  std::optional<int64_t> batch_size_;
+  int64_t gpus_per_node_ = 8;
+  double intra_node_gbps_ = links_.intra_node_bytes_per_second / kBytesPerGigabit;
+  double inter_node_gbps_ = links_.inter_node_bytes_per_second / kBytesPerGigabit;
+  double memory_gib_ = 78;
+  std::vector<std::string> assignments_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> MakePlanCommand() { return std::make_unique<PlanCommand>(); }
+
+}  // namespace dsv::client

@@ -1,0 +1,47 @@
+// The prepared folders that a job draws from.
+
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/data/manifest.h"
+
+namespace dsv {
+
+namespace v1 {
+class JobSpec;
+}  // namespace v1
+
+struct Dataset {
+  std::filesystem::path folder;
+  Manifest manifest;
+  std::shared_ptr<const ClipList> clips;
+  int64_t weight = 1;  // Its share of the draws is this over the sum of all.
+};
+
+struct JobData {
+  std::vector<Dataset> datasets;
+  // Of them all, with absolute paths. Its `training_draws` are those of one epoch of the job.
+  Manifest summary;
+};
+
+// Opens the datasets of a checked spec, in the versions that `fingerprint` (an earlier
+// `summary.fingerprint`) names if the folders still have them, and otherwise in the newest.
+absl::StatusOr<JobData> ReadJobData(const v1::JobSpec& spec, const std::string& fingerprint = "");
+
+// For admission: the summary alone, in little memory, once some of the clips prove readable.
+absl::StatusOr<Manifest> InspectJobData(const v1::JobSpec& spec);
+
+// Replaces the spec's `epochs`, if it has any, by the steps that they take.
+absl::Status ResolveEpochs(const Manifest& summary, v1::JobSpec& spec);
+
+// While a run holds its data, `dsv prepare --prune` spares the tensors of those versions.
+absl::Status HoldJobData(const JobData& data, const std::filesystem::path& run_folder);
+void ReleaseJobData(const JobData& data, const std::filesystem::path& run_folder);
+
+}  // namespace dsv

@@ -1,0 +1,194 @@
+#include "common/run/run_layout.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <random>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "common/data/json_fields.h"
+#include "common/job/job_spec.h"
+#include "common/system/files.h"
+#include "common/system/printable.h"
+#include "common/system/status_macros.h"
+
+namespace dsv {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kLabelFormat[] = "dsv-attempt";
+constexpr size_t kMaxLabelBytes = 4096;
+// A folder with a higher number is not an attempt's, and counting on from it could overflow.
+constexpr int kMaxAttemptFolder = 1'000'000'000;
+
+// NOT_FOUND only if there is no such folder.
+absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    names.push_back(entry->path().filename().string());
+  }
+  if (!error) return names;
+  const bool absent =
+      error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory;
+  return absl::Status(absent ? absl::StatusCode::kNotFound : absl::StatusCode::kUnavailable,
+                      absl::StrCat("cannot read ", folder.string(), ": ", error.message()));
+}
+
+// Attempts come newest first, and so for now do the checkpoints in `contents`.
+absl::Status AddCheckpoints(const fs::path& run, int attempt, RunContents& contents) {
+  const fs::path folder = AttemptPath(run, attempt) / "checkpoints";
+  absl::StatusOr<std::vector<std::string>> names = NamesIn(folder);
+  if (!names.ok()) return absl::IsNotFound(names.status()) ? absl::OkStatus() : names.status();
+  std::ranges::sort(*names);
+  std::vector<StoredCheckpoint> complete;
+  for (const std::string& name : *names) {
+    const std::string stem(absl::StripSuffix(name, kPartialSuffix));
+    const std::optional<int64_t> step = StepOfCheckpoint(stem);
+    if (!step) continue;
+    const auto hold = std::ranges::lower_bound(*names, name + kHoldInfix);
+    const bool held = hold != names->end() && hold->starts_with(name + kHoldInfix);
+    (stem == name ? complete : contents.leftovers).push_back({attempt, *step, folder / name, held});
+  }
+  std::ranges::sort(complete, std::greater(), &StoredCheckpoint::step);
+  for (StoredCheckpoint& checkpoint : complete) {
+    const bool retaken =
+        !contents.checkpoints.empty() && checkpoint.step >= contents.checkpoints.back().step;
+    (retaken ? contents.leftovers : contents.checkpoints).push_back(std::move(checkpoint));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<RunContents> ReadRunFolder(const fs::path& run) {
+  RunContents contents;
+  std::error_code not_a_link;
+  contents.linked_step = StepOfCheckpoint(fs::read_symlink(run / kCheckpointLinkName, not_a_link));
+  const absl::StatusOr<std::vector<std::string>> names = NamesIn(run / "attempts");
+  if (absl::IsNotFound(names.status())) return contents;
+  DSV_RETURN_IF_ERROR(names.status());
+  contents.has_attempts = true;
+
+  std::vector<int> attempts;
+  for (const std::string& name : *names) {
+    int number = 0;
+    if (absl::SimpleAtoi(name, &number) && number > 0 && number < kMaxAttemptFolder &&
+        name == absl::StrCat(number)) {
+      attempts.push_back(number);
+    }
+  }
+  std::ranges::sort(attempts, std::greater());
+  for (const int attempt : attempts) {
+    contents.last_attempt = std::max(contents.last_attempt, attempt);
+    if (contents.owner.empty()) {
+      const absl::StatusOr<AttemptLabel> label = ReadAttemptLabel(AttemptPath(run, attempt));
+      if (absl::IsUnavailable(label.status())) return label.status();
+      if (label.ok()) contents.owner = label->job_id;
+    }
+    DSV_RETURN_IF_ERROR(AddCheckpoints(run, attempt, contents));
+  }
+  std::ranges::reverse(contents.checkpoints);
+  return contents;
+}
+
+fs::path AttemptPath(const fs::path& run, int attempt) {
+  return run / "attempts" / absl::StrCat(attempt);
+}
+
+std::optional<int64_t> StepOfCheckpoint(const fs::path& checkpoint) {
+  const std::string name = checkpoint.filename().string();
+  absl::string_view digits = name;
+  int64_t step = 0;
+  if (!absl::ConsumePrefix(&digits, "step-") || !absl::SimpleAtoi(digits, &step) || step < 0) {
+    return std::nullopt;
+  }
+  return step;
+}
+
+absl::Status WriteAttemptLabel(const fs::path& attempt, const AttemptLabel& label) {
+  const nlohmann::json document = {{"format", kLabelFormat},
+                                   {"format_version", 1},
+                                   {"job_id", label.job_id},
+                                   {"token", label.token}};
+  return WriteFileAtomically(attempt / kAttemptFileName, document.dump(2) + "\n");
+}
+
+absl::StatusOr<AttemptLabel> ReadAttemptLabel(const fs::path& attempt) {
+  const fs::path file = attempt / kAttemptFileName;
+  const absl::StatusOr<std::string> text = ReadFile(file, kMaxLabelBytes);
+  if (absl::IsNotFound(text.status())) return text.status();
+  if (!text.ok()) return absl::UnavailableError(text.status().message());
+  try {
+    const nlohmann::json document = ParseJson(*text);
+    const JsonField root(document);
+    CheckFormat(root, kLabelFormat, 1);
+    return AttemptLabel{root["job_id"].String(), root["token"].String()};
+  } catch (const JsonError& error) {
+    return absl::DataLossError(absl::StrCat(file.string(), ": ", error.what()));
+  }
+}
+
+absl::Status CheckAttemptFolder(const fs::path& attempt, const std::string& token) {
+  if (token.empty()) return absl::OkStatus();
+  const absl::StatusOr<AttemptLabel> label = ReadAttemptLabel(attempt);
+  if (label.ok() && label->token == token) return absl::OkStatus();
+  if (absl::IsUnavailable(label.status())) return label.status();
+  return absl::UnavailableError(
+      absl::StrCat(attempt.string(), label.ok() ? " is another attempt's" : " is missing",
+                   ": the run's folder was deleted or moved, or is not mounted there"));
+}
+
+absl::Status CheckInputsReadable(const std::vector<std::string>& inputs) {
+  for (const std::string& input : inputs) {
+    if (access(input.c_str(), R_OK) == 0) continue;
+    return absl::UnavailableError(FileError("read", input).message());
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> InputsOf(const v1::JobSpec& spec) {
+  if (spec.test_links()) return {};
+  std::vector<std::string> inputs;
+  for (const v1::DatasetSpec& dataset : DatasetsOf(spec)) {
+    inputs.push_back(dataset.data() + "/manifest.json");
+  }
+  if (!spec.model().pretrained().empty()) inputs.push_back(spec.model().pretrained());
+  return inputs;
+}
+
+absl::Status CheckOutputName(const fs::path& output) {
+  fs::path folder;
+  for (const fs::path& part : output) {
+    folder /= part;
+    const std::string name = part.string();
+    const bool scheme = name.size() > 2 && name.ends_with(':') &&
+                        std::all_of(name.begin(), name.end() - 1, absl::ascii_isalnum);
+    const bool variable = name.size() > 1 && name.starts_with('$') && !absl::ascii_isdigit(name[1]);
+    if ((!scheme && !variable) || access(folder.c_str(), F_OK) == 0) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "output is ", Printable(output.string()), "; allowed: a folder",
+        scheme ? ", not a URL. Mount the bucket, and name a path in it"
+               : ", spelled out: variables such as " + Printable(name) + " are not expanded"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckWritable(const fs::path& folder) {
+  constexpr size_t kBytes = 4096;  // Too many to fit in a file system's inode.
+  const fs::path probe = folder / absl::StrCat(".probe-", absl::Hex(std::random_device()()));
+  absl::Status status = WriteFileAtomically(probe, std::string(kBytes, ' '));
+  unlink(probe.c_str());
+  if (status.ok()) return status;
+  // The probe's name changes each time, and means nothing to a user.
+  const std::string message(status.message());
+  return absl::UnavailableError(
+      absl::StrCat("cannot write in ", folder.string(), message.substr(message.rfind(": "))));
+}
+
+}  // namespace dsv

@@ -1,7 +1,0 @@
-#include "common/version.h"
-
-namespace dsv {
-
-std::string_view Version() { return DSV_VERSION; }
-
-}  // namespace dsv

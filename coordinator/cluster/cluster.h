@@ -1,0 +1,113 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "coordinator/cluster/job_table.h"
+#include "coordinator/scheduling/admission.h"
+#include "coordinator/scheduling/membership.h"
+
+namespace dsv::coordinator {
+
+struct ClusterOptions {
+  std::filesystem::path runs_folder;  // For jobs that name no output.
+  absl::Duration lease = absl::Seconds(8);
+  int max_open_jobs = 10'000;
+  LinkSpeeds links;
+  absl::Duration set_aside = absl::Minutes(5);
+  absl::Duration keep_ended = absl::InfiniteDuration();
+  bool adopt_workers = false;  // Those of another cluster.
+};
+
+// The jobs and the workers, and how what happens to one bears on the other. It has no thread and
+// no clock of its own: one thread tells it the time and the news, and calls Commit.
+class Cluster {
+ public:
+  // What may be done now that the decisions behind it are on disk.
+  struct Effects {
+    std::vector<std::pair<std::shared_ptr<WorkerStream>, v1::CoordinatorMessage>> messages;
+  };
+
+  // Takes up the jobs and workers in `store`. Timers go by `now`, which must never jump, and what
+  // people see by `wall`.
+  Cluster(ClusterOptions options, Store& store, absl::Time now, absl::Time wall);
+
+  // Call a few times a second at least.
+  void SetTime(absl::Time now, absl::Time wall);
+
+  // Acts on deadlines, schedules, and stores all that has changed. After an error, what is in
+  // memory is ahead of what is stored, and the cluster must not be used again.
+  absl::StatusOr<Effects> Commit();
+
+  // Planning changes nothing, so it need not wait for a commit.
+  std::vector<PlanTask> TakePlans();
+  // Nor need these: the folder, not the database, says what is safe to do in it.
+  std::vector<FolderTask> TakeFolderTasks();
+
+  // From users; see JobService for the codes. CreateJob returns the job as it is before scheduling.
+  absl::StatusOr<v1::Job> CreateJob(Candidate candidate, bool validate_only);
+  // ALREADY_EXISTS if the id came with a spec of another digest.
+  absl::StatusOr<std::optional<v1::Job>> FindRequest(const std::string& request_id,
+                                                     const std::string& digest);
+  absl::Status CancelJob(const std::string& job_id);
+  absl::Status PauseJob(const std::string& job_id);
+  absl::Status ResumeJob(const std::string& job_id);
+  absl::Status DeleteJob(const std::string& job_id);
+  absl::StatusOr<v1::Worker> SetDrained(const std::string& worker_id, bool drained);
+
+  // From workers. A stream that breaks the protocol is closed.
+  void Receive(const std::shared_ptr<WorkerStream>& stream, const v1::WorkerMessage& message);
+  void Disconnect(const WorkerStream& stream);
+  // For when the cluster is used no more, so that its workers look for another coordinator.
+  void CloseStreams(const absl::Status& status);
+
+  void RecordDecision(const PlanTask& task, absl::StatusOr<planner::Decision> decision);
+  void RecordFolderResult(const FolderResult& news);
+
+  const Membership& membership() const { return membership_; }
+  const std::map<std::string, Job>& open_jobs() const { return jobs_.jobs(); }
+  const Totals& totals() const { return context_.totals; }
+
+ private:
+  // cluster.cc
+  absl::StatusOr<Job*> FindOpenJob(const std::string& job_id);
+  absl::Status CheckRoomFor(const JobRecord& record);
+  void ExpireEndedJobs();
+  std::string NewJobId();
+  void AdvanceJobs();
+  void Reserve(const Job& job);
+  void Reschedule();
+  void Launch(Job& job, const std::vector<Member*>& members);
+
+  // cluster_workers.cc
+  absl::Status Register(const std::shared_ptr<WorkerStream>& stream,
+                        const v1::Registration& registration);
+  absl::Status CheckAllegiance(const v1::Registration& registration);
+  void StopStray(Member& member, const v1::RankId& id);
+  void SetAsideExcluded();
+  void RecordHeartbeat(Member& member, const v1::Heartbeat& heartbeat);
+  void RecordReport(Member& member, const v1::RankReport& report);
+  void ExpireWorkers();
+  void LoseRanks(const Member& member, const std::string& reason);
+  void Evacuate(const Member& member);
+  void Send(Member& member, v1::CoordinatorMessage message);
+  Member* MemberOn(const WorkerStream& stream);
+
+  ClusterOptions options_;
+  JobContext context_;
+  Membership membership_;
+  JobTable jobs_;
+  std::map<const WorkerStream*, std::string> worker_of_stream_;
+  Effects effects_;
+  int64_t last_queue_position_ = 0;
+  absl::Time expire_jobs_at_ = absl::InfinitePast();
+  absl::Time warn_of_strangers_at_ = absl::InfinitePast();
+  bool reschedule_ = true;
+};
+
+}  // namespace dsv::coordinator

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "coordinator/cluster/cluster.h"
+#include "coordinator/jobs/task_queue.h"
+#include "coordinator/run_folder/folder_workers.h"
+
+namespace dsv::coordinator {
+
+// The one thread that touches the Cluster. It runs the tasks that have gathered, commits them all
+// together, and only then answers callers and sends orders, so acknowledged means stored.
+// Planning and all work in jobs' folders run beside it. Thread-safe.
+class ControlLoop {
+ public:
+  // News from workers waits at most this long to be committed.
+  static constexpr absl::Duration kCommitInterval = absl::Milliseconds(50);
+
+  ControlLoop(const ClusterOptions& options, Store& store);
+  ~ControlLoop();
+
+  // Runs `task` soon. It is dropped if the loop has stopped.
+  void Post(std::function<void(Cluster&)> task);
+
+  // Runs `task` and returns its status once what it changed is on disk.
+  absl::Status Change(const std::function<absl::Status(Cluster&)>& task);
+
+  // Runs `task`, which must change nothing, and does not wait for a commit.
+  absl::Status Inspect(const std::function<void(Cluster&)>& task);
+
+  // Waits for the next commit. False if the loop has stopped.
+  bool AwaitCommit();
+
+  // Not OK once the loop has stopped, by Stop or because the store failed.
+  absl::Status status() const;
+  // The same, or not OK while the store holds it up.
+  absl::Status readiness() const;
+  void Stop();
+
+ private:
+  struct Task {
+    std::function<absl::Status(Cluster&)> run;
+    std::shared_ptr<std::promise<absl::Status>> answer;  // Null if nobody waits.
+    bool commit_now = false;
+  };
+
+  absl::Status Call(Task task);
+  void Add(Task task);
+  void Run();
+  absl::Status Commit();
+  void StartSideWork();
+
+  Cluster cluster_;
+
+  mutable std::mutex mutex_;  // Guards the next four.
+  std::vector<Task> tasks_;
+  absl::Status status_;
+  int64_t commits_ = 0;
+  absl::Time committed_at_;
+  std::condition_variable has_tasks_;
+  std::condition_variable committed_;
+
+  TaskQueue planners_{2};
+  FolderWorkers folder_workers_;
+  std::thread thread_;
+};
+
+}  // namespace dsv::coordinator

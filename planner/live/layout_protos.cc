@@ -1,0 +1,148 @@
+#include "planner/live/layout_protos.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace dsv::planner {
+namespace {
+
+layout::BlockLayout FromProto(const v1::BlockLayout& block) {
+  layout::BlockLayout items;
+  items.reserve(block.items_size());
+  for (const v1::WorkItem& item : block.items()) {
+    items.push_back({.head = item.head(),
+                     .rank = item.rank(),
+                     .begin = item.query_begin(),
+                     .end = item.query_end(),
+                     .selective = item.key_transfer() == v1::KEY_TRANSFER_SELECTED});
+  }
+  return items;
+}
+
+std::optional<std::string> FindFault(const v1::BlockLayout& block, const LayoutShape& shape) {
+  for (int i = 0; i < block.items_size(); ++i) {
+    const v1::KeyTransfer transfer = block.items(i).key_transfer();
+    if (transfer == v1::KEY_TRANSFER_ALL || transfer == v1::KEY_TRANSFER_SELECTED) continue;
+    return absl::StrCat("item ", i, ": key_transfer is ", static_cast<int>(transfer),
+                        "; allowed: KEY_TRANSFER_ALL, KEY_TRANSFER_SELECTED");
+  }
+  return layout::FindFault(FromProto(block), shape.heads, shape.ranks);
+}
+
+}  // namespace
+
+v1::Layout InitialLayout(v1::LayoutPolicy policy, const LayoutShape& shape) {
+  const bool gathers = policy == v1::LAYOUT_POLICY_ALL_GATHER;
+  v1::BlockLayout block = ToProto(
+      (gathers ? layout::AllGatherLayout : layout::UlyssesLayout)(shape.heads, shape.ranks));
+  block.set_reason(gathers ? "all-gather: queries stay, and every rank receives all keys and values"
+                           : "Ulysses: whole heads, dealt out evenly");
+  v1::Layout message;
+  message.set_ranks(shape.ranks);
+  for (int i = 0; i < shape.blocks; ++i) *message.add_blocks() = block;
+  return message;
+}
+
+absl::Status ValidateLayout(const v1::Layout& message, const LayoutShape& shape) {
+  const auto invalid = [&](const auto&... parts) {
+    return absl::InvalidArgumentError(absl::StrCat("layout ", message.version(), parts...));
+  };
+  if (message.ranks() != shape.ranks) {
+    return invalid(" is for ", message.ranks(), " ranks, but the group has ", shape.ranks);
+  }
+  if (message.blocks_size() != shape.blocks) {
+    return invalid(" has ", message.blocks_size(), " blocks, but the model has ", shape.blocks);
+  }
+  for (int i = 0; i < shape.blocks; ++i) {
+    if (const auto fault = FindFault(message.blocks(i), shape)) {
+      return invalid(", block ", i, ": ", *fault);
+    }
+  }
+  return absl::OkStatus();
+}
+
+layout::Layout FromProto(const v1::Layout& message) {
+  layout::Layout blocks;
+  for (const v1::BlockLayout& block : message.blocks()) blocks.push_back(FromProto(block));
+  return blocks;
+}
+
+std::vector<layout::BlockLoad> FromProto(const v1::SparsitySnapshot& snapshot) {
+  std::vector<layout::BlockLoad> loads;
+  for (const v1::BlockSparsity& block : snapshot.blocks()) {
+    layout::BlockLoad& load = loads.emplace_back();
+    for (const v1::HeadSparsity& head : block.heads()) {
+      load.push_back(
+          {.density = head.density(),
+           .dense = head.dense(),
+           .key_unions = {head.key_unions().begin(), head.key_unions().end()},
+           .band_densities = {head.band_densities().begin(), head.band_densities().end()}});
+    }
+  }
+  return loads;
+}
+
+layout::Costs FromProto(const v1::Calibration& calibration) {
+  return {.dense_seconds_per_pair = calibration.dense_seconds_per_pair(),
+          .sparse_seconds_per_pair = calibration.sparse_seconds_per_pair(),
+          .selection_seconds_per_pair = calibration.selection_seconds_per_pair(),
+          .sparse_seconds_per_query = calibration.sparse_seconds_per_query(),
+          .sparse_seconds_per_key = calibration.sparse_seconds_per_key()};
+}
+
+layout::Links FromProto(const v1::LinkSpeeds& links) {
+  return {links.intra_node_bytes_per_second(), links.inter_node_bytes_per_second(),
+          links.latency_seconds()};
+}
+
+v1::LinkSpeeds ToProto(const layout::Links& links) {
+  v1::LinkSpeeds message;
+  message.set_intra_node_bytes_per_second(links.intra_node_bytes_per_second);
+  message.set_inter_node_bytes_per_second(links.inter_node_bytes_per_second);
+  message.set_latency_seconds(links.latency_seconds);
+  return message;
+}
+
+v1::BlockLayout ToProto(const layout::BlockLayout& items) {
+  v1::BlockLayout block;
+  for (const layout::WorkItem& item : items) {
+    v1::WorkItem& added = *block.add_items();
+    added.set_head(item.head);
+    added.set_query_begin(item.begin);
+    added.set_query_end(item.end);
+    added.set_rank(item.rank);
+    added.set_key_transfer(item.selective ? v1::KEY_TRANSFER_SELECTED : v1::KEY_TRANSFER_ALL);
+  }
+  return block;
+}
+
+v1::Calibration ToProto(const layout::Costs& costs) {
+  v1::Calibration calibration;
+  calibration.set_dense_seconds_per_pair(costs.dense_seconds_per_pair);
+  calibration.set_sparse_seconds_per_pair(costs.sparse_seconds_per_pair);
+  calibration.set_selection_seconds_per_pair(costs.selection_seconds_per_pair);
+  calibration.set_sparse_seconds_per_query(costs.sparse_seconds_per_query);
+  calibration.set_sparse_seconds_per_key(costs.sparse_seconds_per_key);
+  return calibration;
+}
+
+v1::LayoutCost StepCost(const std::vector<layout::BlockCost>& blocks, double passes) {
+  std::vector<double> rank_seconds(blocks.front().rank_seconds.size());
+  double slowest = 0;
+  double mean = 0;
+  double seconds = 0;
+  for (const layout::BlockCost& block : blocks) {
+    for (size_t rank = 0; rank < rank_seconds.size(); ++rank) {
+      rank_seconds[rank] += passes * block.rank_seconds[rank];
+    }
+    slowest += block.compute_seconds;
+    mean += block.mean_compute_seconds();
+    seconds += block.seconds();
+  }
+  v1::LayoutCost cost;
+  cost.mutable_rank_seconds()->Add(rank_seconds.begin(), rank_seconds.end());
+  cost.set_imbalance(slowest / mean);
+  cost.set_attention_seconds(passes * seconds);
+  return cost;
+}
+
+}  // namespace dsv::planner

@@ -1,0 +1,121 @@
+#include "planner/live/request_check.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "common/job/mesh_shape.h"
+#include "common/system/status_macros.h"
+#include "models/presets.h"
+#include "planner/live/layout_protos.h"
+
+namespace dsv::planner {
+namespace {
+
+// Past these, products of sizes and costs would leave the range of their types.
+constexpr double kMaxTokens = 1e9;
+constexpr double kMaxCost = 1e3;
+constexpr double kMinCost = 1e-30;
+
+absl::Status CheckRange(absl::string_view name, double value, double min, double max) {
+  if (value >= min && value <= max) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(name, " is ", value, "; allowed: ", min,
+                                                 min == max ? "" : absl::StrCat(" to ", max)));
+}
+
+absl::Status CheckCalibration(const v1::Calibration& costs, bool sparse) {
+  DSV_RETURN_IF_ERROR(
+      CheckRange("dense_seconds_per_pair", costs.dense_seconds_per_pair(), kMinCost, kMaxCost));
+  DSV_RETURN_IF_ERROR(
+      CheckRange("sparse_seconds_per_pair", costs.sparse_seconds_per_pair(), 0, kMaxCost));
+  DSV_RETURN_IF_ERROR(
+      CheckRange("selection_seconds_per_pair", costs.selection_seconds_per_pair(), 0, kMaxCost));
+  DSV_RETURN_IF_ERROR(
+      CheckRange("sparse_seconds_per_query", costs.sparse_seconds_per_query(), 0, kMaxCost));
+  DSV_RETURN_IF_ERROR(
+      CheckRange("sparse_seconds_per_key", costs.sparse_seconds_per_key(), 0, kMaxCost));
+  const double sum = costs.sparse_seconds_per_pair() + costs.selection_seconds_per_pair() +
+                     costs.sparse_seconds_per_query();
+  return sparse ? CheckRange("the sum of the sparse costs", sum, kMinCost, 3 * kMaxCost)
+                : absl::OkStatus();
+}
+
+absl::Status CheckHead(const v1::HeadSparsity& head) {
+  for (const double density : head.band_densities()) {
+    DSV_RETURN_IF_ERROR(CheckRange("a band's density", density, 1 / kMaxTokens, 1));
+  }
+  if (head.dense()) return absl::OkStatus();
+  DSV_RETURN_IF_ERROR(CheckRange("density", head.density(), 1 / kMaxTokens, 1));
+  for (const double share : head.key_unions()) {
+    DSV_RETURN_IF_ERROR(CheckRange("a key union", share, 0, 1 + 1e-6));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSnapshot(const v1::SparsitySnapshot& snapshot, const v1::ModelSpec& model) {
+  DSV_RETURN_IF_ERROR(CheckRange("the snapshot's group_size", snapshot.group_size(), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("the snapshot's count of blocks", snapshot.blocks_size(),
+                                 AttentionBlocks(model), AttentionBlocks(model)));
+  if (const auto& shares = snapshot.band_shares(); !shares.empty()) {
+    DSV_RETURN_IF_ERROR(CheckRange("the least band's share", std::ranges::min(shares), 0, 1));
+    DSV_RETURN_IF_ERROR(CheckRange("the sum of the bands' shares",
+                                   std::accumulate(shares.begin(), shares.end(), 0.0), 0.99, 1.01));
+  }
+  for (int b = 0; b < snapshot.blocks_size(); ++b) {
+    const v1::BlockSparsity& block = snapshot.blocks(b);
+    DSV_RETURN_IF_ERROR(CheckRange(absl::StrCat("the count of heads in block ", b),
+                                   block.heads_size(), model.heads(), model.heads()));
+    for (int h = 0; h < block.heads_size(); ++h) {
+      if (const absl::Status status = CheckHead(block.heads(h)); !status.ok()) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("block ", b, ", head ", h, ": ", status.message()));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSizes(const PlanRequest& request) {
+  const v1::ModelSpec& model = request.training.model();
+  const v1::TrainingSpec& training = request.spec.training();
+  DSV_RETURN_IF_ERROR(CheckRange("model.blocks", model.blocks(), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("model.heads", model.heads(), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("model.head_dim", model.head_dim(), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("max_tokens", request.training.max_tokens(), 1, kMaxTokens));
+  DSV_RETURN_IF_ERROR(CheckRange("training.batch_size", training.batch_size(), 1, 65536));
+  return CheckRange("training.micro_batch_size", training.micro_batch_size(), 1, 65536);
+}
+
+}  // namespace
+
+absl::Status CheckRequest(const PlanRequest& request) {
+  DSV_RETURN_IF_ERROR(CheckSizes(request));
+  const layout::Links& links = request.links;
+  DSV_RETURN_IF_ERROR(
+      CheckRange("the speed inside a node", links.intra_node_bytes_per_second, 1, 1e18));
+  DSV_RETURN_IF_ERROR(
+      CheckRange("the speed between nodes", links.inter_node_bytes_per_second, 1, 1e18));
+  DSV_RETURN_IF_ERROR(CheckRange("the links' latency", links.latency_seconds, 0, kMaxCost));
+
+  const int ranks = static_cast<int>(request.ranks.size());
+  const int groups = MeshShape(request.spec.parallel()).data_parallel;
+  if (groups < 1 || ranks < groups || ranks % groups != 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "parallel.data_parallel is ", groups, "; allowed: a divisor of the ", ranks, " ranks"));
+  }
+  const v1::ModelSpec& model = request.training.model();
+  DSV_RETURN_IF_ERROR(
+      ValidateLayout(request.current, {AttentionBlocks(model), model.heads(), ranks / groups}));
+  for (const double slowdown : request.current.effect().rank_slowdowns()) {
+    DSV_RETURN_IF_ERROR(CheckRange("a rank's slowdown", slowdown, 1, 1e3));
+  }
+
+  bool sparse = false;
+  if (request.snapshot) {
+    DSV_RETURN_IF_ERROR(CheckSnapshot(*request.snapshot, model));
+    sparse = request.snapshot->stage() == v1::STAGE_SPARSE;
+  }
+  return CheckCalibration(request.training.calibration(), sparse);
+}
+
+}  // namespace dsv::planner

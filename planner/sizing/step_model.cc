@@ -1,0 +1,126 @@
+#include "planner/sizing/step_model.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "planner/live/layout_protos.h"
+#include "planner/sizing/h100.h"
+
+namespace dsv::planner {
+namespace {
+
+// Of a block's time; the backward pass recomputes the forward.
+constexpr double kForwardShare = 0.27;
+
+JobSize WithWeightShards(JobSize job, const Cluster& cluster) {
+  job.spec.mutable_parallel()->set_weight_shards(
+      ChooseWeightShards(job, cluster.memory_bytes, cluster.gpus_per_node));
+  return job;
+}
+
+layout::CostModel AttentionModel(const JobSize& job, const Cluster& cluster,
+                                 const MemoryPlan& memory) {
+  layout::Topology topology = {
+      .links = cluster.links,
+      .attention_memory_bytes = AttentionAllowance(job, cluster.memory_bytes)};
+  for (int rank = 0; rank < job.group_ranks(); ++rank) {
+    topology.ranks.push_back({.node = rank / cluster.gpus_per_node});
+  }
+  layout::Workload workload = MakeWorkload(job, H100Costs(job.model.head_dim));
+  workload.kept_row_bytes = static_cast<double>(memory.kept_row_bytes);
+  return {workload, topology};
+}
+
+double LocalTokens(const JobSize& job) {
+  return static_cast<double>(job.tokens) * job.clips() / job.group_ranks();
+}
+
+}  // namespace
+
+StepModel::StepModel(JobSize job, const Cluster& cluster)
+    : job_(WithWeightShards(std::move(job), cluster)),
+      cluster_(cluster),
+      memory_(PlanMemory(job_, cluster.memory_bytes)),
+      attention_(AttentionModel(job_, cluster, memory_)) {}
+
+// An all-gather or a reduce-scatter of `bytes` in all, among ranks that lie `stride` apart. A ring
+// leaves a node over the links of all its members there at once.
+void StepModel::AddRing(int ranks, int stride, double bytes, LinkSeconds& seconds) const {
+  if (ranks == 1) return;
+  const layout::Links& links = cluster_.links;
+  const double sent = bytes * (ranks - 1) / ranks;
+  const int on_node = std::clamp(cluster_.gpus_per_node / stride, 1, ranks);
+  if (on_node > 1)
+    seconds.intra_node += links.latency_seconds + sent / links.intra_node_bytes_per_second;
+  if (on_node < ranks) {
+    seconds.inter_node +=
+        links.latency_seconds + sent / (on_node * links.inter_node_bytes_per_second);
+  }
+}
+
+// Of one block, forward, recomputed and backward. No compute hides it.
+double StepModel::TensorParallelSeconds() const {
+  const int ranks = job_.mesh().tensor_parallel;
+  const double activation = LocalTokens(job_) * job_.model.width() * job_.element_bytes();
+  LinkSeconds seconds;
+  AddRing(ranks, 1, ranks * activation, seconds);
+  AddRing(ranks, 1, activation, seconds);
+  const int exchanges = FamilyOf(job_.model).Profile(job_.model).tensor_exchanges;
+  return 3 * 2 * exchanges * std::max(seconds.intra_node, seconds.inter_node);
+}
+
+double StepModel::TrainedInBlock() const {
+  const int rank = job_.spec.lora().rank();
+  if (rank == 0) return FamilyOf(job_.model).Profile(job_.model).block_parameters;
+  double parameters = 0;
+  for (const BlockLayer& layer : AdaptedLayers(job_.spec, job_.model)) {
+    parameters += rank * (layer.inputs + layer.outputs);
+  }
+  return parameters;
+}
+
+StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) const {
+  const MeshShape mesh = job_.mesh();
+  const int split = mesh.tensor_parallel;
+  const double rest = H100RestOfBlockSeconds(job_.model, LocalTokens(job_));
+  const double tensor = TensorParallelSeconds();
+  const double weight_bytes = static_cast<double>(job_.element_bytes()) *
+                              FamilyOf(job_.model).Profile(job_.model).block_parameters;
+  const double gradient_bytes = 4 * TrainedInBlock();
+  LinkSeconds gathering;
+  AddRing(mesh.weight_shards / split, split, weight_bytes / split, gathering);
+  LinkSeconds reducing = gathering;
+  AddRing(mesh.weight_shards / split, split, gradient_bytes / split, reducing);
+  LinkSeconds last = reducing;
+  AddRing(mesh.replicas(), mesh.weight_shards, 2 * gradient_bytes / mesh.weight_shards, last);
+
+  const int passes = job_.passes();
+  StepProjection step = {.attention = StepCost(blocks, passes)};
+  for (int64_t index = 0; index < std::ssize(blocks); ++index) {
+    const layout::BlockCost& block = blocks[index];
+    const double halves = 2.0 * job_.group_ranks();  // Each pass of each rank.
+    const LinkSeconds pass = {
+        (block.bytes_sent - block.bytes_between_nodes) / halves /
+            cluster_.links.intra_node_bytes_per_second,
+        block.bytes_between_nodes / halves / cluster_.links.inter_node_bytes_per_second};
+    // Weights move behind the neighbouring block, in what time its own transfers leave the links.
+    const auto part = [&](double share, const LinkSeconds& weights) {
+      return std::max({share * (block.seconds() + rest + tensor),
+                       weights.intra_node + pass.intra_node + share * tensor,
+                       weights.inter_node + pass.inter_node});
+    };
+    const LinkSeconds& earlier = index < memory_.accumulated_blocks ? gathering : reducing;
+    const double seconds = passes * part(kForwardShare, gathering) +
+                           (passes - 1) * part(1 - kForwardShare, earlier) +
+                           part(1 - kForwardShare, last);
+    step.step_seconds += seconds;
+    step.communication_seconds += std::max(0.0, seconds - passes * (block.compute_seconds + rest));
+    step.attention_link_seconds += passes * block.link_seconds;
+    step.hidden_link_seconds +=
+        passes * std::max(0.0, block.link_seconds - block.communication_seconds);
+    step.bytes_between_nodes += passes * mesh.data_parallel * block.bytes_between_nodes;
+  }
+  return step;
+}
+
+}  // namespace dsv::planner

@@ -1,0 +1,265 @@
+#include "worker/daemon/ranks/rank.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <csignal>
+
+#include "absl/strings/str_cat.h"
+#include "common/rpc/clock.h"
+#include "common/rpc/protocol.h"
+#include "common/system/log.h"
+#include "common/system/printable.h"
+
+namespace dsv::daemon {
+namespace {
+
+constexpr absl::Duration kCheckInterval = absl::Milliseconds(250);
+constexpr absl::Duration kExitPollInterval = absl::Milliseconds(10);
+// How long a process may take to exit after its last word.
+constexpr absl::Duration kLingerLimit = absl::Seconds(20);
+// For storage to answer before a rank starts, and after it has failed.
+constexpr absl::Duration kStartPatience = absl::Minutes(1);
+constexpr absl::Duration kEndPatience = absl::Seconds(10);
+
+void WaitForWork(const TrainerChannel& channel, int output, int wake) {
+  const auto channel_events = static_cast<int16_t>(POLLIN | (channel.has_unsent() ? POLLOUT : 0));
+  std::array<pollfd, 3> fds = {{{channel.fd(), channel_events}, {output, POLLIN}, {wake, POLLIN}}};
+  // A closed channel means that the exit is a moment away.
+  const absl::Duration timeout = channel.fd() < 0 ? kExitPollInterval : kCheckInterval;
+  poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(timeout)));
+  eventfd_t ignored = 0;
+  eventfd_read(wake, &ignored);
+}
+
+std::string Summary(const v1::RankExit& exit) {
+  if (exit.has_finished()) return absl::StrCat("finished at step ", exit.finished().step());
+  return exit.has_failed() ? exit.failed().message() : exit.died();
+}
+
+}  // namespace
+
+Rank::Rank(RankOptions options, LocalSlot slot, v1::RankAssignment assignment, Outbox& outbox)
+    : options_(std::move(options)),
+      slot_(std::move(slot)),
+      id_(rpc::RankIdOf(assignment)),
+      outbox_(outbox),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      assignment_(std::move(assignment)),
+      watch_({.silence = options_.silence,
+              .hang = absl::Seconds(assignment_.spec().scheduling().hang_seconds())}) {
+  thread_ = std::thread([this] {
+    v1::RankReport report = NewReport();
+    *report.mutable_exit() = Run();
+    SetHealth(ProgressWatch::Health::kWell);
+    LogInfo("rank ended", {{"rank", rpc::RankName(id_)}, {"outcome", Summary(report.exit())}});
+    // Under the lock, so that whoever has seen the report also finds the slot free.
+    const std::lock_guard lock(mutex_);
+    exit_sequence_ = outbox_.Push(std::move(report));
+  });
+}
+
+Rank::~Rank() {
+  Kill("its worker shut down");
+  thread_.join();
+}
+
+void Rank::Send(v1::TrainerCommand command) {
+  const std::lock_guard lock(mutex_);
+  commands_.push_back(std::move(command));
+  eventfd_write(wake_.get(), 1);
+}
+
+void Rank::Kill(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  if (kill_reason_.empty()) kill_reason_ = reason;
+  eventfd_write(wake_.get(), 1);
+}
+
+std::optional<int64_t> Rank::exit_sequence() const {
+  const std::lock_guard lock(mutex_);
+  return exit_sequence_;
+}
+
+void Rank::DescribeHealth(v1::Heartbeat& heartbeat) const {
+  const std::lock_guard lock(mutex_);
+  if (health_ == ProgressWatch::Health::kWell) return;
+  *heartbeat.add_stalled() = stall_;
+  if (health_ != ProgressWatch::Health::kSlow) *heartbeat.add_overdue() = id_;
+}
+
+void Rank::SetHealth(ProgressWatch::Health health) {
+  const std::lock_guard lock(mutex_);
+  health_ = health;
+  if (health == ProgressWatch::Health::kWell) return;
+  *stall_.mutable_id() = id_;
+  *stall_.mutable_progress() = progress_;
+  stall_.set_asleep(watch_.asleep());
+}
+
+bool Rank::killed() const {
+  const std::lock_guard lock(mutex_);
+  return !kill_reason_.empty();
+}
+
+std::optional<v1::RankExit> Rank::FindStorageFault(StorageCheck check,
+                                                   absl::Duration patience) const {
+  const absl::Status status =
+      CheckStorage(assignment_, check, patience, [this] { return killed(); });
+  if (status.ok()) return std::nullopt;
+  const std::string message = Printable(std::string(status.message()));
+  v1::RankExit exit;
+  if (absl::IsCancelled(status)) {
+    exit.set_died("was given up while it waited for its storage");
+  } else if (absl::IsAlreadyExists(status)) {
+    exit.set_died("could not start: " + message);
+  } else {
+    exit.mutable_failed()->set_message(message);
+    exit.mutable_failed()->set_storage(true);
+  }
+  return exit;
+}
+
+v1::RankExit Rank::Run() {
+  const double hang_seconds = assignment_.spec().scheduling().hang_seconds();
+  const absl::Duration patience =
+      hang_seconds > 0 ? std::min(absl::Seconds(hang_seconds), kStartPatience) : kStartPatience;
+  if (const auto fault = FindStorageFault(StorageCheck::kEnter, patience)) return *fault;
+  v1::RankExit exit = RunTrainer();
+  if (exit.has_finished() || exit.failed().storage() || killed()) return exit;
+  // To a trainer, storage that has gone looks like a missing clip, or ends it with a signal.
+  const bool fatal = exit.has_failed() && !exit.failed().retryable();
+  const auto fault =
+      FindStorageFault(fatal ? StorageCheck::kWrite : StorageCheck::kRead, kEndPatience);
+  return fault && fault->has_failed() ? *fault : exit;
+}
+
+v1::RankExit Rank::RunTrainer() {
+  v1::RankExit exit;
+  absl::StatusOr<LaunchedTrainer> trainer = LaunchTrainer(options_.launch, slot_, assignment_);
+  if (!trainer.ok()) {
+    exit.set_died("could not start: " + Printable(std::string(trainer.status().message())));
+    return exit;
+  }
+  LogInfo(
+      "rank started",
+      {{"rank", rpc::RankName(id_)}, {"device", slot_.device}, {"pid", trainer->process->pid()}});
+  if (id_.rank() == 0) {
+    assignment_.set_store_port(trainer->store_port);
+    v1::RankReport report = NewReport();
+    report.set_store_port(trainer->store_port);
+    outbox_.Push(std::move(report));
+  }
+  TrainerChannel channel(std::move(trainer->channel));
+  v1::TrainerCommand start;
+  *start.mutable_start() = assignment_;
+  channel.Queue(start);
+
+  const ExitStatus status = Supervise(*trainer, channel);
+  ReportLines(log_.Finish());
+  if (last_word_.outcome_case() != v1::RankExit::OUTCOME_NOT_SET) return last_word_;
+  const std::lock_guard lock(mutex_);
+  if (!kill_reason_.empty()) {
+    exit.set_died("was killed because " + kill_reason_);
+  } else if (status.signal == SIGKILL || log_.last_line().empty()) {
+    exit.set_died(status.ToString());
+  } else {
+    exit.set_died(absl::StrCat(status.ToString(), " after printing: ", log_.last_line()));
+  }
+  return exit;
+}
+
+ExitStatus Rank::Supervise(LaunchedTrainer& trainer, TrainerChannel& channel) {
+  auto checked_at = std::chrono::steady_clock::now();
+  while (true) {
+    TakeOrders(trainer, channel);
+    WaitForWork(channel, trainer.output.get(), wake_.get());
+    // Asked first, so that the reads below miss nothing that it wrote.
+    const std::optional<ExitStatus> status = trainer.process->Poll();
+    ReadOutput(trainer.output);
+    ReadEvents(channel);
+    if (status) return *status;
+    const auto now = std::chrono::steady_clock::now();
+    if (const absl::Duration elapsed = absl::FromChrono(now - checked_at);
+        elapsed >= kCheckInterval) {
+      CheckHealth(trainer.process->pid(), elapsed);
+      checked_at = now;
+    }
+  }
+}
+
+void Rank::TakeOrders(LaunchedTrainer& trainer, TrainerChannel& channel) {
+  const std::lock_guard lock(mutex_);
+  if (!kill_reason_.empty()) trainer.process->Signal(SIGKILL);
+  for (const v1::TrainerCommand& command : commands_) channel.Queue(command);
+  commands_.clear();
+  channel.Flush();
+}
+
+void Rank::ReadEvents(TrainerChannel& channel) {
+  std::vector<v1::TrainerEvent> events;
+  const absl::Status status = channel.Receive(events);
+  for (v1::TrainerEvent& event : events) {
+    if (event.has_progress()) {
+      progress_ = event.progress();
+      watch_.RecordProgress(progress_.activity(), progress_.step());
+      progressed_ = true;
+      SetHealth(ProgressWatch::Health::kWell);
+    } else if (event.has_finished()) {
+      *last_word_.mutable_finished() = event.finished();
+    } else if (event.has_failed()) {
+      *last_word_.mutable_failed() = event.failed();
+    } else {
+      v1::RankReport report = NewReport();
+      *report.mutable_event() = std::move(event);
+      outbox_.Push(std::move(report));
+    }
+  }
+  if (!status.ok()) Kill(std::string(status.message()));
+}
+
+void Rank::ReadOutput(UniqueFd& output) {
+  if (!output.valid()) return;
+  std::array<char, 64 << 10> buffer;  // All that a pipe holds.
+  const ssize_t count = read(output.get(), buffer.data(), buffer.size());
+  if (count == 0) output.Reset();
+  if (count > 0)
+    ReportLines(log_.Feed({buffer.data(), static_cast<size_t>(count)}, rpc::MonotonicNow()));
+}
+
+void Rank::CheckHealth(pid_t pid, absl::Duration elapsed) {
+  if (last_word_.outcome_case() != v1::RankExit::OUTCOME_NOT_SET) {
+    lingered_ += elapsed;
+    // A failed rank's peers are waiting for it, and only its exit tells the coordinator.
+    if (lingered_ > (last_word_.has_failed() ? absl::Seconds(1) : kLingerLimit)) {
+      Kill("it did not exit");
+    }
+    return;
+  }
+  if (std::exchange(progressed_, false)) return watch_.RecordBusy(elapsed);
+  const ProgressWatch::Health health =
+      watch_.Check(elapsed, SampleProcess(pid).value_or(ProcessSample()));
+  SetHealth(health);
+  if (health == ProgressWatch::Health::kFrozen) {
+    Kill("it had been stopped for " + absl::FormatDuration(options_.silence));
+  }
+}
+
+void Rank::ReportLines(std::vector<std::string> lines) {
+  for (std::string& line : lines) {
+    v1::RankReport report = NewReport();
+    report.set_log(std::move(line));
+    outbox_.Push(std::move(report));
+  }
+}
+
+v1::RankReport Rank::NewReport() const {
+  v1::RankReport report;
+  *report.mutable_id() = id_;
+  return report;
+}
+
+}  // namespace dsv::daemon

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "dsv/v1/worker_service.pb.h"
+#include "worker/daemon/outbox.h"
+#include "worker/daemon/ranks/log_splitter.h"
+#include "worker/daemon/ranks/progress_watch.h"
+#include "worker/daemon/ranks/trainer_channel.h"
+#include "worker/daemon/ranks/trainer_launch.h"
+#include "worker/daemon/storage_check.h"
+
+namespace dsv::daemon {
+
+struct RankOptions {
+  LaunchOptions launch;
+  absl::Duration silence = absl::Seconds(7);  // See ProgressWatch.
+};
+
+// One trainer process from launch to exit, watched by a thread of its own. All that it does goes to
+// the outbox, ending with exactly one exit, and only once the process is gone. Thread-safe.
+class Rank {
+ public:
+  Rank(RankOptions options, LocalSlot slot, v1::RankAssignment assignment, Outbox& outbox);
+  // Kills the process, and waits for it.
+  ~Rank();
+
+  void Send(v1::TrainerCommand command);
+  void Kill(const std::string& reason);
+
+  const v1::RankId& id() const { return id_; }
+  // Adds it to `overdue` and `stalled` if it belongs there.
+  void DescribeHealth(v1::Heartbeat& heartbeat) const;
+  // The number of its exit report; nullopt until there is one.
+  std::optional<int64_t> exit_sequence() const;
+
+ private:
+  v1::RankExit Run();
+  v1::RankExit RunTrainer();
+  // The rank's exit, if its storage is amiss.
+  std::optional<v1::RankExit> FindStorageFault(StorageCheck check, absl::Duration patience) const;
+  bool killed() const;
+  void SetHealth(ProgressWatch::Health health);
+  ExitStatus Supervise(LaunchedTrainer& trainer, TrainerChannel& channel);
+  void TakeOrders(LaunchedTrainer& trainer, TrainerChannel& channel);
+  void ReadEvents(TrainerChannel& channel);
+  void ReadOutput(UniqueFd& output);
+  void CheckHealth(pid_t pid, absl::Duration elapsed);
+  void ReportLines(std::vector<std::string> lines);
+  v1::RankReport NewReport() const;
+
+  const RankOptions options_;
+  const LocalSlot slot_;
+  const v1::RankId id_;
+  Outbox& outbox_;
+  const UniqueFd wake_;  // An eventfd, which ends the thread's wait.
+
+  mutable std::mutex mutex_;  // Guards the next five.
+  std::vector<v1::TrainerCommand> commands_;
+  std::string kill_reason_;
+  std::optional<int64_t> exit_sequence_;
+  ProgressWatch::Health health_ = ProgressWatch::Health::kWell;
+  v1::StalledRank stall_;
+
+  // For the thread alone.
+  v1::RankAssignment assignment_;
+  LogSplitter log_;
+  ProgressWatch watch_;
+  v1::Progress progress_;
+  bool progressed_ = false;  // Since the last check.
+  v1::RankExit last_word_;
+  absl::Duration lingered_;
+
+  std::thread thread_;
+};
+
+}  // namespace dsv::daemon

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "common/system/files.h"
+#include "dsv/v1/trainer.pb.h"
+
+namespace dsv::daemon {
+
+// The daemon's end of a trainer's socket pair. No call blocks, whatever the trainer does.
+class TrainerChannel {
+ public:
+  static constexpr size_t kMaxEventBytes = 8 << 20;
+
+  explicit TrainerChannel(UniqueFd socket) : socket_(std::move(socket)) {}
+
+  // -1 once the trainer has closed its end, or has broken the protocol.
+  int fd() const { return socket_.get(); }
+  bool has_unsent() const { return !unsent_.empty(); }
+
+  void Queue(const v1::TrainerCommand& command);
+
+  // Writes as much of the queue as the socket takes.
+  void Flush();
+
+  // Appends the events that have arrived. DATA_LOSS if the bytes are not events.
+  absl::Status Receive(std::vector<v1::TrainerEvent>& events);
+
+ private:
+  absl::Status ParseReceived(std::vector<v1::TrainerEvent>& events);
+
+  UniqueFd socket_;
+  std::string unsent_;
+  std::string received_;
+};
+
+}  // namespace dsv::daemon

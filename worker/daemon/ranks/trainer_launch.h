@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/system/files.h"
+#include "common/system/subprocess.h"
+#include "dsv/v1/trainer.pb.h"
+#include "worker/daemon/slots.h"
+
+namespace dsv::daemon {
+
+struct LaunchOptions {
+  std::string trainer;  // The program.
+  std::string address;  // Where other ranks reach this machine's.
+};
+
+// A trainer process that has not been told its assignment yet.
+struct LaunchedTrainer {
+  std::unique_ptr<Subprocess> process;
+  UniqueFd channel;
+  UniqueFd output;     // Its stdout and stderr; reads do not block.
+  int store_port = 0;  // Set for rank 0.
+};
+
+// Starts a trainer on `slot`. Rank 0 inherits a socket that already
+// listens, so its peers can connect at once and never reach an earlier attempt's store.
+absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, const LocalSlot& slot,
+                                              const v1::RankAssignment& assignment);
+
+// Listens on a free port of `address`, and sets `port` to it.
+absl::StatusOr<UniqueFd> ListenOnFreePort(const std::string& address, int& port);
+
+}  // namespace dsv::daemon

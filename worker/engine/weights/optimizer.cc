@@ -1,0 +1,103 @@
+#include "worker/engine/weights/optimizer.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <optional>
+#include <utility>
+
+namespace dsv::trainer {
+namespace {
+
+constexpr int64_t kShortestRamp = 20;
+
+double PeakRate(const v1::JobSpec& job) {
+  if (job.optimizer().has_learning_rate()) return job.optimizer().learning_rate();
+  if (job.lora().rank() > 0) return 1e-4;
+  if (!job.model().pretrained().empty()) return 1e-5;
+  // From a rate that suits `tiny` down to the 1e-4 or so at which Wan's sizes are trained.
+  const double width = job.model().heads() * job.model().head_dim();
+  return 6e-3 * std::pow(std::min(1.0, 128 / width), 1.5);
+}
+
+std::vector<at::Tensor> ZerosLike(const std::vector<at::Tensor>& tensors) {
+  std::vector<at::Tensor> zeros;
+  zeros.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) zeros.push_back(at::zeros_like(tensor));
+  return zeros;
+}
+
+}  // namespace
+
+double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t step) {
+  const v1::OptimizerSpec& spec = job.optimizer();
+  const int64_t warmup =
+      spec.has_warmup_steps() ? spec.warmup_steps() : std::min<int64_t>(job.steps() / 20, 1000);
+  double rate = PeakRate(job) * step / std::max<int64_t>(warmup, 1);
+  if (step > warmup) {
+    const double progress = static_cast<double>(step - warmup) / (job.steps() - warmup);
+    rate = PeakRate(job) *
+           std::lerp(spec.final_rate_ratio(), 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+  }
+  if (ramp.step() == 0) return rate;
+  const double ramped = static_cast<double>(step - ramp.step()) / std::max(warmup, kShortestRamp);
+  return std::lerp(ramp.rate(), rate, std::min(1.0, ramped));
+}
+
+v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job) {
+  if (PeakRate(earlier.job()) != PeakRate(job)) return {};  // The user has chosen a new rate.
+  v1::RateRamp ramp = earlier.rate_ramp();
+  if (earlier.job().steps() != job.steps()) {
+    ramp.set_rate(LearningRate(earlier.job(), earlier.rate_ramp(), earlier.step()));
+    ramp.set_step(earlier.step());
+  }
+  return ramp;
+}
+
+Optimizer::Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights)
+    : spec_(job.optimizer()),
+      average_decay_(job.training().ema_decay()),
+      weights_(std::move(weights)),
+      first_moments_(ZerosLike(weights_)),
+      second_moments_(ZerosLike(weights_)) {
+  if (average_decay_ == 0) return;
+  for (const at::Tensor& weight : weights_) averages_.push_back(weight.clone());
+}
+
+void Optimizer::Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
+                       const at::Tensor& skip, double learning_rate, int64_t update) {
+  // The kernel's hooks for loss scaling do the clipping and the skipping in its one pass.
+  std::optional<at::Tensor> divisor;
+  if (spec_.max_gradient_norm() > 0) {
+    divisor = (norm / spec_.max_gradient_norm()).clamp_min(1).to(at::kFloat);
+  }
+  const std::vector<at::Tensor> counts(weights_.size(),
+                                       at::full({}, update, norm.options().dtype(at::kFloat)));
+  at::_fused_adamw_(weights_, gradients, first_moments_, second_moments_, {}, counts, learning_rate,
+                    spec_.beta1(), spec_.beta2(), spec_.weight_decay(), spec_.epsilon(),
+                    /*amsgrad=*/false, /*maximize=*/false, divisor, skip.to(at::kFloat));
+}
+
+void Optimizer::UpdateAverage(int64_t update) {
+  if (averages_.empty()) return;
+  // A short memory at first, or the initial weights would linger in the average.
+  const double decay = std::min(average_decay_, (1.0 + update) / (10.0 + update));
+  at::_foreach_lerp_(averages_, weights_, at::Scalar(1 - decay));
+}
+
+std::map<std::string, std::vector<at::Tensor>> Optimizer::State() const {
+  std::map<std::string, std::vector<at::Tensor>> state = {
+      {kWeight, weights_}, {"moment1", first_moments_}, {"moment2", second_moments_}};
+  if (!averages_.empty()) state[kAverage] = averages_;
+  return state;
+}
+
+at::Tensor SquaredNorm(const std::vector<at::Tensor>& tensors) {
+  // The CPU's norm adds one element after another, which fp32 is too coarse for.
+  const auto dtype = tensors[0].is_cpu() ? std::optional(at::kDouble) : std::nullopt;
+  return at::stack(at::_foreach_norm(tensors, 2, dtype)).to(at::kDouble).square().sum();
+}
+
+}  // namespace dsv::trainer
