@@ -66,11 +66,11 @@ class FakeTrainer {
     if (Number("exclusive", 0) != 0) ClaimAddress();
     if (script_["bad"] == flags_["--address"]) Misbehave("exit");
     if (Number("at", 1) == 0 && IsFaulty()) Misbehave(script_["fault"]);
-    Progress("joining");
+    Progress(v1::ACTIVITY_LOADING);
     Connect();
     Resume();
     for (bool stop = false; step_ < job_.spec().steps() && !stop;) {
-      Progress("training");
+      Progress(v1::ACTIVITY_TRAINING);
       if (step_ + 1 == Number("at", 1) && IsFaulty()) Misbehave(script_["fault"]);
       Step();
       stop = Agree();
@@ -162,7 +162,7 @@ class FakeTrainer {
     return flag;
   }
 
-  void Progress(const std::string& activity) {
+  void Progress(v1::Activity activity) {
     v1::TrainerEvent event;
     event.mutable_progress()->set_activity(activity);
     event.mutable_progress()->set_step(step_);
@@ -171,7 +171,7 @@ class FakeTrainer {
   }
 
   bool Agree() {
-    Progress("training");
+    Progress(v1::ACTIVITY_TRAINING);
     if (terminated) stop_ = true;
     return Any(stop_);
   }
@@ -252,7 +252,7 @@ class FakeTrainer {
     if (std::exchange(saved_step_, step_) == step_) return;
     v1::TrainerEvent trouble;
     while (true) {
-      Progress("checkpointing");
+      Progress(v1::ACTIVITY_SAVING);
       const absl::Status status = job_.rank() == 0 ? Write() : absl::OkStatus();
       if (!Any(!status.ok())) break;
       const std::string message =

@@ -102,7 +102,7 @@ void RunRank(const RankFlags& flags) {
     if (assignment.folder_token().empty()) OrThrow(CreateFolders(assignment.attempt_folder()));
     std::optional<LinkTest> link_test;
     if (assignment.spec().test_links()) link_test.emplace();
-    channel.SendProgress("joining");
+    channel.SendProgress(v1::ACTIVITY_LOADING);
     Join(flags, assignment, mesh);
     if (link_test) link_test->Run(assignment, mesh, channel);
     const int64_t step =

@@ -29,7 +29,7 @@ class Attempt {
         channel_(channel),
         checkpointer_(assignment, mesh.job, channel,
                       [this](CheckpointWriter& writer) { trainer_->Save(writer); }) {
-    Begin("loading");
+    Begin(v1::ACTIVITY_LOADING);
     setup_ = SetUpJob(assignment, mesh, [this](const std::string& warning) { Warn(warning); });
     mesh.Divide(MeshShape(job().parallel()));
     if (leader() && !HoldJobData(setup_.data, job().output()).ok()) {
@@ -40,8 +40,8 @@ class Attempt {
     // Before the model takes the device's memory, since a text encoder may need it.
     if (DrawsSamples(job())) {
       samples_.emplace(setup_, assignment.attempt_folder(), mesh,
-                       [this](const std::string& activity) { Begin(activity); });
-      Begin("loading");
+                       [this](v1::Activity activity) { Begin(activity); });
+      Begin(v1::ACTIVITY_LOADING);
     }
     trainer_.emplace(setup_.model, setup_.data, mesh, setup_.checkpoint);
     checkpointer_.StartFrom(step());
@@ -54,7 +54,7 @@ class Attempt {
     for (; !requests.stop && step() < job().steps(); requests = Agree()) {
       if (requests.layout) SwitchLayout(*requests.layout);
       channel_.SetStep(step());
-      Begin("training");
+      Begin(v1::ACTIVITY_TRAINING);
       StepResult result = trainer_->Step();
       if (IsDue(job().validation().every_steps())) Validate(result.metrics);
       ReportStep(result);
@@ -78,7 +78,7 @@ class Attempt {
     return every_steps > 0 && (step() % every_steps == 0 || step() == job().steps());
   }
 
-  void Begin(const std::string& activity) {
+  void Begin(v1::Activity activity) {
     activity_ = activity;
     channel_.SendProgress(activity);
   }
@@ -106,7 +106,7 @@ class Attempt {
   // Until rank 0's last videos are decoded, or the job is told to stop.
   void AwaitSamples() {
     while (samples_ && !mesh_.job.BroadcastBytes(samples_->decoding() ? "busy" : "", 0).empty()) {
-      Begin("decoding samples");
+      Begin(v1::ACTIVITY_SAMPLING);
       absl::SleepFor(absl::Milliseconds(100));
       ReportSamples();
       if (Agree().stop) return;
@@ -150,7 +150,7 @@ class Attempt {
   }
 
   void Validate(v1::StepMetrics& metrics) {
-    Begin("validating");
+    Begin(v1::ACTIVITY_VALIDATING);
     trainer_->Validate(metrics);
   }
 
@@ -224,7 +224,7 @@ class Attempt {
   std::optional<WandbLog> wandb_;
   std::optional<TrainingSamples> samples_;
   std::optional<Trainer> trainer_;
-  std::string activity_;
+  v1::Activity activity_ = v1::ACTIVITY_LOADING;
 };
 
 }  // namespace

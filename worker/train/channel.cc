@@ -131,7 +131,7 @@ void Channel::SendWarning(const std::string& warning) {
   Send(event);
 }
 
-void Channel::SendProgress(const std::string& activity) {
+void Channel::SendProgress(v1::Activity activity) {
   v1::TrainerEvent event;
   {
     const std::lock_guard lock(mutex_);

@@ -33,7 +33,7 @@ class Channel {
   void Send(const v1::TrainerEvent& event);
   void SendWarning(const std::string& warning);  // It is logged too.
   // Repeats of one activity are thinned to a few a second, of which the last is always sent.
-  void SendProgress(const std::string& activity);
+  void SendProgress(v1::Activity activity);
   void SetStep(int64_t step);  // The last one taken, for the reports of progress.
 
  private:

@@ -59,7 +59,7 @@ void Checkpointer::CheckFolder() {
 }
 
 void Checkpointer::StartWriter() {
-  channel_.SendProgress("checkpointing");
+  channel_.SendProgress(v1::ACTIVITY_SAVING);
   CheckFolder();
   RunOnAllOrNone(ranks_, [&] { OrThrow(journal_.Flush()); });
   save_(writer_);
@@ -67,7 +67,7 @@ void Checkpointer::StartWriter() {
 }
 
 void Checkpointer::FinishWriter() {
-  channel_.SendProgress("checkpointing");
+  channel_.SendProgress(v1::ACTIVITY_SAVING);
   v1::TrainerEvent event;
   *event.mutable_checkpoint() = writer_.Finish();
   CheckFolder();
@@ -104,7 +104,7 @@ void Checkpointer::Persist(const std::function<void()>& work) {
 bool Checkpointer::Rest(double seconds, bool out_of_time) {
   // The ranks' clocks differ, so they agree on when the rest is over too.
   for (double rested = kTickSeconds;; rested += kTickSeconds) {
-    channel_.SendProgress("waiting for storage");
+    channel_.SendProgress(v1::ACTIVITY_SAVING);
     std::this_thread::sleep_for(Seconds(kTickSeconds));
     const at::Tensor flags = at::tensor(std::vector<int>{
         stopping_ || out_of_time || channel_.StopIsRequested(), rested >= seconds});

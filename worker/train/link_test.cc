@@ -30,7 +30,7 @@ at::Tensor MeasurePairs(const Mesh& mesh, Channel& channel) {
   const int ranks = mesh.job.size();
   const at::Tensor speeds = at::zeros({ranks, ranks}, at::kDouble);
   for (int round = 0; round < ranks - 1 + ranks % 2; ++round) {
-    channel.SendProgress("testing links");
+    channel.SendProgress(v1::ACTIVITY_LOADING);
     std::vector<int> peers = {PeerInRound(rank, ranks, round)};
     std::erase(peers, rank);
     const double speed = attention::MeasureSpeed(mesh.job, mesh.device, peers, peers);

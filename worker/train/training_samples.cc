@@ -51,7 +51,7 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
     OrThrow(CreateFolder(folder_));
     if (stored) return;
     codecs_.EncodePrompts(texts_, spec, options_.size, encoded,
-                          [this] { announce_("encoding prompts"); });
+                          [this] { announce_(v1::ACTIVITY_LOADING); });
   });
   for (size_t index = 0; index < texts_.size(); ++index) {
     Prompt& prompt =
@@ -64,8 +64,7 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
 
 void TrainingSamples::Generate(RankModel& model, int64_t step, double spare_bytes) {
   for (size_t index = 0; index < prompts_.size(); ++index) {
-    announce_(prompts_.size() == 1 ? "sampling"
-                                   : absl::StrCat("sampling ", index + 1, " of ", prompts_.size()));
+    announce_(v1::ACTIVITY_SAMPLING);
     const at::Tensor video = GenerateVideo(model, mesh_, prompts_[index], options_);
     if (mesh_.job.rank() != 0) continue;
     v1::Sample sample;

@@ -21,7 +21,7 @@ namespace dsv::trainer {
 // same calls.
 class TrainingSamples {
  public:
-  using Announce = std::function<void(const std::string& activity)>;
+  using Announce = std::function<void(v1::Activity activity)>;
 
   // Encodes the prompts. `mesh` must outlive it.
   TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,

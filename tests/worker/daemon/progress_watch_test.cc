@@ -11,7 +11,7 @@ using Health = ProgressWatch::Health;
 class ProgressWatchTest : public ::testing::Test {
  protected:
   ProgressWatchTest() {
-    for (int step = 0; step < 5; ++step) watch_.RecordProgress("training");
+    for (int step = 0; step < 5; ++step) watch_.RecordProgress(v1::ACTIVITY_TRAINING);
   }
 
   // The health after `seconds` in `state`, using `share` of a core.
@@ -41,13 +41,13 @@ TEST_F(ProgressWatchTest, ABusyOrStarvedRankGetsTheLongAllowance) {
 }
 
 TEST_F(ProgressWatchTest, SleepingIsNormalOutsideTraining) {
-  watch_.RecordProgress("sampling");
+  watch_.RecordProgress(v1::ACTIVITY_SAMPLING);
   EXPECT_EQ(Spend(299, 'S', 0), Health::kWell);
 }
 
 TEST_F(ProgressWatchTest, APauseThatEndedRaisesTheAllowance) {
   Spend(5, 'S', 0);
-  watch_.RecordProgress("training");
+  watch_.RecordProgress(v1::ACTIVITY_TRAINING);
   EXPECT_EQ(Spend(49, 'S', 0), Health::kWell);
   EXPECT_EQ(Spend(1, 'S', 0), Health::kOverdue);
 }
@@ -60,7 +60,7 @@ TEST_F(ProgressWatchTest, AStoppedRankIsFrozenButAThrottledOneIsNot) {
 TEST_F(ProgressWatchTest, ARankThatSpinsIsSlowAfterAFewStepTimes) {
   for (int step = 1; step <= 3; ++step) {
     EXPECT_EQ(Spend(10, 'R', 1), Health::kWell);
-    watch_.RecordProgress("training", step);
+    watch_.RecordProgress(v1::ACTIVITY_TRAINING, step);
   }
   EXPECT_EQ(Spend(39, 'R', 1), Health::kWell);
   EXPECT_EQ(Spend(1, 'R', 1), Health::kSlow);
@@ -68,7 +68,7 @@ TEST_F(ProgressWatchTest, ARankThatSpinsIsSlowAfterAFewStepTimes) {
 }
 
 TEST_F(ProgressWatchTest, BytesThatMoveAreProgress) {
-  watch_.RecordProgress("loading");
+  watch_.RecordProgress(v1::ACTIVITY_LOADING);
   for (int64_t second = 0; second < 1000; ++second) {
     ASSERT_EQ(watch_.Check(absl::Seconds(1), {'D', {}, second * 100'000}), Health::kWell);
   }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -71,7 +72,7 @@ std::optional<ProcessSample> SampleProcess(pid_t pid) {
   return sample;
 }
 
-void ProgressWatch::RecordProgress(const std::string& activity, int64_t step) {
+void ProgressWatch::RecordProgress(v1::Activity activity, int64_t step) {
   if (std::exchange(step_, step) != step) {
     longest_step_ = std::max(longest_step_, std::exchange(step_for_, absl::ZeroDuration()));
     steps_seen_ = std::min(steps_seen_ + 1, kWarmUpReports);
@@ -79,7 +80,7 @@ void ProgressWatch::RecordProgress(const std::string& activity, int64_t step) {
   longest_quiet_ = std::max(longest_quiet_, quiet_for_);
   if (training_) longest_idle_ = std::max(longest_idle_, idle_for_);
   quiet_for_ = idle_for_ = stopped_for_ = absl::ZeroDuration();
-  training_ = activity == "training";
+  training_ = activity == v1::ACTIVITY_TRAINING;
   if (training_ && training_reports_ < kWarmUpReports) ++training_reports_;
 }
 

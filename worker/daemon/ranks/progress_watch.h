@@ -4,9 +4,9 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 
 #include "absl/time/time.h"
+#include "dsv/v1/trainer.pb.h"
 
 namespace dsv::daemon {
 
@@ -38,7 +38,7 @@ class ProgressWatch {
   explicit ProgressWatch(const Options& options) : options_(options) {}
 
   // The rank has made progress, and is now doing `activity`, with `step` behind it.
-  void RecordProgress(const std::string& activity, int64_t step = 0);
+  void RecordProgress(v1::Activity activity, int64_t step = 0);
 
   // Call this instead of Check if there has been progress since the last call of either.
   void RecordBusy(absl::Duration elapsed) {
