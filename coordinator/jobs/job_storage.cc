@@ -1,6 +1,7 @@
 #include "coordinator/jobs/job_storage.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "common/run/run_layout.h"
 #include "coordinator/scheduling/path_roots.h"
@@ -65,7 +66,9 @@ std::string JobStorage::Trouble() const {
 
 Retention JobStorage::retention() const {
   const v1::JobSpec& spec = record_.job().spec();
-  return {spec.checkpoint().keep(), spec.checkpoint().every_steps(), spec.steps()};
+  const int usual = spec.lora().rank() > 0 ? std::numeric_limits<int>::max() : 3;
+  const int keep = spec.checkpoint().has_keep() ? spec.checkpoint().keep() : usual;
+  return {keep, spec.checkpoint().every_steps(), spec.steps()};
 }
 
 void JobStorage::Ask(decltype(FolderTask::work) work) {
