@@ -10,7 +10,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m dsv.fetch_model", description="Prints the folder that holds the model."
     )
-    parser.add_argument("name", metavar="OWNER/NAME")
+    parser.add_argument("name", metavar="OWNER/NAME[@REVISION]")
     print(fetch_transformers(parser.parse_args(argv).name))
     return 0
 

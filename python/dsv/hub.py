@@ -1,13 +1,24 @@
-"""Downloads from the Hugging Face hub, with errors that say what to do."""
+"""Fetches models from the Hugging Face hub, and makes no call for files that are cached.
 
+A hub name is OWNER/NAME, optionally followed by @REVISION:
+
+- `OWNER/NAME` is the commit in the cache if that has the files, and otherwise the hub's newest.
+- `OWNER/NAME@COMMIT`, with all 40 digits, is that commit and no other.
+- `OWNER/NAME@main`, or any other branch or tag, asks the hub which commit that is now.
+"""
+
+import json
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from dsv.errors import UsageError
 
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# Where diffusers' pipelines and the makers' own releases keep their transformers.
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?:@\w[\w.-]*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+# Diffusers' pipelines and the makers' own releases keep their transformers in these folders.
 _TRANSFORMER_FOLDERS = (
     "transformer/",
     "transformer_2/",
@@ -18,29 +29,87 @@ _TRANSFORMER_FOLDERS = (
 
 
 def is_hub_name(text: str, base: str | Path = os.curdir) -> bool:
-    """Whether a job means a model on the hub by it, rather than a path from `base`."""
+    """Whether `text` names a model on the hub, and not a path relative to `base`."""
     is_path = text.endswith(".safetensors") or os.path.exists(Path(base, text.partition("/")[0]))
     return bool(HUB_NAME.fullmatch(text)) and not is_path
 
 
+def pinned(name: str, snapshot: Path) -> str:
+    """The hub name that always means `snapshot`, a folder that `download` returned for `name`."""
+    return f"{name.partition('@')[0]}@{snapshot.name}"
+
+
+def split_commit(model: str | None) -> tuple[str | None, str | None]:
+    """The repository and the commit of a pinned name. Anything else comes back with no commit."""
+    repository, _, commit = (model or "").partition("@")
+    return (repository, commit) if commit and HUB_NAME.fullmatch(repository) else (model, None)
+
+
 def fetch_transformers(name: str) -> Path:
-    """What `model.pretrained` needs. The encoders are left until `dsv prepare` asks for them."""
-    snapshot = download(name, ["*.json"])
+    """Fetches what `model.pretrained` needs. `dsv prepare` fetches the encoders by itself."""
+
+    def has_transformers(snapshot: Path) -> bool:
+        folders = [snapshot / folder for folder in _TRANSFORMER_FOLDERS]
+        described = [folder for folder in folders if (folder / "config.json").exists()]
+        # The makers' own releases may have a config.json at the top that describes no weights.
+        needed = [folder for folder in described if folder != snapshot] or [snapshot]
+        return has_listed_parts(snapshot) and all(map(has_weights, needed))
+
     weights = [f"{folder}diffusion_pytorch_model*.safetensors" for folder in _TRANSFORMER_FOLDERS]
-    return download(name, weights, revision=snapshot.name)
+    return download(name, ["*.json", *weights], has_transformers)
 
 
-def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """The snapshot's folder, whose name is its commit. Files already there are kept."""
+def has_listed_parts(snapshot: Path) -> bool:
+    """Whether each network that a pipeline's model_index.json lists has its config.json."""
+    index = snapshot / "model_index.json"
+    parts = json.loads(index.read_bytes()) if index.exists() else {}
+    return all(
+        (snapshot / part / "config.json").exists()
+        for part, kind in parts.items()
+        if isinstance(kind, list) and all(kind) and re.search("vae|encoder|transformer", part)
+    )
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the folder has a network's safetensors file, or all of its shards."""
+    indexes = [json.loads(file.read_bytes()) for file in folder.glob("*.safetensors.index*.json")]
+    if not indexes:
+        return any(folder.glob("*.safetensors"))
+    shards = (set(index.get("weight_map", {}).values()) for index in indexes)
+    return any(all((folder / name).exists() for name in names) for names in shards)
+
+
+def download(name: str, patterns: list[str], is_complete: Callable[[Path], bool]) -> Path:
+    """Returns the snapshot's folder, whose name is its commit.
+
+    The hub's client can tell that cached files are missing only if it has stored the commit's file
+    list, which other tools leave out. `is_complete` therefore judges a cached snapshot too.
+    """
     try:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import HfApi, constants, errors, snapshot_download
     except ImportError:
         raise UsageError(
             f"{name} is not a folder, and the hub needs `pip install huggingface_hub`"
         ) from None
 
+    repository, _, given = name.partition("@")
+    revision = given or None
+
+    def snapshot(*, offline: bool) -> Path:
+        return Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=patterns, local_files_only=offline
+            )
+        )
+
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        if revision is None or _COMMIT.fullmatch(revision) or constants.HF_HUB_OFFLINE:
+            with suppress(errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError):
+                if is_complete(cached := snapshot(offline=True)) or constants.HF_HUB_OFFLINE:
+                    return cached
+        # The download would wait for ever on a hub that accepts a connection and then is silent.
+        HfApi().model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return snapshot(offline=False)
     except errors.GatedRepoError as error:
         raise UsageError(
             f"{name} is gated: accept its terms on its page on the hub, then log in with "
@@ -51,10 +120,12 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
             f"{name} is neither a folder nor a model on the hub: check its spelling or, if it is "
             "private, log in with `hf auth login` or set HF_TOKEN"
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise UsageError(f"{repository} has no commit, branch or tag {revision}") from error
     # The hub's client passes on whatever its HTTP and storage libraries raise.
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UsageError(
             f"{name} is not a folder, and the hub did not supply it: {cause}. "
-            "The same command goes on with a download that was cut short"
+            "Run the same command again to resume the download"
         ) from error

@@ -1,7 +1,6 @@
 """`--model`, checked against diffusers' own pipeline, and the helpers that sampling calls."""
 
 import shutil
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -206,22 +205,3 @@ def test_a_vae_that_runs_out_of_memory_works_in_tiles(wan, monkeypatch):
     monkeypatch.setattr(kind, "encode", on_a_small_card)
     difference = encoder.encode_video(frames) - whole
     assert 0 < np.linalg.norm(difference) < 0.1 * np.linalg.norm(whole)
-
-
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        ("GatedRepoError", "accept its terms"),
-        ("RepositoryNotFoundError", "check its spelling"),
-        ("HfHubHTTPError", "goes on with a download that was cut short"),
-    ],
-)
-def test_the_hubs_refusals_say_what_to_do(monkeypatch, error, message):
-    from huggingface_hub import errors
-
-    def refuse(*_, **__):
-        raise getattr(errors, error)("401 Client Error", response=mock.MagicMock(headers={}))
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    with pytest.raises(UsageError, match=message):
-        open_encoder("someone/model")

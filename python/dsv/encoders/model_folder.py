@@ -7,8 +7,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from dsv import hub
 from dsv.errors import UsageError
-from dsv.hub import HUB_NAME, download
 from dsv.media.lfs import LFS_ADVICE, is_lfs_pointer
 
 _SAFE_FILES = ("*.json", "*.safetensors", "*.model", "*.txt", "*.jinja")  # No pickle is fetched.
@@ -16,16 +16,21 @@ _VARIANTS = ("fp32", "bf16", "fp16")
 
 
 class ModelFolder:
-    """A hub model's parts are downloaded one at a time, when asked for."""
+    """A hub model's parts are downloaded one at a time, when asked for.
+
+    `name` is an absolute folder or OWNER/NAME@COMMIT, so it always means the same files.
+    """
 
     def __init__(self, model: str) -> None:
-        self._on_hub = not Path(model).exists() and bool(HUB_NAME.fullmatch(model))
-        if not self._on_hub and not Path(model).is_dir():
+        self._on_hub = not Path(model).exists() and bool(hub.HUB_NAME.fullmatch(model))
+        if self._on_hub:
+            self._path = hub.download(model, ["*/config.json"], _has_configs)
+            self.name = hub.pinned(model, self._path)
+        elif Path(model).is_dir():
+            self._path = Path(model).resolve()
+            self.name = str(self._path)
+        else:
             raise UsageError(f"--model is {model}; allowed: a folder, or a hub name as OWNER/NAME")
-        self.name = model if self._on_hub else str(Path(model).resolve())
-        self._path = download(model, ["*/config.json"]) if self._on_hub else Path(self.name)
-        # The commit, so that later parts match these.
-        self._revision = self._path.name if self._on_hub else None
 
     def has(self, part: str) -> bool:
         return (self._path / part / "config.json").exists()
@@ -45,7 +50,7 @@ class ModelFolder:
         return _from_pretrained(kind, self._folder(part))
 
     def load_network(self, part: str, kind: Any, **options: object) -> Any:  # noqa: ANN401
-        """The same for one with weights, of which none may be missing."""
+        """Calls `kind.from_pretrained` on a part with weights, and refuses missing ones."""
         folder = self._folder(part)
         network, report = _from_pretrained(
             kind,
@@ -64,15 +69,16 @@ class ModelFolder:
 
     def fingerprint(self, *parts: str) -> str:
         """Changes when any file of those parts does."""
-        if self._revision:
-            return f"{self.name}@{self._revision}"
+        if self._on_hub:
+            return self.name
         files = sorted(file for part in parts for file in (self._path / part).glob("*"))
         described = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
     def _folder(self, part: str) -> Path:
         if self._on_hub:
-            download(self.name, [f"{part}/{pattern}" for pattern in _SAFE_FILES], self._revision)
+            patterns = [f"{part}/{pattern}" for pattern in _SAFE_FILES]
+            hub.download(self.name, patterns, lambda snapshot: _is_complete(snapshot / part))
         folder = self._path / part
         if not folder.is_dir():
             raise UsageError(f"--model {self.name} has no {part}/")
@@ -80,6 +86,16 @@ class ModelFolder:
             if pointer := next(filter(is_lfs_pointer, folder.glob(pattern)), None):
                 raise UsageError(f"{pointer} {LFS_ADVICE}")
         return folder
+
+
+def _has_configs(snapshot: Path) -> bool:
+    return (snapshot / "vae/config.json").exists() and hub.has_listed_parts(snapshot)
+
+
+def _is_complete(part: Path) -> bool:
+    if (part / "config.json").exists():
+        return hub.has_weights(part)
+    return (part / "tokenizer_config.json").exists() or (part / "preprocessor_config.json").exists()
 
 
 def _variant(folder: Path) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dsv.datasets.dataset import Dataset
 from dsv.encoders.encoder import Encoder
 from dsv.errors import UsageError
+from dsv.hub import split_commit
 from dsv.prepare import versions
 from dsv.prepare.encoding import key_of
 from dsv.prepare.folder import Part, PreparedFolder
@@ -106,6 +107,7 @@ class Run:
         self, preparation: Preparation, gathered: Gathered, of_clips: ClipSummary
     ) -> dict[str, Any]:
         space, empty = self.encoder.space, preparation.encoder.empty_caption()
+        model, commit = split_commit(space.model)
         options = asdict(self.variants[0])
         if len(self.variants) > 1:
             options["variants"] = [[*other.size, other.frames] for other in self.variants]
@@ -113,7 +115,8 @@ class Run:
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "space": space.name,
-            "model": space.model,
+            "model": model,
+            "model_commit": commit,
             "channels": space.channels,
             "stride": list(space.stride),
             "text_dim": space.text_dim,
