@@ -194,6 +194,12 @@ absl::StatusOr<v1::Job> JobClient::Cancel(const std::string& job_id) {
   return connection_->Call(&Stub::CancelJob, About<v1::CancelJobRequest>(job_id));
 }
 
+absl::StatusOr<v1::Job> JobClient::CancelWithoutCheckpoint(const std::string& job_id) {
+  auto request = About<v1::CancelJobRequest>(job_id);
+  request.set_no_checkpoint(true);
+  return connection_->Call(&Stub::CancelJob, request);
+}
+
 absl::StatusOr<v1::Job> JobClient::Pause(const std::string& job_id) {
   return connection_->Call(&Stub::PauseJob, About<v1::PauseJobRequest>(job_id));
 }

@@ -38,6 +38,7 @@ class JobClient {
   // The newest `limit` jobs, newest first; all of them if it is 0.
   absl::StatusOr<std::vector<v1::Job>> List(int limit = 0);
   absl::StatusOr<v1::Job> Cancel(const std::string& job_id);
+  absl::StatusOr<v1::Job> CancelWithoutCheckpoint(const std::string& job_id);
   absl::StatusOr<v1::Job> Pause(const std::string& job_id);
   absl::StatusOr<v1::Job> Resume(const std::string& job_id);
   absl::Status Delete(const std::string& job_id);

@@ -66,21 +66,29 @@ class ChangeJobCommand : public RemoteCommand {
 
  private:
   Usage DescribeOwn() override {
-    return {name_,
-            summary_,
-            {JobParameter(job_id_),
-             {"--wait", &wait_, "", "Return only once it is no longer stopping"}},
-            {"dsv " + name_ + " JOB"}};
+    Usage usage{name_,
+                summary_,
+                {JobParameter(job_id_),
+                 {"--wait", &wait_, "", "Return only once it is no longer stopping"}},
+                {"dsv " + name_ + " JOB"}};
+    if (change_ == &JobClient::Cancel) {
+      usage.parameters.push_back(
+          {"--no-checkpoint", &no_checkpoint_, "",
+           "Kill its ranks at once, and lose the steps since its last checkpoint"});
+    }
+    return usage;
   }
 
   absl::Status RunWith(JobClient& client) override {
-    DSV_ASSIGN_OR_RETURN(v1::Job job, (client.*change_)(job_id_));
+    const Change change = no_checkpoint_ ? &JobClient::CancelWithoutCheckpoint : change_;
+    DSV_ASSIGN_OR_RETURN(v1::Job job, (client.*change)(job_id_));
     while (wait_ && job.state() == v1::JOB_STATE_STOPPING) {
       absl::SleepFor(kPollInterval);
       DSV_ASSIGN_OR_RETURN(job, client.Get(job_id_));
     }
     json() ? PrintJson(job) : PrintLine("Job " + job.job_id() + " " + StateName(job.state()));
-    if (!wait_ || change_ != &JobClient::Pause || job.stop_error().empty()) return absl::OkStatus();
+    const bool saves = change == &JobClient::Pause || change == &JobClient::Cancel;
+    if (!wait_ || !saves || job.stop_error().empty()) return absl::OkStatus();
     return absl::AbortedError("the job stopped without a checkpoint: " + job.stop_error());
   }
 
@@ -89,6 +97,7 @@ class ChangeJobCommand : public RemoteCommand {
   const Change change_;
   std::string job_id_;
   bool wait_ = false;
+  bool no_checkpoint_ = false;
 };
 
 class DeleteCommand : public RemoteCommand {
@@ -161,7 +170,8 @@ std::unique_ptr<Command> MakeDrainCommand() { return std::make_unique<DrainComma
 std::unique_ptr<Command> MakeUndrainCommand() { return std::make_unique<UndrainCommand>(); }
 
 std::unique_ptr<Command> MakeCancelCommand() {
-  return std::make_unique<ChangeJobCommand>("cancel", "End a job for good", &JobClient::Cancel);
+  return std::make_unique<ChangeJobCommand>("cancel", "Checkpoint a job and end it for good",
+                                            &JobClient::Cancel);
 }
 
 std::unique_ptr<Command> MakePauseCommand() {

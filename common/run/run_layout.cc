@@ -3,11 +3,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 #include <random>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/data/json_fields.h"
 #include "common/job/job_spec.h"
@@ -40,6 +42,21 @@ absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder) {
                       absl::StrCat("cannot read ", folder.string(), ": ", error.message()));
 }
 
+// The numbers of a run's attempts, newest first.
+absl::StatusOr<std::vector<int>> ListAttempts(const fs::path& run) {
+  DSV_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(run / "attempts"));
+  std::vector<int> attempts;
+  for (const std::string& name : names) {
+    int number = 0;
+    if (absl::SimpleAtoi(name, &number) && number > 0 && number < kMaxAttemptFolder &&
+        name == absl::StrCat(number)) {
+      attempts.push_back(number);
+    }
+  }
+  std::ranges::sort(attempts, std::greater());
+  return attempts;
+}
+
 // Attempts come newest first, and so for now do the checkpoints in `contents`.
 absl::Status AddCheckpoints(const fs::path& run, int attempt, RunContents& contents) {
   const fs::path folder = AttemptPath(run, attempt) / "checkpoints";
@@ -70,31 +87,76 @@ absl::StatusOr<RunContents> ReadRunFolder(const fs::path& run) {
   RunContents contents;
   std::error_code not_a_link;
   contents.linked_step = StepOfCheckpoint(fs::read_symlink(run / kCheckpointLinkName, not_a_link));
-  const absl::StatusOr<std::vector<std::string>> names = NamesIn(run / "attempts");
-  if (absl::IsNotFound(names.status())) return contents;
-  DSV_RETURN_IF_ERROR(names.status());
+  const absl::StatusOr<std::vector<int>> attempts = ListAttempts(run);
+  if (absl::IsNotFound(attempts.status())) return contents;
+  DSV_RETURN_IF_ERROR(attempts.status());
   contents.has_attempts = true;
-
-  std::vector<int> attempts;
-  for (const std::string& name : *names) {
-    int number = 0;
-    if (absl::SimpleAtoi(name, &number) && number > 0 && number < kMaxAttemptFolder &&
-        name == absl::StrCat(number)) {
-      attempts.push_back(number);
-    }
-  }
-  std::ranges::sort(attempts, std::greater());
-  for (const int attempt : attempts) {
+  for (const int attempt : *attempts) {
     contents.last_attempt = std::max(contents.last_attempt, attempt);
     if (contents.owner.empty()) {
       const absl::StatusOr<AttemptLabel> label = ReadAttemptLabel(AttemptPath(run, attempt));
       if (absl::IsUnavailable(label.status())) return label.status();
-      if (label.ok()) contents.owner = label->job_id;
+      if (label.ok()) {
+        contents.owner = label->job_id;
+        contents.owner_attempt = attempt;
+      }
     }
     DSV_RETURN_IF_ERROR(AddCheckpoints(run, attempt, contents));
   }
   std::ranges::reverse(contents.checkpoints);
   return contents;
+}
+
+absl::StatusOr<std::vector<StoredSample>> ListSamples(const fs::path& run) {
+  std::vector<StoredSample> samples;
+  const absl::StatusOr<std::vector<int>> attempts = ListAttempts(run);
+  if (absl::IsNotFound(attempts.status())) return samples;
+  DSV_RETURN_IF_ERROR(attempts.status());
+  std::map<std::pair<int64_t, int>, StoredSample> newest;
+  for (const int attempt : *attempts) {
+    const fs::path folder = AttemptPath(run, attempt) / kSamplesFolderName;
+    absl::StatusOr<std::vector<std::string>> names = NamesIn(folder);
+    if (absl::IsNotFound(names.status())) continue;
+    DSV_RETURN_IF_ERROR(names.status());
+    std::ranges::sort(*names);  // This puts a video before what it was decoded from.
+    for (const std::string& name : *names) {
+      const fs::path video = std::string(absl::StripSuffix(name, kUndecodedSuffix));
+      const std::vector<std::string> words = absl::StrSplit(video.stem().string(), '-');
+      StoredSample sample{.path = folder / video, .decoded = video == name};
+      if (video.extension() == ".mp4" && words.size() == 3 && words[0] == "step" &&
+          absl::SimpleAtoi(words[1], &sample.step) && absl::SimpleAtoi(words[2], &sample.prompt)) {
+        newest.try_emplace({sample.step, sample.prompt}, sample);
+      }
+    }
+  }
+  for (auto& [key, sample] : newest) samples.push_back(std::move(sample));
+  return samples;
+}
+
+fs::path PromptFileOf(fs::path sample) { return sample.replace_extension(".txt"); }
+
+fs::path ResolveCheckpoint(const fs::path& path) {
+  const fs::path given = path.has_filename() ? path : path.parent_path();
+  std::error_code error;
+  const bool link = fs::is_symlink(given, error);
+  for (const fs::path& run :
+       {given, !link && given.filename() == kCheckpointLinkName ? given.parent_path() : given}) {
+    const absl::StatusOr<RunContents> contents = ReadRunFolder(run);
+    if (contents.ok() && !contents->checkpoints.empty()) return contents->checkpoints.back().path;
+  }
+  const fs::path target = link ? fs::canonical(given, error) : given;
+  return target.empty() ? given : target;
+}
+
+std::optional<fs::path> EnclosingCheckpoint(fs::path path) {
+  for (; path.has_relative_path(); path = path.parent_path()) {
+    const fs::path holder = path.parent_path();
+    if (StepOfCheckpoint(path) && holder.filename() == "checkpoints" &&
+        holder.parent_path().parent_path().filename() == "attempts") {
+      return path;
+    }
+  }
+  return std::nullopt;
 }
 
 fs::path AttemptPath(const fs::path& run, int attempt) {

@@ -16,6 +16,10 @@ namespace dsv {
 
 inline constexpr char kMetricsFileName[] = "metrics.jsonl";
 inline constexpr char kCheckpointLinkName[] = "checkpoint";
+inline constexpr char kBestLinkName[] = "best";
+inline constexpr char kSamplesFolderName[] = "samples";
+// A sample has this after its name until it has been decoded.
+inline constexpr char kUndecodedSuffix[] = ".safetensors";
 inline constexpr char kAttemptFileName[] = "attempt.json";
 inline constexpr char kPartialSuffix[] = ".partial";
 // A file named as a checkpoint, then this and a job's id, keeps that checkpoint from being removed.
@@ -31,8 +35,9 @@ struct StoredCheckpoint {
 struct RunContents {
   bool has_attempts = false;
   int last_attempt = 0;
-  std::string owner;  // The job that made the newest attempt's folder; empty if none says.
-  // What the run can go on from, oldest first. They are complete, but have not been read.
+  std::string owner;      // The job that made the newest attempt's folder; empty if none says.
+  int owner_attempt = 0;  // The attempt whose label names that job.
+  // What the run can resume from, oldest first. They are complete, but have not been read.
   std::vector<StoredCheckpoint> checkpoints;
   // Unfinished ones, and those whose steps a later attempt has taken again.
   std::vector<StoredCheckpoint> leftovers;
@@ -42,6 +47,25 @@ struct RunContents {
 
 // A folder that does not exist holds nothing; one that cannot be read is an error.
 absl::StatusOr<RunContents> ReadRunFolder(const std::filesystem::path& run);
+
+struct StoredSample {
+  int64_t step = 0;
+  int prompt = 0;              // The index of its prompt.
+  std::filesystem::path path;  // The mp4 file, which exists only if it is `decoded`.
+  bool decoded = false;
+};
+
+// Lists a run's samples by step and prompt. If two attempts made the same one, the later counts.
+absl::StatusOr<std::vector<StoredSample>> ListSamples(const std::filesystem::path& run);
+// The text file that holds a sample's prompt.
+std::filesystem::path PromptFileOf(std::filesystem::path sample);
+
+// The checkpoint that a user means by `path`. A run's folder stands for its newest, and a link for
+// its target. So does a run's `checkpoint`, even if copying has made it a folder of its own. Any
+// other path is returned as it is.
+std::filesystem::path ResolveCheckpoint(const std::filesystem::path& path);
+// The folder of the run's checkpoint that `path` is or lies in, going by names alone.
+std::optional<std::filesystem::path> EnclosingCheckpoint(std::filesystem::path path);
 
 std::filesystem::path AttemptPath(const std::filesystem::path& run, int attempt);
 

@@ -87,7 +87,10 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status CancelJob(ServerContext* call, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
-    return ChangeJob(call, &Cluster::CancelJob, request->job_id(), job);
+    const auto cancel = [&](Cluster& cluster, const std::string& job_id) {
+      return cluster.CancelJob(job_id, !request->no_checkpoint());
+    };
+    return ChangeJob(call, cancel, request->job_id(), job);
   }
 
   grpc::Status PauseJob(ServerContext* call, const v1::PauseJobRequest* request,
@@ -195,11 +198,12 @@ class JobService final : public v1::JobService::Service {
     return job.job_id().empty() ? job : leader.reader->GetJob(job.job_id());
   }
 
-  grpc::Status ChangeJob(ServerContext* call, absl::Status (Cluster::*change)(const std::string&),
+  grpc::Status ChangeJob(ServerContext* call,
+                         const std::function<absl::Status(Cluster&, const std::string&)>& change,
                          const std::string& job_id, v1::Job* job) {
     return Serve(call, Role::kSubmitter, [&](Leader& leader) {
       DSV_RETURN_IF_ERROR(
-          leader.loop.Change([&](Cluster& cluster) { return (cluster.*change)(job_id); }));
+          leader.loop.Change([&](Cluster& cluster) { return change(cluster, job_id); }));
       return Assign(leader.reader->GetJob(job_id), job);
     });
   }

@@ -39,6 +39,7 @@ void AddWorkers(const Membership& membership, MetricsPage& page) {
 void AddStep(const v1::StepMetrics& step, const MetricsPage::Labels& labels, MetricsPage& page) {
   page.Gauge("job_step", "The newest step.", step.step(), labels);
   page.Gauge("job_loss", "The newest step's loss.", step.loss(), labels);
+  page.Gauge("job_learning_rate", "The newest step's learning rate.", step.learning_rate(), labels);
   page.Gauge("job_density_ratio", "Keys attended over keys present, over all heads.",
              step.density(), labels);
   if (step.has_attention_error()) {
@@ -58,6 +59,19 @@ void AddStep(const v1::StepMetrics& step, const MetricsPage::Labels& labels, Met
   if (const double total = std::accumulate(seconds.begin(), seconds.end(), 0.0); total > 0) {
     page.Gauge("job_imbalance_ratio", "The slowest rank's attention compute over the mean.",
                *std::ranges::max_element(seconds) * seconds.size() / total, labels);
+  }
+}
+
+void AddGradientCheck(const v1::GradientCheck& check, const MetricsPage::Labels& labels,
+                      MetricsPage& page) {
+  page.Gauge("job_gradient_cosine", "The newest cosine between the sparse and the dense gradient.",
+             check.cosine(), labels);
+  page.Gauge("job_prediction_distance_ratio",
+             "The newest relative distance between the sparse and the dense prediction.",
+             check.prediction_distance(), labels);
+  if (check.has_target_cosine()) {
+    page.Gauge("job_target_gradient_cosine", "The cosine that the job holds to.",
+               check.target_cosine(), labels);
   }
 }
 
@@ -90,6 +104,7 @@ void AddJob(const Job& job, MetricsPage& page) {
   page.Counter("job_restarts_total", "Faults that it has been restarted after.",
                job.record().restarts(), labels);
   if (shown.has_last_step()) AddStep(shown.last_step(), labels, page);
+  if (shown.has_last_gradient_check()) AddGradientCheck(shown.last_gradient_check(), labels, page);
   if (job.training() == nullptr) return;
   if (const auto& snapshot = job.training()->balancer().snapshot()) {
     AddHeads(*snapshot, labels, page);

@@ -20,6 +20,9 @@ namespace {
 // A longer gap between two readings of the clock means that the coordinator stood still.
 constexpr absl::Duration kStall = absl::Seconds(1);
 constexpr absl::Duration kExpiryInterval = absl::Seconds(1);
+// Ended jobs expire by the wall clock, which is believed only once it has run evenly for a while.
+constexpr absl::Duration kClockJump = absl::Minutes(1);
+constexpr absl::Duration kEvenClockTime = absl::Hours(1);
 // At one time, so that a long backlog holds up nothing else.
 constexpr int64_t kMaxExpiredJobs = 8;
 
@@ -36,12 +39,15 @@ Cluster::Cluster(ClusterOptions options, Store& store, absl::Time now, absl::Tim
     last_queue_position_ = std::max(last_queue_position_, record.queue_position());
     Reserve(jobs_.Add(std::move(record), context_));
   }
+  PostponeExpiry();
 }
 
 void Cluster::SetTime(absl::Time now, absl::Time wall) {
   if (now - context_.now > kStall) membership_.RenewAll(now);
+  const absl::Duration jump = (wall - context_.wall) - (now - context_.now);
   context_.now = now;
   context_.wall = wall;
+  if (absl::AbsDuration(jump) > kClockJump) PostponeExpiry();
 }
 
 absl::StatusOr<Cluster::Effects> Cluster::Commit() {
@@ -67,6 +73,14 @@ std::vector<FolderTask> Cluster::TakeFolderTasks() {
 absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_only) {
   JobRecord& record = candidate.record;
   DSV_RETURN_IF_ERROR(CheckRoomFor(record));
+  // The folder itself shows a job of another coordinator, or one that uses another mount. A job
+  // that has just ended here may not have let go of it yet.
+  if (const std::optional<JobRecord> user = context_.store.FindJob(record.previous_owner());
+      candidate.output_in_use && !(user && HasEnded(user->job().state()))) {
+    return absl::AlreadyExistsError(absl::StrCat(
+        "output is ", Printable(record.job().spec().output()), ", which job ",
+        Printable(record.previous_owner()), user ? "" : " of another coordinator", " is using"));
+  }
   DSV_RETURN_IF_ERROR(candidate.objection);
   if (validate_only) return record.job();
 
@@ -92,10 +106,10 @@ absl::StatusOr<std::optional<v1::Job>> Cluster::FindRequest(const std::string& r
                                                " from another spec; give each job its own"));
 }
 
-absl::Status Cluster::CancelJob(const std::string& job_id) {
+absl::Status Cluster::CancelJob(const std::string& job_id, bool checkpoint) {
   const absl::StatusOr<Job*> job = FindOpenJob(job_id);
   if (job.ok()) {
-    (*job)->Cancel();
+    (*job)->Cancel(checkpoint);
     (*job)->Save();
     return absl::OkStatus();
   }
@@ -154,18 +168,18 @@ absl::StatusOr<Job*> Cluster::FindOpenJob(const std::string& job_id) {
 
 absl::Status Cluster::CheckRoomFor(const JobRecord& record) {
   const std::string& output = record.job().spec().output();
-  std::vector<JobRecord> rivals = context_.store.OpenJobsWithOutput(output, record.real_output());
-  // The folder itself names its job, whatever mount it is reached through.
-  if (const Job* const owner = jobs_.Find(record.previous_owner()))
-    rivals.push_back(owner->record());
-  for (const JobRecord& rival : rivals) {
-    if (HasEnded(rival.job().state())) continue;
+  if (const auto rivals = context_.store.OpenJobsWithOutput(output, record.real_output());
+      !rivals.empty()) {
     return absl::AlreadyExistsError(absl::StrCat("output is ", Printable(output), ", which job ",
-                                                 rival.job().job_id(), " is using"));
+                                                 rivals.front().job().job_id(), " is using"));
   }
   if (std::ssize(open_jobs()) < options_.max_open_jobs) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       absl::StrCat("the queue is full: ", open_jobs().size(), " jobs have not ended yet"));
+}
+
+void Cluster::PostponeExpiry() {
+  expire_jobs_at_ = context_.now + std::min(options_.keep_ended, kEvenClockTime);
 }
 
 void Cluster::ExpireEndedJobs() {

@@ -54,7 +54,7 @@ class Cluster {
   // ALREADY_EXISTS if the id came with a spec of another digest.
   absl::StatusOr<std::optional<v1::Job>> FindRequest(const std::string& request_id,
                                                      const std::string& digest);
-  absl::Status CancelJob(const std::string& job_id);
+  absl::Status CancelJob(const std::string& job_id, bool checkpoint = true);
   absl::Status PauseJob(const std::string& job_id);
   absl::Status ResumeJob(const std::string& job_id);
   absl::Status DeleteJob(const std::string& job_id);
@@ -78,6 +78,7 @@ class Cluster {
   absl::StatusOr<Job*> FindOpenJob(const std::string& job_id);
   absl::Status CheckRoomFor(const JobRecord& record);
   void ExpireEndedJobs();
+  void PostponeExpiry();
   std::string NewJobId();
   void AdvanceJobs();
   void Reserve(const Job& job);

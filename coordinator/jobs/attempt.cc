@@ -30,7 +30,7 @@ void Attempt::RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps) 
     if (!record_.killing()) {
       RecordFault(FAULT_LOST, absl::StrCat(Describe(rank), " ", exit.died()), rank);
     }
-  } else if (exit.finished().step() < job_steps) {
+  } else if (exit.finished().step() < job_steps || exit.finished().samples_waiting()) {
     if (!ending()) Stop(STOP_REQUEST_REQUEUE, Describe(rank) + " was asked to stop");
   } else if (rank == 0) {
     record_.set_completed(true);
@@ -54,7 +54,6 @@ void Attempt::SetHealth(int rank, bool overdue, const v1::StalledRank* stall) {
 void Attempt::Stop(StopRequest stop_request, const std::string& reason) {
   record_.set_stop_request(stop_request);
   record_.set_stop_reason(reason);
-  if (stop_request == STOP_REQUEST_CANCEL) record_.set_killing(true);
 }
 
 bool Attempt::Advance(absl::Time now, std::vector<Order>& orders) {

@@ -48,8 +48,10 @@ class Attempt {
   void set_slow_steps_are_hangs(bool hangs) { slow_steps_are_hangs_ = hangs; }
   bool ended_for_slow_step() const { return ended_for_slow_step_; }
 
-  // Has the ranks checkpoint and stop; STOP_REQUEST_CANCEL kills them.
+  // Has the ranks checkpoint and stop.
   void Stop(StopRequest stop_request, const std::string& reason);
+  // Ends ranks that are stopping without waiting for their checkpoint.
+  void Kill() { record_.set_killing(true); }
 
   // Acts on hangs and deadlines, and appends the orders now due. True if the record changed.
   bool Advance(absl::Time now, std::vector<Order>& orders);

@@ -54,7 +54,13 @@ Job::Job(JobRecord record, JobContext& context)
   if (state() == v1::JOB_STATE_UNSPECIFIED) {
     *record_.mutable_job()->mutable_create_time() = rpc::ToTimestamp(context_.wall);
     SetState(v1::JOB_STATE_QUEUED, "");
-    storage_.HoldStart(true);
+    storage_.TakeHolds();
+    return;
+  }
+  if (record_.has_folder() && !HasEnded(state())) storage_.TakeHolds();
+  if (record_.has_attempt() && record_.attempt().folder_token().empty()) {
+    record_.clear_attempt();
+    SetState(v1::JOB_STATE_QUEUED, "release 0.1.0 left it running, so it restarts");
   } else if (record_.has_attempt()) {
     attempt_ = std::make_unique<Attempt>(*record_.mutable_attempt());
     training_ = std::make_unique<TrainingLog>(record_, context_, storage_);
@@ -71,9 +77,10 @@ bool Job::at_rest() const {
   return !attempt_ && !awaits_storage() && wake_at_ == absl::InfinitePast();
 }
 
-void Job::Cancel() {
-  if (attempt_) return Stop(STOP_REQUEST_CANCEL, "cancelled by a user");
-  SetState(v1::JOB_STATE_CANCELLED, "cancelled by a user");
+void Job::Cancel(bool checkpoint) {
+  if (!attempt_) return SetState(v1::JOB_STATE_CANCELLED, "cancelled by a user");
+  Stop(STOP_REQUEST_CANCEL, "cancelled by a user");
+  if (!checkpoint) attempt_->Kill();
 }
 
 absl::Status Job::Pause() {
@@ -95,7 +102,7 @@ absl::Status Job::Resume(int64_t queue_position) {
       record_.mutable_job()->clear_end_time();
       record_.clear_faults();
       record_.clear_suspects();
-      if (record_.job().checkpoints().empty()) storage_.HoldStart(true);
+      storage_.TakeHolds();
     }
     SetStorageTrouble("");
     // At its old place it would preempt the jobs that took over its slots.
@@ -247,8 +254,9 @@ void Job::AdvanceAttempt(Change& change) {
   for (const Attempt::Order& order : orders) Order(order);
 
   const bool cancelled = attempt.stop_request() == STOP_REQUEST_CANCEL;
-  // Whoever sees the job end must find all its steps in the folder.
-  if (attempt_->over() && (storage_.idle() || !trouble.empty() || cancelled)) {
+  // Whoever sees the job end must find all its steps in the folder, unless a user cut it short.
+  if (attempt_->over() &&
+      (storage_.idle() || !trouble.empty() || (cancelled && !attempt.saved()))) {
     if (!storage_.idle() && attempt.fault() != FAULT_FATAL) attempt_->Fail(FAULT_STORAGE, trouble);
     const bool slow_step = attempt_->ended_for_slow_step();
     attempt_.reset();
@@ -335,26 +343,24 @@ void Job::Order(const Attempt::Order& order) {
 void Job::Conclude(const AttemptRecord& attempt, bool slow_step) {
   wake_at_ = absl::InfinitePast();
   SetStorageTrouble("");
-  if (attempt.stop_request() == STOP_REQUEST_CANCEL) {
-    return SetState(v1::JOB_STATE_CANCELLED, attempt.stop_reason());
-  }
-  // With its folder out of reach, a survey has yet to find the job finished.
-  if (attempt.completed() && storage_.idle()) return SetState(v1::JOB_STATE_SUCCEEDED, "");
   if (attempt.stop_request() != STOP_REQUEST_UNSPECIFIED && attempt.training() &&
       !attempt.saved()) {
     record_.mutable_job()->set_stop_error(Abridge(
-        attempt.fault() == FAULT_UNSPECIFIED ? "the ranks did not stop in time, and were killed"
+        attempt.fault() == FAULT_UNSPECIFIED ? "the ranks were killed before they had stopped"
                                              : attempt.fault_message()));
   }
+  const std::string& error = record_.job().stop_error();
+  const std::string stopped =
+      attempt.stop_reason() + (error.empty() ? "" : ", with no checkpoint: " + error);
+  if (attempt.stop_request() == STOP_REQUEST_CANCEL) {
+    return SetState(v1::JOB_STATE_CANCELLED, stopped);
+  }
+  // With its folder out of reach, a survey has yet to find the job finished.
+  if (attempt.completed() && storage_.idle()) return Complete();
   if (attempt.fault() == FAULT_FATAL) {
     return SetState(v1::JOB_STATE_FAILED, attempt.fault_message());
   }
-  if (const std::string& error = record_.job().stop_error();
-      attempt.stop_request() == STOP_REQUEST_PAUSE) {
-    return SetState(
-        v1::JOB_STATE_PAUSED,
-        attempt.stop_reason() + (error.empty() ? "" : ", with no checkpoint: " + error));
-  }
+  if (attempt.stop_request() == STOP_REQUEST_PAUSE) return SetState(v1::JOB_STATE_PAUSED, stopped);
   if (attempt.fault() == FAULT_UNSPECIFIED) {
     return SetState(v1::JOB_STATE_QUEUED, attempt.stop_reason());
   }

@@ -50,7 +50,7 @@ class Job {
   bool at_rest() const;
 
   // From users.
-  void Cancel();
+  void Cancel(bool checkpoint);
   absl::Status Pause();
   absl::Status Resume(int64_t queue_position);
 
@@ -103,6 +103,9 @@ class Job {
   void Restart(const AttemptRecord& attempt, bool slow_step);
 
   // job_folder.cc
+  // Ends a job that has taken its last step.
+  void Complete();
+  void RecordDivergence(const std::string& divergence);
   void RecordSurvey(const FolderResult& news);
   void AwaitStorage(const std::string& trouble, absl::Duration pause);
   // Returns what is wrong with the present attempt's storage, if anything is.

@@ -6,7 +6,7 @@
 namespace dsv::coordinator {
 namespace {
 
-// Why the job cannot go on in its folder; empty if it can.
+// Why the job cannot run in its folder; empty if it can.
 std::string Obstacle(const Finding& finding, const std::string& output) {
   if (finding.kind == Finding::Kind::kTaken) {
     return absl::StrCat("job ", finding.owner, " has used ", output,
@@ -17,9 +17,23 @@ std::string Obstacle(const Finding& finding, const std::string& output) {
                       " have been removed; put one back, or `dsv resume` starts again without");
 }
 
+// Says what shows the divergence, and what the user can do about it.
+std::string DescribeDivergence(const v1::Job& job) {
+  const v1::Checkpoint* choice = nullptr;
+  for (const v1::Checkpoint& checkpoint : job.checkpoints()) {
+    if (!checkpoint.unsound() && (choice == nullptr || !choice->best())) choice = &checkpoint;
+  }
+  return absl::StrCat("the run has diverged: ", job.divergence(), ". Lower the learning rate",
+                      choice == nullptr ? ", and start again"
+                                        : absl::StrCat(", and resume in another output from ",
+                                                       choice->path(), ", which is sound"));
+}
+
 }  // namespace
 
 void Job::RecordFolderResult(const FolderResult& news) {
+  for (const std::string& warning : news.warnings) context_.Warn(record_, warning);
+  unsaved_ |= !news.warnings.empty();
   if (storage_.Record(news)) return RecordSurvey(news);
   if (!attempt_ || record_.attempt().awaiting_folder()) return;
   if (news.finding.kind == Finding::Kind::kSuperseded) {
@@ -33,6 +47,27 @@ void Job::RecordFolderResult(const FolderResult& news) {
     ListCheckpoints(*found, record_, context_);
     unsaved_ = true;
   }
+  if (news.finding.divergence) RecordDivergence(*news.finding.divergence);
+}
+
+void Job::RecordDivergence(const std::string& divergence) {
+  v1::Job& job = *record_.mutable_job();
+  if (divergence == job.divergence()) return;
+  const bool is_news = job.divergence().empty();
+  job.set_divergence(divergence);
+  // The checkpoints are named only at the job's end, once all of them have been judged.
+  if (is_news) {
+    context_.Warn(record_, absl::StrCat("the run has diverged: ", divergence,
+                                        ". Its sound checkpoints, if any, will be kept"));
+  }
+  unsaved_ = true;
+}
+
+void Job::Complete() {
+  if (record_.job().divergence().empty()) return SetState(v1::JOB_STATE_SUCCEEDED, "");
+  // A program's loss may be one that is meant to rise, so the program's own exit decides.
+  SetState(spec().program().command().empty() ? v1::JOB_STATE_FAILED : v1::JOB_STATE_SUCCEEDED,
+           DescribeDivergence(record_.job()));
 }
 
 void Job::RecordSurvey(const FolderResult& news) {
@@ -51,11 +86,12 @@ void Job::RecordSurvey(const FolderResult& news) {
   if (finding.kind != Finding::Kind::kTaken) {
     record_.set_checkpoints_gone(finding.kind == Finding::Kind::kCheckpointsGone);
     ListCheckpoints(*finding.checkpoints, record_, context_);
+    RecordDivergence(*finding.divergence);
   }
   if (!obstacle.empty()) {
     for_attempt ? attempt_->Fail(FAULT_FATAL, obstacle) : SetState(v1::JOB_STATE_FAILED, obstacle);
   } else if (finding.kind == Finding::Kind::kFinished) {
-    if (!for_attempt) return SetState(v1::JOB_STATE_SUCCEEDED, "");
+    if (!for_attempt) return Complete();
     record_.mutable_attempt()->set_completed(true);
     Requeue("its folder already holds its last step");
   } else if (for_attempt) {

@@ -11,13 +11,24 @@ namespace {
 
 constexpr absl::Duration kLongestPatience = absl::Minutes(10);
 
+std::vector<std::string> StartPaths(const v1::JobSpec& spec) {
+  return {spec.checkpoint().resume_from(), spec.lora().start_from(),
+          spec.lora().start_from_low_noise()};
+}
+
+std::vector<std::string> HelperPaths(const v1::JobSpec& spec) {
+  return {spec.lora().helper(), spec.lora().helper_low_noise()};
+}
+
 }  // namespace
 
 void JobStorage::Survey(const std::string& token) {
   const v1::Job& job = record_.job();
   SurveyFolder survey{.previous_owner = record_.previous_owner(),
+                      .earlier_attempts = record_.earlier_attempts(),
                       .has_folder = record_.has_folder(),
                       .has_trained = job.has_training(),
+                      .resumes = !job.spec().checkpoint().resume_from().empty(),
                       .expects_checkpoints = !job.checkpoints().empty(),
                       .may_start_again = record_.checkpoints_gone(),
                       .job_steps = job.spec().steps(),
@@ -35,14 +46,30 @@ void JobStorage::Add(const v1::StepMetrics& step) { Ask(AddStep{attempt(), step,
 
 void JobStorage::Adopt(int64_t step) { Ask(AdoptCheckpoint{attempt(), step, retention()}); }
 
-void JobStorage::HoldStart(bool held) {
-  const v1::JobSpec& spec = record_.job().spec();
-  const std::string& start = spec.checkpoint().resume_from();
-  if (!start.empty() && !IsWithin(start, spec.output())) Ask(HoldCheckpoint{start, held});
+void JobStorage::TakeHolds() {
+  const v1::Job& job = record_.job();
+  if (record_.has_folder()) Ask(ClaimFolder{});
+  if (job.checkpoints().empty()) Hold(StartPaths(job.spec()), true);
+  Hold(HelperPaths(job.spec()), true);
+}
+
+void JobStorage::ReleaseStart() {
+  Hold(StartPaths(record_.job().spec()), false);
+  Hold(HelperPaths(record_.job().spec()), true);  // It may lie in the same checkpoint.
+}
+
+void JobStorage::Hold(const std::vector<std::string>& paths, bool held) {
+  for (const std::string& path : paths) {
+    const auto checkpoint = EnclosingCheckpoint(path);
+    if (checkpoint && !IsWithin(path, record_.job().spec().output())) {
+      Ask(HoldCheckpoint{*checkpoint, held});
+    }
+  }
 }
 
 void JobStorage::Close() {
-  HoldStart(false);
+  Hold(StartPaths(record_.job().spec()), false);
+  Hold(HelperPaths(record_.job().spec()), false);
   if (asked_ > 0) Ask(CloseFolder{});
 }
 

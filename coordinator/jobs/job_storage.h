@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "coordinator/jobs/job_context.h"
 
@@ -20,8 +21,11 @@ class JobStorage {
   void Begin(int64_t step);
   void Add(const v1::StepMetrics& step);
   void Adopt(int64_t step);
-  // Holds `checkpoint.resume_from`, or lets it go, if it is another run's.
-  void HoldStart(bool held);
+  // Claims the job's folder if it has one, and holds the other runs' checkpoints that it has yet to
+  // read.
+  void TakeHolds();
+  // Lets go of the checkpoints that the job starts from. It needs a helper LoRA until it ends.
+  void ReleaseStart();
   void Close();
 
   // True if `news` answers the newest survey.
@@ -35,6 +39,7 @@ class JobStorage {
   Retention retention() const;
 
  private:
+  void Hold(const std::vector<std::string>& paths, bool held);
   void Ask(decltype(FolderTask::work) work);
   AttemptFolderId attempt() const;
 

@@ -87,7 +87,7 @@ absl::Status TrainingLog::RecordStarted(const v1::TrainingStarted& started) {
        checkpoints.RemoveLast()) {
     context_.Warn(record_,
                   absl::StrCat("the checkpoint ", checkpoints.rbegin()->path(),
-                               " could not be used; going on from step ", started.resumed_step()));
+                               " could not be used; resuming from step ", started.resumed_step()));
   }
   storage_.Begin(started.resumed_step());
   return absl::OkStatus();
@@ -96,6 +96,11 @@ absl::Status TrainingLog::RecordStarted(const v1::TrainingStarted& started) {
 void TrainingLog::RecordStep(const v1::StepMetrics& step) {
   v1::Job& job = *record_.mutable_job();
   *job.mutable_last_step() = step;
+  if (step.has_gradient_check()) {
+    *job.mutable_last_gradient_check() = step.gradient_check();
+  } else if (step.stage() != v1::STAGE_SPARSE) {
+    job.clear_last_gradient_check();
+  }
   v1::JobEvent event;
   *event.mutable_step() = step;
   context_.Emit(record_, std::move(event));
@@ -126,15 +131,7 @@ void TrainingLog::Adopt(const v1::Checkpoint& checkpoint) {
   ExcludeAvoidedWorkers(record_, context_);
   record_.clear_suspects();
   storage_.Adopt(checkpoint.step());
-  if (checkpoints.size() == 1) storage_.HoldStart(false);
-
-  // The folder decides what is removed; this only keeps the list right meanwhile.
-  std::vector<int64_t> steps;
-  for (const v1::Checkpoint& listed : checkpoints) steps.push_back(listed.step());
-  const std::vector<bool> kept = storage_.retention().Kept(steps);
-  for (int index = checkpoints.size(); index-- > 0;) {
-    if (!kept[index]) checkpoints.erase(checkpoints.begin() + index);
-  }
+  if (checkpoints.size() == 1) storage_.ReleaseStart();
 }
 
 void ListCheckpoints(const std::vector<v1::Checkpoint>& found, JobRecord& record,

@@ -15,11 +15,13 @@
 
 namespace dsv::coordinator {
 
-// Finds out whether the job can run, and from where.
+// Finds out whether the job can run, and from which checkpoint.
 struct SurveyFolder {
-  std::string previous_owner;  // See JobRecord for these two.
+  std::string previous_owner;  // See JobRecord for these three.
+  int earlier_attempts = 0;
   bool has_folder = false;
-  bool has_trained = false;  // Perhaps under 0.1.0, which labelled no folders.
+  bool has_trained = false;  // A job of release 0.1.0 has this without `has_folder`.
+  bool resumes = false;      // The job names a checkpoint to resume from.
   bool expects_checkpoints = false;
   bool may_start_again = false;
   int64_t job_steps = 0;
@@ -32,10 +34,10 @@ struct SurveyFolder {
 // An attempt's folder, as its ranks were told of it.
 struct AttemptFolderId {
   int number = 0;
-  std::string token;  // Empty for an attempt that 0.1.0 started.
+  std::string token;
 };
 
-// The ranks go on from `step`: earlier history is completed, and later history set aside.
+// The ranks resume from `step`. The history up to it is completed, and the rest is set aside.
 struct BeginHistory {
   AttemptFolderId attempt;
   int64_t step = 0;
@@ -61,14 +63,18 @@ struct HoldCheckpoint {
   bool held = false;
 };
 
-// The job has ended, so nothing is tried again.
+// Keeps other jobs out of a folder that the job used before this coordinator started.
+struct ClaimFolder {};
+
+// The job has ended, so it gives up its claim and no failed task is tried again.
 struct CloseFolder {};
 
 struct FolderTask {
   std::string job_id;
   std::string output;
   int64_t ticket = 0;  // Rises with each task.
-  std::variant<SurveyFolder, BeginHistory, AddStep, AdoptCheckpoint, HoldCheckpoint, CloseFolder>
+  std::variant<SurveyFolder, BeginHistory, AddStep, AdoptCheckpoint, HoldCheckpoint, ClaimFolder,
+               CloseFolder>
       work;
 };
 
@@ -87,6 +93,7 @@ struct Finding {
   int attempt = 0;  // The folder that a survey made.
   // Oldest first, up to the task's step. Absent if the task did not look.
   std::optional<std::vector<v1::Checkpoint>> checkpoints;
+  std::optional<std::string> divergence;  // See v1::Job. Absent if the task did not look.
 };
 
 struct FolderResult {
@@ -95,6 +102,7 @@ struct FolderResult {
   // After an error a survey is over, and any other task is tried again.
   absl::Status status;
   Finding finding;
+  std::vector<std::string> warnings;
 };
 
 }  // namespace dsv::coordinator

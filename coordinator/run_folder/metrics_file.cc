@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <charconv>
 #include <limits>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 
@@ -32,6 +33,7 @@ Json ToJson(const Message& message) {
     if (field->has_presence() && !reflection.HasField(message, field)) continue;
     const FieldDescriptor::CppType type = field->cpp_type();
     if (type == FieldDescriptor::CPPTYPE_STRING && !reflection.HasField(message, field)) continue;
+    if (field->is_map() && reflection.FieldSize(message, field) == 0) continue;
     Json& value = object[field->name()];
     if (field->is_repeated()) {
       if (type != FieldDescriptor::CPPTYPE_DOUBLE) continue;
@@ -118,6 +120,9 @@ absl::Status MetricsFile::Append(std::span<const v1::StepMetrics> steps, const E
   for (const v1::StepMetrics& step : steps) {
     Json line = ToJson(step);
     line["stage"] = step.stage() == v1::STAGE_SPARSE ? "sparse" : "dense";
+    if (!step.metrics().empty()) {
+      line["metrics"] = std::map<std::string, double>(step.metrics().begin(), step.metrics().end());
+    }
     text += line.dump() + "\n";
   }
   DSV_ASSIGN_OR_RETURN(UniqueFd file, Open(path_));

@@ -1,21 +1,49 @@
 #include "coordinator/run_folder/retention.h"
 
 #include <algorithm>
+#include <set>
 
 namespace dsv::coordinator {
+namespace {
 
-std::vector<bool> Retention::Kept(const std::vector<int64_t>& steps) const {
-  std::vector<bool> kept(steps.size());
-  int milestones = 0;
-  for (size_t index = steps.size(); index-- > 0 && milestones < keep;) {
-    kept[index] = steps[index] % every_steps == 0 || steps[index] == last_step;
-    milestones += kept[index];
+// The newest of `steps`, and the `keep` newest that are on the job's schedule. Others, such as
+// those from a pause or the timer, only make up the number.
+std::set<int64_t> Recent(const std::vector<int64_t>& steps, const Retention& rule) {
+  std::set<int64_t> recent;
+  for (auto step = steps.rbegin(); step != steps.rend() && std::ssize(recent) < rule.keep; ++step) {
+    if (*step % rule.every_steps == 0 || *step == rule.last_step) recent.insert(*step);
   }
-  if (!kept.empty()) kept.back() = true;
-  auto room = keep - std::count(kept.begin(), kept.end(), true);
-  for (size_t index = steps.size(); index-- > 0 && room > 0;) {
-    room -= !kept[index];
-    kept[index] = true;
+  if (!steps.empty()) recent.insert(steps.back());
+  for (auto step = steps.rbegin(); step != steps.rend() && std::ssize(recent) < rule.keep; ++step) {
+    recent.insert(*step);
+  }
+  return recent;
+}
+
+}  // namespace
+
+std::vector<bool> Retention::Kept(const std::vector<Verdict>& checkpoints) const {
+  std::vector<int64_t> all;
+  std::vector<int64_t> sound;
+  int64_t newest_tried = -1;
+  for (const Verdict& checkpoint : checkpoints) {
+    all.push_back(checkpoint.step);
+    if (!checkpoint.sound) continue;
+    sound.push_back(checkpoint.step);
+    // No step will ever try the weights of the last one.
+    if (!checkpoint.untried || checkpoint.step == last_step) newest_tried = checkpoint.step;
+  }
+  std::set<int64_t> staying = Recent(all, *this);
+  staying.merge(Recent(sound, *this));
+  const bool has_tried = std::ranges::any_of(checkpoints, [&](const Verdict& checkpoint) {
+    return checkpoint.sound && !checkpoint.untried && staying.contains(checkpoint.step);
+  });
+  if (!has_tried) staying.insert(newest_tried);
+
+  std::vector<bool> kept;
+  kept.reserve(checkpoints.size());
+  for (const Verdict& checkpoint : checkpoints) {
+    kept.push_back(checkpoint.best || staying.contains(checkpoint.step));
   }
   return kept;
 }

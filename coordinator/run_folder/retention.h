@@ -3,17 +3,18 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/run/run_judge.h"
+
 namespace dsv::coordinator {
 
-// Which of a run's checkpoints stay.
+// Decides which of a run's checkpoints stay, besides those that are in use.
 struct Retention {
   int keep = 1;
   int64_t every_steps = 1;
   int64_t last_step = 0;
 
-  // For `steps`, ascending. The newest stays, and so do the `keep` newest milestones: those on the
-  // job's schedule. Others, as from a pause, only make up the number.
-  std::vector<bool> Kept(const std::vector<int64_t>& steps) const;
+  // `checkpoints` are oldest first. The recent ones stay, the recent sound ones, and the best.
+  std::vector<bool> Kept(const std::vector<Verdict>& checkpoints) const;
 };
 
 }  // namespace dsv::coordinator

@@ -7,9 +7,11 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/run/run_locks.h"
 #include "common/system/files.h"
 #include "common/system/log.h"
 #include "common/system/status_macros.h"
+#include "coordinator/run_folder/checkpoint_files.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -19,50 +21,18 @@ namespace fs = std::filesystem;
 constexpr char kReplacedName[] = "replaced.jsonl";
 constexpr char kRewoundName[] = ".history-rewound";
 
-v1::Checkpoint ToProto(const StoredCheckpoint& stored) {
-  v1::Checkpoint checkpoint;
-  checkpoint.set_step(stored.step);
-  checkpoint.set_path(stored.path.string());
-  return checkpoint;
-}
-
-// It loses its name first, so that half of one is never taken for a checkpoint.
-void Remove(const StoredCheckpoint& checkpoint) {
-  fs::path doomed = checkpoint.path;
-  std::error_code error;
-  if (doomed.extension() != kPartialSuffix) {
-    doomed += kPartialSuffix;
-    fs::remove_all(doomed, error);
-    fs::rename(checkpoint.path, doomed, error);
+std::vector<v1::Checkpoint> Describe(const std::vector<StoredCheckpoint>& stored,
+                                     const std::vector<Verdict>& verdicts) {
+  std::vector<v1::Checkpoint> checkpoints(stored.size());
+  for (size_t index = 0; index < stored.size(); ++index) {
+    v1::Checkpoint& checkpoint = checkpoints[index];
+    checkpoint.set_step(stored[index].step);
+    checkpoint.set_path(stored[index].path.string());
+    checkpoint.set_unsound(!verdicts[index].sound);
+    if (const auto loss = verdicts[index].validation_loss) checkpoint.set_validation_loss(*loss);
   }
-  if (!error) fs::remove_all(doomed, error);
-  if (error) {
-    LogWarning("cannot remove a checkpoint",
-               {{"path", checkpoint.path.string()}, {"reason", error.message()}});
-  }
-}
-
-// Of what lies at or before `step`, removes all that is not to stay, and returns the rest.
-std::vector<v1::Checkpoint> Prune(const RunContents& contents, int64_t step,
-                                  const Retention& retention) {
-  std::vector<int64_t> steps;
-  for (const StoredCheckpoint& checkpoint : contents.checkpoints) {
-    if (checkpoint.step <= step) steps.push_back(checkpoint.step);
-  }
-  const std::vector<bool> kept = retention.Kept(steps);
-  std::vector<v1::Checkpoint> staying;
-  for (size_t index = 0; index < steps.size(); ++index) {
-    const StoredCheckpoint& checkpoint = contents.checkpoints[index];
-    if (kept[index] || checkpoint.held) {
-      staying.push_back(ToProto(checkpoint));
-    } else {
-      Remove(checkpoint);
-    }
-  }
-  for (const StoredCheckpoint& leftover : contents.leftovers) {
-    if (leftover.step <= step && !leftover.held) Remove(leftover);
-  }
-  return staying;
+  if (const auto best = FindBest(verdicts)) checkpoints[*best].set_best(true);
+  return checkpoints;
 }
 
 const StoredCheckpoint* FindStep(const RunContents& contents, int64_t step) {
@@ -78,7 +48,8 @@ RunFolder::RunFolder(std::string job_id, const fs::path& folder)
 FolderResult RunFolder::Do(const FolderTask& task) {
   absl::StatusOr<Finding> finding =
       std::visit([&](const auto& work) { return Run(work); }, task.work);
-  return {task.job_id, task.ticket, finding.status(), std::move(finding).value_or(Finding{})};
+  return {task.job_id, task.ticket, finding.status(), std::move(finding).value_or(Finding{}),
+          std::exchange(warnings_, {})};
 }
 
 absl::StatusOr<Finding> RunFolder::Run(const SurveyFolder& survey) {
@@ -89,16 +60,20 @@ absl::StatusOr<Finding> RunFolder::Run(const SurveyFolder& survey) {
                                   " no longer holds this run: it was deleted or moved, or is not "
                                   "mounted on the coordinator's machine");
   }
-  Finding finding{.owner = contents.owner, .checkpoints = std::vector<v1::Checkpoint>()};
-  for (const StoredCheckpoint& checkpoint : contents.checkpoints) {
-    finding.checkpoints->push_back(ToProto(checkpoint));
+  if (IsTaken(contents, survey)) return Finding{Finding::Kind::kTaken, contents.owner};
+  if (contents.owner != job_id_ && IsAttemptClaimed(AttemptPath(folder_, contents.owner_attempt))) {
+    return absl::UnavailableError(
+        absl::StrCat("job ", contents.owner, " is still using ", folder_.string()));
   }
+  DSV_RETURN_IF_ERROR(judge_.CatchUp(folder_));
+  Finding finding{.checkpoints = Describe(contents.checkpoints, judge_.Judge(contents.checkpoints)),
+                  .divergence = judge_.divergence()};
   const int64_t linked = contents.linked_step.value_or(0);
-  if (!contents.owner.empty() && contents.owner != job_id_ &&
-      contents.owner != survey.previous_owner) {
-    finding.kind = Finding::Kind::kTaken;
-  } else if (linked >= survey.job_steps && FindStep(contents, linked) != nullptr) {
-    finding.kind = Finding::Kind::kFinished;
+  if (linked >= survey.job_steps && FindStep(contents, linked) != nullptr) {
+    DSV_ASSIGN_OR_RETURN(const std::vector<StoredSample> samples, ListSamples(folder_));
+    if (std::ranges::all_of(samples, &StoredSample::decoded)) {
+      finding.kind = Finding::Kind::kFinished;
+    }
   } else if (contents.checkpoints.empty() && !survey.may_start_again &&
              (survey.expects_checkpoints || (contents.linked_step && contents.owner == job_id_))) {
     finding.kind = Finding::Kind::kCheckpointsGone;
@@ -112,11 +87,21 @@ absl::StatusOr<Finding> RunFolder::Run(const SurveyFolder& survey) {
     DSV_RETURN_IF_ERROR(CheckWritable(folder_ / "attempts"));
   } else {
     DSV_ASSIGN_OR_RETURN(finding.attempt, MakeAttemptFolder(survey, contents.last_attempt));
+    claim_ = ClaimAttempt(AttemptPath(folder_, finding.attempt));
   }
-  if (contents.checkpoints.empty() && contents.linked_step) {
-    unlink((folder_ / kCheckpointLinkName).c_str());
+  if (contents.checkpoints.empty()) {
+    for (const char* name : {kCheckpointLinkName, kBestLinkName}) UnlinkCheckpoint(folder_, name);
   }
   return finding;
+}
+
+// The job that had used the folder before this one was admitted may have done more since, under
+// another coordinator. This job must not resume from that work.
+bool RunFolder::IsTaken(const RunContents& contents, const SurveyFolder& survey) const {
+  if (contents.owner.empty() || contents.owner == job_id_) return false;
+  return contents.owner != survey.previous_owner ||
+         contents.owner_attempt > survey.earlier_attempts ||
+         (!contents.checkpoints.empty() && !survey.resumes);
 }
 
 absl::StatusOr<int> RunFolder::MakeAttemptFolder(const SurveyFolder& survey,
@@ -150,21 +135,20 @@ absl::StatusOr<Finding> RunFolder::Run(const BeginHistory& begin) {
   if (contents.last_attempt > begin.attempt.number) return Finding{Finding::Kind::kSuperseded};
   history_.GoOnFrom(begin.step);
   const fs::path attempt = AttemptPath(folder_, begin.attempt.number);
-  if (begin.attempt.token.empty()) return Finding{};
+  untried_.reset();
   // A second rewind would take this attempt's own steps for an earlier one's.
   absl::Status rewound = OpenFile(attempt / kRewoundName, O_RDONLY).status();
   if (rewound.ok()) return Finding{};
   if (!absl::IsNotFound(rewound)) return rewound;
 
   DSV_RETURN_IF_ERROR(history_.SetAsideAfter(begin.step, attempt / kReplacedName));
-  Finding finding;
+  judge_ = {};
+  Finding finding{.divergence = ""};
   if (const StoredCheckpoint* const start = FindStep(contents, begin.step)) {
-    DSV_RETURN_IF_ERROR(history_.Complete(begin.step, start->attempt));
-    DSV_RETURN_IF_ERROR(Link(start->path));
-    // Only a run that has reached its end will write no checkpoint that does this.
-    if (begin.step == begin.retention.last_step) {
-      finding.checkpoints = Prune(contents, begin.step, begin.retention);
-    }
+    // A run that has reached its end will write no further checkpoint that prunes the others.
+    const bool at_end = begin.step == begin.retention.last_step;
+    DSV_ASSIGN_OR_RETURN(
+        finding, Settle(contents, *start, at_end ? std::optional(begin.retention) : std::nullopt));
   }
   DSV_RETURN_IF_ERROR(WriteFileAtomically(attempt / kRewoundName, ""));
   return finding;
@@ -172,8 +156,13 @@ absl::StatusOr<Finding> RunFolder::Run(const BeginHistory& begin) {
 
 absl::StatusOr<Finding> RunFolder::Run(const AddStep& add) {
   DSV_RETURN_IF_ERROR(CheckPresent(add.attempt));
+  if (access(AttemptPath(folder_, add.attempt.number + 1).c_str(), F_OK) == 0) {
+    return Finding{Finding::Kind::kSuperseded};
+  }
   DSV_RETURN_IF_ERROR(history_.Add(add.step, add.time));
-  return Finding{};
+  DSV_RETURN_IF_ERROR(judge_.CatchUp(folder_));
+  if (untried_ && judge_.last_step() > untried_->step) return Run(AdoptCheckpoint(*untried_));
+  return Finding{.divergence = judge_.divergence()};
 }
 
 absl::StatusOr<Finding> RunFolder::Run(const AdoptCheckpoint& adopt) {
@@ -182,18 +171,45 @@ absl::StatusOr<Finding> RunFolder::Run(const AdoptCheckpoint& adopt) {
   if (contents.last_attempt > adopt.attempt.number) return Finding{Finding::Kind::kSuperseded};
   const StoredCheckpoint* const checkpoint = FindStep(contents, adopt.step);
   // A coordinator with an old database repeats what was done long ago.
-  if (checkpoint == nullptr || contents.linked_step > adopt.step) return Finding{};
-  DSV_RETURN_IF_ERROR(history_.Complete(adopt.step, checkpoint->attempt));
-  DSV_RETURN_IF_ERROR(Link(checkpoint->path));
-  return Finding{.checkpoints = Prune(contents, adopt.step, adopt.retention)};
+  if (checkpoint == nullptr || contents.linked_step > adopt.step) {
+    untried_.reset();
+    return Finding{};
+  }
+  DSV_ASSIGN_OR_RETURN(Finding finding, Settle(contents, *checkpoint, adopt.retention));
+  untried_ = judge_.last_step() == adopt.step ? std::optional(adopt) : std::nullopt;
+  return finding;
+}
+
+absl::StatusOr<Finding> RunFolder::Settle(RunContents contents, const StoredCheckpoint& newest,
+                                          const std::optional<Retention>& retention) {
+  DSV_RETURN_IF_ERROR(history_.Complete(newest.step, newest.attempt));
+  DSV_RETURN_IF_ERROR(judge_.CatchUp(folder_));
+  const auto later = [&](const StoredCheckpoint& other) { return other.step > newest.step; };
+  std::erase_if(contents.checkpoints, later);
+  std::erase_if(contents.leftovers, later);
+  const std::vector<Verdict> verdicts = judge_.Judge(contents.checkpoints);
+  if (const auto best = FindBest(verdicts)) {
+    DSV_RETURN_IF_ERROR(
+        LinkCheckpoint(folder_, kBestLinkName, contents.checkpoints[*best].path, warnings_));
+  } else {
+    UnlinkCheckpoint(folder_, kBestLinkName);
+  }
+  DSV_RETURN_IF_ERROR(LinkCheckpoint(folder_, kCheckpointLinkName, newest.path, warnings_));
+
+  std::vector<v1::Checkpoint> staying = Describe(contents.checkpoints, verdicts);
+  if (retention) {
+    const std::vector<bool> kept = retention->Kept(verdicts);
+    for (size_t index = kept.size(); index-- > 0;) {
+      if (kept[index] || !RemoveUnlessInUse(contents.checkpoints[index])) continue;
+      staying.erase(staying.begin() + index);
+    }
+    for (const StoredCheckpoint& leftover : contents.leftovers) RemoveUnlessInUse(leftover);
+  }
+  return Finding{.checkpoints = std::move(staying), .divergence = judge_.divergence()};
 }
 
 // A run that this job may only read cannot be held, which is no reason to refuse the job.
 absl::StatusOr<Finding> RunFolder::Run(const HoldCheckpoint& hold) const {
-  const fs::path checkpoint = hold.path;
-  if (!StepOfCheckpoint(checkpoint) || checkpoint.parent_path().filename() != "checkpoints") {
-    return Finding{};
-  }
   const std::string file = absl::StrCat(hold.path, kHoldInfix, job_id_);
   if (!hold.held) {
     unlink(file.c_str());
@@ -204,24 +220,21 @@ absl::StatusOr<Finding> RunFolder::Run(const HoldCheckpoint& hold) const {
   return Finding{};
 }
 
-absl::Status RunFolder::CheckPresent(const AttemptFolderId& attempt) const {
-  const fs::path folder = AttemptPath(folder_, attempt.number);
-  if (!attempt.token.empty()) return CheckAttemptFolder(folder, attempt.token);
-  return access(folder.c_str(), F_OK) == 0 ? absl::OkStatus() : FileError("reach", folder);
+// If the folder is out of reach now, the job's next survey claims it.
+absl::StatusOr<Finding> RunFolder::Run(const ClaimFolder& /*claim*/) {
+  if (const auto contents = ReadRunFolder(folder_); contents.ok() && contents->owner == job_id_) {
+    claim_ = ClaimAttempt(AttemptPath(folder_, contents->owner_attempt));
+  }
+  return Finding{};
 }
 
-absl::Status RunFolder::Link(const fs::path& checkpoint) const {
-  const fs::path draft = folder_ / ".checkpoint.new";
-  unlink(draft.c_str());
-  if (symlink(checkpoint.lexically_relative(folder_).c_str(), draft.c_str()) == 0) {
-    return RenameDurably(draft, folder_ / kCheckpointLinkName);
-  }
-  // Some mounts of object stores have no links, and waiting would not give them any.
-  const bool unsupported = errno == EPERM || errno == ENOSYS || errno == EOPNOTSUPP;
-  absl::Status error = FileError("make the link", folder_ / kCheckpointLinkName);
-  if (!unsupported) return error;
-  LogWarning(std::string(error.message()), {{"job", job_id_}});
-  return absl::OkStatus();
+absl::StatusOr<Finding> RunFolder::Run(const CloseFolder& /*close*/) {
+  claim_.Reset();
+  return Finding{};
+}
+
+absl::Status RunFolder::CheckPresent(const AttemptFolderId& attempt) const {
+  return CheckAttemptFolder(AttemptPath(folder_, attempt.number), attempt.token);
 }
 
 }  // namespace dsv::coordinator

@@ -37,13 +37,15 @@ std::string FrameRecord(const std::string& payload) {
   return length + MaskedChecksum(length) + payload + MaskedChecksum(payload);
 }
 
+void AddScalar(tensorboard::Summary& summary, const std::string& tag, double value) {
+  tensorboard::Summary::Value& entry = *summary.add_value();
+  entry.set_tag(tag);
+  entry.set_simple_value(static_cast<float>(value));
+}
+
 tensorboard::Summary Summarize(const v1::StepMetrics& step) {
   tensorboard::Summary summary;
-  const auto add = [&](const char* tag, double value) {
-    tensorboard::Summary::Value& entry = *summary.add_value();
-    entry.set_tag(tag);
-    entry.set_simple_value(static_cast<float>(value));
-  };
+  const auto add = [&](const std::string& tag, double value) { AddScalar(summary, tag, value); };
   if (!step.skipped()) {
     add("loss/train", step.loss());
     add("optimizer/gradient_norm", step.gradient_norm());
@@ -52,6 +54,13 @@ tensorboard::Summary Summarize(const v1::StepMetrics& step) {
   if (step.has_predictor_loss()) add("loss/predictor", step.predictor_loss());
   add("optimizer/learning_rate", step.learning_rate());
   add("attention/density", step.density());
+  if (step.has_attention_error()) add("attention/error", step.attention_error());
+  if (const v1::GradientCheck& check = step.gradient_check(); step.has_gradient_check()) {
+    add("gradient_check/cosine", check.cosine());
+    add("gradient_check/prediction_distance", check.prediction_distance());
+    if (check.has_target_cosine()) add("gradient_check/target_cosine", check.target_cosine());
+  }
+  for (const auto& [name, value] : step.metrics()) add("metrics/" + name, value);
   add("attention/layout_version", step.layout_version());
   add("speed/step_seconds", step.step_seconds());
   if (step.step_seconds() > 0) add("speed/tokens_per_second", step.tokens() / step.step_seconds());
@@ -63,7 +72,7 @@ tensorboard::Summary Summarize(const v1::StepMetrics& step) {
 absl::Status TensorBoardFile::Append(const v1::StepMetrics& step, absl::Time now) {
   tensorboard::Event event;
   event.set_wall_time(absl::ToDoubleSeconds(now - absl::UnixEpoch()));
-  event.set_step(step.step());
+  event.set_step(step.has_initial_validation_loss() ? step.step() - 1 : step.step());
   std::string records;
   if (!file_.valid()) {
     DSV_RETURN_IF_ERROR(CreateFolder(folder_));
@@ -75,6 +84,11 @@ absl::Status TensorBoardFile::Append(const v1::StepMetrics& step, absl::Time now
     records += FrameRecord(event.SerializeAsString());
     event.mutable_session_log()->set_status(tensorboard::SessionLog::STATUS_START);
     records += FrameRecord(event.SerializeAsString());
+  }
+  if (step.has_initial_validation_loss()) {
+    AddScalar(*event.mutable_summary(), "loss/validation", step.initial_validation_loss());
+    records += FrameRecord(event.SerializeAsString());
+    event.set_step(step.step());
   }
   *event.mutable_summary() = Summarize(step);
   records += FrameRecord(event.SerializeAsString());

@@ -27,6 +27,8 @@ struct Candidate {
   JobRecord record;
   // Why it would spoil what its output holds. That another job is using the output goes first.
   absl::Status objection;
+  // A coordinator or a worker still claims the output for `record.previous_owner`.
+  bool output_in_use = false;
 };
 
 // Completes a spec, and checks all that can be known before it starts: its keys, its paths, its

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/data/json_fields.h"
 #include "common/run/run_layout.h"
+#include "common/run/run_locks.h"
 #include "common/system/files.h"
 #include "common/system/printable.h"
 #include "common/system/status_macros.h"
@@ -38,10 +39,19 @@ absl::StatusOr<fs::path> PinCheckpoint(const std::string& given) {
   if (access((given + "/").c_str(), R_OK) != 0) {
     return Refuse(kResumeFrom, given, FileError("read", given).message());
   }
-  const absl::StatusOr<RunContents> run = ReadRunFolder(given);
-  if (run.ok() && !run->checkpoints.empty()) return run->checkpoints.back().path;
-  if (std::error_code error; fs::is_symlink(given, error)) return FollowLinks(given);
-  return given;
+  return ResolveCheckpoint(given);
+}
+
+// The same goes for a LoRA file that is named through that link.
+void PinLoraFiles(v1::JobSpec& spec) {
+  if (!spec.has_lora()) return;
+  v1::LoraSpec& lora = *spec.mutable_lora();
+  for (std::string* file : {lora.mutable_start_from(), lora.mutable_start_from_low_noise(),
+                            lora.mutable_helper(), lora.mutable_helper_low_noise()}) {
+    if (file->empty()) continue;
+    const fs::path real = FollowLinks(*file).value_or(*file);
+    if (EnclosingCheckpoint(real)) *file = real;
+  }
 }
 
 // Its tensors are the ranks' to check.
@@ -100,7 +110,9 @@ absl::Status CheckStartAndOutput(Candidate& candidate) {
     record.set_previous_owner(run.owner);
     record.set_earlier_attempts(run.last_attempt);
     candidate.objection = CheckNothingToLose(output, run);
+    candidate.output_in_use = IsAttemptClaimed(AttemptPath(output, run.owner_attempt));
   }
+  PinLoraFiles(spec);
   if (spec.checkpoint().resume_from().empty()) return absl::OkStatus();
 
   DSV_ASSIGN_OR_RETURN(const fs::path start, PinCheckpoint(spec.checkpoint().resume_from()));

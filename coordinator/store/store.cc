@@ -13,8 +13,14 @@
 namespace dsv::coordinator {
 namespace {
 
-// Steps that validated are rare, and would be thinned away among the others.
-constexpr int kValidatedStepSeries = 1000;
+// Steps that validated or checked their gradient are rare, and would be thinned away among the
+// others, so each kind is a series of its own.
+int SeriesOf(const v1::JobEvent& event) {
+  constexpr int kValidatedSteps = 1000;
+  constexpr int kCheckedSteps = 1001;
+  if (event.step().has_validation_loss()) return kValidatedSteps;
+  return event.step().has_gradient_check() ? kCheckedSteps : static_cast<int>(event.event_case());
+}
 
 // Of the entries up to `old`, every `stride`th stays. Strides are powers of two, so a later round
 // keeps only what earlier ones kept.
@@ -113,8 +119,7 @@ void Store::DeleteWorker(const std::string& worker_id) {
 
 void Store::AddEvent(JobRecord& record, v1::JobEvent event) {
   const std::string& job_id = record.job().job_id();
-  const int series = event.step().has_validation_loss() ? kValidatedStepSeries
-                                                        : static_cast<int>(event.event_case());
+  const int series = SeriesOf(event);
   const int64_t ordinal = ++(*record.mutable_series_lengths())[series];
   record.set_last_event(record.last_event() + 1);
   event.set_sequence(record.last_event());

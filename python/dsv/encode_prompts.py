@@ -87,7 +87,11 @@ def main(argv: list[str] | None = None) -> int:
     tensors = {f"empty_{name}": tensor for name, tensor in negative.items()}
     for index, encoded in (*enumerate(captions), *enumerate(images)):
         tensors |= {f"{name}.{index}": tensor for name, tensor in encoded.items()}
-    write_tensors(arguments.out, tensors)
+    try:
+        write_tensors(arguments.out, tensors)
+    except OSError as error:
+        print(f"error: {command.printable(str(error))}", file=sys.stderr)
+        return os.EX_IOERR  # A job then waits for its storage, and does not fail.
     return 0
 
 

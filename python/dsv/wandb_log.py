@@ -39,6 +39,8 @@ def figures_of(event: Message) -> Message:
 
     if step := event.get("step"):
         figures = {name: float(step[name]) for name in _STEP_FIGURES if name in step}
+        for name, value in step.get("gradient_check", {}).items():
+            figures[f"gradient_check/{name}"] = float(value)
         if "expert" in step and "loss" in figures:
             figures[f"loss_{step['expert']}_noise"] = figures["loss"]
         return figures | {"step": int(step["step"])}
@@ -78,6 +80,8 @@ def log_job(assignment: Message, events: Iterable[Message], scratch: str) -> Non
         # A restart takes some steps again, which the client's own counter would refuse.
         run.define_metric("*", step_metric="step")
         for event in events:
+            if (loss := event.get("step", {}).get("initial_validation_loss")) is not None:
+                run.log({"validation_loss": float(loss), "step": 0})
             if figures := figures_of(event):
                 run.log(figures)
 

@@ -36,6 +36,7 @@ TEST_F(AttemptTest, ALostWorkerIsBlamedRatherThanThePeerThatComplainedFirst) {
 
 TEST_F(AttemptTest, LosingAWorkerIsNoFaultOfACancelledAttempt) {
   attempt_.Stop(STOP_REQUEST_CANCEL, "cancelled");
+  attempt_.Kill();
   attempt_.RecordLoss(1, "went with its worker");
   EXPECT_EQ(record_.fault(), FAULT_UNSPECIFIED);
 }

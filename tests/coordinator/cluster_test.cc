@@ -438,11 +438,17 @@ TEST_F(ClusterTest, EndedJobsExpireButOpenOnesAndFoldersStay) {
   ASSERT_TRUE(cluster_->CancelJob(job_id_).ok());
   Report(a, Rank(1), Exit(false));
   Submit();
-  wall_offset_ = absl::Hours(23);
+  now_ += absl::Hours(23);
   Pass(absl::Seconds(2), {a});
-  EXPECT_TRUE(store_->FindJob(ended.job_id()));
-  wall_offset_ = absl::Hours(25);
-  Pass(absl::Seconds(2), {a});
+  wall_offset_ = absl::Hours(24 * 365);
+  Pass(absl::Seconds(3), {a});
+  Restart();
+  Pass(absl::Seconds(3));
+  wall_offset_ = absl::ZeroDuration();
+  Pass(absl::Seconds(1));
+  EXPECT_TRUE(store_->FindJob(ended.job_id())) << "a clock that was wrong for a moment expired it";
+  now_ += absl::Hours(2);
+  Pass(absl::Seconds(2));
   EXPECT_FALSE(store_->FindJob(ended.job_id()));
   EXPECT_TRUE(store_->FindJob(job_id_));
   EXPECT_TRUE(std::filesystem::exists(ended.spec().output() + "/attempts/1"));
@@ -478,7 +484,7 @@ TEST_F(ClusterTest, SurvivesDamagedMessages) {
     for (const PlanTask& task : std::exchange(plans_, {})) {
       cluster_->RecordDecision(task, planner::Plan(task.request));
     }
-    ASSERT_TRUE(cluster_->CancelJob(job_id_).ok());
+    ASSERT_TRUE(cluster_->CancelJob(job_id_, /*checkpoint=*/false).ok());
     cluster_->Disconnect(*stream);
     Pass(absl::Seconds(2));
     ASSERT_EQ(job().state(), v1::JOB_STATE_CANCELLED);

@@ -8,6 +8,9 @@
 //   until=N     and so after each step up to this one
 //   fault=KIND  see Misbehave; it strikes before step `at`, on `rank`, in the first `attempts`
 //   bad=ADDRESS a rank whose --address is that dies before its first step
+//   best=N      validate on the job's schedule, with the lowest loss at step N
+//   diverge=N   every loss from step N on is huge
+//   skip=N      every step from N on is skipped
 //   exclusive=1 note in the data folder's `overlaps` if another rank is using the same --address
 
 #include <arpa/inet.h>
@@ -32,6 +35,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "common/run/run_layout.h"
+#include "common/run/run_locks.h"
 #include "common/run/step_journal.h"
 #include "common/system/files.h"
 #include "common/system/status_macros.h"
@@ -55,6 +59,7 @@ class FakeTrainer {
     job_ = NextCommand().start();
     script_ = absl::StrSplit(absl::StrReplaceAll(job_.spec().name(), {{"=", " "}}), ' ');
     journal_.emplace(job_.attempt_folder());
+    claim_ = ClaimAttempt(job_.attempt_folder());
     std::signal(SIGTERM, [](int) { terminated = true; });
     std::thread([this] { Listen(); }).detach();
   }
@@ -214,7 +219,12 @@ class FakeTrainer {
     v1::TrainerEvent event;
     v1::StepMetrics& metrics = *event.mutable_step();
     metrics.set_step(step_);
-    metrics.set_loss(std::ldexp(static_cast<double>(state_), -64));
+    const double rise = step_ >= Number("diverge", step_ + 1) ? 0x1p20 : 0;
+    metrics.set_loss(std::ldexp(static_cast<double>(state_), -64) + rise);
+    metrics.set_skipped(step_ >= Number("skip", step_ + 1));
+    if (script_.contains("best") && step_ % job_.spec().validation().every_steps() == 0) {
+      metrics.set_validation_loss(0.5 + 1e-3 * std::abs(step_ - Number("best", 0)) + rise);
+    }
     metrics.set_stage(step_ > kDenseSteps ? v1::STAGE_SPARSE : v1::STAGE_DENSE);
     metrics.set_density(step_ > kDenseSteps ? 0.25 : 1);
     metrics.set_layout_version(layout_version_);
@@ -345,6 +355,7 @@ class FakeTrainer {
   int64_t saved_step_ = 0;
   int64_t marks_ = 0;
   std::optional<StepJournal> journal_;
+  UniqueFd claim_;
   uint64_t state_ = 0;
   std::atomic<bool> stop_ = false;
   std::atomic<int64_t> layout_version_ = 0;

@@ -105,11 +105,12 @@ void RunRank(const RankFlags& flags) {
     channel.SendProgress(v1::ACTIVITY_LOADING);
     Join(flags, assignment, mesh);
     if (link_test) link_test->Run(assignment, mesh, channel);
-    const int64_t step =
-        link_test ? assignment.spec().steps() : RunAttempt(assignment, mesh, channel);
+    v1::TrainingFinished finished;
+    finished.set_step(assignment.spec().steps());
+    if (!link_test) finished = RunAttempt(assignment, mesh, channel);
     WaitForPeers(mesh);
-    last.mutable_finished()->set_step(step);
-    LogInfo("finished", {{"step", step}});
+    *last.mutable_finished() = finished;
+    LogInfo("finished", {{"step", finished.step()}});
   } catch (const std::exception&) {
     *last.mutable_failed() = DescribeFailure();
     LogError(last.failed().message());

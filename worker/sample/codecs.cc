@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sysexits.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "common/run/run_layout.h"
 #include "common/system/files.h"
 #include "common/system/install_paths.h"
 #include "common/system/machine.h"
@@ -31,8 +33,13 @@ constexpr double kLeastDecoderBytes = 5 * kGiB;
 void Await(const std::string& module, Subprocess& helper, const std::function<void()>& on_wait) {
   std::optional<ExitStatus> exit;
   for (; !exit; exit = helper.WaitFor(absl::Seconds(1))) on_wait();
-  if (!exit->ok())
+  if (exit->code == EX_IOERR) {
+    throw JobError(module + " cannot write its result: the disk is full, or is not working",
+                   /*transient=*/true);
+  }
+  if (!exit->ok()) {
     throw JobError(absl::StrCat(module, " ", exit->ToString(), "; its log says why"));
+  }
 }
 
 // A file in memory, to be read from its start. A prompt may be too long for a command line.
@@ -106,7 +113,9 @@ void Codecs::WriteVideo(const at::Tensor& video, const fs::path& file,
   fs::remove(UndecodedFile(file));
 }
 
-fs::path UndecodedFile(const fs::path& mp4) { return fs::absolute(mp4).string() + ".safetensors"; }
+fs::path UndecodedFile(const fs::path& mp4) {
+  return fs::absolute(mp4).string() + kUndecodedSuffix;
+}
 
 void WriteUndecoded(const at::Tensor& video, const fs::path& file) {
   WriteSafetensors(file, {{"video", video}}, {{"comment", kSampleMark}});

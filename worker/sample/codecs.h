@@ -25,7 +25,8 @@ struct DecodeOptions {
   std::optional<std::filesystem::path> beside;
 };
 
-// Those that made `data`. They run on `device`, in the memory that this process is not using.
+// The codecs of the model that `data` was prepared with. They run on `device`, in the memory that
+// this process is not using.
 class Codecs {
  public:
   Codecs(v1::DataSummary data, at::Device device) : data_(std::move(data)), device_(device) {}

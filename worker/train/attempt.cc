@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -47,18 +48,27 @@ class Attempt {
     checkpointer_.StartFrom(step());
   }
 
-  int64_t Run() {
+  v1::TrainingFinished Run() {
     ReportStart();
+    if (step() == 0 && job().validation().every_steps() > 0) Validate(before_training_);
     if (step() == 0 && job().samples().at_start()) DrawSamples();
+    if (step() > 0 && samples_)
+      samples_->TakeOverUndecoded(step(), trainer_->memory().SpareBytes());
     Requests requests = Agree();
     for (; !requests.stop && step() < job().steps(); requests = Agree()) {
       if (requests.layout) SwitchLayout(*requests.layout);
       channel_.SetStep(step());
       Begin(v1::ACTIVITY_TRAINING);
       StepResult result = trainer_->Step();
+      if (step() == 1 && before_training_.has_validation_loss()) {
+        result.metrics.set_initial_validation_loss(before_training_.validation_loss());
+        result.metrics.set_validation_set(before_training_.validation_set());
+      }
       if (IsDue(job().validation().every_steps())) Validate(result.metrics);
       ReportStep(result);
-      if (IsDue(job().checkpoint().every_steps())) checkpointer_.Start();
+      if (RecordBest(result.metrics) || IsDue(job().checkpoint().every_steps())) {
+        checkpointer_.Start();
+      }
       if (IsDue(job().samples().every_steps())) DrawSamples();
       ReportSamples();
     }
@@ -66,7 +76,10 @@ class Attempt {
     checkpointer_.Finish();
     if (!requests.stop) AwaitSamples();
     if (leader() && step() == job().steps()) ReleaseJobData(setup_.data, job().output());
-    return step();
+    v1::TrainingFinished finished;
+    finished.set_step(step());
+    finished.set_samples_waiting(samples_ && samples_->decoding());
+    return finished;
   }
 
  private:
@@ -76,6 +89,16 @@ class Attempt {
 
   bool IsDue(int64_t every_steps) const {
     return every_steps > 0 && (step() % every_steps == 0 || step() == job().steps());
+  }
+
+  // Returns whether the step has the attempt's lowest validation loss so far. Such a step gets a
+  // checkpoint, and the coordinator decides whether that is the run's best.
+  bool RecordBest(const v1::StepMetrics& metrics) {
+    if (!metrics.has_validation_loss() || !(metrics.validation_loss() < lowest_validation_loss_)) {
+      return false;
+    }
+    lowest_validation_loss_ = metrics.validation_loss();
+    return true;
   }
 
   void Begin(v1::Activity activity) {
@@ -103,7 +126,7 @@ class Attempt {
     }
   }
 
-  // Until rank 0's last videos are decoded, or the job is told to stop.
+  // Waits until rank 0's last videos are decoded, or the job is told to stop.
   void AwaitSamples() {
     while (samples_ && !mesh_.job.BroadcastBytes(samples_->decoding() ? "busy" : "", 0).empty()) {
       Begin(v1::ACTIVITY_SAMPLING);
@@ -117,12 +140,14 @@ class Attempt {
     if (leader()) channel_.SendWarning(warning);
   }
 
-  // What any rank has been asked, on all of them. Host memory only: no device is waited for.
+  // Gives every rank the requests that any of them has received, and tends the checkpoints. It
+  // communicates in host memory, so it waits for no device unless a checkpoint is due.
   Requests Agree() {
     const Requests own = channel_.TakeRequests();
-    enum Flag { kStop, kCheckpoint, kLayout, kWriting };
-    const at::Tensor flags = at::tensor(std::vector<int>{
-        own.stop, own.checkpoint, leader() && own.layout, checkpointer_.writing()});
+    enum Flag { kStop, kCheckpoint, kLayout, kWriting, kOverdue };
+    const at::Tensor flags =
+        at::tensor(std::vector<int>{own.stop, own.checkpoint, leader() && own.layout,
+                                    checkpointer_.writing(), checkpointer_.overdue()});
     mesh_.job.AllReduce(flags, attention::Reduction::kMax).Wait();
     const auto any = [&](Flag flag) { return flags.const_data_ptr<int>()[flag] != 0; };
 
@@ -133,6 +158,7 @@ class Attempt {
     }
     if (agreed.stop) checkpointer_.LosePatience();
     if (!any(kWriting)) checkpointer_.Finish();
+    if (any(kOverdue) && !agreed.stop) checkpointer_.Start();
     return agreed;
   }
 
@@ -224,12 +250,15 @@ class Attempt {
   std::optional<WandbLog> wandb_;
   std::optional<TrainingSamples> samples_;
   std::optional<Trainer> trainer_;
+  v1::StepMetrics before_training_;  // The validation at step 0, which step 1 reports.
+  double lowest_validation_loss_ = std::numeric_limits<double>::infinity();
   v1::Activity activity_ = v1::ACTIVITY_LOADING;
 };
 
 }  // namespace
 
-int64_t RunAttempt(const v1::RankAssignment& assignment, Mesh& mesh, Channel& channel) {
+v1::TrainingFinished RunAttempt(const v1::RankAssignment& assignment, Mesh& mesh,
+                                Channel& channel) {
   return Attempt(assignment, mesh, channel).Run();
 }
 

@@ -8,8 +8,8 @@
 
 namespace dsv::trainer {
 
-// Trains until the last step or an agreed stop, and returns the last step taken. `mesh` has
+// Trains until the last step or an agreed stop, and says how far it came. `mesh` has
 // joined, and is divided here.
-int64_t RunAttempt(const v1::RankAssignment& assignment, Mesh& mesh, Channel& channel);
+v1::TrainingFinished RunAttempt(const v1::RankAssignment& assignment, Mesh& mesh, Channel& channel);
 
 }  // namespace dsv::trainer

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "common/run/run_layout.h"
+#include "common/run/run_locks.h"
 #include "common/system/log.h"
 #include "common/system/printable.h"
 #include "worker/engine/agreement.h"
@@ -31,10 +32,23 @@ Checkpointer::Checkpointer(const v1::RankAssignment& assignment,
       channel_(channel),
       save_(std::move(save)),
       writer_(std::filesystem::path(assignment.attempt_folder()) / "checkpoints", ranks),
-      journal_(assignment.attempt_folder()) {}
+      journal_(assignment.attempt_folder()),
+      claim_(ClaimAttempt(assignment.attempt_folder())) {}
+
+void Checkpointer::StartFrom(int64_t step) {
+  step_ = saved_step_ = step;
+  saved_at_ = std::chrono::steady_clock::now();
+}
+
+bool Checkpointer::overdue() const {
+  const double limit = 60 * assignment_.spec().checkpoint().every_minutes();
+  const double unsaved = Seconds(std::chrono::steady_clock::now() - saved_at_).count();
+  return limit > 0 && unsaved + step_seconds_ > limit;
+}
 
 void Checkpointer::RecordStep(const v1::StepMetrics& step) {
   step_ = step.step();
+  step_seconds_ = step.step_seconds();
   if (ranks_.rank() == 0) journal_.Add(step);
 }
 
@@ -63,7 +77,7 @@ void Checkpointer::StartWriter() {
   CheckFolder();
   RunOnAllOrNone(ranks_, [&] { OrThrow(journal_.Flush()); });
   save_(writer_);
-  saved_step_ = step_;
+  StartFrom(step_);
 }
 
 void Checkpointer::FinishWriter() {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <string>
 
 #include "common/run/step_journal.h"
+#include "common/system/files.h"
 #include "dsv/v1/trainer.pb.h"
 #include "worker/checkpoint/checkpoint_writer.h"
 #include "worker/train/channel.h"
@@ -19,9 +21,12 @@ class Checkpointer {
   Checkpointer(const v1::RankAssignment& assignment, const attention::ProcessGroup& ranks,
                Channel& channel, std::function<void(CheckpointWriter&)> save);
 
-  // The state is that after `step`, and needs no checkpoint.
-  void StartFrom(int64_t step) { step_ = saved_step_ = step; }
+  // The ranks begin with the state after `step`, which needs no checkpoint.
+  void StartFrom(int64_t step);
   void RecordStep(const v1::StepMetrics& step);
+  // Whether one more step would put the last checkpoint further back than the job's
+  // `checkpoint.every_minutes`. The ranks' clocks differ, so they must agree on the answer.
+  bool overdue() const;
 
   // Starts a checkpoint of the present step, unless there is one.
   void Start();
@@ -49,6 +54,9 @@ class Checkpointer {
   const std::function<void(CheckpointWriter&)> save_;
   CheckpointWriter writer_;
   StepJournal journal_;
+  UniqueFd claim_;  // It keeps other jobs out of the run's folder while the coordinator is down.
+  std::chrono::steady_clock::time_point saved_at_;
+  double step_seconds_ = 0;
   int64_t step_ = 0;
   int64_t saved_step_ = 0;
   bool stopping_ = false;

@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <filesystem>
 #include <numeric>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "attention/sparsity/controller.h"
 #include "worker/checkpoint/job_weights.h"
+#include "worker/io/random.h"
 
 namespace dsv::trainer {
 namespace {
@@ -36,6 +39,18 @@ DataGroups GroupsOf(const v1::JobSpec& job, const ModelShape& shape, const Mesh&
             const double tokens = grid.frames * grid.height * grid.width;
             return tokens * (for_a_token + 2 * density * tokens * shape.width());
           }};
+}
+
+// It changes with the clips or their noise levels, but not when the data's folder is moved.
+std::string Fingerprint(const std::vector<Sample>& samples) {
+  uint64_t bits = 0;
+  for (const Sample& sample : samples) {
+    for (const char letter : std::filesystem::path(sample.clip.file).filename().string()) {
+      bits = RandomBits(bits, Purpose::kValidation, static_cast<unsigned char>(letter),
+                        std::llround(1e6 * sample.sigma));
+    }
+  }
+  return absl::StrCat(absl::Hex(bits, absl::kZeroPad16));
 }
 
 }  // namespace
@@ -202,6 +217,7 @@ void Trainer::Validate(v1::StepMetrics& metrics) {
   const std::optional<double> loss = ValidationLoss(dense);
   if (!loss) return;
   metrics.set_validation_loss(*loss);
+  metrics.set_validation_set(Fingerprint(order_.ValidationSamples(job_.validation().max_clips())));
   if (!dense || metrics.stage() != v1::STAGE_SPARSE) return;
   metrics.set_sparse_validation_loss(*ValidationLoss(/*dense=*/false));
   // Without the step's timings, which would make equal checkpoints differ.

@@ -5,7 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "common/rpc/clock.h"
+#include "common/run/run_layout.h"
 #include "common/system/files.h"
 #include "worker/engine/agreement.h"
 #include "worker/io/errors.h"
@@ -16,6 +17,7 @@ namespace {
 
 // Far more than a CPU takes; it only keeps a stuck decoder from holding a finished job.
 constexpr absl::Duration kLongestDecoding = absl::Hours(2);
+constexpr size_t kMaxPromptBytes = 1 << 20;
 
 v1::TrainerEvent NotWritten(const v1::Sample& sample, const std::string& reason) {
   v1::TrainerEvent event;
@@ -27,7 +29,7 @@ v1::TrainerEvent NotWritten(const v1::Sample& sample, const std::string& reason)
 
 TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
                                  const Mesh& mesh, Announce announce)
-    : folder_(attempt_folder / "samples"),
+    : folder_(attempt_folder / kSamplesFolderName),
       mesh_(mesh),
       announce_(std::move(announce)),
       data_(Summarize(setup.data.summary, setup.model.shape)),
@@ -48,7 +50,9 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   const std::filesystem::path encoded = folder_ / "prompts.safetensors";
   RunOnAllOrNone(mesh.job, [&] {
     if (mesh.job.rank() != 0) return;
-    OrThrow(CreateFolder(folder_));
+    if (const absl::Status made = CreateFolder(folder_); !made.ok()) {
+      throw JobError(std::string(made.message()), /*transient=*/true);
+    }
     if (stored) return;
     codecs_.EncodePrompts(texts_, spec, options_.size, encoded,
                           [this] { announce_(v1::ACTIVITY_LOADING); });
@@ -72,10 +76,35 @@ void TrainingSamples::Generate(RankModel& model, int64_t step, double spare_byte
     sample.set_prompt(texts_[index]);
     sample.set_path(folder_ / absl::StrFormat("step-%08d-%d.mp4", step, index));
     try {
+      OrThrow(WriteFileAtomically(PromptFileOf(sample.path()), sample.prompt()));
       WriteUndecoded(video, UndecodedFile(sample.path()));
       waiting_.push_back(sample);
     } catch (const JobError& error) {
       events_.push_back(NotWritten(sample, error.what()));
+    }
+  }
+  spare_bytes_ = spare_bytes;
+  StartDecoder();
+}
+
+void TrainingSamples::TakeOverUndecoded(int64_t step, double spare_bytes) {
+  if (mesh_.job.rank() != 0) return;
+  const std::filesystem::path run = folder_.parent_path().parent_path().parent_path();
+  for (const StoredSample& stored : OrThrow(ListSamples(run))) {
+    if (stored.decoded || stored.step > step) continue;
+    v1::Sample sample;
+    sample.set_step(stored.step);
+    sample.set_prompt(ReadFile(PromptFileOf(stored.path), kMaxPromptBytes).value_or(""));
+    sample.set_path(folder_ / stored.path.filename());
+    std::error_code ignored;
+    std::filesystem::remove(stored.path.string() + kPartialSuffix, ignored);
+    std::filesystem::rename(PromptFileOf(stored.path), PromptFileOf(sample.path()), ignored);
+    const absl::Status moved =
+        RenameDurably(UndecodedFile(stored.path), UndecodedFile(sample.path()));
+    if (moved.ok()) {
+      waiting_.push_back(sample);
+    } else {
+      events_.push_back(NotWritten(sample, std::string(moved.message())));
     }
   }
   spare_bytes_ = spare_bytes;
@@ -90,7 +119,7 @@ void TrainingSamples::StartDecoder() {
   for (const v1::Sample& sample : running_) files.emplace_back(sample.path());
   try {
     decoder_ = codecs_.StartDecoding(files, {.spare_bytes = spare_bytes_});
-    deadline_ = absl::Now() + running_.size() * kLongestDecoding;
+    deadline_ = rpc::MonotonicNow() + running_.size() * kLongestDecoding;
   } catch (const std::exception& error) {
     for (const v1::Sample& sample : std::exchange(running_, {})) {
       events_.push_back(NotWritten(sample, error.what()));
@@ -100,8 +129,9 @@ void TrainingSamples::StartDecoder() {
 
 std::vector<v1::TrainerEvent> TrainingSamples::Collect() {
   if (running_.empty()) return std::exchange(events_, {});
-  const std::optional<ExitStatus> exit =
-      absl::Now() < deadline_ ? decoder_->Poll() : decoder_->Terminate(absl::ZeroDuration());
+  const std::optional<ExitStatus> exit = rpc::MonotonicNow() < deadline_
+                                             ? decoder_->Poll()
+                                             : decoder_->Terminate(absl::ZeroDuration());
   // A video appears whole, and they appear in order.
   std::error_code ignored;
   for (; !running_.empty(); running_.erase(running_.begin())) {

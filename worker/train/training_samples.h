@@ -29,9 +29,12 @@ class TrainingSamples {
 
   // `spare_bytes` is what the decoder may take of the GPU; with too little it uses the CPU.
   void Generate(RankModel& model, int64_t step, double spare_bytes);
+  // Decodes the samples up to `step` that earlier attempts generated but were stopped from
+  // decoding.
+  void TakeOverUndecoded(int64_t step, double spare_bytes);
 
-  // Without waiting: an event for each video that has been decoded since the last call, or a
-  // warning if it could not be.
+  // Returns at once, with an event for each video that has been decoded since the last call, and a
+  // warning for each that could not be.
   std::vector<v1::TrainerEvent> Collect();
   bool decoding() const { return !waiting_.empty() || !running_.empty(); }
 

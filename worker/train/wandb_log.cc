@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
+#include "common/rpc/clock.h"
 #include "common/system/install_paths.h"
 #include "common/system/status_macros.h"
 
@@ -48,8 +48,8 @@ absl::Status WandbLog::Start(const v1::RankAssignment& assignment) {
 }
 
 WandbLog::~WandbLog() {
-  const absl::Time deadline = absl::Now() + kTimeToFinish;
-  while (client_ && absl::Now() < deadline) {
+  const absl::Time deadline = rpc::MonotonicNow() + kTimeToFinish;
+  while (client_ && rpc::MonotonicNow() < deadline) {
     Flush();
     if (unsent_.empty()) socket_.Reset();
     if (client_->WaitFor(absl::Milliseconds(50))) return;

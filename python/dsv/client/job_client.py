@@ -116,9 +116,10 @@ class Client:
     def get(self, job_id: str) -> Job:
         return self._call("GetJob", api.GetJobRequest(job_id=job_id), Job)
 
-    def cancel(self, job_id: str) -> Job:
-        """Ends a job for good. Its ranks may still be stopping when this returns."""
-        return self._call("CancelJob", api.CancelJobRequest(job_id=job_id), Job)
+    def cancel(self, job_id: str, *, checkpoint: bool = True) -> Job:
+        """Checkpoints a job and ends it. Its ranks may still be stopping when this returns."""
+        request = api.CancelJobRequest(job_id=job_id, no_checkpoint=not checkpoint)
+        return self._call("CancelJob", request, Job)
 
     def pause(self, job_id: str) -> Job:
         """Checkpoints a job and frees its devices."""
