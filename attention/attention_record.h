@@ -1,4 +1,4 @@
-// What passes between the two passes of self-attention.
+// What self-attention's forward pass hands to its backward pass.
 
 #pragma once
 
@@ -10,8 +10,8 @@ namespace dsv::attention {
 
 struct KeptAttention;
 
-// All that Backward needs besides the inputs, which the caller may recompute: so attention's own
-// forward pass never runs twice.
+// Everything that Backward needs besides the queries, keys and values. A caller with activation
+// checkpointing recomputes those and keeps this, so attention's own forward pass never runs twice.
 struct AttentionRecord {
   at::Tensor output;                          // [batch, local tokens, heads, head_dim]
   std::shared_ptr<const KeptAttention> kept;  // Log-sum-exps, selections and fetched rows.

@@ -9,8 +9,8 @@
 namespace dsv::attention {
 namespace {
 
-// Enough for every block in each noise band and a dozen sizes of clip. Plans of earlier layouts are
-// dropped with the rest when there are more.
+// This is enough for every block in each noise band at a dozen clip sizes. A full cache is emptied,
+// which also drops the plans of earlier layouts.
 constexpr size_t kMostPlans = 2048;
 
 }  // namespace

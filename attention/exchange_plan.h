@@ -1,4 +1,4 @@
-// The routes that a schedule needs, made once and kept.
+// Plans the exchanges of rows that a schedule needs, and caches the plans.
 
 #pragma once
 
@@ -14,10 +14,12 @@ namespace dsv::attention {
 
 struct ExchangePlan {
   Schedule schedule;
-  // All are null on one rank.
+  // The routes of queries and outputs, and of keys and values. Both are null if the group has one
+  // rank.
   std::shared_ptr<const UploadedPlan> queries;
   std::shared_ptr<const UploadedPlan> keys;
-  // Null unless some task is selective: its keys' features, and the tail's means if there is one.
+  // The routes of the keys' low-rank features and of the tail's means. They are null unless some
+  // task fetches only selected keys.
   std::shared_ptr<const UploadedPlan> features;
   std::shared_ptr<const UploadedPlan> tail;
 };
@@ -28,7 +30,7 @@ class ExchangePlans {
   ExchangePlans(const Network& network, int64_t heads, bool tail)
       : network_(network), heads_(heads), tail_(tail) {}
 
-  // Blocks with equal schedules share one.
+  // Blocks with equal schedules get the same plan.
   std::shared_ptr<const ExchangePlan> For(Schedule schedule, int64_t batch);
 
  private:

@@ -1,13 +1,19 @@
 #include "attention/head_loads.h"
 
+#include <utility>
+
+#include "attention/layout/defaults.h"
+#include "attention/sparsity/controller.h"
 #include "attention/sparsity/density.h"
+#include "attention/sparsity/device.h"
 
 namespace dsv::attention {
 
-std::vector<layout::BlockLoad> LoadsOf(const sparsity::Controller& controller) {
+layout::HeadLoads LoadsOf(const sparsity::Controller& controller,
+                          const std::vector<double>& band_shares) {
   std::vector<layout::BlockLoad> loads(controller.options().blocks);
   int64_t index = 0;
-  for (const sparsity::HeadSummary& head : controller.Summary()) {
+  for (const sparsity::HeadSummary& head : controller.Summary(band_shares)) {
     loads[index++ / controller.options().heads].push_back(
         {head.density, head.dense, head.key_unions});
   }
@@ -23,7 +29,33 @@ std::vector<layout::BlockLoad> LoadsOf(const sparsity::Controller& controller) {
       }
     }
   }
-  return loads;
+  return {controller.sparse(), std::move(loads), band_shares};
+}
+
+layout::AttentionShape ShapeOf(const SelfAttentionOptions& options,
+                               const sparsity::Controller* controller) {
+  layout::AttentionShape shape = {
+      .blocks = static_cast<int>(options.blocks),
+      .heads = static_cast<int>(options.heads),
+      .head_dim = static_cast<int>(options.head_dim),
+      .element_bytes = static_cast<int>(c10::elementSize(options.dtype)),
+      .tokens = options.max_tokens,
+      .group_size = layout::kDenseGroupSize};
+  // The rest of the model's memory is unknown here, so a layout may take only a little more than
+  // Ulysses does.
+  constexpr double kSpareMemoryShare = 1.0 / 32;
+  if (const auto memory = sparsity::DeviceMemoryBytes(options.device)) {
+    shape.spare_bytes = kSpareMemoryShare * static_cast<double>(*memory);
+  }
+  if (controller == nullptr) return shape;
+  const sparsity::Selector selector = controller->options().selector;
+  shape.tokens = controller->TypicalTokens();
+  shape.group_size = static_cast<int>(controller->group_size());
+  shape.groups_by_content = controller->grouping() == sparsity::Grouping::kContent;
+  shape.selection_channels =
+      selector == sparsity::Selector::kWindow ? 0 : int{kernels::kFeatureRank};
+  shape.may_fetch_selectively = selector != sparsity::Selector::kFullRank;
+  return shape;
 }
 
 }  // namespace dsv::attention

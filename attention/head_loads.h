@@ -1,15 +1,23 @@
-// The heads as the cost model takes them.
+// Describes a model's attention in the terms that the layout policy takes.
 
 #pragma once
 
 #include <vector>
 
-#include "attention/layout/cost_model.h"
-#include "attention/sparsity/controller.h"
+#include "attention/layout/policy.h"
+#include "attention/self_attention.h"
 
 namespace dsv::attention {
 
-// By block, for the next step on a clip of the typical size.
-std::vector<layout::BlockLoad> LoadsOf(const sparsity::Controller& controller);
+// Returns the heads as the next step runs them on a clip of the typical size. Densities are
+// averaged over the bands of noise levels by `band_shares`, if that is not empty.
+layout::HeadLoads LoadsOf(const sparsity::Controller& controller,
+                          const std::vector<double>& band_shares);
+
+// Returns what the options and the controller say about attention's shape. The number of clips, the
+// global tokens and `kept_row_bytes` are left to the caller. `controller` is null if attention is
+// always dense.
+layout::AttentionShape ShapeOf(const SelfAttentionOptions& options,
+                               const sparsity::Controller* controller);
 
 }  // namespace dsv::attention

@@ -38,7 +38,7 @@ std::vector<TokenRange> WholeCells(const std::vector<TokenRange>& queries,
   return held;
 }
 
-// For each rank, one task for each head that it has work in.
+// Returns, for each rank, one task for each head in which it has work.
 std::vector<std::vector<Task>> TasksByHead(const layout::BlockLayout& items,
                                            std::span<const int64_t> key_counts,
                                            const ScheduleOptions& options) {

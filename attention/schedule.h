@@ -1,8 +1,9 @@
-// One block's layout, resolved for one clip into what each rank computes, round by round.
+// Turns one block's layout into the work that each rank does on one clip, round by round.
 //
-// Every rank derives the same schedule. A round is one exchange and at most one kernel call on each
-// rank, so one round's transfers overlap another's compute. A rank's densest heads come first: they
-// compute longest for the rows that they take, and so hide the most. The cost model follows this.
+// Every rank derives the same schedule. A round is one exchange of rows and at most one kernel call
+// on each rank, so one round's transfers overlap another's compute. A rank's densest heads come
+// first, because they compute longest and so hide the most transfers. attention/layout/rounds.h
+// must predict the same rounds.
 
 #pragma once
 
@@ -22,17 +23,18 @@ enum class TaskKind {
   kIdle,
   kDense,
   kSparse,
-  kSelective,  // Sparse, and receives only the K and V rows that it selects.
+  kSelective,  // Sparse, and the rank fetches only the keys and values that it selects.
 };
 
-// The same queries of some heads. It holds all that its rank computes of them, so a rank receives a
-// head's keys once.
+// What one rank computes in one round: the same queries of one or more heads. A task includes all
+// of the rank's work on those heads, so the rank receives each head's keys once.
 struct Task {
   TaskKind kind = TaskKind::kIdle;
-  std::vector<int64_t> heads;       // Ascending.
-  std::vector<TokenRange> queries;  // Ascending whole groups, not touching.
-  // The queries that it receives. Groups by content draw on whole cells, so these may be more; it
-  // returns zeros for the rest.
+  std::vector<int64_t> heads;  // Ascending.
+  // Whole query groups, in ascending ranges with gaps between.
+  std::vector<TokenRange> queries;
+  // The queries that the rank receives. Grouping by content needs whole cells (fixed runs of
+  // tokens), so these may be more than it computes. It returns zeros for the extra ones.
   std::vector<TokenRange> held;
 
   int64_t QueryCount() const;
@@ -40,18 +42,19 @@ struct Task {
   auto operator<=>(const Task&) const = default;
 };
 
-using Round = std::vector<Task>;  // By rank.
+using Round = std::vector<Task>;  // One task for each rank.
 
 struct Schedule {
   int64_t tokens = 0;
-  int64_t grid_tokens = 0;         // Those after these are global.
-  std::vector<TokenRange> shards;  // What each rank holds outside attention.
+  // The number of video tokens. Global tokens, such as text, follow them.
+  int64_t grid_tokens = 0;
+  std::vector<TokenRange> shards;  // The tokens that each rank owns outside attention.
   std::vector<Round> rounds;
-  // Whether one task alone reads each head's keys, all of them.
+  // Whether each head is computed by a single task, which reads all of its keys.
   bool heads_are_whole = true;
-  // Whether any task holds queries that another computes.
+  // Whether any task receives queries that another task computes.
   bool cells_are_shared = false;
-  int64_t cell = 0;  // Tokens are grouped within aligned runs of this many.
+  int64_t cell = 0;  // The size of a cell. Grouping moves tokens only within their cell.
 
   auto operator<=>(const Schedule&) const = default;
 };
@@ -59,20 +62,22 @@ struct Schedule {
 struct ScheduleOptions {
   int ranks = 1;
   int64_t tokens = 0;
-  int64_t global_tokens = 0;  // The last of those.
+  int64_t global_tokens = 0;  // The number of `tokens` that are global. They come last.
   int64_t group_size = 0;
-  int64_t shard_unit = group_size;  // Ranks hold whole runs of this many tokens.
+  int64_t shard_unit = group_size;  // Each rank owns a multiple of this number of tokens.
   bool groups_by_content = false;
-  // False if choosing keys takes the keys themselves.
+  // This is false if selection needs the full keys, so that all must be fetched.
   bool may_fetch_selectively = true;
-  // A task is cut into chunks of heads that have at least this many queries in all.
+  // A task is cut into chunks of heads, each with at least this number of queries over all its
+  // heads.
   int64_t chunk_queries = layout::kChunkQueries;
 };
 
 TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t unit);
 
-// `items` is valid, and `key_counts` is the block's dispatch. On one rank, tasks are runs of
-// consecutive heads, which need no copy.
+// `items` must be valid. `key_counts` gives the number of keys that each head selects, or
+// kDenseHead. On a single rank, each task is a run of consecutive heads, so that no rows need to be
+// copied.
 Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t> key_counts,
                       const ScheduleOptions& options);
 

@@ -1,4 +1,5 @@
-// Where selections wait for the backward pass. They alone grow with the square of the token count.
+// Stores each block's selected keys until the backward pass. They are the only saved tensors that
+// grow with the square of the number of tokens.
 
 #pragma once
 
@@ -9,15 +10,16 @@
 
 namespace dsv::attention {
 
-// Keeps selections on their device up to a limit, and the rest on the host. Nothing waits for the
-// device, except to copy those that are beyond the limit on pinned memory too.
+// Keeps selections on their device up to a limit, and moves the rest to host memory. The copies are
+// asynchronous, unless the limit on pinned memory has been reached too.
 class SelectionStore {
  public:
-  // A selection on the device or the host. It gives its room back when its last copy goes.
+  // A selection on the device or on the host. It stops counting against the limits when its last
+  // copy is destroyed.
   using Entry = std::shared_ptr<const at::Tensor>;
 
-  // The host can neither swap nor reclaim pinned memory, so only this many times the device's limit
-  // is pinned.
+  // The host can neither swap nor reclaim pinned memory, so at most this multiple of the device's
+  // limit is pinned.
   static constexpr int64_t kPinnedFactor = 4;
 
   explicit SelectionStore(int64_t device_bytes) : limit_(device_bytes) {}

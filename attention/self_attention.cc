@@ -10,6 +10,7 @@
 
 #include "attention/exchange/link_speeds.h"
 #include "attention/executor.h"
+#include "attention/head_loads.h"
 #include "attention/rebalancer.h"
 #include "attention/sparsity/measuring/calibration.h"
 #include "kernels/tensors.h"
@@ -152,10 +153,7 @@ class SelfAttention::Impl {
     if (context.size() == 1) return;
     const bool rebalances = settings.rebalances && controller;
     if (rebalances || settings.measures_links) links = MeasureLinks(network, all);
-    if (rebalances) {
-      rebalancer.emplace(*controller, network,
-                         Rebalancer::Options{calibration.costs, links, kept_row_bytes});
-    }
+    if (rebalances) rebalancer.emplace(*controller, network, calibration.costs, links);
   }
 
   int64_t GroupSize() const { return controller ? controller->group_size() : shard_unit; }
@@ -256,6 +254,8 @@ class SelfAttention::Impl {
   ExchangePlans plans;
   dsv::layout::Layout layout;
   std::optional<Rebalancer> rebalancer;
+  int64_t most_clips = 1;  // In one call of Forward inside a step.
+  int64_t most_global_tokens = 0;
   bool state_is_new = false;
 
   int64_t step = 0;
@@ -312,6 +312,10 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
 
   const auto kept = std::make_shared<KeptAttention>();
   const int64_t kept_bytes = self.kept_row_bytes / query.size(0);  // For each clip.
+  if (self.in_step) {
+    self.most_clips = std::max(self.most_clips, query.size(0));
+    self.most_global_tokens = std::max(self.most_global_tokens, sequence.global_tokens);
+  }
   std::vector<at::Tensor> outputs;
   for (int64_t first = 0, clips = 0; first < query.size(0); first += clips) {
     BlockCall part = {block,
@@ -390,11 +394,14 @@ StepReport SelfAttention::EndStep() {
   report.heads_changed = std::exchange(self.state_is_new, false) || outcome.heads_changed;
   if (self.rebalancer) {
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - self.step_began;
-    report.rebalanced = self.rebalancer->Update({self.step,
-                                                 {self.step_tokens, report.density, took.count()},
-                                                 report.heads_changed,
-                                                 BandShares()},
-                                                self.layout, outcome.notes);
+    const layout::StepRecord record = {.sparse = report.sparse,
+                                       .density = report.density,
+                                       .tokens = self.step_tokens,
+                                       .seconds = took.count(),
+                                       .rank_seconds = {report.compute_seconds}};
+    report.rebalanced =
+        self.rebalancer->Update({self.step, record, report.heads_changed, Shape(), BandShares()},
+                                self.layout, outcome.notes);
   }
   report.notes = std::move(outcome.notes);
   report.warnings = std::move(outcome.warnings);
@@ -421,7 +428,13 @@ const Calibration& SelfAttention::calibration() const { return impl_->calibratio
 
 const layout::Links& SelfAttention::links() const { return impl_->links; }
 
-int64_t SelfAttention::kept_row_bytes() const { return impl_->kept_row_bytes; }
+layout::AttentionShape SelfAttention::Shape() const {
+  layout::AttentionShape shape = ShapeOf(impl_->options, controller());
+  shape.global_tokens = impl_->most_global_tokens;
+  shape.clips = static_cast<int>(impl_->most_clips);
+  shape.kept_row_bytes = static_cast<double>(impl_->kept_row_bytes);
+  return shape;
+}
 
 std::vector<double> SelfAttention::BandShares() const {
   const auto& counts = impl_->band_counts;

@@ -25,6 +25,7 @@
 #include "attention/layout/costs.h"
 #include "attention/layout/layout.h"
 #include "attention/layout/links.h"
+#include "attention/layout/shape.h"
 #include "attention/sequence.h"
 #include "attention/sparsity/settings.h"
 #include "attention/sparsity/token_range.h"
@@ -133,8 +134,9 @@ class SelfAttention {
   const Calibration& calibration() const;
   // As measured; 0 for what was not.
   const layout::Links& links() const;
-  // The least that any rank of the group was allowed.
-  int64_t kept_row_bytes() const;
+  // The sizes by which layouts are planned. The numbers of clips and of global tokens are the
+  // largest that any step has had so far.
+  layout::AttentionShape Shape() const;
   // Of the job's clips so far, by band of noise. Empty unless all had a noise level.
   std::vector<double> BandShares() const;
   // The stage and the heads. Null if attention is always dense.

@@ -1,4 +1,5 @@
-// What a ProcessGroup sends through. It is apart because c10d's headers are slow to compile.
+// The c10d backends behind a ProcessGroup. They have their own header because c10d's headers are
+// slow to compile.
 
 #pragma once
 
@@ -7,13 +8,14 @@
 
 namespace dsv::attention {
 
-// For CPU tensors and for GPU tensors. Either may be null, but not both.
+// One backend carries CPU tensors, and the other GPU tensors. Either may be null, but not both.
 struct Backends {
   c10::intrusive_ptr<c10d::Backend> cpu;
   c10::intrusive_ptr<c10d::Backend> gpu;
 };
 
-// Gloo throws exceptions of its own, which callers could not tell from their own faults.
+// Runs `call`, and turns Gloo's own exceptions into c10::DistBackendError, so that callers can tell
+// a lost peer from a fault of their own.
 template <typename Call>
 auto ReportingPeers(const Call& call) {
   try {

@@ -12,11 +12,12 @@ namespace dsv::attention {
 namespace {
 
 constexpr int64_t kFirstBytes = 1 << 16;
-// Long enough to outlast a congestion window's growth and a traffic shaper's burst.
+// An exchange must take this long, to outlast the growth of TCP's congestion window and a traffic
+// shaper's burst.
 constexpr double kLeastSeconds = 0.6;
 constexpr int kRepeats = 3;
 
-// Fast links reach their speed sooner than that.
+// Fast links reach their full speed sooner than that, so the size of an exchange is capped too.
 int64_t MostBytes(at::Device device) { return device.is_cpu() ? 8 << 20 : 128 << 20; }
 
 at::Tensor FromEveryRank(const ProcessGroup& group, at::Device device,
@@ -33,7 +34,7 @@ std::vector<int64_t> EqualParts(int ranks, std::span<const int> peers, int64_t b
   return counts;
 }
 
-// One exchange of `bytes` with each peer, started together.
+// Times one exchange of `bytes` with each peer. All ranks start it together.
 double ExchangeSeconds(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
                        std::span<const int> senders, int64_t bytes) {
   const at::TensorOptions options = at::device(device).dtype(at::kByte);
@@ -53,7 +54,7 @@ double ExchangeSeconds(const ProcessGroup& group, at::Device device, std::span<c
 
 struct Timing {
   double bytes_per_second = 0;
-  double slowest_bytes_per_second = 0;  // Had it taken as long as the slowest rank.
+  double slowest_bytes_per_second = 0;  // The speed by the slowest rank's time.
 };
 
 Timing Measure(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
@@ -68,14 +69,14 @@ Timing Measure(const ProcessGroup& group, at::Device device, std::span<const int
     own = ExchangeSeconds(group, device, receivers, senders, bytes);
     return FromEveryRank(group, device, {own}).max().item<double>();
   };
-  slowest();  // It opens the connections.
+  slowest();  // The first exchange opens the connections, so its time is discarded.
   while (bytes < most_bytes) {
     const double seconds = slowest();
     if (seconds >= kLeastSeconds) break;
     const double growth = std::clamp(1.25 * kLeastSeconds / seconds, 1.5, 16.0);
     bytes = std::min(static_cast<int64_t>(growth * bytes), most_bytes);
   }
-  // Other work on a rank only ever makes a link look slower.
+  // The best time counts, because other work on a rank can only make a link look slower.
   Timing best;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     const double seconds = slowest();
@@ -101,7 +102,7 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
   const int node = nodes.NodeOf(rank);
   std::vector<int> neighbours = nodes.Members(node);
   std::erase(neighbours, rank);
-  // Each node sends to the next few, over the links that relays use.
+  // Each node sends to the next few nodes, between the pairs of ranks that relay rows in training.
   constexpr int kMostPeerNodes = 4;
   std::vector<int> receivers;
   std::vector<int> senders;
@@ -114,7 +115,7 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
     }
   }
 
-  FromEveryRank(all, device, {0});  // Groups start together.
+  FromEveryRank(all, device, {0});  // This makes all groups start together.
   const double across = Measure(group, device, receivers, senders).slowest_bytes_per_second;
   const double inside = Measure(group, device, neighbours, neighbours).slowest_bytes_per_second;
   constexpr int kLatencyRepeats = 9;

@@ -11,14 +11,15 @@
 
 namespace dsv::attention {
 
-// The speed in bytes a second at which this rank sends to `receivers` and hears from `senders`, in
-// equal parts, while every rank of `group` does the like; 0 if it has neither. Messages grow until
-// they take long enough to time.
+// Returns the speed, in bytes a second, at which this rank sends to `receivers` while it receives
+// from `senders`. Every rank of `group` calls it at once, with its own peers. A rank without peers
+// gets 0. Messages grow until they take long enough to time.
 double MeasureSpeed(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
                     std::span<const int> senders);
 
-// The slowest that any rank of `all` finds in its own network, while all measure at once, so that a
-// link which several ranks share counts for what each gets. A speed is 0 if there is no such link.
+// Measures the links of every context-parallel group in `all` at once, and returns the slowest
+// speeds found. A link that several ranks share thus counts for what each of them gets. A speed is
+// 0 if there is no link of that kind.
 layout::Links MeasureLinks(const Network& network, const ProcessGroup& all);
 
 }  // namespace dsv::attention

@@ -1,4 +1,5 @@
-// A context-parallel group with its nodes, and what this rank has sent to the others in it.
+// The ranks of a context-parallel group and the nodes that they are on. It also counts the bytes
+// that this rank sends to the others.
 
 #pragma once
 
@@ -19,13 +20,13 @@ std::string HostName();
 
 struct Traffic {
   int64_t bytes = 0;
-  int64_t bytes_between_nodes = 0;  // A part of those.
+  int64_t bytes_between_nodes = 0;  // The part of `bytes` that went to other nodes.
 };
 
 class Network {
  public:
-  // Every rank calls it alike. `nodes` has a label for each rank; if it is empty, ranks with one
-  // host name share a node.
+  // Every rank must construct it with the same `nodes`: one label for each rank, equal for ranks on
+  // the same node. If `nodes` is empty, ranks with the same host name share a node.
   Network(ProcessGroup group, at::Device device, std::span<const int> nodes = {});
 
   const ProcessGroup& group() const { return group_; }
@@ -33,11 +34,11 @@ class Network {
   const layout::NodeMap& nodes() const { return nodes_; }
   TransferQueue& transfers() { return transfers_; }
 
-  // Returns once `received` may be read. Counts are rows for each rank.
+  // Returns once `received` may be read. The counts are the numbers of rows for each rank.
   void AllToAll(const at::Tensor& received, const at::Tensor& sent,
                 std::vector<int64_t> receive_counts, std::vector<int64_t> send_counts);
 
-  // Since the last call. No transfer may be under way.
+  // Returns the bytes sent since the last call. No transfer may be under way.
   Traffic TakeTraffic();
 
  private:
@@ -45,7 +46,8 @@ class Network {
   at::Device device_;
   layout::NodeMap nodes_;
   Traffic traffic_;
-  TransferQueue transfers_;  // Last, since its transfers use the rest.
+  // This is declared last, because its transfers use the members above.
+  TransferQueue transfers_;
 };
 
 }  // namespace dsv::attention

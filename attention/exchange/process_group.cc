@@ -43,11 +43,12 @@ c10d::Backend& BackendFor(const Backends& backends, const at::Tensor& tensor) {
   return *backend;
 }
 
-// Gloo's own all-to-all sends before it tells the peer that it is ready to receive. That word then
-// waits behind the data, and the link carries one direction at a time.
+// An all-to-all that posts its receives first. Gloo's own sends its data before it tells the peer
+// that it is ready to receive. That message then waits behind the data, so the link carries only
+// one direction at a time.
 Pending ReceiveThenSend(c10d::Backend& backend, const at::Tensor& received, const at::Tensor& sent,
                         at::IntArrayRef receive_counts, at::IntArrayRef send_counts) {
-  constexpr int kTag = 0x445356;  // Apart from any that the group's owner is likely to use.
+  constexpr int kTag = 0x445356;  // The user's own code is unlikely to use this tag.
   TORCH_CHECK(received.is_contiguous(), "an all-to-all must receive into a contiguous tensor");
   const std::vector<at::Tensor> from = received.split_with_sizes(receive_counts);
   const std::vector<at::Tensor> to = sent.split_with_sizes(send_counts);

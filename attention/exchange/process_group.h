@@ -17,8 +17,8 @@ class ProcessGroup;
 
 namespace dsv::attention {
 
-// A collective under way. Its tensors must be left alone until Wait, which blocks the thread for
-// CPU tensors and only the current stream for GPU tensors.
+// A collective that has been started. Its tensors must not be touched until Wait returns. Wait
+// blocks the thread for CPU tensors, and only the current stream for GPU tensors.
 class Pending {
  public:
   Pending() = default;
@@ -36,15 +36,15 @@ enum class Reduction { kSum, kMax, kMin };
 
 struct Backends;
 
-// A handle on some ranks; copies share it.
+// A group of ranks that run collectives together. Copies refer to the same group.
 //
 // Every member makes the same calls in the same order, with contiguous tensors. A lost peer or a
 // timeout throws c10::DistError.
 class ProcessGroup {
  public:
-  // A group of one, which needs no network.
+  // Makes a group of one rank, which needs no network.
   ProcessGroup() = default;
-  // Any group of torch.distributed.
+  // Wraps any process group of torch.distributed.
   explicit ProcessGroup(c10d::ProcessGroup& group);
   explicit ProcessGroup(std::shared_ptr<const Backends> backends);
 
@@ -58,15 +58,16 @@ class ProcessGroup {
   [[nodiscard]] Pending AllGather(const at::Tensor& whole, const at::Tensor& part) const;
   // Sums `whole` over the members, and leaves each its part.
   [[nodiscard]] Pending ReduceScatter(const at::Tensor& part, const at::Tensor& whole) const;
-  // Counts are rows (the first dimension) for each member, and may be zero.
+  // The counts are the numbers of rows (along the first dimension) for each member, and may be
+  // zero.
   [[nodiscard]] Pending AllToAll(const at::Tensor& received, const at::Tensor& sent,
                                  std::vector<int64_t> receive_counts,
                                  std::vector<int64_t> send_counts) const;
 
-  // Sums a small CPU tensor in place. A group with no backend for the CPU takes it through
-  // `device`, and so waits for that.
+  // Sums a small CPU tensor over the members, in place. If the group has no CPU backend, the tensor
+  // goes through `device`, and the call waits for that device.
   void SumOnHost(const at::Tensor& values, at::Device device) const;
-  // The root's `bytes`, on every member.
+  // Returns the root's `bytes` on every member.
   std::string BroadcastBytes(const std::string& bytes, int root) const;
   // Waits for the members' threads, not for their devices.
   void Barrier() const;

@@ -14,7 +14,7 @@ using Hop = RoutePlan::Hop;
 
 at::Tensor AsRows(const at::Tensor& tensor) { return tensor.view({-1, tensor.size(-1)}); }
 
-// From [batch, heads, tokens, width] for each part.
+// Joins parts of shape [batch, heads, tokens, width] into rows ordered by token, clip and head.
 at::Tensor TokenByToken(at::TensorList parts) {
   std::vector<at::Tensor> by_token;
   for (const at::Tensor& part : parts) by_token.push_back(part.permute({2, 0, 1, 3}));
@@ -33,7 +33,7 @@ void PutRows(const at::Tensor& to, const at::Tensor& index, const at::Tensor& ro
   to.view(type).index_copy_(0, index, rows.view(type));
 }
 
-// The row at each of the plan's listed places.
+// Expands the plan's runs into the row index of each listed place.
 at::Tensor ListRows(const UploadedPlan& uploaded) {
   const int64_t places = uploaded.plan.listed_places;
   at::Tensor rows = at::empty({places}, uploaded.runs.options());
@@ -77,7 +77,8 @@ struct Route::State {
     return counts;
   }
 
-  // Sends the rows of one of the hop's sides, and gives those of the other, in `received` if given.
+  // Sends the rows of one side of the hop, and returns those that arrive at the other side. They
+  // are written to `received` if that is given.
   at::Tensor Send(const Hop& hop, int from_side, const at::Tensor& sent,
                   at::Tensor received = {}) const {
     if (!hop.crosses_ranks) return received.defined() ? received.copy_(sent) : sent;
@@ -99,7 +100,7 @@ struct Route::State {
     }
   }
 
-  // Rows travel as `type`, whatever they are summed in.
+  // Rows travel as `type`, even if they are summed in a wider type.
   void ToOwners(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums,
                 at::ScalarType type) const {
     const at::Tensor sent =
@@ -109,7 +110,7 @@ struct Route::State {
 
   Network* network;
   std::shared_ptr<const UploadedPlan> uploaded;
-  at::Tensor rows;  // By place.
+  at::Tensor rows;  // The row index of each place.
   std::vector<int64_t> bounds;
   bool filtered = false;
 };
@@ -121,10 +122,10 @@ Route::Route(Network& network, std::shared_ptr<const UploadedPlan> plan) {
   state_ = std::make_shared<State>(std::move(state));
 }
 
-RowFilter Route::Request(std::span<const at::Tensor> requests, const at::Tensor& home) const {
+RowFilter Route::Request(std::span<const at::Tensor> requests, const at::Tensor& owned) const {
   const State& route = *state_;
   const RoutePlan& plan = route.plan();
-  const at::Tensor wanted = at::empty({plan.listed_places}, home.options());
+  const at::Tensor wanted = at::empty({plan.listed_places}, owned.options());
   const auto pass_on = [&](const Hop& hop, const at::Tensor& from, const at::Tensor& to) {
     const at::Tensor sent = from.index_select(0, route.RowsOf(hop.task_side));
     const at::Tensor received = route.Send(hop, hop.task_side, sent);
@@ -135,22 +136,22 @@ RowFilter Route::Request(std::span<const at::Tensor> requests, const at::Tensor&
     }
   };
   const at::Tensor store =
-      plan.relayed ? at::zeros({plan.store_rows, 2}, home.options()) : AsRows(home);
+      plan.relayed ? at::zeros({plan.store_rows, 2}, owned.options()) : AsRows(owned);
   const auto pass_all_on = [&] {
     for (size_t round = 0; round < plan.rounds.size(); ++round) {
       pass_on(plan.rounds[round].to_tasks, TokenByToken(requests[round]), store);
     }
     if (!plan.relayed) return;
     for (const RoutePlan::Round& round : plan.rounds) {
-      pass_on(round.across_first, store, AsRows(home));
+      pass_on(round.across_first, store, AsRows(owned));
       if (round.across_last.owner_side == round.across_first.owner_side) continue;
-      pass_on(round.across_last, store, AsRows(home));
+      pass_on(round.across_last, store, AsRows(owned));
     }
   };
   route.network->transfers().Post(pass_all_on).Wait();
 
   const at::Tensor bounds = at::constant_pad_nd(wanted.cumsum(0, at::kLong), {1, 0})
-                                .index_select(0, sparsity::Upload(plan.bounds, home.device()))
+                                .index_select(0, sparsity::Upload(plan.bounds, owned.device()))
                                 .cpu();
   const int64_t* first = bounds.const_data_ptr<int64_t>();
   return {wanted, {first, first + bounds.numel()}};
@@ -165,10 +166,10 @@ Route Route::Filtered(const RowFilter& filter) const {
                                              /*filtered=*/true}));
 }
 
-Delivery::Delivery(Route route, Pass pass, const at::Tensor& home)
-    : route_(std::move(route)), pass_(pass), home_(AsRows(home)) {
+Delivery::Delivery(Route route, Pass pass, const at::Tensor& owned)
+    : route_(std::move(route)), pass_(pass), owned_(AsRows(owned)) {
   const RoutePlan& plan = route_.state_->plan();
-  store_ = plan.relayed ? at::empty({plan.store_rows, home_.size(1)}, home.options()) : home_;
+  store_ = plan.relayed ? at::empty({plan.store_rows, owned_.size(1)}, owned.options()) : owned_;
   rows_.resize(plan.rounds.size());
   pending_.resize(plan.rounds.size());
 }
@@ -176,19 +177,19 @@ Delivery::Delivery(Route route, Pass pass, const at::Tensor& home)
 void Delivery::Start(size_t round) {
   const std::shared_ptr<const Route::State>& route = route_.state_;
   const auto [tokens, batch, heads] = route->plan().rounds[round].task_shape;
-  rows_[round] = at::empty({tokens, batch, heads, home_.size(1)}, home_.options());
-  pending_[round] = route->network->transfers().Post(
-      [route, round, pass = pass_, home = home_, store = store_, rows = AsRows(rows_[round])] {
-        const RoutePlan& plan = route->plan();
-        const RoutePlan::Round& hops = plan.rounds[round];
-        if (plan.relayed) {
-          route->Outward(pass == Pass::kForward ? hops.across_first : hops.across_last, home, store,
-                         /*sums=*/false);
-        }
-        if (route->filtered || plan.shards_overlap) rows.zero_();
-        route->Outward(hops.to_tasks, store, rows, plan.shards_overlap);
-      });
-  if (++started_ == rows_.size()) home_ = store_ = at::Tensor();
+  rows_[round] = at::empty({tokens, batch, heads, owned_.size(1)}, owned_.options());
+  pending_[round] = route->network->transfers().Post([route, round, pass = pass_, owned = owned_,
+                                                      store = store_, rows = AsRows(rows_[round])] {
+    const RoutePlan& plan = route->plan();
+    const RoutePlan::Round& hops = plan.rounds[round];
+    if (plan.relayed) {
+      route->Outward(pass == Pass::kForward ? hops.across_first : hops.across_last, owned, store,
+                     /*sums=*/false);
+    }
+    if (route->filtered || plan.shards_overlap) rows.zero_();
+    route->Outward(hops.to_tasks, store, rows, plan.shards_overlap);
+  });
+  if (++started_ == rows_.size()) owned_ = store_ = at::Tensor();
 }
 
 at::Tensor Delivery::Receive(size_t round) {
@@ -196,25 +197,25 @@ at::Tensor Delivery::Receive(size_t round) {
   return std::exchange(rows_[round], {}).permute({1, 2, 0, 3});
 }
 
-Return::Return(Route route, Pass pass, const at::Tensor& home, bool sums)
-    : route_(std::move(route)), pass_(pass), home_(AsRows(home)), sums_(sums) {}
+Return::Return(Route route, Pass pass, const at::Tensor& owned, bool sums)
+    : route_(std::move(route)), pass_(pass), owned_(AsRows(owned)), sums_(sums) {}
 
 void Return::Start(size_t round, at::TensorList parts) {
   const std::shared_ptr<const Route::State>& route = route_.state_;
   const at::Tensor rows = TokenByToken(parts);
   if (const RoutePlan& plan = route->plan(); plan.relayed && !store_.defined()) {
-    const std::array<int64_t, 2> shape = {plan.store_rows, home_.size(1)};
-    store_ =
-        plan.store_is_shared ? at::zeros(shape, home_.options()) : at::empty(shape, rows.options());
+    const std::array<int64_t, 2> shape = {plan.store_rows, owned_.size(1)};
+    store_ = plan.store_is_shared ? at::zeros(shape, owned_.options())
+                                  : at::empty(shape, rows.options());
   }
   pending_.push_back(route->network->transfers().Post(
-      [route, round, rows, pass = pass_, home = home_, store = store_, sums = sums_] {
+      [route, round, rows, pass = pass_, owned = owned_, store = store_, sums = sums_] {
         const RoutePlan& plan = route->plan();
         const RoutePlan::Round& hops = plan.rounds[round];
         const at::ScalarType type = rows.scalar_type();
-        if (!plan.relayed) return route->ToOwners(hops.to_tasks, rows, home, sums, type);
+        if (!plan.relayed) return route->ToOwners(hops.to_tasks, rows, owned, sums, type);
         route->ToOwners(hops.to_tasks, rows, store, plan.store_is_shared, type);
-        route->ToOwners(pass == Pass::kForward ? hops.across_last : hops.across_first, store, home,
+        route->ToOwners(pass == Pass::kForward ? hops.across_last : hops.across_first, store, owned,
                         sums, type);
       }));
 }

@@ -1,7 +1,8 @@
-// Carries out a RoutePlan: deliveries from home to the tasks, and returns the other way.
+// Carries out a RoutePlan (route_plan.h defines the terms). A Delivery moves rows from their owning
+// ranks to the tasks that compute with them, and a Return moves results back.
 //
-// Every rank makes the same calls in the same order, even one that has no rows. The device works
-// out where each row goes; the host handles only counts.
+// Every rank makes the same calls in the same order, even a rank that has no rows. The device works
+// out where each row goes, and the host handles only counts.
 
 #pragma once
 
@@ -17,33 +18,38 @@
 
 namespace dsv::attention {
 
-// A plan with its runs on the device. It is small enough to keep.
+// A plan whose runs have been copied to the device. It is small enough to cache.
 struct UploadedPlan {
   UploadedPlan(const Network& network, const RouteShape& shape);
 
   RoutePlan plan;
-  at::Tensor runs;  // [runs, 5]
+  at::Tensor runs;  // [runs, 5], with the fields of RoutePlan::Run.
 };
 
-// The rows of a plan that its tasks turned out to want.
+// Marks the rows of a plan that the tasks really need, for selective fetch.
 struct RowFilter {
-  at::Tensor wanted;  // uint8 on the device, by place.
+  at::Tensor wanted;  // uint8 on the device, with one flag for each place in the plan.
+  // Like RoutePlan::bounds, but counting only the wanted rows.
   std::vector<int64_t> bounds;
 };
 
 // The forward pass takes the rounds in order, and the backward pass in reverse.
 enum class Pass { kForward, kBackward };
 
-// A plan with every row's place worked out, for one pass. Copies share it.
+// A plan that has been expanded into an index of single rows, for use in one pass. Copies share
+// that index.
 class Route {
  public:
-  // `network` must outlive it.
+  // `network` must outlive the route.
   Route(Network& network, std::shared_ptr<const UploadedPlan> plan);
 
-  // Tells relays and homes which rows the tasks want, and waits for the device to count them. For
-  // each round, `requests` is uint8 [batch, the task's heads, its tokens, 2]: 1 if it wants the
-  // row, and a note. `home` starts as zeros, and receives the largest of each.
-  RowFilter Request(std::span<const at::Tensor> requests, const at::Tensor& home) const;
+  // Tells the relays and the owning ranks which rows the tasks want, and waits for the device to
+  // count them. For each round, `requests` holds a uint8 tensor [batch, the task's heads, its
+  // tokens, 2]. Its first value is 1 if the task wants the row, and its second is any byte that the
+  // caller wants the owning rank to have. `owned` starts as zeros, and receives the maximum of both
+  // values over all tasks, for this rank's rows.
+  RowFilter Request(std::span<const at::Tensor> requests, const at::Tensor& owned) const;
+  // Returns a route that moves only the wanted rows.
   Route Filtered(const RowFilter& filter) const;
 
  private:
@@ -56,40 +62,45 @@ class Route {
   std::shared_ptr<const State> state_;
 };
 
-// Each round is started once, in the pass's order, and then received once.
+// Moves rows from their owning ranks to the tasks. Start each round once, in the pass's order, and
+// then receive it once.
 class Delivery {
  public:
-  // `home` is contiguous.
-  Delivery(Route route, Pass pass, const at::Tensor& home);
+  // `owned` holds this rank's rows, and must be contiguous.
+  Delivery(Route route, Pass pass, const at::Tensor& owned);
 
   void Start(size_t round);
-  // [batch, the task's heads, its tokens, width]. Rows that a filter left out are zero.
+  // Returns the rows of this rank's task as [batch, the task's heads, its tokens, width]. Rows that
+  // a filter left out are zero.
   at::Tensor Receive(size_t round);
 
  private:
   Route route_;
   Pass pass_;
-  at::Tensor home_;
+  at::Tensor owned_;
   at::Tensor store_;
   size_t started_ = 0;
   std::vector<at::Tensor> rows_;
   std::vector<Pending> pending_;
 };
 
-// Each round is started once, in the pass's order.
+// Moves the tasks' results to the owning ranks. Start each round once, in the pass's order, and
+// then wait.
 class Return {
  public:
-  // What arrives is added to `home` if `sums`, and otherwise replaces its rows.
-  Return(Route route, Pass pass, const at::Tensor& home, bool sums);
+  // `owned` receives this rank's rows. What arrives is added to them if `sums` is true, and
+  // otherwise replaces them.
+  Return(Route route, Pass pass, const at::Tensor& owned, bool sums);
 
-  // `parts` go side by side. Where this rank requests nothing they are empty.
+  // `parts` are concatenated along their last dimension. They are empty tensors in a round in which
+  // this rank has no task.
   void Start(size_t round, at::TensorList parts);
   void Wait();
 
  private:
   Route route_;
   Pass pass_;
-  at::Tensor home_;
+  at::Tensor owned_;
   bool sums_;
   at::Tensor store_;
   std::vector<Pending> pending_;

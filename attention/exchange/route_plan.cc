@@ -7,7 +7,8 @@
 namespace dsv::attention {
 namespace {
 
-// All that one node's tasks want of one head.
+// The tokens of one head that one node's tasks need, and the first and last rounds in which they
+// do.
 struct Need {
   int first_round = 0;
   int last_round = 0;
@@ -72,7 +73,8 @@ class RoutePlanner {
   }
 
  private:
-  // Where a stretch of tokens lies for one clip and head: its first row, and the step to the next.
+  // Locates a run of tokens of one clip and head: the row of its first token, and the stride to the
+  // next.
   struct Column {
     int64_t row;
     int64_t stride;
@@ -80,7 +82,8 @@ class RoutePlanner {
 
   int rounds() const { return static_cast<int>(plan_.rounds.size()); }
 
-  // `add_piece` lists the rows that go to or come from one peer.
+  // Adds a side to the plan, and returns its number. `add_piece` lists the rows that go to or come
+  // from one peer.
   template <typename AddPiece>
   int AddSide(const AddPiece& add_piece) {
     const int side = static_cast<int>(plan_.bounds.size() - 1) / nodes_.ranks();
@@ -91,8 +94,8 @@ class RoutePlanner {
     return side;
   }
 
-  // The rows of `ranges` that `source` holds: by token, then clip, then head. `locate` takes a
-  // token, a clip and an index into the `heads`, and gives their Column.
+  // Lists the rows of `ranges` that `source` owns, ordered by token, clip and head. `locate` takes
+  // a token, a clip and an index below `heads`, and returns their Column.
   template <typename Locate>
   void AddRows(std::span<const TokenRange> ranges, int source, int64_t heads, const Locate& locate,
                bool listed = true) {
@@ -110,9 +113,9 @@ class RoutePlanner {
     }
   }
 
-  Column AtHome(int64_t token, int64_t clip, int64_t head) const {
-    const TokenRange home = shape_.shards[rank_];
-    return {(clip * home.size() + token - home.begin) * shape_.heads + head, shape_.heads};
+  Column AtOwner(int64_t token, int64_t clip, int64_t head) const {
+    const TokenRange owned = shape_.shards[rank_];
+    return {(clip * owned.size() + token - owned.begin) * shape_.heads + head, shape_.heads};
   }
 
   Column InStore(int source, int64_t token, int64_t clip, int64_t head) const {
@@ -166,7 +169,7 @@ class RoutePlanner {
       for (const auto& each : needs_[node]) {
         if (each.second.*when != round) continue;
         AddRows(each.second.tokens, rank_, 1, [&](int64_t token, int64_t clip, int64_t) {
-          return AtHome(token, clip, each.first);
+          return AtOwner(token, clip, each.first);
         });
       }
     });
@@ -205,7 +208,7 @@ class RoutePlanner {
                 [&](int64_t token, int64_t clip, int64_t index) {
                   const int64_t head = request.heads[index];
                   return plan_.relayed ? InStore(source, token, clip, head)
-                                       : AtHome(token, clip, head);
+                                       : AtOwner(token, clip, head);
                 });
       }
     });
@@ -230,10 +233,11 @@ class RoutePlanner {
   const layout::NodeMap& nodes_;
   int rank_;
   int node_;
-  // Whose rows each rank gives to this node's tasks.
+  // For each rank, the owning ranks whose rows it passes to this node's tasks.
   std::vector<std::vector<int>> sources_by_relay_;
-  std::vector<Needs> needs_;                                 // By node.
-  std::map<std::pair<int64_t, int>, int64_t> store_starts_;  // By head and source.
+  std::vector<Needs> needs_;  // By node.
+  // Each head and owning rank's first row in the store.
+  std::map<std::pair<int64_t, int>, int64_t> store_starts_;
   RoutePlan plan_;
 };
 

@@ -1,13 +1,14 @@
-// One rank's part in moving rows between the ranks that hold tokens and those that compute with
-// them.
+// Plans one rank's part in moving rows between the ranks that own tokens and the ranks that compute
+// with them.
 //
-// A row belongs to one clip, token and head. At home, rows are [batch, local tokens, heads, width].
-// A task's lie token by token, as [its tokens, batch, its heads, width].
+// A row is the vector of one clip, token and head. On its owning rank, rows are laid out as [batch,
+// local tokens, heads, width]. A task is what one rank computes in one round, and its rows are laid
+// out as [its tokens, batch, its heads, width].
 //
-// In one node, or between nodes of one rank, rows go straight from home to task. Otherwise they
-// take two hops. All that a node's tasks want of a head, in any round, goes across once, to relays
-// that hold it in a store; each round, the relays then give the tasks theirs. Results go the other
-// way.
+// If there is one node, or one rank on each node, rows go straight from the owning rank to the
+// task. Otherwise they take two hops. First, all rows of a head that a node needs in any round
+// cross to that node once, to relay ranks that keep them in a buffer called the store. Then, in
+// each round, the relays pass the tasks their rows. Results travel the same way back.
 //
 // A plan lists runs of rows, never single ones, so it is small and quick to make.
 
@@ -25,7 +26,7 @@ namespace dsv::attention {
 
 using sparsity::TokenRange;
 
-// The rows that one rank's task wants. No heads: none.
+// The rows that one rank's task needs. An idle rank lists no heads.
 struct RowRequest {
   std::vector<int64_t> heads;
   std::vector<TokenRange> tokens;  // Ascending, and not overlapping.
@@ -34,14 +35,16 @@ struct RowRequest {
 struct RouteShape {
   int64_t batch = 0;
   int64_t heads = 0;
-  // By rank. A token in several shards arrives as their sum.
+  // The tokens that each rank owns. If shards overlap, a task receives the sum of the owners' rows.
   std::vector<TokenRange> shards;
-  std::vector<std::vector<RowRequest>> requests;  // By round, then by rank.
-  bool filterable = false;                        // Whether tasks may later ask for fewer rows.
+  std::vector<std::vector<RowRequest>> requests;  // Indexed by round and then by rank.
+  bool filterable = false;  // Whether tasks may later ask for only some of these rows.
 };
 
-// The rows that this rank sends or receives in all hops have places in one long list. A side is
-// its part in one end of one hop: a stretch of that list, cut into one piece for each peer.
+// All rows that this rank sends or receives, in all hops, are numbered in one long list, and a
+// "place" is an index into that list. Every hop has two "sides": the end nearer the owning ranks,
+// and the end nearer the tasks. This rank's rows on one side are a stretch of the list, with one
+// piece for each peer.
 struct RoutePlan {
   // For i below `length`, place `place + i * place_stride` has row `row + i * row_stride`.
   struct Run {
@@ -55,28 +58,33 @@ struct RoutePlan {
   struct Hop {
     int owner_side = 0;
     int task_side = 0;
-    bool crosses_ranks = false;  // For any rank.
+    // Whether any rank sends to another. If not, no collective is needed.
+    bool crosses_ranks = false;
   };
 
   struct Round {
-    // Of the heads that a node first needs in this round, and of those that it last needs in it.
+    // The hops between nodes, for the heads that a node needs for the first time in this round, and
+    // for those that it needs for the last time.
     Hop across_first;
     Hop across_last;
     Hop to_tasks;
-    std::array<int64_t, 3> task_shape{};  // Tokens, batch, heads.
+    // The numbers of tokens, clips and heads in this rank's task.
+    std::array<int64_t, 3> task_shape{};
   };
 
   std::vector<Round> rounds;
   std::vector<Run> runs;
-  // Side s has the places from bounds[s * ranks + peer] up to the next bound for each peer.
+  // The piece of side s for a peer starts at place bounds[s * ranks + peer], and ends at the next
+  // bound.
   std::vector<int64_t> bounds = {0};
-  int64_t listed_places = 0;  // Those that the runs cover.
+  int64_t listed_places = 0;  // The number of places that `runs` cover.
 
   bool relayed = false;
   int64_t store_rows = 0;
-  bool store_is_shared = false;  // Some of its rows go to several tasks.
+  bool store_is_shared = false;  // Whether some rows in the store go to several tasks.
   bool shards_overlap = false;
-  // Rows arrive in the tasks' own order, so their sides, which come last, are not listed.
+  // Whether rows arrive already in the order that the tasks use. The tasks' sides, which come last
+  // in the list, then need no runs.
   bool arrives_in_order = false;
 };
 

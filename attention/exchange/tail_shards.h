@@ -1,7 +1,9 @@
-// The tail's means of K and V, computed where the tokens are, for ranks that fetch selectively.
+// The tail stands in for the keys that a query did not select, with the mean key and value of each
+// run of similar keys. A rank that fetches only selected keys cannot compute those means, so the
+// owning ranks compute them with this.
 //
-// A run's keys all lie in one cell, but that may lie on several ranks. Each then gives its own
-// rows' share of every mean of the cell.
+// All keys of a run lie in one cell (a fixed range of tokens), but a cell may span several ranks.
+// Each of those ranks then contributes its own rows' share to every mean of the cell.
 
 #pragma once
 
@@ -15,27 +17,28 @@ namespace dsv::attention {
 
 using sparsity::TokenRange;
 
-// The runs of the cells that `shard` has tokens in. The tail stands for the first `tokens` keys; a
-// shard may hold global ones after those.
+// Returns the runs of all cells in which `shard` has tokens. The tail covers only the video's
+// `tokens`; a shard may also have global tokens after those.
 TokenRange TailRuns(TokenRange shard, int64_t tokens, int64_t cell);
 
 class TailShard {
  public:
-  // `runs_in_cell` is an integer [batch, the shard's tokens, heads, 1]: each key's run, counted
-  // from the start of its cell.
+  // `runs_in_cell` is an integer tensor [batch, the shard's tokens, heads, 1]. It gives each key's
+  // run, counted from the start of its cell.
   TailShard(TokenRange shard, int64_t tokens, int64_t cell, const at::Tensor& runs_in_cell);
 
   int64_t runs() const { return lengths_.size(0); }
-  // [batch, the shard's tokens, heads, width] to [batch, runs, heads, width], contiguous.
+  // Takes rows as [batch, the shard's tokens, heads, width], and returns their contribution to each
+  // run's mean as a contiguous [batch, runs, heads, width].
   at::Tensor Shares(const at::Tensor& rows) const;
-  // Adds to the rows' gradient, from that of their shares.
+  // The backward pass of Shares. It adds the rows' gradient to `of_rows`.
   void AddGradient(const at::Tensor& of_shares, const at::Tensor& of_rows) const;
 
  private:
   at::Tensor IndexFor(const at::Tensor& rows) const;
 
-  at::Tensor run_of_key_;  // Among the shard's runs.
-  at::Tensor lengths_;     // [runs, 1, 1]: how many keys each has in the whole clip.
+  at::Tensor run_of_key_;  // Each key's run, counted from the shard's first run.
+  at::Tensor lengths_;     // [runs, 1, 1]: each run's number of keys, over all ranks.
 };
 
 }  // namespace dsv::attention

@@ -48,7 +48,8 @@ Pending TransferQueue::PostToStream(std::function<void()> transfer) {
   }
   const auto done = std::make_shared<c10::Event>(device_.type());
   done->record(*stream_);
-  // The allocator would hand the caller's tensors out again as soon as `transfer` let go of them.
+  // `transfer` is held until Wait, because the caching allocator would reuse the memory of its
+  // tensors as soon as it released them.
   return Pending(
       [done, device = device_, held = std::move(transfer)] { done->block(CurrentStream(device)); });
 }
@@ -62,7 +63,8 @@ Pending TransferQueue::PostToThread(std::function<void()> transfer) {
       [done, held, &failure = thread_->failure, inference = c10::InferenceMode::is_enabled()] {
         try {
           const c10::InferenceMode mode(inference);
-          // It lets go of its tensors before the caller wakes, who may then hand them to Python.
+          // The transfer releases its tensors before the caller wakes, because the caller may then
+          // hand them to Python.
           const std::function<void()> run = std::exchange(*held, nullptr);
           if (!failure) run();
         } catch (...) {

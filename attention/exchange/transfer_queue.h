@@ -1,4 +1,5 @@
-// Runs transfers beside the caller's compute, one after another in the order given.
+// Runs transfers in the background while the caller computes. They run one at a time, in the order
+// in which they were posted.
 
 #pragma once
 
@@ -13,16 +14,17 @@
 
 namespace dsv::attention {
 
-// A transfer of two hops has work to do between them, which the caller must not wait for. So on a
-// GPU transfers get a stream of their own, and on the CPU a thread.
+// A relayed transfer has work to do between its two hops, and the caller should not wait for that.
+// So transfers get their own stream on a GPU, and their own thread on the CPU.
 class TransferQueue {
  public:
   explicit TransferQueue(at::Device device);
   ~TransferQueue();
 
-  // `transfer` sees all that the caller has done so far. It must own what it uses, which is then
-  // held until the result is waited for, and write its results to tensors that the caller made.
-  // The caller starts no collective on the same group meanwhile. Wait throws what it threw.
+  // `transfer` runs after all work that the caller has issued so far. It must capture the tensors
+  // that it uses by value, which keeps them alive until Wait, and must write its results to tensors
+  // that the caller allocated. Until then, the caller must start no collective on the same group.
+  // Wait rethrows any exception from `transfer`.
   [[nodiscard]] Pending Post(std::function<void()> transfer);
 
  private:
@@ -32,7 +34,7 @@ class TransferQueue {
   Pending PostToThread(std::function<void()> transfer);
 
   at::Device device_;
-  // Made on first use.
+  // These are created on first use.
   std::optional<c10::Stream> stream_;
   std::unique_ptr<Thread> thread_;
 };

@@ -10,12 +10,13 @@
 namespace dsv::layout {
 namespace {
 
-// Of attention's compute, dense or sparse.
+// The forward pass's share of attention's compute, dense or sparse.
 constexpr double kForwardShare = 0.3;
-// For selective fetch the device waits while the host learns how many rows travel. An assumption.
+// With selective fetch, the device waits while the host learns how many rows travel. This time is
+// assumed, not measured.
 constexpr double kSelectiveStallSeconds = 300e-6;
-// A key's row moves K and V, then dK and dV. A query's moves Q and O, then dO and dQ. Rows that are
-// not kept move half as much again.
+// A key moves K and V, then dK and dV. A query moves Q and O, then dO and dQ. If the rows are not
+// kept for the backward pass, two more tensors move.
 constexpr int kTensorsPerRow = 4;
 
 NodeMap NodesOf(const Topology& topology) {
@@ -35,6 +36,20 @@ void ForEachHead(Items& items, const Visit& visit) {
   }
 }
 
+int64_t GlobalQueriesIn(const AttentionShape& shape, GroupRange range) {
+  const auto token_at = [&](int64_t group) {
+    return std::clamp(group * shape.group_size, shape.tokens, shape.all_tokens());
+  };
+  return token_at(range.end) - token_at(range.begin);
+}
+
+// The compute time of one head's global queries, each of which attends to every key.
+double GlobalQuerySeconds(const Workload& workload) {
+  const AttentionShape& shape = workload.shape;
+  return workload.costs.dense_seconds_per_pair * shape.clips * shape.global_tokens *
+         shape.all_tokens();
+}
+
 }  // namespace
 
 // A work item that is not empty in the workload's clip.
@@ -43,16 +58,18 @@ struct CostModel::Part {
   int rank;
   int round;
   bool selective;
+  // The query groups that it computes, and the whole cells that it receives for them.
   GroupRange computed;
   GroupRange held;
-  double share;  // Of the queries.
+  double share;  // Its share of the head's queries.
   double seconds;
-  // The share of the keys that it fetches from each shard. Those under its own range all travel.
+  // The share of each rank's keys that it fetches. It fetches all keys in its own range of tokens.
   double key_draw;
 };
 
-// For queries or for keys. A head's rows cross to a node in the first round that needs them, and
-// its results leave after the last; the backward pass, which runs in reverse, swaps the two.
+// The traffic of each hop, for queries and for keys. A head's rows cross to a node in the first
+// round that needs them, and its results leave after the last. The backward pass runs the rounds in
+// reverse, so it swaps the two.
 struct CostModel::Hops {
   struct Route {
     Route(const Shards& shards, int rounds)
@@ -91,34 +108,60 @@ double KeyUnion(const HeadLoad& head, double query_share, int64_t groups) {
   return query_share <= one_group ? head.density : between(one_group, head.density);
 }
 
+bool IsSelective(const AttentionShape& shape, const HeadLoad& head, const WorkItem& item) {
+  return item.selective && !head.dense && shape.may_fetch_selectively &&
+         GlobalQueriesIn(shape, ItemGroups(item, shape.groups())) == 0;
+}
+
 CostModel::CostModel(Workload workload, Topology topology)
     : workload_(std::move(workload)),
       topology_(std::move(topology)),
-      shards_(NodesOf(topology_), kernels::CeilDiv(workload_.tokens, workload_.group_size)),
-      head_bytes_(static_cast<double>(workload_.tokens) * workload_.clips * workload_.head_dim *
-                  workload_.element_bytes) {}
+      shards_(NodesOf(topology_), shape().groups()),
+      head_bytes_(static_cast<double>(shape().all_tokens()) * shape().clips * shape().head_dim *
+                  shape().element_bytes) {}
 
 int64_t CostModel::cell_groups() const {
-  return workload_.takes_cells ? std::max<int64_t>(1, kernels::kCell / workload_.group_size) : 1;
+  return shape().groups_by_content ? std::max<int64_t>(1, kernels::kCell / shape().group_size) : 1;
 }
 
 double CostModel::HeadSeconds(const HeadLoad& head) const {
-  return workload_.clips *
-         workload_.costs.HeadSeconds(workload_.tokens,
-                                     head.dense ? std::nullopt : std::optional(head.density));
+  const Costs& costs = workload_.costs;
+  if (head.dense) return shape().clips * costs.HeadSeconds(shape().all_tokens(), std::nullopt);
+  const double global_pairs = static_cast<double>(shape().tokens) * shape().global_tokens;
+  return shape().clips * (costs.HeadSeconds(shape().tokens, head.density) +
+                          global_pairs * costs.sparse_seconds_per_pair) +
+         GlobalQuerySeconds(workload_);
 }
 
 PartCost CostModel::PartOf(const HeadLoad& head) const {
   if (head.dense) return {.scaled_seconds = HeadSeconds(head)};
   const Costs& costs = workload_.costs;
-  const auto tokens = static_cast<double>(workload_.tokens);
-  const double rows = tokens * workload_.clips;
-  // The passes over the keys are among a whole head's costs that do not depend on density.
+  const auto tokens = static_cast<double>(shape().tokens);
+  const double rows = tokens * shape().clips;
+  // A whole head's cost already includes one set of passes over the keys, among the terms that do
+  // not depend on density.
   const double already_counted =
       std::min(costs.sparse_seconds_per_key,
                tokens * costs.selection_seconds_per_pair + costs.sparse_seconds_per_query);
+  const double global_seconds = GlobalQuerySeconds(workload_);
   return {.fixed_seconds = costs.sparse_seconds_per_key * rows,
-          .scaled_seconds = HeadSeconds(head) - already_counted * rows};
+          .scaled_seconds = HeadSeconds(head) - already_counted * rows - global_seconds,
+          .global_seconds = global_seconds};
+}
+
+int64_t CostModel::ScaledGroups(const HeadLoad& head) const {
+  return head.dense ? groups() : kernels::CeilDiv(shape().tokens, shape().group_size);
+}
+
+double CostModel::RangeSeconds(const HeadLoad& head, GroupRange range) const {
+  if (range.size() == groups()) return HeadSeconds(head);
+  const PartCost part = PartOf(head);
+  const int64_t scaled = ScaledGroups(head);
+  const auto scaled_in_range =
+      static_cast<double>(std::min(range.end, scaled) - std::min(range.begin, scaled));
+  const auto global_in_range = static_cast<double>(GlobalQueriesIn(shape(), range));
+  return part.fixed_seconds + scaled_in_range / scaled * part.scaled_seconds +
+         global_in_range / std::max<int64_t>(1, shape().global_tokens) * part.global_seconds;
 }
 
 double CostModel::ShareSeconds(const HeadLoad& head, double share) const {
@@ -127,6 +170,7 @@ double CostModel::ShareSeconds(const HeadLoad& head, double share) const {
   return part.fixed_seconds + share * part.scaled_seconds;
 }
 
+// The speed of the last hop, which brings rows to the rank that computes with them.
 double CostModel::SpeedToTasks() const {
   return nodes().nodes() == 1 || nodes().relays() ? topology_.links.intra_node_bytes_per_second
                                                   : topology_.links.inter_node_bytes_per_second;
@@ -143,18 +187,22 @@ double CostModel::CrossingSeconds(int node) const {
 }
 
 double CostModel::SelectiveTraffic(const HeadLoad& head, double query_share) const {
-  if (head.dense || !workload_.may_fetch_selectively) return 1;
-  // Groups always keep their own tokens. The rest of the union is taken to be spread evenly.
+  if (head.dense || !shape().may_fetch_selectively) return 1;
+  // A group always selects its own tokens. We assume that the other selected keys are spread evenly
+  // over the clip.
   const double elsewhere = std::max(0.0, KeyUnion(head, query_share, groups()) - query_share);
-  const double rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
-  // Every rank that holds some of a cell sends its share of all the cell's means.
+  const double video_rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
+  // Every query attends to the global keys, so all of those are fetched.
+  const double global_share = static_cast<double>(shape().global_tokens) / shape().all_tokens();
+  const double rows = video_rows + global_share * (1 - video_rows);
+  // Every rank that owns part of a cell sends its contribution to all of that cell's tail means.
   const double holders =
-      workload_.takes_cells
-          ? std::clamp<double>(static_cast<double>(kernels::kCell) * ranks() / workload_.tokens, 1,
+      shape().groups_by_content
+          ? std::clamp<double>(static_cast<double>(kernels::kCell) * ranks() / shape().tokens, 1,
                                ranks())
           : 1;
   return rows + holders * kTailShare +
-         static_cast<double>(workload_.selection_channels) / (kTensorsPerRow * workload_.head_dim);
+         static_cast<double>(shape().selection_channels) / (kTensorsPerRow * shape().head_dim);
 }
 
 bool CostModel::FetchSelectively(const BlockLoad& block, BlockLayout& items) const {
@@ -168,7 +216,8 @@ bool CostModel::FetchSelectively(const BlockLoad& block, BlockLayout& items) con
     for (const WorkItem& item : parts) of_node(item) += QueryShare(item.begin, item.end);
     for (WorkItem& item : parts) {
       const double share = nodes().relays() ? of_node(item) : QueryShare(item.begin, item.end);
-      any |= item.selective = SelectiveTraffic(block[item.head], share) < 1;
+      item.selective = SelectiveTraffic(block[item.head], share) < 1;
+      any |= item.selective = IsSelective(shape(), block[item.head], item);
     }
   });
   return any;
@@ -180,7 +229,7 @@ double CostModel::QueryShare(double begin, double end) const {
 
 std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
                                                 const BlockLayout& items) const {
-  const std::vector<int> rounds = RoundsOf(workload_, block, items, ranks());
+  const std::vector<int> rounds = RoundsOf(shape(), block, items, ranks());
   const int64_t cell = cell_groups();
   std::vector<Part> parts;
   parts.reserve(items.size());
@@ -190,14 +239,14 @@ std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
     const GroupRange computed = ItemGroups(item, groups());
     if (computed.size() == 0) continue;
     const double share = static_cast<double>(computed.size()) / groups();
-    const bool selective = item.selective && !head.dense && workload_.may_fetch_selectively;
+    const bool selective = IsSelective(shape(), head, item);
     GroupRange held = computed;
     if (!head.dense) {
       held = {held.begin / cell * cell,
               std::min(groups(), kernels::CeilDiv(held.end, cell) * cell)};
     }
     parts.push_back({item.head, item.rank, rounds[i], selective, computed, held, share,
-                     ShareSeconds(head, share) * slowdown(item.rank),
+                     RangeSeconds(head, computed) * slowdown(item.rank),
                      selective ? SelectiveTraffic(head, share) : 1});
   }
   return parts;
@@ -205,7 +254,7 @@ std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
 
 BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) const {
   const AttentionFootprint& footprint = workload_.footprint;
-  const double rows = static_cast<double>(workload_.tokens) * workload_.clips;
+  const double rows = static_cast<double>(shape().all_tokens()) * shape().clips;
   const std::vector<Part> parts = PartsOf(block, items);
   BlockCost cost;
   cost.rank_seconds.resize(ranks());
@@ -222,9 +271,10 @@ BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) con
   return cost;
 }
 
+// Adds the traffic between nodes.
 void CostModel::AddCrossings(const BlockLoad& block, const std::vector<Part>& parts,
                              Hops& hops) const {
-  // What one node's items of one head come to.
+  // What all of one node's work items need of one head.
   struct Need {
     int first_round = std::numeric_limits<int>::max();
     int last_round = 0;
@@ -259,7 +309,7 @@ void CostModel::AddCrossings(const BlockLoad& block, const std::vector<Part>& pa
         }
         draw(hops.keys, {0, groups()}, need.key_draw);
       }
-      // Neighbouring parts on the node draw as one.
+      // Adjacent parts on the same node fetch their rows together.
       const Part& first = *part;
       while (part + 1 != of_head.end() && nodes().NodeOf(part[1].rank) == node) ++part;
       if (need.key_draw < 1) {
@@ -288,7 +338,7 @@ void CostModel::PriceCommunication(const BlockLoad& block, const std::vector<Par
     }
   }
   if (nodes().relays()) AddCrossings(block, parts, hops);
-  const bool keeps = std::ranges::max(kept) <= workload_.kept_row_bytes;
+  const bool keeps = std::ranges::max(kept) <= shape().kept_row_bytes;
   if (keeps) cost.kept_row_bytes = std::ranges::max(kept);
 
   struct Loads {
@@ -331,7 +381,8 @@ void CostModel::PriceCommunication(const BlockLoad& block, const std::vector<Par
     if (!keeps) backward[round].delivery_seconds += transfer(keys, &Loads::last, 2);
     backward[round].return_seconds =
         transfer(queries, &Loads::first, 1) + transfer(keys, &Loads::first, 2);
-    // The features, the requests, the tail and its gradients. Their bytes count among the keys'.
+    // Selective fetch adds four exchanges: key features, requests, the tail and its gradients.
+    // Their bytes are already counted with the keys, so only their latency is added.
     for (int i = 0; selective && i < 4; ++i) selecting += transfer(keys, &Loads::first, 0);
   }
   if (selective) cost.link_seconds += kSelectiveStallSeconds;

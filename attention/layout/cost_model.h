@@ -1,7 +1,9 @@
 // Predicts what one block's self-attention costs under a layout, forward and backward together.
 //
-// It follows the executor: the same rounds, the same hops and the same order of transfers. So it
-// credits the overlap that the executor reaches, and no more. docs/scaling.md has the formulas.
+// The model follows the executor (attention/executor.h), with the same rounds, hops and order of
+// transfers. So it credits only the overlap of transfers and compute that the executor really
+// reaches. A row is one token's vector in one head of Q, K, V or O. docs/scaling.md has the
+// formulas.
 
 #pragma once
 
@@ -12,22 +14,24 @@
 #include "attention/layout/costs.h"
 #include "attention/layout/layout.h"
 #include "attention/layout/links.h"
+#include "attention/layout/shape.h"
 #include "attention/layout/traffic.h"
 #include "kernels/runs.h"
 
 namespace dsv::layout {
 
-// The tail has a mean key and value for every run of keys.
+// The tail stands in for the keys that were not selected, with one mean key and value for every run
+// of keys. This is its size as a share of all keys.
 inline constexpr double kTailShare = 1.0 / kernels::kKeyRun;
 
 // One head as the next step runs it.
 struct HeadLoad {
   double density = 1;
   bool dense = false;
-  // Element i is the share of all keys selected by any group among 1 / 2^(i + 1) of the queries.
-  // Empty if not measured.
+  // Element i is the share of all keys that 1 / 2^(i + 1) of the queries select between them. The
+  // list is empty if this was not measured.
   std::vector<double> key_unions;
-  // By band of noise, each of which has its own budgets; 1 where it runs dense. May be empty.
+  // The head's density in each band of noise levels, or 1 where it runs dense. It may be empty.
   std::vector<double> band_densities;
 };
 
@@ -37,36 +41,25 @@ inline BlockLoad DenseBlock(int64_t heads) { return BlockLoad(heads, {.dense = t
 
 // The part of a rank's memory that depends on the layout, for one head.
 struct AttentionFootprint {
-  // For each query that the rank computes.
+  // The bytes for each query that the rank computes.
   double bytes_per_query = 0;
-  // For each key of the clip, fetched or not.
+  // The bytes for each key of the clip, whether or not the rank fetches it.
   double bytes_per_key = 0;
 };
 
-// With several ranks: Q, O and dO, and K and V, each as sent and as received.
+// The footprint when ranks exchange rows: Q, O and dO for a query, and K and V for a key, each in a
+// send buffer and a receive buffer.
 constexpr AttentionFootprint ExchangeFootprint(double row_bytes) {
   return {.bytes_per_query = 6 * row_bytes, .bytes_per_key = 4 * row_bytes};
 }
 
-// The attention that one context-parallel group runs at a time.
+// Attention's sizes, with what they cost in time and memory.
 struct Workload {
-  int64_t tokens = 0;
-  int group_size = 0;
-  int head_dim = 0;
-  int element_bytes = 0;
-  // Clips taken at once.
-  int clips = 1;
-  // Channels of every remote key that a rank needs to select before it fetches.
-  int selection_channels = 0;
-  // False if selecting takes the keys themselves.
-  bool may_fetch_selectively = true;
-  // Whether groups are by content, so that a part of a sparse head takes whole cells of queries.
-  bool takes_cells = false;
+  AttentionShape shape;
   Costs costs;
   AttentionFootprint footprint;
-  // What a rank may hold of a block's fetched rows until the backward pass.
-  double kept_row_bytes = 0;
-  // The share of the clips in each band of noise. Empty if heads have one density for all.
+  // The share of the clips in each band of noise levels. It is empty if each head has one density
+  // at all noise levels.
   std::vector<double> band_shares;
 };
 
@@ -77,31 +70,32 @@ struct Rank {
   double slowdown = 1;
 };
 
-// One context-parallel group.
+// The ranks of one context-parallel group, and the links between them.
 struct Topology {
   std::vector<Rank> ranks;
   Links links;
-  // What each rank has left for its AttentionFootprint.
+  // The memory that each rank has for its AttentionFootprint.
   double attention_memory_bytes = std::numeric_limits<double>::infinity();
 };
 
 struct BlockCost {
-  // Compute, by rank.
+  // Each rank's compute time.
   std::vector<double> rank_seconds;
-  // The AttentionFootprint, by rank.
+  // Each rank's AttentionFootprint, summed over its work items.
   std::vector<double> rank_memory_bytes;
-  // The slowest rank's.
+  // The slowest rank's compute time.
   double compute_seconds = 0;
-  // What the links add to that: the part of their time that no compute hides.
+  // The exposed communication time: the part of the transfers' time that no compute hides.
   double communication_seconds = 0;
-  // All their time.
+  // The time of all transfers, hidden or not.
   double link_seconds = 0;
-  // Between ranks, over all of them, and the part of that which goes between nodes.
+  // The bytes that all ranks send to others, and the part of those that crosses between nodes.
   double bytes_sent = 0;
   double bytes_between_nodes = 0;
-  // What the fullest rank holds for the backward pass; 0 if that pass must fetch its rows again.
+  // The most that any rank keeps of its fetched rows for the backward pass. It is 0 if that pass
+  // must fetch them again.
   double kept_row_bytes = 0;
-  // How far the fullest rank is over its memory; 0 if the layout fits.
+  // How far the fullest rank is over its memory limit. It is 0 if the layout fits.
   double excess_bytes = 0;
 
   double seconds() const { return compute_seconds + communication_seconds; }
@@ -109,54 +103,73 @@ struct BlockCost {
   double imbalance() const { return compute_seconds / mean_compute_seconds(); }
 };
 
-// The share of all keys that `query_share` of a head's queries select between them, interpolated
-// from the head's measured unions. 1 for a head that is dense or was not measured.
+// Returns the share of all keys that `query_share` of a head's queries select between them,
+// interpolated from HeadLoad::key_unions. It is 1 for a head that is dense or was not measured.
 double KeyUnion(const HeadLoad& head, double query_share, int64_t groups);
 
-// The compute of a part of a split head. Unlike whole heads, parts run one at a time, so the parts
-// of a head can add up to more than it costs whole.
+// Whether the executor fetches only the selected keys for `item`. It fetches all keys, whatever the
+// item asks for, if the head is dense or the item has global queries.
+bool IsSelective(const AttentionShape& shape, const HeadLoad& head, const WorkItem& item);
+
+// The compute time of a part of a split head. Every part repeats some work, so the parts of a head
+// add up to more than the whole head costs.
 struct PartCost {
-  double fixed_seconds = 0;   // The passes over all the keys, however few the queries.
-  double scaled_seconds = 0;  // To be multiplied by the share of the queries.
+  // The passes over all the keys, which a part makes however few queries it has.
+  double fixed_seconds = 0;
+  // The time for all of the video's queries. A part pays for its share of them.
+  double scaled_seconds = 0;
+  // The time for a sparse head's global queries, which run dense. They come last in the clip, so
+  // the last part pays for them.
+  double global_seconds = 0;
 };
 
-// Immutable. Sizes, speeds and slowdowns must be positive, and layouts valid.
+// A CostModel never changes after it is made. Sizes, speeds and slowdowns must be positive, and
+// layouts must be valid.
 class CostModel {
  public:
   CostModel(Workload workload, Topology topology);
 
   const Workload& workload() const { return workload_; }
+  const AttentionShape& shape() const { return workload_.shape; }
   int ranks() const { return static_cast<int>(topology_.ranks.size()); }
   int64_t groups() const { return shards_.groups; }
-  // A part of a sparse head holds whole cells of this many groups.
+  // The number of query groups in a cell. A part of a sparse head receives whole cells.
   int64_t cell_groups() const;
   const NodeMap& nodes() const { return shards_.nodes; }
   double slowdown(int rank) const { return topology_.ranks[rank].slowdown; }
 
-  // A whole head's compute on a rank that is not slowed.
+  // A whole head's compute time on a rank that is not slow.
   double HeadSeconds(const HeadLoad& head) const;
   PartCost PartOf(const HeadLoad& head) const;
-  // One or the other, for a share of the head's queries.
+  // The compute time of a range of the head's query groups, on a rank that is not slow.
+  double RangeSeconds(const HeadLoad& head, GroupRange range) const;
+  // A quick estimate of the same from the range's size alone. It leaves out the global queries,
+  // unless `share` is the whole head.
   double ShareSeconds(const HeadLoad& head, double share) const;
+  // The number of the head's leading query groups over which PartCost::scaled_seconds is spread.
+  int64_t ScaledGroups(const HeadLoad& head) const;
 
-  // The least that `rank` spends to fetch all of one head's keys and values and return their
-  // gradients, from its relays if it has any. Queries and outputs cost the same.
+  // The least time that `rank` needs to fetch all of one head's keys and values and to return their
+  // gradients. If rows are relayed (see NodeMap), this covers only the hop inside the node. Queries
+  // and outputs cost the same.
   double FetchSeconds(int rank) const;
-  // The same for bringing them to the relays of `node`; 0 without relays.
+  // The same time for the hop that brings the rows to `node` from other nodes. It is 0 if rows are
+  // not relayed.
   double CrossingSeconds(int node) const;
 
-  // Selective fetch's traffic with the shards outside the queries' own range, over that of fetching
-  // every row. 1 or more where it does not pay.
+  // The bytes that selective fetch moves for `query_share` of a head, as a share of the bytes of
+  // fetching every key. Only keys outside the queries' own range count. At 1 or more, selective
+  // fetch does not pay.
   double SelectiveTraffic(const HeadLoad& head, double query_share) const;
 
-  // Makes those items selective for which that sends less, between nodes if there are relays.
-  // False if there is none.
+  // Turns on selective fetch for each item where that sends fewer bytes (between nodes, if rows are
+  // relayed). Returns false if there is no such item.
   bool FetchSelectively(const BlockLoad& block, BlockLayout& items) const;
 
-  // The share of the clip's groups that the fractions [begin, end) come to.
+  // The share of the clip's query groups that lie between the fractions `begin` and `end`.
   double QueryShare(double begin, double end) const;
 
-  // Items of one head that share a rank are priced as if each fetched its own keys.
+  // If a rank has several items of one head, each is priced as if it fetched its own keys.
   BlockCost Price(const BlockLoad& block, const BlockLayout& items) const;
 
  private:
@@ -172,7 +185,7 @@ class CostModel {
   Workload workload_;
   Topology topology_;
   Shards shards_;
-  double head_bytes_;  // One tensor's rows of one head.
+  double head_bytes_;  // The size of one head of Q, K, V or O, over all tokens.
 };
 
 }  // namespace dsv::layout

@@ -7,18 +7,21 @@
 
 namespace dsv::layout {
 
-// Forward and backward together, for one head. A pair is a query and a key.
+// Each time covers one head's forward and backward passes together. A pair is one query and one
+// key.
 struct Costs {
   double dense_seconds_per_pair = 0;
-  double sparse_seconds_per_pair = 0;     // For each pair attended to.
-  double selection_seconds_per_pair = 0;  // For each pair, whatever the density.
+  double sparse_seconds_per_pair = 0;     // Paid for each selected pair.
+  double selection_seconds_per_pair = 0;  // Paid for every pair, selected or not.
   double sparse_seconds_per_query = 0;
-  // What a part of a head pays however few its queries; the costs above include it once.
+  // When a head is split, each part pays this for every key, however few queries it has. The costs
+  // above already include it once.
   double sparse_seconds_per_key = 0;
 
   // `density` is absent for a dense head.
   double HeadSeconds(int64_t tokens, std::optional<double> density) const;
-  // The density at which a sparse head costs what a dense one does, rounded down; below 1.
+  // The density at which a sparse head costs as much as a dense one, rounded down. It is always
+  // below 1.
   double BreakEvenDensity(int64_t tokens) const;
   bool operator==(const Costs&) const = default;
 };

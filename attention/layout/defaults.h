@@ -1,4 +1,4 @@
-// Choices that attention makes, and that a plan made before it runs must assume too.
+// Constants that attention uses when it runs, and that the planner needs in order to predict it.
 
 #pragma once
 
@@ -7,20 +7,24 @@
 
 namespace dsv::layout {
 
-// The mean density under `rule: budget`, unless one is named.
+// The mean density under `rule: budget` if none is given. Plans also assume it before any density
+// is measured.
 inline constexpr double kUsualDensity = 0.125;
 
-// A model that is always dense has no groups; ranks then share tokens out in runs of this many.
+// A model that is always dense has no query groups. Its ranks split the tokens in multiples of this
+// number.
 inline constexpr int kDenseGroupSize = 32;
 
-// Groups start at this size, unless one is named or the clips are small.
+// Query groups start at this size, unless the user sets one or the clips are small.
 constexpr int LargestGroupSize(bool on_cpu) { return on_cpu ? 128 : 256; }
 
-// Selections beyond this share of a GPU's memory wait on the host.
+// The lists of selected keys may take this share of a GPU's memory. The rest move to host memory
+// until the backward pass.
 inline constexpr double kSelectionMemoryShare = 1.0 / 16;
 
-// So that transfers overlap compute, heads that a rank could run in one call are cut into a few
-// chunks, each with at least this many queries in all.
+// Heads that a rank could run in one kernel call are cut into a few chunks, so that one chunk's
+// transfers overlap another's compute. A chunk has at least this number of queries over all its
+// heads.
 inline constexpr int64_t kChunkQueries = 1 << 16;
 constexpr int64_t ChunkCount(int64_t heads, int64_t queries,
                              int64_t chunk_queries = kChunkQueries) {

@@ -6,7 +6,7 @@
 namespace dsv::layout {
 namespace {
 
-// Numbers keep every digit, since fractions that differ at all are at fault.
+// Prints numbers with every digit, because even the smallest gap between two fractions is an error.
 template <typename... Parts>
 std::string Text(const Parts&... parts) {
   std::ostringstream text;

@@ -1,6 +1,8 @@
 // Which rank of a context-parallel group computes which part of each block's self-attention.
 //
-// Clips differ in size, so ranges of queries are fractions. A layout changes speed, never results.
+// Each rank owns a run of a clip's tokens (its shard) outside attention. A layout may give a rank
+// other queries to compute inside attention. Clips differ in size, so ranges of queries are
+// fractions. A layout changes results only by rounding.
 
 #pragma once
 
@@ -17,16 +19,17 @@ struct WorkItem {
   int rank = 0;
   double begin = 0;
   double end = 1;
-  // Fetches only the selected keys and values.
+  // Whether the rank fetches only the keys and values that these queries select.
   bool selective = false;
 
   bool operator==(const WorkItem&) const = default;
 };
 
 using BlockLayout = std::vector<WorkItem>;  // Ordered by head, then by query.
-using Layout = std::vector<BlockLayout>;    // By block.
+using Layout = std::vector<BlockLayout>;    // One entry for each block.
 
-// The query groups [begin, end) of one clip.
+// The query groups [begin, end) of one clip. A group is a run of queries that share one list of
+// keys.
 struct GroupRange {
   int64_t begin = 0;
   int64_t end = 0;
@@ -38,25 +41,26 @@ struct GroupRange {
 // The group at which `fraction`, in [0, 1], falls in a clip of `groups` query groups.
 int64_t GroupAt(double fraction, int64_t groups);
 
-// The fraction at which `rank`'s tokens start; 1 for `rank == ranks`. An item bounded by these very
-// values coincides with the shards in clips of every size.
+// The fraction at which `rank`'s shard starts, or 1 for `rank == ranks`. An item with exactly these
+// bounds matches the shard in clips of every size.
 double ShardFraction(int rank, int ranks);
 
-// The groups that `rank` holds outside attention. May be empty.
+// The groups that `rank` owns outside attention. The range may be empty.
 GroupRange ShardGroups(int rank, int ranks, int64_t groups);
 
-// The groups that `item` covers. May be empty.
+// The groups that `item` covers. The range may be empty.
 GroupRange ItemGroups(const WorkItem& item, int64_t groups);
 
-// Whole heads in consecutive runs whose lengths differ by at most one. With fewer heads than
-// ranks, some ranks get nothing.
+// Gives each rank a run of whole heads, as DeepSpeed-Ulysses does. The runs' lengths differ by at
+// most one. If there are fewer heads than ranks, some ranks get nothing.
 BlockLayout UlyssesLayout(int heads, int ranks);
 
-// Each rank computes every head for the queries that it holds, from all keys and values.
+// Each rank computes every head for the queries that it owns, and gathers all keys and values.
 BlockLayout AllGatherLayout(int heads, int ranks);
 
-// Names the item at fault, unless the items are in order, name known heads and ranks, and cover
-// each head's [0, 1) exactly once. A rank may hold several items of one head.
+// Returns a message that names the first invalid item, if there is one. Valid items are in order,
+// name known heads and ranks, and cover each head's [0, 1) exactly once. A rank may have several
+// items of one head.
 std::optional<std::string> FindFault(const BlockLayout& items, int heads, int ranks);
 
 }  // namespace dsv::layout

@@ -1,17 +1,17 @@
-// How fast ranks reach each other.
+// The speeds of the links between ranks.
 
 #pragma once
 
 namespace dsv::layout {
 
-// Speeds are for one rank in one direction, while all ranks send.
+// Each speed is what one rank gets in one direction while all ranks send.
 struct Links {
   double intra_node_bytes_per_second = 0;
   double inter_node_bytes_per_second = 0;
-  // What one exchange costs however small it is.
+  // The time that one exchange takes, however small it is.
   double latency_seconds = 0;
 
-  // With `assumed` in place of the figures that are 0.
+  // Returns a copy in which each figure that is 0 is taken from `assumed`.
   constexpr Links Or(const Links& assumed) const {
     const auto either = [&](double Links::* figure) {
       return this->*figure > 0 ? this->*figure : assumed.*figure;
@@ -21,13 +21,13 @@ struct Links {
   }
 };
 
-// H100s with 200 Gb/s each between nodes, and inside one NVLink's nominal 450 GB/s at the 80% that
-// an all-to-all is assumed to reach.
+// The links that are assumed for GPUs until they are measured. Inside a node, an all-to-all is
+// taken to reach 80% of NVLink's nominal 450 GB/s. Between nodes, each GPU has 200 Gb/s.
 inline constexpr Links kGpuLinks = {.intra_node_bytes_per_second = 360e9,
                                     .inter_node_bytes_per_second = 200e9 / 8,
                                     .latency_seconds = 20e-6};
 
-// Gloo over loopback and 10 Gb/s.
+// The links that are assumed for CPUs: Gloo over loopback inside a node, and 10 Gb/s between nodes.
 inline constexpr Links kCpuLinks = {.intra_node_bytes_per_second = 2e9,
                                     .inter_node_bytes_per_second = 10e9 / 8,
                                     .latency_seconds = 100e-6};

@@ -1,4 +1,5 @@
-// Which ranks of a context-parallel group share a node, and so its fast links.
+// Records which ranks of a context-parallel group share a node, and so have fast links between
+// them.
 
 #pragma once
 
@@ -15,18 +16,21 @@ class NodeMap {
   int ranks() const { return static_cast<int>(node_of_.size()); }
   int nodes() const { return static_cast<int>(members_.size()); }
   int NodeOf(int rank) const { return node_of_[rank]; }
-  // Ascending.
+  // The node's ranks, in ascending order.
   const std::vector<int>& Members(int node) const { return members_[node]; }
 
-  // Whether rows take two hops: across to a relay in the node that needs them, and on inside it.
+  // Whether rows are relayed. A relayed row crosses once to one rank of the node that needs it, and
+  // that rank passes it on inside the node. This pays if there are several nodes and any has
+  // several ranks.
   bool relays() const { return nodes() > 1 && nodes() < ranks(); }
-  // The rank that gives `source`'s rows to the ranks of `node`. Between nodes of one size it is
-  // the rank at the same place, so that every link carries an equal share, along its own rail.
+  // The rank that passes `source`'s rows on to the ranks of `node`. If nodes are of equal size, it
+  // has the same local index as `source`, so every network card carries an equal share on its own
+  // rail.
   int Relay(int source, int node) const;
 
  private:
   std::vector<int> node_of_;
-  std::vector<int> place_;  // Among all ranks, taken node by node.
+  std::vector<int> place_;  // Each rank's index when the ranks are listed node by node.
   std::vector<std::vector<int>> members_;
 };
 

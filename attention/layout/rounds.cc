@@ -10,8 +10,8 @@ namespace {
 
 constexpr int kNone = -1;
 
-// Heads that a rank could run in one call. Each rank's form a chain.
-struct Alike {
+// The heads that a rank could run in one kernel call. Each rank's calls form a linked list.
+struct Call {
   GroupRange queries;
   bool dense = false;
   bool selective = false;
@@ -23,25 +23,24 @@ struct Alike {
 
 }  // namespace
 
-std::vector<int> RoundsOf(const Workload& workload, const BlockLoad& block,
+std::vector<int> RoundsOf(const AttentionShape& shape, const BlockLoad& block,
                           const BlockLayout& items, int ranks) {
-  const int64_t groups = kernels::CeilDiv(workload.tokens, workload.group_size);
+  const int64_t groups = shape.groups();
   std::vector<int> densest_first(block.size());
   std::iota(densest_first.begin(), densest_first.end(), 0);
   std::ranges::sort(densest_first, {}, [&](int head) {
     return std::pair(block[head].dense ? -2 : -block[head].density, head);
   });
 
-  std::vector<Alike> calls;
-  calls.reserve(items.size());  // So that the chains' links stay where they are.
+  std::vector<Call> calls;
+  calls.reserve(items.size());  // The loop below holds pointers into `calls`.
   std::vector<int> first_call(ranks, kNone);
   std::vector<int> call_of(items.size(), kNone);
-  std::vector<int> rounds(items.size());  // At first, each item's place in its call.
+  std::vector<int> rounds(items.size());  // This first holds each item's index within its call.
   for (const int head : densest_first) {
     for (const WorkItem& item : std::ranges::equal_range(items, head, {}, &WorkItem::head)) {
       const bool dense = block[head].dense;
-      const Alike own = {ItemGroups(item, groups), dense,
-                         item.selective && !dense && workload.may_fetch_selectively};
+      const Call own = {ItemGroups(item, groups), dense, IsSelective(shape, block[head], item)};
       if (own.queries.size() == 0) continue;
       int* link = &first_call[item.rank];
       while (*link != kNone &&
@@ -61,16 +60,16 @@ std::vector<int> RoundsOf(const Workload& workload, const BlockLoad& block,
   for (const int first : first_call) {
     int round = 0;
     for (int index = first; index != kNone; index = calls[index].next) {
-      Alike& call = calls[index];
-      const int64_t queries = std::min(workload.tokens, call.queries.end * workload.group_size) -
-                              call.queries.begin * workload.group_size;
+      Call& call = calls[index];
+      const int64_t queries = std::min(shape.all_tokens(), call.queries.end * shape.group_size) -
+                              call.queries.begin * shape.group_size;
       call.first_round = round;
       round += call.chunks = static_cast<int>(ChunkCount(call.heads, queries));
     }
   }
   for (size_t i = 0; i < items.size(); ++i) {
     if (call_of[i] == kNone) continue;
-    const Alike& call = calls[call_of[i]];
+    const Call& call = calls[call_of[i]];
     rounds[i] = call.first_round + ((rounds[i] + 1) * call.chunks - 1) / call.heads;
   }
   return rounds;

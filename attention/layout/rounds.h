@@ -1,4 +1,5 @@
-// The round in which each work item runs, as attention/schedule.h will have it.
+// Predicts the round in which each work item runs. A round is one exchange of rows followed by at
+// most one kernel call on each rank. This must agree with attention/schedule.h.
 
 #pragma once
 
@@ -8,9 +9,9 @@
 
 namespace dsv::layout {
 
-// By item; 0 for one that is empty in a clip of this size. An item counts as a task of its own even
-// where its rank has another of the same head.
-std::vector<int> RoundsOf(const Workload& workload, const BlockLoad& block,
+// Returns each item's round, or 0 for an item that is empty in a clip of this size. Two items of
+// one head on one rank are counted separately, although the executor merges them.
+std::vector<int> RoundsOf(const AttentionShape& shape, const BlockLoad& block,
                           const BlockLayout& items, int ranks);
 
 }  // namespace dsv::layout

@@ -1,8 +1,9 @@
-// Plays out a block's two passes as the executor runs them, to find how much of the links' time
-// compute hides.
+// Simulates one pass of a block as the executor runs it, to find how much of the transfers' time is
+// hidden behind compute.
 //
-// Transfers run one at a time: every round's delivery, and then each round's return once all ranks
-// have computed that round. A rank computes a round when its delivery has arrived.
+// Transfers run one at a time. First the inputs of every round are delivered. Then each round's
+// results are returned, once all ranks have computed that round. A rank starts a round when its
+// inputs have arrived.
 
 #pragma once
 
@@ -15,8 +16,8 @@ struct RoundTransfers {
   double return_seconds = 0;
 };
 
-// `rounds` is by round, and `compute_seconds` by round and then by rank; the pass takes `share` of
-// the compute, and runs the rounds backwards if `reversed`.
+// Returns the time of the pass. `compute_seconds` is indexed by round and then by rank, and covers
+// both passes; this pass takes `share` of it. The backward pass runs the rounds `reversed`.
 double PassSeconds(std::span<const RoundTransfers> rounds, std::span<const double> compute_seconds,
                    double share, bool reversed);
 

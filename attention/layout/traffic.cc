@@ -34,7 +34,8 @@ HopTraffic::HopTraffic(const Shards& shards, Kind kind, int rounds)
       ends_(rounds * count_) {}
 
 void HopTraffic::Draw(int round, int drawer, GroupRange range, double weight) {
-  // Relays take the holders in turn, so the rows of this many come from all of them about equally.
+  // Owning ranks are assigned to relays in turn, so a range that spans this number of owning ranks
+  // loads all relays about equally.
   constexpr int kManyHolders = 8;
   const NodeMap& nodes = shards_.nodes;
   const double per_group = weight / shards_.groups;

@@ -1,7 +1,7 @@
-// Adds up the rows that one exchange moves, hop by hop as attention/exchange/route_plan.h has them,
-// and finds how long the busiest link takes.
+// Adds up the rows that one exchange moves, and finds the load on the busiest link. The hops are
+// those of attention/exchange/route_plan.h.
 //
-// Amounts are in heads: 1 is one tensor's rows for every token of one head.
+// An amount of 1 is one head of one tensor, over all of the clip's tokens.
 
 #pragma once
 
@@ -13,45 +13,48 @@
 
 namespace dsv::layout {
 
-// Where a clip's tokens lie. Immutable.
+// Records which rank and node owns each of a clip's query groups.
 struct Shards {
   Shards(NodeMap node_map, int64_t group_count);
 
   NodeMap nodes;
   int64_t groups;
-  std::vector<int64_t> begin;  // By rank, and then the end; in groups.
-  // The same for the runs of consecutive ranks on one node, and each one's node.
+  std::vector<int64_t> begin;  // Each rank's first group, followed by the number of groups.
+  // The same for each run of consecutive ranks on one node, and each run's node.
   std::vector<int64_t> run_begin;
   std::vector<int> run_node;
-  std::vector<double> node_share;  // Of the tokens, by node.
-  // By rank: the share of the tokens that it gives to tasks, its own and those that it relays.
+  std::vector<double> node_share;  // The share of the tokens that each node owns.
+  // The share of the tokens that each rank supplies in the last hop: its own, and those that it
+  // relays.
   std::vector<double> supply;
 };
 
 struct HopLoad {
-  double busiest = 0;  // Through one rank's link, in the busier direction.
+  double busiest = 0;  // The most through one rank's link, in its busier direction.
   double total = 0;
 };
 
-// One hop in each of some rounds. A draw is even, from all shards alike, or from a range of groups.
-// Even ones are summed first, so that nothing visits every pair of ranks.
+// The traffic of one hop, in each round. To "draw" rows is to fetch them, either evenly from all
+// ranks or from a range of groups. Even draws are summed first, so that no loop visits every pair
+// of ranks.
 class HopTraffic {
  public:
   enum class Kind {
-    kToTasks,  // Draws are by ranks.
-    kAcross,   // Draws are by nodes, whose ranks share the load equally.
+    kToTasks,  // The last hop, in which ranks draw rows to compute with.
+    kAcross,   // The hop between nodes. A node's ranks share its load equally.
   };
 
   // `shards` must outlive this.
   HopTraffic(const Shards& shards, Kind kind, int rounds);
 
   void DrawEvenly(int round, int drawer, double amount) { At(round, drawer).even += amount; }
-  // `weight` times the rows of `range`.
+  // Draws `weight` times the rows of `range`.
   void Draw(int round, int drawer, GroupRange range, double weight = 1);
 
   HopLoad Load(int round) const;
 
  private:
+  // What one rank or node draws evenly, and what it receives and sends for draws of ranges.
   struct End {
     double even = 0;
     double in = 0;
@@ -62,7 +65,7 @@ class HopTraffic {
 
   const Shards& shards_;
   bool across_;
-  int count_;  // Of ranks or nodes.
+  int count_;  // The number of ranks, or of nodes for the hop between nodes.
   std::vector<End> ends_;
 };
 

@@ -176,14 +176,14 @@ class Benchmark {
     for (int rank = 0; rank < network_.group().size(); ++rank) {
       topology.ranks.push_back({.node = network_.nodes().NodeOf(rank)});
     }
-    return {{.tokens = flags_.tokens,
-             .group_size = static_cast<int>(controller_.group_size()),
-             .head_dim = static_cast<int>(flags_.head_dim),
-             .element_bytes = static_cast<int>(c10::elementSize(options().dtype)),
-             .selection_channels = kernels::kFeatureRank,
-             .takes_cells = by_content(),
-             .costs = costs_,
-             .kept_row_bytes = static_cast<double>(KeptRowBytes())},
+    return {{{.head_dim = static_cast<int>(flags_.head_dim),
+              .element_bytes = static_cast<int>(c10::elementSize(options().dtype)),
+              .tokens = flags_.tokens,
+              .group_size = static_cast<int>(controller_.group_size()),
+              .groups_by_content = by_content(),
+              .selection_channels = kernels::kFeatureRank,
+              .kept_row_bytes = static_cast<double>(KeptRowBytes())},
+             costs_},
             topology};
   }
 

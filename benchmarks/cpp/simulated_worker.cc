@@ -8,7 +8,8 @@
 #include "common/rpc/channel.h"
 #include "common/rpc/protocol.h"
 #include "planner/live/layout_protos.h"
-#include "planner/sizing/h100.h"
+#include "planner/sizing/devices.h"
+#include "planner/sizing/workload.h"
 
 namespace dsv {
 namespace {
@@ -123,8 +124,12 @@ void SimulatedWorker::Begin(const v1::RankAssignment& assignment) {
   v1::TrainingStarted& started = *report.mutable_event()->mutable_started();
   *started.mutable_model() = assignment.spec().model();
   started.set_max_tokens(kTokens);
+  const planner::JobSize size = {assignment.spec(), NominalShape(assignment.spec().model()),
+                                 kTokens};
+  *started.mutable_attention() =
+      planner::ToProto(size.attention(), size.group_ranks(), size.passes());
   *started.mutable_calibration() =
-      planner::ToProto(planner::H100Costs(assignment.spec().model().head_dim()));
+      planner::ToProto(planner::Devices().front().AttentionCosts(size.model.head_dim));
   Report(report);
   // Jobs do not profile in step with each other.
   step_at_ =

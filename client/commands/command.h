@@ -15,7 +15,7 @@ namespace dsv::client {
 struct Parameter {
   std::string name;
   std::variant<bool*, int64_t*, double*, std::string*, std::optional<int64_t>*,
-               std::vector<std::string>*>
+               std::optional<double>*, std::vector<std::string>*>
       target;
   std::string value_name;  // Stands for an option's value in --help.
   std::string help;

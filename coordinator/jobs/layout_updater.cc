@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "attention/layout/policy.h"
 #include "common/rpc/protocol.h"
 #include "common/system/log.h"
 #include "coordinator/store/job_record.h"
@@ -12,7 +13,8 @@
 namespace dsv::coordinator {
 namespace {
 
-// What the operator says, or else what the job measured, or else what is usual.
+// Each speed is the one that the operator gave, or else the one that the job measured, or else the
+// usual one.
 layout::Links LinksFor(const v1::Job& job, const LinkSpeeds& given) {
   constexpr double kBytesPerGigabit = 1e9 / 8;
   return layout::Links{given.intra_node_gbps * kBytesPerGigabit,
@@ -25,7 +27,6 @@ layout::Links LinksFor(const v1::Job& job, const LinkSpeeds& given) {
 
 LayoutUpdater::LayoutUpdater(JobRecord& record, JobContext& context)
     : record_(record), context_(context) {
-  SetLayout(StartingLayout(record));
   if (!record.attempt().training()) return;
   const std::string& job_id = record.job().job_id();
   snapshot_ = context.store.NewestSnapshot(job_id);
@@ -42,6 +43,7 @@ void LayoutUpdater::SetLayout(v1::Layout layout) {
 }
 
 v1::Layout LayoutUpdater::WholeLayout() const {
+  if (layout_.version() == 0) return StartingLayout(record_);
   v1::Layout layout = layout_;
   layout.MergeFromString(layout_blocks_);
   return layout;
@@ -57,13 +59,12 @@ std::optional<v1::Layout> LayoutUpdater::PreviousLayout() const {
 }
 
 void LayoutUpdater::RecordStep(const v1::StepMetrics& step) {
-  if (std::ssize(recent_steps_) == planner::kRecentSteps)
-    recent_steps_.erase(recent_steps_.begin());
+  if (std::ssize(recent_steps_) == layout::kRecentSteps) recent_steps_.erase(recent_steps_.begin());
   recent_steps_.push_back(step);
   if (layout_.version() > 0 && planner::RecordMeasuredEffect(recent_steps_, layout_)) {
     context_.store.SaveLayout(record_.job().job_id(), WholeLayout());
   }
-  if (++steps_since_plan_ >= planner::kReplanEverySteps) AskPlanner();
+  if (++steps_since_plan_ >= layout::kReplanEverySteps) AskPlanner();
 }
 
 void LayoutUpdater::RecordSnapshot(const v1::SparsitySnapshot& snapshot) {
@@ -74,21 +75,20 @@ void LayoutUpdater::RecordSnapshot(const v1::SparsitySnapshot& snapshot) {
 void LayoutUpdater::AskPlanner() {
   steps_since_plan_ = 0;
   const v1::Job& job = record_.job();
-  if (job.spec().parallel().layout() != v1::LAYOUT_POLICY_PLANNED || layout_.ranks() == 1 ||
-      job.state() != v1::JOB_STATE_RUNNING) {
+  if (job.spec().parallel().layout() != v1::LAYOUT_POLICY_PLANNED ||
+      job.training().attention().ranks() <= 1 || job.state() != v1::JOB_STATE_RUNNING) {
     return;
   }
   ask_again_ = std::exchange(planning_, true);
   if (ask_again_) return;
-  planner::PlanRequest request{.spec = AttemptSpec(record_),
-                               .training = job.training(),
+  planner::PlanRequest request{.training = job.training(),
                                .links = LinksFor(job, context_.links),
                                .snapshot = snapshot_,
                                .current = WholeLayout(),
                                .previous = PreviousLayout(),
                                .recent_steps = recent_steps_};
   for (const RankRecord& rank : record_.attempt().ranks()) {
-    request.ranks.push_back({rank.host_name(), rank.memory_bytes()});
+    request.hosts.push_back(rank.host_name());
   }
   context_.plans.push_back({job.job_id(), job.attempt(), std::move(request)});
 }

@@ -8,8 +8,8 @@
 
 namespace dsv::coordinator {
 
-// Keeps one attempt's layout suited to what it measures: it asks the planner at the right moments,
-// one question at a time, and pushes the layouts that come back.
+// Keeps one attempt's layout suited to what its ranks report. It asks the planner whenever a
+// decision is due, one request at a time, and pushes the layouts that come back.
 class LayoutUpdater {
  public:
   // Picks up the stored layout and statistics if the attempt was already training.
@@ -19,7 +19,8 @@ class LayoutUpdater {
   void RecordSnapshot(const v1::SparsitySnapshot& snapshot);
   void RecordDecision(absl::StatusOr<planner::Decision> decision);
 
-  // Pushes the layout again if no step has used it yet, since it may have been lost with a stream.
+  // Pushes the layout again if no step has used it yet, because it may have been lost when a
+  // worker's stream broke.
   void PushIfUnused();
 
   const std::vector<v1::StepMetrics>& recent_steps() const { return recent_steps_; }
@@ -29,13 +30,16 @@ class LayoutUpdater {
   void AskPlanner();
   void SetLayout(v1::Layout layout);
   v1::Layout WholeLayout() const;
-  // While the recent steps hold some of each, so that the two can be compared.
+  // Returns the layout before the current one, as long as the recent steps include some under each,
+  // so that the two can be compared.
   std::optional<v1::Layout> PreviousLayout() const;
 
   JobRecord& record_;
   JobContext& context_;
-  v1::Layout layout_;          // Without its blocks.
-  std::string layout_blocks_;  // Serialized, in which form they take far less memory.
+  // The last layout that was pushed, without its blocks. Its version is 0 if none was.
+  v1::Layout layout_;
+  // Its blocks, serialized, because they take far less memory that way.
+  std::string layout_blocks_;
   std::optional<v1::SparsitySnapshot> snapshot_;
   std::vector<v1::StepMetrics> recent_steps_;
   int steps_since_plan_ = 0;

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/scheduling/path_roots.h"
 #include "coordinator/store/job_record.h"
-#include "models/presets.h"
+#include "planner/live/request_check.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -38,6 +38,7 @@ class Checker {
     }
   }
 
+  void Add(const absl::Status& status) { status_.Update(status); }
   const absl::Status& status() const { return status_; }
 
  private:
@@ -45,10 +46,10 @@ class Checker {
 };
 
 void CheckStarted(const v1::TrainingStarted& started, const JobRecord& record, Checker& check) {
-  const v1::ModelSpec& model = ModelOf(record);
   check.Range("resumed_step", started.resumed_step(), 0, kFinite);
-  check.Range("model.blocks", started.model().blocks(), model.blocks(), model.blocks());
-  check.Range("model.heads", started.model().heads(), model.heads(), model.heads());
+  if (started.has_attention()) {
+    check.Add(planner::CheckShape(started.attention(), record.attempt().ranks_size()));
+  }
   check.Amount("max_tokens", started.max_tokens());
   const v1::LinkSpeeds& links = started.links();
   check.Amount("a link's speed", links.intra_node_bytes_per_second());
@@ -82,13 +83,12 @@ void CheckStep(const v1::StepMetrics& step, const JobRecord& record, Checker& ch
 }
 
 void CheckSnapshot(const v1::SparsitySnapshot& snapshot, const JobRecord& record, Checker& check) {
-  const v1::ModelSpec& model = ModelOf(record);
+  const planner::LayoutShape shape = LayoutShapeOf(record);
   check.Amount("step", snapshot.step());
   check.Amount("tokens", snapshot.tokens());
-  check.Range("the number of blocks", snapshot.blocks_size(), AttentionBlocks(model),
-              AttentionBlocks(model));
+  check.Range("the number of blocks", snapshot.blocks_size(), shape.blocks, shape.blocks);
   for (const v1::BlockSparsity& block : snapshot.blocks()) {
-    check.Range("the number of heads", block.heads_size(), model.heads(), model.heads());
+    check.Range("the number of heads", block.heads_size(), shape.heads, shape.heads);
     for (const v1::HeadSparsity& head : block.heads()) {
       check.Share("sparsity", head.sparsity());
       check.Share("density", head.density());

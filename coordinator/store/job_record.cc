@@ -6,7 +6,6 @@
 #include "common/job/mesh_shape.h"
 #include "common/system/printable.h"
 #include "models/presets.h"
-#include "planner/live/layout_protos.h"
 
 namespace dsv::coordinator {
 
@@ -49,12 +48,21 @@ std::string AttemptFolder(const JobRecord& record) {
                       record.earlier_attempts() + record.job().attempt());
 }
 
-v1::Layout StartingLayout(const JobRecord& record) {
+planner::LayoutShape LayoutShapeOf(const JobRecord& record) {
+  // While an attempt is starting, `training` is still that of the attempt before it.
+  const bool starting = record.has_attempt() && !record.attempt().training();
+  if (const v1::TrainingStarted& training = record.job().training();
+      training.has_attention() && !starting) {
+    const v1::AttentionShape& shape = training.attention();
+    return {shape.blocks(), shape.heads(), shape.ranks()};
+  }
   const v1::JobSpec spec = AttemptSpec(record);
-  return planner::InitialLayout(spec.parallel().layout(),
-                                {.blocks = AttentionBlocks(spec.model()),
-                                 .heads = spec.model().heads(),
-                                 .ranks = MeshShape(spec.parallel()).context_ranks()});
+  return {AttentionBlocks(spec.model()), spec.model().heads(),
+          MeshShape(spec.parallel()).context_ranks()};
+}
+
+v1::Layout StartingLayout(const JobRecord& record) {
+  return planner::InitialLayout(record.job().spec().parallel().layout(), LayoutShapeOf(record));
 }
 
 }  // namespace dsv::coordinator

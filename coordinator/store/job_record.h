@@ -4,6 +4,7 @@
 
 #include "absl/status/status.h"
 #include "coordinator/store/records.pb.h"
+#include "planner/live/layout_protos.h"
 
 // What follows from a job's record alone.
 namespace dsv::coordinator {
@@ -26,6 +27,10 @@ v1::JobSpec AttemptSpec(const JobRecord& record);
 
 // The only folder that the newest attempt writes to.
 std::string AttemptFolder(const JobRecord& record);
+
+// The blocks, heads and ranks that the newest attempt's layouts and snapshots cover. They are those
+// that its ranks reported, or else those that the spec implies.
+planner::LayoutShape LayoutShapeOf(const JobRecord& record);
 
 // The layout that the newest attempt started on.
 v1::Layout StartingLayout(const JobRecord& record);

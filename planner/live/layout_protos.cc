@@ -1,5 +1,7 @@
 #include "planner/live/layout_protos.h"
 
+#include <cmath>
+
 #include "absl/strings/str_cat.h"
 
 namespace dsv::planner {
@@ -66,10 +68,12 @@ layout::Layout FromProto(const v1::Layout& message) {
   return blocks;
 }
 
-std::vector<layout::BlockLoad> FromProto(const v1::SparsitySnapshot& snapshot) {
-  std::vector<layout::BlockLoad> loads;
+layout::HeadLoads FromProto(const v1::SparsitySnapshot& snapshot) {
+  layout::HeadLoads loads = {
+      .sparse = snapshot.stage() == v1::STAGE_SPARSE,
+      .band_shares = {snapshot.band_shares().begin(), snapshot.band_shares().end()}};
   for (const v1::BlockSparsity& block : snapshot.blocks()) {
-    layout::BlockLoad& load = loads.emplace_back();
+    layout::BlockLoad& load = loads.blocks.emplace_back();
     for (const v1::HeadSparsity& head : block.heads()) {
       load.push_back(
           {.density = head.density(),
@@ -79,6 +83,44 @@ std::vector<layout::BlockLoad> FromProto(const v1::SparsitySnapshot& snapshot) {
     }
   }
   return loads;
+}
+
+layout::AttentionShape FromProto(const v1::AttentionShape& shape) {
+  layout::AttentionShape result = {.blocks = shape.blocks(),
+                                   .heads = shape.heads(),
+                                   .head_dim = shape.head_dim(),
+                                   .element_bytes = shape.element_bytes(),
+                                   .tokens = shape.max_tokens(),
+                                   .global_tokens = shape.global_tokens(),
+                                   .clips = shape.clips(),
+                                   .group_size = shape.group_size(),
+                                   .groups_by_content = shape.groups_by_content(),
+                                   .selection_channels = shape.selection_channels(),
+                                   .may_fetch_selectively = shape.may_fetch_selectively(),
+                                   .kept_row_bytes = static_cast<double>(shape.kept_row_bytes())};
+  if (shape.has_spare_bytes()) result.spare_bytes = static_cast<double>(shape.spare_bytes());
+  return result;
+}
+
+v1::AttentionShape ToProto(const layout::AttentionShape& shape, int ranks, int passes) {
+  v1::AttentionShape message;
+  message.set_blocks(shape.blocks);
+  message.set_heads(shape.heads);
+  message.set_head_dim(shape.head_dim);
+  message.set_element_bytes(shape.element_bytes);
+  message.set_max_tokens(shape.max_tokens);
+  message.set_global_tokens(shape.global_tokens);
+  message.set_clips(shape.clips);
+  message.set_group_size(shape.group_size);
+  message.set_groups_by_content(shape.groups_by_content);
+  message.set_selection_channels(shape.selection_channels);
+  message.set_may_fetch_selectively(shape.may_fetch_selectively);
+  message.set_kept_row_bytes(static_cast<int64_t>(shape.kept_row_bytes));
+  if (std::isfinite(shape.spare_bytes))
+    message.set_spare_bytes(static_cast<int64_t>(shape.spare_bytes));
+  message.set_ranks(ranks);
+  message.set_passes(passes);
+  return message;
 }
 
 layout::Costs FromProto(const v1::Calibration& calibration) {
@@ -126,22 +168,11 @@ v1::Calibration ToProto(const layout::Costs& costs) {
 }
 
 v1::LayoutCost StepCost(const std::vector<layout::BlockCost>& blocks, double passes) {
-  std::vector<double> rank_seconds(blocks.front().rank_seconds.size());
-  double slowest = 0;
-  double mean = 0;
-  double seconds = 0;
-  for (const layout::BlockCost& block : blocks) {
-    for (size_t rank = 0; rank < rank_seconds.size(); ++rank) {
-      rank_seconds[rank] += passes * block.rank_seconds[rank];
-    }
-    slowest += block.compute_seconds;
-    mean += block.mean_compute_seconds();
-    seconds += block.seconds();
-  }
+  const layout::ModelCost pass(blocks);
   v1::LayoutCost cost;
-  cost.mutable_rank_seconds()->Add(rank_seconds.begin(), rank_seconds.end());
-  cost.set_imbalance(slowest / mean);
-  cost.set_attention_seconds(passes * seconds);
+  for (const double seconds : pass.rank_seconds) cost.add_rank_seconds(passes * seconds);
+  cost.set_imbalance(pass.imbalance);
+  cost.set_attention_seconds(passes * pass.seconds);
   return cost;
 }
 

@@ -1,11 +1,12 @@
-// Between the service's messages and attention/layout, which knows none of them.
+// Converts between the service's protobuf messages and the types of attention/layout, which does
+// not use protobuf.
 
 #pragma once
 
 #include <vector>
 
 #include "absl/status/status.h"
-#include "attention/layout/cost_model.h"
+#include "attention/layout/policy.h"
 #include "dsv/v1/layout.pb.h"
 #include "dsv/v1/parallel_spec.pb.h"
 #include "dsv/v1/statistics.pb.h"
@@ -19,24 +20,28 @@ struct LayoutShape {
   int ranks = 0;
 };
 
-// Version 0, which a job starts on: all-gather if that is pinned, and otherwise Ulysses.
+// Returns layout version 0, which a job starts on. It is all-gather if the job pins that, and
+// otherwise Ulysses.
 v1::Layout InitialLayout(v1::LayoutPolicy policy, const LayoutShape& shape);
 
-// INVALID_ARGUMENT, naming what is at fault. Whether the version is stale is for the caller to
-// judge.
+// Returns INVALID_ARGUMENT, with a message that names the fault. The caller must check that the
+// version is not stale.
 absl::Status ValidateLayout(const v1::Layout& message, const LayoutShape& shape);
 
 layout::Layout FromProto(const v1::Layout& message);
-std::vector<layout::BlockLoad> FromProto(const v1::SparsitySnapshot& snapshot);
+layout::HeadLoads FromProto(const v1::SparsitySnapshot& snapshot);
+layout::AttentionShape FromProto(const v1::AttentionShape& shape);
 layout::Costs FromProto(const v1::Calibration& calibration);
 layout::Links FromProto(const v1::LinkSpeeds& links);
 v1::LinkSpeeds ToProto(const layout::Links& links);
+// `ranks` is the size of a context-parallel group, and `passes` its micro-batches in a step.
+v1::AttentionShape ToProto(const layout::AttentionShape& shape, int ranks, int passes);
 
-// These leave the reason, the device's name and `dense_above` empty.
+// The caller fills in the layout's reason, and the calibration's device name and `dense_above`.
 v1::BlockLayout ToProto(const layout::BlockLayout& items);
 v1::Calibration ToProto(const layout::Costs& costs);
 
-// Adds up the blocks of a step that runs `passes` times through the model.
+// Returns the cost of a step that runs `passes` micro-batches through these blocks.
 v1::LayoutCost StepCost(const std::vector<layout::BlockCost>& blocks, double passes);
 
 }  // namespace dsv::planner

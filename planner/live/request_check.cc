@@ -4,18 +4,19 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
-#include "common/job/mesh_shape.h"
 #include "common/system/status_macros.h"
-#include "models/presets.h"
 #include "planner/live/layout_protos.h"
 
 namespace dsv::planner {
 namespace {
 
-// Past these, products of sizes and costs would leave the range of their types.
+// Beyond these limits, products of sizes and costs could overflow.
 constexpr double kMaxTokens = 1e9;
 constexpr double kMaxCost = 1e3;
 constexpr double kMinCost = 1e-30;
+// The coordinator holds a work item for every head of every block.
+constexpr int kMaxBlocks = 1024;
+constexpr int kMaxHeads = 1024;
 
 absl::Status CheckRange(absl::string_view name, double value, double min, double max) {
   if (value >= min && value <= max) return absl::OkStatus();
@@ -52,10 +53,13 @@ absl::Status CheckHead(const v1::HeadSparsity& head) {
   return absl::OkStatus();
 }
 
-absl::Status CheckSnapshot(const v1::SparsitySnapshot& snapshot, const v1::ModelSpec& model) {
+absl::Status CheckSnapshot(const v1::SparsitySnapshot& snapshot, const v1::AttentionShape& shape) {
   DSV_RETURN_IF_ERROR(CheckRange("the snapshot's group_size", snapshot.group_size(), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("the snapshot's tokens", snapshot.tokens(), 0, kMaxTokens));
+  DSV_RETURN_IF_ERROR(
+      CheckRange("the snapshot's global_tokens", snapshot.global_tokens(), 0, kMaxTokens));
   DSV_RETURN_IF_ERROR(CheckRange("the snapshot's count of blocks", snapshot.blocks_size(),
-                                 AttentionBlocks(model), AttentionBlocks(model)));
+                                 shape.blocks(), shape.blocks()));
   if (const auto& shares = snapshot.band_shares(); !shares.empty()) {
     DSV_RETURN_IF_ERROR(CheckRange("the least band's share", std::ranges::min(shares), 0, 1));
     DSV_RETURN_IF_ERROR(CheckRange("the sum of the bands' shares",
@@ -64,7 +68,7 @@ absl::Status CheckSnapshot(const v1::SparsitySnapshot& snapshot, const v1::Model
   for (int b = 0; b < snapshot.blocks_size(); ++b) {
     const v1::BlockSparsity& block = snapshot.blocks(b);
     DSV_RETURN_IF_ERROR(CheckRange(absl::StrCat("the count of heads in block ", b),
-                                   block.heads_size(), model.heads(), model.heads()));
+                                   block.heads_size(), shape.heads(), shape.heads()));
     for (int h = 0; h < block.heads_size(); ++h) {
       if (const absl::Status status = CheckHead(block.heads(h)); !status.ok()) {
         return absl::InvalidArgumentError(
@@ -75,21 +79,31 @@ absl::Status CheckSnapshot(const v1::SparsitySnapshot& snapshot, const v1::Model
   return absl::OkStatus();
 }
 
-absl::Status CheckSizes(const PlanRequest& request) {
-  const v1::ModelSpec& model = request.training.model();
-  const v1::TrainingSpec& training = request.spec.training();
-  DSV_RETURN_IF_ERROR(CheckRange("model.blocks", model.blocks(), 1, 65536));
-  DSV_RETURN_IF_ERROR(CheckRange("model.heads", model.heads(), 1, 65536));
-  DSV_RETURN_IF_ERROR(CheckRange("model.head_dim", model.head_dim(), 1, 65536));
-  DSV_RETURN_IF_ERROR(CheckRange("max_tokens", request.training.max_tokens(), 1, kMaxTokens));
-  DSV_RETURN_IF_ERROR(CheckRange("training.batch_size", training.batch_size(), 1, 65536));
-  return CheckRange("training.micro_batch_size", training.micro_batch_size(), 1, 65536);
-}
-
 }  // namespace
 
+absl::Status CheckShape(const v1::AttentionShape& shape, int job_ranks) {
+  DSV_RETURN_IF_ERROR(CheckRange("attention.blocks", shape.blocks(), 1, kMaxBlocks));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.heads", shape.heads(), 1, kMaxHeads));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.head_dim", shape.head_dim(), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.element_bytes", shape.element_bytes(), 1, 8));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.max_tokens", shape.max_tokens(), 1, kMaxTokens));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.global_tokens", shape.global_tokens(), 0, kMaxTokens));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.clips", shape.clips(), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.passes", shape.passes(), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.group_size", shape.group_size(), 1, 65536));
+  DSV_RETURN_IF_ERROR(
+      CheckRange("attention.selection_channels", shape.selection_channels(), 0, 65536));
+  DSV_RETURN_IF_ERROR(CheckRange("attention.spare_bytes", shape.spare_bytes(), 0, 1e18));
+  if (shape.ranks() >= 1 && job_ranks >= shape.ranks() && job_ranks % shape.ranks() == 0) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("attention.ranks is ", shape.ranks(),
+                                                 "; allowed: a divisor of the job's ", job_ranks));
+}
+
 absl::Status CheckRequest(const PlanRequest& request) {
-  DSV_RETURN_IF_ERROR(CheckSizes(request));
+  const v1::AttentionShape& shape = request.training.attention();
+  DSV_RETURN_IF_ERROR(CheckShape(shape, static_cast<int>(request.hosts.size())));
   const layout::Links& links = request.links;
   DSV_RETURN_IF_ERROR(
       CheckRange("the speed inside a node", links.intra_node_bytes_per_second, 1, 1e18));
@@ -97,22 +111,16 @@ absl::Status CheckRequest(const PlanRequest& request) {
       CheckRange("the speed between nodes", links.inter_node_bytes_per_second, 1, 1e18));
   DSV_RETURN_IF_ERROR(CheckRange("the links' latency", links.latency_seconds, 0, kMaxCost));
 
-  const int ranks = static_cast<int>(request.ranks.size());
-  const int groups = MeshShape(request.spec.parallel()).data_parallel;
-  if (groups < 1 || ranks < groups || ranks % groups != 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "parallel.data_parallel is ", groups, "; allowed: a divisor of the ", ranks, " ranks"));
-  }
-  const v1::ModelSpec& model = request.training.model();
-  DSV_RETURN_IF_ERROR(
-      ValidateLayout(request.current, {AttentionBlocks(model), model.heads(), ranks / groups}));
+  const LayoutShape covered = {shape.blocks(), shape.heads(), shape.ranks()};
+  DSV_RETURN_IF_ERROR(ValidateLayout(request.current, covered));
+  if (request.previous) DSV_RETURN_IF_ERROR(ValidateLayout(*request.previous, covered));
   for (const double slowdown : request.current.effect().rank_slowdowns()) {
     DSV_RETURN_IF_ERROR(CheckRange("a rank's slowdown", slowdown, 1, 1e3));
   }
 
   bool sparse = false;
   if (request.snapshot) {
-    DSV_RETURN_IF_ERROR(CheckSnapshot(*request.snapshot, model));
+    DSV_RETURN_IF_ERROR(CheckSnapshot(*request.snapshot, shape));
     sparse = request.snapshot->stage() == v1::STAGE_SPARSE;
   }
   return CheckCalibration(request.training.calibration(), sparse);

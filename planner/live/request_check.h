@@ -7,7 +7,11 @@
 
 namespace dsv::planner {
 
-// INVALID_ARGUMENT, naming the value at fault.
+// Returns INVALID_ARGUMENT, with a message that names the bad value.
 absl::Status CheckRequest(const PlanRequest& request);
+
+// The part of that check which concerns the shape that the `job_ranks` ranks of an attempt
+// reported.
+absl::Status CheckShape(const v1::AttentionShape& shape, int job_ranks);
 
 }  // namespace dsv::planner

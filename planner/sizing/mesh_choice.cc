@@ -9,15 +9,17 @@
 namespace dsv::planner {
 namespace {
 
-// The model cannot tell steps apart that are closer than this.
+// Predicted times that are closer than this factor count as equal.
 constexpr double kClearlyFaster = 0.98;
-// Searching takes time in proportion to the ranks, so larger groups are priced on Ulysses.
+// The search for a layout takes time in proportion to the ranks, so larger groups are priced with
+// Ulysses.
 constexpr int kLargestSearchedGroup = 1024;
 
-layout::BlockCost PriceBlock(const StepModel& model) {
+layout::BlockCost PriceBlock(const StepModel& model, const Device& device) {
   const JobSize& job = model.job();
   const int count = static_cast<int>(job.model.heads);
-  const layout::BlockLoad heads = HeadsFromSparsities(job, std::vector(count, 1 - job.density()));
+  const layout::BlockLoad heads =
+      HeadsFromSparsities(job, std::vector(count, 1 - job.density()), device);
   if (job.group_ranks() <= kLargestSearchedGroup) return BestLayout(model.attention(), heads).cost;
   return model.attention().Price(heads, layout::UlyssesLayout(count, job.group_ranks()));
 }
@@ -25,12 +27,13 @@ layout::BlockCost PriceBlock(const StepModel& model) {
 MeshOption Weigh(const JobSize& job, const Cluster& cluster) {
   const StepModel model(job, cluster);
   const double bytes = EstimateMemory(model.job(), cluster.memory_bytes).total_bytes();
-  return {
-      .parallel = model.job().spec.parallel(),
-      .shards_are_usual = !job.spec.parallel().has_weight_shards(),
-      .step_seconds = model.Project(std::vector(job.model.blocks, PriceBlock(model))).step_seconds,
-      .memory_bytes = bytes,
-      .fits = cluster.memory_bytes <= 0 || bytes <= UsableBytes(job, cluster.memory_bytes)};
+  return {.parallel = model.job().spec.parallel(),
+          .shards_are_usual = !job.spec.parallel().has_weight_shards(),
+          .step_seconds =
+              model.Project(std::vector(job.model.blocks, PriceBlock(model, cluster.device)))
+                  .step_seconds,
+          .memory_bytes = bytes,
+          .fits = cluster.memory_bytes <= 0 || bytes <= UsableBytes(job, cluster.memory_bytes)};
 }
 
 bool IsClearlyBetter(const MeshOption& option, const MeshOption& than) {
@@ -48,7 +51,7 @@ bool LeavesMeshOpen(const v1::JobSpec& spec) {
 }
 
 Cluster UsualCluster(const JobSize& job, int ranks_per_node, double memory_bytes) {
-  // About 50 GFLOP/s on a core, against 500 TFLOP/s.
+  // A CPU core does about 50 GFLOP/s, and an H100 about 500 TFLOP/s.
   const double factor = job.on_cpu() ? 1e4 : 1;
   const layout::Links links = DefaultLinks(job.spec.scheduling().device());
   return {ranks_per_node,
@@ -72,7 +75,8 @@ std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster
         continue;
       }
       options.push_back(Weigh(tried, cluster));
-      // Copies that each span nodes cross those links for their sums as well as for their shards.
+      // If each replica of the weights spans nodes, both FSDP and the sum over replicas cross the
+      // slow links. A single replica may then be faster.
       if (const int shards = options.back().parallel.weight_shards();
           options.back().shards_are_usual && shards > cluster.gpus_per_node &&
           shards < given.ranks) {

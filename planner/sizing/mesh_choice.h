@@ -1,4 +1,5 @@
-// Recommends how to group a job's ranks.
+// Recommends a job's mesh: how its ranks are divided into data-parallel and tensor-parallel groups,
+// and over how many of them FSDP shards the weights.
 
 #pragma once
 
@@ -10,29 +11,31 @@
 namespace dsv::planner {
 
 struct MeshOption {
-  // With `data_parallel`, `tensor_parallel` and `weight_shards` set.
+  // Its `data_parallel`, `tensor_parallel` and `weight_shards` are set.
   v1::ParallelSpec parallel;
-  bool shards_are_usual = false;  // The ranks would choose them by themselves.
+  // Whether the ranks would choose these weight shards by themselves.
+  bool shards_are_usual = false;
   double step_seconds = 0;
   double memory_bytes = 0;
   bool fits = false;
 };
 
-// Whether the job leaves the grouping to the planner: it names no group, pins no layout, and cannot
-// shrink.
+// Whether the job leaves its mesh to the planner. It does if it has several ranks, sets neither
+// `data_parallel` nor `tensor_parallel`, and pins no layout.
 bool LeavesMeshOpen(const v1::JobSpec& spec);
 
-// Before any link is measured. Steps are modelled on H100s, so for a job on CPUs the links are made
-// faster by as much as its compute is slower; the times then serve only to compare meshes.
+// Returns the cluster that is assumed before any link is measured. Steps are always modelled on
+// H100s. So for a job on CPUs, the links are made faster by the same factor as the compute, and the
+// resulting times serve only to compare meshes.
 Cluster UsualCluster(const JobSize& job, int ranks_per_node, double memory_bytes);
 
-// Every mesh that the job's batch, model and weight shards allow, with each head at the job's
-// density; best first. One that fits beats one that does not; then the faster wins, but a mesh with
-// more groups must be clearly faster.
+// Returns every mesh that the job's batch, model and weight shards allow, best first, with each
+// head at the job's mean density. A mesh that fits in memory beats one that does not. Otherwise the
+// faster wins, but a mesh with more groups must be clearly faster.
 std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster);
 
-// Gives `spec` the option's groups. Usual weight shards are left to the ranks, which know their
-// memory.
+// Sets the option's mesh in `spec`. If the weight shards are the usual ones, it leaves them to the
+// ranks, which know their real memory.
 void AdoptMesh(const MeshOption& option, v1::JobSpec& spec);
 
 }  // namespace dsv::planner

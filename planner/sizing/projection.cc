@@ -4,12 +4,12 @@
 #include <cmath>
 
 #include "attention/layout/search/search.h"
-#include "planner/sizing/h100.h"
 
 namespace dsv::planner {
 namespace {
 
-// Neighbouring groups choose similar keys: n groups select as many as n^0.6 independent ones would.
+// Neighbouring groups choose similar keys, so we assume that n groups select as many keys as n^0.6
+// independent groups would.
 constexpr double kUnionExponent = 0.6;
 
 std::vector<double> RankMemory(const JobSize& job, const Cluster& cluster,
@@ -29,13 +29,15 @@ std::vector<double> RankMemory(const JobSize& job, const Cluster& cluster,
 
 }  // namespace
 
-layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities) {
+layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities,
+                                      const Device& device) {
   const v1::SparsitySpec& spec = job.spec.sparsity();
   const double groups = std::ceil(static_cast<double>(job.tokens) / job.group_size());
   const double least = 1 / groups + (spec.tail() ? layout::kTailShare : 0);
-  const double dense_above = spec.has_dense_above()
-                                 ? spec.dense_above()
-                                 : H100Costs(job.model.head_dim).BreakEvenDensity(job.tokens);
+  const double dense_above =
+      spec.has_dense_above()
+          ? spec.dense_above()
+          : device.AttentionCosts(job.model.head_dim).BreakEvenDensity(job.tokens);
   layout::BlockLoad block;
   for (const double sparsity : sparsities) {
     const double density = std::max(1 - sparsity, least);

@@ -1,4 +1,4 @@
-// Compares layouts by their simulated step, for a cluster that need not exist.
+// Compares kinds of layout by simulating a step under each. `dsv plan` prints the result.
 
 #pragma once
 
@@ -10,21 +10,24 @@
 namespace dsv::planner {
 
 struct Projection {
-  // With the best layout found for dense heads.
+  // Dense attention, under the best layout that the search finds for it.
   StepProjection dense;
   StepProjection ulysses;
   StepProjection whole_head_hybrid;
   StepProjection planned;
+  // The planned layout of each block.
   std::vector<layout::BlockPlan> blocks;
-  // Under the planned layout, by rank of a context-parallel group.
+  // The memory of each rank of a context-parallel group, under the planned layout.
   std::vector<double> rank_memory_bytes;
 };
 
-// The heads of a block as a job would run them, from their sparsities in [0, 1]: no sparser than a
-// group's own tokens and the tail allow, and dense where that is faster. Key unions are estimated.
-layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities);
+// Returns a block's heads as the job would run them, given their sparsities in [0, 1]. A head
+// attends at least to each group's own tokens and the tail, and runs dense where that is faster.
+// The key unions are estimates.
+layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities,
+                                      const Device& device);
 
-// `blocks` has one entry for each of the model's.
+// `blocks` holds the heads of each of the model's blocks.
 Projection Project(const JobSize& job, const std::vector<layout::BlockLoad>& blocks,
                    const Cluster& cluster);
 

@@ -4,12 +4,11 @@
 #include <utility>
 
 #include "planner/live/layout_protos.h"
-#include "planner/sizing/h100.h"
 
 namespace dsv::planner {
 namespace {
 
-// Of a block's time; the backward pass recomputes the forward.
+// The forward pass's share of a block's time. The rest is recomputation and the backward pass.
 constexpr double kForwardShare = 0.27;
 
 JobSize WithWeightShards(JobSize job, const Cluster& cluster) {
@@ -26,9 +25,9 @@ layout::CostModel AttentionModel(const JobSize& job, const Cluster& cluster,
   for (int rank = 0; rank < job.group_ranks(); ++rank) {
     topology.ranks.push_back({.node = rank / cluster.gpus_per_node});
   }
-  layout::Workload workload = MakeWorkload(job, H100Costs(job.model.head_dim));
-  workload.kept_row_bytes = static_cast<double>(memory.kept_row_bytes);
-  return {workload, topology};
+  layout::AttentionShape shape = job.attention();
+  shape.kept_row_bytes = static_cast<double>(memory.kept_row_bytes);
+  return {{shape, cluster.device.AttentionCosts(shape.head_dim), FootprintOf(job)}, topology};
 }
 
 double LocalTokens(const JobSize& job) {
@@ -43,8 +42,9 @@ StepModel::StepModel(JobSize job, const Cluster& cluster)
       memory_(PlanMemory(job_, cluster.memory_bytes)),
       attention_(AttentionModel(job_, cluster, memory_)) {}
 
-// An all-gather or a reduce-scatter of `bytes` in all, among ranks that lie `stride` apart. A ring
-// leaves a node over the links of all its members there at once.
+// Adds the time of a ring all-gather or reduce-scatter of `bytes` in all, among `ranks` ranks whose
+// numbers are `stride` apart. A ring leaves a node through the links of all its members on that
+// node at once.
 void StepModel::AddRing(int ranks, int stride, double bytes, LinkSeconds& seconds) const {
   if (ranks == 1) return;
   const layout::Links& links = cluster_.links;
@@ -58,7 +58,8 @@ void StepModel::AddRing(int ranks, int stride, double bytes, LinkSeconds& second
   }
 }
 
-// Of one block, forward, recomputed and backward. No compute hides it.
+// The time of one block's tensor-parallel transfers, in the forward pass, recomputation and the
+// backward pass. No compute hides them.
 double StepModel::TensorParallelSeconds() const {
   const int ranks = job_.mesh().tensor_parallel;
   const double activation = LocalTokens(job_) * job_.model.width() * job_.element_bytes();
@@ -69,6 +70,7 @@ double StepModel::TensorParallelSeconds() const {
   return 3 * 2 * exchanges * std::max(seconds.intra_node, seconds.inter_node);
 }
 
+// The number of parameters in one block that are trained.
 double StepModel::TrainedInBlock() const {
   const int rank = job_.spec.lora().rank();
   if (rank == 0) return FamilyOf(job_.model).Profile(job_.model).block_parameters;
@@ -82,7 +84,7 @@ double StepModel::TrainedInBlock() const {
 StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) const {
   const MeshShape mesh = job_.mesh();
   const int split = mesh.tensor_parallel;
-  const double rest = H100RestOfBlockSeconds(job_.model, LocalTokens(job_));
+  const double rest = cluster_.device.RestOfBlockSeconds(job_.model, LocalTokens(job_));
   const double tensor = TensorParallelSeconds();
   const double weight_bytes = static_cast<double>(job_.element_bytes()) *
                               FamilyOf(job_.model).Profile(job_.model).block_parameters;
@@ -98,12 +100,14 @@ StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) 
   StepProjection step = {.attention = StepCost(blocks, passes)};
   for (int64_t index = 0; index < std::ssize(blocks); ++index) {
     const layout::BlockCost& block = blocks[index];
-    const double halves = 2.0 * job_.group_ranks();  // Each pass of each rank.
+    // Each rank makes a forward and a backward pass.
+    const double halves = 2.0 * job_.group_ranks();
     const LinkSeconds pass = {
         (block.bytes_sent - block.bytes_between_nodes) / halves /
             cluster_.links.intra_node_bytes_per_second,
         block.bytes_between_nodes / halves / cluster_.links.inter_node_bytes_per_second};
-    // Weights move behind the neighbouring block, in what time its own transfers leave the links.
+    // FSDP's transfers overlap the neighbouring block's compute, in the time that this block's own
+    // transfers leave the links free.
     const auto part = [&](double share, const LinkSeconds& weights) {
       return std::max({share * (block.seconds() + rest + tensor),
                        weights.intra_node + pass.intra_node + share * tensor,

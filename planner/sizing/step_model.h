@@ -1,5 +1,6 @@
-// A whole training step on H100s: attention as the cost model prices it, the rest of each block,
-// and the transfers of tensor parallelism and of the weights.
+// Predicts the time of a whole training step. It adds up attention as the cost model prices it, the
+// rest of each block, and the transfers of tensor parallelism and of FSDP (the sharded weights and
+// their gradients).
 
 #pragma once
 
@@ -7,42 +8,46 @@
 
 #include "attention/layout/cost_model.h"
 #include "dsv/v1/layout.pb.h"
+#include "planner/sizing/devices.h"
 #include "planner/sizing/memory_model.h"
 
 namespace dsv::planner {
 
-// A job's ranks fill its nodes in order.
+// A cluster of identical nodes. A job's ranks fill the nodes in order.
 struct Cluster {
   int gpus_per_node = 8;
   layout::Links links;
-  double memory_bytes = 0;
+  double memory_bytes = 0;  // Each GPU's.
+  Device device = Devices().front();
 };
 
 struct StepProjection {
   v1::LayoutCost attention;
-  // What the links add to the step's compute, for attention or for anything else.
+  // The exposed communication time of the whole step: the time of all transfers that compute does
+  // not hide.
   double communication_seconds = 0;
-  // Attention's time on the links, and the part of it that compute hides.
+  // The time of attention's transfers, and the part of it that compute hides.
   double attention_link_seconds = 0;
   double hidden_link_seconds = 0;
-  // That attention sends, over all ranks.
+  // The bytes that attention sends between nodes, over all ranks.
   double bytes_between_nodes = 0;
   double step_seconds = 0;
 };
 
 class StepModel {
  public:
-  // Weights are sharded as the job's ranks would choose, unless it says how.
+  // Unless the job sets `parallel.weight_shards`, the weights are sharded as its ranks would
+  // choose.
   StepModel(JobSize job, const Cluster& cluster);
 
   const JobSize& job() const { return job_; }
   const layout::CostModel& attention() const { return attention_; }
 
-  // `blocks` has one entry for each of the model's.
+  // `blocks` holds the cost of attention in each of the model's blocks.
   StepProjection Project(const std::vector<layout::BlockCost>& blocks) const;
 
  private:
-  // On each kind of link.
+  // The time spent on each kind of link.
   struct LinkSeconds {
     double intra_node = 0;
     double inter_node = 0;

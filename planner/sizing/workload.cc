@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "attention/layout/defaults.h"
-#include "planner/sizing/memory_model.h"
+#include "kernels/runs.h"
 
 namespace dsv::planner {
 namespace {
@@ -46,19 +46,20 @@ int JobSize::clips() const {
 
 int JobSize::passes() const { return DivideRoundingUp(ClipsPerGroup(spec), clips()); }
 
-layout::Workload MakeWorkload(const JobSize& job, const layout::Costs& costs) {
-  const v1::Selector selector = job.spec.sparsity().selector();
-  return {.tokens = job.tokens,
-          .group_size = job.group_size(),
-          .head_dim = static_cast<int>(job.model.head_dim),
-          .element_bytes = job.element_bytes(),
-          .clips = job.clips(),
+layout::AttentionShape JobSize::attention() const {
+  const v1::Selector selector = spec.sparsity().selector();
+  return {.blocks = static_cast<int>(model.blocks),
+          .heads = static_cast<int>(model.heads),
+          .head_dim = static_cast<int>(model.head_dim),
+          .element_bytes = element_bytes(),
+          .tokens = tokens,
+          .global_tokens = FamilyOf(model).Profile(model).global_tokens,
+          .clips = clips(),
+          .group_size = group_size(),
+          .groups_by_content = selector != v1::SELECTOR_WINDOW &&
+                               spec.sparsity().grouping() != v1::GROUPING_POSITION,
           .selection_channels = selector == v1::SELECTOR_WINDOW ? 0 : int{kernels::kFeatureRank},
-          .may_fetch_selectively = selector != v1::SELECTOR_FULL_RANK,
-          .takes_cells = selector != v1::SELECTOR_WINDOW &&
-                         job.spec.sparsity().grouping() != v1::GROUPING_POSITION,
-          .costs = costs,
-          .footprint = FootprintOf(job)};
+          .may_fetch_selectively = selector != v1::SELECTOR_FULL_RANK};
 }
 
 layout::Links DefaultLinks(v1::DeviceKind device) {

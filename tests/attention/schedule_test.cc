@@ -19,27 +19,26 @@ TEST(Schedule, HasTheRoundsThatTheCostModelPrices) {
   int most_rounds = 0;
   for (int trial = 0; trial < 200; ++trial) {
     const int ranks = 2 + static_cast<int>(random() % 11);
-    const layout::Workload workload = {.tokens = 2000 + static_cast<int64_t>(random() % 150'000),
-                                       .group_size = 256,
-                                       .head_dim = 128,
-                                       .element_bytes = 2,
-                                       .costs = {3e-12, 3.5e-12, 3e-14, 1e-9, 5e-9}};
+    const layout::AttentionShape shape = {.head_dim = 128,
+                                          .element_bytes = 2,
+                                          .tokens = 2000 + static_cast<int64_t>(random() % 150'000),
+                                          .group_size = 256};
     layout::Topology topology = {.links = layout::kGpuLinks};
     for (int rank = 0; rank < ranks; ++rank) topology.ranks.push_back({.node = rank / 4});
     layout::BlockLoad block;
     std::vector<int64_t> key_counts;
     for (size_t heads = 1 + random() % 30; heads > 0; --heads) {
       const auto percent = static_cast<int64_t>(random() % 8 * 5);
-      key_counts.push_back(percent == 0 ? sparsity::kDenseHead : percent * workload.tokens / 100);
+      key_counts.push_back(percent == 0 ? sparsity::kDenseHead : percent * shape.tokens / 100);
       block.push_back({percent == 0 ? 1 : percent / 100.0, percent == 0, {0.6, 0.4}});
     }
-    const layout::CostModel model(workload, topology);
+    const layout::CostModel model({shape, {3e-12, 3.5e-12, 3e-14, 1e-9, 5e-9}}, topology);
     const layout::BlockLayout items =
         (trial % 2 == 0 ? layout::BestLayout : layout::BestWholeHeadHybrid)(model, block).items;
 
-    const std::vector<int> rounds = layout::RoundsOf(workload, block, items, ranks);
+    const std::vector<int> rounds = layout::RoundsOf(shape, block, items, ranks);
     const Schedule schedule = MakeSchedule(
-        items, key_counts, {.ranks = ranks, .tokens = workload.tokens, .group_size = 256});
+        items, key_counts, {.ranks = ranks, .tokens = shape.tokens, .group_size = 256});
     ASSERT_EQ(std::ssize(schedule.rounds), std::ranges::max(rounds) + 1) << "trial " << trial;
     for (size_t i = 0; i < items.size(); ++i) {
       if (layout::ItemGroups(items[i], model.groups()).size() == 0) continue;

@@ -159,14 +159,10 @@ TEST(Traffic, SendsTheBytesThatTheCostModelCounts) {
       const at::Tensor bytes = at::tensor({report.bytes_sent, report.bytes_between_nodes});
       job.SumOnHost(bytes, at::kCPU);
 
+      layout::AttentionShape shape = attention.Shape();
+      shape.tokens = kWholeGroups.tokens();
       const layout::BlockCost cost =
-          layout::CostModel({.tokens = kWholeGroups.tokens(),
-                             .group_size = layout::kDenseGroupSize,
-                             .head_dim = static_cast<int>(options.head_dim),
-                             .element_bytes = 8,
-                             .kept_row_bytes = static_cast<double>(*options.kept_row_bytes)},
-                            topology)
-              .Price(layout::DenseBlock(kHeads), items);
+          layout::CostModel({shape}, topology).Price(layout::DenseBlock(kHeads), items);
       EXPECT_NEAR(bytes[0].item<double>(), cost.bytes_sent, 0.01) << "trial " << trial;
       EXPECT_NEAR(bytes[1].item<double>(), cost.bytes_between_nodes, 0.01) << "trial " << trial;
     }

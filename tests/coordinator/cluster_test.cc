@@ -27,6 +27,9 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::SizeIs;
 
+// The ranks report this number of blocks, which is not that of the spec's model.
+constexpr int kBlocks = 7;
+
 struct FakeStream : WorkerStream {
   void Send(v1::CoordinatorMessage message) override {
     if (message.has_start()) starts.push_back(message.start());
@@ -144,7 +147,14 @@ class ClusterTest : public ::testing::Test {
   }
   v1::RankReport Started() const {
     v1::RankReport report;
-    *report.mutable_event()->mutable_started()->mutable_model() = record().cpu_model();
+    const layout::AttentionShape shape = {.blocks = kBlocks,
+                                          .heads = 3,
+                                          .head_dim = 8,
+                                          .element_bytes = 4,
+                                          .tokens = 64,
+                                          .group_size = 32};
+    *report.mutable_event()->mutable_started()->mutable_attention() =
+        planner::ToProto(shape, job().placements_size(), 1);
     return report;
   }
   static v1::RankReport Step(int step) {
@@ -311,7 +321,7 @@ TEST_F(ClusterTest, ALayoutIsPushedAgainAfterARestartButNotToTheNextAttempt) {
   const Stream a = Attach(Hello("a", "1", 2));
   Submit(2);
   Report(a, Rank(1), Started());
-  for (int step = 1; step <= planner::kReplanEverySteps; ++step) Report(a, Rank(1), Step(step));
+  for (int step = 1; step <= layout::kReplanEverySteps; ++step) Report(a, Rank(1), Step(step));
   ASSERT_THAT(plans_, SizeIs(1));
   const planner::Decision decision{.layout = plans_[0].request.current};
   cluster_->RecordDecision(plans_[0], decision);
@@ -320,13 +330,31 @@ TEST_F(ClusterTest, ALayoutIsPushedAgainAfterARestartButNotToTheNextAttempt) {
   const Stream again = Attach(Hello("a", "1", 2), Rank(1));
   ASSERT_THAT(again->layouts, SizeIs(1));
   EXPECT_EQ(again->layouts[0].layout().version(), 1);
-  EXPECT_EQ(again->layouts[0].layout().blocks_size(), record().cpu_model().blocks());
+  EXPECT_EQ(again->layouts[0].layout().blocks_size(), kBlocks);
 
   Report(again, Rank(1), Exit(true));
   ASSERT_EQ(job().attempt(), 2);
   cluster_->RecordDecision(plans_[0], decision);
   Commit();
   EXPECT_THAT(again->layouts, SizeIs(1));
+}
+
+TEST_F(ClusterTest, NoLayoutIsPlannedIfItIsPinnedOrTheRanksReportNoShape) {
+  const Stream a = Attach(Hello("a", "1", 4));
+  for (const bool pinned : {true, false}) {
+    Candidate candidate = NewCandidate(folder_, 2, 2);
+    v1::ParallelSpec& parallel =
+        *candidate.record.mutable_job()->mutable_spec()->mutable_parallel();
+    if (pinned) parallel.set_layout(v1::LAYOUT_POLICY_ULYSSES);
+    job_id_ = cluster_->CreateJob(candidate, false)->job_id();
+    Commit();
+    v1::RankReport started = Started();
+    if (!pinned) started.mutable_event()->mutable_started()->clear_attention();
+    Report(a, Rank(1), started);
+    for (int step = 1; step <= layout::kReplanEverySteps; ++step) Report(a, Rank(1), Step(step));
+    EXPECT_EQ(job().state(), v1::JOB_STATE_RUNNING);
+  }
+  EXPECT_THAT(plans_, IsEmpty());
 }
 
 TEST_F(ClusterTest, JobsAtRestTakeTheirTurnsAndHearOfEveryChange) {

@@ -21,18 +21,17 @@ class SimulatedJob {
  public:
   SimulatedJob(const std::vector<double>& densities, int ranks, int data_parallel = 1)
       : true_slowdowns(ranks, 1), heads_(static_cast<int>(densities.size())) {
-    request.spec.mutable_parallel()->set_data_parallel(data_parallel);
-    request.spec.mutable_training()->set_batch_size(data_parallel);
-    request.spec.mutable_training()->set_micro_batch_size(1);
-    request.spec.mutable_scheduling()->set_device(v1::DEVICE_KIND_CPU);
-    v1::ModelSpec& model = *request.training.mutable_model();
-    model.set_blocks(kBlocks);
-    model.set_heads(heads_);
-    model.set_head_dim(32);
-    request.training.set_max_tokens(2048);
+    const layout::AttentionShape shape = {.blocks = kBlocks,
+                                          .heads = heads_,
+                                          .head_dim = 32,
+                                          .element_bytes = 4,
+                                          .tokens = 2048,
+                                          .group_size = 32,
+                                          .selection_channels = 16};
+    *request.training.mutable_attention() = ToProto(shape, ranks / data_parallel, 1);
     request.training.mutable_calibration()->set_dense_seconds_per_pair(8e-9);
     request.training.mutable_calibration()->set_sparse_seconds_per_pair(kPairSeconds);
-    request.ranks.resize(ranks);
+    request.hosts.resize(ranks);
     request.links = DefaultLinks(v1::DEVICE_KIND_CPU);
     request.current =
         InitialLayout(v1::LAYOUT_POLICY_PLANNED, {kBlocks, heads_, ranks / data_parallel});
@@ -44,6 +43,7 @@ class SimulatedJob {
     snapshot.set_step(step_);
     snapshot.set_stage(v1::STAGE_SPARSE);
     snapshot.set_group_size(32);
+    snapshot.set_groups_by_content(true);
     for (int block = 0; block < kBlocks; ++block) {
       v1::BlockSparsity& heads = *snapshot.add_blocks();
       for (const double density : densities) heads.add_heads()->set_density(density);
@@ -56,7 +56,7 @@ class SimulatedJob {
     for (int i = 0; i < steps; ++i) {
       Step();
       RecordMeasuredEffect(request.recent_steps, request.current);
-      if (step_ % kReplanEverySteps != 0) continue;
+      if (step_ % layout::kReplanEverySteps != 0) continue;
       const Decision decision = Plan(request).value();
       if (!decision.layout) continue;
       const LayoutShape shape = {kBlocks, heads_, request.current.ranks()};
@@ -107,7 +107,7 @@ class SimulatedJob {
     step.set_step_seconds(std::ranges::max(step.rank_attention_seconds()) + other_seconds +
                           (even ? 0 : hidden_seconds));
     request.recent_steps.push_back(step);
-    if (request.recent_steps.size() > kRecentSteps) {
+    if (request.recent_steps.size() > layout::kRecentSteps) {
       request.recent_steps.erase(request.recent_steps.begin());
     }
   }
@@ -127,7 +127,7 @@ TEST(PlannerTest, RebalancesUnevenHeadsOnceAndRecordsTheEffect) {
   EXPECT_EQ(job.request.current.version(), 1);
   EXPECT_THAT(job.request.current.blocks(0).reason(), HasSubstr("imbalance 1.65 to 1.0"));
   const v1::LayoutEffect& effect = job.effect();
-  EXPECT_EQ(effect.step(), kReplanEverySteps);
+  EXPECT_EQ(effect.step(), layout::kReplanEverySteps);
   EXPECT_NEAR(effect.predicted_before().imbalance(), 0.7 / 0.425, 1e-9);
   EXPECT_NEAR(effect.measured_before().imbalance(), 0.7 / 0.425, 1e-9);
   EXPECT_NEAR(effect.measured_after().rank_seconds(0), effect.predicted_after().rank_seconds(0),
@@ -182,13 +182,30 @@ TEST(PlannerTest, KeepsALayoutThatIsNearlyTheBest) {
   EXPECT_THAT(decision.reason, HasSubstr("would gain"));
 }
 
-TEST(PlannerTest, LeavesPinnedLayoutsAndLoneRanksAlone) {
-  for (const auto policy : {v1::LAYOUT_POLICY_ULYSSES, v1::LAYOUT_POLICY_ALL_GATHER}) {
-    SimulatedJob job(kUneven, 2);
-    job.request.spec.mutable_parallel()->set_layout(policy);
-    EXPECT_EQ(job.Run(20), 0);
-  }
+TEST(PlannerTest, LeavesLoneRanksAlone) {
   EXPECT_EQ(SimulatedJob(kUneven, 2, /*data_parallel=*/2).Run(20), 0);
+}
+
+TEST(PlannerTest, PricesTheSnapshotsClipAndItsGlobalTokens) {
+  SimulatedJob job(kUneven, 2);
+  job.request.snapshot->set_tokens(1024);
+  job.request.snapshot->set_global_tokens(64);
+  const double sparse_pairs = 1024 * ((0.4 + 0.3) * 1024 + 2 * 64);
+  const double dense_pairs = 2 * 64 * (1024 + 64);
+  EXPECT_NEAR(Plan(job.request)->layout.value().effect().predicted_before().rank_seconds(0),
+              2 * (sparse_pairs * 15e-9 + dense_pairs * 8e-9), 1e-12);
+}
+
+TEST(PlannerTest, StaysWithinTheMemoryThatTheRanksHaveToSpare) {
+  const auto most_items_on_a_rank = [](int64_t spare_bytes) {
+    SimulatedJob job({0.9, 0.3, 0.05, 0.05}, 2);
+    job.request.training.mutable_attention()->set_spare_bytes(spare_bytes);
+    const layout::BlockLayout items = FromProto(Plan(job.request)->layout.value())[0];
+    const auto on_first = std::ranges::count(items, 0, &layout::WorkItem::rank);
+    return std::max(on_first, std::ssize(items) - on_first);
+  };
+  EXPECT_GT(most_items_on_a_rank(1 << 30), 2);
+  EXPECT_EQ(most_items_on_a_rank(0), 2);
 }
 
 TEST(PlannerTest, SplitsDenseHeadsThatTheRanksDoNotDivide) {
@@ -281,7 +298,7 @@ TEST(PlannerTest, RefusesImpossibleRequests) {
               HasSubstr("group_size is 0"));
   EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.training.clear_calibration(); }),
               HasSubstr("dense_seconds_per_pair is 0"));
-  EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.ranks.resize(3); }), HasSubstr("for 2 ranks"));
+  EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.hosts.resize(3); }), HasSubstr("ranks is 2"));
   EXPECT_THAT(ErrorAfter([](PlanRequest& r) { r.links = {}; }), HasSubstr("speed"));
 }
 

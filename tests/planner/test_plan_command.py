@@ -95,6 +95,33 @@ def test_a_clip_too_long_for_one_gpu_is_shared_whatever_the_batch():
     assert not all(option["fits"] for option in result["meshes"])
 
 
+def test_a_plan_says_that_its_density_is_assumed_until_it_is_given_one(tmp_path):
+    job = ("wan-1.3b", 32760, 1, "--set=sparsity.tolerance=0.01")
+
+    def text(*options):
+        return run("--model", job[0], "--tokens", job[1], "--gpus", *job[2:], *options).stdout
+
+    assumed, measured = mesh_for(*job), mesh_for(*job, "--density", 0.5)
+    assert (assumed["density"], assumed["density_assumed"]) == (0.125, True)
+    assert (measured["density"], measured["density_assumed"]) == (0.5, False)
+    assert measured["step_seconds"] > 1.3 * assumed["step_seconds"]
+    assert "0.125, ASSUMED" in text()
+    assert "0.5, from --density" in text("--density", 0.5)
+
+    heads = [{"density": density, "sparsity": 0.99} for density in (0.25, 0.75) * 6]
+    file = tmp_path / "of-a-job.json"
+    file.write_text(json.dumps({"snapshot": {"blocks": [{"heads": heads}] * 30}}))
+    of_job = mesh_for(*job, "--sparsity", file)
+    assert of_job["density"] == pytest.approx(0.5)
+    assert of_job["step_seconds"] == pytest.approx(measured["step_seconds"])
+
+
+def test_a_lora_and_a_larger_gpu_each_let_a_large_model_fit():
+    assert not mesh_for("wan-14b", 32760, 2)["fits"]
+    assert mesh_for("wan-14b", 32760, 2, "--set=lora.rank=32")["fits"]
+    assert mesh_for("wan-14b", 32760, 2, "--gpu-type", "h200")["fits"]
+
+
 def test_rows_are_kept_only_where_there_is_room():
     roomy, tight = (mesh_for("wan-14b", 75600, 32, "--memory-gib", gib) for gib in (78, 18))
     assert [roomy["blocks"][0]["keeps_rows"], tight["blocks"][0]["keeps_rows"]] == [True, False]
@@ -135,6 +162,10 @@ def test_text_names_every_comparison_at_any_size(tokens, gpus):
         ("[[0.9", [], "not valid JSON"),
         ("[[0.9]]", ["--model", "wan-1.3b"], "30 blocks, or 1, of 12"),
         ("[[0.9]]", ["--model", "huge"], "wan-14b"),
+        ("[[0.9]]", ["--gpu-type", "a100"], "allowed: H100, H200"),
+        ("[[0.9]]", ["--density", "0.2"], "both given"),
+        ("[[0.9]]", ["--density", "20"], "--density is 20"),
+        ('{"snapshot": {"blocks": [{"heads": [{}]}]}}', [], "density"),
         ("[[0.9]]", ["--gpus-per-node", "0"], "--gpus-per-node is 0"),
         ("[[0.9]]", ["--inter-node-gbps", "nan"], "--inter-node-gbps"),
         ("[[0.9]]", ["--set", "parallel.data_parallel=3"], "data_parallel"),

@@ -203,6 +203,16 @@ class FakeTrainer {
     started.set_resumed_step(step_);
     *started.mutable_model() = job_.spec().model();
     started.set_max_tokens(kTokens);
+    v1::AttentionShape& shape = *started.mutable_attention();
+    shape.set_blocks(started.model().blocks());
+    shape.set_heads(started.model().heads());
+    shape.set_head_dim(started.model().head_dim());
+    shape.set_element_bytes(4);
+    shape.set_max_tokens(kTokens);
+    shape.set_clips(1);
+    shape.set_passes(1);
+    shape.set_group_size(64);
+    shape.set_ranks(job_.ranks() / std::max(1, job_.spec().parallel().data_parallel()));
     v1::Calibration& costs = *started.mutable_calibration();
     costs.set_device_name(absl::StrCat("measured in attempt ", job_.attempt()));
     costs.set_dense_seconds_per_pair(1e-8);

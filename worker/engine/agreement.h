@@ -6,8 +6,9 @@
 
 namespace dsv::trainer {
 
-// Runs `work`, which must not communicate. If it throws on any rank, every rank throws JobError
-// with the message of the first that failed, so that all take the same way afterwards.
+// Runs `work`, which must not communicate, on every rank. If it throws on any rank, all ranks throw
+// JobError with the message of the lowest rank that failed. So no rank is left waiting in a
+// collective.
 void RunOnAllOrNone(const attention::ProcessGroup& ranks, const std::function<void()>& work);
 
 }  // namespace dsv::trainer

@@ -11,45 +11,27 @@
 namespace dsv::trainer {
 namespace {
 
-sparsity::Settings SettingsOf(const v1::SparsitySpec& spec) {
-  sparsity::Settings settings;
-  for (const JobKey& key : JobKey::AllLeaves()) {
-    if (key.field()->containing_type() != v1::SparsitySpec::descriptor()) continue;
-    for (const std::string& value : key.Values(spec)) settings[key.field()->name()] = value;
-  }
-  return settings;
-}
-
-attention::SelfAttentionOptions LibraryOptions(const JobAttentionOptions& job) {
-  attention::SelfAttentionOptions options = {.blocks = job.blocks,
-                                             .heads = job.heads,
-                                             .head_dim = job.head_dim,
-                                             .device = job.device,
-                                             .dtype = job.dtype,
-                                             .seed = job.seed,
-                                             .steps = job.steps,
-                                             .max_tokens = job.max_tokens,
-                                             .measures_links = job.measures_links,
-                                             .nodes = job.nodes,
-                                             .kept_row_bytes = job.kept_row_bytes};
-  if (job.sparsity) options.sparsity = SettingsOf(*job.sparsity);
-  if (job.calibration) {
-    options.calibration = {planner::FromProto(*job.calibration), job.calibration->dense_above()};
-  }
+attention::SelfAttentionOptions Calibrated(attention::SelfAttentionOptions options,
+                                           const std::optional<v1::Calibration>& calibration) {
+  if (calibration)
+    options.calibration = {planner::FromProto(*calibration), calibration->dense_above()};
   return options;
 }
 
-planner::LayoutShape ShapeOf(const JobAttentionOptions& options, int context_ranks) {
-  return {static_cast<int>(options.blocks), static_cast<int>(options.heads), context_ranks};
+planner::LayoutShape LayoutShapeOf(const layout::AttentionShape& shape, int context_ranks) {
+  return {shape.blocks, shape.heads, context_ranks};
 }
 
 v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller,
+                                  const layout::AttentionShape& shape,
                                   const std::vector<double>& band_shares) {
   v1::SparsitySnapshot snapshot;
   snapshot.set_step(controller.step());
   snapshot.set_stage(controller.sparse() ? v1::STAGE_SPARSE : v1::STAGE_DENSE);
-  snapshot.set_tokens(controller.TypicalTokens());
-  snapshot.set_group_size(static_cast<int32_t>(controller.group_size()));
+  snapshot.set_tokens(shape.tokens);
+  snapshot.set_global_tokens(shape.global_tokens);
+  snapshot.set_group_size(shape.group_size);
+  snapshot.set_groups_by_content(shape.groups_by_content);
   int64_t index = 0;
   for (const sparsity::HeadSummary& summary : controller.Summary(band_shares)) {
     if (index++ % controller.options().heads == 0) snapshot.add_blocks();
@@ -63,7 +45,7 @@ v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller,
   }
   if (band_shares.empty()) return snapshot;
   snapshot.mutable_band_shares()->Assign(band_shares.begin(), band_shares.end());
-  const std::vector<layout::BlockLoad> loads = attention::LoadsOf(controller);
+  const std::vector<layout::BlockLoad> loads = attention::LoadsOf(controller, band_shares).blocks;
   for (int block = 0; block < snapshot.blocks_size(); ++block) {
     for (int head = 0; head < std::ssize(loads[block]); ++head) {
       const std::vector<double>& densities = loads[block][head].band_densities;
@@ -76,19 +58,32 @@ v1::SparsitySnapshot TakeSnapshot(const sparsity::Controller& controller,
 
 }  // namespace
 
-JobAttention::JobAttention(const JobAttentionOptions& options, const attention::ProcessGroup& job,
+sparsity::Settings SettingsOf(const v1::SparsitySpec& spec) {
+  sparsity::Settings settings;
+  for (const JobKey& key : JobKey::AllLeaves()) {
+    if (key.field()->containing_type() != v1::SparsitySpec::descriptor()) continue;
+    for (const std::string& value : key.Values(spec)) settings[key.field()->name()] = value;
+  }
+  return settings;
+}
+
+JobAttention::JobAttention(const attention::SelfAttentionOptions& options,
+                           v1::LayoutPolicy layout_policy,
+                           const std::optional<v1::Calibration>& calibration,
+                           const attention::ProcessGroup& job,
                            const attention::ProcessGroup& context)
-    : SelfAttention(LibraryOptions(options), job, context),
-      options_(options),
+    : SelfAttention(Calibrated(options, calibration), job, context),
+      calibrated_device_(calibration ? calibration->device_name()
+                                     : sparsity::DeviceName(options.device)),
       context_ranks_(context.size()) {
   SelfAttention::SetLayout(planner::FromProto(
-      planner::InitialLayout(options.layout_policy, ShapeOf(options, context_ranks_))));
+      planner::InitialLayout(layout_policy, LayoutShapeOf(Shape(), context_ranks_))));
 }
 
 AttentionReport JobAttention::EndJobStep() {
   AttentionReport report = {EndStep()};
   if (report.sparse) report.stage = v1::STAGE_SPARSE;
-  if (report.heads_changed) report.snapshot = TakeSnapshot(*controller(), BandShares());
+  if (report.heads_changed) report.snapshot = TakeSnapshot(*controller(), Shape(), BandShares());
   return report;
 }
 
@@ -97,7 +92,7 @@ absl::Status JobAttention::SetLayout(const v1::Layout& message) {
     return absl::FailedPreconditionError(
         c10::str("layout ", message.version(), " is stale: the job runs on ", layout_version_));
   }
-  absl::Status status = planner::ValidateLayout(message, ShapeOf(options_, context_ranks_));
+  absl::Status status = planner::ValidateLayout(message, LayoutShapeOf(Shape(), context_ranks_));
   if (!status.ok()) return status;
   SelfAttention::SetLayout(planner::FromProto(message));
   layout_version_ = message.version();
@@ -107,8 +102,7 @@ absl::Status JobAttention::SetLayout(const v1::Layout& message) {
 v1::Calibration JobAttention::CalibrationMessage() const {
   v1::Calibration message = planner::ToProto(calibration().costs);
   message.set_dense_above(calibration().dense_above);
-  message.set_device_name(options_.calibration ? options_.calibration->device_name()
-                                               : sparsity::DeviceName(options_.device));
+  message.set_device_name(calibrated_device_);
   return message;
 }
 

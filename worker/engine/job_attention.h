@@ -1,10 +1,11 @@
-// DSV's self-attention in a job's terms: its spec goes in, and its messages come out.
+// Adapts the library's self-attention to a job. It takes and returns the service's protobuf
+// messages.
 
 #pragma once
 
 #include <cstdint>
 #include <optional>
-#include <vector>
+#include <string>
 
 #include "absl/status/status.h"
 #include "attention/self_attention.h"
@@ -14,49 +15,34 @@
 
 namespace dsv::trainer {
 
-struct JobAttentionOptions {
-  int64_t blocks = 0;
-  int64_t heads = 0;
-  int64_t head_dim = 0;
-  at::Device device = at::kCPU;
-  at::ScalarType dtype = at::kFloat;  // Of queries, keys and values.
-  // Absent: attention is always dense, and nothing is profiled.
-  std::optional<v1::SparsitySpec> sparsity;
-  // The layout of version 0.
-  v1::LayoutPolicy layout_policy = v1::LAYOUT_POLICY_PLANNED;
-  uint64_t seed = 0;
-  int64_t steps = 0;       // The job's length.
-  int64_t max_tokens = 0;  // In the largest clip.
-  // What the job's first attempt used. Absent: rank 0 measures it, or reads its cache.
-  std::optional<v1::Calibration> calibration;
-  // As in SelfAttentionOptions.
-  bool measures_links = false;
-  std::vector<int> nodes;
-  int64_t kept_row_bytes = 0;
-};
+// Converts the job's `sparsity` keys into the settings that the library takes.
+sparsity::Settings SettingsOf(const v1::SparsitySpec& spec);
 
 struct AttentionReport : attention::StepReport {
-  v1::Stage stage = v1::STAGE_DENSE;             // That the step ran in.
+  v1::Stage stage = v1::STAGE_DENSE;             // The stage that the step ran in.
   std::optional<v1::SparsitySnapshot> snapshot;  // Set if the heads changed.
 };
 
-// Adds what a job reports and is told, in the service's messages.
 class JobAttention : public attention::SelfAttention {
  public:
-  // `job` is every rank, and `context` the ranks that share this rank's clips.
-  JobAttention(const JobAttentionOptions& options, const attention::ProcessGroup& job,
-               const attention::ProcessGroup& context);
+  // `layout_policy` decides the first layout. `calibration` is the one that the job's first attempt
+  // used; without it, rank 0 measures the device or reads its cache. `job` is the group of all
+  // ranks, and `context` is the ranks that share this rank's clips.
+  JobAttention(const attention::SelfAttentionOptions& options, v1::LayoutPolicy layout_policy,
+               const std::optional<v1::Calibration>& calibration,
+               const attention::ProcessGroup& job, const attention::ProcessGroup& context);
 
+  // Calls EndStep, and adds the messages that the job reports.
   AttentionReport EndJobStep();
 
-  // Between steps. Refuses a stale or invalid layout, and keeps the last one.
+  // Call this between steps. It refuses a stale or invalid layout, and then keeps the current one.
   absl::Status SetLayout(const v1::Layout& message);
   int64_t layout_version() const { return layout_version_; }
 
   v1::Calibration CalibrationMessage() const;
 
  private:
-  JobAttentionOptions options_;
+  std::string calibrated_device_;
   int context_ranks_;
   int64_t layout_version_ = 0;
 };

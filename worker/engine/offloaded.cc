@@ -9,10 +9,11 @@
 namespace dsv::trainer {
 namespace {
 
-// The pinned allocator rounds sizes up to powers of two, which would waste up to half.
+// Tensors are copied in pieces of this size. The pinned allocator rounds sizes up to powers of two,
+// so whole tensors would waste up to half of the memory.
 constexpr int64_t kPieceBytes = 32 << 20;
 
-// Views that together cover dense `tensors`.
+// Returns views that together cover `tensors`, which must have no gaps in memory.
 std::vector<at::Tensor> Pieces(const std::vector<at::Tensor>& tensors) {
   std::vector<at::Tensor> pieces;
   for (const at::Tensor& tensor : tensors) {
@@ -66,7 +67,7 @@ void Offloaded::StartCopy(const std::vector<at::Tensor>& to, const std::vector<a
   if (device_.is_cpu()) return copy();
 
   const c10::impl::VirtualGuardImpl streams(device_.type());
-  // From another pool than NCCL's stream, which the copies must not hold up.
+  // This is a different pool from that of NCCL's stream, so the copies do not delay collectives.
   const c10::Stream beside = streams.getStreamFromGlobalPool(device_, /*isHighPriority=*/false);
   c10::Event ready(device_.type());
   ready.record(streams.getStream(device_));

@@ -1,4 +1,5 @@
-// Tensors that wait in host memory until they are needed: saved activations, frozen weights.
+// Offloads tensors, such as saved activations or frozen weights, to host memory until they are
+// needed.
 
 #pragma once
 
@@ -11,17 +12,18 @@
 
 namespace dsv::trainer {
 
-// Copies run beside the computing stream, and the host never waits. Call the methods in order, from
-// that stream; each of the pairs is best a block's work apart.
+// Copies run on a side stream, and the host never waits for them. Call the methods in the order in
+// which they are declared, from the compute stream. To hide the copies, leave about one block's
+// work between the constructor and Release, and between Prefetch and Take.
 class Offloaded {
  public:
-  // Starts copying out. The tensors are on one device.
+  // Starts copying the tensors to the host. They must all be on one device.
   explicit Offloaded(std::vector<at::Tensor> tensors);
-  // Lets go of the device's memory.
+  // Frees the device's copy.
   void Release();
 
-  // Starts copying back, if Release was called. The host keeps its copy, so these two may be
-  // repeated.
+  // Prefetch starts copying the tensors back to the device, unless they are still there, and Take
+  // returns them. The host keeps its copy, so this pair of calls may be repeated.
   void Prefetch();
   std::vector<at::Tensor> Take();
 

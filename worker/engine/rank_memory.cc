@@ -14,6 +14,7 @@
 namespace dsv::trainer {
 namespace {
 
+constexpr double kMiB = 1 << 20;
 constexpr double kGiB = 1 << 30;
 // What a CPU rank's activations may take. The machine's memory is shared, so it is modest.
 constexpr double kCpuAllowance = 2 * kGiB;
@@ -55,6 +56,10 @@ RankMemory::RankMemory(planner::JobSize job, const Mesh& mesh) : job_(std::move(
   const c10::Device device = mesh.device;
   const bool limited = job_.spec.training().has_memory_limit_gib();
   memory_bytes_ = MeasureAllowance(device, job_);
+  const double spare_bytes = planner::AttentionAllowance(job_, memory_bytes_) -
+                             planner::EstimateMemory(job_, memory_bytes_).attention_bytes;
+  layout_spare_bytes_ = kMiB * Agree(static_cast<int64_t>(std::max(0.0, spare_bytes) / kMiB),
+                                     attention::Reduction::kMin, mesh);
   job_.spec.mutable_parallel()->set_accumulate_blocks(
       Agree(planner::PlanMemory(job_, memory_bytes_).accumulated_blocks, attention::Reduction::kMin,
             mesh));

@@ -31,10 +31,16 @@ class RankMemory {
   // What another process can take of a GPU while the job trains.
   double SpareBytes() const;
 
+  const planner::JobSize& job() const { return job_; }
+  // How much more memory than the starting layout another layout may take, on the rank that has the
+  // least room.
+  double layout_spare_bytes() const { return layout_spare_bytes_; }
+
  private:
   planner::JobSize job_;
   double memory_bytes_ = 0;
   planner::MemoryPlan plan_;
+  double layout_spare_bytes_ = 0;
 };
 
 // The job's, or else the fewest that every rank has room for. Every rank calls it.

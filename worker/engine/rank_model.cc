@@ -33,15 +33,18 @@ Trained TrainedPart(const ExpertSpec& expert, const RankModelOptions& options) {
   return options.job.lora().rank() > 0 ? Trained::kAdapters : Trained::kAll;
 }
 
-// An expert's stages go by its own steps, which are about its share of the job's.
+// An expert counts only its own steps when it moves between the dense and sparse stages. Its share
+// of the job's steps is about its share of the noise levels.
 int64_t StepsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
   if (TrainedExperts(job.model()) == 1) return job.steps();
   const auto [least, most] = LevelsOf(expert, job);
   return std::max<int64_t>(1, std::llround((most - least) * job.steps()));
 }
 
-JobAttentionOptions AttentionOptions(const ExpertSpec& expert, const RankModelOptions& options,
-                                     const at::TensorOptions& compute, const Mesh& mesh) {
+attention::SelfAttentionOptions AttentionOptions(const ExpertSpec& expert,
+                                                 const RankModelOptions& options,
+                                                 const at::TensorOptions& compute,
+                                                 const Mesh& mesh) {
   const v1::JobSpec& job = options.job;
   const bool sparse = job.attention() == v1::ATTENTION_DSV && expert.learns;
   return {.blocks = options.shape.blocks,
@@ -49,12 +52,10 @@ JobAttentionOptions AttentionOptions(const ExpertSpec& expert, const RankModelOp
           .head_dim = options.shape.head_dim,
           .device = compute.device(),
           .dtype = compute.dtype().toScalarType(),
-          .sparsity = sparse ? std::optional(job.sparsity()) : std::nullopt,
-          .layout_policy = job.parallel().layout(),
+          .sparsity = sparse ? std::optional(SettingsOf(job.sparsity())) : std::nullopt,
           .seed = static_cast<uint64_t>(job.seed()),
           .steps = StepsOf(expert, job),
           .max_tokens = options.max_tokens,
-          .calibration = options.calibration,
           .measures_links = options.measures_links && expert.learns,
           .nodes = mesh.ContextNodes(),
           .kept_row_bytes = options.kept_row_bytes};
@@ -76,7 +77,8 @@ Expert::Expert(ExpertSpec which, const RankModelOptions& options, const at::Tens
                .first_streamed_block = options.shape.blocks - options.streamed_blocks,
                .accumulated_blocks = options.accumulated_blocks},
               compute, mesh),
-      attention(AttentionOptions(spec, options, compute, mesh), mesh.job, mesh.context),
+      attention(AttentionOptions(spec, options, compute, mesh), options.job.parallel().layout(),
+                options.calibration, mesh.job, mesh.context),
       runner(*model, weights, attention, mesh, compute, options.on_block) {}
 
 RankModel::RankModel(RankModelOptions options, const Mesh& mesh)
@@ -105,6 +107,17 @@ Expert& RankModel::ExpertFor(double sigma) {
   return sigma >= experts_.front().spec.least_sigma ? experts_.front() : experts_.back();
 }
 
+v1::AttentionShape RankModel::AttentionMessage(const RankMemory& memory) const {
+  const layout::AttentionShape expected = memory.job().attention();
+  layout::AttentionShape shape = learners_[0]->attention.Shape();
+  shape.blocks *= static_cast<int>(learners_.size());
+  // No step has run yet, so attention has not seen these for itself.
+  shape.clips = expected.clips;
+  shape.global_tokens = expected.global_tokens;
+  shape.spare_bytes = memory.layout_spare_bytes();
+  return planner::ToProto(shape, context_ranks_, memory.job().passes());
+}
+
 absl::Status RankModel::SetLayout(const v1::Layout& layout) {
   if (learners_.size() == 1) return learners_[0]->attention.SetLayout(layout);
   const int blocks = static_cast<int>(shape().blocks);
@@ -123,7 +136,8 @@ absl::Status RankModel::SetLayout(const v1::Layout& layout) {
 v1::SparsitySnapshot RankModel::JoinSnapshot(size_t learner, v1::SparsitySnapshot snapshot) {
   snapshots_[learner] = snapshot;
   snapshot.clear_blocks();
-  // Each expert has its own noise levels, and the planner takes one set of shares.
+  // The planner takes one set of band shares, which cannot describe two experts with different
+  // noise levels.
   if (learners_.size() > 1) snapshot.clear_band_shares();
   v1::BlockSparsity unprofiled;
   for (int64_t index = 0; index < shape().heads; ++index) {

@@ -17,6 +17,7 @@
 #include "models/presets.h"
 #include "worker/engine/job_attention.h"
 #include "worker/engine/mesh.h"
+#include "worker/engine/rank_memory.h"
 #include "worker/engine/runner.h"
 #include "worker/engine/tensor_ranks.h"
 #include "worker/engine/weights/sharded_weights.h"
@@ -24,19 +25,23 @@
 namespace dsv::trainer {
 
 struct RankModelOptions {
-  v1::JobSpec job;  // With its model resolved.
+  v1::JobSpec job;  // Every size of its model must be set.
   ModelShape shape;
   int64_t max_tokens = 0;
   std::optional<v1::Calibration> calibration;
   bool training = true;
+  // planner::MemoryPlan explains these three.
   int64_t streamed_blocks = 0;
   int64_t accumulated_blocks = 0;
   int64_t kept_row_bytes = 0;
-  bool measures_links = false;  // The first learner's attention then has the figures.
+  // Whether the first trained expert's attention times the links as it starts.
+  bool measures_links = false;
+  // This is called for each block that runs, so that the rank can report progress.
   std::function<void()> on_block = [] {};
 };
 
-// One transformer, with its own weights, sparsity state and layout. Load its weights before use.
+// One transformer, with its own weights, sparsity state and layout. Most models have one; Wan 2.2
+// has one for high noise levels and one for low. Load its weights before use.
 struct Expert {
   Expert(ExpertSpec which, const RankModelOptions& options, const at::TensorOptions& compute,
          const Mesh& mesh);
@@ -49,21 +54,25 @@ struct Expert {
   Runner runner;
 };
 
-// To the coordinator, the experts that learn are one model with the blocks of each in turn.
+// The experts that are trained are called learners. The coordinator sees them as one model, which
+// has the blocks of each learner in turn.
 class RankModel {
  public:
   RankModel(RankModelOptions options, const Mesh& mesh);
 
   const at::TensorOptions& compute() const { return compute_; }
   const ModelShape& shape() const { return learners_[0]->model->shape(); }
-  // One that does not learn is there only if the job samples.
+  // An expert that is not trained is loaded only if the job draws samples.
   std::deque<Expert>& experts() { return experts_; }
   const std::vector<Expert*>& learners() const { return learners_; }
   Expert& ExpertFor(double sigma);
 
-  // Between steps. Refuses a stale or invalid layout, and keeps the last one.
+  // Describes the model's self-attention to the coordinator, which plans layouts from it.
+  v1::AttentionShape AttentionMessage(const RankMemory& memory) const;
+
+  // Call this between steps. It refuses a stale or invalid layout, and then keeps the current one.
   absl::Status SetLayout(const v1::Layout& layout);
-  // Takes a learner's new snapshot, and gives that of them all.
+  // Stores one learner's new snapshot, and returns a snapshot that covers all learners.
   v1::SparsitySnapshot JoinSnapshot(size_t learner, v1::SparsitySnapshot snapshot);
 
  private:
@@ -76,13 +85,13 @@ class RankModel {
 
 model::LoraOptions LoraOf(const v1::JobSpec& job, const ModelShape& shape);
 
-// Whether the trained weights will be run with ordinary attention, as validation and samples then
-// are.
+// Whether the trained weights are meant to be run with dense attention. If so, validation and
+// samples use dense attention too.
 inline bool RunsDenseAfterTraining(const v1::JobSpec& job) {
   return job.sparsity().inference() != v1::INFERENCE_SPARSE;
 }
 
-// The noise levels, before `training.timestep_shift`, that fall to an expert.
+// The range of noise levels that an expert handles, before `training.timestep_shift` is applied.
 struct LevelRange {
   double least = 0;
   double most = 1;

@@ -21,7 +21,8 @@ using attention::Backends;
 using attention::ProcessGroup;
 
 void Disconnect(const Backends* backends) {
-  // An orderly end waits for collectives that a failed peer would never finish.
+  // After an error we abort, because an orderly shutdown would wait for collectives that a failed
+  // peer never finishes.
   if (backends->gpu && std::uncaught_exceptions() > 0) {
     backends->gpu->abort();
   } else if (backends->gpu) {
@@ -73,7 +74,7 @@ ProcessGroup Rendezvous::Split(int color) {
   const int rank = members.narrow(0, 0, all_.rank()).sum().item<int>();
   ProcessGroup part;
   if (ranks > 1) part = attention::ReportingPeers([&] { return Connect(name, rank, ranks); });
-  all_.Barrier();  // The store must outlast every part's rendezvous.
+  all_.Barrier();  // Rank 0 must keep the store up until every group has connected.
   return part;
 }
 

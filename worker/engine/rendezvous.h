@@ -15,20 +15,21 @@ namespace dsv::trainer {
 struct RendezvousOptions {
   int rank = 0;
   int ranks = 1;
-  // Where rank 0 serves the store.
+  // The address of the c10d TCPStore that rank 0 serves.
   std::string store_host = "127.0.0.1";
   int store_port = 0;
-  // For rank 0: a socket that already listens on that port, which the store takes over.
+  // Rank 0 may pass a socket that already listens on that port. The store takes it over.
   std::optional<int> store_fd;
   // The address on which peers reach this rank.
   std::string address = "127.0.0.1";
   at::Device device = at::kCPU;
-  // For joining, and for each collective.
+  // The time limit for joining, and for each collective.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
 };
 
-// Its groups outlive it. Their CPU tensors go through Gloo and their GPU tensors through NCCL, on
-// its own stream, so a GPU job can agree on host values without waiting for its device.
+// The process groups remain usable after the Rendezvous is destroyed. They send CPU tensors through
+// Gloo and GPU tensors through NCCL, so the ranks of a GPU job can agree on host values without
+// waiting for their devices.
 class Rendezvous {
  public:
   // Returns once every rank has joined.
@@ -37,8 +38,8 @@ class Rendezvous {
 
   const attention::ProcessGroup& all() const { return all_; }
 
-  // The ranks that pass the same `color`, in their order, with a communicator of their own even if
-  // they are all of them. Every rank must call it.
+  // Returns the group of the ranks that pass the same `color`, in rank order. The group gets its
+  // own communicator, even if it includes every rank. Every rank must call this.
   attention::ProcessGroup Split(int color);
 
  private:

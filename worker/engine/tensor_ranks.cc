@@ -7,8 +7,9 @@
 namespace dsv::trainer {
 namespace {
 
-// These two go between a tensor and its parts along `axis`, stacked in front. Neither copies if
-// the axes before that one have one element, as with the tokens of a single clip.
+// Stacked cuts a tensor into equal parts along `axis` and stacks them in a new first dimension, and
+// Joined undoes that. Neither copies if all axes before `axis` have size 1, as with the tokens of a
+// single clip.
 at::Tensor Stacked(const at::Tensor& x, int64_t axis, int64_t parts) {
   return x.unflatten(axis, {parts, x.size(axis) / parts}).movedim(axis, 0).contiguous();
 }

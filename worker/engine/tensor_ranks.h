@@ -7,7 +7,8 @@
 
 namespace dsv::trainer {
 
-// A tensor-parallel group over a process group. Each call waits as attention::Pending does.
+// Runs the collectives of tensor parallelism on a process group. Each call blocks the thread for
+// CPU tensors, and only the current stream for GPU tensors.
 class TensorRanks : public model::TensorGroup {
  public:
   explicit TensorRanks(attention::ProcessGroup ranks) : ranks_(std::move(ranks)) {}

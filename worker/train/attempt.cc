@@ -191,7 +191,8 @@ class Attempt {
     started.set_max_tokens(setup_.model.max_tokens);
     *started.mutable_calibration() = attention.CalibrationMessage();
     if (mesh_.context.size() > 1) *started.mutable_links() = planner::ToProto(attention.links());
-    started.set_kept_row_bytes(attention.kept_row_bytes());
+    *started.mutable_attention() = model.AttentionMessage(trainer_->memory());
+    started.set_kept_row_bytes(started.attention().kept_row_bytes());
     started.set_memory_savings(trainer_->memory().MemorySavings());
     started.set_predicted_peak_bytes(trainer_->memory().PredictedPeakBytes());
     *started.mutable_mesh() = trainer_->memory().parallel();

@@ -5,7 +5,8 @@
 namespace dsv::layout {
 namespace {
 
-// Keeps rounding from deciding between equal layouts.
+// A layout must win by more than this factor, so that rounding does not decide between equal
+// layouts.
 constexpr double kTie = 1 - 1e-12;
 
 }  // namespace

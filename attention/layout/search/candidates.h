@@ -14,12 +14,12 @@ namespace dsv::layout {
 struct BlockPlan {
   BlockLayout items;
   BlockCost cost;
-  // What kind of layout this is, for people.
+  // The kind of layout, in words for the user.
   std::string description;
 };
 
-// A layout that fits in memory beats one that does not; then the faster wins; then the earlier.
-// `model` and `block` must outlive this.
+// A layout that fits in memory beats one that does not. Otherwise the faster wins, and on a tie the
+// one entered first. `model` and `block` must outlive this object.
 class Candidates {
  public:
   Candidates(const CostModel& model, const BlockLoad& block) : model_(model), block_(block) {}
@@ -27,13 +27,14 @@ class Candidates {
   const CostModel& model() const { return model_; }
   const BlockLoad& block() const { return block_; }
 
-  // False if a layout that takes at least this long is sure to lose.
+  // Returns false if a layout that takes at least `seconds` is sure to lose.
   bool CouldBeBest(double seconds) const;
 
-  // Enters `items` twice: fetching every key, and fetching selectively wherever that sends less.
+  // Prices `items` twice: once fetching every key, and once with selective fetch wherever that
+  // sends less.
   void Enter(BlockLayout items, std::string_view description);
 
-  // Something must have been entered.
+  // At least one layout must have been entered.
   BlockPlan TakeBest() { return std::move(*best_); }
 
  private:

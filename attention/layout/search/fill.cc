@@ -8,7 +8,7 @@
 namespace dsv::layout {
 namespace {
 
-// The deadline is bisected until it is known this closely.
+// The bisection stops when the deadline is known to this relative precision.
 constexpr double kPrecision = 1e-3;
 
 bool Lighter(const Piece& a, const Piece& b) {
@@ -27,8 +27,8 @@ double EvenDeadline(const std::vector<Piece>& pieces, std::span<const double> sl
   return weight / TotalSpeed(slowdowns);
 }
 
-// The start of the lightest run of `count` pieces that fills `room`, or else of the heaviest. All
-// but the last of that run then fit whole.
+// Returns the index of the lightest run of `count` adjacent pieces that fills `room`, or of the
+// heaviest run if none does. All but the last piece of that run then fit whole.
 int FirstRunThatFills(const std::vector<Piece>& sorted, int count, double room) {
   double weight = 0;
   for (int i = 0; i < count; ++i) weight += sorted[i].weight;
@@ -46,7 +46,7 @@ int64_t GroupsThatFit(const Piece& piece, double room) {
       std::min<double>((room - piece.part_weight) / piece.group_weight, piece.groups.size() - 1));
 }
 
-// Takes from `sorted` and adds to `shares`. False if work is left over at `deadline`.
+// Moves work from `sorted` to `shares`. Returns false if work is left over at `deadline`.
 bool Fill(std::vector<Piece>& sorted, std::span<const double> slowdowns, int cap, double deadline,
           std::vector<Share>& shares) {
   for (int bin = 0; bin < std::ssize(slowdowns) && !sorted.empty(); ++bin) {
@@ -62,7 +62,7 @@ bool Fill(std::vector<Piece>& sorted, std::span<const double> slowdowns, int cap
       next = sorted.erase(next);
       if (taken < rest.groups.size()) {
         rest.groups.begin += taken;
-        rest.weight = rest.part_weight + rest.groups.size() * rest.group_weight;
+        rest.weight = rest.part_weight + rest.groups.size() * rest.group_weight + rest.end_weight;
         sorted.insert(std::ranges::upper_bound(sorted, rest, Lighter), rest);
         break;
       }
@@ -129,7 +129,7 @@ std::vector<Share> SpreadHeaviest(std::vector<Piece> pieces, std::span<const dou
   std::vector<double> rooms(bins);
   std::vector<Share> shares;
   size_t whole = pieces.size();
-  // With one piece fewer each time, until those that are left fit.
+  // Spreads one more of the heaviest pieces on each try, until the others fit whole.
   for (bool fit = false; !fit;) {
     --whole;
     shares.clear();

@@ -9,13 +9,15 @@
 namespace dsv::layout {
 namespace {
 
-// Assignments times heads times ranks: about a millisecond of pricing.
+// The search is exhaustive while assignments x heads x ranks is below this, which takes about a
+// millisecond.
 constexpr double kExhaustiveLimit = 1e5;
 // Larger groups have too many grids to price them all, so a rough estimate picks a few.
 constexpr int kMostRanksForEveryGrid = 16;
 constexpr size_t kShortlisted = 2;
 
-// Spreads weighted heads over columns of unequal pace, to make the last column finish early.
+// Assigns heads to columns so that the last column finishes as early as possible. A column's time
+// is its pace times the weight of its heads.
 class ColumnPacker {
  public:
   ColumnPacker(const std::vector<double>& weights, const std::vector<double>& paces)
@@ -59,7 +61,7 @@ class ColumnPacker {
     column_of_[head] = column;
   }
 
-  // Makes the best move or swap out of the slowest column. False if none helps.
+  // Makes the best move or swap out of the slowest column. Returns false if none helps.
   bool RelieveSlowest() {
     int slowest = 0;
     for (int column = 1; column < columns(); ++column) {
@@ -104,6 +106,7 @@ std::string Describe(const Grid& grid) {
          (grid.heads_inside ? "heads" : "sequence") + " inside";
 }
 
+// One assignment of heads to a grid's columns, with a lower bound and an estimate of its time.
 struct Dealt {
   Grid grid;
   std::vector<int> column_of;
@@ -151,7 +154,7 @@ class GridSearch {
     }
   }
 
-  // Adds the ways of dealing the heads that balance best.
+  // Adds the best-balanced assignments of heads to columns.
   void Deal(std::vector<Dealt>& dealt) const {
     const auto add = [&](const std::vector<int>& column_of) {
       const Times times = TimesOf(column_of);
@@ -187,15 +190,16 @@ class GridSearch {
   struct Times {
     double compute = 0;
     double keys = 0;
-    double queries = 0;  // Roughly, and only between nodes.
+    double queries = 0;  // A rough figure, for the hop between nodes only.
 
-    // No layout that starts with these heads is faster.
+    // A lower bound for every layout that assigns these heads in this way.
     double least() const { return std::max(compute, keys); }
   };
 
+  // The node whose traffic stands for that of all nodes in the estimates.
   int node() const { return candidates_.model().nodes().NodeOf(grid_.RankAt(widest_row_, 0)); }
 
-  // For the heads dealt so far.
+  // Estimates the times of the heads that have been assigned so far.
   Times TimesOf(const std::vector<int>& column_of) const {
     std::vector<double> compute(grid_.columns);
     std::vector<double> traffic(grid_.columns);
@@ -233,13 +237,16 @@ class GridSearch {
 
   Grid grid_;
   Candidates& candidates_;
-  // By column, of the rank that takes longest: its share of the queries times its slowdown, and the
-  // two.
+  // Each column's pace is the share of the queries times the slowdown, for its slowest rank.
+  // `busiest_` holds those two factors.
   std::vector<double> paces_;
   std::vector<std::pair<double, double>> busiest_;
-  std::vector<bool> on_node_;             // By column: whether its widest row is on node().
-  std::vector<double> crossing_queries_;  // By column: the share that node() takes from others.
+  std::vector<bool> on_node_;  // Whether each column's rank in the widest row is on node().
+  // The share of each column's queries that node() fetches from other nodes.
+  std::vector<double> crossing_queries_;
+  // The share of each head's keys that a rank fetches.
   std::vector<double> key_traffic_;
+  // The row with the most queries, and its share of them.
   int widest_row_ = 0;
   double widest_share_ = 0;
 };
@@ -279,7 +286,7 @@ void SearchHybrids(Candidates& candidates) {
     if (!candidates.CouldBeBest(each.least_seconds)) continue;
     candidates.Enter(HybridLayout(each.grid, each.column_of), Describe(each.grid));
   }
-  // Whatever the estimates, nothing is worse than where a job starts.
+  // Ulysses is always entered, so the result is never worse than the layout that a job starts on.
   candidates.Enter(UlyssesLayout(static_cast<int>(candidates.block().size()), ranks),
                    "whole heads");
   if (!few) return;

@@ -1,5 +1,5 @@
-// The paper's layouts: ranks form a grid, each column takes whole heads, and each row takes an
-// equal slice of the queries.
+// Searches the hybrid layouts of the DSV paper. The ranks form a grid in which each column takes
+// some whole heads, and each row takes an equal slice of their queries.
 
 #pragma once
 
@@ -9,11 +9,12 @@
 
 namespace dsv::layout {
 
-// One row is plain head-wise parallelism, and one column is sequence-wise.
+// A grid of one row is plain head parallelism, and a grid of one column is sequence parallelism.
 struct Grid {
   int columns = 1;
   int rows = 1;
-  // Whether a row's ranks are consecutive, and so share a node, or a column's.
+  // If true, the ranks of a row are consecutive, and so tend to share a node. If false, those of a
+  // column are.
   bool heads_inside = true;
 
   int RankAt(int row, int column) const {
@@ -23,9 +24,9 @@ struct Grid {
 
 BlockLayout HybridLayout(const Grid& grid, const std::vector<int>& column_of_head);
 
-// Enters every grid, or in a large group the most promising, with its heads balanced over the
-// columns: exhaustively where that is cheap, and otherwise heaviest first, followed by moves and
-// swaps.
+// Enters every grid as a candidate, or only the most promising grids in a large group. Heads are
+// balanced over the columns exhaustively where that is cheap, and otherwise greedily and then by
+// moves and swaps.
 void SearchHybrids(Candidates& candidates);
 
 }  // namespace dsv::layout

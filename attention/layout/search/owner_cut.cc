@@ -15,7 +15,8 @@ std::vector<int> HeadsThatSendLessWithLocalQueries(const CostModel& model, const
   const auto traffic = [&](int head) { return model.SelectiveTraffic(block[head], 1.0 / nodes); };
   std::vector<int> heads;
   for (int head = 0; head < std::ssize(block); ++head) {
-    // Every node's share of the keys, against one node's queries and keys.
+    // Every node fetches its selected keys, whereas a whole head moves two things to one node: its
+    // queries and its keys.
     if (nodes * traffic(head) < 2) heads.push_back(head);
   }
   std::ranges::stable_sort(heads, {}, traffic);
@@ -25,9 +26,11 @@ std::vector<int> HeadsThatSendLessWithLocalQueries(const CostModel& model, const
 std::vector<Share> CutByOwner(const CostModel& model, const BlockLoad& block,
                               std::span<const int> heads) {
   const int nodes = model.nodes().nodes();
-  // A cell that is cut goes to both nodes, so cuts move to its edge, to either side in turn.
+  // Both nodes would need all of a cell that is cut, so each cut moves to a cell's edge. It picks
+  // the edge that keeps the nodes' loads more even.
   const int64_t cell = model.cell_groups() * nodes <= model.groups() ? model.cell_groups() : 1;
-  std::vector<double> moved_seconds(nodes);  // To each node from the next.
+  // The work that has moved to each node from the next one.
+  std::vector<double> moved_seconds(nodes);
   std::vector<Share> shares;
   for (const int head : heads | std::views::reverse) {
     const double group_seconds = model.PartOf(block[head]).scaled_seconds / model.groups();

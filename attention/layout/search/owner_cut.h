@@ -1,5 +1,5 @@
-// Cuts light heads where the nodes' tokens meet. Each node then computes the queries that it holds,
-// and only the keys that they select cross to it.
+// Cuts very sparse heads at the boundaries between the nodes' tokens. Each node then computes the
+// queries that it owns, and only the keys that those select cross between nodes.
 
 #pragma once
 
@@ -11,11 +11,11 @@
 
 namespace dsv::layout {
 
-// The heads that would send less so than whole to one node, those that send least first. None
-// unless each node's ranks are consecutive.
+// Returns the heads that send fewer bytes when cut in this way than when moved whole to one node,
+// with those that send least first. Returns none unless each node's ranks are consecutive.
 std::vector<int> HeadsThatSendLessWithLocalQueries(const CostModel& model, const BlockLoad& block);
 
-// The shares' bins are nodes.
+// Cuts `heads` in this way. The bins in the result are nodes.
 std::vector<Share> CutByOwner(const CostModel& model, const BlockLoad& block,
                               std::span<const int> heads);
 

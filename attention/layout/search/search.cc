@@ -7,7 +7,7 @@ namespace dsv::layout {
 
 BlockPlan BestLayout(const CostModel& model, const BlockLoad& block) {
   Candidates candidates(model, block);
-  // Splits usually win, and a strong leader lets most hybrids be dismissed without pricing.
+  // Splits usually win, so they go first. Most hybrids can then be dismissed without being priced.
   SearchSplits(candidates);
   SearchHybrids(candidates);
   return candidates.TakeBest();

@@ -6,11 +6,11 @@
 
 namespace dsv::layout {
 
-// The fastest layout found that fits in memory, or else the one that is least over. Never worse
-// than BestWholeHeadHybrid.
+// Returns the fastest layout found that fits in memory. If none fits, it returns the one that is
+// least over the limit. The result is never worse than BestWholeHeadHybrid's.
 BlockPlan BestLayout(const CostModel& model, const BlockLoad& block);
 
-// The same among the paper's layouts alone.
+// The same search, limited to the grids of hybrid_search.h.
 BlockPlan BestWholeHeadHybrid(const CostModel& model, const BlockLoad& block);
 
 }  // namespace dsv::layout

@@ -14,12 +14,13 @@
 namespace dsv::layout {
 namespace {
 
-// Of the ways to share the heads among nodes.
+// The number of assignments of heads to nodes that are priced in full.
 constexpr int kPricedCuts = 2;
-// Of the numbers of light heads whose queries stay at home.
+// The search tries this many values for the number of heads whose queries stay on their owning
+// node.
 constexpr int kLocalHeadCounts = 4;
 
-// Ranks that take a share of the heads together: a node's if there are relays, and otherwise all.
+// A team is the ranks of one node if rows are relayed between nodes, and otherwise all ranks.
 struct Team {
   std::vector<int> ranks;
   std::vector<double> slowdowns;
@@ -48,8 +49,8 @@ class SplitSearch {
   explicit SplitSearch(Candidates& candidates)
       : candidates_(candidates), model_(candidates.model()), teams_(TeamsOf(model_)) {}
 
-  // Where links are slow, a light head's many rows cost more to move than to compute. Each cut is
-  // made by compute alone, and with the links' time added.
+  // On slow links, a very sparse head takes longer to move than to compute. So each cut is tried
+  // twice: once weighing only compute, and once with the transfer time added.
   void Run() {
     std::vector<Share> heads(candidates_.block().size());
     for (int head = 0; head < std::ssize(heads); ++head) heads[head] = {head, {0, model_.groups()}};
@@ -64,7 +65,8 @@ class SplitSearch {
       slowdowns.push_back(1 / speed);
     }
     const Caps caps = CapsFor(static_cast<int>(heads.size()), slowdowns);
-    std::multimap<double, std::vector<Share>> cuts;  // By a rough estimate of their time.
+    // Sorted by a rough estimate of their time.
+    std::multimap<double, std::vector<Share>> cuts;
     const auto add = [&](const std::vector<Share>& cut) {
       if (std::ranges::count(cuts | std::views::values, cut) > 0) return;
       cuts.emplace(RoughSeconds(cut, slowdowns), cut);
@@ -84,11 +86,12 @@ class SplitSearch {
     const std::vector<int> light = HeadsThatSendLessWithLocalQueries(model_, candidates_.block());
     const int64_t stride = kernels::CeilDiv(std::ssize(light), kLocalHeadCounts);
     for (int64_t count = std::ssize(light); count > 0; count -= stride) {
-      const auto at_home = std::span(light).first(count);
+      const auto local_heads = std::span(light).first(count);
       std::vector<Piece> others = PiecesOf(heads, 0, 0);
-      std::erase_if(
-          others, [&](const Piece& piece) { return std::ranges::count(at_home, piece.head) > 0; });
-      std::vector<Share> cut = CutByOwner(model_, candidates_.block(), at_home);
+      std::erase_if(others, [&](const Piece& piece) {
+        return std::ranges::count(local_heads, piece.head) > 0;
+      });
+      std::vector<Share> cut = CutByOwner(model_, candidates_.block(), local_heads);
       std::ranges::copy(DealWhole(std::move(others), slowdowns), std::back_inserter(cut));
       EnterWithin(cut, 0);
     }
@@ -100,13 +103,14 @@ class SplitSearch {
     std::vector<double> crossing(teams_.size());
     for (const auto& [head, groups, node] : by_node) {
       const double share = static_cast<double>(groups.size()) / model_.groups();
-      compute[node] += slowdowns[node] * model_.ShareSeconds(candidates_.block()[head], share);
+      compute[node] += slowdowns[node] * model_.RangeSeconds(candidates_.block()[head], groups);
       crossing[node] += (1 + share) * model_.CrossingSeconds(node);
     }
     return std::ranges::max(compute) + std::ranges::max(crossing);
   }
 
-  // `fetch_seconds` is what moving all of a head's queries weighs, and as much its keys.
+  // Returns the work that is assigned to `bin`. `fetch_seconds` is the time to move all of a head's
+  // queries, and also the time to move its keys.
   std::vector<Piece> PiecesOf(const std::vector<Share>& shares, int bin,
                               double fetch_seconds) const {
     std::vector<Piece> pieces;
@@ -115,17 +119,23 @@ class SplitSearch {
       const HeadLoad& head = candidates_.block()[share.head];
       const PartCost part = model_.PartOf(head);
       const double of_queries = static_cast<double>(share.groups.size()) / model_.groups();
+      const double group_seconds = part.scaled_seconds / model_.ScaledGroups(head);
+      // The groups of global queries are charged like the others, so this is only what they cost
+      // beyond that.
+      const double end_seconds =
+          part.global_seconds - group_seconds * (model_.groups() - model_.ScaledGroups(head));
       pieces.push_back(
           {.head = share.head,
            .groups = share.groups,
-           .group_weight = (part.scaled_seconds + fetch_seconds) / model_.groups(),
+           .group_weight = group_seconds + fetch_seconds / model_.groups(),
            .part_weight = part.fixed_seconds + fetch_seconds,
-           .weight = model_.ShareSeconds(head, of_queries) + fetch_seconds * (1 + of_queries)});
+           .end_weight = share.groups.end == model_.groups() ? end_seconds : 0,
+           .weight = model_.RangeSeconds(head, share.groups) + fetch_seconds * (1 + of_queries)});
     }
     return pieces;
   }
 
-  // Enters the ways of sharing each team's work among its ranks.
+  // Enters each way of sharing the teams' work among their ranks as a candidate.
   void EnterWithin(const std::vector<Share>& by_team, double fetch_seconds) {
     std::vector<std::vector<Piece>> pieces;
     std::vector<Caps> caps;
@@ -153,9 +163,8 @@ class SplitSearch {
       for (const Share& share : shares_of(team)) {
         const int rank = teams_[team].ranks[share.bin];
         items.push_back({share.head, rank, share.groups.begin / groups, share.groups.end / groups});
-        seconds[rank] +=
-            model_.slowdown(rank) *
-            model_.ShareSeconds(candidates_.block()[share.head], share.groups.size() / groups);
+        seconds[rank] += model_.slowdown(rank) *
+                         model_.RangeSeconds(candidates_.block()[share.head], share.groups);
         if (!candidates_.CouldBeBest(seconds[rank])) return;
       }
     }

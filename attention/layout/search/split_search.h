@@ -1,5 +1,5 @@
-// Layouts that split heads by query groups, which balance however uneven the heads are and whether
-// or not the ranks divide them.
+// Searches layouts that split heads between query groups. These can balance the ranks however
+// uneven the heads are, and whether or not the number of ranks divides the number of heads.
 
 #pragma once
 
@@ -7,7 +7,8 @@
 
 namespace dsv::layout {
 
-// Heads go to nodes first, so that few nodes need each, and then each node's to its ranks.
+// Assigns heads to nodes first, so that few nodes need each head, and then each node's work to its
+// ranks.
 void SearchSplits(Candidates& candidates);
 
 }  // namespace dsv::layout

@@ -2,9 +2,12 @@
 
 #include <filesystem>
 #include <iostream>
+#include <numeric>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/commands/plan/plan_report.h"
 #include "common/data/json_fields.h"
 #include "common/job/job_spec.h"
@@ -15,7 +18,7 @@
 namespace dsv::client {
 namespace {
 
-// By block, then by head.
+// Each head's sparsity, indexed by block and then by head.
 using Sparsities = std::vector<std::vector<double>>;
 
 constexpr double kBytesPerGigabit = 1e9 / 8;
@@ -30,12 +33,15 @@ absl::Status CheckOption(const char* name, double value, double min, double max)
 absl::StatusOr<Sparsities> ReadSparsities(const std::string& file) {
   try {
     const nlohmann::json document = ReadJsonFile(file);
-    const JsonField root(document, "blocks");
+    // `dsv sparsity JOB --json` prints an object, which gives each head's measured density.
+    const bool of_job = document.is_object() && document.contains("snapshot");
+    const JsonField root =
+        of_job ? JsonField(document)["snapshot"]["blocks"] : JsonField(document, "blocks");
     Sparsities blocks;
     for (const JsonField& block : root.Elements()) {
       std::vector<double>& heads = blocks.emplace_back();
-      for (const JsonField& head : block.Elements()) {
-        heads.push_back(head.Number());
+      for (const JsonField& head : (of_job ? block["heads"] : block).Elements()) {
+        heads.push_back(of_job ? 1 - head["density"].Number() : head.Number());
         if (heads.back() < 0 || heads.back() > 1) head.Refuse("a sparsity from 0 to 1");
       }
       if (heads.empty()) block.Refuse("a list of at least one head");
@@ -49,11 +55,12 @@ absl::StatusOr<Sparsities> ReadSparsities(const std::string& file) {
     return absl::InvalidArgumentError(
         absl::StrCat("--sparsity ", file, ": ", error.what(),
                      ". The file is a list of blocks, each a list of head sparsities, such as "
-                     "[[0.9, 0.95], [0.8, 0.99]]"));
+                     "[[0.9, 0.95], [0.8, 0.99]], or the output of `dsv sparsity JOB --json`"));
   }
 }
 
-// With no model named, the file gives its blocks and heads, in Wan's proportions.
+// If no model is named, the file gives the numbers of blocks and heads, and the other sizes follow
+// Wan's proportions.
 void SizeModelFromFile(const Sparsities& blocks, v1::ModelSpec& model) {
   if (model.has_preset() || !model.pretrained().empty()) return;
   if (!model.has_blocks()) model.set_blocks(static_cast<int>(blocks.size()));
@@ -74,24 +81,43 @@ absl::StatusOr<Sparsities> ForEveryBlock(Sparsities blocks, const planner::JobSi
   return blocks.size() == 1 ? Sparsities(model.blocks, blocks[0]) : blocks;
 }
 
+double MeanDensity(const Sparsities& blocks) {
+  double sum = 0;
+  for (const std::vector<double>& block : blocks) sum += std::reduce(block.begin(), block.end());
+  return 1 - sum / blocks.size() / blocks.front().size();
+}
+
+absl::StatusOr<planner::Device> FindDevice(const std::string& name) {
+  std::vector<std::string> names;
+  for (const planner::Device& device : planner::Devices()) {
+    names.emplace_back(device.name);
+    if (absl::EqualsIgnoreCase(names.back(), name)) return device;
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("--gpu-type is '", name, "'; allowed: ", absl::StrJoin(names, ", ")));
+}
+
 class PlanCommand : public Command {
  public:
   Usage Describe() override {
     return {
         .name = "plan",
-        .summary = "Recommend a mesh and layouts, and predict memory and step time on H100s",
+        .summary = "Recommend a mesh and layouts, and predict memory and step time",
         .parameters =
             {{"--sparsity", &sparsity_file_, "FILE",
-              "JSON: a list of blocks, each a list of head sparsities. Without it, every head has "
-              "the density of sparsity.density"},
+              "JSON: a list of blocks, each a list of head sparsities; or the output of `dsv "
+              "sparsity JOB --json`"},
+             {"--density", &density_, "X",
+              "The share of the keys that every head attends to, as measured on your model"},
              {"--model", &model_, "PRESET", "The model. Without it, the file gives its size"},
              {"--tokens", &tokens_, "N", "Tokens in a clip", /*required=*/true},
              {"--gpus", &gpus_, "N", "GPUs in all", /*required=*/true},
              {"--batch-size", &batch_size_, "N", "Clips in a step. Without it, one for each group"},
+             {"--gpu-type", &gpu_type_, "NAME", "H100 or H200"},
              {"--gpus-per-node", &gpus_per_node_, "N", "GPUs that share fast links"},
              {"--intra-node-gbps", &intra_node_gbps_, "X", "A GPU's gigabits a second in its node"},
              {"--inter-node-gbps", &inter_node_gbps_, "X", "A GPU's gigabits a second beyond it"},
-             {"--memory-gib", &memory_gib_, "X", "A GPU's memory"},
+             {"--memory-gib", &memory_gib_, "X", "A GPU's memory, if not that of its type"},
              {"--set", &assignments_, "KEY=VALUE", "Set a job key, such as parallel.data_parallel"},
              {"--json", &json_, "", "Print JSON, with every work item"}},
         .examples = {"dsv plan --sparsity heads.json --tokens 131072 --gpus 8",
@@ -106,11 +132,22 @@ class PlanCommand : public Command {
     }
     PlanReport report;
     DSV_ASSIGN_OR_RETURN(report.job, DescribeJob(sparsities));
+    if (!sparsities.empty()) {
+      report.density_source = "--sparsity";
+      report.job.spec.mutable_sparsity()->set_density(MeanDensity(sparsities));
+    } else if (density_) {
+      report.density_source = "--density";
+      report.job.spec.mutable_sparsity()->set_density(*density_);
+    } else if (report.job.spec.sparsity().has_density()) {
+      report.density_source = "sparsity.density";
+    }
+    DSV_ASSIGN_OR_RETURN(const planner::Device device, FindDevice(gpu_type_));
     DSV_ASSIGN_OR_RETURN(sparsities, ForEveryBlock(std::move(sparsities), report.job));
     report.cluster = {.gpus_per_node = static_cast<int>(gpus_per_node_),
                       .links = {intra_node_gbps_ * kBytesPerGigabit,
                                 inter_node_gbps_ * kBytesPerGigabit, links_.latency_seconds},
-                      .memory_bytes = memory_gib_ * kGiB};
+                      .memory_bytes = memory_gib_.value_or(device.memory_gib) * kGiB,
+                      .device = device};
     if (planner::LeavesMeshOpen(report.job.spec)) {
       report.meshes = planner::CompareMeshes(report.job, report.cluster);
       if (!report.meshes.front().fits) report.meshes.clear();
@@ -119,7 +156,7 @@ class PlanCommand : public Command {
       planner::AdoptMesh(report.meshes.front(), report.job.spec);
     }
     for (const std::vector<double>& block : sparsities) {
-      report.heads.push_back(planner::HeadsFromSparsities(report.job, block));
+      report.heads.push_back(planner::HeadsFromSparsities(report.job, block, device));
     }
     report.projection = planner::Project(report.job, report.heads, report.cluster);
     report.fit = planner::CheckJobFits(report.job, report.cluster.memory_bytes);
@@ -135,7 +172,11 @@ class PlanCommand : public Command {
     DSV_RETURN_IF_ERROR(CheckOption("--gpus-per-node", gpus_per_node_, 1, 16384));
     DSV_RETURN_IF_ERROR(CheckOption("--intra-node-gbps", intra_node_gbps_, 1e-3, 1e9));
     DSV_RETURN_IF_ERROR(CheckOption("--inter-node-gbps", inter_node_gbps_, 1e-3, 1e9));
-    return CheckOption("--memory-gib", memory_gib_, 1e-3, 1e9);
+    DSV_RETURN_IF_ERROR(CheckOption("--density", density_.value_or(1), 1e-4, 1));
+    if (density_ && !sparsity_file_.empty()) {
+      return absl::InvalidArgumentError("--density and --sparsity are both given; allowed: one");
+    }
+    return CheckOption("--memory-gib", memory_gib_.value_or(1), 1e-3, 1e9);
   }
 
   absl::StatusOr<planner::JobSize> DescribeJob(const Sparsities& sparsities) const {
@@ -157,7 +198,11 @@ class PlanCommand : public Command {
     if (!spec.training().has_batch_size() && spec.parallel().has_data_parallel()) {
       spec.mutable_training()->set_batch_size(spec.parallel().data_parallel());
     }
+    // A job's LoRA needs pretrained weights, but a plan needs only the model's sizes.
+    const bool stands_in = spec.lora().rank() > 0 && spec.model().pretrained().empty();
+    if (stands_in) spec.mutable_model()->set_pretrained(here);
     DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(std::move(spec)));
+    if (stands_in) spec.mutable_model()->clear_pretrained();
     DSV_ASSIGN_OR_RETURN(const v1::ModelSpec model,
                          ResolveModel(spec.model(), /*on_gpu=*/true, DataSpace::kLatent));
     *spec.mutable_model() = model;
@@ -174,7 +219,9 @@ class PlanCommand : public Command {
   int64_t gpus_per_node_ = 8;
   double intra_node_gbps_ = links_.intra_node_bytes_per_second / kBytesPerGigabit;
   double inter_node_gbps_ = links_.inter_node_bytes_per_second / kBytesPerGigabit;
-  double memory_gib_ = 78;
+  std::optional<double> memory_gib_;
+  std::optional<double> density_;
+  std::string gpu_type_{planner::Devices().front().name};
   std::vector<std::string> assignments_;
   bool json_ = false;
 };

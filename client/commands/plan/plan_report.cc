@@ -55,6 +55,23 @@ v1::ParallelSpec MeshOf(const PlanReport& report) {
   return parallel;
 }
 
+// Every figure of a plan rests on the density, so the plan says where that came from.
+void AppendDensity(const PlanReport& report, std::string& text) {
+  if (report.job.spec.attention() == v1::ATTENTION_DENSE) return;
+  if (!report.density_source.empty()) {
+    absl::StrAppendFormat(&text, "Mean density: %.3g, from %s\n", report.job.density(),
+                          report.density_source);
+    return;
+  }
+  absl::StrAppendFormat(
+      &text,
+      "Mean density: %.3g, ASSUMED. A run finds its density from your model and clips, so\n"
+      "sparsity.tolerance and other accuracy targets do not change this plan, and the real "
+      "speed-up\n"
+      "may be much smaller. Measure the density with a short run, and pass it as --density.\n",
+      report.job.density());
+}
+
 void AppendMeshes(const PlanReport& report, std::string& text) {
   const v1::ParallelSpec mesh = MeshOf(report);
   absl::StrAppendFormat(&text,
@@ -167,10 +184,12 @@ Json BlockAsJson(const layout::BlockLoad& heads, const layout::BlockPlan& block)
 std::string PlanAsText(const PlanReport& report) {
   const planner::JobSize& job = report.job;
   std::string text = absl::StrFormat(
-      "Simulated for H100s: GPUs %d (%d a node, %d a clip), tokens %d, blocks %d, heads %d of %d, "
+      "Simulated for %ss: GPUs %d (%d a node, %d a clip), tokens %d, blocks %d, heads %d of %d, "
       "parameters %.2fB\n",
-      job.spec.parallel().ranks(), report.cluster.gpus_per_node, job.group_ranks(), job.tokens,
-      job.model.blocks, job.model.heads, job.model.head_dim, CountParameters(job.model) / 1e9);
+      std::string(report.cluster.device.name), job.spec.parallel().ranks(),
+      report.cluster.gpus_per_node, job.group_ranks(), job.tokens, job.model.blocks,
+      job.model.heads, job.model.head_dim, CountParameters(job.model) / 1e9);
+  AppendDensity(report, text);
   AppendMeshes(report, text);
   AppendBlocks(report, text);
   AppendRanks(report, text);
@@ -182,10 +201,14 @@ std::string PlanAsText(const PlanReport& report) {
 std::string PlanAsJson(const PlanReport& report) {
   const planner::JobSize& job = report.job;
   const planner::Projection& projection = report.projection;
+  const bool dense = job.spec.attention() == v1::ATTENTION_DENSE;
   Json json = {
       {"simulated", true},
       {"tokens", job.tokens},
       {"gpus", job.spec.parallel().ranks()},
+      {"gpu_type", report.cluster.device.name},
+      {"density", dense ? 1 : job.density()},
+      {"density_assumed", !dense && report.density_source.empty()},
       {"group_size", job.group_size()},
       {"model",
        {{"blocks", job.model.blocks},

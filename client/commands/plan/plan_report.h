@@ -14,11 +14,14 @@ namespace dsv::client {
 struct PlanReport {
   planner::JobSize job;
   planner::Cluster cluster;
-  // Best first, if the job left its mesh open and one fits; it has then taken the best.
+  // The option or key that gave the job's mean density. It is empty if the density is only assumed.
+  std::string density_source;
+  // The meshes that were compared, best first. `job` has taken the best. The list is empty if the
+  // job set its own mesh or if none fits.
   std::vector<planner::MeshOption> meshes;
   std::vector<layout::BlockLoad> heads;
   planner::Projection projection;
-  // What submission would say about memory.
+  // The result of the memory check that submitting the job would make.
   absl::Status fit;
 };
 

@@ -10,7 +10,7 @@
 #include <random>
 #include <set>
 
-#include "attention/layout/rebalance.h"
+#include "attention/layout/proposal.h"
 #include "attention/layout/search/hybrid_search.h"
 #include "attention/layout/search/owner_cut.h"
 
@@ -45,7 +45,7 @@ Topology Nodes(int ranks, int ranks_per_node, const Links& links) {
 
 // A whole dense head computes for 1 s, and moves 6,000 bytes of keys and as many of queries.
 Workload RoundWorkload() {
-  Workload workload = {.tokens = 1000, .group_size = 10, .head_dim = 1, .element_bytes = 1};
+  Workload workload = {{.head_dim = 1, .element_bytes = 1, .tokens = 1000, .group_size = 10}};
   workload.costs.dense_seconds_per_pair = 1e-6;
   workload.costs.sparse_seconds_per_pair = 2e-6;
   workload.costs.selection_seconds_per_pair = 1e-8;
@@ -54,12 +54,12 @@ Workload RoundWorkload() {
 }
 
 CostModel H100s(int64_t tokens, Topology topology, const Costs& costs = kGpuCosts) {
-  return {{.tokens = tokens,
-           .group_size = 256,
-           .head_dim = 128,
-           .element_bytes = 2,
-           .selection_channels = 16,
-           .costs = costs},
+  return {{{.head_dim = 128,
+            .element_bytes = 2,
+            .tokens = tokens,
+            .group_size = 256,
+            .selection_channels = 16},
+           costs},
           std::move(topology)};
 }
 
@@ -79,7 +79,7 @@ Case RandomCase(std::mt19937& random, int max_heads, int max_ranks) {
     return std::uniform_real_distribution(min, max)(random);
   };
   Workload workload = RoundWorkload();
-  workload.tokens = integer(1, 1500);
+  workload.shape.tokens = integer(1, 1500);
   workload.costs.sparse_seconds_per_key = real(0, 2e-5);
   const double speed = std::pow(10, real(3, 7));
   Topology topology =
@@ -108,6 +108,30 @@ TEST(CostModelTest, PricesComputeByHeadShareAndSlowdown) {
   EXPECT_NEAR(cost.imbalance(), 0.94 / 0.845, 1e-12);
 }
 
+TEST(CostModelTest, ChargesTheLastPartOfASparseHeadForItsGlobalQueries) {
+  Workload workload = RoundWorkload();
+  workload.shape.global_tokens = 200;
+  const CostModel model(workload, Nodes(2, 2, {6000, 600, 0}));
+  EXPECT_NEAR(model.HeadSeconds({.dense = true}), 1200 * 1200 * 1e-6, 1e-12);
+
+  // A video query attends to 100 selected keys and the 200 global ones, and a global query to all.
+  const double video = 1000 * (300 * 2e-6 + 1000 * 1e-8 + 1e-5);
+  const double global = 200 * 1200 * 1e-6;
+  const BlockLoad block = {{.density = 0.1, .key_unions = {0.55, 0.3}}};
+  const BlockLayout halves = AllGatherLayout(1, 2);
+  EXPECT_THAT(model.Price(block, halves).rank_seconds,
+              ElementsAre(DoubleNear(0.6 * video, 1e-12), DoubleNear(0.4 * video + global, 1e-12)));
+
+  BlockLayout selective = halves;
+  ASSERT_TRUE(model.FetchSelectively(block, selective));
+  EXPECT_TRUE(selective[0].selective);
+  EXPECT_FALSE(selective[1].selective) << "global queries need every key";
+
+  const CostModel fast_links(workload, Nodes(2, 2, {1e18, 1e18, 0}));
+  EXPECT_GT(fast_links.Price(block, halves).imbalance(), 1.13);
+  EXPECT_LT(BestLayout(fast_links, block).cost.imbalance(), 1.01);
+}
+
 TEST(CostModelTest, ChargesEveryPartOfASparseHeadForItsKeys) {
   Workload workload = RoundWorkload();
   workload.costs.sparse_seconds_per_key = 1e-5;
@@ -133,7 +157,7 @@ TEST(CostModelTest, PricesEachHopAtItsOwnSpeed) {
 TEST(CostModelTest, CountsWhatAnIdleRankServes) {
   // Rank 2 is alone on its node. The two others each fetch a head, and it serves both.
   Workload workload = RoundWorkload();
-  workload.tokens = 900;
+  workload.shape.tokens = 900;
   const CostModel model(workload, Nodes(3, 2, {1e18, 5400, 0}));
   EXPECT_NEAR(model.Price(DenseBlock(2), {{0, 0}, {1, 1}}).communication_seconds, 4.0 / 3, 1e-9);
 }
@@ -141,7 +165,7 @@ TEST(CostModelTest, CountsWhatAnIdleRankServes) {
 TEST(CostModelTest, KeepsRowsOnlyIfTheFullestRankHasRoom) {
   const auto bytes_sent = [](double room) {
     Workload workload = RoundWorkload();
-    workload.kept_row_bytes = room;
+    workload.shape.kept_row_bytes = room;
     return CostModel(workload, Nodes(2, 2, {6000, 600, 0}))
         .Price(DenseBlock(3), UlyssesLayout(3, 2))
         .bytes_sent;
@@ -153,7 +177,7 @@ TEST(CostModelTest, KeepsRowsOnlyIfTheFullestRankHasRoom) {
 TEST(CostModelTest, HidesOnlyTheTransfersThatComputeCovers) {
   // Each rank runs a dense head of 1 s and then a sparse one of 0.22 s.
   Workload workload = RoundWorkload();
-  workload.kept_row_bytes = 1e9;
+  workload.shape.kept_row_bytes = 1e9;
   const BlockLoad block = {{.dense = true}, {.density = 0.1}, {.dense = true}, {.density = 0.1}};
   const auto price = [&](double tensor_seconds) {
     return CostModel(workload, Nodes(2, 2, {500 / tensor_seconds, 1, 0}))
@@ -306,7 +330,7 @@ TEST(SearchTest, SendsAHeadToFewNodes) {
 
 CostModel ByContent(int64_t tokens, Topology topology) {
   Workload workload = H100s(tokens, topology).workload();
-  workload.takes_cells = true;
+  workload.shape.groups_by_content = true;
   return {workload, std::move(topology)};
 }
 

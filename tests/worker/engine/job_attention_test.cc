@@ -10,14 +10,17 @@
 namespace dsv::trainer {
 namespace {
 
-JobAttentionOptions MakeOptions(const v1::SparsitySpec& spec) {
-  return {.blocks = 2,
-          .heads = 3,
-          .head_dim = 16,
-          .sparsity = spec,
-          .steps = 100,
-          .max_tokens = 4096,
-          .calibration = v1::Calibration()};
+JobAttention MakeAttention(const v1::SparsitySpec& spec) {
+  return {{.blocks = 2,
+           .heads = 3,
+           .head_dim = 16,
+           .sparsity = SettingsOf(spec),
+           .steps = 100,
+           .max_tokens = 4096},
+          v1::LAYOUT_POLICY_PLANNED,
+          v1::Calibration(),
+          {},
+          {}};
 }
 
 TEST(JobAttention, TakesTheJobsKeysExactly) {
@@ -26,7 +29,7 @@ TEST(JobAttention, TakesTheJobsKeysExactly) {
   spec.set_selector(v1::SELECTOR_FULL_RANK);
   spec.set_tail(false);
   spec.set_max_dense_steps(12345678);
-  const JobAttention attention(MakeOptions(spec), {}, {});
+  const JobAttention attention = MakeAttention(spec);
   const sparsity::Options& options = attention.controller()->options();
   EXPECT_EQ(options.density, 1.0 / 3);
   EXPECT_EQ(options.selector, sparsity::Selector::kFullRank);
@@ -37,12 +40,12 @@ TEST(JobAttention, TakesTheJobsKeysExactly) {
 TEST(JobAttention, TheJobFilesDefaultsAreTheLibrarys) {
   v1::JobSpec job;
   FillJobDefaults(job);
-  EXPECT_TRUE(JobAttention(MakeOptions(job.sparsity()), {}, {}).controller()->options() ==
-              JobAttention(MakeOptions({}), {}, {}).controller()->options());
+  EXPECT_TRUE(MakeAttention(job.sparsity()).controller()->options() ==
+              MakeAttention({}).controller()->options());
 }
 
 TEST(JobAttention, RefusesStaleAndInvalidLayouts) {
-  JobAttention attention(MakeOptions({}), {}, {});
+  JobAttention attention = MakeAttention({});
   const auto set = [&](int64_t version, int ranks) {
     v1::Layout message = planner::InitialLayout(v1::LAYOUT_POLICY_ALL_GATHER, {2, 3, ranks});
     message.set_version(version);

@@ -13,7 +13,8 @@ namespace {
 
 using model::Split;
 
-// In elements. cuBLAS has its fastest kernels only for aligned matrices.
+// Parameters start at multiples of this number of elements, because cuBLAS has its fastest kernels
+// only for aligned matrices.
 constexpr int64_t kAlignment = 128;
 static_assert(kAlignment % kFp8WeightsPerScale == 0, "or FP8 would depend on the ranks");
 
@@ -21,7 +22,8 @@ int64_t RoundUp(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-// The member's share of `total` things. The last shares may be short, or empty.
+// This rank's share when `total` items are divided among a group. The last ranks' shares may be
+// short or empty.
 struct Share {
   Share(int64_t total, const attention::ProcessGroup& group)
       : most(RoundUp(total, group.size()) / group.size()),
@@ -41,7 +43,7 @@ FlatLayout::FlatLayout(const std::vector<model::Parameter*>& parameters, const M
     tensor_ = mesh.tensor;
   }
   if (split == Split::kInputs) columns_ = parameters[0]->shape[1] / tensor_.size();
-  // So that no shard ends within a row that must be traded.
+  // No shard may end inside a row that the tensor-parallel ranks exchange.
   const int64_t alignment = std::lcm(kAlignment, std::max<int64_t>(1, columns_));
   for (model::Parameter* parameter : parameters) {
     Member& member = members_.emplace_back(Member{parameter, parameter->shape, elements_});

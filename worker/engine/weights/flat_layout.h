@@ -1,8 +1,10 @@
-// Where some parameters lie in a flat buffer, and which of their elements a rank's shard holds.
+// Packs parameters into one flat buffer, which FSDP (fully sharded data parallelism) cuts into
+// equal shards, one for each rank.
 //
-// Split parameters lie there as this rank's parts. Files know nothing of that: they hold runs of
-// the whole, flattened parameter. Of a matrix that is split by its inputs, the ranks of a
-// tensor-parallel group hold the same rows' different columns, and trade them for whole rows.
+// Under tensor parallelism, the buffer holds only this rank's part of each split parameter. Files
+// always hold ranges of the whole, flattened parameter. If a matrix is split by its inputs, the
+// ranks of a tensor-parallel group hold different columns of the same rows, so they exchange those
+// for whole rows when they read or write a file.
 
 #pragma once
 
@@ -17,7 +19,7 @@
 
 namespace dsv::trainer {
 
-// A run of one flattened parameter, or of state that is shaped like it.
+// A range of one flattened parameter, or of optimiser state that is shaped like it.
 struct Slice {
   const model::Parameter* parameter = nullptr;
   int64_t begin = 0;
@@ -27,42 +29,50 @@ struct Slice {
 // Every rank of a tensor-parallel group makes the same calls.
 class FlatLayout {
  public:
-  // The parameters are split alike and, if by their inputs, have equally many.
+  // All parameters must be split in the same way. If they are split by their inputs, they must have
+  // the same number of inputs.
   FlatLayout(const std::vector<model::Parameter*>& parameters, const Mesh& mesh);
 
-  // Those that share out the buffer.
+  // The ranks over which the buffer is sharded.
   const attention::ProcessGroup& ranks() const { return ranks_; }
   int64_t elements() const { return elements_; }
   int64_t shard_elements() const { return elements_ / ranks_.size(); }
 
-  // Points the parameters at their places in whole buffers. Either may be undefined.
+  // Makes each parameter's value and gradient a view into these unsharded buffers. Either buffer
+  // may be undefined.
   void Bind(const at::Tensor& values, const at::Tensor& gradients) const;
 
-  // The ranks that hold one copy of the weights read each element once between them.
+  // Reads this rank's shard from `source`. The ranks that hold one replica of the weights read each
+  // element once between them.
   void Fill(const at::Tensor& shard, const WeightSource& source) const;
-  // Adds copies on the host. Over all of the job's ranks, they have each element once.
+  // Appends host copies of this rank's part of `shard` to `slices`. Over all of the job's ranks,
+  // each element appears exactly once.
   void CopyOut(const at::Tensor& shard, std::vector<Slice>& slices) const;
 
  private:
   struct Member {
     model::Parameter* parameter;
-    std::vector<int64_t> shape;  // Of this rank's part.
+    std::vector<int64_t> shape;  // The shape of this rank's part.
     int64_t offset;
   };
 
-  // Views of `shard`, which begin within this rank's parts.
+  // Returns the views of `shard` that belong to each parameter. Their `begin` counts from the start
+  // of this rank's part.
   std::vector<Slice> Held(const at::Tensor& shard) const;
-  // Where that of a parameter that is not split by its inputs begins within the whole.
+  // Converts that `begin` into an index in the whole parameter, which must not be split by its
+  // inputs.
   int64_t WholeBegin(const Slice& held) const;
   void FillColumns(const Slice& held, const WeightSource& source) const;
   Slice WholeRows(const Slice& held) const;
 
   attention::ProcessGroup ranks_;
-  attention::ProcessGroup tensor_;  // A group of one if the parameters are whole.
+  attention::ProcessGroup tensor_;  // This has one rank if the parameters are not split.
   attention::ProcessGroup replicas_;
   std::vector<Member> members_;
   int64_t elements_ = 0;
-  int64_t columns_ = 0;  // Of this rank's part of a matrix that is split by its inputs; or else 0.
+  // The number of columns in this rank's part of a matrix that is split by its inputs, and
+  // otherwise 0.
+  int64_t columns_ = 0;
 };
 
 }  // namespace dsv::trainer

@@ -10,15 +10,15 @@
 
 namespace dsv::trainer {
 
-// Flat weights that never change. Between uses they may be in FP8, on the host, or both.
+// A flat buffer of frozen weights. Between uses it may be stored in FP8, in host memory, or both.
 class FrozenPart {
  public:
-  // `values` is on the device, in the type that it is used in.
+  // `values` must be on the device, in the dtype that the model computes in.
   FrozenPart(const at::Tensor& values, bool fp8, bool on_host);
 
-  // Starts bringing them to the device. Take must follow.
+  // Starts copying the weights to the device. A call of Take must follow.
   void Prefetch();
-  // On the device, in the type that they are used in.
+  // Returns the weights on the device, in the dtype that the model computes in.
   at::Tensor Take();
 
  private:

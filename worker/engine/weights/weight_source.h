@@ -9,7 +9,8 @@
 
 namespace dsv::trainer {
 
-// Gives elements [begin, begin + count) of a flattened parameter, on any device and in any type.
+// Returns the elements [begin, begin + count) of a flattened parameter. The result may be on any
+// device and have any dtype.
 using WeightSource =
     std::function<at::Tensor(const model::Parameter& parameter, int64_t begin, int64_t count)>;
 

@@ -1,7 +1,8 @@
-#include "attention/layout/rebalance.h"
+#include "attention/layout/proposal.h"
 
 #include <algorithm>
-#include <cmath>
+#include <iomanip>
+#include <sstream>
 #include <utility>
 
 #include "attention/layout/search/search.h"
@@ -9,23 +10,8 @@
 namespace dsv::layout {
 namespace {
 
-// Gains are shares of the current layout's attention time. A block keeps its layout for less:
+// A block keeps its layout unless another saves this share of its time.
 constexpr double kBlockGain = 0.01;
-// What a new layout must gain once the last has settled, and before that.
-constexpr double kSettledGain = 0.03;
-constexpr double kUrgentGain = 0.15;
-// No layout is replaced sooner than this, so that each gets measured.
-constexpr int64_t kLeastSteps = 10;
-// A layout settles after a quarter of the steps before it, within these bounds: sparsity moves fast
-// at first and slowly later.
-constexpr int64_t kLeastSettlingSteps = 20;
-constexpr int64_t kMostSettlingSteps = 500;
-
-double Seconds(const std::vector<BlockCost>& blocks) {
-  double seconds = 0;
-  for (const BlockCost& block : blocks) seconds += block.seconds();
-  return seconds;
-}
 
 bool HasBands(const CostModel& model, const BlockLoad& block) {
   const size_t bands = model.workload().band_shares.size();
@@ -34,7 +20,7 @@ bool HasBands(const CostModel& model, const BlockLoad& block) {
          });
 }
 
-// One layout serves all bands, so it is sought for each head's mean density.
+// One layout serves all bands of noise levels, so the search uses each head's mean density.
 BlockLoad MeanOverBands(const CostModel& model, BlockLoad block) {
   if (!HasBands(model, block)) return block;
   const std::vector<double>& shares = model.workload().band_shares;
@@ -80,7 +66,30 @@ BlockCost PriceOverBands(const CostModel& model, BlockLoad block, const BlockLay
 
 }  // namespace
 
-double Proposal::Gain() const { return 1 - Seconds(after) / Seconds(before); }
+ModelCost::ModelCost(const std::vector<BlockCost>& blocks)
+    : rank_seconds(blocks.front().rank_seconds.size()) {
+  double slowest = 0;
+  double mean = 0;
+  for (const BlockCost& block : blocks) {
+    for (size_t rank = 0; rank < rank_seconds.size(); ++rank) {
+      rank_seconds[rank] += block.rank_seconds[rank];
+    }
+    slowest += block.compute_seconds;
+    mean += block.mean_compute_seconds();
+    seconds += block.seconds();
+  }
+  imbalance = slowest / mean;
+}
+
+std::string DescribeChange(const ModelCost& before, const ModelCost& after) {
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(1) << "attention " << before.seconds * 1e3 << " ms to "
+       << after.seconds * 1e3 << " ms, imbalance " << std::setprecision(2) << before.imbalance
+       << " to " << after.imbalance;
+  return text.str();
+}
+
+double Proposal::Gain() const { return 1 - ModelCost(after).seconds / ModelCost(before).seconds; }
 
 std::vector<BlockCost> PriceLayout(const CostModel& model, const std::vector<BlockLoad>& loads,
                                    const Layout& layout) {
@@ -110,48 +119,6 @@ Proposal Propose(const CostModel& model, const std::vector<BlockLoad>& loads,
     proposal.changes[block] = std::move(best.description);
   }
   return proposal;
-}
-
-std::optional<double> RequiredGain(std::optional<int64_t> changed_step, int64_t step) {
-  if (!changed_step) return kSettledGain;
-  const int64_t age = step - *changed_step;
-  if (age < kLeastSteps) return std::nullopt;
-  const int64_t settling = std::clamp(*changed_step / 4, kLeastSettlingSteps, kMostSettlingSteps);
-  return age < settling ? kUrgentGain : kSettledGain;
-}
-
-double GainAfterRefutation(double required, double refuted_gain) {
-  return std::max(required, refuted_gain + kSettledGain);
-}
-
-std::optional<double> MeasuredSlowdown(std::span<const TimedStep> before,
-                                       std::span<const TimedStep> after) {
-  constexpr int kLeastCompared = 5;
-  constexpr double kDensityTolerance = 0.03;
-  std::vector<double> ratios;
-  std::vector<bool> compared_before(before.size());
-  int compared_after = 0;
-  for (const TimedStep& later : after) {
-    const size_t earlier_ratios = ratios.size();
-    for (size_t i = 0; i < before.size(); ++i) {
-      if (before[i].tokens != later.tokens || !(before[i].seconds > 0 && later.seconds > 0) ||
-          std::abs(before[i].density - later.density) > kDensityTolerance * later.density) {
-        continue;
-      }
-      ratios.push_back(later.seconds / before[i].seconds);
-      compared_before[i] = true;
-    }
-    compared_after += ratios.size() > earlier_ratios;
-  }
-  if (compared_after < kLeastCompared ||
-      std::ranges::count(compared_before, true) < kLeastCompared) {
-    return std::nullopt;
-  }
-  // Nine pairs in ten must say so.
-  std::ranges::sort(ratios);
-  const double median = ratios[ratios.size() / 2];
-  if (ratios[ratios.size() / 10] <= 1 || median < 1 + kSettledGain) return std::nullopt;
-  return median;
 }
 
 }  // namespace dsv::layout

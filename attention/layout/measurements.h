@@ -1,0 +1,56 @@
+// Draws conclusions from the steps that have run: which ranks are slow, and what a change of layout
+// really did. Lists of steps are oldest first.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace dsv::layout {
+
+struct StepRecord {
+  int64_t layout_version = 0;
+  bool sparse = false;  // Whether the step ran in the sparse stage.
+  double density = 1;
+  int64_t tokens = 0;
+  double seconds = 0;
+  // Each rank's attention compute time, without waiting. The list may cover several
+  // context-parallel groups, one after another.
+  std::vector<double> rank_seconds;
+};
+
+// Medians over several steps.
+struct MeasuredCost {
+  // With several context-parallel groups, each position in the group has its slowest rank's time.
+  std::vector<double> rank_seconds;
+  double step_seconds = 0;
+};
+
+struct MeasuredChange {
+  // Absent if too few steps before the change ran at the same density as those after it.
+  std::optional<MeasuredCost> before;
+  MeasuredCost after;
+};
+
+// Compares the steps under layout `version` with those under the layout before it. Returns nothing
+// until enough steps have run. `ranks` is the size of one context-parallel group.
+std::optional<MeasuredChange> MeasureChange(std::span<const StepRecord> steps, int64_t version,
+                                            int ranks);
+
+// If the steps under layout `version` were clearly and consistently slower than those under the
+// layout before it, returns the ratio of their times. Only steps that did the same work are
+// compared.
+std::optional<double> MeasuredSlowdown(std::span<const StepRecord> steps, int64_t version);
+
+// Updates each rank's slowdown from the times that it took. `expected` is a step as the cost model
+// predicts it under `slowdowns`, and only steps like it are used.
+//
+// Only the ranks' times relative to each other count, so clips may differ in size and the
+// calibration may be off by a factor. A rank's slowdown changes only if nearly every step disagrees
+// with the prediction. The fastest rank of a group gets 1.
+std::vector<double> CorrectSlowdowns(const std::vector<double>& slowdowns,
+                                     const StepRecord& expected, std::span<const StepRecord> steps);
+
+}  // namespace dsv::layout

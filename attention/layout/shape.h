@@ -1,0 +1,45 @@
+// The sizes of the self-attention that one context-parallel group runs. A context-parallel group is
+// the set of ranks that split one clip's tokens between them.
+
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace dsv::layout {
+
+struct AttentionShape {
+  int blocks = 0;
+  int heads = 0;
+  int head_dim = 0;
+  int element_bytes = 0;
+  // The number of video tokens in a typical clip. Time is priced at this size.
+  int64_t tokens = 0;
+  // The number of video tokens in the largest clip. A layout must fit in memory at this size.
+  int64_t max_tokens = tokens;
+  // The number of tokens, such as text, that follow the video's. They attend to every key, and
+  // every query attends to them.
+  int64_t global_tokens = 0;
+  // The number of clips in one micro-batch.
+  int clips = 1;
+  // The number of queries that share one list of keys.
+  int group_size = 0;
+  // Grouping by content sorts the queries inside each cell (a fixed run of tokens). A rank that
+  // computes part of a sparse head must then receive whole cells.
+  bool groups_by_content = false;
+  // The number of channels of each remote key that a rank needs in order to select keys.
+  int selection_channels = 0;
+  // Whether a rank can select keys first and then fetch only those. It cannot if selection needs
+  // the full keys.
+  bool may_fetch_selectively = true;
+  // The memory in which a rank may keep one block's fetched rows until the backward pass.
+  double kept_row_bytes = 0;
+  // How much more memory than the Ulysses layout a layout may need on any rank, for the largest
+  // clip.
+  double spare_bytes = std::numeric_limits<double>::infinity();
+
+  int64_t all_tokens() const { return tokens + global_tokens; }
+  int64_t groups() const { return (all_tokens() + group_size - 1) / group_size; }
+};
+
+}  // namespace dsv::layout
