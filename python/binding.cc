@@ -25,7 +25,7 @@ using Figures = c10::Dict<std::string, double>;
 using Tensors = c10::Dict<std::string, at::Tensor>;
 using Group = std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>;
 
-// The caller's modes must not reach state that outlives them.
+// Turns off the caller's inference, gradient and autocast modes, since the state outlives them.
 struct PlainModes {
   c10::InferenceMode inference{false};
   at::NoGradGuard no_gradients;
@@ -57,7 +57,7 @@ std::vector<double> ToNumbers(const at::Tensor& tensor) {
   return {numbers.const_data_ptr<double>(), numbers.const_data_ptr<double>() + numbers.numel()};
 }
 
-// It holds no output, which autograd saves or checkpointing drops.
+// What a backward pass needs. The output is left out, so that autograd decides where it is kept.
 class RecordClass : public torch::CustomClassHolder {
  public:
   RecordClass(std::shared_ptr<SelfAttention> attention, std::shared_ptr<const KeptAttention> kept)
@@ -79,14 +79,15 @@ class RecordClass : public torch::CustomClassHolder {
 
 class SelfAttentionClass : public torch::CustomClassHolder {
  public:
-  // `like` gives the device and the type. One that only holds a state need not time the kernels.
+  // `like` gives the device and the dtype. The ranks of `all` take the first one's kernel timings.
+  // An instance that only holds a state does not need to time the kernels.
   SelfAttentionClass(const Sizes& sizes, const Settings& settings, const at::Tensor& like,
-                     const Group& context, bool times_kernels) {
+                     const Group& all, const Group& context, bool times_kernels) {
     const PlainModes modes;
     SelfAttentionOptions options = ToOptions(sizes, settings, like.device());
     options.dtype = like.scalar_type();
     if (!times_kernels) options.calibration.emplace();
-    attention_ = std::make_shared<SelfAttention>(options, ToGroup(context), ToGroup(context));
+    attention_ = std::make_shared<SelfAttention>(options, ToGroup(all), ToGroup(context));
   }
 
   static at::Tensor TokenOrder(const std::vector<int64_t>& grid) {
@@ -104,7 +105,7 @@ class SelfAttentionClass : public torch::CustomClassHolder {
     return counts;
   }
 
-  // `sizes` is the grid's three, and then the count of global tokens.
+  // `sizes` holds the grid's frames, height and width, and then the number of global tokens.
   std::tuple<at::Tensor, c10::intrusive_ptr<RecordClass>> Forward(
       int64_t block, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
       const std::vector<int64_t>& sizes, const std::optional<at::Tensor>& global_mask,
@@ -180,7 +181,7 @@ class SelfAttentionClass : public torch::CustomClassHolder {
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
   library.class_<RecordClass>("AttentionRecord").def("backward", &RecordClass::Backward);
   library.class_<SelfAttentionClass>("SelfAttention")
-      .def(torch::init<Sizes, Settings, at::Tensor, Group, bool>())
+      .def(torch::init<Sizes, Settings, at::Tensor, Group, Group, bool>())
       .def_static("token_order", &SelfAttentionClass::TokenOrder)
       .def_static("shard_sizes", &SelfAttentionClass::ShardSizes)
       .def("forward", &SelfAttentionClass::Forward)

@@ -84,6 +84,70 @@ def wan_animate(grid: Grid) -> Case:
     )
 
 
+def skyreels_v2(grid: Grid) -> Case:
+    return diffusers.SkyReelsV2Transformer3DModel(**_WAN), _inputs(_video(grid))
+
+
+def skyreels_v2_forcing(grid: Grid) -> Case:
+    model, inputs = skyreels_v2(grid)
+    timestep = 1000 * torch.rand(BATCH, grid[0])
+    return model, inputs | {"timestep": timestep, "enable_diffusion_forcing": True}
+
+
+def helios(grid: Grid) -> Case:
+    model = diffusers.HeliosTransformer3DModel(**_WAN, rope_dim=(8, 8, 8), is_amplify_history=True)
+    inputs, first = _inputs(_video(grid)), 0
+    for term, frames in {"long": 5, "mid": 2, "short": 1}.items():
+        inputs[f"latents_history_{term}"] = _video((frames, *grid[1:]))
+        indices = torch.arange(first, first := first + frames)
+        inputs[f"indices_latents_history_{term}"] = indices.expand(BATCH, -1)
+    inputs["indices_hidden_states"] = torch.arange(first, first + grid[0]).expand(BATCH, -1)
+    return model, inputs
+
+
+def cosmos(grid: Grid, positions: str | None = "learnable") -> Case:
+    model = diffusers.CosmosTransformer3DModel(
+        **_HEADS | {"in_channels": 4, "out_channels": 4, "mlp_ratio": 1, "adaln_lora_dim": 4},
+        text_embed_dim=TEXT_DIM,
+        max_size=(8, 32, 32),
+        concat_padding_mask=False,  # It would need torchvision.
+        extra_pos_embed_type=positions,
+    )
+    for table in model.learnable_pos_embed.parameters() if positions else ():
+        nn.init.normal_(table)
+    return model, _inputs(_video(grid), timestep=torch.tensor([0.0, 0.5]))
+
+
+def cosmos_2(grid: Grid) -> Case:
+    """The first frame is given, so each frame has its own timestep."""
+    model, inputs = cosmos(grid, None)
+    timestep = torch.tensor([[0.3], [0.7]]) * (torch.arange(grid[0]) > 0)
+    return model, inputs | {"timestep": timestep.view(BATCH, 1, -1, 1, 1)}
+
+
+def kandinsky_5(grid: Grid) -> Case:
+    model = diffusers.Kandinsky5Transformer3DModel(
+        in_text_dim=TEXT_DIM,
+        in_text_dim2=4,
+        time_dim=8,
+        model_dim=48,
+        ff_dim=16,
+        num_text_blocks=1,
+        num_visual_blocks=2,
+        axes_dims=(8, 8, 8),
+    )
+    # Its gates start at zero, which would hide attention.
+    for name, weight in model.named_parameters():
+        if "modulation" in name:
+            nn.init.normal_(weight, std=0.2)
+    return model, _inputs(
+        _video(grid).movedim(1, -1).contiguous(),
+        pooled_projections=torch.randn(BATCH, 4),
+        visual_rope_pos=[torch.arange(size) for size in grid],
+        text_rope_pos=torch.arange(TEXT_TOKENS),
+    )
+
+
 def hunyuan_video(grid: Grid, image_condition_type: str | None = None) -> Case:
     model = diffusers.HunyuanVideoTransformer3DModel(
         **_HUNYUAN | {"num_layers": 1, "num_single_layers": 2, "pooled_projection_dim": 4},
@@ -221,6 +285,7 @@ CASES: dict[str, Callable[[Grid], Case]] = {
     case.__name__: case
     for case in (
         *(wan, wan_5b, wan_image, wan_vace, wan_animate),
+        *(skyreels_v2, skyreels_v2_forcing, helios, cosmos, cosmos_2, kandinsky_5),
         *(hunyuan_video, hunyuan_video_image, hunyuan_video_15, cogvideox, cogvideox_15, mochi),
         *(ltx, ltx_conditioned, ltx_2, minimax_h3),
     )

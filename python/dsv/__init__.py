@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING
 __path__ = extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
-    from dsv.attention import SparseAttention, Sparsity, TokenSequence
+    from dsv.attention import SparseAttention, Sparsity, TokenSequence, padded_attention
     from dsv.client import Client, JobFailedError, ServiceError
-    from dsv.diffusers import enable_sparse_attention, load_sparse_attention
+    from dsv.diffusers import (
+        enable_sparse_attention,
+        get_sparse_attention,
+        load_sparse_attention,
+        save_sparse_attention,
+    )
 
 __all__ = [
     "Client",
@@ -20,14 +25,20 @@ __all__ = [
     "Sparsity",
     "TokenSequence",
     "enable_sparse_attention",
+    "get_sparse_attention",
     "load_sparse_attention",
+    "padded_attention",
+    "save_sparse_attention",
 ]
 
 # Imported on first use: gRPC and PyTorch are slow to load, and few programs need both.
 _HOMES = {
     **dict.fromkeys(("Client", "JobFailedError", "ServiceError"), "dsv.client"),
-    **dict.fromkeys(("SparseAttention", "Sparsity", "TokenSequence"), "dsv.attention"),
-    **dict.fromkeys(("enable_sparse_attention", "load_sparse_attention"), "dsv.diffusers"),
+    **dict.fromkeys(
+        ("SparseAttention", "Sparsity", "TokenSequence", "padded_attention"), "dsv.attention"
+    ),
+    **dict.fromkeys(("enable_sparse_attention", "get_sparse_attention"), "dsv.diffusers"),
+    **dict.fromkeys(("load_sparse_attention", "save_sparse_attention"), "dsv.diffusers"),
 }
 
 

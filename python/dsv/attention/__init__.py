@@ -6,6 +6,7 @@ uses too. This package fits it to autograd, activation checkpointing and torch.c
 
 from dsv.attention.module import BlockAttention, SparseAttention
 from dsv.attention.options import Sparsity
+from dsv.attention.padded import padded_attention
 from dsv.attention.report import HeadReport, StepReport
 from dsv.attention.token_order import Grid, TokenSequence, from_token_order, to_token_order
 
@@ -18,5 +19,6 @@ __all__ = [
     "StepReport",
     "TokenSequence",
     "from_token_order",
+    "padded_attention",
     "to_token_order",
 ]

@@ -1,18 +1,22 @@
-"""Keeps attention's results from a checkpointed region's first run, for its second.
+"""Makes the second run of a checkpointed region repeat its first.
 
-PyTorch offers an operator no way to ask which region it runs in, so this looks at the saved-tensor
-hooks, and for reentrant checkpointing at the stack. A region that it does not recognise simply
-computes attention again. Results live no longer than the region's autograd graph.
+Attention's results are kept from the first run, so that it is computed only once. PyTorch gives an
+operator no way to ask which region it runs in, so this looks at the saved-tensor hooks, and for
+reentrant checkpointing at the stack. Results live no longer than the region's autograd graph.
+
+Under any other kind of checkpoint attention is computed again, with the settings of its first run.
 """
 
 import inspect
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
 Result = tuple[Tensor, Tensor]
@@ -20,6 +24,66 @@ Result = tuple[Tensor, Tensor]
 
 # By region, then by block, in the order of the calls.
 _kept: WeakKeyDictionary[object, dict[Hashable, deque[Result]]] = WeakKeyDictionary()
+
+
+_Value = TypeVar("_Value")
+# A loop that only samples may change a setting for ever without ending a step.
+_MOST_CHANGES = 4096
+
+
+def is_recomputing() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+class ReplayedSetting(Generic[_Value]):
+    """A setting that, during a backward pass, reads as it did in the matching forward pass.
+
+    Autograd numbers the nodes that a thread makes, in order. Each change is recorded with the next
+    number, so the node that is being differentiated tells which value its forward pass had. This
+    works whichever library does the checkpointing.
+    """
+
+    def __init__(self, value: _Value) -> None:
+        self.value = value
+        # Each entry is the number of the first node after a change, and the value before it.
+        self._changes: deque[tuple[int, _Value]] = deque(maxlen=_MOST_CHANGES)
+        self._setting_thread = self._forward_thread = threading.get_ident()
+        self._set_by_node: int | None = None
+
+    def set(self, value: _Value) -> None:
+        if is_recomputing():  # The checkpointed function changes the setting itself.
+            self._set_by_node = _running_node()
+        elif value != self.value:
+            self._changes.append((torch.autograd._get_sequence_nr(), self.value))
+            self._setting_thread = threading.get_ident()
+        self.value = value
+
+    def of_this_pass(self) -> _Value:
+        node = _running_node()
+        if node is None:
+            self._forward_thread = threading.get_ident()
+        elif node != self._set_by_node and self._forward_thread == self._setting_thread:
+            return next((before for first, before in self._changes if node < first), self.value)
+        return self.value
+
+    def forget_changes(self) -> None:
+        self._changes.clear()
+
+
+def _running_node() -> int | None:
+    """The number of the node that is being differentiated in the outermost backward pass.
+
+    A reentrant checkpoint starts an inner pass, whose nodes are newer than the forward pass.
+    """
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return None
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code is BackwardCFunction.apply.__code__:
+            node = frame.f_locals["self"]
+        frame = frame.f_back
+    return int(node._sequence_nr())
 
 
 class Regions(NamedTuple):
@@ -30,7 +94,7 @@ class Regions(NamedTuple):
         waiting = _kept.get(self.second_run, {}).get(block) if self.second_run else None
         output, ticket = waiting.popleft() if waiting else attend()
         for region in self.first_runs:
-            # A copy, since the model or a compiled graph may write over the output.
+            # The output is copied, since the model or a compiled graph may write over it.
             _kept.setdefault(region, defaultdict(deque))[block].append((output.clone(), ticket))
         return output, ticket
 
@@ -46,7 +110,7 @@ def enclosing_regions() -> Regions:
         if isinstance(held, _CheckpointFrame):
             first_runs.append(held)
         elif isinstance(held, ref) and isinstance(region := held(), _CheckpointFrame):
-            # A run may stop early, so the results go to this one alone, whose hook stands for it.
+            # A second run may stop early, so the results move to this run's own hook.
             second_run = pack
             if region in _kept:
                 _kept[second_run] = _kept.pop(region)

@@ -1,24 +1,25 @@
-"""The C++ attention, made for the device and type of the first tensors that arrive."""
+"""Decides which passes DSV learns from, and what a call to `step` does."""
 
 import copy
 import logging
 import warnings
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
+from dsv.attention.checkpointing import ReplayedSetting, is_recomputing
+from dsv.attention.instances import Group, Instances, Kind, State
 from dsv.attention.report import HeadReport, StepReport
 from dsv.attention.shards import Shard, make_shard
 from dsv.attention.step_watch import StepWatch
 from dsv.attention.token_order import TokenSequence
 
 _logger = logging.getLogger("dsv.attention")
-_SelfAttention = torch.classes.dsv.SelfAttention
-_NOT_MEASURED = -1.0
-
-State = dict[str, Tensor]
-Kind = tuple[torch.device, torch.dtype]
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# After this number of passes in a row without gradients, the loop is probably sampling.
+_SAMPLING_PASSES = 8
 
 
 class Call(NamedTuple):
@@ -29,178 +30,232 @@ class Call(NamedTuple):
     key: Tensor
     value: Tensor
     sizes: list[int]
-    """The grid's frames, height and width, and the count of global tokens."""
+    """The grid's frames, height and width, and the number of global tokens."""
     global_mask: Tensor | None
     noise_level: Tensor | None
 
 
-class Engine:
-    _first_block: int | None
-    _has_stepped: bool
-    _watch: StepWatch
+@dataclass
+class _Passes:
+    """What has run since the last call to `step`."""
 
+    count: int = 0
+    first_block: int | None = None
+    had_gradients: bool = False
+    learnt_blocks: set[int] = field(default_factory=set)
+    learnt_with_gradients: bool = False
+
+
+class Engine:
     def __init__(
-        self,
-        sizes: dict[str, int],
-        settings: dict[str, str],
-        context_group: "distributed.ProcessGroup | None",
+        self, sizes: dict[str, int], settings: dict[str, str], context_group: Group
     ) -> None:
-        self._sizes = sizes
-        self._settings = settings
+        self.sizes = sizes
+        self.settings = settings
         self.context_group = context_group
-        self.force_dense = False
+        self.force_dense = ReplayedSetting(False)
         self.frozen = False
+        self.calibrating = False
         self._trains_in_training_mode = False
         self.load_state({})
+
+    def load_state(self, state: State) -> None:
+        self.instances = Instances(self.sizes, self.settings, self.context_group, state)
+        self._seconds_saved = float(state.get("saved_seconds", 0))
+        self._passes = _Passes()
+        self._last_step_was_idle = False
+        self._has_checked_blocks = False
+        self._watch = StepWatch(passes_matter=True)
 
     def shard(self, sequence: TokenSequence, in_token_order: bool, device: torch.device) -> Shard:
         group = self.context_group
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         tokens = sequence.video_tokens + sequence.global_tokens
-        counts = _SelfAttention.shard_sizes(self._sizes, self._settings, device, tokens, ranks)
+        counts = torch.classes.dsv.SelfAttention.shard_sizes(
+            self.sizes, self.settings, device, tokens, ranks
+        )
         return make_shard(sequence, tuple(counts), rank, in_token_order, device)
 
-    def learns_from(self, block: int, training: bool, has_gradients: bool) -> bool:
-        """Whether the predictors should learn from a call, which is hereby counted."""
-        if self.frozen:
-            return False
-        self._trains_in_training_mode |= training and has_gradients
-        # from_pretrained leaves a model in eval mode, and many loops train it so.
-        learns = training or (has_gradients and not self._trains_in_training_mode)
-        if learns and self._first_block is None:
-            self._first_block = block
-        if learns and has_gradients and block == self._first_block:
-            self._watch.count_training_pass()
-        return learns
+    def sparse(self) -> bool:
+        return bool(self.instances.current().sparse())
 
-    def forward(self, call: Call, learn: bool) -> tuple[Tensor, Any]:
+    def forward(self, call: Call, training: bool, has_gradients: bool) -> tuple[Tensor, Any]:
         """The output, and the record whose `backward` gives the gradients."""
-        if self._kind != (kind := (call.query.device, call.query.dtype)):
-            self._bind(kind)
-        output, record = self._attention.forward(*call, learn, self.force_dense)
+        kind = (call.query.device, call.query.dtype)
+        learn = self._learns_from(call.block, kind, training, has_gradients)
+        if not is_recomputing():
+            self._count_pass(call.block, learn, has_gradients)
+        dense = self.force_dense.of_this_pass()
+        output, record = self.instances.of_kind(kind).forward(*call, learn, dense)
         return output, record
 
     def observe(
         self, block: int, query: Tensor, key: Tensor, value: Tensor, grid: list[int]
     ) -> None:
-        self.learns_from(block, training=True, has_gradients=False)
-        if self._kind != (kind := (query.device, query.dtype)):
-            self._bind(kind)
-        self._attention.observe(block, query, key, value, grid)
+        kind = (query.device, query.dtype)
+        if self._learns_from(block, kind, training=True, has_gradients=False):
+            self.instances.of_kind(kind).observe(block, query, key, value, grid)
 
-    def step(self, group: "distributed.ProcessGroup | None") -> StepReport:
-        if self._attention is None:
-            raise RuntimeError("SparseAttention.step came before any forward pass")
+    def step(self, group: Group) -> StepReport:
         if group is None and distributed.is_available() and distributed.is_initialized():
             group = distributed.group.WORLD
-        figures, rebalanced, notes, problems = self._attention.end_step(_boxed(group))
-        self._steps_done += 1
-        self._attention.begin_step(self._steps_done + 1)
-        if group is not None and not self._has_stepped:
-            self._agree_on_threshold(group)
-        if self._first_block is None and not self._attention.sparse():
-            problems.append(
-                "attention stays dense: its predictors had nothing to learn from in this step, "
-                "which made no forward pass in training mode"
-            )
-        self._has_stepped, self._first_block = True, None
-        self._watch = StepWatch(passes_matter=False)
+        learnt_in = self.instances.learner_kind if self._passes.learnt_blocks else None
+        facts = _StepFacts(
+            None if self.frozen else learnt_in,
+            self._watch.optimizer_stepped,
+            self.instances.has_own_timings,
+        )
+        context_ranks = 1 if self.context_group is None else self.context_group.size()
+        several_groups = group is not None and group.size() > context_ranks
+        if several_groups:
+            facts = _of_any_rank(facts, group, self.instances.learner_kind)
 
-        for note in notes:
-            _logger.info(note)
+        figures, rebalanced = {"seconds_saved": self._seconds_saved}, False
+        if facts.learnt_in is None:
+            problems = self._skip_step(facts.optimizer_stepped)
+        else:
+            if self.instances.learner_kind is None:
+                self.instances.learn_in(facts.learnt_in)
+            figures, rebalanced, notes, problems = self.instances.end_step(group)
+            if several_groups and facts.has_own_timings:
+                self.instances.share_timings(group)
+            problems += self._unseen_blocks()
+            for note in notes:
+                _logger.info(note)
+        self._seconds_saved = figures["seconds_saved"]
+        self._last_step_was_idle = facts.learnt_in is None
+        self._passes = _Passes()
+        self._watch = StepWatch(passes_matter=False)
+        self.force_dense.forget_changes()
+
         for problem in problems:
             warnings.warn(problem, stacklevel=3)
-        heads, width = [HeadReport(*head) for head in self._attention.heads()], self._sizes["heads"]
+        heads = [HeadReport(*head) for head in self.instances.current().heads()]
+        width = self.sizes["heads"]
         return StepReport(
-            stage="sparse" if self._attention.sparse() else "dense",
+            stage="sparse" if self.sparse() else "dense",
             heads=[heads[first : first + width] for first in range(0, len(heads), width)],
             rebalanced=rebalanced,
             **figures,
         )
 
-    def sparse(self) -> bool:
-        attention = self._on_cpu(self._stored) if self._attention is None else self._attention
-        return bool(attention.sparse())
+    def _skip_step(self, optimizer_stepped: bool) -> list[str]:
+        """Handles a step that had nothing to learn from, and returns its warnings.
 
-    def state(self) -> State:
-        """Names, shapes and types never change, so that a checkpoint can be read in place."""
-        if self._attention is not None:
-            state, threshold = self._attention.state(), self._attention.dense_above()
+        The stage and any check that was due wait for the next pass. But if an optimiser has
+        stepped, the run is a step nearer to its dense finish.
+        """
+        if optimizer_stepped:
+            self.instances.count_step()
+        # The loop may have been left in eval mode after validation.
+        self._trains_in_training_mode = False
+        passes = self._passes
+        if not passes.count or passes.had_gradients or self.frozen or self.sparse():
+            return []
+        return [
+            "attention stays dense: its predictors had nothing to learn from in this step, "
+            "which made no forward pass in training mode"
+        ]
+
+    def _learns_from(self, block: int, kind: Kind, training: bool, has_gradients: bool) -> bool:
+        """Decides whether the predictors learn from a call, and records that they did."""
+        passes = self._passes
+        passes.had_gradients |= has_gradients
+        self._trains_in_training_mode |= training and has_gradients
+        # from_pretrained leaves a model in eval mode, and many loops train it like that.
+        trains = training or (has_gradients and not self._trains_in_training_mode)
+        if self.frozen or not (trains or self.calibrating):
+            return False
+        if is_recomputing() and block in passes.learnt_blocks:
+            return False
+        if kind != self.instances.learner_kind:
+            # The learner follows the passes with gradients, or any if it has had nothing to do.
+            is_free = self.instances.learner_kind is None or (
+                self._last_step_was_idle and not passes.learnt_blocks
+            )
+            if not is_free and (passes.learnt_with_gradients or not has_gradients):
+                return False
+            self.instances.learn_in(kind)
+            passes.learnt_blocks.clear()
+        passes.learnt_blocks.add(block)
+        passes.learnt_with_gradients |= has_gradients
+        return True
+
+    def _count_pass(self, block: int, learn: bool, has_gradients: bool) -> None:
+        passes = self._passes
+        if passes.first_block is None:
+            passes.first_block = block
+        if block != passes.first_block:
+            return
+        passes.count += 1
+        if learn and has_gradients:
+            self._watch.count_training_pass()
+        if passes.count == _SAMPLING_PASSES and not passes.had_gradients:
+            self._warn_of_dense_sampling()
+
+    def _warn_of_dense_sampling(self) -> None:
+        if self.calibrating or self.force_dense.value or self.sparse():
+            return
+        if not self.instances.has_learnt:
+            reason = "its predictors have learnt nothing yet"
+        elif self.instances.steps_done >= self.sizes["steps"]:
+            reason = "the run ended dense"
         else:
-            state = self._on_cpu(self._stored).state()
-            threshold = float(self._stored.get("dense_above", _NOT_MEASURED))
-            # The CPU would have chosen its own group size.
-            state |= {
-                name: tensor
-                for name, tensor in self._stored.items()
-                if name in state and tensor.shape == state[name].shape
-            }
-        return {name: tensor.to(torch.float64, copy=True) for name, tensor in state.items()} | {
-            "dense_above": torch.tensor(threshold, dtype=torch.float64, device="cpu"),
-            "steps_done": torch.tensor(self._steps_done, device="cpu"),
-        }
+            return
+        warnings.warn(
+            f"attention runs dense, because {reason}. That is right for validation; to generate "
+            "with sparse attention, call attention.calibrate or dsv.load_sparse_attention first",
+            stacklevel=1,
+        )
 
-    def load_state(self, state: State) -> None:
-        """An empty state starts afresh. Bad settings or another model's state are refused."""
-        if state and not {"dense_above", "steps_done"} <= state.keys():
-            raise ValueError(f"the keys {sorted(state)} are not a SparseAttention's state")
-        self.state_names: list[str] = [*self._on_cpu(state).state(), "dense_above", "steps_done"]
-        never_ran = not state or state["dense_above"] == _NOT_MEASURED
-        self._stored = {} if never_ran else state
-        self._steps_done = 0 if never_ran else int(state["steps_done"])
-        self._attention: Any = None
-        self._kind: Kind | None = None
-        self._thresholds: dict[Kind, float] = {}
-        self._has_stepped = False
-        self._first_block = None
-        self._watch = StepWatch(passes_matter=True)
+    def _unseen_blocks(self) -> list[str]:
+        seen, blocks = sorted(self._passes.learnt_blocks), self.sizes["blocks"]
+        if self._has_checked_blocks or not seen:
+            return []
+        self._has_checked_blocks = True
+        if len(seen) == blocks:
+            return []
+        return [
+            f"attention was declared with {blocks} blocks, but this step called only {seen}. Pass "
+            "each block's own number as block=, since each needs its own predictors and budgets"
+        ]
 
-    def _on_cpu(self, state: State) -> Any:  # noqa: ANN401 (a TorchScript class has no Python type)
-        like = torch.empty(0, device="cpu", dtype=torch.float32)
-        attention = _SelfAttention(self._sizes, self._settings, like, None, False)
-        if state:
-            attention.load_state(state)
-            attention.begin_step(int(state["steps_done"]) + 1)
-        return attention
+    def __getstate__(self) -> tuple[dict[str, object], bool, State]:
+        kept = ["sizes", "settings", "context_group", "frozen", "_trains_in_training_mode"]
+        attributes = {name: getattr(self, name) for name in kept}
+        return attributes, self.force_dense.value, self.instances.state()
 
-    def _bind(self, kind: Kind) -> None:
-        # A resumed run keeps its threshold; a move to a new device or type measures anew.
-        if self._stored:
-            self._thresholds[kind] = float(self._stored["dense_above"])
-        state = self._stored if self._attention is None else self._attention.state()
-        known = {"dense_above": str(self._thresholds[kind])} if kind in self._thresholds else {}
-        like = torch.empty(0, device=kind[0], dtype=kind[1])
-        group = _boxed(self.context_group)
-        attention = _SelfAttention(self._sizes, known | self._settings, like, group, True)
-        if state:
-            attention.load_state(state)
-        attention.begin_step(self._steps_done + 1)
-        self._thresholds[kind] = attention.dense_above()
-        self._attention, self._stored, self._kind = attention, {}, kind
-
-    def _agree_on_threshold(self, group: "distributed.ProcessGroup") -> None:
-        """Each context group has timed its own kernels, but all must hold one state."""
-        assert self._kind is not None
-        mine = self._thresholds[self._kind]
-        lowest = torch.tensor(mine, dtype=torch.float64, device=self._kind[0])
-        distributed.all_reduce(lowest, distributed.ReduceOp.MIN, group)
-        if lowest.item() != mine:
-            self._thresholds[self._kind] = lowest.item()
-            self._bind(self._kind)
-
-    def __getstate__(self) -> tuple[dict[str, object], State]:
-        kept = ["_sizes", "_settings", "context_group", "force_dense", "frozen"]
-        kept.append("_trains_in_training_mode")
-        return {name: getattr(self, name) for name in kept}, self.state()
-
-    def __setstate__(self, pickled: tuple[dict[str, object], State]) -> None:
-        self.__dict__.update(pickled[0])
-        self.load_state(pickled[1])
+    def __setstate__(self, pickled: tuple[dict[str, object], bool, State]) -> None:
+        attributes, force_dense, state = pickled
+        vars(self).update(attributes, force_dense=ReplayedSetting(force_dense), calibrating=False)
+        self.load_state(state)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Engine":
         # A copy shares the process group, which cannot be copied.
         return copy.copy(self)
 
 
-def _boxed(group: "distributed.ProcessGroup | None") -> torch.ScriptObject | None:
-    return None if group is None else group.boxed()
+class _StepFacts(NamedTuple):
+    learnt_in: Kind | None
+    """The device and dtype of the passes that were learnt from, if there were any."""
+    optimizer_stepped: bool
+    has_own_timings: bool
+
+
+def _of_any_rank(facts: _StepFacts, group: Any, learner: Kind | None) -> _StepFacts:  # noqa: ANN401 (a private attribute of the group is read)
+    """All ranks must end a step alike, even if only some of them ran this model in it."""
+    kind = facts.learnt_in
+    mine = [-1, False] if kind is None else [_DTYPES.index(kind[1]), kind[0].type == "cuda"]
+    cpu = torch.device("cpu")
+    device = cpu if cpu in group._device_types else _own_gpu(learner)
+    numbers = torch.tensor([*mine, *facts[1:]], dtype=torch.int64, device=device)
+    distributed.all_reduce(numbers, distributed.ReduceOp.MAX, group)
+    dtype, on_gpu, optimizer_stepped, has_own_timings = numbers.tolist()
+    kind = None if dtype < 0 else (_own_gpu(learner) if on_gpu else cpu, _DTYPES[dtype])
+    return _StepFacts(kind, bool(optimizer_stepped), bool(has_own_timings))
+
+
+def _own_gpu(learner: Kind | None) -> torch.device:
+    if learner is not None and learner[0].type == "cuda":
+        return learner[0]
+    return torch.device("cuda", torch.cuda.current_device())

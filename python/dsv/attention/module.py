@@ -1,17 +1,20 @@
 """The module that a model calls in place of `scaled_dot_product_attention`."""
 
-from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.autograd import forward_ad
 
-from dsv.attention import operators
+from dsv.attention import export, operators
 from dsv.attention.engine import Engine
+from dsv.attention.instances import State
 from dsv.attention.options import Sparsity, as_settings
 from dsv.attention.report import StepReport
 from dsv.attention.shards import Shard
+from dsv.attention.state_entries import StateEntries, StateFolder
 from dsv.attention.token_order import Grid, TokenSequence, as_sequence, permute, to_token_order
 
 
@@ -21,9 +24,9 @@ class SparseAttention(nn.Module):
     Call it in place of `scaled_dot_product_attention`, and call `step` after each optimiser step.
     It has no parameters: its predictors train themselves. Its state dictionary resumes it exactly.
 
-    `max_tokens` is the size of the largest clip, and `steps` the length of the run, from which
-    those of the dense stage and the ramp are chosen. The ranks of `context_group` split each clip's
-    tokens, as `shard` says, and make the same calls.
+    `max_tokens` is the number of video tokens in the largest clip. `steps` is the length of the
+    run, which sets the lengths of the dense stage, the ramp and the dense finish. The ranks of
+    `context_group` split each clip's tokens, as `shard` says, and must make the same calls.
     """
 
     def __init__(
@@ -57,7 +60,8 @@ class SparseAttention(nn.Module):
             as_settings(self.sparsity),
             context_group if context_group is not None and context_group.size() > 1 else None,
         )
-        self._blocks = [BlockAttention(self, block) for block in range(blocks)]
+        self._blocks = [BlockAttention(self, block) for block in range(int(blocks))]
+        vars(self)["_buffers"] = StateEntries(self._engine)
 
     @property
     def context_group(self) -> "distributed.ProcessGroup | None":
@@ -66,21 +70,76 @@ class SparseAttention(nn.Module):
 
     @property
     def force_dense(self) -> bool:
-        """While set, every head runs dense, as it will in the exported model."""
-        return self._engine.force_dense
+        """While set, every head runs dense, as it will in the exported model.
+
+        A backward pass always follows the value that its forward pass had.
+        """
+        return self._engine.force_dense.value
 
     @force_dense.setter
     def force_dense(self, dense: bool) -> None:
-        self._engine.force_dense = dense
+        self._engine.force_dense.set(dense)
 
     @property
     def stage(self) -> Literal["dense", "sparse"]:
         return "sparse" if self._engine.sparse() else "dense"
 
     def freeze(self) -> Self:
-        """From now on the predictors learn from no call, in whatever mode."""
+        """Holds the predictors and budgets as they are. The run's dense finish still comes."""
         self._engine.frozen = True
         return self
+
+    def calibrate(
+        self,
+        run: Callable[[], object],
+        steps: int = 20,
+        group: "distributed.ProcessGroup | None" = None,
+    ) -> StepReport:
+        """Learns predictors and budgets for sparse inference, with no training, and freezes them.
+
+        `run` is called `steps` times, without gradients. Each call should run the model on inputs
+        like those to come, at a range of noise levels; a short generation does. What the module
+        had learnt before is replaced, unless this fails. `group` is as in `step`.
+        """
+        if steps < 1:
+            raise ValueError(f"steps is {steps}; it must be at least 1")
+        engine = self._engine
+        before = self.sparsity, engine.instances.state(), engine.frozen
+        try:
+            self._restart(export.for_inference(self.sparsity, steps), {}, frozen=False)
+            engine.calibrating = True
+            for _ in range(steps):
+                with torch.no_grad():
+                    run()
+                report = self.step(group)
+            if report.stage == "dense":
+                raise ValueError("each call to calibrate's function must run this model")
+        except BaseException:
+            self._restart(*before)
+            raise
+        finally:
+            engine.calibrating = False
+        self.freeze()
+        return report
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the predictors and budgets for sparse inference, to a folder or a file."""
+        engine = self._engine
+        export.write_export(
+            export.file_at(path), engine.sizes, self.sparsity, engine.instances.state()
+        )
+
+    def load(self, path: str | os.PathLike[str]) -> Self:
+        """Runs sparse and frozen from now on, with what `save` or `dsv export` wrote."""
+        stored = export.read_export(export.file_at(path), self._engine.sizes)
+        self._engine.sizes = self._engine.sizes | {"max_tokens": stored.max_tokens}
+        self._restart(stored.sparsity, stored.state, frozen=True)
+        return self
+
+    def _restart(self, sparsity: Sparsity, state: State, frozen: bool) -> None:
+        self.sparsity = sparsity
+        self._engine.settings, self._engine.frozen = as_settings(sparsity), frozen
+        self._engine.load_state(state)
 
     def forward(
         self,
@@ -112,8 +171,9 @@ class SparseAttention(nn.Module):
     def step(self, group: "distributed.ProcessGroup | None" = None) -> StepReport:
         """Ends a training step, after its backward pass: predictors learn, and budgets move.
 
-        Under `torch.distributed`, every rank of `group` (by default, all) must call it; they pool
-        what they have seen. It must hold the whole context group.
+        If the model made no training pass in the step, nothing is learnt. Under
+        `torch.distributed`, every rank of `group` (by default, all ranks) must call this, and they
+        pool what they have seen. The group must hold the whole context group.
         """
         if group is not None and self.context_group is not None:
             members = distributed.get_process_group_ranks
@@ -160,32 +220,32 @@ class SparseAttention(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
     ) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self._engine.state().items()})
+        state = self._engine.instances.state()
+        destination.update({prefix + name: tensor for name, tensor in state.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
-        """With none of its keys present it starts afresh, so a dense model's checkpoint loads."""
-        self._engine.load_state(
-            {
-                name.removeprefix(prefix): tensor.detach().to("cpu", copy=True)
-                for name, tensor in state_dict.items()
-                if name.startswith(prefix)
-            }
-        )
+        """A dictionary with none of its keys, such as a dense model's, changes nothing."""
+        state = {
+            name.removeprefix(prefix): tensor.detach().to("cpu", copy=True)
+            for name, tensor in state_dict.items()
+            if name.startswith(prefix)
+        }
+        if state:
+            self._engine.load_state(state)
 
-    # torch.distributed.checkpoint.state_dict lists a model's state by each module's buffers, and
-    # follows their names as attributes. Real buffers would be cast, moved and broadcast.
+    # state_entries.py explains these two.
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in self._engine.state().items():
+        for name, tensor in self._engine.instances.state().items():
             yield f"{prefix}.{name}" if prefix else name, tensor
 
     def __getattr__(self, name: str) -> Any:  # noqa: ANN401 (as nn.Module's)
-        engine = self.__dict__.get("_engine")
-        paths = [known.split(".") for known in engine.state_names] if engine else []
-        members = {path[-1]: None for path in paths if path[0] == name}
-        return SimpleNamespace(**members) if members else super().__getattr__(name)
+        engine = vars(self).get("_engine")
+        if engine and any(known.startswith(f"{name}.") for known in engine.instances.state_names):
+            return StateFolder(engine, name)
+        return super().__getattr__(name)
 
 
 class BlockAttention:
@@ -205,7 +265,8 @@ class BlockAttention:
         *,
         global_mask: Tensor | None = None,
         global_counts: Tensor | Sequence[int] | None = None,
-        noise_level: Tensor | None = None,
+        noise_level: Tensor | Sequence[float] | float | None = None,
+        scale: float | None = None,
         in_token_order: bool = False,
         training: bool | None = None,
     ) -> Tensor:
@@ -216,17 +277,22 @@ class BlockAttention:
 
         No query sees a global token that is padding: one that is false in `global_mask`,
         [batch, global tokens], or that lies past its clip's entry in `global_counts`.
-        `noise_level` is each clip's, from 0 (clean) to 1; one on the CPU is read without waiting.
-        `training` overrides the module's mode.
+        `noise_level` is each clip's, from 0 (clean) to 1. Counts and levels are read on the CPU, so
+        tensors on a GPU make the call wait. `scale` multiplies the logits, and defaults to
+        1 / sqrt(head_dim). `training` overrides the module's mode.
         """
+        # A custom operator with no rule for tangents would give zeros in silence.
+        if forward_ad._current_level >= 0:
+            raise NotImplementedError(
+                "sparse attention has no forward-mode derivative, which torch.func.jvp and "
+                "torch.autograd.forward_ad need; use dense attention in that pass"
+            )
+        if scale is not None:
+            query = query * (scale * self._attention.head_dim**0.5)
         sequence = as_sequence(grid)
         inputs = [rows.transpose(1, 2) for rows in self._checked([query, key, value], sequence)]
         mask = _padding_mask(global_mask, global_counts, query, sequence.global_tokens)
-        if noise_level is not None and noise_level.shape not in ((), (1,), query.shape[:1]):
-            raise ValueError(
-                f"noise_level is {tuple(noise_level.shape)}; it must hold one number, or one for "
-                f"each of the {query.shape[0]} clips"
-            )
+        noise_level = _noise_levels(noise_level, query.shape[0])
 
         reordered = not in_token_order or sequence.before > 0
         if reordered:
@@ -272,6 +338,18 @@ class BlockAttention:
         return inputs
 
 
+def _noise_levels(levels: Tensor | Sequence[float] | float | None, clips: int) -> Tensor | None:
+    if levels is None:
+        return None
+    levels = levels.detach() if isinstance(levels, Tensor) else torch.tensor(levels, device="cpu")
+    if levels.shape not in ((), (1,), (clips,)):
+        raise ValueError(
+            f"noise_level is {tuple(levels.shape)}; it must hold one number, or one for each of "
+            f"the {clips} clips"
+        )
+    return levels
+
+
 def _padding_mask(
     mask: Tensor | None, counts: Tensor | Sequence[int] | None, query: Tensor, tokens: int
 ) -> Tensor | None:
@@ -279,13 +357,13 @@ def _padding_mask(
     if counts is not None:
         if mask is not None:
             raise ValueError("give global_mask or global_counts, not both")
-        counts = torch.as_tensor(counts, device=query.device)
+        counts = counts if isinstance(counts, Tensor) else torch.tensor(counts, device="cpu")
         if counts.shape != shape[:1]:
             raise ValueError(f"global_counts is {tuple(counts.shape)}; it must be {shape[:1]}")
-        mask = torch.arange(tokens, device=query.device) < counts[:, None]
+        mask = operators.padding_mask(counts, tokens)
     if mask is None:
         return None
-    # A mask of floats might as well be one to add, in which 0 means "seen".
+    # A mask of floats is ambiguous: in one that is added to the logits, 0 means "seen".
     if mask.shape != shape or mask.is_floating_point():
         raise ValueError(
             f"global_mask is {mask.dtype} {tuple(mask.shape)}; it must be bool or integer "

@@ -1,11 +1,12 @@
 """The operators through which autograd and torch.compile see attention.
 
-Budgets, selections and layouts stay inside them, so a compiled graph holds nothing that changes as
-training goes. They find their module and block by a handle, a small CPU tensor, since a number
-would be compiled in and every block would need a graph of its own.
+Budgets, selections and layouts stay inside the operators, so a compiled graph holds nothing that
+changes as training goes on. An operator finds its module and block by a handle, which is a small
+CPU tensor. A plain number would be compiled in, and every block would need a graph of its own.
 """
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,7 +16,7 @@ from torch import Tensor, distributed
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from dsv.attention.checkpointing import enclosing_regions
+from dsv.attention.checkpointing import enclosing_regions, is_recomputing
 from dsv.attention.engine import Call, Engine
 from dsv.attention.token_order import TokenSequence
 
@@ -72,6 +73,43 @@ def _(
     return order, torch.empty_like(order)
 
 
+@torch.library.custom_op("dsv::padding_mask", mutates_args=(), tags=_TAGS)
+def padding_mask(counts: Tensor, tokens: int) -> Tensor:
+    """True for each clip's first tokens. As an operator it can check values in a compiled graph."""
+    if not all(0 <= count <= tokens for count in counts.tolist()):
+        raise ValueError(
+            f"global_counts is {counts.tolist()}; each must be from 0 to {tokens}, the number of "
+            "global tokens"
+        )
+    return torch.arange(tokens, device=counts.device) < counts[:, None]
+
+
+@padding_mask.register_fake
+def _(counts: Tensor, tokens: int) -> Tensor:
+    return counts.new_empty(counts.shape[0], tokens, dtype=torch.bool)
+
+
+def _checked_noise(levels: Tensor | None) -> Tensor | None:
+    if levels is None:
+        return None
+    levels = levels.cpu()
+    if not all(0 <= level <= 1 for level in levels.flatten().tolist()):
+        raise ValueError(
+            f"noise_level is {levels.tolist()}; it must be from 0 (clean) to 1 (pure noise), so "
+            "divide a timestep by the largest one"
+        )
+    return levels
+
+
+def _warn_of_second_run() -> None:
+    warnings.warn(
+        "sparse attention is being computed a second time in the backward pass. The gradients are "
+        "right, but the step is slower. It runs only once under torch.utils.checkpoint, if "
+        "checkpoints are not nested",
+        stacklevel=1,
+    )
+
+
 @torch.library.custom_op("dsv::self_attention_forward", mutates_args=(), tags=_TAGS)
 def _forward(
     query: Tensor,
@@ -89,12 +127,13 @@ def _forward(
     regions = enclosing_regions()
 
     def attend() -> tuple[Tensor, Tensor]:
-        recomputing = torch._C._current_graph_task_id() != -1
-        learn = not recomputing and found.engine.learns_from(
-            found.block, training, has_gradients or bool(regions.first_runs)
+        if is_recomputing():
+            _warn_of_second_run()
+        levels = _checked_noise(noise_level)
+        call = Call(found.block, query, key, value, list(sizes), global_mask, levels)
+        output, record = found.engine.forward(
+            call, training, has_gradients or bool(regions.first_runs)
         )
-        call = Call(found.block, query, key, value, list(sizes), global_mask, noise_level)
-        output, record = found.engine.forward(call, learn)
         ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
         ticket.untyped_storage().dsv_record = record  # type: ignore[attr-defined]
         return _standalone(output), ticket
@@ -121,10 +160,11 @@ def _backward(
     sizes: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     record = getattr(ticket.untyped_storage(), "dsv_record", None)
-    if record is None:  # Hooks that offload activations return a copy of the ticket.
+    if record is None:  # Hooks that offload a compiled graph's activations copy the ticket.
+        _warn_of_second_run()
         found = _find(handle)
         call = Call(found.block, query, key, value, list(sizes), global_mask, noise_level)
-        output, record = found.engine.forward(call, learn=False)
+        output, record = found.engine.forward(call, training=False, has_gradients=False)
     of_query, of_key, of_value = record.backward(output, query, key, value, gradient)
     return _standalone(of_query), _standalone(of_key), _standalone(of_value)
 
@@ -137,17 +177,22 @@ def _(gradient: Tensor, *_: object) -> tuple[Tensor, ...]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:  # noqa: ANN401 (PyTorch has no public type for it)
     ctx.save_for_backward(*output, *inputs[:6])
     ctx.sizes = inputs[6]
+    # Hooks that offload activations give back a copy of the ticket, which owns no record.
+    ctx.ticket = output[1]
 
 
 def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:  # noqa: ANN401 (as above)
-    return *_backward(gradient, *ctx.saved_tensors, ctx.sizes), *[None] * 6
+    output, ticket, *inputs = ctx.saved_tensors
+    # The context outlives the backward pass, and the record must not.
+    ticket = vars(ctx).pop("ticket", ticket)
+    return *_backward(gradient, output, ticket, *inputs, ctx.sizes), *[None] * 6
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def _forward_never_recomputed(*arguments: object) -> Tensor:
-    """A compiled graph does its own checkpointing, by this mark on each node."""
+    """Tells the compiler, which does its own checkpointing, to keep attention's results."""
     output: Tensor = _forward(*arguments)[0]
     if (tracing := get_proxy_mode()) is not None:
         target = torch.ops.dsv.self_attention_forward.default

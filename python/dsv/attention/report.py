@@ -13,7 +13,7 @@ class HeadReport:
     kept_mass: float
     """The share of attention on the selected keys."""
     error: float
-    """Of its output, relative to exact attention's."""
+    """The relative error of the head's output, against exact attention."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class StepReport:
     rebalanced: bool
     """Whether attention's work has been shared out anew over the context group."""
     seconds_saved: float
-    """Over dense attention, since the run began. It is estimated from the kernels' timings."""
+    """The time saved against dense attention in the whole run, estimated from kernel timings."""
     error: float | None = None
-    """Of attention's output, relative to the exact one. Set after sparse steps."""
+    """The relative error of attention's output. It is set after sparse steps."""
     predictor_loss: float | None = None
-    """Set after steps that measured it."""
+    """It is set after the steps that measured it."""
 
     @property
     def density(self) -> float:

@@ -1,7 +1,7 @@
 """Which tokens each rank of a context group holds.
 
-A rank takes a run of DSV's order, and holds those tokens in the order that the whole sequence has
-them. So a lone rank holds the sequence as it is, and frames stay in order on every rank.
+Each rank gets a consecutive range of DSV's token order, but stores those tokens in the model's own
+order. So a single rank holds the sequence unchanged, and frames stay in order on every rank.
 """
 
 import functools
@@ -16,7 +16,7 @@ from dsv.attention.token_order import TokenSequence, token_order
 class Shard(NamedTuple):
     rank: int
     counts: tuple[int, ...]
-    """Of each rank's tokens."""
+    """The number of tokens on each rank."""
     tokens: Tensor
     """The places in the whole sequence of this rank's tokens, ascending."""
     to_attention: Tensor

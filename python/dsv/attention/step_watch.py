@@ -7,12 +7,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _OPTIMIZER_STEPS = 3
-# For loops that update their weights by hand. Few accumulate gradients over so many passes.
+# A loop that updates its weights by hand is noticed after this number of passes. Few loops
+# accumulate gradients over more.
 _PASSES = 64
 
 
 class StepWatch:
-    """Lasts for one of the module's steps."""
+    """Counts the optimiser steps and training passes between two calls to `step`."""
 
     def __init__(self, passes_matter: bool) -> None:
         self.optimizer_stepped = False

@@ -3,7 +3,17 @@
 A model's weights and state dictionary stay as they are, so what it saves loads without DSV.
 """
 
-from dsv.diffusers.enable import enable_sparse_attention
-from dsv.diffusers.inference import load_sparse_attention
+from dsv.diffusers import families
+from dsv.diffusers.enable import enable_sparse_attention, get_sparse_attention
+from dsv.diffusers.family import Family, register_family
+from dsv.diffusers.inference import load_sparse_attention, save_sparse_attention
 
-__all__ = ["enable_sparse_attention", "load_sparse_attention"]
+__all__ = [
+    "Family",
+    "enable_sparse_attention",
+    "families",
+    "get_sparse_attention",
+    "load_sparse_attention",
+    "register_family",
+    "save_sparse_attention",
+]

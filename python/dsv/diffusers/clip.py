@@ -19,7 +19,7 @@ class Split(NamedTuple):
     rank: int
     counts: tuple[int, ...]
     tokens: Tensor
-    """The places of this rank's. A rank with none holds a stand-in, as layers need one."""
+    """The places of this rank's tokens. A rank with none gets a stand-in, as layers need one."""
     joined: Tensor
     unjoined: Tensor
     by_frame: tuple[int, ...]
@@ -41,12 +41,14 @@ class Clip(NamedTuple):
     sequence: TokenSequence
     noise_level: Tensor
     split: Split | None
+    in_token_order: bool
+    """Whether the video's tokens were put in DSV's order before the first block."""
 
 
 class Tagged(NamedTuple):
     """An argument of a block, with the clip that it belongs to.
 
-    A checkpointed block runs again after other clips have passed, so only its arguments can say.
+    A checkpointed block runs again after other clips have passed, so its arguments must carry it.
     """
 
     value: Any
@@ -65,12 +67,12 @@ running = _Running()
 
 
 def highest_noise_level(timestep: Tensor) -> Tensor:
-    """Timesteps run to 1000. Where each token has its own, those of given frames are the lower."""
-    levels = torch.as_tensor(timestep).float() / 1000
+    """Each clip's largest timestep. Conditioning frames, where they have their own, have less."""
+    levels = torch.as_tensor(timestep).float()
     return levels.flatten(1).amax(1) if levels.dim() > 1 else levels
 
 
 def argument_names(module: nn.Module) -> list[str]:
-    """Of those that `forward` takes by place."""
+    """The names of the arguments that `forward` takes by position."""
     parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
     return [entry.name for entry in parameters if entry.kind is entry.POSITIONAL_OR_KEYWORD]

@@ -10,7 +10,7 @@ from dsv.attention import SparseAttention, TokenSequence
 from dsv.attention.shards import make_shard
 from dsv.attention.token_order import permute
 from dsv.diffusers.clip import Split, Tagged, argument_names, running
-from dsv.diffusers.families import Family, Inputs
+from dsv.diffusers.family import Family, Inputs
 
 _SAMPLES = 64
 # Ranks that each encode the same clip may round differently; other clips or noise differ wholly.
@@ -19,18 +19,22 @@ _TOLERANCE = 0.05
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
 def split_sequence(
-    attention: SparseAttention, family: Family, sequence: TokenSequence, inputs: Inputs
+    attention: SparseAttention,
+    family: Family,
+    sequence: TokenSequence,
+    inputs: Inputs,
+    in_token_order: bool,
 ) -> Split:
     device = inputs["hidden_states"].device
     _check_same_inputs(inputs, sequence, attention.context_group, device)
-    shard = attention.find_shard(sequence, device)
+    shard = attention.find_shard(sequence, device, in_token_order)
     rank, counts, second_counts = shard.rank, shard.counts, (0,) * len(shard.counts)
     if family.two_streams:
         ends = [min(sum(counts[:end]), sequence.video_tokens) for end in range(len(counts) + 1)]
         of_video = tuple(end - begin for begin, end in pairwise(ends))
         second_counts = tuple(whole - video for whole, video in zip(counts, of_video, strict=True))
         counts, sequence = of_video, TokenSequence(sequence.grid)
-        shard = make_shard(sequence, counts, rank, False, device)
+        shard = make_shard(sequence, counts, rank, in_token_order, device)
     tokens = shard.tokens if counts[rank] else shard.tokens.new_zeros(1)
     frames, height, width = sequence.grid
     by_frame = (tokens // (height * width)).bincount(minlength=frames).tolist()
@@ -47,7 +51,9 @@ def _check_same_inputs(
     names = ("hidden_states", "timestep", "encoder_hidden_states")
     generator = torch.Generator().manual_seed(0)
     places = torch.randint(2**40, (_SAMPLES,), generator=generator, device="cpu").to(device)
-    tensors = [torch.as_tensor(inputs[name], device=device).detach() for name in names]
+    # Cosmos may give its text and an image as a pair.
+    given = [inputs[name][0] if isinstance(inputs[name], tuple) else inputs[name] for name in names]
+    tensors = [torch.as_tensor(value, device=device).detach() for value in given]
     rows = [tensor.take(places % tensor.numel()).double() for tensor in tensors]
     sizes = [len(tensors[0]), *sequence.grid, sequence.before, sequence.after]
     mine = torch.cat([*rows, torch.tensor(sizes, dtype=torch.float64, device=device)])

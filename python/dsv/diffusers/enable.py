@@ -1,15 +1,18 @@
 """The one call that routes a diffusers model's self-attention through DSV."""
 
-import inspect
-from typing import Any
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, distributed, nn
 
 from dsv.attention import SparseAttention, Sparsity
-from dsv.diffusers import context_parallel
+from dsv.diffusers import context_parallel, reordering
 from dsv.diffusers.clip import Clip, argument_names, running
-from dsv.diffusers.families import FAMILIES, Family
+from dsv.diffusers.family import Family, family_of, registered_names
 from dsv.diffusers.routing import SelfAttentionRoute
+from dsv.diffusers.wrapping import Forward, wrap_model_forward
 
 
 def enable_sparse_attention(
@@ -29,56 +32,82 @@ def enable_sparse_attention(
     The ranks of `context_group` each pass the same whole inputs and get the whole output, but
     compute only their share of each block. The mean of their gradients is the true one.
     """
-    model, family, blocks = find_model(transformer)
+    model, family, blocks = found = find_model(transformer)
     layers = [block.get_submodule(family.layer) for block in blocks]
     if any(hasattr(layer, "dsv_route") for layer in layers):
-        raise ValueError("sparse attention is already enabled on this model")
+        raise ValueError(
+            "sparse attention is already enabled on this model; dsv.get_sparse_attention returns it"
+        )
     if getattr(model, "_parallel_config", None) is not None:
         raise ValueError(
             "the model has diffusers' own parallelism enabled; give context_group instead"
         )
-    config: Any = model.config
     attention = SparseAttention(
-        blocks=len(layers),
-        heads=config.num_attention_heads,
-        head_dim=config.attention_head_dim,
+        **found.sizes,
         max_tokens=max_tokens,
         steps=steps,
         sparsity=sparsity,
         seed=seed,
         context_group=context_group,
     )
+    if attention.context_group is not None and family.last_norm is None:
+        raise ValueError(
+            f"a {type(model).__name__} cannot be split over ranks; leave context_group out"
+        )
     for index, layer in enumerate(layers):
         family.adapt_layer(layer)
         SelfAttentionRoute(layer, attention.for_block(index), family.masks_padding)
-    if attention.context_group is not None:
+    if attention.context_group is not None and family.last_norm is not None:
         for block in blocks:
             hook = context_parallel.SplitBlockInputs(block, family)
             block.register_forward_pre_hook(hook, with_kwargs=True)
-        model.get_submodule("norm_out").register_forward_pre_hook(context_parallel.join_tokens)
+        model.get_submodule(family.last_norm).register_forward_pre_hook(
+            context_parallel.join_tokens
+        )
         family.prepare_split(model, [(b, attention.for_block(i)) for i, b in enumerate(blocks)])
-    if hasattr(model, "rope"):
+    if family.rope_argument is not None:
+        for stack in family.stacks:
+            model.get_submodule(stack).__class__ = _TaggingBlocks
+    elif hasattr(model, "rope"):
         model.get_submodule("rope").register_forward_hook(_tag_rope)
-    model.forward = _ModelForward(model, family, attention)
+    vars(model)["dsv_passes"] = passes = _ModelPasses(found, attention)
+    wrap_model_forward(model, passes.run)
     return attention
 
 
-def find_model(transformer: object) -> tuple[nn.Module, Family, list[nn.Module]]:
-    """The diffusers model inside any wrappers, its family, and its blocks."""
+def get_sparse_attention(transformer: object) -> SparseAttention:
+    """The module that serves a model. Each deep copy of a model has a module of its own."""
+    passes: _ModelPasses | None = vars(find_model(transformer).model).get("dsv_passes")
+    if passes is None:
+        raise ValueError(
+            "sparse attention is not enabled on this model; call dsv.enable_sparse_attention"
+        )
+    return passes.attention
+
+
+class FoundModel(NamedTuple):
+    model: nn.Module
+    family: Family
+    blocks: list[nn.Module]
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        heads, head_dim = self.family.head_sizes()
+        return {"blocks": len(self.blocks), "heads": heads, "head_dim": head_dim}
+
+
+def find_model(transformer: object) -> FoundModel:
+    """Finds the diffusers model inside any wrappers."""
     modules = list(transformer.modules()) if isinstance(transformer, nn.Module) else []
-    found = [
-        (module, FAMILIES[kind.__name__])
-        for module in modules
-        for kind in type(module).__mro__
-        if kind.__name__ in FAMILIES and kind.__module__.startswith("diffusers.")
-    ]
+    found = [(module, kind) for module in modules if (kind := family_of(module))]
     if len(found) > 1:
         raise ValueError(f"the module holds {len(found)} transformers; pass each on its own")
     if not found:
         named = next((inner for inner in modules if "_internal_dict" in vars(inner)), transformer)
         raise TypeError(
-            f"the model is a {type(named).__name__}; allowed: {', '.join(FAMILIES)}. In any "
-            "other, call dsv.SparseAttention in place of scaled_dot_product_attention"
+            f"the model is a {type(named).__name__}; allowed: {', '.join(registered_names())}. "
+            "Describe another diffusers model with dsv.diffusers.register_family, or call "
+            "dsv.SparseAttention in place of scaled_dot_product_attention"
         )
     model, family = found[0][0], found[0][1](found[0][0].config)
     blocks = [
@@ -89,37 +118,54 @@ def find_model(transformer: object) -> tuple[nn.Module, Family, list[nn.Module]]
         for block in entry.modules()
         if family.layer in dict(block.named_children())
     ]
-    return model, family, blocks
+    if not blocks:
+        raise ValueError(
+            f"no block in the model's {' or '.join(family.stacks)} has a layer called "
+            f"{family.layer}; check the stacks and layer of {type(family).__name__}"
+        )
+    return FoundModel(model, family, blocks)
 
 
-class _ModelForward:
-    """Stands in for the model's `forward`, which some wrappers call with no regard for hooks."""
+class _ModelPasses:
+    """Runs a model's forward passes, and tells its layers about the clip in each."""
 
-    def __init__(self, model: nn.Module, family: Family, attention: SparseAttention) -> None:
-        self.family = family
+    def __init__(self, found: FoundModel, attention: SparseAttention) -> None:
+        self.family = found.family
         self.attention = attention
-        self._forward = model.forward
-        self._names = argument_names(model)
+        self.block_arguments = argument_names(found.blocks[0])
+        self._model = found.model
+        self._names = argument_names(found.model)
         self._routed: list[Any] = [
-            layer for layer in model.modules() if hasattr(layer, "dsv_route")
+            layer for layer in found.model.modules() if hasattr(layer, "dsv_route")
         ]
-        # Pipelines choose their arguments by it.
-        self.__signature__ = inspect.signature(model.forward)
         self._pin_back_ends()
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def run(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
         inputs = {**dict(zip(self._names, args, strict=False)), **kwargs}
-        sequence, split = self.family.sequence(inputs), None
+        family, split = self.family, None
+        sequence = family.sequence(inputs)
+        # The level only chooses among budgets, so an unusual range of timesteps is no error.
+        noise_level = family.noise_level(inputs).detach().cpu().nan_to_num().clamp(0, 1)
+        # A graph of the whole model would not notice a hook that was added later.
+        reordered = (
+            not torch.compiler.is_compiling()
+            and sequence.before == 0
+            and reordering.runs_only_trusted_code(self._model)
+            and reordering.reorder_inputs(family, inputs, sequence.grid)
+        )
         if self.attention.context_group is not None:
-            split = context_parallel.split_sequence(self.attention, self.family, sequence, inputs)
-        clip = Clip(sequence, self.family.noise_level(inputs).detach().cpu(), split)
-        self.family.adapt_inputs(inputs, clip)
+            split = context_parallel.split_sequence(
+                self.attention, family, sequence, inputs, reordered
+            )
+        clip = Clip(sequence, noise_level, split, reordered)
+        family.adapt_inputs(inputs, clip)
         self._pin_back_ends()
         running.clip, running.model = clip, self
         try:
-            return self._forward(**inputs)
+            output = forward(**inputs)
         finally:
             running.clip = running.model = None
+        return reordering.restore_output(family, output, sequence.grid) if reordered else output
 
     def _pin_back_ends(self) -> None:
         """diffusers' other back ends would bypass DSV. They still serve the other layers."""
@@ -130,3 +176,27 @@ class _ModelForward:
 
 def _tag_rope(_rope: nn.Module, _args: object, tables: tuple[Tensor, ...]) -> object:
     return tables if running.clip is None else running.model.family.tag(tables, running.clip)
+
+
+class _TaggingBlocks(nn.ModuleList):
+    """During a pass, gives the model blocks that attach the clip to their RoPE tables.
+
+    A hook on the block could not do that, as a checkpointed block runs again after the pass.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        blocks = list(self._modules.values())
+        if running.clip is None:
+            return iter(blocks)
+        tagged = functools.partial(_run_tagged, running.model, running.clip)
+        return iter([functools.partial(tagged, block) for block in blocks])
+
+
+def _run_tagged(
+    passes: _ModelPasses, clip: Clip, block: nn.Module, /, *args: object, **kwargs: object
+) -> object:
+    family = passes.family
+    assert family.rope_argument is not None
+    inputs: dict[str, Any] = {**dict(zip(passes.block_arguments, args, strict=False)), **kwargs}
+    inputs[family.rope_argument] = family.tag(inputs[family.rope_argument], clip)
+    return block(*[inputs.pop(name) for name in passes.block_arguments[: len(args)]], **inputs)

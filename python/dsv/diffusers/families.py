@@ -1,96 +1,61 @@
-"""What DSV must know of each of diffusers' models. A new one is a class and a row of `FAMILIES`."""
+"""The families of diffusers' models that DSV comes with."""
 
+import math
 from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from dsv.attention import BlockAttention, Grid, TokenSequence
+from dsv.attention import BlockAttention, TokenSequence
 from dsv.diffusers.clip import Clip, Split, Tagged, highest_noise_level, running
+from dsv.diffusers.family import Family, Inputs, register_family
 from dsv.diffusers.grids import find_last_video, find_video
-from dsv.diffusers.mochi import MaskedMochiProcessor
+from dsv.diffusers.processors import MaskedKandinskyProcessor, MaskedMochiProcessor
 from dsv.diffusers.routing import AllKeysRoute
 
-Inputs = dict[str, Any]
-"""A model's or a block's arguments, by name."""
+
+class _Splittable(Family):
+    last_norm = "norm_out"
 
 
-class Family:
-    stacks: ClassVar[tuple[str, ...]] = ("transformer_blocks",)
-    """The model's lists of blocks."""
-    layer = "attn1"
-    """A block's self-attention."""
-    rope_dim = 0
-    """The dimension of the RoPE tables that runs over the tokens."""
-    per_token: ClassVar[dict[str, int]] = {}
-    """The same for a block's other arguments that may differ from token to token."""
-    two_streams = False
-    """Whether the global tokens are a stream of their own, and not part of `hidden_states`."""
-    masks_padding = False
-    """Whether self-attention's mask does nothing but hide padding among the last tokens."""
-
-    def __init__(self, config: Any) -> None:  # noqa: ANN401 (diffusers' configurations have no types)
-        self.patch_size = config.patch_size
-        if isinstance(self.patch_size, int):
-            self.patch_size = (config.get("patch_size_t") or 1, self.patch_size, self.patch_size)
-
-    def sequence(self, inputs: Inputs) -> TokenSequence:
-        text = inputs["encoder_hidden_states"].shape[1] if self.two_streams else 0
-        return TokenSequence(self.grid(*inputs["hidden_states"].shape[2:]), after=text)
-
-    def grid(self, frames: int, height: int, width: int) -> Grid:
-        return (
-            frames // self.patch_size[0],
-            height // self.patch_size[1],
-            width // self.patch_size[2],
-        )
-
-    def noise_level(self, inputs: Inputs) -> Tensor:
-        return highest_noise_level(inputs["timestep"])
-
-    def tag(self, rope: tuple[Tensor, ...] | None, clip: Clip) -> Tagged:
-        if rope is not None and clip.split is not None:
-            rope = tuple(clip.split.take(table, self.rope_dim) for table in rope)
-        return Tagged(rope, clip)
-
-    def adapt_inputs(self, inputs: Inputs, clip: Clip) -> None:
-        """Changes the model's arguments."""
-
-    def adapt_layer(self, layer: nn.Module) -> None:
-        """Changes a self-attention layer, once."""
-
-    def prepare_split(self, model: nn.Module, blocks: list[tuple[Any, BlockAttention]]) -> None:
-        """Changes, once, the other layers that mix tokens, for a context group."""
-
-    def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
-        for name, dim in {"hidden_states": 1, **self.per_token}.items():
-            inputs[name] = split.take(inputs[name], dim)
+def _video_and_timesteps(inputs: Inputs) -> list[str]:
+    """The video, and the timestep if each token has its own."""
+    timestep = inputs["timestep"]
+    return ["hidden_states", *(["timestep"] if timestep.numel() > timestep.shape[0] else [])]
 
 
-class Wan(Family):
-    stacks = ("blocks",)
+class Wan(_Splittable):
+    stacks: ClassVar[tuple[str, ...]] = ("blocks",)
     rope_dim = 1
+    per_token: ClassVar[dict[str, int]] = {"control_hidden_states": 1}
+
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        return _video_and_timesteps(inputs)
 
     def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
         super().split_block_inputs(inputs, clip, split)
         if inputs["temb"].dim() == 4:  # The 5B model gives each token its own timestep.
             inputs["temb"] = split.take(inputs["temb"], 1)
-        if "control_hidden_states" in inputs:
-            inputs["control_hidden_states"] = split.take(inputs["control_hidden_states"], 1)
 
 
 class WanVace(Wan):
-    stacks = ("blocks", "vace_blocks")  # type: ignore[assignment]
+    stacks = ("blocks", "vace_blocks")
+
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        return ["hidden_states", "control_hidden_states"]
 
 
 class WanAnimate(Wan):
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        return []  # The face adapter works frame by frame.
+
     def prepare_split(self, model: nn.Module, blocks: list[tuple[Any, BlockAttention]]) -> None:
         for adapter in model.get_submodule("face_adapter").children():
             adapter.forward = _FrameByFrame(adapter)
 
 
 class _FrameByFrame:
-    """The face adapter takes frames of one length, so a rank pads those that it has tokens of."""
+    """The face adapter needs frames of equal length, so a rank pads its part of each frame."""
 
     def __init__(self, adapter: nn.Module) -> None:
         self._forward = adapter.forward
@@ -117,10 +82,88 @@ class _FrameByFrame:
         return output.index_select(1, slots)
 
 
-class HunyuanVideo(Family):
+class SkyReelsV2(_Splittable):
+    stacks = ("blocks",)
+    rope_dim = 1
+
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        # Diffusion forcing gives each frame its own timestep.
+        return [] if inputs.get("enable_diffusion_forcing") else ["hidden_states"]
+
+    def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
+        super().split_block_inputs(inputs, clip, split)
+        if inputs["temb"].dim() == 4:
+            inputs["temb"] = split.take(inputs["temb"], 2)
+
+
+class Helios(Family):
+    """The tokens of the history come before those of the chunk that is being generated."""
+
+    stacks = ("blocks",)
+    rope_argument = "rotary_emb"
+
+    def sequence(self, inputs: Inputs) -> TokenSequence:
+        history = 0
+        # The older histories are padded to a multiple of some size, and cut into larger patches.
+        terms = [("short", (1, 1, 1), 1), ("mid", (2, 4, 4), 2), ("long", (4, 8, 8), 4)]
+        for term, multiples, factor in terms:
+            latents = inputs.get(f"latents_history_{term}")
+            if latents is not None and inputs.get(f"indices_latents_history_{term}") is not None:
+                sizes = zip(latents.shape[2:], multiples, strict=True)
+                padded = [size + -size % multiple for size, multiple in sizes]
+                history += math.prod(self.grid(*(size // factor for size in padded)))
+        return TokenSequence(super().sequence(inputs).grid, before=history)
+
+
+class Cosmos(_Splittable):
+    per_token: ClassVar[dict[str, int]] = {"extra_pos_emb": 1, "controlnet_residual": 1}
+
+    def noise_level(self, inputs: Inputs) -> Tensor:
+        timestep = highest_noise_level(inputs["timestep"])
+        # Cosmos 1, which alone learns positions, takes log(sigma) / 4. Later models take the level.
+        return (4 * timestep).sigmoid() if self.config.extra_pos_embed_type else timestep
+
+    def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
+        super().split_block_inputs(inputs, clip, split)
+        for name in ("embedded_timestep", "temb"):
+            if inputs[name].dim() == 3:  # Each frame has its own timestep.
+                inputs[name] = split.take(inputs[name], 1)
+
+
+class Kandinsky5(Family):
+    stacks = ("visual_transformer_blocks",)
+    layer = "self_attention"
+    rope_argument = "rope"
+    rope_dim = 1
+    channel_dim = -1
+
+    def head_sizes(self) -> tuple[int, int]:
+        width = sum(self.config.axes_dims)
+        return self.config.model_dim // width, width
+
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        return ["hidden_states"]
+
+    def adapt_inputs(self, inputs: Inputs, clip: Clip) -> None:
+        if inputs.get("sparse_params") is not None:
+            raise ValueError(
+                "sparse_params asks for Kandinsky's own NABLA mask, which sparse attention cannot "
+                "serve; it must be None, as it is when the model's attention_type is 'regular'"
+            )
+
+    def adapt_layer(self, layer: nn.Module) -> None:
+        if type(layer.processor).__name__ == "Kandinsky5AttnProcessor":
+            layer.processor = MaskedKandinskyProcessor()  # type: ignore[assignment]
+
+
+class HunyuanVideo(_Splittable):
     stacks = ("transformer_blocks", "single_transformer_blocks")
     layer = "attn"
     two_streams = masks_padding = True
+
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        by_frame = self.config.get("image_condition_type") == "token_replace"
+        return [] if by_frame else ["hidden_states"]
 
     def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
         super().split_block_inputs(inputs, clip, split)
@@ -128,7 +171,7 @@ class HunyuanVideo(Family):
             inputs["num_tokens"] = split.by_frame[0]
 
 
-class HunyuanVideo15(Family):
+class HunyuanVideo15(_Splittable):
     layer = "attn"
     two_streams = masks_padding = True
 
@@ -137,17 +180,20 @@ class HunyuanVideo15(Family):
         grid = super().sequence(inputs).grid
         return TokenSequence(grid, after=sum(inputs[name].shape[1] for name in names))
 
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        return ["hidden_states"]
+
     def adapt_layer(self, layer: nn.Module) -> None:
         from diffusers.models.transformers.transformer_hunyuan_video import (
             HunyuanVideoAttnProcessor2_0,
         )
 
-        # It computes the same, but builds no mask of tokens by tokens.
+        # That processor computes the same, but does not build a mask of tokens by tokens.
         if type(layer.processor).__name__ == "HunyuanVideo15AttnProcessor2_0":
             layer.processor = HunyuanVideoAttnProcessor2_0()  # type: ignore[assignment]
 
 
-class CogVideoX(Family):
+class CogVideoX(_Splittable):
     two_streams = True
 
     def sequence(self, inputs: Inputs) -> TokenSequence:
@@ -160,14 +206,17 @@ class CogVideoX(Family):
         inputs["image_rotary_emb"] = self.tag(inputs.get("image_rotary_emb"), clip)
 
 
-class Mochi(Family):
+class Mochi(_Splittable):
     two_streams = masks_padding = True
+
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        return ["hidden_states"]
 
     def adapt_layer(self, layer: nn.Module) -> None:
         layer.processor = MaskedMochiProcessor()  # type: ignore[assignment]
 
 
-class Ltx(Family):
+class Ltx(_Splittable):
     rope_dim = -2
     per_token: ClassVar[dict[str, int]] = {"temb": 1}
 
@@ -185,9 +234,15 @@ class Ltx(Family):
         positions = coordinates[0].reshape(*coordinates.shape[1:3], -1)[:, :, 0].T
         return cast(TokenSequence, find_video(positions))
 
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        return _video_and_timesteps(inputs)
+
 
 class Ltx2(Ltx):
     per_token: ClassVar[dict[str, int]] = {"temb": 1, "temb_ca_scale_shift": 1, "temb_ca_gate": 1}
+
+    def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
+        return []  # Its attention to and from the audio has RoPE tables of its own.
 
     def prepare_split(self, model: nn.Module, blocks: list[tuple[Any, BlockAttention]]) -> None:
         for block, attention in blocks:
@@ -199,7 +254,7 @@ class Ltx2(Ltx):
         inputs["v2a_cross_attention_mask"] = Tagged(None, clip)
 
 
-class MiniMaxH3(Family):
+class MiniMaxH3(_Splittable):
     layer = "attn"
     per_token: ClassVar[dict[str, int]] = {"adaln_indices": 0}
 
@@ -212,15 +267,17 @@ class MiniMaxH3(Family):
         return 1 - times.amin(0, keepdim=True)
 
 
-FAMILIES: dict[str, type[Family]] = {
-    "WanTransformer3DModel": Wan,
-    "WanVACETransformer3DModel": WanVace,
-    "WanAnimateTransformer3DModel": WanAnimate,
-    "HunyuanVideoTransformer3DModel": HunyuanVideo,
-    "HunyuanVideo15Transformer3DModel": HunyuanVideo15,
-    "CogVideoXTransformer3DModel": CogVideoX,
-    "MochiTransformer3DModel": Mochi,
-    "LTXVideoTransformer3DModel": Ltx,
-    "LTX2VideoTransformer3DModel": Ltx2,
-    "MiniMaxH3Transformer3DModel": MiniMaxH3,
-}
+register_family("WanTransformer3DModel", Wan)
+register_family("WanVACETransformer3DModel", WanVace)
+register_family("WanAnimateTransformer3DModel", WanAnimate)
+register_family("SkyReelsV2Transformer3DModel", SkyReelsV2)
+register_family("HeliosTransformer3DModel", Helios)
+register_family("CosmosTransformer3DModel", Cosmos)
+register_family("Kandinsky5Transformer3DModel", Kandinsky5)
+register_family("HunyuanVideoTransformer3DModel", HunyuanVideo)
+register_family("HunyuanVideo15Transformer3DModel", HunyuanVideo15)
+register_family("CogVideoXTransformer3DModel", CogVideoX)
+register_family("MochiTransformer3DModel", Mochi)
+register_family("LTXVideoTransformer3DModel", Ltx)
+register_family("LTX2VideoTransformer3DModel", Ltx2)
+register_family("MiniMaxH3Transformer3DModel", MiniMaxH3)

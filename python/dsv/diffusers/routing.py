@@ -13,6 +13,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from dsv.attention import BlockAttention
 from dsv.diffusers.clip import Clip, Tagged, argument_names
+from dsv.diffusers.wrapping import innermost_forward
 
 _UNKNOWN_PROCESSOR = (
     "the attention processor does not pass its mask straight to scaled_dot_product_attention, so "
@@ -27,10 +28,12 @@ class Route:
     def __init__(self, layer: nn.Module, attention: BlockAttention) -> None:
         self.layer = layer
         self.attention = attention
-        self._forward = layer.forward
         self._names = argument_names(layer)
-        # A method, since torch.compile would tie its graph to a callable object's identity.
-        vars(layer).update(forward=self.forward, prepare_attention_mask=_leave_mask, dsv_route=self)
+        holder, name = innermost_forward(layer)
+        self._forward = getattr(holder, name)
+        # It is a method, as torch.compile would tie its graph to a callable object's identity.
+        vars(holder)[name] = self.forward
+        vars(layer).update(prepare_attention_mask=_leave_mask, dsv_route=self)
 
     def forward(self, *args: object, **kwargs: object) -> object:
         inputs: dict[str, Any] = {**dict(zip(self._names, args, strict=False)), **kwargs}
@@ -50,7 +53,9 @@ class Route:
             raise RuntimeError(_UNKNOWN_PROCESSOR)
         return result
 
-    def attend(self, clip: Clip, inputs: list[Tensor], mask: Tensor | None) -> Tensor:
+    def attend(
+        self, clip: Clip, inputs: list[Tensor], mask: Tensor | None, scale: float | None
+    ) -> Tensor:
         """Tensors are [batch, heads, tokens, head_dim]."""
         raise NotImplementedError
 
@@ -60,11 +65,16 @@ class SelfAttentionRoute(Route):
         super().__init__(layer, attention)
         self._masks_padding = masks_padding
 
-    def attend(self, clip: Clip, inputs: list[Tensor], mask: Tensor | None) -> Tensor:
+    def attend(
+        self, clip: Clip, inputs: list[Tensor], mask: Tensor | None, scale: float | None
+    ) -> Tensor:
         if mask is not None:
             if not self._masks_padding:
-                raise ValueError("sparse attention takes no mask over the video's tokens")
-            # What the first query, a video token, sees of the last keys.
+                raise ValueError(
+                    "sparse attention takes no mask over the video's tokens, such as a causal one "
+                    "(SkyReels-V2's num_frame_per_block) or LTX-2's video_self_attention_mask"
+                )
+            # The first query is a video token. Its row of the mask says which keys are padding.
             mask = mask.reshape(mask.shape[0], -1, mask.shape[-1])[:, 0, -clip.sequence.after :]
         if clip.split is not None:
             inputs = [_own_tokens(rows, clip) for rows in inputs]
@@ -76,6 +86,8 @@ class SelfAttentionRoute(Route):
             clip.sequence,
             global_mask=mask,
             noise_level=clip.noise_level,
+            scale=scale,
+            in_token_order=clip.in_token_order,
             training=self.layer.training,
         )
         if (split := clip.split) is None:
@@ -91,13 +103,15 @@ class SelfAttentionRoute(Route):
 
 
 class AllKeysRoute(Route):
-    """For a few queries that every rank holds, over keys that the ranks have split."""
+    """Serves a layer whose few queries are on every rank, and whose keys are split over ranks."""
 
-    def attend(self, clip: Clip, inputs: list[Tensor], mask: Tensor | None) -> Tensor:
+    def attend(
+        self, clip: Clip, inputs: list[Tensor], mask: Tensor | None, scale: float | None
+    ) -> Tensor:
         assert clip.split is not None
         pairs = clip.split.without_stand_in(torch.cat(inputs[1:], 3), 2)
         key, value = self.attention.join_ranks(pairs, 2, clip.split.counts).chunk(2, 3)
-        return scaled_dot_product_attention(inputs[0], key, value)
+        return scaled_dot_product_attention(inputs[0], key, value, scale=scale)
 
 
 def _own_tokens(rows: Tensor, clip: Clip) -> Tensor:
@@ -119,7 +133,7 @@ def _leave_mask(mask: object, *_sizes: object) -> object:
 
 
 class _Redirect:
-    # What diffusers asks of a mask on its way.
+    # diffusers reads these from a mask before it passes the mask on.
     ndim = 4
     shape = (1, 1, 1, 1)
 
@@ -155,7 +169,7 @@ class _Redirect:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        if dropout_p or is_causal or scale is not None:
-            raise ValueError("sparse attention takes no dropout, causal mask or scale of its own")
+        if dropout_p or is_causal:
+            raise ValueError("sparse attention takes no dropout or causal mask")
         attn_mask.called = True
-        return attn_mask._route.attend(attn_mask._clip, [query, key, value], attn_mask._mask)
+        return attn_mask._route.attend(attn_mask._clip, [query, key, value], attn_mask._mask, scale)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -80,6 +81,7 @@ def test_attention_runs_once_and_gives_the_same(way):
     assert_same_state(attention, plain)
 
 
+@pytest.mark.filterwarnings("ignore:sparse attention is being computed a second time")
 @pytest.mark.parametrize("way", ["twice backward", "nested", "copied by hooks"])
 def test_where_no_result_was_kept_it_is_computed_again(way):
     plain, attention = (make_attention(max_dense_steps=0, dense_above=1) for _ in range(2))
@@ -89,7 +91,7 @@ def test_where_no_result_was_kept_it_is_computed_again(way):
     if way == "nested":
         block = checkpointed(lambda *rows, inner=block: inner(*rows) * torch.ones(1))
     if way == "copied by hooks":
-        block = make_block(attention)
+        block = compiled(make_block(attention))
         hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved)
     with hooks:
         loss = block(*inputs).sum()
@@ -98,6 +100,95 @@ def test_where_no_result_was_kept_it_is_computed_again(way):
     loss.backward()
     torch.testing.assert_close([rows.grad for rows in inputs], [rows.grad for rows in exact])
     assert attention.step() == plain.step()
+
+
+class ForeignCheckpoint(torch.autograd.Function):
+    """Works as DeepSpeed's and Megatron's checkpoints do."""
+
+    @staticmethod
+    def forward(context, function, *inputs):
+        context.function = function
+        context.save_for_backward(*inputs)
+        return function(*inputs)
+
+    @staticmethod
+    def backward(context, gradient):
+        inputs = [rows.detach().requires_grad_() for rows in context.saved_tensors]
+        with torch.enable_grad():
+            context.function(*inputs).backward(gradient)
+        return None, *(rows.grad for rows in inputs)
+
+
+def foreign(block):
+    return functools.partial(ForeignCheckpoint.apply, block)
+
+
+def offloaded(block):
+    def run(*inputs):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            return block(*inputs)
+
+    return run
+
+
+# Each way, and whether attention has to run twice under it.
+REPLAYS = {
+    "offloaded": (offloaded, False),
+    "checkpointed": (checkpointed, False),
+    "compiled, then offloaded": (lambda block: offloaded(compiled(block)), True),
+    "foreign": (foreign, True),
+    "nested": (lambda block: checkpointed(lambda *a: checkpointed(block)(*a).sin()), True),
+    "foreign inside foreign": (lambda block: foreign(foreign(block)), True),
+}
+
+
+@pytest.mark.parametrize("way", REPLAYS)
+def test_each_backward_pass_repeats_its_own_forward_pass_and_a_second_run_is_warned_of(way):
+    attention = make_attention(max_dense_steps=0, dense_above=1)
+    wrap, runs_twice = REPLAYS[way]
+
+    def gradients(block):
+        """The same clip goes forward dense and sparse, and then both go backward together."""
+        clips, loss = [make_inputs(0) for _ in range(3)], 0
+        for inputs, dense in zip(clips, (True, False, True), strict=True):
+            attention.force_dense = dense
+            loss = loss + block(*inputs).sum()
+        attention.force_dense = False
+        loss.backward()
+        return [[rows.grad for rows in inputs] for inputs in clips]
+
+    plain = make_block(attention)
+    expected = gradients((lambda *a: plain(*a).sin()) if way == "nested" else plain)
+    assert not expected[0][0].allclose(expected[1][0])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.testing.assert_close(gradients(wrap(plain)), expected)
+    assert any("a second time" in str(warning.message) for warning in caught) == runs_twice
+
+
+@pytest.mark.filterwarnings("ignore:sparse attention is being computed a second time")
+def test_a_checkpointed_function_may_set_force_dense_itself():
+    attention = make_attention(max_dense_steps=0, dense_above=1)
+
+    def block(*inputs):
+        attention.force_dense = True
+        output = attention(*inputs, GRID)
+        attention.force_dense = False
+        return output + attention(*inputs, GRID).square()
+
+    exact, inputs = make_inputs(0), make_inputs(0)
+    block(*exact).sum().backward()
+    foreign(block)(*inputs).sum().backward()
+    torch.testing.assert_close([rows.grad for rows in inputs], [rows.grad for rows in exact])
+
+
+@pytest.mark.filterwarnings("ignore:sparse attention is being computed a second time")
+@pytest.mark.parametrize("training", [False, True])
+def test_predictors_learn_once_from_a_pass_under_a_foreign_checkpoint(training):
+    plain, attention = make_attention(), make_attention().train(training)
+    plain(*make_inputs(0), GRID).sum().backward()
+    foreign(lambda *rows: attention(*rows, GRID))(*make_inputs(0)).sum().backward()
+    assert attention.step() == plain.step()
+    assert_same_state(attention, plain)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

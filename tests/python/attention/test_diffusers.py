@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from unittest import mock
 
 import diffusers
 import peft
@@ -10,6 +11,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from dsv import TokenSequence
+from dsv.attention import operators
+from dsv.diffusers import Family, family, register_family
+from dsv.diffusers.enable import find_model
 from dsv.diffusers.grids import find_video
 from reference.video_models import CASES, make_case
 from tests.python.attention.cases import assert_same_results, enable, forward_passes, results
@@ -45,13 +49,84 @@ def test_a_model_is_unchanged_while_dense_and_then_trains_sparse(name):
     assert outputs[0].norm() > outputs[1].norm() > outputs[2].norm()
 
 
-@pytest.mark.parametrize(("name", "levels"), [("wan", [0.3, 0.7]), ("minimax_h3", [0.7])])
+@pytest.mark.parametrize(
+    ("name", "levels"),
+    [
+        ("wan", [0.3, 0.7]),
+        ("minimax_h3", [0.7]),
+        ("cosmos", [0.5, 0.880797]),
+        ("cosmos_2", [0.3, 0.7]),
+    ],
+)
 def test_attention_learns_each_clip_s_noise_level(name, levels):
     model, inputs = make_case(name)
     enable(model)
     with forward_passes() as passes:
         model(**inputs)
     assert passes.call_args.args[1].noise_level.tolist() == pytest.approx(levels)
+
+
+REORDERED = ["wan", "wan_5b", "wan_vace", "skyreels_v2", "kandinsky_5", "hunyuan_video"]
+REORDERED += ["hunyuan_video_15", "mochi", "ltx"]
+
+
+@pytest.mark.parametrize("name", REORDERED)
+def test_tokens_are_reordered_once_with_the_same_sparse_results(name):
+    model, inputs = make_case(name)
+    attention = enable(model)
+    results(model, inputs)
+    assert attention.step().stage == "sparse"
+    with mock.patch.object(operators, "local_order", wraps=operators.local_order) as in_a_block:
+        once = results(model, inputs)
+        sample = model(**inputs).sample
+        torch.testing.assert_close(sample, torch.stack(once[0]).view_as(sample))
+        assert not in_a_block.called
+        find_model(model).blocks[0].register_forward_hook(lambda *_: None)
+        assert_same_results(once, results(model, inputs))
+        assert in_a_block.called
+
+
+@pytest.mark.parametrize("code", ["hook", "layer", "forward"])
+def test_a_user_s_code_in_a_block_gets_the_tokens_in_the_model_s_order(code):
+    class Shift(torch.nn.Module):
+        def forward(self, tokens):
+            return tokens.roll(1, 1)
+
+    def changed(model):
+        block = model.blocks[0]
+        if code == "hook":
+            block.register_forward_hook(lambda _block, _args, tokens: Shift()(tokens))
+        elif code == "layer":
+            block.ffn.net.append(Shift())
+        else:
+            block.ffn.forward = lambda tokens, inner=block.ffn.forward: Shift()(inner(tokens))
+        return model
+
+    (model, inputs), (plain, _) = make_case("wan"), make_case("wan")
+    enable(model)
+    assert_same_results(results(changed(model), inputs), results(changed(plain), inputs))
+
+
+def test_a_registered_family_is_served(monkeypatch):
+    class ChronoEdit(Family):
+        stacks = ("blocks",)
+        rope_dim = 1
+
+    monkeypatch.setattr(family, "_families", dict(family._families))
+    wan, inputs = make_case("wan")
+    model = diffusers.ChronoEditTransformer3DModel.from_config(wan.config)
+    dense = results(model, inputs)
+    with pytest.raises(TypeError, match="register_family"):
+        enable(model)
+    with pytest.raises(TypeError, match="must be a subclass of"):
+        register_family(type(model), dict)
+    register_family(type(model), type("Misnamed", (ChronoEdit,), {"layer": "attention"}))
+    with pytest.raises(ValueError, match="no block in the model's blocks has a layer called"):
+        enable(model)
+    register_family(type(model), ChronoEdit)
+    attention = enable(model)
+    assert_same_results(results(model, inputs), dense)
+    assert attention.step().density <= 0.4
 
 
 def add_adapters(model):
@@ -96,14 +171,16 @@ def test_later_changes_to_the_processors_leave_dsv_in_place(change):
     assert passes.call_count == 2
 
 
-@pytest.mark.parametrize(("name", "whole"), [("wan", True), ("hunyuan_video_15", False)])
+@pytest.mark.parametrize(
+    ("name", "whole"), [("wan", True), ("hunyuan_video_15", False), ("helios", False)]
+)
 def test_one_graph_serves_every_block_and_budget(name, whole):
     torch.compiler.reset()
     (model, inputs), (eager, _) = make_case(name), make_case(name)
     modules = [enable(each, ramp_steps=2) for each in (model, eager)]
     model.enable_gradient_checkpointing()
     counter = CompileCounterWithBackend("aot_eager")
-    for part in [model] if whole else model.transformer_blocks:
+    for part in [model] if whole else find_model(model).blocks:
         part.compile(fullgraph=True, backend=counter)
     for _ in range(3):
         with forward_passes() as passes:
@@ -138,6 +215,17 @@ def test_what_dsv_cannot_do_is_refused():
     with pytest.raises(ValueError, match="takes no mask over the video's tokens"):
         model(**inputs, video_self_attention_mask=torch.ones(2, 315, 315))
     model(**inputs, spatio_temporal_guidance_blocks=[0])
+
+    model, inputs = make_case("skyreels_v2")
+    model.register_to_config(num_frame_per_block=5)
+    enable(model)
+    with pytest.raises(ValueError, match="num_frame_per_block"):
+        model(**inputs)
+
+    model, inputs = make_case("kandinsky_5")
+    enable(model)
+    with pytest.raises(ValueError, match="NABLA mask"):
+        model(**inputs, sparse_params={"P": 0.9})
 
     model, inputs = make_case("wan")
     enable(model)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load, save
+from torch.autograd import forward_ad
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -136,6 +137,38 @@ def test_a_missing_step_is_noticed_but_accumulating_gradients_is_not():
         run(4, 1, lambda: None)
 
 
+def test_a_noise_level_may_be_a_number_a_list_or_a_tensor():
+    modules = []
+    for level in (torch.tensor([0.7, 0.7]), 0.7, [0.7, 0.7], torch.tensor(0.7)):
+        modules.append(attention := make_attention())
+        attention(*make_inputs(0), GRID, noise_level=level)
+        attention.step()
+        assert_same_state(attention, modules[0])
+
+
+def test_scale_multiplies_the_logits():
+    attention, inputs = make_attention(), make_inputs(0)
+    outputs = (
+        attention(*inputs, GRID, scale=0.05),
+        scaled_dot_product_attention(*inputs, scale=0.05),
+    )
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), inputs) for out in outputs))
+
+
+@pytest.mark.parametrize("in_token_order", [False, True])
+def test_forward_mode_derivatives_are_refused(in_token_order):
+    attention, inputs = make_attention(), tuple(rows.detach() for rows in make_inputs(0))
+
+    def attend(*rows):
+        return attention(*rows, GRID, in_token_order=in_token_order)
+
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(attend, inputs, inputs)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        attend(*(forward_ad.make_dual(rows, rows) for rows in inputs))
+
+
 def test_it_follows_autocast():
     attention = make_attention(max_dense_steps=0, dense_above=1)
     inputs = make_inputs(1, torch.float32)
@@ -164,8 +197,6 @@ def test_bad_settings_are_refused_at_once(settings, message):
 def test_bad_calls_are_refused():
     attention = make_attention()
     query, key, value = make_inputs(1)
-    with pytest.raises(RuntimeError, match="before any forward"):
-        attention.step()
     with pytest.raises(ValueError, match=r"must be \[batch, heads, tokens, head_dim\]"):
         attention(query.transpose(1, 2), key, value, GRID)
     with pytest.raises(ValueError, match="must be alike"):
@@ -179,5 +210,11 @@ def test_bad_calls_are_refused():
         attention(*inputs, sequence, global_counts=[2])
     with pytest.raises(ValueError, match="one for each of the 2 clips"):
         attention(*inputs, sequence, noise_level=torch.rand(3))
+    for counts in ([3, 4], torch.tensor([-1, 2])):
+        with pytest.raises(ValueError, match=r"global_counts is \[.*\]; each must be from 0 to 3"):
+            attention(*inputs, sequence, global_counts=counts)
+    for level in (700, -0.1, float("nan"), [0.5, 2], torch.tensor([700, 300])):
+        with pytest.raises(ValueError, match=r"noise_level is .*; it must be from 0 \(clean\)"):
+            attention(*inputs, sequence, noise_level=level)
     with pytest.raises(TypeError, match="must be a process group"):
         make_attention(context_group=2)

@@ -1,5 +1,7 @@
 """Several ranks give what one does."""
 
+import os
+
 import pytest
 import torch
 from torch import distributed
@@ -18,6 +20,8 @@ from tests.python.attention.cases import (
 from tests.support.ranks import run_ranks
 
 SEQUENCE = TokenSequence(GRID, before=9, after=70)
+WHOLE_ONLY = ["helios", "kandinsky_5"]
+SPLIT = [name for name in CASES if name not in WHOLE_ONLY]
 
 
 def train_module(clips=(0, 1), context_group=None):
@@ -48,6 +52,27 @@ def test_the_module_splits_clips_within_groups_and_pools_between_them():
     torch.testing.assert_close(sum(rank[1] for rank in ranks) / 2, gradients)
 
 
+def train_with_an_idle_rank(cache):
+    """Each rank has timed its own kernels, and rank 1 does not run the model at first."""
+    rank = distributed.get_rank()
+    os.environ["XDG_CACHE_HOME"] = f"{cache}/{rank}"
+    attention = make_attention(dense_above=None)
+    attention.step()
+    for seed in range(3):
+        if rank == 0 or seed == 2:
+            attention(*make_inputs(seed + rank), GRID).sum().backward()
+        attention.step()
+    timings = [file.read_text() for file in (cache / str(rank)).rglob("*") if file.is_file()]
+    return attention.state_dict(), timings
+
+
+def test_ranks_share_one_threshold_and_one_state_though_some_are_idle(tmp_path):
+    (first, timings), (second, other_timings) = run_ranks(2, train_with_an_idle_rank, tmp_path)
+    assert timings != other_timings
+    assert first["steps_done"] == 3
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
 def two_steps(name, group=None, compiled=False):
     """A dense step and a sparse one. The second clip is so small that some rank holds no video."""
     model, inputs = make_case(name)
@@ -61,7 +86,13 @@ def two_steps(name, group=None, compiled=False):
             block.compile(fullgraph=True, backend="aot_eager")
     else:
         feed_forward = getattr(blocks[-1], "ffn", None) or blocks[-1].ff
-        feed_forward.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
+
+        # Once the hook has gone, the families that allow it reorder their tokens only once.
+        def count_rows(_, args):
+            rows.append(args[0].shape[1])
+            hook.remove()
+
+        hook = feed_forward.register_forward_pre_hook(count_rows)
     steps = []
     for _ in range(2):
         steps.append(results(model, inputs) if compiled else results(model, inputs, small))
@@ -72,7 +103,7 @@ def two_steps(name, group=None, compiled=False):
 
 
 def every_family():
-    by_name = {name: two_steps(name, distributed.group.WORLD) for name in CASES}
+    by_name = {name: two_steps(name, distributed.group.WORLD) for name in SPLIT}
     return by_name | {"compiled": two_steps("cogvideox_15", distributed.group.WORLD, compiled=True)}
 
 
@@ -81,7 +112,7 @@ def on_three_ranks():
     return run_ranks(3, every_family)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", SPLIT)
 def test_each_rank_computes_its_share_and_the_mean_gradient_is_true(name, on_three_ranks):
     expected, (all_rows,) = two_steps(name)
     # CogVideoX passes the text, which every rank holds, through the video's layers.
@@ -109,6 +140,9 @@ def beside_ddp():
         model(**inputs | {"hidden_states": own_noise})
     with pytest.raises(ValueError, match=r"take them with attention\.shard"):
         make_attention(distributed.group.WORLD)(*make_inputs(0), GRID)
+    for name in WHOLE_ONLY:
+        with pytest.raises(ValueError, match="cannot be split over ranks"):
+            enable(make_case(name)[0], distributed.group.WORLD)
     with pytest.raises(ValueError, match="lacks the ranks"):
         attention.step(distributed.new_subgroups(1)[0])
     return outputs, {name: weight.grad for name, weight in model.named_parameters()}

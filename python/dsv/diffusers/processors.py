@@ -1,8 +1,4 @@
-"""Mochi's attention for a whole batch at once.
-
-diffusers' own processor cuts each clip's padding out, which waits for the device and cannot be
-compiled. This one leaves the text's mask to DSV.
-"""
+"""Attention processors for the models whose own do not pass a mask to one attention call."""
 
 from typing import Any
 
@@ -12,6 +8,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class MaskedMochiProcessor:
+    """Computes Mochi's attention for a whole batch at once, and leaves the text's mask to DSV.
+
+    diffusers' own processor cuts out each clip's padding, which waits for the device and cannot be
+    compiled.
+    """
+
     def __call__(
         self,
         attn: Any,  # noqa: ANN401 (its layers have no declared types)
@@ -42,6 +44,35 @@ class MaskedMochiProcessor:
         for layer in attn.to_out:
             video = layer(video)
         return video, text if attn.context_pre_only else attn.to_add_out(text)
+
+
+class MaskedKandinskyProcessor:
+    """Computes Kandinsky 5's self-attention. diffusers' own processor takes no mask."""
+
+    def __call__(
+        self,
+        attn: Any,  # noqa: ANN401 (its layers have no declared types)
+        hidden_states: Tensor,
+        rotary_emb: Tensor,
+        attention_mask: Tensor,
+        **_unused: None,
+    ) -> Tensor:
+        def heads(projection: Any) -> Tensor:  # noqa: ANN401 (as above)
+            return torch.unflatten(projection(hidden_states), 2, (attn.num_heads, -1))
+
+        def placed(rows: Tensor, norm: Any) -> Tensor:  # noqa: ANN401 (as above)
+            pairs = norm(rows.float()).type_as(rows).float().unflatten(-1, (-1, 1, 2))
+            # The table holds a 2 x 2 matrix for each pair of channels. The model rounds the
+            # products to bf16 whatever its own dtype is.
+            turned: Tensor = (rotary_emb * pairs).sum(-1).flatten(-2)
+            return turned.bfloat16().type_as(rows)
+
+        query = placed(heads(attn.to_query), attn.query_norm)
+        key = placed(heads(attn.to_key), attn.key_norm)
+        query, key, value = (rows.transpose(1, 2) for rows in (query, key, heads(attn.to_value)))
+        output = scaled_dot_product_attention(query, key, value, attn_mask=attention_mask)
+        result: Tensor = attn.out_layer(output.transpose(1, 2).flatten(2))
+        return result
 
 
 def _rotate(rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

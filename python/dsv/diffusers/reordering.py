@@ -1,0 +1,68 @@
+"""Puts a clip's tokens in DSV's order once for the whole model, and not in every block.
+
+A transformer treats all tokens alike, apart from their RoPE tables. So if the input's patches and
+those tables are reordered, and the output's patches are put back, the result is the same.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from dsv.attention import Grid, from_token_order, to_token_order
+from dsv.diffusers.family import Family, Inputs
+
+# The code of these packages does not depend on the order of the tokens inside a block.
+_TRUSTED_PACKAGES = frozenset(
+    {"accelerate", "bitsandbytes", "diffusers", "dsv", "optimum", "peft", "torch", "torchao"}
+)
+
+
+def runs_only_trusted_code(model: nn.Module) -> bool:
+    """A user's own hook, layer or processor may rely on the model's order, so it must get that."""
+    code: list[object] = []
+    for module in model.modules():
+        attributes = vars(module)
+        code += [type(module).forward, attributes.get("forward"), attributes.get("processor")]
+        if module is not model:
+            code += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    packages = {getattr(part, "__module__", None) or "" for part in code if part is not None}
+    return {name.partition(".")[0] for name in packages} <= _TRUSTED_PACKAGES
+
+
+def reorder_inputs(family: Family, inputs: Inputs, grid: Grid) -> bool:
+    """Reorders the model's arguments in place, or returns False if they do not allow it."""
+    names = family.inputs_to_reorder(inputs)
+    if not names or not all(_holds_grid(inputs[name], family, grid) for name in names):
+        return False
+    for name in names:
+        inputs[name] = _reorder(inputs[name], family, grid, back=False)
+    return True
+
+
+def restore_output(family: Family, output: Any, grid: Grid) -> object:  # noqa: ANN401 (diffusers' outputs have no common type)
+    if isinstance(output, Tensor):
+        return _reorder(output, family, grid, back=True)
+    if isinstance(output, tuple):
+        return _reorder(output[0], family, grid, back=True), *output[1:]
+    output.sample = _reorder(output.sample, family, grid, back=True)
+    return output
+
+
+def _holds_grid(tensor: Tensor, family: Family, grid: Grid) -> bool:
+    if tensor.dim() < 5:
+        return tensor.shape[1] == grid[0] * grid[1] * grid[2]
+    sizes = tensor.movedim(family.channel_dim, 1).shape[2:]
+    return sizes == tuple(cells * size for cells, size in zip(grid, family.patch_size, strict=True))
+
+
+def _reorder(tensor: Tensor, family: Family, grid: Grid, back: bool) -> Tensor:
+    """Takes a video, whose patches are moved whole, or a tensor of [batch, tokens, ...]."""
+    move = from_token_order if back else to_token_order
+    if tensor.dim() < 5:
+        return move(tensor, 1, grid)
+    video = tensor.movedim(family.channel_dim, 1)
+    sizes = [size for pair in zip(grid, family.patch_size, strict=True) for size in pair]
+    patches = video.reshape(*video.shape[:2], *sizes).permute(0, 2, 4, 6, 1, 3, 5, 7)
+    moved = move(patches.flatten(1, 3), 1, grid).unflatten(1, grid)
+    video = moved.permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(video.shape)
+    return video.movedim(1, family.channel_dim).contiguous()

@@ -1,0 +1,66 @@
+"""dsv.padded_attention, which takes FlashAttention's layout and `k_lens`."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from dsv import padded_attention
+from tests.python.attention.cases import GRID, TOKENS, make_attention, make_inputs, train
+
+
+def test_clips_of_different_sizes_match_masked_attention_and_ignore_their_padding():
+    grids = torch.tensor([(3, 4, 5), (3, 4, 5), (2, 5, 7), (4, 4, 5)])
+    lengths = grids.prod(1)
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(3, 4, 80, 3, 24, dtype=torch.float64, generator=generator)
+    is_video = (torch.arange(80) < lengths[:, None])[:, :, None, None]
+    spoilt = inputs.masked_fill(~is_video, math.nan).requires_grad_()
+    output = padded_attention(
+        make_attention().for_block(0), *spoilt, grids, k_lens=lengths, softmax_scale=0.3
+    )
+    query, key, value = inputs.requires_grad_().transpose(2, 3)
+    mask = is_video.permute(0, 2, 3, 1)
+    expected = scaled_dot_product_attention(query, key, value, mask, scale=0.3).transpose(1, 2)
+    expected = expected * is_video
+    torch.testing.assert_close(output, expected)
+    for result in (output, expected):
+        result.sin().sum().backward()
+    torch.testing.assert_close(spoilt.grad, inputs.grad)
+
+
+def test_sparse_results_are_the_module_s():
+    attention = make_attention()
+    assert train(attention, range(2)).density < 1
+    inputs = make_inputs(9)
+    padded = [pad(rows.transpose(1, 2), (0, 0, 0, 0, 0, 17)) for rows in inputs]
+    output = padded_attention(attention.for_block(0), *padded, [GRID] * 2, k_lens=[TOKENS] * 2)
+    torch.testing.assert_close(output[:, :TOKENS].transpose(1, 2), attention(*inputs, GRID))
+
+
+def test_values_set_the_precision_and_queries_the_output_s_dtype():
+    q, k, v = torch.randn(3, 1, 8, 3, 24)
+    output = padded_attention(make_attention().for_block(0), q, k, v.bfloat16(), [(2, 2, 2)])
+    assert output.dtype == torch.float32
+    assert output.equal(output.bfloat16().float())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"causal": True}, "causal is True"),
+        ({"window_size": (4, 4)}, r"window_size is \(4, 4\)"),
+        ({"k_lens": [7]}, r"k_lens is \[7\], but the videos have \[8\]"),
+        ({"k_lens": [10]}, "TokenSequence"),
+        ({"k_lens": None}, "k_lens is None"),
+        ({"grid_sizes": (2, 2, 2)}, r"grid_sizes is \(3,\)"),
+        ({"grid_sizes": [(2, 2, 3)]}, "q has only 10"),
+        ({"k": torch.zeros(1, 20, 3, 24)}, "key cache"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(changes, message):
+    rows = torch.zeros(1, 10, 3, 24)
+    arguments = {"q": rows, "k": rows, "v": rows, "grid_sizes": [(2, 2, 2)], "k_lens": [8]}
+    with pytest.raises(ValueError, match=message):
+        padded_attention(make_attention().for_block(0), **arguments | changes)
