@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <algorithm>
+
 #include "models/families.h"
 #include "models/family.h"
 
@@ -13,6 +15,11 @@ namespace dsv::model {
   std::unique_ptr<Model> MakeModel(const ModelShape& shape, const BlockOptions& options); \
   }
 DSV_FOR_EACH_FAMILY(DSV_DECLARE)
+
+int64_t PaddedGlobalTokens(const std::vector<int64_t>& counts) {
+  constexpr int64_t kMultiple = 128;
+  return counts.empty() ? 0 : (std::ranges::max(counts) + kMultiple - 1) / kMultiple * kMultiple;
+}
 
 std::unique_ptr<Model> MakeModel(const ModelShape& shape, const BlockOptions& options) {
 #define DSV_TRY(folder) \

@@ -19,8 +19,12 @@
 
 namespace dsv::model {
 
-// For each input that is whole, every clip's length without padding.
+// Every clip's length without padding, for each input that is not split over the ranks.
 using Lengths = std::map<std::string, std::vector<int64_t>>;
+
+// The length that a batch's global tokens are padded to, given each clip's count. cuDNN takes over
+// 0.1 s to plan attention for each new length, so the length is rounded up to keep them few.
+int64_t PaddedGlobalTokens(const std::vector<int64_t>& counts);
 
 // A batch of clips, on the model's device. "Tokens" are this rank's part of the video's.
 struct Inputs {
@@ -28,8 +32,8 @@ struct Inputs {
   at::Tensor sigma;    // [batch], fp64
   // Shaped like `sigma`: the noise level of the first frame. Undefined if that is `sigma` too.
   at::Tensor first_frame_sigma;
-  // Those that the family lists. The condition is in tokens, like the patches. The others are
-  // whole, [batch, length, width], and padded with zeros.
+  // The inputs that the family lists. The condition is split into tokens like the patches. The
+  // others are [batch, length, width] on every rank, and are padded with zeros.
   std::map<std::string, at::Tensor> named;
   Lengths lengths;
 };
@@ -78,8 +82,8 @@ class Model {
   Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }
 
-  // For each clip, the tokens that follow the video's in self-attention; empty if there are none.
-  // Clips with fewer are padded to the most.
+  // For each clip, the number of tokens that follow the video's in self-attention. It is empty if
+  // the family has none. Embed pads them to PaddedGlobalTokens, and attention masks the padding.
   virtual std::vector<int64_t> GlobalTokens(const Lengths& /*lengths*/) const { return {}; }
   // The fp64 table for tokens at `positions`, [tokens, 3] frames, rows and columns.
   virtual at::Tensor Rotation(const at::Tensor& positions) const = 0;

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <algorithm>
 #include <string>
 
 #include "models/hunyuan_video/sizes.h"
@@ -81,7 +80,9 @@ at::Tensor ContextEmbedder::RefineText(const at::Tensor& text, const at::Tensor&
     const Tensors gates = block.gates(summary).chunk(2, 2);
     Tensors heads = Linear::Each({block.query, block.key, block.value}, block.attention_norm(x));
     for (at::Tensor& each : heads) each = each.unflatten(2, {shape_.heads, -1}).transpose(1, 2);
-    const at::Tensor attended = at::scaled_dot_product_attention(heads[0], heads[1], heads[2]);
+    // A caption is short, and cuDNN would take far longer to plan each new length than this runs.
+    const at::Tensor attended =
+        std::get<0>(at::_scaled_dot_product_attention_math(heads[0], heads[1], heads[2]));
     x = x + gates[0] * block.output(attended.transpose(1, 2).flatten(2));
     x = x + gates[1] * block.mlp_down(at::silu(block.mlp_up(block.mlp_norm(x))));
   }
@@ -90,7 +91,7 @@ at::Tensor ContextEmbedder::RefineText(const at::Tensor& text, const at::Tensor&
 
 at::Tensor ContextEmbedder::operator()(const Inputs& inputs) const {
   const std::vector<int64_t> lengths = Tokens(inputs.lengths);
-  const int64_t longest = std::ranges::max(lengths);
+  const int64_t padded = PaddedGlobalTokens(lengths);
   const at::Tensor kinds = Tracked(*kinds_);
   Tensors clips;
   for (int64_t clip = 0; clip < std::ssize(lengths); ++clip) {
@@ -108,7 +109,7 @@ at::Tensor ContextEmbedder::operator()(const Inputs& inputs) const {
       add(EmbedGlyphs(unpadded(kGlyphInput)), kGlyphs);
     }
     add(RefineText(unpadded(kTextInput), inputs.sigma.narrow(0, clip, 1)), kText);
-    clips.push_back(at::constant_pad_nd(at::cat(parts, 1), {0, 0, 0, longest - lengths[clip]}));
+    clips.push_back(at::constant_pad_nd(at::cat(parts, 1), {0, 0, 0, padded - lengths[clip]}));
   }
   return at::cat(clips);
 }

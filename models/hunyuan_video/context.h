@@ -18,7 +18,7 @@ class ContextEmbedder {
   ContextEmbedder(const ModelShape& shape, Parameters& parameters);
 
   std::vector<int64_t> Tokens(const Lengths& lengths) const;
-  // [batch, the most tokens of any clip, width], padded with zeros.
+  // Returns [batch, PaddedGlobalTokens, width], padded with zeros.
   at::Tensor operator()(const Inputs& inputs) const;
 
  private:

@@ -13,6 +13,7 @@
 namespace dsv::trainer {
 namespace {
 
+using model::PaddedGlobalTokens;
 using model::Tensors;
 
 // A new start for autograd's graph, in which a gradient collects.
@@ -44,10 +45,6 @@ void BackwardFrom(Tensors outputs, Tensors gradients) {
   if (!outputs.empty()) torch::autograd::backward(outputs, gradients);
 }
 
-int64_t Most(const std::vector<int64_t>& counts) {
-  return counts.empty() ? 0 : std::ranges::max(counts);
-}
-
 }  // namespace
 
 Runner::Runner(const model::Model& model, model::WeightStore& weights, JobAttention& attention,
@@ -65,7 +62,7 @@ Runner::Runner(const model::Model& model, model::WeightStore& weights, JobAttent
 attention::TokenRange Runner::VideoTokens(const sparsity::TokenGrid& grid,
                                           const model::Lengths& lengths) const {
   const auto [begin, end] =
-      attention_.LocalTokens(grid.tokens() + Most(model_.GlobalTokens(lengths)));
+      attention_.LocalTokens(grid.tokens() + PaddedGlobalTokens(model_.GlobalTokens(lengths)));
   return {std::min(begin, grid.tokens()), std::min(end, grid.tokens())};
 }
 
@@ -76,7 +73,8 @@ Placement Runner::Place(const sparsity::TokenGrid& grid, const model::Lengths& l
   std::vector<attention::TokenRange> peers_video;
   int64_t most_global = 0;
   for (const int peer : tensor_peers_) {
-    const attention::TokenRange held = attention_.TokensOfRank(grid.tokens() + Most(counts), peer);
+    const attention::TokenRange held =
+        attention_.TokensOfRank(grid.tokens() + PaddedGlobalTokens(counts), peer);
     peers_video.push_back(held.Intersect({0, grid.tokens()}));
     most_global = std::max(most_global, held.size() - peers_video.back().size());
   }
@@ -99,17 +97,19 @@ Placement Runner::Place(const sparsity::TokenGrid& grid, const model::Lengths& l
     }
   }
 
-  Placement placement{
-      {.grid = grid, .global_tokens = Most(counts), .noise_levels = std::move(sigmas)},
-      video,
-      known};
+  Placement placement{{.grid = grid,
+                       .global_tokens = PaddedGlobalTokens(counts),
+                       .noise_levels = std::move(sigmas)},
+                      video,
+                      known};
   const auto [begin, end] = attention_.LocalTokens(placement.sequence.tokens());
   placement.positions.global_begin = begin - video.begin;
   placement.positions.global_end = end - video.end;
   placement.positions.padded.global = most_global;
-  if (std::ranges::count(counts, Most(counts)) < std::ssize(counts)) {
+  if (std::ranges::count(counts, PaddedGlobalTokens(counts)) < std::ssize(counts)) {
     const at::Tensor ends = sparsity::Upload(counts, compute_.device());
-    placement.sequence.global_mask = at::arange(Most(counts), ends.options()) < ends.unsqueeze(1);
+    placement.sequence.global_mask =
+        at::arange(PaddedGlobalTokens(counts), ends.options()) < ends.unsqueeze(1);
   }
   return placement;
 }
