@@ -1,6 +1,7 @@
 #include "worker/daemon/gpus.h"
 
 #include <dlfcn.h>
+#include <nvml.h>
 
 #include <algorithm>
 #include <array>
@@ -15,19 +16,11 @@
 namespace dsv::daemon {
 namespace {
 
-// The few declarations of nvml.h that are needed; the header comes only with a CUDA toolkit.
-using Device = struct OpaqueDevice*;
-struct Memory {
-  uint64_t total, free, used;
-};
-struct Utilization {
-  unsigned gpu_percent, memory_percent;
-};
-constexpr int kSuccess = 0;
-constexpr unsigned kTextBytes = 96;
-// What PyTorch's CUDA 13 build needs.
+constexpr unsigned kTextBytes = NVML_DEVICE_UUID_V2_BUFFER_SIZE;
+// PyTorch's CUDA 13 build needs this driver.
 constexpr int kLeastCudaVersion = 13'000;
-constexpr std::pair kLeastCapability = {7, 5};
+// The trainer computes in bf16, which older cards lack.
+constexpr std::pair kLeastCapability = {8, 0};
 
 template <typename Function>
 bool Resolve(void* handle, const char* name, Function*& function) {
@@ -38,17 +31,17 @@ bool Resolve(void* handle, const char* name, Function*& function) {
 }  // namespace
 
 struct GpuDriver::Library {
-  int (*init)();
-  int (*shutdown)();
-  const char* (*error_string)(int);
-  int (*count)(unsigned*);
-  int (*device)(unsigned, Device*);
-  int (*uuid)(Device, char*, unsigned);
-  int (*name)(Device, char*, unsigned);
-  int (*memory)(Device, Memory*);
-  int (*utilization)(Device, Utilization*);
-  int (*cuda_version)(int*);
-  int (*capability)(Device, int*, int*);
+  decltype(&nvmlInit_v2) init;
+  decltype(&nvmlShutdown) shutdown;
+  decltype(&nvmlErrorString) error_string;
+  decltype(&nvmlDeviceGetCount_v2) count;
+  decltype(&nvmlDeviceGetHandleByIndex_v2) device;
+  decltype(&nvmlDeviceGetUUID) uuid;
+  decltype(&nvmlDeviceGetName) name;
+  decltype(&nvmlDeviceGetMemoryInfo) memory;
+  decltype(&nvmlDeviceGetUtilizationRates) utilization;
+  decltype(&nvmlSystemGetCudaDriverVersion_v2) cuda_version;
+  decltype(&nvmlDeviceGetCudaComputeCapability) capability;
 };
 
 absl::StatusOr<std::unique_ptr<GpuDriver>> GpuDriver::Load() {
@@ -68,7 +61,7 @@ absl::StatusOr<std::unique_ptr<GpuDriver>> GpuDriver::Load() {
       !Resolve(handle, "nvmlDeviceGetCudaComputeCapability", library->capability)) {
     return absl::UnavailableError(absl::StrCat("the NVIDIA driver is too old: ", dlerror()));
   }
-  if (const int result = library->init(); result != kSuccess) {
+  if (const nvmlReturn_t result = library->init(); result != NVML_SUCCESS) {
     return absl::UnavailableError(
         absl::StrCat("the NVIDIA driver does not answer: ", library->error_string(result)));
   }
@@ -82,15 +75,15 @@ GpuDriver::~GpuDriver() { library_->shutdown(); }
 std::vector<Gpu> GpuDriver::List() const {
   std::vector<Gpu> gpus;
   unsigned count = 0;
-  if (library_->count(&count) != kSuccess) return gpus;
+  if (library_->count(&count) != NVML_SUCCESS) return gpus;
   for (unsigned index = 0; index < count; ++index) {
-    Device device = nullptr;
+    nvmlDevice_t device = nullptr;
     std::array<char, kTextBytes> uuid{};
     std::array<char, kTextBytes> name{};
-    Memory memory{};
+    nvmlMemory_t memory{};
     // The count includes GPUs that a container may not open.
-    if (library_->device(index, &device) != kSuccess ||
-        library_->uuid(device, uuid.data(), kTextBytes) != kSuccess) {
+    if (library_->device(index, &device) != NVML_SUCCESS ||
+        library_->uuid(device, uuid.data(), kTextBytes) != NVML_SUCCESS) {
       continue;
     }
     // A GPU is still of use if these two fail: a size of 0 stands for an unknown one.
@@ -104,35 +97,36 @@ std::vector<Gpu> GpuDriver::List() const {
 
 absl::Status GpuDriver::CheckUsable(const Gpu& gpu) const {
   if (int version = 0;
-      library_->cuda_version(&version) == kSuccess && version < kLeastCudaVersion) {
+      library_->cuda_version(&version) == NVML_SUCCESS && version < kLeastCudaVersion) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the NVIDIA driver runs CUDA up to %d.%d; DSV needs CUDA 13, from driver 580 on. "
         "--device cpu does without",
         version / 1000, version % 1000 / 10));
   }
-  Device device = nullptr;
+  nvmlDevice_t device = nullptr;
   std::pair<int, int> capability;
-  if (library_->device(gpu.index, &device) != kSuccess ||
-      library_->capability(device, &capability.first, &capability.second) != kSuccess ||
+  if (library_->device(gpu.index, &device) != NVML_SUCCESS ||
+      library_->capability(device, &capability.first, &capability.second) != NVML_SUCCESS ||
       capability >= kLeastCapability) {
     return absl::OkStatus();
   }
   return absl::FailedPreconditionError(absl::StrFormat(
-      "GPU %d (%s) has compute capability %d.%d; allowed: %d.%d or more. --gpus can leave it out",
+      "GPU %d (%s) has compute capability %d.%d; allowed: %d.%d or more, which bf16 needs. "
+      "--gpus can leave it out",
       gpu.index, gpu.name, capability.first, capability.second, kLeastCapability.first,
       kLeastCapability.second));
 }
 
 std::optional<GpuUse> GpuDriver::Measure(const Gpu& gpu) const {
-  Device device = nullptr;
-  Memory memory{};
-  Utilization utilization{};
-  if (library_->device(gpu.index, &device) != kSuccess ||
-      library_->memory(device, &memory) != kSuccess ||
-      library_->utilization(device, &utilization) != kSuccess) {
+  nvmlDevice_t device = nullptr;
+  nvmlMemory_t memory{};
+  nvmlUtilization_t utilization{};
+  if (library_->device(gpu.index, &device) != NVML_SUCCESS ||
+      library_->memory(device, &memory) != NVML_SUCCESS ||
+      library_->utilization(device, &utilization) != NVML_SUCCESS) {
     return std::nullopt;
   }
-  return GpuUse{utilization.gpu_percent / 100.0, static_cast<int64_t>(memory.used)};
+  return GpuUse{utilization.gpu / 100.0, static_cast<int64_t>(memory.used)};
 }
 
 std::vector<Gpu> VisibleGpus(const std::vector<Gpu>& gpus, const char* visible) {

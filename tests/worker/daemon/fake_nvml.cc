@@ -18,7 +18,7 @@ int nvmlSystemGetCudaDriverVersion_v2(int* version) {
 
 int nvmlDeviceGetCudaComputeCapability(const char* /*device*/, int* major, int* minor) {
   *major = getenv("FAKE_OLD_CARD") == nullptr ? 9 : 7;
-  *minor = 0;
+  *minor = *major == 7 ? 5 : 0;
   return 0;
 }
 

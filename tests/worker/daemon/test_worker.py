@@ -30,7 +30,7 @@ def test_it_lists_the_visible_gpus(programs, visible, uuids):
 @pytest.mark.usefixtures("fake_driver")
 @needs_cuda_build
 @pytest.mark.parametrize(
-    ("old", "message"), [("DRIVER", "runs CUDA up to 12.4"), ("CARD", "compute capability 7.0")]
+    ("old", "message"), [("DRIVER", "runs CUDA up to 12.4"), ("CARD", "compute capability 7.5")]
 )
 def test_a_driver_or_card_that_is_too_old_is_refused_before_any_job(programs, old, message):
     programs.environment[f"FAKE_OLD_{old}"] = "1"
