@@ -34,8 +34,9 @@ Fp8Rows QuantizeRows(const at::Tensor& rows) { return Quantize(rows, /*after_gel
 Fp8Rows QuantizeGelu(const at::Tensor& rows) { return Quantize(rows, /*after_gelu=*/true); }
 
 at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias) {
-  if (!left.values.is_cuda() || left.values.numel() == 0)
+  if (!left.values.is_cuda() || left.values.size(0) < kFewestFp8Rows) {
     return twins::Fp8Product(left, right, bias);
+  }
   // Fast accumulation adds an error of 0.3%, a tenth of what the rounding does.
   return at::_scaled_mm(left.values, right.values.t(), left.scales, right.scales.view({1, -1}),
                         IfDefined(bias), /*scale_result=*/{}, at::kBFloat16,

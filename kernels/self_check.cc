@@ -118,7 +118,7 @@ class Checker {
   }
 
   void Fp8() {
-    const Tensors x = Draw({2, kTokens, kWidth}).unbind();
+    const Tensors x = Draw({2, kFewestFp8Rows + kTokens, kWidth}).unbind();
     const at::Tensor weight = x[1].narrow(0, 0, kWidth);
     Compare("FP8", {Fp8Product(QuantizeRows(x[0]), QuantizeRows(weight))},
             {twins::Fp8Product(twins::QuantizeRows(x[0].cpu()), twins::QuantizeRows(weight.cpu()),

@@ -8,12 +8,14 @@
 #include "kernels/gelu.h"
 #include "kernels/matrix_ops.h"
 #include "models/derivative.h"
-#include "models/product_sum.h"
 
 namespace dsv::model {
 namespace {
 
+using kernels::CanFuseProductSum;
+using kernels::Factor;
 using kernels::MultiplyInto;
+using kernels::ProductSum;
 
 at::Tensor Rows(const at::Tensor& activations) { return activations.flatten(0, 1); }
 at::Tensor Matrix(const at::Tensor& weight) { return weight.flatten(1); }
@@ -48,7 +50,7 @@ at::Tensor Linear::Weight() const {
   at::Tensor weight = Matrix(weight_->value);
   const auto& [a, b, scale] = adapter_;
   if (a == nullptr) return weight;
-  if (!HasProductSum(weight, a->value.size(0)))
+  if (!CanFuseProductSum(weight, a->value.size(0)))
     return at::addmm(weight, b->value, a->value, 1, scale);
   at::Tensor merged = at::empty(weight.sizes(), weight.options());
   ProductSum(merged, weight, {b->value, {}}, {a->value.t(), {}}, {}, static_cast<float>(scale));
@@ -90,7 +92,7 @@ void Linear::AddInputGradient(const at::Tensor& gradient, at::Tensor& sum,
   const kernels::Fp8Rows right = QuantizeColumns(Weight());
   if (!sum.defined()) {
     sum = kernels::Fp8Product(left, right);
-  } else if (HasProductSum(sum, gradient.size(1))) {
+  } else if (CanFuseProductSum(sum, gradient.size(1))) {
     ProductSum(sum, sum, FactorOf(left), FactorOf(right));
   } else {
     sum.add_(kernels::Fp8Product(left, right));
@@ -132,7 +134,7 @@ Tensors Linear::Each(const std::vector<Linear>& layers, const at::Tensor& x,
 }
 
 at::Tensor Linear::Add(const at::Tensor& residual, const at::Tensor& x) const {
-  if (!HasProductSum(residual, x.size(2))) return residual + (*this)(x);
+  if (!CanFuseProductSum(residual, x.size(2))) return residual + (*this)(x);
   const at::Tensor rows = Rows(x.detach());
   at::Tensor output = at::empty(residual.sizes(), residual.options());
   ProductSum(Rows(output), Rows(residual.detach()), AsFactor(rows), AsFactor(Weight()),
@@ -154,7 +156,7 @@ at::Tensor Linear::GatedOutput(const at::Tensor& residual, const at::Tensor& x, 
   if (use == OutputUse::kGraphOnly) return Placeholder(residual.sizes(), residual.options());
   const at::NoGradGuard no_grad;
   // With few tokens, a pass over the weight costs more than those over the output.
-  if (!HasProductSum(residual, x.size(2)) || x.size(1) < x.size(2)) {
+  if (!CanFuseProductSum(residual, x.size(2)) || x.size(1) < x.size(2)) {
     return kernels::GatedResidual(residual, Unflatten(Product(Rows(x), gelu), x), gate).detach();
   }
   at::Tensor output = at::empty(residual.sizes(), residual.options());

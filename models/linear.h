@@ -1,7 +1,7 @@
 // A linear layer, which alone multiplies by its weights: with its adapter, forward and backward.
 //
 // The backward pass adds straight into the parameters' fp32 gradients. Autograd holds no weights:
-// it reads them from the Parameter when it runs, so they can be taken back between the two passes.
+// it reads them from the Parameter when it runs, so FSDP can reshard them between the two passes.
 // Activations are [batch, tokens, channels].
 
 #pragma once
@@ -12,19 +12,19 @@
 
 #include "kernels/block_ops.h"
 #include "kernels/fp8.h"
+#include "kernels/product_sum.h"
 #include "models/adapter.h"
 #include "models/parameters.h"
-#include "models/product_sum.h"
 
 namespace dsv::model {
 
-// Whether a result is wanted, or only as a place to start the backward pass from.
+// Whether the caller needs an output's value, or only a graph to start the backward pass from.
 enum class OutputUse { kValue, kGraphOnly };
 
-// x (W + scale B A)' + b, where A and B are the adapter's. Their sum is rounded as a trained weight
-// is, and costs less than passing over the tokens for them.
+// Computes x (W + scale B A)' + b, where A and B are the LoRA's matrices. Merging them into a copy
+// of W costs less than two more passes over the tokens. The copy is rounded as a trained weight is.
 //
-// If the weight is lent `in_fp8`, the output and the input's gradient come from FP8 products. The
+// If the weight is marked `in_fp8`, the output and the input's gradient come from FP8 products. The
 // parameters' gradients never do.
 class Linear {
  public:
@@ -32,13 +32,13 @@ class Linear {
   Linear(const Parameter* weight, const Parameter* bias, Adapter adapter)
       : weight_(weight), bias_(bias), adapter_(adapter) {}
 
-  // For a layer of few rows, which FP8 would not make faster.
+  // Returns this layer in bf16. FP8 would not speed up a layer that sees few rows.
   Linear WithoutFp8() const;
   bool InFp8() const;
 
   at::Tensor operator()(const at::Tensor& x) const;
-  // Several layers of one input, whose gradient then sums inside the matrix products. `in_fp8`
-  // is its rows in FP8, if they are at hand.
+  // Runs several layers on one input, so that its gradient is summed inside the matrix products.
+  // `in_fp8` holds the input's rows in FP8, if the caller has them.
   static std::vector<at::Tensor> Each(const std::vector<Linear>& layers, const at::Tensor& x,
                                       kernels::Fp8Rows in_fp8 = {});
 
@@ -64,8 +64,8 @@ class Linear {
   at::Tensor Weight() const;
   at::Tensor Product(const at::Tensor& x, bool gelu = false) const;
   at::Tensor Product(const kernels::Fp8Rows& x) const;
-  Factor AsFactor(const at::Tensor& rows, bool gelu = false) const;
-  // What is known of `gradient` is passed along, and what is undefined is computed.
+  kernels::Factor AsFactor(const at::Tensor& rows, bool gelu = false) const;
+  // `column_sums` and `in_fp8` are computed from `gradient` unless the caller passes them.
   void AddParameterGradients(const at::Tensor& x, const at::Tensor& gradient,
                              const at::Tensor& column_sums = {}) const;
   void AddInputGradient(const at::Tensor& gradient, at::Tensor& sum,

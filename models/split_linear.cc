@@ -87,7 +87,7 @@ Tensors SplitLinear::Each(const std::vector<SplitLinear>& layers, const kernels:
 
 Tensors SplitLinear::EachOfWhole(const std::vector<SplitLinear>& layers, const at::Tensor& x) {
   std::vector<SplitLinear> precise = layers;
-  for (SplitLinear& layer : precise) layer.part_ = layer.part_.WithoutFp8();
+  for (SplitLinear& layer : precise) layer = layer.WithoutFp8();
   Tensors outputs = EachPart(precise, x);
   const TensorGroup* group = layers[0].group_;
   if (group == nullptr) return outputs;

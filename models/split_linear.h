@@ -25,6 +25,8 @@ class SplitLinear {
   // `part` is this rank's. With no `group`, it is the whole layer.
   SplitLinear(Linear part, const TensorGroup* group) : part_(part), group_(group) {}
 
+  SplitLinear WithoutFp8() const { return {part_.WithoutFp8(), group_}; }
+
   // Whether the norm before this layer should give its rows in FP8 too. A group exchanges bf16.
   bool TakesFp8() const { return group_ == nullptr && part_.InFp8(); }
 

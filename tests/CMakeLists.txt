@@ -20,6 +20,7 @@ function(dsv_add_test name)
 endfunction()
 
 add_subdirectory(common)
+add_subdirectory(kernels)
 add_subdirectory(attention)
 add_subdirectory(models)
 add_subdirectory(planner)

@@ -8,6 +8,7 @@
 #include "kernels/gelu.h"
 #include "kernels/grouping.h"
 #include "kernels/matrix_ops.h"
+#include "kernels/product_sum.h"
 #include "kernels/selection.h"
 #include "kernels/sparse_attention.h"
 
@@ -56,6 +57,11 @@ at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& wei
 bool CanTakeRank(int64_t rank);
 LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
                               const at::Tensor& weights);
+
+bool CanFuseProductSum(const at::Tensor& addend, int64_t depth);
+// Every tensor is dense.
+void ProductSum(const at::Tensor& result, const at::Tensor& addend, const Factor& left,
+                const Factor& right, const at::Tensor& bias, float scale);
 
 // The compute capability, as 89 for 8.9.
 int Capability(at::Device device);

@@ -7,6 +7,7 @@
 #include "kernels/gelu.h"
 #include "kernels/grouping.h"
 #include "kernels/matrix_ops.h"
+#include "kernels/product_sum.h"
 #include "kernels/selection.h"
 #include "kernels/sparse_attention.h"
 
@@ -40,6 +41,9 @@ at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& wei
                                const at::Tensor& gate, const at::Tensor& weight_gradient);
 LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
                               const at::Tensor& weights);
+// Returns the sum in fp32, or in fp64 for fp64 operands. `addend` may be undefined.
+at::Tensor ProductSum(const at::Tensor& addend, const Factor& left, const Factor& right,
+                      const at::Tensor& bias, float scale);
 
 Fp8Rows QuantizeRows(const at::Tensor& rows);
 at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias);

@@ -12,11 +12,8 @@ Fp8Rows QuantizeRows(const at::Tensor& rows) {
 }
 
 at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias) {
-  const auto restored = [](const Fp8Rows& rows) {
-    return rows.values.to(at::kFloat) * rows.scales;
-  };
-  const at::Tensor product = restored(left).mm(restored(right).t());
-  return (bias.defined() ? product + bias : product).to(at::kBFloat16);
+  return twins::ProductSum({}, {left.values, left.scales}, {right.values, right.scales}, bias, 1)
+      .to(at::kBFloat16);
 }
 
 GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8) {

@@ -43,6 +43,15 @@ class Stream {
     mlp_down_ = layers.AddSplitLinear(names.mlp + ".net.2", {width, shape.ffn_dim}, Split::kInputs);
   }
 
+  Stream WithoutFp8() const {
+    Stream stream = *this;
+    for (SplitLinear& layer : stream.projections_) layer = layer.WithoutFp8();
+    stream.output_ = output_.WithoutFp8();
+    stream.mlp_up_ = mlp_up_.WithoutFp8();
+    stream.mlp_down_ = mlp_down_.WithoutFp8();
+    return stream;
+  }
+
   AttentionInputs BeforeAttention(const at::Tensor& x, const at::Tensor& time,
                                   const at::Tensor& rotation, int64_t padded) const {
     const Tensors rows = ModulationRows(time, x);
@@ -100,12 +109,14 @@ class HunyuanVideo : public Model {
     for (int64_t index = 0; index < sizes.blocks; ++index) {
       LayerFactory block(parameters(), "transformer_blocks." + std::to_string(index) + ".", index,
                          options);
+      // The context has too few tokens to gain from FP8.
       blocks_.push_back(
           {Stream(shape(), block,
                   {"norm1", "to_q", "to_k", "to_v", "norm_q", "norm_k", "to_out.0", "ff"}),
            Stream(shape(), block,
                   {"norm1_context", "add_q_proj", "add_k_proj", "add_v_proj", "norm_added_q",
-                   "norm_added_k", "to_add_out", "ff_context"})});
+                   "norm_added_k", "to_add_out", "ff_context"})
+               .WithoutFp8()});
     }
   }
 

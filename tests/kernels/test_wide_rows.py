@@ -46,10 +46,15 @@ def test_what_is_not_finite_spoils_its_own_row(device, bad):
     assert (~finite).nonzero().flatten().tolist() == [3]
 
 
-@pytest.mark.parametrize("rows", [0, 1, 333])
-def test_products_are_as_close_as_their_rounding_allows(device, rows):
-    left = torch.randn(rows, 1536, device=device).bfloat16()
-    right, bias = (torch.randn(size, device=device).bfloat16() for size in ((272, 1536), 272))
+# cuBLAS has no FP8 kernel for few rows of a large depth. DSV starts to use it at 1,024 rows.
+@pytest.mark.parametrize("rows", [0, 1, 6, 37, 333, 1023, 1024, 1333])
+@pytest.mark.parametrize(("depth", "outputs"), [(1536, 272), (8192, 2048), (13_824, 5120)])
+def test_products_are_as_close_as_their_rounding_allows(device, rows, depth, outputs):
+    if device.type == "cpu":
+        outputs = 16
+    left = torch.randn(rows, depth, device=device).bfloat16()
+    right = torch.randn(outputs, depth, device=device).bfloat16()
+    bias = torch.randn(outputs, device=device).bfloat16()
     expected = left.double() @ right.double().T + 30 * bias.double()
     actual = torch.ops.dsv.fp8_product(left, right, 30 * bias)
     assert actual.shape == expected.shape

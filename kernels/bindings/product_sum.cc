@@ -1,18 +1,11 @@
-#include "models/product_sum.h"
-
 #include <ATen/ATen.h>
-
-#include "kernels/tensors.h"
-
-#ifdef DSV_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
-#endif
 
-namespace dsv::model {
+#include "kernels/bindings/bindings.h"
 
-#ifdef DSV_CUDA
+namespace dsv::kernels::bindings {
 namespace {
 
 constexpr uint32_t kAlignment = 16;
@@ -21,7 +14,7 @@ void Check(cublasStatus_t status) {
   TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt: ", cublasLtGetStatusString(status));
 }
 
-// cuBLASLt goes by columns, so it sees every matrix transposed.
+// cuBLASLt stores matrices by columns, so it sees every matrix transposed.
 cublasLtMatrixLayoutOpaque_t LayoutOf(const at::Tensor& matrix) {
   cublasLtMatrixLayoutOpaque_t layout;
   const cudaDataType type = matrix.scalar_type() == at::kBFloat16 ? CUDA_R_16BF : CUDA_R_8F_E4M3;
@@ -65,8 +58,17 @@ cublasLtMatmulPreferenceOpaque_t Limits(uint64_t workspace_bytes) {
   return limits;
 }
 
-void Multiply(const at::Tensor& result, const at::Tensor& addend, const Factor& left,
-              const Factor& right, const at::Tensor& bias, float scale) {
+}  // namespace
+
+// The fused product has been tested only on Hopper.
+bool CanFuseProductSum(const at::Tensor& addend, int64_t depth) {
+  return addend.is_cuda() && addend.scalar_type() == at::kBFloat16 && addend.numel() > 0 &&
+         addend.size(-1) % kAlignment == 0 && depth > 0 && depth % kAlignment == 0 &&
+         at::cuda::getDeviceProperties(addend.get_device())->major == 9;
+}
+
+void ProductSum(const at::Tensor& result, const at::Tensor& addend, const Factor& left,
+                const Factor& right, const at::Tensor& bias, float scale) {
   const c10::cuda::CUDAGuard guard(result.device());
   cublasLtHandle_t handle = at::cuda::getCurrentCUDABlasLtHandle();
   const size_t workspace_bytes = at::cuda::getCUDABlasLtWorkspaceSize();
@@ -87,27 +89,4 @@ void Multiply(const at::Tensor& result, const at::Tensor& addend, const Factor& 
                        c10::cuda::getCurrentCUDAStream()));
 }
 
-}  // namespace
-
-bool HasProductSum(const at::Tensor& addend, int64_t depth) {
-  return addend.is_cuda() && addend.scalar_type() == at::kBFloat16 && addend.numel() > 0 &&
-         addend.size(-1) % kAlignment == 0 && depth > 0 && depth % kAlignment == 0 &&
-         at::cuda::getDeviceProperties(addend.get_device())->major == 9;
-}
-
-void ProductSum(const at::Tensor& result, const at::Tensor& addend, const Factor& left,
-                const Factor& right, const at::Tensor& bias, float scale) {
-  using kernels::Dense;
-  Multiply(result, Dense(addend), {Dense(left.values), Dense(left.scales)},
-           {Dense(right.values), Dense(right.scales)}, Dense(bias), scale);
-}
-#else
-bool HasProductSum(const at::Tensor& /*addend*/, int64_t /*depth*/) { return false; }
-
-void ProductSum(const at::Tensor& /*result*/, const at::Tensor& /*addend*/, const Factor& /*left*/,
-                const Factor& /*right*/, const at::Tensor& /*bias*/, float /*scale*/) {
-  TORCH_CHECK(false, "this build has no CUDA");
-}
-#endif
-
-}  // namespace dsv::model
+}  // namespace dsv::kernels::bindings

@@ -1,0 +1,1 @@
+dsv_add_test(product_sum_test SOURCES product_sum_test.cc LIBRARIES dsv_product_sum LIBTORCH)
