@@ -111,6 +111,10 @@ class Attempt:
             self.events.append(json.loads(line))
             yield self.events[-1]
 
+    def wait_for_start(self) -> None:
+        if not any("started" in event for event in self._read()):
+            raise RuntimeError(f"the job ended before it started:\n{self.logs()}")
+
     def wait_for_step(self, step: int) -> None:
         if not any(int(event.get("step", {}).get("step", 0)) >= step for event in self._read()):
             raise RuntimeError(f"the job ended before step {step}:\n{self.logs()}")

@@ -21,7 +21,7 @@ bool Fits(const JobSize& job, double memory_bytes) {
   return EstimateMemory(job, memory_bytes).total_bytes() <= UsableBytes(job, memory_bytes);
 }
 
-// 0 if no count fits.
+// Returns 0 if no number of ranks fits.
 int FewestRanks(JobSize job, double memory_bytes) {
   v1::ParallelSpec& parallel = *job.spec.mutable_parallel();
   const auto step = static_cast<int>(job.mesh().rank_multiple);
@@ -31,7 +31,7 @@ int FewestRanks(JobSize job, double memory_bytes) {
   return parallel.ranks() <= kMostRanks ? parallel.ranks() : 0;
 }
 
-// The least that the job's other keys allow, and that fits; 0 if there is none.
+// Returns the smallest size that fits and that the job's other keys allow, or 0 if there is none.
 int FittingTensorParallel(JobSize job, double memory_bytes) {
   const MeshShape mesh = job.mesh();
   for (int ranks = 1; ranks <= kLargestNode; ++ranks) {
@@ -44,7 +44,7 @@ int FittingTensorParallel(JobSize job, double memory_bytes) {
   return 0;
 }
 
-// 0 if no clip fits.
+// Returns 0 if no clip fits.
 int64_t MostTokens(JobSize job, double memory_bytes) {
   int64_t fits = 0;
   for (int64_t too_many = job.tokens; too_many - fits > 1;) {
@@ -113,9 +113,10 @@ absl::Status CheckJobFits(const JobSize& job, double memory_bytes) {
   const std::vector<std::string> changes = ChangesThatFit(job, memory_bytes);
   return absl::FailedPreconditionError(absl::StrFormat(
       "with parallel.ranks: %d and clips of %d tokens, a rank needs about %.1f GiB (%.1f of them "
-      "for weights and optimiser state) but has %.1f GiB; %s",
+      "for weights and optimiser state) but has %.1f GiB%s; %s",
       job.spec.parallel().ranks(), job.tokens, needed.total_bytes() / kGiB,
       needed.state_bytes / kGiB, UsableBytes(job, memory_bytes) / kGiB,
+      NcclBytes(job) > 0 ? absl::StrFormat(" after %.1f for NCCL", NcclBytes(job) / kGiB) : "",
       changes.empty() ? "it needs a smaller model, or both more ranks and smaller clips"
                       : "any one of these would fit: " + absl::StrJoin(changes, "; ")));
 }
@@ -143,7 +144,7 @@ std::string DescribeMemorySavings(const JobSize& job, double memory_bytes, const
   if (parts.empty() || job.on_cpu()) return "";
   const bool advise = plan.streamed_blocks > 0 && job.spec.training().frozen_weights() != "fp8";
   return absl::StrFormat(
-      "To fit %.1f GiB, %s wait in %.1f GiB of host memory; results are the same%s",
+      "To fit %.1f GiB, %s are kept in %.1f GiB of host memory; results are the same%s",
       UsableBytes(job, memory_bytes) / kGiB, absl::StrJoin(parts, " and "),
       EstimateMemory(job, memory_bytes, plan).host_bytes / kGiB,
       advise ? ". training.frozen_weights: fp8 would halve the weights, but changes results" : "");

@@ -9,16 +9,17 @@
 
 namespace dsv::planner {
 
-// FAILED_PRECONDITION if the memory model puts a rank above `memory_bytes`. The message lists the
-// single changes that would each make the job fit. No limit applies if `memory_bytes` is 0.
+// Returns FAILED_PRECONDITION if a rank's tensors and NCCL's buffers would exceed `memory_bytes`.
+// The message lists the changes that would each make the job fit. A `memory_bytes` of 0 is no
+// limit.
 absl::Status CheckJobFits(const JobSize& job, double memory_bytes);
 
-// FAILED_PRECONDITION if `ranks` ranks, each following `plan`, would leave more on their host than
-// its `host_bytes`. No limit applies if that is 0.
+// Returns FAILED_PRECONDITION if `ranks` ranks that follow `plan` would need more host memory than
+// `host_bytes`. A `host_bytes` of 0 is no limit.
 absl::Status CheckHostFits(const JobSize& job, double memory_bytes, const MemoryPlan& plan,
                            int ranks, double host_bytes);
 
-// For people: what `plan` leaves on the host. Empty if nothing.
+// Tells the user what `plan` moves to host memory. It is empty if the plan moves nothing.
 std::string DescribeMemorySavings(const JobSize& job, double memory_bytes, const MemoryPlan& plan);
 
 }  // namespace dsv::planner

@@ -1,8 +1,6 @@
-// Predicts the most device memory that one rank's tensors take during a step, and chooses what the
-// rank keeps, recomputes or leaves on the host. Admission, the planner and the trainer all ask it.
-//
-// It counts what models/ and worker/engine allocate, and must follow them. The CUDA context, NCCL's
-// buffers and the allocator's fragments come on top.
+// Predicts the peak device memory of one rank's tensors, and chooses the memory savings that make a
+// job fit. Admission, the planner and the trainer all use it. `memory_bytes` is always the size of
+// the device.
 
 #pragma once
 
@@ -10,40 +8,43 @@
 #include <cstdint>
 
 #include "attention/layout/cost_model.h"
+#include "planner/sizing/memory_budget.h"
 #include "planner/sizing/workload.h"
 
 namespace dsv::planner {
 
-// None of these changes a result. By default a block keeps its input and its attention's record on
-// the device, beside its weights, and recomputes the rest.
+// What a rank keeps, recomputes and moves to the host. No choice changes a result. By default a
+// block keeps its input and its attention's output on the device, and recomputes the rest.
 struct MemoryPlan {
-  // So many of the last blocks keep all their activations.
+  // The number of trailing blocks that keep all their activations.
   int64_t kept_blocks = 0;
-  // So many of the first, among the others, leave their input and attention's output on the host.
+  // The number of leading blocks whose saved activations move to host memory.
   int64_t offloaded_blocks = 0;
-  // So many of the last have their frozen weights on the host.
+  // The number of trailing blocks whose frozen weights stay in host memory until they are needed.
   int64_t streamed_blocks = 0;
-  // So many of the first keep their whole gradient between a step's passes, and reduce it once.
+  // The number of leading blocks that accumulate an unsharded gradient over a step's micro-batches,
+  // and so reduce it only once.
   int64_t accumulated_blocks = 0;
-  // Each block may hold so much of the rows that attention fetched, and not fetch them again.
+  // The bytes of fetched attention rows that each block may keep for its backward pass.
   int64_t kept_row_bytes = 0;
 };
 
 struct MemoryEstimate {
-  // The rank's share of the weights and the optimiser's state, and the whole weights in use.
+  // The rank's shard of the weights and the optimiser's state, plus the unsharded weights in use.
   double state_bytes = 0;
-  // What blocks keep for the backward pass, and the gradients that take its place as that goes on.
+  // The activations saved for the backward pass, and the gradients that replace them during it.
   double saved_bytes = 0;
-  // What a block's backward pass adds while it is in the MLP, and while it is in self-attention,
-  // beyond the AttentionFootprint. The second is negative if the block has freed more by then.
+  // The extra memory of a block's backward pass while it is in the MLP.
   double mlp_bytes = 0;
+  // The same while it is in self-attention, not counting the AttentionFootprint. It is negative if
+  // the block has freed more than it has added by then.
   double around_attention_bytes = 0;
-  // The fullest rank's AttentionFootprint under the layout that the job starts on.
+  // The largest AttentionFootprint of any rank, under the layout that the job starts with.
   double attention_bytes = 0;
-  // On the host; no part of the total.
+  // Host memory, which is not part of the total.
   double host_bytes = 0;
 
-  // At the fullest moment of the block being differentiated, if its layout has this footprint.
+  // The peak during the backward pass of a block whose layout has this footprint.
   double TotalBytes(double footprint_bytes) const {
     return state_bytes + saved_bytes +
            std::max(mlp_bytes, around_attention_bytes + footprint_bytes);
@@ -51,36 +52,31 @@ struct MemoryEstimate {
   double total_bytes() const { return TotalBytes(attention_bytes); }
 };
 
-// Of `training.memory_limit_gib`, so much is left for the CUDA context.
-inline constexpr double kContextBytes = 1 << 30;
-
-// Throughout, `memory_bytes` is the device's. This is what the job's tensors may take of it.
-double UsableBytes(const JobSize& job, double memory_bytes);
-
 layout::AttentionFootprint FootprintOf(const JobSize& job);
 
-// What the job's keys fix, and for the rest: activations, and then frozen weights, leave the device
-// until the job fits; with room to spare, `recompute: auto` keeps activations instead, and
-// gradients accumulate.
+// Follows the job's keys, and chooses whatever they leave open. If the job does not fit, it
+// offloads activations and then frozen weights until it does. If there is room to spare, it keeps
+// activations (under `recompute: auto`) and accumulates gradients.
 MemoryPlan PlanMemory(const JobSize& job, double memory_bytes);
 
-// The job's `parallel.weight_shards`. If it has none, the fewest that cost little memory, of: one
-// context-parallel group within a node, one node, and several whole nodes.
+// Returns the job's `parallel.weight_shards`. If the job has none, it returns the smallest FSDP
+// group that costs little memory: one context-parallel group within a node, one node, or several
+// nodes.
 int ChooseWeightShards(const JobSize& job, double memory_bytes, int ranks_per_node);
 
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes, const MemoryPlan& plan);
-// Under the job's plan, less what it keeps only because there is room.
+// Estimates what the job needs, without the activations that it keeps only when there is room.
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes);
 
-// For generating one video of `job.tokens`, with no gradients.
+// The plan for generating one video of `job.tokens`, with no gradients.
 struct SamplingPlan {
   int64_t streamed_blocks = 0;
   double bytes = 0;
 };
 SamplingPlan PlanSampling(const JobSize& job, double memory_bytes);
 
-// What a layout's footprint may come to on a rank with `memory_bytes`. It is never less than that
-// of the layout that the job starts on.
+// The largest footprint that a layout may have on one rank. It is never less than the footprint of
+// the layout that the job starts with.
 double AttentionAllowance(const JobSize& job, double memory_bytes);
 
 }  // namespace dsv::planner

@@ -150,6 +150,18 @@ TEST(MemoryPlanTest, WeightsStayWithinTheFewestNodesThatHaveRoom) {
   EXPECT_EQ(shards("wan-1.3b", {"parallel.weight_shards=2"}), 2);
 }
 
+TEST(JobFitTest, NcclsBuffersCountAgainstTheCard) {
+  EXPECT_EQ(NcclBytes(Job("wan-14b", 75600, {})), 0);
+  EXPECT_EQ(NcclBytes(Job("wan-14b", 75600, {"parallel.ranks=8", "scheduling.device=cpu"})), 0);
+  const JobSize job =
+      Job("wan-14b", 75600, {"parallel.ranks=8", "training.offload_blocks=0", "attention=dense"});
+  const double nccl = NcclBytes(job);
+  EXPECT_GT(nccl, 3.3e9);
+  EXPECT_THAT(std::string(CheckJobFits(job, Bytes(job) + nccl - 1e6).message()),
+              HasSubstr("for NCCL"));
+  EXPECT_EQ(CheckJobFits(job, Bytes(job) + nccl + 1e6), absl::OkStatus());
+}
+
 TEST(JobFitTest, OffersAnotherMesh) {
   EXPECT_THAT(Refusal(Job("wan-14b", 1024, {"parallel.ranks=8", "parallel.weight_shards=2"})),
               AllOf(HasSubstr("leaving out parallel.weight_shards"), Not(HasSubstr("ranks: 10"))));

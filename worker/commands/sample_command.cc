@@ -94,7 +94,7 @@ int64_t FitOnDevice(const RankModelOptions& model, const v1::DataSummary& data,
   constexpr double kGiB = 1 << 30;
   const ClipShape grid = TokenGrid(model.shape, size);
   planner::JobSize job{model.job, model.shape, grid.frames * grid.height * grid.width};
-  const double memory = MeasureDevice(device, job);
+  const double memory = MeasureDevice({.device = device}, job);
   const double usable = planner::UsableBytes(job, memory);
   const planner::SamplingPlan plan = planner::PlanSampling(job, memory);
   if (plan.bytes <= usable) return plan.streamed_blocks;

@@ -8,12 +8,14 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <cstring>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "worker/io/errors.h"
 
 #ifdef DSV_CUDA
+#include <ATen/cuda/CUDAContextLight.h>
 #include <c10/core/AllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #endif
@@ -51,7 +53,22 @@ c10::Device OpenDevice(const std::string& name, int threads) {
   const c10::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(index));
   at::accelerator::setDeviceIndex(device.index());
   at::globalContext().lazyInitDevice(at::kCUDA);
+#ifdef DSV_CUDA
+  if (const cudaDeviceProp& gpu = *at::cuda::getDeviceProperties(device.index()); gpu.major < 8) {
+    throw JobError(absl::StrCat(gpu.name, " has compute capability ", gpu.major, ".", gpu.minor,
+                                "; allowed: 8.0 or more, which bf16 needs, or --device cpu"));
+  }
+#endif
   return device;
+}
+
+at::Tensor GpuUuid([[maybe_unused]] c10::Device device) {
+  at::Tensor uuid = at::zeros({16}, at::kByte);
+#ifdef DSV_CUDA
+  std::memcpy(uuid.data_ptr(), at::cuda::getDeviceProperties(device.index())->uuid.bytes,
+              uuid.nbytes());
+#endif
+  return uuid;
 }
 
 int64_t FreeBytes(c10::Device device) {

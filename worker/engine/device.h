@@ -1,7 +1,8 @@
-// The little that the trainer asks of its device.
+// Opens the trainer's device, and measures its memory and time.
 
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/Device.h>
 #include <c10/core/Event.h>
 
@@ -16,13 +17,17 @@
 namespace dsv::trainer {
 
 // Sets the process up to compute on `name`: "cpu", "cuda:I", or "auto" for the first GPU if there
-// is one. `threads` of 0 leaves LibTorch's choice. Throws JobError if there is no such device.
+// is one. `threads` of 0 leaves LibTorch's choice. Throws JobError if there is no such device, or
+// if the GPU is too old for bf16.
 c10::Device OpenDevice(const std::string& name, int threads);
 
-// Of a GPU: what tensors may still take.
+// The GPU's UUID, as 16 bytes on the CPU.
+at::Tensor GpuUuid(c10::Device device);
+
+// The GPU memory that tensors can still take, including what the allocator has cached.
 int64_t FreeBytes(c10::Device device);
-// For a GPU that will be nearly full: tensors may take at most `bytes`, and the allocator is set to
-// leave few fragments.
+// Caps tensors at `bytes`, and sets the allocator to fragment less. Use it when the GPU will be
+// nearly full.
 void LimitMemory(c10::Device device, double bytes);
 int64_t PeakBytes(c10::Device device);  // 0 on the CPU.
 // Lets other processes have the memory that no tensor is using.
@@ -35,7 +40,7 @@ class StepTimer {
 
   explicit StepTimer(c10::Device device);
 
-  // The time since the last call, or since the start, went to `part`. It does not wait.
+  // Counts the time since the last call, or since the start, towards `part`. It does not wait.
   void Charge(Part part);
   v1::StepTimes Read() const;  // Waits for the last Charge.
 

@@ -1,9 +1,58 @@
 #include "worker/engine/mesh.h"
 
+#include <ATen/ATen.h>
+#include <ATen/DeviceAccelerator.h>
+
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
+#include "common/system/log.h"
+#include "worker/engine/device.h"
+
 namespace dsv::trainer {
+namespace {
+
+// NCCL allocates an algorithm's buffers when it first runs, and picks the algorithm by the
+// message's size. So this runs each collective at a small, a medium and a large size.
+void UseCollectives(const attention::ProcessGroup& group, at::Device device, bool all_to_all) {
+  if (group.size() == 1) return;
+  for (const int64_t elements : {1 << 10, 1 << 18, 1 << 23}) {
+    const at::Tensor whole =
+        at::zeros({group.size(), elements / group.size() + 1}, at::device(device));
+    const at::Tensor part = whole[0].clone();
+    group.AllReduce(whole).Wait();
+    group.AllGather(whole, part).Wait();
+    group.ReduceScatter(part, whole).Wait();
+    if (!all_to_all) continue;
+    const std::vector<int64_t> one_each(group.size(), 1);
+    const at::Tensor received = at::empty_like(whole);
+    group.AllToAll(received, whole, one_each, one_each).Wait();
+  }
+  // Connecting one communicator while another's kernel waits for a peer can deadlock.
+  at::accelerator::synchronizeDevice(device.index());
+}
+
+// Returns the GPU memory that NCCL took. Left to itself it would take that during the first step,
+// when the tensors may already fill the card.
+double WarmUpNccl(const Mesh& mesh) {
+  const auto free_bytes = [&] {
+    mesh.job.Barrier();
+    const int64_t bytes = FreeBytes(mesh.device);
+    mesh.job.Barrier();
+    return static_cast<double>(bytes);
+  };
+  const double before = free_bytes();
+  // An all-to-all needs buffers for every peer, so only the groups that train with one run it.
+  for (const auto* group : {&mesh.job, &mesh.context, &mesh.tensor, &mesh.weights,
+                            &mesh.split_weights, &mesh.replicas}) {
+    UseCollectives(*group, mesh.device, group == &mesh.context || group == &mesh.tensor);
+  }
+  ReleaseCachedMemory(mesh.device);
+  return std::max(0.0, before - free_bytes()) / mesh.ranks_on_device;
+}
+
+}  // namespace
 
 void Mesh::Join(const RendezvousOptions& options, std::vector<int> rank_nodes) {
   device = options.device;
@@ -11,6 +60,13 @@ void Mesh::Join(const RendezvousOptions& options, std::vector<int> rank_nodes) {
   nodes.resize(options.ranks);
   rendezvous = std::make_shared<Rendezvous>(options);
   job = rendezvous->all();
+  if (device.is_cpu() || job.size() == 1) return;
+  const at::Tensor own = GpuUuid(device);
+  const at::Tensor all = at::empty({job.size(), own.numel()}, own.options());
+  job.AllGather(all, own).Wait();
+  ranks_on_device = (all == own).all(1).sum().item<int>();
+  // This creates the CUDA context, so that it is not counted as NCCL's memory later.
+  FreeBytes(device);
 }
 
 void Mesh::Divide(const MeshShape& shape) {
@@ -27,6 +83,9 @@ void Mesh::Divide(const MeshShape& shape) {
   split_weights =
       split == 1 ? weights : connect(shards / split, rank / shards * split + rank % split);
   replicas = connect(shape.replicas(), rank % shards);
+  if (device.is_cpu()) return;
+  nccl_bytes = WarmUpNccl(*this);
+  LogInfo("NCCL is connected", {{"gpu_mib", static_cast<int64_t>(*nccl_bytes) >> 20}});
 }
 
 std::vector<int> Mesh::ContextNodes() const {

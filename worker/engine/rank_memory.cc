@@ -16,15 +16,15 @@ namespace {
 
 constexpr double kMiB = 1 << 20;
 constexpr double kGiB = 1 << 30;
-// What a CPU rank's activations may take. The machine's memory is shared, so it is modest.
+// The memory for a CPU rank's activations. It is small because the machine's memory is shared.
 constexpr double kCpuAllowance = 2 * kGiB;
-// What a job may reserve beyond its tensors.
+// The allocator may reserve this multiple of what the tensors take.
 constexpr double kFragmentation = 1.15;
 
-// What the job's plans are made for.
-double MeasureAllowance(c10::Device device, planner::JobSize& job) {
-  const double memory_bytes = MeasureDevice(device, job);
-  if (!device.is_cpu()) return memory_bytes;
+// Returns the memory size to plan for.
+double MeasureAllowance(const Mesh& mesh, planner::JobSize& job) {
+  const double memory_bytes = MeasureDevice(mesh, job);
+  if (!mesh.device.is_cpu()) return memory_bytes;
   return planner::EstimateMemory(job, memory_bytes).state_bytes + kCpuAllowance;
 }
 
@@ -37,25 +37,34 @@ int Agree(int64_t own, attention::Reduction reduction, const Mesh& mesh) {
 }  // namespace
 
 int AgreeOnWeightShards(planner::JobSize job, const Mesh& mesh) {
-  const double memory_bytes = MeasureAllowance(mesh.device, job);
+  const double memory_bytes = MeasureAllowance(mesh, job);
   return Agree(planner::ChooseWeightShards(job, memory_bytes, mesh.RanksPerNode()),
                attention::Reduction::kMax, mesh);
 }
 
-double MeasureDevice(c10::Device device, planner::JobSize& job) {
+double MeasureDevice(const Mesh& mesh, planner::JobSize& job) {
+  const c10::Device device = mesh.device;
   job.spec.mutable_scheduling()->set_device(device.is_cpu() ? v1::DEVICE_KIND_CPU
                                                             : v1::DEVICE_KIND_GPU);
   if (device.is_cpu()) return InspectMachine().memory_bytes;
   const double total = *sparsity::DeviceMemoryBytes(device);
-  const double usable = std::min<double>(planner::UsableBytes(job, total), FreeBytes(device));
-  job.spec.mutable_training()->set_memory_limit_gib((usable + planner::kContextBytes) / kGiB);
+  const double estimated_nccl = planner::NcclBytes(job);
+  // Until NCCL is connected, its memory is still free and can only be estimated.
+  double usable = static_cast<double>(FreeBytes(device)) / mesh.ranks_on_device -
+                  (mesh.nccl_bytes ? 0 : estimated_nccl);
+  v1::TrainingSpec& training = *job.spec.mutable_training();
+  if (training.has_memory_limit_gib()) {
+    usable = std::min(usable, training.memory_limit_gib() * kGiB - planner::kContextBytes -
+                                  mesh.nccl_bytes.value_or(estimated_nccl));
+  }
+  training.set_memory_limit_gib((usable + planner::kContextBytes + estimated_nccl) / kGiB);
   return total;
 }
 
 RankMemory::RankMemory(planner::JobSize job, const Mesh& mesh) : job_(std::move(job)) {
   const c10::Device device = mesh.device;
   const bool limited = job_.spec.training().has_memory_limit_gib();
-  memory_bytes_ = MeasureAllowance(device, job_);
+  memory_bytes_ = MeasureAllowance(mesh, job_);
   const double spare_bytes = planner::AttentionAllowance(job_, memory_bytes_) -
                              planner::EstimateMemory(job_, memory_bytes_).attention_bytes;
   layout_spare_bytes_ = kMiB * Agree(static_cast<int64_t>(std::max(0.0, spare_bytes) / kMiB),
@@ -67,7 +76,7 @@ RankMemory::RankMemory(planner::JobSize job, const Mesh& mesh) : job_(std::move(
   job_.spec.mutable_training()->set_stream_blocks(static_cast<int>(plan_.streamed_blocks));
   if (device.is_cpu()) return;
 
-  if (limited || plan_.streamed_blocks > 0) {
+  if (limited || mesh.ranks_on_device > 1 || plan_.streamed_blocks > 0) {
     LimitMemory(device, planner::UsableBytes(job_, memory_bytes_));
   }
   const auto on_host =

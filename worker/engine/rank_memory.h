@@ -1,4 +1,4 @@
-// The memory model, applied to this rank's device as it is.
+// Applies the memory model to the memory that this rank's device really has free.
 
 #pragma once
 
@@ -12,7 +12,7 @@
 
 namespace dsv::trainer {
 
-// Make it before the model, while the device holds nothing of the job's.
+// Make it after Mesh::Divide and before the model, so that NCCL has its memory and no tensor does.
 class RankMemory {
  public:
   // Every rank makes one. Throws JobError if the host cannot hold what must leave the device.
@@ -21,14 +21,14 @@ class RankMemory {
   // The job's keys, with `accumulate_blocks` as the ranks have agreed.
   const v1::ParallelSpec& parallel() const { return job_.spec.parallel(); }
 
-  // For the job's largest clip. It fixes where the weights are.
+  // The plan for the job's largest clip, which also decides where the weights are kept.
   const planner::MemoryPlan& plan() const { return plan_; }
   planner::MemoryPlan PlanFor(int64_t tokens) const;
 
-  // For people; empty if the job needs none.
+  // Describes the memory savings to the user. It is empty if the job needs none.
   std::string MemorySavings() const;
   int64_t PredictedPeakBytes() const;  // 0 on the CPU.
-  // What another process can take of a GPU while the job trains.
+  // The GPU memory that another process can take while the job trains.
   double SpareBytes() const;
 
   const planner::JobSize& job() const { return job_; }
@@ -43,10 +43,12 @@ class RankMemory {
   double layout_spare_bytes_ = 0;
 };
 
-// The job's, or else the fewest that every rank has room for. Every rank calls it.
+// Returns the job's `parallel.weight_shards`, or else the fewest shards that every rank has room
+// for. Every rank calls it.
 int AgreeOnWeightShards(planner::JobSize job, const Mesh& mesh);
 
-// The memory of `device`. It sets the job's device, and lowers its limit to what others have left.
-double MeasureDevice(c10::Device device, planner::JobSize& job);
+// Returns the device's total memory. It also sets the job's device, and sets its memory limit so
+// that planner::UsableBytes gives what this rank's tensors can really take.
+double MeasureDevice(const Mesh& mesh, planner::JobSize& job);
 
 }  // namespace dsv::trainer

@@ -1,0 +1,19 @@
+// How much of a device's memory is left for a rank's tensors.
+
+#pragma once
+
+#include "planner/sizing/workload.h"
+
+namespace dsv::planner {
+
+// The part of `training.memory_limit_gib` that is set aside for the CUDA context.
+inline constexpr double kContextBytes = 1 << 30;
+
+// Estimates the GPU memory that a rank's NCCL communicators take. The trainer measures it instead,
+// once it has connected them.
+double NcclBytes(const JobSize& job);
+
+// The memory that the job's tensors may take on a device that has `memory_bytes`.
+double UsableBytes(const JobSize& job, double memory_bytes);
+
+}  // namespace dsv::planner
