@@ -27,10 +27,10 @@ struct Preset {
 // A linear layer of a block that a LoRA may adapt.
 struct BlockLayer {
   std::string name;   // Within the block, as in diffusers.
-  std::string group;  // What `lora.layers` calls it and its like.
+  std::string group;  // The name by which `lora.layers` selects it together with similar layers.
   int64_t inputs = 0;
   int64_t outputs = 0;
-  // Loaders take its group whole or not at all.
+  // Other programs load a LoRA only if it has all of this layer's group or none.
   bool inseparable = false;
 };
 
@@ -38,8 +38,8 @@ struct BlockLayer {
 struct ModelProfile {
   int64_t block_parameters = 0;
   int64_t other_parameters = 0;
-  int64_t precise_parameters = 0;  // Those of `other_parameters` that are used in fp32.
-  // Of a block, for each token, apart from self-attention itself.
+  int64_t precise_parameters = 0;  // How many of `other_parameters` are used in fp32.
+  // The multiply-adds of one block for one token, not counting self-attention itself.
   double multiply_adds = 0;
   // Activations of the model's width that each half of a block keeps for its backward pass. The
   // second keeps the MLP's hidden layer too.
@@ -70,16 +70,18 @@ struct Recipe {
 // Where a file may hold one of a model's tensors.
 struct StoredName {
   std::string name;
-  // The stored tensor's rows are cut into so many equal parts, of which these are taken in turn.
+  // The stored tensor's rows are cut into `parts` equal parts. The model's tensor is the parts that
+  // `taken` lists, in that order.
   int64_t parts = 1;
   std::vector<int64_t> taken = {0};
 };
 
 // One of the files that a LoRA is written as.
 struct LoraFormat {
-  std::string reader;  // Empty for the file that diffusers reads.
-  // The key for a layer, less ".lora_A.weight". Layers with one key are fused.
-  std::function<StoredName(const std::string& layer)> key;
+  std::string reader;  // Empty for the file that diffusers reads. ComfyUI reads a family's last.
+  // Gives the format's name for the parameter that diffusers calls `name`. Parameters that get the
+  // same name are fused.
+  std::function<StoredName(const std::string& name)> key;
 };
 
 // The shape of the tensor that diffusers calls `name`; empty if there is none.
@@ -104,7 +106,8 @@ class Family {
   // Absent if the tensors are another family's. `heads` is 0 unless a configuration gives it.
   virtual std::optional<ModelShape> FromTensors(const TensorShapes& shapes,
                                                 int64_t heads) const = 0;
-  // The other names under which people have the tensor that diffusers calls `name`.
+  // The other names that files use for the tensor that diffusers calls `name`. The first is the
+  // name in the makers' own files, which ComfyUI loads.
   virtual std::vector<StoredName> OtherNames(const std::string& name) const = 0;
   virtual std::vector<LoraFormat> LoraFormats() const = 0;
 

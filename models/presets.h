@@ -27,7 +27,7 @@ absl::StatusOr<ModelShape> ShapeForData(const v1::ModelSpec& resolved, const Man
 // The same with no data at hand, assuming the family's usual latents and encoders.
 ModelShape NominalShape(const v1::ModelSpec& resolved);
 
-// Under `training.frozen_weights: fp8`, so many consecutive weights share a scale.
+// Under `training.frozen_weights: fp8`, this many consecutive weights share a scale.
 inline constexpr int64_t kFp8WeightsPerScale = 128;
 
 // Checks the keys whose allowed values depend on the model. `job.model` is resolved.
@@ -36,20 +36,20 @@ absl::Status CheckJobForModel(const v1::JobSpec& job, const ModelShape& shape);
 // One of a job's transformers.
 struct ExpertSpec {
   std::string name;  // "high" or "low"; empty if there is only one.
-  // It takes the noise levels from `least_sigma` up to those of the expert before it.
+  // The range of noise levels that it handles.
   double least_sigma = 0;
   double most_sigma = 1;
   bool learns = true;
 };
 
-// In the order of Pretrained::transformers.
+// The high-noise expert comes first.
 std::vector<ExpertSpec> ExpertsOf(const v1::ModelSpec& resolved);
 int TrainedExperts(const v1::ModelSpec& resolved);
-// Those that the ranks hold: one that does not learn is needed only for samples.
+// The number of experts that the ranks load. One that does not learn is loaded only for samples.
 int HeldExperts(const v1::JobSpec& job);
 
-// The blocks of the job's layouts and sparsity snapshots: those of each expert that learns, in
-// turn.
+// The number of blocks in the job's layouts and sparsity snapshots, which list the blocks of each
+// expert that learns in turn.
 int AttentionBlocks(const v1::ModelSpec& resolved);
 
 bool DrawsSamples(const v1::JobSpec& job);
