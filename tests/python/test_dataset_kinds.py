@@ -5,6 +5,7 @@ import io
 import json
 import math
 import tarfile
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -430,3 +431,89 @@ def test_a_spreadsheet_with_a_title_and_typed_cells(clips):
     book.save(write(clips, empty("17.mp4")) / "captions.xlsx")
     assert read(clips) == ({"17.mp4": "1984"}, {})
     assert field(clips, "segment") == {"17.mp4": Segment("seconds", 1.5, 3)}
+
+
+def test_a_spreadsheet_past_the_limits_is_refused(clips):
+    book = openpyxl.Workbook()
+    book.active.append(["video", "caption"])
+    book.save(clips / "bomb.xlsx")
+    with (
+        zipfile.ZipFile(clips / "bomb.xlsx", "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("xl/worksheets/sheet2.xml", "w") as part,
+    ):
+        for _ in range(257):
+            part.write(b" " * 2**20)
+    book.active["XFD1048576"] = "stray"
+    book.save(clips / "far.xlsx")
+    del book.active["A1"], book.active["B1"]
+    book.save(clips / "lone.xlsx")
+    for name in ("bomb.xlsx", "far.xlsx", "lone.xlsx"):
+        with pytest.raises(UsageError, match=r"allowed: 20,000,000 cells.* 256 MiB unpacked"):
+            read(clips / name)
+
+
+_LONG_KEY = "a." * 40_000 + "a"
+_ALIASES = "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "limit"),
+    [
+        ("set.toml", f"image_dir = '.'\n{_LONG_KEY} = 1", "allowed: 16"),
+        ("set.toml", f"image_dir = '.'\n[[ {_LONG_KEY} ]]", "allowed: 16"),
+        ("set.toml", "image_dir = '.'\nx = {" + "'a' . " * 40_000 + "a = 1}", "allowed: 16"),
+        ("set.yaml", f"folder_path: .\na0: &a0 {{x: 1}}\n{_ALIASES}", "allowed: 200,000 values"),
+    ],
+    ids=["key", "table", "inline", "aliases"],
+)
+def test_a_dataset_file_past_the_limits_is_refused(clips, name, content, limit):
+    with pytest.raises(UsageError, match=limit):
+        read(write(clips, {name: content}) / name)
+
+
+@pytest.mark.parametrize(
+    "name", ["walk_reference.mp4", "walk-ref.mov", "walk_cond_video.mp4", "references/walk.mp4"]
+)
+def test_a_reference_video_is_not_trained_on(clips, name):
+    captions, reasons = read(write(clips, empty("walk.mp4", name) | {"walk.txt": "a slow walk"}))
+    assert captions == {"walk.mp4": "a slow walk"}
+    assert "is the control video of walk.mp4" in reasons[name]
+
+
+@pytest.mark.parametrize(
+    ("member", "content"),
+    [
+        ("000.caption.txt", b"a slow walk"),
+        ("000.prompt.txt", b"a slow walk"),
+        ("000.txt", b"a slow walk"),
+        ("000.caption.json", b'"a slow walk"'),
+    ],
+)
+def test_a_samples_fields_may_have_names_in_a_shard_and_unpacked(clips, member, content):
+    members = {"000.video.mp4": b"", member: content, "000.url.txt": b"elsewhere"}
+    assert read(write(clips / "loose", members)) == ({"000.video.mp4": "a slow walk"}, {})
+    write_shard(clips / "0.tar", members | {"000.mask.png": b""})
+    assert read(clips / "0.tar")[0] == {"0.tar/000.video.mp4": "a slow walk"}
+    assert field(clips / "0.tar", "mask")["0.tar/000.video.mp4"] is not None
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"timestamp": "[['0:00:00.250', '0:00:01.000'], ['0:00:02.000', '0:00:03.500']]"},
+        {"timestamps": [[0.25, 1], [2, 3.5]]},
+        {"segments": "[(0.25, 1), (2, 3.5)]"},
+        {"start": [0.25, 2], "end": [1, 3.5]},
+        {"start_time": "[0.25 2.]", "duration": "[0.75 1.5]"},
+    ],
+)
+def test_a_row_may_list_segments_and_a_caption_for_each(clips, times):
+    def parts(caption):
+        write(clips, {"a.mp4": "", "set.jsonl": lines([{"video": "a", "text": caption} | times])})
+        return [(s.segment[1:], s.captions) for s in read_dataset(clips, Hints()).sources]
+
+    assert parts("['a door', 'a dog']") == [((0.25, 1), ("a door",)), ((2, 3.5), ("a dog",))]
+    assert parts(["", "a dog"]) == [((0.25, 1), ()), ((2, 3.5), ("a dog",))]
+    assert parts("a film") == [((0.25, 1), ("a film",)), ((2, 3.5), ("a film",))]
+    assert parts(["a", "b", "c"]) == []
+    assert "lists 2 segments but 3 captions" in read(clips)[1]["a.mp4"]

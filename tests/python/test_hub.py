@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.hub import NAME, MockHub
+from tests.support.videos import write_video
 
 WEIGHTS = "transformer/diffusion_pytorch_model-2.safetensors"
 FILES = {
@@ -70,3 +71,19 @@ def test_the_hubs_refusals_and_its_silence_say_what_to_do(hub, run):
     assert "accept its terms" in run("fetch_model", NAME, status=2)
     hub.is_silent = True
     assert "did not supply it" in run("fetch_model", NAME, status=2, HF_HUB_ETAG_TIMEOUT="1")
+
+
+def test_prepared_data_keeps_its_commit_and_then_needs_no_call(hub, run, wan, clips, tmp_path):
+    write_video(clips / "a.mp4", 5, fps=16)
+    first = hub.commit(wan[0])
+    command = ("prepare", clips, "--out", tmp_path / "data", "--model", NAME, "--size", "16x16")
+    run(*command)
+    hub.commit(FILES)
+    run("fetch_model", f"{NAME}@main")
+    hub.requests.clear()
+    (clips / "a.txt").write_text("new words")
+    run(*command)
+    manifest = json.loads((tmp_path / "data/manifest.json").read_text())
+    assert (manifest["model"], manifest["model_commit"]) == (NAME, first)
+    assert manifest["clips"][0]["caption"] == "new words"
+    assert hub.requests == []

@@ -137,7 +137,7 @@ ROWS = (("file_name", "caption"), ("a.mp4", A), ("b.mp4", B))
 SAVED = {
     "mark": PLAIN.encode("utf-8-sig"),
     "windows-1252": PLAIN.encode("cp1252"),
-    "utf-16 without a mark": PLAIN.encode("utf-16-le"),
+    "utf-16": PLAIN.encode("utf-16"),
     "old mac lines": PLAIN.replace("\n", "\r"),
     "doubled returns": PLAIN.replace("\n", "\r\r\n"),
     "semicolons": table(*ROWS, delimiter=";"),
@@ -178,8 +178,9 @@ def test_any_caption_survives_any_dialect(clips):
         ({"metadata.csv": "video,text,text\na.mp4,x,y"}, "two columns called 'text'"),
         ({"metadata.csv": 'video,text\na.mp4,"x\nb.mp4,y\n'}, "line 2: a quotation mark"),
         ({"metadata.csv": "video,text\na.mp4,一只猫在跑".encode("gbk")}, "line 2.*--encoding"),
+        ({"metadata.csv": PLAIN.encode("utf-16-le")}, "line 1.*--encoding.*utf-16-le"),
         ({"metadata.csv": ""}, "is empty"),
-        ({"metadata.jsonl": '{"video": "a.mp4"}\n{"video":\n,'}, "not valid JSON.*line 3"),
+        ({"metadata.jsonl": '{"video": "a.mp4"}\n{"video":\n,'}, "not valid JSON, in row 2"),
         ({"metadata.json": "[" * 100_000}, "not valid JSON"),
         ({"captions.xlsx": "PK"}, "cannot be read as a table"),
         ({"captions.arrow": "x"}, "save it as CSV"),
@@ -268,3 +269,35 @@ def test_a_table_that_is_passed_over_is_reported(clips):
     (note,) = read_dataset(clips, Hints()).notes
     assert note["source"] == "b/list.csv"
     assert "--caption-column" in note["note"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_short_captions_read_the_same_in_every_usual_encoding(clips, encoding):
+    captions = ["é", "café", "déjà vu", "a woman\u2019s hat", "a 360° turn", "“cat”", "Größe"]
+    if encoding != "cp1252":
+        captions += ["猫", "😀😀😀", "Кот", "½ ± ¼ ™", "ñ_é_ü_ß_ø", "a ♥♥♥ b ✨✨ (╯°□°)╯"]
+    for number, caption in enumerate(captions):
+        write(clips, {f"{number}.mp4": "", f"{number}.txt": caption.encode(encoding)})
+    assert read(clips) == ({f"{n}.mp4": caption for n, caption in enumerate(captions)}, {})
+
+
+def test_utf_16_without_a_mark_is_read_when_named(clips):
+    write(clips, dict.fromkeys(FLAT, "") | {"metadata.csv": PLAIN.encode("utf-16-le")})
+    assert read(clips, encoding="utf-16-le") == ({"a.mp4": A, "b.mp4": B}, {})
+    write(clips, {"metadata.csv": PLAIN.replace("é", "e").encode("utf-16-le")})
+    assert read(clips, encoding="utf-16-le")[0]["b.mp4"] == B
+
+
+def test_json_as_python_and_people_write_it(clips):
+    text = """[{"video": "a.mp4", "text": "NaN,] [\ttwo\nlines", "score": NaN, "id": 1%s},
+        {"video": "b.mp4", "text": 1984.0, "loss": -Infinity,},
+    ]"""
+    write(clips, dict.fromkeys(FLAT, "") | {"metadata.json": text % ("0" * 30)})
+    assert read(clips) == ({"a.mp4": "NaN,] [\ttwo\nlines", "b.mp4": "1984"}, {})
+
+
+def test_a_column_that_does_name_the_files_is_pointed_out(clips):
+    rows = table(("index", "video_id", "caption"), ("a", "film", A), ("b", "film", B))
+    write(clips, dict.fromkeys(NESTED, "") | {"clips.csv": rows})
+    assert "--video-column 'index'" in read(clips)[1]["film"]
+    assert read(clips, video_column="index") == (dict(zip(NESTED, (A, B), strict=True)), {})

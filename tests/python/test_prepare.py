@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from dsv.encoders.pixel import PixelEncoder
 from reference.clips import REAL_CLIPS, ClipsUnavailableError, real_clips
-from tests.support.videos import counting_frames, frame_numbers, write_video
+from tests.support.videos import counting_frames, frame_numbers, sliding_frames, write_video
 
 
 def marked(width, height, frames=6):
@@ -158,6 +158,41 @@ def test_retiming_picks_frames_by_their_times(clips, prepare):
     assert [clip["fps"] for clip in result.clips] == [10, 5, 10]
 
 
+@pytest.mark.parametrize(("fps", "source_fps"), [(16, 16.3), (24, 24.024), (60, 61)])
+def test_a_source_within_two_percent_of_the_rate_keeps_every_frame(clips, prepare, fps, source_fps):
+    for name, rate in (("near.mkv", source_fps), ("faster.mkv", 1.05 * fps)):
+        write_video(clips / name, 84, milliseconds=[round(n * 1000 / rate) for n in range(84)])
+    first, *rest = map(Image.fromarray, counting_frames(16))
+    first.save(clips / "a.webp", save_all=True, append_images=rest, duration=62, lossless=True)
+    result = prepare(clips, "--fps", fps, "--frames", 84, "--size", "8x8")
+    assert frame_numbers(result.video("near.mkv")) == list(range(84))
+    assert frame_numbers(result.video("a.webp")) == list(range(16))
+    assert result.video("faster.mkv").shape[1] == 80
+
+
+def test_black_bars_get_a_note_and_may_be_cropped(clips, prepare):
+    picture = np.maximum(sliding_frames(6, side=128), 50)
+    boxed, pillared = picture.copy(), picture.copy()
+    boxed[:, :28] = boxed[:, -28:] = pillared[:, :, :28] = pillared[:, :, -28:] = 0
+    write_video(clips / "boxed.mp4", boxed)
+    write_video(clips / "anamorphic.mp4", pillared, pixel_aspect=Fraction(16, 9))
+    Image.fromarray(pillared[0]).save(clips / "pillared.png")
+    fade = np.sin(np.linspace(0, np.pi, 128))[:, None, None] ** 2
+    write_video(clips / "night.mp4", (picture * fade).astype(np.uint8))
+    is_disc = np.hypot(*np.mgrid[-64:64, -64:64]) < 40
+    Image.fromarray(picture[0] * is_disc[..., None]).save(clips / "moon.png")
+    barred = {"boxed.mp4": [48, 88], "anamorphic.mp4": [64, 64], "pillared.png": [88, 48]}
+
+    whole = prepare(clips)
+    assert {c["source"] for c in whole.clips if "bars" in whole.kinds(c["source"])} == set(barred)
+    cropped = prepare(clips, "--crop-bars")
+    for name, shape in barred.items():
+        assert cropped.of(name)[0]["shape"][2:] == shape
+        assert cropped.levels(name).max(axis=3).min() > 35
+    for name in ("night.mp4", "moon.png"):
+        assert np.array_equal(cropped.video(name), whole.video(name))
+
+
 def test_a_clip_that_retiming_shortens_is_told_both_counts(clips, prepare):
     write_video(clips / "good.mp4", 48)
     write_video(clips / "brief.mp4", 20)
@@ -222,7 +257,7 @@ def test_a_table_may_have_any_name(clips, prepare):
 
 def test_whole_videos_are_held_out_when_there_are_enough(clips, prepare):
     for index in range(10):
-        write_video(clips / f"{index}.mp4", 16)
+        write_video(clips / f"{index}.mp4", counting_frames(16 + index)[index:])
     result = prepare(clips, "--frames", 8, "--validation", 0.2)
     splits = [[clip["split"] for clip in result.of(f"{index}.mp4")] for index in range(10)]
     assert sorted(splits) == [["train"] * 2] * 8 + [["validation"] * 2] * 2

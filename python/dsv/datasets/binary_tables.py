@@ -2,13 +2,16 @@
 
 import hashlib
 import io
+import pickle
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dsv.datasets import tables
+from dsv.datasets import read_sheets, tables
 from dsv.datasets.cells import plain
 from dsv.datasets.dataset import Hints
 from dsv.datasets.splits import split_labelled
@@ -91,15 +94,19 @@ def open_parquet(path: Path, hints: Hints) -> Table:
 
 
 def open_sheets(path: Path, hints: Hints) -> list[Table]:
-    """Each visible sheet that names files; or else the first, for the error that it will give."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
-    try:
-        with CalamineWorkbook.from_path(path) as book:
-            shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-            sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in shown}
-    except (CalamineError, OSError) as error:
-        raise _unreadable(path, error) from error
+    """Each visible sheet that names files. If none does, the first, which will give the error."""
+    # -P keeps this package's folder off the program's import path.
+    done = subprocess.run([sys.executable, "-P", read_sheets.__file__, path], capture_output=True)
+    if done.returncode == read_sheets.EXIT_TOO_LARGE or done.returncode < 0:
+        raise UsageError(
+            f"{path} is too large a spreadsheet; allowed: {read_sheets.MAX_CELLS:,} cells up to a "
+            f"sheet's farthest one, {read_sheets.MAX_UNPACKED_BYTES >> 20} MiB unpacked, and "
+            f"{read_sheets.MAX_MEMORY_BYTES >> 30} GiB of memory and "
+            f"{read_sheets.MAX_CPU_SECONDS} s to read it. Delete stray cells, or save it as CSV"
+        )
+    if done.returncode:
+        raise _unreadable(path, done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    sheets = pickle.loads(done.stdout)
     found = [_sheet_table(path, name, list(rows), hints) for name, rows in sheets.items() if rows]
     if not found:
         raise UsageError(f"{path} is empty")
@@ -123,7 +130,7 @@ def _sheet_table(path: Path, sheet: str, cells: list[list[Any]], hints: Hints) -
     return Table(path, header, rows)
 
 
-def _unreadable(path: Path, error: Exception) -> UsageError:
+def _unreadable(path: Path, error: object) -> UsageError:
     if path.is_file() and is_lfs_pointer(path):
         return UsageError(f"{path} {LFS_ADVICE}")
     return UsageError(f"{path} cannot be read as a table: {error}")

@@ -7,6 +7,7 @@ import math
 import re
 import unicodedata
 import warnings
+from decimal import Decimal
 
 _QUOTED = re.compile(r"""\s*(?:"(.*)"|'(.*)'|\u201c(.*)\u201d)\s*""", re.DOTALL)
 _STRING = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
@@ -21,7 +22,7 @@ _GROUPED = re.compile(
 
 
 class CellError(ValueError):
-    """The message goes on from "its COLUMN"."""
+    """The message completes a sentence that starts with "its COLUMN"."""
 
 
 def plain(name: str) -> str:
@@ -42,18 +43,25 @@ def unquoted(text: str) -> str | None:
     return match[match.lastindex or 0] if match else None
 
 
+def listed(cell: object) -> list[object] | None:
+    """The cell's list of texts, blank ones included, or None if it holds no list."""
+    if isinstance(cell, str) and _LIST_OF_STRINGS.fullmatch(cell):
+        return [_literal(string) for string in re.findall(_STRING, cell)]
+    return cell if isinstance(cell, list) else None
+
+
 def texts(cell: object) -> list[str]:
     """A cell's one text, or each of its list."""
-    if isinstance(cell, str) and _LIST_OF_STRINGS.fullmatch(cell):
-        cell = [_literal(string) for string in re.findall(_STRING, cell)]
-    items = cell if isinstance(cell, list) else [cell]
+    if (items := listed(cell)) is None:
+        items = [cell]
     if any(isinstance(item, dict | list | bytes) for item in items):
         raise CellError("is neither text nor a list of texts")
     return [text(item) for item in items if is_filled(item)]
 
 
 def text(cell: object) -> str:
-    # A spreadsheet stores every number as a float.
+    # A spreadsheet stores every number as a float, and ijson reads 3.0 as a Decimal.
+    cell = float(cell) if isinstance(cell, Decimal) else cell
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
@@ -61,7 +69,7 @@ def structure(cell: object) -> object:
     """A list or a mapping, also where it was written into a cell as text."""
     if not isinstance(cell, str) or not cell.strip().startswith(("[", "(", "{")):
         return cell
-    value = _literal(re.sub(r"(?<=[\d.'])\s+(?=[\d'])", ", ", cell.strip()))
+    value = _literal(re.sub(r"(?<=[\d.'\]])\s+(?=[\d'\[])", ", ", cell.strip()))
     return list(value) if isinstance(value, tuple) else value
 
 
@@ -114,18 +122,18 @@ def seconds(cell: object) -> float:
 
 
 def _typed(cell: object) -> str:
-    """With plain digits and spaces."""
+    """The cell's text, with plain digits and spaces."""
     return unicodedata.normalize("NFKC", unquoted(str(cell)) or str(cell)).strip()
 
 
 def _literal(written: str) -> object:
-    """As JSON, or else as Python prints it."""
+    """Parses JSON, or else a value as Python prints it."""
     try:
         return json.loads(written, strict=False)
     except (ValueError, RecursionError):
         pass
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of unknown escapes.
+        with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes.
             return ast.literal_eval(written)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         raise CellError(f"holds {written[:60]!r}, which cannot be read") from None

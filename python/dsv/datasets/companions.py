@@ -14,8 +14,11 @@ from dsv.spool import DiskMap
 _MASK = r"masklabel|masks?|matte|alpha"
 _CONTROL = (
     r"condlabel|controls?|conditioning|depths?|depthmap|canny|edges|(?:open|dw)?pose|normals?|seg"
+    r"|references?|ref|cond|conditions?|edge|softedge|hed|lineart|scribble|skeleton|hint"
 )
-_ENDING = re.compile(rf"(.+?)[-_. ](?:({_MASK})|{_CONTROL})(?:[-_.]?\d+)?")
+_ENDING = re.compile(
+    rf"(.+?)[-_. ](?:({_MASK})|{_CONTROL})(?:[-_](?:video|image|map))?(?:[-_.]?\d+)?"
+)
 _FOLDER = re.compile(
     rf"(?!normal$)_?(?:(?:train|loss|video|image)s?_)?(?:({_MASK}|annotations)|{_CONTROL})"
     r"(?:_(?:images?|videos?|maps?|data))?"
@@ -35,7 +38,7 @@ def by_ending(stem: str) -> tuple[str, bool] | None:
 
 
 class Companions:
-    """Those of a whole tree."""
+    """The masks and control files of a whole tree."""
 
     def __init__(self, tree: FileTree, sidecars: Sidecars, frame_folders: Collection[Path]) -> None:
         self._tree = tree
@@ -87,7 +90,7 @@ class Companions:
         return True
 
     def _owners(self, path: Path, stem: str, anywhere: bool) -> list[Path]:
-        """Those of that stem whose folders are most like the companion's own."""
+        """The files of that stem whose folders are most like the companion's own."""
         found = self._frame_folders.get(fold(stem), [])
         if not os.path.isdir(path):
             found = found + self._tree.media_called(stem, None if anywhere else path.parent)
@@ -97,7 +100,7 @@ class Companions:
         return [owner for owner in found if shared[owner] == most]
 
     def _has_own_caption(self, path: Path, owner: Path) -> bool:
-        """As face_mask.jpg has beside face.jpg. A mask's caption is at most a copy."""
+        """A true mask has no caption, or a copy of its owner's. face_mask.jpg may be a picture."""
         own, owners = self._sidecars.find(path), self._sidecars.find(owner)
         try:
             return own is not None and (

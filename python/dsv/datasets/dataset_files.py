@@ -21,7 +21,15 @@ Keys = Mapping[str, Any]
 _SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 8
-_MAX_SECTIONS = 10_000  # YAML's aliases can make a small file a vast tree.
+_MAX_SECTIONS = 10_000
+_MAX_YAML_VALUES = 200_000  # Aliases can make a small file a vast tree.
+# The TOML parser's memory grows with the square of the number of a dotted key's parts.
+_MAX_KEY_PARTS = 16
+_LONG_TOML_KEY = re.compile(
+    r"""(?:^|[\[{,])[ \t]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+)"""
+    f"{{{_MAX_KEY_PARTS}}}",
+    re.MULTILINE,
+)
 
 
 class _Dialect(NamedTuple):
@@ -29,7 +37,7 @@ class _Dialect(NamedTuple):
     suffixes: frozenset[str] = MEDIA_SUFFIXES
 
 
-# By the key that names a dataset's folder or table.
+# Each key that names a dataset's folder or table, and how its trainer reads that place.
 _PLACES = {
     "video_directory": _Dialect(suffixes=VIDEO_SUFFIXES | {".gif"}),  # musubi-tuner
     "image_directory": _Dialect(suffixes=IMAGE_SUFFIXES),
@@ -46,7 +54,7 @@ _PLACE_NAMES = re.compile(
 )
 _TRIGGER_KEYS = ("caption_prefix", "trigger_word", "id_token")
 _FALLBACK_CAPTION_KEYS = ("class_tokens", "default_caption", "instance_prompt")
-# How to cut and augment, which the command's own flags say here.
+# These say how to cut and augment. Here the command's own flags decide that.
 _UNUSED_KEYS = (
     *("resolution", "resolutions", "video_resolution_buckets", "image_resolution_buckets"),
     *("target_frames", "frame_buckets", "num_frames", "frame_extraction", "max_frames"),
@@ -112,12 +120,31 @@ def _parse(path: Path, content: str) -> object:
 
     suffix = path.suffix.lower()
     parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)
+    if suffix == ".toml" and _LONG_TOML_KEY.search(content):
+        raise UsageError(f"{path} has a dotted key of too many parts; allowed: {_MAX_KEY_PARTS}")
     try:
+        if parse is yaml.safe_load:
+            _check_expanded_size(path, yaml.compose(content, yaml.SafeLoader))
         return parse(content)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         advice = "".join(f"; {text}" for cause, text in _SYNTAX_ADVICE.items() if cause in content)
         message = " ".join(str(error).split())
         raise UsageError(f"{path} is not valid {suffix[1:].upper()}: {message}{advice}") from error
+
+
+def _check_expanded_size(path: Path, root: object) -> None:
+    """Walks YAML's nodes. A mapping's value is a list of pairs of nodes."""
+    waiting, count = [root], 0
+    while waiting:
+        node = waiting.pop()
+        inner = getattr(node, "value", node)
+        if isinstance(inner, list | tuple):
+            waiting += inner
+            if (count := count + len(inner)) > _MAX_YAML_VALUES:
+                raise UsageError(
+                    f"{path} is too large once its aliases are expanded; "
+                    f"allowed: {_MAX_YAML_VALUES:,} values"
+                )
 
 
 def _sections(

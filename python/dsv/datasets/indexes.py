@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,13 @@ from dsv.datasets.binary_tables import SPREADSHEET_SUFFIXES, open_parquet, open_
 from dsv.datasets.dataset import Entry, Hints, Split
 from dsv.datasets.file_tree import FileTree, fold
 from dsv.datasets.sidecars import Sidecars
-from dsv.datasets.tables import NAMES_NO_FILE, NotATableError, read_entries
+from dsv.datasets.tables import (
+    NAMES_NO_FILE,
+    NotATableError,
+    Table,
+    better_file_column,
+    read_entries,
+)
 from dsv.datasets.text_files import TextReader
 from dsv.datasets.text_tables import JSON_SUFFIXES, open_delimited, open_json
 from dsv.errors import UsageError
@@ -115,19 +121,27 @@ class IndexReader:
                 self._entries[path] = DiskList(self._table(path))
         return self._entries[path]
 
+    def better_file_column(self, path: Path, exists: Callable[[str], bool]) -> str | None:
+        """Another column of a table, if that names more of the files that exist."""
+        tables = [] if fold(path.name) in (*FILE_LISTS, _MERGE_LIST) else self._open(path)
+        return next(
+            filter(None, (better_file_column(t, self._hints, exists) for t in tables)), None
+        )
+
     def _table(self, path: Path) -> Iterator[Entry]:
+        for table in self._open(path):
+            yield from read_entries(table, self._hints)
+
+    def _open(self, path: Path) -> list[Table]:
         suffix, hints = path.suffix.lower(), self._hints
         if suffix in _UNREAD_SUFFIXES:
             raise UsageError(f"{path} cannot be read; save it as CSV, Parquet or Excel")
         if suffix in SPREADSHEET_SUFFIXES:
-            tables = open_sheets(path, hints)
-        elif suffix == ".parquet":
-            tables = [open_parquet(path, hints)]
-        else:
-            opener = open_json if suffix in JSON_SUFFIXES else open_delimited
-            tables = [opener(path, self._text.read(path), hints)]
-        for table in tables:
-            yield from read_entries(table, hints)
+            return open_sheets(path, hints)
+        if suffix == ".parquet":
+            return [open_parquet(path, hints)]
+        opener = open_json if suffix in JSON_SUFFIXES else open_delimited
+        return [opener(path, self._text.read(path), hints)]
 
     def _lines(self, path: Path) -> list[str]:
         return [line.strip() for line in self._text.read(path).removesuffix("\n").split("\n")]

@@ -22,11 +22,12 @@ _UNIT_WORDS = {
 }
 _START = re.compile(r"(?:clip|segment|shot|scene)?(.*?)(?:start|begin)(.*)")
 _END = re.compile(r"(?:clip|segment|shot|scene)?(.*?)(?:end|stop)(.*)")
-# Columns that hold both ends.
+# These columns hold both ends, in the unit given here.
 _RANGES = {"cut": "frames", "framerange": "frames", "timestamp": "seconds"} | {
     "timestamps": "seconds",
     "timerange": "seconds",
     "segment": "",
+    "segments": "",
 }
 _CROP_COLUMNS = (
     ("cropx", "cropy", "cropw", "croph"),
@@ -40,16 +41,19 @@ class TimeColumns(NamedTuple):
     end: str | None  # None if `start` holds both, or the row runs to the video's end.
     length: str | None = None
 
-    def segment(self, row: Cells) -> Segment | None:
-        start, end = self._ends(row)
+    def segments(self, row: Cells) -> list[Segment | None]:
+        """Most rows give one, but a row may list several."""
+        return [self._segment(*ends) for ends in self._ends(row)]
+
+    def _segment(self, start: object, end: object, length: object) -> Segment | None:
         if not cells.is_filled(start) and not cells.is_filled(end):
             return None
         read = cells.count if self.unit == "frames" else cells.seconds
         try:
             first = read(start if cells.is_filled(start) else "")
             last = read(end) if cells.is_filled(end) else math.inf
-            if self.length and cells.is_filled(row.get(self.length)):
-                last = first + read(row[self.length])
+            if cells.is_filled(length):
+                last = first + read(length)
         except CellError as error:
             raise CellError(f"start or end {error}") from None
         if last <= first:
@@ -59,19 +63,33 @@ class TimeColumns(NamedTuple):
         scale = 1000 if self.unit == "milliseconds" else 1
         return Segment("seconds", first / scale, last / scale)
 
-    def _ends(self, row: Cells) -> tuple[object, object]:
-        if self.start not in _RANGES:
-            return row.get(self.start), row.get(self.end or "")
-        both = cells.structure(row.get(self.start))
-        if not isinstance(both, list) or not both:  # Such as the date that a row was made on.
-            return None, None
-        if len(both) != 2 or isinstance(both[0], list):
-            raise CellError(f"{self.start} is not one start and one end; give each its own row")
-        return both[0], both[1]
+    def _ends(self, row: Cells) -> list[tuple[object, object, object]]:
+        """The start, the end and the length of each of the row's segments, as written."""
+        first = cells.structure(row.get(self.start))
+        if self.start in _RANGES:
+            if not isinstance(first, list) or not first:  # Such as the date that a row was made on.
+                return [(None, None, None)]
+            pairs = first if isinstance(first[0], list | tuple) else [first]
+            if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+                raise CellError(f"{self.start} is neither [start, end] nor a list of such pairs")
+            return [(start, end, None) for start, end in pairs]
+
+        end, length = (cells.structure(row.get(n)) if n else None for n in (self.end, self.length))
+        if not isinstance(first, list):
+            return [(first, end, length)]
+        others = end if self.end else length
+        if not first or not isinstance(others, list) or len(others) != len(first):
+            raise CellError(f"{self.start} lists {len(first)} starts, and each needs its own end")
+        pairs = list(zip(first, others, strict=True))
+        return [(one, other, None) if self.end else (one, None, other) for one, other in pairs]
 
     def holds(self, test: Callable[[object], bool], row: Cells) -> bool:
         try:
-            return any(cells.is_filled(cell) and test(cell) for cell in self._ends(row))
+            return any(
+                cells.is_filled(cell) and test(cell)
+                for ends in self._ends(row)
+                for cell in ends[:2]
+            )
         except CellError:
             return False
 

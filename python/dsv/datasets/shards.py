@@ -7,7 +7,7 @@ from pathlib import Path
 from dsv.datasets.companions import by_ending
 from dsv.datasets.dataset import Entry
 from dsv.datasets.file_tree import fold
-from dsv.datasets.sidecars import Sidecars
+from dsv.datasets.sidecars import Sidecars, without_media_field
 from dsv.errors import UnusableSourceError, UsageError
 from dsv.media import MEDIA_SUFFIXES
 from dsv.media.lfs import LFS_ADVICE, is_lfs_pointer
@@ -43,7 +43,7 @@ def read_shard(path: Path, sidecars: Sidecars) -> Iterator[tuple[Entry, TarMembe
     if not stems:
         raise UnusableSourceError("holds no videos or images")
     endings = {name: ending for name, stem in stems.items() if (ending := by_ending(stem))}
-    known = set(stems.values())
+    known = {*stems.values(), *map(without_media_field, stems.values())}
     companions = {name: ending for name, ending in endings.items() if ending[0] in known}
     masks = {owner: name for name, (owner, is_mask) in companions.items() if is_mask}
 
@@ -54,12 +54,14 @@ def read_shard(path: Path, sidecars: Sidecars) -> Iterator[tuple[Entry, TarMembe
             yield entry._replace(fault=f"is {role}, not a picture to train on"), None
             continue
         folder, base = os.path.split(name)
-        key = os.path.join(folder, base.partition(".")[0])  # WebDataset's: up to the first dot.
-        names = (*sidecars.names(name), *sidecars.names(key, key))
+        key = os.path.join(folder, base.partition(".")[0])  # The key ends at the first dot.
+        details = (f"{key}.{field}.json" for field in ("metadata", "meta", "info"))
+        names = (*sidecars.names(name), *sidecars.names(key, key), *details)
         if sidecar := next(filter(members.__contains__, names), None):
             try:
                 captions = sidecars.read(path / sidecar, stored(sidecar).open().read())
                 entry = entry._replace(captions=captions)
             except UsageError as error:
                 entry = entry._replace(fault=f"its caption {error}")
-        yield entry, stored(masks[stem]) if stem in masks else None
+        mask = masks.get(stem) or masks.get(without_media_field(stem))
+        yield entry, stored(mask) if mask else None

@@ -1,6 +1,7 @@
 """Finds and reads the caption file that is named after a video or an image."""
 
 import os
+import re
 from pathlib import Path
 
 from dsv.datasets import cells
@@ -8,11 +9,20 @@ from dsv.datasets.dataset import Hints
 from dsv.datasets.file_tree import FileTree
 from dsv.datasets.tables import CAPTION_COLUMNS
 from dsv.datasets.text_files import TextReader
-from dsv.datasets.text_tables import json_values
+from dsv.datasets.text_tables import json_values, standard_json
 from dsv.errors import UsageError
 
-# The second comes of Windows hiding suffixes.
-_SUFFIXES = (".txt", ".txt.txt", ".caption", ".cap", ".text", ".json")
+# People write ".txt.txt" because Windows hides suffixes.
+_SUFFIXES = (
+    *(".txt", ".txt.txt", ".caption", ".cap", ".text", ".prompt"),
+    *(".caption.txt", ".prompt.txt", ".text.txt", ".json", ".caption.json"),
+)
+# WebDataset names a sample's files KEY.FIELD.SUFFIX, also once they are unpacked.
+_MEDIA_FIELD = re.compile(r"(?<=.)\.(?:video|image|img|clip|rgb)$", re.IGNORECASE)
+
+
+def without_media_field(stem: str) -> str:
+    return _MEDIA_FIELD.sub("", stem)
 
 
 class Sidecars:
@@ -27,9 +37,10 @@ class Sidecars:
         )
 
     def names(self, name: str, stem: str | None = None) -> list[str]:
-        """In order of preference. The whole name tells apart files of one stem."""
+        """The names that a file's caption may have, best first. Files may share a stem."""
         stem = stem or os.path.splitext(name)[0]
-        return [start + suffix for suffix in self._suffixes for start in (name, stem)]
+        starts = dict.fromkeys((name, stem, without_media_field(stem)))
+        return [start + suffix for suffix in self._suffixes for start in starts]
 
     def find(self, media: Path) -> Path | None:
         return self._tree.child(media.parent, *self.names(media.name))
@@ -54,7 +65,7 @@ class Sidecars:
         if sidecar.suffix.lower() != ".json":
             return [text]
         captions = []
-        for value in json_values(sidecar, text):
+        for value in json_values(sidecar, standard_json(sidecar, text)):
             if isinstance(value, dict):
                 row = {cells.plain(key): cell for key, cell in value.items()}
                 value = next(filter(cells.is_filled, map(row.get, self._keys)), None)
@@ -69,7 +80,7 @@ class Sidecars:
     def _has_caption(self, sidecar: Path) -> bool:
         try:
             text = self._text.read(sidecar)
-            values = json_values(sidecar, text)
+            values = json_values(sidecar, standard_json(sidecar, text))
             is_one_object = isinstance(next(values, None), dict) and next(values, None) is None
             return is_one_object and bool(self.read(sidecar))
         except UsageError:

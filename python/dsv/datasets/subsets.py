@@ -1,7 +1,7 @@
 """Finds the sources of one folder, table, shard or file."""
 
 import os
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from dsv.datasets.source_list import SourceList
 from dsv.datasets.splits import splits_among
 from dsv.datasets.text_files import TextReader
 from dsv.errors import UnusableSourceError, UsageError
-from dsv.media import MEDIA_SUFFIXES
+from dsv.media import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 from dsv.media.storage import DiskFile, FrameFolder, Media, frame_names
 from dsv.spool import DiskMap
 
@@ -112,7 +112,7 @@ class SubsetReader:
 
     @cached_property
     def _frame_folders(self) -> dict[Path, Path | None]:
-        """With their caption files."""
+        """Each folder of frames, and its caption file."""
         found = {}
         for folder in self._tree.folders:
             caption = self._sidecars.of_frames(folder)
@@ -135,6 +135,18 @@ class SubsetReader:
     def _add_index(self, index: Index) -> None:
         self._dataset.layout = storable(index.path.name)
         folder = self._videos.root if self._hints.videos else index.path.parent
+
+        def exists(written: str) -> bool:
+            try:
+                return bool(self._videos.find(written, folder))
+            except UnusableSourceError:
+                return False
+
+        @cache
+        def advice() -> str:
+            name = self._indexes.better_file_column(index.path, exists)
+            return f"; another column names files, so try --video-column {name!r}" if name else ""
+
         for entry in self._indexes.entries(index.path):
             entry = entry._replace(split=entry.split or index.split)
             if entry.media:
@@ -143,7 +155,7 @@ class SubsetReader:
             try:
                 path = self._videos.find(entry.file, folder)
             except UnusableSourceError as error:
-                reason = entry.fault or f"listed in {index.path.name}, but {error}"
+                reason = entry.fault or f"listed in {index.path.name}, but {error}{advice()}"
                 self._dataset.skip(entry.file, reason)
                 continue
             self._listed[str(path)] = None
@@ -245,7 +257,8 @@ class SubsetReader:
 
     def _describe(self, path: Path, companion: Companion) -> str:
         owners = " or ".join(map(self._tree.name, companion.owners[:3]))
-        role = "mask" if companion.is_mask else "control image"
+        kind = "image" if path.suffix.lower() in IMAGE_SUFFIXES else "video"
+        role = "mask" if companion.is_mask else f"control {kind}"
         reason = f"is the {role} of {owners}" if owners else f"is a {role}"
         is_used = any(self._mask_of(owner) == path for owner in companion.owners)
         if is_used and not self._hints.ignore_masks:
@@ -253,7 +266,7 @@ class SubsetReader:
         return f"{reason}, and is not used"
 
     def _split_of(self, path: Path, by_name: bool = False) -> Split | None:
-        """By the folders that it lies in, from the outermost; for a shard, by its own name too."""
+        """The split that its outermost folder names, or with `by_name` that its own name does."""
         folder = path.parent
         if not folder.is_relative_to(self._tree.root):
             return None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,15 +14,16 @@ from dsv.datasets.splits import split_labelled
 from dsv.errors import UsageError
 from dsv.media.storage import StoredFile
 
-# Names as `plain` leaves them. A row's file is in the first of these that it fills.
+# These are spelt as `plain` leaves them. A row's file is in the first of these that it fills.
 _FILE_COLUMNS = (
     *("filename", "video", "videopath", "filepath", "path", "file"),
-    *("imagepath", "image", "videoid"),
+    *("imagepath", "image", "mediapath", "videoid"),
 )
 CAPTION_COLUMNS = ("caption", "captions", "cap", "prompt", "text")
 _MASK_COLUMNS = ("mask", "maskpath", "maskfile", "maskfilename")
 _REPEAT_COLUMNS = ("repeats", "numrepeats")
 MAX_TITLE_ROWS = 50
+_ROWS_TRIED = 200
 NAMES_NO_FILE = "the row names no file"
 _WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # An id that went through a column of floats.
 
@@ -56,7 +58,7 @@ def file_columns(names: Iterable[str], hints: Hints) -> list[str]:
 
 
 def likeness_to_header(row: Sequence[str], hints: Hints) -> tuple[bool, bool, int]:
-    """Greater for the header than for a title above it."""
+    """A score that is greater for the header than for a title above it."""
     names = [name for name in map(plain, row) if name]
     captions = {*CAPTION_COLUMNS, plain(hints.caption_column or "name")}
     return bool(file_columns(names, hints)), not captions.isdisjoint(names), len(names)
@@ -71,7 +73,21 @@ def is_blank_or_header(row: Sequence[object], names: list[str]) -> bool:
 def read_entries(table: Table, hints: Hints) -> Iterator[Entry]:
     """Raises UsageError if the table is malformed, or its columns cannot be told."""
     reader = _RowReader(table, hints)
-    return map(reader.entry, table.rows())
+    return chain.from_iterable(map(reader.entries, table.rows()))
+
+
+def better_file_column(table: Table, hints: Hints, exists: Callable[[str], bool]) -> str | None:
+    """A column that names more existing files than the one that is read, in the first rows."""
+    rows = [row.cells for row in islice(table.rows(), _ROWS_TRIED)]
+
+    def count_files(names: Sequence[str]) -> int:
+        written = (_first(row, names) for row in rows)
+        return sum(map(exists, {_file_name(cell) for cell in written if cell is not None}))
+
+    others = [name for name in table.names if not re.search("mask|ref|cond|control", plain(name))]
+    counts = {name: count_files([plain(name)]) for name in others}
+    best = max(counts, key=counts.__getitem__, default=None)
+    return best if best and counts[best] > count_files(file_columns(table.names, hints)) else None
 
 
 class _RowReader:
@@ -91,30 +107,41 @@ class _RowReader:
         captions = (str(cell) for row in rows() if is_filled(cell := row.get(self._caption or "")))
         self._all_quoted = all(re.fullmatch(r'\s*"[^"]*"\s*', caption) for caption in captions)
 
-    def entry(self, row: Row) -> Entry:
+    def entries(self, row: Row) -> list[Entry]:
+        """One entry, or one for each segment that the row lists."""
         place = f"{self._path.name}, {row.place}"
         cell = _first(row.cells, self._files)
         if cell is None:
-            return Entry(place, None, row.fault or NAMES_NO_FILE)
+            return [Entry(place, None, row.fault or NAMES_NO_FILE)]
         entry = Entry(_file_name(cell), None, row.fault)
         if isinstance(cell, Embedded):
             entry = entry._replace(media=cell.file)
         if row.fault:
-            return entry
+            return [entry]
         try:
-            return self._fill(entry, row.cells, quoted=unquoted(str(cell)) is not None)
+            whole = self._fill(entry, row.cells)
+            return self._cut(whole, row.cells, quoted=unquoted(str(cell)) is not None)
         except CellError as error:
-            return entry._replace(fault=f"its {error} ({place})")
+            return [entry._replace(fault=f"its {error} ({place})")]
 
-    def _fill(self, entry: Entry, row: Cells, quoted: bool) -> Entry:
-        if self._caption:
-            cell = row.get(self._caption)
-            if isinstance(cell, str) and (quoted or self._all_quoted):
-                cell = cell if (inner := unquoted(cell)) is None else inner
-            entry = captioned(entry, cell)
+    def _cut(self, entry: Entry, row: Cells, quoted: bool) -> list[Entry]:
+        segments = self._times.segments(row) if self._times else [None]
+        entries = [entry._replace(segment=segment) for segment in segments]
+        if not self._caption:
+            return entries
+        cell = row.get(self._caption)
+        if isinstance(cell, str) and (quoted or self._all_quoted):
+            cell = cell if (inner := unquoted(cell)) is None else inner
+        captions = cells.listed(cell) if len(entries) > 1 else None
+        if captions is None:
+            return [captioned(part, cell) for part in entries]
+        if len(captions) != len(entries):
+            raise CellError(f"row lists {len(entries)} segments but {len(captions)} captions")
+        return list(map(captioned, entries, captions))
+
+    def _fill(self, entry: Entry, row: Cells) -> Entry:
         if not self._whole_files:
-            segment = self._times.segment(row) if self._times else None
-            entry = entry._replace(segment=segment, crop=crop_of(row))
+            entry = entry._replace(crop=crop_of(row))
         if (mask := _first(row, _MASK_COLUMNS)) is not None:
             entry = entry._replace(mask=_file_name(mask))
         if (repeats := _first(row, _REPEAT_COLUMNS)) is not None:

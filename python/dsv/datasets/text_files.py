@@ -10,12 +10,12 @@ import charset_normalizer
 from dsv.errors import UsageError
 from dsv.media.lfs import LFS_ADVICE, POINTER_START
 
-_END_OF_FILE = "\x1a"
+_PADDING = "\x1a\0"  # Old tools end a file with these.
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 class TextReader:
-    """`encoding` is for files that are not Unicode; without it they must look Western."""
+    """Files that are not Unicode are in `encoding`, or in Windows-1252 if that is None."""
 
     def __init__(self, encoding: str | None, on_guess: Callable[[Path, str], None]) -> None:
         self._encoding = encoding and codecs.lookup(encoding).name
@@ -31,29 +31,27 @@ class TextReader:
     def decode(self, path: Path, data: bytes) -> str:
         if data.startswith(POINTER_START):
             raise UsageError(f"{path} {LFS_ADVICE}")
-        # Offered UTF-16 without a mark, the library would take short Western text for it.
-        unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in data else []
         matches = charset_normalizer.from_bytes(
             data,
-            cp_isolation=["utf_8", "utf_16", "utf_32", *unmarked, self._encoding or "cp1252"],
-            threshold=0.5 if self._encoding is None else 10,
+            cp_isolation=["utf_8", "utf_16", "utf_32", self._encoding or "cp1252"],
+            threshold=10 if self._encoding else 0.5,  # A named encoding need not look plausible.
             preemptive_behaviour=False,
         )
-        # Bytes that are sound UTF-8 are so by no accident, unless they hold zeros.
-        match = min(matches, key=lambda m: bool(unmarked) or m.encoding != "utf_8", default=None)
+        # Its own ranking can prefer a code page, but bytes are not valid UTF-8 by accident.
+        texts = (match for match in matches if "\0" not in str(match).rstrip(_PADDING))
+        match = min(texts, key=lambda match: match.encoding != "utf_8", default=None)
         if match is None:
-            line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+            line = re.split("[\0\ufffd]", data.decode(errors="replace"))[0].count("\n") + 1
             raise UsageError(
                 f"{path}, line {line}, is not {self._encoding or 'UTF-8'} text; save it as UTF-8, "
-                "or name its encoding with --encoding (gbk, shift_jis, cp1251...)"
+                "or name its encoding with --encoding (gbk, shift_jis, cp1251, utf-16-le...)"
             )
         if match.encoding == "cp1252" and not self._encoding:
             guess = "not UTF-8, so read as Windows-1252; if that is wrong, give --encoding"
             self._on_guess(path, guess)
-        content = str(match).replace("\ufeff", "").replace("\0", "").rstrip(_END_OF_FILE)
-        return re.sub(r"\r+\n|\r", "\n", content)
+        return re.sub(r"\r+\n|\r", "\n", str(match).rstrip(_PADDING).replace("\ufeff", ""))
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """With their endings, and without the copy that StringIO would make of a large table."""
+    """The lines with their endings. StringIO would make a copy of a large table."""
     return (match[0] for match in _LINE.finditer(text))

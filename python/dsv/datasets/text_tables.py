@@ -1,13 +1,14 @@
 """Opens CSV and its kin, JSON and JSON Lines."""
 
 import csv
-import json
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import ijson
 
 from dsv.datasets import tables
 from dsv.datasets.cells import plain
@@ -20,8 +21,9 @@ from dsv.media import MEDIA_SUFFIXES
 
 JSON_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
 _SEPARATORS = ",;\t|"
-_SPACE = re.compile(r"\s*")
-_BETWEEN_ELEMENTS = re.compile(r"\s*,?\s*")
+_MAX_JSON_DEPTH = 64  # ijson's memory grows with the square of the depth.
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]|NaN|-?Infinity|,(?=\s*+[]}])', re.DOTALL)
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
 
 _plain_key = lru_cache(maxsize=1024)(plain)
 
@@ -74,7 +76,8 @@ def _find_header(path: Path, text: str, hints: Hints) -> tuple[int, str, list[st
 
 
 def open_json(path: Path, text: str, hints: Hints) -> Table:
-    first = list(islice(json_values(path, text), 2))
+    data = standard_json(path, text)
+    first = list(islice(json_values(path, data), 2))
     inner = None
     if len(first) == 1 and isinstance(only := first[0], dict):
         if any(Path(key.strip()).suffix.lower() in MEDIA_SUFFIXES for key in only):
@@ -83,7 +86,7 @@ def open_json(path: Path, text: str, hints: Hints) -> Table:
             inner = _nested_rows(only)
 
     def objects() -> Iterator[Any]:
-        return json_values(path, text) if inner is None else iter(inner)
+        return json_values(path, data) if inner is None else iter(inner)
 
     def rows() -> Iterator[Row]:
         for number, row in enumerate(objects(), 1):
@@ -118,23 +121,32 @@ def _nested_rows(document: dict[str, Any]) -> list[Any]:
     ]
 
 
-def json_values(path: Path, text: str) -> Iterator[Any]:
-    """One value after another, or the elements of a list, so that few are in memory at once.
+def standard_json(path: Path, text: str) -> bytes:
+    """Rewrites what Python and people put in JSON: NaN, line breaks in strings, closing commas."""
+    depth = 0
 
-    JSON and JSON Lines may thus each bear the other's suffix.
-    """
-    decoder = json.JSONDecoder(strict=False)
-    position, in_list = 0, False
-    while True:
-        gap = (_BETWEEN_ELEMENTS if in_list else _SPACE).match(text, position)
-        position = gap.end() if gap else position
-        if position == len(text) and not in_list:
-            return
-        if text.startswith("]" if in_list else "[", position):
-            position, in_list = position + 1, not in_list
-            continue
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{path} is not valid JSON: {error}") from error
-        yield value
+    def rewrite(match: re.Match[str]) -> str:
+        nonlocal depth
+        token = match[0]
+        if token[0] == '"':
+            return token if token.isprintable() else token.translate(_ESCAPES)
+        if token not in "[]{}":
+            return "" if token == "," else "null"
+        if (depth := depth + (1 if token in "[{" else -1)) > _MAX_JSON_DEPTH:
+            raise UsageError(f"{path} is not valid JSON: it is over {_MAX_JSON_DEPTH} levels deep")
+        return token
+
+    return _JSON_TOKEN.sub(rewrite, text).strip().encode()
+
+
+def json_values(path: Path, data: bytes) -> Iterator[Any]:
+    """The elements of a list, or the values of JSON Lines, whatever the file's suffix is."""
+    count = 0
+    try:
+        prefix = "item" if data.startswith(b"[") else ""
+        for value in ijson.items(data, prefix, multiple_values=True) if data else ():
+            count += 1
+            yield value
+    except (ijson.JSONError, ValueError, ArithmeticError) as error:
+        cause = " ".join(str(error).partition("(right here)")[0].split())
+        raise UsageError(f"{path} is not valid JSON, in row {count + 1}: {cause}") from error

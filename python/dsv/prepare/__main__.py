@@ -13,10 +13,10 @@ from dsv.errors import UsageError
 from dsv.prepare import report
 from dsv.prepare.arguments import make_parser
 from dsv.prepare.folder import Part, PreparedFolder
-from dsv.prepare.manifest import MANIFEST_NAME
 from dsv.prepare.options import fit_jobs, fit_options
 from dsv.prepare.reindex import reindex
 from dsv.prepare.run import Run
+from dsv.prepare.split import split_request
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -33,12 +33,12 @@ def main(argv: list[str] | None = None) -> int:
     if arguments.out is None:
         parser.error("the following arguments are required: --out")
     run = _set_up(arguments)
-    if arguments.check:
-        return _check(run, arguments.json)
+    if arguments.check or arguments.mend:
+        return _check(run, arguments.mend, arguments.json)
     if arguments.part and not _is_last_part(run, arguments.part, arguments.json):
         return 0
 
-    summary = run.prepare_all(wait=arguments.part is not None)
+    summary = run.prepare_all(joins_parts=arguments.part is not None)
     if arguments.json:
         sys.stdout.writelines(report.as_json(summary, run.dataset))
     else:
@@ -53,7 +53,11 @@ def _set_up(arguments: argparse.Namespace) -> Run:
     folder = PreparedFolder(arguments.out)
     hints = Hints(**{field.name: getattr(arguments, field.name) for field in fields(Hints)})
     dataset = read_dataset(arguments.source, hints)
-    encoder = open_encoder(arguments.model, arguments.device)
+    model = arguments.model
+    # A hub model stays at the commit that the folder was prepared with.
+    if model == folder.head.get("model") and (commit := folder.head.get("model_commit")):
+        model = f"{model}@{commit}"
+    encoder = open_encoder(model, arguments.device)
     variants, changes = fit_options(
         encoder.space,
         lengths=arguments.frames,
@@ -65,6 +69,7 @@ def _set_up(arguments: argparse.Namespace) -> Run:
         exact_size=arguments.exact_size,
         split_scenes=arguments.split_scenes,
         skip_small=arguments.skip_small,
+        crop_bars=arguments.crop_bars,
     )
     for change in changes:
         print(f"note: {change}", file=sys.stderr)
@@ -74,24 +79,35 @@ def _set_up(arguments: argparse.Namespace) -> Run:
         variants=variants,
         folder=folder,
         trigger=arguments.trigger,
-        validation=arguments.validation,
-        split_by=arguments.split_by,
+        split=split_request(
+            arguments.validation, arguments.split_by, folder.head.get("options") or {}
+        ),
         jobs=fit_jobs(arguments.jobs, variants),
         allow_drop=arguments.allow_drop,
         prune=arguments.prune,
     )
 
 
-def _check(run: Run, as_json: bool) -> int:
-    if not (run.folder.path / MANIFEST_NAME).exists():
-        raise UsageError(f"--check needs a prepared folder, and {run.folder.path} is not one")
-    changed = run.count_changes()
+def _check(run: Run, mend: bool, as_json: bool) -> int:
+    path = run.folder.path
+    if not run.folder.head:
+        flag = "--mend" if mend else "--check"
+        raise UsageError(f"{flag} needs a prepared folder, and {path} is not one")
+    changes = run.check(mend=mend)
     if as_json:
-        print(json.dumps({"changed_sources": changed}))
-    elif changed:
-        files = report.count(changed, "file")
-        print(f"New, changed or gone since {run.folder.path} was prepared: {files}")
-    return command.EXIT_FAILED if changed else 0
+        print(json.dumps(changes._asdict()))
+    else:
+        if mended := run.folder.mended:
+            print(f"Wrote {report.count(mended, 'damaged or missing tensor file')} again")
+        if changed := changes.changed_sources:
+            print(
+                f"New, changed or gone since {path} was prepared: {report.count(changed, 'file')}"
+            )
+        if damaged := changes.damaged_files:
+            print(
+                f"Damaged or missing in {path}: {report.count(damaged, 'file')}; prepare it again"
+            )
+    return command.EXIT_FAILED if any(changes) else 0
 
 
 def _is_last_part(run: Run, part: Part, as_json: bool) -> bool:

@@ -11,7 +11,7 @@ from dsv import command
 from dsv.datasets.dataset import storable
 from dsv.media import Size, TimeUnit
 from dsv.prepare.folder import Part
-from dsv.prepare.split import SplitBy
+from dsv.prepare.split import DEFAULT_SHARE, SplitBy
 
 _MAX_SIDE = 8192
 _MAX_PIXELS = Size(4096, 4096)
@@ -90,22 +90,22 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--validation",
         type=command.between(float, 0, 0.9),
-        default=0.05,
         metavar="SHARE",
-        help="the share to hold out, unless the dataset has its own split (default: %(default)s)",
+        help="the share to hold out, unless the dataset has its own split "
+        f"(default: the folder's last, or {DEFAULT_SHARE})",
     )
     add(
         "--split-by",
         choices=get_args(SplitBy),
-        default="auto",
         help="hold out whole videos or their endings (default: whole videos, given 10 or more)",
     )
     add("--ignore-splits", action="store_true", help="treat validation/ and test/ like the rest")
 
     add = parser.add_argument_group("preparing again").add_argument
-    add("--allow-drop", action="store_true", help="go on though many earlier files are gone")
+    add("--allow-drop", action="store_true", help="continue though many earlier files are gone")
     add("--prune", action="store_true", help="delete earlier runs' tensors that no job holds")
-    add("--check", action="store_true", help="prepare nothing; exit with 1 if files have changed")
+    add("--check", action="store_true", help="exit with 1 if files have changed or are damaged")
+    add("--mend", action="store_true", help="write damaged files again, then do as --check does")
     add("--reindex", action="store_true", help="index SOURCE, an old or edited prepared folder")
     return parser
 
@@ -158,4 +158,5 @@ def _add_clip_flags(add: Callable[..., object]) -> None:
     )
     add("--max-clips", type=_count, metavar="N", help="most clips from one video (default: all)")
     add("--split-scenes", action="store_true", help="let no clip span a cut to another shot")
+    add("--crop-bars", action="store_true", help="crop black bars before a size is chosen")
     add("--skip-small", action="store_true", help="skip files that would have to be enlarged")

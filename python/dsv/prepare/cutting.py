@@ -11,6 +11,7 @@ import numpy as np
 from dsv.encoders.encoder import Space
 from dsv.errors import UnusableSourceError
 from dsv.media import Frame, Pixels, Size
+from dsv.prepare.bars import BarFinder
 from dsv.prepare.buckets import bucket_sizes, nearest_bucket
 from dsv.prepare.motion import Change, MotionMeter
 from dsv.prepare.options import ClipOptions
@@ -24,11 +25,13 @@ _MOST_REPEATS = 0.12
 _MOST_STILL = 0.25
 _MOST_LEFT_OVER = 0.25
 _LEAST_RATE = 0.9
+_SAME_RATE = 1.02  # A source that is this much faster than --fps still keeps every frame.
+_SLACK_TICKS = 0.1  # Timestamps are rounded.
 
 
 class Cut(NamedTuple):
     pixels: Pixels  # [frames, height, width, 3]
-    numbers: list[int]  # Of those frames in the source.
+    numbers: list[int]  # The frames' numbers in the source.
     fps: float
 
 
@@ -45,7 +48,7 @@ class _Step(NamedTuple):
 
 
 class Cutter:
-    """For one source. Damage, a pause or, if asked, a cut ends a run of frames.
+    """Cuts one source. Damage, a pause or, if asked, a cut ends a run of frames.
 
     Each run is cut as a video of its own would be.
     """
@@ -55,13 +58,14 @@ class Cutter:
         self._space = space
         self._window: deque[_Rendered] = deque(maxlen=options.frames)
         self._motion = MotionMeter()
+        self._bars = BarFinder()
         self.source_size = self._size = Size(0, 0)
         self._run_frames = self._run_clips = 0
         self._decoded = self._kept = self._used = self._longest_run = 0
         self._damaged: list[int] = []
         self._pauses: list[int] = []
         self._shots: list[int] = []
-        self._rates: list[float] = []  # Of each clip.
+        self._rates: list[float] = []  # Each clip's frame rate.
 
     def cut(self, frames: Iterable[Frame]) -> Iterator[Cut]:
         """Raises UnusableSourceError if there is no clip."""
@@ -98,13 +102,16 @@ class Cutter:
     def _retime(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[tuple[Frame, bool]]:
         """Keeps the first frame of each tick of `fps`. A slower video keeps its own rate."""
         start, last_tick = 0.0, -1
+        due = 0.0  # The tick before which a frame shows that the source is really faster.
         for frame, begins_run in frames:
             if self._options.fps is not None:
                 if begins_run:
-                    start, last_tick = frame.seconds, -1
-                # The slack absorbs rounded timestamps.
-                tick = math.floor((frame.seconds - start) * self._options.fps + 0.1)
-                if tick == last_tick:
+                    start, last_tick, due = frame.seconds, -1, 0.0
+                ticks = (frame.seconds - start) * self._options.fps
+                is_faster = ticks + _SLACK_TICKS < due
+                due = math.inf if is_faster else max(due, ticks) + 1 / _SAME_RATE
+                tick = math.floor(ticks + _SLACK_TICKS)
+                if is_faster and tick == last_tick:
                     continue
                 last_tick = tick
             yield frame, begins_run
@@ -155,6 +162,7 @@ class Cutter:
         duration = frames[-1].seconds - frames[0].seconds
         self._rates.append(round((len(frames) - 1) / duration, 3) if duration else _STILL_FPS)
         pixels = np.stack([frame.pixels for frame in frames])
+        self._bars.add(pixels[:: -(-len(pixels) // 4)].max(axis=0))
         return Cut(pixels, [frame.number for frame in frames], self._rates[-1])
 
     def _choose_size(self, source: Size) -> None:
@@ -191,7 +199,7 @@ class Cutter:
         return f"{self._counts()}, and {needed} are needed; {remedy}"
 
     def notes(self) -> Iterator[tuple[str, str]]:
-        """Each with its kind. They are final once `cut` is exhausted."""
+        """Each note's kind and text. They are final once `cut` is exhausted."""
         if self._is_one_run() and self._decoded > 1 and self._kept < self._options.frames:
             trimmed = f", trimmed to {self._used} to fit the encoder" * (self._used < self._kept)
             remedy = "; raise --fps for a whole clip" * (self._options.frames <= self._decoded)
@@ -199,6 +207,9 @@ class Cutter:
             yield "short", f"{self._counts()}{trimmed}: {shorter}{remedy}"
         if self._is_enlarged():
             yield "small", f"is {self.source_size}, and is enlarged to {self._size}"
+        if not self._options.crop_bars and (bars := self._bars.bars()):
+            places = ["above and below"] * bool(bars.top) + ["at its sides"] * bool(bars.left)
+            yield "bars", f"has black bars {', and '.join(places)}, which the model would learn"
         if self._decoded > 1:
             yield from self._notes_on_breaks()
             yield from self._notes_on_time()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -22,8 +23,9 @@ from dsv.encoders.encoder import Encoder, Tensors
 from dsv.errors import UnreachableSourceError, UnusableSourceError
 from dsv.media import Frame, View
 from dsv.media.read import read_frames
-from dsv.media.storage import Media
+from dsv.media.storage import FrameFolder, Media
 from dsv.prepare import thumbnails
+from dsv.prepare.bars import find_bars, without_bars
 from dsv.prepare.cutting import Cutter
 from dsv.prepare.folder import PreparedFolder
 from dsv.prepare.journal import Record, StoredClip
@@ -32,7 +34,8 @@ from dsv.prepare.masks import MaskReader, to_cells
 from dsv.prepare.options import ClipOptions
 
 _MASK = "mask"
-_CUTTING_MODULES = ("buckets", "cutting", "masks", "motion")
+_SAMPLED_BYTES = 1 << 20
+_CUTTING_MODULES = ("bars", "buckets", "cutting", "masks", "motion")
 
 
 class EncodedCaptions(NamedTuple):
@@ -66,10 +69,11 @@ class SourceEncoder:
             key_of(decoding_version(), encoder.space.fingerprint, asdict(options))
             for options in variants
         ]
+        self.empty_caption_key = key_of(encoder.space.fingerprint)
         self.stopping = threading.Event()
 
     def keys(self, source: Source) -> list[str]:
-        """For each variant. Raises UnreachableSourceError."""
+        """The source's journal key for each variant. Raises UnreachableSourceError."""
         try:
             stamps = source.media.stamp(), source.mask and source.mask.stamp()
         except OSError as error:
@@ -89,15 +93,15 @@ class SourceEncoder:
         return EncodedCaptions(key_of(captions), tensors, [("caption", note)] * (longest > limit))
 
     def empty_caption(self) -> Record:
-        """Its one clip has no video, and its `tensors` are those of a caption."""
-        key = key_of(self._encoder.space.fingerprint)
+        """The record of the empty caption. Its one clip has a caption's tensors and no video."""
+        key = self.empty_caption_key
         if (record := self._folder.find(key)) is None:
             captions = self.encode_captions([""])
             record = _blank_record(key, captions)
             file, size = self._folder.store(captions.tensors, 0)
             record["clips"] = [StoredClip(file=file, bytes=size, shape=[], fps=0, source_frames=[])]
             record["tensors"] = sorted(captions.tensors)
-            self._folder.journal.add(record)
+            self._folder.keep(record)
         return record
 
     def encode(
@@ -112,8 +116,9 @@ class SourceEncoder:
         except UnreachableSourceError:
             raise
         except UnusableSourceError as error:
+            written = [clip["file"] for clip in record["clips"]]
             record = _blank_record(key, captions)
-            record["reason"] = str(error)
+            record["reason"], record["unused"] = str(error), written
         return record
 
     def recaption(self, earlier: Record, captions: EncodedCaptions) -> Record:
@@ -122,10 +127,10 @@ class SourceEncoder:
         record.update({"captions_key": captions.key, "caption_notes": captions.notes, "clips": []})
         kept = (*earlier["tensors"], _MASK, thumbnails.TENSOR_NAME)
         for index, clip in enumerate(earlier["clips"]):
-            try:
-                stored = safetensors.numpy.load((self._folder.path / clip["file"]).read_bytes())
-            except safetensors.SafetensorError as error:
-                raise UnreachableSourceError(f"{clip['file']} is damaged; delete it") from error
+            if clip["file"] in earlier["unused"]:
+                record["clips"].append(clip)
+                continue
+            stored = safetensors.numpy.load((self._folder.path / clip["file"]).read_bytes())
             tensors = {name: stored[name] for name in kept if name in stored}
             file, size = self._folder.store(tensors | captions.tensors, index)
             record["clips"].append(clip | {"file": file, "bytes": size})
@@ -136,10 +141,18 @@ class SourceEncoder:
         view = view._replace(folder_fps=options.fps) if options.fps else view
         cutter = Cutter(options, self._encoder.space)
         any_weight = False
+        pixels_digest = hashlib.sha256()
         with ExitStack() as stack:
+            bars = find_bars(self._frames(source.media, view, stack)) if options.crop_bars else None
+
+            def frames(stored: Media, view: View) -> Iterator[Frame]:
+                whole = self._frames(stored, view, stack)
+                return without_bars(whole, bars) if bars else whole
+
             mask_view = view._replace(segment=None, background="black")
-            masks = MaskReader(self._frames(source.mask, mask_view, stack)) if source.mask else None
-            for index, cut in enumerate(cutter.cut(self._frames(source.media, view, stack))):
+            masks = MaskReader(frames(source.mask, mask_view)) if source.mask else None
+            for index, cut in enumerate(cutter.cut(frames(source.media, view))):
+                pixels_digest.update(cut.pixels.tobytes())
                 tensors: dict[str, NDArray[Any]] = {**self._encoder.encode_clip(cut.pixels)}
                 record["tensors"] = sorted(tensors)
                 shape = tensors["video"].shape
@@ -155,6 +168,8 @@ class SourceEncoder:
                         file=file, bytes=size, shape=list(shape), fps=cut.fps, source_frames=span
                     )
                 )
+        # The pixels match a copy in another container, and the bytes one that is cut differently.
+        record["digests"] = [pixels_digest.hexdigest()[:DIGEST_DIGITS], *_file_digest(source.media)]
         record["notes"] = list(cutter.notes())
         if masks and not any_weight:
             record["notes"].append(("mask", "its mask is all black, so nothing is learnt from it"))
@@ -166,11 +181,28 @@ class SourceEncoder:
             yield frame
 
 
+def _file_digest(stored: Media) -> Iterator[str]:
+    """Covers the file's size and both ends, since a long film may be listed a thousand times."""
+    if isinstance(stored, FrameFolder):
+        return
+    try:
+        with stored.open() as file:
+            digest = hashlib.sha256(file.read(_SAMPLED_BYTES))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _SAMPLED_BYTES))
+            digest.update(file.read() + str(size).encode())
+    except OSError as error:
+        raise UnreachableSourceError(f"cannot be read: {error.strerror}") from error
+    yield digest.hexdigest()[:DIGEST_DIGITS]
+
+
 def _blank_record(key: str, captions: EncodedCaptions) -> Record:
     return Record(
         key=key,
         captions_key=captions.key,
         clips=[],
+        unused=[],
+        digests=[],
         tensors=[],
         notes=[],
         caption_notes=captions.notes,

@@ -22,6 +22,7 @@ KINDS = {
     "damaged": Kind("Damaged frames"),
     "mask": Kind("Empty masks"),
     "caption": Kind("Captions cut short"),
+    "bars": Kind("Black bars", "--crop-bars removes them"),
     "cut": Kind("Scene cuts", "--split-scenes ends clips at them"),
     "repeats": Kind("Repeated frames", "a lower --fps drops them"),
     "still": Kind("No motion"),

@@ -1,7 +1,7 @@
 """A prepared folder's tensor files, and the locks of the runs that write them.
 
-A file is named by its content. A run therefore never changes what a job is reading, and equal data
-gets equal names wherever it is prepared.
+A file is named by a digest of its tensors. A run therefore never changes what a job is reading,
+equal data gets equal names wherever it is prepared, and damage shows as a name that no longer fits.
 """
 
 import errno
@@ -23,15 +23,18 @@ from dsv.files import PARTIAL_SUFFIX, atomic_file
 from dsv.prepare import thumbnails
 from dsv.prepare.journal import Journal, Record
 from dsv.prepare.manifest import DIGEST_DIGITS, MANIFEST_NAME, read_head
+from dsv.spool import DiskMap
 
 _TENSORS = "tensors"
+# From version 2 on, a file says that its name is its digest. worker/data/clip_check.cc reads this.
+_METADATA = {"dsv_format_version": "2"}
 _OUR_FILE = re.compile(
     rf"[0-9a-f]{{{DIGEST_DIGITS}}}-\d+\.safetensors(\.[0-9a-f]+)?({re.escape(PARTIAL_SUFFIX)})?"
 )
 
 
 class Part(NamedTuple):
-    """One of the runs that share a dataset out."""
+    """One of the runs that divide a dataset among them."""
 
     number: int  # From 0.
     parts: int
@@ -51,21 +54,32 @@ class PreparedFolder:
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_dir():
             raise UsageError(f"--out is {path}, which is a file; give a folder")
-        read_head(path / MANIFEST_NAME)
         self.path = path
+        self.head = self._read_head()  # The manifest's, as it was before this run.
         self._tensors = path / _TENSORS
+        self._soundness: DiskMap[bool] = DiskMap()  # Each file is read once in a run.
+        self.mended = 0  # The number of damaged or missing files that this run has written again.
+
+    def _read_head(self) -> dict[str, Any]:
+        head = read_head(self.path / MANIFEST_NAME) or {}
+        return {key: head[key] for key in head if key not in ("bytes", "clips", "skipped", "notes")}
 
     @contextmanager
-    def opened(self, part: Part | None = None, *, wait: bool = False) -> Iterator[Self]:
-        """Keeps other runs out, but for the other parts if this is one."""
+    def opened(self, part: Part | None = None, *, joins_parts: bool = False) -> Iterator[Self]:
+        """Locks other runs out. The parts of one run may have the folder open together."""
+        self._joins_parts = joins_parts
         self._tensors.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            mode = (fcntl.LOCK_SH if part else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+            mode = (fcntl.LOCK_SH if part else fcntl.LOCK_EX) | (
+                0 if joins_parts else fcntl.LOCK_NB
+            )
             stack.enter_context(self._locked("lock", mode))
             if part:
                 stack.enter_context(
                     self._locked(f"lock-{part.name}", fcntl.LOCK_EX | fcntl.LOCK_NB)
                 )
+            # Another run may have published while this one waited.
+            self.head = self._read_head()
             self.journal = Journal(self._tensors, part.name if part else None)
             stack.callback(self.journal.close)
             yield self
@@ -83,26 +97,39 @@ class PreparedFolder:
             yield
 
     def find(self, key: str) -> Record | None:
-        """What an earlier run made for `key`, if its files are all still there."""
+        """What an earlier run made for `key`, if its files were all sound when first read."""
         record = self.journal.get(key)
-        return record if record and self.is_intact(record) else None
+        # The list makes it look at every file, so that the count of mended ones is complete.
+        return record if record and all([*map(self.is_sound, needed_files(record))]) else None
 
-    def is_intact(self, record: Record) -> bool:
-        try:
-            sizes = ((os.path.join(self.path, c["file"]), c["bytes"]) for c in record["clips"])
-            return all(os.path.getsize(file) == size for file, size in sizes)
-        except FileNotFoundError:
-            return False
+    def is_sound(self, name: str) -> bool:
+        """Whether the file is there and holds the tensors that it is named after."""
+        if self._joins_parts:  # The parts have just read or written their files.
+            return (self.path / name).exists()
+        if (is_sound := self._soundness.get(name)) is None:
+            try:
+                digest = _digest(safetensors.numpy.load((self.path / name).read_bytes()))
+                is_sound = name.startswith(f"{_TENSORS}/{digest}-")
+            except (FileNotFoundError, safetensors.SafetensorError, KeyError):
+                is_sound = False  # NumPy lacks some types, and their names raise KeyError.
+            self._soundness[name] = is_sound
+        return is_sound
+
+    def keep(self, record: Record) -> None:
+        """Adds a record whose files have just been stored."""
+        self.journal.add(record)
+        for name in needed_files(record):
+            self.mended += self._soundness.get(name) is False
+            self._soundness[name] = True
+
+    def has_files(self, record: Record) -> bool:
+        return all((self.path / name).exists() for name in needed_files(record))
 
     def store(self, tensors: Mapping[str, NDArray[Any]], index: int) -> tuple[str, int]:
         """Writes a source's clip of that index. Returns the file's name and size. Thread-safe."""
         arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-        digest = hashlib.sha256()
-        for name in sorted(arrays.keys() - {thumbnails.TENSOR_NAME}):
-            digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
-            digest.update(arrays[name].reshape(-1).data)
-        name = f"{_TENSORS}/{digest.hexdigest()[:DIGEST_DIGITS]}-{index}.safetensors"
-        data = safetensors.numpy.save(arrays, metadata={"dsv_format_version": "1"})
+        name = f"{_TENSORS}/{_digest(arrays)}-{index}.safetensors"
+        data = safetensors.numpy.save(arrays, metadata=_METADATA)
         path = self.path / name
         with suppress(FileNotFoundError):
             if path.read_bytes() == data:
@@ -121,7 +148,7 @@ class PreparedFolder:
         sync_folder(self._tensors)
 
     def finish_part(self, part: Part, signature: str) -> tuple[int, bool]:
-        """How many parts with that signature have finished, and whether this is to join them."""
+        """The number of parts that have finished with that signature, and whether to join them."""
         self.sync_tensors()
         (self._tensors / f"done-{signature}-{part.name}").touch()
         names = (Part(number, part.parts).name for number in range(part.parts))
@@ -139,6 +166,20 @@ class PreparedFolder:
             for entry in entries:
                 if entry.name.startswith(("done-", "lock-")):
                     os.unlink(entry)
+
+
+def needed_files(record: Record) -> list[str]:
+    unused = set(record["unused"])
+    return [clip["file"] for clip in record["clips"] if clip["file"] not in unused]
+
+
+def _digest(arrays: Mapping[str, NDArray[Any]]) -> str:
+    """worker/data/clip_check.cc computes the same."""
+    digest = hashlib.sha256()
+    for name in sorted(arrays.keys() - {thumbnails.TENSOR_NAME}):
+        digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
+        digest.update(arrays[name].reshape(-1).data)
+    return digest.hexdigest()[:DIGEST_DIGITS]
 
 
 def sync_folder(path: Path) -> None:

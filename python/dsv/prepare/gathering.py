@@ -16,38 +16,41 @@ _MOST_DROPPED_UNASKED = 0.1
 @dataclass
 class Gathered:
     clips: DiskList[Clip] = field(default_factory=DiskList)
-    tensors: list[str] = field(default_factory=list)  # Those that the encoder made of frames.
+    digests: DiskMap[list[str]] = field(default_factory=DiskMap)  # By the source's name.
+    findings: Dataset = field(default_factory=lambda: Dataset(""))  # Notes and skipped files.
+    tensors: list[str] = field(default_factory=list)  # What the encoder made from frames.
     sources: int = 0
     reused_sources: int = 0
     missing_captions: int = 0
 
 
-def gather(preparation: Preparation, dataset: Dataset) -> Gathered:
-    """Also adds the sources' notes, and the reasons of those with no clip, to `dataset`."""
+def gather(preparation: Preparation) -> Gathered:
     gathered = Gathered()
-    names: DiskMap[None] = DiskMap()
+    findings = gathered.findings
     for place, planned in enumerate(preparation.planned):
         name = planned.source.name
         if failure := preparation.failures.get(str(place)):
-            dataset.skip(name, failure)
+            findings.skip(name, failure)
             continue
         records = [r for r in map(preparation.folder.journal.get, planned.keys) if r is not None]
         usable = [record for record in records if record["clips"]]
         reasons = [record["reason"] or "" for record in records if not record["clips"]]
         if not usable:
-            dataset.skip(name, reasons[0])
+            findings.skip(name, reasons[0])
             continue
         notes = [tuple(note) for r in usable for note in (*r["notes"], *r["caption_notes"])]
         notes += [("short", f"is left out at one size or length: {why}") for why in reasons]
         for kind, note in dict.fromkeys(notes):
-            dataset.note(name, kind, note)
+            findings.note(name, kind, note)
         gathered.clips.extend(_clips(planned, usable))
         gathered.tensors = usable[0]["tensors"]
-        if name not in names:
-            names[name] = None
+        digests = gathered.digests.get(name) or []
+        if not digests:
             gathered.sources += 1
             gathered.reused_sources += planned.is_done
             gathered.missing_captions += not planned.source.captions
+        digests += [digest for record in usable for digest in record["digests"]]
+        gathered.digests[name] = list(dict.fromkeys(digests))
     return gathered
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -10,7 +11,7 @@ from dsv.spool import DiskMap
 
 JOURNAL_NAME = "journal.jsonl"
 _PART_JOURNALS = "journal-*.jsonl"
-_VERSION = 2
+_VERSION = 3
 
 
 class StoredClip(TypedDict):
@@ -22,12 +23,15 @@ class StoredClip(TypedDict):
 
 
 class Record(TypedDict):
-    """One source at one size and length."""
+    """What was made of one source, at one size and length."""
 
     key: str  # Covers all that its frames' tensors depend on.
     captions_key: str
     clips: list[StoredClip]
-    tensors: list[str]  # Those that the encoder made of the frames.
+    # Files that it wrote and the newest version does not list. They may have been deleted.
+    unused: list[str]
+    digests: list[str]  # The source's copies share at least one of these.
+    tensors: list[str]  # The names of the tensors that the encoder made from the frames.
     notes: list[tuple[str, str]]  # Each with its kind.
     caption_notes: list[tuple[str, str]]
     reason: str | None  # Why there are no clips.
@@ -38,12 +42,12 @@ class Journal:
 
     def __init__(self, folder: Path, part_name: str | None) -> None:
         self._folder = folder
-        self._records: DiskMap[Record] = DiskMap()
+        self._records: DiskMap[Record | None] = DiskMap()
         self._file = (folder / (f"journal-{part_name}.jsonl" if part_name else JOURNAL_NAME)).open(
             "ab"
         )
-        if self._file.tell():
-            self._file.write(b"\n")  # A crash may have torn the last line.
+        # A crash may have torn the last line. It is ended later, since the disk may be full now.
+        self._separator = b"\n" if self._file.tell() else b""
         for path in (folder / JOURNAL_NAME, *sorted(folder.glob(_PART_JOURNALS))):
             self._load(path)
 
@@ -55,19 +59,22 @@ class Journal:
 
     def add(self, record: Record) -> None:
         self._records[record["key"]] = record
-        self._file.write(_line(record))
+        self._file.write(self._separator + _line(record))
         self._file.flush()
+        self._separator = b""
+
+    def forget(self, key: str) -> None:
+        self._records[key] = None
 
     def compact(self, keep: Callable[[Record], bool]) -> None:
         """Leaves one file with a line for each key. Call it last, with no other run open."""
         with atomic_file(self._folder / JOURNAL_NAME) as file:
-            file.writelines(map(_line, filter(keep, self._records.values())))
+            file.writelines(map(_line, filter(keep, filter(None, self._records.values()))))
         for path in self._folder.glob(_PART_JOURNALS):
             path.unlink()
 
     def _load(self, path: Path) -> None:
-        path.touch()
-        with path.open("rb") as file:
+        with suppress(FileNotFoundError), path.open("rb") as file:
             for line in file:
                 try:
                     record = json.loads(line)

@@ -40,7 +40,7 @@ class Bucket(TypedDict):
 
 
 class ClipSummary(TypedDict):
-    """All that admitting a job needs to know. common/data/manifest.cc works out the same."""
+    """What the coordinator needs to admit a job. common/data/manifest.cc computes the same."""
 
     fingerprint: str
     training_draws: int
@@ -119,7 +119,7 @@ def read_head(path: Path) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         head = None
     if not isinstance(head, dict) or head.get("format") != FORMAT:
-        raise UsageError(f"{path} is damaged or another program's; remove it or change --out")
+        raise _unusable(path)
     if (version := head.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise UsageError(
             f"{path} has format version {version}, and this DSV writes {FORMAT_VERSION}; "
@@ -129,10 +129,17 @@ def read_head(path: Path) -> dict[str, Any] | None:
 
 
 def read_clips(path: Path) -> Iterator[Clip]:
-    """Of a manifest that `read_head` has accepted."""
+    """The clips of a manifest that `read_head` has accepted. Raises UsageError if it is damaged."""
     with path.open("rb") as file:
         if not is_as_written(path):
             yield from json.load(file).get("clips", [])
         elif _CLIPS_LINE in file:
-            lines = takewhile(lambda line: line.startswith(b"  "), file)
-            yield from (json.loads(line.rstrip(b",\n")) for line in lines)
+            try:
+                lines = takewhile(lambda line: not line.startswith(b" ]"), file)
+                yield from (json.loads(line.rstrip(b",\n")) for line in lines)
+            except ValueError:
+                raise _unusable(path) from None
+
+
+def _unusable(path: Path) -> UsageError:
+    return UsageError(f"{path} is damaged or another program's; remove it or change --out")

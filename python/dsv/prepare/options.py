@@ -32,6 +32,7 @@ class ClipOptions:
     exact_size: bool
     split_scenes: bool
     skip_small: bool
+    crop_bars: bool
 
 
 def fit_options(
@@ -46,6 +47,7 @@ def fit_options(
     exact_size: bool = False,
     split_scenes: bool = False,
     skip_small: bool = False,
+    crop_bars: bool = False,
 ) -> tuple[list[ClipOptions], list[str]]:
     """Options for each size at each length, rounded down to what `space` accepts.
 
@@ -68,6 +70,7 @@ def fit_options(
             exact_size=exact_size,
             split_scenes=split_scenes,
             skip_small=skip_small,
+            crop_bars=crop_bars,
         )
         for size, frames in dict.fromkeys(product(fitted_sizes, fitted_lengths))
     ]

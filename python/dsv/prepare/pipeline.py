@@ -29,7 +29,7 @@ _Task = Callable[[], Record]
 class Planned(NamedTuple):
     source: Source
     captions: list[str]  # As they are encoded; at least one.
-    keys: list[str]  # For each variant; none if the source is unreachable.
+    keys: list[str]  # One for each variant, or none if the source is unreachable.
     is_done: bool
 
 
@@ -37,17 +37,24 @@ class Preparation:
     """One run. Threads suffice, as decoding and encoding release the interpreter's lock."""
 
     def __init__(
-        self, encoder: Encoder, variants: Sequence[ClipOptions], folder: PreparedFolder
+        self,
+        encoder: Encoder,
+        variants: Sequence[ClipOptions],
+        folder: PreparedFolder,
+        *,
+        only_mends: bool = False,
     ) -> None:
         self.variants = variants
         self.folder = folder
         self.encoder = SourceEncoder(encoder, variants, folder)
         self.planned: DiskList[Planned] = DiskList()
         self.failures: DiskMap[str] = DiskMap()  # By place in `planned`; another run may succeed.
-        self.pending = 0
+        self.changed = 0  # The number of sources that are new or have changed.
+        self.pending = 0  # The number of sources to encode, which includes damaged ones.
+        self._only_mends = only_mends
 
     def plan(self, sources: Iterator[Source], trigger: str) -> None:
-        """Looks at each file's size and time, and decodes nothing."""
+        """Looks at each source's size and time and checks its tensor files. Decodes nothing."""
         for place, source in enumerate(sources):
             captions = [with_trigger(caption, trigger) for caption in source.captions or [""]]
             try:
@@ -55,9 +62,20 @@ class Preparation:
             except UnusableSourceError as error:
                 self.failures[str(place)] = str(error)
                 keys = []
-            is_done = all(_is_current(self.folder.find(key), captions) for key in keys)
+            is_done = all([_is_current(self.folder.find(key), captions) for key in keys])
+            is_changed = not all(
+                _is_current(self.folder.journal.get(key), captions) for key in keys
+            )
+            if self._only_mends and is_changed:
+                is_done = True
+            self.changed += is_changed
             self.pending += not is_done
             self.planned.append(Planned(source, captions, keys, is_done))
+
+    def records(self) -> Iterator[Record]:
+        """What the journal has for the planned sources."""
+        keys = (key for planned in self.planned for key in planned.keys)
+        return filter(None, map(self.folder.journal.get, keys))
 
     def run(self, jobs: int) -> None:
         pause = 0.2 if sys.stderr.isatty() else _LOGGED_PROGRESS_SECONDS
@@ -79,7 +97,7 @@ class Preparation:
 
     def _keep(self, place: int, future: Future[Record]) -> None:
         try:
-            self.folder.journal.add(future.result())
+            self.folder.keep(future.result())
         except UnusableSourceError as error:
             self.failures[str(place)] = str(error)
 

@@ -32,14 +32,25 @@ def reindex(path: Path) -> int:
         rest.notes.extend(head.pop("notes", []))
         head.pop("bytes", None)
         head |= {"format_version": manifest.FORMAT_VERSION, "summary": summary}
-        versions.add_index(folder, head, clips)
-        if not versions.matches_index(folder, summary["fingerprint"], clips):
+        # An edit of shapes or captions alone leaves the fingerprint, and so the index, as it was.
+        fingerprint = summary["fingerprint"]
+        if _has_index(folder, fingerprint) and not versions.matches_index(
+            folder, fingerprint, clips
+        ):
             raise UsageError(
                 "the manifest gives its files other shapes or numbers of captions than they were "
                 "prepared with, so it stays without an index"
             )
         versions.publish(folder, head, clips, rest)
     return len(clips)
+
+
+def _has_index(folder: PreparedFolder, fingerprint: str) -> bool:
+    try:
+        is_sound = sum(1 for _ in versions.listed_files(folder, fingerprint)) > 0
+    except versions.DamagedVersionError:
+        return False
+    return is_sound and (folder.path / versions.VERSIONS / f"{fingerprint}.clips").exists()
 
 
 def _is_sound(clip: Clip, channels: object) -> bool:

@@ -33,6 +33,7 @@ class Summary(TypedDict):
     why_no_validation: str | None
     missing_captions: int
     buckets: list[Bucket]
+    mended_files: int
     old_files: int
     old_bytes: int
     pruned_files: int
@@ -41,7 +42,7 @@ class Summary(TypedDict):
 
 
 def as_json(summary: Summary, dataset: Dataset) -> Iterator[str]:
-    """In pieces that make one line."""
+    """The summary as one line of JSON, in pieces."""
     pieces = json_pieces(summary, {"skipped": dataset.skipped, "notes": dataset.notes}, ascii=True)
     yield "{"
     yield from (piece.replace("\n", "") for piece in pieces)
@@ -82,7 +83,7 @@ def describe_bucket(bucket: Bucket, summary: Summary) -> str:
 
 
 def warnings(summary: Summary) -> Iterator[str]:
-    """Of the set as a whole."""
+    """Warnings about the dataset as a whole."""
     if dropped := summary["dropped_sources"]:
         yield f"Dropped {count(dropped, 'file')} that the last manifest had and this run has not"
     if missing := summary["missing_captions"]:
@@ -94,6 +95,8 @@ def warnings(summary: Summary) -> Iterator[str]:
 def _housekeeping(summary: Summary) -> Iterator[str]:
     if reused := summary["reused_sources"]:
         yield f"Reused {count(reused, 'file')} from an earlier run"
+    if mended := summary["mended_files"]:
+        yield f"Wrote {count(mended, 'damaged or missing tensor file')} again"
     if pruned := summary["pruned_files"]:
         yield f"Deleted {count(pruned, 'tensor file')} of earlier runs"
     if old := summary["old_files"]:

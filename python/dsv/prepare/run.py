@@ -1,24 +1,32 @@
 """One run of `dsv prepare`, from a dataset that has been read to the published folder."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from dsv.datasets.dataset import Dataset
 from dsv.encoders.encoder import Encoder
 from dsv.errors import UsageError
 from dsv.hub import split_commit
-from dsv.prepare import versions
+from dsv.prepare import manifest, pruning, versions
 from dsv.prepare.encoding import key_of
-from dsv.prepare.folder import Part, PreparedFolder
+from dsv.prepare.folder import Part, PreparedFolder, needed_files
 from dsv.prepare.gathering import Dropped, Gathered, find_dropped, gather
-from dsv.prepare.manifest import FORMAT, FORMAT_VERSION, MANIFEST_NAME, ClipSummary, summarise_clips
+from dsv.prepare.manifest import FORMAT, FORMAT_VERSION, MANIFEST_NAME, Clip, ClipSummary
 from dsv.prepare.options import ClipOptions
 from dsv.prepare.page import PAGE_NAME, write_page
 from dsv.prepare.pipeline import Preparation
 from dsv.prepare.report import Hold, Summary
-from dsv.prepare.split import SplitBy, split_clips
+from dsv.prepare.split import SplitRequest, split_clips
+from dsv.prepare.split_history import SplitHistory
+from dsv.spool import DiskList, DiskMap
+
+
+class Changes(NamedTuple):
+    changed_sources: int  # They are new, changed or gone since the folder was prepared.
+    damaged_files: int  # The folder lists them, and they are damaged or missing.
 
 
 class PartOutcome(NamedTuple):
@@ -34,14 +42,13 @@ class Run:
     variants: Sequence[ClipOptions]
     folder: PreparedFolder
     trigger: str
-    validation: float
-    split_by: SplitBy
+    split: SplitRequest
     jobs: int
     allow_drop: bool
     prune: bool
 
     def prepare_part(self, part: Part) -> PartOutcome:
-        """Publishes nothing."""
+        """Encodes the part's sources, and publishes nothing."""
         preparation = Preparation(self.encoder, self.variants, self.folder)
         # Parts that were given other flags or another dataset must not count as this run's.
         signature = hashlib.sha256(key_of(preparation.encoder.variant_keys, self.trigger).encode())
@@ -54,46 +61,124 @@ class Run:
             finished, is_to_join = self.folder.finish_part(part, signature.hexdigest()[:16])
         return PartOutcome(len(preparation.planned), finished, is_to_join)
 
-    def count_changes(self) -> int:
-        """The files that are new, changed or gone since the folder was last prepared."""
-        with self.folder.opened():
-            preparation, dropped = self._plan()
-            return preparation.pending + dropped.files
+    def check(self, *, mend: bool) -> Changes:
+        """Publishes nothing. To `mend` is to write damaged files again from unchanged sources."""
+        folder, head = self.folder, self.folder.head
+        with folder.opened():
+            preparation, dropped = self._plan(only_mends=True)
+            has_empty_caption = folder.journal.get(preparation.encoder.empty_caption_key)
+            if mend:
+                preparation.run(self.jobs)
+                if has_empty_caption:
+                    preparation.encoder.empty_caption()
+            damaged = 0
+            if clips := self._indexed_clips():
+                if mend:
+                    versions.add_version(folder, head, clips)
+                damaged += not versions.is_stored(folder, head, clips)
+                if has_empty_caption:  # Otherwise the files may not be named by their content.
+                    names = _files_of(clips, head["empty_text"]).items()
+                    damaged += sum(not folder.is_sound(name) for name, _ in names)
+            return Changes(preparation.changed + dropped.files, damaged)
 
-    def prepare_all(self, *, wait: bool = False) -> Summary:
+    def prepare_all(self, *, joins_parts: bool = False) -> Summary:
         """Publishes a new version, unless there is no clip for training."""
-        with self.folder.opened(wait=wait):
+        folder = self.folder
+        with folder.opened(joins_parts=joins_parts):
             preparation, dropped = self._plan()
             self._refuse_to_drop(dropped)
-            preparation.run(self.jobs)
-            if len(preparation.failures):
-                dropped = find_dropped(self.folder.path / MANIFEST_NAME, preparation)
-                self._refuse_to_drop(dropped)
+            pruned = 0
+            if published := self._indexed_clips():
+                pruned = self._make_room(preparation, published) if self.prune else 0
+                versions.add_version(folder, folder.head, published)  # In case it is damaged.
+            history = SplitHistory(folder.path)
+            while True:
+                preparation.run(self.jobs)
+                if len(preparation.failures):
+                    dropped = find_dropped(folder.path / MANIFEST_NAME, preparation)
+                    self._refuse_to_drop(dropped)
+                gathered = gather(preparation)
+                split = split_clips(gathered.clips, gathered.digests, history, self.split)
+                if not self._forget_incomplete(preparation, split.clips):
+                    break
+                preparation, _ = self._plan()
 
-            gathered = gather(preparation, self.dataset)
-            clips, why_none = split_clips(gathered.clips, self.validation, self.split_by)
-            of_clips = summarise_clips(clips)
-            summary = self._summary(gathered, of_clips, dropped, why_none)
+            self.dataset.skipped.extend(gathered.findings.skipped)
+            self.dataset.notes.extend(gathered.findings.notes)
+            for name, note in split.notes:
+                self.dataset.note(name, "split", note)
+            of_clips = manifest.summarise_clips(split.clips)
+            summary = self._summary(gathered, of_clips, dropped, split.why_no_validation)
+            summary["pruned_files"] = pruned
             if not of_clips["training_draws"]:
                 return summary
 
-            versions.publish(
-                self.folder, self._head(preparation, gathered, of_clips), clips, self.dataset
-            )
-            left = versions.tidy(self.folder, of_clips["fingerprint"], prune=self.prune)
-            self.folder.journal.compact(self.folder.is_intact if self.prune else bool)
-            self.folder.forget_parts()
-            summary["old_files"], summary["old_bytes"] = left.kept, left.kept_bytes
-            summary["pruned_files"], summary["versions_in_use"] = left.deleted, left.versions_in_use
-            summary["holds"] = [Hold(file=file, run=run) for file, run in left.holds]
-            summary["page"] = str(self.folder.path.absolute() / PAGE_NAME)
-            write_page(self.folder.path, summary, clips, self.dataset)
+            head = self._head(preparation, gathered, of_clips)
+            summary["mended_files"] = folder.mended
+            history.save(split.clips, gathered.digests)
+            versions.publish(folder, head, split.clips, self.dataset)
+            self._tidy(preparation, _files_of(split.clips, head["empty_text"]), summary)
+            summary["page"] = str(folder.path.absolute() / PAGE_NAME)
+            write_page(folder.path, summary, split.clips, self.dataset)
             return summary
 
-    def _plan(self) -> tuple[Preparation, Dropped]:
-        preparation = Preparation(self.encoder, self.variants, self.folder)
+    def _plan(self, *, only_mends: bool = False) -> tuple[Preparation, Dropped]:
+        preparation = Preparation(self.encoder, self.variants, self.folder, only_mends=only_mends)
         preparation.plan(iter(self.dataset.sources), self.trigger)
         return preparation, find_dropped(self.folder.path / MANIFEST_NAME, preparation)
+
+    def _indexed_clips(self) -> DiskList[Clip] | None:
+        """The manifest's clips, if it is just as `dsv prepare` wrote it."""
+        path = self.folder.path / MANIFEST_NAME
+        if not path.exists() or not manifest.is_as_written(path):
+            return None
+        clips = DiskList(manifest.read_clips(path))
+        fingerprint = manifest.summarise_clips(clips)["fingerprint"]
+        return clips if fingerprint == self.folder.head["summary"]["fingerprint"] else None
+
+    def _make_room(self, preparation: Preparation, published: DiskList[Clip]) -> int:
+        """Prunes before anything is written, sparing the newest version and what will be reused."""
+        wanted = _files_of(published, self.folder.head["empty_text"])
+        for record in preparation.records():
+            for name in needed_files(record):
+                wanted[name] = None
+        if empty := self.folder.journal.get(preparation.encoder.empty_caption_key):
+            wanted[empty["clips"][0]["file"]] = None
+        return pruning.prune(self.folder, self.folder.head["summary"]["fingerprint"], wanted)
+
+    def _forget_incomplete(self, preparation: Preparation, clips: DiskList[Clip]) -> bool:
+        """A new split may need clips that the last one left out. Their sources are encoded again.
+
+        Returns whether there are any.
+        """
+        records = DiskList(r for r in preparation.records() if r["unused"] and r["clips"])
+        listed = _files_of(clips if len(records) else ())
+        keys = [r["key"] for r in records if any(name in listed for name in r["unused"])]
+        for key in keys:
+            self.folder.journal.forget(key)
+        return bool(keys)
+
+    def _tidy(self, preparation: Preparation, listed: DiskMap[None], summary: Summary) -> None:
+        """Deletes what the published version does not need, and says in `summary` what is left."""
+        folder, fingerprint = self.folder, summary["fingerprint"]
+        unused: DiskMap[None] = DiskMap()
+        for record in preparation.records():
+            written = dict.fromkeys([*record["unused"], *(c["file"] for c in record["clips"])])
+            names = [name for name in written if name not in listed]
+            if names != record["unused"]:
+                record["unused"] = names
+                folder.journal.add(record)
+            for name in names:
+                unused[name] = None
+        pruning.discard(folder, fingerprint, unused)
+        if self.prune:
+            summary["pruned_files"] += pruning.prune(folder, fingerprint, listed)
+            summary["versions_in_use"] = pruning.count_versions_in_use(folder, fingerprint)
+        folder.journal.compact(folder.has_files if self.prune else bool)
+        folder.forget_parts()
+        left = pruning.count_leftovers(folder, fingerprint, listed)
+        summary["old_files"], summary["old_bytes"] = left.files, left.size
+        summary["holds"] = [Hold(file=file, run=run) for file, run in left.holds]
 
     def _refuse_to_drop(self, dropped: Dropped) -> None:
         if dropped.are_many and not self.allow_drop:
@@ -126,7 +211,7 @@ class Run:
             "caption_tensors": [name for name in empty["tensors"] if name != "text"],
             "trigger": self.trigger,
             "layout": self.dataset.layout,
-            "options": options | {"validation": self.validation, "split_by": self.split_by},
+            "options": options | {"validation": self.split.share, "split_by": self.split.by},
             "missing_captions": gathered.missing_captions,
             "summary": of_clips,
         }
@@ -148,9 +233,17 @@ class Run:
             why_no_validation=why_none,
             missing_captions=gathered.missing_captions,
             buckets=of_clips["buckets"],
+            mended_files=0,
             old_files=0,
             old_bytes=0,
             pruned_files=0,
             holds=[],
             versions_in_use=0,
         )
+
+
+def _files_of(clips: Iterable[Clip], *others: str) -> DiskMap[None]:
+    files: DiskMap[None] = DiskMap()
+    for name in chain(others, (clip["file"] for clip in clips)):
+        files[name] = None
+    return files

@@ -1,70 +1,117 @@
 """Each list of clips that a folder has published, for the jobs that began with it.
 
-`versions/FINGERPRINT.json` is a manifest without its lists, and `FINGERPRINT.clips` the index that
-common/data/clip_list.cc reads. Neither changes once written, and only pruning deletes anything.
-A run holds its version by a file in `holds/`, and its ranks lock the list of its clips.
+`versions/FINGERPRINT.json` is a manifest without its lists, and `FINGERPRINT.clips` is the index
+that common/data/clip_list.cc reads. They are written again only if they are damaged.
 """
 
-import fcntl
-import os
+import re
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from dsv.command import printable
 from dsv.datasets.dataset import Dataset
 from dsv.errors import UsageError
 from dsv.files import atomic_file
 from dsv.prepare import manifest
 from dsv.prepare.folder import PreparedFolder, sync_folder
 from dsv.prepare.manifest import MANIFEST_NAME, Clip
-from dsv.spool import DiskList, DiskMap
+from dsv.spool import DiskList
 
-_VERSIONS = "versions"
-_HOLDS = "holds"
+VERSIONS = "versions"
+HOLDS = "holds"
+# A job asks for this version if its checkpoint has no fingerprint of the data.
+FIRST_FORMAT = "0" * manifest.DIGEST_DIGITS
 _INDEX_LINE_BYTES = 80
-_MAX_PATH_BYTES = 4096
-# What a job asks for if its checkpoint is older than fingerprints.
-_FIRST_FORMAT = "0" * manifest.DIGEST_DIGITS
+_INDEX_LINE = re.compile(rb"([!-~]+)(?: [1-9]\d*){4} *\n")
 
 
-class Leftovers(NamedTuple):
-    """Tensor files that the newest version does not list."""
+class DamagedVersionError(Exception):
+    """A version's files do not tell which clips it has."""
 
-    kept: int = 0
-    kept_bytes: int = 0
-    deleted: int = 0
-    holds: tuple[tuple[str, str], ...] = ()  # The file and the run of each that kept some.
-    versions_in_use: int = 0  # Kept for running jobs that could not write a hold.
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is damaged or missing")
 
 
-def add_index(folder: PreparedFolder, head: Mapping[str, Any], clips: DiskList[Clip]) -> None:
-    summary = folder.path / _VERSIONS / f"{head['summary']['fingerprint']}.json"
-    index = summary.with_suffix(".clips")
-    if not index.exists():
+def add_version(folder: PreparedFolder, head: Mapping[str, Any], clips: DiskList[Clip]) -> None:
+    """Writes the version's index and summary, unless they are there and right."""
+    summary, index = _paths(folder, head["summary"]["fingerprint"])
+    if not matches_index(folder, head["summary"]["fingerprint"], clips):
         with atomic_file(index) as file:
             file.writelines(_index_lines(clips))
-    if not summary.exists():
+    if not _matches_summary(summary, head):
         manifest.write_manifest(summary, head, {})
     sync_folder(summary.parent)
 
 
+def is_stored(folder: PreparedFolder, head: Mapping[str, Any], clips: DiskList[Clip]) -> bool:
+    """Whether `add_version` would have nothing to write."""
+    fingerprint = head["summary"]["fingerprint"]
+    summary, _ = _paths(folder, fingerprint)
+    return matches_index(folder, fingerprint, clips) and _matches_summary(summary, head)
+
+
 def matches_index(folder: PreparedFolder, fingerprint: str, clips: DiskList[Clip]) -> bool:
-    """An edit of shapes or captions alone leaves the fingerprint, and so the index, as it was."""
-    with (folder.path / _VERSIONS / f"{fingerprint}.clips").open("rb") as index:
-        return all(index.read(len(lines)) == lines for lines in _index_lines(clips))
+    with suppress(FileNotFoundError), _paths(folder, fingerprint)[1].open("rb") as index:
+        is_same = all(index.read(len(lines)) == lines for lines in _index_lines(clips))
+        return is_same and not index.read(1)
+    return False
+
+
+def _matches_summary(path: Path, head: Mapping[str, Any]) -> bool:
+    """Flags that change no tensor change the head, so only what a job relies on is compared."""
+    try:
+        stored = manifest.read_head(path) or {}
+        if "clips" in stored:  # It is an archived manifest, which a job reads in full.
+            return True
+        counts = ("fingerprint", "training_draws", "validation_clips")
+        is_same = all(stored["summary"][key] == head["summary"][key] for key in counts)
+        is_same &= stored["empty_text"] == head["empty_text"]
+        return is_same and manifest.is_as_written(path)
+    except (UsageError, KeyError, TypeError):
+        return False
+
+
+def listed_files(folder: PreparedFolder, fingerprint: str) -> Iterator[str]:
+    """A version's tensor files, or none if it is gone. Raises DamagedVersionError."""
+    summary, index = _paths(folder, fingerprint)
+    if not summary.exists() and not index.exists():
+        return
+    try:
+        head = manifest.read_head(summary) or {}
+        yield head["empty_text"]
+        if "clips" in head:
+            yield from (clip["file"] for clip in head["clips"])
+            return
+        lines = head["summary"]["training_draws"] + head["summary"]["validation_clips"]
+    except (UsageError, KeyError, TypeError) as error:
+        raise DamagedVersionError(summary) from error
+    if not index.exists() or index.stat().st_size != lines * _INDEX_LINE_BYTES:
+        raise DamagedVersionError(index)
+    with index.open("rb") as file:
+        while line := file.read(_INDEX_LINE_BYTES):
+            # A changed digit makes the name of a file that does not exist.
+            match = _INDEX_LINE.fullmatch(line)
+            if not match or not (folder.path / (name := match[1].decode())).exists():
+                raise DamagedVersionError(index)
+            yield name
+
+
+def _paths(folder: PreparedFolder, fingerprint: str) -> tuple[Path, Path]:
+    """A version's summary and its index."""
+    versions = folder.path / VERSIONS
+    return versions / f"{fingerprint}.json", versions / f"{fingerprint}.clips"
 
 
 def publish(
     folder: PreparedFolder, head: Mapping[str, Any], clips: DiskList[Clip], dataset: Dataset
 ) -> None:
-    _archive_unindexed(folder.path / MANIFEST_NAME, folder.path / _VERSIONS)
+    _archive_unindexed(folder.path / MANIFEST_NAME, folder.path / VERSIONS)
     _make_holds_folder(folder.path)
     folder.sync_tensors()
-    add_index(folder, head, clips)
+    add_version(folder, head, clips)
     lists: dict[str, Iterable[object]] = {
         "clips": clips,
         "skipped": dataset.skipped,
@@ -78,8 +125,8 @@ def _make_holds_folder(prepared: Path) -> None:
     """Whoever may train on the data may add a hold, and remove only their own."""
     mode = prepared.stat().st_mode
     with suppress(OSError):  # It is another user's, or the storage knows no modes.
-        (prepared / _HOLDS).mkdir(exist_ok=True)
-        (prepared / _HOLDS).chmod(stat.S_IMODE(mode) | (mode & 0o444) >> 1 | stat.S_ISVTX)
+        (prepared / HOLDS).mkdir(exist_ok=True)
+        (prepared / HOLDS).chmod(stat.S_IMODE(mode) | (mode & 0o444) >> 1 | stat.S_ISVTX)
 
 
 def _index_lines(clips: DiskList[Clip]) -> Iterator[bytes]:
@@ -101,7 +148,7 @@ def _archive_unindexed(path: Path, versions: Path) -> None:
     except (KeyError, TypeError, AttributeError):
         return  # No job can have read it.
     is_first_format = (manifest.read_head(path) or {}).get("format_version") == 1
-    for name in (fingerprint, *[_FIRST_FORMAT] * is_first_format):
+    for name in (fingerprint, *[FIRST_FORMAT] * is_first_format):
         archived = versions / f"{name}.json"
         if archived.exists():
             continue
@@ -112,66 +159,3 @@ def _archive_unindexed(path: Path, versions: Path) -> None:
         if not archived.exists():
             with path.open("rb") as old, atomic_file(archived) as copy:
                 shutil.copyfileobj(old, copy)
-
-
-def tidy(folder: PreparedFolder, fingerprint: str, *, prune: bool) -> Leftovers:
-    """Counts what older versions have left. Pruning deletes it, unless a run holds its version."""
-    versions = folder.path / _VERSIONS
-    wanted = _files_of(versions, [fingerprint])
-    holds = [path for path in sorted(folder.path.glob(f"{_HOLDS}/*-*")) if not path.suffix]
-    held = {path.name.partition("-")[0] for path in holds} - {fingerprint}
-    locked = {path.stem for path in versions.iterdir() if prune and _is_locked(path)}
-    in_use = locked - {fingerprint, *held}
-    spared = _files_of(versions, sorted(held | in_use) if prune else [])
-    if prune:
-        for path in versions.iterdir():
-            if path.name.partition(".")[0] not in {fingerprint, *held, *in_use}:
-                path.unlink()
-
-    kept = kept_bytes = deleted = 0
-    for name in (name for name in folder.tensor_files() if name not in wanted):
-        if prune and name not in spared:
-            (folder.path / name).unlink()
-            deleted += 1
-        else:
-            kept, kept_bytes = kept + 1, kept_bytes + (folder.path / name).stat().st_size
-    runs = tuple(
-        (f"{_HOLDS}/{path.name}", _run_of(path))
-        for path in holds
-        if path.name.partition("-")[0] in held
-    )
-    return Leftovers(kept, kept_bytes, deleted, runs, len(in_use - {_FIRST_FORMAT}))
-
-
-def _is_locked(path: Path) -> bool:
-    # NFS grants an exclusive lock only on a file that is open for writing.
-    with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return False
-
-
-def _run_of(hold: Path) -> str:
-    """Another user may have written it."""
-    if stat.S_ISREG(hold.lstat().st_mode):
-        with suppress(OSError), hold.open(errors="replace") as file:
-            return printable(file.read(_MAX_PATH_BYTES).strip())
-    return "an unknown run"
-
-
-def _files_of(versions: Path, fingerprints: list[str]) -> DiskMap[None]:
-    files: DiskMap[None] = DiskMap()
-    for summary in (versions / f"{fingerprint}.json" for fingerprint in fingerprints):
-        if (head := manifest.read_head(summary)) is None:
-            continue
-        files[head["empty_text"]] = None
-        if "clips" in head:
-            for clip in head["clips"]:
-                files[clip["file"]] = None
-            continue
-        with summary.with_suffix(".clips").open() as index:
-            for line in index:
-                files[line.partition(" ")[0]] = None
-    return files
