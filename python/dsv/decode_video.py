@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from dsv import command
-from dsv.encoders import open_encoder
+from dsv.encoders import device_beside_trainer, open_encoder
 from dsv.encoders.encoder import Encoder
 from dsv.errors import DeviceMemoryError, UsageError
 from dsv.files import read_tensor
@@ -73,9 +73,10 @@ def main(argv: list[str] | None = None) -> int:
     if len(arguments.out) != len(arguments.clips):
         parser.error("give one --out for each clip")
 
-    encoder = open_encoder(arguments.model, arguments.device)
+    device = device_beside_trainer(arguments.model, arguments.device)
+    encoder = open_encoder(arguments.model, device)
     if arguments.memory_gib and arguments.model:
-        _limit_gpu_memory(arguments.device, arguments.memory_gib)
+        _limit_gpu_memory(device, arguments.memory_gib)
     for clip, out in zip(arguments.clips, arguments.out, strict=True):
         try:
             frames = decode(clip, encoder)

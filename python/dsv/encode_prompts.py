@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from dsv import command
-from dsv.encoders import open_encoder
+from dsv.encoders import device_beside_trainer, open_encoder
 from dsv.encoders.encoder import Encoder, Tensors
 from dsv.errors import UnusableSourceError, UsageError
 from dsv.files import write_tensors
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _picture(file: str, size: Size) -> Pixels:
-    """Scaled and cropped as clips are. Of a video, its first frame."""
+    """The image, or a video's first frame, scaled and cropped as clips are."""
     try:
         with closing(read_frames(Path(file))) as frames:
             return next(frames).render(size)
@@ -52,7 +52,7 @@ def _picture(file: str, size: Size) -> Pixels:
 
 
 def _encode_images(encoder: Encoder, arguments: argparse.Namespace) -> list[Tensors]:
-    """One for each prompt."""
+    """The images' tensors for each prompt."""
     firsts, lasts = arguments.image, arguments.last_image
     if len(firsts) not in (0, 1, len(arguments.prompts)) or len(lasts) not in (0, len(firsts)):
         raise UsageError(
@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
     if not arguments.prompts:
         parser.error("give a PROMPT")
 
-    encoder = open_encoder(arguments.model, arguments.device)
+    encoder = open_encoder(arguments.model, device_beside_trainer(arguments.model, arguments.device))
     images = _encode_images(encoder, arguments)
     negative, *captions = (
         encoder.encode_caption(os.fsencode(text).decode(errors="replace"))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from dsv import decode_video, encode_prompts
 from dsv.encoders import open_encoder
 from dsv.errors import UsageError
-from dsv.files import read_tensor
+from dsv.files import read_tensor, write_tensors
 from tests.support.tiny_wan import build_wan_pipeline
 from tests.support.videos import read_video, write_video
 
@@ -205,3 +205,18 @@ def test_a_vae_that_runs_out_of_memory_works_in_tiles(wan, monkeypatch):
     monkeypatch.setattr(kind, "encode", on_a_small_card)
     difference = encoder.encode_video(frames) - whole
     assert 0 < np.linalg.norm(difference) < 0.1 * np.linalg.norm(whole)
+
+
+def test_the_cpu_encodes_and_decodes_beside_a_trainer_in_exclusive_mode(wan, tmp_path, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.mem_get_info", refuse)
+    for device in ("cpu", "cuda:0"):
+        flags = ["--model", str(wan[0]), "--device", device]
+        encode_prompts.main(["--out", str(tmp_path / device), *flags, "a cat"])
+    assert (tmp_path / "cuda:0").read_bytes() == (tmp_path / "cpu").read_bytes()
+    write_tensors(tmp_path / "clip", {"video": np.ones((16, 1, 2, 2), np.float32)})
+    decode_video.main([str(tmp_path / "clip"), f"--out={tmp_path}/a.mp4", "--memory-gib=8", *flags])
+    assert read_video(tmp_path / "a.mp4").shape == (1, 16, 16, 3)

@@ -16,6 +16,15 @@ _FAMILIES = {
 }
 
 
+def device_beside_trainer(model: str | None, device: str | None) -> str | None:
+    """The device for a helper that a trainer starts while it holds `device`."""
+    if model is None:
+        return device
+    from dsv.encoders.networks import shared_device
+
+    return shared_device(device)
+
+
 def open_encoder(model: str | None, device: str | None = None) -> Encoder:
     """The encoders of a diffusers pipeline, by hub name or folder; with None, the built-in one."""
     if model is None:

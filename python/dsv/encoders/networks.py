@@ -1,5 +1,6 @@
 """Runs a pipeline's encoders on one device, which may be too small for them all."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from dsv.errors import DeviceMemoryError, UnusableSourceError, UsageError
 
 
 class Networks:
-    """Each is loaded on first use. Those for text and those for pictures take turns on the GPU."""
+    """Loads each network on first use. Text and picture networks take turns on the GPU."""
 
     def __init__(self, folder: ModelFolder, device: str | None) -> None:
         self.device = _choose_device(device)
@@ -82,6 +83,23 @@ def to_half(tensor: torch.Tensor) -> NDArray[np.float16]:
     if not half.isfinite().all():
         raise UnusableSourceError("the model encodes it to values that are not finite")
     return half.cpu().numpy()
+
+
+def shared_device(name: str | None) -> str | None:
+    """`name`, or the CPU if another process has that GPU to itself.
+
+    In exclusive-process mode a GPU takes one process, and that is the trainer that started this.
+    """
+    device = _choose_device(name)
+    try:
+        if device.type == "cuda":
+            torch.cuda.mem_get_info(device)
+    except RuntimeError as error:
+        if "busy or unavailable" not in str(error):
+            raise
+        print(f"note: {device} admits no second process, so the CPU is used", file=sys.stderr)
+        return "cpu"
+    return name
 
 
 def _choose_device(name: str | None) -> torch.device:
