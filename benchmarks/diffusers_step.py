@@ -60,6 +60,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=16, help="sparse ones: a cycle of learning")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--backend", default="inductor")
+    parser.add_argument(
+        "--reorder-in-blocks",
+        action="store_true",
+        help="reorder the tokens in every block, as DSV does for a model with a user's hook",
+    )
     options = parser.parse_args()
     device, (frames, height, width) = options.device, options.grid
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
@@ -82,6 +87,8 @@ def main() -> None:
         steps=10**6,
         sparsity=dsv.Sparsity(density=options.density, max_dense_steps=1, ramp_steps=0),
     )
+    if options.reorder_in_blocks:
+        sparse.patch_embedding.register_forward_hook(lambda *_: None)
 
     def backward(model: Any) -> None:  # noqa: ANN401 (as above)
         model.zero_grad()

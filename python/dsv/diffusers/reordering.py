@@ -22,11 +22,21 @@ def runs_only_trusted_code(model: nn.Module) -> bool:
     code: list[object] = []
     for module in model.modules():
         attributes = vars(module)
-        code += [type(module).forward, attributes.get("forward"), attributes.get("processor")]
+        code += [type(module).forward, attributes.get("forward")]
+        # DSV's own wrappers may hide a forward that the user replaced before.
+        wrappers = [attributes[name] for name in ("dsv_route", "dsv_forward") if name in attributes]
+        code += [wrapper._forward for wrapper in wrappers]
+        if "processor" in attributes:
+            code += [attributes["processor"], vars(type(attributes["processor"])).get("__call__")]
         if module is not model:
             code += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    packages = {getattr(part, "__module__", None) or "" for part in code if part is not None}
-    return {name.partition(".")[0] for name in packages} <= _TRUSTED_PACKAGES
+    return all(_package(part) in _TRUSTED_PACKAGES for part in code if part is not None)
+
+
+def _package(code: object) -> str:
+    # functools.wraps copies __module__, but a function's globals say where it was written.
+    name = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None)
+    return str(name).partition(".")[0]
 
 
 def reorder_inputs(family: Family, inputs: Inputs, grid: Grid) -> bool:

@@ -57,6 +57,23 @@ def forward_passes():
         yield spy
 
 
+class ForeignCheckpoint(torch.autograd.Function):
+    """Works as DeepSpeed's and Megatron's checkpoints do."""
+
+    @staticmethod
+    def forward(context, function, *inputs):
+        context.function = function
+        context.save_for_backward(*inputs)
+        return function(*inputs)
+
+    @staticmethod
+    def backward(context, gradient):
+        inputs = [rows.detach().requires_grad_() for rows in context.saved_tensors]
+        with torch.enable_grad():
+            context.function(*inputs).backward(gradient)
+        return None, *(rows.grad for rows in inputs)
+
+
 def enable(model, context_group=None, **settings):
     defaults = {"density": 0.4, "dense_above": 1, "max_dense_steps": 1, "ramp_steps": 0}
     return enable_sparse_attention(

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from dsv.attention import checkpointing
 from tests.python.attention.cases import (
     GRID,
+    ForeignCheckpoint,
     assert_same_state,
     forward_passes,
     make_attention,
@@ -35,6 +36,7 @@ def selectively(block):
 
 
 WAYS = {
+    "selectively": selectively,
     "selectively, then compiled": lambda block: compiled(selectively(block)),
     "checkpointed": checkpointed,
     "reentrant": lambda block: checkpointed(block, True),
@@ -100,23 +102,6 @@ def test_where_no_result_was_kept_it_is_computed_again(way):
     loss.backward()
     torch.testing.assert_close([rows.grad for rows in inputs], [rows.grad for rows in exact])
     assert attention.step() == plain.step()
-
-
-class ForeignCheckpoint(torch.autograd.Function):
-    """Works as DeepSpeed's and Megatron's checkpoints do."""
-
-    @staticmethod
-    def forward(context, function, *inputs):
-        context.function = function
-        context.save_for_backward(*inputs)
-        return function(*inputs)
-
-    @staticmethod
-    def backward(context, gradient):
-        inputs = [rows.detach().requires_grad_() for rows in context.saved_tensors]
-        with torch.enable_grad():
-            context.function(*inputs).backward(gradient)
-        return None, *(rows.grad for rows in inputs)
 
 
 def foreign(block):

@@ -1,6 +1,7 @@
 """enable_sparse_attention, on each family of diffusers' models."""
 
 import copy
+import functools
 import inspect
 from unittest import mock
 
@@ -86,7 +87,7 @@ def test_tokens_are_reordered_once_with_the_same_sparse_results(name):
         assert in_a_block.called
 
 
-@pytest.mark.parametrize("code", ["hook", "layer", "forward"])
+@pytest.mark.parametrize("code", ["hook", "layer", "forward", "earlier forward"])
 def test_a_user_s_code_in_a_block_gets_the_tokens_in_the_model_s_order(code):
     class Shift(torch.nn.Module):
         def forward(self, tokens):
@@ -99,12 +100,15 @@ def test_a_user_s_code_in_a_block_gets_the_tokens_in_the_model_s_order(code):
         elif code == "layer":
             block.ffn.net.append(Shift())
         else:
-            block.ffn.forward = lambda tokens, inner=block.ffn.forward: Shift()(inner(tokens))
+            layer = block.ffn if code == "forward" else block.attn1
+            inner = layer.forward
+            layer.forward = functools.wraps(inner)(lambda *a, **k: Shift()(inner(*a, **k)))
         return model
 
     (model, inputs), (plain, _) = make_case("wan"), make_case("wan")
-    enable(model)
-    assert_same_results(results(changed(model), inputs), results(changed(plain), inputs))
+    for change in (changed, enable) if code == "earlier forward" else (enable, changed):
+        change(model)
+    assert_same_results(results(model, inputs), results(changed(plain), inputs))
 
 
 def test_a_registered_family_is_served(monkeypatch):
@@ -144,7 +148,10 @@ def test_adapters_may_be_added_in_either_order_to_a_model_in_eval_mode(adapters_
         attention = enable(model := add_adapters(model))
     else:
         attention, model = enable(model), add_adapters(model)
-    assert_same_results(results(model.eval(), inputs), expected)
+    with forward_passes() as passes, mock.patch.object(operators, "local_order") as in_a_block:
+        assert_same_results(results(model.eval(), inputs), expected)
+    assert passes.called
+    assert not in_a_block.called
     assert attention.step().predictor_loss > 0
 
 

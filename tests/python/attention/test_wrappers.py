@@ -137,7 +137,7 @@ def test_from_pretrained_resumes_a_module_inside_a_model(saved, tmp_path, folder
 
 def test_from_pretrained_in_half_precision(saved, tmp_path):
     inputs = make_inputs(9, torch.float32)
-    loaded = Holder.from_pretrained(tmp_path, torch_dtype=torch.bfloat16)
+    loaded = Holder.from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert loaded.attention.step().density == pytest.approx(
         saved.attention.step().density, abs=0.03
     )
@@ -145,7 +145,7 @@ def test_from_pretrained_in_half_precision(saved, tmp_path):
     assert (output - expected).norm() < 0.05 * expected.norm()
 
     with pytest.warns(UserWarning, match="does not fit in float16"):
-        loaded = Holder.from_pretrained(tmp_path, torch_dtype=torch.float16)
+        loaded = Holder.from_pretrained(tmp_path, dtype=torch.float16)
     assert loaded.attention.stage == "dense"
     assert loaded.attention(*inputs, GRID).isfinite().all()
 

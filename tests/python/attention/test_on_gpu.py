@@ -1,0 +1,64 @@
+"""The parts of the library that take another path on a GPU."""
+
+import pytest
+import torch
+from torch import distributed
+from torch.nn.functional import scaled_dot_product_attention
+
+from dsv import SparseAttention, Sparsity, padded_attention
+from dsv.attention import engine
+from tests.python.attention.cases import ForeignCheckpoint
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GRID = (8, 16, 16)
+
+
+def make_attention():
+    sparsity = Sparsity(density=0.25, dense_above=1, max_dense_steps=1, ramp_steps=0)
+    return SparseAttention(heads=2, head_dim=128, max_tokens=2048, steps=1000, sparsity=sparsity)
+
+
+def make_inputs():
+    rows = torch.randn(3, 1, 2, 2048, 128, generator=torch.Generator().manual_seed(0))
+    return [each.to("cuda", torch.bfloat16).requires_grad_() for each in rows]
+
+
+def error(ours, exact):
+    return (ours.float() - exact.float()).norm() / exact.float().norm()
+
+
+@pytest.mark.filterwarnings("ignore:sparse attention is being computed a second time")
+@pytest.mark.parametrize("way", ["offloaded", "foreign"])
+def test_the_device_s_backward_thread_repeats_the_forward_pass(way):
+    attention, inputs = make_attention(), make_inputs()
+    attention(*inputs, GRID)
+    assert attention.step().density <= 0.25
+    upstream = torch.randn_like(inputs[0])
+    dense = torch.autograd.grad(scaled_dot_product_attention(*inputs), inputs, upstream)
+    sparse = torch.autograd.grad(attention(*inputs, GRID), inputs, upstream)
+    attention.force_dense = True
+    if way == "foreign":
+        output = ForeignCheckpoint.apply(lambda *rows: attention(*rows, GRID), *inputs)
+    else:
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            output = attention(*inputs, GRID)
+    attention.force_dense = False
+    output.backward(upstream)
+    assert error(inputs[0].grad, dense[0]) < 0.01 < 0.1 < error(sparse[0], dense[0])
+
+
+def test_padded_float32_inputs_are_computed_in_bf16():
+    rows = torch.randn(3, 1, 2100, 2, 128, device="cuda")
+    output = padded_attention(make_attention().for_block(0), *rows, [GRID], k_lens=[2048])
+    exact = scaled_dot_product_attention(*rows[:, :, :2048].transpose(2, 3)).transpose(1, 2)
+    assert 1e-4 < error(output[:, :2048], exact) < 0.01
+
+
+def test_what_a_step_saw_is_pooled_over_nccl():
+    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for kind in (None, (torch.device("cuda", 0), torch.bfloat16)):
+            facts = engine._StepFacts(kind, optimizer_stepped=True, has_own_timings=False)
+            assert engine._of_any_rank(facts, distributed.group.WORLD, None) == facts
+    finally:
+        distributed.destroy_process_group()
