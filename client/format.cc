@@ -148,6 +148,7 @@ std::vector<std::string> JobDetails(const v1::Job& job) {
     if (present) rows.push_back({label, value});
   };
   add_if(!job.spec().name().empty(), "Name", job.spec().name());
+  add_if(!job.owner().empty(), "Owner", job.owner());
   rows.push_back({"State", StateName(job.state())});
   add_if(!job.state_reason().empty(), "Reason", job.state_reason());
   rows.push_back({"Step", StepOf(job)});

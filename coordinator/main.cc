@@ -1,11 +1,13 @@
 // dsv-coordinator: queues jobs, places them on workers, and keeps them going.
 
 #include <CLI/CLI.hpp>
+#include <cstdlib>
 
 #include "common/rpc/server_process.h"
 #include "common/system/log.h"
 #include "common/system/version.h"
 #include "coordinator/server.h"
+#include "coordinator/store/database.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -20,8 +22,13 @@ Jobs go on training while the coordinator is down, and it takes them up again wh
 void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--state-dir", options.state_folder, "For the database; best on a local disk");
   app.add_option("--database", options.database_url,
-                 "A PostgreSQL URL instead; coordinators that share one stand by for each other")
-      ->envname("DSV_DATABASE");
+                 "A PostgreSQL URL instead, without its password; or set DSV_DATABASE")
+      ->check([](const std::string& url) {
+        return HoldsPassword(url) ? "every user can read a command line, so it must not hold a "
+                                    "password; put the URL in DSV_DATABASE, or the password in "
+                                    "PGPASSWORD or ~/.pgpass"
+                                  : "";
+      });
   app.add_option(
       "--runs-dir", options.runs_folder,
       "For jobs that name no output; default: runs in --state-dir, or in the first --root");
@@ -55,13 +62,15 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   rpc::ListenerSecurity& security = options.security;
   app.add_option("--root", options.roots, "A folder that jobs' paths must stay in; repeatable")
       ->default_str("");
-  app.add_option("--tokens-file", security.tokens_file, "Lines of 'viewer|submitter|worker TOKEN'");
+  app.add_option(
+      "--tokens-file", security.tokens_file,
+      "Lines of 'viewer|submitter|admin|worker TOKEN [user=NAME] [max_gpus=N] [max_priority=N]'");
   app.add_option("--tls-cert", security.tls_cert, "The server's certificate, in PEM");
   app.add_option("--tls-key", security.tls_key, "Its key");
   app.add_option("--tls-client-ca", security.tls_client_ca,
                  "Also require client certificates that this has signed");
-  app.add_flag("--private", security.owner_only, "Admit only this user, on loopback");
-  app.add_flag("--insecure", security.insecure, "Listen beyond loopback without TLS and tokens");
+  app.add_flag("--private", security.owner_only, "Admit only this user, even with tokens");
+  app.add_flag("--insecure", security.insecure, "Admit anyone without TLS and tokens");
 }
 
 int Main(int argc, char** argv) {
@@ -76,9 +85,13 @@ int Main(int argc, char** argv) {
   bool move_state = false;
   app.add_flag("--move-state", move_state, "Move --state-dir's jobs to --database, and exit")
       ->group("Options")
-      ->needs("--state-dir", "--database");
+      ->needs("--state-dir");
   try {
     app.parse(argc, argv);
+    if (const char* url = std::getenv("DSV_DATABASE"); url && options.database_url.empty()) {
+      options.database_url = url;
+    }
+    if (move_state && options.database_url.empty()) throw CLI::RequiredError("--database");
     if (options.state_folder.empty() && options.database_url.empty()) {
       throw CLI::RequiredError("--state-dir or --database");
     }

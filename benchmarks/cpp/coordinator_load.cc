@@ -190,7 +190,7 @@ Json Run(int workers, int jobs, absl::Duration duration, const fs::path& program
   const UniqueFd log = OpenFile(folder / "log", O_WRONLY | O_CREAT).value();
   const std::unique_ptr<Subprocess> coordinator =
       Subprocess::Spawn({.argv = {program, "--state-dir", folder, "--listen", "127.0.0.1:0",
-                                  "--http-listen", "127.0.0.1:0", "--address-file",
+                                  "--http-listen", "127.0.0.1:0", "--insecure", "--address-file",
                                   folder / "address", "--max-open-jobs", "1000000"},
                          .descriptors = {{STDERR_FILENO, log.get()}}})
           .value();

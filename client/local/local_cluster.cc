@@ -253,7 +253,7 @@ absl::Status LocalCluster::Launch(Daemon& daemon) {
   const fs::path address_file = FileOf(daemon, ".json");
   unlink(address_file.c_str());
   DSV_ASSIGN_OR_RETURN(const UniqueFd log,
-                       OpenFile(FileOf(daemon, ".log"), O_WRONLY | O_CREAT | O_APPEND));
+                       OpenFile(FileOf(daemon, ".log"), O_WRONLY | O_CREAT | O_APPEND, 0600));
   SpawnOptions command{.argv = daemon.argv,
                        .descriptors = {{STDOUT_FILENO, log.get()}, {STDERR_FILENO, log.get()}}};
   command.argv.insert(command.argv.end(), {"--address-file", address_file.string()});

@@ -80,7 +80,8 @@ absl::Status Admit(const Listener& listener, const httplib::Request& request) {
       !NamesLoopback(request.get_header_value("Host"))) {
     return absl::PermissionDeniedError("without tokens, this server answers only as localhost");
   }
-  return listener.tokens.Authorize(request.get_header_value("Authorization"), Role::kViewer);
+  return listener.tokens.Authorize(request.get_header_value("Authorization"), Role::kViewer)
+      .status();
 }
 
 void Guard(httplib::Server& server, const Listener& listener) {

@@ -19,13 +19,7 @@ absl::StatusOr<Listener> CheckListener(const std::string& address, const Listene
     DSV_RETURN_IF_ERROR(ReadCredentialFile(path).status());
   }
   if (!security.tokens_file.empty()) {
-    DSV_ASSIGN_OR_RETURN(const std::string text, ReadCredentialFile(security.tokens_file));
-    absl::StatusOr<Tokens> tokens = Tokens::Parse(text);
-    if (!tokens.ok()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(security.tokens_file, ": ", tokens.status().message()));
-    }
-    listener.tokens = *std::move(tokens);
+    DSV_ASSIGN_OR_RETURN(listener.tokens, Tokens::Load(security.tokens_file));
   }
   if (security.owner_only && !IsLoopback(listener.endpoint.host)) {
     return absl::InvalidArgumentError(
@@ -40,6 +34,9 @@ absl::StatusOr<Listener> CheckListener(const std::string& address, const Listene
                          "$0tls-key and $0tokens-file; $0insecure waives that",
                          flag_prefix, address));
   }
+  // With nothing else to tell users apart, the kernel does.
+  listener.security.owner_only |=
+      !listener.tokens.required() && security.tls_client_ca.empty() && !security.insecure;
   return listener;
 }
 

@@ -28,7 +28,8 @@ struct Listener {
 };
 
 // Refuses an address beyond loopback that lacks TLS or tokens, unless `security.insecure` is set.
-// Errors name the flags, each of which starts with `flag_prefix`.
+// A listener that asks for neither a token nor a certificate admits only its owner, unless that is
+// set. Errors name the flags, each of which starts with `flag_prefix`.
 absl::StatusOr<Listener> CheckListener(const std::string& address, const ListenerSecurity& security,
                                        const std::string& flag_prefix = "--");
 

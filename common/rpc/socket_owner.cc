@@ -68,7 +68,8 @@ absl::Status CheckClientIsOurs(const Endpoint& client, int server_port) {
   if (Confirm(Spellings(client.host, client.port), absl::StrFormat(":%04X", server_port))) {
     return absl::OkStatus();
   }
-  return absl::PermissionDeniedError("this cluster is private to the user who started it");
+  return absl::PermissionDeniedError(
+      "this cluster is private to the user who started it; --tokens-file would admit others");
 }
 
 absl::Status CheckServerIsOurs(const Endpoint& server) {

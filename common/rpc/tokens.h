@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,36 +9,52 @@
 
 namespace dsv::rpc {
 
-// A submitter may also do what a viewer may. A worker may only speak the worker protocol.
-enum class Role { kViewer, kSubmitter, kWorker };
+// Each of the first three roles includes those before it. A worker may only speak the worker
+// protocol.
+enum class Role { kViewer, kSubmitter, kAdmin, kWorker };
+
+// The person who makes a call. The defaults describe any caller of a server that has no tokens.
+struct User {
+  std::string name;  // Empty if the server cannot tell.
+  bool admin = true;
+  std::optional<int> max_gpus;
+  std::optional<int> max_priority;
+};
 
 // The bearer tokens that a server accepts. No error that it returns quotes a token.
 class Tokens {
  public:
+  struct Grant {
+    Role role;
+    std::string digest;  // The time taken to compare digests tells a caller nothing.
+    User user;
+  };
+
   // Admits everybody.
   Tokens() = default;
 
-  // Reads lines of "ROLE TOKEN". Empty lines and lines that start with '#' are skipped.
+  // Reads lines of "ROLE TOKEN [user=NAME] [max_gpus=N] [max_priority=N]", which
+  // docs/operations.md describes. It skips empty lines and comments, which start with '#'.
   static absl::StatusOr<Tokens> Parse(const std::string& text);
+  // Parses a file, and makes sure that the machine's other users can neither change nor read it.
+  static absl::StatusOr<Tokens> Load(const std::string& path);
 
   bool required() const { return !grants_.empty(); }
+  const std::vector<Grant>& grants() const { return grants_; }
 
   // Checks an Authorization header: "Bearer TOKEN", or "Basic ..." with the token as the password,
   // which is how a browser sends one. Fails with UNAUTHENTICATED or PERMISSION_DENIED.
-  absl::Status Authorize(std::string_view header, Role needed) const;
+  absl::StatusOr<User> Authorize(std::string_view header, Role needed) const;
 
  private:
-  struct Grant {
-    Role role;
-    std::string digest;  // Comparing digests tells a caller nothing by its timing.
-  };
   std::vector<Grant> grants_;
 };
 
 // Whether `token` can travel in a header: printable ASCII with no spaces.
 bool IsWellFormedToken(std::string_view token);
 
-// Returns the contents of a token, certificate or key file, or "" if `path` is empty.
+// Returns the contents of a token, certificate or key file, or "" if `path` is empty. It refuses a
+// file that every user may write.
 absl::StatusOr<std::string> ReadCredentialFile(const std::string& path);
 
 }  // namespace dsv::rpc

@@ -6,8 +6,9 @@
 
 namespace dsv::coordinator {
 
-// Checks the token that came with a call, and on a private listener who sent it.
-absl::Status Authorize(const rpc::Listener& listener, const grpc::ServerContextBase& call,
-                       rpc::Role needed);
+// Returns the user who made a call. It checks the call's token, and on a private listener it also
+// asks the kernel who sent it.
+absl::StatusOr<rpc::User> Authorize(const rpc::Listener& listener,
+                                    const grpc::ServerContextBase& call, rpc::Role needed);
 
 }  // namespace dsv::coordinator

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/rpc/clock.h"
 #include "common/rpc/status.h"
+#include "common/system/log.h"
 #include "common/system/status_macros.h"
 #include "coordinator/api/authorize.h"
 #include "coordinator/api/services.h"
@@ -19,6 +20,7 @@ namespace {
 
 using grpc::ServerContext;
 using rpc::Role;
+using rpc::User;
 
 constexpr int kDefaultPageSize = 100;
 constexpr int kMaxPageSize = 1000;
@@ -66,8 +68,15 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status CreateJob(ServerContext* call, const v1::CreateJobRequest* request,
                          v1::Job* job) override {
-    return Serve(call, Role::kSubmitter,
-                 [&](Leader& leader) { return Assign(Create(leader, *call, *request), job); });
+    // The log reads `job_id` only once the job has been made.
+    std::string job_id;
+    const char* const action = request->validate_only() ? "validate" : "submit";
+    return Act(call, Role::kSubmitter, action, job_id,
+               [&](Leader& leader, const User& user) -> absl::Status {
+                 DSV_ASSIGN_OR_RETURN(*job, Create(leader, *call, *request, user));
+                 job_id = job->job_id();
+                 return absl::OkStatus();
+               });
   }
 
   grpc::Status GetJob(ServerContext* call, const v1::GetJobRequest* request,
@@ -87,28 +96,34 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status CancelJob(ServerContext* call, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
-    const auto cancel = [&](Cluster& cluster, const std::string& job_id) {
-      return cluster.CancelJob(job_id, !request->no_checkpoint());
-    };
-    return ChangeJob(call, cancel, request->job_id(), job);
+    return ChangeJob(call, "cancel", request->job_id(), job,
+                     [&](Cluster& cluster, const User& user) {
+                       return cluster.CancelJob(request->job_id(), !request->no_checkpoint(), user);
+                     });
   }
 
   grpc::Status PauseJob(ServerContext* call, const v1::PauseJobRequest* request,
                         v1::Job* job) override {
-    return ChangeJob(call, &Cluster::PauseJob, request->job_id(), job);
+    return ChangeJob(call, "pause", request->job_id(), job,
+                     [&](Cluster& cluster, const User& user) {
+                       return cluster.PauseJob(request->job_id(), user);
+                     });
   }
 
   grpc::Status ResumeJob(ServerContext* call, const v1::ResumeJobRequest* request,
                          v1::Job* job) override {
-    return ChangeJob(call, &Cluster::ResumeJob, request->job_id(), job);
+    return ChangeJob(call, "resume", request->job_id(), job,
+                     [&](Cluster& cluster, const User& user) {
+                       return cluster.ResumeJob(request->job_id(), user);
+                     });
   }
 
   grpc::Status DeleteJob(ServerContext* call, const v1::DeleteJobRequest* request,
                          google::protobuf::Empty* /*response*/) override {
-    return Serve(call, Role::kSubmitter, [&](Leader& leader) {
-      return leader.loop.Change(
-          [&](Cluster& cluster) { return cluster.DeleteJob(request->job_id()); });
-    });
+    return ChangeJob(call, "delete", request->job_id(), nullptr,
+                     [&](Cluster& cluster, const User& user) {
+                       return cluster.DeleteJob(request->job_id(), user);
+                     });
   }
 
   grpc::Status WatchJob(ServerContext* call, const v1::WatchJobRequest* request,
@@ -156,7 +171,30 @@ class JobService final : public v1::JobService::Service {
  private:
   grpc::Status Serve(ServerContext* call, Role role,
                      absl::FunctionRef<absl::Status(Leader&)> handle) {
-    const absl::Status admitted = Authorize(listener_, *call, role);
+    return Answer(Authorize(listener_, *call, role).status(), handle);
+  }
+
+  // Serves a call that changes something, and logs who asked for what, even if it was refused.
+  grpc::Status Act(ServerContext* call, Role role, const char* action, const std::string& target,
+                   absl::FunctionRef<absl::Status(Leader&, const User&)> handle) {
+    constexpr size_t kMaxTargetBytes = 256;
+    const absl::StatusOr<User> user = Authorize(listener_, *call, role);
+    grpc::Status status =
+        Answer(user.status(), [&](Leader& leader) { return handle(leader, *user); });
+    // Strangers must not be able to fill the log.
+    if (const absl::StatusOr<User> known =
+            user.ok() ? user : Authorize(listener_, *call, Role::kViewer);
+        known.ok()) {
+      LogInfo("request", {{"user", known->name},
+                          {"action", action},
+                          {"target", target.substr(0, kMaxTargetBytes)},
+                          {"outcome", status.ok() ? "done" : status.error_message()}});
+    }
+    return status;
+  }
+
+  grpc::Status Answer(const absl::Status& admitted,
+                      absl::FunctionRef<absl::Status(Leader&)> handle) {
     const auto leader = admitted.ok() ? leadership_.Get() : admitted;
     const absl::Status status = leader.ok() ? handle(**leader) : leader.status();
     // A status travels in a header, and clients drop those over 8 KB.
@@ -165,7 +203,7 @@ class JobService final : public v1::JobService::Service {
   }
 
   absl::StatusOr<v1::Job> Create(Leader& leader, const ServerContext& call,
-                                 const v1::CreateJobRequest& request) {
+                                 const v1::CreateJobRequest& request, const User& user) {
     if (request.request_id().size() > kMaxRequestIdBytes) {
       return absl::InvalidArgumentError(absl::StrCat("request_id is ", request.request_id().size(),
                                                      " bytes; allowed: ", kMaxRequestIdBytes));
@@ -175,7 +213,7 @@ class JobService final : public v1::JobService::Service {
     absl::StatusOr<std::optional<v1::Job>> earlier;
     DSV_RETURN_IF_ERROR(leader.loop.Inspect([&](Cluster& cluster) {
       hardware = cluster.membership().hardware();
-      earlier = cluster.FindRequest(request.request_id(), digest);
+      earlier = cluster.FindRequest(request.request_id(), digest, user);
     }));
     DSV_RETURN_IF_ERROR(earlier.status());
     // A repeat is answered without a look at its storage, which may have gone since.
@@ -187,33 +225,36 @@ class JobService final : public v1::JobService::Service {
     v1::Job job;
     DSV_RETURN_IF_ERROR(leader.loop.Change([&](Cluster& cluster) -> absl::Status {
       DSV_ASSIGN_OR_RETURN(std::optional<v1::Job> repeated,
-                           cluster.FindRequest(request.request_id(), digest));
+                           cluster.FindRequest(request.request_id(), digest, user));
       if (repeated) return Assign<v1::Job>(*std::move(repeated), &job);
       DSV_RETURN_IF_ERROR(candidate.status());
       DSV_RETURN_IF_ERROR(CheckStillAwaited(call, checking_took));
       candidate->record.set_request_id(request.request_id());
       if (!request.request_id().empty()) candidate->record.set_request_digest(digest);
-      return Assign(cluster.CreateJob(*std::move(candidate), request.validate_only()), &job);
+      return Assign(cluster.CreateJob(*std::move(candidate), request.validate_only(), user), &job);
     }));
     return job.job_id().empty() ? job : leader.reader->GetJob(job.job_id());
   }
 
-  grpc::Status ChangeJob(ServerContext* call,
-                         const std::function<absl::Status(Cluster&, const std::string&)>& change,
-                         const std::string& job_id, v1::Job* job) {
-    return Serve(call, Role::kSubmitter, [&](Leader& leader) {
+  // Sets `job`, unless it is null, to the job as it is after the change.
+  grpc::Status ChangeJob(ServerContext* call, const char* action, const std::string& job_id,
+                         v1::Job* job,
+                         absl::FunctionRef<absl::Status(Cluster&, const User&)> change) {
+    return Act(call, Role::kSubmitter, action, job_id, [&](Leader& leader, const User& user) {
       DSV_RETURN_IF_ERROR(
-          leader.loop.Change([&](Cluster& cluster) { return change(cluster, job_id); }));
-      return Assign(leader.reader->GetJob(job_id), job);
+          leader.loop.Change([&](Cluster& cluster) { return change(cluster, user); }));
+      return job == nullptr ? absl::OkStatus() : Assign(leader.reader->GetJob(job_id), job);
     });
   }
 
   grpc::Status SetDrained(ServerContext* call, const std::string& worker_id, bool drained,
                           v1::Worker* worker) {
-    return Serve(call, Role::kSubmitter, [&](Leader& leader) {
-      return leader.loop.Change(
-          [&](Cluster& cluster) { return Assign(cluster.SetDrained(worker_id, drained), worker); });
-    });
+    return Act(call, Role::kAdmin, drained ? "drain" : "undrain", worker_id,
+               [&](Leader& leader, const User&) {
+                 return leader.loop.Change([&](Cluster& cluster) {
+                   return Assign(cluster.SetDrained(worker_id, drained), worker);
+                 });
+               });
   }
 
   // Reads from the store at the client's pace, so a slow one misses nothing and costs no memory.

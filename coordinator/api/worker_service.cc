@@ -97,7 +97,7 @@ class WorkerService final : public v1::WorkerService::CallbackService {
       : leadership_(leadership), listener_(listener) {}
 
   Reactor* Attach(grpc::CallbackServerContext* call) override {
-    const absl::Status admitted = Authorize(listener_, *call, rpc::Role::kWorker);
+    const absl::Status admitted = Authorize(listener_, *call, rpc::Role::kWorker).status();
     return Stream::Open(admitted.ok() ? leadership_.Get() : admitted);
   }
 

@@ -26,6 +26,22 @@ constexpr absl::Duration kEvenClockTime = absl::Hours(1);
 // At one time, so that a long backlog holds up nothing else.
 constexpr int64_t kMaxExpiredJobs = 8;
 
+std::string NameOf(const rpc::User& user) { return user.name.empty() ? "a user" : user.name; }
+
+absl::Status CheckLimits(const v1::JobSpec& spec, const rpc::User& user) {
+  if (user.max_priority && spec.scheduling().priority() > *user.max_priority) {
+    return absl::PermissionDeniedError(absl::StrCat(
+        "scheduling.priority is ", spec.scheduling().priority(), "; allowed for ", user.name,
+        ": at most ", *user.max_priority, ", which is their max_priority in the tokens file"));
+  }
+  if (user.max_gpus && MinRanks(spec) > *user.max_gpus) {
+    return absl::PermissionDeniedError(
+        absl::StrCat("the job needs ", MinRanks(spec), " ranks; allowed for ", user.name,
+                     ": at most ", *user.max_gpus, ", which is their max_gpus in the tokens file"));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Cluster::Cluster(ClusterOptions options, Store& store, absl::Time now, absl::Time wall)
@@ -70,16 +86,24 @@ std::vector<FolderTask> Cluster::TakeFolderTasks() {
   return std::exchange(context_.folder_tasks, {});
 }
 
-absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_only) {
+absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_only,
+                                           const rpc::User& user) {
   JobRecord& record = candidate.record;
+  record.mutable_job()->set_owner(user.name);
+  DSV_RETURN_IF_ERROR(CheckLimits(record.job().spec(), user));
   DSV_RETURN_IF_ERROR(CheckRoomFor(record));
+  // A job that continues in another's folder would remove that job's checkpoints in time.
+  if (const absl::Status status = CheckOwner(record.previous_owner(), user); !status.ok()) {
+    return absl::PermissionDeniedError(absl::StrCat(
+        "output is ", Printable(record.job().spec().output()), ", whose ", status.message()));
+  }
   // The folder itself shows a job of another coordinator, or one that uses another mount. A job
   // that has just ended here may not have let go of it yet.
-  if (const std::optional<JobRecord> user = context_.store.FindJob(record.previous_owner());
-      candidate.output_in_use && !(user && HasEnded(user->job().state()))) {
+  if (const std::optional<JobRecord> holder = context_.store.FindJob(record.previous_owner());
+      candidate.output_in_use && !(holder && HasEnded(holder->job().state()))) {
     return absl::AlreadyExistsError(absl::StrCat(
         "output is ", Printable(record.job().spec().output()), ", which job ",
-        Printable(record.previous_owner()), user ? "" : " of another coordinator", " is using"));
+        Printable(record.previous_owner()), holder ? "" : " of another coordinator", " is using"));
   }
   DSV_RETURN_IF_ERROR(candidate.objection);
   if (validate_only) return record.job();
@@ -96,20 +120,25 @@ absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_on
 }
 
 absl::StatusOr<std::optional<v1::Job>> Cluster::FindRequest(const std::string& request_id,
-                                                            const std::string& digest) {
+                                                            const std::string& digest,
+                                                            const rpc::User& user) {
   if (request_id.empty()) return std::nullopt;
   const std::optional<JobRecord> record = context_.store.FindRequest(request_id);
   if (!record) return std::nullopt;
-  if (record->request_digest().empty() || record->request_digest() == digest) return record->job();
-  return absl::AlreadyExistsError(absl::StrCat("request_id is '", Printable(request_id),
-                                               "', which made job ", record->job().job_id(),
-                                               " from another spec; give each job its own"));
+  const bool same_user = record->job().owner().empty() || record->job().owner() == user.name;
+  if (same_user && (record->request_digest().empty() || record->request_digest() == digest)) {
+    return record->job();
+  }
+  return absl::AlreadyExistsError(absl::StrCat(
+      "request_id is '", Printable(request_id), "', which made job ", record->job().job_id(),
+      same_user ? " from another spec" : " for another user", "; give each job its own"));
 }
 
-absl::Status Cluster::CancelJob(const std::string& job_id, bool checkpoint) {
+absl::Status Cluster::CancelJob(const std::string& job_id, bool checkpoint, const rpc::User& user) {
+  DSV_RETURN_IF_ERROR(CheckOwner(job_id, user));
   const absl::StatusOr<Job*> job = FindOpenJob(job_id);
   if (job.ok()) {
-    (*job)->Cancel(checkpoint);
+    (*job)->Cancel(checkpoint, NameOf(user));
     (*job)->Save();
     return absl::OkStatus();
   }
@@ -117,24 +146,27 @@ absl::Status Cluster::CancelJob(const std::string& job_id, bool checkpoint) {
   return ended && ended->job().state() == v1::JOB_STATE_CANCELLED ? absl::OkStatus() : job.status();
 }
 
-absl::Status Cluster::PauseJob(const std::string& job_id) {
+absl::Status Cluster::PauseJob(const std::string& job_id, const rpc::User& user) {
+  DSV_RETURN_IF_ERROR(CheckOwner(job_id, user));
   DSV_ASSIGN_OR_RETURN(Job* const job, FindOpenJob(job_id));
-  return job->Pause();
+  return job->Pause(NameOf(user));
 }
 
-absl::Status Cluster::ResumeJob(const std::string& job_id) {
+absl::Status Cluster::ResumeJob(const std::string& job_id, const rpc::User& user) {
+  DSV_RETURN_IF_ERROR(CheckOwner(job_id, user));
   const absl::StatusOr<Job*> open = FindOpenJob(job_id);
-  if (open.ok()) return (*open)->Resume(++last_queue_position_);
+  if (open.ok()) return (*open)->Resume(++last_queue_position_, NameOf(user));
   std::optional<JobRecord> ended = context_.store.FindJob(job_id);
   if (!ended || ended->job().state() != v1::JOB_STATE_FAILED) return open.status();
   DSV_RETURN_IF_ERROR(CheckRoomFor(*ended));
   Job& job = jobs_.Add(*std::move(ended), context_);
-  DSV_RETURN_IF_ERROR(job.Resume(++last_queue_position_));
+  DSV_RETURN_IF_ERROR(job.Resume(++last_queue_position_, NameOf(user)));
   job.Save();
   return absl::OkStatus();
 }
 
-absl::Status Cluster::DeleteJob(const std::string& job_id) {
+absl::Status Cluster::DeleteJob(const std::string& job_id, const rpc::User& user) {
+  DSV_RETURN_IF_ERROR(CheckOwner(job_id, user));
   const absl::StatusOr<Job*> job = FindOpenJob(job_id);
   if (job.ok()) {
     return absl::FailedPreconditionError(
@@ -164,6 +196,14 @@ absl::StatusOr<Job*> Cluster::FindOpenJob(const std::string& job_id) {
   if (!ended) return NoSuchJob(job_id);
   return absl::FailedPreconditionError(
       absl::StrCat("job ", job_id, " has ended: ", StateName(ended->job().state())));
+}
+
+absl::Status Cluster::CheckOwner(const std::string& job_id, const rpc::User& user) {
+  if (user.admin) return absl::OkStatus();
+  const std::string owner = context_.store.FindJob(job_id).value_or(JobRecord()).job().owner();
+  if (owner.empty() || owner == user.name) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      absl::StrCat("job ", job_id, " belongs to ", owner, "; ", user.name, " may only view it"));
 }
 
 absl::Status Cluster::CheckRoomFor(const JobRecord& record) {
@@ -263,6 +303,10 @@ void Cluster::Reschedule() {
     }
     if (demand.ranks > 0) demand.nodes = std::move(nodes_of_job[job.id()]);
     zones.Restrict(job.record(), demand);
+    if (const auto limit = options_.max_gpus.find(job.record().job().owner());
+        limit != options_.max_gpus.end()) {
+      demand.quota = {.user = limit->first, .slots = limit->second};
+    }
   }
 
   const Schedule schedule = MakeSchedule(nodes, demands);

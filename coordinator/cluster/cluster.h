@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/rpc/tokens.h"
 #include "coordinator/cluster/job_table.h"
 #include "coordinator/scheduling/admission.h"
 #include "coordinator/scheduling/membership.h"
@@ -21,7 +22,8 @@ struct ClusterOptions {
   LinkSpeeds links;
   absl::Duration set_aside = absl::Minutes(5);
   absl::Duration keep_ended = absl::InfiniteDuration();
-  bool adopt_workers = false;  // Those of another cluster.
+  bool adopt_workers = false;           // Whether to take workers that belong to another cluster.
+  std::map<std::string, int> max_gpus;  // For each user who has a limit.
 };
 
 // The jobs and the workers, and how what happens to one bears on the other. It has no thread and
@@ -50,14 +52,17 @@ class Cluster {
   std::vector<FolderTask> TakeFolderTasks();
 
   // From users; see JobService for the codes. CreateJob returns the job as it is before scheduling.
-  absl::StatusOr<v1::Job> CreateJob(Candidate candidate, bool validate_only);
-  // ALREADY_EXISTS if the id came with a spec of another digest.
+  absl::StatusOr<v1::Job> CreateJob(Candidate candidate, bool validate_only,
+                                    const rpc::User& user = {});
+  // ALREADY_EXISTS if the id came with a spec of another digest, or from another user.
   absl::StatusOr<std::optional<v1::Job>> FindRequest(const std::string& request_id,
-                                                     const std::string& digest);
-  absl::Status CancelJob(const std::string& job_id, bool checkpoint = true);
-  absl::Status PauseJob(const std::string& job_id);
-  absl::Status ResumeJob(const std::string& job_id);
-  absl::Status DeleteJob(const std::string& job_id);
+                                                     const std::string& digest,
+                                                     const rpc::User& user);
+  absl::Status CancelJob(const std::string& job_id, bool checkpoint = true,
+                         const rpc::User& user = {});
+  absl::Status PauseJob(const std::string& job_id, const rpc::User& user = {});
+  absl::Status ResumeJob(const std::string& job_id, const rpc::User& user = {});
+  absl::Status DeleteJob(const std::string& job_id, const rpc::User& user = {});
   absl::StatusOr<v1::Worker> SetDrained(const std::string& worker_id, bool drained);
 
   // From workers. A stream that breaks the protocol is closed.
@@ -76,6 +81,7 @@ class Cluster {
  private:
   // cluster.cc
   absl::StatusOr<Job*> FindOpenJob(const std::string& job_id);
+  absl::Status CheckOwner(const std::string& job_id, const rpc::User& user);
   absl::Status CheckRoomFor(const JobRecord& record);
   void ExpireEndedJobs();
   void PostponeExpiry();

@@ -33,6 +33,9 @@ std::string Explain(const Wait& wait, const v1::JobSpec& spec) {
       return absl::StrCat("needs ", needs, "; ready workers offer ", wait.slots, " that suit it");
     case Wait::Cause::kBusy:
       return absl::StrCat("waiting for ", needs, ": jobs that go before it hold them");
+    case Wait::Cause::kQuota:
+      return absl::StrCat("waiting for ", needs, ": its owner's jobs may hold ", wait.slots,
+                          " in all (max_gpus)");
     case Wait::Cause::kFreeing:
       break;
   }
@@ -77,26 +80,26 @@ bool Job::at_rest() const {
   return !attempt_ && !awaits_storage() && wake_at_ == absl::InfinitePast();
 }
 
-void Job::Cancel(bool checkpoint) {
-  if (!attempt_) return SetState(v1::JOB_STATE_CANCELLED, "cancelled by a user");
-  Stop(STOP_REQUEST_CANCEL, "cancelled by a user");
+void Job::Cancel(bool checkpoint, const std::string& user) {
+  if (!attempt_) return SetState(v1::JOB_STATE_CANCELLED, "cancelled by " + user);
+  Stop(STOP_REQUEST_CANCEL, "cancelled by " + user);
   if (!checkpoint) attempt_->Kill();
 }
 
-absl::Status Job::Pause() {
+absl::Status Job::Pause(const std::string& user) {
   if (record_.attempt().stop_request() == STOP_REQUEST_CANCEL) return BeingCancelled(id());
   if (attempt_) {
-    Stop(STOP_REQUEST_PAUSE, "paused by a user");
+    Stop(STOP_REQUEST_PAUSE, "paused by " + user);
   } else {
-    SetState(v1::JOB_STATE_PAUSED, "paused by a user");
+    SetState(v1::JOB_STATE_PAUSED, "paused by " + user);
   }
   return absl::OkStatus();
 }
 
-absl::Status Job::Resume(int64_t queue_position) {
+absl::Status Job::Resume(int64_t queue_position, const std::string& user) {
   if (record_.attempt().stop_request() == STOP_REQUEST_CANCEL) return BeingCancelled(id());
   if (record_.attempt().stop_request() == STOP_REQUEST_PAUSE) {
-    Stop(STOP_REQUEST_REQUEUE, "resumed by a user");
+    Stop(STOP_REQUEST_REQUEUE, "resumed by " + user);
   } else if (state() == v1::JOB_STATE_PAUSED || state() == v1::JOB_STATE_FAILED) {
     if (state() == v1::JOB_STATE_FAILED) {
       record_.mutable_job()->clear_end_time();
@@ -108,7 +111,7 @@ absl::Status Job::Resume(int64_t queue_position) {
     // At its old place it would preempt the jobs that took over its slots.
     record_.set_queue_position(queue_position);
     wake_at_ = absl::InfinitePast();
-    SetState(v1::JOB_STATE_QUEUED, "resumed by a user");
+    SetState(v1::JOB_STATE_QUEUED, "resumed by " + user);
   }
   return absl::OkStatus();
 }

@@ -49,10 +49,10 @@ class Job {
   // Advance has nothing to do, however much time passes, until another call changes the job.
   bool at_rest() const;
 
-  // From users.
-  void Cancel(bool checkpoint);
-  absl::Status Pause();
-  absl::Status Resume(int64_t queue_position);
+  // What users may ask. The job's history names `user`.
+  void Cancel(bool checkpoint, const std::string& user);
+  absl::Status Pause(const std::string& user);
+  absl::Status Resume(int64_t queue_position, const std::string& user);
 
   // For the scheduler. Demand lacks `nodes`.
   Demand MakeDemand() const;

@@ -1,6 +1,7 @@
 #include "coordinator/scheduling/scheduler.h"
 
 #include <algorithm>
+#include <map>
 
 namespace dsv::coordinator {
 namespace {
@@ -42,18 +43,21 @@ class Scheduler {
     }
     for (const Demand& job : jobs) {
       Add(job, job.phase == Phase::kRunning ? &Pool::behind : &Pool::freeing, 1);
+      Charge(job, job.ranks);
     }
   }
 
   Schedule Run() {
     for (int index = 0; index < std::ssize(jobs_); ++index) {
       const Demand& job = jobs_[index];
-      if (job.phase == Phase::kWaiting) {
+      if (job.phase == Phase::kWaiting && MostRanks(job) < job.min_ranks) {
+        schedule_.waits.push_back({index, {Wait::Cause::kQuota, job.quota->slots}});
+      } else if (job.phase == Phase::kWaiting) {
         job.one_rank_a_node ? Spread(index) : Admit(index);
       } else if (job.phase == Phase::kRunning && !preempted_[index]) {
         Add(job, &Pool::behind, -1);
       } else if (job.phase != Phase::kLeaving && Obtainable(job) >= job.min_ranks) {
-        Promise(job, job.max_ranks);
+        Promise(job, MostRanks(job));
       }
     }
     for (int index = 0; index < std::ssize(jobs_); ++index) ConsiderGrowth(index);
@@ -77,8 +81,19 @@ class Scheduler {
     return Total(job, &Pool::free) + Total(job, &Pool::freeing);
   }
 
-  static int RanksOn(const Demand& job, int slots) {
-    return std::min(job.max_ranks, slots) / job.rank_multiple * job.rank_multiple;
+  void Charge(const Demand& job, int slots) {
+    if (job.quota) charged_[{job.quota->user, job.kind}] += slots;
+  }
+
+  // The most ranks that the job wants and that its owner's other jobs leave room for.
+  int MostRanks(const Demand& job) const {
+    if (!job.quota) return job.max_ranks;
+    const int others = charged_.at({job.quota->user, job.kind}) - job.ranks;
+    return std::clamp(job.quota->slots - others, 0, job.max_ranks);
+  }
+
+  int RanksOn(const Demand& job, int slots) const {
+    return std::min(MostRanks(job), slots) / job.rank_multiple * job.rank_multiple;
   }
 
   // Keeps up to `slots` from later jobs, leaving them as many free ones as it can.
@@ -96,6 +111,7 @@ class Scheduler {
     const Demand& job = jobs_[index];
     if (const int free = Total(job, &Pool::free); free >= job.min_ranks) {
       schedule_.starts.push_back({index, Place(job, RanksOn(job, free))});
+      Charge(job, static_cast<int>(schedule_.starts.back().nodes.size()));
     } else if (const int slots = Total(job, &Pool::slots); slots < job.min_ranks) {
       schedule_.waits.push_back({index, {Wait::Cause::kTooFewSlots, slots}});
     } else if (Obtainable(job) + Total(job, &Pool::behind) < job.min_ranks) {
@@ -103,6 +119,7 @@ class Scheduler {
     } else {
       Preempt(index, job.min_ranks - Obtainable(job));
       Promise(job, job.min_ranks);
+      Charge(job, job.min_ranks);
       schedule_.waits.push_back({index, {Wait::Cause::kFreeing}});
     }
   }
@@ -110,7 +127,7 @@ class Scheduler {
   void Spread(int index) {
     const Demand& job = jobs_[index];
     std::vector<int> placed;
-    for (int node = 0; node < std::ssize(nodes_) && std::ssize(placed) < job.max_ranks; ++node) {
+    for (int node = 0; node < std::ssize(nodes_) && std::ssize(placed) < MostRanks(job); ++node) {
       if (!PoolOf(node).Suits(job) || nodes_[node].free_slots == 0 || PoolOf(node).free == 0)
         continue;
       placed.push_back(node);
@@ -123,6 +140,7 @@ class Scheduler {
       return;
     }
     for (const int node : placed) --nodes_[node].free_slots;
+    Charge(job, job.max_ranks);
     schedule_.starts.push_back({index, std::move(placed)});
   }
 
@@ -185,6 +203,7 @@ class Scheduler {
     if (ranks <= job.ranks) return;
     Add(job, &Pool::freeing, 1);
     Promise(job, ranks);
+    Charge(job, ranks - job.ranks);
     schedule_.growths.push_back(index);
   }
 
@@ -193,6 +212,8 @@ class Scheduler {
   std::vector<Pool> pools_;
   std::vector<int> pool_of_node_;
   std::vector<bool> preempted_;
+  // The slots that each user with a quota holds or has been promised.
+  std::map<std::pair<std::string_view, v1::DeviceKind>, int> charged_;
   Schedule schedule_;
 };
 

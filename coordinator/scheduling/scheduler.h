@@ -7,6 +7,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "dsv/v1/scheduling_spec.pb.h"
@@ -20,6 +22,12 @@ struct Node {
   int slots = 0;
   int free_slots = 0;
   int zone = 0;  // Lets a job avoid some nodes; all others share zone 0.
+};
+
+// The most slots of one kind that a user's jobs may hold together.
+struct Quota {
+  std::string_view user;
+  int slots = 0;
 };
 
 struct Demand {
@@ -45,6 +53,7 @@ struct Demand {
   bool may_grow = false;
   bool one_rank_a_node = false;    // Such a job takes only what is free, and holds nothing back.
   std::vector<int> avoided_zones;  // Ascending.
+  std::optional<Quota> quota;
 };
 
 // Why a job does not start.
@@ -53,6 +62,7 @@ struct Wait {
     kTooFewSlots,  // The cluster has only `slots` that suit it.
     kBusy,         // Jobs that go before it hold them.
     kFreeing,      // Other jobs are stopping.
+    kQuota,        // Its owner may hold only `slots`.
   };
 
   Cause cause = Cause::kBusy;

@@ -46,12 +46,16 @@ class Database {
   virtual absl::Status RunScript(const std::string& sql) = 0;
 };
 
-// On a network file system, no other process can open the file meanwhile.
+// Only the owner may read the file. On a network file system, no other process can open the file
+// meanwhile.
 absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::filesystem::path& path);
 
 // `url` is as libpq takes it, and no error quotes it. The server lists the connection as `name`.
 // UNAVAILABLE if the server cannot be reached, now or in any later call.
 absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url,
                                                        const std::string& name);
+
+// Whether a PostgreSQL URL or connection string contains a password.
+bool HoldsPassword(const std::string& url);
 
 }  // namespace dsv::coordinator

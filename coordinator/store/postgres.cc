@@ -119,6 +119,17 @@ class Postgres final : public Database {
 
 }  // namespace
 
+bool HoldsPassword(const std::string& url) {
+  PQconninfoOption* const options = PQconninfoParse(url.c_str(), nullptr);
+  bool found = false;
+  for (const PQconninfoOption* option = options; option && option->keyword; ++option) {
+    // libpq marks the options that must not be shown with a star.
+    found |= option->val != nullptr && *option->val != '\0' && *option->dispchar == '*';
+  }
+  PQconninfoFree(options);
+  return found;
+}
+
 absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url,
                                                        const std::string& name) {
   // libpq's own complaint would quote the password.

@@ -1,4 +1,5 @@
 #include <sqlite3.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
 
 #include <algorithm>
@@ -106,12 +107,18 @@ absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::filesystem::path
   // The write-ahead log's index is otherwise a file mapped as shared memory, which a network file
   // system cannot keep coherent. This VFS takes one lock, and keeps the index on the heap.
   const char* const vfs = IsOnNetwork(path.parent_path()) ? "unix-excl" : nullptr;
+  // SQLite gives new journals the database's mode. This opens no descriptor, since closing one
+  // would release the locks of this process's other connections.
+  constexpr mode_t kOwnerOnly = 0600;
+  mknod(path.c_str(), S_IFREG | kOwnerOnly, 0);
   sqlite3* connection = nullptr;
   const int result =
       sqlite3_open_v2(path.c_str(), &connection,
                       SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX, vfs);
   auto database = std::make_unique<Sqlite>(connection, path);
   if (result != SQLITE_OK) return database->Error();
+  for (const char* suffix : {"", "-wal", "-shm"})
+    chmod((path.string() + suffix).c_str(), kOwnerOnly);
   sqlite3_busy_timeout(connection, kBusyTimeoutMilliseconds);
   return database;
 }

@@ -18,13 +18,36 @@ constexpr char kTokens[] = "# The team\nviewer look-0123456789ab\n\nsubmitter wo
 TEST(TokensTest, ASubmitterMayViewButAViewerMayNotSubmit) {
   const Tokens tokens = *Tokens::Parse(kTokens);
   EXPECT_TRUE(tokens.Authorize("bearer work-0123456789ab", Role::kViewer).ok());
-  EXPECT_TRUE(
-      absl::IsPermissionDenied(tokens.Authorize("Bearer look-0123456789ab", Role::kSubmitter)));
-  EXPECT_TRUE(
-      absl::IsPermissionDenied(tokens.Authorize("Bearer work-0123456789ab", Role::kWorker)));
+  EXPECT_TRUE(absl::IsPermissionDenied(
+      tokens.Authorize("Bearer look-0123456789ab", Role::kSubmitter).status()));
+  EXPECT_TRUE(absl::IsPermissionDenied(
+      tokens.Authorize("Bearer work-0123456789ab", Role::kWorker).status()));
   for (const char* header :
        {"", "Bearer", "Bearer ", "Basic !", "look-0123456789ab", "Bearer look"}) {
-    EXPECT_TRUE(absl::IsUnauthenticated(tokens.Authorize(header, Role::kViewer))) << header;
+    EXPECT_TRUE(absl::IsUnauthenticated(tokens.Authorize(header, Role::kViewer).status()))
+        << header;
+  }
+}
+
+TEST(TokensTest, TheOnlySubmitterAdministersAndTwoAreKeptApart) {
+  EXPECT_TRUE(Tokens::Parse(kTokens)->Authorize("Bearer work-0123456789ab", Role::kAdmin).ok());
+  const Tokens tokens = *Tokens::Parse(std::string(kTokens) + "submitter more-0123456789ab\n");
+  const User first = *tokens.Authorize("Bearer work-0123456789ab", Role::kSubmitter);
+  const User second = *tokens.Authorize("Bearer more-0123456789ab", Role::kSubmitter);
+  EXPECT_NE(first.name, second.name);
+  EXPECT_FALSE(first.admin || second.admin);
+  EXPECT_EQ(first.max_priority, 0);
+}
+
+TEST(TokensTest, ALimitHoldsForAllOfAUsersTokens) {
+  const std::string first = "submitter work-0123456789ab user=a max_gpus=4 # a laptop\n";
+  const Tokens tokens = *Tokens::Parse(first + "submitter more-0123456789ab user=a\n");
+  EXPECT_EQ(tokens.Authorize("Bearer more-0123456789ab", Role::kSubmitter)->max_gpus, 4);
+  for (const char* line :
+       {"submitter more-0123456789ab user=a max_gpus=5", "submitter work-0123456789ab user=b",
+        "submitter more-0123456789ab max_gpus=-1", "submitter more-0123456789ab gpus=1",
+        "submitter more-0123456789ab user=", "submitter user=a-name-that-is-long"}) {
+    EXPECT_FALSE(Tokens::Parse(first + line).ok()) << line;
   }
 }
 

@@ -56,6 +56,24 @@ TEST(SchedulerTest, DividesATensorParallelGroupOnlyIfNoNodeHoldsIt) {
               ElementsAre(FieldsAre(0, ElementsAre(0, 0, 1, 1, 0, 1))));
 }
 
+TEST(SchedulerTest, AUsersJobsStartGrowAndPreemptOnlyWithinTheirQuota) {
+  const auto limited = [](Demand job, int max_ranks = 0) {
+    job.quota = {"a", 4};
+    job.max_ranks = std::max(job.max_ranks, max_ranks);
+    job.may_grow = true;
+    return job;
+  };
+  Schedule schedule = MakeSchedule({Gpus(9, 8)}, {limited(Holding({0})), limited(Wanting(1), 8),
+                                                  limited(Wanting(1)), Wanting(2)});
+  EXPECT_THAT(schedule.starts,
+              ElementsAre(FieldsAre(1, ElementsAre(0, 0, 0)), FieldsAre(3, ElementsAre(0, 0))));
+  EXPECT_THAT(schedule.waits, ElementsAre(FieldsAre(2, Wait{Wait::Cause::kQuota, 4})));
+  EXPECT_THAT(MakeSchedule({Gpus(8, 4)}, {limited(Holding({0, 0, 0, 0}), 8)}).growths, IsEmpty());
+  schedule = MakeSchedule({Gpus(6, 0)}, {limited(Wanting(3)), limited(Wanting(3)),
+                                         Holding({0, 0, 0}), Holding({0, 0, 0})});
+  EXPECT_THAT(schedule.preemptions, ElementsAre(FieldsAre(3, 0)));
+}
+
 TEST(SchedulerTest, AJobTooLargeForTheClusterHoldsNobodyUp) {
   Demand hungry = Wanting(2);
   hungry.rank_memory_bytes = 50;

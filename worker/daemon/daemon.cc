@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <csignal>
@@ -57,6 +58,19 @@ absl::Status FillDefaults(DaemonOptions& options) {
         absl::StrCat("--address must be one of this machine's: ", bound.message()));
   }
   return absl::OkStatus();
+}
+
+// Any user can listen on a loopback port, so a worker that has no credentials to check the
+// coordinator with asks the kernel whose it is.
+bool ObeysOnlyItsOwner(const DaemonOptions& options) {
+  const rpc::ChannelOptions& channel = options.coordinator;
+  const auto is_local = [](const rpc::ChannelOptions& each) {
+    return rpc::IsLoopback(rpc::ParseEndpoint(each.address).value_or(rpc::Endpoint()).host);
+  };
+  return options.http_security.owner_only ||
+         (channel.token.empty() && channel.token_file.empty() && channel.tls_ca.empty() &&
+          channel.tls_cert.empty() && !channel.insecure &&
+          std::ranges::all_of(rpc::SplitByAddress(channel), is_local));
 }
 
 v1::Registration NewIdentity(const DaemonOptions& options) {
@@ -154,8 +168,8 @@ absl::Status RunDaemon(DaemonOptions options) {
 
   Outbox outbox;
   Supervisor supervisor(options.ranks, std::move(slots), driver.get(), outbox);
-  const CoordinatorLink link(options.coordinator, options.http_security.owner_only, identity,
-                             supervisor, outbox);
+  const CoordinatorLink link(options.coordinator, ObeysOnlyItsOwner(options), identity, supervisor,
+                             outbox);
   const auto metrics = [&] {
     rpc::MetricsPage page("dsv-worker");
     page.Gauge("worker_attached", "1 while attached to the coordinator.", link.status().ok());

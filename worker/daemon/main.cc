@@ -58,7 +58,8 @@ void AddNetworkFlags(CLI::App& app, DaemonOptions& options) {
   app.add_option("--tls-ca", channel.tls_ca, "The roots to trust; default: the system's");
   app.add_option("--tls-cert", channel.tls_cert, "A client certificate");
   app.add_option("--tls-key", channel.tls_key, "Its key");
-  app.add_flag("--insecure", channel.insecure, "Reach another machine without TLS");
+  app.add_flag("--insecure", channel.insecure,
+               "Obey another machine's or user's coordinator without TLS");
   app.add_flag("--private", options.http_security.owner_only,
                "Obey only this user's coordinator, and show metrics only to this user");
   app.add_flag("--supervised", options.supervised, "A second SIGTERM does not kill the ranks");
