@@ -2,11 +2,14 @@
 
 import base64
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.images import run
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, wait_until
+
+pytestmark = pytest.mark.root
 
 CHART = ROOT / "deploy" / "helm" / "dsv"
 STRICT_APPLY = ("kubectl", "apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
@@ -32,6 +35,7 @@ EVERY_OPTION = """
 images: {pullSecrets: [registry], tag: "1"}
 user: 1000000000
 supplementalGroups: [2000]
+environmentSecrets: [hub, wandb]
 storage: {existingClaim: shared}
 tokens: {existingSecret: our-tokens}
 tls: {existingSecret: our-tls}
@@ -146,3 +150,46 @@ def test_a_standby_needs_postgresql_and_no_volume(kubernetes):
     first, _ = (pod["spec"] for name, pod in pods.items() if "coordinator" in name)
     assert first["containers"][0]["env"][0]["name"] == "DSV_DATABASE"
     assert list(kubernetes.objects("pvc", "pair")) == ["dsv-storage"]
+
+
+def test_an_upgrade_to_a_standby_can_be_waited_for(kubernetes, tmp_path):
+    """There is no kubelet, so the test marks as ready the pods whose probe would pass."""
+
+    def has_finished():
+        leader = None
+        for name, pod in kubernetes.objects("pods", "waiting").items():
+            is_coordinator = "coordinator" in name
+            leader = leader or (is_coordinator and name)
+            path = pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"]
+            if not is_coordinator or name == leader or path == "/healthz":
+                status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+                patch = ("--subresource=status", "-p", json.dumps({"status": status}))
+                kubernetes.attempt("kubectl", "patch", "pod", name, "-nwaiting", *patch)
+        return upgrade.done()
+
+    kubernetes.make_namespace("waiting")
+    flags = ("--set", "storage.existingClaim=shared,coordinator.postgres.existingSecret=pg")
+    kubernetes.helm("install", "waiting", *flags)
+    with ThreadPoolExecutor() as pool:
+        standby = ("--set", "coordinator.standby=true", "--wait")
+        upgrade = pool.submit(kubernetes.helm, "upgrade", "waiting", *flags, *standby)
+        wait_until(has_finished, "the upgrade")
+    upgrade.result()
+
+    deployments = kubernetes.objects("deployments", "waiting")
+    assert [each["status"]["readyReplicas"] for each in deployments.values()] == [1, 1, 1]
+    arguments = deployments["dsv-worker"]["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert "--coordinator=dsv-coordinator:7470,dsv-coordinator-2:7470" in arguments
+    assert "dsv-coordinator-2" in kubernetes.objects("services", "waiting")
+    certificate = kubernetes.objects("secrets", "waiting")["dsv-tls"]["data"]["tls.crt"]
+    (tmp_path / "tls.crt").write_bytes(base64.b64decode(certificate))
+    check = ("-in", tmp_path / "tls.crt", "-noout", "-checkhost", "dsv-coordinator-2")
+    assert "does match" in run("openssl", "x509", *check)
+
+
+def test_secrets_give_variables_to_workers_and_to_prepare(kubernetes):
+    kubernetes.make_namespace("keys")
+    kubernetes.helm("install", "keys", "--set", "environmentSecrets={hub},prepare.enabled=true")
+    for name, pod in kubernetes.wait_for_pods("keys", 3).items():
+        expected = None if "coordinator" in name else [{"secretRef": {"name": "hub"}}]
+        assert pod["spec"]["containers"][0].get("envFrom") == expected

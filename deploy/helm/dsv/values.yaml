@@ -14,6 +14,10 @@ group: 10001
 # one of these groups must be allowed to write there already.
 supplementalGroups: []
 
+# Secrets whose keys become environment variables of the workers and of `prepare`, such as HF_TOKEN
+# and WANDB_API_KEY. Every job's ranks can read them.
+environmentSecrets: []
+
 # text or json.
 logFormat: json
 
@@ -32,7 +36,7 @@ tokens:
   existingSecret: ""
 
 tls:
-  # A Secret with tls.crt, tls.key and ca.crt, valid for the coordinator's Service by its short name.
+  # A Secret with tls.crt, tls.key and ca.crt, valid for each coordinator's Service by its short name.
   # Empty generates a CA and a certificate, and upgrades keep them.
   existingSecret: ""
   # Further DNS names for the generated certificate, such as a load balancer's. Adding one renews it.
@@ -45,7 +49,8 @@ coordinator:
   postgres:
     # A Secret whose `url` names a PostgreSQL database. Empty keeps the jobs in SQLite, on `state`.
     existingSecret: ""
-  # A second coordinator, which takes over within seconds. It needs PostgreSQL.
+  # A second coordinator, which takes over within seconds. It needs PostgreSQL, and has a Service of
+  # its own, whose name ends in -coordinator-2.
   standby: false
   # For SQLite. It grows on an upgrade if its storage class allows that, and outlasts the release.
   state:
@@ -111,9 +116,10 @@ prepare:
   source: /data/clips
   out: /data/prepared
   args: []
-  # Pods that share the files out. The last to finish joins their work.
+  # The number of pods that divide the files among them.
+  # The last to finish joins their work.
   parts: 1
-  # Of each pod, for the encoders of `--model`.
+  # Each pod's GPUs, for the encoders of `--model`.
   gpus: 0
   resources:
     requests: {cpu: "2", memory: 4Gi}

@@ -12,11 +12,22 @@
 {{- .Values.tls.existingSecret | default (printf "%s-tls" (include "dsv.name" .)) -}}
 {{- end }}
 
-{{/* Takes (list $ COMPONENT), as the next two do. */}}
+{{/* Takes (list $ COMPONENT), as dsv.labels and dsv.image do. */}}
 {{- define "dsv.selector" -}}
 app.kubernetes.io/name: dsv
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* The components that run a coordinator, as a JSON list. */}}
+{{- define "dsv.coordinators" -}}
+{{- .Values.coordinator.standby | ternary (list "coordinator" "coordinator-2") (list "coordinator") | toJson -}}
+{{- end }}
+
+{{- define "dsv.coordinatorPods" -}}
+matchLabels: {{ omit (include "dsv.selector" (list . "") | fromYaml) "app.kubernetes.io/component" | toJson }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: {{ include "dsv.coordinators" . }}}
 {{- end }}
 
 {{- define "dsv.labels" -}}
@@ -90,4 +101,8 @@ resources: {{ toJson $resources }}
 - {name: HOME, value: /tmp}
 - {name: USER, value: dsv}
 - {name: HF_HOME, value: {{ printf "%s/.cache/huggingface" .Values.storage.mountPath | quote }}}
+{{- end }}
+
+{{- define "dsv.secretEnvironment" -}}
+envFrom: [{{ range .Values.environmentSecrets }}{secretRef: {name: {{ . | quote }}}}, {{ end }}]
 {{- end }}

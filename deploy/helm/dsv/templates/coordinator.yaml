@@ -5,6 +5,15 @@
 {{- if and .Values.coordinator.standby (not $postgres) }}
   {{- fail "coordinator.standby needs coordinator.postgres.existingSecret" }}
 {{- end }}
+{{- /*
+Each coordinator has a Deployment and a Service of its own, and workers and clients name them both.
+Behind one Service the standby would have to stay unready, and `helm upgrade --wait` would fail.
+*/}}
+{{- range $component := include "dsv.coordinators" . | fromJsonArray }}
+{{- $name := printf "%s-%s" (include "dsv.name" $) $component }}
+{{- $own := list $ $component }}
+{{- with $ }}
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -12,7 +21,7 @@ metadata:
   labels: {{- include "dsv.labels" $role | nindent 4 }}
 spec:
   type: {{ .Values.coordinator.serviceType }}
-  selector: {{- include "dsv.selector" $role | nindent 4 }}
+  selector: {{- include "dsv.selector" $own | nindent 4 }}
   ports:
     - {name: grpc, port: 7470, targetPort: grpc}
     - {name: https, port: 7471, targetPort: https}
@@ -23,15 +32,15 @@ metadata:
   name: {{ $name }}
   labels: {{- include "dsv.labels" $role | nindent 4 }}
 spec:
-  replicas: {{ .Values.coordinator.standby | ternary 2 1 }}
-  # Only the leader is ready, so a rollout must not wait for more. Training goes on meanwhile.
+  replicas: 1
+  # The old pod must leave first, since it may hold the database. Training continues meanwhile.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 100%}
   selector:
-    matchLabels: {{- include "dsv.selector" $role | nindent 6 }}
+    matchLabels: {{- include "dsv.selector" $own | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "dsv.labels" $role | nindent 8 }}
+      labels: {{- include "dsv.labels" $own | nindent 8 }}
       annotations:
         # The certificate is read at the start.
         dsv/tls-names: {{ toJson .Values.tls.extraNames | sha256sum | quote }}
@@ -41,8 +50,7 @@ spec:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{- include "dsv.selector" $role | nindent 14 }}
+          labelSelector: {{- include "dsv.coordinatorPods" . | nindent 12 }}
       {{- end }}
       {{- include "dsv.pod" . | nindent 6 }}
       nodeSelector: {{ toJson .Values.coordinator.nodeSelector }}
@@ -84,7 +92,8 @@ spec:
             httpGet: {path: /healthz, port: https, scheme: HTTPS}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: https, scheme: HTTPS}
+            # Only the leader passes /readyz.
+            httpGet: {path: {{ .Values.coordinator.standby | ternary "/healthz" "/readyz" }}, port: https, scheme: HTTPS}
             periodSeconds: 1
             timeoutSeconds: 2
           volumeMounts:
@@ -109,8 +118,10 @@ spec:
         - name: state
           persistentVolumeClaim: {claimName: {{ $claim }}}
         {{- end }}
+{{- end }}
+{{- end }}
 {{- $found := lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claim }}
-{{- /* The claim that a StatefulSet of 0.1.0 made is used as it is: Helm would refuse to own it. */}}
+{{- /* A claim that Helm did not make is used as it is, since Helm would refuse to own it. */}}
 {{- if and (not $postgres) (or (not $found) (dig "metadata" "annotations" "meta.helm.sh/release-name" "" $found)) }}
 ---
 apiVersion: v1

@@ -25,8 +25,7 @@ metadata:
   name: {{ include "dsv.name" . }}-coordinator
   labels: {{- include "dsv.labels" (list . "coordinator") | nindent 4 }}
 spec:
-  podSelector:
-    matchLabels: {{- include "dsv.selector" (list . "coordinator") | nindent 6 }}
+  podSelector: {{- include "dsv.coordinatorPods" . | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
     - from: {{ toJson $policy.clients }}

@@ -23,6 +23,7 @@ spec:
       {{- $args = append $args (printf "--part=$(JOB_COMPLETION_INDEX)/%d" (int $prepare.parts)) }}
       {{- end }}
       args: {{ concat $args $prepare.args | toStrings | toJson }}
+      {{- include "dsv.secretEnvironment" . | nindent 6 }}
       env: {{- include "dsv.pythonEnvironment" . | nindent 8 }}
       volumeMounts: {{- include "dsv.mounts" . | nindent 8 }}
   volumes: {{- include "dsv.volumes" . | nindent 4 }}
@@ -43,7 +44,7 @@ spec:
   completions: {{ $parts }}
   parallelism: {{ $parts }}
   {{- end }}
-  # Each try goes on where the last one stopped.
+  # Each try resumes where the last one stopped.
   backoffLimit: {{ mul 3 $parts }}
   template: {{- $pod | nindent 4 }}
 {{- end }}

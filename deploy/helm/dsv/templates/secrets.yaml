@@ -26,7 +26,8 @@ data:
 {{- /* A certificate that lacks a name is replaced. In DER, a name follows its length. */}}
 {{- if $kept }}
   {{- $der := regexReplaceAll "-----[A-Z ]+-----|\\s" (get $kept "tls.crt" | b64dec) "" | b64dec }}
-  {{- range .Values.tls.extraNames }}
+  {{- $second := .Values.coordinator.standby | ternary (list (printf "%s-coordinator-2" $name)) list }}
+  {{- range concat .Values.tls.extraNames $second }}
     {{- if not (contains (printf "%c%s" (len .) .) $der) }}{{ $kept = dict }}{{ end }}
   {{- end }}
 {{- end }}
@@ -39,8 +40,11 @@ data:
     {{- $authority = dict "ca.crt" (b64enc $ca.Cert) "ca.key" (b64enc $ca.Key) }}
   {{- end }}
   {{- $host := printf "%s-coordinator" $name }}
-  {{- $qualified := printf "%s.%s" $host .Release.Namespace }}
-  {{- $names := concat (list $host $qualified (printf "%s.svc" $qualified) "localhost") .Values.tls.extraNames }}
+  {{- $names := prepend .Values.tls.extraNames "localhost" }}
+  {{- range list $host (printf "%s-2" $host) }}
+    {{- $qualified := printf "%s.%s" . $.Release.Namespace }}
+    {{- $names = concat $names (list . $qualified (printf "%s.svc" $qualified)) }}
+  {{- end }}
   {{- $certificate := genSignedCert $host (list "127.0.0.1") $names 3650 $ca }}
   {{- $kept = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $certificate.Cert) "tls.key" (b64enc $certificate.Key) }}
 {{- end }}

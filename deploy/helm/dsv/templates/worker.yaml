@@ -1,6 +1,10 @@
 {{- $name := printf "%s-worker" (include "dsv.name" .) }}
 {{- $role := list . "worker" }}
 {{- $worker := .Values.worker }}
+{{- $coordinators := list }}
+{{- range include "dsv.coordinators" . | fromJsonArray }}
+  {{- $coordinators = append $coordinators (printf "%s-%s:7470" (include "dsv.name" $) .) }}
+{{- end }}
 {{- $devices := dict $worker.gpuResource $worker.gpus }}
 {{- if $worker.rdma.enabled }}
   {{- $devices = set $devices $worker.rdma.resource $worker.rdma.count }}
@@ -66,7 +70,7 @@ spec:
           command: [dsv-worker]
           {{- end }}
           args:
-            - --coordinator={{ include "dsv.name" . }}-coordinator:7470
+            - --coordinator={{ join "," $coordinators }}
             - --worker-id=$(POD_NAME)
             - --address=$(POD_IP)
             {{- if $worker.gpus }}
@@ -85,6 +89,7 @@ spec:
             {{- range $worker.extraArgs }}
             - {{ . | quote }}
             {{- end }}
+          {{- include "dsv.secretEnvironment" . | nindent 10 }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
