@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(dsv VERSION 0.3.0 LANGUAGES C CXX)
+execute_process(COMMAND sh "${CMAKE_CURRENT_LIST_DIR}/scripts/version"
+  OUTPUT_VARIABLE release OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+set_property(DIRECTORY PROPERTY CMAKE_CONFIGURE_DEPENDS deploy/helm/dsv/Chart.yaml)
+project(dsv VERSION "${release}" LANGUAGES C CXX)
 
 option(DSV_CUDA "Build the CUDA kernels and NCCL support" OFF)
 option(DSV_TESTS "Build the tests" ON)

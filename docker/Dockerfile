@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f docker/Dockerfile --target coordinator -t dsv-coordinator:0.3.0 .
-#   docker build -f docker/Dockerfile --target worker -t dsv-worker:0.3.0 .
+#   docker build -f docker/Dockerfile --target coordinator -t dsv-coordinator:$(scripts/version) .
+#   docker build -f docker/Dockerfile --target worker -t dsv-worker:$(scripts/version) .
 
 # Any image of Debian 12. It needs no CUDA: the libraries come with PyTorch, and
 # the container runtime supplies the driver.

@@ -15,7 +15,7 @@ x-dsv: &dsv
 services:
   coordinator:
     <<: *dsv
-    image: dsv-coordinator:0.3.0
+    image: dsv-coordinator:${DSV_VERSION:-latest}
     build: {context: .., dockerfile: docker/Dockerfile, target: coordinator}
     command:
       - dsv-coordinator
@@ -31,7 +31,7 @@ services:
 
   worker:
     <<: *dsv
-    image: dsv-worker:0.3.0
+    image: dsv-worker:${DSV_VERSION:-latest}
     build: {context: .., dockerfile: docker/Dockerfile, target: worker}
     command:
       - dsv-worker
@@ -45,6 +45,8 @@ services:
       - --http-listen=0.0.0.0:7472
       - --http-insecure
       - --grace-seconds=280
+    # The last two are passed on if they are set.
+    environment: [HOME=/tmp, USER=dsv, HF_TOKEN, WANDB_API_KEY]
     secrets: [worker-token, tls.crt]
     shm_size: 8gb
     stop_grace_period: 5m

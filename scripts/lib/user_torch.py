@@ -7,7 +7,6 @@ script for the folder.
 
 import importlib.util
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -58,7 +57,7 @@ def get_requires_for_dynamic_metadata(_settings: object) -> list[str]:
 
 def dynamic_metadata(_settings: object, _project: object) -> dict[str, str]:
     """A wheel's version names what it was built for, as in 0.3.0+torch2.11.cu130."""
-    (version,) = re.findall(r"project\(dsv VERSION (\S+)", (_ROOT / "CMakeLists.txt").read_text())
+    version = subprocess.check_output(["sh", _ROOT / "scripts/version"], text=True).strip()
     if (folder := find_torch()) is None:
         return {"version": version}
     release, _, variant = _torch_version(folder).partition("+")

@@ -13,7 +13,7 @@ from tests.support.programs import ROOT, Programs, wait_until
 @pytest.fixture(scope="session", autouse=True)
 def _asked_for():
     if "DSV_TEST_IMAGES" not in os.environ:
-        pytest.skip("needs root, and images: scripts/test-deployment runs these")
+        pytest.skip("scripts/test-deployment runs these")
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,12 @@
 import json
 import shutil
 
+import pytest
+
 from tests.support.images import run
 from tests.support.programs import ROOT, read_metrics
+
+pytestmark = pytest.mark.root
 
 
 def test_the_coordinator_image_is_unprivileged_and_has_no_python(images):
@@ -25,7 +29,7 @@ def test_the_worker_image_trains_on_videos(images, demo_videos, tmp_path):
 
 
 def test_compose_accepts_its_files_and_finds_all_that_they_mount(tmp_path):
-    for folder in ("docker", "deploy"):
+    for folder in ("docker", "deploy", "scripts"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("secrets"))
     run(tmp_path / "docker" / "init", tmp_path / "my storage")
     files = ("-f", "compose.yaml", "-f", "compose.gpu.yaml")
@@ -34,6 +38,7 @@ def test_compose_accepts_its_files_and_finds_all_that_they_mount(tmp_path):
     )
 
     assert f"--root={tmp_path}/my storage" in config["services"]["coordinator"]["command"]
+    assert config["services"]["worker"]["image"] == f"dsv-worker:{run(ROOT / 'scripts/version')}"
     volumes = [volume for service in config["services"].values() for volume in service["volumes"]]
     paths = [volume["source"] for volume in volumes if volume["type"] == "bind"]
     paths += [secret["file"] for secret in config["secrets"].values()]

@@ -6,9 +6,13 @@ import os
 import shutil
 import signal
 
+import pytest
+
 from tests.support.images import run
 from tests.support.pods import Node
 from tests.support.programs import ROOT, read_metrics, wait_until
+
+pytestmark = pytest.mark.root
 
 STEPS = 600
 JOB = f"""

@@ -1,7 +1,6 @@
 """The clusters that `dsv train` and `dsv up` start admit only their owner."""
 
 import json
-import os
 import shutil
 import subprocess
 import tempfile
@@ -25,7 +24,7 @@ def as_another_user(*command):
     return done.stdout + done.stderr
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+@pytest.mark.root
 @pytest.mark.parametrize("command", ["train", "up"])
 def test_another_user_is_turned_away(programs, small_job, command):
     if command == "train":

@@ -56,6 +56,7 @@ def test_two_cpu_workers(programs, source):
     assert f"layout {metrics[-1]['layout_version']} applied" in printed
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_gpu_ranks_train_through_the_hopper_kernels(programs, request, ranks):
     gpus = count_gpus()

@@ -14,11 +14,9 @@ def _operators_and_seed():
 
 @pytest.fixture
 def gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     return torch.device("cuda")
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("gpu")

@@ -98,7 +98,7 @@ def test_losses_agree_across_ranks_a_layout_change_and_a_resume(fine_tune, tmp_p
     assert model.blocks[0].attn1.to_q.lora_B["default_0"].weight.norm() > 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_two_nccl_ranks_agree_with_one_and_resume(fine_tune, tmp_path):
     write_inputs(tmp_path, 128, (16, 60, 64))
     alone, split = fine_tune("one", 1, 1, gpu=True), fine_tune("two", 2, 2, gpu=True)

@@ -22,10 +22,8 @@ def keys_seen(attend, query, key):
 
 @pytest.mark.parametrize("density", [None, 0.4])
 @pytest.mark.parametrize(("before", "after"), [(0, 77), (40, 0), (13, 150)])
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_outputs_and_gradients_match_fp64(device, before, after, density):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     on_gpu = device == "cuda"
     grid, width, dtype = ((7, 18, 21), 128, torch.bfloat16) if on_gpu else ((3, 9, 11), 64, float)
     sequence = TokenSequence(grid, before, after)

@@ -17,13 +17,11 @@ def weights(tmp_path_factory):
     return model.save_pretrained(tmp_path_factory.mktemp("fp8") / "wan")
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("lora_rank", "split"), [(0, 1), (8, 1), (0, 2)])
 def test_gradients_are_near_those_of_bf16_and_validation_is_the_same(
     make_job, weights, tmp_path, device, lora_rank, split
 ):
-    if device != "cpu" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     gradients, validations = [], []
     for precision in ("PRECISION_FP8", "PRECISION_BF16"):
         job = make_job(

@@ -7,7 +7,7 @@ import torch
 
 from reference.trainer import Attempt, write_random_data
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 GIB = 2**30
 RANKS = 4

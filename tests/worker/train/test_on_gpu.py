@@ -3,7 +3,6 @@
 from random import Random
 
 import pytest
-import torch
 
 from reference.comparison import CHECKPOINTING, GRADIENT_IN_MOMENT, assert_close, worst_error
 from reference.flow import Samples
@@ -12,7 +11,7 @@ from reference.trainer import read_slot, train, write_random_data
 from tests.support import meshes
 from tests.support.layout_switch import STEPS, train_across_a_switch
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 HEADS = 5
 
