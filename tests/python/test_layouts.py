@@ -138,6 +138,8 @@ SAVED = {
     "mark": PLAIN.encode("utf-8-sig"),
     "windows-1252": PLAIN.encode("cp1252"),
     "utf-16": PLAIN.encode("utf-16"),
+    "separate accents": unicodedata.normalize("NFD", PLAIN),
+    "padded cells": PLAIN.replace("Hunde", "Hunde\0\0\0"),
     "old mac lines": PLAIN.replace("\n", "\r"),
     "doubled returns": PLAIN.replace("\n", "\r\r\n"),
     "semicolons": table(*ROWS, delimiter=";"),
@@ -289,7 +291,8 @@ def test_utf_16_without_a_mark_is_read_when_named(clips):
 
 
 def test_json_as_python_and_people_write_it(clips):
-    text = """[{"video": "a.mp4", "text": "NaN,] [\ttwo\nlines", "score": NaN, "id": 1%s},
+    text = """// "mine
+    [{"video": "a.mp4", "text": "NaN,] [\ttwo\nlines", "score": NaN, "id": 1%s},
         {"video": "b.mp4", "text": 1984.0, "loss": -Infinity,},
     ]"""
     write(clips, dict.fromkeys(FLAT, "") | {"metadata.json": text % ("0" * 30)})

@@ -1,6 +1,7 @@
 """Gathers a dataset's sources, merging those that it lists more than once."""
 
 import re
+import unicodedata
 
 from dsv.datasets.dataset import Dataset, Hints, Source, storable
 from dsv.spool import DiskMap
@@ -71,7 +72,7 @@ class SourceList:
         if self._hints.caption_lines:
             captions = [line for caption in captions for line in caption.split("\n")]
         cleaned = (_INVISIBLE.sub("", storable(text)).replace("\u00a0", " ") for text in captions)
-        captions = list(filter(None, map(str.strip, cleaned)))
+        captions = [unicodedata.normalize("NFC", text.strip()) for text in cleaned if text.strip()]
         if (longest := max(map(len, captions), default=0)) > MAX_CAPTION_CHARACTERS:
             note = f"its caption has {longest} characters, and is cut to {MAX_CAPTION_CHARACTERS}"
             self._dataset.note(source.name, "caption", note)

@@ -10,7 +10,8 @@ import charset_normalizer
 from dsv.errors import UsageError
 from dsv.media.lfs import LFS_ADVICE, POINTER_START
 
-_PADDING = "\x1a\0"  # Old tools end a file with these.
+_END_OF_FILE = "\x1a"
+_MISREAD_UTF_16 = re.compile("\0[^\0]\0")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
@@ -38,7 +39,7 @@ class TextReader:
             preemptive_behaviour=False,
         )
         # Its own ranking can prefer a code page, but bytes are not valid UTF-8 by accident.
-        texts = (match for match in matches if "\0" not in str(match).rstrip(_PADDING))
+        texts = (match for match in matches if not _MISREAD_UTF_16.search(str(match)))
         match = min(texts, key=lambda match: match.encoding != "utf_8", default=None)
         if match is None:
             line = re.split("[\0\ufffd]", data.decode(errors="replace"))[0].count("\n") + 1
@@ -49,7 +50,8 @@ class TextReader:
         if match.encoding == "cp1252" and not self._encoding:
             guess = "not UTF-8, so read as Windows-1252; if that is wrong, give --encoding"
             self._on_guess(path, guess)
-        return re.sub(r"\r+\n|\r", "\n", str(match).rstrip(_PADDING).replace("\ufeff", ""))
+        content = str(match).replace("\ufeff", "").replace("\0", "").rstrip(_END_OF_FILE)
+        return re.sub(r"\r+\n|\r", "\n", content)
 
 
 def lines_of(text: str) -> Iterator[str]:

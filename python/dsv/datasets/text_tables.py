@@ -22,7 +22,9 @@ from dsv.media import MEDIA_SUFFIXES
 JSON_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
 _SEPARATORS = ",;\t|"
 _MAX_JSON_DEPTH = 64  # ijson's memory grows with the square of the depth.
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]|NaN|-?Infinity|,(?=\s*+[]}])', re.DOTALL)
+_JSON_TOKEN = re.compile(
+    r'"(?:[^"\\]++|\\.)*+"?|[][{}]|//[^\n]*|NaN|-?Infinity|,(?=\s*+[]}])', re.DOTALL
+)
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
 
 _plain_key = lru_cache(maxsize=1024)(plain)
@@ -122,7 +124,7 @@ def _nested_rows(document: dict[str, Any]) -> list[Any]:
 
 
 def standard_json(path: Path, text: str) -> bytes:
-    """Rewrites what Python and people put in JSON: NaN, line breaks in strings, closing commas."""
+    """Rewrites what Python and people put in JSON: NaN, comments, raw line breaks, last commas."""
     depth = 0
 
     def rewrite(match: re.Match[str]) -> str:
@@ -131,7 +133,7 @@ def standard_json(path: Path, text: str) -> bytes:
         if token[0] == '"':
             return token if token.isprintable() else token.translate(_ESCAPES)
         if token not in "[]{}":
-            return "" if token == "," else "null"
+            return "" if token[0] in ",/" else "null"
         if (depth := depth + (1 if token in "[{" else -1)) > _MAX_JSON_DEPTH:
             raise UsageError(f"{path} is not valid JSON: it is over {_MAX_JSON_DEPTH} levels deep")
         return token
