@@ -7,7 +7,7 @@ list(REMOVE_ITEM sources job_client.cc main.cc)
 add_library(dsv_cli STATIC ${sources})
 target_link_libraries(dsv_cli
   PUBLIC dsv_client
-  PRIVATE dsv_planner crypto CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE dsv_dashboard dsv_planner dsv_serving crypto CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_source_files_properties(local/hardware.cc PROPERTIES
   COMPILE_DEFINITIONS "DSV_HAS_CUDA=$<BOOL:${DSV_CUDA}>")
 # CLI11's templates take long to optimise, and run once.

@@ -12,6 +12,7 @@ std::vector<std::unique_ptr<Command>> AllCommands() {
   commands.push_back(MakePrepareCommand());
   commands.push_back(MakeSampleCommand());
   commands.push_back(MakeExportCommand());
+  commands.push_back(MakeDashboardCommand());
   commands.push_back(MakeUpCommand());
   commands.push_back(MakeSubmitCommand());
   commands.push_back(MakeListCommand());

@@ -12,6 +12,7 @@ std::unique_ptr<Command> MakePrepareCommand();
 std::unique_ptr<Command> MakeUpCommand();
 std::unique_ptr<Command> MakeSampleCommand();
 std::unique_ptr<Command> MakeExportCommand();
+std::unique_ptr<Command> MakeDashboardCommand();
 std::unique_ptr<Command> MakeDoctorCommand();
 
 // These change a cluster's jobs and workers.

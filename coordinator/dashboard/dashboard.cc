@@ -12,10 +12,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/job/proto_json.h"
+#include "common/run/run_layout.h"
 #include "common/system/files.h"
 #include "common/system/status_macros.h"
 #include "coordinator/dashboard/assets.h"
 #include "coordinator/dashboard/overview_json.h"
+#include "coordinator/dashboard/run_json.h"
 
 namespace dsv::dashboard {
 namespace {
@@ -134,8 +136,20 @@ absl::StatusOr<Content> Logs(Source& source, const Request& request) {
   return Content{absl::StrCat(R"({"lines":)", lines, "}")};
 }
 
-// A sample is named by its event, never by a path; and since a worker wrote that event, only a
-// video that is really inside the job's folder is served.
+// A worker wrote the sample, so it is served only if it is a video that is really inside the run.
+absl::StatusOr<Content> Video(const fs::path& run, const fs::path& sample) {
+  std::error_code ignored;  // A path that does not resolve comes back empty.
+  const fs::path folder = fs::canonical(run, ignored);
+  const fs::path video = fs::canonical(sample, ignored);
+  const bool inside = !folder.empty() && std::ranges::mismatch(folder, video).in1 == folder.end();
+  if (!inside || video.extension() != ".mp4" || !fs::is_regular_file(video, ignored)) {
+    return absl::NotFoundError("the sample's video is not in the run's folder");
+  }
+  DSV_ASSIGN_OR_RETURN(std::string bytes, ReadFile(video, kMaxSampleBytes));
+  return Content{std::move(bytes), "video/mp4"};
+}
+
+// A request names a sample by its event, never by a path.
 absl::StatusOr<Content> SampleVideo(Source& source, const Request& request) {
   const std::string id = request.matches[1];
   DSV_ASSIGN_OR_RETURN(const int64_t sequence, Count("the event", request.matches[2]));
@@ -144,24 +158,47 @@ absl::StatusOr<Content> SampleVideo(Source& source, const Request& request) {
   if (events.empty() || events[0].sequence() != sequence || !events[0].has_sample()) {
     return absl::NotFoundError(absl::StrCat("event ", sequence, " is not a sample"));
   }
-  std::error_code ignored;  // A path that does not resolve comes back empty.
-  const fs::path folder = fs::canonical(job.spec().output(), ignored);
-  const fs::path video = fs::canonical(events[0].sample().path(), ignored);
-  const bool inside = !folder.empty() && std::ranges::mismatch(folder, video).in1 == folder.end();
-  if (!inside || video.extension() != ".mp4" || !fs::is_regular_file(video, ignored)) {
-    return absl::NotFoundError("the sample's video is not in the job's folder");
+  return Video(job.spec().output(), events[0].sample().path());
+}
+
+absl::StatusOr<Content> RunSummary(const fs::path& run, const Request& /*request*/) {
+  DSV_ASSIGN_OR_RETURN(std::string json, RunJson(run));
+  return Content{std::move(json)};
+}
+
+absl::StatusOr<Content> RunVideo(const fs::path& run, const Request& request) {
+  DSV_ASSIGN_OR_RETURN(const int64_t step, Count("the step", request.matches[1]));
+  DSV_ASSIGN_OR_RETURN(const int64_t prompt, Count("the prompt", request.matches[2]));
+  DSV_ASSIGN_OR_RETURN(const std::vector<StoredSample> samples, ListSamples(run));
+  for (const StoredSample& sample : samples) {
+    if (sample.step == step && sample.prompt == prompt) return Video(run, sample.path);
   }
-  DSV_ASSIGN_OR_RETURN(std::string bytes, ReadFile(video, kMaxSampleBytes));
-  return Content{std::move(bytes), "video/mp4"};
+  return absl::NotFoundError("the run has no such sample");
+}
+
+void MountPage(httplib::Server& server, const std::string& page) {
+  Route(server, "/", [page](const Request&) { return Asset(page); });
+  Route(server, R"(/assets/([\w.]{1,64}))",
+        [](const Request& request) { return Asset(request.matches[1]); });
 }
 
 }  // namespace
 
-void Mount(httplib::Server& server, Source& source) {
-  Route(server, "/", [](const Request&) { return Asset("index.html"); });
-  Route(server, R"(/assets/([\w.]{1,64}))",
-        [](const Request& request) { return Asset(request.matches[1]); });
+void MountRuns(httplib::Server& server, const std::vector<fs::path>& runs) {
+  MountPage(server, "runs.html");
+  Route(server, "/api/runs", [count = runs.size()](const Request&) {
+    return Content{absl::StrCat(R"({"count":)", count, "}")};
+  });
+  for (size_t index = 0; index < runs.size(); ++index) {
+    const std::string path = absl::StrCat("/api/runs/", index);
+    Route(server, path, std::bind_front(RunSummary, runs[index]));
+    Route(server, path + R"(/samples/(\d{1,18})/(\d{1,9}))",
+          std::bind_front(RunVideo, runs[index]));
+  }
+}
 
+void Mount(httplib::Server& server, Source& source) {
+  MountPage(server, "index.html");
   const auto api = [&](const std::string& pattern, auto* handler) {
     Route(server, "/api" + pattern,
           [&source, handler](const Request& request) { return handler(source, request); });

@@ -2,6 +2,9 @@
 
 #pragma once
 
+#include <filesystem>
+#include <vector>
+
 #include "coordinator/dashboard/source.h"
 
 namespace httplib {
@@ -13,5 +16,8 @@ namespace dsv::dashboard {
 // Adds /, /assets/ and /api/ to `server`, which decides who may read them. `source` must outlive
 // it.
 void Mount(httplib::Server& server, Source& source);
+
+// Adds the same routes for the page that compares the folders of `runs`, which needs no cluster.
+void MountRuns(httplib::Server& server, const std::vector<std::filesystem::path>& runs);
 
 }  // namespace dsv::dashboard

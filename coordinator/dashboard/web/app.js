@@ -5,14 +5,15 @@ import { ClusterPage } from "./cluster_page.js";
 import { element, empty } from "./dom.js";
 import { clock } from "./format.js";
 import { JobPage } from "./job_page.js";
+import { followTheme } from "./theme.js";
+
+const { document, scrollTo } = globalThis;
 
 const POLL_MS = 1000;
 
 const root = document.getElementById("page");
 const banner = document.getElementById("banner");
 const connection = document.getElementById("connection");
-const themeButton = document.getElementById("theme");
-const systemDark = matchMedia("(prefers-color-scheme: dark)");
 
 let page = null;
 
@@ -75,23 +76,10 @@ function route() {
   keepFresh(mine);
 }
 
-function applyTheme() {
-  const theme = localStorage.getItem("dsv-theme") ?? (systemDark.matches ? "dark" : "light");
-  document.documentElement.dataset.theme = theme;
-  themeButton.textContent = theme === "dark" ? "Light" : "Dark";
-  themeButton.setAttribute("aria-label", `${themeButton.textContent} theme`);
-  page?.restyle?.();
-}
-
-themeButton.addEventListener("click", () => {
-  localStorage.setItem("dsv-theme", themeButton.textContent.toLowerCase());
-  applyTheme();
-});
-systemDark.addEventListener("change", applyTheme);
 addEventListener("hashchange", () => {
   route();
   scrollTo(0, 0);
   root.focus({ preventScroll: true });
 });
-applyTheme();
+followTheme(() => page?.restyle?.());
 route();

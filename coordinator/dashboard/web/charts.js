@@ -1,18 +1,51 @@
-// The charts of a job's steps, with the stage switch and layout changes marked.
+// Charts of figures by step, for one job or for several runs at once.
 
 import { element, empty } from "./dom.js";
 import * as format from "./format.js";
 
+const { Chart, Path2D, document, getComputedStyle } = globalThis;
+
 // Longer runs are averaged down to this many points.
 const MOST_POINTS = 400;
+const MOST_NAMED_METRICS = 24;
+// A chart that allows it turns logarithmic when its values span more than this factor.
+const WIDEST_LINEAR_SPAN = 100;
 
 const overRanks = (reduce) => (step) =>
-  step.rank_attention_seconds.length ? reduce(step.rank_attention_seconds) : undefined;
+  step.rank_attention_seconds?.length ? reduce(step.rank_attention_seconds) : undefined;
 
+function plain(value) {
+  const size = Math.abs(value);
+  const rounded = Number(value.toPrecision(3));
+  return size >= 1e5 || (size < 1e-3 && size > 0) ? rounded.toExponential() : rounded;
+}
+
+const training = (step) => (step.skipped ? undefined : step.loss);
+const validation = (step) => step.validation_loss;
+
+// An `optional` chart is hidden while it has no data, and a `dashed` series is a line to compare with.
 const CHARTS = {
-  loss: {
-    tick: (value) => Number(value.toPrecision(3)),
-    series: { Training: (step) => step.loss, Validation: (step) => step.validation_loss },
+  loss: { tick: plain, mayBeLog: true, series: { Training: training, Validation: validation } },
+  training: { tick: plain, mayBeLog: true, series: { Training: training } },
+  validation: { tick: plain, mayBeLog: true, series: { Validation: validation } },
+  rate: { tick: plain, fromZero: true, series: { "Learning rate": (step) => step.learning_rate } },
+  norm: { tick: plain, mayBeLog: true, series: { "Gradient norm": (step) => step.gradient_norm } },
+  seconds: { tick: format.duration, fromZero: true, series: { Step: (step) => step.step_seconds } },
+  density: { tick: format.percent, fromZero: true, series: { Density: (step) => step.density } },
+  cosine: {
+    tick: (value) => Number(value.toFixed(4)),
+    optional: true,
+    dashed: "Target",
+    series: {
+      Cosine: (step) => step.gradient_check?.cosine,
+      Target: (step) => step.gradient_check?.target_cosine,
+    },
+  },
+  distance: {
+    tick: (value) => format.percent(value, 1),
+    optional: true,
+    fromZero: true,
+    series: { Distance: (step) => step.gradient_check?.prediction_distance },
   },
   throughput: {
     tick: format.compact,
@@ -43,7 +76,7 @@ const CHARTS = {
 
 function pointsOf(steps, valueOf) {
   const points = steps
-    .map((step) => ({ x: step.step, y: Number(valueOf(step)) }))
+    .map((step) => ({ x: step.step, y: Number(valueOf(step) ?? NaN) }))
     .filter((point) => Number.isFinite(point.y));
   const stride = Math.ceil(points.length / MOST_POINTS);
   const averaged = [];
@@ -56,7 +89,7 @@ function pointsOf(steps, valueOf) {
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
-function drawMarks(chart, { sparseFrom, layoutSwitches }) {
+function drawMarks(chart, { sparseFrom, layoutSwitches = [] }) {
   const { ctx, chartArea: area, scales } = chart;
   ctx.save();
   ctx.fillStyle = ctx.strokeStyle = colour("muted");
@@ -75,7 +108,7 @@ function drawMarks(chart, { sparseFrom, layoutSwitches }) {
   ctx.restore();
 }
 
-function optionsFor(kind) {
+function optionsFor(kind, logarithmic = false) {
   const grid = { color: colour("line"), borderColor: colour("line"), drawTicks: false };
   const ticks = { color: colour("muted"), padding: 6, maxTicksLimit: 6, maxRotation: 0 };
   return {
@@ -95,6 +128,11 @@ function optionsFor(kind) {
         ticks: { ...ticks, maxTicksLimit: 9, precision: 0, includeBounds: false },
       },
       y: {
+        type: logarithmic ? "logarithmic" : "linear",
+        // A logarithmic axis keeps only its powers of ten.
+        afterBuildTicks: (axis) => {
+          if (logarithmic) axis.ticks = axis.ticks.filter(({ value }) => /^1e/.test(value.toExponential()));
+        },
         beginAtZero: kind.fromZero,
         stacked: kind.stacked,
         grid,
@@ -116,39 +154,61 @@ function optionsFor(kind) {
   };
 }
 
+/** Step 1 carries the validation loss of step 0, which gets a point of its own. */
+function withStepZero(steps) {
+  const loss = steps[0]?.initial_validation_loss;
+  return loss === undefined ? steps : [{ step: 0, validation_loss: loss }, ...steps];
+}
+
 class StepChart {
-  constructor(holder) {
+  constructor(holder, kind) {
     this.holder = holder;
-    this.kind = CHARTS[holder.dataset.chart];
-    holder.append(empty("No step has ended yet."));
+    this.kind = kind;
+    holder.append(empty("There is nothing to show yet."));
   }
 
-  draw(history) {
-    if (!this.chart && history.steps.length === 0) return;
-    this.marks = { sparseFrom: history.sparseFrom(), layoutSwitches: history.layoutSwitches() };
+  draw(runs, marks) {
+    const { kind } = this;
+    const datasets = runs.flatMap((run) => this.#datasetsOf(run)).filter(({ data }) => data.length > 0);
+    if (kind.optional) this.holder.closest(".card").hidden = datasets.length === 0;
+    if (!this.chart && datasets.length === 0) return;
+    this.marks = marks;
     this.chart ??= this.#create();
-    const datasets = Object.entries(this.kind.series).map(([label, valueOf], index) => {
-      const data = pointsOf(history.steps, valueOf);
-      const tint = colour(`series-${index}`);
+    const values = datasets.flatMap(({ data }) => data.map((point) => point.y));
+    const least = Math.min(...values);
+    const logarithmic = kind.mayBeLog && least > 0 && Math.max(...values) > WIDEST_LINEAR_SPAN * least;
+    this.chart.data.datasets = datasets;
+    this.chart.options = optionsFor(kind, logarithmic);
+    this.chart.update();
+    const newest = datasets.map(({ label, data }) => `${label} ${kind.tick(data.at(-1).y)}`);
+    this.chart.canvas.setAttribute("aria-label", `By step. Newest: ${newest.join(", ")}`);
+  }
+
+  // A named run has one colour for all its series. An unnamed one has a colour for each.
+  #datasetsOf(run) {
+    const { kind } = this;
+    const steps = withStepZero(run.steps);
+    return Object.entries(kind.series).map(([series, valueOf], index) => {
+      const data = pointsOf(steps, valueOf);
+      const dashed = series === kind.dashed;
+      // Starting at the axis makes a line even of a single point.
+      if (dashed && data.length > 0) data.unshift({ x: 0, y: data[0].y });
+      const tint = run.tint ?? colour(`series-${index}`);
+      const label = !run.name ? series : index === 0 ? run.name : `${run.name}: ${series.toLowerCase()}`;
       // Keeping the object keeps a series hidden that the user has switched off.
-      const kept = this.chart.data.datasets.find((dataset) => dataset.label === label) ?? {};
-      return Object.assign(kept, {
+      const kept = this.chart?.data.datasets.find((old) => old.run === run.index && old.label === label);
+      return Object.assign(kept ?? {}, {
+        run: run.index,
         label,
         data,
         borderColor: tint,
-        backgroundColor: tint,
-        borderWidth: this.kind.stacked ? 0 : 1.5,
-        pointRadius: data.length < 30 && !this.kind.stacked ? 2.5 : 0,
-        fill: this.kind.stacked ? (index === 0 ? "origin" : "-1") : false,
+        backgroundColor: dashed ? "transparent" : tint,
+        borderDash: dashed ? [5, 4] : [],
+        borderWidth: kind.stacked ? 0 : 1.5,
+        pointRadius: data.length < 30 && !kind.stacked && !dashed ? 2.5 : 0,
+        fill: kind.stacked ? (index === 0 ? "origin" : "-1") : false,
       });
     });
-    this.chart.data.datasets = datasets.filter((dataset) => dataset.data.length > 0);
-    this.chart.options = optionsFor(this.kind);
-    this.chart.update();
-    const newest = this.chart.data.datasets.map(
-      ({ label, data }) => `${label} ${this.kind.tick(data.at(-1).y)}`,
-    );
-    this.chart.canvas.setAttribute("aria-label", `By step. Newest: ${newest.join(", ")}`);
   }
 
   #create() {
@@ -159,11 +219,36 @@ class StepChart {
     const marks = { id: "marks", afterDatasetsDraw: (chart) => drawMarks(chart, this.marks) };
     return new Chart(canvas, { type: "line", options: optionsFor(this.kind), plugins: [marks] });
   }
-
-  close() {
-    this.chart?.destroy();
-  }
 }
 
-export const chartsIn = (root) =>
-  [...root.querySelectorAll("[data-chart]")].map((holder) => new StepChart(holder));
+/** The `data-chart` elements in `root`, and a chart in `shelf` for each metric that a program names. */
+export class Charts {
+  #named = new Set();
+
+  constructor(root, shelf) {
+    this.shelf = shelf;
+    this.charts = [...root.querySelectorAll("[data-chart]")].map(
+      (holder) => new StepChart(holder, CHARTS[holder.dataset.chart]),
+    );
+  }
+
+  /** Each of `runs` has `steps`. Where there are several, each also has an `index`, a `name` and a `tint`. */
+  draw(runs, marks = {}) {
+    for (const step of runs.flatMap((run) => run.steps)) {
+      for (const name of Object.keys(step.metrics ?? {})) this.#addNamed(name);
+    }
+    for (const chart of this.charts) chart.draw(runs, marks);
+  }
+
+  close() {
+    for (const { chart } of this.charts) chart?.destroy();
+  }
+
+  #addNamed(name) {
+    if (this.#named.has(name) || this.#named.size === MOST_NAMED_METRICS) return;
+    this.#named.add(name);
+    const holder = element("div", { class: "chart", "data-metric": name });
+    this.shelf.append(element("section", { class: "card" }, element("h2", {}, name), holder));
+    this.charts.push(new StepChart(holder, { tick: plain, series: { [name]: (step) => step.metrics?.[name] } }));
+  }
+}

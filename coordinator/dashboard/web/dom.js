@@ -1,5 +1,7 @@
 // Builds elements. Strings only ever become text nodes, so nothing that a job says is markup.
 
+const { document } = globalThis;
+
 export function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
   const { style = {}, ...rest } = attributes;
@@ -70,9 +72,9 @@ export function meter(label, ...parts) {
 }
 
 const TONES = {
-  running: "good", succeeded: "good", ready: "good",
+  running: "good", succeeded: "good", ready: "good", best: "good",
   starting: "warn", stopping: "warn", draining: "warn", queued: "warn",
-  failed: "bad", lost: "bad", "set aside": "bad",
+  failed: "bad", lost: "bad", "set aside": "bad", unsound: "bad",
 };
 
 export const toneOf = (state) => TONES[state] ?? "";

@@ -1,7 +1,7 @@
 // One job: its figures, charts, heads, layouts, samples, events and logs.
 
 import { get, jobPath, sampleAddress } from "./api.js";
-import { chartsIn } from "./charts.js";
+import { Charts } from "./charts.js";
 import { badge, element, empty, figure, meter, show, stamp, table, toneOf } from "./dom.js";
 import * as format from "./format.js";
 import { HeadMap } from "./head_map.js";
@@ -43,6 +43,7 @@ function figures(job, history) {
       format.fixed(last?.loss, 4),
       validated ? `validation ${format.fixed(validated.validation_loss, 4)}` : "",
     ),
+    figure("Learning rate", last ? Number(last.learning_rate).toExponential(2) : format.MISSING),
     figure(
       "Density",
       format.percent(last?.density, 1),
@@ -102,6 +103,15 @@ const EVENT_COLUMNS = [
 ];
 const CHECKPOINT_COLUMNS = [
   ["Step", (checkpoint) => format.count(checkpoint.step)],
+  [
+    "Validation",
+    (checkpoint) => [
+      format.fixed(checkpoint.validation_loss, 4),
+      " ",
+      checkpoint.best ? badge("best") : null,
+      checkpoint.unsound ? badge("unsound") : null,
+    ],
+  ],
   ["Folder", (checkpoint) => element("code", {}, checkpoint.path), "wrap"],
 ];
 
@@ -124,7 +134,7 @@ export class JobPage {
     this.jobId = jobId;
     this.onName = onName;
     this.parts = stamp(root, "job-page");
-    this.charts = chartsIn(root);
+    this.charts = new Charts(root, this.parts.charts);
     this.heads = new HeadMap(this.parts, jobId);
     this.layouts = new LayoutPanel(this.parts, jobId);
     show(this.parts.logs, empty("The ranks have printed nothing yet."));
@@ -151,13 +161,15 @@ export class JobPage {
   }
 
   restyle() {
-    for (const chart of this.charts) chart.draw(this.history);
+    const { history } = this;
+    const marks = { sparseFrom: history.sparseFrom(), layoutSwitches: history.layoutSwitches() };
+    this.charts.draw([{ steps: history.steps }], marks);
   }
 
   close() {
     this.closed = true;
     this.heads.stop();
-    for (const chart of this.charts) chart.close();
+    this.charts.close();
   }
 
   #showJob(job) {
@@ -171,7 +183,8 @@ export class JobPage {
       element("span", { class: "hint" }, summary(job)),
     );
     const reason = element("p", { class: `notice ${toneOf(state)}` }, job.state_reason);
-    show(parts.reason, job.state_reason ? reason : null);
+    const diverged = element("p", { class: "notice bad" }, `The run has diverged: ${job.divergence}.`);
+    show(parts.reason, job.state_reason ? reason : job.divergence ? diverged : null);
     show(parts.progress, progress(job, history));
     show(parts.figures, figures(job, history));
     show(parts.checkpoints, table(CHECKPOINT_COLUMNS, job.checkpoints.toReversed(), "None yet."));
