@@ -1,12 +1,19 @@
 // The commands that hand a run's checkpoint to dsv-trainer.
 
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 
 #include "client/commands/commands.h"
 #include "client/commands/remote_command.h"
+#include "client/console.h"
 #include "client/local/interrupts.h"
+#include "common/run/run_judge.h"
+#include "common/run/run_layout.h"
+#include "common/run/run_locks.h"
 #include "common/system/install_paths.h"
 #include "common/system/status_macros.h"
 
@@ -15,14 +22,48 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Only the coordinator knows which attempts' checkpoints count, and it links to the newest.
-absl::StatusOr<fs::path> FindCheckpoint(const fs::path& run_or_checkpoint) {
+constexpr int kLockTries = 5;
+
+absl::StatusOr<fs::path> FindNewest(const fs::path& run_or_checkpoint) {
   std::error_code ignored;
-  for (const fs::path& folder : {run_or_checkpoint, run_or_checkpoint / "checkpoint"}) {
+  // The second is for a copy of a run that has only its `checkpoint` folder.
+  for (const fs::path& folder :
+       {ResolveCheckpoint(run_or_checkpoint), run_or_checkpoint / kCheckpointLinkName}) {
     if (fs::exists(folder / "checkpoint.json", ignored)) return fs::canonical(folder, ignored);
   }
   return absl::NotFoundError(run_or_checkpoint.string() +
                              " is neither a checkpoint nor the folder of a run that has one");
+}
+
+// The checkpoint that a path stands for, or the best one of its run. It warns if the run had
+// diverged by then.
+absl::StatusOr<fs::path> ChooseCheckpoint(const fs::path& run_or_checkpoint, bool best) {
+  DSV_ASSIGN_OR_RETURN(const fs::path named, FindNewest(run_or_checkpoint));
+  const fs::path run = EnclosingCheckpoint(named) == named
+                           ? named.parent_path().parent_path().parent_path().parent_path()
+                           : named;
+  DSV_ASSIGN_OR_RETURN(const RunContents contents, ReadRunFolder(run));
+  RunJudge judge;
+  DSV_RETURN_IF_ERROR(judge.CatchUp(run));
+  const std::vector<Verdict> verdicts = judge.Judge(contents.checkpoints);
+  const std::optional<size_t> found = FindBest(verdicts);
+  if (best && !found) {
+    return absl::FailedPreconditionError(
+        "--best is given, but no sound checkpoint of " + run.string() +
+        " has a validation loss; a run needs held-out clips, and validation.every_steps above 0");
+  }
+  if (best) {
+    PrintNotice(absl::StrFormat("The best checkpoint is step %d, with a validation loss of %.4f.",
+                                verdicts[*found].step, *verdicts[*found].validation_loss));
+    return contents.checkpoints[*found].path;
+  }
+  for (size_t index = 0; index < verdicts.size(); ++index) {
+    if (verdicts[index].sound || contents.checkpoints[index].path != named) continue;
+    PrintNotice(absl::StrCat(
+        "warning: the run had diverged, or was skipping its steps, at step ", verdicts[index].step,
+        "; ", found ? "--best takes its best checkpoint" : "name an earlier checkpoint"));
+  }
+  return named;
 }
 
 // Ids have no vowels, so a mistyped folder is hardly ever taken for one.
@@ -58,13 +99,13 @@ rpc::ChannelOptions TakeConnection(std::vector<std::string>& arguments) {
   return channel;
 }
 
-absl::StatusOr<fs::path> CheckpointOfJob(const std::string& job_id, rpc::ChannelOptions channel) {
+absl::StatusOr<fs::path> FolderOfJob(const std::string& job_id, rpc::ChannelOptions channel) {
   DSV_ASSIGN_OR_RETURN(const auto client, Connect(std::move(channel)));
   DSV_ASSIGN_OR_RETURN(const v1::Job job, client->Get(job_id));
   if (job.checkpoints().empty()) {
     return absl::FailedPreconditionError("job " + job_id + " has no checkpoint yet");
   }
-  return FindCheckpoint(job.checkpoints().rbegin()->path());
+  return job.spec().output();
 }
 
 // The trainer parses the options, and has its own --help.
@@ -80,9 +121,22 @@ class CheckpointCommand : public Command {
 
   absl::Status Run() override {
     const rpc::ChannelOptions channel = TakeConnection(arguments_);
+    const bool best = std::erase(arguments_, "--best") > 0;
+    UniqueFd lock;  // A running job does not remove the checkpoint while the trainer reads it.
     if (!arguments_.empty() && !arguments_.front().starts_with('-')) {
-      std::string& run = arguments_.front();
-      DSV_ASSIGN_OR_RETURN(run, IsJobId(run) ? CheckpointOfJob(run, channel) : FindCheckpoint(run));
+      fs::path source = arguments_.front();
+      if (IsJobId(source)) {
+        DSV_ASSIGN_OR_RETURN(source, FolderOfJob(source, channel));
+      }
+      absl::StatusOr<fs::path> checkpoint;
+      // That job may replace a checkpoint between its being chosen and locked.
+      for (int tries = 0; tries < kLockTries && !lock.valid(); ++tries) {
+        checkpoint = ChooseCheckpoint(source, best);
+        if (checkpoint.ok()) lock = LockCheckpoint(*checkpoint);
+      }
+      DSV_ASSIGN_OR_RETURN(arguments_.front(), checkpoint);
+    } else if (best) {
+      return absl::InvalidArgumentError("with --best, RUN must come before the other options");
     }
     DSV_ASSIGN_OR_RETURN(const fs::path trainer, FindProgram("dsv-trainer"));
     arguments_.insert(arguments_.begin(), {trainer.string(), name_});
