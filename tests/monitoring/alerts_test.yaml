@@ -60,6 +60,25 @@ tests:
             exp_annotations:
               summary: Sparse attention in job coarse is 30% away from exact attention.
 
+  - name: the gradient's cosine must stay under its target to count
+    interval: 1m
+    input_series:
+      - { series: 'dsv_job_gradient_cosine{job_id="low"}', values: 0.9x90 }
+      - { series: 'dsv_job_target_gradient_cosine{job_id="low"}', values: 0.98x90 }
+      - { series: 'dsv_job_gradient_cosine{job_id="one_miss"}', values: 0.99x65 0.9x25 }
+      - { series: 'dsv_job_target_gradient_cosine{job_id="one_miss"}', values: 0.98x90 }
+      - { series: 'dsv_job_gradient_cosine{job_id="no_target"}', values: 0.9x90 }
+    alert_rule_test:
+      - { eval_time: 20m, alertname: DsvGradientCosineLow, exp_alerts: [] }
+      - eval_time: 90m
+        alertname: DsvGradientCosineLow
+        exp_alerts:
+          - exp_labels: { severity: warning, job_id: low }
+            exp_annotations:
+              summary: >-
+                The sparse gradient of job low has a cosine of 0.900 with the dense one, which is
+                under its target.
+
   - name: kept mass may fall with density, but not alone
     interval: 1m
     input_series:

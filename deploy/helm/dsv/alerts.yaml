@@ -81,6 +81,17 @@ groups:
             Sparse attention in job {{ $labels.job_id }} is {{ $value | humanizePercentage }} away
             from exact attention.
 
+      - alert: DsvGradientCosineLow
+        # Single checks are expected to miss the target now and then, so the hour's median counts.
+        expr: quantile_over_time(0.5, dsv_job_gradient_cosine[1h]) < dsv_job_target_gradient_cosine
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The sparse gradient of job {{ $labels.job_id }} has a cosine of
+            {{ $value | printf "%.3f" }} with the dense one, which is under its target.
+
       - alert: DsvKeptMassFalling
         # Kept mass is meant to fall while density is ramped down, so density must have held.
         expr: >-
