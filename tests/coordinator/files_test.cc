@@ -86,12 +86,28 @@ TEST(HistoryTest, FillsAGapFromTheJournalsOfSeveralAttempts) {
   EXPECT_EQ(losses, "991133339");
 }
 
+std::vector<Verdict> Sound(const std::vector<int64_t>& steps) {
+  std::vector<Verdict> verdicts;
+  verdicts.reserve(steps.size());
+  for (const int64_t step : steps) verdicts.push_back({.step = step});
+  return verdicts;
+}
+
 TEST(RetentionTest, MilestonesOutlastPauses) {
   const Retention three{.keep = 3, .every_steps = 10, .last_step = 45};
-  EXPECT_THAT(three.Kept({10, 20, 30, 31, 32}), ElementsAre(true, true, true, false, true));
-  EXPECT_THAT(three.Kept({10, 20, 30, 32, 40}), ElementsAre(false, true, true, false, true));
-  EXPECT_THAT(three.Kept({20, 30, 40, 45}), ElementsAre(false, true, true, true));
-  EXPECT_THAT(three.Kept({1, 2, 3, 4}), ElementsAre(false, true, true, true));
+  EXPECT_THAT(three.Kept(Sound({10, 20, 30, 31, 32})), ElementsAre(true, true, true, false, true));
+  EXPECT_THAT(three.Kept(Sound({10, 20, 30, 32, 40})), ElementsAre(false, true, true, false, true));
+  EXPECT_THAT(three.Kept(Sound({20, 30, 40, 45})), ElementsAre(false, true, true, true));
+  EXPECT_THAT(three.Kept(Sound({1, 2, 3, 4})), ElementsAre(false, true, true, true));
+}
+
+TEST(RetentionTest, OnlyACheckpointThatHasBeenTriedReplacesTheLastSoundOne) {
+  const Retention one{.keep = 1, .every_steps = 10, .last_step = 40};
+  EXPECT_THAT(one.Kept({{.step = 10}, {.step = 20}, {.step = 30, .untried = true}}),
+              ElementsAre(false, true, true));
+  EXPECT_THAT(one.Kept({{.step = 10, .best = true}, {.step = 20}, {.step = 30, .sound = false}}),
+              ElementsAre(true, true, true));
+  EXPECT_THAT(one.Kept({{.step = 30}, {.step = 40, .untried = true}}), ElementsAre(false, true));
 }
 
 TEST(RunLayoutTest, ALaterAttemptReplacesTheStepsThatItTookAgain) {

@@ -63,6 +63,7 @@ def check_charts(page, steps):
             assert shown[end] == pytest.approx(sum(run) / len(run))
 
     plotted("loss", "Training", lambda step: step["loss"])
+    plotted("rate", "Learning rate", lambda step: step["learning_rate"])
     plotted("throughput", "Tokens a second", lambda s: int(s["tokens"]) / s["step_seconds"])
     plotted("parts", "Backward", lambda step: step["times"]["backward_seconds"])
     plotted("ranks", "Slowest", lambda step: max(step["rank_attention_seconds"]))
@@ -241,6 +242,22 @@ def test_heads_that_hardly_differ_share_little_of_the_scale(page, programs):
     page.route("**/sparsity*", lambda route: route.fulfill(json=snapshot))
     page.goto(f"{service.addresses['dashboard']}#/jobs/{job}")
     expect(part(page, "ticks").locator("span")).to_have_text(["0.80", "0.94", "0.98"])
+
+
+def test_gradient_checks_the_best_checkpoint_and_divergence_are_shown(page, programs):
+    service = Service(programs, 1)
+    keys = {"checkpoint__every_steps": 5, "validation__every_steps": 5}
+    with service.client:
+        job = service.run("check=4 best=5 diverge=9 hold=11", **keys)
+    page.goto(f"{service.addresses['dashboard']}#/jobs/{job}")
+    expect(figure(page, "Step")).to_have_text("11")
+    expect(part(page, "reason")).to_contain_text("The run has diverged: the validation loss")
+    expect(part(page, "checkpoints").locator(".badge")).to_have_text(["unsound", "best"])
+    expect(figure(page, "Learning rate")).to_have_text("1.25e-1")
+    assert chart_points(page, "loss", "Validation")[0] == 0.75
+    assert chart_points(page, "cosine", "Cosine") == {4: 0.875, 8: 0.875}
+    assert chart_points(page, "cosine", "Target") == {0: 0.75, 4: 0.75, 8: 0.75}
+    assert chart_points(page, "distance", "Distance") == {4: 0.25, 8: 0.25}
 
 
 def test_the_theme_follows_the_system_until_it_is_chosen(page, start_cluster):

@@ -11,6 +11,8 @@
 //   best=N      validate on the job's schedule, with the lowest loss at step N
 //   diverge=N   every loss from step N on is huge
 //   skip=N      every step from N on is skipped
+//   check=N     report a gradient check and a named metric every N steps
+//   reads=1     fail at the start if the data's manifest is damaged
 //   exclusive=1 note in the data folder's `overlaps` if another rank is using the same --address
 
 #include <arpa/inet.h>
@@ -34,6 +36,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "common/data/job_data.h"
 #include "common/run/run_layout.h"
 #include "common/run/run_locks.h"
 #include "common/run/step_journal.h"
@@ -73,6 +76,10 @@ class FakeTrainer {
     if (Number("at", 1) == 0 && IsFaulty()) Misbehave(script_["fault"]);
     Progress(v1::ACTIVITY_LOADING);
     Connect();
+    if (Number("reads", 0) != 0) {
+      const absl::Status data = InspectJobData(job_.spec()).status();
+      if (!data.ok()) Fail(std::string(data.message()), false);
+    }
     Resume();
     for (bool stop = false; step_ < job_.spec().steps() && !stop;) {
       Progress(v1::ACTIVITY_TRAINING);
@@ -240,6 +247,14 @@ class FakeTrainer {
     metrics.set_layout_version(layout_version_);
     metrics.set_tokens(kTokens);
     metrics.set_step_seconds(0.5);
+    metrics.set_learning_rate(0.125);
+    if (script_.contains("best") && step_ == 1) metrics.set_initial_validation_loss(0.75);
+    if (step_ % Number("check", step_ + 1) == 0) {
+      metrics.mutable_gradient_check()->set_cosine(0.875);
+      metrics.mutable_gradient_check()->set_prediction_distance(0.25);
+      metrics.mutable_gradient_check()->set_target_cosine(0.75);
+      (*metrics.mutable_metrics())["checks"] = 1;
+    }
     marks_ = 0;
     if (job_.rank() == 0) journal_->Add(metrics);
     Send(event);

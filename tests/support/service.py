@@ -5,6 +5,7 @@ import json
 import select
 import socket
 import sqlite3
+import tempfile
 import threading
 import urllib.error
 import urllib.request
@@ -80,6 +81,18 @@ class Service(Cluster):
         spec = {"name": script, "data": self.data, "steps": steps, "parallel.ranks": ranks}
         spec |= {key.replace("__", "."): value for key, value in keys.items()}
         return self.client.submit(spec).job_id
+
+    @contextlib.contextmanager
+    def second_coordinator(self):
+        """Gives a client of another coordinator, which has its own database and no workers."""
+        state = tempfile.mkdtemp(dir=self.programs.folder)
+        addresses = ("--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
+        process, bound = self.programs.start_daemon(
+            "dsv-coordinator", "--state-dir", state, *addresses
+        )
+        with Client(bound["grpc"]) as client:
+            yield client
+        process.kill()
 
     def back_up(self):
         """As docs/operations.md says to."""
