@@ -183,6 +183,8 @@ std::vector<std::string> WorkerTable(const std::vector<v1::Worker>& workers) {
     const std::string state = aside ? "set-aside" : LastWord(v1::WorkerState_Name(worker.state()));
     if (aside) {
       notes.push_back(worker.worker_id() + " is set aside: " + FirstLine(worker.state_reason()));
+    } else if (!worker.state_reason().empty()) {
+      notes.push_back(worker.worker_id() + ": " + FirstLine(worker.state_reason()));
     }
     for (int index = 0; index < worker.slots_size(); ++index) {
       const v1::Slot& slot = worker.slots(index);

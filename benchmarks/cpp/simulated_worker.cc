@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/protocol.h"
+#include "common/system/version.h"
 #include "planner/live/layout_protos.h"
 #include "planner/sizing/devices.h"
 #include "planner/sizing/workload.h"
@@ -56,6 +57,7 @@ SimulatedWorker::SimulatedWorker(const std::string& coordinator, int index,
   registration.set_protocol_version(rpc::kWorkerProtocolVersion);
   registration.set_worker_id(absl::StrCat("node-", index));
   registration.set_incarnation("1");
+  registration.set_release(std::string(Version()));
   registration.set_address(registration.worker_id());
   registration.set_host_name(registration.worker_id());
   AddGpus(*registration.mutable_slots());

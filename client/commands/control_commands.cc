@@ -45,7 +45,9 @@ class SubmitCommand : public RemoteCommand {
     if (json()) {
       PrintJson(job);
     } else {
-      PrintLines(dry_run_ ? JobFileLines(job.spec()) : std::vector{job.job_id()});
+      v1::JobSpec planned = job.spec();
+      planned.mutable_parallel()->MergeFrom(job.plan());
+      PrintLines(dry_run_ ? JobFileLines(planned) : std::vector{job.job_id()});
     }
     return watch_ && !dry_run_ ? FollowJob(client, job.job_id(), json()) : absl::OkStatus();
   }

@@ -278,7 +278,9 @@ void Cluster::Reschedule() {
   std::vector<Member*> members;
   std::vector<Node> nodes;
   absl::flat_hash_map<std::string, std::vector<int>> nodes_of_job;
+  int of_other_releases = 0;
   for (auto& [worker_id, member] : membership_.members()) {
+    of_other_releases += member.state() == v1::WORKER_STATE_READY && !member.has_our_release();
     if (!member.takes_ranks()) continue;
     for (const SlotUse& slot : member.slots) {
       if (!slot.job_id.empty()) nodes_of_job[slot.job_id].push_back(static_cast<int>(nodes.size()));
@@ -321,7 +323,8 @@ void Cluster::Reschedule() {
     ++context_.totals.preemptions;
   }
   for (const int index : schedule.growths) queue[index]->Requeue("restarting on more ranks");
-  for (const auto& [index, wait] : schedule.waits) {
+  for (auto [index, wait] : schedule.waits) {
+    wait.workers_of_other_releases = of_other_releases;
     if (queue[index]->SetWait(wait)) jobs_.Wake(*queue[index]);
   }
   AdvanceJobs();

@@ -9,7 +9,9 @@
 #include "common/job/mesh_shape.h"
 #include "common/rpc/protocol.h"
 #include "common/system/log.h"
+#include "common/system/version.h"
 #include "coordinator/jobs/suspects.h"
+#include "coordinator/scheduling/attempt_plan.h"
 #include "coordinator/store/job_record.h"
 
 namespace dsv::coordinator {
@@ -118,7 +120,9 @@ absl::Status Job::Resume(int64_t queue_position, const std::string& user) {
 
 Demand Job::MakeDemand() const {
   const bool due = wake_at_ == absl::InfinitePast();
-  const MeshShape mesh(spec().parallel());
+  // The planned groups guide the placement, unless the number of ranks may differ from the plan's.
+  const bool planned = record_.job().has_plan() && !IsElastic(spec());
+  const MeshShape mesh(planned ? record_.job().plan() : spec().parallel());
   Demand demand{.phase = due ? Demand::Phase::kWaiting : Demand::Phase::kDelayed,
                 .kind = spec().scheduling().device(),
                 .rank_memory_bytes = record_.rank_memory_bytes(),
@@ -148,7 +152,13 @@ void Job::ChooseDevice(v1::DeviceKind device) {
 
 bool Job::SetWait(const Wait& wait) {
   if (wait_ == wait) return false;
-  SetState(v1::JOB_STATE_QUEUED, Explain(wait, spec()));
+  std::string reason = Explain(wait, spec());
+  if (wait.workers_of_other_releases > 0) {
+    absl::StrAppend(&reason, "; ", Count(wait.workers_of_other_releases, "worker"),
+                    " must first be restarted with the coordinator's release, ",
+                    std::string(Version()));
+  }
+  SetState(v1::JOB_STATE_QUEUED, reason);
   wait_ = wait;
   return true;
 }
@@ -159,6 +169,7 @@ void Job::Launch(AttemptRecord attempt) {
   job.clear_stop_error();
   if (!job.has_start_time()) *job.mutable_start_time() = rpc::ToTimestamp(context_.wall);
   if (record_.faults() == 0) progress_time_ = context_.wall;
+  *job.mutable_plan() = PlanAttempt(record_, attempt);
   job.clear_placements();
   for (const RankRecord& rank : attempt.ranks()) {
     v1::RankPlacement& placement = *job.add_placements();

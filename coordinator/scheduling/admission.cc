@@ -74,17 +74,26 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   DSV_ASSIGN_OR_RETURN(size.model, ShapeForData(ModelOf(record), data));
   DSV_RETURN_IF_ERROR(CheckJobForModel(size.spec, size.model));
   size.tokens = MaxTokens(size.model, data);
-  size.spec.mutable_parallel()->set_ranks(MinRanks(spec));
+  // Until the job has a device, a model that is not named could have either of two default sizes.
+  if (spec.scheduling().device() != v1::DEVICE_KIND_UNSPECIFIED ||
+      record.cpu_model().SerializeAsString() == record.gpu_model().SerializeAsString()) {
+    record.set_model_config(FamilyOf(size.model).ToConfig(size.model));
+    record.set_max_tokens(size.tokens);
+    record.set_text_tokens(size.text_tokens);
+  }
 
   const auto largest = hardware.find(spec.scheduling().device());
   if (largest == hardware.end()) return absl::OkStatus();
   const auto memory_bytes = static_cast<double>(largest->second.memory_bytes);
   if (planner::LeavesMeshOpen(spec)) {
     const planner::MeshOption best = BestMesh(size, largest->second.per_node, memory_bytes);
-    if (best.fits) {
-      planner::AdoptMesh(best, size.spec);
-      planner::AdoptMesh(best, *record.mutable_job()->mutable_spec());
-    }
+    if (best.fits) planner::AdoptMesh(best, size.spec);
+  }
+  *record.mutable_job()->mutable_plan() = size.spec.parallel();
+  // An elastic job must fit on its fewest ranks with the mesh that any number of ranks allows.
+  if (IsElastic(spec)) {
+    *size.spec.mutable_parallel() = spec.parallel();
+    size.spec.mutable_parallel()->set_ranks(MinRanks(spec));
   }
   DSV_RETURN_IF_ERROR(planner::CheckJobFits(size, memory_bytes));
   record.set_rank_memory_bytes(static_cast<int64_t>(

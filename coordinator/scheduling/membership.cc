@@ -6,6 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "common/rpc/protocol.h"
 #include "common/rpc/tokens.h"
+#include "common/system/printable.h"
+#include "common/system/version.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -49,10 +51,18 @@ v1::WorkerState Member::state() const {
   return set_aside_reason.empty() ? v1::WORKER_STATE_READY : v1::WORKER_STATE_SET_ASIDE;
 }
 
+bool Member::has_our_release() const { return record.worker().release() == Version(); }
+
 v1::Worker Member::Describe() const {
   v1::Worker worker = record.worker();
   worker.set_state(state());
   worker.set_state_reason(set_aside_reason);
+  if (worker.state() == v1::WORKER_STATE_READY && !has_our_release()) {
+    worker.set_state_reason(absl::StrCat(
+        "it runs ", worker.release().empty() ? "a release before 0.3.0" : worker.release(),
+        ", and gets no new ranks until it is restarted with the coordinator's release, ",
+        std::string(Version())));
+  }
   for (int index = 0; index < worker.slots_size(); ++index) {
     const SlotUse& use = slots[index];
     worker.mutable_slots(index)->set_job_id(use.occupant && !lost ? use.occupant->job_id()
@@ -123,6 +133,7 @@ Member& Membership::Attach(const v1::Registration& registration,
   record.set_host_name(registration.host_name());
   record.mutable_worker()->set_worker_id(registration.worker_id());
   record.mutable_worker()->set_address(registration.address());
+  record.mutable_worker()->set_release(Printable(registration.release().substr(0, kMaxNameBytes)));
   *record.mutable_worker()->mutable_slots() = registration.slots();
 
   member.slots.resize(registration.slots_size());

@@ -51,7 +51,10 @@ struct Member {
 
   const std::string& id() const { return record.worker().worker_id(); }
   v1::WorkerState state() const;
-  bool takes_ranks() const { return state() == v1::WORKER_STATE_READY; }
+  // Another release may not know a job's keys or read its checkpoints, and ranks of two releases
+  // cannot train together. So such a worker keeps the ranks that it has, but gets no new ones.
+  bool has_our_release() const;
+  bool takes_ranks() const { return state() == v1::WORKER_STATE_READY && has_our_release(); }
   v1::Worker Describe() const;
   Node AsNode() const;
 };

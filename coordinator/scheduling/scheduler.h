@@ -67,6 +67,9 @@ struct Wait {
 
   Cause cause = Cause::kBusy;
   int slots = 0;
+  // The caller adds this: the number of workers that the scheduler was not given only because of
+  // their release.
+  int workers_of_other_releases = 0;
 
   bool operator==(const Wait&) const = default;
 };

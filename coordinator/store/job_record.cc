@@ -34,9 +34,12 @@ int MinRanks(const v1::JobSpec& spec) {
                                            : spec.parallel().ranks();
 }
 
+bool IsElastic(const v1::JobSpec& spec) { return MinRanks(spec) < spec.parallel().ranks(); }
+
 v1::JobSpec AttemptSpec(const JobRecord& record) {
   v1::JobSpec spec = record.job().spec();
   *spec.mutable_model() = ModelOf(record);
+  spec.mutable_parallel()->MergeFrom(record.job().plan());
   if (record.job().attempt() > 0) {
     spec.mutable_parallel()->set_ranks(record.job().placements_size());
   }

@@ -22,7 +22,11 @@ const v1::ModelSpec& ModelOf(const JobRecord& record);
 // The fewest ranks that the job runs on.
 int MinRanks(const v1::JobSpec& spec);
 
-// The spec that the newest attempt runs: the model resolved, and the ranks that it was given.
+// Whether the job may run on fewer ranks than it asks for.
+bool IsElastic(const v1::JobSpec& spec);
+
+// The spec that the newest attempt runs. It has every size of the model, and the attempt's ranks
+// and mesh.
 v1::JobSpec AttemptSpec(const JobRecord& record);
 
 // The only folder that the newest attempt writes to.

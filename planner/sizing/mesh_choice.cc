@@ -47,7 +47,7 @@ bool IsClearlyBetter(const MeshOption& option, const MeshOption& than) {
 bool LeavesMeshOpen(const v1::JobSpec& spec) {
   const v1::ParallelSpec& parallel = spec.parallel();
   return parallel.ranks() > 1 && !parallel.has_data_parallel() && !parallel.has_tensor_parallel() &&
-         parallel.layout() == v1::LAYOUT_POLICY_PLANNED && !spec.scheduling().has_min_ranks();
+         parallel.layout() == v1::LAYOUT_POLICY_PLANNED;
 }
 
 Cluster UsualCluster(const JobSize& job, int ranks_per_node, double memory_bytes) {

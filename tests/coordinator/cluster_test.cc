@@ -13,6 +13,7 @@
 #include "common/job/job_spec.h"
 #include "common/rpc/protocol.h"
 #include "common/system/files.h"
+#include "common/system/version.h"
 #include "coordinator/api/metrics.h"
 #include "coordinator/cluster/control_loop.h"
 #include "coordinator/run_folder/run_folder.h"
@@ -64,6 +65,7 @@ v1::WorkerMessage Hello(const std::string& worker_id, const std::string& incarna
   registration.set_protocol_version(rpc::kWorkerProtocolVersion);
   registration.set_worker_id(worker_id);
   registration.set_incarnation(incarnation);
+  registration.set_release(std::string(Version()));
   registration.set_address(worker_id);
   registration.set_host_name(worker_id);
   while (registration.slots_size() < slots) registration.add_slots()->set_kind(v1::DEVICE_KIND_CPU);
@@ -337,6 +339,30 @@ TEST_F(ClusterTest, ALayoutIsPushedAgainAfterARestartButNotToTheNextAttempt) {
   cluster_->RecordDecision(plans_[0], decision);
   Commit();
   EXPECT_THAT(again->layouts, SizeIs(1));
+}
+
+TEST_F(ClusterTest, AWorkerOfAnotherReleaseKeepsItsRanksButGetsNoNewOnes) {
+  Attach(Hello("a", "1", 2));
+  Submit();
+  const std::string running = job_id_;
+  // The coordinator is upgraded while the job runs.
+  Restart();
+  v1::WorkerMessage older = Hello("a", "1", 2);
+  older.mutable_registration()->clear_release();
+  const Stream a = Attach(older, Rank(1));
+  v1::WorkerMessage newer = Hello("b", "1");
+  newer.mutable_registration()->set_release("99.0.0");
+  const Stream b = Attach(newer);
+
+  Submit();
+  EXPECT_THAT(a->stops, IsEmpty());
+  EXPECT_THAT(a->starts, IsEmpty());
+  EXPECT_THAT(b->starts, IsEmpty());
+  EXPECT_THAT(job().state_reason(), HasSubstr("2 workers must first be restarted with"));
+  EXPECT_THAT(cluster_->SetDrained("a", false)->state_reason(), HasSubstr("before 0.3.0"));
+
+  EXPECT_THAT(Attach(Hello("c", "1"))->starts, SizeIs(1));
+  EXPECT_EQ(store_->FindJob(running)->job().attempt(), 1);
 }
 
 TEST_F(ClusterTest, NoLayoutIsPlannedIfItIsPinnedOrTheRanksReportNoShape) {

@@ -117,6 +117,19 @@ def test_draining_moves_an_elastic_job_onto_fewer_ranks(start_service):
     service.finish(waiting)
 
 
+def test_an_elastic_job_gets_a_new_mesh_with_its_new_ranks(start_service):
+    service = start_service(3)
+    job_id = service.run("hold=5", ranks=3, scheduling__min_ranks=2, training__batch_size=6)
+    service.wait_for_step(job_id, 5)
+    before = service.client.get(job_id)
+    service.client.drain("w0")
+    after = service.finish(job_id)
+    assert [(job.plan.ranks, job.plan.data_parallel) for job in (before, after)] == [(3, 3), (2, 2)]
+    assert after.training.attention.ranks == 1
+    assert after.spec == before.spec
+    assert not after.spec.parallel.HasField("data_parallel")
+
+
 def test_a_new_job_can_go_on_in_an_earlier_run(start_service, tmp_path):
     service = start_service(1)
     run = tmp_path / "run"

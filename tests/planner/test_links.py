@@ -44,13 +44,15 @@ def test_a_job_that_names_only_its_ranks_is_given_a_mesh(programs, start_cluster
     def groups(*keys):
         flags = [f"--set={key}" for key in ("parallel.ranks=2", *keys)]
         job = programs.query("submit", small_job, "--dry-run", *flags)
-        return job["spec"]["parallel"].get("data_parallel")
+        given = "parallel.data_parallel=1" in keys
+        assert ("data_parallel" in job["spec"]["parallel"]) == given
+        return job["plan"].get("data_parallel")
 
     assert groups("training.batch_size=2") == 2
     assert groups("training.batch_size=1") == 1
     assert groups("training.batch_size=2", "parallel.data_parallel=1") == 1
     assert groups("training.batch_size=2", "parallel.layout=ulysses") is None
-    assert groups("training.batch_size=2", "scheduling.min_ranks=1") is None
+    assert groups("training.batch_size=2", "scheduling.min_ranks=1") == 2
 
 
 # A busy machine can only make a link look slower, so these hold under any load.

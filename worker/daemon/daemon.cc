@@ -17,6 +17,7 @@
 #include "common/system/install_paths.h"
 #include "common/system/log.h"
 #include "common/system/status_macros.h"
+#include "common/system/version.h"
 #include "worker/daemon/coordinator_link.h"
 
 namespace dsv::daemon {
@@ -78,6 +79,7 @@ v1::Registration NewIdentity(const DaemonOptions& options) {
   gethostname(host.data(), HOST_NAME_MAX);
   v1::Registration identity;
   identity.set_protocol_version(rpc::kWorkerProtocolVersion);
+  identity.set_release(std::string(Version()));
   identity.set_worker_id(options.worker_id.empty() ? host.data() : options.worker_id);
   identity.set_incarnation(
       absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(absl::BitGen()), absl::kZeroPad16)));
