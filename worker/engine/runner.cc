@@ -16,7 +16,7 @@ namespace {
 using model::PaddedGlobalTokens;
 using model::Tensors;
 
-// A new start for autograd's graph, in which a gradient collects.
+// Starts a new autograd graph at `tensor`. Its gradient accumulates in the result.
 at::Tensor Leaf(const at::Tensor& tensor) { return tensor.detach().requires_grad_(); }
 
 Tensors Leaves(Tensors tensors) {
@@ -35,7 +35,8 @@ Tensors TakeGradients(Tensors leaves) {
   return leaves;
 }
 
-// A gradient is undefined where nothing read the output, as on a rank without tokens.
+// Outputs whose gradient is undefined are skipped. That happens where nothing read the output, as
+// on a rank without tokens.
 void BackwardFrom(Tensors outputs, Tensors gradients) {
   for (size_t i = outputs.size(); i-- > 0;) {
     if (Learns(outputs[i]) && gradients[i].defined()) continue;
@@ -79,7 +80,8 @@ Placement Runner::Place(const sparsity::TokenGrid& grid, const model::Lengths& l
     most_global = std::max(most_global, held.size() - peers_video.back().size());
   }
 
-  // Enough for a usual set of buckets, while a clip of every size cannot fill the device.
+  // This is enough for a usual set of bucket sizes. The limit keeps data with very many sizes from
+  // filling the device.
   constexpr size_t kMaxTables = 16;
   if (positions_.size() > kMaxTables) positions_.clear();
   model::Positions& known = positions_[{grid, peers_video}];
@@ -192,7 +194,7 @@ void Runner::BlockTape::Reload() {
 }
 
 void Runner::Backward(const at::Tensor& loss) {
-  // The graphs are many and small, and handing each to the device's own thread is slow.
+  // We run many small graphs, and handing each one to autograd's device thread would be slow.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   loss.backward();
   Tensors gradients = TakeGradients(std::exchange(head_inputs_, {}));

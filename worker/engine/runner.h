@@ -1,8 +1,10 @@
-// Takes a rank's tokens through a model, forward and backward.
+// Runs a model's forward and backward passes on this rank's tokens, with activation checkpointing.
 //
-// Autograd sees half a block at a time. Between the halves the runner itself calls self-attention
-// and the weight store, so a block can be recomputed without its attention. Every collective comes
-// from the calling thread in a fixed order, even those of split layers within a half.
+// Each block has two halves, one before its self-attention and one after, and autograd records one
+// half at a time. The runner itself calls self-attention between them, so a block can be recomputed
+// without its attention. It also tells FSDP (the weight store) which block is next. Every
+// collective is issued from the calling thread in a fixed order, including those of tensor-parallel
+// layers.
 
 #pragma once
 
@@ -24,49 +26,52 @@
 
 namespace dsv::trainer {
 
-// How a batch of clips lies on this rank.
+// Describes a micro-batch's tokens, and which of them this rank owns.
 struct Placement {
   attention::Sequence sequence;
   attention::TokenRange video_tokens;
   model::Positions positions;
 };
 
-// Every rank of the job makes the same number of passes, of the same kinds.
+// Every rank of the job must run the same number of passes, of the same kinds.
 class Runner {
  public:
-  // The first three must outlive it. `on_block` is called as each block is entered.
+  // `model`, `weights` and `attention` must outlive the runner. `on_block` is called at the start
+  // of each block.
   Runner(const model::Model& model, model::WeightStore& weights, JobAttention& attention,
          const Mesh& mesh, const at::TensorOptions& compute, std::function<void()> on_block);
 
-  // This rank's part of the video. Any thread may ask.
+  // Returns the video tokens that this rank owns. Any thread may call it.
   attention::TokenRange VideoTokens(const sparsity::TokenGrid& grid,
                                     const model::Lengths& lengths) const;
   Placement Place(const sparsity::TokenGrid& grid, const model::Lengths& lengths,
                   std::vector<double> sigmas);
 
-  // The predicted flow, shaped like the patches.
+  // Returns the predicted flow, shaped like the patches, without recording gradients.
   at::Tensor Predict(const model::Inputs& inputs, const Placement& placement,
                      const attention::CallOptions& call = {});
 
-  // The same, to be followed by Backward.
+  // Like Predict, but saves what Backward needs. A call of Backward must follow.
   at::Tensor Forward(const model::Inputs& inputs, const Placement& placement,
                      const planner::MemoryPlan& plan);
   // Adds to the parameters' gradients; `loss` is a scalar computed from Forward's result.
   void Backward(const at::Tensor& loss);
 
-  // A pass for a group that has no clip. It serves its share of the weights if other groups need
-  // that, and calls `on_block` in any case, so that a rank which waits never seems to be behind.
+  // Stands in for a pass when this rank's data-parallel group has no clip. The rank still joins
+  // FSDP's collectives if other groups need its shard. It also calls `on_block` as usual, so that
+  // an idle rank does not look stuck.
   void Idle(bool training);
 
  private:
+  // What one block's forward pass saves for its backward pass.
   struct BlockTape {
     model::Tensors inputs;
     attention::AttentionRecord attention;
-    // The graphs of the two halves, if they are at hand.
+    // The autograd graphs of the two halves. They are empty if the block is to be recomputed.
     model::AttentionInputs projected;
     at::Tensor attended;
     model::Tensors outputs;
-    // Stands in for `inputs`, `attended` and the attention's output.
+    // While the block is offloaded, this holds `inputs` and attention's output in host memory.
     std::optional<Offloaded> offloaded;
 
     void Offload();
@@ -83,18 +88,22 @@ class Runner {
   const model::Model& model_;
   model::WeightStore& weights_;
   JobAttention& attention_;
-  std::vector<int> tensor_peers_;  // Its tensor-parallel group, as ranks of the context.
+  // The ranks of this rank's tensor-parallel group, numbered within the context-parallel group.
+  std::vector<int> tensor_peers_;
+  // Whether other data-parallel groups gather weights from this rank.
   bool serves_weights_;
   at::TensorOptions compute_;
   std::function<void()> on_block_;
-  // By the grid, and the part of it that each of those holds.
+  // A cache of RoPE tables, keyed by the clip's grid and the part of it that each tensor-parallel
+  // peer owns.
   std::map<std::pair<sparsity::TokenGrid, std::vector<attention::TokenRange>>, model::Positions>
       positions_;
 
-  // Held from Forward to Backward.
+  // The members below are held from Forward to Backward.
   Placement placement_;
-  model::Activations embedded_;  // Those that lead back to parameters that learn.
-  // Many graphs read what blocks share, so their gradients collect in leaves and go back once.
+  model::Activations embedded_;  // The outputs of the embedding layers that need gradients.
+  // Every block reads these tensors, such as the text's embedding. Their gradients accumulate in
+  // these leaves, and go back through the embedding layers once.
   model::Tensors shared_;
   std::vector<BlockTape> tapes_;
   model::Tensors head_inputs_;

@@ -68,7 +68,8 @@ Optimizer::Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights)
 
 void Optimizer::Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
                        const at::Tensor& skip, double learning_rate, int64_t update) {
-  // The kernel's hooks for loss scaling do the clipping and the skipping in its one pass.
+  // The fused kernel's arguments for loss scaling can also clip and skip, so neither needs a pass
+  // of its own.
   std::optional<at::Tensor> divisor;
   if (spec_.max_gradient_norm() > 0) {
     divisor = (norm / spec_.max_gradient_norm()).clamp_min(1).to(at::kFloat);
@@ -82,7 +83,7 @@ void Optimizer::Update(const std::vector<at::Tensor>& gradients, const at::Tenso
 
 void Optimizer::UpdateAverage(int64_t update) {
   if (averages_.empty()) return;
-  // A short memory at first, or the initial weights would linger in the average.
+  // The decay starts low, because otherwise the initial weights would linger in the average.
   const double decay = std::min(average_decay_, (1.0 + update) / (10.0 + update));
   at::_foreach_lerp_(averages_, weights_, at::Scalar(1 - decay));
 }
@@ -95,7 +96,7 @@ std::map<std::string, std::vector<at::Tensor>> Optimizer::State() const {
 }
 
 at::Tensor SquaredNorm(const std::vector<at::Tensor>& tensors) {
-  // The CPU's norm adds one element after another, which fp32 is too coarse for.
+  // On the CPU, the norm adds elements one after another, which loses too much precision in fp32.
   const auto dtype = tensors[0].is_cpu() ? std::optional(at::kDouble) : std::nullopt;
   return at::stack(at::_foreach_norm(tensors, 2, dtype)).to(at::kDouble).square().sum();
 }

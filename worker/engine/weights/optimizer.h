@@ -1,4 +1,5 @@
-// AdamW over a rank's part of the weights, with clipping, a schedule and a moving average.
+// AdamW on one rank's shard of the weights, with gradient clipping, a learning-rate schedule and an
+// exponential moving average (EMA).
 
 #pragma once
 
@@ -14,30 +15,33 @@
 
 namespace dsv::trainer {
 
-// The rate of `step`, from 1, in a job whose model is resolved.
+// Returns the learning rate of `step`, counted from 1. The job's model must have every size set.
 double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t step);
 
-// Other `steps` give another schedule, so a job that goes on from `earlier` is eased into its own.
+// Changing `steps` changes the schedule. This returns a ramp that eases a job that resumes from
+// `earlier` from the old rate into its new schedule.
 v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job);
 
-// Nothing here waits for the device.
+// No method waits for the device.
 class Optimizer {
  public:
   // The names under which a checkpoint holds the state.
   static constexpr char kWeight[] = "weight";
   static constexpr char kAverage[] = "ema";
 
-  // It changes `weights` in place. The average starts from their present values.
+  // The optimiser updates `weights` in place. The EMA starts from their current values.
   Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights);
 
-  // Makes update number `update`, from 1, unless `skip` is set. `norm` is the gradient's norm over
-  // all ranks; it and `skip` are scalars on the device.
+  // Applies update number `update`, counted from 1, unless `skip` is true. `norm` is the gradient's
+  // norm over all ranks. It and `skip` are scalars on the device.
   void Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
               const at::Tensor& skip, double learning_rate, int64_t update);
-  // Follows an update that was not skipped. The average remembers little while `update` is small.
+  // Updates the EMA. Call it after each update that was not skipped. The decay is lower while
+  // `update` is small.
   void UpdateAverage(int64_t update);
 
-  // Each is shaped like the weights.
+  // Returns the weights, moments and EMA by their names in a checkpoint. Each is shaped like the
+  // weights.
   std::map<std::string, std::vector<at::Tensor>> State() const;
 
  private:

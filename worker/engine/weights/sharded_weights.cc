@@ -14,7 +14,8 @@ using model::Parameter;
 using model::ParameterKind;
 using model::Split;
 
-// What a member sends in one round of a ring: all of `whole` but its own part.
+// The bytes that one rank sends in a ring all-gather or reduce-scatter: all of `whole` but its own
+// shard.
 int64_t RingBytes(const at::Tensor& whole, const attention::ProcessGroup& ranks) {
   return static_cast<int64_t>(whole.nbytes()) * (ranks.size() - 1) / ranks.size();
 }
@@ -33,7 +34,7 @@ ShardedWeights::ShardedWeights(model::Parameters& parameters, Trained trained,
     parameter.trained = trained == Trained::kAll || (trained == Trained::kAdapters && adapter);
     if (storage.fp8_products && parameter.block != Parameter::kWholePass)
       in_fp8_.push_back(&parameter);
-    // Biases are too few to be worth rounding.
+    // Biases are so small that storing them in FP8 would save nothing.
     const bool matrices = !parameter.trained && !adapter &&
                           parameter.block != Parameter::kWholePass &&
                           (parameter.shape.size() > 1 || !storage.fp8);
@@ -87,7 +88,7 @@ void ShardedWeights::EnterBlock(int64_t block, model::Direction direction) {
   Unshard(block, /*with_gradients=*/backward);
   for (Group& group : groups_) {
     const int64_t ahead = backward ? block - group.block : group.block - block;
-    // A lone shard has no gathering to hide, so casting early would only cost memory.
+    // An unsharded group has no all-gather to overlap, so casting it early would only cost memory.
     if (ahead == 1 && group.sharded()) Gather(group);
     if (ahead == (group.sharded() ? 2 : 1) && group.frozen) group.frozen->Prefetch();
   }
@@ -120,12 +121,12 @@ void ShardedWeights::Unshard(int64_t block, bool with_gradients) {
     if (group.block != block) continue;
     group.gathering.Wait();
     group.sent.reset();
-    group.lends_gradient = with_gradients && group.trained;
-    if (group.lends_gradient && !group.whole_gradient.defined()) {
-      // Made only now, when the backward pass has begun to free activations.
+    group.takes_gradient = with_gradients && group.trained;
+    if (group.takes_gradient && !group.whole_gradient.defined()) {
+      // This is allocated late, when the backward pass has begun to free activations.
       group.whole_gradient = at::zeros({group.layout.elements()}, group.part.options());
     }
-    group.layout.Bind(group.whole, group.lends_gradient ? group.whole_gradient : at::Tensor());
+    group.layout.Bind(group.whole, group.takes_gradient ? group.whole_gradient : at::Tensor());
   }
 }
 
@@ -135,9 +136,10 @@ void ShardedWeights::Reshard(int64_t block) {
     if (group.block != block) continue;
     group.layout.Bind({}, {});
     group.whole.reset();
-    // The gradient of what is outside the blocks takes its room throughout a pass in any case.
+    // Parameters outside the blocks have a negative `block`, and so always accumulate. Their
+    // gradient takes its memory throughout a pass anyway.
     const bool accumulates = !group.sharded() || block < storage_.accumulated_blocks;
-    if (group.lends_gradient && (passes_left_ == 0 || !accumulates)) Reduce(group);
+    if (group.takes_gradient && (passes_left_ == 0 || !accumulates)) Reduce(group);
   }
 }
 

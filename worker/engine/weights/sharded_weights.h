@@ -1,9 +1,11 @@
-// The model's weights and gradients, of which each of a mesh's `weights` groups holds a copy.
+// Fully sharded data parallelism (FSDP) for the model's weights and gradients. The ranks of each
+// `Mesh::weights` group hold one copy of them, and different groups are replicas, as in HSDP.
 //
-// A block's parameters lie in a few flat buffers, of which each rank holds a shard. A whole buffer
-// exists, in the compute type, only for the block that is running and the one that is next; its
-// gradient is reduced while the block before it runs. With one shard, all that is left is the cast.
-// In a step's last pass each shard's gradient goes on to be summed over the replicas.
+// A block's parameters are packed into a few flat buffers, and each rank holds a shard of each.
+// Only the running block and the next one are unsharded, by an all-gather in the compute dtype. A
+// block's gradient is reduce-scattered while the backward pass of the block before it runs. In a
+// step's last micro-batch, each shard's gradient is also all-reduced over the replicas. With a
+// single shard, unsharding is only a cast.
 
 #pragma once
 
@@ -23,47 +25,53 @@
 
 namespace dsv::trainer {
 
-// The parameters that learn. The others are held in the type that they are used in.
+// Which parameters are trained. The others are stored in the dtype that they are used in.
 enum class Trained { kAll, kAdapters, kNone };
 
 struct WeightStorage {
-  // How the blocks' frozen matrices are held.
+  // Whether the blocks' frozen matrices are stored in FP8.
   bool fp8 = false;
-  bool fp8_products = false;  // In the blocks, and only in passes that train.
-  int64_t first_streamed_block = std::numeric_limits<int64_t>::max();  // From it on, on the host.
-  // So many of the first blocks keep their whole gradient until a step's last pass.
+  bool fp8_products = false;  // Whether the blocks multiply in FP8 in training passes.
+  // The frozen matrices of this block and later ones stay in host memory until they are needed.
+  int64_t first_streamed_block = std::numeric_limits<int64_t>::max();
+  // The number of leading blocks that accumulate an unsharded gradient until the step's last
+  // micro-batch.
   int64_t accumulated_blocks = 0;
 };
 
-// Every rank of the job makes the same calls, but replicas may differ in their numbers of passes.
+// Every rank of the job makes the same calls, except that replicas may run different numbers of
+// passes.
 class ShardedWeights : public model::WeightStore {
  public:
-  // `parameters` must outlive it. Load it before the first pass.
+  // `parameters` must outlive this object. Call Load before the first pass.
   ShardedWeights(model::Parameters& parameters, Trained trained, WeightStorage storage,
                  const at::TensorOptions& compute, const Mesh& mesh);
 
-  // Reads this rank's shard of every weight. The device holds one streamed block at a time.
+  // Reads this rank's shard of every weight. Blocks that stay in host memory pass through the
+  // device one at a time.
   void Load(const WeightSource& source);
 
-  // So many passes that train follow, at least one, and then TakeGradients.
+  // Starts a step of `passes` training passes, at least one. TakeGradients ends it.
   void BeginStep(int64_t passes);
   void BeginPass(bool training) override;
   void EnterBlock(int64_t block, model::Direction direction) override;
   void EndPass() override;
 
-  // This rank's shards of the trained weights, in fp32 or fp64.
+  // Returns this rank's shards of the master weights that are trained, in fp32 or fp64.
   std::vector<at::Tensor> Masters() const;
-  // Shaped like Masters: the sum over all ranks and all of the step's passes.
+  // Returns the gradients of those shards, summed over all ranks and all of the step's passes.
   std::vector<at::Tensor> TakeGradients();
-  // By this rank since BeginStep, as ring collectives send them.
+  // The bytes that this rank has sent since BeginStep, assuming ring collectives.
   int64_t bytes_sent() const { return bytes_sent_; }
 
-  // These take buffers that are shaped like Masters, and are FlatLayout's.
+  // These call FlatLayout's methods of the same names on `buffers`, which must be shaped like the
+  // result of Masters.
   void Fill(const std::vector<at::Tensor>& buffers, const WeightSource& source) const;
   std::vector<Slice> CopyOut(const std::vector<at::Tensor>& buffers) const;
 
  private:
-  // The parameters of one block and kind that are split alike.
+  // One flat buffer. It holds the parameters of one block that are of one kind and that tensor
+  // parallelism splits in the same way.
   struct Group {
     bool sharded() const { return layout.ranks().size() > 1; }
 
@@ -71,14 +79,17 @@ class ShardedWeights : public model::WeightStore {
     int64_t block = 0;
     bool trained = false;
     at::ScalarType used_as = at::kFloat;
-    bool matrices = false;  // Of a block, and frozen.
-    at::Tensor part;        // If it is trained.
+    // Whether these are a block's frozen matrices, which may be stored in FP8 or in host memory.
+    bool matrices = false;
+    at::Tensor part;  // This rank's shard, if the group is trained.
     std::optional<FrozenPart> frozen;
     at::Tensor part_gradient;
+    // The unsharded buffer.
     at::Tensor whole;
-    at::Tensor whole_gradient;  // While it is lent, and between passes if it accumulates.
-    bool lends_gradient = false;
-    at::Tensor sent;  // `part` as it is used, kept until the gathering is over.
+    // It exists during the block's backward pass, and between passes if the block accumulates.
+    at::Tensor whole_gradient;
+    bool takes_gradient = false;
+    at::Tensor sent;  // The shard in the compute dtype. It is kept until the all-gather ends.
     attention::Pending gathering;
   };
   struct Reduction {
@@ -101,7 +112,7 @@ class ShardedWeights : public model::WeightStore {
   std::vector<Group> groups_;
   std::vector<model::Parameter*> in_fp8_;
   std::optional<int64_t> current_block_;
-  int64_t passes_left_ = 0;  // After the one under way.
+  int64_t passes_left_ = 0;  // The step's training passes after the current one.
   std::vector<Reduction> reductions_;
   std::vector<attention::Pending> replica_sums_;
   int64_t bytes_sent_ = 0;
