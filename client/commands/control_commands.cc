@@ -46,7 +46,9 @@ class SubmitCommand : public RemoteCommand {
       PrintJson(job);
     } else {
       v1::JobSpec planned = job.spec();
-      planned.mutable_parallel()->MergeFrom(job.plan());
+      // An elastic job has no single mesh, and the printed file must remain one that can be
+      // submitted.
+      if (!planned.scheduling().has_min_ranks()) planned.mutable_parallel()->MergeFrom(job.plan());
       PrintLines(dry_run_ ? JobFileLines(planned) : std::vector{job.job_id()});
     }
     return watch_ && !dry_run_ ? FollowJob(client, job.job_id(), json()) : absl::OkStatus();

@@ -40,6 +40,8 @@ v1::JobSpec AttemptSpec(const JobRecord& record) {
   v1::JobSpec spec = record.job().spec();
   *spec.mutable_model() = ModelOf(record);
   spec.mutable_parallel()->MergeFrom(record.job().plan());
+  // One attempt's mesh need not suit the other sizes that an elastic job may run at.
+  spec.mutable_scheduling()->clear_min_ranks();
   if (record.job().attempt() > 0) {
     spec.mutable_parallel()->set_ranks(record.job().placements_size());
   }

@@ -134,13 +134,13 @@ class PlanCommand : public Command {
     DSV_ASSIGN_OR_RETURN(report.job, DescribeJob(sparsities));
     if (!sparsities.empty()) {
       report.density_source = "--sparsity";
-      report.job.spec.mutable_sparsity()->set_density(MeanDensity(sparsities));
     } else if (density_) {
       report.density_source = "--density";
       report.job.spec.mutable_sparsity()->set_density(*density_);
     } else if (report.job.spec.sparsity().has_density()) {
       report.density_source = "sparsity.density";
     }
+    report.density = sparsities.empty() ? report.job.density() : MeanDensity(sparsities);
     DSV_ASSIGN_OR_RETURN(const planner::Device device, FindDevice(gpu_type_));
     DSV_ASSIGN_OR_RETURN(sparsities, ForEveryBlock(std::move(sparsities), report.job));
     report.cluster = {.gpus_per_node = static_cast<int>(gpus_per_node_),

@@ -59,7 +59,7 @@ v1::ParallelSpec MeshOf(const PlanReport& report) {
 void AppendDensity(const PlanReport& report, std::string& text) {
   if (report.job.spec.attention() == v1::ATTENTION_DENSE) return;
   if (!report.density_source.empty()) {
-    absl::StrAppendFormat(&text, "Mean density: %.3g, from %s\n", report.job.density(),
+    absl::StrAppendFormat(&text, "Mean density: %.3g, from %s\n", report.density,
                           report.density_source);
     return;
   }
@@ -69,7 +69,7 @@ void AppendDensity(const PlanReport& report, std::string& text) {
       "sparsity.tolerance and other accuracy targets do not change this plan, and the real "
       "speed-up\n"
       "may be much smaller. Measure the density with a short run, and pass it as --density.\n",
-      report.job.density());
+      report.density);
 }
 
 void AppendMeshes(const PlanReport& report, std::string& text) {
@@ -207,7 +207,7 @@ std::string PlanAsJson(const PlanReport& report) {
       {"tokens", job.tokens},
       {"gpus", job.spec.parallel().ranks()},
       {"gpu_type", report.cluster.device.name},
-      {"density", dense ? 1 : job.density()},
+      {"density", dense ? 1 : report.density},
       {"density_assumed", !dense && report.density_source.empty()},
       {"group_size", job.group_size()},
       {"model",
