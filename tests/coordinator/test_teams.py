@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import stat
 import subprocess
@@ -136,7 +135,7 @@ def test_a_password_is_taken_from_the_environment_only(programs, url):
     assert "hidden" not in refused.output + started.output
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+@pytest.mark.root
 def test_without_tokens_the_daemons_deal_only_with_their_own_user(
     start_service, programs, public_folder
 ):

@@ -2,15 +2,12 @@
 
 import contextlib
 import itertools
-import os
 
 import pytest
 
 from benchmarks import shaped_links
 from reference.hosts import Network, named
 from tests.support.programs import read_metrics, wait_until
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="making network namespaces needs root")
 
 
 def finish(programs, job):
@@ -57,7 +54,7 @@ def test_a_job_that_names_only_its_ranks_is_given_a_mesh(programs, start_cluster
 
 # A busy machine can only make a link look slower, so these hold under any load.
 # benchmarks/shaped_links.py checks how close the figures come.
-@needs_root
+@pytest.mark.root
 def test_a_job_and_the_doctor_see_a_limited_link(programs, small_job):
     with contextlib.closing(Network()) as network:
         hosts = [network.add_host(megabits=40) for _ in range(2)]
@@ -86,7 +83,7 @@ def test_a_job_and_the_doctor_see_a_limited_link(programs, small_job):
         assert step["attention_bytes_between_nodes"] == step["attention_bytes_sent"] > 0
 
 
-@needs_root
+@pytest.mark.root
 def test_the_benchmark_counts_the_bytes_that_it_predicts():
     result = shaped_links.run(2000, 2, 2, "--tokens", 512, "--head-dim", 16, "--steps", 1)
     assert (result["ranks"], result["nodes"]) == (4, 2)
