@@ -106,7 +106,7 @@ def helios(grid: Grid) -> Case:
 
 
 def cosmos(grid: Grid, positions: str | None = "learnable") -> Case:
-    model = diffusers.CosmosTransformer3DModel(
+    model: Any = diffusers.CosmosTransformer3DModel(
         **_HEADS | {"in_channels": 4, "out_channels": 4, "mlp_ratio": 1, "adaln_lora_dim": 4},
         text_embed_dim=TEXT_DIM,
         max_size=(8, 32, 32),
@@ -126,7 +126,7 @@ def cosmos_2(grid: Grid) -> Case:
 
 
 def kandinsky_5(grid: Grid) -> Case:
-    model = diffusers.Kandinsky5Transformer3DModel(
+    model: Any = diffusers.Kandinsky5Transformer3DModel(
         in_text_dim=TEXT_DIM,
         in_text_dim2=4,
         time_dim=8,

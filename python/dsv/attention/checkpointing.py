@@ -54,7 +54,7 @@ class ReplayedSetting(Generic[_Value]):
         if is_recomputing():  # The checkpointed function changes the setting itself.
             self._set_by_node = _running_node()
         elif value != self.value:
-            self._changes.append((torch.autograd._get_sequence_nr(), self.value))
+            self._changes.append((torch._C._autograd._get_sequence_nr(), self.value))
             self._setting_thread = threading.get_ident()
         self.value = value
 

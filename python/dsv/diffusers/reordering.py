@@ -73,6 +73,6 @@ def _reorder(tensor: Tensor, family: Family, grid: Grid, back: bool) -> Tensor:
     video = tensor.movedim(family.channel_dim, 1)
     sizes = [size for pair in zip(grid, family.patch_size, strict=True) for size in pair]
     patches = video.reshape(*video.shape[:2], *sizes).permute(0, 2, 4, 6, 1, 3, 5, 7)
-    moved = move(patches.flatten(1, 3), 1, grid).unflatten(1, grid)
+    moved: Tensor = move(patches.flatten(1, 3), 1, grid).unflatten(1, grid)
     video = moved.permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(video.shape)
     return video.movedim(1, family.channel_dim).contiguous()
