@@ -9,7 +9,7 @@ from dsv import SparseAttention, Sparsity, padded_attention
 from dsv.attention import engine
 from tests.python.attention.cases import ForeignCheckpoint
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 GRID = (8, 16, 16)
 
 
