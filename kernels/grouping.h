@@ -2,8 +2,10 @@
 // run of the tail holds keys that one mean can stand for.
 //
 // Each cell of kCell rows is ordered on its own, by halving it again and again between two clusters
-// of its features. The features are rounded to eight bits first and the rest is exact, so equal
-// features give one order on any device. Nothing here carries a gradient or waits for the device.
+// of its features. No single row decides a halving, so features that change a little change few
+// groups. The features are rounded to whole numbers first, of eight bits for a 16-bit type, and
+// sums of those are exact, so equal features give one order on any device. Nothing here carries a
+// gradient or waits for the device.
 
 #pragma once
 

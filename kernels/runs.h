@@ -17,13 +17,16 @@ inline constexpr int64_t kCell = 8192;
 inline constexpr int64_t kFeatureRank = 16;
 
 // Grouping rounds features to whole numbers up to this size, unless their range is too small to
-// matter, and refines each pair of clusters so many times.
+// matter.
 inline constexpr float kLargestFeature = 127;
 inline constexpr float kLeastRange = 1e-30F;
+// It refines each pair of clusters this many times. A row within the margin of the boundary between
+// the two, counted in standard deviations, belongs partly to both.
 inline constexpr int kClusterRounds = 3;
+inline constexpr float kClusterMargin = 0.5F;
 
-// Selection normalises a query mean's weights by their total over every so-many-th key, times a
-// margin that leaves room for the keys that the sample missed.
+// Selection normalises a query mean's weights by their total over a sample of the keys, taken at
+// this stride. The margin leaves room for the keys that the sample missed.
 inline constexpr int kSampleStride = 13;
 inline constexpr int kSampleMarginBits = 6;
 

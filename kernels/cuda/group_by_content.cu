@@ -158,30 +158,33 @@ class Part {
 
   DSV_DEVICE int Row(int place) const { return shared_.keys[place][threadIdx.x]; }
 
-  // By position along the line between the part's two clusters. Empty places stay last.
-  DSV_DEVICE void SortKeys(const Cell& cell, uint32_t (&keys)[kOwn]) const {
-    int members[kRank + 1];  // Their sums, then their count.
+  // Makes keys that sort the rows along the line between the part's two clusters, with empty places
+  // last. The twin must round alike, so no floating-point step may be fused or approximate.
+  DSV_DEVICE void SortKeys(uint32_t (&keys)[kOwn]) const {
+    const float count = max(count_, 1);
     Bytes direction;
-    cell.ReadRounded(shared_.keys[0][FirstThread()], count_ > 0, direction);
-#pragma unroll
-    for (int c = 0; c < kRank; ++c) members[c] = Channel(direction, c);
-    members[kRank] = 1;
-    PointTowards(members, direction);
+    const float deviation = __fdiv_rn(__fsqrt_rn(PointAlongWidestChannel(direction)), count);
+    const float margin = fmaxf(__fmul_rn(deviation, kClusterMargin), 1);
 
 #pragma unroll 1
     for (int round = 0; round < kClusterRounds; ++round) {
-      int middle = 0;
+      int total = 0;
 #pragma unroll
-      for (int c = 0; c < kRank; ++c) middle += Channel(direction, c) * totals_[c];
-      for (int& sum : members) sum = 0;
+      for (int c = 0; c < kRank; ++c) total += Channel(direction, c) * totals_[c];
+      const float middle = __fdiv_rn(__int2float_rn(total), count);
+      const float length = __fsqrt_rn(max(Dot(direction, direction), 1));
+      const float gain = __fdiv_rn(kLargestFeature, __fmul_rn(length, margin));
+      int sums[kRank + 1] = {};  // The features weighted by their rows' sides, then those sides.
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
-        const int member = i < own_ && Dot(features_[i], direction) * count_ > middle;
-        Add(members, i, member);
-        members[kRank] += member;
+        const float offset = __fmul_rn(__fsub_rn(Dot(features_[i], direction), middle), gain);
+        const int side =
+            i < own_ ? __float2int_rn(fminf(fmaxf(offset, -kLargestFeature), kLargestFeature)) : 0;
+        Add(sums, i, side);
+        sums[kRank] += side;
       }
-      SumOverPart(members, threads_, shared_);
-      PointTowards(members, direction);
+      SumOverPart(sums, threads_, shared_);
+      PointTowards(sums, direction);
     }
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
@@ -205,20 +208,43 @@ class Part {
  private:
   DSV_DEVICE int FirstThread() const { return threadIdx.x & -threads_; }
 
+  // `times` must fit a signed byte.
   template <int kCount>
   DSV_DEVICE void Add(int (&sums)[kCount], int place, int times) const {
 #pragma unroll
     for (int c = 0; c < kRank; ++c)
-      sums[c] = __dp4a(features_[place][c / 4], times << (c % 4 * 8), sums[c]);
+      sums[c] = __dp4a(features_[place][c / 4], (times & 0xff) << (c % 4 * 8), sums[c]);
   }
 
-  // From the mean of the other rows towards that of the members.
-  DSV_DEVICE void PointTowards(const int (&members)[kRank + 1], Bytes& direction) const {
+  // Returns that channel's variance, times the square of the row count. Ties go to the first.
+  DSV_DEVICE float PointAlongWidestChannel(Bytes& direction) const {
+    int squares[kRank] = {};
+#pragma unroll
+    for (int i = 0; i < kOwn * kRank; ++i) {
+      const int c = i % kRank, word = features_[i / kRank][c / 4];
+      squares[c] = __dp4a(word, word & (0xff << (c % 4 * 8)), squares[c]);
+    }
+    SumOverPart(squares, threads_, shared_);
+    int64_t most = -1;
+    int widest = 0;
+#pragma unroll
+    for (int c = 0; c < kRank; ++c) {
+      const int64_t variation = int64_t{squares[c]} * count_ - int64_t{totals_[c]} * totals_[c];
+      if (variation > most) most = variation, widest = c;
+    }
+#pragma unroll
+    for (int word = 0; word < kRank / 4; ++word)
+      direction[word] =
+          word == widest / 4 ? static_cast<int>(kLargestFeature) << (widest % 4 * 8) : 0;
+    return __ll2float_rn(most);
+  }
+
+  // Points from the mean of the rows on the negative side towards that of the others.
+  DSV_DEVICE void PointTowards(const int (&sums)[kRank + 1], Bytes& direction) const {
     float values[kRank], range = 0;
 #pragma unroll
     for (int c = 0; c < kRank; ++c) {
-      values[c] =
-          __ll2float_rn(int64_t{members[c]} * count_ - int64_t{totals_[c]} * members[kRank]);
+      values[c] = __ll2float_rn(int64_t{sums[c]} * count_ - int64_t{totals_[c]} * sums[kRank]);
       range = fmaxf(range, fabsf(values[c]));
     }
     Round(values, range, direction);
@@ -303,7 +329,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const float unit = cell.WriteRounded(shared);
   for (int size = 1 << (32 - __clz(cell.rows - 1)); size > side.leaf; size /= 2) {
     uint32_t keys[kOwn];
-    Part(cell, size, shared).SortKeys(cell, keys);
+    Part(cell, size, shared).SortKeys(keys);
     Sort(keys, size / kOwn, shared);
   }
 

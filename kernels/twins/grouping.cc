@@ -2,32 +2,34 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "kernels/twins/twins.h"
 
 namespace dsv::kernels::twins {
 namespace {
 
-// Every value below is a whole number that its type holds exactly, unless it says otherwise.
+// Sums are of whole numbers in fp64, so their order does not matter. Every other step is one
+// correctly rounded fp32 operation, which the kernel repeats.
 
 struct Rounded {
-  at::Tensor values;  // Up to kLargestFeature either way.
+  at::Tensor values;  // fp64
   at::Tensor unit;    // What 1 stands for.
 };
 
-// The largest of `values` over `dims` becomes kLargestFeature.
-Rounded Round(const at::Tensor& values, at::IntArrayRef dims) {
+// Scales fp32 `values` so that the largest over `dims` becomes `largest`, and rounds them.
+Rounded Round(const at::Tensor& values, at::IntArrayRef dims, float largest) {
   const at::Tensor range = values.abs().amax(dims, true);
-  const at::Tensor scale = at::full_like(range, kLargestFeature).div_(range.clamp_min(kLeastRange));
-  return {(values * scale).round_(), range / kLargestFeature};
+  const at::Tensor scale = at::full_like(range, largest).div_(range.clamp_min(kLeastRange));
+  return {(values * scale).round_().to(at::kDouble), range / largest};
 }
 
-// Some parts' features, [parts, places, rank], and how many places of each hold a row.
+// The parts that the cells have been halved into so far.
 struct Parts {
-  at::Tensor features;
-  at::Tensor counts;   // fp64 [parts, 1, 1]
-  at::Tensor present;  // [parts, places, 1]
-  at::Tensor totals;   // fp64 [parts, 1, rank]
+  at::Tensor features;  // [parts, places, rank]
+  at::Tensor present;   // [parts, places, 1]: whether a place holds a row.
+  at::Tensor counts;    // [parts, 1, 1]
+  at::Tensor totals;    // [parts, 1, rank]
 
   // `order` is [cells, places]; the places from `rows` on are empty.
   Parts(const at::Tensor& cells, const at::Tensor& order, int64_t rows, int64_t size)
@@ -37,21 +39,30 @@ struct Parts {
                   .repeat({order.size(0)})
                   .view({-1, size, 1});
     counts = present.sum(1, true, at::kDouble);
-    totals = features.sum(1, true).to(at::kDouble);
+    totals = features.sum(1, true);
   }
 
-  // From the mean of the other rows towards that of the members.
-  at::Tensor Direction(const at::Tensor& member_sums, const at::Tensor& member_counts) const {
-    return Round((member_sums * counts - totals * member_counts).to(at::kFloat), {2}).values;
-  }
-
-  // Each row's position along the line between the part's two clusters.
-  at::Tensor Positions() const {
-    at::Tensor direction = Direction(features.narrow(1, 0, 1), at::ones_like(counts));
+  // Each row's position along the line between the part's two clusters. The line starts along the
+  // channel that varies most, and each round points it from one cluster's mean to the other's.
+  at::Tensor Positions(float largest) const {
+    const auto [variation, channel] =
+        (features.square().sum(1, true) * counts - totals.square()).max(2, true);
+    const at::Tensor count = counts.clamp_min(1).to(at::kFloat);
+    const at::Tensor margin =
+        (variation.to(at::kFloat).clamp_min(0).sqrt() / count * kClusterMargin).clamp_min(1);
+    at::Tensor direction = at::zeros_like(totals).scatter_(2, channel, largest);
     for (int round = 0; round < kClusterRounds; ++round) {
-      const at::Tensor members =
-          (features.bmm(direction.mT()) * counts > (totals * direction).sum(2, true)) & present;
-      direction = Direction(members.to(at::kFloat).mT().bmm(features), members.sum(1, true));
+      const at::Tensor middle = (totals * direction).sum(2, true).to(at::kFloat) / count;
+      const at::Tensor length = direction.square().sum(2, true).to(at::kFloat).clamp_min(1).sqrt();
+      const at::Tensor gain = at::full_like(margin, largest) / (length * margin);
+      // From -largest for a row of one cluster to largest for a row of the other.
+      const at::Tensor sides = ((features.bmm(direction.mT()).to(at::kFloat) - middle) * gain)
+                                   .clamp_(-largest, largest)
+                                   .round_()
+                                   .mul_(present)
+                                   .to(at::kDouble);
+      const at::Tensor apart = sides.mT().bmm(features) * counts - totals * sides.sum(1, true);
+      direction = Round(apart.to(at::kFloat), {2}, largest).values;
     }
     return features.bmm(direction.mT());
   }
@@ -68,7 +79,10 @@ Ordered OrderCells(const at::Tensor& features, int64_t leaf) {
   const int64_t rows = features.size(1);
   const int64_t places = std::max<int64_t>(leaf, std::bit_ceil<uint64_t>(rows));
   const at::Tensor finite = features.to(at::kFloat).nan_to_num(0, 0, 0);
-  const Rounded rounded = Round(finite - (finite.amax(1, true) + finite.amin(1, true)) / 2, {1, 2});
+  // Features of a wider type keep more bits, so that rounding adds little to what moves them.
+  const float largest = features.element_size() > 2 ? 0x1p18F : kLargestFeature;
+  const Rounded rounded =
+      Round(finite - (finite.amax(1, true) + finite.amin(1, true)) / 2, {1, 2}, largest);
   const at::Tensor cells = at::constant_pad_nd(rounded.values, {0, 0, 0, places - rows});
 
   at::Tensor order =
@@ -77,16 +91,17 @@ Ordered OrderCells(const at::Tensor& features, int64_t leaf) {
     const Parts parts(cells, order, rows, size);
     // Ties go to the lower row, and empty places stay last.
     const at::Tensor positions =
-        parts.Positions().to(at::kLong).masked_fill_(~parts.present, INT32_MAX);
+        parts.Positions(largest).to(at::kLong).masked_fill_(~parts.present, int64_t{1} << 48);
     const at::Tensor sorted =
         std::get<0>((positions.squeeze(2) * kCell + order.view({-1, size})).sort(1));
     order = sorted.remainder(kCell).view_as(order);
   }
 
   const Parts leaves(cells, order, rows, leaf);
-  // Not exact. The 1 stands for what rounding hid.
+  // These need not be exact. The last term stands for what rounding to eight bits hides.
   const at::Tensor squares =
-      (leaves.features - (leaves.totals / leaves.counts).to(at::kFloat)).square().sum(2) + 1;
+      (leaves.features - leaves.totals / leaves.counts).to(at::kFloat).square().sum(2) +
+      std::pow(largest / kLargestFeature, 2);
   const at::Tensor inverse = order.argsort(int64_t{1}).narrow(1, 0, rows);
   return {order.narrow(1, 0, rows), inverse,
           squares.sqrt().view_as(order).gather(1, inverse) * rounded.unit.squeeze(2)};

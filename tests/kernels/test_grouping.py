@@ -41,6 +41,18 @@ def test_hidden_clusters_become_runs(device):
         assert (runs == runs[:, :1]).all()
 
 
+@pytest.mark.parametrize(("change", "most_moved"), [(1e-5, 0.001), (1e-3, 0.05)])
+def test_features_that_move_a_little_leave_most_groups_as_they_were(change, most_moved):
+    torch.manual_seed(0)
+    centres = torch.randn(4, 40, 16) * torch.linspace(0.2, 3, 16)
+    features = (centres[:, torch.randint(40, (4096,))] + 0.5 * torch.randn(4, 4096, 16))[None]
+    moved = features * (1 + change * torch.randn_like(features))
+    before, after = (group(rows, rows, "cpu")[1][0].long() // 256 for rows in (features, moved))
+    # A group may change its number, so each is matched with the one that it overlaps most.
+    overlaps = torch.zeros(4, 16 * 16).scatter_add_(1, before * 16 + after, torch.ones(4, 4096))
+    assert 1 - overlaps.view(4, 16, 16).amax(2).sum() / (4 * 4096) < most_moved
+
+
 def test_distances_are_those_from_each_runs_mean(device):
     features = draw(1000)
     _, _, order, _, distances = group(features, features, device)
