@@ -51,13 +51,18 @@ kernels::AttentionGradients CudnnBackward(const at::Tensor& output_gradient,
                                           const at::Tensor& query, const at::Tensor& key,
                                           const at::Tensor& value, const at::Tensor& output,
                                           const DenseState& state) {
+  // PyTorch 2.11 caches cuDNN's plans by the bytes of the arguments, but leaves out the strides of
+  // the output's gradient. If the program also calls scaled_dot_product_attention on these shapes
+  // with other strides, whichever comes second gets a wrong gradient. A dropout of minus zero drops
+  // nothing, and gives our calls plans of their own.
+  constexpr double kOwnPlans = -0.0;
   const auto of_keys = [&](int64_t begin, int64_t end) {
     const at::Tensor bias =
         state.key_bias.defined() ? state.key_bias.slice(3, begin, end) : at::Tensor();
     return at::_scaled_dot_product_cudnn_attention_backward(
         output_gradient, query, key.slice(2, begin, end), value.slice(2, begin, end), output,
         state.log_sum_exp, state.random_seed, state.random_offset, bias, at::Tensor(), at::Tensor(),
-        query.size(2), end - begin, kNoDropout, kNotCausal);
+        query.size(2), end - begin, kOwnPlans, kNotCausal);
   };
   // cuDNN 9.19 does not mask a last tile that is exactly half full. Its absent keys then get a
   // logit of 0, whose weight overflows in a row of very low logits. Two ragged parts are masked.
