@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include "attention/exchange/tail_shards.h"
@@ -15,10 +16,10 @@ namespace dsv::attention {
 
 struct KeptPass {
   std::shared_ptr<const ExchangePlan> plan;
-  std::vector<TaskState> tasks;     // This rank's, by round.
+  std::vector<TaskState> tasks;     // This rank's tasks, one for each round.
   std::optional<RowFilter> filter;  // The keys that travelled, if any task was selective.
-  std::optional<TailShard> tail;    // If those need one.
-  // By round, or empty if the backward pass must send them again.
+  std::optional<TailShard> tail;    // It is set if those tasks need the tail's means.
+  // The rows of each round. These are empty if the backward pass must send them again.
   std::vector<TaskInputs> inputs;
   std::vector<at::Tensor> outputs;
 };
@@ -31,7 +32,7 @@ at::Tensor NoRows(const at::Tensor& like) {
 }
 
 // What travels to the tasks for each query. Ranks that share a cell must put it in one order, so
-// its features are computed once, at home.
+// its features are computed once, by the owning rank.
 at::Tensor QueryRows(const TaskRunner& runner, const BlockCall& call, const Schedule& schedule,
                      const at::Tensor& query) {
   if (!schedule.cells_are_shared) return query.contiguous();
@@ -80,13 +81,15 @@ void SetKeysAndValues(const at::Tensor& side_by_side, TaskInputs& inputs) {
   inputs.value = halves[1];
 }
 
-// Where the tasks' results for each query come home. They are summed where cells are shared.
+// The buffer in which the owning rank receives the tasks' results for its queries. They are summed
+// where cells are shared.
 at::Tensor RoomByQuery(const Schedule& schedule, const at::Tensor& query) {
   const at::Tensor rows = at::empty(query.sizes(), query.options());
   return schedule.cells_are_shared ? rows.zero_() : rows;
 }
 
-// Lets selective tasks choose from the keys' features, and tells each home which rows they want.
+// Lets selective tasks choose from the keys' features, and tells each owning rank which rows they
+// want.
 void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, const at::Tensor& key,
                 Delivery& queries, const Route& keys, std::vector<TaskInputs>& inputs,
                 KeptPass& kept) {
@@ -128,7 +131,7 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
 }
 
 at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall& call,
-                           const LocalInputs& home, bool keeps_rows, KeptPass& kept) {
+                           const LocalInputs& owned, bool keeps_rows, KeptPass& kept) {
   const ExchangePlan& plan = *kept.plan;
   const Schedule& schedule = plan.schedule;
   const size_t rounds = schedule.rounds.size();
@@ -136,13 +139,13 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
   Route key_route(network, plan.keys);
   std::vector<TaskInputs> inputs(rounds);
 
-  Delivery queries(query_route, Pass::kForward, QueryRows(runner, call, schedule, home.query));
+  Delivery queries(query_route, Pass::kForward, QueryRows(runner, call, schedule, owned.query));
   const bool selective = plan.features != nullptr;
   if (selective) {
-    SelectKeys(network, runner, call, home.key, queries, key_route, inputs, kept);
+    SelectKeys(network, runner, call, owned.key, queries, key_route, inputs, kept);
     key_route = key_route.Filtered(*kept.filter);
   }
-  at::Tensor keys_and_values = SideBySide(home.key, home.value);
+  at::Tensor keys_and_values = SideBySide(owned.key, owned.value);
   Delivery keys(key_route, Pass::kForward, keys_and_values);
   std::optional<Delivery> tail;
   if (kept.tail) {
@@ -155,7 +158,7 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
     if (tail) tail->Start(round);
   }
 
-  at::Tensor output = RoomByQuery(schedule, home.query);
+  at::Tensor output = RoomByQuery(schedule, owned.query);
   Return outputs(query_route, Pass::kForward, output, schedule.cells_are_shared);
   for (size_t round = 0; round < rounds; ++round) {
     const Task& task = schedule.rounds[round][network.group().rank()];
@@ -181,7 +184,7 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
   return output;
 }
 
-// The gradients of a pass, on their way home.
+// Sends a pass's gradients back to the ranks that own the tokens.
 class GradientReturns {
  public:
   GradientReturns(Network& network, const KeptPass& kept, const Route& queries, const Route& keys,
@@ -235,7 +238,7 @@ class GradientReturns {
 };
 
 InputGradients BackwardTogether(Network& network, TaskRunner& runner, const PassRecord& record,
-                                const LocalInputs& home, const at::Tensor& output_gradient) {
+                                const LocalInputs& owned, const at::Tensor& output_gradient) {
   const KeptPass& kept = *record.kept;
   const Schedule& schedule = kept.plan->schedule;
   const size_t rounds = schedule.rounds.size();
@@ -246,16 +249,16 @@ InputGradients BackwardTogether(Network& network, TaskRunner& runner, const Pass
   const bool resends = kept.inputs.empty();
   Delivery by_query(
       query_route, Pass::kBackward,
-      (resends ? at::cat({home.query, record.output, output_gradient}, 3) : output_gradient)
+      (resends ? at::cat({owned.query, record.output, output_gradient}, 3) : output_gradient)
           .contiguous());
   std::optional<Delivery> keys;
-  if (resends) keys.emplace(key_route, Pass::kBackward, SideBySide(home.key, home.value));
+  if (resends) keys.emplace(key_route, Pass::kBackward, SideBySide(owned.key, owned.value));
   for (size_t round = rounds; round-- > 0;) {
     by_query.Start(round);
     if (keys) keys->Start(round);
   }
 
-  GradientReturns returns(network, kept, query_route, key_route, home.query);
+  GradientReturns returns(network, kept, query_route, key_route, owned.query);
   for (size_t round = rounds; round-- > 0;) {
     const TaskKind kind = schedule.rounds[round][network.group().rank()].kind;
     const auto received = by_query.Receive(round).chunk(resends ? 3 : 1, 3);
@@ -272,7 +275,7 @@ InputGradients BackwardTogether(Network& network, TaskRunner& runner, const Pass
   return returns.Wait();
 }
 
-// What the fullest rank would hold, so that all ranks come to one answer.
+// The bytes that the fullest rank would keep. Using that rank gives all ranks one answer.
 int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   std::vector<int64_t> rows(schedule.shards.size());
   for (const Round& round : schedule.rounds) {
@@ -285,13 +288,25 @@ int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   return std::ranges::max(rows) * query.size(0) * query.size(3) * query.element_size();
 }
 
-// On one rank a task's heads are consecutive, and its rows are views.
-at::Tensor HeadsOf(const Task& task, const at::Tensor& home) {
-  return home.narrow(2, task.heads.front(), std::ssize(task.heads)).transpose(1, 2);
+// The schedule's tasks without the global tokens, whose number may differ between paired passes.
+std::vector<Round> VideoTasks(const Schedule& schedule) {
+  std::vector<Round> rounds = schedule.rounds;
+  for (Task& task : rounds | std::views::join) {
+    for (std::vector<TokenRange>* ranges : {&task.queries, &task.held}) {
+      for (TokenRange& range : *ranges) range.end = std::min(range.end, schedule.grid_tokens);
+      std::erase_if(*ranges, [](TokenRange range) { return range.begin >= range.end; });
+    }
+  }
+  return rounds;
 }
 
-TaskInputs HeadsOf(const Task& task, const LocalInputs& home) {
-  return {HeadsOf(task, home.query), HeadsOf(task, home.key), HeadsOf(task, home.value)};
+// On one rank a task's heads are consecutive, and its rows are views.
+at::Tensor HeadsOf(const Task& task, const at::Tensor& owned) {
+  return owned.narrow(2, task.heads.front(), std::ssize(task.heads)).transpose(1, 2);
+}
+
+TaskInputs HeadsOf(const Task& task, const LocalInputs& owned) {
+  return {HeadsOf(task, owned.query), HeadsOf(task, owned.key), HeadsOf(task, owned.value)};
 }
 
 at::Tensor JoinHeads(std::vector<at::Tensor> parts) {
@@ -299,17 +314,17 @@ at::Tensor JoinHeads(std::vector<at::Tensor> parts) {
   return parts.size() == 1 ? parts[0] : at::cat(parts, 2);
 }
 
-at::Tensor ForwardAlone(TaskRunner& runner, const BlockCall& call, const LocalInputs& home,
+at::Tensor ForwardAlone(TaskRunner& runner, const BlockCall& call, const LocalInputs& owned,
                         KeptPass& kept) {
   std::vector<at::Tensor> outputs;
   for (size_t round = 0; round < kept.tasks.size(); ++round) {
     const Task& task = kept.plan->schedule.rounds[round][0];
-    outputs.push_back(runner.Forward(call, task, HeadsOf(task, home), kept.tasks[round]));
+    outputs.push_back(runner.Forward(call, task, HeadsOf(task, owned), kept.tasks[round]));
   }
   return JoinHeads(std::move(outputs));
 }
 
-InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const LocalInputs& home,
+InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const LocalInputs& owned,
                              const at::Tensor& output_gradient) {
   const KeptPass& kept = *record.kept;
   std::vector<at::Tensor> of_query;
@@ -318,7 +333,7 @@ InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const
   for (size_t round = 0; round < kept.tasks.size(); ++round) {
     const Task& task = kept.plan->schedule.rounds[round][0];
     const kernels::AttentionGradients gradients =
-        runner.Backward(HeadsOf(task, home), HeadsOf(task, record.output),
+        runner.Backward(HeadsOf(task, owned), HeadsOf(task, record.output),
                         HeadsOf(task, output_gradient), kept.tasks[round]);
     of_query.push_back(gradients.query);
     of_key.push_back(gradients.key);
@@ -332,9 +347,14 @@ InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const
 
 PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
                       std::shared_ptr<const ExchangePlan> plan, const LocalInputs& inputs,
-                      int64_t kept_row_bytes) {
+                      int64_t kept_row_bytes, const KeptPass* paired) {
   auto kept = std::make_shared<KeptPass>();
   kept->tasks.resize(plan->schedule.rounds.size());
+  if (paired != nullptr && VideoTasks(paired->plan->schedule) == VideoTasks(plan->schedule)) {
+    for (size_t round = 0; round < kept->tasks.size(); ++round) {
+      kept->tasks[round] = runner.WithSelectionOf(paired->tasks[round], call);
+    }
+  }
   kept->plan = std::move(plan);
   if (network.group().size() == 1) return {ForwardAlone(runner, call, inputs, *kept), kept};
   const bool keeps_rows = BytesToKeep(kept->plan->schedule, inputs.query) <= kept_row_bytes;

@@ -33,10 +33,11 @@ struct PassRecord {
 
 // With selective tasks it waits for the device once, to learn how many rows travel. If no
 // rank's rows come to more than `kept_row_bytes`, which all ranks give alike, the record holds
-// them; otherwise the backward pass sends them again.
+// them; otherwise the backward pass sends them again. `paired` is an earlier pass over the same
+// clips, whose selections are used again if its ranks had the same tasks.
 PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
                       std::shared_ptr<const ExchangePlan> plan, const LocalInputs& inputs,
-                      int64_t kept_row_bytes);
+                      int64_t kept_row_bytes, const KeptPass* paired = nullptr);
 
 InputGradients RunBackward(Network& network, TaskRunner& runner, const PassRecord& record,
                            const LocalInputs& inputs, const at::Tensor& output_gradient);

@@ -3,16 +3,16 @@
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
 
-#include <bit>
+#include <algorithm>
 #include <chrono>
-#include <limits>
-#include <numeric>
+#include <span>
 
 #include "attention/exchange/link_speeds.h"
 #include "attention/executor.h"
 #include "attention/head_loads.h"
 #include "attention/rebalancer.h"
-#include "attention/sparsity/measuring/calibration.h"
+#include "attention/setup.h"
+#include "attention/tally.h"
 #include "kernels/tensors.h"
 
 namespace dsv::attention {
@@ -22,6 +22,8 @@ struct KeptAttention {
   struct Part {
     int64_t first_clip;
     int64_t clips;
+    BlockCall call;
+    // This is null after an exact forward pass, since the backward pass then selects for itself.
     std::shared_ptr<const KeptPass> kept;
   };
   std::vector<Part> parts;
@@ -29,11 +31,17 @@ struct KeptAttention {
 
 namespace {
 
-constexpr char kSavedSeconds[] = "saved_seconds";
-constexpr char kBandCounts[] = "band_counts";
+using Part = KeptAttention::Part;
 
-// Of clips, once for each block; the last is of those without a noise level.
-using BandCounts = std::array<double, sparsity::kAnyNoise + 1>;
+bool IsDense(const std::vector<int64_t>& key_counts) {
+  return std::ranges::count(key_counts, sparsity::kDenseHead) == std::ssize(key_counts);
+}
+
+// Whether an earlier pass can lend its selections to a batch of `clips` over `grid`.
+bool Fits(const KeptAttention& earlier, int64_t clips, const sparsity::TokenGrid& grid) {
+  const Part& last = earlier.parts.back();
+  return last.first_clip + last.clips == clips && last.call.sequence.grid == grid;
+}
 
 LocalInputs ClipsOf(const LocalInputs& inputs, int64_t first, int64_t count) {
   return {inputs.query.narrow(0, first, count), inputs.key.narrow(0, first, count),
@@ -42,81 +50,6 @@ LocalInputs ClipsOf(const LocalInputs& inputs, int64_t first, int64_t count) {
 
 at::Tensor JoinClips(const std::vector<at::Tensor>& parts) {
   return parts.size() == 1 ? parts[0] : at::cat(parts);
-}
-
-// All but the dispatcher's threshold, which comes with the calibration.
-sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int context_ranks) {
-  sparsity::Options model = {.blocks = options.blocks,
-                             .heads = options.heads,
-                             .head_dim = options.head_dim,
-                             .device = options.device,
-                             .dtype = options.dtype,
-                             .max_tokens = options.max_tokens,
-                             .seed = options.seed};
-  // Down to half of a rank's share, since a split head's parts may be smaller than a share.
-  constexpr int kMostUnionLevels = 8;
-  if (context_ranks > 1) {
-    model.union_levels =
-        std::min<int>(kMostUnionLevels, std::bit_width<unsigned>(context_ranks - 1) + 1);
-  }
-  return sparsity::ApplySettings(model, options.sparsity.value_or(sparsity::Settings()),
-                                 options.steps);
-}
-
-// The first rank's costs, on every rank.
-layout::Costs AgreeOnCosts(const sparsity::Options& options, const ProcessGroup& all) {
-  layout::Costs costs;
-  if (all.rank() == 0) costs = sparsity::CachedCosts(options, sparsity::CalibrationFolder());
-  const at::Tensor fields = at::from_blob(&costs, {sizeof(costs) / sizeof(double)}, at::kDouble);
-  const at::Tensor sums = fields.clone();
-  all.SumOnHost(sums, options.device);
-  fields.copy_(sums);
-  return costs;
-}
-
-Calibration Calibrate(const SelfAttentionOptions& options, const ProcessGroup& all,
-                      int context_ranks) {
-  const sparsity::Options settings = SparsityOptions(options, context_ranks);
-  sparsity::CheckKernelsOnce(settings, sparsity::CalibrationFolder());
-  Calibration calibration = options.calibration.value_or(Calibration());
-  // A dense model that shares no clip has nothing to dispatch and nothing to plan.
-  if (!options.calibration && (options.sparsity || context_ranks > 1)) {
-    calibration.costs = AgreeOnCosts(settings, all);
-    calibration.dense_above = calibration.costs.BreakEvenDensity(options.max_tokens);
-  }
-  if (options.sparsity && options.sparsity->contains("dense_above")) {
-    calibration.dense_above = settings.dense_above;
-  }
-  return calibration;
-}
-
-std::unique_ptr<sparsity::Controller> MakeController(const SelfAttentionOptions& options,
-                                                     double dense_above, int context_ranks) {
-  if (!options.sparsity) return nullptr;
-  sparsity::Options settings = SparsityOptions(options, context_ranks);
-  settings.dense_above = dense_above;
-  return std::make_unique<sparsity::Controller>(settings);
-}
-
-// The size that groups start at, so that shards stay put when groups are halved.
-int64_t ShardUnit(const SelfAttentionOptions& options) {
-  return options.sparsity ? SparsityOptions(options, 1).group_size : layout::kDenseGroupSize;
-}
-
-int64_t SelectionBytes(at::Device device) {
-  const std::optional<int64_t> memory = sparsity::DeviceMemoryBytes(device);
-  return memory ? static_cast<int64_t>(*memory * layout::kSelectionMemoryShare)
-                : std::numeric_limits<int64_t>::max();
-}
-
-// Every rank must keep the same rows, though their devices may differ.
-int64_t AgreeOnKeptRows(const SelfAttentionOptions& options, const Network& network) {
-  const int64_t usual =
-      network.nodes().nodes() > 1 ? SelectionBytes(options.device) / options.blocks : 0;
-  const at::Tensor allowed = at::zeros({network.group().size()}, at::kLong);
-  allowed[network.group().rank()].fill_(options.kept_row_bytes.value_or(usual));
-  network.group().SumOnHost(allowed, options.device);
-  return allowed.min().item<int64_t>();
 }
 
 void CheckSequence(const Sequence& sequence, const at::Tensor& query) {
@@ -131,10 +64,6 @@ void CheckSequence(const Sequence& sequence, const at::Tensor& query) {
 }
 
 }  // namespace
-
-TokenRange ShardOf(const SelfAttentionOptions& options, int64_t tokens, int rank, int ranks) {
-  return ShardTokens(rank, ranks, tokens, ShardUnit(options));
-}
 
 class SelfAttention::Impl {
  public:
@@ -158,7 +87,7 @@ class SelfAttention::Impl {
 
   int64_t GroupSize() const { return controller ? controller->group_size() : shard_unit; }
 
-  // Ready for the kernels, and out of autograd's sight.
+  // Returns the tensor ready for the kernels, and out of autograd's sight.
   at::Tensor Checked(const char* name, const at::Tensor& tensor, int64_t batch,
                      int64_t tokens) const {
     const std::array<int64_t, 4> shape = {batch, tokens, options.heads, options.head_dim};
@@ -192,15 +121,61 @@ class SelfAttention::Impl {
   }
 
   std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
-                                CallOptions call) const {
-    if (!controller || call.dense) return std::vector<int64_t>(options.heads, sparsity::kDenseHead);
-    return controller->KeyCounts(block, sequence.grid.tokens(), BandOf(sequence, clip));
+                                const CallOptions& call) const {
+    if (!controller || call.dense) return AllDense();
+    const int band = BandOf(sequence, clip);
+    return call.trial ? controller->TrialKeyCounts(block, sequence.grid.tokens(), band)
+                      : controller->KeyCounts(block, sequence.grid.tokens(), band);
+  }
+
+  std::vector<int64_t> AllDense() const {
+    return std::vector<int64_t>(options.heads, sparsity::kDenseHead);
+  }
+
+  // Cuts a batch into runs of clips that can share one pass. A part that will reuse an earlier
+  // call's selection comes with that call's KeptPass.
+  std::vector<Part> CutBatch(int64_t block, const Sequence& sequence, int64_t batch,
+                             const CallOptions& call) const {
+    std::vector<Part> parts;
+    if (call.paired && !call.dense && Fits(*call.paired, batch, sequence.grid)) {
+      parts = call.paired->parts;
+    } else {
+      for (int64_t clip = 0; clip < batch; ++clip) {
+        std::vector<int64_t> key_counts = Dispatch(block, sequence, clip, call);
+        const bool joins = clip > 0 && parts.back().call.key_counts == key_counts &&
+                           (call.same_as.empty() || IsDense(key_counts));
+        if (!joins) parts.push_back({clip, 0, {.key_counts = std::move(key_counts)}});
+        ++parts.back().clips;
+      }
+    }
+    for (Part& part : parts) {
+      part.call.block = block;
+      part.call.dense = call.dense;
+      part.call.sequence = {sequence.grid, sequence.global_tokens};
+      if (!sequence.global_mask.defined()) continue;
+      // This is a copy, since the caller may reuse its memory before the backward pass.
+      part.call.sequence.global_mask =
+          sequence.global_mask.narrow(0, part.first_clip, part.clips).clone();
+    }
+    return parts;
+  }
+
+  PassRecord Run(const BlockCall& call, const LocalInputs& inputs, int64_t kept_bytes,
+                 const KeptPass* paired = nullptr) {
+    return RunForward(network, runner, call, plans.For(ScheduleOf(call), inputs.query.size(0)),
+                      inputs, kept_bytes, paired);
   }
 
   Schedule ScheduleOf(const BlockCall& call) const {
+    // A layout that was planned for sparse heads can be very uneven for a dense pass among them.
+    const int ranks = network.group().size();
+    const bool evenly =
+        controller && controller->sparse() && options.heads % ranks == 0 && call.dense;
     return MakeSchedule(
-        layout[call.block], call.key_counts,
-        {.ranks = network.group().size(),
+        evenly ? dsv::layout::UlyssesLayout(static_cast<int>(options.heads), ranks)
+               : layout[call.block],
+        call.key_counts,
+        {.ranks = ranks,
          .tokens = call.sequence.tokens(),
          .global_tokens = call.sequence.global_tokens,
          .group_size = GroupSize(),
@@ -210,30 +185,14 @@ class SelfAttention::Impl {
              controller && controller->options().selector != sparsity::Selector::kFullRank});
   }
 
-  void Count(const std::vector<int64_t>& key_counts, int64_t tokens) {
-    for (const int64_t count : key_counts) {
-      const double density = controller->Geometry(tokens).Density(count);
-      density_sum += density;
-      head_count += 1;
-      if (count == sparsity::kDenseHead) continue;
-      saved_in_step += calibration.costs.HeadSeconds(tokens, std::nullopt) -
-                       calibration.costs.HeadSeconds(tokens, density);
+  void Count(const Part& part, const Sequence& sequence, const CallOptions& call) {
+    for (int64_t clip = part.first_clip; clip < part.first_clip + part.clips; ++clip) {
+      const int band = BandOf(sequence, clip);
+      if (call.trial) ++trial_clips[controller->KindOf(sequence.grid.tokens(), band).index()];
+      if (!in_step || !call.observed) continue;
+      tally.Add(*controller, calibration.costs, part.call.key_counts, sequence.grid.tokens(), band);
+      step_tokens += sequence.tokens();
     }
-  }
-
-  // Adds up the step's counts over all context-parallel groups, and returns its mean density.
-  double PoolStep() {
-    const at::Tensor sums = at::cat(
-        {at::tensor({density_sum, head_count, saved_in_step}), at::tensor(step_band_counts)});
-    const bool several_groups = all.size() > network.group().size();
-    if (several_groups) all.SumOnHost(sums, options.device);
-    const double* totals = sums.const_data_ptr<double>();
-    const int copies = several_groups ? network.group().size() : 1;
-    saved_seconds += totals[2] / copies;
-    for (size_t band = 0; band < band_counts.size(); ++band) {
-      band_counts[band] += totals[3 + band] / copies;
-    }
-    return totals[1] > 0 ? totals[0] / totals[1] : 1;
   }
 
   double ComputeSeconds() {
@@ -254,20 +213,16 @@ class SelfAttention::Impl {
   ExchangePlans plans;
   dsv::layout::Layout layout;
   std::optional<Rebalancer> rebalancer;
-  int64_t most_clips = 1;  // In one call of Forward inside a step.
+  int64_t most_clips = 1;  // The largest batch that Forward has had inside a step.
   int64_t most_global_tokens = 0;
   bool state_is_new = false;
 
   int64_t step = 0;
   bool in_step = false;
   std::chrono::steady_clock::time_point step_began;
-  int64_t step_tokens = 0;  // Over the step's blocks and clips.
-  BandCounts step_band_counts{};
-  BandCounts band_counts{};  // Of the whole job.
-  double density_sum = 0;    // Over the step's heads and clips.
-  double head_count = 0;
-  double saved_in_step = 0;  // Seconds of one device, as is the total.
-  double saved_seconds = 0;
+  int64_t step_tokens = 0;  // They are summed over the step's blocks and clips.
+  Tally tally;
+  sparsity::KindCounts trial_clips{};  // The clips of the trial passes since the last check.
   sparsity::Stopwatch last_step;
 };
 
@@ -300,42 +255,44 @@ void SelfAttention::Observe(int64_t block, const at::Tensor& query, const at::Te
 
 AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
                                        const at::Tensor& key, const at::Tensor& value,
-                                       const Sequence& sequence, CallOptions call) {
+                                       const Sequence& sequence, const CallOptions& call) {
   const at::NoGradGuard no_gradients;
   Impl& self = *impl_;
   const LocalInputs inputs =
       self.Checked(block, {query, key, value}, sequence, LocalTokens(sequence.tokens()));
-  const bool counts = self.controller && self.in_step && call.observed;
-  if (counts) Observe(block, inputs.query, inputs.key, inputs.value, sequence);
+  const int64_t batch = query.size(0);
+  TORCH_CHECK_VALUE(call.same_as.empty() || std::ssize(call.same_as) == batch, "same_as has ",
+                    call.same_as.size(), " entries for ", batch, " clips");
+  if (self.in_step && call.observed)
+    Observe(block, inputs.query, inputs.key, inputs.value, sequence);
   // Outside a step, long sampling would pile up events.
   self.runner.set_timing(self.in_step && call.observed);
-
-  const auto kept = std::make_shared<KeptAttention>();
-  const int64_t kept_bytes = self.kept_row_bytes / query.size(0);  // For each clip.
   if (self.in_step) {
-    self.most_clips = std::max(self.most_clips, query.size(0));
+    self.most_clips = std::max(self.most_clips, batch);
     self.most_global_tokens = std::max(self.most_global_tokens, sequence.global_tokens);
   }
+
+  const auto kept = std::make_shared<KeptAttention>(self.CutBatch(block, sequence, batch, call));
   std::vector<at::Tensor> outputs;
-  for (int64_t first = 0, clips = 0; first < query.size(0); first += clips) {
-    BlockCall part = {block,
-                      {sequence.grid, sequence.global_tokens},
-                      self.Dispatch(block, sequence, first, call)};
-    for (clips = 0; first + clips < query.size(0) &&
-                    self.Dispatch(block, sequence, first + clips, call) == part.key_counts;
-         ++clips) {
-      if (!counts) continue;
-      self.Count(part.key_counts, sequence.grid.tokens());
-      self.step_tokens += sequence.tokens();
-      ++self.step_band_counts[Impl::BandOf(sequence, first + clips)];
+  for (Part& part : kept->parts) {
+    if (self.controller) self.Count(part, sequence, call);
+    const LocalInputs own = ClipsOf(inputs, part.first_clip, part.clips);
+    if (!IsDense(part.call.key_counts) && self.controller->exact_forward()) {
+      const BlockCall exact = {block, part.call.sequence, self.AllDense(), /*dense=*/true};
+      outputs.push_back(self.Run(exact, own, /*kept_bytes=*/0).output);
+      part.kept.reset();
+      continue;
     }
-    if (sequence.global_mask.defined())
-      part.sequence.global_mask = sequence.global_mask.narrow(0, first, clips);
+    for (const Part& earlier : std::span(kept->parts.data(), outputs.size())) {
+      if (!call.same_as.empty() && earlier.first_clip == call.same_as[part.first_clip] &&
+          earlier.call.key_counts == part.call.key_counts && !IsDense(part.call.key_counts)) {
+        part.kept = earlier.kept;
+      }
+    }
     PassRecord pass =
-        RunForward(self.network, self.runner, part, self.plans.For(self.ScheduleOf(part), clips),
-                   ClipsOf(inputs, first, clips), kept_bytes * clips);
+        self.Run(part.call, own, self.kept_row_bytes / batch * part.clips, part.kept.get());
     outputs.push_back(pass.output);
-    kept->parts.push_back({first, clips, std::move(pass.kept)});
+    part.kept = std::move(pass.kept);
   }
   return {JoinClips(outputs), kept};
 }
@@ -350,10 +307,14 @@ InputGradients SelfAttention::Backward(const AttentionRecord& record, const at::
   const at::Tensor upstream =
       impl_->Checked("output gradient", output_gradient, record.output.size(0), tokens);
   std::array<std::vector<at::Tensor>, 3> gradients;
-  for (const auto& [first, clips, kept] : record.kept->parts) {
+  for (const auto& [first, clips, call, kept] : record.kept->parts) {
+    const LocalInputs own = ClipsOf(inputs, first, clips);
+    // A sparse backward pass needs the output and the log-sum-exp of its own keys. With those of an
+    // exact forward pass, its gradient is far worse.
+    const PassRecord pass = kept ? PassRecord{record.output.narrow(0, first, clips), kept}
+                                 : impl_->Run(call, own, /*kept_bytes=*/0);
     const InputGradients part =
-        RunBackward(impl_->network, impl_->runner, {record.output.narrow(0, first, clips), kept},
-                    ClipsOf(inputs, first, clips), upstream.narrow(0, first, clips));
+        RunBackward(impl_->network, impl_->runner, pass, own, upstream.narrow(0, first, clips));
     gradients[0].push_back(part.query);
     gradients[1].push_back(part.key);
     gradients[2].push_back(part.value);
@@ -365,10 +326,9 @@ void SelfAttention::BeginStep(int64_t step) {
   Impl& self = *impl_;
   self.step = step;
   self.in_step = true;
-  self.density_sum = self.head_count = self.saved_in_step = 0;
+  self.tally.BeginStep();
   self.step_began = std::chrono::steady_clock::now();
   self.step_tokens = 0;
-  self.step_band_counts = {};
   self.network.TakeTraffic();
   self.runner.TakeStopwatch();
   if (self.controller) self.controller->BeginStep(step);
@@ -384,9 +344,10 @@ StepReport SelfAttention::EndStep() {
                        .bytes_between_nodes = traffic.bytes_between_nodes};
   if (!self.controller) return report;
 
-  report.sparse = self.controller->sparse();
-  report.density = self.PoolStep();
-  report.seconds_saved = self.saved_seconds / self.all.size();
+  self.trial_clips = {};
+  report.sparse = self.controller->sparse() && self.controller->HasSparseHeads();
+  report.density = self.tally.EndStep(self.all, self.network.group().size(), self.options.device);
+  report.seconds_saved = self.tally.saved_seconds() / self.all.size();
   for (const at::Tensor& sums : self.controller->StepSums()) self.all.AllReduce(sums).Wait();
   sparsity::StepOutcome outcome = self.controller->EndStep();
   report.predictor_loss = outcome.predictor_loss;
@@ -406,6 +367,22 @@ StepReport SelfAttention::EndStep() {
   report.notes = std::move(outcome.notes);
   report.warnings = std::move(outcome.warnings);
   return report;
+}
+
+bool SelfAttention::CheckIsDue() const { return controller() && controller()->CheckIsDue(); }
+
+std::optional<double> SelfAttention::AddCheck(double cosine) {
+  Impl& self = *impl_;
+  const at::Tensor clips = at::tensor(self.trial_clips);
+  self.all.SumOnHost(clips, self.options.device);
+  std::copy_n(clips.const_data_ptr<double>(), self.trial_clips.size(), self.trial_clips.begin());
+  self.controller->AddCheck(std::exchange(self.trial_clips, {}), cosine);
+  if (self.controller->options().rule != sparsity::BudgetRule::kGradient) return std::nullopt;
+  return self.controller->checks().Target();
+}
+
+void SelfAttention::RequireExactForward() {
+  if (impl_->controller) impl_->controller->RequireExactForward();
 }
 
 void SelfAttention::PoolOver(const ProcessGroup& all) { impl_->all = all; }
@@ -436,14 +413,7 @@ layout::AttentionShape SelfAttention::Shape() const {
   return shape;
 }
 
-std::vector<double> SelfAttention::BandShares() const {
-  const auto& counts = impl_->band_counts;
-  const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
-  if (total == 0 || counts[sparsity::kAnyNoise] > 0) return {};
-  std::vector<double> shares(sparsity::kNoiseBands);
-  for (size_t band = 0; band < shares.size(); ++band) shares[band] = counts[band] / total;
-  return shares;
-}
+std::vector<double> SelfAttention::BandShares() const { return impl_->tally.BandShares(); }
 
 const sparsity::Controller* SelfAttention::controller() const { return impl_->controller.get(); }
 
@@ -467,8 +437,7 @@ std::string SelfAttention::Describe() const {
 std::map<std::string, at::Tensor> SelfAttention::State() const {
   if (!impl_->controller) return {};
   sparsity::NamedTensors state = impl_->controller->State();
-  state[kSavedSeconds] = at::tensor({impl_->saved_seconds});
-  state[kBandCounts] = at::tensor(impl_->band_counts);
+  state.merge(impl_->tally.State());
   return state;
 }
 
@@ -478,11 +447,7 @@ void SelfAttention::LoadState(const std::map<std::string, at::Tensor>& state) {
   if (controller == nullptr) return;
   controller->LoadState(state.empty() ? sparsity::Controller(controller->options()).State()
                                       : state);
-  impl_->saved_seconds = state.contains(kSavedSeconds) ? state.at(kSavedSeconds).item<double>() : 0;
-  BandCounts& counts = impl_->band_counts = {};
-  if (state.contains(kBandCounts)) {
-    at::from_blob(counts.data(), {std::ssize(counts)}, at::kDouble).copy_(state.at(kBandCounts));
-  }
+  impl_->tally.LoadState(state);
   impl_->state_is_new = true;
 }
 

@@ -5,11 +5,11 @@
 namespace dsv::attention {
 namespace {
 
-at::Tensor GlobalMask(const Sequence& sequence, const at::Tensor& query) {
+// `like` gives the batch's size and the device.
+at::Tensor GlobalMask(const Sequence& sequence, const at::Tensor& like) {
   if (sequence.global_tokens == 0) return {};
-  // A copy, since the caller may reuse its memory before the backward pass.
-  if (sequence.global_mask.defined()) return sequence.global_mask.clone();
-  return at::ones({query.size(0), sequence.global_tokens}, query.options().dtype(at::kBool));
+  if (sequence.global_mask.defined()) return sequence.global_mask;
+  return at::ones({like.size(0), sequence.global_tokens}, like.options().dtype(at::kBool));
 }
 
 std::vector<TokenRange> InGrid(const std::vector<TokenRange>& ranges, int64_t tokens) {
@@ -44,12 +44,12 @@ kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, con
   return pattern;
 }
 
-// The grid's rows, then the global ones.
+// Returns the video's rows, and then the global ones.
 std::vector<at::Tensor> SplitQueries(const at::Tensor& rows, const TaskState& state) {
   return rows.split_with_sizes({rows.size(2) - state.global_queries, state.global_queries}, 2);
 }
 
-// Token by token, as a model's activations lie.
+// The result lies in memory token by token, as a model's activations do.
 at::Tensor JoinQueries(const at::Tensor& of_grid, const at::Tensor& global) {
   return at::cat({of_grid.transpose(1, 2), global.transpose(1, 2)}, 1).transpose(1, 2);
 }
@@ -80,8 +80,19 @@ kernels::AttentionGradients AttendBackward(const TaskInputs& inputs, const at::T
 
 }  // namespace
 
+TaskState TaskRunner::WithSelectionOf(const TaskState& earlier, const BlockCall& call) const {
+  TaskState state = {.attention = {.pattern = earlier.attention.pattern}};
+  if (std::optional<kernels::SparsePattern>& pattern = state.attention.pattern) {
+    pattern->selection = SelectionStore::Restore(earlier.selection, device_);
+    pattern->global_mask = GlobalMask(call.sequence, pattern->selection);
+    pattern->tail_key = pattern->tail_value = at::Tensor();
+  }
+  return state;
+}
+
 void TaskRunner::Select(const BlockCall& call, const Task& task, const TaskInputs& inputs,
                         const at::Tensor& key_features, TaskState& state) {
+  if (state.attention.pattern) return;
   state.attention.pattern =
       Time([&] { return ChoosePattern(*controller_, call, task, inputs, key_features); });
 }

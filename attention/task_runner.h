@@ -1,4 +1,4 @@
-// A task's compute, wherever its rows came from.
+// Computes a task, which is one rank's share of some heads, once its rows have arrived.
 
 #pragma once
 
@@ -16,12 +16,12 @@
 
 namespace dsv::attention {
 
-// [batch, the task's heads, tokens, head_dim]: its queries, and the whole clip's keys and values.
+// The task's queries, and the whole clip's keys and values: [batch, its heads, tokens, head_dim].
 struct TaskInputs {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
-  at::Tensor query_features;  // Given where cells are shared.
+  at::Tensor query_features;  // These come with the queries when ranks share a cell.
 };
 
 // What a task's backward pass needs besides its inputs and output.
@@ -33,11 +33,12 @@ struct TaskState {
   sparsity::DenseState global;
 };
 
-// One block's attention in one clip.
+// One block's attention over some clips that share their key counts.
 struct BlockCall {
   int64_t block = 0;
   Sequence sequence;
-  std::vector<int64_t> key_counts;  // The dispatch.
+  std::vector<int64_t> key_counts;  // For each head, the keys that a group selects, or kDenseHead.
+  bool dense = false;  // Whether every head runs dense because the caller asked for that.
 };
 
 class TaskRunner {
@@ -47,7 +48,9 @@ class TaskRunner {
   TaskRunner(const sparsity::Controller* controller, at::Device device, int64_t selection_bytes)
       : controller_(controller), device_(device), stopwatch_(device), store_(selection_bytes) {}
 
-  // Chooses a sparse task's keys ahead of Forward, for a rank that has only their features yet.
+  // A state with which Select and Forward take the keys that an earlier task took.
+  TaskState WithSelectionOf(const TaskState& earlier, const BlockCall& call) const;
+  // Chooses a sparse task's keys ahead of Forward, for a rank that so far has only their features.
   void Select(const BlockCall& call, const Task& task, const TaskInputs& inputs,
               const at::Tensor& key_features, TaskState& state);
 
@@ -58,7 +61,7 @@ class TaskRunner {
 
   const sparsity::Controller* controller() const { return controller_; }
   void set_timing(bool timing) { timing_ = timing; }
-  // Has timed the work since the last call.
+  // Returns the stopwatch that has timed the work since the last call.
   sparsity::Stopwatch TakeStopwatch() {
     return std::exchange(stopwatch_, sparsity::Stopwatch(device_));
   }

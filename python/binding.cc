@@ -15,6 +15,7 @@
 
 #include "attention/self_attention.h"
 #include "attention/sparsity/controller.h"
+#include "attention/sparsity/measuring/gradient_sketch.h"
 
 namespace dsv::attention {
 namespace {
@@ -72,6 +73,8 @@ class RecordClass : public torch::CustomClassHolder {
     return {gradients.query, gradients.key, gradients.value};
   }
 
+  const std::shared_ptr<const KeptAttention>& kept() const { return kept_; }
+
  private:
   std::shared_ptr<SelfAttention> attention_;
   std::shared_ptr<const KeptAttention> kept_;
@@ -109,14 +112,17 @@ class SelfAttentionClass : public torch::CustomClassHolder {
   std::tuple<at::Tensor, c10::intrusive_ptr<RecordClass>> Forward(
       int64_t block, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
       const std::vector<int64_t>& sizes, const std::optional<at::Tensor>& global_mask,
-      const std::optional<at::Tensor>& noise_level, bool observed, bool dense) {
+      const std::optional<at::Tensor>& noise_level, bool observed, bool dense, bool trial,
+      const std::optional<c10::intrusive_ptr<RecordClass>>& paired,
+      const std::vector<int64_t>& same_as) {
     const PlainModes modes;
     Sequence sequence = {.grid = ToGrid(sizes),
                          .global_tokens = sizes.at(3),
                          .global_mask = global_mask.value_or(at::Tensor())};
     if (noise_level) sequence.noise_levels = ToNumbers(noise_level->expand({query.size(0)}));
-    AttentionRecord record = attention_->Forward(block, query, key, value, sequence,
-                                                 {.observed = observed, .dense = dense});
+    AttentionRecord record = attention_->Forward(
+        block, query, key, value, sequence,
+        {observed, dense, trial, paired ? (*paired)->kept() : nullptr, same_as});
     return {std::move(record.output),
             c10::make_intrusive<RecordClass>(attention_, std::move(record.kept))};
   }
@@ -126,6 +132,19 @@ class SelfAttentionClass : public torch::CustomClassHolder {
     const PlainModes modes;
     attention_->Observe(block, query, key, value, {ToGrid(grid)});
   }
+
+  bool CheckIsDue() const { return attention_->CheckIsDue(); }
+  std::optional<double> AddCheck(double cosine, const Group& all) {
+    const PlainModes modes;
+    attention_->PoolOver(ToGroup(all));
+    return attention_->AddCheck(cosine);
+  }
+  static at::Tensor SketchGradient(const std::vector<at::Tensor>& gradients) {
+    const PlainModes modes;
+    return sparsity::SketchGradient(gradients, /*seed=*/0);
+  }
+  bool ExactForward() const { return attention_->controller()->exact_forward(); }
+  void RequireExactForward() { attention_->RequireExactForward(); }
 
   void BeginStep(int64_t step) { attention_->BeginStep(step); }
 
@@ -186,6 +205,11 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
       .def_static("shard_sizes", &SelfAttentionClass::ShardSizes)
       .def("forward", &SelfAttentionClass::Forward)
       .def("observe", &SelfAttentionClass::Observe)
+      .def("check_is_due", &SelfAttentionClass::CheckIsDue)
+      .def("add_check", &SelfAttentionClass::AddCheck)
+      .def_static("sketch_gradient", &SelfAttentionClass::SketchGradient)
+      .def("exact_forward", &SelfAttentionClass::ExactForward)
+      .def("require_exact_forward", &SelfAttentionClass::RequireExactForward)
       .def("begin_step", &SelfAttentionClass::BeginStep)
       .def("end_step", &SelfAttentionClass::EndStep)
       .def("sparse", &SelfAttentionClass::Sparse)

@@ -15,6 +15,7 @@ void CheckOptions(const Options& options) {
   check_count("min_dense_steps", options.min_dense_steps, 0);
   check_count("max_dense_steps", options.max_dense_steps, 0);
   check_count("ramp_steps", options.ramp_steps, 0);
+  check_count("check_every_steps", options.check_every_steps.value_or(0), 0);
 
   const auto check_share = [](const char* name, double value, bool zero_allowed) {
     TORCH_CHECK_VALUE((value > 0 || (zero_allowed && value == 0)) && value <= 1, name, " is ",
@@ -24,6 +25,7 @@ void CheckOptions(const Options& options) {
   check_share("density", options.density, false);
   check_share("mass", options.mass, false);
   check_share("tolerance", options.tolerance, false);
+  check_share("gradient_cosine", options.gradient_cosine, false);
   check_share("dense_above", options.dense_above, true);
   check_share("min_kept_mass", options.min_kept_mass, true);
 

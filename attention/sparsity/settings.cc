@@ -62,16 +62,31 @@ void ChooseGroupSize(Options& options) {
   options.may_halve_groups = options.group_size > smallest;
 }
 
+void ReadRule(Reader& reader, Options& options) {
+  options.rule = BudgetRule::kGradient;
+  const bool names_cosine = reader.Read("gradient_cosine", options.gradient_cosine);
+  if (reader.Read("tolerance", options.tolerance)) options.rule = BudgetRule::kError;
+  if (reader.Read("density", options.density)) options.rule = BudgetRule::kBudget;
+  const bool names_rule =
+      reader.Read("rule", options.rule, {"budget", "mass", "error", "gradient"});
+  TORCH_CHECK_VALUE(!names_cosine || names_rule || options.rule == BudgetRule::kGradient,
+                    "gradient_cosine is named beside a tolerance or a density; name only one of "
+                    "them, or choose between them with rule");
+  reader.Read("mass", options.mass);
+}
+
 void ReadStages(Reader& reader, int64_t steps, Options& options) {
   // One step is enough to profile a selector that has nothing to learn.
   options.min_dense_steps = options.selector == Selector::kLowRank ? 20 : 1;
   options.max_dense_steps = std::clamp<int64_t>(steps / 5, 1, 1000);
-  options.ramp_steps = std::min<int64_t>(steps / 10, 200);
+  options.settling_steps = std::min<int64_t>(steps / 10, 200);
+  // Budgets that were checked against the dense gradient need no ramp.
+  options.ramp_steps = options.rule == BudgetRule::kGradient ? 0 : options.settling_steps;
   if (reader.Read("min_dense_steps", options.min_dense_steps)) {
     options.max_dense_steps = std::max(options.max_dense_steps, options.min_dense_steps);
   }
   reader.Read("max_dense_steps", options.max_dense_steps);
-  reader.Read("ramp_steps", options.ramp_steps);
+  if (reader.Read("ramp_steps", options.ramp_steps)) options.settling_steps = options.ramp_steps;
 
   bool ends_sparse = false;
   reader.Read("inference", ends_sparse, {"dense", "sparse"});
@@ -88,10 +103,11 @@ void ReadStages(Reader& reader, int64_t steps, Options& options) {
 Options ApplySettings(Options model, const Settings& settings, int64_t steps) {
   TORCH_CHECK_VALUE(steps >= 0, "steps is ", steps, "; it must be at least 0");
   Reader reader(settings);
-  model.rule = reader.Read("density", model.density) ? BudgetRule::kBudget : BudgetRule::kError;
-  reader.Read("rule", model.rule, {"budget", "mass", "error"});
-  reader.Read("tolerance", model.tolerance);
-  reader.Read("mass", model.mass);
+  ReadRule(reader, model);
+  if (int64_t every = 0; reader.Read("check_every_steps", every)) model.check_every_steps = every;
+  if (bool exact = false; reader.Read("exact_forward", exact, {"false", "true"})) {
+    model.exact_forward = exact;
+  }
   reader.Read("min_kept_mass", model.min_kept_mass);
   reader.Read("dense_above", model.dense_above);
   reader.Read("selector", model.selector, {"low_rank", "full_rank", "window"});

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 __path__ = extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
-    from dsv.attention import SparseAttention, Sparsity, TokenSequence, padded_attention
+    from dsv.attention import SparseAttention, Sparsity, TokenSequence, padded_attention, paired
     from dsv.client import Client, JobFailedError, ServiceError
     from dsv.diffusers import (
         enable_sparse_attention,
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         load_sparse_attention,
         save_sparse_attention,
     )
+    from dsv.trials.in_loop import trial
 
 __all__ = [
     "Client",
@@ -28,17 +29,21 @@ __all__ = [
     "get_sparse_attention",
     "load_sparse_attention",
     "padded_attention",
+    "paired",
     "save_sparse_attention",
+    "trial",
 ]
 
 # Imported on first use: gRPC and PyTorch are slow to load, and few programs need both.
 _HOMES = {
     **dict.fromkeys(("Client", "JobFailedError", "ServiceError"), "dsv.client"),
     **dict.fromkeys(
-        ("SparseAttention", "Sparsity", "TokenSequence", "padded_attention"), "dsv.attention"
+        ("SparseAttention", "Sparsity", "TokenSequence", "padded_attention", "paired"),
+        "dsv.attention",
     ),
     **dict.fromkeys(("enable_sparse_attention", "get_sparse_attention"), "dsv.diffusers"),
     **dict.fromkeys(("load_sparse_attention", "save_sparse_attention"), "dsv.diffusers"),
+    "trial": "dsv.trials.in_loop",
 }
 
 

@@ -239,6 +239,71 @@ TEST(SelfAttention, AClipGetsItsOwnNoiseLevelsBudgetInAnyBatch) {
   }
 }
 
+// Both passes of block 0 on this rank's tokens, and what the forward pass kept.
+std::pair<Results, AttentionRecord> PassesWith(SelfAttention& attention, const Sequence& sequence,
+                                               const Rows& whole, const CallOptions& call) {
+  const Rows rows = Part(whole, attention.LocalTokens(sequence.tokens()));
+  const AttentionRecord record =
+      attention.Forward(0, rows.query, rows.key, rows.value, sequence, call);
+  const InputGradients of =
+      attention.Backward(record, rows.query, rows.key, rows.value, rows.output_gradient);
+  return {{record.output, of.query, of.key, of.value}, record};
+}
+
+void CheckPairedPasses(at::Device kind) {
+  OnRanks(2, kind, [&](const ProcessGroup& job) {
+    const SelfAttentionOptions options = MakeOptions(OwnDevice(kind));
+    SelfAttention together(options, job, job);
+    SelfAttention alone(options, {}, {});
+    for (int step = 1; step <= 2; ++step) TrainOneStep(together, options, step);
+    alone.LoadState(together.State());
+    std::mt19937 random(options.seed);
+    together.SetLayout(RandomLayout(random, 2));
+    const Sequence sequence = WithGlobalTokens(kGrid, 9, 1, options.device);
+    const Rows first = MakeRows(options, kGrid, 1, 7, 9);
+    const Rows second = MakeRows(options, kGrid, 1, 8, 9);
+    const auto second_after_first = [&](SelfAttention& attention) {
+      const AttentionRecord record = PassesWith(attention, sequence, first, {}).second;
+      return PassesWith(attention, sequence, second, {.paired = record.kept}).first;
+    };
+    const Results paired = second_after_first(alone);
+    ExpectPartOf(second_after_first(together), together.LocalTokens(sequence.tokens()), paired);
+    EXPECT_GT(RelativeError(paired[0], BothPasses(alone, 0, sequence, second)[0]), 0.03)
+        << "on its own, the second pass selects other keys";
+
+    const Rows both = {at::cat({first.query, second.query}), at::cat({first.key, second.key}),
+                       at::cat({first.value, second.value}),
+                       at::cat({first.output_gradient, second.output_gradient})};
+    Sequence batch = sequence;
+    batch.global_mask = sequence.global_mask.repeat({2, 1});
+    Results in_batch = PassesWith(together, batch, both, {.same_as = {0, 0}}).first;
+    for (at::Tensor& result : in_batch) result = result.narrow(0, 1, 1);
+    ExpectPartOf(in_batch, together.LocalTokens(sequence.tokens()), paired);
+  });
+}
+
+TEST(SelfAttention, PairedPassesShareOneSelection) { CheckPairedPasses(at::kCPU); }
+TEST(SelfAttentionOnGpu, PairedPassesShareOneSelection) { CheckPairedPasses(kGpu); }
+
+void CheckExactForward(at::Device kind) {
+  OnRanks(2, kind, [&](const ProcessGroup& job) {
+    const SelfAttentionOptions options = MakeOptions(OwnDevice(kind));
+    SelfAttention attention(options, job, job);
+    for (int step = 1; step <= 2; ++step) TrainOneStep(attention, options, step);
+    const Sequence sequence = WithGlobalTokens(kGrid, 9, 2, options.device);
+    const Rows rows = MakeRows(options, kGrid, 2, 7, 9);
+    Results expected = BothPasses(attention, 0, sequence, rows);
+    const at::Tensor exact = PassesWith(attention, sequence, rows, {.dense = true}).first[0];
+    ASSERT_GT(RelativeError(expected[0], exact), 0.03);
+    expected[0] = exact;
+    attention.RequireExactForward();
+    ExpectPartOf(BothPasses(attention, 0, sequence, rows), {0, exact.size(1)}, expected);
+  });
+}
+
+TEST(SelfAttention, AnExactForwardPassKeepsTheSparseGradient) { CheckExactForward(at::kCPU); }
+TEST(SelfAttentionOnGpu, AnExactForwardPassKeepsTheSparseGradient) { CheckExactForward(kGpu); }
+
 // Some GPU kernels mishandle a last tile that is half full when every logit is very low.
 void CheckVeryLowLogits(at::Device device) {
   OnRanks(1, device, [&](const ProcessGroup&) {

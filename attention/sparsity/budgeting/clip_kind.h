@@ -1,14 +1,36 @@
-// Attention is more diffuse at some noise levels than at others, so each band has its own budgets.
+// Attention is more diffuse at some noise levels than at others, and a small clip needs a larger
+// share of its keys than a large one. So each kind of clip has its own budgets.
 
 #pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
 
 namespace dsv::sparsity {
 
 inline constexpr int kNoiseBands = 3;
-// Stands for all bands together, and for a clip whose noise level is unknown.
+// This band stands for all bands together, and for a clip whose noise level is unknown.
 inline constexpr int kAnyNoise = kNoiseBands;
 
 // `level` runs from 0, a clean clip, to 1. Attention changes fastest near pure noise.
 constexpr int NoiseBand(double level) { return level < 0.5 ? 0 : (level < 0.85 ? 1 : 2); }
+
+inline constexpr int kSizeClasses = 6;
+
+// Class 0 holds clips of about `max_tokens`, and each further class clips of half the size.
+inline int SizeClass(int64_t tokens, int64_t max_tokens) {
+  const double halvings = std::log2(static_cast<double>(max_tokens) / std::max<int64_t>(tokens, 1));
+  return std::clamp(static_cast<int>(std::lround(halvings)), 0, kSizeClasses - 1);
+}
+
+struct ClipKind {
+  static constexpr int kCount = kSizeClasses * (kAnyNoise + 1);
+  static ClipKind At(int index) { return {index / (kAnyNoise + 1), index % (kAnyNoise + 1)}; }
+  int index() const { return size * (kAnyNoise + 1) + band; }
+
+  int size = 0;
+  int band = kAnyNoise;
+};
 
 }  // namespace dsv::sparsity

@@ -16,6 +16,7 @@
 #include <functional>
 #include <iomanip>
 #include <optional>
+#include <vector>
 
 #include "attention/sparsity/density.h"
 #include "attention/sparsity/device.h"
@@ -30,7 +31,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the file's format changes, or a kernel does.
-constexpr int kCacheVersion = 5;
+constexpr int kCacheVersion = 6;
 
 // Near the job's size, large enough to fill the device, and small enough to be quick.
 int64_t ProbeTokens(const Options& options) {
@@ -45,19 +46,45 @@ double ThreadSeconds() {
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-// The best of a few runs after a warm-up. A CPU is timed by the thread's own clock, which other
-// programs disturb far less than they do the wall's.
-double BestSeconds(at::Device device, const std::function<at::Tensor()>& work) {
-  work();
-  double best = INFINITY;
-  for (int run = 0; run < 3; ++run) {
-    Stopwatch stopwatch(device);
-    const double start = ThreadSeconds();
-    stopwatch.Time(work);
-    best = std::min(best, device.is_cpu() ? ThreadSeconds() - start : stopwatch.Seconds());
+// Times work in ways that other programs on the machine disturb little. A CPU runs it on one thread
+// and reads that thread's own clock, since threads that wait for each other count the waiting.
+class Timer {
+ public:
+  explicit Timer(at::Device device)
+      : device_(device), threads_(device.is_cpu() ? at::get_num_threads() : 1) {
+    if (threads_ > 1) at::set_num_threads(1);
   }
-  return best;
-}
+  Timer(const Timer&) = delete;
+  Timer& operator=(const Timer&) = delete;
+  ~Timer() {
+    if (threads_ > 1) at::set_num_threads(threads_);
+  }
+
+  // The best time after a warm-up. The work is repeated until its two best times agree.
+  double Seconds(const std::function<at::Tensor()>& work) {
+    constexpr size_t kMostRuns = 12;
+    work();
+    std::vector<double> times;
+    const auto agree = [&] { return times.size() >= 3 && times[1] < 1.15 * times[0]; };
+    while (!agree() && times.size() < kMostRuns) {
+      Stopwatch stopwatch(device_);
+      const double start = ThreadSeconds();
+      stopwatch.Time(work);
+      times.push_back(device_.is_cpu() ? ThreadSeconds() - start : stopwatch.Seconds());
+      std::ranges::sort(times);
+    }
+    steady_ = steady_ && agree();
+    return times[0] / threads_;
+  }
+
+  // Whether every timing so far could be repeated.
+  bool steady() const { return steady_; }
+
+ private:
+  at::Device device_;
+  int threads_;
+  bool steady_ = true;
+};
 
 Options WithHeads(Options options, int64_t heads) {
   options.blocks = 1;
@@ -71,8 +98,9 @@ Options WithHeads(Options options, int64_t heads) {
 class Probe {
  public:
   // `rows` is the queries, keys, values and output gradient, [4, 1, tokens, heads, head_dim].
-  Probe(const Options& options, const at::Tensor& rows, int64_t queries)
-      : options_(WithHeads(options, rows.size(3))),
+  Probe(const Options& options, const at::Tensor& rows, int64_t queries, Timer& timer)
+      : timer_(timer),
+        options_(WithHeads(options, rows.size(3))),
         key_(rows[1].transpose(1, 2)),
         value_(rows[2].transpose(1, 2)),
         predictor_(options_),
@@ -87,7 +115,7 @@ class Probe {
   }
 
   double AttentionSeconds(AttentionState state) const {
-    return BestSeconds(options_.device, [&] {
+    return timer_.Seconds([&] {
       const at::Tensor output = Attend(queries_.rows, key_, value_, state);
       return AttendBackward(gradient_, queries_.rows, key_, value_, output, state).query;
     });
@@ -98,12 +126,12 @@ class Probe {
   }
 
   double SelectionSeconds(int64_t key_count) const {
-    return BestSeconds(options_.device, [&] { return Select(key_count).selection; });
+    return timer_.Seconds([&] { return Select(key_count).selection; });
   }
 
   // Projecting and grouping, which grow only with the tokens.
   double GroupingSeconds() const {
-    return BestSeconds(options_.device, [&] { return Score().query_means; });
+    return timer_.Seconds([&] { return Score().query_means; });
   }
 
  private:
@@ -118,6 +146,7 @@ class Probe {
                          {key_.size(2), options_.group_size, options_.tail});
   }
 
+  Timer& timer_;
   Options options_;
   at::Tensor key_, value_, gradient_;
   Predictor predictor_;
@@ -163,16 +192,14 @@ void StoreIfFirst(const fs::path& path, const Costs& costs) {
   fs::remove(draft, ignored);
 }
 
-}  // namespace
-
-Costs MeasureCosts(const Options& options) {
+Costs MeasureCosts(const Options& options, Timer& timer) {
   const at::NoGradGuard no_gradients;
   const int64_t heads = options.device.is_cpu() ? 2 : 8;
   const KeyGeometry geometry = {ProbeTokens(options), options.group_size, options.tail};
   const at::Tensor rows = at::randn({4, 1, geometry.tokens, heads, options.head_dim},
                                     at::detail::createCPUGenerator(1), at::kFloat)
                               .to(options.device, options.dtype);
-  const Probe whole(options, rows, geometry.tokens);
+  const Probe whole(options, rows, geometry.tokens, timer);
 
   const auto queries = static_cast<double>(heads * geometry.tokens);
   const double pairs = queries * static_cast<double>(geometry.tokens);
@@ -187,7 +214,7 @@ Costs MeasureCosts(const Options& options) {
                  through_origin / 16, through_origin);
 
   // The same rows as one long head, of which one group takes only its own keys.
-  const Probe part(options, rows.view({4, 1, -1, 1, options.head_dim}), options.group_size);
+  const Probe part(options, rows.view({4, 1, -1, 1, options.head_dim}), options.group_size, timer);
   const double part_seconds = part.GroupingSeconds() + part.SelectionSeconds(options.group_size) +
                               part.SparseSeconds(options.group_size);
   return {
@@ -199,11 +226,14 @@ Costs MeasureCosts(const Options& options) {
       .sparse_seconds_per_key = part_seconds / queries};
 }
 
+}  // namespace
+
 Costs CachedCosts(const Options& options, const fs::path& folder) {
   const fs::path path = folder / CacheName(options);
   if (const auto stored = Read(path)) return *stored;
-  const Costs measured = MeasureCosts(options);
-  StoreIfFirst(path, measured);
+  Timer timer(options.device);
+  const Costs measured = MeasureCosts(options, timer);
+  if (timer.steady()) StoreIfFirst(path, measured);
   return Read(path).value_or(measured);
 }
 

@@ -12,12 +12,10 @@ namespace dsv::sparsity {
 
 using layout::Costs;
 
-// Times the kernels for a second or so.
-Costs MeasureCosts(const Options& options);
-
-// Measures only if `folder` has nothing for this device and these options. Of several processes
-// that measure at once, all return what the first stored. A folder that cannot be written to costs
-// only the time to measure again.
+// Times the kernels for a second or so, unless `folder` has their costs for this device and these
+// options. Timings that could not be repeated are used but not stored. When several processes
+// measure at once, all return what the first stored. A folder that cannot be written to costs only
+// the time to measure again.
 Costs CachedCosts(const Options& options, const std::filesystem::path& folder);
 
 // On a GPU, runs kernels::CheckKernels unless `folder` says that its kind has passed.

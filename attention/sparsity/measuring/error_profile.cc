@@ -11,7 +11,7 @@ namespace {
 // Every third point of a curve is measured.
 constexpr int kStride = 3;
 constexpr int kMeasured = (KeptCurve::kPoints - 1) / kStride + 1;
-// What all bands together weigh in one band's curves.
+// The weight that all bands together have in one band's curves.
 constexpr double kPooledWeight = 0.1;
 
 // `shares` are the squared errors at the measured points. Their fourth roots lie nearly on a line.
@@ -43,10 +43,11 @@ std::vector<KeptCurve> CurvesOf(const at::Tensor& sums, bool of_own_output = fal
 }  // namespace
 
 ErrorProfile::ErrorProfile(const Options& options)
-    : sums_(at::zeros({kNoiseBands, options.blocks, options.heads, 1 + kMeasured},
+    : max_tokens_(options.max_tokens),
+      sums_(at::zeros({kSizeClasses, kAnyNoise + 1, options.blocks, options.heads, 1 + kMeasured},
                       at::device(options.device).dtype(at::kDouble))),
       latest_(at::zeros(sums_.sizes(), at::kDouble)),
-      smoothed_(at::zeros_like(latest_)) {}
+      smoothed_(latest_.narrow(1, 0, kNoiseBands).clone(at::MemoryFormat::Contiguous)) {}
 
 std::vector<double> ErrorProfile::Densities() {
   std::vector<double> densities(kMeasured);
@@ -57,8 +58,8 @@ std::vector<double> ErrorProfile::Densities() {
 void ErrorProfile::Add(const HeadSet& heads, int64_t tokens, std::span<const double> noise_levels,
                        const at::Tensor& squared_errors) {
   for (int64_t clip = 0; clip < squared_errors.size(0); ++clip) {
-    const int band = noise_levels.empty() ? 0 : NoiseBand(noise_levels[clip]);
-    sums_[band][heads.block]
+    const int band = noise_levels.empty() ? kAnyNoise : NoiseBand(noise_levels[clip]);
+    sums_[SizeClass(tokens, max_tokens_)][band][heads.block]
         .narrow(0, heads.heads.front(), heads.size())
         .add_(squared_errors[clip], std::pow(static_cast<double>(tokens), 2));
   }
@@ -68,22 +69,40 @@ void ErrorProfile::Finish(double decay) {
   latest_.copy_(sums_);
   sums_.zero_();
   latest_.masked_fill_(latest_.isfinite().all(-1, true).logical_not(), 0);
-  smoothed_.mul_(decay).add_(latest_);
+  for (int size = 0; size < kSizeClasses; ++size) {
+    if (!latest_[size].any().item<bool>()) continue;
+    smoothed_[size].mul_(decay).add_(latest_[size].narrow(0, 0, kNoiseBands));
+    smoothed_[size][0].add_(latest_[size][kAnyNoise]);
+  }
 }
 
-at::Tensor ErrorProfile::Smoothed(int band) const {
-  const at::Tensor pooled = smoothed_.sum(0);
-  return band == kAnyNoise ? pooled : smoothed_[band] + kPooledWeight * pooled;
+at::Tensor ErrorProfile::Smoothed(ClipKind kind) const {
+  int size = kind.size;
+  while (size + 1 < kSizeClasses && !smoothed_[size].any().item<bool>()) ++size;
+  const at::Tensor pooled = smoothed_[size].sum(0);
+  return kind.band == kAnyNoise ? pooled : smoothed_[size][kind.band] + kPooledWeight * pooled;
 }
 
-std::vector<KeptCurve> ErrorProfile::Curves(int band) const { return CurvesOf(Smoothed(band)); }
-
-std::vector<KeptCurve> ErrorProfile::LatestCurves(int band) const {
-  return CurvesOf(latest_[band]);
+std::vector<KeptCurve> ErrorProfile::Curves(ClipKind kind) const {
+  return CurvesOf(Smoothed(kind));
 }
 
-std::vector<KeptCurve> ErrorProfile::OwnCurves(int band) const {
-  return CurvesOf(Smoothed(band), /*of_own_output=*/true);
+std::vector<KeptCurve> ErrorProfile::PooledCurves() const {
+  return CurvesOf(smoothed_.sum(at::IntArrayRef{0, 1}));
 }
+
+std::vector<KeptCurve> ErrorProfile::LatestCurves(ClipKind kind) const {
+  return CurvesOf(latest_[kind.size][kind.band]);
+}
+
+std::vector<KeptCurve> ErrorProfile::OwnCurves(ClipKind kind) const {
+  return CurvesOf(Smoothed(kind), /*of_own_output=*/true);
+}
+
+NamedTensors ErrorProfile::State() const {
+  return {{"errors", smoothed_[0]}, {"errors_of_smaller_clips", smoothed_.slice(0, 1)}};
+}
+
+void ErrorProfile::AssignToSize(int size) { smoothed_.copy_(smoothed_.roll(size, 0)); }
 
 }  // namespace dsv::sparsity

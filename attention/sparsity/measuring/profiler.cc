@@ -81,6 +81,7 @@ void Profiler::Refresh() {
   for (HeadProfile& head : heads_) {
     if (const double weight = row[kWeight]; weight > 0) {
       tokens_ = std::llround(row[kTokens] / weight);
+      head.seen = true;
       head.sparsity = row[kSparsity] / weight;
       head.curve = ReadCurve(row + kCurve, weight);
       head.halved_curve = ReadCurve(row + kHalvedCurve, weight);

@@ -25,12 +25,13 @@ struct Measurement {
 };
 
 struct HeadProfile {
-  // Smoothed over recent profiles. Until the first, every head looks uniform.
+  bool seen = false;  // Until a head has been profiled, it looks uniform.
+  // These are smoothed over recent profiles.
   double sparsity = 0;
   KeptCurve curve = KeptCurve::Uniform();
   KeptCurve halved_curve = KeptCurve::Uniform();     // With groups of half the size.
   KeptCurve full_rank_curve = KeptCurve::Uniform();  // What the predictor is judged against.
-  // From the last profile alone.
+  // These come from the last profile alone.
   double predictor_loss = 0;
   std::vector<double> key_unions;  // See KeyUnionShares; empty if not measured.
 };
@@ -41,14 +42,14 @@ class Profiler {
  public:
   explicit Profiler(const Options& options);
 
-  // For consecutive heads. It does not wait for the device.
+  // Adds a measurement of consecutive heads. It does not wait for the device.
   void Add(const HeadSet& heads, int64_t tokens, const Measurement& measurement);
-  // Sum it over ranks before Finish.
+  // The caller sums this over the ranks before Finish.
   const at::Tensor& sums() const { return sums_; }
   // Ends a step that profiled, and waits for the device. Heads that were not finite are left out.
   void Finish();
 
-  // Block after block.
+  // The heads are listed block after block.
   const std::vector<HeadProfile>& heads() const { return heads_; }
   // The typical size of the profiled clips; 0 before the first profile.
   int64_t tokens() const { return tokens_; }

@@ -7,6 +7,7 @@ uses too. This package fits it to autograd, activation checkpointing and torch.c
 from dsv.attention.module import BlockAttention, SparseAttention
 from dsv.attention.options import Sparsity
 from dsv.attention.padded import padded_attention
+from dsv.attention.pairing import fingerprints, paired
 from dsv.attention.report import HeadReport, StepReport
 from dsv.attention.token_order import Grid, TokenSequence, from_token_order, to_token_order
 
@@ -18,7 +19,9 @@ __all__ = [
     "Sparsity",
     "StepReport",
     "TokenSequence",
+    "fingerprints",
     "from_token_order",
     "padded_attention",
+    "paired",
     "to_token_order",
 ]

@@ -2,7 +2,9 @@
 
 import copy
 import logging
+import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +12,9 @@ import torch
 from torch import Tensor, distributed
 
 from dsv.attention.checkpointing import ReplayedSetting, is_recomputing
+from dsv.attention.gradient_check import Check, CheckPass, compare_gradients
 from dsv.attention.instances import Group, Instances, Kind, State
+from dsv.attention.pairing import Pairing, Record
 from dsv.attention.report import HeadReport, StepReport
 from dsv.attention.shards import Shard, make_shard
 from dsv.attention.step_watch import StepWatch
@@ -33,6 +37,8 @@ class Call(NamedTuple):
     """The grid's frames, height and width, and the number of global tokens."""
     global_mask: Tensor | None
     noise_level: Tensor | None
+    fingerprints: Tensor | None
+    """A number for each clip's noisy input, by which passes over the same clip are recognised."""
 
 
 @dataclass
@@ -44,6 +50,7 @@ class _Passes:
     had_gradients: bool = False
     learnt_blocks: set[int] = field(default_factory=set)
     learnt_with_gradients: bool = False
+    recorded_check: Callable[[], Check | None] | None = None
 
 
 class Engine:
@@ -66,6 +73,12 @@ class Engine:
         self._last_step_was_idle = False
         self._has_checked_blocks = False
         self._watch = StepWatch(passes_matter=True)
+        self.check_pass: CheckPass | None = None
+        self._replays = True
+        kind = [self.sizes[name] for name in ("blocks", "heads", "head_dim")]
+        self._pairing = Pairing(
+            (*kind, self.context_group, *sorted(self.settings.items())), self._require_exact_forward
+        )
 
     def shard(self, sequence: TokenSequence, in_token_order: bool, device: torch.device) -> Shard:
         group = self.context_group
@@ -79,15 +92,48 @@ class Engine:
     def sparse(self) -> bool:
         return bool(self.instances.current().sparse())
 
-    def forward(self, call: Call, training: bool, has_gradients: bool) -> tuple[Tensor, Any]:
-        """The output, and the record whose `backward` gives the gradients."""
+    def forward(self, call: Call, training: bool, has_gradients: bool) -> tuple[Tensor, Record]:
+        """The output, and the record whose `kept.backward` gives the gradients."""
         kind = (call.query.device, call.query.dtype)
-        learn = self._learns_from(call.block, kind, training, has_gradients)
-        if not is_recomputing():
+        checking = self.check_pass is not None
+        learn = not checking and self._learns_from(call.block, kind, training, has_gradients)
+        if not checking and not is_recomputing():
             self._count_pass(call.block, learn, has_gradients)
-        dense = self.force_dense.of_this_pass()
-        output, record = self.instances.of_kind(kind).forward(*call, learn, dense)
-        return output, record
+        dense = self.check_pass == "exact" if checking else self.force_dense.of_this_pass()
+        instance = self.instances.of_kind(kind)
+
+        def run(paired: object, same_as: list[int]) -> tuple[Tensor, Record]:
+            trial = self.check_pass == "trial"
+            output, kept = instance.forward(*call[:-1], learn, dense, trial, paired, same_as)
+            return output, Record(kept)
+
+        if dense or checking:
+            return run(None, [])
+        sparse = instance.sparse()
+        return self._pairing.attend(call.block, call.fingerprints, sparse, has_gradients, run)
+
+    def _require_exact_forward(self) -> None:
+        instance = self.instances.current()
+        named = self.settings.keys() & {"exact_forward", "rule", "density", "tolerance"}
+        if named or self.frozen or instance.exact_forward():
+            return
+        instance.require_exact_forward()
+        _logger.warning(
+            "This loop takes one noisy clip through passes with and without gradients that cannot "
+            "share their keys, as GRPO does. So that they agree, forward passes are now exact and "
+            "only backward passes are sparse. Sparsity(exact_forward=False) prevents this."
+        )
+
+    def check_is_due(self) -> bool:
+        return not self.frozen and bool(self.instances.current().check_is_due())
+
+    def wants_recording(self) -> bool:
+        """Whether a model should record the pass that it is starting, for `step` to check."""
+        is_usual = self.check_pass is None and not self.force_dense.value and not is_recomputing()
+        return is_usual and self._passes.recorded_check is None and self.check_is_due()
+
+    def record(self, check: Callable[[], Check | None]) -> None:
+        self._passes.recorded_check = check
 
     def observe(
         self, block: int, query: Tensor, key: Tensor, value: Tensor, grid: list[int]
@@ -96,7 +142,7 @@ class Engine:
         if self._learns_from(block, kind, training=True, has_gradients=False):
             self.instances.of_kind(kind).observe(block, query, key, value, grid)
 
-    def step(self, group: Group) -> StepReport:
+    def step(self, group: Group, check: Check | None) -> StepReport:
         if group is None and distributed.is_available() and distributed.is_initialized():
             group = distributed.group.WORLD
         learnt_in = self.instances.learner_kind if self._passes.learnt_blocks else None
@@ -116,7 +162,9 @@ class Engine:
         else:
             if self.instances.learner_kind is None:
                 self.instances.learn_in(facts.learnt_in)
+            checked = self._check(check, group) if self.check_is_due() else {}
             figures, rebalanced, notes, problems = self.instances.end_step(group)
+            figures |= checked
             if several_groups and facts.has_own_timings:
                 self.instances.share_timings(group)
             problems += self._unseen_blocks()
@@ -127,6 +175,7 @@ class Engine:
         self._passes = _Passes()
         self._watch = StepWatch(passes_matter=False)
         self.force_dense.forget_changes()
+        self._pairing.end_step()
 
         for problem in problems:
             warnings.warn(problem, stacklevel=3)
@@ -138,6 +187,38 @@ class Engine:
             rebalanced=rebalanced,
             **figures,
         )
+
+    def _check(self, given: Check | None, group: Group) -> dict[str, float]:
+        """Makes the check that is due, if every rank has one to make, and returns its figures."""
+        assert self.instances.learner_kind is not None
+        device = self.instances.learner_kind[0]
+        recorded = self._passes.recorded_check
+        check = given or (recorded() if recorded and self._replays else None)
+        ready = torch.tensor(int(check is not None and check.is_harmless()), device=device)
+        if group is not None:
+            distributed.all_reduce(ready, distributed.ReduceOp.MIN, group)
+        if check is None or not ready:
+            return {}
+        try:
+            figures = compare_gradients(check, self._set_check_pass, device, group)
+        except RuntimeError as error:
+            if given:
+                raise
+            # The model may depend on wrappers that a replay leaves out, or memory may be short.
+            self._replays = False
+            warnings.warn(
+                "sparse attention could not repeat a pass to check its gradient, and will use a "
+                f"cautious tolerance. Give step a closure to check with. The error was: {error}",
+                stacklevel=4,
+            )
+            return {}
+        if not math.isfinite(figures["gradient_cosine"]):
+            return {}
+        target = self.instances.add_check(figures["gradient_cosine"], group)
+        return figures if target is None else figures | {"target_cosine": target}
+
+    def _set_check_pass(self, name: CheckPass | None) -> None:
+        self.check_pass = name
 
     def _skip_step(self, optimizer_stepped: bool) -> list[str]:
         """Handles a step that had nothing to learn from, and returns its warnings.

@@ -84,6 +84,11 @@ class Instances:
         self.count_step()
         return outcome
 
+    def add_check(self, cosine: float, group: Group) -> float | None:
+        """Returns the cosine that the budgets hold, if they follow one."""
+        target: float | None = self.current().add_check(cosine, _boxed(group))
+        return target
+
     def count_step(self) -> None:
         self.steps_done += 1
         for instance in (self._on_cpu, *self._by_kind.values()):

@@ -1,7 +1,7 @@
 """The module that a model calls in place of `scaled_dot_product_attention`."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from dsv.attention import export, operators
 from dsv.attention.engine import Engine
+from dsv.attention.gradient_check import Check, Closure
 from dsv.attention.instances import State
 from dsv.attention.options import Sparsity, as_settings
 from dsv.attention.report import StepReport
@@ -168,18 +169,40 @@ class SparseAttention(nn.Module):
             raise IndexError(f"block is {block}; the model has {len(self._blocks)}")
         return self._blocks[block]
 
-    def step(self, group: "distributed.ProcessGroup | None" = None) -> StepReport:
+    @property
+    def check_is_due(self) -> bool:
+        """Whether the next call to `step` will compare the gradient with the dense one."""
+        return self._engine.check_is_due()
+
+    def step(
+        self,
+        group: "distributed.ProcessGroup | None" = None,
+        *,
+        closure: Closure | None = None,
+        parameters: Iterable[Tensor] | None = None,
+    ) -> StepReport:
         """Ends a training step, after its backward pass: predictors learn, and budgets move.
 
         If the model made no training pass in the step, nothing is learnt. Under
         `torch.distributed`, every rank of `group` (by default, all ranks) must call this, and they
         pool what they have seen. The group must hold the whole context group.
+
+        Now and then the step calls `closure` twice, to compare the gradient of `parameters` with
+        the one that exact attention gives. The closure runs a forward pass on a training batch, and
+        returns the loss, or the loss and the prediction. No update or random number changes.
         """
+        if (closure is None) != (parameters is None):
+            raise TypeError(
+                "give closure and parameters together, as in parameters=model.parameters()"
+            )
+        check = None
+        if closure is not None and parameters is not None and self.check_is_due:
+            check = Check(closure, [weight for weight in parameters if weight.requires_grad])
         if group is not None and self.context_group is not None:
             members = distributed.get_process_group_ranks
             if missing := sorted(set(members(self.context_group)) - set(members(group))):
                 raise ValueError(f"step's group lacks the ranks {missing} of the context group")
-        return self._engine.step(group)
+        return self._engine.step(group, check)
 
     def shard(
         self, tensor: Tensor, dim: int, grid: Grid | TokenSequence, *, in_token_order: bool = False
@@ -266,6 +289,7 @@ class BlockAttention:
         global_mask: Tensor | None = None,
         global_counts: Tensor | Sequence[int] | None = None,
         noise_level: Tensor | Sequence[float] | float | None = None,
+        fingerprints: Tensor | None = None,
         scale: float | None = None,
         in_token_order: bool = False,
         training: bool | None = None,
@@ -279,7 +303,8 @@ class BlockAttention:
         [batch, global tokens], or that lies past its clip's entry in `global_counts`.
         `noise_level` is each clip's, from 0 (clean) to 1. Counts and levels are read on the CPU, so
         tensors on a GPU make the call wait. `scale` multiplies the logits, and defaults to
-        1 / sqrt(head_dim). `training` overrides the module's mode.
+        1 / sqrt(head_dim). `training` overrides the module's mode. Passes whose clips have equal
+        `fingerprints`, from `dsv.attention.fingerprints`, share one selection of keys.
         """
         # A custom operator with no rule for tangents would give zeros in silence.
         if forward_ad._current_level >= 0:
@@ -306,6 +331,7 @@ class BlockAttention:
             self._handle.tensor,
             mask,
             noise_level,
+            fingerprints,
             [*sequence.grid, sequence.global_tokens],
             self._attention.training if training is None else training,
             torch.is_grad_enabled(),

@@ -118,6 +118,7 @@ def _forward(
     handle: Tensor,
     global_mask: Tensor | None,
     noise_level: Tensor | None,
+    fingerprints: Tensor | None,
     sizes: Sequence[int],
     training: bool,
     has_gradients: bool,
@@ -130,7 +131,7 @@ def _forward(
         if is_recomputing():
             _warn_of_second_run()
         levels = _checked_noise(noise_level)
-        call = Call(found.block, query, key, value, list(sizes), global_mask, levels)
+        call = Call(found.block, query, key, value, list(sizes), global_mask, levels, fingerprints)
         output, record = found.engine.forward(
             call, training, has_gradients or bool(regions.first_runs)
         )
@@ -157,15 +158,18 @@ def _backward(
     handle: Tensor,
     global_mask: Tensor | None,
     noise_level: Tensor | None,
+    fingerprints: Tensor | None,
     sizes: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     record = getattr(ticket.untyped_storage(), "dsv_record", None)
     if record is None:  # Hooks that offload a compiled graph's activations copy the ticket.
         _warn_of_second_run()
         found = _find(handle)
-        call = Call(found.block, query, key, value, list(sizes), global_mask, noise_level)
+        call = Call(
+            found.block, query, key, value, list(sizes), global_mask, noise_level, fingerprints
+        )
         output, record = found.engine.forward(call, training=False, has_gradients=False)
-    of_query, of_key, of_value = record.backward(output, query, key, value, gradient)
+    of_query, of_key, of_value = record.kept.backward(output, query, key, value, gradient)
     return _standalone(of_query), _standalone(of_key), _standalone(of_value)
 
 
@@ -175,8 +179,8 @@ def _(gradient: Tensor, *_: object) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:  # noqa: ANN401 (PyTorch has no public type for it)
-    ctx.save_for_backward(*output, *inputs[:6])
-    ctx.sizes = inputs[6]
+    ctx.save_for_backward(*output, *inputs[:7])
+    ctx.sizes = inputs[7]
     # Hooks that offload activations give back a copy of the ticket, which owns no record.
     ctx.ticket = output[1]
 
@@ -185,7 +189,7 @@ def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None
     output, ticket, *inputs = ctx.saved_tensors
     # The context outlives the backward pass, and the record must not.
     ticket = vars(ctx).pop("ticket", ticket)
-    return *_backward(gradient, output, ticket, *inputs, ctx.sizes), *[None] * 6
+    return *_backward(gradient, output, ticket, *inputs, ctx.sizes), *[None] * 7
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -206,7 +210,8 @@ def _forward_never_recomputed(*arguments: object) -> Tensor:
 torch.library.define(
     "dsv::self_attention",
     "(Tensor query, Tensor key, Tensor value, Tensor handle, Tensor? global_mask, "
-    "Tensor? noise_level, SymInt[] sizes, bool training, bool has_gradients) -> Tensor",
+    "Tensor? noise_level, Tensor? fingerprints, SymInt[] sizes, bool training, "
+    "bool has_gradients) -> Tensor",
     tags=torch.Tag.pt2_compliant_tag,
 )
 torch.library.impl("dsv::self_attention", "CompositeImplicitAutograd", _forward_never_recomputed)

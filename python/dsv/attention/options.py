@@ -9,7 +9,10 @@ from typing import Literal
 class Sparsity:
     """The job file's `sparsity` keys. One left as None is chosen as it is in a job."""
 
-    rule: Literal["budget", "mass", "error"] | None = None
+    rule: Literal["gradient", "error", "budget", "mass"] | None = None
+    gradient_cosine: float | None = None
+    check_every_steps: int | None = None
+    exact_forward: bool | None = None
     density: float | None = None
     mass: float | None = None
     tolerance: float | None = None

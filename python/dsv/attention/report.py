@@ -31,6 +31,12 @@ class StepReport:
     """The relative error of attention's output. It is set after sparse steps."""
     predictor_loss: float | None = None
     """It is set after the steps that measured it."""
+    gradient_cosine: float | None = None
+    """The cosine between the sparse and the dense gradient, if this step checked that."""
+    prediction_distance: float | None = None
+    """The relative distance between the sparse and the dense prediction in that check."""
+    target_cosine: float | None = None
+    """The cosine that the budgets hold. A check sets it, unless another rule is named."""
 
     @property
     def density(self) -> float:

@@ -40,6 +40,7 @@ class Split(NamedTuple):
 class Clip(NamedTuple):
     sequence: TokenSequence
     noise_level: Tensor
+    fingerprints: Tensor
     split: Split | None
     in_token_order: bool
     """Whether the video's tokens were put in DSV's order before the first block."""

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed, nn
 
-from dsv.attention import SparseAttention, Sparsity
+from dsv.attention import SparseAttention, Sparsity, fingerprints
 from dsv.diffusers import context_parallel, reordering
 from dsv.diffusers.clip import Clip, argument_names, running
 from dsv.diffusers.family import Family, family_of, registered_names
+from dsv.diffusers.replay import Replay
 from dsv.diffusers.routing import SelfAttentionRoute
 from dsv.diffusers.wrapping import Forward, wrap_model_forward
 
@@ -146,6 +147,16 @@ class _ModelPasses:
         sequence = family.sequence(inputs)
         # The level only chooses among budgets, so an unusual range of timesteps is no error.
         noise_level = family.noise_level(inputs).detach().cpu().nan_to_num().clamp(0, 1)
+        marks = fingerprints(inputs["hidden_states"], noise_level)
+        replay = None
+        engine = self.attention._engine
+        if (
+            not torch.compiler.is_compiling()
+            and torch.is_grad_enabled()
+            and engine.wants_recording()
+        ):
+            replay = Replay(self._model, inputs)
+            engine.record(replay.check)
         # A graph of the whole model would not notice a hook that was added later.
         reordered = (
             not torch.compiler.is_compiling()
@@ -157,7 +168,7 @@ class _ModelPasses:
             split = context_parallel.split_sequence(
                 self.attention, family, sequence, inputs, reordered
             )
-        clip = Clip(sequence, noise_level, split, reordered)
+        clip = Clip(sequence, noise_level, marks, split, reordered)
         family.adapt_inputs(inputs, clip)
         self._pin_back_ends()
         running.clip, running.model = clip, self
@@ -165,7 +176,11 @@ class _ModelPasses:
             output = forward(**inputs)
         finally:
             running.clip = running.model = None
-        return reordering.restore_output(family, output, sequence.grid) if reordered else output
+        if reordered:
+            output = reordering.restore_output(family, output, sequence.grid)
+        if replay is not None:
+            replay.watch(output)
+        return output
 
     def _pin_back_ends(self) -> None:
         """diffusers' other back ends would bypass DSV. They still serve the other layers."""

@@ -86,6 +86,7 @@ class SelfAttentionRoute(Route):
             clip.sequence,
             global_mask=mask,
             noise_level=clip.noise_level,
+            fingerprints=clip.fingerprints,
             scale=scale,
             in_token_order=clip.in_token_order,
             training=self.layer.training,

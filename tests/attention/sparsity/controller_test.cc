@@ -153,8 +153,9 @@ TEST(Controller, TheMassRuleAndTheFloorSendADiffuseHeadDense) {
   }
 }
 
-// What a user gets who names nothing but how soon to go sparse.
-Options Defaults(Settings settings = {}) {
+// What a user gets who names a tolerance, and how soon to go sparse.
+Options WithTolerance(Settings settings = {}) {
+  settings.insert({"tolerance", "0.1"});
   settings.insert({{"max_dense_steps", "1"}, {"ramp_steps", "0"}, {"dense_above", "0.8"}});
   return ApplySettings({.heads = 3, .head_dim = 16, .max_tokens = kGrid.tokens()}, settings, 100);
 }
@@ -175,9 +176,9 @@ Rows HardRows(int64_t seed) {
   return rows;
 }
 
-TEST(Controller, ByDefaultHardHeadsGetMoreKeysThanSharpOnes) {
-  Controller sharp(Defaults({{"ramp_steps", "60"}}));
-  Controller hard(Defaults({{"ramp_steps", "60"}}));
+TEST(Controller, UnderAToleranceHardHeadsGetMoreKeysThanSharpOnes) {
+  Controller sharp(WithTolerance({{"ramp_steps", "60"}}));
+  Controller hard(WithTolerance({{"ramp_steps", "60"}}));
   // The last is the first check after the ramp.
   for (int64_t step = 1; step <= 66; ++step) {
     Step(sharp, step, SharpRows(step));
@@ -190,7 +191,7 @@ TEST(Controller, ByDefaultHardHeadsGetMoreKeysThanSharpOnes) {
 }
 
 TEST(Controller, ChecksOftenUntilItHasCaughtUpWithAModelThatChanged) {
-  Controller controller(Defaults({{"inference", "sparse"}, {"ramp_steps", "40"}}));
+  Controller controller(WithTolerance({{"inference", "sparse"}, {"ramp_steps", "40"}}));
   std::vector<int64_t> checks;
   for (int64_t step = 1; step <= 194; ++step) {
     const bool changed =
@@ -204,23 +205,61 @@ TEST(Controller, ChecksOftenUntilItHasCaughtUpWithAModelThatChanged) {
 }
 
 TEST(Controller, ANamedDensityHoldsWhateverTheErrorAndReportsIt) {
-  Controller controller(Defaults({{"density", "0.2"}}));
+  Controller controller(WithTolerance({{"density", "0.2"}}));
   for (int64_t step = 1; step <= 2; ++step) Step(controller, step, HardRows(step));
   EXPECT_NEAR(MeanDensity(controller), 0.2, 0.005);
   EXPECT_GT(controller.error().value(), 0.5);
 }
 
 TEST(Controller, EachNoiseLevelGetsTheDensityThatItNeeds) {
-  Controller controller(Defaults({{"max_dense_steps", "2"}, {"min_dense_steps", "2"}}));
+  Controller controller(WithTolerance({{"max_dense_steps", "2"}, {"min_dense_steps", "2"}}));
   Step(controller, 1, HardRows(1), {0.95});
   Step(controller, 2, SharpRows(2), {0.1});
   EXPECT_GT(MeanDensity(controller, NoiseBand(0.95)),
             MeanDensity(controller, NoiseBand(0.1)) + 0.1);
 }
 
+TEST(Controller, EachSizeOfClipIsHeldToTheTolerance) {
+  constexpr TokenGrid kLarge = {8, 16, 16};
+  constexpr TokenGrid kSmall = {8, 8, 8};
+  Options options = WithTolerance({{"tolerance", "0.2"}, {"group_size", "32"}});
+  options.max_tokens = kLarge.tokens();
+  Controller controller(options);
+  const auto step = [&](int64_t number, const std::vector<TokenGrid>& grids) {
+    controller.BeginStep(number);
+    for (const TokenGrid& grid : grids) {
+      const Rows rows = StructuredRows(grid, 1, 3, 16, number);
+      const auto input = [](const at::Tensor& rows) { return rows.to(at::kFloat).transpose(1, 2); };
+      controller.Observe(0, 0, {input(rows.query), input(rows.key), input(rows.value), grid});
+    }
+    controller.EndStep();
+  };
+  step(1, {kLarge});
+  EXPECT_THAT(controller.KeyCounts(0, kSmall.tokens()), Each(kDenseHead)) << "until it is profiled";
+  step(2, {kLarge, kSmall});
+  EXPECT_THAT(controller.KeyCounts(0, kSmall.tokens()), Contains(testing::Ne(kDenseHead)));
+  for (int64_t number = 3; number <= 18; ++number) step(number, {kSmall});
+  EXPECT_NEAR(controller.error().value(), 0.2, 0.07);
+}
+
+TEST(Controller, BlocksThatAreNeverCalledChangeNoBudget) {
+  const auto density_with = [](int64_t blocks, const Settings& settings) {
+    Options options = WithTolerance(settings);
+    options.blocks = blocks;
+    Controller controller(options);
+    for (int64_t step = 1; step <= 2; ++step) Step(controller, step, SharpRows(step));
+    return std::pair(MeanDensity(controller), controller.error().value());
+  };
+  for (const Settings& settings : {Settings{}, Settings{{"density", "0.2"}}}) {
+    const auto [density, error] = density_with(30, settings);
+    EXPECT_NEAR(density, density_with(1, settings).first, 0.02);
+    EXPECT_NEAR(error, density_with(1, settings).second, 0.03);
+  }
+}
+
 TEST(Controller, EndsDenseUnlessTheWeightsWillRunSparse) {
   for (const std::string inference : {"dense", "sparse"}) {
-    const Options options = Defaults({{"inference", inference}});
+    const Options options = WithTolerance({{"inference", inference}});
     Controller controller(options);
     for (int64_t step = 1; step <= 100; ++step) {
       const bool finishing = inference == "dense" && step > 90;
@@ -238,13 +277,13 @@ TEST(Controller, EndsDenseUnlessTheWeightsWillRunSparse) {
 }
 
 TEST(Controller, ASparseStateKeepsItsGroupingUnlessAnotherIsNamed) {
-  Controller trunk(Defaults({{"grouping", "position"}}));
+  Controller trunk(WithTolerance({{"grouping", "position"}}));
   Step(trunk, 1, SharpRows(1));
-  Controller open(Defaults());
+  Controller open(WithTolerance());
   open.LoadState(trunk.State());
   EXPECT_EQ(open.grouping(), Grouping::kPosition);
   EXPECT_EQ(open.budgets(), trunk.budgets());
-  Controller named(Defaults({{"grouping", "content"}}));
+  Controller named(WithTolerance({{"grouping", "content"}}));
   named.LoadState(trunk.State());
   EXPECT_EQ(named.grouping(), Grouping::kContent);
   EXPECT_EQ(MeanDensity(named), 1) << "until its errors are measured";

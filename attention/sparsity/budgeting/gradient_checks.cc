@@ -1,0 +1,95 @@
+#include "attention/sparsity/budgeting/gradient_checks.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace dsv::sparsity {
+namespace {
+
+// These checks come on consecutive steps. In the warm-up each costs only a sparse pass.
+constexpr int64_t kFirstChecks = 3;
+// This tolerance keeps a cosine of 0.975 on the most sensitive model that we have measured.
+constexpr double kCautiousTolerance = 0.025;
+// A young model's gradient can hide an error that matters later, so no check allows more than this.
+constexpr double kMostTolerance = 0.1;
+// The share of a long run's time that its checks may take.
+constexpr double kTimeShare = 0.01;
+
+}  // namespace
+
+GradientChecks::GradientChecks(const Options& options)
+    : options_(options), figures_(at::zeros({kFigures}, at::kDouble)) {}
+
+bool GradientChecks::Due(const Stages& stages, double step_speedup) const {
+  if (options_.check_every_steps == 0 || stages.Finishing(options_)) return false;
+  const bool controls = options_.rule == BudgetRule::kGradient;
+  const double since = Get(kStepsSinceCheck);
+  if (Get(kChecks) > 0 && since == 0) return false;
+  if (!stages.warmed_up) {
+    const int64_t length = std::min(options_.min_dense_steps, options_.max_dense_steps);
+    return controls && stages.stage_steps >= length - kFirstChecks;
+  }
+  if (controls && (Get(kChecks) < kFirstChecks || MeasuresRounding())) return true;
+  if (Get(kChecks) == 0) return stages.RampProgress(options_) == 1;
+  if (options_.check_every_steps) return since >= *options_.check_every_steps;
+  if (Get(kMissed) != 0) return since >= 8;
+  // A model changes fastest early in its run, so checks grow rarer as the run goes on.
+  return since >= std::clamp(3 * Get(kSparseStepsAtCheck), 32.0, step_speedup / kTimeShare);
+}
+
+void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double error,
+                         double cosine) {
+  const auto steps = static_cast<int64_t>(Get(kStepsSinceCheck));
+  Set(kStepsSinceCheck, 0);
+  Set(kSparseStepsAtCheck, stages.warmed_up ? static_cast<double>(stages.stage_steps) : 0);
+  if (MeasuresRounding()) {
+    Set(kWantsRounding, 0);
+    Set(kRoundingLoss, std::max(1 - cosine, 1e-12));
+    return;
+  }
+  // Clips that ran dense say nothing about the budgets.
+  if (error <= 0) return;
+  Set(kChecks, Get(kChecks) + 1);
+  sensitivity_.Add(clips, error, cosine, steps);
+  const bool missed = options_.rule == BudgetRule::kGradient && cosine < Target();
+  Set(kMissed, missed ? 1 : 0);
+  if (missed && error < kCautiousTolerance / 2 && Get(kRoundingLoss) == 0) Set(kWantsRounding, 1);
+}
+
+void GradientChecks::EndStep() { Set(kStepsSinceCheck, Get(kStepsSinceCheck) + 1); }
+
+void GradientChecks::Forget() {
+  sensitivity_ = {};
+  figures_.zero_();
+}
+
+double GradientChecks::Target() const {
+  const double asked = options_.gradient_cosine;
+  return std::min(asked, 1 - Get(kRoundingLoss) - (1 - asked) / 2);
+}
+
+double GradientChecks::Tolerance(ClipKind kind) const {
+  // The gradient's error is taken to grow with the square of attention's.
+  const double strictness = (1 - options_.gradient_cosine) / (1 - kUsualGradientCosine);
+  if (Get(kChecks) == 0) return kCautiousTolerance * std::min(1.0, std::sqrt(strictness));
+  // Tolerances come in steps, so that rounding in a cosine changes no budget.
+  constexpr double kStepsPerOctave = 8;
+  const double steps =
+      std::floor(kStepsPerOctave * std::log2(sensitivity_.ErrorFor(kind, Target())));
+  return std::min(std::exp2(steps / kStepsPerOctave),
+                  kMostTolerance * std::max(1.0, std::sqrt(strictness)));
+}
+
+bool GradientChecks::Settled() const {
+  return Get(kChecks) == 0 || (Get(kMissed) == 0 && !MeasuresRounding());
+}
+
+NamedTensors GradientChecks::State() const {
+  NamedTensors state = sensitivity_.State();
+  state["gradient_checks"] = figures_;
+  return state;
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,96 @@
+#include "attention/sparsity/budgeting/sensitivity.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+namespace dsv::sparsity {
+namespace {
+
+constexpr int kLevel = 0;
+constexpr int kExponent = 1;
+constexpr int kFirstSize = 2;
+constexpr int kFirstBand = kFirstSize + kSizeClasses;
+constexpr int kTerms = kFirstBand + kNoiseBands;
+
+constexpr double kReferenceError = 0.05;
+// The exponent is 2 while errors add up linearly. Models that amplify them have shown 0.8.
+constexpr double kLeastExponent = 0.8;
+constexpr double kMostExponent = 3;
+constexpr double kLeastScatter = 0.3 * 0.3;
+
+at::Tensor ByTerm(double level, double exponent, double each_size, double each_band) {
+  std::vector<double> terms = {level, exponent};
+  terms.resize(kFirstBand, each_size);
+  terms.resize(kTerms, each_band);
+  return at::tensor(terms);
+}
+
+// What multiplies each term in the formula for these clips.
+at::Tensor Factors(const KindCounts& clips, double error) {
+  std::vector<double> factors(kTerms);
+  factors[kLevel] = 1;
+  factors[kExponent] = std::log(error / kReferenceError);
+  const double total = std::reduce(clips.begin(), clips.end());
+  for (int index = 0; index < ClipKind::kCount; ++index) {
+    const ClipKind kind = ClipKind::At(index);
+    factors[kFirstSize + kind.size] += clips[index] / total;
+    if (kind.band != kAnyNoise) factors[kFirstBand + kind.band] += clips[index] / total;
+  }
+  return at::tensor(factors);
+}
+
+// A cosine that is nearly 1 says only that there is room, and not how much.
+double LogLoss(double cosine) { return std::log(std::max(1 - cosine, 1e-4)); }
+
+}  // namespace
+
+Sensitivity::Sensitivity()
+    : mean_(ByTerm(std::log(0.02), 1.7, 0, 0)),
+      covariance_(ByTerm(2, 0.4, 0.5, 0.5).square().diag()),
+      scatter_(at::tensor({0.4 * 0.4})) {}
+
+void Sensitivity::Add(const KindCounts& clips, double error, double cosine, int64_t steps) {
+  // The level is taken to drift by a factor of about 1.5 in 200 steps.
+  covariance_.add_(ByTerm(8e-4, 0, 1e-4, 1e-4).diag(), std::min<int64_t>(steps, 400));
+
+  const at::Tensor factors = Factors(clips, error);
+  const at::Tensor spread = covariance_.mv(factors);
+  const auto scatter = scatter_.item<double>();
+  const double variance = spread.dot(factors).item<double>() + scatter;
+  const double surprise = LogLoss(cosine) - mean_.dot(factors).item<double>();
+  mean_.add_(spread, surprise / variance);
+  mean_[kExponent].clamp_(kLeastExponent, kMostExponent);
+  covariance_.sub_(spread.outer(spread), 1 / variance);
+
+  // The clips' own scatter is blamed for its share of the surprise, up to a limit.
+  const double blamed = scatter * std::min(surprise * surprise / variance, 4.0);
+  scatter_.fill_(std::max(kLeastScatter, std::lerp(scatter, blamed, 0.15)));
+}
+
+double Sensitivity::ErrorFor(ClipKind kind, double cosine) const {
+  constexpr double kNinthDecile = 1.28;  // In standard deviations.
+  KindCounts clips{};
+  clips[kind.index()] = 1;
+  // The uncertainty depends a little on the error, so a few rounds settle the two.
+  double error = kReferenceError;
+  for (int round = 0; round < 3; ++round) {
+    const at::Tensor factors = Factors(clips, error);
+    const at::Tensor deviation = (covariance_.mv(factors).dot(factors) + scatter_).sqrt();
+    const auto feared = (mean_.dot(factors) + kNinthDecile * deviation).item<double>();
+    error *= std::exp((LogLoss(cosine) - feared) / mean_[kExponent].item<double>());
+    error = std::clamp(error, 1e-4, 1.0);
+  }
+  return error;
+}
+
+NamedTensors Sensitivity::State() const {
+  return {{"sensitivity.mean", mean_},
+          {"sensitivity.covariance", covariance_},
+          {"sensitivity.scatter", scatter_}};
+}
+
+}  // namespace dsv::sparsity

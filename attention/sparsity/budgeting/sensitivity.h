@@ -1,0 +1,45 @@
+// How much a model's gradient suffers from a given error in attention's output.
+//
+// Models differ in this by an order of magnitude, and a measurement costs a dense pass, so a run
+// has only a few. A Kalman filter makes the most of them. It fits
+//
+//   log(1 - cosine) = level + exponent * log(error / 0.05) + size's offset + band's offset + noise
+//
+// and so what one kind of clip shows also informs the others, with less confidence.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+
+#include "attention/sparsity/budgeting/clip_kind.h"
+#include "attention/sparsity/selecting/predictor.h"
+
+namespace dsv::sparsity {
+
+// The number of clips of each kind, by ClipKind::index.
+using KindCounts = std::array<double, ClipKind::kCount>;
+
+class Sensitivity {
+ public:
+  Sensitivity();
+
+  // Clips that ran with attention's relative `error` gave `cosine`. The model has trained for
+  // `steps` since the last measurement, which makes the earlier ones count for less.
+  void Add(const KindCounts& clips, double error, double cosine, int64_t steps);
+
+  // The error at which nine clips in ten reach `cosine`. It is lower while the fit is uncertain.
+  double ErrorFor(ClipKind kind, double cosine) const;
+
+  // The tensors that a checkpoint must hold; they are not copies.
+  NamedTensors State() const;
+
+ private:
+  // All are fp64 on the CPU.
+  at::Tensor mean_;        // The level, the exponent, the sizes' offsets and the bands' offsets.
+  at::Tensor covariance_;  // The uncertainty of those terms.
+  at::Tensor scatter_;     // The variance between one clip and the next.
+};
+
+}  // namespace dsv::sparsity

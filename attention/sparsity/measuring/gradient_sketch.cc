@@ -1,0 +1,41 @@
+#include "attention/sparsity/measuring/gradient_sketch.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/OpMathType.h>
+
+#include <algorithm>
+
+namespace dsv::sparsity {
+
+at::Tensor SketchGradient(at::TensorList tensors, uint64_t seed) {
+  TORCH_CHECK_VALUE(!tensors.empty(), "there is no gradient to sketch");
+  int64_t total = 0;
+  for (const at::Tensor& tensor : tensors) total += tensor.numel();
+  const int64_t size = std::min(total, kSketchElements);
+  const at::TensorOptions options =
+      tensors[0].options().dtype(at::toOpMathType(tensors[0].scalar_type()));
+  at::Tensor sketch = at::zeros({size}, options);
+
+  // The gradient wraps around the sketch, and each lap reads the random signs from one further on.
+  const at::Tensor signs = at::randint(2, {size + total / kSketchElements},
+                                       at::detail::createCPUGenerator(seed), at::kChar)
+                                   .to(options) *
+                               2 -
+                           1;
+  int64_t done = 0;
+  for (const at::Tensor& tensor : tensors) {
+    for (at::Tensor rest = tensor.flatten(); rest.numel() > 0;) {
+      const int64_t place = done % size;
+      const int64_t count = std::min(rest.numel(), size - place);
+      sketch.narrow(0, place, count)
+          .addcmul_(rest.narrow(0, 0, count).to(options),
+                    signs.narrow(0, place + done / size, count));
+      rest = rest.slice(0, count);
+      done += count;
+    }
+  }
+  return sketch;
+}
+
+}  // namespace dsv::sparsity

@@ -1,0 +1,148 @@
+"""Lets passes over the same noisy clip share one selection of keys.
+
+DPO, guidance and distillation subtract one pass from another. The difference is small, and two
+separate selections would swamp it with their own differences.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# DPO passes two clips through one model before it passes them through the other.
+_PASSES_KEPT = 2
+_CLIPS_REMEMBERED = 4096
+
+
+def fingerprints(clips: Tensor, noise_level: Tensor) -> Tensor:
+    """Returns a number for each clip of a batch, on the CPU. Equal noisy clips get equal ones."""
+    values = clips.detach().flatten(1)
+    sample = values[:, :: (values.shape[1] // 256) | 1].float().cpu()
+    levels = noise_level.float().reshape(-1, 1).expand(len(sample), 1)
+    bits = torch.cat([sample, levels], 1).view(torch.int32).long()
+    return (bits * torch.arange(1, 2 * bits.shape[1], 2, device="cpu")).sum(1)
+
+
+class Record:
+    """Holds what one call of attention kept, in an object that can be referred to weakly."""
+
+    def __init__(self, kept: Any) -> None:  # noqa: ANN401 (a TorchScript class has no Python type)
+        self.kept = kept
+
+
+@dataclass(eq=False)
+class _Pass:
+    owner: "weakref.ref[Pairing]"
+    clips: tuple[int, ...]
+    sparse: bool
+    has_gradients: bool
+    records: dict[int, Callable[[], Record | None]] = field(default_factory=dict)
+
+
+class _Recent(threading.local):
+    def __init__(self) -> None:
+        self.passes: deque[_Pass] = deque(maxlen=_PASSES_KEPT)
+        self.declared: dict[tuple[object, int], Record] | None = None
+
+
+_recent = _Recent()
+_pairings: "weakref.WeakSet[Pairing]" = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def paired() -> Iterator[None]:
+    """Says that all the passes inside are over the same clips, and should share one selection.
+
+    The first sparse pass selects the keys. The passes may go through different models of one size.
+    """
+    outer, _recent.declared = _recent.declared, {}
+    try:
+        yield
+    finally:
+        _recent.declared = outer
+
+
+class Pairing:
+    """One module's view of the recent passes of all modules.
+
+    Modules can share selections if their `kind` is equal. `cannot_share` is called when a pass
+    with gradients and a pass without take the same clip but no common selection, as GRPO's rollout
+    and its later update do.
+    """
+
+    def __init__(self, kind: object, cannot_share: Callable[[], None]) -> None:
+        self._kind = kind
+        self._cannot_share = weakref.WeakMethod(cannot_share)
+        self._seen_without_gradients: dict[int, None] = {}
+        _pairings.add(self)
+
+    def end_step(self) -> None:
+        """Later passes will have other predictors and budgets."""
+        for ended in [each for each in _recent.passes if each.owner() in (self, None)]:
+            _recent.passes.remove(ended)
+
+    def attend(
+        self,
+        block: int,
+        clips: Tensor | None,
+        sparse: bool,
+        has_gradients: bool,
+        run: Callable[[Any, list[int]], tuple[Tensor, Record]],
+    ) -> tuple[Tensor, Record]:
+        """`run` takes what an earlier pass kept, and the first equal clip of each in the batch."""
+        keys = () if clips is None else tuple(clips.tolist())
+        same_as = [keys.index(key) for key in keys] if len(set(keys)) < len(keys) else []
+        if _recent.declared is not None:
+            earlier = _recent.declared.get((self._kind, block))
+            output, record = run(earlier and earlier.kept, same_as)
+            if sparse and earlier is None:
+                _recent.declared[self._kind, block] = record
+            return output, record
+        if not keys:
+            return run(None, [])
+
+        shared = self._find(keys, sparse, has_gradients)
+        earlier = shared.records.get(block, lambda: None)()
+        output, record = run(earlier and earlier.kept, same_as)
+        if sparse and earlier is None:
+            # A pass with gradients keeps its selections only for as long as autograd needs them.
+            shared.records[block] = weakref.ref(record) if has_gradients else lambda: record
+        return output, record
+
+    def _find(self, clips: tuple[int, ...], sparse: bool, has_gradients: bool) -> _Pass:
+        """Returns the pass that this one belongs to or pairs with, or else starts one."""
+        if not has_gradients:
+            self._remember(clips)
+        for each in _recent.passes:
+            owner = each.owner()
+            if each.clips != clips or owner is None or owner._kind != self._kind:
+                continue
+            if each.sparse == sparse:
+                return each
+            if each.has_gradients and not has_gradients:
+                owner._report()
+        if has_gradients and any(
+            clip in other._seen_without_gradients
+            for other in _pairings
+            if other._kind == self._kind
+            for clip in clips
+        ):
+            self._report()
+        _recent.passes.append(_Pass(weakref.ref(self), clips, sparse, has_gradients))
+        return _recent.passes[-1]
+
+    def _remember(self, clips: tuple[int, ...]) -> None:
+        seen = self._seen_without_gradients
+        seen.update(dict.fromkeys(clips))
+        while len(seen) > _CLIPS_REMEMBERED:
+            del seen[next(iter(seen))]
+
+    def _report(self) -> None:
+        if (cannot_share := self._cannot_share()) is not None:
+            cannot_share()

@@ -1,0 +1,128 @@
+"""What a trial measures, and what follows from that for a whole run."""
+
+import dataclasses
+import datetime
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# A trial warms up as a default run does. Each setting then takes a few steps, each with a check.
+WARM_UP_STEPS = 20
+MEASURED_STEPS = 6
+OTHER_TARGETS = (0.99, 0.9)
+
+
+class Step(NamedTuple):
+    seconds: float
+    """The step's time without its check."""
+    density: float
+    cosine: float | None = None
+    distance: float | None = None
+    tokens: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    name: str
+    step_seconds: float
+    speedup: float
+    """A dense step's time over this setting's."""
+    density: float
+    gradient_cosine: float
+    """The mean cosine with the dense gradient. A step that ran dense counts as 1."""
+    prediction_distance: float | None
+    run_seconds: float
+    """An estimate for a whole run with the default stages, its checks included."""
+    run_speedup: float
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialReport:
+    steps: int
+    dense_step_seconds: float
+    settings: list[Setting]
+    """The default comes first."""
+
+    @property
+    def speedup(self) -> float:
+        return self.settings[0].speedup
+
+    @property
+    def density(self) -> float:
+        return self.settings[0].density
+
+    @property
+    def gradient_cosine(self) -> float:
+        return self.settings[0].gradient_cosine
+
+    def table(self) -> list[tuple[str, ...]]:
+        dense_run = self.steps * self.dense_step_seconds
+        dense = Setting("dense", self.dense_step_seconds, 1, 1, 1, 0, dense_run, 1)
+        heading = ("Setting", "Step", "Speed-up", "Density", "Gradient cosine")
+        return [(*heading, f"Run of {self.steps} steps", "Its speed-up")] + [
+            (
+                row.name,
+                f"{row.step_seconds:.3f} s",
+                f"{row.speedup:.2f}x",
+                f"{row.density:.3f}",
+                f"{row.gradient_cosine:.4f}",
+                str(datetime.timedelta(seconds=round(row.run_seconds))),
+                f"{row.run_speedup:.2f}x",
+            )
+            for row in (dense, *self.settings)
+        ]
+
+    def __str__(self) -> str:
+        rows = self.table()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def summarise(steps: int, dense: Sequence[Step], sparse: dict[str, list[Step]]) -> TrialReport:
+    # Steps over clips of different sizes cannot be compared, so the commonest size is timed.
+    phases = [dense, *sparse.values()]
+    sizes = Counter(step.tokens for phase in phases for step in phase)
+    shared = [
+        size
+        for size, _ in sizes.most_common()
+        if all(size in {s.tokens for s in phase} for phase in phases)
+    ]
+
+    def seconds_of(phase: Sequence[Step]) -> float:
+        return statistics.median(s.seconds for s in phase if not shared or s.tokens == shared[0])
+
+    dense_seconds = seconds_of(dense)
+    settings = []
+    for name, phase in sparse.items():
+        seconds = seconds_of(phase)
+        whole = run_seconds(steps, dense_seconds, seconds)
+        distances = [step.distance for step in phase if step.distance is not None]
+        cosines = [1 if step.density == 1 else step.cosine for step in phase]
+        checked = [cosine for cosine in cosines if cosine is not None]
+        if not checked:
+            raise ValueError("no step could be checked: the gradient was zero or not finite")
+        settings.append(
+            Setting(
+                name=name,
+                step_seconds=seconds,
+                speedup=dense_seconds / seconds,
+                density=statistics.fmean(step.density for step in phase),
+                gradient_cosine=statistics.fmean(checked),
+                prediction_distance=statistics.fmean(distances) if distances else None,
+                run_seconds=whole,
+                run_speedup=steps * dense_seconds / whole,
+            )
+        )
+    return TrialReport(steps, dense_seconds, settings)
+
+
+def run_seconds(steps: int, dense: float, sparse: float) -> float:
+    """Adds up a default run's stages and checks, as docs/method.md describes them."""
+    dense_steps = min(WARM_UP_STEPS, max(1, steps // 5)) + steps // 10
+    sparse_steps = max(0, steps - dense_steps)
+    checks, next_check = 0, 32.0
+    while next_check < sparse_steps:
+        checks += 1
+        next_check += min(3 * next_check, 100 * max(1, dense / sparse))
+    return (dense_steps + checks) * dense + (sparse_steps + 3) * sparse

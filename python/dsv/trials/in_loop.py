@@ -1,0 +1,73 @@
+"""A trial in your own PyTorch program."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from dsv.attention import SparseAttention, Sparsity
+from dsv.trials.figures import (
+    MEASURED_STEPS,
+    OTHER_TARGETS,
+    WARM_UP_STEPS,
+    Step,
+    TrialReport,
+    summarise,
+)
+
+
+def trial(
+    attention: SparseAttention,
+    model: nn.Module,
+    loss_of: Callable[[int], Tensor | tuple[Tensor, Tensor]],
+) -> TrialReport:
+    """Measures what sparse attention gains and costs on a model, and trains nothing.
+
+    `attention` is the model's module. `loss_of(i)` runs the model on the i-th batch, and returns
+    the loss, or the loss and the prediction. Steps are timed without an optimiser. The module is
+    left as it was, and the model's gradients are cleared. Every rank must make the call.
+    """
+    parameters = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def step(batch: int, checks: bool = True) -> Step:
+        start = _now()
+        returned = loss_of(batch)
+        (returned[0] if isinstance(returned, tuple) else returned).backward()  # type: ignore[no-untyped-call]  # PyTorch leaves it unannotated.
+        seconds = _now() - start
+        model.zero_grad()
+        if not checks:
+            return Step(seconds, 1)
+        report = attention.step(closure=functools.partial(loss_of, batch), parameters=parameters)
+        return Step(seconds, report.density, report.gradient_cosine, report.prediction_distance)
+
+    engine = attention._engine
+    before = attention.sparsity, engine.instances.state(), engine.frozen
+    stages = {"min_dense_steps": WARM_UP_STEPS, "max_dense_steps": WARM_UP_STEPS, "ramp_steps": 0}
+    default = vars(attention.sparsity) | stages | {"dense_finish_steps": 0, "check_every_steps": 1}
+    settings = {"default": default} | {
+        f"cosine {target}": default | {"rule": "gradient", "gradient_cosine": target}
+        for target in OTHER_TARGETS
+    }
+    # Every setting is measured on the same batches, from the same warmed-up state.
+    batches = range(WARM_UP_STEPS, WARM_UP_STEPS + MEASURED_STEPS)
+    try:
+        attention._restart(Sparsity(**default), {}, frozen=False)
+        for batch in range(WARM_UP_STEPS):
+            step(batch)
+        warm, sparse = engine.instances.state(), {}
+        for name, keys in settings.items():
+            attention._restart(Sparsity(**keys), warm, frozen=False)
+            sparse[name] = [step(batch) for batch in batches]
+        attention._restart(Sparsity(**default), {}, frozen=True)
+        dense = [step(batch, checks=False) for batch in batches]
+    finally:
+        attention._restart(*before)
+    return summarise(engine.sizes["steps"], dense, sparse)
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]  # PyTorch leaves it unannotated.
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,135 @@
+"""What subtracts one pass from another stays near dense attention, with no sparsity key named."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+
+import dsv
+from tests.python.attention.local_wan import TOKENS, draw, loss_of, make_model
+
+
+@pytest.fixture(scope="module")
+def trained():
+    model = make_model()
+    attention = dsv.enable_sparse_attention(model, max_tokens=TOKENS, steps=30)
+    for seed in range(7):
+        loss_of(model, seed).backward()
+        report = attention.step()
+    assert report.density < 0.5
+    return model
+
+
+@pytest.fixture
+def model(trained):
+    return copy.deepcopy(trained)
+
+
+def nudge(model, size):
+    """Moves every weight as one step of Adam does."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += size * torch.randn(weight.shape, generator=generator).sign()
+
+
+def sparse_and_dense(model, compute):
+    results = []
+    for dense in (False, True):
+        dsv.get_sparse_attention(model).force_dense = dense
+        results.append(compute())
+    return results
+
+
+def error(sparse, dense):
+    return float((sparse - dense).norm() / dense.norm())
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@torch.no_grad()
+def test_guidance_follows_the_dense_difference(model, batched):
+    (noisy, timestep, text), _ = draw(50)
+    # Text reaches self-attention only from the second block on, so here it shifts the input too.
+    model.condition_embedder.register_forward_hook(
+        lambda _, inputs, outputs: (
+            outputs[0],
+            outputs[1] + 0.003 * inputs[1].mean((1, 2))[:, None],
+            *outputs[2:],
+        )
+    )
+
+    def difference():
+        if batched:
+            both = model(torch.cat([noisy] * 2), timestep.repeat(2), torch.cat([text, text + 1]))
+            return both.sample[:1] - both.sample[1:]
+        return model(noisy, timestep, text).sample - model(noisy, timestep, text + 1).sample
+
+    assert error(*sparse_and_dense(model, difference)) < 0.1
+
+
+def test_dpos_logit_is_near_the_dense_one(model):
+    reference = copy.deepcopy(model)
+    nudge(model, 1e-5)
+
+    def logit():
+        dsv.get_sparse_attention(reference).force_dense = dsv.get_sparse_attention(
+            model
+        ).force_dense
+        winner, loser = (loss_of(model, seed) for seed in (60, 61))
+        with torch.no_grad():
+            before = loss_of(reference, 60) - loss_of(reference, 61)
+        return 5000 * (winner - loser - before).item()
+
+    sparse, dense = sparse_and_dense(model, logit)
+    assert sparse == pytest.approx(dense, rel=0.2, abs=0.005)
+
+
+def test_grpos_ratios_are_those_of_dense_attention(caplog):
+    model = make_model()
+    attention = dsv.enable_sparse_attention(model, max_tokens=TOKENS, steps=30)
+    plain = make_model()
+
+    def log_ratios(policy, seeds, end_step):
+        """Rolls out some clips, and then updates the policy on each in turn."""
+        with torch.no_grad():
+            rollouts = [loss_of(policy, seed) for seed in seeds]
+        ratios = []
+        for seed, rollout in zip(seeds, rollouts, strict=True):
+            loss = loss_of(policy, seed)
+            ratios.append(float(rollout - loss.detach()))
+            loss.backward()
+            nudge(policy, 1e-5)
+            end_step()
+        return ratios
+
+    for seeds in (range(3), range(3, 6), range(6, 9)):
+        ratios = log_ratios(model, seeds, attention.step)
+        assert ratios == pytest.approx(log_ratios(plain, seeds, lambda: None), abs=2e-6)
+    assert attention.step().density < 0.5
+    assert caplog.text.count("forward passes are now exact") == 1
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e-2])
+@torch.no_grad()
+def test_one_call_pairs_passes_whose_inputs_differ(model, size):
+    (noisy, *others), _ = draw(70)
+    moved = noisy + size * torch.randn(noisy.shape, generator=torch.Generator().manual_seed(1))
+
+    def difference(context):
+        with context():
+            return model(moved, *others).sample - model(noisy, *others).sample
+
+    paired, dense = sparse_and_dense(model, lambda: difference(dsv.paired))
+    assert error(paired, dense) < 0.25
+    if size > 1e-3:
+        apart, _ = sparse_and_dense(model, lambda: difference(contextlib.nullcontext))
+        assert error(apart, dense) > 2 * error(paired, dense)
+
+
+@torch.no_grad()
+def test_different_clips_are_not_paired(model, trained):
+    loss_of(model, 80)
+    after_another = loss_of(model, 81)
+    dsv.get_sparse_attention(model).step()
+    assert after_another == loss_of(copy.deepcopy(trained), 81)
