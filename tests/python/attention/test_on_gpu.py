@@ -62,3 +62,19 @@ def test_what_a_step_saw_is_pooled_over_nccl():
             assert engine._of_any_rank(facts, distributed.group.WORLD, None) == facts
     finally:
         distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_dense_heads_and_pytorchs_own_attention_do_not_spoil_each_others_gradients(ours_first):
+    tokens = 2048 + 128 * ours_first
+    inputs = [torch.randn(1, 4, tokens, 64, device="cuda").bfloat16().requires_grad_() for _ in "qkv"]
+    # The gradient lies token by token, unlike the inputs.
+    upstream = torch.randn(1, tokens, 4, 64, device="cuda").transpose(1, 2)
+    attention = SparseAttention(heads=4, head_dim=64, max_tokens=tokens, steps=100)
+    plain = scaled_dot_product_attention
+    calls = [plain, lambda *rows: attention(*rows, (1, 1, tokens), in_token_order=True)]
+    expected = torch.autograd.grad(plain(*(rows.float() for rows in inputs)), inputs, upstream)
+    for call in reversed(calls) if ours_first else calls:
+        found = torch.autograd.grad(call(*inputs), inputs, upstream.bfloat16())
+        for ours, theirs in zip(found, expected, strict=True):
+            assert (ours - theirs).norm() < 0.01 * theirs.norm()
