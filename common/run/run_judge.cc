@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "common/run/metrics_lines.h"
@@ -14,6 +15,7 @@ namespace {
 // One step's loss varies tenfold with its timestep, so the usual loss is a mean over many steps.
 constexpr int kBlockSteps = 50;
 constexpr double kHighOverUsual = 10;
+constexpr double kHighOverFirst = 3;
 constexpr double kExplodedOverUsual = 1000;
 constexpr int kSkippedInARow = 5;
 // Overfitting stays well below these rises of the validation loss.
@@ -71,8 +73,9 @@ bool RunJudge::AddTrainingLoss(const v1::StepMetrics& step) {
   }
   skipped_in_a_row_ = 0;
   // The first loss may be low by chance. Predicting nothing gives a loss of at least 1.
-  if (!usual_loss_) usual_loss_ = std::max(step.loss(), 1.0);
-  const bool high = Exceeds(step.loss(), kHighOverUsual, *usual_loss_);
+  if (!usual_loss_) usual_loss_ = first_loss_ = std::max(step.loss(), 1.0);
+  const double ceiling = std::min(kHighOverUsual * *usual_loss_, kHighOverFirst * first_loss_);
+  const bool high = Exceeds(step.loss(), 1, ceiling);
   (recent_highs_ <<= 1)[0] = high;
   if (recent_highs_.none()) {
     training_divergence_.clear();
@@ -81,12 +84,13 @@ bool RunJudge::AddTrainingLoss(const v1::StepMetrics& step) {
               Exceeds(step.loss(), kExplodedOverUsual, *usual_loss_))) {
     training_divergence_ =
         absl::StrFormat("the training loss rose to %.4g at step %d, from under %.4g", step.loss(),
-                        step.step(), kHighOverUsual * *usual_loss_);
+                        step.step(), ceiling);
   }
   block_sum_ += step.loss();
   if (++block_steps_ == kBlockSteps) {
     usual_loss_ = std::min(*usual_loss_, block_sum_ / kBlockSteps);
-    block_sum_ = block_steps_ = 0;
+    block_sum_ = 0;
+    block_steps_ = 0;
   }
   return high;
 }
@@ -98,6 +102,7 @@ void RunJudge::AddValidation(const v1::StepMetrics& step) {
       ++set_changes_;
       initial_validation_loss_.reset();
       lowest_validation_step_.reset();
+      validation_divergence_.clear();
     }
   }
   if (step.has_initial_validation_loss()) initial_validation_loss_ = step.initial_validation_loss();
@@ -109,12 +114,14 @@ void RunJudge::AddValidation(const v1::StepMetrics& step) {
     return absl::StrFormat("the validation loss rose from %.4g at step %d to %.5g at step %d",
                            earlier, earlier_step, loss, step.step());
   };
+  // A run has recovered only once it is well under the limits again.
+  const double margin = validation_divergence_.empty() ? 1 : 0.5;
   if (!std::isfinite(loss)) {
     validation_divergence_ =
         absl::StrFormat("the validation loss was not finite at step %d", step.step());
-  } else if (Exceeds(loss, kValidationOverLowest, lowest)) {
+  } else if (Exceeds(loss, margin * kValidationOverLowest, lowest)) {
     validation_divergence_ = rose(lowest, *lowest_validation_step_);
-  } else if (Exceeds(loss, kValidationOverInitial, initial_validation_loss_.value_or(0))) {
+  } else if (Exceeds(loss, margin * kValidationOverInitial, initial_validation_loss_.value_or(0))) {
     validation_divergence_ = rose(*initial_validation_loss_, 0);
   } else {
     validation_divergence_.clear();

@@ -63,6 +63,7 @@ class RunJudge {
   std::map<int64_t, bool> troubled_;
 
   std::optional<double> usual_loss_;
+  double first_loss_ = 0;
   double block_sum_ = 0;
   int block_steps_ = 0;
   std::bitset<kRecentSteps> recent_highs_;

@@ -76,6 +76,12 @@ TEST_F(RunJudgeTest, ATrainingLossThatStaysHighDivergesUntilItRecovers) {
               ElementsAre(Sound(true), Sound(false), Sound(false), Sound(true)));
 }
 
+TEST_F(RunJudgeTest, ATrainingLossFarAboveTheUntrainedModelsDiverges) {
+  Train(100, 2);
+  Train(5, 7);
+  EXPECT_THAT(judge_.divergence(), HasSubstr("rose to 7 at step 105, from under 6"));
+}
+
 TEST_F(RunJudgeTest, OneExplodedLossOrFiveSkippedStepsDiverge) {
   Train(2, 0.5);
   Train(1, 24'650);
@@ -95,11 +101,13 @@ TEST_F(RunJudgeTest, ValidationIsComparedWithStepZeroAndWithItsLowest) {
   Validate(2);
   EXPECT_THAT(judge_.divergence(), HasSubstr("from 0.57 at step 0 to 2 at step 2"));
   EXPECT_EQ(FindBest(Judge({2})), std::nullopt);
+  Validate(1);
+  EXPECT_THAT(judge_.divergence(), HasSubstr("to 1 at step 3")) << "it has not yet recovered";
   Validate(0.1);
   Validate(1.5);
-  EXPECT_THAT(judge_.divergence(), HasSubstr("from 0.1 at step 3"));
+  EXPECT_THAT(judge_.divergence(), HasSubstr("from 0.1 at step 4"));
   Validate(NAN);
-  EXPECT_THAT(Judge({3, 4, 5}), ElementsAre(Sound(true), Sound(false), Sound(false)));
+  EXPECT_THAT(Judge({4, 5, 6}), ElementsAre(Sound(true), Sound(false), Sound(false)));
 }
 
 TEST_F(RunJudgeTest, LossesOfDifferentValidationSetsAreNotCompared) {
