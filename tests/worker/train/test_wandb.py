@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from dsv.wandb_log import figures_of
 from reference.trainer import Attempt, train
 
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -54,6 +55,12 @@ def test_losses_sparsity_and_samples_are_logged(job, tmp_path, monkeypatch):
     assert b"kept_mass" in logged
     assert len(list(record.parent.rglob("*.mp4"))) == 1
     assert_key_is_nowhere(run)
+
+
+def test_a_gradient_check_is_logged():
+    step = {"step": "8", "gradient_check": {"cosine": 0.9, "target_cosine": 0.95}}
+    logged = {"step": 8, "gradient_check/cosine": 0.9, "gradient_check/target_cosine": 0.95}
+    assert figures_of({"step": step}) == logged
 
 
 @pytest.mark.usefixtures("refusing_server")
