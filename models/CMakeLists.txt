@@ -1,5 +1,6 @@
 # The coordinator and the client read descriptions too, so these link no LibTorch.
-file(GLOB descriptions CONFIGURE_DEPENDS */description.cc stored/*.cc family.cc presets.cc)
+file(GLOB descriptions CONFIGURE_DEPENDS */description.cc stored/*.cc family.cc model_use.cc presets.cc
+  timesteps.cc)
 add_library(dsv_model_descriptions STATIC ${descriptions})
 target_link_libraries(dsv_model_descriptions PUBLIC dsv_common)
 

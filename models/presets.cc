@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -10,6 +11,7 @@
 #include "common/job/mesh_shape.h"
 #include "common/system/status_macros.h"
 #include "models/stored/pretrained.h"
+#include "models/timesteps.h"
 
 namespace dsv {
 namespace {
@@ -52,7 +54,7 @@ absl::Status CheckOneTransformer(const v1::ModelSpec& spec) {
 }
 
 absl::StatusOr<Pretrained> Read(const v1::ModelSpec& spec) {
-  absl::StatusOr<Pretrained> model = ReadPretrained(spec.pretrained(), spec.pretrained_low_noise());
+  absl::StatusOr<Pretrained> model = ReadPretrained(spec);
   if (model.ok()) return model;
   return absl::Status(model.status().code(),
                       absl::StrCat("model.pretrained: ", model.status().message()));
@@ -78,7 +80,15 @@ absl::StatusOr<v1::ModelSpec> ResolvePretrained(const v1::ModelSpec& spec) {
       return Invalid("model.", key, " is ", given, ", but model.pretrained fixes it at ", fixed);
     }
   }
-  if (model.transformers.size() == 1) {
+  const bool lone = model.transformers.size() == 1;
+  // Wan 5B and the models with an image encoder do not come in pairs.
+  const bool lone_expert = lone && spec.has_experts() && model.recipe.expert_boundary > 0 &&
+                           !model.recipe.takes_first_frame && shape.image_dim == 0;
+  if (lone_expert && spec.experts() == "both") {
+    return Invalid("model.experts is both, but model.pretrained holds one transformer; allowed: ",
+                   "high or low, or name the second expert with model.pretrained_low_noise");
+  }
+  if (lone && !lone_expert) {
     DSV_RETURN_IF_ERROR(CheckOneTransformer(spec));
     return resolved;
   }
@@ -99,18 +109,53 @@ absl::Status CheckLoraKeys(const v1::JobSpec& job, const ModelShape& shape) {
   if (lora.rank() == 0) {
     const char* key = !lora.layers().empty()                     ? "lora.layers"
                       : !lora.start_from().empty()               ? "lora.start_from"
+                      : !lora.helper().empty()                   ? "lora.helper"
                       : job.training().frozen_weights() == "fp8" ? "training.frozen_weights"
                       : job.training().stream_blocks() > 0       ? "training.stream_blocks"
                                                                  : nullptr;
     if (key != nullptr) return Invalid(key, " is for a LoRA, but lora.rank is 0");
   }
-  if (lora.start_from_low_noise().empty() == (both && !lora.start_from().empty())) {
-    return Invalid(both ? "both experts learn, so lora.start_from and lora.start_from_low_noise go "
-                          "together; they may name one file"
-                        : "lora.start_from_low_noise is set, but only one transformer learns; its "
-                          "LoRA is lora.start_from");
+  for (const auto& [key, first, second] :
+       {std::tuple("lora.start_from", lora.start_from(), lora.start_from_low_noise()),
+        std::tuple("lora.helper", lora.helper(), lora.helper_low_noise())}) {
+    if (both && first.empty() != second.empty()) {
+      return Invalid("both experts learn, so ", key, " and ", key,
+                     "_low_noise go together; they may name one file");
+    }
+    if (!both && !second.empty()) {
+      return Invalid(key, "_low_noise is set, but only one transformer learns; its LoRA is ", key);
+    }
+  }
+  if (lora.has_helper_strength() && lora.helper().empty()) {
+    return Invalid("lora.helper_strength is set, but lora.helper is not");
   }
   return ChooseLayers(shape, {lora.layers().begin(), lora.layers().end()}).status();
+}
+
+absl::Status CheckTimestepKeys(const v1::JobSpec& job) {
+  // Below this share of the draws, rounding would decide the timesteps.
+  constexpr double kLeastShare = 1e-6;
+  const v1::TrainingSpec& training = job.training();
+  if ((training.has_logit_mean() || training.has_logit_std()) &&
+      training.timestep_sampling() != "logit_normal") {
+    return Invalid("training.logit_mean and training.logit_std need ",
+                   "training.timestep_sampling: logit_normal");
+  }
+  const Timesteps timesteps(training);
+  const std::string range = absl::StrCat("training.min_timestep and training.max_timestep are ",
+                                         timesteps.min(), " and ", timesteps.max());
+  if (timesteps.ShareInRange() < kLeastShare) {
+    return Invalid(range, "; allowed: a range that training.timestep_sampling draws from");
+  }
+  for (const ExpertSpec& expert : ExpertsOf(job.model())) {
+    const double share =
+        timesteps.QuantileOf(expert.most_sigma) - timesteps.QuantileOf(expert.least_sigma);
+    if (!expert.learns || share >= kLeastShare) continue;
+    return Invalid(range, ", and none of those timesteps would go to the ", expert.name,
+                   "-noise expert, which takes ", expert.least_sigma, " to ", expert.most_sigma,
+                   "; change them, or model.experts");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckImageKeys(const v1::JobSpec& job, const ModelShape& shape) {
@@ -142,7 +187,7 @@ absl::Status CheckTensorParallel(const v1::JobSpec& job, const ModelShape& shape
                    "; allowed: a divisor of both the model's width, ", shape.width(),
                    ", and its ffn_dim, ", shape.ffn_dim);
   }
-  // Other runs of weights would share a scale, and round differently.
+  // Otherwise the split would change which weights share a scale, and so how they are rounded.
   if (ranks > 1 && job.training().frozen_weights() == "fp8" &&
       common / ranks % kFp8WeightsPerScale != 0) {
     return Invalid(
@@ -213,6 +258,7 @@ ModelShape NominalShape(const v1::ModelSpec& resolved) {
 absl::Status CheckJobForModel(const v1::JobSpec& job, const ModelShape& shape) {
   DSV_RETURN_IF_ERROR(CheckTensorParallel(job, shape));
   DSV_RETURN_IF_ERROR(CheckLoraKeys(job, shape));
+  DSV_RETURN_IF_ERROR(CheckTimestepKeys(job));
   return CheckImageKeys(job, shape);
 }
 

@@ -71,8 +71,7 @@ absl::Status FineTune(const std::string& model, v1::JobSpec& spec) {
   spec.mutable_model()->set_pretrained(IsHubName(model, "") ? model
                                                             : ResolvePath(model, "").string());
   DSV_RETURN_IF_ERROR(SettleModel(spec));
-  const absl::StatusOr<Pretrained> found =
-      ReadPretrained(spec.model().pretrained(), spec.model().pretrained_low_noise());
+  const absl::StatusOr<Pretrained> found = ReadPretrained(spec.model());
   if (!found.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--model: ", found.status().message(),

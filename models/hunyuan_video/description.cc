@@ -233,9 +233,9 @@ class HunyuanVideoFamily : public Family {
   }
 
   std::vector<LoraFormat> LoraFormats() const override {
-    return {{.key = [](const std::string& layer) { return StoredName{"transformer." + layer}; }},
-            {"comfyui", [](const std::string& layer) {
-               StoredName key = InComfyUi(Fused(TencentName(layer)));
+    return {{.key = [](const std::string& name) { return StoredName{"transformer." + name}; }},
+            {"comfyui", [](const std::string& name) {
+               StoredName key = InComfyUi(Fused(TencentName(name)));
                key.name.insert(0, "diffusion_model.");
                return key;
              }}};

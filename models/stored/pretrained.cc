@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <functional>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "common/data/json_fields.h"
 #include "common/system/status_macros.h"
 #include "models/stored/stored_tensors.h"
@@ -25,7 +28,7 @@ absl::Status Refuse(const fs::path& path, const std::string& reason) {
 
 absl::Status WithJson(const fs::path& file, const std::function<void(const JsonField&)>& read) {
   try {
-    const nlohmann::json document = ReadJsonFile(file);
+    const nlohmann::json document = ReadModelJson(file);
     read(JsonField(document));
     return absl::OkStatus();
   } catch (const JsonError& error) {
@@ -56,7 +59,7 @@ absl::StatusOr<ModelShape> FromTensors(const fs::path& path, int64_t heads) {
         const auto match = stored.Find(*family, name);
         return match ? match->shape : std::vector<int64_t>();
       };
-      // Through a configuration, for its checks.
+      // The shape goes through a configuration so that the configuration's checks apply to it.
       if (const std::optional<ModelShape> shape = family->FromTensors(shapes, heads)) {
         const nlohmann::json config = ParseJson(family->ToConfig(*shape));
         return FromConfig(JsonField(config));
@@ -90,21 +93,26 @@ absl::StatusOr<ModelShape> ReadShape(const fs::path& transformer, bool& configur
   return FromTensors(transformer, heads);
 }
 
-absl::StatusOr<std::vector<fs::path>> FindTransformers(const fs::path& path,
-                                                       const fs::path& low_noise) {
+absl::StatusOr<std::vector<fs::path>> FindTransformers(const v1::ModelSpec& spec) {
+  const fs::path path = spec.pretrained();
+  const fs::path low_noise = spec.pretrained_low_noise();
   if (!Exists(path)) return absl::InvalidArgumentError(path.string() + " does not exist");
-  std::vector<fs::path> found = {Exists(path / "transformer") ? path / "transformer" : path};
-  for (const auto& [high, low] : {std::pair("transformer", "transformer_2"),
-                                  std::pair("high_noise_model", "low_noise_model")}) {
-    if (Exists(path / high) && Exists(path / low)) found = {path / high, path / low};
+  std::vector<fs::path> found;
+  for (const auto& [high, low] : {std::pair("high_noise_model", "low_noise_model"),
+                                  std::pair("transformer", "transformer_2")}) {
+    for (const char* name : {high, low}) {
+      if (found.size() < 2 && Exists(path / name)) found.push_back(path / name);
+    }
     // One expert alone would be trained on noise levels that it never sees.
-    if (low_noise.empty() && (path.filename() == high || path.filename() == low) &&
-        Exists(path.parent_path() / high) && Exists(path.parent_path() / low)) {
+    if (low_noise.empty() && !spec.has_experts() &&
+        (path.filename() == high || path.filename() == low) && Exists(path.parent_path() / high) &&
+        Exists(path.parent_path() / low)) {
       return Refuse(path,
-                    "it is one of two experts; name the folder above it, and choose "
+                    "it is one of two experts; name the folder above it, or say which it is "
                     "with model.experts");
     }
   }
+  if (found.empty()) found = {path};
   if (!low_noise.empty()) found = {found[0], low_noise};
   return found;
 }
@@ -139,9 +147,9 @@ absl::Status ReadPipelineSettings(const fs::path& pipeline, Recipe& recipe) {
 
 }  // namespace
 
-absl::StatusOr<Pretrained> ReadPretrained(const fs::path& path, const fs::path& low_noise) {
+absl::StatusOr<Pretrained> ReadPretrained(const v1::ModelSpec& spec) {
   Pretrained model;
-  DSV_ASSIGN_OR_RETURN(model.transformers, FindTransformers(path, low_noise));
+  DSV_ASSIGN_OR_RETURN(model.transformers, FindTransformers(spec));
   bool configured = false;
   DSV_ASSIGN_OR_RETURN(model.shape, ReadShape(model.transformers[0], configured));
   model.either_task =
@@ -153,8 +161,10 @@ absl::StatusOr<Pretrained> ReadPretrained(const fs::path& path, const fs::path& 
       return Refuse(model.transformers[1], "its sizes are not those of the high-noise expert");
     }
   }
-  model.recipe = FamilyOf(model.shape).RecipeFor(model.shape, two_experts);
-  if (const fs::path pipeline = PipelineOf(path); !pipeline.empty()) {
+  model.recipe = FamilyOf(model.shape).RecipeFor(model.shape, two_experts || spec.has_experts());
+  if (const fs::path pipeline = PipelineOf(spec.pretrained()); !pipeline.empty()) {
+    // A pipeline says for itself whether it has two experts.
+    if (!two_experts) model.recipe.expert_boundary = 0;
     DSV_RETURN_IF_ERROR(ReadPipelineSettings(pipeline, model.recipe));
   }
   return model;
@@ -164,6 +174,35 @@ absl::StatusOr<ModelShape> ReadModelConfig(const fs::path& file) {
   ModelShape shape;
   DSV_RETURN_IF_ERROR(WithJson(file, [&](const JsonField& config) { shape = FromConfig(config); }));
   return shape;
+}
+
+std::string ExpertNamedBy(fs::path path) {
+  const std::string stem = path.stem();
+  if (stem.empty() || stem.starts_with("diffusion_pytorch_model") || stem == "adapter_model" ||
+      stem == "pytorch_lora_weights") {
+    path = path.parent_path();
+  }
+  const std::string name = absl::AsciiStrToLower(path.filename().string());
+  if (name == "transformer_2") return "low";
+  if (name == "transformer") return Exists(path.parent_path() / "transformer_2") ? "high" : "";
+
+  const std::vector<std::string> words =
+      absl::StrSplit(name, absl::ByAnyChar("._- ()[]"), absl::SkipEmpty());
+  const std::string joined = absl::StrJoin(words, "");
+  const std::string spaced = " " + absl::StrJoin(words, " ");
+  // "High" or "low" alone could mean anything, except in the name of a Wan 2.2 14B.
+  const bool a14b = absl::StrContains(joined, "a14b") ||
+                    (absl::StrContains(joined, "wan22") && !absl::StrContains(joined, "5b"));
+  const auto names = [&](const std::string& level) {
+    // "Low" also ends "flow" and "slow", so it must start a word.
+    const std::string capital = level == "high" ? "HighNoise" : "LowNoise";
+    return absl::StrContains(spaced, " " + level + " noise") ||
+           absl::StrContains(spaced, " " + level + "noise") ||
+           absl::StrContains(path.filename().string(), capital) ||
+           (a14b && std::ranges::count(words, level) > 0);
+  };
+  if (names("high") == names("low")) return "";
+  return names("high") ? "high" : "low";
 }
 
 fs::path PipelineOf(const fs::path& path) {

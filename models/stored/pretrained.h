@@ -7,24 +7,29 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dsv/v1/training_spec.pb.h"
 #include "models/family.h"
 
 namespace dsv {
 
 struct Pretrained {
-  // Files or folders: one, or the high-noise expert and then the low-noise one.
+  // The file or folder of each transformer. If there are two, the high-noise expert is first.
   std::vector<std::filesystem::path> transformers;
-  ModelShape shape;  // Of each.
+  ModelShape shape;  // Both experts have the same shape.
   // No configuration says whether it takes an image, and its tensors would serve either way.
   bool either_task = false;
   Recipe recipe;
 };
 
-// `path` is a diffusers pipeline or its transformer, a release in the makers' own layout, or a
-// safetensors file. `low_noise` names a second expert in the last three ways, or is empty.
-// Anything else is INVALID_ARGUMENT, and is refused by name.
-absl::StatusOr<Pretrained> ReadPretrained(const std::filesystem::path& path,
-                                          const std::filesystem::path& low_noise = {});
+// `spec.pretrained` is a diffusers pipeline or its transformer, a release in the makers' own
+// layout, or a safetensors file. `spec.pretrained_low_noise` may name a second expert. If
+// `spec.experts` is set, a lone transformer is taken to be one of two experts. Anything else is
+// INVALID_ARGUMENT, with a message that says what it is.
+absl::StatusOr<Pretrained> ReadPretrained(const v1::ModelSpec& spec);
+
+// Returns "high" or "low" if the name of a model or of a LoRA says which expert it is. The two
+// experts' tensors have the same shapes, so only a name can tell them apart.
+std::string ExpertNamedBy(std::filesystem::path path);
 
 // The shape in a config.json of diffusers'.
 absl::StatusOr<ModelShape> ReadModelConfig(const std::filesystem::path& file);

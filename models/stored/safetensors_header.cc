@@ -19,7 +19,10 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kLengthBytes = 8;
-constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+// The coordinator reads these headers, and parsed JSON can take 40 times the size of its text. The
+// largest real models have headers of under 1 MB, with about 20,000 values.
+constexpr int64_t kMaxHeaderBytes = 32'000'000;
+constexpr int64_t kMaxHeaderValues = 1'000'000;
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 constexpr size_t kMaxDimensions = 16;
 
@@ -64,6 +67,22 @@ SafetensorsHeader::Entry ToEntry(const JsonField& field, int64_t data_offset, in
   return {type->name, shape, elements, data_offset + offsets[0]};
 }
 
+// An upper bound on the number of values in a JSON text.
+int64_t CountValues(const std::string& text) {
+  int64_t values = 1;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\\') {
+      ++i;
+    } else if (text[i] == '"') {
+      quoted = !quoted;
+    } else if (!quoted && (text[i] == ',' || text[i] == '[' || text[i] == '{')) {
+      ++values;
+    }
+  }
+  return values;
+}
+
 SafetensorsHeader Parse(const std::string& text, int64_t file_bytes) {
   const nlohmann::json document = ParseJson(text);
   const JsonField root(document);
@@ -80,7 +99,7 @@ SafetensorsHeader Parse(const std::string& text, int64_t file_bytes) {
   return header;
 }
 
-// For a file whose first bytes are no header's length.
+// Says what a file is whose first bytes are not the length of a header.
 std::string WhatItIs(const std::string& start, int64_t length, int64_t file_bytes) {
   if (start == "version ") return " is a Git LFS pointer; run `git lfs pull` in its repository";
   if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) {
@@ -103,11 +122,19 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const fs::path& file) {
   DSV_RETURN_IF_ERROR(ReadAt(fd, file, 0, start));
   int64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
-  if (length < 2 || length > std::min(kMaxHeaderBytes, size - kLengthBytes)) {
+  if (length < 2 || length > size - kLengthBytes) {
     return absl::InvalidArgumentError(file.string() + WhatItIs(start, length, size));
   }
+  const auto too_large = [&](int64_t count, const char* unit, int64_t most) {
+    return absl::InvalidArgumentError(absl::StrCat(file.string(), " has a header of ", count, " ",
+                                                   unit, "; allowed: at most ", most));
+  };
+  if (length > kMaxHeaderBytes) return too_large(length, "bytes", kMaxHeaderBytes);
   std::string text(length, '\0');
   DSV_RETURN_IF_ERROR(ReadAt(fd, file, kLengthBytes, text));
+  if (const int64_t values = CountValues(text); values > kMaxHeaderValues) {
+    return too_large(values, "JSON values", kMaxHeaderValues);
+  }
   try {
     return Parse(text, size);
   } catch (const JsonError& fault) {

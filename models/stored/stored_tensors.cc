@@ -15,13 +15,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The first is that of ComfyUI's whole checkpoints, which hold the encoders too.
+// The first prefix marks a whole ComfyUI checkpoint, whose other tensors are the encoders'.
 constexpr const char* kPrefixes[] = {"model.diffusion_model.", "diffusion_model.", "model.model.",
                                      "transformer.", "model."};
 // What follows a layer's name in the keys of ComfyUI's two FP8 formats.
 constexpr const char* kScales[] = {"scale_weight", "weight_scale"};
 constexpr const char* kUnused[] = {"scaled_fp8",   ".scale_input", ".input_scale",
                                    ".comfy_quant", "rope.freqs",   ".attn2.norm_added_q.weight"};
+
+// These bound the coordinator's memory, however many files a model is split into.
+constexpr size_t kMaxTensors = 100'000;
+constexpr size_t kMaxKeyBytes = 512;
 
 bool Exists(const fs::path& path) {
   std::error_code ignored;
@@ -30,7 +34,7 @@ bool Exists(const fs::path& path) {
 
 absl::StatusOr<std::vector<fs::path>> ReadIndex(const fs::path& index) {
   try {
-    const nlohmann::json document = ReadJsonFile(index);
+    const nlohmann::json document = ReadModelJson(index);
     const JsonField map = JsonField(document)["weight_map"];
     std::set<fs::path> files;
     for (const std::string& name : map.Keys()) {
@@ -73,6 +77,15 @@ absl::StatusOr<std::vector<fs::path>> FindFiles(const fs::path& path) {
 
 }  // namespace
 
+nlohmann::json ReadModelJson(const fs::path& file) {
+  constexpr uintmax_t kMaxBytes = 4'000'000;
+  std::error_code error;
+  if (const uintmax_t bytes = fs::file_size(file, error); !error && bytes > kMaxBytes) {
+    throw JsonError(absl::StrCat("it has ", bytes, " bytes; allowed: at most ", kMaxBytes));
+  }
+  return ReadJsonFile(file);
+}
+
 absl::StatusOr<StoredTensors> StoredTensors::Open(const fs::path& path) {
   StoredTensors stored;
   DSV_ASSIGN_OR_RETURN(stored.files_, FindFiles(path));
@@ -81,6 +94,11 @@ absl::StatusOr<StoredTensors> StoredTensors::Open(const fs::path& path) {
     DSV_ASSIGN_OR_RETURN(const SafetensorsHeader header,
                          ReadSafetensorsHeader(stored.files_[file]));
     for (const auto& [key, entry] : header.entries) {
+      if (all.size() == kMaxTensors || key.size() > kMaxKeyBytes) {
+        return absl::InvalidArgumentError(
+            absl::StrCat(path.string(), " is too large to be a model; allowed: ", kMaxTensors,
+                         " tensors, with names of ", kMaxKeyBytes, " bytes"));
+      }
       all.push_back({file, key, entry.dtype, entry.shape});
     }
   }

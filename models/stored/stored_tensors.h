@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,6 +15,10 @@
 #include "models/family.h"
 
 namespace dsv {
+
+// Reads one of a model's JSON files, such as its configuration or its index. It throws JsonError,
+// also for a file that is far larger than any real model's.
+nlohmann::json ReadModelJson(const std::filesystem::path& file);
 
 class StoredTensors {
  public:
@@ -35,9 +40,10 @@ class StoredTensors {
   static absl::StatusOr<StoredTensors> Open(const std::filesystem::path& path);
 
   const std::vector<std::filesystem::path>& files() const { return files_; }
-  // Without their prefixes, and less those that only serve quantisation or are never used.
+  // The tensors' names without their prefix. FP8 scales and tensors that no model uses are left
+  // out.
   std::vector<std::string> WeightNames() const;
-  // For the tensor that diffusers calls `name`.
+  // Finds the tensor that diffusers calls `name`.
   std::optional<Match> Find(const Family& family, const std::string& name) const;
 
  private:

@@ -15,7 +15,7 @@ constexpr int64_t kMaskChannels = 4;
 constexpr int64_t kReleasedHeadDim = 128;
 constexpr int64_t kWan5bChannels = 48;
 
-// The makers' own: the models were tuned against these very words.
+// This is the makers' negative prompt. The models were tuned against these exact words.
 constexpr char kNegativePrompt[] =
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，"
     "低质量，JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，"
@@ -182,8 +182,8 @@ class WanFamily : public Family {
 
   // ComfyUI reads these keys, and diffusers converts them.
   std::vector<LoraFormat> LoraFormats() const override {
-    return {{.key = [](const std::string& layer) {
-      return StoredName{"diffusion_model." + OriginalName(layer)};
+    return {{.key = [](const std::string& name) {
+      return StoredName{"diffusion_model." + OriginalName(name)};
     }}};
   }
 
@@ -239,10 +239,11 @@ class WanFamily : public Family {
                   .overrides_scheduler = two_experts,
                   .negative_prompt = kNegativePrompt,
                   .takes_first_frame = shape.channels == kWan5bChannels && !shape.image_to_video};
-    if (two_experts && shape.image_to_video) {
+    if (!two_experts) return recipe;
+    if (shape.image_to_video) {
       recipe.guidance = 3.5;
       recipe.expert_boundary = 0.9;
-    } else if (two_experts) {
+    } else {
       recipe.shift = 12;
       recipe.guidance = 4;
       recipe.low_noise_guidance = 3;

@@ -111,8 +111,9 @@ TEST_F(PretrainedTest, TwoExpertsTakeThePipelinesBoundaryButNotItsShift) {
   ASSERT_EQ(experts.size(), 2);
   EXPECT_EQ(experts[0].least_sigma, 0.75);
   EXPECT_FALSE(experts[0].learns);
-  EXPECT_EQ(ReadPretrained(folder_.path())->recipe.shift, 12);
+  EXPECT_EQ(ReadPretrained(spec_)->recipe.shift, 12);
   spec_.set_pretrained(folder_ / "transformer_2");
+  spec_.clear_experts();
   EXPECT_THAT(Refusal(), HasSubstr("one of two experts"));
 }
 

@@ -29,6 +29,7 @@ constexpr char kIndexFile[] = "checkpoint.json";
 constexpr char kStateFile[] = "state.json";
 constexpr char kConfigFile[] = "config.json";
 constexpr char kAttentionFile[] = "attention.safetensors";
+constexpr char kFrozenLoraFile[] = "frozen_lora.safetensors";  // Only some LoRA jobs have one.
 constexpr char kShardPrefix[] = "shard-";
 
 struct Index {
@@ -45,6 +46,7 @@ Index ReadIndex(const fs::path& file) {
     CheckFormat(root, kFormat, kFormatVersion);
     Index index{.shards = static_cast<int>(root["shards"].Integer(1, 1 << 16))};
     std::vector<std::string> names = {kStateFile, kConfigFile, kAttentionFile};
+    if (root["files"][kFrozenLoraFile].present()) names.emplace_back(kFrozenLoraFile);
     for (int rank = 0; rank < index.shards; ++rank) names.push_back(ShardFileName(rank));
     for (const std::string& name : names) {
       const JsonField entry = root["files"][name];
@@ -102,6 +104,16 @@ WeightSource SlotSource(std::shared_ptr<const TensorFiles> shards, std::string s
   };
 }
 
+// Returns the tensors that OfExpert named for `expert`, under their own names.
+TensorMap TensorsOfExpert(const TensorMap& all, const std::string& expert) {
+  const std::string prefix = OfExpert(expert, "");
+  TensorMap tensors;
+  for (const auto& [name, tensor] : all) {
+    if (name.starts_with(prefix)) tensors[name.substr(prefix.size())] = tensor;
+  }
+  return tensors;
+}
+
 // What `dsv export` would write. The index does not list these files, since resuming needs none.
 void WriteReadyLoras(const fs::path& folder, const CheckpointCommon& common, size_t shard_count) {
   const v1::JobSpec& job = common.state.job();
@@ -111,7 +123,8 @@ void WriteReadyLoras(const fs::path& folder, const CheckpointCommon& common, siz
   for (const ExpertSpec& expert : ExpertsOf(job.model())) {
     if (!expert.learns) continue;
     Exporter(common.state, common.shape, expert)
-        .WriteLora(SlotSource(shards, OfExpert(expert.name, slot)), {.folder = folder});
+        .WriteLora(SlotSource(shards, OfExpert(expert.name, slot)),
+                   TensorsOfExpert(common.frozen_lora, expert.name), {.folder = folder});
   }
 }
 
@@ -136,6 +149,9 @@ void WriteCheckpointCommon(const fs::path& folder, const CheckpointCommon& commo
   WriteReadyLoras(folder, common, shards.size());
   FileDigests files = std::move(shards);
   files[kAttentionFile] = WriteSafetensors(folder / kAttentionFile, common.attention);
+  if (!common.frozen_lora.empty()) {
+    files[kFrozenLoraFile] = WriteSafetensors(folder / kFrozenLoraFile, common.frozen_lora);
+  }
   for (const auto& [name, text] :
        {std::pair(kStateFile, StateJson(common.state)),
         std::pair(kConfigFile, FamilyOf(common.shape).ToConfig(common.shape))}) {
@@ -158,6 +174,7 @@ Checkpoint::Checkpoint(const fs::path& folder, const attention::ProcessGroup& ra
   RunOnAllOrNone(ranks, [&] {
     state_ = ReadState(folder / kStateFile);
     shape_ = OrThrow(ReadModelConfig(folder / kConfigFile));
+    has_frozen_lora_ = index.files.contains(kFrozenLoraFile);
     shards_ = OpenShards(folder, index.shards);
   });
 }
@@ -172,13 +189,12 @@ v1::ExpertState Checkpoint::StateOf(const std::string& expert) const {
 }
 
 TensorMap Checkpoint::ReadAttention(const std::string& expert) const {
-  const SafetensorsFile file(folder_ / kAttentionFile);
-  const std::string prefix = OfExpert(expert, "");
-  TensorMap tensors;
-  for (const auto& [name, entry] : file.entries()) {
-    if (name.starts_with(prefix)) tensors[name.substr(prefix.size())] = file.Read(name);
-  }
-  return tensors;
+  return TensorsOfExpert(SafetensorsFile(folder_ / kAttentionFile).ReadAll(), expert);
+}
+
+TensorMap Checkpoint::ReadFrozenLora(const std::string& expert) const {
+  if (!has_frozen_lora_) return {};
+  return TensorsOfExpert(SafetensorsFile(folder_ / kFrozenLoraFile).ReadAll(), expert);
 }
 
 bool Checkpoint::HasSlot(const std::string& slot) const {

@@ -24,6 +24,7 @@ struct CheckpointCommon {
   v1::CheckpointState state;
   ModelShape shape;
   TensorMap attention;
+  TensorMap frozen_lora;  // Each expert's JobWeights::frozen_lora, named by OfExpert.
 };
 
 std::string ShardFileName(int rank);
@@ -43,6 +44,7 @@ class Checkpoint {
   // `expert` is an ExpertSpec's name throughout.
   v1::ExpertState StateOf(const std::string& expert) const;
   TensorMap ReadAttention(const std::string& expert) const;
+  TensorMap ReadFrozenLora(const std::string& expert) const;
 
   // `slot` is one of Optimizer::State's names.
   bool HasSlot(const std::string& slot) const;
@@ -54,6 +56,7 @@ class Checkpoint {
   std::filesystem::path folder_;
   v1::CheckpointState state_;
   ModelShape shape_;
+  bool has_frozen_lora_ = false;
   std::shared_ptr<const TensorFiles> shards_;
 };
 

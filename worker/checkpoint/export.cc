@@ -12,7 +12,6 @@
 #include "common/job/job_key.h"
 #include "common/system/files.h"
 #include "common/system/version.h"
-#include "worker/checkpoint/lora_file.h"
 #include "worker/engine/rank_model.h"
 #include "worker/io/errors.h"
 
@@ -25,7 +24,7 @@ using model::ParameterKind;
 
 constexpr char kModelStem[] = "diffusion_pytorch_model";
 
-// Those of `words` that are not empty, with underscores between.
+// Joins the words that are not empty with underscores.
 std::string Joined(std::vector<std::string> words) {
   std::erase(words, "");
   return absl::StrJoin(words, "_");
@@ -35,11 +34,13 @@ std::string NoiseWords(const ExpertSpec& expert) {
   return expert.name.empty() ? "" : expert.name + "_noise";
 }
 
+bool IsOneFile(const ExportTarget& target) { return !target.stem.empty() || target.for_comfyui; }
+
 at::ScalarType StoredType(const Parameter& parameter, const ExportTarget& target) {
   return parameter.kind == ParameterKind::kPrecise ? at::kFloat : target.dtype;
 }
 
-// The parameters' places, for each file.
+// Returns the indices of the parameters in each file.
 std::vector<std::vector<size_t>> SplitIntoFiles(const model::Parameters& parameters,
                                                 const ExportTarget& target) {
   std::vector<std::vector<size_t>> files;
@@ -50,7 +51,7 @@ std::vector<std::vector<size_t>> SplitIntoFiles(const model::Parameters& paramet
     const int64_t bytes = parameter.elements() * c10::elementSize(StoredType(parameter, target));
     if (bytes > room) {
       files.emplace_back();
-      room = target.stem.empty() ? target.max_file_bytes : std::numeric_limits<int64_t>::max();
+      room = IsOneFile(target) ? std::numeric_limits<int64_t>::max() : target.max_file_bytes;
     }
     files.back().push_back(index);
     room -= bytes;
@@ -66,7 +67,8 @@ Exporter::Exporter(const v1::CheckpointState& state, const ModelShape& shape, Ex
       lora_(LoraOf(state.job(), shape)),
       model_(model::MakeModel(shape, {lora_})) {}
 
-void Exporter::WriteLora(const WeightSource& source, const ExportTarget& target) const {
+void Exporter::WriteLora(const WeightSource& source, const WeightChanges& frozen,
+                         const ExportTarget& target) const {
   const v1::JobSpec& job = state_.job();
   // The file is for sharing, so it names no folder.
   fs::path base = job.model().pretrained();
@@ -82,8 +84,13 @@ void Exporter::WriteLora(const WeightSource& source, const ExportTarget& target)
                        {"layers", absl::StrJoin(lora_.layers, ",")},
                        {"timestep_shift", absl::StrCat(job.training().timestep_shift())}};
   if (!expert_.name.empty()) metadata["expert"] = expert_.name;
-  for (const LoraFormat& format : FamilyOf(model_->shape()).LoraFormats()) {
-    TensorMap tensors = LoraTensors(*model_, lora_.scale, source, format);
+  if (!job.lora().helper().empty()) metadata["helper"] = fs::path(job.lora().helper()).filename();
+  WeightChanges changes = ChangesOfAdapters(*model_, lora_.scale, source);
+  changes.insert(frozen.begin(), frozen.end());
+  std::vector<LoraFormat> formats = FamilyOf(model_->shape()).LoraFormats();
+  if (target.for_comfyui) formats = {{.key = formats.back().key}};
+  for (const LoraFormat& format : formats) {
+    TensorMap tensors = ToLoraTensors(changes, *model_, format);
     for (auto& [key, tensor] : tensors) tensor = tensor.to(target.dtype);
     std::string name = Joined(
         {target.stem, NoiseWords(expert_), format.reader, target.stem.empty() ? "lora" : ""});
@@ -93,7 +100,10 @@ void Exporter::WriteLora(const WeightSource& source, const ExportTarget& target)
 }
 
 void Exporter::WriteModel(const WeightSource& source, const ExportTarget& target) const {
-  const bool one_file = !target.stem.empty();
+  const bool one_file = IsOneFile(target);
+  const std::string stem = target.stem.empty() ? "comfyui_model" : target.stem;
+  const WeightSource merged =
+      WithChanges(source, ChangesOfAdapters(*model_, lora_.scale, source), at::kCPU);
   const fs::path folder = one_file || expert_.name.empty()
                               ? target.folder
                               : target.folder / (NoiseWords(expert_) + "_model");
@@ -103,14 +113,21 @@ void Exporter::WriteModel(const WeightSource& source, const ExportTarget& target
   size_t bytes = 0;
   for (size_t i = 0; i < files.size(); ++i) {
     const std::string name =
-        absl::StrCat(one_file ? Joined({target.stem, NoiseWords(expert_)}) : kModelStem,
+        absl::StrCat(one_file ? Joined({stem, NoiseWords(expert_)}) : kModelStem,
                      files.size() == 1 ? "" : absl::StrFormat("-%05d-of-%05d", i + 1, files.size()),
                      ".safetensors");
     TensorMap tensors;
     for (const size_t index : files[i]) {
       const Parameter& parameter = model_->parameters()[index];
-      tensors[parameter.name] = Merged(source, index).to(StoredType(parameter, target));
-      bytes += tensors[parameter.name].nbytes();
+      const StoredName stored = target.for_comfyui
+                                    ? FamilyOf(model_->shape()).OtherNames(parameter.name)[0]
+                                    : StoredName{parameter.name};
+      const at::Tensor values = merged(parameter, 0, parameter.elements())
+                                    .view(parameter.shape)
+                                    .to(StoredType(parameter, target));
+      at::Tensor& fused = tensors[stored.name];
+      fused = fused.defined() ? fused + ToStoredRows(values, stored) : ToStoredRows(values, stored);
+      bytes += values.nbytes();
       weight_map[parameter.name] = name;
     }
     WriteSafetensors(folder / name, tensors, {{"format", "pt"}});
@@ -144,19 +161,6 @@ void Exporter::WriteAttention(const TensorMap& attention, const ExportTarget& ta
                     {"max_tokens", absl::StrCat(state_.data().max_tokens())},
                     {"dense_above", nlohmann::json(state_.calibration().dense_above()).dump()},
                     {"sparsity", settings.dump()}});
-}
-
-at::Tensor Exporter::Merged(const WeightSource& source, size_t index) const {
-  const model::Parameters& parameters = model_->parameters();
-  const auto read = [&](size_t which) {
-    const Parameter& parameter = parameters[which];
-    return source(parameter, 0, parameter.elements()).view(parameter.shape).to(at::kFloat);
-  };
-  // A layer declares its weight, its bias, and then any adapter.
-  const bool adapted = parameters[index].shape.size() == 2 && index + 3 < parameters.size() &&
-                       parameters[index + 2].name.ends_with(model::kLoraA);
-  if (!adapted) return read(index);
-  return at::addmm(read(index), read(index + 3), read(index + 2), 1, lora_.scale);
 }
 
 }  // namespace dsv::trainer

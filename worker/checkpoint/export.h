@@ -13,6 +13,7 @@
 #include "dsv/v1/checkpoint.pb.h"
 #include "models/model.h"
 #include "models/presets.h"
+#include "worker/checkpoint/weight_changes.h"
 #include "worker/engine/weights/weight_source.h"
 #include "worker/io/safetensors.h"
 
@@ -20,29 +21,30 @@ namespace dsv::trainer {
 
 struct ExportTarget {
   std::filesystem::path folder;
-  // If not empty, each model is one file that is named after this, in place of diffusers' names.
+  // If this is not empty, each model is one file with this stem, instead of a diffusers folder.
   std::string stem;
   at::ScalarType dtype = at::kFloat;
   int64_t max_file_bytes = 0;
+  bool for_comfyui = false;  // Write only what ComfyUI loads.
 };
 
-// One expert that has learnt.
+// Exports one of the experts that the job trains.
 class Exporter {
  public:
   Exporter(const v1::CheckpointState& state, const ModelShape& shape, ExpertSpec expert);
 
   const model::Model& model() const { return *model_; }
 
-  // A file for each of the family's formats. `source` need only give the adapters.
-  void WriteLora(const WeightSource& source, const ExportTarget& target) const;
-  // With its LoRA, if it has one, added in.
+  // Writes a file in each of the family's formats. `source` need only give the adapters, and
+  // `frozen` is JobWeights::frozen_lora.
+  void WriteLora(const WeightSource& source, const WeightChanges& frozen,
+                 const ExportTarget& target) const;
+  // Writes the whole model, with its LoRA merged in if it has one.
   void WriteModel(const WeightSource& source, const ExportTarget& target) const;
-  // DSV's predictors and budgets, for sparse inference; nothing if the job had none.
+  // Writes DSV's predictors and budgets, for sparse inference, if the job had any.
   void WriteAttention(const TensorMap& attention, const ExportTarget& target) const;
 
  private:
-  at::Tensor Merged(const WeightSource& source, size_t index) const;
-
   const v1::CheckpointState& state_;
   ExpertSpec expert_;
   model::LoraOptions lora_;

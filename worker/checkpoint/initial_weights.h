@@ -16,8 +16,8 @@ namespace dsv::trainer {
 
 WeightSource RandomWeights(uint64_t seed);
 
-// Every parameter of `model` but its adapters, from a transformer's file or folder in any form that
-// StoredTensors reads. A tensor that is missing, misshapen or left over is refused.
+// Gives every parameter of `model` but its adapters, from a transformer's file or folder in any
+// form that StoredTensors reads. A tensor that is missing, misshapen or left over is refused.
 WeightSource PretrainedWeights(const std::filesystem::path& path, const model::Model& model);
 
 // Tells whether weights are those that were read before, whatever files they came from and however
@@ -26,9 +26,9 @@ class WeightFingerprint {
  public:
   explicit WeightFingerprint(at::Device device);
 
-  // `source`, giving its values on the device. Each must be read once, by one of the ranks.
+  // Wraps `source`, and moves its values to the device. Each value must be read once, by one rank.
   WeightSource Watch(WeightSource source) const;
-  // Never 0. Every rank calls it.
+  // Every rank calls it. The result is never 0.
   uint64_t Finish(const attention::ProcessGroup& ranks) const;
 
  private:

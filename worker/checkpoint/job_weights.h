@@ -1,37 +1,53 @@
-// Where each of an expert's weights comes from: a checkpoint, the pretrained model, a LoRA file or
-// the seed. Faults throw JobError.
+// Decides where each of an expert's weights comes from: a checkpoint, the pretrained model, a LoRA
+// file or the seed. Faults throw JobError.
 
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "dsv/v1/job_spec.pb.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/checkpoint/initial_weights.h"
+#include "worker/checkpoint/weight_changes.h"
 
 namespace dsv::trainer {
 
+// Under a LoRA, the frozen weights are the pretrained ones, plus `lora.helper`, plus the part of
+// `lora.start_from` that the job has no adapters for.
 class JobWeights {
  public:
-  // `job` says where the pretrained model is now. With a `checkpoint`, which must outlive this,
-  // what has learnt is read from its `slot`.
+  // `job` says where the pretrained model is now. If there is a `checkpoint`, which must outlive
+  // this, the learned weights are read from its `slot`. `lora_strength` scales the job's LoRA, but
+  // not its helper.
   JobWeights(const v1::JobSpec& job, const ExpertSpec& expert, const model::Model& model,
-             const Checkpoint* checkpoint, const std::string& slot, at::Device device);
+             const Checkpoint* checkpoint, const std::string& slot, at::Device device,
+             double lora_strength = 1);
 
   const WeightSource& source() const { return source_; }
+  // The frozen part of `lora.start_from`. Checkpoints and exported LoRAs must include it.
+  const WeightChanges& frozen_lora() const { return frozen_lora_; }
 
-  // Call it on all that hold one copy, once they have read it. It returns the fingerprint of the
-  // weights under a LoRA, or 0 without one. Unless the job allows it, they must be those that the
-  // checkpoint learnt on; `advice` ends the refusal.
+  // Every rank that shards one copy of the weights calls this, after it has read its shard. It
+  // returns the fingerprint of the base weights and the helper, or 0 if there is no LoRA. Unless
+  // the job allows it, they must be those that the checkpoint was trained on. `advice` ends the
+  // refusal.
   uint64_t CheckBase(const attention::ProcessGroup& ranks, const std::string& advice) const;
 
  private:
   WeightSource source_;
+  WeightChanges frozen_lora_;
   std::optional<WeightFingerprint> fingerprint_;
+  uint64_t helper_fingerprint_ = 0;
   std::string base_;
   uint64_t expected_ = 0;
 };
+
+// Checks the job's LoRA files against its model without loading them, and returns warnings for the
+// user. A job that is `resumed` does not need `lora.start_from`.
+std::vector<std::string> CheckLoraFiles(const v1::JobSpec& job, const ModelShape& shape,
+                                        bool resumed);
 
 }  // namespace dsv::trainer

@@ -2,210 +2,209 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cmath>
-#include <map>
 #include <optional>
-#include <string>
-#include <vector>
+#include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
 #include "common/data/json_fields.h"
+#include "models/stored/pretrained.h"
+#include "worker/checkpoint/lora_alpha.h"
 #include "worker/io/errors.h"
 
 namespace dsv::trainer {
 namespace {
 
-namespace fs = std::filesystem;
 using model::Parameter;
 
-// One layer's tensors in a file.
-struct StoredLayer {
-  std::string a, b, alpha;  // Their keys.
-  bool used = false;
-};
-
-constexpr const char* kPrefixes[] = {"base_model.model.", "model.",       "pipe.dit.",
-                                     "diffusion_model.",  "transformer.", "lora_unet_",
-                                     "lora_transformer_"};
-constexpr std::pair<const char*, std::string StoredLayer::*> kSuffixes[] = {
-    {".lora_A.weight", &StoredLayer::a},
-    {".lora_B.weight", &StoredLayer::b},
-    {".lora_A.default.weight", &StoredLayer::a},
-    {".lora_B.default.weight", &StoredLayer::b},
-    {".lora_down.weight", &StoredLayer::a},
-    {".lora_up.weight", &StoredLayer::b},
-    {".lora.down.weight", &StoredLayer::a},
-    {".lora.up.weight", &StoredLayer::b},
-    {".alpha", &StoredLayer::alpha}};
-
-struct AdaptedLayer {
-  std::string name;
-  const Parameter* a;
-  const Parameter* b;
-};
-
-std::vector<AdaptedLayer> AdaptedLayersOf(const model::Model& model) {
-  std::vector<AdaptedLayer> layers;
-  const model::Parameters& parameters = model.parameters();
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    if (absl::string_view name = parameters[i].name; absl::ConsumeSuffix(&name, model::kLoraA)) {
-      layers.push_back({std::string(name), &parameters[i], &parameters[i + 1]});
-    }
+LoraHeader ReadHeader(const std::string& key, const std::filesystem::path& path) {
+  try {
+    return OrThrow(ReadLoraHeader(path));
+  } catch (const JobError& error) {
+    throw JobError(absl::StrCat(key, ": ", error.what()), error.transient());
   }
-  return layers;
 }
 
-at::Tensor ReadWhole(const WeightSource& source, const Parameter& parameter) {
-  return source(parameter, 0, parameter.elements()).view(parameter.shape);
+// Takes one parameter's rows from a stored tensor, which may fuse several parameters.
+at::Tensor FromStoredRows(const at::Tensor& stored, const StoredName& name) {
+  if (name.parts == 1) return stored;
+  return stored.unflatten(0, {name.parts, -1})
+      .index_select(0, at::tensor(name.taken))
+      .flatten(0, 1);
 }
-
-// Some trainers write underscores for dots.
-std::string Flattened(absl::string_view name) { return absl::StrReplaceAll(name, {{".", "_"}}); }
-
-class LoraReader {
- public:
-  explicit LoraReader(const fs::path& file) : file_(file) {
-    for (const auto& [key, entry] : file_.entries()) {
-      absl::string_view name = key;
-      for (const char* prefix : kPrefixes) absl::ConsumePrefix(&name, prefix);
-      const auto* suffix = std::ranges::find_if(
-          kSuffixes, [&](const auto& each) { return absl::ConsumeSuffix(&name, each.first); });
-      if (suffix == std::end(kSuffixes))
-        Refuse("holds " + key + ", which is no part of a plain LoRA");
-      layers_[Flattened(name)].*suffix->second = key;
-    }
-    if (layers_.empty()) Refuse("holds no tensors");
-    try {
-      ReadSharedAlpha();
-    } catch (const JsonError& error) {
-      Refuse(absl::StrCat("has an unusable configuration: ", error.what()));
-    }
-  }
-
-  // A and B in fp64, with the file's scale folded into B; absent if the file lacks the layer.
-  std::optional<std::pair<at::Tensor, at::Tensor>> Read(const Family& family,
-                                                        const AdaptedLayer& layer) {
-    std::vector<StoredName> names = family.OtherNames(layer.name);
-    names.push_back({layer.name});
-    for (const StoredName& name : names) {
-      const auto found = layers_.find(Flattened(name.name));
-      if (found == layers_.end()) continue;
-      StoredLayer& stored = found->second;
-      stored.used = true;
-      if (stored.a.empty() || stored.b.empty()) Refuse("holds only half of " + name.name);
-      at::Tensor a = file_.Read(stored.a).to(at::kDouble);
-      at::Tensor b = file_.Read(stored.b).to(at::kDouble);
-      if (a.dim() != 2 || b.dim() != 2 || a.size(0) != b.size(1) ||
-          a.size(1) != layer.a->shape[1] || b.size(0) != name.parts * layer.b->shape[0]) {
-        Refuse(c10::str("is for another model: ", stored.a, " is ", a.sizes(), " and its B ",
-                        b.sizes(), ", for a layer of ", layer.a->shape[1], " inputs and ",
-                        layer.b->shape[0], " outputs"));
-      }
-      b = b * Scale(stored, a.size(0));
-      if (name.parts == 1) return std::pair(a, b);
-      // Of a fused layer's ranks, this one may use only some.
-      b = b.chunk(name.parts)[name.taken[0]];
-      const at::Tensor used = b.any(0).nonzero().flatten();
-      return std::pair(a.index_select(0, used), b.index_select(1, used));
-    }
-    return std::nullopt;
-  }
-
-  void CheckAllUsed() const {
-    for (const auto& [name, layer] : layers_) {
-      if (layer.used) continue;
-      Refuse(absl::StrCat("adapts ", name, ", but the job does not: it is for another model, or ",
-                          "lora.layers leaves that layer out"));
-    }
-  }
-
-  [[noreturn]] void Refuse(const std::string& reason) const {
-    throw JobError(absl::StrCat("lora.start_from: ", file_.path().string(), " ", reason));
-  }
-
- private:
-  // diffusers keeps PEFT's configuration in the file, and PEFT beside it.
-  void ReadSharedAlpha() {
-    const auto inside = file_.metadata().find("lora_adapter_metadata");
-    const fs::path beside = file_.path().parent_path() / "adapter_config.json";
-    nlohmann::json document;
-    if (inside != file_.metadata().end()) {
-      document = ParseJson(inside->second);
-    } else if (file_.path().filename() == "adapter_model.safetensors" && fs::exists(beside)) {
-      document = ReadJsonFile(beside);
-    } else {
-      return;
-    }
-    const JsonField config(document);
-    const std::string prefix = config["transformer.lora_alpha"].present() ? "transformer." : "";
-    if (const JsonField each = config[prefix + "alpha_pattern"];
-        each.present() && !each.Keys().empty()) {
-      each.Refuse("none");
-    }
-    if (const JsonField alpha = config[prefix + "lora_alpha"]; alpha.present()) {
-      shared_alpha_ = alpha.Number();
-    }
-    const JsonField stabilized = config[prefix + "use_rslora"];
-    rank_stabilized_ = stabilized.present() && stabilized.Boolean();
-  }
-
-  double Scale(const StoredLayer& stored, int64_t rank) const {
-    if (!stored.alpha.empty()) return file_.Read(stored.alpha).item<double>() / rank;
-    return shared_alpha_ ? *shared_alpha_ / (rank_stabilized_ ? std::sqrt(rank) : rank) : 1;
-  }
-
-  SafetensorsFile file_;
-  std::map<std::string, StoredLayer> layers_;
-  std::optional<double> shared_alpha_;
-  bool rank_stabilized_ = false;
-};
 
 }  // namespace
 
-WeightSource ReadLoraFile(const fs::path& file, const model::Model& model,
-                          const model::LoraOptions& lora, const WeightSource& fresh) {
-  LoraReader reader(file);
-  TensorMap values;
-  for (const AdaptedLayer& layer : AdaptedLayersOf(model)) {
-    const auto halves = reader.Read(FamilyOf(model.shape()), layer);
-    if (!halves) continue;
-    const int64_t rank = halves->first.size(0);
-    if (rank > lora.rank) {
-      reader.Refuse(absl::StrCat("has rank ", rank, ", but lora.rank is ", lora.rank));
-    }
-    const auto& a = values[layer.a->name] = ReadWhole(fresh, *layer.a).to(at::kDouble);
-    const auto& b = values[layer.b->name] = ReadWhole(fresh, *layer.b).to(at::kDouble);
-    a.narrow(0, 0, rank).copy_(halves->first);
-    b.narrow(1, 0, rank).copy_(halves->second / lora.scale);
+LoraFile::LoraFile(std::string key, const std::filesystem::path& path, const model::Model& model,
+                   bool drop_unknown)
+    : key_(std::move(key)), model_(model), header_(ReadHeader(key_, path)), file_(header_.file) {
+  const std::set<std::string> unknown = MatchLayers();
+  if (matches_.empty()) {
+    Refuse(absl::StrCat("is for another model: this one has none of its ", header_.layers.size(),
+                        " layers, such as ", header_.layers.begin()->second.name));
   }
-  reader.CheckAllUsed();
-  return [values = std::move(values), fresh](const Parameter& parameter, int64_t begin,
-                                             int64_t count) {
-    const auto found = values.find(parameter.name);
-    if (found == values.end()) return fresh(parameter, begin, count);
-    return found->second.flatten().narrow(0, begin, count);
-  };
+  if (!unknown.empty()) {
+    const std::string found = absl::StrCat("changes ", unknown.size(), " layers that the model ",
+                                           "lacks, such as ", *unknown.begin());
+    if (!drop_unknown) {
+      Refuse(found +
+             ", so it was made for another model; set lora.drop_unknown_layers to true to apply "
+             "the rest");
+    }
+    Warn(found + "; they are dropped");
+  }
+  try {
+    FindScales();
+  } catch (const JsonError& error) {
+    Refuse(absl::StrCat("has an unusable configuration: ", error.what()));
+  }
 }
 
-TensorMap LoraTensors(const model::Model& model, double scale, const WeightSource& source,
-                      const LoraFormat& format) {
-  TensorMap tensors;
-  const auto append = [&](const std::string& key, const at::Tensor& values, int64_t axis) {
-    at::Tensor& all = tensors[key];
-    all = all.defined() ? at::cat({all, values}, axis) : values;
-  };
-  // Fused layers stack their As, and their Bs lie along a diagonal.
-  for (const AdaptedLayer& layer : AdaptedLayersOf(model)) {
-    const StoredName key = format.key(layer.name);
-    const at::Tensor b = ReadWhole(source, *layer.b).to(at::kFloat) * scale;
-    const int64_t above = key.taken[0] * b.size(0);
-    const int64_t below = (key.parts - 1) * b.size(0) - above;
-    append(key.name + model::kLoraA, ReadWhole(source, *layer.a).to(at::kFloat), 0);
-    append(key.name + model::kLoraB, at::constant_pad_nd(b, {0, 0, above, below}), 1);
+std::set<std::string> LoraFile::MatchLayers() {
+  std::set<std::string> used;
+  for (const Parameter& parameter : model_.parameters()) {
+    if (parameter.kind == model::ParameterKind::kAdapter) continue;
+    std::vector<StoredName> names = FamilyOf(model_.shape()).OtherNames(parameter.name);
+    names.push_back({parameter.name});
+    for (const StoredName& stored : names) {
+      const auto found = header_.layers.find(CanonicalLayerName(LayerOf(stored.name)));
+      if (found == header_.layers.end()) continue;
+      const LoraHeader::Layer& layer = found->second;
+      Match match{&parameter, stored, &layer, layer.a, layer.b, layer.weight_difference};
+      if (parameter.name.ends_with(".bias")) {
+        match = {&parameter, stored, &layer, "", "", layer.bias_difference, layer.b_bias};
+      }
+      const std::string any = std::max({match.a, match.difference, match.b_bias});
+      if (any.empty()) continue;
+      if (HasRightShapes(match)) {
+        used.insert({match.a, match.difference, match.b_bias});
+        matches_.push_back(match);
+      } else if (parameter.block != Parameter::kWholePass) {
+        // Outside the blocks, even related models differ: an image model has more input channels.
+        Refuse(c10::str("is for another model: ", any, " is ",
+                        at::IntArrayRef(file_.Find(any).shape), ", but ", parameter.name, " is ",
+                        at::IntArrayRef(parameter.shape)));
+      }
+      break;
+    }
   }
-  return tensors;
+  std::set<std::string> unknown;
+  for (const auto& [name, layer] : header_.layers) {
+    for (const std::string& key :
+         {layer.a, layer.b_bias, layer.weight_difference, layer.bias_difference}) {
+      if (!key.empty() && !used.contains(key)) unknown.insert(layer.name);
+    }
+  }
+  return unknown;
+}
+
+bool LoraFile::HasRightShapes(const Match& match) const {
+  const int64_t inputs = match.parameter->elements() / match.parameter->shape[0];
+  const int64_t outputs =
+      match.parameter->shape[0] * match.stored.parts / std::ssize(match.stored.taken);
+  for (const std::string& key : {match.difference, match.b_bias}) {
+    if (!key.empty() && file_.Find(key).elements != outputs * inputs) return false;
+  }
+  if (match.a.empty()) return true;
+  const SafetensorsFile::Entry& a = file_.Find(match.a);
+  const SafetensorsFile::Entry& b = file_.Find(match.b);
+  return a.shape.size() >= 2 && b.shape.size() >= 2 && a.shape[0] > 0 &&
+         a.elements == a.shape[0] * inputs && b.shape[0] == outputs &&
+         b.elements == outputs * a.shape[0];
+}
+
+void LoraFile::FindScales() {
+  const DeclaredAlpha declared(header_);
+  for (const std::string& warning : declared.warnings()) Warn(warning);
+  bool contradicted = false;
+  for (Match& match : matches_) {
+    const LoraHeader::Layer& layer = *match.layer;
+    if (match.a.empty() && match.b_bias.empty()) continue;
+    const std::vector<int64_t>& shape = file_.Find(layer.a).shape;
+    const int64_t rank = shape.empty() ? 1 : shape[0];
+    const std::optional<double> scale =
+        declared.Scale({layer.name, LayerOf(match.parameter->name)}, rank);
+    match.scale = scale.value_or(1);
+    if (layer.alpha.empty()) continue;
+    if (file_.Find(layer.alpha).elements != 1)
+      Refuse("holds " + layer.alpha + ", which is not one number");
+    match.scale = file_.Read(layer.alpha).to(at::kDouble).item<double>() / rank;
+    // An alpha tensor may have been rounded to bf16.
+    contradicted |= scale && std::abs(*scale - match.scale) > 0.01 * std::abs(*scale);
+  }
+  if (contradicted)
+    Warn("has one alpha in its metadata and another in its tensors; the tensors' is applied");
+}
+
+void LoraFile::CheckExpert(const std::string& expert, bool deliberate) {
+  const auto entry = header_.metadata.find("expert");
+  std::string stated = entry == header_.metadata.end() ? "" : entry->second;
+  if (absl::StrContains(header_.layers.begin()->second.name, "transformer_2")) stated = "low";
+  if (stated != "high" && stated != "low") stated.clear();
+  const std::string named = stated.empty() ? ExpertNamedBy(header_.file) : stated;
+  if (named.empty() || named == expert) return;
+  const std::string found =
+      absl::StrCat("is for the ", named, "-noise expert, by its ",
+                   stated.empty() ? "name" : "metadata", ", but the job applies it ",
+                   expert.empty() ? "at every noise level" : "to the " + expert + "-noise expert");
+  if (stated.empty() || expert.empty() || deliberate) return Warn(found);
+  Refuse(found + "; swap the two experts' files, or change model.experts");
+}
+
+void LoraFile::NoteFrozenChanges() {
+  std::set<std::string> parameters, frozen;
+  for (const Parameter& parameter : model_.parameters()) parameters.insert(parameter.name);
+  for (const Match& match : matches_) {
+    const bool learns = parameters.contains(LayerOf(match.parameter->name) + model::kLoraA);
+    if (!learns || !match.difference.empty() || !match.b_bias.empty()) {
+      frozen.insert(match.parameter->name);
+    }
+  }
+  if (frozen.empty()) return;
+  Warn(absl::StrCat("changes ", frozen.size(), " tensors that the job does not train, such as ",
+                    *frozen.begin(), ". Those changes are applied, stay frozen, and are exported"));
+}
+
+WeightChanges LoraFile::Read(at::ScalarType dtype) const {
+  const auto read = [&](const std::string& key) {
+    const at::Tensor stored = file_.Read(key);
+    at::Tensor values = stored.to(dtype);
+    if (!stored.is_floating_point() || !values.isfinite().all().item<bool>()) {
+      Refuse("holds " + key + ", whose values are not all finite real numbers");
+    }
+    return values;
+  };
+  WeightChanges changes;
+  for (const Match& match : matches_) {
+    const Parameter& parameter = *match.parameter;
+    for (const auto& [key, scale] :
+         {std::pair(match.difference, 1.0), std::pair(match.b_bias, match.scale)}) {
+      if (key.empty()) continue;
+      const at::Tensor values =
+          FromStoredRows(read(key).flatten(), match.stored).view(parameter.shape) * scale;
+      at::Tensor& sum = changes[kChangeDifference + parameter.name];
+      sum = sum.defined() ? sum + values : values;
+    }
+    if (match.a.empty()) continue;
+    const at::Tensor b = FromStoredRows(read(match.b).flatten(1), match.stored) * match.scale;
+    if (!b.isfinite().all().item<bool>()) Refuse("has an alpha that is not finite");
+    // A rank whose column of B is zero changes nothing. It is padding, or another fused layer's.
+    const at::Tensor used = b.any(0).nonzero().flatten();
+    if (used.numel() == 0) continue;
+    changes[kChangeA + parameter.name] = read(match.a).flatten(1).index_select(0, used);
+    changes[kChangeB + parameter.name] = b.index_select(1, used);
+  }
+  return changes;
+}
+
+void LoraFile::Warn(const std::string& warning) {
+  warnings_.push_back(absl::StrCat(key_, ": ", header_.file.string(), " ", warning));
+}
+
+void LoraFile::Refuse(const std::string& reason) const {
+  throw JobError(absl::StrCat(key_, ": ", header_.file.string(), " ", reason));
 }
 
 }  // namespace dsv::trainer

@@ -1,25 +1,60 @@
-// LoRA files: written for diffusers and ComfyUI, and read in the spellings of other trainers too.
-// Faults throw JobError.
+// Reads a LoRA file for a model. Faults throw JobError.
 
 #pragma once
 
 #include <filesystem>
+#include <set>
+#include <string>
+#include <vector>
 
 #include "models/family.h"
 #include "models/model.h"
-#include "worker/engine/weights/weight_source.h"
+#include "models/stored/lora_header.h"
+#include "worker/checkpoint/weight_changes.h"
 #include "worker/io/safetensors.h"
 
 namespace dsv::trainer {
 
-// The adapters of `model`, such that it computes what it would with the file applied. Layers and
-// ranks that the file lacks come from `fresh`. A tensor that would be left out is refused.
-WeightSource ReadLoraFile(const std::filesystem::path& file, const model::Model& model,
-                          const model::LoraOptions& lora, const WeightSource& fresh);
+class LoraFile {
+ public:
+  // Matches the file's layers to those of `model`, which must outlive this. `key` is the job key
+  // that names the file. A layer that the model lacks is refused, unless `drop_unknown` is set.
+  LoraFile(std::string key, const std::filesystem::path& path, const model::Model& model,
+           bool drop_unknown);
 
-// The adapters of `model` in fp32. Readers take a missing alpha as a scale of 1, so `scale` is
-// folded into B.
-TensorMap LoraTensors(const model::Model& model, double scale, const WeightSource& source,
-                      const LoraFormat& format);
+  // Refuses a file whose metadata says that it is for the other expert, and warns if only its name
+  // does. `expert` is an ExpertSpec's name. If `deliberate` is set, it never refuses.
+  void CheckExpert(const std::string& expert, bool deliberate);
+  // Warns if the file changes parameters that the model has no adapter for.
+  void NoteFrozenChanges();
+  const std::vector<std::string>& warnings() const { return warnings_; }
+
+  WeightChanges Read(at::ScalarType dtype) const;
+
+  [[noreturn]] void Refuse(const std::string& reason) const;
+
+ private:
+  // The tensors of the file that change one parameter. A key is empty if there is no such tensor.
+  struct Match {
+    const model::Parameter* parameter = nullptr;
+    StoredName stored;
+    const LoraHeader::Layer* layer = nullptr;
+    std::string a, b, difference, b_bias;
+    double scale = 1;
+  };
+
+  // Returns the layers that the model has no place for.
+  std::set<std::string> MatchLayers();
+  bool HasRightShapes(const Match& match) const;
+  void FindScales();
+  void Warn(const std::string& warning);
+
+  std::string key_;
+  const model::Model& model_;
+  LoraHeader header_;
+  SafetensorsFile file_;
+  std::vector<Match> matches_;
+  std::vector<std::string> warnings_;
+};
 
 }  // namespace dsv::trainer

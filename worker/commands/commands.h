@@ -37,6 +37,7 @@ struct WeightFlags {
 struct ExportFlags {
   WeightFlags source;
   std::string out;
+  std::string format = "diffusers";
   std::string dtype = "fp32";
   bool merge_lora = false;
   int64_t max_file_bytes = 5'000'000'000;  // One file's tensors are in memory at a time.

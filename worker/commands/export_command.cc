@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/system/files.h"
+#include "common/system/printable.h"
 #include "worker/checkpoint/export.h"
 #include "worker/checkpoint/job_weights.h"
 #include "worker/commands/commands.h"
@@ -29,7 +30,8 @@ void WriteExperts(const ExportFlags& flags, const Checkpoint& checkpoint,
     if (target.stem.empty()) exporter.WriteAttention(checkpoint.ReadAttention(expert.name), target);
     if (job.lora().rank() > 0 && !flags.merge_lora) {
       // Adapters alone can be exported even if their base model is gone.
-      exporter.WriteLora(checkpoint.Slot(expert.name, slot), target);
+      exporter.WriteLora(checkpoint.Slot(expert.name, slot), checkpoint.ReadFrozenLora(expert.name),
+                         target);
       continue;
     }
     CheckBaseExists(job, expert);
@@ -78,6 +80,11 @@ std::vector<std::string> Export(const ExportFlags& flags) {
     throw JobError("--merge-lora is set, but the job has no LoRA");
   }
   WarnIfSparse(checkpoint.state());
+  if (const std::string& helper = checkpoint.state().job().lora().helper();
+      !helper.empty() && !flags.merge_lora) {
+    std::cerr << "note: this LoRA was trained on top of " << Printable(helper)
+              << ", which it does not include.\n";
+  }
 
   const fs::path partial = absl::StrCat(out.string(), ".partial-", getpid());
   OrThrow(CreateFolders(partial));
@@ -86,7 +93,8 @@ std::vector<std::string> Export(const ExportFlags& flags) {
                  {.folder = partial,
                   .stem = as_files ? out.stem() : "",
                   .dtype = flags.dtype == "bf16" ? at::kBFloat16 : at::kFloat,
-                  .max_file_bytes = flags.max_file_bytes});
+                  .max_file_bytes = flags.max_file_bytes,
+                  .for_comfyui = flags.format == "comfyui"});
     if (as_files) return MoveFilesOut(partial, out.parent_path());
     OrThrow(RenameDurably(partial, out));
     return {flags.out};

@@ -45,6 +45,9 @@ CLI::App& AddExport(CLI::App& parent, ExportFlags& flags) {
   AddWeightFlags(app, flags.source);
   app.add_option("--out", flags.out, "A new or empty folder, or a new .safetensors file")
       ->required();
+  app.add_option("--format", flags.format, "comfyui writes a whole model as one file for ComfyUI")
+      ->check(CLI::IsMember({"diffusers", "comfyui"}))
+      ->capture_default_str();
   app.add_option("--dtype", flags.dtype, "The type of the weight matrices")
       ->check(CLI::IsMember({"fp32", "bf16"}))
       ->capture_default_str();

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "models/timesteps.h"
 #include "worker/io/errors.h"
 #include "worker/io/random.h"
 
@@ -29,10 +30,6 @@ int UsualBucketSteps(const Manifest& data, int64_t batch_size) {
   if (batch_size == 1 || cells(most) < kMuchLarger * cells(least)) return 1;
   // With more than an epoch at hand, sorting would fill a step with copies of one clip.
   return static_cast<int>(std::clamp<int64_t>(data.training_draws / batch_size, 1, kMostSteps));
-}
-
-double ShiftedSigma(double level, double shift) {
-  return shift * level / (1 + (shift - 1) * level);
 }
 
 SampleOrder::SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed,
@@ -85,10 +82,11 @@ Sample SampleOrder::TrainingSample(Draw draw) {
   Sample sample = SampleOf(draw.dataset, clip);
   const uint64_t first = RandomBits(pass.seed, Purpose::kCaptionChoice, clip) >> 1;
   sample.caption = static_cast<int64_t>((first + pass.number) % sample.clip.captions);
-  // By the dataset's own count, so that the turns cannot fall in step with the levels.
+  // The level follows the dataset's own count of draws. With the job's count, the datasets' turns
+  // could fall in step with the levels, and each dataset would see only some of them.
   const double level =
       UnitInterval(RandomBits(pass.seed, Purpose::kTimestep) + draw.number * kGoldenRatio);
-  sample.sigma = ShiftedSigma(level, training_.timestep_shift());
+  sample.sigma = Timesteps(training_).At(level);
   return sample;
 }
 
@@ -144,8 +142,8 @@ std::vector<Sample> SampleOrder::ValidationSamples(int64_t max_clips) const {
     Sample sample = SampleOf(dataset, data_->datasets[dataset].manifest.training_draws + place);
     for (int64_t band = 0; band < kValidationLevels; ++band) {
       const double level = (band + (index + 0.5) / clips) / kValidationLevels;
-      sample.sigma = ShiftedSigma(level, training_.timestep_shift());
-      // Without the job's seed, so that losses compare across seeds.
+      sample.sigma = Timesteps(training_).At(level);
+      // This leaves out the job's seed, so that losses can be compared across seeds.
       sample.noise_bits = RandomBits(0, Purpose::kValidation, index, band);
       samples.push_back(sample);
     }

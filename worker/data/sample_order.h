@@ -16,7 +16,7 @@ namespace dsv::trainer {
 struct Sample {
   StoredClip clip;  // With an absolute path.
   int dataset = 0;
-  int64_t caption = 0;  // Which of the clip's.
+  int64_t caption = 0;  // The index among the clip's captions.
   double sigma = 0;     // The share of noise in the input.
   uint64_t noise_bits = 0;
   bool empty_caption = false;
@@ -28,9 +28,6 @@ struct Sample {
 // Samples of one shape, which pass through the model together. Empty if the group has nothing to
 // do in this round, but must still take part in the others' exchange of weights.
 using MicroBatch = std::vector<Sample>;
-
-// Moves `level`, in [0, 1], towards noise if `shift` is above 1.
-double ShiftedSigma(double level, double shift);
 
 // The `training.bucket_steps` of a new run that leaves it open. It never depends on the ranks.
 int UsualBucketSteps(const Manifest& data, int64_t batch_size);
@@ -51,7 +48,7 @@ class SampleOrder {
  private:
   struct Draw {
     int dataset = 0;
-    int64_t number = 0;  // Of the earlier draws from that dataset.
+    int64_t number = 0;  // The number of earlier draws from that dataset.
   };
 
   // One dataset's place in its passes.

@@ -8,6 +8,7 @@
 
 #include "kernels/fp8.h"
 #include "kernels/self_check.h"
+#include "models/timesteps.h"
 #include "planner/live/layout_protos.h"
 #include "worker/io/errors.h"
 
@@ -165,9 +166,8 @@ model::LoraOptions LoraOf(const v1::JobSpec& job, const ModelShape& shape) {
 }
 
 LevelRange LevelsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
-  const double shift = job.training().timestep_shift();
-  const auto unshifted = [&](double sigma) { return sigma / (shift - (shift - 1) * sigma); };
-  return {unshifted(expert.least_sigma), unshifted(expert.most_sigma)};
+  const Timesteps timesteps(job.training());
+  return {timesteps.QuantileOf(expert.least_sigma), timesteps.QuantileOf(expert.most_sigma)};
 }
 
 }  // namespace dsv::trainer

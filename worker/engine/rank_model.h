@@ -91,7 +91,7 @@ inline bool RunsDenseAfterTraining(const v1::JobSpec& job) {
   return job.sparsity().inference() != v1::INFERENCE_SPARSE;
 }
 
-// The range of noise levels that an expert handles, before `training.timestep_shift` is applied.
+// The quantiles of the job's timesteps that go to an expert.
 struct LevelRange {
   double least = 0;
   double most = 1;

@@ -116,10 +116,9 @@ Recipe RecipeOf(const v1::JobSpec& job, const ModelShape& shape, bool encodes_te
   if (model.pretrained().empty()) return {.shift = job.training().timestep_shift()};
   // A full fine-tuning outlives the model that it started from.
   std::error_code ignored;
-  Recipe recipe =
-      std::filesystem::exists(model.pretrained(), ignored)
-          ? OrThrow(ReadPretrained(model.pretrained(), model.pretrained_low_noise())).recipe
-          : FamilyOf(shape).RecipeFor(shape, model.has_experts());
+  Recipe recipe = std::filesystem::exists(model.pretrained(), ignored)
+                      ? OrThrow(ReadPretrained(model)).recipe
+                      : FamilyOf(shape).RecipeFor(shape, model.has_experts());
   if (!encodes_text) recipe.negative_prompt.clear();
   return recipe;
 }

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "worker/data/sample_order.h"
+#include "models/timesteps.h"
 
 namespace dsv::trainer {
 namespace {

@@ -8,6 +8,8 @@
 #include "absl/strings/str_join.h"
 #include "common/job/job_spec.h"
 #include "common/run/run_layout.h"
+#include "models/model_use.h"
+#include "worker/checkpoint/job_weights.h"
 #include "worker/data/sample_order.h"
 #include "worker/engine/agreement.h"
 #include "worker/engine/rank_memory.h"
@@ -209,6 +211,10 @@ JobSetup SetUpJob(const v1::RankAssignment& assignment, const Mesh& mesh, const 
   model.max_tokens = MaxTokens(model.shape, setup.data.summary);
   if (assignment.has_calibration()) model.calibration = assignment.calibration();
   WarnOfPoorFit(setup, warn);
+  const bool resumed = setup.checkpoint.has_value();
+  std::ranges::for_each(OrThrow(CheckModelUse(model.job, model.shape, setup.data.summary, resumed)),
+                        warn);
+  std::ranges::for_each(CheckLoraFiles(model.job, model.shape, resumed), warn);
 
   if (setup.checkpoint) {
     CheckSameModel(*setup.checkpoint, model);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "models/timesteps.h"
 #include "worker/io/random.h"
 
 namespace dsv::trainer {
@@ -32,9 +33,9 @@ int FlowMatching::LearnerFor(double sigma) const {
 void FlowMatching::MoveInto(int learner, Sample& sample) const {
   sample.expert = learner;
   if (!job_.model().has_experts()) return;
-  const double shift = job_.training().timestep_shift();
+  const Timesteps timesteps(job_.training());
   const auto [least, most] = LevelsOf(model_.learners()[learner]->spec, job_);
-  sample.sigma = ShiftedSigma(std::lerp(least, most, ShiftedSigma(sample.sigma, 1 / shift)), shift);
+  sample.sigma = timesteps.At(std::lerp(least, most, timesteps.QuantileOf(sample.sigma)));
 }
 
 void FlowMatching::ShareOneExpert(std::vector<Sample>& samples) const {
@@ -79,7 +80,7 @@ Pass FlowMatching::MakePass(const Batch& batch, Runner& runner) const {
   return pass;
 }
 
-// Such a frame has no noise, so it is left out of the loss and the other frames weigh more.
+// A first frame that is given has no noise, so the loss leaves it out and weighs the others more.
 void FlowMatching::KeepFirstFrames(const Batch& batch, const at::Tensor& video, Pass& pass) const {
   const int64_t frames = batch.grid.frames;
   std::vector<double> keeps;

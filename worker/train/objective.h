@@ -1,4 +1,4 @@
-// What a step asks of a model: flow matching, over one transformer or two experts.
+// The training objective: flow matching, for one transformer or for two experts.
 
 #pragma once
 
@@ -14,13 +14,13 @@ namespace dsv::trainer {
 
 // This rank's share of a micro-batch, on its device.
 struct Pass {
-  // Its part of the sum, over the clips, of their mean squared errors.
+  // Returns this rank's part of the sum of the clips' mean squared errors.
   at::Tensor SummedError(const at::Tensor& prediction) const;
 
   model::Inputs inputs;
   Placement placement;
   at::Tensor target;
-  at::Tensor weight;  // Of each error; undefined if all count alike.
+  at::Tensor weight;  // The weight of each error. It is undefined if all count alike.
 };
 
 class FlowMatching {
@@ -31,7 +31,7 @@ class FlowMatching {
   // Ranks gather weights together, so a step trains one expert: that of its first sample's noise
   // level. The other samples' levels move into that expert's range.
   void ShareOneExpert(std::vector<Sample>& samples) const;
-  // For validation, each sample goes to its own.
+  // In validation, each sample goes to the expert of its own noise level.
   void ChooseEachExpert(std::vector<Sample>& samples) const;
 
   // The input is (1 - sigma) clip + sigma noise, and the target noise - clip.

@@ -92,6 +92,9 @@ void Trainer::Restore(const Checkpoint* checkpoint) {
         mesh_.weights, "put them back, or set checkpoint.allow_changed_inputs to go on with these");
     if (!expert.spec.learns) continue;
 
+    for (const auto& [name, tensor] : weights.frozen_lora()) {
+      frozen_lora_[OfExpert(expert.spec.name, name)] = tensor;
+    }
     optimizers_.emplace_back(job_, expert.weights.Masters());
     v1::ExpertState& state = *state_.add_experts();
     if (checkpoint != nullptr) {
@@ -128,7 +131,7 @@ void Trainer::Save(CheckpointWriter& writer) const {
       attention[OfExpert(expert.spec.name, name)] = tensor;
     }
   }
-  writer.Start({state_, model_.shape(), attention}, slots);
+  writer.Start({state_, model_.shape(), attention, frozen_lora_}, slots);
 }
 
 StepResult Trainer::Step() {

@@ -75,6 +75,7 @@ class Trainer {
   std::vector<Optimizer> optimizers_;
   std::vector<double> seconds_saved_;
   v1::CheckpointState state_;
+  TensorMap frozen_lora_;  // As in CheckpointCommon.
   SampleOrder order_;
   ClipLoader loader_;
   Prefetcher prefetcher_;
