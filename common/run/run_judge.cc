@@ -21,6 +21,9 @@ constexpr int kSkippedInARow = 5;
 // Overfitting stays well below these rises of the validation loss.
 constexpr double kValidationOverInitial = 3;
 constexpr double kValidationOverLowest = 10;
+// A wrecked model's loss falls again too, as it learns from scratch. A run has therefore recovered
+// only if its loss is back under this multiple of the best, and under that of step 0.
+constexpr double kRecoveredOverBest = 2;
 
 // A ratio says nothing about a loss that can be zero or negative.
 bool Exceeds(double loss, double factor, double reference) {
@@ -64,31 +67,35 @@ void RunJudge::Add(const v1::StepMetrics& step) {
 
 bool RunJudge::AddTrainingLoss(const v1::StepMetrics& step) {
   if (step.skipped() || !std::isfinite(step.loss())) {
-    if (++skipped_in_a_row_ == kSkippedInARow && training_divergence_.empty()) {
-      training_divergence_ =
+    if (++skipped_in_a_row_ == kSkippedInARow) {
+      skipping_ =
           absl::StrFormat("the loss or gradient was not finite in %d steps in a row, up to step %d",
                           kSkippedInARow, step.step());
     }
     return true;
   }
   skipped_in_a_row_ = 0;
+  skipping_.clear();
   // The first loss may be low by chance. Predicting nothing gives a loss of at least 1.
   if (!usual_loss_) usual_loss_ = first_loss_ = std::max(step.loss(), 1.0);
   const double ceiling = std::min(kHighOverUsual * *usual_loss_, kHighOverFirst * first_loss_);
   const bool high = Exceeds(step.loss(), 1, ceiling);
   (recent_highs_ <<= 1)[0] = high;
-  if (recent_highs_.none()) {
-    training_divergence_.clear();
-  } else if (training_divergence_.empty() && high &&
-             (recent_highs_.count() > kRecentSteps / 2 ||
-              Exceeds(step.loss(), kExplodedOverUsual, *usual_loss_))) {
+  if (training_divergence_.empty() && high &&
+      (recent_highs_.count() > kRecentSteps / 2 ||
+       Exceeds(step.loss(), kExplodedOverUsual, *usual_loss_))) {
     training_divergence_ =
         absl::StrFormat("the training loss rose to %.4g at step %d, from under %.4g", step.loss(),
                         step.step(), ceiling);
+    must_recover_ = true;
   }
   block_sum_ += step.loss();
   if (++block_steps_ == kBlockSteps) {
-    usual_loss_ = std::min(*usual_loss_, block_sum_ / kBlockSteps);
+    const double mean = block_sum_ / kBlockSteps;
+    if (recent_highs_.none() && !Exceeds(mean, kRecoveredOverBest, *usual_loss_)) {
+      training_divergence_.clear();
+    }
+    usual_loss_ = std::min(*usual_loss_, mean);
     block_sum_ = 0;
     block_steps_ = 0;
   }
@@ -102,7 +109,6 @@ void RunJudge::AddValidation(const v1::StepMetrics& step) {
       ++set_changes_;
       initial_validation_loss_.reset();
       lowest_validation_step_.reset();
-      validation_divergence_.clear();
     }
   }
   if (step.has_initial_validation_loss()) initial_validation_loss_ = step.initial_validation_loss();
@@ -114,25 +120,26 @@ void RunJudge::AddValidation(const v1::StepMetrics& step) {
     return absl::StrFormat("the validation loss rose from %.4g at step %d to %.5g at step %d",
                            earlier, earlier_step, loss, step.step());
   };
-  // A run has recovered only once it is well under the limits again.
-  const double margin = validation_divergence_.empty() ? 1 : 0.5;
+  const double over_lowest = must_recover_ ? kRecoveredOverBest : kValidationOverLowest;
+  const double over_initial = must_recover_ ? 1 : kValidationOverInitial;
   if (!std::isfinite(loss)) {
     validation_divergence_ =
         absl::StrFormat("the validation loss was not finite at step %d", step.step());
-  } else if (Exceeds(loss, margin * kValidationOverLowest, lowest)) {
+  } else if (Exceeds(loss, over_lowest, lowest)) {
     validation_divergence_ = rose(lowest, *lowest_validation_step_);
-  } else if (Exceeds(loss, margin * kValidationOverInitial, initial_validation_loss_.value_or(0))) {
+  } else if (Exceeds(loss, over_initial, initial_validation_loss_.value_or(0))) {
     validation_divergence_ = rose(*initial_validation_loss_, 0);
   } else {
     validation_divergence_.clear();
     // Validation outweighs a few training clips, unless it has nothing to be compared with.
     const bool compared = initial_validation_loss_ || lowest_validation_step_;
-    if (compared && skipped_in_a_row_ == 0) {
+    if (compared) {
       training_divergence_.clear();
       recent_highs_.reset();
     }
     if (training_divergence_.empty() && !(lowest <= loss)) lowest_validation_step_ = step.step();
   }
+  must_recover_ = !validation_divergence_.empty() || !training_divergence_.empty();
   validations_[step.step()] = {loss, set_changes_, !divergence().empty()};
 }
 

@@ -37,7 +37,8 @@ class RunJudge {
 
   // For people: what shows that the run has diverged. Empty if it has not, or has recovered.
   const std::string& divergence() const {
-    return validation_divergence_.empty() ? training_divergence_ : validation_divergence_;
+    if (!validation_divergence_.empty()) return validation_divergence_;
+    return training_divergence_.empty() ? skipping_ : training_divergence_;
   }
   int64_t last_step() const { return last_step_; }
 
@@ -69,6 +70,7 @@ class RunJudge {
   std::bitset<kRecentSteps> recent_highs_;
   int skipped_in_a_row_ = 0;
   std::string training_divergence_;
+  std::string skipping_;
 
   std::map<int64_t, Validation> validations_;
   std::string validation_set_;
@@ -76,6 +78,7 @@ class RunJudge {
   std::optional<double> initial_validation_loss_;
   std::optional<int64_t> lowest_validation_step_;
   std::string validation_divergence_;
+  bool must_recover_ = false;  // The run has diverged since its last good validation.
 };
 
 // The index of the run's best checkpoint, if one has validated without diverging.

@@ -70,9 +70,11 @@ TEST_F(RunJudgeTest, ATrainingLossThatStaysHighDivergesUntilItRecovers) {
   EXPECT_THAT(judge_.divergence(), IsEmpty());
   Train(1, 2);
   EXPECT_THAT(judge_.divergence(), HasSubstr("rose to 2 at step 105"));
-  Train(20, 0.1);
+  Train(100, 0.5);
+  EXPECT_THAT(judge_.divergence(), HasSubstr("at step 105")) << "it is still five times as high";
+  Train(50, 0.1);
   EXPECT_THAT(judge_.divergence(), IsEmpty());
-  EXPECT_THAT(Judge({99, 100, 105, 120}),
+  EXPECT_THAT(Judge({99, 100, 200, 252}),
               ElementsAre(Sound(true), Sound(false), Sound(false), Sound(true)));
 }
 
@@ -86,10 +88,10 @@ TEST_F(RunJudgeTest, OneExplodedLossOrFiveSkippedStepsDiverge) {
   Train(2, 0.5);
   Train(1, 24'650);
   EXPECT_THAT(judge_.divergence(), HasSubstr("at step 3"));
-  Train(9, 0.5);
+  Train(97, 0.5);
   Train(4, NAN);
   EXPECT_THAT(judge_.divergence(), IsEmpty());
-  EXPECT_THAT(Judge({14}), ElementsAre(Sound(false)));
+  EXPECT_THAT(Judge({102}), ElementsAre(Sound(false)));
   Train(1, NAN);
   EXPECT_THAT(judge_.divergence(), HasSubstr("not finite"));
 }
@@ -108,6 +110,18 @@ TEST_F(RunJudgeTest, ValidationIsComparedWithStepZeroAndWithItsLowest) {
   EXPECT_THAT(judge_.divergence(), HasSubstr("from 0.1 at step 4"));
   Validate(NAN);
   EXPECT_THAT(Judge({4, 5, 6}), ElementsAre(Sound(true), Sound(false), Sound(false)));
+}
+
+TEST_F(RunJudgeTest, ARunThatExplodedAndEndsWorseThanItBeganHasNotRecovered) {
+  v1::StepMetrics first = Next(1.5);
+  first.set_initial_validation_loss(1.23);
+  judge_.Add(first);
+  Train(1, 1e7);
+  Train(200, 1.5);
+  Validate(1.46);
+  EXPECT_THAT(judge_.divergence(), HasSubstr("from 1.23 at step 0 to 1.46"));
+  Validate(1.2);
+  EXPECT_THAT(judge_.divergence(), IsEmpty());
 }
 
 TEST_F(RunJudgeTest, LossesOfDifferentValidationSetsAreNotCompared) {
