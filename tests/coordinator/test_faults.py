@@ -5,11 +5,13 @@ DSV_FAULTS=300 runs the long form, and DSV_FAULT_SEED picks another sequence.
 
 import collections
 import contextlib
+import fcntl
 import itertools
 import json
 import os
 import random
 import re
+import shutil
 import signal
 import time
 import types
@@ -20,6 +22,7 @@ from pathlib import Path
 import pytest
 from dsv.v1 import job_service_pb2 as api
 
+from dsv.client import ServiceError
 from tests.support.programs import BIN, read_metrics, wait_until
 from tests.support.service import FAKE_TRAINER, PairedService, trainers_of
 
@@ -30,14 +33,17 @@ WORKERS = 3
 class Saboteur:
     """Owns the workers, each behind a link of its own. Every fault mends what it broke."""
 
-    def __init__(self, service, new_link, chance):
+    def __init__(self, service, new_link, chance, workload):
+        self.workload = workload
         self.service = service
         self.chance = chance
         self.paired = isinstance(service, PairedService)
         addresses = service.address.split(",")
         self.links = [[new_link(address) for address in addresses] for _ in range(WORKERS)]
         self.runs = service.programs.folder / "state" / "runs"
+        self.pool = ThreadPoolExecutor()
         self.submissions = []
+        self.diverging = set()
         self.started = []
         self.workers = [self._start(index) for index in range(WORKERS)]
         self.faults = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
@@ -64,7 +70,42 @@ class Saboteur:
         self.workers[index].finish()
         self.workers[index] = self._start(index)
 
+    def submit(self, ranks, keys=()):
+        spec = self.workload.keys | {"parallel.ranks": ranks, **dict(keys)}
+        return self.service.client.submit(spec, request_id=str(uuid.uuid4())).job_id
+
+    def submit_meanwhile(self, ranks, keys):
+        self.submissions.append(self.pool.submit(self.submit, ranks, keys))
+        return self.submissions[-1]
+
+    def acknowledged(self):
+        return [submission.result() for submission in self.submissions]
+
+    def open_jobs(self):
+        """Damaged data is the one fault that needs a user, who resumes the jobs that it failed."""
+        for job in list(self.service.client.jobs()):
+            if (
+                job.state == api.JOB_STATE_FAILED
+                and str(self.workload.keys["data"]) in job.state_reason
+            ):
+                yield self.service.client.resume(job.job_id)
+            elif not job.HasField("end_time"):
+                yield job
+
+    def _running_job(self):
+        """One whose losses are those of an unbroken run, or None."""
+        running = [job for job in self.open_jobs() if job.state == api.JOB_STATE_RUNNING]
+        ordinary = [job for job in running if job.job_id not in self.diverging]
+        return self.chance.choice(ordinary) if ordinary else None
+
+    def _await_running_job(self):
+        return wait_until(lambda: self.busy_worker() and self._running_job(), "a running job")
+
     def busy_worker(self):
+        # Submissions run beside the faults, so some meet a coordinator that is dying.
+        if len(list(self.open_jobs())) < 3 and all(each.done() for each in self.submissions):
+            priority = {"scheduling.priority": self.chance.randrange(2)}
+            self.submit_meanwhile(self.chance.choice((1, 2)), priority)
         busy = [index for index, worker in enumerate(self.workers) if trainers_of(worker)]
         return [self.chance.choice(busy)] if busy else None
 
@@ -98,8 +139,7 @@ class Saboteur:
 
     def fault_restore_backup(self, index):
         # No backup can hold a job that was submitted after it.
-        for submission in self.submissions:
-            submission.result()
+        self.acknowledged()
         backup = self.service.back_up()
         self._pause()
         if self.chance.random() < 0.5:
@@ -153,9 +193,63 @@ class Saboteur:
             self.fault_kill_trainer(index)
             self._pause()
 
+    def fault_diverging_loss(self, _):
+        self.diverging.add(self.submit_meanwhile(1, self.workload.diverging).result())
+
+    def fault_copied_folder(self, _):
+        job = self._await_running_job()
+        with contextlib.suppress(ServiceError):  # It may have just ended.
+            self.service.client.pause(job.job_id)
+        still = (api.JOB_STATE_PAUSED, api.JOB_STATE_SUCCEEDED, api.JOB_STATE_FAILED)
+        job = self.service.wait_for(job.job_id, lambda job: job.state in still, "its pause")
+        copy = shutil.copytree(job.spec.output, self.runs / uuid.uuid4().hex, symlinks=False)
+        if job.state == api.JOB_STATE_PAUSED:
+            self.service.client.resume(job.job_id)
+        has_checkpoint = any(copy.glob("attempts/*/checkpoints/step-????????"))
+        start = {"checkpoint.resume_from": copy} if has_checkpoint else {}
+        self.submit_meanwhile(job.spec.parallel.ranks, {"output": copy, **start}).result()
+
+    def fault_second_coordinator(self, _):
+        with self.service.second_coordinator() as second:
+            job = self._await_running_job()
+            spec = self.workload.keys | {"output": job.spec.output}
+            if job.checkpoints and self.chance.random() < 0.5:
+                spec["checkpoint.resume_from"] = job.spec.output
+            with pytest.raises(ServiceError) as refusal:
+                second.submit(spec)
+        ended = self.service.client.get(job.job_id).HasField("end_time")
+        assert ended or "of another coordinator" in str(refusal.value)
+
+    def fault_reader(self, _):
+        def lock_a_checkpoint():
+            link = Path(self._await_running_job().spec.output) / "checkpoint"
+            with contextlib.suppress(FileNotFoundError):
+                path = link.resolve(strict=True) / "state.json"
+                file = stack.enter_context(path.open())
+                fcntl.lockf(file, fcntl.LOCK_SH)
+                return path.exists() and path
+
+        with contextlib.ExitStack() as stack:
+            path = wait_until(lock_a_checkpoint, "a checkpoint")
+            if self.workload.trainer != FAKE_TRAINER:
+                self.service.programs.dsv("export", path.parents[4], "--out", uuid.uuid4().hex)
+            self._pause()
+            assert path.exists(), "a checkpoint was removed under its reader"
+
+    def fault_damaged_data(self, index):
+        self.acknowledged()
+        data = Path(self.workload.keys["data"])
+        file = self.chance.choice([data / "manifest.json", *sorted(data.glob("tensors/*-0.*"))])
+        intact = shutil.copy(file, data.with_name("intact"))
+        data.with_name("cut").write_bytes(file.read_bytes()[:40])
+        data.with_name("cut").rename(file)
+        self.fault_kill_trainer(index)
+        self._pause()
+        intact.rename(file)
+
 
 def newest_checkpoints(runs):
-    """By job, the newest complete step in its newest attempt's folder, or else its link's."""
+    """For each run, the newest complete step of its newest attempt, or else that of its link."""
     steps = {}
     for run in runs.iterdir():
         with contextlib.suppress(OSError, ValueError):
@@ -192,65 +286,82 @@ def check_history(events, sightings, restored):
 
 @pytest.fixture(params=["fake", "postgres", "real"])
 def workload(request, tmp_path):
-    """The trainer, a job's keys, a database's URL, and how many faults the short form has."""
-    keys = {"name": "step_ms=10 exclusive=1", "data": tmp_path / "data", "steps": 150}
-    if request.param == "fake":
-        return FAKE_TRAINER, keys, None, 15
+    """`keys` are every job's, and `diverging` are laid over them to make a job diverge."""
+    common = {"checkpoint.every_steps": 10, "scheduling.max_restarts": 1000}
+    script = "step_ms=10 exclusive=1 reads=1"
+    workload = types.SimpleNamespace(
+        trainer=FAKE_TRAINER,
+        keys=common | {"name": script, "data": tmp_path / "data", "steps": 150},
+        diverging={"name": f"{script} diverge=55"},
+        database=None,
+        short_form_faults=20,
+    )
     if request.param == "postgres":
-        return FAKE_TRAINER, keys, request.getfixturevalue("postgres").new_database(), 4
-    keys = json.loads(request.getfixturevalue("small_job").read_text())
-    return BIN / "dsv-trainer", keys | {"steps": 100, "parallel.layout": "ulysses"}, None, 3
+        workload.database = request.getfixturevalue("postgres").new_database()
+        workload.short_form_faults = 4
+    elif request.param == "real":
+        keys = json.loads(request.getfixturevalue("small_job").read_text())
+        data = shutil.copytree(keys["data"], tmp_path / "prepared")
+        workload.trainer = BIN / "dsv-trainer"
+        workload.keys = keys | common | {"data": data, "steps": 100, "parallel.layout": "ulysses"}
+        workload.diverging = {
+            "optimizer": {"learning_rate": 1, "warmup_steps": 100, "beta1": 0.99, "beta2": 0},
+            "checkpoint.every_steps": 1,
+        }
+        workload.short_form_faults = 3
+    return workload
+
+
+def check_diverged(job):
+    assert job.state == api.JOB_STATE_FAILED
+    assert re.search("has diverged|not finite", job.state_reason)
+    sound = [checkpoint for checkpoint in job.checkpoints if not checkpoint.unsound]
+    assert sound
+    losses = [line["loss"] for line in read_metrics(job.spec.output)]
+    # The next step's loss is that of a checkpoint's weights.
+    assert losses[sound[-1].step] < 10 * max(losses[0], 1) < max(filter(None, losses))
 
 
 def test_jobs_survive_random_faults(start_service, new_link, workload):
-    trainer, keys, database, short_form = workload
     chance = random.Random(int(os.environ.get("DSV_FAULT_SEED", "1")))
     flags = ("--lease-seconds", LEASE_SECONDS, "--set-aside-seconds", 0.5)
-    service = start_service(0, flags, trainer=trainer, database=database)
-    saboteur = Saboteur(service, new_link, chance)
-    keys |= {"checkpoint.every_steps": 10, "scheduling.max_restarts": 1000}
-
-    def submit(ranks, priority=0):
-        spec = keys | {"parallel.ranks": ranks, "scheduling.priority": priority}
-        return service.client.submit(spec, request_id=str(uuid.uuid4())).job_id
+    service = start_service(0, flags, trainer=workload.trainer, database=workload.database)
+    saboteur = Saboteur(service, new_link, chance, workload)
 
     def losses(job_id):
         return [(line["step"], line["loss"]) for line in read_metrics(service.output(job_id))]
 
-    unbroken = {ranks: submit(ranks) for ranks in (1, 2)}
+    unbroken = {ranks: saboteur.submit(ranks) for ranks in (1, 2)}
     unbroken = {ranks: losses(service.client.wait(job).job_id) for ranks, job in unbroken.items()}
 
-    faults, submissions, struck = [], saboteur.submissions, collections.Counter()
+    faults, struck = [], collections.Counter()
     sightings = collections.defaultdict(list)
-    with ThreadPoolExecutor() as pool:
-
-        def target():
-            # Submissions run beside the faults, so some meet a coordinator that is dying.
-            waiting = sum(not job.HasField("end_time") for job in service.client.jobs())
-            if waiting < 3 and all(submission.done() for submission in submissions):
-                submissions.append(pool.submit(submit, chance.choice((1, 2)), chance.randrange(2)))
-            return saboteur.busy_worker()
-
-        for _ in range(int(os.environ.get("DSV_FAULTS", short_form))):
+    with saboteur.pool:
+        for _ in range(int(os.environ.get("DSV_FAULTS", workload.short_form_faults))):
             # Every kind comes once before any comes twice.
             faults = faults or chance.sample(saboteur.faults, len(saboteur.faults))
-            time.sleep(chance.uniform(0, 1 if trainer == FAKE_TRAINER else 8))
+            time.sleep(chance.uniform(0, 1 if workload.trainer == FAKE_TRAINER else 8))
             fault = faults.pop()
-            fault(*wait_until(target, "a running rank"))
+            fault(*wait_until(saboteur.busy_worker, "a running rank"))
             struck[fault.__name__] += 1
-            for job_id, step in newest_checkpoints(saboteur.runs).items():
-                sightings[job_id].append((time.time_ns(), step))
-    acknowledged = [submission.result() for submission in submissions]
+            for folder, step in newest_checkpoints(saboteur.runs).items():
+                sightings[folder].append((time.time_ns(), step))
 
-    jobs = [service.wait_for_state(job_id, "succeeded") for job_id in acknowledged]
-    assert len(list(service.client.jobs())) == len(set(acknowledged)) + len(unbroken)
+    wait_until(lambda: not list(saboteur.open_jobs()), "every job's end")
+    jobs = [service.client.get(job_id) for job_id in saboteur.acknowledged()]
+    assert len(list(service.client.jobs())) == len({job.job_id for job in jobs}) + len(unbroken)
     for job in jobs:
-        assert losses(job.job_id) == unbroken[job.spec.parallel.ranks]
-        assert len(losses(job.job_id)) == job.spec.steps
+        if job.job_id in saboteur.diverging:
+            check_diverged(job)
+        else:
+            assert job.state == api.JOB_STATE_SUCCEEDED, job.state_reason
+            assert losses(job.job_id) == unbroken[job.spec.parallel.ranks]
+            assert len(losses(job.job_id)) == job.spec.steps
+            assert [checkpoint.step for checkpoint in job.checkpoints][-1:] == [job.spec.steps]
         assert all(Path(checkpoint.path).is_dir() for checkpoint in job.checkpoints)
-        assert [checkpoint.step for checkpoint in job.checkpoints][-1:] == [job.spec.steps]
         events = list(service.client.watch(job.job_id))
-        check_history(events, sightings[job.job_id], struck["fault_restore_backup"] > 0)
+        seen = sightings[Path(job.spec.output).name]
+        check_history(events, seen, struck["fault_restore_backup"] > 0)
     assert not (service.data / "overlaps").exists(), "two ranks shared a slot"
     wait_until(lambda: not any(map(trainers_of, saboteur.started)), "the last ranks' end", 60)
 
