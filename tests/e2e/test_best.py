@@ -1,0 +1,52 @@
+"""`dsv export` takes the right checkpoint of a real run that diverges, is copied, or still runs."""
+
+import json
+import shutil
+
+from safetensors.torch import load_file
+
+from reference.trainer import read_slot, write_random_data
+from tests.support.programs import read_metrics, wait_until
+from tests.support.service import checkpoints_in
+
+MODEL = {"blocks": 1, "heads": 2, "head_dim": 16, "ffn_dim": 32}
+
+
+def write_job(folder, **keys):
+    data = write_random_data(folder / "data", [(1, 8, 8)] * 4, held_out=1)
+    job = {"data": str(data), "model": MODEL, "attention": "dense", "scheduling": {"device": "cpu"}}
+    (folder / "job.yaml").write_text(json.dumps(job | keys))
+
+
+def holds_weights_of(export, checkpoint):
+    name = "proj_out.weight"
+    exported = load_file(export / "diffusion_pytorch_model.safetensors")[name]
+    return exported.flatten().equal(read_slot(checkpoint, "weight")[name])
+
+
+def test_a_diverged_run_fails_and_its_copy_exports_the_best_and_the_newest(programs, tmp_path):
+    optimizer = {"learning_rate": 1, "warmup_steps": 40, "final_rate_ratio": 1}
+    write_job(tmp_path, optimizer=optimizer, validation={"every_steps": 2}, checkpoint={"keep": 1})
+    result = programs.dsv("train", "job.yaml", "--out", "run", "--steps", 60, code=1)
+    assert "the run has diverged" in result.stderr
+    validated = [line for line in read_metrics(tmp_path / "run") if "validation_loss" in line]
+    best = min(validated, key=lambda line: line["validation_loss"])["step"]
+    assert (tmp_path / "run/best").readlink().name == f"step-{best:08}"
+
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=False)
+    programs.dsv("train", "job.yaml", "--out", "copy", "--steps", 62, code=1)
+    assert "had diverged" in programs.dsv("export", "copy", "--out", "newest").stderr
+    assert holds_weights_of(tmp_path / "newest", copy / "attempts/2/checkpoints/step-00000062")
+    assert f"step {best}," in programs.dsv("export", "copy", "--best", "--out", "best").stderr
+    assert holds_weights_of(tmp_path / "best", tmp_path / "run/best")
+
+
+def test_a_running_job_is_exported_although_it_prunes_every_step(programs, start_cluster, tmp_path):
+    write_job(tmp_path, checkpoint={"every_steps": 1, "keep": 1}, validation={"every_steps": 0})
+    cluster = start_cluster(1)
+    job = cluster.submit("job.yaml", "--steps", 1_000_000, "--set", "output=run")
+    wait_until((tmp_path / "run/checkpoint").exists, "a checkpoint")
+    programs.dsv("export", job, "--out", "export")
+    assert "validation" in programs.dsv("export", job, "--best", "--out", "best", code=2).stderr
+    programs.dsv("cancel", job, "--wait")
+    assert len(checkpoints_in(tmp_path / "run")) <= 3
