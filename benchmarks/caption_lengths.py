@@ -53,6 +53,7 @@ def make_job(data: Path, arguments: argparse.Namespace) -> Message:
             "selector": "SELECTOR_WINDOW",
             "density": 0.125,
             "max_dense_steps": 1,
+            "check_every_steps": 0,
             "ramp_steps": 0,
             "dense_above": 1,
         },

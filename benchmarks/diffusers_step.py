@@ -85,7 +85,9 @@ def main() -> None:
         sparse,
         max_tokens=frames * height * width,
         steps=10**6,
-        sparsity=dsv.Sparsity(density=options.density, max_dense_steps=1, ramp_steps=0),
+        sparsity=dsv.Sparsity(
+            density=options.density, max_dense_steps=1, ramp_steps=0, check_every_steps=0
+        ),
     )
     if options.reorder_in_blocks:
         sparse.patch_embedding.register_forward_hook(lambda *_: None)

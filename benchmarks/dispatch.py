@@ -37,7 +37,12 @@ def main() -> None:
         "dense stage": ({"min_dense_steps": 10**6, "max_dense_steps": 10**6}, DENSE_STAGE_STEPS),
     }
     for density in options.density:
-        sparsity = {"density": density, "max_dense_steps": 1, "ramp_steps": 0}
+        sparsity = {
+            "density": density,
+            "max_dense_steps": 1,
+            "ramp_steps": 0,
+            "check_every_steps": 0,
+        }
         settings[f"density {density}"] = (sparsity, SPARSE_STAGE_STEPS)
     settings["dense again"] = settings["dense"]
 

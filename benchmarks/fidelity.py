@@ -26,6 +26,7 @@ LEARNING_STEPS = 41
 HEADLINE_DENSITY = 0.125
 BASE = Sparsity(
     group_size=256,
+    tolerance=0.1,
     dense_above=1,
     ramp_steps=0,
     min_dense_steps=LEARNING_STEPS,
@@ -84,7 +85,7 @@ class Study:
         print(key, self.results[key], flush=True)
 
     def attention(self, selector: str, density: float | None) -> SparseAttention:
-        """With no density, the default tolerance decides."""
+        """With no density, the tolerance decides."""
         attention = self._module(dataclasses.replace(SELECTORS[selector], density=density))
         attention.load_state_dict(self._state(selector))
         return attention.eval()
@@ -187,7 +188,7 @@ def main() -> None:
             index % options.thin, len(vjepa.record(clip, options.out).layers), options.thin
         )
         for selector, density in [*trials, ("low_rank", None)]:
-            name = f"{selector} {density}" if density else "default tolerance"
+            name = f"{selector} {density}" if density else "tolerance"
             study.measure(
                 clip, name, functools.partial(study.layer_errors, clip, layers, selector, density)
             )

@@ -1,12 +1,7 @@
-"""Sparse attention against dense on the same weights and batches, which is far quieter than a loss.
+"""Sparse attention against dense on the same weights and batches: far quieter than a loss."""
 
-Run alone, it shows what each tolerance costs and saves on an exported model:
-
-    PYTHONPATH=build/lib/dsv/python python -m benchmarks.paired MODEL DATA --tolerances 0.05 0.1
-"""
-
-import argparse
 import dataclasses
+import functools
 import json
 import statistics
 from pathlib import Path
@@ -80,7 +75,10 @@ class Subject:
         )
         return self._flow(video.lerp(noise, sample.sigma), sample.sigma, sample.text), noise - video
 
-    @torch.no_grad()
+    def _loss(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        flow, target = self._predict(sample)
+        return (flow - target).square().mean(), flow
+
     def go_sparse(self, sparsity: Sparsity) -> float:
         """Predictors and budgets come from training clips. Returns the mean density."""
         config, (frames, height, width) = self.model.config, self._grid
@@ -98,14 +96,16 @@ class Subject:
             ),
         )
         for step in range(1, LEARNING_STEPS + 1):
-            self._predict(self._samples.of_step(step)[0])
-            report = self.attention.step()
+            closure = functools.partial(self._loss, self._samples.of_step(step)[0])
+            with torch.no_grad():
+                closure()
+            report = self.attention.step(closure=closure, parameters=self.model.parameters())
         self.attention.eval()
         return report.density
 
     def prediction_and_gradient(self, sample: Sample) -> tuple[Tensor, Tensor]:
-        flow, target = self._predict(sample)
-        gradients = torch.autograd.grad((flow - target).square().mean(), [*self.model.parameters()])
+        loss, flow = self._loss(sample)
+        gradients = torch.autograd.grad(loss, [*self.model.parameters()])
         return flow.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
     def distances(self, exact: list[tuple[Tensor, Tensor]]) -> dict[str, float]:
@@ -148,23 +148,3 @@ def compare(
         figures[name] = {"density": subject.go_sparse(sparsity), **subject.distances(exact)}
         frames[name] = subject.generate()
     return figures, frames
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("model", type=Path, help="an exported folder")
-    parser.add_argument("data", type=Path, help="a prepared folder with held-out clips")
-    parser.add_argument("--tolerances", type=float, nargs="+", default=[0.025, 0.05, 0.1, 0.2])
-    parser.add_argument("--device", default="cuda:0")
-    options = parser.parse_args()
-    subject = Subject(options.model, options.data, options.device, seed=0)
-    exact = [subject.prediction_and_gradient(sample) for sample in subject.held_out]
-    for tolerance in options.tolerances:
-        density = subject.go_sparse(Sparsity(tolerance=tolerance))
-        print(json.dumps({"tolerance": tolerance, "density": density, **subject.distances(exact)}))
-
-
-if __name__ == "__main__":
-    main()

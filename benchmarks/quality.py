@@ -119,6 +119,7 @@ class Study:
                 run_tool("export", run.checkpoints()[-1], "--out", export).check_returncode()
         steps = [
             {key: float(step[key]) for key in KEPT_FIGURES if key in step}
+            | {f"check_{key}": value for key, value in step.get("gradient_check", {}).items()}
             for step in run.all("step")
         ]
         self.results["runs"][name] = steps
@@ -140,7 +141,12 @@ def summarise(dense: list[Json], sparse: list[Json]) -> dict[str, float]:
 
     checked = [step for step in sparse if "attention_error" in step]
     settled = checked[len(checked) // 2 :] or [{"density": 1, "attention_error": 0}]
+    cosines = [
+        step["check_cosine"] for step in sparse if "check_cosine" in step and step["density"] < 1
+    ]
     return {
+        "cosine": statistics.fmean(cosines or [1]),
+        "checking": sum(step.get("check_seconds", 0) for step in sparse) / seconds(sparse),
         "dense_loss": dense[-1]["validation_loss"],
         "over_dense": sparse[-1]["validation_loss"] / dense[-1]["validation_loss"] - 1,
         "speedup": seconds(dense) / seconds(sparse),
@@ -150,7 +156,7 @@ def summarise(dense: list[Json], sparse: list[Json]) -> dict[str, float]:
 
 
 def print_tables(results: Json, kinds: list[str], seeds: list[int]) -> None:
-    print("kind    seed  dense loss  DSV over it  speed-up  density  error")
+    print("kind    seed  dense loss  DSV over it  speed-up  density  error  cosine  checking")
     for kind in kinds:
         runs = results["runs"]
         rows = {
@@ -165,6 +171,7 @@ def print_tables(results: Json, kinds: list[str], seeds: list[int]) -> None:
             print(
                 f"{kind:8}{seed:>4}{row['dense_loss']:>12.5f}{row['over_dense']:>+13.2%}"
                 f"{row['speedup']:>10.2f}{row['density']:>9.3f}{row['error']:>7.3f}"
+                f"{row['cosine']:>8.4f}{row['checking']:>10.1%}"
             )
     for seed, variants in results["paired"].items():
         for variant, figures in variants.items():

@@ -81,7 +81,13 @@ def base_job(family: str, folder: Path, arguments: argparse.Namespace) -> Messag
         "model": {"pretrained": str(folder / "model")},
         "lora": {"rank": 32},
         "training": {"timestep_shift": 5},
-        "sparsity": {"density": 0.125, "max_dense_steps": 1, "ramp_steps": 0, "dense_above": 1},
+        "sparsity": {
+            "density": 0.125,
+            "max_dense_steps": 1,
+            "ramp_steps": 0,
+            "dense_above": 1,
+            "check_every_steps": 0,
+        },
     }
 
 

@@ -63,6 +63,9 @@ def trainer_options(device: str) -> Message:
 
 def forced_sparsity(density: float, group_size: int | None) -> Message:
     spec = {"density": density, "max_dense_steps": 1, "ramp_steps": 0, "dense_above": 1}
+    spec["check_every_steps"] = (
+        0  # They are too rare to time here, and count in a whole run's time.
+    )
     return spec | ({"group_size": group_size} if group_size else {})
 
 
