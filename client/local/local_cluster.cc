@@ -49,6 +49,13 @@ void Append(std::vector<std::string>& words, const std::vector<std::string>& mor
   words.insert(words.end(), more.begin(), more.end());
 }
 
+absl::Status CheckHasGpus(v1::DeviceKind wanted, int gpus) {
+  if (wanted != v1::DEVICE_KIND_GPU || gpus > 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the device is 'gpu'; allowed: cpu, since ",
+                   BuiltWithCuda() ? "no GPU was found" : "DSV was built without CUDA"));
+}
+
 // The arguments that give each worker daemon its slots.
 std::vector<std::vector<std::string>> SlotArguments(const LocalDevices& devices) {
   std::vector<std::vector<std::string>> daemons;
@@ -98,11 +105,7 @@ absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<
   if (wanted != v1::DEVICE_KIND_CPU && BuiltWithCuda()) {
     DSV_ASSIGN_OR_RETURN(devices.gpus, CountGpus());
   }
-  if (wanted == v1::DEVICE_KIND_GPU && devices.gpus == 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the device is 'gpu'; allowed: cpu, since ",
-                     BuiltWithCuda() ? "no GPU was found" : "DSV was built without CUDA"));
-  }
+  DSV_RETURN_IF_ERROR(CheckHasGpus(wanted, devices.gpus));
   devices.workers = static_cast<int>(workers.value_or(std::max(devices.gpus, 1)));
   devices.threads = std::max(InspectMachine().cores / devices.workers, 1);
   return devices;
@@ -110,14 +113,15 @@ absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<
 
 absl::StatusOr<LocalDevices> ChooseSlurmDevices(v1::DeviceKind wanted,
                                                 std::optional<int64_t> ranks) {
-  DSV_ASSIGN_OR_RETURN(LocalDevices devices, ChooseDevices(wanted, std::nullopt));
-  const char* const nodes = std::getenv("SLURM_JOB_NUM_NODES");
-  if (nodes == nullptr || !absl::SimpleAtoi(nodes, &devices.nodes) || devices.nodes < 1) {
-    return absl::InvalidArgumentError("--slurm works only inside an allocation, as under sbatch");
-  }
-  const int most = devices.nodes * (devices.gpus > 0 ? devices.gpus : kMaxWorkers);
+  LocalDevices devices;
+  DSV_ASSIGN_OR_RETURN(devices.allocation,
+                       InspectSlurmAllocation(wanted != v1::DEVICE_KIND_CPU && BuiltWithCuda()));
+  devices.nodes = static_cast<int>(devices.allocation.size());
+  for (const SlurmNode& node : devices.allocation) devices.gpus += node.gpus;
+  DSV_RETURN_IF_ERROR(CheckHasGpus(wanted, devices.gpus));
+  const int most = devices.gpus > 0 ? devices.gpus : devices.nodes * kMaxWorkers;
   DSV_RETURN_IF_ERROR(CheckRange("--workers", ranks, 1, most));
-  devices.workers = static_cast<int>(ranks.value_or(devices.nodes * devices.workers));
+  devices.workers = static_cast<int>(ranks.value_or(std::max(devices.gpus, devices.nodes)));
   return devices;
 }
 
@@ -197,10 +201,7 @@ absl::Status LocalCluster::StartWorkers(const LocalDevices& devices) {
   DSV_ASSIGN_OR_RETURN(const fs::path program, FindProgram("dsv-worker"));
   for (const std::vector<std::string>& slots : SlotArguments(devices)) {
     Daemon worker{absl::StrCat("worker-", workers_.size())};
-    if (credentials_) {
-      worker.argv = {"srun", "--nodes=1", "--ntasks=1", "--overlap",
-                     absl::StrCat("--relative=", workers_.size())};
-    }
+    if (credentials_) worker.argv = SrunOn(devices.allocation[workers_.size()]);
     Append(worker.argv, {program, "--coordinator", address_, "--worker-id", worker.name,
                          "--http-listen", "127.0.0.1:0", "--supervised"});
     if (credentials_) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "client/local/credentials.h"
+#include "client/local/slurm_allocation.h"
 #include "common/rpc/channel.h"
 #include "common/system/files.h"
 #include "common/system/subprocess.h"
@@ -22,8 +23,9 @@ struct LocalDevices {
   int gpus = 0;
   int workers = 1;  // Ranks. Those that have a GPU each share one daemon.
   int threads = 1;  // For each worker on CPUs.
-  // Of a Slurm allocation, each with a daemon and `gpus` GPUs; 0 means this machine alone.
+  // The number of nodes of a Slurm allocation, each with a daemon; 0 means this machine alone.
   int nodes = 0;
+  std::vector<SlurmNode> allocation;
 
   v1::DeviceKind kind() const { return gpus > 0 ? v1::DEVICE_KIND_GPU : v1::DEVICE_KIND_CPU; }
   // "2 workers on CPUs, with 1 thread a worker".
@@ -34,8 +36,8 @@ struct LocalDevices {
 // each GPU, or one on CPUs.
 absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<int64_t> workers);
 
-// The same for the Slurm allocation that this process runs in, whose nodes must be alike. With no
-// count, there is a rank for each GPU, or one a node on CPUs.
+// The same for the Slurm allocation that this process runs in. With no count, there is a rank for
+// each GPU that the nodes' workers will find, or one a node on CPUs.
 absl::StatusOr<LocalDevices> ChooseSlurmDevices(v1::DeviceKind wanted,
                                                 std::optional<int64_t> ranks);
 

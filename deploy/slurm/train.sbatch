@@ -3,11 +3,10 @@
 #
 #   sbatch --nodes=4 --gpus-per-node=8 --time=4:00:00 train.sbatch job.yaml --out run/
 #
-# Before the time limit, and on preemption, it writes a checkpoint; once requeued, it goes on from
+# Before the time limit, and on preemption, it writes a checkpoint; once requeued, it resumes from
 # there. The notice asked for below must cover a step and a checkpoint.
 #
 #SBATCH --job-name=dsv
-#SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append

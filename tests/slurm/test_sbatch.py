@@ -2,18 +2,23 @@
 
 import os
 import re
+import shutil
 import socket
+import stat
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from tests.support.gpus import needs_cuda_build, use_fake_driver
 from tests.support.programs import BIN, ROOT, read_metrics, wait_until
+from tests.support.service import FAKE_TRAINER, write_fake_data
 
-pytestmark = pytest.mark.skipif(
-    "DSV_TEST_SLURM" not in os.environ, reason="needs root: scripts/test-slurm runs these"
-)
+pytestmark = [
+    pytest.mark.root,
+    pytest.mark.skipif("DSV_TEST_SLURM" not in os.environ, reason="scripts/test-slurm runs these"),
+]
 
 CONFIGURATION = """
 ClusterName=test
@@ -28,12 +33,14 @@ SlurmdPidFile={folder}/%n.pid
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
+SelectType=select/cons_tres
+GresTypes=gpu
 ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
-NodeName=a NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
-NodeName=b NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
+NodeName=a NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 Gres=gpu:2
+NodeName=b NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 Gres=gpu:2
 PartitionName=low Nodes=a,b Default=YES PriorityTier=1 GraceTime=60
 PartitionName=high Nodes=a,b PriorityTier=2
 """
@@ -61,6 +68,9 @@ def slurm(programs):
             CONFIGURATION.format(host=host, ports=ports, folder=folder)
         )
         programs.environment |= {"SLURM_CONF": str(folder / "slurm.conf"), "DSV": str(BIN / "dsv")}
+        for index in range(2):  # Slurm wants a device for each GPU, and these are /dev/null.
+            os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o600, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1] Flags=nvidia_gpu_env\n")
         (folder / "key").write_bytes(os.urandom(64))
         files = {"key-file": "key", "socket": "munge", "pid-file": "pid", "seed-file": "seed"}
         munge = programs.start(
@@ -74,6 +84,7 @@ def slurm(programs):
         yield run
         run("scancel", "--me")
         wait_until(lambda: not run("squeue", "-h"), "the jobs' end")
+        programs.close()  # The daemons write to the folder that is about to be removed.
 
 
 def test_a_job_outlasts_time_limits_and_preemption(programs, slurm, small_job):
@@ -131,3 +142,38 @@ def test_a_job_outlasts_time_limits_and_preemption(programs, slurm, small_job):
     unbroken = read_metrics(programs.folder / "unbroken")
     assert [line["loss"] for line in read_metrics(run)] == [line["loss"] for line in unbroken]
     print(f"{steps} steps; stopped at {reached}")
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("request_flags", "ranks"),
+    [
+        ("--nodes=2 --gpus-per-node=1", 2),
+        ("--nodes=2 --ntasks-per-node=2 --gpus-per-task=1", 4),
+        ("--ntasks=4 --gpus-per-task=1", 4),
+        ("--gpus=4", 4),
+        ("--gpus=3", 3),
+        ("--nodes=2 --gres=gpu:2", 4),
+        ("--nodes=2", 4),
+    ],
+)
+def test_there_is_a_rank_for_each_gpu_that_was_asked_for(programs, slurm, request_flags, ranks):
+    """The GPUs and the trainer are stand-ins; Slurm, dsv and both daemons are real."""
+    use_fake_driver(programs)
+    installed = programs.folder / "installed/bin"
+    installed.mkdir(parents=True)
+    for name in ("dsv", "dsv-coordinator", "dsv-worker"):
+        shutil.copy(BIN / name, installed)
+    (installed / "dsv-trainer").symlink_to(FAKE_TRAINER)
+    programs.environment["DSV"] = str(installed / "dsv")
+    log = programs.folder / "job.log"
+    job = slurm(
+        *("sbatch", "--parsable", "--time=10", f"--output={log}", *request_flags.split()),
+        *(ROOT / "deploy/slurm/train.sbatch", write_fake_data(programs.folder / "data")),
+        *("--out", "run", "--steps", 3),
+    )
+    assert job.isdigit()
+    wait_until(lambda: not slurm("squeue", "-h"), "the job's end")
+    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", job), log.read_text()
+    assert f"{ranks} ranks on the GPUs of 2 nodes" in log.read_text()
+    assert len(read_metrics(programs.folder / "run")) == 3
