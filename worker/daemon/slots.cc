@@ -1,6 +1,12 @@
 #include "worker/daemon/slots.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <map>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -11,6 +17,28 @@ namespace {
 
 // A GPU rank's threads only load data and queue kernels.
 constexpr int kMaxGpuRankThreads = 8;
+
+// What NCCL would take from its configuration files, in its own order. It prefers the environment
+// to them, so the defaults that a rank gets there would otherwise override a site's settings.
+std::map<std::string, std::string> NcclFileSettings() {
+  const char* const named = std::getenv("NCCL_CONF_FILE");
+  const passwd* const user = getpwuid(getuid());
+  std::string own_file = user == nullptr ? "" : absl::StrCat(user->pw_dir, "/.nccl.conf");
+  if (named != nullptr && *named != '\0') own_file = named;
+  std::map<std::string, std::string> settings;
+  for (const std::string& path : {own_file, std::string("/etc/nccl.conf")}) {
+    std::ifstream file(path);
+    for (std::string line; std::getline(file, line);) {
+      const size_t equals = line.find('=');
+      const std::string name = line.substr(0, equals);
+      if (name.starts_with("NCCL_") && equals != std::string::npos &&
+          std::getenv(name.c_str()) == nullptr) {
+        settings.try_emplace(name, line.substr(equals + 1));
+      }
+    }
+  }
+  return settings;
+}
 
 }  // namespace
 
@@ -44,6 +72,7 @@ absl::StatusOr<std::vector<LocalSlot>> GpuSlots(const SlotOptions& options, cons
   const int shares = std::max(options.share_gpus, 1);
   const int count = shares * static_cast<int>(gpus.size());
 
+  const std::map<std::string, std::string> nccl_settings = NcclFileSettings();
   std::vector<LocalSlot> slots(count);
   for (int index = 0; index < count; ++index) {
     LocalSlot& slot = slots[index];
@@ -54,6 +83,7 @@ absl::StatusOr<std::vector<LocalSlot>> GpuSlots(const SlotOptions& options, cons
     slot.offer.set_kind(v1::DEVICE_KIND_GPU);
     slot.offer.set_device_name(slot.gpu->name);
     slot.offer.set_memory_bytes(slot.gpu->memory_bytes / shares);
+    slot.environment.insert(nccl_settings.begin(), nccl_settings.end());
     slot.environment["CUDA_VISIBLE_DEVICES"] = uuids;
     if (options.share_gpus > 0) {
       // NCCL refuses two ranks on one GPU, unless it takes them to be on different machines.

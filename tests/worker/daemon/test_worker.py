@@ -51,6 +51,19 @@ def test_nccl_is_told_the_interface_of_the_workers_address(programs):
 
 @pytest.mark.usefixtures("fake_driver")
 @needs_cuda_build
+def test_nccls_configuration_file_comes_before_our_defaults(programs, tmp_path):
+    settings = {"NCCL_SOCKET_IFNAME=^docker,lo", "NCCL_LAUNCH_ORDER_IMPLICIT=0"}
+    (tmp_path / "nccl.conf").write_text("\n".join(["# the site's", *settings, "NCCL_DEBUG=INFO"]))
+    programs.environment |= {"NCCL_CONF_FILE": str(tmp_path / "nccl.conf"), "NCCL_DEBUG": "WARN"}
+    service = Service(programs)
+    worker = service.start_worker("a", "--address", "auto", device="gpu")
+    service.wait_for_step(service.run("hold=1"), 1)
+    variables = Path(f"/proc/{trainers_of(worker)[0]}/environ").read_text().split("\0")
+    assert {*settings, "NCCL_DEBUG=WARN"} <= set(variables)
+
+
+@pytest.mark.usefixtures("fake_driver")
+@needs_cuda_build
 def test_ranks_can_share_a_gpu_whose_use_is_reported(programs):
     service = Service(programs)
     worker = service.start_worker("a", "--gpus", 1, "--share-gpus", 2, device="auto")
