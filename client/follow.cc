@@ -35,7 +35,7 @@ void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progres
 
 absl::Status FollowJob(JobClient& client, const std::string& job_id, bool json) {
   DSV_ASSIGN_OR_RETURN(v1::Job job, client.Get(job_id));
-  Progress progress(job.job_id(), job.spec().steps());
+  Progress progress(job.job_id(), job.spec());
   const absl::Status watched = client.Watch(job_id, 0, [&](const v1::JobEvent& event) {
     if (json) return PrintJson(event);
     PrintLines(progress.Add(event));

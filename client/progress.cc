@@ -8,6 +8,8 @@
 #include <numeric>
 
 #include "client/format.h"
+#include "common/job/job_settings.h"
+#include "common/job/job_spec.h"
 
 namespace dsv::client {
 namespace {
@@ -33,12 +35,22 @@ std::string DescribeDensity(const v1::StepMetrics& step) {
   return text;
 }
 
+std::string DescribeRecipe(v1::JobSpec job, const v1::ModelSpec& resolved) {
+  *job.mutable_model() = resolved;
+  const int rank = job.lora().rank();
+  return absl::StrFormat(
+      "%s; peak learning rate %.3g, timestep shift %g, batch size %d",
+      rank > 0 ? absl::StrCat("LoRA of rank ", rank) : "No LoRA: every weight trains",
+      PeakLearningRate(job), job.training().timestep_shift(), job.training().batch_size());
+}
+
 }  // namespace
 
-Progress::Progress(std::string job_id, int64_t total_steps)
+Progress::Progress(std::string job_id, v1::JobSpec spec)
     : job_id_(std::move(job_id)),
-      total_steps_(std::max<int64_t>(total_steps, 1)),
-      steps_per_line_(std::max<int64_t>(total_steps / kLinesPerJob, 1)),
+      spec_(std::move(spec)),
+      total_steps_(std::max<int64_t>(spec_.steps(), 1)),
+      steps_per_line_(std::max<int64_t>(total_steps_ / kLinesPerJob, 1)),
       window_(std::min(steps_per_line_, kLargestWindow)) {}
 
 std::vector<std::string> Progress::Add(const v1::JobEvent& event) {
@@ -51,15 +63,8 @@ std::vector<std::string> Progress::Add(const v1::JobEvent& event) {
       return {absl::StrCat("Job ", job_id_, " ", StateName(state_), reason.empty() ? "" : ": ",
                            reason.substr(0, reason.find('\n')))};
     }
-    case v1::JobEvent::kStarted: {
-      const v1::TrainingStarted& started = event.started();
-      last_line_step_ = started.resumed_step();
-      std::vector lines = {last_line_step_ > 0
-                               ? absl::StrCat("Resuming after step ", last_line_step_)
-                               : "Training " + DescribeModel(started)};
-      if (!started.memory_savings().empty()) lines.push_back(started.memory_savings());
-      return lines;
-    }
+    case v1::JobEvent::kStarted:
+      return AddStart(event.started());
     case v1::JobEvent::kLayoutChange:
       pushed_layouts_[event.layout_change().version()] = event.layout_change();
       return {};
@@ -72,6 +77,18 @@ std::vector<std::string> Progress::Add(const v1::JobEvent& event) {
     default:
       return {};
   }
+}
+
+std::vector<std::string> Progress::AddStart(const v1::TrainingStarted& started) {
+  last_line_step_ = started.resumed_step();
+  std::vector lines = {last_line_step_ > 0 ? absl::StrCat("Resuming after step ", last_line_step_)
+                                           : "Training " + DescribeModel(started)};
+  for (const v1::SettingChange& change : started.changed_settings()) {
+    lines.push_back("Changed " + DescribeChange(change));
+  }
+  if (started.has_model()) lines.push_back(DescribeRecipe(spec_, started.model()));
+  if (!started.memory_savings().empty()) lines.push_back(started.memory_savings());
+  return lines;
 }
 
 std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t unix_seconds) {
@@ -108,10 +125,10 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
     last_line_step_ = step.step();
     last_line_unix_seconds_ = unix_seconds;
     const int digits = static_cast<int>(absl::StrCat(total_steps_).size());
-    lines.push_back(absl::StrFormat("step %*d/%d  loss %.4f  %-6s  %s  %.2f s/step  %s", digits,
-                                    step.step(), total_steps_, Mean(recent_losses_),
+    lines.push_back(absl::StrFormat("step %*d/%d  loss %.4f  %-6s  %s  lr %.2e  %.2f s/step  %s",
+                                    digits, step.step(), total_steps_, Mean(recent_losses_),
                                     StageName(step.stage()), DescribeDensity(step),
-                                    Mean(recent_seconds_), TimeLeft()));
+                                    step.learning_rate(), Mean(recent_seconds_), TimeLeft()));
   }
   if (step.has_validation_loss()) {
     milestone(absl::StrFormat("validation loss %.4f", step.validation_loss()));

@@ -14,7 +14,7 @@ namespace dsv::client {
 // Tells a job's story from its events. It has no clock and prints nothing.
 class Progress {
  public:
-  Progress(std::string job_id, int64_t total_steps);
+  Progress(std::string job_id, v1::JobSpec spec);
 
   // The lines that `event` adds: one for each milestone, and one for each twentieth of the job or
   // half minute of steps.
@@ -31,11 +31,13 @@ class Progress {
   int64_t last_sparse_step() const { return last_sparse_.step(); }
 
  private:
+  std::vector<std::string> AddStart(const v1::TrainingStarted& started);
   std::vector<std::string> AddStep(const v1::StepMetrics& step, int64_t unix_seconds);
   std::string DescribeLayoutInUse(const v1::StepMetrics& step);
   std::string TimeLeft() const;
 
   const std::string job_id_;
+  const v1::JobSpec spec_;
   const int64_t total_steps_;
   const int64_t steps_per_line_;
   // A step's loss depends mostly on its timestep, so the loss shown is the mean of this many.

@@ -15,9 +15,6 @@ model:
 lora:
   rank: 32
 
-training:
-  timestep_shift: 3
-
 samples:
   every_steps: 500
   prompts:

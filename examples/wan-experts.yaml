@@ -15,9 +15,6 @@ model:
 lora:
   rank: 32
 
-training:
-  timestep_shift: 5
-
 samples:
   at_start: true
   every_steps: 1000

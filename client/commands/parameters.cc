@@ -23,6 +23,13 @@ void JobOverrides::AddParameters(Usage& usage) {
        {"--set", &assignments_, "KEY=VALUE", "Any key of a job file; may be repeated"}});
 }
 
+void JobOverrides::ApplyRemovals(v1::JobSpec& spec) const {
+  for (const std::string& assignment : assignments_) {
+    const std::string value = assignment.substr(assignment.find('=') + 1);
+    if (value.empty() || value == "[]") SetJobKey(assignment, "", spec).IgnoreError();
+  }
+}
+
 absl::Status JobOverrides::Apply(v1::JobSpec& spec) const {
   for (const std::string& assignment : assignments_) {
     DSV_RETURN_IF_ERROR(SetJobKey(assignment, "", spec));

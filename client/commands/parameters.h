@@ -16,6 +16,8 @@ class JobOverrides {
   void AddParameters(Usage& usage);
   // Relative paths start from the working folder.
   absl::Status Apply(v1::JobSpec& spec) const;
+  // Applies only the options that remove a key, as `--set KEY=` does. Apply reports bad ones.
+  void ApplyRemovals(v1::JobSpec& spec) const;
 
  private:
   std::string output_;

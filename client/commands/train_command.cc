@@ -1,19 +1,22 @@
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <unistd.h>
-
-#include <algorithm>
 
 #include "client/commands/commands.h"
 #include "client/commands/model_choice.h"
 #include "client/commands/parameters.h"
 #include "client/local/local_run.h"
 #include "client/local/run_data.h"
+#include "common/job/hub_name.h"
 #include "common/job/job_key.h"
+#include "common/job/job_settings.h"
 #include "common/job/job_spec.h"
 #include "common/run/run_layout.h"
+#include "common/run/stored_settings.h"
 #include "common/system/status_macros.h"
 #include "models/presets.h"
+#include "models/stored/job_defaults.h"
 #include "models/stored/pretrained.h"
 
 namespace dsv::client {
@@ -28,6 +31,26 @@ bool IsJobFile(const fs::path& path) {
   return extension == ".yaml" || extension == ".yml";
 }
 
+// The run that a request resumes, from its own folder or else from `checkpoint.resume_from`.
+struct StoredRun {
+  RunRequest request;
+  // False if the settings come from a checkpoint, which names prepared data and not its source.
+  bool is_as_requested = false;
+};
+
+absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const v1::JobSpec& asked) {
+  DSV_ASSIGN_OR_RETURN(const RunContents contents, ReadRunFolder(asked.output()));
+  std::string start = asked.checkpoint().resume_from();
+  if (!contents.checkpoints.empty()) {
+    DSV_ASSIGN_OR_RETURN(const auto request, LoadRunRequest(RequestFile(asked.output())));
+    if (request) return StoredRun{*request, true};
+    start = asked.output();
+  }
+  const auto state = start.empty() ? std::nullopt : ReadStoredSettings(start);
+  if (!state) return std::nullopt;
+  return StoredRun{{.spec = state->job()}};
+}
+
 class TrainCommand : public Command {
   Usage Describe() override {
     Usage usage{
@@ -40,9 +63,9 @@ class TrainCommand : public Command {
          "dsv train ./clips --out run/ --workers 2 --steps 300",
          "dsv train job.yaml --set sparsity.density=0.1 --set model.preset=small"}};
     usage.notes =
-        "Ctrl-C writes a checkpoint. The same command then goes on from it, and one with more\n"
-        "--steps takes a finished run further. With no --out, the folder is runs/<SOURCE's "
-        "name>.";
+        "Ctrl-C writes a checkpoint. Running the command again resumes the run, and more --steps\n"
+        "extend a finished one. Settings that you then leave out keep the run's values, and every\n"
+        "change is printed. With no --out, the run's folder is runs/<SOURCE's name>.";
     overrides_.AddParameters(usage);
     usage.parameters.insert(
         usage.parameters.end(),
@@ -51,27 +74,58 @@ class TrainCommand : public Command {
          {"--slurm", &slurm_, "", "Use every node of the Slurm allocation that this runs in"},
          {"--fps", &fps_, "X", "For videos: the frame rate (default: the model's)"},
          {"--model", &model_, "NAME_OR_DIR", "The model to fine-tune, by default with a LoRA"},
+         {"--trigger", &trigger_, "WORD",
+          "Put before each caption, and kept in the LoRA's metadata"},
          {"--json", &json_, "", "Print each event as a line of JSON"}});
     return usage;
   }
 
   absl::Status Run() override {
-    DSV_ASSIGN_OR_RETURN(v1::JobSpec spec, ReadSpec());
-    if (!workers_ && spec.parallel().ranks() > 0) workers_ = spec.parallel().ranks();
-    const v1::DeviceKind device = spec.scheduling().device();
-    DSV_ASSIGN_OR_RETURN(const LocalDevices devices,
-                         slurm_ ? ChooseSlurmDevices(device, workers_)
-                                : ChooseDevices(device, workers_.value_or(1)));
-    spec.mutable_scheduling()->set_device(devices.kind());
-    spec.mutable_parallel()->set_ranks(devices.workers);
+    DSV_ASSIGN_OR_RETURN(v1::JobSpec asked, ReadSpec());
+    DSV_ASSIGN_OR_RETURN(const std::optional<StoredRun> stored, FindStoredRun(asked));
+    RunRequest kept = stored ? stored->request : RunRequest();
+    overrides_.ApplyRemovals(kept.spec);
+    const bool fine_tunes = FineTunes(asked, kept);
+    if (fine_tunes) asked.mutable_model()->set_pretrained(LocateModel(model_));
+    // This is read before a hub's name gives way to its folder, which holds no encoders yet.
+    const std::string pretrained = asked.model().pretrained();
+    DSV_ASSIGN_OR_RETURN(const LocalDevices devices, SettleDevices(kept.spec, asked));
 
-    KeepFormerDefaults(spec);
-    RunRequest request;
-    DSV_ASSIGN_OR_RETURN(request.prepare_options, ChooseModel(spec));
-    DSV_ASSIGN_OR_RETURN(request.spec, CompleteJobSpec(std::move(spec)));
-    DSV_RETURN_IF_ERROR(CheckFolders(request.spec));
-    DSV_RETURN_IF_ERROR(ResolveModel(request.spec.model(), devices.gpus > 0).status());
+    RunRequest request{.spec = InheritSettings(kept.spec, asked)};
+    v1::JobSpec& spec = request.spec;
+    if (spec.name().empty()) spec.set_name(fs::path(spec.output()).filename().string());
+    DSV_RETURN_IF_ERROR(CheckFolders(spec));
+    DSV_RETURN_IF_ERROR(SettleModel(spec));
+    DSV_RETURN_IF_ERROR(ChoosePrepareOptions(pretrained, kept, request));
+    if (const absl::Status filled = FillPretrainedDefaults(spec); !filled.ok()) {
+      if (!fine_tunes || !absl::StartsWith(filled.message(), "model.")) return filled;
+      return absl::InvalidArgumentError(absl::StrCat(
+          filled.message(), "\nTo use only the encoders of --model, name what to train with ",
+          "model.preset or model.pretrained."));
+    }
+    FillRequestDefaults(spec);
+    if (stored && stored->is_as_requested) {
+      DSV_RETURN_IF_ERROR(CheckSameRun(stored->request, request));
+    }
+    DSV_RETURN_IF_ERROR(CheckJobSpec(spec));
+    DSV_RETURN_IF_ERROR(ResolveModel(spec.model(), devices.gpus > 0).status());
     return RunLocally(request, devices, json_);
+  }
+
+  // Chooses the kind of device and the number of ranks, and names both in `asked`.
+  absl::StatusOr<LocalDevices> SettleDevices(const v1::JobSpec& run, v1::JobSpec& asked) const {
+    const v1::JobSpec wanted = InheritSettings(run, asked);
+    const v1::DeviceKind device = wanted.scheduling().device();
+    // Under Slurm, the size of the new allocation counts and not that of the run's last one.
+    const v1::ParallelSpec& parallel = (slurm_ ? asked : wanted).parallel();
+    std::optional<int64_t> workers = workers_;
+    if (!workers && parallel.has_ranks()) workers = parallel.ranks();
+    DSV_ASSIGN_OR_RETURN(
+        const LocalDevices devices,
+        slurm_ ? ChooseSlurmDevices(device, workers) : ChooseDevices(device, workers.value_or(1)));
+    asked.mutable_scheduling()->set_device(devices.kind());
+    asked.mutable_parallel()->set_ranks(devices.workers);
+    return devices;
   }
 
   absl::StatusOr<v1::JobSpec> ReadSpec() const {
@@ -86,7 +140,7 @@ class TrainCommand : public Command {
     DSV_RETURN_IF_ERROR(overrides_.Apply(spec));
     if (spec.output().empty())
       spec.set_output(ResolvePath(source.stem().string(), "runs").string());
-    if (spec.name().empty()) spec.set_name(fs::path(spec.output()).filename().string());
+    if (!trigger_.empty()) spec.set_trigger(trigger_);
     return spec;
   }
 
@@ -99,64 +153,51 @@ class TrainCommand : public Command {
     if (!ours && (Exists(output / "metrics.jsonl") || Exists(output / "attempts"))) {
       return absl::FailedPreconditionError(
           spec.output() +
-          " holds a run that `dsv train` did not start; choose another --out, or go on with it by "
+          " holds a run that `dsv train` did not start; choose another --out, or resume it with "
           "--set checkpoint.resume_from=" +
           spec.output());
     }
     return absl::OkStatus();
   }
 
-  static std::optional<RunRequest> EarlierRequest(const v1::JobSpec& spec) {
-    return LoadRunRequest(fs::path(spec.output()) / "cluster" / "request.json")
-        .value_or(std::nullopt);
+  // Whether --model names the weights to train. It gives only the encoders if the job names a model
+  // of its own, and it is no news to a run that already takes its encoders from there.
+  bool FineTunes(const v1::JobSpec& asked, const RunRequest& run) const {
+    if (model_.empty() || NamesModel(asked)) return false;
+    const auto encoders = run.prepare_options.find("--model");
+    const std::string& weights = run.spec.model().pretrained();
+    return encoders == run.prepare_options.end() || encoders->second != LocateModel(model_) ||
+           (!weights.empty() && !Exists(weights));
   }
 
-  // A run goes on with the defaults that it began with, where those of 0.1.0 have since changed.
-  static void KeepFormerDefaults(v1::JobSpec& spec) {
-    const std::optional<RunRequest> earlier = EarlierRequest(spec);
-    if (!earlier) return;
-    const v1::SparsitySpec& before = earlier->spec.sparsity();
-    v1::SparsitySpec& now = *spec.mutable_sparsity();
-    if (now.rule() == v1::BUDGET_RULE_UNSPECIFIED && before.rule() == v1::BUDGET_RULE_BUDGET) {
-      now.set_rule(before.rule());
+  // Options that are left out keep the run's values. The encoders are by default those of the
+  // pipeline that `pretrained` belongs to.
+  absl::Status ChoosePrepareOptions(std::string pretrained, const RunRequest& run,
+                                    RunRequest& request) const {
+    std::map<std::string, std::string>& options = request.prepare_options;
+    options = {{"--frames", frames_}, {"--size", size_}, {"--fps", fps_}};
+    if (!model_.empty()) options["--model"] = LocateModel(model_);
+    std::erase_if(options, [](const auto& option) { return option.second.empty(); });
+    if (IsAllPrepared(request.spec)) {
+      if (!model_.empty() && options["--model"] == pretrained) options.erase("--model");
+      if (options.empty()) return absl::OkStatus();
+      return absl::InvalidArgumentError(
+          absl::StrCat(options.begin()->first, " applies to videos, but ",
+                       DatasetsOf(request.spec)[0].data(), " is already prepared"));
     }
-    if (!now.has_density() && before.density() == 0.125) now.set_density(before.density());
-    if (!spec.samples().has_guidance() && earlier->spec.samples().guidance() == 5) {
-      spec.mutable_samples()->set_guidance(5);
-    }
-  }
+    options.insert(run.prepare_options.begin(), run.prepare_options.end());
+    const auto encoders = options.find("--model");
+    const bool have_moved = model_.empty() && encoders != options.end() &&
+                            encoders->second.starts_with('/') && !Exists(encoders->second);
+    if (encoders != options.end() && !have_moved) return absl::OkStatus();
 
-  // With a model named in the job, --model gives only the encoders. So it did for every run of
-  // 0.1.0, and such a run goes on as it began.
-  bool FineTunes(const v1::JobSpec& spec) const {
-    if (model_.empty() || NamesModel(spec)) return false;
-    const std::optional<RunRequest> earlier = EarlierRequest(spec);
-    return !earlier || NamesModel(earlier->spec) ||
-           !Exists(fs::path(spec.output()) / "checkpoint") ||
-           std::ranges::count(earlier->prepare_options, "--model=" + model_) == 0;
-  }
-
-  // Settles the job's model, and returns the options that prepare videos for it.
-  absl::StatusOr<std::vector<std::string>> ChooseModel(v1::JobSpec& spec) const {
-    const bool prepared = IsAllPrepared(spec);
-    const bool fine_tunes = FineTunes(spec);
-    std::string encoders = prepared && fine_tunes ? "" : model_;
-    if (const std::string& pretrained = spec.model().pretrained(); model_.empty() && !prepared) {
-      encoders = pretrained.starts_with('/') ? PipelineOf(pretrained).string() : pretrained;
+    if (pretrained.empty()) {
+      pretrained = request.spec.model().pretrained();
+      if (const auto hub = SnapshotAt(pretrained)) pretrained = hub->name + "@" + hub->commit;
     }
-    DSV_RETURN_IF_ERROR(fine_tunes ? FineTune(model_, spec) : SettleModel(spec));
-
-    std::vector<std::string> options;
-    if (!frames_.empty()) options.push_back("--frames=" + frames_);
-    if (!size_.empty()) options.push_back("--size=" + size_);
-    if (!fps_.empty()) options.push_back("--fps=" + fps_);
-    if (!encoders.empty()) options.push_back("--model=" + encoders);
-    if (prepared && !options.empty()) {
-      return absl::InvalidArgumentError(absl::StrCat(options.front(), " applies to videos, but ",
-                                                     DatasetsOf(spec)[0].data(),
-                                                     " is already prepared"));
-    }
-    return options;
+    if (pretrained.starts_with('/')) pretrained = PipelineOf(pretrained).string();
+    if (!pretrained.empty()) options["--model"] = pretrained;
+    return absl::OkStatus();
   }
 
   std::string source_;
@@ -167,6 +208,7 @@ class TrainCommand : public Command {
   bool slurm_ = false;
   std::string fps_;
   std::string model_;
+  std::string trigger_;
   bool json_ = false;
 };
 

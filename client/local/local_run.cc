@@ -14,6 +14,7 @@
 #include "client/job_client.h"
 #include "client/local/interrupts.h"
 #include "client/local/run_data.h"
+#include "common/job/job_settings.h"
 #include "common/run/run_layout.h"
 #include "common/system/status_macros.h"
 
@@ -36,8 +37,9 @@ class LocalRun {
         client_, JobClient::Create({.channel = cluster_->channel(), .patience = absl::Seconds(5)}));
     // Workers come only after this, or an earlier job would start before it was known to be wanted.
     DSV_ASSIGN_OR_RETURN(const Continuation plan, LookAtEarlierJob());
-    const bool goes_on = plan.finished || plan.same_job || !plan.checkpoint.empty();
-    DSV_RETURN_IF_ERROR(UpdateData(request_, goes_on, json_));
+    const bool resumes = plan.finished || plan.same_job || !plan.checkpoint.empty();
+    if (!resumes) SayWhatStartsAfresh();
+    DSV_RETURN_IF_ERROR(UpdateData(request_, resumes, json_));
     if (plan.finished) {
       Say(folder_.string() + " holds this run, finished; more --steps would take it further.");
       const bool known = earlier_ && earlier_->state() == v1::JOB_STATE_SUCCEEDED &&
@@ -57,13 +59,20 @@ class LocalRun {
  private:
   void Say(const std::string& line) const { json_ ? PrintNotice(line) : PrintLine(line); }
 
-  fs::path RequestFile() const { return folder_ / "cluster" / "request.json"; }
+  // When a run is resumed, its trainer reports the changes instead.
+  void SayWhatStartsAfresh() const {
+    if (!earlier_request_) return;
+    Say(folder_.string() + " holds no checkpoint, so the run starts afresh.");
+    for (const v1::SettingChange& change : ChangesBetween(*earlier_request_, request_)) {
+      Say("Changed " + DescribeChange(change));
+    }
+  }
 
   // The folder says where the run stands. Its cluster may have forgotten, or know it by an old
   // name.
   absl::StatusOr<Continuation> LookAtEarlierJob() {
     EarlierRun earlier;
-    DSV_ASSIGN_OR_RETURN(earlier.request, LoadRunRequest(RequestFile()));
+    DSV_ASSIGN_OR_RETURN(earlier.request, LoadRunRequest(RequestFile(folder_)));
     earlier_request_ = earlier.request;
     DSV_ASSIGN_OR_RETURN(const RunContents contents, ReadRunFolder(folder_));
     if (!contents.checkpoints.empty()) {
@@ -92,6 +101,8 @@ class LocalRun {
 
   v1::JobSpec ChooseInputs(const Continuation& plan) const {
     v1::JobSpec spec = WithPreparedData(request_.spec);
+    // The request already holds what it inherits, without the keys that the user has removed.
+    spec.mutable_checkpoint()->set_inherit_settings(false);
     // A checkpoint of this folder that the user names is the coordinator's to judge.
     if (!plan.checkpoint.empty() &&
         !spec.checkpoint().resume_from().starts_with(folder_.string() + "/attempts/")) {
@@ -108,7 +119,7 @@ class LocalRun {
       DSV_ASSIGN_OR_RETURN(earlier_, client_->Get(earlier_->job_id()));
     }
     DSV_ASSIGN_OR_RETURN(v1::Job job, client_->Submit(spec));
-    DSV_RETURN_IF_ERROR(SaveRunRequest(request_, RequestFile()));
+    DSV_RETURN_IF_ERROR(SaveRunRequest(request_, RequestFile(folder_)));
     return job;
   }
 
@@ -131,7 +142,7 @@ class LocalRun {
     // A request that the ranks refused says nothing of the run, and must not bar the right one.
     const absl::StatusOr<v1::Job> job = client_->Get(job_id);
     if (job.ok() && !job->has_training() && earlier_request_) {
-      SaveRunRequest(*earlier_request_, RequestFile()).IgnoreError();
+      SaveRunRequest(*earlier_request_, RequestFile(folder_)).IgnoreError();
     }
     return status;
   }

@@ -4,7 +4,6 @@
 #include <absl/strings/str_cat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <fstream>
 #include <string>
 #include <vector>
@@ -47,7 +46,9 @@ absl::Status RunPrepare(const RawDataset& dataset, const RunRequest& request, co
                         bool to_stderr) {
   std::vector<std::string> arguments = {dataset.source, "--out", dataset.out, flag};
   if (!dataset.trigger.empty()) arguments.push_back("--trigger=" + dataset.trigger);
-  std::ranges::copy(request.prepare_options, std::back_inserter(arguments));
+  for (const auto& [name, value] : request.prepare_options) {
+    arguments.push_back(absl::StrCat(name, "=", value));
+  }
   DSV_ASSIGN_OR_RETURN(SpawnOptions command, PythonCommand("dsv.prepare", arguments));
   if (to_stderr) command.descriptors[STDOUT_FILENO] = STDERR_FILENO;
   return RunHelper(command);

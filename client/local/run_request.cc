@@ -1,16 +1,20 @@
 #include "client/local/run_request.h"
 
-#include <absl/strings/str_join.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_split.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
 #include "common/data/json_fields.h"
+#include "common/job/hub_name.h"
 #include "common/job/job_key.h"
+#include "common/job/job_settings.h"
 #include "common/job/job_spec.h"
 #include "common/system/files.h"
 #include "common/system/status_macros.h"
+#include "models/presets.h"
 
 namespace dsv::client {
 namespace {
@@ -18,124 +22,91 @@ namespace {
 constexpr char kFormat[] = "dsv-train-request";
 constexpr int kFormatVersion = 1;
 
-// The keys, and sections, that may change while a run goes on from its checkpoint.
-constexpr std::array kAdjustable = {"name",
-                                    "steps",
-                                    "epochs",
-                                    "parallel.",
-                                    "optimizer.",
-                                    "validation.",
-                                    "samples.",
-                                    "checkpoint.every_steps",
-                                    "checkpoint.keep",
-                                    "training.micro_batch_size",
-                                    "training.bucket_steps",
-                                    "training.recompute",
-                                    "training.offload_blocks",
-                                    "training.stream_blocks",
-                                    "training.memory_limit_gib",
-                                    "checkpoint.allow_changed_inputs",
-                                    "wandb.",
-                                    "scheduling.priority",
-                                    "scheduling.min_ranks",
-                                    "scheduling.max_restarts",
-                                    "scheduling.hang_seconds"};
-
-struct Difference {
-  std::string name;
-  std::string before;
-  std::string now;
-};
-
-void Compare(const std::string& name, const std::vector<std::string>& before,
-             const std::vector<std::string>& now, std::vector<Difference>& differences) {
-  const auto spell = [](const std::vector<std::string>& values) {
-    return values.empty() ? "absent" : QuoteValue(absl::StrJoin(values, " "));
-  };
-  if (before != now) differences.push_back({name, spell(before), spell(now)});
-}
-
-void CompareKeys(const std::vector<JobKey>& keys, const JobKey::Message& before,
-                 const JobKey::Message& now, std::vector<Difference>& differences) {
-  for (const JobKey& key : keys) {
-    if (key.is_section()) {
-      const auto earlier = key.Sections(before), later = key.Sections(now);
-      Compare("the length of " + key.name(), {std::to_string(earlier.size())},
-              {std::to_string(later.size())}, differences);
-      for (size_t i = 0; i < std::min(earlier.size(), later.size()); ++i) {
-        CompareKeys(key.Children(), *earlier[i], *later[i], differences);
-      }
-    } else {
-      Compare(key.name(), key.Values(before), key.Values(now), differences);
-    }
-  }
-}
-
-std::vector<Difference> Differences(RunRequest before, const RunRequest& now) {
-  // 0.1.0 stored this 1 where the user had left the key out.
-  if (before.spec.parallel().data_parallel() == 1 && !now.spec.parallel().has_data_parallel()) {
-    before.spec.mutable_parallel()->clear_data_parallel();
-  }
-  std::vector<Difference> differences;
-  CompareKeys(JobKey::TopLevel(), before.spec, now.spec, differences);
-  Compare("the choice of --frames, --size and --model", before.prepare_options, now.prepare_options,
-          differences);
-  return differences;
-}
+// A request that changes a key which starts with one of these asks for another run.
+constexpr std::array kIdentity = {"seed",       "model.",      "lora.rank",
+                                  "lora.alpha", "lora.layers", "lora.start_from"};
+// These name the run's inputs, which may change under `checkpoint.allow_changed_inputs`.
+constexpr std::array kInputs = {"model.pretrained", "datasets.data", "datasets.trigger", "--"};
 
 bool IsIn(const std::string& path, const std::string& folder) {
   std::error_code ignored;
-  return std::filesystem::weakly_canonical(path, ignored)
-      .string()
+  return (std::filesystem::weakly_canonical(path, ignored).string() + "/")
       .starts_with(std::filesystem::weakly_canonical(folder, ignored).string() + "/");
 }
 
 // Whether `now` can be `before` under another name. The trainer compares their contents.
 bool HasMoved(const std::string& before, const std::string& now) {
   std::error_code error;
-  return !before.empty() && !now.empty() &&
+  return before.starts_with('/') && now.starts_with('/') &&
          (!std::filesystem::exists(before, error) ||
           std::filesystem::equivalent(before, now, error));
 }
 
-// `before` as it would have been asked from where things lie now.
-RunRequest Relocated(RunRequest before, const RunRequest& now) {
-  v1::JobSpec& spec = before.spec;
-  if (spec.output() != now.spec.output()) spec.set_name(now.spec.name());
-  const std::string& start = now.spec.checkpoint().resume_from();
-  if (IsIn(start, now.spec.output()) || IsIn(spec.checkpoint().resume_from(), spec.output()) ||
-      HasMoved(spec.checkpoint().resume_from(), start)) {
-    spec.mutable_checkpoint()->set_resume_from(start);
-  }
-  spec.set_output(now.spec.output());
-  if (HasMoved(spec.data(), now.spec.data())) spec.set_data(now.spec.data());
-  for (int index = 0; index < std::min(spec.datasets_size(), now.spec.datasets_size()); ++index) {
-    const std::string& data = now.spec.datasets(index).data();
-    if (HasMoved(spec.datasets(index).data(), data)) spec.mutable_datasets(index)->set_data(data);
-  }
-  if (const std::string& model = now.spec.model().pretrained();
-      HasMoved(spec.model().pretrained(), model)) {
-    spec.mutable_model()->set_pretrained(model);
-  }
-  constexpr std::string_view kEncoders = "--model=";
-  for (std::string& option : before.prepare_options) {
-    for (const std::string& other : now.prepare_options) {
-      if (option.starts_with("--model=/") && other.starts_with("--model=/") &&
-          HasMoved(option.substr(kEncoders.size()), other.substr(kEncoders.size()))) {
-        option = other;
-      }
+// Spells the data as a list, so that `data: a` and `datasets: [a]` compare equal.
+RunRequest WithDatasets(RunRequest request) {
+  const std::vector<v1::DatasetSpec> datasets = DatasetsOf(request.spec);
+  request.spec.mutable_datasets()->Assign(datasets.begin(), datasets.end());
+  request.spec.clear_data();
+  request.spec.clear_trigger();
+  return request;
+}
+
+// The changes, apart from those of paths whose files have moved.
+std::vector<v1::SettingChange> RealChanges(const RunRequest& earlier, const RunRequest& later) {
+  RunRequest before = WithDatasets(earlier);
+  const RunRequest now = WithDatasets(later);
+  for (int i = 0; i < std::min(before.spec.datasets_size(), now.spec.datasets_size()); ++i) {
+    const std::string& data = now.spec.datasets(i).data();
+    if (HasMoved(before.spec.datasets(i).data(), data)) {
+      before.spec.mutable_datasets(i)->set_data(data);
     }
   }
-  return before;
+  std::vector<v1::SettingChange> changes = ChangesBetween(before, now);
+  std::erase_if(changes, [](const v1::SettingChange& change) {
+    return HasMoved(change.before(), change.now());
+  });
+  return changes;
+}
+
+absl::Status AnotherRun(const RunRequest& now, const v1::SettingChange& change, bool is_input) {
+  const auto spell = [](const std::string& value) {
+    return value.empty() ? "absent" : QuoteValue(value);
+  };
+  return absl::FailedPreconditionError(absl::StrCat(
+      now.spec.output(), " holds a run in which ", change.key(), " is ", spell(change.before()),
+      ", not ", spell(change.now()), "\nTo start a new run, choose another --out. To resume this ",
+      is_input ? "one on the new inputs, add --set checkpoint.allow_changed_inputs=true."
+               : "one, leave that setting out."));
 }
 
 }  // namespace
 
+std::string LocateModel(const std::string& name_or_path) {
+  return IsHubName(name_or_path, "") ? name_or_path : ResolvePath(name_or_path, "").string();
+}
+
+void FillRequestDefaults(v1::JobSpec& spec) {
+  FillJobDefaults(spec);
+  if (!spec.model().pretrained().empty()) return;
+  const absl::StatusOr<v1::ModelSpec> model =
+      ResolveModel(spec.model(), spec.scheduling().device() == v1::DEVICE_KIND_GPU);
+  if (model.ok()) spec.mutable_model()->set_preset(model->preset());
+}
+
+std::filesystem::path RequestFile(const std::filesystem::path& run) {
+  return run / "cluster" / "request.json";
+}
+
 absl::Status SaveRunRequest(const RunRequest& request, const std::filesystem::path& file) {
+  std::vector<std::string> options;
+  options.reserve(request.prepare_options.size());
+  for (const auto& [name, value] : request.prepare_options) {
+    options.push_back(absl::StrCat(name, "=", value));
+  }
   const nlohmann::json document = {{"format", kFormat},
                                    {"format_version", kFormatVersion},
                                    {"job", JobSpecToYaml(request.spec)},
-                                   {"prepare_options", request.prepare_options}};
+                                   {"prepare_options", options}};
   return WriteFileAtomically(
       file, document.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
 }
@@ -148,9 +119,11 @@ absl::StatusOr<std::optional<RunRequest>> LoadRunRequest(const std::filesystem::
     CheckFormat(root, kFormat, kFormatVersion);
     RunRequest request;
     DSV_ASSIGN_OR_RETURN(request.spec, ParseJobYaml(root["job"].String(), "/"));
-    FillJobDefaults(request.spec);  // Of keys that are newer than the file.
+    FillRequestDefaults(request.spec);  // Some keys may be newer than the file.
     for (const JsonField& option : root["prepare_options"].Elements()) {
-      request.prepare_options.push_back(option.String());
+      const auto [name, value] = std::pair<std::string, std::string>(
+          absl::StrSplit(option.String(), absl::MaxSplits('=', 1)));
+      request.prepare_options[name] = name == "--model" ? LocateModel(value) : value;
     }
     return request;
   } catch (const JsonError& error) {
@@ -158,30 +131,56 @@ absl::StatusOr<std::optional<RunRequest>> LoadRunRequest(const std::filesystem::
   }
 }
 
+std::vector<v1::SettingChange> ChangesBetween(const RunRequest& before, const RunRequest& now) {
+  std::vector<v1::SettingChange> changes = ChangedSettings(before.spec, now.spec);
+  std::map<std::string, v1::SettingChange> options;
+  for (const auto& [name, value] : before.prepare_options) options[name].set_before(value);
+  for (const auto& [name, value] : now.prepare_options) options[name].set_now(value);
+  for (auto& [name, change] : options) {
+    change.set_key(name);
+    if (change.before() != change.now()) changes.push_back(change);
+  }
+  return changes;
+}
+
+absl::Status CheckSameRun(const RunRequest& before, const RunRequest& now) {
+  for (const v1::SettingChange& change : RealChanges(before, now)) {
+    const auto covers = [&](const char* start) { return change.key().starts_with(start); };
+    const bool is_input = std::ranges::any_of(kInputs, covers);
+    if (is_input ? !now.spec.checkpoint().allow_changed_inputs()
+                 : std::ranges::any_of(kIdentity, covers)) {
+      return AnotherRun(now, change, is_input);
+    }
+  }
+  // The run's own checkpoints come first, so another starting point would be ignored.
+  v1::SettingChange start;
+  start.set_key("checkpoint.resume_from");
+  start.set_before(before.spec.checkpoint().resume_from());
+  start.set_now(now.spec.checkpoint().resume_from());
+  const bool allowed = start.now().empty() || start.now() == start.before() ||
+                       IsIn(start.now(), now.spec.output()) ||
+                       HasMoved(start.before(), start.now());
+  return allowed ? absl::OkStatus() : AnotherRun(now, start, /*is_input=*/false);
+}
+
 absl::StatusOr<Continuation> PlanContinuation(const EarlierRun& earlier,
                                               const RunRequest& request) {
-  const RunRequest& before = earlier.request.value_or(request);
+  const RunRequest& before = earlier.request ? *earlier.request : request;
   const v1::JobState state = earlier.job ? earlier.job->state() : v1::JOB_STATE_CANCELLED;
-  const bool open = state < v1::JOB_STATE_SUCCEEDED;
-  if (open && earlier.job->spec().output() == request.spec.output() && earlier.request &&
-      Differences(before, request).empty()) {
+  const v1::CheckpointSpec &was = before.spec.checkpoint(), &is = request.spec.checkpoint();
+  const bool same_start = was.resume_from() == is.resume_from() &&
+                          was.allow_changed_inputs() == is.allow_changed_inputs();
+  if (earlier.job && state < v1::JOB_STATE_SUCCEEDED && earlier.request && same_start &&
+      earlier.job->spec().output() == request.spec.output() &&
+      ChangesBetween(before, request).empty()) {
     return Continuation{.same_job = true};
   }
   if (!earlier.checkpoint) return Continuation{};
 
-  const std::vector<Difference> differences = Differences(Relocated(before, request), request);
-  const std::string holds = request.spec.output() + " holds a run ";
-  for (const Difference& difference : differences) {
-    const auto covers = [&](const char* key) { return difference.name.starts_with(key); };
-    if (std::ranges::any_of(kAdjustable, covers)) continue;
-    return absl::FailedPreconditionError(absl::StrCat(
-        holds, "in which ", difference.name, " is ", difference.before, ", not ", difference.now,
-        "\nRepeat that run's options to go on with it, or choose another --out."));
-  }
   const int64_t reached = earlier.checkpoint->step();
   // How many steps a number of epochs makes is the coordinator's to work out.
   const bool in_epochs = request.spec.has_epochs();
-  if (differences.empty() &&
+  if (RealChanges(before, request).empty() &&
       (in_epochs ? state == v1::JOB_STATE_SUCCEEDED : request.spec.steps() == reached)) {
     return Continuation{.finished = true};
   }
@@ -189,8 +188,8 @@ absl::StatusOr<Continuation> PlanContinuation(const EarlierRun& earlier,
     return Continuation{.checkpoint = earlier.checkpoint->path()};
   }
   return absl::FailedPreconditionError(absl::StrCat(
-      holds, "that has reached step ", reached, ", but steps is ", request.spec.steps(),
-      "\nAsk for more steps to go on with it, or choose another --out."));
+      request.spec.output(), " holds a run that has reached step ", reached, ", but steps is ",
+      request.spec.steps(), "\nAsk for more steps to resume it, or choose another --out."));
 }
 
 }  // namespace dsv::client

@@ -4,7 +4,6 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
-#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <array>
@@ -146,18 +145,6 @@ std::string SpellValue(const JobKey::Message& holder, const Field* field, int in
   }
 }
 
-bool HasFormOfHubName(const std::string& text) {
-  const std::vector<std::string> parts = absl::StrSplit(text, '/');
-  const auto is_word = [](const std::string& part) {
-    return !part.empty() && part[0] != '.' && part[0] != '-' &&
-           std::ranges::all_of(part, [](char letter) {
-             return absl::ascii_isalnum(letter) || letter == '_' || letter == '.' || letter == '-';
-           });
-  };
-  return parts.size() == 2 && std::ranges::all_of(parts, is_word) &&
-         !text.ends_with(".safetensors");
-}
-
 }  // namespace
 
 JobKey::JobKey(const Field* field, const std::string& prefix)
@@ -283,13 +270,7 @@ absl::Status JobKey::CheckValue(const std::string& value) const {
     const std::optional<double> number = ParseNumber(value);
     allowed = number && WithinBounds(*number, rule());
   }
-  if (!allowed) return Refuse(QuoteValue(value));
-  // `dsv` downloads a hub's model before it submits; the coordinator takes only paths.
-  if (rule().path() && !value.starts_with('/') && !(rule().hub_name() && HasFormOfHubName(value))) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(name_, " is ", QuoteValue(value), "; allowed: an absolute path"));
-  }
-  return absl::OkStatus();
+  return allowed ? absl::OkStatus() : Refuse(QuoteValue(value));
 }
 
 std::string QuoteValue(const std::string& text) {
@@ -310,12 +291,6 @@ fs::path ResolvePath(const std::string& path, const fs::path& base) {
   }
   resolved = resolved.lexically_normal();
   return resolved.has_filename() ? resolved : resolved.parent_path();
-}
-
-bool IsHubName(const std::string& text, const fs::path& base) {
-  std::error_code ignored;
-  return HasFormOfHubName(text) &&
-         !fs::exists(ResolvePath(text.substr(0, text.find('/')), base), ignored);
 }
 
 }  // namespace dsv

@@ -59,9 +59,6 @@ class JobKey {
 // A user's text in quotes, made printable and cut to a length that suits an error message.
 std::string QuoteValue(const std::string& text);
 
-// Whether `text` is OWNER/NAME, and no folder called OWNER in `base` makes it a path.
-bool IsHubName(const std::string& text, const std::filesystem::path& base);
-
 // `path` made absolute from `base`, with a leading "~/" expanded and no trailing slash.
 std::filesystem::path ResolvePath(const std::string& path, const std::filesystem::path& base);
 

@@ -4,10 +4,13 @@
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
+#include "common/job/hub_name.h"
 #include "common/job/job_key.h"
 #include "common/job/mesh_shape.h"
+#include "common/job/sample_size.h"
 #include "common/system/status_macros.h"
 
 namespace dsv {
@@ -30,6 +33,15 @@ void FillDefaults(const std::vector<JobKey>& keys, Message& holder) {
   }
 }
 
+// A client makes paths absolute, and downloads a hub's model, before it submits the job.
+absl::Status CheckPathsAreAbsolute(const JobKey& key, const Message& holder) {
+  for (const std::string& path : key.Values(holder)) {
+    if (path.starts_with('/') || (key.rule().hub_name() && HasFormOfHubName(path))) continue;
+    return Invalid(key.name(), " is ", QuoteValue(path), "; allowed: an absolute path");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckKeys(const std::vector<JobKey>& keys, const Message& holder) {
   const google::protobuf::Reflection* reflection = holder.GetReflection();
   if (const auto& unknown = reflection->GetUnknownFields(holder); !unknown.empty()) {
@@ -38,6 +50,7 @@ absl::Status CheckKeys(const std::vector<JobKey>& keys, const Message& holder) {
   }
   for (const JobKey& key : keys) {
     DSV_RETURN_IF_ERROR(key.Check(holder));
+    if (key.rule().path()) DSV_RETURN_IF_ERROR(CheckPathsAreAbsolute(key, holder));
     if (!key.is_section()) continue;
     for (const Message* section : key.Sections(holder)) {
       DSV_RETURN_IF_ERROR(CheckKeys(key.Children(), *section));
@@ -123,7 +136,19 @@ absl::Status CheckPatchSize(const v1::ModelSpec& spec) {
 std::vector<v1::DatasetSpec> DatasetsOf(const v1::JobSpec& spec) {
   std::vector<v1::DatasetSpec> datasets(spec.datasets().begin(), spec.datasets().end());
   if (datasets.empty()) datasets.emplace_back().set_data(spec.data());
+  for (v1::DatasetSpec& dataset : datasets) {
+    if (dataset.trigger().empty()) dataset.set_trigger(spec.trigger());
+  }
   return datasets;
+}
+
+double PeakLearningRate(const v1::JobSpec& job) {
+  if (job.optimizer().has_learning_rate()) return job.optimizer().learning_rate();
+  if (job.lora().rank() > 0) return 1e-4;
+  if (!job.model().pretrained().empty()) return 1e-5;
+  // This falls from a rate that suits `tiny` to about 1e-4, at which Wan's sizes are trained.
+  const double width = job.model().heads() * job.model().head_dim();
+  return 6e-3 * std::pow(std::min(1.0, 128 / width), 1.5);
 }
 
 void FillJobDefaults(v1::JobSpec& spec) {
@@ -132,13 +157,18 @@ void FillJobDefaults(v1::JobSpec& spec) {
   if (length_in_epochs) spec.clear_steps();
 }
 
+absl::Status CheckJobKeys(const v1::JobSpec& spec) {
+  DSV_RETURN_IF_ERROR(CheckKeys(JobKey::TopLevel(), spec));
+  DSV_RETURN_IF_ERROR(CheckSampleSize(spec.samples()));
+  return CheckPatchSize(spec.model());
+}
+
 absl::Status CheckJobSpec(const v1::JobSpec& spec) {
   DSV_RETURN_IF_ERROR(spec.test_links() ? CheckLinkTest(spec) : CheckDatasets(spec));
   if (spec.has_epochs() && spec.has_steps()) {
     return Invalid("steps and epochs are both given; allowed: one of them");
   }
-  DSV_RETURN_IF_ERROR(CheckKeys(JobKey::TopLevel(), spec));
-  DSV_RETURN_IF_ERROR(CheckPatchSize(spec.model()));
+  DSV_RETURN_IF_ERROR(CheckJobKeys(spec));
   if (spec.lora().rank() > 0 && spec.model().pretrained().empty()) {
     return Invalid("lora.rank is ", spec.lora().rank(),
                    "; allowed: 0, unless model.pretrained is set");

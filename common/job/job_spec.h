@@ -4,6 +4,7 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,19 +19,27 @@ namespace dsv {
 // Reads a job file, and makes its paths absolute from the file's folder. Fills in no defaults.
 absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& file);
 
-// The same for a job file's text, with relative paths taken from `base`.
-absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml, const std::filesystem::path& base);
+// Parses a job file's text. Relative paths start from `base`. Without a base, paths stay as they
+// were written and no file is looked at.
+absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml,
+                                         const std::optional<std::filesystem::path>& base);
 
 // Applies "a.b=c". The value is taken as it stands, unless it is a YAML list, mapping or quoted
 // string; nothing at all removes the key. A relative path is taken from `base`.
 absl::Status SetJobKey(std::string_view assignment, const std::filesystem::path& base,
                        v1::JobSpec& spec);
 
-// The items of `datasets`, or else `data` as the only one.
+// The items of `datasets`, or else `data` as the only one. Each has its own trigger or the job's.
 std::vector<v1::DatasetSpec> DatasetsOf(const v1::JobSpec& spec);
 
-// Gives every absent key that has a default that default.
+// `optimizer.learning_rate`, or the default for the job's model, whose sizes must be resolved.
+double PeakLearningRate(const v1::JobSpec& job);
+
+// Sets every absent key that has a default.
 void FillJobDefaults(v1::JobSpec& spec);
+
+// Checks each key that is present, by itself.
+absl::Status CheckJobKeys(const v1::JobSpec& spec);
 
 // Checks each key, and the keys that must agree. Expects defaults filled in. Reads no files.
 absl::Status CheckJobSpec(const v1::JobSpec& spec);

@@ -10,6 +10,7 @@
 #include <set>
 #include <sstream>
 
+#include "common/job/hub_name.h"
 #include "common/job/job_key.h"
 #include "common/job/job_spec.h"
 #include "common/job/nearest_name.h"
@@ -133,7 +134,7 @@ absl::Status UnknownKey(const std::string& name, const std::vector<JobKey>& sibl
 // Writes YAML values into a spec, by their keys' dotted names.
 class SpecWriter {
  public:
-  SpecWriter(fs::path base, v1::JobSpec& spec)
+  SpecWriter(std::optional<fs::path> base, v1::JobSpec& spec)
       : SpecWriter(std::move(base), spec, JobKey::TopLevel(), "") {}
 
   absl::Status WriteMapping(const std::string& prefix, const YAML::Node& mapping) {
@@ -173,7 +174,8 @@ class SpecWriter {
   }
 
  private:
-  SpecWriter(fs::path base, Message& root, std::vector<JobKey> keys, std::string root_name)
+  SpecWriter(std::optional<fs::path> base, Message& root, std::vector<JobKey> keys,
+             std::string root_name)
       : base_(std::move(base)),
         root_(root),
         keys_(std::move(keys)),
@@ -209,12 +211,14 @@ class SpecWriter {
   absl::Status WriteScalar(const JobKey& key, const YAML::Node& value, Message& holder) {
     if (!value.IsScalar()) return key.Refuse(Describe(value));
     const std::string& text = value.Scalar();
-    const bool is_path = key.rule().path() && !text.empty() && text.find('\0') == text.npos &&
-                         !(key.rule().hub_name() && IsHubName(text, base_));
-    return key.Assign(is_path ? ResolvePath(text, base_).string() : text, holder);
+    if (!base_ || !key.rule().path() || text.empty() || text.find('\0') != text.npos ||
+        (key.rule().hub_name() && IsHubName(text, *base_))) {
+      return key.Assign(text, holder);
+    }
+    return key.Assign(ResolvePath(text, *base_).string(), holder);
   }
 
-  fs::path base_;
+  std::optional<fs::path> base_;
   Message& root_;
   std::vector<JobKey> keys_;  // The root's.
   std::string root_name_;
@@ -252,12 +256,14 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file) {
   // A pipe such as /dev/stdin lies in no folder that its paths could start from.
   std::error_code ignored;
   const bool in_folder = fs::is_regular_file(file, ignored) && file != "/dev/stdin";
-  absl::StatusOr<v1::JobSpec> spec = ParseJobYaml(*text, in_folder ? file.parent_path() : "");
+  absl::StatusOr<v1::JobSpec> spec =
+      ParseJobYaml(*text, in_folder ? file.parent_path() : fs::path());
   if (!spec.ok()) return Prefixed(file.string(), spec.status());
   return spec;
 }
 
-absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml, const fs::path& base) {
+absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml,
+                                         const std::optional<fs::path>& base) {
   DSV_ASSIGN_OR_RETURN(const YAML::Node root, LoadYaml(std::string(yaml)));
   if (!root.IsMap()) {
     return absl::InvalidArgumentError(

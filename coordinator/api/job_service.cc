@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
+#include "common/job/job_spec.h"
 #include "common/rpc/clock.h"
 #include "common/rpc/status.h"
 #include "common/system/log.h"
@@ -77,6 +78,13 @@ class JobService final : public v1::JobService::Service {
                  job_id = job->job_id();
                  return absl::OkStatus();
                });
+  }
+
+  grpc::Status ParseJobFile(ServerContext* call, const v1::ParseJobFileRequest* request,
+                            v1::JobSpec* spec) override {
+    return Serve(call, Role::kSubmitter, [&](Leader& /*leader*/) {
+      return Assign(ParseJobYaml(request->text(), std::nullopt), spec);
+    });
   }
 
   grpc::Status GetJob(ServerContext* call, const v1::GetJobRequest* request,

@@ -4,13 +4,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/data/job_data.h"
+#include "common/job/job_settings.h"
 #include "common/job/job_spec.h"
+#include "common/job/sample_size.h"
+#include "common/run/stored_settings.h"
 #include "common/system/status_macros.h"
 #include "coordinator/scheduling/mesh_cache.h"
 #include "coordinator/scheduling/output_checks.h"
 #include "coordinator/store/job_record.h"
 #include "dsv/v1/key_rule.pb.h"
 #include "models/presets.h"
+#include "models/stored/job_defaults.h"
 #include "planner/sizing/job_fit.h"
 #include "planner/sizing/memory_model.h"
 #include "planner/sizing/mesh_choice.h"
@@ -66,6 +70,32 @@ absl::Status ConfineEncoders(const PathRoots& roots, const std::string& model) {
   return absl::OkStatus();
 }
 
+// Fills in the keys that a job leaves out: first from the run that it resumes, then from its
+// pretrained model, and last from the defaults. No path is read until it has been confined.
+// Returns the state of that run.
+absl::StatusOr<std::optional<v1::CheckpointState>> SettleKeys(const PathRoots& roots,
+                                                              v1::JobSpec& spec) {
+  DSV_RETURN_IF_ERROR(CheckJobKeys(spec));
+  std::optional<v1::CheckpointState> resumed;
+  if (const std::string& start = spec.checkpoint().resume_from(); !start.empty()) {
+    DSV_ASSIGN_OR_RETURN(const std::string folder, roots.Confine("checkpoint.resume_from", start));
+    resumed = ReadStoredSettings(folder);
+    if (resumed) spec = InheritSettings(resumed->job(), spec);
+  }
+  DSV_RETURN_IF_ERROR(ConfinePaths(roots, "", spec));
+  DSV_RETURN_IF_ERROR(FillPretrainedDefaults(spec));
+  DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(spec));
+  return resumed;
+}
+
+// The steps that a run has taken at another batch size drew more or fewer clips than they would
+// now.
+void CountEpochsFrom(const v1::CheckpointState& resumed, const Manifest& data, v1::JobSpec& spec) {
+  if (!spec.has_epochs()) return;
+  const auto offset = static_cast<double>(DrawOffset(resumed, spec));
+  spec.set_epochs(std::max(0.0, spec.epochs() - offset / static_cast<double>(data.training_draws)));
+}
+
 absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& record) {
   const v1::JobSpec& spec = record.job().spec();
   DSV_ASSIGN_OR_RETURN(*record.mutable_cpu_model(), ResolveModel(spec.model(), false, data.space));
@@ -73,6 +103,7 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   planner::JobSize size{.spec = AttemptSpec(record), .text_tokens = data.text_tokens};
   DSV_ASSIGN_OR_RETURN(size.model, ShapeForData(ModelOf(record), data));
   DSV_RETURN_IF_ERROR(CheckJobForModel(size.spec, size.model));
+  DSV_RETURN_IF_ERROR(SampleSize(spec.samples(), {}, data.stride, size.model.patch).status());
   size.tokens = MaxTokens(size.model, data);
   // Until the job has a device, a model that is not named could have either of two default sizes.
   if (spec.scheduling().device() != v1::DEVICE_KIND_UNSPECIFIED ||
@@ -116,8 +147,8 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
   }
   Candidate candidate;
   v1::JobSpec& spec = *candidate.record.mutable_job()->mutable_spec();
-  DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(submitted));
-  DSV_RETURN_IF_ERROR(ConfinePaths(roots, "", spec));
+  spec = submitted;
+  DSV_ASSIGN_OR_RETURN(const std::optional<v1::CheckpointState> resumed, SettleKeys(roots, spec));
   if (spec.scheduling().device() == v1::DEVICE_KIND_UNSPECIFIED) {
     spec.mutable_scheduling()->set_device(DefaultDevice(hardware));
   }
@@ -133,6 +164,7 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
   }
   const absl::StatusOr<Manifest> data = InspectJobData(spec);
   if (!data.ok()) return absl::InvalidArgumentError(data.status().message());
+  if (resumed && resumed->job().training().has_batch_size()) CountEpochsFrom(*resumed, *data, spec);
   DSV_RETURN_IF_ERROR(ResolveEpochs(*data, spec));
   if (DrawsSamples(spec)) DSV_RETURN_IF_ERROR(ConfineEncoders(roots, data->model));
   DSV_RETURN_IF_ERROR(CheckStartAndOutput(candidate));

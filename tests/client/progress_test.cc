@@ -13,6 +13,12 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
+v1::JobSpec JobOf(int64_t steps) {
+  v1::JobSpec job;
+  job.set_steps(steps);
+  return job;
+}
+
 v1::JobEvent Step(int64_t step, double loss, v1::Stage stage = v1::STAGE_DENSE,
                   int64_t layout = 0) {
   v1::JobEvent event;
@@ -24,6 +30,7 @@ v1::JobEvent Step(int64_t step, double loss, v1::Stage stage = v1::STAGE_DENSE,
   metrics.set_density(stage == v1::STAGE_DENSE ? 1 : 0.25);
   metrics.set_layout_version(layout);
   metrics.set_step_seconds(2);
+  metrics.set_learning_rate(1e-4);
   return event;
 }
 
@@ -34,12 +41,13 @@ v1::JobEvent State(v1::JobState state) {
 }
 
 TEST(Progress, PrintsTheMeanLossOfEachTwentieth) {
-  Progress progress("j", 60);
+  Progress progress("j", JobOf(60));
   EXPECT_THAT(progress.Add(Step(1, 9)), ElementsAre(HasSubstr("step  1/60  loss 9.0000")));
   EXPECT_THAT(progress.Add(Step(2, 6)), IsEmpty());
   EXPECT_THAT(
       progress.Add(Step(3, 3)),
-      ElementsAre("step  3/60  loss 6.0000  dense   density 1.000  2.00 s/step  1m 54s left"));
+      ElementsAre(
+          "step  3/60  loss 6.0000  dense   density 1.000  lr 1.00e-04  2.00 s/step  1m 54s left"));
   EXPECT_FALSE(progress.LossSummary());
   EXPECT_THAT(progress.Add(Step(4, NAN)), ElementsAre(HasSubstr("skipped")));
   for (int step = 5; step <= 7; ++step) progress.Add(Step(step, 1));
@@ -47,7 +55,7 @@ TEST(Progress, PrintsTheMeanLossOfEachTwentieth) {
 }
 
 TEST(Progress, ALongJobPrintsEveryHalfMinute) {
-  Progress progress("j", 1'000'000);
+  Progress progress("j", JobOf(1'000'000));
   int lines = 0;
   for (int step = 1; step <= 100; ++step) {
     v1::JobEvent event = Step(step, 1);
@@ -58,7 +66,7 @@ TEST(Progress, ALongJobPrintsEveryHalfMinute) {
 }
 
 TEST(Progress, ALayoutIsAnnouncedOnlyOnceAStepHasUsedIt) {
-  Progress progress("j", 1000);
+  Progress progress("j", JobOf(1000));
   progress.Add(Step(1, 1));
   EXPECT_THAT(progress.Add(Step(2, 1, v1::STAGE_SPARSE)),
               ElementsAre("step 2: switched to sparse attention"));
@@ -74,12 +82,12 @@ TEST(Progress, ALayoutIsAnnouncedOnlyOnceAStepHasUsedIt) {
 }
 
 TEST(Progress, TellsOfAttentionsErrorTheDenseFinishAndTheTimeSaved) {
-  Progress progress("j", 3);
+  Progress progress("j", JobOf(3));
   progress.Add(Step(1, 1));
   EXPECT_FALSE(progress.SparsitySummary());
   v1::JobEvent sparse = Step(2, 1, v1::STAGE_SPARSE);
   sparse.mutable_step()->set_attention_error(0.05);
-  EXPECT_THAT(progress.Add(sparse).back(), HasSubstr("density 0.250  error 0.050  2.00 s/step"));
+  EXPECT_THAT(progress.Add(sparse).back(), HasSubstr("density 0.250  error 0.050  lr"));
   v1::JobEvent last = Step(3, 1);
   last.mutable_step()->set_seconds_saved(90);
   EXPECT_THAT(progress.Add(last).front(), HasSubstr("step 3: finishing dense"));
@@ -88,7 +96,7 @@ TEST(Progress, TellsOfAttentionsErrorTheDenseFinishAndTheTimeSaved) {
 }
 
 TEST(Progress, TheBarShowsOnlyWhileTheJobRuns) {
-  Progress progress("j", 100);
+  Progress progress("j", JobOf(100));
   progress.Add(State(v1::JOB_STATE_RUNNING));
   progress.Add(Step(25, 0.5));
   EXPECT_EQ(progress.Bar(), "[####------------] 25/100  loss 0.5000  density 1.000  2m 30s left");

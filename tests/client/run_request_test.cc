@@ -14,7 +14,7 @@ using testing::HasSubstr;
 RunRequest Request(const std::string& change = "steps=100") {
   RunRequest request{ParseJobYaml("{data: clips, output: run, steps: 100}", "/").value()};
   EXPECT_TRUE(SetJobKey(change, "/", request.spec).ok());
-  FillJobDefaults(request.spec);
+  FillRequestDefaults(request.spec);
   return request;
 }
 
@@ -44,13 +44,7 @@ TEST(Continuation, TheSameRequestTakesUpTheSameJob) {
   EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_SUCCEEDED, 100), Request()), "finished");
 }
 
-TEST(Continuation, AStoredDefaultOfTheLastReleaseIsNoChange) {
-  EarlierRun run = Earlier(v1::JOB_STATE_SUCCEEDED, 100);
-  run.request = Request("parallel.data_parallel=1");
-  EXPECT_EQ(Plan(run, Request()), "finished");
-}
-
-TEST(Continuation, TheFolderIsEnoughToGoOnFrom) {
+TEST(Continuation, TheFolderIsEnoughToResumeFrom) {
   EarlierRun run = Earlier(v1::JOB_STATE_FAILED, 40);
   EXPECT_EQ(Plan(run, Request()), "/run/newest");
   EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_PAUSED, 40), Request("output=moved")), "/run/newest");
@@ -66,28 +60,44 @@ TEST(Continuation, LengthAndRanksMayChange) {
               HasSubstr("reached step 40"));
 }
 
-TEST(Continuation, WhatOnlySavesMemoryMayChange) {
-  for (const char* change : {"training.recompute=all", "training.offload_blocks=4"}) {
+TEST(Continuation, ARunWithoutACheckpointStartsAfresh) {
+  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_FAILED, 0), Request("seed=1")), "afresh");
+}
+
+std::string Refusal(const RunRequest& request) {
+  return std::string(CheckSameRun(Request(), request).message());
+}
+
+TEST(SameRun, HowItTrainsMayChange) {
+  for (const char* change : {"training.recompute=all", "training.batch_size=4", "attention=dense",
+                             "sparsity.dense_above=1", "checkpoint.resume_from=run"}) {
+    EXPECT_EQ(Refusal(Request(change)), "") << change;
     EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_FAILED, 40), Request(change)), "/run/newest") << change;
   }
 }
 
-TEST(Continuation, AnotherRunMayReplaceOnlyOneWithNothingToLose) {
-  const EarlierRun paused = Earlier(v1::JOB_STATE_PAUSED, 40);
-  EXPECT_THAT(Plan(paused, Request("seed=1")), HasSubstr("seed is '0', not '1'"));
-  EXPECT_THAT(Plan(paused, Request("model.heads=3")), HasSubstr("model.heads is absent, not '3'"));
-  EXPECT_THAT(Plan(paused, {Request().spec, {"--frames=8"}}), HasSubstr("--frames=8"));
-  EXPECT_EQ(Plan(Earlier(v1::JOB_STATE_FAILED, 0), Request("seed=1")), "afresh");
+TEST(SameRun, WhatItTrainsMayNot) {
+  EXPECT_THAT(Refusal(Request("seed=1")), HasSubstr("seed is '0', not '1'"));
+  EXPECT_THAT(Refusal(Request("model.heads=3")), HasSubstr("model.heads is absent, not '3'"));
+  EXPECT_THAT(Refusal(Request("checkpoint.resume_from=other")), HasSubstr("not '/other'"));
+  EXPECT_THAT(Refusal(Request("trigger=ohwx")), HasSubstr("ohwx"));
+}
+
+TEST(SameRun, ItsInputsMayChangeOnlyIfThatIsAllowed) {
+  RunRequest request = {Request().spec, {{"--frames", "8"}}};
+  EXPECT_THAT(Refusal(request), HasSubstr("--frames is absent, not '8'"));
+  request.spec.mutable_checkpoint()->set_allow_changed_inputs(true);
+  EXPECT_EQ(Refusal(request), "");
 }
 
 TEST(RunRequest, ReadsBackAndRefusesANewerFormat) {
   const ScratchFolder folder;
   const auto file = folder / "request.json";
   EXPECT_FALSE(LoadRunRequest(file).value());
-  ASSERT_TRUE(SaveRunRequest({Request().spec, {"--size=8x8"}}, file).ok());
+  ASSERT_TRUE(SaveRunRequest({Request().spec, {{"--size", "8x8"}}}, file).ok());
   const RunRequest read = *LoadRunRequest(file).value();
   EXPECT_EQ(read.spec.DebugString(), Request().spec.DebugString());
-  EXPECT_THAT(read.prepare_options, testing::ElementsAre("--size=8x8"));
+  EXPECT_THAT(read.prepare_options, testing::ElementsAre(testing::Pair("--size", "8x8")));
   ASSERT_TRUE(
       WriteFileAtomically(file, R"({"format": "dsv-train-request", "format_version": 2})").ok());
   EXPECT_THAT(std::string(LoadRunRequest(file).status().message()), HasSubstr("version"));

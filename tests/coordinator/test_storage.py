@@ -10,7 +10,7 @@ import grpc
 import pytest
 from dsv.v1 import job_service_pb2 as api
 
-from dsv.client import ServiceError, job_spec
+from dsv.client import ServiceError
 from tests.support.programs import read_metrics, wait_until
 from tests.support.service import checkpoints_in, fake_losses, http_get, trainers_of
 
@@ -208,7 +208,7 @@ def test_bad_starts_and_outputs_are_refused_in_a_dry_run(start_service, tmp_path
 
 def test_a_job_is_not_queued_after_its_client_has_given_up(start_service):
     service = start_service()
-    request = api.CreateJobRequest(spec=job_spec({"data": service.data}))
+    request = api.CreateJobRequest(spec={"data": str(service.data)})
     with service.storage.fault("frozen", service.data):
         with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
             service.call("CreateJob", request, api.Job, seconds=0.5)

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
 from dsv.v1 import job_service_pb2 as api
-from dsv.v1.job_spec_pb2 import ATTENTION_DENSE, JobSpec
+from dsv.v1.job_spec_pb2 import ATTENTION_DENSE
 
 from dsv import Client, JobFailedError, ServiceError
-from dsv.client import job_spec
 
 
 @pytest.fixture(autouse=True)
@@ -47,32 +47,32 @@ def test_importing_the_package_loads_nothing_heavy(package_environment):
     assert subprocess.check_output([sys.executable, "-c", script], env=package_environment) == b""
 
 
-def test_keys_are_spelled_as_in_a_job_file():
-    keys = {"data": Path("d"), "name": "d", "attention": "dense", "seed": None}
-    keys |= {"model": {"patch_size": (1, 2, 2)}, "model.blocks": 3, "sparsity.tail": False}
-    assert job_spec(keys) == JobSpec(
-        data=str(Path.cwd() / "d"),
-        name="d",
-        attention=ATTENTION_DENSE,
-        model={"patch_size": [1, 2, 2], "blocks": 3},
-        sparsity={"tail": False},
-    )
+def test_keys_are_spelled_as_in_a_job_file(start_cluster, small_data, monkeypatch):
+    monkeypatch.chdir(small_data.parent)
+    prompts = ["null", 'a: "b", [c] # 猫 🐈\n', "long " * 800]
+    keys = {"data": Path("data"), "name": "d", "attention": "dense", "seed": None, "output": "~/r"}
+    keys |= {"model": {"patch_size": (1, 2, 2), "blocks": 1}, "model.blocks": np.int64(3)}
+    keys |= {"sparsity.tail": False, "optimizer.epsilon": 1e-9, "samples.prompts": prompts}
+    with Client(start_cluster(0).address) as client:
+        spec = client.submit(keys, validate_only=True).spec
+    assert (spec.data, spec.output) == (str(small_data), str(Path.home() / "r"))
+    assert (spec.name, spec.attention, spec.seed) == ("d", ATTENTION_DENSE, 0)
+    assert (spec.model.patch_size, spec.model.blocks) == ([1, 2, 2], 3)
+    assert (spec.sparsity.tail, spec.optimizer.epsilon) == (False, 1e-9)
+    assert spec.samples.prompts == prompts
 
 
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [
-        ({"model": {"block": 1}}, "model.block is not a job key; allowed: preset"),
-        ({"attention": "sparse"}, "attention is 'sparse'; allowed: dsv, dense"),
-        ({"steps": 1.5}, "steps is 1.5"),
-        ({"steps": "1.000"}, "steps is '1.000'; allowed: a whole number"),
-        ({"steps.many": 1}, "steps is"),
-        ({"model": "tiny"}, "model is 'tiny'; allowed: a mapping"),
-    ],
-)
-def test_a_bad_key_is_named(keys, message):
-    with pytest.raises(ValueError, match=message):
-        job_spec(keys)
+def test_a_bad_key_is_named(start_cluster):
+    with Client(start_cluster(0).address) as client:
+        for keys, message in [
+            ({"model": {"block": 1}}, "^unknown key 'model.block' .did you mean model.blocks"),
+            ({"attention": "sparse"}, "^attention is 'sparse'; allowed: dsv, dense"),
+            ({"steps": 1.5}, "^steps is '1.5'"),
+            ({"steps": "1.000"}, "^steps is '1.000'; allowed: a whole number"),
+            ({"model": "tiny"}, "^model is 'tiny'; allowed: a section"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                client.submit(keys)
 
 
 def test_a_job_file_means_the_same_to_both_clients(start_cluster, programs, tmp_path, small_data):
@@ -194,7 +194,7 @@ def test_a_job_file_is_read_as_dsv_reads_it(start_cluster, programs, small_data,
         client.cancel(ours.job_id)
         assert client.get(cluster.submit(file)).spec == ours.spec
         file.write_text("steps: 1\nsteps: 2\n")
-        with pytest.raises(ValueError, match="line 2: steps is given twice"):
+        with pytest.raises(ValueError, match=r"job\.yaml: line 2: 'steps' is given twice"):
             client.submit(file)
 
 

@@ -72,7 +72,7 @@ def assert_reproduces(ours, before, after):
 def test_full_fine_tuning(fine_tune, our_sample, pipeline):
     before = their_sample(pipeline, "latent")
     pipeline.transformer, report = WanTransformer3DModel.from_pretrained(
-        fine_tune({}), output_loading_info=True
+        fine_tune({"lora.rank": 0}), output_loading_info=True
     )
     assert not any(report.values()), report
     ours = load_file(our_sample("sample.safetensors"))["video"]

@@ -22,7 +22,6 @@ BUILD = [
 ]
 USE = """
 import json, re, torch, dsv
-from dsv.client import job_spec
 
 sparsity = dsv.Sparsity(density=0.25, max_dense_steps=1, ramp_steps=0, dense_above=1)
 attention = dsv.SparseAttention(heads=2, head_dim=16, max_tokens=512, steps=9, sparsity=sparsity)
@@ -31,7 +30,7 @@ for _ in range(3):
     attention(x, x, x, (8, 8, 8)).sum().backward()
     report = attention.step()
 assert report.density <= 0.25 and x.grad.isfinite().all()
-assert job_spec({"steps": 3}).steps == 3
+dsv.Client("127.0.0.1:1").close()
 print(json.dumps([dsv.__file__, *re.findall(r"/.*libdsv.*", open("/proc/self/maps").read())]))
 """
 

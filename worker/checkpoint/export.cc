@@ -83,6 +83,9 @@ void Exporter::WriteLora(const WeightSource& source, const WeightChanges& frozen
                        {"rank", absl::StrCat(lora_.rank)},
                        {"layers", absl::StrJoin(lora_.layers, ",")},
                        {"timestep_shift", absl::StrCat(job.training().timestep_shift())}};
+  if (const auto& triggers = state_.data().triggers(); !triggers.empty()) {
+    metadata["trigger"] = metadata["modelspec.trigger_phrase"] = absl::StrJoin(triggers, ", ");
+  }
   if (!expert_.name.empty()) metadata["expert"] = expert_.name;
   if (!job.lora().helper().empty()) metadata["helper"] = fs::path(job.lora().helper()).filename();
   WeightChanges changes = ChangesOfAdapters(*model_, lora_.scale, source);

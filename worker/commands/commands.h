@@ -52,14 +52,15 @@ struct SampleFlags {
   std::optional<std::string> image;
   std::optional<std::string> last_image;
   std::optional<std::string> text_file;
-  std::optional<int64_t> frames;
-  std::vector<int64_t> size;  // Width and height, or empty.
+  std::optional<int> frames;
+  std::optional<std::string> size;
+  std::optional<double> lora_strength;
   std::optional<int> steps;
   std::optional<double> guidance;
   std::optional<double> low_noise_guidance;
   std::optional<double> shift;
   std::optional<std::string> sampler;
-  uint64_t seed = 0;
+  std::optional<uint64_t> seed;
   std::string attention = "dense";
   bool beside = false;
   bool overwrite = false;

@@ -3,9 +3,12 @@
 #include <CLI/CLI.hpp>
 #include <cstdlib>
 #include <exception>
+#include <functional>
 #include <iostream>
 #include <string>
 
+#include "common/job/sample_size.h"
+#include "common/run/run_layout.h"
 #include "common/system/log.h"
 #include "common/system/printable.h"
 #include "common/system/version.h"
@@ -15,6 +18,14 @@ namespace dsv::trainer {
 namespace {
 
 constexpr int kWrongCall = 2;
+
+// Makes a check of an option's value out of a function that returns a status.
+std::function<std::string(const std::string&)> Accepting(
+    std::function<absl::Status(const std::string&)> check) {
+  return [check = std::move(check)](const std::string& value) {
+    return std::string(check(value).message());
+  };
+}
 
 void AddDeviceFlags(CLI::App& app, DeviceFlags& flags) {
   app.add_option("--device", flags.device, "cpu, cuda:INDEX or auto")->capture_default_str();
@@ -44,7 +55,8 @@ CLI::App& AddExport(CLI::App& parent, ExportFlags& flags) {
       "export", "Write a folder that diffusers loads; for a LoRA job, one that ComfyUI loads too");
   AddWeightFlags(app, flags.source);
   app.add_option("--out", flags.out, "A new or empty folder, or a new .safetensors file")
-      ->required();
+      ->required()
+      ->check(Accepting(CheckOutputName));
   app.add_option("--format", flags.format, "comfyui writes a whole model as one file for ComfyUI")
       ->check(CLI::IsMember({"diffusers", "comfyui"}))
       ->capture_default_str();
@@ -65,7 +77,8 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
   AddWeightFlags(app, flags.source);
   AddDeviceFlags(app, flags.compute);
   app.add_option("--out", flags.out, "An .mp4 file, or a .safetensors file to skip decoding")
-      ->required();
+      ->required()
+      ->check(Accepting(CheckOutputName));
   CLI::Option* prompt =
       app.add_option("--prompt", flags.prompt, "By default the first training clip's caption");
   app.add_flag("--overwrite", flags.overwrite, "Replace --out even if it is not an earlier sample");
@@ -79,13 +92,17 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
   app.add_option("--encoded-prompt", flags.text_file, "A file from `python -m dsv.encode_prompts`")
       ->check(CLI::ExistingFile)
       ->excludes(prompt, negative, image);
-  app.add_option("--frames", flags.frames, "By default as in the first training clip")
+  app.add_option("--frames", flags.frames, "By default the job's, or as in a typical clip")
       ->check(CLI::Range(1, 4096));
-  app.add_option("--size", flags.size, "WIDTHxHEIGHT in pixels; by default as in that clip")
-      ->delimiter('x')
-      ->expected(2)
-      ->allow_extra_args(false)
-      ->check(CLI::Range(1, 8192));
+  app.add_option("--size", flags.size, "WIDTHxHEIGHT in pixels; the default is found likewise")
+      ->check(Accepting([](const std::string& size) {
+        v1::SamplesSpec settings;
+        settings.set_size(size);
+        return CheckSampleSize(settings);
+      }));
+  app.add_option("--lora-strength", flags.lora_strength,
+                 "Scales the LoRA's effect: 0 is the base model, and the default is 1")
+      ->check(CLI::Range(-10.0, 10.0));
   app.add_option("--steps", flags.steps, "By default the job's samples.denoising_steps")
       ->check(CLI::Range(1, 1000));
   app.add_option("--guidance", flags.guidance, "By default the job's or model's; 1 is none")
@@ -96,7 +113,7 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
       ->check(CLI::IsMember({"euler", "unipc"}));
   app.add_option("--shift", flags.shift, "By default the job's or model's")
       ->check(CLI::Range(0.01, 100.0));
-  app.add_option("--seed", flags.seed, "Fixes the noise")->capture_default_str();
+  app.add_option("--seed", flags.seed, "Fixes the noise; by default the job's samples.seed, or 0");
   app.add_option("--attention", flags.attention, "dsv uses the job's predictors and densities")
       ->check(CLI::IsMember({"dense", "dsv"}))
       ->capture_default_str();

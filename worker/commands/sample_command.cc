@@ -21,36 +21,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Cells along an axis for `pixels`, of which the first cell covers `first` and the rest `stride`.
-int64_t Cells(const std::string& what, int64_t pixels, int64_t first, int64_t stride,
-              int64_t patch) {
-  const int64_t cells = (pixels - first) / stride + 1;
-  if (pixels < first || (pixels - first) % stride != 0 || cells % patch != 0) {
-    const int64_t least = first + (patch - 1) * stride;
-    const int64_t step = patch * stride;
-    throw JobError(absl::StrCat(what, " is ", pixels, "; allowed for this model: ", least, ", ",
-                                least + step, ", ", least + 2 * step, " and so on"));
-  }
-  return cells;
-}
-
-ClipShape VideoSize(const SampleFlags& flags, const v1::DataSummary& data,
-                    const ModelShape& shape) {
-  if (data.shape_size() != 3 || data.stride_size() != 3) {
-    throw JobError("the checkpoint does not say what size its clips were");
-  }
-  ClipShape size = {data.shape(0), data.shape(1), data.shape(2)};
-  // A causal VAE gives the first frame a latent of its own.
-  if (flags.frames)
-    size.frames = Cells("--frames", *flags.frames, 1, data.stride(0), shape.patch[0]);
-  if (!flags.size.empty()) {
-    size.height =
-        Cells("the height", flags.size[1], data.stride(1), data.stride(1), shape.patch[1]);
-    size.width = Cells("the width", flags.size[0], data.stride(2), data.stride(2), shape.patch[2]);
-  }
-  return size;
-}
-
 v1::JobSpec JobToSample(const SampleFlags& flags, const Checkpoint& checkpoint) {
   const v1::CheckpointState& state = checkpoint.state();
   v1::JobSpec job = JobAsItIsNow(state, flags.source);
@@ -68,7 +38,13 @@ v1::JobSpec JobToSample(const SampleFlags& flags, const Checkpoint& checkpoint) 
   job.mutable_parallel()->set_ranks(1);
   job.mutable_parallel()->set_layout(v1::LAYOUT_POLICY_PLANNED);
 
+  if (flags.lora_strength && job.lora().rank() == 0) {
+    throw JobError("--lora-strength is set, but the job has no LoRA");
+  }
+
   v1::SamplesSpec& settings = *job.mutable_samples();
+  if (flags.frames) settings.set_frames(*flags.frames);
+  if (flags.size) settings.set_size(*flags.size);
   if (flags.steps) settings.set_denoising_steps(*flags.steps);
   if (flags.guidance) {
     settings.set_guidance(*flags.guidance);
@@ -112,8 +88,14 @@ int64_t FitOnDevice(const RankModelOptions& model, const v1::DataSummary& data,
                          1 + (frames * model.shape.patch[0] - 1) * data.stride(0), " would fit")));
 }
 
-fs::path ExampleClip(const v1::CheckpointState& state, const std::string& purpose) {
+// The data may have moved along with the run, so it is first looked for at the same place relative
+// to the run's folder. A checkpoint lies in RUN/attempts/N/checkpoints.
+fs::path ExampleClip(const SampleFlags& flags, const v1::CheckpointState& state,
+                     const std::string& purpose) {
   fs::path clip = fs::path(state.job().data()) / state.data().file();
+  const fs::path run = fs::canonical(flags.source.checkpoint) / "../../../..";
+  fs::path moved = (run / clip.lexically_relative(state.job().output())).lexically_normal();
+  if (std::error_code ignored; fs::is_regular_file(moved, ignored)) return moved;
   if (fs::exists(clip)) return clip;
   throw JobError(absl::StrCat(purpose, " needs the clip ", clip.string(), ", which is gone"));
 }
@@ -132,10 +114,10 @@ Prompt PromptOf(const SampleFlags& flags, const Checkpoint& checkpoint, const v1
     fs::remove(encoded);
   }
   if (prompt.image.empty() && NeedsImage(job, checkpoint.shape())) {
-    if (flags.frames || !flags.size.empty()) {
-      throw JobError("the model starts from an image, so --frames and --size need --image");
+    if (sampler.size != VideoSize({}, state.data(), checkpoint.shape())) {
+      throw JobError("the model starts from an image, so another size or length needs --image");
     }
-    TakeImageOfClip(ExampleClip(state, "sampling without --image"), job, checkpoint.shape(),
+    TakeImageOfClip(ExampleClip(flags, state, "sampling without --image"), job, checkpoint.shape(),
                     prompt);
   }
   CheckPrompt(prompt, checkpoint.shape(), sampler);
@@ -152,9 +134,9 @@ at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, cons
                            .training = false};
   const v1::JobSpec& job = options.job;
   const SamplerOptions sampler{.settings = job.samples(),
-                               .size = VideoSize(flags, state.data(), options.shape),
+                               .size = VideoSize(job.samples(), state.data(), options.shape),
                                .text_tokens = state.data().text_tokens(),
-                               .seed = flags.seed};
+                               .seed = flags.seed.value_or(job.samples().seed())};
   options.streamed_blocks = FitOnDevice(options, state.data(), sampler.size, mesh.device);
   const std::string slot = checkpoint.ChooseSlot(flags.source.weights);
   for (const ExpertSpec& expert : ExpertsOf(job.model())) CheckBaseExists(job, expert);
@@ -162,7 +144,8 @@ at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, cons
 
   RankModel model(options, mesh);
   for (Expert& expert : model.experts()) {
-    const JobWeights weights(job, expert.spec, *expert.model, &checkpoint, slot, mesh.device);
+    const JobWeights weights(job, expert.spec, *expert.model, &checkpoint, slot, mesh.device,
+                             flags.lora_strength.value_or(1));
     expert.weights.Load(weights.source());
     weights.CheckBase(mesh.weights, kChangedBaseAdvice);
     if (job.attention() == v1::ATTENTION_DSV && expert.spec.learns) {
@@ -192,7 +175,7 @@ void Sample(const SampleFlags& flags) {
   const Checkpoint checkpoint(flags.source.checkpoint, mesh.job);
   OrThrow(CreateFolders(out.parent_path()));
   DecodeOptions decoding;
-  if (flags.beside) decoding.beside = ExampleClip(checkpoint.state(), "--beside");
+  if (flags.beside) decoding.beside = ExampleClip(flags, checkpoint.state(), "--beside");
 
   v1::DataSummary data = checkpoint.state().data();
   if (!flags.source.model.empty() && !data.model().empty()) {

@@ -1,6 +1,7 @@
 #include "worker/data/sample_order.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <iterator>
 #include <numeric>
 #include <utility>
@@ -33,8 +34,12 @@ int UsualBucketSteps(const Manifest& data, int64_t batch_size) {
 }
 
 SampleOrder::SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed,
-                         int64_t last_step)
-    : data_(&data), training_(std::move(training)), seed_(seed), last_step_(last_step) {
+                         int64_t last_step, int64_t draw_offset)
+    : data_(&data),
+      training_(std::move(training)),
+      seed_(seed),
+      last_step_(last_step),
+      draw_offset_(draw_offset) {
   for (size_t dataset = 0; dataset < data.datasets.size(); ++dataset) {
     passes_.push_back({.seed = dataset == 0 ? seed : RandomBits(seed, Purpose::kDataset, dataset)});
   }
@@ -93,7 +98,8 @@ Sample SampleOrder::TrainingSample(Draw draw) {
 std::vector<Sample> SampleOrder::DrawStep(int64_t step) {
   std::vector<Sample> samples;
   for (int64_t index = 0; index < training_.batch_size(); ++index) {
-    const int64_t position = (step - 1) * training_.batch_size() + index;
+    // Only steps before a change of batch size, drawn again to fill a window, can fall below 0.
+    const int64_t position = std::abs((step - 1) * training_.batch_size() + index + draw_offset_);
     Sample& sample = samples.emplace_back(TrainingSample(DrawAt(position)));
     sample.noise_bits = RandomBits(seed_, Purpose::kNoise, step, index);
     sample.empty_caption = UnitInterval(RandomBits(seed_, Purpose::kCaption, step, index)) <

@@ -37,8 +37,9 @@ int UsualBucketSteps(const Manifest& data, int64_t batch_size);
 class SampleOrder {
  public:
   // `data` must outlive it. No sample is moved to a step past `last_step`, or taken from one.
+  // `draw_offset` is CheckpointState's: it keeps the run's place when the batch size changes.
   SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed,
-              int64_t last_step = std::numeric_limits<int64_t>::max());
+              int64_t last_step = std::numeric_limits<int64_t>::max(), int64_t draw_offset = 0);
 
   // Steps count from 1. Both throw JobError if a dataset's index cannot be read.
   std::vector<Sample> StepSamples(int64_t step);
@@ -68,6 +69,7 @@ class SampleOrder {
   v1::TrainingSpec training_;
   uint64_t seed_;
   int64_t last_step_;
+  int64_t draw_offset_;
   std::vector<Pass> passes_;
   // The samples of `training.bucket_steps` steps, by step.
   int64_t window_number_ = -1;

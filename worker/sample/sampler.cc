@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/job/sample_size.h"
 #include "models/stored/pretrained.h"
 #include "worker/data/patches.h"
 #include "worker/io/errors.h"
@@ -132,6 +133,15 @@ void FillSamplerDefaults(const Recipe& recipe, v1::SamplesSpec& settings) {
   if (!settings.has_low_noise_guidance() && recipe.low_noise_guidance) {
     settings.set_low_noise_guidance(*recipe.low_noise_guidance);
   }
+}
+
+ClipShape VideoSize(const v1::SamplesSpec& settings, const v1::DataSummary& data,
+                    const ModelShape& shape) {
+  if (data.shape_size() != 3 || data.stride_size() != 3) {
+    throw JobError("the checkpoint does not say what size its clips were");
+  }
+  return OrThrow(SampleSize(settings, {data.shape(0), data.shape(1), data.shape(2)},
+                            {data.stride(0), data.stride(1), data.stride(2)}, shape.patch));
 }
 
 void CheckPrompt(const Prompt& prompt, const ModelShape& shape, const SamplerOptions& options) {

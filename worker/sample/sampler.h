@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "common/data/manifest.h"
+#include "dsv/v1/checkpoint.pb.h"
 #include "worker/engine/rank_model.h"
 #include "worker/sample/prompt.h"
 
@@ -24,6 +25,11 @@ struct SamplerOptions {
 // `encodes_text`, there is no negative prompt. Throws JobError if the model cannot be read.
 Recipe RecipeOf(const v1::JobSpec& job, const ModelShape& shape, bool encodes_text);
 void FillSamplerDefaults(const Recipe& recipe, v1::SamplesSpec& settings);
+
+// The size that `settings` ask for, or else that of the data's typical clip, in the data's own
+// cells. Throws JobError if the model cannot make such a video.
+ClipShape VideoSize(const v1::SamplesSpec& settings, const v1::DataSummary& data,
+                    const ModelShape& shape);
 
 // Throws JobError unless the prompt's tensors are those that the model takes for such a video.
 void CheckPrompt(const Prompt& prompt, const ModelShape& shape, const SamplerOptions& options);

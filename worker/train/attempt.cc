@@ -187,6 +187,7 @@ class Attempt {
     v1::TrainingStarted& started = *event.mutable_started();
     started.set_resumed_step(step());
     *started.mutable_model() = job().model();
+    started.mutable_changed_settings()->Assign(setup_.changes.begin(), setup_.changes.end());
     started.set_parameters(CountParameters(setup_.model.shape));
     started.set_max_tokens(setup_.model.max_tokens);
     *started.mutable_calibration() = attention.CalibrationMessage();

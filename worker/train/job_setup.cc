@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/job/job_settings.h"
 #include "common/job/job_spec.h"
 #include "common/run/run_layout.h"
 #include "models/model_use.h"
@@ -74,8 +75,8 @@ std::string DescribeModel(const ModelShape& shape, const v1::JobSpec& job) {
                                     absl::StrJoin(lora.layers, " ")));
 }
 
-// Naming other folders is a choice; new contents under the same names may be an accident. So may
-// those that a run finds where its data seems to have moved to.
+// A user who names other folders wants other data. But if the contents have changed under the same
+// names, or differ at the place that the run's data seems to have moved to, it may be an accident.
 void CheckSameData(const Checkpoint& checkpoint, const JobSetup& setup, bool same_run) {
   const v1::JobSpec& job = setup.model.job;
   const std::string& before = checkpoint.state().data().fingerprint();
@@ -99,7 +100,7 @@ void CheckSameData(const Checkpoint& checkpoint, const JobSetup& setup, bool sam
   }
   throw JobError(absl::StrCat("the data in ", folders(job), " has changed since the checkpoint of ",
                               "step ", checkpoint.state().step(),
-                              "; set checkpoint.allow_changed_inputs to go on with it as it is"));
+                              "; set checkpoint.allow_changed_inputs to resume on it as it is"));
 }
 
 void CheckSameModel(const Checkpoint& checkpoint, const RankModelOptions& model) {
@@ -145,7 +146,7 @@ void WarnOfPoorFit(const JobSetup& setup, const Warn& warn) {
   }
 }
 
-// A run keeps the order of its data, which in 0.1.0 was always as drawn.
+// A run keeps the order of its data, unless its batch size or the data itself has changed.
 int BucketStepsOf(const JobSetup& setup) {
   const v1::TrainingSpec& training = setup.model.job.training();
   if (training.has_bucket_steps()) return training.bucket_steps();
@@ -175,7 +176,23 @@ void SettleMesh(JobSetup& setup, const Mesh& mesh, const Warn& warn) {
   }
 }
 
-// A job goes on with the data that it began with, though the folders were prepared again since.
+// A key that the checkpoint and the submitted job both leave out is no change, whatever the trainer
+// now makes of it. The model's sizes cannot change, and the two may spell them differently.
+std::vector<v1::SettingChange> ChangesSince(const Checkpoint& checkpoint,
+                                            const v1::JobSpec& submitted, const v1::JobSpec& job) {
+  v1::JobSpec before = checkpoint.state().job();
+  FillJobDefaults(before);
+  const std::vector<v1::SettingChange> asked = ChangedSettings(before, submitted);
+  std::vector<v1::SettingChange> changes = ChangedSettings(before, job);
+  std::erase_if(changes, [&](const v1::SettingChange& change) {
+    const std::string& key = change.key();
+    return (key.starts_with("model.") && change.before().empty()) ||
+           std::ranges::count(asked, key, &v1::SettingChange::key) == 0;
+  });
+  return changes;
+}
+
+// A job keeps the data that it began with, even if the folders have been prepared again since.
 JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Checkpoint>& checkpoint,
                  const Mesh& mesh) {
   const v1::JobSpec& job = assignment.spec();
@@ -222,6 +239,8 @@ JobSetup SetUpJob(const v1::RankAssignment& assignment, const Mesh& mesh, const 
   }
   model.job.mutable_training()->set_bucket_steps(BucketStepsOf(setup));
   SettleMesh(setup, mesh, warn);
+  if (setup.checkpoint)
+    setup.changes = ChangesSince(*setup.checkpoint, assignment.spec(), model.job);
   return setup;
 }
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/data/job_data.h"
 #include "dsv/v1/trainer.pb.h"
@@ -17,7 +18,8 @@ struct JobSetup {
   JobData data;
   RankModelOptions model;  // Its job names the whole mesh.
   Recipe recipe;
-  std::optional<Checkpoint> checkpoint;  // To go on from.
+  std::optional<Checkpoint> checkpoint;    // The one to resume from.
+  std::vector<v1::SettingChange> changes;  // How the job differs from that checkpoint's.
 };
 
 // Throws JobError if the job, its data and its checkpoint do not fit together.

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "attention/sparsity/controller.h"
+#include "common/run/stored_settings.h"
 #include "worker/checkpoint/job_weights.h"
 #include "worker/io/random.h"
 
@@ -63,7 +64,8 @@ Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Mes
       memory_({job_, options.shape, options.max_tokens, data.summary.text_tokens}, mesh),
       model_(WithPlan(options, memory_.plan()), mesh),
       objective_(job_, model_),
-      order_(data, job_.training(), job_.seed(), job_.steps()),
+      order_(data, job_.training(), job_.seed(), job_.steps(),
+             checkpoint ? DrawOffset(checkpoint->state(), job_) : 0),
       loader_(data, options.shape, model_.compute(),
               [this](const Batch& batch) {
                 const Expert& expert = *model_.learners()[batch.samples[0].expert];
@@ -74,6 +76,12 @@ Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Mes
   *state_.mutable_job() = job_;
   *state_.mutable_calibration() = model_.learners()[0]->attention.CalibrationMessage();
   *state_.mutable_data() = Summarize(data.summary, options.shape);
+  for (const Dataset& dataset : data.datasets) {
+    const std::string& trigger = dataset.manifest.trigger;
+    if (!trigger.empty() && std::ranges::count(state_.data().triggers(), trigger) == 0) {
+      state_.mutable_data()->add_triggers(trigger);
+    }
+  }
   seconds_saved_.resize(optimizers_.size());
   next_step_ = EnqueueStep(state_.step() + 1);
 }
@@ -82,6 +90,7 @@ void Trainer::Restore(const Checkpoint* checkpoint) {
   if (checkpoint != nullptr) {
     state_ = checkpoint->state();
     state_.clear_experts();
+    state_.set_draw_offset(DrawOffset(checkpoint->state(), job_));
     *state_.mutable_rate_ramp() = RampFrom(checkpoint->state(), job_);
   }
   for (Expert& expert : model_.experts()) {

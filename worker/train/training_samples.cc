@@ -37,11 +37,16 @@ TrainingSamples::TrainingSamples(const JobSetup& setup, const std::filesystem::p
   const v1::JobSpec& job = setup.model.job;
   const v1::SamplesSpec& spec = job.samples();
   options_ = {.settings = spec,
-              .size = {data_.shape(0), data_.shape(1), data_.shape(2)},
+              .size = VideoSize(spec, data_, setup.model.shape),
               .text_tokens = data_.text_tokens(),
-              .seed = static_cast<uint64_t>(job.seed()),
+              .seed = static_cast<uint64_t>(spec.has_seed() ? spec.seed() : job.seed()),
               .dense = RunsDenseAfterTraining(job)};
   CheckTakesImages(job, setup.model.shape, setup.recipe);
+  if (spec.images().empty() && NeedsImage(job, setup.model.shape) &&
+      options_.size != VideoSize({}, data_, setup.model.shape)) {
+    throw JobError(
+        "the model starts from an image, so samples.size and samples.frames need samples.images");
+  }
   texts_.assign(spec.prompts().begin(), spec.prompts().end());
   if (texts_.empty()) texts_.push_back(data_.caption());
 

@@ -16,8 +16,8 @@
 
 namespace dsv::trainer {
 
-// The videos that a job generates as it trains: the size of its typical clip, from the same noise
-// each time. Rank 0 decodes them in another process while training goes on. Every rank makes the
+// The videos that a job generates as it trains: each round starts from the same
+// noise. Rank 0 decodes them in another process while training goes on. Every rank makes the
 // same calls.
 class TrainingSamples {
  public:

@@ -1,6 +1,5 @@
 """A client of the coordinator's job API. Its messages are those of `dsv.v1`."""
 
 from dsv.client.job_client import Client, JobFailedError, ServiceError
-from dsv.client.spec import job_spec
 
-__all__ = ["Client", "JobFailedError", "ServiceError", "job_spec"]
+__all__ = ["Client", "JobFailedError", "ServiceError"]

@@ -5,15 +5,17 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
+from dsv import hub
 from dsv.client.channel import PathName, open_channels, token_metadata
-from dsv.client.model_choice import settle_model
-from dsv.client.spec import job_spec, read_job_file
+from dsv.client.spec import as_job_file, read_job_file, resolve_paths
+from dsv.errors import UsageError
 from dsv.v1 import job_service_pb2 as api
 from dsv.v1.job_service_pb2 import Job, JobEvent, JobSparsity, LogLine, Worker
 from dsv.v1.job_spec_pb2 import JobSpec
@@ -38,6 +40,10 @@ class ServiceError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message} ({self.code.name})"
+
+
+class InvalidKeyError(ServiceError, ValueError):
+    """A job has an unknown key or a value that is not allowed."""
 
 
 class JobFailedError(Exception):
@@ -104,13 +110,19 @@ class Client:
         the hub is downloaded first.
         """
         if isinstance(spec, str | os.PathLike):
-            spec = read_job_file(spec)
+            file = Path(spec).expanduser()
+            spec = self._parse(read_job_file(file), file)
+        elif not isinstance(spec, JobSpec):
+            spec = self._parse(as_job_file(spec))
         request = api.CreateJobRequest(
-            spec=spec if isinstance(spec, JobSpec) else job_spec(spec),
-            request_id=request_id or str(uuid.uuid4()),
-            validate_only=validate_only,
+            spec=spec, request_id=request_id or str(uuid.uuid4()), validate_only=validate_only
         )
-        settle_model(request.spec)
+        model = request.spec.model
+        if hub.HUB_NAME.fullmatch(model.pretrained) and not self._is_pinned(request.spec):
+            try:
+                model.pretrained = str(hub.fetch_transformers(model.pretrained))
+            except UsageError as error:
+                raise ValueError(f"model.pretrained: {error}") from error
         return self._call("CreateJob", request, Job, _CREATE_SECONDS)
 
     def get(self, job_id: str) -> Job:
@@ -172,6 +184,28 @@ class Client:
         if job.state != api.JOB_STATE_SUCCEEDED:
             raise JobFailedError(job)
         return job
+
+    def _parse(self, text: bytes, file: Path | None = None) -> JobSpec:
+        try:
+            spec = self._call("ParseJobFile", api.ParseJobFileRequest(text=text), JobSpec)
+        except ServiceError as error:
+            if error.code != grpc.StatusCode.INVALID_ARGUMENT:
+                raise
+            message = f"{file}: {error.message}" if file else error.message.removeprefix("line 1: ")
+            raise InvalidKeyError(error.code, message) from None
+        resolve_paths(spec, file.parent if file else Path())
+        return spec
+
+    def _is_pinned(self, spec: JobSpec) -> bool:
+        """Whether the coordinator knows the hub's model from the run that `spec` resumes."""
+        if not spec.checkpoint.resume_from:
+            return False
+        try:
+            request = api.CreateJobRequest(spec=spec, validate_only=True)
+            self._call("CreateJob", request, Job, _CREATE_SECONDS)
+        except ServiceError as error:
+            return not error.message.startswith("model.pretrained")
+        return True
 
     def _call(
         self, method: str, request: Message, reply: type[Reply], seconds: float = _CALL_SECONDS

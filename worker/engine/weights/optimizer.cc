@@ -8,19 +8,12 @@
 #include <optional>
 #include <utility>
 
+#include "common/job/job_spec.h"
+
 namespace dsv::trainer {
 namespace {
 
 constexpr int64_t kShortestRamp = 20;
-
-double PeakRate(const v1::JobSpec& job) {
-  if (job.optimizer().has_learning_rate()) return job.optimizer().learning_rate();
-  if (job.lora().rank() > 0) return 1e-4;
-  if (!job.model().pretrained().empty()) return 1e-5;
-  // From a rate that suits `tiny` down to the 1e-4 or so at which Wan's sizes are trained.
-  const double width = job.model().heads() * job.model().head_dim();
-  return 6e-3 * std::pow(std::min(1.0, 128 / width), 1.5);
-}
 
 std::vector<at::Tensor> ZerosLike(const std::vector<at::Tensor>& tensors) {
   std::vector<at::Tensor> zeros;
@@ -35,10 +28,10 @@ double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t st
   const v1::OptimizerSpec& spec = job.optimizer();
   const int64_t warmup =
       spec.has_warmup_steps() ? spec.warmup_steps() : std::min<int64_t>(job.steps() / 20, 1000);
-  double rate = PeakRate(job) * step / std::max<int64_t>(warmup, 1);
+  double rate = PeakLearningRate(job) * step / std::max<int64_t>(warmup, 1);
   if (step > warmup) {
     const double progress = static_cast<double>(step - warmup) / (job.steps() - warmup);
-    rate = PeakRate(job) *
+    rate = PeakLearningRate(job) *
            std::lerp(spec.final_rate_ratio(), 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
   }
   if (ramp.step() == 0) return rate;
@@ -47,7 +40,8 @@ double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t st
 }
 
 v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job) {
-  if (PeakRate(earlier.job()) != PeakRate(job)) return {};  // The user has chosen a new rate.
+  // A rate that the user has just chosen applies at once.
+  if (PeakLearningRate(earlier.job()) != PeakLearningRate(job)) return {};
   v1::RateRamp ramp = earlier.rate_ramp();
   if (earlier.job().steps() != job.steps()) {
     ramp.set_rate(LearningRate(earlier.job(), earlier.rate_ramp(), earlier.step()));

@@ -1,0 +1,61 @@
+#include "common/run/stored_settings.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include <vector>
+
+#include "common/run/run_layout.h"
+#include "common/system/files.h"
+
+namespace dsv {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMaxStateBytes = 16 << 20;
+
+// A checkpoint records the devices that one attempt happened to get and what the trainer chose for
+// them. It also names the LoRA files that its own weights have since replaced.
+void ClearWhatBelongsToOneJob(v1::JobSpec& job) {
+  job.clear_parallel();
+  job.clear_scheduling();
+  job.mutable_training()->clear_bucket_steps();
+  job.mutable_lora()->clear_start_from();
+  job.mutable_lora()->clear_start_from_low_noise();
+}
+
+// The checkpoints that a job which resumes from `start` may use, newest first.
+std::vector<fs::path> CheckpointsAt(const fs::path& start) {
+  std::vector<fs::path> folders = {start};
+  // If a checkpoint is damaged, the others of its run still know the settings.
+  const bool is_checkpoint = StepOfCheckpoint(start).has_value();
+  const fs::path run = is_checkpoint ? start.parent_path().parent_path().parent_path() : start;
+  const RunContents contents = ReadRunFolder(run).value_or(RunContents());
+  for (const StoredCheckpoint& checkpoint : contents.checkpoints) {
+    folders.insert(folders.begin() + 1, checkpoint.path);
+  }
+  return folders;
+}
+
+}  // namespace
+
+std::optional<v1::CheckpointState> ReadStoredSettings(const fs::path& start) {
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  for (const fs::path& folder : CheckpointsAt(start)) {
+    const absl::StatusOr<std::string> json = ReadFile(folder / "state.json", kMaxStateBytes);
+    v1::CheckpointState state;
+    if (json.ok() && google::protobuf::util::JsonStringToMessage(*json, &state, options).ok()) {
+      ClearWhatBelongsToOneJob(*state.mutable_job());
+      return state;
+    }
+  }
+  return std::nullopt;
+}
+
+int64_t DrawOffset(const v1::CheckpointState& earlier, const v1::JobSpec& job) {
+  const int64_t fewer = earlier.job().training().batch_size() - job.training().batch_size();
+  return earlier.draw_offset() + earlier.step() * fewer;
+}
+
+}  // namespace dsv
