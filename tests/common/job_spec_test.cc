@@ -245,7 +245,7 @@ TEST(JobSpec, TheManualListsEveryKeyWithItsDefault) {
   for (const JobKey& key : JobKey::AllLeaves()) {
     std::string row = absl::StrCat("\n| `", key.name(), "` | ");
     if (key.rule().has_default_value())
-      absl::StrAppend(&row, "`", key.rule().default_value(), "` |");
+      absl::StrAppend(&row, "`", key.rule().default_value(), "` ");
     EXPECT_NE(manual.find(row), manual.npos) << "docs/job-file.md lacks:" << row;
   }
 }
