@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_join.h>
 
+#include <filesystem>
 #include <limits>
 
 #include "client/commands/commands.h"
@@ -11,6 +12,7 @@
 #include "client/follow.h"
 #include "client/format.h"
 #include "client/option_range.h"
+#include "common/run/sparsity_profile.h"
 #include "common/system/status_macros.h"
 
 namespace dsv::client {
@@ -102,18 +104,38 @@ class SparsityCommand : public RemoteCommand {
   Usage DescribeOwn() override {
     return {"sparsity",
             "Show each head's sparsity, density, error and kept mass, and the layout",
-            {JobParameter(job_id_),
-             {"--step", &step_, "N", "As of this step (default: the newest)"},
+            {{"JOB", &job_, "", "A job's id, or a run's folder", true},
+             {"--step", &step_, "N", "For a job's id: as of this step"},
              {"--heads", &heads_, "", "Print only the sparsities, as `dsv plan` reads them"}},
-            {"dsv sparsity JOB --step 500", "dsv sparsity JOB --heads > heads.json"}};
+            {"dsv sparsity run/", "dsv sparsity JOB --step 500",
+             "dsv sparsity JOB --heads > heads.json"}};
   }
 
   absl::Status RunWith(JobClient& client) override {
     DSV_RETURN_IF_ERROR(CheckRange("--step", step_, 1, std::numeric_limits<int64_t>::max()));
-    DSV_ASSIGN_OR_RETURN(const auto sparsity, client.Sparsity(job_id_, step_.value_or(0)));
+    std::error_code ignored;
+    const bool is_folder = job_.find('/') != job_.npos || std::filesystem::exists(job_, ignored);
+    DSV_ASSIGN_OR_RETURN(const v1::JobSparsity sparsity,
+                         is_folder ? ReadFolder() : client.Sparsity(job_, step_.value_or(0)));
     if (heads_) return PrintHeads(sparsity.snapshot());
     json() ? PrintJson(sparsity) : PrintLines(SparsityTables(sparsity));
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<v1::JobSparsity> ReadFolder() const {
+    if (step_) {
+      return absl::InvalidArgumentError(
+          "--step needs a job's id, since a run's folder keeps only its last sparse profile");
+    }
+    const absl::StatusOr<v1::SparsitySnapshot> profile = ReadSparsityProfile(job_);
+    if (absl::IsNotFound(profile.status())) {
+      return absl::NotFoundError(job_ +
+                                 " holds no profile of the heads. A run saves one with each "
+                                 "checkpoint that it writes under `attention: dsv`");
+    }
+    v1::JobSparsity sparsity;
+    DSV_ASSIGN_OR_RETURN(*sparsity.mutable_snapshot(), profile);
+    return sparsity;
   }
 
   static absl::Status PrintHeads(const v1::SparsitySnapshot& snapshot) {
@@ -128,7 +150,7 @@ class SparsityCommand : public RemoteCommand {
     return absl::OkStatus();
   }
 
-  std::string job_id_;
+  std::string job_;
   std::optional<int64_t> step_;
   bool heads_ = false;
 };

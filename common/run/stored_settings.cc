@@ -24,12 +24,11 @@ void ClearWhatBelongsToOneJob(v1::JobSpec& job) {
   job.mutable_lora()->clear_start_from_low_noise();
 }
 
-// The checkpoints that a job which resumes from `start` may use, newest first.
+// If a checkpoint is damaged, the others of its run still know the settings. The newest come first.
 std::vector<fs::path> CheckpointsAt(const fs::path& start) {
-  std::vector<fs::path> folders = {start};
-  // If a checkpoint is damaged, the others of its run still know the settings.
-  const bool is_checkpoint = StepOfCheckpoint(start).has_value();
-  const fs::path run = is_checkpoint ? start.parent_path().parent_path().parent_path() : start;
+  std::vector<fs::path> folders = {ResolveCheckpoint(start)};
+  if (!StepOfCheckpoint(folders[0])) return folders;
+  const fs::path run = folders[0].parent_path().parent_path().parent_path().parent_path();
   const RunContents contents = ReadRunFolder(run).value_or(RunContents());
   for (const StoredCheckpoint& checkpoint : contents.checkpoints) {
     folders.insert(folders.begin() + 1, checkpoint.path);

@@ -44,6 +44,10 @@ void JobStorage::Begin(int64_t step) { Ask(BeginHistory{attempt(), step, retenti
 
 void JobStorage::Add(const v1::StepMetrics& step) { Ask(AddStep{attempt(), step, context_.wall}); }
 
+void JobStorage::Save(v1::SparsitySnapshot profile, int experts) {
+  Ask(SaveProfile{attempt(), std::move(profile), experts});
+}
+
 void JobStorage::Adopt(int64_t step) { Ask(AdoptCheckpoint{attempt(), step, retention()}); }
 
 void JobStorage::TakeHolds() {

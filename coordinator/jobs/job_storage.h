@@ -21,6 +21,7 @@ class JobStorage {
   void Begin(int64_t step);
   void Add(const v1::StepMetrics& step);
   void Adopt(int64_t step);
+  void Save(v1::SparsitySnapshot profile, int experts);
   // Claims the job's folder if it has one, and holds the other runs' checkpoints that it has yet to
   // read.
   void TakeHolds();

@@ -1,8 +1,11 @@
 #include "coordinator/jobs/training_log.h"
 
 #include "absl/strings/str_cat.h"
+#include "common/run/sparsity_profile.h"
 #include "coordinator/jobs/report_checks.h"
 #include "coordinator/jobs/suspects.h"
+#include "coordinator/store/job_record.h"
+#include "models/presets.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -45,6 +48,9 @@ absl::Status TrainingLog::Record(const v1::TrainerEvent& event) {
   } else if (event.has_sparsity()) {
     context_.store.AddSnapshot(record_, event.sparsity());
     layout_updater_.RecordSnapshot(event.sparsity());
+    if (ReplacesProfile(profile_, event.sparsity(), TrainedExperts(ModelOf(record_)))) {
+      profile_ = event.sparsity();
+    }
   } else if (event.has_checkpoint()) {
     Adopt(event.checkpoint());
   } else if (event.has_sample()) {
@@ -130,6 +136,7 @@ void TrainingLog::Adopt(const v1::Checkpoint& checkpoint) {
   Announce(checkpoint, record_, context_);
   ExcludeAvoidedWorkers(record_, context_);
   record_.clear_suspects();
+  if (!profile_.blocks().empty()) storage_.Save(profile_, TrainedExperts(ModelOf(record_)));
   storage_.Adopt(checkpoint.step());
   if (checkpoints.size() == 1) storage_.ReleaseStart();
 }

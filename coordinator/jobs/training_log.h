@@ -35,6 +35,7 @@ class TrainingLog {
   JobContext& context_;
   JobStorage& storage_;
   LayoutUpdater layout_updater_;
+  v1::SparsitySnapshot profile_;  // It is saved in the run's folder with each checkpoint.
   std::string storage_trouble_;
   bool abandoned_ = false;
 };

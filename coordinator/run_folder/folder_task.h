@@ -63,6 +63,13 @@ struct HoldCheckpoint {
   bool held = false;
 };
 
+// Offers a snapshot of the heads as the run's profile, which `dsv sparsity` shows.
+struct SaveProfile {
+  AttemptFolderId attempt;
+  v1::SparsitySnapshot snapshot;
+  int experts = 1;
+};
+
 // Keeps other jobs out of a folder that the job used before this coordinator started.
 struct ClaimFolder {};
 
@@ -73,8 +80,8 @@ struct FolderTask {
   std::string job_id;
   std::string output;
   int64_t ticket = 0;  // Rises with each task.
-  std::variant<SurveyFolder, BeginHistory, AddStep, AdoptCheckpoint, HoldCheckpoint, ClaimFolder,
-               CloseFolder>
+  std::variant<SurveyFolder, BeginHistory, AddStep, AdoptCheckpoint, HoldCheckpoint, SaveProfile,
+               ClaimFolder, CloseFolder>
       work;
 };
 

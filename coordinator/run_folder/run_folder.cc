@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/run/run_locks.h"
+#include "common/run/sparsity_profile.h"
 #include "common/system/files.h"
 #include "common/system/log.h"
 #include "common/system/status_macros.h"
@@ -163,6 +164,16 @@ absl::StatusOr<Finding> RunFolder::Run(const AddStep& add) {
   DSV_RETURN_IF_ERROR(judge_.CatchUp(folder_));
   if (untried_ && judge_.last_step() > untried_->step) return Run(AdoptCheckpoint(*untried_));
   return Finding{.divergence = judge_.divergence()};
+}
+
+// The profile is only for information, so a failure must not hold up the checkpoint behind it.
+absl::StatusOr<Finding> RunFolder::Run(const SaveProfile& save) const {
+  absl::Status status = CheckPresent(save.attempt);
+  if (status.ok()) status = UpdateSparsityProfile(folder_, save.snapshot, save.experts);
+  if (!status.ok()) {
+    LogWarning("cannot save the heads' profile", {{"job", job_id_}, {"reason", status.message()}});
+  }
+  return Finding{};
 }
 
 absl::StatusOr<Finding> RunFolder::Run(const AdoptCheckpoint& adopt) {

@@ -30,6 +30,7 @@ class RunFolder {
   absl::StatusOr<Finding> Run(const AddStep& add);
   absl::StatusOr<Finding> Run(const AdoptCheckpoint& adopt);
   absl::StatusOr<Finding> Run(const HoldCheckpoint& hold) const;
+  absl::StatusOr<Finding> Run(const SaveProfile& save) const;
   absl::StatusOr<Finding> Run(const ClaimFolder& claim);
   absl::StatusOr<Finding> Run(const CloseFolder& close);
 

@@ -4,8 +4,10 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "common/run/sparsity_profile.h"
 #include "common/system/status_macros.h"
 #include "coordinator/store/job_record.h"
+#include "models/presets.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -13,6 +15,8 @@ namespace {
 // Below what a gRPC client accepts by default, with room for one more job.
 constexpr size_t kPageBytes = 2 << 20;
 constexpr size_t kLargestWholeLayoutBytes = 1 << 20;
+// Each expert reports once as it turns dense, but the other may be profiled a few times between.
+constexpr int64_t kSnapshotsOfADenseFinish = 16;
 
 }  // namespace
 
@@ -60,12 +64,20 @@ absl::StatusOr<v1::Job> StoreReader::GetJob(const std::string& job_id) {
 absl::StatusOr<v1::JobSparsity> StoreReader::GetSparsity(const std::string& job_id, int64_t step) {
   DSV_ASSIGN_OR_RETURN(const JobRecord record, GetRecord(job_id));
   v1::JobSparsity sparsity;
+  // The rows come newest first. Once the job has ended, its dense finish is passed over.
   const auto take_snapshot = [&](const Database::Row& row) {
-    return row.Parse(0, *sparsity.mutable_snapshot());
+    v1::SparsitySnapshot snapshot;
+    absl::Status status = row.Parse(0, snapshot);
+    if (!sparsity.has_snapshot() ||
+        !ReplacesProfile(snapshot, sparsity.snapshot(), TrainedExperts(ModelOf(record)))) {
+      *sparsity.mutable_snapshot() = std::move(snapshot);
+    }
+    return status;
   };
+  const int64_t rows = HasEnded(record.job().state()) ? kSnapshotsOfADenseFinish : 1;
   DSV_RETURN_IF_ERROR(
-      step == 0 ? Run("SELECT body FROM snapshots WHERE job_id = ? ORDER BY ordinal DESC LIMIT 1",
-                      {job_id}, take_snapshot)
+      step == 0 ? Run("SELECT body FROM snapshots WHERE job_id = ? ORDER BY ordinal DESC LIMIT ?",
+                      {job_id, rows}, take_snapshot)
                 : Run("SELECT body FROM snapshots WHERE job_id = ? AND step <= ? "
                       "ORDER BY step DESC, ordinal DESC LIMIT 1",
                       {job_id, step}, take_snapshot));

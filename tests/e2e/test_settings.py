@@ -182,7 +182,9 @@ def test_a_run_keeps_its_commit_of_a_hub_model(programs, start_cluster, latents,
     try:
         hub.commit(wan)
         snapshot = train(1)
-        hub.commit(random_wan(dataclasses.replace(WAN, ffn_dim=32)).save_pretrained(tmp_path / "newer"))
+        hub.commit(
+            random_wan(dataclasses.replace(WAN, ffn_dim=32)).save_pretrained(tmp_path / "newer")
+        )
         shutil.rmtree(tmp_path / "cache")
         assert train(2) == snapshot
 
@@ -284,3 +286,23 @@ def test_a_lora_has_a_trigger_and_a_strength_and_its_run_may_move(
     assert 0.3 < (half - none).norm() / (whole - none).norm() < 0.7
     refused = programs.dsv("sample", "scratch", "--lora-strength", 1, "--out", "a.mp4", code=1)
     assert "has no LoRA" in refused.stderr
+
+
+def test_sparsity_shows_the_last_sparse_profile_of_a_job_or_a_folder(
+    programs, start_cluster, small_job
+):
+    start_cluster(1)
+    keys = settings(
+        sparsity__inference="dense", sparsity__dense_finish_steps=3, checkpoint__every_steps=2
+    )
+    job = programs.dsv("submit", small_job, "--out", "run", *keys).stdout.strip()
+    programs.dsv("watch", job)
+    assert programs.query("sparsity", job, "--step", 12)["snapshot"]["stage"] == "STAGE_DENSE"
+    profile = programs.query("sparsity", job)["snapshot"]
+    assert profile["stage"] == "STAGE_SPARSE"
+    assert min(head["density"] for head in profile["blocks"][0]["heads"]) <= 0.5
+
+    del programs.environment["DSV_COORDINATOR"]
+    assert programs.query("sparsity", "run")["snapshot"] == profile
+    assert "sparse stage" in programs.dsv("sparsity", "run/").stdout
+    assert "holds no profile" in programs.dsv("sparsity", "state", code=2).stderr
