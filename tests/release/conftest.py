@@ -1,13 +1,25 @@
+import json
+
 import pytest
 
-from tests.release.stored import stored_files
+from tests.release.stored import RELEASES, stored_files
 from tests.support.programs import Programs
 
 
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
+
+
 @pytest.fixture
-def stored():
-    with stored_files() as root:
+def stored(release):
+    with stored_files(release) as root:
         yield root
+
+
+@pytest.fixture
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text())
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The examples in the release's docs, as they were written but for their sizes."""
+"""The examples in earlier releases' docs, as they were written except for their sizes."""
 
 import json
 import shutil
@@ -8,11 +8,12 @@ import sys
 import diffusers
 import pytest
 import torch
+import yaml
 
 import dsv
 from dsv.attention import SparseAttention, Sparsity, from_token_order, to_token_order
 from dsv.diffusers import enable_sparse_attention
-from tests.release.stored import FILES
+from tests.release.stored import FILES, RELEASES
 from tests.support.programs import ROOT, read_metrics
 from tests.support.videos import read_video
 
@@ -51,6 +52,8 @@ def test_the_module_in_any_model():
     assert attention.step(group=None).stage == "dense"
 
 
+# Both releases document these commands, so one release's files are enough.
+@pytest.mark.parametrize("release", ["0.1.0"])
 def test_training_sampling_and_exporting(stored, programs):
     small = ("--frames", 8, "--size", "32x32", "--set", "sparsity.density=0.1")
     programs.dsv("train", "./clips", "--out", "new/", "--workers", 2, "--steps", 3, *small)
@@ -70,6 +73,7 @@ def test_training_sampling_and_exporting(stored, programs):
     assert len(read_video(stored / "clip.mp4")) == 8
 
 
+@pytest.mark.parametrize("release", ["0.2.0"])
 def test_a_cluster_from_the_shell_and_from_python(stored, programs, start_cluster, monkeypatch):
     shutil.rmtree(stored / "state")
     monkeypatch.setenv("DSV_COORDINATOR", start_cluster(2).address)
@@ -89,11 +93,16 @@ def test_a_cluster_from_the_shell_and_from_python(stored, programs, start_cluste
         assert client.wait(job.job_id).checkpoints[-1].path.startswith(str(stored / "new"))
 
 
-@pytest.mark.parametrize("name", ["small", "wan-lora", "from-scratch"])
-def test_the_job_files_are_accepted(name, stored, programs, start_cluster):
-    shutil.copy(FILES.parent / f"examples/{name}.yaml", stored)
-    (stored / "base").rename(stored / "Wan2.1-T2V-1.3B-Diffusers")
+def test_the_job_files_are_accepted_and_mean_the_same(release, stored, programs, start_cluster):
     shutil.rmtree(stored / "state")
     start_cluster(0)
-    filled = programs.dsv("submit", f"{name}.yaml", "--dry-run", "--set", "data=data").stdout
-    assert f"{stored}/data" in filled
+    for file in sorted((RELEASES[release] / "examples").iterdir()):
+        written = yaml.safe_load(file.read_text())
+        options = ["--set=data=data", "--set=samples.images="]
+        if "pretrained" in written.get("model", {}):
+            options.append("--set=model.pretrained=base")
+        spec = programs.query("submit", file, "--dry-run", *options)["spec"]
+        assert (spec["data"], int(spec["steps"])) == (f"{stored}/data", written["steps"])
+        assert spec["lora"]["rank"] == written.get("lora", {}).get("rank", 0)
+        shift = written.get("training", {}).get("timestep_shift", 1)
+        assert spec["training"]["timestep_shift"] == shift

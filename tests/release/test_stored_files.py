@@ -1,33 +1,45 @@
-"""What the release stored opens, whole, and goes on."""
+"""What earlier releases stored opens, whole, and resumes."""
 
 import json
+from contextlib import closing
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from dsv import SparseAttention, Sparsity
-from tests.release.stored import ATTENTION, FILES, GRID, SPARSITY, attention_inputs
+from tests.release.stored import ATTENTION, GRID, SPARSITY, attention_inputs
+from tests.support.postgres import POSTGRES, Postgres, run_client
 from tests.support.programs import read_metrics, wait_until
-
-EXPECTED = json.loads((FILES / "expected.json").read_text())
+from tests.support.service import checkpoints_in
 
 
 # The dense run's arithmetic is fixed, but a sparse one may now choose other keys.
 @pytest.mark.parametrize(("name", "tolerance"), [("lora", 1e-4), ("run", 1e-2)])
-def test_a_run_goes_on_as_it_would_have(name, tolerance, stored, programs):
+def test_a_run_resumes_as_it_would_have(name, tolerance, stored, programs, expected):
     history = read_metrics(stored / name)
-    programs.dsv("train", f"{name}.yaml", "--out", name, "--steps", len(history) + 3)
+    done = programs.dsv("train", f"{name}.yaml", "--out", name, "--steps", len(history) + 3)
+    changes = [line for line in done.stdout.splitlines() if line.startswith("Changed")]
+    assert changes == [f"Changed steps: {len(history)} -> {len(history) + 3}"]
     lines = read_metrics(stored / name)
     assert lines[: len(history)] == history
     assert [line["step"] for line in lines] == list(range(1, len(history) + 4))
     assert lines[len(history)]["stage"] == history[-1]["stage"]
     # Later losses follow the learning rate, which need not rise as it did in the release.
-    expected = EXPECTED["next_losses"][name][0]
-    assert lines[len(history)]["loss"] == pytest.approx(expected, rel=tolerance)
+    loss = expected["next_losses"][name][0]
+    assert lines[len(history)]["loss"] == pytest.approx(loss, rel=tolerance)
 
 
-def test_a_run_goes_on_under_another_mesh(stored, programs):
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_run_keeps_the_settings_that_a_rerun_leaves_out(stored, programs):
+    programs.dsv("train", "clips", "--out", "lora", "--steps", 9)
+    job = json.loads((stored / "lora/checkpoint/state.json").read_text())["job"]
+    assert (job["lora"]["rank"], job["training"]["timestep_shift"]) == (2, 1)
+    assert job["optimizer"]["learning_rate"] == 0.01
+    assert checkpoints_in(stored / "lora") == [3, 6, 9]
+
+
+def test_a_run_resumes_under_another_mesh(stored, programs, expected):
     mesh = [
         "--workers",
         4,
@@ -37,8 +49,8 @@ def test_a_run_goes_on_under_another_mesh(stored, programs):
         "parallel.weight_shards=2",
     ]
     programs.dsv("train", "lora.yaml", "--out", "lora", "--steps", 7, *mesh)
-    expected = EXPECTED["next_losses"]["lora"][0]
-    assert read_metrics(stored / "lora")[-1]["loss"] == pytest.approx(expected, rel=1e-4)
+    loss = expected["next_losses"]["lora"][0]
+    assert read_metrics(stored / "lora")[-1]["loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def test_a_run_exports_the_same_weights(stored, programs):
@@ -48,11 +60,27 @@ def test_a_run_exports_the_same_weights(stored, programs):
     torch.testing.assert_close(*exports, rtol=0, atol=0)
 
 
-def test_a_database_keeps_its_jobs_and_they_go_on(stored, programs, start_cluster):
-    cluster = start_cluster(0)
-    jobs = {job["spec"]["name"]: job["job_id"] for job in EXPECTED["jobs"]}
+def test_sqlite_keeps_its_jobs_and_they_resume(stored, start_cluster, expected):
+    assert_jobs_resume(start_cluster(0), stored, expected)
+
+
+@pytest.mark.skipif(POSTGRES is None, reason="needs `scripts/setup test`")
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_postgresql_keeps_its_jobs_and_they_resume(stored, start_cluster, expected):
+    (stored / "state/coordinator.db").unlink()
+    with closing(Postgres()) as postgres:
+        url = postgres.new_database()
+        run_client("psql", url, "--set=ON_ERROR_STOP=1", stdin=(stored / "state.sql").read_text())
+        assert_jobs_resume(
+            start_cluster(0, coordinator_flags=("--database", url)), stored, expected
+        )
+
+
+def assert_jobs_resume(cluster, stored, expected):
+    programs = cluster.programs
+    jobs = {job["spec"]["name"]: job["job_id"] for job in expected["jobs"]}
     assert {job["job_id"] for job in programs.query("list")["jobs"]} == set(jobs.values())
-    for before in EXPECTED["jobs"]:
+    for before in expected["jobs"]:
         now = cluster.job(before["job_id"])
         assert now["state"] == before["state"]
         assert now.get("last_step", {}).get("loss") == before.get("last_step", {}).get("loss")
@@ -71,13 +99,13 @@ def test_a_database_keeps_its_jobs_and_they_go_on(stored, programs, start_cluste
     assert lines[len(history)]["step"] == len(history) + 1
 
 
-def test_a_module_s_state_goes_on():
-    state = load_file(FILES / "attention.safetensors")
-    attention = SparseAttention(**ATTENTION, sparsity=Sparsity(**SPARSITY))
+def test_a_module_s_state_resumes(release, stored, expected):
+    state = load_file(stored / "attention.safetensors")
+    attention = SparseAttention(**ATTENTION, sparsity=Sparsity(**SPARSITY[release]))
     attention.load_state_dict(state)
     attention(*attention_inputs(4), GRID)
     assert attention.state_dict()["predictor.weight"].equal(state["predictor.weight"])
     report = attention.step()
     assert report.stage == "sparse"
-    assert report.density == pytest.approx(EXPECTED["attention"]["density"], abs=0.02)
+    assert report.density == pytest.approx(expected["attention"]["density"], abs=0.02)
     assert attention.state_dict()["steps_done"] == 5

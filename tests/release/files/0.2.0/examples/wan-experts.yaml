@@ -1,0 +1,27 @@
+# Fine-tunes both experts of Wan 2.2's image-to-video model, with a LoRA each, on one GPU. On a small
+# card the job moves what does not fit to host memory by itself.
+#
+#   dsv train wan-experts.yaml
+#   dsv export runs/wan-experts --out loras/
+
+name: wan-experts
+data: ./clips
+output: ./runs/wan-experts
+steps: 3000
+
+model:
+  pretrained: Wan-AI/Wan2.2-I2V-A14B-Diffusers
+
+lora:
+  rank: 32
+
+training:
+  timestep_shift: 5
+
+samples:
+  at_start: true
+  every_steps: 1000
+  prompts:
+    - The cockatoo raises its crest.
+  images:
+    - ./cockatoo.png
