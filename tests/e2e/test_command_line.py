@@ -8,16 +8,36 @@ import pytest
 from tests.support.programs import ROOT
 
 
-def test_every_command_has_examples_and_a_place_in_the_manual(programs):
+def options_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text))
+
+
+def options_in_tables(text):
+    return options_in(" ".join(re.findall(r"^\| (`--.*?) \|", text, re.MULTILINE)))
+
+
+def test_the_manual_describes_exactly_the_commands_and_options_that_exist(programs):
     assert re.fullmatch(r"dsv \d+\.\d+\.\d+\n", programs.dsv("--version").stdout)
     listing = programs.dsv("--help").stdout.split("Commands:")[1].split("Examples:")[0]
     commands = re.findall(r"^  (\w+)", listing, re.MULTILINE)
-    assert {"train", "prepare", "up", "submit", "watch", "sparsity", "plan"} <= set(commands)
-    manual = (ROOT / "docs" / "cli.md").read_text()
-    for command in commands:
-        examples = re.split("examples?:", programs.dsv(command, "--help").stdout.lower())[1]
+    manual = (ROOT / "docs/cli.md").read_text()
+    sections = dict(
+        re.findall(r"^###? (.*?)\n(.*?)(?=^###? |\Z)", manual, re.MULTILINE | re.DOTALL)
+    )
+    described = {
+        name: text for title, text in sections.items() for name in re.findall(r"dsv (\w+)", title)
+    }
+    assert described.keys() == set(commands)
+    shared = options_in_tables(sections["Reaching the coordinator"]) | {"--help", "--json"}
+
+    for command, text in described.items():
+        usage, examples = re.split("(?i)examples?:", programs.dsv(command, "--help").stdout)
         assert f"dsv {command}" in examples
-        assert f"`dsv {command}" in manual
+        defined = options_in(" ".join(re.findall(r"^  (-.*?)(?:  |$)", usage, re.MULTILINE)))
+        if page := re.search(r"\]\(([\w-]+\.md)\S*\) describes its\s+options", text):
+            assert defined - shared - options_in((ROOT / "docs" / page[1]).read_text()) == set()
+        else:
+            assert options_in_tables(text) == defined - shared, command
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,10 @@ void AddWeightFlags(CLI::App& app, WeightFlags& flags) {
                  "A checkpoint's folder; for `dsv`, a run's or a job's id too")
       ->required()
       ->check(CLI::ExistingDirectory);
+  // `dsv` takes this flag out and names the checkpoint, so it is here only for the help.
+  app.add_flag_callback(
+      "--best", [] { throw CLI::ValidationError("--best works only through `dsv`"); },
+      "Take the run's checkpoint with the lowest validation loss");
   app.add_option("--weights", flags.weights, "By default the moving average, if the job kept one")
       ->check(CLI::IsMember({"ema", "trained"}));
   app.add_option("--model", flags.model, "The pretrained pipeline's folder, if it has moved")
