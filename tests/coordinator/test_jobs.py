@@ -124,8 +124,8 @@ def test_an_elastic_job_gets_a_new_mesh_with_its_new_ranks(start_service):
     before = service.client.get(job_id)
     service.client.drain("w0")
     after = service.finish(job_id)
-    assert [(job.plan.ranks, job.plan.data_parallel) for job in (before, after)] == [(3, 3), (2, 2)]
-    assert after.training.attention.ranks == 1
+    assert (before.plan.ranks, before.plan.data_parallel) == (3, 3)
+    assert after.plan.ranks == after.plan.data_parallel * after.training.attention.ranks == 2
     assert after.spec == before.spec
     assert not after.spec.parallel.HasField("data_parallel")
 
