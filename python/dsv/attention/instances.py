@@ -78,11 +78,10 @@ class Instances:
     def end_step(self, group: Group) -> tuple[dict[str, float], bool, list[str], list[str]]:
         """The step's figures, whether the layout changed, and the notes and warnings."""
         assert self.learner_kind is not None
-        outcome: tuple[dict[str, float], bool, list[str], list[str]]
-        outcome = self.current().end_step(_boxed(group))
+        figures, rebalanced, notes, warnings = self.current().end_step(_boxed(group))
         self._loaded, self._up_to_date = None, {self.learner_kind}
         self.count_step()
-        return outcome
+        return figures, rebalanced, notes, warnings
 
     def add_check(self, cosine: float, group: Group) -> float | None:
         """Returns the cosine that the budgets hold, if they follow one."""
