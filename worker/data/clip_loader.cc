@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "worker/data/clip_check.h"
 #include "worker/io/errors.h"
 #include "worker/io/random.h"
 
@@ -78,7 +79,16 @@ Batch ClipLoader::Load(const MicroBatch& samples) {
   }
   AddCaptions(samples, files, batch);
   AddWholeTensors(files, shape, batch);
-  const TokenShare& share = patcher_.Share(shape, local_tokens_(batch));
+  const sparsity::TokenRange tokens = local_tokens_(batch);
+  const TokenShare& share = patcher_.Share(shape, tokens);
+  // The check reads whole files, so only the rank with a clip's first token makes it. The step
+  // cannot end without that rank.
+  for (size_t i = 0; tokens.begin == 0 && i < samples.size(); ++i) {
+    CheckClipContent(files[i]);
+    if (!samples[i].empty_caption) continue;
+    const Dataset& dataset = data_->datasets[samples[i].dataset];
+    CheckClipContent(SafetensorsFile(dataset.folder / dataset.manifest.empty_text));
+  }
 
   std::vector<at::Tensor> videos, noises;
   for (size_t i = 0; i < samples.size(); ++i) {
