@@ -20,7 +20,7 @@ constexpr int64_t kLineBytes = 80;
 
 absl::Status Damaged(const std::filesystem::path& index) {
   return absl::InvalidArgumentError(
-      absl::StrCat(index.string(), " is damaged; delete it and run `dsv prepare` again"));
+      absl::StrCat(index.string(), " is damaged; repeat the `dsv prepare`, which rebuilds it"));
 }
 
 }  // namespace

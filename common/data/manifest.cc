@@ -69,7 +69,7 @@ ManifestClip ToClip(const JsonField& field, int64_t channels) {
           .fps = fps.present() ? fps.Number() : 0};
 }
 
-// All but what is known of the clips.
+// Reads the fields that do not depend on the clips.
 Manifest ToManifest(const JsonField& root) {
   Manifest manifest{
       .space = IsSecond(root["space"], "pixel", "latent") ? DataSpace::kLatent : DataSpace::kPixel,
@@ -81,6 +81,9 @@ Manifest ToManifest(const JsonField& root) {
       .trigger = TextOrEmpty(root["trigger"]),
       .clip_tensors = Texts(root["clip_tensors"]),
       .caption_tensors = Texts(root["caption_tensors"])};
+  if (const JsonField commit = root["model_commit"]; commit.present()) {
+    absl::StrAppend(&manifest.model, "@", commit.String());
+  }
   if (const JsonField field = root["stride"]; field.present()) {
     const std::vector<int64_t> stride = field.Integers(1, kMaxSize);
     if (stride.size() != 3) field.Refuse("[frames, height, width]");
@@ -101,14 +104,16 @@ void ReadSummary(const JsonField& summary, Manifest& manifest) {
   }
 }
 
-// Parses a manifest without ever holding one of its long lists, and returns the other keys. On
-// reaching the clips it asks `wants_clips`, given the keys so far, and ends there if told no.
+// Parses a manifest and returns its top-level keys. Lists and objects that the caller does not read
+// come back empty, since the file may be a dataset's own, of any length. On reaching the clips it
+// asks `wants_clips`, given the keys so far, and ends there if told no.
 json StreamManifest(const fs::path& file, const std::function<bool(const json&)>& wants_clips,
                     const std::function<void(const json&)>& on_clip) {
   struct Enough {};
   using Event = json::parse_event_t;
   json head = json::object();
   std::string key;
+  int64_t summary_objects = 0;
   const auto on_event = [&](int depth, Event event, const json& parsed) {
     if (depth > kMaxDepth) throw JsonError(absl::StrCat("nested over ", kMaxDepth, " levels deep"));
     const bool whole =
@@ -118,9 +123,18 @@ json StreamManifest(const fs::path& file, const std::function<bool(const json&)>
       if (key == "clips" && !wants_clips(head)) throw Enough();
     } else if (depth == 1 && whole) {
       head[key] = parsed;
-    } else if (depth == 2 && whole && (key == "clips" || key == "skipped" || key == "notes")) {
-      if (key == "clips") on_clip(parsed);
       return false;
+    } else if (depth == 2 && whole && key == "clips") {
+      on_clip(parsed);
+      return false;
+    } else if (depth > 1 && event == Event::object_end) {
+      // After each object the parser searches all that it has kept beside it, so few may be kept.
+      if (key == "summary" && ++summary_objects > kMaxSize) {
+        throw JsonError(absl::StrCat("its summary has over ", kMaxSize, " entries"));
+      }
+      return key == "summary";
+    } else if (depth > 1 && whole) {
+      return key == "clips" || key == "summary" || key == "stride" || key.ends_with("_tensors");
     }
     return true;
   };
@@ -195,7 +209,7 @@ class ClipCensus {
   struct ShapeCount {
     int64_t clips = 0;
     int64_t training = 0;
-    ManifestClip first;  // For training.
+    ManifestClip first;  // The first training clip of that shape.
   };
 
   int64_t channels_;
@@ -243,6 +257,9 @@ absl::StatusOr<PreparedData> Open(const fs::path& folder, const fs::path& file,
   ClipCensus census(file, root["channels"].Integer(1, kMaxSize), max_clips_kept);
   const json whole = StreamManifest(
       file, [](const json&) { return true; }, [&](const json& clip) { census.Add(clip); });
+  if (root["summary"].present() && !whole.contains("clips")) {
+    throw JsonError("its index is missing; repeat the `dsv prepare`, which rebuilds it");
+  }
   return census.Finish(ToManifest(JsonField(whole)));
 }
 

@@ -5,6 +5,7 @@
 
 #include <fstream>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "common/data/clip_list.h"
 #include "common/data/job_data.h"
@@ -49,6 +50,26 @@ TEST(ManifestTest, ReadsEveryKeyAndIgnoresUnknownOnes) {
   EXPECT_EQ(manifest.training_draws, 1);
   EXPECT_EQ(manifest.validation_clips, 1);
   EXPECT_EQ(data->clips->At(1)->file, "clips/b");
+}
+
+TEST(ManifestTest, AHubModelIsNamedWithItsCommit) {
+  const std::string pinned =
+      absl::StrReplaceAll(kManifest, {{"\"wan\"", R"("some/wan", "model_commit": "c0ffee")"}});
+  EXPECT_EQ(ParseManifest(pinned)->manifest.model, "some/wan@c0ffee");
+}
+
+// A parser that took quadratic time would need minutes for each of these.
+TEST(ManifestTest, ADatasetsOwnLongManifestIsRefusedInAnyShape) {
+  std::string rows = "{}", keyed = R"("first": {})";
+  for (int row = 0; row < 400'000; ++row) {
+    rows += R"(,{"video":"a"})";
+    absl::StrAppend(&keyed, ",\"", row, "\":{}");
+  }
+  for (const std::string& text :
+       {"[" + rows + "]", "{" + keyed + "}", R"({"data":{"train":[)" + rows + "]}}",
+        R"({"videos":{)" + keyed + "}}", R"({"clips":[{"frames":[)" + rows + "]}]}"}) {
+    EXPECT_THAT(ParseManifest(text).status().ToString(), HasSubstr("format is missing"));
+  }
 }
 
 TEST(ManifestTest, TheExampleIsAVideoIfThereIsOne) {
