@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMaxPathBytes = 4096;
-constexpr int kMaxLinks = 40;  // As the kernel has it.
+constexpr int kMaxLinks = 40;  // The kernel has the same limit.
 
 fs::path WithoutClosingSlash(const fs::path& path) {
   return path.has_filename() ? path : path.parent_path();
@@ -34,6 +34,30 @@ bool Follow(const fs::path& path, fs::path& resolved, int& links) {
     if (links > kMaxLinks || !Follow(target, resolved, links)) return false;
   }
   return true;
+}
+
+// The hub repository that `root` is a snapshot of, or else `root` itself.
+fs::path RepositoryOf(const fs::path& root) {
+  for (fs::path folder = root; folder.has_relative_path(); folder = folder.parent_path()) {
+    if (folder.filename() == "snapshots") return folder.parent_path();
+  }
+  return root;
+}
+
+bool IsBlobOf(const fs::path& repository, const fs::path& resolved) {
+  if (resolved.parent_path() == repository / "blobs") return true;
+  const fs::path store = repository.parent_path() / "blobs";
+  std::error_code error;
+  if (resolved.parent_path().parent_path() != store ||
+      !fs::exists(store / ".huggingface-shared-blobs", error)) {
+    return false;
+  }
+  // The store also holds other repositories' files, which stay out of reach.
+  for (fs::directory_iterator blob(repository / "blobs", error); blob != fs::directory_iterator();
+       blob.increment(error)) {
+    if (FollowLinks(blob->path()).value_or("") == resolved) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -103,13 +127,12 @@ absl::StatusOr<std::string> PathRoots::Confine(const std::string& key,
   return resolved.string();
 }
 
-// A Hugging Face snapshot, REPO/snapshots/COMMIT, is only links to the files in REPO/blobs.
+// A Hugging Face snapshot, CACHE/REPO/snapshots/COMMIT, holds only links to the files in
+// REPO/blobs. Those may be links in turn, to a store that all of the cache's repositories share.
 bool PathRoots::AllowsLinkTo(const fs::path& resolved) const {
-  const fs::path blobs = resolved.parent_path();
-  return Allows(resolved) ||
-         (blobs.filename() == "blobs" && std::ranges::any_of(roots_, [&](const fs::path& root) {
-            return IsWithin(root, blobs.parent_path() / "snapshots");
-          }));
+  return Allows(resolved) || std::ranges::any_of(roots_, [&](const fs::path& root) {
+           return IsBlobOf(RepositoryOf(root), resolved);
+         });
 }
 
 bool PathRoots::Allows(const fs::path& resolved) const {
