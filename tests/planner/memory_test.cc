@@ -192,7 +192,7 @@ TEST(JobFitTest, ThePresetsFitOnceSharded) {
 
 TEST(JobFitTest, OffersOnlyWhatWouldFit) {
   EXPECT_THAT(Refusal(Job("wan-14b", 1024, {})),
-              AllOf(HasSubstr("would fit: parallel.ranks: 3"), Not(HasSubstr("at most"))));
+              AllOf(HasSubstr("would fit: parallel.ranks: 4"), Not(HasSubstr("at most"))));
   EXPECT_THAT(Refusal(Job("wan-1.3b", 131072, {"training.recompute=none"})),
               AllOf(HasSubstr("training.recompute: auto"), Not(HasSubstr("micro_batch_size"))));
   EXPECT_THAT(Refusal(Job("wan-1.3b", 131072,
