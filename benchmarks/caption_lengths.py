@@ -2,7 +2,8 @@
 
 The job makes two passes over its clips. A step's loss to new shapes is its time in the first pass
 less the time of the same caption in the second. The command prints one line of JSON, and exits
-with 1 if more than 5% of the run's time was lost. The weights are random.
+with 1 if more than 5% of the run's time was lost. The first two steps, which pay for the start
+and for the first shape, are left out. The weights are random.
 
     python -m benchmarks.caption_lengths [--blocks N] [--lengths ...] [--attention dense]
 """
