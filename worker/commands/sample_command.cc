@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <iostream>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -61,6 +62,10 @@ v1::JobSpec JobToSample(const SampleFlags& flags, const Checkpoint& checkpoint) 
   const Recipe recipe = RecipeOf(job, checkpoint.shape(), !state.data().model().empty());
   FillSamplerDefaults(recipe, settings);
   CheckTakesImages(job, checkpoint.shape(), recipe);
+  if (flags.image && recipe.takes_first_frame && job.training().image_share() == 0) {
+    std::cerr << "warning: the run's training.image_share was 0, so it was never trained to start "
+                 "from an image.\n";
+  }
   return job;
 }
 

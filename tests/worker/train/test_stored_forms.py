@@ -136,3 +136,15 @@ def test_a_lone_expert_trains_as_it_does_in_its_pair(make_job, tmp_path, expert)
     pair["model"] |= {"experts": expert, "pretrained_low_noise": str(files["low"])}
     expected = train(pair, tmp_path / "pair").figures("loss")
     assert train(lone, tmp_path / "lone").figures("loss") == expected
+
+
+def test_wan_5b_warns_when_a_run_for_text_is_given_an_image(make_job, tmp_path):
+    base = Base("wan-5b", tmp_path, make_job)
+    (tmp_path / "cat.png").touch()
+    for share in (0, 1):
+        run = train(base.job(training={"image_share": share}), tmp_path / str(share))
+        assert ("training.image_share" in "".join(run.all("warning"))) == (share == 0)
+        # This data has no encoders, so the command ends soon after the warning.
+        flags = ("--image", tmp_path / "cat.png", "--out", tmp_path / "a.safetensors")
+        said = run_tool("sample", run.checkpoints()[-1], *flags).stderr
+        assert ("training.image_share was 0" in said) == (share == 0)
