@@ -88,9 +88,12 @@ def test_a_tables_repeats_and_every_caption_are_drawn(tmp_path):
     (clips / "metadata.json").write_text(json.dumps(rows))
     data = prepare(clips)
     # A step that draws the last caption is skipped, which shows.
-    file = data / manifest_of(data)["clips"][0]["file"]
-    tensors = load_file(file)
-    save_file(tensors | {"text.2": tensors["text.2"] * np.float16("nan")}, file)
+    manifest = manifest_of(data)
+    tensors = load_file(data / manifest["clips"][0]["file"])
+    save_file(tensors | {"text.2": tensors["text.2"] * np.float16("nan")}, data / "edited")
+    manifest["clips"][0]["file"] = "edited"
+    (data / "manifest.json").write_text(json.dumps(manifest))
+    assert main([str(data), "--reindex"]) == 0
     steps = train(job_of(18, data=str(data)), tmp_path / "run").all("step")
     counts = Counter((int(step["tokens"]), step.get("skipped", False)) for step in steps)
     assert counts == {(16, False): 4, (16, True): 2, (32, False): 12}
