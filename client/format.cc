@@ -10,6 +10,7 @@
 #include <cmath>
 
 #include "common/job/job_spec.h"
+#include "common/job/program.h"
 #include "common/system/printable.h"
 
 namespace dsv::client {
@@ -35,6 +36,7 @@ size_t CountCharacters(const std::string& utf8) {
 std::string FirstLine(const std::string& text) { return text.substr(0, text.find('\n')); }
 
 std::string StepOf(const v1::Job& job) {
+  if (IsProgram(job.spec()) && !job.has_training()) return "-";
   return absl::StrCat(job.last_step().step(), "/", job.spec().steps());
 }
 
@@ -95,6 +97,12 @@ std::string StateName(v1::JobState state) { return LastWord(v1::JobState_Name(st
 std::string StageName(v1::Stage stage) { return LastWord(v1::Stage_Name(stage)); }
 
 std::string DescribeModel(const v1::TrainingStarted& training) {
+  if (const v1::AttentionShape& shape = training.attention(); !training.has_model()) {
+    if (!training.has_attention()) return "a program's own model";
+    return absl::StrFormat("a program's own model: %s of %s, up to %d tokens a clip",
+                           Plural(shape.blocks(), "block"), Plural(shape.heads(), "head"),
+                           shape.max_tokens());
+  }
   const v1::ModelSpec& model = training.model();
   return absl::StrFormat("%s: %s of %s, %s parameters, up to %d tokens a clip",
                          model.pretrained().empty() ? model.preset() : model.pretrained(),
@@ -155,8 +163,9 @@ std::vector<std::string> JobDetails(const v1::Job& job) {
   if (job.has_last_step()) AddLastStep(job.last_step(), rows);
   add_if(job.has_seconds_left(), "Time left", FormatDuration(job.seconds_left()));
   add_if(job.has_training(), "Model", DescribeModel(job.training()));
+  add_if(IsProgram(job.spec()), "Program", absl::StrJoin(job.spec().program().command(), " "));
   for (const v1::DatasetSpec& dataset : DatasetsOf(job.spec())) {
-    rows.push_back({"Data", dataset.data()});
+    add_if(!dataset.data().empty(), "Data", dataset.data());
   }
   rows.push_back({"Output", job.spec().output()});
   rows.push_back({"Submitted", FormatTime(job.create_time())});

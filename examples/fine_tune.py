@@ -4,7 +4,8 @@
     torchrun --nproc-per-node 8 examples/fine_tune.py --context-ranks 4 --batch 2 \
         --model Wan2.1-T2V-1.3B-Diffusers/transformer --data data --out run
 
-Run again, on any number of ranks, it goes on from its newest checkpoint.
+If you run it again, on any number of ranks, it resumes from its newest checkpoint. It also runs as
+a job on a cluster; see docs/programs.md. The LoRA is written to the run's folder `files`.
 """
 
 import argparse
@@ -27,10 +28,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import dsv
+import dsv.job
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-for name in ("--model", "--data", "--out"):
+for name in ("--model", "--data"):
     parser.add_argument(name, type=Path, required=True)
+parser.add_argument("--out", type=Path, help="under a cluster, the job sets this and the next two")
 parser.add_argument("--steps", type=int, default=2000)
 parser.add_argument("--save-every", type=int, default=500)
 parser.add_argument("--batch", type=int, default=1, help="clips in a step, over all ranks")
@@ -46,10 +49,12 @@ if on_gpu:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 distributed.init_process_group("nccl" if on_gpu else "gloo")
 ranks = distributed.get_world_size()
-groups = ranks // args.context_ranks
-if ranks % args.context_ranks or args.batch % groups:
+context_ranks = min(args.context_ranks, ranks)
+groups = ranks // context_ranks
+if ranks % context_ranks or args.batch % groups:
     parser.error("--context-ranks must divide the ranks, and their quotient must divide --batch")
-mesh = init_device_mesh(device, (groups, args.context_ranks), mesh_dim_names=("data", "context"))
+mesh = init_device_mesh(device, (groups, context_ranks), mesh_dim_names=("data", "context"))
+job = dsv.job.connect(output=args.out, steps=args.steps, save_every=args.save_every)
 
 torch.manual_seed(0)
 model = WanTransformer3DModel.from_pretrained(args.model).type(full).train()
@@ -62,10 +67,11 @@ clips = [clip for clip in manifest["clips"] if clip["split"] == "train"]
 attention = dsv.enable_sparse_attention(
     model,
     max_tokens=max(math.prod(c["shape"][1:]) for c in clips) // math.prod(model.config.patch_size),
-    steps=args.steps,
+    steps=job.total_steps,
     sparsity=dsv.Sparsity(**args.sparsity),
     context_group=mesh.get_group("context"),
 )
+job.attach(attention)
 # FSDP averages gradients over all the ranks, which is what context parallelism needs too. Blocks
 # take their inputs as they come, so that RoPE and the timestep keep their precision.
 precision = MixedPrecisionPolicy(dtype, full, cast_forward_inputs=False)
@@ -75,15 +81,14 @@ for module in [*model.blocks, model]:
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
 
 lora_only = states.StateDictOptions(ignore_frozen_params=True, strict=False)
-done = max((int(file.parent.name) for file in args.out.glob("*/.metadata")), default=0)
-if done:
+if job.checkpoint:
     weights, moments = states.get_state_dict(model, optimizer, options=lora_only)
     state = {"model": weights, "optimizer": moments, "attention": attention}
-    load(state, checkpoint_id=args.out / str(done))
+    load(state, checkpoint_id=job.checkpoint)
     states.set_model_state_dict(model, weights, options=lora_only)
     states.set_optimizer_state_dict(model, optimizer, moments, options=lora_only)
 
-for step in range(done + 1, args.steps + 1):
+for step in job.steps():
     total = torch.zeros((), dtype=full, device=device)
     for index in range(mesh.get_local_rank("data"), args.batch, groups):
         # The ranks of a context group draw the same clip, noise and timestep.
@@ -104,19 +109,21 @@ for step in range(done + 1, args.steps + 1):
     report = attention.step()
 
     distributed.all_reduce(total)
+    job.report(report, loss=total)
     if distributed.get_rank() == 0:
         line = {"step": step, "loss": total.item(), "density": report.density}
         print(json.dumps(line | {"rebalanced": report.rebalanced}), flush=True)
-    if step % args.save_every == 0 or step == args.steps:
+    if job.should_save:
         weights, moments = states.get_state_dict(model, optimizer, options=lora_only)
         state = {"model": weights, "optimizer": moments, "attention": attention}
-        save(state, checkpoint_id=args.out / str(step))
+        with job.saving() as folder:
+            save(state, checkpoint_id=folder)
 
 # What a pipeline's load_lora_weights reads.
 whole = states.StateDictOptions(ignore_frozen_params=True, full_state_dict=True, cpu_offload=True)
-if weights := states.get_model_state_dict(model, options=whole):
+if job.finished and (weights := states.get_model_state_dict(model, options=whole)):
     lora: dict[str, Any] = {
         name.replace(".default", ""): tensor for name, tensor in weights.items()
     }
-    WanLoraLoaderMixin.save_lora_weights(args.out, transformer_lora_layers=lora)
+    WanLoraLoaderMixin.save_lora_weights(job.output, transformer_lora_layers=lora)
 distributed.destroy_process_group()

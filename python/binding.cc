@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "attention/head_loads.h"
 #include "attention/self_attention.h"
 #include "attention/sparsity/controller.h"
 #include "attention/sparsity/measuring/gradient_sketch.h"
@@ -24,6 +25,7 @@ using Sizes = c10::Dict<std::string, int64_t>;
 using Settings = c10::Dict<std::string, std::string>;
 using Figures = c10::Dict<std::string, double>;
 using Tensors = c10::Dict<std::string, at::Tensor>;
+using Rows = std::vector<std::vector<double>>;
 using Group = std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>;
 
 // Turns off the caller's inference, gradient and autocast modes, since the state outlives them.
@@ -44,7 +46,8 @@ SelfAttentionOptions ToOptions(const Sizes& sizes, const Settings& settings, at:
           .seed = static_cast<uint64_t>(sizes.at("seed")),
           .steps = sizes.at("steps"),
           .max_tokens = sizes.at("max_tokens"),
-          .rebalances = true};
+          .rebalances = !sizes.contains("follows_coordinator"),
+          .measures_links = true};
 }
 
 ProcessGroup ToGroup(const Group& group) { return group ? ProcessGroup(**group) : ProcessGroup(); }
@@ -161,6 +164,9 @@ class SelfAttentionClass : public torch::CustomClassHolder {
     }
     if (report.error) figures.insert("error", *report.error);
     figures.insert("seconds_saved", report.seconds_saved);
+    figures.insert("compute_seconds", report.compute_seconds);
+    if (report.sparse) figures.insert("last_density", report.density);
+    heads_version_ += report.heads_changed;
     return {figures, report.rebalanced, std::move(report.notes), std::move(report.warnings)};
   }
 
@@ -175,6 +181,66 @@ class SelfAttentionClass : public torch::CustomClassHolder {
       heads.push_back({head.sparsity, head.density, head.kept_mass, head.error});
     }
     return heads;
+  }
+
+  // This rises whenever the heads' statistics change.
+  int64_t HeadsVersion() const { return heads_version_; }
+
+  // Each head's key unions, each head's densities by band of noise, and the bands' shares.
+  std::tuple<Rows, Rows, std::vector<double>> HeadDetails() const {
+    const std::vector<double> shares = attention_->BandShares();
+    Rows unions;
+    Rows band_densities;
+    for (const sparsity::HeadSummary& head : attention_->controller()->Summary(shares)) {
+      unions.push_back(head.key_unions);
+    }
+    for (const layout::BlockLoad& block : LoadsOf(*attention_->controller(), shares).blocks) {
+      for (const layout::HeadLoad& head : block) band_densities.push_back(head.band_densities);
+    }
+    return {std::move(unions), std::move(band_densities), shares};
+  }
+
+  // What a coordinator plans from, under the names of the fields in statistics.proto.
+  Figures Describe() const {
+    const layout::AttentionShape shape = attention_->Shape();
+    const layout::Costs& costs = attention_->calibration().costs;
+    const layout::Links& links = attention_->links();
+    Figures figures;
+    const auto add = [&](const char* name, double value) { figures.insert(name, value); };
+    add("heads", shape.heads);
+    add("head_dim", shape.head_dim);
+    add("element_bytes", shape.element_bytes);
+    add("tokens", shape.tokens);
+    add("max_tokens", shape.max_tokens);
+    add("global_tokens", shape.global_tokens);
+    add("clips", shape.clips);
+    add("group_size", shape.group_size);
+    add("groups_by_content", shape.groups_by_content);
+    add("selection_channels", shape.selection_channels);
+    add("may_fetch_selectively", shape.may_fetch_selectively);
+    add("kept_row_bytes", shape.kept_row_bytes);
+    add("dense_seconds_per_pair", costs.dense_seconds_per_pair);
+    add("sparse_seconds_per_pair", costs.sparse_seconds_per_pair);
+    add("selection_seconds_per_pair", costs.selection_seconds_per_pair);
+    add("sparse_seconds_per_query", costs.sparse_seconds_per_query);
+    add("sparse_seconds_per_key", costs.sparse_seconds_per_key);
+    add("dense_above", attention_->calibration().dense_above);
+    add("intra_node_bytes_per_second", links.intra_node_bytes_per_second);
+    add("inter_node_bytes_per_second", links.inter_node_bytes_per_second);
+    add("latency_seconds", links.latency_seconds);
+    return figures;
+  }
+
+  // Each block has a row for each work item, in the order of the fields of layout::WorkItem.
+  void SetLayout(const std::vector<Rows>& blocks) {
+    layout::Layout items(blocks.size());
+    for (size_t block = 0; block < blocks.size(); ++block) {
+      for (const std::vector<double>& row : blocks[block]) {
+        items[block].push_back({static_cast<int>(row.at(0)), static_cast<int>(row.at(1)), row.at(2),
+                                row.at(3), row.at(4) != 0});
+      }
+    }
+    attention_->SetLayout(std::move(items));
   }
 
   Tensors State() const {
@@ -193,6 +259,7 @@ class SelfAttentionClass : public torch::CustomClassHolder {
 
  private:
   std::shared_ptr<SelfAttention> attention_;
+  int64_t heads_version_ = 0;
 };
 
 }  // namespace
@@ -215,6 +282,10 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
       .def("sparse", &SelfAttentionClass::Sparse)
       .def("dense_above", &SelfAttentionClass::DenseAbove)
       .def("heads", &SelfAttentionClass::Heads)
+      .def("heads_version", &SelfAttentionClass::HeadsVersion)
+      .def("head_details", &SelfAttentionClass::HeadDetails)
+      .def("describe", &SelfAttentionClass::Describe)
+      .def("set_layout", &SelfAttentionClass::SetLayout)
       .def("state", &SelfAttentionClass::State)
       .def("load_state", &SelfAttentionClass::LoadState);
 }

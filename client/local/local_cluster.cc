@@ -210,6 +210,8 @@ absl::Status LocalCluster::StartWorkers(const LocalDevices& devices) {
     } else {
       worker.argv.emplace_back("--private");
     }
+    // Only this user can submit, so a program may do no more than they could anyway.
+    Append(worker.argv, {"--allow-programs", "--program-user", absl::StrCat(geteuid())});
     Append(worker.argv, slots);
     DSV_RETURN_IF_ERROR(Launch(worker));
     workers_.push_back(std::move(worker));

@@ -26,7 +26,8 @@ using google::protobuf::Reflection;
 using Field = google::protobuf::FieldDescriptor;
 
 constexpr size_t kMaxTextBytes = 4096;
-constexpr size_t kMaxListSize = 64;
+
+size_t MaxListSize(const v1::KeyRule& rule) { return rule.has_max_items() ? rule.max_items() : 64; }
 
 // The shortest spelling that reads back as the same number.
 std::string SpellNumber(double number) {
@@ -202,7 +203,7 @@ bool JobKey::is_text() const { return field_->cpp_type() == Field::CPPTYPE_STRIN
 
 std::string JobKey::Allowed() const {
   const std::string each =
-      is_list() ? absl::StrCat("a list of at most ", kMaxListSize, ", each ") : "";
+      is_list() ? absl::StrCat("a list of at most ", MaxListSize(rule()), ", each ") : "";
   if (!is_section()) return each + DescribeValue(*this);
   std::vector<std::string> names;
   for (const JobKey& child : Children()) names.push_back(child.field()->name());
@@ -252,10 +253,11 @@ std::vector<std::string> JobKey::Values(const Message& holder) const {
 absl::Status JobKey::Check(const Message& holder) const {
   if (is_section()) {
     const size_t items = Sections(holder).size();
-    return items > kMaxListSize ? Refuse(absl::StrCat("a list of ", items)) : absl::OkStatus();
+    return items > MaxListSize(rule()) ? Refuse(absl::StrCat("a list of ", items))
+                                       : absl::OkStatus();
   }
   const std::vector<std::string> values = Values(holder);
-  if (values.size() > kMaxListSize) return Refuse(absl::StrCat("a list of ", values.size()));
+  if (values.size() > MaxListSize(rule())) return Refuse(absl::StrCat("a list of ", values.size()));
   for (const std::string& value : values) DSV_RETURN_IF_ERROR(CheckValue(value));
   return absl::OkStatus();
 }

@@ -11,6 +11,7 @@
 #include "common/job/job_key.h"
 #include "common/job/mesh_shape.h"
 #include "common/job/sample_size.h"
+#include "common/job/program.h"
 #include "common/system/status_macros.h"
 
 namespace dsv {
@@ -164,7 +165,10 @@ absl::Status CheckJobKeys(const v1::JobSpec& spec) {
 }
 
 absl::Status CheckJobSpec(const v1::JobSpec& spec) {
-  DSV_RETURN_IF_ERROR(spec.test_links() ? CheckLinkTest(spec) : CheckDatasets(spec));
+  DSV_RETURN_IF_ERROR(CheckProgram(spec));
+  if (!IsProgram(spec)) {
+    DSV_RETURN_IF_ERROR(spec.test_links() ? CheckLinkTest(spec) : CheckDatasets(spec));
+  }
   if (spec.has_epochs() && spec.has_steps()) {
     return Invalid("steps and epochs are both given; allowed: one of them");
   }

@@ -14,6 +14,7 @@
 #include "common/job/job_key.h"
 #include "common/job/job_spec.h"
 #include "common/job/nearest_name.h"
+#include "common/job/program.h"
 #include "common/system/files.h"
 #include "common/system/printable.h"
 #include "common/system/status_macros.h"
@@ -163,8 +164,14 @@ class SpecWriter {
         return AtLine(mark, key.Refuse("given as " + QuoteValue(name)));
       }
       if (&part == &parts.back()) {
-        if (key.is_section() && value.IsMap()) return WriteMapping(name + ".", value);
+        if ((key.is_section() || key.rule().pairs()) && value.IsMap()) {
+          return WriteMapping(name + ".", value);
+        }
         return AtLine(mark, WriteValue(key, value, *holder));
+      }
+      if (key.rule().pairs() && &part + 1 == &parts.back()) {
+        if (value.IsMap() || value.IsSequence()) return AtLine(mark, key.Refuse("nested"));
+        return key.Assign(parts.back() + "=" + value.Scalar(), *holder);
       }
       if (!key.is_section()) break;
       holder = holder->GetReflection()->MutableMessage(holder, key.field());
@@ -272,6 +279,9 @@ absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml,
   }
   v1::JobSpec spec;
   DSV_RETURN_IF_ERROR(SpecWriter(base, spec).WriteMapping("", root));
+  if (IsProgram(spec) && spec.program().folder().empty()) {
+    spec.mutable_program()->set_folder(ResolvePath(".", base));
+  }
   return spec;
 }
 

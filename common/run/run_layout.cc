@@ -13,6 +13,7 @@
 #include "absl/strings/strip.h"
 #include "common/data/json_fields.h"
 #include "common/job/job_spec.h"
+#include "common/job/program.h"
 #include "common/system/files.h"
 #include "common/system/printable.h"
 #include "common/system/status_macros.h"
@@ -216,6 +217,7 @@ absl::Status CheckInputsReadable(const std::vector<std::string>& inputs) {
 
 std::vector<std::string> InputsOf(const v1::JobSpec& spec) {
   if (spec.test_links()) return {};
+  if (IsProgram(spec)) return {spec.program().folder()};
   std::vector<std::string> inputs;
   for (const v1::DatasetSpec& dataset : DatasetsOf(spec)) {
     inputs.push_back(dataset.data() + "/manifest.json");

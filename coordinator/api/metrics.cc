@@ -40,6 +40,11 @@ void AddStep(const v1::StepMetrics& step, const MetricsPage::Labels& labels, Met
   page.Gauge("job_step", "The newest step.", step.step(), labels);
   page.Gauge("job_loss", "The newest step's loss.", step.loss(), labels);
   page.Gauge("job_learning_rate", "The newest step's learning rate.", step.learning_rate(), labels);
+  for (const auto& [name, value] : step.metrics()) {
+    MetricsPage::Labels named = labels;
+    named["name"] = name;
+    page.Gauge("job_metric", "What a program reported in its newest step.", value, named);
+  }
   page.Gauge("job_density_ratio", "Keys attended over keys present, over all heads.",
              step.density(), labels);
   if (step.has_attention_error()) {

@@ -32,7 +32,8 @@ void Attempt::RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps) 
     }
   } else if (exit.finished().step() < job_steps || exit.finished().samples_waiting()) {
     if (!ending()) Stop(STOP_REQUEST_REQUEUE, Describe(rank) + " was asked to stop");
-  } else if (rank == 0) {
+  } else if (record_.program() ? over() && !ending() : rank == 0) {
+    // Any rank of a program may still have work to do after rank 0 has exited.
     record_.set_completed(true);
   }
 }
@@ -146,8 +147,9 @@ bool Attempt::KillIsDue(absl::Time now) {
   if (!ending()) return false;
   ending_since_ = std::min(ending_since_, now);
   if (record_.fault() != FAULT_UNSPECIFIED) kill_at_ = std::min(kill_at_, now + kSettleTime);
+  const bool has_work_to_save = record_.training() || record_.program();
   return now >= kill_at_ ||
-         now - ending_since_ >= (record_.training() ? kStopTime : kStopTimeWhileLoading);
+         now - ending_since_ >= (has_work_to_save ? kStopTime : kStopTimeWhileLoading);
 }
 
 }  // namespace dsv::coordinator

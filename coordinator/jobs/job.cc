@@ -7,6 +7,7 @@
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
 #include "common/job/mesh_shape.h"
+#include "common/job/program.h"
 #include "common/rpc/protocol.h"
 #include "common/system/log.h"
 #include "common/system/version.h"
@@ -32,7 +33,9 @@ std::string Explain(const Wait& wait, const v1::JobSpec& spec) {
       Count(MinRanks(spec), device == v1::DEVICE_KIND_GPU ? "GPU" : "CPU slot");
   switch (wait.cause) {
     case Wait::Cause::kTooFewSlots:
-      return absl::StrCat("needs ", needs, "; ready workers offer ", wait.slots, " that suit it");
+      return absl::StrCat("needs ", needs, "; ready workers ",
+                          IsProgram(spec) ? "that were started with --allow-programs " : "",
+                          "offer ", wait.slots, " that suit it");
     case Wait::Cause::kBusy:
       return absl::StrCat("waiting for ", needs, ": jobs that go before it hold them");
     case Wait::Cause::kQuota:
@@ -42,6 +45,21 @@ std::string Explain(const Wait& wait, const v1::JobSpec& spec) {
       break;
   }
   return absl::StrCat("waiting for ", needs, ": other jobs are stopping to make room");
+}
+
+v1::LocalRanks LocalRanksOf(const AttemptRecord& attempt, int rank) {
+  const std::string& own = attempt.ranks(rank).worker_id();
+  v1::LocalRanks local;
+  std::map<std::string, int> workers;
+  for (int index = 0; index < attempt.ranks_size(); ++index) {
+    const RankRecord& each = attempt.ranks(index);
+    workers.try_emplace(each.worker_id(), std::ssize(workers));
+    if (index == rank) local.set_rank(local.slots_size());
+    if (each.worker_id() == own) local.add_slots(each.slot());
+  }
+  local.set_worker(workers[own]);
+  local.set_workers(static_cast<int>(workers.size()));
+  return local;
 }
 
 absl::Status BeingCancelled(const std::string& job_id) {
@@ -132,8 +150,11 @@ Demand Job::MakeDemand() const {
                 .tensor_ranks = mesh.tensor_parallel,
                 .rank_multiple = static_cast<int>(mesh.rank_multiple),
                 .ranks = record_.attempt().ranks_size(),
-                .may_grow = due && state() == v1::JOB_STATE_RUNNING,
-                .one_rank_a_node = spec().test_links()};
+                .may_grow = due && state() == v1::JOB_STATE_RUNNING && record_.attempt().training(),
+                .one_rank_a_node = spec().test_links(),
+                .is_program = IsProgram(spec())};
+  // Only the program knows how it divides its ranks, so an elastic one grows in whole multiples.
+  if (demand.is_program) demand.rank_multiple = demand.min_ranks;
   if (attempt_) {
     const AttemptRecord& attempt = record_.attempt();
     const bool for_good =
@@ -178,6 +199,7 @@ void Job::Launch(AttemptRecord attempt) {
   }
   record_.set_layout_version(0);
   attempt.set_awaiting_folder(true);
+  attempt.set_program(IsProgram(spec()));
   attempt.set_folder_token(
       absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(absl::BitGen()), absl::kZeroPad16)));
   *record_.mutable_attempt() = std::move(attempt);
@@ -214,13 +236,17 @@ void Job::Record(const v1::RankReport& report) {
     attempt_->RecordExit(rank, report.exit(), spec().steps());
   } else if (rank == 0 && report.has_store_port()) {
     record_.mutable_attempt()->set_store_port(report.store_port());
+    // A program may never report a step, so it counts as running from its launch. It restarts on
+    // more ranks only if it does report, since otherwise it may have no checkpoint.
+    if (IsProgram(spec()) && state() == v1::JOB_STATE_STARTING) SetState(v1::JOB_STATE_RUNNING, "");
   } else if (rank == 0 || report.event().has_warning()) {
+    const bool was_training = record_.attempt().training();
     if (const absl::Status status = training_->Record(report.event()); !status.ok()) {
       attempt_->Fail(FAULT_FATAL, std::string(status.message()));
     }
     if (report.event().has_step()) progress_time_ = context_.wall;
     if (report.event().has_checkpoint()) storage_faults_ = 0;
-    if (state() == v1::JOB_STATE_STARTING && record_.attempt().training()) {
+    if (!was_training && record_.attempt().training() && state() != v1::JOB_STATE_STOPPING) {
       wake_at_ = context_.now +
                  std::max(kGrowthPause, kGrowthPauseOverStartTime * (context_.now - launched_at_));
       SetState(v1::JOB_STATE_RUNNING, "");
@@ -344,6 +370,7 @@ void Job::Order(const Attempt::Order& order) {
   for (const RankRecord& each : attempt.ranks()) {
     assignment.add_nodes(nodes.try_emplace(each.host_name(), std::ssize(nodes)).first->second);
   }
+  if (attempt.program()) *assignment.mutable_local() = LocalRanksOf(attempt, order.rank);
   assignment.set_store_host(attempt.store_host());
   assignment.set_store_port(attempt.store_port());
   assignment.set_attempt_folder(AttemptFolder(record_));

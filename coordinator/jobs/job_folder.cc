@@ -1,6 +1,7 @@
 // What a job makes of the news from its folder.
 
 #include "absl/strings/str_cat.h"
+#include "common/job/program.h"
 #include "coordinator/jobs/job.h"
 
 namespace dsv::coordinator {
@@ -66,7 +67,7 @@ void Job::RecordDivergence(const std::string& divergence) {
 void Job::Complete() {
   if (record_.job().divergence().empty()) return SetState(v1::JOB_STATE_SUCCEEDED, "");
   // A program's loss may be one that is meant to rise, so the program's own exit decides.
-  SetState(spec().program().command().empty() ? v1::JOB_STATE_FAILED : v1::JOB_STATE_SUCCEEDED,
+  SetState(!IsProgram(spec()) ? v1::JOB_STATE_FAILED : v1::JOB_STATE_SUCCEEDED,
            DescribeDivergence(record_.job()));
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "common/job/program.h"
 #include "common/run/run_layout.h"
 #include "coordinator/scheduling/path_roots.h"
 
@@ -31,7 +32,8 @@ void JobStorage::Survey(const std::string& token) {
                       .resumes = !job.spec().checkpoint().resume_from().empty(),
                       .expects_checkpoints = !job.checkpoints().empty(),
                       .may_start_again = record_.checkpoints_gone(),
-                      .job_steps = job.spec().steps(),
+                      // A program has finished only once it exits, whatever its folder holds.
+                      .job_steps = job.spec().steps() + IsProgram(job.spec()),
                       .inputs = InputsOf(job.spec()),
                       .token = token,
                       .least_attempt = attempt().number};

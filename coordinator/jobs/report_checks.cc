@@ -1,8 +1,10 @@
 #include "coordinator/jobs/report_checks.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "coordinator/scheduling/path_roots.h"
 #include "coordinator/store/job_record.h"
@@ -15,6 +17,24 @@ constexpr double kFinite = std::numeric_limits<double>::max();
 constexpr double kWhole = 1.01;  // A share that was summed in low precision may pass 1.
 constexpr int kMaxKeyUnions = 32;
 constexpr size_t kMaxPathBytes = 4096;
+constexpr int kMaxMetrics = 64;
+constexpr size_t kMaxMetricNameBytes = 64;
+// The coordinator holds some of every kind of report in memory, and only a snapshot is large.
+constexpr size_t kMaxReportBytes = 32 << 10;
+constexpr size_t kMaxReportBytesPerRank = 16;
+
+absl::Status CheckMetricName(const std::string& name) {
+  const auto allowed = [](char letter) {
+    return absl::ascii_isalnum(letter) ||
+           std::string_view("_./-").find(letter) != std::string::npos;
+  };
+  if (!name.empty() && name.size() <= kMaxMetricNameBytes && std::ranges::all_of(name, allowed)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("a metric is called '", name.substr(0, kMaxMetricNameBytes), "'; allowed: 1 to ",
+                   kMaxMetricNameBytes, " ASCII letters, digits and the characters _ . / -"));
+}
 
 // Remembers the first value that is out of its range. NaN is in none.
 class Checker {
@@ -66,7 +86,12 @@ void CheckStarted(const v1::TrainingStarted& started, const JobRecord& record, C
 void CheckStep(const v1::StepMetrics& step, const JobRecord& record, Checker& check) {
   check.Range("step", step.step(), 1, record.job().spec().steps());
   check.Range("stage", step.stage(), v1::STAGE_DENSE, v1::STAGE_SPARSE);
-  if (!step.skipped()) check.Amount("loss", step.loss());
+  if (!step.skipped()) check.Amount("the size of the loss", std::abs(step.loss()));
+  check.Range("the number of named metrics", step.metrics_size(), 0, kMaxMetrics);
+  for (const auto& [name, value] : step.metrics()) {
+    check.Add(CheckMetricName(name));
+    check.Amount("the size of a named metric", std::abs(value));
+  }
   check.Share("density", step.density());
   check.Amount("attention_error", step.attention_error());
   check.Amount("the size of seconds_saved", std::abs(step.seconds_saved()));
@@ -104,6 +129,10 @@ void CheckSnapshot(const v1::SparsitySnapshot& snapshot, const JobRecord& record
 
 absl::Status CheckTrainerEvent(const v1::TrainerEvent& event, const JobRecord& record) {
   Checker check;
+  if (record.attempt().program() && !event.has_sparsity()) {
+    check.Range("its size in bytes", event.ByteSizeLong(), 0,
+                kMaxReportBytes + kMaxReportBytesPerRank * record.attempt().ranks_size());
+  }
   if (event.has_started()) {
     CheckStarted(event.started(), record, check);
   } else if (event.has_step()) {

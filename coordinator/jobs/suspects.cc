@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/job/program.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -40,7 +41,9 @@ void ExcludeAvoidedWorkers(JobRecord& record, JobContext& context) {
   for (auto& [worker_id, suspicion] : *record.mutable_suspects()) {
     const auto& ranks = record.attempt().ranks();
     if (!suspicion.avoided()) continue;
-    if (std::ranges::count(ranks, worker_id, &RankRecord::worker_id) == 0) {
+    // A program can fail where it likes, which must not cost other jobs a worker.
+    if (!IsProgram(record.job().spec()) &&
+        std::ranges::count(ranks, worker_id, &RankRecord::worker_id) == 0) {
       context.exclusions.push_back(
           {worker_id, absl::StrCat("job ", record.job().job_id(),
                                    " failed here but runs elsewhere: ", suspicion.reason())});

@@ -12,6 +12,7 @@ namespace {
 
 // A folder that is further behind than this catches up at the next checkpoint.
 constexpr int64_t kRepeatedEvents = 512;
+constexpr int64_t kMaxRefusalWarnings = 20;  // In one attempt.
 
 void Announce(const v1::Checkpoint& checkpoint, JobRecord& record, JobContext& context) {
   record.set_faults(0);
@@ -40,7 +41,12 @@ absl::Status TrainingLog::Record(const v1::TrainerEvent& event) {
   if (const absl::Status status = CheckTrainerEvent(event, record_); !status.ok()) {
     ++context_.totals.refused_reports;
     const std::string& kind = event.GetDescriptor()->FindFieldByNumber(event.event_case())->name();
-    context_.Warn(record_, absl::StrCat("a ", kind, " report was ignored: ", status.message()));
+    if (++refusals_ <= kMaxRefusalWarnings) {
+      context_.Warn(
+          record_,
+          absl::StrCat("a ", kind, " report was ignored: ", status.message(),
+                       refusals_ == kMaxRefusalWarnings ? " (no more of these are shown)" : ""));
+    }
   } else if (event.has_started()) {
     return RecordStarted(event.started());
   } else if (event.has_step()) {

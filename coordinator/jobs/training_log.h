@@ -38,6 +38,7 @@ class TrainingLog {
   v1::SparsitySnapshot profile_;  // It is saved in the run's folder with each checkpoint.
   std::string storage_trouble_;
   bool abandoned_ = false;
+  int64_t refusals_ = 0;
 };
 
 // Replaces the job's checkpoints with those that its folder holds, and announces a newer one.

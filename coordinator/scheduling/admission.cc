@@ -8,6 +8,7 @@
 #include "common/job/job_spec.h"
 #include "common/job/sample_size.h"
 #include "common/run/stored_settings.h"
+#include "common/job/program.h"
 #include "common/system/status_macros.h"
 #include "coordinator/scheduling/mesh_cache.h"
 #include "coordinator/scheduling/output_checks.h"
@@ -153,6 +154,15 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
     spec.mutable_scheduling()->set_device(DefaultDevice(hardware));
   }
 
+  if (IsProgram(spec)) {
+    if (std::error_code error; !fs::is_directory(spec.program().folder(), error)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("program.folder is ", spec.program().folder(),
+                       "; allowed: a folder that the coordinator and the workers can see"));
+    }
+    DSV_RETURN_IF_ERROR(CheckStartAndOutput(candidate));
+    return candidate;
+  }
   if (spec.test_links()) {
     if (!spec.output().empty()) {
       return absl::InvalidArgumentError("output is given; allowed with test_links: none");

@@ -73,12 +73,12 @@ v1::Worker Member::Describe() const {
 
 Node Member::AsNode() const {
   const auto& offers = record.worker().slots();
-  return {
-      .kind = offers[0].kind(),
-      .slot_memory_bytes =
-          std::ranges::min_element(offers, {}, &v1::Slot::memory_bytes)->memory_bytes(),
-      .slots = offers.size(),
-      .free_slots = stream ? static_cast<int>(std::ranges::count_if(slots, &SlotUse::free)) : 0};
+  return {.kind = offers[0].kind(),
+          .slot_memory_bytes =
+              std::ranges::min_element(offers, {}, &v1::Slot::memory_bytes)->memory_bytes(),
+          .slots = offers.size(),
+          .free_slots = stream ? static_cast<int>(std::ranges::count_if(slots, &SlotUse::free)) : 0,
+          .allows_programs = record.worker().allows_programs()};
 }
 
 Membership::Membership(Store& store, absl::Duration lease, absl::Time now)
@@ -135,6 +135,7 @@ Member& Membership::Attach(const v1::Registration& registration,
   record.mutable_worker()->set_address(registration.address());
   record.mutable_worker()->set_release(Printable(registration.release().substr(0, kMaxNameBytes)));
   *record.mutable_worker()->mutable_slots() = registration.slots();
+  record.mutable_worker()->set_allows_programs(registration.allows_programs());
 
   member.slots.resize(registration.slots_size());
   for (SlotUse& slot : member.slots) slot.occupant.reset();

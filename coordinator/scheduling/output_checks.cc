@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/data/json_fields.h"
+#include "common/job/program.h"
 #include "common/run/run_layout.h"
 #include "common/run/run_locks.h"
 #include "common/system/files.h"
@@ -129,9 +130,12 @@ absl::Status CheckStartAndOutput(Candidate& candidate) {
     if (spec.steps() <= step) step = run.checkpoints.back().step;
   } else {
     if (inside && run.checkpoints.empty()) candidate.objection = absl::OkStatus();
-    DSV_ASSIGN_OR_RETURN(step, ReadStep(start));
+    // A program's checkpoint is known only by its folder's name.
+    const std::optional<int64_t> named = IsProgram(spec) ? StepOfCheckpoint(start) : std::nullopt;
+    DSV_ASSIGN_OR_RETURN(step, named ? absl::StatusOr<int64_t>(*named) : ReadStep(start));
   }
-  if (spec.steps() > step || !candidate.objection.ok()) return absl::OkStatus();
+  // A program may have work left after its last step.
+  if (spec.steps() + IsProgram(spec) > step || !candidate.objection.ok()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("steps is ", spec.steps(),
                                                  "; allowed: more than the ", step, " that ",
                                                  kResumeFrom, " has already taken"));

@@ -14,6 +14,7 @@ struct Pool {
   v1::DeviceKind kind;
   int64_t memory_bytes;
   int zone;
+  bool allows_programs;
   int slots = 0;
   int free = 0;     // And not promised to an earlier job.
   int freeing = 0;  // Held by jobs that are stopping, and not promised either.
@@ -21,6 +22,7 @@ struct Pool {
 
   bool Suits(const Demand& job) const {
     return kind == job.kind && (memory_bytes == 0 || memory_bytes >= job.rank_memory_bytes) &&
+           (allows_programs || !job.is_program) &&
            !std::ranges::binary_search(job.avoided_zones, zone);
   }
 };
@@ -32,10 +34,11 @@ class Scheduler {
     for (const Node& node : nodes) {
       auto pool = std::ranges::find_if(pools_, [&](const Pool& candidate) {
         return candidate.kind == node.kind && candidate.memory_bytes == node.slot_memory_bytes &&
-               candidate.zone == node.zone;
+               candidate.zone == node.zone && candidate.allows_programs == node.allows_programs;
       });
       if (pool == pools_.end()) {
-        pool = pools_.insert(pool, {node.kind, node.slot_memory_bytes, node.zone});
+        pool = pools_.insert(pool,
+                             {node.kind, node.slot_memory_bytes, node.zone, node.allows_programs});
       }
       pool->slots += node.slots;
       pool->free += node.free_slots;

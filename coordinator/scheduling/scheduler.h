@@ -22,6 +22,7 @@ struct Node {
   int slots = 0;
   int free_slots = 0;
   int zone = 0;  // Lets a job avoid some nodes; all others share zone 0.
+  bool allows_programs = false;
 };
 
 // The most slots of one kind that a user's jobs may hold together.
@@ -54,6 +55,7 @@ struct Demand {
   bool one_rank_a_node = false;    // Such a job takes only what is free, and holds nothing back.
   std::vector<int> avoided_zones;  // Ascending.
   std::optional<Quota> quota;
+  bool is_program = false;
 };
 
 // Why a job does not start.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "common/job/program.h"
 #include "common/rpc/endpoint.h"
 #include "coordinator/store/job_record.h"
 
@@ -19,6 +20,7 @@ int SlotsFor(const JobRecord& record, const Member& member) {
   const Node node = member.AsNode();
   const bool suits =
       node.kind == record.job().spec().scheduling().device() &&
+      (node.allows_programs || !IsProgram(record.job().spec())) &&
       (node.slot_memory_bytes == 0 || node.slot_memory_bytes >= record.rank_memory_bytes());
   return suits ? node.slots : 0;
 }

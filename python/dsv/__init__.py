@@ -48,6 +48,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "job":
+        return import_module("dsv.job")
     if name not in _HOMES:
         raise AttributeError(f"module 'dsv' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -63,6 +63,16 @@ def test_every_option_passes_the_restricted_profile(kubernetes, tmp_path):
     assert '"--part=$(JOB_COMPLETION_INDEX)/3"' in rendered
 
 
+def test_workers_that_allow_programs_mount_no_token(kubernetes):
+    kubernetes.make_namespace("programs")
+    only = ("--show-only", "templates/worker.yaml")
+    rendered = kubernetes.helm("template", "programs", "--set", "worker.allowPrograms=true", *only)
+    kubernetes.run(*STRICT_APPLY, "-n", "programs", stdin=rendered)
+    assert "--allow-programs" in rendered
+    assert "DSV_WORKER_TOKEN" in rendered
+    assert "/etc/dsv/tokens" not in rendered
+
+
 def test_rdma_needs_the_privileged_profile(kubernetes):
     kubernetes.make_namespace("strict")
     kubernetes.make_namespace("lenient", "privileged")

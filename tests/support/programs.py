@@ -99,6 +99,9 @@ class Programs:
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("DSV_")
         }
+        # With either, a job's `python` would be that environment's and not the build's.
+        for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+            self.environment.pop(name, None)
         # Threads that spin while they wait make a step ten times as long on a busy machine.
         self.environment["OMP_WAIT_POLICY"] = "passive"
         self.enter = []  # Put before `dsv`, to run it on another host.

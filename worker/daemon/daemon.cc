@@ -1,11 +1,13 @@
 #include "worker/daemon/daemon.h"
 
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <climits>
 #include <csignal>
+#include <cstdlib>
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
@@ -35,6 +37,13 @@ absl::Status FillDefaults(DaemonOptions& options) {
     DSV_ASSIGN_OR_RETURN(launch.trainer, FindProgram("dsv-trainer"));
   } else if (access(launch.trainer.c_str(), X_OK) != 0) {
     return absl::InvalidArgumentError(FileError("run", launch.trainer).message());
+  }
+  if (const char* const token = getenv("DSV_WORKER_TOKEN")) options.coordinator.token = token;
+  unsetenv("DSV_WORKER_TOKEN");
+  if (launch.programs.allowed) {
+    DSV_ASSIGN_OR_RETURN(launch.programs.account, ChooseProgramAccount(options.program_user));
+    // A program of the same user could otherwise read this process's memory and environment.
+    prctl(PR_SET_DUMPABLE, 0);
   }
   rpc::Endpoint coordinator;
   bool remote = false;
@@ -85,6 +94,7 @@ v1::Registration NewIdentity(const DaemonOptions& options) {
       absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(absl::BitGen()), absl::kZeroPad16)));
   identity.set_address(options.ranks.launch.address);
   identity.set_host_name(host.data());
+  identity.set_allows_programs(options.ranks.launch.programs.allowed);
   return identity;
 }
 
@@ -190,8 +200,8 @@ absl::Status RunDaemon(DaemonOptions options) {
 
   int signal = 0;
   while (signal == 0) signal = rpc::WaitForStopSignal(absl::Hours(1));
-  ShutDown(signal == SIGTERM ? options.grace : absl::ZeroDuration(), options.supervised, supervisor,
-           outbox, link);
+  ShutDown(signal == SIGTERM ? options.ranks.grace : absl::ZeroDuration(), options.supervised,
+           supervisor, outbox, link);
   rpc::ExitAtTheLatest(kLongestShutdown, 0);
   return absl::OkStatus();
 }

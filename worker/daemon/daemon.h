@@ -21,8 +21,8 @@ struct DaemonOptions {
   std::string http_address = "127.0.0.1:7472";
   rpc::ListenerSecurity http_security;
   std::string address_file;
-  bool supervised = false;                    // A repeated SIGTERM does nothing more.
-  absl::Duration grace = absl::Seconds(120);  // For ranks to checkpoint after SIGTERM.
+  bool supervised = false;   // A repeated SIGTERM does nothing more.
+  std::string program_user;  // See ChooseProgramAccount.
 };
 
 // Runs a worker until a signal ends it. Call rpc::PrepareServerProcess first.

@@ -7,6 +7,7 @@
 #include "common/system/log.h"
 #include "common/system/version.h"
 #include "worker/daemon/daemon.h"
+#include "worker/daemon/ranks/program_guard.h"
 
 namespace dsv::daemon {
 namespace {
@@ -43,7 +44,23 @@ void AddSlotFlags(CLI::App& app, DaemonOptions& options) {
   app.add_option("--trainer", options.ranks.launch.trainer, "Instead of dsv-trainer");
   AddSeconds(app, "--silence-seconds", options.ranks.silence, 0.1,
              "A rank that is stopped, or asleep in a step, for this long has hung");
-  AddSeconds(app, "--grace-seconds", options.grace, 0, "For ranks to checkpoint after SIGTERM");
+  AddSeconds(app, "--grace-seconds", options.ranks.grace, 0,
+             "For ranks to checkpoint after SIGTERM");
+}
+
+void AddProgramFlags(CLI::App& app, DaemonOptions& options) {
+  app.option_defaults()->group("Users' programs");
+  ProgramOptions& programs = options.ranks.launch.programs;
+  CLI::Option* const allow = app.add_flag("--allow-programs", programs.allowed,
+                                          "Let every submitter run any code on this machine");
+  app.add_option("--program-user", options.program_user,
+                 "Whom programs run as; default: nobody if this is root, or else this user")
+      ->needs(allow);
+  app.add_option("--program-env", programs.variables,
+                 "Variables to pass on to every program, as in HF_TOKEN,WANDB_API_KEY")
+      ->delimiter(',')
+      ->envname("DSV_PROGRAM_ENV")
+      ->default_str("");
 }
 
 void AddNetworkFlags(CLI::App& app, DaemonOptions& options) {
@@ -54,7 +71,8 @@ void AddNetworkFlags(CLI::App& app, DaemonOptions& options) {
   app.add_option("--worker-id", options.worker_id, "Unique in the cluster; default: the host name");
   app.add_option("--address", options.ranks.launch.address,
                  "Where other workers' ranks reach this machine, or auto; default: 127.0.0.1");
-  app.add_option("--token-file", channel.token_file, "Holds a token with the worker role");
+  app.add_option("--token-file", channel.token_file,
+                 "Holds a worker token; or set DSV_WORKER_TOKEN");
   app.add_option("--tls-ca", channel.tls_ca, "The roots to trust; default: the system's");
   app.add_option("--tls-cert", channel.tls_cert, "A client certificate");
   app.add_option("--tls-key", channel.tls_key, "Its key");
@@ -81,6 +99,7 @@ void ListGpus() {
 }
 
 int Main(int argc, char** argv) {
+  RunGuardIfAsked(argc, argv);
   DaemonOptions options{.trainer_has_cuda = DSV_TRAINER_HAS_CUDA != 0};
   std::string log_format = "text";
   bool list_gpus = false;
@@ -91,6 +110,7 @@ int Main(int argc, char** argv) {
   app.add_flag("--list-gpus", list_gpus, "Print the visible GPUs as JSON, and exit");
   app.add_option("--log-format", log_format)->check(CLI::IsMember({"text", "json"}));
   AddSlotFlags(app, options);
+  AddProgramFlags(app, options);
   AddNetworkFlags(app, options);
   try {
     app.parse(argc, argv);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/rpc/protocol.h"
 
 namespace dsv::daemon {
@@ -12,6 +13,19 @@ v1::TrainerCommand CheckpointAndStop() {
   v1::TrainerCommand command;
   command.mutable_stop()->set_checkpoint(true);
   return command;
+}
+
+// A program takes the GPU numbered LOCAL_RANK, so it sees those of its own job, in rank order.
+LocalSlot SlotFor(const v1::StartRank& start, const std::vector<LocalSlot>& slots) {
+  LocalSlot slot = slots[start.slot()];
+  std::vector<std::string> uuids;
+  for (const int index : start.assignment().local().slots()) {
+    if (index < 0 || index >= std::ssize(slots) || !slots[index].gpu) continue;
+    const std::string& uuid = slots[index].gpu->uuid;
+    if (std::ranges::count(uuids, uuid) == 0) uuids.push_back(uuid);
+  }
+  if (!uuids.empty()) slot.environment["CUDA_VISIBLE_DEVICES"] = absl::StrJoin(uuids, ",");
+  return slot;
 }
 
 }  // namespace
@@ -57,7 +71,7 @@ void Supervisor::Start(const v1::StartRank& start) {
     outbox_.Push(std::move(report));
     return;
   }
-  held_.push_back({start.slot(), std::make_unique<Rank>(options_, slots_[start.slot()],
+  held_.push_back({start.slot(), std::make_unique<Rank>(options_, SlotFor(start, slots_),
                                                         start.assignment(), outbox_)});
   ++started_;
 }

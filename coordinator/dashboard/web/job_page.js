@@ -18,9 +18,11 @@ function summary(job) {
   const model = training?.model ?? spec.model;
   const facts = [
     spec.name ? job.job_id : null,
+    job.owner,
+    spec.program?.command?.slice(0, 2).join(" "),
     model?.preset,
-    training && `${format.compact(training.parameters)} parameters`,
-    training && format.plural(training.max_tokens, "token"),
+    training?.parameters > 0 && `${format.compact(training.parameters)} parameters`,
+    training?.max_tokens > 0 && format.plural(training.max_tokens, "token"),
     format.plural(job.placements.length || spec.parallel.ranks, "rank"),
     job.attempt > 1 ? `attempt ${job.attempt}` : null,
   ];

@@ -70,6 +70,9 @@ worker:
   gpus: 1
   gpuResource: nvidia.com/gpu
   cpuSlots: 1
+  # Lets jobs name a program, and so lets every submitter run any code in the workers' pods. To pass
+  # variables on to programs, list their names in DSV_PROGRAM_ENV under `env`. See docs/programs.md.
+  allowPrograms: false
   # /dev/shm, through which NCCL joins a pod's ranks. It counts as the pod's memory.
   sharedMemory: 8Gi
   # How long a pod that is told to stop has for its step and its checkpoint.

@@ -54,6 +54,8 @@ class _Passes:
 
 
 class Engine:
+    _follows_coordinator = False
+
     def __init__(
         self, sizes: dict[str, int], settings: dict[str, str], context_group: Group
     ) -> None:
@@ -67,7 +69,8 @@ class Engine:
         self.load_state({})
 
     def load_state(self, state: State) -> None:
-        self.instances = Instances(self.sizes, self.settings, self.context_group, state)
+        sizes = self.sizes | ({"follows_coordinator": 1} if self._follows_coordinator else {})
+        self.instances = Instances(sizes, self.settings, self.context_group, state)
         self._seconds_saved = float(state.get("saved_seconds", 0))
         self._passes = _Passes()
         self._last_step_was_idle = False
@@ -79,6 +82,11 @@ class Engine:
         self._pairing = Pairing(
             (*kind, self.context_group, *sorted(self.settings.items())), self._require_exact_forward
         )
+
+    def follow_coordinator(self) -> None:
+        """Stops the module from changing its own layout, which dsv.job then sets."""
+        self._follows_coordinator = True
+        self.load_state(self.instances.state())
 
     def shard(self, sequence: TokenSequence, in_token_order: bool, device: torch.device) -> Shard:
         group = self.context_group

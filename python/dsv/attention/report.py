@@ -1,6 +1,6 @@
 """What `SparseAttention.step` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -27,6 +27,10 @@ class StepReport:
     """Whether attention's work has been shared out anew over the context group."""
     seconds_saved: float
     """The time saved against dense attention in the whole run, estimated from kernel timings."""
+    last_density: float | None = None
+    """The mean density of the step that has just ended, if that was in the sparse stage."""
+    compute_seconds: float = field(default=0, compare=False)
+    """The time that this rank spent computing attention in that step, without waiting."""
     error: float | None = None
     """The relative error of attention's output. It is set after sparse steps."""
     predictor_loss: float | None = None

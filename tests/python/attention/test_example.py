@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.programs import ROOT
 
 STEPS = 6
+LAST_CHECKPOINT = f"attempts/1/checkpoints/step-{STEPS:08d}"
+LORA = "files/pytorch_lora_weights.safetensors"
 SPARSITY = {"density": 0.3, "dense_above": 1, "max_dense_steps": 2, "ramp_steps": 0}
 
 
@@ -68,7 +70,7 @@ def losses(lines):
 
 def assert_same_lora(first, second, tolerance):
     """A LoRA moves the loss so little that its weights are the sharper test."""
-    ours, theirs = (load_file(run / "pytorch_lora_weights.safetensors") for run in (first, second))
+    ours, theirs = (load_file(run / LORA) for run in (first, second))
     assert ours.keys() == theirs.keys()
     learnt = [name for name in ours if name.endswith("attn1.to_q.lora_B.weight")]
     assert len(learnt) == 2
@@ -87,14 +89,14 @@ def test_losses_agree_across_ranks_a_layout_change_and_a_resume(fine_tune, tmp_p
     assert losses(split) == pytest.approx(losses(alone), rel=1e-9)
     assert_same_lora(tmp_path / "more", tmp_path / "one", 1e-6)
 
-    shutil.rmtree(tmp_path / f"more/{STEPS}")
+    shutil.rmtree(tmp_path / "more" / LAST_CHECKPOINT)
     resumed = fine_tune("more", 4, 2)
     assert losses(resumed) == pytest.approx(losses(alone[4:]), rel=1e-9)
     assert [line["density"] for line in resumed] == [line["density"] for line in alone[4:]]
     assert_same_lora(tmp_path / "more", tmp_path / "one", 1e-6)
 
     model = diffusers.WanTransformer3DModel.from_pretrained(tmp_path / "model")
-    model.load_lora_adapter(load_file(tmp_path / "more/pytorch_lora_weights.safetensors"))
+    model.load_lora_adapter(load_file(tmp_path / "more" / LORA))
     assert model.blocks[0].attn1.to_q.lora_B["default_0"].weight.norm() > 0
 
 
@@ -105,5 +107,5 @@ def test_two_nccl_ranks_agree_with_one_and_resume(fine_tune, tmp_path):
     print(alone, split, sep="\n")
     assert split[-2]["density"] <= 0.3
     assert losses(split) == pytest.approx(losses(alone), rel=2e-3)
-    shutil.rmtree(tmp_path / f"two/{STEPS}")
+    shutil.rmtree(tmp_path / "two" / LAST_CHECKPOINT)
     assert losses(fine_tune("two", 2, 2, gpu=True)) == pytest.approx(losses(alone[4:]), rel=2e-3)

@@ -1,6 +1,7 @@
 #include "worker/daemon/ranks/log_splitter.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/system/printable.h"
@@ -14,6 +15,12 @@ std::vector<std::string> LogSplitter::Feed(std::string_view bytes, absl::Time no
 
   std::vector<std::string> lines;
   for (const char byte : bytes) {
+    // As on a terminal, text after a carriage return replaces the line. Progress bars rely on it.
+    if (std::exchange(returned_, byte == '\r') && byte != '\n' && byte != '\r') {
+      partial_.clear();
+      cut_ = false;
+    }
+    if (byte == '\r') continue;
     if (byte == '\n') {
       EndLine(lines);
     } else if (partial_.size() < kMaxLineBytes) {
@@ -33,7 +40,6 @@ std::vector<std::string> LogSplitter::Finish() {
 }
 
 void LogSplitter::EndLine(std::vector<std::string>& lines) {
-  if (partial_.ends_with('\r')) partial_.pop_back();
   std::string line = Printable(partial_) + (cut_ ? " [cut]" : "");
   partial_.clear();
   cut_ = false;

@@ -31,6 +31,7 @@ class LogSplitter {
 
   std::string partial_;
   bool cut_ = false;
+  bool returned_ = false;  // The last byte was a carriage return.
   std::string last_line_;
   double allowance_ = kBurstLines;
   absl::Time refilled_at_;

@@ -9,6 +9,8 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/job/program.h"
 #include "common/rpc/clock.h"
 #include "common/rpc/protocol.h"
 #include "common/system/log.h"
@@ -24,12 +26,16 @@ constexpr absl::Duration kLingerLimit = absl::Seconds(20);
 // For storage to answer before a rank starts, and after it has failed.
 constexpr absl::Duration kStartPatience = absl::Minutes(1);
 constexpr absl::Duration kEndPatience = absl::Seconds(10);
+// A rank that floods its output is made to wait, so that reading it takes little of a core.
+constexpr double kOutputBytesPerSecond = 4 << 20;
 
-void WaitForWork(const TrainerChannel& channel, int output, int wake) {
+void WaitForWork(const TrainerChannel& channel, bool listening, int output, int wake) {
   const auto channel_events = static_cast<int16_t>(POLLIN | (channel.has_unsent() ? POLLOUT : 0));
-  std::array<pollfd, 3> fds = {{{channel.fd(), channel_events}, {output, POLLIN}, {wake, POLLIN}}};
-  // A closed channel means that the exit is a moment away.
-  const absl::Duration timeout = channel.fd() < 0 ? kExitPollInterval : kCheckInterval;
+  std::array<pollfd, 3> fds = {
+      {{listening ? channel.fd() : -1, channel_events}, {output, POLLIN}, {wake, POLLIN}}};
+  // Once both are closed, the exit is a moment away.
+  const absl::Duration timeout =
+      channel.fd() < 0 && output < 0 ? kExitPollInterval : kCheckInterval;
   poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(timeout)));
   eventfd_t ignored = 0;
   eventfd_read(wake, &ignored);
@@ -51,6 +57,7 @@ Rank::Rank(RankOptions options, LocalSlot slot, v1::RankAssignment assignment, O
       assignment_(std::move(assignment)),
       watch_({.silence = options_.silence,
               .hang = absl::Seconds(assignment_.spec().scheduling().hang_seconds())}) {
+  if (IsProgram(assignment_.spec())) program_.emplace(assignment_.spec().steps());
   thread_ = std::thread([this] {
     v1::RankReport report = NewReport();
     *report.mutable_exit() = Run();
@@ -162,13 +169,14 @@ v1::RankExit Rank::RunTrainer() {
   ReportLines(log_.Finish());
   if (last_word_.outcome_case() != v1::RankExit::OUTCOME_NOT_SET) return last_word_;
   const std::lock_guard lock(mutex_);
+  std::string ending = status.ToString();
   if (!kill_reason_.empty()) {
-    exit.set_died("was killed because " + kill_reason_);
-  } else if (status.signal == SIGKILL || log_.last_line().empty()) {
-    exit.set_died(status.ToString());
-  } else {
-    exit.set_died(absl::StrCat(status.ToString(), " after printing: ", log_.last_line()));
+    ending = "was killed because " + kill_reason_;
+  } else if (status.signal != SIGKILL && !log_.last_line().empty()) {
+    ending += " after printing: " + log_.last_line();
   }
+  if (program_) return program_->Outcome(status, ending, !kill_reason_.empty());
+  exit.set_died(ending);
   return exit;
 }
 
@@ -176,16 +184,18 @@ ExitStatus Rank::Supervise(LaunchedTrainer& trainer, TrainerChannel& channel) {
   auto checked_at = std::chrono::steady_clock::now();
   while (true) {
     TakeOrders(trainer, channel);
-    WaitForWork(channel, trainer.output.get(), wake_.get());
+    const bool listening = !program_ || !program_->reports_too_fast();
+    WaitForWork(channel, listening, trainer.output.get(), wake_.get());
     // Asked first, so that the reads below miss nothing that it wrote.
     const std::optional<ExitStatus> status = trainer.process->Poll();
     ReadOutput(trainer.output);
-    ReadEvents(channel);
+    if (status || listening)
+      ReadEvents(channel, program_ && !status ? 1 : TrainerChannel::kAllReads);
     if (status) return *status;
     const auto now = std::chrono::steady_clock::now();
     if (const absl::Duration elapsed = absl::FromChrono(now - checked_at);
         elapsed >= kCheckInterval) {
-      CheckHealth(trainer.process->pid(), elapsed);
+      program_ ? CheckProgram(elapsed) : CheckHealth(trainer.process->pid(), elapsed);
       checked_at = now;
     }
   }
@@ -193,26 +203,35 @@ ExitStatus Rank::Supervise(LaunchedTrainer& trainer, TrainerChannel& channel) {
 
 void Rank::TakeOrders(LaunchedTrainer& trainer, TrainerChannel& channel) {
   const std::lock_guard lock(mutex_);
-  if (!kill_reason_.empty()) trainer.process->Signal(SIGKILL);
-  for (const v1::TrainerCommand& command : commands_) channel.Queue(command);
+  if (!kill_reason_.empty()) trainer.process->Signal(program_ ? kGuardKillSignal : SIGKILL);
+  for (const v1::TrainerCommand& command : commands_) {
+    channel.Queue(command);
+    if (program_ && command.has_stop() && program_->AskToStop()) trainer.process->Signal(SIGTERM);
+  }
   commands_.clear();
   channel.Flush();
 }
 
-void Rank::ReadEvents(TrainerChannel& channel) {
+void Rank::ReadEvents(TrainerChannel& channel, int max_reads) {
   std::vector<v1::TrainerEvent> events;
-  const absl::Status status = channel.Receive(events);
+  const absl::Status status = channel.Receive(events, max_reads);
   for (v1::TrainerEvent& event : events) {
+    if (program_) {
+      program_->Record(event);
+      if (event.has_finished() || event.has_failed()) continue;  // Its exit decides the outcome.
+    }
     if (event.has_progress()) {
       progress_ = event.progress();
-      watch_.RecordProgress(progress_.activity(), progress_.step());
+      // A program's step may sleep or take unusually long, so only `hang_seconds` limits it.
+      watch_.RecordProgress(program_ ? v1::ACTIVITY_UNSPECIFIED : progress_.activity(),
+                            progress_.step());
       progressed_ = true;
       SetHealth(ProgressWatch::Health::kWell);
     } else if (event.has_finished()) {
       *last_word_.mutable_finished() = event.finished();
     } else if (event.has_failed()) {
       *last_word_.mutable_failed() = event.failed();
-    } else {
+    } else if (event.event_case() != v1::TrainerEvent::EVENT_NOT_SET) {
       v1::RankReport report = NewReport();
       *report.mutable_event() = std::move(event);
       outbox_.Push(std::move(report));
@@ -226,8 +245,24 @@ void Rank::ReadOutput(UniqueFd& output) {
   std::array<char, 64 << 10> buffer;  // All that a pipe holds.
   const ssize_t count = read(output.get(), buffer.data(), buffer.size());
   if (count == 0) output.Reset();
-  if (count > 0)
-    ReportLines(log_.Feed({buffer.data(), static_cast<size_t>(count)}, rpc::MonotonicNow()));
+  if (count <= 0) return;
+  ReportLines(log_.Feed({buffer.data(), static_cast<size_t>(count)}, rpc::MonotonicNow()));
+  absl::SleepFor(absl::Seconds(count / kOutputBytesPerSecond));
+}
+
+void Rank::CheckProgram(absl::Duration elapsed) {
+  const bool flooding = program_->reports_too_fast();
+  program_->Pass(elapsed);
+  if (program_->terminated_for() > options_.grace) Kill("it did not exit after SIGTERM");
+  if (flooding && !std::exchange(warned_of_flood_, true)) {
+    v1::RankReport report = NewReport();
+    report.mutable_event()->set_warning(
+        absl::StrCat("rank ", id_.rank(), " is being slowed down, since it sends more than ",
+                     ProgramRank::kReportsPerSecond, " reports or 10 warnings a second"));
+    outbox_.Push(std::move(report));
+  }
+  if (program_->in_loop() && !flooding) return CheckHealth(progress_.process_id(), elapsed);
+  SetHealth(ProgressWatch::Health::kWell);
 }
 
 void Rank::CheckHealth(pid_t pid, absl::Duration elapsed) {

@@ -9,6 +9,7 @@
 #include "dsv/v1/worker_service.pb.h"
 #include "worker/daemon/outbox.h"
 #include "worker/daemon/ranks/log_splitter.h"
+#include "worker/daemon/ranks/program_rank.h"
 #include "worker/daemon/ranks/progress_watch.h"
 #include "worker/daemon/ranks/trainer_channel.h"
 #include "worker/daemon/ranks/trainer_launch.h"
@@ -19,10 +20,13 @@ namespace dsv::daemon {
 struct RankOptions {
   LaunchOptions launch;
   absl::Duration silence = absl::Seconds(7);  // See ProgressWatch.
+  // The time that ranks get to checkpoint after the daemon, or a program, is sent SIGTERM.
+  absl::Duration grace = absl::Seconds(120);
 };
 
-// One trainer process from launch to exit, watched by a thread of its own. All that it does goes to
-// the outbox, ending with exactly one exit, and only once the process is gone. Thread-safe.
+// Supervises one trainer or program from launch to exit, on a thread of its own. It puts all that
+// the process does in the outbox. The last report is always an exit, which it sends only once the
+// process is gone. Thread-safe.
 class Rank {
  public:
   Rank(RankOptions options, LocalSlot slot, v1::RankAssignment assignment, Outbox& outbox);
@@ -47,9 +51,10 @@ class Rank {
   void SetHealth(ProgressWatch::Health health);
   ExitStatus Supervise(LaunchedTrainer& trainer, TrainerChannel& channel);
   void TakeOrders(LaunchedTrainer& trainer, TrainerChannel& channel);
-  void ReadEvents(TrainerChannel& channel);
+  void ReadEvents(TrainerChannel& channel, int max_reads);
   void ReadOutput(UniqueFd& output);
   void CheckHealth(pid_t pid, absl::Duration elapsed);
+  void CheckProgram(absl::Duration elapsed);
   void ReportLines(std::vector<std::string> lines);
   v1::RankReport NewReport() const;
 
@@ -74,6 +79,8 @@ class Rank {
   bool progressed_ = false;  // Since the last check.
   v1::RankExit last_word_;
   absl::Duration lingered_;
+  std::optional<ProgramRank> program_;  // Absent for DSV's trainer.
+  bool warned_of_flood_ = false;
 
   std::thread thread_;
 };

@@ -14,9 +14,6 @@ namespace dsv::daemon {
 namespace {
 
 constexpr size_t kMaxVarintBytes = 10;
-// More than a socket holds, so one call reads all that a dead trainer left; yet a trainer that
-// never stops talking cannot keep the caller here.
-constexpr int kReadsPerCall = 128;
 
 }  // namespace
 
@@ -35,9 +32,9 @@ void TrainerChannel::Flush() {
   }
 }
 
-absl::Status TrainerChannel::Receive(std::vector<v1::TrainerEvent>& events) {
+absl::Status TrainerChannel::Receive(std::vector<v1::TrainerEvent>& events, int max_reads) {
   std::array<char, 64 << 10> buffer;
-  for (int reads = 0; reads < kReadsPerCall && socket_.valid(); ++reads) {
+  for (int reads = 0; reads < max_reads && socket_.valid(); ++reads) {
     const ssize_t count = recv(fd(), buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (count > 0) {
       received_.append(buffer.data(), count);

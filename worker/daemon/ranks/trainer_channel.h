@@ -13,6 +13,7 @@ namespace dsv::daemon {
 class TrainerChannel {
  public:
   static constexpr size_t kMaxEventBytes = 8 << 20;
+  static constexpr int kAllReads = 128;  // This is more than a socket holds.
 
   explicit TrainerChannel(UniqueFd socket) : socket_(std::move(socket)) {}
 
@@ -25,8 +26,9 @@ class TrainerChannel {
   // Writes as much of the queue as the socket takes.
   void Flush();
 
-  // Appends the events that have arrived. DATA_LOSS if the bytes are not events.
-  absl::Status Receive(std::vector<v1::TrainerEvent>& events);
+  // Appends the events that have arrived. DATA_LOSS if the bytes are not events. It reads at most
+  // `max_reads` times 64 KiB, so a trainer that never stops talking cannot keep the caller here.
+  absl::Status Receive(std::vector<v1::TrainerEvent>& events, int max_reads = kAllReads);
 
  private:
   absl::Status ParseReceived(std::vector<v1::TrainerEvent>& events);

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/job/job_spec.h"
+#include "common/job/program.h"
 #include "common/rpc/interfaces.h"
 #include "common/system/status_macros.h"
 
@@ -31,6 +32,25 @@ void SetNcclDefaults(const std::string& address, SpawnOptions& spawn) {
   }
   // Two communicators on one device deadlock unless every rank's kernels start in one order.
   set("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+}
+
+// Keeps the descriptors and the device's variables of a trainer's command.
+absl::StatusOr<SpawnOptions> InPlaceOfTrainer(SpawnOptions trainer, const LaunchOptions& options,
+                                              const LocalSlot& slot,
+                                              const v1::RankAssignment& assignment) {
+  auto& variables = trainer.environment;
+  variables["DSV_CHANNEL_FD"] = absl::StrCat(kChannelFd);
+  variables["OMP_NUM_THREADS"] = absl::StrCat(slot.threads);
+  variables.try_emplace("CUDA_VISIBLE_DEVICES", "");
+  // Gloo would otherwise advertise the host name's address, which is often a loopback one.
+  if (const absl::StatusOr<std::string> interface = rpc::InterfaceOf(options.address);
+      interface.ok() && getenv("GLOO_SOCKET_IFNAME") == nullptr) {
+    variables["GLOO_SOCKET_IFNAME"] = *interface;
+  }
+  DSV_ASSIGN_OR_RETURN(SpawnOptions program,
+                       ProgramCommand(options.programs, assignment, variables));
+  program.descriptors = std::move(trainer.descriptors);
+  return program;
 }
 
 }  // namespace
@@ -83,7 +103,14 @@ absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, cons
   }
   if (slot.gpu) SetNcclDefaults(options.address, spawn);
   UniqueFd store;
-  if (assignment.rank() == 0) {
+  if (IsProgram(assignment.spec())) {
+    v1::RankAssignment complete = assignment;
+    if (assignment.rank() == 0) {
+      DSV_RETURN_IF_ERROR(ListenOnFreePort(options.address, launched.store_port).status());
+      complete.set_store_port(launched.store_port);
+    }
+    DSV_ASSIGN_OR_RETURN(spawn, InPlaceOfTrainer(spawn, options, slot, complete));
+  } else if (assignment.rank() == 0) {
     DSV_ASSIGN_OR_RETURN(store, ListenOnFreePort(options.address, launched.store_port));
     spawn.argv.insert(spawn.argv.end(), {"--store-fd", absl::StrCat(kStoreFd)});
     spawn.descriptors[kStoreFd] = store.get();

@@ -7,13 +7,15 @@
 #include "common/system/files.h"
 #include "common/system/subprocess.h"
 #include "dsv/v1/trainer.pb.h"
+#include "worker/daemon/ranks/program_launch.h"
 #include "worker/daemon/slots.h"
 
 namespace dsv::daemon {
 
 struct LaunchOptions {
-  std::string trainer;  // The program.
-  std::string address;  // Where other ranks reach this machine's.
+  std::string trainer;  // The path of dsv-trainer.
+  std::string address;  // Where other machines' ranks reach this one.
+  ProgramOptions programs;
 };
 
 // A trainer process that has not been told its assignment yet.
@@ -24,8 +26,9 @@ struct LaunchedTrainer {
   int store_port = 0;  // Set for rank 0.
 };
 
-// Starts a trainer on `slot`. Rank 0 inherits a socket that already
-// listens, so its peers can connect at once and never reach an earlier attempt's store.
+// Starts a trainer, or the job's program, on `slot`. A trainer's rank 0 inherits a socket that
+// already listens, so its peers can connect at once and never reach an earlier attempt's store. A
+// program's rank 0 is given a free port, which it binds itself.
 absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, const LocalSlot& slot,
                                               const v1::RankAssignment& assignment);
 

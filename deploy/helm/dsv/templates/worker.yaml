@@ -79,7 +79,11 @@ spec:
             - --device=cpu
             - --cpu-slots={{ int64 $worker.cpuSlots }}
             {{- end }}
+            {{- if $worker.allowPrograms }}
+            - --allow-programs
+            {{- else }}
             - --token-file=/etc/dsv/tokens/worker-token
+            {{- end }}
             - --tls-ca=/etc/dsv/tls/ca.crt
             # Metrics and probes alone; the NetworkPolicy says who may read them.
             - --http-listen=[::]:7472
@@ -93,6 +97,12 @@ spec:
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- if $worker.allowPrograms }}
+            # Programs run as the worker's user, so they could read a mounted token.
+            - name: DSV_WORKER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ include "dsv.tokensSecret" . }}, key: worker-token}
+            {{- end }}
             {{- include "dsv.pythonEnvironment" . | nindent 12 }}
             {{- range $variable, $value := $worker.env }}
             - {name: {{ $variable | quote }}, value: {{ $value | quote }}}
@@ -110,7 +120,9 @@ spec:
           volumeMounts:
             {{- include "dsv.mounts" . | nindent 12 }}
             - {name: shm, mountPath: /dev/shm}
+            {{- if not $worker.allowPrograms }}
             - {name: token, mountPath: /etc/dsv/tokens, readOnly: true}
+            {{- end }}
             - {name: ca, mountPath: /etc/dsv/tls, readOnly: true}
       volumes:
         {{- include "dsv.volumes" . | nindent 8 }}

@@ -1,0 +1,88 @@
+#include "common/job/program.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+#include <array>
+
+#include "common/job/job_key.h"
+#include "common/job/job_spec.h"
+#include "common/system/status_macros.h"
+
+namespace dsv {
+namespace {
+
+// The keys and sections that apply to a program.
+constexpr std::array kProgramKeys = {"name",           "output",     "steps",     "program",
+                                     "parallel.ranks", "checkpoint", "scheduling"};
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+absl::Status CheckUnused(const std::vector<JobKey>& keys, const JobKey::Message& given,
+                         const JobKey::Message& defaults) {
+  for (const JobKey& key : keys) {
+    if (std::ranges::count(kProgramKeys, key.name()) > 0) continue;
+    if (key.is_section() && !key.is_list()) {
+      DSV_RETURN_IF_ERROR(
+          CheckUnused(key.Children(), *key.Sections(given)[0], *key.Sections(defaults)[0]));
+    } else if (key.is_section() ? !key.Sections(given).empty()
+                                : key.Values(given) != key.Values(defaults)) {
+      return Invalid(key.name(),
+                     " is a key of DSV's trainer, which a program would ignore; allowed: name, "
+                     "output, steps, parallel.ranks, and the keys under program, checkpoint and "
+                     "scheduling");
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool IsAssignment(const std::string& text) {
+  const size_t equals = text.find('=');
+  const auto in_name = [](char letter) { return absl::ascii_isalnum(letter) || letter == '_'; };
+  return equals != 0 && equals != std::string::npos &&
+         std::ranges::all_of(text.substr(0, equals), in_name);
+}
+
+}  // namespace
+
+absl::Status CheckProgram(const v1::JobSpec& spec) {
+  const v1::ProgramSpec& program = spec.program();
+  if (!IsProgram(spec)) {
+    if (program.ByteSizeLong() == 0) return absl::OkStatus();
+    return Invalid("program.command is missing; allowed: a list such as [python, train.py]");
+  }
+  const std::string& first = program.command(0);
+  if (first.empty() || (program.command_size() == 1 && absl::StrContains(first, ' '))) {
+    return Invalid("program.command is ", QuoteValue(first),
+                   "; allowed: a list of words, such as [python, train.py] or [sh, -c, 'a && b']");
+  }
+  if (first == "torchrun" || first.ends_with("/torchrun")) {
+    return Invalid(
+        "program.command starts with torchrun, but DSV starts each rank itself; "
+        "allowed: [python, SCRIPT, ...], with the number of ranks in parallel.ranks");
+  }
+  if (program.folder().empty()) {
+    return Invalid("program.folder is missing; allowed: the absolute path of a folder");
+  }
+  // The value is not quoted, since it may be a secret.
+  if (!std::ranges::all_of(program.environment(), IsAssignment)) {
+    return Invalid(
+        "program.environment has an entry that is not NAME=VALUE; allowed in a name: "
+        "letters, digits and '_'");
+  }
+  const int ranks = spec.parallel().ranks();
+  if (const int least = spec.scheduling().min_ranks(); least > 0 && ranks % least != 0) {
+    return Invalid("scheduling.min_ranks is ", least,
+                   "; allowed for a program: a divisor of parallel.ranks, which is ", ranks);
+  }
+  v1::JobSpec defaults;
+  FillJobDefaults(defaults);
+  return CheckUnused(JobKey::TopLevel(), spec, defaults);
+}
+
+}  // namespace dsv

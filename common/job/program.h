@@ -1,0 +1,17 @@
+// The rules for a job that names a program, which runs in place of DSV's trainer.
+
+#pragma once
+
+#include <absl/status/status.h>
+
+#include "dsv/v1/job_spec.pb.h"
+
+namespace dsv {
+
+inline bool IsProgram(const v1::JobSpec& spec) { return !spec.program().command().empty(); }
+
+// Checks the `program` keys of any job, and refuses keys that a program would ignore. The spec
+// must have its defaults filled in.
+absl::Status CheckProgram(const v1::JobSpec& spec);
+
+}  // namespace dsv

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+#include "common/system/subprocess.h"
+#include "dsv/v1/worker_service.pb.h"
+
+namespace dsv::daemon {
+
+// What the daemon concludes about one rank of a user's program. A program need not speak on its
+// channel at all; one that uses `dsv.job` does so from the start of its loop to the end. This class
+// reads no clock.
+class ProgramRank {
+ public:
+  // A report counts as one, and as one more for each KiB. A warning counts as a hundred.
+  static constexpr int kReportsPerSecond = 1000;
+  static constexpr int kBurstReports = 5000;
+
+  explicit ProgramRank(int64_t job_steps) : job_steps_(job_steps) {}
+
+  void Record(const v1::TrainerEvent& event);
+  void Pass(absl::Duration elapsed);
+
+  // Whether it is between its first step and the end of its loop. Only then does it obey commands,
+  // and only then is its silence a hang.
+  bool in_loop() const { return last_step_ && !finished_step_; }
+  // While this holds, its channel is not read, so that a flood slows only the program itself.
+  bool reports_too_fast() const { return allowance_ < 0; }
+
+  // Records a request to stop. It returns true if that takes a SIGTERM.
+  bool AskToStop();
+  // The time since that SIGTERM, or zero.
+  absl::Duration terminated_for() const { return terminated_for_.value_or(absl::ZeroDuration()); }
+
+  // `description` says how the process ended. `killed` means that the daemon killed it.
+  v1::RankExit Outcome(const ExitStatus& status, const std::string& description, bool killed) const;
+
+ private:
+  int64_t job_steps_;
+  std::optional<int64_t> last_step_;
+  std::optional<int64_t> finished_step_;
+  bool asked_to_stop_ = false;
+  std::optional<absl::Duration> terminated_for_;
+  double allowance_ = kBurstReports;
+};
+
+}  // namespace dsv::daemon
