@@ -15,6 +15,7 @@
 #include "client/local/interrupts.h"
 #include "client/local/run_data.h"
 #include "common/job/job_settings.h"
+#include "common/job/program.h"
 #include "common/run/run_layout.h"
 #include "common/system/status_macros.h"
 
@@ -127,6 +128,14 @@ class LocalRun {
   absl::Status Attend(const std::string& job_id) {
     std::future<absl::Status> outcome =
         std::async(std::launch::async, [&] { return FollowJob(*client_, job_id, json_); });
+    // A program's output may be all that it has to show.
+    std::future<absl::Status> printing;
+    if (IsProgram(request_.spec)) {
+      printing = std::async(std::launch::async, [&] {
+        return client_->Logs(job_id, true,
+                             [&](const v1::LogLine& line) { Say(FormatLogLine(line)); });
+      });
+    }
     absl::Status trouble;
     while (trouble.ok() && outcome.wait_for(kPollInterval) != std::future_status::ready) {
       trouble = InterruptCount() > 0 ? Interrupted() : cluster_->Supervise();
@@ -137,8 +146,9 @@ class LocalRun {
       return trouble;
     }
     absl::Status status = outcome.get();
+    if (!status.ok() && !absl::IsAborted(status)) client_->Close();
     if (!absl::IsAborted(status)) return status;
-    PrintEndOfLog(job_id);
+    if (!printing.valid()) PrintEndOfLog(job_id);
     // A request that the ranks refused says nothing of the run, and must not bar the right one.
     const absl::StatusOr<v1::Job> job = client_->Get(job_id);
     if (job.ok() && !job->has_training() && earlier_request_) {

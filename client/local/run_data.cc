@@ -12,6 +12,7 @@
 #include "client/local/interrupts.h"
 #include "common/job/job_key.h"
 #include "common/job/job_spec.h"
+#include "common/job/program.h"
 #include "common/system/files.h"
 #include "common/system/install_paths.h"
 #include "common/system/status_macros.h"
@@ -32,6 +33,7 @@ bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 std::vector<RawDataset> RawDatasets(const v1::JobSpec& spec) {
   std::vector<RawDataset> raw;
+  if (IsProgram(spec)) return raw;
   const std::vector<v1::DatasetSpec> datasets = DatasetsOf(spec);
   for (int place = 0; place < std::ssize(datasets); ++place) {
     if (IsPrepared(datasets[place].data())) continue;

@@ -12,6 +12,7 @@
 #include "common/job/job_key.h"
 #include "common/job/job_settings.h"
 #include "common/job/job_spec.h"
+#include "common/job/program.h"
 #include "common/system/files.h"
 #include "common/system/status_macros.h"
 #include "models/presets.h"
@@ -87,7 +88,7 @@ std::string LocateModel(const std::string& name_or_path) {
 
 void FillRequestDefaults(v1::JobSpec& spec) {
   FillJobDefaults(spec);
-  if (!spec.model().pretrained().empty()) return;
+  if (!spec.model().pretrained().empty() || IsProgram(spec)) return;
   const absl::StatusOr<v1::ModelSpec> model =
       ResolveModel(spec.model(), spec.scheduling().device() == v1::DEVICE_KIND_GPU);
   if (model.ok()) spec.mutable_model()->set_preset(model->preset());
@@ -178,13 +179,15 @@ absl::StatusOr<Continuation> PlanContinuation(const EarlierRun& earlier,
   if (!earlier.checkpoint) return Continuation{};
 
   const int64_t reached = earlier.checkpoint->step();
-  // How many steps a number of epochs makes is the coordinator's to work out.
-  const bool in_epochs = request.spec.has_epochs();
+  // The steps alone do not show that a run is complete if its length is in epochs, which the
+  // coordinator converts, or if it is a program, which may have work left after its last step.
+  const bool open_ended =
+      request.spec.has_epochs() || (IsProgram(request.spec) && request.spec.steps() >= reached);
   if (RealChanges(before, request).empty() &&
-      (in_epochs ? state == v1::JOB_STATE_SUCCEEDED : request.spec.steps() == reached)) {
+      (open_ended ? state == v1::JOB_STATE_SUCCEEDED : request.spec.steps() == reached)) {
     return Continuation{.finished = true};
   }
-  if (in_epochs || request.spec.steps() > reached) {
+  if (open_ended || request.spec.steps() > reached) {
     return Continuation{.checkpoint = earlier.checkpoint->path()};
   }
   return absl::FailedPreconditionError(absl::StrCat(

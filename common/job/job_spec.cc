@@ -10,8 +10,8 @@
 #include "common/job/hub_name.h"
 #include "common/job/job_key.h"
 #include "common/job/mesh_shape.h"
-#include "common/job/sample_size.h"
 #include "common/job/program.h"
+#include "common/job/sample_size.h"
 #include "common/system/status_macros.h"
 
 namespace dsv {

@@ -279,8 +279,8 @@ absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml,
   }
   v1::JobSpec spec;
   DSV_RETURN_IF_ERROR(SpecWriter(base, spec).WriteMapping("", root));
-  if (IsProgram(spec) && spec.program().folder().empty()) {
-    spec.mutable_program()->set_folder(ResolvePath(".", base));
+  if (base && IsProgram(spec) && spec.program().folder().empty()) {
+    spec.mutable_program()->set_folder(ResolvePath(".", *base));
   }
   return spec;
 }

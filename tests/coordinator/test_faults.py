@@ -23,6 +23,7 @@ import pytest
 from dsv.v1 import job_service_pb2 as api
 
 from dsv.client import ServiceError
+from tests.support.program_jobs import ALLOW_PROGRAMS, COUNTING_PROGRAM
 from tests.support.programs import BIN, read_metrics, wait_until
 from tests.support.service import FAKE_TRAINER, PairedService, trainers_of
 
@@ -49,9 +50,13 @@ class Saboteur:
         self.faults = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
         if not self.paired:
             self.faults.remove(self.fault_freeze_leader)
+        if workload.is_program:  # These three depend on what DSV's trainer reads and writes.
+            for fault in (self.fault_diverging_loss, self.fault_reader, self.fault_damaged_data):
+                self.faults.remove(fault)
 
     def _start(self, index):
         flags = ("--address", f"127.0.0.{index + 1}", "--silence-seconds", LEASE_SECONDS)
+        flags += ALLOW_PROGRAMS
         via = types.SimpleNamespace(address=",".join(link.address for link in self.links[index]))
         self.started.append(self.service.start_worker(f"w{index}", *flags, via=via))
         return self.started[-1]
@@ -86,6 +91,7 @@ class Saboteur:
         for job in list(self.service.client.jobs()):
             if (
                 job.state == api.JOB_STATE_FAILED
+                and not self.workload.is_program
                 and str(self.workload.keys["data"]) in job.state_reason
             ):
                 yield self.service.client.resume(job.job_id)
@@ -114,6 +120,9 @@ class Saboteur:
 
     def fault_stop_trainer(self, index):
         self._signal_trainer(index, signal.SIGSTOP)
+        if self.workload.is_program:  # Before its loop, a program's silence is not a hang.
+            self._pause()
+            self._signal_trainer(index, signal.SIGCONT)
 
     def fault_kill_worker(self, index):
         self._replace_worker(index, signal.SIGKILL)
@@ -284,7 +293,7 @@ def check_history(events, sightings, restored):
         assert not re.search("was ignored|could not be used", event.warning)
 
 
-@pytest.fixture(params=["fake", "postgres", "real"])
+@pytest.fixture(params=["fake", "postgres", "real", "program"])
 def workload(request, tmp_path):
     """`keys` are every job's, and `diverging` are laid over them to make a job diverge."""
     common = {"checkpoint.every_steps": 10, "scheduling.max_restarts": 1000}
@@ -294,10 +303,16 @@ def workload(request, tmp_path):
         keys=common | {"name": script, "data": tmp_path / "data", "steps": 150},
         diverging={"name": f"{script} diverge=55"},
         database=None,
+        is_program=request.param == "program",
         short_form_faults=20,
     )
     if request.param == "postgres":
         workload.database = request.getfixturevalue("postgres").new_database()
+        workload.short_form_faults = 4
+    elif workload.is_program:
+        program = {"command": ["python", str(COUNTING_PROGRAM), "step_ms=30"], "folder": tmp_path}
+        program["environment"] = {"GLOO_SOCKET_IFNAME": "lo"}
+        workload.keys = common | {"program": program, "steps": 150}
         workload.short_form_faults = 4
     elif request.param == "real":
         keys = json.loads(request.getfixturevalue("small_job").read_text())

@@ -285,7 +285,7 @@ def test_dsv_train_runs_a_program_and_takes_it_further(programs, tmp_path):
     program["environment"] = {"A": 1}
     job = {"program": program, "steps": 5, "scheduling": {"device": "cpu"}}
     (tmp_path / "job.yaml").write_text(json.dumps(job))
-    programs.dsv("train", "job.yaml", "--out", "run")
+    assert "rank 0] 1\n" in programs.dsv("train", "job.yaml", "--out", "run").stdout
     programs.dsv("train", "job.yaml", "--out", "run", "--steps", 9)
     assert_unbroken(tmp_path / "run", 9)
     assert checkpoints_in(tmp_path / "run")[-1] == 9

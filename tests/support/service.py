@@ -54,7 +54,14 @@ def http_get(url, context=None, **headers):
 
 def trainers_of(worker):
     """The process ids of a worker daemon's ranks."""
-    return [pid for pid, name in worker.family().items() if "trainer" in name]
+    ranks = []
+    for pid, name in worker.family().items():
+        if "trainer" in name:
+            ranks.append(pid)
+        elif name == "dsv-guard":
+            with contextlib.suppress(OSError):
+                ranks += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    return ranks
 
 
 class Service(Cluster):

@@ -193,6 +193,8 @@ class Client:
                 raise
             message = f"{file}: {error.message}" if file else error.message.removeprefix("line 1: ")
             raise InvalidKeyError(error.code, message) from None
+        if spec.program.command and not spec.program.folder:
+            spec.program.folder = "."
         resolve_paths(spec, file.parent if file else Path())
         return spec
 

@@ -49,6 +49,14 @@ class AttachedAttention:
             step.attention_error = max(errors)
         if losses := [r.predictor_loss for r in reports if r.predictor_loss is not None]:
             step.predictor_loss = statistics.fmean(losses)
+        for report in reports:
+            if report.gradient_cosine is not None:
+                check = statistics_pb2.GradientCheck(
+                    cosine=report.gradient_cosine,
+                    prediction_distance=report.prediction_distance,
+                    target_cosine=report.target_cosine,
+                )
+                step.gradient_check.CopyFrom(check)
 
     def take_seconds(self) -> float:
         seconds, self._seconds = self._seconds, 0.0

@@ -147,6 +147,9 @@ def _as_line(step: statistics_pb2.StepMetrics) -> dict[str, object]:
     line |= {field.name: value for field, value in step.ListFields()}
     line["loss"] = None if step.skipped else step.loss
     line["stage"] = "sparse" if step.stage == statistics_pb2.STAGE_SPARSE else "dense"
+    if step.HasField("gradient_check"):
+        figures = step.gradient_check.ListFields()
+        line["gradient_check"] = {field.name: value for field, value in figures}
     line["rank_attention_seconds"] = list(step.rank_attention_seconds)
     if step.metrics:
         line["metrics"] = dict(sorted(step.metrics.items()))
