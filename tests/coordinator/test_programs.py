@@ -235,6 +235,27 @@ def test_a_script_on_dsv_job_is_preempted_shrinks_and_loses_nothing(start_servic
     assert b"reward/mean" in b"".join(file.read_bytes() for file in run.glob("tensorboard/*"))
 
 
+@pytest.mark.gpu
+def test_two_nccl_ranks_pause_and_resume(start_service):
+    service = start_service()
+    flags = (*ALLOW_PROGRAMS, "--gpus", 0, "--share-gpus", 2)
+    service.start_worker("w0", *flags, device="gpu")
+    reduce = (
+        "import torch; one = torch.ones(1).cuda(); distributed.all_reduce(one); assert one == 2"
+    )
+    command = (sys.executable, COUNTING_PROGRAM, "backend=nccl", "hold=3", f"run={reduce}")
+    keys = {"steps": 200, "program__environment": {"PYTHONPATH": os.pathsep.join(sys.path)}}
+    job_id = run_program(service, *command, ranks=2, **keys)
+    service.wait_for_step(job_id, 3)
+    service.client.pause(job_id)
+    assert service.wait_for_state(job_id, "paused").checkpoints
+    service.release(job_id)
+    service.client.resume(job_id)
+    job = service.wait_for_state(job_id, "succeeded")
+    assert job.attempt == 2
+    assert_unbroken(job.spec.output, 200)
+
+
 def test_steps_go_on_while_the_coordinator_is_away(start_service):
     service = start_service(1, worker_flags=ALLOW_PROGRAMS)
     job_id = run_counting(service, "hold=2", steps=600, checkpoint__every_steps=600)

@@ -4,6 +4,7 @@ Its losses are those of `fake_losses` in service.py, less one. Arguments have th
   step_ms=N   how long a step takes
   hold=N      from step N on, take steps slowly until the file `go` exists in the run's folder
   run=CODE    Python to run after the report in each step, with `job`, `step` and `rank` in scope
+  backend=B   that of the ranks' default process group
   steps=N     and output=FOLDER, for a run with no cluster
 """
 
@@ -18,7 +19,7 @@ rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 if ranks > 1:
     from torch import distributed
 
-    distributed.init_process_group("gloo")
+    distributed.init_process_group(options.get("backend", "gloo"))
 
 job = dsv.job.connect(
     output=options.get("output"), steps=int(options.get("steps", 1)), save_every=4

@@ -54,13 +54,14 @@ def http_get(url, context=None, **headers):
 
 def trainers_of(worker):
     """The process ids of a worker daemon's ranks."""
-    ranks = []
-    for pid, name in worker.family().items():
-        if "trainer" in name:
-            ranks.append(pid)
-        elif name == "dsv-guard":
-            with contextlib.suppress(OSError):
-                ranks += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    family = worker.family()
+    ranks = [pid for pid, name in family.items() if "trainer" in name]
+    # A program has a session of its own, and is the child of a guard.
+    guards = {pid for pid, name in family.items() if name == "dsv-guard"}
+    for stat in Path("/proc").glob("[0-9]*/stat") if guards else []:
+        with contextlib.suppress(OSError, IndexError):
+            if int(stat.read_text().rsplit(")", 1)[1].split()[1]) in guards:
+                ranks.append(int(stat.parent.name))
     return ranks
 
 
