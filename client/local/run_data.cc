@@ -101,7 +101,7 @@ absl::Status UpdateData(const RunRequest& request, bool goes_on, bool json) {
       DSV_RETURN_IF_ERROR(RunPrepare(dataset, request, "--allow-drop", json));
       continue;
     }
-    const absl::Status same = RunPrepare(dataset, request, "--check", /*to_stderr=*/true);
+    const absl::Status same = RunPrepare(dataset, request, "--mend", /*to_stderr=*/true);
     if (absl::IsCancelled(same)) return same;
     if (same.ok()) continue;
     PrintNotice(absl::StrCat(

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from reference.trainer import Attempt, train
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, read_metrics
 
 
 def job_on(data, **training):
@@ -42,3 +42,13 @@ def test_a_damaged_file_is_not_trained_on(small_data, tmp_path, version, damage,
     with Attempt(job, tmp_path / "damaged") as run:
         assert "is damaged; repeat the `dsv prepare`" in run.wait()["failed"]["message"]
         assert run.all("step") == []
+
+
+def test_resuming_a_run_on_raw_clips_mends_its_data(programs, demo_videos, tmp_path):
+    command = ("train", demo_videos, "--out", "run", "--frames", 8, "--size", "16x16")
+    programs.dsv(*command, "--device", "cpu", "--steps", 1)
+    for file in (tmp_path / "run/data/tensors").glob("*.safetensors"):
+        file.write_bytes(zero_tensors(file.read_bytes()))
+    done = programs.dsv(*command, "--device", "cpu", "--steps", 2)
+    assert "damaged or missing tensor files again" in done.stderr
+    assert len(read_metrics(tmp_path / "run")) == 2
