@@ -11,7 +11,7 @@ import numpy as np
 from dsv.encoders.encoder import Space
 from dsv.errors import UnusableSourceError
 from dsv.media import Frame, Pixels, Size
-from dsv.prepare.bars import BarFinder
+from dsv.media.bars import BarFinder
 from dsv.prepare.buckets import bucket_sizes, nearest_bucket
 from dsv.prepare.motion import Change, MotionMeter
 from dsv.prepare.options import ClipOptions

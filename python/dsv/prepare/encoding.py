@@ -22,10 +22,10 @@ from dsv.datasets.dataset import Source
 from dsv.encoders.encoder import Encoder, Tensors
 from dsv.errors import UnreachableSourceError, UnusableSourceError
 from dsv.media import Frame, View
+from dsv.media.bars import find_bars, without_bars
 from dsv.media.read import read_frames
 from dsv.media.storage import FrameFolder, Media
 from dsv.prepare import thumbnails
-from dsv.prepare.bars import find_bars, without_bars
 from dsv.prepare.cutting import Cutter
 from dsv.prepare.folder import PreparedFolder
 from dsv.prepare.journal import Record, StoredClip
@@ -35,7 +35,7 @@ from dsv.prepare.options import ClipOptions
 
 _MASK = "mask"
 _SAMPLED_BYTES = 1 << 20
-_CUTTING_MODULES = ("bars", "buckets", "cutting", "masks", "motion")
+_CUTTING_MODULES = ("buckets", "cutting", "masks", "motion")
 
 
 class EncodedCaptions(NamedTuple):
