@@ -78,7 +78,9 @@ def main(argv: list[str] | None = None) -> int:
     if not arguments.prompts:
         parser.error("give a PROMPT")
 
-    encoder = open_encoder(arguments.model, device_beside_trainer(arguments.model, arguments.device))
+    encoder = open_encoder(
+        arguments.model, device_beside_trainer(arguments.model, arguments.device)
+    )
     images = _encode_images(encoder, arguments)
     negative, *captions = (
         encoder.encode_caption(os.fsencode(text).decode(errors="replace"))

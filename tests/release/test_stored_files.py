@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from dsv import SparseAttention, Sparsity
@@ -99,10 +100,17 @@ def assert_jobs_resume(cluster, stored, expected):
     assert lines[len(history)]["step"] == len(history) + 1
 
 
-def test_a_module_s_state_resumes(release, stored, expected):
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_module_s_state_resumes(release, stored, expected, in_place, tmp_path):
     state = load_file(stored / "attention.safetensors")
     attention = SparseAttention(**ATTENTION, sparsity=Sparsity(**SPARSITY[release]))
-    attention.load_state_dict(state)
+    if in_place:
+        dcp.save({"attention": state}, checkpoint_id=tmp_path)
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load({"attention": attention}, checkpoint_id=tmp_path, planner=planner)
+    else:
+        attention.load_state_dict(state)
     attention(*attention_inputs(4), GRID)
     assert attention.state_dict()["predictor.weight"].equal(state["predictor.weight"])
     report = attention.step()

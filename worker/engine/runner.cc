@@ -117,19 +117,22 @@ Placement Runner::Place(const sparsity::TokenGrid& grid, const model::Lengths& l
 }
 
 at::Tensor Runner::Predict(const model::Inputs& inputs, const Placement& placement,
-                           const attention::CallOptions& call) {
+                           const attention::CallOptions& call, Selections* selections) {
   const at::NoGradGuard no_grad;
   weights_.BeginPass(/*training=*/false);
+  selections_ = selections;
+  if (selections != nullptr) selections->resize(model_.shape().blocks);
   at::Tensor flow = Run(inputs, placement, {}, call);
+  selections_ = nullptr;
   weights_.EndPass();
   shared_.clear();
   return flow;
 }
 
 at::Tensor Runner::Forward(const model::Inputs& inputs, const Placement& placement,
-                           const planner::MemoryPlan& plan) {
+                           const planner::MemoryPlan& plan, const attention::CallOptions& call) {
   weights_.BeginPass(/*training=*/true);
-  return Run(inputs, placement, plan, {});
+  return Run(inputs, placement, plan, call);
 }
 
 at::Tensor Runner::Run(const model::Inputs& inputs, const Placement& placement,
@@ -154,7 +157,7 @@ at::Tensor Runner::Run(const model::Inputs& inputs, const Placement& placement,
 }
 
 Tensors Runner::BlockForward(int64_t index, const Tensors& streams, bool keep,
-                             const attention::CallOptions& call) {
+                             attention::CallOptions call) {
   const bool training = at::GradMode::is_enabled();
   BlockTape tape{.inputs = Leaves(streams)};
   const model::Activations x = {tape.inputs, shared_};
@@ -164,8 +167,10 @@ Tensors Runner::BlockForward(int64_t index, const Tensors& streams, bool keep,
   {
     const at::NoGradGuard no_grad;
     const auto& [query, key, value, residuals] = tape.projected;
+    if (selections_ != nullptr) call.paired = (*selections_)[index];
     tape.attention = attention_.Forward(index, query.detach(), key.detach(), value.detach(),
                                         placement_.sequence, call);
+    if (selections_ != nullptr) (*selections_)[index] = tape.attention.kept;
   }
   if (!keep) tape.projected = {};
   tape.attended = Leaf(tape.attention.output);

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -47,13 +48,17 @@ class Runner {
   Placement Place(const sparsity::TokenGrid& grid, const model::Lengths& lengths,
                   std::vector<double> sigmas);
 
-  // Returns the predicted flow, shaped like the patches, without recording gradients.
+  // The keys that each block selected in a pass.
+  using Selections = std::vector<std::shared_ptr<const attention::KeptAttention>>;
+
+  // Returns the predicted flow, shaped like the patches, without recording gradients. Passes over
+  // the same noisy clip can share `selections`, which the first of them fills.
   at::Tensor Predict(const model::Inputs& inputs, const Placement& placement,
-                     const attention::CallOptions& call = {});
+                     const attention::CallOptions& call = {}, Selections* selections = nullptr);
 
   // Like Predict, but saves what Backward needs. A call of Backward must follow.
   at::Tensor Forward(const model::Inputs& inputs, const Placement& placement,
-                     const planner::MemoryPlan& plan);
+                     const planner::MemoryPlan& plan, const attention::CallOptions& call = {});
   // Adds to the parameters' gradients; `loss` is a scalar computed from Forward's result.
   void Backward(const at::Tensor& loss);
 
@@ -81,7 +86,7 @@ class Runner {
   at::Tensor Run(const model::Inputs& inputs, const Placement& placement,
                  const planner::MemoryPlan& plan, const attention::CallOptions& call);
   model::Tensors BlockForward(int64_t index, const model::Tensors& streams, bool keep,
-                              const attention::CallOptions& call);
+                              attention::CallOptions call);
   model::Tensors BlockBackward(int64_t index, BlockTape tape, model::Tensors gradients);
   void Enter(int64_t block, model::Direction direction);
 
@@ -94,6 +99,7 @@ class Runner {
   bool serves_weights_;
   at::TensorOptions compute_;
   std::function<void()> on_block_;
+  Selections* selections_ = nullptr;  // It is set during a call of Predict that has them.
   // A cache of RoPE tables, keyed by the clip's grid and the part of it that each tensor-parallel
   // peer owns.
   std::map<std::pair<sparsity::TokenGrid, std::vector<attention::TokenRange>>, model::Positions>

@@ -79,7 +79,8 @@ class Denoiser {
     return patcher_.ToVideo(WithFirstFrame(x)[0].cpu(), grid_);
   }
 
-  at::Tensor Flow(Expert& expert, const at::Tensor& x, double sigma, bool negative) {
+  at::Tensor Flow(Expert& expert, const at::Tensor& x, double sigma, bool negative,
+                  Runner::Selections* selections) {
     model::Inputs inputs = inputs_[negative ? 1 : 0];
     const Placement placement = expert.runner.Place(grid_, inputs.lengths, {sigma});
     const auto own = [&](const at::Tensor& tokens) {
@@ -91,7 +92,7 @@ class Denoiser {
     if (condition_.defined()) inputs.named[kConditionInput] = own(condition_);
     // The other ranks' tokens stay zero, so that a sum gathers them.
     at::Tensor flow = at::zeros_like(x);
-    own(flow).copy_(expert.runner.Predict(inputs, placement, {.dense = dense_}));
+    own(flow).copy_(expert.runner.Predict(inputs, placement, {.dense = dense_}, selections));
     mesh_.context.AllReduce(flow).Wait();
     return flow;
   }
@@ -177,9 +178,13 @@ at::Tensor GenerateVideo(RankModel& model, const Mesh& mesh, const Prompt& promp
     Expert& expert = model.ExpertFor(sigma);
     const bool own_guidance = expert.spec.name == "low" && settings.has_low_noise_guidance();
     const double guidance = own_guidance ? settings.low_noise_guidance() : settings.guidance();
-    at::Tensor flow = denoiser.Flow(expert, x, sigma, /*negative=*/false);
+    // Guidance magnifies the difference between two passes, so both must attend to the same keys.
+    Runner::Selections selections;
+    at::Tensor flow =
+        denoiser.Flow(expert, x, sigma, /*negative=*/false, guidance != 1 ? &selections : nullptr);
     if (guidance != 1) {
-      flow = at::lerp(denoiser.Flow(expert, x, sigma, /*negative=*/true), flow, guidance);
+      flow =
+          at::lerp(denoiser.Flow(expert, x, sigma, /*negative=*/true, &selections), flow, guidance);
     }
     x = solver->Step(step, x, flow);
   }

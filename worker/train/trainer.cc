@@ -145,7 +145,6 @@ void Trainer::Save(CheckpointWriter& writer) const {
 
 StepResult Trainer::Step() {
   const auto start = std::chrono::steady_clock::now();
-  StepTimer timer(mesh_.device);
   const int64_t step = state_.step() + 1;
   const StepPlan plan = std::exchange(next_step_, EnqueueStep(step + 1));
   Expert& expert = *model_.learners()[plan.learner];
@@ -159,17 +158,27 @@ StepResult Trainer::Step() {
   metrics.set_learning_rate(LearningRate(job_, state_.rate_ramp(), step));
 
   expert.attention.BeginStep(progress.steps() + 1);
+  std::optional<GradientCheck> check = BeginCheck(expert, plan.checked);
+  // Beginning again leaves the check's passes out of the step's figures.
+  if (check) expert.attention.BeginStep(progress.steps() + 1);
+  const attention::CallOptions call = check ? check->StepCall() : attention::CallOptions();
+  at::Tensor prediction;
+  StepTimer timer(mesh_.device);
   expert.weights.BeginStep(plan.micro_batches - plan.skipped);
   at::Tensor loss = at::zeros({}, model_.compute().dtype(at::kDouble));
   for (int64_t i = 0; i < plan.micro_batches; ++i) {
     if (const Batch batch = prefetcher_.Take(); batch.empty()) {
       expert.runner.Idle(/*training=*/true);
     } else {
-      loss += Learn(batch, expert.runner, timer);
+      const auto [batch_loss, predicted] = Learn(batch, expert.runner, call, timer);
+      loss += batch_loss;
+      if (check) prediction = predicted;
     }
   }
+  const std::vector<at::Tensor> gradients = expert.weights.TakeGradients();
+  if (check) check->Finish(prediction, gradients, mesh_, metrics);
   result.attention = expert.attention.EndJobStep();
-  Update(plan.learner, loss, metrics);
+  Update(plan.learner, gradients, loss, metrics);
   timer.Charge(Part::kUpdate);
   state_.set_step(step);
   progress.set_steps(progress.steps() + 1);
@@ -183,24 +192,35 @@ StepResult Trainer::Step() {
   return result;
 }
 
-at::Tensor Trainer::Learn(const Batch& batch, Runner& runner, StepTimer& timer) {
+std::optional<GradientCheck> Trainer::BeginCheck(Expert& expert, const Sample& sample) {
+  const auto [frames, height, width] = TokenGrid(model_.shape(), sample.clip.shape);
+  if (!GradientCheck::IsDue(expert, {frames, height, width}, sample.sigma)) return std::nullopt;
+  const Batch batch = loader_.Load({sample});
+  return GradientCheck(expert, objective_, batch, memory_.PlanFor(batch.grid.tokens()),
+                       /*is_whole_step=*/job_.training().batch_size() == 1 &&
+                           mesh_.context.size() == mesh_.job.size());
+}
+
+std::pair<at::Tensor, at::Tensor> Trainer::Learn(const Batch& batch, Runner& runner,
+                                                 const attention::CallOptions& call,
+                                                 StepTimer& timer) {
   const Pass pass = objective_.MakePass(batch, runner);
   timer.Charge(Part::kData);
 
   const at::Tensor prediction =
-      runner.Forward(pass.inputs, pass.placement, memory_.PlanFor(batch.grid.tokens()));
+      runner.Forward(pass.inputs, pass.placement, memory_.PlanFor(batch.grid.tokens()), call);
   const at::Tensor loss = pass.SummedError(prediction) / job_.training().batch_size();
   timer.Charge(Part::kForward);
 
   runner.Backward(loss);
   timer.Charge(Part::kBackward);
-  return loss.detach();
+  return {loss.detach(), prediction.detach()};
 }
 
-void Trainer::Update(int learner, const at::Tensor& loss, v1::StepMetrics& metrics) {
+void Trainer::Update(int learner, const std::vector<at::Tensor>& gradients, const at::Tensor& loss,
+                     v1::StepMetrics& metrics) {
   Optimizer& optimizer = optimizers_[learner];
   v1::ExpertState& progress = *state_.mutable_experts(learner);
-  const std::vector<at::Tensor> gradients = model_.learners()[learner]->weights.TakeGradients();
   const at::Tensor sums = at::stack({loss, SquaredNorm(gradients)});
   if (mesh_.replicas.rank() > 0) sums[1].zero_();
   mesh_.job.AllReduce(sums).Wait();
@@ -271,7 +291,9 @@ Trainer::StepPlan Trainer::EnqueueStep(int64_t step) {
   objective_.ShareOneExpert(samples);
   const std::vector<MicroBatch> share = balancer_.Share(samples);
   prefetcher_.Enqueue(share);
-  StepPlan plan{.learner = samples[0].expert, .micro_batches = std::ssize(share)};
+  StepPlan plan{.learner = samples[0].expert,
+                .micro_batches = std::ssize(share),
+                .checked = samples[step % std::ssize(samples)]};
   if (!mesh_.GroupsShareWeights()) plan.skipped = std::ranges::count(share, MicroBatch());
   for (const Sample& sample : samples) {
     const ClipShape grid = TokenGrid(model_.shape(), sample.clip.shape);

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "common/data/job_data.h"
@@ -20,6 +21,7 @@
 #include "worker/engine/rank_memory.h"
 #include "worker/engine/rank_model.h"
 #include "worker/engine/weights/optimizer.h"
+#include "worker/train/gradient_check.h"
 #include "worker/train/objective.h"
 
 namespace dsv::trainer {
@@ -53,6 +55,7 @@ class Trainer {
     int64_t micro_batches = 0;  // This group's.
     int64_t skipped = 0;        // Those that are empty, and need no weights.
     int64_t tokens = 0;         // All groups'.
+    Sample checked;             // The clip that a gradient check in this step would take.
   };
 
   void Restore(const Checkpoint* checkpoint);
@@ -60,8 +63,12 @@ class Trainer {
   StepPlan EnqueueStep(int64_t step);
   // Absent if no clip is held out.
   std::optional<double> ValidationLoss(bool dense);
-  at::Tensor Learn(const Batch& batch, Runner& runner, StepTimer& timer);
-  void Update(int learner, const at::Tensor& loss, v1::StepMetrics& metrics);
+  std::optional<GradientCheck> BeginCheck(Expert& expert, const Sample& sample);
+  // Returns the loss and the prediction.
+  std::pair<at::Tensor, at::Tensor> Learn(const Batch& batch, Runner& runner,
+                                          const attention::CallOptions& call, StepTimer& timer);
+  void Update(int learner, const std::vector<at::Tensor>& gradients, const at::Tensor& loss,
+              v1::StepMetrics& metrics);
   void AddAttentionFigures(int learner, StepResult& result);
   void AddRanksFigures(int learner, StepResult& result) const;
 

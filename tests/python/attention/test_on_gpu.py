@@ -67,7 +67,9 @@ def test_what_a_step_saw_is_pooled_over_nccl():
 @pytest.mark.parametrize("ours_first", [False, True])
 def test_dense_heads_and_pytorchs_own_attention_do_not_spoil_each_others_gradients(ours_first):
     tokens = 2048 + 128 * ours_first
-    inputs = [torch.randn(1, 4, tokens, 64, device="cuda").bfloat16().requires_grad_() for _ in "qkv"]
+    inputs = [
+        torch.randn(1, 4, tokens, 64, device="cuda").bfloat16().requires_grad_() for _ in "qkv"
+    ]
     # The gradient lies token by token, unlike the inputs.
     upstream = torch.randn(1, tokens, 4, 64, device="cuda").transpose(1, 2)
     attention = SparseAttention(heads=4, head_dim=64, max_tokens=tokens, steps=100)
@@ -78,3 +80,30 @@ def test_dense_heads_and_pytorchs_own_attention_do_not_spoil_each_others_gradien
         found = torch.autograd.grad(call(*inputs), inputs, upstream.bfloat16())
         for ours, theirs in zip(found, expected, strict=True):
             assert (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
+def test_a_replayed_check_finds_the_loss_from_the_devices_thread():
+    from dsv import enable_sparse_attention
+    from tests.python.attention.local_wan import TOKENS, draw, make_model
+
+    model = make_model().cuda()
+    poor = {"density": 0.15, "selector": "window", "tail": False, "dense_above": 1}
+    sparsity = Sparsity(**poor, max_dense_steps=1, ramp_steps=0)
+    attention = enable_sparse_attention(model, max_tokens=TOKENS, steps=100, sparsity=sparsity)
+    inputs, flow = draw(0)
+
+    def loss():
+        with torch.autocast("cuda", torch.bfloat16):
+            prediction = model(*(tensor.cuda() for tensor in inputs)).sample
+        return 30 * (prediction - flow.cuda()).square().mean()
+
+    loss().backward()
+    attention.step()
+    gradients = []
+    for attention.force_dense in (True, False):
+        model.zero_grad()
+        loss().backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    expected = torch.cosine_similarity(*gradients, 0).item()
+    assert expected < 0.995
+    assert attention.step().gradient_cosine == pytest.approx(expected, abs=1e-3)

@@ -1,0 +1,74 @@
+#include "worker/train/gradient_check.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/time/clock.h"
+#include "attention/sparsity/controller.h"
+#include "attention/sparsity/measuring/gradient_sketch.h"
+
+namespace dsv::trainer {
+
+bool GradientCheck::IsDue(const Expert& expert, const sparsity::TokenGrid& grid, double sigma) {
+  if (!expert.attention.CheckIsDue()) return false;
+  const sparsity::Controller& controller = *expert.attention.controller();
+  for (int64_t block = 0; block < controller.options().blocks; ++block) {
+    const std::vector<int64_t> counts =
+        controller.TrialKeyCounts(block, grid.tokens(), sparsity::NoiseBand(sigma));
+    if (std::ranges::count(counts, sparsity::kDenseHead) < std::ssize(counts)) return true;
+  }
+  return false;
+}
+
+GradientCheck::GradientCheck(Expert& expert, const FlowMatching& objective, const Batch& batch,
+                             const planner::MemoryPlan& plan, bool is_whole_step)
+    : expert_(expert) {
+  const absl::Time start = absl::Now();
+  const Pass pass = objective.MakePass(batch, expert.runner);
+  const auto run = [&](const attention::CallOptions& call) -> Result {
+    expert.weights.BeginStep(/*passes=*/1);
+    const at::Tensor prediction = expert.runner.Forward(pass.inputs, pass.placement, plan, call);
+    expert.runner.Backward(pass.SummedError(prediction));
+    // Results wait on the host, since the step may fill the device.
+    return {prediction.detach().cpu(),
+            sparsity::SketchGradient(expert.weights.TakeGradients(), /*seed=*/0).cpu()};
+  };
+  const sparsity::Controller& controller = *expert.attention.controller();
+  const bool step_is_exact = is_whole_step && !controller.sparse();
+  const bool step_is_trial =
+      is_whole_step && controller.sparse() && !controller.checks().MeasuresRounding();
+  if (!step_is_exact) exact_ = run({.observed = false, .dense = true});
+  if (!step_is_trial) trial_ = run({.observed = false, .trial = true});
+  seconds_ = absl::ToDoubleSeconds(absl::Now() - start);
+}
+
+void GradientCheck::Finish(const at::Tensor& prediction, const std::vector<at::Tensor>& gradients,
+                           const Mesh& mesh, v1::StepMetrics& metrics) {
+  for (Result* result : {&exact_, &trial_}) {
+    if (result->sketch.defined()) continue;
+    *result = {prediction.cpu(), sparsity::SketchGradient(gradients, /*seed=*/0).cpu()};
+  }
+  // Ranks hold different shards, or equal copies, which scale all of these sums alike.
+  const at::Tensor exact = exact_.sketch.to(at::kDouble);
+  const at::Tensor trial = trial_.sketch.to(at::kDouble);
+  const at::Tensor exact_prediction = exact_.prediction.to(at::kDouble);
+  const at::Tensor sums = at::stack({exact.dot(trial), exact.dot(exact), trial.dot(trial),
+                                     (trial_.prediction - exact_prediction).square().sum(),
+                                     exact_prediction.square().sum()});
+  mesh.job.AllReduce(sums).Wait();
+  const double* sum = sums.const_data_ptr<double>();
+
+  const double cosine = sum[0] / std::sqrt(sum[1] * sum[2]);
+  if (!std::isfinite(cosine) || !std::isfinite(sum[3])) return;
+  v1::GradientCheck& check = *metrics.mutable_gradient_check();
+  check.set_cosine(std::clamp(cosine, -1.0, 1.0));
+  check.set_prediction_distance(sum[4] > 0 ? std::sqrt(sum[3] / sum[4]) : 0);
+  check.set_seconds(seconds_);
+  if (const auto target = expert_.attention.AddCheck(check.cosine())) {
+    check.set_target_cosine(*target);
+  }
+}
+
+}  // namespace dsv::trainer
