@@ -1,4 +1,4 @@
-"""Prints the simulated tables of docs/scaling.md.
+"""Prints the simulated tables of docs/predictions.md.
 
 python -m benchmarks.scaling
 """

@@ -5,7 +5,7 @@
 namespace dsv::planner {
 namespace {
 
-// docs/scaling.md says where each figure comes from.
+// docs/predictions.md says where each figure comes from.
 constexpr std::array<Device, 2> kDevices = {{
     {"H100", 78, {{{26.1e-3, 3.73e-3}, {41.07e-3, 5.45e-3}, {113e-3, 12.88e-3}}}, 21.7e-3},
     {"H200", 139, {{{25.4e-3, 3.77e-3}, {41.55e-3, 5.29e-3}, {109e-3, 12.39e-3}}}, 20.1e-3},

@@ -68,7 +68,7 @@ void AppendDensity(const PlanReport& report, std::string& text) {
       "Mean density: %.3g, ASSUMED. A run finds its density from your model and clips, so\n"
       "sparsity.tolerance and other accuracy targets do not change this plan, and the real "
       "speed-up\n"
-      "may be much smaller. Measure the density with a short run, and pass it as --density.\n",
+      "may be much smaller. Measure the density with `dsv trial`, and pass it as --density.\n",
       report.density);
 }
 
