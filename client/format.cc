@@ -159,6 +159,7 @@ std::vector<std::string> JobDetails(const v1::Job& job) {
   add_if(!job.owner().empty(), "Owner", job.owner());
   rows.push_back({"State", StateName(job.state())});
   add_if(!job.state_reason().empty(), "Reason", job.state_reason());
+  add_if(!job.divergence().empty() && !job.has_end_time(), "Diverged", job.divergence());
   rows.push_back({"Step", StepOf(job)});
   if (job.has_last_step()) AddLastStep(job.last_step(), rows);
   add_if(job.has_seconds_left(), "Time left", FormatDuration(job.seconds_left()));
@@ -178,8 +179,9 @@ std::vector<std::string> JobDetails(const v1::Job& job) {
         {absl::StrCat("Rank ", rank), absl::StrCat(place.worker_id(), ", slot ", place.slot())});
   }
   for (const v1::Checkpoint& checkpoint : job.checkpoints()) {
-    rows.push_back(
-        {"Checkpoint", absl::StrCat(checkpoint.path(), " (step ", checkpoint.step(), ")")});
+    rows.push_back({"Checkpoint", absl::StrCat(checkpoint.path(), " (step ", checkpoint.step(),
+                                               checkpoint.best() ? ", best" : "",
+                                               checkpoint.unsound() ? ", unsound" : "", ")")});
   }
   return AlignColumns(std::move(rows));
 }

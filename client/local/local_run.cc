@@ -43,8 +43,10 @@ class LocalRun {
     DSV_RETURN_IF_ERROR(UpdateData(request_, resumes, json_));
     if (plan.finished) {
       Say(folder_.string() + " holds this run, finished; more --steps would take it further.");
-      const bool known = earlier_ && earlier_->state() == v1::JOB_STATE_SUCCEEDED &&
-                         earlier_->spec().output() == folder_;
+      const bool known =
+          earlier_ && earlier_->spec().output() == folder_ &&
+          (earlier_->state() == v1::JOB_STATE_SUCCEEDED ||
+           (earlier_->state() == v1::JOB_STATE_FAILED && !earlier_->divergence().empty()));
       return known ? FollowJob(*client_, earlier_->job_id(), json_) : absl::OkStatus();
     }
     if (!plan.same_job) DSV_RETURN_IF_ERROR(CancelEarlierJob());

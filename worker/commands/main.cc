@@ -35,7 +35,8 @@ void AddDeviceFlags(CLI::App& app, DeviceFlags& flags) {
 
 void AddWeightFlags(CLI::App& app, WeightFlags& flags) {
   app.add_option("RUN", flags.checkpoint,
-                 "A checkpoint's folder; for `dsv`, a run's or a job's id too")
+                 "A checkpoint's folder. `dsv` also takes a run's folder or a job's id, which "
+                 "stand for the newest checkpoint, or with --best for the best one")
       ->required()
       ->check(CLI::ExistingDirectory);
   // `dsv` takes this flag out and names the checkpoint, so it is here only for the help.
