@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "attention/layout/cost_model.h"
 #include "attention/layout/defaults.h"
-#include "kernels/runs.h"
 
 namespace dsv::planner {
 namespace {
