@@ -14,6 +14,7 @@
 #include "coordinator/scheduling/output_checks.h"
 #include "coordinator/store/job_record.h"
 #include "dsv/v1/key_rule.pb.h"
+#include "models/model_use.h"
 #include "models/presets.h"
 #include "models/stored/job_defaults.h"
 #include "planner/sizing/job_fit.h"
@@ -104,6 +105,9 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   planner::JobSize size{.spec = AttemptSpec(record), .text_tokens = data.text_tokens};
   DSV_ASSIGN_OR_RETURN(size.model, ShapeForData(ModelOf(record), data));
   DSV_RETURN_IF_ERROR(CheckJobForModel(size.spec, size.model));
+  // The trainer repeats this check, and gives the warnings.
+  const bool resumed = !spec.checkpoint().resume_from().empty();
+  DSV_RETURN_IF_ERROR(CheckModelUse(size.spec, size.model, data, resumed).status());
   DSV_RETURN_IF_ERROR(SampleSize(spec.samples(), {}, data.stride, size.model.patch).status());
   size.tokens = MaxTokens(size.model, data);
   // Until the job has a device, a model that is not named could have either of two default sizes.
@@ -128,8 +132,9 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
     size.spec.mutable_parallel()->set_ranks(MinRanks(spec));
   }
   DSV_RETURN_IF_ERROR(planner::CheckJobFits(size, memory_bytes));
-  record.set_rank_memory_bytes(static_cast<int64_t>(
-      std::min(planner::EstimateMemory(size, memory_bytes).total_bytes(), memory_bytes)));
+  const double tensor_bytes = planner::EstimateMemory(size, memory_bytes).total_bytes();
+  record.set_rank_memory_bytes(
+      static_cast<int64_t>(std::min(tensor_bytes + planner::NcclBytes(size), memory_bytes)));
   return absl::OkStatus();
 }
 

@@ -29,7 +29,7 @@ constexpr char kIndexFile[] = "checkpoint.json";
 constexpr char kStateFile[] = "state.json";
 constexpr char kConfigFile[] = "config.json";
 constexpr char kAttentionFile[] = "attention.safetensors";
-constexpr char kFrozenLoraFile[] = "frozen_lora.safetensors";  // Only some LoRA jobs have one.
+constexpr char kFrozenLoraFile[] = "frozen_changes.safetensors";  // Only some LoRA jobs have one.
 constexpr char kShardPrefix[] = "shard-";
 
 struct Index {
