@@ -26,7 +26,7 @@ def test_the_guide_leads_from_clips_to_a_lora_and_a_video(programs, tmp_path):
     # A folder comes before the hub's model of the same name.
     tiny_pipeline("wan-t2v").save_pretrained(tmp_path / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
     for index in range(4):
-        write_video(tmp_path / f"clips/{index}.mp4", sliding_frames(8 + index), 16)
+        write_video(tmp_path / f"clips/{index}.mp4", sliding_frames(10, seed=index), 16)
         (tmp_path / f"clips/{index}.txt").write_text(f"A grey cat, take {index}.")
 
     printed = ""

@@ -71,7 +71,8 @@ def test_extending_a_run_keeps_its_checkpoints_and_its_rate(programs, small_job,
     ]
     assert re.search(r"step 13/13 .* lr 2\.00e-03", printed.stdout)
 
-    shutil.rmtree(tmp_path / "run/cluster")
+    # The checkpoints know the settings too.
+    (tmp_path / "run/cluster/request.json").unlink()
     assert changes(train("--steps", 14)) == ["steps: 13 -> 14"]
 
 
@@ -254,7 +255,7 @@ def test_a_lora_has_a_trigger_and_a_strength_and_its_run_may_move(
 ):
     def sample(run, *options):
         flags = ("--steps", 1, "--guidance", 1, "--prompt", "ohwx", "--out", "video.safetensors")
-        programs.dsv("sample", run, *flags, *options)
+        programs.dsv("sample", run, *flags, "--sampler", "euler", "--shift", 1, *options)
         return load_file(tmp_path / "video.safetensors")["video"]
 
     programs.dsv("train", small_job, "--out", "scratch", "--steps", 2)

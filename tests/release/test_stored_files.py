@@ -19,7 +19,8 @@ from tests.support.service import checkpoints_in
 @pytest.mark.parametrize(("name", "tolerance"), [("lora", 1e-4), ("run", 1e-2)])
 def test_a_run_resumes_as_it_would_have(name, tolerance, stored, programs, expected):
     history = read_metrics(stored / name)
-    done = programs.dsv("train", f"{name}.yaml", "--out", name, "--steps", len(history) + 3)
+    data = json.loads((stored / f"{name}.yaml").read_text())["data"]
+    done = programs.dsv("train", data, "--out", name, "--steps", len(history) + 3)
     changes = [line for line in done.stdout.splitlines() if line.startswith("Changed")]
     assert changes == [f"Changed steps: {len(history)} -> {len(history) + 3}"]
     lines = read_metrics(stored / name)
@@ -104,7 +105,8 @@ def assert_jobs_resume(cluster, stored, expected):
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_module_s_state_resumes(release, stored, expected, in_place, tmp_path):
     state = load_file(stored / "attention.safetensors")
-    attention = SparseAttention(**ATTENTION, sparsity=Sparsity(**SPARSITY[release]))
+    rule = {"tolerance": 0.1} if release == "0.2.0" else {}  # That release's default.
+    attention = SparseAttention(**ATTENTION, sparsity=Sparsity(**SPARSITY[release], **rule))
     if in_place:
         dcp.save({"attention": state}, checkpoint_id=tmp_path)
         planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
@@ -117,3 +119,13 @@ def test_a_module_s_state_resumes(release, stored, expected, in_place, tmp_path)
     assert report.stage == "sparse"
     assert report.density == pytest.approx(expected["attention"]["density"], abs=0.02)
     assert attention.state_dict()["steps_done"] == 5
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_module_s_state_resumes_under_today_s_default_rule(release, stored):
+    state = load_file(stored / "attention.safetensors")
+    attention = SparseAttention(**ATTENTION, sparsity=Sparsity(**SPARSITY[release]))
+    attention.load_state_dict(state)
+    assert attention.state_dict()["predictor.weight"].equal(state["predictor.weight"])
+    attention(*attention_inputs(4), GRID)
+    assert attention.step().stage == "sparse"
