@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -28,7 +29,8 @@ def as_job_file(keys: Mapping[str, object]) -> bytes:
 def resolve_paths(section: Message, base: Path) -> None:
     """Makes the section's paths absolute, starting from `base`."""
     for field, value in section.ListFields():
-        rule = field.GetOptions().Extensions[key_rule_pb2.rule]  # type: ignore[index]
+        options: Any = field.GetOptions()
+        rule = options.Extensions[key_rule_pb2.rule]
         if field.message_type:
             for inner in [value] if isinstance(value, Message) else value:
                 resolve_paths(inner, base)
