@@ -483,6 +483,20 @@ TEST_F(ClusterTest, AWorkerOfAnotherClusterIsRefusedUntilItIsAdopted) {
   EXPECT_TRUE(adopted->stops[0].checkpoint());
 }
 
+TEST_F(ClusterTest, AnAttemptThatTheFirstReleaseLeftRunningIsRestarted) {
+  Submit();
+  Attach(Hello("a", "1"));
+  JobRecord record = *store_->FindJob(job_id_);
+  record.mutable_attempt()->clear_folder_token();
+  store_->SaveJob(record);
+  ASSERT_TRUE(store_->Commit().ok());
+  Restart();
+  const Stream upgraded = Attach(Hello("a", "2"));
+  ASSERT_THAT(upgraded->starts, SizeIs(1));
+  EXPECT_EQ(upgraded->starts[0].assignment().attempt(), 2);
+  EXPECT_EQ(cluster_->totals().faults, 0);
+}
+
 TEST_F(ClusterTest, EndedJobsExpireButOpenOnesAndFoldersStay) {
   options_.keep_ended = absl::Hours(24);
   Restart();

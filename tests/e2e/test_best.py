@@ -29,6 +29,8 @@ def test_a_diverged_run_fails_and_its_copy_exports_the_best_and_the_newest(progr
     write_job(tmp_path, optimizer=optimizer, validation={"every_steps": 2}, checkpoint={"keep": 1})
     result = programs.dsv("train", "job.yaml", "--out", "run", "--steps", 60, code=1)
     assert "the run has diverged" in result.stderr
+    again = programs.dsv("train", "job.yaml", "--out", "run", "--steps", 60, code=1)
+    assert "the run has diverged" in again.stderr
     validated = [line for line in read_metrics(tmp_path / "run") if "validation_loss" in line]
     best = min(validated, key=lambda line: line["validation_loss"])["step"]
     assert (tmp_path / "run/best").readlink().name == f"step-{best:08}"
