@@ -77,6 +77,11 @@ def test_every_query_has_data_from_a_running_cluster(programs, start_cluster, sm
         )
         targets.append(addresses["http"])
     prometheus = Prometheus(programs, targets)
+    # Only a job that holds a cosine reports the target that an alert reads.
+    keys = json.loads(small_job.read_text())
+    del keys["sparsity"]["density"]
+    keys["sparsity"] |= {"gradient_cosine": 0.9, "check_every_steps": 5}
+    small_job.write_text(json.dumps(keys))
     job = cluster.submit(small_job, "--steps", 1_000_000, "--set", "parallel.ranks=2")
     wait_until(lambda: cluster.step(job) > 5, "the sparse stage")
 
