@@ -14,10 +14,10 @@ namespace dsv::trainer {
 namespace {
 
 // NCCL allocates an algorithm's buffers when it first runs, and picks the algorithm by the
-// message's size. So this runs each collective at a small, a medium and a large size.
+// message's size. So this runs each collective at sizes from a few numbers to megabytes.
 void UseCollectives(const attention::ProcessGroup& group, at::Device device, bool all_to_all) {
   if (group.size() == 1) return;
-  for (const int64_t elements : {1 << 10, 1 << 18, 1 << 23}) {
+  for (int64_t elements = 2; elements <= 1 << 23; elements *= 4) {
     const at::Tensor whole =
         at::zeros({group.size(), elements / group.size() + 1}, at::device(device));
     const at::Tensor part = whole[0].clone();

@@ -84,13 +84,19 @@ def test_dense_heads_and_pytorchs_own_attention_do_not_spoil_each_others_gradien
 
 def test_a_replayed_check_finds_the_loss_from_the_devices_thread():
     from dsv import enable_sparse_attention
-    from tests.python.attention.local_wan import TOKENS, draw, make_model
+    from tests.python.attention.local_wan import draw, make_model
 
     model = make_model().cuda()
-    poor = {"density": 0.15, "selector": "window", "tail": False, "dense_above": 1}
+    poor = {
+        "density": 0.125,
+        "group_size": 32,
+        "selector": "window",
+        "tail": False,
+        "dense_above": 1,
+    }
     sparsity = Sparsity(**poor, max_dense_steps=1, ramp_steps=0)
-    attention = enable_sparse_attention(model, max_tokens=TOKENS, steps=100, sparsity=sparsity)
-    inputs, flow = draw(0)
+    attention = enable_sparse_attention(model, max_tokens=256, steps=100, sparsity=sparsity)
+    inputs, flow = draw(1, (4, 8, 8))
 
     def loss():
         with torch.autocast("cuda", torch.bfloat16):
