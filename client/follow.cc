@@ -1,6 +1,7 @@
 #include "client/follow.h"
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
 
 #include <algorithm>
 
@@ -17,6 +18,7 @@ void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progres
   const auto seconds = static_cast<double>(job.end_time().seconds() - job.start_time().seconds());
   rows.push_back({"Steps", absl::StrCat(job.spec().steps(), " in ", FormatDuration(seconds))});
   if (const auto loss = progress.LossSummary()) rows.push_back({"Loss", *loss});
+  if (const auto gradient = progress.GradientSummary()) rows.push_back({"Gradient", *gradient});
   if (const auto sparsity = progress.SparsitySummary()) rows.push_back({"Sparsity", *sparsity});
   // A snapshot describes the step after its own.
   const absl::StatusOr<v1::JobSparsity> sparsity =
@@ -27,6 +29,12 @@ void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progres
   rows.push_back({"Metrics", job.spec().output() + "/metrics.jsonl"});
   if (!job.checkpoints().empty())
     rows.push_back({"Checkpoint", job.checkpoints().rbegin()->path()});
+  for (const v1::Checkpoint& checkpoint : job.checkpoints()) {
+    if (!checkpoint.best()) continue;
+    rows.push_back(
+        {"Best", absl::StrFormat("%s/best (step %d, validation loss %.4f)", job.spec().output(),
+                                 checkpoint.step(), checkpoint.validation_loss())});
+  }
   PrintLine("");
   PrintLines(AlignColumns(std::move(rows)));
 }

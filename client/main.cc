@@ -9,6 +9,7 @@ namespace {
 std::vector<std::unique_ptr<Command>> AllCommands() {
   std::vector<std::unique_ptr<Command>> commands;
   commands.push_back(MakeTrainCommand());
+  commands.push_back(MakeTrialCommand());
   commands.push_back(MakePrepareCommand());
   commands.push_back(MakeSampleCommand());
   commands.push_back(MakeExportCommand());

@@ -28,13 +28,6 @@ void Slide(std::deque<double>& window, size_t size, double value) {
   if (window.size() > size) window.pop_front();
 }
 
-std::string DescribeDensity(const v1::StepMetrics& step) {
-  std::string text = absl::StrFormat("density %.3f", step.density());
-  if (step.has_attention_error())
-    absl::StrAppendFormat(&text, "  error %.3f", step.attention_error());
-  return text;
-}
-
 std::string DescribeRecipe(v1::JobSpec job, const v1::ModelSpec& resolved) {
   *job.mutable_model() = resolved;
   const int rank = job.lora().rank();
@@ -96,6 +89,10 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
   const auto milestone = [&](const std::string& text) {
     lines.push_back(absl::StrCat("step ", step.step(), ": ", text));
   };
+  if (step.has_initial_validation_loss()) {
+    lines.push_back(
+        absl::StrFormat("step 0: validation loss %.4f", step.initial_validation_loss()));
+  }
   const v1::Stage before = std::exchange(stages_[step.expert()], step.stage());
   if (step.stage() == v1::STAGE_SPARSE && before == v1::STAGE_DENSE) {
     const std::string who = step.expert().empty() ? "" : "the " + step.expert() + "-noise expert ";
@@ -103,7 +100,12 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
   }
   if (step.stage() == v1::STAGE_DENSE && last_.stage() == v1::STAGE_SPARSE &&
       step.step() > last_.step()) {
-    milestone("finishing dense, so that the weights suit dense inference");
+    const int64_t finish = spec_.sparsity().has_dense_finish_steps()
+                               ? spec_.sparsity().dense_finish_steps()
+                               : total_steps_ / 10;
+    milestone(step.step() >= total_steps_ - finish
+                  ? "finishing dense, so that the weights suit dense inference"
+                  : "running dense, since no head can be both sparse and accurate enough");
   }
   if (step.layout_version() != last_.layout_version() && step.layout_version() > 0) {
     milestone(DescribeLayoutInUse(step));
@@ -116,7 +118,16 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
   }
   Slide(recent_seconds_, window_, step.step_seconds());
   last_ = step;
-  if (step.stage() == v1::STAGE_SPARSE) last_sparse_ = step;
+  if (step.has_gradient_check()) last_check_ = step.gradient_check();
+  if (step.stage() == v1::STAGE_SPARSE) {
+    if (step.has_gradient_check()) cosines_.push_back(step.gradient_check().cosine());
+    // Steps repeat an error until the next profile measures another.
+    if (step.has_attention_error() &&
+        (errors_.empty() || errors_.back() != step.attention_error())) {
+      errors_.push_back(step.attention_error());
+    }
+    last_sparse_ = step;
+  }
 
   const bool due = step.step() / steps_per_line_ > last_line_step_ / steps_per_line_ ||
                    step.step() == total_steps_ || losses_seen_ == 1 ||
@@ -127,7 +138,7 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
     const int digits = static_cast<int>(absl::StrCat(total_steps_).size());
     lines.push_back(absl::StrFormat("step %*d/%d  loss %.4f  %-6s  %s  lr %.2e  %.2f s/step  %s",
                                     digits, step.step(), total_steps_, Mean(recent_losses_),
-                                    StageName(step.stage()), DescribeDensity(step),
+                                    step.density() < 1 ? "sparse" : "dense", DescribeSparsity(step),
                                     step.learning_rate(), Mean(recent_seconds_), TimeLeft()));
   }
   if (step.has_validation_loss()) {
@@ -148,6 +159,16 @@ std::string Progress::DescribeLayoutInUse(const v1::StepMetrics& step) {
   return text;
 }
 
+std::string Progress::DescribeSparsity(const v1::StepMetrics& step) const {
+  std::string text = absl::StrFormat("density %.3f", step.density());
+  if (step.density() >= 1) return text;
+  if (step.has_attention_error()) {
+    absl::StrAppendFormat(&text, "  error %.3f", step.attention_error());
+  }
+  if (last_check_) absl::StrAppendFormat(&text, "  cosine %.3f", last_check_->cosine());
+  return text;
+}
+
 std::string Progress::TimeLeft() const {
   const auto steps_left = static_cast<double>(total_steps_ - last_.step());
   return FormatDuration(steps_left * Mean(recent_seconds_)) + " left";
@@ -158,7 +179,7 @@ std::string Progress::Bar() const {
   const int64_t filled = std::clamp<int64_t>(kBarCells * last_.step() / total_steps_, 0, kBarCells);
   return absl::StrFormat("[%s%s] %d/%d  loss %.4f  %s  %s", std::string(filled, '#'),
                          std::string(kBarCells - filled, '-'), last_.step(), total_steps_,
-                         Mean(recent_losses_), DescribeDensity(last_), TimeLeft());
+                         Mean(recent_losses_), DescribeSparsity(last_), TimeLeft());
 }
 
 std::optional<std::string> Progress::LossSummary() const {
@@ -167,12 +188,23 @@ std::optional<std::string> Progress::LossSummary() const {
                          Mean(recent_losses_), Plural(static_cast<int64_t>(window_), "step"));
 }
 
+std::optional<std::string> Progress::GradientSummary() const {
+  if (cosines_.empty()) return std::nullopt;
+  std::string text = absl::StrFormat(
+      "cosine with dense attention's %.3f on average and %.3f at least, in %s", Mean(cosines_),
+      std::ranges::min(cosines_), Plural(std::ssize(cosines_), "check"));
+  if (last_check_->has_target_cosine()) {
+    absl::StrAppendFormat(&text, "; the target was %.3f", last_check_->target_cosine());
+  }
+  return text;
+}
+
 std::optional<std::string> Progress::SparsitySummary() const {
-  if (!last_sparse_.has_attention_error()) return std::nullopt;
+  if (errors_.empty()) return std::nullopt;
   const double saved = last_.seconds_saved();
-  return absl::StrFormat("%s about %s, at an error of %.3f in attention's output",
+  return absl::StrFormat("%s about %s; attention's error was %.3f on average and %.3f at most",
                          saved < 0 ? "cost" : "saved", FormatDuration(std::abs(saved)),
-                         last_sparse_.attention_error());
+                         Mean(errors_), std::ranges::max(errors_));
 }
 
 }  // namespace dsv::client

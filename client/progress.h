@@ -26,6 +26,8 @@ class Progress {
   // How the loss moved, once there are two stretches of steps to compare.
   std::optional<std::string> LossSummary() const;
 
+  // The cosines that the checks of sparse steps found, if there were any.
+  std::optional<std::string> GradientSummary() const;
   // The error that sparse attention left and the time that it saved, if any step ran sparse.
   std::optional<std::string> SparsitySummary() const;
   int64_t last_sparse_step() const { return last_sparse_.step(); }
@@ -34,6 +36,7 @@ class Progress {
   std::vector<std::string> AddStart(const v1::TrainingStarted& started);
   std::vector<std::string> AddStep(const v1::StepMetrics& step, int64_t unix_seconds);
   std::string DescribeLayoutInUse(const v1::StepMetrics& step);
+  std::string DescribeSparsity(const v1::StepMetrics& step) const;
   std::string TimeLeft() const;
 
   const std::string job_id_;
@@ -47,6 +50,9 @@ class Progress {
   std::map<std::string, v1::Stage> stages_;  // Of each expert's last step.
   v1::StepMetrics last_;
   v1::StepMetrics last_sparse_;
+  std::optional<v1::GradientCheck> last_check_;
+  std::deque<double> cosines_;  // One for each sparse step that was checked.
+  std::deque<double> errors_;   // One for each of attention's errors that was measured.
   std::deque<double> recent_losses_;
   std::deque<double> recent_seconds_;
   std::optional<double> first_loss_;  // The mean of the first full window.

@@ -9,6 +9,7 @@ namespace dsv::client {
 // These start processes on this machine.
 std::unique_ptr<Command> MakeTrainCommand();
 std::unique_ptr<Command> MakePrepareCommand();
+std::unique_ptr<Command> MakeTrialCommand();
 std::unique_ptr<Command> MakeUpCommand();
 std::unique_ptr<Command> MakeSampleCommand();
 std::unique_ptr<Command> MakeExportCommand();

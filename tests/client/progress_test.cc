@@ -88,11 +88,21 @@ TEST(Progress, TellsOfAttentionsErrorTheDenseFinishAndTheTimeSaved) {
   v1::JobEvent sparse = Step(2, 1, v1::STAGE_SPARSE);
   sparse.mutable_step()->set_attention_error(0.05);
   EXPECT_THAT(progress.Add(sparse).back(), HasSubstr("density 0.250  error 0.050  lr"));
+  EXPECT_FALSE(progress.GradientSummary());
+  sparse.mutable_step()->set_attention_error(0.15);
+  for (const double cosine : {0.95, 0.99}) {
+    sparse.mutable_step()->mutable_gradient_check()->set_cosine(cosine);
+    sparse.mutable_step()->mutable_gradient_check()->set_target_cosine(0.97);
+    progress.Add(sparse);
+  }
+  EXPECT_EQ(progress.GradientSummary(),
+            "cosine with dense attention's 0.970 on average and 0.950 at least, in 2 checks; the "
+            "target was 0.970");
   v1::JobEvent last = Step(3, 1);
   last.mutable_step()->set_seconds_saved(90);
   EXPECT_THAT(progress.Add(last).front(), HasSubstr("step 3: finishing dense"));
   EXPECT_EQ(progress.SparsitySummary(),
-            "saved about 1m 30s, at an error of 0.050 in attention's output");
+            "saved about 1m 30s; attention's error was 0.100 on average and 0.150 at most");
 }
 
 TEST(Progress, TheBarShowsOnlyWhileTheJobRuns) {

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 
 from dsv import Client, encode_prompts
 from dsv.encoders import open_encoder
-from reference import check_model
-from reference.diffusers_models import load_transformer
+from dsv.trials.diffusers_flow import load_transformer
 from reference.flow import Purpose, normal_noise, random_bits
 from tests.support.tiny_models import KINDS, tiny_pipeline
 from tests.support.videos import write_video
@@ -169,11 +168,3 @@ def test_a_job_on_two_ranks_exports_what_diffusers_samples_alike(
     assert moved > 0.05 * before.norm()
     for pipeline in (with_lora(model, tmp_path / "lora"), with_merged(model, tmp_path / "merged")):
         assert (ours - model.generate(pipeline, ours.shape)).norm() < 5e-3 * moved
-
-
-@pytest.mark.parametrize("kind", ["wan-a14b-i2v", "hunyuan-i2v"])
-def test_users_can_check_their_own_weights(kind, tmp_path, monkeypatch):
-    folder = str(Model(kind, tmp_path).folder)
-    assert check_model.main([folder, "--device", "cpu"]) == 0
-    monkeypatch.setattr(check_model, "SIGMAS", (1, 0.45, 0))
-    assert check_model.main([folder, "--device", "cpu"]) == 1

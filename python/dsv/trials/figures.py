@@ -19,6 +19,7 @@ class Step(NamedTuple):
     density: float
     cosine: float | None = None
     distance: float | None = None
+    target: float | None = None
     tokens: int = 0
 
 
@@ -31,6 +32,7 @@ class Setting:
     density: float
     gradient_cosine: float
     """The mean cosine with the dense gradient. A step that ran dense counts as 1."""
+    target_cosine: float | None
     prediction_distance: float | None
     run_seconds: float
     """An estimate for a whole run with the default stages, its checks included."""
@@ -58,7 +60,7 @@ class TrialReport:
 
     def table(self) -> list[tuple[str, ...]]:
         dense_run = self.steps * self.dense_step_seconds
-        dense = Setting("dense", self.dense_step_seconds, 1, 1, 1, 0, dense_run, 1)
+        dense = Setting("dense", self.dense_step_seconds, 1, 1, 1, None, 0, dense_run, 1)
         heading = ("Setting", "Step", "Speed-up", "Density", "Gradient cosine")
         return [(*heading, f"Run of {self.steps} steps", "Its speed-up")] + [
             (
@@ -109,6 +111,7 @@ def summarise(steps: int, dense: Sequence[Step], sparse: dict[str, list[Step]]) 
                 speedup=dense_seconds / seconds,
                 density=statistics.fmean(step.density for step in phase),
                 gradient_cosine=statistics.fmean(checked),
+                target_cosine=next((step.target for step in phase if step.target), None),
                 prediction_distance=statistics.fmean(distances) if distances else None,
                 run_seconds=whole,
                 run_speedup=steps * dense_seconds / whole,

@@ -40,7 +40,13 @@ def trial(
         if not checks:
             return Step(seconds, 1)
         report = attention.step(closure=functools.partial(loss_of, batch), parameters=parameters)
-        return Step(seconds, report.density, report.gradient_cosine, report.prediction_distance)
+        return Step(
+            seconds,
+            report.density,
+            report.gradient_cosine,
+            report.prediction_distance,
+            report.target_cosine,
+        )
 
     engine = attention._engine
     before = attention.sparsity, engine.instances.state(), engine.frozen

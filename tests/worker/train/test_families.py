@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from dsv.trials.diffusers_flow import predict_flow
 from reference.comparison import CHECKPOINTING, GRADIENT_IN_MOMENT, assert_close
-from reference.diffusers_models import predict_flow, write_data_for
+from reference.diffusers_models import write_data_for
 from reference.flow import Samples, shifted
 from reference.trainer import Attempt, read_slot, train
 from tests.support.tiny_models import tiny_transformer

@@ -1,0 +1,136 @@
+"""`dsv trial`: measures what sparse attention gains and costs on a model, and trains nothing."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from dsv import command
+from dsv.errors import UsageError
+from dsv.trials.figures import MEASURED_STEPS, OTHER_TARGETS, WARM_UP_STEPS, summarise
+from dsv.trials.forward_check import check_forward_pass
+from dsv.trials.jobs import TrialRun
+from dsv.trials.page import peak_signal_to_noise, write_page
+
+_USUAL_STEPS = 1000
+
+
+def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        prog="dsv trial",
+        usage="dsv trial SOURCE [OPTIONS]",
+        description="Measures what sparse attention gains and costs on a model, and trains "
+        "nothing. SOURCE and all other options are those of `dsv train`.",
+        epilog="Example: dsv trial ./clips --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--program", required=True, help=argparse.SUPPRESS)
+    add(
+        "--out",
+        type=Path,
+        default=Path("trial"),
+        metavar="DIR",
+        help="for the page (default: trial)",
+    )
+    add(
+        "--steps",
+        type=command.between(int, 1, 10**9),
+        metavar="N",
+        help="the length of the run whose time is estimated (default: the job's)",
+    )
+    add("--json", action="store_true", help="print the figures as one line of JSON")
+    options, train_arguments = parser.parse_known_args(argv)
+    if not train_arguments:
+        parser.error("SOURCE is required")
+    if any(word.startswith("--attention") for word in train_arguments):
+        parser.error("--attention cannot be given, since a trial runs both kinds")
+    return options, train_arguments
+
+
+def _planned_steps(train_arguments: list[str]) -> int:
+    """Call it only once `dsv train` has accepted the arguments."""
+    steps = _USUAL_STEPS
+    for word in train_arguments:
+        if word.lower().endswith((".yaml", ".yml")) and Path(word).is_file():
+            steps = yaml.safe_load(Path(word).read_bytes()).get("steps", steps)
+    assignments = [word.removeprefix("--set=").partition("=") for word in train_arguments]
+    return int(float([steps, *(value for key, _, value in assignments if key == "steps")][-1]))
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def main(argv: list[str] | None = None) -> int:
+    options, train_arguments = _parse(argv)
+    page = options.out / "trial.html"
+    videos = {f"{kind} attention": options.out / f"{kind}.mp4" for kind in ("dense", "sparse")}
+    if "://" in str(options.out) or str(options.out).partition("/")[0].endswith(":"):
+        raise UsageError(f"--out is {options.out}; it must be a folder on this machine")
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory(prefix="work-", dir=options.out) as work:
+        run = TrialRun(options.program, train_arguments, Path(work).absolute() / "run")
+        _say("Warming up, and measuring the default")
+        sparse = {"default": run.take_steps(WARM_UP_STEPS + MEASURED_STEPS, {})[WARM_UP_STEPS:]}
+        on_cpu = run.state()["job"]["scheduling"]["device"].lower().endswith("cpu")
+        device = "cpu" if on_cpu else "cuda:0"
+
+        _say("Generating a dense and a sparse sample")
+        for video, attention in zip(videos.values(), ("dense", "dsv"), strict=True):
+            run.sample(video, "--attention", attention, "--device", device)
+        _say("Comparing the forward pass with diffusers'")
+        forward = check_forward_pass(run, device)
+
+        for target in OTHER_TARGETS:
+            _say(f"Measuring a target of {target}")
+            keys: dict[str, object] = {
+                "sparsity.rule": "gradient",
+                "sparsity.gradient_cosine": target,
+            }
+            sparse[f"cosine {target}"] = run.take_steps(MEASURED_STEPS, keys)
+        _say("Measuring dense attention")
+        dense = run.take_steps(MEASURED_STEPS, {"attention": "dense"})
+
+    try:
+        report = summarise(options.steps or _planned_steps(train_arguments), dense, sparse)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    decibels = peak_signal_to_noise(*videos.values())
+    notes = [
+        forward.message,
+        f"The two samples start from one noise. Their peak signal-to-noise ratio is {decibels:.1f} "
+        "dB, where more is closer and 100 means equal.",
+        "Steps are measured. A run's time is estimated, with its dense stages and its checks.",
+    ]
+    if report.settings[0].run_speedup < 1.1:
+        notes.append(
+            "Sparse attention gains little here, so you could as well use --attention dense."
+        )
+    write_page(page, report, notes, videos)
+
+    if options.json:
+        headline = {
+            name: getattr(report, name) for name in ("speedup", "density", "gradient_cosine")
+        }
+        more = {
+            "forward_difference": forward.difference,
+            "sample_psnr": decibels,
+            "page": str(page),
+        }
+        print(json.dumps(headline | dataclasses.asdict(report) | more))
+    else:
+        print(report, "", *notes, f"The page is {command.printable(str(page))}", sep="\n")
+    if forward.passed is False:
+        _say(f"error: {forward.message}")
+        return command.EXIT_FAILED
+    return 0
+
+
+if __name__ == "__main__":
+    command.run(main)

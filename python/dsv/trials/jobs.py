@@ -1,0 +1,77 @@
+"""Drives `dsv train` and `dsv sample` for a trial, so that it measures what a real job runs."""
+
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from dsv.command import EXIT_WRONG_CALL
+from dsv.errors import UsageError
+from dsv.trials.figures import WARM_UP_STEPS, Step
+
+# A job must have a learning rate above zero. At this one, no weight moves by a rounding step.
+_FIXED_KEYS = {
+    "optimizer.learning_rate": 1e-30,
+    "attention": "dsv",
+    "sparsity.min_dense_steps": WARM_UP_STEPS,
+    "sparsity.max_dense_steps": WARM_UP_STEPS,
+    "sparsity.ramp_steps": 0,
+    "sparsity.dense_finish_steps": 0,
+    "sparsity.check_every_steps": 1,
+    "validation.every_steps": 0,
+    "samples.every_steps": 0,
+    "samples.at_start": "false",
+    "checkpoint.keep": 1,
+}
+
+
+class TrialRun:
+    """One run's folder, which is resumed with each setting in turn."""
+
+    def __init__(self, program: str, train_arguments: list[str], folder: Path) -> None:
+        self._program = program
+        self._train_arguments = train_arguments
+        self.folder = folder
+        self._steps = 0
+
+    def take_steps(self, count: int, keys: dict[str, object]) -> list[Step]:
+        first, self._steps = self._steps, self._steps + count
+        assignments = [f"--set={key}={value}" for key, value in (_FIXED_KEYS | keys).items()]
+        events = self._call(
+            "train",
+            *self._train_arguments,
+            *assignments,
+            *("--out", self.folder, "--steps", self._steps, "--json"),
+        )
+        metrics = (json.loads(line).get("step") for line in events.splitlines())
+        # A restarted job repeats steps, and its last word on each counts.
+        by_step = {int(step["step"]): _read_step(step) for step in metrics if step}
+        return [step for number, step in by_step.items() if number > first]
+
+    def sample(self, out: Path, *options: object) -> None:
+        self._call("sample", self.folder, "--out", out, *options)
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = json.loads((self.folder / "checkpoint/state.json").read_text())
+        return state
+
+    def _call(self, *arguments: object) -> str:
+        """The command's errors and notices go straight to the user."""
+        command = [self._program, *map(str, arguments)]
+        result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        if result.returncode != 0:
+            kind = UsageError if result.returncode == EXIT_WRONG_CALL else ChildProcessError
+            raise kind(f"the trial stopped, because `dsv {arguments[0]}` failed")
+        return result.stdout
+
+
+def _read_step(step: dict[str, Any]) -> Step:
+    check = step.get("gradient_check", {})
+    return Step(
+        seconds=step["step_seconds"] - check.get("seconds", 0),
+        density=step["density"],
+        cosine=check.get("cosine"),
+        distance=check.get("prediction_distance"),
+        target=check.get("target_cosine"),
+        tokens=int(step["tokens"]),
+    )

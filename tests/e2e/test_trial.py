@@ -1,0 +1,98 @@
+"""`dsv trial`, and the commands of the guides that explain its figures."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from dsv.trials import __main__ as trial
+from dsv.trials import forward_check
+from dsv.trials.figures import Step, summarise
+from dsv.trials.jobs import TrialRun
+from tests.support.programs import BIN, ROOT
+from tests.support.tiny_models import tiny_pipeline
+from tests.support.videos import read_video, sliding_frames, write_video
+
+MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+# On clips this small, sparse attention does not pay unless it is forced.
+SMALL = "--device cpu --set samples.denoising_steps=2 --set sparsity.dense_above=1"
+
+
+def commands_of(guide):
+    text = (ROOT / "docs/guides" / guide).read_text()
+    return "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines()
+
+
+@pytest.fixture
+def clips(tmp_path):
+    for index in range(3):
+        write_video(tmp_path / f"clips/{index}.mp4", sliding_frames(17 + index), 16)
+        (tmp_path / f"clips/{index}.txt").write_text(f"A grey cat, take {index}.")
+
+
+@pytest.mark.usefixtures("clips")
+def test_the_guides_trial_measures_three_targets_and_trains_nothing(programs, tmp_path):
+    tiny_pipeline("wan-t2v").save_pretrained(tmp_path / MODEL)
+    [command] = commands_of("try-it.md")
+    arguments = shlex.split(f"{command} {SMALL} --frames 17 --size 128x128 --json")[1:]
+    figures = json.loads(programs.dsv(*arguments).stdout)
+
+    default = figures["settings"][0]
+    assert figures["steps"] == 2000
+    assert figures["speedup"] == figures["dense_step_seconds"] / default["step_seconds"]
+    assert [row["target_cosine"] for row in figures["settings"]] == [0.97, 0.99, 0.9]
+    assert figures["density"] < 1
+    assert 0.97 < figures["gradient_cosine"] <= 1
+    assert figures["forward_difference"] < 1e-3
+    folder = tmp_path / "trial"
+    assert {path.name for path in folder.iterdir()} == {"trial.html", "dense.mp4", "sparse.mp4"}
+    assert len(read_video(folder / "sparse.mp4")) == 17
+    assert (folder / "trial.html").read_text().count("<video") == 2
+
+
+@pytest.mark.usefixtures("clips")
+@pytest.mark.parametrize("kind", ["wan-a14b-i2v", "hunyuan-i2v"])
+def test_the_forward_check_passes_and_can_fail(kind, tmp_path, monkeypatch):
+    tiny_pipeline(kind).save_pretrained(tmp_path / "model")
+    arguments = [str(tmp_path / "clips"), "--model", str(tmp_path / "model")]
+    arguments += shlex.split(f"{SMALL} --frames 5 --size 32x32")
+    run = TrialRun(str(BIN / "dsv"), arguments, tmp_path / "run")
+    assert len(run.take_steps(1, {})) == 1
+    assert forward_check.check_forward_pass(run, "cpu").passed is True
+    monkeypatch.setattr(forward_check, "SIGMAS", (1, 0.45, 0))
+    assert forward_check.check_forward_pass(run, "cpu").passed is False
+
+
+def test_a_wrong_call_is_refused_with_its_cause(programs):
+    result = programs.dsv("trial", "missing", "--device", "cpu", code=2)
+    assert "missing" in result.stderr
+    assert "Traceback" not in result.stderr
+    with pytest.raises(SystemExit):
+        trial.main(["--program=dsv", "clips", "--attention", "dense"])
+
+
+def test_steps_are_compared_on_one_size_of_clip_and_a_run_counts_its_dense_stages():
+    dense = [Step(4, 1, tokens=100), Step(4, 1, tokens=100), Step(0.1, 1, tokens=10)]
+    sparse = [Step(1, 0.1, 0.98, tokens=100), *[Step(0.1, 1, tokens=10)] * 2]
+    sparse.append(sparse[0])
+    report = summarise(100, dense, {"default": sparse})
+    assert (report.speedup, report.gradient_cosine) == (4, 0.99)
+    # It has 30 dense steps and 70 sparse ones, three checks in the warm-up, and one after it.
+    assert report.settings[0].run_seconds == 30 * 4 + 70 + 3 + 4
+
+
+@pytest.mark.usefixtures("clips")
+def test_the_guide_to_a_runs_figures(programs):
+    sizes = "--steps 12 --frames 16 --size 32x32 --set model.blocks=1"
+    printed = ""
+    for command in commands_of("read-the-figures.md"):
+        program, *arguments = shlex.split(command.replace("--steps 200", f"{sizes} {SMALL}"))
+        if program == "grep":
+            printed += (programs.folder / arguments[1]).read_text()
+            assert arguments[0] in printed
+        else:
+            printed += programs.dsv(*arguments).stdout
+    for figure in ("loss", "density", "error", "cosine"):
+        assert re.search(rf"^step .* {figure} \d", printed, re.MULTILINE)
+    assert re.search(r"^Gradient +cosine .* least", printed, re.MULTILINE)
