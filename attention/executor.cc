@@ -1,3 +1,8 @@
+// executor.h explains rows, tasks and rounds. This file also relies on two more terms. A cell is a
+// fixed range of tokens within which queries and keys are reordered by their low-rank features;
+// ranks share a cell when each computes some of its queries. The tail approximates the keys that
+// were not selected by the mean key and value of each run of 64 reordered keys.
+
 #include "attention/executor.h"
 
 #include <ATen/ATen.h>
@@ -16,23 +21,25 @@ namespace dsv::attention {
 
 struct KeptPass {
   std::shared_ptr<const ExchangePlan> plan;
-  std::vector<TaskState> tasks;     // This rank's tasks, one for each round.
-  std::optional<RowFilter> filter;  // The keys that travelled, if any task was selective.
-  std::optional<TailShard> tail;    // It is set if those tasks need the tail's means.
-  // The rows of each round. These are empty if the backward pass must send them again.
+  std::vector<TaskState> tasks;  // This rank's tasks, one for each round.
+  // This names the keys that were transferred. It is set if any task was selective.
+  std::optional<RowFilter> filter;
+  // This is set if selective tasks need the tail's means from the owning ranks.
+  std::optional<TailShard> tail;
+  // These hold each round's rows. They are empty if the backward pass must send the rows again.
   std::vector<TaskInputs> inputs;
   std::vector<at::Tensor> outputs;
 };
 
 namespace {
 
-// What a rank returns along an exchange in which it requests nothing.
+// Returns the empty result that a rank sends back in a round in which it requested no rows.
 at::Tensor NoRows(const at::Tensor& like) {
   return at::empty({like.size(0), 0, 0, like.size(3)}, like.options());
 }
 
-// What travels to the tasks for each query. Ranks that share a cell must put it in one order, so
-// its features are computed once, by the owning rank.
+// Returns what is sent to the tasks for each query. Ranks that share a cell must order it
+// identically, so in that case the owning rank computes the features once and appends them.
 at::Tensor QueryRows(const TaskRunner& runner, const BlockCall& call, const Schedule& schedule,
                      const at::Tensor& query) {
   if (!schedule.cells_are_shared) return query.contiguous();
@@ -47,7 +54,8 @@ TaskInputs SplitQueryRows(const Schedule& schedule, const at::Tensor& rows) {
           .query_features = rows.slice(3, -kernels::kFeatureRank)};
 }
 
-// Two bytes for each key: whether its row is wanted, and its run within its cell.
+// Returns two bytes for each key: whether the task wants its row, and the index of its run within
+// its cell. Global keys, such as those of text, are always wanted.
 at::Tensor KeyRequests(const kernels::SparsePattern& pattern, const Schedule& schedule) {
   static_assert(kernels::kCell / kernels::kKeyRun <= 256);
   const at::Tensor wanted =
@@ -81,15 +89,15 @@ void SetKeysAndValues(const at::Tensor& side_by_side, TaskInputs& inputs) {
   inputs.value = halves[1];
 }
 
-// The buffer in which the owning rank receives the tasks' results for its queries. They are summed
-// where cells are shared.
+// Returns the buffer in which the owning rank receives the tasks' results for its queries. If cells
+// are shared, several tasks' results are summed into it, so it starts at zero.
 at::Tensor RoomByQuery(const Schedule& schedule, const at::Tensor& query) {
   const at::Tensor rows = at::empty(query.sizes(), query.options());
   return schedule.cells_are_shared ? rows.zero_() : rows;
 }
 
-// Lets selective tasks choose from the keys' features, and tells each owning rank which rows they
-// want.
+// Sends the queries and the keys' features to the tasks, lets the selective ones choose their keys,
+// and tells each owning rank which rows are wanted.
 void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, const at::Tensor& key,
                 Delivery& queries, const Route& keys, std::vector<TaskInputs>& inputs,
                 KeptPass& kept) {
@@ -120,7 +128,7 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
     }
   }
 
-  // All tasks of a head had the same features, so they name the same runs.
+  // All tasks of a head received the same features, so they agree on which run each key is in.
   const at::Tensor requested =
       at::zeros({key.size(0), key.size(1), key.size(2), 2}, key.options().dtype(at::kByte));
   kept.filter = keys.Request(requests, requested);
@@ -130,6 +138,7 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
   }
 }
 
+// This is the forward pass for a group of several ranks. ForwardAlone is that for a single rank.
 at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall& call,
                            const LocalInputs& owned, bool keeps_rows, KeptPass& kept) {
   const ExchangePlan& plan = *kept.plan;
@@ -199,7 +208,7 @@ class GradientReturns {
     tail_.emplace(Route(network, kept.plan->tail), Pass::kBackward, of_tail_, /*sums=*/true);
   }
 
-  // A task that is idle has no gradients, and one that is not selective none for the tail.
+  // An idle task has no gradients, and only a selective task has gradients for the tail.
   void Start(size_t round, const kernels::AttentionGradients& of) {
     const auto or_none = [&](const at::Tensor& rows) {
       return rows.defined() ? rows : NoRows(of_query_);
@@ -275,7 +284,8 @@ InputGradients BackwardTogether(Network& network, TaskRunner& runner, const Pass
   return returns.Wait();
 }
 
-// The bytes that the fullest rank would keep. Using that rank gives all ranks one answer.
+// Returns the most bytes of rows that any rank would keep for the backward pass. Every rank gets
+// the same answer, so they agree on whether to keep them.
 int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   std::vector<int64_t> rows(schedule.shards.size());
   for (const Round& round : schedule.rounds) {
@@ -288,7 +298,8 @@ int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   return std::ranges::max(rows) * query.size(0) * query.size(3) * query.element_size();
 }
 
-// The schedule's tasks without the global tokens, whose number may differ between paired passes.
+// Returns the schedule's tasks without the global tokens, whose number may differ between two
+// passes that share a selection.
 std::vector<Round> VideoTasks(const Schedule& schedule) {
   std::vector<Round> rounds = schedule.rounds;
   for (Task& task : rounds | std::views::join) {
@@ -300,7 +311,7 @@ std::vector<Round> VideoTasks(const Schedule& schedule) {
   return rounds;
 }
 
-// On one rank a task's heads are consecutive, and its rows are views.
+// Returns a view of the task's heads. This works on a single rank, where they are consecutive.
 at::Tensor HeadsOf(const Task& task, const at::Tensor& owned) {
   return owned.narrow(2, task.heads.front(), std::ssize(task.heads)).transpose(1, 2);
 }

@@ -1,8 +1,15 @@
-// Runs any schedule: head-wise, sequence-wise, hybrid, or with heads split by query groups.
+// The executor runs one block's attention across a context-parallel group, by following a schedule.
+// The schedule may split the work by heads, by queries, or by any mixture of the two.
 //
-// All rounds' inputs are sent at the start and each round's results as soon as they exist, so a
-// rank computes while later rounds arrive, and waits for slower ranks only at the end. The backward
-// pass takes the rounds in reverse.
+// - A row is one token's query, key or value in one head. Outside attention, each rank owns the
+//   rows of a range of tokens, which is its shard.
+// - A task is the heads and queries that one rank computes in one round of the schedule.
+// - A selective task first selects its keys from their low-rank features, and then fetches only
+//   the selected rows.
+//
+// The inputs of all rounds are sent at the start, and each round's results as soon as they exist. A
+// rank therefore computes while later rounds arrive, and waits for slower ranks only at the end.
+// The backward pass takes the rounds in reverse.
 //
 // Tensors are [batch, local tokens, heads, head_dim]. Every rank of the group makes the same calls.
 
@@ -25,16 +32,20 @@ struct LocalInputs {
 
 struct KeptPass;
 
-// An AttentionRecord for clips that share one dispatch.
+// This holds a forward pass's output and what its backward pass needs. It is like an
+// AttentionRecord, but covers only clips in which each head selects the same number of keys.
 struct PassRecord {
   at::Tensor output;
   std::shared_ptr<const KeptPass> kept;
 };
 
-// With selective tasks it waits for the device once, to learn how many rows travel. If no
-// rank's rows come to more than `kept_row_bytes`, which all ranks give alike, the record holds
-// them; otherwise the backward pass sends them again. `paired` is an earlier pass over the same
-// clips, whose selections are used again if its ranks had the same tasks.
+// Runs the forward pass. If there are selective tasks, it waits for the device once, to learn the
+// number of rows to transfer.
+//
+// The record keeps the fetched rows if they take at most `kept_row_bytes` on every rank; otherwise
+// the backward pass sends them again. All ranks must give the same limit. `paired` may be an
+// earlier pass over the same clips, whose selected keys are reused if every rank had the same tasks
+// in it.
 PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
                       std::shared_ptr<const ExchangePlan> plan, const LocalInputs& inputs,
                       int64_t kept_row_bytes, const KeptPass* paired = nullptr);
@@ -42,7 +53,8 @@ PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& cal
 InputGradients RunBackward(Network& network, TaskRunner& runner, const PassRecord& record,
                            const LocalInputs& inputs, const at::Tensor& output_gradient);
 
-// Shows each head to one rank's controller. Heads are dealt evenly, whatever the layout.
+// Sends all of each head's video tokens to one rank, whose controller trains its predictors on them
+// and measures the head. The heads are dealt out evenly, whatever the schedule of attention itself.
 void RunObservation(Network& network, sparsity::Controller& controller, const BlockCall& call,
                     std::span<const TokenRange> shards, const LocalInputs& inputs);
 

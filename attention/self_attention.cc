@@ -18,12 +18,14 @@
 namespace dsv::attention {
 
 struct KeptAttention {
-  // Consecutive clips that shared a dispatch.
+  // A part is a range of consecutive clips that run in one pass. They have the same dispatch, which
+  // is the number of keys that each head selects.
   struct Part {
     int64_t first_clip;
     int64_t clips;
     BlockCall call;
-    // This is null after an exact forward pass, since the backward pass then selects for itself.
+    // This is null if the forward pass ran dense because of `exact_forward`. Backward then runs a
+    // sparse forward pass of its own.
     std::shared_ptr<const KeptPass> kept;
   };
   std::vector<Part> parts;
@@ -37,7 +39,7 @@ bool IsDense(const std::vector<int64_t>& key_counts) {
   return std::ranges::count(key_counts, sparsity::kDenseHead) == std::ssize(key_counts);
 }
 
-// Whether an earlier pass can lend its selections to a batch of `clips` over `grid`.
+// Returns whether an earlier call's selections can be reused for a batch of `clips` over `grid`.
 bool Fits(const KeptAttention& earlier, int64_t clips, const sparsity::TokenGrid& grid) {
   const Part& last = earlier.parts.back();
   return last.first_clip + last.clips == clips && last.call.sequence.grid == grid;
@@ -87,7 +89,8 @@ class SelfAttention::Impl {
 
   int64_t GroupSize() const { return controller ? controller->group_size() : shard_unit; }
 
-  // Returns the tensor ready for the kernels, and out of autograd's sight.
+  // Checks the tensor's shape and type, and returns it detached, with its last dimension
+  // contiguous.
   at::Tensor Checked(const char* name, const at::Tensor& tensor, int64_t batch,
                      int64_t tokens) const {
     const std::array<int64_t, 4> shape = {batch, tokens, options.heads, options.head_dim};
@@ -120,6 +123,7 @@ class SelfAttention::Impl {
                                          : sparsity::NoiseBand(sequence.noise_levels[clip]);
   }
 
+  // Returns the number of keys that each head selects for one clip, or kDenseHead.
   std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
                                 const CallOptions& call) const {
     if (!controller || call.dense) return AllDense();
@@ -132,8 +136,9 @@ class SelfAttention::Impl {
     return std::vector<int64_t>(options.heads, sparsity::kDenseHead);
   }
 
-  // Cuts a batch into runs of clips that can share one pass. A part that will reuse an earlier
-  // call's selection comes with that call's KeptPass.
+  // Cuts a batch into parts. If `call.paired` can be reused, the parts are that call's, and each
+  // comes with the KeptPass that has its selection. With `call.same_as`, each sparse clip is a part
+  // of its own, so that it can take another's selection.
   std::vector<Part> CutBatch(int64_t block, const Sequence& sequence, int64_t batch,
                              const CallOptions& call) const {
     std::vector<Part> parts;
@@ -167,7 +172,9 @@ class SelfAttention::Impl {
   }
 
   Schedule ScheduleOf(const BlockCall& call) const {
-    // A layout that was planned for sparse heads can be very uneven for a dense pass among them.
+    // A layout that was planned for sparse heads can be very uneven when all of them run dense. So
+    // a pass that the caller makes dense during the sparse stage deals the heads out evenly
+    // instead.
     const int ranks = network.group().size();
     const bool evenly =
         controller && controller->sparse() && options.heads % ranks == 0 && call.dense;
@@ -220,9 +227,11 @@ class SelfAttention::Impl {
   int64_t step = 0;
   bool in_step = false;
   std::chrono::steady_clock::time_point step_began;
-  int64_t step_tokens = 0;  // They are summed over the step's blocks and clips.
+  // The number of tokens in the step, summed over its blocks and clips.
+  int64_t step_tokens = 0;
   Tally tally;
-  sparsity::KindCounts trial_clips{};  // The clips of the trial passes since the last check.
+  // This counts, by kind, the clips in the sparse pass of the current gradient check.
+  sparsity::KindCounts trial_clips{};
   sparsity::Stopwatch last_step;
 };
 
@@ -265,7 +274,7 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
                     call.same_as.size(), " entries for ", batch, " clips");
   if (self.in_step && call.observed)
     Observe(block, inputs.query, inputs.key, inputs.value, sequence);
-  // Outside a step, long sampling would pile up events.
+  // Only steps read the timings. Outside one, a long sampling loop would pile up CUDA events.
   self.runner.set_timing(self.in_step && call.observed);
   if (self.in_step) {
     self.most_clips = std::max(self.most_clips, batch);
@@ -309,8 +318,9 @@ InputGradients SelfAttention::Backward(const AttentionRecord& record, const at::
   std::array<std::vector<at::Tensor>, 3> gradients;
   for (const auto& [first, clips, call, kept] : record.kept->parts) {
     const LocalInputs own = ClipsOf(inputs, first, clips);
-    // A sparse backward pass needs the output and the log-sum-exp of its own keys. With those of an
-    // exact forward pass, its gradient is far worse.
+    // A sparse backward pass needs the output and log-sum-exp over its own selected keys, and gives
+    // a far worse gradient with those of dense attention. So if the forward pass was exact, the
+    // sparse one runs here first.
     const PassRecord pass = kept ? PassRecord{record.output.narrow(0, first, clips), kept}
                                  : impl_->Run(call, own, /*kept_bytes=*/0);
     const InputGradients part =

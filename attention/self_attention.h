@@ -1,13 +1,25 @@
-// The self-attention of every block of a model, over a context-parallel group, with DSV's state.
+// SelfAttention computes the self-attention of every block of a model, sparse or dense, over a
+// context-parallel group of ranks. It also holds all that DSV learns about the model.
 //
 //   attention.BeginStep(step);
 //   for each batch: Forward in each block, then Backward in each
 //   report = attention.EndStep();
 //
-// All ranks call the constructor, SetLayout, BeginStep, EndStep and LoadState alike. Every rank of
-// a context-parallel group, even one that holds no tokens, calls Forward and Backward alike; groups
-// may run different numbers of clips. Results depend on neither the layout nor the rank count.
-// Autograd sees nothing of this.
+// docs/method.md describes the method. The terms used here are:
+//
+// - A head's density is the share of a clip's keys that a query attends to, and its budget is the
+//   density that it is given. A selection is the keys that were chosen for each group of queries.
+// - The predictors are learnt low-rank projections that score the keys.
+// - A profile compares sparse with exact attention on a sample of queries, to set the budgets.
+// - A layout says which rank computes which heads and queries in each block.
+// - A row is one token's query, key or value in one head.
+// - Global tokens, such as text, follow the video's tokens and are never left out of attention.
+//
+// All ranks must make the same calls of the constructor, SetLayout, BeginStep, EndStep and
+// LoadState. Every rank of a context-parallel group, even one that holds no tokens, must make the
+// same calls of Forward and Backward; different groups may run different numbers of clips. The
+// layout and the number of ranks change results only by rounding. Autograd records none of this, so
+// the caller must call Backward itself.
 
 #pragma once
 
@@ -38,9 +50,11 @@ namespace dsv::attention {
 
 using sparsity::TokenRange;
 
+// The kernels' measured costs, and the threshold that follows from them.
 struct Calibration {
   layout::Costs costs;
-  double dense_above = 1;  // A denser head runs dense.
+  // A head whose density would be above this runs dense.
+  double dense_above = 1;
 };
 
 struct SelfAttentionOptions {
@@ -49,125 +63,145 @@ struct SelfAttentionOptions {
   int64_t head_dim = 0;
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;  // The type of the queries, keys and values.
-  // Absent: attention is always dense, and nothing is profiled.
+  // If this is absent, attention is always dense and nothing is profiled.
   std::optional<sparsity::Settings> sparsity;
   uint64_t seed = 0;
-  int64_t steps = 0;       // The run's length.
-  int64_t max_tokens = 0;  // The video tokens in the largest clip.
+  // The number of steps in the whole run.
+  int64_t steps = 0;
+  // The number of video tokens in the largest clip.
+  int64_t max_tokens = 0;
   // The calibration that a resumed run began with. If it is absent, the first rank times the
   // kernels or reads its cache.
   std::optional<Calibration> calibration;
-  // Whether EndStep changes the layout as sparsity changes, for a run that has no coordinator.
+  // Whether EndStep changes the layout as sparsity changes. It is for runs that have no coordinator
+  // (the service that otherwise plans the layouts).
   bool rebalances = false;
-  // Whether the links between ranks are timed at the start. `rebalances` implies it.
+  // Whether the constructor measures the speed of transfers between ranks. `rebalances` implies it.
   bool measures_links = false;
-  // For each rank of the context-parallel group, a number that it shares with those on its node.
-  // Empty: ranks with one host name share a node.
+  // This has a node number for each rank of the context-parallel group. If it is empty, ranks with
+  // the same host name are taken to share a node.
   std::vector<int> nodes;
-  // What a rank may hold of the rows that it fetched for one call of Forward, so that Backward need
-  // not fetch them again. Absent: a small share of the device if the group spans nodes, or else 0.
+  // The number of bytes of fetched rows that a rank may keep from one call of Forward, so that
+  // Backward need not fetch them again. The default is a small share of the device's memory if the
+  // group spans nodes, and otherwise 0.
   std::optional<int64_t> kept_row_bytes;
 };
 
 struct CallOptions {
-  // Whether a call inside a step is profiled and learnt from, and counts in the step's report.
+  // Whether a call inside a step is profiled, trains the predictors and counts in the step's
+  // report.
   bool observed = true;
   bool dense = false;  // If set, every head runs dense whatever its budget.
   bool trial = false;  // If set, this is the sparse pass of a gradient check; see AddCheck.
-  // Passes over the same noisy clip are often subtracted from each other, and a different selection
-  // in each would swamp their difference. `paired` is what an earlier call kept for this block and
-  // these clips, and its selection is used again. `same_as` does that within the batch: for each
-  // clip it names the first clip with the same input, and it is empty if all of them differ.
+  // Guidance and similar methods subtract two passes over the same noisy clip, and a different
+  // selection in each would swamp their difference. To reuse an earlier call's selection, set this
+  // to the `kept` of its record. That call must have had the same block and clips.
   std::shared_ptr<const KeptAttention> paired;
+  // This shares selections within one batch. For each clip, it gives the index of the first clip
+  // with the same noisy input. It is empty if all clips differ.
   std::vector<int64_t> same_as;
 };
 
 // Only the last three fields differ between ranks.
 struct StepReport {
   bool sparse = false;  // Whether the step ran in the sparse stage, with budgets for sparse heads.
-  double density = 1;
-  std::optional<double> predictor_loss;
-  // The relative error of attention's output at the latest profile. Sparse steps set it.
+  double density = 1;   // The mean over the step's heads and clips. A dense head counts as 1.
+  std::optional<double> predictor_loss;  // Only steps that both profiled and learnt set it.
+  // The relative error of attention's output at the latest profile. Only sparse steps set it.
   std::optional<double> error;
-  double seconds_saved = 0;  // An estimate for the whole run, from the calibration's costs.
-  // Heads were profiled, their densities changed, or a state was loaded.
+  // The time that sparsity has saved in the run so far, estimated from the calibration's costs.
+  double seconds_saved = 0;
+  // Whether heads were profiled, their densities changed, or a state was loaded.
   bool heads_changed = false;
-  bool rebalanced = false;            // The next step runs on a new layout.
-  std::vector<std::string> notes;     // For the log.
-  std::vector<std::string> warnings;  // For the user.
-  // The time that this rank spent computing attention, without waiting for other ranks. A job on
-  // one GPU reports the step before, so that it need not wait for the device.
+  // Whether the next step runs on a new layout.
+  bool rebalanced = false;
+  // Notes are meant for the log, and warnings for the user.
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+  // The time that this rank spent computing attention, not counting waits for other ranks. A job on
+  // one GPU reports the previous step's time, so that it need not wait for the device.
   double compute_seconds = 0;
-  int64_t bytes_sent = 0;           // What this rank sent to others.
-  int64_t bytes_between_nodes = 0;  // The part of that which left its node.
+  // The number of bytes that this rank sent to others, and the part of them that left its node.
+  int64_t bytes_sent = 0;
+  int64_t bytes_between_nodes = 0;
 };
 
-// The part of a sequence of `tokens` that one of `ranks` holds. It may be empty. It depends on
-// neither the state nor the tensors' type.
+// Returns the part of a sequence of `tokens` that `rank` owns outside attention, in a group of
+// `ranks`. It may be empty. It depends on neither the learnt state nor the tensors' type.
 TokenRange ShardOf(const SelfAttentionOptions& options, int64_t tokens, int rank, int ranks);
 
 class SelfAttention {
  public:
-  // `all` is the ranks that train the model, and `context` those that share this rank's clips. It
-  // starts on the Ulysses layout.
+  // `all` holds every rank that trains the model, and `context` the ranks that share this rank's
+  // clips. The first layout is that of Ulysses, which deals the heads out evenly.
   SelfAttention(const SelfAttentionOptions& options, const ProcessGroup& all,
                 const ProcessGroup& context);
   ~SelfAttention();
 
-  // The tokens that this rank holds; see ShardOf.
+  // Returns the part of a sequence of `tokens` that this rank owns; see ShardOf.
   TokenRange LocalTokens(int64_t tokens) const;
-  // The same for any rank of the context-parallel group.
+  // Returns the same for any rank of the context-parallel group.
   TokenRange TokensOfRank(int64_t tokens, int rank) const;
 
-  // Takes this rank's tokens after RoPE, [batch, local tokens, heads, head_dim].
+  // Takes this rank's tokens after RoPE, as [batch, local tokens, heads, head_dim]. Returns their
+  // output in the same shape, together with what Backward needs.
   AttentionRecord Forward(int64_t block, const at::Tensor& query, const at::Tensor& key,
                           const at::Tensor& value, const Sequence& sequence,
                           const CallOptions& call = {});
-  // Only learns from and profiles the tensors, as Forward does inside a step.
+  // Trains the predictors and profiles the heads if that is due, as Forward does inside a step, but
+  // computes no output.
   void Observe(int64_t block, const at::Tensor& query, const at::Tensor& key,
                const at::Tensor& value, const Sequence& sequence);
-  // The gradients of Forward's inputs. Every tensor is shaped like the output.
+  // Returns the gradients of Forward's inputs. Every tensor is shaped like the output.
   InputGradients Backward(const AttentionRecord& record, const at::Tensor& query,
                           const at::Tensor& key, const at::Tensor& value,
                           const at::Tensor& output_gradient);
 
   void BeginStep(int64_t step);  // Steps count from 1.
-  // Whatever is not finite is left out of DSV's state, so a skipped step needs no special care.
+  // Measurements that are not finite are left out of DSV's state, so a step whose update is skipped
+  // needs no special care.
   StepReport EndStep();
 
-  // A gradient check takes some clips through two passes, one `dense` and one `trial`, and compares
-  // the gradients of the model's weights. The caller makes both between BeginStep and EndStep, and
-  // the step's own pass may be one of them. Every rank then gives AddCheck the same cosine. It
-  // returns the cosine that the run holds, if its budgets follow one.
+  // A gradient check takes some clips through two passes, one with CallOptions::dense and one with
+  // CallOptions::trial, and compares the gradients of the model's weights. The caller makes both
+  // between BeginStep and EndStep, and the step's own pass may be one of them. Every rank then
+  // gives AddCheck the same cosine between the two gradients. AddCheck returns the run's target for
+  // that cosine, or nothing if the budgets follow another rule.
   bool CheckIsDue() const;
   std::optional<double> AddCheck(double cosine);
-  // From now on only backward passes are sparse, unless the settings name `exact_forward`.
+  // Makes forward passes dense from now on, so that only backward passes are sparse. It has no
+  // effect if the settings give `exact_forward` a value.
   void RequireExactForward();
 
-  // Replaces the constructor's `all`, for a caller that learns of it only later.
+  // Replaces the constructor's `all`, the ranks over which measurements are summed. It is for a
+  // caller that learns of that group only later.
   void PoolOver(const ProcessGroup& all);
 
-  // Call it between steps. It throws c10::Error if the layout is not valid, and keeps the last one.
+  // Call this between steps. If the layout is not valid, it throws c10::Error and keeps the old
+  // one.
   void SetLayout(layout::Layout blocks);
   const layout::Layout& layout() const;
 
   const Calibration& calibration() const;
-  // The links' speeds. One that was not measured is 0.
+  // Returns the speeds of transfers between ranks. A speed that was not measured is 0.
   const layout::Links& links() const;
-  // The sizes by which layouts are planned. The numbers of clips and of global tokens are the
-  // largest that any step has had so far.
+  // Returns the sizes for which layouts are planned. The numbers of clips and of global tokens are
+  // the largest that any step has had so far.
   layout::AttentionShape Shape() const;
-  // The share of the run's clips in each band of noise. It is empty unless all had a noise level.
+  // Returns the share of the run's clips in each band (range) of noise levels. The list is empty
+  // unless every clip had a noise level.
   std::vector<double> BandShares() const;
-  // The controller has the stage and the heads. It is null if attention is always dense.
+  // Returns the controller, which has the profiles and budgets, or null if attention is always
+  // dense.
   const sparsity::Controller* controller() const;
-  // One line for the log: the kernels that run, and the dispatcher's threshold.
+  // Returns one line for the log, which names the kernels that run and the density above which a
+  // head runs dense.
   std::string Describe() const;
 
-  // Returns copies on the CPU, which are the same on every rank, or nothing if attention is always
-  // dense. Call it between steps.
+  // Returns the tensors that a checkpoint must hold, as copies on the CPU. They are the same on
+  // every rank, and there are none if attention is always dense. Call it between steps.
   std::map<std::string, at::Tensor> State() const;
-  // An empty state starts DSV afresh. Throws c10::Error if the state is another model's.
+  // An empty state starts DSV afresh. A state from a model of other sizes throws c10::Error.
   void LoadState(const std::map<std::string, at::Tensor>& state);
 
  private:

@@ -14,7 +14,7 @@ namespace dsv::attention {
 
 namespace {
 
-// This leaves out the threshold for dense heads, which comes with the calibration.
+// Returns the options without a default for `dense_above`, which comes from the calibration.
 sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int context_ranks) {
   sparsity::Options model = {.blocks = options.blocks,
                              .heads = options.heads,
@@ -23,8 +23,9 @@ sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int conte
                              .dtype = options.dtype,
                              .max_tokens = options.max_tokens,
                              .seed = options.seed};
-  // Key unions are measured down to half of a rank's share of the queries, since the parts of a
-  // split head may be smaller than a share.
+  // Planning needs to know how many distinct keys a part of a head's queries selects (see
+  // KeyUnionShares). That is measured for parts down to half of a rank's even share, since a head
+  // may be split unevenly.
   constexpr int kMostUnionLevels = 8;
   if (context_ranks > 1) {
     model.union_levels =
@@ -51,7 +52,8 @@ Calibration Calibrate(const SelfAttentionOptions& options, const ProcessGroup& a
   const sparsity::Options settings = SparsityOptions(options, context_ranks);
   sparsity::CheckKernelsOnce(settings, sparsity::CalibrationFolder());
   Calibration calibration = options.calibration.value_or(Calibration());
-  // A dense model that shares no clip has nothing to dispatch and nothing to plan.
+  // The costs are used only to choose between sparse and dense heads and to share work over ranks.
+  // A dense model without context parallelism does neither.
   if (!options.calibration && (options.sparsity || context_ranks > 1)) {
     calibration.costs = AgreeOnCosts(settings, all);
     calibration.dense_above = calibration.costs.BreakEvenDensity(options.max_tokens);

@@ -8,7 +8,7 @@ namespace dsv::attention {
 
 void Tally::Add(const sparsity::Controller& controller, const layout::Costs& costs,
                 std::span<const int64_t> key_counts, int64_t tokens, int band) {
-  // The forward pass has two of attention's seven matrix products.
+  // An exact forward pass stays dense, and it has two of attention's seven matrix products.
   const double share_saved = controller.exact_forward() ? 5.0 / 7 : 1;
   ++step_[kFirstBand + band];
   for (const int64_t count : key_counts) {

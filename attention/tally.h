@@ -1,4 +1,6 @@
-// Counts what attention ran in a step, and in the whole run.
+// A tally keeps the figures that attention reports: each step's mean density (the share of the keys
+// that are attended to), and over the whole run the time saved and the number of clips in each
+// band, or range, of noise levels.
 
 #pragma once
 
@@ -16,22 +18,25 @@ namespace dsv::attention {
 class Tally {
  public:
   void BeginStep() { step_ = {}; }
-  // Counts one clip in one block. `key_counts` is its dispatch.
+  // Counts one clip in one block. `key_counts` has the number of keys that each head selected, or
+  // kDenseHead.
   void Add(const sparsity::Controller& controller, const layout::Costs& costs,
            std::span<const int64_t> key_counts, int64_t tokens, int band);
   // Adds up the step's counts over all context-parallel groups, and returns its mean density.
   double EndStep(const ProcessGroup& all, int context_ranks, at::Device device);
 
-  // The time that sparsity has saved, as if one device had done all the work.
+  // Returns the estimated time that sparsity has saved, as if one device had done all the work.
   double saved_seconds() const { return run_[kSavedSeconds]; }
-  // The share of the run's clips in each band of noise. It is empty unless all had a noise level.
+  // Returns the share of the run's clips in each band. The list is empty unless every clip had a
+  // noise level.
   std::vector<double> BandShares() const;
 
   sparsity::NamedTensors State() const;
   void LoadState(const sparsity::NamedTensors& state);
 
  private:
-  // The last counts are of clips by band of noise, and the very last of those without a level.
+  // These index Counts. From kFirstBand on there is a count of clips for each band, and then one
+  // for clips with no noise level.
   enum Count { kDensities, kHeads, kSavedSeconds, kFirstBand };
   using Counts = std::array<double, kFirstBand + sparsity::kAnyNoise + 1>;
 

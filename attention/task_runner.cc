@@ -5,7 +5,8 @@
 namespace dsv::attention {
 namespace {
 
-// `like` gives the batch's size and the device.
+// Returns bool [batch, global tokens], which is false for padding, or an undefined tensor if there
+// are no global tokens. `like` gives the batch size and the device.
 at::Tensor GlobalMask(const Sequence& sequence, const at::Tensor& like) {
   if (sequence.global_tokens == 0) return {};
   if (sequence.global_mask.defined()) return sequence.global_mask;
@@ -44,12 +45,13 @@ kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, con
   return pattern;
 }
 
-// Returns the video's rows, and then the global ones.
+// Returns two views of `rows`: the video's queries, and then the global ones.
 std::vector<at::Tensor> SplitQueries(const at::Tensor& rows, const TaskState& state) {
   return rows.split_with_sizes({rows.size(2) - state.global_queries, state.global_queries}, 2);
 }
 
-// The result lies in memory token by token, as a model's activations do.
+// Undoes SplitQueries. The result is laid out in memory as [batch, tokens, heads, head_dim], as a
+// model's activations are.
 at::Tensor JoinQueries(const at::Tensor& of_grid, const at::Tensor& global) {
   return at::cat({of_grid.transpose(1, 2), global.transpose(1, 2)}, 1).transpose(1, 2);
 }

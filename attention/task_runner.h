@@ -1,4 +1,10 @@
-// Computes a task, which is one rank's share of some heads, once its rows have arrived.
+// TaskRunner computes a task, which is one rank's share of the queries of some heads, once its
+// inputs have arrived from the ranks that own them.
+//
+// A sparse task forms groups of queries and selects keys for each group. It scores the keys by
+// their features, which are usually low-rank projections. Groups are formed within a cell, a fixed
+// range of tokens that several ranks may share. Global tokens, such as text, follow the video's
+// tokens, and their queries attend to every key.
 
 #pragma once
 
@@ -16,44 +22,54 @@
 
 namespace dsv::attention {
 
-// The task's queries, and the whole clip's keys and values: [batch, its heads, tokens, head_dim].
+// This holds the task's queries and the whole clip's keys and values, each as [batch, the task's
+// heads, tokens, head_dim].
 struct TaskInputs {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
-  at::Tensor query_features;  // These come with the queries when ranks share a cell.
+  // The owning ranks send these with the queries when ranks share a cell. Otherwise it is
+  // undefined.
+  at::Tensor query_features;
 };
 
-// What a task's backward pass needs besides its inputs and output.
+// This holds what a task's backward pass needs besides its inputs and output.
 struct TaskState {
-  sparsity::AttentionState attention;  // Its selection moves to `selection` after Forward.
+  // Forward moves the selected keys' bit mask out of `attention` and into `selection`.
+  sparsity::AttentionState attention;
   SelectionStore::Entry selection;
-  // A sparse task's last queries may be global, and run dense.
+  // The number of global queries at the end of a sparse task. They run dense, with the state
+  // `global`.
   int64_t global_queries = 0;
   sparsity::DenseState global;
 };
 
-// One block's attention over some clips that share their key counts.
+// This describes one block's attention over clips that have the same `key_counts`.
 struct BlockCall {
   int64_t block = 0;
   Sequence sequence;
-  std::vector<int64_t> key_counts;  // For each head, the keys that a group selects, or kDenseHead.
+  // For each head, this is the number of keys that a query group selects, or kDenseHead.
+  std::vector<int64_t> key_counts;
   bool dense = false;  // Whether every head runs dense because the caller asked for that.
 };
 
 class TaskRunner {
  public:
-  // `controller` must outlive this, and may be null if every task is dense. Selections beyond
-  // `selection_bytes` are offloaded.
+  // `controller` must outlive this, and may be null if every task is dense. Once the selections
+  // kept for the backward pass take `selection_bytes` on the device, further ones move to host
+  // memory.
   TaskRunner(const sparsity::Controller* controller, at::Device device, int64_t selection_bytes)
       : controller_(controller), device_(device), stopwatch_(device), store_(selection_bytes) {}
 
-  // A state with which Select and Forward take the keys that an earlier task took.
+  // Returns a state that makes Select and Forward reuse the keys that an earlier task selected.
   TaskState WithSelectionOf(const TaskState& earlier, const BlockCall& call) const;
-  // Chooses a sparse task's keys ahead of Forward, for a rank that so far has only their features.
+  // Chooses a sparse task's keys ahead of Forward, so that the rank can fetch only those. It needs
+  // just the queries and `key_features`. It does nothing if `state` already has a selection.
   void Select(const BlockCall& call, const Task& task, const TaskInputs& inputs,
               const at::Tensor& key_features, TaskState& state);
 
+  // Returns the task's output. A sparse task first selects its keys, unless `state` already has
+  // them.
   at::Tensor Forward(const BlockCall& call, const Task& task, const TaskInputs& inputs,
                      TaskState& state);
   kernels::AttentionGradients Backward(const TaskInputs& inputs, const at::Tensor& output,

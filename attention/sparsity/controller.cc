@@ -1,4 +1,5 @@
-// How the controller moves through a run's steps and stages.
+// This part of the controller moves through a run's steps and stages: it decides when to train the
+// predictors, when to profile, and when the dense warm-up ends. controller.h explains the terms.
 
 #include "attention/sparsity/controller.h"
 
@@ -9,12 +10,12 @@
 namespace dsv::sparsity {
 namespace {
 
-// A predictor is ready once it keeps this share of the mass that full-rank scores keep beyond
-// chance.
+// Scoring with the full queries and keys keeps more attention mass than a random choice of keys
+// does. The predictors are ready once they achieve this share of that gain.
 constexpr double kReadyShare = 0.9;
-// Halved groups are slower, so they must keep this much more mass.
+// Query groups of half the size are slower, so they must multiply the kept mass by this factor.
 constexpr double kHalvingGain = 1.1;
-// Kept mass below this share of its best is worth a warning.
+// The user is warned when the kept mass falls below this share of its best value.
 constexpr double kWarningShare = 0.85;
 
 Options Checked(const Options& options) {
@@ -54,8 +55,8 @@ void Controller::BeginStep(int64_t step) {
       !sparse() && (done + 1 == options_.min_dense_steps || done + 1 >= options_.max_dense_steps);
   profiling_ =
       done % CurrentPace().profile_every == 0 || may_end_warm_up || profiler_.tokens() == 0;
-  // Heads no wider than the predictor are projected exactly from the start, where Adam would only
-  // amplify rounding, which follows the rank count.
+  // If a head is no wider than the predictor's rank, the initial projection is already exact. Adam
+  // would then only amplify rounding errors, which differ with the number of ranks.
   const bool can_learn = predictor_ && options_.head_dim > Predictor::kRank;
   learning_ = can_learn && (done % CurrentPace().learn_every == 0 || profiling_);
 }
@@ -105,7 +106,8 @@ StepOutcome Controller::EndStep() {
 bool Controller::MayEndWarmUp(bool profiled) const {
   if (options_.rule == BudgetRule::kGradient) return checks_.Settled();
   if (!profiled) return false;
-  // A tolerance makes up for a weak predictor with more keys.
+  // The rule `error` makes up for a weak predictor by giving more keys, and the other selectors do
+  // not score with the predictor, so neither waits for it.
   if (options_.rule == BudgetRule::kError || options_.selector != Selector::kLowRank) return true;
   const double density = std::max(options_.density, Geometry(options_.max_tokens).LeastDensity());
   const std::vector<HeadBudget> even(budgets().size(), {.density = density, .dense = false});
@@ -116,7 +118,7 @@ bool Controller::MayEndWarmUp(bool profiled) const {
 
 void Controller::EndWarmUpIfDue(bool profiled, StepOutcome& outcome) {
   const int64_t steps = stages_.stage_steps;
-  // Predictors that have seen nothing have learnt nothing.
+  // The warm-up cannot end before the first profile, since the predictors have seen no clip yet.
   if (profiler_.tokens() == 0) return;
   const bool ready = MayEndWarmUp(profiled);
   if (steps < options_.max_dense_steps && (!ready || steps < options_.min_dense_steps)) return;

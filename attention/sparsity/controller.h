@@ -1,8 +1,19 @@
-// DSV's state for a whole model, from step to step: the stage, the predictors, each head's profile
-// and each head's budget.
+// The controller holds everything that DSV learns about a model from step to step, and decides from
+// it how many keys each head attends to. docs/method.md describes the method. Its terms are:
 //
-// Every rank keeps an equal copy. The ranks may divide the observing of heads and clips among them
-// in any way: the state depends only on the options, the steps and the clips.
+// - A query group is a set of queries that share one selection of keys.
+// - A head's predictor is a learnt low-rank projection that scores keys cheaply.
+// - A head's density is the share of a clip's keys that a query attends to, and its budget is the
+//   density that it is given.
+// - A profile compares sparse with exact attention on a sample of queries. It gives each head's
+//   error and kept mass (the share of its attention weights on the selected keys) at each density.
+// - A gradient check compares the model's gradient under sparse attention (the trial pass) with its
+//   gradient under dense attention.
+// - A clip's kind is its size class and its band, which is a range of noise levels.
+// - A run's stages are a dense warm-up, the sparse stage and a dense finish.
+//
+// Every rank keeps an identical copy. The ranks may share out the heads and clips that they observe
+// in any way: apart from rounding, the state depends only on the options, the steps and the clips.
 
 #pragma once
 
@@ -35,7 +46,8 @@ struct StepOutcome {
   std::vector<std::string> warnings;
 };
 
-// One head's figures in a clip of the typical size. statistics.proto describes the fields.
+// One head's statistics for a clip of Controller::TypicalTokens. statistics.proto describes the
+// fields.
 struct HeadSummary {
   double sparsity = 0;
   double density = 1;
@@ -45,17 +57,19 @@ struct HeadSummary {
   double error = 0;
 };
 
-// Whole clips for some consecutive heads.
+// The attention inputs of a batch of clips, with all of their video tokens, for consecutive heads.
 struct Observation {
   at::Tensor query;
   at::Tensor key;
-  at::Tensor value;  // Only steps that profile need it.
+  // Only steps that profile need the values.
+  at::Tensor value;
   TokenGrid grid;
-  std::span<const double> noise_levels;  // One for each clip, or empty.
+  // This has one level for each clip, or is empty if the levels are unknown.
+  std::span<const double> noise_levels;
 };
 
-// Tensors are [batch, heads, tokens, head_dim], after RoPE and in token order. Only EndStep waits
-// for the device, and only after a step that profiled.
+// Tensors are [batch, heads, tokens, head_dim], after RoPE and in the order that TokenOrder gives.
+// Only EndStep waits for the device, and only after a step that profiled.
 class Controller {
  public:
   explicit Controller(const Options& options);
@@ -63,47 +77,54 @@ class Controller {
   Controller& operator=(const Controller&) = delete;
 
   void BeginStep(int64_t step);
-  // Whether the step under way wants to see queries and keys. One that profiles wants values too.
+  // Returns whether the current step needs calls of Observe, to train the predictors or to profile.
   bool observing() const { return learning_ || profiling_; }
   bool profiling() const { return profiling_; }
+  // Accumulates the predictors' gradient and the profile, whichever is due in this step.
   void Observe(int64_t block, int64_t first_head, const Observation& clips);
-  // What the step has observed, on the device. Sum these over the ranks, in place, before EndStep.
+  // Returns the device tensors in which Observe has accumulated. The caller must sum them over the
+  // ranks, in place, before EndStep.
   std::vector<at::Tensor> StepSums() const;
   StepOutcome EndStep();
 
-  // The dispatch: for each head of a block, the number of keys that each of its query groups
-  // selects in a clip of `tokens`, or kDenseHead.
+  // Returns the block's dispatch for a clip of `tokens`: for each head, the number of keys that
+  // each of its query groups selects, or kDenseHead if the head runs dense.
   std::vector<int64_t> KeyCounts(int64_t block, int64_t tokens, int band = kAnyNoise) const;
-  // Chooses the keys of sparse heads. `key_features` are the scorer's, for the whole grid, and
-  // `key_counts` is the block's dispatch.
+  // Chooses the keys of sparse heads, and returns them in the form that the attention kernel takes.
+  // `key_features` is Scorer::KeyFeatures of all the video's keys, and `key_counts` is the dispatch
+  // of the whole block.
   kernels::SparsePattern Select(const HeadSet& heads, const Queries& queries,
                                 const at::Tensor& key_features, const TokenGrid& grid,
                                 const std::vector<int64_t>& key_counts) const;
 
-  // Whether the step under way should compare a trial pass's gradient with the dense gradient.
+  // Returns whether the caller should make a gradient check in the current step.
   bool CheckIsDue() const;
-  // The dispatch of a trial pass. It is sparse even during the warm-up.
+  // Returns the dispatch for a check's trial pass. It follows the budgets even during the warm-up,
+  // except that it has every key if the check is to measure rounding alone.
   std::vector<int64_t> TrialKeyCounts(int64_t block, int64_t tokens, int band) const;
-  // Takes the cosine that a trial pass over `clips` gave. The budgets follow it at EndStep.
+  // Records the cosine between the trial pass's gradient and the dense one. `clips` counts the
+  // pass's clips by kind. EndStep then updates the budgets.
   void AddCheck(const KindCounts& clips, double cosine);
   const GradientChecks& checks() const { return checks_; }
 
   // Whether sparse heads run an exact forward pass, and are sparse only in the backward pass.
   bool exact_forward() const { return options_.exact_forward.value_or(needs_exact_forward_); }
-  // Makes that so for the rest of the run, unless the options say otherwise.
+  // Turns exact_forward on for the rest of the run, unless the options turn it off.
   void RequireExactForward() { needs_exact_forward_ = true; }
 
   const Options& options() const { return options_; }
   const Scorer& scorer() const { return scorer_; }
   Grouping grouping() const { return scorer_.grouping(); }
   int64_t step() const { return step_; }  // The last step that began.
-  // The stage of the step under way, or between steps that of the next.
+  // Returns whether the current step, or between steps the next one, is in the sparse stage.
   bool sparse() const { return stages_.warmed_up && !stages_.Finishing(options_); }
-  // Whether any kind of clip has a budget for a sparse head.
+  // Returns whether the budgets make any head sparse for any kind of clip.
   bool HasSparseHeads() const;
-  // The number of steps of the dense finish that have begun, if there was a sparse stage.
+  // Returns the number of steps of the dense finish that have begun, or 0 if the warm-up never
+  // ended.
   int64_t finish_steps_done() const;
-  // The relative error that the budgets in force left in attention's output at the last profile.
+  // Returns the relative error of attention's output that the sparse stage's latest profile found
+  // under the budgets then in force, for the size of clip that fared worst.
   std::optional<double> error() const { return error_; }
   int64_t group_size() const { return group_size_; }
   KeyGeometry Geometry(int64_t tokens) const { return {tokens, group_size(), options_.tail}; }
@@ -111,42 +132,45 @@ class Controller {
     return {SizeClass(tokens, options_.max_tokens), band};
   }
   const Profiler& profiler() const { return profiler_; }
-  // The next sparse step's budgets for clips of the typical size, block after block.
+  // Returns every head's budget, block after block, for a clip of the typical size and of unknown
+  // noise. They apply from the next sparse step.
   const std::vector<HeadBudget>& budgets() const {
     return AllotmentOf(KindOf(TypicalTokens(), kAnyNoise)).heads;
   }
 
-  // The size of the profiled clips, or that of the largest before any has been profiled.
+  // Returns the weighted mean number of tokens in the profiled clips, or the number in the largest
+  // clip before any profile.
   int64_t TypicalTokens() const;
-  // Each head's mean over clips that fall in the bands of noise by these shares. With no shares,
-  // the figures are for clips of unknown noise.
+  // Returns every head's statistics, averaged over the noise bands with `band_shares` as the
+  // weights. If that is empty, the statistics are for clips of unknown noise.
   std::vector<HeadSummary> Summary(std::span<const double> band_shares = {}) const;
 
-  // Returns copies on the CPU.
+  // Returns the tensors that a checkpoint must hold, as copies on the CPU.
   NamedTensors State() const;
-  // The options may differ from those that the state was made with, except in the model's sizes.
-  // If those differ, it throws c10::Error and changes nothing.
+  // The state may have been saved under other options, but the model's sizes must match. If they do
+  // not, this throws c10::Error and changes nothing.
   void LoadState(const NamedTensors& state);
 
  private:
+  // The budgets of all heads for one kind of clip.
   struct Allotment {
     std::vector<HeadBudget> heads;
-    double error = 0;  // What these budgets are expected to leave.
+    double error = 0;  // The relative error that these budgets are expected to leave in the output.
   };
 
-  // controller_observing.cc
+  // These are defined in controller_observing.cc.
   void Profile(const HeadSet& heads, const Observation& clips, const QuerySample& sample,
                Measurement measurement);
   at::Tensor MeasureKeyUnions(const HeadSet& heads, const Scoring& scoring, int64_t tokens) const;
 
-  // controller_budgets.cc
+  // These are defined in controller_budgets.cc.
   const Allotment& AllotmentOf(ClipKind kind) const;
   std::vector<int64_t> BudgetedKeyCounts(int64_t block, int64_t tokens, int band) const;
   std::vector<HeadSummary> SummaryOfBand(int band) const;
   void UpdateBudgets();
   void MeasureError();
 
-  // controller_state.cc
+  // Returns the parts' own tensors, not copies. It is defined in controller_state.cc.
   NamedTensors LiveState() const;
 
   Pace CurrentPace() const;
@@ -157,18 +181,21 @@ class Controller {
   void WatchKeptMass(StepOutcome& outcome);
 
   Options options_;
-  std::unique_ptr<Predictor> predictor_;  // It is null unless scores or groups need it.
+  // This is null unless the selector is low-rank or queries are grouped by content.
+  std::unique_ptr<Predictor> predictor_;
   Scorer scorer_;
   Profiler profiler_;
   ErrorProfile errors_;
   GradientChecks checks_;
   Stages stages_;
   int64_t group_size_;
-  double best_kept_mass_ = 0;  // The best since the ramp ended, or since the last warning.
+  // The highest mean kept mass since density reached its budget, or since the last warning.
+  double best_kept_mass_ = 0;
   std::optional<double> error_;
   bool overshoots_ = false;  // Whether the last profile found far more error than was expected.
   bool needs_exact_forward_ = false;
-  // By ClipKind::index. Under a rule that does not follow the error, one serves every kind.
+  // This is indexed by ClipKind::index. If Options::FollowsError is false, one entry serves every
+  // kind.
   std::vector<Allotment> allotments_;
 
   int64_t step_ = 0;

@@ -1,4 +1,5 @@
-// How the controller's measurements become each head's keys.
+// This part of the controller turns profiles and gradient checks into budgets, and budgets into the
+// number of keys that each head selects. controller.h explains the terms.
 
 #include <algorithm>
 #include <cmath>
@@ -13,7 +14,8 @@ const Controller::Allotment& Controller::AllotmentOf(ClipKind kind) const {
 }
 
 void Controller::UpdateBudgets() {
-  // During the warm-up, budgets are those that the sparse stage would settle on.
+  // During the warm-up, this computes the budgets that the sparse stage would have after its ramp
+  // (the gradual fall in density at its start).
   const double ramp_progress = stages_.warmed_up ? stages_.RampProgress(options_) : 1;
   allotments_.resize(options_.FollowsError() ? ClipKind::kCount : 1);
   for (int index = 0; index < std::ssize(allotments_); ++index) {
@@ -29,7 +31,8 @@ void Controller::UpdateBudgets() {
   }
 }
 
-// The budgets were set before this profile's queries were drawn, so they cannot flatter it.
+// Evaluates the current budgets on the latest profile. They were set before that profile's queries
+// were drawn, so the result is not biased in their favour.
 void Controller::MeasureError() {
   constexpr double kOvershoot = 1.5;
   std::optional<double> worst;
@@ -65,7 +68,8 @@ bool Controller::HasSparseHeads() const {
 std::vector<int64_t> Controller::BudgetedKeyCounts(int64_t block, int64_t tokens, int band) const {
   const KeyGeometry geometry = Geometry(tokens);
   std::vector<int64_t> counts(options_.heads, kDenseHead);
-  // In a small clip, a group's own tokens may be too many already.
+  // A group always selects the keys of its own tokens. In a small clip, that can already be too
+  // dense for sparse attention to pay.
   if (geometry.LeastDensity() > options_.dense_above) return counts;
   const std::vector<HeadBudget>& budgets = AllotmentOf(KindOf(tokens, band)).heads;
   for (int64_t head = 0; head < options_.heads; ++head) {
@@ -146,7 +150,7 @@ std::vector<HeadSummary> Controller::Summary(std::span<const double> band_shares
       HeadSummary& mean = means[i];
       mean.sparsity = heads[i].sparsity;
       if (share == 0 || heads[i].dense) continue;
-      // Each mean starts at a dense head's figure.
+      // Each mean starts at a dense head's value, so only the sparse bands need to adjust it.
       mean.density -= share * (1 - heads[i].density);
       mean.kept_mass -= share * (1 - heads[i].kept_mass);
       mean.error += share * heads[i].error;

@@ -1,4 +1,5 @@
-// What the controller measures in the clips that it is shown.
+// This part of the controller trains the predictors and profiles the heads, both on a small sample
+// of each clip's queries. controller.h explains the terms.
 
 #include <ATen/ATen.h>
 
@@ -14,7 +15,8 @@ void Controller::Observe(int64_t block, int64_t first_head, const Observation& c
   if (!observing()) return;
   const int64_t tokens = clips.grid.tokens();
   const auto sample = QuerySample::Draw(options_.seed, step_, block, tokens, group_size());
-  // A few heads at a time bound the score matrices, each a few hundred rows by all the keys.
+  // Each head needs score matrices of up to a few hundred rows by all the keys. Taking a few heads
+  // at a time bounds their memory.
   constexpr int64_t kMostKeyRows = 1 << 19;
   const int64_t at_once = std::max<int64_t>(1, kMostKeyRows / (clips.key.size(0) * tokens));
   for (int64_t start = 0; start < clips.key.size(1); start += at_once) {
@@ -53,7 +55,7 @@ void Controller::Profile(const HeadSet& heads, const Observation& clips, const Q
   }
   if (!sparse() && options_.may_halve_groups) {
     const KeyGeometry halved = {geometry.tokens, group_size() / 2, options_.tail};
-    // Only the window's scores follow the size of the groups.
+    // Only the window selector's scores depend on the group size, so the others' are reused.
     const Scoring of_halves =
         options_.selector == Selector::kWindow
             ? scorer_.Score(heads, {clips.query}, features, clips.grid, halved.group_size)

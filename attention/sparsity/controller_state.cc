@@ -1,4 +1,5 @@
-// The controller's stored state. docs/formats.md lists its versions.
+// This part of the controller saves and restores its state for checkpoints. docs/formats.md lists
+// the state's versions.
 
 #include <ATen/ATen.h>
 
@@ -10,7 +11,7 @@ namespace {
 // Version 1 had one error profile for all sizes of clip, and no gradient checks.
 constexpr int kStateVersion = 2;
 
-// The elements of the tensor "progress".
+// These index the stored tensor "progress". kAll is its length.
 enum Progress {
   kVersion,
   kSelector,
@@ -91,7 +92,7 @@ void Controller::LoadState(const NamedTensors& state) {
   overshoots_ = number("overshoots", 0) != 0;
   needs_exact_forward_ = number("exact_forward", 0) != 0;
 
-  // A state that names no grouping was grouped by position.
+  // A state with no "grouping" entry comes from a run that grouped queries by position.
   const bool by_position =
       number("grouping", Stored(Grouping::kPosition)) != Stored(Grouping::kContent);
   const bool keeps_own = options_.grouping_is_open && stages_.warmed_up && same_selector;
@@ -106,7 +107,7 @@ void Controller::LoadState(const NamedTensors& state) {
     checks_.Forget();
     best_kept_mass_ = 0;
   }
-  // New predictors need their warm-up.
+  // The run has switched to the low-rank selector, so the warm-up starts again for its predictors.
   if (!same_selector && options_.selector == Selector::kLowRank) {
     stages_ = {.steps_done = stages_.steps_done};
     group_size_ = options_.group_size;

@@ -18,16 +18,19 @@ constexpr bool kNotCausal = false;
 
 SDPBackend ChooseBackend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const at::Tensor& bias) {
-  // ATen pads such heads before it calls a GPU kernel.
+  // The GPU kernels need a head size that is a multiple of 8. ATen pads other heads before it calls
+  // them, and this file does not.
   if (query.is_cuda() && query.size(3) % 8 != 0) return SDPBackend::math;
-  // Some kernels take fewer shapes backward, which ATen checks only if it expects that pass.
+  // Some kernels support fewer shapes in the backward pass. ATen checks for that only if the inputs
+  // require a gradient.
   const at::AutoGradMode expect_backward(true);
   const at::Tensor probe = query.is_inference() ? query : query.detach().requires_grad_();
   return static_cast<SDPBackend>(
       at::_fused_sdp_choice(probe, key, value, kernels::IfDefined(bias)));
 }
 
-// The GPU kernels assume that the output, and its gradient, lie as their forward pass left it.
+// Returns `tensor` with the given strides, copying it if necessary. The GPU kernels assume that the
+// output and its gradient have the strides that their forward pass gave the output.
 at::Tensor WithStrides(const at::Tensor& tensor, at::IntArrayRef strides) {
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.size(dim) > 1 && tensor.stride(dim) != strides[dim]) {
@@ -42,7 +45,7 @@ at::Tensor Probabilities(const at::Tensor& query, const at::Tensor& key, const a
   return (bias.defined() ? logits + bias : logits).softmax(-1);
 }
 
-// The memory-efficient kernel does not broadcast.
+// Expands the bias over heads and queries, since the memory-efficient kernel does not broadcast it.
 at::Tensor ForEveryQuery(const at::Tensor& bias, const at::Tensor& query) {
   return bias.defined() ? bias.expand({-1, query.size(1), query.size(2), -1}) : bias;
 }
@@ -53,8 +56,8 @@ kernels::AttentionGradients CudnnBackward(const at::Tensor& output_gradient,
                                           const DenseState& state) {
   // PyTorch 2.11 caches cuDNN's plans by the bytes of the arguments, but leaves out the strides of
   // the output's gradient. If the program also calls scaled_dot_product_attention on these shapes
-  // with other strides, whichever comes second gets a wrong gradient. A dropout of minus zero drops
-  // nothing, and gives our calls plans of their own.
+  // with other strides, whichever call comes second gets a wrong gradient. A dropout probability of
+  // minus zero drops nothing but has other bytes, so our calls get cache entries of their own.
   constexpr double kOwnPlans = -0.0;
   const auto of_keys = [&](int64_t begin, int64_t end) {
     const at::Tensor bias =
@@ -64,8 +67,9 @@ kernels::AttentionGradients CudnnBackward(const at::Tensor& output_gradient,
         state.log_sum_exp, state.random_seed, state.random_offset, bias, at::Tensor(), at::Tensor(),
         query.size(2), end - begin, kOwnPlans, kNotCausal);
   };
-  // cuDNN 9.19 does not mask a last tile that is exactly half full. Its absent keys then get a
-  // logit of 0, whose weight overflows in a row of very low logits. Two ragged parts are masked.
+  // cuDNN 9.19 does not mask a last tile of keys that is exactly half full. The missing keys then
+  // get a logit of 0, whose weight overflows in a row of very low logits. In that case the keys are
+  // split into two calls, whose last tiles are masked correctly.
   constexpr int64_t kTile = 128;
   const int64_t keys = key.size(2);
   const int64_t cut = keys % kTile == kTile / 2 ? keys - kTile / 4 : keys;
@@ -93,13 +97,13 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> MathBackward(
 }  // namespace
 
 at::Tensor KeyBias(const at::Tensor& mask, const at::Tensor& key) {
-  // The GPU kernels want each clip's row aligned.
+  // The GPU kernels require each clip's row of the bias to be aligned in memory.
   constexpr int64_t kAlignment = 16;
   const int64_t keys = key.size(2);
   at::Tensor bias =
       at::zeros({key.size(0), 1, 1, kernels::CeilDiv(keys, kAlignment) * kAlignment}, key.options())
           .narrow(3, 0, keys);
-  // A finite value, since a tile of keys may hold nothing but padding.
+  // Minus infinity could give NaN, since a tile of keys may hold nothing but padding.
   constexpr double kHidden = -3e4;
   bias.narrow(3, keys - mask.size(1), mask.size(1))
       .masked_fill_(~mask.unsqueeze(1).unsqueeze(1), kHidden);

@@ -1,5 +1,6 @@
-// Dense attention through the kernel that ATen would pick, with the two passes apart, so that a
-// caller who keeps the output does not pay for the forward pass again.
+// These functions run dense attention with the kernel that scaled_dot_product_attention would pick.
+// The forward and backward passes are separate calls, outside autograd, so a caller that keeps the
+// output under activation checkpointing does not run the forward pass again.
 //
 // Tensors are [batch, heads, tokens, dim], with the last dimension contiguous.
 
@@ -16,20 +17,23 @@
 
 namespace dsv::sparsity {
 
-// What the backward pass needs besides the inputs and the output.
+// This holds what the backward pass needs besides the inputs and the output. DenseAttention fills
+// in all but `key_bias`.
 struct DenseState {
-  // Set by the caller, if some keys are padding: KeyBias.
+  // If some keys are padding, the caller sets this to the result of KeyBias.
   at::Tensor key_bias;
 
   at::SDPBackend backend = at::SDPBackend::math;
   std::vector<int64_t> output_strides;
-  at::Tensor log_sum_exp;  // In the backend's own shape.
-  // Unused without dropout, but the GPU backends ask for them.
+  // This has whatever shape the backend returned.
+  at::Tensor log_sum_exp;
+  // There is no dropout, but the GPU backends' backward passes require these two.
   at::Tensor random_seed;
   at::Tensor random_offset;
 };
 
-// What hides the last keys wherever `mask`, bool [batch, some keys], is false.
+// Returns an additive attention mask, [batch, 1, 1, keys], that hides padding. `mask` is bool
+// [batch, n]. It covers the last n keys, and is false for those to hide.
 at::Tensor KeyBias(const at::Tensor& mask, const at::Tensor& key);
 
 at::Tensor DenseAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -41,7 +45,8 @@ kernels::AttentionGradients DenseAttentionBackward(const at::Tensor& output_grad
                                                    const at::Tensor& output,
                                                    const DenseState& state);
 
-// For logs: "cudnn", "flash", "efficient" or "math".
+// Returns the name of the kernel that `query` would get, for logs: "cudnn", "flash", "efficient" or
+// "math".
 std::string_view DenseAttentionPath(const at::Tensor& query);
 
 }  // namespace dsv::sparsity

@@ -17,7 +17,7 @@ int64_t TailKeys(const KeyGeometry& geometry) {
 }  // namespace
 
 int64_t KeyGeometry::KeyCount(double density) const {
-  // The slack keeps a density that is a whole number of keys from rounding down.
+  // The 1e-6 stops a product that should be a whole number from being truncated to one less.
   const auto attended = static_cast<int64_t>(density * static_cast<double>(tokens) + 1e-6);
   return std::clamp(attended - TailKeys(*this), std::min(group_size, tokens), tokens);
 }

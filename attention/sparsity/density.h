@@ -1,4 +1,9 @@
-// Densities, the key counts that they come to in a clip, and what they keep.
+// This file converts between a head's density, which is the share of a clip's keys that a query
+// attends to, and the number of keys that the head selects.
+//
+// Queries select keys in groups, and a group always selects the keys of its own tokens. The tail
+// approximates the keys that were not selected, with one pseudo-key (a mean key and value) for each
+// run of 64 keys. The pseudo-keys count towards the density.
 
 #pragma once
 
@@ -7,38 +12,40 @@
 
 namespace dsv::sparsity {
 
-// The key count of a head that runs dense.
+// This value, in place of a number of keys, marks a head that runs dense.
 inline constexpr int64_t kDenseHead = 0;
 
-// What turns a density into keys. The tail's pseudo-keys count towards density.
+// The sizes that relate a density to a number of keys in one clip.
 struct KeyGeometry {
   int64_t tokens = 0;
   int64_t group_size = 0;
   bool tail = true;
 
-  // The most keys that fit in `density`, but never fewer than a group's own tokens.
+  // Returns the largest number of selected keys that stays within `density`, but never fewer than a
+  // group's own tokens.
   int64_t KeyCount(double density) const;
-  // At most 1.
+  // Returns the density of a head that selects `key_count` keys. It is at most 1.
   double Density(int64_t key_count) const;
   double LeastDensity() const { return Density(KeyCount(0)); }
 };
 
-// What a head keeps, against density: the share of its attention mass that lies on its selected
-// keys, or one minus its squared error.
+// A curve of how much of exact attention a head keeps at each density. It holds either the kept
+// mass (the share of the attention weights on the selected keys) or one minus the squared error.
 struct KeptCurve {
-  // Four points to an octave, from 1/512 to 1.
+  // The points run from a density of 1/512 to 1, with four to each doubling.
   static constexpr int kPoints = 37;
   static double PointDensity(int point);
 
-  // What attention with no structure gives: mass equal to density.
+  // Returns the curve of uniform attention, whose kept mass equals its density.
   static KeptCurve Uniform();
 
-  // Keeps the order of a sum, which follows the rank count, from breaking a tie between heads.
+  // Rounds to a multiple of 2^-24. The order of a sum depends on the number of ranks, and its
+  // rounding error must not break a tie between heads.
   static double Rounded(double share);
 
-  // Linear between the points.
+  // Returns the curve's value at `density`, interpolated linearly between the points.
   double At(double density) const;
-  // The least density that keeps `share`; 1 if none does.
+  // Returns the lowest density at which the curve reaches `share`, or 1 if it never does.
   double DensityFor(double share) const;
 
   std::array<double, kPoints> kept{};

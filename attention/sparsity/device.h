@@ -1,4 +1,4 @@
-// Giving work to a device, and timing it, without waiting for it.
+// These helpers describe a device, and copy to it and time it without blocking the host.
 
 #pragma once
 
@@ -14,16 +14,16 @@
 
 namespace dsv::sparsity {
 
-// int64 [values.size()] on `device`.
+// Returns `values` as an int64 vector on `device`. The copy is asynchronous.
 at::Tensor Upload(at::IntArrayRef values, at::Device device);
 
-// The model of the GPU or CPU.
+// Returns the model name of the GPU or CPU.
 std::string DeviceName(at::Device device);
 
-// A GPU's whole memory. Absent for the CPU.
+// Returns a GPU's total memory, or nothing for the CPU.
 std::optional<int64_t> DeviceMemoryBytes(at::Device device);
 
-// Adds up the time that a device spends on the work given to it inside Time.
+// A stopwatch adds up the time that a device spends on the work that is launched inside Time.
 class Stopwatch {
  public:
   explicit Stopwatch(at::Device device) : device_(device) {}
@@ -36,7 +36,7 @@ class Stopwatch {
     return result;
   }
 
-  // Waits for that work to end.
+  // Waits for the timed work to end, and returns its total time.
   double Seconds() const;
 
  private:
@@ -46,7 +46,8 @@ class Stopwatch {
   at::Device device_;
   std::chrono::steady_clock::time_point started_;
   std::chrono::duration<double> host_time_{};
-  std::vector<c10::Event> marks_;  // On a GPU: each interval's start, then its end.
+  // On a GPU, this holds a start event and an end event for each call of Time.
+  std::vector<c10::Event> marks_;
 };
 
 }  // namespace dsv::sparsity

@@ -1,4 +1,4 @@
-// Working on some of a block's heads.
+// These helpers work on a subset of one transformer block's attention heads.
 
 #pragma once
 
@@ -11,19 +11,20 @@ namespace dsv::sparsity {
 
 struct HeadSet {
   int64_t block = 0;
-  std::vector<int64_t> heads;  // Ascending, as the tensors that go with them are.
+  // The heads' indices ascend, and any tensor that goes with the set has its heads in this order.
+  std::vector<int64_t> heads;
 
   static HeadSet Consecutive(int64_t block, int64_t first, int64_t count);
 
   int64_t size() const { return std::ssize(heads); }
-  // These heads' entries of a tensor or a list that has one for each head of the block. The tensor
-  // is a view if the heads are consecutive.
+  // These return the set's entries of a tensor or a list whose first dimension covers all of the
+  // block's heads. The tensor is a view if the heads are consecutive.
   at::Tensor Take(const at::Tensor& by_head) const;
   std::vector<int64_t> Take(const std::vector<int64_t>& by_head) const;
 };
 
-// left @ right, both [batch, heads, rows, columns]. Unlike at::matmul it does not copy operands
-// whose heads are interleaved.
+// Returns left @ right, where both are [batch, heads, rows, columns]. Unlike at::matmul, it does
+// not copy an operand that is a transposed view of [batch, rows, heads, columns].
 at::Tensor HeadMatmul(const at::Tensor& left, const at::Tensor& right);
 
 }  // namespace dsv::sparsity

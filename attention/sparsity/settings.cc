@@ -13,7 +13,8 @@
 namespace dsv::sparsity {
 namespace {
 
-// Each call sets its field and returns true, if the key is there.
+// If the key is set, Read parses its value into `field` and returns true. Otherwise it leaves the
+// field alone and returns false.
 class Reader {
  public:
   explicit Reader(Settings settings) : unread_(std::move(settings)) {}
@@ -29,7 +30,7 @@ class Reader {
     return true;
   }
 
-  // `names` follows the order of the values.
+  // This reads an enum or a bool. names[i] is the spelling of the value i.
   template <typename Choice>
   bool Read(const std::string& key, Choice& field, const std::vector<std::string>& names) {
     const auto entry = unread_.extract(key);
@@ -53,7 +54,8 @@ void ChooseGroupSize(Options& options) {
   // Large groups are faster, and the Hopper kernels take no fewer than 128 queries.
   const int64_t smallest = options.device.is_cpu() ? 32 : 128;
   options.group_size = layout::LargestGroupSize(options.device.is_cpu());
-  // A group's own tokens should leave half of the budget to the selector.
+  // A query group always selects the keys of its own tokens. They should take at most half of the
+  // keys that the density allows, so that the selector chooses the rest.
   const double most_own_tokens = options.density * static_cast<double>(options.max_tokens) / 2;
   while (options.group_size > smallest && options.group_size > most_own_tokens) {
     options.group_size /= 2;
@@ -76,11 +78,12 @@ void ReadRule(Reader& reader, Options& options) {
 }
 
 void ReadStages(Reader& reader, int64_t steps, Options& options) {
-  // One step is enough to profile a selector that has nothing to learn.
+  // Only the low-rank selector needs time to learn. The others need one step, to measure the heads.
   options.min_dense_steps = options.selector == Selector::kLowRank ? 20 : 1;
   options.max_dense_steps = std::clamp<int64_t>(steps / 5, 1, 1000);
   options.settling_steps = std::min<int64_t>(steps / 10, 200);
-  // Budgets that were checked against the dense gradient need no ramp.
+  // The ramp lowers density gradually. The rule `gradient` needs none, since it has already checked
+  // its densities against the dense gradient.
   options.ramp_steps = options.rule == BudgetRule::kGradient ? 0 : options.settling_steps;
   if (reader.Read("min_dense_steps", options.min_dense_steps)) {
     options.max_dense_steps = std::max(options.max_dense_steps, options.min_dense_steps);

@@ -1,4 +1,5 @@
-// From what a user names to the options that run. The trainer and Python both come through here.
+// This file turns a user's sparsity settings into complete Options. The trainer and the Python
+// library both use it, so they have the same defaults.
 
 #pragma once
 
@@ -10,12 +11,13 @@ namespace dsv::sparsity {
 
 struct Options;
 
-// The job file's `sparsity` keys that are set, in its spelling: {"selector", "window"},
-// {"tail", "false"}, {"density", "0.1"}.
+// The `sparsity` keys that the user has set, with keys and values spelt as in the job file, such as
+// {"selector", "window"}, {"tail", "false"} or {"density", "0.1"}.
 using Settings = std::map<std::string, std::string>;
 
-// `model` with the settings applied, and the absent ones chosen for a run of `steps`; but for
-// `dense_above`, which takes a calibration. Throws c10::Error, naming the key and what is allowed.
+// Returns `model` with the settings applied, and with defaults that suit a run of `steps` for the
+// rest. The exception is `dense_above`, whose default the caller must get by timing the kernels. A
+// bad setting throws c10::Error, which names the key and what is allowed.
 Options ApplySettings(Options model, const Settings& settings, int64_t steps);
 
 }  // namespace dsv::sparsity

@@ -6,7 +6,7 @@
 
 namespace dsv::sparsity {
 
-// Places [begin, end) of the token order.
+// The tokens at indices [begin, end) of a clip, in the order that attention uses (see TokenOrder).
 struct TokenRange {
   int64_t begin = 0;
   int64_t end = 0;

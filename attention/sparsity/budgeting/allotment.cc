@@ -12,9 +12,9 @@ double MeanLoss(std::span<const HeadBudget> budgets, std::span<const KeptCurve> 
   return std::max(0.0, lost / static_cast<double>(curves.size()));
 }
 
-// At a low density most of a step's time lies elsewhere, so a few more keys can remove much of the
-// error at almost no cost. This spends up to 5% more time, for as long as each percent removes 7%
-// of the squared error.
+// Returns `budgets` with more keys where they are cheap. At a low density, most of a step's time
+// lies outside attention, so a few more keys can remove much of the error at almost no cost. This
+// spends up to 5% more time, for as long as each percent removes 7% of the squared error.
 std::vector<HeadBudget> BuyCheapAccuracy(std::vector<HeadBudget> budgets,
                                          std::span<const KeptCurve> errors, SparseRange range,
                                          const Options& options, int64_t tokens) {
@@ -63,7 +63,7 @@ std::vector<HeadBudget> Allot(const Options& options, const HeadCurves& heads,
   std::vector<HeadBudget> budgets(heads.profiles.size());
   if (seen.empty()) {
     if (options.FollowsError()) return budgets;
-    // With nothing measured, no head has a better claim than another.
+    // Nothing has been measured, so every head gets the same density.
     const double share = options.rule == BudgetRule::kMass
                              ? std::lerp(1.0, options.mass, goal.ramp_progress)
                              : std::pow(options.density, goal.ramp_progress);
@@ -86,8 +86,9 @@ double ErrorLeft(std::span<const HeadBudget> budgets, const HeadCurves& heads) {
 }
 
 double RelativeStepTime(const Options& options, int64_t tokens, double density) {
-  // The rest of a block costs as much as dense attention does at about this many tokens for each
-  // channel of its width. Selection costs a fixed share of dense attention's time.
+  // Dense attention takes as long as the rest of a block when the number of tokens is about
+  // kTokensPerChannel times the model's width. Selecting keys takes kSelection of dense attention's
+  // time.
   constexpr double kTokensPerChannel = 8;
   constexpr double kSelection = 0.03;
   const auto width = static_cast<double>(options.heads * options.head_dim);

@@ -1,4 +1,7 @@
-// The budgets of all of a model's heads for one kind of clip, under each rule.
+// This file sets the budgets of all of a model's heads for one kind of clip (one size and range of
+// noise levels), under the rule that the options name. A head's budget is its density, the share of
+// the keys that it attends to. Budgets come from profiles, which measure each head's error and the
+// attention weight that it keeps at every density.
 
 #pragma once
 
@@ -11,29 +14,35 @@
 
 namespace dsv::sparsity {
 
-// What is known of the heads, block after block.
+// The profiles' results for every head, block after block.
 struct HeadCurves {
   std::span<const HeadProfile> profiles;
-  std::vector<KeptCurve> errors;  // ErrorProfile's curves; empty if none has been measured.
+  // These are ErrorProfile's curves. The list is empty if no error has been measured.
+  std::vector<KeptCurve> errors;
 };
 
 struct AllotmentGoal {
   KeyGeometry geometry;
-  double tolerance = 0;  // Only the rules `error` and `gradient` read it.
+  // The relative error allowed in attention's output. Only the rules `error` and `gradient` read
+  // it.
+  double tolerance = 0;
+  // This moves the goal from dense attention, at 0, to the rule's full sparsity, at 1.
   double ramp_progress = 1;
 };
 
-// Heads that were never profiled, such as those of a block that the model does not call, run dense
-// and do not count towards any mean.
+// Returns each head's budget. Heads that were never profiled, such as those of a block that the
+// model does not call, run dense and do not count towards any mean. If no head has been profiled,
+// the rules `budget` and `mass` give all heads the same budget.
 std::vector<HeadBudget> Allot(const Options& options, const HeadCurves& heads,
                               const AllotmentGoal& goal);
 
-// The relative error that `budgets` leave in attention's output: its root mean square over the
-// profiled heads.
+// Returns the relative error that `budgets` leave in attention's output, as a root mean square over
+// the profiled heads.
 double ErrorLeft(std::span<const HeadBudget> budgets, const HeadCurves& heads);
 
-// A training step's time at a mean density, in units of dense attention's time. It is worked out
-// from the model's width and not timed, so that equal jobs get equal budgets on any machine.
+// Returns a training step's time at a mean density, in units of dense attention's time. It is
+// estimated from the model's width and not timed, so that equal jobs get equal budgets on any
+// machine.
 double RelativeStepTime(const Options& options, int64_t tokens, double density);
 
 }  // namespace dsv::sparsity

@@ -8,20 +8,22 @@
 namespace dsv::sparsity {
 namespace {
 
-// Raising one head's density.
+// A possible increase in one head's density, and what it gains for each unit of density.
 struct Raise {
   double gain_per_density = 0;
   size_t head = 0;
   HeadBudget to;
 
-  // Ties go to the lower head.
+  // In a tie, the head with the lower index is raised first.
   bool operator<(const Raise& other) const {
     return gain_per_density != other.gain_per_density ? gain_per_density < other.gain_per_density
                                                       : head > other.head;
   }
 };
 
-// It looks past the next point, since a curve need not be concave and going dense is a jump.
+// Returns the raise from density `from` that gains the most for its cost and costs at most `spare`,
+// if there is one. It tries every later point of the curve, since a curve need not be concave and
+// going dense is a jump.
 std::optional<Raise> BestRaise(size_t head, const KeptCurve& curve, double from, double spare,
                                SparseRange range) {
   std::optional<Raise> best;
@@ -40,8 +42,8 @@ std::optional<Raise> BestRaise(size_t head, const KeptCurve& curve, double from,
   return best;
 }
 
-// From the least density, makes the best raise again and again, until `spare` density is spent or
-// the heads keep `wanted` between them.
+// Starts every head at the lowest density and repeatedly makes the best raise. It stops when the
+// raises add up to `spare`, or when the sum of what the heads keep reaches `wanted`.
 std::vector<HeadBudget> RaiseGreedily(std::span<const KeptCurve> curves, SparseRange range,
                                       double spare, double wanted) {
   std::vector<HeadBudget> budgets(curves.size(), {.density = range.least, .dense = false});

@@ -1,4 +1,6 @@
-// Each head's density, from its curve, and whether it runs dense.
+// These functions choose each head's budget: the share of the keys that it attends to (its
+// density), or that it runs dense. They take one curve for each head, which says how much of exact
+// attention the head keeps at each density, and return one budget for each head.
 
 #pragma once
 
@@ -17,23 +19,25 @@ struct HeadBudget {
   bool operator==(const HeadBudget&) const = default;
 };
 
-// The densities that a sparse head may have. If there are none, every head runs dense.
+// The densities that a sparse head may have. If `least` is above `most`, every head runs dense.
 struct SparseRange {
   double least = 0;
-  double most = 1;  // At 1, no head runs dense.
+  // A head that needs more than this runs dense, so at 1 none does.
+  double most = 1;
 };
 
-// Spends `mean_density` where it keeps the most; a dense head costs 1. The mean is exceeded
-// only if it is below `range.least`, or the range is empty.
+// Shares out `mean_density` so that the heads keep the most in total. A dense head counts as a
+// density of 1. The result exceeds the mean only if that is below `range.least`, or if the range is
+// empty.
 std::vector<HeadBudget> SpendBudget(std::span<const KeptCurve> curves, double mean_density,
                                     SparseRange range);
 
-// The least mean density at which the heads keep `mean_kept` on average, or else the most that the
-// range allows.
+// Returns the budgets with the lowest mean density at which the heads keep `mean_kept` on average.
+// If that is out of reach, they keep as much as the range allows.
 std::vector<HeadBudget> KeepOnAverage(std::span<const KeptCurve> curves, double mean_kept,
                                       SparseRange range);
 
-// Gives each head the least density that keeps `mass`.
+// Gives each head the lowest density at which its own curve reaches `mass`.
 std::vector<HeadBudget> KeepMass(std::span<const KeptCurve> curves, double mass, SparseRange range);
 
 }  // namespace dsv::sparsity

@@ -1,5 +1,7 @@
 // Attention is more diffuse at some noise levels than at others, and a small clip needs a larger
-// share of its keys than a large one. So each kind of clip has its own budgets.
+// share of its keys than a large one. So clips are sorted into kinds, and each kind has its own
+// budgets (the share of the keys that each head attends to). A kind is a size class and a band,
+// which is a range of diffusion noise levels.
 
 #pragma once
 
@@ -13,12 +15,13 @@ inline constexpr int kNoiseBands = 3;
 // This band stands for all bands together, and for a clip whose noise level is unknown.
 inline constexpr int kAnyNoise = kNoiseBands;
 
-// `level` runs from 0, a clean clip, to 1. Attention changes fastest near pure noise.
+// Returns the band of `level`, which runs from 0 for a clean clip to 1 for pure noise. The bands
+// are narrower near pure noise, where attention changes fastest.
 constexpr int NoiseBand(double level) { return level < 0.5 ? 0 : (level < 0.85 ? 1 : 2); }
 
 inline constexpr int kSizeClasses = 6;
 
-// Class 0 holds clips of about `max_tokens`, and each further class clips of half the size.
+// Returns 0 for clips of about `max_tokens`, 1 for clips of about half that size, and so on.
 inline int SizeClass(int64_t tokens, int64_t max_tokens) {
   const double halvings = std::log2(static_cast<double>(max_tokens) / std::max<int64_t>(tokens, 1));
   return std::clamp(static_cast<int>(std::lround(halvings)), 0, kSizeClasses - 1);

@@ -8,11 +8,13 @@
 namespace dsv::sparsity {
 namespace {
 
-// These checks come on consecutive steps. In the warm-up each costs only a sparse pass.
+// A run starts with this number of checks on consecutive steps. In the warm-up each costs only a
+// sparse pass, since the step's own pass is dense.
 constexpr int64_t kFirstChecks = 3;
 // This tolerance keeps a cosine of 0.975 on the most sensitive model that we have measured.
 constexpr double kCautiousTolerance = 0.025;
-// A young model's gradient can hide an error that matters later, so no check allows more than this.
+// Early in training, the gradient can be insensitive to an error that matters later. So the
+// tolerance is capped at this, unless the user asks for a lower cosine than the default.
 constexpr double kMostTolerance = 0.1;
 // The share of a long run's time that its checks may take.
 constexpr double kTimeShare = 0.01;
@@ -71,10 +73,12 @@ double GradientChecks::Target() const {
 }
 
 double GradientChecks::Tolerance(ClipKind kind) const {
-  // The gradient's error is taken to grow with the square of attention's.
+  // This assumes that one minus the cosine grows with the square of attention's error. The ratio is
+  // below 1 for a target that is stricter than the default.
   const double strictness = (1 - options_.gradient_cosine) / (1 - kUsualGradientCosine);
   if (Get(kChecks) == 0) return kCautiousTolerance * std::min(1.0, std::sqrt(strictness));
-  // Tolerances come in steps, so that rounding in a cosine changes no budget.
+  // The tolerance is rounded down to a fixed scale, so that a rounding error in a cosine does not
+  // change the heads' densities.
   constexpr double kStepsPerOctave = 8;
   const double steps =
       std::floor(kStepsPerOctave * std::log2(sensitivity_.ErrorFor(kind, Target())));

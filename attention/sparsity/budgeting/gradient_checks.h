@@ -1,7 +1,9 @@
-// When a run compares its sparse gradient with the dense one, and what it concludes: the error in
-// attention's output that each kind of clip can bear.
+// A gradient check runs some clips with both sparse and dense attention, and measures the cosine
+// between the two gradients of the model's weights. This class decides when a check is due. From
+// the results it derives a tolerance, the relative error in attention's output at which the cosine
+// still reaches its target, for each kind of clip (a size and a range of noise levels).
 //
-// The caller makes the passes. One that never does gets a cautious tolerance.
+// The caller runs the passes. If it never does, the tolerance stays at a cautious default.
 
 #pragma once
 
@@ -21,26 +23,31 @@ class GradientChecks {
   // `options` must outlive this.
   explicit GradientChecks(const Options& options);
 
-  // `step_speedup` is the time of a dense step over that of a sparse one, which a check costs.
+  // Returns whether the current step should make a check. `step_speedup` is the time of a dense
+  // step divided by that of a sparse one, and so is a check's cost in sparse steps.
   bool Due(const Stages& stages, double step_speedup) const;
-  // Whether the next check should give the sparse kernels every key. That shows how far rounding
-  // alone moves the gradient, which no number of keys can undo.
+  // Returns whether the next check should give the sparse kernels every key. That shows how far
+  // rounding alone moves the gradient, which no number of keys can undo.
   bool MeasuresRounding() const { return Get(kWantsRounding) != 0; }
-  // `error` is what the budgets were expected to leave in attention's output for these clips.
+  // Records a check's `cosine`. `error` is the relative error in attention's output that its clips
+  // were expected to have at the densities that they ran with.
   void Add(const Stages& stages, const KindCounts& clips, double error, double cosine);
   void EndStep();
   void Forget();
 
-  // The cosine that the run holds. It is below the one asked for if rounding alone comes near that.
+  // Returns the cosine that the run aims for. It is lower than the user's if rounding alone uses up
+  // over half of the difference between that and 1.
   double Target() const;
   double Tolerance(ClipKind kind) const;
-  // Whether the warm-up may end, as far as the checks are concerned.
+  // Returns whether the checks allow the dense warm-up to end. They do if there has been none, or
+  // if the last one reached its target and no measurement of rounding is pending.
   bool Settled() const;
 
-  // The tensors that a checkpoint must hold; they are not copies.
+  // Returns the tensors that a checkpoint must hold. They are not copies.
   NamedTensors State() const;
 
  private:
+  // These index `figures_`, which is a tensor so that checkpoints can store it.
   enum Figure {
     kChecks,
     kStepsSinceCheck,

@@ -10,6 +10,7 @@
 namespace dsv::sparsity {
 namespace {
 
+// These index the terms of the formula in sensitivity.h.
 constexpr int kLevel = 0;
 constexpr int kExponent = 1;
 constexpr int kFirstSize = 2;
@@ -17,7 +18,8 @@ constexpr int kFirstBand = kFirstSize + kSizeClasses;
 constexpr int kTerms = kFirstBand + kNoiseBands;
 
 constexpr double kReferenceError = 0.05;
-// The exponent is 2 while errors add up linearly. Models that amplify them have shown 0.8.
+// The exponent is 2 if attention's errors reach the gradient linearly. Models that amplify them
+// have measured as low as 0.8.
 constexpr double kLeastExponent = 0.8;
 constexpr double kMostExponent = 3;
 constexpr double kLeastScatter = 0.3 * 0.3;
@@ -29,7 +31,7 @@ at::Tensor ByTerm(double level, double exponent, double each_size, double each_b
   return at::tensor(terms);
 }
 
-// What multiplies each term in the formula for these clips.
+// Returns the factor that multiplies each term of the formula, for these clips and this error.
 at::Tensor Factors(const KindCounts& clips, double error) {
   std::vector<double> factors(kTerms);
   factors[kLevel] = 1;
@@ -43,7 +45,8 @@ at::Tensor Factors(const KindCounts& clips, double error) {
   return at::tensor(factors);
 }
 
-// A cosine that is nearly 1 says only that there is room, and not how much.
+// Returns log(1 - cosine), with a floor. A cosine of nearly 1 shows that more error is tolerable,
+// but not how much more.
 double LogLoss(double cosine) { return std::log(std::max(1 - cosine, 1e-4)); }
 
 }  // namespace
@@ -54,7 +57,8 @@ Sensitivity::Sensitivity()
       scatter_(at::tensor({0.4 * 0.4})) {}
 
 void Sensitivity::Add(const KindCounts& clips, double error, double cosine, int64_t steps) {
-  // The level is taken to drift by a factor of about 1.5 in 200 steps.
+  // The fit grows less certain as the model trains. This assumes that 1 - cosine drifts by a factor
+  // of about 1.5 in 200 steps.
   covariance_.add_(ByTerm(8e-4, 0, 1e-4, 1e-4).diag(), std::min<int64_t>(steps, 400));
 
   const at::Tensor factors = Factors(clips, error);
@@ -66,7 +70,8 @@ void Sensitivity::Add(const KindCounts& clips, double error, double cosine, int6
   mean_[kExponent].clamp_(kLeastExponent, kMostExponent);
   covariance_.sub_(spread.outer(spread), 1 / variance);
 
-  // The clips' own scatter is blamed for its share of the surprise, up to a limit.
+  // The estimate of the variance between clips moves towards its share of the squared residual. The
+  // cap limits the effect of one outlier.
   const double blamed = scatter * std::min(surprise * surprise / variance, 4.0);
   scatter_.fill_(std::max(kLeastScatter, std::lerp(scatter, blamed, 0.15)));
 }
@@ -75,7 +80,8 @@ double Sensitivity::ErrorFor(ClipKind kind, double cosine) const {
   constexpr double kNinthDecile = 1.28;  // In standard deviations.
   KindCounts clips{};
   clips[kind.index()] = 1;
-  // The uncertainty depends a little on the error, so a few rounds settle the two.
+  // The fit's uncertainty depends a little on the error, so a few fixed-point iterations solve for
+  // it.
   double error = kReferenceError;
   for (int round = 0; round < 3; ++round) {
     const at::Tensor factors = Factors(clips, error);

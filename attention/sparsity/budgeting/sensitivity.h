@@ -1,11 +1,13 @@
-// How much a model's gradient suffers from a given error in attention's output.
+// Sensitivity estimates how much a model's gradient suffers from a given relative error in
+// attention's output. The harm is measured by the cosine between the sparse and dense gradients.
 //
 // Models differ in this by an order of magnitude, and a measurement costs a dense pass, so a run
 // has only a few. A Kalman filter makes the most of them. It fits
 //
 //   log(1 - cosine) = level + exponent * log(error / 0.05) + size's offset + band's offset + noise
 //
-// and so what one kind of clip shows also informs the others, with less confidence.
+// where the offsets belong to the clip's kind: its size class, and its band of diffusion noise
+// levels. A measurement on one kind therefore also informs the others, with less confidence.
 
 #pragma once
 
@@ -25,14 +27,15 @@ class Sensitivity {
  public:
   Sensitivity();
 
-  // Clips that ran with attention's relative `error` gave `cosine`. The model has trained for
-  // `steps` since the last measurement, which makes the earlier ones count for less.
+  // Records that `clips` gave `cosine` when attention's relative error was `error`. `steps` is the
+  // number of training steps since the last measurement; more make the earlier ones count for less.
   void Add(const KindCounts& clips, double error, double cosine, int64_t steps);
 
-  // The error at which nine clips in ten reach `cosine`. It is lower while the fit is uncertain.
+  // Returns the error at which nine in ten clips of this kind reach `cosine`. It is lower while the
+  // fit is uncertain.
   double ErrorFor(ClipKind kind, double cosine) const;
 
-  // The tensors that a checkpoint must hold; they are not copies.
+  // Returns the tensors that a checkpoint must hold. They are not copies.
   NamedTensors State() const;
 
  private:

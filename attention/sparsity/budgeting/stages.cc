@@ -11,7 +11,8 @@ bool Stages::Finishing(const Options& options) const {
 }
 
 double Stages::RampProgress(const Options& options) const {
-  // Density falls in a few stairs, since each change can bring a new layout.
+  // Density falls in a few large decrements, since each change can cause attention's work to be
+  // redistributed over the ranks.
   constexpr double kStairs = 8;
   if (!warmed_up) return 0;
   if (stage_steps >= options.ramp_steps) return 1;
@@ -26,13 +27,15 @@ Pace Stages::PaceOf(const Options& options, bool overshoots) const {
     return {.learn_every = 1, .profile_every = 8, .error_decay = 0.7};
   }
   if (overshoots) return {.learn_every = 4, .profile_every = 8, .error_decay = 0.5};
-  // A model changes fastest early in its run, and budgets that follow its error must keep up.
+  // A model changes fastest early in its run, so densities that are set from its measured error
+  // need more frequent profiles then.
   const int64_t least = options.FollowsError() ? 16 : 64;
   const auto every = std::clamp<int64_t>(std::bit_floor<uint64_t>(stage_steps / 2), least, 64);
   return {.learn_every = every / 4, .profile_every = every, .error_decay = 0.8};
 }
 
-// The predictors start far from their goal, and later have only to follow the model.
+// The rate starts high because the predictors start from random weights. Later they need only track
+// the model's changes.
 double Stages::PredictorLearningRate() const {
   constexpr double kFirst = 0.2;
   constexpr double kLast = 0.05;

@@ -1,5 +1,9 @@
-// The stages of a run: a dense warm-up, the sparse stage with its ramp, and a dense finish. The
-// stage also decides how often the predictors learn and the heads are profiled.
+// A run has up to three stages. In the warm-up, attention is dense while the predictors (learnt
+// projections that score keys) are trained. The sparse stage follows, and may begin with a ramp
+// over which density falls. In the dense finish, the weights adapt to dense attention again.
+//
+// The stage also decides how often the predictors learn and how often the heads are profiled, which
+// means comparing sparse with exact attention on a sample of queries.
 
 #pragma once
 
@@ -9,6 +13,7 @@
 
 namespace dsv::sparsity {
 
+// The intervals are in steps.
 struct Pace {
   int64_t learn_every;
   int64_t profile_every;
@@ -16,17 +21,19 @@ struct Pace {
 };
 
 struct Stages {
-  // Whether the step under way, or between steps the next one, belongs to the dense finish.
+  // Returns whether the current step, or between steps the next one, is in the dense finish.
   bool Finishing(const Options& options) const;
-  // This is 0 during the warm-up, and 1 once the next step runs at its full sparsity.
+  // Returns 0 during the warm-up, and rises to 1 once the next step runs at full sparsity.
   double RampProgress(const Options& options) const;
-  // `overshoots` says that the last profile found more error than the budgets allow.
+  // `overshoots` says that the last profile found far more error than was expected.
   Pace PaceOf(const Options& options, bool overshoots) const;
   double PredictorLearningRate() const;
 
   bool warmed_up = false;
-  int64_t stage_steps = 0;  // The steps that have ended in the warm-up, or since it ended.
-  int64_t steps_done = 0;   // The steps that have ended in the whole run.
+  // The number of steps that have ended in the warm-up or, once it is over, since it ended.
+  int64_t stage_steps = 0;
+  // The number of steps that have ended in the whole run.
+  int64_t steps_done = 0;
 };
 
 }  // namespace dsv::sparsity

@@ -30,10 +30,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Raise it when the file's format changes, or a kernel does.
+// Raise this when the cache file's format changes, or a kernel does.
 constexpr int kCacheVersion = 6;
 
-// Near the job's size, large enough to fill the device, and small enough to be quick.
+// Returns the number of tokens to time. It is near the job's own, but large enough to fill the
+// device and small enough to be quick.
 int64_t ProbeTokens(const Options& options) {
   const auto tokens = static_cast<int64_t>(std::bit_ceil<uint64_t>(options.max_tokens));
   return options.device.is_cpu() ? std::clamp<int64_t>(tokens, 1024, 2048)
@@ -46,8 +47,9 @@ double ThreadSeconds() {
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-// Times work in ways that other programs on the machine disturb little. A CPU runs it on one thread
-// and reads that thread's own clock, since threads that wait for each other count the waiting.
+// A timer measures work in a way that other programs on the machine disturb little. On a CPU it
+// runs the work on one thread and reads that thread's CPU time, since several threads would also
+// count their waits for each other. It then divides by the usual number of threads.
 class Timer {
  public:
   explicit Timer(at::Device device)
@@ -60,7 +62,8 @@ class Timer {
     if (threads_ > 1) at::set_num_threads(threads_);
   }
 
-  // The best time after a warm-up. The work is repeated until its two best times agree.
+  // Returns the best time after a warm-up. The work is repeated until its two best times agree, or
+  // kMostRuns is reached.
   double Seconds(const std::function<at::Tensor()>& work) {
     constexpr size_t kMostRuns = 12;
     work();
@@ -77,7 +80,7 @@ class Timer {
     return times[0] / threads_;
   }
 
-  // Whether every timing so far could be repeated.
+  // Returns whether the two best times agreed in every call of Seconds so far.
   bool steady() const { return steady_; }
 
  private:
@@ -89,12 +92,13 @@ class Timer {
 Options WithHeads(Options options, int64_t heads) {
   options.blocks = 1;
   options.heads = heads;
-  // The window costs what the predictor does.
+  // The window selector runs the same kernel as the low-rank one, so it costs the same.
   if (options.selector == Selector::kWindow) options.selector = Selector::kLowRank;
   return options;
 }
 
-// Times the first `queries` of some heads.
+// A probe times the parts of attention for the first `queries` queries of some heads, against all
+// of their keys.
 class Probe {
  public:
   // `rows` is the queries, keys, values and output gradient, [4, 1, tokens, heads, head_dim].
@@ -129,7 +133,7 @@ class Probe {
     return timer_.Seconds([&] { return Select(key_count).selection; });
   }
 
-  // Projecting and grouping, which grow only with the tokens.
+  // Returns the time to project and group the tokens, which is linear in their number.
   double GroupingSeconds() const {
     return timer_.Seconds([&] { return Score().query_means; });
   }
@@ -207,13 +211,15 @@ Costs MeasureCosts(const Options& options, Timer& timer) {
   const int64_t many = geometry.KeyCount(0.5);
   const double few_seconds = whole.SparseSeconds(few);
   const double many_seconds = whole.SparseSeconds(many);
-  // A line through the two, kept rising and above the origin whatever the noise.
+  // This fits time against density with a line through the two timings. The clamp keeps the slope
+  // positive and the intercept at least 0, however noisy the timings are.
   const double through_origin = many_seconds / geometry.Density(many);
   const double slope =
       std::clamp((many_seconds - few_seconds) / (geometry.Density(many) - geometry.Density(few)),
                  through_origin / 16, through_origin);
 
-  // The same rows as one long head, of which one group takes only its own keys.
+  // This measures the cost for each key that does not depend on the number of queries. It views the
+  // rows as one long head, and runs a single query group that selects only its own tokens.
   const Probe part(options, rows.view({4, 1, -1, 1, options.head_dim}), options.group_size, timer);
   const double part_seconds = part.GroupingSeconds() + part.SelectionSeconds(options.group_size) +
                               part.SparseSeconds(options.group_size);

@@ -1,4 +1,5 @@
-// What dense and sparse attention cost on the actual device.
+// Calibration times dense and sparse attention on the device that a job runs on. The costs decide
+// the density above which a head runs dense, and how attention's work is shared out over ranks.
 
 #pragma once
 
@@ -12,16 +13,18 @@ namespace dsv::sparsity {
 
 using layout::Costs;
 
-// Times the kernels for a second or so, unless `folder` has their costs for this device and these
-// options. Timings that could not be repeated are used but not stored. When several processes
-// measure at once, all return what the first stored. A folder that cannot be written to costs only
-// the time to measure again.
+// Returns the costs that `folder` has for this device and these options, or else times the kernels
+// for about a second and stores the result. Timings too noisy to repeat are returned but not
+// stored. When several processes measure at once, all return what the first one stored. If the
+// folder cannot be written to, the next call simply measures again.
 Costs CachedCosts(const Options& options, const std::filesystem::path& folder);
 
-// On a GPU, runs kernels::CheckKernels unless `folder` says that its kind has passed.
+// Compares the GPU kernels with their CPU references through kernels::CheckKernels, unless `folder`
+// records a pass for this model of GPU and these options. It does nothing on a CPU, or for a type
+// other than bf16.
 void CheckKernelsOnce(const Options& options, const std::filesystem::path& folder);
 
-// dsv/calibration in the user's cache folder.
+// Returns dsv/calibration under $XDG_CACHE_HOME, or under ~/.cache.
 std::filesystem::path CalibrationFolder();
 
 }  // namespace dsv::sparsity

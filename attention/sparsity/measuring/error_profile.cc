@@ -8,13 +8,14 @@
 namespace dsv::sparsity {
 namespace {
 
-// Every third point of a curve is measured.
+// Every third point of a curve is measured, and the rest are interpolated.
 constexpr int kStride = 3;
 constexpr int kMeasured = (KeptCurve::kPoints - 1) / kStride + 1;
-// The weight that all bands together have in one band's curves.
+// The sum over all bands of noise is added to each band's own sums with this weight.
 constexpr double kPooledWeight = 0.1;
 
-// `shares` are the squared errors at the measured points. Their fourth roots lie nearly on a line.
+// `shares` are the squared errors at the measured points. Their fourth roots are interpolated,
+// since those lie nearly on a line.
 KeptCurve Interpolate(const double* shares) {
   KeptCurve curve;
   for (int point = 0; point < KeptCurve::kPoints; ++point) {
@@ -26,7 +27,8 @@ KeptCurve Interpolate(const double* shares) {
   return curve;
 }
 
-// `sums` is [blocks, heads, 1 + densities].
+// `sums` is [blocks, heads, 1 + densities]: the squared output, then the squared error at each
+// density.
 std::vector<KeptCurve> CurvesOf(const at::Tensor& sums, bool of_own_output = false) {
   const at::Tensor outputs = sums.narrow(2, 0, 1);
   if (!outputs.any().item<bool>()) return {};

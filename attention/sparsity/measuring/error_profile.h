@@ -1,5 +1,7 @@
-// The error that sparse attention leaves in each head's output, against density, for each kind of
-// clip.
+// ErrorProfile records the error that sparse attention leaves in each head's output at each density
+// (the share of the keys that are attended to). A profile is one step's measurement of this on a
+// sample of queries. Results are kept apart for each kind of clip, which is a size class and a band
+// of noise levels.
 
 #pragma once
 
@@ -17,49 +19,55 @@
 
 namespace dsv::sparsity {
 
-// A curve here holds one minus the head's squared error, as a share of the squared output of an
-// average head of its block. So a head with a small output matters little, and the mean over a
-// block's heads gives the block's relative error. Curves go block after block. A method returns
-// none for clips that have not been profiled.
+// Each curve holds one minus a head's squared error, where that error is divided by the mean
+// squared output of the heads in its block. So a head with a small output matters little, and the
+// mean over a block's heads gives the block's squared relative error.
+//
+// The methods that return curves give one for each head, block after block, or an empty list if no
+// suitable clip has been profiled.
 class ErrorProfile {
  public:
   explicit ErrorProfile(const Options& options);
 
-  // The densities at which errors are measured.
+  // Returns the densities at which errors are measured.
   static std::vector<double> Densities();
 
-  // Adds SampledAttention::SquaredErrors for consecutive heads. `noise_levels` has one level for
-  // each clip, or is empty. It does not wait for the device.
+  // Adds the result of SampledAttention::SquaredErrors for consecutive heads. `noise_levels` has
+  // one level for each clip, or is empty. It does not wait for the device.
   void Add(const HeadSet& heads, int64_t tokens, std::span<const double> noise_levels,
            const at::Tensor& squared_errors);
   // The caller sums this over the ranks before Finish.
   const at::Tensor& sums() const { return sums_; }
-  // Ends a step that profiled, and waits for the device. The past keeps a weight of `decay`.
+  // Ends a step that profiled, and waits for the device. For each size that the step saw, the
+  // earlier profiles' weight is multiplied by `decay`.
   void Finish(double decay);
 
-  // These are smoothed over recent profiles, and a band that was seldom seen leans on the others.
-  // A size that was never profiled takes the curves of the next smaller one, which needs more keys.
+  // Returns curves that are smoothed over recent profiles. A little of every band is mixed in,
+  // which matters for a band that was seldom seen. A size that was never profiled takes the curves
+  // of the nearest smaller one that was; that is safe, since smaller clips need a higher density.
   std::vector<KeptCurve> Curves(ClipKind kind) const;
-  // The same over clips of all sizes and noise levels.
+  // Returns smoothed curves over clips of all sizes and noise levels.
   std::vector<KeptCurve> PooledCurves() const;
-  // These come from the last profile alone.
+  // Returns curves from the last profile alone.
   std::vector<KeptCurve> LatestCurves(ClipKind kind) const;
-  // As Curves, but each head's error is a share of its own output.
+  // This is like Curves, but divides each head's error by that head's own output.
   std::vector<KeptCurve> OwnCurves(ClipKind kind) const;
 
   void Forget() { smoothed_.zero_(); }
-  // The tensors that a checkpoint must hold; they are not copies.
+  // Returns the tensors that a checkpoint must hold. They are not copies.
   NamedTensors State() const;
-  // A state of version 1 has one profile for all sizes. This files it under the size that it saw.
+  // A stored state of version 1 has one profile for all sizes, which loads as size class 0. This
+  // moves it to the class that it was measured on.
   void AssignToSize(int size);
 
  private:
   at::Tensor Smoothed(ClipKind kind) const;
 
   int64_t max_tokens_;
-  // Each is fp64 [sizes, bands, blocks, heads, 1 + densities], weighted as the profiler's sums are.
-  // The first two have a band for clips of unknown noise, which the last counts as band 0.
-  at::Tensor sums_;  // This step's, on the device.
+  // Each of these is fp64 [sizes, bands, blocks, heads, 1 + densities], and a clip is weighted by
+  // the square of its number of tokens. `sums_` is the current step's, on the device. It and
+  // `latest_` have an extra band for clips of unknown noise, which `smoothed_` counts in band 0.
+  at::Tensor sums_;
   at::Tensor latest_;
   at::Tensor smoothed_;
 };

@@ -17,7 +17,8 @@ at::Tensor SketchGradient(at::TensorList tensors, uint64_t seed) {
       tensors[0].options().dtype(at::toOpMathType(tensors[0].scalar_type()));
   at::Tensor sketch = at::zeros({size}, options);
 
-  // The gradient wraps around the sketch, and each lap reads the random signs from one further on.
+  // Element i of the gradient is added, with a random sign, to element i % size of the sketch. Each
+  // wrap-around shifts the signs by one, so one short vector of signs serves the whole gradient.
   const at::Tensor signs = at::randint(2, {size + total / kSketchElements},
                                        at::detail::createCPUGenerator(seed), at::kChar)
                                    .to(options) *

@@ -1,4 +1,5 @@
-// A small stand-in for a gradient, from which its cosine with another can be worked out.
+// A sketch is a small random projection of a gradient. Two sketches give the cosine between their
+// gradients, so the first gradient need not be copied while the second is computed.
 
 #pragma once
 
@@ -10,10 +11,11 @@ namespace dsv::sparsity {
 
 inline constexpr int64_t kSketchElements = 1 << 22;
 
-// A count sketch of the tensors, laid end to end: a vector of at most kSketchElements, in fp32 or
-// fp64. Sketches of equal shapes and seed have the dot product of their gradients. That is exact
-// for gradients that fit, and otherwise right to about a thousandth of the norms' product. A sketch
-// is linear in its gradient. The first tensor gives the device.
+// Returns a count sketch of the concatenated tensors: a vector of at most kSketchElements, in fp32
+// or fp64, on the first tensor's device. Two sketches that were made from the same shapes and seed
+// have the same dot product as their gradients. That is exact for gradients of at most
+// kSketchElements, and otherwise right to about a thousandth of the product of their norms. A
+// sketch is linear in its gradient.
 at::Tensor SketchGradient(at::TensorList tensors, uint64_t seed);
 
 }  // namespace dsv::sparsity

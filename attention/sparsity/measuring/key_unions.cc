@@ -13,7 +13,8 @@ namespace dsv::sparsity {
 at::Tensor UnionOfGroups(const at::Tensor& selection) {
   at::Tensor rest = selection;
   while (rest.size(-2) > 1) {
-    // Of an odd count, the middle group is in both halves.
+    // If the number of groups is odd, the middle one is in both halves, which does not change the
+    // OR.
     const int64_t half = kernels::CeilDiv(rest.size(-2), 2);
     rest = rest.narrow(-2, 0, half) | rest.narrow(-2, rest.size(-2) - half, half);
   }

@@ -1,4 +1,6 @@
-// The keys that several query groups select between them, which is what selective fetch moves.
+// A query group is a set of queries that share one selection of keys, which is stored as a bit mask
+// in 64-bit words. These functions find the keys that any of several groups selects. A rank that
+// computes those groups and fetches only the selected keys must receive exactly that union.
 
 #pragma once
 
@@ -8,11 +10,11 @@
 
 namespace dsv::sparsity {
 
-// A selection's union over its groups: [..., groups, words] to [..., words].
+// Returns the bitwise OR of a selection over its groups, from [..., groups, words] to [..., words].
 at::Tensor UnionOfGroups(const at::Tensor& selection);
 
-// fp64 [batch, heads, levels]. Element i is the share of the keys in the union of 1 / 2^(i + 1) of
-// the groups, averaged over those parts.
+// Returns fp64 [batch, heads, levels]. For level i, the groups are cut into 2^(i + 1) consecutive
+// parts, and the result is the mean share of the keys that one part's groups select between them.
 at::Tensor KeyUnionShares(const at::Tensor& selection, int64_t keys, int64_t levels);
 
 }  // namespace dsv::sparsity

@@ -17,7 +17,8 @@ constexpr int64_t kFullRankCurve = kHalvedCurve + KeptCurve::kPoints;
 constexpr int64_t kLoss = kFullRankCurve + KeptCurve::kPoints;
 constexpr int64_t kKeyUnions = kLoss + 1;
 
-// What is left of the past after a profile. Profiles are far apart, so it is less than the paper's.
+// Each profile multiplies the earlier ones' weight by this. It is lower than in the DSV paper,
+// since profiles here are many steps apart.
 constexpr double kDecay = 0.7;
 
 KeptCurve ReadCurve(const double* sums, double weight) {

@@ -1,4 +1,9 @@
-// Each head's statistics, averaged over clips and ranks and smoothed over time.
+// The profiler keeps each head's statistics, averaged over clips and ranks and smoothed over time.
+//
+// A profile is one step's comparison of sparse with exact attention on a sample of queries. Its
+// curves give a head's kept mass (the share of its attention weights on the selected keys) at each
+// density (the share of the keys that are attended to). The keys are selected for groups of
+// queries, usually by a learnt low-rank predictor.
 
 #pragma once
 
@@ -14,7 +19,8 @@
 
 namespace dsv::sparsity {
 
-// What one profile found for some heads, [batch, heads, ...]. What is undefined counts as zero.
+// This holds one profile's results for some heads, each as [batch, heads, ...]. HeadProfile
+// describes the fields. An undefined tensor counts as zero.
 struct Measurement {
   at::Tensor sparsity;
   at::Tensor curve;
@@ -25,19 +31,23 @@ struct Measurement {
 };
 
 struct HeadProfile {
-  bool seen = false;  // Until a head has been profiled, it looks uniform.
-  // These are smoothed over recent profiles.
+  // Until a head has been profiled, its curves are those of uniform attention.
+  bool seen = false;
+  // The sparsity is one minus the share of keys that hold 90% of a query's attention. It and the
+  // three curves are smoothed over recent profiles.
   double sparsity = 0;
-  KeptCurve curve = KeptCurve::Uniform();
-  KeptCurve halved_curve = KeptCurve::Uniform();     // With groups of half the size.
-  KeptCurve full_rank_curve = KeptCurve::Uniform();  // What the predictor is judged against.
-  // These come from the last profile alone.
+  KeptCurve curve = KeptCurve::Uniform();  // The kept mass at each density.
+  // The kept mass with query groups of half the size.
+  KeptCurve halved_curve = KeptCurve::Uniform();
+  // The kept mass when the full queries and keys give the scores. It is the predictor's goal.
+  KeptCurve full_rank_curve = KeptCurve::Uniform();
+  // This and `key_unions` come from the last profile alone.
   double predictor_loss = 0;
-  std::vector<double> key_unions;  // See KeyUnionShares; empty if not measured.
+  // KeyUnionShares defines these. The list is empty if they were not measured.
+  std::vector<double> key_unions;
 };
 
-// Averages measurements over clips and ranks, and smooths them over time. A clip counts by its
-// pairs of queries and keys, as its cost does.
+// In the averages, a clip is weighted by the square of its number of tokens, like its cost.
 class Profiler {
  public:
   explicit Profiler(const Options& options);
@@ -46,24 +56,30 @@ class Profiler {
   void Add(const HeadSet& heads, int64_t tokens, const Measurement& measurement);
   // The caller sums this over the ranks before Finish.
   const at::Tensor& sums() const { return sums_; }
-  // Ends a step that profiled, and waits for the device. Heads that were not finite are left out.
+  // Ends a step that profiled, and waits for the device. A head's measurement is dropped if any of
+  // it is not finite.
   void Finish();
 
   // The heads are listed block after block.
   const std::vector<HeadProfile>& heads() const { return heads_; }
-  // The typical size of the profiled clips; 0 before the first profile.
+  // Returns the weighted mean number of tokens in the profiled clips, or 0 before the first
+  // profile.
   int64_t tokens() const { return tokens_; }
 
+  // Replaces each head's `curve` by its `halved_curve`. Call it when the group size is halved.
   void AdoptHalvedGroups();
   void Forget();
 
-  // The tensors that a checkpoint must hold; they are not copies. Call Refresh after writing them.
+  // Returns the tensors that a checkpoint must hold. They are not copies, so a caller restores a
+  // state by writing to them and then calling Refresh.
   NamedTensors State() const { return {{"profile", smoothed_}}; }
   void Refresh();
 
  private:
-  at::Tensor sums_;      // fp64 [blocks, heads, columns], on the device: this step's, weighted.
-  at::Tensor smoothed_;  // The same for the columns that are smoothed, on the CPU.
+  // The current step's weighted sums, as fp64 [blocks, heads, columns] on the device.
+  at::Tensor sums_;
+  // The decayed sums over all profiles, on the CPU, for the columns that are smoothed.
+  at::Tensor smoothed_;
   std::vector<HeadProfile> heads_;
   int64_t tokens_ = 0;
 };

@@ -15,7 +15,8 @@ namespace dsv::sparsity {
 
 QuerySample QuerySample::Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
                               int64_t group_size) {
-  // The engine and the seed sequence are the same in every standard library; distributions are not.
+  // The engine and the seed sequence give the same numbers in every standard library. The standard
+  // distributions do not, so this takes a remainder instead.
   std::seed_seq seeds{seed, seed >> 32, static_cast<uint64_t>(step), static_cast<uint64_t>(block)};
   std::mt19937_64 random(seeds);
   const auto below = [&](int64_t bound) { return static_cast<int64_t>(random() % bound); };
@@ -74,7 +75,8 @@ at::Tensor SampledAttention::Ranking(const Scoring& scoring, int64_t group_size)
     for (int64_t run = first; run < end; ++run) runs.push_back(run);
   }
 
-  // As kernels::SelectKeys does: own tokens, then scores to eight bits, then by index.
+  // The order must match kernels::SelectKeys: a group's own tokens come first, then the keys by
+  // their scores cut to eight significant bits, with ties going to the lower index.
   const at::Tensor& known = scoring.groups.query_places;
   const at::Tensor places = known.defined()
                                 ? known.unsqueeze(2)
@@ -120,7 +122,8 @@ at::Tensor SampledAttention::SquaredErrors(const at::Tensor& ranking, const at::
               -1, ranking,
               at::arange(geometry.tokens, ranking.options().dtype(at::kInt)).expand_as(ranking));
 
-  // By run of the tail: its keys' ranks, and what one pseudo-key weighs and holds.
+  // For each run of the tail, these hold its keys' positions in the ranking, the attention weight
+  // of its mean key, and its mean value.
   at::Tensor run_ranks;
   at::Tensor tail_weights;
   at::Tensor tail_values;
@@ -138,6 +141,7 @@ at::Tensor SampledAttention::SquaredErrors(const at::Tensor& ranking, const at::
     tail_values = kernels::RunMeans(kernels::InOrder(values, key_order), kKeyRun).to(wide);
   }
 
+  // The first output is zero, so its squared error is the exact output's squared norm.
   std::vector<at::Tensor> outputs = {at::zeros_like(exact)};
   for (const double density : densities) {
     const int64_t count = geometry.KeyCount(density);

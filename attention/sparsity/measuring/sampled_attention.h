@@ -1,4 +1,9 @@
-// Exact attention for a few queries, and what selection keeps of it.
+// This file computes exact attention for a small sample of queries, and measures how well sparse
+// attention would match it at each density (the share of the keys that are attended to).
+//
+// A query group is a set of queries that share one selection of keys, and a place is an index into
+// the order in which each group's queries are consecutive. A query's mass is its attention weights.
+// The tail approximates the keys that were not selected by the mean of each run of 64 keys.
 
 #pragma once
 
@@ -12,41 +17,48 @@
 
 namespace dsv::sparsity {
 
-// A few queries from each of a few groups.
+// A sample has a few queries from each of a few groups.
 struct QuerySample {
   static constexpr int64_t kGroups = 8;
   static constexpr int64_t kQueriesPerGroup = 8;
 
-  // It depends on its arguments alone. A group's queries all come from one half of it, so that the
-  // sample serves for halved groups too.
+  // Returns a sample that depends on the arguments alone, so every rank draws the same. A group's
+  // queries all come from one half of it, so the sample also serves for groups of half the size.
   static QuerySample Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
                           int64_t group_size);
 
-  std::vector<int64_t> queries;  // Their places, group after group, the groups ascending.
+  // The queries' places, group after group, with the groups in ascending order.
+  std::vector<int64_t> queries;
 };
 
-// Tensors are whole clips, [batch, heads, ...] on the device, and scorings cover all their queries.
+// Tensors are [batch, heads, ...] on the device and cover whole clips. A Scoring that is passed in
+// must cover all of a clip's queries.
 class SampledAttention {
  public:
-  // `order` is the scorings' order of the queries; it may be undefined.
+  // `order` gives the query at each place, as the Scoring's `groups.query_order` does. If it is
+  // undefined, the queries are in their own order.
   SampledAttention(const QuerySample& sample, const at::Tensor& queries, const at::Tensor& keys,
                    const at::Tensor& order = {});
 
-  // One minus the share of keys that hold 90% of a query's mass.
+  // Returns [batch, heads]: one minus the mean share of keys that hold 90% of a query's mass.
   at::Tensor Sparsity() const;
 
-  // [batch, heads, sampled groups, keys]: the keys, in the order in which selection takes them.
+  // Returns [batch, heads, sampled groups, keys]: the keys' indices, in the order in which each
+  // group would select them.
   at::Tensor Ranking(const Scoring& scoring, int64_t group_size) const;
-  // The points of a KeptCurve.
+  // Returns [batch, heads, KeptCurve::kPoints]: the mean share of a query's mass that lies on the
+  // selected keys, at each point's density.
   at::Tensor KeptMass(const at::Tensor& ranking, const KeyGeometry& geometry) const;
-  // Means over the queries: the exact output's squared norm, and then that of sparse attention's
-  // error at each of `densities`. `key_order` gives the tail's runs; it may be undefined.
+  // Returns [batch, heads, 1 + densities], averaged over the queries: first the exact output's
+  // squared norm, and then the squared norm of sparse attention's error at each of `densities`. The
+  // tail's runs are consecutive in `key_order`, or in the keys' own order if that is undefined.
   at::Tensor SquaredErrors(const at::Tensor& ranking, const at::Tensor& values,
                            const at::Tensor& key_order, const KeyGeometry& geometry,
                            const std::vector<double>& densities) const;
 
  private:
-  std::vector<int64_t> anchors_;  // One place of each sampled group.
+  // This has the place of one query from each sampled group.
+  std::vector<int64_t> anchors_;
   at::Tensor keys_;
   at::Tensor scaled_queries_;
   at::Tensor log_sum_exp_;    // [batch, heads, queries, 1]

@@ -1,4 +1,5 @@
-// One interface to attention for heads that are all dense or all sparse.
+// These functions run attention, outside autograd, for a set of heads that are either all dense or
+// all sparse.
 //
 // Tensors are [batch, heads, tokens, dim], with the last dimension contiguous.
 
@@ -13,10 +14,11 @@
 
 namespace dsv::sparsity {
 
-// What the backward pass needs besides the inputs and the output.
+// This holds what the backward pass needs besides the inputs and the output.
 struct AttentionState {
-  // Set by the caller for sparse heads.
+  // The caller sets this to the selected keys for sparse heads. Without it, the heads run dense.
   std::optional<kernels::SparsePattern> pattern;
+  // Attend fills in `log_sum_exp` for sparse heads, and `dense` for dense ones.
   at::Tensor log_sum_exp;
   DenseState dense;
 };

@@ -12,8 +12,8 @@ namespace {
 constexpr int64_t kQuerySide = 0;
 constexpr int64_t kKeySide = 1;
 
-// Both sides start as the same orthonormal projection, so their product starts as a share of the
-// true logit.
+// Queries and keys start with the same random orthonormal projection, so the predicted logit starts
+// as the part of the true dot product that lies in one subspace.
 at::Tensor InitialWeight(const Options& options) {
   const int64_t dim = options.head_dim;
   const int64_t rank = std::min(dim, Predictor::kRank);
@@ -23,16 +23,19 @@ at::Tensor InitialWeight(const Options& options) {
       .repeat({1, 2, 1, 1, 1});
 }
 
-// For each query. `folded` and `scaled` are queries whose products with the keys are the predicted
-// and the exact logits.
+// Each query's loss. The functions below take two forms of the queries: the products of `folded`
+// with the keys are the predicted logits, and those of `scaled` are the exact ones.
 struct Loss {
-  at::Tensor value;     // Undefined unless wanted.
-  at::Tensor gradient;  // With respect to `folded`.
+  // This may be undefined if the caller did not ask for it.
+  at::Tensor value;
+  // This is the gradient with respect to `folded`.
+  at::Tensor gradient;
 };
 
-// The mean of the keys under each query's softmax.
+// Returns, for each query, the mean of the keys weighted by its softmax.
 at::Tensor ExpectedKeys(const at::Tensor& queries, const at::Tensor& keys) {
-  // Of ATen's fused kernels, only this one shares the keys of few queries out over the device.
+  // FlashAttention is the only fused kernel in ATen that splits the keys across the GPU when there
+  // are few queries.
   if (keys.is_cuda() && keys.scalar_type() == at::kBFloat16 && keys.size(3) % 8 == 0 &&
       keys.size(3) <= 256 && keys.stride(3) == 1) {
     return std::get<0>(at::_scaled_dot_product_flash_attention(
@@ -55,7 +58,8 @@ Loss CrossEntropy(const at::Tensor& folded, const at::Tensor& scaled, const at::
   return loss;
 }
 
-// 0.95 (1 - cosine) + 0.05 (ratio of norms - 1)^2.
+// This loss is 0.95 (1 - cosine) + 0.05 (ratio of norms - 1)^2, between a query's predicted and
+// exact logits.
 Loss Cosine(const at::Tensor& folded, const at::Tensor& scaled, const at::Tensor& keys) {
   constexpr double kAngleShare = 0.95;
   constexpr double kNormShare = 0.05;
@@ -105,7 +109,8 @@ at::Tensor Predictor::Learn(const HeadSet& heads, const at::Tensor& queries, con
   const at::Tensor scaled = queries.to(weight_.scalar_type()) / std::sqrt(queries.size(3));
   const at::Tensor projected = scaled.matmul(query_weight);
 
-  // Folding the keys' projection into the few queries spares a pass over the many keys.
+  // Applying the keys' projection, transposed, to the few queries gives the same logits as
+  // projecting the many keys, at far less cost.
   const at::Tensor folded = projected.matmul(key_weight.mT()).to(keys.scalar_type());
   const at::Tensor exact = scaled.to(keys.scalar_type());
   const Loss loss = loss_ == PredictorLoss::kCosine ? Cosine(folded, exact, keys)
@@ -121,12 +126,13 @@ at::Tensor Predictor::Learn(const HeadSet& heads, const at::Tensor& queries, con
 void Predictor::Update(double rate) {
   constexpr double kBeta1 = 0.8;
   constexpr double kBeta2 = 0.95;
-  constexpr double kEpsilon = 1e-6;  // Far above the rounding noise of a gradient that should be 0.
+  // This is far above the rounding noise of a gradient that should be 0.
+  constexpr double kEpsilon = 1e-6;
   const double updates = ++*updates_.data_ptr<double>();
   const double step = rate / std::sqrt(weight_.size(3)) * std::sqrt(1 - std::pow(kBeta2, updates)) /
                       (1 - std::pow(kBeta1, updates));
 
-  // The bound keeps the square finite.
+  // The clamp keeps the gradient's square finite.
   gradient_.nan_to_num_(0, 0, 0).clamp_(-1e9, 1e9);
   first_moment_.lerp_(gradient_, 1 - kBeta1);
   second_moment_.lerp_(gradient_.square(), 1 - kBeta2);

@@ -9,9 +9,10 @@
 namespace dsv::sparsity {
 namespace {
 
-// Writes minus the squared distance from a group's centre c to a key x as 2 c.x - x.x, so that the
-// window takes the same fused kernel as the predictor. Every feature is exact in bf16 for grids up
-// to 512 a side.
+// Returns features whose dot product ranks keys by their distance from a group's centre, so that
+// the window selector can use the same kernel as the others. For a centre c and a key at x, minus
+// the squared distance is 2 c.x - x.x plus a constant. x.x is split into three bytes, which makes
+// every feature exact in bf16 for grids of up to 512 a side.
 Scoring WindowScoring(const TokenGrid& grid, int64_t group_size, const at::TensorOptions& options) {
   const at::Tensor sizes = at::tensor({grid.frames, grid.height, grid.width});
   const at::Tensor positions = (TokenPositions(grid) - sizes.floor_divide(2)).to(at::kDouble);
@@ -28,7 +29,7 @@ Scoring WindowScoring(const TokenGrid& grid, int64_t group_size, const at::Tenso
     const at::Tensor features = at::cat(columns, 1);
     return at::constant_pad_nd(features, {0, Predictor::kRank - features.size(1)}).to(options);
   };
-  // Selection cannot tell scores below 2^-30 apart, which the farthest key must stay above.
+  // Selection treats all scores below 2^-30 as equal. This range keeps the farthest key above that.
   constexpr double kLogitRange = 6;
   return {.query_means = finish({2 * centres, -at::ones_like(centres)}),
           .keys = finish({positions, low, middle, squares - middle - low}),
@@ -40,7 +41,7 @@ std::vector<TokenRange> OrElse(const std::vector<TokenRange>& ranges,
   return ranges.empty() ? all : ranges;
 }
 
-// Where a token that is held lies among the rows.
+// Returns the index of `token` in a tensor that has only the tokens in `held`.
 int64_t RowOf(int64_t token, const std::vector<TokenRange>& held) {
   int64_t row = 0;
   for (const TokenRange& range : held) row += range.Intersect({0, token}).size();

@@ -1,4 +1,13 @@
-// From queries and keys to their groups and selections, under each selector.
+// This file groups a head's queries, scores the keys for each group, and selects the best keys.
+//
+// - A query group is a set of queries that share one selection of keys. Groups by position are
+//   consecutive tokens, and groups by content are queries with similar features.
+// - Features are the low-rank projections of queries and keys that the Predictor computes.
+// - A cell is an aligned range of 8,192 tokens. Grouping by content reorders tokens only within
+//   their cell, and a place is an index into the resulting order.
+// - The selector is the source of the scores: the features (low-rank), the queries and keys
+//   themselves (full-rank), or distance in the video (window).
+// - The tail approximates the keys that were not selected by the mean of each run of 64 keys.
 
 #pragma once
 
@@ -20,31 +29,35 @@
 
 namespace dsv::sparsity {
 
-// The grid's queries that a rank has for some heads.
+// The video queries that one rank has for some heads.
 struct Queries {
   at::Tensor rows;  // [batch, heads, queries, head_dim]
-  // The clip's tokens that these are, ascending: whole groups, or whole cells if groups are by
-  // content. Empty: all of them.
+  // The tokens that `rows` holds, in ascending ranges. They must be whole groups, or whole cells if
+  // groups are by content. An empty list means the whole clip.
   std::vector<TokenRange> held;
-  // The places among those to select for, whole groups. Empty: all of them.
+  // The places within `held` for which to select keys, in whole groups. An empty list means all.
   std::vector<TokenRange> computed;
-  // Their QueryFeatures. Ranks that share a cell must be given the very same; others may leave it.
+  // This is Scorer::QueryFeatures of `rows`. Ranks that share a cell must be given bit-identical
+  // features, so that they form the same groups. Other callers may leave it undefined.
   at::Tensor features;
 };
 
-// The arguments of kernels::SelectKeys and kernels::GroupScores.
+// These are the arguments from which kernels::SelectKeys and kernels::GroupScores compute scores.
 struct Scoring {
-  at::Tensor query_means;  // Place after place.
+  // This has the mean of the queries, or of their features, at every 16 consecutive places.
+  at::Tensor query_means;
   at::Tensor keys;
   double scale = 1;
   kernels::ContentGroups groups;  // Its tensors are undefined if groups are by position.
+  // If this is defined, each key's score is multiplied by its weight.
   at::Tensor key_weights;
 };
 
-// The same groups, scored by the queries and keys themselves.
+// Returns a scoring that has the groups of `grouped`, but scores with the full queries and keys.
 Scoring FullRankScoring(const at::Tensor& queries, const at::Tensor& keys, Scoring grouped = {});
 
-// Selects key_counts[head] keys for each group that `queries` computes.
+// Selects key_counts[head] keys for each group in `queries.computed`, and returns them in the form
+// that the attention kernel takes.
 kernels::SparsePattern SelectPattern(const Scoring& scoring, const Queries& queries,
                                      std::vector<int64_t> key_counts, const KeyGeometry& geometry);
 
@@ -57,13 +70,14 @@ class Scorer {
   Grouping grouping() const { return grouping_; }
   void set_grouping(Grouping grouping) { grouping_ = grouping; }
 
-  // What grouping by content needs of some queries, token by token.
+  // Returns each query's features, from which groups by content are formed.
   at::Tensor QueryFeatures(const HeadSet& heads, const at::Tensor& queries) const;
-  // All that scoring needs of some keys, token by token: their projection, the keys themselves, or
-  // for the window nothing (an undefined tensor).
+  // Returns all that Score needs to know about each key: its features under the low-rank selector,
+  // the key itself under the full-rank one, and an undefined tensor under the window.
   at::Tensor KeyFeatures(const HeadSet& heads, const at::Tensor& keys) const;
 
-  // `key_features` covers the whole grid.
+  // Groups the queries and returns what is needed to score keys for them. `key_features` must cover
+  // all of the video's tokens.
   Scoring Score(const HeadSet& heads, const Queries& queries, const at::Tensor& key_features,
                 const TokenGrid& grid, int64_t group_size) const;
 
@@ -75,9 +89,11 @@ class Scorer {
 
   Selector selector_;
   Grouping grouping_;
-  bool spares_tail_;  // Whether keys that the tail stands for well count for less.
+  // Whether a key's score is lowered if it lies near its run's mean, where the tail already
+  // approximates it well.
+  bool spares_tail_;
   const Predictor* predictor_;
-  // By grid and group size, for one clip and one head.
+  // This caches the window selector's scoring, for one clip and one head, by grid and group size.
   mutable std::map<std::pair<TokenGrid, int64_t>, Scoring> windows_;
 };
 

@@ -17,7 +17,8 @@ constexpr size_t kLargestGroup = 256;
 
 using Position = std::array<int64_t, 3>;
 
-// By variance, which a ragged edge sways less than it does the extent. Ties go to the earlier axis.
+// Returns the axis along which the positions have the largest variance, or the earliest in a tie. A
+// ragged edge affects the variance less than it would the extent.
 int WidestAxis(std::span<const Position> cell) {
   std::array<int64_t, 3> sum{};
   std::array<int64_t, 3> squares{};
@@ -35,8 +36,9 @@ int WidestAxis(std::span<const Position> cell) {
   return static_cast<int>(std::ranges::max_element(spread) - spread.begin());
 }
 
-// Halves a cell across its widest axis. Cuts fall on whole groups while there are several, and on
-// powers of two inside one, so only the clip's last run is short.
+// Orders a region of the video by halving it across its widest axis, recursively. Cuts fall on
+// multiples of the largest query group, and within one group on powers of two, so only the clip's
+// last group can be short.
 void Bisect(std::span<Position> cell) {
   if (cell.size() <= kernels::kQueryRun) {
     std::ranges::sort(cell);

@@ -1,4 +1,5 @@
-// The order in which a clip's tokens pass through the model.
+// DSV reorders a clip's tokens so that consecutive tokens are close together in time and space.
+// This file defines that order. A place is an index into it.
 
 #pragma once
 
@@ -8,7 +9,7 @@
 
 namespace dsv::sparsity {
 
-// A clip's size in tokens.
+// A clip's size in tokens along each axis.
 struct TokenGrid {
   int64_t frames = 1;
   int64_t height = 1;
@@ -18,12 +19,13 @@ struct TokenGrid {
   auto operator<=>(const TokenGrid&) const = default;
 };
 
-// int64 [tokens], on the CPU: element i is the row-major (frame, row, column) index of the token
-// that goes to place i. Every aligned run of 16, 32, 64, 128 or 256 places is a compact cell, so
-// the order does not depend on the group size. Nothing is padded. It sorts, so keep the result.
+// Returns int64 [tokens] on the CPU, whose element i is the row-major (frame, row, column) index of
+// the token at place i. Every aligned range of 16, 32, 64, 128 or 256 places is a compact region of
+// the video, so one order serves every size of query group. Nothing is padded. Each call sorts the
+// tokens, so callers should cache the result.
 at::Tensor TokenOrder(const TokenGrid& grid);
 
-// int64 [tokens, 3], on the CPU: the frame, row and column of the token at each place.
+// Returns int64 [tokens, 3] on the CPU: the frame, row and column of the token at each place.
 at::Tensor TokenPositions(const TokenGrid& grid);
 
 }  // namespace dsv::sparsity
