@@ -223,6 +223,7 @@ class SelfAttention::Impl {
   int64_t most_clips = 1;  // The largest batch that Forward has had inside a step.
   int64_t most_global_tokens = 0;
   bool state_is_new = false;
+  bool state_predates_checks = false;
 
   int64_t step = 0;
   bool in_step = false;
@@ -376,6 +377,12 @@ StepReport SelfAttention::EndStep() {
   }
   report.notes = std::move(outcome.notes);
   report.warnings = std::move(outcome.warnings);
+  if (std::exchange(self.state_predates_checks, false)) {
+    report.warnings.emplace_back(
+        "this run began under an earlier default, a tolerance of 0.1 in attention's output, and "
+        "now holds the cosine with the dense gradient instead. To keep the old rule, set "
+        "sparsity.tolerance to 0.1");
+  }
   return report;
 }
 
@@ -459,6 +466,9 @@ void SelfAttention::LoadState(const std::map<std::string, at::Tensor>& state) {
                                       : state);
   impl_->tally.LoadState(state);
   impl_->state_is_new = true;
+  impl_->state_predates_checks = !state.empty() &&
+                                 state.at("progress").flatten()[0].item<int>() == 1 &&
+                                 controller->options().rule == sparsity::BudgetRule::kGradient;
 }
 
 }  // namespace dsv::attention

@@ -110,7 +110,8 @@ def rotate(rows: Tensor, angles: Tensor) -> Tensor:
     """`angles` holds the cosines and then the sines."""
     even, odd = rows.unflatten(3, (-1, 2)).unbind(4)
     cosines, sines = angles.to(rows.dtype)
-    return rows * cosines + torch.stack([-odd, even], 4).flatten(3) * sines
+    rotated: Tensor = rows * cosines + torch.stack([-odd, even], 4).flatten(3) * sines
+    return rotated
 
 
 def rope_angles(grid: Grid, device: torch.device) -> Tensor:

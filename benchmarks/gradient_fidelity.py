@@ -20,6 +20,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -60,7 +61,7 @@ def train(
 ) -> list[StepReport]:
     """The layers that the encoder lacked learn ten times as fast."""
     new = [*model.shifts.parameters(), *model.head.parameters()]
-    groups = [{"params": model.encoder_parameters()}, {"params": new, "lr": 10 * rate}]
+    groups: list[dict[str, Any]] = [{"params": model.encoder_parameters()}, {"params": new, "lr": 10 * rate}]
     optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 1.05 - step / steps)
@@ -181,7 +182,7 @@ class Study:
                 inject_adapter_in_model(
                     LoraConfig(r=16, lora_alpha=16, target_modules=layers), model
                 )
-                attention = sparsity and self._attention(self._short, steps, sparsity)
+                attention = self._attention(self._short, steps, sparsity) if sparsity else None
                 clips = (self._footage.draw(1000 * seed + i, self._short) for i in range(steps))
                 reports = train(model, clips, steps, 2e-4, attention)
                 sparse = [step for step in reports if step.stage == "sparse"]

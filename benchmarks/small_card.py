@@ -26,7 +26,8 @@ import diffusers
 import torch
 from safetensors.torch import save_file
 
-from reference.diffusers_models import Transformer, write_data_for
+from dsv.trials.diffusers_flow import Transformer
+from reference.diffusers_models import write_data_for
 from reference.trainer import Attempt, Message
 
 GIB = 2**30

@@ -122,9 +122,20 @@ def test_a_module_s_state_resumes(release, stored, expected, in_place, tmp_path)
 
 
 @pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_state_from_before_the_default_changed_says_so_once(release, stored, recwarn):
+    attention = SparseAttention(**ATTENTION, sparsity=Sparsity(**SPARSITY[release]))
+    attention.load_state_dict(load_file(stored / "attention.safetensors"))
+    for step in (4, 5):
+        attention(*attention_inputs(step), GRID)
+        attention.step()
+    assert sum("earlier default" in str(warning.message) for warning in recwarn) == 1
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
 def test_a_module_s_state_resumes_under_today_s_default_rule(release, stored):
     state = load_file(stored / "attention.safetensors")
-    attention = SparseAttention(**ATTENTION, sparsity=Sparsity(**SPARSITY[release]))
+    # The changelog says to name the tolerance that used to be the default.
+    attention = SparseAttention(**ATTENTION, sparsity=Sparsity(tolerance=0.1, **SPARSITY[release]))
     attention.load_state_dict(state)
     assert attention.state_dict()["predictor.weight"].equal(state["predictor.weight"])
     attention(*attention_inputs(4), GRID)

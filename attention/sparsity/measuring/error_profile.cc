@@ -105,6 +105,9 @@ NamedTensors ErrorProfile::State() const {
   return {{"errors", smoothed_[0]}, {"errors_of_smaller_clips", smoothed_.slice(0, 1)}};
 }
 
-void ErrorProfile::AssignToSize(int size) { smoothed_.copy_(smoothed_.roll(size, 0)); }
+void ErrorProfile::AssignToSize(int size) {
+  const at::Tensor profile = smoothed_[0].clone();
+  smoothed_.zero_()[size].copy_(profile);
+}
 
 }  // namespace dsv::sparsity

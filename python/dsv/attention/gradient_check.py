@@ -82,7 +82,7 @@ def _run(check: Check, device: torch.device, group: Group) -> _Result:
                 f"the closure returned {loss!r}; it must return a loss that has not been "
                 "detached, and must not call backward itself"
             )
-        loss.backward()  # type: ignore[no-untyped-call]  # PyTorch leaves it unannotated.
+        loss.backward()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in check.parameters]
     shards = [gradient.to_local() for gradient in gradients if hasattr(gradient, "to_local")]
     whole = _sketch([each for each in gradients if not hasattr(each, "to_local")], device)

@@ -142,7 +142,7 @@ class _ModelPasses:
         self._pin_back_ends()
 
     def run(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        inputs = {**dict(zip(self._names, args, strict=False)), **kwargs}
+        inputs: dict[str, Any] = {**dict(zip(self._names, args, strict=False)), **kwargs}
         family, split = self.family, None
         sequence = family.sequence(inputs)
         # The level only chooses among budgets, so an unusual range of timesteps is no error.

@@ -35,7 +35,7 @@ class Replay:
         """Waits for the loop's backward pass to reach the model's outputs."""
         for place, tensor in enumerate(pytree.tree_leaves(output)):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(self._keeper(place, tensor.detach().clone()))  # type: ignore[no-untyped-call]  # PyTorch leaves it unannotated.
+                tensor.register_hook(self._keeper(place, tensor.detach().clone()))
 
     def _keeper(self, place: int, value: Tensor) -> Callable[[Tensor], None]:
         def keep(gradient: Tensor) -> None:

@@ -59,7 +59,8 @@ def _planned_steps(train_arguments: list[str]) -> int:
         if word.lower().endswith((".yaml", ".yml")) and Path(word).is_file():
             steps = yaml.safe_load(Path(word).read_bytes()).get("steps", steps)
     assignments = [word.removeprefix("--set=").partition("=") for word in train_arguments]
-    return int(float([steps, *(value for key, _, value in assignments if key == "steps")][-1]))
+    named = [value for key, _, value in assignments if key == "steps"]
+    return int(float(named[-1] if named else steps))
 
 
 def _say(line: str) -> None:

@@ -62,7 +62,8 @@ class TrialReport:
         dense_run = self.steps * self.dense_step_seconds
         dense = Setting("dense", self.dense_step_seconds, 1, 1, 1, None, 0, dense_run, 1)
         heading = ("Setting", "Step", "Speed-up", "Density", "Gradient cosine")
-        return [(*heading, f"Run of {self.steps} steps", "Its speed-up")] + [
+        rows: list[tuple[str, ...]] = [(*heading, f"Run of {self.steps} steps", "Its speed-up")]
+        return rows + [
             (
                 row.name,
                 f"{row.step_seconds:.3f} s",

@@ -1,5 +1,6 @@
 """A trial in your own PyTorch program."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from dsv.attention import SparseAttention, Sparsity
+from dsv.attention import SparseAttention
 from dsv.trials.figures import (
     MEASURED_STEPS,
     OTHER_TARGETS,
@@ -34,7 +35,7 @@ def trial(
     def step(batch: int, checks: bool = True) -> Step:
         start = _now()
         returned = loss_of(batch)
-        (returned[0] if isinstance(returned, tuple) else returned).backward()  # type: ignore[no-untyped-call]  # PyTorch leaves it unannotated.
+        (returned[0] if isinstance(returned, tuple) else returned).backward()
         seconds = _now() - start
         model.zero_grad()
         if not checks:
@@ -50,23 +51,29 @@ def trial(
 
     engine = attention._engine
     before = attention.sparsity, engine.instances.state(), engine.frozen
-    stages = {"min_dense_steps": WARM_UP_STEPS, "max_dense_steps": WARM_UP_STEPS, "ramp_steps": 0}
-    default = vars(attention.sparsity) | stages | {"dense_finish_steps": 0, "check_every_steps": 1}
+    default = dataclasses.replace(
+        attention.sparsity,
+        min_dense_steps=WARM_UP_STEPS,
+        max_dense_steps=WARM_UP_STEPS,
+        ramp_steps=0,
+        dense_finish_steps=0,
+        check_every_steps=1,
+    )
     settings = {"default": default} | {
-        f"cosine {target}": default | {"rule": "gradient", "gradient_cosine": target}
+        f"cosine {target}": dataclasses.replace(default, rule="gradient", gradient_cosine=target)
         for target in OTHER_TARGETS
     }
     # Every setting is measured on the same batches, from the same warmed-up state.
     batches = range(WARM_UP_STEPS, WARM_UP_STEPS + MEASURED_STEPS)
     try:
-        attention._restart(Sparsity(**default), {}, frozen=False)
+        attention._restart(default, {}, frozen=False)
         for batch in range(WARM_UP_STEPS):
             step(batch)
         warm, sparse = engine.instances.state(), {}
-        for name, keys in settings.items():
-            attention._restart(Sparsity(**keys), warm, frozen=False)
+        for name, sparsity in settings.items():
+            attention._restart(sparsity, warm, frozen=False)
             sparse[name] = [step(batch) for batch in batches]
-        attention._restart(Sparsity(**default), {}, frozen=True)
+        attention._restart(default, {}, frozen=True)
         dense = [step(batch, checks=False) for batch in batches]
     finally:
         attention._restart(*before)
@@ -74,6 +81,6 @@ def trial(
 
 
 def _now() -> float:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]  # PyTorch leaves it unannotated.
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
