@@ -16,7 +16,12 @@ namespace {
 void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progress) {
   std::vector<std::vector<std::string>> rows;
   const auto seconds = static_cast<double>(job.end_time().seconds() - job.start_time().seconds());
-  rows.push_back({"Steps", absl::StrCat(job.spec().steps(), " in ", FormatDuration(seconds))});
+  // A user's program may end early, or report no step at all.
+  const int64_t steps = job.spec().has_program() ? progress.last_step() : job.spec().steps();
+  rows.push_back(
+      steps > 0
+          ? std::vector<std::string>{"Steps", absl::StrCat(steps, " in ", FormatDuration(seconds))}
+          : std::vector<std::string>{"Time", FormatDuration(seconds)});
   if (const auto loss = progress.LossSummary()) rows.push_back({"Loss", *loss});
   if (const auto gradient = progress.GradientSummary()) rows.push_back({"Gradient", *gradient});
   if (const auto sparsity = progress.SparsitySummary()) rows.push_back({"Sparsity", *sparsity});
@@ -26,7 +31,7 @@ void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progres
   if (sparsity.ok() && sparsity->snapshot().stage() == v1::STAGE_SPARSE) {
     rows.push_back({"Heads", SummarizeHeads(sparsity->snapshot())});
   }
-  rows.push_back({"Metrics", job.spec().output() + "/metrics.jsonl"});
+  if (steps > 0) rows.push_back({"Metrics", job.spec().output() + "/metrics.jsonl"});
   if (!job.checkpoints().empty())
     rows.push_back({"Checkpoint", job.checkpoints().rbegin()->path()});
   for (const v1::Checkpoint& checkpoint : job.checkpoints()) {

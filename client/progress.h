@@ -30,6 +30,7 @@ class Progress {
   std::optional<std::string> GradientSummary() const;
   // The error that sparse attention left and the time that it saved, if any step ran sparse.
   std::optional<std::string> SparsitySummary() const;
+  int64_t last_step() const { return last_.step(); }
   int64_t last_sparse_step() const { return last_sparse_.step(); }
 
  private:
