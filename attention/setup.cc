@@ -23,9 +23,10 @@ sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int conte
                              .dtype = options.dtype,
                              .max_tokens = options.max_tokens,
                              .seed = options.seed};
-  // Planning needs to know how many distinct keys a part of a head's queries selects (see
-  // KeyUnionShares). That is measured for parts down to half of a rank's even share, since a head
-  // may be split unevenly.
+  // When a head's queries are split over ranks, the layout planner needs to know how many distinct
+  // keys each part selects. KeyUnionShares measures that for 2, 4, 8, ... equal parts, one level
+  // for each count. The levels go up to at least twice as many parts as ranks (within the limit
+  // below), since an uneven split can give a rank less than 1 / context_ranks of the queries.
   constexpr int kMostUnionLevels = 8;
   if (context_ranks > 1) {
     model.union_levels =

@@ -8,7 +8,9 @@ namespace dsv::attention {
 
 void Tally::Add(const sparsity::Controller& controller, const layout::Costs& costs,
                 std::span<const int64_t> key_counts, int64_t tokens, int band) {
-  // An exact forward pass stays dense, and it has two of attention's seven matrix products.
+  // With `exact_forward`, a sparse head runs a dense forward pass on top of its sparse forward and
+  // backward passes. Dense attention has two matrix products forward and five backward, so only 5/7
+  // of its time is avoided.
   const double share_saved = controller.exact_forward() ? 5.0 / 7 : 1;
   ++step_[kFirstBand + band];
   for (const int64_t count : key_counts) {

@@ -1,9 +1,9 @@
 """A deep denoiser made from V-JEPA 2's encoder, which stands in for a released generator.
 
-The encoder has 24 layers of 16 heads of 64. It gets a shift for the noise level in each layer, and
-a head that predicts the clean patches. There are two subjects. In the young one every weight is
-tuned briefly, which leaves attention easy. In the mature one only the head learns, at little noise,
-so attention stays V-JEPA's own and amplifies any change.
+The encoder has 24 layers, each with 16 heads of dimension 64. It gets a shift for the noise level
+in each layer, and a head that predicts the clean patches. There are two subjects. In the young one
+every weight is tuned briefly, which leaves attention easy. In the mature one only the head learns,
+at little noise, so attention stays V-JEPA's own and amplifies any change.
 """
 
 import dataclasses

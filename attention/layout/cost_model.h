@@ -95,7 +95,7 @@ struct BlockCost {
   // The most that any rank keeps of its fetched rows for the backward pass. It is 0 if that pass
   // must fetch them again.
   double kept_row_bytes = 0;
-  // How far the fullest rank is over its memory limit. It is 0 if the layout fits.
+  // The largest amount by which any rank exceeds its memory limit. It is 0 if the layout fits.
   double excess_bytes = 0;
 
   double seconds() const { return compute_seconds + communication_seconds; }

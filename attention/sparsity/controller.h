@@ -107,7 +107,7 @@ class Controller {
   void AddCheck(const KindCounts& clips, double cosine);
   const GradientChecks& checks() const { return checks_; }
 
-  // Whether sparse heads run an exact forward pass, and are sparse only in the backward pass.
+  // Whether sparse heads run a dense forward pass, and are sparse only in the backward pass.
   bool exact_forward() const { return options_.exact_forward.value_or(needs_exact_forward_); }
   // Turns exact_forward on for the rest of the run, unless the options turn it off.
   void RequireExactForward() { needs_exact_forward_ = true; }

@@ -34,7 +34,8 @@ struct JobData {
 // `summary.fingerprint`) names if the folders still have them, and otherwise in the newest.
 absl::StatusOr<JobData> ReadJobData(const v1::JobSpec& spec, const std::string& fingerprint = "");
 
-// For admission: the summary alone, in little memory, once some of the clips prove readable.
+// Checks that some of the clips can be read, and returns only the data's summary, which takes
+// little memory. The coordinator calls it before it accepts a job.
 absl::StatusOr<Manifest> InspectJobData(const v1::JobSpec& spec);
 
 // Replaces the spec's `epochs`, if it has any, by the steps that they take.

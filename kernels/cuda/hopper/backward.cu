@@ -3,7 +3,7 @@
 // A block takes a whole group, whose queries and output gradients stay in shared memory, so that
 // each gathered row is added to the global sums once a group: those atomic adds are the narrowest
 // place. The queries' gradient stays in registers, which leaves none for a producer warpgroup.
-// Of heads of 256 it has room for 128 queries, a slice of the group.
+// With a head dimension of 256, a block has room for only 128 queries, a slice of the group.
 // Where the schedule cuts a group's list, a block takes one piece of it.
 //
 // For each tile of 64 keys:

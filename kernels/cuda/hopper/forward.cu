@@ -3,8 +3,9 @@
 // together with the last tile's weighted sum, and takes the softmax while that sum and the other
 // consumer's products run.
 //
-// Registers of a consumer thread, for heads of 128: queries 32, logits 64, weights 32, output 64.
-// Heads of 256 leave less room, so their queries stay in shared memory and their tiles are halved.
+// With a head dimension of 128, a consumer thread uses 32 registers for queries, 64 for logits, 32
+// for weights and 64 for the output. A head dimension of 256 leaves less room, so the queries then
+// stay in shared memory and the tiles are halved.
 
 #include <algorithm>
 

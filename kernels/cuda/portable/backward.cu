@@ -6,8 +6,9 @@
 // out 16 channels of the queries' gradient, which it adds to global sums at once. Two small kernels
 // set those sums up, and convert them.
 //
-// Registers of a thread, for heads of 128: the two gradients 128, values 32, and logits and their
-// gradient 32. Heads of 256 have two warps for each 16 entries, with half of the channels each.
+// With a head dimension of 128, a thread uses 128 registers for the two gradients, 32 for values,
+// and 32 for logits and their gradient. With a head dimension of 256, two warps share each 16
+// entries, and each takes half of the channels.
 
 #include <algorithm>
 

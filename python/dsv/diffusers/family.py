@@ -69,8 +69,9 @@ class Family:
     def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
         """The model's arguments that are videos or [batch, tokens, ...], if it may be reordered.
 
-        Name them only if nothing but RoPE depends on a token's place. DSV then reorders the tokens
-        once for the whole model. With an empty list it does so in every block.
+        Name them only if RoPE is the only part of the model that depends on a token's position.
+        DSV then reorders the tokens once for each forward pass. With an empty list it does so in
+        every block.
         """
         return []
 
