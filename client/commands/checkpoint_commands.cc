@@ -38,7 +38,7 @@ absl::StatusOr<fs::path> FindNewest(const fs::path& run_or_checkpoint) {
 // The checkpoint that a path stands for, or the best one of its run. It warns if the run had
 // diverged by then.
 absl::StatusOr<fs::path> ChooseCheckpoint(const fs::path& run_or_checkpoint, bool best) {
-  DSV_ASSIGN_OR_RETURN(const fs::path named, FindNewest(run_or_checkpoint));
+  DSV_ASSIGN_OR_RETURN(fs::path named, FindNewest(run_or_checkpoint));
   const fs::path run = EnclosingCheckpoint(named) == named
                            ? named.parent_path().parent_path().parent_path().parent_path()
                            : named;

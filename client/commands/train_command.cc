@@ -97,7 +97,7 @@ class TrainCommand : public Command {
     DSV_RETURN_IF_ERROR(CheckFolders(spec));
     DSV_RETURN_IF_ERROR(SettleModel(spec));
     DSV_RETURN_IF_ERROR(ChoosePrepareOptions(pretrained, kept, request));
-    if (const absl::Status filled = FillPretrainedDefaults(spec); !filled.ok()) {
+    if (absl::Status filled = FillPretrainedDefaults(spec); !filled.ok()) {
       if (!fine_tunes || !absl::StartsWith(filled.message(), "model.")) return filled;
       return absl::InvalidArgumentError(absl::StrCat(
           filled.message(), "\nTo use only the encoders of --model, name what to train with ",
@@ -120,9 +120,8 @@ class TrainCommand : public Command {
     const v1::ParallelSpec& parallel = (slurm_ ? asked : wanted).parallel();
     std::optional<int64_t> workers = workers_;
     if (!workers && parallel.has_ranks()) workers = parallel.ranks();
-    DSV_ASSIGN_OR_RETURN(
-        const LocalDevices devices,
-        slurm_ ? ChooseSlurmDevices(device, workers) : ChooseDevices(device, workers.value_or(1)));
+    DSV_ASSIGN_OR_RETURN(LocalDevices devices, slurm_ ? ChooseSlurmDevices(device, workers)
+                                                      : ChooseDevices(device, workers.value_or(1)));
     asked.mutable_scheduling()->set_device(devices.kind());
     asked.mutable_parallel()->set_ranks(devices.workers);
     return devices;

@@ -55,7 +55,7 @@ def test_bad_jobs_are_refused_before_anything_starts(start_service, tmp_path):
     with refused(StatusCode.INVALID_ARGUMENT, "checkpoint.resume_from is .*No such file"):
         service.run(checkpoint__resume_from=tmp_path / "missing")
     with refused(StatusCode.INVALID_ARGUMENT, "the spec is .* bytes; allowed: at most 65536"):
-        service.run(samples__prompts=["x" * 1000] * 100)
+        service.run(samples__prompts=["x" * 2000] * 50)
     with refused(StatusCode.FAILED_PRECONDITION, "GiB"):
         huge = write_fake_data(tmp_path / "huge", (3, 4096, 2048, 2048))
         service.run(data=huge, model__preset="dsv-30b")

@@ -44,7 +44,7 @@ def test_the_manual_describes_exactly_the_commands_and_options_that_exist(progra
     ("arguments", "message"),
     [
         ([], "Commands:"),
-        (["trian"], "did you mean train?"),
+        (["trainn"], "did you mean train?"),
         (["get"], "JOB is required"),
         (["list", "--colour"], "--colour"),
         (["list", "--limit", "0"], "--limit is 0; allowed: a whole number from 1"),

@@ -12,7 +12,7 @@ from PIL import Image
 from dsv.errors import UsageError
 from dsv.prepare.__main__ import main
 from tests.python.test_prepare_runs import distinct_clips, listed_files, present_files
-from tests.support.programs import ROOT
+from tests.release.stored import RELEASES
 from tests.support.videos import sliding_frames, write_video
 
 DAMAGE = {
@@ -196,9 +196,9 @@ def test_a_folder_without_a_history_keeps_the_splits_of_its_manifest(
     prepare, clips, tmp_path, version
 ):
     flags = ("--frames", 8, "--size", "32x32")
-    shutil.copytree(ROOT / "tests/release/files/clips", clips, dirs_exist_ok=True)
+    shutil.copytree(RELEASES["0.1.0"] / "clips", clips, dirs_exist_ok=True)
     if version == 1:
-        shutil.copytree(ROOT / "tests/release/files/data", tmp_path / "data")
+        shutil.copytree(RELEASES["0.1.0"] / "data", tmp_path / "data")
     else:
         prepare(add_stills(clips, range(5)), *flags)
         (tmp_path / "data/tensors/splits.jsonl").unlink()

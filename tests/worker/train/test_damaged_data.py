@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from reference.trainer import Attempt, train
-from tests.support.programs import ROOT, read_metrics
+from tests.release.stored import RELEASES
+from tests.support.programs import read_metrics
 
 
 def job_on(data, **training):
@@ -30,7 +31,7 @@ def flip_a_bit(data):
     [(2, flip_a_bit, "clips"), (2, flip_a_bit, "empty_text"), (1, zero_tensors, "clips")],
 )
 def test_a_damaged_file_is_not_trained_on(small_data, tmp_path, version, damage, key):
-    source = small_data if version == 2 else ROOT / "tests/release/files/data"
+    source = small_data if version == 2 else RELEASES["0.1.0"] / "data"
     data = shutil.copytree(source, tmp_path / "data")
     job = job_on(data, caption_dropout=float(key == "empty_text"))
     assert train(job, tmp_path / "sound").figures("step") == [1, 2]

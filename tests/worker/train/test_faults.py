@@ -132,7 +132,7 @@ def test_tools_refuse_what_the_checkpoint_cannot_give(make_job, tmp_path):
         (["export", checkpoint, "--out", out, "--weights=ema"], 1, "kept no average"),
         (["export", checkpoint, "--out", out, "--merge-lora"], 1, "has no LoRA"),
         (["sample", checkpoint, "--out", out, "--attention=dsv"], 1, "has no predictors"),
-        (["sample", checkpoint, "--out", out, "--size=7x4"], 1, "the width is 7; allowed"),
+        (["sample", checkpoint, "--out", out, "--size=7x4"], 1, "the samples' width is 7; allowed"),
         (["sample", checkpoint, "--out", out, "--steps=0"], 2, "--steps"),
         ([], 2, "--channel-fd"),
     ]:
