@@ -118,7 +118,9 @@ class Engine:
         if dense or checking:
             return run(None, [])
         sparse = instance.sparse()
-        return self._pairing.attend(call.block, call.fingerprints, sparse, has_gradients, run)
+        return self._pairing.attend(
+            call.block, call.fingerprints, sparse, has_gradients, self.frozen, run
+        )
 
     def _require_exact_forward(self) -> None:
         instance = self.instances.current()

@@ -42,6 +42,7 @@ class _Pass:
     clips: tuple[int, ...]
     sparse: bool
     has_gradients: bool
+    frozen: bool
     records: dict[int, Callable[[], Record | None]] = field(default_factory=dict)
 
 
@@ -93,6 +94,7 @@ class Pairing:
         clips: Tensor | None,
         sparse: bool,
         has_gradients: bool,
+        frozen: bool,
         run: Callable[[Any, list[int]], tuple[Tensor, Record]],
     ) -> tuple[Tensor, Record]:
         """`run` takes what an earlier pass kept, and the first equal clip of each in the batch."""
@@ -107,7 +109,7 @@ class Pairing:
         if not keys:
             return run(None, [])
 
-        shared = self._find(keys, sparse, has_gradients)
+        shared = self._find(keys, sparse, has_gradients, frozen)
         earlier = shared.records.get(block, lambda: None)()
         output, record = run(earlier and earlier.kept, same_as)
         if sparse and earlier is None:
@@ -115,13 +117,18 @@ class Pairing:
             shared.records[block] = weakref.ref(record) if has_gradients else lambda: record
         return output, record
 
-    def _find(self, clips: tuple[int, ...], sparse: bool, has_gradients: bool) -> _Pass:
+    def _find(
+        self, clips: tuple[int, ...], sparse: bool, has_gradients: bool, frozen: bool
+    ) -> _Pass:
         """Returns the pass that this one belongs to or pairs with, or else starts one."""
         if not has_gradients:
             self._remember(clips)
         for each in _recent.passes:
             owner = each.owner()
             if each.clips != clips or owner is None or owner._kind != self._kind:
+                continue
+            # Neither model is being trained against the other, so each should select its own keys.
+            if owner is not self and frozen and each.frozen:
                 continue
             if each.sparse == sparse:
                 return each
@@ -134,7 +141,7 @@ class Pairing:
             for clip in clips
         ):
             self._report()
-        _recent.passes.append(_Pass(weakref.ref(self), clips, sparse, has_gradients))
+        _recent.passes.append(_Pass(weakref.ref(self), clips, sparse, has_gradients, frozen))
         return _recent.passes[-1]
 
     def _remember(self, clips: tuple[int, ...]) -> None:

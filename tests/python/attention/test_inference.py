@@ -85,6 +85,11 @@ def test_two_experts_are_calibrated_without_training_and_saved(tmp_path):
         assert output.equal(getattr(first, name)(**inputs).sample)
         assert not output.allclose(exact)
 
+    with torch.no_grad():
+        second.transformer(**inputs)
+        after_the_other_expert = second.transformer_2(**inputs).sample
+    torch.testing.assert_close(after_the_other_expert, output)
+
 
 def test_a_module_saves_and_loads_itself_and_survives_a_failed_calibration(tmp_path):
     attention, trained = make_attention(), make_attention()
