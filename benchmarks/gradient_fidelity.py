@@ -61,7 +61,10 @@ def train(
 ) -> list[StepReport]:
     """The layers that the encoder lacked learn ten times as fast."""
     new = [*model.shifts.parameters(), *model.head.parameters()]
-    groups: list[dict[str, Any]] = [{"params": model.encoder_parameters()}, {"params": new, "lr": 10 * rate}]
+    groups: list[dict[str, Any]] = [
+        {"params": model.encoder_parameters()},
+        {"params": new, "lr": 10 * rate},
+    ]
     optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 1.05 - step / steps)
