@@ -10,6 +10,7 @@ import dataclasses
 import math
 import random
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -46,6 +47,13 @@ class Clip:
     noisy: Tensor
     level: float
     grid: Grid
+    video: str
+
+
+def decode(file: Path) -> Tensor:
+    with av.open(file) as video:
+        frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
+    return torch.stack([*map(torch.from_numpy, frames)])
 
 
 class Footage:
@@ -53,18 +61,16 @@ class Footage:
 
     def __init__(self, folder: Path, device: torch.device, mature: bool) -> None:
         self._device, self._mature = device, mature
-        self._videos = []
-        # Files that differ only in their suffix hold the same video.
         files = sorted((path for path in folder.iterdir() if path.suffix != ".txt"), reverse=True)
-        for file in {path.stem: path for path in files}.values():
-            with av.open(file) as video:
-                frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
-            if len(frames) >= 64:
-                self._videos.append(torch.stack([*map(torch.from_numpy, frames)]).to(device))
+        # Files that differ only in their suffix hold the same video.
+        by_name = {path.stem: path for path in files}
+        with ThreadPoolExecutor() as pool:
+            videos = zip(by_name, pool.map(decode, by_name.values()), strict=True)
+        self._videos = [(name, video.to(device)) for name, video in videos if len(video) >= 64]
 
     def draw(self, seed: int, grid: Grid) -> Clip:
         choose = random.Random(seed)
-        video = choose.choice(self._videos)
+        name, video = choose.choice(self._videos)
         frames, height, width = (cells * patch for cells, patch in zip(grid, PATCH, strict=True))
         side = round(choose.uniform(0.6, 1) * min(video.shape[1:3]))
         for dim, size in enumerate((frames, side, side)):
@@ -81,7 +87,7 @@ class Footage:
         noise = torch.empty_like(clean).normal_(
             generator=torch.Generator(self._device).manual_seed(seed)
         )
-        return Clip(clean, clean.lerp(noise, level), level, grid)
+        return Clip(clean, clean.lerp(noise, level), level, grid, name)
 
 
 class Block(nn.Module):

@@ -1,11 +1,16 @@
 """Compares sparse with dense attention on the same weights and batches.
 
-That is far less noisy than comparing the losses of two runs.
+That is far less noisy than comparing the losses of two runs. quality.py calls this with several
+kinds of sparse attention. As a script, it measures only the defaults, on any export:
+
+    PYTHONPATH=build/lib/dsv/python python -m benchmarks.paired EXPORT DATA
 """
 
+import argparse
 import dataclasses
 import functools
 import json
+import math
 import statistics
 from pathlib import Path
 
@@ -13,11 +18,13 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from benchmarks.variants import tail_variants
 from dsv.attention import SparseAttention, Sparsity
 from reference.flow import Sample, Samples
 from reference.torch_wan import Wan, WanConfig
 
 LEARNING_STEPS = 41
+RUN_STEPS = 250
 MEASURED_SAMPLES = 24
 TARGET_COSINE = 0.97
 DENOISING_STEPS = 20
@@ -83,13 +90,23 @@ class Subject:
         flow, target = self._predict(sample)
         return (flow - target).square().mean(), flow
 
+    def make_attention(self, sparsity: Sparsity) -> SparseAttention:
+        config = self.model.config
+        return SparseAttention(
+            blocks=config.num_layers,
+            heads=config.num_attention_heads,
+            head_dim=config.attention_head_dim,
+            max_tokens=math.prod(self._grid),
+            steps=RUN_STEPS,
+            sparsity=dataclasses.replace(sparsity, dense_above=1),
+        )
+
     def go_sparse(self, sparsity: Sparsity) -> float:
         """Takes the first steps of a run on training clips, and returns the mean density.
 
         The weights stay as they are. The defaults keep their own warm-up, and stop before the first
         check of their sparse stage, when they know the least about the model.
         """
-        config, (frames, height, width) = self.model.config, self._grid
         if sparsity.density is not None:
             sparsity = dataclasses.replace(
                 sparsity,
@@ -97,20 +114,13 @@ class Subject:
                 max_dense_steps=LEARNING_STEPS,
                 ramp_steps=0,
             )
-        self.attention = SparseAttention(
-            blocks=config.num_layers,
-            heads=config.num_attention_heads,
-            head_dim=config.attention_head_dim,
-            max_tokens=frames * height * width,
-            steps=4 * LEARNING_STEPS,
-            sparsity=dataclasses.replace(sparsity, dense_above=1),
-        )
+        self.attention = self.make_attention(sparsity)
         for step in range(1, LEARNING_STEPS + 1):
             closure = functools.partial(self._loss, self._samples.of_step(step)[0])
             with torch.no_grad():
                 closure()
             report = self.attention.step(closure=closure, parameters=self.model.parameters())
-        self.attention.eval()
+        self.attention.freeze()
         return report.density
 
     def prediction_and_gradient(self, sample: Sample) -> tuple[Tensor, Tensor]:
@@ -160,3 +170,28 @@ def compare(
         figures[name] = {"density": subject.go_sparse(sparsity), **subject.distances(exact)}
         frames[name] = subject.generate()
     return figures, frames
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("export", type=Path, help="the folder of a model that quality.py trained")
+    add("data", type=Path, help="a prepared folder with validation clips")
+    add("--device", default="cuda:0")
+    add("--seed", type=int, default=0)
+    add("--tail-density", type=float, help="also compare the tail with and without its terms")
+    options = parser.parse_args()
+    subject = Subject(options.export, options.data, options.device, options.seed)
+    exact = [subject.prediction_and_gradient(sample) for sample in subject.held_out]
+    density = subject.go_sparse(Sparsity())
+    print(json.dumps({"study": "default", "density": density, **subject.distances(exact)}))
+    if options.tail_density and subject.attention:
+        variants = tail_variants(options.tail_density, subject.attention, subject.make_attention)
+        for name, subject.attention in variants.items():
+            print(json.dumps({"study": name, **subject.distances(exact)}))
+
+
+if __name__ == "__main__":
+    main()

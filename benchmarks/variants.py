@@ -1,0 +1,29 @@
+"""Copies of one run's sparse attention under other settings, so that they share its predictors."""
+
+from collections.abc import Callable
+
+import torch
+
+from dsv.attention import SparseAttention, Sparsity
+
+Factory = Callable[[Sparsity], SparseAttention]
+
+
+def copy_under(sparsity: Sparsity, learnt: SparseAttention, make: Factory) -> SparseAttention:
+    copy = make(sparsity)
+    copy.load_state_dict(learnt.state_dict())
+    return copy
+
+
+def tail_variants(
+    density: float, learnt: SparseAttention, make: Factory
+) -> dict[str, SparseAttention]:
+    """Returns two frozen copies at one density: one with the tail's learnt terms, and one without."""
+    sparsity = Sparsity(density=density, ramp_steps=0, dense_above=1)
+    state = learnt.state_dict()
+    terms = {name: torch.zeros_like(state[name]) for name in state if name.startswith("tail.")}
+    if not terms:
+        raise SystemExit("the attention's state has no tensor whose name starts with 'tail.'")
+    plain = make(sparsity)
+    plain.load_state_dict(state | terms)
+    return {"tail_terms": copy_under(sparsity, learnt, make).freeze(), "plain_tail": plain.freeze()}
