@@ -18,7 +18,7 @@ def copy_under(sparsity: Sparsity, learnt: SparseAttention, make: Factory) -> Sp
 def tail_variants(
     density: float, learnt: SparseAttention, make: Factory
 ) -> dict[str, SparseAttention]:
-    """Returns two frozen copies at one density: one with the tail's learnt terms, and one without."""
+    """Returns two frozen copies at one density, with and without the tail's learnt terms."""
     sparsity = Sparsity(density=density, ramp_steps=0, dense_above=1)
     state = learnt.state_dict()
     terms = {name: torch.zeros_like(state[name]) for name in state if name.startswith("tail.")}
