@@ -6,7 +6,7 @@
 #include <bit>
 #include <limits>
 
-#include "attention/schedule.h"
+#include "attention/execution/schedule.h"
 #include "attention/sparsity/device.h"
 #include "attention/sparsity/measuring/calibration.h"
 

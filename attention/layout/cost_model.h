@@ -1,10 +1,10 @@
 // Predicts what one block's self-attention costs under a layout, forward and backward together.
 //
-// The model follows the executor (attention/executor.h), with the same rounds, hops and order of
-// transfers. So it assumes only as much overlap of transfers and compute as the executor really
-// achieves. rounds.h explains rounds, and traffic.h explains hops. A row is one token's vector in
-// one head of Q, K, V or O. Only the pairs of a query and a key that the mask leaves visible take
-// time, and only visible keys travel. docs/scaling.md has the formulas.
+// The model follows the executor (attention/execution/executor.h), with the same rounds, hops and
+// order of transfers. So it assumes only as much overlap of transfers and compute as the executor
+// really achieves. rounds.h explains rounds, and traffic.h explains hops. A row is one token's
+// vector in one head of Q, K, V or O. Only the pairs of a query and a key that the mask leaves
+// visible take time, and only visible keys travel. docs/scaling.md has the formulas.
 
 #pragma once
 

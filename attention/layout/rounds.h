@@ -1,6 +1,6 @@
-// Predicts the rounds in which the executor (attention/executor.h) runs a block's self-attention,
-// and simulates a forward or backward pass through them. A round is one exchange of inputs between
-// the ranks, followed by at most one kernel call on each rank.
+// Predicts the rounds in which the executor (attention/execution/executor.h) runs a block's
+// self-attention, and simulates a forward or backward pass through them. A round is one exchange of
+// inputs between the ranks, followed by at most one kernel call on each rank.
 
 #pragma once
 
@@ -12,8 +12,8 @@
 namespace dsv::layout {
 
 // Returns each item's round, or 0 for an item that is empty in a clip of this size. This must agree
-// with attention/schedule.h. It is only an estimate if a rank has several items that read the same
-// keys, because the executor runs those together or one right after another.
+// with attention/execution/schedule.h. It is only an estimate if a rank has several items that read
+// the same keys, because the executor runs those together or one right after another.
 std::vector<int> RoundsOf(const CostModel& model, const BlockLoad& block, const BlockLayout& items);
 
 // The times that one round takes to send its inputs, and to send its results back.

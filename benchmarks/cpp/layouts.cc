@@ -21,7 +21,7 @@
 #include <vector>
 
 #include "attention/exchange/link_speeds.h"
-#include "attention/executor.h"
+#include "attention/execution/executor.h"
 #include "attention/layout/search/search.h"
 #include "attention/sparsity/measuring/calibration.h"
 #include "attention/sparsity/measuring/key_unions.h"

@@ -1,11 +1,11 @@
-#include "attention/schedule.h"
+#include "attention/execution/schedule.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <random>
 
-#include "attention/exchange_plan.h"
+#include "attention/execution/exchange_plan.h"
 #include "attention/layout/rounds.h"
 #include "attention/layout/search/search.h"
 #include "attention/sparsity/density.h"

@@ -5,7 +5,7 @@
 
 #include <random>
 
-#include "attention/executor.h"
+#include "attention/execution/executor.h"
 #include "tests/attention/passes.h"
 #include "tests/attention/ranks.h"
 

@@ -1,4 +1,4 @@
-#include "attention/task_runner.h"
+#include "attention/execution/task_runner.h"
 
 #include <ATen/ATen.h>
 

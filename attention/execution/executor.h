@@ -21,9 +21,9 @@
 #include <ATen/core/Tensor.h>
 
 #include "attention/attention_record.h"
-#include "attention/exchange_plan.h"
+#include "attention/execution/exchange_plan.h"
+#include "attention/execution/task_runner.h"
 #include "attention/sparsity/controller.h"
-#include "attention/task_runner.h"
 
 namespace dsv::attention {
 

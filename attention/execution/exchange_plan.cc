@@ -1,4 +1,4 @@
-#include "attention/exchange_plan.h"
+#include "attention/execution/exchange_plan.h"
 
 #include <algorithm>
 #include <utility>

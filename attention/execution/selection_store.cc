@@ -1,4 +1,4 @@
-#include "attention/selection_store.h"
+#include "attention/execution/selection_store.h"
 
 #include <ATen/ATen.h>
 

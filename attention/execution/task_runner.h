@@ -16,8 +16,8 @@
 #include <utility>
 #include <vector>
 
-#include "attention/schedule.h"
-#include "attention/selection_store.h"
+#include "attention/execution/schedule.h"
+#include "attention/execution/selection_store.h"
 #include "attention/sequence.h"
 #include "attention/sparsity/controller.h"
 #include "attention/sparsity/device.h"

@@ -4,7 +4,7 @@
 // features; ranks share a cell when each computes some of its queries. The tail approximates the
 // keys that were not selected by the mean key and value of each run of 64 reordered keys.
 
-#include "attention/executor.h"
+#include "attention/execution/executor.h"
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>

@@ -1,4 +1,4 @@
-#include "attention/schedule.h"
+#include "attention/execution/schedule.h"
 
 #include <algorithm>
 #include <limits>

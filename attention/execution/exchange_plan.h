@@ -12,7 +12,7 @@
 #include <tuple>
 
 #include "attention/exchange/route.h"
-#include "attention/schedule.h"
+#include "attention/execution/schedule.h"
 
 namespace dsv::attention {
 
