@@ -46,9 +46,9 @@ std::vector<KeptCurve> CurvesOf(const at::Tensor& sums, bool of_own_output = fal
 
 ErrorProfile::ErrorProfile(const Options& options)
     : max_tokens_(options.max_tokens),
-      sums_(at::zeros({kSizeClasses, kAnyNoise + 1, options.blocks, options.heads, 1 + kMeasured},
+      sums_(at::zeros({kSizeClasses, kAnyNoise + 1, options.blocks, options.heads, 2 + kMeasured},
                       at::device(options.device).dtype(at::kDouble))),
-      latest_(at::zeros(sums_.sizes(), at::kDouble)),
+      latest_(at::zeros(sums_.slice(-1, 1).sizes(), at::kDouble)),
       smoothed_(latest_.narrow(1, 0, kNoiseBands).clone(at::MemoryFormat::Contiguous)) {}
 
 std::vector<double> ErrorProfile::Densities() {
@@ -59,17 +59,23 @@ std::vector<double> ErrorProfile::Densities() {
 
 void ErrorProfile::Add(const HeadSet& heads, int64_t tokens, int64_t pairs,
                        std::span<const double> noise_levels, const at::Tensor& squared_errors) {
+  const at::Tensor counted = at::constant_pad_nd(squared_errors, {1, 0}, 1);
   for (int64_t clip = 0; clip < squared_errors.size(0); ++clip) {
     sums_[SizeClass(tokens, max_tokens_)][BandOf(noise_levels, clip)][heads.block]
         .narrow(0, heads.heads.front(), heads.size())
-        .add_(squared_errors[clip], static_cast<double>(pairs));
+        .add_(counted[clip], static_cast<double>(pairs));
   }
 }
 
 void ErrorProfile::Finish(double decay) {
-  latest_.copy_(sums_);
+  const at::Tensor sums = sums_.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
   sums_.zero_();
-  latest_.masked_fill_(latest_.isfinite().all(-1, true).logical_not(), 0);
+  sums.masked_fill_(sums.isfinite().all(-1, true).logical_not(), 0);
+  // Outputs can be many times larger at one noise level than at another. Without this rescaling,
+  // those clips would decide the budgets of every band that they are mixed into.
+  const at::Tensor block_sums = sums.sum(-2, /*keepdim=*/true);
+  const at::Tensor scale = block_sums.narrow(-1, 0, 1) / block_sums.narrow(-1, 1, 1);
+  latest_ = sums.slice(-1, 1) * scale.nan_to_num(0, 0, 0);
   for (int size = 0; size < kSizeClasses; ++size) {
     if (!latest_[size].any().item<bool>()) continue;
     smoothed_[size].mul_(decay).add_(latest_[size].narrow(0, 0, kNoiseBands));
@@ -105,7 +111,10 @@ NamedTensors ErrorProfile::State() const {
 }
 
 void ErrorProfile::AssignToSize(int size) {
-  const at::Tensor profile = smoothed_[0].clone();
+  // That version did not rescale its sums, so they are given the weight of one clip of this size.
+  const double pairs = std::pow(static_cast<double>(max_tokens_ >> size), 2);
+  const at::Tensor outputs = smoothed_[0].narrow(-1, 0, 1).sum(0).mean(1, /*keepdim=*/true);
+  const at::Tensor profile = smoothed_[0] * (pairs / outputs).nan_to_num(0, 0, 0);
   smoothed_.zero_()[size].copy_(profile);
 }
 

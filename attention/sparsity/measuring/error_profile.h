@@ -67,9 +67,14 @@ class ErrorProfile {
   at::Tensor Smoothed(ClipKind kind) const;
 
   int64_t max_tokens_;
-  // Each of these is fp64 [sizes, bands, blocks, heads, 1 + densities], and a clip is weighted by
-  // its visible pairs. `sums_` is the current step's, on the device. It and
-  // `latest_` have an extra band for clips of unknown noise, which `smoothed_` counts in band 0.
+  // Each of these is fp64 [sizes, bands, blocks, heads, columns]. The columns are the squared
+  // output and the squared error at each density, summed over clips with their visible pairs as
+  // weights.
+  //
+  // `sums_` is the current step's, on the device, and has the sum of the weights in an extra first
+  // column. In the other two, each block is rescaled so that its heads' mean squared output equals
+  // that sum. `sums_` and `latest_` have an extra band for clips of unknown noise, which
+  // `smoothed_` counts in band 0.
   at::Tensor sums_;
   at::Tensor latest_;
   at::Tensor smoothed_;

@@ -219,6 +219,19 @@ TEST(Controller, EachNoiseLevelGetsTheDensityThatItNeeds) {
             MeanDensity(controller, NoiseBand(0.1)) + 0.1);
 }
 
+TEST(Controller, ANoiseLevelsDensityDoesNotDependOnTheScaleOfAnothersOutputs) {
+  const auto hard_density = [](double sharp_scale) {
+    Controller controller(WithTolerance({{"max_dense_steps", "2"}, {"min_dense_steps", "2"}}));
+    Step(controller, 1, HardRows(1), {0.95});
+    const Rows sharp = SharpRows(2);
+    sharp.value.mul_(sharp_scale);
+    Step(controller, 2, sharp, {0.1});
+    return MeanDensity(controller, NoiseBand(0.95));
+  };
+  EXPECT_GT(hard_density(128), 0.7);
+  EXPECT_EQ(hard_density(128), hard_density(1));
+}
+
 TEST(Controller, EachSizeOfClipIsHeldToTheTolerance) {
   constexpr TokenGrid kLarge = {8, 16, 16};
   constexpr TokenGrid kSmall = {8, 8, 8};
