@@ -22,8 +22,9 @@ void Controller::UpdateBudgets() {
     const ClipKind kind = ClipKind::At(index);
     const HeadCurves heads = {
         profiler_.heads(), options_.FollowsError() ? errors_.Curves(kind) : errors_.PooledCurves()};
-    const double tolerance =
-        options_.rule == BudgetRule::kGradient ? checks_.Tolerance(kind) : options_.tolerance;
+    const double tolerance = options_.rule == BudgetRule::kGradient
+                                 ? checks_.Tolerance(stages_, kind)
+                                 : options_.tolerance;
     const int64_t tokens = std::max<int64_t>(1, options_.max_tokens >> kind.size);
     Allotment& allotment = allotments_[index];
     allotment.heads = Allot(options_, heads, {Geometry(tokens), tolerance, ramp_progress});

@@ -8,10 +8,6 @@
 namespace dsv::sparsity {
 namespace {
 
-// A run starts with this number of checks on consecutive steps. In the dense warm-up (see
-// stages.h), each costs only an extra sparse forward and backward pass, since the step itself
-// supplies the dense gradient.
-constexpr int64_t kFirstChecks = 3;
 // The next check comes after this number of steps, or after a third of a short run.
 constexpr int64_t kFirstInterval = 64;
 // This tolerance keeps a cosine of 0.975 on the most sensitive model that we have measured.
@@ -21,6 +17,17 @@ constexpr double kCautiousTolerance = 0.025;
 constexpr double kMostTolerance = 0.1;
 // The share of a long run's time that its checks may take.
 constexpr double kTimeShare = 0.01;
+// Clips differ, so the budgets aim for a mean cosine above the target. The margin is this share of
+// the gap between the target and 1, which makes the mean 0.98 for a target of 0.97.
+constexpr double kMargin = 1.0 / 3;
+
+// Returns the number of checks that a run starts with, on consecutive steps. In the dense warm-up
+// (see stages.h), each costs only an extra sparse pass, since the step itself supplies the dense
+// gradient. By default the warm-up may last a fifth of the run, so this allows one check for every
+// hundred steps of the run.
+int64_t FirstChecks(const Options& options) {
+  return std::clamp<int64_t>(options.max_dense_steps / 20, 2, 4);
+}
 
 }  // namespace
 
@@ -32,8 +39,10 @@ bool GradientChecks::Due(const Stages& stages, double step_speedup) const {
   const bool controls = options_.rule == BudgetRule::kGradient;
   const double since = Get(kStepsSinceCheck);
   if (Get(kChecks) > 0 && since == 0) return false;
-  if (!stages.warmed_up) return controls && stages.WarmUpStepsLeft(options_) <= kFirstChecks;
-  if (controls && (Get(kChecks) < kFirstChecks || MeasuresRounding())) return true;
+  const int64_t first_checks = FirstChecks(options_);
+  if (!stages.warmed_up) return controls && stages.WarmUpStepsLeft(options_) <= first_checks;
+  if (controls && (Get(kChecks) < static_cast<double>(first_checks) || MeasuresRounding()))
+    return true;
   if (Get(kChecks) == 0) return stages.RampProgress(options_) == 1;
   if (options_.check_every_steps) return since >= *options_.check_every_steps;
   if (Get(kMissed) != 0) return since >= 8;
@@ -76,16 +85,22 @@ double GradientChecks::Target() const {
   return std::min(asked, 1 - Get(kRoundingLoss) - (1 - asked) / 2);
 }
 
-double GradientChecks::Tolerance(ClipKind kind) const {
+double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   // This assumes that one minus the cosine grows with the square of attention's error. The ratio is
   // below 1 for a target that is stricter than the default.
   const double strictness = (1 - options_.gradient_cosine) / (1 - kUsualGradientCosine);
-  if (Get(kChecks) == 0) return kCautiousTolerance * std::min(1.0, std::sqrt(strictness));
+  if (Get(kChecks) == 0) {
+    // A loose tolerance makes the first check cheap, and shows attention's error well above the
+    // effect of rounding.
+    const double usual = stages.warmed_up ? kCautiousTolerance : kMostTolerance;
+    return usual * std::min(1.0, std::sqrt(strictness));
+  }
+  const double mean_cosine = Target() + kMargin * (1 - options_.gradient_cosine);
   // The tolerance is rounded down to a fixed scale, so that a rounding error in a cosine does not
   // change the heads' densities.
   constexpr double kStepsPerOctave = 8;
   const double steps =
-      std::floor(kStepsPerOctave * std::log2(sensitivity_.ErrorFor(kind, Target())));
+      std::floor(kStepsPerOctave * std::log2(sensitivity_.ErrorFor(kind, mean_cosine)));
   return std::min(std::exp2(steps / kStepsPerOctave),
                   kMostTolerance * std::max(1.0, std::sqrt(strictness)));
 }

@@ -1,7 +1,8 @@
 // A gradient check runs some clips with both sparse and dense attention, and measures the cosine
 // between the two gradients of the model's weights. This class decides when a check is due. From
 // the results it derives a tolerance, the relative error in attention's output at which the cosine
-// still reaches its target, for each kind of clip (a size and a range of noise levels).
+// stays above its target for most clips, for each kind of clip (a size and a range of noise
+// levels).
 //
 // The caller runs the passes. If it never does, the tolerance stays at a cautious default.
 
@@ -39,7 +40,9 @@ class GradientChecks {
   // alone takes more than half of the 1 - `gradient_cosine` that the user allows. In that case it
   // is lower.
   double Target() const;
-  double Tolerance(ClipKind kind) const;
+  // Returns the relative error that the budgets may leave. In the warm-up only checks use the
+  // budgets, so the first tolerance there is a loose one.
+  double Tolerance(const Stages& stages, ClipKind kind) const;
   // Returns whether the checks allow the dense warm-up to end. They do if there has been no check,
   // or if the last one reached its target and no measurement of rounding is pending.
   bool Settled() const;

@@ -82,9 +82,6 @@ void Sensitivity::Add(const KindCounts& clips, double error, double cosine, int6
 }
 
 double Sensitivity::ErrorFor(ClipKind kind, double cosine) const {
-  // This is in standard deviations. The scatter is itself uncertain, so it is the ninth decile of
-  // Student's t distribution with eight degrees of freedom, and not the normal one's 1.28.
-  constexpr double kNinthDecile = 1.4;
   // The result stays in force until the next measurement, while the model drifts.
   constexpr double kStepsInForce = 100;
   const at::Tensor unexplained = scatter_ + kStepsInForce * kDrift;
@@ -95,9 +92,10 @@ double Sensitivity::ErrorFor(ClipKind kind, double cosine) const {
   double error = kReferenceError;
   for (int round = 0; round < 3; ++round) {
     const at::Tensor factors = Factors(clips, error);
-    const at::Tensor deviation = (covariance_.mv(factors).dot(factors) + unexplained).sqrt();
-    const auto feared = (mean_.dot(factors) + kNinthDecile * deviation).item<double>();
-    error *= std::exp((LogLoss(cosine) - feared) / mean_[kExponent].item<double>());
+    const at::Tensor variance = covariance_.mv(factors).dot(factors) + unexplained;
+    // This is the logarithm of the mean of a log-normal distribution.
+    const auto expected = (mean_.dot(factors) + variance / 2).item<double>();
+    error *= std::exp((LogLoss(cosine) - expected) / mean_[kExponent].item<double>());
     error = std::clamp(error, 1e-4, 1.0);
   }
   return error;

@@ -33,8 +33,8 @@ class Sensitivity {
   // measurements count.
   void Add(const KindCounts& clips, double error, double cosine, int64_t steps);
 
-  // Returns the error at which nine in ten clips of this kind reach `cosine`. It is lower while the
-  // fit is uncertain.
+  // Returns the error at which clips of this kind are expected to have a mean cosine of `cosine`.
+  // It is lower while the fit is uncertain.
   double ErrorFor(ClipKind kind, double cosine) const;
 
   // Returns the tensors that a checkpoint must hold. They are not copies.

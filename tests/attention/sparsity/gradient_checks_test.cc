@@ -39,7 +39,7 @@ Outcome Simulate(const Model& model, uint64_t seed, double rounding_loss = 0) {
   for (; stages.steps_done < kSteps; ++stages.steps_done) {
     const ClipKind kind = {static_cast<int>(random() % 2),
                            static_cast<int>(random() % kNoiseBands)};
-    const double error = checks.Tolerance(kind);
+    const double error = checks.Tolerance(stages, kind);
     const double loss = (checks.MeasuresRounding() ? 0 : model(kind, error)) * scatter(random);
     const double cosine = 1 - loss - rounding_loss;
     if (stages.warmed_up) {
@@ -78,9 +78,10 @@ TEST(GradientChecks, HoldModelsOfVeryDifferentSensitivityToOneTargetWithFewCheck
       mean.sparse_checks += outcome.sparse_checks;
     }
     SCOPED_TRACE(exponent);
-    EXPECT_LT(mean.missed, 0.1);
+    // The budgets aim for a mean of 0.98, at which most of these clips reach the target of 0.97.
+    EXPECT_LT(mean.missed, 0.25);
     EXPECT_GT(mean.mean_cosine, 0.975);
-    EXPECT_LT(mean.mean_cosine, 0.993) << "keys are being wasted";
+    EXPECT_LT(mean.mean_cosine, 0.985) << "keys are being wasted";
     EXPECT_LE(mean.sparse_checks, 7 * kSeeds);
   }
 }
@@ -95,7 +96,7 @@ TEST(GradientChecks, AllowForWhatRoundingAloneDoes) {
 
 TEST(GradientChecks, WithoutAnyTheToleranceIsCautious) {
   const Options options = ApplySettings({}, {}, 100);
-  EXPECT_EQ(GradientChecks(options).Tolerance({}), 0.025);
+  EXPECT_EQ(GradientChecks(options).Tolerance({.warmed_up = true}, {}), 0.025);
   EXPECT_TRUE(GradientChecks(options).Settled());
 }
 
@@ -109,8 +110,8 @@ TEST(GradientChecks, TheFirstRestOnSeveralProfilesAndNoneOfUntrainedPredictors) 
     profiles = pace.error_decay == 0 ? 1 : profiles + 1;
     EXPECT_EQ(pace.error_decay == 0, stages.stage_steps == 4);
   }
-  EXPECT_EQ(stages.stage_steps, 9);
-  EXPECT_EQ(profiles, 5);
+  EXPECT_EQ(stages.stage_steps, 8);
+  EXPECT_EQ(profiles, 4);
 }
 
 TEST(Settings, ANamedToleranceOrDensityKeepsItsRule) {

@@ -45,7 +45,7 @@ def test_with_no_key_named_a_loop_goes_sparse_and_holds_the_target():
     assert reports[0].density == 1
     assert reports[-1].density < 0.5
     checked = [report for report in reports if report.gradient_cosine is not None]
-    assert len(checked) >= 3
+    assert len(checked) >= 2
     cosines = [true_cosine(model, attention, seed) for seed in range(100, 105)]
     assert checked[-1].target_cosine < statistics.fmean(cosines) < 1 - 1e-6
 
