@@ -36,6 +36,12 @@ void ForEachRun(Items&& items, Field field, const Visit& visit) {
   }
 }
 
+// Returns the time of a sparse head that does not depend on its density.
+double OverheadSeconds(const Costs& costs, const RangeWork& work) {
+  return work.pairs * costs.selection_seconds_per_pair +
+         work.queries * costs.sparse_seconds_per_query;
+}
+
 // Collects ranges of queries, and the first and last rounds in which any of them runs.
 struct Need {
   void Add(int round, TokenRange range) {
@@ -65,9 +71,6 @@ struct CostModel::Part {
   TokenRange held;
   double share;  // Its share of the head's work.
   double seconds;
-  // If several parts on one rank read the same keys, those travel only once, so this is set in only
-  // one of the parts.
-  bool fetches_keys = false;
 };
 
 // The traffic of each hop, for queries and for keys. A head's rows cross to a node in the first
@@ -78,7 +81,8 @@ struct CostModel::Hops {
     Route(const Shards& shards, int rounds)
         : to_tasks(shards, HopTraffic::Kind::kToTasks, rounds),
           across_first(shards, HopTraffic::Kind::kAcross, shards.nodes.relays() ? rounds : 0),
-          across_last(across_first) {}
+          across_last(across_first),
+          held(shards.nodes.ranks()) {}
 
     void DrawAcross(const Need& need, int node, TokenRange range, double weight) {
       across_first.Draw(need.first_round, node, range, weight);
@@ -88,8 +92,10 @@ struct CostModel::Hops {
     HopTraffic to_tasks;
     HopTraffic across_first;
     HopTraffic across_last;
+    std::vector<double> held;  // The rows of one clip that each rank has room for.
   };
 
+  int rounds;
   Route queries;
   Route keys;
 };
@@ -122,38 +128,30 @@ CostModel::CostModel(Workload workload, Topology topology)
       groups_(shape().Groups()),
       shards_(NodesOf(topology_), groups_.tokens(), shape().group_size),
       head_bytes_(static_cast<double>(shape().all_tokens()) * shape().clips * shape().head_dim *
-                  shape().element_bytes) {}
+                  shape().element_bytes) {
+  // A whole head's overhead includes reading through its keys once, which every part must do again.
+  const double whole = OverheadSeconds(workload_.costs, groups_.WorkOf(groups_.all()));
+  const double reading =
+      static_cast<double>(shape().tokens) * workload_.costs.sparse_seconds_per_key;
+  if (whole > reading) divisible_overhead_ = 1 - reading / whole;
+}
 
 double CostModel::RangeSeconds(const HeadLoad& head, GroupRange range) const {
   const Costs& costs = workload_.costs;
-  const auto video_tokens = static_cast<double>(shape().tokens);
+  const RangeWork work = groups_.WorkOf(range);
   const auto global_tokens = static_cast<double>(shape().global_tokens);
-  const TokenRange tokens = groups_.Tokens(range);
-  const auto queries = static_cast<double>(tokens.Intersect({0, shape().tokens}).size());
-  const double pairs = groups_.VideoPairs(tokens);
+  const double pairs = work.pairs * (head.dense ? 1 : head.density) + work.queries * global_tokens;
   // Global queries always run dense.
   const double global_pairs =
-      (tokens.size() - queries) * (global_tokens + (groups_.video().full() ? video_tokens : 0));
-  if (head.dense) {
-    return shape().clips * (pairs + queries * global_tokens + global_pairs) *
-           costs.dense_seconds_per_pair;
-  }
+      work.global_queries * (groups_.video().full() ? shape().all_tokens() : global_tokens);
+  if (head.dense) return shape().clips * (pairs + global_pairs) * costs.dense_seconds_per_pair;
 
-  const auto overhead_of = [&](double pair_count, double query_count) {
-    return pair_count * costs.selection_seconds_per_pair +
-           query_count * costs.sparse_seconds_per_query;
-  };
-  double overhead = overhead_of(pairs, queries);
+  double overhead = OverheadSeconds(costs, work);
   if (range != groups_.all()) {
-    // A whole head's overhead includes reading through all the keys, which takes `passes`. A part
-    // of the head pays that in full, and also its share of the remaining overhead.
-    const double passes = video_tokens * costs.sparse_seconds_per_key;
-    const double whole = overhead_of(groups_.VideoPairs({0, shape().tokens}), video_tokens);
-    overhead = passes + (whole > passes ? overhead * (1 - passes / whole) : 0);
+    overhead = overhead * divisible_overhead_ + work.keys * costs.sparse_seconds_per_key;
   }
-  return shape().clips *
-         ((pairs * head.density + queries * global_tokens) * costs.sparse_seconds_per_pair +
-          overhead + global_pairs * costs.dense_seconds_per_pair);
+  return shape().clips * (pairs * costs.sparse_seconds_per_pair + overhead +
+                          global_pairs * costs.dense_seconds_per_pair);
 }
 
 // The speed of the last hop, which brings rows to the rank that computes with them.
@@ -239,31 +237,33 @@ std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
                      .share = groups_.ShareOf(range),
                      .seconds = RangeSeconds(head, range) * slowdown(item.rank)});
   }
-  const auto place = [](const Part& part) { return std::tie(part.key_head, part.node, part.rank); };
-  std::ranges::stable_sort(parts, {}, place);
-  for (size_t i = 0; i < parts.size(); ++i) {
-    parts[i].fetches_keys = i == 0 || place(parts[i]) != place(parts[i - 1]);
-  }
+  std::ranges::stable_sort(
+      parts, {}, [](const Part& part) { return std::tie(part.key_head, part.node, part.rank); });
   return parts;
 }
 
 BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) const {
   const AttentionFootprint& footprint = workload_.footprint;
   const std::vector<Part> parts = PartsOf(block, items);
-  BlockCost cost;
-  cost.rank_seconds.resize(ranks());
-  cost.rank_memory_bytes.resize(ranks());
-  for (const Part& part : parts) {
-    const int64_t keys = part.fetches_keys ? groups_.tokens() : 0;
-    cost.rank_seconds[part.rank] += part.seconds;
-    cost.rank_memory_bytes[part.rank] +=
-        shape().clips *
-        (part.held.size() * footprint.bytes_per_query + keys * footprint.bytes_per_key);
+  const Hops hops = DrawRows(block, parts);
+  BlockCost cost = {.rank_seconds = std::vector<double>(ranks())};
+  for (const Part& part : parts) cost.rank_seconds[part.rank] += part.seconds;
+  double most_rows = 0;
+  for (int rank = 0; rank < ranks(); ++rank) {
+    const double queries = hops.queries.held[rank];
+    const double keys = hops.keys.held[rank];
+    cost.rank_memory_bytes.push_back(
+        shape().clips * (queries * footprint.bytes_per_query + keys * footprint.bytes_per_key));
+    most_rows = std::max(most_rows, queries + keys);
   }
   cost.compute_seconds = std::ranges::max(cost.rank_seconds);
   cost.excess_bytes =
       std::max(0.0, std::ranges::max(cost.rank_memory_bytes) - topology_.attention_memory_bytes);
-  if (ranks() > 1) PriceCommunication(block, parts, cost);
+  if (ranks() == 1) return cost;
+  // Q and O are kept for a query, and K and V for a key.
+  const double kept = 2 * head_bytes_ * most_rows / groups_.tokens();
+  if (kept <= shape().kept_row_bytes) cost.kept_row_bytes = kept;
+  PriceTransfers(parts, hops, cost);
   return cost;
 }
 
@@ -285,7 +285,10 @@ void CostModel::DrawKeys(const BlockLoad& block, std::span<const Part> parts, bo
   const double share = std::ranges::all_of(parts, &Part::selective)
                            ? SelectiveTraffic(block[first.head], std::min(query_share, 1.0))
                            : 1;
-  for (const TokenRange& range : groups_.VisibleFrom(need.queries)) draw(range, share);
+  for (const TokenRange& range : groups_.VisibleFrom(need.queries)) {
+    draw(range, share);
+    if (!across) hops.keys.held[first.rank] += range.size();
+  }
   if (share >= 1) return;
   // A group always selects the keys of its own tokens.
   for (const TokenRange& range : need.queries) draw(range, 1 - share);
@@ -305,17 +308,11 @@ void CostModel::DrawQueriesAcross(std::span<const Part> parts, Hops& hops) const
   }
 }
 
-void CostModel::PriceCommunication(const BlockLoad& block, const std::vector<Part>& parts,
-                                   BlockCost& cost) const {
-  const int round_count = std::ranges::max(parts, {}, &Part::round).round + 1;
-  const bool selective = std::ranges::any_of(parts, &Part::selective);
-  Hops hops = {{shards_, round_count}, {shards_, round_count}};
-  std::vector<double> compute(round_count * ranks());
-  std::vector<double> kept(ranks());
+CostModel::Hops CostModel::DrawRows(const BlockLoad& block, std::span<const Part> parts) const {
+  const int rounds = std::ranges::max(parts, {}, &Part::round).round + 1;
+  Hops hops = {rounds, {shards_, rounds}, {shards_, rounds}};
   for (const Part& part : parts) {
-    compute[part.round * ranks() + part.rank] += part.seconds;
-    const double held = static_cast<double>(part.held.size()) / groups_.tokens();
-    kept[part.rank] += 2 * head_bytes_ * (part.fetches_keys + held);
+    hops.queries.held[part.rank] += part.held.size();
     hops.queries.to_tasks.Draw(part.round, part.rank, part.held);
   }
   ForEachRun(parts, &Part::key_head, [&](std::span<const Part> of_keys) {
@@ -327,8 +324,16 @@ void CostModel::PriceCommunication(const BlockLoad& block, const std::vector<Par
       DrawQueriesAcross(of_node, hops);
     });
   });
-  const bool keeps = std::ranges::max(kept) <= shape().kept_row_bytes;
-  if (keeps) cost.kept_row_bytes = std::ranges::max(kept);
+  return hops;
+}
+
+void CostModel::PriceTransfers(std::span<const Part> parts, const Hops& hops,
+                               BlockCost& cost) const {
+  const int round_count = hops.rounds;
+  const bool selective = std::ranges::any_of(parts, &Part::selective);
+  const bool keeps = cost.kept_row_bytes > 0;
+  std::vector<double> compute(round_count * ranks());
+  for (const Part& part : parts) compute[part.round * ranks() + part.rank] += part.seconds;
 
   struct Loads {
     HopLoad to_tasks, first, last;

@@ -46,8 +46,8 @@ inline BlockLoad DenseBlock(int64_t heads) { return BlockLoad(heads, {.dense = t
 struct AttentionFootprint {
   // The bytes for each query that the rank computes.
   double bytes_per_query = 0;
-  // The bytes for each key of the clip. A rank has room for all keys, even those that it does not
-  // fetch.
+  // The bytes for each key that those queries may see, even if the rank fetches only the selected
+  // ones.
   double bytes_per_key = 0;
 };
 
@@ -125,8 +125,8 @@ class CostModel {
   double slowdown(int rank) const { return topology_.ranks[rank].slowdown; }
 
   // Returns the compute time of a range of the head's query groups, on a rank that is not slow.
-  // Every part of a sparse head must read through all the keys, however few queries it has, so the
-  // parts add up to more than the whole head.
+  // Every part of a sparse head must read through all the keys that it sees, however few queries it
+  // has, so the parts add up to more than the whole head.
   double RangeSeconds(const HeadLoad& head, GroupRange range) const;
   double HeadSeconds(const HeadLoad& head) const { return RangeSeconds(head, groups_.all()); }
 
@@ -162,14 +162,16 @@ class CostModel {
   double SpeedToTasks() const;
   void DrawKeys(const BlockLoad& block, std::span<const Part> parts, bool across, Hops& hops) const;
   void DrawQueriesAcross(std::span<const Part> parts, Hops& hops) const;
-  void PriceCommunication(const BlockLoad& block, const std::vector<Part>& parts,
-                          BlockCost& cost) const;
+  Hops DrawRows(const BlockLoad& block, std::span<const Part> parts) const;
+  void PriceTransfers(std::span<const Part> parts, const Hops& hops, BlockCost& cost) const;
 
   Workload workload_;
   Topology topology_;
   QueryGroups groups_;
   Shards shards_;
   double head_bytes_;  // The size of one head of Q, K, V or O, over all tokens.
+  // The share of a sparse head's overhead that a part of it pays in proportion to its queries.
+  double divisible_overhead_ = 0;
 };
 
 }  // namespace dsv::layout

@@ -99,7 +99,7 @@ Policy::Policy(const AttentionShape& shape, const Costs& costs, const Links& lin
 CostModel Policy::Model(const HeadLoads& heads, const std::vector<double>& slowdowns) const {
   AttentionFootprint footprint = ExchangeFootprint(shape_.head_dim * shape_.element_bytes);
   // The kernels turn the keys that each query group selected into a list of 32-bit key indices.
-  const double visible_keys = shape_.Groups().VideoPairs({0, shape_.tokens}) / shape_.tokens;
+  const double visible_keys = static_cast<double>(shape_.Groups().video().Pairs()) / shape_.tokens;
   footprint.bytes_per_query += 4 * MeanDensity(heads, 0) * visible_keys / shape_.group_size;
 
   Topology topology = {.links = links_};

@@ -13,18 +13,24 @@ using kernels::CeilDiv;
 QueryGroups::QueryGroups(mask::Mask video, int64_t global_tokens, int64_t group_size)
     : video_(std::move(video)), tokens_(video_.tokens() + global_tokens), group_size_(group_size) {
   Start next;
+  std::span<const TokenRange> seen_before;
   for (const mask::Segment& segment : video_.segments()) {
     next.pairs_per_query = static_cast<double>(segment.VisibleKeys());
     // `work_per_group` is exactly 1 if every query sees every key. A fraction of the work then ends
     // at the same group as that fraction of the tokens does in ShardTokens (see layout.h).
     next.work_per_group = next.pairs_per_query / static_cast<double>(video_.tokens());
+    for (const TokenRange& keys : segment.visible) {
+      next.new_keys += keys.size() - CountTokens(seen_before, keys);
+      next.keys_end = std::max<double>(next.keys_end, keys.end);
+    }
+    seen_before = segment.visible;
     starts_.push_back(next);
     const int64_t end = segment.tokens.end == video_.tokens() ? tokens_ : segment.tokens.end;
     const int64_t groups = CeilDiv(end - next.token, group_size);
-    next = {.group = next.group + groups,
-            .token = end,
-            .work = next.work + groups * next.work_per_group,
-            .pairs = next.pairs + segment.tokens.size() * next.pairs_per_query};
+    next.group += groups;
+    next.token = end;
+    next.work += groups * next.work_per_group;
+    next.pairs += segment.tokens.size() * next.pairs_per_query;
   }
   starts_.push_back(next);
 }
@@ -69,12 +75,21 @@ TokenRange QueryGroups::WholeCells(TokenRange range) const {
   return range;
 }
 
-double QueryGroups::VideoPairs(TokenRange queries) const {
-  const auto before = [&](int64_t token) {
-    const Start& start = SegmentAt(&Start::token, token);
-    return start.pairs + (std::min(token, video_.tokens()) - start.token) * start.pairs_per_query;
-  };
-  return before(queries.end) - before(queries.begin);
+RangeWork QueryGroups::WorkOf(GroupRange range) const {
+  if (range.size() == 0) return {};
+  const Start& first = SegmentAt(&Start::group, range.begin);
+  const Start& last = SegmentAt(&Start::group, range.end - 1);
+  const TokenRange tokens = {
+      first.token + (range.begin - first.group) * group_size_,
+      std::min(last.token + (range.end - last.group) * group_size_, (&last + 1)->token)};
+  const TokenRange video = tokens.Intersect({0, video_.tokens()});
+  const auto queries = static_cast<double>(video.size());
+  const double global_queries = static_cast<double>(tokens.size()) - queries;
+  if (queries == 0) return {.global_queries = global_queries};
+  return {queries, global_queries,
+          last.pairs + (video.end - last.token) * last.pairs_per_query - first.pairs -
+              (video.begin - first.token) * first.pairs_per_query,
+          std::min(first.pairs_per_query + last.new_keys - first.new_keys, last.keys_end)};
 }
 
 std::vector<TokenRange> QueryGroups::VisibleFrom(std::span<const TokenRange> queries) const {

@@ -29,6 +29,16 @@ struct GroupRange {
   bool operator==(const GroupRange&) const = default;
 };
 
+// The amount of attention that a range of query groups computes.
+struct RangeWork {
+  double queries = 0;  // Those of the video.
+  double global_queries = 0;
+  double pairs = 0;  // The visible pairs of a video query and a video key.
+  // The video keys that any of the video queries sees. Under teacher forcing with a window or
+  // packed clips, a key may be counted twice if the range has both its clean and its noisy queries.
+  double keys = 0;
+};
+
 class QueryGroups {
  public:
   QueryGroups(mask::Mask video, int64_t global_tokens, int64_t group_size);
@@ -54,8 +64,8 @@ class QueryGroups {
   // reordered within each cell.
   TokenRange WholeCells(TokenRange range) const;
 
-  // Returns the number of visible pairs of a video query in `queries` and a video key.
-  double VideoPairs(TokenRange queries) const;
+  // The search for a layout calls this very often, so it does not visit the range's segments.
+  RangeWork WorkOf(GroupRange range) const;
   // Returns the keys that any of `queries` sees, in ascending ranges with gaps between. Every query
   // sees the global keys, but global queries see the video only if its mask is full.
   std::vector<TokenRange> VisibleFrom(std::span<const TokenRange> queries) const;
@@ -69,6 +79,10 @@ class QueryGroups {
     double pairs = 0;
     double work_per_group = 0;
     double pairs_per_query = 0;
+    // This is summed over the segments up to and including this one: the keys that a segment sees
+    // and the one before it does not.
+    double new_keys = 0;
+    double keys_end = 0;  // None of those segments sees a key from here on.
   };
 
   // Returns the last segment whose `total` is at most `value`.

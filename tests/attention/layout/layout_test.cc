@@ -56,7 +56,12 @@ TEST(QueryGroupsTest, StartAnewAtEachSegmentAndCountVisiblePairs) {
       const int64_t segment = std::min(video.SegmentOf(tokens.begin), video.size() - 1);
       ASSERT_EQ((tokens.begin - video[segment].tokens.begin) % 16, 0);
       ASSERT_EQ(std::min(video.SegmentOf(tokens.end - 1), video.size() - 1), segment);
-      ASSERT_EQ(groups.VideoPairs(tokens), video.Pairs(tokens));
+      ASSERT_EQ(groups.WorkOf({group, group + 1}).pairs, video.Pairs(tokens));
+      const TokenRange rest = {tokens.begin, video.tokens()};
+      const RangeWork work = groups.WorkOf({group, groups.count()});
+      ASSERT_EQ(work.pairs, video.Pairs(rest));
+      ASSERT_EQ(work.queries + work.global_queries, groups.tokens() - tokens.begin);
+      ASSERT_GE(work.keys, CountTokens(video.VisibleFrom({&rest, 1})));
       ASSERT_EQ(groups.GroupAt(groups.FractionAt(group)), group);
       ASSERT_EQ(groups.GroupsBefore(tokens.end), group + 1);
     }
@@ -70,8 +75,22 @@ TEST(QueryGroupsTest, EqualFractionsHaveEqualWorkAtAnySize) {
     const std::vector<mask::TokenGrid> clip = {{frames, 30, 52}};
     const QueryGroups groups({clip, {.chunk_frames = {3}, .teacher_forcing = true}}, 0, 256);
     for (const WorkItem& item : AllGatherLayout(1, 8)) {
-      EXPECT_NEAR(groups.VideoPairs(groups.Tokens(groups.Of(item))) / groups.video().Pairs(),
-                  1.0 / 8, 0.007);
+      EXPECT_NEAR(groups.WorkOf(groups.Of(item)).pairs / groups.video().Pairs(), 1.0 / 8, 0.007);
+    }
+  }
+}
+
+TEST(QueryGroupsTest, CountTheKeysThatAnyRangeSees) {
+  const std::vector<mask::TokenGrid> clips = {{7, 4, 10}, {3, 4, 9}};
+  for (const mask::Mask& video :
+       {mask::Mask(clips, {}), mask::Mask(clips, {{2}, /*window_frames=*/3, /*sink_frames=*/1}),
+        mask::Mask(std::span(clips).first(1), {.chunk_frames = {2}, .teacher_forcing = true})}) {
+    const QueryGroups groups(video, 0, 32);
+    for (int64_t end = 1; end <= groups.count(); ++end) {
+      for (int64_t begin = 0; begin < end; ++begin) {
+        const TokenRange tokens = groups.Tokens({begin, end});
+        ASSERT_EQ(groups.WorkOf({begin, end}).keys, CountTokens(video.VisibleFrom({&tokens, 1})));
+      }
     }
   }
 }
