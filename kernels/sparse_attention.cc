@@ -229,6 +229,13 @@ class Differentiable : public torch::autograd::Function<Differentiable> {
   }
 };
 
+AttentionOutput ThroughAutograd(const Tensor& query, const Tensor& key, const Tensor& value,
+                                const SparsePattern& pattern) {
+  const variable_list result = Differentiable::apply(query, key, value, IfDefined(pattern.tail_key),
+                                                     IfDefined(pattern.tail_value), pattern);
+  return {result[0], result[1]};
+}
+
 }  // namespace
 
 double SparsePattern::ScaleFor(const Tensor& query) const {
@@ -237,9 +244,7 @@ double SparsePattern::ScaleFor(const Tensor& query) const {
 
 AttentionOutput SparseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
                                 const SparsePattern& pattern) {
-  const variable_list result = Differentiable::apply(query, key, value, IfDefined(pattern.tail_key),
-                                                     IfDefined(pattern.tail_value), pattern);
-  return {result[0], result[1]};
+  return (at::GradMode::is_enabled() ? ThroughAutograd : Forward)(query, key, value, pattern);
 }
 
 AttentionGradients SparseAttentionBackward(const Tensor& output_gradient, const Tensor& query,
@@ -293,7 +298,7 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
     library.impl("sparse_attention_backward", key, Operators::BackwardPass);
   }
   library.impl("sparse_attention", c10::DispatchKey::Autograd,
-               Operators::ForwardPass<SparseAttention>);
+               Operators::ForwardPass<ThroughAutograd>);
 }
 
 }  // namespace dsv::kernels

@@ -1,6 +1,12 @@
 #include "kernels/bindings/segment_tables.h"
 
+#include <c10/cuda/CUDAStream.h>
+
 #include <algorithm>
+#include <cstring>
+#include <map>
+#include <string>
+#include <utility>
 
 namespace dsv::kernels::bindings {
 namespace {
@@ -46,6 +52,23 @@ std::vector<Span> SpansOf(at::IntArrayRef lengths) {
     first += length;
   }
   return spans;
+}
+
+// Every block of a model needs the same few tables, so recent ones stay on the device. A copy
+// serves only the stream that made it, since another stream might run before the copy has arrived.
+const void* TableUploads::Upload(const void* table, size_t bytes) {
+  constexpr size_t kMostKept = 1024;
+  thread_local std::map<std::pair<uint64_t, std::string>, at::Tensor> kept;
+  if (kept.size() >= kMostKept) kept.clear();
+  const c10::Stream stream = c10::cuda::getCurrentCUDAStream(device_.index()).unwrap();
+  at::Tensor& copy = kept[{stream.hash(), std::string(static_cast<const char*>(table), bytes)}];
+  if (!copy.defined()) {
+    const at::Tensor staged =
+        at::empty({static_cast<int64_t>(bytes)}, at::dtype(at::kByte).pinned_memory(true));
+    std::memcpy(staged.data_ptr(), table, bytes);
+    copy = staged.to(device_, at::kByte, /*non_blocking=*/true);
+  }
+  return held_.emplace_back(copy).const_data_ptr();
 }
 
 }  // namespace dsv::kernels::bindings

@@ -4,7 +4,6 @@
 
 #include <ATen/ATen.h>
 
-#include <cstring>
 #include <vector>
 
 #include "kernels/cuda/segments.h"
@@ -27,11 +26,7 @@ class TableUploads {
   template <typename Row>
   cuda::Table<Row> Of(const std::vector<Row>& rows) {
     if (rows.size() == 1) return {.rows = nullptr, .count = 1, .only = rows[0]};
-    const int64_t bytes = rows.size() * sizeof(Row);
-    const at::Tensor staged = at::empty({bytes}, at::dtype(at::kByte).pinned_memory(true));
-    std::memcpy(staged.data_ptr(), rows.data(), bytes);
-    const at::Tensor& copy = held_.emplace_back(staged.to(device_, at::kByte, true));
-    return {.rows = static_cast<const Row*>(copy.const_data_ptr()),
+    return {.rows = static_cast<const Row*>(Upload(rows.data(), rows.size() * sizeof(Row))),
             .count = static_cast<int>(rows.size())};
   }
 
@@ -47,6 +42,8 @@ class TableUploads {
   }
 
  private:
+  const void* Upload(const void* table, size_t bytes);
+
   at::Device device_;
   std::vector<at::Tensor> held_;
 };
