@@ -70,9 +70,7 @@ class CachedChunkClass : public torch::CustomClassHolder {
     }
     auto record = c10::make_intrusive<CachedPassClass>();
     at::Tensor output =
-        CacheOf(block, key)
-            .Forward(AttentionOf(instance), {query.detach(), key.detach(), value.detach()}, call,
-                     record->pass);
+        CacheOf(block, key).Forward(AttentionOf(instance), {query, key, value}, call, record->pass);
     return {std::move(output), std::move(record)};
   }
 

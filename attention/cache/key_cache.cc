@@ -1,9 +1,11 @@
 #include "attention/cache/key_cache.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "attention/sparsity/controller.h"
@@ -21,7 +23,8 @@ at::Tensor Swapped(const at::Tensor& rows) {
 }
 
 at::Tensor Rows(const at::Tensor& rows, int64_t first, const mask::Segment& segment) {
-  return rows.narrow(1, first, segment.tokens.size());
+  if (segment.tokens.size() == rows.size(1)) return rows;
+  return rows.slice(1, first, first + segment.tokens.size());
 }
 
 // Groups one segment's queries and keys. Clips of a batch that have the same input all take the
@@ -53,6 +56,19 @@ std::vector<int64_t> KeyHeads(int64_t heads, int64_t key_heads) {
     of_heads[head] = head / (heads / key_heads);
   }
   return of_heads;
+}
+
+// Returns `pattern` with the order of all but its first `earlier` keys taken from `own`.
+kernels::SparsePattern WithOwnOrder(kernels::SparsePattern pattern, int64_t earlier,
+                                    const KeySummary& own) {
+  if (!own.order.defined()) return pattern;
+  const KeySummary joined =
+      Join(std::array{KeySummary{.order = pattern.key_order.slice(2, 0, earlier),
+                                 .places = pattern.key_places.slice(2, 0, earlier)},
+                      own});
+  pattern.key_order = joined.order;
+  pattern.key_places = joined.places;
+  return pattern;
 }
 
 }  // namespace
@@ -122,24 +138,24 @@ void KeyCache::CheckInputs(const ChunkInputs& inputs) const {
   check("value", inputs.value, keys_.size(2));
 }
 
+ChunkInputs KeyCache::Store(const ChunkInputs& inputs) {
+  at::_foreach_copy_({keys_.slice(1, earlier_rows_, rows_), values_.slice(1, earlier_rows_, rows_)},
+                     {inputs.key, inputs.value});
+  has_own_keys_ = true;
+  summaries_.erase(summaries_.lower_bound(own_.front().tokens.begin), summaries_.end());
+  return {inputs.query, keys_.slice(1, 0, rows_), values_.slice(1, 0, rows_)};
+}
+
 at::Tensor KeyCache::Forward(SelfAttention& attention, const ChunkInputs& inputs,
                              const CachedCall& call, CachedPass& pass) {
   const at::NoGradGuard no_gradients;
+  // The kernels of a pass are so short that the host can hardly launch them in time. This spares it
+  // autograd's bookkeeping for every view and copy.
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   CheckInputs(inputs);
-  const bool stores = call.stores && !sealed_;
-  const auto with_own = [&](const at::Tensor& buffer, const at::Tensor& own) {
-    if (!stores) return at::cat({buffer.narrow(1, 0, earlier_rows_), own}, 1);
-    buffer.slice(1, earlier_rows_, rows_).copy_(own);
-    return buffer.narrow(1, 0, rows_);
-  };
-  const ChunkInputs all = {inputs.query, with_own(keys_, inputs.key),
-                           with_own(values_, inputs.value)};
-  if (stores) {
-    has_own_keys_ = true;
-    summaries_.erase(summaries_.lower_bound(own_.front().tokens.begin), summaries_.end());
-  }
-  pass = {.earlier_keys = keys_.narrow(1, 0, earlier_rows_),
-          .earlier_values = values_.narrow(1, 0, earlier_rows_)};
+  pass = {.earlier_keys = keys_.slice(1, 0, earlier_rows_),
+          .earlier_values = values_.slice(1, 0, earlier_rows_)};
+  const ChunkInputs all = call.stores && !sealed_ ? Store(inputs) : pass.WithEarlier(inputs);
 
   std::vector<int64_t> key_counts = Dispatch(attention, all, call);
   const sparsity::Controller* controller = attention.controller();
@@ -189,13 +205,13 @@ std::vector<int64_t> KeyCache::Dispatch(SelfAttention& attention, const ChunkInp
   return most;
 }
 
-const std::vector<KeySummary>& KeyCache::SummariseEarlier(const sparsity::Controller& controller,
-                                                          const CachedCall& call, int64_t heads) {
-  if (std::exchange(summaries_step_, controller.step()) != controller.step()) {
-    summaries_.clear();
-    joined_earlier_.clear();
+KeySummary KeyCache::SummariseVisible(const sparsity::Controller& controller,
+                                      const CachedCall& call, const KeySummary& own) {
+  if (earlier_.empty()) return own;
+  if (visible_summary_.features.defined()) {
+    ReplaceLast(visible_summary_, own);
+    return visible_summary_;
   }
-  if (earlier_.empty() || !joined_earlier_.empty()) return joined_earlier_;
   std::vector<KeySummary> parts;
   for (const mask::Segment& segment : earlier_) {
     KeySummary& summary = summaries_[segment.tokens.begin];
@@ -204,21 +220,25 @@ const std::vector<KeySummary>& KeyCache::SummariseEarlier(const sparsity::Contro
       const at::Tensor key = Rows(keys_, row, segment);
       // The segment's queries were not stored. The keys' grouping does not depend on them, so any
       // tensor of the right shape will do.
-      const at::Tensor any_query = key.narrow(2, 0, 1).expand({-1, -1, heads, -1});
+      const at::Tensor any_query = key.narrow(2, 0, 1).expand({-1, -1, own.features.size(1), -1});
       summary = Summarise(ScoreSegment(controller, call, segment, any_query, key), Swapped(key),
                           Swapped(Rows(values_, row, segment)), controller.options().tail);
     }
     parts.push_back(summary);
   }
-  joined_earlier_ = {Join(parts)};
-  return joined_earlier_;
+  parts.push_back(own);
+  return visible_summary_ = Join(parts);
 }
 
 void KeyCache::Select(const sparsity::Controller& controller, const ChunkInputs& inputs,
                       const CachedCall& call, std::vector<int64_t> key_counts, CachedPass& pass) {
   const int64_t heads = inputs.query.size(2);
   const bool shares = CanShare(call.paired, pass.earlier_keys, rows_, own_.size());
-  std::vector<KeySummary> parts = SummariseEarlier(controller, call, heads);
+  if (std::exchange(summaries_step_, controller.step()) != controller.step()) {
+    summaries_.clear();
+    visible_summary_ = {};
+  }
+  std::vector<KeySummary> parts;
   for (const mask::Segment& segment : own_) {
     const int64_t first = RowOf(segment.tokens.begin) - earlier_rows_;
     const at::Tensor key = Rows(inputs.key, first, segment);
@@ -244,7 +264,9 @@ void KeyCache::Select(const sparsity::Controller& controller, const ChunkInputs&
   for (size_t index = 0; index < own_.size(); ++index) {
     of_segments.insert(of_segments.end(), key_counts.begin(), key_counts.end());
   }
-  const KeySummary keys = Join(parts);
+  const KeySummary own = Join(parts);
+  const KeySummary keys = SummariseVisible(controller, call, own);
+  pass.own_order = {.order = own.order, .places = own.places};
   kernels::SparsePattern& pattern = pass.pattern.emplace(
       shares ? *call.paired->pattern
              : sparsity::SelectPattern(
@@ -258,27 +280,34 @@ void KeyCache::Select(const sparsity::Controller& controller, const ChunkInputs&
   pattern.tail_value = keys.tail_value;
 }
 
+ChunkInputs CachedPass::WithEarlier(const ChunkInputs& inputs) const {
+  return {inputs.query, at::cat({earlier_keys, inputs.key}, 1),
+          at::cat({earlier_values, inputs.value}, 1)};
+}
+
 InputGradients CachedPass::Backward(const ChunkInputs& inputs, const at::Tensor& output,
                                     const at::Tensor& output_gradient) const {
   const at::NoGradGuard no_gradients;
   // A later pass over the chunk may have overwritten the chunk's own rows in the buffers, so they
   // are taken from `inputs`.
-  const at::Tensor key = Swapped(at::cat({earlier_keys, inputs.key}, 1));
-  const at::Tensor value = Swapped(at::cat({earlier_values, inputs.value}, 1));
+  const ChunkInputs all = WithEarlier(inputs);
+  const int64_t earlier = earlier_keys.size(1);
+  const at::Tensor key = Swapped(all.key);
+  const at::Tensor value = Swapped(all.value);
   const at::Tensor query = Swapped(inputs.query);
   const at::Tensor upstream = Swapped(output_gradient);
   kernels::AttentionGradients gradients;
   if (pattern) {
+    const kernels::SparsePattern own = WithOwnOrder(*pattern, earlier, own_order);
     // After an exact forward pass, the sparse one must run first; see SelfAttention::Backward.
     const kernels::AttentionOutput forward =
         log_sum_exp.defined() ? kernels::AttentionOutput{Swapped(output), log_sum_exp}
-                              : kernels::SparseAttention(query, key, value, *pattern);
-    gradients = kernels::SparseAttentionBackward(upstream, query, key, value, *pattern, forward);
+                              : kernels::SparseAttention(query, key, value, own);
+    gradients = kernels::SparseAttentionBackward(upstream, query, key, value, own, forward);
   } else {
     gradients =
         sparsity::MaskedAttentionBackward(upstream, query, key, value, Swapped(output), dense);
   }
-  const int64_t earlier = earlier_keys.size(1);
   return {Swapped(gradients.query), Swapped(gradients.key).slice(1, earlier),
           Swapped(gradients.value).slice(1, earlier)};
 }

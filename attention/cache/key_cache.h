@@ -50,8 +50,12 @@ struct CachedPass {
   // forward pass was sparse.
   std::vector<sparsity::Scoring> scorings;
   std::optional<kernels::SparsePattern> pattern;
+  // This has the order of the chunk's own keys, since later passes overwrite it in `pattern`.
+  KeySummary own_order;
   at::Tensor log_sum_exp;
 
+  // Returns `inputs` with a copy of the earlier keys and values before the chunk's own.
+  ChunkInputs WithEarlier(const ChunkInputs& inputs) const;
   InputGradients Backward(const ChunkInputs& inputs, const at::Tensor& output,
                           const at::Tensor& output_gradient) const;
 };
@@ -89,13 +93,17 @@ class KeyCache {
   // Returns the row of the buffers that holds a visible token.
   int64_t RowOf(int64_t token) const;
   void CheckInputs(const ChunkInputs& inputs) const;
+  // Writes the chunk's keys and values to the buffers, and returns the inputs with all visible
+  // ones.
+  ChunkInputs Store(const ChunkInputs& inputs);
   // Lets the predictors (the learnt projections that score keys) learn from the call. Returns the
   // number of keys that each head selects, or an empty list if all heads are dense.
   std::vector<int64_t> Dispatch(SelfAttention& attention, const ChunkInputs& all,
                                 const CachedCall& call) const;
-  // Returns the summaries of the earlier keys, joined into at most one.
-  const std::vector<KeySummary>& SummariseEarlier(const sparsity::Controller& controller,
-                                                  const CachedCall& call, int64_t heads);
+  // Returns the summary of all the visible keys, given that of the chunk's own. The next pass
+  // overwrites the chunk's part of it.
+  KeySummary SummariseVisible(const sparsity::Controller& controller, const CachedCall& call,
+                              const KeySummary& own);
   void Select(const sparsity::Controller& controller, const ChunkInputs& inputs,
               const CachedCall& call, std::vector<int64_t> key_counts, CachedPass& pass);
 
@@ -119,7 +127,7 @@ class KeyCache {
   // and the predictors change between training steps. So a sparse pass computes any summary that is
   // missing or was made in another step.
   std::map<int64_t, KeySummary> summaries_;
-  std::vector<KeySummary> joined_earlier_;
+  KeySummary visible_summary_;
   int64_t summaries_step_ = 0;
 };
 

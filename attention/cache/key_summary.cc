@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <array>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -13,15 +14,25 @@ namespace {
 
 using sparsity::Scoring;
 
+constexpr std::array kFields = {&KeySummary::features, &KeySummary::weights,
+                                &KeySummary::order,    &KeySummary::places,
+                                &KeySummary::tail_key, &KeySummary::tail_value};
+
+bool HoldsIndices(const at::Tensor& tensor) { return tensor.scalar_type() == at::kInt; }
+
 at::Tensor TailOf(const at::Tensor& rows, const at::Tensor& order, int64_t heads) {
-  // Each query head orders the keys in its own way, even if several query heads share one key head.
-  const at::Tensor of_heads =
-      rows.size(1) == heads ? rows : rows.repeat_interleave(heads / rows.size(1), 1);
-  return kernels::KeyMeans(of_heads, order);
+  if (rows.size(1) == heads) return kernels::KeyMeans(rows, order);
+  // Query heads that share a key head each order its rows in their own way. So each key head is
+  // treated as a clip, whose heads are all views of the same rows.
+  const int64_t sharing = heads / rows.size(1);
+  const at::Tensor shared = rows.flatten(0, 1).unsqueeze(1).expand({-1, sharing, -1, -1});
+  return kernels::KeyMeans(shared,
+                           order.defined() ? order.reshape(shared.sizes().slice(0, 3)) : order)
+      .reshape({rows.size(0), heads, -1, rows.size(3)});
 }
 
-// Joins one tensor of each part along the tokens. An int32 tensor holds indices, which are offset
-// to count from the start of the first part.
+// Joins one tensor of each part along the tokens. Indices are offset, so that they count from the
+// start of the first part.
 template <typename Part, typename Field>
 at::Tensor Joined(std::span<const Part> parts, Field field) {
   std::vector<at::Tensor> tensors;
@@ -29,7 +40,7 @@ at::Tensor Joined(std::span<const Part> parts, Field field) {
   for (const Part& part : parts) {
     const at::Tensor& tensor = std::invoke(field, part);
     if (!tensor.defined() || parts.size() == 1) return tensor;
-    tensors.push_back(rows > 0 && tensor.scalar_type() == at::kInt ? tensor + rows : tensor);
+    tensors.push_back(rows > 0 && HoldsIndices(tensor) ? tensor + rows : tensor);
     rows += tensor.size(2);
   }
   return at::cat(tensors, 2);
@@ -51,9 +62,23 @@ KeySummary Summarise(const Scoring& scoring, const at::Tensor& key, const at::Te
 }
 
 KeySummary Join(std::span<const KeySummary> parts) {
-  return {Joined(parts, &KeySummary::features), Joined(parts, &KeySummary::weights),
-          Joined(parts, &KeySummary::order),    Joined(parts, &KeySummary::places),
-          Joined(parts, &KeySummary::tail_key), Joined(parts, &KeySummary::tail_value)};
+  KeySummary joined;
+  for (const auto field : kFields) joined.*field = Joined(parts, field);
+  return joined;
+}
+
+void ReplaceLast(const KeySummary& joined, const KeySummary& part) {
+  for (const auto field : kFields) {
+    const at::Tensor& from = part.*field;
+    if (!from.defined()) continue;
+    const int64_t first = (joined.*field).size(2) - from.size(2);
+    at::Tensor to = (joined.*field).slice(2, first);
+    if (HoldsIndices(from)) {
+      at::add_out(to, from, first);
+    } else {
+      to.copy_(from);
+    }
+  }
 }
 
 Scoring JoinScorings(std::span<const Scoring> own, const KeySummary& keys,

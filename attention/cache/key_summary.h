@@ -34,6 +34,9 @@ KeySummary Summarise(const sparsity::Scoring& scoring, const at::Tensor& key,
 // Returns the summary of all the parts' keys, end to end.
 KeySummary Join(std::span<const KeySummary> parts);
 
+// Overwrites the last part of a summary that Join made, with a part of the same size.
+void ReplaceLast(const KeySummary& joined, const KeySummary& part);
+
 // Returns a scoring that has the queries of each of `own` in turn, and the keys of `keys`. The keys
 // of the queries' own tokens must come last in `keys`. `key_lengths` has the size of each segment
 // of the keys, and `spans` has the ranges of keys that the queries see. Together they cover all the

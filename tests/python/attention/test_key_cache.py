@@ -1,6 +1,7 @@
 """A rollout on the key cache gives what a block-causal pass over the whole video gives."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -129,6 +130,25 @@ def test_a_sparse_rollout_equals_the_sparse_block_causal_pass(sequence, key_head
     assert (
         distance(ours[1], with_gradients(lambda rows: exactly(*rows, sequence), inputs)[1]) > 1e-4
     )
+
+
+@pytest.mark.parametrize("sequence", SEQUENCES[::2])
+def test_other_passes_over_a_chunk_change_no_sparse_output_or_gradient(sequence):
+    attention, inputs, others = make_sparse(sequence), make_inputs(10), make_inputs(11)
+    for alone, crowded in zip(KeyCache(sequence), KeyCache(sequence), strict=True):
+        own, other = ([rows[:, :, tokens_of(alone)] for rows in each] for each in (inputs, others))
+
+        def attend(rows, chunk):
+            return attention(*rows, chunk.grid, cache=chunk)
+
+        def between_others(rows, chunk=crowded, other=other):
+            return [attend(each, chunk) for each in (other, rows, other)][1]
+
+        torch.testing.assert_close(
+            with_gradients(between_others, own), with_gradients(partial(attend, chunk=alone), own)
+        )
+        with torch.inference_mode():
+            attend(own, crowded)
 
 
 def test_a_loop_of_rollouts_alone_goes_sparse_within_the_tolerance():
