@@ -353,7 +353,7 @@ class BlockAttention:
                 else torch.ops.dsv.token_order(sizes, query.device)
             )
             inputs = [permute(rows, 1, order, inverse) for rows in inputs]
-        output: Tensor = torch.ops.dsv.self_attention(
+        output = operators.self_attention(
             *inputs,
             self._handle.tensor,
             mask,

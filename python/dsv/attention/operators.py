@@ -111,8 +111,7 @@ def _warn_of_second_run() -> None:
     )
 
 
-@torch.library.custom_op("dsv::self_attention_forward", mutates_args=(), tags=_TAGS)
-def _forward(
+def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -144,6 +143,12 @@ def _forward(
         return _standalone(output), ticket
 
     return regions.run_once(found, attend)
+
+
+_forward = torch.library.custom_op(
+    "dsv::self_attention_forward", _attend, mutates_args=(), tags=_TAGS
+)
+_attend_untraced = torch.compiler.disable(_attend)
 
 
 @_forward.register_fake
@@ -228,6 +233,25 @@ torch.library.define(
     tags=torch.Tag.pt2_compliant_tag,
 )
 torch.library.impl("dsv::self_attention", "CompositeImplicitAutograd", _forward_never_recomputed)
+
+
+def self_attention(query: Tensor, *others: object) -> Tensor:
+    """Calls dsv::self_attention, or its implementation if nothing would record the operator.
+
+    The dispatcher's layers of Python take a large share of the time of a short, cached pass.
+    """
+    output: Tensor
+    if (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or type(query) is not Tensor
+        or query.is_meta
+        or torch._C._len_torch_dispatch_stack()
+    ):
+        output = torch.ops.dsv.self_attention(query, *others)
+    else:
+        output, _ = _attend_untraced(query, *others)
+    return output
 
 
 @torch.library.custom_op("dsv::all_gather", mutates_args=(), tags=_TAGS)
