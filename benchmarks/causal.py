@@ -128,7 +128,6 @@ class Bench:
         variants: dict[str, Mapping[str, object]] = {
             "even heads": even,
             "uneven heads": {},
-            "even heads, groups of 128": even | {"group_size": 128},
             "even heads, groups by position": even | {"grouping": "position"},
         }
         for name, settings in variants.items():
@@ -168,19 +167,33 @@ class Bench:
                 attend(following)
 
         times = self.milliseconds({"dsv": lambda: attend(chunk), "cudnn": dense})
-        start = time.perf_counter()
-        for _ in range(10):  # These all fit in the GPU's queue, so the host never waits.
-            attend(chunk)
-        host = round(100 * (time.perf_counter() - start), 4)
+        shares = self.host_and_device(lambda: attend(chunk), dense)
         rolling = self.milliseconds({"dsv": whole_chunk})["dsv"] / (DENOISING_STEPS + 1)
         times["dsv_while_rolling"] = round(rolling, 4)
         speedups = {name: round(times["cudnn"] / each, 2) for name, each in times.items()}
-        say(case=f"cache, {name}", keys=key.shape[2], ms=times, speedup=speedups, host_ms=host)
+        say(case=f"cache, {name}", keys=key.shape[2], ms=times, speedup=speedups, **shares)
         if self.options.profile:
             with torch.profiler.profile() as profile:
                 whole_chunk()
                 torch.get_device_module(self.device).synchronize()
-            print(profile.key_averages().table("self_device_time_total", row_limit=14))
+            print_profile(profile, "self_device_time_total", DENOISING_STEPS + 1)
+            print_profile(profile, "self_cpu_time_total", DENOISING_STEPS + 1)
+
+    def host_and_device(self, work: Work, slow: Work) -> dict[str, float]:
+        """Times each alone, by queueing `work` while the GPU is still busy with `slow`."""
+        if self.device != "cuda":
+            return {}
+        repeats, (first, last) = 20, (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        for _ in range(repeats):
+            slow()
+        first.record()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        host = 1000 * (time.perf_counter() - start)
+        last.record()
+        last.synchronize()
+        return {"host_ms": host / repeats, "gpu_ms": first.elapsed_time(last) / repeats}
 
     def packed(self) -> None:
         pack = dsv.TokenSequence.packed([self.grid(grid) for grid in PACKED])
@@ -229,6 +242,15 @@ def assert_close(found: Tensor, expected: Tensor) -> None:
     error = float(((found.float() - expected).norm() / expected.float().norm()).detach())
     if not error <= TOLERANCE:
         raise ArithmeticError(f"the result is wrong: its relative error is {error:.3g}")
+
+
+def print_profile(profile: torch.profiler.profile, figure: str, passes: int) -> None:
+    """Lists the kernels or the host's calls that take the most time, for one of `passes`."""
+    wanted = "CPU" if "cpu" in figure else "CUDA"
+    events = [each for each in profile.key_averages() if each.device_type.name == wanted]
+    for event in sorted(events, key=lambda each: -getattr(each, figure))[:30]:
+        microseconds, calls = getattr(event, figure) / passes, event.count / passes
+        print(f"{microseconds:9.1f} us on {wanted} {calls:6.1f} calls  {event.key[:120]}")
 
 
 def say(**figures: object) -> None:

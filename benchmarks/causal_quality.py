@@ -1,230 +1,171 @@
-"""Does a causal model that is trained with DSV's defaults match one that is trained dense?
+"""Does `recipe: causal` learn, and does it learn as well with DSV's defaults as it does dense?
 
-A Wan of the `small` preset's size first learns by teacher forcing, dense, on small crops of the
-training clips. It is then tuned on the whole clips twice, on the same clips and noise: once dense,
-and once with DSV's defaults. Each result is scored with dense attention on the held-out clips, and
-continues them on the key cache. docs/quality.md prepares the data, in pixel space.
-A step makes about 20,000 ATen calls, so a slow host sets its pace. Allow ten minutes.
+The `small` preset first learns to continue a first frame, on short clips and in pixel space. That
+model stands for a pretrained one. The recipe then makes it causal on long clips, twice and on the
+same clips and noise: once dense, and once with DSV's defaults. Both results are scored with dense
+attention on held-out clips. docs/guides/train-causal-video.md prepares the two folders.
 
-    PYTHONPATH=build/lib/dsv/python python -m benchmarks.causal_quality DATA --base FILE
+    PYTHONPATH=build/lib/dsv/python python -m benchmarks.causal_quality SHORT LONG --base FOLDER
 """
 
 import argparse
-import copy
-import itertools
 import json
-import random
+import multiprocessing
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import WanTransformer3DModel
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-import dsv
+import dsv.job
 from benchmarks.causal import say
-from benchmarks.quality import check_split
+from benchmarks.quality import check_split, nest
+from dsv.recipes import loop, placement, settings
+from dsv.recipes.batch import Draws
+from dsv.recipes.causal import Causal
+from reference import trainer
 
-PATCH = (2, 4, 4)
-CHUNK_FRAMES = 2
-CHUNK = CHUNK_FRAMES * PATCH[0]
-"""The number of the video's own frames in a chunk."""
-# The crops' frames, rows and columns. Wide and tall ones show the model distant keys.
-CROPS = [(16, 64, 64), (32, 32, 64), (8, 128, 64), (8, 64, 128)]
-CROPS_IN_BATCH = 16
-HELD_OUT_CLIPS = 8
+SHIFT = 5
 
 
-class Learner:
-    """A model with DSV's module. Every clip has the same caption, of one token."""
-
-    def __init__(self, model: Any, steps: int, clip: Tensor, sparse: bool) -> None:  # noqa: ANN401 (diffusers' layers have no types)
-        self.model, self.steps = copy.deepcopy(model), steps
-        tokens = sequence_of(clip).video_tokens
-        self.attention = dsv.enable_sparse_attention(self.model, max_tokens=tokens, steps=steps)
-        if not sparse:
-            self.attention.freeze().force_dense = True
-
-    def predict(self, video: Tensor, levels: Tensor, **causal: object) -> Tensor:
-        with torch.autocast(video.device.type, torch.bfloat16, enabled=video.is_cuda):
-            text = video.new_ones(len(video), 1, 8)
-            velocity: Tensor = self.model(video, 1000 * levels, text, **causal).sample
-        return velocity.float()
-
-    def loss(self, clean: Tensor, seed: int) -> Tensor:
-        generator = torch.Generator(clean.device).manual_seed(seed)
-        like: dict[str, Any] = {"generator": generator, "device": clean.device}
-        levels = torch.rand(len(clean), clean.shape[2] // CHUNK, **like)
-        noise = torch.randn(clean.shape, **like)
-        noisy = clean.lerp(noise, levels.repeat_interleave(CHUNK, 1)[:, None, :, None, None])
-        sequence = sequence_of(clean)._replace(teacher_forcing=True)
-        output = self.predict(torch.cat([clean, noisy], 2), levels, sequence=sequence)
-        return (output[:, :, clean.shape[2] :] - (noise - clean)).square().mean()
-
-    def train(
-        self, draw: Callable[[int], Tensor], rate: float, midway: Callable[[], object]
-    ) -> list[Any]:
-        """Returns each step's report. `midway` is called after two thirds of the steps."""
-        optimizer = torch.optim.AdamW(self.model.parameters(), rate, (0.9, 0.95), fused=True)
-        reports, start = [], time.perf_counter()
-        for step in range(self.steps):
-            share = (step + 1) / self.steps
-            optimizer.param_groups[0]["lr"] = rate * min(20 * share, 1, 2.05 - 2 * share)
-            (loss := self.loss(draw(step), step)).backward()
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1)
-            optimizer.step()
-            optimizer.zero_grad()
-            reports.append(self.attention.step())
-            if step % 25 == 0:
-                say(step=step, loss=loss.item(), seconds=round(time.perf_counter() - start, 1))
-            if step == 2 * self.steps // 3:
-                midway()
-        return reports
-
-    def compare_with_dense(self, clips: Tensor) -> None:
-        """Prints cosines of whole gradients, and how far a sparse rollout is from a dense one."""
-        self.model.eval()
-        cosines, rollouts = [], []
-        for seed, clip in enumerate(clips):
-            gradients = []
-            for self.attention.force_dense in (True, False):
-                found = torch.autograd.grad(
-                    self.loss(clip[None], -1 - seed), [*self.model.parameters()]
-                )
-                gradients.append(torch.cat([each.flatten() for each in found]).double())
-            cosines.append(round(float(torch.cosine_similarity(gradients[0], gradients[1], 0)), 4))
-        for self.attention.force_dense in (True, False):
-            rollouts.append(self.continue_clips(clips[:2], steps=4))
-        distance = float((rollouts[1] - rollouts[0]).norm() / rollouts[0].norm())
-        say(held_out_cosines=cosines, mean=statistics.fmean(cosines), rollout_distance=distance)
-        self.model.train()
-
-    @torch.no_grad()
-    def continue_clips(self, clips: Tensor, steps: int) -> Tensor:
-        """Generates the second half of each clip, given the first."""
-        generator, generated = torch.Generator(clips.device).manual_seed(0), []
-        ones = clips.new_ones(len(clips))
-        for chunk, video in zip(
-            dsv.KeyCache(sequence_of(clips)), clips.split(CHUNK, 2), strict=True
-        ):
-            if chunk.frames.start * PATCH[0] >= clips.shape[2] // 2:
-                video = torch.randn(video.shape, generator=generator, device=video.device)
-                for step in range(steps):
-                    video = (
-                        video - self.predict(video, (1 - step / steps) * ones, cache=chunk) / steps
-                    )
-                generated.append(video := video.clamp(-1, 1))
-            self.predict(video, 0 * ones, cache=chunk)
-        return torch.cat(generated, 2)
-
-    @torch.no_grad()
-    def score(self, clips: Tensor) -> dict[str, Any]:
-        self.model.eval()
-        self.attention.force_dense = True
-        draws = enumerate(itertools.chain(clips, clips))
-        losses = [float(self.loss(clip[None], 10**6 + seed)) for seed, clip in draws]
-        errors = {
-            f"continued_in_{steps}_steps": errors_of(self.continue_clips(clips, steps), clips)
-            for steps in (1, 8)
-        }
-        return {"held_out_loss": statistics.fmean(losses), **errors}
+def train_base(options: argparse.Namespace) -> None:
+    """A token covers one frame, as in Wan, since the trainer can leave only such a frame clean."""
+    keys = {f"model.{key}": value for key, value in options.model.items()}
+    keys |= {"model.patch_size": [1, 4, 4], "training.image_share": 1}
+    keys |= {"data": str(options.short.absolute()), "attention": "ATTENTION_DENSE"}
+    keys |= {"steps": options.base_steps, "checkpoint.every_steps": options.base_steps}
+    keys |= {"training.timestep_shift": SHIFT, "validation.every_steps": 0}
+    device, start = "cuda:0" if torch.cuda.is_available() else "cpu", time.perf_counter()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        trainer.Attempt(nest(keys), Path(scratch, "run"), device=device) as run,
+    ):
+        for step in range(250, options.base_steps + 1, 250):
+            run.wait_for_step(step)
+            loss = statistics.fmean(run.figures("loss")[-250:])
+            say(run="base", step=step, loss=loss, seconds=round(time.perf_counter() - start))
+        export = ["export", run.finish().checkpoints()[-1], "--out", options.base]
+        trainer.run_tool(*export, "--dtype", "bf16").check_returncode()
 
 
-def sequence_of(clips: Tensor) -> dsv.TokenSequence:
-    frames, rows, columns = (
-        side // size for side, size in zip(clips.shape[2:], PATCH, strict=True)
-    )
-    return dsv.TokenSequence((frames, rows, columns), chunk_frames=CHUNK_FRAMES)
+def tune(name: str, keys: dict[str, Any]) -> float:
+    """Runs the recipe without its checkpoints, and returns the held-out loss."""
+    placement.join_ranks()
+    spec, start = settings.job_spec(keys), time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        run = loop.Run(spec, dsv.job.connect(output=folder, steps=spec.steps))
+        losses, densities = [], []
+        for step, batches in zip(range(1, spec.steps + 1), run.loader.steps(0), strict=False):
+            metrics, report = run.trainer.step(step, batches)
+            losses.append(metrics["loss"])
+            densities += [report.last_density] if report.last_density else []
+            if step % 20 == 1 or report.gradient_cosine:
+                figures = {"density": report.last_density, "check": report.gradient_cosine}
+                loss, seconds = statistics.fmean(losses[-20:]), round(time.perf_counter() - start)
+                say(run=name, step=step, loss=loss, seconds=seconds, **figures)
+            if step == 3 * spec.steps // 4 and report.stage == "sparse":
+                cosines = held_out_cosines(run)
+                say(run=name, step=step, cosine=statistics.fmean(cosines), cosines=sorted(cosines))
+        run.data.hold(run.job.output.parent, held=False)
+
+    with torch.compiler.set_stance("force_eager"), run.trainer.inference():
+        loss = run.validate()["validation_loss"]
+        density = statistics.fmean(densities or [1])
+        say(run=name, held_out_loss=loss, sparse_steps=len(densities), density=density)
+        score_continuations(name, run)
+    torch.distributed.destroy_process_group()
+    return loss
 
 
-def errors_of(second_halves: Tensor, clips: Tensor) -> dict[str, float]:
-    """The mean squared errors of a continuation's first chunk, and of all of it."""
-    errors = (second_halves - clips[:, :, clips.shape[2] // 2 :]).square()
-    return {"next_chunk": float(errors[:, :, :CHUNK].mean()), "half_clip": float(errors.mean())}
+def held_out_cosines(run: loop.Run) -> list[float]:
+    """Compares whole gradients, apart from DSV's own checks and without disturbing the run."""
+    objective, attention = run.trainer.objective, run.trainer.attention
+    weights, state = [*objective.student.weights().values()], attention.state_dict()
+    cosines = []
+    for batch in run.loader.validation():
+        gradients = []
+        for attention.force_dense in (True, False):
+            loss = objective.loss(batch, Draws(("cosine", batch.number)))["video_loss"]
+            found = torch.autograd.grad(loss, weights)
+            gradients.append(torch.cat([each.flatten() for each in found]).double())
+        cosines.append(round(float(torch.cosine_similarity(gradients[0], gradients[1], 0)), 4))
+    attention.load_state_dict(state)  # The predictors must not learn from held-out clips.
+    return cosines
 
 
-def read_clips(data: Path, device: str) -> tuple[Tensor, Tensor]:
-    """The training clips and some held-out ones, of the commonest shape."""
-    clips = json.loads((data / "manifest.json").read_text())["clips"]
-    check_split(clips)
-    videos = [(clip["split"], load_file(data / clip["file"])["video"]) for clip in clips]
-    shape = statistics.mode(video.shape for _, video in videos)
-    training, held_out = (
-        torch.stack([video for name, video in videos if name == split and video.shape == shape])
-        for split in ("train", "validation")
-    )
-    chosen = torch.linspace(0, len(held_out) - 1, min(len(held_out), HELD_OUT_CLIPS)).long()
-    return training.to(device).float(), held_out[chosen].to(device).float()
+def score_continuations(name: str, run: loop.Run) -> None:
+    """Prints the squared errors of continuing each held-out clip from half of its chunks.
 
+    One denoising step gives the model's estimate of the mean continuation. Several give a sample.
+    """
+    objective, batches = run.trainer.objective, run.loader.validation()
+    assert isinstance(objective, Causal)
+    clips = torch.cat([batch.latents["video"] for batch in batches])
+    text = torch.cat([objective.wan.text(batch) for batch in batches])
+    sequence = objective.sequence(clips)
+    chunks = sequence.chunks(sequence.grid[0])
+    following = chunks[len(chunks) // 2]
 
-def draw_crops(clips: Tensor, step: int) -> Tensor:
-    choose, crops = random.Random(step).randint, []
-    for _ in range(CROPS_IN_BATCH):
-        crop = clips[choose(0, len(clips) - 1)]
-        for dim, wanted in enumerate(CROPS[step % len(CROPS)], start=1):
-            size = min(wanted, crop.shape[dim])
-            crop = crop.narrow(dim, choose(0, crop.shape[dim] - size), size)
-        crops.append(crop)
-    return torch.stack(crops)
+    def continued(steps: int) -> Tensor:
+        ones, finished = clips.new_ones(len(clips)), []
+        torch.manual_seed(0)
+        for chunk in dsv.KeyCache(sequence):
+            video = clips[:, :, chunk.frames]
+            if chunk.frames.start >= following.start:
+                video = torch.randn_like(video)
+                for level in torch.linspace(1, 1 / steps, steps).tolist():
+                    video -= objective.predict(video, level * ones, text, cache=chunk) / steps
+                finished.append(video.clamp_(-1, 1))
+            objective.predict(video, 0 * ones, text, cache=chunk)
+        return torch.cat(finished, 2)
+
+    guesses = {"the last frame": clips[:, :, following.start - 1, None]}
+    guesses |= {f"{steps}-step rollout": continued(steps) for steps in (1, 8)}
+    for guess, frames in guesses.items():
+        errors = (frames - clips[:, :, following.start :]).square().mean((1, 3, 4))
+        say(
+            run=name,
+            guess=guess,
+            next_chunk=float(errors[:, : len(following)].mean()),
+            whole_rest=float(errors.mean()),
+            by_clip=[round(error, 4) for error in errors.mean(1).tolist()],
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="a folder prepared without a model")
-    parser.add_argument("--base", type=Path, required=True, help="keeps the first stage's weights")
-    parser.add_argument("--base-steps", type=int, default=700)
-    parser.add_argument("--steps", type=int, default=120, help="on whole clips")
-    parser.add_argument("--blocks", type=int, default=8)
-    parser.add_argument("--heads", type=int, default=4)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    add = parser.add_argument
+    add("short", type=Path, help="a folder of short clips, prepared without a model")
+    add("long", type=Path, help="a folder of long clips, all of one size")
+    add("--base", type=Path, required=True, help="the first model; it is trained if it is missing")
+    add("--model", type=json.loads, default={"preset": "small"}, help="the job's `model`, as JSON")
+    add("--base-steps", type=int, default=2000)
+    add("--steps", type=int, default=160, help="of the recipe")
+    add("--set", type=json.loads, default={}, help="more keys for the recipe, as JSON")
     options = parser.parse_args()
-    clips, held_out = read_clips(options.data, options.device)
-    last_frame = held_out[:, :, held_out.shape[2] // 2 - 1, None]
-    say(clips=list(clips.shape), held_out=len(held_out), repeating=errors_of(last_frame, held_out))
+    short, long = (
+        json.loads((folder / "manifest.json").read_text())["clips"]
+        for folder in (options.short, options.long)
+    )
+    check_split([*long, *(clip for clip in short if clip["split"] == "train")])
 
-    torch.manual_seed(0)
-    with torch.device(options.device):
-        model: Any = WanTransformer3DModel(
-            PATCH,
-            options.heads,
-            in_channels=3,
-            out_channels=3,
-            text_dim=8,
-            ffn_dim=512 * options.heads,
-            num_layers=options.blocks,
-        )
-    torch.nn.init.zeros_(model.proj_out.weight)
-    if not options.base.exists():
-        base = Learner(model, options.base_steps, clips, sparse=False)
-        base.train(lambda step: draw_crops(clips, step), 1e-3, lambda: None)
-        save_file(base.model.state_dict(), options.base)
-    model.load_state_dict(load_file(options.base))
-
-    def draw(step: int) -> Tensor:
-        return clips[random.Random(step).randrange(len(clips)), None]
-
-    def tune(sparse: bool) -> float:
-        start = time.perf_counter()
-        learner = Learner(model, options.steps, clips, sparse)
-        reports = learner.train(draw, 2e-4, lambda: sparse and learner.compare_with_dense(held_out))  # type: ignore[func-returns-value]
-        densities = [report.last_density for report in reports if report.last_density]
-        scores = learner.score(held_out)
-        say(
-            run="dsv" if sparse else "dense",
-            seconds=time.perf_counter() - start,
-            sparse_steps=len(densities),
-            density=statistics.fmean(densities or [1]),
-            checks=[round(each.gradient_cosine, 4) for each in reports if each.gradient_cosine],
-            **scores,
-        )
-        return float(scores["held_out_loss"])
-
-    dense = tune(sparse=False)
-    say(held_out_loss_over_dense=tune(sparse=True) / dense - 1)
+    keys: dict[str, Any] = {"recipe": "causal", "steps": options.steps, "lora.rank": 0}
+    keys |= {"data": str(options.long.absolute()), "model.pretrained": str(options.base.absolute())}
+    keys |= {"scheduling.device": "gpu" if torch.cuda.is_available() else "cpu"}
+    keys |= {"optimizer.learning_rate": 2e-4, "training.timestep_shift": SHIFT}
+    keys |= {"training.recompute": "none", "validation.max_clips": 10} | options.set
+    # Nothing here is timed, so the two runs share the GPU and hide each other's work on the host.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        for _ in range(2):  # The processes import their libraries while the base trains.
+            pool.submit(time.sleep, 1)
+        if not options.base.exists():
+            train_base(options)
+        dense, sparse = pool.map(tune, ["dense", "dsv"], [keys | {"attention": "dense"}, keys])
+    say(held_out_loss_over_dense=sparse / dense - 1)
 
 
 if __name__ == "__main__":
