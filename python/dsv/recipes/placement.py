@@ -115,7 +115,7 @@ def place(models: Mapping[str, Model], mesh: Mesh, tokens: int, training: bool) 
 def _plan_memory(
     models: Mapping[str, Model], mesh: Mesh, tokens: int, training: bool
 ) -> MemoryPlan:
-    """Streams, and then offloads, as few blocks as will make the job fit, or refuses it."""
+    """Streams and offloads as few blocks as will make the job fit, or refuses it."""
     student = models["student"]
     spec, blocks = student.family.spec, find_model(student.transformer).blocks
     most_streamed = len(blocks) if spec.lora.rank else 0
@@ -154,8 +154,13 @@ def _plan_memory(
         for key, most in (("stream_blocks", most_streamed), ("offload_blocks", most_offloaded))
     )
     limit = _memory_limit(spec, mesh.device)
-    # Streaming comes first, since its copies overlap the blocks' work.
-    for offloaded, streamed in itertools.product(offloading, streaming):
+    # Over several ranks, FSDP copies a streamed block while the one before it runs, so streaming is
+    # the cheaper remedy. A single rank waits for each copy, so there offloading is.
+    choices = sorted(
+        itertools.product(streaming, offloading),
+        key=lambda choice: choice if mesh.ranks == 1 else choice[::-1],
+    )
+    for streamed, offloaded in choices:
         if (needed := peak(streamed, offloaded, tokens, mesh.ranks, mesh.context_ranks)) <= limit:
             return MemoryPlan(streamed, offloaded, needed)
 

@@ -75,7 +75,7 @@ def test_two_ranks_equal_one_across_a_resume(case, wan_job, begun_on_two_ranks, 
     assert (student(begun_on_two_ranks / case) - student(tmp_path)).abs().max() < 1e-5
 
 
-def test_a_job_that_does_not_fit_streams_blocks_or_says_what_would_fit(
+def test_a_job_that_does_not_fit_offloads_blocks_or_says_what_would_fit(
     wan_job, tmp_path, monkeypatch
 ):
     plans, place = [], loop.place
@@ -86,11 +86,11 @@ def test_a_job_that_does_not_fit_streams_blocks_or_says_what_would_fit(
     roomy = train(tmp_path / "roomy", keys)
     limit = plans[0].peak_bytes - 1
     tight = train(tmp_path / "tight", keys | {"training.memory_limit_gib": limit / 2**30})
-    assert [plan.streamed_blocks for plan in plans] == [0, 5]
+    assert [(plan.streamed_blocks, plan.offloaded_blocks) for plan in plans] == [(0, 0), (0, 1)]
     assert [line["loss"] for line in tight] == [line["loss"] for line in roomy]
 
     tighter = train(tmp_path / "tighter", keys | {"training.memory_limit_gib": 0.8 * limit / 2**30})
-    assert plans[2].offloaded_blocks > 0
+    assert plans[2].streamed_blocks > 0
     assert [line["loss"] for line in tighter] == [line["loss"] for line in roomy]
 
     with pytest.raises(UsageError, match=r"would fit with clips of at most \d+ tokens, or with"):
