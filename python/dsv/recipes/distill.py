@@ -58,7 +58,8 @@ class Distill(Objective):
             real, fake = self.estimates(noisy, level, batch)
         terms = []
         for name, generated in clip.items():
-            scale = (generated.detach() - real[name]).abs().mean()
+            within_clip = tuple(range(1, generated.dim()))
+            scale = (generated.detach() - real[name]).abs().mean(within_clip, keepdim=True)
             gradient = (fake[name] - real[name]) / scale
             # This term's derivative with respect to the clip is `gradient`, over the clip's size.
             terms.append(flow.squared_error(generated, generated.detach() - gradient) / 2)
