@@ -2,7 +2,8 @@
 
 A cycle is one step of `recipe: distill` with its defaults, so one update of the student's LoRA and
 five of the critic's. Its rollouts have the average length. Weights and inputs are random. The three
-variants run one program, compiled and checkpointed alike.
+variants run one program, compiled and checkpointed alike. A run with `--blocks 1` fills
+torch.compile's cache for a longer one.
 
     PYTHONPATH=build/lib/dsv/python python -m benchmarks.distill_cycle
 """
@@ -10,7 +11,6 @@ variants run one program, compiled and checkpointed alike.
 import argparse
 import itertools
 import json
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +21,7 @@ from dsv.v1.checkpoint_pb2 import DataSummary
 from torch import nn
 
 import dsv
+from benchmarks.recipe_steps import SPARSE_AT_ONCE, Steps, mean_sparse_seconds
 from dsv.recipes import settings, setup
 from dsv.recipes.batch import Batch, Draws, Streams
 from dsv.recipes.distill import Distill
@@ -50,14 +51,12 @@ class AlwaysDense(Model):
         attention.force_dense = before
 
 
-def build(options: argparse.Namespace) -> tuple[Trainer, Batch, int]:
-    """The trainer, a clip, and the peak memory that the recipe predicts."""
+def build(options: argparse.Namespace) -> tuple[Steps, int]:
+    """Also returns the peak memory that the recipe predicts."""
     on_gpu = torch.cuda.is_available()
     keys = {"recipe": "distill", "lora.rank": 32, "scheduling.device": "gpu" if on_gpu else "cpu"}
-    keys |= {"sparsity.density": options.density, "sparsity.dense_above": 1}
-    keys |= {"sparsity.max_dense_steps": 1, "sparsity.ramp_steps": 0}
-    keys |= {"sparsity.check_every_steps": 0, "training.compile": not options.eager}
-    spec = settings.job_spec(keys)
+    keys |= SPARSE_AT_ONCE | {"sparsity.density": options.density}
+    spec = settings.job_spec(keys | options.set)
     with torch.device(settings.device_type(spec)):
         transformer: Any = WanTransformer3DModel(
             num_attention_heads=options.heads,
@@ -78,49 +77,55 @@ def build(options: argparse.Namespace) -> tuple[Trainer, Batch, int]:
     models = build_models(transformer, family, Distill.trained, Distill.frozen)
     plan = place(models, mesh, tokens, training=True)
     trainer = Trainer(FixedRollouts(family.spec, family, models, negative), mesh)
-    return trainer, Batch({"video": video}, text, negative, 16), plan.peak_bytes
+    return Steps(trainer, Batch({"video": video}, text, negative, 16)), plan.peak_bytes
 
 
-def main() -> None:
+def warm_up(steps: Steps) -> None:
+    """A short cycle ends the dense stage and compiles every graph."""
+    settings = steps.trainer.spec.distill
+    settings.critic_updates, FixedRollouts.lengths = 1, itertools.repeat(1)
+    steps.take()
+    settings.critic_updates, FixedRollouts.lengths = len(ROLLOUTS) - 1, itertools.cycle(ROLLOUTS)
+
+
+def measure(steps: Steps, predicted_bytes: int) -> None:
+    def cycle(name: str) -> float:
+        seconds = steps.take()
+        line = {"cycle": name, "seconds": seconds, "density": steps.report.last_density}
+        print(json.dumps(line | {"loss": steps.metrics["loss"]}), flush=True)
+        return seconds
+
+    learning, sparse = cycle("all sparse, while the predictors learn"), cycle("all sparse")
+    steps.profile()
+    peak_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+    for name in ("teacher", "critic"):
+        steps.trainer.objective.models[name].__class__ = AlwaysDense
+    student_only = cycle("student sparse")
+    steps.trainer.attention.freeze().force_dense = True  # As under `attention: dense`.
+    dense = cycle("dense")
+    sparse = mean_sparse_seconds(learning, sparse)
+    result = {"over_dense": dense / sparse, "over_student_only": student_only / sparse}
+    result |= {"peak_gib": peak_bytes / 2**30, "predicted_gib": predicted_bytes / 2**30}
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    print(json.dumps(result | {"device": card}), flush=True)
+
+
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--grid", type=int, nargs=3, default=[21, 30, 52])
     parser.add_argument("--blocks", type=int, default=30)
     parser.add_argument("--heads", type=int, default=12)
     parser.add_argument("--density", type=float, default=0.1)
-    parser.add_argument("--eager", action="store_true", help="do not compile the blocks")
-    options = parser.parse_args()
+    parser.add_argument("--set", type=json.loads, default={}, help="other job keys, as JSON")
+    return parser.parse_args(arguments)
+
+
+def main() -> None:
+    options = parse_options()
     join_ranks()
-    trainer, batch, predicted_bytes = build(options)
-    objective, steps = trainer.objective, itertools.count(1)
-    assert isinstance(objective, FixedRollouts)
-    synchronize = torch.get_device_module(trainer.mesh.device).synchronize
-
-    def cycle(name: str, rollouts: tuple[int, ...] = ROLLOUTS) -> float:
-        objective.lengths = itertools.cycle(rollouts)
-        trainer.spec.distill.critic_updates = len(rollouts) - 1
-        synchronize()
-        began = time.perf_counter()
-        metrics, report = trainer.step(next(steps), [batch])
-        synchronize()
-        seconds = time.perf_counter() - began
-        line = {"cycle": name, "seconds": seconds, "density": report.last_density}
-        print(json.dumps(line | {"loss": metrics["loss"]}), flush=True)
-        return seconds
-
-    # These two short cycles compile every graph and plan every kernel.
-    cycle("warm-up, dense", (1, 1))
-    cycle("warm-up, sparse", (1, 1))
-    sparse = cycle("all sparse")
-    peak_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
-    for name in ("teacher", "critic"):
-        objective.models[name].__class__ = AlwaysDense
-    student_only = cycle("student sparse")
-    trainer.attention.freeze().force_dense = True  # As under `attention: dense`.
-    dense = cycle("dense")
-    result = {"over_dense": dense / sparse, "over_student_only": student_only / sparse}
-    result |= {"peak_gib": peak_bytes / 2**30, "predicted_gib": predicted_bytes / 2**30}
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(json.dumps(result | {"device": card}))
+    steps, predicted_bytes = build(options)
+    warm_up(steps)
+    measure(steps, predicted_bytes)
     torch.distributed.destroy_process_group()
 
 

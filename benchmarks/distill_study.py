@@ -1,117 +1,195 @@
 """Does `recipe: distill` learn, and does it learn as well with sparse attention?
 
-`train` teaches a small model a prepared folder of real clips, in pixel space. It then distils that
-teacher to 4 steps, with dense and with sparse attention and with several seeds, and writes frames
-of every model's samples. `score` compares each set of samples with the teacher's 40-step ones, as
-distributions of DINOv2 features. Only `score` needs the network, and only `train` needs a GPU.
+`teach` trains a small model on a prepared folder of real clips, in pixel space. `distil` makes
+4-step students of it, side by side, and writes a frame of each of their samples. `score` compares
+each set of frames with that of the teacher's 40-step samples, as distributions of DINOv2 features.
+Only `score` needs the network, and only the other two need a GPU.
 
     export PYTHONPATH=build/lib/dsv/python
-    python -m benchmarks.distill_study train DATA --out build/distill
+    python -m benchmarks.distill_study teach DATA --out build/distill
+    python -m benchmarks.distill_study distil DATA --out build/distill
     python -m benchmarks.distill_study score --out build/distill
 """
 
 import argparse
+import dataclasses
 import json
 import multiprocessing
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 import dsv.job
 from benchmarks.quality import nest
-from dsv.recipes import checkpoint, loop, placement, settings
-from dsv.recipes.batch import Draws
+from dsv.recipes import families, loop, objective, placement, settings
+from dsv.recipes.batch import Batch, Draws, Streams
+from dsv.recipes.distill import Distill
+from dsv.recipes.families.wan import Wan
+from dsv.recipes.tune import Tune
 from reference import trainer
+
+Keys = dict[str, Any]
 
 SHIFT = 3
 REFERENCE = "teacher-40-steps"
-# A frame from the first half of each video, and one from the second.
-FRAMES = (0.25, 0.75)
+DENSE = {"attention": "dense"}
+# Sparse attention saves no time on clips this small, so by default it would stay dense. These
+# students are sparse in every pass after their tenth step.
+SPARSE = {
+    "sparsity.density": 0.25,
+    "sparsity.dense_above": 1,
+    "sparsity.group_size": 128,
+    "sparsity.max_dense_steps": 10,
+    "sparsity.ramp_steps": 0,
+    "sparsity.dense_finish_steps": 0,
+    "sparsity.check_every_steps": 20,
+}
+STUDENTS = {f"dense-{seed}": DENSE | {"seed": seed} for seed in range(3)}
+STUDENTS |= {f"sparse-{seed}": SPARSE | {"seed": seed} for seed in range(2)}
+
+# A recipe takes a step's clips one at a time, which would leave a GPU idle on clips this small.
+# The next three definitions put them all through one pass, each with its own noise level.
 
 
-def train_teacher(options: argparse.Namespace) -> Path:
-    teacher: Path = options.out.absolute() / "teacher"
-    if teacher.exists():
-        return teacher
+class StackedWan(Wan):
+    def predict(
+        self, transformer: nn.Module, noisy: Streams, level: float, batch: Batch
+    ) -> Streams:
+        video = noisy["video"]
+        timesteps = 1000 * level * video.new_ones(len(video), 1, 1, 1, 1)
+        return {"video": self._run(transformer, video, timesteps.flatten(), batch)}
+
+
+class StackedDistill(Distill):
+    def _random_level(self, batch: Batch, draws: Draws) -> Any:  # noqa: ANN401 (a tensor in place of a float)
+        video = batch.latents["video"]
+        levels = [Distill._random_level(self, batch, draws) for _ in range(len(video))]
+        return video.new_tensor(levels).view(-1, 1, 1, 1, 1)
+
+
+def stack(batches: Sequence[Batch], family: Any) -> Batch:  # noqa: ANN401 (it is a Wan)
+    return dataclasses.replace(
+        batches[0],
+        latents={"video": torch.cat([batch.latents["video"] for batch in batches])},
+        inputs={"text": torch.cat([family.text(batch) for batch in batches])},
+    )
+
+
+def teach(options: argparse.Namespace) -> None:
     keys = {f"model.{key}": value for key, value in options.model.items()}
     keys |= {"data": str(options.data.absolute()), "attention": "ATTENTION_DENSE"}
-    keys |= {"steps": options.teacher_steps, "checkpoint.every_steps": options.teacher_steps}
-    keys |= {"training.batch_size": 4, "training.micro_batch_size": 4}
+    keys |= {"steps": options.steps or 1500, "training.ema_decay": 0.99}
+    keys |= {"training.batch_size": options.batch or 32}
+    keys |= {"training.micro_batch_size": keys["training.batch_size"]}
     keys |= {"training.timestep_shift": SHIFT, "validation.every_steps": 0}
+    keys |= {"checkpoint.every_steps": keys["steps"]}
     with tempfile.TemporaryDirectory() as scratch:
         device = "cuda:0" if torch.cuda.is_available() else "cpu"
-        run = trainer.train(nest(keys), Path(scratch, "run"), device=device, threads=1)
-        trainer.run_tool("export", run.checkpoints()[-1], "--out", teacher).check_returncode()
-    return teacher
+        run = trainer.train(nest(keys), Path(scratch, "run"), device=device)
+        flags = "--out", options.out / "teacher", "--dtype", "bf16"
+        trainer.run_tool("export", run.checkpoints()[-1], *flags).check_returncode()
+    losses = [event["step"]["loss"] for event in run.events if "step" in event]
+    tenth = max(len(losses) // 10, 1)
+    means = [statistics.fmean(losses[at : at + tenth]) for at in range(0, len(losses), tenth)]
+    print("The teacher's loss went through", *(f"{mean:.4f}" for mean in means))
 
 
-def run_variant(name: str, keys: dict[str, Any], options: argparse.Namespace) -> str:
-    """Distils, unless the recipe is `tune`, which stands for the teacher. Then it samples."""
+def open_run(keys: Keys, options: argparse.Namespace, folder: str) -> loop.Run:
     torch.set_num_threads(1)
-    placement.join_ranks()
-    spec, figures = settings.job_spec(keys), {}
-    with tempfile.TemporaryDirectory() as folder:
-        if spec.recipe == "distill":
-            loop.train(spec, dsv.job.connect(output=folder, steps=spec.steps))
-            steps = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
-            figures = {
-                "density": statistics.fmean(step["density"] for step in steps),
-                "cosines": {
-                    step["step"]: step["gradient_check"]["cosine"]
-                    for step in steps
-                    if "gradient_check" in step
-                },
-            }
-        run = loop.Run(spec, job := dsv.job.connect(output=folder))
-        objective = run.trainer.objective
-        if job.checkpoint:  # As `dsv sample` does, this takes the moving average.
-            objective.student.set_weights(checkpoint.read_student(job.checkpoint))
-    frames = []
-    # Every set has the same captions, but its own noise, so that no two sets are paired.
-    with run.trainer.inference():
-        for index, (batch, *_) in zip(range(options.samples), run.loader.steps(0), strict=False):
-            video = objective.generate(batch, Draws((name, index)))["video"][0]
-            chosen = video[:, [int(share * video.shape[1]) for share in FRAMES]].transpose(0, 1)
-            frames.append(((chosen + 1) * 127.5).round().clamp(0, 255).byte().cpu())
-    file = options.out / f"{name}.safetensors"
-    save_file({"frames": torch.stack(frames)}, file, {"figures": json.dumps(figures)})
-    torch.distributed.destroy_process_group()
-    return f"{name}: {json.dumps(figures)}"
-
-
-def train(options: argparse.Namespace) -> None:
-    options.out.mkdir(parents=True, exist_ok=True)
-    common: dict[str, Any] = {
+    if not torch.distributed.is_initialized():
+        placement.join_ranks()
+    families.FAMILIES["WanTransformer3DModel"] = ("benchmarks.distill_study", "StackedWan")
+    objective.OBJECTIVES["distill"] = ("benchmarks.distill_study", "StackedDistill")
+    common = {
+        "recipe": "distill",
         "data": str(options.data.absolute()),
-        "model.pretrained": str(train_teacher(options)),
+        "model.pretrained": str(options.out.absolute() / "teacher"),
+        "scheduling.device": "gpu" if torch.cuda.is_available() else "cpu",
+        "steps": options.steps or 200,
+        "training.batch_size": options.batch or 8,
+        "training.timestep_shift": SHIFT,
+        "training.recompute": "none",
+        "training.ema_decay": 0.9,
+        "validation.every_steps": 0,
+        "samples.guidance": 1,
+        "distill.guidance": 1,
     }
-    common |= {"scheduling.device": "gpu" if torch.cuda.is_available() else "cpu"}
-    common |= {"training.timestep_shift": SHIFT, "training.caption_dropout": 0}
-    common |= {"training.compile": False, "training.recompute": "none"}
-    common |= {"validation.every_steps": 0, "samples.guidance": 1, "distill.guidance": 1}
-    teacher = common | {"recipe": "tune", "attention": "dense"}
-    student = common | {"recipe": "distill", "steps": options.steps, "training.ema_decay": 0.95}
-    student |= {"optimizer.learning_rate": options.rates[0]}
-    student |= {"distill.critic_learning_rate": options.rates[1]}
-    # Sparse attention saves no time on clips this small, so the default would leave it dense.
-    sparse = student | {"sparsity.dense_above": 1, "sparsity.check_every_steps": 10}
-    variants = {
-        **{f"dense-{s}": student | {"seed": s, "attention": "dense"} for s in options.dense_seeds},
-        **{f"sparse-{s}": sparse | {"seed": s} for s in options.sparse_seeds},
-        REFERENCE: teacher | {"samples.denoising_steps": 40},
-        "teacher-40-steps-again": teacher | {"samples.denoising_steps": 40},
-        "teacher-4-steps": teacher | {"samples.denoising_steps": 4},
-    }
-    wanted = [name for name in variants if not (options.out / f"{name}.safetensors").exists()]
-    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
-        for result in [pool.submit(run_variant, name, variants[name], options) for name in wanted]:
-            print(result.result(), flush=True)
+    spec = settings.job_spec(common | options.set | keys)
+    return loop.Run(spec, dsv.job.connect(output=folder, steps=spec.steps))
+
+
+def write_samples(name: str, run: loop.Run, sampler: Any, options: argparse.Namespace) -> None:  # noqa: ANN401 (any objective)
+    """Every set has the same captions, but noise of its own, so that no two sets are paired."""
+    numbers, frames = range(options.samples), []
+    clips = (batch for batches in run.loader.steps(0) for batch in batches)
+    with run.trainer.inference(), torch.compiler.set_stance("force_eager"):
+        for first in numbers[::32]:
+            batch = stack([next(clips) for _ in numbers[first : first + 32]], sampler.family)
+            videos = sampler.generate(batch, Draws((name, options.noise_seed, first)))["video"]
+            frames += [video[:, at % video.shape[1]] for at, video in enumerate(videos)]
+    pixels = ((torch.stack(frames) + 1) * 127.5).round().clamp(0, 255).byte().cpu()
+    save_file({"frames": pixels}, options.out / f"{name}.safetensors")
+
+
+def sample_teacher(options: argparse.Namespace) -> None:
+    """An untrained student is the teacher, with the student's way of sampling."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = open_run(DENSE, options, folder)
+        student = run.trainer.objective
+        write_samples("untrained-student", run, student, options)
+        teacher = Tune(run.spec, student.family, student.models, student.negative)
+        for name, steps in ((REFERENCE, 40), ("teacher-4-steps", 4), (f"{REFERENCE}-again", 40)):
+            run.spec.samples.denoising_steps = steps
+            write_samples(name, run, teacher, options)
+
+
+def train_student(name: str, keys: Keys, options: argparse.Namespace, deadline: float) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        run = open_run(keys, options, folder)
+        student, slots = run.trainer.objective, run.trainer.optimizers["student"].state()
+        began, densities = time.time(), []
+        for step, batches in zip(range(1, run.spec.steps + 1), run.loader.steps(0), strict=False):
+            metrics, report = run.trainer.step(step, [stack(batches, student.family)])
+            densities.append(report.last_density or 1)
+            is_last = step == run.spec.steps or time.time() > deadline
+            if step == 1 or step % 20 == 0 or is_last or report.gradient_cosine is not None:
+                line = {"seconds": time.time() - began, "density": statistics.fmean(densities)}
+                line |= {"cosine": report.gradient_cosine} | metrics
+                shown = (f"{key} {value:.4g}" for key, value in line.items() if value is not None)
+                print(f"{name}, step {step}: {', '.join(shown)}", flush=True)
+                densities.clear()
+            if step in options.sample_at or is_last:
+                write_samples(f"{name}-step-{step}", run, student, options)
+            if is_last:
+                break
+        if slots["ema"]:
+            student.student.set_weights(slots["ema"])
+            write_samples(f"{name}-average", run, student, options)
+
+
+def distil(options: argparse.Namespace) -> None:
+    """Each model has a process of its own, since one process cannot keep the GPU busy."""
+    deadline = time.time() + options.seconds
+    context = multiprocessing.get_context("spawn")
+    processes = [
+        context.Process(target=train_student, args=(name, keys, options, deadline))
+        for name, keys in options.students.items()
+    ]
+    if not (options.out / f"{REFERENCE}.safetensors").exists():
+        processes.append(context.Process(target=sample_teacher, args=(options,)))
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
+        raise SystemExit("a run failed")
 
 
 def distance(first: Tensor, second: Tensor) -> float:
@@ -136,13 +214,11 @@ def score(options: argparse.Namespace) -> None:
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 
     def features(file: Path) -> Tensor:
-        """A video's features are the mean of its frames'. Eight pixels become one patch of 14."""
-        videos = load_file(file)["frames"]
-        frames = torch.nn.functional.interpolate(
-            videos.flatten(0, 1) / 255, scale_factor=14 / 8, mode="bicubic"
-        )
-        found = [network((part - mean) / deviation).pooler_output for part in frames.split(32)]
-        return torch.cat(found).view(*videos.shape[:2], -1).mean(1)
+        """The frames are enlarged so that eight pixels become one of DINOv2's patches."""
+        frames = load_file(file)["frames"] / 255
+        frames = nn.functional.interpolate(frames, scale_factor=14 / 8, mode="bicubic")
+        parts = ((frames - mean) / deviation).split(32)
+        return torch.cat([network(part).pooler_output for part in parts])
 
     reference = features(options.out / f"{REFERENCE}.safetensors")
     for file in sorted(options.out.glob("*.safetensors")):
@@ -150,26 +226,33 @@ def score(options: argparse.Namespace) -> None:
             print(f"{file.stem}: {distance(features(file), reference):.4f}", flush=True)
 
 
-def main() -> None:
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("stage", choices=("train", "score"))
-    add("data", type=Path, nargs="?", help="for train: a folder prepared with no --model")
-    add("--out", type=Path, required=True, help="samples that are there already are kept")
-    add("--model", type=json.loads, default={"preset": "small"}, help="the job's `model`, as JSON")
-    add("--teacher-steps", type=int, default=1500)
-    add("--steps", type=int, default=200, help="of each distillation")
-    add("--rates", type=float, nargs=2, default=[2e-5, 1e-4], help="the student's and the critic's")
-    add("--dense-seeds", type=int, nargs="*", default=[0, 1, 2])
-    add("--sparse-seeds", type=int, nargs="*", default=[0, 1])
-    add("--samples", type=int, default=96, help="videos from each model")
-    add("--processes", type=int, default=8)
-    options = parser.parse_args()
-    if options.stage == "train" and options.data is None:
-        parser.error("train needs DATA")
-    (train if options.stage == "train" else score)(options)
+    add("stage", choices=("teach", "distil", "score"))
+    add("data", type=Path, nargs="?", help="a folder that was prepared with no --model")
+    add("--out", type=Path, required=True)
+    add("--model", type=json.loads, default={"preset": "small"}, help="the teacher's, as JSON")
+    add("--steps", type=int, help="(default: 1500 to teach, and 200 to distil)")
+    add("--batch", type=int, help="(default: 32 clips to teach, and 8 to distil)")
+    add("--students", type=json.loads, default=STUDENTS, help="each one's job keys, by its name")
+    add("--set", type=json.loads, default={}, help="job keys for all the students, as JSON")
+    add("--seconds", type=float, default=3600, help="the students stop after this long")
+    add("--sample-at", type=int, nargs="*", default=[], help="steps, besides the last")
+    add("--samples", type=int, default=256, help="the number of videos from each model")
+    add("--noise-seed", type=int, default=0, help="for the samples")
+    options = parser.parse_args(arguments)
+    if options.stage != "score" and options.data is None:
+        parser.error(f"{options.stage} needs DATA")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    options.out.mkdir(parents=True, exist_ok=True)
+    {"teach": teach, "distil": distil, "score": score}[options.stage](options)
 
 
 if __name__ == "__main__":

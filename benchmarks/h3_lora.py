@@ -3,182 +3,152 @@
 A step is that of `dsv train`: the pass under a blank caption, the forward and backward passes with
 checkpointed and compiled blocks, and AdamW, in bf16. The dense side is the same program as
 `attention: dense` runs it. The model has the released width and random weights. Gradient checks
-are off, and the noise level is always one that needs the blank pass.
+are off, and the noise level is always one that needs the blank pass. A run with one block fills
+torch.compile's cache for a longer one.
 
-    python -m benchmarks.h3_lora --speed 124:4 345:2 --memory 80 32
+    PYTHONPATH=build/lib/dsv/python python -m benchmarks.h3_lora --speed 124:4 345:2 --memory 80 32
 """
 
 import argparse
 import gc
 import json
+import resource
 import statistics
-import sys
-import time
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from diffusers import MiniMaxH3Transformer3DModel
+from dsv.v1.checkpoint_pb2 import DataSummary
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / "python"), str(ROOT / "build/lib/dsv/python")]
+from benchmarks.recipe_steps import SPARSE_AT_ONCE, Steps, mean_sparse_seconds
+from dsv.recipes import placement, settings, setup
+from dsv.recipes.batch import Batch
+from dsv.recipes.data import on_device
+from dsv.recipes.families.minimax_h3_layers import keep_float32_layers
+from dsv.recipes.models import build_models
+from dsv.recipes.trainer import Trainer
+from dsv.recipes.tune import Tune
 
-from dsv.v1.checkpoint_pb2 import DataSummary  # noqa: E402
-
-from dsv.recipes import placement, settings, setup  # noqa: E402 (the path must come first)
-from dsv.recipes.batch import Batch  # noqa: E402
-from dsv.recipes.data import on_device  # noqa: E402
-from dsv.recipes.models import build_models  # noqa: E402
-from dsv.recipes.trainer import Trainer  # noqa: E402
-from dsv.recipes.tune import Tune  # noqa: E402
-
-RELEASED_BLOCKS = 50
 TEXT_TOKENS = 200
+# Without a GPU, the script tries itself out on this narrow model.
 SMALL_MODEL = {
     **{"num_attention_heads": 2, "hidden_size": 64, "ffn_dim": 64, "text_dim": 32},
     **{"time_embed_hidden_dim": 64, "time_embed_dim": 64},
 }
 
 
-class Job:
+def random_model(blocks: int) -> Any:  # noqa: ANN401 (diffusers' mixins have no types)
+    torch.manual_seed(0)
+    if not torch.cuda.is_available():
+        return MiniMaxH3Transformer3DModel(num_layers=blocks, **SMALL_MODEL)
+    # In float32, the whole model would not fit on any card.
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device("cuda"):
+        model: Any = MiniMaxH3Transformer3DModel(num_layers=blocks)
+    torch.set_default_dtype(torch.float32)
+    for name in model._keep_in_fp32_modules:
+        model.get_submodule(name).float()
+    keep_float32_layers(model)
+    return model
+
+
+class Job(Steps):
     """A LoRA job on one random clip of 1344x768."""
 
-    def __init__(
-        self, options: argparse.Namespace, frames: int, blocks: int, **keys: object
-    ) -> None:
-        self._on_gpu = not options.small
-        transformer = self._random_model(blocks)
-        keys |= {
-            "recipe": "tune",
-            "steps": 10**6,
-            "lora.rank": 16,
-            "scheduling.device": "gpu" if self._on_gpu else "cpu",
-            "training.min_timestep": 0.7,
-            "sparsity.density": options.density,
-            "sparsity.max_dense_steps": 1,
-            "sparsity.ramp_steps": 0,
-            "sparsity.check_every_steps": 0,
-            "sparsity.dense_above": 1,
-        }
+    def __init__(self, frames: int, blocks: int, keys: dict[str, object]) -> None:
+        on_gpu, transformer = torch.cuda.is_available(), random_model(blocks)
+        usual = {"recipe": "tune", "lora.rank": 16, "scheduling.device": "gpu" if on_gpu else "cpu"}
+        usual |= SPARSE_AT_ONCE | {"sparsity.density": 0.1, "training.min_timestep": 0.7}
         config = dict(transformer.config) | {"_class_name": type(transformer).__name__}
-        family = setup.open_family(settings.job_spec(keys), DataSummary(), config)
+        family = setup.open_family(settings.job_spec(usual | keys), DataSummary(), config)
         spec, mesh = family.spec, placement.Mesh(family.spec)
-        shape = (family.latent_frames(frames), *((48, 84) if self._on_gpu else (8, 12)))
-        self.video_tokens = setup.count_tokens(transformer, shape)
-        setup.enable_attention(transformer, spec, mesh, self.video_tokens)
+        shape = (family.latent_frames(frames), *((48, 84) if on_gpu else (8, 12)))
+        tokens = setup.count_tokens(transformer, shape)
+        setup.enable_attention(transformer, spec, mesh, tokens)
         models = build_models(transformer, family, Tune.trained)
-        tokens = self.video_tokens + family.other_tokens(shape)
         # Our weights start on the GPU, so the job's limit must wait until they have been placed.
         with mock.patch("torch.cuda.set_per_process_memory_fraction") as set_limit:
-            self.plan = placement.place(models, mesh, tokens, training=True)
+            plan = placement.place(models, mesh, tokens + family.other_tokens(shape), training=True)
         if set_limit.called:
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction(*set_limit.call_args.args)
-        self._trainer = Trainer(Tune(spec, family, models, {}), mesh)
-        self.attention = self._trainer.attention
 
-        clip = {
-            name: torch.randn_like(zeros) for name, zeros in family.blank_clip(shape, 24).items()
-        }
+        clip = {name: torch.randn_like(t) for name, t in family.blank_clip(shape, 24).items()}
         inputs = {
             "text": torch.randn(1, TEXT_TOKENS, transformer.config.text_dim),
             "audio_mask": torch.ones(1, clip["audio"].shape[2]),
         }
         blank = {"text": torch.randn(1, 1, transformer.config.text_dim)}
-        self._batch = Batch(
-            on_device(clip, spec), on_device(inputs, spec), on_device(blank, spec), 24
-        )
-        self.other_tokens = TEXT_TOKENS + 2 * clip["audio"].shape[2]
-        self._steps = 0
-
-    def step(self) -> float:
-        """Takes a step, and returns its seconds."""
-        self._steps += 1
-        start = time.perf_counter()
-        self.metrics, self.report = self._trainer.step(self._steps, [self._batch])
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    def _random_model(self, blocks: int) -> Any:  # noqa: ANN401 (diffusers' mixins have no types)
-        torch.manual_seed(0)
-        if not self._on_gpu:
-            return MiniMaxH3Transformer3DModel(num_layers=blocks, **SMALL_MODEL)
-        # In float32, the whole model would not fit on any card.
-        torch.set_default_dtype(torch.bfloat16)
-        with torch.device("cuda"):
-            model: Any = MiniMaxH3Transformer3DModel(num_layers=blocks)
-        torch.set_default_dtype(torch.float32)
-        for name in model._keep_in_fp32_modules:
-            model.get_submodule(name).float()
-        return model
+        batch = Batch(on_device(clip, spec), on_device(inputs, spec), on_device(blank, spec), 24)
+        super().__init__(Trainer(Tune(spec, family, models, {}), mesh), batch)
+        self.facts = {"video_tokens": tokens, "blocks": blocks} | vars(plan)
 
 
-def measure_speed(options: argparse.Namespace, frames: int, blocks: int) -> dict[str, object]:
-    job = Job(options, frames, blocks)
-    warm_up = job.step() + job.step()  # The first is the dense stage, and compiles the blocks.
-    with torch.compiler.set_stance("fail_on_recompile"):
-        sparse = [job.step() for _ in range(options.sparse_steps)]
-        density = job.report.density
-        job.attention.freeze().force_dense = True
-        # cuDNN plans its dense kernels in their first step, so we take the fastest.
-        dense = [job.step() for _ in range(options.dense_steps)]
-    return {
-        "video_tokens": job.video_tokens,
-        "other_tokens": job.other_tokens,
-        "blocks": blocks,
-        "density": density,
-        "warm_up_seconds": round(warm_up, 1),
-        "sparse_seconds": [round(seconds, 3) for seconds in sparse],
-        "dense_seconds": [round(seconds, 3) for seconds in dense],
-        "speed_up": min(dense) / statistics.fmean(sparse),
+def report(job: Job, **figures: object) -> None:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    figures |= {
         "loss": job.metrics["loss"],
+        "allocated_gb": torch.cuda.max_memory_allocated() / 1e9,
+        "reserved_gb": torch.cuda.max_memory_reserved() / 1e9,
+        "host_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }
+    print(json.dumps({"device": device} | job.facts | figures), flush=True)
 
 
-def measure_memory(options: argparse.Namespace, gigabytes: float) -> dict[str, object]:
-    """The allocator is held to the limit, so a plan that is too hopeful fails."""
-    limit = {"training.memory_limit_gib": gigabytes * 1e9 / 2**30}
-    job = Job(options, 124, 2 if options.small else RELEASED_BLOCKS, **limit)
-    figures: dict[str, object] = {"limit_gb": gigabytes, "video_tokens": job.video_tokens}
-    figures |= vars(job.plan)
+def measure_speed(job: Job, sparse_steps: int) -> None:
+    """The job must have taken its first step, which is dense and compiles the blocks."""
+    with torch.compiler.set_stance("fail_on_recompile"):
+        learning = job.take()
+        others = [job.take() for _ in range(sparse_steps)]
+        density = job.report.last_density
+        job.profile()
+        job.trainer.attention.freeze().force_dense = True
+        dense = job.take()
+    speed_up = dense / mean_sparse_seconds(learning, statistics.fmean(others))
+    seconds = {"learning": learning, "sparse": others, "dense": dense}
+    report(job, density=density, seconds=seconds, speed_up=speed_up)
+
+
+def measure_memory(job: Job) -> None:
+    """The allocator is held to the job's limit, so a plan that is too hopeful fails."""
     for stage in ("dense", "sparse"):
-        assert job.attention.stage == stage
-        if not options.small:
-            torch.cuda.empty_cache()
+        assert job.trainer.attention.stage == stage
+        if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
-        figures[f"{stage}_seconds"] = round(job.step(), 2)
-        if not options.small:
-            figures[f"{stage}_allocated_gb"] = torch.cuda.max_memory_allocated() / 1e9
-            figures[f"{stage}_reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
-    return figures | {"loss": job.metrics["loss"]}
+        limit_gb = job.trainer.spec.training.memory_limit_gib * 2**30 / 1e9
+        report(job, limit_gb=limit_gb, stage=stage, seconds=job.take())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--speed", nargs="*", default=[], metavar="FRAMES:BLOCKS", help="124 frames are 5 s")
-    add("--memory", nargs="*", default=[], type=float, metavar="GB", help="for the whole model")
-    add("--density", type=float, default=0.1)
-    add("--sparse-steps", type=int, default=8)
-    add("--dense-steps", type=int, default=2)
-    add("--small", action="store_true", help="a narrow model on the CPU, to try the script")
+    add("--sparse-steps", type=int, default=2, help="the number that are timed")
+    add("--memory", nargs="*", default=[], type=float, metavar="GB", help="limits to try")
+    add("--blocks", type=int, default=50, help="the number of blocks for --memory")
+    add("--set", type=json.loads, default={}, help="other job keys, as JSON")
     options = parser.parse_args()
     placement.join_ranks()
-    device = "CPU" if options.small else torch.cuda.get_device_name()
 
-    def report(figures: dict[str, object]) -> None:
-        print(json.dumps({"device": device} | figures), flush=True)
+    def new_job(frames: int, blocks: int, keys: dict[str, object]) -> Job:
         gc.collect()
-        torch.cuda.empty_cache()
+        torch.compiler.reset()  # A job sees one size of clip, so its graphs must not know another.
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(1.0)
+            torch.cuda.reset_peak_memory_stats()
+        return Job(frames, blocks, keys | options.set)
 
     for case in options.speed:
-        report(measure_speed(options, *map(int, case.split(":"))))
+        frames, blocks = map(int, case.split(":"))
+        job = new_job(frames, blocks, {})
+        job.take()
+        measure_speed(job, options.sparse_steps)
+        del job
     for gigabytes in options.memory:
-        if not options.small:  # The last measurement's limit is still in force.
-            torch.cuda.set_per_process_memory_fraction(1.0)
-        report(measure_memory(options, gigabytes))
+        limit = {"training.memory_limit_gib": gigabytes * 1e9 / 2**30}
+        measure_memory(new_job(124, options.blocks, limit))
     torch.distributed.destroy_process_group()
 
 
