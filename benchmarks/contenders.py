@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -165,6 +166,47 @@ def _fa4(shape: Shape) -> Contender:
     )
 
 
+class _CudnnBlocks(torch.autograd.Function):
+    """cuDNN's block-sparse kernels come without a link to autograd."""
+
+    @staticmethod
+    def forward(
+        context: Any,  # noqa: ANN401 (PyTorch has no public type for it)
+        kernels: ModuleType,
+        lists: dict[str, object],
+        *inputs: Tensor,
+    ) -> Tensor:
+        output: Tensor
+        output, log_sums = kernels.block_sparse_attention_forward(
+            *(rows.detach() for rows in inputs), **lists
+        )
+        context.save_for_backward(*inputs, output, log_sums)
+        context.run = functools.partial(kernels.block_sparse_attention_backward, **lists)
+        return output
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401 (as above)
+        return None, None, *context.run(*(x.detach() for x in (upstream, *context.saved_tensors)))
+
+
+def _cudnn_blocks(shape: Shape) -> Contender:
+    kernels = importlib.import_module("cudnn.block_sparse_attention")
+    blocks = _RandomBlocks(shape, PEER_BLOCK)
+    lists = {
+        "q2k_block_index": blocks.indices[..., : int(blocks.counts.max())].contiguous(),
+        # Lists of one length take a faster path.
+        "q2k_block_nums": blocks.counts if len(set(shape.densities)) > 1 else None,
+        "sparse_block_size": PEER_BLOCK,
+        "layout": "bshd",
+    }
+
+    def attend(*inputs: Tensor) -> Tensor:
+        output: Tensor = _CudnnBlocks.apply(kernels, lists, *(x.transpose(1, 2) for x in inputs))
+        return output.transpose(1, 2)
+
+    return blocks.contender(attend)
+
+
 BASELINES: dict[str, Callable[[Shape], Contender]] = {
     "cudnn": functools.partial(_pytorch_dense, SDPBackend.CUDNN_ATTENTION),
     "fa2": functools.partial(_pytorch_dense, SDPBackend.FLASH_ATTENTION),
@@ -172,12 +214,14 @@ BASELINES: dict[str, Callable[[Shape], Contender]] = {
 PEERS: dict[str, Callable[[Shape], Contender]] = {
     "fa4_dense": lambda shape: _dense(_through_fa4(), shape),
     "fa4": _fa4,
+    "cudnn_blocks": _cudnn_blocks,
     "flex": _flex,
     "fastvideo": _fastvideo,
 }
 _PACKAGES = {
     "fa4_dense": "flash_attn",
     "fa4": "flash_attn",
+    "cudnn_blocks": "cudnn",
     "flex": "torch",
     "fastvideo": "fastvideo_kernel",
 }
