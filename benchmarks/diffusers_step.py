@@ -2,16 +2,16 @@
 
 Both sides checkpoint every block and keep attention's output, so neither runs attention's forward
 kernel twice. A step is forward, backward and AdamW, in bf16. Weights and inputs are random.
+
+    python -m benchmarks.diffusers_step [--density 0.1] [--blocks 30] [--profile]
 """
 
 import argparse
 import copy
 import functools
 import json
-import statistics
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,58 +31,80 @@ ATTENTION_KERNELS = [
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
     torch.ops.dsv.self_attention_forward.default,
 ]
+PROFILED_KERNELS = 40
 
 
-def compile_blocks(model: Any, backend: str) -> None:  # noqa: ANN401 (diffusers' layers have no types)
-    keep = functools.partial(checkpoint.create_selective_checkpoint_contexts, ATTENTION_KERNELS)
+class Loop:
+    """Trains one model on one clip."""
 
-    def run_block(block: torch.nn.Module, *inputs: object) -> object:
-        return checkpoint.checkpoint(block, *inputs, use_reentrant=False, context_fn=keep)
+    def __init__(self, model: Any, inputs: tuple[Tensor, ...], backend: str) -> None:  # noqa: ANN401 (diffusers' models have no types)
+        keep = functools.partial(checkpoint.create_selective_checkpoint_contexts, ATTENTION_KERNELS)
 
-    model.enable_gradient_checkpointing(torch.compile(run_block, fullgraph=True, backend=backend))
+        def run_block(block: torch.nn.Module, *arguments: object) -> object:
+            return checkpoint.checkpoint(block, *arguments, use_reentrant=False, context_fn=keep)
+
+        model.enable_gradient_checkpointing(
+            torch.compile(run_block, fullgraph=True, backend=backend)
+        )
+        self.model, self.inputs = model, inputs
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+        self.attention: dsv.SparseAttention | None = None
+        self.density: float | None = None
+
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        (self.model(*self.inputs).sample - self.inputs[0]).float().square().mean().backward()
+        self.optimizer.step()
+        if self.attention is not None:
+            self.density = self.attention.step().density
+
+    def gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self.model.blocks.parameters() if weight.dim() == 2]
+
+    def seconds(self, steps: int) -> float:
+        """The mean time of a step. Each ends with a wait for the GPU, as reading its loss would."""
+        synchronize = torch.get_device_module(self.inputs[0].device).synchronize
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.step()
+            synchronize()
+        return (time.perf_counter() - start) / steps
+
+    def profile(self) -> str:
+        """Lists the kernels that take longest in one step. On a CPU it lists operators."""
+        on_gpu = self.inputs[0].is_cuda
+        activity = getattr(torch.profiler.ProfilerActivity, "CUDA" if on_gpu else "CPU")
+        with torch.profiler.profile(activities=[activity]) as profiler:
+            self.seconds(1)
+        rows = [
+            (one.self_device_time_total if on_gpu else one.self_cpu_time_total, one.count, one.key)
+            for one in profiler.key_averages()
+        ]
+        lines = [f"{sum(row[0] for row in rows) / 1000:9.2f} ms in all kernels"]
+        for microseconds, count, name in sorted(rows, reverse=True)[:PROFILED_KERNELS]:
+            lines.append(f"{microseconds / 1000:9.2f} ms {count:5} x {name[:130]}")
+        return "\n".join(lines)
 
 
-def seconds(work: Callable[[], object], device: str) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - start
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--grid", type=int, nargs=3, default=[21, 30, 52])
-    parser.add_argument("--blocks", type=int, default=30)
-    parser.add_argument("--heads", type=int, default=12)
-    parser.add_argument("--density", type=float, default=0.1)
-    parser.add_argument("--steps", type=int, default=16, help="sparse ones: a cycle of learning")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--backend", default="inductor")
-    parser.add_argument(
-        "--reorder-in-blocks",
-        action="store_true",
-        help="reorder the tokens in every block, as DSV does for a model with a user's hook",
-    )
-    options = parser.parse_args()
-    device, (frames, height, width) = options.device, options.grid
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-
+def make_loops(options: argparse.Namespace) -> tuple[Loop, Loop]:
+    """Returns the plain loop and DSV's, which start from the same weights."""
+    frames, height, width = options.grid
+    dtype = torch.bfloat16 if options.device == "cuda" else torch.float32
     torch.manual_seed(0)
-    with torch.device(device):
-        plain: Any = WanTransformer3DModel(
+    with torch.device(options.device):
+        model: Any = WanTransformer3DModel(
             num_attention_heads=options.heads,
             ffn_dim=8960 * options.heads // 12,
             num_layers=options.blocks,
         )
         video = torch.randn(1, 16, frames, 2 * height, 2 * width, dtype=dtype)
         inputs = video, torch.tensor([500.0]), torch.randn(1, 512, 4096, dtype=dtype)
-    for weight in plain.parameters():
+    for weight in model.parameters():
         weight.data = weight.data.to(dtype)
-    sparse = copy.deepcopy(plain)
-    attention = dsv.enable_sparse_attention(
-        sparse,
+    plain, ours = (Loop(one, inputs, options.backend) for one in (copy.deepcopy(model), model))
+    ours.attention = dsv.enable_sparse_attention(
+        model,
         max_tokens=frames * height * width,
         steps=10**6,
         sparsity=dsv.Sparsity(
@@ -90,48 +112,55 @@ def main() -> None:
         ),
     )
     if options.reorder_in_blocks:
-        sparse.patch_embedding.register_forward_hook(lambda *_: None)
+        model.patch_embedding.register_forward_hook(lambda *_: None)
+    return plain, ours
 
-    def backward(model: Any) -> None:  # noqa: ANN401 (as above)
-        model.zero_grad()
-        (model(*inputs).sample - video).float().square().mean().backward()
 
-    def gradients(model: Any) -> list[Tensor]:  # noqa: ANN401 (as above)
-        compile_blocks(model, options.backend)
-        backward(model)
-        return [weight.grad for weight in model.blocks.parameters() if weight.dim() == 2]
-
-    pairs = zip(gradients(sparse), gradients(plain), strict=True)
-    error = max(
-        float((ours - exact).float().norm() / exact.float().norm()) for ours, exact in pairs
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--grid", type=int, nargs=3, default=[21, 30, 52])
+    parser.add_argument("--blocks", type=int, default=30)
+    parser.add_argument("--heads", type=int, default=12)
+    parser.add_argument("--density", type=float, default=0.1)
+    parser.add_argument("--steps", type=int, default=16, help="sparse ones: a cycle of learning")
+    parser.add_argument("--dense-steps", type=int, default=2, help="timed steps without DSV")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--profile", action="store_true", help="also list both sides' kernels")
+    parser.add_argument(
+        "--reorder-in-blocks",
+        action="store_true",
+        help="reorder the tokens in every block, as DSV does for a model with a user's hook",
     )
-    attention.step()
+    return parser.parse_args()
 
-    def time_steps(model: Any, count: int, end: Callable[[], object]) -> float:  # noqa: ANN401 (as above)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
-        def step() -> None:
-            backward(model)
-            optimizer.step()
-            end()
+def main() -> None:
+    options = parse_options()
+    plain, ours = make_loops(options)
+    # The first step compiles, and DSV's attention is still dense in it.
+    plain.step()
+    ours.step()
+    pairs = zip(ours.gradients(), plain.gradients(), strict=True)
+    error = max(float((one - exact).float().norm() / exact.float().norm()) for one, exact in pairs)
 
-        step()
-        return statistics.fmean(seconds(step, device) for _ in range(count))
-
-    reports: list[Any] = []
     with torch.compiler.set_stance("fail_on_recompile"):
-        dense = time_steps(plain, 3, lambda: None)
-        ours = time_steps(sparse, options.steps, lambda: reports.append(attention.step()))
+        dense = plain.seconds(options.dense_steps)
+        ours.step()
+        sparse = ours.seconds(options.steps)
     figures = {
-        "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
-        "tokens": frames * height * width,
+        "device": torch.cuda.get_device_name() if options.device == "cuda" else "CPU",
+        "grid": options.grid,
+        "blocks": options.blocks,
         "worst_gradient_error_while_dense": error,
-        "density": reports[-1].density,
+        "density": ours.density,
         "plain_seconds": dense,
-        "dsv_seconds": ours,
-        "speed_up": dense / ours,
+        "dsv_seconds": sparse,
+        "speed_up": dense / sparse,
     }
-    print(json.dumps(figures))
+    print(json.dumps(figures), flush=True)
+    if options.profile:
+        print("Plain:", plain.profile(), "With DSV:", ours.profile(), sep="\n", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ and recomputes the rest of every block:
 
   torch_dense      torch.compile and cuDNN (the baseline)
   torch_PEER       the same with an installed peer: fa4_dense, or on fixed random blocks and
-                   selecting nothing fa4, flex or fastvideo
+                   selecting nothing fa4, cudnn_blocks, flex or fastvideo
   dsv_dense        dsv-trainer
   dsv_sparse       the same with DSV: selection, predictors, profiler and tail are all counted
   dsv_sparse_fp8   dsv_sparse with FP8 products
@@ -240,6 +240,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--density", type=float, default=0.1)
     parser.add_argument("--group-size", type=int, help="by default the job's own choice")
+    parser.add_argument("--skip-check", action="store_true", help="do not compare with fp64 first")
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out"
     )
@@ -256,8 +257,10 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     with tempfile.TemporaryDirectory() as scratch:
-        errors = check_gradients(Path(scratch) / "check", options.device)
-        log(f"largest gradient errors against fp64: {errors}")
+        errors = None
+        if not options.skip_check:
+            errors = check_gradients(Path(scratch) / "check", options.device)
+            log(f"largest gradient errors against fp64: {errors}")
         sizes = {
             tokens: time_variants(tokens, Path(scratch) / str(tokens), options)
             for tokens in options.tokens

@@ -30,7 +30,7 @@ PARTS = {
     "matrix products": "nvjet|gemm|cutlass|splitK|LowRank",
     "norms and RoPE": "Norm(Forward|Backward)Kernel",
     "GELU": "Gelu|QuantizeKernelILb1",
-    "quantising": "QuantizeKernel",
+    "quantising": "QuantizeKernel|Fp8Transpose",
     "residuals and other sums": "GateForward|CUDAFunctor_add",
     "sums over rows": "reduce_kernel|ColumnSums",
     "optimiser": "multi_tensor",
@@ -59,7 +59,7 @@ def steps_of(trace: Path) -> list[list[Span]]:
 def job_for(preset: str, options: argparse.Namespace, folder: Path) -> Message:
     if preset == "wan-1.3b":
         data = write_clip(folder / "data", options.tokens)
-        return wan_job(data, options.blocks, forced_sparsity(0.1, None))
+        return wan_job(data, options.blocks, forced_sparsity(options.density, None))
     sizes = argparse.Namespace(blocks=options.blocks, heads=None, latent_frames=None, device="cuda")
     return small_card.base_job("wan", folder / "wan", sizes)
 
@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("presets", nargs="+", choices=["wan-1.3b", "wan-14b"])
     parser.add_argument("--blocks", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=32768, help="of wan-1.3b")
+    parser.add_argument("--density", type=float, default=0.1, help="of wan-1.3b")
     parser.add_argument("--precision", nargs="+", choices=["bf16", "fp8"], default=["bf16"])
     parser.add_argument("--list", type=Path, help="a file to add each kernel's start and length to")
     options = parser.parse_args()
