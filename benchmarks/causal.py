@@ -183,7 +183,8 @@ class Bench:
         """Times each alone, by queueing `work` while the GPU is still busy with `slow`."""
         if self.device != "cuda":
             return {}
-        repeats, (first, last) = 20, (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        repeats = 20
+        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for _ in range(repeats):
             slow()
         first.record()
