@@ -36,9 +36,16 @@ class KeyCache(Iterator["Chunk"]):
             )
         self._frames = iter(sequence.chunks(sequence.grid[0]))
         self._latest: Chunk | None = None
+        self._has_ended = False
+
+    def __iter__(self) -> "KeyCache":
+        if self._has_ended:
+            raise RuntimeError("this key cache has finished its rollout; make a new one for each")
+        return self
 
     def __next__(self) -> "Chunk":
         frames = next(self._frames, None)
+        self._has_ended = frames is None
         previous, self._latest = self._latest, None
         if frames is None:
             raise StopIteration
@@ -81,6 +88,11 @@ class Chunk:
             raise ValueError(
                 f"the call is for {given}, but the cache's current chunk has the grid {self.grid}"
             )
+        is_cut = given.is_masked and given != self.sequence and len(given.chunks(self.grid[0])) > 1
+        if is_cut or given.teacher_forcing:
+            raise ValueError(
+                f"the call is for {given}, but a cached chunk sees all of itself; give chunk.grid"
+            )
         return self.sequence
 
     def forward(self, user: object, instance: object, *arguments: object) -> tuple[Tensor, object]:
@@ -93,6 +105,14 @@ class Chunk:
             instance, not is_recomputing(), *arguments
         )
         return result
+
+
+def checked_chunk(cache: object) -> Chunk:
+    if not isinstance(cache, Chunk):
+        raise TypeError(
+            f"cache is a {type(cache).__name__}; it must be a chunk that a dsv.KeyCache yields"
+        )
+    return cache
 
 
 def find_chunk(handle: Tensor) -> Chunk:

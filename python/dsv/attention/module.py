@@ -12,7 +12,7 @@ from dsv.attention import export, operators
 from dsv.attention.engine import Engine
 from dsv.attention.gradient_check import Check, Closure
 from dsv.attention.instances import State
-from dsv.attention.key_cache import Chunk
+from dsv.attention.key_cache import Chunk, checked_chunk
 from dsv.attention.options import Sparsity, as_settings
 from dsv.attention.report import StepReport
 from dsv.attention.sequence import Grid, TokenSequence, as_sequence
@@ -332,7 +332,7 @@ class BlockAttention:
             query = query * (scale * self._attention.head_dim**0.5)
         sequence = as_sequence(grid)
         if cache is not None:
-            sequence = cache.checked_sequence(sequence)
+            sequence = checked_chunk(cache).checked_sequence(sequence)
         inputs = self._checked([query, key, value], sequence)
         dtype = inputs[0].dtype
         inputs = [_for_kernels(rows).transpose(1, 2) for rows in inputs]

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from dsv.attention.key_cache import Chunk
 from dsv.attention.module import BlockAttention
-from dsv.attention.sequence import TokenSequence
+from dsv.attention.sequence import TokenSequence, as_sequence
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
@@ -27,7 +27,7 @@ def padded_attention(
     window_size: Sequence[int] = (-1, -1),
     causal: bool = False,
     softmax_scale: float | None = None,
-    noise_level: Tensor | Sequence[float] | float | None = None,
+    noise_level: Tensor | Sequence[float] | Sequence[Sequence[float]] | float | None = None,
     training: bool | None = None,
 ) -> Tensor:
     """Takes and returns [batch, tokens, heads, head_dim], with padding after each clip's video.
@@ -36,8 +36,9 @@ def padded_attention(
     number of tokens before its padding. Clips may differ in size. Padding is neither seen nor
     computed, and its output is zero. The other arguments are `BlockAttention`'s.
 
-    A causal pass gives a `sequence`, or a key cache's chunk as `cache`. Its clips must all have
-    that grid, and no padding.
+    A causal pass gives a `sequence`, whose mask then applies to each clip at that clip's own size.
+    Under teacher forcing, the padding follows both copies, and `k_lens` counts both. A rollout
+    gives a key cache's chunk as `cache`, and each of its clips must have that chunk's grid.
     """
     if causal:
         raise ValueError(
@@ -54,34 +55,28 @@ def padded_attention(
     clips, tokens = q.shape[:2]
     # That code leaves q and k in float32 after RoPE, and FlashAttention casts them to v's dtype.
     dtype = torch.bfloat16 if v.is_cuda and v.dtype == torch.float32 else v.dtype
-    if sequence is None and cache is not None:
-        sequence = cache.sequence
-    if sequence is not None:
-        _check_causal_sizes(sequence, grid_sizes, k_lens, clips)
-        query, key, value = (rows.to(dtype).transpose(1, 2) for rows in (q, k, v))
-        whole = attention(
-            query,
-            key,
-            value,
-            sequence,
-            cache=cache,
-            scale=softmax_scale,
-            noise_level=noise_level,
-            training=training,
-        )
-        return whole.transpose(1, 2).to(q.dtype)
+    if cache is not None and sequence is not None:
+        raise ValueError("give sequence or cache, not both; the cache has its own sequence")
+    sequences = _sequences_of_clips(sequence, grid_sizes, clips)
+    _check_lengths(sequences, k_lens, tokens)
+    if cache is not None and len(set(sequences)) > 1:
+        raise ValueError(f"grid_sizes is {grid_sizes}; with a cache each must be {cache.grid}")
 
-    grids = _checked_grids(grid_sizes, k_lens, clips, tokens)
-    levels = None if noise_level is None else torch.as_tensor(noise_level).expand(clips)
+    levels = None if noise_level is None else torch.as_tensor(noise_level)
+    if levels is not None and levels.shape[:1] in ((), (1,)):
+        levels = levels.expand(clips, *levels.shape[1:])
+    if levels is not None and len(levels) != clips:
+        raise ValueError(f"noise_level is {tuple(levels.shape)}; the batch has {clips} clips")
     outputs, first = [], 0
-    for grid, alike in itertools.groupby(grids):
-        run, length = slice(first, first := first + len(list(alike))), math.prod(grid)
+    for own, alike in itertools.groupby(sequences):
+        run, length = slice(first, first := first + len(list(alike))), _length(own)
         query, key, value = (rows[run, :length].to(dtype).transpose(1, 2) for rows in (q, k, v))
         output = attention(
             query,
             key,
             value,
-            grid,
+            own,
+            cache=cache,
             scale=softmax_scale,
             noise_level=None if levels is None else levels[run],
             training=training,
@@ -90,41 +85,44 @@ def padded_attention(
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
 
 
-def _check_causal_sizes(
-    sequence: TokenSequence,
-    grid_sizes: Tensor | Sequence[Sequence[int]],
-    k_lens: Tensor | Sequence[int] | None,
-    clips: int,
-) -> None:
-    grids = torch.as_tensor(grid_sizes).tolist()
-    if grids != [list(sequence.grid)] * clips:
-        raise ValueError(f"grid_sizes is {grids}; each of the {clips} must be {sequence.grid}")
-    # Under teacher forcing, some code counts the tokens of one copy and some of both.
-    allowed = {math.prod(sequence.grid), sequence.video_tokens}
-    if k_lens is not None and not set(torch.as_tensor(k_lens).tolist()) <= allowed:
-        raise ValueError(f"k_lens is {k_lens}; {sequence} has no padding to hide")
+def _length(sequence: TokenSequence) -> int:
+    return sequence.video_tokens + sequence.global_tokens
 
 
-def _checked_grids(
-    grid_sizes: Tensor | Sequence[Sequence[int]],
-    k_lens: Tensor | Sequence[int] | None,
-    clips: int,
-    tokens: int,
-) -> list[tuple[int, int, int]]:
+def _sequences_of_clips(
+    sequence: TokenSequence | None, grid_sizes: Tensor | Sequence[Sequence[int]], clips: int
+) -> list[TokenSequence]:
     sizes = torch.as_tensor(grid_sizes)
     if sizes.shape != (clips, 3):
         raise ValueError(
             f"grid_sizes is {tuple(sizes.shape)}; it must be [batch, (frames, height, width)] = "
             f"{(clips, 3)}"
         )
-    video = sizes.prod(1).tolist()
+    grids = sizes.tolist()
+    if sequence is None:
+        return [as_sequence(grid) for grid in grids]
+    if not isinstance(sequence, TokenSequence):
+        raise TypeError(
+            f"sequence is a {type(sequence).__name__}; it must be a dsv.TokenSequence that "
+            "describes the mask"
+        )
+    return [as_sequence(sequence._replace(grid=grid)) for grid in grids]
+
+
+def _check_lengths(
+    sequences: list[TokenSequence], k_lens: Tensor | Sequence[int] | None, tokens: int
+) -> None:
+    video = [_length(sequence) for sequence in sequences]
     if max(video) > tokens:
-        raise ValueError(f"grid_sizes gives clips of {video} tokens, but q has only {tokens}")
-    lengths = [tokens] * clips if k_lens is None else torch.as_tensor(k_lens).tolist()
-    if lengths != video:
+        both = ", with teacher forcing's two copies" if sequences[0].teacher_forcing else ""
+        raise ValueError(f"grid_sizes gives clips of {video} tokens{both}, but q has only {tokens}")
+    lengths = [tokens] * len(video) if k_lens is None else torch.as_tensor(k_lens).tolist()
+    # Some code counts only one of teacher forcing's copies. With padding, that would leave open
+    # whether the padding lies between the copies.
+    counts_one_copy = lengths == [math.prod(sequence.grid) for sequence in sequences]
+    if lengths != video and not (counts_one_copy and min(video) == tokens):
         raise ValueError(
             f"k_lens is {None if k_lens is None else lengths}, but the videos have {video} of the "
             f"{tokens} tokens; k_lens must hide the padding after each video and nothing else. For "
             "other tokens beside the video, call the block's attention with a dsv.TokenSequence"
         )
-    return [(frames, height, width) for frames, height, width in sizes.tolist()]

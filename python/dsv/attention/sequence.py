@@ -1,6 +1,7 @@
 """Describes a sequence's tokens, and which keys each of its queries may see."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -208,11 +209,18 @@ def _checked_grid(sizes: Sequence[int] | Tensor) -> Grid:
             f"grid is a {sizes.dtype} tensor of shape {tuple(sizes.shape)}; attention takes no "
             "mask tensor, so give a dsv.TokenSequence that describes the mask"
         )
-    sizes = sizes.tolist() if isinstance(sizes, Tensor) else sizes
+    sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+    if not isinstance(sizes, Sequence):
+        raise TypeError(
+            f"grid is a {type(sizes).__name__}; it must be frames, height and width, or a "
+            "dsv.TokenSequence that describes the mask"
+        )
     if len(sizes) > 0 and isinstance(sizes[0], Sequence):
         raise ValueError(f"grid is {sizes}; give several clips as TokenSequence.packed(grids)")
-    if len(sizes) != 3 or min(sizes) < 1:
-        raise ValueError(f"grid is {tuple(sizes)}; it must be positive frames, height and width")
+    if len(sizes) != 3 or any(isinstance(size, float) or size < 1 for size in sizes):
+        raise ValueError(
+            f"grid is {tuple(sizes)}; it must be positive frames, height and width, as integers"
+        )
     return sizes[0], sizes[1], sizes[2]
 
 
@@ -241,4 +249,4 @@ def _check_causality(sequence: TokenSequence) -> None:
 
 
 def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, (int, torch.SymInt)) and bool(value >= least)
+    return isinstance(value, (int, torch.SymInt, Integral)) and bool(value >= least)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dsv.attention import Chunk, TokenSequence
+from dsv.attention.key_cache import checked_chunk
 from dsv.attention.sequence import as_sequence
 from dsv.diffusers.clip import Clip, stacked_grid
 from dsv.diffusers.family import CausalFamily, Family, Inputs
@@ -24,9 +25,7 @@ def sequence_of_pass(
     if cache is not None:
         if given is not None:
             raise ValueError("give sequence or cache, not both; the cache has its own sequence")
-        if not isinstance(cache, Chunk):
-            raise TypeError(f"cache is {cache!r}; it must be a chunk that a dsv.KeyCache yields")
-        return cache.checked_sequence(found)
+        return checked_chunk(cache).checked_sequence(found._replace(chunk_frames=None))
     if not isinstance(given, TokenSequence):
         raise TypeError(f"sequence is {given!r}; it must be a dsv.TokenSequence")
     sequence = as_sequence(given)

@@ -246,11 +246,9 @@ def test_the_wan_authors_layout_takes_a_sequence_and_a_cache():
     expected = teacher_forced(exactly, CAUSAL, clean, noisy)
     torch.testing.assert_close(teacher_forced(padded, CAUSAL, clean, noisy), expected)
     torch.testing.assert_close(roll_out(padded, CAUSAL, clean, noisy=noisy), expected)
-    rows = [each.transpose(1, 2) for each in clean]
-    with pytest.raises(ValueError, match="has no padding to hide"):
-        dsv.padded_attention(attention, *rows, [GRID] * 2, k_lens=[990, 880], sequence=CAUSAL)
-    with pytest.raises(ValueError, match="grid_sizes is"):
-        dsv.padded_attention(attention, *rows, [GRID, (9, 11, 10)], sequence=CAUSAL)
+    rows, chunk = [each[:, :, :330].transpose(1, 2) for each in clean], next(KeyCache(CAUSAL))
+    with pytest.raises(ValueError, match=r"with a cache each must be \(3, 10, 11\)"):
+        dsv.padded_attention(attention, *rows, [(3, 10, 11), (3, 11, 10)], cache=chunk)
 
 
 def test_misuse_is_refused():
@@ -262,6 +260,10 @@ def test_misuse_is_refused():
     chunk, rows = next(cache), [each[:, :, : 3 * FRAME] for each in whole]
     with pytest.raises(ValueError, match=r"current chunk has the grid \(3, 10, 11\)"):
         attention(*whole, GRID, cache=chunk)
+    with pytest.raises(ValueError, match="a cached chunk sees all of itself"):
+        attention(*rows, TokenSequence(chunk.grid, chunk_frames=1), cache=chunk)
+    with pytest.raises(TypeError, match="cache is a KeyCache; it must be a chunk"):
+        attention(*rows, chunk.grid, cache=cache)
     attention(*rows, chunk.grid, cache=chunk)
     with pytest.raises(ValueError, match="another model's keys"):
         make_attention()(*rows, chunk.grid, cache=chunk)
@@ -270,6 +272,9 @@ def test_misuse_is_refused():
     next(cache)
     with pytest.raises(ValueError, match="lacks the previous chunk's keys"):
         attention(*rows, chunk.grid, cache=next(cache))
+    assert not list(cache)
+    with pytest.raises(RuntimeError, match="has finished its rollout"):
+        list(cache)
 
 
 @pytest.mark.gpu

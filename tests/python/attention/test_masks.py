@@ -3,8 +3,10 @@
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask, noop_mask
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -331,6 +333,7 @@ def test_float16_takes_the_tuned_kernels():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"grid": (2, 4 / 2, 2)}, "as integers"),
         ({"chunk_frames": 0}, "chunk_frames is 0"),
         ({"chunk_frames": []}, r"chunk_frames is \[\]"),
         ({"chunk_frames": 1.5}, "chunk_frames is 1.5"),
@@ -357,3 +360,12 @@ def test_other_arguments_that_cannot_be_served_are_refused_by_name():
         make_attention(8, selector="window")(*inputs, sequence)
     with pytest.raises(ValueError, match="attention takes no mask tensor"):
         make_attention(8)(*inputs, sequence.mask())
+    with pytest.raises(TypeError, match="grid is a BlockMask"):
+        make_attention(8)(*inputs, create_block_mask(noop_mask, None, None, 8, 8, device="cpu"))
+
+
+def test_numpy_s_integers_describe_a_sequence():
+    inputs, sequence = make_inputs(0, 8), TokenSequence((4, 1, 2), 0, 0, 2, 1, 1)
+    given = TokenSequence(np.array(sequence.grid), 0, 0, *np.array([2, 1, 1]))
+    exact = scaled_dot_product_attention(*inputs, sequence.mask())
+    torch.testing.assert_close(make_attention(8)(*inputs, given), exact)

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from dsv import padded_attention
+from dsv import TokenSequence, padded_attention
 from tests.python.attention.cases import GRID, TOKENS, make_attention, make_inputs, train
+
+FORCING = TokenSequence((2, 2, 2), chunk_frames=1, teacher_forcing=True)
 
 
 def test_clips_of_different_sizes_match_masked_attention_and_ignore_their_padding():
@@ -28,6 +30,25 @@ def test_clips_of_different_sizes_match_masked_attention_and_ignore_their_paddin
     for result in (output, expected):
         result.sin().sum().backward()
     torch.testing.assert_close(spoilt.grad, inputs.grad)
+
+
+@pytest.mark.parametrize("teacher_forcing", [False, True])
+def test_a_causal_mask_applies_to_each_padded_clip_at_its_own_size(teacher_forcing):
+    grids = [(5, 2, 3), (3, 3, 2)]
+    causal = TokenSequence(grids[0], chunk_frames=(1, 2), teacher_forcing=teacher_forcing)
+    sequences = [causal._replace(grid=grid) for grid in grids]
+    lengths = [sequence.video_tokens for sequence in sequences]
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 64, heads, 24, dtype=torch.float64) for heads in (3, 1, 1))
+    attention = make_attention().for_block(0)
+    output = padded_attention(
+        attention, q, k, v, grids, k_lens=lengths, sequence=causal, noise_level=[0.2, 0.9]
+    )
+    for clip, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
+        rows = [each[clip, :length].transpose(0, 1) for each in (q, k, v)]
+        expected = scaled_dot_product_attention(*rows, sequence.mask(), enable_gqa=True)
+        torch.testing.assert_close(output[clip, :length], expected.transpose(0, 1))
+        assert not output[clip, length:].any()
 
 
 def test_sparse_results_are_the_module_s():
@@ -56,6 +77,9 @@ def test_values_set_the_precision_and_queries_the_output_s_dtype():
         ({"k_lens": None}, "k_lens is None"),
         ({"grid_sizes": (2, 2, 2)}, r"grid_sizes is \(3,\)"),
         ({"grid_sizes": [(2, 2, 3)]}, "q has only 10"),
+        ({"sequence": FORCING}, "with teacher forcing's two copies"),
+        ({"sequence": FORCING, "grid_sizes": [(1, 2, 2)], "k_lens": [4]}, r"k_lens is \[4\]"),
+        ({"noise_level": [0.1, 0.2]}, "the batch has 1 clips"),
         ({"k": torch.zeros(1, 20, 3, 24)}, "key cache"),
     ],
 )
