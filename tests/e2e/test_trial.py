@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from dsv.errors import UsageError
 from dsv.trials import __main__ as trial
 from dsv.trials import forward_check
 from dsv.trials.figures import Step, summarise
@@ -56,9 +57,11 @@ def test_the_guides_trial_measures_three_targets_and_trains_nothing(programs, tm
 def test_the_forward_check_passes_and_can_fail(kind, tmp_path, monkeypatch):
     tiny_pipeline(kind).save_pretrained(tmp_path / "model")
     arguments = [str(tmp_path / "clips"), "--model", str(tmp_path / "model")]
-    arguments += shlex.split(f"{SMALL} --frames 5 --size 32x32")
+    arguments += shlex.split(f"{SMALL} --frames 5 --size 32x32 --set wandb.project=cats")
+    monkeypatch.setenv("WANDB_MODE", "offline")
     run = TrialRun(str(BIN / "dsv"), arguments, tmp_path / "run")
     assert len(run.take_steps(1, {})) == 1
+    assert not run.state()["job"].get("wandb"), "a trial is not a run to be logged"
     assert forward_check.check_forward_pass(run, "cpu").passed is True
     monkeypatch.setattr(forward_check, "SIGMAS", (1, 0.45, 0))
     assert forward_check.check_forward_pass(run, "cpu").passed is False
@@ -72,6 +75,39 @@ def test_a_wrong_call_is_refused_with_its_cause(programs):
         trial.main(["--program=dsv", "clips", "--attention", "dense"])
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "steps"),
+    [
+        ("steps: 300", "", 300),
+        ("steps: 300", "--set steps=2e3", 2000),
+        ("steps: 300", "--set=steps=", 1000),
+        ("steps: 300", "--set epochs=2", None),
+        ("epochs: 2", "", None),
+    ],
+)
+def test_the_estimate_is_for_the_jobs_own_length(text, options, steps, tmp_path):
+    (tmp_path / "job.yaml").write_text(text)
+    keys = trial._named_keys([str(tmp_path / "job.yaml"), *options.split()])
+    assert trial._planned_steps(keys) == steps
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("checkpoint: {resume_from: run}", "", "cannot resume"),
+        ("[", "--set checkpoint.resume_from=run", "cannot resume"),
+        ("program: {command: [python, train.py]}", "", "call dsv.trial"),
+        ("", "--out job.yaml", "must be a folder"),
+    ],
+)
+def test_what_cannot_be_tried_is_refused_at_once(text, options, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        trial.main(["--program=dsv", "job.yaml", *options.split()])
+    assert not (tmp_path / "trial").exists()
+
+
 def test_steps_are_compared_on_one_size_of_clip_and_a_run_counts_its_dense_stages():
     dense = [Step(4, 1, tokens=100), Step(4, 1, tokens=100), Step(0.1, 1, tokens=10)]
     sparse = [Step(1, 0.1, 0.98, target=0.97, tokens=100), *[Step(0.1, 1, tokens=10)] * 2]
@@ -79,8 +115,8 @@ def test_steps_are_compared_on_one_size_of_clip_and_a_run_counts_its_dense_stage
     report = summarise(100, dense, {"default": sparse})
     assert (report.speedup, report.gradient_cosine) == (4, 0.99)
     # It has 12 dense steps and 88 sparse ones, of which the last 10 have a dense forward pass.
-    # There are three checks in the warm-up, and one after it.
-    assert report.settings[0].run_seconds == pytest.approx(12 * 4 + 88 + 10 * 4 * 2 / 7 + 3 + 4)
+    # There are two checks in the warm-up, and one after it.
+    assert report.settings[0].run_seconds == pytest.approx(12 * 4 + 88 + 10 * 4 * 2 / 7 + 2 + 4)
 
 
 @pytest.mark.usefixtures("clips")

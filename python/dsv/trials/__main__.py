@@ -1,6 +1,7 @@
 """`dsv trial`: measures what sparse attention gains and costs on a model, and trains nothing."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
@@ -52,15 +53,44 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
     return options, train_arguments
 
 
-def _planned_steps(train_arguments: list[str]) -> int:
-    """Call it only once `dsv train` has accepted the arguments."""
-    steps = _USUAL_STEPS
+def _named_keys(train_arguments: list[str]) -> dict[str, object]:
+    """Returns the job keys that the job file and `--set` name, with the last one named last."""
+    named: list[tuple[str, object]] = []
     for word in train_arguments:
-        if word.lower().endswith((".yaml", ".yml")) and Path(word).is_file():
-            steps = yaml.safe_load(Path(word).read_bytes()).get("steps", steps)
-    assignments = [word.removeprefix("--set=").partition("=") for word in train_arguments]
-    named = [value for key, _, value in assignments if key == "steps"]
-    return int(float(named[-1] if named else steps))
+        if not word.lower().endswith((".yaml", ".yml")):
+            continue
+        # `dsv train` explains what is wrong with a file that cannot be read.
+        with contextlib.suppress(OSError, yaml.YAMLError, AttributeError):
+            for key, value in yaml.safe_load(Path(word).read_bytes()).items():
+                inner = value.items() if isinstance(value, dict) else []
+                named += [(key, value), *((f"{key}.{name}", each) for name, each in inner)]
+    named += [word.removeprefix("--set=").partition("=")[::2] for word in train_arguments]
+    keys: dict[str, object] = {}
+    for key, value in named:
+        keys.pop(key, None)
+        keys[key] = value
+    return keys
+
+
+def _planned_steps(keys: dict[str, object]) -> int | None:
+    """Returns the job's steps, or None if its length is in epochs."""
+    key = next((key for key in reversed(keys) if key in ("steps", "epochs")), "steps")
+    if not keys.get(key):
+        return _USUAL_STEPS
+    return int(float(str(keys[key]))) if key == "steps" else None
+
+
+def _check_call(out: Path, keys: dict[str, object]) -> None:
+    is_remote = "://" in str(out) or str(out).partition("/")[0].endswith(":")
+    if is_remote or out.is_file():
+        raise UsageError(f"--out is {out}; it must be a folder on this machine")
+    if keys.get("checkpoint.resume_from"):
+        raise UsageError(
+            "a trial cannot resume a run. To try a run's weights, write them with `dsv export` "
+            "(and --merge-lora for a LoRA), and name that folder with --model"
+        )
+    if keys.get("program.command"):
+        raise UsageError("a trial cannot run a program; call dsv.trial in the program instead")
 
 
 def _say(line: str) -> None:
@@ -71,16 +101,16 @@ def main(argv: list[str] | None = None) -> int:
     options, train_arguments = _parse(argv)
     page = options.out / "trial.html"
     videos = {f"{kind} attention": options.out / f"{kind}.mp4" for kind in ("dense", "sparse")}
-    if "://" in str(options.out) or str(options.out).partition("/")[0].endswith(":"):
-        raise UsageError(f"--out is {options.out}; it must be a folder on this machine")
+    named = _named_keys(train_arguments)
+    _check_call(options.out, named)
     options.out.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory(prefix="work-", dir=options.out) as work:
         run = TrialRun(options.program, train_arguments, Path(work).absolute() / "run")
         _say("Warming up, and measuring the default")
         sparse = {"default": run.take_steps(WARM_UP_STEPS + MEASURED_STEPS, {})[WARM_UP_STEPS:]}
-        on_cpu = run.state()["job"]["scheduling"]["device"].lower().endswith("cpu")
-        device = "cpu" if on_cpu else "cuda:0"
+        job = run.state()["job"]
+        device = "cpu" if job["scheduling"]["device"].lower().endswith("cpu") else "cuda:0"
 
         _say("Generating a dense and a sparse sample")
         for video, attention in zip(videos.values(), ("dense", "dsv"), strict=True):
@@ -98,8 +128,9 @@ def main(argv: list[str] | None = None) -> int:
         _say("Measuring dense attention")
         dense = run.take_steps(MEASURED_STEPS, {"attention": "dense"})
 
+    steps = options.steps or _planned_steps(named)
     try:
-        report = summarise(options.steps or _planned_steps(train_arguments), dense, sparse)
+        report = summarise(steps or _USUAL_STEPS, dense, sparse)
     except ValueError as error:
         raise UsageError(str(error)) from error
     decibels = peak_signal_to_noise(*videos.values())
@@ -109,6 +140,16 @@ def main(argv: list[str] | None = None) -> int:
         "dB, where more is closer and 100 means equal.",
         "Steps are measured. A run's time is estimated, with its dense stages and its checks.",
     ]
+    if not job["model"].get("pretrained"):
+        notes.append(
+            "The model is untrained, so its attention barely affects its gradient. The densities "
+            "and cosines will change as it learns."
+        )
+    if steps is None:
+        notes.append(
+            f"The job's length is in epochs, so the estimate is for {_USUAL_STEPS} steps. Give "
+            "--steps for another length."
+        )
     if report.settings[0].run_speedup < 1.1:
         notes.append(
             "Sparse attention gains little here, so you could as well use --attention dense."

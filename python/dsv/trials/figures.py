@@ -137,4 +137,7 @@ def run_seconds(steps: int, dense: float, sparse: float, holds_cosine: bool = Tr
         checks += 1
         next_check += min(3 * next_check, 100 * max(1, dense / sparse))
     sparse_steps = max(0, steps - warm_up - finish)
-    return (warm_up + checks) * dense + (sparse_steps + 3) * sparse + finish * finish_step
+    first_checks = min(max(2, steps // 100), 4)
+    return (
+        (warm_up + checks) * dense + (sparse_steps + first_checks) * sparse + finish * finish_step
+    )

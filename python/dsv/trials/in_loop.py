@@ -43,7 +43,7 @@ def trial(
         report = attention.step(closure=functools.partial(loss_of, batch), parameters=parameters)
         return Step(
             seconds,
-            report.density,
+            report.last_density or 1,
             report.gradient_cosine,
             report.prediction_distance,
             report.target_cosine,

@@ -9,7 +9,8 @@ from dsv.command import EXIT_WRONG_CALL
 from dsv.errors import UsageError
 from dsv.trials.figures import WARM_UP_STEPS, Step
 
-# A job must have a learning rate above zero. At this one, no weight moves by a rounding step.
+# These replace the job's own keys, and an empty value clears one. A job must have a learning rate
+# above zero, but this one is too small to change any weight.
 _FIXED_KEYS = {
     "optimizer.learning_rate": 1e-30,
     "attention": "dsv",
@@ -22,6 +23,8 @@ _FIXED_KEYS = {
     "samples.every_steps": 0,
     "samples.at_start": "false",
     "checkpoint.keep": 1,
+    "wandb.project": "",
+    "wandb.entity": "",
 }
 
 

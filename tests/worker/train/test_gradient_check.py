@@ -56,7 +56,7 @@ def test_any_mesh_finds_the_same_cosines_and_budgets(make_job, tmp_path):
     job = make_job(attention="ATTENTION_DSV", steps=7, training={"batch_size": 2})
     job["sparsity"] = {"group_size": 32, "max_dense_steps": 4, "dense_above": 1}
     one = train(job, tmp_path / "one")
-    assert len(checks_of(one)) >= 3
+    assert len(checks_of(one)) >= 2
     meshes = [
         {"data_parallel": 2, "weight_shards": 1},
         {"data_parallel": 2},
