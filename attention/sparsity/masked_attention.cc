@@ -8,13 +8,17 @@
 namespace dsv::sparsity {
 namespace {
 
+// A block under teacher forcing takes hundreds of slices, so each is made in a single call.
 at::Tensor Slice(const at::Tensor& rows, TokenRange range) {
   if (range.size() == rows.size(2)) return rows;
-  const at::Tensor slice = rows.narrow(2, range.begin, range.size());
+  TORCH_INTERNAL_ASSERT(range.begin >= 0 && range.end <= rows.size(2));
   // cuDNN plans anew for each set of strides, even for the unused stride of a batch of one. This
   // makes that stride depend on the slice alone, so a clip reuses its plan whatever other clips are
   // packed into the sequence with it.
-  return rows.size(0) == 1 ? slice[0].transpose(0, 1).unsqueeze(0).transpose(1, 2) : slice;
+  const int64_t of_clips = rows.size(0) == 1 ? range.size() * rows.stride(2) : rows.stride(0);
+  return rows.as_strided({rows.size(0), rows.size(1), range.size(), rows.size(3)},
+                         {of_clips, rows.stride(1), rows.stride(2), rows.stride(3)},
+                         rows.storage_offset() + range.begin * rows.stride(2));
 }
 
 // Turns the query heads that share a key head into further queries of a single head. Every kernel
@@ -36,7 +40,7 @@ at::Tensor Unfolded(const at::Tensor& rows, int64_t heads) {
 void AddTo(const at::Tensor& sums, std::span<const TokenRange> ranges, const at::Tensor& gradient) {
   int64_t row = 0;
   for (const TokenRange& range : ranges) {
-    sums.narrow(2, range.begin, range.size()).add_(gradient.narrow(2, row, range.size()));
+    Slice(sums, range).add_(Slice(gradient, {row, row + range.size()}));
     row += range.size();
   }
 }
