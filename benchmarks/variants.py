@@ -21,9 +21,6 @@ def tail_variants(
     """Returns two frozen copies at one density, with and without the tail's learnt terms."""
     sparsity = Sparsity(density=density, ramp_steps=0, dense_above=1)
     state = learnt.state_dict()
-    terms = {name: torch.zeros_like(state[name]) for name in state if name.startswith("tail.")}
-    if not terms:
-        raise SystemExit("the attention's state has no tensor whose name starts with 'tail.'")
     plain = make(sparsity)
-    plain.load_state_dict(state | terms)
+    plain.load_state_dict(state | {"tail_gains": torch.zeros_like(state["tail_gains"])})
     return {"tail_terms": copy_under(sparsity, learnt, make).freeze(), "plain_tail": plain.freeze()}

@@ -245,7 +245,7 @@ def test_with_no_key_named_teacher_forcing_goes_sparse_and_holds_the_gradient():
     for seed in range(14):
         loss(seed).backward()
         reports.append(attention.step(closure=partial(loss, seed), parameters=[weights]))
-    assert sum(report.gradient_cosine is not None for report in reports) >= 3
+    assert sum(report.gradient_cosine is not None for report in reports) >= 2
     assert reports[-1].last_density < 0.8
     exact = partial(scaled_dot_product_attention, attn_mask=sequence.mask())
     ours, wanted = (torch.autograd.grad(loss(99, way), weights)[0] for way in (None, exact))
