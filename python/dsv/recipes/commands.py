@@ -57,7 +57,8 @@ def sample(options: argparse.Namespace) -> None:
             raise UsageError("--lora-strength is given, but the job has no LoRA")
         weights |= {n: options.lora_strength * w for n, w in weights.items() if ".lora_B." in n}
     models["student"].set_weights(weights)
-    place(models, mesh, setup.count_tokens(transformer, prompts.shape), training=False)
+    tokens = setup.count_tokens(transformer, prompts.shape) + family.other_tokens(prompts.shape)
+    place(models, mesh, tokens, training=False)
     objective = find_objective(spec)(spec, family, models, on_device(prompts.negative, spec))
     with torch.no_grad():
         clip = samples.generate(objective, prompts, 0)

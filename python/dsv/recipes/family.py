@@ -39,6 +39,9 @@ class Family(ABC):
         """
         return {}
 
+    def check_job(self) -> None:  # noqa: B027 (it is optional)
+        """Raises UsageError if `spec`, with its defaults, asks for what the model cannot do."""
+
     def check_data(self, manifest: Mapping[str, Any]) -> None:  # noqa: B027 (it is optional)
         """Raises UsageError if the prepared folder with this manifest does not suit the model."""
 

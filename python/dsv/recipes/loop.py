@@ -18,7 +18,7 @@ from dsv.recipes import checkpoint, lora_file, samples, settings, setup
 from dsv.recipes.batch import Streams, Tensors
 from dsv.recipes.data import JobData, Loader, datasets_of, on_device
 from dsv.recipes.family import Family
-from dsv.recipes.models import build_models
+from dsv.recipes.models import build_models, transformers_of
 from dsv.recipes.objective import find_objective
 from dsv.recipes.placement import Mesh, place
 from dsv.recipes.trainer import Trainer
@@ -177,7 +177,7 @@ class Run:
         plan = place(models, mesh, tokens * kind.clip_copies + others, training=True)
         job.started.predicted_peak_bytes = plan.peak_bytes
         job.started.memory_savings = plan.describe_savings(sizes["blocks"])
-        for transformer in {model.transformer for model in models.values()}:
+        for transformer in transformers_of(models):
             transformer.register_forward_pre_hook(lambda *_: job.keep_alive())
 
         negative = self.prompts.negative if self.prompts else self.data.empty_caption()

@@ -164,6 +164,11 @@ def build_models(
     return models
 
 
+def transformers_of(models: Mapping[str, Model]) -> list[nn.Module]:
+    """Lists each transformer once. With a LoRA there is only one."""
+    return list(dict.fromkeys(model.transformer for model in models.values()))
+
+
 def _add_loras(transformer: Any, family: Family, names: Sequence[str]) -> None:  # noqa: ANN401
     spec = family.spec
     family.shrink_frozen(transformer.requires_grad_(False))

@@ -1,5 +1,6 @@
 """From the job's `samples` keys to the batches that an objective generates, and on to mp4 files."""
 
+import gc
 import re
 import tempfile
 from pathlib import Path
@@ -51,6 +52,7 @@ def encode(family: Family, device: torch.device) -> Prompts:
         stored = {name: tensor[None].clone() for name, tensor in load_file(file).items()}
     example = _example_inputs(family, shape) if family.needs_image and not samples.images else {}
     inputs = [example | _renamed(stored, rf"(.*)\.{index}") for index in range(len(texts))]
+    gc.collect()  # The text encoder must leave the GPU before the model's memory is planned.
     torch.cuda.empty_cache()
     return Prompts(texts, inputs, _renamed(stored, "empty_(.*)"), shape)
 

@@ -20,6 +20,7 @@ from dsv.recipes.objective import find_objective
 from dsv.recipes.placement import Mesh
 from dsv.v1.checkpoint_pb2 import DataSummary
 from dsv.v1.job_spec_pb2 import ATTENTION_DENSE, JobSpec
+from dsv.v1.training_spec_pb2 import TrainingSpec
 
 # Only some families read these keys. A job that gives one of them the value here asks for nothing.
 _KEYS_OF_SOME_FAMILIES = {
@@ -49,12 +50,23 @@ def open_family(
     settings.set_defaults(spec, find_objective(spec).defaults(spec))
     settings.set_defaults(spec, defaults)
     settings.set_usual_defaults(spec)
-    if spec.training.min_timestep >= spec.training.max_timestep:
-        raise UsageError(
-            f"training.min_timestep is {spec.training.min_timestep}; allowed: less than "
-            f"training.max_timestep, which is {spec.training.max_timestep}"
-        )
+    _check_timesteps(spec.training, asked.training)
+    family.check_job()
     return family
+
+
+def _check_timesteps(training: TrainingSpec, asked: TrainingSpec) -> None:
+    if training.min_timestep >= training.max_timestep:
+        raise UsageError(
+            f"training.min_timestep is {training.min_timestep}; allowed: less than "
+            f"training.max_timestep, which is {training.max_timestep}"
+        )
+    for key in settings.named_keys(asked).keys() & {"logit_mean", "logit_std"}:
+        if training.timestep_sampling != "logit_normal":
+            raise UsageError(
+                f"training.{key} is given, but the noise levels are drawn uniformly; leave it "
+                "out, or set training.timestep_sampling to logit_normal"
+            )
 
 
 def transformer_folder(spec: JobSpec) -> Path:

@@ -411,6 +411,7 @@ def test_data_and_keys_that_do_not_suit_the_model_are_refused(
     for keys, message in [
         (from_text | {"training.image_share": 0.5}, "repeat its `dsv prepare` with --first-frames"),
         (h3_job | {"samples.guidance": 3}, "allowed: 1, since MiniMax-H3's weights"),
+        (h3_job | {"samples.negative_prompt": "blur"}, "a negative prompt is given; allowed: none"),
         (h3_job | {"samples.at_start": True, "samples.frames": 121}, "allowed: 1, 5, 22, 39"),
         (h3_job | {"data": wan_job["data"]}, "not encoded for MiniMax-H3"),
         (ltx_job | {"data": h3_job["data"]}, "not encoded for this version of LTX-2"),
@@ -429,3 +430,9 @@ def test_a_model_with_sound_is_distilled(name, guidance, h3_job, ltx_job, tmp_pa
     assert last["gradient_norm"] > 0
     run_tool("sample", tmp_path, "--out", tmp_path / "clip.safetensors")
     assert {"video", "audio"} <= load_file(tmp_path / "clip.safetensors").keys()
+
+
+def test_sampling_h3_with_guidance_is_refused(h3_job, tmp_path):
+    train(tmp_path, h3_job | {"steps": 1})
+    with pytest.raises(UsageError, match="the guidance is 3; allowed: 1"):
+        run_tool("sample", tmp_path, "--out", tmp_path / "clip.mp4", "--guidance=3")

@@ -21,7 +21,7 @@ from dsv.recipes.batch import Draws
 from dsv.recipes.data import JobData
 from tests.support.programs import ROOT, read_metrics
 from tests.support.ranks import run_ranks
-from tests.support.recipe_runs import SPARSE, run_tool, train
+from tests.support.recipe_runs import SPARSE, build_objective, run_tool, train
 from tests.support.tiny_models import tiny_transformer
 from tests.support.videos import read_video, sliding_frames, write_video
 
@@ -45,6 +45,7 @@ def student(run):
 
 
 def train_cases(folder, job):
+    plan_with_less_room_on_rank_one()
     for name, keys in CASES.items():
         train(folder / name, job | EXACT | keys, until=2)
 
@@ -95,6 +96,16 @@ def test_a_job_that_does_not_fit_offloads_blocks_or_says_what_would_fit(
 
     with pytest.raises(UsageError, match=r"would fit with clips of at most \d+ tokens, or with"):
         train(tmp_path / "none", keys | {"training.memory_limit_gib": 0.6 * limit / 2**30})
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(10**12))
+    with pytest.raises(UsageError, match="GiB in host memory, and this machine has"):
+        train(tmp_path / "none", keys | {"training.memory_limit_gib": limit / 2**30})
+
+
+def plan_with_less_room_on_rank_one():
+    keys = {"recipe": "tune", "lora.rank": 4}
+    keys["training.memory_limit_gib"] = 1e-9 if torch.distributed.get_rank() else 100
+    with pytest.raises(UsageError, match="and has 1e-09 GiB"):
+        build_objective(tiny_transformer("wan-t2v"), keys, {}, (3, 8, 8))
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +202,8 @@ def test_a_student_starts_from_another_runs_weights(wan_job, lora_run, tmp_path)
         ({"lora.layers": ["ffn"]}, "lora.layers has 'ffn'; allowed for this model: self_attention"),
         ({"training.audio_weight": 2}, "training.audio_weight is 2.0, but this model cannot"),
         ({"training.image_share": 0.5}, "training.image_share is 0.5, but this model cannot"),
+        ({"samples.images": ["cat.png"]}, "this Wan generates from text alone"),
+        ({"training.logit_mean": 1}, "training.logit_mean is given, but the noise levels are"),
         ({"training.stream_blocks": 3}, "training.stream_blocks is 3; allowed: at most the 2"),
         ({"samples.at_start": True, "samples.frames": 8}, "frames is 8; allowed: 1, 5, 9"),
         ({"model.pretrained": "other"}, "not those that the earlier run trained on"),

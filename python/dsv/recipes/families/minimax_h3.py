@@ -161,6 +161,14 @@ class MiniMaxH3(Family):
         image = 2 * (shape[1] // 2) * (shape[2] // 2) if self.spec.training.image_share else 0
         return LONG_CAPTION_TOKENS + 2 * _audio_latents(shape[0]) + image
 
+    def check_job(self) -> None:
+        samples, reason = self.spec.samples, "since MiniMax-H3's weights have guidance distilled in"
+        for scale in (samples.guidance, self.spec.distill.guidance):
+            if scale != 1:
+                raise UsageError(f"the guidance is {scale:g}; allowed: 1, {reason}")
+        if samples.negative_prompt:
+            raise UsageError(f"a negative prompt is given; allowed: none, {reason}")
+
     def check_data(self, manifest: Mapping[str, Any]) -> None:
         tensors = manifest.get("clip_tensors", [])
         found = manifest["channels"], manifest["text_dim"], "audio" in tensors
@@ -170,11 +178,6 @@ class MiniMaxH3(Family):
             raise UsageError(
                 f"training.image_share is {self.spec.training.image_share:g}, but the data has no "
                 "first frames; repeat its `dsv prepare` with --first-frames"
-            )
-        if max(self.spec.samples.guidance, self.spec.distill.guidance) > 1:
-            raise UsageError(
-                "samples.guidance or distill.guidance is above 1; allowed: 1, since MiniMax-H3's "
-                "weights have guidance distilled in"
             )
 
     def load(self, folder: Path, dtype: torch.dtype) -> nn.Module:

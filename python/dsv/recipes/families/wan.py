@@ -42,6 +42,14 @@ class Wan(Family):
             defaults["training.image_share"] = 0
         return defaults
 
+    def check_job(self) -> None:
+        takes_image = self.needs_image or self.config["in_channels"] == _CHANNELS_OF_5B
+        if self.spec.samples.images and not takes_image:
+            raise UsageError(
+                "a first frame is given, but this Wan generates from text alone; leave out "
+                "samples.images and --image"
+            )
+
     def check_data(self, manifest: Mapping[str, Any]) -> None:
         found = (
             manifest["channels"],
