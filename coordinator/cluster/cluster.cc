@@ -225,10 +225,10 @@ void Cluster::PostponeExpiry() {
 void Cluster::ExpireEndedJobs() {
   if (context_.now < expire_jobs_at_ || options_.keep_ended == absl::InfiniteDuration()) return;
   expire_jobs_at_ = context_.now + kExpiryInterval;
-  for (const std::string& job_id :
+  for (const JobRecord& record :
        context_.store.JobsEndedBefore(context_.wall - options_.keep_ended, kMaxExpiredJobs)) {
-    LogInfo("job expired", {{"job", job_id}});
-    context_.store.DeleteJob(job_id);
+    LogInfo("job expired", {{"job", record.job().job_id()}});
+    context_.store.DeleteJob(record.job().job_id());
   }
 }
 

@@ -4,13 +4,13 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::coordinator {
 
@@ -22,29 +22,41 @@ class Database {
   using Value = std::variant<int64_t, std::string, const google::protobuf::MessageLite*>;
   using Values = std::vector<Value>;
 
-  class Row {
-   public:
-    virtual ~Row() = default;
-    virtual int64_t Integer(int column) const = 0;  // 0 for null.
-    virtual std::string Bytes(int column) const = 0;
-    // DATA_LOSS if the column does not hold such a message.
-    absl::Status Parse(int column, google::protobuf::MessageLite& message) const;
+  // One column of one row. A null reads as 0 and as empty bytes.
+  struct Cell {
+    bool is_integer = false;
+    int64_t integer = 0;
+    std::string bytes;
   };
-  using RowHandler = std::function<absl::Status(const Row&)>;
+  using Rows = std::vector<std::vector<Cell>>;
 
   virtual ~Database() = default;
 
   // Runs one statement, which is prepared once and kept.
-  virtual absl::Status Run(const std::string& sql, const Values& values,
-                           const RowHandler& handler) = 0;
+  virtual absl::StatusOr<Rows> Query(const std::string& sql, const Values& values) = 0;
   absl::Status Run(const std::string& sql, const Values& values = {}) {
-    return Run(sql, values, {});
+    return Query(sql, values).status();
   }
-  // The first column of the last row; 0 if there is none.
-  absl::StatusOr<int64_t> Integer(const std::string& sql, const Values& values = {});
+  // Returns the first column of the first row, or 0 if there is none.
+  absl::StatusOr<int64_t> Integer(const std::string& sql, const Values& values = {}) {
+    DSV_ASSIGN_OR_RETURN(const Rows rows, Query(sql, values));
+    return rows.empty() ? 0 : rows[0][0].integer;
+  }
   // Runs any number of statements.
   virtual absl::Status RunScript(const std::string& sql) = 0;
 };
+
+// Parses the first column of each row as a message. DATA_LOSS if one is corrupt.
+template <typename Message>
+absl::StatusOr<std::vector<Message>> ParseRows(const absl::StatusOr<Database::Rows>& rows) {
+  DSV_RETURN_IF_ERROR(rows.status());
+  std::vector<Message> messages;
+  for (const std::vector<Database::Cell>& row : *rows) {
+    if (messages.emplace_back().ParseFromString(row[0].bytes)) continue;
+    return absl::DataLossError("the database holds a corrupt " + messages.back().GetTypeName());
+  }
+  return messages;
+}
 
 // Only the owner may read the file. On a network file system, no other process can open the file
 // meanwhile.

@@ -5,19 +5,18 @@
 namespace dsv::coordinator {
 
 absl::StatusOr<std::optional<int64_t>> Election::Poll(absl::Time now) {
-  bool present = false;
-  DSV_RETURN_IF_ERROR(
-      database_.Run("SELECT term, beat, (SELECT count(*) FROM pg_stat_activity "
-                    "WHERE application_name = holder AND holder != '') FROM leader",
-                    {}, [&](const Database::Row& row) {
-                      if (row.Integer(0) != seen_term_ || row.Integer(1) != seen_beat_)
-                        seen_at_ = now;
-                      seen_term_ = row.Integer(0);
-                      seen_beat_ = row.Integer(1);
-                      present = row.Integer(2) > 0;
-                      return absl::OkStatus();
-                    }));
-  if (present && now - seen_at_ < kLease) return std::nullopt;
+  DSV_ASSIGN_OR_RETURN(
+      const Database::Rows rows,
+      database_.Query("SELECT term, beat, (SELECT count(*) FROM pg_stat_activity "
+                      "WHERE application_name = holder AND holder != '') FROM leader",
+                      {}));
+  for (const std::vector<Database::Cell>& leader : rows) {
+    if (leader[0].integer != seen_term_ || leader[1].integer != seen_beat_) seen_at_ = now;
+    seen_term_ = leader[0].integer;
+    seen_beat_ = leader[1].integer;
+    const bool connected = leader[2].integer > 0;
+    if (connected && now - seen_at_ < kLease) return std::nullopt;
+  }
   // A leader that froze inside a transaction still holds locks on rows.
   DSV_RETURN_IF_ERROR(
       database_.Run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity, leader "

@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <array>
+#include <span>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "common/rpc/clock.h"
 #include "common/system/files.h"
 #include "common/system/status_macros.h"
@@ -14,37 +16,38 @@
 namespace dsv::coordinator {
 namespace {
 
-struct Table {
-  const char* name;
-  const char* columns;
-  std::string_view kinds;  // For each column: an integer, bytes, or bytes that may be null.
-};
+// Each table's name and columns.
+constexpr std::array<std::pair<const char*, const char*>, 7> kTables = {
+    {{"cluster", "id"},
+     {"jobs", "job_id,request_id,output,state,record,ended"},
+     {"workers", "worker_id,record"},
+     {"events", "job_id,sequence,series,ordinal,body"},
+     {"log_lines", "job_id,sequence,body"},
+     {"snapshots", "job_id,ordinal,step,body"},
+     {"layouts", "job_id,version,body"}}};
 
-constexpr std::array<Table, 7> kTables = {
-    {{"cluster", "id", "b"},
-     {"jobs", "job_id, request_id, output, state, record, ended", "bnbibi"},
-     {"workers", "worker_id, record", "bb"},
-     {"events", "job_id, sequence, series, ordinal, body", "biiib"},
-     {"log_lines", "job_id, sequence, body", "bib"},
-     {"snapshots", "job_id, ordinal, step, body", "biib"},
-     {"layouts", "job_id, version, body", "bib"}}};
-
-absl::Status Copy(const Table& table, Database& from, Database& to) {
-  std::string insert = absl::StrCat("INSERT INTO ", table.name, " (", table.columns, ") VALUES (");
-  for (const char kind : table.kinds) insert += kind == 'n' ? "nullif(?, '')," : "?,";
+// Copies a few rows at a time, in their order, which is the order that jobs are listed in.
+absl::Status Copy(const char* table, const char* columns, Database& from, Database& to) {
+  const std::string select = absl::StrCat("SELECT rowid,", columns, " FROM ", table,
+                                          " WHERE rowid > ? ORDER BY rowid LIMIT 64");
+  std::string insert = absl::StrCat("INSERT INTO ", table, " (", columns, ") VALUES (");
+  for (const absl::string_view column : absl::StrSplit(columns, ',')) {
+    insert += column == "request_id" ? "nullif(?, '')," : "?,";
+  }
   insert.back() = ')';
-  DSV_RETURN_IF_ERROR(to.Run(absl::StrCat("DELETE FROM ", table.name)));
-  // In the order of their rows, which is the order that jobs are listed in.
-  return from.Run(absl::StrCat("SELECT ", table.columns, " FROM ", table.name, " ORDER BY rowid"),
-                  {}, [&](const Database::Row& row) {
-                    Database::Values values;
-                    for (const char kind : table.kinds) {
-                      const int column = static_cast<int>(values.size());
-                      values.push_back(kind == 'i' ? Database::Value(row.Integer(column))
-                                                   : Database::Value(row.Bytes(column)));
-                    }
-                    return to.Run(insert, values);
-                  });
+  DSV_RETURN_IF_ERROR(to.Run(absl::StrCat("DELETE FROM ", table)));
+  for (int64_t last = 0;;) {
+    DSV_ASSIGN_OR_RETURN(const Database::Rows rows, from.Query(select, {last}));
+    if (rows.empty()) return absl::OkStatus();
+    for (const std::vector<Database::Cell>& row : rows) {
+      last = row[0].integer;
+      Database::Values values;
+      for (const Database::Cell& cell : std::span(row).subspan(1)) {
+        values.push_back(cell.is_integer ? Database::Value(cell.integer) : cell.bytes);
+      }
+      DSV_RETURN_IF_ERROR(to.Run(insert, values));
+    }
+  }
 }
 
 absl::StatusOr<int64_t> CopyAll(const std::filesystem::path& file, const std::string& url) {
@@ -60,7 +63,7 @@ absl::StatusOr<int64_t> CopyAll(const std::filesystem::path& file, const std::st
     return absl::FailedPreconditionError(
         absl::StrCat("--database already holds ", held, " jobs; allowed: one that holds none"));
   }
-  for (const Table& table : kTables) DSV_RETURN_IF_ERROR(Copy(table, *from, *to));
+  for (const auto& [name, columns] : kTables) DSV_RETURN_IF_ERROR(Copy(name, columns, *from, *to));
   DSV_RETURN_IF_ERROR(to->Run("COMMIT"));
   return to->Integer("SELECT count(*) FROM jobs");
 }

@@ -38,34 +38,22 @@ std::string Encode(const Database::Value& value) {
 }
 
 // Every integer column is a BIGINT, and every other a BYTEA, since TEXT refuses some bytes.
-class PostgresRow final : public Database::Row {
- public:
-  PostgresRow(const PGresult* result, int row) : result_(result), row_(row) {}
-
-  int64_t Integer(int column) const override {
-    uint64_t big_endian = 0;
-    if (PQgetlength(result_, row_, column) != sizeof(big_endian)) return 0;
-    std::memcpy(&big_endian, PQgetvalue(result_, row_, column), sizeof(big_endian));
-    return static_cast<int64_t>(be64toh(big_endian));
+Database::Cell ReadCell(const PGresult* result, int row, int column) {
+  const char* const data = PQgetvalue(result, row, column);
+  if (PQftype(result, column) != kBigint || PQgetisnull(result, row, column) != 0) {
+    return {.bytes = std::string(data, PQgetlength(result, row, column))};
   }
-
-  std::string Bytes(int column) const override {
-    return {PQgetvalue(result_, row_, column),
-            static_cast<size_t>(PQgetlength(result_, row_, column))};
-  }
-
- private:
-  const PGresult* result_;
-  int row_;
-};
+  uint64_t big_endian = 0;
+  std::memcpy(&big_endian, data, sizeof(big_endian));
+  return {.is_integer = true, .integer = static_cast<int64_t>(be64toh(big_endian))};
+}
 
 class Postgres final : public Database {
  public:
   explicit Postgres(PGconn* connection) : connection_(connection) {}
   ~Postgres() override { PQfinish(connection_); }
 
-  absl::Status Run(const std::string& sql, const Values& values,
-                   const RowHandler& handler) override {
+  absl::StatusOr<Rows> Query(const std::string& sql, const Values& values) override {
     std::vector<std::string> encoded;
     encoded.reserve(values.size());
     std::vector<Oid> types;
@@ -90,10 +78,11 @@ class Postgres final : public Database {
                                        lengths.data(), formats.data(), kBinary),
                         PQclear);
     DSV_RETURN_IF_ERROR(Check(result));
-    for (int row = 0; handler && row < PQntuples(result.get()); ++row) {
-      DSV_RETURN_IF_ERROR(handler(PostgresRow(result.get(), row)));
+    Rows rows(PQntuples(result.get()), std::vector<Cell>(PQnfields(result.get())));
+    for (int row = 0; row < std::ssize(rows); ++row) {
+      for (int column = 0; Cell & cell : rows[row]) cell = ReadCell(result.get(), row, column++);
     }
-    return absl::OkStatus();
+    return rows;
   }
 
   absl::Status RunScript(const std::string& sql) override {

@@ -8,7 +8,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "common/system/status_macros.h"
 #include "coordinator/store/database.h"
 
 namespace dsv::coordinator {
@@ -39,20 +38,14 @@ bool IsOnNetwork(const std::filesystem::path& folder) {
          std::ranges::count(kTypes, static_cast<uint32_t>(found.f_type)) > 0;
 }
 
-class SqliteRow final : public Database::Row {
- public:
-  explicit SqliteRow(sqlite3_stmt* statement) : statement_(statement) {}
-
-  int64_t Integer(int column) const override { return sqlite3_column_int64(statement_, column); }
-
-  std::string Bytes(int column) const override {
-    const auto* const bytes = static_cast<const char*>(sqlite3_column_blob(statement_, column));
-    return bytes == nullptr ? "" : std::string(bytes, sqlite3_column_bytes(statement_, column));
+Database::Cell ReadCell(sqlite3_stmt* statement, int column) {
+  if (sqlite3_column_type(statement, column) == SQLITE_INTEGER) {
+    return {.is_integer = true, .integer = sqlite3_column_int64(statement, column)};
   }
-
- private:
-  sqlite3_stmt* statement_;
-};
+  const auto* const bytes = static_cast<const char*>(sqlite3_column_blob(statement, column));
+  if (bytes == nullptr) return {};
+  return {.bytes = std::string(bytes, sqlite3_column_bytes(statement, column))};
+}
 
 class Sqlite final : public Database {
  public:
@@ -64,8 +57,7 @@ class Sqlite final : public Database {
     sqlite3_close(connection_);
   }
 
-  absl::Status Run(const std::string& sql, const Values& values,
-                   const RowHandler& handler) override {
+  absl::StatusOr<Rows> Query(const std::string& sql, const Values& values) override {
     sqlite3_stmt*& statement = statements_[sql];
     if (statement == nullptr &&
         sqlite3_prepare_v2(connection_, sql.c_str(), -1, &statement, nullptr) != SQLITE_OK) {
@@ -79,11 +71,14 @@ class Sqlite final : public Database {
     for (const Value& value : values) {
       if (Bind(statement, ++index, value) != SQLITE_OK) return Error();
     }
+    Rows rows;
     int result = SQLITE_OK;
     while ((result = sqlite3_step(statement)) == SQLITE_ROW) {
-      if (handler) DSV_RETURN_IF_ERROR(handler(SqliteRow(statement)));
+      std::vector<Cell>& row = rows.emplace_back(sqlite3_column_count(statement));
+      for (int column = 0; Cell & cell : row) cell = ReadCell(statement, column++);
     }
-    return result == SQLITE_DONE ? absl::OkStatus() : Error();
+    if (result != SQLITE_DONE) return Error();
+    return rows;
   }
 
   absl::Status RunScript(const std::string& sql) override {

@@ -54,11 +54,8 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(std::unique_ptr<Database> dat
                                                    int64_t term) {
   std::unique_ptr<Store> store(new Store(std::move(database)));
   store->term_ = term;
-  DSV_RETURN_IF_ERROR(
-      store->database_->Run("SELECT id FROM cluster", {}, [&](const Database::Row& row) {
-        store->cluster_id_ = row.Bytes(0);
-        return absl::OkStatus();
-      }));
+  DSV_ASSIGN_OR_RETURN(const auto rows, store->database_->Query("SELECT id FROM cluster", {}));
+  if (!rows.empty()) store->cluster_id_ = rows[0][0].bytes;
   return store;
 }
 
@@ -69,12 +66,9 @@ void Store::Write(const std::string& sql, const Database::Values& values) {
 
 template <typename Message>
 std::vector<Message> Store::Read(const std::string& sql, const Database::Values& values) {
-  std::vector<Message> messages;
-  status_.Update(database_->Run(sql, values, [&](const Database::Row& row) {
-    return row.Parse(0, messages.emplace_back());
-  }));
-  if (!status_.ok()) messages.clear();
-  return messages;
+  absl::StatusOr<std::vector<Message>> messages = ParseRows<Message>(database_->Query(sql, values));
+  status_.Update(messages.status());
+  return status_.ok() ? *std::move(messages) : std::vector<Message>();
 }
 
 absl::Status Store::Commit() {
@@ -179,14 +173,9 @@ std::vector<JobRecord> Store::OpenJobsWithOutput(const std::string& output,
   return records;
 }
 
-std::vector<std::string> Store::JobsEndedBefore(absl::Time time, int64_t limit) {
-  std::vector<std::string> job_ids;
-  for (const JobRecord& record :
-       Read<JobRecord>("SELECT record FROM jobs WHERE ended > 0 AND ended < ? LIMIT ?",
-                       {absl::ToUnixSeconds(time), limit})) {
-    job_ids.push_back(record.job().job_id());
-  }
-  return job_ids;
+std::vector<JobRecord> Store::JobsEndedBefore(absl::Time time, int64_t limit) {
+  return Read<JobRecord>("SELECT record FROM jobs WHERE ended > 0 AND ended < ? LIMIT ?",
+                         {absl::ToUnixSeconds(time), limit});
 }
 
 std::vector<v1::JobEvent> Store::EventsAfter(const std::string& job_id, int64_t sequence) {

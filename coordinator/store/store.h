@@ -53,7 +53,7 @@ class Store {
   // Returns the open jobs that write to a folder of either name.
   std::vector<JobRecord> OpenJobsWithOutput(const std::string& output,
                                             const std::string& real_output);
-  std::vector<std::string> JobsEndedBefore(absl::Time time, int64_t limit);
+  std::vector<JobRecord> JobsEndedBefore(absl::Time time, int64_t limit);
   std::vector<v1::JobEvent> EventsAfter(const std::string& job_id, int64_t sequence);
   std::optional<JobRecord> FindJob(const std::string& job_id);
   std::optional<JobRecord> FindRequest(const std::string& request_id);

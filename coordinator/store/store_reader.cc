@@ -28,25 +28,15 @@ absl::StatusOr<std::unique_ptr<StoreReader>> StoreReader::Open(const std::filesy
   });
 }
 
-absl::Status StoreReader::Run(const std::string& sql, const Database::Values& values,
-                              const Database::RowHandler& handler) {
+absl::StatusOr<Database::Rows> StoreReader::Query(const std::string& sql,
+                                                  const Database::Values& values) {
   const std::lock_guard lock(mutex_);
   if (!database_) {
     DSV_ASSIGN_OR_RETURN(database_, connect_());
   }
-  absl::Status status = database_->Run(sql, values, handler);
-  if (absl::IsUnavailable(status)) database_.reset();
-  return status;
-}
-
-template <typename Message>
-absl::StatusOr<std::vector<Message>> StoreReader::Read(const std::string& sql,
-                                                       const Database::Values& values) {
-  std::vector<Message> messages;
-  DSV_RETURN_IF_ERROR(Run(sql, values, [&](const Database::Row& row) {
-    return row.Parse(0, messages.emplace_back());
-  }));
-  return messages;
+  absl::StatusOr<Database::Rows> rows = database_->Query(sql, values);
+  if (absl::IsUnavailable(rows.status())) database_.reset();
+  return rows;
 }
 
 absl::StatusOr<JobRecord> StoreReader::GetRecord(const std::string& job_id) {
@@ -63,29 +53,26 @@ absl::StatusOr<v1::Job> StoreReader::GetJob(const std::string& job_id) {
 
 absl::StatusOr<v1::JobSparsity> StoreReader::GetSparsity(const std::string& job_id, int64_t step) {
   DSV_ASSIGN_OR_RETURN(const JobRecord record, GetRecord(job_id));
+  const int64_t rows = HasEnded(record.job().state()) ? kSnapshotsOfADenseFinish : 1;
+  DSV_ASSIGN_OR_RETURN(
+      std::vector<v1::SparsitySnapshot> snapshots,
+      ParseRows<v1::SparsitySnapshot>(
+          step == 0
+              ? Query("SELECT body FROM snapshots WHERE job_id = ? ORDER BY ordinal DESC LIMIT ?",
+                      {job_id, rows})
+              : Query("SELECT body FROM snapshots WHERE job_id = ? AND step <= ? "
+                      "ORDER BY step DESC, ordinal DESC LIMIT 1",
+                      {job_id, step})));
   v1::JobSparsity sparsity;
-  // The rows come newest first. Once the job has ended, its dense finish is passed over.
-  const auto take_snapshot = [&](const Database::Row& row) {
-    v1::SparsitySnapshot snapshot;
-    absl::Status status = row.Parse(0, snapshot);
+  // The snapshots come newest first. Once the job has ended, its dense finish is passed over.
+  for (v1::SparsitySnapshot& snapshot : snapshots) {
     if (!sparsity.has_snapshot() ||
         !ReplacesProfile(snapshot, sparsity.snapshot(), TrainedExperts(ModelOf(record)))) {
       *sparsity.mutable_snapshot() = std::move(snapshot);
     }
-    return status;
-  };
-  const int64_t rows = HasEnded(record.job().state()) ? kSnapshotsOfADenseFinish : 1;
-  DSV_RETURN_IF_ERROR(
-      step == 0 ? Run("SELECT body FROM snapshots WHERE job_id = ? ORDER BY ordinal DESC LIMIT ?",
-                      {job_id, rows}, take_snapshot)
-                : Run("SELECT body FROM snapshots WHERE job_id = ? AND step <= ? "
-                      "ORDER BY step DESC, ordinal DESC LIMIT 1",
-                      {job_id, step}, take_snapshot));
+  }
   if (record.layout_version() > 0) {
-    DSV_RETURN_IF_ERROR(Run("SELECT body FROM layouts WHERE job_id = ? AND version = ?",
-                            {job_id, record.layout_version()}, [&](const Database::Row& row) {
-                              return row.Parse(0, *sparsity.mutable_layout());
-                            }));
+    DSV_ASSIGN_OR_RETURN(*sparsity.mutable_layout(), GetLayout(job_id, record.layout_version()));
   } else if (record.job().attempt() > 0) {
     *sparsity.mutable_layout() = StartingLayout(record);
     // Under `all_gather` it grows with blocks x heads x ranks, and would pass gRPC's limit.
@@ -109,12 +96,12 @@ absl::StatusOr<v1::Layout> StoreReader::GetLayout(const std::string& job_id, int
 }
 
 absl::StatusOr<std::vector<int64_t>> StoreReader::SnapshotSteps(const std::string& job_id) {
+  DSV_ASSIGN_OR_RETURN(
+      const Database::Rows rows,
+      Query("SELECT DISTINCT step FROM snapshots WHERE job_id = ? ORDER BY step", {job_id}));
   std::vector<int64_t> steps;
-  DSV_RETURN_IF_ERROR(Run("SELECT DISTINCT step FROM snapshots WHERE job_id = ? ORDER BY step",
-                          {job_id}, [&](const Database::Row& row) {
-                            steps.push_back(row.Integer(0));
-                            return absl::OkStatus();
-                          }));
+  steps.reserve(rows.size());
+  for (const auto& row : rows) steps.push_back(row[0].integer);
   return steps;
 }
 
@@ -124,44 +111,32 @@ absl::StatusOr<v1::ListJobsResponse> StoreReader::ListJobs(int page_size,
   if (!page_token.empty() && (!absl::SimpleAtoi(page_token, &first) || first < 1)) {
     return absl::InvalidArgumentError("page_token is not one that ListJobs returned");
   }
+  const absl::StatusOr<Database::Rows> rows =
+      Query("SELECT record, number FROM jobs WHERE number <= ? ORDER BY number DESC LIMIT ?",
+            {first, int64_t{page_size} + 1});
+  DSV_ASSIGN_OR_RETURN(std::vector<JobRecord> records, ParseRows<JobRecord>(rows));
   v1::ListJobsResponse page;
-  size_t bytes = 0;
-  const auto take = [&](const Database::Row& row) {
+  for (size_t bytes = 0; JobRecord & record : records) {
     if (page.jobs_size() == page_size || bytes > kPageBytes) {
-      if (page.next_page_token().empty()) page.set_next_page_token(absl::StrCat(row.Integer(0)));
-      return absl::OkStatus();
+      page.set_next_page_token(absl::StrCat((*rows)[page.jobs_size()][1].integer));
+      break;
     }
-    JobRecord record;
-    DSV_RETURN_IF_ERROR(row.Parse(1, record));
     bytes += record.job().ByteSizeLong();
     *page.add_jobs() = std::move(*record.mutable_job());
-    return absl::OkStatus();
-  };
-  DSV_RETURN_IF_ERROR(
-      Run("SELECT number, record FROM jobs WHERE number <= ? ORDER BY number DESC LIMIT ?",
-          {first, int64_t{page_size} + 1}, take));
+  }
   return page;
 }
 
-absl::StatusOr<std::vector<v1::Job>> StoreReader::EndedJobs(int64_t limit) {
-  DSV_ASSIGN_OR_RETURN(
-      std::vector<JobRecord> records,
-      Read<JobRecord>(
-          "SELECT record FROM jobs WHERE ended > 0 ORDER BY ended DESC, number DESC LIMIT ?",
-          {limit}));
-  std::vector<v1::Job> jobs;
-  jobs.reserve(records.size());
-  for (JobRecord& record : records) jobs.push_back(std::move(*record.mutable_job()));
-  return jobs;
+absl::StatusOr<std::vector<JobRecord>> StoreReader::EndedJobs(int64_t limit) {
+  return Read<JobRecord>(
+      "SELECT record FROM jobs WHERE ended > 0 ORDER BY ended DESC, number DESC LIMIT ?", {limit});
 }
 
 absl::StatusOr<std::map<v1::JobState, int64_t>> StoreReader::CountJobs() {
+  DSV_ASSIGN_OR_RETURN(const Database::Rows rows,
+                       Query("SELECT state, count(*) FROM jobs GROUP BY state", {}));
   std::map<v1::JobState, int64_t> counts;
-  DSV_RETURN_IF_ERROR(
-      Run("SELECT state, count(*) FROM jobs GROUP BY state", {}, [&](const Database::Row& row) {
-        counts[static_cast<v1::JobState>(row.Integer(0))] = row.Integer(1);
-        return absl::OkStatus();
-      }));
+  for (const auto& row : rows) counts[static_cast<v1::JobState>(row[0].integer)] = row[1].integer;
   return counts;
 }
 

@@ -36,7 +36,7 @@ class StoreReader {
   // Newest first. A page of large jobs ends early.
   absl::StatusOr<v1::ListJobsResponse> ListJobs(int page_size, const std::string& page_token);
   // The jobs that ended last come first.
-  absl::StatusOr<std::vector<v1::Job>> EndedJobs(int64_t limit);
+  absl::StatusOr<std::vector<JobRecord>> EndedJobs(int64_t limit);
   absl::StatusOr<std::map<v1::JobState, int64_t>> CountJobs();
 
   // The oldest `limit` entries numbered above `after`; none for an unknown job.
@@ -50,10 +50,12 @@ class StoreReader {
 
  private:
   absl::StatusOr<JobRecord> GetRecord(const std::string& job_id);
-  absl::Status Run(const std::string& sql, const Database::Values& values,
-                   const Database::RowHandler& handler);
+  absl::StatusOr<Database::Rows> Query(const std::string& sql, const Database::Values& values);
   template <typename Message>
-  absl::StatusOr<std::vector<Message>> Read(const std::string& sql, const Database::Values& values);
+  absl::StatusOr<std::vector<Message>> Read(const std::string& sql,
+                                            const Database::Values& values) {
+    return ParseRows<Message>(Query(sql, values));
+  }
 
   const Connect connect_;
   std::mutex mutex_;
