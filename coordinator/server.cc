@@ -16,12 +16,10 @@
 #include "common/system/files.h"
 #include "common/system/log.h"
 #include "common/system/status_macros.h"
-#include "coordinator/api/dashboard_source.h"
 #include "coordinator/api/health.pb.h"
 #include "coordinator/api/metrics.h"
 #include "coordinator/api/services.h"
 #include "coordinator/campaign.h"
-#include "coordinator/dashboard/dashboard.h"
 #include "coordinator/store/move_state.h"
 
 namespace dsv::coordinator {
@@ -101,8 +99,7 @@ absl::StatusOr<ClusterOptions> MakeClusterOptions(const ServerOptions& options,
 }
 
 absl::StatusOr<std::unique_ptr<rpc::HttpServer>> StartHttp(const rpc::Listener& listener,
-                                                           const Leadership& leadership,
-                                                           dashboard::Source& shown) {
+                                                           const Leadership& leadership) {
   return rpc::HttpServer::Start(
       listener,
       {.ready =
@@ -111,7 +108,7 @@ absl::StatusOr<std::unique_ptr<rpc::HttpServer>> StartHttp(const rpc::Listener& 
              return leader.ok() ? (*leader)->loop.readiness() : leader.status();
            },
        .metrics = [&] { return CollectMetrics(leadership.Get().value_or(nullptr).get()); },
-       .mount = [&](httplib::Server& server) { dashboard::Mount(server, shown); }});
+       .mount = [&](httplib::Server& server) { MountDashboard(server, leadership); }});
 }
 
 bool StopIsAsked(const ServerOptions& options) {
@@ -175,8 +172,7 @@ absl::Status RunServer(const ServerOptions& options) {
   }
   leadership.Set(std::move(first));
 
-  const auto shown = NewDashboardSource(leadership);
-  DSV_ASSIGN_OR_RETURN(const auto http, StartHttp(http_listener, leadership, *shown));
+  DSV_ASSIGN_OR_RETURN(const auto http, StartHttp(http_listener, leadership));
   const auto jobs = NewJobService(leadership, listener, roots);
   const auto workers = NewWorkerService(leadership, listener);
   DSV_ASSIGN_OR_RETURN(const auto server, StartGrpc(listener, *jobs, *workers));

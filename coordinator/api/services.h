@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "common/rpc/listener.h"
+#include "common/rpc/http_server.h"
 #include "coordinator/cluster/leader.h"
 #include "coordinator/scheduling/path_roots.h"
 
@@ -10,7 +10,8 @@ namespace grpc {
 class Service;
 }
 
-// The two gRPC services. They only translate; all that they are given must outlive them.
+// The two gRPC services and the dashboard's routes. They only translate requests, and all that they
+// are given must outlive them.
 namespace dsv::coordinator {
 
 // WatchJob and StreamLogs calls that may be open at once. Each holds a thread.
@@ -21,5 +22,7 @@ std::unique_ptr<grpc::Service> NewJobService(const Leadership& leadership,
 
 std::unique_ptr<grpc::Service> NewWorkerService(const Leadership& leadership,
                                                 const rpc::Listener& listener);
+
+void MountDashboard(httplib::Server& server, const Leadership& leadership);
 
 }  // namespace dsv::coordinator

@@ -7,7 +7,6 @@ add_custom_command(OUTPUT assets.cc
           -P "${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake"
   DEPENDS ${assets} embed.cmake VERBATIM)
 
-add_library(dsv_dashboard STATIC dashboard.cc overview_json.cc run_json.cc
-            "${CMAKE_CURRENT_BINARY_DIR}/assets.cc")
+add_library(dsv_dashboard STATIC dashboard.cc run_routes.cc "${CMAKE_CURRENT_BINARY_DIR}/assets.cc")
 target_link_libraries(dsv_dashboard PUBLIC dsv_common dsv_rpc
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::httplib)

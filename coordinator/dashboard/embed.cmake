@@ -9,7 +9,7 @@ foreach(file IN LISTS FILES)
   string(APPEND cases "  if (name == \"${name}\") return std::string_view(\"${bytes}\", ${size});\n")
 endforeach()
 
-file(WRITE "${OUTPUT}" "#include \"coordinator/dashboard/assets.h\"
+file(WRITE "${OUTPUT}" "#include \"coordinator/dashboard/dashboard.h\"
 
 std::optional<std::string_view> dsv::dashboard::FindAsset(std::string_view name) {
 ${cases}  return std::nullopt;

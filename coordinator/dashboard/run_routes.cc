@@ -1,9 +1,12 @@
-#include "coordinator/dashboard/run_json.h"
+// The routes of the page that compares runs. They read nothing but the runs' folders.
+
+#include <httplib.h>
 
 #include <algorithm>
 #include <array>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "common/data/json_fields.h"
 #include "common/run/metrics_lines.h"
 #include "common/run/run_judge.h"
@@ -11,11 +14,13 @@
 #include "common/run/stored_settings.h"
 #include "common/system/files.h"
 #include "common/system/status_macros.h"
+#include "coordinator/dashboard/dashboard.h"
 
 namespace dsv::dashboard {
 namespace {
 
 namespace fs = std::filesystem;
+using httplib::Request;
 using Json = nlohmann::json;
 
 constexpr size_t kMaxLines = 4000;
@@ -71,9 +76,8 @@ Json ReadSettings(const fs::path& checkpoint) {
   }
 }
 
-}  // namespace
-
-absl::StatusOr<std::string> RunJson(const fs::path& run) {
+// Describes a run's steps, checkpoints, samples and settings.
+absl::StatusOr<Content> RunSummary(const fs::path& run, const Request& /*request*/) {
   DSV_ASSIGN_OR_RETURN(const RunContents contents, ReadRunFolder(run));
   DSV_ASSIGN_OR_RETURN(const std::vector<StoredSample> samples, ListSamples(run));
   RunJudge judge;
@@ -97,7 +101,32 @@ absl::StatusOr<std::string> RunJson(const fs::path& run) {
          {"index", sample.prompt},
          {"prompt", ReadFile(PromptFileOf(sample.path), kMaxTextBytes).value_or("")}});
   }
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return Content{json.dump(-1, ' ', false, Json::error_handler_t::replace)};
+}
+
+absl::StatusOr<Content> RunVideo(const fs::path& run, const Request& request) {
+  DSV_ASSIGN_OR_RETURN(const int64_t step, WholeNumber("the step", request.matches[1]));
+  DSV_ASSIGN_OR_RETURN(const int64_t prompt, WholeNumber("the prompt", request.matches[2]));
+  DSV_ASSIGN_OR_RETURN(const std::vector<StoredSample> samples, ListSamples(run));
+  for (const StoredSample& sample : samples) {
+    if (sample.step == step && sample.prompt == prompt) return Video(run, sample.path);
+  }
+  return absl::NotFoundError("the run has no such sample");
+}
+
+}  // namespace
+
+void MountRuns(httplib::Server& server, const std::vector<fs::path>& runs) {
+  MountPage(server, "runs.html");
+  Route(server, "/api/runs", [count = runs.size()](const Request&) {
+    return Content{absl::StrCat(R"({"count":)", count, "}")};
+  });
+  for (size_t index = 0; index < runs.size(); ++index) {
+    const std::string path = absl::StrCat("/api/runs/", index);
+    Route(server, path, std::bind_front(RunSummary, runs[index]));
+    Route(server, path + R"(/samples/(\d{1,18})/(\d{1,9}))",
+          std::bind_front(RunVideo, runs[index]));
+  }
 }
 
 }  // namespace dsv::dashboard
