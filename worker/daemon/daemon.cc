@@ -98,25 +98,19 @@ v1::Registration NewIdentity(const DaemonOptions& options) {
   return identity;
 }
 
-// Sets `driver` if the slots are GPUs.
 absl::StatusOr<std::vector<LocalSlot>> ChooseSlots(const DaemonOptions& options,
-                                                   const std::string& incarnation,
-                                                   std::unique_ptr<GpuDriver>& driver) {
+                                                   const std::string& incarnation) {
   const Machine machine = InspectMachine();
   if (options.device == "cpu") return CpuSlots(options.slots, machine);
-  absl::StatusOr<std::unique_ptr<GpuDriver>> loaded = GpuDriver::Load();
-  std::string obstacle(loaded.status().message());
-  if (loaded.ok()) {
-    const std::vector<Gpu> gpus = VisibleGpus((*loaded)->List(), getenv("CUDA_VISIBLE_DEVICES"));
-    if (!gpus.empty() && options.trainer_has_cuda) {
-      driver = *std::move(loaded);
-      DSV_ASSIGN_OR_RETURN(std::vector<LocalSlot> slots,
-                           GpuSlots(options.slots, machine, gpus, incarnation));
-      for (const LocalSlot& slot : slots) DSV_RETURN_IF_ERROR(driver->CheckUsable(*slot.gpu));
-      return slots;
-    }
-    obstacle = gpus.empty() ? "no whole GPU is visible" : "DSV was built without CUDA";
+  const absl::StatusOr<std::vector<Gpu>> gpus = ListGpus();
+  if (gpus.ok() && !gpus->empty() && options.trainer_has_cuda) {
+    DSV_ASSIGN_OR_RETURN(auto slots, GpuSlots(options.slots, machine, *gpus, incarnation));
+    for (const LocalSlot& slot : slots) DSV_RETURN_IF_ERROR(CheckUsable(*slot.gpu));
+    return slots;
   }
+  std::string obstacle(gpus.status().message());
+  if (gpus.ok())
+    obstacle = gpus->empty() ? "no whole GPU is visible" : "DSV was built without CUDA";
   if (options.device == "gpu" || !options.slots.gpus.empty()) {
     return absl::FailedPreconditionError("cannot offer GPUs: " + obstacle);
   }
@@ -177,13 +171,11 @@ absl::Status RunDaemon(DaemonOptions options) {
   DSV_ASSIGN_OR_RETURN(const rpc::Listener listener,
                        rpc::CheckListener(options.http_address, options.http_security, "--http-"));
   const v1::Registration identity = NewIdentity(options);
-  std::unique_ptr<GpuDriver> driver;
-  DSV_ASSIGN_OR_RETURN(std::vector<LocalSlot> slots,
-                       ChooseSlots(options, identity.incarnation(), driver));
+  DSV_ASSIGN_OR_RETURN(std::vector<LocalSlot> slots, ChooseSlots(options, identity.incarnation()));
   LogInfo("starting", {{"slots", slots.size()}, {"device", slots.front().offer.device_name()}});
 
   Outbox outbox;
-  Supervisor supervisor(options.ranks, std::move(slots), driver.get(), outbox);
+  Supervisor supervisor(options.ranks, std::move(slots), outbox);
   const CoordinatorLink link(options.coordinator, ObeysOnlyItsOwner(options), identity, supervisor,
                              outbox);
   const auto metrics = [&] {

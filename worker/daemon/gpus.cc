@@ -22,82 +22,51 @@ constexpr int kLeastCudaVersion = 13'000;
 // The trainer computes in bf16, which older cards lack.
 constexpr std::pair kLeastCapability = {8, 0};
 
-template <typename Function>
-bool Resolve(void* handle, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(handle, name));
-  return function != nullptr;
+void* Library() {
+  static void* const handle = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
+  return handle;
 }
+
+// The loaded library's function of that name, with the type that NVML's header gives it.
+#define DSV_NVML(function) reinterpret_cast<decltype(&(function))>(dlsym(Library(), #function))
 
 }  // namespace
 
-struct GpuDriver::Library {
-  decltype(&nvmlInit_v2) init;
-  decltype(&nvmlShutdown) shutdown;
-  decltype(&nvmlErrorString) error_string;
-  decltype(&nvmlDeviceGetCount_v2) count;
-  decltype(&nvmlDeviceGetHandleByIndex_v2) device;
-  decltype(&nvmlDeviceGetUUID) uuid;
-  decltype(&nvmlDeviceGetName) name;
-  decltype(&nvmlDeviceGetMemoryInfo) memory;
-  decltype(&nvmlDeviceGetUtilizationRates) utilization;
-  decltype(&nvmlSystemGetCudaDriverVersion_v2) cuda_version;
-  decltype(&nvmlDeviceGetCudaComputeCapability) capability;
-};
-
-absl::StatusOr<std::unique_ptr<GpuDriver>> GpuDriver::Load() {
-  void* const handle = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) return absl::UnavailableError("no NVIDIA driver is installed");
-  auto library = std::make_unique<Library>();
-  if (!Resolve(handle, "nvmlInit_v2", library->init) ||
-      !Resolve(handle, "nvmlShutdown", library->shutdown) ||
-      !Resolve(handle, "nvmlErrorString", library->error_string) ||
-      !Resolve(handle, "nvmlDeviceGetCount_v2", library->count) ||
-      !Resolve(handle, "nvmlDeviceGetHandleByIndex_v2", library->device) ||
-      !Resolve(handle, "nvmlDeviceGetUUID", library->uuid) ||
-      !Resolve(handle, "nvmlDeviceGetName", library->name) ||
-      !Resolve(handle, "nvmlDeviceGetMemoryInfo", library->memory) ||
-      !Resolve(handle, "nvmlDeviceGetUtilizationRates", library->utilization) ||
-      !Resolve(handle, "nvmlSystemGetCudaDriverVersion_v2", library->cuda_version) ||
-      !Resolve(handle, "nvmlDeviceGetCudaComputeCapability", library->capability)) {
+absl::StatusOr<std::vector<Gpu>> ListGpus() {
+  if (Library() == nullptr) return absl::UnavailableError("no NVIDIA driver is installed");
+  // A driver that has this function also has the others that this file calls, which are older.
+  if (DSV_NVML(nvmlSystemGetCudaDriverVersion_v2) == nullptr) {
     return absl::UnavailableError(absl::StrCat("the NVIDIA driver is too old: ", dlerror()));
   }
-  if (const nvmlReturn_t result = library->init(); result != NVML_SUCCESS) {
+  if (const nvmlReturn_t result = DSV_NVML(nvmlInit_v2)(); result != NVML_SUCCESS) {
     return absl::UnavailableError(
-        absl::StrCat("the NVIDIA driver does not answer: ", library->error_string(result)));
+        absl::StrCat("the NVIDIA driver does not answer: ", DSV_NVML(nvmlErrorString)(result)));
   }
-  return std::unique_ptr<GpuDriver>(new GpuDriver(std::move(library)));
-}
-
-GpuDriver::GpuDriver(std::unique_ptr<Library> library) : library_(std::move(library)) {}
-
-GpuDriver::~GpuDriver() { library_->shutdown(); }
-
-std::vector<Gpu> GpuDriver::List() const {
   std::vector<Gpu> gpus;
   unsigned count = 0;
-  if (library_->count(&count) != NVML_SUCCESS) return gpus;
+  if (DSV_NVML(nvmlDeviceGetCount_v2)(&count) != NVML_SUCCESS) return gpus;
   for (unsigned index = 0; index < count; ++index) {
     nvmlDevice_t device = nullptr;
     std::array<char, kTextBytes> uuid{};
     std::array<char, kTextBytes> name{};
     nvmlMemory_t memory{};
     // The count includes GPUs that a container may not open.
-    if (library_->device(index, &device) != NVML_SUCCESS ||
-        library_->uuid(device, uuid.data(), kTextBytes) != NVML_SUCCESS) {
+    if (DSV_NVML(nvmlDeviceGetHandleByIndex_v2)(index, &device) != NVML_SUCCESS ||
+        DSV_NVML(nvmlDeviceGetUUID)(device, uuid.data(), kTextBytes) != NVML_SUCCESS) {
       continue;
     }
     // A GPU is still of use if these two fail: a size of 0 stands for an unknown one.
-    library_->name(device, name.data(), kTextBytes);
-    library_->memory(device, &memory);
+    DSV_NVML(nvmlDeviceGetName)(device, name.data(), kTextBytes);
+    DSV_NVML(nvmlDeviceGetMemoryInfo)(device, &memory);
     gpus.push_back(
         {static_cast<int>(index), uuid.data(), name.data(), static_cast<int64_t>(memory.total)});
   }
-  return gpus;
+  return VisibleGpus(gpus, getenv("CUDA_VISIBLE_DEVICES"));
 }
 
-absl::Status GpuDriver::CheckUsable(const Gpu& gpu) const {
-  if (int version = 0;
-      library_->cuda_version(&version) == NVML_SUCCESS && version < kLeastCudaVersion) {
+absl::Status CheckUsable(const Gpu& gpu) {
+  if (int version = 0; DSV_NVML(nvmlSystemGetCudaDriverVersion_v2)(&version) == NVML_SUCCESS &&
+                       version < kLeastCudaVersion) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the NVIDIA driver runs CUDA up to %d.%d; DSV needs CUDA 13, from driver 580 on. "
         "--device cpu does without",
@@ -105,8 +74,9 @@ absl::Status GpuDriver::CheckUsable(const Gpu& gpu) const {
   }
   nvmlDevice_t device = nullptr;
   std::pair<int, int> capability;
-  if (library_->device(gpu.index, &device) != NVML_SUCCESS ||
-      library_->capability(device, &capability.first, &capability.second) != NVML_SUCCESS ||
+  if (DSV_NVML(nvmlDeviceGetHandleByIndex_v2)(gpu.index, &device) != NVML_SUCCESS ||
+      DSV_NVML(nvmlDeviceGetCudaComputeCapability)(device, &capability.first, &capability.second) !=
+          NVML_SUCCESS ||
       capability >= kLeastCapability) {
     return absl::OkStatus();
   }
@@ -117,13 +87,13 @@ absl::Status GpuDriver::CheckUsable(const Gpu& gpu) const {
       kLeastCapability.second));
 }
 
-std::optional<GpuUse> GpuDriver::Measure(const Gpu& gpu) const {
+std::optional<GpuUse> Measure(const Gpu& gpu) {
   nvmlDevice_t device = nullptr;
   nvmlMemory_t memory{};
   nvmlUtilization_t utilization{};
-  if (library_->device(gpu.index, &device) != NVML_SUCCESS ||
-      library_->memory(device, &memory) != NVML_SUCCESS ||
-      library_->utilization(device, &utilization) != NVML_SUCCESS) {
+  if (DSV_NVML(nvmlDeviceGetHandleByIndex_v2)(gpu.index, &device) != NVML_SUCCESS ||
+      DSV_NVML(nvmlDeviceGetMemoryInfo)(device, &memory) != NVML_SUCCESS ||
+      DSV_NVML(nvmlDeviceGetUtilizationRates)(device, &utilization) != NVML_SUCCESS) {
     return std::nullopt;
   }
   return GpuUse{utilization.gpu / 100.0, static_cast<int64_t>(memory.used)};

@@ -1,7 +1,10 @@
+// Finds and measures GPUs through NVML, the NVIDIA driver's management library. It is loaded at run
+// time, so that one daemon serves machines with and without it, and it takes no GPU memory. These
+// functions are thread-safe.
+
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,25 +25,12 @@ struct GpuUse {
   int64_t memory_used_bytes = 0;
 };
 
-// The NVIDIA driver's management library. It is loaded at run time, so that one daemon serves
-// machines with and without it, and it takes no GPU memory. Thread-safe.
-class GpuDriver {
- public:
-  // UNAVAILABLE if there is no driver, or it does not answer.
-  static absl::StatusOr<std::unique_ptr<GpuDriver>> Load();
-  ~GpuDriver();
-
-  std::vector<Gpu> List() const;
-  // FAILED_PRECONDITION if the driver or the card is too old for the trainer.
-  absl::Status CheckUsable(const Gpu& gpu) const;
-  std::optional<GpuUse> Measure(const Gpu& gpu) const;
-
- private:
-  struct Library;
-  explicit GpuDriver(std::unique_ptr<Library> library);
-
-  std::unique_ptr<Library> library_;
-};
+// Returns the GPUs that CUDA_VISIBLE_DEVICES shows. UNAVAILABLE if there is no driver, or it does
+// not answer.
+absl::StatusOr<std::vector<Gpu>> ListGpus();
+// FAILED_PRECONDITION if the driver or the card is too old for the trainer.
+absl::Status CheckUsable(const Gpu& gpu);
+std::optional<GpuUse> Measure(const Gpu& gpu);
 
 // Narrows and orders `gpus` as CUDA does: `visible` lists indices or prefixes of UUIDs, and ends at
 // the first entry that names no single GPU. Null, for an unset variable, keeps them all.

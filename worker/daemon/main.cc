@@ -92,12 +92,6 @@ void AddNetworkFlags(CLI::App& app, DaemonOptions& options) {
   app.add_option("--address-file", options.address_file, "Written, as JSON, once attached");
 }
 
-void ListGpus() {
-  const absl::StatusOr<std::unique_ptr<GpuDriver>> driver = GpuDriver::Load();
-  const std::vector<Gpu> gpus = driver.ok() ? (*driver)->List() : std::vector<Gpu>();
-  std::cout << GpusToJson(VisibleGpus(gpus, getenv("CUDA_VISIBLE_DEVICES"))) << "\n";
-}
-
 int Main(int argc, char** argv) {
   RunGuardIfAsked(argc, argv);
   DaemonOptions options{.trainer_has_cuda = DSV_TRAINER_HAS_CUDA != 0};
@@ -118,7 +112,7 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   if (list_gpus) {
-    ListGpus();
+    std::cout << GpusToJson(ListGpus().value_or(std::vector<Gpu>())) << "\n";
     return 0;
   }
   rpc::PrepareServerProcess();

@@ -27,7 +27,6 @@ absl::Status Check(const v1::RankAssignment& assignment, StorageCheck check) {
   }
   if (check == StorageCheck::kRead) return absl::OkStatus();
   if (check == StorageCheck::kWrite) return CheckWritable(folder);
-  if (assignment.folder_token().empty()) return CreateFolders(folder);
   if (access(folder.c_str(), W_OK) != 0) return FileError("write in", folder);
   if (assignment.rank() != 0) return absl::OkStatus();
   const absl::Status marked = OpenFile(folder / kUsedName, O_WRONLY | O_CREAT | O_EXCL).status();

@@ -30,9 +30,8 @@ LocalSlot SlotFor(const v1::StartRank& start, const std::vector<LocalSlot>& slot
 
 }  // namespace
 
-Supervisor::Supervisor(RankOptions options, std::vector<LocalSlot> slots, const GpuDriver* driver,
-                       Outbox& outbox)
-    : options_(std::move(options)), slots_(std::move(slots)), driver_(driver), outbox_(outbox) {}
+Supervisor::Supervisor(RankOptions options, std::vector<LocalSlot> slots, Outbox& outbox)
+    : options_(std::move(options)), slots_(std::move(slots)), outbox_(outbox) {}
 
 void Supervisor::Obey(const v1::CoordinatorMessage& message) {
   const std::lock_guard lock(mutex_);
@@ -122,7 +121,7 @@ v1::Heartbeat Supervisor::MakeHeartbeat() const {
   for (const LocalSlot& slot : slots_) {
     if (!slot.gpu) continue;
     v1::Slot& described = *heartbeat.add_slots() = slot.offer;
-    if (const std::optional<GpuUse> use = Measure(slot)) {
+    if (const std::optional<GpuUse> use = Measure(*slot.gpu)) {
       described.set_utilization(use->utilization);
       described.set_memory_used_bytes(use->memory_used_bytes);
     }
@@ -140,7 +139,7 @@ void Supervisor::AddMetrics(rpc::MetricsPage& page) const {
     const rpc::MetricsPage::Labels labels = {{"gpu", absl::StrCat(slot.gpu->index)},
                                              {"model", slot.gpu->name}};
     page.Gauge("gpu_memory_bytes", "The GPU's memory.", slot.gpu->memory_bytes, labels);
-    if (const std::optional<GpuUse> use = Measure(slot)) {
+    if (const std::optional<GpuUse> use = Measure(*slot.gpu)) {
       page.Gauge("gpu_memory_used_bytes", "The GPU's memory in use, by any process.",
                  use->memory_used_bytes, labels);
       page.Gauge("gpu_utilization_ratio", "The share of the last moment in which the GPU was busy.",
@@ -163,10 +162,6 @@ Rank* Supervisor::Find(const v1::RankId& id) const {
     if (rpc::SameRank(held.rank->id(), id)) return held.rank.get();
   }
   return nullptr;
-}
-
-std::optional<GpuUse> Supervisor::Measure(const LocalSlot& slot) const {
-  return driver_ == nullptr ? std::nullopt : driver_->Measure(*slot.gpu);
 }
 
 }  // namespace dsv::daemon

@@ -8,7 +8,6 @@
 
 #include "common/rpc/metrics_page.h"
 #include "dsv/v1/worker_service.pb.h"
-#include "worker/daemon/gpus.h"
 #include "worker/daemon/outbox.h"
 #include "worker/daemon/ranks/rank.h"
 #include "worker/daemon/slots.h"
@@ -19,9 +18,7 @@ namespace dsv::daemon {
 // told, and destroying it kills them all. Thread-safe; no call waits for a trainer.
 class Supervisor {
  public:
-  // `driver` may be null if no slot has a GPU.
-  Supervisor(RankOptions options, std::vector<LocalSlot> slots, const GpuDriver* driver,
-             Outbox& outbox);
+  Supervisor(RankOptions options, std::vector<LocalSlot> slots, Outbox& outbox);
 
   // Carries out a start, a stop or a layout.
   void Obey(const v1::CoordinatorMessage& message);
@@ -47,11 +44,9 @@ class Supervisor {
 
   void Start(const v1::StartRank& start);
   Rank* Find(const v1::RankId& id) const;
-  std::optional<GpuUse> Measure(const LocalSlot& slot) const;
 
   const RankOptions options_;
   const std::vector<LocalSlot> slots_;
-  const GpuDriver* const driver_;
   Outbox& outbox_;
 
   mutable std::mutex mutex_;  // Guards all that follows.
