@@ -19,7 +19,18 @@ constexpr char kExamples[] = R"(Examples:
 
 Jobs go on training while the coordinator is down, and it takes them up again when it starts.)";
 
+// Adds a flag that gives a duration or a speed as a number of `unit`s.
+template <typename Quantity>
+CLI::Option* AddInUnits(CLI::App& app, const std::string& name, Quantity& value, Quantity unit,
+                        const std::string& help) {
+  const auto set = [&value, unit](double number) { value = number * unit; };
+  return app.add_option_function<double>(name, set, help)
+      ->default_str(value == Quantity() ? "" : absl::StrCat(value / unit));
+}
+
 void AddFlags(CLI::App& app, ServerOptions& options) {
+  constexpr double kBytesPerGigabit = 1e9 / 8;
+  ClusterOptions& cluster = options.cluster;
   app.add_option("--state-dir", options.state_folder, "For the database; best on a local disk");
   app.add_option("--database", options.database_url,
                  "A PostgreSQL URL instead, without its password; or set DSV_DATABASE")
@@ -35,28 +46,29 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--listen", options.address, "HOST:PORT for gRPC; port 0 picks a free one");
   app.add_option("--http-listen", options.http_address, "HOST:PORT for the dashboard and metrics");
   app.add_option("--address-file", options.address_file, "Written, as JSON, once listening");
-  app.add_option("--lease-seconds", options.lease_seconds, "A worker silent for this long is lost")
+  AddInUnits(app, "--lease-seconds", cluster.lease, absl::Seconds(1),
+             "A worker silent for this long is lost")
       ->check(CLI::Range(1.0, 3600.0));
-  app.add_option("--max-open-jobs", options.max_open_jobs, "Jobs queued, running or paused")
+  app.add_option("--max-open-jobs", cluster.max_open_jobs, "Jobs queued, running or paused")
       ->check(CLI::Range(1, 1'000'000));
-  app.add_option("--keep-ended-days", options.keep_ended_days,
-                 "Then a job is forgotten, though its files stay; 0 keeps it for good")
+  AddInUnits(app, "--keep-ended-days", cluster.keep_ended, absl::Hours(24),
+             "Then a job is forgotten, though its files stay; 0 keeps it for good")
       ->check(CLI::Range(0.0, 36500.0));
-  app.add_option("--set-aside-seconds", options.set_aside_seconds,
-                 "How long a faulty worker gets no ranks; it doubles each time")
+  AddInUnits(app, "--set-aside-seconds", cluster.set_aside, absl::Seconds(1),
+             "How long a faulty worker gets no ranks; it doubles each time")
       ->check(CLI::Range(0.0, 1e9));
-  app.add_flag("--adopt-workers", options.adopt_workers,
+  app.add_flag("--adopt-workers", cluster.adopt_workers,
                "Take workers that belong to another database, and stop their ranks");
   app.add_flag("--supervised", options.supervised,
                "Ignore SIGTERM, for a parent that stops the workers first and then sends SIGINT");
 
   app.option_defaults()->group("Links, in gigabits a second for each rank");
-  app.add_option("--intra-node-gbps", options.intra_node_gbps, "Default: as each job measures")
-      ->check(CLI::Range(0.001, 1e6))
-      ->default_str("");
-  app.add_option("--inter-node-gbps", options.inter_node_gbps, "Default: as each job measures")
-      ->check(CLI::Range(0.001, 1e6))
-      ->default_str("");
+  AddInUnits(app, "--intra-node-gbps", cluster.links.intra_node_bytes_per_second, kBytesPerGigabit,
+             "Default: as each job measures")
+      ->check(CLI::Range(0.001, 1e6));
+  AddInUnits(app, "--inter-node-gbps", cluster.links.inter_node_bytes_per_second, kBytesPerGigabit,
+             "Default: as each job measures")
+      ->check(CLI::Range(0.001, 1e6));
 
   app.option_defaults()->group("Access");
   rpc::ListenerSecurity& security = options.security;

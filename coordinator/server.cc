@@ -82,22 +82,6 @@ absl::StatusOr<fs::path> ChooseRunsFolder(const ServerOptions& options, const Pa
   return FollowLinks(options.roots.front() + "/runs");
 }
 
-absl::StatusOr<ClusterOptions> MakeClusterOptions(const ServerOptions& options,
-                                                  const rpc::Tokens& tokens,
-                                                  const PathRoots& roots) {
-  ClusterOptions cluster{.lease = absl::Seconds(options.lease_seconds),
-                         .max_open_jobs = options.max_open_jobs,
-                         .links = {options.intra_node_gbps, options.inter_node_gbps},
-                         .set_aside = absl::Seconds(options.set_aside_seconds),
-                         .adopt_workers = options.adopt_workers};
-  if (options.keep_ended_days > 0) cluster.keep_ended = absl::Hours(24 * options.keep_ended_days);
-  for (const rpc::Tokens::Grant& grant : tokens.grants()) {
-    if (grant.user.max_gpus) cluster.max_gpus[grant.user.name] = *grant.user.max_gpus;
-  }
-  DSV_ASSIGN_OR_RETURN(cluster.runs_folder, ChooseRunsFolder(options, roots));
-  return cluster;
-}
-
 absl::StatusOr<std::unique_ptr<rpc::HttpServer>> StartHttp(const rpc::Listener& listener,
                                                            const Leadership& leadership) {
   return rpc::HttpServer::Start(
@@ -155,8 +139,11 @@ absl::Status RunServer(const ServerOptions& options) {
   DSV_ASSIGN_OR_RETURN(const rpc::Listener http_listener,
                        rpc::CheckListener(options.http_address, options.security));
   DSV_ASSIGN_OR_RETURN(const PathRoots roots, PathRoots::Create(options.roots));
-  DSV_ASSIGN_OR_RETURN(const ClusterOptions cluster,
-                       MakeClusterOptions(options, listener.tokens, roots));
+  ClusterOptions cluster = options.cluster;
+  DSV_ASSIGN_OR_RETURN(cluster.runs_folder, ChooseRunsFolder(options, roots));
+  for (const rpc::Tokens::Grant& grant : listener.tokens.grants()) {
+    if (grant.user.max_gpus) cluster.max_gpus[grant.user.name] = *grant.user.max_gpus;
+  }
 
   UniqueFd lock;
   Leadership leadership;

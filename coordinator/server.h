@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "common/rpc/listener.h"
+#include "coordinator/cluster/cluster.h"
 
 namespace dsv::coordinator {
 
@@ -17,14 +18,8 @@ struct ServerOptions {
   std::string address_file;
   rpc::ListenerSecurity security;  // This applies to both listeners.
   std::vector<std::string> roots;
-  double lease_seconds = 8;
-  int max_open_jobs = 10'000;
-  double keep_ended_days = 30;  // 0 keeps them for good.
-  double set_aside_seconds = 300;
-  bool adopt_workers = false;
-  bool supervised = false;     // Only SIGINT stops it.
-  double intra_node_gbps = 0;  // See LinkSpeeds.
-  double inter_node_gbps = 0;
+  ClusterOptions cluster;   // RunServer sets its `runs_folder` and `max_gpus`.
+  bool supervised = false;  // Only SIGINT stops it.
 };
 
 // Runs a coordinator until a signal ends it or SQLite fails. Running jobs go on without it.

@@ -66,7 +66,7 @@ void Cluster::SetTime(absl::Time now, absl::Time wall) {
   if (absl::AbsDuration(jump) > kClockJump) PostponeExpiry();
 }
 
-absl::StatusOr<Cluster::Effects> Cluster::Commit() {
+absl::StatusOr<Cluster::Orders> Cluster::Commit() {
   ExpireWorkers();
   SetAsideExcluded();
   ExpireEndedJobs();
@@ -77,13 +77,7 @@ absl::StatusOr<Cluster::Effects> Cluster::Commit() {
   }
   membership_.Save();
   DSV_RETURN_IF_ERROR(context_.store.Commit());
-  return std::exchange(effects_, {});
-}
-
-std::vector<PlanTask> Cluster::TakePlans() { return std::exchange(context_.plans, {}); }
-
-std::vector<FolderTask> Cluster::TakeFolderTasks() {
-  return std::exchange(context_.folder_tasks, {});
+  return std::exchange(unsent_, {});
 }
 
 absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_only,
@@ -223,7 +217,7 @@ void Cluster::PostponeExpiry() {
 }
 
 void Cluster::ExpireEndedJobs() {
-  if (context_.now < expire_jobs_at_ || options_.keep_ended == absl::InfiniteDuration()) return;
+  if (context_.now < expire_jobs_at_ || options_.keep_ended == absl::ZeroDuration()) return;
   expire_jobs_at_ = context_.now + kExpiryInterval;
   for (const JobRecord& record :
        context_.store.JobsEndedBefore(context_.wall - options_.keep_ended, kMaxExpiredJobs)) {

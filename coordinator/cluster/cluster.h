@@ -19,9 +19,9 @@ struct ClusterOptions {
   std::filesystem::path runs_folder;  // For jobs that name no output.
   absl::Duration lease = absl::Seconds(8);
   int max_open_jobs = 10'000;
-  LinkSpeeds links;
+  layout::Links links;  // See JobContext.
   absl::Duration set_aside = absl::Minutes(5);
-  absl::Duration keep_ended = absl::InfiniteDuration();
+  absl::Duration keep_ended = absl::Hours(24 * 30);  // Zero keeps ended jobs forever.
   bool adopt_workers = false;           // Whether to take workers that belong to another cluster.
   std::map<std::string, int> max_gpus;  // For each user who has a limit.
 };
@@ -30,10 +30,8 @@ struct ClusterOptions {
 // its own. One thread passes it the time and each request or report, and then calls Commit.
 class Cluster {
  public:
-  // The orders that may be sent, now that the decisions behind them are on disk.
-  struct Effects {
-    std::vector<std::pair<std::shared_ptr<WorkerStream>, v1::CoordinatorMessage>> messages;
-  };
+  // Messages for workers, each with its stream.
+  using Orders = std::vector<std::pair<std::shared_ptr<WorkerStream>, v1::CoordinatorMessage>>;
 
   // Loads the jobs and workers from `store`. Timers use `now`, which must never jump. The times
   // that people see use `wall`.
@@ -42,14 +40,15 @@ class Cluster {
   // Call a few times a second at least.
   void SetTime(absl::Time now, absl::Time wall);
 
-  // Acts on deadlines, schedules, and stores all that has changed. After an error, what is in
-  // memory is ahead of what is stored, and the cluster must not be used again.
-  absl::StatusOr<Effects> Commit();
+  // Acts on deadlines, schedules, and stores all that has changed. It returns the orders that may
+  // be sent now that the decisions behind them are on disk. After an error, what is in memory is
+  // ahead of what is stored, and the cluster must not be used again.
+  absl::StatusOr<Orders> Commit();
 
   // Planning changes nothing, so it need not wait for a commit.
-  std::vector<PlanTask> TakePlans();
+  std::vector<PlanTask> TakePlans() { return std::exchange(context_.plans, {}); }
   // These need no commit either, since the folder itself says what is safe to do in it.
-  std::vector<FolderTask> TakeFolderTasks();
+  std::vector<FolderTask> TakeFolderTasks() { return std::exchange(context_.folder_tasks, {}); }
 
   // From users; see JobService for the codes. CreateJob returns the job as it is before scheduling.
   absl::StatusOr<v1::Job> CreateJob(Candidate candidate, bool validate_only,
@@ -110,7 +109,7 @@ class Cluster {
   Membership membership_;
   JobTable jobs_;
   std::map<const WorkerStream*, std::string> worker_of_stream_;
-  Effects effects_;
+  Orders unsent_;
   int64_t last_queue_position_ = 0;
   absl::Time expire_jobs_at_ = absl::InfinitePast();
   absl::Time warn_of_strangers_at_ = absl::InfinitePast();

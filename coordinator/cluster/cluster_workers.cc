@@ -224,7 +224,7 @@ void Cluster::Send(Member& member, v1::CoordinatorMessage message) {
   if (message.has_start()) {
     member.slots[message.start().slot()].occupant = rpc::RankIdOf(message.start().assignment());
   }
-  effects_.messages.emplace_back(member.stream, std::move(message));
+  unsent_.emplace_back(member.stream, std::move(message));
 }
 
 Member* Cluster::MemberOn(const WorkerStream& stream) {

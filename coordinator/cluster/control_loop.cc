@@ -16,16 +16,11 @@ constexpr absl::Duration kLongestCommit = absl::Seconds(10);
 ControlLoop::ControlLoop(const ClusterOptions& options, Store& store)
     : cluster_(options, store, rpc::MonotonicNow(), absl::Now()),
       committed_at_(rpc::MonotonicNow()),
-      folder_workers_([this](FolderResult news) {
+      folder_workers_([this](const FolderResult& result) {
         // A job's ranks start, and its end is seen, only with the commit after a survey or
         // adoption.
-        const bool awaited = news.finding.checkpoints.has_value();
-        Add({.run =
-                 [news = std::move(news)](Cluster& cluster) {
-                   cluster.RecordFolderResult(news);
-                   return absl::OkStatus();
-                 },
-             .commit_now = awaited});
+        Post([result](Cluster& cluster) { cluster.RecordFolderResult(result); },
+             result.finding.checkpoints.has_value());
       }),
       thread_([this] { Run(); }) {}
 
@@ -34,22 +29,10 @@ ControlLoop::~ControlLoop() {
   thread_.join();
 }
 
-void ControlLoop::Post(std::function<void(Cluster&)> task) {
-  Add({[task = std::move(task)](Cluster& cluster) {
-    task(cluster);
-    return absl::OkStatus();
-  }});
-}
-
 absl::Status ControlLoop::Change(const std::function<absl::Status(Cluster&)>& task) {
-  return Call({.run = task, .commit_now = true});
-}
-
-absl::Status ControlLoop::Inspect(const std::function<void(Cluster&)>& task) {
-  return Call({[&](Cluster& cluster) {
-    task(cluster);
-    return absl::OkStatus();
-  }});
+  absl::Status result;
+  const absl::Status stored = Call({[&](Cluster& cluster) { result = task(cluster); }, true});
+  return stored.ok() ? result : stored;
 }
 
 bool ControlLoop::AwaitCommit() {
@@ -77,9 +60,8 @@ void ControlLoop::Stop() {
 }
 
 absl::Status ControlLoop::Call(Task task) {
-  auto answer = std::make_shared<std::promise<absl::Status>>();
-  std::future<absl::Status> future = answer->get_future();
-  task.answer = std::move(answer);
+  task.answer = std::make_shared<std::promise<absl::Status>>();
+  std::future<absl::Status> future = task.answer->get_future();
   Add(std::move(task));
   return future.get();
 }
@@ -103,20 +85,17 @@ void ControlLoop::Run() {
     lock.unlock();
 
     cluster_.SetTime(rpc::MonotonicNow(), absl::Now());
-    std::vector<std::pair<Task*, absl::Status>> awaiting_commit;
-    for (Task& task : tasks) {
-      absl::Status result = task.run(cluster_);
-      if (task.commit_now) {
-        awaiting_commit.emplace_back(&task, std::move(result));
-      } else if (task.answer != nullptr) {
-        task.answer->set_value(std::move(result));
-      }
+    bool commit = false;
+    for (const Task& task : tasks) {
+      task.run(cluster_);
+      commit |= task.commit_now;
+      if (task.answer != nullptr && !task.commit_now) task.answer->set_value(absl::OkStatus());
     }
     StartSideWork();
-    const bool commit = !awaiting_commit.empty() || std::chrono::steady_clock::now() >= commit_at;
+    commit |= std::chrono::steady_clock::now() >= commit_at;
     const absl::Status stored = commit ? Commit() : absl::OkStatus();
-    for (const auto& [task, result] : awaiting_commit) {
-      if (task->answer != nullptr) task->answer->set_value(stored.ok() ? result : stored);
+    for (const Task& task : tasks) {
+      if (task.answer != nullptr && task.commit_now) task.answer->set_value(stored);
     }
     tasks.clear();
 
@@ -137,12 +116,12 @@ void ControlLoop::Run() {
 }
 
 absl::Status ControlLoop::Commit() {
-  absl::StatusOr<Cluster::Effects> effects = cluster_.Commit();
-  if (!effects.ok()) {
+  absl::StatusOr<Cluster::Orders> orders = cluster_.Commit();
+  if (!orders.ok()) {
     return absl::UnavailableError(
-        absl::StrCat("the coordinator cannot store its state: ", effects.status().message()));
+        absl::StrCat("the coordinator cannot store its state: ", orders.status().message()));
   }
-  for (auto& [stream, message] : effects->messages) stream->Send(std::move(message));
+  for (auto& [stream, message] : *orders) stream->Send(std::move(message));
   StartSideWork();
   return absl::OkStatus();
 }
@@ -153,12 +132,9 @@ void ControlLoop::StartSideWork() {
     planners_.Add([this, task = std::make_shared<PlanTask>(std::move(plan))] {
       absl::StatusOr<planner::Decision> decision = planner::Plan(task->request);
       const bool has_layout = decision.ok() && decision->layout;
-      Add({.run =
-               [task, decision = std::move(decision)](Cluster& cluster) mutable {
-                 cluster.RecordDecision(*task, std::move(decision));
-                 return absl::OkStatus();
-               },
-           .commit_now = has_layout});
+      Post([task, decision = std::move(decision)](
+               Cluster& cluster) mutable { cluster.RecordDecision(*task, std::move(decision)); },
+           has_layout);
     });
   }
 }

@@ -25,14 +25,17 @@ class ControlLoop {
   ControlLoop(const ClusterOptions& options, Store& store);
   ~ControlLoop();
 
-  // Runs `task` soon. It is dropped if the loop has stopped.
-  void Post(std::function<void(Cluster&)> task);
+  // Runs `task` soon, and with `commit_now` commits right after it. The task is dropped if the loop
+  // has stopped.
+  void Post(std::function<void(Cluster&)> task, bool commit_now = false) {
+    Add({std::move(task), commit_now});
+  }
 
   // Runs `task` and returns its status once what it changed is on disk.
   absl::Status Change(const std::function<absl::Status(Cluster&)>& task);
 
   // Runs `task`, which must change nothing, and does not wait for a commit.
-  absl::Status Inspect(const std::function<void(Cluster&)>& task);
+  absl::Status Inspect(const std::function<void(Cluster&)>& task) { return Call({task}); }
 
   // Waits for the next commit. False if the loop has stopped.
   bool AwaitCommit();
@@ -45,9 +48,9 @@ class ControlLoop {
 
  private:
   struct Task {
-    std::function<absl::Status(Cluster&)> run;
-    std::shared_ptr<std::promise<absl::Status>> answer;  // Null if nobody waits.
+    std::function<void(Cluster&)> run;
     bool commit_now = false;
+    std::shared_ptr<std::promise<absl::Status>> answer;  // Null if nobody waits.
   };
 
   absl::Status Call(Task task);

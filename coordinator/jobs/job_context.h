@@ -24,13 +24,6 @@ struct PlanTask {
   planner::PlanRequest request;
 };
 
-// The speeds that the operator gave for the links between ranks, in gigabits a second for each
-// rank. 0 leaves the planner's assumption.
-struct LinkSpeeds {
-  double intra_node_gbps = 0;
-  double inter_node_gbps = 0;
-};
-
 // A worker on which a job failed, though it then got further on others.
 struct Exclusion {
   std::string worker_id;
@@ -52,7 +45,8 @@ struct Totals {
 // the control loop then carries it out.
 struct JobContext {
   Store& store;
-  LinkSpeeds links;
+  // The speeds that the operator gave for the links between ranks. One that was not given is 0.
+  layout::Links links;
   absl::Time now;   // By a clock that nobody can set.
   absl::Time wall;  // The same moment, for people.
   // Whether the job could run without the workers that it avoids.

@@ -15,11 +15,8 @@ namespace {
 
 // Each speed is the one that the operator gave, or else the one that the job measured, or else the
 // usual one.
-layout::Links LinksFor(const v1::Job& job, const LinkSpeeds& given) {
-  constexpr double kBytesPerGigabit = 1e9 / 8;
-  return layout::Links{given.intra_node_gbps * kBytesPerGigabit,
-                       given.inter_node_gbps * kBytesPerGigabit}
-      .Or(planner::FromProto(job.training().links()))
+layout::Links LinksFor(const v1::Job& job, const layout::Links& given) {
+  return given.Or(planner::FromProto(job.training().links()))
       .Or(planner::DefaultLinks(job.spec().scheduling().device()));
 }
 

@@ -2,15 +2,15 @@
 
 #include <unistd.h>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "common/data/json_fields.h"
 #include "common/job/program.h"
+#include "common/job/proto_json.h"
 #include "common/run/run_layout.h"
 #include "common/run/run_locks.h"
 #include "common/system/files.h"
 #include "common/system/printable.h"
 #include "common/system/status_macros.h"
+#include "dsv/v1/checkpoint.pb.h"
 
 namespace dsv::coordinator {
 namespace {
@@ -63,15 +63,10 @@ absl::StatusOr<int64_t> ReadStep(const fs::path& checkpoint) {
     return Refuse(kResumeFrom, checkpoint,
                   "it is neither a checkpoint nor the folder of a run that has one");
   }
-  try {
-    const nlohmann::json document = ParseJson(*state);
-    const JsonField step = JsonField(document)["step"];
-    int64_t number = 0;
-    if (step.present() && !absl::SimpleAtoi(step.String(), &number)) step.Refuse("a number");
-    return number;
-  } catch (const JsonError& error) {
-    return Refuse(kResumeFrom, checkpoint, absl::StrCat("state.json: ", error.what()));
-  }
+  v1::CheckpointState parsed;
+  const absl::Status status = JsonToMessage(*state, parsed);
+  if (status.ok()) return parsed.step();
+  return Refuse(kResumeFrom, checkpoint, absl::StrCat("state.json: ", status.message()));
 }
 
 // Steps that no checkpoint preserves are not worth a refusal: they are set aside.

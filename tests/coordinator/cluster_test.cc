@@ -87,9 +87,9 @@ class ClusterTest : public ::testing::Test {
   }
 
   void Commit() {
-    absl::StatusOr<Cluster::Effects> effects = cluster_->Commit();
-    ASSERT_TRUE(effects.ok()) << effects.status();
-    for (auto& [stream, message] : effects->messages) stream->Send(message);
+    absl::StatusOr<Cluster::Orders> orders = cluster_->Commit();
+    ASSERT_TRUE(orders.ok()) << orders.status();
+    for (auto& [stream, message] : *orders) stream->Send(message);
     for (const PlanTask& task : cluster_->TakePlans()) plans_.push_back(task);
     if (frozen_) return;
     const std::vector<FolderTask> tasks = cluster_->TakeFolderTasks();
