@@ -105,33 +105,24 @@ class JobService final : public v1::JobService::Service {
   grpc::Status CancelJob(ServerContext* call, const v1::CancelJobRequest* request,
                          v1::Job* job) override {
     return ChangeJob(call, "cancel", request->job_id(), job,
-                     [&](Cluster& cluster, const User& user) {
-                       return cluster.CancelJob(request->job_id(), !request->no_checkpoint(), user);
+                     [&](Cluster& cluster, const std::string& job_id, const User& user) {
+                       return cluster.CancelJob(job_id, !request->no_checkpoint(), user);
                      });
   }
 
   grpc::Status PauseJob(ServerContext* call, const v1::PauseJobRequest* request,
                         v1::Job* job) override {
-    return ChangeJob(call, "pause", request->job_id(), job,
-                     [&](Cluster& cluster, const User& user) {
-                       return cluster.PauseJob(request->job_id(), user);
-                     });
+    return ChangeJob(call, "pause", request->job_id(), job, &Cluster::PauseJob);
   }
 
   grpc::Status ResumeJob(ServerContext* call, const v1::ResumeJobRequest* request,
                          v1::Job* job) override {
-    return ChangeJob(call, "resume", request->job_id(), job,
-                     [&](Cluster& cluster, const User& user) {
-                       return cluster.ResumeJob(request->job_id(), user);
-                     });
+    return ChangeJob(call, "resume", request->job_id(), job, &Cluster::ResumeJob);
   }
 
   grpc::Status DeleteJob(ServerContext* call, const v1::DeleteJobRequest* request,
                          google::protobuf::Empty* /*response*/) override {
-    return ChangeJob(call, "delete", request->job_id(), nullptr,
-                     [&](Cluster& cluster, const User& user) {
-                       return cluster.DeleteJob(request->job_id(), user);
-                     });
+    return ChangeJob(call, "delete", request->job_id(), nullptr, &Cluster::DeleteJob);
   }
 
   grpc::Status WatchJob(ServerContext* call, const v1::WatchJobRequest* request,
@@ -245,12 +236,12 @@ class JobService final : public v1::JobService::Service {
   }
 
   // Sets `job`, unless it is null, to the job as it is after the change.
-  grpc::Status ChangeJob(ServerContext* call, const char* action, const std::string& job_id,
-                         v1::Job* job,
-                         absl::FunctionRef<absl::Status(Cluster&, const User&)> change) {
+  grpc::Status ChangeJob(
+      ServerContext* call, const char* action, const std::string& job_id, v1::Job* job,
+      const std::function<absl::Status(Cluster&, const std::string&, const User&)>& change) {
     return Act(call, Role::kSubmitter, action, job_id, [&](Leader& leader, const User& user) {
       DSV_RETURN_IF_ERROR(
-          leader.loop.Change([&](Cluster& cluster) { return change(cluster, user); }));
+          leader.loop.Change([&](Cluster& cluster) { return change(cluster, job_id, user); }));
       return job == nullptr ? absl::OkStatus() : Assign(leader.reader->GetJob(job_id), job);
     });
   }

@@ -22,20 +22,6 @@ int SeriesOf(const v1::JobEvent& event) {
   return event.step().has_gradient_check() ? kCheckedSteps : static_cast<int>(event.event_case());
 }
 
-// Up to entry `old`, only every `stride`th entry stays. Strides are powers of two, so a later round
-// keeps only what earlier ones kept.
-struct Thinning {
-  int64_t old;
-  int64_t stride;
-};
-
-std::optional<Thinning> ThinningDue(int64_t length, int64_t recent) {
-  if (length <= 2 * recent || length % (recent / 4) != 0) return std::nullopt;
-  const int64_t old = length - recent;
-  const uint64_t stride = std::bit_ceil(static_cast<uint64_t>((old + recent - 1) / recent));
-  return Thinning{old, static_cast<int64_t>(stride)};
-}
-
 template <typename Message>
 std::optional<Message> First(std::vector<Message> messages) {
   if (messages.empty()) return std::nullopt;
@@ -119,12 +105,7 @@ void Store::AddEvent(JobRecord& record, v1::JobEvent event) {
   event.set_sequence(record.last_event());
   Write("INSERT INTO events VALUES (?, ?, ?, ?, ?)",
         {job_id, event.sequence(), int64_t{series}, ordinal, &event});
-  if (const auto thinning = ThinningDue(ordinal, kRecentEvents)) {
-    Write(
-        "DELETE FROM events "
-        "WHERE job_id = ? AND series = ? AND ordinal <= ? AND (ordinal - 1) % ? != 0",
-        {job_id, int64_t{series}, thinning->old, thinning->stride});
-  }
+  Thin("events", "ordinal", job_id, ordinal, kRecentEvents, absl::StrCat(" AND series = ", series));
 }
 
 void Store::AddLogLine(JobRecord& record, v1::LogLine line) {
@@ -143,10 +124,7 @@ void Store::AddSnapshot(JobRecord& record, const v1::SparsitySnapshot& snapshot)
   record.set_last_snapshot(record.last_snapshot() + 1);
   Write("INSERT INTO snapshots VALUES (?, ?, ?, ?)",
         {job_id, record.last_snapshot(), snapshot.step(), &snapshot});
-  if (const auto thinning = ThinningDue(record.last_snapshot(), kRecentSnapshots)) {
-    Write("DELETE FROM snapshots WHERE job_id = ? AND ordinal <= ? AND (ordinal - 1) % ? != 0",
-          {job_id, thinning->old, thinning->stride});
-  }
+  Thin("snapshots", "ordinal", job_id, record.last_snapshot(), kRecentSnapshots);
 }
 
 void Store::SaveLayout(const std::string& job_id, const v1::Layout& layout) {
@@ -154,10 +132,19 @@ void Store::SaveLayout(const std::string& job_id, const v1::Layout& layout) {
       "INSERT INTO layouts VALUES (?, ?, ?) "
       "ON CONFLICT (job_id, version) DO UPDATE SET body = excluded.body",
       {job_id, layout.version(), &layout});
-  if (const auto thinning = ThinningDue(layout.version(), kRecentLayouts)) {
-    Write("DELETE FROM layouts WHERE job_id = ? AND version <= ? AND (version - 1) % ? != 0",
-          {job_id, thinning->old, thinning->stride});
-  }
+  Thin("layouts", "version", job_id, layout.version(), kRecentLayouts);
+}
+
+// Of the entries before the `recent` newest, only every `stride`th stays. Strides are powers of
+// two, so a later round keeps only what earlier ones kept.
+void Store::Thin(const char* table, const char* column, const std::string& job_id, int64_t length,
+                 int64_t recent, const std::string& condition) {
+  if (length <= 2 * recent || length % (recent / 4) != 0) return;
+  const int64_t old = length - recent;
+  const uint64_t stride = std::bit_ceil(static_cast<uint64_t>((old + recent - 1) / recent));
+  Write(absl::StrCat("DELETE FROM ", table, " WHERE job_id = ? AND ", column, " <= ? AND (", column,
+                     " - 1) % ? != 0", condition),
+        {job_id, old, static_cast<int64_t>(stride)});
 }
 
 std::vector<JobRecord> Store::OpenJobs() {

@@ -65,6 +65,9 @@ class Store {
   explicit Store(std::unique_ptr<Database> database) : database_(std::move(database)) {}
 
   void Write(const std::string& sql, const Database::Values& values);
+  // Thins a series of `length` entries, which `column` numbers from 1, if that is due.
+  void Thin(const char* table, const char* column, const std::string& job_id, int64_t length,
+            int64_t recent, const std::string& condition = "");
   template <typename Message>
   std::vector<Message> Read(const std::string& sql, const Database::Values& values = {});
 

@@ -93,6 +93,7 @@ class SupervisorTest : public ::testing::Test {
     assignment.set_job_id(job_id);
     assignment.set_ranks(1);
     assignment.set_attempt_folder(folder_ / job_id);
+    ASSERT_TRUE(CreateFolder(folder_ / job_id).ok());
     v1::JobSpec& spec = *assignment.mutable_spec();
     spec.set_name(script);
     spec.set_data(folder_ / data);
@@ -122,7 +123,7 @@ class SupervisorTest : public ::testing::Test {
   int64_t seen_ = 0;
   const std::string trainer_ =
       std::filesystem::read_symlink("/proc/self/exe").replace_filename("fake_trainer");
-  Supervisor supervisor_{{{trainer_, "127.0.0.1"}}, CpuSlots({}, {}), nullptr, outbox_};
+  Supervisor supervisor_{{{trainer_, "127.0.0.1"}}, CpuSlots({}, {}), outbox_};
 };
 
 TEST_F(SupervisorTest, HoldsARankUntilItsExitIsAcknowledged) {
