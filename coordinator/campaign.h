@@ -25,8 +25,8 @@ class Campaign {
  public:
   Campaign(std::string url, ClusterOptions options);
 
-  // Call a few times a second; null while another leads, or the server is away. An error is one
-  // that waiting would not cure.
+  // Call this a few times a second. It returns null while another coordinator leads or PostgreSQL
+  // is away, and an error only if waiting would not cure it.
   absl::StatusOr<std::shared_ptr<Leader>> Poll();
 
  private:

@@ -45,7 +45,7 @@ class Latencies {
     milliseconds_.push_back(absl::ToDoubleMilliseconds(latency));
   }
 
-  // Of what was added since the last call.
+  // Summarises the latencies that were added since the last call.
   Json Take() {
     const std::lock_guard lock(mutex_);
     std::vector<double> sorted = std::exchange(milliseconds_, {});

@@ -48,7 +48,7 @@ void AddStep(const v1::StepMetrics& step, const MetricsPage::Labels& labels, Met
   page.Gauge("job_density_ratio", "Keys attended over keys present, over all heads.",
              step.density(), labels);
   if (step.has_attention_error()) {
-    page.Gauge("job_attention_error_ratio", "Of sparse attention's output, against the exact one.",
+    page.Gauge("job_attention_error_ratio", "The relative error of sparse attention's output.",
                step.attention_error(), labels);
   }
   page.Gauge("job_saved_seconds", "What sparsity has saved so far, by estimate.",
@@ -57,8 +57,8 @@ void AddStep(const v1::StepMetrics& step, const MetricsPage::Labels& labels, Met
              step.layout_version(), labels);
   page.Gauge("job_step_seconds", "How long the newest step took.", step.step_seconds(), labels);
   if (step.step_seconds() > 0) {
-    page.Gauge("job_tokens_per_second", "In the newest step.", step.tokens() / step.step_seconds(),
-               labels);
+    page.Gauge("job_tokens_per_second", "The newest step's throughput.",
+               step.tokens() / step.step_seconds(), labels);
   }
   const auto& seconds = step.rank_attention_seconds();
   if (const double total = std::accumulate(seconds.begin(), seconds.end(), 0.0); total > 0) {
@@ -94,7 +94,7 @@ void AddHeads(const v1::SparsitySnapshot& snapshot, const MetricsPage::Labels& l
   }
   page.Gauge("job_kept_mass_ratio", "Attention mass on the selected keys, over all heads.",
              total / heads, labels);
-  page.Gauge("job_least_kept_mass_ratio", "The same for the head that keeps least.", least, labels);
+  page.Gauge("job_least_kept_mass_ratio", "The lowest kept mass of any head.", least, labels);
 }
 
 void AddJob(const Job& job, MetricsPage& page) {
@@ -111,7 +111,7 @@ void AddJob(const Job& job, MetricsPage& page) {
   if (shown.has_last_step()) AddStep(shown.last_step(), labels, page);
   if (shown.has_last_gradient_check()) AddGradientCheck(shown.last_gradient_check(), labels, page);
   if (job.training() == nullptr) return;
-  if (const auto& snapshot = job.training()->balancer().snapshot()) {
+  if (const auto& snapshot = job.training()->layout_updater().snapshot()) {
     AddHeads(*snapshot, labels, page);
   }
 }
@@ -129,8 +129,8 @@ void AddOpenJobs(const std::map<std::string, Job>& jobs, MetricsPage& page) {
     const int64_t since = std::max(record.waiting_since(), record.job().create_time().seconds());
     if (queued) longest_wait = std::max(longest_wait, now - since);
   }
-  page.Gauge("queue_longest_wait_seconds", "Of the jobs that are queued now.", longest_wait);
-  page.Gauge("jobs_waiting_for_storage", "Running or queued.", waiting_for_storage);
+  page.Gauge("queue_longest_wait_seconds", "The longest wait of any queued job.", longest_wait);
+  page.Gauge("jobs_waiting_for_storage", "Jobs that wait for their storage.", waiting_for_storage);
 }
 
 void AddTotals(const Totals& totals, MetricsPage& page) {
@@ -140,7 +140,8 @@ void AddTotals(const Totals& totals, MetricsPage& page) {
                totals.faults);
   page.Counter("jobs_failed_total", "Jobs that failed.", totals.failed_jobs);
   page.Counter("preemptions_total", "Jobs stopped to make room for others.", totals.preemptions);
-  page.Counter("workers_lost_total", "Workers that vanished without a word.", totals.lost_workers);
+  page.Counter("workers_lost_total", "Workers that vanished without shutting down.",
+               totals.lost_workers);
   page.Counter("reports_refused_total", "Trainers' reports that could not be true.",
                totals.refused_reports);
 }

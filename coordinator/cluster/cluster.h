@@ -37,7 +37,7 @@ class Cluster {
   // that people see use `wall`.
   Cluster(ClusterOptions options, Store& store, absl::Time now, absl::Time wall);
 
-  // Call a few times a second at least.
+  // Call this at least a few times a second.
   void SetTime(absl::Time now, absl::Time wall);
 
   // Acts on deadlines, schedules, and stores all that has changed. It returns the orders that may
@@ -50,7 +50,8 @@ class Cluster {
   // These need no commit either, since the folder itself says what is safe to do in it.
   std::vector<FolderTask> TakeFolderTasks() { return std::exchange(context_.folder_tasks, {}); }
 
-  // From users; see JobService for the codes. CreateJob returns the job as it is before scheduling.
+  // These are users' requests, whose errors job_service.proto lists. CreateJob returns the job as
+  // it is before scheduling.
   absl::StatusOr<v1::Job> CreateJob(Candidate candidate, bool validate_only,
                                     const rpc::User& user = {});
   // ALREADY_EXISTS if the id came with a spec of another digest, or from another user.
@@ -64,27 +65,29 @@ class Cluster {
   absl::Status DeleteJob(const std::string& job_id, const rpc::User& user = {});
   absl::StatusOr<v1::Worker> SetDrained(const std::string& worker_id, bool drained);
 
-  // From workers. A stream that breaks the protocol is closed.
+  // These take workers' messages. A stream that breaks the protocol is closed.
   void Receive(const std::shared_ptr<WorkerStream>& stream, const v1::WorkerMessage& message);
   void Disconnect(const WorkerStream& stream);
   // Call this when the cluster is no longer used, so that its workers look for another coordinator.
   void CloseStreams(const absl::Status& status);
 
   void RecordDecision(const PlanTask& task, absl::StatusOr<planner::Decision> decision);
-  void RecordFolderResult(const FolderResult& news);
+  void RecordFolderResult(const FolderResult& result);
 
   const Membership& membership() const { return membership_; }
   const std::map<std::string, Job>& open_jobs() const { return jobs_.jobs(); }
   const Totals& totals() const { return context_.totals; }
 
  private:
-  // cluster.cc
+  // cluster_users.cc
   absl::StatusOr<Job*> FindOpenJob(const std::string& job_id);
   absl::Status CheckOwner(const std::string& job_id, const rpc::User& user);
   absl::Status CheckRoomFor(const JobRecord& record);
+  std::string NewJobId();
+
+  // cluster.cc
   void ExpireEndedJobs();
   void PostponeExpiry();
-  std::string NewJobId();
   void AdvanceJobs();
   void Reserve(const Job& job);
   void Reschedule();
@@ -93,7 +96,7 @@ class Cluster {
   // cluster_workers.cc
   absl::Status Register(const std::shared_ptr<WorkerStream>& stream,
                         const v1::Registration& registration);
-  absl::Status CheckAllegiance(const v1::Registration& registration);
+  absl::Status CheckCluster(const v1::Registration& registration);
   void StopStray(Member& member, const v1::RankId& id);
   void SetAsideExcluded();
   void RecordHeartbeat(Member& member, const v1::Heartbeat& heartbeat);

@@ -1,4 +1,4 @@
-// The cluster's dealings with workers.
+// The methods of Cluster that handle workers' messages.
 
 #include <algorithm>
 
@@ -75,7 +75,7 @@ absl::StatusOr<v1::Worker> Cluster::SetDrained(const std::string& worker_id, boo
 absl::Status Cluster::Register(const std::shared_ptr<WorkerStream>& stream,
                                const v1::Registration& registration) {
   DSV_RETURN_IF_ERROR(membership_.Check(registration));
-  DSV_RETURN_IF_ERROR(CheckAllegiance(registration));
+  DSV_RETURN_IF_ERROR(CheckCluster(registration));
   if (const Member* const known = membership_.Find(registration.worker_id());
       known != nullptr && known->record.incarnation() != registration.incarnation()) {
     LoseRanks(*known, "was lost: the worker restarted");
@@ -111,7 +111,7 @@ absl::Status Cluster::Register(const std::shared_ptr<WorkerStream>& stream,
   return absl::OkStatus();
 }
 
-absl::Status Cluster::CheckAllegiance(const v1::Registration& registration) {
+absl::Status Cluster::CheckCluster(const v1::Registration& registration) {
   const Store& store = context_.store;
   if (registration.cluster_id() == store.cluster_id()) {
     if (store.term() == 0 || registration.term() <= store.term()) return absl::OkStatus();

@@ -257,7 +257,7 @@ void Job::Record(const v1::RankReport& report) {
 
 void Job::AttachRank(int rank, bool held) {
   attempt_->Attach(rank, held);
-  if (rank == 0 && held) training_->balancer().PushIfUnused();
+  if (rank == 0 && held) training_->layout_updater().PushIfUnused();
 }
 
 void Job::LoseRank(int rank, const std::string& reason) {
@@ -267,7 +267,7 @@ void Job::LoseRank(int rank, const std::string& reason) {
 
 void Job::RecordDecision(int attempt, absl::StatusOr<planner::Decision> decision) {
   if (attempt != record_.job().attempt() || !training_) return;
-  training_->balancer().RecordDecision(std::move(decision));
+  training_->layout_updater().RecordDecision(std::move(decision));
   unsaved_ = true;
 }
 

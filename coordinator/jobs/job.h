@@ -78,7 +78,7 @@ class Job {
     skipped_attempt_ = std::clamp(attempt, skipped_attempt_, kMost);
   }
 
-  void RecordFolderResult(const FolderResult& news);
+  void RecordFolderResult(const FolderResult& result);
 
   void RecordDecision(int attempt, absl::StatusOr<planner::Decision> decision);
 
@@ -107,7 +107,7 @@ class Job {
   // Ends a job that has taken its last step.
   void Complete();
   void RecordDivergence(const std::string& divergence);
-  void RecordSurvey(const FolderResult& news);
+  void RecordSurvey(const FolderResult& result);
   void AwaitStorage(const std::string& trouble, absl::Duration pause);
   // Returns what is wrong with the present attempt's storage, if anything is.
   std::string WatchStorage();

@@ -30,7 +30,7 @@ struct Exclusion {
   std::string reason;
 };
 
-// Since the coordinator started.
+// Counts of what has happened since the coordinator started.
 struct Totals {
   int64_t steps = 0;
   int64_t layouts = 0;
@@ -47,8 +47,8 @@ struct JobContext {
   Store& store;
   // The speeds that the operator gave for the links between ranks. One that was not given is 0.
   layout::Links links;
-  absl::Time now;   // By a clock that nobody can set.
-  absl::Time wall;  // The same moment, for people.
+  absl::Time now;   // The monotonic clock, which timers use.
+  absl::Time wall;  // The wall clock, which users see.
   // Whether the job could run without the workers that it avoids.
   std::function<bool(const JobRecord&)> has_other_workers;
   std::vector<WorkerOrder> orders;

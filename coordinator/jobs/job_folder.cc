@@ -32,32 +32,32 @@ std::string DescribeDivergence(const v1::Job& job) {
 
 }  // namespace
 
-void Job::RecordFolderResult(const FolderResult& news) {
-  for (const std::string& warning : news.warnings) context_.Warn(record_, warning);
-  unsaved_ |= !news.warnings.empty();
-  if (storage_.Record(news)) return RecordSurvey(news);
+void Job::RecordFolderResult(const FolderResult& result) {
+  for (const std::string& warning : result.warnings) context_.Warn(record_, warning);
+  unsaved_ |= !result.warnings.empty();
+  if (storage_.Record(result)) return RecordSurvey(result);
   if (!attempt_ || record_.attempt().awaiting_folder()) return;
-  if (news.finding.kind == Finding::Kind::kSuperseded) {
+  if (result.finding.kind == Finding::Kind::kSuperseded) {
     attempt_->Fail(FAULT_LOST, "a later attempt has been started in the job's folder");
     unsaved_ = true;
   }
-  const auto& found = news.finding.checkpoints;
+  const auto& found = result.finding.checkpoints;
   const auto& listed = record_.job().checkpoints();
   if (found && !found->empty() && !listed.empty() &&
       found->back().step() == listed.rbegin()->step()) {
     ListCheckpoints(*found, record_, context_);
     unsaved_ = true;
   }
-  if (news.finding.divergence) RecordDivergence(*news.finding.divergence);
+  if (result.finding.divergence) RecordDivergence(*result.finding.divergence);
 }
 
 void Job::RecordDivergence(const std::string& divergence) {
   v1::Job& job = *record_.mutable_job();
   if (divergence == job.divergence()) return;
-  const bool is_news = job.divergence().empty();
+  const bool is_new = job.divergence().empty();
   job.set_divergence(divergence);
   // The checkpoints are named only at the job's end, once all of them have been judged.
-  if (is_news) {
+  if (is_new) {
     context_.Warn(record_, absl::StrCat("the run has diverged: ", divergence,
                                         ". Its sound checkpoints, if any, will be kept"));
   }
@@ -71,18 +71,18 @@ void Job::Complete() {
            DescribeDivergence(record_.job()));
 }
 
-void Job::RecordSurvey(const FolderResult& news) {
+void Job::RecordSurvey(const FolderResult& result) {
   const bool for_attempt = record_.attempt().awaiting_folder();
   if (!for_attempt && !awaits_storage()) return;
   unsaved_ = true;
-  if (!news.status.ok()) {
+  if (!result.status.ok()) {
     record_.clear_suspects();  // The coordinator cannot reach it either.
-    const std::string trouble(news.status.message());
+    const std::string trouble(result.status.message());
     return for_attempt ? attempt_->Fail(FAULT_STORAGE, trouble)
                        : AwaitStorage(trouble, kSurveyInterval);
   }
 
-  const Finding& finding = news.finding;
+  const Finding& finding = result.finding;
   const std::string obstacle = Obstacle(finding, spec().output());
   if (finding.kind != Finding::Kind::kTaken) {
     record_.set_checkpoints_gone(finding.kind == Finding::Kind::kCheckpointsGone);

@@ -79,14 +79,14 @@ void JobStorage::Close() {
   if (asked_ > 0) Ask(CloseFolder{});
 }
 
-bool JobStorage::Record(const FolderResult& news) {
+bool JobStorage::Record(const FolderResult& result) {
   // A job that failed and was resumed may still get results of tasks from before it failed.
-  if (news.ticket > asked_ || news.ticket <= answered_) return false;
+  if (result.ticket > asked_ || result.ticket <= answered_) return false;
   slowest_answer_ = std::max(slowest_answer_, context_.now - heard_at_);
   heard_at_ = context_.now;
-  if (news.ticket >= survey_) error_ = std::string(news.status.message());
-  if (news.status.ok() || news.ticket == survey_) answered_ = news.ticket;
-  return news.ticket == survey_;
+  if (result.ticket >= survey_) error_ = std::string(result.status.message());
+  if (result.status.ok() || result.ticket == survey_) answered_ = result.ticket;
+  return result.ticket == survey_;
 }
 
 std::string JobStorage::Trouble() const {

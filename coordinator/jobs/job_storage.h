@@ -16,7 +16,8 @@ class JobStorage {
 
   JobStorage(const JobRecord& record, JobContext& context) : record_(record), context_(context) {}
 
-  // With a token, the survey also makes the newest attempt's folder.
+  // A survey reads the folder to find out whether the job can run, and from which checkpoint. With
+  // a token, it also creates the newest attempt's folder.
   void Survey(const std::string& token);
   void Begin(int64_t step);
   void Add(const v1::StepMetrics& step);
@@ -29,12 +30,12 @@ class JobStorage {
   void ReleaseStart();
   void Close();
 
-  // True if `news` answers the newest survey.
-  bool Record(const FolderResult& news);
+  // True if `result` answers the newest survey.
+  bool Record(const FolderResult& result);
 
   bool idle() const { return answered_ == asked_; }
   bool surveying() const { return answered_ < survey_; }
-  // Empty if there is none.
+  // Says what is wrong with the storage, or returns "" if nothing is.
   std::string Trouble() const;
 
   Retention retention() const;
@@ -46,7 +47,8 @@ class JobStorage {
 
   const JobRecord& record_;
   JobContext& context_;
-  int64_t asked_ = 0;  // Tickets.
+  // These are the tickets of the newest task, of the newest that is done, and of the newest survey.
+  int64_t asked_ = 0;
   int64_t answered_ = 0;
   int64_t survey_ = 0;
   absl::Time heard_at_;  // The last result, or the first request after being idle.

@@ -21,8 +21,8 @@ class TrainingLog {
   // the attempt must not go on.
   absl::Status Record(const v1::TrainerEvent& event);
 
-  LayoutUpdater& balancer() { return layout_updater_; }
-  const LayoutUpdater& balancer() const { return layout_updater_; }
+  LayoutUpdater& layout_updater() { return layout_updater_; }
+  const LayoutUpdater& layout_updater() const { return layout_updater_; }
   // Why the ranks are waiting for storage; empty if they are not.
   const std::string& storage_trouble() const { return storage_trouble_; }
 

@@ -79,10 +79,10 @@ void FolderWorkers::Work(Shared& shared, Queue& queue) {
     }
     const FolderTask& task = queue.tasks.front();  // Adding to a deque moves nothing.
     lock.unlock();
-    FolderResult news = queue.folder.Do(task);
+    FolderResult result = queue.folder.Do(task);
     lock.lock();
-    const bool done = news.status.ok() || StartsAfresh(task);
-    if (shared.report) shared.report(std::move(news));
+    const bool done = result.status.ok() || StartsAfresh(task);
+    if (shared.report) shared.report(std::move(result));
     if (done) {
       queue.tasks.pop_front();
     } else if (const auto next = std::ranges::find_if(queue.tasks, StartsAfresh);

@@ -19,7 +19,7 @@ constexpr int kMaxJournalsSought = 10'000;
 History::History(std::filesystem::path run)
     : run_(std::move(run)), metrics_(run_ / kMetricsFileName) {}
 
-void History::GoOnFrom(int64_t step) {
+void History::ResumeFrom(int64_t step) {
   waiting_.clear();
   tensorboard_.reset();
   settled_step_ = step;

@@ -18,7 +18,7 @@ class History {
   explicit History(std::filesystem::path run);
 
   // A new attempt's steps follow `step`.
-  void GoOnFrom(int64_t step);
+  void ResumeFrom(int64_t step);
   // Moves later steps to the file `aside`.
   absl::Status SetAsideAfter(int64_t step, const std::filesystem::path& aside) const {
     return metrics_.RewindTo(step, aside);

@@ -135,7 +135,7 @@ absl::StatusOr<Finding> RunFolder::Run(const BeginHistory& begin) {
   DSV_RETURN_IF_ERROR(CheckPresent(begin.attempt));
   DSV_ASSIGN_OR_RETURN(const RunContents contents, ReadRunFolder(folder_));
   if (contents.last_attempt > begin.attempt.number) return Finding{Finding::Kind::kSuperseded};
-  history_.GoOnFrom(begin.step);
+  history_.ResumeFrom(begin.step);
   const fs::path attempt = AttemptPath(folder_, begin.attempt.number);
   untried_.reset();
   // A second rewind would take this attempt's own steps for an earlier one's.

@@ -81,7 +81,8 @@ absl::Status CheckNothingToLose(const std::string& output, const RunContents& ru
                    "with checkpoint.resume_from"));
 }
 
-absl::Status CheckGoesOn(const std::string& output, const RunContents& run, int64_t step) {
+absl::Status CheckResumesFromNewest(const std::string& output, const RunContents& run,
+                                    int64_t step) {
   if (step >= run.linked_step.value_or(run.checkpoints.back().step)) return absl::OkStatus();
   return absl::AlreadyExistsError(
       absl::StrCat(kResumeFrom, " is step ", step, " of ", Printable(output),
@@ -119,7 +120,7 @@ absl::Status CheckStartAndOutput(Candidate& candidate) {
   const bool has_fallback = inside && StepOfCheckpoint(start) && !run.checkpoints.empty();
   int64_t step = 0;
   if (has_fallback) {
-    candidate.objection = CheckGoesOn(output, run, StepOfCheckpoint(start).value_or(0));
+    candidate.objection = CheckResumesFromNewest(output, run, StepOfCheckpoint(start).value_or(0));
     // A last checkpoint that was never adopted still needs a job, to complete the history.
     step = run.checkpoints.back().step - (run.linked_step != run.checkpoints.back().step);
     if (spec.steps() <= step) step = run.checkpoints.back().step;

@@ -30,10 +30,10 @@ class StoreReader {
   absl::StatusOr<v1::JobSparsity> GetSparsity(const std::string& job_id, int64_t step);
   // Version 0 is what the newest attempt started on. NOT_FOUND also for one that is not kept.
   absl::StatusOr<v1::Layout> GetLayout(const std::string& job_id, int64_t version);
-  // Ascending.
+  // Returns the steps that have a snapshot, in ascending order.
   absl::StatusOr<std::vector<int64_t>> SnapshotSteps(const std::string& job_id);
 
-  // Newest first. A page of large jobs ends early.
+  // The newest jobs come first. A page of large jobs ends early.
   absl::StatusOr<v1::ListJobsResponse> ListJobs(int page_size, const std::string& page_token);
   // The jobs that ended last come first.
   absl::StatusOr<std::vector<JobRecord>> EndedJobs(int64_t limit);

@@ -48,7 +48,7 @@ TEST(HistoryTest, HoldsEachStepOnceAfterACrashAndAResume) {
   History after(folder.path());
   for (const int step : {2000, 2001}) ASSERT_TRUE(after.Add(Step(step, 1), {}).ok());
   EXPECT_THAT(Lines(path).at(2000), StartsWith(R"({"step":2001,)"));
-  after.GoOnFrom(10);
+  after.ResumeFrom(10);
   ASSERT_TRUE(after.SetAsideAfter(10, folder / "aside").ok());
   ASSERT_TRUE(after.Add(Step(11, 0.5), {}).ok());
   const std::vector<std::string> lines = Lines(path);
