@@ -114,6 +114,29 @@ def test_a_long_run_keeps_its_validations_and_its_last_step(page, programs, tmp_
     expect(page.locator("[data-chart=cosine]")).to_be_hidden()
 
 
+def test_only_losses_on_the_same_validation_set_are_overlaid(page, programs, tmp_path):
+    # Each run validates at steps 0, 1 and 2, and `changed` moves to another set after step 1.
+    runs = {"one": "aa", "same": "aa", "other": "bb", "changed": "ab", "unnamed": [None, None]}
+    for name, sets in runs.items():
+        lines = [{"step": step, "loss": 1, "validation_loss": 1 / step} for step in (1, 2)]
+        lines[0]["initial_validation_loss"] = 2
+        for line, digest in zip(lines, sets, strict=True):
+            line |= {"validation_set": digest} if digest else {}
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in lines))
+    page.goto(serve(programs, *runs)[1])
+    last_validations = part(page, "runs").locator("td:nth-child(5)")
+    names = ["set 1", "set 1", "set 2", "set 2", "an unrecorded set"]
+    expect(last_validations).to_have_text([f"0.5000 on {name}" for name in names])
+    script = """canvases => canvases.map((canvas) => Object.fromEntries(
+        Chart.getChart(canvas).data.datasets.map(({label, data}) => [label, data.map(p => p.x)])))"""
+    assert page.locator("[data-chart=validation] canvas").evaluate_all(script) == [
+        {"one": [0, 1, 2], "same": [0, 1, 2], "changed": [0, 1]},
+        {"other": [0, 1, 2], "changed": [2]},
+        {"unnamed": [0, 1, 2]},
+    ]
+
+
 def test_a_folder_that_holds_no_run_is_refused(programs):
     assert (
         "missing is not the folder of a run" in programs.dsv("dashboard", "missing", code=2).stderr

@@ -21,13 +21,33 @@ function plain(value) {
 }
 
 const training = (step) => (step.skipped ? undefined : step.loss);
-const validation = (step) => step.validation_loss;
+
+// Two validation losses can be compared only if they are on the same validation set. The set of a
+// step that names none is "".
+export const validationSetOf = (step) => step.validation_set ?? "";
+const validationOn = (set) => (step) => (validationSetOf(step) === set ? step.validation_loss : undefined);
+
+/** The validation sets that these runs used, in order of first use. */
+export function validationSets(runs) {
+  const validated = runs.flatMap((run) => withStepZero(run.steps)).filter((step) => "validation_loss" in step);
+  return [...new Set(validated.map(validationSetOf))];
+}
+
+/** A job whose validation set has changed gets a line for each set. */
+function lossSeries(run) {
+  const lines = validationSets([run]).map((set, index) => [
+    index === 0 ? "Validation" : `Validation on set ${index + 1}`,
+    validationOn(set),
+  ]);
+  return { Training: training, ...Object.fromEntries(lines) };
+}
 
 // An `optional` chart is hidden while it has no data, and a `dashed` series is a line to compare with.
+// `series` may be a function of the run and of the chart's element.
 const CHARTS = {
-  loss: { tick: plain, mayBeLog: true, series: { Training: training, Validation: validation } },
+  loss: { tick: plain, mayBeLog: true, series: lossSeries },
   training: { tick: plain, mayBeLog: true, series: { Training: training } },
-  validation: { tick: plain, mayBeLog: true, series: { Validation: validation } },
+  validation: { tick: plain, mayBeLog: true, series: (_run, { dataset }) => ({ Validation: validationOn(dataset.set) }) },
   // These two are 0 for a program that does not report them.
   rate: { tick: plain, fromZero: true, series: { "Learning rate": (step) => step.learning_rate || null } },
   norm: { tick: plain, mayBeLog: true, series: { "Gradient norm": (step) => step.gradient_norm || null } },
@@ -157,8 +177,8 @@ function optionsFor(kind, logarithmic = false) {
 
 /** Step 1 carries the validation loss of step 0, which gets a point of its own. */
 function withStepZero(steps) {
-  const loss = steps[0]?.initial_validation_loss;
-  return loss === undefined ? steps : [{ step: 0, validation_loss: loss }, ...steps];
+  const { initial_validation_loss: loss, validation_set } = steps[0] ?? {};
+  return loss === undefined ? steps : [{ step: 0, validation_loss: loss, validation_set }, ...steps];
 }
 
 class StepChart {
@@ -189,12 +209,13 @@ class StepChart {
   #datasetsOf(run) {
     const { kind } = this;
     const steps = withStepZero(run.steps);
-    return Object.entries(kind.series).map(([series, valueOf], index) => {
+    const all = typeof kind.series === "function" ? kind.series(run, this.holder) : kind.series;
+    return Object.entries(all).map(([series, valueOf], index) => {
       const data = pointsOf(steps, valueOf);
       const dashed = series === kind.dashed;
       // Starting at the axis makes a line even of a single point.
       if (dashed && data.length > 0) data.unshift({ x: 0, y: data[0].y });
-      const tint = run.tint ?? colour(`series-${index}`);
+      const tint = run.tint ?? colour(`series-${index % 4}`);
       const label = !run.name ? series : index === 0 ? run.name : `${run.name}: ${series.toLowerCase()}`;
       // Keeping the object keeps a series hidden that the user has switched off.
       const kept = this.chart?.data.datasets.find((old) => old.run === run.index && old.label === label);

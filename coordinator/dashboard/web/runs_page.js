@@ -2,8 +2,8 @@
 // side. It reads their folders once, when it loads.
 
 import { address, get } from "./api.js";
-import { Charts } from "./charts.js";
-import { element, show, stamp, table } from "./dom.js";
+import { Charts, validationSetOf, validationSets } from "./charts.js";
+import { element, hint, show, stamp, table } from "./dom.js";
 import * as format from "./format.js";
 import { followTheme } from "./theme.js";
 
@@ -40,22 +40,52 @@ function finalLoss(run) {
   return format.mean(taken.slice(-count).map((step) => step.loss));
 }
 
-const RUN_COLUMNS = [
+/** Names a validation set, unless it is the only one. */
+function setName(sets, set) {
+  if (sets.length < 2) return "";
+  return set === "" ? "an unrecorded set" : `set ${sets.filter(Boolean).indexOf(set) + 1}`;
+}
+
+/** A validation loss, with the set that `step` validated on. */
+function validationCell(sets, value, step) {
+  const name = value === undefined || !step ? "" : setName(sets, validationSetOf(step));
+  return loss(value) + (name && ` on ${name}`);
+}
+
+const lastValidation = (run) => run.steps.findLast((step) => "validation_loss" in step);
+
+function bestCell(sets, run) {
+  if (!run.best) return format.MISSING;
+  const validated = run.steps.find(({ step }) => step === run.best.step);
+  return `${validationCell(sets, run.best.validation_loss, validated)} at step ${format.count(run.best.step)}`;
+}
+
+const runColumns = (sets) => [
   ["Run", label],
   ["Steps", (run) => format.count(run.steps.at(-1)?.step ?? 0)],
   ["Final training loss", (run) => loss(finalLoss(run))],
-  ["Validation at step 0", (run) => loss(run.steps[0]?.initial_validation_loss)],
-  ["Last validation", (run) => loss(run.steps.findLast((step) => "validation_loss" in step)?.validation_loss)],
-  [
-    "Best checkpoint",
-    ({ best }) => (best ? `${loss(best.validation_loss)} at step ${format.count(best.step)}` : format.MISSING),
-  ],
+  ["Validation at step 0", ({ steps }) => validationCell(sets, steps[0]?.initial_validation_loss, steps[0])],
+  ["Last validation", (run) => validationCell(sets, lastValidation(run)?.validation_loss, lastValidation(run))],
+  ["Best checkpoint", (run) => bestCell(sets, run)],
   [
     "Notes",
     ({ divergence }) => (divergence ? [element("span", { class: "badge bad" }, "diverged"), ` ${divergence}`] : ""),
     "wrap",
   ],
 ];
+
+/** Each validation set gets a chart of its own, so that only comparable losses are overlaid. */
+function validationCard(sets, set, runs) {
+  const name = setName(sets, set);
+  const mayDiffer = set === "" && runs.filter((run) => validationSets([run]).includes("")).length > 1;
+  return element(
+    "section",
+    { class: "card" },
+    element("h2", {}, name ? `Validation loss on ${name}` : "Validation loss"),
+    mayDiffer ? hint("These runs do not record their validation sets, so their losses may not be comparable.") : null,
+    element("div", { class: "chart high", "data-chart": "validation", "data-set": set }),
+  );
+}
 
 /** Turns nested settings into pairs of a key's full name and its value as text. */
 function flatten(settings, prefix = "") {
@@ -141,7 +171,9 @@ try {
 
   const root = document.getElementById("page");
   const parts = stamp(root, "runs-page");
-  show(parts.runs, table(RUN_COLUMNS, runs));
+  const sets = validationSets(runs);
+  show(parts.runs, table(runColumns(sets), runs));
+  parts.losses.prepend(...(sets.length > 0 ? sets : [""]).map((set) => validationCard(sets, set, runs)));
   show(parts.settings, settingsTable(runs));
   showSamples(parts, runs);
   const charts = new Charts(root, parts.charts);
