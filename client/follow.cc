@@ -67,9 +67,4 @@ absl::Status FollowJob(JobClient& client, const std::string& job_id, bool json) 
   return absl::OkStatus();
 }
 
-void ReportConnectionChange(const absl::Status& status) {
-  PrintNotice(status.ok() ? "The coordinator is back."
-                          : absl::StrCat("warning: ", status.message(), "; waiting for it"));
-}
-
 }  // namespace dsv::client

@@ -10,7 +10,4 @@ namespace dsv::client {
 // each event. Returns OK if the job succeeded, and ABORTED if it failed or was cancelled.
 absl::Status FollowJob(JobClient& client, const std::string& job_id, bool json);
 
-// For JobClient::Options::on_connection_change.
-void ReportConnectionChange(const absl::Status& status);
-
 }  // namespace dsv::client

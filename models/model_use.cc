@@ -5,7 +5,6 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
-#include "common/job/invalid.h"
 #include "common/job/mesh_shape.h"
 #include "common/system/status_macros.h"
 #include "models/presets.h"

@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/job/invalid.h"
 #include "common/job/job_spec.h"
 #include "common/system/status_macros.h"
 #include "models/stored/pretrained.h"

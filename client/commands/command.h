@@ -1,8 +1,11 @@
+// The commands of dsv, and how one is described to the parser.
+
 #pragma once
 
 #include <absl/status/status.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <variant>
@@ -23,26 +26,28 @@ struct Parameter {
   std::string environment_variable;  // Read when the option is absent.
 };
 
-struct Usage {
+// A process runs one command, so the variables that the parameters point at are static.
+struct Command {
   std::string name;
   std::string summary;
   std::vector<Parameter> parameters;
   std::vector<std::string> examples;  // Whole command lines.
-  std::string notes;                  // The last paragraph of --help.
-  // If set, it receives every argument unparsed, --help too.
-  std::vector<std::string>* raw_arguments = nullptr;
+  // It is called once the variables are set, and prints its results on stdout. The caller prints an
+  // error's message, and takes the exit code from the error's code.
+  std::function<absl::Status()> run;
+  std::string notes;  // The last paragraph of --help.
+  // If this is set, it receives the arguments that are not among `parameters`, including --help.
+  std::vector<std::string>* other_arguments = nullptr;
 };
 
-// One of dsv's commands. Its parameters point at its own members, which are set before Run.
-class Command {
- public:
-  virtual ~Command() = default;
-
-  virtual Usage Describe() = 0;
-
-  // Results go to stdout. The caller prints an error's message, and takes the exit code from its
-  // code: INVALID_ARGUMENT, NOT_FOUND and FAILED_PRECONDITION mean a wrong call.
-  virtual absl::Status Run() = 0;
-};
+Command TrainCommand();
+Command UpCommand();
+Command DashboardCommand();
+Command PlanCommand();
+Command DoctorCommand();
+// Returns `trial`, `prepare`, `sample` and `export`, which other programs carry out.
+std::vector<Command> HelperCommands();
+// Returns the commands that show or change a cluster's jobs and workers.
+std::vector<Command> ClusterCommands();
 
 }  // namespace dsv::client

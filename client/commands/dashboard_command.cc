@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "client/commands/commands.h"
+#include "client/commands/command.h"
 #include "client/console.h"
 #include "client/local/interrupts.h"
 #include "common/rpc/http_server.h"
@@ -35,42 +35,42 @@ absl::StatusOr<std::vector<fs::path>> FindRuns(const std::vector<std::string>& f
   return runs;
 }
 
-class DashboardCommand : public Command {
-  Usage Describe() override {
-    return {"dashboard",
-            "Compare the curves and samples of runs in a browser",
-            {{"RUN", &folders_, "", "The folders of one or more runs", true},
-             {"--port", &port_, "N", "The port to serve on; 0 takes any that is free"}},
-            {"dsv dashboard runs/rank-16 runs/rank-64", "dsv dashboard runs/* --port 8080"},
-            "It needs no cluster and only reads. It answers only you, on this machine; from\n"
-            "another one, forward the port with `ssh -L`."};
-  }
+struct {
+  std::vector<std::string> folders;
+  int64_t port = 0;
+} flags;
 
-  absl::Status Run() override {
-    DSV_ASSIGN_OR_RETURN(const std::vector<fs::path> runs, FindRuns(folders_));
-    if (port_ < 0 || port_ > 65535) {
-      return absl::InvalidArgumentError(absl::StrCat("--port is ", port_, "; allowed: 0 to 65535"));
-    }
-    DSV_ASSIGN_OR_RETURN(
-        const rpc::Listener listener,
-        rpc::CheckListener(absl::StrCat("127.0.0.1:", port_), {.owner_only = true}));
-    const rpc::HttpServer::Handlers handlers{
-        .ready = [] { return absl::OkStatus(); },
-        .metrics = [] { return std::string(); },
-        .mount = [&](httplib::Server& server) { dashboard::MountRuns(server, runs); }};
-    CatchInterrupts();
-    DSV_ASSIGN_OR_RETURN(const auto server, rpc::HttpServer::Start(listener, handlers));
-    PrintLine("Open http://" + server->endpoint().ToString() + "/ in a browser. Ctrl-C stops.");
-    while (InterruptCount() == 0) absl::SleepFor(absl::Milliseconds(100));
-    return absl::OkStatus();
+absl::Status Serve() {
+  DSV_ASSIGN_OR_RETURN(const std::vector<fs::path> runs, FindRuns(flags.folders));
+  if (flags.port < 0 || flags.port > 65535) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--port is ", flags.port, "; allowed: 0 to 65535"));
   }
-
-  std::vector<std::string> folders_;
-  int64_t port_ = 0;
-};
+  DSV_ASSIGN_OR_RETURN(
+      const rpc::Listener listener,
+      rpc::CheckListener(absl::StrCat("127.0.0.1:", flags.port), {.owner_only = true}));
+  const rpc::HttpServer::Handlers handlers{
+      .ready = [] { return absl::OkStatus(); },
+      .metrics = [] { return std::string(); },
+      .mount = [&](httplib::Server& server) { dashboard::MountRuns(server, runs); }};
+  CatchInterrupts();
+  DSV_ASSIGN_OR_RETURN(const auto server, rpc::HttpServer::Start(listener, handlers));
+  PrintLine("Open http://" + server->endpoint().ToString() + "/ in a browser. Ctrl-C stops.");
+  while (InterruptCount() == 0) absl::SleepFor(absl::Milliseconds(100));
+  return absl::OkStatus();
+}
 
 }  // namespace
 
-std::unique_ptr<Command> MakeDashboardCommand() { return std::make_unique<DashboardCommand>(); }
+Command DashboardCommand() {
+  return {"dashboard",
+          "Compare the curves and samples of runs in a browser",
+          {{"RUN", &flags.folders, "", "The folders of one or more runs", true},
+           {"--port", &flags.port, "N", "The port to serve on; 0 takes any that is free"}},
+          {"dsv dashboard runs/rank-16 runs/rank-64", "dsv dashboard runs/* --port 8080"},
+          Serve,
+          "It needs no cluster and only reads. It answers only you, on this machine; from\n"
+          "another one, forward the port with `ssh -L`."};
+}
 
 }  // namespace dsv::client

@@ -2,19 +2,42 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "client/console.h"
 #include "common/job/job_key.h"
 #include "common/job/job_spec.h"
 #include "common/system/status_macros.h"
 
+#include <cstdlib>
+
 namespace dsv::client {
 
-Parameter JobParameter(std::string& job_id) {
-  return {"JOB", &job_id, "", "The job's id, as `dsv submit` and `dsv list` print it", true};
+std::vector<Parameter> ConnectionParameters(rpc::ChannelOptions& channel) {
+  return {
+      {"--coordinator", &channel.address, "HOST:PORT",
+       "Its address; with a standby, both: A:7470,B:7470", false, "DSV_COORDINATOR"},
+      {"--token-file", &channel.token_file, "FILE", "Holds the access token; or set DSV_TOKEN",
+       false, "DSV_TOKEN_FILE"},
+      {"--tls-ca", &channel.tls_ca, "FILE", "Certificates to trust instead of the system's", false,
+       "DSV_TLS_CA"},
+      {"--tls-cert", &channel.tls_cert, "FILE", "A client certificate", false, "DSV_TLS_CERT"},
+      {"--tls-key", &channel.tls_key, "FILE", "That certificate's key", false, "DSV_TLS_KEY"},
+      {"--insecure", &channel.insecure, "", "Use no TLS, even beyond this machine", false,
+       "DSV_INSECURE"},
+  };
 }
 
-void JobOverrides::AddParameters(Usage& usage) {
-  usage.parameters.insert(
-      usage.parameters.end(),
+absl::StatusOr<std::unique_ptr<JobClient>> Connect(rpc::ChannelOptions channel) {
+  if (const char* token = std::getenv("DSV_TOKEN")) channel.token = token;
+  const auto report = [](const absl::Status& status) {
+    PrintNotice(status.ok() ? "The coordinator is back."
+                            : absl::StrCat("warning: ", status.message(), "; waiting for it"));
+  };
+  return JobClient::Create({.channel = std::move(channel), .on_connection_change = report});
+}
+
+void JobOverrides::AddParameters(Command& command) {
+  command.parameters.insert(
+      command.parameters.end(),
       {{"--out", &output_, "DIR", "The run's folder, for its metrics and checkpoints"},
        {"--steps", &steps_, "N", "Optimiser steps to take"},
        {"--seed", &seed_, "N", "Fixes initial weights, data order and noise"},

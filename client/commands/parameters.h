@@ -3,17 +3,22 @@
 #include <absl/status/status.h>
 
 #include "client/commands/command.h"
+#include "client/job_client.h"
 #include "dsv/v1/job_spec.pb.h"
 
 // Parameters that several commands take.
 namespace dsv::client {
 
-Parameter JobParameter(std::string& job_id);
+// The options that say how to reach a coordinator.
+std::vector<Parameter> ConnectionParameters(rpc::ChannelOptions& channel);
+
+// Adds the token in DSV_TOKEN, which has no option because other users can read a command line.
+absl::StatusOr<std::unique_ptr<JobClient>> Connect(rpc::ChannelOptions channel);
 
 // Options that override the keys of a job file.
 class JobOverrides {
  public:
-  void AddParameters(Usage& usage);
+  void AddParameters(Command& command);
   // Relative paths start from the working folder.
   absl::Status Apply(v1::JobSpec& spec) const;
   // Applies only the options that remove a key, as `--set KEY=` does. Apply reports bad ones.

@@ -1,9 +1,8 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
-#include <unistd.h>
 
-#include "client/commands/commands.h"
+#include "client/commands/command.h"
 #include "client/commands/model_choice.h"
 #include "client/commands/parameters.h"
 #include "client/local/local_run.h"
@@ -15,6 +14,7 @@
 #include "common/job/recipe.h"
 #include "common/run/run_layout.h"
 #include "common/run/stored_settings.h"
+#include "common/system/files.h"
 #include "common/system/status_macros.h"
 #include "models/presets.h"
 #include "models/stored/job_defaults.h"
@@ -24,8 +24,6 @@ namespace dsv::client {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool Exists(const fs::path& path) { return access(path.c_str(), F_OK) == 0; }
 
 bool IsJobFile(const fs::path& path) {
   const std::string extension = absl::AsciiStrToLower(path.extension().string());
@@ -52,171 +50,170 @@ absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const v1::JobSpec& asked)
   return StoredRun{{.spec = state->job()}};
 }
 
-class TrainCommand : public Command {
-  Usage Describe() override {
-    Usage usage{
-        "train",
-        "Prepare, train and watch, on a private cluster on this machine",
-        {{"SOURCE", &source_, "", "Videos with captions, a prepared folder, or a job file (.yaml)",
-          true},
-         {"--workers", &workers_, "N", "Ranks that share the job, a worker each (default: 1)"}},
-        {"dsv train ./clips --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
-         "dsv train ./clips --model ./wan --recipe distill",
-         "dsv train ./clips --out run/ --workers 2 --steps 300",
-         "dsv train job.yaml --set sparsity.density=0.1 --set model.preset=small"}};
-    usage.notes =
-        "Ctrl-C writes a checkpoint. Running the command again resumes the run, and more --steps\n"
-        "extend a finished one. Settings that you then leave out keep the run's values, and every\n"
-        "change is printed. With no --out, the run's folder is runs/<SOURCE's name>.";
-    overrides_.AddParameters(usage);
-    usage.parameters.insert(
-        usage.parameters.end(),
-        {{"--frames", &frames_, "N", "For videos: frames in a clip"},
-         {"--size", &size_, "WxH", "For videos: the size of a clip"},
-         {"--slurm", &slurm_, "", "Use every node of the Slurm allocation that this runs in"},
-         {"--fps", &fps_, "X", "For videos: the frame rate (default: the model's)"},
-         {"--model", &model_, "NAME_OR_DIR", "The model to fine-tune, by default with a LoRA"},
-         {"--trigger", &trigger_, "WORD",
-          "Put before each caption, and kept in the LoRA's metadata"},
-         {"--json", &json_, "", "Print each event as a line of JSON"}});
-    return usage;
+struct {
+  std::string source;
+  std::optional<int64_t> workers;
+  JobOverrides overrides;
+  std::string frames;
+  std::string size;
+  bool slurm = false;
+  std::string fps;
+  std::string model;
+  std::string trigger;
+  bool json = false;
+} flags;
+
+// Chooses the kind of device and the number of ranks, and names both in `asked`.
+absl::StatusOr<LocalDevices> SettleDevices(const v1::JobSpec& run, v1::JobSpec& asked) {
+  const v1::JobSpec wanted = InheritSettings(run, asked);
+  const v1::DeviceKind device = wanted.scheduling().device();
+  // Under Slurm, the size of the new allocation counts and not that of the run's last one.
+  const v1::ParallelSpec& parallel = (flags.slurm ? asked : wanted).parallel();
+  std::optional<int64_t> workers = flags.workers;
+  if (!workers && parallel.has_ranks()) workers = parallel.ranks();
+  DSV_ASSIGN_OR_RETURN(LocalDevices devices, flags.slurm
+                                                 ? ChooseSlurmDevices(device, workers)
+                                                 : ChooseDevices(device, workers.value_or(1)));
+  asked.mutable_scheduling()->set_device(devices.kind());
+  asked.mutable_parallel()->set_ranks(devices.workers);
+  return devices;
+}
+
+absl::StatusOr<v1::JobSpec> ReadSpec() {
+  if (flags.source.empty()) return absl::InvalidArgumentError("SOURCE is empty");
+  const fs::path source = ResolvePath(flags.source, "");
+  v1::JobSpec spec;
+  if (IsJobFile(source)) {
+    DSV_ASSIGN_OR_RETURN(spec, LoadJobFile(flags.source));
+  } else {
+    spec.set_data(source.string());
   }
+  DSV_RETURN_IF_ERROR(flags.overrides.Apply(spec));
+  if (spec.output().empty()) spec.set_output(ResolvePath(source.stem().string(), "runs").string());
+  if (!flags.trigger.empty()) spec.set_trigger(flags.trigger);
+  return spec;
+}
 
-  absl::Status Run() override {
-    DSV_ASSIGN_OR_RETURN(v1::JobSpec asked, ReadSpec());
-    DSV_ASSIGN_OR_RETURN(const std::optional<StoredRun> stored, FindStoredRun(asked));
-    RunRequest kept = stored ? stored->request : RunRequest();
-    overrides_.ApplyRemovals(kept.spec);
-    const bool fine_tunes = FineTunes(asked, kept);
-    if (fine_tunes) asked.mutable_model()->set_pretrained(LocateModel(model_));
-    // This is read before a hub's name gives way to its folder, which holds no encoders yet.
-    const std::string pretrained = asked.model().pretrained();
-    DSV_ASSIGN_OR_RETURN(const LocalDevices devices, SettleDevices(kept.spec, asked));
-
-    RunRequest request{.spec = InheritSettings(kept.spec, asked)};
-    v1::JobSpec& spec = request.spec;
-    if (spec.name().empty()) spec.set_name(fs::path(spec.output()).filename().string());
-    DSV_RETURN_IF_ERROR(CheckFolders(spec));
-    DSV_RETURN_IF_ERROR(SettleModel(spec));
-    DSV_RETURN_IF_ERROR(ChoosePrepareOptions(pretrained, kept, request));
-    if (IsRecipe(spec)) {
-      DSV_RETURN_IF_ERROR(FillRecipeDefaults(spec));
-    } else if (absl::Status filled = FillPretrainedDefaults(spec); !filled.ok()) {
-      if (!fine_tunes || !absl::StartsWith(filled.message(), "model.")) return filled;
-      return absl::InvalidArgumentError(absl::StrCat(
-          filled.message(), "\nTo use only the encoders of --model, name what to train with ",
-          "model.preset or model.pretrained."));
-    }
-    FillRequestDefaults(spec);
-    if (stored && stored->is_as_requested) {
-      DSV_RETURN_IF_ERROR(CheckSameRun(stored->request, request));
-    }
-    DSV_RETURN_IF_ERROR(CheckJobSpec(spec));
-    if (!IsRecipe(spec)) DSV_RETURN_IF_ERROR(ResolveModel(spec.model(), devices.gpus > 0).status());
-    return RunLocally(request, devices, json_);
+absl::Status CheckFolders(const v1::JobSpec& spec) {
+  const fs::path output = spec.output();
+  DSV_RETURN_IF_ERROR(CheckOutputName(output));
+  const bool ours =
+      PathExists(output / "cluster" / "cluster.lock") || !spec.checkpoint().resume_from().empty();
+  DSV_RETURN_IF_ERROR(CheckDataExists(spec));
+  if (!ours && (PathExists(output / "metrics.jsonl") || PathExists(output / "attempts"))) {
+    return absl::FailedPreconditionError(
+        spec.output() +
+        " holds a run that `dsv train` did not start; choose another --out, or resume it with "
+        "--set checkpoint.resume_from=" +
+        spec.output());
   }
+  return absl::OkStatus();
+}
 
-  // Chooses the kind of device and the number of ranks, and names both in `asked`.
-  absl::StatusOr<LocalDevices> SettleDevices(const v1::JobSpec& run, v1::JobSpec& asked) const {
-    const v1::JobSpec wanted = InheritSettings(run, asked);
-    const v1::DeviceKind device = wanted.scheduling().device();
-    // Under Slurm, the size of the new allocation counts and not that of the run's last one.
-    const v1::ParallelSpec& parallel = (slurm_ ? asked : wanted).parallel();
-    std::optional<int64_t> workers = workers_;
-    if (!workers && parallel.has_ranks()) workers = parallel.ranks();
-    DSV_ASSIGN_OR_RETURN(LocalDevices devices, slurm_ ? ChooseSlurmDevices(device, workers)
-                                                      : ChooseDevices(device, workers.value_or(1)));
-    asked.mutable_scheduling()->set_device(devices.kind());
-    asked.mutable_parallel()->set_ranks(devices.workers);
-    return devices;
+// Whether --model names the weights to train. It gives only the encoders if the job names a model
+// of its own, and it is no news to a run that already takes its encoders from there.
+bool FineTunes(const v1::JobSpec& asked, const RunRequest& run) {
+  if (flags.model.empty() || NamesModel(asked)) return false;
+  const auto encoders = run.prepare_options.find("--model");
+  const std::string& weights = run.spec.model().pretrained();
+  return encoders == run.prepare_options.end() || encoders->second != LocateModel(flags.model) ||
+         (!weights.empty() && !PathExists(weights));
+}
+
+// Options that are left out keep the run's values. The encoders are by default those of the
+// pipeline that `pretrained` belongs to.
+absl::Status ChoosePrepareOptions(std::string pretrained, const RunRequest& run,
+                                  RunRequest& request) {
+  std::map<std::string, std::string>& options = request.prepare_options;
+  options = {{"--frames", flags.frames}, {"--size", flags.size}, {"--fps", flags.fps}};
+  if (!flags.model.empty()) options["--model"] = LocateModel(flags.model);
+  std::erase_if(options, [](const auto& option) { return option.second.empty(); });
+  if (IsAllPrepared(request.spec)) {
+    if (!flags.model.empty() && options["--model"] == pretrained) options.erase("--model");
+    if (options.empty()) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat(options.begin()->first, " applies to videos, but ",
+                     DatasetsOf(request.spec)[0].data(), " is already prepared"));
   }
+  options.insert(run.prepare_options.begin(), run.prepare_options.end());
+  const auto encoders = options.find("--model");
+  const bool have_moved = flags.model.empty() && encoders != options.end() &&
+                          encoders->second.starts_with('/') && !PathExists(encoders->second);
+  if (encoders != options.end() && !have_moved) return absl::OkStatus();
 
-  absl::StatusOr<v1::JobSpec> ReadSpec() const {
-    if (source_.empty()) return absl::InvalidArgumentError("SOURCE is empty");
-    const fs::path source = ResolvePath(source_, "");
-    v1::JobSpec spec;
-    if (IsJobFile(source)) {
-      DSV_ASSIGN_OR_RETURN(spec, LoadJobFile(source_));
-    } else {
-      spec.set_data(source.string());
-    }
-    DSV_RETURN_IF_ERROR(overrides_.Apply(spec));
-    if (spec.output().empty())
-      spec.set_output(ResolvePath(source.stem().string(), "runs").string());
-    if (!trigger_.empty()) spec.set_trigger(trigger_);
-    return spec;
+  if (pretrained.empty()) {
+    pretrained = request.spec.model().pretrained();
+    if (const auto hub = SnapshotAt(pretrained)) pretrained = hub->name + "@" + hub->commit;
   }
+  if (pretrained.starts_with('/')) pretrained = PipelineOf(pretrained).string();
+  if (!pretrained.empty()) options["--model"] = pretrained;
+  return absl::OkStatus();
+}
 
-  static absl::Status CheckFolders(const v1::JobSpec& spec) {
-    const fs::path output = spec.output();
-    DSV_RETURN_IF_ERROR(CheckOutputName(output));
-    const bool ours =
-        Exists(output / "cluster" / "cluster.lock") || !spec.checkpoint().resume_from().empty();
-    DSV_RETURN_IF_ERROR(CheckDataExists(spec));
-    if (!ours && (Exists(output / "metrics.jsonl") || Exists(output / "attempts"))) {
-      return absl::FailedPreconditionError(
-          spec.output() +
-          " holds a run that `dsv train` did not start; choose another --out, or resume it with "
-          "--set checkpoint.resume_from=" +
-          spec.output());
-    }
-    return absl::OkStatus();
+absl::Status Train() {
+  DSV_ASSIGN_OR_RETURN(v1::JobSpec asked, ReadSpec());
+  DSV_ASSIGN_OR_RETURN(const std::optional<StoredRun> stored, FindStoredRun(asked));
+  RunRequest kept = stored ? stored->request : RunRequest();
+  flags.overrides.ApplyRemovals(kept.spec);
+  const bool fine_tunes = FineTunes(asked, kept);
+  if (fine_tunes) asked.mutable_model()->set_pretrained(LocateModel(flags.model));
+  // This is read before a hub's name gives way to its folder, which holds no encoders yet.
+  const std::string pretrained = asked.model().pretrained();
+  DSV_ASSIGN_OR_RETURN(const LocalDevices devices, SettleDevices(kept.spec, asked));
+
+  RunRequest request{.spec = InheritSettings(kept.spec, asked)};
+  v1::JobSpec& spec = request.spec;
+  if (spec.name().empty()) spec.set_name(fs::path(spec.output()).filename().string());
+  DSV_RETURN_IF_ERROR(CheckFolders(spec));
+  DSV_RETURN_IF_ERROR(SettleModel(spec));
+  DSV_RETURN_IF_ERROR(ChoosePrepareOptions(pretrained, kept, request));
+  if (IsRecipe(spec)) {
+    DSV_RETURN_IF_ERROR(FillRecipeDefaults(spec));
+  } else if (absl::Status filled = FillPretrainedDefaults(spec); !filled.ok()) {
+    if (!fine_tunes || !absl::StartsWith(filled.message(), "model.")) return filled;
+    return absl::InvalidArgumentError(absl::StrCat(
+        filled.message(), "\nTo use only the encoders of --model, name what to train with ",
+        "model.preset or model.pretrained."));
   }
-
-  // Whether --model names the weights to train. It gives only the encoders if the job names a model
-  // of its own, and it is no news to a run that already takes its encoders from there.
-  bool FineTunes(const v1::JobSpec& asked, const RunRequest& run) const {
-    if (model_.empty() || NamesModel(asked)) return false;
-    const auto encoders = run.prepare_options.find("--model");
-    const std::string& weights = run.spec.model().pretrained();
-    return encoders == run.prepare_options.end() || encoders->second != LocateModel(model_) ||
-           (!weights.empty() && !Exists(weights));
+  FillRequestDefaults(spec);
+  if (stored && stored->is_as_requested) {
+    DSV_RETURN_IF_ERROR(CheckSameRun(stored->request, request));
   }
-
-  // Options that are left out keep the run's values. The encoders are by default those of the
-  // pipeline that `pretrained` belongs to.
-  absl::Status ChoosePrepareOptions(std::string pretrained, const RunRequest& run,
-                                    RunRequest& request) const {
-    std::map<std::string, std::string>& options = request.prepare_options;
-    options = {{"--frames", frames_}, {"--size", size_}, {"--fps", fps_}};
-    if (!model_.empty()) options["--model"] = LocateModel(model_);
-    std::erase_if(options, [](const auto& option) { return option.second.empty(); });
-    if (IsAllPrepared(request.spec)) {
-      if (!model_.empty() && options["--model"] == pretrained) options.erase("--model");
-      if (options.empty()) return absl::OkStatus();
-      return absl::InvalidArgumentError(
-          absl::StrCat(options.begin()->first, " applies to videos, but ",
-                       DatasetsOf(request.spec)[0].data(), " is already prepared"));
-    }
-    options.insert(run.prepare_options.begin(), run.prepare_options.end());
-    const auto encoders = options.find("--model");
-    const bool have_moved = model_.empty() && encoders != options.end() &&
-                            encoders->second.starts_with('/') && !Exists(encoders->second);
-    if (encoders != options.end() && !have_moved) return absl::OkStatus();
-
-    if (pretrained.empty()) {
-      pretrained = request.spec.model().pretrained();
-      if (const auto hub = SnapshotAt(pretrained)) pretrained = hub->name + "@" + hub->commit;
-    }
-    if (pretrained.starts_with('/')) pretrained = PipelineOf(pretrained).string();
-    if (!pretrained.empty()) options["--model"] = pretrained;
-    return absl::OkStatus();
-  }
-
-  std::string source_;
-  std::optional<int64_t> workers_;
-  JobOverrides overrides_;
-  std::string frames_;
-  std::string size_;
-  bool slurm_ = false;
-  std::string fps_;
-  std::string model_;
-  std::string trigger_;
-  bool json_ = false;
-};
+  DSV_RETURN_IF_ERROR(CheckJobSpec(spec));
+  if (!IsRecipe(spec)) DSV_RETURN_IF_ERROR(ResolveModel(spec.model(), devices.gpus > 0).status());
+  return RunLocally(request, devices, flags.json);
+}
 
 }  // namespace
 
-std::unique_ptr<Command> MakeTrainCommand() { return std::make_unique<TrainCommand>(); }
+Command TrainCommand() {
+  Command command{
+      "train",
+      "Prepare, train and watch, on a private cluster on this machine",
+      {{"SOURCE", &flags.source, "",
+        "Videos with captions, a prepared folder, or a job file (.yaml)", true},
+       {"--workers", &flags.workers, "N", "Ranks that share the job, a worker each (default: 1)"}},
+      {"dsv train ./clips --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+       "dsv train ./clips --model ./wan --recipe distill",
+       "dsv train ./clips --out run/ --workers 2 --steps 300",
+       "dsv train job.yaml --set sparsity.density=0.1 --set model.preset=small"},
+      Train};
+  command.notes =
+      "Ctrl-C writes a checkpoint. Running the command again resumes the run, and more --steps\n"
+      "extend a finished one. Settings that you then leave out keep the run's values, and every\n"
+      "change is printed. With no --out, the run's folder is runs/<SOURCE's name>.";
+  flags.overrides.AddParameters(command);
+  command.parameters.insert(
+      command.parameters.end(),
+      {{"--frames", &flags.frames, "N", "For videos: frames in a clip"},
+       {"--size", &flags.size, "WxH", "For videos: the size of a clip"},
+       {"--slurm", &flags.slurm, "", "Use every node of the Slurm allocation that this runs in"},
+       {"--fps", &flags.fps, "X", "For videos: the frame rate (default: the model's)"},
+       {"--model", &flags.model, "NAME_OR_DIR", "The model to fine-tune, by default with a LoRA"},
+       {"--trigger", &flags.trigger, "WORD",
+        "Put before each caption, and kept in the LoRA's metadata"},
+       {"--json", &flags.json, "", "Print each event as a line of JSON"}});
+  return command;
+}
 
 }  // namespace dsv::client

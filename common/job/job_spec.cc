@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "common/job/hub_name.h"
-#include "common/job/invalid.h"
 #include "common/job/job_key.h"
 #include "common/job/mesh_shape.h"
 #include "common/job/program.h"

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 
-#include "common/job/invalid.h"
 #include "common/job/job_key.h"
 #include "common/job/job_spec.h"
 #include "common/system/status_macros.h"

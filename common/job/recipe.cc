@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "common/data/json_fields.h"
-#include "common/job/invalid.h"
 #include "common/job/job_key.h"
 #include "common/run/run_layout.h"
 #include "common/run/stored_settings.h"
+#include "common/system/status_macros.h"
 
 namespace dsv {
 namespace {

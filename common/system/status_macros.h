@@ -1,9 +1,22 @@
+// Helpers for code that reports errors as an absl::Status.
+
 #pragma once
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
+#include <absl/strings/str_cat.h>
 
 #include <utility>
+
+namespace dsv {
+
+// Refuses bad input, with an INVALID_ARGUMENT whose message is `parts` joined by absl::StrCat.
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+}  // namespace dsv
 
 // Returns from the enclosing function if `expression`, an absl::Status, is an error.
 #define DSV_RETURN_IF_ERROR(expression)                               \

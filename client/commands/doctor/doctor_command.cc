@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "client/commands/commands.h"
+#include "client/commands/command.h"
 #include "client/commands/doctor/link_check.h"
-#include "client/commands/remote_command.h"
+#include "client/commands/parameters.h"
 #include "client/console.h"
 #include "client/format.h"
 #include "client/local/hardware.h"
@@ -79,67 +79,65 @@ Finding CheckCoordinator(const rpc::ChannelOptions& channel) {
           absl::StrCat(channel.address, ", with ", Plural(ready, "worker"), " ready")};
 }
 
-class DoctorCommand : public Command {
-  Usage Describe() override {
-    Usage usage{"doctor",
-                "Check the installation, GPUs, driver, NCCL, shared memory and coordinator",
-                ConnectionParameters(channel_),
-                {"dsv doctor", "dsv doctor --links --coordinator head:7470 --token-file token"}};
-    usage.parameters.push_back(
-        {"--links", &links_, "",
-         "Instead, time the link between every two of the cluster's workers"});
-    usage.parameters.push_back({"--json", &json_, "", "Print JSON"});
-    return usage;
-  }
+struct {
+  rpc::ChannelOptions channel;
+  bool links = false;
+  bool json = false;
+} flags;
 
-  absl::Status Run() override {
-    LinkCheck found;
-    if (links_) {
-      DSV_ASSIGN_OR_RETURN(const std::unique_ptr<JobClient> client, Connect(channel_));
-      found = CheckLinks(*client);
-    } else {
-      found.findings = CheckThisMachine();
-    }
-    Print(found.findings, found.links);
-    const int64_t failed = std::ranges::count(found.findings, kFailed, &Finding::status);
-    return failed == 0 ? absl::OkStatus() : absl::AbortedError(Plural(failed, "check") + " failed");
-  }
+std::vector<Finding> CheckThisMachine() {
+  std::vector<Finding> findings = {CheckProgram("dsv-coordinator"), CheckProgram("dsv-worker"),
+                                   CheckProgram("dsv-trainer")};
+  const absl::StatusOr<int> gpus = CountGpus();
+  findings.push_back(CheckGpus(gpus));
+  const absl::StatusOr<std::vector<Finding>> probed = CheckWithPython();
+  std::ranges::copy(probed.ok() ? *probed : std::vector{Failure("Python", probed.status())},
+                    std::back_inserter(findings));
+  findings.push_back(CheckSharedMemory(gpus.value_or(0)));
+  findings.push_back(CheckCoordinator(flags.channel));
+  return findings;
+}
 
-  std::vector<Finding> CheckThisMachine() const {
-    std::vector<Finding> findings = {CheckProgram("dsv-coordinator"), CheckProgram("dsv-worker"),
-                                     CheckProgram("dsv-trainer")};
-    const absl::StatusOr<int> gpus = CountGpus();
-    findings.push_back(CheckGpus(gpus));
-    const absl::StatusOr<std::vector<Finding>> probed = CheckWithPython();
-    std::ranges::copy(probed.ok() ? *probed : std::vector{Failure("Python", probed.status())},
-                      std::back_inserter(findings));
-    findings.push_back(CheckSharedMemory(gpus.value_or(0)));
-    findings.push_back(CheckCoordinator(channel_));
-    return findings;
+void Print(const std::vector<Finding>& findings, const std::vector<WorkerLink>& links) {
+  std::vector<std::vector<std::string>> rows;
+  nlohmann::json document;
+  for (const auto& [name, status, detail] : findings) {
+    rows.push_back({status, name, detail});
+    document["checks"].push_back({{"name", name}, {"status", status}, {"detail", detail}});
   }
-
-  void Print(const std::vector<Finding>& findings, const std::vector<WorkerLink>& links) const {
-    std::vector<std::vector<std::string>> rows;
-    nlohmann::json document;
-    for (const auto& [name, status, detail] : findings) {
-      rows.push_back({status, name, detail});
-      document["checks"].push_back({{"name", name}, {"status", status}, {"detail", detail}});
-    }
-    for (const auto& [from, to, speed] : links) {
-      document["links"].push_back(
-          {{"workers", nlohmann::json::array({from, to})}, {"gbps", speed}});
-    }
-    json_ ? PrintLine(document.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace))
-          : PrintLines(AlignColumns(std::move(rows)));
+  for (const auto& [from, to, speed] : links) {
+    document["links"].push_back({{"workers", nlohmann::json::array({from, to})}, {"gbps", speed}});
   }
+  flags.json ? PrintLine(document.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace))
+             : PrintLines(AlignColumns(std::move(rows)));
+}
 
-  rpc::ChannelOptions channel_;
-  bool links_ = false;
-  bool json_ = false;
-};
+absl::Status Examine() {
+  LinkCheck found;
+  if (flags.links) {
+    DSV_ASSIGN_OR_RETURN(const std::unique_ptr<JobClient> client, Connect(flags.channel));
+    found = CheckLinks(*client);
+  } else {
+    found.findings = CheckThisMachine();
+  }
+  Print(found.findings, found.links);
+  const int64_t failed = std::ranges::count(found.findings, kFailed, &Finding::status);
+  return failed == 0 ? absl::OkStatus() : absl::AbortedError(Plural(failed, "check") + " failed");
+}
 
 }  // namespace
 
-std::unique_ptr<Command> MakeDoctorCommand() { return std::make_unique<DoctorCommand>(); }
+Command DoctorCommand() {
+  Command command{"doctor",
+                  "Check the installation, GPUs, driver, NCCL, shared memory and coordinator",
+                  ConnectionParameters(flags.channel),
+                  {"dsv doctor", "dsv doctor --links --coordinator head:7470 --token-file token"},
+                  Examine};
+  command.parameters.push_back(
+      {"--links", &flags.links, "",
+       "Instead, time the link between every two of the cluster's workers"});
+  command.parameters.push_back({"--json", &flags.json, "", "Print JSON"});
+  return command;
+}
 
 }  // namespace dsv::client

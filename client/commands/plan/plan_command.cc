@@ -1,4 +1,4 @@
-#include "client/commands/plan/plan_command.h"
+// `dsv plan` predicts layouts, memory and step time for a simulated cluster.
 
 #include <filesystem>
 #include <iostream>
@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "client/commands/command.h"
 #include "client/commands/plan/plan_report.h"
 #include "common/data/json_fields.h"
 #include "common/job/job_spec.h"
@@ -98,137 +99,140 @@ absl::StatusOr<planner::Device> FindDevice(const std::string& name) {
       absl::StrCat("--gpu-type is '", name, "'; allowed: ", absl::StrJoin(names, ", ")));
 }
 
-class PlanCommand : public Command {
- public:
-  Usage Describe() override {
-    return {
-        .name = "plan",
-        .summary = "Recommend a mesh and layouts, and predict memory and step time",
-        .parameters =
-            {{"--sparsity", &sparsity_file_, "FILE",
-              "JSON: a list of blocks, each a list of head sparsities; or the output of `dsv "
-              "sparsity JOB --json`"},
-             {"--density", &density_, "X",
-              "The share of the keys that every head attends to, as measured on your model"},
-             {"--model", &model_, "PRESET", "The model. Without it, the file gives its size"},
-             {"--tokens", &tokens_, "N", "Tokens in a clip", /*required=*/true},
-             {"--gpus", &gpus_, "N", "GPUs in all", /*required=*/true},
-             {"--batch-size", &batch_size_, "N", "Clips in a step. Without it, one for each group"},
-             {"--gpu-type", &gpu_type_, "NAME", "H100 or H200"},
-             {"--gpus-per-node", &gpus_per_node_, "N", "GPUs that share fast links"},
-             {"--intra-node-gbps", &intra_node_gbps_, "X", "A GPU's gigabits a second in its node"},
-             {"--inter-node-gbps", &inter_node_gbps_, "X", "A GPU's gigabits a second beyond it"},
-             {"--memory-gib", &memory_gib_, "X", "A GPU's memory, if not that of its type"},
-             {"--set", &assignments_, "KEY=VALUE", "Set a job key, such as parallel.data_parallel"},
-             {"--json", &json_, "", "Print JSON, with every work item"}},
-        .examples = {"dsv plan --sparsity heads.json --tokens 131072 --gpus 8",
-                     "dsv plan --model wan-14b --tokens 75600 --gpus 32 --batch-size 8"}};
-  }
+struct {
+  std::string sparsity_file;
+  std::string model;
+  std::optional<int64_t> tokens;
+  std::optional<int64_t> gpus;
+  std::optional<int64_t> batch_size;
+  int64_t gpus_per_node = 8;
+  double intra_node_gbps = layout::kGpuLinks.intra_node_bytes_per_second / kBytesPerGigabit;
+  double inter_node_gbps = layout::kGpuLinks.inter_node_bytes_per_second / kBytesPerGigabit;
+  std::optional<double> memory_gib;
+  std::optional<double> density;
+  std::string gpu_type{planner::Devices().front().name};
+  std::vector<std::string> assignments;
+  bool json = false;
+} flags;
 
-  absl::Status Run() override {
-    DSV_RETURN_IF_ERROR(CheckOptions());
-    Sparsities sparsities;
-    if (!sparsity_file_.empty()) {
-      DSV_ASSIGN_OR_RETURN(sparsities, ReadSparsities(sparsity_file_));
-    }
-    PlanReport report;
-    DSV_ASSIGN_OR_RETURN(report.job, DescribeJob(sparsities));
-    if (!sparsities.empty()) {
-      report.density_source = "--sparsity";
-    } else if (density_) {
-      report.density_source = "--density";
-      report.job.spec.mutable_sparsity()->set_density(*density_);
-    } else if (report.job.spec.sparsity().has_density()) {
-      report.density_source = "sparsity.density";
-    }
-    report.density = sparsities.empty() ? report.job.density() : MeanDensity(sparsities);
-    DSV_ASSIGN_OR_RETURN(const planner::Device device, FindDevice(gpu_type_));
-    DSV_ASSIGN_OR_RETURN(sparsities, ForEveryBlock(std::move(sparsities), report.job));
-    report.cluster = {.gpus_per_node = static_cast<int>(gpus_per_node_),
-                      .links = {intra_node_gbps_ * kBytesPerGigabit,
-                                inter_node_gbps_ * kBytesPerGigabit, links_.latency_seconds},
-                      .memory_bytes = memory_gib_.value_or(device.memory_gib) * kGiB,
-                      .device = device};
-    if (planner::LeavesMeshOpen(report.job.spec)) {
-      report.meshes = planner::CompareMeshes(report.job, report.cluster);
-      if (!report.meshes.front().fits) report.meshes.clear();
-    }
-    if (!report.meshes.empty()) {
-      planner::AdoptMesh(report.meshes.front(), report.job.spec);
-    }
-    for (const std::vector<double>& block : sparsities) {
-      report.heads.push_back(planner::HeadsFromSparsities(report.job, block, device));
-    }
-    report.projection = planner::Project(report.job, report.heads, report.cluster);
-    report.fit = planner::CheckJobFits(report.job, report.cluster.memory_bytes);
-    std::cout << (json_ ? PlanAsJson(report) : PlanAsText(report)) << std::flush;
-    return std::cout ? absl::OkStatus() : absl::AbortedError("cannot write the plan to stdout");
+absl::Status CheckOptions() {
+  DSV_RETURN_IF_ERROR(CheckOption("--tokens", flags.tokens.value_or(0), 1, 1e9));
+  DSV_RETURN_IF_ERROR(CheckOption("--gpus", flags.gpus.value_or(0), 1, 16384));
+  DSV_RETURN_IF_ERROR(CheckOption("--batch-size", flags.batch_size.value_or(1), 1, 65536));
+  DSV_RETURN_IF_ERROR(CheckOption("--gpus-per-node", flags.gpus_per_node, 1, 16384));
+  DSV_RETURN_IF_ERROR(CheckOption("--intra-node-gbps", flags.intra_node_gbps, 1e-3, 1e9));
+  DSV_RETURN_IF_ERROR(CheckOption("--inter-node-gbps", flags.inter_node_gbps, 1e-3, 1e9));
+  DSV_RETURN_IF_ERROR(CheckOption("--density", flags.density.value_or(1), 1e-4, 1));
+  if (flags.density && !flags.sparsity_file.empty()) {
+    return absl::InvalidArgumentError("--density and --sparsity are both given; allowed: one");
   }
+  return CheckOption("--memory-gib", flags.memory_gib.value_or(1), 1e-3, 1e9);
+}
 
- private:
-  absl::Status CheckOptions() const {
-    DSV_RETURN_IF_ERROR(CheckOption("--tokens", tokens_.value_or(0), 1, 1e9));
-    DSV_RETURN_IF_ERROR(CheckOption("--gpus", gpus_.value_or(0), 1, 16384));
-    DSV_RETURN_IF_ERROR(CheckOption("--batch-size", batch_size_.value_or(1), 1, 65536));
-    DSV_RETURN_IF_ERROR(CheckOption("--gpus-per-node", gpus_per_node_, 1, 16384));
-    DSV_RETURN_IF_ERROR(CheckOption("--intra-node-gbps", intra_node_gbps_, 1e-3, 1e9));
-    DSV_RETURN_IF_ERROR(CheckOption("--inter-node-gbps", inter_node_gbps_, 1e-3, 1e9));
-    DSV_RETURN_IF_ERROR(CheckOption("--density", density_.value_or(1), 1e-4, 1));
-    if (density_ && !sparsity_file_.empty()) {
-      return absl::InvalidArgumentError("--density and --sparsity are both given; allowed: one");
-    }
-    return CheckOption("--memory-gib", memory_gib_.value_or(1), 1e-3, 1e9);
+absl::StatusOr<planner::JobSize> DescribeJob(const Sparsities& sparsities) {
+  const std::filesystem::path here = std::filesystem::current_path();
+  v1::JobSpec spec;
+  if (!flags.model.empty())
+    DSV_RETURN_IF_ERROR(SetJobKey("model.preset=" + flags.model, here, spec));
+  for (const std::string& assignment : flags.assignments) {
+    DSV_RETURN_IF_ERROR(SetJobKey(assignment, here, spec));
   }
-
-  absl::StatusOr<planner::JobSize> DescribeJob(const Sparsities& sparsities) const {
-    const std::filesystem::path here = std::filesystem::current_path();
-    v1::JobSpec spec;
-    if (!model_.empty()) DSV_RETURN_IF_ERROR(SetJobKey("model.preset=" + model_, here, spec));
-    for (const std::string& assignment : assignments_) {
-      DSV_RETURN_IF_ERROR(SetJobKey(assignment, here, spec));
-    }
-    if (!sparsities.empty()) {
-      SizeModelFromFile(sparsities, *spec.mutable_model());
-    } else if (!spec.model().has_preset() && spec.model().pretrained().empty()) {
-      return absl::InvalidArgumentError("give --model, --sparsity or both");
-    }
-    spec.set_data(here);  // A job must name its data; a plan reads none.
-    spec.mutable_scheduling()->set_device(v1::DEVICE_KIND_GPU);
-    spec.mutable_parallel()->set_ranks(static_cast<int>(*gpus_));
-    if (batch_size_) spec.mutable_training()->set_batch_size(static_cast<int>(*batch_size_));
-    if (!spec.training().has_batch_size() && spec.parallel().has_data_parallel()) {
-      spec.mutable_training()->set_batch_size(spec.parallel().data_parallel());
-    }
-    // A job's LoRA needs pretrained weights, but a plan needs only the model's sizes.
-    const bool stands_in = spec.lora().rank() > 0 && spec.model().pretrained().empty();
-    if (stands_in) spec.mutable_model()->set_pretrained(here);
-    DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(std::move(spec)));
-    if (stands_in) spec.mutable_model()->clear_pretrained();
-    DSV_ASSIGN_OR_RETURN(const v1::ModelSpec model,
-                         ResolveModel(spec.model(), /*on_gpu=*/true, DataSpace::kLatent));
-    *spec.mutable_model() = model;
-    DSV_RETURN_IF_ERROR(CheckJobForModel(spec, NominalShape(model)));
-    return planner::JobSize{.spec = spec, .model = NominalShape(model), .tokens = *tokens_};
+  if (!sparsities.empty()) {
+    SizeModelFromFile(sparsities, *spec.mutable_model());
+  } else if (!spec.model().has_preset() && spec.model().pretrained().empty()) {
+    return absl::InvalidArgumentError("give --model, --sparsity or both");
   }
+  spec.set_data(here);  // A job must name its data; a plan reads none.
+  spec.mutable_scheduling()->set_device(v1::DEVICE_KIND_GPU);
+  spec.mutable_parallel()->set_ranks(static_cast<int>(*flags.gpus));
+  if (flags.batch_size)
+    spec.mutable_training()->set_batch_size(static_cast<int>(*flags.batch_size));
+  if (!spec.training().has_batch_size() && spec.parallel().has_data_parallel()) {
+    spec.mutable_training()->set_batch_size(spec.parallel().data_parallel());
+  }
+  // A job's LoRA needs pretrained weights, but a plan needs only the model's sizes.
+  const bool stands_in = spec.lora().rank() > 0 && spec.model().pretrained().empty();
+  if (stands_in) spec.mutable_model()->set_pretrained(here);
+  DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(std::move(spec)));
+  if (stands_in) spec.mutable_model()->clear_pretrained();
+  DSV_ASSIGN_OR_RETURN(const v1::ModelSpec model,
+                       ResolveModel(spec.model(), /*on_gpu=*/true, DataSpace::kLatent));
+  *spec.mutable_model() = model;
+  DSV_RETURN_IF_ERROR(CheckJobForModel(spec, NominalShape(model)));
+  return planner::JobSize{.spec = spec, .model = NominalShape(model), .tokens = *flags.tokens};
+}
 
-  const layout::Links links_ = layout::kGpuLinks;
-  std::string sparsity_file_;
-  std::string model_;
-  std::optional<int64_t> tokens_;
-  std::optional<int64_t> gpus_;
-  std::optional<int64_t> batch_size_;
-  int64_t gpus_per_node_ = 8;
-  double intra_node_gbps_ = links_.intra_node_bytes_per_second / kBytesPerGigabit;
-  double inter_node_gbps_ = links_.inter_node_bytes_per_second / kBytesPerGigabit;
-  std::optional<double> memory_gib_;
-  std::optional<double> density_;
-  std::string gpu_type_{planner::Devices().front().name};
-  std::vector<std::string> assignments_;
-  bool json_ = false;
-};
+absl::Status Plan() {
+  DSV_RETURN_IF_ERROR(CheckOptions());
+  Sparsities sparsities;
+  if (!flags.sparsity_file.empty()) {
+    DSV_ASSIGN_OR_RETURN(sparsities, ReadSparsities(flags.sparsity_file));
+  }
+  PlanReport report;
+  DSV_ASSIGN_OR_RETURN(report.job, DescribeJob(sparsities));
+  if (!sparsities.empty()) {
+    report.density_source = "--sparsity";
+  } else if (flags.density) {
+    report.density_source = "--density";
+    report.job.spec.mutable_sparsity()->set_density(*flags.density);
+  } else if (report.job.spec.sparsity().has_density()) {
+    report.density_source = "sparsity.density";
+  }
+  report.density = sparsities.empty() ? report.job.density() : MeanDensity(sparsities);
+  DSV_ASSIGN_OR_RETURN(const planner::Device device, FindDevice(flags.gpu_type));
+  DSV_ASSIGN_OR_RETURN(sparsities, ForEveryBlock(std::move(sparsities), report.job));
+  report.cluster = {
+      .gpus_per_node = static_cast<int>(flags.gpus_per_node),
+      .links = {flags.intra_node_gbps * kBytesPerGigabit, flags.inter_node_gbps * kBytesPerGigabit,
+                layout::kGpuLinks.latency_seconds},
+      .memory_bytes = flags.memory_gib.value_or(device.memory_gib) * kGiB,
+      .device = device};
+  if (planner::LeavesMeshOpen(report.job.spec)) {
+    report.meshes = planner::CompareMeshes(report.job, report.cluster);
+    if (!report.meshes.front().fits) report.meshes.clear();
+  }
+  if (!report.meshes.empty()) {
+    planner::AdoptMesh(report.meshes.front(), report.job.spec);
+  }
+  for (const std::vector<double>& block : sparsities) {
+    report.heads.push_back(planner::HeadsFromSparsities(report.job, block, device));
+  }
+  report.projection = planner::Project(report.job, report.heads, report.cluster);
+  report.fit = planner::CheckJobFits(report.job, report.cluster.memory_bytes);
+  std::cout << (flags.json ? PlanAsJson(report) : PlanAsText(report)) << std::flush;
+  return std::cout ? absl::OkStatus() : absl::AbortedError("cannot write the plan to stdout");
+}
 
 }  // namespace
 
-std::unique_ptr<Command> MakePlanCommand() { return std::make_unique<PlanCommand>(); }
+Command PlanCommand() {
+  return {
+      .name = "plan",
+      .summary = "Recommend a mesh and layouts, and predict memory and step time",
+      .parameters =
+          {{"--sparsity", &flags.sparsity_file, "FILE",
+            "JSON: a list of blocks, each a list of head sparsities; or the output of `dsv "
+            "sparsity JOB --json`"},
+           {"--density", &flags.density, "X",
+            "The share of the keys that every head attends to, as measured on your model"},
+           {"--model", &flags.model, "PRESET", "The model. Without it, the file gives its size"},
+           {"--tokens", &flags.tokens, "N", "Tokens in a clip", /*required=*/true},
+           {"--gpus", &flags.gpus, "N", "GPUs in all", /*required=*/true},
+           {"--batch-size", &flags.batch_size, "N",
+            "Clips in a step. Without it, one for each group"},
+           {"--gpu-type", &flags.gpu_type, "NAME", "H100 or H200"},
+           {"--gpus-per-node", &flags.gpus_per_node, "N", "GPUs that share fast links"},
+           {"--intra-node-gbps", &flags.intra_node_gbps, "X",
+            "A GPU's gigabits a second in its node"},
+           {"--inter-node-gbps", &flags.inter_node_gbps, "X",
+            "A GPU's gigabits a second beyond it"},
+           {"--memory-gib", &flags.memory_gib, "X", "A GPU's memory, if not that of its type"},
+           {"--set", &flags.assignments, "KEY=VALUE",
+            "Set a job key, such as parallel.data_parallel"},
+           {"--json", &flags.json, "", "Print JSON, with every work item"}},
+      .examples = {"dsv plan --sparsity heads.json --tokens 131072 --gpus 8",
+                   "dsv plan --model wan-14b --tokens 75600 --gpus 32 --batch-size 8"},
+      .run = Plan};
+}
 
 }  // namespace dsv::client
