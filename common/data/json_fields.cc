@@ -14,12 +14,12 @@ namespace {
 using nlohmann::json;
 
 constexpr int kMaxDepth = 32;
-constexpr uintmax_t kMaxFileBytes = uintmax_t{2} << 30;
 constexpr size_t kMaxShownBytes = 80;
 
 // The library's own hook for this takes quadratic time on a long list of objects.
-void CheckDepth(std::string_view text) {
+void CheckSize(std::string_view text, int64_t max_values) {
   int depth = 0;
+  int64_t values = 1;
   bool quoted = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
@@ -30,14 +30,16 @@ void CheckDepth(std::string_view text) {
       --depth;
     } else if ((letter == '[' || letter == '{') && ++depth > kMaxDepth) {
       throw JsonError(absl::StrCat("nested more than ", kMaxDepth, " levels deep"));
+    } else if ((letter == '[' || letter == '{' || letter == ',') && ++values > max_values) {
+      throw JsonError(absl::StrCat("it has too many JSON values; allowed: at most ", max_values));
     }
   }
 }
 
 }  // namespace
 
-json ParseJson(std::string_view text) {
-  CheckDepth(text);
+json ParseJson(std::string_view text, int64_t max_values) {
+  CheckSize(text, max_values);
   try {
     return json::parse(text);
   } catch (const json::exception& error) {
@@ -53,12 +55,12 @@ void RefuseSyntax(const json::exception& error) {
       std::string(message.substr(0, std::min<size_t>(message.find("; last read"), 200)))));
 }
 
-json ReadJsonFile(const std::filesystem::path& file) {
+json ReadJsonFile(const std::filesystem::path& file, uintmax_t max_bytes) {
   std::error_code error;
   const uintmax_t bytes = std::filesystem::file_size(file, error);
   if (error) throw JsonError(error.message());
-  if (bytes > kMaxFileBytes) {
-    throw JsonError(absl::StrCat("it has ", bytes, " bytes; allowed: ", kMaxFileBytes));
+  if (bytes > max_bytes) {
+    throw JsonError(absl::StrCat("it has ", bytes, " bytes; allowed: at most ", max_bytes));
   }
   std::string text(bytes, '\0');
   if (!std::ifstream(file, std::ios::binary).read(text.data(), std::ssize(text))) {

@@ -18,9 +18,10 @@ class JsonError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Both throw JsonError for bad syntax or deep nesting; the second also for an unreadable file.
-nlohmann::json ParseJson(std::string_view text);
-nlohmann::json ReadJsonFile(const std::filesystem::path& file);
+// Both throw JsonError for bad syntax, deep nesting or input past the limit. ReadJsonFile also
+// throws it for an unreadable file.
+nlohmann::json ParseJson(std::string_view text, int64_t max_values = INT64_MAX);
+nlohmann::json ReadJsonFile(const std::filesystem::path& file, uintmax_t max_bytes = 1U << 31);
 // Throws the JsonError for what the library's own parser threw.
 [[noreturn]] void RefuseSyntax(const nlohmann::json::exception& error);
 

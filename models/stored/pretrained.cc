@@ -24,7 +24,7 @@ absl::Status Refuse(const fs::path& path, const std::string& reason) {
 
 absl::Status WithJson(const fs::path& file, const std::function<void(const JsonField&)>& read) {
   try {
-    const nlohmann::json document = ReadModelJson(file);
+    const nlohmann::json document = ReadJsonFile(file, kMaxModelJsonBytes);
     read(JsonField(document));
     return absl::OkStatus();
   } catch (const JsonError& error) {

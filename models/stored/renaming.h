@@ -22,7 +22,6 @@ std::string Renamed(std::string name, Renames renames);
 int64_t SizeOf(const TensorShapes& shapes, const std::string& name, size_t axis);
 
 // Counts the tensors called `prefix` N `suffix`, for N from 0 up to the first that is missing.
-// missing.
 int64_t CountBlocks(const TensorShapes& shapes, const std::string& prefix,
                     const std::string& suffix);
 

@@ -54,24 +54,8 @@ SafetensorsHeader::Entry ToEntry(const JsonField& field, int64_t data_offset, in
   return {type->name, shape, elements, data_offset + offsets[0]};
 }
 
-// An upper bound on the number of values in a JSON text.
-int64_t CountValues(const std::string& text) {
-  int64_t values = 1;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\\') {
-      ++i;
-    } else if (text[i] == '"') {
-      quoted = !quoted;
-    } else if (!quoted && (text[i] == ',' || text[i] == '[' || text[i] == '{')) {
-      ++values;
-    }
-  }
-  return values;
-}
-
 SafetensorsHeader Parse(const std::string& text, int64_t file_bytes) {
-  const nlohmann::json document = ParseJson(text);
+  const nlohmann::json document = ParseJson(text, kMaxHeaderValues);
   const JsonField root(document);
   const int64_t data_offset = kLengthBytes + std::ssize(text);
   SafetensorsHeader header;
@@ -112,16 +96,12 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const fs::path& file) {
   if (length < 2 || length > size - kLengthBytes) {
     return absl::InvalidArgumentError(file.string() + WhatItIs(start, length, size));
   }
-  const auto too_large = [&](int64_t count, const char* unit, int64_t most) {
-    return absl::InvalidArgumentError(absl::StrCat(file.string(), " has a header of ", count, " ",
-                                                   unit, "; allowed: at most ", most));
-  };
-  if (length > kMaxHeaderBytes) return too_large(length, "bytes", kMaxHeaderBytes);
+  if (length > kMaxHeaderBytes) {
+    return Invalid(file.string(), " has a header of ", length, " bytes; allowed: at most ",
+                   kMaxHeaderBytes);
+  }
   std::string text(length, '\0');
   DSV_RETURN_IF_ERROR(ReadAt(fd, file, kLengthBytes, text.data(), length));
-  if (const int64_t values = CountValues(text); values > kMaxHeaderValues) {
-    return too_large(values, "JSON values", kMaxHeaderValues);
-  }
   try {
     return Parse(text, size);
   } catch (const JsonError& fault) {

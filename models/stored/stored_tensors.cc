@@ -31,7 +31,7 @@ constexpr size_t kMaxKeyBytes = 512;
 
 absl::StatusOr<std::vector<fs::path>> ReadIndex(const fs::path& index) {
   try {
-    const nlohmann::json document = ReadModelJson(index);
+    const nlohmann::json document = ReadJsonFile(index, kMaxModelJsonBytes);
     const JsonField map = JsonField(document)["weight_map"];
     std::set<fs::path> files;
     for (const std::string& name : map.Keys()) {
@@ -80,15 +80,6 @@ absl::StatusOr<std::vector<fs::path>> FindFiles(const fs::path& path) {
 }
 
 }  // namespace
-
-nlohmann::json ReadModelJson(const fs::path& file) {
-  constexpr uintmax_t kMaxBytes = 4'000'000;
-  std::error_code error;
-  if (const uintmax_t bytes = fs::file_size(file, error); !error && bytes > kMaxBytes) {
-    throw JsonError(absl::StrCat("it has ", bytes, " bytes; allowed: at most ", kMaxBytes));
-  }
-  return ReadJsonFile(file);
-}
 
 absl::StatusOr<StoredTensors> StoredTensors::Open(const fs::path& path) {
   StoredTensors stored;

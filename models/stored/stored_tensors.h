@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,9 +15,8 @@
 
 namespace dsv {
 
-// Reads one of a model's JSON files, such as its configuration or its index. It throws JsonError,
-// also for a file that is far larger than any real model's.
-nlohmann::json ReadModelJson(const std::filesystem::path& file);
+// The limit on a model's JSON files, such as its configuration. Real ones are far smaller.
+inline constexpr uintmax_t kMaxModelJsonBytes = 4'000'000;
 
 class StoredTensors {
  public:
