@@ -4,10 +4,12 @@
 
 namespace dsv {
 
-absl::StatusOr<std::string> MessageToJson(const google::protobuf::Message& message) {
+absl::StatusOr<std::string> MessageToJson(const google::protobuf::Message& message,
+                                          JsonStyle style) {
   google::protobuf::util::JsonPrintOptions options;
   options.preserve_proto_field_names = true;
-  options.always_print_primitive_fields = true;
+  options.always_print_primitive_fields = style.zeros;
+  options.add_whitespace = style.indented;
   std::string json;
   const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
   if (!status.ok()) return absl::InternalError(status.ToString());

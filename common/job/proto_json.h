@@ -10,8 +10,14 @@ class Message;
 
 namespace dsv {
 
-// One line of JSON as users see it: with the .proto file's names, and with fields that are zero.
-absl::StatusOr<std::string> MessageToJson(const google::protobuf::Message& message);
+struct JsonStyle {
+  bool zeros = true;  // Whether to write the fields that are zero.
+  bool indented = false;
+};
+
+// Writes a message as JSON, with the .proto file's names. By default that is one line.
+absl::StatusOr<std::string> MessageToJson(const google::protobuf::Message& message,
+                                          JsonStyle style = {});
 
 // Parses stored JSON into `message`. It skips fields that it does not know, since a later release
 // may have written them.

@@ -8,4 +8,4 @@ add_library(dsv_serving STATIC http_server.cc listener.cc metrics_page.cc server
             task_queue.cc)
 target_link_libraries(dsv_serving
   PUBLIC dsv_rpc_support PkgConfig::prometheus Threads::Threads
-  PRIVATE absl::synchronization PkgConfig::httplib ssl crypto)
+  PRIVATE absl::synchronization nlohmann_json::nlohmann_json PkgConfig::httplib ssl crypto)

@@ -1,8 +1,7 @@
 #include "common/rpc/server_process.h"
 
-#include <google/protobuf/struct.pb.h>
-#include <google/protobuf/util/json_util.h>
 #include <sys/resource.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <csignal>
@@ -55,13 +54,7 @@ void ExitAtTheLatest(absl::Duration patience, int code) {
 absl::Status WriteAddressFile(const std::string& path,
                               const std::map<std::string, std::string>& addresses) {
   if (path.empty()) return absl::OkStatus();
-  google::protobuf::Struct object;
-  for (const auto& [key, value] : addresses)
-    (*object.mutable_fields())[key].set_string_value(value);
-  std::string json;
-  const auto status = google::protobuf::util::MessageToJsonString(object, &json);
-  if (!status.ok()) return absl::InternalError(status.ToString());
-  return WriteFileAtomically(path, json + "\n");
+  return WriteFileAtomically(path, nlohmann::json(addresses).dump() + "\n");
 }
 
 int ExitCodeFor(const absl::Status& status) {

@@ -1,7 +1,5 @@
 #include "worker/checkpoint/checkpoint.h"
 
-#include <google/protobuf/util/json_util.h>
-
 #include <algorithm>
 #include <limits>
 #include <utility>
@@ -22,7 +20,6 @@ namespace dsv::trainer {
 namespace {
 
 namespace fs = std::filesystem;
-namespace util = google::protobuf::util;
 
 constexpr char kFormat[] = "dsv-checkpoint";
 constexpr int kFormatVersion = 1;
@@ -78,16 +75,6 @@ v1::CheckpointState ReadState(const fs::path& file) {
   const absl::Status status = JsonToMessage(OrThrow(ReadFile(file)), state);
   if (!status.ok()) throw JobError(absl::StrCat(file.string(), ": ", status.message()));
   return state;
-}
-
-std::string StateJson(const v1::CheckpointState& state) {
-  util::JsonPrintOptions options;
-  options.add_whitespace = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  const auto status = util::MessageToJsonString(state, &json, options);
-  TORCH_CHECK(status.ok(), status.ToString());
-  return json;
 }
 
 std::shared_ptr<const TensorFiles> OpenShards(const fs::path& folder, size_t count) {
@@ -152,8 +139,10 @@ void WriteCheckpointCommon(const fs::path& folder, const CheckpointCommon& commo
   if (!common.frozen_lora.empty()) {
     files[kFrozenLoraFile] = WriteSafetensors(folder / kFrozenLoraFile, common.frozen_lora);
   }
+  const std::string state =
+      OrThrow(MessageToJson(common.state, {.zeros = false, .indented = true}));
   for (const auto& [name, text] :
-       {std::pair(kStateFile, StateJson(common.state)),
+       {std::pair(kStateFile, state),
         std::pair(kConfigFile, FamilyOf(common.shape).ToConfig(common.shape))}) {
     OrThrow(WriteFileAtomically(folder / name, text));
     files[name] = DigestFile(folder / name);

@@ -14,6 +14,7 @@
 #include <thread>
 #include <utility>
 
+#include "common/job/proto_json.h"
 #include "common/system/files.h"
 #include "common/system/log.h"
 #include "common/system/printable.h"
@@ -31,15 +32,6 @@ std::atomic<bool> terminated = false;
 [[noreturn]] void Abandon(const std::string& reason) {
   LogError(reason);
   std::_Exit(EXIT_FAILURE);
-}
-
-std::string JsonLine(const v1::TrainerEvent& event) {
-  util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  options.always_print_primitive_fields = true;
-  std::string line;
-  if (!util::MessageToJsonString(event, &line, options).ok()) Abandon("cannot print an event");
-  return line + "\n";
 }
 
 std::string Delimited(const v1::TrainerEvent& event) {
@@ -117,7 +109,7 @@ bool Channel::StopIsRequested() {
 }
 
 void Channel::Send(const v1::TrainerEvent& event) {
-  const std::string bytes = fd_ ? Delimited(event) : JsonLine(event);
+  const std::string bytes = fd_ ? Delimited(event) : MessageToJson(event).value() + "\n";
   const std::lock_guard lock(send_mutex_);
   if (ended_) return;
   ended_ = event.has_finished() || event.has_failed();

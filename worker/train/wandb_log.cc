@@ -1,6 +1,5 @@
 #include "worker/train/wandb_log.h"
 
-#include <google/protobuf/util/json_util.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -8,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/job/proto_json.h"
 #include "common/rpc/clock.h"
 #include "common/system/install_paths.h"
 #include "common/system/status_macros.h"
@@ -19,11 +19,8 @@ constexpr size_t kMaxUnsentBytes = 64 << 20;
 constexpr absl::Duration kTimeToFinish = absl::Seconds(30);
 
 std::string JsonLine(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  return google::protobuf::util::MessageToJsonString(message, &json, options).ok() ? json + "\n"
-                                                                                   : "";
+  const absl::StatusOr<std::string> json = MessageToJson(message, {.zeros = false});
+  return json.ok() ? *json + "\n" : "";
 }
 
 }  // namespace
