@@ -10,12 +10,11 @@
 namespace dsv {
 
 enum class LogFormat { kText, kJson };
-enum class LogLevel { kDebug, kInfo, kWarning, kError };
+enum class LogLevel { kInfo, kWarning, kError };
 
 struct LogOptions {
   std::string program;  // Named on every line.
   LogFormat format = LogFormat::kText;
-  LogLevel level = LogLevel::kInfo;  // Less severe lines are dropped.
 };
 
 // Call before starting threads. Until then the defaults hold.
@@ -37,9 +36,6 @@ using LogFields = std::initializer_list<LogField>;
 //   LogInfo("job started", {{"job", job_id}, {"ranks", 2}});
 void Log(LogLevel level, std::string_view message, LogFields fields = {});
 
-inline void LogDebug(std::string_view message, LogFields fields = {}) {
-  Log(LogLevel::kDebug, message, fields);
-}
 inline void LogInfo(std::string_view message, LogFields fields = {}) {
   Log(LogLevel::kInfo, message, fields);
 }

@@ -12,7 +12,6 @@ using testing::EndsWith;
 std::string Logged(LogFormat format) {
   InitLog({.program = "test", .format = format});
   testing::internal::CaptureStderr();
-  LogDebug("dropped");
   LogWarning("a \"b\"\n{}", {{"job", std::string_view("x y")}, {"rank", 3}});
   InitLog({.program = "dsv"});
   return testing::internal::GetCapturedStderr();
@@ -20,8 +19,7 @@ std::string Logged(LogFormat format) {
 
 TEST(Log, WritesOneLineOfText) {
   EXPECT_THAT(Logged(LogFormat::kText),
-              AllOf(testing::Not(testing::HasSubstr("dropped")),
-                    EndsWith("Z warning test: a \"b\"\\n{} job=\"x y\" rank=3\n")));
+              EndsWith("Z warning test: a \"b\"\\n{} job=\"x y\" rank=3\n"));
 }
 
 TEST(Log, WritesOneLineOfJson) {

@@ -86,7 +86,7 @@ void WaitForPeers(const Mesh& mesh) {
   try {
     mesh.job.Barrier();
   } catch (const c10::DistError&) {
-    LogDebug("a rank left the last barrier first");
+    return;  // A rank left the barrier first, which does no harm.
   }
 }
 
