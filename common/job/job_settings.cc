@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <array>
@@ -127,6 +128,12 @@ std::vector<v1::SettingChange> ChangedSettings(const v1::JobSpec& before, const 
     change.set_now(value);
   }
   return changes;
+}
+
+bool ListsKey(std::string_view list, const std::string& key) {
+  const std::vector<std::string> names = absl::StrSplit(std::string(list), ' ');
+  return std::ranges::any_of(
+      names, [&](const std::string& name) { return key == name || key.starts_with(name + "."); });
 }
 
 std::string DescribeChange(const v1::SettingChange& change) {

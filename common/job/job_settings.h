@@ -21,6 +21,9 @@ void PinHubModel(const v1::JobSpec& run, v1::JobSpec& asked);
 // The keys whose values differ, in alphabetical order. Those that are never inherited are left out.
 std::vector<v1::SettingChange> ChangedSettings(const v1::JobSpec& before, const v1::JobSpec& now);
 
+// Whether `list`, which holds keys and whole sections with spaces between them, includes `key`.
+bool ListsKey(std::string_view list, const std::string& key);
+
 // As in "steps: 100 -> 120".
 std::string DescribeChange(const v1::SettingChange& change);
 

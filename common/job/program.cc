@@ -4,9 +4,9 @@
 #include <absl/strings/match.h>
 
 #include <algorithm>
-#include <array>
 
 #include "common/job/job_key.h"
+#include "common/job/job_settings.h"
 #include "common/job/job_spec.h"
 #include "common/system/status_macros.h"
 
@@ -14,26 +14,7 @@ namespace dsv {
 namespace {
 
 // The keys and sections that apply to a program.
-constexpr std::array kProgramKeys = {"name",           "output",     "steps",     "program",
-                                     "parallel.ranks", "checkpoint", "scheduling"};
-
-absl::Status CheckUnused(const std::vector<JobKey>& keys, const JobKey::Message& given,
-                         const JobKey::Message& defaults) {
-  for (const JobKey& key : keys) {
-    if (std::ranges::count(kProgramKeys, key.name()) > 0) continue;
-    if (key.is_section() && !key.is_list()) {
-      DSV_RETURN_IF_ERROR(
-          CheckUnused(key.Children(), *key.Sections(given)[0], *key.Sections(defaults)[0]));
-    } else if (key.is_section() ? !key.Sections(given).empty()
-                                : key.Values(given) != key.Values(defaults)) {
-      return Invalid(key.name(),
-                     " is a key of DSV's trainer, which a program would ignore; allowed: name, "
-                     "output, steps, parallel.ranks, and the keys under program, checkpoint and "
-                     "scheduling");
-    }
-  }
-  return absl::OkStatus();
-}
+constexpr char kProgramKeys[] = "name output steps program parallel.ranks checkpoint scheduling";
 
 bool IsAssignment(const std::string& text) {
   const size_t equals = text.find('=');
@@ -76,7 +57,14 @@ absl::Status CheckProgram(const v1::JobSpec& spec) {
   }
   v1::JobSpec defaults;
   FillJobDefaults(defaults);
-  return CheckUnused(JobKey::TopLevel(), spec, defaults);
+  for (const v1::SettingChange& change : ChangedSettings(defaults, spec)) {
+    if (ListsKey(kProgramKeys, change.key())) continue;
+    return Invalid(
+        change.key(),
+        " is a key of DSV's trainer, which a program would ignore; allowed: name, "
+        "output, steps, parallel.ranks, and the keys under program, checkpoint and scheduling");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace dsv

@@ -1,9 +1,7 @@
 #include "common/job/recipe.h"
 
 #include <absl/strings/str_join.h>
-#include <absl/strings/str_split.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <map>
 #include <string_view>
@@ -11,6 +9,7 @@
 
 #include "common/data/json_fields.h"
 #include "common/job/job_key.h"
+#include "common/job/job_settings.h"
 #include "common/run/run_layout.h"
 #include "common/run/stored_settings.h"
 #include "common/system/status_macros.h"
@@ -54,30 +53,11 @@ const std::map<std::string, int>& ModelsOfRecipesAlone() {
   return models;
 }
 
-bool Lists(std::string_view list, const std::string& key) {
-  const std::vector<std::string> names = absl::StrSplit(std::string(list), ' ');
-  return std::ranges::any_of(
-      names, [&](const std::string& name) { return key == name || key.starts_with(name + "."); });
-}
-
 bool Honours(const v1::JobSpec& spec, const std::string& key) {
-  if (!IsRecipe(spec)) return !Lists(kKeysOfRecipesAlone, key);
-  if (Lists(kKeysOfEveryRecipe, key)) return true;
-  if (spec.recipe() == "distill") return Lists(kKeysOfDistill, key);
-  return Lists(spec.recipe() == "causal" ? kKeysOfCausal : kKeysOfTune, key);
-}
-
-void FindUnhonoured(const v1::JobSpec& spec, const std::vector<JobKey>& keys,
-                    const JobKey::Message& holder, std::vector<std::string>& found) {
-  for (const JobKey& key : keys) {
-    for (const JobKey::Message* section :
-         key.is_section() ? key.Sections(holder) : std::vector<const JobKey::Message*>()) {
-      FindUnhonoured(spec, key.Children(), *section, found);
-    }
-    if (!key.is_section() && !key.Values(holder).empty() && !Honours(spec, key.name())) {
-      found.push_back(key.name());
-    }
-  }
+  if (!IsRecipe(spec)) return !ListsKey(kKeysOfRecipesAlone, key);
+  if (ListsKey(kKeysOfEveryRecipe, key)) return true;
+  if (spec.recipe() == "distill") return ListsKey(kKeysOfDistill, key);
+  return ListsKey(spec.recipe() == "causal" ? kKeysOfCausal : kKeysOfTune, key);
 }
 
 // The class that a diffusers pipeline or transformer folder names, or "" for any other path.
@@ -160,12 +140,14 @@ absl::Status FillRecipeDefaults(v1::JobSpec& spec) {
 }
 
 bool TakesUsualDefault(const v1::JobSpec& spec, const std::string& key) {
-  return !IsRecipe(spec) || (Honours(spec, key) && !Lists(kDefaultsLeftToRecipes, key));
+  return !IsRecipe(spec) || (Honours(spec, key) && !ListsKey(kDefaultsLeftToRecipes, key));
 }
 
 absl::Status CheckRecipe(const v1::JobSpec& spec) {
   std::vector<std::string> refused;
-  FindUnhonoured(spec, JobKey::TopLevel(), spec, refused);
+  for (const v1::SettingChange& given : ChangedSettings({}, spec)) {
+    if (!Honours(spec, given.key())) refused.push_back(given.key());
+  }
   const std::string keys = absl::StrJoin(refused, ", ");
   if (!IsRecipe(spec)) {
     if (refused.empty()) return absl::OkStatus();

@@ -38,7 +38,7 @@ TEST(Recipe, ACompletedJobIsAcceptedAgainAndLeavesSomeDefaultsOpen) {
 
 TEST(Recipe, AKeyThatItCannotHonourIsRefusedByName) {
   EXPECT_THAT(Refusal("recipe: tune, lora.helper: /h, parallel.tensor_parallel: 1"),
-              HasSubstr("the recipe tune cannot honour parallel.tensor_parallel, lora.helper;"));
+              HasSubstr("the recipe tune cannot honour lora.helper, parallel.tensor_parallel;"));
   // The key is refused even at the value that is its default in other jobs.
   EXPECT_THAT(Refusal("recipe: distill, samples.denoising_steps: 30"),
               HasSubstr("cannot honour samples.denoising_steps"));
