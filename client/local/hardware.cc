@@ -1,8 +1,9 @@
 #include "client/local/hardware.h"
 
-#include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
+#include "client/local/interrupts.h"
 #include "common/data/json_fields.h"
 #include "common/system/files.h"
 #include "common/system/install_paths.h"
@@ -10,23 +11,18 @@
 
 namespace dsv::client {
 
-absl::StatusOr<std::string> CaptureOutput(SpawnOptions probe) {
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) return FileError("run", probe.argv.front());
-  const UniqueFd reading(ends[0]);
-  UniqueFd writing(ends[1]);
-  probe.descriptors[STDOUT_FILENO] = writing.get();
-  DSV_ASSIGN_OR_RETURN(const auto child, Subprocess::Spawn(probe));
-  writing.Reset();
-  std::string output;
-  char buffer[4096];
-  for (ssize_t count;
-       (count = TEMP_FAILURE_RETRY(read(reading.get(), buffer, sizeof buffer))) > 0;) {
-    output.append(buffer, count);
+absl::StatusOr<std::string> CaptureOutput(SpawnOptions command, bool is_helper) {
+  const UniqueFd output(memfd_create("output", MFD_CLOEXEC));
+  if (!output.valid()) return FileError("run", command.argv.front());
+  command.descriptors[STDOUT_FILENO] = output.get();
+  if (is_helper) {
+    DSV_RETURN_IF_ERROR(RunHelper(command));
+  } else {
+    DSV_ASSIGN_OR_RETURN(const auto child, Subprocess::Spawn(command));
+    const ExitStatus exit = child->Wait();
+    if (!exit.ok()) return absl::InternalError(command.argv.front() + " " + exit.ToString());
   }
-  const ExitStatus exit = child->Wait();
-  if (!exit.ok()) return absl::InternalError(probe.argv.front() + " " + exit.ToString());
-  return output;
+  return ReadFile(absl::StrCat("/proc/self/fd/", output.get()));
 }
 
 bool BuiltWithCuda() { return DSV_HAS_CUDA; }

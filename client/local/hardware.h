@@ -8,8 +8,9 @@
 
 namespace dsv::client {
 
-// What a probe prints on stdout, or an error that says how it ended.
-absl::StatusOr<std::string> CaptureOutput(SpawnOptions probe);
+// Returns what a program prints on stdout, or an error that says how it ended. One of DSV's own
+// helpers runs as in RunHelper.
+absl::StatusOr<std::string> CaptureOutput(SpawnOptions command, bool is_helper = false);
 
 // Whether the trainer beside this program was built with CUDA.
 bool BuiltWithCuda();
