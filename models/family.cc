@@ -6,19 +6,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "models/families.h"
 
 namespace dsv {
 
-#define DSV_DECLARE(family)    \
-  namespace model::family {    \
-  const Family& Description(); \
-  }
-DSV_FOR_EACH_FAMILY(DSV_DECLARE)
-
 const std::vector<const Family*>& Families() {
-#define DSV_ADDRESS(family) &model::family::Description(),
-  static const std::vector<const Family*> families = {DSV_FOR_EACH_FAMILY(DSV_ADDRESS)};
+  static const std::vector<const Family*> families = {&WanFamily(), &HunyuanVideoFamily()};
   return families;
 }
 

@@ -127,6 +127,8 @@ class Family {
   virtual bool MayKeepFirstFrame(const ModelShape& /*shape*/) const { return false; }
 };
 
+const Family& WanFamily();
+const Family& HunyuanVideoFamily();
 const std::vector<const Family*>& Families();
 const Family* FindFamily(std::string_view name);  // Null if there is none.
 const Family& FamilyOf(const ModelShape& shape);

@@ -106,6 +106,9 @@ class Model {
   Parameters parameters_;
 };
 
+std::unique_ptr<Model> MakeWan(const ModelShape& shape, const BlockOptions& options);
+std::unique_ptr<Model> MakeHunyuanVideo(const ModelShape& shape, const BlockOptions& options);
+// Makes the model of the shape's family.
 std::unique_ptr<Model> MakeModel(const ModelShape& shape, const BlockOptions& options = {});
 
 }  // namespace dsv::model

@@ -6,7 +6,7 @@
 
 #include "models/hunyuan_video/sizes.h"
 
-namespace dsv::model::hunyuan_video {
+namespace dsv::model {
 namespace {
 
 // The rows of `cond_type_embed`.
@@ -114,4 +114,4 @@ at::Tensor ContextEmbedder::operator()(const Inputs& inputs) const {
   return at::cat(clips);
 }
 
-}  // namespace dsv::model::hunyuan_video
+}  // namespace dsv::model

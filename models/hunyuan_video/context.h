@@ -11,7 +11,7 @@
 #include "models/layers.h"
 #include "models/model.h"
 
-namespace dsv::model::hunyuan_video {
+namespace dsv::model {
 
 class ContextEmbedder {
  public:
@@ -41,4 +41,4 @@ class ContextEmbedder {
   const Parameter* kinds_;
 };
 
-}  // namespace dsv::model::hunyuan_video
+}  // namespace dsv::model

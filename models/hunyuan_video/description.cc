@@ -9,7 +9,7 @@
 #include "models/hunyuan_video/sizes.h"
 #include "models/stored/renaming.h"
 
-namespace dsv::model::hunyuan_video {
+namespace dsv {
 namespace {
 
 constexpr char kName[] = "hunyuan-video-1.5";
@@ -119,7 +119,7 @@ void CheckChannels(const ModelShape& shape, int64_t inputs) {
                                ", which rules out the super-resolution models"));
 }
 
-class HunyuanVideoFamily : public Family {
+class HunyuanVideoDescription : public Family {
   std::string name() const override { return kName; }
   std::string diffusers_class() const override { return "HunyuanVideo15Transformer3DModel"; }
   std::string original_class() const override { return "HunyuanVideo_1_5_DiffusionTransformer"; }
@@ -306,9 +306,9 @@ class HunyuanVideoFamily : public Family {
 
 }  // namespace
 
-const Family& Description() {
-  static const HunyuanVideoFamily family;
+const Family& HunyuanVideoFamily() {
+  static const HunyuanVideoDescription family;
   return family;
 }
 
-}  // namespace dsv::model::hunyuan_video
+}  // namespace dsv

@@ -12,7 +12,7 @@
 #include "models/hunyuan_video/context.h"
 #include "models/hunyuan_video/sizes.h"
 
-namespace dsv::model::hunyuan_video {
+namespace dsv::model {
 namespace {
 
 enum Row { kAttentionShift, kAttentionScale, kAttentionGate, kMlpShift, kMlpScale, kMlpGate };
@@ -187,8 +187,8 @@ class HunyuanVideo : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> MakeModel(const ModelShape& shape, const BlockOptions& options) {
+std::unique_ptr<Model> MakeHunyuanVideo(const ModelShape& shape, const BlockOptions& options) {
   return std::make_unique<HunyuanVideo>(shape, options);
 }
 
-}  // namespace dsv::model::hunyuan_video
+}  // namespace dsv::model

@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
-namespace dsv::model::hunyuan_video {
+namespace dsv {
 
 inline constexpr int64_t kTimeFeatures = 256;
 inline constexpr int64_t kGlyphHidden = 2048;
 inline constexpr int64_t kRefinerMlpRatio = 4;
 
-}  // namespace dsv::model::hunyuan_video
+}  // namespace dsv

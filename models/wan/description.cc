@@ -7,7 +7,7 @@
 #include "models/family.h"
 #include "models/stored/renaming.h"
 
-namespace dsv::model::wan {
+namespace dsv {
 namespace {
 
 constexpr char kQueryKeyNorm[] = "rms_norm_across_heads";
@@ -71,7 +71,7 @@ std::string OriginalName(const std::string& name) {
                         {".norm2.", ".norm3."}});
 }
 
-class WanFamily : public Family {
+class WanDescription : public Family {
   std::string name() const override { return "wan"; }
   std::string diffusers_class() const override { return "WanTransformer3DModel"; }
   std::string original_class() const override { return "WanModel"; }
@@ -266,9 +266,9 @@ class WanFamily : public Family {
 
 }  // namespace
 
-const Family& Description() {
-  static const WanFamily family;
+const Family& WanFamily() {
+  static const WanDescription family;
   return family;
 }
 
-}  // namespace dsv::model::wan
+}  // namespace dsv
