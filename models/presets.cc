@@ -188,8 +188,7 @@ ClipShape TokenGrid(const ModelShape& shape, const ClipShape& clip) {
 int64_t MaxTokens(const ModelShape& shape, const Manifest& data) {
   int64_t most = 0;
   for (const Bucket& bucket : data.buckets) {
-    const ClipShape grid = TokenGrid(shape, bucket.shape);
-    most = std::max(most, grid.frames * grid.height * grid.width);
+    most = std::max(most, TokenGrid(shape, bucket.shape).volume());
   }
   return most;
 }

@@ -23,10 +23,14 @@ std::string DeviceName(at::Device device);
 // Returns a GPU's total memory, or nothing for the CPU.
 std::optional<int64_t> DeviceMemoryBytes(at::Device device);
 
-// A stopwatch adds up the time that a device spends on the work that is launched inside Time.
+// A stopwatch adds up the time that a device spends on the work that is launched between Start and
+// Stop, or inside Time.
 class Stopwatch {
  public:
   explicit Stopwatch(at::Device device) : device_(device) {}
+
+  void Start();
+  void Stop();
 
   template <typename Work>
   auto Time(Work&& work) {
@@ -40,13 +44,10 @@ class Stopwatch {
   double Seconds() const;
 
  private:
-  void Start();
-  void Stop();
-
   at::Device device_;
   std::chrono::steady_clock::time_point started_;
   std::chrono::duration<double> host_time_{};
-  // On a GPU, this holds a start event and an end event for each call of Time.
+  // On a GPU, this holds a start event and an end event for each stretch of work.
   std::vector<c10::Event> marks_;
 };
 

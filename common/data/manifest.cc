@@ -62,8 +62,7 @@ ClipShape ToShape(const JsonField& field, int64_t channels) {
 ManifestClip ToClip(const JsonField& field, int64_t channels) {
   const JsonField fps = field["fps"];
   if (fps.present() && fps.Number() < 0) fps.Refuse("0 or more");
-  return {.source = field["source"].String(),
-          .caption = field["caption"].String(),
+  return {.caption = field["caption"].String(),
           .file = field["file"].RelativePath(),
           .shape = ToShape(field["shape"], channels),
           .fps = fps.present() ? fps.Number() : 0};

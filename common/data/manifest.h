@@ -22,11 +22,11 @@ struct ClipShape {
   int64_t height = 0;
   int64_t width = 0;
 
+  int64_t volume() const { return frames * height * width; }
   auto operator<=>(const ClipShape&) const = default;
 };
 
 struct ManifestClip {
-  std::string source;
   std::string caption;
   std::string file;  // Relative to the folder, and never outside it.
   ClipShape shape;

@@ -75,7 +75,7 @@ TEST(ManifestTest, ADatasetsOwnLongManifestIsRefusedInAnyShape) {
 TEST(ManifestTest, TheExampleIsAVideoIfThereIsOne) {
   const std::string still_first = absl::StrReplaceAll(
       kManifest, {{"5, 6, 7]", "1, 6, 7]"}, {"1, 2, 2]", "3, 2, 2]"}, {"validation", "train"}});
-  EXPECT_EQ(ParseManifest(still_first)->manifest.example.source, "b.png");
+  EXPECT_EQ(ParseManifest(still_first)->manifest.example.file, "clips/b");
 }
 
 TEST(JobDataTest, DatasetsMustSuitEachOtherAndTheirTriggers) {

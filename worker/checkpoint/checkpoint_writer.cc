@@ -7,16 +7,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/run/run_layout.h"
 #include "common/system/files.h"
 #include "worker/engine/agreement.h"
 #include "worker/io/errors.h"
 
 namespace dsv::trainer {
-namespace {
-
-constexpr char kPartial[] = ".partial";
-
-}  // namespace
 
 CheckpointWriter::CheckpointWriter(std::filesystem::path folder, attention::ProcessGroup ranks)
     : folder_(std::move(folder)), ranks_(std::move(ranks)) {}
@@ -37,7 +33,7 @@ void CheckpointWriter::Start(CheckpointCommon common, const SlotSlices& slots) {
     }
   }
   shard_ = std::async(std::launch::async,
-                      [folder = folder_, file = Path(kPartial) / ShardFileName(ranks_.rank()),
+                      [folder = folder_, file = Path(kPartialSuffix) / ShardFileName(ranks_.rank()),
                        tensors = std::move(tensors), metadata = std::move(metadata)]() mutable {
                         OrThrow(CreateFolder(folder));
                         OrThrow(CreateFolder(file.parent_path()));
@@ -67,16 +63,16 @@ v1::Checkpoint CheckpointWriter::Finish() {
     const FileDigests shards = GatherDigests(own);
     RunOnAllOrNone(ranks_, [&] {
       if (ranks_.rank() != 0) return;
-      WriteCheckpointCommon(Path(kPartial), common_, shards);
+      WriteCheckpointCommon(Path(kPartialSuffix), common_, shards);
       // An earlier try may have got this far, and failed before it was reported.
       std::error_code ignored;
       std::filesystem::remove_all(Path(""), ignored);
-      OrThrow(RenameDurably(Path(kPartial), Path("")));
+      OrThrow(RenameDurably(Path(kPartialSuffix), Path("")));
     });
   } catch (const JobError& error) {
     // Every rank tries, since the first to fail ends the others.
     std::error_code ignored;
-    std::filesystem::remove_all(Path(kPartial), ignored);
+    std::filesystem::remove_all(Path(kPartialSuffix), ignored);
     throw JobError(absl::StrCat("the checkpoint of step ", common_.state.step(),
                                 " was not written, and earlier ones are unharmed: ", error.what()),
                    error.transient());

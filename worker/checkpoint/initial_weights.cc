@@ -1,6 +1,7 @@
 #include "worker/checkpoint/initial_weights.h"
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 
 #include <algorithm>
@@ -113,7 +114,7 @@ WeightSource RandomWeights(uint64_t seed) {
     at::parallel_for(0, runs.size(0), 1, [&](int64_t from, int64_t to) {
       for (int64_t run = from; run < to; ++run) {
         const uint64_t bits = RandomBits(name_bits, Purpose::kWeights, first + run);
-        runs[run].copy_(UniformNoise(bits, kRun, low, high));
+        runs[run].uniform_(low, high, at::make_generator<at::CPUGeneratorImpl>(bits));
       }
     });
     return runs.flatten().narrow(0, begin - first * kRun, count);

@@ -75,7 +75,7 @@ int64_t FitOnDevice(const RankModelOptions& model, const v1::DataSummary& data,
                     const ClipShape& size, at::Device device) {
   constexpr double kGiB = 1 << 30;
   const ClipShape grid = TokenGrid(model.shape, size);
-  planner::JobSize job{model.job, model.shape, grid.frames * grid.height * grid.width};
+  planner::JobSize job{model.job, model.shape, grid.volume()};
   const double memory = MeasureDevice({.device = device}, job);
   const double usable = planner::UsableBytes(job, memory);
   const planner::SamplingPlan plan = planner::PlanSampling(job, memory);
@@ -143,7 +143,7 @@ at::Tensor Generate(const SampleFlags& flags, const Checkpoint& checkpoint, cons
                                .size = VideoSize(job.samples(), state.data(), options.shape),
                                .text_tokens = state.data().text_tokens(),
                                .seed = flags.seed.value_or(job.samples().seed())};
-  options.streamed_blocks = FitOnDevice(options, state.data(), sampler.size, mesh.device);
+  options.plan.streamed_blocks = FitOnDevice(options, state.data(), sampler.size, mesh.device);
   const std::string slot = checkpoint.ChooseSlot(flags.source.weights);
   for (const ExpertSpec& expert : ExpertsOf(job.model())) CheckBaseExists(job, expert);
   const Prompt prompt = PromptOf(flags, checkpoint, job, sampler, codecs);

@@ -23,23 +23,9 @@ struct DataGroups {
   std::function<double(const ClipShape&)> cost;
 };
 
-class ClipBalancer {
- public:
-  explicit ClipBalancer(DataGroups groups) : groups_(std::move(groups)) {}
-
-  // Returns this group's micro-batches. Every group gets the same number, so some may be empty. If
-  // the groups do not share weights, the empty ones come first, and a group gets at least one
-  // sample if there are enough.
-  std::vector<MicroBatch> Share(std::vector<Sample> samples) const;
-
- private:
-  using Shares = std::vector<std::vector<MicroBatch>>;  // By group.
-
-  // Both take `samples` with the costliest first, and put at most `most` in a micro-batch.
-  Shares InRounds(const std::vector<Sample>& samples, int64_t most) const;
-  Shares ByLoad(const std::vector<Sample>& samples, int64_t most) const;
-
-  DataGroups groups_;
-};
+// Returns the micro-batches of this rank's group. Every group gets the same number, so some may be
+// empty. If the groups do not share weights, the empty ones come first, and a group gets at least
+// one sample if there are enough.
+std::vector<MicroBatch> ShareSamples(const DataGroups& groups, std::vector<Sample> samples);
 
 }  // namespace dsv::trainer

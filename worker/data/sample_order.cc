@@ -18,15 +18,13 @@ constexpr int64_t kValidationLevels = 4;
 // loss at the small batches of video training.
 constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 
-int64_t Cells(const ClipShape& shape) { return shape.frames * shape.height * shape.width; }
-
 }  // namespace
 
 int UsualBucketSteps(const Manifest& data, int64_t batch_size) {
   constexpr int64_t kMostSteps = 16;
   // Buckets of one area and different aspects differ by less.
   constexpr double kMuchLarger = 1.25;
-  const auto cells = [](const Bucket& bucket) { return Cells(bucket.shape); };
+  const auto cells = [](const Bucket& bucket) { return bucket.shape.volume(); };
   const auto [least, most] = std::ranges::minmax(data.buckets, {}, cells);
   if (batch_size == 1 || cells(most) < kMuchLarger * cells(least)) return 1;
   // With more than an epoch at hand, sorting would fill a step with copies of one clip.
@@ -116,7 +114,7 @@ void SampleOrder::FillWindow(int64_t number) {
     std::ranges::move(DrawStep(step), std::back_inserter(samples));
   }
   std::ranges::stable_sort(samples, {}, [](const Sample& sample) {
-    return std::pair(Cells(sample.clip.shape), sample.clip.shape);
+    return std::pair(sample.clip.shape.volume(), sample.clip.shape);
   });
   window_.clear();
   for (int64_t step = 0; step < steps; ++step) {

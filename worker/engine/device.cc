@@ -6,7 +6,6 @@
 #include <malloc.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <cstring>
 
@@ -95,35 +94,6 @@ int64_t PeakBytes(c10::Device device) {
 
 void ReleaseCachedMemory(c10::Device device) {
   if (!device.is_cpu()) at::accelerator::emptyCache();
-}
-
-StepTimer::StepTimer(c10::Device device) : device_(device) { Charge(Part::kData); }
-
-void StepTimer::Charge(Part part) {
-  Mark& mark = marks_.emplace_back(Mark{part, std::chrono::steady_clock::now()});
-  if (device_.is_cpu()) return;
-  // Unlike PyTorch's default, this flag lets an event be timed.
-  mark.event.emplace(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
-  mark.event->record(at::accelerator::getCurrentStream(device_.index()));
-}
-
-v1::StepTimes StepTimer::Read() const {
-  if (marks_.back().event) marks_.back().event->synchronize();
-  std::array<double, 4> seconds{};
-  for (size_t i = 1; i < marks_.size(); ++i) {
-    const Mark& from = marks_[i - 1];
-    const Mark& to = marks_[i];
-    seconds[static_cast<size_t>(to.part)] +=
-        to.event ? from.event->elapsedTime(*to.event) / 1000
-                 : std::chrono::duration<double>(to.time - from.time).count();
-  }
-  const auto [data, forward, backward, update] = seconds;
-  v1::StepTimes times;
-  times.set_data_seconds(data);
-  times.set_forward_seconds(forward);
-  times.set_backward_seconds(backward);
-  times.set_update_seconds(update);
-  return times;
 }
 
 }  // namespace dsv::trainer

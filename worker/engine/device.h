@@ -1,18 +1,12 @@
-// Opens the trainer's device, and measures its memory and time.
+// Opens the trainer's device, and measures its memory.
 
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Device.h>
-#include <c10/core/Event.h>
 
-#include <chrono>
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <vector>
-
-#include "dsv/v1/statistics.pb.h"
 
 namespace dsv::trainer {
 
@@ -33,29 +27,5 @@ void LimitMemory(c10::Device device, double bytes);
 int64_t PeakBytes(c10::Device device);
 // Lets other processes have the memory that no tensor is using.
 void ReleaseCachedMemory(c10::Device device);
-
-// Measures how long each part of a training step takes. On a GPU it uses CUDA events, so it
-// measures the device's time without making the host wait.
-class StepTimer {
- public:
-  enum class Part { kData, kForward, kBackward, kUpdate };
-
-  explicit StepTimer(c10::Device device);
-
-  // Adds the time since the last call, or since construction, to `part`.
-  void Charge(Part part);
-  // Returns the totals, once the device has finished the work before the last call of Charge.
-  v1::StepTimes Read() const;
-
- private:
-  struct Mark {
-    Part part;
-    std::chrono::steady_clock::time_point time;
-    std::optional<c10::Event> event;
-  };
-
-  c10::Device device_;
-  std::vector<Mark> marks_;
-};
 
 }  // namespace dsv::trainer

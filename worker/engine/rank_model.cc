@@ -59,7 +59,7 @@ attention::SelfAttentionOptions AttentionOptions(const ExpertSpec& expert,
           .max_tokens = options.max_tokens,
           .measures_links = options.measures_links && expert.learns,
           .nodes = mesh.ContextNodes(),
-          .kept_row_bytes = options.kept_row_bytes};
+          .kept_row_bytes = options.plan.kept_row_bytes};
 }
 
 }  // namespace
@@ -75,8 +75,8 @@ Expert::Expert(ExpertSpec which, const RankModelOptions& options, const at::Tens
       weights(model->parameters(), TrainedPart(spec, options),
               {.fp8 = options.job.training().frozen_weights() == "fp8",
                .fp8_products = options.job.training().precision() == v1::PRECISION_FP8,
-               .first_streamed_block = options.shape.blocks - options.streamed_blocks,
-               .accumulated_blocks = options.accumulated_blocks},
+               .first_streamed_block = options.shape.blocks - options.plan.streamed_blocks,
+               .accumulated_blocks = options.plan.accumulated_blocks},
               compute, mesh),
       attention(AttentionOptions(spec, options, compute, mesh), options.job.parallel().layout(),
                 options.calibration, mesh.job, mesh.context),

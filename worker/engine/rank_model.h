@@ -32,13 +32,7 @@ struct RankModelOptions {
   // The timings of the attention kernels from the job's first launch, if this is a later one.
   std::optional<v1::Calibration> calibration;
   bool training = true;
-  // The number of trailing blocks whose frozen weights stay in host memory until they are needed.
-  int64_t streamed_blocks = 0;
-  // The number of leading blocks that keep an unsharded gradient between micro-batches.
-  int64_t accumulated_blocks = 0;
-  // The bytes in which each block's attention may keep what other ranks sent it in the forward
-  // pass, so that they need not send it again in the backward pass.
-  int64_t kept_row_bytes = 0;
+  planner::MemoryPlan plan;  // The memory savings for the largest clip.
   // Whether to measure the bandwidth between the ranks at the start. The coordinator plans how to
   // divide attention's work from that measurement.
   bool measures_links = false;

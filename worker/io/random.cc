@@ -26,9 +26,4 @@ at::Tensor NormalNoise(uint64_t bits, at::IntArrayRef shape) {
   return at::randn(shape, at::make_generator<at::CPUGeneratorImpl>(bits), at::kFloat);
 }
 
-at::Tensor UniformNoise(uint64_t bits, int64_t count, double low, double high) {
-  return at::empty({count}, at::kFloat)
-      .uniform_(low, high, at::make_generator<at::CPUGeneratorImpl>(bits));
-}
-
 }  // namespace dsv::trainer

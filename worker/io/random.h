@@ -31,8 +31,7 @@ uint64_t RandomBits(uint64_t seed, Purpose purpose, uint64_t first = 0, uint64_t
 // Converts random bits to a number in [0, 1).
 double UnitInterval(uint64_t bits);
 
-// These return fp32 tensors on the CPU.
+// Returns an fp32 tensor on the CPU.
 at::Tensor NormalNoise(uint64_t bits, at::IntArrayRef shape);
-at::Tensor UniformNoise(uint64_t bits, int64_t count, double low, double high);
 
 }  // namespace dsv::trainer

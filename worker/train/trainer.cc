@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "attention/sparsity/controller.h"
+#include "attention/sparsity/device.h"
 #include "common/run/stored_settings.h"
 #include "worker/checkpoint/job_weights.h"
 #include "worker/io/random.h"
@@ -18,12 +19,8 @@
 namespace dsv::trainer {
 namespace {
 
-using Part = StepTimer::Part;
-
 RankModelOptions WithPlan(RankModelOptions options, const planner::MemoryPlan& plan) {
-  options.streamed_blocks = plan.streamed_blocks;
-  options.accumulated_blocks = plan.accumulated_blocks;
-  options.kept_row_bytes = plan.kept_row_bytes;
+  options.plan = plan;
   options.measures_links = true;
   return options;
 }
@@ -36,8 +33,7 @@ DataGroups GroupsOf(const v1::JobSpec& job, const ModelShape& shape, const Mesh&
           .share_weights = mesh.GroupsShareWeights(),
           .micro_batch_size = job.training().micro_batch_size(),
           .cost = [shape, density, for_a_token](const ClipShape& clip) {
-            const ClipShape grid = TokenGrid(shape, clip);
-            const double tokens = grid.frames * grid.height * grid.width;
+            const double tokens = TokenGrid(shape, clip).volume();
             return tokens * (for_a_token + 2 * density * tokens * shape.width());
           }};
 }
@@ -61,11 +57,37 @@ std::string Fingerprint(const std::vector<Sample>& samples) {
 
 }  // namespace
 
+// Each moment of a step counts towards one of its parts. On a GPU these are the device's times.
+struct Trainer::StepTimer {
+  explicit StepTimer(at::Device device)
+      : data(device), forward(device), backward(device), update(device) {
+    data.Start();
+  }
+
+  void Begin(sparsity::Stopwatch& part) {
+    std::exchange(running, &part)->Stop();
+    part.Start();
+  }
+
+  v1::StepTimes Finish() {
+    running->Stop();
+    v1::StepTimes times;
+    times.set_data_seconds(data.Seconds());
+    times.set_forward_seconds(forward.Seconds());
+    times.set_backward_seconds(backward.Seconds());
+    times.set_update_seconds(update.Seconds());
+    return times;
+  }
+
+  sparsity::Stopwatch data, forward, backward, update;
+  sparsity::Stopwatch* running = &data;
+};
+
 Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Mesh& mesh,
                  const std::optional<Checkpoint>& checkpoint)
     : job_(options.job),
       mesh_(mesh),
-      balancer_(GroupsOf(job_, options.shape, mesh)),
+      groups_(GroupsOf(job_, options.shape, mesh)),
       memory_({job_, options.shape, options.max_tokens, data.summary.text_tokens}, mesh),
       model_(WithPlan(options, memory_.plan()), mesh),
       objective_(job_, model_),
@@ -181,17 +203,17 @@ StepResult Trainer::Step() {
       if (check) prediction = predicted;
     }
   }
+  timer.Begin(timer.update);
   const std::vector<at::Tensor> gradients = expert.weights.TakeGradients();
   if (check) check->Finish(prediction, gradients, mesh_, metrics);
   result.attention = expert.attention.EndJobStep();
   Update(plan.learner, gradients, loss, metrics);
-  timer.Charge(Part::kUpdate);
+  *metrics.mutable_times() = timer.Finish();
   state_.set_step(step);
   progress.set_steps(progress.steps() + 1);
 
   AddAttentionFigures(plan.learner, result);
   AddRanksFigures(plan.learner, result);
-  *metrics.mutable_times() = timer.Read();
   metrics.set_peak_memory_bytes(PeakBytes(mesh_.device));
   metrics.set_step_seconds(
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
@@ -214,15 +236,15 @@ std::pair<at::Tensor, at::Tensor> Trainer::Learn(const Batch& batch, Runner& run
                                                  const attention::CallOptions& call,
                                                  StepTimer& timer) {
   const Pass pass = objective_.MakePass(batch, runner);
-  timer.Charge(Part::kData);
+  timer.Begin(timer.forward);
 
   const at::Tensor prediction =
       runner.Forward(pass.inputs, pass.placement, memory_.PlanFor(batch.grid.tokens()), call);
   const at::Tensor loss = pass.SummedError(prediction) / job_.training().batch_size();
-  timer.Charge(Part::kForward);
+  timer.Begin(timer.backward);
 
   runner.Backward(loss);
-  timer.Charge(Part::kBackward);
+  timer.Begin(timer.data);
   return {loss.detach(), prediction.detach()};
 }
 
@@ -279,7 +301,7 @@ std::optional<double> Trainer::ValidationLoss(bool dense) {
   for (int learner = 0; learner < std::ssize(optimizers_); ++learner) {
     std::vector<Sample> own = samples;
     std::erase_if(own, [&](const Sample& sample) { return sample.expert != learner; });
-    const std::vector<MicroBatch> share = balancer_.Share(own);
+    const std::vector<MicroBatch> share = ShareSamples(groups_, own);
     Prefetcher prefetcher(loader_);
     prefetcher.Enqueue(share);
     Runner& runner = model_.learners()[learner]->runner;
@@ -300,15 +322,14 @@ Trainer::StepPlan Trainer::EnqueueStep(int64_t step) {
   if (step > job_.steps()) return {};
   std::vector<Sample> samples = order_.StepSamples(step);
   objective_.ShareOneExpert(samples);
-  const std::vector<MicroBatch> share = balancer_.Share(samples);
+  const std::vector<MicroBatch> share = ShareSamples(groups_, samples);
   prefetcher_.Enqueue(share);
   StepPlan plan{.learner = samples[0].expert,
                 .micro_batches = std::ssize(share),
                 .checked = samples[step % std::ssize(samples)]};
   if (!mesh_.GroupsShareWeights()) plan.skipped = std::ranges::count(share, MicroBatch());
   for (const Sample& sample : samples) {
-    const ClipShape grid = TokenGrid(model_.shape(), sample.clip.shape);
-    plan.tokens += grid.frames * grid.height * grid.width;
+    plan.tokens += TokenGrid(model_.shape(), sample.clip.shape).volume();
   }
   return plan;
 }

@@ -50,6 +50,7 @@ class Trainer {
   const RankMemory& memory() const { return memory_; }
 
  private:
+  struct StepTimer;
   struct StepPlan {
     int learner = 0;
     int64_t micro_batches = 0;  // This group's.
@@ -77,7 +78,7 @@ class Trainer {
 
   const v1::JobSpec job_;
   Mesh mesh_;
-  ClipBalancer balancer_;
+  DataGroups groups_;
   RankMemory memory_;
   RankModel model_;
   FlowMatching objective_;

@@ -144,16 +144,17 @@ TEST(SampleOrderTest, OnlyBatchesOfClipsThatDifferMuchAreBucketed) {
 }
 
 // A clip costs the square of its frames.
-ClipBalancer Groups(int count, int own, bool share_weights, int micro_batch_size) {
-  return ClipBalancer({count, own, share_weights, micro_batch_size,
-                       [](const ClipShape& shape) { return shape.frames * shape.frames; }});
+DataGroups Groups(int count, int own, bool share_weights, int micro_batch_size) {
+  return {count, own, share_weights, micro_batch_size,
+          [](const ClipShape& shape) { return shape.frames * shape.frames; }};
 }
 
 void ExpectEachSampleOnce(const std::vector<Sample>& samples, int groups, bool share_weights) {
   std::vector<Sample> shared;
   std::set<size_t> passes;
   for (int group = 0; group < groups; ++group) {
-    const std::vector<MicroBatch> share = Groups(groups, group, share_weights, 3).Share(samples);
+    const std::vector<MicroBatch> share =
+        ShareSamples(Groups(groups, group, share_weights, 3), samples);
     passes.insert(share.size());
     EXPECT_TRUE(share_weights || std::ssize(samples) < groups || !share.back().empty());
     for (const MicroBatch& batch : share) {
@@ -187,7 +188,7 @@ int64_t StepCost(const std::vector<int64_t>& frames, bool share_weights, int mic
   std::array<std::vector<int64_t>, 2> passes;
   for (int group = 0; group < 2; ++group) {
     for (const MicroBatch& batch :
-         Groups(2, group, share_weights, micro_batch_size).Share(samples)) {
+         ShareSamples(Groups(2, group, share_weights, micro_batch_size), samples)) {
       const int64_t length = batch.empty() ? 0 : batch[0].clip.shape.frames;
       passes[group].push_back(std::ssize(batch) * length * length);
     }
