@@ -76,9 +76,9 @@ absl::Status RunWithOtherArguments(const Command& command,
 
 absl::Status UnknownCommand(const std::string& typed, const std::vector<std::string>& names) {
   const std::optional<std::string> nearest = NearestName(typed, names);
-  return absl::InvalidArgumentError("unknown command " + QuoteValue(typed) +
-                                    (nearest ? " (did you mean " + *nearest + "?)" : "") +
-                                    "; allowed: " + absl::StrJoin(names, ", "));
+  return Invalid("unknown command " + QuoteValue(typed) +
+                 (nearest ? " (did you mean " + *nearest + "?)" : "") +
+                 "; allowed: " + absl::StrJoin(names, ", "));
 }
 
 absl::Status ParseAndRun(const std::vector<std::string>& arguments) {
@@ -116,7 +116,7 @@ absl::Status ParseAndRun(const std::vector<std::string>& arguments) {
   }
   if (chosen) return chosen->run();
   std::cerr << app.help();
-  return absl::InvalidArgumentError("");
+  return Invalid("");
 }
 
 // The footer of --help says what each code means.

@@ -4,8 +4,8 @@
 #include <set>
 #include <stdexcept>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/system/status_macros.h"
 
 namespace dsv {
 
@@ -46,9 +46,8 @@ absl::StatusOr<std::vector<BlockLayer>> ChooseLayers(const ModelShape& shape,
       groups.insert(layer.group);
       layers.push_back(layer.name);
     }
-    return absl::InvalidArgumentError(
-        absl::StrCat("lora.layers holds ", choice, "; allowed for this model: the groups ",
-                     absl::StrJoin(groups, ", "), "; the layers ", absl::StrJoin(layers, ", ")));
+    return Invalid("lora.layers holds ", choice, "; allowed for this model: the groups ",
+                   absl::StrJoin(groups, ", "), "; the layers ", absl::StrJoin(layers, ", "));
   }
   const auto is_chosen = [&](const BlockLayer& layer) {
     return choices.empty() ||
@@ -59,9 +58,8 @@ absl::StatusOr<std::vector<BlockLayer>> ChooseLayers(const ModelShape& shape,
   for (const BlockLayer& layer : all) {
     if (layer.inseparable && !is_chosen(layer) &&
         std::ranges::count(chosen, layer.group, &BlockLayer::group) > 0) {
-      return absl::InvalidArgumentError(absl::StrCat("lora.layers leaves out ", layer.name,
-                                                     ", but loaders need all of ", layer.group,
-                                                     " or none"));
+      return Invalid("lora.layers leaves out ", layer.name, ", but loaders need all of ",
+                     layer.group, " or none");
     }
   }
   return chosen;

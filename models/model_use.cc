@@ -180,7 +180,7 @@ absl::StatusOr<std::vector<std::string>> CheckModelUse(const v1::JobSpec& job,
   if (job.model().pretrained().empty()) return std::vector<std::string>();
   DSV_ASSIGN_OR_RETURN(const Pretrained model, ReadPretrained(job.model()));
   if (std::ssize(model.transformers) < HeldExperts(job)) {
-    return absl::InvalidArgumentError(
+    return Invalid(
         "samples need both experts, but model.pretrained holds one; give both with "
         "model.pretrained and model.pretrained_low_noise, or turn the samples off");
   }
@@ -199,7 +199,7 @@ absl::StatusOr<std::vector<std::string>> CheckModelUse(const v1::JobSpec& job,
         "this model makes videos from text or from an image, but the job trains it for text "
         "alone; set training.image_share above 0 to train it for images too");
   }
-  if (!resumed && !found.mistakes.empty()) return absl::InvalidArgumentError(found.mistakes[0]);
+  if (!resumed && !found.mistakes.empty()) return Invalid(found.mistakes[0]);
   found.warnings.insert(found.warnings.end(), found.mistakes.begin(), found.mistakes.end());
   return found.warnings;
 }

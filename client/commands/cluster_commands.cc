@@ -84,7 +84,7 @@ absl::Status Logs(JobClient& client) {
 
 absl::StatusOr<v1::JobSparsity> SparsityInFolder() {
   if (flags.step) {
-    return absl::InvalidArgumentError(
+    return Invalid(
         "--step needs a job's id, since a run's folder keeps only its last sparse profile");
   }
   const absl::StatusOr<v1::SparsitySnapshot> profile = ReadSparsityProfile(flags.id);

@@ -20,8 +20,7 @@ constexpr size_t kMaxRuns = 32;
 
 absl::StatusOr<std::vector<fs::path>> FindRuns(const std::vector<std::string>& folders) {
   if (folders.size() > kMaxRuns) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(folders.size(), " runs are given; allowed: at most ", kMaxRuns));
+    return Invalid(folders.size(), " runs are given; allowed: at most ", kMaxRuns);
   }
   std::vector<fs::path> runs;
   for (const std::string& folder : folders) {
@@ -43,8 +42,7 @@ struct {
 absl::Status Serve() {
   DSV_ASSIGN_OR_RETURN(const std::vector<fs::path> runs, FindRuns(flags.folders));
   if (flags.port < 0 || flags.port > 65535) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--port is ", flags.port, "; allowed: 0 to 65535"));
+    return Invalid("--port is ", flags.port, "; allowed: 0 to 65535");
   }
   DSV_ASSIGN_OR_RETURN(
       const rpc::Listener listener,

@@ -120,7 +120,7 @@ absl::Status UseCheckpoint(const std::string& name) {
     const auto stored = ReadStoredSettings(*checkpoint);
     if (stored && IsRecipe(stored->job())) return RunModule("dsv.recipes", arguments);
   } else if (flags.best) {
-    return absl::InvalidArgumentError("with --best, RUN must come before the other options");
+    return Invalid("with --best, RUN must come before the other options");
   }
   DSV_ASSIGN_OR_RETURN(const fs::path trainer, FindProgram("dsv-trainer"));
   arguments.insert(arguments.begin(), trainer);

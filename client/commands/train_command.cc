@@ -1,6 +1,5 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
-#include <absl/strings/str_cat.h>
 
 #include "client/commands/command.h"
 #include "client/commands/model_choice.h"
@@ -80,7 +79,7 @@ absl::StatusOr<LocalDevices> SettleDevices(const v1::JobSpec& run, v1::JobSpec& 
 }
 
 absl::StatusOr<v1::JobSpec> ReadSpec() {
-  if (flags.source.empty()) return absl::InvalidArgumentError("SOURCE is empty");
+  if (flags.source.empty()) return Invalid("SOURCE is empty");
   const fs::path source = ResolvePath(flags.source, "");
   v1::JobSpec spec;
   if (IsJobFile(source)) {
@@ -131,9 +130,8 @@ absl::Status ChoosePrepareOptions(std::string pretrained, const RunRequest& run,
   if (IsAllPrepared(request.spec)) {
     if (!flags.model.empty() && options["--model"] == pretrained) options.erase("--model");
     if (options.empty()) return absl::OkStatus();
-    return absl::InvalidArgumentError(
-        absl::StrCat(options.begin()->first, " applies to videos, but ",
-                     DatasetsOf(request.spec)[0].data(), " is already prepared"));
+    return Invalid(options.begin()->first, " applies to videos, but ",
+                   DatasetsOf(request.spec)[0].data(), " is already prepared");
   }
   options.insert(run.prepare_options.begin(), run.prepare_options.end());
   const auto encoders = options.find("--model");
@@ -171,9 +169,9 @@ absl::Status Train() {
     DSV_RETURN_IF_ERROR(FillRecipeDefaults(spec));
   } else if (absl::Status filled = FillPretrainedDefaults(spec); !filled.ok()) {
     if (!fine_tunes || !absl::StartsWith(filled.message(), "model.")) return filled;
-    return absl::InvalidArgumentError(absl::StrCat(
-        filled.message(), "\nTo use only the encoders of --model, name what to train with ",
-        "model.preset or model.pretrained."));
+    return Invalid(filled.message(),
+                   "\nTo use only the encoders of --model, name what to train with ",
+                   "model.preset or model.pretrained.");
   }
   FillRequestDefaults(spec);
   if (stored && stored->is_as_requested) {

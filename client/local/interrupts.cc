@@ -46,7 +46,7 @@ absl::Status RunHelper(const SpawnOptions& command) {
   const ExitStatus exit = helper->Wait();
   if (exit.ok()) return absl::OkStatus();
   if (exit.code == 1) return absl::AbortedError("");
-  if (exit.code == 2) return absl::InvalidArgumentError("");
+  if (exit.code == 2) return Invalid("");
   return absl::AbortedError(command.argv.front() + " " + exit.ToString());
 }
 

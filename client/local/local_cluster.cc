@@ -51,9 +51,8 @@ void Append(std::vector<std::string>& words, const std::vector<std::string>& mor
 
 absl::Status CheckHasGpus(v1::DeviceKind wanted, int gpus) {
   if (wanted != v1::DEVICE_KIND_GPU || gpus > 0) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("the device is 'gpu'; allowed: cpu, since ",
-                   BuiltWithCuda() ? "no GPU was found" : "DSV was built without CUDA"));
+  return Invalid("the device is 'gpu'; allowed: cpu, since ",
+                 BuiltWithCuda() ? "no GPU was found" : "DSV was built without CUDA");
 }
 
 // The arguments that give each worker daemon its slots.

@@ -74,9 +74,8 @@ bool IsAllPrepared(const v1::JobSpec& spec) { return RawDatasets(spec).empty(); 
 absl::Status CheckDataExists(const v1::JobSpec& spec) {
   for (const RawDataset& dataset : RawDatasets(spec)) {
     if (PathExists(dataset.source) || IsPrepared(dataset.out)) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat("data is ", QuoteValue(dataset.source),
-                     ", which does not exist; allowed: videos, or a prepared folder"));
+    return Invalid("data is ", QuoteValue(dataset.source),
+                   ", which does not exist; allowed: videos, or a prepared folder");
   }
   return absl::OkStatus();
 }

@@ -105,7 +105,7 @@ absl::StatusOr<std::vector<SlurmNode>> InspectSlurmAllocation(bool wants_gpus) {
   const char* const written = std::getenv("SLURM_JOB_NUM_NODES");
   int count = 0;
   if (written == nullptr || !absl::SimpleAtoi(written, &count) || count < 1) {
-    return absl::InvalidArgumentError("--slurm works only inside an allocation, as under sbatch");
+    return Invalid("--slurm works only inside an allocation, as under sbatch");
   }
   std::vector<SlurmNode> nodes(count);
   for (int index = 0; index < count; ++index) nodes[index].index = index;

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "common/system/status_macros.h"
 
 namespace dsv {
@@ -19,8 +18,7 @@ namespace {
 constexpr int64_t kLineBytes = 80;
 
 absl::Status Damaged(const std::filesystem::path& index) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(index.string(), " is damaged; repeat the `dsv prepare`, which rebuilds it"));
+  return Invalid(index.string(), " is damaged; repeat the `dsv prepare`, which rebuilds it");
 }
 
 }  // namespace

@@ -78,12 +78,11 @@ absl::StatusOr<Dataset> OpenDataset(const v1::JobSpec& spec, const v1::DatasetSp
   }
   DSV_RETURN_IF_ERROR(data.status());
   if (!wanted.trigger().empty() && wanted.trigger() != data->manifest.trigger) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("datasets.trigger is ", QuoteValue(wanted.trigger()),
-                     ", but its captions were encoded with ",
-                     data->manifest.trigger.empty() ? "none" : QuoteValue(data->manifest.trigger),
-                     "; repeat its `dsv prepare` with --trigger=", ShellWord(wanted.trigger()),
-                     ", which encodes only the captions again"));
+    return Invalid("datasets.trigger is ", QuoteValue(wanted.trigger()),
+                   ", but its captions were encoded with ",
+                   data->manifest.trigger.empty() ? "none" : QuoteValue(data->manifest.trigger),
+                   "; repeat its `dsv prepare` with --trigger=", ShellWord(wanted.trigger()),
+                   ", which encodes only the captions again");
   }
   return Dataset{wanted.data(), std::move(data->manifest), std::move(data->clips)};
 }
@@ -98,9 +97,8 @@ absl::Status AddToSummary(const Dataset& dataset, int64_t repeats, Manifest& sum
     return absl::OkStatus();
   }
   if (DescribeEncoding(own) != DescribeEncoding(summary)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("it has ", DescribeEncoding(own), ", but the first dataset has ",
-                     DescribeEncoding(summary), "; prepare them all with the same --model"));
+    return Invalid("it has ", DescribeEncoding(own), ", but the first dataset has ",
+                   DescribeEncoding(summary), "; prepare them all with the same --model");
   }
   absl::StrAppend(&summary.fingerprint, "+", own.fingerprint);
   summary.buckets.insert(summary.buckets.end(), own.buckets.begin(), own.buckets.end());
@@ -172,8 +170,8 @@ absl::Status ResolveEpochs(const Manifest& summary, v1::JobSpec& spec) {
   const double draws = spec.epochs() * static_cast<double>(summary.training_draws) * (1 - 1e-12);
   const double steps = std::ceil(draws / spec.training().batch_size());
   if (steps > kMaxSteps) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "epochs is %g, which takes %.0f steps; allowed: %.0f", spec.epochs(), steps, kMaxSteps));
+    return Invalid(absl::StrFormat("epochs is %g, which takes %.0f steps; allowed: %.0f",
+                                   spec.epochs(), steps, kMaxSteps));
   }
   spec.set_steps(static_cast<int64_t>(steps));
   spec.clear_epochs();

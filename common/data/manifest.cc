@@ -277,7 +277,7 @@ absl::StatusOr<PreparedData> OpenPreparedData(const fs::path& folder,
   try {
     return Open(folder, file, options.max_clips_kept);
   } catch (const JsonError& fault) {
-    return absl::InvalidArgumentError(absl::StrCat(file.string(), ": ", fault.what()));
+    return Invalid(file.string(), ": ", fault.what());
   }
 }
 

@@ -211,7 +211,7 @@ std::string JobKey::Allowed() const {
 }
 
 absl::Status JobKey::Refuse(const std::string& what) const {
-  return absl::InvalidArgumentError(absl::StrCat(name_, " is ", what, "; allowed: ", Allowed()));
+  return Invalid(name_, " is ", what, "; allowed: ", Allowed());
 }
 
 absl::Status JobKey::Assign(const std::string& text, Message& holder) const {

@@ -1,6 +1,5 @@
 #include "common/job/job_spec.h"
 
-#include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
@@ -128,9 +127,8 @@ absl::Status CheckBatches(const MeshShape& mesh, const v1::TrainingSpec& trainin
 
 absl::Status CheckPatchSize(const v1::ModelSpec& spec) {
   if (spec.patch_size().empty() || spec.patch_size_size() == 3) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("model.patch_size is [", absl::StrJoin(spec.patch_size(), ", "),
-                   "]; allowed: three numbers, for frames, height and width"));
+  return Invalid("model.patch_size is [", absl::StrJoin(spec.patch_size(), ", "),
+                 "]; allowed: three numbers, for frames, height and width");
 }
 
 std::vector<v1::DatasetSpec> DatasetsOf(const v1::JobSpec& spec) {

@@ -84,14 +84,13 @@ absl::Status SyntaxError(const std::string& text, const YAML::Exception& error) 
   if (absl::StrContains(text, "\n\t")) message += "; indent with spaces, not tabs";
   if (absl::StrContains(text, "\u00a0"))
     message += "; replace its non-breaking spaces with plain ones";
-  return AtLine(error.mark, absl::InvalidArgumentError(message));
+  return AtLine(error.mark, Invalid(message));
 }
 
 absl::StatusOr<YAML::Node> LoadYaml(std::string text) {
   if (!absl::StrContains(text, '\n')) std::ranges::replace(text, '\r', '\n');
   if (text.size() > kMaxYamlBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the YAML has ", text.size(), " bytes; allowed: at most ", kMaxYamlBytes));
+    return Invalid("the YAML has ", text.size(), " bytes; allowed: at most ", kMaxYamlBytes);
   }
   try {
     std::istringstream stream(text);
@@ -127,9 +126,9 @@ absl::Status UnknownKey(const std::string& name, const std::vector<JobKey>& sibl
   allowed.reserve(siblings.size());
   for (const JobKey& key : siblings) allowed.push_back(key.field()->name());
   const std::optional<std::string> nearest = NearestName(name, known);
-  return absl::InvalidArgumentError(absl::StrCat(
-      "unknown key ", QuoteValue(name), nearest ? " (did you mean " + *nearest + "?)" : "",
-      allowed.empty() ? "" : "; allowed here: ", absl::StrJoin(allowed, ", ")));
+  return Invalid("unknown key ", QuoteValue(name),
+                 nearest ? " (did you mean " + *nearest + "?)" : "",
+                 allowed.empty() ? "" : "; allowed here: ", absl::StrJoin(allowed, ", "));
 }
 
 // Writes YAML values into a spec, by their keys' dotted names.
@@ -143,7 +142,7 @@ class SpecWriter {
       const YAML::Mark mark = entry.first.Mark();
       const std::string name = prefix + entry.first.Scalar();
       if (!written_.insert(name).second) {
-        return AtLine(mark, absl::InvalidArgumentError(QuoteValue(name) + " is given twice"));
+        return AtLine(mark, Invalid(QuoteValue(name) + " is given twice"));
       }
       DSV_RETURN_IF_ERROR(Write(name, entry.second, mark));
     }
@@ -259,7 +258,7 @@ void Emit(const std::vector<JobKey>& keys, const Message& holder, YAML::Emitter&
 
 absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file) {
   const absl::StatusOr<std::string> text = ReadFile(file, kMaxYamlBytes);
-  if (!text.ok()) return absl::InvalidArgumentError(text.status().message());
+  if (!text.ok()) return Invalid(text.status().message());
   // A pipe such as /dev/stdin lies in no folder that its paths could start from.
   std::error_code ignored;
   const bool in_folder = fs::is_regular_file(file, ignored) && file != "/dev/stdin";
@@ -273,9 +272,8 @@ absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml,
                                          const std::optional<fs::path>& base) {
   DSV_ASSIGN_OR_RETURN(const YAML::Node root, LoadYaml(std::string(yaml)));
   if (!root.IsMap()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the job is ", Describe(root),
-                     "; allowed: lines of `key: value`, such as `data: ./clips`"));
+    return Invalid("the job is ", Describe(root),
+                   "; allowed: lines of `key: value`, such as `data: ./clips`");
   }
   v1::JobSpec spec;
   DSV_RETURN_IF_ERROR(SpecWriter(base, spec).WriteMapping("", root));
@@ -288,8 +286,7 @@ absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml,
 absl::Status SetJobKey(std::string_view assignment, const fs::path& base, v1::JobSpec& spec) {
   const size_t equals = assignment.find('=');
   if (equals == assignment.npos) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(QuoteValue(std::string(assignment)), " sets nothing; allowed: KEY=VALUE"));
+    return Invalid(QuoteValue(std::string(assignment)), " sets nothing; allowed: KEY=VALUE");
   }
   const std::string name(assignment.substr(0, equals));
   const std::string text(assignment.substr(equals + 1));

@@ -2,7 +2,6 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
-#include <absl/strings/str_cat.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
 
@@ -26,9 +25,8 @@ absl::StatusOr<ClipShape> ParseSize(const std::string& text) {
   if (ClipShape size; parse(sides.first, size.width) && parse(sides.second, size.height)) {
     return size;
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("samples.size is ", QuoteValue(text),
-                   "; allowed: WIDTHxHEIGHT, such as 832x480, with sides up to ", kLongestSide));
+  return Invalid("samples.size is ", QuoteValue(text),
+                 "; allowed: WIDTHxHEIGHT, such as 832x480, with sides up to ", kLongestSide);
 }
 
 // The number of cells along one axis. The first cell covers `first` pixels, and the rest `stride`.
@@ -38,9 +36,8 @@ absl::StatusOr<int64_t> Cells(const char* what, int64_t pixels, int64_t first, i
   if (pixels >= first && (pixels - first) % stride == 0 && cells % patch == 0) return cells;
   const int64_t least = first + (patch - 1) * stride;
   const int64_t step = patch * stride;
-  return absl::InvalidArgumentError(
-      absl::StrCat("the samples' ", what, " is ", pixels, "; allowed for this model: ", least, ", ",
-                   least + step, ", ", least + 2 * step, " and so on"));
+  return Invalid("the samples' ", what, " is ", pixels, "; allowed for this model: ", least, ", ",
+                 least + step, ", ", least + 2 * step, " and so on");
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "common/rpc/tokens.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::rpc {
 namespace {
@@ -51,7 +52,7 @@ absl::StatusOr<std::string> ChooseToken(const ChannelOptions& options) {
   if (!token.ok()) return token;
   absl::StripAsciiWhitespace(&*token);
   if (!IsWellFormedToken(*token)) {
-    return absl::InvalidArgumentError("a token is one word of printable ASCII, without its role");
+    return Invalid("a token is one word of printable ASCII, without its role");
   }
   return token;
 }
@@ -59,7 +60,7 @@ absl::StatusOr<std::string> ChooseToken(const ChannelOptions& options) {
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ChooseCredentials(
     const ChannelOptions& options, bool loopback) {
   if (options.tls_cert.empty() != options.tls_key.empty()) {
-    return absl::InvalidArgumentError("--tls-cert and --tls-key go together");
+    return Invalid("--tls-cert and --tls-key go together");
   }
   if (options.tls_ca.empty() && options.tls_cert.empty() && (loopback || options.insecure)) {
     return grpc::InsecureChannelCredentials();

@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "common/system/status_macros.h"
 
 namespace dsv::rpc {
 
@@ -23,8 +24,8 @@ absl::StatusOr<Endpoint> ParseEndpoint(const std::string& text) {
       endpoint.host.find_first_of(bracketed ? "/ " : "/ :") != std::string::npos ||
       !absl::SimpleAtoi(text.substr(colon + 1), &endpoint.port) || endpoint.port < 0 ||
       endpoint.port > 65535) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the address is '", text, "'; allowed: HOST:PORT, as in 127.0.0.1:7470 or [::1]:7470"));
+    return Invalid("the address is '", text,
+                   "'; allowed: HOST:PORT, as in 127.0.0.1:7470 or [::1]:7470");
   }
   return endpoint;
 }

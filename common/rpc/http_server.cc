@@ -56,7 +56,7 @@ void Guard(httplib::Server& server, const Listener& listener) {
       [listener](const httplib::Request& request, httplib::Response& response) {
         if (request.method != "GET" && request.method != "HEAD") {
           response.set_header("Allow", "GET, HEAD");
-          Answer(response, 405, absl::InvalidArgumentError("this port is read-only"));
+          Answer(response, 405, Invalid("this port is read-only"));
           return httplib::Server::HandlerResponse::Handled;
         }
         const absl::Status admitted = Admit(listener, request);
@@ -101,9 +101,8 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Listener& li
                                                               const Handlers& handlers) {
   std::unique_ptr<httplib::Server> server = NewServer(listener);
   if (!server->is_valid()) {
-    return absl::InvalidArgumentError(absl::StrCat(listener.security.tls_cert, " and ",
-                                                   listener.security.tls_key,
-                                                   " are not a PEM certificate and its key"));
+    return Invalid(listener.security.tls_cert, " and ", listener.security.tls_key,
+                   " are not a PEM certificate and its key");
   }
   // The library's default, SO_REUSEPORT, would let two daemons share a port unawares.
   const auto listening = std::make_shared<int>(-1);

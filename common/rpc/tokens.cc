@@ -61,22 +61,21 @@ bool ReadAttribute(absl::string_view word, User& user) {
 absl::StatusOr<Tokens::Grant> ReadGrant(const std::vector<std::string>& words, int line) {
   const auto role = std::find(kRoleNames.begin(), kRoleNames.end(), words[0]);
   if (words.size() < 2 || role == kRoleNames.end()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "line ", line, " is not 'ROLE TOKEN'; the roles are viewer, submitter, admin and worker"));
+    return Invalid("line ", line,
+                   " is not 'ROLE TOKEN'; the roles are viewer, submitter, admin and worker");
   }
   if (words[1].size() < kMinTokenLength || !IsWellFormedToken(words[1]) ||
       words[1].starts_with("user=")) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the token on line ", line, " must follow the role, and be at least ", kMinTokenLength,
-        " printable ASCII characters; `openssl rand -hex 32` makes one"));
+    return Invalid("the token on line ", line, " must follow the role, and be at least ",
+                   kMinTokenLength,
+                   " printable ASCII characters; `openssl rand -hex 32` makes one");
   }
   Tokens::Grant grant{static_cast<Role>(role - kRoleNames.begin()), Digest(words[1])};
   for (size_t index = 2; index < words.size() && !words[index].starts_with('#'); ++index) {
     if (ReadAttribute(words[index], grant.user)) continue;
-    return absl::InvalidArgumentError(absl::StrCat(
-        "word ", index + 1, " on line ", line, " cannot be read; allowed after the token, once ",
-        "each: user=NAME in at most ", kMaxNameBytes,
-        " ASCII characters, max_gpus=COUNT and max_priority=NUMBER"));
+    return Invalid("word ", index + 1, " on line ", line,
+                   " cannot be read; allowed after the token, once ", "each: user=NAME in at most ",
+                   kMaxNameBytes, " ASCII characters, max_gpus=COUNT and max_priority=NUMBER");
   }
   if (grant.user.name.empty()) {
     grant.user.name = "token-" + absl::BytesToHexString(grant.digest.substr(0, 3));
@@ -96,7 +95,7 @@ absl::Status SettleUsers(std::vector<Tokens::Grant>& grants) {
   for (const auto& [role, digest, user] : grants) {
     if (!MergeLimit(user.max_gpus, limits[user.name].max_gpus) ||
         !MergeLimit(user.max_priority, limits[user.name].max_priority)) {
-      return absl::InvalidArgumentError("two lines give one user different limits");
+      return Invalid("two lines give one user different limits");
     }
     if (role == Role::kSubmitter || role == Role::kAdmin) submitters.insert(user.name);
   }
@@ -143,12 +142,11 @@ absl::StatusOr<Tokens> Tokens::Parse(const std::string& text) {
     DSV_ASSIGN_OR_RETURN(Grant grant, ReadGrant(words, number));
     if (user_of_digest.try_emplace(grant.digest, grant.user.name).first->second !=
         grant.user.name) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the token on line ", number, " already belongs to another user"));
+      return Invalid("the token on line ", number, " already belongs to another user");
     }
     tokens.grants_.push_back(std::move(grant));
   }
-  if (!tokens.required()) return absl::InvalidArgumentError("there is no token in it");
+  if (!tokens.required()) return Invalid("there is no token in it");
   DSV_RETURN_IF_ERROR(SettleUsers(tokens.grants_));
   return tokens;
 }
@@ -157,7 +155,7 @@ absl::StatusOr<Tokens> Tokens::Load(const std::string& path) {
   DSV_ASSIGN_OR_RETURN(const std::string text, ReadCredentialFile(path));
   absl::StatusOr<Tokens> tokens = Parse(text);
   if (!tokens.ok()) {
-    return absl::InvalidArgumentError(absl::StrCat(path, ": ", tokens.status().message()));
+    return Invalid(path, ": ", tokens.status().message());
   }
   if (EveryoneCanRead(path)) {
     std::error_code error;
@@ -200,12 +198,11 @@ absl::StatusOr<std::string> ReadCredentialFile(const std::string& path) {
   if (path.empty()) return "";
   if (struct stat file{};
       stat(path.c_str(), &file) == 0 && S_ISREG(file.st_mode) && (file.st_mode & S_IWOTH) != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("every user of this machine may write ", path, "; run `chmod 600` on it"));
+    return Invalid("every user of this machine may write ", path, "; run `chmod 600` on it");
   }
   absl::StatusOr<std::string> contents = ReadFile(path, kMaxCredentialBytes);
-  if (!contents.ok()) return absl::InvalidArgumentError(contents.status().message());
-  if (contents->empty()) return absl::InvalidArgumentError(absl::StrCat(path, " is empty"));
+  if (!contents.ok()) return Invalid(contents.status().message());
+  if (contents->empty()) return Invalid(path, " is empty");
   return contents;
 }
 

@@ -235,10 +235,10 @@ absl::Status CheckOutputName(const fs::path& output) {
                         std::all_of(name.begin(), name.end() - 1, absl::ascii_isalnum);
     const bool variable = name.size() > 1 && name.starts_with('$') && !absl::ascii_isdigit(name[1]);
     if ((!scheme && !variable) || access(folder.c_str(), F_OK) == 0) continue;
-    return absl::InvalidArgumentError(absl::StrCat(
+    return Invalid(
         "output is ", Printable(output.string()), "; allowed: a folder",
         scheme ? ", not a URL. Mount the bucket, and name a path in it"
-               : ", spelled out: variables such as " + Printable(name) + " are not expanded"));
+               : ", spelled out: variables such as " + Printable(name) + " are not expanded");
   }
   return absl::OkStatus();
 }

@@ -58,8 +58,7 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, size_t max_bytes) {
     if (count == 0) return contents;
     contents.append(buffer.data(), count);
     if (contents.size() > max_bytes) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(path.string(), " is too large; allowed: at most ", max_bytes, " bytes"));
+      return Invalid(path.string(), " is too large; allowed: at most ", max_bytes, " bytes");
     }
   }
 }
@@ -70,7 +69,7 @@ absl::Status ReadAt(const UniqueFd& file, const fs::path& path, int64_t offset, 
     const ssize_t count = TEMP_FAILURE_RETRY(
         pread(file.get(), static_cast<char*>(into) + done, bytes - done, offset + done));
     if (count < 0) return FileError("read", path);
-    if (count == 0) return absl::InvalidArgumentError(path.string() + " is cut short");
+    if (count == 0) return Invalid(path.string() + " is cut short");
     done += count;
   }
   return absl::OkStatus();

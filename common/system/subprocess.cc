@@ -131,7 +131,7 @@ std::string ExitStatus::ToString() const {
 }
 
 absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Spawn(const SpawnOptions& options) {
-  if (options.argv.empty()) return absl::InvalidArgumentError("no program to run");
+  if (options.argv.empty()) return Invalid("no program to run");
   std::vector<std::string> argv = options.argv;
   std::vector<std::string> environment = Environment(options);
   ChildPlan plan{getpid(), NullTerminated(argv), NullTerminated(environment)};

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "absl/strings/str_cat.h"
 #include "common/system/status_macros.h"
 #include "models/stored/lora_header.h"
 #include "models/stored/pretrained.h"
@@ -13,15 +12,11 @@ namespace {
 
 constexpr int kDefaultLoraRank = 32;
 
-absl::Status Refuse(const char* key, absl::string_view cause) {
-  return absl::InvalidArgumentError(absl::StrCat(key, ": ", cause));
-}
-
 // The highest rank of any of the file's layers, or 0 if no file is named.
 absl::StatusOr<int> RankOf(const char* key, const std::string& lora_file) {
   if (lora_file.empty()) return 0;
   const absl::StatusOr<LoraHeader> header = ReadLoraHeader(lora_file);
-  if (!header.ok()) return Refuse(key, header.status().message());
+  if (!header.ok()) return Invalid(key, ": ", header.status().message());
   return static_cast<int>(std::min<int64_t>(header->rank, std::numeric_limits<int>::max()));
 }
 
@@ -39,7 +34,7 @@ absl::Status FillPretrainedDefaults(v1::JobSpec& job) {
   }
   if (!job.training().has_timestep_shift()) {
     const absl::StatusOr<Pretrained> found = ReadPretrained(model);
-    if (!found.ok()) return Refuse("model.pretrained", found.status().message());
+    if (!found.ok()) return Invalid("model.pretrained: ", found.status().message());
     job.mutable_training()->set_timestep_shift(
         found->recipe.training_shift.value_or(found->recipe.shift));
   }

@@ -64,10 +64,6 @@ constexpr std::pair<const char*, const char*> kOtherAdapters[] = {
     {".lora_E", "AdaLoRA"},
     {".vera_", "VeRA"}};
 
-absl::Status Refuse(const fs::path& path, absl::string_view reason) {
-  return absl::InvalidArgumentError(absl::StrCat(path.string(), " ", reason));
-}
-
 absl::StatusOr<fs::path> FindFile(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return path;
@@ -79,10 +75,10 @@ absl::StatusOr<fs::path> FindFile(const fs::path& path) {
     if (entry->path().extension() == ".safetensors") files.push_back(entry->path());
   }
   if (files.size() == 1) return files[0];
-  return Refuse(path,
-                files.empty()
-                    ? "is a folder with no .safetensors file; pickled weights are never loaded"
-                    : "is a folder with several .safetensors files; name the one to use");
+  return Invalid(path.string(),
+                 files.empty()
+                     ? " is a folder with no .safetensors file; pickled weights are never loaded"
+                     : " is a folder with several .safetensors files; name the one to use");
 }
 
 // Returns the layer that a key belongs to, and which of its tensors it is. The second is null if
@@ -109,19 +105,19 @@ absl::Status CheckIsLora(const fs::path& file, const SafetensorsHeader& stored) 
   bool has_lora = false;
   for (const auto& [key, entry] : stored.entries) {
     if (key.size() > kMaxKeyBytes) {
-      return Refuse(file, absl::StrCat("has a tensor whose name takes ", key.size(),
-                                       " bytes; allowed: ", kMaxKeyBytes));
+      return Invalid(file.string(), " has a tensor whose name takes ", key.size(),
+                     " bytes; allowed: ", kMaxKeyBytes);
     }
     for (const auto& [marker, kind] : kOtherAdapters) {
       if (!absl::StrContains(key, marker)) continue;
-      return Refuse(file, absl::StrCat("is an adapter of the kind ", kind, ", since it holds ", key,
-                                       kAllowed, ". Merge it into the model, or convert it first"));
+      return Invalid(file.string(), " is an adapter of the kind ", kind, ", since it holds ", key,
+                     kAllowed, ". Merge it into the model, or convert it first");
     }
     has_lora |= SplitKey(key).second != nullptr;
   }
   if (has_lora) return absl::OkStatus();
-  return Refuse(
-      file, absl::StrCat("holds no LoRA", kAllowed, ". A whole model belongs in model.pretrained"));
+  return Invalid(file.string(), " holds no LoRA", kAllowed,
+                 ". A whole model belongs in model.pretrained");
 }
 
 }  // namespace
@@ -136,12 +132,12 @@ absl::StatusOr<LoraHeader> ReadLoraHeader(const fs::path& path) {
   for (const auto& [key, entry] : stored.entries) {
     const auto [name, tensor] = SplitKey(key);
     if (tensor == nullptr) {
-      return Refuse(file, absl::StrCat("holds ", key, ", which is no part of a LoRA", kAllowed));
+      return Invalid(file.string(), " holds ", key, ", which is no part of a LoRA", kAllowed);
     }
     Layer& layer = header.layers[CanonicalLayerName(name)];
     if (!(layer.*tensor).empty()) {
-      return Refuse(file, absl::StrCat("holds both ", layer.*tensor, " and ", key,
-                                       "; allowed: one LoRA, for one transformer"));
+      return Invalid(file.string(), " holds both ", layer.*tensor, " and ", key,
+                     "; allowed: one LoRA, for one transformer");
     }
     layer.name = name;
     layer.*tensor = key;
@@ -152,7 +148,7 @@ absl::StatusOr<LoraHeader> ReadLoraHeader(const fs::path& path) {
   for (const auto& [name, layer] : header.layers) {
     const bool has_part = !(layer.a + layer.b + layer.b_bias).empty();
     if (has_part && (layer.a.empty() || layer.b.empty())) {
-      return Refuse(file, "holds only half of the LoRA for " + layer.name);
+      return Invalid(file.string(), " holds only half of the LoRA for " + layer.name);
     }
   }
   return header;

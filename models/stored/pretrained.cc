@@ -18,17 +18,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status Refuse(const fs::path& path, const std::string& reason) {
-  return absl::InvalidArgumentError(absl::StrCat(path.string(), ": ", reason));
-}
-
 absl::Status WithJson(const fs::path& file, const std::function<void(const JsonField&)>& read) {
   try {
     const nlohmann::json document = ReadJsonFile(file, kMaxModelJsonBytes);
     read(JsonField(document));
     return absl::OkStatus();
   } catch (const JsonError& error) {
-    return Refuse(file, error.what());
+    return Invalid(file.string(), ": ", error.what());
   }
 }
 
@@ -62,13 +58,14 @@ absl::StatusOr<ModelShape> FromTensors(const fs::path& path, int64_t heads) {
       }
     }
   } catch (const JsonError& error) {
-    return Refuse(path, error.what());
+    return Invalid(path.string(), ": ", error.what());
   }
   const bool lora = std::ranges::any_of(stored.WeightNames(), [](const std::string& name) {
     return name.find("lora") != std::string::npos;
   });
-  return Refuse(path, lora ? "it is a LoRA, which belongs in lora.start_from"
-                           : "its tensors are those of no transformer that DSV trains");
+  return Invalid(path.string(), ": ",
+                 lora ? "it is a LoRA, which belongs in lora.start_from"
+                      : "its tensors are those of no transformer that DSV trains");
 }
 
 // Sets `configured` if diffusers' config.json gave the shape.
@@ -92,7 +89,7 @@ absl::StatusOr<ModelShape> ReadShape(const fs::path& transformer, bool& configur
 absl::StatusOr<std::vector<fs::path>> FindTransformers(const v1::ModelSpec& spec) {
   const fs::path path = spec.pretrained();
   const fs::path low_noise = spec.pretrained_low_noise();
-  if (!PathExists(path)) return absl::InvalidArgumentError(path.string() + " does not exist");
+  if (!PathExists(path)) return Invalid(path.string() + " does not exist");
   std::vector<fs::path> found;
   for (const auto& [high, low] : {std::pair("high_noise_model", "low_noise_model"),
                                   std::pair("transformer", "transformer_2")}) {
@@ -103,9 +100,9 @@ absl::StatusOr<std::vector<fs::path>> FindTransformers(const v1::ModelSpec& spec
     if (low_noise.empty() && !spec.has_experts() &&
         (path.filename() == high || path.filename() == low) &&
         PathExists(path.parent_path() / high) && PathExists(path.parent_path() / low)) {
-      return Refuse(path,
-                    "it is one of two experts; name the folder above it, or say which it is "
-                    "with model.experts");
+      return Invalid(path.string(), ": ",
+                     "it is one of two experts; name the folder above it, or say which it is "
+                     "with model.experts");
     }
   }
   if (found.empty()) found = {path};
@@ -180,7 +177,8 @@ absl::StatusOr<Pretrained> ReadPretrained(const v1::ModelSpec& spec) {
   if (two_experts) {
     DSV_ASSIGN_OR_RETURN(const ModelShape low, ReadShape(model.transformers[1], configured));
     if (low != model.shape) {
-      return Refuse(model.transformers[1], "its sizes are not those of the high-noise expert");
+      return Invalid(model.transformers[1].string(), ": ",
+                     "its sizes are not those of the high-noise expert");
     }
   }
   model.recipe = FamilyOf(model.shape).RecipeFor(model.shape, two_experts || spec.has_experts());

@@ -94,7 +94,7 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const fs::path& file) {
   int64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
   if (length < 2 || length > size - kLengthBytes) {
-    return absl::InvalidArgumentError(file.string() + WhatItIs(start, length, size));
+    return Invalid(file.string() + WhatItIs(start, length, size));
   }
   if (length > kMaxHeaderBytes) {
     return Invalid(file.string(), " has a header of ", length, " bytes; allowed: at most ",
@@ -105,8 +105,7 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const fs::path& file) {
   try {
     return Parse(text, size);
   } catch (const JsonError& fault) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(file.string(), " is damaged or not safetensors: ", fault.what()));
+    return Invalid(file.string(), " is damaged or not safetensors: ", fault.what());
   }
 }
 

@@ -39,7 +39,7 @@ absl::StatusOr<std::vector<fs::path>> ReadIndex(const fs::path& index) {
     }
     return std::vector(files.begin(), files.end());
   } catch (const JsonError& error) {
-    return absl::InvalidArgumentError(absl::StrCat(index.string(), ": ", error.what()));
+    return Invalid(index.string(), ": ", error.what());
   }
 }
 
@@ -68,15 +68,14 @@ absl::StatusOr<std::vector<fs::path>> FindFiles(const fs::path& path) {
   }
   if (files.size() == 1) return files;
   if (files.empty() && !models.empty()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        path.string(),
-        " holds no weights itself; name one of its folders: ", absl::StrJoin(models, ", ")));
+    return Invalid(path.string(), " holds no weights itself; name one of its folders: ",
+                   absl::StrJoin(models, ", "));
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      path.string(), " holds no diffusion_pytorch_model.safetensors, and no index of its parts",
-      files.size() > 1 ? "; name the file to use"
-      : pickled        ? "; pickled weights (.bin, .pt) are never loaded"
-                       : ""));
+  return Invalid(path.string(),
+                 " holds no diffusion_pytorch_model.safetensors, and no index of its parts",
+                 files.size() > 1 ? "; name the file to use"
+                 : pickled        ? "; pickled weights (.bin, .pt) are never loaded"
+                                  : "");
 }
 
 }  // namespace
@@ -90,9 +89,8 @@ absl::StatusOr<StoredTensors> StoredTensors::Open(const fs::path& path) {
                          ReadSafetensorsHeader(stored.files_[file]));
     for (const auto& [key, entry] : header.entries) {
       if (all.size() == kMaxTensors || key.size() > kMaxKeyBytes) {
-        return absl::InvalidArgumentError(
-            absl::StrCat(path.string(), " is too large to be a model; allowed: ", kMaxTensors,
-                         " tensors, with names of ", kMaxKeyBytes, " bytes"));
+        return Invalid(path.string(), " is too large to be a model; allowed: ", kMaxTensors,
+                       " tensors, with names of ", kMaxKeyBytes, " bytes");
       }
       all.push_back({file, key, entry.dtype, entry.shape});
     }
@@ -105,7 +103,7 @@ absl::StatusOr<StoredTensors> StoredTensors::Open(const fs::path& path) {
     const bool prefixed = prefix != std::end(kPrefixes) && absl::ConsumePrefix(&name, *prefix);
     if (!prefixed && prefix == std::begin(kPrefixes)) continue;
     if (!stored.tensors_.emplace(name, tensor).second) {
-      return absl::InvalidArgumentError(absl::StrCat(path.string(), " holds ", name, " twice"));
+      return Invalid(path.string(), " holds ", name, " twice");
     }
   }
   return stored;

@@ -28,8 +28,7 @@ constexpr double kGiB = 1 << 30;
 
 absl::Status CheckOption(const char* name, double value, double min, double max) {
   if (value >= min && value <= max) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("%s is %.15g; allowed: %.15g to %.15g", name, value, min, max));
+  return Invalid(absl::StrFormat("%s is %.15g; allowed: %.15g to %.15g", name, value, min, max));
 }
 
 absl::StatusOr<Sparsities> ReadSparsities(const std::string& file) {
@@ -54,10 +53,9 @@ absl::StatusOr<Sparsities> ReadSparsities(const std::string& file) {
     if (blocks.empty()) root.Refuse("a list of at least one block");
     return blocks;
   } catch (const JsonError& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--sparsity ", file, ": ", error.what(),
-                     ". The file is a list of blocks, each a list of head sparsities, such as "
-                     "[[0.9, 0.95], [0.8, 0.99]], or the output of `dsv sparsity JOB --json`"));
+    return Invalid("--sparsity ", file, ": ", error.what(),
+                   ". The file is a list of blocks, each a list of head sparsities, such as "
+                   "[[0.9, 0.95], [0.8, 0.99]], or the output of `dsv sparsity JOB --json`");
   }
 }
 
@@ -76,9 +74,9 @@ absl::StatusOr<Sparsities> ForEveryBlock(Sparsities blocks, const planner::JobSi
   if (blocks.empty()) blocks.emplace_back(model.heads, 1 - job.density());
   if (std::ssize(blocks[0]) != model.heads ||
       (blocks.size() != 1 && std::ssize(blocks) != model.blocks)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--sparsity has ", blocks.size(), " blocks of ", blocks[0].size(),
-        " heads; allowed for this model: ", model.blocks, " blocks, or 1, of ", model.heads));
+    return Invalid("--sparsity has ", blocks.size(), " blocks of ", blocks[0].size(),
+                   " heads; allowed for this model: ", model.blocks, " blocks, or 1, of ",
+                   model.heads);
   }
   return blocks.size() == 1 ? Sparsities(model.blocks, blocks[0]) : blocks;
 }
@@ -95,8 +93,7 @@ absl::StatusOr<planner::Device> FindDevice(const std::string& name) {
     names.emplace_back(device.name);
     if (absl::EqualsIgnoreCase(names.back(), name)) return device;
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("--gpu-type is '", name, "'; allowed: ", absl::StrJoin(names, ", ")));
+  return Invalid("--gpu-type is '", name, "'; allowed: ", absl::StrJoin(names, ", "));
 }
 
 struct {
@@ -124,7 +121,7 @@ absl::Status CheckOptions() {
   DSV_RETURN_IF_ERROR(CheckOption("--inter-node-gbps", flags.inter_node_gbps, 1e-3, 1e9));
   DSV_RETURN_IF_ERROR(CheckOption("--density", flags.density.value_or(1), 1e-4, 1));
   if (flags.density && !flags.sparsity_file.empty()) {
-    return absl::InvalidArgumentError("--density and --sparsity are both given; allowed: one");
+    return Invalid("--density and --sparsity are both given; allowed: one");
   }
   return CheckOption("--memory-gib", flags.memory_gib.value_or(1), 1e-3, 1e9);
 }
@@ -140,7 +137,7 @@ absl::StatusOr<planner::JobSize> DescribeJob(const Sparsities& sparsities) {
   if (!sparsities.empty()) {
     SizeModelFromFile(sparsities, *spec.mutable_model());
   } else if (!spec.model().has_preset() && spec.model().pretrained().empty()) {
-    return absl::InvalidArgumentError("give --model, --sparsity or both");
+    return Invalid("give --model, --sparsity or both");
   }
   spec.set_data(here);  // A job must name its data; a plan reads none.
   spec.mutable_scheduling()->set_device(v1::DEVICE_KIND_GPU);
