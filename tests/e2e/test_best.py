@@ -1,8 +1,12 @@
 """`dsv export` takes the right checkpoint of a real run that diverges, is copied, or still runs."""
 
+import contextlib
+import fcntl
 import json
+import os
 import shutil
 
+import pytest
 from safetensors.torch import load_file
 
 from reference.trainer import read_slot, write_random_data
@@ -52,3 +56,25 @@ def test_a_running_job_is_exported_although_it_prunes_every_step(programs, start
     assert "validation" in programs.dsv("export", job, "--best", "--out", "best", code=2).stderr
     programs.dsv("cancel", job, "--wait")
     assert len(checkpoints_in(tmp_path / "run")) <= 3
+
+
+@pytest.mark.parametrize("command", ["export", "sample"])
+def test_a_checkpoint_is_locked_for_as_long_as_it_is_read(programs, tmp_path, command):
+    checkpoint = tmp_path / "run/attempts/1/checkpoints/step-00000001"
+    checkpoint.mkdir(parents=True)
+    (checkpoint / "state.json").write_text("{}")
+    # The trainer reads the index first, and a pipe holds it there until the test lets go.
+    os.mkfifo(index := checkpoint / "checkpoint.json")
+
+    def open_once_it_is_read():
+        with contextlib.suppress(OSError):
+            return os.open(index, os.O_WRONLY | os.O_NONBLOCK)
+
+    reader = programs.start("dsv", command, "run", "--out", "result")
+    pipe = reader.wait_until(open_once_it_is_read, "the trainer opened the index")
+    with (checkpoint / "state.json").open("r+") as state:
+        with pytest.raises(BlockingIOError):
+            fcntl.lockf(state, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.close(pipe)
+        assert reader.finish() == 1
+        fcntl.lockf(state, fcntl.LOCK_EX | fcntl.LOCK_NB)

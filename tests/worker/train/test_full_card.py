@@ -30,7 +30,12 @@ def nccl_connections(folder):
 
 
 @pytest.mark.usefixtures("small_card")
-def test_ranks_that_share_a_card_fill_it_and_connect_first(tmp_path):
+@pytest.mark.parametrize(
+    "mesh",
+    [{"weight_shards": 2}, {"weight_shards": 4, "tensor_parallel": 2}],
+    ids=["fsdp", "tensor"],
+)
+def test_ranks_that_share_a_card_fill_it_and_connect_first(tmp_path, mesh):
     # Each rank has 16,384 tokens, and keeping every block's activations would take 7 GiB.
     data = write_random_data(tmp_path / "data", [(8, 128, 128)], channels=16, text_dim=64)
     job = {
@@ -39,7 +44,7 @@ def test_ranks_that_share_a_card_fill_it_and_connect_first(tmp_path):
         "attention": "ATTENTION_DENSE",
         "model": {"preset": "wan-1.3b", "blocks": 12, "heads": 2, "ffn_dim": 16384},
         "training": {"batch_size": 2},
-        "parallel": {"data_parallel": 2, "weight_shards": 2},
+        "parallel": {"data_parallel": 2} | mesh,
     }
     env = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(tmp_path / "nccl-%p")}
     with Attempt(job, tmp_path / "run", RANKS, device="cuda:0", env=env) as run:
