@@ -370,8 +370,11 @@ class BlockAttention:
 
     def join_ranks(self, tensor: Tensor, dim: int, counts: Sequence[int]) -> Tensor:
         """The context group's tensors, of `counts` tokens each, end to end along `dim`."""
-        joined: Tensor = operators.all_gather(
-            tensor.movedim(dim, 0), self._handle.tensor, [*counts]
+        rows, ranks = tensor.movedim(dim, 0), len(counts)
+        # Unlike all_gather, all_to_all takes parts of unequal sizes on every back end.
+        sent = rows.expand(ranks, *rows.shape).flatten(0, 1)
+        joined: Tensor = operators.all_to_all(
+            sent, self._handle.tensor, [*counts], [rows.shape[0]] * ranks
         )
         return joined.movedim(0, dim)
 

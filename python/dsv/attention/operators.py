@@ -5,6 +5,7 @@ changes as training goes on. An operator finds its module and block by a handle,
 CPU tensor. A plain number would be compiled in, and every block would need a graph of its own.
 """
 
+import functools
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -23,7 +24,15 @@ from dsv.attention.sequence import TokenSequence
 _numbers = itertools.count()
 _handles: "WeakValueDictionary[int, Handle]" = WeakValueDictionary()
 # A CUDA graph would replay one step's budgets for ever.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+_operator = functools.partial(
+    torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+# All three attention operators take these inputs. `Call` describes them.
+_INPUTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor handle, Tensor? global_mask, "
+    "Tensor? noise_level, Tensor? fingerprints, Tensor? cache, SymInt[] sizes"
+)
+_FORWARD_INPUTS = f"({_INPUTS}, bool training, bool has_gradients)"
 
 
 class Handle:
@@ -50,7 +59,7 @@ def _standalone(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@torch.library.custom_op("dsv::local_order", mutates_args=(), tags=_TAGS)
+@_operator("dsv::local_order")
 def local_order(
     handle: Tensor, sizes: Sequence[int], in_token_order: bool, tokens: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
@@ -73,7 +82,7 @@ def _(
     return order, torch.empty_like(order)
 
 
-@torch.library.custom_op("dsv::padding_mask", mutates_args=(), tags=_TAGS)
+@_operator("dsv::padding_mask")
 def padding_mask(counts: Tensor, tokens: int) -> Tensor:
     """True for each clip's first tokens. As an operator it can check values in a compiled graph."""
     if not all(0 <= count <= tokens for count in counts.tolist()):
@@ -89,17 +98,20 @@ def _(counts: Tensor, tokens: int) -> Tensor:
     return counts.new_empty(counts.shape[0], tokens, dtype=torch.bool)
 
 
-def _checked_noise(levels: Tensor | None, sizes: Sequence[int], batch: int) -> Tensor | None:
-    """Returns each frame's level. Outside an operator this would compile each pack's sizes in."""
-    if levels is None:
-        return None
-    levels = levels.cpu()
-    if not all(0 <= level <= 1 for level in levels.flatten().tolist()):
-        raise ValueError(
-            f"noise_level is {levels.tolist()}; it must be from 0 (clean) to 1 (pure noise), so "
-            "divide a timestep by the largest one"
-        )
-    return TokenSequence.decode(sizes).noise_of_frames(levels, batch)
+def _prepare(inputs: Sequence[Any]) -> tuple[Engine, Call]:
+    """Checks the noise levels too. Outside an operator that would compile each pack's sizes in."""
+    *rows, handle, mask, levels, fingerprints, cache, sizes = inputs
+    if levels is not None:
+        levels = levels.cpu()
+        if not all(0 <= level <= 1 for level in levels.flatten().tolist()):
+            raise ValueError(
+                f"noise_level is {levels.tolist()}; it must be from 0 (clean) to 1 (pure noise), "
+                "so divide a timestep by the largest one"
+            )
+        levels = TokenSequence.decode(sizes).noise_of_frames(levels, len(rows[0]))
+    found = _find(handle)
+    call = Call._make([found.block, *rows, list(sizes), mask, levels, fingerprints, cache])
+    return found.engine, call
 
 
 def _warn_of_second_run() -> None:
@@ -111,42 +123,25 @@ def _warn_of_second_run() -> None:
     )
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    handle: Tensor,
-    global_mask: Tensor | None,
-    noise_level: Tensor | None,
-    fingerprints: Tensor | None,
-    cache: Tensor | None,
-    sizes: Sequence[int],
-    training: bool,
-    has_gradients: bool,
-) -> tuple[Tensor, Tensor]:
+def _attend(*arguments: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401 (_FORWARD_INPUTS has the types)
     """The output, and a ticket whose storage owns what the backward pass needs."""
-    found = _find(handle)
+    *inputs, training, has_gradients = arguments
     regions = enclosing_regions()
 
     def attend() -> tuple[Tensor, Tensor]:
         if is_recomputing() and not keeps_nothing():
             _warn_of_second_run()
-        levels = _checked_noise(noise_level, sizes, len(query))
-        call = Call(
-            found.block, query, key, value, list(sizes), global_mask, levels, fingerprints, cache
-        )
-        output, record = found.engine.forward(
-            call, training, has_gradients or bool(regions.first_runs)
-        )
+        engine, call = _prepare(inputs)
+        output, record = engine.forward(call, training, has_gradients or bool(regions.first_runs))
         ticket = torch.zeros(1, dtype=torch.uint8, device="cpu")
         ticket.untyped_storage().dsv_record = record  # type: ignore[attr-defined]
         return _standalone(output), ticket
 
-    return regions.run_once(found, attend)
+    return regions.run_once(_find(inputs[3]), attend)
 
 
-_forward = torch.library.custom_op(
-    "dsv::self_attention_forward", _attend, mutates_args=(), tags=_TAGS
+_forward = _operator(
+    "dsv::self_attention_forward", _attend, schema=f"{_FORWARD_INPUTS} -> (Tensor, Tensor)"
 )
 _attend_untraced = torch.compiler.disable(_attend)
 
@@ -156,39 +151,20 @@ def _(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return query.new_empty(query.shape), torch.empty(1, dtype=torch.uint8, device="cpu")
 
 
-@torch.library.custom_op("dsv::self_attention_backward", mutates_args=(), tags=_TAGS)
+@_operator(
+    "dsv::self_attention_backward",
+    schema=f"(Tensor gradient, Tensor output, Tensor ticket, {_INPUTS})"
+    " -> (Tensor, Tensor, Tensor)",
+)
 def _backward(
-    gradient: Tensor,
-    output: Tensor,
-    ticket: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    handle: Tensor,
-    global_mask: Tensor | None,
-    noise_level: Tensor | None,
-    fingerprints: Tensor | None,
-    cache: Tensor | None,
-    sizes: Sequence[int],
-) -> tuple[Tensor, Tensor, Tensor]:
+    gradient: Tensor, output: Tensor, ticket: Tensor, *inputs: object
+) -> tuple[Tensor, ...]:
     record = getattr(ticket.untyped_storage(), "dsv_record", None)
     if record is None:  # Hooks that offload a compiled graph's activations copy the ticket.
         _warn_of_second_run()
-        found = _find(handle)
-        call = Call(
-            found.block,
-            query,
-            key,
-            value,
-            list(sizes),
-            global_mask,
-            _checked_noise(noise_level, sizes, len(query)),
-            fingerprints,
-            cache,
-        )
-        output, record = found.engine.forward(call, training=False, has_gradients=False)
-    of_query, of_key, of_value = record.kept.backward(output, query, key, value, gradient)
-    return _standalone(of_query), _standalone(of_key), _standalone(of_value)
+        engine, call = _prepare(inputs)
+        output, record = engine.forward(call, training=False, has_gradients=False)
+    return tuple(map(_standalone, record.kept.backward(output, *inputs[:3], gradient)))
 
 
 @_backward.register_fake
@@ -226,11 +202,7 @@ def _forward_never_recomputed(*arguments: object) -> Tensor:
 
 
 torch.library.define(
-    "dsv::self_attention",
-    "(Tensor query, Tensor key, Tensor value, Tensor handle, Tensor? global_mask, "
-    "Tensor? noise_level, Tensor? fingerprints, Tensor? cache, SymInt[] sizes, "
-    "bool training, bool has_gradients) -> Tensor",
-    tags=torch.Tag.pt2_compliant_tag,
+    "dsv::self_attention", f"{_FORWARD_INPUTS} -> Tensor", tags=torch.Tag.pt2_compliant_tag
 )
 torch.library.impl("dsv::self_attention", "CompositeImplicitAutograd", _forward_never_recomputed)
 
@@ -254,43 +226,28 @@ def self_attention(query: Tensor, *others: object) -> Tensor:
     return output
 
 
-@torch.library.custom_op("dsv::all_gather", mutates_args=(), tags=_TAGS)
-def all_gather(rows: Tensor, handle: Tensor, counts: Sequence[int]) -> Tensor:
-    """Every rank's rows, rank after rank. A part's gradient is summed over the ranks."""
-    whole = rows.new_empty(sum(counts), *rows.shape[1:])
-    sent = torch.cat([rows] * len(counts)).contiguous()
-    # Unlike all_gather, all_to_all takes parts of unequal sizes on every back end.
+@_operator("dsv::all_to_all")
+def all_to_all(
+    rows: Tensor, handle: Tensor, received: Sequence[int], sent: Sequence[int]
+) -> Tensor:
+    """Exchanges these numbers of rows with each rank of the context group."""
+    result = rows.new_empty(sum(received), *rows.shape[1:])
     group = _find(handle).engine.context_group
-    distributed.all_to_all_single(whole, sent, list(counts), [len(rows)] * len(counts), group)
-    return whole
+    distributed.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group)
+    return result
 
 
-@all_gather.register_fake
-def _(rows: Tensor, handle: Tensor, counts: Sequence[int]) -> Tensor:
-    return rows.new_empty(sum(counts), *rows.shape[1:])
+@all_to_all.register_fake
+def _(rows: Tensor, handle: Tensor, received: Sequence[int], sent: Sequence[int]) -> Tensor:
+    return rows.new_empty(sum(received), *rows.shape[1:])
 
 
-@torch.library.custom_op("dsv::reduce_scatter", mutates_args=(), tags=_TAGS)
-def _reduce_scatter(whole: Tensor, handle: Tensor, counts: Sequence[int], rows: int) -> Tensor:
-    parts = whole.new_empty(len(counts), rows, *whole.shape[1:])
-    group = _find(handle).engine.context_group
-    distributed.all_to_all_single(
-        parts.flatten(0, 1), whole.contiguous(), [rows] * len(counts), list(counts), group
-    )
-    return parts.sum(0, dtype=whole.dtype)
-
-
-@_reduce_scatter.register_fake
-def _(whole: Tensor, handle: Tensor, counts: Sequence[int], rows: int) -> Tensor:
-    return whole.new_empty(rows, *whole.shape[1:])
-
-
-def _save_counts(ctx: Any, inputs: tuple[Tensor, Tensor, Sequence[int]], output: Tensor) -> None:  # noqa: ANN401 (as above)
+def _save_counts(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ANN401 (as above)
     ctx.save_for_backward(inputs[1])
-    ctx.sizes = inputs[2], inputs[0].shape[0]
+    ctx.swapped = inputs[3], inputs[2]
 
 
-all_gather.register_autograd(
-    lambda ctx, gradient: (_reduce_scatter(gradient, *ctx.saved_tensors, *ctx.sizes), None, None),
+all_to_all.register_autograd(
+    lambda ctx, gradient: (all_to_all(gradient, *ctx.saved_tensors, *ctx.swapped), *[None] * 3),
     setup_context=_save_counts,
 )
