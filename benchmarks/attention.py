@@ -94,17 +94,14 @@ def measure(shape: Shape, names: list[str], rounds: int, burst_ms: float) -> dic
         else (BASELINES | PEERS)[name](shape)
         for name in names
     }
-    tensors = {
-        name: [(x.contiguous() if one.head_major else x).detach().requires_grad_() for x in drawn]
-        for name, one in contenders.items()
-    }
-    errors = {name: check(name, one, tensors[name]) for name, one in contenders.items()}
+    tensors = [x.detach().requires_grad_() for x in drawn]
+    errors = {name: check(name, one, tensors) for name, one in contenders.items()}
 
     bursts: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     repeats = dict.fromkeys(names, 1)
     # The first round only finds how many repeats fill a burst.
     for _, name in itertools.product(range(rounds + 1), names):
-        bursts[name].append(burst(contenders[name], tensors[name], repeats[name]))
+        bursts[name].append(burst(contenders[name], tensors, repeats[name]))
         repeats[name] = math.ceil(burst_ms / bursts[name][-1]["total_ms"])
 
     results = {

@@ -18,7 +18,6 @@ from reference.torch_wan import Attend
 KEY_RUN = 64
 RANK = 16
 PEER_BLOCK = 128
-FASTVIDEO_BLOCK = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +42,6 @@ class Contender:
     """Those keys, bool [keys]."""
     tail_order: Tensor | None = None
     """If there is a tail: the first head's keys, run after run."""
-    head_major: bool = False
-    """It gets its inputs head-major, as it would otherwise copy them."""
     choose: Callable[[], object] | None = None
     """What it must do before each `attend`, given the same inputs."""
 
@@ -105,40 +102,29 @@ def dsv(shape: Shape, query: Tensor, key: Tensor, *, by_content: bool = True) ->
 class _RandomBlocks:
     """For each head and block of queries, its blocks of keys, as the peers' tables."""
 
-    def __init__(self, shape: Shape, size: int) -> None:
-        blocks = shape.tokens // size
+    def __init__(self, shape: Shape) -> None:
+        blocks = shape.tokens // PEER_BLOCK
         wanted = torch.tensor([max(1, round(blocks * share)) for share in shape.densities])
         ranks = torch.rand(1, shape.heads, blocks, blocks, device="cuda").argsort()
         chosen = ranks < wanted.cuda().view(-1, 1, 1)
         self.counts = chosen.sum(3, dtype=torch.int32)
         self.indices = chosen.byte().argsort(descending=True, stable=True).int()
-        self.size = size
-        self._first_keys = chosen[0, 0, 0].repeat_interleave(size)
+        self._first_keys = chosen[0, 0, 0].repeat_interleave(PEER_BLOCK)
 
     def mask(self) -> BlockMask:
         # Declared as full blocks, which the kernels do not mask.
         none = torch.zeros_like(self.counts), torch.zeros_like(self.indices)
-        mask: BlockMask = BlockMask.from_kv_blocks(*none, self.counts, self.indices, self.size)
+        mask: BlockMask = BlockMask.from_kv_blocks(*none, self.counts, self.indices, PEER_BLOCK)
         return mask
 
-    def contender(self, attend: Attend, *, head_major: bool = False) -> Contender:
-        rows = torch.arange(self.size, device="cuda")
-        return Contender(attend, rows, self._first_keys, head_major=head_major)
+    def contender(self, attend: Attend) -> Contender:
+        return Contender(attend, torch.arange(PEER_BLOCK, device="cuda"), self._first_keys)
 
 
 def _flex(shape: Shape) -> Contender:
-    blocks = _RandomBlocks(shape, PEER_BLOCK)
+    blocks = _RandomBlocks(shape)
     compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     return blocks.contender(functools.partial(compiled, block_mask=blocks.mask()))
-
-
-def _fastvideo(shape: Shape) -> Contender:
-    kernel = importlib.import_module("fastvideo_kernel").block_sparse_attn_from_indices
-    blocks = _RandomBlocks(shape, FASTVIDEO_BLOCK)
-    sizes = torch.full_like(blocks.counts[0, 0], FASTVIDEO_BLOCK)
-    return blocks.contender(
-        lambda *inputs: kernel(*inputs, blocks.indices, blocks.counts, sizes)[0], head_major=True
-    )
 
 
 def _through_fa4(**options: object) -> Attend:
@@ -153,7 +139,7 @@ def _through_fa4(**options: object) -> Attend:
 
 def _fa4(shape: Shape) -> Contender:
     tables = importlib.import_module("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch
-    blocks = _RandomBlocks(shape, PEER_BLOCK)
+    blocks = _RandomBlocks(shape)
     mask = blocks.mask()
 
     def listing(side: str) -> object:
@@ -191,7 +177,7 @@ class _CudnnBlocks(torch.autograd.Function):
 
 def _cudnn_blocks(shape: Shape) -> Contender:
     kernels = importlib.import_module("cudnn.block_sparse_attention")
-    blocks = _RandomBlocks(shape, PEER_BLOCK)
+    blocks = _RandomBlocks(shape)
     lists = {
         "q2k_block_index": blocks.indices[..., : int(blocks.counts.max())].contiguous(),
         # Lists of one length take a faster path.
@@ -216,14 +202,12 @@ PEERS: dict[str, Callable[[Shape], Contender]] = {
     "fa4": _fa4,
     "cudnn_blocks": _cudnn_blocks,
     "flex": _flex,
-    "fastvideo": _fastvideo,
 }
 _PACKAGES = {
     "fa4_dense": "flash_attn",
     "fa4": "flash_attn",
     "cudnn_blocks": "cudnn",
     "flex": "torch",
-    "fastvideo": "fastvideo_kernel",
 }
 
 

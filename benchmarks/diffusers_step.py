@@ -111,8 +111,6 @@ def make_loops(options: argparse.Namespace) -> tuple[Loop, Loop]:
             density=options.density, max_dense_steps=1, ramp_steps=0, check_every_steps=0
         ),
     )
-    if options.reorder_in_blocks:
-        model.patch_embedding.register_forward_hook(lambda *_: None)
     return plain, ours
 
 
@@ -127,11 +125,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--backend", default="inductor")
     parser.add_argument("--profile", action="store_true", help="also list both sides' kernels")
-    parser.add_argument(
-        "--reorder-in-blocks",
-        action="store_true",
-        help="reorder the tokens in every block, as DSV does for a model with a user's hook",
-    )
     return parser.parse_args()
 
 

@@ -5,12 +5,14 @@ clip, bf16 compute with fp32 weights, clipping and fused AdamW. Each keeps atten
 and recomputes the rest of every block:
 
   torch_dense      torch.compile and cuDNN (the baseline)
-  torch_PEER       the same with an installed peer: fa4_dense, or on fixed random blocks and
-                   selecting nothing fa4, cudnn_blocks, flex or fastvideo
+  torch_PEER       the same with an installed peer. That is fa4_dense, or one that attends to fixed
+                   random blocks and selects nothing: fa4, cudnn_blocks or flex
   dsv_dense        dsv-trainer
+  dsv_warm_up      the same in DSV's dense stage, in which the predictors learn
   dsv_sparse       the same with DSV: selection, predictors, profiler and tail are all counted
   dsv_sparse_fp8   dsv_sparse with FP8 products
   dsv_sparse_auto  dsv_sparse, keeping as many activations as memory allows
+  dsv_calibrated   dsv_sparse, in which heads run dense if the kernels' timings say that is faster
 
     python -m benchmarks.step --json [--tokens 32768 131072] [--blocks 30] [--variants ...]
 """
@@ -37,14 +39,16 @@ from reference.torch_wan import Attend, Block, Wan, WanConfig, gradients, random
 from reference.trainer import Attempt, Message, read_slot, train, write_random_data
 
 PEER_VARIANTS = {f"torch_{peer}": peer for peer in PEERS}
-VARIANTS = (
-    "torch_dense",
-    *PEER_VARIANTS,
-    "dsv_dense",
-    "dsv_sparse",
-    "dsv_sparse_fp8",
-    "dsv_sparse_auto",
-)
+# These are each trainer variant's changes to the sparse job.
+TRAINER_VARIANTS: dict[str, Message] = {
+    "dsv_dense": {"attention": "ATTENTION_DENSE", "sparsity": {}},
+    "dsv_warm_up": {"sparsity": {"min_dense_steps": 10**6, "max_dense_steps": 10**6}},
+    "dsv_sparse": {},
+    "dsv_sparse_fp8": {"training": {"precision": "PRECISION_FP8", "recompute": "RECOMPUTE_ALL"}},
+    "dsv_sparse_auto": {"training": {"precision": "PRECISION_BF16", "recompute": "RECOMPUTE_AUTO"}},
+    "dsv_calibrated": {},
+}
+VARIANTS = ("torch_dense", *PEER_VARIANTS, *TRAINER_VARIANTS)
 TEXT_TOKENS = 512
 FRAME = (32, 32)  # In tokens.
 # The first compiles, or is DSV's dense stage; the second is the first to allocate as the rest do.
@@ -59,14 +63,6 @@ def log(message: str) -> None:
 
 def trainer_options(device: str) -> Message:
     return {"device": device, "threads": os.cpu_count() or 1}
-
-
-def forced_sparsity(density: float, group_size: int | None) -> Message:
-    spec = {"density": density, "max_dense_steps": 1, "ramp_steps": 0, "dense_above": 1}
-    spec["check_every_steps"] = (
-        0  # They are too rare to time here, and count in a whole run's time.
-    )
-    return spec | ({"group_size": group_size} if group_size else {})
 
 
 def check_gradients(folder: Path, device: str) -> Result:
@@ -96,21 +92,14 @@ def check_gradients(folder: Path, device: str) -> Result:
     return errors
 
 
-def peer_attention(peer: str, config: WanConfig, tokens: int, density: float) -> Attend:
-    heads, dim = config.num_attention_heads, config.attention_head_dim
-    contender = PEERS[peer](Shape(tokens, (density,) * heads, dim))
-    if not contender.head_major:
-        return contender.attend
-    return lambda *inputs: contender.attend(*(rows.contiguous() for rows in inputs))
-
-
 def time_torch(
     config: WanConfig, data: Path, tokens: int, variant: str, options: argparse.Namespace
 ) -> Result:
     device = options.device
     attend: Attend = torch.nn.functional.scaled_dot_product_attention
     if variant in PEER_VARIANTS:
-        attend = peer_attention(PEER_VARIANTS[variant], config, tokens, options.density)
+        shape = Shape(tokens, (options.density,) * config.num_attention_heads)
+        attend = PEERS[PEER_VARIANTS[variant]](shape).attend
     with torch.device(device):
         model = Wan(config, attend)
     if device == "cuda":
@@ -158,18 +147,17 @@ def write_clip(folder: Path, tokens: int) -> Path:
     )
 
 
-def wan_job(
-    data: Path, blocks: int, sparsity: Message | None, recompute: str = "RECOMPUTE_ALL"
-) -> Message:
-    """Dense if there is no `sparsity`."""
+def wan_job(data: Path, blocks: int, density: float, variant: str = "dsv_sparse") -> Message:
+    # Gradient checks are too rare to time here. They count in a whole run's time.
+    sparsity = {"density": density, "max_dense_steps": 1, "ramp_steps": 0, "check_every_steps": 0}
     return {
         "data": str(data),
         "steps": 100_000,
-        "attention": "ATTENTION_DSV" if sparsity else "ATTENTION_DENSE",
+        "attention": "ATTENTION_DSV",
         "model": {"preset": "wan-1.3b", "blocks": blocks},
-        "training": {"precision": "PRECISION_BF16", "recompute": recompute},
-        "sparsity": sparsity or {},
-    }
+        "training": {"precision": "PRECISION_BF16", "recompute": "RECOMPUTE_ALL"},
+        "sparsity": sparsity | ({} if variant == "dsv_calibrated" else {"dense_above": 1}),
+    } | TRAINER_VARIANTS[variant]
 
 
 def time_trainer(job: Message, folder: Path, device: str, timed_steps: int) -> Result:
@@ -204,16 +192,10 @@ def time_variants(tokens: int, folder: Path, options: argparse.Namespace) -> dic
             result = time_torch(config, data, tokens, variant, options)
             gc.collect()
             torch.cuda.empty_cache()
-        elif variant == "dsv_dense":
-            job = wan_job(data, options.blocks, None)
-            result = time_trainer(job, folder / variant, options.device, options.steps)
         else:
-            sparsity = forced_sparsity(options.density, options.group_size)
-            recompute = "RECOMPUTE_AUTO" if variant == "dsv_sparse_auto" else "RECOMPUTE_ALL"
-            job = wan_job(data, options.blocks, sparsity, recompute)
-            if variant == "dsv_sparse_fp8":
-                job["training"]["precision"] = "PRECISION_FP8"
-            result = time_trainer(job, folder / variant, options.device, options.sparse_steps)
+            job = wan_job(data, options.blocks, options.density, variant)
+            steps = options.steps if variant == "dsv_dense" else options.sparse_steps
+            result = time_trainer(job, folder / variant, options.device, steps)
         results[variant] = result
         log(f"{tokens} tokens, {variant}: {results[variant]}")
     if baseline := results.get("torch_dense"):
@@ -239,7 +221,6 @@ def parse_options() -> argparse.Namespace:
         "--sparse-steps", type=int, default=64, help="timed steps with DSV, which profiles 1 in 64"
     )
     parser.add_argument("--density", type=float, default=0.1)
-    parser.add_argument("--group-size", type=int, help="by default the job's own choice")
     parser.add_argument("--skip-check", action="store_true", help="do not compare with fp64 first")
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script out"

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import small_card
-from benchmarks.step import forced_sparsity, wan_job, write_clip
+from benchmarks.step import wan_job, write_clip
 from reference.trainer import TRAINER, Attempt, Message
 
 TRACER = TRAINER.parents[1] / "test-bin" / "libkernel_trace.so"
@@ -59,7 +59,7 @@ def steps_of(trace: Path) -> list[list[Span]]:
 def job_for(preset: str, options: argparse.Namespace, folder: Path) -> Message:
     if preset == "wan-1.3b":
         data = write_clip(folder / "data", options.tokens)
-        return wan_job(data, options.blocks, forced_sparsity(options.density, None))
+        return wan_job(data, options.blocks, options.density)
     sizes = argparse.Namespace(blocks=options.blocks, heads=None, latent_frames=None, device="cuda")
     return small_card.base_job("wan", folder / "wan", sizes)
 
