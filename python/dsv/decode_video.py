@@ -5,17 +5,35 @@ from pathlib import Path
 
 import numpy as np
 import safetensors
+from numpy.typing import NDArray
 
 from dsv import command
 from dsv.encoders import device_beside_trainer, open_encoder
 from dsv.encoders.encoder import Encoder
 from dsv.errors import DeviceMemoryError, UsageError
-from dsv.files import read_tensor
 from dsv.media import Pixels, Sound
 from dsv.media.write import write_mp4
 
 _WATCHABLE_SIDE = 256
 _DEFAULT_FPS = 16
+_FLOAT_TYPES = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
+
+
+def read_tensor(path: Path, name: str) -> NDArray[np.float32]:
+    """Reads one floating-point tensor of a small safetensors file."""
+    try:
+        tensor = dict(safetensors.deserialize(path.read_bytes()))[name]
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"{path} cannot be read as safetensors: {error}") from error
+    except KeyError:
+        raise UsageError(f"{path} has no tensor called {name!r}") from None
+    if tensor["dtype"] == "BF16":  # NumPy lacks the type, which is a float32's upper half.
+        halves = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32)
+        return (halves << 16).view(np.float32).reshape(tensor["shape"])
+    if tensor["dtype"] not in _FLOAT_TYPES:
+        raise UsageError(f"{name} in {path} is {tensor['dtype']}; allowed: BF16, F16, F32, F64")
+    values = np.frombuffer(tensor["data"], _FLOAT_TYPES[tensor["dtype"]])
+    return values.astype(np.float32).reshape(tensor["shape"])
 
 
 def decode(path: Path, encoder: Encoder) -> Pixels:

@@ -7,11 +7,14 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+import safetensors.numpy
+
 from dsv import command
 from dsv.encoders import device_beside_trainer, open_encoder
 from dsv.encoders.encoder import Encoder, Tensors
 from dsv.errors import UnusableSourceError, UsageError
-from dsv.files import write_tensors
+from dsv.files import atomic_file
 from dsv.media import Pixels, Size
 from dsv.media.read import read_frames
 
@@ -98,8 +101,10 @@ def main(argv: list[str] | None = None) -> int:
     tensors = {f"empty_{name}": tensor for name, tensor in negative.items()}
     for index, encoded in (*enumerate(captions), *enumerate(images)):
         tensors |= {f"{name}.{index}": tensor for name, tensor in encoded.items()}
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     try:
-        write_tensors(arguments.out, tensors)
+        with atomic_file(arguments.out) as file:
+            file.write(safetensors.numpy.save(contiguous, metadata={"dsv_format_version": "1"}))
     except OSError as error:
         print(f"error: {command.printable(str(error))}", file=sys.stderr)
         return os.EX_IOERR  # A job then waits for its storage, and does not fail.

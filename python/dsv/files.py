@@ -1,19 +1,12 @@
-"""Tensor files, and writing files so that they appear whole or not at all."""
+"""Writes files so that they appear whole or not at all, and survive a crash."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
-import safetensors.numpy
-from numpy.typing import NDArray
-
-from dsv.errors import UsageError
+from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
-_FLOAT_TYPES = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
 
 
 @contextmanager
@@ -35,25 +28,10 @@ def atomic_file(path: Path, *, contended: bool = False) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> int:
-    """Writes a safetensors file, and returns its size in bytes."""
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    with atomic_file(path) as file:
-        return file.write(safetensors.numpy.save(contiguous, metadata={"dsv_format_version": "1"}))
-
-
-def read_tensor(path: Path, name: str) -> NDArray[np.float32]:
-    """Reads one floating-point tensor of a small safetensors file."""
+def sync(path: Path | str) -> None:
+    """Flushes a file's contents, or a folder's entries, to storage."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        tensor = dict(safetensors.deserialize(path.read_bytes()))[name]
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"{path} cannot be read as safetensors: {error}") from error
-    except KeyError:
-        raise UsageError(f"{path} has no tensor called {name!r}") from None
-    if tensor["dtype"] == "BF16":  # NumPy lacks the type, which is a float32's upper half.
-        halves = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32)
-        return (halves << 16).view(np.float32).reshape(tensor["shape"])
-    if tensor["dtype"] not in _FLOAT_TYPES:
-        raise UsageError(f"{name} in {path} is {tensor['dtype']}; allowed: BF16, F16, F32, F64")
-    values = np.frombuffer(tensor["data"], _FLOAT_TYPES[tensor["dtype"]])
-    return values.astype(np.float32).reshape(tensor["shape"])
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -80,3 +80,13 @@ class DiskMap(Generic[Value]):
 
     def values(self) -> Iterator[Value]:
         return (value for _, value in self.items())
+
+
+class DiskSet(DiskMap[None]):
+    def __init__(self, keys: Iterable[str] = ()) -> None:
+        super().__init__()
+        self.update(keys)
+
+    def update(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self[key] = None

@@ -129,7 +129,7 @@ def test_only_losses_on_the_same_validation_set_are_overlaid(page, programs, tmp
     names = ["set 1", "set 1", "set 2", "set 2", "an unrecorded set"]
     expect(last_validations).to_have_text([f"0.5000 on {name}" for name in names])
     script = """canvases => canvases.map((canvas) => Object.fromEntries(
-        Chart.getChart(canvas).data.datasets.map(({label, data}) => [label, data.map(p => p.x)])))"""
+        Chart.getChart(canvas).data.datasets.map(s => [s.label, s.data.map(p => p.x)])))"""
     assert page.locator("[data-chart=validation] canvas").evaluate_all(script) == [
         {"one": [0, 1, 2], "same": [0, 1, 2], "changed": [0, 1]},
         {"other": [0, 1, 2], "changed": [2]},

@@ -4,14 +4,15 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from dsv import decode_video, encode_prompts
+from dsv.decode_video import read_tensor
 from dsv.encoders import open_encoder
 from dsv.errors import UsageError
-from dsv.files import read_tensor, write_tensors
 from tests.support.tiny_wan import build_wan_pipeline
 from tests.support.videos import read_video, write_video
 
@@ -217,6 +218,6 @@ def test_the_cpu_encodes_and_decodes_beside_a_trainer_in_exclusive_mode(wan, tmp
         flags = ["--model", str(wan[0]), "--device", device]
         encode_prompts.main(["--out", str(tmp_path / device), *flags, "a cat"])
     assert (tmp_path / "cuda:0").read_bytes() == (tmp_path / "cpu").read_bytes()
-    write_tensors(tmp_path / "clip", {"video": np.ones((16, 1, 2, 2), np.float32)})
+    safetensors.numpy.save_file({"video": np.ones((16, 1, 2, 2), np.float32)}, tmp_path / "clip")
     decode_video.main([str(tmp_path / "clip"), f"--out={tmp_path}/a.mp4", "--memory-gib=8", *flags])
     assert read_video(tmp_path / "a.mp4").shape == (1, 16, 16, 3)

@@ -12,7 +12,7 @@ PathName = str | os.PathLike[str]
 _DEFAULT_ADDRESS = "127.0.0.1:7470"
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+)):\d{1,5}")
 _PATIENT = (("grpc.keepalive_time_ms", 10_000),)
-# Gives a frozen leader up within seconds. The coordinator allows no more frequent pings.
+# These abandon a frozen leader within seconds. The coordinator allows no more frequent pings.
 _IMPATIENT = (
     ("grpc.keepalive_time_ms", 2000),
     ("grpc.keepalive_timeout_ms", 2000),
@@ -37,22 +37,10 @@ def open_channels(
     tls_key: PathName | None,
     insecure: bool | None,
 ) -> list[grpc.Channel]:
-    """One for each of the addresses, which are a leader's and its standbys', between commas."""
-    each = (addresses or os.environ.get("DSV_COORDINATOR") or _DEFAULT_ADDRESS).split(",")
-    timing = _IMPATIENT if len(each) > 1 else _PATIENT
-    return [_open(one.strip(), tls_ca, tls_cert, tls_key, insecure, timing) for one in each]
+    """Opens a channel to each of the addresses, which are a leader's and its standbys'.
 
-
-def _open(
-    address: str,
-    tls_ca: PathName | None,
-    tls_cert: PathName | None,
-    tls_key: PathName | None,
-    insecure: bool | None,
-    timing: tuple[tuple[str, int], ...],
-) -> grpc.Channel:
-    """Uses TLS if a TLS file is named, or if the address is not loopback and not `insecure`."""
-    loopback = _is_loopback(address)
+    A channel uses TLS if a TLS file is named, or if its address is not loopback and not `insecure`.
+    """
     roots = _read(tls_ca, "DSV_TLS_CA")
     certificate, key = _read(tls_cert, "DSV_TLS_CERT"), _read(tls_key, "DSV_TLS_KEY")
     if (certificate is None) != (key is None):
@@ -60,16 +48,22 @@ def _open(
     if insecure is None:
         insecure = os.environ.get("DSV_INSECURE", "").lower() in ("1", "true", "yes", "on")
 
-    options = [*_OPTIONS, *timing, ("grpc.enable_http_proxy", int(not loopback))]
-    if roots is None and certificate is None and (loopback or insecure):
-        return grpc.insecure_channel(address, options)
-    return grpc.secure_channel(
-        address, grpc.ssl_channel_credentials(roots, key, certificate), options
-    )
+    each = (addresses or os.environ.get("DSV_COORDINATOR") or _DEFAULT_ADDRESS).split(",")
+    timing = _IMPATIENT if len(each) > 1 else _PATIENT
+
+    def open_channel(address: str) -> grpc.Channel:
+        loopback = _is_loopback(address)
+        options = [*_OPTIONS, *timing, ("grpc.enable_http_proxy", int(not loopback))]
+        if roots is None and certificate is None and (loopback or insecure):
+            return grpc.insecure_channel(address, options)
+        credentials = grpc.ssl_channel_credentials(roots, key, certificate)
+        return grpc.secure_channel(address, credentials, options)
+
+    return [open_channel(address.strip()) for address in each]
 
 
 def token_metadata(token: str | None, token_file: PathName | None) -> tuple[tuple[str, str], ...]:
-    """What every call carries. No error quotes the token."""
+    """Returns the header that every call carries. No error quotes the token."""
     if token is None:
         stored = _read(token_file, "DSV_TOKEN_FILE")
         token = os.environ.get("DSV_TOKEN", "") if stored is None else stored.decode("latin-1")

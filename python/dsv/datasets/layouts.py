@@ -10,7 +10,7 @@ from dsv.datasets.source_list import SourceList
 from dsv.datasets.subsets import Reading, SubsetReader
 from dsv.datasets.text_files import TextReader
 from dsv.errors import UsageError
-from dsv.spool import DiskMap
+from dsv.spool import DiskSet
 
 
 def read_dataset(source: Path, hints: Hints) -> Dataset:
@@ -26,7 +26,7 @@ def read_dataset(source: Path, hints: Hints) -> Dataset:
 
     tree = FileTree(source if source.is_dir() else source.parent)
     dataset = Dataset("sidecars")
-    guessed: DiskMap[None] = DiskMap()
+    guessed = DiskSet()
 
     def note_guess(path: Path, guess: str) -> None:
         if str(path) not in guessed:
@@ -34,7 +34,7 @@ def read_dataset(source: Path, hints: Hints) -> Dataset:
             dataset.note(tree.name(path), "encoding", guess)
 
     text = TextReader(hints.encoding, note_guess)
-    reading = Reading(tree, text, hints, dataset, SourceList(dataset, hints), DiskMap())
+    reading = Reading(tree, text, hints, dataset, SourceList(dataset, hints), DiskSet())
     if dataset_file := _find_dataset_file(source, reading):
         _read_subsets(dataset_file, reading)
         if source.is_dir():

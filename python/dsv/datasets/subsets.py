@@ -19,7 +19,7 @@ from dsv.datasets.text_files import TextReader
 from dsv.errors import UnusableSourceError, UsageError
 from dsv.media import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 from dsv.media.storage import DiskFile, FrameFolder, Media, frame_names
-from dsv.spool import DiskMap
+from dsv.spool import DiskSet
 
 _TEXT_SUFFIXES = {
     ".txt",
@@ -48,7 +48,7 @@ class Reading(NamedTuple):
     hints: Hints
     dataset: Dataset
     sources: SourceList
-    seen: DiskMap[None]  # The paths of the files, and folders of frames, that are accounted for.
+    seen: DiskSet  # The paths of the files, and folders of frames, that are accounted for.
 
 
 class SubsetReader:
@@ -64,7 +64,7 @@ class SubsetReader:
         self._sidecars = Sidecars(self._tree, reading.text, hints, subset.caption_suffix)
         self._indexes = IndexReader(self._tree, reading.text, self._sidecars, hints)
         self._companions: Companions | None = None
-        self._listed: DiskMap[None] = DiskMap()
+        self._listed = DiskSet()
         self._reached: set[Path] = set()  # The folders of the listed files.
         self._splits: dict[Path, Split | None] = {root: None}
         self._sibling_splits: dict[Path, dict[str, Split]] = {}

@@ -11,6 +11,8 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
+from dsv.files import sync
+
 _FLOCK = struct.Struct("hhqqi4x")  # Linux's struct flock.
 
 
@@ -60,14 +62,6 @@ def remove(checkpoint: Path) -> None:
         if not any(map(_is_locked, checkpoint.iterdir())):
             # It loses its name first, so that half of it is never taken for a checkpoint.
             shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".partial")))
-
-
-def sync(path: Path | str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def sync_tree(folder: Path) -> None:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, SupportsFloat
 
+from dsv.files import sync
 from dsv.job import checkpoints, settings
 from dsv.job.attention import AttachedAttention
 from dsv.job.link import DaemonLink, FolderLink, Link
@@ -204,8 +205,8 @@ class Job:
             self._announce()
             self._link.prepare_checkpoint()
             partial.rename(final)
-            checkpoints.sync(final.parent)
-            checkpoints.sync(self._link.attempt)
+            sync(final.parent)
+            sync(self._link.attempt)
             saved = trainer_pb2.Checkpoint(step=self.step, path=str(final))
             self._link.send(TrainerEvent(checkpoint=saved))
             self._prune_timed_checkpoints(final)

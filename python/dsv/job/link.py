@@ -1,6 +1,7 @@
 """Where a job's orders come from and its reports go: a worker daemon, or else a local folder."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -9,8 +10,9 @@ import socket
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Protocol, cast
 
+from google.protobuf import proto
 from google.protobuf.message import Message
 
 from dsv.job import checkpoints, settings
@@ -27,8 +29,8 @@ class Link(Protocol):
     attempt: Path
     """The folder that this start of the ranks writes in."""
     checkpoint: Path | None
-    older_checkpoints: Sequence[str]
     """The folder to resume from."""
+    older_checkpoints: Sequence[str]
     stop_requested: bool
 
     def send(self, event: trainer_pb2.TrainerEvent) -> None: ...
@@ -41,12 +43,8 @@ class Link(Protocol):
 
 
 def _delimited(message: Message) -> bytes:
-    body = message.SerializeToString()
-    length, prefix = len(body), bytearray()
-    while length > 0x7F:
-        prefix.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*prefix, length]) + body
+    proto.serialize_length_prefixed(message, output := io.BytesIO())
+    return output.getvalue()
 
 
 def _append_durably(path: Path, contents: bytes) -> None:
@@ -100,13 +98,10 @@ class DaemonLink:
         self._unsynced.clear()
 
     def _receive(self) -> trainer_pb2.TrainerCommand:
-        length = shift = 0
-        while (byte := self._read(1)[0]) & 0x80:
-            length |= (byte & 0x7F) << shift
-            shift += 7
-        return trainer_pb2.TrainerCommand.FromString(self._read(length | byte << shift))
+        return proto.parse_length_prefixed(trainer_pb2.TrainerCommand, cast(io.BytesIO, self))
 
-    def _read(self, count: int) -> bytes:
+    def read(self, count: int) -> bytes:
+        """A buffered file would hide the next command from `poll`, so this reads no further."""
         data = b""
         while len(data) < count:
             if not (more := self._socket.recv(count - len(data))):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from google.protobuf.json_format import MessageToDict
 
-from dsv.job import checkpoints
+from dsv.files import atomic_file
 from dsv.v1.job_spec_pb2 import JobSpec
 from dsv.v1.trainer_pb2 import SettingChange
 
@@ -19,10 +19,8 @@ _KEYS = {
 def store(attempt: Path, spec: JobSpec) -> None:
     file = attempt / "checkpoints" / _FILE_NAME
     if spec.program.command and not file.exists():
-        draft = file.with_suffix(".new")
-        draft.write_text(json.dumps({"job": _kept_keys(spec)}, indent=2) + "\n")
-        checkpoints.sync(draft)
-        draft.rename(file)
+        with atomic_file(file) as draft:
+            draft.write(json.dumps({"job": _kept_keys(spec)}, indent=2).encode() + b"\n")
 
 
 def changes_since(checkpoint: Path | None, spec: JobSpec) -> list[SettingChange]:

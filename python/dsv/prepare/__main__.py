@@ -58,19 +58,7 @@ def _set_up(arguments: argparse.Namespace) -> Run:
     if model == folder.head.get("model") and (commit := folder.head.get("model_commit")):
         model = f"{model}@{commit}"
     encoder = open_encoder(model, arguments.device, first_frames=arguments.first_frames)
-    variants, changes = fit_options(
-        encoder.space,
-        lengths=arguments.frames,
-        sizes=arguments.size,
-        min_frames=arguments.min_frames,
-        clip_stride=arguments.clip_stride,
-        max_clips=arguments.max_clips,
-        fps=arguments.fps,
-        exact_size=arguments.exact_size,
-        split_scenes=arguments.split_scenes,
-        skip_small=arguments.skip_small,
-        crop_bars=arguments.crop_bars,
-    )
+    variants, changes = fit_options(encoder.space, arguments)
     for change in changes:
         print(f"note: {change}", file=sys.stderr)
     return Run(

@@ -19,7 +19,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from dsv.errors import UsageError
-from dsv.files import PARTIAL_SUFFIX, atomic_file
+from dsv.files import PARTIAL_SUFFIX, atomic_file, sync
 from dsv.prepare import thumbnails
 from dsv.prepare.journal import Journal, Record
 from dsv.prepare.manifest import DIGEST_DIGITS, MANIFEST_NAME, read_head
@@ -145,7 +145,7 @@ class PreparedFolder:
             yield from (f"{_TENSORS}/{e.name}" for e in entries if _OUR_FILE.fullmatch(e.name))
 
     def sync_tensors(self) -> None:
-        sync_folder(self._tensors)
+        sync(self._tensors)
 
     def finish_part(self, part: Part, signature: str) -> tuple[int, bool]:
         """The number of parts that have finished with that signature, and whether to join them."""
@@ -180,11 +180,3 @@ def _digest(arrays: Mapping[str, NDArray[Any]]) -> str:
         digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
         digest.update(arrays[name].reshape(-1).data)
     return digest.hexdigest()[:DIGEST_DIGITS]
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

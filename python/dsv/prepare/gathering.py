@@ -8,7 +8,7 @@ from dsv.datasets.dataset import Dataset
 from dsv.prepare.journal import Record
 from dsv.prepare.manifest import Clip, read_clips
 from dsv.prepare.pipeline import Planned, Preparation
-from dsv.spool import DiskList, DiskMap
+from dsv.spool import DiskList, DiskMap, DiskSet
 
 _MOST_DROPPED_UNASKED = 0.1
 
@@ -99,10 +99,8 @@ class Dropped(NamedTuple):
 def find_dropped(manifest: Path, preparation: Preparation) -> Dropped:
     if not manifest.exists():
         return Dropped()
-    present: DiskMap[None] = DiskMap()
-    for place, planned in enumerate(preparation.planned):
-        if str(place) not in preparation.failures:
-            present[planned.source.name] = None
+    planned = enumerate(preparation.planned)
+    present = DiskSet(one.source.name for at, one in planned if str(at) not in preparation.failures)
     earlier: DiskMap[bool] = DiskMap()
     for clip in read_clips(manifest):
         name = str(clip.get("source"))

@@ -2,6 +2,7 @@
 
 import os
 import resource
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,47 +36,35 @@ class ClipOptions:
     crop_bars: bool
 
 
-def fit_options(
-    space: Space,
-    *,
-    lengths: Sequence[int] = (),
-    sizes: Sequence[Size] = (),
-    min_frames: int | None = None,
-    clip_stride: int | None = None,
-    max_clips: int | None = None,
-    fps: float | None = None,
-    exact_size: bool = False,
-    split_scenes: bool = False,
-    skip_small: bool = False,
-    crop_bars: bool = False,
-) -> tuple[list[ClipOptions], list[str]]:
-    """Options for each size at each length, rounded down to what `space` accepts.
+def fit_options(space: Space, flags: Namespace) -> tuple[list[ClipOptions], list[str]]:
+    """Returns the options for each --size at each --frames, rounded down to what `space` accepts.
 
-    Also returns what was rounded.
+    It also returns a message for each value that was rounded.
     """
+    fps, min_frames = flags.fps, flags.min_frames
     changes: list[str] = []
     if fps and space.sound and (fixed := space.sound.fixed_fps) and fps != fixed:
         raise UsageError(
             f"--fps is {fps:g}; allowed: {fixed:g}, the only rate at which this model keeps sound "
             "in step with frames"
         )
-    lengths = lengths or [space.default_frames]
+    lengths = flags.frames or [space.default_frames]
     if min_frames is not None and min_frames > max(lengths):
         raise UsageError(f"--min-frames is {min_frames}; allowed: at most --frames, {max(lengths)}")
     fitted_lengths = [_fit_length(space, frames, changes) for frames in lengths]
-    fitted_sizes = [_fit_size(space, size, changes) for size in sizes or [space.default_size]]
+    fitted_sizes = [_fit_size(space, size, changes) for size in flags.size or [space.default_size]]
     variants = [
         ClipOptions(
             frames=frames,
             min_frames=min(min_frames or max(_DEFAULT_MIN_FRAMES, space.shortest_video), frames),
-            clip_stride=clip_stride or frames,
-            max_clips=max_clips,
+            clip_stride=flags.clip_stride or frames,
+            max_clips=flags.max_clips,
             fps=fps or space.default_fps,
             size=size,
-            exact_size=exact_size,
-            split_scenes=split_scenes,
-            skip_small=skip_small,
-            crop_bars=crop_bars,
+            exact_size=flags.exact_size,
+            split_scenes=flags.split_scenes,
+            skip_small=flags.skip_small,
+            crop_bars=flags.crop_bars,
         )
         for size, frames in dict.fromkeys(product(fitted_sizes, fitted_lengths))
     ]

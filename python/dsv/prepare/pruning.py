@@ -10,27 +10,19 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from dsv.command import printable
 from dsv.errors import UsageError
 from dsv.prepare import versions
 from dsv.prepare.folder import PreparedFolder
+from dsv.prepare.report import Summary
 from dsv.prepare.versions import FIRST_FORMAT, HOLDS, VERSIONS, DamagedVersionError
-from dsv.spool import DiskMap
+from dsv.spool import DiskSet
 
 _MAX_PATH_BYTES = 4096
 
 
-class Leftovers(NamedTuple):
-    """The tensor files that the newest version does not list."""
-
-    files: int
-    size: int  # In bytes.
-    holds: list[tuple[str, str]]  # Each hold on an older version: its file and its run.
-
-
-def prune(folder: PreparedFolder, fingerprint: str, wanted: DiskMap[None]) -> int:
+def prune(folder: PreparedFolder, fingerprint: str, wanted: DiskSet) -> int:
     """Deletes all versions and tensor files but that version, `wanted`, and what jobs hold.
 
     It writes nothing, so it works on a full disk. Returns the number of tensor files deleted.
@@ -54,7 +46,7 @@ def prune(folder: PreparedFolder, fingerprint: str, wanted: DiskMap[None]) -> in
     return deleted
 
 
-def discard(folder: PreparedFolder, fingerprint: str, unused: DiskMap[None]) -> None:
+def discard(folder: PreparedFolder, fingerprint: str, unused: DiskSet) -> None:
     """Deletes files that the newest version has no use for, unless an older one lists them."""
     if not len(unused):
         return
@@ -66,13 +58,15 @@ def discard(folder: PreparedFolder, fingerprint: str, unused: DiskMap[None]) -> 
                 (folder.path / name).unlink(missing_ok=True)
 
 
-def count_leftovers(folder: PreparedFolder, fingerprint: str, wanted: DiskMap[None]) -> Leftovers:
-    files = size = 0
+def count_leftovers(folder: PreparedFolder, wanted: DiskSet, summary: Summary) -> None:
+    """Adds to `summary` the files that the newest version does not list, and the holds on them."""
     for name in folder.tensor_files():
         if name not in wanted:
-            files, size = files + 1, size + (folder.path / name).stat().st_size
-    holds = [hold for hold in _holds(folder) if _version_of(hold) != fingerprint]
-    return Leftovers(files, size, [(f"{HOLDS}/{hold.name}", _run_of(hold)) for hold in holds])
+            summary["old_files"] += 1
+            summary["old_bytes"] += (folder.path / name).stat().st_size
+    for hold in _holds(folder):
+        if _version_of(hold) != summary["fingerprint"]:
+            summary["holds"].append({"file": f"{HOLDS}/{hold.name}", "run": _run_of(hold)})
 
 
 def count_versions_in_use(folder: PreparedFolder, fingerprint: str) -> int:
@@ -80,12 +74,10 @@ def count_versions_in_use(folder: PreparedFolder, fingerprint: str) -> int:
     return len(_locked(folder) - {fingerprint, FIRST_FORMAT, *map(_version_of, _holds(folder))})
 
 
-def _files_of(folder: PreparedFolder, fingerprints: Iterable[str]) -> DiskMap[None]:
-    files: DiskMap[None] = DiskMap()
-    for fingerprint in sorted(fingerprints):
-        for name in versions.listed_files(folder, fingerprint):
-            files[name] = None
-    return files
+def _files_of(folder: PreparedFolder, fingerprints: Iterable[str]) -> DiskSet:
+    return DiskSet(
+        name for one in sorted(fingerprints) for name in versions.listed_files(folder, one)
+    )
 
 
 def _holds(folder: PreparedFolder) -> list[Path]:

@@ -18,10 +18,10 @@ from dsv.prepare.manifest import FORMAT, FORMAT_VERSION, MANIFEST_NAME, Clip, Cl
 from dsv.prepare.options import ClipOptions
 from dsv.prepare.page import PAGE_NAME, write_page
 from dsv.prepare.pipeline import Preparation
-from dsv.prepare.report import Hold, Summary
+from dsv.prepare.report import Summary
 from dsv.prepare.split import SplitRequest, split_clips
 from dsv.prepare.split_history import SplitHistory
-from dsv.spool import DiskList, DiskMap
+from dsv.spool import DiskList, DiskSet
 
 
 class Changes(NamedTuple):
@@ -140,8 +140,7 @@ class Run:
         """Prunes before anything is written, sparing the newest version and what will be reused."""
         wanted = _files_of(published, self.folder.head["empty_text"])
         for record in preparation.records():
-            for name in needed_files(record):
-                wanted[name] = None
+            wanted.update(needed_files(record))
         if empty := self.folder.journal.get(preparation.encoder.empty_caption_key):
             wanted[empty["clips"][0]["file"]] = None
         return pruning.prune(self.folder, self.folder.head["summary"]["fingerprint"], wanted)
@@ -158,27 +157,24 @@ class Run:
             self.folder.journal.forget(key)
         return bool(keys)
 
-    def _tidy(self, preparation: Preparation, listed: DiskMap[None], summary: Summary) -> None:
+    def _tidy(self, preparation: Preparation, listed: DiskSet, summary: Summary) -> None:
         """Deletes what the published version does not need, and says in `summary` what is left."""
         folder, fingerprint = self.folder, summary["fingerprint"]
-        unused: DiskMap[None] = DiskMap()
+        unused = DiskSet()
         for record in preparation.records():
             written = dict.fromkeys([*record["unused"], *(c["file"] for c in record["clips"])])
             names = [name for name in written if name not in listed]
             if names != record["unused"]:
                 record["unused"] = names
                 folder.journal.add(record)
-            for name in names:
-                unused[name] = None
+            unused.update(names)
         pruning.discard(folder, fingerprint, unused)
         if self.prune:
             summary["pruned_files"] += pruning.prune(folder, fingerprint, listed)
             summary["versions_in_use"] = pruning.count_versions_in_use(folder, fingerprint)
         folder.journal.compact(folder.has_files if self.prune else bool)
         folder.forget_parts()
-        left = pruning.count_leftovers(folder, fingerprint, listed)
-        summary["old_files"], summary["old_bytes"] = left.files, left.size
-        summary["holds"] = [Hold(file=file, run=run) for file, run in left.holds]
+        pruning.count_leftovers(folder, listed, summary)
 
     def _refuse_to_drop(self, dropped: Dropped) -> None:
         if dropped.are_many and not self.allow_drop:
@@ -242,8 +238,5 @@ class Run:
         )
 
 
-def _files_of(clips: Iterable[Clip], *others: str) -> DiskMap[None]:
-    files: DiskMap[None] = DiskMap()
-    for name in chain(others, (clip["file"] for clip in clips)):
-        files[name] = None
-    return files
+def _files_of(clips: Iterable[Clip], *others: str) -> DiskSet:
+    return DiskSet(chain(others, (clip["file"] for clip in clips)))

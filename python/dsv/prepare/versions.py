@@ -14,9 +14,9 @@ from typing import Any
 
 from dsv.datasets.dataset import Dataset
 from dsv.errors import UsageError
-from dsv.files import atomic_file
+from dsv.files import atomic_file, sync
 from dsv.prepare import manifest
-from dsv.prepare.folder import PreparedFolder, sync_folder
+from dsv.prepare.folder import PreparedFolder
 from dsv.prepare.manifest import MANIFEST_NAME, Clip
 from dsv.spool import DiskList
 
@@ -43,7 +43,7 @@ def add_version(folder: PreparedFolder, head: Mapping[str, Any], clips: DiskList
             file.writelines(_index_lines(clips))
     if not _matches_summary(summary, head):
         manifest.write_manifest(summary, head, {})
-    sync_folder(summary.parent)
+    sync(summary.parent)
 
 
 def is_stored(folder: PreparedFolder, head: Mapping[str, Any], clips: DiskList[Clip]) -> bool:
@@ -118,7 +118,7 @@ def publish(
         "notes": dataset.notes,
     }
     manifest.write_manifest(folder.path / MANIFEST_NAME, head, lists)
-    sync_folder(folder.path)
+    sync(folder.path)
 
 
 def _make_holds_folder(prepared: Path) -> None:
