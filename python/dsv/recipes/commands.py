@@ -6,19 +6,16 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import nn
 
 from dsv.attention.export import FILE_NAME as ATTENTION_FILE
 from dsv.errors import UsageError
 from dsv.job.checkpoints import sync_tree
-from dsv.recipes import checkpoint, flow, lora_file, samples, settings, setup
+from dsv.recipes import checkpoint, lora_file, samples, settings, setup
 from dsv.recipes.batch import Tensors
 from dsv.recipes.data import on_device
-from dsv.recipes.families.wan import Wan
 from dsv.recipes.models import build_models
 from dsv.recipes.objective import find_objective
 from dsv.recipes.placement import Mesh, join_ranks, place
@@ -93,8 +90,12 @@ def export(options: argparse.Namespace) -> None:
             lora_file.write(folder / lora_file.NAME, _read_weights(options), state, dtype)
         if (options.checkpoint / ATTENTION_FILE).is_file():
             shutil.copy(options.checkpoint / ATTENTION_FILE, folder)
-        if state.job.recipe == "distill" and not as_file:
-            _write_scheduler(folder / "scheduler", state)
+        # No pipeline of diffusers samples a causal model.
+        if state.job.recipe == "distill" and not state.job.causal.chunk_frames and not as_file:
+            family = setup.open_family(state.job, state.data)
+            steps, shift = family.spec.distill.student_steps, family.spec.training.timestep_shift
+            for name, scheduler in family.student_schedulers(steps, shift).items():
+                scheduler.save_pretrained(folder / name)
         sync_tree(folder)
         (folder / lora_file.NAME if as_file else folder).rename(out)
     if needs := lora_file.sampling_needs(state.job):
@@ -102,28 +103,6 @@ def export(options: argparse.Namespace) -> None:
         print(
             f"note: these weights must be sampled as they learnt, with {listed}.", file=sys.stderr
         )
-
-
-def _write_scheduler(folder: Path, state: CheckpointState) -> None:
-    """Writes a scheduler with which Wan's pipelines take exactly the steps that a student learnt.
-
-    Before its shift, that scheduler spaces its levels evenly from 1 down to its own lowest level,
-    and not down to 1 / steps. It then stretches them to end at `shift_terminal`. The two schedules
-    agree if its shift is a little smaller than ours, and a few rounds of iteration find that shift.
-    """
-    family = setup.open_family(state.job, state.data)
-    if not isinstance(family, Wan) or family.spec.causal.chunk_frames:
-        return
-    steps, shift = family.spec.distill.student_steps, family.spec.training.timestep_shift
-    theirs = shift
-    for _ in range(20):
-        lowest = flow.shifted(1 / 1000, theirs)
-        theirs = 1 / (1 - (1 - 1 / shift) * (1 - 1 / steps) / (1 - lowest))
-    last = flow.even_levels(steps, shift)[-1] if steps > 1 else None
-    scheduler: Any = FlowMatchEulerDiscreteScheduler(
-        shift=theirs, shift_terminal=last, stochastic_sampling=True
-    )
-    scheduler.save_pretrained(folder)
 
 
 def _read_state(options: argparse.Namespace) -> CheckpointState:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor, nn
 
 from dsv.encoders.model_folder import ModelFolder
@@ -112,6 +113,13 @@ class Family(ABC):
     def sampling_levels(self, steps: int, shift: float) -> list[float]:
         """The levels at which the sampler runs the model, from pure noise downwards."""
         return flow.even_levels(steps, shift)
+
+    def student_schedulers(self, steps: int, shift: float) -> dict[str, Any]:
+        """The schedulers with which diffusers takes a distilled student's steps.
+
+        The keys are their names in the model's pipeline.
+        """
+        return {"scheduler": FlowMatchEulerDiscreteScheduler(shift=shift, stochastic_sampling=True)}
 
     def guided(self, unconditional: Streams, conditional: Streams, scale: float) -> Streams:
         """Applies classifier-free guidance, given the video's scale."""

@@ -8,7 +8,12 @@ from statistics import NormalDist
 import numpy as np
 import pytest
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, LTX2ImageToVideoPipeline, LTX2Pipeline
+from diffusers import (
+    FlowMatchEulerDiscreteScheduler,
+    LTX2ImageToVideoPipeline,
+    LTX2Pipeline,
+    MiniMaxH3Scheduler,
+)
 from diffusers.modular_pipelines.minimax_h3 import before_denoise, modular_blocks_minimax_h3
 from dsv.v1.checkpoint_pb2 import CheckpointState
 from PIL import Image
@@ -20,6 +25,7 @@ from dsv.prepare.__main__ import main as prepare
 from dsv.recipes import checkpoint, lora_file
 from dsv.recipes.batch import Batch, Draws
 from dsv.recipes.families.minimax_h3 import MiniMaxH3
+from dsv.recipes.family import Family
 from tests.support.ranks import run_ranks
 from tests.support.recipe_runs import SPARSE, build_objective, joined, randomise, run_tool, train
 from tests.support.tiny_audio_video import TEXT_DIM, h3_transformer, ltx_transformer
@@ -250,9 +256,13 @@ def ltx_job(ltx_2_3, tmp_path_factory):
 
 
 def sample_and_export(job, tmp_path, from_image, *flags):
+    train(tmp_path / "run", job | {"training.image_share": 0.5})
+    return sample_run(tmp_path, from_image, *flags)
+
+
+def sample_run(tmp_path, from_image, *flags):
     """Returns the latents of `dsv sample`, their noise, and the image that it was given."""
-    train(run := tmp_path / "run", job | {"training.image_share": 0.5})
-    image = Image.fromarray(sliding_frames(1, seed=9)[0])
+    run, image = tmp_path / "run", Image.fromarray(sliding_frames(1, seed=9)[0])
     image.save(tmp_path / "first.png")
     flags = (
         *flags,
@@ -278,16 +288,42 @@ def assert_lora_makes_it_ours(ours, generate, pipeline, tmp_path):
         assert (latents - tuned[name]).norm() < 0.02 * (latents - untuned[name]).norm(), name
 
 
-@pytest.mark.parametrize("from_image", [False, True])
-def test_diffusers_loads_an_h3_lora_and_gives_our_output(h3, h3_job, from_image, tmp_path):
-    ours, noise, image = sample_and_export(
-        h3_job, tmp_path, from_image, "--frames=124", "--steps=3"
-    )
+def distil_and_export(job, tmp_path, monkeypatch, scheduler_class, *flags):
+    """As `sample_and_export`, and it leaves the student's schedulers in tmp_path / "export".
+
+    The fresh noise between steps is made a constant, which has no layout to be matched.
+    """
+    keys = {"recipe": "distill", "distill.critic_updates": 1, "distill.student_steps": 3}
+    last = train(tmp_path / "run", job | keys | SPARSE | {"training.image_share": 0.5})[-1]
+    assert last["stage"] == "sparse"
+    add_noise = Family.add_noise
+
+    def add_constant(family, clean, noise, level):
+        return add_noise(family, clean, {n: torch.full_like(noise[n], 0.5) for n in noise}, level)
+
+    monkeypatch.setattr(Family, "add_noise", add_constant)
+    constant = lambda shape, **_: torch.full(shape, 0.5)  # noqa: E731
+    monkeypatch.setattr(f"{scheduler_class.__module__}.randn_tensor", constant)
+    run_tool("export", tmp_path / "run", "--out", tmp_path / "export")
+    return sample_run(tmp_path, False, *flags)
+
+
+@pytest.mark.parametrize("case", ["from text", "from an image", "distilled"])
+def test_diffusers_loads_an_h3_lora_and_gives_our_output(h3, h3_job, case, tmp_path, monkeypatch):
+    from_image, schedulers = case == "from an image", {}
+    if case == "distilled":
+        kind = MiniMaxH3Scheduler
+        ours, noise, image = distil_and_export(h3_job, tmp_path, monkeypatch, kind, "--frames=124")
+        for name in ("scheduler", "audio_scheduler"):
+            schedulers[name] = kind.from_pretrained(tmp_path / "export" / name)
+    else:
+        flags = "--frames=124", "--steps=3"
+        ours, noise, image = sample_and_export(h3_job, tmp_path, from_image, *flags)
     blocks = modular_blocks_minimax_h3.MiniMaxH3Blocks()
     del blocks.sub_blocks["decode"]
     pipeline = blocks.init_pipeline()
     names = set(pipeline.pretrained_component_names) - {"transformer_ref"}
-    pipeline.update_components(**{name: getattr(h3[1], name) for name in names})
+    pipeline.update_components(**{name: getattr(h3[1], name) for name in names} | schedulers)
 
     def generate():
         state = pipeline(
@@ -304,14 +340,21 @@ def test_diffusers_loads_an_h3_lora_and_gives_our_output(h3, h3_job, from_image,
     assert_lora_makes_it_ours(ours, generate, pipeline, tmp_path)
 
 
-@pytest.mark.parametrize("from_image", [False, True])
+@pytest.mark.parametrize("case", ["from text", "from an image", "distilled"])
 def test_diffusers_loads_an_ltx_lora_and_gives_our_output(
-    ltx_2_3, ltx_job, from_image, tmp_path, monkeypatch
+    ltx_2_3, ltx_job, case, tmp_path, monkeypatch
 ):
-    flags = "--negative-prompt=a cat", "--steps=3"
-    ours, noise, image = sample_and_export(ltx_job, tmp_path, from_image, *flags)
+    from_image, components, guidance = case == "from an image", dict(ltx_2_3[1].components), {}
+    if case == "distilled":
+        kind = FlowMatchEulerDiscreteScheduler
+        ours, noise, image = distil_and_export(ltx_job, tmp_path, monkeypatch, kind)
+        components["scheduler"] = kind.from_pretrained(tmp_path / "export/scheduler")
+        guidance = {"guidance_scale": 1, "audio_guidance_scale": 1}
+    else:
+        flags = "--negative-prompt=a cat", "--steps=3"
+        ours, noise, image = sample_and_export(ltx_job, tmp_path, from_image, *flags)
     kind = LTX2ImageToVideoPipeline if from_image else LTX2Pipeline
-    pipeline = kind(**ltx_2_3[1].components)
+    pipeline = kind(**components)
     vae = pipeline.vae
 
     def generate():
@@ -323,6 +366,7 @@ def test_diffusers_loads_an_ltx_lora_and_gives_our_output(
             **{"height": 64, "width": 64, "num_frames": 17, "output_type": "latent"},
             **{"stg_scale": 0, "modality_scale": 1, "guidance_rescale": 0},
             **{"audio_stg_scale": 0, "audio_modality_scale": 1, "audio_guidance_rescale": 0},
+            **guidance,
         )
         return {
             "video": pipeline._normalize_latents(output.frames, vae.latents_mean, vae.latents_std),
@@ -419,17 +463,6 @@ def test_data_and_keys_that_do_not_suit_the_model_are_refused(
     ]:
         with pytest.raises(UsageError, match=message):
             train(tmp_path / "run", keys)
-
-
-@pytest.mark.parametrize(("name", "guidance"), [("h3", 1), ("ltx", 3)])
-def test_a_model_with_sound_is_distilled(name, guidance, h3_job, ltx_job, tmp_path):
-    keys = {"h3": h3_job, "ltx": ltx_job}[name] | SPARSE | {"recipe": "distill", "steps": 2}
-    keys |= {"distill.critic_updates": 1, "distill.student_steps": 2, "distill.guidance": guidance}
-    _, last = train(tmp_path, keys)
-    assert last["stage"] == "sparse"
-    assert last["gradient_norm"] > 0
-    run_tool("sample", tmp_path, "--out", tmp_path / "clip.safetensors")
-    assert {"video", "audio"} <= load_file(tmp_path / "clip.safetensors").keys()
 
 
 def test_sampling_h3_with_guidance_is_refused(h3_job, tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from diffusers import MiniMaxH3Transformer3DModel
+from diffusers import MiniMaxH3Scheduler, MiniMaxH3Transformer3DModel
 from diffusers.modular_pipelines.minimax_h3 import before_denoise as packing
 from diffusers.modular_pipelines.minimax_h3 import modular_pipeline as h3
 from torch import Tensor, distributed, nn
@@ -123,6 +123,10 @@ class MiniMaxH3(Family):
             "video": batch.inputs.get("mask", 1),
             "audio": self.spec.training.audio_weight * heard,
         }
+
+    def student_schedulers(self, steps: int, shift: float) -> dict[str, Any]:
+        shifts = {"scheduler": shift, "audio_scheduler": shift * AUDIO_SHIFT / VIDEO_SHIFT}
+        return {name: MiniMaxH3Scheduler(shifts[name], stochastic_sampling=True) for name in shifts}
 
     def _is_given_image(self, batch: Batch) -> bool:
         return batch.from_image and batch.latents["video"].shape[2] > 1

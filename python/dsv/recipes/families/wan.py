@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from diffusers import WanTransformer3DModel
+from diffusers import FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
 from torch import Tensor, nn
 
 from dsv.errors import UsageError
+from dsv.recipes import flow
 from dsv.recipes.batch import Batch, Streams, Tensors
 from dsv.recipes.family import Family
 
@@ -97,6 +98,23 @@ class Wan(Family):
         if "mask" in batch.inputs:
             weights *= self._whole_patches(batch.inputs["mask"])
         return {"video": weights}
+
+    def student_schedulers(self, steps: int, shift: float) -> dict[str, Any]:
+        """Wan's pipelines let the scheduler space the levels, and it does so differently from us.
+
+        Before its shift, it spaces them evenly from 1 down to its own lowest level, and not down
+        to 1 / steps. It then stretches them to end at `shift_terminal`. The two schedules agree if
+        its shift is a little smaller than ours, and a few rounds of iteration find that shift.
+        """
+        theirs = shift
+        for _ in range(20):
+            lowest = flow.shifted(1 / 1000, theirs)
+            theirs = 1 / (1 - (1 - 1 / shift) * (1 - 1 / steps) / (1 - lowest))
+        last = flow.even_levels(steps, shift)[-1] if steps > 1 else None
+        scheduler = FlowMatchEulerDiscreteScheduler(
+            shift=theirs, shift_terminal=last, stochastic_sampling=True
+        )
+        return {"scheduler": scheduler}
 
     def text(self, batch: Batch) -> Tensor:
         """Wan was trained on captions that are padded with zeros, and it masks none of them."""
