@@ -4,6 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/data/job_data.h"
+#include "common/data/json_fields.h"
+#include "common/job/job_key.h"
 #include "common/job/job_settings.h"
 #include "common/job/job_spec.h"
 #include "common/job/program.h"
@@ -14,7 +16,6 @@
 #include "coordinator/scheduling/mesh_cache.h"
 #include "coordinator/scheduling/output_checks.h"
 #include "coordinator/store/job_record.h"
-#include "dsv/v1/key_rule.pb.h"
 #include "models/model_use.h"
 #include "models/presets.h"
 #include "models/stored/job_defaults.h"
@@ -28,31 +29,20 @@ namespace {
 namespace fs = std::filesystem;
 
 // Goes by the keys' rules, so that a new path key is confined without a change here.
-absl::Status ConfinePaths(const PathRoots& roots, const std::string& prefix,
-                          google::protobuf::Message& section) {
-  const google::protobuf::Reflection& reflection = *section.GetReflection();
-  std::vector<const google::protobuf::FieldDescriptor*> fields;
-  reflection.ListFields(section, &fields);
-  for (const google::protobuf::FieldDescriptor* field : fields) {
-    const std::string key = prefix + field->name();
-    if (field->message_type() != nullptr && field->is_repeated()) {
-      for (int i = 0; i < reflection.FieldSize(section, field); ++i) {
-        DSV_RETURN_IF_ERROR(
-            ConfinePaths(roots, key + ".", *reflection.MutableRepeatedMessage(&section, field, i)));
+absl::Status ConfinePaths(const PathRoots& roots, const std::vector<JobKey>& keys,
+                          google::protobuf::Message& holder) {
+  for (const JobKey& key : keys) {
+    if (key.is_section()) {
+      for (google::protobuf::Message* section : key.MutableSections(holder)) {
+        DSV_RETURN_IF_ERROR(ConfinePaths(roots, key.Children(), *section));
       }
-    } else if (field->message_type() != nullptr) {
-      DSV_RETURN_IF_ERROR(
-          ConfinePaths(roots, key + ".", *reflection.MutableMessage(&section, field)));
-    } else if (field->options().GetExtension(v1::rule).path() && field->is_repeated()) {
-      for (int i = 0; i < reflection.FieldSize(section, field); ++i) {
-        DSV_ASSIGN_OR_RETURN(std::string path,
-                             roots.Confine(key, reflection.GetRepeatedString(section, field, i)));
-        reflection.SetRepeatedString(&section, field, i, std::move(path));
+    } else if (key.rule().path()) {
+      const std::vector<std::string> paths = key.Values(holder);
+      holder.GetReflection()->ClearField(&holder, key.field());
+      for (const std::string& path : paths) {
+        DSV_ASSIGN_OR_RETURN(const std::string confined, roots.Confine(key.name(), path));
+        DSV_RETURN_IF_ERROR(key.Assign(confined, holder));
       }
-    } else if (field->options().GetExtension(v1::rule).path()) {
-      DSV_ASSIGN_OR_RETURN(std::string path,
-                           roots.Confine(key, reflection.GetString(section, field)));
-      reflection.SetString(&section, field, std::move(path));
     }
   }
   return absl::OkStatus();
@@ -91,7 +81,7 @@ absl::StatusOr<std::optional<v1::CheckpointState>> SettleKeys(const PathRoots& r
     }
     if (resumed) spec = InheritSettings(resumed->job(), spec);
   }
-  DSV_RETURN_IF_ERROR(ConfinePaths(roots, "", spec));
+  DSV_RETURN_IF_ERROR(ConfinePaths(roots, JobKey::TopLevel(), spec));
   ChooseRecipe(spec);
   DSV_RETURN_IF_ERROR(IsRecipe(spec) ? FillRecipeDefaults(spec) : FillPretrainedDefaults(spec));
   DSV_ASSIGN_OR_RETURN(spec, CompleteJobSpec(spec));
@@ -121,7 +111,9 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   // Until the job has a device, a model that is not named could have either of two default sizes.
   if (spec.scheduling().device() != v1::DEVICE_KIND_UNSPECIFIED ||
       record.cpu_model().SerializeAsString() == record.gpu_model().SerializeAsString()) {
-    record.set_model_config(FamilyOf(size.model).ToConfig(size.model));
+    // Every queued job keeps this in memory, so it is copied without indentation or spare capacity.
+    const std::string config = ParseJson(FamilyOf(size.model).ToConfig(size.model)).dump();
+    record.set_model_config(config);
     record.set_max_tokens(size.tokens);
     record.set_text_tokens(size.text_tokens);
   }

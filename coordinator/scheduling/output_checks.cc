@@ -45,7 +45,6 @@ absl::StatusOr<fs::path> PinCheckpoint(const std::string& given) {
 
 // The same goes for a LoRA file that is named through that link.
 void PinLoraFiles(v1::JobSpec& spec) {
-  if (!spec.has_lora()) return;
   v1::LoraSpec& lora = *spec.mutable_lora();
   for (std::string* file : {lora.mutable_start_from(), lora.mutable_start_from_low_noise(),
                             lora.mutable_helper(), lora.mutable_helper_low_noise()}) {

@@ -7,10 +7,8 @@
 #include <array>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 
 namespace dsv::daemon {
@@ -114,14 +112,6 @@ std::vector<Gpu> VisibleGpus(const std::vector<Gpu>& gpus, const char* visible) 
     chosen.push_back(gpu);
   }
   return chosen;
-}
-
-std::string GpusToJson(const std::vector<Gpu>& gpus) {
-  const auto append = [](std::string* out, const Gpu& gpu) {
-    absl::StrAppendFormat(out, R"({"uuid": "%s", "name": "%s", "memory_bytes": %d})",
-                          absl::CEscape(gpu.uuid), absl::CEscape(gpu.name), gpu.memory_bytes);
-  };
-  return absl::StrCat("[", absl::StrJoin(gpus, ", ", append), "]");
 }
 
 }  // namespace dsv::daemon

@@ -36,7 +36,4 @@ std::optional<GpuUse> Measure(const Gpu& gpu);
 // the first entry that names no single GPU. Null, for an unset variable, keeps them all.
 std::vector<Gpu> VisibleGpus(const std::vector<Gpu>& gpus, const char* visible);
 
-// A JSON array with an object for each GPU.
-std::string GpusToJson(const std::vector<Gpu>& gpus);
-
 }  // namespace dsv::daemon

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <iostream>
+#include <nlohmann/json.hpp>
 
 #include "common/rpc/server_process.h"
 #include "common/system/log.h"
@@ -112,7 +113,11 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   if (list_gpus) {
-    std::cout << GpusToJson(ListGpus().value_or(std::vector<Gpu>())) << "\n";
+    nlohmann::json list = nlohmann::json::array();
+    for (const Gpu& gpu : ListGpus().value_or(std::vector<Gpu>())) {
+      list.push_back({{"uuid", gpu.uuid}, {"name", gpu.name}, {"memory_bytes", gpu.memory_bytes}});
+    }
+    std::cout << list << "\n";
     return 0;
   }
   rpc::PrepareServerProcess();
