@@ -30,7 +30,7 @@ constexpr int64_t kStreamBatch = 256;
 
 absl::Status CheckNotNegative(const char* field, int64_t value) {
   if (value >= 0) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(field, " is ", value, "; allowed: 0 or more"));
+  return Invalid(field, " is ", value, "; allowed: 0 or more");
 }
 
 absl::StatusOr<int> PageSize(int asked) {
@@ -204,8 +204,8 @@ class JobService final : public v1::JobService::Service {
   absl::StatusOr<v1::Job> Create(Leader& leader, const ServerContext& call,
                                  const v1::CreateJobRequest& request, const User& user) {
     if (request.request_id().size() > kMaxRequestIdBytes) {
-      return absl::InvalidArgumentError(absl::StrCat("request_id is ", request.request_id().size(),
-                                                     " bytes; allowed: ", kMaxRequestIdBytes));
+      return Invalid("request_id is ", request.request_id().size(),
+                     " bytes; allowed: ", kMaxRequestIdBytes);
     }
     const std::string digest = Digest(request.spec());
     Hardware hardware;

@@ -63,7 +63,7 @@ void MountPage(httplib::Server& server, const std::string& page) {
 absl::StatusOr<int64_t> WholeNumber(const char* name, const std::string& text) {
   int64_t value = 0;
   if (text.empty() || (absl::SimpleAtoi(text, &value) && value >= 0)) return value;
-  return absl::InvalidArgumentError(absl::StrCat(name, " must be a whole number, 0 or more"));
+  return Invalid(name, " must be a whole number, 0 or more");
 }
 
 absl::StatusOr<Content> Video(const fs::path& run, const fs::path& sample) {

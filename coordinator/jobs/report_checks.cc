@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "common/system/status_macros.h"
 #include "coordinator/scheduling/path_roots.h"
 #include "coordinator/store/job_record.h"
 #include "planner/live/request_check.h"
@@ -31,9 +32,8 @@ absl::Status CheckMetricName(const std::string& name) {
   if (!name.empty() && name.size() <= kMaxMetricNameBytes && std::ranges::all_of(name, allowed)) {
     return absl::OkStatus();
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("a metric is called '", name.substr(0, kMaxMetricNameBytes), "'; allowed: 1 to ",
-                   kMaxMetricNameBytes, " ASCII letters, digits and the characters _ . / -"));
+  return Invalid("a metric is called '", name.substr(0, kMaxMetricNameBytes), "'; allowed: 1 to ",
+                 kMaxMetricNameBytes, " ASCII letters, digits and the characters _ . / -");
 }
 
 // Remembers the first value that is out of its range. NaN is in none.
@@ -41,9 +41,9 @@ class Checker {
  public:
   void Range(const char* name, double value, double least, double most) {
     if (status_.ok() && !(value >= least && value <= most)) {
-      status_ = absl::InvalidArgumentError(absl::StrCat(name, " is ", value, "; allowed: ", least,
-                                                        most == kFinite ? " or more" : " to ",
-                                                        most == kFinite ? "" : absl::StrCat(most)));
+      status_ =
+          Invalid(name, " is ", value, "; allowed: ", least, most == kFinite ? " or more" : " to ",
+                  most == kFinite ? "" : absl::StrCat(most));
     }
   }
   void Amount(const char* name, double value) { Range(name, value, 0, kFinite); }
@@ -53,8 +53,8 @@ class Checker {
     const std::filesystem::path normal = std::filesystem::path(path).lexically_normal();
     if (status_.ok() && (path.size() > kMaxPathBytes || path.find('\0') != std::string::npos ||
                          !IsWithin(normal, folder) || IsWithin(folder, normal))) {
-      status_ = absl::InvalidArgumentError(absl::StrCat("path is ", path.substr(0, kMaxPathBytes),
-                                                        "; allowed: one inside ", folder));
+      status_ =
+          Invalid("path is ", path.substr(0, kMaxPathBytes), "; allowed: one inside ", folder);
     }
   }
 

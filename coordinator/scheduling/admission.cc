@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "common/data/job_data.h"
 #include "common/data/json_fields.h"
 #include "common/job/job_key.h"
@@ -74,10 +73,10 @@ absl::StatusOr<std::optional<v1::CheckpointState>> SettleKeys(const PathRoots& r
     DSV_ASSIGN_OR_RETURN(const std::string folder, roots.Confine("checkpoint.resume_from", start));
     resumed = ReadStoredSettings(folder);
     if (resumed && IsRecipe(spec) && resumed->job().recipe() != spec.recipe()) {
-      return absl::InvalidArgumentError(absl::StrCat(
+      return Invalid(
           "recipe is ", spec.recipe(), ", but checkpoint.resume_from is a run of ",
           IsRecipe(resumed->job()) ? resumed->job().recipe() : "the C++ trainer",
-          "; to start from its weights, export it and name the result in model.pretrained"));
+          "; to start from its weights, export it and name the result in model.pretrained");
     }
     if (resumed) spec = InheritSettings(resumed->job(), spec);
   }
@@ -146,8 +145,8 @@ absl::Status AdmitRecipe(JobRecord& record) {
   if (student.empty() || !spec.checkpoint().resume_from().empty()) return absl::OkStatus();
   const std::optional<v1::CheckpointState> start = ReadStoredSettings(student);
   if (start && IsRecipe(start->job())) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "distill.student is ", student, "; allowed: a run of a recipe, or one of its checkpoints"));
+  return Invalid("distill.student is ", student,
+                 "; allowed: a run of a recipe, or one of its checkpoints");
 }
 
 }  // namespace
@@ -160,8 +159,8 @@ v1::DeviceKind DefaultDevice(const Hardware& hardware) {
 absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& roots,
                                 const Hardware& hardware) {
   if (submitted.ByteSizeLong() > kMaxSpecBytes) {
-    return absl::InvalidArgumentError(absl::StrCat("the spec is ", submitted.ByteSizeLong(),
-                                                   " bytes; allowed: at most ", kMaxSpecBytes));
+    return Invalid("the spec is ", submitted.ByteSizeLong(), " bytes; allowed: at most ",
+                   kMaxSpecBytes);
   }
   Candidate candidate;
   v1::JobSpec& spec = *candidate.record.mutable_job()->mutable_spec();
@@ -173,16 +172,15 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
 
   if (IsProgram(spec)) {
     if (std::error_code error; !fs::is_directory(spec.program().folder(), error)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("program.folder is ", spec.program().folder(),
-                       "; allowed: a folder that the coordinator and the workers can see"));
+      return Invalid("program.folder is ", spec.program().folder(),
+                     "; allowed: a folder that the coordinator and the workers can see");
     }
     DSV_RETURN_IF_ERROR(CheckStartAndOutput(candidate));
     return candidate;
   }
   if (spec.test_links()) {
     if (!spec.output().empty()) {
-      return absl::InvalidArgumentError("output is given; allowed with test_links: none");
+      return Invalid("output is given; allowed with test_links: none");
     }
     // It trains nothing, but whatever shows a job expects a model.
     DSV_ASSIGN_OR_RETURN(*candidate.record.mutable_cpu_model(), ResolveModel(spec.model(), false));
@@ -190,7 +188,7 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
     return candidate;
   }
   const absl::StatusOr<Manifest> data = InspectJobData(spec);
-  if (!data.ok()) return absl::InvalidArgumentError(data.status().message());
+  if (!data.ok()) return Invalid(data.status().message());
   if (resumed && resumed->job().training().has_batch_size()) CountEpochsFrom(*resumed, *data, spec);
   DSV_RETURN_IF_ERROR(ResolveEpochs(*data, spec));
   // Distillation encodes the teacher's negative prompt.
@@ -200,7 +198,7 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
   DSV_RETURN_IF_ERROR(CheckStartAndOutput(candidate));
   const absl::Status sized =
       IsRecipe(spec) ? AdmitRecipe(candidate.record) : SizeJob(*data, hardware, candidate.record);
-  if (absl::IsNotFound(sized)) return absl::InvalidArgumentError(sized.message());
+  if (absl::IsNotFound(sized)) return Invalid(sized.message());
   DSV_RETURN_IF_ERROR(sized);
   return candidate;
 }

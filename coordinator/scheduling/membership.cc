@@ -7,6 +7,7 @@
 #include "common/rpc/protocol.h"
 #include "common/rpc/tokens.h"
 #include "common/system/printable.h"
+#include "common/system/status_macros.h"
 #include "common/system/version.h"
 
 namespace dsv::coordinator {
@@ -20,8 +21,8 @@ absl::Status CheckShape(const v1::Registration& registration) {
                                   std::pair{"address", &registration.address()},
                                   std::pair{"host_name", &registration.host_name()}}) {
     if (name->empty() || name->size() > kMaxNameBytes || !rpc::IsWellFormedToken(*name)) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          key, " must be 1 to ", kMaxNameBytes, " printable ASCII characters, with no spaces"));
+      return Invalid(key, " must be 1 to ", kMaxNameBytes,
+                     " printable ASCII characters, with no spaces");
     }
   }
   const auto& slots = registration.slots();
@@ -31,13 +32,11 @@ absl::Status CheckShape(const v1::Registration& registration) {
            slot.device_name().size() > kMaxNameBytes;
   };
   if (slots.empty() || slots.size() > Membership::kMaxSlots || std::ranges::any_of(slots, odd)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("a worker offers 1 to ", Membership::kMaxSlots, " slots, all of one kind"));
+    return Invalid("a worker offers 1 to ", Membership::kMaxSlots, " slots, all of one kind");
   }
   for (const v1::HeldRank& held : registration.ranks()) {
     if (held.slot() < 0 || held.slot() >= slots.size()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("a rank is in slot ", held.slot(), ", which the worker does not offer"));
+      return Invalid("a rank is in slot ", held.slot(), ", which the worker does not offer");
     }
   }
   return absl::OkStatus();
@@ -113,9 +112,8 @@ absl::Status Membership::Check(const v1::Registration& registration) const {
   }
   // Its ranks keep their slots, and some may not have been started yet.
   if (same_daemon && record.worker().slots_size() != registration.slots_size()) {
-    return absl::InvalidArgumentError(absl::StrCat("the daemon had ", record.worker().slots_size(),
-                                                   " slots and now has ", registration.slots_size(),
-                                                   "; only a restart may change them"));
+    return Invalid("the daemon had ", record.worker().slots_size(), " slots and now has ",
+                   registration.slots_size(), "; only a restart may change them");
   }
   return absl::OkStatus();
 }

@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 constexpr char kResumeFrom[] = "checkpoint.resume_from";
 
 absl::Status Refuse(const std::string& key, const std::string& value, absl::string_view cause) {
-  return absl::InvalidArgumentError(Printable(absl::StrCat(key, " is ", value, ": ", cause)));
+  return Invalid(Printable(absl::StrCat(key, " is ", value, ": ", cause)));
 }
 
 absl::Status CheckCanWrite(const std::string& output) {
@@ -131,9 +131,8 @@ absl::Status CheckStartAndOutput(Candidate& candidate) {
   }
   // A program may have work left after its last step.
   if (spec.steps() + IsProgram(spec) > step || !candidate.objection.ok()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("steps is ", spec.steps(),
-                                                 "; allowed: more than the ", step, " that ",
-                                                 kResumeFrom, " has already taken"));
+  return Invalid("steps is ", spec.steps(), "; allowed: more than the ", step, " that ",
+                 kResumeFrom, " has already taken");
 }
 
 }  // namespace dsv::coordinator

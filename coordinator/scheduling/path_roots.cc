@@ -73,7 +73,7 @@ absl::StatusOr<fs::path> FollowLinks(const fs::path& path) {
   fs::path resolved;
   int links = 0;
   if (!Follow(fs::absolute(path, error), resolved, links) || error) {
-    return absl::InvalidArgumentError(Printable(path.string()) + " does not lead anywhere");
+    return Invalid(Printable(path.string()) + " does not lead anywhere");
   }
   return resolved;
 }
@@ -82,7 +82,7 @@ absl::StatusOr<PathRoots> PathRoots::Create(const std::vector<std::string>& root
   PathRoots result;
   for (const std::string& root : roots) {
     if (std::error_code error; !fs::is_directory(root, error)) {
-      return absl::InvalidArgumentError(absl::StrCat("--root is ", root, "; allowed: a folder"));
+      return Invalid("--root is ", root, "; allowed: a folder");
     }
     DSV_ASSIGN_OR_RETURN(result.roots_.emplace_back(), FollowLinks(root));
   }
@@ -94,7 +94,7 @@ absl::StatusOr<std::string> PathRoots::Confine(const std::string& key,
   const std::string subject = absl::StrCat(key, " is ", Printable(path.substr(0, kMaxPathBytes)));
   if (!path.starts_with('/') || path.size() > kMaxPathBytes ||
       path.find('\0') != std::string::npos) {
-    return absl::InvalidArgumentError(subject + "; allowed: an absolute path");
+    return Invalid(subject + "; allowed: an absolute path");
   }
   DSV_ASSIGN_OR_RETURN(const fs::path resolved, FollowLinks(path));
   if (roots_.empty()) {

@@ -36,7 +36,7 @@ absl::Status FillDefaults(DaemonOptions& options) {
   if (launch.trainer.empty()) {
     DSV_ASSIGN_OR_RETURN(launch.trainer, FindProgram("dsv-trainer"));
   } else if (access(launch.trainer.c_str(), X_OK) != 0) {
-    return absl::InvalidArgumentError(FileError("run", launch.trainer).message());
+    return Invalid(FileError("run", launch.trainer).message());
   }
   if (const char* const token = getenv("DSV_WORKER_TOKEN")) options.coordinator.token = token;
   unsetenv("DSV_WORKER_TOKEN");
@@ -56,7 +56,7 @@ absl::Status FillDefaults(DaemonOptions& options) {
     DSV_ASSIGN_OR_RETURN(launch.address, rpc::AddressTowards(coordinator));
   } else if (launch.address.empty()) {
     if (remote) {
-      return absl::InvalidArgumentError(
+      return Invalid(
           "the coordinator is on another machine, so --address must say where other workers' "
           "ranks reach this one; `auto` takes the address that faces the coordinator");
     }
@@ -64,8 +64,7 @@ absl::Status FillDefaults(DaemonOptions& options) {
   }
   int port = 0;
   if (const absl::Status bound = ListenOnFreePort(launch.address, port).status(); !bound.ok()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--address must be one of this machine's: ", bound.message()));
+    return Invalid("--address must be one of this machine's: ", bound.message());
   }
   return absl::OkStatus();
 }

@@ -1,4 +1,5 @@
 #include "worker/daemon/slots.h"
+#include "common/system/status_macros.h"
 
 #include <pwd.h>
 #include <unistd.h>
@@ -60,9 +61,8 @@ absl::StatusOr<std::vector<LocalSlot>> GpuSlots(const SlotOptions& options, cons
   std::set<int> taken;
   for (const int index : options.gpus) {
     if (index < 0 || index >= std::ssize(visible) || !taken.insert(index).second) {
-      return absl::InvalidArgumentError(absl::StrCat("--gpus is ", absl::StrJoin(options.gpus, ","),
-                                                     "; allowed: different indices below ",
-                                                     visible.size()));
+      return Invalid("--gpus is ", absl::StrJoin(options.gpus, ","),
+                     "; allowed: different indices below ", visible.size());
     }
     gpus.push_back(visible[index]);
   }

@@ -116,13 +116,13 @@ absl::StatusOr<std::optional<Account>> ChooseProgramAccount(const std::string& n
   if (const passwd* const entry = numeric ? getpwuid(number) : getpwnam(name.c_str())) {
     account = {entry->pw_name, entry->pw_uid, entry->pw_gid, entry->pw_dir};
   } else if (!numeric) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--program-user is '", name, "'; allowed: the name or number of a user of this machine"));
+    return Invalid("--program-user is '", name,
+                   "'; allowed: the name or number of a user of this machine");
   }
   if (account.user == geteuid()) return std::nullopt;
   if (geteuid() != 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--program-user is '", name, "', but only a worker that runs as root can change users"));
+    return Invalid("--program-user is '", name,
+                   "', but only a worker that runs as root can change users");
   }
   if (struct stat home{}; stat(account.home.c_str(), &home) != 0 || home.st_uid != account.user) {
     account.home.clear();
