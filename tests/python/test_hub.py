@@ -86,4 +86,9 @@ def test_prepared_data_keeps_its_commit_and_then_needs_no_call(hub, run, wan, cl
     manifest = json.loads((tmp_path / "data/manifest.json").read_text())
     assert (manifest["model"], manifest["model_commit"]) == (NAME, first)
     assert manifest["clips"][0]["caption"] == "new words"
+    # A running job names the same commit when it encodes its prompts and decodes its samples.
+    model = ("--model", f"{NAME}@{first}")
+    run("encode_prompts", "a prompt", "--out", tmp_path / "prompts", *model)
+    clip = tmp_path / "data" / manifest["clips"][0]["file"]
+    run("decode_video", clip, "--out", tmp_path / "sample.mp4", *model)
     assert hub.requests == []

@@ -27,6 +27,10 @@ void CompareWithSoftmax(const at::TensorOptions& options, int64_t queries, int64
   const kernels::AttentionGradients gradients =
       DenseAttentionBackward(upstream, inputs[0], inputs[1], inputs[2], output, state);
   EXPECT_EQ(state.bias_of_last_keys.defined(), masked_keys > 0 && queries <= kKeys / 8);
+  // Captions come in many lengths, so their few queries must get the kernel that needs no plan.
+  if (queries <= kKeys / 8) {
+    EXPECT_EQ(state.backend, at::SDPBackend::flash_attention);
+  }
 
   std::vector<at::Tensor> exact;
   exact.reserve(inputs.size());
