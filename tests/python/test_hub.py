@@ -73,22 +73,37 @@ def test_the_hubs_refusals_and_its_silence_say_what_to_do(hub, run):
     assert "did not supply it" in run("fetch_model", NAME, status=2, HF_HUB_ETAG_TIMEOUT="1")
 
 
-def test_prepared_data_keeps_its_commit_and_then_needs_no_call(hub, run, wan, clips, tmp_path):
+# Runs several commands in one process, since importing diffusers is most of each one's time.
+RUN_ALL = """import importlib, json, sys
+for module, *arguments in json.loads(sys.argv[1]):
+    assert importlib.import_module(f"dsv.{module}").main(arguments) == 0"""
+
+
+def test_prepared_data_keeps_its_commit_and_then_needs_no_call(
+    hub, run, wan, clips, tmp_path, package_environment
+):
     write_video(clips / "a.mp4", 5, fps=16)
     first = hub.commit(wan[0])
-    command = ("prepare", clips, "--out", tmp_path / "data", "--model", NAME, "--size", "16x16")
-    run(*command)
+    data = tmp_path / "data"
+    prepare = (clips, "--out", data, "--model", NAME, "--size", "16x16")
+    run("prepare", *prepare)
+    clip = data / json.loads((data / "manifest.json").read_text())["clips"][0]["file"]
     hub.commit(FILES)
     run("fetch_model", f"{NAME}@main")
     hub.requests.clear()
     (clips / "a.txt").write_text("new words")
-    run(*command)
-    manifest = json.loads((tmp_path / "data/manifest.json").read_text())
+    # A running job names the data's commit when it encodes its prompts and decodes its samples.
+    model = ("--model", f"{NAME}@{first}")
+    commands = [
+        ("prepare.__main__", *prepare),
+        ("encode_prompts", "a prompt", "--out", tmp_path / "prompts", *model),
+        ("decode_video", clip, "--out", tmp_path / "sample.mp4", *model),
+    ]
+    command = [sys.executable, "-c", RUN_ALL, json.dumps(commands, default=str)]
+    subprocess.run(command, env=package_environment | hub.environment, check=True)
+    manifest = json.loads((data / "manifest.json").read_text())
     assert (manifest["model"], manifest["model_commit"]) == (NAME, first)
     assert manifest["clips"][0]["caption"] == "new words"
-    # A running job names the same commit when it encodes its prompts and decodes its samples.
-    model = ("--model", f"{NAME}@{first}")
-    run("encode_prompts", "a prompt", "--out", tmp_path / "prompts", *model)
-    clip = tmp_path / "data" / manifest["clips"][0]["file"]
-    run("decode_video", clip, "--out", tmp_path / "sample.mp4", *model)
+    assert (tmp_path / "prompts").exists()
+    assert (tmp_path / "sample.mp4").exists()
     assert hub.requests == []

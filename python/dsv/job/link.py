@@ -98,7 +98,9 @@ class DaemonLink:
         self._unsynced.clear()
 
     def _receive(self) -> trainer_pb2.TrainerCommand:
-        return proto.parse_length_prefixed(trainer_pb2.TrainerCommand, cast(io.BytesIO, self))
+        command = proto.parse_length_prefixed(trainer_pb2.TrainerCommand, cast(io.BytesIO, self))
+        assert command is not None  # `read` raises at the end of the stream.
+        return command
 
     def read(self, count: int) -> bytes:
         """A buffered file would hide the next command from `poll`, so this reads no further."""
