@@ -29,6 +29,23 @@ int64_t FirstChecks(const Options& options) {
   return std::clamp<int64_t>(options.max_dense_steps / 20, 2, 4);
 }
 
+// Returns the factor by which the target changes a tolerance that suits the default target, if one
+// minus the cosine grows with the square of attention's error.
+double Looseness(const Options& options) {
+  return std::sqrt((1 - options.gradient_cosine) / (1 - kUsualGradientCosine));
+}
+
+double CautiousTolerance(const Options& options) {
+  return kCautiousTolerance * std::min(1.0, Looseness(options));
+}
+
+// Rounds a tolerance down to a fixed scale, so that a rounding error in a cosine does not change
+// the heads' densities.
+double Rounded(double tolerance) {
+  constexpr double kStepsPerOctave = 8;
+  return std::exp2(std::floor(kStepsPerOctave * std::log2(tolerance)) / kStepsPerOctave);
+}
+
 }  // namespace
 
 GradientChecks::GradientChecks(const Options& options)
@@ -61,7 +78,9 @@ void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double e
   Set(kSparseStepsAtCheck, stages.warmed_up ? static_cast<double>(stages.stage_steps) : 0);
   if (MeasuresRounding()) {
     Set(kWantsRounding, 0);
-    Set(kRoundingLoss, std::max(1 - cosine, 1e-12));
+    Set(kMissed, 0);
+    const double earlier = Get(kRoundingLoss);
+    Set(kRoundingLoss, std::lerp(earlier, std::max(1 - cosine, 1e-12), earlier == 0 ? 1 : 0.5));
     return;
   }
   // Clips that ran dense say nothing about the budgets.
@@ -70,7 +89,8 @@ void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double e
   sensitivity_.Add(clips, error, cosine, steps);
   const bool missed = options_.rule == BudgetRule::kGradient && cosine < Target();
   Set(kMissed, missed ? 1 : 0);
-  if (missed && error < kCautiousTolerance / 2 && Get(kRoundingLoss) == 0) Set(kWantsRounding, 1);
+  // Budgets can exceed their tolerance by a rounding error.
+  if (missed && error < 1.01 * CautiousTolerance(options_)) Set(kWantsRounding, 1);
 }
 
 void GradientChecks::EndStep() { Set(kStepsSinceCheck, Get(kStepsSinceCheck) + 1); }
@@ -86,23 +106,25 @@ double GradientChecks::Target() const {
 }
 
 double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
-  // This assumes that one minus the cosine grows with the square of attention's error. The ratio is
-  // below 1 for a target that is stricter than the default.
-  const double strictness = (1 - options_.gradient_cosine) / (1 - kUsualGradientCosine);
+  const double cautious = CautiousTolerance(options_);
   if (Get(kChecks) == 0) {
     // A loose tolerance makes the first check cheap, and shows attention's error well above the
     // effect of rounding.
-    const double usual = stages.warmed_up ? kCautiousTolerance : kMostTolerance;
-    return usual * std::min(1.0, std::sqrt(strictness));
+    return stages.warmed_up ? cautious : cautious * kMostTolerance / kCautiousTolerance;
   }
-  const double mean_cosine = Target() + kMargin * (1 - options_.gradient_cosine);
-  // The tolerance is rounded down to a fixed scale, so that a rounding error in a cosine does not
-  // change the heads' densities.
-  constexpr double kStepsPerOctave = 8;
-  const double steps =
-      std::floor(kStepsPerOctave * std::log2(sensitivity_.ErrorFor(kind, mean_cosine)));
-  return std::min(std::exp2(steps / kStepsPerOctave),
-                  kMostTolerance * std::max(1.0, std::sqrt(strictness)));
+  const auto fitted = [&](double cosine, double caution) {
+    return Rounded(sensitivity_.ErrorFor(kind, cosine, caution));
+  };
+  // A few checks leave the fit uncertain, so the tolerance rises above its cautious value only as
+  // far as a pessimistic fit allows. It falls below that value only if the plain fit calls for it.
+  const double mean_cosine = std::lerp(options_.gradient_cosine, 1.0, kMargin);
+  const double pessimistic = fitted(mean_cosine, /*caution=*/1);
+  if (pessimistic > cautious) {
+    return std::min(pessimistic, kMostTolerance * std::max(1.0, Looseness(options_)));
+  }
+  // Once rounding causes half of the loss of cosine, further keys cost much and gain little.
+  const double reachable = std::min(mean_cosine, 1 - 2 * Get(kRoundingLoss));
+  return std::min(cautious, fitted(reachable, /*caution=*/0));
 }
 
 bool GradientChecks::Settled() const {

@@ -58,7 +58,7 @@ class GradientChecks {
     kSparseStepsAtCheck,
     kMissed,  // 1 if the last check was below the target.
     kWantsRounding,
-    kRoundingLoss,  // One minus the cosine that rounding alone gives; 0 until it is measured.
+    kRoundingLoss,  // One minus the cosine that rounding alone gives, as a moving average.
     kFigures
   };
   double Get(Figure figure) const { return figures_.const_data_ptr<double>()[figure]; }

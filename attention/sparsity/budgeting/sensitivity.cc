@@ -70,7 +70,10 @@ void Sensitivity::Add(const KindCounts& clips, double error, double cosine, int6
   const at::Tensor spread = covariance_.mv(factors);
   const auto scatter = scatter_.item<double>();
   const double variance = spread.dot(factors).item<double>() + scatter;
-  const double surprise = LogLoss(cosine) - mean_.dot(factors).item<double>();
+  // In a model that amplifies errors, a rare clip loses most of its cosine at any density. The cap
+  // of two standard deviations keeps such a clip from outweighing all the others.
+  const double surprise =
+      std::min(LogLoss(cosine) - mean_.dot(factors).item<double>(), 2 * std::sqrt(variance));
   mean_.add_(spread, surprise / variance);
   mean_[kExponent].clamp_(kLeastExponent, kMostExponent);
   covariance_.sub_(spread.outer(spread), 1 / variance);
@@ -81,10 +84,10 @@ void Sensitivity::Add(const KindCounts& clips, double error, double cosine, int6
   scatter_.fill_(std::max(kLeastScatter, std::lerp(scatter, blamed, 0.15)));
 }
 
-double Sensitivity::ErrorFor(ClipKind kind, double cosine) const {
+double Sensitivity::ErrorFor(ClipKind kind, double cosine, double caution) const {
   // The result stays in force until the next measurement, while the model drifts.
   constexpr double kStepsInForce = 100;
-  const at::Tensor unexplained = scatter_ + kStepsInForce * kDrift;
+  const auto scatter = scatter_.item<double>();
   KindCounts clips{};
   clips[kind.index()] = 1;
   // The fit's uncertainty depends a little on the error, so a few fixed-point iterations solve for
@@ -92,9 +95,11 @@ double Sensitivity::ErrorFor(ClipKind kind, double cosine) const {
   double error = kReferenceError;
   for (int round = 0; round < 3; ++round) {
     const at::Tensor factors = Factors(clips, error);
-    const at::Tensor variance = covariance_.mv(factors).dot(factors) + unexplained;
-    // This is the logarithm of the mean of a log-normal distribution.
-    const auto expected = (mean_.dot(factors) + variance / 2).item<double>();
+    const double doubt =
+        covariance_.mv(factors).dot(factors).item<double>() + kStepsInForce * kDrift;
+    // The mean of a log-normal distribution lies half its variance above the mean logarithm.
+    const double expected =
+        mean_.dot(factors).item<double>() + (scatter + doubt) / 2 + caution * std::sqrt(doubt);
     error *= std::exp((LogLoss(cosine) - expected) / mean_[kExponent].item<double>());
     error = std::clamp(error, 1e-4, 1.0);
   }

@@ -34,8 +34,8 @@ class Sensitivity {
   void Add(const KindCounts& clips, double error, double cosine, int64_t steps);
 
   // Returns the error at which clips of this kind are expected to have a mean cosine of `cosine`.
-  // It is lower while the fit is uncertain.
-  double ErrorFor(ClipKind kind, double cosine) const;
+  // `caution` moves the fit towards a more sensitive model, by that number of standard deviations.
+  double ErrorFor(ClipKind kind, double cosine, double caution) const;
 
   // Returns the tensors that a checkpoint must hold. They are not copies.
   NamedTensors State() const;
