@@ -9,10 +9,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <condition_variable>
 #include <csignal>
 #include <cstring>
-#include <functional>
+#include <future>
 #include <thread>
 
 #include "common/system/files.h"
@@ -20,47 +19,6 @@
 
 namespace dsv {
 namespace {
-
-// The kernel sends the parent-death signal when the *thread* that forked ends, so every fork is
-// made by one thread that lasts as long as the process.
-class ForkingThread {
- public:
-  static ForkingThread& Get() {
-    static auto* const instance = new ForkingThread;
-    return *instance;
-  }
-
-  void Run(const std::function<void()>& task) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return task_ == nullptr; });
-    task_ = &task;
-    changed_.notify_all();
-    changed_.wait(lock, [&] { return task_ != &task; });
-  }
-
- private:
-  ForkingThread() {
-    std::thread([this] { Serve(); }).detach();
-  }
-
-  [[noreturn]] void Serve() {
-    // A child must not run this process's signal handlers before it has reset them.
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, nullptr);
-    std::unique_lock lock(mutex_);
-    while (true) {
-      changed_.wait(lock, [&] { return task_ != nullptr; });
-      (*task_)();
-      task_ = nullptr;
-      changed_.notify_all();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  const std::function<void()>* task_ = nullptr;
-};
 
 std::vector<std::string> Environment(const SpawnOptions& options) {
   std::vector<std::string> entries;
@@ -117,6 +75,24 @@ struct ChildPlan {
   _exit(127);
 }
 
+// Returns the child's id, or errno negated. The kernel sends the parent-death signal when the
+// *thread* that forked ends, so each child gets a thread that lasts as long as it does.
+pid_t Fork(const ChildPlan& plan) {
+  std::promise<pid_t> started;
+  std::future<pid_t> result = started.get_future();
+  std::thread([&plan, started = std::move(started)]() mutable {
+    // A child must not run this process's signal handlers before it has reset them.
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, nullptr);
+    const pid_t pid = _Fork();  // Unlike fork, it runs no library's fork handlers.
+    if (pid == 0) BecomeChild(plan);
+    started.set_value(pid < 0 ? -errno : pid);
+    if (siginfo_t info{}; pid > 0) TEMP_FAILURE_RETRY(waitid(P_PID, pid, &info, WEXITED | WNOWAIT));
+  }).detach();
+  return result.get();
+}
+
 absl::StatusOr<UniqueFd> DuplicateAbove(int fd, int floor) {
   UniqueFd copy(fcntl(fd, F_DUPFD_CLOEXEC, floor + 1));
   if (!copy.valid()) return absl::ErrnoToStatus(errno, "cannot pass a descriptor to a child");
@@ -148,13 +124,8 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Spawn(const SpawnOptions
   const UniqueFd failure(ends[0]);
   DSV_ASSIGN_OR_RETURN(plan.failure, DuplicateAbove(UniqueFd(ends[1]).get(), highest));
 
-  pid_t pid = -1;
-  int error = 0;
-  ForkingThread::Get().Run([&] {
-    pid = _Fork();  // Unlike fork, it runs no library's fork handlers.
-    if (pid == 0) BecomeChild(plan);
-    if (pid < 0) error = errno;
-  });
+  const pid_t pid = Fork(plan);
+  int error = -pid;
   plan.failure.Reset();
 
   std::unique_ptr<Subprocess> child(pid < 0 ? nullptr : new Subprocess(pid));
