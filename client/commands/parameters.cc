@@ -39,11 +39,14 @@ void JobOverrides::AddParameters(Command& command) {
   command.parameters.insert(
       command.parameters.end(),
       {{"--out", &output_, "DIR", "The run's folder, for its metrics and checkpoints"},
-       {"--steps", &steps_, "N", "Optimiser steps to take"},
-       {"--seed", &seed_, "N", "Fixes initial weights, data order and noise"},
-       {"--recipe", &recipe_, "tune|distill|causal", "Train this objective in DSV's Python loop"},
-       {"--attention", &attention_, "dsv|dense", "How self-attention is computed (default: dsv)"},
-       {"--device", &device_, "cpu|gpu", "What to train on (default: GPUs if there are any)"},
+       {"--steps", &values_["steps"], "N", "Optimiser steps to take"},
+       {"--seed", &values_["seed"], "N", "Fixes initial weights, data order and noise"},
+       {"--recipe", &values_["recipe"], "tune|distill|causal",
+        "Train this objective in DSV's Python loop"},
+       {"--attention", &values_["attention"], "dsv|dense",
+        "How self-attention is computed (default: dsv)"},
+       {"--device", &values_["scheduling.device"], "cpu|gpu",
+        "What to train on (default: GPUs if there are any)"},
        {"--set", &assignments_, "KEY=VALUE", "Any key of a job file; may be repeated"}});
 }
 
@@ -58,10 +61,8 @@ absl::Status JobOverrides::Apply(v1::JobSpec& spec) const {
   for (const std::string& assignment : assignments_) {
     DSV_RETURN_IF_ERROR(SetJobKey(assignment, "", spec));
   }
-  for (const auto& [key, value] :
-       {std::pair("steps=", &steps_), std::pair("seed=", &seed_), std::pair("recipe=", &recipe_),
-        std::pair("attention=", &attention_), std::pair("scheduling.device=", &device_)}) {
-    if (!value->empty()) DSV_RETURN_IF_ERROR(SetJobKey(key + *value, "", spec));
+  for (const auto& [key, value] : values_) {
+    if (!value.empty()) DSV_RETURN_IF_ERROR(SetJobKey(absl::StrCat(key, "=", value), "", spec));
   }
   if (!output_.empty()) spec.set_output(ResolvePath(output_, "").string());
   return absl::OkStatus();

@@ -7,6 +7,8 @@
 #include "dsv/v1/job_spec.pb.h"
 
 // Parameters that several commands take.
+#include <map>
+
 namespace dsv::client {
 
 // The options that say how to reach a coordinator.
@@ -26,11 +28,7 @@ class JobOverrides {
 
  private:
   std::string output_;
-  std::string steps_;
-  std::string seed_;
-  std::string recipe_;
-  std::string attention_;
-  std::string device_;
+  std::map<std::string, std::string> values_;  // By job key; empty if its option is absent.
   std::vector<std::string> assignments_;
 };
 

@@ -69,9 +69,7 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ChooseCredentials(
   for (const auto& [path, pem] : {std::pair{&options.tls_ca, &tls.pem_root_certs},
                                   std::pair{&options.tls_cert, &tls.pem_cert_chain},
                                   std::pair{&options.tls_key, &tls.pem_private_key}}) {
-    absl::StatusOr<std::string> contents = ReadCredentialFile(*path);
-    if (!contents.ok()) return contents.status();
-    *pem = *std::move(contents);
+    DSV_ASSIGN_OR_RETURN(*pem, ReadCredentialFile(*path));
   }
   return grpc::SslCredentials(tls);
 }
@@ -87,12 +85,10 @@ std::vector<ChannelOptions> SplitByAddress(const ChannelOptions& options) {
 }
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ChannelOptions& options) {
-  const absl::StatusOr<Endpoint> endpoint = ParseEndpoint(options.address);
-  if (!endpoint.ok()) return endpoint.status();
-  const absl::StatusOr<std::string> token = ChooseToken(options);
-  if (!token.ok()) return token.status();
-  const auto credentials = ChooseCredentials(options, IsLoopback(endpoint->host));
-  if (!credentials.ok()) return credentials.status();
+  DSV_ASSIGN_OR_RETURN(const Endpoint endpoint, ParseEndpoint(options.address));
+  DSV_ASSIGN_OR_RETURN(const std::string token, ChooseToken(options));
+  DSV_ASSIGN_OR_RETURN(const auto credentials,
+                       ChooseCredentials(options, IsLoopback(endpoint.host)));
 
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
@@ -109,11 +105,11 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ChannelOptions&
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   // A new channel is a new connection, which is how a client leaves a dead one behind.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  if (IsLoopback(endpoint->host)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  if (IsLoopback(endpoint.host)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
 
   std::vector<std::unique_ptr<hooks::ClientInterceptorFactoryInterface>> interceptors;
-  if (!token->empty()) interceptors.push_back(std::make_unique<TokenInterceptorFactory>(*token));
-  return hooks::CreateCustomChannelWithInterceptors(endpoint->ToString(), *credentials, arguments,
+  if (!token.empty()) interceptors.push_back(std::make_unique<TokenInterceptorFactory>(token));
+  return hooks::CreateCustomChannelWithInterceptors(endpoint.ToString(), credentials, arguments,
                                                     std::move(interceptors));
 }
 

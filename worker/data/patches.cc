@@ -17,12 +17,6 @@ sparsity::TokenGrid Patcher::Grid(const ClipShape& clip) const {
   return {grid.frames, grid.height, grid.width};
 }
 
-const at::Tensor& Patcher::Order(const sparsity::TokenGrid& grid) {
-  at::Tensor& order = orders_[grid];
-  if (!order.defined()) order = sparsity::TokenOrder(grid);
-  return order;
-}
-
 const TokenShare& Patcher::Share(const ClipShape& clip, sparsity::TokenRange tokens) {
   TokenShare& share = shares_[{clip, tokens}];
   if (share.order.defined()) return share;
@@ -49,7 +43,7 @@ at::Tensor Patcher::ToTokens(const at::Tensor& cells, const TokenShare& share) c
 
 at::Tensor Patcher::ToTokens(const at::Tensor& video) {
   return RowMajorTokens(video).index_select(
-      0, Order(Grid({video.size(1), video.size(2), video.size(3)})));
+      0, sparsity::TokenOrder(Grid({video.size(1), video.size(2), video.size(3)})));
 }
 
 at::Tensor Patcher::RowMajorTokens(at::Tensor video) const {
@@ -69,7 +63,7 @@ at::Tensor Patcher::RowMajorTokens(at::Tensor video) const {
 at::Tensor Patcher::ToVideo(const at::Tensor& tokens, const sparsity::TokenGrid& grid) {
   const auto [frames, rows, columns] = model_.patch;
   return at::empty_like(tokens)
-      .index_copy_(0, Order(grid), tokens)
+      .index_copy_(0, sparsity::TokenOrder(grid), tokens)
       .reshape({grid.frames, grid.height, grid.width, frames, rows, columns, -1})
       .permute({6, 0, 3, 1, 4, 2, 5})
       .reshape({-1, grid.frames * frames, grid.height * rows, grid.width * columns});

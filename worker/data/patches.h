@@ -53,10 +53,8 @@ class Patcher {
 
  private:
   at::Tensor RowMajorTokens(at::Tensor video) const;
-  const at::Tensor& Order(const sparsity::TokenGrid& grid);
 
   ModelShape model_;
-  std::map<sparsity::TokenGrid, at::Tensor> orders_;
   std::map<std::pair<ClipShape, sparsity::TokenRange>, TokenShare> shares_;
 };
 
