@@ -8,6 +8,7 @@
 #include "client/console.h"
 #include "client/format.h"
 #include "client/progress.h"
+#include "common/job/program.h"
 #include "common/system/status_macros.h"
 
 namespace dsv::client {
@@ -17,7 +18,7 @@ void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progres
   std::vector<std::vector<std::string>> rows;
   const auto seconds = static_cast<double>(job.end_time().seconds() - job.start_time().seconds());
   // A user's program may end early, or report no step at all.
-  const int64_t steps = job.spec().has_program() ? progress.last_step() : job.spec().steps();
+  const int64_t steps = IsProgram(job.spec()) ? progress.last_step() : job.spec().steps();
   rows.push_back(
       steps > 0
           ? std::vector<std::string>{"Steps", absl::StrCat(steps, " in ", FormatDuration(seconds))}

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 
@@ -148,6 +149,9 @@ def test_a_run_goes_on_from_its_folder_alone(programs, small_job):
     for file in moved.glob("cluster/coordinator.db*"):
         file.unlink()
     assert "finished" in train("link", 12)
+    # Without its link, the last checkpoint is taken over by a job that has no step left to take.
+    (moved / "checkpoint").unlink()
+    assert re.search(r"^Steps +12 in ", train("link", 12), re.MULTILINE)
     (moved / "checkpoint" / "shard-00000.safetensors").write_bytes(b"damaged")
     printed = train("link", 16)
     assert "passing over a checkpoint" in printed
