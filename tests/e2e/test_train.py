@@ -42,6 +42,12 @@ def test_videos_are_prepared_and_trained_on(programs, demo_videos, small_job):
     assert metrics[-1]["density"] < 1
     assert "switched to sparse attention" in printed
     assert "\x1b" not in printed
+    for line in metrics:
+        parts = [
+            line["times"][f"{part}_seconds"] for part in ("data", "forward", "backward", "update")
+        ]
+        assert min(parts) > 0
+        assert sum(parts) <= line["step_seconds"]
 
     shutil.rmtree(videos)
     assert "finished" in programs.dsv(*command, "--workers", 2).stdout
