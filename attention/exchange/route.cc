@@ -187,7 +187,7 @@ void Delivery::Start(size_t round) {
       route->Outward(pass == Pass::kForward ? hops.across_first : hops.across_last, owned, store,
                      /*sums=*/false);
     }
-    if (route->filtered || plan.shards_overlap || plan.leaves_gaps) rows.zero_();
+    if (route->filtered || plan.shards_overlap) rows.zero_();
     route->Outward(hops.to_tasks, store, rows, plan.shards_overlap);
   });
   if (++started_ == rows_.size()) owned_ = store_ = at::Tensor();

@@ -42,11 +42,7 @@ class RoutePlanner {
     plan_.rounds.resize(shape.requests.size());
     plan_.relayed = nodes.relays();
     plan_.shards_overlap = Overlap(shape.shards);
-    plan_.leaves_gaps = std::ranges::any_of(shape.requests, [&](const auto& round) {
-      return !round[rank].heads.empty() && CountTokens(round[rank].tokens) < shape.task_tokens;
-    });
-    plan_.arrives_in_order =
-        !plan_.relayed && !plan_.shards_overlap && !plan_.leaves_gaps && !shape.filterable;
+    plan_.arrives_in_order = !plan_.relayed && !plan_.shards_overlap && !shape.filterable;
   }
 
   RoutePlan Run() && {
@@ -204,13 +200,11 @@ class RoutePlanner {
   void PlanAtTask(int round) {
     const RowRequest& request = shape_.requests[round][rank_];
     const int64_t heads = std::ssize(request.heads);
-    const bool in_place = heads > 0 && shape_.task_tokens > 0;
     const auto locate = [&](int64_t token, int64_t clip, int64_t index) -> Column {
-      const int64_t earlier = in_place ? token : CountTokens(request.tokens, {0, token});
+      const int64_t earlier = CountTokens(request.tokens, {0, token});
       return {(earlier * shape_.batch + clip) * heads + index, shape_.batch * heads};
     };
-    plan_.rounds[round].task_shape = {in_place ? shape_.task_tokens : CountTokens(request.tokens),
-                                      shape_.batch, heads};
+    plan_.rounds[round].task_shape = {CountTokens(request.tokens), shape_.batch, heads};
     plan_.rounds[round].to_tasks.task_side = AddSide([&](int relay) {
       for (const int source : sources_by_relay_[relay]) {
         AddRows(request.tokens, source, heads, locate, /*listed=*/!plan_.arrives_in_order);

@@ -4,7 +4,7 @@
 // A row is the vector of one clip, token and head. On its owning rank, rows are laid out as [batch,
 // local tokens, heads, width]. Attention runs in rounds, each an exchange of inputs followed by at
 // most one kernel call on each rank. A task is what one rank computes in one round, and its rows
-// are laid out as [its tokens, batch, its heads, width].
+// are laid out as [the tokens that it requested, batch, its heads, width].
 //
 // If there is one node, or one rank on each node, rows go straight from the owning rank to the
 // task. Otherwise they take two hops. First, all rows of a head that a node needs in any round
@@ -40,10 +40,6 @@ struct RouteShape {
   std::vector<TokenRange> shards;
   std::vector<std::vector<RowRequest>> requests;  // Indexed by round and then by rank.
   bool filterable = false;  // Whether tasks may later ask for only some of these rows.
-  // If this is 0, a task's tensor holds just the requested tokens, one after another. Otherwise it
-  // holds this number of tokens, each at its own index, and the rows that were not requested are
-  // zero.
-  int64_t task_tokens = 0;
 };
 
 // All rows that this rank sends or receives, in all hops, are numbered in one long list, and a
@@ -89,7 +85,6 @@ struct RoutePlan {
   int64_t store_rows = 0;
   bool store_is_shared = false;  // Whether some rows in the store go to several tasks.
   bool shards_overlap = false;
-  bool leaves_gaps = false;  // Whether this rank's tasks have rows that they did not request.
   // Whether rows arrive already in the order that the tasks use. The tasks' sides, which come last
   // in the list, then need no runs.
   bool arrives_in_order = false;

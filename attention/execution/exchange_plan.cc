@@ -39,39 +39,32 @@ ExchangePlan ExchangePlans::Make(const Schedule& schedule, int64_t batch) const 
     return std::ranges::count(round, TaskKind::kSelective, &Task::kind) > 0;
   });
   const auto keys_of = [](const Task& task) {
-    return task.keys.empty() ? RowRequest() : RowRequest{task.key_heads, task.keys};
+    return task.reuses_keys ? RowRequest() : RowRequest{task.key_heads, task.keys};
   };
   const auto selective_keys_of = [&](const Task& task) {
     return task.kind == TaskKind::kSelective ? keys_of(task) : RowRequest();
   };
 
-  // Keys keep their indices in a task's tensors, so its work is the same as on a single rank.
   ExchangePlan plan = {
       .schedule = schedule,
       .queries = route({.heads = schedule.heads, .shards = schedule.shards},
                        [](const Task& task) { return RowRequest{task.heads, task.held}; }),
-      .keys = route({.heads = schedule.key_heads,
-                     .shards = schedule.shards,
-                     .filterable = selective,
-                     .task_tokens = schedule.tokens},
-                    keys_of)};
+      .keys =
+          route({.heads = schedule.key_heads, .shards = schedule.shards, .filterable = selective},
+                keys_of)};
   if (!selective) return plan;
-  plan.features =
-      route({.heads = schedule.heads, .shards = schedule.shards, .task_tokens = schedule.tokens},
-            selective_keys_of);
+  plan.features = route({.heads = schedule.heads, .shards = schedule.shards}, selective_keys_of);
   if (!tail_) return plan;
 
   const auto runs_of = [&](std::vector<TokenRange> ranges) {
     for (TokenRange& range : ranges) range = TailRuns(range, schedule.video, schedule.cell);
     return ranges;
   };
-  plan.tail = route({.heads = schedule.heads,
-                     .shards = runs_of(schedule.shards),
-                     .task_tokens = runs_of({{0, schedule.tokens}}).front().size()},
-                    [&](const Task& task) {
-                      const RowRequest keys = selective_keys_of(task);
-                      return RowRequest{keys.heads, mask::Merged(runs_of(keys.tokens))};
-                    });
+  plan.tail =
+      route({.heads = schedule.heads, .shards = runs_of(schedule.shards)}, [&](const Task& task) {
+        const RowRequest keys = selective_keys_of(task);
+        return RowRequest{keys.heads, mask::Merged(runs_of(keys.tokens))};
+      });
   return plan;
 }
 

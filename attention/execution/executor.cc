@@ -57,20 +57,22 @@ TaskInputs SplitQueryRows(const Schedule& schedule, const at::Tensor& rows) {
 
 // Returns two bytes for each key: whether the task wants its row, and the index of its run within
 // its cell. Global keys, such as those of text, are always wanted.
-at::Tensor KeyRequests(const kernels::SparsePattern& pattern, const Schedule& schedule) {
+at::Tensor KeyRequests(const kernels::SparsePattern& pattern, const Task& task,
+                       const Schedule& schedule) {
+  const mask::Mask video = task.HeldPartOf(schedule.video);
   const at::Tensor wanted =
-      kernels::UnpackSelection(sparsity::UnionOfGroups(pattern.selection), schedule.video.tokens())
+      kernels::UnpackSelection(sparsity::UnionOfGroups(pattern.selection), video.tokens())
           .to(at::kByte);
   const at::Tensor runs = pattern.key_places.defined()
-                              ? RunsInCell(pattern.key_places, schedule.video, schedule.cell)
+                              ? RunsInCell(pattern.key_places, video, schedule.cell)
                               : at::zeros_like(wanted);
   const int64_t global = schedule.tokens - schedule.video.tokens();
   return at::stack(
       {at::constant_pad_nd(wanted, {0, global}, 1), at::constant_pad_nd(runs, {0, global})}, 3);
 }
 
-at::Tensor EveryKeyRequested(const Task& task, const Schedule& schedule, const at::Tensor& like) {
-  const int64_t tokens = task.heads.empty() ? 0 : schedule.tokens;
+at::Tensor EveryKeyRequested(const Task& task, const at::Tensor& like) {
+  const int64_t tokens = layout::CountTokens(task.keys);
   const at::Tensor requests =
       at::zeros({like.size(0), std::ssize(task.heads), tokens, 2}, like.options().dtype(at::kByte));
   requests.select(3, 0).fill_(1);
@@ -120,9 +122,9 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
     const at::Tensor task_features = features ? features->Receive(round) : at::Tensor();
     if (task.kind == TaskKind::kSelective) {
       runner.Select(call, task, inputs[round], task_features, kept.tasks[round]);
-      requests.push_back(KeyRequests(*kept.tasks[round].pattern, schedule));
+      requests.push_back(KeyRequests(*kept.tasks[round].pattern, task, schedule));
     } else {
-      requests.push_back(EveryKeyRequested(task, schedule, key));
+      requests.push_back(EveryKeyRequested(task, key));
     }
   }
 
@@ -173,7 +175,7 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
     TaskState& state = kept.tasks[round];
     TaskInputs rows = selective ? std::exchange(inputs[round], {})
                                 : SplitQueryRows(schedule, queries.Receive(round));
-    if (at::Tensor arrived = keys.Receive(round); !task.ReusesKeys()) fetched = std::move(arrived);
+    if (at::Tensor arrived = keys.Receive(round); !task.reuses_keys) fetched = std::move(arrived);
     SetKeysAndValues(fetched, rows);
     if (tail) {
       const auto means = tail->Receive(round).chunk(2, 3);
@@ -204,7 +206,7 @@ class KeyGradientSum {
       gradients.key.add_(std::exchange(key_, {}));
       gradients.value.add_(std::exchange(value_, {}));
     }
-    if (!task.ReusesKeys()) return;
+    if (!task.reuses_keys) return;
     key_ = std::exchange(gradients.key, {});
     value_ = std::exchange(gradients.value, {});
   }
@@ -303,7 +305,7 @@ InputGradients BackwardTogether(Network& network, TaskRunner& runner, const Pass
     TaskInputs rows = resends ? TaskInputs{.query = received[0]} : kept.inputs[round];
     if (keys) {
       // A task that reuses keys waits for the earlier round that fetches them.
-      while (fetched_in > round || task_of(fetched_in).ReusesKeys()) {
+      while (fetched_in > round || task_of(fetched_in).reuses_keys) {
         fetched = keys->Receive(--fetched_in);
       }
       SetKeysAndValues(fetched, rows);
@@ -328,7 +330,8 @@ int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
     for (size_t rank = 0; rank < round.size(); ++rank) {
       const Task& task = round[rank];
       rows[rank] += 2 * layout::CountTokens(task.held) * std::ssize(task.heads);
-      if (!task.ReusesKeys()) rows[rank] += 2 * schedule.tokens * std::ssize(task.key_heads);
+      if (!task.reuses_keys)
+        rows[rank] += 2 * layout::CountTokens(task.keys) * std::ssize(task.key_heads);
     }
   }
   return std::ranges::max(rows) * query.size(0) * query.size(3) * query.element_size();
@@ -386,7 +389,7 @@ InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const
                         HeadsOf(task.heads, output_gradient), kept.tasks[round]);
     key_gradients.Add(task, gradients);
     of_query.insert(of_query.begin(), gradients.query);
-    if (task.ReusesKeys()) continue;
+    if (task.reuses_keys) continue;
     of_key.insert(of_key.begin(), gradients.key);
     of_value.insert(of_value.begin(), gradients.value);
   }

@@ -133,10 +133,33 @@ void SetInputs(Bundle& bundle, const layout::QueryGroups& groups, bool groups_by
     for (TokenRange& range : task.held) range = groups.WholeCells(range);
     task.held = mask::Merged(std::move(task.held));
   }
-  bundle.front().keys = groups.VisibleFrom(queries);
+  for (Task& task : bundle) {
+    task.keys = groups.VisibleFrom(queries);
+    task.reuses_keys = &task != &bundle.front();
+  }
 }
 
 }  // namespace
+
+std::vector<TokenRange> Task::KeyRows(std::vector<TokenRange> ranges) const {
+  for (TokenRange& range : ranges) range = KeyRows(range);
+  return mask::Merged(std::move(ranges));
+}
+
+mask::Mask Task::HeldPartOf(const mask::Mask& video) const {
+  if (KeyRows(TokenRange{0, video.tokens()}).size() == video.tokens()) return video;
+  std::vector<mask::Segment> segments;
+  for (const TokenRange& range : keys) {
+    for (const mask::Segment& segment : video.SegmentsIn(range)) {
+      segments.push_back({segment.grid, KeyRows(segment.tokens)});
+      // Ranges that now touch stay apart, because selection samples the keys of each range anew.
+      for (const TokenRange& seen : segment.visible) {
+        if (KeyRows(seen).size() > 0) segments.back().visible.push_back(KeyRows(seen));
+      }
+    }
+  }
+  return mask::Mask(std::move(segments));
+}
 
 Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t> key_counts,
                       const ScheduleOptions& options) {
@@ -156,7 +179,8 @@ Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t>
     for (Bundle& bundle : BundlesOfRank(std::move(by_rank[rank]), options)) {
       SetInputs(bundle, groups, options.groups_by_content);
       for (Task& task : bundle) {
-        fetched_keys += layout::CountTokens(task.keys) * std::ssize(task.key_heads);
+        if (!task.reuses_keys)
+          fetched_keys += layout::CountTokens(task.keys) * std::ssize(task.key_heads);
         schedule.sums_key_gradients |= task.kind == TaskKind::kSelective;
         schedule.cells_are_shared |= task.held != task.queries;
         if (round == schedule.rounds.size()) schedule.rounds.emplace_back(options.ranks);

@@ -45,13 +45,22 @@ struct Task {
   // The heads of keys and values that the task reads, ascending. Each serves an equal number of
   // consecutive entries of `heads`.
   std::vector<int64_t> key_heads;
-  // The keys that the rank fetches, which are all that the mask lets its queries see in any task
-  // that reads these key heads. Under grouped-query attention, several of a rank's tasks may read
-  // the same key heads. They run in consecutive rounds, and the first fetches the keys for all of
-  // them. The others have an empty list.
+  // The keys that the rank holds for the task, end to end. They are all that the mask lets its
+  // queries see in any task that reads these key heads.
   std::vector<TokenRange> keys;
+  // Under grouped-query attention, several of a rank's tasks may read the same key heads. They run
+  // in consecutive rounds. The first fetches the keys, and the others reuse them.
+  bool reuses_keys = false;
 
-  bool ReusesKeys() const { return kind != TaskKind::kIdle && keys.empty(); }
+  // Returns where `tokens` lie among the keys that the rank holds.
+  TokenRange KeyRows(TokenRange tokens) const {
+    return {layout::CountTokens(keys, {0, tokens.begin}),
+            layout::CountTokens(keys, {0, tokens.end})};
+  }
+  std::vector<TokenRange> KeyRows(std::vector<TokenRange> ranges) const;
+  // Returns `video` without the segments that the task does not hold. The task must have queries in
+  // the video.
+  mask::Mask HeldPartOf(const mask::Mask& video) const;
   int64_t QueryCount() const { return layout::CountTokens(queries); }
   int64_t QueriesBefore(int64_t token) const { return layout::CountTokens(queries, {0, token}); }
   auto operator<=>(const Task&) const = default;

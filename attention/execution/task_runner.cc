@@ -29,18 +29,32 @@ at::Tensor WithoutLast(const at::Tensor& rows, int64_t count) {
   return rows.defined() ? rows.narrow(2, 0, rows.size(2) - count) : rows;
 }
 
+// Returns the key counts of the segments that the task holds, one segment after another.
+std::vector<int64_t> HeldKeyCounts(const BlockCall& call, const Task& task) {
+  if (call.segment_counts.empty()) return call.key_counts;
+  const mask::Mask& video = call.sequence.video;
+  const int64_t heads = std::ssize(call.key_counts);
+  std::vector<int64_t> counts;
+  for (int64_t i = 0; i < std::ssize(call.segment_counts); ++i) {
+    if (task.KeyRows(video[i / heads].tokens).size() > 0) counts.push_back(call.segment_counts[i]);
+  }
+  return counts;
+}
+
+// Groups, cells and the tail start anew with each segment, so leaving out the segments that the
+// task does not see changes nothing but the keys' indices.
 kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, const BlockCall& call,
                                      const Task& task, const TaskInputs& inputs,
                                      const at::Tensor& key_features) {
   const Sequence& sequence = call.sequence;
   const sparsity::Queries queries = {
       .rows = WithoutLast(inputs.query, GlobalQueries(call, task)),
-      .held = InGrid(task.held, sequence.video.tokens()),
-      .computed = InGrid(task.queries, sequence.video.tokens()),
+      .held = task.KeyRows(InGrid(task.held, sequence.video.tokens())),
+      .computed = task.KeyRows(InGrid(task.queries, sequence.video.tokens())),
       .features = WithoutLast(inputs.query_features, GlobalQueries(call, task))};
   kernels::SparsePattern pattern = controller.Select(
       {call.block, task.heads}, queries, WithoutLast(key_features, sequence.global_tokens),
-      sequence.video, call.segment_counts.empty() ? call.key_counts : call.segment_counts);
+      task.HeldPartOf(sequence.video), HeldKeyCounts(call, task));
   pattern.global_mask = GlobalMask(sequence, inputs.query);
   return pattern;
 }
@@ -52,8 +66,11 @@ std::vector<sparsity::DensePiece> DensePieces(const Sequence& sequence, const Ta
   std::vector<TokenRange> dense = task.queries;
   for (TokenRange& range : dense) range = range.Intersect({first, sequence.tokens()});
   const at::Tensor& mask = sequence.global_mask;
-  return sparsity::CutIntoPieces(sequence.video, sequence.global_tokens, dense,
-                                 mask.defined() ? sparsity::KeyBias(mask, key) : at::Tensor());
+  std::vector<sparsity::DensePiece> pieces =
+      sparsity::CutIntoPieces(sequence.video, sequence.global_tokens, dense,
+                              mask.defined() ? sparsity::KeyBias(mask, key) : at::Tensor());
+  for (sparsity::DensePiece& piece : pieces) piece.keys = task.KeyRows(piece.keys);
+  return pieces;
 }
 
 std::vector<int64_t> KeyHeads(const TaskInputs& inputs) {

@@ -25,7 +25,7 @@
 
 namespace dsv::attention {
 
-// This holds the task's queries and the whole clip's keys and values, each as [batch, the task's
+// This holds the rows of Task::held and of Task::keys, each as [batch, the task's
 // heads, tokens, head_dim]. The keys and values may have fewer heads, and then equal numbers of
 // consecutive query heads share each key head.
 struct TaskInputs {

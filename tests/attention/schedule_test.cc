@@ -53,6 +53,24 @@ TEST(Schedule, HasTheRoundsThatTheCostModelPrices) {
   EXPECT_GT(most_rounds, 4);
 }
 
+TEST(ExchangePlans, GiveATaskRoomOnlyForTheKeysThatItSees) {
+  OnRanks(2, at::kCPU, [](const ProcessGroup& job) {
+    const Network network(job, at::kCPU);
+    const std::vector<mask::TokenGrid> clip = {{4, 16, 16}};
+    const mask::Mask video(clip, {.chunk_frames = {1}, .teacher_forcing = true});
+    // The second rank takes the last noisy frame, which sees itself and three clean ones.
+    const auto plan = ExchangePlans(network, /*tail=*/true)
+                          .For(MakeSchedule({{0, 0, 0, 0.8, true}, {0, 1, 0.8, 1, true}},
+                                            std::vector<int64_t>{256},
+                                            {.ranks = 2, .video = video, .group_size = 256}),
+                               /*batch=*/1);
+    const int64_t keys = (job.rank() == 0 ? 7 : 4) * 256;
+    EXPECT_EQ(plan->keys->plan.rounds[0].task_shape[0], keys);
+    EXPECT_EQ(plan->features->plan.rounds[0].task_shape[0], keys);
+    EXPECT_EQ(plan->tail->plan.rounds[0].task_shape[0], keys / 64);
+  });
+}
+
 TEST(ExchangePlans, AreMadeOnceAndDoNotGrowWithTheClip) {
   OnRanks(3, at::kCPU, [](const ProcessGroup& job) {
     const Network network(job, at::kCPU, std::vector{0, 0, 1});
