@@ -1,5 +1,6 @@
 #include "attention/layout/search/candidates.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace dsv::layout {
@@ -15,22 +16,20 @@ bool Candidates::CouldBeBest(double seconds) const {
   return !best_ || best_->cost.excess_bytes > 0 || seconds < best_->cost.seconds() * kTie;
 }
 
-void Candidates::Enter(BlockLayout items, std::string_view description) {
-  Judge(items, description, /*selective=*/false);
-  if (model_.FetchSelectively(block_, items)) Judge(items, description, /*selective=*/true);
+Score Candidates::Enter(BlockLayout items, std::string_view description) {
+  const Score plain = Judge(items, description, /*selective=*/false);
+  if (!model_.FetchSelectively(block_, items)) return plain;
+  return std::min(plain, Judge(items, description, /*selective=*/true));
 }
 
-void Candidates::Judge(const BlockLayout& items, std::string_view description, bool selective) {
+Score Candidates::Judge(const BlockLayout& items, std::string_view description, bool selective) {
   BlockCost cost = model_.Price(block_, items);
-  if (best_) {
-    const BlockCost& best = best_->cost;
-    const bool wins = cost.excess_bytes == best.excess_bytes
-                          ? cost.seconds() < best.seconds() * kTie
-                          : cost.excess_bytes < best.excess_bytes;
-    if (!wins) return;
+  const Score score = {cost.excess_bytes, cost.seconds()};
+  if (!best_ || score < Score(best_->cost.excess_bytes, best_->cost.seconds() * kTie)) {
+    best_ = {.items = items, .cost = std::move(cost), .description = std::string(description)};
+    if (selective) best_->description += ", selective fetch";
   }
-  best_ = {.items = items, .cost = std::move(cost), .description = std::string(description)};
-  if (selective) best_->description += ", selective fetch";
+  return score;
 }
 
 }  // namespace dsv::layout

@@ -18,8 +18,11 @@ struct BlockPlan {
   std::string description;
 };
 
-// A layout that fits in memory beats one that does not. Otherwise the faster wins, and on a tie the
-// one entered first. `model` and `block` must outlive this object.
+// These are the bytes by which a layout exceeds the memory, and then its time. Lower is better.
+using Score = std::pair<double, double>;
+
+// The layout with the lowest score wins, and on a tie the one entered first. `model` and `block`
+// must outlive this object.
 class Candidates {
  public:
   Candidates(const CostModel& model, const BlockLoad& block) : model_(model), block_(block) {}
@@ -31,14 +34,15 @@ class Candidates {
   bool CouldBeBest(double seconds) const;
 
   // Prices `items` twice: once fetching every key, and once fetching only the selected keys
-  // wherever that sends less. It keeps the result if it is the best so far.
-  void Enter(BlockLayout items, std::string_view description);
+  // wherever that sends less. It keeps the result if it is the best so far, and returns the better
+  // of the two scores.
+  Score Enter(BlockLayout items, std::string_view description);
 
   // At least one layout must have been entered.
   BlockPlan TakeBest() { return std::move(*best_); }
 
  private:
-  void Judge(const BlockLayout& items, std::string_view description, bool selective);
+  Score Judge(const BlockLayout& items, std::string_view description, bool selective);
 
   const CostModel& model_;
   const BlockLoad& block_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <ranges>
+#include <tuple>
 #include <utility>
 
 namespace dsv::layout {
@@ -15,43 +15,54 @@ double TotalSpeed(std::span<const double> slowdowns) {
 }
 
 Packer::Packer(const CostModel& model, const BlockLoad& block, std::span<const Piece> pieces,
-               std::span<const double> slowdowns, double fetch_seconds)
-    : model_(model), block_(block), slowdowns_(slowdowns), fetch_seconds_(fetch_seconds) {
+               std::span<const double> slowdowns, double fetch_seconds,
+               std::span<const Piece> placed)
+    : model_(model),
+      block_(block),
+      slowdowns_(slowdowns),
+      fetch_seconds_(fetch_seconds),
+      placed_(slowdowns.size()) {
+  for (const Piece& piece : placed) placed_[piece.bin] += Weight(piece.head, piece.groups);
+  even_deadline_ = std::reduce(placed_.begin(), placed_.end());
   for (const Piece& piece : pieces) {
-    even_deadline_ += pieces_.emplace_back(Weigh(piece.head, piece.groups)).weight;
+    even_deadline_ +=
+        pieces_.emplace_back(Weight(piece.head, piece.groups), piece.head, piece.groups).weight;
   }
   even_deadline_ /= TotalSpeed(slowdowns);
   std::sort(pieces_.begin(), pieces_.end());
 }
 
-Packer::Weighed Packer::Weigh(int head, GroupRange groups) const {
+double Packer::Weight(int head, GroupRange groups) const {
+  if (groups.size() == 0) return 0;
   const double queries = static_cast<double>(groups.size()) / model_.groups().count();
-  return {model_.RangeSeconds(block_[head], groups) + fetch_seconds_ * (1 + queries), head, groups};
+  return model_.RangeSeconds(block_[head], groups) + fetch_seconds_ * (1 + queries);
 }
 
 // Returns how many of the piece's leading groups weigh at most `room`. The weight grows almost
 // linearly with the groups, so a search by interpolation needs only a few tries.
 int64_t Packer::GroupsThatFit(const Weighed& piece, double room) const {
+  if (room <= 0) return 0;
   if (piece.weight <= room) return piece.groups.size();
-  const int64_t begin = piece.groups.begin;
-  Weighed fits = Weigh(piece.head, {begin, begin});
-  if (fits.weight >= room) return 0;
-  for (Weighed over = piece; over.groups.end - fits.groups.end > 1;) {
-    const int64_t gap = over.groups.end - fits.groups.end;
+  struct Try {
+    int64_t groups;
+    double weight;
+  } fits = {0, 0}, over = {piece.groups.size(), piece.weight};
+  while (over.groups - fits.groups > 1) {
+    const int64_t gap = over.groups - fits.groups;
     const auto guess =
         static_cast<int64_t>(gap * (room - fits.weight) / (over.weight - fits.weight));
-    const Weighed tried =
-        Weigh(piece.head, {begin, fits.groups.end + std::clamp<int64_t>(guess, 1, gap - 1)});
-    (tried.weight <= room ? fits : over) = tried;
+    const int64_t groups = fits.groups + std::clamp<int64_t>(guess, 1, gap - 1);
+    const double weight = Weight(piece.head, {piece.groups.begin, piece.groups.begin + groups});
+    (weight <= room ? fits : over) = {groups, weight};
   }
-  return fits.groups.size();
+  return fits.groups;
 }
 
 // Returns false if work is left over at `deadline`.
 bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const {
   std::vector<Weighed> left = pieces_;
-  for (int bin = 0; bin < std::ssize(slowdowns_) && !left.empty(); ++bin) {
-    double room = deadline / slowdowns_[bin];
+  for (int bin = 0; bin < bins() && !left.empty(); ++bin) {
+    double room = deadline / slowdowns_[bin] - placed_[bin];
     // The bin takes the lightest run of `count` adjacent pieces that fills it, or else the heaviest
     // run. All but the last piece of that run then fit whole.
     const int count = std::min<int>(cap, left.size());
@@ -69,7 +80,8 @@ bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const 
       room -= piece.weight;
       next = left.erase(next);
       if (cut == piece.groups.end) continue;
-      const Weighed rest = Weigh(piece.head, {cut, piece.groups.end});
+      const GroupRange groups = {cut, piece.groups.end};
+      const Weighed rest = {Weight(piece.head, groups), piece.head, groups};
       left.insert(std::upper_bound(left.begin(), left.end(), rest), rest);
       break;
     }
@@ -79,10 +91,10 @@ bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const 
 
 Caps Packer::UsefulCaps() const {
   const int pieces = static_cast<int>(pieces_.size());
-  const int bins = static_cast<int>(slowdowns_.size());
   // A fast bin among slow ones needs room for more than an even share of the pieces.
   const double top_share = 1 / std::ranges::min(slowdowns_) / TotalSpeed(slowdowns_);
-  return {(pieces + bins - 1) / bins, static_cast<int>(std::ceil((pieces - 1) * top_share)) + 1};
+  return {(pieces + bins() - 1) / bins(),
+          static_cast<int>(std::ceil((pieces - 1) * top_share)) + 1};
 }
 
 std::vector<Piece> Packer::FillInTurn(int cap) const {
@@ -108,54 +120,88 @@ std::vector<Piece> Packer::FillInTurn(int cap) const {
   return best;
 }
 
-std::vector<Piece> Packer::DealWhole() const {
-  std::vector<double> loads(slowdowns_.size());
-  std::vector<Piece> assigned;
-  for (const Weighed& piece : pieces_ | std::views::reverse) {
-    const int soonest =
-        std::ranges::min(std::views::iota(0, static_cast<int>(loads.size())), {},
-                         [&](int bin) { return (loads[bin] + piece.weight) * slowdowns_[bin]; });
-    loads[soonest] += piece.weight;
-    assigned.push_back({piece.head, piece.groups, soonest});
+// `parts` are one piece's, in order. This moves the cuts between them so that their bins finish
+// together, and updates the bins' `loads`. A part becomes empty if its bin is full without it.
+void Packer::MoveCuts(std::span<Piece> parts, std::vector<double>& loads) const {
+  double weight_left = 0;
+  double speed_left = 0;
+  for (const Piece& part : parts) {
+    weight_left += loads[part.bin];
+    speed_left += 1 / slowdowns_[part.bin];
   }
-  return assigned;
+  GroupRange rest = {parts.front().groups.begin, parts.back().groups.end};
+  for (Piece& part : parts) {
+    double& load = loads[part.bin] -= Weight(part.head, part.groups);
+    const double room = weight_left / speed_left / slowdowns_[part.bin] - load;
+    const int64_t size = &part == &parts.back()
+                             ? rest.size()
+                             : GroupsThatFit({Weight(part.head, rest), part.head, rest}, room);
+    part.groups = {rest.begin, rest.begin + size};
+    rest.begin += size;
+    load += Weight(part.head, part.groups);
+    weight_left -= load;
+    speed_left -= 1 / slowdowns_[part.bin];
+  }
+}
+
+std::vector<Piece> Packer::CutAndDeal(int cap, bool whole_first) const {
+  std::vector<Cut> cuts(pieces_.begin(), pieces_.end());
+  const auto gain = [&](const Cut& cut) { return cut.count < bins() ? cut.part_weight() : 0; };
+  const int pieces = static_cast<int>(cuts.size());
+  for (int parts = pieces; parts < std::min(cap, pieces) * bins(); ++parts) {
+    ++std::ranges::max_element(cuts, {}, gain)->count;
+  }
+  return Deal(std::move(cuts), cap, whole_first);
 }
 
 std::vector<Piece> Packer::SpreadHeaviest() const {
-  if (pieces_.empty()) return {};
-  const int bins = static_cast<int>(slowdowns_.size());
-  std::vector<double> rooms(bins);
-  std::vector<Piece> assigned;
-  size_t whole = pieces_.size();
-  // Each try spreads one more of the heaviest pieces, until the others fit whole.
-  for (bool fit = false; !fit;) {
-    --whole;
-    assigned.clear();
-    for (int bin = 0; bin < bins; ++bin) rooms[bin] = even_deadline_ / slowdowns_[bin];
-    fit = true;
-    for (size_t index = whole; fit && index-- > 0;) {
-      const auto room = std::ranges::max_element(rooms);
-      assigned.push_back(
-          {pieces_[index].head, pieces_[index].groups, static_cast<int>(room - rooms.begin())});
-      fit = (*room -= pieces_[index].weight) >= 0;
+  std::vector<Cut> cuts(pieces_.begin(), pieces_.end());
+  for (Cut& cut : cuts) {
+    if (&cut == &cuts.back() || cut.piece.weight >= even_deadline_) cut.count = bins();
+  }
+  return Deal(std::move(cuts), /*cap=*/0, /*whole_first=*/true);
+}
+
+// Bins that have reached the cap come last, so a cap of 0 has no effect.
+std::vector<Piece> Packer::Deal(std::vector<Cut> cuts, int cap, bool whole_first) const {
+  std::ranges::stable_sort(cuts, {}, [&](const Cut& cut) {
+    return std::pair(whole_first && cut.count > 1, -cut.part_weight());
+  });
+
+  const QueryGroups& groups = model_.groups();
+  std::vector<double> loads = placed_;
+  std::vector<int> counts(bins());
+  std::vector<int> soonest(bins());
+  std::iota(soonest.begin(), soonest.end(), 0);
+  for (Cut& cut : cuts) {
+    std::ranges::partial_sort(soonest, soonest.begin() + cut.count, {}, [&](int bin) {
+      return std::tuple(counts[bin] >= cap, (loads[bin] + cut.part_weight()) * slowdowns_[bin],
+                        bin);
+    });
+    // The parts go to the bins in the order in which those own the tokens, so more queries stay
+    // put.
+    std::sort(soonest.begin(), soonest.begin() + cut.count);
+    const auto& [weight, head, whole] = cut.piece;
+    const double share = groups.ShareOf(whole) / cut.count;
+    GroupRange range = {whole.begin, whole.begin};
+    for (int part = 0; part < cut.count; ++part) {
+      range = {range.end, groups.GroupAt(groups.FractionAt(whole.begin) + (part + 1) * share)};
+      const int bin = cut.parts.emplace_back(head, range, soonest[part]).bin;
+      loads[bin] += Weight(head, range);
+      ++counts[bin];
     }
   }
 
-  const QueryGroups& groups = model_.groups();
-  const double all_room = std::accumulate(rooms.begin(), rooms.end(), 0.0);
-  for (const Weighed& piece : std::span(pieces_).subspan(whole)) {
-    const double first = groups.FractionAt(piece.groups.begin);
-    const double share = groups.ShareOf(piece.groups);
-    double room_so_far = 0;
-    int64_t begin = piece.groups.begin;
-    for (int bin = 0; bin < bins; ++bin) {
-      room_so_far += rooms[bin];
-      const int64_t end = room_so_far < all_room
-                              ? groups.GroupAt(first + share * room_so_far / all_room)
-                              : piece.groups.end;
-      if (end > begin) assigned.push_back({piece.head, {std::exchange(begin, end), end}, bin});
+  // Pieces that share a bin disturb each other's balance, so the cuts move a few times.
+  constexpr int kSweeps = 3;
+  for (int sweep = 0; sweep < kSweeps; ++sweep) {
+    for (Cut& cut : cuts) {
+      if (cut.parts.size() > 1) MoveCuts(cut.parts, loads);
+      std::erase_if(cut.parts, [](const Piece& part) { return part.groups.size() == 0; });
     }
   }
+  std::vector<Piece> assigned;
+  for (const Cut& cut : cuts) assigned.insert(assigned.end(), cut.parts.begin(), cut.parts.end());
   return assigned;
 }
 

@@ -20,10 +20,11 @@ struct Piece {
   bool operator==(const Piece&) const = default;
 };
 
-// A cap is a limit on the number of pieces in one bin, and this is the range of caps that are worth
-// trying. A cap helps because a bin must fetch the keys and values of every head that it has a
-// piece of. With P pieces and N equal bins, ceil(P / N) is the lowest cap that holds them all, and
-// ceil((P + N - 1) / N) always lets the work be divided evenly.
+// A cap is a limit on the number of pieces in one bin. It matters because a bin must fetch the keys
+// and values of every head that it has a piece of, and because all ranks go through as many rounds
+// (see ../rounds.h) as the one with the most pieces. With P pieces and N equal bins, `least` is
+// ceil(P / N), the lowest cap that holds them all. `most` is ceil((P + N - 1) / N), which always
+// lets the work be divided evenly.
 struct Caps {
   int least;
   int most;
@@ -36,9 +37,11 @@ class Packer {
   // `fetch_seconds` is the time that a bin needs to fetch all of one head's keys, or all of its
   // queries. A piece needs all the keys but only a fraction f of the queries, so its weight is its
   // compute time plus (1 + f) * `fetch_seconds`. A bin's time is its entry in `slowdowns` times the
-  // weight that it is given. `model`, `block` and `slowdowns` must outlive the packer.
+  // weight that it is given, which starts as that of the pieces `placed` there. `model`, `block`
+  // and `slowdowns` must outlive the packer.
   Packer(const CostModel& model, const BlockLoad& block, std::span<const Piece> pieces,
-         std::span<const double> slowdowns, double fetch_seconds);
+         std::span<const double> slowdowns, double fetch_seconds,
+         std::span<const Piece> placed = {});
 
   Caps UsefulCaps() const;
 
@@ -46,10 +49,16 @@ class Packer {
   // the earliest deadline that leaves no work over. Each bin cuts at most one piece.
   std::vector<Piece> FillInTurn(int cap) const;
 
-  // Assigns whole pieces, heaviest first, each to the bin that would finish it soonest.
-  std::vector<Piece> DealWhole() const;
+  // Cuts the heaviest pieces into equal parts, until there are `cap` for each bin. It deals them
+  // out, heaviest first, to the bins that would finish them soonest, and then moves the cuts so
+  // that the bins finish together. With `whole_first`, the pieces that are not cut are dealt before
+  // the rest.
+  std::vector<Piece> CutAndDeal(int cap, bool whole_first) const;
 
-  // Assigns the lighter pieces whole, and spreads the heaviest over the room that is left in all
+  // Deals the pieces out in the same way, but cuts none and has no cap.
+  std::vector<Piece> DealWhole() const { return CutAndDeal(0, /*whole_first=*/true); }
+
+  // Deals the lighter pieces whole, and spreads the heaviest over the room that is left in all
   // bins. Every bin then starts on heavy work, which hides the transfers for its light work.
   std::vector<Piece> SpreadHeaviest() const;
 
@@ -64,14 +73,27 @@ class Packer {
     }
   };
 
-  Weighed Weigh(int head, GroupRange groups) const;
+  // A piece that is to be cut into `count` parts.
+  struct Cut {
+    Weighed piece;
+    int count = 1;
+    std::vector<Piece> parts;
+
+    double part_weight() const { return piece.weight / count; }
+  };
+
+  int bins() const { return static_cast<int>(slowdowns_.size()); }
+  double Weight(int head, GroupRange groups) const;
   int64_t GroupsThatFit(const Weighed& piece, double room) const;
   bool Fill(int cap, double deadline, std::vector<Piece>& assigned) const;
+  std::vector<Piece> Deal(std::vector<Cut> cuts, int cap, bool whole_first) const;
+  void MoveCuts(std::span<Piece> parts, std::vector<double>& loads) const;
 
   const CostModel& model_;
   const BlockLoad& block_;
   std::span<const double> slowdowns_;
   double fetch_seconds_;
+  std::vector<double> placed_;   // The weight that each bin starts with.
   std::vector<Weighed> pieces_;  // Lightest first.
   double even_deadline_ = 0;     // When all bins would finish if cutting cost nothing.
 };

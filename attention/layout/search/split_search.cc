@@ -1,9 +1,8 @@
 #include "attention/layout/search/split_search.h"
 
 #include <algorithm>
-#include <functional>
-#include <iterator>
 #include <map>
+#include <optional>
 #include <ranges>
 #include <span>
 #include <string>
@@ -15,8 +14,11 @@
 namespace dsv::layout {
 namespace {
 
-// Of all assignments of heads to nodes, only this number of the most promising are priced in full.
-constexpr int kPricedCuts = 2;
+// Only this number of the most promising assignments of heads to nodes are searched in full.
+constexpr int kSearchedCuts = 2;
+// The search also tries to give each rank up to this many more pieces than balance needs. They make
+// more rounds, so more transfers overlap compute.
+constexpr int kExtraPieces = 2;
 // The search tries this many values for the number of heads whose queries stay on their owning
 // node.
 constexpr int kLocalHeadCounts = 4;
@@ -51,39 +53,53 @@ class SplitSearch {
   explicit SplitSearch(Candidates& candidates)
       : candidates_(candidates), model_(candidates.model()), teams_(TeamsOf(model_)) {}
 
-  // On slow links, a very sparse head takes longer to move than to compute. So each way of dividing
-  // the heads is tried twice: once weighing only compute, and once with the transfer time added.
   void Run() {
     std::vector<Piece> heads(candidates_.block().size());
     for (int head = 0; head < std::ssize(heads); ++head)
       heads[head] = {head, model_.groups().all()};
     if (teams_.size() == 1) {
-      for (const double fetch : {0.0, model_.FetchSeconds(0)}) EnterWithin(heads, fetch);
+      SearchWithinTeams(heads, 0);
+      // On slow links, a very sparse head takes longer to move than to compute. The heads are then
+      // weighed again, with their transfer time added.
+      const double fetch = model_.FetchSeconds(0);
+      const auto is_light = [&](const HeadLoad& head) { return model_.HeadSeconds(head) < fetch; };
+      if (std::ranges::any_of(candidates_.block(), is_light)) SearchWithinTeams(heads, fetch);
       return;
     }
-    std::vector<double> slowdowns;
-    slowdowns.reserve(teams_.size());
-    for (const Team& team : teams_) slowdowns.push_back(1 / TotalSpeed(team.slowdowns));
-    // These assignments of heads to nodes are sorted by a rough estimate of their time.
-    std::multimap<double, std::vector<Piece>> cuts;
-    const auto add = [&](const std::vector<Piece>& cut) {
-      if (std::ranges::count(cuts | std::views::values, cut) > 0) return;
-      cuts.emplace(RoughSeconds(cut, slowdowns), cut);
-    };
-    for (const double crossing : {0.0, model_.CrossingSeconds(0) / slowdowns[0]}) {
-      const Packer packer(model_, candidates_.block(), heads, slowdowns, crossing);
-      const Caps caps = packer.UsefulCaps();
-      for (int cap = caps.least; cap <= caps.most; ++cap) add(packer.FillInTurn(cap));
-      if (crossing > 0) add(packer.DealWhole());
+    std::multimap<Score, std::vector<Piece>> ranked;
+    for (std::vector<Piece>& cut : CutsByNode(heads)) {
+      if (std::ranges::count(ranked | std::views::values, cut) > 0) continue;
+      const auto [packers, caps] = PackersOfTeams(cut, 0);
+      const auto score = [&](int cap) {
+        return Enter(packers, &Packer::CutAndDeal, cap, /*whole_first=*/true);
+      };
+      ranked.emplace(std::min(score(caps.least), score(caps.most)), std::move(cut));
     }
-    for (const auto& [seconds, cut] : cuts | std::views::take(kPricedCuts)) EnterWithin(cut, 0);
-    EnterWithLocalQueries(heads, slowdowns);
+    for (const auto& [score, cut] : ranked | std::views::take(kSearchedCuts))
+      SearchWithinTeams(cut, 0);
   }
 
  private:
-  void EnterWithLocalQueries(const std::vector<Piece>& heads,
-                             const std::vector<double>& slowdowns) {
-    const std::vector<int> light = HeadsThatSendLessWithLocalQueries(model_, candidates_.block());
+  // Returns the ways of assigning the heads to nodes that are worth trying.
+  std::vector<std::vector<Piece>> CutsByNode(const std::vector<Piece>& heads) const {
+    const BlockLoad& block = candidates_.block();
+    std::vector<double> slowdowns;
+    slowdowns.reserve(teams_.size());
+    for (const Team& team : teams_) slowdowns.push_back(1 / TotalSpeed(team.slowdowns));
+    std::vector<std::vector<Piece>> cuts;
+    for (const double crossing : {0.0, model_.CrossingSeconds(0) / slowdowns[0]}) {
+      const Packer packer(model_, block, heads, slowdowns, crossing);
+      const Caps caps = packer.UsefulCaps();
+      for (int cap = caps.least; cap <= caps.most; ++cap) {
+        cuts.push_back(packer.FillInTurn(cap));
+        cuts.push_back(packer.CutAndDeal(cap, /*whole_first=*/true));
+      }
+      if (crossing > 0) cuts.push_back(packer.DealWhole());
+    }
+
+    // Very sparse heads may keep their queries on the nodes that own them. Under a causal mask
+    // those nodes' shares of the work differ, and the other heads must make up for that.
+    const std::vector<int> light = HeadsThatSendLessWithLocalQueries(model_, block);
     const int64_t stride = kernels::CeilDiv(std::ssize(light), kLocalHeadCounts);
     for (int64_t count = std::ssize(light); count > 0; count -= stride) {
       const auto local_heads = std::span(light).first(count);
@@ -91,65 +107,63 @@ class SplitSearch {
       std::erase_if(others, [&](const Piece& piece) {
         return std::ranges::count(local_heads, piece.head) > 0;
       });
-      std::vector<Piece> cut = CutByOwner(model_, candidates_.block(), local_heads);
-      std::ranges::copy(Packer(model_, candidates_.block(), others, slowdowns, 0).DealWhole(),
-                        std::back_inserter(cut));
-      EnterWithin(cut, 0);
+      const std::vector<Piece> local = CutByOwner(model_, block, local_heads);
+      const Packer packer(model_, block, others, slowdowns, 0, local);
+      for (std::vector<Piece> cut :
+           {packer.DealWhole(), packer.FillInTurn(packer.UsefulCaps().most)}) {
+        cut.insert(cut.end(), local.begin(), local.end());
+        cuts.push_back(std::move(cut));
+      }
     }
+    return cuts;
   }
 
-  double RoughSeconds(const std::vector<Piece>& by_node,
-                      const std::vector<double>& slowdowns) const {
-    std::vector<double> compute(teams_.size());
-    std::vector<double> crossing(teams_.size());
-    for (const auto& [head, groups, node] : by_node) {
-      const double share = static_cast<double>(groups.size()) / model_.groups().count();
-      compute[node] += slowdowns[node] * model_.RangeSeconds(candidates_.block()[head], groups);
-      crossing[node] += (1 + share) * model_.CrossingSeconds(node);
-    }
-    return std::ranges::max(compute) + std::ranges::max(crossing);
-  }
-
-  // Enters each way of sharing the teams' work among their ranks as a candidate. In `by_team`, each
+  // Returns a packer for each team's ranks, and the highest of the teams' caps. In `by_team`, each
   // Piece::bin (see fill.h) is a team's index.
-  void EnterWithin(const std::vector<Piece>& by_team, double fetch_seconds) {
+  std::pair<std::vector<Packer>, Caps> PackersOfTeams(const std::vector<Piece>& by_team,
+                                                      double fetch_seconds) const {
     std::vector<std::vector<Piece>> pieces(teams_.size());
     for (const Piece& piece : by_team) pieces[piece.bin].push_back(piece);
     std::vector<Packer> packers;
-    int most_extra = 0;
+    Caps highest = {0, 0};
     for (size_t team = 0; team < teams_.size(); ++team) {
-      packers.emplace_back(model_, candidates_.block(), pieces[team], teams_[team].slowdowns,
-                           fetch_seconds);
-      const Caps caps = packers.back().UsefulCaps();
-      most_extra = std::max(most_extra, caps.most - caps.least);
+      const Caps caps = packers
+                            .emplace_back(model_, candidates_.block(), pieces[team],
+                                          teams_[team].slowdowns, fetch_seconds)
+                            .UsefulCaps();
+      highest = {std::max(highest.least, caps.least), std::max(highest.most, caps.most)};
     }
-    for (int extra = 0; extra <= most_extra; ++extra) {
-      Enter(packers, [&](const Packer& packer) {
-        return packer.FillInTurn(packer.UsefulCaps().least + extra);
-      });
-    }
-    Enter(packers, std::mem_fn(&Packer::DealWhole));
-    Enter(packers, std::mem_fn(&Packer::SpreadHeaviest));
+    return {std::move(packers), highest};
   }
 
-  template <typename Pack>
-  void Enter(const std::vector<Packer>& packers, const Pack& pack) {
+  // Enters each way of sharing the teams' work among their ranks as a candidate.
+  void SearchWithinTeams(const std::vector<Piece>& by_team, double fetch_seconds) {
+    const auto [packers, caps] = PackersOfTeams(by_team, fetch_seconds);
+    for (int cap = caps.least; cap <= caps.most; ++cap) Enter(packers, &Packer::FillInTurn, cap);
+    std::optional<Score> previous;
+    for (int cap = caps.least; cap <= caps.most + kExtraPieces; ++cap) {
+      const Score score = std::min(Enter(packers, &Packer::CutAndDeal, cap, /*whole_first=*/true),
+                                   Enter(packers, &Packer::CutAndDeal, cap, /*whole_first=*/false));
+      if (cap >= caps.most && previous && *previous <= score) break;
+      previous = score;
+    }
+    Enter(packers, &Packer::SpreadHeaviest);
+  }
+
+  // Enters the layout that results when every team's packer runs the method `pack`.
+  Score Enter(const std::vector<Packer>& packers, auto pack, auto... arguments) {
     const QueryGroups& groups = model_.groups();
     BlockLayout items;
-    std::vector<double> seconds(model_.ranks());
     for (size_t team = 0; team < teams_.size(); ++team) {
-      for (const auto& [head, range, bin] : pack(packers[team])) {
-        const int rank = teams_[team].ranks[bin];
-        items.push_back({head, rank, groups.FractionAt(range.begin), groups.FractionAt(range.end)});
-        seconds[rank] +=
-            model_.slowdown(rank) * model_.RangeSeconds(candidates_.block()[head], range);
-        if (!candidates_.CouldBeBest(seconds[rank])) return;
+      for (const auto& [head, range, bin] : (packers[team].*pack)(arguments...)) {
+        items.push_back({head, teams_[team].ranks[bin], groups.FractionAt(range.begin),
+                         groups.FractionAt(range.end)});
       }
     }
     std::ranges::sort(items, {},
                       [](const WorkItem& item) { return std::pair(item.head, item.begin); });
     const std::string description = Describe(items);
-    candidates_.Enter(std::move(items), description);
+    return candidates_.Enter(std::move(items), description);
   }
 
   Candidates& candidates_;

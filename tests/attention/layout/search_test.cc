@@ -277,7 +277,7 @@ TEST(SearchTest, SplitsAHeadThatOutweighsARanksShare) {
   const BlockPlan plan = BestLayout(model, block);
   EXPECT_LT(plan.cost.imbalance(), 1.01);
   EXPECT_THAT(plan.description, HasSubstr("split"));
-  EXPECT_LE(plan.items.size(), 8U + 3U) << "at most N - 1 cuts";
+  EXPECT_LE(plan.items.size(), 3U * 4U) << "three pieces for each rank are enough";
 }
 
 TEST(SearchTest, BalancesTheVisibleWorkOfTeacherForcing) {
@@ -289,7 +289,7 @@ TEST(SearchTest, BalancesTheVisibleWorkOfTeacherForcing) {
   block.push_back({.dense = true});
   const CostModel model(workload, Nodes(8, 8, {1e18, 1e18, 0}));
   EXPECT_NEAR(model.HeadSeconds(block[3]), video.Pairs() * kGpuCosts.dense_seconds_per_pair, 1e-12);
-  EXPECT_LT(BestLayout(model, block).cost.imbalance(), 1.05);
+  EXPECT_LT(BestLayout(model, block).cost.imbalance(), 1.02);
 }
 
 TEST(SearchTest, LeavesEqualHeadsWhole) {
