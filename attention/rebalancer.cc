@@ -10,37 +10,20 @@
 namespace dsv::attention {
 namespace {
 
-// Returns rank 0's `values` on every rank. The other ranks pass an empty list.
-std::vector<double> FromFirstRank(const Network& network, std::vector<double> values) {
-  const at::Tensor count = at::tensor({static_cast<int64_t>(values.size())});
+// Returns rank 0's `values`, a vector or a string, on every rank. The other ranks pass an empty
+// one.
+template <typename Values>
+Values FromFirstRank(const Network& network, Values values) {
+  const at::Tensor count = at::tensor(std::ssize(values));
   network.group().SumOnHost(count, network.device());
   values.resize(count.item<int64_t>());
   if (values.empty()) return values;
-  const at::Tensor sums = at::tensor(values);
+  const at::Tensor bytes =
+      at::from_blob(values.data(), {std::ssize(std::as_bytes(std::span(values)))}, at::kByte);
+  const at::Tensor sums = network.group().rank() == 0 ? bytes.clone() : at::zeros_like(bytes);
   network.group().SumOnHost(sums, network.device());
-  return {sums.const_data_ptr<double>(), sums.const_data_ptr<double>() + sums.numel()};
-}
-
-// Returns rank 0's layout on every rank. The other ranks pass an empty one.
-layout::Layout FromFirstRank(const Network& network, const layout::Layout& layout) {
-  constexpr size_t kFields = 6;
-  std::vector<double> fields;
-  for (size_t block = 0; block < layout.size(); ++block) {
-    for (const layout::WorkItem& item : layout[block]) {
-      fields.insert(fields.end(), {static_cast<double>(block), static_cast<double>(item.head),
-                                   static_cast<double>(item.rank), item.begin, item.end,
-                                   static_cast<double>(item.selective)});
-    }
-  }
-  fields = FromFirstRank(network, std::move(fields));
-  layout::Layout blocks;
-  for (size_t first = 0; first < fields.size(); first += kFields) {
-    const double* item = &fields[first];
-    blocks.resize(static_cast<size_t>(item[0]) + 1);
-    blocks.back().push_back(
-        {static_cast<int>(item[1]), static_cast<int>(item[2]), item[3], item[4], item[5] != 0});
-  }
-  return blocks;
+  bytes.copy_(sums);
+  return values;
 }
 
 }  // namespace
@@ -70,12 +53,12 @@ bool Rebalancer::Update(const Step& step, layout::Layout& current,
   GatherTimes();
   layout::Decision decision;
   if (network_.group().rank() == 0) decision = Decide(step);
-  layout::Layout chosen = FromFirstRank(network_, decision.proposal.layout);
-  if (chosen.empty()) return false;
-  const std::vector<double> reason =
-      FromFirstRank(network_, std::vector<double>(decision.reason.begin(), decision.reason.end()));
-  notes.push_back(c10::str("attention's layout changes after step ", step.number, "; ",
-                           std::string(reason.begin(), reason.end())));
+  const std::string reason = FromFirstRank(network_, decision.change ? decision.reason : "");
+  if (reason.empty()) return false;
+  layout::Layout chosen = std::move(decision.proposal.layout);
+  chosen.resize(current.size());
+  for (layout::BlockLayout& block : chosen) block = FromFirstRank(network_, std::move(block));
+  notes.push_back(c10::str("attention's layout changes after step ", step.number, "; ", reason));
   history_.previous = std::exchange(history_.layout, chosen);
   history_.change = std::move(decision.change);
   ++history_.version;
@@ -86,15 +69,13 @@ bool Rebalancer::Update(const Step& step, layout::Layout& current,
 // The ranks exchange their times only when a decision is due, so other steps need no collective.
 void Rebalancer::GatherTimes() {
   const auto steps = std::span(history_.steps).last(std::exchange(ungathered_, 0));
-  const int ranks = network_.group().size();
-  const at::Tensor times = at::zeros({std::ssize(steps), ranks}, at::kDouble);
-  auto seconds = times.accessor<double, 2>();
+  std::vector<double> own;
+  for (const layout::StepRecord& step : steps) own.push_back(step.rank_seconds.front());
+  const at::Tensor times =
+      GatherOnHost(network_.group(), network_.device(), at::tensor(own)).t().contiguous();
   for (int64_t i = 0; i < std::ssize(steps); ++i) {
-    seconds[i][network_.group().rank()] = steps[i].rank_seconds.front();
-  }
-  network_.group().SumOnHost(times, network_.device());
-  for (int64_t i = 0; i < std::ssize(steps); ++i) {
-    steps[i].rank_seconds.assign(seconds[i].data(), seconds[i].data() + ranks);
+    const double* first = times[i].const_data_ptr<double>();
+    steps[i].rank_seconds.assign(first, first + times.size(1));
   }
 }
 

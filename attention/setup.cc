@@ -40,9 +40,7 @@ layout::Costs AgreeOnCosts(const sparsity::Options& options, const ProcessGroup&
   layout::Costs costs;
   if (all.rank() == 0) costs = sparsity::CachedCosts(options, sparsity::CalibrationFolder());
   const at::Tensor fields = at::from_blob(&costs, {sizeof(costs) / sizeof(double)}, at::kDouble);
-  const at::Tensor sums = fields.clone();
-  all.SumOnHost(sums, options.device);
-  fields.copy_(sums);
+  fields.copy_(GatherOnHost(all, options.device, fields)[0]);
   return costs;
 }
 
@@ -86,10 +84,8 @@ int64_t SelectionBytes(at::Device device) {
 int64_t AgreeOnKeptRows(const SelfAttentionOptions& options, const Network& network) {
   const int64_t usual =
       network.nodes().nodes() > 1 ? SelectionBytes(options.device) / options.blocks : 0;
-  const at::Tensor allowed = at::zeros({network.group().size()}, at::kLong);
-  allowed[network.group().rank()].fill_(options.kept_row_bytes.value_or(usual));
-  network.group().SumOnHost(allowed, options.device);
-  return allowed.min().item<int64_t>();
+  const at::Tensor allowed = at::tensor(options.kept_row_bytes.value_or(usual));
+  return GatherOnHost(network.group(), options.device, allowed).min().item<int64_t>();
 }
 
 TokenRange ShardOf(const SelfAttentionOptions& options, int64_t tokens, int rank, int ranks) {

@@ -20,14 +20,6 @@ constexpr int kRepeats = 3;
 // Fast links reach their full speed sooner than that, so the size of an exchange is capped too.
 int64_t MostBytes(at::Device device) { return device.is_cpu() ? 8 << 20 : 128 << 20; }
 
-at::Tensor FromEveryRank(const ProcessGroup& group, at::Device device,
-                         const std::vector<double>& values) {
-  const at::Tensor all = at::zeros({group.size(), std::ssize(values)}, at::kDouble);
-  all[group.rank()].copy_(at::tensor(values));
-  group.SumOnHost(all, device);
-  return all;
-}
-
 std::vector<int64_t> EqualParts(int ranks, std::span<const int> peers, int64_t bytes) {
   std::vector<int64_t> counts(ranks);
   for (const int peer : peers) counts[peer] = bytes;
@@ -61,14 +53,14 @@ struct Timing {
 Timing Measure(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
                std::span<const int> senders) {
   const auto peers = static_cast<double>(std::max(receivers.size(), senders.size()));
-  const auto most_peers = FromEveryRank(group, device, {peers}).max().item<double>();
+  const auto most_peers = GatherOnHost(group, device, at::tensor(peers)).max().item<double>();
   if (most_peers == 0) return {};
   const auto most_bytes = static_cast<int64_t>(MostBytes(device) / most_peers);
   int64_t bytes = std::min(kFirstBytes, most_bytes);
   double own = 0;
   const auto slowest = [&] {
     own = ExchangeSeconds(group, device, receivers, senders, bytes);
-    return FromEveryRank(group, device, {own}).max().item<double>();
+    return GatherOnHost(group, device, at::tensor(own)).max().item<double>();
   };
   slowest();  // The first exchange opens the connections, so its time is discarded.
   while (bytes < most_bytes) {
@@ -117,7 +109,7 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
     }
   }
 
-  FromEveryRank(all, device, {0});  // This makes all groups start together.
+  all.SumOnHost(at::zeros({1}), device);  // This makes all groups start together.
   const double across = Measure(group, device, receivers, senders).slowest_bytes_per_second;
   const double inside = Measure(group, device, neighbours, neighbours).slowest_bytes_per_second;
   constexpr int kLatencyRepeats = 9;
@@ -128,7 +120,7 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
   }
 
   const at::Tensor found =
-      FromEveryRank(all, device, {inside, across, std::ranges::min(latencies)});
+      GatherOnHost(all, device, at::tensor({inside, across, std::ranges::min(latencies)}));
   // The slowest speed holds everyone up. But the shortest latency is the true one, because a rank
   // that started an exchange early has also timed its wait for the others.
   const auto least = [&](int64_t column) {

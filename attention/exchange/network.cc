@@ -12,9 +12,8 @@ namespace dsv::attention {
 namespace {
 
 std::vector<int> NodesByHostName(const ProcessGroup& group, at::Device device) {
-  const at::Tensor hashes = at::zeros({group.size()}, at::kLong);
-  hashes[group.rank()].fill_(static_cast<int64_t>(std::hash<std::string>()(HostName())));
-  group.SumOnHost(hashes, device);
+  const auto own = static_cast<int64_t>(std::hash<std::string>()(HostName()));
+  const at::Tensor hashes = GatherOnHost(group, device, at::tensor(own));
   const std::span hosts(hashes.const_data_ptr<int64_t>(), group.size());
   std::vector<int> labels;
   for (const int64_t host : hosts) {
@@ -29,6 +28,13 @@ std::string HostName() {
   std::array<char, HOST_NAME_MAX + 1> name{};
   gethostname(name.data(), HOST_NAME_MAX);
   return name.data();
+}
+
+at::Tensor GatherOnHost(const ProcessGroup& group, at::Device device, const at::Tensor& own) {
+  const at::Tensor all = at::zeros({group.size(), own.numel()}, own.options());
+  all[group.rank()].copy_(own);
+  group.SumOnHost(all, device);
+  return all;
 }
 
 Network::Network(ProcessGroup group, at::Device device, std::span<const int> nodes)

@@ -19,6 +19,10 @@ namespace dsv::attention {
 
 std::string HostName();
 
+// Takes a short CPU vector from every member of `group`, and returns them all as [members, values].
+// `device` is as for ProcessGroup::SumOnHost.
+at::Tensor GatherOnHost(const ProcessGroup& group, at::Device device, const at::Tensor& own);
+
 struct Traffic {
   int64_t bytes = 0;
   int64_t bytes_between_nodes = 0;  // The part of `bytes` that went to other nodes.
