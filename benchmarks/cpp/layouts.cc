@@ -1,7 +1,7 @@
 // Runs self-attention's two passes under four layouts on real ranks, and prints what each took
 // beside what the planner predicted from the links that it measured. Start one for each rank:
 //
-//   srun build/test-bin/layout_benchmark --store "$(hostname)"
+//   srun build/test-bin/layout_benchmark --store "$(hostname)" --sparsity heads.json
 //
 // Inputs are random, and heads have the densities of --sparsity. docs/predictions.md has the rest.
 
@@ -38,24 +38,15 @@ struct Flags {
   trainer::RendezvousOptions rendezvous = {.store_port = 29450, .address = ""};
   int local_rank = 0;
   std::string device = "cuda";
-  std::vector<int> nodes;
   std::string sparsity;
   int blocks = 4;
   int64_t tokens = 75600;
   int64_t head_dim = 128;
   int steps = 5;
-  bool refetch = false;
   bool json = false;
 };
 
 Sparsities ReadSparsities(const Flags& flags) {
-  if (flags.sparsity.empty()) {
-    // From dense to 2%, as in a trained model.
-    std::vector<double> heads(40);
-    for (size_t head = 0; head < heads.size(); ++head)
-      heads[head] = 1 - std::pow(0.02, head / 39.0);
-    return Sparsities(flags.blocks, heads);
-  }
   std::ifstream file(flags.sparsity);
   TORCH_CHECK(file, "cannot read ", flags.sparsity);
   const auto all = Json::parse(file).get<Sparsities>();
@@ -73,7 +64,7 @@ class Benchmark {
  public:
   Benchmark(const Flags& flags, const ProcessGroup& group, const Sparsities& sparsities)
       : flags_(flags),
-        network_(group, flags.rendezvous.device, flags.nodes),
+        network_(group, flags.rendezvous.device),
         links_(MeasureLinks(network_, group)),
         controller_(
             sparsity::ApplySettings({.blocks = 1,
@@ -140,7 +131,7 @@ class Benchmark {
   int64_t KeptRowBytes() const {
     const int64_t heads = 2 * kernels::CeilDiv(options().heads, network_.group().size()) + 2;
     const auto row = flags_.head_dim * static_cast<int64_t>(c10::elementSize(options().dtype));
-    return flags_.refetch ? 0 : 4 * heads * flags_.tokens * row;
+    return 4 * heads * flags_.tokens * row;
   }
 
   at::Tensor RandomRows(at::IntArrayRef shape, uint64_t seed) const {
@@ -297,14 +288,12 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--port", meeting.store_port, "A free port there")->check(CLI::Range(1, 65535));
   app.add_option("--address", meeting.address, "This rank's; default: that of its host name");
   app.add_option("--device", flags.device)->check(CLI::IsMember({"cuda", "cpu"}));
-  app.add_option("--nodes", flags.nodes, "Each rank's node; default: by host name");
-  app.add_option("--sparsity", flags.sparsity, "As for `dsv plan`; default: 40 uneven heads");
+  app.add_option("--sparsity", flags.sparsity, "As for `dsv plan`")->required();
   app.add_option("--blocks", flags.blocks, "How many of its blocks to run")
       ->check(CLI::Range(1, 1024));
   app.add_option("--tokens", flags.tokens)->check(CLI::Range(256, 1 << 24));
   app.add_option("--head-dim", flags.head_dim)->check(CLI::Range(16, 256));
   app.add_option("--steps", flags.steps, "Timed, for each layout")->check(CLI::Range(1, 1000));
-  app.add_flag("--refetch", flags.refetch, "Keep no rows for the backward pass");
   app.add_flag("--json", flags.json);
 }
 
