@@ -23,6 +23,8 @@ class MemoryCounter {
 
   // The size of one activation of the model's width, over the rank's tokens.
   double Activation() const { return rows_ * model_.width() * job_.element_bytes(); }
+  // The number of parameters in one block that are trained.
+  double trained_per_block() const { return trained_per_block_; }
 
  private:
   // Master weights, gradients and sums are fp32, or fp64 in an fp64 job.

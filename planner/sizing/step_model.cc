@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "planner/live/layout_protos.h"
+#include "planner/sizing/memory_counter.h"
 
 namespace dsv::planner {
 namespace {
@@ -70,17 +71,6 @@ double StepModel::TensorParallelSeconds() const {
   return 3 * 2 * exchanges * std::max(seconds.intra_node, seconds.inter_node);
 }
 
-// The number of parameters in one block that are trained.
-double StepModel::TrainedInBlock() const {
-  const int rank = job_.spec.lora().rank();
-  if (rank == 0) return FamilyOf(job_.model).Profile(job_.model).block_parameters;
-  double parameters = 0;
-  for (const BlockLayer& layer : AdaptedLayers(job_.spec, job_.model)) {
-    parameters += rank * (layer.inputs + layer.outputs);
-  }
-  return parameters;
-}
-
 StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) const {
   const MeshShape mesh = job_.mesh();
   const int split = mesh.tensor_parallel;
@@ -88,7 +78,7 @@ StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) 
   const double tensor = TensorParallelSeconds();
   const double weight_bytes = static_cast<double>(job_.element_bytes()) *
                               FamilyOf(job_.model).Profile(job_.model).block_parameters;
-  const double gradient_bytes = 4 * TrainedInBlock();
+  const double gradient_bytes = 4 * MemoryCounter(job_, cluster_.memory_bytes).trained_per_block();
   LinkSeconds gathering;
   AddRing(mesh.weight_shards / split, split, weight_bytes / split, gathering);
   LinkSeconds reducing = gathering;

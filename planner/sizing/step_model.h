@@ -55,7 +55,6 @@ class StepModel {
 
   void AddRing(int ranks, int stride, double bytes, LinkSeconds& seconds) const;
   double TensorParallelSeconds() const;
-  double TrainedInBlock() const;
 
   JobSize job_;
   Cluster cluster_;
