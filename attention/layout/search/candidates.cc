@@ -9,6 +9,10 @@ namespace {
 // A layout must win by more than this factor, so that rounding does not decide between equal
 // layouts.
 constexpr double kTie = 1 - 1e-12;
+// The penalty for imbalance is this multiple of the time for which the mean rank waits for the
+// slowest, but at most this share of the layout's time.
+constexpr double kIdleWeight = 2;
+constexpr double kMostPenalty = 0.05;
 
 }  // namespace
 
@@ -22,10 +26,16 @@ Score Candidates::Enter(BlockLayout items, std::string_view description) {
   return std::min(plain, Judge(items, description, /*selective=*/true));
 }
 
+Score Candidates::ScoreOf(const BlockCost& cost, double scale) const {
+  const double idle_seconds = cost.compute_seconds - cost.mean_compute_seconds();
+  const double penalty = std::min(kIdleWeight * idle_seconds, kMostPenalty * cost.seconds());
+  return {cost.excess_bytes, scale * (cost.seconds() + (prefers_balance_ ? penalty : 0))};
+}
+
 Score Candidates::Judge(const BlockLayout& items, std::string_view description, bool selective) {
   BlockCost cost = model_.Price(block_, items);
-  const Score score = {cost.excess_bytes, cost.seconds()};
-  if (!best_ || score < Score(best_->cost.excess_bytes, best_->cost.seconds() * kTie)) {
+  const Score score = ScoreOf(cost);
+  if (!best_ || score < ScoreOf(best_->cost, kTie)) {
     best_ = {.items = items, .cost = std::move(cost), .description = std::string(description)};
     if (selective) best_->description += ", selective fetch";
   }

@@ -38,15 +38,22 @@ class Candidates {
   // of the two scores.
   Score Enter(BlockLayout items, std::string_view description);
 
+  // If this is set, a layout's score adds a penalty for imbalance to its time. A layout also serves
+  // clips that are longer than the one that is priced, and there compute weighs more against
+  // transfers.
+  void set_prefers_balance(bool prefers) { prefers_balance_ = prefers; }
+
   // At least one layout must have been entered.
   BlockPlan TakeBest() { return std::move(*best_); }
 
  private:
+  Score ScoreOf(const BlockCost& cost, double scale = 1) const;
   Score Judge(const BlockLayout& items, std::string_view description, bool selective);
 
   const CostModel& model_;
   const BlockLoad& block_;
   std::optional<BlockPlan> best_;
+  bool prefers_balance_ = false;
 };
 
 }  // namespace dsv::layout

@@ -3,10 +3,17 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 #include <tuple>
 #include <utility>
 
 namespace dsv::layout {
+namespace {
+
+// Pieces that share a bin disturb each other's balance, so each improvement is made a few times.
+constexpr int kSweeps = 3;
+
+}  // namespace
 
 double TotalSpeed(std::span<const double> slowdowns) {
   double speed = 0;
@@ -120,6 +127,40 @@ std::vector<Piece> Packer::FillInTurn(int cap) const {
   return best;
 }
 
+// Moving a piece's cuts balances only its own bins. So the pieces that are cut first swap bins with
+// each other, until each has about as much room as it needs beside the whole pieces.
+void Packer::TradeBins(std::span<Cut> cuts) const {
+  std::vector<double> room(bins());
+  std::vector<int> sharers(bins());
+  std::vector<std::pair<Cut*, Piece*>> parts;
+  for (int bin = 0; bin < bins(); ++bin)
+    room[bin] = even_deadline_ / slowdowns_[bin] - placed_[bin];
+  for (Cut& cut : cuts) {
+    if (cut.count == 1) {
+      room[cut.parts[0].bin] -= cut.piece.weight;
+      continue;
+    }
+    for (Piece& part : cut.parts) {
+      ++sharers[part.bin];
+      parts.emplace_back(&cut, &part);
+    }
+  }
+  const auto room_of = [&](const Piece* part) { return room[part->bin] / sharers[part->bin]; };
+  for (const auto& [cut, part] : parts) cut->room += room_of(part);
+  for (int sweep = 0; sweep < kSweeps; ++sweep) {
+    for (const auto& [tight, given] : parts) {
+      for (const auto& [roomy, taken] : parts) {
+        const double gain = room_of(taken) - room_of(given);
+        const bool helps = gain > 0 && roomy->Excess(-gain) < tight->Excess(0);
+        if (!helps || tight->HasBin(taken->bin) || roomy->HasBin(given->bin)) continue;
+        std::swap(given->bin, taken->bin);
+        tight->room += gain;
+        roomy->room -= gain;
+      }
+    }
+  }
+}
+
 // `parts` are one piece's, in order. This moves the cuts between them so that their bins finish
 // together, and updates the bins' `loads`. A part becomes empty if its bin is full without it.
 void Packer::MoveCuts(std::span<Piece> parts, std::vector<double>& loads) const {
@@ -178,23 +219,29 @@ std::vector<Piece> Packer::Deal(std::vector<Cut> cuts, int cap, bool whole_first
       return std::tuple(counts[bin] >= cap, (loads[bin] + cut.part_weight()) * slowdowns_[bin],
                         bin);
     });
-    // The parts go to the bins in the order in which those own the tokens, so more queries stay
-    // put.
-    std::sort(soonest.begin(), soonest.begin() + cut.count);
     const auto& [weight, head, whole] = cut.piece;
     const double share = groups.ShareOf(whole) / cut.count;
+    const double first = groups.FractionAt(whole.begin);
     GroupRange range = {whole.begin, whole.begin};
     for (int part = 0; part < cut.count; ++part) {
-      range = {range.end, groups.GroupAt(groups.FractionAt(whole.begin) + (part + 1) * share)};
+      range = {range.end, groups.GroupAt(first + (part + 1) * share)};
       const int bin = cut.parts.emplace_back(head, range, soonest[part]).bin;
-      loads[bin] += Weight(head, range);
+      loads[bin] += cut.part_weight();
       ++counts[bin];
     }
   }
 
-  // Pieces that share a bin disturb each other's balance, so the cuts move a few times.
-  constexpr int kSweeps = 3;
-  for (int sweep = 0; sweep < kSweeps; ++sweep) {
+  const auto can_trade = [&](const Cut& cut) { return cut.count > 1 && cut.count < bins(); };
+  if (std::ranges::count_if(cuts, can_trade) > 1) TradeBins(cuts);
+  loads = placed_;
+  for (Cut& cut : cuts) {
+    // The parts go to their bins in the order in which those own the tokens, so more queries stay
+    // put.
+    std::ranges::sort(cut.parts | std::views::transform(&Piece::bin));
+    for (const Piece& part : cut.parts) loads[part.bin] += Weight(part.head, part.groups);
+  }
+  const int64_t split = std::ssize(cuts) - std::ranges::count(cuts, 1, &Cut::count);
+  for (int sweep = 0; sweep < std::min<int64_t>(kSweeps, split); ++sweep) {
     for (Cut& cut : cuts) {
       if (cut.parts.size() > 1) MoveCuts(cut.parts, loads);
       std::erase_if(cut.parts, [](const Piece& part) { return part.groups.size() == 0; });

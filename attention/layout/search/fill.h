@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -78,7 +79,11 @@ class Packer {
     Weighed piece;
     int count = 1;
     std::vector<Piece> parts;
+    double room = 0;  // The weight that the parts' bins can take from it.
 
+    bool HasBin(int bin) const { return std::ranges::count(parts, bin, &Piece::bin) > 0; }
+    // Returns how much too heavy each part would be if there were `more_room`.
+    double Excess(double more_room) const { return (piece.weight - room - more_room) / count; }
     double part_weight() const { return piece.weight / count; }
   };
 
@@ -87,6 +92,7 @@ class Packer {
   int64_t GroupsThatFit(const Weighed& piece, double room) const;
   bool Fill(int cap, double deadline, std::vector<Piece>& assigned) const;
   std::vector<Piece> Deal(std::vector<Cut> cuts, int cap, bool whole_first) const;
+  void TradeBins(std::span<Cut> cuts) const;
   void MoveCuts(std::span<Piece> parts, std::vector<double>& loads) const;
 
   const CostModel& model_;

@@ -6,8 +6,9 @@
 
 namespace dsv::layout {
 
-// Returns the fastest layout found that fits in memory. If none fits, it returns the one that is
-// least over the limit. The result is never worse than BestWholeHeadHybrid's.
+// Returns the fastest layout found that fits in memory, or a better balanced one that is at most 5%
+// slower. If none fits, it returns the one that is least over the limit. The result is never worse
+// than BestWholeHeadHybrid's.
 BlockPlan BestLayout(const CostModel& model, const BlockLoad& block);
 
 // Makes the same search, but only among layouts in which the ranks form a grid, where each column

@@ -70,10 +70,11 @@ class SplitSearch {
     for (std::vector<Piece>& cut : CutsByNode(heads)) {
       if (std::ranges::count(ranked | std::views::values, cut) > 0) continue;
       const auto [packers, caps] = PackersOfTeams(cut, 0);
-      const auto score = [&](int cap) {
-        return Enter(packers, &Packer::CutAndDeal, cap, /*whole_first=*/true);
-      };
-      ranked.emplace(std::min(score(caps.least), score(caps.most)), std::move(cut));
+      Score score = Enter(packers, &Packer::CutAndDeal, caps.least, /*whole_first=*/true);
+      if (caps.most > caps.least)
+        score =
+            std::min(score, Enter(packers, &Packer::CutAndDeal, caps.most, /*whole_first=*/true));
+      ranked.emplace(score, std::move(cut));
     }
     for (const auto& [score, cut] : ranked | std::views::take(kSearchedCuts))
       SearchWithinTeams(cut, 0);
