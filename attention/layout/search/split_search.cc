@@ -14,8 +14,11 @@
 namespace dsv::layout {
 namespace {
 
-// Only this number of the most promising assignments of heads to nodes are searched in full.
+// Only this number of the most promising assignments of heads to nodes are searched further.
 constexpr int kSearchedCuts = 2;
+// Pricing takes time in proportion to the ranks. With more ranks than this, a rough estimate picks
+// the assignments that are priced at all, and each is packed in only one or two ways.
+constexpr int kMostRanksForFullSearch = 64;
 // The search also tries to give each rank up to this many more pieces than balance needs. They make
 // more rounds, so more transfers overlap compute.
 constexpr int kExtraPieces = 2;
@@ -76,6 +79,7 @@ class SplitSearch {
             std::min(score, Enter(packers, &Packer::CutAndDeal, caps.most, /*whole_first=*/true));
       ranked.emplace(score, std::move(cut));
     }
+    if (model_.ranks() > kMostRanksForFullSearch) return;
     for (const auto& [score, cut] : ranked | std::views::take(kSearchedCuts))
       SearchWithinTeams(cut, 0);
   }
@@ -97,6 +101,14 @@ class SplitSearch {
       }
       if (crossing > 0) cuts.push_back(packer.DealWhole());
     }
+    if (model_.ranks() > kMostRanksForFullSearch) {
+      std::map<double, std::vector<Piece>> ranked;
+      for (std::vector<Piece>& cut : cuts)
+        ranked.emplace(RoughSeconds(cut, slowdowns), std::move(cut));
+      cuts.clear();
+      for (auto& [seconds, cut] : ranked | std::views::take(kSearchedCuts))
+        cuts.push_back(std::move(cut));
+    }
 
     // Very sparse heads may keep their queries on the nodes that own them. Under a causal mask
     // those nodes' shares of the work differ, and the other heads must make up for that.
@@ -117,6 +129,18 @@ class SplitSearch {
       }
     }
     return cuts;
+  }
+
+  double RoughSeconds(const std::vector<Piece>& by_node,
+                      const std::vector<double>& slowdowns) const {
+    std::vector<double> compute(teams_.size());
+    std::vector<double> crossing(teams_.size());
+    for (const auto& [head, groups, node] : by_node) {
+      const double share = static_cast<double>(groups.size()) / model_.groups().count();
+      compute[node] += slowdowns[node] * model_.RangeSeconds(candidates_.block()[head], groups);
+      crossing[node] += (1 + share) * model_.CrossingSeconds(node);
+    }
+    return std::ranges::max(compute) + std::ranges::max(crossing);
   }
 
   // Returns a packer for each team's ranks, and the highest of the teams' caps. In `by_team`, each

@@ -261,8 +261,8 @@ TEST(SearchTest, IsNeverWorseThanTheBestWholeHeadHybrid) {
 
 TEST(SearchTest, GivesValidLayoutsAtTheirTruePriceForAnySizes) {
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
-  for (int i = 0; i < 500; ++i) {
-    const Case c = RandomCase(random, 20, 40, /*masked=*/i % 2 == 1);
+  for (int i = 0; i < 560; ++i) {
+    const Case c = RandomCase(random, 20, i < 500 ? 40 : 150, /*masked=*/i % 2 == 1);
     const int heads = static_cast<int>(c.block.size());
     const BlockPlan plan = BestLayout(c.model, c.block);
     ASSERT_EQ(FindFault(plan.items, heads, c.model.ranks()), std::nullopt) << i;
@@ -290,6 +290,29 @@ TEST(SearchTest, BalancesTheVisibleWorkOfTeacherForcing) {
   const CostModel model(workload, Nodes(8, 8, {1e18, 1e18, 0}));
   EXPECT_NEAR(model.HeadSeconds(block[3]), video.Pairs() * kGpuCosts.dense_seconds_per_pair, 1e-12);
   EXPECT_LT(BestLayout(model, block).cost.imbalance(), 1.02);
+}
+
+// With two pieces on every rank there are two rounds, and the light heads hide their transfers.
+TEST(SearchTest, GivesEveryRankTheSameNumberOfPiecesWhereRoundsAreCostly) {
+  const CostModel model = H100s(32768, GpuNodes(8));
+  const BlockLoad block =
+      SparseBlock({0.5, 0.5, 0.5, 0.5, 0.02, 0.02, 0.02, 0.02, 0.02, 0.02, 0.02, 0.02});
+  const BlockPlan plan = BestLayout(model, block);
+  for (int rank = 0; rank < 8; ++rank)
+    EXPECT_EQ(std::ranges::count(plan.items, rank, &WorkItem::rank), 2);
+  EXPECT_LT(plan.cost.imbalance(), 1.01);
+}
+
+TEST(CostModelTest, ChargesAPartOnlyForTheKeysThatItSees) {
+  const std::vector<mask::TokenGrid> clips(2, {5, 10, 10});
+  Workload workload = RoundWorkload();
+  workload.shape.SetMask({clips, {}});
+  workload.costs = {.sparse_seconds_per_key = 1e-3};
+  workload.footprint = {.bytes_per_key = 1};
+  const BlockCost cost = CostModel(workload, Nodes(2, 2, {6000, 600, 0}))
+                             .Price(SparseBlock({0.1}), {{0, 0, 0, 0.1}, {0, 1, 0.1, 1}});
+  EXPECT_THAT(cost.rank_seconds, ElementsAre(DoubleNear(0.5, 1e-12), DoubleNear(1, 1e-12)));
+  EXPECT_THAT(cost.rank_memory_bytes, ElementsAre(500, 1000));
 }
 
 TEST(SearchTest, LeavesEqualHeadsWhole) {
