@@ -9,6 +9,8 @@ are recomputed for the backward pass, both sides keep attention's output. All va
 import argparse
 import copy
 import functools
+import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +26,7 @@ import dsv
 from benchmarks.causal import Work, print_profile, say
 from benchmarks.causal_contenders import dense_contenders
 from benchmarks.diffusers_step import ATTENTION_KERNELS
+from dsv.diffusers import frame_timesteps
 from reference.torch_wan import Attend
 
 
@@ -40,7 +43,8 @@ def with_self_attention(attend: Attend) -> Callable[..., Tensor]:
     return dispatch
 
 
-def compile_blocks(model: Any, recompute: str, backend: str) -> None:  # noqa: ANN401 (diffusers' layers have no types)
+@functools.cache
+def block_runner(recompute: str, backend: str) -> Callable[..., object]:
     kept = [*ATTENTION_KERNELS, torch.ops.higher_order.flex_attention]
     keep = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
 
@@ -49,8 +53,7 @@ def compile_blocks(model: Any, recompute: str, backend: str) -> None:  # noqa: A
             return block(*inputs)
         return checkpoint.checkpoint(block, *inputs, use_reentrant=False, context_fn=keep)
 
-    torch.compiler.reset()
-    model.enable_gradient_checkpointing(torch.compile(run_block, fullgraph=True, backend=backend))
+    return torch.compile(run_block, fullgraph=True, backend=backend, dynamic=False)
 
 
 class Comparison:
@@ -62,7 +65,8 @@ class Comparison:
         )
         chunks = frames // options.chunk_frames
         chunk_tokens = self.sequence.video_tokens // (2 * chunks)
-        self.contenders = dense_contenders(chunks, chunk_tokens, options.device)
+        contenders = dense_contenders(chunks, chunk_tokens, options.device)
+        self.dispatch = {name: with_self_attention(each) for name, each in contenders.items()}
         dtype = torch.bfloat16 if options.device == "cuda" else torch.float32
         torch.manual_seed(0)
         with torch.device(options.device):
@@ -85,28 +89,48 @@ class Comparison:
             max_tokens=self.sequence.video_tokens // 2,
             steps=10**6,
             sparsity=dsv.Sparsity(
-                density=self.options.density, max_dense_steps=1, ramp_steps=0, check_every_steps=0
+                density=self.options.density,
+                dense_above=1,
+                max_dense_steps=1,
+                ramp_steps=0,
+                check_every_steps=0,
             ),
         )
         forward = functools.partial(model, sequence=self.sequence)
-        compile_blocks(model, recompute, self.options.backend)
+        model.enable_gradient_checkpointing(block_runner(recompute, self.options.backend))
         gradients, seconds = self.run(
             model, forward, self.options.steps, lambda: reports.append(attention.step())
         )
         say(recompute=recompute, density=reports[-1].last_density, dsv_seconds=seconds)
         return gradients, seconds
 
-    def with_baseline(self, name: str, recompute: str) -> tuple[list[Tensor], float]:
+    def with_baseline(
+        self, name: str, recompute: str, by_frame: bool
+    ) -> tuple[list[Tensor], float]:
+        """With `by_frame` it embeds timesteps as DSV does, so that only attention differs."""
         model = copy.deepcopy(self.model)
         model.rope.register_forward_hook(  # The two copies of the clip share their positions.
             lambda _rope, _inputs, tables: tuple(
                 t.chunk(2, 1)[0].repeat(1, 2, 1, 1) for t in tables
             )
         )
-        compile_blocks(model, recompute, self.options.backend)
-        dispatch = with_self_attention(self.contenders[name])
-        with mock.patch.object(transformer_wan, "dispatch_attention_fn", dispatch):
-            return self.run(model, model, 3, lambda: None)
+        model.enable_gradient_checkpointing(block_runner(recompute, self.options.backend))
+        frame_tokens = math.prod(self.sequence.grid[1:]) if by_frame else 1
+        if by_frame:
+            model.condition_embedder.register_forward_hook(
+                lambda _embedder, _inputs, found: (
+                    frame_timesteps.for_each_token(found[0], self.sequence.video_tokens),
+                    *found[1:],
+                )
+            )
+            for block in model.blocks:
+                block.register_forward_pre_hook(frame_timesteps.before_block)
+
+        def forward(video: Tensor, timesteps: Tensor, text: Tensor) -> object:
+            return model(video, timesteps[:, ::frame_tokens], text)
+
+        with mock.patch.object(transformer_wan, "dispatch_attention_fn", self.dispatch[name]):
+            return self.run(model, forward, 3, lambda: None)
 
     def run(
         self,
@@ -141,7 +165,7 @@ class Comparison:
         return first, seconds
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--grid", type=int, nargs=3, default=[21, 30, 52])
@@ -156,17 +180,22 @@ def main() -> None:
     add("--profile", action="store_true", help="list the kernels' times for one block")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--backend", default="inductor")
-    comparison = Comparison(options := parser.parse_args())
+    return parser.parse_args()
+
+
+def compare(comparison: Comparison) -> None:
+    options = comparison.options
     device = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     say(device=device, tokens=comparison.sequence.video_tokens, blocks=options.blocks)
     for recompute in options.recompute:
         ours, seconds = comparison.with_dsv(recompute)
-        for name in options.baselines:
-            exact, plain_seconds = comparison.with_baseline(name, recompute)
+        for name, by_frame in itertools.product(options.baselines, (True, False)):
+            exact, plain_seconds = comparison.with_baseline(name, recompute, by_frame)
             errors = [float((a - b).norm() / b.norm()) for a, b in zip(ours, exact, strict=True)]
             say(
                 recompute=recompute,
                 baseline=name,
+                timesteps="by frame" if by_frame else "by token",
                 worst_gradient_error_while_dense=max(errors),
                 plain_seconds=plain_seconds,
                 speed_up=plain_seconds / seconds,
@@ -174,4 +203,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    compare(Comparison(parse_options()))

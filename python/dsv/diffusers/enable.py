@@ -69,6 +69,7 @@ def enable_sparse_attention(
             context_parallel.join_tokens
         )
         family.prepare_split(model, [(b, attention.for_block(i)) for i, b in enumerate(blocks)])
+    family.adapt_model(model, blocks)
     if family.rope_argument is not None:
         for stack in family.stacks:
             model.get_submodule(stack).__class__ = _TaggingBlocks

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dsv.attention import BlockAttention, TokenSequence
+from dsv.diffusers import frame_timesteps
 from dsv.diffusers.clip import Clip, Split, Tagged, highest_noise_level, running
 from dsv.diffusers.family import CausalFamily, Family, Inputs, register_family
 from dsv.diffusers.grids import find_last_video, find_video
@@ -34,12 +35,19 @@ class _WanBlocks(_Splittable):
 
     def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
         super().split_block_inputs(inputs, clip, split)
-        if inputs["temb"].dim() == 4:  # The 5B model gives each token its own timestep.
-            inputs["temb"] = split.take(inputs["temb"], 1)
+        if inputs["temb"].dim() == 4:  # Each token or each frame has its own timestep.
+            inputs["temb"] = frame_timesteps.share_of_rank(inputs["temb"], split)
 
 
 class Wan(_WanBlocks, CausalFamily):
-    pass
+    def adapt_model(self, model: nn.Module, blocks: list[nn.Module]) -> None:
+        embedder = model.get_submodule("condition_embedder")
+        embedder.register_forward_hook(frame_timesteps.after_embedding)
+        for block in blocks:
+            block.register_forward_pre_hook(frame_timesteps.before_block)
+
+    def adapt_inputs(self, inputs: Inputs, clip: Clip) -> None:
+        inputs["timestep"] = frame_timesteps.by_frame(inputs["timestep"], clip)
 
 
 class WanVace(_WanBlocks):

@@ -93,6 +93,9 @@ class Family:
     def adapt_layer(self, layer: nn.Module) -> None:
         """Changes a self-attention layer, once."""
 
+    def adapt_model(self, model: nn.Module, blocks: list[nn.Module]) -> None:
+        """Changes the model's other layers, once."""
+
     def prepare_split(self, model: nn.Module, blocks: list[tuple[Any, BlockAttention]]) -> None:
         """Prepares any other layers that mix tokens for a context group, once."""
 

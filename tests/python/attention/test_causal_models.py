@@ -1,9 +1,11 @@
 """Causal passes of diffusers' models equal a plain masked reference."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
+from diffusers.models import embeddings
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from dsv import KeyCache, TokenSequence
@@ -12,6 +14,7 @@ from reference.causal_wan import Chunks
 from reference.video_models import make_case
 from tests.python.attention.cases import assert_same_results, enable, loss_of, results
 
+EMBED = embeddings.get_timestep_embedding
 GRID = (6, 7, 9)
 CHUNKS = [Chunks(2), Chunks(4), Chunks(2, window=1, sink=1)]
 
@@ -73,6 +76,23 @@ def test_wan_takes_diffusion_forcing_teacher_forcing_and_a_cache(chunks, in_each
         for first in range(0, GRID[0], chunks.size)
     ]
     assert_same_results(results_of(model, ours), results_of(plain, torch.cat(theirs, 2)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_timestep_for_each_chunk_is_embedded_once_for_each_frame(compiled):
+    plain, clean, noisy, text = make_wan()
+    enable(model := copy.deepcopy(plain))
+    torch.compiler.reset()
+    for block in model.blocks if compiled else []:
+        block.compile(fullgraph=True, backend="aot_eager")
+    model.enable_gradient_checkpointing()
+    timesteps = 1000 * torch.rand(2, 3).repeat_interleave(2, 1)
+    sequence = sequence_of(CHUNKS[0], teacher_forcing=True)
+    with mock.patch.object(embeddings, "get_timestep_embedding", wraps=EMBED) as embed:
+        ours = model(torch.cat([clean, noisy], 2), timesteps, text, sequence=sequence).sample
+    assert embed.call_args.args[0].shape == (2 * 12,)
+    theirs = causal_wan.teacher_forced_pass(plain, clean, noisy, timesteps, text, CHUNKS[0])
+    assert_same_results(results_of(model, ours[:, :, GRID[0] :]), results_of(plain, theirs))
 
 
 def test_a_timestep_may_be_given_by_clip_chunk_frame_or_token():
