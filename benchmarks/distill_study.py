@@ -38,6 +38,7 @@ from reference import trainer
 Keys = dict[str, Any]
 
 SHIFT = 3
+_REPORT_EVERY = 20
 REFERENCE = "teacher-40-steps"
 DENSE = {"attention": "dense"}
 # Sparse attention saves no time on clips this small, so by default it would stay dense. These
@@ -90,15 +91,26 @@ def teach(options: argparse.Namespace) -> None:
     keys |= {"training.micro_batch_size": keys["training.batch_size"]}
     keys |= {"training.timestep_shift": SHIFT, "validation.every_steps": 0}
     keys |= {"checkpoint.every_steps": keys["steps"]}
-    with tempfile.TemporaryDirectory() as scratch:
-        device = "cuda:0" if torch.cuda.is_available() else "cpu"
-        run = trainer.train(nest(keys), Path(scratch, "run"), device=device)
+    device, began = "cuda:0" if torch.cuda.is_available() else "cpu", time.time()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        trainer.Attempt(
+            nest(keys), Path(scratch, "run"), device=device, timeout_seconds=1e6
+        ) as run,
+    ):
+        for step in range(_REPORT_EVERY, keys["steps"], _REPORT_EVERY):
+            run.wait_for_step(step)
+            loss, seconds = (
+                statistics.fmean(run.figures("loss")[-_REPORT_EVERY:]),
+                time.time() - began,
+            )
+            print(f"teacher, step {step}: seconds {seconds:.4g}, loss {loss:.4g}", flush=True)
+            if seconds > options.seconds:
+                run.send({"stop": {"checkpoint": True}})
+                break
+        run.finish()
         flags = "--out", options.out / "teacher", "--dtype", "bf16"
         trainer.run_tool("export", run.checkpoints()[-1], *flags).check_returncode()
-    losses = [event["step"]["loss"] for event in run.events if "step" in event]
-    tenth = max(len(losses) // 10, 1)
-    means = [statistics.fmean(losses[at : at + tenth]) for at in range(0, len(losses), tenth)]
-    print("The teacher's loss went through", *(f"{mean:.4f}" for mean in means))
 
 
 def open_run(keys: Keys, options: argparse.Namespace, folder: str) -> loop.Run:
@@ -159,7 +171,12 @@ def train_student(name: str, keys: Keys, options: argparse.Namespace, deadline: 
             metrics, report = run.trainer.step(step, [stack(batches, student.family)])
             densities.append(report.last_density or 1)
             is_last = step == run.spec.steps or time.time() > deadline
-            if step == 1 or step % 20 == 0 or is_last or report.gradient_cosine is not None:
+            if (
+                step == 1
+                or step % _REPORT_EVERY == 0
+                or is_last
+                or report.gradient_cosine is not None
+            ):
                 line = {"seconds": time.time() - began, "density": statistics.fmean(densities)}
                 line |= {"cosine": report.gradient_cosine} | metrics
                 shown = (f"{key} {value:.4g}" for key, value in line.items() if value is not None)
@@ -239,7 +256,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--batch", type=int, help="(default: 32 clips to teach, and 8 to distil)")
     add("--students", type=json.loads, default=STUDENTS, help="each one's job keys, by its name")
     add("--set", type=json.loads, default={}, help="job keys for all the students, as JSON")
-    add("--seconds", type=float, default=3600, help="the students stop after this long")
+    add("--seconds", type=float, default=3600, help="training stops after this long")
     add("--sample-at", type=int, nargs="*", default=[], help="steps, besides the last")
     add("--samples", type=int, default=256, help="the number of videos from each model")
     add("--noise-seed", type=int, default=0, help="for the samples")

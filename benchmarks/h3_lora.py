@@ -3,8 +3,8 @@
 A step is that of `dsv train`: the pass under a blank caption, the forward and backward passes with
 checkpointed and compiled blocks, and AdamW, in bf16. The dense side is the same program as
 `attention: dense` runs it. The model has the released width and random weights. Gradient checks
-are off, and the noise level is always one that needs the blank pass. A run with one block fills
-torch.compile's cache for a longer one.
+are off, and the noise level is always one that needs the blank pass. With no options, it only fills
+torch.compile's cache.
 
     PYTHONPATH=build/lib/dsv/python python -m benchmarks.h3_lora --speed 124:4 345:2 --memory 80 32
 """
@@ -85,6 +85,24 @@ class Job(Steps):
         self.facts = {"video_tokens": tokens, "blocks": blocks} | vars(plan)
 
 
+def compile_for_any_size(keys: dict[str, object]) -> None:
+    """A real job's captions differ in length, so it runs graphs whose sizes are not fixed.
+
+    Steps on two short clips compile those graphs in little memory, and later jobs share them.
+    """
+    for frames in (22, 39):
+        Job(frames, 1, keys).take()
+        free_memory()
+
+
+def free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        torch.cuda.reset_peak_memory_stats()
+
+
 def report(job: Job, **figures: object) -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     figures |= {
@@ -97,7 +115,7 @@ def report(job: Job, **figures: object) -> None:
 
 
 def measure_speed(job: Job, sparse_steps: int) -> None:
-    """The job must have taken its first step, which is dense and compiles the blocks."""
+    job.take()  # This step is the dense warm-up, and it plans the kernels.
     with torch.compiler.set_stance("fail_on_recompile"):
         learning = job.take()
         others = [job.take() for _ in range(sparse_steps)]
@@ -130,25 +148,15 @@ def main() -> None:
     add("--set", type=json.loads, default={}, help="other job keys, as JSON")
     options = parser.parse_args()
     placement.join_ranks()
-
-    def new_job(frames: int, blocks: int, keys: dict[str, object]) -> Job:
-        gc.collect()
-        torch.compiler.reset()  # A job sees one size of clip, so its graphs must not know another.
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
-            torch.cuda.set_per_process_memory_fraction(1.0)
-            torch.cuda.reset_peak_memory_stats()
-        return Job(frames, blocks, keys | options.set)
-
+    compile_for_any_size(options.set)
     for case in options.speed:
         frames, blocks = map(int, case.split(":"))
-        job = new_job(frames, blocks, {})
-        job.take()
-        measure_speed(job, options.sparse_steps)
-        del job
+        measure_speed(Job(frames, blocks, options.set), options.sparse_steps)
+        free_memory()
     for gigabytes in options.memory:
         limit = {"training.memory_limit_gib": gigabytes * 1e9 / 2**30}
-        measure_memory(new_job(124, options.blocks, limit))
+        measure_memory(Job(124, options.blocks, limit | options.set))
+        free_memory()
     torch.distributed.destroy_process_group()
 
 
