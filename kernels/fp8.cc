@@ -20,6 +20,39 @@ Fp8Rows Quantize(const at::Tensor& rows, bool after_gelu) {
   return twins::QuantizeRows(after_gelu ? at::gelu(rows, "tanh") : rows);
 }
 
+// Both results are [width, tokens padded with zeros to a multiple of kFp8Unit].
+struct TransposedOperands {
+  at::Tensor exact;  // The values of the operand that was in FP8 already.
+  Fp8Rows rounded;   // The other operand, times the scales of the first.
+};
+
+TransposedOperands Transpose(const Fp8Rows& quantized, const at::Tensor& other) {
+  TORCH_CHECK(other.dim() == 2 && other.size(0) == quantized.values.size(0) && other.size(0) > 0 &&
+                  other.size(1) % kFp8Unit == 0 && quantized.values.size(1) % kFp8Unit == 0,
+              "fp8_weight_gradient: the operands are ", quantized.values.sizes(), " and ",
+              other.sizes(),
+              "; expected the same positive number of rows, and widths that are "
+              "multiples of ",
+              kFp8Unit);
+  const at::NoGradGuard no_gradient;
+  if constexpr (bindings::kBuilt) {
+    if (bindings::CanTakeRows(other)) {
+      return {bindings::TransposeToFp8(Dense(quantized.values), {}).values,
+              bindings::TransposeToFp8(Dense(other), Dense(quantized.scales))};
+    }
+  }
+  return {twins::TransposeToFp8(quantized.values, {}).values,
+          twins::TransposeToFp8(other, quantized.scales)};
+}
+
+// Returns left * right' in fp32. The sum is too long for the tensor cores' fast accumulation.
+at::Tensor LongProduct(const at::Tensor& left, const at::Tensor& right) {
+  if (!left.is_cuda()) return left.to(at::kFloat).mm(right.to(at::kFloat).t());
+  const at::Tensor one = at::ones({}, left.options().dtype(at::kFloat));
+  return at::_scaled_mm(left, right.t(), one, one, /*bias=*/{}, /*scale_result=*/{}, at::kFloat,
+                        /*use_fast_accum=*/false);
+}
+
 }  // namespace
 
 bool HasFp8(at::Device device) {
@@ -43,7 +76,22 @@ at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tenso
                         /*use_fast_accum=*/true);
 }
 
+at::Tensor Fp8WeightGradient(const Fp8Rows& left, const at::Tensor& right) {
+  const auto [exact, rounded] = Transpose(left, right);
+  return LongProduct(exact, rounded.values).mul_(rounded.scales.t());
+}
+
+at::Tensor Fp8WeightGradient(const at::Tensor& left, const Fp8Rows& right) {
+  const auto [exact, rounded] = Transpose(right, left);
+  return LongProduct(rounded.values, exact).mul_(rounded.scales);
+}
+
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
+  library.def("fp8_weight_gradient(Tensor left, Tensor right, bool left_by_rows) -> Tensor",
+              [](const at::Tensor& left, const at::Tensor& right, bool left_by_rows) {
+                return left_by_rows ? Fp8WeightGradient(QuantizeRows(left), right)
+                                    : Fp8WeightGradient(left, QuantizeRows(right));
+              });
   library.def("quantize_rows(Tensor rows, bool after_gelu=False) -> (Tensor values, Tensor scales)",
               [](const at::Tensor& rows, bool after_gelu) {
                 const Fp8Rows result = Quantize(rows, after_gelu);

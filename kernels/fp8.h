@@ -34,4 +34,14 @@ Fp8Rows QuantizeGelu(const at::Tensor& rows);
 // Returns left * right' + bias, in bf16. The bias may be undefined.
 at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias = {});
 
+// These return left' * right in fp32. A weight's gradient is such a product, a sum over tokens.
+// Both operands are [tokens, a multiple of kFp8Unit], and one of them is in FP8 already.
+//
+// A product cannot apply scales that vary along its sum. So the FP8 operand keeps its values, and
+// its scales are multiplied into the other operand, which is then rounded with a scale for each
+// column. That scale is a power of two, so apart from underflow it does not affect the rounding,
+// and results again do not depend on which tokens a rank holds.
+at::Tensor Fp8WeightGradient(const Fp8Rows& left, const at::Tensor& right);
+at::Tensor Fp8WeightGradient(const at::Tensor& left, const Fp8Rows& right);
+
 }  // namespace dsv::kernels

@@ -9,14 +9,21 @@
 
 namespace dsv::kernels {
 
-// These are computed from the gradient of GELU's input.
-struct GeluGradient {
-  at::Tensor column_sums;  // fp32 or fp64 [width]
-  Fp8Rows fp8;             // If asked for.
+// Where GeluBackward leaves its two results, gelu(hidden) and the gradient of `hidden`.
+enum class GeluResults {
+  kInPlace,                // They overwrite `hidden` and `gradient`.
+  kInPlaceAndFp8Gradient,  // The gradient is returned in FP8 as well.
+  kOnlyFp8,                // Both are returned in FP8, and the inputs stay as they are.
 };
 
-// Both tensors are dense [rows, width], and are overwritten: `hidden` with gelu(hidden), and
-// `gradient`, which is that result's, with the gradient of `hidden`.
-GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8);
+struct GeluGradient {
+  at::Tensor column_sums;  // The sums of the gradient's columns, fp32 or fp64 [width].
+  Fp8Rows fp8;             // The gradient, if it was asked for.
+  Fp8Rows activated;       // gelu(hidden), if it was asked for.
+};
+
+// Both tensors are dense [rows, width]. `gradient` is the gradient of gelu(hidden).
+GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient,
+                          GeluResults results = GeluResults::kInPlace);
 
 }  // namespace dsv::kernels

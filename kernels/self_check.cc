@@ -113,8 +113,9 @@ class Checker {
   void Gelu() {
     const Tensors x = Draw({2, kTokens, kWidth}).unbind();
     const Tensors wide = Widened(x);
-    Compare("GELU", {x[0], x[1], GeluBackward(x[0], x[1], /*fp8=*/false).column_sums},
-            {wide[0], wide[1], twins::GeluBackward(wide[0], wide[1], /*fp8=*/false).column_sums});
+    Compare("GELU", {x[0], x[1], GeluBackward(x[0], x[1]).column_sums},
+            {wide[0], wide[1],
+             twins::GeluBackward(wide[0], wide[1], GeluResults::kInPlace).column_sums});
   }
 
   void Fp8() {
@@ -123,6 +124,9 @@ class Checker {
     Compare("FP8", {Fp8Product(QuantizeRows(x[0]), QuantizeRows(weight))},
             {twins::Fp8Product(twins::QuantizeRows(x[0].cpu()), twins::QuantizeRows(weight.cpu()),
                                {})});
+    const Fp8Rows by_rows = QuantizeRows(x[0]);
+    Compare("a weight's gradient in FP8", {Fp8WeightGradient(by_rows, x[1])},
+            {Fp8WeightGradient(Fp8Rows{by_rows.values.cpu(), by_rows.scales.cpu()}, x[1].cpu())});
 
     const Tensors rows = Draw({2, 1, kWidth}).to(at::kFloat).unbind();
     const Branch branch = LayerNormBranch(x[0].unsqueeze(0), rows[0], rows[1], 1e-6, /*fp8=*/true);

@@ -92,7 +92,7 @@ void Linear::AddInputGradient(const at::Tensor& gradient, at::Tensor& sum,
   const kernels::Fp8Rows right = QuantizeColumns(Weight());
   if (!sum.defined()) {
     sum = kernels::Fp8Product(left, right);
-  } else if (CanFuseProductSum(sum, gradient.size(1))) {
+  } else if (CanFuseProductSum(sum, left.values.size(1))) {
     ProductSum(sum, sum, FactorOf(left), FactorOf(right));
   } else {
     sum.add_(kernels::Fp8Product(left, right));
@@ -194,7 +194,8 @@ at::Tensor Linear::GatedInputGradient(const at::Tensor& gate, const at::Tensor& 
 // With G = dy' x for a clip, the weight's gradient is gate * G and the gate's is the row sum of
 // W * G, plus the bias's share. So the layer's output is neither stored nor recomputed.
 at::Tensor Linear::AddGatedParameterGradients(const at::Tensor& x, const at::Tensor& gate,
-                                              const at::Tensor& gradient) const {
+                                              const at::Tensor& gradient,
+                                              const kernels::Fp8Rows& in_fp8) const {
   if (!weight_->trained) {
     for (int64_t clip = 0; learns() && clip < x.size(0); ++clip) {
       AddAdapterGradients(x[clip], {{adapter_, gradient[clip], gate[clip]}});
@@ -209,9 +210,18 @@ at::Tensor Linear::AddGatedParameterGradients(const at::Tensor& x, const at::Ten
   } else {
     gate_gradient = at::zeros(gate.sizes(), gate.options());
   }
-  const at::Tensor outer = at::empty(weight_->value.sizes(), gate.options());
-  for (int64_t clip = 0; clip < x.size(0); ++clip) {
-    MultiplyInto(outer, gradient[clip].t(), x[clip], /*keep=*/0);
+  for (int64_t clip = 0; clip < gradient.size(0); ++clip) {
+    at::Tensor outer;
+    if (in_fp8.values.defined()) {
+      const auto of_clip = [&](const at::Tensor& rows) {
+        return rows.narrow(0, clip * gradient.size(1), gradient.size(1));
+      };
+      outer = kernels::Fp8WeightGradient(
+          gradient[clip], kernels::Fp8Rows{of_clip(in_fp8.values), of_clip(in_fp8.scales)});
+    } else {
+      outer = at::empty(weight_->value.sizes(), gate.options());
+      MultiplyInto(outer, gradient[clip].t(), x[clip], /*keep=*/0);
+    }
     gate_gradient[clip].add_(
         kernels::GatedWeightBackward(outer, weight_->value, gate[clip], weight_->gradient));
   }
@@ -226,7 +236,7 @@ at::Tensor Linear::AddGatedProduct(const at::Tensor& residual, const at::Tensor&
            if (!gradients[0].defined()) return Tensors(3);
            const at::Tensor gradient = gradients[0].contiguous();
            const at::Tensor of_x = layer.GatedInputGradient(gate, gradient);
-           if (gelu) kernels::GeluBackward(Rows(x), Rows(of_x), /*fp8=*/false);
+           if (gelu) kernels::GeluBackward(Rows(x), Rows(of_x));
            return Tensors{gradients[0], of_x, layer.AddGatedParameterGradients(x, gate, gradient)};
          });
   return output;
@@ -235,6 +245,31 @@ at::Tensor Linear::AddGatedProduct(const at::Tensor& residual, const at::Tensor&
 at::Tensor Linear::AddGated(const at::Tensor& residual, const at::Tensor& x,
                             const at::Tensor& gate) const {
   return AddGatedProduct(residual, x, /*gelu=*/false, gate, OutputUse::kValue);
+}
+
+std::pair<at::Tensor, at::Tensor> Linear::MlpBackward(const Linear& up, const at::Tensor& rows,
+                                                      const at::Tensor& hidden,
+                                                      const at::Tensor& gate,
+                                                      const at::Tensor& gradient) const {
+  using enum kernels::GeluResults;
+  at::Tensor of_hidden = Rows(GatedInputGradient(gate, gradient));
+  at::Tensor of_x;
+  if (TrainsInFp8() && up.TrainsInFp8() && rows.size(0) > 0) {
+    const kernels::GeluGradient found = kernels::GeluBackward(Rows(hidden), of_hidden, kOnlyFp8);
+    hidden.set_();  // Frees it.
+    of_hidden.reset();
+    up.weight_->gradient.add_(kernels::Fp8WeightGradient(found.fp8, rows));
+    if (up.bias_ != nullptr) up.bias_->gradient.add_(found.column_sums);
+    up.AddInputGradient({}, of_x, found.fp8);
+    return {of_x, AddGatedParameterGradients({}, gate, gradient, found.activated)};
+  }
+  const kernels::GeluGradient found = kernels::GeluBackward(
+      Rows(hidden), of_hidden, up.InFp8() ? kInPlaceAndFp8Gradient : kInPlace);
+  const at::Tensor of_gate = AddGatedParameterGradients(hidden, gate, gradient);
+  hidden.set_();
+  up.AddParameterGradients(rows, of_hidden, found.column_sums);
+  up.AddInputGradient(of_hidden, of_x, found.fp8);
+  return {of_x, of_gate};
 }
 
 // Both layers share one node of the backward pass. GELU's backward kernel also produces the column
@@ -257,14 +292,7 @@ at::Tensor Linear::AddGatedMlp(const kernels::Branch& branch, const Linear& up,
           gate = gate.detach()](const Tensors& gradients) {
            if (!gradients[0].defined()) return Tensors(3);
            const at::Tensor gradient = gradients[0].contiguous();
-           const at::Tensor of_hidden = Rows(down.GatedInputGradient(gate, gradient));
-           const kernels::GeluGradient found =
-               kernels::GeluBackward(Rows(hidden), of_hidden, up.InFp8());
-           const at::Tensor of_gate = down.AddGatedParameterGradients(hidden, gate, gradient);
-           hidden.set_();  // Frees it.
-           up.AddParameterGradients(rows, of_hidden, found.column_sums);
-           at::Tensor of_x;
-           up.AddInputGradient(of_hidden, of_x, found.fp8);
+           const auto [of_x, of_gate] = down.MlpBackward(up, rows, hidden, gate, gradient);
            return Tensors{gradients[0], Unflatten(of_x, gradient), of_gate};
          });
   return output;

@@ -9,6 +9,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <utility>
 #include <vector>
 
 #include "kernels/block_ops.h"
@@ -25,8 +26,9 @@ enum class OutputUse { kValue, kGraphOnly };
 // Computes x (W + scale B A)' + b, where A and B are the LoRA's matrices. Merging them into a copy
 // of W costs less than two more passes over the tokens. The copy is rounded as a trained weight is.
 //
-// If the weight is marked `in_fp8`, the output and the input's gradient come from FP8 products. The
-// parameters' gradients never do.
+// If the weight is marked `in_fp8`, the output and the input's gradient come from FP8 products. So
+// does a trained weight's gradient in AddGatedMlp. In the other, narrower layers, transposing the
+// operands would cost as much as FP8 saves.
 class Linear {
  public:
   Linear() = default;
@@ -60,6 +62,7 @@ class Linear {
  private:
   bool adapts() const { return !weight_->trained && adapter_.a != nullptr && adapter_.a->trained; }
   bool learns() const { return weight_->trained || adapts(); }
+  bool TrainsInFp8() const { return weight_->trained && InFp8(); }
 
   // Autograd sees none of these. They take rows, [batch * tokens, channels].
   at::Tensor Weight() const;
@@ -76,9 +79,14 @@ class Linear {
   at::Tensor GatedOutput(const at::Tensor& residual, const at::Tensor& x, bool gelu,
                          const at::Tensor& gate, OutputUse use) const;
   at::Tensor GatedInputGradient(const at::Tensor& gate, const at::Tensor& gradient) const;
-  // Returns the gate's gradient.
+  // Returns the gate's gradient. For a trained weight, the rows of x in FP8 may stand in for x.
   at::Tensor AddGatedParameterGradients(const at::Tensor& x, const at::Tensor& gate,
-                                        const at::Tensor& gradient) const;
+                                        const at::Tensor& gradient,
+                                        const kernels::Fp8Rows& in_fp8 = {}) const;
+  // This layer is the MLP's second. Frees `hidden`, and returns the gradients of `rows` and `gate`.
+  std::pair<at::Tensor, at::Tensor> MlpBackward(const Linear& up, const at::Tensor& rows,
+                                                const at::Tensor& hidden, const at::Tensor& gate,
+                                                const at::Tensor& gradient) const;
 
   const Parameter* weight_ = nullptr;
   const Parameter* bias_ = nullptr;  // It is null if another tensor-parallel rank adds the bias.

@@ -70,6 +70,8 @@ int Capability(at::Device device);
 Fp8Rows EmptyFp8(const at::Tensor& rows);
 bool CanTakeRows(const at::Tensor& rows);
 Fp8Rows QuantizeRows(const at::Tensor& rows, bool after_gelu);
-GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8);
+Fp8Rows TransposeToFp8(const at::Tensor& matrix, const at::Tensor& factors);
+GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient,
+                          GeluResults results);
 
 }  // namespace dsv::kernels::bindings

@@ -45,15 +45,31 @@ Fp8Rows QuantizeRows(const at::Tensor& rows, bool after_gelu) {
   return result;
 }
 
-GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8) {
+Fp8Rows TransposeToFp8(const at::Tensor& matrix, const at::Tensor& factors) {
+  const c10::cuda::CUDAGuard guard(matrix.device());
+  const int64_t width = matrix.size(1), padded = CeilDiv(matrix.size(0), kFp8Unit) * kFp8Unit;
+  const bool rounds = factors.defined();
+  Fp8Rows result = {at::empty({width, padded}, matrix.options().dtype(at::kFloat8_e4m3fn)),
+                    rounds ? at::zeros({width, 1}, factors.options()) : at::Tensor()};
+  C10_CUDA_CHECK(cuda::TransposeToFp8(
+      {matrix.size(0), padded, static_cast<int>(width), matrix.data_ptr(), DataOf<float>(factors),
+       result.values.data_ptr(), rounds ? result.scales.data_ptr<float>() : nullptr},
+      c10::cuda::getCurrentCUDAStream()));
+  return result;
+}
+
+GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient,
+                          GeluResults results) {
   const c10::cuda::CUDAGuard guard(hidden.device());
-  const Fp8Rows quantized = fp8 ? EmptyFp8(gradient) : Fp8Rows();
+  const Fp8Rows quantized = results != GeluResults::kInPlace ? EmptyFp8(gradient) : Fp8Rows();
+  const Fp8Rows activated = results == GeluResults::kOnlyFp8 ? EmptyFp8(hidden) : Fp8Rows();
   const cuda::WideRows shape = ShapeOf(gradient, quantized, 32);
   const at::Tensor sums =
       at::empty({1, shape.blocks, shape.width}, hidden.options().dtype(at::kFloat));
-  C10_CUDA_CHECK(cuda::GeluBackward(shape, hidden.data_ptr(), gradient.data_ptr(),
-                                    sums.data_ptr<float>(), c10::cuda::getCurrentCUDAStream()));
-  return {ColumnSums(sums)[0], quantized};
+  C10_CUDA_CHECK(cuda::GeluBackward(shape, ShapeOf(hidden, activated, 32), hidden.data_ptr(),
+                                    gradient.data_ptr(), sums.data_ptr<float>(),
+                                    c10::cuda::getCurrentCUDAStream()));
+  return {ColumnSums(sums)[0], quantized, activated};
 }
 
 }  // namespace dsv::kernels::bindings

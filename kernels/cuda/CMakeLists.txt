@@ -4,6 +4,7 @@ set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} --expt-relaxed-constexpr --Werror=all-
 add_library(dsv_portable_kernels OBJECT
   block_ops.cu
   finish_gradients.cu
+  fp8_transpose.cu
   group_by_content.cu
   low_rank.cu
   matrix_ops.cu
@@ -18,7 +19,7 @@ target_compile_options(dsv_portable_kernels PRIVATE
   -gencode=arch=compute_80,code=sm_80
   "-gencode=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]")
 # Only Ada's own code converts to FP8 in one instruction.
-set_source_files_properties(block_ops.cu wide_rows.cu PROPERTIES
+set_source_files_properties(block_ops.cu fp8_transpose.cu wide_rows.cu PROPERTIES
   COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
 
 add_library(dsv_hopper_kernels OBJECT

@@ -96,15 +96,17 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+template <bool kOnlyFp8>
 __global__ void __launch_bounds__(kMaxThreads)
-    GeluBackwardKernel(const __grid_constant__ WideRows shape, void* hiddens, void* gradients,
-                       float* column_sums) {
+    GeluBackwardKernel(const __grid_constant__ WideRows shape,
+                       const __grid_constant__ WideRows of_activated, void* hiddens,
+                       void* gradients, float* column_sums) {
   float sums[kPieces][8] = {};
   int turn = 0;
   Share hidden = Share::Read(shape, hiddens, blockIdx.x);
   Share upstream = Share::Read(shape, gradients, blockIdx.x);
   for (int64_t row = blockIdx.x; row < shape.rows; row += gridDim.x) {
-    Share gradient;
+    Share activated, gradient;
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       float xs[8], slopes[8];
@@ -117,14 +119,17 @@ __global__ void __launch_bounds__(kMaxThreads)
         slopes[j] *= fmaf(xs[j] * (1 - gate), fmaf(3 * kCubic, x * x, kLinear), gate);
         sums[i][j] += slopes[j];
       }
-      hidden.Set(i, xs);
+      activated.Set(i, xs);
       gradient.Set(i, slopes);
     }
-    hidden.Write(shape, hiddens, row);
-    gradient.Write(shape, gradients, row);
+    if constexpr (!kOnlyFp8) {
+      activated.Write(shape, hiddens, row);
+      gradient.Write(shape, gradients, row);
+    }
     hidden = Share::Read(shape, hiddens, row + gridDim.x);
     upstream = Share::Read(shape, gradients, row + gridDim.x);
     if (shape.fp8 != nullptr) gradient.WriteFp8(shape, row, turn);
+    if constexpr (kOnlyFp8) activated.WriteFp8(of_activated, row, turn);
   }
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
@@ -145,10 +150,11 @@ cudaError_t QuantizeRows(const WideRows& shape, const void* rows, bool after_gel
                 Threads(shape), 0, stream, shape, rows);
 }
 
-cudaError_t GeluBackward(const WideRows& shape, void* hidden, void* gradient, float* column_sums,
-                         cudaStream_t stream) {
-  return Launch(GeluBackwardKernel, shape.blocks, Threads(shape), 0, stream, shape, hidden,
-                gradient, column_sums);
+cudaError_t GeluBackward(const WideRows& shape, const WideRows& activated, void* hidden,
+                         void* gradient, float* column_sums, cudaStream_t stream) {
+  return Launch(activated.fp8 != nullptr ? GeluBackwardKernel<true> : GeluBackwardKernel<false>,
+                shape.blocks, Threads(shape), 0, stream, shape, activated, hidden, gradient,
+                column_sums);
 }
 
 }  // namespace dsv::kernels::cuda

@@ -48,6 +48,8 @@ at::Tensor ProductSum(const at::Tensor& addend, const Factor& left, const Factor
 
 Fp8Rows QuantizeRows(const at::Tensor& rows);
 at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias);
-GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient, bool fp8);
+Fp8Rows TransposeToFp8(const at::Tensor& matrix, const at::Tensor& factors);
+GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient,
+                          GeluResults results);
 
 }  // namespace dsv::kernels::twins

@@ -75,3 +75,62 @@ def test_gelu_backward(device, shape, fp8):
     assert relative_error(sums, expected.sum(0)) < BF16_ROUNDING
     if fp8:
         assert_quantized(*quantized, gradient.double())
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_gelu_backward_to_fp8_leaves_its_inputs(device, shape):
+    inputs = (3 * torch.randn(2, *shape, device=device)).bfloat16()
+    wide, upstream = inputs.double()
+    [expected] = torch.autograd.grad(gelu(wide.requires_grad_()), wide, upstream)
+
+    sums, *quantized = torch.ops.dsv.gelu_backward_to_fp8(*inputs)
+    assert torch.equal(inputs.double(), torch.stack([wide, upstream]))
+    assert relative_error(sums, expected.sum(0)) < BF16_ROUNDING
+    assert_quantized(*quantized[:2], expected)
+    assert_quantized(*quantized[2:], gelu(wide.detach()))
+
+
+def with_outliers(tokens, width, device):
+    """Sizes vary tenfold among tokens and among channels, and a few are 100 times the others."""
+    sizes = [torch.logspace(0, 1, count)[torch.randperm(count)] for count in (tokens, width)]
+    for each in sizes:
+        each[torch.randint(len(each), (2,))] *= 100
+    return (torch.randn(tokens, width) * torch.outer(*sizes)).to(device, torch.bfloat16)
+
+
+@pytest.mark.parametrize("left_by_rows", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"),
+    [(7, 64, 48), (37, 48, 400), (1333, 272, 144), (32_760, 64, 96)],
+)
+def test_every_channel_of_a_weight_gradient_is_as_close_as_rounding_allows(
+    device, tokens, outputs, inputs, left_by_rows
+):
+    left, right = (
+        1e-9 * with_outliers(tokens, outputs, device),
+        with_outliers(tokens, inputs, device),
+    )
+    actual = torch.ops.dsv.fp8_weight_gradient(left, right, left_by_rows)
+    assert actual.dtype == torch.float32
+    # Adam scales each weight's step alone, so the small channels count as much as the large ones.
+    sizes = (left.double().square().T @ right.double().square()).sqrt()
+    errors = (actual - left.double().T @ right.double()) / sizes
+    assert errors.square().mean().sqrt() < FP8_ROUNDING * 2 / 3
+    if tokens > 1000:
+        assert all(errors.square().mean(dim).sqrt().max() < FP8_ROUNDING for dim in (0, 1))
+
+
+def test_a_weight_gradient_does_not_depend_on_how_tokens_are_split(device):
+    left, right = torch.randn(2, 700, 48, device=device).bfloat16()
+    parts = zip(left.split([77, 623]), right.split([77, 623]), strict=True)
+    summed = sum(torch.ops.dsv.fp8_weight_gradient(*part, True) for part in parts)
+    whole = torch.ops.dsv.fp8_weight_gradient(left, right, True)
+    assert relative_error(summed, whole) < FP8_ROUNDING / 100
+
+
+@pytest.mark.parametrize("left_by_rows", [False, True])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_what_is_not_finite_shows_in_a_weight_gradient(device, bad, left_by_rows):
+    left, right = torch.randn(2, 40, 32, device=device).bfloat16()
+    left[3, 5] = bad
+    assert not torch.ops.dsv.fp8_weight_gradient(left, right, left_by_rows)[5].isfinite().any()
