@@ -27,7 +27,8 @@ struct TransposedOperands {
 };
 
 TransposedOperands Transpose(const Fp8Rows& quantized, const at::Tensor& other) {
-  TORCH_CHECK(other.dim() == 2 && other.size(0) == quantized.values.size(0) && other.size(0) > 0 &&
+  TORCH_CHECK(other.dim() == 2 && quantized.values.dim() == 2 &&
+                  other.size(0) == quantized.values.size(0) && other.size(0) > 0 &&
                   other.size(1) % kFp8Unit == 0 && quantized.values.size(1) % kFp8Unit == 0,
               "fp8_weight_gradient: the operands are ", quantized.values.sizes(), " and ",
               other.sizes(),
@@ -87,6 +88,15 @@ at::Tensor Fp8WeightGradient(const at::Tensor& left, const Fp8Rows& right) {
 }
 
 TORCH_LIBRARY_FRAGMENT(dsv, library) {
+  library.def("fp8_transposes(Tensor values, Tensor scales, Tensor other) -> Tensor[]",
+              [](const at::Tensor& values, const at::Tensor& scales, const at::Tensor& other) {
+                CheckTensor("fp8_transposes", "values", values, values.sym_sizes(),
+                            at::kFloat8_e4m3fn, other.device());
+                CheckTensor("fp8_transposes", "scales", scales, {values.size(0), 1}, at::kFloat,
+                            other.device());
+                const auto [exact, rounded] = Transpose({values, scales}, other);
+                return std::vector{exact, rounded.values, rounded.scales};
+              });
   library.def("fp8_weight_gradient(Tensor left, Tensor right, bool left_by_rows) -> Tensor",
               [](const at::Tensor& left, const at::Tensor& right, bool left_by_rows) {
                 return left_by_rows ? Fp8WeightGradient(QuantizeRows(left), right)

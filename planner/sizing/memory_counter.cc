@@ -39,7 +39,10 @@ MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
   const double weights =
       (lora_ ? 2 * job_.element_bytes() : ExactBytes()) * model_.width() * model_.ffn_dim / split_;
   const bool in_fp8 = job_.spec.training().precision() == v1::PRECISION_FP8;
-  const double scratch = weights + (in_fp8 ? Hidden() / 2 : 0);
+  // FP8 copies the hidden layer's gradient. Where the weights' gradients are in FP8 too, it also
+  // copies the hidden layer itself.
+  const int fp8_copies = lora_ || split_ > 1 ? 1 : 2;
+  const double scratch = weights + (in_fp8 ? fp8_copies * Hidden() / 2 : 0);
   // These are the gradients of the input and of attention's output and, with several ranks, the
   // send buffers of Q, O, dO, K and V.
   const int around = job_.group_ranks() > 1 ? 2 + 5 : 2;

@@ -98,6 +98,25 @@ def with_outliers(tokens, width, device):
     return (torch.randn(tokens, width) * torch.outer(*sizes)).to(device, torch.bfloat16)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "wide", "narrow"), [(1, 16, 16), (37, 400, 48), (333, 144, 272)]
+)
+def test_transposes_keep_fp8_values_and_round_the_other_operand(device, tokens, wide, narrow):
+    values, scales = torch.ops.dsv.quantize_rows(with_outliers(tokens, wide, device))
+    other = with_outliers(tokens, narrow, device)
+    exact, rounded, powers = torch.ops.dsv.fp8_transposes(values, scales, other)
+
+    def transposed(matrix):
+        return torch.nn.functional.pad(matrix.double().T, (0, -tokens % 16))
+
+    assert torch.equal(exact.double(), transposed(values))
+    assert (powers.frexp().mantissa == 0.5).all()
+    assert (rounded.double().abs().amax(1) >= 448 / 2).all()
+    expected = transposed(other.double() * scales)
+    allowed = expected.abs() * FP8_ROUNDING + powers * 2**-10
+    assert ((rounded.double() * powers - expected).abs() <= allowed).all()
+
+
 @pytest.mark.parametrize("left_by_rows", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs"),
