@@ -20,16 +20,19 @@ _TRUSTED_PACKAGES = frozenset(
 
 def runs_only_trusted_code(model: nn.Module) -> bool:
     """A user's own hook, layer or processor may rely on the model's order, so it must get that."""
-    code: list[object] = []
-    for module in model.modules():
+    # The GPU waits while this runs in every pass, so each class is looked at only once.
+    modules = list(model.modules())
+    code: list[object] = [kind.forward for kind in set(map(type, modules))]
+    for module in modules:
         attributes = vars(module)
-        code += [type(module).forward, attributes.get("forward")]
+        if "forward" in attributes:
+            code.append(attributes["forward"])
         # DSV's own wrappers may hide a forward that the user replaced before.
-        wrappers = [attributes[name] for name in ("dsv_route", "dsv_forward") if name in attributes]
-        code += [wrapper._forward for wrapper in wrappers]
+        if wrapper := attributes.get("dsv_route") or attributes.get("dsv_forward"):
+            code.append(wrapper._forward)
         if "processor" in attributes:
             code += [attributes["processor"], vars(type(attributes["processor"])).get("__call__")]
-        if module is not model:
+        if module is not model and (module._forward_pre_hooks or module._forward_hooks):
             code += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     return all(_package(part) in _TRUSTED_PACKAGES for part in code if part is not None)
 
