@@ -34,17 +34,30 @@ ATTENTION_KERNELS = [
 PROFILED_KERNELS = 40
 
 
+def keeping(mlp_output: bool) -> object:
+    """Returns the contexts of a selective checkpoint that keeps attention's output."""
+
+    def policy(_context: object, operator: object, *inputs: Tensor, **_options: object) -> bool:
+        # The MLP's second product is the only one with more inputs than outputs.
+        narrows = (
+            operator is torch.ops.aten.addmm.default and inputs[2].shape[0] > inputs[2].shape[1]
+        )
+        return operator in ATTENTION_KERNELS or (mlp_output and narrows)
+
+    return checkpoint.create_selective_checkpoint_contexts(policy)
+
+
 class Loop:
     """Trains one model on one clip."""
 
-    def __init__(self, model: Any, inputs: tuple[Tensor, ...], backend: str) -> None:  # noqa: ANN401 (diffusers' models have no types)
-        keep = functools.partial(checkpoint.create_selective_checkpoint_contexts, ATTENTION_KERNELS)
+    def __init__(self, model: Any, inputs: tuple[Tensor, ...], options: argparse.Namespace) -> None:  # noqa: ANN401 (diffusers' models have no types)
+        keep = functools.partial(keeping, options.keep_mlp)
 
         def run_block(block: torch.nn.Module, *arguments: object) -> object:
             return checkpoint.checkpoint(block, *arguments, use_reentrant=False, context_fn=keep)
 
         model.enable_gradient_checkpointing(
-            torch.compile(run_block, fullgraph=True, backend=backend)
+            torch.compile(run_block, fullgraph=True, backend=options.backend)
         )
         self.model, self.inputs = model, inputs
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
@@ -102,7 +115,7 @@ def make_loops(options: argparse.Namespace) -> tuple[Loop, Loop]:
         inputs = video, torch.tensor([500.0]), torch.randn(1, 512, 4096, dtype=dtype)
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
-    plain, ours = (Loop(one, inputs, options.backend) for one in (copy.deepcopy(model), model))
+    plain, ours = (Loop(one, inputs, options) for one in (copy.deepcopy(model), model))
     ours.attention = dsv.enable_sparse_attention(
         model,
         max_tokens=frames * height * width,
@@ -124,6 +137,11 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--dense-steps", type=int, default=2, help="timed steps without DSV")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--backend", default="inductor")
+    parser.add_argument(
+        "--keep-mlp",
+        action="store_true",
+        help="both sides keep the MLP's output too, which dsv-trainer does not recompute either",
+    )
     parser.add_argument("--profile", action="store_true", help="also list both sides' kernels")
     return parser.parse_args()
 
@@ -145,6 +163,7 @@ def main() -> None:
         "device": torch.cuda.get_device_name() if options.device == "cuda" else "CPU",
         "grid": options.grid,
         "blocks": options.blocks,
+        "keeps_mlp": options.keep_mlp,
         "worst_gradient_error_while_dense": error,
         "density": ours.density,
         "plain_seconds": dense,
