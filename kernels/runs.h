@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace dsv::kernels {
@@ -43,6 +44,13 @@ inline constexpr float kLargestFp8 = 448;
 
 constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
+}
+
+// The tail's slope is estimated from every n-th visible key, and this returns n. The sample has
+// about an eighth as many keys as the queries' own segment, up to about 1,024. The stride is odd,
+// so that it does not fall in step with the halving of the video into cubes.
+constexpr int64_t SlopeStride(int64_t visible_keys, int64_t own_segment_keys) {
+  return visible_keys / std::clamp<int64_t>(own_segment_keys / 8, 1, 1024) | 1;
 }
 
 }  // namespace dsv::kernels

@@ -60,13 +60,15 @@ class Checker {
     const at::Tensor rows = Draw({3, 1, kHeads, kTokens, head_dim});
     CompareBothPasses("sparse attention", rows.unbind(), [&](const Tensors& x) {
       const auto there = [&](const at::Tensor& tensor) { return tensor.to(x[0].device()); };
-      return SparseAttention(x[0], x[1], x[2],
-                             {.selection = there(selection),
-                              .key_counts = counts,
-                              .group_size = group_size,
-                              .query_order = there(groups.query_order),
-                              .key_order = there(groups.key_order),
-                              .key_places = there(groups.key_places)})
+      return SparseAttention(
+                 x[0], x[1], x[2],
+                 {.selection = there(selection),
+                  .key_counts = counts,
+                  .group_size = group_size,
+                  .query_order = there(groups.query_order),
+                  .key_order = there(groups.key_order),
+                  .key_places = there(groups.key_places),
+                  .tail_gains = at::full({kHeads, 3}, 0.5, x[0].options().dtype(at::kFloat))})
           .output;
     });
   }

@@ -62,6 +62,10 @@ void CheckPattern(const Tensor& query, const c10::SymInt& grid_keys, const Spars
     check("key_order", pattern.key_order, {batch, heads, grid_keys}, at::kInt);
     check("key_places", pattern.key_places, {batch, heads, grid_keys}, at::kInt);
   }
+  if (pattern.tail_gains.defined()) {
+    TORCH_CHECK(pattern.tail, "sparse_attention: tail_gains were given, but tail is false");
+    check("tail_gains", pattern.tail_gains, {heads, 3}, AccumulateType(query));
+  }
   if (pattern.tail_key.defined() || pattern.tail_value.defined()) {
     TORCH_CHECK(pattern.tail, "sparse_attention: a tail was given, but tail is false");
     check("tail_key", pattern.tail_key, {batch, heads, runs, query.sym_size(3)},
@@ -138,7 +142,8 @@ SparsePattern PatternOf(const Tensor& selection, at::IntArrayRef key_counts, int
                         std::optional<double> scale, const OptionalTensor& global_mask,
                         const OptionalTensor& query_order, const OptionalTensor& key_order,
                         const OptionalTensor& key_places, at::IntArrayRef key_lengths,
-                        at::IntArrayRef query_segments, at::IntArrayRef key_heads) {
+                        at::IntArrayRef query_segments, at::IntArrayRef key_heads,
+                        const OptionalTensor& tail_gains) {
   return {selection,
           key_counts.vec(),
           group_size,
@@ -151,7 +156,8 @@ SparsePattern PatternOf(const Tensor& selection, at::IntArrayRef key_counts, int
           OrUndefined(key_order),
           OrUndefined(key_places),
           Segments::FromNumbers(key_lengths, query_segments),
-          key_heads.vec()};
+          key_heads.vec(),
+          OrUndefined(tail_gains)};
 }
 
 template <typename Signature>
@@ -196,10 +202,12 @@ class Differentiable : public torch::autograd::Function<Differentiable> {
         query, key, value, pattern.selection, pattern.key_counts, pattern.group_size, pattern.tail,
         tail_key, tail_value, pattern.scale, IfDefined(pattern.global_mask),
         IfDefined(pattern.query_order), IfDefined(pattern.key_order), IfDefined(pattern.key_places),
-        pattern.segments.key_lengths, query_segments, pattern.key_heads);
+        pattern.segments.key_lengths, query_segments, pattern.key_heads,
+        IfDefined(pattern.tail_gains));
     context->save_for_backward({output, log_sum_exp, query, key, value, pattern.selection,
                                 pattern.tail_key, pattern.tail_value, pattern.global_mask,
-                                pattern.query_order, pattern.key_order, pattern.key_places});
+                                pattern.query_order, pattern.key_order, pattern.key_places,
+                                pattern.tail_gains});
     context->saved_data["key_counts"] = pattern.key_counts;
     context->saved_data["group_size"] = pattern.group_size;
     context->saved_data["tail"] = pattern.tail;
@@ -223,7 +231,7 @@ class Differentiable : public torch::autograd::Function<Differentiable> {
         IfDefined(saved[6]), IfDefined(saved[7]), data["scale"].toOptional<double>(),
         IfDefined(saved[8]), IfDefined(saved[9]), IfDefined(saved[10]), IfDefined(saved[11]),
         data["key_lengths"].toIntVector(), data["query_segments"].toIntVector(),
-        data["key_heads"].toIntVector());
+        data["key_heads"].toIntVector(), IfDefined(saved[12]));
     gradients.resize(6);  // One for each argument of forward.
     return gradients;
   }
@@ -256,8 +264,8 @@ AttentionGradients SparseAttentionBackward(const Tensor& output_gradient, const 
   CheckTensor(kName, "output_gradient", output_gradient, sizes, query.scalar_type(),
               query.device());
   CheckTensor(kName, "output", forward.output, sizes, query.scalar_type(), query.device());
-  CheckTensor(kName, "log_sum_exp", forward.log_sum_exp, sizes.slice(0, 3), AccumulateType(query),
-              query.device());
+  CheckTensor(kName, "log_sum_exp", forward.log_sum_exp, LogSumExpSizes(query, pattern),
+              AccumulateType(query), query.device());
   const at::NoGradGuard no_gradient;
   if (query.is_meta()) return EmptyGradients(query, key, value, pattern);
   if (TakesKernels(query, pattern.group_size)) {
@@ -266,6 +274,19 @@ AttentionGradients SparseAttentionBackward(const Tensor& output_gradient, const 
                                                forward);
   }
   return twins::SparseAttentionBackward(output_gradient, query, key, value, pattern, forward);
+}
+
+std::vector<int64_t> SlopeSample(const Segments& segments, const QuerySegment& segment) {
+  auto own = segments.key_lengths.begin();
+  for (int64_t end = *own; end <= segment.first_key;) end += *++own;
+  const int64_t stride = SlopeStride(segment.VisibleKeys(), *own);
+  std::vector<int64_t> sample;
+  int64_t offset = 0;
+  for (const Span& span : segment.visible) {
+    for (; offset < span.size(); offset += stride) sample.push_back(span.begin + offset);
+    offset -= span.size();
+  }
+  return sample;
 }
 
 std::string_view SparseAttentionPath(const Tensor& query, int64_t group_size) {
@@ -281,7 +302,8 @@ TORCH_LIBRARY_FRAGMENT(dsv, library) {
       "Tensor query, Tensor key, Tensor value, Tensor selection, int[] key_counts, int group_size, "
       "bool tail=True, Tensor? tail_key=None, Tensor? tail_value=None, float? scale=None, "
       "Tensor? global_mask=None, Tensor? query_order=None, Tensor? key_order=None, "
-      "Tensor? key_places=None, int[] key_lengths=[], int[] query_segments=[], int[] key_heads=[]";
+      "Tensor? key_places=None, int[] key_lengths=[], int[] query_segments=[], int[] key_heads=[], "
+      "Tensor? tail_gains=None";
   const std::string forward =
       "sparse_attention(" + arguments + ") -> (Tensor output, Tensor log_sum_exp)";
   const std::string backward =

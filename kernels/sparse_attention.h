@@ -3,6 +3,17 @@
 // The tail has one pseudo-key for each run of 64 keys: the run's mean K and mean V, with the
 // logarithm of the number of the run's keys that were not selected added to its logit.
 //
+// Three gains for each head make up for what those means miss. A key's or a value's residual is its
+// difference from its run's mean.
+// - The lift is added to the tail's logits, since keys that scatter weigh more than their mean.
+// - The power, times the logarithm of the share of a run that is left, is added too, since the
+//   selection has taken the run's best keys.
+// - The slope's gain scales a first-order term, since a query favours the keys of a run that lean
+// its
+//   way. The slope is that gain, times the scale, times the mean outer product of the residuals of
+//   a key and its value, over the keys of SlopeSample. A query times the slope is added to each of
+//   the tail's values.
+//
 // Tensors are [batch, heads, tokens, dim] with any strides, and outputs follow their inputs'.
 // Nothing here waits for the device. Bad arguments throw c10::Error.
 
@@ -25,8 +36,9 @@ struct SparsePattern {
   std::vector<int64_t> key_counts;
   int64_t group_size = 256;
   bool tail = true;
-  // The tail's RunMeans, for a caller that holds only the selected rows of K and V; the other rows
-  // are then never read. Left undefined, they are computed from K and V.
+  // The tail's RunMeans, for a caller that holds only the selected rows of K and V and those of
+  // SlopeSample; the other rows are then never read. Left undefined, they are computed from K and
+  // V.
   at::Tensor tail_key;
   at::Tensor tail_value;
   std::optional<double> scale;  // Absent: 1 / sqrt(dim).
@@ -45,6 +57,8 @@ struct SparsePattern {
   // For grouped-query attention, this is the head of K and V that each head of Q reads. Everything
   // else in the pattern, the tail included, is by the heads of Q. Empty means that the heads match.
   std::vector<int64_t> key_heads;
+  // [heads, 3], fp32 or fp64: each head's lift, power and slope's gain. Undefined means zeros.
+  at::Tensor tail_gains;
 
   int64_t Places(const at::Tensor& query) const {
     return (query_order.defined() ? query_order : query).size(2);
@@ -56,7 +70,8 @@ struct SparsePattern {
 
 struct AttentionOutput {
   at::Tensor output;  // Zero for a query with nothing to attend to.
-  // [batch, heads, queries], fp32 or fp64; natural logarithm. It carries no gradient.
+  // [batch, heads, queries], fp32 or fp64; natural logarithm. It carries no gradient. If the tail
+  // has gains, a leading dimension of 2 holds it over all keys and then over the tail alone.
   at::Tensor log_sum_exp;
 };
 
@@ -78,6 +93,9 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
                                            const at::Tensor& query, const at::Tensor& key,
                                            const at::Tensor& value, const SparsePattern& pattern,
                                            const AttentionOutput& forward);
+
+// Returns the keys from which the slope of a query segment is estimated. `segments` is not empty.
+std::vector<int64_t> SlopeSample(const Segments& segments, const QuerySegment& segment);
 
 // The implementation that these arguments get, for logs: "hopper", "tensor-core" or "aten".
 std::string_view SparseAttentionPath(const at::Tensor& query, int64_t group_size);

@@ -61,9 +61,16 @@ inline at::Tensor EmptyLikeQueries(const at::Tensor& query, const SparsePattern&
   return LeavesQueriesOut(query, pattern) ? rows.zero_() : rows;
 }
 
+inline std::vector<c10::SymInt> LogSumExpSizes(const at::Tensor& query,
+                                               const SparsePattern& pattern) {
+  std::vector<c10::SymInt> sizes = query.sym_sizes().slice(0, 3).vec();
+  if (pattern.tail_gains.defined()) sizes.insert(sizes.begin(), 2);
+  return sizes;
+}
+
 inline AttentionOutput EmptyOutput(const at::Tensor& query, const SparsePattern& pattern) {
-  const at::Tensor log_sum_exp =
-      at::empty_symint(query.sym_sizes().slice(0, 3), query.options().dtype(AccumulateType(query)));
+  const at::Tensor log_sum_exp = at::empty_symint(LogSumExpSizes(query, pattern),
+                                                  query.options().dtype(AccumulateType(query)));
   if (LeavesQueriesOut(query, pattern)) log_sum_exp.fill_(-INFINITY);
   return {EmptyLikeQueries(query, pattern), log_sum_exp};
 }

@@ -1,6 +1,8 @@
 """Random attention problems, and their answers straight from the definition."""
 
+import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 
@@ -42,6 +44,8 @@ class Case:
     segments: Segments | None = None
     # The head of the keys and values that each head of the queries reads.
     key_heads: tuple[int, ...] = ()
+    # The tail has random gains, and values follow their keys, so that its slope is far from zero.
+    tail_gains: bool = False
 
     def __str__(self) -> str:
         changed = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
@@ -75,6 +79,8 @@ class Case:
             tensors["query_order"] = order(self.queries)[..., : self.places]
             tensors["key_order"] = order(self.keys)
             tensors["key_places"] = tensors["key_order"].argsort().int()
+        if self.tail_gains:
+            tensors["tail_gains"] = torch.rand(len(self.key_counts), 3, generator=generator)
         return {name: tensor.to(device) for name, tensor in tensors.items()}
 
     def tensors(self, dtype: torch.dtype, device: str) -> list[Tensor]:
@@ -94,6 +100,8 @@ class Case:
             draw(key.shape[2], key_heads),
             draw(self.queries),
         )
+        if self.tail_gains:
+            drawn[2].add_(key.roll(1, 3))
         return [(x if self.token_major else x.contiguous()).to(dtype) for x in drawn]
 
     def selected(self, device: str) -> Tensor:
@@ -120,11 +128,41 @@ class Case:
         options |= self.pattern(query.device)
         options |= self.segments.arguments() if self.segments else {}
         options["key_heads"] = self.key_heads
+        if self.tail_gains and query.dtype == torch.float64:
+            options["tail_gains"] = self.pattern(query.device)["tail_gains"].double()
         selection = torch.ops.dsv.pack_selection(selected)
         output, log_sum_exp = torch.ops.dsv.sparse_attention(
             query, key, value, selection, self.key_counts, self.group_size, self.tail, **options
         )
         return output, log_sum_exp
+
+    def gains(self, device: torch.device) -> Tensor:
+        """The lift, the power and the slope's gain, as [3, heads, 1, 1]."""
+        gains = self.pattern(device).get("tail_gains", torch.zeros(1, 3, device=device))
+        return gains.double().T[..., None, None]
+
+    def first_order_term(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """What is added to the tail's values for each query. `key` and `value` end with the tail."""
+        pattern, lengths = self.pattern(key.device), self.layout.key_lengths
+        in_place = torch.arange(self.keys, device=key.device).view(1, 1, -1)
+        runs = [len(run) for part in in_place[0, 0].split(lengths) for run in part.split(RUN)]
+        run_of_place = torch.repeat_interleave(torch.tensor(runs, device=key.device))
+        run_of_key = run_of_place[pattern.get("key_places", in_place)][..., None]
+        key, value = (
+            x[:, :, : self.keys] - x[:, :, -len(runs) :].take_along_dim(run_of_key, 2)
+            for x in (key, value)
+        )
+        term = torch.zeros_like(query)
+        for segment in self.layout.queries:
+            visible = [key for span in segment.visible for key in span]
+            own = lengths[bisect.bisect(list(itertools.accumulate(lengths)), segment.first_key)]
+            sample = visible[:: len(visible) // min(max(own // 8, 1), 1024) | 1]
+            slope = key[:, :, sample].mT @ value[:, :, sample] / len(sample)
+            rows = pattern.get("query_order", torch.arange(self.queries, device=key.device))
+            rows = rows[..., segment.places].long().expand(*query.shape[:2], -1)
+            chosen = torch.zeros_like(query[..., 0]).scatter(2, rows, 1)
+            term = term + chosen[..., None] * (query @ slope)
+        return term * self.gains(key.device)[2] / math.sqrt(self.dim)
 
     def as_dense(
         self, selected: Tensor, key: Tensor, value: Tensor
@@ -145,7 +183,10 @@ class Case:
             runs = [run for segment in segments for run in segment.split(RUN, -1)]
             rest = self.layout.visible(self.group_size).to(key.device) & ~selected
             left_out = [rest.take_along_dim(run[:, :, None], 3).sum(-1) for run in runs]
-            bias = torch.cat([bias, torch.stack(left_out, -1).double().log()], -1)
+            left = torch.stack(left_out, -1).double()
+            lift, power, _ = self.gains(key.device)
+            shares = left.clamp_min(1) / left.new_tensor([run.shape[2] for run in runs])
+            bias = torch.cat([bias, left.log() + lift + power * shares.log()], -1)
             key, value = (
                 torch.cat(
                     [x, *(x.take_along_dim(run[..., None], 2).mean(2, True) for run in runs)], 2
@@ -170,7 +211,15 @@ class Case:
         logits = query @ key.mT / math.sqrt(self.dim) + bias
         empty = bias.isneginf().all(-1, keepdim=True)
         weights = logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
-        return weights @ value, logits.detach().logsumexp(-1)
+        output = weights @ value
+        if self.tail_gains:
+            share = weights[..., self.keys + self.global_keys :].sum(-1, keepdim=True)
+            output = output + share * self.first_order_term(query, key, value)
+        return output, self.log_sum_exp(logits.detach())
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        whole, of_tail = (logits[..., n:].logsumexp(-1) for n in (0, self.keys + self.global_keys))
+        return torch.stack([whole, of_tail]) if self.tail_gains else whole
 
 
 def with_gradients(

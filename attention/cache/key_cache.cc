@@ -274,6 +274,7 @@ void KeyCache::Select(const sparsity::Controller& controller, const ChunkInputs&
                    std::move(of_segments), controller.Geometry(rows_)));
   pattern.key_order = keys.order;
   pattern.key_places = keys.places;
+  pattern.tail_gains = controller.TailGains(sparsity::HeadSet::Consecutive(call.block, 0, heads));
   pattern.key_heads = KeyHeads(heads, keys_.size(2));
   if (controller.exact_forward()) return;
   pattern.tail_key = keys.tail_key;

@@ -60,9 +60,8 @@ TaskInputs SplitQueryRows(const Schedule& schedule, const at::Tensor& rows) {
 at::Tensor KeyRequests(const kernels::SparsePattern& pattern, const Task& task,
                        const Schedule& schedule) {
   const mask::Mask video = task.HeldPartOf(schedule.video);
-  const at::Tensor wanted =
-      kernels::UnpackSelection(sparsity::UnionOfGroups(pattern.selection), video.tokens())
-          .to(at::kByte);
+  const at::Tensor read = sparsity::UnionOfGroups(sparsity::KeysRead(pattern, video.tokens()));
+  const at::Tensor wanted = kernels::UnpackSelection(read, video.tokens()).to(at::kByte);
   const at::Tensor runs = pattern.key_places.defined()
                               ? RunsInCell(pattern.key_places, video, schedule.cell)
                               : at::zeros_like(wanted);

@@ -35,6 +35,7 @@ Controller::Controller(const Options& options)
       scorer_(options, predictor_.get()),
       profiler_(options),
       errors_(options),
+      tail_fit_(options),
       checks_(options_),
       stages_{.warmed_up = options.max_dense_steps == 0},
       group_size_(options.group_size) {
@@ -69,6 +70,7 @@ StepOutcome Controller::EndStep() {
   if (learnt) predictor_->Update(stages_.PredictorLearningRate());
   if (profiled) {
     profiler_.Finish();
+    tail_fit_.Finish();
     errors_.Finish(CurrentPace().error_decay);
     if (sparse()) MeasureError();
   }

@@ -38,6 +38,7 @@
 #include "attention/sparsity/measuring/error_profile.h"
 #include "attention/sparsity/measuring/profiler.h"
 #include "attention/sparsity/measuring/sampled_attention.h"
+#include "attention/sparsity/measuring/tail_fit.h"
 #include "attention/sparsity/options.h"
 #include "attention/sparsity/selecting/predictor.h"
 #include "attention/sparsity/selecting/scorer.h"
@@ -112,6 +113,8 @@ class Controller {
   kernels::SparsePattern Select(const HeadSet& heads, const Queries& queries,
                                 const at::Tensor& key_features, const mask::Mask& video,
                                 const std::vector<int64_t>& key_counts) const;
+  // Returns the heads' SparsePattern::tail_gains, which Select has already put in its pattern.
+  at::Tensor TailGains(const HeadSet& heads) const { return tail_fit_.Gains(heads); }
 
   // Returns whether the caller should make a gradient check in the current step.
   bool CheckIsDue() const;
@@ -211,6 +214,7 @@ class Controller {
   Scorer scorer_;
   Profiler profiler_;
   ErrorProfile errors_;
+  TailFit tail_fit_;
   GradientChecks checks_;
   Stages stages_;
   int64_t group_size_;

@@ -170,7 +170,10 @@ kernels::SparsePattern Controller::Select(const HeadSet& heads, const Queries& q
     for (const int64_t head : heads.heads)
       counts.push_back(key_counts.at(row * options_.heads + head));
   }
-  return SelectPattern(scoring, queries, std::move(counts), Geometry(video.tokens()));
+  kernels::SparsePattern pattern =
+      SelectPattern(scoring, queries, std::move(counts), Geometry(video.tokens()));
+  pattern.tail_gains = TailGains(heads);
+  return pattern;
 }
 
 int64_t Controller::TypicalTokens() const {

@@ -13,9 +13,13 @@
 #include "attention/sparsity/device.h"
 #include "attention/sparsity/masked_attention.h"
 #include "attention/sparsity/measuring/key_unions.h"
+#include "attention/sparsity/measuring/sampled_output.h"
 
 namespace dsv::sparsity {
 namespace {
+
+// Near a density of 1, too little of the tail is left to fit its gains.
+constexpr double kHighestFittedDensity = 0.4;
 
 struct DrawnSegment {
   int64_t index = 0;
@@ -109,9 +113,22 @@ void Controller::Profile(const HeadSet& heads, const Observation& clips, int64_t
   const at::Tensor ranking = exact.Ranking(scoring, group_size());
   measurement.sparsity = exact.Sparsity();
   measurement.curve = exact.KeptMass(ranking, geometry);
-  errors_.Add(heads, geometry.tokens, pairs, clips.noise_levels,
-              exact.SquaredErrors(ranking, clips.value, scoring.groups.key_order, geometry,
-                                  ErrorProfile::Densities(), scoring.segments.key_lengths));
+  const at::Tensor gains = TailGains(heads);
+  const SampledOutput output(exact, scoring, ranking, clips.value, gains);
+  std::vector<int64_t> counts;
+  for (const double density : ErrorProfile::Densities())
+    counts.push_back(geometry.KeyCount(density));
+  errors_.Add(heads, geometry.tokens, pairs, clips.noise_levels, output.SquaredErrors(counts));
+  if (gains.defined()) {
+    // The best gains depend on the density, so each head's are fitted at its budget.
+    const std::vector<HeadBudget>& all = AllotmentOf(KindOf(geometry.tokens, kAnyNoise)).heads;
+    counts.clear();
+    for (const int64_t head : heads.heads) {
+      const double density = all[heads.block * options_.heads + head].density;
+      counts.push_back(geometry.KeyCount(std::min(density, kHighestFittedDensity)));
+    }
+    tail_fit_.Add(heads, pairs, output.NormalEquations(counts));
+  }
 
   if (!sparse() && options_.selector == Selector::kLowRank && !options_.FollowsError()) {
     const Scoring full_rank = FullRankScoring(clips.query, clips.key, scoring);
@@ -136,14 +153,14 @@ at::Tensor Controller::MeasureKeyUnions(const HeadSet& heads, const Scoring& sco
                                         int64_t tokens) const {
   std::vector<int64_t> key_counts = heads.Take(KeyCounts(heads.block, tokens));
   std::ranges::replace(key_counts, kDenseHead, tokens);
-  return KeyUnionShares(SelectPattern(scoring, {}, key_counts, Geometry(tokens)).selection, tokens,
-                        options_.union_levels);
+  return KeyUnionShares(KeysRead(SelectPattern(scoring, {}, key_counts, Geometry(tokens)), tokens),
+                        tokens, options_.union_levels);
 }
 
 std::vector<at::Tensor> Controller::StepSums() const {
   std::vector<at::Tensor> sums;
   if (learning_) sums.push_back(predictor_->gradient());
-  if (profiling_) sums.insert(sums.end(), {profiler_.sums(), errors_.sums()});
+  if (profiling_) sums.insert(sums.end(), {profiler_.sums(), errors_.sums(), tail_fit_.sums()});
   return sums;
 }
 

@@ -33,6 +33,7 @@ double Stored(Value value) {
 NamedTensors Controller::LiveState() const {
   NamedTensors state = profiler_.State();
   state.merge(errors_.State());
+  state.merge(tail_fit_.State());
   state.merge(checks_.State());
   if (predictor_) state.merge(predictor_->State());
   return state;
@@ -72,11 +73,13 @@ void Controller::LoadState(const NamedTensors& state) {
   }
 
   errors_.Forget();
+  tail_fit_.Forget();
   checks_.Forget();
   for (const auto& [name, tensor] : LiveState()) {
     if (state.contains(name)) tensor.copy_(state.at(name));
   }
   profiler_.Refresh();
+  tail_fit_.Refresh();
   if (predictor_) predictor_->Refresh();
   if (version == 1) errors_.AssignToSize(SizeClass(TypicalTokens(), options_.max_tokens));
   stages_.warmed_up = progress[kWarmedUp].item<bool>();
@@ -104,6 +107,7 @@ void Controller::LoadState(const NamedTensors& state) {
       by_position != (grouping() == Grouping::kPosition)) {
     profiler_.Forget();
     errors_.Forget();
+    tail_fit_.Forget();
     checks_.Forget();
     best_kept_mass_ = 0;
   }

@@ -90,6 +90,14 @@ class HeldProblem {
     }
     problem_.output = Read(forward.output);
     problem_.log_sum_exp = held_.emplace_back(forward.log_sum_exp.contiguous()).data_ptr<float>();
+    if (pattern.tail_gains.defined()) {
+      problem_.tail_gains =
+          reinterpret_cast<const cuda::TailGains*>(ReadDense<float>(pattern.tail_gains));
+      problem_.tail_log_sum_exp = problem_.log_sum_exp + forward.log_sum_exp.numel() / 2;
+      problem_.slopes = Read(
+          at::empty({problem_.batch, problem_.heads, std::ssize(rows) * problem_.dim, problem_.dim},
+                    options_));
+    }
     problem_.multiprocessors = Multiprocessors(query);
     problem_.shared_counter = Scratch<int>(1);
     AllocateLists(pattern.key_counts);
@@ -97,8 +105,9 @@ class HeldProblem {
   }
 
   void Prepare(const cuda::GradientBuffers& gradients = {}) const {
-    C10_CUDA_CHECK(
-        cuda::Prepare(problem_, selection_, gradients, c10::cuda::getCurrentCUDAStream()));
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    C10_CUDA_CHECK(cuda::Prepare(problem_, selection_, gradients, stream));
+    if (problem_.tail_gains != nullptr) C10_CUDA_CHECK(cuda::FindSlopes(problem_, stream));
   }
 
   const cuda::AttentionProblem& problem() const { return problem_; }
@@ -174,6 +183,7 @@ cudaError_t PortableBackward(HeldProblem& held, const cuda::GradientBuffers& buf
   return cuda::portable::Backward(problem, buffers,
                                   {.logit_offset = held.Scratch<float>(places),
                                    .delta = held.Scratch<float>(places),
+                                   .tail_delta = held.Scratch<float>(places),
                                    .sums = held.Scratch<float>(places * problem.dim)},
                                   stream);
 }
@@ -261,6 +271,12 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
 
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   held.Prepare(buffers);
+  if (problem.tail_gains != nullptr) {
+    const int64_t slopes = heads * problem.segments.count * problem.dim * problem.dim;
+    buffers.slopes = held.Zeros<float>(slopes + heads * problem.query_rows);
+    buffers.tail_shifts = buffers.slopes + slopes;
+    C10_CUDA_CHECK(cuda::StartSlopeGradients(problem, buffers, stream));
+  }
   C10_CUDA_CHECK(back_end.backward(held, buffers, stream));
   C10_CUDA_CHECK(cuda::FinishGradients(held.problem(), buffers, stream));
   return result;

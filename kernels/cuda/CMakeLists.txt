@@ -11,6 +11,7 @@ add_library(dsv_portable_kernels OBJECT
   prepare.cu
   run_means.cu
   select_keys.cu
+  tail_slope.cu
   wide_rows.cu
   portable/backward.cu
   portable/forward.cu)

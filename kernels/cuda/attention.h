@@ -1,7 +1,9 @@
 // The sparse attention kernels' arguments and launchers. Nothing here knows of PyTorch.
 //
 // The forward pass is Prepare, then a Forward. The backward pass is Prepare, then a Backward,
-// then FinishGradients. Launchers only enqueue, and return their status.
+// then FinishGradients. If the tail has gains, FindSlopes follows Prepare in both passes, and
+// StartSlopeGradients follows that in the backward pass. Launchers only enqueue, and return their
+// status.
 
 #pragma once
 
@@ -21,7 +23,14 @@ inline constexpr int kListUnit = 128;
 struct alignas(16) ListExtent {
   Range places;
   int length;  // A multiple of kListUnit.
-  int biased;  // Entries before this one have a bias; it is a multiple of kListUnit too.
+  // The entries before this one are the tail and the padding, and have a bias. The rest of their
+  // last kListUnit have a bias of zero.
+  int biased;
+};
+
+// One head's row of SparsePattern::tail_gains.
+struct TailGains {
+  float lift, power, slope;
 };
 
 // What each group gathers: the tail's visible runs, then padding, then its selected and the global
@@ -56,6 +65,10 @@ struct AttentionProblem {
   float scale;
   Rows query, key, value, tail_key, tail_value, output;
   float* log_sum_exp;  // [batch, heads, query_rows]
+  // These three are null unless the tail has gains.
+  const TailGains* tail_gains;
+  float* tail_log_sum_exp;  // The same as `log_sum_exp`, over the tail alone.
+  Rows slopes;              // Each query segment has `dim` rows.
   KeyLists lists;
   uint8_t heads_longest_first[kMaxHeads];
   int* shared_counter;  // For one kernel's blocks to coordinate through; Prepare zeroes it.
@@ -76,6 +89,11 @@ struct GradientBuffers {
   char* sums;
   // [batch, heads], as zeros, if the sums are fp16. It is null if they are fp32.
   GradientBounds* bounds;
+  // These two start as zeros, and are null unless the tail has gains. `slopes` is shaped like the
+  // problem's. `tail_shifts` is shaped like `log_sum_exp`, and holds the dot product of the
+  // output's gradient with what the slope adds to the tail's values.
+  float* slopes;
+  float* tail_shifts;
 
   constexpr int SumBytes() const { return bounds == nullptr ? 4 : 2; }
 };
@@ -84,6 +102,11 @@ struct GradientBuffers {
 // `gradients`.
 cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection,
                     const GradientBuffers& gradients, cudaStream_t stream);
+cudaError_t FindSlopes(const AttentionProblem& problem, cudaStream_t stream);
+// Adds the slope's part to the sums. It writes its part of the queries' gradient, before scaling,
+// to `gradients.query`, from where a Backward takes it up.
+cudaError_t StartSlopeGradients(const AttentionProblem& problem, const GradientBuffers& gradients,
+                                cudaStream_t stream);
 cudaError_t FinishGradients(const AttentionProblem& problem, const GradientBuffers& gradients,
                             cudaStream_t stream);
 
@@ -134,7 +157,8 @@ namespace portable {
 struct QueryScratch {
   float* logit_offset;  // As in QueryStatistics.
   float* delta;
-  float* sums;  // Times dim: the queries' gradient before scaling.
+  float* tail_delta;  // What the tail's entries take in its place.
+  float* sums;        // Times dim: the queries' gradient before scaling.
 };
 
 cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream);

@@ -28,6 +28,10 @@ DSV_DEVICE RowOrder KeyPlaces(const AttentionProblem& problem, int batch, int he
   return {problem.key_places, HeadIndex(problem, batch, head), problem.grid_keys};
 }
 
+DSV_DEVICE const QuerySegment& SegmentOf(const AttentionProblem& problem, int group) {
+  return problem.segments.Find(group, [](const QuerySegment& row) { return row.first_group; });
+}
+
 DSV_DEVICE ListExtent ExtentOf(const AttentionProblem& problem, int batch, int head, int group) {
   return problem.lists.extents[GroupIndex(problem, batch, head, group)];
 }
@@ -124,6 +128,17 @@ struct QueryPair {
 
   DSV_DEVICE bool Valid(int half) const { return row[half] >= 0; }
 
+  // Where a row is in a tensor that has one number for each query, such as the log-sum-exp.
+  DSV_DEVICE int64_t Index(const AttentionProblem& problem, int half) const {
+    return HeadIndex(problem, batch, head) * problem.query_rows + row[half];
+  }
+
+  // Reads such a tensor. The result is `otherwise` past the last query, or if the tensor is null.
+  DSV_DEVICE float Read(const AttentionProblem& problem, const float* numbers, int half,
+                        float otherwise) const {
+    return Valid(half) && numbers != nullptr ? numbers[Index(problem, half)] : otherwise;
+  }
+
   DSV_DEVICE uint4* Piece(const Rows& rows, int half, int piece) const {
     return reinterpret_cast<uint4*>(RowOf(rows, batch, head, row[half])) + 4 * piece + QuadLane();
   }
@@ -165,6 +180,11 @@ DSV_DEVICE void AddBias(float (&logits)[kSize], const float* bias) {
   }
 }
 
+// Returns whether element `index` of a lane's accumulator lies in the first `columns` columns.
+DSV_DEVICE bool IsBefore(int index, int columns) {
+  return index / 4 * 8 + index % 2 < columns - 2 * QuadLane();
+}
+
 // The online softmax of a lane's two rows.
 //
 // Weights are taken against a reference a little above the row's peak, which moves only when a
@@ -191,6 +211,19 @@ class RunningSoftmax {
     }
   }
 
+  // Follows Advance for a tile whose first `columns` are the tail's, or padding.
+  template <int kSize>
+  DSV_DEVICE void CountTail(const float (&weights)[kSize], int columns) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (IsBefore(i, columns)) tail_total_[i / 2 % 2] += weights[i];
+    }
+  }
+
+  DSV_DEVICE float2 TailTotals() const {
+    return {QuadSum(tail_total_[0]), QuadSum(tail_total_[1])};
+  }
+
   template <int kSize>
   DSV_DEVICE void Rescale(float (&output)[kSize]) const {
     if (!moved_) return;
@@ -201,15 +234,15 @@ class RunningSoftmax {
   template <int kSize>
   DSV_DEVICE void Store(const AttentionProblem& problem, const QueryPair& pair,
                         const float (&output)[kSize]) const {
-    float* log_sum_exp =
-        problem.log_sum_exp + HeadIndex(problem, pair.batch, pair.head) * problem.query_rows;
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = QuadSum(total_[half]);
+      const float total = QuadSum(total_[half]), tail_total = QuadSum(tail_total_[half]);
       factors[half] = total == 0 ? 0 : __frcp_rn(total);
-      if (QuadLane() == 0 && pair.Valid(half)) {
-        log_sum_exp[pair.row[half]] = (reference_[half] + __log2f(total)) * kLn2;
+      float* to = QuadLane() == 0 ? problem.log_sum_exp : problem.tail_log_sum_exp;
+      if (QuadLane() < 2 && to != nullptr && pair.Valid(half)) {
+        to[pair.Index(problem, half)] =
+            (reference_[half] + __log2f(QuadLane() == 0 ? total : tail_total)) * kLn2;
       }
     }
     pair.Store(problem.output, output, {factors[0], factors[1]});
@@ -233,6 +266,7 @@ class RunningSoftmax {
       for (int i = 0; i < kSize / 2; ++i) logit(i) -= distance;
       correction_[half] = started_[half] ? Exp2(-distance) : 0;
       total_[half] *= correction_[half];
+      tail_total_[half] *= correction_[half];
       reference_[half] += distance;
       started_[half] |= moves;
     }
@@ -240,6 +274,7 @@ class RunningSoftmax {
 
   float reference_[2] = {0, 0};  // Scaled, in base 2.
   float total_[2] = {0, 0};      // Over this lane's columns only.
+  float tail_total_[2] = {0, 0};
   float correction_[2];
   bool started_[2] = {false, false};  // The row has had a logit above -inf.
   bool moved_;
@@ -253,14 +288,11 @@ struct alignas(16) QueryStatistics {
   template <int kDim>
   static DSV_DEVICE QueryStatistics Of(const AttentionProblem& problem,
                                        const GradientBuffers& gradients, const QueryPair& pair) {
-    const int64_t head = HeadIndex(problem, pair.batch, pair.head);
     QueryStatistics result;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       result.logit_offset[half] =
-          pair.Valid(half)
-              ? -kLog2E * problem.log_sum_exp[head * problem.query_rows + pair.row[half]]
-              : -kInfinity;
+          -kLog2E * pair.Read(problem, problem.log_sum_exp, half, kInfinity);
       float dot = 0;
 #pragma unroll
       for (int piece = 0; piece < kDim / 32; ++piece) {
@@ -291,6 +323,18 @@ struct alignas(16) QueryStatistics {
       gradient[i] = probabilities[i] * (gradient[i] - delta[i / 2 % 2]);
   }
 };
+
+// Starts the sums of the queries' gradient from the slope's part of it.
+template <int kSize>
+DSV_DEVICE void LoadSlopeGradient(const GradientBuffers& gradients, const QueryPair& pair,
+                                  float (&sums)[kSize]) {
+  uint32_t fragment[kSize / 2];
+  LoadFragment(fragment, [&](int half, int piece) {
+    // The same kernel may write these rows, which rules out the read-only cache.
+    return pair.Valid(half) ? __ldcg(pair.Piece(gradients.query, half, piece)) : uint4{};
+  });
+  Unpack(fragment, sums);
+}
 
 DSV_DEVICE void AddFour(float* to, float4 values) {
 #if __CUDA_ARCH__ >= 900

@@ -67,19 +67,35 @@ DSV_DEVICE uint32_t PackPair(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-DSV_DEVICE void Unpack(uint4 packed, float (&values)[8]) {
-  const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    values[2 * i] = __uint_as_float(words[i] << 16);
-    values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000);
-  }
-}
-
 template <int kSize>
 DSV_DEVICE void Pack(const float (&values)[2 * kSize], uint32_t (&fragment)[kSize]) {
 #pragma unroll
   for (int i = 0; i < kSize; ++i) fragment[i] = PackPair(values[2 * i], values[2 * i + 1]);
+}
+
+template <int kSize>
+DSV_DEVICE void Unpack(const uint32_t (&fragment)[kSize], float (&values)[2 * kSize]) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    values[2 * i] = __uint_as_float(fragment[i] << 16);
+    values[2 * i + 1] = __uint_as_float(fragment[i] & 0xffff0000);
+  }
+}
+
+DSV_DEVICE void Unpack(uint4 packed, float (&values)[8]) {
+  const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
+  Unpack(words, values);
+}
+
+// Multiplies each of a fragment's two rows by its factor. `to` may take only the first columns.
+template <int kSize>
+DSV_DEVICE void ScaleRows(const uint32_t* fragment, float2 factors, uint32_t (&to)[kSize]) {
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    const float factor = i % 2 ? factors.y : factors.x;
+    to[i] = PackPair(factor * __uint_as_float(fragment[i] << 16),
+                     factor * __uint_as_float(fragment[i] & 0xffff0000));
+  }
 }
 
 DSV_DEVICE float QuadSum(float value) {

@@ -64,8 +64,10 @@ DSV_DEVICE void AddWords(char* to, const uint32_t (&words)[4]) {
     AddFour(reinterpret_cast<float*>(to), {__uint_as_float(words[0]), __uint_as_float(words[1]),
                                            __uint_as_float(words[2]), __uint_as_float(words[3])});
   } else {
+#if __CUDA_ARCH__ >= 900  // Earlier GPUs always sum in fp32.
     asm volatile("red.global.add.noftz.v4.f16x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]),
                  "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#endif
   }
 }
 

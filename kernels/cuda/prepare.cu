@@ -20,10 +20,6 @@ constexpr int kRun = kKeyRun;
 
 DSV_DEVICE int RoundUp(int entries) { return CeilDiv(entries, kListUnit) * kListUnit; }
 
-DSV_DEVICE const QuerySegment& SegmentOf(const AttentionProblem& problem, int group) {
-  return problem.segments.Find(group, [](const QuerySegment& row) { return row.first_group; });
-}
-
 // Writes one group's list. It takes the whole block.
 class Lister {
  public:
@@ -44,8 +40,7 @@ class Lister {
     const int keys = CountKeys();
     const int length = RoundUp(tail_rows + keys);
     const int first_key = length - keys;
-    const ListExtent extent = {segment_.PlacesOf(group_, problem_.group_size), length,
-                               RoundUp(first_key)};
+    const ListExtent extent = {segment_.PlacesOf(group_, problem_.group_size), length, first_key};
     if (threadIdx.x == 0)
       problem_.lists.extents[GroupIndex(problem_, batch_, head_, group_)] = extent;
 
@@ -53,7 +48,7 @@ class Lister {
     for (int span = 0; span < segment_.span_count; ++span) ListSpan(segment_.spans[span]);
     ListGlobalKeys();
     __syncthreads();
-    for (int at = tail_rows + threadIdx.x; at < extent.biased; at += kThreads) {
+    for (int at = tail_rows + threadIdx.x; at < RoundUp(first_key); at += kThreads) {
       bias_[at] = at < first_key ? -kInfinity : 0;
       if (at < first_key) entries_[at] = entries_[keys > 0 ? first_key : 0];
     }
@@ -134,11 +129,15 @@ class Lister {
       }
     }
     if (problem_.tail_rows == 0) return;
+    const TailGains gains =
+        problem_.tail_gains == nullptr ? TailGains{} : problem_.tail_gains[head_];
     __syncthreads();
     for (int run = span.runs.begin + threadIdx.x; run < span.runs.end; run += kThreads) {
       const int taken = reinterpret_cast<const uint8_t*>(Taken())[run + run_to_entry];
       entries_[run + run_to_entry] = problem_.keys + run;
-      bias_[run + run_to_entry] = logf(problem_.runs[run].size() - taken) / problem_.scale;
+      const float length = problem_.runs[run].size(), left = length - taken;
+      const float bias = logf(left) + gains.lift + gains.power * __logf(max(left, 1.0f) / length);
+      bias_[run + run_to_entry] = bias / problem_.scale;
     }
     next_run_ += span.runs.size();
   }

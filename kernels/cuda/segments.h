@@ -22,6 +22,8 @@ struct Table {
   int count;
   Row only;
 
+  constexpr const Row& operator[](int index) const { return rows == nullptr ? only : rows[index]; }
+
   // Returns the last row whose key is at most `value`. The keys must ascend.
   template <typename Key>
   constexpr const Row& Find(int value, const Key& key_of) const {

@@ -63,21 +63,64 @@ struct Runs {
   }
 };
 
+// The tail's slope for one head and query segment. `keys` and `values` are the head's Tables.
+struct Slope {
+  at::Tensor sample;  // The rows of the sampled keys.
+  at::Tensor means;   // The rows of their runs' means.
+  at::Tensor factor, key_residuals, value_residuals, matrix, gradient;
+
+  Slope(const at::Tensor& keys, const at::Tensor& values, const Runs& runs,
+        const std::vector<int64_t>& sampled, const at::Tensor& gain)
+      : sample(at::tensor(sampled).to(keys.device())),
+        means(runs.of_key.take(sample) + (keys.size(0) - 1 - runs.lengths.size(0))),
+        factor(gain / sample.size(0)),
+        key_residuals(keys.index_select(0, sample) - keys.index_select(0, means)),
+        value_residuals(values.index_select(0, sample) - values.index_select(0, means)),
+        matrix(key_residuals.mT().mm(value_residuals).mul_(factor)),
+        gradient(at::zeros_like(matrix)) {}
+
+  // Passes `gradient` on to the gradients of the two Tables.
+  void AddGradient(const at::Tensor& of_keys, const at::Tensor& of_values) const {
+    const auto add = [&](const at::Tensor& table, const at::Tensor& rows) {
+      table.index_add_(0, sample, rows).index_add_(0, means, rows, -1);
+    };
+    add(of_keys, value_residuals.mm(gradient.mT() * factor));
+    add(of_values, key_residuals.mm(gradient * factor));
+  }
+};
+
+// Returns the slope of each query segment, or none if the tail has no gains.
+std::vector<Slope> SlopesOf(const at::Tensor& query, const at::Tensor& keys,
+                            const at::Tensor& values, const Runs& runs,
+                            const SparsePattern& pattern, int64_t head) {
+  std::vector<Slope> slopes;
+  if (!pattern.tail_gains.defined()) return slopes;
+  const Segments segments = pattern.segments.OrWhole(pattern.Places(query), runs.of_key.size(0));
+  const at::Tensor gain = pattern.tail_gains[head][2] * pattern.ScaleFor(query);
+  for (const QuerySegment& segment : segments.queries) {
+    slopes.emplace_back(keys, values, runs, SlopeSample(segments, segment), gain);
+  }
+  return slopes;
+}
+
 // What one head's groups in a query segment may gather.
 struct Visible {
   at::Tensor keys;    // The keys that are not global.
   at::Tensor runs;    // Undefined if there is no tail.
   at::Tensor global;  // The clip's mask of global keys.
+  at::Tensor gains;   // The head's row of the tail's gains, if there are any.
   int64_t capacity;   // The most keys that a group may select.
 };
 
 // Consecutive groups of one head, with equally many queries each.
 struct Chunk {
+  int64_t segment;  // The index of their query segment.
   int64_t groups;
   int64_t queries_per_group;
-  at::Tensor queries;  // Their rows.
-  at::Tensor rows;     // [groups * list], into the head's Table.
-  at::Tensor bias;     // [groups, 1, list]
+  int64_t first_of_tail = 0;  // A list ends with the tail.
+  at::Tensor queries;         // Their rows.
+  at::Tensor rows;            // [groups * list], into the head's Table.
+  at::Tensor bias;            // [groups, 1, list]
 
   // [queries, ...] to this chunk's [groups, queries_per_group, ...], and back.
   at::Tensor Queries(const at::Tensor& all) const {
@@ -86,6 +129,7 @@ struct Chunk {
   void Store(const at::Tensor& all, const at::Tensor& own) const {
     all.index_copy_(0, queries, own.flatten(0, 1).to(all.scalar_type()));
   }
+  at::Tensor OfTail(const at::Tensor& by_entry) const { return by_entry.slice(2, first_of_tail); }
   at::Tensor Gather(const at::Tensor& table) const {
     return table.index_select(0, rows).view({groups, bias.size(2), table.size(1)});
   }
@@ -110,13 +154,19 @@ void ListKeys(const at::Tensor& words, const Visible& visible, const Runs& runs,
       at::arange(grid_keys, keys, words.options()).masked_fill_(~visible.global, padding_row);
   rows = at::cat({rows, global_rows.expand({chunk.groups, -1})}, 1);
   at::Tensor bias = at::zeros_like(rows, type).masked_fill_(rows == padding_row, -kInfinity);
+  chunk.first_of_tail = rows.size(1);
   if (visible.runs.defined()) {
     const at::Tensor left_out =
         runs.lengths.repeat({chunk.groups, 1})
             .index_add_(1, runs.of_key.take(visible.keys), selected.to(at::kLong), -1)
             .index_select(1, visible.runs);
     rows = at::cat({rows, (keys + visible.runs).expand_as(left_out)}, 1);
-    bias = at::cat({bias, left_out.to(type).log()}, 1);
+    at::Tensor of_tail = left_out.to(type).log();
+    if (visible.gains.defined()) {
+      const at::Tensor shares = left_out.clamp_min(1).to(type) / runs.lengths.take(visible.runs);
+      of_tail.add_(visible.gains[0]).addcmul_(shares.log(), visible.gains[1]);
+    }
+    bias = at::cat({bias, of_tail}, 1);
   }
   chunk.rows = rows.flatten();
   chunk.bias = bias.unsqueeze(1);
@@ -131,6 +181,7 @@ Visible VisibleTo(const QuerySegment& segment, const Segments& segments,
           .runs = pattern.tail ? IndicesIn(runs, like) : at::Tensor(),
           .global = pattern.global_mask.defined() ? pattern.global_mask[batch]
                                                   : at::empty({0}, like.options().dtype(at::kBool)),
+          .gains = pattern.tail_gains.defined() ? pattern.tail_gains[head] : at::Tensor(),
           // An empty list would leave the softmax nothing to reduce over.
           .capacity = std::max<int64_t>(1, pattern.key_counts[head])};
 }
@@ -159,7 +210,8 @@ void ForEachChunk(const at::Tensor& query, const Runs& runs, const SparsePattern
     const int64_t most_groups = std::max<int64_t>(1, chunk_elements / (size * list));
     for (int64_t first = segment.places.begin; first < segment.places.end;) {
       const int64_t left = segment.places.end - first;
-      Chunk chunk{.groups = std::clamp<int64_t>(left / size, 1, most_groups),
+      Chunk chunk{.segment = &segment - segments.queries.data(),
+                  .groups = std::clamp<int64_t>(left / size, 1, most_groups),
                   .queries_per_group = std::min(size, left)};
       chunk.queries = order.narrow(0, first, chunk.groups * chunk.queries_per_group);
       ListKeys(words.narrow(0, group, chunk.groups), visible, runs, AccumulateType(query), chunk);
@@ -172,6 +224,11 @@ void ForEachChunk(const at::Tensor& query, const Runs& runs, const SparsePattern
 
 // What to subtract from logits; a query with no keys has -inf, and must not come to NaN.
 at::Tensor Finite(const at::Tensor& offset) { return offset.masked_fill(offset.isneginf(), 0); }
+
+// Returns one head's log-sum-exp as [1 or 2, queries].
+at::Tensor LogSums(const AttentionOutput& forward, int64_t batch, int64_t head) {
+  return at::atleast_2d(forward.log_sum_exp.select(-3, batch).select(-2, head));
+}
 
 // Adds the gradient of a head's Table to `rows`, which is [keys, dim]. A tail made of these rows'
 // means passes its share back, and a given tail's gradient goes to `given_tail`.
@@ -201,15 +258,22 @@ AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
       const at::Tensor keys = Table(key, pattern.tail_key, pattern, batch, head);
       const at::Tensor values = Table(value, pattern.tail_value, pattern, batch, head);
       const Runs runs(pattern, key.size(2), batch, head);
+      const std::vector<Slope> slopes = SlopesOf(query, keys, values, runs, pattern, head);
+      const at::Tensor log_sums = LogSums(result, batch, head);
       ForEachChunk(query, runs, pattern, batch, head, [&](const Chunk& chunk) {
-        at::Tensor weights =
-            at::baddbmm(chunk.bias, chunk.Queries(queries), chunk.Gather(keys).mT(), 1, scale);
+        const at::Tensor q = chunk.Queries(queries);
+        at::Tensor weights = at::baddbmm(chunk.bias, q, chunk.Gather(keys).mT(), 1, scale);
         const at::Tensor peak = Finite(weights.amax(2, true));
         const at::Tensor total = weights.sub_(peak).exp_().sum(2, true);
+        chunk.Store(log_sums[0], (peak + total.log()).squeeze(2));
+        const at::Tensor sum = at::bmm(weights, chunk.Gather(values));
+        if (!slopes.empty()) {
+          const at::Tensor of_tail = chunk.OfTail(weights).sum(2, true);
+          chunk.Store(log_sums[1], (peak + of_tail.log()).squeeze(2));
+          sum.addcmul_(of_tail, q.matmul(slopes[chunk.segment].matrix));
+        }
         // The peak's own weight is 1, so only an empty list's total is raised.
-        chunk.Store(result.output[batch][head],
-                    at::bmm(weights, chunk.Gather(values)).div_(total.clamp_min(1)));
-        chunk.Store(result.log_sum_exp[batch][head], (peak + total.log()).squeeze(2));
+        chunk.Store(result.output[batch][head], sum.div_(total.clamp_min(1)));
       });
     }
   }
@@ -231,11 +295,12 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
     for (int64_t head = 0; head < query.size(1); ++head) {
       const at::Tensor queries = query[batch][head].to(wide);
       const at::Tensor upstream = output_gradient[batch][head].to(wide);
-      const at::Tensor offset = Finite(forward.log_sum_exp[batch][head]).unsqueeze(1);
+      const at::Tensor offset = Finite(LogSums(forward, batch, head)[0]).unsqueeze(1);
       const at::Tensor delta = (upstream * forward.output[batch][head]).sum(1, true);
       const at::Tensor keys = Table(key, pattern.tail_key, pattern, batch, head);
       const at::Tensor values = Table(value, pattern.tail_value, pattern, batch, head);
       const Runs runs(pattern, key.size(2), batch, head);
+      const std::vector<Slope> slopes = SlopesOf(query, keys, values, runs, pattern, head);
       at::Tensor key_sums = at::zeros_like(keys);
       at::Tensor value_sums = at::zeros_like(values);
 
@@ -245,18 +310,28 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
         const at::Tensor d_output = chunk.Queries(upstream);
         const at::Tensor weights =
             at::baddbmm(chunk.bias, q, k.mT(), 1, scale).sub_(chunk.Queries(offset)).exp_();
-        const at::Tensor d_logits =
-            at::bmm(d_output, chunk.Gather(values).mT()).sub_(chunk.Queries(delta)).mul_(weights);
-        chunk.Store(result.query[batch][head], at::bmm(d_logits, k).mul_(scale));
+        const at::Tensor d_logits = at::bmm(d_output, chunk.Gather(values).mT());
+        const at::Tensor d_query = at::zeros_like(q);
+        if (!slopes.empty()) {
+          const Slope& slope = slopes[chunk.segment];
+          const at::Tensor share = chunk.OfTail(weights).sum(2, true);
+          const at::Tensor through_slope = d_output.matmul(slope.matrix.mT());
+          chunk.OfTail(d_logits).add_((through_slope * q).sum(2, true));
+          d_query.addcmul_(share, through_slope);
+          slope.gradient.addmm_((share * q).flatten(0, 1).mT(), d_output.flatten(0, 1));
+        }
+        d_logits.sub_(chunk.Queries(delta)).mul_(weights);
+        chunk.Store(result.query[batch][head], d_query.baddbmm_(d_logits, k, 1, scale));
         key_sums.index_add_(0, chunk.rows, at::bmm(d_logits.mT(), q).flatten(0, 1));
         value_sums.index_add_(0, chunk.rows, at::bmm(weights.mT(), d_output).flatten(0, 1));
       });
+      key_sums.mul_(scale);
+      for (const Slope& slope : slopes) slope.AddGradient(key_sums, value_sums);
       const int64_t key_head = pattern.KeyHead(head);
       const auto of_head = [&](const at::Tensor& tail) {
         return tail.defined() ? tail[batch][head] : tail;
       };
-      AddGradient(key_sums.mul_(scale), runs, key_gradient[batch][key_head],
-                  of_head(result.tail_key));
+      AddGradient(key_sums, runs, key_gradient[batch][key_head], of_head(result.tail_key));
       AddGradient(value_sums, runs, value_gradient[batch][key_head], of_head(result.tail_value));
     }
   }

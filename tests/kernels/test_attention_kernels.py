@@ -48,17 +48,28 @@ LARGE = [
     # Segments of several cells, whose lists differ in length and are cut.
     Case(19_000, 19_000, (9000,), ordered=True, segments=Segments.random((900, 17_000, 1100), 1)),
 ]
-HOPPER = [dataclasses.replace(case, dim=dim) for dim in (128, 64, 256) for case in SMALL + LARGE]
+WITH_GAINS = [
+    dataclasses.replace(case, tail_gains=True)
+    for case in SMALL + LARGE
+    if case.tail and case.gain <= 10
+]
+HOPPER = [
+    dataclasses.replace(case, dim=dim)
+    for dim in (128, 64, 256)
+    for case in SMALL + LARGE + WITH_GAINS
+]
 PORTABLE = [
     *SMALL,
+    *WITH_GAINS[:-4],
     LARGE[0],
     # More groups than go through their lists together.
     Case(1100, 700, (300, 64), group_size=32, ordered=True),
     dataclasses.replace(RAGGED, dim=64, group_size=32, ordered=True, global_keys=100),
     *(
-        dataclasses.replace(RAGGED, dim=dim, group_size=group_size)
+        dataclasses.replace(RAGGED, dim=dim, group_size=group_size, tail_gains=tail_gains)
         for dim in (32, 64, 96, 128, 256)
         for group_size in (32, 64, 256)
+        for tail_gains in (False, True)
     ),
 ]
 
@@ -96,7 +107,7 @@ def check(case, gpu, path):
     # The tail's keys are bf16, like all others.
     keys, _, bias = case.as_dense(selected, tensors[1].double(), tensors[2].double())
     logits = tensors[0].double() @ keys.bfloat16().double().mT * case.dim**-0.5 + bias
-    torch.testing.assert_close(log_sum_exp.double(), logits.logsumexp(-1), rtol=2e-3, atol=2e-3)
+    torch.testing.assert_close(log_sum_exp.double(), case.log_sum_exp(logits), rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize("case", HOPPER, ids=str)

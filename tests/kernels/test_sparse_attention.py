@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import pytest
@@ -32,7 +33,9 @@ SMALL = Case(queries=70, keys=150, key_counts=(40, 7), group_size=32, dim=8)
     ],
     ids=str,
 )
-def test_twin_matches_the_definition(case):
+@pytest.mark.parametrize("tail_gains", [False, True])
+def test_twin_matches_the_definition(case, tail_gains):
+    case = dataclasses.replace(case, tail_gains=tail_gains and case.tail)
     tensors = case.tensors(torch.float64, "cpu")
     selected = case.selected("cpu")
     actual = with_gradients(partial(case.attend, selected), *tensors)
@@ -49,11 +52,12 @@ def test_selecting_every_key_is_dense_attention():
 
 
 def test_a_given_tail_spares_the_rows_that_were_not_selected(device):
-    case = Case(300, 1000, (90, 200))
+    case = Case(300, 1000, (90, 200), tail_gains=True)
     dtype, tolerance = (torch.float64, 1e-9) if device.type == "cpu" else (torch.bfloat16, 2e-2)
     tensors = case.tensors(dtype, device)
     selected = case.selected(device)
     unused = ~selected.any(2).unsqueeze(-1)
+    unused[:, :, ::9] = False  # These keys are the slope's sample.
 
     def with_tail(query, key, value):
         tail_key, tail_value = (torch.ops.dsv.run_means(x, RUN) for x in (key, value))
@@ -85,6 +89,7 @@ def test_no_queries_give_zero_gradients(device):
         ({"group_size": 0}, "group_size is 0"),
         ({"value": torch.zeros(1, 2, 150, 8).double()}, "value is Double.*expected Float"),
         ({"tail_key": torch.zeros(1, 2, 3, 8)}, "tail_value is missing"),
+        ({"tail_gains": torch.zeros(2, 2)}, r"tail_gains is Float \[2, 2\].*Float \[2, 3\]"),
         ({"scale": -1.0}, "scale is -1"),
     ],
 )

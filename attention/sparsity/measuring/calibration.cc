@@ -21,6 +21,7 @@
 #include "attention/sparsity/dense_attention.h"
 #include "attention/sparsity/density.h"
 #include "attention/sparsity/device.h"
+#include "attention/sparsity/measuring/tail_fit.h"
 #include "attention/sparsity/selecting/scorer.h"
 #include "kernels/selection.h"
 #include "kernels/self_check.h"
@@ -31,7 +32,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise this whenever the cache file's format or a kernel changes.
-constexpr int kCacheVersion = 7;
+constexpr int kCacheVersion = 8;
 
 // Returns the number of tokens to time. It is near the job's own, but large enough to fill the
 // device and small enough to be quick.
@@ -127,7 +128,8 @@ class Probe {
   }
 
   double SparseSeconds(int64_t key_count) const {
-    const kernels::SparsePattern pattern = Select(key_count);
+    kernels::SparsePattern pattern = Select(key_count);
+    pattern.tail_gains = TailFit(options_).Gains(HeadSet::Consecutive(0, 0, options_.heads));
     return timer_.Seconds([&] {
       const kernels::AttentionOutput forward =
           kernels::SparseAttention(queries_.rows, key_, value_, pattern);

@@ -32,7 +32,7 @@ class ErrorProfile {
   // Returns the densities at which errors are measured.
   static std::vector<double> Densities();
 
-  // Adds the result of SampledAttention::SquaredErrors for consecutive heads, whose queries saw
+  // Adds the result of SampledOutput::SquaredErrors for consecutive heads, whose queries saw
   // `tokens` keys. Each clip is weighted by `pairs`, the number of pairs of a query and a visible
   // key that it stands for. `noise_levels` has one level for each clip, or is empty. It does not
   // wait for the device.

@@ -10,6 +10,18 @@
 
 namespace dsv::sparsity {
 
+at::Tensor KeysRead(const kernels::SparsePattern& pattern, int64_t keys) {
+  if (!pattern.tail) return pattern.selection;
+  const kernels::Segments segments = pattern.segments.OrWhole(keys, keys);
+  std::vector<int64_t> words(pattern.selection.size(3));
+  for (const kernels::QuerySegment& segment : segments.queries) {
+    for (const int64_t key : kernels::SlopeSample(segments, segment)) {
+      words[key / 64] |= int64_t{1} << key % 64;
+    }
+  }
+  return pattern.selection | Upload(words, pattern.selection.device());
+}
+
 at::Tensor UnionOfGroups(const at::Tensor& selection) {
   at::Tensor rest = selection;
   while (rest.size(-2) > 1) {

@@ -8,7 +8,13 @@
 
 #include <cstdint>
 
+#include "kernels/sparse_attention.h"
+
 namespace dsv::sparsity {
+
+// Returns the selection, together with the keys from which the tail's slope is estimated. Attention
+// reads the rows of no other keys, if it is given the tail's means.
+at::Tensor KeysRead(const kernels::SparsePattern& pattern, int64_t keys);
 
 // Returns the bitwise OR of a selection over its groups, from [..., groups, words] to [..., words].
 at::Tensor UnionOfGroups(const at::Tensor& selection);

@@ -26,16 +26,6 @@ at::Tensor PlacesOfKeys(const Scoring& scoring, const at::Tensor& keys) {
                              {own.first_key, keys.size(2) - own.first_key - own.places.size()}, -1);
 }
 
-// Takes [..., keys] to [..., runs, kKeyRun], padding the last run of each segment with zeros.
-at::Tensor InRuns(const at::Tensor& of_keys, at::IntArrayRef lengths) {
-  std::vector<at::Tensor> parts =
-      of_keys.split_with_sizes(kernels::LengthsOrWhole(lengths, of_keys.size(-1)), -1);
-  for (at::Tensor& part : parts) {
-    part = at::constant_pad_nd(part, {0, -part.size(-1) & (kernels::kKeyRun - 1)});
-  }
-  return (parts.size() == 1 ? parts[0] : at::cat(parts, -1)).unflatten(-1, {-1, kernels::kKeyRun});
-}
-
 }  // namespace
 
 QuerySample QuerySample::Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
@@ -129,57 +119,6 @@ at::Tensor SampledAttention::KeptMass(const at::Tensor& ranking,
       .mean(2)
       .cumsum(-1)
       .index_select(-1, Upload(last_kept, ranking.device()));
-}
-
-at::Tensor SampledAttention::SquaredErrors(const at::Tensor& ranking, const at::Tensor& values,
-                                           const at::Tensor& key_order, const KeyGeometry& geometry,
-                                           const std::vector<double>& densities,
-                                           at::IntArrayRef key_lengths) const {
-  using kernels::kKeyRun;
-  const at::ScalarType wide = probabilities_.scalar_type();
-  const at::Tensor weights = probabilities_.to(values.scalar_type());
-  const at::Tensor exact = HeadMatmul(weights.flatten(2, 3), values).to(wide);
-  const at::Tensor ranks =
-      at::empty_like(ranking, at::kInt)
-          .scatter_(
-              -1, ranking,
-              at::arange(geometry.tokens, ranking.options().dtype(at::kInt)).expand_as(ranking));
-
-  // For each run of the tail, these hold its keys' positions in the ranking, the attention weight
-  // of its mean key, and its mean value.
-  at::Tensor run_ranks;
-  at::Tensor tail_weights;
-  at::Tensor tail_values;
-  if (geometry.tail) {
-    run_ranks = key_order.defined()
-                    ? ranks.gather(-1, key_order.to(at::kLong).unsqueeze(2).expand_as(ranks))
-                    : ranks;
-    run_ranks = InRuns(run_ranks, key_lengths);
-    const at::Tensor tail_keys =
-        kernels::RunMeans(kernels::InOrder(keys_, key_order), kKeyRun, key_lengths).to(wide);
-    tail_weights = (scaled_queries_.to(wide).matmul(tail_keys.mT()) - log_sum_exp_)
-                       .exp_()
-                       .unflatten(2, {-1, QuerySample::kQueriesPerGroup});
-    tail_values =
-        kernels::RunMeans(kernels::InOrder(values, key_order), kKeyRun, key_lengths).to(wide);
-  }
-
-  // The first output is zero, so its squared error is the exact output's squared norm.
-  std::vector<at::Tensor> outputs = {at::zeros_like(exact)};
-  for (const double density : densities) {
-    const int64_t count = geometry.KeyCount(density);
-    const at::Tensor selected = weights.masked_fill((ranks >= count).unsqueeze(3), 0).flatten(2, 3);
-    at::Tensor sum = HeadMatmul(selected, values).to(wide);
-    at::Tensor total = selected.sum(-1, true, wide);
-    if (geometry.tail) {
-      const at::Tensor of_tail =
-          (tail_weights * (run_ranks >= count).sum(-1).unsqueeze(3)).flatten(2, 3);
-      sum += of_tail.matmul(tail_values);
-      total += of_tail.sum(-1, true);
-    }
-    outputs.push_back(sum / total.clamp_min(1e-30));
-  }
-  return (at::stack(outputs, 2) - exact.unsqueeze(2)).square().sum(-1).mean(-1);
 }
 
 }  // namespace dsv::sparsity

@@ -1,10 +1,9 @@
-// This file computes exact attention for a small sample of queries, and measures how well sparse
-// attention would match it at each density (the share of the keys that are attended to).
+// This file computes exact attention for a small sample of queries, and measures how much of it the
+// selected keys would hold at each density (the share of the keys that are attended to).
 //
 // A query group is a set of queries that share one selection of keys, and a place is an index into
 // the order in which each group's queries are consecutive. A query's mass is its attention weights.
-// The tail approximates the keys that were not selected by the mean of each run of 64 keys. A
-// segment is a range of tokens whose queries all see the same keys; see attention/mask/mask.h.
+// A segment is a range of tokens whose queries all see the same keys; see attention/mask/mask.h.
 
 #pragma once
 
@@ -50,15 +49,11 @@ class SampledAttention {
   // Returns [batch, heads, KeptCurve::kPoints]: the mean share of a query's mass that lies on the
   // selected keys, at each point's density.
   at::Tensor KeptMass(const at::Tensor& ranking, const KeyGeometry& geometry) const;
-  // Returns [batch, heads, 1 + densities], averaged over the queries: first the exact output's
-  // squared norm, and then the squared norm of sparse attention's error at each of `densities`. The
-  // tail's runs are consecutive in `key_order`, or in the keys' own order if that is undefined. If
-  // `key_lengths` is given, it has the number of keys in each segment, and no run spans two
-  // segments.
-  at::Tensor SquaredErrors(const at::Tensor& ranking, const at::Tensor& values,
-                           const at::Tensor& key_order, const KeyGeometry& geometry,
-                           const std::vector<double>& densities,
-                           at::IntArrayRef key_lengths = {}) const;
+
+  const at::Tensor& keys() const { return keys_; }
+  const at::Tensor& scaled_queries() const { return scaled_queries_; }
+  const at::Tensor& log_sum_exp() const { return log_sum_exp_; }
+  const at::Tensor& probabilities() const { return probabilities_; }
 
  private:
   // This has the place of one query from each sampled group.

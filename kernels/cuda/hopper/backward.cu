@@ -87,6 +87,7 @@ struct Shared {
   Tile<kTileKeys, kDim> values;
   float bias[kTileKeys];
   QueryStatistics statistics[kSlice / 2];  // For each quad's pair of rows.
+  __nv_bfloat162 tail_shifts[kSlice / 2];  // The same. There is no room for fp32.
   Barrier tile_full;
   int first_entry;
   Piece piece;
@@ -130,7 +131,7 @@ class SliceBackward {
                         .queries = queries,
                         .scales = SumScales::Of(problem_, gradients_, batch_, head_)};
     }
-    LoadSlice(queries, length);
+    LoadSlice(queries, length, problem_.tail_gains != nullptr && piece.index == 0);
 
     int entry = Uniform(shared_.first_entry);
     if (warpgroup_ == 0 && length > 0) {
@@ -166,8 +167,8 @@ class SliceBackward {
   DSV_DEVICE QueryPair Queries(Range places, int chunk) const {
     return {problem_, batch_, head_, places.begin + FirstRow(chunk) + ProductRow(), places.end};
   }
-  DSV_DEVICE QueryStatistics& Statistics(int chunk) const {
-    return shared_.statistics[FirstRow(chunk) / 2 + threadIdx.x % kWarpgroup / 4];
+  DSV_DEVICE int Quad(int chunk) const {
+    return FirstRow(chunk) / 2 + threadIdx.x % kWarpgroup / 4;
   }
 
   // How far through its list some running block is. A block starts there and wraps around, so that
@@ -176,7 +177,7 @@ class SliceBackward {
     return reinterpret_cast<float*>(problem_.shared_counter);
   }
 
-  DSV_DEVICE void LoadSlice(Range places, int length) {
+  DSV_DEVICE void LoadSlice(Range places, int length, bool takes_slope) {
     Tile<kSlice, kDim>& tile = shared_.RowsFor(warpgroup_);
     const RowOrder order = QueryOrder(problem_, batch_, head_);
     tile.Load(warpgroup_ == 0 ? gradients_.output : problem_.query, order, batch_, head_,
@@ -184,6 +185,7 @@ class SliceBackward {
     // The statistics read the output a few rows at a time; this has all of it on its way.
     if (const int place = places.begin + threadIdx.x; threadIdx.x < kSlice && place < places.end) {
       PrefetchRow<kDim>(RowOf(problem_.output, batch_, head_, order[place]));
+      if (takes_slope) PrefetchRow<kDim>(RowOf(gradients_.query, batch_, head_, order[place]));
     }
     if (threadIdx.x == 0) {
       shared_.tile_full.init(kWarpgroup);
@@ -192,9 +194,18 @@ class SliceBackward {
     }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const auto statistics =
-          QueryStatistics::Of<kDim>(problem_, gradients_, Queries(places, chunk));
-      if (QuadLane() == 0) Statistics(chunk) = statistics;
+      const QueryPair pair = Queries(places, chunk);
+      const auto shift = [&](int half) {
+        return pair.Read(problem_, gradients_.tail_shifts, half, 0);
+      };
+      const __nv_bfloat162 shifts = __floats2bfloat162_rn(shift(0), shift(1));
+      const auto statistics = QueryStatistics::Of<kDim>(problem_, gradients_, pair);
+      if (QuadLane() == 0) {
+        shared_.statistics[Quad(chunk)] = statistics;
+        shared_.tail_shifts[Quad(chunk)] = shifts;
+      }
+      if (takes_slope) LoadSlopeGradient(gradients_, pair, query_sums_[chunk]);
+      Pin(query_sums_[chunk]);
     }
     WaitForCopies();
     cutlass::arch::fence_view_async_shared();
@@ -222,7 +233,7 @@ class SliceBackward {
       // Frees the last chunk's packed gradient before its registers are needed again.
       if (chunk > 0) WaitForProducts<1>();
       StartDotProducts(gradient, shared_.upstream.From(row), shared_.values.From(0));
-      const QueryStatistics statistics = Statistics(chunk);
+      const QueryStatistics statistics = shared_.statistics[Quad(chunk)];
 
       WaitForProducts<1>(logits);
       if (entry < biased_) AddBias(logits, shared_.bias);
@@ -232,12 +243,22 @@ class SliceBackward {
       shared_.probabilities.Store(row, packed);
 
       WaitForProducts<0>(gradient);
+      if (entry < biased_) ShiftTail(gradient, chunk, biased_ - entry);
       statistics.ToLogitGradient(gradient, logits);
       Pack(gradient, packed);
       shared_.logit_gradient.Store(row, packed);
       StartWeightedSum(query_sums_[chunk], packed, keys);
     }
     cutlass::arch::fence_view_async_shared();
+  }
+
+  // The slope is part of the tail's values, so it adds to the gradient of the tail's weights.
+  DSV_DEVICE void ShiftTail(float (&gradient)[kTileKeys / 2], int chunk, int columns) const {
+    const float2 shifts = __bfloat1622float2(shared_.tail_shifts[Quad(chunk)]);
+#pragma unroll
+    for (int i = 0; i < kTileKeys / 2; ++i) {
+      if (IsBefore(i, columns)) gradient[i] += i / 2 % 2 ? shifts.y : shifts.x;
+    }
   }
 
   DSV_DEVICE void SecondStep(int entry, int next, bool has_next) {

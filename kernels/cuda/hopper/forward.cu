@@ -1,7 +1,7 @@
 // The forward pass. A piece of work is 128 queries, 64 to a consumer and held in its registers,
 // past which their group's list streams in tiles of 128 keys. A consumer starts a tile's logits
 // together with the last tile's weighted sum, and takes the softmax while that sum and the other
-// consumer's products run.
+// consumer's products run. The tail's slope follows the list, as further tiles of values.
 //
 // With a head dimension of 128, a consumer thread uses 32 registers for queries, 64 for logits, 32
 // for weights and 64 for the output. A head dimension of 256 leaves less room, so the queries then
@@ -30,6 +30,7 @@ struct KeyStream {
   static constexpr bool kWide = kDim > 128;
   static constexpr int kTileKeys = kWide ? kListUnit / 2 : kListUnit;
   static constexpr int kStages = kWide ? 2 : 3;
+  static constexpr int kSlopeRows = std::min(kDim, kTileKeys);
   using KeyTile = Tile<kTileKeys, kDim>;
   using Position = Cursor<kStages>;
 
@@ -74,10 +75,24 @@ struct KeyStream {
         value_ring.Fill(at);
         at.Advance();
       }
+      if (problem.tail_gains != nullptr && work.end > 0) ProduceSlope(problem, work, at);
     });
   }
 
  private:
+  // The keys' slots stay empty, but go round with the values'.
+  DSV_DEVICE void ProduceSlope(const AttentionProblem& problem, const Work& work, Position& at) {
+    const int end = (SegmentOf(problem, work.group).index + 1) * kDim;
+    for (int row = end - kDim; row < end; row += kSlopeRows, at.Advance()) {
+      key_ring.WaitUntilEmpty(at);
+      key_ring.Fill(at);
+      value_ring.WaitUntilEmpty(at);
+      values[at.slot].Load(problem.slopes, RowOrder(nullptr, 0, 0), work.batch, work.head, row,
+                           end);
+      value_ring.Fill(at);
+    }
+  }
+
   // A head's pieces are consecutive, so that its keys and values stay in L2.
   static DSV_DEVICE Work Describe(const AttentionProblem& problem, int index) {
     if (index >= QueryBlocks(problem)) return {.batch = -1};
@@ -104,6 +119,30 @@ DSV_DEVICE void LoadQueries(const AttentionProblem& problem, const Work& work, i
   WaitForCopies();
   cutlass::arch::fence_view_async_shared();
   meet();
+}
+
+// Adds the tail's first-order term: the queries, times the tail's total weight, times the slope.
+template <int kDim>
+DSV_DEVICE void AddSlope(const AttentionProblem& problem, KeyStream<kDim>& stream,
+                         const QueryPair& pair, const uint32_t (&queries)[kDim / 4], float2 totals,
+                         float (&output)[kDim / 2], typename KeyStream<kDim>::Position& at) {
+  constexpr int kRows = KeyStream<kDim>::kSlopeRows;
+  for (int channel = 0; channel < kDim; channel += kRows, at.Advance()) {
+    uint32_t weights[kRows / 4];
+    if constexpr (KeyStream<kDim>::kWide) {
+      LoadFragment(weights, [&](int half, int piece) {
+        return pair.Read(problem.query, half, channel / 32 + piece);
+      });
+    }
+    ScaleRows(KeyStream<kDim>::kWide ? weights : queries, totals, weights);
+    stream.key_ring.WaitUntilFull(at);
+    stream.key_ring.Release(at);
+    stream.value_ring.WaitUntilFull(at);
+    Pin(output);
+    StartWeightedSum(output, weights, stream.values[at.slot].From(0));
+    WaitForProducts<0>(output, weights);
+    stream.value_ring.Release(at);
+  }
 }
 
 template <int kDim>
@@ -137,6 +176,7 @@ DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream<kDim>& stream,
       if (entry < work.biased) AddBias(logits, stream.bias[at.slot]);
       stream.key_ring.Release(at);
       softmax.Advance(logits, problem.scale * kLog2E);
+      if (entry < work.biased) softmax.CountTail(logits, work.biased - entry);
       Pin(logits);
       // This wait's loop also stops the assembler from putting the softmax after the products'.
       auto next = at;
@@ -171,6 +211,8 @@ DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream<kDim>& stream,
     WaitForProducts<0>(output, weights);
     stream.value_ring.Release(at);
     at.Advance();
+    if (problem.tail_gains != nullptr)
+      AddSlope(problem, stream, pair, queries, softmax.TailTotals(), output, at);
   }
   softmax.Store(problem, pair, output);
 }

@@ -48,7 +48,7 @@ class TileBackward {
 
   struct Chunk {
     Tile<kQueries, kDim> queries, upstream;
-    alignas(16) float logit_offset[kQueries], delta[kQueries];
+    alignas(16) float logit_offset[kQueries], delta[kQueries], tail_delta[kQueries];
   };
   struct Shared {
     Tile<kKeys, kDim> keys;
@@ -132,6 +132,7 @@ class TileBackward {
     const int entries[2] = {__ldg(list + own), __ldg(list + own + 8)};
     shared_.keys.Fill(32 * kWarps,
                       [&](int row, int byte) { return keys.At(__ldg(list + row), byte); });
+    tail_rows_ = biased - entry - own;
     for (int half = 0; half < 2; ++half) {
       bias_[half] =
           entry < biased ? BiasOf(problem_, batch_, head_, group_)[entry + own + 8 * half] : 0;
@@ -153,6 +154,7 @@ class TileBackward {
     if (const int at = 4 * threadIdx.x; at < kQueries) {
       Copy16(SharedAddress(chunk.logit_offset + at), scratch_.logit_offset + Index(query + at));
       Copy16(SharedAddress(chunk.delta + at), scratch_.delta + Index(query + at));
+      Copy16(SharedAddress(chunk.tail_delta + at), scratch_.tail_delta + Index(query + at));
     }
   }
 
@@ -166,7 +168,7 @@ class TileBackward {
 #pragma unroll
     for (int i = 0; i < kQueries / 2; ++i) {
       logits[0][i] = bias_[i / 2 % 2];
-      gradient[0][i] = -of_column(chunk.delta, i);
+      gradient[0][i] = -of_column(i / 2 % 2 * 8 < tail_rows_ ? chunk.tail_delta : chunk.delta, i);
     }
     chunk.queries.AddDotProducts(logits, shared_.keys.RowsFrom(FirstKey()));
     chunk.upstream.AddDotProducts(gradient, InRegisters(values_));
@@ -223,6 +225,7 @@ class TileBackward {
   const Range places_;
   const int group_, head_ = blockIdx.y, batch_ = blockIdx.z;
   float bias_[2];
+  int tail_rows_;  // The number of the tail's entries from this lane's first on.
   uint32_t values_[1][kDim / 4];
   float key_sums_[1][kChannels / 2], value_sums_[1][kChannels / 2];
 };
@@ -262,13 +265,18 @@ __global__ void SetUpQueriesKernel(const __grid_constant__ AttentionProblem prob
                                    const __grid_constant__ GradientBuffers gradients,
                                    const __grid_constant__ QueryScratch scratch) {
   const EdgeWarp warp = EdgeWarp::Own(problem);
+  float sums[kDim / 2] = {};
+  if (problem.tail_gains != nullptr) LoadSlopeGradient(gradients, warp.pair, sums);
 #pragma unroll
-  for (int i = 0; i < kDim / 2; ++i) QuerySums<kDim>(scratch, warp.index)[32 * i] = 0;
+  for (int i = 0; i < kDim / 2; ++i) QuerySums<kDim>(scratch, warp.index)[32 * i] = sums[i];
   const auto statistics = QueryStatistics::Of<kDim>(problem, gradients, warp.pair);
   if (QuadLane() != 0) return;
   for (int half = 0; half < 2; ++half) {
-    scratch.logit_offset[warp.index + Lane() / 4 + 8 * half] = statistics.logit_offset[half];
-    scratch.delta[warp.index + Lane() / 4 + 8 * half] = statistics.delta[half];
+    const int64_t at = warp.index + Lane() / 4 + 8 * half;
+    scratch.logit_offset[at] = statistics.logit_offset[half];
+    scratch.delta[at] = statistics.delta[half];
+    scratch.tail_delta[at] =
+        statistics.delta[half] - warp.pair.Read(problem, gradients.tail_shifts, half, 0);
   }
 }
 

@@ -47,6 +47,32 @@ struct Stage {
   }
 };
 
+// Adds the tail's first-order term to the output, in `memory` that the stages no longer need.
+template <int kDim, int kOwn>
+DSV_DEVICE void AddSlope(const AttentionProblem& problem, int batch, int head, int group,
+                         char* memory, const RunningSoftmax (&softmax)[kOwn],
+                         const uint32_t (&queries)[kOwn][kDim / 4],
+                         float (&output)[kOwn][kDim / 2]) {
+  constexpr int kRows = kDim < 128 ? kDim : 128;
+  auto& tile = *reinterpret_cast<Tile<kRows, kDim>*>(memory);
+  static_assert(sizeof(tile) <= 2 * sizeof(Stage<kDim>));
+  const int first_row = SegmentOf(problem, group).index * kDim;
+#pragma unroll
+  for (int channel = 0; channel < kDim; channel += kRows) {
+    __syncthreads();
+    tile.Fill(blockDim.x, [&](int row, int byte) {
+      return RowOf(problem.slopes, batch, head, first_row + channel + row) + byte;
+    });
+    uint32_t weights[kOwn][kRows / 4];
+#pragma unroll
+    for (int set = 0; set < kOwn; ++set)
+      ScaleRows(queries[set] + channel / 4, softmax[set].TailTotals(), weights[set]);
+    WaitForCopies();
+    __syncthreads();
+    tile.AddWeightedSum(output, InRegisters(weights), 0);
+  }
+}
+
 template <int kDim>
 __global__ void __launch_bounds__(2 * kMaxBlockQueries / kSets<kDim>)
     ForwardKernel(const __grid_constant__ AttentionProblem problem) {
@@ -87,11 +113,14 @@ __global__ void __launch_bounds__(2 * kMaxBlockQueries / kSets<kDim>)
     for (int set = 0; set < kOwn; ++set) {
       if (entry < extent.biased) AddBias(logits[set], BiasOf(problem, batch, head, group) + entry);
       softmax[set].Advance(logits[set], problem.scale * kLog2E);
+      if (entry < extent.biased) softmax[set].CountTail(logits[set], extent.biased - entry);
       softmax[set].Rescale(output[set]);
       Pack(logits[set], weights[set]);
     }
     stage.values.AddWeightedSum(output, InRegisters(weights), 0);
   });
+  if (problem.tail_gains != nullptr)
+    AddSlope<kDim>(problem, batch, head, group, memory, softmax, queries, output);
 #pragma unroll
   for (int set = 0; set < kOwn; ++set) softmax[set].Store(problem, pair(set), output[set]);
 }

@@ -26,6 +26,14 @@ struct Tile {
     return SharedAddress(bytes) + row * kRowBytes + 2 * channel;
   }
 
+  DSV_DEVICE __nv_bfloat16& ElementAt(int row, int channel) {
+    return reinterpret_cast<__nv_bfloat16*>(bytes + row * kRowBytes)[channel];
+  }
+  // The 16 bytes from that element on.
+  DSV_DEVICE uint4& PieceAt(int row, int channel) {
+    return reinterpret_cast<uint4&>(ElementAt(row, channel));
+  }
+
   // Has the block's `threads` start copying: row_at(row, byte) gives each 16 bytes' source.
   template <typename RowAt>
   DSV_DEVICE void Fill(int threads, const RowAt& row_at) {

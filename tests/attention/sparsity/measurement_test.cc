@@ -10,6 +10,8 @@
 #include "attention/sparsity/measuring/calibration.h"
 #include "attention/sparsity/measuring/key_unions.h"
 #include "attention/sparsity/measuring/sampled_attention.h"
+#include "attention/sparsity/measuring/sampled_output.h"
+#include "attention/sparsity/measuring/tail_fit.h"
 #include "kernels/selection.h"
 #include "tests/attention/sparsity/structured_heads.h"
 
@@ -74,6 +76,8 @@ TEST(SampledAttention, KeptMassIsThatOfTheRealSelection) {
   }
 }
 
+at::Tensor SomeGains() { return at::linspace(-0.3, 1, 9, at::kDouble).view({3, 3}); }
+
 TEST(SampledAttention, ErrorsAreThoseOfTheRealKernels) {
   const Rows rows = StructuredRows(kGrid, 2, 3, 24, 2);
   const at::Tensor query = rows.query.transpose(1, 2);
@@ -82,7 +86,7 @@ TEST(SampledAttention, ErrorsAreThoseOfTheRealKernels) {
   const at::Tensor exact = at::scaled_dot_product_attention(query, key, value);
   const QuerySample sample = QuerySample::Draw(1, 2, 3, kGrid.tokens(), 32);
   const HeadSet heads = HeadSet::Consecutive(0, 0, 3);
-  const std::vector<double> densities = {0.01, 0.2, 0.6};
+  const std::vector<int64_t> key_counts = {32, kGrid.tokens() / 5, kGrid.tokens() / 2};
 
   for (const auto& [grouping, tail] :
        {std::pair(Grouping::kContent, true), std::pair(Grouping::kContent, false),
@@ -94,8 +98,10 @@ TEST(SampledAttention, ErrorsAreThoseOfTheRealKernels) {
     const Scoring scoring = scorer.Score(heads, {query}, scorer.KeyFeatures(heads, key), kGrid, 32);
     const KeyGeometry geometry = {kGrid.tokens(), 32, tail};
     const SampledAttention sampled(sample, query, key, scoring.groups.query_order);
-    const at::Tensor errors = sampled.SquaredErrors(sampled.Ranking(scoring, 32), value,
-                                                    scoring.groups.key_order, geometry, densities);
+    const at::Tensor gains = tail ? SomeGains() : at::Tensor();
+    const at::Tensor errors =
+        SampledOutput(sampled, scoring, sampled.Ranking(scoring, 32), value, gains)
+            .SquaredErrors(key_counts);
     const auto mean_square = [&](const at::Tensor& outputs) {
       return kernels::InOrder(outputs, scoring.groups.query_order)
           .index_select(2, at::tensor(sample.queries))
@@ -104,13 +110,13 @@ TEST(SampledAttention, ErrorsAreThoseOfTheRealKernels) {
           .mean(2);
     };
     EXPECT_LT(RelativeError(errors.select(2, 0), mean_square(exact)), 1e-9);
-    for (int64_t i = 0; i < std::ssize(densities); ++i) {
-      const std::vector<int64_t> counts(3, geometry.KeyCount(densities[i]));
-      const at::Tensor output =
-          kernels::SparseAttention(query, key, value, SelectPattern(scoring, {}, counts, geometry))
-              .output;
+    for (int64_t i = 0; i < std::ssize(key_counts); ++i) {
+      kernels::SparsePattern pattern =
+          SelectPattern(scoring, {}, std::vector(3, key_counts[i]), geometry);
+      pattern.tail_gains = gains;
+      const at::Tensor output = kernels::SparseAttention(query, key, value, pattern).output;
       EXPECT_LT(RelativeError(errors.select(2, i + 1), mean_square(output - exact)), 1e-9)
-          << densities[i];
+          << key_counts[i];
     }
   }
 }
@@ -135,16 +141,62 @@ TEST(SampledAttention, ErrorsOfASegmentAreThoseOfTheRealKernels) {
     const Scoring scoring = scorer.Score(heads, {query}, scorer.KeyFeatures(heads, key), view, 32);
     const SampledAttention sampled(sample, query, key, scoring.groups.query_order);
     const at::Tensor errors =
-        sampled.SquaredErrors(sampled.Ranking(scoring, 32), value, scoring.groups.key_order,
-                              geometry, {0.3}, scoring.segments.key_lengths);
-    const kernels::SparsePattern pattern =
-        SelectPattern(scoring, {}, std::vector<int64_t>(3, geometry.KeyCount(0.3)), geometry);
+        SampledOutput(sampled, scoring, sampled.Ranking(scoring, 32), value, SomeGains())
+            .SquaredErrors({85});
+    kernels::SparsePattern pattern = SelectPattern(scoring, {}, {85, 85, 85}, geometry);
+    pattern.tail_gains = SomeGains();
     const at::Tensor missed =
         kernels::InOrder(kernels::SparseAttention(query, key, value, pattern).output - exact,
                          scoring.groups.query_order)
             .index_select(2, at::tensor(sample.queries));
     EXPECT_LT(RelativeError(errors.select(2, 1), missed.square().sum(3).mean(2)), 1e-9);
   }
+}
+
+TEST(TailFit, FindsGainsThatNoSmallChangeImproves) {
+  const Rows rows = StructuredRows(kGrid, 2, 3, 24, 2);
+  const at::Tensor query = rows.query.transpose(1, 2);
+  const at::Tensor key = rows.key.transpose(1, 2);
+  const at::Tensor value = rows.value.transpose(1, 2) + key;
+  const Options options = {.blocks = 1, .heads = 3, .head_dim = 24, .dtype = at::kDouble};
+  const HeadSet heads = HeadSet::Consecutive(0, 0, 3);
+  const Scoring scoring = FullRankScoring(query, key);
+  const SampledAttention sampled(QuerySample::Draw(1, 2, 3, kGrid.tokens(), 32), query, key);
+  const auto with = [&](const at::Tensor& gains) {
+    return SampledOutput(sampled, scoring, sampled.Ranking(scoring, 32), value, gains);
+  };
+  const auto errors = [&](const at::Tensor& gains) {
+    return with(gains).SquaredErrors({64}).select(2, 1).sum(0);
+  };
+
+  TailFit fit(options);
+  const at::Tensor plain = errors(fit.Gains(heads));
+  for (int profile = 0; profile < 12; ++profile) {
+    fit.Add(heads, 1, with(fit.Gains(heads)).NormalEquations({64, 64, 64}));
+    fit.Finish();
+  }
+  const at::Tensor fitted = errors(fit.Gains(heads));
+  EXPECT_LT((fitted.sum() / plain.sum()).item<double>(), 0.8);
+  for (const at::Tensor& change : (0.1 * at::cat({at::eye(3), -at::eye(3)})).unbind()) {
+    const at::Tensor changed =
+        (fit.Gains(heads) + change)
+            .clamp(at::tensor({-2.0, -0.5, 0.0}), at::tensor({3.0, 3.0, 1.25}));
+    EXPECT_GT((errors(changed) / fitted).min().item<double>(), 0.99) << fit.Gains(heads);
+  }
+}
+
+TEST(TailFit, KeepsAHeadsGainsWhenItsMeasurementIsNotFinite) {
+  TailFit fit({.blocks = 1, .heads = 2, .head_dim = 24, .dtype = at::kDouble});
+  const HeadSet heads = HeadSet::Consecutive(0, 0, 2);
+  const at::Tensor equations = at::cat({at::eye(3), at::full({3, 1}, 0.5)}, 1).repeat({1, 2, 1, 1});
+  fit.Add(heads, 1, equations);
+  fit.Finish();
+  const at::Tensor before = fit.Gains(heads);
+  EXPECT_NEAR(before[1][2].item<double>(), 0.5, 0.01);
+  equations[0][1][0][3] = NAN;
+  fit.Add(heads, 1, equations);
+  fit.Finish();
+  EXPECT_LT(RelativeError(fit.Gains(heads), before), 1e-9);
 }
 
 TEST(SampledAttention, SparsityCountsTheKeysThatHoldNineTenths) {
