@@ -18,13 +18,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.contenders import BASELINES, KEY_RUN, PEERS, Contender, Shape, dsv, installed_peers
+from benchmarks.contenders import (
+    BASELINES,
+    KEY_RUN,
+    PEERS,
+    TAIL_GAINS,
+    Contender,
+    Shape,
+    dsv,
+    installed_peers,
+)
 
 LIBRARY = Path(__file__).resolve().parents[1] / "build/lib/dsv/libdsv_kernels.so"
 # About four times bf16's own rounding error.
 TOLERANCE = 1e-2
 # A head's own tokens and the tail must fit in its density.
 LEAST_DENSITY = 0.025
+
+
+def attend_with_tail(
+    scaled: Tensor, key: Tensor, value: Tensor, selected: Tensor, order: Tensor
+) -> Tensor:
+    """One group's attention, as kernels/sparse_attention.h defines it."""
+    lift, power, slope_gain = TAIL_GAINS
+    left, lengths = (
+        torch.stack([run.sum() for run in keys[order].split(KEY_RUN)])
+        for keys in (~selected, torch.ones_like(selected))
+    )
+    run_keys, run_values = (
+        torch.ops.dsv.run_means(x[None, None, order], KEY_RUN)[0, 0] for x in (key, value)
+    )
+    sample = slice(0, None, len(key) // min(len(key) // 8, 1024) | 1)
+    runs = order.argsort()[sample] // KEY_RUN
+    slope = (key[sample] - run_keys[runs]).T @ (value[sample] - run_values[runs]) / len(runs)
+    bias = torch.cat([selected.log(), left.log() + lift + power * (left.clamp(1) / lengths).log()])
+    weights = (scaled @ torch.cat([key, run_keys]).T + bias).softmax(-1)
+    tail_share = weights[:, len(key) :].sum(1, keepdim=True)
+    return weights @ torch.cat([value, run_values]) + slope_gain * tail_share * scaled @ slope
 
 
 def check(name: str, contender: Contender, tensors: list[Tensor]) -> float:
@@ -38,16 +68,11 @@ def check(name: str, contender: Contender, tensors: list[Tensor]) -> float:
 
     wide = [x[0, 0].detach().float().requires_grad_() for x in inputs]
     query, key, value = wide
-    weights = contender.first_keys.float()
-    if (order := contender.tail_order) is not None:
-        left_out = [(1 - run).sum() for run in weights[order].split(KEY_RUN)]
-        weights = torch.cat([weights, torch.stack(left_out)])
-        key, value = (
-            torch.cat([x, torch.ops.dsv.run_means(x[None, None, order], KEY_RUN)[0, 0]])
-            for x in (key, value)
-        )
-    logits = query[rows] @ key.T / math.sqrt(key.shape[1]) + weights.log()
-    expected = logits.softmax(-1) @ value
+    scaled = query[rows] / math.sqrt(key.shape[1])
+    if contender.tail_order is None:
+        expected = (scaled @ key.T + contender.first_keys.log()).softmax(-1) @ value
+    else:
+        expected = attend_with_tail(scaled, key, value, contender.first_keys, contender.tail_order)
     expected_gradients = torch.autograd.grad(expected, wide, upstream[0, 0, rows].float())
 
     pairs = zip([output[0, 0, rows], *gradients], [expected, *expected_gradients], strict=True)

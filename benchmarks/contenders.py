@@ -17,6 +17,8 @@ from reference.torch_wan import Attend
 
 KEY_RUN = 64
 RANK = 16
+# The lift, the power and the gain of the slope, near the means of those fitted on V-JEPA 2.
+TAIL_GAINS = (0.5, 0.8, 0.55)
 PEER_BLOCK = 128
 
 
@@ -82,10 +84,11 @@ def dsv(shape: Shape, query: Tensor, key: Tensor, *, by_content: bool = True) ->
         return ops.select_keys(means, keys, counts, shape.group_size, 0, scale, *hints), orders
 
     selection, orders = choose()
+    gains = torch.tensor([TAIL_GAINS] * shape.heads, device=query.device)
 
     def attend(*inputs: Tensor) -> Tensor:
         output: Tensor = ops.sparse_attention(
-            *inputs, selection, counts, shape.group_size, **orders
+            *inputs, selection, counts, shape.group_size, tail_gains=gains, **orders
         )[0]
         return output
 

@@ -134,7 +134,7 @@ class Case:
         output, log_sum_exp = torch.ops.dsv.sparse_attention(
             query, key, value, selection, self.key_counts, self.group_size, self.tail, **options
         )
-        return output, log_sum_exp
+        return output, floor_tail(log_sum_exp) if self.tail_gains else log_sum_exp
 
     def gains(self, device: torch.device) -> Tensor:
         """The lift, the power and the slope's gain, as [3, heads, 1, 1]."""
@@ -142,7 +142,7 @@ class Case:
         return gains.double().T[..., None, None]
 
     def first_order_term(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """What is added to the tail's values for each query. `key` and `value` end with the tail."""
+        """What each query adds to the tail's values. `key` and `value` end with the tail."""
         pattern, lengths = self.pattern(key.device), self.layout.key_lengths
         in_place = torch.arange(self.keys, device=key.device).view(1, 1, -1)
         runs = [len(run) for part in in_place[0, 0].split(lengths) for run in part.split(RUN)]
@@ -219,7 +219,12 @@ class Case:
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         whole, of_tail = (logits[..., n:].logsumexp(-1) for n in (0, self.keys + self.global_keys))
-        return torch.stack([whole, of_tail]) if self.tail_gains else whole
+        return floor_tail(torch.stack([whole, of_tail])) if self.tail_gains else whole
+
+
+def floor_tail(log_sum_exp: Tensor) -> Tensor:
+    """A tail with next to none of a query's attention may underflow, so all such count as equal."""
+    return log_sum_exp.maximum(log_sum_exp[0] - 20)
 
 
 def with_gradients(

@@ -1,159 +1,133 @@
 """How much error DSV's operators leave inside a trained video transformer, against density.
 
-Predictors learn and budgets are set on the first set of real clips, and everything is measured on
-the held-back set. Results are kept in OUT as they come, so the same command goes on after a stop.
+The transformer is V-JEPA 2. Predictors, gains and budgets are learnt on the first set of real
+clips, and errors are measured on the held-back set. Each result is printed as a line of JSON, and
+fidelity_report.py sums those up.
 
     export PYTHONPATH=build/lib/dsv/python
-    python -m benchmarks.attention_error.fidelity --out build/fidelity
+    python -m benchmarks.attention_error.fidelity > build/fidelity.jsonl
 """
 
 import argparse
 import dataclasses
-import functools
+import itertools
 import json
+import math
 import statistics
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.attention_error import fidelity_report, vjepa
-from dsv.attention import SparseAttention, Sparsity, to_token_order
+from benchmarks.deep_denoiser import HEAD_DIM, HEADS, Denoiser, Footage, Grid
+from dsv.attention import SparseAttention, Sparsity, from_token_order
 from reference.clips import real_clips
 
-LEARNING_CLIPS = ("cockatoo.mp4", "cityCC0.mpg")
 LEARNING_STEPS = 41
-HEADLINE_DENSITY = 0.125
 BASE = Sparsity(
     group_size=256,
-    tolerance=0.1,
     dense_above=1,
     ramp_steps=0,
     min_dense_steps=LEARNING_STEPS,
     max_dense_steps=LEARNING_STEPS,
 )
-SELECTORS = {
-    "low_rank": BASE,
-    "full_rank": dataclasses.replace(BASE, selector="full_rank"),
-    "by_position": dataclasses.replace(BASE, grouping="position"),
-    "window": dataclasses.replace(BASE, selector="window"),
+# Each method's settings, and the densities at which it is measured.
+METHODS = {
+    "dsv": (BASE, (0.03, 0.05, 0.07, 0.1, 0.2)),
+    "no_gains": (BASE, (0.05, 0.1, 0.2)),
+    "full_rank": (dataclasses.replace(BASE, selector="full_rank"), (0.1,)),
+    "by_position": (dataclasses.replace(BASE, grouping="position"), (0.1,)),
+    "window": (dataclasses.replace(BASE, selector="window"), (0.1, 0.4)),
 }
 CUBE = 64
 # Pooled selection is measured on every n-th cube of queries, since it needs high densities.
 CUBE_STRIDE = 7
-POOLED_DENSITIES = (0.05, 0.125, 0.25, 0.4, 0.55)
+POOLED_DENSITIES = (0.05, 0.1, 0.25, 0.4, 0.55, 0.7)
 
-State = dict[str, Tensor]
+
+class Layer(NamedTuple):
+    """Each is [1, heads, tokens, dim], in DSV's token order."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    exact: Tensor
+
+
+def record(options: argparse.Namespace, model: Denoiser, *, held_back: bool) -> list[list[Layer]]:
+    """Returns every second layer of some clips' dense passes."""
+    layers: list[Layer] = []
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object) -> Tensor:
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value)
+        if next(calls) % 2:
+            layers.append(Layer(query, key, value, output))
+        return output
+
+    footage = Footage(real_clips(held_back=held_back), torch.device(options.device), mature=True)
+    recorder: Any = attend
+    calls = itertools.count()
+    for seed in range(options.clips):
+        clip = footage.draw(seed, tuple(options.grid))
+        model(dataclasses.replace(clip, noisy=clip.clean, level=0), recorder)
+    blocks = len(layers) // options.clips
+    return [layers[first : first + blocks] for first in range(0, len(layers), blocks)]
+
+
+def learn(sparsity: Sparsity, clips: list[list[Layer]], grid: Grid, gains: bool) -> SparseAttention:
+    attention = SparseAttention(
+        blocks=len(clips[0]),
+        heads=HEADS,
+        head_dim=HEAD_DIM,
+        max_tokens=math.prod(grid),
+        steps=0,
+        sparsity=sparsity,
+    )
+    for step in range(LEARNING_STEPS):
+        # Profiles come every eight steps, and must see the clips in turn too.
+        for block, layer in enumerate(clips[(step + step // 8) % len(clips)]):
+            query, key, value = (from_token_order(rows, 2, grid) for rows in layer[:3])
+            attention.observe(query, key, value, grid, block)
+        attention.step()
+        if not gains:
+            state = attention.state_dict()
+            state["tail_gains"].zero_()
+            attention.load_state_dict(state)
+    return attention.eval()
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:
-    return float((actual - exact).norm() / exact.norm())
+    return float((actual.float() - exact).norm() / exact.float().norm())
 
 
-def pooled_error(layer: tuple[Tensor, ...], density: float, *, tail: bool) -> float:
-    """As VSA selects: a cube of 64 queries picks whole cubes of keys, by the means of both."""
+def pooled_error(layer: Layer, density: float, *, tail: bool) -> float:
+    """As VSA selects: a cube of 64 queries picks whole cubes of keys, by the means of both.
+
+    With the tail, each head gets the best of several gains, chosen on this very clip.
+    """
     ops = torch.ops.dsv
-    query, key, value, exact = (to_token_order(rows, 2, vjepa.GRID) for rows in layer)
     query, exact = (
-        rows.unflatten(2, (-1, CUBE))[:, :, ::CUBE_STRIDE].flatten(2, 3) for rows in (query, exact)
+        rows.unflatten(2, (-1, CUBE))[:, :, ::CUBE_STRIDE].flatten(2, 3)
+        for rows in (layer.query, layer.exact)
     )
-    scores = ops.run_means(query, CUBE) @ ops.run_means(key, CUBE).mT
+    scores = ops.run_means(query, CUBE) @ ops.run_means(layer.key, CUBE).mT
     cubes = round(scores.shape[3] * (density - tail / CUBE))
     # One word of a selection is one cube.
     selection = torch.zeros_like(scores, dtype=torch.long).scatter(
         3, scores.topk(cubes).indices, -1
     )
-    counts = [cubes * CUBE] * query.shape[1]
-    return relative_error(
-        ops.sparse_attention(query, key, value, selection, counts, CUBE, tail)[0], exact
-    )
 
+    def squared_errors(lift: float, slope: float) -> Tensor:
+        gains = torch.tensor([[lift, 0.0, slope]] * HEADS, device=query.device) if tail else None
+        output: Tensor = ops.sparse_attention(
+            query, *layer[1:3], selection, [cubes * CUBE] * HEADS, CUBE, tail, tail_gains=gains
+        )[0]
+        return (output.float() - exact).square().sum((0, 2, 3))
 
-class Study:
-    def __init__(self, out: Path) -> None:
-        out.mkdir(parents=True, exist_ok=True)
-        self._out = out
-        self._file = out / "results.json"
-        self.results: dict[str, dict[str, float]] = (
-            json.loads(self._file.read_text()) if self._file.exists() else {}
-        )
-
-    def measure(self, clip: Path, name: str, work: Callable[[], dict[str, float]]) -> None:
-        if (key := f"{clip.name} {name}") not in self.results:
-            self.results[key] = work()
-            self._file.write_text(json.dumps(self.results, indent=1))
-        print(key, self.results[key], flush=True)
-
-    def attention(self, selector: str, density: float | None) -> SparseAttention:
-        """With no density, the tolerance decides."""
-        attention = self._module(dataclasses.replace(SELECTORS[selector], density=density))
-        attention.load_state_dict(self._state(selector))
-        return attention.eval()
-
-    def _learning_clips(self) -> list[vjepa.Recording]:
-        return [vjepa.record(real_clips() / name, self._out) for name in LEARNING_CLIPS]
-
-    def _module(self, sparsity: Sparsity) -> SparseAttention:
-        blocks, _, heads, tokens, head_dim = self._learning_clips()[0].layers.shape
-        return SparseAttention(
-            blocks=blocks,
-            heads=heads,
-            head_dim=head_dim,
-            max_tokens=tokens,
-            steps=0,
-            sparsity=sparsity,
-        )
-
-    def _state(self, selector: str) -> State:
-        """The other selectors take over the predictors, and profile the same clips anew."""
-        file = self._out / f"{selector}.pt"
-        if not file.exists():
-            attention, clips = self._module(SELECTORS[selector]), self._learning_clips()
-            # Profiles come every ten steps, and must see the clips in turn too.
-            steps = [[clips[(step + step // 10) % len(clips)]] for step in range(LEARNING_STEPS)]
-            if selector != "low_rank":
-                attention.load_state_dict(self._state("low_rank"))
-                steps = [clips]
-            for batch in steps:
-                for clip in batch:
-                    for block in range(len(clip.layers)):
-                        query, key, value, _ = clip.layer(block)
-                        attention.observe(query, key, value, vjepa.GRID, block)
-                attention.step()
-            torch.save(attention.state_dict(), file)
-        state: State = torch.load(file)
-        return state
-
-    def layer_errors(
-        self, clip: Path, layers: range, selector: str, density: float | None
-    ) -> dict[str, float]:
-        attention, recording = self.attention(selector, density), vjepa.record(clip, self._out)
-        errors = []
-        for block in layers:
-            *inputs, exact = recording.layer(block)
-            errors.append(relative_error(attention(*inputs, vjepa.GRID, block), exact))
-        return {
-            "density": attention.step().density,
-            "error": statistics.fmean(errors),
-            "worst": max(errors),
-        }
-
-    def pooled_errors(
-        self, clip: Path, layers: range, density: float, *, tail: bool
-    ) -> dict[str, float]:
-        recording = vjepa.record(clip, self._out)
-        errors = [pooled_error(recording.layer(block), density, tail=tail) for block in layers]
-        return {"density": density, "error": statistics.fmean(errors), "worst": max(errors)}
-
-    def final_cosine(self, clip: Path, density: float | None) -> dict[str, float]:
-        """With every layer sparse, so that errors add up."""
-        attention = self.attention("low_rank", density)
-        features = vjepa.final_features(
-            clip, lambda block, *inputs: attention(*inputs, vjepa.GRID, block)
-        )
-        cosines = torch.cosine_similarity(features, vjepa.record(clip, self._out).features)
-        return {"density": attention.step().density, "cosine": float(cosines.mean())}
+    choices = itertools.product((0, 0.5, 1, 2), (0, 0.25, 0.5)) if tail else [(0, 0)]
+    best = torch.stack([squared_errors(*gains) for gains in choices]).amin(0)
+    return float(best.sum().sqrt() / exact.float().norm())
 
 
 @torch.no_grad()
@@ -162,49 +136,40 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--out", type=Path, required=True)
-    add(
-        "--clips",
-        type=Path,
-        nargs="+",
-        help="videos of 64 frames or more; default: two held-back ones",
-    )
-    add("--densities", type=float, nargs="+", default=[0.05, 0.25], help="beside 0.125")
-    add("--thin", type=int, default=1, help="measure every n-th layer, from another in each clip")
-    add("--plot", type=Path, help="where to draw error against density")
+    add("--weights", default="facebook/vjepa2-vitl-fpc64-256")
+    add("--device", default="cuda:0")
+    add("--grid", type=int, nargs=3, default=[32, 32, 32])
+    add("--layers", type=int, default=24, help="an even number")
+    add("--clips", type=int, default=4, help="in each set")
     options = parser.parse_args()
-    clips = options.clips or [
-        real_clips(held_back=True) / name for name in ("box.mp4", "vtest.avi")
-    ]
+    grid: Grid = tuple(options.grid)
+    model = Denoiser(options.weights, options.layers).to(options.device)
+    learning, measured = (record(options, model, held_back=held) for held in (False, True))
 
-    study = Study(options.out)
-    trials: list[tuple[str, float | None]] = [
-        (selector, HEADLINE_DENSITY) for selector in SELECTORS
-    ]
-    trials += [
-        (selector, density) for selector in ("low_rank", "window") for density in options.densities
-    ]
-    for index, clip in enumerate(clips):
-        layers = range(
-            index % options.thin, len(vjepa.record(clip, options.out).layers), options.thin
-        )
-        for selector, density in [*trials, ("low_rank", None)]:
-            name = f"{selector} {density}" if density else "tolerance"
-            study.measure(
-                clip, name, functools.partial(study.layer_errors, clip, layers, selector, density)
-            )
-        for name, tail in (("pooled", False), ("pooled_with_tail", True)):
-            for density in POOLED_DENSITIES:
-                work = functools.partial(study.pooled_errors, clip, layers, density, tail=tail)
-                study.measure(clip, f"{name} {density}", work)
-        study.measure(
-            clip,
-            f"features {HEADLINE_DENSITY}",
-            functools.partial(study.final_cosine, clip, HEADLINE_DENSITY),
-        )
-    fidelity_report.print_summary(study.results, HEADLINE_DENSITY)
-    if options.plot:
-        fidelity_report.draw(study.results, options.plot)
+    def report(method: str, density: float, error_of: Callable[[int, Layer], float]) -> None:
+        errors = [[error_of(*each) for each in enumerate(clip)] for clip in measured]
+        by_layer = [statistics.fmean(each) for each in zip(*errors, strict=True)]
+        figures = {"error": statistics.fmean(by_layer), "worst_layer": max(by_layer)}
+        print(json.dumps({"method": method, "density": density, **figures}), flush=True)
+
+    def measure(method: str, sparsity: Sparsity) -> None:
+        attention = learn(sparsity, learning, grid, gains=method != "no_gains")
+
+        def error_of(block: int, layer: Layer) -> float:
+            output = attention(*layer[:3], grid, block, in_token_order=True)
+            return relative_error(output, layer.exact)
+
+        report(method, sparsity.density or 1, error_of)
+
+    def measure_pooled(density: float, tail: bool) -> None:
+        method = "pooled_with_tail" if tail else "pooled"
+        report(method, density, lambda _, layer: pooled_error(layer, density, tail=tail))
+
+    for method, (sparsity, densities) in METHODS.items():
+        for density in densities:
+            measure(method, dataclasses.replace(sparsity, density=density))
+    for tail, density in itertools.product((False, True), POOLED_DENSITIES):
+        measure_pooled(density, tail)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
-"""Sums up and draws what fidelity.py measured."""
+"""Sums up and draws what fidelity.py printed.
 
-import statistics
+python -m benchmarks.attention_error.fidelity_report build/fidelity.jsonl docs/images/fidelity.png
+"""
+
+import argparse
+import json
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,55 +12,30 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-# By "CLIP METHOD SETTING".
-Results = dict[str, dict[str, float]]
+# For each method, its error at each density.
+Curves = dict[str, dict[float, float]]
 
 LINES = {
     "pooled": ("Pooled blocks", "#cc79a7"),
     "pooled_with_tail": ("Pooled blocks, with DSV's tail", "#999999"),
     "window": ("Window", "#e69f00"),
-    "by_position": ("DSV, groups by position", "#56b4e9"),
-    "low_rank": ("DSV", "#0072b2"),
+    "no_gains": ("DSV, without the tail's gains", "#56b4e9"),
+    "dsv": ("DSV", "#0072b2"),
 }
 
 
-def over_clips(results: Results) -> dict[tuple[str, str], dict[str, float]]:
-    rows = defaultdict(list)
-    for key, row in results.items():
-        *_, method, setting = key.split()
-        rows[method, setting].append(row)
-    return {
-        key: {name: statistics.fmean(row[name] for row in each) for name in each[0]}
-        for key, each in rows.items()
-    }
+def density_for(curve: dict[float, float], error: float) -> str:
+    """Interpolates between the measured densities, on logarithmic axes."""
+    densities, errors = np.log(sorted(curve.items())).T
+    found = np.exp(np.interp(-np.log(error), -errors, densities, right=np.inf))
+    return f"{found:.1%}" if np.isfinite(found) else f"over {max(curve):.0%}"
 
 
-def curve(results: Results, method: str) -> tuple[list[float], list[float]]:
-    rows = sorted(
-        (row["density"], row["error"])
-        for (name, _), row in over_clips(results).items()
-        if name == method
-    )
-    return [density for density, _ in rows], [error for _, error in rows]
-
-
-def print_summary(results: Results, density: float) -> None:
-    means = over_clips(results)
-    for (method, setting), row in sorted(means.items()):
-        print(f"{method:18}{setting:10}", *(f"{name} {value:.3f}" for name, value in row.items()))
-    ours = means["low_rank", str(density)]["error"]
-    for method in ("pooled", "pooled_with_tail"):
-        densities, errors = curve(results, method)
-        needed = np.interp(-np.log(ours), -np.log(errors), densities, right=np.inf)
-        at = f"{needed:.0%}" if np.isfinite(needed) else f"over {densities[-1]:.0%}"
-        print(f"{method} matches DSV's error at {density:.1%} at a density of {at}")
-
-
-def draw(results: Results, file: Path) -> None:
+def draw(curves: Curves, file: Path) -> None:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     for method, (label, colour) in LINES.items():
-        axes.plot(*curve(results, method), "o-", color=colour, label=label)
+        axes.plot(list(curves[method]), list(curves[method].values()), "o-", c=colour, label=label)
     axes.set(
         xlabel="Density", ylabel="Relative error of attention's output", title="Inside V-JEPA 2"
     )
@@ -66,3 +45,21 @@ def draw(results: Results, file: Path) -> None:
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
     figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("plot", type=Path)
+    options = parser.parse_args()
+    curves: Curves = defaultdict(dict)
+    for row in map(json.loads, options.results.read_text().splitlines()):
+        curves[row["method"]][row["density"]] = row["error"]
+    error = curves["no_gains"][0.1]
+    for method in ("dsv", "pooled", "pooled_with_tail"):
+        print(f"{method} reaches an error of {error:.4f} at {density_for(curves[method], error)}")
+    draw(curves, options.plot)
+
+
+if __name__ == "__main__":
+    main()

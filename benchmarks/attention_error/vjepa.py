@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
@@ -18,17 +18,6 @@ MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 # From the layer and its query, key and value, each [1, heads, tokens, dim].
 LayerAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-
-class Recording(NamedTuple):
-    """A clip's dense pass."""
-
-    layers: Tensor
-    """fp16 [layers, 4, heads, tokens, dim]: query, key, value and output."""
-    features: Tensor
-
-    def layer(self, index: int) -> tuple[Tensor, ...]:
-        return self.layers[index, :, None].float().unbind()
 
 
 def read_clip(file: Path) -> Tensor:
@@ -56,20 +45,3 @@ def final_features(file: Path, attend: LayerAttention) -> Tensor:
     model: Any = AutoModel.from_pretrained(MODEL, attn_implementation="given")
     features: Tensor = model(read_clip(file), skip_predictor=True).last_hidden_state[0]
     return features
-
-
-def record(file: Path, cache: Path) -> Recording:
-    """A dense pass takes minutes on a CPU, so it is kept in `cache`: 1.6 GB a clip."""
-    stored = cache / f"{file.name}.pt"
-    if not stored.exists():
-        layers = []
-
-        def attend(_: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            output = torch.nn.functional.scaled_dot_product_attention(query, key, value)
-            layers.append(torch.cat([query, key, value, output]).half())
-            return output
-
-        features = final_features(file, attend)
-        torch.save([torch.stack(layers), features], stored.with_suffix(".partial"))
-        stored.with_suffix(".partial").replace(stored)
-    return Recording(*torch.load(stored, mmap=True))

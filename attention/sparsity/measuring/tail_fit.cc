@@ -3,6 +3,10 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include <algorithm>
+#include <array>
+#include <numeric>
+
 namespace dsv::sparsity {
 namespace {
 
@@ -12,6 +16,26 @@ constexpr double kDecay = 0.7;
 constexpr double kRidge = 0.01;
 // The linear problem holds only near the current gains, so a profile moves each by at most this.
 constexpr double kLongestStep = 1;
+constexpr std::array<double, 3> kLeast = {-2, -0.5, 0};
+constexpr std::array<double, 3> kMost = {3, 3, 1.25};
+
+// Moves one head's gains to the best ones within their bounds, by coordinate descent. `equations`
+// has three rows of four.
+void Solve(const double* equations, double* gains) {
+  constexpr int kRounds = 50;
+  const std::array<double, 3> start = {gains[0], gains[1], gains[2]};
+  // This keeps a gain at zero if it has no effect, or if the whole tail has none.
+  const double floor = 1e-6 * (equations[0] + equations[5] + equations[10]) + 1e-100;
+  for (int turn = 0; turn < 3 * kRounds; ++turn) {
+    const int own = turn % 3;
+    const double* row = equations + 4 * own;
+    gains[own] = 0;
+    const double best =
+        (row[3] - std::inner_product(row, row + 3, gains, 0.0)) / ((1 + kRidge) * row[own] + floor);
+    gains[own] = std::clamp(std::clamp(best, start[own] - kLongestStep, start[own] + kLongestStep),
+                            kLeast[own], kMost[own]);
+  }
+}
 
 }  // namespace
 
@@ -39,13 +63,9 @@ void TailFit::Finish() {
   smoothed_.mul_(kDecay).add_(latest.where(latest.isfinite().all({2, 3}, true), 0));
   sums_.zero_();
 
-  const at::Tensor matrix = smoothed_.narrow(3, 0, 3);
-  const at::Tensor diagonal = matrix.diagonal(0, 2, 3);
-  // The other terms keep the matrix regular if a gain has no effect, or the whole tail has none.
-  const at::Tensor ridge = kRidge * diagonal + 1e-6 * diagonal.sum(2, true) + 1e-100;
-  const at::Tensor best = at::linalg_solve(matrix + ridge.diag_embed(), smoothed_.narrow(3, 3, 1));
-  gains_.add_((best.squeeze(3) - gains_).clamp(-kLongestStep, kLongestStep))
-      .clamp_(at::tensor({-2.0, -0.5, 0.0}), at::tensor({3.0, 3.0, 1.25}));
+  for (int64_t head = 0; head < gains_.numel() / 3; ++head) {
+    Solve(smoothed_.const_data_ptr<double>() + 12 * head, gains_.data_ptr<double>() + 3 * head);
+  }
   Refresh();
 }
 
