@@ -102,6 +102,10 @@ std::vector<Part> SelfAttention::Impl::CutBatch(int64_t block, const Sequence& s
     part.call.block = block;
     part.call.dense = call.dense;
     part.call.sequence = {sequence.video, sequence.global_tokens};
+    for (int64_t clip = part.first_clip; clip < part.first_clip + part.clips; ++clip) {
+      std::ranges::copy(LevelsOf(sequence, clip),
+                        std::back_inserter(part.call.sequence.noise_levels));
+    }
     if (!sequence.global_mask.defined()) continue;
     // This is a copy, since the caller may reuse its memory before the backward pass.
     part.call.sequence.global_mask =

@@ -84,7 +84,7 @@ def dsv(shape: Shape, query: Tensor, key: Tensor, *, by_content: bool = True) ->
         return ops.select_keys(means, keys, counts, shape.group_size, 0, scale, *hints), orders
 
     selection, orders = choose()
-    gains = torch.tensor([TAIL_GAINS] * shape.heads, device=query.device)
+    gains = torch.tensor(TAIL_GAINS, device=query.device).repeat(1, 1, shape.heads, 1)
 
     def attend(*inputs: Tensor) -> Tensor:
         output: Tensor = ops.sparse_attention(

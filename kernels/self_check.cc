@@ -68,7 +68,7 @@ class Checker {
                   .query_order = there(groups.query_order),
                   .key_order = there(groups.key_order),
                   .key_places = there(groups.key_places),
-                  .tail_gains = at::full({kHeads, 3}, 0.5, x[0].options().dtype(at::kFloat))})
+                  .tail_gains = at::full({1, 1, kHeads, 3}, 0.5, x[0].options().dtype(at::kFloat))})
           .output;
     });
   }

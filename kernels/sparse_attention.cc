@@ -64,7 +64,8 @@ void CheckPattern(const Tensor& query, const c10::SymInt& grid_keys, const Spars
   }
   if (pattern.tail_gains.defined()) {
     TORCH_CHECK(pattern.tail, "sparse_attention: tail_gains were given, but tail is false");
-    check("tail_gains", pattern.tail_gains, {heads, 3}, AccumulateType(query));
+    const int64_t segments = std::max<int64_t>(1, std::ssize(pattern.segments.queries));
+    check("tail_gains", pattern.tail_gains, {batch, segments, heads, 3}, AccumulateType(query));
   }
   if (pattern.tail_key.defined() || pattern.tail_value.defined()) {
     TORCH_CHECK(pattern.tail, "sparse_attention: a tail was given, but tail is false");

@@ -57,7 +57,8 @@ struct SparsePattern {
   // For grouped-query attention, this is the head of K and V that each head of Q reads. Everything
   // else in the pattern, the tail included, is by the heads of Q. Empty means that the heads match.
   std::vector<int64_t> key_heads;
-  // [heads, 3], fp32 or fp64: each head's lift, power and slope's gain. Undefined means zeros.
+  // [batch, query segments, heads, 3], fp32 or fp64: the lift, the power and the slope's gain.
+  // Undefined means zeros.
   at::Tensor tail_gains;
 
   int64_t Places(const at::Tensor& query) const {

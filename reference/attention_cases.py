@@ -80,7 +80,9 @@ class Case:
             tensors["key_order"] = order(self.keys)
             tensors["key_places"] = tensors["key_order"].argsort().int()
         if self.tail_gains:
-            tensors["tail_gains"] = torch.rand(len(self.key_counts), 3, generator=generator)
+            tensors["tail_gains"] = torch.rand(
+                self.batch, len(self.layout.queries), len(self.key_counts), 3, generator=generator
+            )
         return {name: tensor.to(device) for name, tensor in tensors.items()}
 
     def tensors(self, dtype: torch.dtype, device: str) -> list[Tensor]:
@@ -137,9 +139,15 @@ class Case:
         return output, floor_tail(log_sum_exp) if self.tail_gains else log_sum_exp
 
     def gains(self, device: torch.device) -> Tensor:
-        """The lift, the power and the slope's gain, as [3, heads, 1, 1]."""
-        gains = self.pattern(device).get("tail_gains", torch.zeros(1, 3, device=device))
-        return gains.double().T[..., None, None]
+        """Each group's lift, power and slope's gain, as [3, batch, heads, groups, 1]."""
+        if not self.tail_gains:
+            return torch.zeros(3, device=device)
+        segments = [
+            self.layout.queries.index(own) for _, own in self.layout.groups(self.group_size)
+        ]
+        return (
+            self.pattern(device)["tail_gains"][:, segments].double().permute(3, 0, 2, 1)[..., None]
+        )
 
     def first_order_term(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """What each query adds to the tail's values. `key` and `value` end with the tail."""
@@ -153,7 +161,9 @@ class Case:
             for x in (key, value)
         )
         term = torch.zeros_like(query)
-        for segment in self.layout.queries:
+        for segment, gains in zip(
+            self.layout.queries, pattern["tail_gains"].unbind(1), strict=True
+        ):
             visible = [key for span in segment.visible for key in span]
             own = lengths[bisect.bisect(list(itertools.accumulate(lengths)), segment.first_key)]
             sample = visible[:: len(visible) // min(max(own // 8, 1), 1024) | 1]
@@ -161,8 +171,8 @@ class Case:
             rows = pattern.get("query_order", torch.arange(self.queries, device=key.device))
             rows = rows[..., segment.places].long().expand(*query.shape[:2], -1)
             chosen = torch.zeros_like(query[..., 0]).scatter(2, rows, 1)
-            term = term + chosen[..., None] * (query @ slope)
-        return term * self.gains(key.device)[2] / math.sqrt(self.dim)
+            term = term + chosen[..., None] * gains[..., 2, None, None] * (query @ slope)
+        return term / math.sqrt(self.dim)
 
     def as_dense(
         self, selected: Tensor, key: Tensor, value: Tensor

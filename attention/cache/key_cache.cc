@@ -274,7 +274,9 @@ void KeyCache::Select(const sparsity::Controller& controller, const ChunkInputs&
                    std::move(of_segments), controller.Geometry(rows_)));
   pattern.key_order = keys.order;
   pattern.key_places = keys.places;
-  pattern.tail_gains = controller.TailGains(sparsity::HeadSet::Consecutive(call.block, 0, heads));
+  pattern.tail_gains =
+      controller.tail_fit().Gains(sparsity::HeadSet::Consecutive(call.block, 0, heads),
+                                  inputs.query.size(0), std::ssize(own_), call.noise_levels);
   pattern.key_heads = KeyHeads(heads, keys_.size(2));
   if (controller.exact_forward()) return;
   pattern.tail_key = keys.tail_key;

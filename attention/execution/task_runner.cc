@@ -41,6 +41,17 @@ std::vector<int64_t> HeldKeyCounts(const BlockCall& call, const Task& task) {
   return counts;
 }
 
+// Returns the noise levels of those segments, one clip after another.
+std::vector<double> HeldNoiseLevels(const Sequence& sequence, const Task& task) {
+  std::vector<double> levels;
+  for (int64_t i = 0; i < std::ssize(sequence.noise_levels); ++i) {
+    if (task.KeyRows(sequence.video[i % sequence.video.size()].tokens).size() > 0) {
+      levels.push_back(sequence.noise_levels[i]);
+    }
+  }
+  return levels;
+}
+
 // Groups, cells and the tail start anew with each segment, so leaving out the segments that the
 // task does not see changes nothing but the keys' indices.
 kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, const BlockCall& call,
@@ -54,7 +65,7 @@ kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, con
       .features = WithoutLast(inputs.query_features, GlobalQueries(call, task))};
   kernels::SparsePattern pattern = controller.Select(
       {call.block, task.heads}, queries, WithoutLast(key_features, sequence.global_tokens),
-      task.HeldPartOf(sequence.video), HeldKeyCounts(call, task));
+      task.HeldPartOf(sequence.video), HeldKeyCounts(call, task), HeldNoiseLevels(sequence, task));
   pattern.global_mask = GlobalMask(sequence, inputs.query);
   return pattern;
 }

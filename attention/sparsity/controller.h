@@ -109,12 +109,12 @@ class Controller {
                                         std::span<const double> noise_levels, bool trial) const;
   // Chooses the keys of sparse heads, and returns them in the form that the attention kernel takes.
   // `key_features` is Scorer::KeyFeatures of all the video's keys, and `key_counts` is
-  // SegmentKeyCounts of the whole block.
+  // SegmentKeyCounts of the whole block. `noise_levels` is as in Observation.
   kernels::SparsePattern Select(const HeadSet& heads, const Queries& queries,
                                 const at::Tensor& key_features, const mask::Mask& video,
-                                const std::vector<int64_t>& key_counts) const;
-  // Returns the heads' SparsePattern::tail_gains, which Select has already put in its pattern.
-  at::Tensor TailGains(const HeadSet& heads) const { return tail_fit_.Gains(heads); }
+                                const std::vector<int64_t>& key_counts,
+                                std::span<const double> noise_levels = {}) const;
+  const TailFit& tail_fit() const { return tail_fit_; }
 
   // Returns whether the caller should make a gradient check in the current step.
   bool CheckIsDue() const;

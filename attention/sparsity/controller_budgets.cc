@@ -161,7 +161,8 @@ void Controller::AddCheck(const KindCounts& clips, double cosine) {
 
 kernels::SparsePattern Controller::Select(const HeadSet& heads, const Queries& queries,
                                           const at::Tensor& key_features, const mask::Mask& video,
-                                          const std::vector<int64_t>& key_counts) const {
+                                          const std::vector<int64_t>& key_counts,
+                                          std::span<const double> noise_levels) const {
   const Scoring scoring = scorer_.Score(heads, queries, key_features, video, group_size());
   std::vector<int64_t> counts;
   if (scoring.segments.empty()) counts = heads.Take(key_counts);
@@ -172,7 +173,14 @@ kernels::SparsePattern Controller::Select(const HeadSet& heads, const Queries& q
   }
   kernels::SparsePattern pattern =
       SelectPattern(scoring, queries, std::move(counts), Geometry(video.tokens()));
-  pattern.tail_gains = TailGains(heads);
+  const std::vector<kernels::QuerySegment> segments = scoring.segments.OrWhole(0, 0).queries;
+  std::vector<double> levels;
+  for (size_t first = 0; first < noise_levels.size(); first += video.size()) {
+    for (const kernels::QuerySegment& segment : segments) {
+      levels.push_back(noise_levels[first + video.SegmentOf(segment.first_key)]);
+    }
+  }
+  pattern.tail_gains = tail_fit_.Gains(heads, queries.rows.size(0), std::ssize(segments), levels);
   return pattern;
 }
 

@@ -113,7 +113,7 @@ void Controller::Profile(const HeadSet& heads, const Observation& clips, int64_t
   const at::Tensor ranking = exact.Ranking(scoring, group_size());
   measurement.sparsity = exact.Sparsity();
   measurement.curve = exact.KeptMass(ranking, geometry);
-  const at::Tensor gains = TailGains(heads);
+  const at::Tensor gains = tail_fit_.Gains(heads, clips.query.size(0), 1, clips.noise_levels);
   const SampledOutput output(exact, scoring, ranking, clips.value, gains);
   std::vector<int64_t> counts;
   for (const double density : ErrorProfile::Densities())
@@ -121,13 +121,15 @@ void Controller::Profile(const HeadSet& heads, const Observation& clips, int64_t
   errors_.Add(heads, geometry.tokens, pairs, clips.noise_levels, output.SquaredErrors(counts));
   if (gains.defined()) {
     // The best gains depend on the density, so each head's are fitted at its budget.
-    const std::vector<HeadBudget>& all = AllotmentOf(KindOf(geometry.tokens, kAnyNoise)).heads;
     counts.clear();
-    for (const int64_t head : heads.heads) {
-      const double density = all[heads.block * options_.heads + head].density;
-      counts.push_back(geometry.KeyCount(std::min(density, kHighestFittedDensity)));
+    for (int64_t clip = 0; clip < clips.query.size(0); ++clip) {
+      const Allotment& own = AllotmentOf(KindOf(geometry.tokens, BandOf(clips.noise_levels, clip)));
+      for (const int64_t head : heads.heads) {
+        const double density = own.heads[heads.block * options_.heads + head].density;
+        counts.push_back(geometry.KeyCount(std::min(density, kHighestFittedDensity)));
+      }
     }
-    tail_fit_.Add(heads, pairs, output.NormalEquations(counts));
+    tail_fit_.Add(heads, pairs, clips.noise_levels, output.NormalEquations(counts));
   }
 
   if (!sparse() && options_.selector == Selector::kLowRank && !options_.FollowsError()) {

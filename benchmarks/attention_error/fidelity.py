@@ -119,7 +119,9 @@ def pooled_error(layer: Layer, density: float, *, tail: bool) -> float:
     )
 
     def squared_errors(lift: float, slope: float) -> Tensor:
-        gains = torch.tensor([[lift, 0.0, slope]] * HEADS, device=query.device) if tail else None
+        gains = (
+            torch.tensor([[[[lift, 0.0, slope]] * HEADS]], device=query.device) if tail else None
+        )
         output: Tensor = ops.sparse_attention(
             query, *layer[1:3], selection, [cubes * CUBE] * HEADS, CUBE, tail, tail_gains=gains
         )[0]

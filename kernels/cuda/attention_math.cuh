@@ -32,6 +32,11 @@ DSV_DEVICE const QuerySegment& SegmentOf(const AttentionProblem& problem, int gr
   return problem.segments.Find(group, [](const QuerySegment& row) { return row.first_group; });
 }
 
+DSV_DEVICE TailGains GainsOf(const AttentionProblem& problem, int batch, int head, int segment) {
+  if (problem.tail_gains == nullptr) return {};
+  return problem.tail_gains[(batch * problem.segments.count + segment) * problem.heads + head];
+}
+
 DSV_DEVICE ListExtent ExtentOf(const AttentionProblem& problem, int batch, int head, int group) {
   return problem.lists.extents[GroupIndex(problem, batch, head, group)];
 }

@@ -129,8 +129,7 @@ class Lister {
       }
     }
     if (problem_.tail_rows == 0) return;
-    const TailGains gains =
-        problem_.tail_gains == nullptr ? TailGains{} : problem_.tail_gains[head_];
+    const TailGains gains = GainsOf(problem_, batch_, head_, segment_.index);
     __syncthreads();
     for (int run = span.runs.begin + threadIdx.x; run < span.runs.end; run += kThreads) {
       const int taken = reinterpret_cast<const uint8_t*>(Taken())[run + run_to_entry];

@@ -36,7 +36,8 @@ class Sample {
 
   // The slope is this times the sum of the sample's outer products.
   DSV_DEVICE float Factor() const {
-    return problem_.tail_gains[blockIdx.y].slope * problem_.scale / size();
+    return GainsOf(problem_, blockIdx.z, blockIdx.y, segment_.index).slope * problem_.scale /
+           size();
   }
 
   // Returns the list entries of a sampled key and of its run's mean. Past the sample's end they are

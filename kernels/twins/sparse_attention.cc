@@ -92,13 +92,15 @@ struct Slope {
 // Returns the slope of each query segment, or none if the tail has no gains.
 std::vector<Slope> SlopesOf(const at::Tensor& query, const at::Tensor& keys,
                             const at::Tensor& values, const Runs& runs,
-                            const SparsePattern& pattern, int64_t head) {
+                            const SparsePattern& pattern, int64_t batch, int64_t head) {
   std::vector<Slope> slopes;
   if (!pattern.tail_gains.defined()) return slopes;
   const Segments segments = pattern.segments.OrWhole(pattern.Places(query), runs.of_key.size(0));
-  const at::Tensor gain = pattern.tail_gains[head][2] * pattern.ScaleFor(query);
+  const at::Tensor gains =
+      pattern.tail_gains[batch].select(1, head).select(1, 2) * pattern.ScaleFor(query);
   for (const QuerySegment& segment : segments.queries) {
-    slopes.emplace_back(keys, values, runs, SlopeSample(segments, segment), gain);
+    slopes.emplace_back(keys, values, runs, SlopeSample(segments, segment),
+                        gains[std::ssize(slopes)]);
   }
   return slopes;
 }
@@ -181,7 +183,9 @@ Visible VisibleTo(const QuerySegment& segment, const Segments& segments,
           .runs = pattern.tail ? IndicesIn(runs, like) : at::Tensor(),
           .global = pattern.global_mask.defined() ? pattern.global_mask[batch]
                                                   : at::empty({0}, like.options().dtype(at::kBool)),
-          .gains = pattern.tail_gains.defined() ? pattern.tail_gains[head] : at::Tensor(),
+          .gains = pattern.tail_gains.defined()
+                       ? pattern.tail_gains[batch][&segment - segments.queries.data()][head]
+                       : at::Tensor(),
           // An empty list would leave the softmax nothing to reduce over.
           .capacity = std::max<int64_t>(1, pattern.key_counts[head])};
 }
@@ -258,7 +262,7 @@ AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
       const at::Tensor keys = Table(key, pattern.tail_key, pattern, batch, head);
       const at::Tensor values = Table(value, pattern.tail_value, pattern, batch, head);
       const Runs runs(pattern, key.size(2), batch, head);
-      const std::vector<Slope> slopes = SlopesOf(query, keys, values, runs, pattern, head);
+      const std::vector<Slope> slopes = SlopesOf(query, keys, values, runs, pattern, batch, head);
       const at::Tensor log_sums = LogSums(result, batch, head);
       ForEachChunk(query, runs, pattern, batch, head, [&](const Chunk& chunk) {
         const at::Tensor q = chunk.Queries(queries);
@@ -300,7 +304,7 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
       const at::Tensor keys = Table(key, pattern.tail_key, pattern, batch, head);
       const at::Tensor values = Table(value, pattern.tail_value, pattern, batch, head);
       const Runs runs(pattern, key.size(2), batch, head);
-      const std::vector<Slope> slopes = SlopesOf(query, keys, values, runs, pattern, head);
+      const std::vector<Slope> slopes = SlopesOf(query, keys, values, runs, pattern, batch, head);
       at::Tensor key_sums = at::zeros_like(keys);
       at::Tensor value_sums = at::zeros_like(values);
 

@@ -256,7 +256,8 @@ TEST(SelfAttentionOnGpu, PairedPassesShareOneSelection) { CheckPairedPasses(kGpu
 
 void CheckExactForward(at::Device kind) {
   OnRanks(2, kind, [&](const ProcessGroup& job) {
-    const SelfAttentionOptions options = MakeOptions(OwnDevice(kind));
+    SelfAttentionOptions options = MakeOptions(OwnDevice(kind));
+    (*options.sparsity)["density"] = "0.3";
     SelfAttention attention(options, job, job);
     for (int step = 1; step <= 2; ++step) TrainOneStep(attention, options, step);
     const Sequence sequence = WithGlobalTokens(kGrid, 9, 2, options.device);

@@ -13,6 +13,13 @@
 namespace dsv::attention {
 namespace {
 
+// Returns bool [queries, keys]: the selected keys, and the sample that gives the tail's slope.
+at::Tensor NeededKeys(const sparsity::Controller& controller, int64_t head, const Rows& rows) {
+  const at::Tensor needed = SelectedKeys(controller, head, rows).first[0].clone();
+  needed.slice(1, 0, {}, kernels::SlopeStride(kGrid.tokens(), kGrid.tokens())).fill_(true);
+  return needed;
+}
+
 TEST(Traffic, SelectiveFetchSendsTheUnionAndNoMore) {
   constexpr int kRanks = 3;
   OnRanks(kRanks, at::kCPU, [](const ProcessGroup& job) {
@@ -35,7 +42,7 @@ TEST(Traffic, SelectiveFetchSendsTheUnionAndNoMore) {
     int64_t union_rows = 0;
     int64_t other_bytes = 0;
     for (int64_t head = 0; head < kHeads; ++head) {
-      const at::Tensor selected = SelectedKeys(*controller, head, rows).first[0];
+      const at::Tensor selected = NeededKeys(*controller, head, rows);
       const auto wanted = [&](TokenRange by, TokenRange from) {
         return selected.narrow(0, by.begin, by.size())
             .narrow(1, from.begin, from.size())
@@ -108,7 +115,7 @@ TEST(Traffic, ARowCrossesBetweenNodesOnceInAPass) {
 
       int64_t selected_rows = 0;
       for (int64_t head = 0; head < kHeads; ++head) {
-        const at::Tensor selected = SelectedKeys(*attention.controller(), head, rows).first[0];
+        const at::Tensor selected = NeededKeys(*attention.controller(), head, rows);
         for (const int node : {0, 1}) {
           selected_rows += selected.slice(0, halves[node].begin, halves[node].end)
                                .slice(1, halves[1 - node].begin, halves[1 - node].end)

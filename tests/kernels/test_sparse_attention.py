@@ -89,7 +89,7 @@ def test_no_queries_give_zero_gradients(device):
         ({"group_size": 0}, "group_size is 0"),
         ({"value": torch.zeros(1, 2, 150, 8).double()}, "value is Double.*expected Float"),
         ({"tail_key": torch.zeros(1, 2, 3, 8)}, "tail_value is missing"),
-        ({"tail_gains": torch.zeros(2, 2)}, r"tail_gains is Float \[2, 2\].*Float \[2, 3\]"),
+        ({"tail_gains": torch.zeros(2, 2)}, r"tail_gains is Float \[2, 2\].*Float \[1, 1, 2, 3\]"),
         ({"scale": -1.0}, "scale is -1"),
     ],
 )

@@ -129,7 +129,8 @@ class Probe {
 
   double SparseSeconds(int64_t key_count) const {
     kernels::SparsePattern pattern = Select(key_count);
-    pattern.tail_gains = TailFit(options_).Gains(HeadSet::Consecutive(0, 0, options_.heads));
+    pattern.tail_gains =
+        TailFit(options_).Gains(HeadSet::Consecutive(0, 0, options_.heads), 1, 1, {});
     return timer_.Seconds([&] {
       const kernels::AttentionOutput forward =
           kernels::SparseAttention(queries_.rows, key_, value_, pattern);

@@ -34,7 +34,7 @@ SampledOutput::SampledOutput(const SampledAttention& exact, const Scoring& scori
 
   const kernels::Segments segments = scoring.segments.OrWhole(keys, keys);
   const at::Tensor& order = scoring.groups.key_order;
-  gains_ = tail_gains.unsqueeze(1);
+  gains_ = tail_gains.transpose(1, 2);
   run_ranks_ =
       InRuns(order.defined() ? ranks_.gather(-1, order.to(at::kLong).unsqueeze(2).expand_as(ranks_))
                              : ranks_,
@@ -45,7 +45,7 @@ SampledOutput::SampledOutput(const SampledAttention& exact, const Scoring& scori
   };
   const at::Tensor queries = exact.scaled_queries().to(wide);
   const at::Tensor run_keys = means_of(exact.keys());
-  run_logits_ = queries.matmul(run_keys.mT()) - exact.log_sum_exp() + gains_.narrow(2, 0, 1);
+  run_logits_ = queries.matmul(run_keys.mT()) - exact.log_sum_exp() + gains_.narrow(3, 0, 1);
   run_values_ = means_of(values);
 
   const at::Tensor sample =
@@ -75,10 +75,10 @@ SampledOutput::Parts SampledOutput::Attend(const at::Tensor& key_count) const {
                               .sum(-1, false, wide)
                               .repeat_interleave(QuerySample::kQueriesPerGroup, 2);
   const at::Tensor log_left = (left.clamp_min(1) / run_lengths_).log_();
-  const at::Tensor of_runs = run_logits_.addcmul(log_left, gains_.narrow(2, 1, 1)).exp_() * left;
+  const at::Tensor of_runs = run_logits_.addcmul(log_left, gains_.narrow(3, 1, 1)).exp_() * left;
   const at::Tensor of_tail = of_runs.sum(-1, true);
   total.add_(of_tail);
-  sum.add_(of_runs.matmul(run_values_)).addcmul_(of_tail * gains_.narrow(2, 2, 1), first_order_);
+  sum.add_(of_runs.matmul(run_values_)).addcmul_(of_tail * gains_.narrow(3, 2, 1), first_order_);
   return {sum / total, of_runs / total, log_left};
 }
 
@@ -92,11 +92,11 @@ at::Tensor SampledOutput::SquaredErrors(const std::vector<int64_t>& key_counts) 
 }
 
 at::Tensor SampledOutput::NormalEquations(const std::vector<int64_t>& key_counts) const {
-  const Parts parts = Attend(Upload(key_counts, exact_.device()).view({-1, 1, 1}));
+  const Parts parts = Attend(Upload(key_counts, exact_.device()).view({exact_.size(0), -1, 1, 1}));
   // Returns the output's change if the runs' shares change by `shares`, before normalising.
   const auto change = [&](const at::Tensor& shares) {
     return shares.matmul(run_values_) +
-           shares.sum(-1, true) * (gains_.narrow(2, 2, 1) * first_order_ - parts.output);
+           shares.sum(-1, true) * (gains_.narrow(3, 2, 1) * first_order_ - parts.output);
   };
   const at::Tensor derivatives =
       at::stack({change(parts.tail_shares), change(parts.tail_shares * parts.log_left),
@@ -106,7 +106,8 @@ at::Tensor SampledOutput::NormalEquations(const std::vector<int64_t>& key_counts
           .to(at::kDouble);
   const at::Tensor wanted =
       (exact_ - parts.output).flatten(2).unsqueeze(2) + gains_.to(at::kDouble).matmul(derivatives);
-  return derivatives.matmul(at::cat({derivatives, wanted}, 2).mT());
+  return derivatives.matmul(at::cat({derivatives, wanted}, 2).mT()) /
+         exact_.square().sum({2, 3}, true);
 }
 
 }  // namespace dsv::sparsity

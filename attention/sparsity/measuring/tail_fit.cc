@@ -6,12 +6,18 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <vector>
+
+#include "attention/sparsity/budgeting/clip_kind.h"
+#include "attention/sparsity/device.h"
 
 namespace dsv::sparsity {
 namespace {
 
-// Each profile multiplies the earlier ones' weight by this.
+// Each profile of a band multiplies the weight of that band's earlier ones by this.
 constexpr double kDecay = 0.7;
+// All bands' equations join each band's own with this weight, which serves a band not yet seen.
+constexpr double kPooledWeight = 0.02;
 // This pulls the gains towards zero, in directions about which the sample says little.
 constexpr double kRidge = 0.01;
 // The linear problem holds only near the current gains, so a profile moves each by at most this.
@@ -42,29 +48,44 @@ void Solve(const double* equations, double* gains) {
 TailFit::TailFit(const Options& options)
     : has_tail_(options.tail),
       kernel_options_(at::device(options.device).dtype(at::toOpMathType(options.dtype))),
-      sums_(at::zeros({options.blocks, options.heads, 3, 4}, kernel_options_.dtype(at::kDouble))),
+      sums_(at::zeros({kAnyNoise + 1, options.blocks, options.heads, 3, 4},
+                      kernel_options_.dtype(at::kDouble))),
       smoothed_(at::zeros(sums_.sizes(), at::kDouble)),
-      gains_(at::zeros({options.blocks, options.heads, 3}, at::kDouble)) {
+      gains_(at::zeros({kAnyNoise + 1, options.blocks, options.heads, 3}, at::kDouble)) {
   Refresh();
 }
 
-at::Tensor TailFit::Gains(const HeadSet& heads) const {
-  return has_tail_ ? heads.Take(on_device_[heads.block]) : at::Tensor();
+at::Tensor TailFit::Gains(const HeadSet& heads, int64_t batch, int64_t segments,
+                          std::span<const double> noise_levels) const {
+  if (!has_tail_) return {};
+  std::vector<int64_t> bands(batch * segments);
+  for (int64_t at = 0; at < batch * segments; ++at) bands[at] = BandOf(noise_levels, at);
+  const at::Tensor by_band =
+      heads.Take(on_device_.select(1, heads.block).transpose(0, 1)).transpose(0, 1);
+  return (bands.size() == 1 ? by_band[bands[0]]
+                            : by_band.index_select(0, Upload(bands, by_band.device())))
+      .view({batch, segments, heads.size(), 3});
 }
 
-void TailFit::Add(const HeadSet& heads, int64_t pairs, const at::Tensor& equations) {
-  sums_[heads.block]
-      .narrow(0, heads.heads.front(), heads.size())
-      .add_(equations.sum(0, false, at::kDouble), static_cast<double>(pairs));
+void TailFit::Add(const HeadSet& heads, int64_t pairs, std::span<const double> noise_levels,
+                  const at::Tensor& equations) {
+  for (int64_t clip = 0; clip < equations.size(0); ++clip) {
+    sums_[BandOf(noise_levels, clip)][heads.block]
+        .narrow(0, heads.heads.front(), heads.size())
+        .add_(equations[clip], static_cast<double>(pairs));
+  }
 }
 
 void TailFit::Finish() {
-  const at::Tensor latest = sums_.cpu();
-  smoothed_.mul_(kDecay).add_(latest.where(latest.isfinite().all({2, 3}, true), 0));
+  at::Tensor latest = sums_.cpu();
+  latest = latest.where(latest.isfinite().all({3, 4}, true), 0);
   sums_.zero_();
+  smoothed_.copy_(
+      at::where(latest.ne(0).any({3, 4}, true), kDecay * smoothed_ + latest, smoothed_));
 
+  const at::Tensor equations = smoothed_ + kPooledWeight * smoothed_.sum(0);
   for (int64_t head = 0; head < gains_.numel() / 3; ++head) {
-    Solve(smoothed_.const_data_ptr<double>() + 12 * head, gains_.data_ptr<double>() + 3 * head);
+    Solve(equations.const_data_ptr<double>() + 12 * head, gains_.data_ptr<double>() + 3 * head);
   }
   Refresh();
 }

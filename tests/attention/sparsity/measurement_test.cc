@@ -76,7 +76,7 @@ TEST(SampledAttention, KeptMassIsThatOfTheRealSelection) {
   }
 }
 
-at::Tensor SomeGains() { return at::linspace(-0.3, 1, 9, at::kDouble).view({3, 3}); }
+at::Tensor SomeGains() { return at::linspace(-0.3, 1, 18, at::kDouble).view({2, 1, 3, 3}); }
 
 TEST(SampledAttention, ErrorsAreThoseOfTheRealKernels) {
   const Rows rows = StructuredRows(kGrid, 2, 3, 24, 2);
@@ -162,41 +162,45 @@ TEST(TailFit, FindsGainsThatNoSmallChangeImproves) {
   const HeadSet heads = HeadSet::Consecutive(0, 0, 3);
   const Scoring scoring = FullRankScoring(query, key);
   const SampledAttention sampled(QuerySample::Draw(1, 2, 3, kGrid.tokens(), 32), query, key);
-  const auto with = [&](const at::Tensor& gains) {
-    return SampledOutput(sampled, scoring, sampled.Ranking(scoring, 32), value, gains);
+  const auto with = [&](const at::Tensor& some) {
+    return SampledOutput(sampled, scoring, sampled.Ranking(scoring, 32), value, some);
   };
-  const auto errors = [&](const at::Tensor& gains) {
-    return with(gains).SquaredErrors({64}).select(2, 1).sum(0);
+  const auto errors = [&](const at::Tensor& some) {
+    const at::Tensor squares = with(some).SquaredErrors({64});
+    return (squares.select(2, 1) / squares.select(2, 0)).sum(0);
   };
 
   TailFit fit(options);
-  const at::Tensor plain = errors(fit.Gains(heads));
+  const auto gains = [&] { return fit.Gains(heads, 2, 1, {}); };
+  const at::Tensor plain = errors(gains());
   for (int profile = 0; profile < 12; ++profile) {
-    fit.Add(heads, 1, with(fit.Gains(heads)).NormalEquations({64, 64, 64}));
+    fit.Add(heads, 1, {}, with(gains()).NormalEquations(std::vector<int64_t>(6, 64)));
     fit.Finish();
   }
-  const at::Tensor fitted = errors(fit.Gains(heads));
+  const at::Tensor fitted = errors(gains());
   EXPECT_LT((fitted.sum() / plain.sum()).item<double>(), 0.8);
   for (const at::Tensor& change : (0.1 * at::cat({at::eye(3), -at::eye(3)})).unbind()) {
     const at::Tensor changed =
-        (fit.Gains(heads) + change)
-            .clamp(at::tensor({-2.0, -0.5, 0.0}), at::tensor({3.0, 3.0, 1.25}));
-    EXPECT_GT((errors(changed) / fitted).min().item<double>(), 0.99) << fit.Gains(heads);
+        (gains() + change).clamp(at::tensor({-2.0, -0.5, 0.0}), at::tensor({3.0, 3.0, 1.25}));
+    EXPECT_GT((errors(changed) / fitted).min().item<double>(), 0.99) << gains();
   }
 }
 
-TEST(TailFit, KeepsAHeadsGainsWhenItsMeasurementIsNotFinite) {
-  TailFit fit({.blocks = 1, .heads = 2, .head_dim = 24, .dtype = at::kDouble});
-  const HeadSet heads = HeadSet::Consecutive(0, 0, 2);
-  const at::Tensor equations = at::cat({at::eye(3), at::full({3, 1}, 0.5)}, 1).repeat({1, 2, 1, 1});
-  fit.Add(heads, 1, equations);
-  fit.Finish();
-  const at::Tensor before = fit.Gains(heads);
-  EXPECT_NEAR(before[1][2].item<double>(), 0.5, 0.01);
-  equations[0][1][0][3] = NAN;
-  fit.Add(heads, 1, equations);
-  fit.Finish();
-  EXPECT_LT(RelativeError(fit.Gains(heads), before), 1e-9);
+TEST(TailFit, FitsEachBandOfNoiseAndIgnoresWhatIsNotFinite) {
+  TailFit fit({.blocks = 1, .heads = 1, .head_dim = 24, .dtype = at::kDouble});
+  const HeadSet head = HeadSet::Consecutive(0, 0, 1);
+  const auto profile = [&](double level, double best) {
+    fit.Add(head, 1, std::array{level},
+            at::cat({at::eye(3), at::full({3, 1}, best)}, 1).view({1, 1, 3, 4}));
+    fit.Finish();
+  };
+  profile(0.1, 0.8);
+  profile(0.9, 0.2);
+  profile(0.9, NAN);
+  const at::Tensor gains = fit.Gains(head, 1, 3, std::array{0.1, 0.6, 0.9});
+  EXPECT_NEAR(gains[0][0][0][0].item<double>(), 0.8, 0.03);
+  EXPECT_NEAR(gains[0][1][0][0].item<double>(), 0.5, 0.03) << "an unseen band takes the mean";
+  EXPECT_NEAR(gains[0][2][0][0].item<double>(), 0.2, 0.03);
 }
 
 TEST(SampledAttention, SparsityCountsTheKeysThatHoldNineTenths) {
