@@ -6,7 +6,7 @@ import importlib.util
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -165,13 +165,12 @@ class _CudnnBlocks(torch.autograd.Function):
         lists: dict[str, object],
         *inputs: Tensor,
     ) -> Tensor:
-        output: Tensor
         output, log_sums = kernels.block_sparse_attention_forward(
             *(rows.detach() for rows in inputs), **lists
         )
         context.save_for_backward(*inputs, output, log_sums)
         context.run = functools.partial(kernels.block_sparse_attention_backward, **lists)
-        return output
+        return cast(Tensor, output)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401 (as above)

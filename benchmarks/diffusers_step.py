@@ -34,7 +34,7 @@ ATTENTION_KERNELS = [
 PROFILED_KERNELS = 40
 
 
-def keeping(mlp_output: bool) -> object:
+def keeping(mlp_output: bool) -> tuple[Any, Any]:
     """Returns the contexts of a selective checkpoint that keeps attention's output."""
 
     def policy(_context: object, operator: object, *inputs: Tensor, **_options: object) -> bool:
@@ -44,7 +44,8 @@ def keeping(mlp_output: bool) -> object:
         )
         return operator in ATTENTION_KERNELS or (mlp_output and narrows)
 
-    return checkpoint.create_selective_checkpoint_contexts(policy)
+    contexts: tuple[Any, Any] = checkpoint.create_selective_checkpoint_contexts(policy)
+    return contexts
 
 
 class Loop:

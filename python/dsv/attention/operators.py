@@ -141,8 +141,8 @@ def _attend(*arguments: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401 (_FORWARD
 
 
 _forward = _operator(
-    "dsv::self_attention_forward", _attend, schema=f"{_FORWARD_INPUTS} -> (Tensor, Tensor)"
-)
+    "dsv::self_attention_forward", schema=f"{_FORWARD_INPUTS} -> (Tensor, Tensor)"
+)(_attend)
 _attend_untraced = torch.compiler.disable(_attend)
 
 

@@ -22,7 +22,7 @@ def runs_only_trusted_code(model: nn.Module) -> bool:
     """A user's own hook, layer or processor may rely on the model's order, so it must get that."""
     # The GPU waits while this runs in every pass, so each class is looked at only once.
     modules = list(model.modules())
-    code: list[object] = [kind.forward for kind in set(map(type, modules))]
+    code: list[object] = [kind.forward for kind in {type(module) for module in modules}]
     for module in modules:
         attributes = vars(module)
         if "forward" in attributes:
