@@ -70,7 +70,7 @@ class Comparison:
         dtype = torch.bfloat16 if options.device == "cuda" else torch.float32
         torch.manual_seed(0)
         with torch.device(options.device):
-            self.model: Any = WanTransformer3DModel(
+            model: Any = WanTransformer3DModel(
                 num_attention_heads=options.heads,
                 ffn_dim=8960 * options.heads // 12,
                 num_layers=options.blocks,
@@ -79,8 +79,9 @@ class Comparison:
             self.text = torch.randn(1, 512, 4096, dtype=dtype)
             of_chunks = torch.cat([torch.zeros(chunks), 1000 * torch.rand(chunks)])[None]
         self.timesteps = of_chunks.repeat_interleave(chunk_tokens, 1)
-        for weight in self.model.parameters():
+        for weight in model.parameters():
             weight.data = weight.data.to(dtype)
+        self.model = model
 
     def with_dsv(self, recompute: str) -> tuple[list[Tensor], float]:
         model, reports = copy.deepcopy(self.model), []

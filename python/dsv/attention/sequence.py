@@ -249,4 +249,4 @@ def _check_causality(sequence: TokenSequence) -> None:
 
 
 def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, (int, torch.SymInt, Integral)) and bool(value >= least)
+    return isinstance(value, (int, torch.SymInt, Integral)) and not value < least
