@@ -134,7 +134,9 @@ class Subject:
         for sample, (exact_flow, exact_gradient) in zip(self.held_out, exact, strict=True):
             flow, gradient = self.prediction_and_gradient(sample)
             distances.append(float((flow - exact_flow).norm() / exact_flow.norm()))
-            cosines.append(float(torch.cosine_similarity(gradient, exact_gradient, 0)))
+            cosines.append(
+                float(torch.cosine_similarity(gradient.double(), exact_gradient.double(), 0))
+            )
         return {
             "prediction_distance": statistics.fmean(distances),
             "gradient_cosine": statistics.fmean(cosines),

@@ -12,7 +12,9 @@ MODEL = {"preset": "tiny", "blocks": 1, "heads": 2, "head_dim": 16, "ffn_dim": 3
 SPARSE = {"sparsity.density": 0.5, "sparsity.dense_above": 1}
 
 
-def test_a_study_pairs_its_runs_and_goes_on_where_it_stopped(small_data, tmp_path, monkeypatch):
+def test_a_study_pairs_its_runs_and_goes_on_where_it_stopped(
+    small_data, tmp_path, monkeypatch, capsys
+):
     arguments = [small_data, small_data, "--out", tmp_path, "--device", "cpu", "--threads", 1]
     arguments += ["--model", json.dumps(MODEL), "--set", json.dumps(SPARSE), "--seeds", 0]
     arguments += ["--base-steps", 2, "--tuning-steps", 10, "--kinds", "full"]
@@ -31,6 +33,14 @@ def test_a_study_pairs_its_runs_and_goes_on_where_it_stopped(small_data, tmp_pat
         assert 0 < figures["prediction_distance"] < 1
         assert 0.5 < figures["gradient_cosine"] < 1.001
     quality_report.draw_samples(load_file(tmp_path / "samples-0.safetensors"), tmp_path / "a.png")
+
+    capsys.readouterr()
+    arguments = [tmp_path / "models/full-0-dense", small_data, "--device", "cpu"]
+    monkeypatch.setattr(sys, "argv", ["paired.py", *map(str, arguments), "--tail-density", "0.5"])
+    monkeypatch.setattr(paired, "LEARNING_STEPS", 12)
+    paired.main()
+    _, corrected, plain = map(json.loads, capsys.readouterr().out.splitlines())
+    assert 0 < corrected["prediction_distance"] != plain["prediction_distance"]
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,6 @@
 namespace dsv::sparsity {
 namespace {
 
-// The next check comes after this number of steps, or after a third of a short run.
-constexpr int64_t kFirstInterval = 64;
 // This tolerance keeps a cosine of 0.975 on the most sensitive model that we have measured.
 constexpr double kCautiousTolerance = 0.025;
 // Early in training, the gradient can be insensitive to an error that matters later. So the
@@ -27,6 +25,14 @@ constexpr double kMargin = 1.0 / 3;
 // hundred steps of the run.
 int64_t FirstChecks(const Options& options) {
   return std::clamp<int64_t>(options.max_dense_steps / 20, 2, 4);
+}
+
+// Returns the number of steps between the first checks and the next one. A model's sensitivity can
+// grow tenfold in its first few dozen steps, so a run of 1,000 steps or more looks again soon. In a
+// shorter run, that extra check would take too large a share of the time.
+int64_t FirstInterval(const Options& options) {
+  if (options.max_dense_steps >= 200) return 16;
+  return options.dense_finish ? std::min<int64_t>(64, options.dense_finish->last_step / 3) : 64;
 }
 
 // Returns the factor by which the target changes a tolerance that suits the default target, if one
@@ -64,11 +70,8 @@ bool GradientChecks::Due(const Stages& stages, double step_speedup) const {
   if (options_.check_every_steps) return since >= *options_.check_every_steps;
   if (Get(kMissed) != 0) return since >= 8;
   // A model changes fastest early in its run, so checks grow rarer as the run goes on.
-  const int64_t first = options_.dense_finish
-                            ? std::min(kFirstInterval, options_.dense_finish->last_step / 3)
-                            : kFirstInterval;
-  return since >= std::clamp(3 * Get(kSparseStepsAtCheck), static_cast<double>(first),
-                             step_speedup / kTimeShare);
+  const auto first = static_cast<double>(FirstInterval(options_));
+  return since >= std::clamp(3 * Get(kSparseStepsAtCheck), first, step_speedup / kTimeShare);
 }
 
 void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double error,

@@ -132,7 +132,7 @@ def run_seconds(steps: int, dense: float, sparse: float, holds_cosine: bool = Tr
     finish = steps // 10
     # The default finish adds attention's dense forward pass, which is at most 2/7 of a dense step.
     finish_step = min(dense, sparse + 2 / 7 * dense) if holds_cosine else dense
-    checks, next_check = 0, max(1.0, min(64, steps // 3))
+    checks, next_check = 0, 16 if steps >= 1000 else max(1.0, min(64, steps // 3))
     while next_check < steps - warm_up:
         checks += 1
         next_check += min(3 * next_check, 100 * max(1, dense / sparse))

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <functional>
 #include <random>
+#include <vector>
 
 #include "attention/sparsity/budgeting/allotment.h"
 #include "attention/sparsity/measuring/gradient_sketch.h"
@@ -130,6 +131,23 @@ TEST(GradientChecks, TheFirstRestOnSeveralProfilesAndNoneOfUntrainedPredictors) 
   }
   EXPECT_EQ(stages.stage_steps, 8);
   EXPECT_EQ(profiles, 4);
+}
+
+TEST(GradientChecks, ALongRunChecksAgainSoonAfterItsWarmUp) {
+  const auto checked_steps = [](int64_t steps) {
+    const Options options = ApplySettings({}, {}, steps);
+    GradientChecks checks(options);
+    Stages stages = {.warmed_up = true};
+    std::vector<int64_t> checked;
+    for (; stages.stage_steps < 200; ++stages.stage_steps, checks.EndStep()) {
+      if (!checks.Due(stages, /*step_speedup=*/2.5)) continue;
+      checks.Add(stages, {1}, /*error=*/0.05, /*cosine=*/0.99);
+      checked.push_back(stages.stage_steps);
+    }
+    return checked;
+  };
+  EXPECT_THAT(checked_steps(250), testing::ElementsAre(0, 1, 65));
+  EXPECT_THAT(checked_steps(1000), testing::ElementsAre(0, 1, 2, 3, 19, 76));
 }
 
 TEST(Settings, ANamedToleranceOrDensityKeepsItsRule) {
