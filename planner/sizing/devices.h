@@ -14,15 +14,6 @@
 namespace dsv::planner {
 
 struct Device {
-  // The times of attention's forward and backward passes together, in bf16, for 12 heads at 32,768
-  // tokens.
-  struct AttentionTimes {
-    double dense_seconds;
-    // The time when each group of 256 similar queries attends to 10% of the keys. It includes
-    // forming the groups and selecting their keys.
-    double sparse_seconds;
-  };
-
   // Returns the costs for heads of `head_dim` channels. A size that was not measured is scaled from
   // the next larger one, or from the largest.
   layout::Costs AttentionCosts(int64_t head_dim) const;
@@ -32,7 +23,9 @@ struct Device {
 
   std::string_view name;
   double memory_gib;
-  std::array<AttentionTimes, 3> attention;  // For heads of 64, 128 and 256 channels.
+  // The time of dense attention's forward and backward passes together, in bf16, for 12 heads at
+  // 32,768 tokens. The heads have 64, 128 and 256 channels.
+  std::array<double, 3> dense_seconds;
   // The time of one Wan 1.3B block at 32,768 tokens, without its self-attention.
   double rest_of_wan_block_seconds;
 };

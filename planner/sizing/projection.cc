@@ -38,6 +38,8 @@ layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<doub
       spec.has_dense_above()
           ? spec.dense_above()
           : device.AttentionCosts(job.model.head_dim).BreakEvenDensity(job.tokens);
+  // A rank also fetches the sample of keys from which the tail's slope is estimated.
+  const double unsampled = spec.tail() ? 1 - 1.0 / kernels::SlopeStride(job.tokens, job.tokens) : 1;
   layout::BlockLoad block;
   for (const double sparsity : sparsities) {
     const double density = std::max(1 - sparsity, least);
@@ -45,7 +47,7 @@ layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<doub
     block.push_back({.density = dense ? 1 : density, .dense = dense});
     for (int64_t parts = 2; !dense && parts <= groups; parts *= 2) {
       block.back().key_unions.push_back(
-          1 - std::pow(1 - density, std::pow(groups / parts, kUnionExponent)));
+          1 - unsampled * std::pow(1 - density, std::pow(groups / parts, kUnionExponent)));
     }
   }
   return block;
