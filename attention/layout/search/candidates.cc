@@ -29,12 +29,14 @@ Score Candidates::Enter(BlockLayout items, std::string_view description) {
 Score Candidates::ScoreOf(const BlockCost& cost, double scale) const {
   const double idle_seconds = cost.compute_seconds - cost.mean_compute_seconds();
   const double penalty = std::min(kIdleWeight * idle_seconds, kMostPenalty * cost.seconds());
-  return {cost.excess_bytes, scale * (cost.seconds() + (prefers_balance_ ? penalty : 0))};
+  return {cost.excess_bytes, scale * (cost.seconds() + (slowest_allowed_ ? penalty : 0))};
 }
 
 Score Candidates::Judge(const BlockLayout& items, std::string_view description, bool selective) {
   BlockCost cost = model_.Price(block_, items);
   const Score score = ScoreOf(cost);
+  if (slowest_allowed_ && Score(cost.excess_bytes, cost.seconds()) > *slowest_allowed_)
+    return score;
   if (!best_ || score < ScoreOf(best_->cost, kTie)) {
     best_ = {.items = items, .cost = std::move(cost), .description = std::string(description)};
     if (selective) best_->description += ", selective fetch";

@@ -38,10 +38,10 @@ class Candidates {
   // of the two scores.
   Score Enter(BlockLayout items, std::string_view description);
 
-  // If this is set, a layout's score adds a penalty for imbalance to its time. A layout also serves
+  // From now on, a layout's score adds a penalty for imbalance to its time. A layout also serves
   // clips that are longer than the one that is priced, and there compute weighs more against
-  // transfers.
-  void set_prefers_balance(bool prefers) { prefers_balance_ = prefers; }
+  // transfers. No layout wins that is slower than the best so far, of which there must be one.
+  void PreferBalance() { slowest_allowed_ = {best_->cost.excess_bytes, best_->cost.seconds()}; }
 
   // At least one layout must have been entered.
   BlockPlan TakeBest() { return std::move(*best_); }
@@ -53,7 +53,7 @@ class Candidates {
   const CostModel& model_;
   const BlockLoad& block_;
   std::optional<BlockPlan> best_;
-  bool prefers_balance_ = false;
+  std::optional<Score> slowest_allowed_;
 };
 
 }  // namespace dsv::layout

@@ -1,6 +1,7 @@
 #include "attention/layout/search/fill.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <ranges>
@@ -193,6 +194,28 @@ std::vector<Piece> Packer::CutAndDeal(int cap, bool whole_first) const {
     ++std::ranges::max_element(cuts, {}, gain)->count;
   }
   return Deal(std::move(cuts), cap, whole_first);
+}
+
+std::vector<Piece> Packer::DealAndTrim() const {
+  constexpr double kLeastGain = 0.01;
+  std::vector<Piece> assigned = DealWhole();
+  std::vector<double> loads = placed_;
+  for (const Piece& piece : assigned) loads[piece.bin] += Weight(piece.head, piece.groups);
+  const auto finish = [&](int bin) { return loads[bin] * slowdowns_[bin]; };
+  for (int cuts = 1; cuts < bins(); ++cuts) {
+    const auto [fastest, slowest] = std::ranges::minmax(std::views::iota(0, bins()), {}, finish);
+    const double before = finish(slowest);
+    const auto heaviest = std::ranges::find(assigned, slowest, &Piece::bin);
+    if (heaviest == assigned.end()) break;
+    const int64_t end = heaviest->groups.end;
+    std::array<Piece, 2> parts = {*heaviest, {heaviest->head, {end, end}, fastest}};
+    for (int sweep = 0; sweep < kSweeps; ++sweep) MoveCuts(parts, loads);
+    if (std::max(finish(slowest), finish(fastest)) > (1 - kLeastGain) * before) break;
+    *heaviest = parts[0];
+    assigned.push_back(parts[1]);
+  }
+  std::erase_if(assigned, [](const Piece& piece) { return piece.groups.size() == 0; });
+  return assigned;
 }
 
 std::vector<Piece> Packer::SpreadHeaviest() const {

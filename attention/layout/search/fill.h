@@ -59,6 +59,10 @@ class Packer {
   // Deals the pieces out in the same way, but cuts none and has no cap.
   std::vector<Piece> DealWhole() const { return CutAndDeal(0, /*whole_first=*/true); }
 
+  // Deals the pieces whole, and then moves a slice from the slowest bin to the fastest for as long
+  // as that helps. It makes few cuts if whole pieces are nearly balanced.
+  std::vector<Piece> DealAndTrim() const;
+
   // Deals the lighter pieces whole, and spreads the heaviest over the room that is left in all
   // bins. Every bin then starts on heavy work, which hides the transfers for its light work.
   std::vector<Piece> SpreadHeaviest() const;

@@ -173,6 +173,7 @@ class SplitSearch {
       previous = score;
     }
     Enter(packers, &Packer::SpreadHeaviest);
+    Enter(packers, &Packer::DealAndTrim);
   }
 
   // Enters the layout that results when every team's packer runs the method `pack`.
