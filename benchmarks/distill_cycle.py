@@ -35,7 +35,7 @@ ROLLOUTS = (3, 2, 1, 4, 2, 3)
 
 
 class FixedRollouts(Distill):
-    lengths = itertools.cycle(ROLLOUTS)
+    lengths: Iterator[int] = itertools.cycle(ROLLOUTS)
 
     def _student_clip(self, batch: Batch, draws: Draws) -> Streams:
         return self.rollout(batch, draws, self.student_levels()[: next(self.lengths)])

@@ -177,8 +177,8 @@ def train_student(name: str, keys: Keys, options: argparse.Namespace, deadline: 
                 or is_last
                 or report.gradient_cosine is not None
             ):
-                line = {"seconds": time.time() - began, "density": statistics.fmean(densities)}
-                line |= {"cosine": report.gradient_cosine} | metrics
+                line: Keys = {"seconds": time.time() - began, "cosine": report.gradient_cosine}
+                line |= {"density": statistics.fmean(densities)} | metrics
                 shown = (f"{key} {value:.4g}" for key, value in line.items() if value is not None)
                 print(f"{name}, step {step}: {', '.join(shown)}", flush=True)
                 densities.clear()

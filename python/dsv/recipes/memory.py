@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -72,11 +73,14 @@ class _Estimate:
         names = {name for group in student.family.lora_layers.values() for name in group}
         layers = [layer for name, layer in block.named_modules() if name in names]
         # A running block holds its linear layers' inputs and outputs, and as much again between.
-        self._running = 2 * size * sum(layer.in_features + layer.out_features for layer in layers)
-        self._input = size * block.get_submodule(found.family.layer).to_q.in_features
+        widths: int = sum(layer.in_features + layer.out_features for layer in layers)
+        self._running = 2 * size * widths
+        attention: Any = block.get_submodule(found.family.layer)
+        self._input: int = size * attention.to_q.in_features
         # A checkpointed block keeps its input and attention's output. We allow half as much again
         # as that output for its selection of keys.
-        self._kept = self._input + 3 * size * found.sizes["heads"] * found.sizes["head_dim"] // 2
+        output: int = size * found.sizes["heads"] * found.sizes["head_dim"]
+        self._kept = self._input + 3 * output // 2
         if spec.training.recompute == RECOMPUTE_NONE:
             self._kept = self._running
         if not training:
