@@ -179,7 +179,7 @@ def test_any_caption_survives_any_dialect(clips):
         ({"metadata.csv": "video,text,caption\na.mp4,x,y"}, "'text' and 'caption'"),
         ({"metadata.csv": "video,text,text\na.mp4,x,y"}, "two columns called 'text'"),
         ({"metadata.csv": 'video,text\na.mp4,"x\nb.mp4,y\n'}, "line 2: a quotation mark"),
-        ({"metadata.csv": "video,text\na.mp4,一只猫在跑".encode("gbk")}, "line 2.*--encoding"),
+        ({"metadata.csv": b"video,text\na.mp4,\x81\xff"}, "line 2.*--encoding"),
         ({"metadata.csv": PLAIN.encode("utf-16-le")}, "line 1.*--encoding.*utf-16-le"),
         ({"metadata.csv": ""}, "is empty"),
         ({"metadata.jsonl": '{"video": "a.mp4"}\n{"video":\n,'}, "not valid JSON, in row 2"),
@@ -276,11 +276,32 @@ def test_a_table_that_is_passed_over_is_reported(clips):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_short_captions_read_the_same_in_every_usual_encoding(clips, encoding):
     captions = ["é", "café", "déjà vu", "a woman\u2019s hat", "a 360° turn", "“cat”", "Größe"]
+    captions += ["360°", "™", "…", "£5 cat", "café ^_^"]
     if encoding != "cp1252":
-        captions += ["猫", "😀😀😀", "Кот", "½ ± ¼ ™", "ñ_é_ü_ß_ø", "a ♥♥♥ b ✨✨ (╯°□°)╯"]
+        captions += ["猫", "😀😀😀", "℃", "Кот", "½ ± ¼ ™", "ñ_é_ü_ß_ø", "a ♥♥♥ b ✨✨ (╯°□°)╯"]
     for number, caption in enumerate(captions):
         write(clips, {f"{number}.mp4": "", f"{number}.txt": caption.encode(encoding)})
     assert read(clips) == ({f"{n}.mp4": caption for n, caption in enumerate(captions)}, {})
+
+
+@pytest.mark.parametrize(
+    ("encoding", "caption"),
+    [
+        ("gbk", "一只猫在跑"),
+        ("big5", "一隻貓在街上跑"),
+        ("cp932", "猫が走る"),
+        ("cp949", "고양이가 달린다"),
+    ],
+)
+def test_east_asian_code_pages_are_recognised(clips, encoding, caption):
+    write(clips, {"a.mp4": "", "metadata.csv": f"video,text\na.mp4,{caption}".encode(encoding)})
+    assert read(clips) == ({"a.mp4": caption}, {})
+
+
+def test_a_named_encoding_leaves_unicode_files_alone(clips):
+    files = {"a.txt": "Кошка бежит".encode("cp1251"), "b.txt": "Кот ™".encode()}
+    write(clips, dict.fromkeys(FLAT, "") | files)
+    assert read(clips, encoding="cp1251") == ({"a.mp4": "Кошка бежит", "b.mp4": "Кот ™"}, {})
 
 
 def test_utf_16_without_a_mark_is_read_when_named(clips):

@@ -1,26 +1,26 @@
 """Reads text however an editor or a spreadsheet saved it."""
 
-import codecs
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from dsv.errors import UsageError
 from dsv.media.lfs import LFS_ADVICE, POINTER_START
 
-_END_OF_FILE = "\x1a"
-# In an alphabet's UTF-16, every other byte is a control character.
-_MISREAD_UTF_16 = re.compile("[\0-\10][^\0-\10][\0-\10]")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
+# Windows saves Western, Chinese, Japanese and Korean text in these. Other alphabets' code pages are
+# left out, because a short caption in Windows-1252 would often be taken for one of them.
+_CODE_PAGES = ("cp1252", "gb18030", "big5", "cp932", "cp949")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 class TextReader:
-    """Files that are not Unicode are in `encoding`, or in Windows-1252 if that is None."""
+    """Files that are not Unicode are in `encoding`. If that is None, `on_guess` hears the guess."""
 
     def __init__(self, encoding: str | None, on_guess: Callable[[Path, str], None]) -> None:
-        self._encoding = encoding and codecs.lookup(encoding).name
+        self._encoding = encoding
         self._on_guess = on_guess
 
     def read(self, path: Path) -> str:
@@ -33,25 +33,27 @@ class TextReader:
     def decode(self, path: Path, data: bytes) -> str:
         if data.startswith(POINTER_START):
             raise UsageError(f"{path} {LFS_ADVICE}")
-        matches = charset_normalizer.from_bytes(
-            data,
-            cp_isolation=["utf_8", "utf_16", "utf_32", self._encoding or "cp1252"],
-            threshold=10 if self._encoding else 0.5,  # A named encoding need not look plausible.
-            preemptive_behaviour=False,
-        )
-        # Its own ranking can prefer a code page, but bytes are not valid UTF-8 by accident.
-        texts = (match for match in matches if not _MISREAD_UTF_16.search(str(match)))
-        match = min(texts, key=lambda match: match.encoding != "utf_8", default=None)
-        if match is None:
+        found = chardet.detect(
+            data.rstrip(b"\x1a"),  # Old editors end a file with Ctrl-Z.
+            max_bytes=len(data) + 1,
+            include_encodings=_UNICODE if self._encoding else _UNICODE + _CODE_PAGES,
+            no_match_encoding=None if self._encoding else "cp1252",
+            compat_names=False,
+        )["encoding"]
+        try:
+            # Python's codec "undefined" refuses all bytes, as is right for binary data.
+            content = data.decode(found or self._encoding or "undefined")
+        except UnicodeError:
             line = re.split("[\0\ufffd]", data.decode(errors="replace"))[0].count("\n") + 1
             raise UsageError(
                 f"{path}, line {line}, is not {self._encoding or 'UTF-8'} text; save it as UTF-8, "
                 "or name its encoding with --encoding (gbk, shift_jis, cp1251, utf-16-le...)"
+            ) from None
+        if found in _CODE_PAGES:
+            self._on_guess(
+                path, f"not UTF-8, so read as {found}; if that is wrong, give --encoding"
             )
-        if match.encoding == "cp1252" and not self._encoding:
-            guess = "not UTF-8, so read as Windows-1252; if that is wrong, give --encoding"
-            self._on_guess(path, guess)
-        content = str(match).replace("\ufeff", "").replace("\0", "").rstrip(_END_OF_FILE)
+        content = content.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
         return re.sub(r"\r+\n|\r", "\n", content)
 
 
