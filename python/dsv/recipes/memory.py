@@ -74,13 +74,13 @@ class _Estimate:
         layers = [layer for name, layer in block.named_modules() if name in names]
         # A running block holds its linear layers' inputs and outputs, and as much again between.
         widths: int = sum(layer.in_features + layer.out_features for layer in layers)
-        self._running = 2 * size * widths
+        self._running: int = 2 * size * widths
         attention: Any = block.get_submodule(found.family.layer)
         self._input: int = size * attention.to_q.in_features
         # A checkpointed block keeps its input and attention's output. We allow half as much again
         # as that output for its selection of keys.
         output: int = size * found.sizes["heads"] * found.sizes["head_dim"]
-        self._kept = self._input + 3 * output // 2
+        self._kept: int = self._input + 3 * output // 2
         if spec.training.recompute == RECOMPUTE_NONE:
             self._kept = self._running
         if not training:
