@@ -153,6 +153,9 @@ class QueryGradient {
       upstream_.Fill(kThreads, [&](int row, int byte) {
         return RowOf(gradients.output, batch, head, order[min(first + row, places.end - 1)]) + byte;
       });
+      if (const int place = first + kChunk + threadIdx.x / 2; place < places.end) {
+        Prefetch(problem, gradients, order[place], first_channel);
+      }
       TakeOwnQueries(problem, gradients,
                      {problem, batch, head, first + 16 * Warp() + Lane() / 4, places.end},
                      first_channel);
@@ -176,6 +179,18 @@ class QueryGradient {
   static constexpr int kWarpChannels = kDim > 128 ? 32 : 16;
 
   static DSV_DEVICE bool HasChannels() { return kWarpChannels * Warp() < kDim; }
+
+  // Two threads start a query of the next chunk on its way to L2.
+  static DSV_DEVICE void Prefetch(const AttentionProblem& problem, const GradientBuffers& gradients,
+                                  int row, int first_channel) {
+    const int batch = blockIdx.z, head = blockIdx.y;
+    if (threadIdx.x % 2) {
+      PrefetchToL2(RowOf(problem.query, batch, head, row) + 2 * first_channel);
+      return;
+    }
+    for (int byte = 0; byte < 2 * kDim; byte += 128)
+      PrefetchToL2(RowOf(gradients.output, batch, head, row) + byte);
+  }
 
   // The whole block must call this, and its tiles are complete afterwards.
   DSV_DEVICE void TakeOwnQueries(const AttentionProblem& problem, const GradientBuffers& gradients,
