@@ -54,7 +54,8 @@ def attend_with_tail(
     bias = torch.cat([selected.log(), left.log() + lift + power * (left.clamp(1) / lengths).log()])
     weights = (scaled @ torch.cat([key, run_keys]).T + bias).softmax(-1)
     tail_share = weights[:, len(key) :].sum(1, keepdim=True)
-    return weights @ torch.cat([value, run_values]) + slope_gain * tail_share * scaled @ slope
+    output: Tensor = weights @ torch.cat([value, run_values])
+    return output.addcmul(slope_gain * tail_share, scaled @ slope)
 
 
 def check(name: str, contender: Contender, tensors: list[Tensor]) -> float:

@@ -125,7 +125,7 @@ def pooled_error(layer: Layer, density: float, *, tail: bool) -> float:
         output: Tensor = ops.sparse_attention(
             query, *layer[1:3], selection, [cubes * CUBE] * HEADS, CUBE, tail, tail_gains=gains
         )[0]
-        return (output.float() - exact).square().sum((0, 2, 3))
+        return output.float().sub(exact).square().sum((0, 2, 3))
 
     choices = itertools.product((0, 0.5, 1, 2), (0, 0.25, 0.5)) if tail else [(0, 0)]
     best = torch.stack([squared_errors(*gains) for gains in choices]).amin(0)
