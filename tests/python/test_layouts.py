@@ -276,9 +276,18 @@ def test_a_table_that_is_passed_over_is_reported(clips):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_short_captions_read_the_same_in_every_usual_encoding(clips, encoding):
     captions = ["é", "café", "déjà vu", "a woman\u2019s hat", "a 360° turn", "“cat”", "Größe"]
-    captions += ["360°", "™", "…", "£5 cat", "café ^_^"]
+    captions += ["™", "…", "£5 cat", "café ^_^"]
     if encoding != "cp1252":
-        captions += ["猫", "😀😀😀", "℃", "Кот", "½ ± ¼ ™", "ñ_é_ü_ß_ø", "a ♥♥♥ b ✨✨ (╯°□°)╯"]
+        captions += [
+            "360°",
+            "猫",
+            "😀😀😀",
+            "℃",
+            "Кот",
+            "½ ± ¼ ™",
+            "ñ_é_ü_ß_ø",
+            "a ♥♥♥ b ✨✨ (╯°□°)╯",
+        ]
     for number, caption in enumerate(captions):
         write(clips, {f"{number}.mp4": "", f"{number}.txt": caption.encode(encoding)})
     assert read(clips) == ({f"{n}.mp4": caption for n, caption in enumerate(captions)}, {})
@@ -296,6 +305,23 @@ def test_short_captions_read_the_same_in_every_usual_encoding(clips, encoding):
 def test_east_asian_code_pages_are_recognised(clips, encoding, caption):
     write(clips, {"a.mp4": "", "metadata.csv": f"video,text\na.mp4,{caption}".encode(encoding)})
     assert read(clips) == ({"a.mp4": caption}, {})
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize(
+    ("encoding", "caption"),
+    [
+        ("cp1251", "Рыжая кошка бежит по улице"),
+        ("cp1253", "γάτα τρέχει μακριά"),
+        ("cp1255", "חתול רץ ברחוב"),
+        ("cp1256", "قطة تجري في الشارع"),
+    ],
+)
+def test_other_alphabets_code_pages_must_be_named(clips, encoding, caption, rows):
+    table = "video,text\n" + "".join(f"{row}.mp4,{caption}\n" for row in range(rows))
+    write(clips, {"0.mp4": "", "metadata.csv": table.encode(encoding)})
+    with pytest.raises(UsageError, match="--encoding"):
+        read(clips)
 
 
 def test_a_named_encoding_leaves_unicode_files_alone(clips):

@@ -13,6 +13,8 @@ _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 # Windows saves Western, Chinese, Japanese and Korean text in these. Other alphabets' code pages are
 # left out, because a short caption in Windows-1252 would often be taken for one of them.
 _CODE_PAGES = ("cp1252", "gb18030", "big5", "cp932", "cp949")
+# Western captions score about 0.01 to 0.1 in Windows-1252, and Cyrillic or Greek ones far less.
+_LEAST_CONFIDENCE = 0.005
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
@@ -33,13 +35,14 @@ class TextReader:
     def decode(self, path: Path, data: bytes) -> str:
         if data.startswith(POINTER_START):
             raise UsageError(f"{path} {LFS_ADVICE}")
-        found = chardet.detect(
+        guess = chardet.detect(
             data.rstrip(b"\x1a"),  # Old editors end a file with Ctrl-Z.
             max_bytes=len(data) + 1,
             include_encodings=_UNICODE if self._encoding else _UNICODE + _CODE_PAGES,
             no_match_encoding=None if self._encoding else "cp1252",
             compat_names=False,
-        )["encoding"]
+        )
+        found = guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else None
         try:
             # Python's codec "undefined" refuses all bytes, as is right for binary data.
             content = data.decode(found or self._encoding or "undefined")
