@@ -126,4 +126,5 @@ if job.finished and (weights := states.get_model_state_dict(model, options=whole
         name.replace(".default", ""): tensor for name, tensor in weights.items()
     }
     WanLoraLoaderMixin.save_lora_weights(job.output, transformer_lora_layers=lora)
+distributed.barrier()  # A rank that exits straight after a collective can abort in Gloo's thread.
 distributed.destroy_process_group()
