@@ -8,11 +8,9 @@
 // - The lift is added to the tail's logits, since keys that scatter weigh more than their mean.
 // - The power, times the logarithm of the share of a run that is left, is added too, since the
 //   selection has taken the run's best keys.
-// - The slope's gain scales a first-order term, since a query favours the keys of a run that lean
-// its
-//   way. The slope is that gain, times the scale, times the mean outer product of the residuals of
-//   a key and its value, over the keys of SlopeSample. A query times the slope is added to each of
-//   the tail's values.
+// - The slope's gain scales a first-order term, since the keys of a run that are aligned with a
+//   query get more of its attention. The term is query * slope, and is added to each of the tail's
+//   values. Over the keys of SlopeSample, slope = gain * scale * mean(k_residual^T v_residual).
 //
 // Tensors are [batch, heads, tokens, dim] with any strides, and outputs follow their inputs'.
 // Nothing here waits for the device. Bad arguments throw c10::Error.
