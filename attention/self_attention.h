@@ -170,8 +170,8 @@ class SelfAttention {
                           const at::Tensor& output_gradient);
 
   void BeginStep(int64_t step);  // Steps count from 1.
-  // Measurements that are not finite are left out of DSV's state, so a step whose update is skipped
-  // needs no special care.
+  // Call this even if the optimiser's step is skipped for gradients that are not finite. DSV
+  // ignores any statistics of attention that are not finite.
   StepReport EndStep();
 
   // A gradient check takes some clips through two passes, one with CallOptions::dense and one with

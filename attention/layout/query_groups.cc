@@ -16,8 +16,8 @@ QueryGroups::QueryGroups(mask::Mask video, int64_t global_tokens, int64_t group_
   std::span<const TokenRange> seen_before;
   for (const mask::Segment& segment : video_.segments()) {
     next.pairs_per_query = static_cast<double>(segment.VisibleKeys());
-    // `work_per_group` is exactly 1 if every query sees every key. A fraction of the work then ends
-    // at the same group as that fraction of the tokens does in ShardTokens (see layout.h).
+    // Without a mask this is exactly 1. Splitting the work between ranks then gives the same
+    // boundaries as ShardTokens in layout.h, which splits the tokens between them.
     next.work_per_group = next.pairs_per_query / static_cast<double>(video_.tokens());
     for (const TokenRange& keys : segment.visible) {
       next.new_keys += keys.size() - CountTokens(seen_before, keys);

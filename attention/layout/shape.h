@@ -38,7 +38,7 @@ struct AttentionShape {
   // The number of channels of each remote key that a rank needs in order to select keys.
   int selection_channels = 0;
   // Whether a rank can select keys first and then fetch only those. It cannot if selection needs
-  // the full keys, or if heads share their keys.
+  // every channel of the keys, or under grouped-query attention.
   bool may_fetch_selectively = true;
   // The memory in which a rank may keep the queries, keys, values and outputs that one block
   // exchanged with other ranks, until the backward pass.

@@ -226,7 +226,8 @@ std::vector<Piece> Packer::SpreadHeaviest() const {
   return Deal(std::move(cuts), /*cap=*/0, /*whole_first=*/true);
 }
 
-// Bins that have reached the cap come last, so a cap of 0 has no effect.
+// Gives each part to the bin that would finish soonest, and prefers bins that have fewer than `cap`
+// pieces. With a cap of 0, no bin is preferred.
 std::vector<Piece> Packer::Deal(std::vector<Cut> cuts, int cap, bool whole_first) const {
   std::ranges::stable_sort(cuts, {}, [&](const Cut& cut) {
     return std::pair(whole_first && cut.count > 1, -cut.part_weight());
