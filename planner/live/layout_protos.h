@@ -1,5 +1,5 @@
-// Converts between the service's protobuf messages and the types of attention/layout, which does
-// not use protobuf.
+// Converts between the service's protobuf messages and the types in attention/layout/. A layout
+// says which rank (training process) computes which part of each block's self-attention.
 
 #pragma once
 
@@ -13,39 +13,39 @@
 
 namespace dsv::planner {
 
-// What a layout must cover. `ranks` is the size of one context-parallel group.
+// The sizes that a layout must match. `ranks` is the size of one context-parallel group.
 struct LayoutShape {
   int blocks = 0;
   int heads = 0;
   int ranks = 0;
 };
 
-// Returns layout version 0, which a job starts on. It is AllGatherLayout if `policy` asks for that,
-// and otherwise UlyssesLayout (see attention/layout/layout.h).
+// Returns the layout that a job starts with, whose version is 0. Each rank gets an equal share of
+// the heads, as in Ulysses, or of every head's queries if `policy` asks for all-gather.
 v1::Layout InitialLayout(v1::LayoutPolicy policy, const LayoutShape& shape);
 
-// If the layout is invalid for `shape`, returns INVALID_ARGUMENT with a message that names the
-// fault. The caller must check that the version is not stale.
+// Returns INVALID_ARGUMENT, with the reason, if the layout is invalid for `shape`. It does not
+// check the layout's version.
 absl::Status ValidateLayout(const v1::Layout& message, const LayoutShape& shape);
 
 layout::Layout FromProto(const v1::Layout& message);
 layout::HeadLoads FromProto(const v1::SparsitySnapshot& snapshot);
-// The shape and the segments (see attention/mask/mask.h) must have passed the checks of
-// request_check.h. If there are no segments, the mask hides nothing, and its size means nothing.
+// The next two functions assume that their input has passed the checks in request_check.h.
+// `segments` lists ranges of tokens, each with the keys that it may see. An empty list gives a mask
+// that hides nothing, and whose token count must not be used.
 layout::AttentionShape FromProto(const v1::AttentionShape& shape);
 mask::Mask FromProto(const google::protobuf::RepeatedPtrField<v1::AttentionSegment>& segments);
 layout::Costs FromProto(const v1::Calibration& calibration);
 layout::Links FromProto(const v1::LinkSpeeds& links);
 v1::LinkSpeeds ToProto(const layout::Links& links);
-// `ranks` is the size of a context-parallel group, and `passes` is the number of micro-batches that
-// it runs in a step.
+// `ranks` is the size of a context-parallel group, and `passes` is its micro-batches per step.
 v1::AttentionShape ToProto(const layout::AttentionShape& shape, int ranks, int passes);
 
-// The caller fills in the layout's reason, and the calibration's device name and `dense_above`.
+// These two leave `reason`, `device_name` and `dense_above` for the caller to set.
 v1::BlockLayout ToProto(const layout::BlockLayout& items);
 v1::Calibration ToProto(const layout::Costs& costs);
 
-// Returns the cost of a step that runs `passes` micro-batches through these blocks.
+// Returns attention's cost in a step of `passes` micro-batches, given each block's cost for one.
 v1::LayoutCost StepCost(const std::vector<layout::BlockCost>& blocks, double passes);
 
 }  // namespace dsv::planner

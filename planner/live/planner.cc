@@ -34,8 +34,8 @@ layout::HeadLoads HeadsOf(const PlanRequest& request) {
   return {.blocks = std::vector(shape.blocks(), layout::DenseBlock(shape.heads()))};
 }
 
-// All context-parallel groups share one layout, so it is planned for the group that spans the most
-// nodes.
+// Returns a node number for each rank of the context-parallel group that spans the most nodes. All
+// groups share one layout, so we plan it for this worst case.
 std::vector<int> NodesOfWidestGroup(const PlanRequest& request) {
   std::vector<int> widest;
   size_t most_nodes = 0;
@@ -98,7 +98,8 @@ layout::History HistoryOf(const PlanRequest& request) {
 v1::Layout LayoutToPush(const PlanRequest& request, const layout::Decision& decision) {
   const layout::Change& change = *decision.change;
   const layout::Proposal& proposal = decision.proposal;
-  // Blocks that the proposal does not describe keep the reasons that they had.
+  // Start from an existing layout, so that blocks with no entry in `proposal.changes` keep their
+  // `reason` text. `refuted_gain` is set when the decision is to go back to the previous layout.
   v1::Layout message = change.refuted_gain ? *request.previous : request.current;
   message.set_version(request.current.version() + 1);
   for (int block = 0; block < message.blocks_size(); ++block) {

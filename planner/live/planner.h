@@ -1,8 +1,8 @@
-// Runs the layout policy (attention/layout/policy.h) for a job, and converts its inputs and results
-// from and to the service's protobuf messages.
+// Decides whether a running job should change its layout, which assigns attention's work to ranks
+// (training processes). This wraps attention/layout/policy.h in the service's protobuf messages.
 //
-// These are pure functions. What the policy must remember between calls, such as when the layout
-// last changed and how slow each rank was, is stored in the layout's `effect`.
+// These functions keep no state. Whatever a later call needs, such as when the layout last changed
+// and how slow each rank was, is stored in the layout message's `effect` field.
 
 #pragma once
 
@@ -20,36 +20,36 @@ namespace dsv::planner {
 
 // What the coordinator knows about one attempt at a job, that is, one launch of its ranks.
 struct PlanRequest {
-  // What the ranks reported as they started. The planner reads the attention's shape and the
-  // calibration.
+  // The ranks' start-up report. The planner reads attention's sizes and kernel timings from it.
   v1::TrainingStarted training;
-  // The host name of every rank of the attempt, in order.
+  // Each rank's host name, in rank order.
   std::vector<std::string> hosts;
   layout::Links links;
-  // The newest report of the heads' densities and the mask. Without one, every head is taken to run
-  // dense.
+  // The latest report of the attention mask and of each head's density (the share of the keys that
+  // it attends to). If it is absent, all heads are assumed to be dense.
   std::optional<v1::SparsitySnapshot> snapshot;
-  // The newest layout that was pushed to this attempt, or else the one that it started on.
+  // The latest layout that was sent to the ranks, or their initial layout if none was sent.
   v1::Layout current;
   // The layout that `current` replaced, if that is known.
   std::optional<v1::Layout> previous;
-  // This attempt's newest steps, oldest first.
+  // The metrics of this attempt's most recent steps, oldest first.
   std::vector<v1::StepMetrics> recent_steps;
 };
 
 struct Decision {
-  // The layout to push, with its reasons and predicted effect. If it is absent, the job keeps the
-  // current one. Its version is one above the current one's, and the caller may raise that.
+  // The new layout to send to the ranks, or nothing if the job should keep its current layout. Its
+  // version is the current version plus one, and the caller may raise it further.
   std::optional<v1::Layout> layout;
   // Why the layout changes or stays, in words for the user.
   std::string reason;
 };
 
-// Returns INVALID_ARGUMENT if the request's parts do not fit each other or hold impossible values.
+// Returns INVALID_ARGUMENT if the request's fields contradict each other or are out of range.
 absl::StatusOr<Decision> Plan(const PlanRequest& request);
 
-// Adds the measured costs to a planned layout's `effect`, once enough of `recent_steps` have run
-// under it. Returns true on the one call that does so. It is cheap enough to call after every step.
+// Once enough of `recent_steps` have run under `layout`, this stores the step times from before and
+// after the switch in `layout.effect`, and returns true. All other calls return false. It is cheap
+// enough to call after every step.
 bool RecordMeasuredEffect(const std::vector<v1::StepMetrics>& recent_steps, v1::Layout& layout);
 
 }  // namespace dsv::planner

@@ -10,15 +10,15 @@
 namespace dsv::planner {
 namespace {
 
-// Beyond these limits, products of sizes and costs could overflow.
+// These limits keep the planner's arithmetic on token counts and times from overflowing.
 constexpr double kMaxTokens = 1e9;
 constexpr double kMaxCost = 1e3;
 constexpr double kMinCost = 1e-30;
-// The coordinator holds a work item for every head of every block.
+// These limits bound the size of a layout, which has an entry for every head of every block.
 constexpr int kMaxBlocks = 1024;
 constexpr int kMaxHeads = 1024;
-// The search for a layout takes longer with every segment of the attention mask (see
-// attention/mask/mask.h). This limit is enough for hours of video.
+// A segment is a range of tokens that all see the same keys, such as a chunk of causal video. Each
+// segment slows the search for a layout, so we limit them. This many allow hours of video.
 constexpr int kMaxSegments = 65536;
 
 absl::Status CheckRange(absl::string_view name, double value, double min, double max) {

@@ -1,4 +1,4 @@
-// The planner's inputs come from other processes, so they are checked before any is used.
+// Validates the planner's inputs, which come from other processes and so cannot be trusted.
 
 #pragma once
 
@@ -7,10 +7,10 @@
 
 namespace dsv::planner {
 
-// If a value is out of range, returns INVALID_ARGUMENT with a message that names it.
+// Returns INVALID_ARGUMENT if a value is out of range. The message names the value.
 absl::Status CheckRequest(const PlanRequest& request);
 
-// Checks only attention's shape, as an attempt of `job_ranks` ranks reported it.
+// Checks only attention's sizes. `job_ranks` is the job's total number of training processes.
 absl::Status CheckShape(const v1::AttentionShape& shape, int job_ranks);
 
 }  // namespace dsv::planner

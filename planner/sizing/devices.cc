@@ -11,19 +11,19 @@ constexpr std::array<Device, 2> kDevices = {{
     {"H200", 139, {25.4e-3, 41.55e-3, 109e-3}, 20.1e-3},
 }};
 
-// The case that was timed.
+// The timings in this file are for these sizes. Density is the share of the keys attended to.
 constexpr double kHeads = 12;
 constexpr double kTokens = 32768;
 constexpr double kDensity = 0.1;
 const ModelShape kWanBlock = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
 
-// Sparse attention was timed on an H100. Its times are used for the H200 too, which has the same
-// cores.
+// Sparse attention's forward and backward time on an H100. We use the same times for the H200,
+// which has the same compute units.
 struct SparseTimes {
   int64_t head_dim;
-  double seconds;  // This includes forming the groups of 256 queries and selecting their keys.
-  // The part of that time that grows only in proportion to the tokens: grouping, the lists of keys,
-  // the tail, and zeroing and converting the gradients' sums.
+  double seconds;  // This includes grouping the queries and selecting their keys.
+  // The part of `seconds` that is linear in the number of tokens: grouping, building key lists,
+  // approximating the unselected keys, and zeroing and converting the gradient accumulators.
   double linear_seconds;
 };
 constexpr std::array<SparseTimes, 3> kSparseTimes = {{
@@ -31,12 +31,13 @@ constexpr std::array<SparseTimes, 3> kSparseTimes = {{
     {128, 5.49e-3, 1.70e-3},
     {256, 12.88e-3, 3.1e-3},
 }};
-// The part that scores the keys. It works on 16 channels whatever the head's size.
+// The part of SparseTimes::seconds that scores the keys. It does not depend on the head's size.
 constexpr double kSelectionSeconds = 0.29e-3;
-// A selected pair takes this much longer at 75,776 tokens, and the clips that need a plan are long.
+// Attending to one key takes this many times as long at 75,776 tokens as at kTokens. We always
+// apply the factor, because the clips that are split over several GPUs are long.
 constexpr double kLongClipFactor = 1.125;
-// Attention for a single query group of one head took 0.65 ms with 131,072 keys. Every part of a
-// head that is split between ranks pays this cost.
+// When a head's queries are split between ranks, each rank pays this cost for every key. It is
+// derived from the time of one group of queries attending over 131,072 keys.
 constexpr double kPartSecondsPerKey = 0.65e-3 / 131072;
 
 double RestOfBlockWork(const ModelShape& model) {

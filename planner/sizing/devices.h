@@ -1,5 +1,5 @@
-// Measured speeds of GPUs, from which a job's step is predicted before the job runs. A running job
-// times its own device instead.
+// Measured GPU speeds, used to predict a job's step time before it runs. A running job times its
+// own GPU instead.
 
 #pragma once
 
@@ -14,23 +14,23 @@
 namespace dsv::planner {
 
 struct Device {
-  // Returns the costs for heads of `head_dim` channels. A size that was not measured is scaled from
-  // the next larger one, or from the largest.
+  // Returns attention's costs for heads of `head_dim` channels. If that size was not measured, the
+  // costs are scaled from the next larger measured size, or from the largest.
   layout::Costs AttentionCosts(int64_t head_dim) const;
-  // Returns the time of one block without its self-attention, for the forward pass, recomputation
-  // and the backward pass.
+  // Returns one transformer block's time outside self-attention, summed over the forward pass, the
+  // recomputation of activations and the backward pass.
   double RestOfBlockSeconds(const ModelShape& model, double tokens) const;
 
   std::string_view name;
   double memory_gib;
   // The time of dense attention's forward and backward passes together, in bf16, for 12 heads at
-  // 32,768 tokens. The heads have 64, 128 and 256 channels.
+  // 32,768 tokens. The three entries are for heads of 64, 128 and 256 channels.
   std::array<double, 3> dense_seconds;
   // The time of one Wan 1.3B block at 32,768 tokens, without its self-attention.
   double rest_of_wan_block_seconds;
 };
 
-// The first device, the H100, is the one that is assumed unless another is named.
+// Returns the known GPUs. The first is the H100, which is the default.
 std::span<const Device> Devices();
 
 }  // namespace dsv::planner

@@ -1,4 +1,4 @@
-// Refuses a job that cannot fit in memory before it takes any device.
+// Checks that a job fits in memory, so that one that does not is refused before it is given GPUs.
 
 #pragma once
 
@@ -9,17 +9,17 @@
 
 namespace dsv::planner {
 
-// Returns FAILED_PRECONDITION if a rank's tensors and NCCL's buffers would exceed `memory_bytes`.
-// The message lists the changes that would each make the job fit. A `memory_bytes` of 0 is no
-// limit.
+// Returns FAILED_PRECONDITION if one rank's tensors and NCCL buffers would exceed `memory_bytes`,
+// the size of its device, where 0 means unlimited. The message lists changes to the job, any one of
+// which would make it fit.
 absl::Status CheckJobFits(const JobSize& job, double memory_bytes);
 
-// Returns FAILED_PRECONDITION if `ranks` ranks that follow `plan` would need more host memory than
-// `host_bytes`. A `host_bytes` of 0 is no limit.
+// Returns FAILED_PRECONDITION if the `ranks` ranks on one machine would offload more than
+// `host_bytes` to its memory under `plan`. A `host_bytes` of 0 means unlimited.
 absl::Status CheckHostFits(const JobSize& job, double memory_bytes, const MemoryPlan& plan,
                            int ranks, double host_bytes);
 
-// Tells the user what `plan` moves to host memory. It is empty if the plan moves nothing.
+// Returns a message for the user that says what `plan` offloads to host memory, or "" if nothing.
 std::string DescribeMemorySavings(const JobSize& job, double memory_bytes, const MemoryPlan& plan);
 
 }  // namespace dsv::planner

@@ -6,11 +6,11 @@
 
 namespace dsv::planner {
 
-// The part of `training.memory_limit_gib` that is set aside for the CUDA context.
+// The CUDA context is assumed to take this much of a job's `training.memory_limit_gib`.
 inline constexpr double kContextBytes = 1 << 30;
 
-// Estimates the GPU memory that a rank's NCCL communicators take. The trainer measures it instead,
-// once it has connected them.
+// Estimates the GPU memory that a rank's NCCL communicators take. Once the trainer has created
+// them, it uses a measurement instead.
 double NcclBytes(const JobSize& job);
 
 // The memory that the job's tensors may take on a device that has `memory_bytes`.

@@ -8,7 +8,7 @@
 namespace dsv::planner {
 namespace {
 
-// The bytes of one FP8 weight, with its share of a scale.
+// The bytes per FP8 weight, including the 2-byte scale that a run of weights shares.
 constexpr double kFp8Bytes = 1 + 2.0 / kFp8WeightsPerScale;
 
 }  // namespace
@@ -33,18 +33,18 @@ MemoryCounter::MemoryCounter(const JobSize& job, double memory_bytes)
 
 MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
   const bool recomputes = plan.kept_blocks == 0;
-  // A trained weight needs a buffer for its gradient. A weight with a LoRA needs two copies: one
-  // with the LoRA merged in, and that copy multiplied by the block's gate, which scales the layer's
-  // output.
+  // Temporary memory for one MLP matrix. Full training needs a buffer for its gradient. LoRA
+  // training needs two copies of it: one with the LoRA merged in, and one that is also multiplied
+  // by the block's adaLN gate.
   const double weights =
       (lora_ ? 2 * job_.element_bytes() : ExactBytes()) * model_.width() * model_.ffn_dim / split_;
   const bool in_fp8 = job_.spec.training().precision() == v1::PRECISION_FP8;
-  // FP8 copies the hidden layer's gradient. Where the weights' gradients are in FP8 too, it also
-  // copies the hidden layer itself.
+  // FP8 training makes an FP8 copy of the hidden activation's gradient. If the weights' gradients
+  // are computed in FP8 too, it also makes one of the hidden activation.
   const int fp8_copies = lora_ || split_ > 1 ? 1 : 2;
   const double scratch = weights + (in_fp8 ? fp8_copies * Hidden() / 2 : 0);
-  // These are the gradients of the input and of attention's output and, with several ranks, the
-  // send buffers of Q, O, dO, K and V.
+  // The number of extra activations during attention's backward pass: the gradients of the block's
+  // input and of attention's output, plus, with several ranks, send buffers for Q, K, V, O and dO.
   const int around = job_.group_ranks() > 1 ? 2 + 5 : 2;
   return {
       .state_bytes = StateBytes(plan),
@@ -58,7 +58,7 @@ MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
 
 double MemoryCounter::SamplingBytes(int64_t streamed_blocks) const {
   const int experts = job_.spec.model().has_experts() ? 2 : 1;
-  // These are the noise, the solver's history, the flows, and RoPE's table in two precisions.
+  // This counts the noise, the solver's history, the predictions and two copies of the RoPE table.
   const double videos = rows_ * ExactBytes() * (8 * model_.patch_values() + 5 * model_.head_dim);
   return experts * (FrozenBytes(streamed_blocks) + job_.element_bytes() * Adapters()) +
          FrozenInUse(streamed_blocks) + videos + UnfusedNorms() +
@@ -81,17 +81,16 @@ double MemoryCounter::Text() const {
          job_.element_bytes();
 }
 
-// Each half of a block, before and after its self-attention, has three norms. The CPU's are not
-// fused, and keep an activation each.
+// A block has three norms before its self-attention and three after. On the CPU they are not fused,
+// so each saves an activation. This returns the bytes for one set of three.
 double MemoryCounter::UnfusedNorms() const { return job_.on_cpu() ? 3 * Activation() : 0; }
 
-// Returns the size of an activation that is gathered over the tensor-parallel group. A
-// tensor-parallel layer saves that as its input, instead of only this rank's tokens, and each
-// attention's output is kept a second time, split by channels.
+// Returns the size of one activation after an all-gather over the tensor-parallel group, which is
+// the form in which a tensor-parallel layer takes and saves its input. It is 0 without that group.
 double MemoryCounter::Gathered() const { return split_ > 1 ? split_ * Activation() : 0; }
 
-// FirstHalf and SecondHalf return the bytes that a block saves for its backward pass before and
-// after its self-attention, if it does not recompute them.
+// These two return the bytes that a block without recomputation saves for its backward pass.
+// FirstHalf covers the layers before self-attention, and SecondHalf the layers after it.
 double MemoryCounter::FirstHalf() const {
   return (profile_.before_attention + split_ - 1) * Activation() + UnfusedNorms();
 }
@@ -103,20 +102,20 @@ double MemoryCounter::SecondHalf() const {
 
 double MemoryCounter::Adapters() const { return lora_ ? model_.blocks * trained_per_block_ : 0; }
 
-// The trained parameters of one block that the rank uses. Tensor parallelism splits only half of
-// each LoRA, so those are counted whole.
+// Returns the number of a block's trainable parameters that this rank computes with. Tensor
+// parallelism splits only one of a LoRA's two matrices, so we count LoRAs at their full size.
 double MemoryCounter::TrainedInBlock() const { return trained_per_block_ / (lora_ ? 1 : split_); }
 
 double MemoryCounter::Trained() const { return lora_ ? Adapters() : CountParameters(model_); }
 
 bool MemoryCounter::Fp8() const { return job_.spec.training().frozen_weights() == "fp8"; }
 
-// The rank's shard of one frozen block.
+// Returns the bytes of this rank's shard of one block's frozen weights.
 double MemoryCounter::FrozenBlock() const {
   return (Fp8() ? kFp8Bytes : job_.element_bytes()) * profile_.block_parameters / shards_;
 }
 
-// The rank's shard of the frozen weights that stay on the device.
+// Returns the bytes of this rank's shard of all the frozen weights that stay on the device.
 double MemoryCounter::FrozenBytes(int64_t streamed_blocks) const {
   return OutsideBlocks() / shards_ + (model_.blocks - streamed_blocks) * FrozenBlock();
 }
@@ -126,7 +125,8 @@ double MemoryCounter::OutsideBlocks() const {
          (ExactBytes() - job_.element_bytes()) * profile_.precise_parameters;
 }
 
-// The running block's weights in the compute type, and the next block's while they are copied in.
+// Returns the bytes of temporary copies of frozen weights: the running block's weights converted
+// from FP8, and the weights that have been copied in from host memory.
 double MemoryCounter::FrozenInUse(int64_t streamed_blocks) const {
   const double widened = Fp8() ? job_.element_bytes() * profile_.block_parameters / shards_ : 0;
   return widened + (streamed_blocks > 0 ? (Fp8() ? 1 : 2) * FrozenBlock() : 0);
@@ -149,7 +149,8 @@ double MemoryCounter::StateBytes(const MemoryPlan& plan) const {
   if (shards_ == split_ && !lora_) {
     return shard + outside + (element < ExactBytes() ? element * TrainedInBlock() : 0);
   }
-  // The next block's weights arrive while the last block's gradients leave.
+  // Two blocks' weights and gradients are unsharded at once, because FSDP gathers the next block's
+  // weights and reduces the previous block's gradients while the current block runs.
   const double gathered = shards_ > split_ ? 2 * profile_.block_parameters / split_ : 0;
   const int64_t gradients =
       std::min(2 + plan.accumulated_blocks, std::max<int64_t>(2, model_.blocks));
@@ -160,7 +161,8 @@ int64_t MemoryCounter::Offloaded(const MemoryPlan& plan) const {
   return job_.on_cpu() ? 0 : std::min(plan.offloaded_blocks, model_.blocks - plan.kept_blocks);
 }
 
-// Sparse attention records which keys it selected, with one bit for each head, query group and key.
+// Returns the bytes in which sparse attention saves its choice of keys for the backward pass: one
+// bit for each head, group of queries and key.
 double MemoryCounter::Selections() const {
   if (job_.spec.attention() == v1::ATTENTION_DENSE) return 0;
   return rows_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks / 8;
@@ -180,12 +182,12 @@ double MemoryCounter::SavedBytes(const MemoryPlan& plan) const {
       plan.kept_blocks * (FirstHalf() + SecondHalf()) +
       static_cast<double>(model_.blocks) * plan.kept_row_bytes + SelectionsOnDevice();
   const double gradients = ExactBytes() * Trained() / shards_;
-  // These are the noisy patches, the target, the error, RoPE's table, and the text's embedding
-  // with its gradient.
+  // This counts the noisy input, the target, the prediction's error, the RoPE table, and the text
+  // embedding with its gradient.
   const double inputs =
       rows_ * ExactBytes() * (3 * model_.patch_values() + model_.head_dim) + 4 * Text();
-  // With one micro-batch in a step, each block's gradients are allocated only as its activations
-  // are freed. With more, all the gradients exist while later micro-batches save activations.
+  // With one micro-batch per step, a block's gradients are allocated only as its activations are
+  // freed. With several, all the gradients stay allocated while the later micro-batches run.
   if (job_.passes() > 1) return inputs + saved + gradients;
   return inputs + std::max(saved, gradients) + std::min(saved, gradients) / model_.blocks;
 }
@@ -204,7 +206,7 @@ double MemoryCounter::ExactBytes() const { return std::max(4, job_.element_bytes
 
 layout::AttentionFootprint FootprintOf(const JobSize& job) {
   const double row = static_cast<double>(job.model.head_dim) * job.element_bytes();
-  // The kernels turn the keys that each query group selected into a list of 32-bit indices.
+  // The kernels store the keys that each group of queries attends to as a list of 32-bit indices.
   const double lists = job.spec.attention() == v1::ATTENTION_DENSE
                            ? 0
                            : 4 * job.density() * job.tokens / job.group_size();
@@ -212,7 +214,7 @@ layout::AttentionFootprint FootprintOf(const JobSize& job) {
     const layout::AttentionFootprint rows = layout::ExchangeFootprint(row);
     return {.bytes_per_query = rows.bytes_per_query + lists, .bytes_per_key = rows.bytes_per_key};
   }
-  // A lone rank holds dQ, dK and dV, and fp32 sums of the last two.
+  // Without context parallelism, attention allocates dQ, dK, dV and fp32 accumulators for dK, dV.
   return {.bytes_per_query = row + lists,
           .bytes_per_key = 2 * (row + std::max(4, job.element_bytes()) * job.model.head_dim)};
 }

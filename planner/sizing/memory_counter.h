@@ -1,5 +1,5 @@
-// Counts the bytes that one rank's tensors take under a given plan. It mirrors what models/ and
-// worker/engine allocate, and must change when they do.
+// Estimates the bytes that the tensors of one rank (training process) take under a MemoryPlan. The
+// formulas mirror the allocations in models/ and worker/engine/, so keep them in sync.
 
 #pragma once
 
@@ -11,26 +11,27 @@ namespace dsv::planner {
 
 class MemoryCounter {
  public:
-  // `job` must outlive it. `memory_bytes` is the size of the device.
+  // `job` must outlive the counter. `memory_bytes` is the device's total memory.
   MemoryCounter(const JobSize& job, double memory_bytes);
 
   MemoryEstimate Estimate(const MemoryPlan& plan) const;
-  // The peak while generating one video.
+  // Returns the peak memory while generating a video, with the weights of `streamed_blocks` blocks
+  // kept in host memory.
   double SamplingBytes(int64_t streamed_blocks) const;
-  // The size of Q, K, V and the output for the heads that one rank computes. `with_room` adds room
-  // for the extra heads that the planner may assign to the rank.
+  // Returns the size of Q, K, V and the output for the heads that one rank computes in a block.
+  // `with_room` adds a margin, since load balancing may give the rank more than its even share.
   double FetchedRowBytes(bool with_room) const;
 
-  // The size of one activation of the model's width, over the rank's tokens.
+  // Returns the bytes of one [this rank's tokens, model width] activation.
   double Activation() const { return rows_ * model_.width() * job_.element_bytes(); }
-  // The number of parameters in one block that are trained.
+  // Returns the number of trainable parameters in one block.
   double trained_per_block() const { return trained_per_block_; }
 
  private:
-  // Master weights, gradients and sums are fp32, or fp64 in an fp64 job.
+  // Returns the bytes per element of master weights and gradients: 4, or 8 in an fp64 job.
   double ExactBytes() const;
 
-  // These return bytes of activations.
+  // These return the sizes of activations, in bytes.
   double Hidden() const;
   double Text() const;
   double UnfusedNorms() const;
@@ -48,7 +49,7 @@ class MemoryCounter {
   double TrainedInBlock() const;
   double Trained() const;
 
-  // These concern the weights and the optimiser's state.
+  // These estimate the memory of the weights and the optimiser's state.
   bool Fp8() const;
   double FrozenBlock() const;
   double FrozenBytes(int64_t streamed_blocks) const;
@@ -61,10 +62,10 @@ class MemoryCounter {
   ModelProfile profile_;
   double memory_bytes_;
   bool lora_;
-  double shards_;  // The number of ranks that shard one copy of the weights.
+  double shards_;  // The number of ranks over which FSDP shards the weights.
   double split_;   // The number of ranks in a tensor-parallel group.
   double trained_per_block_;
-  // The tokens of the rank that holds the most, summed over the clips of one micro-batch.
+  // The number of tokens in one micro-batch, on the rank that holds the most tokens.
   double rows_ = 0;
 };
 

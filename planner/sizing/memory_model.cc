@@ -8,19 +8,20 @@
 namespace dsv::planner {
 namespace {
 
-// Memory savings bring a job down to this share of its usable memory. The rest is left for
-// fragmentation and for libraries' workspaces.
+// We offload until the job's tensors take at most this share of the usable memory. The remainder is
+// for fragmentation and for libraries' workspaces.
 constexpr double kFittedShare = 0.85;
-// Activations that could be recomputed take at most this share of the memory that the weights and
-// the optimiser's state leave.
+// We keep extra activations to avoid recomputation only until they fill this share of the memory
+// that remains after the weights and the optimiser's state.
 constexpr double kKeptShare = 0.75;
-// Replicas of the weights, and gradients that accumulate, may each take this share of the memory
-// before any is spent on keeping activations.
+// Replicating the weights and keeping unsharded gradients both save communication. Each may take
+// this share of the memory before we spend any memory on avoiding recomputation.
 constexpr double kCheapShare = 1.0 / 8;
 
-// Returns the smallest count from `least` to `most` that is enough, or `most` if none is.
+// Returns the smallest n from `least` to `most` for which `enough(n)` is true, or else `most`.
 int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
-  // This is checked first because streaming one block takes more memory than streaming none.
+  // Bisection could miss `least`, because offloading one block's weights needs more device memory
+  // than offloading none.
   if (enough(least)) return least;
   while (least < most) {
     const int64_t middle = (least + most) / 2;
@@ -33,16 +34,16 @@ int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
   return most;
 }
 
-// Long clips offload some activations even when they would fit, because the copies cost no time. As
-// many blocks as can save their activations in an eighth of the memory keep them on the device. The
-// other blocks offload theirs, but at most that same number of them.
+// Returns the default number of blocks that offload their activations. Long clips offload even if
+// they would fit, because compute hides the copies. If an eighth of the memory holds the saved
+// activations of N blocks, all but N blocks offload, up to a maximum of N.
 int64_t UsualOffload(const JobSize& job, double memory_bytes, const MemoryCounter& counter) {
   if (job.on_cpu() || counter.Activation() == 0) return 0;
   const double eighth = std::floor(UsableBytes(job, memory_bytes) / 8 / (2 * counter.Activation()));
   return static_cast<int64_t>(std::clamp(job.model.blocks - eighth, 0.0, eighth));
 }
 
-// The plan that recomputes every block that it may, with the memory savings that the job needs.
+// Returns a plan that recomputes all that the job allows, and offloads enough to make the job fit.
 MemoryPlan LeastPlan(const JobSize& job, double memory_bytes, const MemoryCounter& counter) {
   const v1::TrainingSpec& spec = job.spec.training();
   const int64_t blocks = job.model.blocks;
@@ -62,8 +63,8 @@ MemoryPlan LeastPlan(const JobSize& job, double memory_bytes, const MemoryCounte
       return counter.Estimate(tried).total_bytes() <= kFittedShare * UsableBytes(job, memory_bytes);
     });
   };
-  // Activations are offloaded before weights, since that copies less to the GPU: activations return
-  // only for the backward pass, but weights are needed for both the forward and the backward pass.
+  // Offload activations before weights, because that copies less to the GPU: activations are needed
+  // only in the backward pass, but weights are needed in both passes.
   if (!spec.has_offload_blocks()) raise(&MemoryPlan::offloaded_blocks, blocks - plan.kept_blocks);
   if (!spec.has_stream_blocks() && job.spec.lora().rank() > 0) {
     raise(&MemoryPlan::streamed_blocks, blocks);
@@ -89,8 +90,8 @@ MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
     return filled;
   };
 
-  // Keeping what attention fetched from other ranks until the backward pass saves a third of
-  // attention's traffic.
+  // If attention keeps the tensors that it fetched from other ranks, the backward pass need not
+  // fetch them again. That saves a third of attention's traffic.
   if (const double spare = (room - least.total_bytes()) / job.model.blocks;
       job.group_ranks() > 1 && spare >= counter.FetchedRowBytes(/*with_room=*/false)) {
     plan.kept_row_bytes = static_cast<int64_t>(std::min(spare, counter.FetchedRowBytes(true)));
@@ -102,7 +103,7 @@ MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
                 std::min(room, counter.Estimate(plan).total_bytes() + kCheapShare * usable));
   }
   if (const v1::TrainingSpec& spec = job.spec.training(); spec.recompute() == v1::RECOMPUTE_AUTO) {
-    // If there is room to keep whole blocks' activations, nothing needs to be offloaded.
+    // If there is room to skip some recomputation, drop the default offloading as well.
     MemoryPlan keeping = plan;
     if (!spec.has_offload_blocks()) keeping.offloaded_blocks = 0;
     keeping = fill(keeping, &MemoryPlan::kept_blocks, room);
@@ -148,14 +149,15 @@ SamplingPlan PlanSampling(const JobSize& job, double memory_bytes) {
 double AttentionAllowance(const JobSize& job, double memory_bytes) {
   const MemoryEstimate estimate = EstimateMemory(job, memory_bytes);
   double spare = std::max(0.0, UsableBytes(job, memory_bytes) - estimate.total_bytes());
-  // The trainer may fill most of the spare memory with kept activations or accumulated gradients.
+  // If the trainer may spend spare memory on activations or gradients, attention gets only the
+  // share that is left.
   const bool may_accumulate = job.passes() > 1 && !job.spec.parallel().has_accumulate_blocks();
   if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO || may_accumulate) {
     spare *= 1 - kKeptShare;
   } else {
     spare -= static_cast<double>(job.model.blocks) * PlanMemory(job, memory_bytes).kept_row_bytes;
   }
-  // Attention's buffers do not raise the peak until they outgrow the MLP's.
+  // The peak is in either the MLP or attention, so attention can grow to the MLP's peak for free.
   return std::max(estimate.attention_bytes, estimate.mlp_bytes - estimate.around_attention_bytes) +
          spare;
 }

@@ -1,6 +1,6 @@
-// Predicts the peak device memory of one rank's tensors, and chooses the memory savings that make a
-// job fit. Admission, the planner and the trainer all use it. `memory_bytes` is always the size of
-// the device.
+// Predicts the peak device memory of one rank (training process), and chooses what to recompute or
+// offload so that a job fits. The coordinator, `dsv plan` and the trainer all use it. In every
+// function, `memory_bytes` is the device's total memory.
 
 #pragma once
 
@@ -13,20 +13,20 @@
 
 namespace dsv::planner {
 
-// What a rank keeps, recomputes and moves to the host. No choice changes a result. By default a
-// block keeps its input and its attention's output on the device, and recomputes the rest.
+// Says what a rank keeps, recomputes and offloads. None of these choices changes results. By
+// default a block saves only its input and its attention's output, and recomputes all else.
 struct MemoryPlan {
-  // The number of trailing blocks that keep all their activations.
+  // The number of trailing blocks that keep all their activations instead of recomputing them.
   int64_t kept_blocks = 0;
   // The number of leading blocks whose saved activations move to host memory.
   int64_t offloaded_blocks = 0;
   // The number of trailing blocks whose frozen weights stay in host memory until they are needed.
   int64_t streamed_blocks = 0;
-  // The number of leading blocks that accumulate an unsharded gradient over a step's micro-batches,
-  // and so reduce it only once.
+  // The number of leading blocks that keep an unsharded gradient across a step's micro-batches, so
+  // that FSDP reduce-scatters it only once per step.
   int64_t accumulated_blocks = 0;
-  // The bytes in which each block's attention may keep the tensors that it exchanged with other
-  // ranks, so that they need not be sent again in the backward pass.
+  // The memory per block for keeping the Q, K, V and output that attention exchanged with other
+  // ranks. Whatever is kept need not be sent again in the backward pass.
   int64_t kept_row_bytes = 0;
 };
 
@@ -35,18 +35,18 @@ struct MemoryEstimate {
   double state_bytes = 0;
   // The activations saved for the backward pass, and the gradients that replace them during it.
   double saved_bytes = 0;
-  // The extra memory of a block's backward pass while it is in the MLP.
+  // The temporary memory of the backward pass through one block's MLP.
   double mlp_bytes = 0;
-  // The same while it is in self-attention, not counting the AttentionFootprint (attention's own
-  // buffers; see attention/layout/cost_model.h). It is negative if the block has freed more than it
-  // has added by then.
+  // The temporary memory of the backward pass through one block's self-attention, excluding
+  // `attention_bytes`. It is negative if the block has by then freed more than it has allocated.
   double around_attention_bytes = 0;
-  // The largest AttentionFootprint of any rank, under the layout that the job starts with.
+  // Attention's own buffers on the rank where they are largest. They depend on the layout (how
+  // attention's work is assigned to ranks), and this figure is for the job's initial layout.
   double attention_bytes = 0;
-  // Host memory, which is not part of the total.
+  // The host memory for offloaded tensors. It is not part of the totals below.
   double host_bytes = 0;
 
-  // The peak during the backward pass of a block whose layout has this footprint.
+  // Returns the peak memory if attention's own buffers take `footprint_bytes`.
   double TotalBytes(double footprint_bytes) const {
     return state_bytes + saved_bytes +
            std::max(mlp_bytes, around_attention_bytes + footprint_bytes);
@@ -56,29 +56,30 @@ struct MemoryEstimate {
 
 layout::AttentionFootprint FootprintOf(const JobSize& job);
 
-// Follows the job's settings, and chooses whatever they leave open. If the job does not fit, it
-// offloads activations and then frozen weights until it does. If there is room to spare, it keeps
-// activations (under `recompute: auto`) and accumulates gradients.
+// Returns a plan that obeys the job's memory settings and fills in the unset ones. If the job does
+// not fit, the plan offloads activations first and frozen weights second. If memory is left over,
+// it spends that on less recomputation (under `recompute: auto`) and on `accumulated_blocks`.
 MemoryPlan PlanMemory(const JobSize& job, double memory_bytes);
 
-// Returns the job's `parallel.weight_shards`. If the job sets none, it returns the smallest FSDP
-// group in which a rank's shard takes little memory. It tries one context-parallel group within a
-// node, then one node, and then several nodes.
+// Returns the number of ranks over which FSDP shards the weights. Unless the job sets it, this is
+// the smallest group that needs little more memory than sharding over all ranks. The candidates are
+// a context-parallel group that lies within a node, one node, and several nodes.
 int ChooseWeightShards(const JobSize& job, double memory_bytes, int ranks_per_node);
 
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes, const MemoryPlan& plan);
-// Estimates what the job needs, without the activations that it keeps only when there is room.
+// Estimates the job's memory without the optional uses that PlanMemory finds for spare memory.
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes);
 
-// The plan for generating one video of `job.tokens`, with no gradients.
+// The number of blocks whose weights stay in host memory, and the peak device memory, when
+// generating one video of `job.tokens` tokens.
 struct SamplingPlan {
   int64_t streamed_blocks = 0;
   double bytes = 0;
 };
 SamplingPlan PlanSampling(const JobSize& job, double memory_bytes);
 
-// Returns the most memory that a layout's AttentionFootprint may take on one rank. It is never less
-// than the footprint of the layout that the job starts with.
+// Returns the most memory that attention's own buffers may take on one rank under any layout. It is
+// at least MemoryEstimate::attention_bytes.
 double AttentionAllowance(const JobSize& job, double memory_bytes);
 
 }  // namespace dsv::planner

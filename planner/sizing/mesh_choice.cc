@@ -10,10 +10,10 @@
 namespace dsv::planner {
 namespace {
 
-// Predicted times that are closer than this factor count as equal.
+// One mesh beats another only if its predicted time is below this share of the other's.
 constexpr double kClearlyFaster = 0.98;
-// The search for a layout takes time in proportion to the ranks, so larger context-parallel groups
-// are priced with UlyssesLayout, without a search.
+// Searching for the best assignment of attention's work to ranks is slow for large groups. For a
+// context-parallel group above this size, we assume that heads are split evenly, as in Ulysses.
 constexpr int kLargestSearchedGroup = 1024;
 
 layout::BlockCost PriceBlock(const StepModel& model, const Device& device) {
@@ -76,8 +76,8 @@ std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster
         continue;
       }
       options.push_back(Weigh(tried, cluster));
-      // If each replica of the weights spans nodes, both FSDP and the sum over replicas cross the
-      // slow links. A single replica may then be faster.
+      // If one copy of the weights already spans several nodes, then both FSDP and the all-reduce
+      // between copies use the slow links. Sharding a single copy over all ranks may be faster.
       if (const int shards = options.back().parallel.weight_shards();
           options.back().shards_are_usual && shards > cluster.gpus_per_node &&
           shards < given.ranks) {

@@ -1,5 +1,5 @@
-// Recommends a job's mesh: how its ranks are divided into data-parallel and tensor-parallel groups,
-// and over how many of them FSDP shards the weights.
+// Recommends a job's mesh, which says how many ranks (training processes) are used for data
+// parallelism, for tensor parallelism and for FSDP's sharding of the weights.
 
 #pragma once
 
@@ -11,31 +11,31 @@
 namespace dsv::planner {
 
 struct MeshOption {
-  // Its `data_parallel`, `tensor_parallel` and `weight_shards` are set.
+  // The job's settings, with `data_parallel`, `tensor_parallel` and `weight_shards` filled in.
   v1::ParallelSpec parallel;
-  // Whether the ranks would choose this `weight_shards` themselves, if the job left it unset.
+  // Whether `weight_shards` came from ChooseWeightShards, rather than being set explicitly.
   bool shards_are_usual = false;
   double step_seconds = 0;
   double memory_bytes = 0;
   bool fits = false;
 };
 
-// Whether the job leaves its mesh to the planner. It does if it has several ranks, sets neither
-// `data_parallel` nor `tensor_parallel`, and leaves `parallel.layout` as `planned`.
+// Returns whether the planner should choose the job's mesh. That is so if the job has several
+// ranks, sets neither `data_parallel` nor `tensor_parallel`, and has `layout: planned`.
 bool LeavesMeshOpen(const v1::JobSpec& spec);
 
-// Returns the cluster that is assumed before any link is measured. Steps are always modelled on
-// H100s. So for a job on CPUs, the links are made faster by the same factor as the compute, and the
-// resulting times serve only to compare meshes.
+// Returns a cluster with default link speeds, for use before any are measured. Compute is always
+// modelled at an H100's speed, so a CPU job's links are sped up to match. Its predicted times are
+// therefore only good for comparing meshes.
 Cluster UsualCluster(const JobSize& job, int ranks_per_node, double memory_bytes);
 
-// Returns every mesh that the job's batch, model and weight shards allow, best first, with each
-// head at the job's mean density. A mesh that fits in memory beats one that does not. Otherwise the
-// faster wins, but a mesh with more data-parallel or tensor-parallel groups must be clearly faster.
+// Returns every mesh that is valid for the job, best first. A mesh that fits in memory beats one
+// that does not. Otherwise the faster mesh wins, but one with more data or tensor parallelism must
+// be 2% faster. All heads are assumed to be equally sparse.
 std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster);
 
-// Sets the option's mesh in `spec`. If `shards_are_usual`, it leaves `weight_shards` unset, so that
-// the ranks choose it from their real memory.
+// Writes the option's mesh into `spec`. If `shards_are_usual`, it leaves `weight_shards` unset, so
+// that the ranks can choose the value once they have measured their free memory.
 void AdoptMesh(const MeshOption& option, v1::JobSpec& spec);
 
 }  // namespace dsv::planner

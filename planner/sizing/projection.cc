@@ -8,8 +8,8 @@
 namespace dsv::planner {
 namespace {
 
-// Neighbouring query groups choose similar keys, so we assume that n groups select as many keys as
-// n^0.6 independent groups would.
+// Neighbouring groups of queries select similar keys. We assume that n such groups together select
+// as many distinct keys as n^0.6 groups would if each chose at random.
 constexpr double kUnionExponent = 0.6;
 
 std::vector<double> RankMemory(const JobSize& job, const Cluster& cluster,
@@ -38,7 +38,8 @@ layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<doub
       spec.has_dense_above()
           ? spec.dense_above()
           : device.AttentionCosts(job.model.head_dim).BreakEvenDensity(job.tokens);
-  // A rank also fetches the sample of keys from which the tail's slope is estimated.
+  // Besides the selected keys, a rank fetches a fixed sample of keys, which is used to approximate
+  // the unselected ones. This is the share of the keys that are outside that sample.
   const double unsampled = spec.tail() ? 1 - 1.0 / kernels::SlopeStride(job.tokens, job.tokens) : 1;
   layout::BlockLoad block;
   for (const double sparsity : sparsities) {

@@ -1,5 +1,5 @@
-// Compares kinds of layout (ways to assign attention's work to ranks; see
-// attention/layout/layout.h) by simulating a step under each. `dsv plan` prints the result.
+// Simulates a training step under several layouts, for `dsv plan` to print. A layout assigns
+// attention's work to ranks (training processes); see attention/layout/layout.h.
 
 #pragma once
 
@@ -11,25 +11,26 @@
 namespace dsv::planner {
 
 struct Projection {
-  // Dense attention, under the best layout that the search finds for it.
+  // `dense` uses dense attention with its best layout. The others use sparse attention: `ulysses`
+  // splits the heads evenly, `whole_head_hybrid` also cuts every head's queries into equal slices,
+  // and `planned` uses the best layout that the search finds.
   StepProjection dense;
   StepProjection ulysses;
   StepProjection whole_head_hybrid;
   StepProjection planned;
-  // The planned layout of each block.
+  // Each block's layout in the `planned` step.
   std::vector<layout::BlockPlan> blocks;
-  // The memory of each rank of a context-parallel group, under the planned layout.
+  // The peak memory of each rank of a context-parallel group in the `planned` step.
   std::vector<double> rank_memory_bytes;
 };
 
-// Returns a block's heads as the job would run them, given their sparsities in [0, 1]. A head
-// attends at least to each query group's own tokens and the tail (see layout::kTailShare), and runs
-// dense where that is faster. HeadLoad::key_unions, from which the cost of fetching only selected
-// keys follows, is estimated.
+// Converts the sparsities (0 to 1) of a block's heads into the cost model's input. A head's density
+// is 1 - sparsity, but no less than the minimum that sparse attention always computes. A head is
+// marked dense if that is faster. HeadLoad::key_unions is estimated rather than measured.
 layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities,
                                       const Device& device);
 
-// `blocks` holds the heads of each of the model's blocks.
+// `blocks` has one entry for each of the model's blocks, with the densities of its heads.
 Projection Project(const JobSize& job, const std::vector<layout::BlockLoad>& blocks,
                    const Cluster& cluster);
 

@@ -9,7 +9,7 @@
 namespace dsv::planner {
 namespace {
 
-// The forward pass's share of a block's time. The rest is recomputation and the backward pass.
+// The forward pass's share of a block's time. Recomputation and the backward pass take the rest.
 constexpr double kForwardShare = 0.27;
 
 JobSize WithWeightShards(JobSize job, const Cluster& cluster) {
@@ -43,9 +43,9 @@ StepModel::StepModel(JobSize job, const Cluster& cluster)
       memory_(PlanMemory(job_, cluster.memory_bytes)),
       attention_(AttentionModel(job_, cluster, memory_)) {}
 
-// Adds the time of a ring all-gather or reduce-scatter of `bytes` in all, among `ranks` ranks whose
-// numbers are `stride` apart. Between nodes, the traffic is shared among the network links of all
-// the ring's ranks on one node.
+// Adds the time of a ring all-gather or reduce-scatter to `seconds`. `bytes` is the unsharded size,
+// and the ring has `ranks` ranks whose numbers are `stride` apart. Each rank has its own network
+// link, so the ring's ranks on one node share the traffic that leaves that node.
 void StepModel::AddRing(int ranks, int stride, double bytes, LinkSeconds& seconds) const {
   if (ranks == 1) return;
   const layout::Links& links = cluster_.links;
@@ -59,8 +59,8 @@ void StepModel::AddRing(int ranks, int stride, double bytes, LinkSeconds& second
   }
 }
 
-// The time of one block's tensor-parallel transfers, in the forward pass, recomputation and the
-// backward pass. No compute hides them.
+// Returns the time of one block's tensor-parallel transfers in the forward pass, recomputation and
+// the backward pass. These transfers do not overlap with compute.
 double StepModel::TensorParallelSeconds() const {
   const int ranks = job_.mesh().tensor_parallel;
   const double activation = LocalTokens(job_) * job_.model.width() * job_.element_bytes();
@@ -90,14 +90,14 @@ StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) 
   StepProjection step = {.attention = StepCost(blocks, passes)};
   for (int64_t index = 0; index < std::ssize(blocks); ++index) {
     const layout::BlockCost& block = blocks[index];
-    // Each rank makes a forward and a backward pass.
+    // Dividing the block's bytes by this gives one rank's bytes in one pass, forward or backward.
     const double halves = 2.0 * job_.group_ranks();
     const LinkSeconds pass = {
         (block.bytes_sent - block.bytes_between_nodes) / halves /
             cluster_.links.intra_node_bytes_per_second,
         block.bytes_between_nodes / halves / cluster_.links.inter_node_bytes_per_second};
-    // FSDP's transfers overlap the neighbouring block's compute, in the time that this block's own
-    // transfers leave the links free.
+    // Returns the block's time in one pass: the longer of its compute and its busiest link. FSDP's
+    // transfers overlap with compute, but share the links with the block's other transfers.
     const auto part = [&](double share, const LinkSeconds& weights) {
       return std::max({share * (block.seconds() + rest + tensor),
                        weights.intra_node + pass.intra_node + share * tensor,

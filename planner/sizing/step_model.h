@@ -1,6 +1,5 @@
-// Predicts the time of a whole training step. It adds up attention as the cost model prices it, the
-// rest of each block, and the transfers of tensor parallelism and of FSDP (the sharded weights and
-// their gradients).
+// Predicts the time of a whole training step. It adds up self-attention, the other layers of each
+// block, and the communication of tensor parallelism and FSDP.
 
 #pragma once
 
@@ -13,20 +12,19 @@
 
 namespace dsv::planner {
 
-// A cluster of identical nodes. A job's ranks fill the nodes in order.
+// A cluster of identical nodes. A job's ranks (one for each GPU) fill the nodes in order.
 struct Cluster {
   int gpus_per_node = 8;
   layout::Links links;
-  double memory_bytes = 0;  // Each GPU's.
+  double memory_bytes = 0;  // The memory of one GPU.
   Device device = Devices().front();
 };
 
 struct StepProjection {
   v1::LayoutCost attention;
-  // The exposed communication time of the whole step: the time of all transfers that compute does
-  // not hide.
+  // The time that the step spends waiting for transfers, that is, not overlapped with compute.
   double communication_seconds = 0;
-  // The time of attention's transfers, and the part of it that compute hides.
+  // The total time of attention's transfers, and the part of it that overlaps with compute.
   double attention_link_seconds = 0;
   double hidden_link_seconds = 0;
   // The bytes that attention sends between nodes, over all ranks.
@@ -36,8 +34,7 @@ struct StepProjection {
 
 class StepModel {
  public:
-  // Unless the job sets `parallel.weight_shards`, the weights are sharded as its ranks would
-  // choose.
+  // If the job does not set `parallel.weight_shards`, the model uses ChooseWeightShards.
   StepModel(JobSize job, const Cluster& cluster);
 
   const JobSize& job() const { return job_; }
@@ -47,7 +44,6 @@ class StepModel {
   StepProjection Project(const std::vector<layout::BlockCost>& blocks) const;
 
  private:
-  // The time spent on each kind of link.
   struct LinkSeconds {
     double intra_node = 0;
     double inter_node = 0;

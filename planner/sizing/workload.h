@@ -1,4 +1,4 @@
-// Derives the sizes that the cost and memory models need from a job's spec.
+// Derives from a job's settings the sizes that are needed to predict its time and memory.
 
 #pragma once
 
@@ -12,9 +12,9 @@
 
 namespace dsv::planner {
 
-// A job, with the size of its largest clip.
+// A job and its model. `tokens` is the number of video tokens in the job's largest clip.
 struct JobSize {
-  // Its defaults must be filled in, and its device chosen.
+  // The defaults must already be filled in, and `scheduling.device` must be set.
   v1::JobSpec spec;
   ModelShape model;
   int64_t tokens = 0;
@@ -24,23 +24,21 @@ struct JobSize {
   // The number of ranks in one context-parallel group.
   int group_ranks() const { return mesh().context_ranks(); }
   bool on_cpu() const { return spec.scheduling().device() == v1::DEVICE_KIND_CPU; }
-  // The size of one element of an activation.
+  // The bytes per element of an activation.
   int element_bytes() const;
-  // The number of queries that share one list of selected keys: the size that the spec sets, or
-  // else the device's default.
+  // The number of queries that share one list of selected keys in sparse attention. It is
+  // `sparsity.group_size`, or a default for the device.
   int group_size() const;
-  // The mean density (the share of the keys that a query attends to) that the spec sets, or else
-  // the one that is assumed until one is measured.
+  // The mean share of the keys that a query attends to: `sparsity.density`, or else kUsualDensity.
   double density() const;
-  // `clips` returns the number of clips in a context-parallel group's micro-batch, and `passes` the
-  // number of its micro-batches in a step.
+  // A context-parallel group runs `passes` micro-batches per step, each of `clips` clips.
   int clips() const;
   int passes() const;
-  // The sizes of the job's self-attention. The limits on memory are left at their defaults.
+  // The sizes of the job's self-attention. The result's memory limits keep their default values.
   layout::AttentionShape attention() const;
 };
 
-// The links that are assumed until a job has measured its own.
+// Returns the link speeds to assume until a job has measured its own.
 layout::Links DefaultLinks(v1::DeviceKind device);
 
 }  // namespace dsv::planner

@@ -1,4 +1,4 @@
-// Turns one rank's error into the same error on every rank.
+// Makes all ranks (training processes) fail together when one of them fails.
 
 #pragma once
 
@@ -8,9 +8,9 @@
 
 namespace dsv::trainer {
 
-// Runs `work`, which must not communicate, on every rank. If it throws on any rank, all ranks throw
-// JobError with the message of the lowest rank that failed. So no rank is left waiting in a
-// collective.
+// Every rank calls this to run `work`, which must not communicate. If `work` throws on any rank,
+// all ranks throw a JobError with the message from the lowest-numbered rank that failed. This keeps
+// the healthy ranks from hanging in a later collective.
 void RunOnAllOrNone(const attention::ProcessGroup& ranks, const std::function<void()>& work);
 
 }  // namespace dsv::trainer

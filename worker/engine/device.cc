@@ -25,9 +25,9 @@ namespace {
 constexpr size_t kAllPools = 0;
 
 c10::Device OpenCpu() {
-  // The smallest weights of a softmax are denormal numbers, which slow a CPU many times over.
+  // Softmax produces denormal numbers, which make CPU arithmetic many times slower.
   at::globalContext().setFlushDenormal(true);
-  // Keep freed activations for the next step, rather than fault their pages in again.
+  // Stop malloc from returning freed memory to the OS, which would cause page faults in every step.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 1 << 30);
   return at::kCPU;

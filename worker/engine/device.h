@@ -20,12 +20,12 @@ at::Tensor GpuUuid(c10::Device device);
 
 // Returns the GPU memory that new tensors can still take, including what the allocator has cached.
 int64_t FreeBytes(c10::Device device);
-// Limits the GPU memory of this process's tensors to `bytes`, and sets the allocator to fragment
-// less. Use it when the GPU will be nearly full.
+// Limits the GPU memory of this process's tensors to `bytes`. It also turns on the allocator's
+// expandable segments to reduce fragmentation, unless the environment configures the allocator.
 void LimitMemory(c10::Device device, double bytes);
-// Returns the most GPU memory that tensors have taken at once, or 0 on the CPU.
+// Returns the peak GPU memory that tensors have taken, or 0 on the CPU.
 int64_t PeakBytes(c10::Device device);
-// Lets other processes have the memory that no tensor is using.
+// Empties the allocator's cache, so that other processes can use that GPU memory.
 void ReleaseCachedMemory(c10::Device device);
 
 }  // namespace dsv::trainer

@@ -1,5 +1,5 @@
-// Wraps attention::SelfAttention for the trainer. SelfAttention knows nothing of protobuf, so this
-// class converts its settings, layouts and statistics to and from the service's messages.
+// Adapts attention::SelfAttention, which does not use protobuf, to the service's messages. A layout
+// says which rank (training process) computes which part of each attention head.
 
 #pragma once
 
@@ -15,31 +15,30 @@
 
 namespace dsv::trainer {
 
-// Converts the job's `sparsity` keys into the settings that the library takes.
+// Converts the job's `sparsity` settings into the form that SelfAttention takes.
 sparsity::Settings SettingsOf(const v1::SparsitySpec& spec);
 
 struct AttentionReport : attention::StepReport {
   v1::Stage stage = v1::STAGE_DENSE;  // Whether the step ran dense or sparse.
-  // Every head's density and error. It is set only after a step that changed them.
+  // Each head's density (the share of the keys that it attends to) and approximation error. This is
+  // set only after a step that changed them.
   std::optional<v1::SparsitySnapshot> snapshot;
 };
 
 class JobAttention : public attention::SelfAttention {
  public:
-  // `layout_policy` decides the first layout, which assigns each head's work to ranks.
-  // `calibration` holds the timings of the attention kernels that the job used when it was first
-  // launched. Without it, rank 0 times them, or reads earlier timings from its cache. `job` is the
-  // group of all ranks, and `context` is the context-parallel group, whose ranks split the tokens
-  // of this rank's clips.
+  // `layout_policy` decides the initial layout. `calibration` holds the kernel timings from the
+  // job's first launch; if it is absent, rank 0 times the kernels or reads cached timings. `job` is
+  // the group of all ranks, and `context` is this rank's context-parallel group.
   JobAttention(const attention::SelfAttentionOptions& options, v1::LayoutPolicy layout_policy,
                const std::optional<v1::Calibration>& calibration,
                const attention::ProcessGroup& job, const attention::ProcessGroup& context);
 
-  // Calls SelfAttention::EndStep, and adds to its report the messages for the coordinator.
+  // Calls SelfAttention::EndStep, and returns its report with `stage` and `snapshot` added.
   AttentionReport EndJobStep();
 
-  // Switches to a layout from the coordinator. Call it between steps. If the layout is invalid, or
-  // its version is not newer, this returns an error and keeps the current one.
+  // Switches to a layout that the coordinator sent. Call it between steps. If the layout is invalid
+  // or no newer than the current one, this returns an error and changes nothing.
   absl::Status SetLayout(const v1::Layout& message);
   int64_t layout_version() const { return layout_version_; }
 

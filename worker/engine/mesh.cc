@@ -13,8 +13,8 @@
 namespace dsv::trainer {
 namespace {
 
-// NCCL allocates an algorithm's buffers when it first runs, and picks the algorithm by the
-// message's size. So this runs each collective at sizes from a few numbers to megabytes.
+// NCCL picks an algorithm by message size, and allocates that algorithm's buffers on first use. To
+// force all those allocations, this runs each collective at sizes from a few bytes to megabytes.
 void UseCollectives(const attention::ProcessGroup& group, at::Device device, bool all_to_all) {
   if (group.size() == 1) return;
   for (int64_t elements = 2; elements <= 1 << 23; elements *= 4) {
@@ -29,12 +29,13 @@ void UseCollectives(const attention::ProcessGroup& group, at::Device device, boo
     const at::Tensor received = at::empty_like(whole);
     group.AllToAll(received, whole, one_each, one_each).Wait();
   }
-  // Connecting one communicator while another's kernel waits for a peer can deadlock.
+  // Finish before the next group starts. NCCL can deadlock if one communicator sets up its
+  // connections while another's kernel is waiting for a peer.
   at::accelerator::synchronizeDevice(device.index());
 }
 
-// Returns the GPU memory that NCCL took. Left to itself it would take that during the first step,
-// when the tensors may already fill the card.
+// Makes NCCL allocate its buffers now, and returns their size. Otherwise NCCL would allocate them
+// during the first step, when tensors may already fill the GPU.
 double WarmUpNccl(const Mesh& mesh) {
   const auto free_bytes = [&] {
     mesh.job.Barrier();
@@ -43,8 +44,8 @@ double WarmUpNccl(const Mesh& mesh) {
     return static_cast<double>(bytes);
   };
   const double before = free_bytes();
-  // An all-to-all needs buffers for every peer, so it runs only on the groups that use all-to-all
-  // in training.
+  // An all-to-all allocates buffers for every peer, so we run it only on the groups that will use
+  // all-to-all in training.
   for (const auto* group : {&mesh.job, &mesh.context, &mesh.tensor, &mesh.weights,
                             &mesh.split_weights, &mesh.replicas}) {
     UseCollectives(*group, mesh.device, group == &mesh.context || group == &mesh.tensor);

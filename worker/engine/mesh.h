@@ -18,26 +18,25 @@ namespace dsv::trainer {
 
 // A default Mesh describes a job of one rank. For more ranks, call Join and then Divide.
 struct Mesh {
-  // Connects `job`, the group of all ranks. `rank_nodes` gives the number of each rank's node (its
-  // machine), and may be empty if there is only one node.
+  // Creates `job`, the group of all ranks. `rank_nodes` says which node (machine) each rank is on,
+  // and may be empty if there is only one node.
   void Join(const RendezvousOptions& options, std::vector<int> rank_nodes);
-  // Connects the other groups, and makes NCCL allocate all the GPU memory that they will need.
-  // Every rank calls it with the same shape.
+  // Creates the other groups, and makes NCCL allocate all the GPU memory that they will need. Every
+  // rank must call it with the same shape.
   void Divide(const MeshShape& shape);
 
   // Whether FSDP shards one copy of the weights across several data-parallel groups. Those groups
-  // then gather weights from each other, so they must run their forward and backward passes in
-  // step.
+  // then gather weights from each other, so they must run their passes in lockstep.
   bool GroupsShareWeights() const { return context.size() % weights.size() != 0; }
   // Returns the node of each rank of `context`.
   std::vector<int> ContextNodes() const;
-  // Returns the largest N for which cutting the ranks into consecutive groups of N leaves every
-  // group within one node. If all nodes have the same number of ranks, N is that number.
+  // Returns the number of ranks on each node. If the nodes have different numbers of ranks, it
+  // returns the greatest common divisor of those numbers.
   int RanksPerNode() const;
 
   at::Device device = at::kCPU;
   std::vector<int> nodes = {0};  // Each rank's node.
-  int ranks_on_device = 1;       // More than one if the job's ranks share this GPU.
+  int ranks_on_device = 1;       // The number of the job's ranks that share this GPU.
   // The GPU memory that NCCL took for this rank. Divide measures it.
   std::optional<double> nccl_bytes;
 
@@ -48,10 +47,10 @@ struct Mesh {
   attention::ProcessGroup tensor;
   // FSDP: the ranks that shard one copy of the weights between them.
   attention::ProcessGroup weights;
-  // The ranks of `weights` that use the same part of a tensor-parallel matrix as this rank. FSDP
-  // shards such a matrix over this group instead of `weights`.
+  // The ranks of `weights` that hold the same tensor-parallel part of each matrix as this rank.
+  // FSDP shards tensor-parallel matrices over this group instead of over `weights`.
   attention::ProcessGroup split_weights;
-  // The ranks that hold the same shard as this rank, and all-reduce its gradient.
+  // The ranks that hold the same FSDP shard as this rank. They all-reduce its gradient.
   attention::ProcessGroup replicas;
 
   std::shared_ptr<Rendezvous> rendezvous;

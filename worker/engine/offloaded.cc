@@ -9,11 +9,11 @@
 namespace dsv::trainer {
 namespace {
 
-// Tensors are copied in pieces of this size. The pinned allocator rounds sizes up to powers of two,
-// so whole tensors would waste up to half of the memory.
+// Tensors are copied in chunks of this size. The pinned-memory allocator rounds sizes up to a power
+// of two, so allocating whole tensors could waste half of the host memory.
 constexpr int64_t kPieceBytes = 32 << 20;
 
-// Returns views that together cover `tensors`, which must have no gaps in memory.
+// Cuts `tensors` into flat views of at most kPieceBytes. Each tensor must have no gaps in memory.
 std::vector<at::Tensor> Pieces(const std::vector<at::Tensor>& tensors) {
   std::vector<at::Tensor> pieces;
   for (const at::Tensor& tensor : tensors) {
@@ -67,7 +67,8 @@ void Offloaded::StartCopy(const std::vector<at::Tensor>& to, const std::vector<a
   if (device_.is_cpu()) return copy();
 
   const c10::impl::VirtualGuardImpl streams(device_.type());
-  // This is a different pool from that of NCCL's stream, so the copies do not delay collectives.
+  // NCCL uses high-priority streams. Taking a low-priority one ensures that we never get the same
+  // stream as NCCL, where our copies would delay collectives.
   const c10::Stream beside = streams.getStreamFromGlobalPool(device_, /*isHighPriority=*/false);
   c10::Event ready(device_.type());
   ready.record(streams.getStream(device_));

@@ -12,10 +12,10 @@
 
 namespace dsv::trainer {
 
-// The copies run on a separate CUDA stream, and the host never waits for them. Call the methods in
-// the order in which they are declared, while the stream that the model computes on is current. For
-// the copies to overlap with compute, leave about one transformer block's work between the
-// constructor and Release, and between Prefetch and Take.
+// The copies run on a separate CUDA stream, and the CPU never waits for them. Call Release,
+// Prefetch and Take in that order, with the model's compute stream as the current stream. To
+// overlap the copies with compute, run about one transformer block between the constructor and
+// Release, and another between Prefetch and Take.
 class Offloaded {
  public:
   // Starts copying the tensors to the host. They must all be on one device.
@@ -23,8 +23,8 @@ class Offloaded {
   // Frees the device's copy.
   void Release();
 
-  // Prefetch starts copying the tensors back to the device, unless they are still there, and Take
-  // returns them. The host keeps its copy, so this pair of calls may be repeated.
+  // Prefetch starts copying the tensors back to the device, unless they are still there. Take
+  // returns them. The host keeps its copy, so Prefetch and Take may be called again later.
   void Prefetch();
   std::vector<at::Tensor> Take();
 

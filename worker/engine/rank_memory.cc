@@ -16,12 +16,13 @@ namespace {
 
 constexpr double kMiB = 1 << 20;
 constexpr double kGiB = 1 << 30;
-// The memory for a CPU rank's activations. It is small because the machine's memory is shared.
+// The memory that a CPU rank plans to use for activations. It is small because other processes
+// share the machine's memory.
 constexpr double kCpuAllowance = 2 * kGiB;
-// The allocator may reserve this multiple of what the tensors take.
+// Because of fragmentation, the allocator may reserve this many times the tensors' size.
 constexpr double kFragmentation = 1.15;
 
-// Returns the memory size to plan for.
+// Returns the memory size to plan for: the GPU's total memory, or a small allowance on the CPU.
 double MeasureAllowance(const Mesh& mesh, planner::JobSize& job) {
   const double memory_bytes = MeasureDevice(mesh, job);
   if (!mesh.device.is_cpu()) return memory_bytes;
@@ -49,7 +50,7 @@ double MeasureDevice(const Mesh& mesh, planner::JobSize& job) {
   if (device.is_cpu()) return InspectMachine().memory_bytes;
   const double total = *sparsity::DeviceMemoryBytes(device);
   const double estimated_nccl = planner::NcclBytes(job);
-  // Until NCCL is connected, its memory is still free and can only be estimated.
+  // Before Mesh::Divide, NCCL has not allocated its buffers yet, so subtract an estimate of them.
   double usable = static_cast<double>(FreeBytes(device)) / mesh.ranks_on_device -
                   (mesh.nccl_bytes ? 0 : estimated_nccl);
   v1::TrainingSpec& training = *job.spec.mutable_training();

@@ -1,6 +1,6 @@
-// Decides how this rank fits its job into GPU memory. It measures the memory that is really free,
-// and asks the planner's memory model which savings are then needed: recomputing activations,
-// offloading them to the host, or keeping frozen weights on the host.
+// Decides how this rank (training process) fits its job into GPU memory. It measures the free
+// memory, and asks planner/sizing/memory_model.h which memory savings are needed: recomputing
+// activations, offloading them to the host, or keeping frozen weights on the host.
 
 #pragma once
 
@@ -15,23 +15,23 @@
 namespace dsv::trainer {
 
 // Construct this after Mesh::Divide and before the model. At that point NCCL has allocated its
-// buffers and no tensor exists yet, so all free memory is there for the job's tensors.
+// buffers and no tensor exists yet, so all the free memory is available for the job's tensors.
 class RankMemory {
  public:
-  // Every rank must construct one. Throws JobError if host memory is too small for what would have
-  // to be offloaded to it.
+  // Every rank must construct one, because this communicates. Throws JobError if the tensors that
+  // need offloading would not fit in host memory.
   RankMemory(planner::JobSize job, const Mesh& mesh);
 
-  // The job's `parallel` settings. Their `accumulate_blocks`, the number of blocks that keep an
-  // unsharded gradient between micro-batches, is the largest that every rank has room for.
+  // The job's `parallel` settings, with `accumulate_blocks` filled in. That is the number of blocks
+  // that keep an unsharded gradient between micro-batches, and all ranks use the same value.
   const v1::ParallelSpec& parallel() const { return job_.spec.parallel(); }
 
-  // `plan` says which savings the job's largest clip needs, and which weights stay on the host for
-  // the whole job. PlanFor gives the savings for a smaller clip, which may need fewer.
+  // `plan` returns the memory savings for the job's largest clip. PlanFor returns them for a
+  // smaller clip, which may need fewer. The weights that stay on the host are the same in both.
   const planner::MemoryPlan& plan() const { return plan_; }
   planner::MemoryPlan PlanFor(int64_t tokens) const;
 
-  // Describes the memory savings to the user. It is empty if the job needs none.
+  // Returns a message for the user that says what is offloaded to the host, or "" if nothing is.
   std::string MemorySavings() const;
   int64_t PredictedPeakBytes() const;  // It is 0 on the CPU.
   // Returns the GPU memory that another process, such as a video decoder, can take while the job
@@ -39,9 +39,8 @@ class RankMemory {
   double SpareBytes() const;
 
   const planner::JobSize& job() const { return job_; }
-  // A layout assigns attention's work to ranks, and some layouts need larger buffers. This is the
-  // extra memory that a later layout may take compared with the job's first one, on the rank with
-  // the least room.
+  // Returns how much attention's buffers may grow when its work is later rebalanced between ranks.
+  // This is the minimum over all ranks.
   double layout_spare_bytes() const { return layout_spare_bytes_; }
 
  private:
@@ -56,9 +55,8 @@ class RankMemory {
 // planner::ChooseWeightShards picks on any rank. Every rank must call it.
 int AgreeOnWeightShards(planner::JobSize job, const Mesh& mesh);
 
-// Returns the device's total memory. It also records in `job` the kind of device, and a memory
-// limit that leaves out what other processes and NCCL have taken. The planner then plans for the
-// memory that is really free.
+// Returns the device's total memory. It also sets `job`'s kind of device, and sets its
+// `training.memory_limit_gib` so that memory plans use only the memory that is actually free.
 double MeasureDevice(const Mesh& mesh, planner::JobSize& job);
 
 }  // namespace dsv::trainer

@@ -34,8 +34,8 @@ Trained TrainedPart(const ExpertSpec& expert, const RankModelOptions& options) {
   return options.job.lora().rank() > 0 ? Trained::kAdapters : Trained::kAll;
 }
 
-// An expert counts only its own steps when it moves between the dense and sparse stages. Its share
-// of the job's steps is about its share of the noise levels.
+// Returns the expected number of steps that train this expert. Each expert schedules its switches
+// between dense and sparse attention by its own step count, not by the job's.
 int64_t StepsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
   if (TrainedExperts(job.model()) == 1) return job.steps();
   const auto [least, most] = LevelsOf(expert, job);
@@ -112,7 +112,7 @@ v1::AttentionShape RankModel::AttentionMessage(const RankMemory& memory) const {
   const layout::AttentionShape expected = memory.job().attention();
   layout::AttentionShape shape = learners_[0]->attention.Shape();
   shape.blocks *= static_cast<int>(learners_.size());
-  // No step has run yet, so attention does not know these sizes, and they come from the job's spec.
+  // Attention learns these sizes from its first step, which has not run yet, so use the job's.
   shape.clips = expected.clips;
   shape.global_tokens = expected.global_tokens;
   shape.spare_bytes = memory.layout_spare_bytes();

@@ -26,23 +26,23 @@
 namespace dsv::trainer {
 
 struct RankModelOptions {
-  v1::JobSpec job;  // Its `model` must have been through ResolveModel, which sets every size.
+  v1::JobSpec job;  // ResolveModel must already have filled in the sizes in `job.model`.
   ModelShape shape;
   int64_t max_tokens = 0;  // The number of tokens in the largest clip.
-  // The timings of the attention kernels from the job's first launch, if this is a later one.
+  // If the job is being restarted, these are the attention kernels' timings from its first launch.
   std::optional<v1::Calibration> calibration;
   bool training = true;
-  planner::MemoryPlan plan;  // The memory savings for the largest clip.
-  // Whether to measure the bandwidth between the ranks at the start. The coordinator plans how to
-  // divide attention's work from that measurement.
+  planner::MemoryPlan plan;  // What to recompute and offload for the largest clip.
+  // Whether to measure the bandwidth between ranks at start-up. The coordinator uses the result to
+  // divide attention's work between them.
   bool measures_links = false;
   // This is called for each block that runs, so that the rank can report progress.
   std::function<void()> on_block = [] {};
 };
 
-// One transformer, with its own weights and its own state of sparse attention. Most models have
-// one. Wan 2.2 has two, called experts: one for high noise levels and one for low. Call
-// `weights.Load` before using it.
+// One transformer, with its own weights and sparse-attention state. Most models have a single
+// Expert, but Wan 2.2 has two: one for high noise levels and one for low. Call `weights.Load`
+// before using it.
 struct Expert {
   Expert(ExpertSpec which, const RankModelOptions& options, const at::TensorOptions& compute,
          const Mesh& mesh);
@@ -64,20 +64,20 @@ class RankModel {
 
   const at::TensorOptions& compute() const { return compute_; }
   const ModelShape& shape() const { return learners_[0]->model->shape(); }
-  // An expert that is not trained is loaded only if the job draws samples.
+  // The loaded experts. A training job loads a frozen expert only if the job generates samples.
   std::deque<Expert>& experts() { return experts_; }
   const std::vector<Expert*>& learners() const { return learners_; }
   Expert& ExpertFor(double sigma);  // Returns the expert that handles this noise level.
 
-  // Describes the model's self-attention to the coordinator, which plans layouts from it.
+  // Returns self-attention's sizes, which the coordinator needs to divide its work among ranks.
   v1::AttentionShape AttentionMessage(const RankMemory& memory) const;
 
-  // Switches to a layout from the coordinator, which assigns each head's work to ranks. Call it
-  // between steps. If the layout is invalid, or its version is not newer, this returns an error and
-  // keeps the current one.
+  // Switches to a new layout (an assignment of attention's work to ranks) from the coordinator.
+  // Call it between steps. If the layout is invalid or no newer than the current one, this returns
+  // an error and changes nothing.
   absl::Status SetLayout(const v1::Layout& layout);
-  // A snapshot lists every head's density and error. This stores one learner's new snapshot, and
-  // returns one that covers all learners.
+  // A snapshot holds each attention head's sparsity statistics. This stores one learner's new
+  // snapshot, and returns the latest snapshots of all learners joined into one.
   v1::SparsitySnapshot JoinSnapshot(size_t learner, v1::SparsitySnapshot snapshot);
 
  private:
@@ -85,10 +85,10 @@ class RankModel {
   int context_ranks_;
   std::deque<Expert> experts_;
   std::vector<Expert*> learners_;
-  std::vector<v1::SparsitySnapshot> snapshots_;  // Each learner's newest.
+  std::vector<v1::SparsitySnapshot> snapshots_;  // Each learner's latest snapshot.
 };
 
-// Returns the rank, the scale and the adapted layers of the job's LoRA.
+// Returns the LoRA rank, the scale and the adapted layers that the job asks for.
 model::LoraOptions LoraOf(const v1::JobSpec& job, const ModelShape& shape);
 
 // Whether the trained weights are meant to be run with dense attention. If so, validation and
@@ -97,8 +97,8 @@ inline bool RunsDenseAfterTraining(const v1::JobSpec& job) {
   return job.sparsity().inference() != v1::INFERENCE_SPARSE;
 }
 
-// The part of the job's distribution of timesteps that one expert trains on, as a range of
-// quantiles. So `most - least` is the expert's share of the training steps.
+// The noise levels that one expert trains on, given as two quantiles of the job's timestep
+// distribution. `most - least` is therefore the expert's share of the training steps.
 struct LevelRange {
   double least = 0;
   double most = 1;

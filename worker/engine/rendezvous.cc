@@ -21,8 +21,8 @@ using attention::Backends;
 using attention::ProcessGroup;
 
 void Disconnect(const Backends* backends) {
-  // After an error we abort, because an orderly shutdown would wait for collectives that a failed
-  // peer never finishes.
+  // If an exception is propagating, abort NCCL. An orderly shutdown would wait forever for
+  // collectives that a failed peer never finishes.
   if (backends->gpu && std::uncaught_exceptions() > 0) {
     backends->gpu->abort();
   } else if (backends->gpu) {
@@ -86,7 +86,7 @@ ProcessGroup Rendezvous::Connect(const std::string& name, int rank, int ranks) c
       c10::make_intrusive<c10d::ProcessGroupGloo>(store_->Under(name + "/gloo"), rank, ranks, gloo);
 #ifdef DSV_CUDA
   if (options_.device.is_cuda()) {
-    // High priority lets transfers start beside kernels that would fill the device.
+    // `true` asks for high-priority streams, so that transfers start even while the GPU is busy.
     const auto nccl = c10d::ProcessGroupNCCL::Options::create(true);
     nccl->timeout = options_.timeout;
     nccl->group_name = name;

@@ -1,4 +1,4 @@
-// Brings a job's ranks together into process groups.
+// Connects a job's ranks (training processes) to each other, and creates their process groups.
 
 #pragma once
 
@@ -18,7 +18,7 @@ struct RendezvousOptions {
   // The address of the c10d TCPStore that rank 0 serves.
   std::string store_host = "127.0.0.1";
   int store_port = 0;
-  // Rank 0 may pass a socket that already listens on that port. The store takes it over.
+  // Rank 0 may pass a socket that is already listening on `store_port`. The TCPStore then owns it.
   std::optional<int> store_fd;
   // The address on which peers reach this rank.
   std::string address = "127.0.0.1";
@@ -27,9 +27,8 @@ struct RendezvousOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
 };
 
-// The process groups remain usable after the Rendezvous is destroyed. They send CPU tensors through
-// Gloo and GPU tensors through NCCL, so the ranks of a GPU job can agree on host values without
-// waiting for their devices.
+// The process groups remain usable after the Rendezvous is destroyed. They use Gloo for CPU tensors
+// and NCCL for GPU tensors, so ranks can exchange CPU values without waiting for their GPUs.
 class Rendezvous {
  public:
   // Returns once every rank has joined.

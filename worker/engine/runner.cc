@@ -16,7 +16,7 @@ namespace {
 using model::PaddedGlobalTokens;
 using model::Tensors;
 
-// Starts a new autograd graph at `tensor`. Its gradient accumulates in the result.
+// Returns `tensor` as the leaf of a new autograd graph, so that its gradient collects in `grad`.
 at::Tensor Leaf(const at::Tensor& tensor) { return tensor.detach().requires_grad_(); }
 
 Tensors Leaves(Tensors tensors) {
@@ -35,8 +35,8 @@ Tensors TakeGradients(Tensors leaves) {
   return leaves;
 }
 
-// Outputs whose gradient is undefined are skipped. That happens where nothing read the output, as
-// on a rank without tokens.
+// Backpropagates `gradients` from `outputs`. It skips an output whose gradient is undefined, which
+// happens if nothing used that output, for example on a rank that has no tokens.
 void BackwardFrom(Tensors outputs, Tensors gradients) {
   for (size_t i = outputs.size(); i-- > 0;) {
     if (Learns(outputs[i]) && gradients[i].defined()) continue;
@@ -199,7 +199,8 @@ void Runner::BlockTape::Reload() {
 }
 
 void Runner::Backward(const at::Tensor& loss) {
-  // We run many small graphs, and handing each one to autograd's device thread would be slow.
+  // Run autograd on this thread. We have many small graphs, and handing each one to autograd's
+  // worker thread would be slow.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   loss.backward();
   Tensors gradients = TakeGradients(std::exchange(head_inputs_, {}));

@@ -1,10 +1,10 @@
-// Runs a model's forward and backward passes on this rank's tokens, with activation checkpointing.
+// Runs a model's forward and backward passes, with activation checkpointing, on the tokens that
+// this rank (training process) owns.
 //
-// Each transformer block has two halves, one before its self-attention and one after, and autograd
-// records one half at a time. The runner itself calls self-attention between them, so the backward
-// pass can recompute a block without running its attention again. The runner also tells FSDP which
-// block is next. It issues every collective from the calling thread in a fixed order, including
-// those of tensor-parallel layers.
+// Each transformer block has two halves, one before its self-attention and one after, and each half
+// gets its own autograd graph. The runner calls self-attention between them, so the backward pass
+// can recompute a block without running its attention again. The runner also tells FSDP which block
+// is next. All collectives are issued from the calling thread, in a fixed order.
 
 #pragma once
 
@@ -35,7 +35,7 @@ struct Placement {
   model::Positions positions;
 };
 
-// Every rank of the job must make the same sequence of calls, or else call Idle in their place.
+// Every rank must call Predict, Forward and Backward in the same order, or call Idle instead.
 class Runner {
  public:
   // `model`, `weights` and `attention` must outlive the runner. `on_block` is called at the start
@@ -44,10 +44,10 @@ class Runner {
          const Mesh& mesh, const at::TensorOptions& compute, std::function<void()> on_block);
 
   // Returns the range of a clip's video tokens that this rank owns under context parallelism.
-  // `lengths` gives the lengths of the captions and other inputs. Any thread may call it.
+  // `lengths` gives the token counts of the captions and other inputs. This method is thread-safe.
   attention::TokenRange VideoTokens(const sparsity::TokenGrid& grid,
                                     const model::Lengths& lengths) const;
-  // Prepares a forward pass over clips of this size. `sigmas` gives each clip's noise level.
+  // Returns the Placement for clips of size `grid`. `sigmas` gives each clip's noise level.
   Placement Place(const sparsity::TokenGrid& grid, const model::Lengths& lengths,
                   std::vector<double> sigmas);
 
@@ -55,20 +55,20 @@ class Runner {
   using Selections = std::vector<std::shared_ptr<const attention::KeptAttention>>;
 
   // Returns the model's prediction, shaped like `inputs.patches`, without recording gradients. If
-  // two passes over one noisy clip get the same `selections`, the first fills it and the second
-  // attends to the same keys. Classifier-free guidance needs that.
+  // two calls get the same `selections`, the first fills it in and the second attends to the same
+  // keys. Classifier-free guidance needs this, because it subtracts the two predictions.
   at::Tensor Predict(const model::Inputs& inputs, const Placement& placement,
                      const attention::CallOptions& call = {}, Selections* selections = nullptr);
 
   // Like Predict, but saves what Backward needs. A call of Backward must follow.
   at::Tensor Forward(const model::Inputs& inputs, const Placement& placement,
                      const planner::MemoryPlan& plan, const attention::CallOptions& call = {});
-  // Adds to the parameters' gradients; `loss` is a scalar computed from Forward's result.
+  // Accumulates the parameters' gradients. `loss` must be a scalar computed from Forward's result.
   void Backward(const at::Tensor& loss);
 
-  // Stands in for Predict, or for Forward and Backward if `training` is true, when this rank's
-  // data-parallel group has no clip. The rank still joins FSDP's collectives if other groups need
-  // its shard. It also calls `on_block` as usual, so that an idle rank does not look stuck.
+  // Call this when this rank's data-parallel group has no clip. It replaces Predict, or Forward and
+  // Backward if `training` is true. It joins FSDP's collectives if other groups need this rank's
+  // shard, and it calls `on_block` as usual, so that the rank is not reported as hung.
   void Idle(bool training);
 
  private:
@@ -76,7 +76,7 @@ class Runner {
   struct BlockTape {
     model::Tensors inputs;
     attention::AttentionRecord attention;
-    // The autograd graphs of the two halves. They are empty if the block is to be recomputed.
+    // These hold the two halves' autograd graphs, unless the block is to be recomputed.
     model::AttentionInputs projected;
     at::Tensor attended;
     model::Tensors outputs;
@@ -103,7 +103,7 @@ class Runner {
   bool serves_weights_;
   at::TensorOptions compute_;
   std::function<void()> on_block_;
-  Selections* selections_ = nullptr;  // It is set while Predict runs with `selections`.
+  Selections* selections_ = nullptr;  // The argument of the Predict call that is running, if any.
   // A cache of RoPE tables. Its key is the clip's size, and the range of tokens that each rank of
   // the tensor-parallel group owns.
   std::map<std::pair<sparsity::TokenGrid, std::vector<attention::TokenRange>>, model::Positions>
@@ -111,9 +111,9 @@ class Runner {
 
   // The members below are held from Forward to Backward.
   Placement placement_;
-  model::Activations embedded_;  // The outputs of the embedding layers that need gradients.
-  // Every block reads these tensors, such as the text's embedding. Their gradients accumulate in
-  // these leaves, and go back through the embedding layers once.
+  model::Activations embedded_;  // The embedding layers' outputs, kept for their backward pass.
+  // Detached copies of the tensors that every block reads, such as the text embedding. All blocks'
+  // gradients accumulate here, so the embedding layers need only one backward pass.
   model::Tensors shared_;
   std::vector<BlockTape> tapes_;
   model::Tensors head_inputs_;

@@ -7,8 +7,8 @@
 
 namespace dsv::trainer {
 
-// Runs the collectives of tensor parallelism on a process group. Each call blocks the thread for
-// CPU tensors, and only the current stream for GPU tensors.
+// Runs tensor parallelism's collectives on a process group. With CPU tensors, a call blocks until
+// it is done. With GPU tensors, it returns at once and the current CUDA stream waits instead.
 class TensorRanks : public model::TensorGroup {
  public:
   explicit TensorRanks(attention::ProcessGroup ranks) : ranks_(std::move(ranks)) {}

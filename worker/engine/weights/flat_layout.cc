@@ -43,7 +43,7 @@ FlatLayout::FlatLayout(const std::vector<model::Parameter*>& parameters, const M
     tensor_ = mesh.tensor;
   }
   if (split == Split::kInputs) columns_ = parameters[0]->shape[1] / tensor_.size();
-  // No shard may end inside a row that the tensor-parallel ranks exchange.
+  // Tensor-parallel ranks exchange whole rows, so a shard must not end in the middle of a row.
   const int64_t alignment = std::lcm(kAlignment, std::max<int64_t>(1, columns_));
   for (model::Parameter* parameter : parameters) {
     Member& member = members_.emplace_back(Member{parameter, parameter->shape, elements_});

@@ -1,10 +1,10 @@
 // Packs parameters into one flat buffer, which FSDP (fully sharded data parallelism) cuts into
 // equal shards, one for each rank.
 //
-// Tensor parallelism splits a weight matrix either by its rows (outputs) or by its columns
-// (inputs), and the buffer holds only this rank's part. Files do not depend on that split: they
-// hold ranges of the whole, flattened matrix. A rank's columns are not such a range, so the ranks
-// of a tensor-parallel group exchange their columns for whole rows when they read or write a file.
+// Tensor parallelism splits a weight matrix by its rows (outputs) or by its columns (inputs), and
+// the buffer holds only this rank's part. Checkpoints must not depend on that split, so they store
+// contiguous ranges of the whole, flattened matrix. Columns are not contiguous, so to read or write
+// a matrix that is split by columns, the ranks trade their columns for whole rows.
 
 #pragma once
 
@@ -19,18 +19,18 @@
 
 namespace dsv::trainer {
 
-// A range of one flattened parameter, or of optimiser state that is shaped like it.
+// A contiguous range of one flattened parameter, or of that parameter's optimiser state.
 struct Slice {
   const model::Parameter* parameter = nullptr;
   int64_t begin = 0;
   at::Tensor values;
 };
 
-// Every rank of a tensor-parallel group makes the same calls.
+// Fill and CopyOut communicate, so all ranks of a tensor-parallel group must call them together.
 class FlatLayout {
  public:
-  // All parameters must be split in the same way. If they are split by their inputs, they must have
-  // the same number of inputs.
+  // Tensor parallelism must split all of `parameters` along the same axis. If it splits their
+  // columns, they must all have the same number of columns.
   FlatLayout(const std::vector<model::Parameter*>& parameters, const Mesh& mesh);
 
   // The ranks over which the buffer is sharded.
@@ -39,39 +39,38 @@ class FlatLayout {
   int64_t shard_elements() const { return elements_ / ranks_.size(); }
 
   // Makes each parameter's value and gradient a view into these unsharded buffers. Either buffer
-  // may be undefined.
+  // may be an undefined tensor, which clears those views.
   void Bind(const at::Tensor& values, const at::Tensor& gradients) const;
 
-  // Reads this rank's shard from `source`. The ranks that together hold one copy of the weights
-  // read each element only once between them.
+  // Reads this rank's shard from `source` into `shard`, without loading whole parameters.
   void Fill(const at::Tensor& shard, const WeightSource& source) const;
-  // Appends host copies of this rank's part of `shard` to `slices`. Over all of the job's ranks,
-  // each element appears exactly once.
+  // Copies `shard` to the host and appends it to `slices`. Ranks that hold the same shard each copy
+  // a different part of it, so every element is copied by exactly one rank.
   void CopyOut(const at::Tensor& shard, std::vector<Slice>& slices) const;
 
  private:
   struct Member {
     model::Parameter* parameter;
-    std::vector<int64_t> shape;  // The shape of this rank's part.
+    std::vector<int64_t> shape;  // The shape of this rank's tensor-parallel part.
     int64_t offset;
   };
 
-  // Returns the views of `shard` that belong to each parameter. Their `begin` counts from the start
-  // of this rank's part.
+  // Cuts `shard` into one view for each parameter in it. Each `begin` is an offset within this
+  // rank's tensor-parallel part of the parameter.
   std::vector<Slice> Held(const at::Tensor& shard) const;
-  // Converts the `begin` of a result of Held into an index in the whole parameter. The parameter
-  // must not be split by its columns.
+  // Returns the offset of `held`, a result of Held, within the whole parameter. The parameter must
+  // not be split by columns.
   int64_t WholeBegin(const Slice& held) const;
   void FillColumns(const Slice& held, const WeightSource& source) const;
   Slice WholeRows(const Slice& held) const;
 
   attention::ProcessGroup ranks_;
-  attention::ProcessGroup tensor_;  // This has one rank if the parameters are not split.
+  // The tensor-parallel group, or this rank alone if nothing is split.
+  attention::ProcessGroup tensor_;
   attention::ProcessGroup replicas_;
   std::vector<Member> members_;
   int64_t elements_ = 0;
-  // The number of columns in this rank's part of a matrix that is split by its inputs, and
-  // otherwise 0.
+  // The number of columns per rank if the matrices are split by columns, and otherwise 0.
   int64_t columns_ = 0;
 };
 

@@ -21,7 +21,7 @@ class FrozenPart {
   at::Tensor Take();
 
  private:
-  std::vector<at::Tensor> stored_;  // The values, and for FP8 their scales.
+  std::vector<at::Tensor> stored_;  // The weights, followed by their scales if they are in FP8.
   std::optional<Offloaded> on_host_;
 };
 

@@ -40,7 +40,7 @@ double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t st
 }
 
 v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job) {
-  // A rate that the user has just chosen applies at once.
+  // If the user changed the learning rate, the new rate applies at once, with no ramp.
   if (PeakLearningRate(earlier.job()) != PeakLearningRate(job)) return {};
   v1::RateRamp ramp = earlier.rate_ramp();
   if (earlier.job().steps() != job.steps()) {
@@ -62,8 +62,8 @@ Optimizer::Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights)
 
 void Optimizer::Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
                        const at::Tensor& skip, double learning_rate, int64_t update) {
-  // The fused kernel's arguments for loss scaling can also clip the gradients and skip the update,
-  // so neither needs a kernel of its own.
+  // The fused kernel has `grad_scale` and `found_inf` arguments, meant for loss scaling. We use
+  // them to clip the gradients and to skip the update, which saves two separate kernels.
   std::optional<at::Tensor> divisor;
   if (spec_.max_gradient_norm() > 0) {
     divisor = (norm / spec_.max_gradient_norm()).clamp_min(1).to(at::kFloat);
@@ -90,7 +90,7 @@ std::map<std::string, std::vector<at::Tensor>> Optimizer::State() const {
 }
 
 at::Tensor SquaredNorm(const std::vector<at::Tensor>& tensors) {
-  // On the CPU, the norm adds elements one after another, which loses too much precision in fp32.
+  // ATen's CPU norm sums sequentially, which loses too much precision in fp32, so use fp64 there.
   const auto dtype = tensors[0].is_cpu() ? std::optional(at::kDouble) : std::nullopt;
   return at::stack(at::_foreach_norm(tensors, 2, dtype)).to(at::kDouble).square().sum();
 }

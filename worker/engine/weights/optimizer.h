@@ -16,8 +16,8 @@
 namespace dsv::trainer {
 
 // Returns the learning rate of `step`, counted from 1: a linear warm-up, then a cosine decay.
-// `ramp` is the result of RampFrom, or is empty for a run that has not been resumed. The job's
-// model must have every size set.
+// `ramp` comes from RampFrom, or is empty if the job was never resumed. The default rate depends on
+// the model's size, so the sizes in `job.model` must be filled in.
 double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t step);
 
 // The schedule depends on the job's total `steps`, so resuming with another total would make the
@@ -25,26 +25,25 @@ double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t st
 // `earlier` to the new schedule.
 v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job);
 
-// No method waits for the device.
+// All methods only queue work on the GPU. None of them makes the CPU wait for it.
 class Optimizer {
  public:
-  // The names under which a checkpoint holds the state.
+  // The names of the weights and of their EMA in a checkpoint.
   static constexpr char kWeight[] = "weight";
   static constexpr char kAverage[] = "ema";
 
   // The optimiser updates `weights` in place. The EMA starts from their current values.
   Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights);
 
-  // Applies update number `update`, counted from 1, unless `skip` is true. `norm` is the gradient's
-  // norm over all ranks. It and `skip` are scalars on the device.
+  // Applies one AdamW update, unless `skip` is true. `update` counts the updates from 1, and `norm`
+  // is the gradient's norm over all ranks. `norm` and `skip` are scalar tensors on the device.
   void Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
               const at::Tensor& skip, double learning_rate, int64_t update);
   // Updates the EMA. Call it after each update that was not skipped. The decay is lower while
   // `update` is small.
   void UpdateAverage(int64_t update);
 
-  // Returns the weights, moments and EMA by their names in a checkpoint. Each is shaped like the
-  // weights.
+  // Returns the weights, AdamW's two moments and the EMA, keyed by their names in a checkpoint.
   std::map<std::string, std::vector<at::Tensor>> State() const;
 
  private:

@@ -14,8 +14,7 @@ using model::Parameter;
 using model::ParameterKind;
 using model::Split;
 
-// The bytes that one rank sends in a ring all-gather or reduce-scatter: all of `whole` but its own
-// shard.
+// Returns the bytes that each rank sends in a ring all-gather or reduce-scatter of `whole`.
 int64_t RingBytes(const at::Tensor& whole, const attention::ProcessGroup& ranks) {
   return static_cast<int64_t>(whole.nbytes()) * (ranks.size() - 1) / ranks.size();
 }
@@ -88,8 +87,8 @@ void ShardedWeights::EnterBlock(int64_t block, Direction direction) {
   Unshard(block, /*with_gradients=*/backward);
   for (Group& group : groups_) {
     const int64_t ahead = backward ? block - group.block : group.block - block;
-    // A group that has only one shard has no all-gather to overlap, so casting it early would only
-    // cost memory.
+    // Start gathering the next block's weights. A buffer with a single shard needs only a cast, and
+    // doing that early would just cost memory.
     if (ahead == 1 && group.sharded()) Gather(group);
     if (ahead == (group.sharded() ? 2 : 1) && group.frozen) group.frozen->Prefetch();
   }
@@ -124,7 +123,7 @@ void ShardedWeights::Unshard(int64_t block, bool with_gradients) {
     group.sent.reset();
     group.takes_gradient = with_gradients && group.trained;
     if (group.takes_gradient && !group.whole_gradient.defined()) {
-      // This is allocated late, when the backward pass has begun to free activations.
+      // Allocate the gradient only now, so that it can reuse the memory of freed activations.
       group.whole_gradient = at::zeros({group.layout.elements()}, group.part.options());
     }
     group.layout.Bind(group.whole, group.takes_gradient ? group.whole_gradient : at::Tensor());
@@ -137,8 +136,8 @@ void ShardedWeights::Reshard(int64_t block) {
     if (group.block != block) continue;
     group.layout.Bind({}, {});
     group.whole.reset();
-    // Parameters outside the blocks have a negative `block`, and so always accumulate. Their
-    // gradient takes its memory throughout a pass anyway.
+    // Parameters outside the blocks have `block` -1, so they always accumulate. That costs no extra
+    // memory, since their unsharded gradient exists throughout every pass.
     const bool accumulates = !group.sharded() || block < storage_.accumulated_blocks;
     if (group.takes_gradient && (passes_left_ == 0 || !accumulates)) Reduce(group);
   }

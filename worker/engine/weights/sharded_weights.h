@@ -1,12 +1,11 @@
-// Fully sharded data parallelism (FSDP) for the model's weights and gradients. The ranks of each
-// `Mesh::weights` group together hold one copy of them. Different groups hold identical copies,
-// called replicas, as in PyTorch's hybrid sharding (HSDP).
+// Fully sharded data parallelism (FSDP) for the model's weights and gradients. The ranks (training
+// processes) of each `Mesh::weights` group together hold one copy of them. Different groups hold
+// identical copies, called replicas, as in PyTorch's hybrid sharding (HSDP).
 //
-// A block's parameters are packed into a few flat buffers, and each rank holds a shard of each.
-// Only the running block and the next one are unsharded, by an all-gather in the compute dtype. A
-// block's gradient is reduce-scattered while the backward pass of the block before it runs. In a
-// step's last micro-batch, each shard's gradient is also all-reduced over the replicas. With a
-// single shard, unsharding is only a cast.
+// A transformer block's parameters are packed into a few flat buffers, and each rank holds a shard
+// of each buffer. Only the running block and the next one are unsharded, by an all-gather in the
+// compute dtype. A block's gradient is reduce-scattered while the backward pass goes on to the next
+// block. In a step's last micro-batch, it is also all-reduced over the replicas.
 
 #pragma once
 
@@ -26,7 +25,7 @@
 
 namespace dsv::trainer {
 
-// Which parameters are trained. The others are stored in the dtype that they are used in.
+// Which parameters are trained: all, only the LoRA adapters, or none.
 enum class Trained { kAll, kAdapters, kNone };
 
 enum class Direction { kForward, kBackward };
@@ -34,7 +33,7 @@ enum class Direction { kForward, kBackward };
 struct WeightStorage {
   // Whether the blocks' frozen matrices are stored in FP8.
   bool fp8 = false;
-  bool fp8_products = false;  // Whether the blocks multiply in FP8 in training passes.
+  bool fp8_products = false;  // Whether training runs the blocks' matmuls in FP8.
   // The frozen matrices of this block and later ones stay in host memory until they are needed.
   int64_t first_streamed_block = std::numeric_limits<int64_t>::max();
   // The number of leading blocks that keep their unsharded gradient from one micro-batch to the
@@ -42,29 +41,29 @@ struct WeightStorage {
   int64_t accumulated_blocks = 0;
 };
 
-// Every rank of the job makes the same calls, except that replicas may run different numbers of
-// passes. A pass handles one micro-batch. It is BeginPass, then EnterBlock for every block in
-// order, then for every block in reverse if the pass trains, and then EndPass.
+// A pass handles one micro-batch. Call BeginPass, then EnterBlock for each block in order, then (if
+// training) EnterBlock for each block in reverse, and then EndPass. All ranks must make the same
+// calls, except that replicas may run different numbers of passes.
 class ShardedWeights {
  public:
   // `parameters` must outlive this object. Call Load before the first pass.
   ShardedWeights(model::Parameters& parameters, Trained trained, WeightStorage storage,
                  const at::TensorOptions& compute, const Mesh& mesh);
 
-  // Reads this rank's shard of every weight. Blocks that stay in host memory pass through the
-  // device one at a time.
+  // Reads this rank's shard of every weight. Offloaded blocks are loaded and moved to the host one
+  // at a time, so the whole model need not fit on the device.
   void Load(const WeightSource& source);
 
-  // Starts a step of `passes` training passes, at least one. TakeGradients ends it.
+  // Starts an optimiser step of one or more training `passes`. TakeGradients ends the step.
   void BeginStep(int64_t passes);
   void BeginPass(bool training);
   // Reshards the previous block's weights and gradients, and unshards this block's.
   void EnterBlock(int64_t block, Direction direction);
   void EndPass();
 
-  // Returns this rank's shards of the master weights that are trained, in fp32 or fp64.
+  // Returns this rank's shards of the trainable weights. These master copies are in fp32 or fp64.
   std::vector<at::Tensor> Masters() const;
-  // Returns the gradients of those shards, summed over all ranks and all of the step's passes.
+  // Returns the gradients of Masters(), summed over all ranks and all of the step's passes.
   std::vector<at::Tensor> TakeGradients();
   // The bytes that this rank has sent since BeginStep, assuming ring collectives.
   int64_t bytes_sent() const { return bytes_sent_; }
@@ -75,8 +74,8 @@ class ShardedWeights {
   std::vector<Slice> CopyOut(const std::vector<at::Tensor>& buffers) const;
 
  private:
-  // One flat buffer. It holds the parameters of one block that are of one kind and that tensor
-  // parallelism splits in the same way.
+  // One flat buffer. It holds the parameters of one block that have the same ParameterKind and the
+  // same tensor-parallel split.
   struct Group {
     bool sharded() const { return layout.ranks().size() > 1; }
 
@@ -91,8 +90,8 @@ class ShardedWeights {
     at::Tensor part_gradient;
     // The unsharded buffer.
     at::Tensor whole;
-    // The unsharded gradient. It exists during the block's backward pass, and also between
-    // micro-batches if the block is one of the `accumulated_blocks` or the group is not sharded.
+    // The unsharded gradient, which exists during the block's backward pass. It is also kept
+    // between micro-batches for the `accumulated_blocks`, and for buffers with a single shard.
     at::Tensor whole_gradient;
     bool takes_gradient = false;
     at::Tensor sent;  // The shard in the compute dtype. It is kept until the all-gather ends.
