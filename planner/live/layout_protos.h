@@ -38,10 +38,10 @@ mask::Mask FromProto(const google::protobuf::RepeatedPtrField<v1::AttentionSegme
 layout::Costs FromProto(const v1::Calibration& calibration);
 layout::Links FromProto(const v1::LinkSpeeds& links);
 v1::LinkSpeeds ToProto(const layout::Links& links);
-// `ranks` is the size of a context-parallel group, and `passes` is its micro-batches per step.
+// Attention runs on a context-parallel group of `ranks` ranks, for `passes` micro-batches a step.
 v1::AttentionShape ToProto(const layout::AttentionShape& shape, int ranks, int passes);
 
-// These two leave `reason`, `device_name` and `dense_above` for the caller to set.
+// The caller must set the block layout's `reason`, and the calibration's other fields.
 v1::BlockLayout ToProto(const layout::BlockLayout& items);
 v1::Calibration ToProto(const layout::Costs& costs);
 

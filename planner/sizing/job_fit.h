@@ -1,4 +1,4 @@
-// Checks that a job fits in memory, so that one that does not is refused before it is given GPUs.
+// Checks that a job fits in memory, so that an oversized job is refused before it is given GPUs.
 
 #pragma once
 

@@ -33,9 +33,9 @@ MemoryCounter::MemoryCounter(const JobSize& job, double memory_bytes)
 
 MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
   const bool recomputes = plan.kept_blocks == 0;
-  // Temporary memory for one MLP matrix. Full training needs a buffer for its gradient. LoRA
-  // training needs two copies of it: one with the LoRA merged in, and one that is also multiplied
-  // by the block's adaLN gate.
+  // Temporary memory for one MLP matrix. Full training needs a buffer for the matrix's gradient.
+  // LoRA training needs two copies of the matrix: one with the LoRA merged in, and one that is also
+  // multiplied by the block's adaLN gate.
   const double weights =
       (lora_ ? 2 * job_.element_bytes() : ExactBytes()) * model_.width() * model_.ffn_dim / split_;
   const bool in_fp8 = job_.spec.training().precision() == v1::PRECISION_FP8;
@@ -214,7 +214,7 @@ layout::AttentionFootprint FootprintOf(const JobSize& job) {
     const layout::AttentionFootprint rows = layout::ExchangeFootprint(row);
     return {.bytes_per_query = rows.bytes_per_query + lists, .bytes_per_key = rows.bytes_per_key};
   }
-  // Without context parallelism, attention allocates dQ, dK, dV and fp32 accumulators for dK, dV.
+  // A single rank needs only dQ, dK and dV, plus fp32 accumulators for dK and dV.
   return {.bytes_per_query = row + lists,
           .bytes_per_key = 2 * (row + std::max(4, job.element_bytes()) * job.model.head_dim)};
 }

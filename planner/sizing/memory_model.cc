@@ -35,15 +35,15 @@ int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
 }
 
 // Returns the default number of blocks that offload their activations. Long clips offload even if
-// they would fit, because compute hides the copies. If an eighth of the memory holds the saved
-// activations of N blocks, all but N blocks offload, up to a maximum of N.
+// they would fit, because compute hides the copies. If the saved activations of N blocks fill an
+// eighth of the memory, the result is the smaller of N and the number of remaining blocks.
 int64_t UsualOffload(const JobSize& job, double memory_bytes, const MemoryCounter& counter) {
   if (job.on_cpu() || counter.Activation() == 0) return 0;
   const double eighth = std::floor(UsableBytes(job, memory_bytes) / 8 / (2 * counter.Activation()));
   return static_cast<int64_t>(std::clamp(job.model.blocks - eighth, 0.0, eighth));
 }
 
-// Returns a plan that recomputes all that the job allows, and offloads enough to make the job fit.
+// Returns the plan with the most recomputation allowed, and enough offloading to make the job fit.
 MemoryPlan LeastPlan(const JobSize& job, double memory_bytes, const MemoryCounter& counter) {
   const v1::TrainingSpec& spec = job.spec.training();
   const int64_t blocks = job.model.blocks;
@@ -149,8 +149,8 @@ SamplingPlan PlanSampling(const JobSize& job, double memory_bytes) {
 double AttentionAllowance(const JobSize& job, double memory_bytes) {
   const MemoryEstimate estimate = EstimateMemory(job, memory_bytes);
   double spare = std::max(0.0, UsableBytes(job, memory_bytes) - estimate.total_bytes());
-  // If the trainer may spend spare memory on activations or gradients, attention gets only the
-  // share that is left.
+  // The trainer may spend kKeptShare of the spare memory on activations or gradients, which leaves
+  // attention only the remainder.
   const bool may_accumulate = job.passes() > 1 && !job.spec.parallel().has_accumulate_blocks();
   if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO || may_accumulate) {
     spare *= 1 - kKeptShare;

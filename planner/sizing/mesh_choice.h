@@ -25,8 +25,8 @@ struct MeshOption {
 bool LeavesMeshOpen(const v1::JobSpec& spec);
 
 // Returns a cluster with default link speeds, for use before any are measured. Compute is always
-// modelled at an H100's speed, so a CPU job's links are sped up to match. Its predicted times are
-// therefore only good for comparing meshes.
+// modelled at an H100's speed, so a CPU job's links are sped up to match. A CPU job's predicted
+// times are therefore only good for comparing meshes.
 Cluster UsualCluster(const JobSize& job, int ranks_per_node, double memory_bytes);
 
 // Returns every mesh that is valid for the job, best first. A mesh that fits in memory beats one

@@ -24,9 +24,9 @@ struct Projection {
   std::vector<double> rank_memory_bytes;
 };
 
-// Converts the sparsities (0 to 1) of a block's heads into the cost model's input. A head's density
-// is 1 - sparsity, but no less than the minimum that sparse attention always computes. A head is
-// marked dense if that is faster. HeadLoad::key_unions is estimated rather than measured.
+// Converts the sparsities (0 to 1) of a block's heads into the cost model's input. A head attends
+// to 1 - sparsity of the keys, but to no fewer than the kernels' minimum, and is marked dense if
+// that is faster. The overlap between different queries' keys is estimated rather than measured.
 layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities,
                                       const Device& device);
 

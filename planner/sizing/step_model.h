@@ -22,7 +22,7 @@ struct Cluster {
 
 struct StepProjection {
   v1::LayoutCost attention;
-  // The time that the step spends waiting for transfers, that is, not overlapped with compute.
+  // The time that the step spends waiting for transfers that do not overlap with compute.
   double communication_seconds = 0;
   // The total time of attention's transfers, and the part of it that overlaps with compute.
   double attention_link_seconds = 0;

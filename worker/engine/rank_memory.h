@@ -39,8 +39,8 @@ class RankMemory {
   double SpareBytes() const;
 
   const planner::JobSize& job() const { return job_; }
-  // Returns how much attention's buffers may grow when its work is later rebalanced between ranks.
-  // This is the minimum over all ranks.
+  // Returns the bytes by which attention's buffers may grow when its work is later rebalanced
+  // between ranks. All ranks return the same value, that of the rank with the least room.
   double layout_spare_bytes() const { return layout_spare_bytes_; }
 
  private:

@@ -112,7 +112,7 @@ v1::AttentionShape RankModel::AttentionMessage(const RankMemory& memory) const {
   const layout::AttentionShape expected = memory.job().attention();
   layout::AttentionShape shape = learners_[0]->attention.Shape();
   shape.blocks *= static_cast<int>(learners_.size());
-  // Attention learns these sizes from its first step, which has not run yet, so use the job's.
+  // Attention only learns these sizes in its first step, so take them from the job's settings.
   shape.clips = expected.clips;
   shape.global_tokens = expected.global_tokens;
   shape.spare_bytes = memory.layout_spare_bytes();

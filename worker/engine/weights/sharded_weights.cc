@@ -136,8 +136,8 @@ void ShardedWeights::Reshard(int64_t block) {
     if (group.block != block) continue;
     group.layout.Bind({}, {});
     group.whole.reset();
-    // Parameters outside the blocks have `block` -1, so they always accumulate. That costs no extra
-    // memory, since their unsharded gradient exists throughout every pass.
+    // Parameters outside the blocks have `block` -1, so they always keep their unsharded gradient
+    // between micro-batches. That adds nothing to peak memory, since it exists during every pass.
     const bool accumulates = !group.sharded() || block < storage_.accumulated_blocks;
     if (group.takes_gradient && (passes_left_ == 0 || !accumulates)) Reduce(group);
   }

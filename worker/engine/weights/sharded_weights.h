@@ -68,8 +68,8 @@ class ShardedWeights {
   // The bytes that this rank has sent since BeginStep, assuming ring collectives.
   int64_t bytes_sent() const { return bytes_sent_; }
 
-  // `buffers` holds one tensor for each result of Masters, such as the optimiser's moments. Fill
-  // reads their values from `source`, and CopyOut copies them to the host for a checkpoint.
+  // `buffers` is optimiser state, such as a moment, with one tensor for each tensor of Masters().
+  // Fill reads the values from `source`, and CopyOut copies them to the host for a checkpoint.
   void Fill(const std::vector<at::Tensor>& buffers, const WeightSource& source) const;
   std::vector<Slice> CopyOut(const std::vector<at::Tensor>& buffers) const;
 
