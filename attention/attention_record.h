@@ -1,5 +1,4 @@
-// These types carry self-attention's results from its forward pass to its backward pass, and back
-// to the caller. See self_attention.h.
+// The results of SelfAttention's forward and backward passes; see self_attention.h.
 
 #pragma once
 
@@ -11,12 +10,12 @@ namespace dsv::attention {
 
 struct KeptAttention;
 
-// This holds everything that SelfAttention::Backward needs besides the queries, keys and values. A
-// caller with activation checkpointing recomputes those and keeps this, so attention's own forward
-// pass never runs twice.
+// Holds everything that SelfAttention::Backward needs besides the queries, keys and values. With
+// activation checkpointing, the caller keeps this record and recomputes only those three inputs, so
+// attention's forward pass never runs twice.
 struct AttentionRecord {
   at::Tensor output;                          // [batch, local tokens, heads, head_dim]
-  std::shared_ptr<const KeptAttention> kept;  // Log-sum-exps, selections and fetched rows.
+  std::shared_ptr<const KeptAttention> kept;  // Log-sum-exps, selected keys and fetched inputs.
 };
 
 struct InputGradients {

@@ -1,4 +1,4 @@
-// Describes a model's attention in the terms that the layout policy takes.
+// Builds the inputs of layout::Policy, which decides how attention's work is divided among ranks.
 
 #pragma once
 
@@ -9,14 +9,13 @@
 
 namespace dsv::attention {
 
-// Returns each head's density in the next step, on a clip of the typical size. Densities are
-// averaged over the bands of noise levels by `band_shares`, if that is not empty.
+// Returns each head's density (the fraction of the keys that it attends to) in the next step, on a
+// clip of typical size. `band_shares`, unless empty, weights the mean over ranges of noise levels.
 layout::HeadLoads LoadsOf(const sparsity::Controller& controller,
                           const std::vector<double>& band_shares);
 
-// Returns what the options and the controller say about attention's shape. The number of clips, the
-// global tokens and `kept_row_bytes` are left to the caller. `controller` is null if attention is
-// always dense.
+// Returns attention's sizes. The caller must still set `clips`, `global_tokens` and
+// `kept_row_bytes`. `controller` is null if attention is always dense.
 layout::AttentionShape ShapeOf(const SelfAttentionOptions& options,
                                const sparsity::Controller* controller);
 

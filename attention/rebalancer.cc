@@ -10,8 +10,7 @@
 namespace dsv::attention {
 namespace {
 
-// Returns rank 0's `values`, a vector or a string, on every rank. The other ranks pass an empty
-// one.
+// Broadcasts rank 0's `values`, a vector or a string. On other ranks, `values` must be empty.
 template <typename Values>
 Values FromFirstRank(const Network& network, Values values) {
   const at::Tensor count = at::tensor(std::ssize(values));
@@ -37,7 +36,7 @@ Rebalancer::Rebalancer(const sparsity::Controller& controller, const Network& ne
 
 bool Rebalancer::Update(const Step& step, layout::Layout& current,
                         std::vector<std::string>& notes) {
-  // The history starts again at the first step, and whenever the caller has set a layout itself.
+  // Reset the history on the first call, and whenever the caller has replaced the layout.
   const bool starts = history_.layout != current;
   if (starts) {
     history_ = {.layout = current};
@@ -66,7 +65,8 @@ bool Rebalancer::Update(const Step& step, layout::Layout& current,
   return true;
 }
 
-// The ranks exchange their times only when a decision is due, so other steps need no collective.
+// Gathers all ranks' times for the steps since the last call. It is called only before a decision,
+// so that other steps need no collective.
 void Rebalancer::GatherTimes() {
   const auto steps = std::span(history_.steps).last(std::exchange(ungathered_, 0));
   std::vector<double> own;

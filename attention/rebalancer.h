@@ -14,27 +14,27 @@
 
 namespace dsv::attention {
 
-// Every rank of a context-parallel group makes the same calls. Rank 0 decides and sends its
-// decision to the others, because their clocks and their rounding may differ.
+// Every rank of a context-parallel group must make the same calls. Rank 0 decides and broadcasts
+// the decision, because differences in timings or rounding could make the ranks disagree.
 class Rebalancer {
  public:
   struct Step {
     int64_t number = 0;
-    // Its `layout_version` is ignored, and its `rank_seconds` holds only this rank's time.
+    // `record.layout_version` is ignored, and `record.rank_seconds` holds only this rank's time.
     layout::StepRecord record;
     bool heads_changed = false;
     layout::AttentionShape shape;
-    // The share of the clips so far in each band (range) of noise levels. It may be empty.
+    // The fraction of the clips so far in each band (range) of noise levels. It may be empty.
     std::vector<double> band_shares;
   };
 
-  // `controller` and `network` must outlive this object. A link speed of 0 stands for the default
-  // speed on this type of device.
+  // `controller` and `network` must outlive this object. Any field of `links` that is 0 gets the
+  // default for the type of device.
   Rebalancer(const sparsity::Controller& controller, const Network& network,
              const layout::Costs& costs, const layout::Links& links);
 
-  // Call this after each step. If the policy changes the layout, it replaces `current`, adds a line
-  // to `notes` and returns true.
+  // Call this after each training step. If the policy chooses a new layout, Update stores that
+  // layout in `current`, adds a line for the log to `notes` and returns true.
   bool Update(const Step& step, layout::Layout& current, std::vector<std::string>& notes);
 
  private:
@@ -45,8 +45,8 @@ class Rebalancer {
   const Network& network_;
   layout::Costs costs_;
   layout::Links links_;
-  layout::History history_;  // Only rank 0's is complete.
-  // The number of the newest steps in `history_` that still hold only this rank's time.
+  layout::History history_;  // Only rank 0 records the changes of layout in full.
+  // How many of the newest steps in `history_` still lack the other ranks' times.
   int64_t ungathered_ = 0;
 };
 

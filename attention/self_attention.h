@@ -1,5 +1,5 @@
-// SelfAttention computes the self-attention of every block of a model, sparse or dense, over a
-// context-parallel group of ranks. It also holds all that DSV learns about the model.
+// SelfAttention computes sparse or dense self-attention for every transformer block of a model,
+// across a context-parallel group of ranks. It also holds what DSV learns about the heads.
 //
 //   attention.BeginStep(step);
 //   for each batch: Forward in each block, then Backward in each
@@ -7,22 +7,22 @@
 //
 // docs/method.md describes the method. The terms used here are:
 //
-// - A head's density is the share of its visible keys that a query attends to, and its budget is
-//   the density that it is given. A selection is the keys that were chosen for each group of
-//   queries.
+// - A head's density is the fraction of its visible (unmasked) keys that a query attends to, and
+//   its budget is the density that DSV assigns to it. A selection is the keys that were chosen for
+//   each group of queries.
 // - The predictors are learnt low-rank projections that score the keys.
-// - A profile compares sparse with exact attention on a sample of queries, to set the budgets.
+// - To profile is to compare sparse with exact attention on sampled queries, to set the budgets.
 // - A layout says which rank computes which heads and queries in each block.
 // - A row is one token's query, key or value in one head.
 // - Global tokens, such as text, follow the video's tokens and are never left out of attention.
 // - A segment is a range of tokens whose queries all see the same keys, such as a causal chunk of
 //   frames or one of several packed clips; see mask/mask.h.
 //
-// All ranks must make the same calls of the constructor, SetLayout, BeginStep, EndStep and
-// LoadState. Every rank of a context-parallel group, even one that holds no tokens, must make the
-// same calls of Forward and Backward; different groups may run different numbers of clips. The
-// layout and the number of ranks change results only by rounding. Autograd records none of this, so
-// the caller must call Backward itself.
+// All ranks must make the same calls to the constructor, SetLayout, BeginStep, EndStep and
+// LoadState. All ranks of one context-parallel group, even a rank with no tokens, must make the
+// same calls to Forward and Backward; different groups may run different numbers of clips. The
+// layout and the number of ranks change results only by rounding. Autograd does not record Forward,
+// so the caller must call Backward itself.
 
 #pragma once
 
@@ -53,7 +53,7 @@ namespace dsv::attention {
 
 using sparsity::TokenRange;
 
-// The kernels' measured costs, and the threshold that follows from them.
+// The measured times of the dense and sparse kernels, and the break-even density between them.
 struct Calibration {
   layout::Costs costs;
   // A head whose density would be above this runs dense.
@@ -69,99 +69,99 @@ struct SelfAttentionOptions {
   // If this is absent, attention is always dense and nothing is profiled.
   std::optional<sparsity::Settings> sparsity;
   uint64_t seed = 0;
-  // The number of steps in the whole run.
+  // The total number of training steps.
   int64_t steps = 0;
   // The number of video tokens in the largest clip.
   int64_t max_tokens = 0;
-  // The calibration that a resumed run began with. If it is absent, the first rank times the
-  // kernels, or reads earlier timings from a cache on disk.
+  // When training resumes, pass the calibration that it first started with. If this is absent, rank
+  // 0 times the kernels, or reads earlier timings from a cache on disk.
   std::optional<Calibration> calibration;
-  // Whether EndStep changes the layout as sparsity changes. It is for runs that have no coordinator
-  // (the service that otherwise plans the layouts).
+  // Whether EndStep changes the layout as sparsity changes. Set it when training without DSV's
+  // coordinator service, which otherwise chooses the layouts.
   bool rebalances = false;
   // Whether the constructor measures the speed of transfers between ranks. `rebalances` implies it.
   bool measures_links = false;
-  // This has a node number for each rank of the context-parallel group. If it is empty, ranks with
-  // the same host name are taken to share a node.
+  // The node (machine) number of each rank in the context-parallel group. If the list is empty,
+  // ranks with the same host name are taken to be on the same node.
   std::vector<int> nodes;
-  // The number of bytes of fetched rows that a rank may keep from one call of Forward, so that
-  // Backward need not fetch them again. The default is a small share of the device's memory if the
-  // group spans nodes, and otherwise 0.
+  // The most bytes of rows from other ranks that one call of Forward may keep, so that Backward
+  // need not fetch them again. The default is 0 within one node. If the context-parallel group
+  // spans nodes, it is 1/16 of the GPU's memory divided by `blocks`, or unlimited on a CPU.
   std::optional<int64_t> kept_row_bytes;
 };
 
 struct CallOptions {
-  // Whether a call inside a step is profiled, trains the predictors and counts in the step's
-  // report.
+  // If false, the call is left out of profiling, of the predictors' training and of StepReport.
+  // Calls outside BeginStep and EndStep are always left out.
   bool observed = true;
   bool dense = false;  // If set, every head runs dense whatever its budget.
   bool trial = false;  // If set, this is the sparse pass of a gradient check; see AddCheck.
-  // Guidance and similar methods subtract two passes over the same noisy clip, and a different
-  // selection in each would swamp their difference. To reuse an earlier call's selection, set this
-  // to the `kept` of its record. That call must have had the same block and clips.
+  // Classifier-free guidance subtracts the outputs of two passes over the same noisy clip. If the
+  // passes selected different keys, that error would hide the true difference. To reuse an earlier
+  // call's selection, set this to its AttentionRecord::kept. The block and clips must be the same.
   std::shared_ptr<const KeptAttention> paired;
-  // This shares selections within one batch. For each clip, it gives the index of the first clip
-  // with the same noisy input. It is empty if all clips differ.
+  // Like `paired`, but for clips within one batch. For each clip, this has the index of the first
+  // clip with the same noisy input, whose selection is reused. It is empty if all clips differ.
   std::vector<int64_t> same_as;
 };
 
-// Only the last three fields differ between ranks.
+// All fields but the last three are the same on every rank.
 struct StepReport {
-  bool sparse = false;  // Whether the step ran in the sparse stage, with budgets for sparse heads.
+  bool sparse = false;  // Whether any head used sparse attention in the step.
   double density = 1;   // The mean over the step's heads and clips. A dense head counts as 1.
   // This is set only on steps that both profiled the heads and trained the predictors.
   std::optional<double> predictor_loss;
-  // The relative error of attention's output at the latest profile. Only sparse steps set it.
+  // The relative error of sparse attention's output when last profiled. Only sparse steps set it.
   std::optional<double> error;
-  // The time that sparsity has saved in the run so far, estimated from the calibration's costs.
+  // The time that sparsity has saved since training began, estimated from Calibration::costs.
   double seconds_saved = 0;
-  // Whether heads were profiled, their densities changed, or a state was loaded.
+  // Whether the heads were profiled, their densities changed, or LoadState was called.
   bool heads_changed = false;
   // Whether the next step runs on a new layout.
   bool rebalanced = false;
-  // Notes are meant for the log, and warnings for the user.
+  // Messages for the caller to report: `notes` go to the log, and `warnings` to the user.
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
-  // The time that this rank spent computing attention, not counting waits for other ranks. A job on
-  // one GPU reports the previous step's time, so that it need not wait for the device.
+  // The time that this rank spent computing attention, not counting waits for other ranks. On a
+  // single GPU this is the previous step's time, so that EndStep need not wait for the device.
   double compute_seconds = 0;
-  // The number of bytes that this rank sent to others, and the part of them that left its node.
+  // The bytes that this rank sent to other ranks, and how many of those bytes went to other nodes.
   int64_t bytes_sent = 0;
   int64_t bytes_between_nodes = 0;
 };
 
-// Returns the part of a sequence of `tokens` that `rank` owns outside attention, in a group of
-// `ranks`. It may be empty. It depends on neither the learnt state nor the tensors' dtype.
+// Returns the range of tokens that `rank` owns outside attention, when `ranks` ranks split a
+// sequence of `tokens` tokens. The range may be empty. It never changes during training, and does
+// not depend on `options.dtype`.
 TokenRange ShardOf(const SelfAttentionOptions& options, int64_t tokens, int rank, int ranks);
 
 class SelfAttention {
  public:
-  // `all` holds every rank that trains the model, and `context` the ranks that share this rank's
-  // clips. The first layout is that of Ulysses, which deals the heads out evenly.
+  // `all` has every rank that trains the model, and `context` is this rank's context-parallel
+  // group. The initial layout divides whole heads evenly among the ranks, as Ulysses does.
   SelfAttention(const SelfAttentionOptions& options, const ProcessGroup& all,
                 const ProcessGroup& context);
   ~SelfAttention();
 
   // Returns the part of a sequence of `tokens` that this rank owns; see ShardOf.
   TokenRange LocalTokens(int64_t tokens) const;
-  // Returns the same for any rank of the context-parallel group.
+  // Like LocalTokens, but for any rank of the context-parallel group.
   TokenRange TokensOfRank(int64_t tokens, int rank) const;
 
   // Takes this rank's tokens after RoPE, as [batch, local tokens, heads, head_dim]. Returns their
-  // output in the same shape, together with what Backward needs. The keys and values may have a
-  // number of heads that divides the queries', and then consecutive query heads share each key
-  // head.
+  // output in the same shape, with the state that Backward needs. For grouped-query attention, the
+  // keys and values may have fewer heads, and consecutive query heads then share each key head.
   AttentionRecord Forward(int64_t block, const at::Tensor& query, const at::Tensor& key,
                           const at::Tensor& value, const Sequence& sequence,
                           const CallOptions& call = {});
-  // Trains the predictors and profiles the heads if that is due, as Forward does inside a step, but
-  // computes no output. On a single rank the sequence's mask may come from Mask::OfOneSegment, and
-  // then `query` has only that segment's tokens.
+  // Trains the predictors and profiles the heads if this step calls for that, as Forward does, but
+  // computes no output. On a single rank, `sequence.video` may come from Mask::OfOneSegment, and
+  // `query` then has only that segment's tokens.
   void Observe(int64_t block, const at::Tensor& query, const at::Tensor& key,
                const at::Tensor& value, const Sequence& sequence);
-  // Returns the number of keys that each head selects in one clip (see
-  // Controller::SegmentKeyCounts), and counts the clip in the step's report as Forward does. It is
-  // for a caller that computes attention itself, such as a key cache.
+  // Returns the number of keys that each head selects in one clip, as [segments, heads], and counts
+  // the clip in the StepReport as Forward does. Callers that compute attention themselves, such as
+  // the key cache, call this instead of Forward.
   std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
                                 const CallOptions& call);
   // Returns the gradients of Forward's inputs.
@@ -170,50 +170,48 @@ class SelfAttention {
                           const at::Tensor& output_gradient);
 
   void BeginStep(int64_t step);  // Steps count from 1.
-  // Call this even if the optimiser's step is skipped for gradients that are not finite. DSV
-  // ignores any statistics of attention that are not finite.
+  // Call this as usual even if the optimiser step is skipped for NaN or infinite gradients. DSV
+  // ignores attention statistics that are NaN or infinite.
   StepReport EndStep();
 
-  // A gradient check takes some clips through two passes, one with CallOptions::dense and one with
-  // CallOptions::trial, and compares the gradients of the model's weights. The caller makes both
-  // between BeginStep and EndStep, and the step's own pass may be one of them. Every rank then
-  // gives AddCheck the same cosine between the two gradients. AddCheck returns the run's target for
-  // that cosine, or nothing if the budgets follow another rule.
+  // A gradient check measures how much sparsity changes the gradient of the model's weights. When
+  // CheckIsDue, the caller runs some clips twice between BeginStep and EndStep: once with
+  // CallOptions::dense and once with CallOptions::trial. One of the two may be the step's own
+  // training pass. Every rank then passes AddCheck the same cosine between the two gradients.
+  // AddCheck returns the target cosine, or nothing unless the setting `rule` is `gradient`.
   bool CheckIsDue() const;
   std::optional<double> AddCheck(double cosine);
-  // Makes forward passes dense from now on, so that only backward passes are sparse. It has no
-  // effect if the settings give `exact_forward` a value.
+  // Makes forward passes dense from now on, so that only backward passes are sparse. The call is
+  // ignored if the user has set `exact_forward`, to either value.
   void RequireExactForward();
 
-  // Replaces the constructor's `all`, the ranks over which measurements are summed. It is for a
-  // caller that learns of that group only later.
+  // Replaces the constructor's `all`, the ranks over which the heads' statistics are summed. Use it
+  // if that process group is not yet known at construction.
   void PoolOver(const ProcessGroup& all);
 
-  // Call this between steps. If the layout is not valid, it throws c10::Error and keeps the old
-  // one.
+  // Call this between steps. An invalid layout throws c10::Error and leaves the old one in place.
   void SetLayout(layout::Layout blocks);
   const layout::Layout& layout() const;
 
   const Calibration& calibration() const;
   // Returns the speeds of transfers between ranks. A speed that was not measured is 0.
   const layout::Links& links() const;
-  // Returns the sizes for which layouts are planned. The numbers of clips and of global tokens are
-  // the largest that any step has had so far.
+  // Returns the sizes for which layouts are planned. `clips` and `global_tokens` are the largest
+  // values that Forward has been given in any step so far.
   layout::AttentionShape Shape() const;
-  // Returns the share of the run's clips in each band (range) of noise levels. The list is empty
-  // unless every clip had a noise level.
+  // Returns the fraction of the clips so far in each band (range) of diffusion noise levels. The
+  // list is empty if any clip had no noise level.
   std::vector<double> BandShares() const;
-  // Returns the controller, which has the profiles and budgets, or null if attention is always
-  // dense.
+  // Returns the object that holds the profiles and budgets, or null if attention is always dense.
   const sparsity::Controller* controller() const;
-  // Returns one line for the log, which names the kernels that run and the density above which a
-  // head runs dense.
+  // Returns a line for the log, with the kernels in use and the value of Calibration::dense_above.
   std::string Describe() const;
 
   // Returns the tensors that a checkpoint must hold, as copies on the CPU. They are the same on
   // every rank, and there are none if attention is always dense. Call it between steps.
   std::map<std::string, at::Tensor> State() const;
-  // An empty state starts DSV afresh. A state from a model of other sizes throws c10::Error.
+  // An empty `state` resets all that DSV has learnt. A state that was saved for a model of
+  // different sizes throws c10::Error.
   void LoadState(const std::map<std::string, at::Tensor>& state);
 
  private:

@@ -1,6 +1,6 @@
-// This is the state behind SelfAttention, whose methods are in three files: self_attention.cc sets
-// it up and describes it, self_attention_passes.cc runs the forward and backward passes, and
-// self_attention_steps.cc keeps what is learnt from step to step.
+// The private state of SelfAttention (self_attention.h defines the terms). self_attention.cc has
+// the constructor and accessors, self_attention_passes.cc has the forward and backward passes, and
+// self_attention_steps.cc has the work between steps.
 
 #pragma once
 
@@ -18,14 +18,14 @@
 namespace dsv::attention {
 
 struct KeptAttention {
-  // A part is a range of consecutive clips that run in one pass. They have the same dispatch, which
-  // is the number of keys that each head selects.
+  // A part is a range of a batch's clips that the executor runs in one call. Each head selects the
+  // same number of keys in all of those clips.
   struct Part {
     int64_t first_clip;
     int64_t clips;
     BlockCall call;
-    // This is null if the forward pass ran dense because of `exact_forward`. Backward then runs a
-    // sparse forward pass of its own.
+    // This is null if the setting `exact_forward` made the forward pass dense. Backward then first
+    // runs a sparse forward pass.
     std::shared_ptr<const KeptPass> kept;
   };
   std::vector<Part> parts;
@@ -37,18 +37,18 @@ class SelfAttention::Impl {
 
   int64_t GroupSize() const { return controller ? controller->group_size() : shard_unit; }
 
-  // Returns Controller::SegmentKeyCounts for one clip.
+  // Returns the number of keys that each head selects in one clip, as [segments, heads].
   std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
                                 const CallOptions& call) const;
-  // Cuts a batch into parts. If `call.paired` can be reused, the parts are that call's, and each
-  // comes with the KeptPass that has its selection. With `call.same_as`, each sparse clip is a part
-  // of its own, so that it can take another's selection.
+  // Splits a batch into parts. If the selected keys of `call.paired` can be reused, this returns
+  // that call's parts, whose `kept` holds those keys. With `call.same_as`, each sparse clip becomes
+  // a separate part, so that it can reuse another clip's selected keys.
   std::vector<KeptAttention::Part> CutBatch(int64_t block, const Sequence& sequence, int64_t batch,
                                             const CallOptions& call) const;
-  // Runs one part's forward pass on the block's layout; see RunForward.
+  // Runs one part's forward pass, with the work divided by the block's layout; see RunForward.
   PassRecord Run(const BlockCall& call, const LocalInputs& inputs, int64_t kept_bytes,
                  const KeptPass* paired = nullptr);
-  // Counts one clip, whose Dispatch was `counts`, in the gradient check or the step's report.
+  // Adds one clip to `trial_clips` or `tally`, as `call` asks. `counts` is the result of Dispatch.
   void Count(const std::vector<int64_t>& counts, const Sequence& sequence, int64_t clip,
              const CallOptions& call);
 
@@ -66,8 +66,8 @@ class SelfAttention::Impl {
   std::optional<Rebalancer> rebalancer;
   int64_t most_clips = 1;  // The largest batch that Forward has had inside a step.
   int64_t most_global_tokens = 0;
-  // Layouts are planned for the mask with the most visible pairs in the latest step. A visible pair
-  // is a query and a key that it may see.
+  // The attention mask that allowed the most query-key pairs in the latest step. Layouts are
+  // planned for this mask.
   mask::Mask heaviest;
   int64_t heaviest_step = 0;
   int64_t heads_per_key = 1;
@@ -80,8 +80,8 @@ class SelfAttention::Impl {
   // The number of tokens in the step, summed over its blocks and clips.
   int64_t step_tokens = 0;
   Tally tally;
-  // This counts the clips in the sparse pass of the current gradient check, by their kind (size
-  // class and range of noise levels).
+  // The number of clips in the sparse pass of the current gradient check, counted separately for
+  // each clip size and range of noise levels (see sparsity::ClipKind).
   sparsity::KindCounts trial_clips{};
   sparsity::Stopwatch last_step;
 };

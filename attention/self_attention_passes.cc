@@ -1,5 +1,5 @@
-// SelfAttention's forward and backward passes. They cut a batch into parts whose clips select the
-// same numbers of keys, and give each part to the executor.
+// SelfAttention's forward and backward passes. They split a batch into parts, within which all
+// clips select the same numbers of keys, and run each part with execution/executor.h.
 
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
@@ -19,7 +19,7 @@ bool IsDense(const std::vector<int64_t>& key_counts) {
   return std::ranges::count(key_counts, sparsity::kDenseHead) == std::ssize(key_counts);
 }
 
-// Returns whether an earlier call's selections can be reused for a batch of `clips` over `video`.
+// Returns whether `earlier` had this batch size and mask, so that its selected keys can be reused.
 bool Fits(const KeptAttention& earlier, int64_t clips, const mask::Mask& video) {
   const Part& last = earlier.parts.back();
   return last.first_clip + last.clips == clips && last.call.sequence.video == video;
@@ -107,7 +107,7 @@ std::vector<Part> SelfAttention::Impl::CutBatch(int64_t block, const Sequence& s
                         std::back_inserter(part.call.sequence.noise_levels));
     }
     if (!sequence.global_mask.defined()) continue;
-    // This is a copy, since the caller may reuse its memory before the backward pass.
+    // Copy the mask, because the caller may overwrite it before the backward pass.
     part.call.sequence.global_mask =
         sequence.global_mask.narrow(0, part.first_clip, part.clips).clone();
   }
@@ -116,9 +116,8 @@ std::vector<Part> SelfAttention::Impl::CutBatch(int64_t block, const Sequence& s
 
 PassRecord SelfAttention::Impl::Run(const BlockCall& call, const LocalInputs& inputs,
                                     int64_t kept_bytes, const KeptPass* paired) {
-  // A layout that was planned for sparse heads can be very uneven when all of them run dense. So
-  // a pass that the caller makes dense during the sparse stage deals the heads out evenly
-  // instead.
+  // A layout that balances sparse heads can be very unbalanced when all heads run dense. So a pass
+  // that the caller forces to be dense gives every rank an equal number of heads instead.
   const int ranks = network.group().size();
   const bool evenly =
       controller && controller->sparse() && options.heads % ranks == 0 && call.dense;
@@ -198,7 +197,7 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
                     call.same_as.size(), " entries for ", batch, " clips");
   if (self.in_step && call.observed)
     Observe(block, inputs.query, inputs.key, inputs.value, sequence);
-  // Only steps read the timings. Outside one, a long sampling loop would pile up CUDA events.
+  // Only EndStep reads timings. Outside a step, a long sampling loop would pile up CUDA events.
   self.runner.set_timing(self.in_step && call.observed);
   if (self.in_step) {
     self.most_clips = std::max(self.most_clips, batch);
@@ -253,9 +252,9 @@ InputGradients SelfAttention::Backward(const AttentionRecord& record, const at::
   std::array<std::vector<at::Tensor>, 3> gradients;
   for (const auto& [first, clips, call, kept] : record.kept->parts) {
     const LocalInputs own = ClipsOf(inputs, first, clips);
-    // A sparse backward pass needs the output and log-sum-exp over its own selected keys, and gives
-    // a far worse gradient with those of dense attention. So if the forward pass was exact, the
-    // sparse one runs here first.
+    // The sparse backward pass needs sparse attention's output and log-sum-exp; using dense
+    // attention's gives a far worse gradient. So if the forward pass was dense (`exact_forward`), a
+    // sparse forward pass runs here first.
     const PassRecord pass = kept ? PassRecord{record.output.narrow(0, first, clips), kept}
                                  : impl_->Run(call, own, /*kept_bytes=*/0);
     const InputGradients part =

@@ -1,5 +1,5 @@
-// What SelfAttention does between passes: it begins and ends steps, takes the results of gradient
-// checks, and saves and loads what it has learnt.
+// SelfAttention's methods that begin and end training steps, record the results of gradient checks,
+// and save and load its state.
 
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
@@ -27,7 +27,7 @@ StepReport SelfAttention::EndStep() {
   Impl& self = *impl_;
   self.in_step = false;
   const Traffic traffic = self.network.TakeTraffic();
-  // On a single GPU the previous step's time is read, which needs no wait for the device.
+  // On a single GPU, report the previous step's time, to avoid waiting for the device.
   sparsity::Stopwatch stopwatch = self.runner.TakeStopwatch();
   if (self.all.size() == 1 && !self.options.device.is_cpu()) std::swap(stopwatch, self.last_step);
   StepReport report = {.compute_seconds = stopwatch.Seconds(),

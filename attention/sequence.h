@@ -10,16 +10,15 @@
 
 namespace dsv::attention {
 
-// This describes the tokens of each entry of a batch. The video's tokens come first, in the order
-// that sparsity::TokenOrder gives. Any global tokens, such as text, follow them, and every query
-// attends to those. The whole sequence, global tokens included, is sharded over the
-// context-parallel ranks.
+// Describes the tokens of each entry of a batch. The video's tokens come first, in the order that
+// sparsity::TokenOrder gives. Any global tokens, such as text, follow them, and every query attends
+// to the global tokens. The context-parallel ranks split both kinds of token between them.
 struct Sequence {
-  // The mask cuts the video into segments, which are ranges of tokens whose queries all see the
-  // same keys. A TokenGrid converts to the full mask, in which every query sees every key.
+  // The attention mask. It splits the video into segments, which are ranges of tokens whose queries
+  // all see the same keys. Assign a TokenGrid to let every query see every key.
   mask::Mask video;
-  // The global tokens' queries attend to every key if the video's mask is full, and otherwise only
-  // to the global tokens.
+  // The number of global tokens. Their queries attend to every key if the mask `video` hides
+  // nothing, and otherwise only to the global tokens.
   int64_t global_tokens = 0;
   // This is bool [batch, global_tokens] on the device, and the same on every rank. It is false for
   // padding, which no query attends to. It may be undefined if there is no padding.

@@ -14,7 +14,7 @@ namespace dsv::attention {
 
 namespace {
 
-// Returns the options without a default for `dense_above`, which comes from the calibration.
+// Returns the sparsity options. Unless the user set `dense_above`, the caller must fill it in.
 sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int context_ranks) {
   sparsity::Options model = {.blocks = options.blocks,
                              .heads = options.heads,
@@ -23,10 +23,9 @@ sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int conte
                              .dtype = options.dtype,
                              .max_tokens = options.max_tokens,
                              .seed = options.seed};
-  // When a head's queries are split over ranks, the layout planner needs to know how many distinct
-  // keys each part selects. KeyUnionShares measures that for 2, 4, 8, ... equal parts, one level
-  // for each count. The levels go up to at least twice as many parts as ranks (within the limit
-  // below), since an uneven split can give a rank less than 1 / context_ranks of the queries.
+  // When a head's queries are split over ranks, the cost model needs the number of distinct keys
+  // that each part selects. Level i of KeyUnionShares measures that for 2^(i + 1) equal parts. An
+  // uneven split can give a rank a small part, so we measure up to twice as many parts as ranks.
   constexpr int kMostUnionLevels = 8;
   if (context_ranks > 1) {
     model.union_levels =
@@ -51,8 +50,8 @@ Calibration Calibrate(const SelfAttentionOptions& options, const ProcessGroup& a
   const sparsity::Options settings = SparsityOptions(options, context_ranks);
   sparsity::CheckKernelsOnce(settings, sparsity::CalibrationFolder());
   Calibration calibration = options.calibration.value_or(Calibration());
-  // The costs are used only to choose between sparse and dense heads and to share work over ranks.
-  // A dense model without context parallelism does neither.
+  // The kernels' timings are used only to choose between sparse and dense heads and to divide work
+  // among ranks. A dense model without context parallelism needs neither, so it skips the timing.
   if (!options.calibration && (options.sparsity || context_ranks > 1)) {
     calibration.costs = AgreeOnCosts(settings, all);
     calibration.dense_above = calibration.costs.BreakEvenDensity(options.max_tokens);

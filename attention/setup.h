@@ -1,5 +1,5 @@
-// These functions settle what the ranks must agree on before self-attention's first step. Every
-// rank must make the same calls. `context_ranks` is the size of the context-parallel group.
+// These functions choose the values that all ranks must agree on before self-attention's first
+// step. Every rank must make the same calls. `context_ranks` is the context-parallel group's size.
 
 #pragma once
 
@@ -12,29 +12,28 @@
 
 namespace dsv::attention {
 
-// Checks the GPU kernels, and returns their costs and the density above which a head runs dense.
-// The costs are those in `options.calibration` or else the first rank's timings, so all ranks
-// agree.
+// Tests that the GPU kernels give correct results. Returns their timings, and the density (fraction
+// of keys attended to) above which a head runs dense. So that all ranks agree, the timings come
+// from `options.calibration` if that is set, and otherwise from rank 0.
 Calibration Calibrate(const SelfAttentionOptions& options, const ProcessGroup& all,
                       int context_ranks);
 
-// Returns the controller, which decides how sparse each head is, or null if attention is always
-// dense.
+// Returns the object that decides how sparse each head is, or null if attention is always dense.
 std::unique_ptr<sparsity::Controller> MakeController(const SelfAttentionOptions& options,
                                                      double dense_above, int context_ranks);
 
-// Each rank owns a range of the tokens, which is its shard. The shards' boundaries are multiples of
-// the number that this returns. It is the initial size of a query group (the queries that share one
-// selection of keys), so the shards stay the same if the groups are later halved.
+// Each rank owns a range of the tokens, and the boundaries between ranks are multiples of the
+// number that this returns. That number is the initial size of a query group (queries that attend
+// to the same selected keys). It stays the same if the group size is later halved.
 int64_t ShardUnit(const SelfAttentionOptions& options);
 
-// Returns the number of bytes on the device that the selected keys' bit masks may take while they
-// wait for the backward pass.
+// Returns the most bytes of device memory for the selected keys' bit masks, which are saved for the
+// backward pass.
 int64_t SelectionBytes(at::Device device);
 
-// Returns the number of bytes of fetched queries, keys and values, and of their outputs, that a
-// rank may keep from one forward call for its backward pass. It is the lowest of the ranks' limits,
-// since all must make the same choice between keeping them and sending them again.
+// Returns the most bytes of fetched queries, keys and values, and of their outputs, that a rank may
+// keep from one forward call for the backward pass. The result is the lowest of all ranks' limits,
+// because the ranks must agree on whether to keep this data or to send it again.
 int64_t AgreeOnKeptRows(const SelfAttentionOptions& options, const Network& network);
 
 }  // namespace dsv::attention

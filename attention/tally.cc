@@ -9,9 +9,8 @@ namespace dsv::attention {
 void Tally::Add(const sparsity::Controller& controller, const layout::Costs& costs,
                 std::span<const int64_t> key_counts, const mask::Mask& video,
                 std::span<const double> noise_levels) {
-  // With `exact_forward`, a sparse head runs a dense forward pass on top of its sparse forward and
-  // backward passes. Dense attention has two matrix products forward and five backward, so only 5/7
-  // of its time is avoided.
+  // With `exact_forward`, the dense forward pass runs as well as the sparse passes. Dense attention
+  // has two matrix products forward and five backward, so only 5/7 of its time is avoided.
   const double share_saved = controller.exact_forward() ? 5.0 / 7 : 1;
   const int64_t heads = controller.options().heads;
   const auto pairs = static_cast<double>(video.Pairs());
@@ -40,7 +39,7 @@ double Tally::EndStep(const ProcessGroup& all, int context_ranks, at::Device dev
   const at::Tensor sums = at::tensor(step_);
   if (all.size() > context_ranks) {
     all.SumOnHost(sums, device);
-    // Every rank of a context-parallel group has counted the same clips.
+    // Every rank of a context-parallel group counted the same clips, so remove the duplicates.
     sums.div_(context_ranks);
   }
   const double* totals = sums.const_data_ptr<double>();

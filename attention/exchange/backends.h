@@ -1,5 +1,5 @@
-// The c10d backends behind a ProcessGroup. They have their own header because c10d's headers are
-// slow to compile.
+// Holds the c10d backends (Gloo, NCCL) that a ProcessGroup uses. This is separate from
+// process_group.h because c10d's headers are slow to compile.
 
 #pragma once
 
@@ -14,8 +14,8 @@ struct Backends {
   c10::intrusive_ptr<c10d::Backend> gpu;
 };
 
-// Runs `call`, and turns Gloo's own exceptions into c10::DistBackendError, so that callers can tell
-// a lost peer from a fault of their own.
+// Runs `call`, and rethrows Gloo's exceptions as c10::DistBackendError, so that callers can tell a
+// lost connection to another rank from an error on this rank.
 template <typename Call>
 auto ReportingPeers(const Call& call) {
   try {

@@ -12,12 +12,12 @@ namespace dsv::attention {
 namespace {
 
 constexpr int64_t kFirstBytes = 1 << 16;
-// An exchange must take this long, to outlast the growth of TCP's congestion window and a traffic
-// shaper's burst.
+// A timed exchange should last at least this long. A shorter one would be distorted by TCP's slow
+// start, or by the initial burst that a rate limiter allows.
 constexpr double kLeastSeconds = 0.6;
 constexpr int kRepeats = 3;
 
-// Fast links reach their full speed sooner than that, so the size of an exchange is capped too.
+// Returns the largest exchange to time. Fast links reach full speed well before kLeastSeconds.
 int64_t MostBytes(at::Device device) { return device.is_cpu() ? 8 << 20 : 128 << 20; }
 
 std::vector<int64_t> EqualParts(int ranks, std::span<const int> peers, int64_t bytes) {
@@ -46,7 +46,7 @@ double ExchangeSeconds(const ProcessGroup& group, at::Device device, std::span<c
 
 struct Timing {
   double bytes_per_second = 0;
-  // The speed if this rank had taken as long as the slowest one.
+  // The bytes of this rank's exchange, divided by the slowest rank's time.
   double slowest_bytes_per_second = 0;
 };
 
@@ -95,8 +95,8 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
   const int node = nodes.NodeOf(rank);
   std::vector<int> neighbours = nodes.Members(node);
   std::erase(neighbours, rank);
-  // Each rank sends to one rank on each of the next few nodes. It picks the one that, in training,
-  // receives its queries, keys and values and passes them on inside that node (see NodeMap::Relay).
+  // Each rank sends to one rank on each of the next few nodes. The receiver is the rank to which it
+  // would send its queries, keys and values in training (see NodeMap::Relay).
   constexpr int kMostPeerNodes = 4;
   std::vector<int> receivers;
   std::vector<int> senders;
@@ -109,7 +109,7 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
     }
   }
 
-  all.SumOnHost(at::zeros({1}), device);  // This makes all groups start together.
+  all.SumOnHost(at::zeros({1}), device);  // This is a barrier for all context-parallel groups.
   const double across = Measure(group, device, receivers, senders).slowest_bytes_per_second;
   const double inside = Measure(group, device, neighbours, neighbours).slowest_bytes_per_second;
   constexpr int kLatencyRepeats = 9;
@@ -121,8 +121,8 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
 
   const at::Tensor found =
       GatherOnHost(all, device, at::tensor({inside, across, std::ranges::min(latencies)}));
-  // The slowest speed holds everyone up. But the shortest latency is the true one, because a rank
-  // that started an exchange early has also timed its wait for the others.
+  // Take the minimum over the ranks. For speeds, the slowest link delays every rank. For latency, a
+  // longer time only means that a rank started early and also timed its wait for the others.
   const auto least = [&](int64_t column) {
     const at::Tensor figures = found.select(1, column);
     const at::Tensor measured = figures.masked_select(figures > 0);

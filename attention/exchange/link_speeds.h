@@ -1,4 +1,4 @@
-// Times the links between ranks with the collective that attention uses.
+// Measures the bandwidth and latency between ranks with all-to-all, which attention also uses.
 
 #pragma once
 
@@ -11,15 +11,15 @@
 
 namespace dsv::attention {
 
-// Returns the speed, in bytes a second, at which this rank sends to `receivers` while it receives
-// from `senders`. Every rank of `group` calls it at once, with its own peers. A rank without peers
-// gets 0. Messages grow until they take long enough to time.
+// Returns the bytes per second at which this rank sends to `receivers` while it receives from
+// `senders`, or 0 if both lists are empty. All ranks of `group` must call this together, each with
+// its own lists. The messages are enlarged until they take long enough to time accurately.
 double MeasureSpeed(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
                     std::span<const int> senders);
 
-// Measures the links of every context-parallel group in `all` at once, and returns the slowest
-// speeds found. A link that several ranks share is thus measured at the speed that each of them
-// gets. A speed is 0 if there is no link of its kind (inside a node, or between nodes).
+// Measures all context-parallel groups in `all` at the same time, so that groups which share a
+// physical link compete for it as they do in training. Returns the lowest speeds found. The speed
+// inside nodes is 0 if no node has two ranks of a group, and that between nodes is 0 on one node.
 layout::Links MeasureLinks(const Network& network, const ProcessGroup& all);
 
 }  // namespace dsv::attention

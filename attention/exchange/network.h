@@ -1,6 +1,5 @@
-// A Network holds the ranks of a context-parallel group, which split one sequence's tokens between
-// them, and knows which node (machine) each is on. It also counts the bytes that this rank sends to
-// the others.
+// A Network holds a context-parallel group (the ranks that split one sequence's tokens) and each
+// rank's node (machine). It also counts the bytes that this rank sends to the other ranks.
 
 #pragma once
 
@@ -20,7 +19,7 @@ namespace dsv::attention {
 std::string HostName();
 
 // Takes a short CPU vector from every member of `group`, and returns them all as [members, values].
-// `device` is as for ProcessGroup::SumOnHost.
+// If the group has no CPU backend, the data goes through `device`.
 at::Tensor GatherOnHost(const ProcessGroup& group, at::Device device, const at::Tensor& own);
 
 struct Traffic {
@@ -30,8 +29,8 @@ struct Traffic {
 
 class Network {
  public:
-  // Every rank must construct it with the same `nodes`: one label for each rank, equal for ranks on
-  // the same node. If `nodes` is empty, ranks with the same host name share a node.
+  // Every rank must pass the same `nodes`, which has each rank's node number. If `nodes` is empty,
+  // ranks with the same host name are taken to be on the same node.
   Network(ProcessGroup group, at::Device device, std::span<const int> nodes = {});
 
   const ProcessGroup& group() const { return group_; }
@@ -39,12 +38,12 @@ class Network {
   const layout::NodeMap& nodes() const { return nodes_; }
   TransferQueue& transfers() { return transfers_; }
 
-  // Returns once `received` may be read. The counts are the numbers of rows (along the first
-  // dimension) to receive from and send to each rank.
+  // Runs an all-to-all, and returns once `received` may be read. The counts are the numbers of rows
+  // (along the first dimension) to receive from and send to each rank.
   void AllToAll(const at::Tensor& received, const at::Tensor& sent,
                 std::vector<int64_t> receive_counts, std::vector<int64_t> send_counts);
 
-  // Returns the bytes sent since the last call. No transfer may be under way.
+  // Returns the bytes sent since the last call. Call it only while no transfer is running.
   Traffic TakeTraffic();
 
  private:
@@ -52,7 +51,7 @@ class Network {
   at::Device device_;
   layout::NodeMap nodes_;
   Traffic traffic_;
-  // This is declared last, because its transfers use the members above.
+  // This member is last so that it is destroyed first: its transfers use the members above.
   TransferQueue transfers_;
 };
 

@@ -43,12 +43,12 @@ c10d::Backend& BackendFor(const Backends& backends, const at::Tensor& tensor) {
   return *backend;
 }
 
-// An all-to-all that posts its receives first. Gloo's own all-to-all sends its data before it tells
-// the peer that it is ready to receive. That message then waits behind the data, so the link
-// carries only one direction at a time.
+// An all-to-all that posts its receives first. In Gloo's own all-to-all, a rank sends its data
+// before it tells the peer that it is ready to receive. The ready message then queues behind the
+// data, so the link carries data in only one direction at a time.
 Pending ReceiveThenSend(c10d::Backend& backend, const at::Tensor& received, const at::Tensor& sent,
                         at::IntArrayRef receive_counts, at::IntArrayRef send_counts) {
-  constexpr int kTag = 0x445356;  // The user's own code is unlikely to use this tag.
+  constexpr int kTag = 0x445356;  // A message tag that the user's code is unlikely to use.
   TORCH_CHECK(received.is_contiguous(), "an all-to-all must receive into a contiguous tensor");
   const std::vector<at::Tensor> from = received.split_with_sizes(receive_counts);
   const std::vector<at::Tensor> to = sent.split_with_sizes(send_counts);
@@ -117,7 +117,7 @@ Pending ProcessGroup::AllToAll(const at::Tensor& received, const at::Tensor& sen
   at::Tensor input = sent.detach();
   c10d::Backend& backend = BackendFor(*backends_, sent);
   if (sent.is_cpu()) return ReceiveThenSend(backend, output, input, receive_counts, send_counts);
-  // c10d may move from the counts, which is why they come by value.
+  // c10d may std::move the count vectors, which is why this function takes them by value.
   return Track(backend.alltoall_base(output, input, receive_counts, send_counts));
 }
 
@@ -134,7 +134,7 @@ std::string ProcessGroup::BroadcastBytes(const std::string& bytes, int root) con
   std::string result = bytes;
   result.resize(size.item<int64_t>());
   if (!result.empty()) {
-    // Gloo may still hold the tensor after a failure, so the tensor must own its memory.
+    // Broadcast a copy, because after a failure Gloo may use the tensor after `result` is freed.
     const at::Tensor view = at::from_blob(result.data(), {std::ssize(result)}, at::kByte);
     const at::Tensor buffer = view.clone();
     Broadcast(buffer, root).Wait();

@@ -17,8 +17,8 @@ class ProcessGroup;
 
 namespace dsv::attention {
 
-// A collective that has been started. Its tensors must not be touched until Wait returns. Wait
-// blocks the thread for CPU tensors, and only the current stream for GPU tensors.
+// A collective that has been started. Do not touch its tensors until Wait returns. For CPU tensors
+// Wait blocks the calling thread; for GPU tensors it only makes the current CUDA stream wait.
 class Pending {
  public:
   Pending() = default;
@@ -54,12 +54,12 @@ class ProcessGroup {
   [[nodiscard]] Pending AllReduce(const at::Tensor& tensor,
                                   Reduction reduction = Reduction::kSum) const;
   [[nodiscard]] Pending Broadcast(const at::Tensor& tensor, int root) const;
-  // `whole` has size() times the elements of `part`.
+  // `whole` must have size() times as many elements as `part`.
   [[nodiscard]] Pending AllGather(const at::Tensor& whole, const at::Tensor& part) const;
-  // Sums `whole` over the members, and leaves each its part.
+  // Sums `whole` over the members, and writes this member's slice of the sum to `part`.
   [[nodiscard]] Pending ReduceScatter(const at::Tensor& part, const at::Tensor& whole) const;
-  // The counts are the numbers of rows (along the first dimension) for each member, and may be
-  // zero.
+  // The counts are the numbers of rows (along the first dimension) to receive from and send to each
+  // member. A count may be zero.
   [[nodiscard]] Pending AllToAll(const at::Tensor& received, const at::Tensor& sent,
                                  std::vector<int64_t> receive_counts,
                                  std::vector<int64_t> send_counts) const;
@@ -67,7 +67,7 @@ class ProcessGroup {
   // Sums a small CPU tensor over the members, in place. If the group has no CPU backend, the tensor
   // goes through `device`, and the call waits for that device.
   void SumOnHost(const at::Tensor& values, at::Device device) const;
-  // Returns the root's `bytes` on every member.
+  // Returns the `bytes` of member `root` on every member.
   std::string BroadcastBytes(const std::string& bytes, int root) const;
   // Returns once every member has called it. It does not wait for work that is queued on a GPU.
   void Barrier() const;

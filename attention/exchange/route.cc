@@ -14,7 +14,7 @@ using Hop = RoutePlan::Hop;
 
 at::Tensor AsRows(const at::Tensor& tensor) { return tensor.view({-1, tensor.size(-1)}); }
 
-// Joins parts of shape [batch, heads, tokens, width] into rows ordered by token, clip and head.
+// Concatenates [batch, heads, tokens, width] tensors by width, as [tokens * batch * heads, width].
 at::Tensor TokenByToken(at::TensorList parts) {
   std::vector<at::Tensor> by_token;
   for (const at::Tensor& part : parts) by_token.push_back(part.permute({2, 0, 1, 3}));
@@ -27,14 +27,14 @@ void PutRows(const at::Tensor& to, const at::Tensor& index, const at::Tensor& ro
     to.index_add_(0, index, rows.to(to.scalar_type()));
     return;
   }
-  // ATen scatters element by element, so it is faster to view the rows as 16-byte elements where
-  // their size allows.
+  // ATen scatters one element at a time, so this is faster if the rows are viewed as 16-byte
+  // elements. That is possible when a row's size is a multiple of 16 bytes.
   const bool wide = rows.size(1) * rows.element_size() % 16 == 0;
   const at::ScalarType type = wide ? at::kComplexDouble : rows.scalar_type();
   to.view(type).index_copy_(0, index, rows.view(type));
 }
 
-// Returns the row index of each place that the plan's runs cover (see RoutePlan in route_plan.h).
+// Expands the plan's compact `runs` (see RoutePlan::Run) into a vector with one index for each row.
 at::Tensor ListRows(const UploadedPlan& uploaded) {
   const int64_t places = uploaded.plan.listed_places;
   at::Tensor rows = at::empty({places}, uploaded.runs.options());
@@ -78,8 +78,8 @@ struct Route::State {
     return counts;
   }
 
-  // Sends the rows of one side of the hop, and returns those that arrive at the other side. They
-  // are written to `received` if that is given.
+  // Sends `sent` from the hop's end `from_side` to its other end, and returns the rows that this
+  // rank receives. The rows are written to `received` if that tensor is defined.
   at::Tensor Send(const Hop& hop, int from_side, const at::Tensor& sent,
                   at::Tensor received = {}) const {
     if (!hop.crosses_ranks) return received.defined() ? received.copy_(sent) : sent;
@@ -101,7 +101,7 @@ struct Route::State {
     }
   }
 
-  // Rows travel as `type`, even if they are summed in a wider type.
+  // Sends results one hop back towards their owners. They travel as `type`, whatever `to` holds.
   void ToOwners(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums,
                 at::ScalarType type) const {
     const at::Tensor sent =
@@ -111,7 +111,7 @@ struct Route::State {
 
   Network* network;
   std::shared_ptr<const UploadedPlan> uploaded;
-  at::Tensor rows;  // The row index of each place.
+  at::Tensor rows;  // The index of every row that this rank sends or receives; see RoutePlan.
   std::vector<int64_t> bounds;
   bool filtered = false;
 };

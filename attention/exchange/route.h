@@ -1,11 +1,12 @@
-// Moves rows between ranks by following a RoutePlan. A row is one token's vector in one head, and
-// its owning rank is the one that holds the token outside attention. Attention runs in rounds, each
-// an exchange of inputs followed by at most one kernel call on each rank, and a task is what one
-// rank computes in one round. A Delivery moves rows from their owning ranks to the tasks, and a
-// Return moves results back. route_plan.h explains relays, the store, hops, sides and places.
+// Moves queries, keys, values and their results between ranks, by following a RoutePlan.
 //
-// Every rank makes the same calls in the same order, even a rank that has no rows. The device works
-// out where each row goes, and the host handles only counts.
+// A row is one token's vector in one head, and its owning rank holds the token outside attention.
+// Attention runs in rounds, each an exchange of inputs followed by at most one kernel call on each
+// rank. A task is what one rank computes in one round. A Delivery moves rows from their owning
+// ranks to the tasks, and a Return moves results back. route_plan.h defines the other terms.
+//
+// Every rank must make the same calls in the same order, even a rank that has no rows. The indices
+// of the rows are computed on the device, and the host handles only the numbers of rows.
 
 #pragma once
 
@@ -21,8 +22,8 @@
 
 namespace dsv::attention {
 
-// A plan whose list of rows, in its compact form, has been copied to the device. It is small enough
-// to cache.
+// A RoutePlan whose `runs` (its compact list of rows) have been moved to the device. It is small
+// enough to cache.
 struct UploadedPlan {
   UploadedPlan(const Network& network, const RouteShape& shape);
 
@@ -30,28 +31,29 @@ struct UploadedPlan {
   at::Tensor runs;  // [runs, 5], with the fields of RoutePlan::Run.
 };
 
-// Marks the rows of a plan that the tasks really need, so that only their selected keys travel.
+// Marks which of a plan's rows the tasks need, so that keys that no query selected are not sent.
 struct RowFilter {
   at::Tensor wanted;  // uint8 on the device, with one flag for each row that the plan lists.
   // Like RoutePlan::bounds, but counting only the wanted rows.
   std::vector<int64_t> bounds;
 };
 
-// The forward pass takes the rounds in order, and the backward pass in reverse.
+// The forward pass runs the rounds in order, and the backward pass runs them in reverse.
 enum class Pass { kForward, kBackward };
 
-// A plan that has been expanded into an index of single rows, for use in one pass. Copies share
-// that index.
+// A RoutePlan whose compact list of rows has been expanded to one index for each row, for use in
+// one forward or backward pass. Copies of a Route share the indices.
 class Route {
  public:
   // `network` must outlive the route.
   Route(Network& network, std::shared_ptr<const UploadedPlan> plan);
 
-  // Tells the relays and the owning ranks which rows the tasks want, and waits for the device to
-  // count them. For each round, `requests` holds a uint8 tensor [batch, the task's heads, its
-  // tokens, 2]. The first of a row's two values is 1 if the task wants the row, and the second is
-  // any byte that the caller wants the owning rank to have. `owned` starts as zeros, and receives
-  // the maximum of both values over all tasks, for this rank's rows.
+  // Tells the owning ranks, and any ranks that forward their rows, which rows the tasks want. This
+  // waits for the device to count those rows.
+  //
+  // `requests` has a uint8 tensor [batch, task's heads, task's tokens, 2] for each round. A row's
+  // first byte is 1 if the task wants the row, and its second byte is any data for the owning rank.
+  // `owned` must be zeros, and receives the maximum over all tasks for each of this rank's rows.
   RowFilter Request(std::span<const at::Tensor> requests, const at::Tensor& owned) const;
   // Returns a route that moves only the wanted rows.
   Route Filtered(const RowFilter& filter) const;
@@ -66,16 +68,16 @@ class Route {
   std::shared_ptr<const State> state_;
 };
 
-// Moves rows from their owning ranks to the tasks. Start each round once, in the pass's order, and
-// then receive it once.
+// Moves rows from their owning ranks to the tasks. For each round, call Start once and later
+// Receive once. Start the rounds in ascending order for a forward pass, and descending otherwise.
 class Delivery {
  public:
   // `owned` holds this rank's rows, and must be contiguous.
   Delivery(Route route, Pass pass, const at::Tensor& owned);
 
   void Start(size_t round);
-  // Returns the rows of this rank's task as [batch, the task's heads, its tokens, width]. Rows that
-  // did not travel are zero.
+  // Returns the rows for this rank's task as [batch, task's heads, task's tokens, width]. Rows that
+  // a RowFilter left out are zero.
   at::Tensor Receive(size_t round);
 
  private:
@@ -88,16 +90,16 @@ class Delivery {
   std::vector<Pending> pending_;
 };
 
-// Moves the tasks' results to the owning ranks. Start each round once, in the pass's order, and
-// then wait.
+// Moves the tasks' results to the owning ranks. Call Start once for each round, in ascending order
+// for a forward pass and descending otherwise, and then call Wait.
 class Return {
  public:
-  // `owned` receives this rank's rows. What arrives is added to them if `sums` is true, and
-  // otherwise replaces them.
+  // `owned` receives the results for this rank's tokens. They are added to `owned` if `sums` is
+  // true, and otherwise overwrite it.
   Return(Route route, Pass pass, const at::Tensor& owned, bool sums);
 
-  // `parts` are concatenated along their last dimension. They are empty tensors in a round in which
-  // this rank has no task.
+  // Sends the task's results, `parts`, concatenated along their last dimension. Pass empty tensors
+  // if this rank has no task in the round.
   void Start(size_t round, at::TensorList parts);
   void Wait();
 

@@ -11,12 +11,11 @@ namespace {
 
 using layout::CountTokens;
 
-// The tokens of one head that one node's tasks need, and the first and last rounds in which they
-// do.
+// The tokens of one head that one node needs, and the first and last rounds that need them.
 struct Need {
   int first_round = 0;
   int last_round = 0;
-  std::vector<TokenRange> tokens;  // Ascending, and not touching.
+  std::vector<TokenRange> tokens;  // Ascending ranges, with gaps between them.
 };
 
 using Needs = std::map<int64_t, Need>;  // By head.
@@ -55,8 +54,8 @@ class RoutePlanner {
   }
 
  private:
-  // Locates a run of tokens of one clip and head: the row of its first token, and the stride to the
-  // next.
+  // Locates consecutive tokens of one clip and head in a buffer. `row` is the first token's row
+  // index, and `stride` is the number of rows from one token to the next.
   struct Column {
     int64_t row;
     int64_t stride;
@@ -64,8 +63,8 @@ class RoutePlanner {
 
   int rounds() const { return static_cast<int>(plan_.rounds.size()); }
 
-  // Adds a side to the plan, and returns its number. `add_piece` lists the rows that go to or come
-  // from one peer.
+  // Adds a side (see RoutePlan) to the plan, and returns the side's index. `add_piece(peer)` must
+  // call AddRows for the rows that go to or come from that peer.
   template <typename AddPiece>
   int AddSide(const AddPiece& add_piece) {
     const int side = static_cast<int>(plan_.bounds.size() - 1) / nodes_.ranks();
@@ -76,8 +75,8 @@ class RoutePlanner {
     return side;
   }
 
-  // Lists the rows of `ranges` that `source` owns, ordered by token, clip and head. `locate` takes
-  // a token, a clip and an index below `heads`, and returns their Column.
+  // Appends the rows of `ranges` that rank `source` owns to the plan, ordered by token, clip and
+  // head. `locate(token, clip, i)` must return the Column of the i-th of the `heads` heads.
   template <typename Locate>
   void AddRows(std::span<const TokenRange> ranges, int source, int64_t heads, const Locate& locate,
                bool listed = true) {
@@ -216,10 +215,10 @@ class RoutePlanner {
   const layout::NodeMap& nodes_;
   int rank_;
   int node_;
-  // For each rank, the owning ranks whose rows it passes to this node's tasks.
+  // For each rank, the owning ranks whose rows it sends or forwards to this node's tasks.
   std::vector<std::vector<int>> sources_by_relay_;
   std::vector<Needs> needs_;  // By node.
-  // For each pair of a head and an owning rank, the index of its first row in the store.
+  // For each head and owning rank, the index at which their rows start in the store.
   std::map<std::pair<int64_t, int>, int64_t> store_starts_;
   RoutePlan plan_;
 };

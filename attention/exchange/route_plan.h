@@ -1,17 +1,17 @@
-// Plans one rank's part in moving rows between the ranks that own tokens and the ranks that compute
-// with them.
+// Plans what one rank sends and receives, when tokens move from the ranks that own them to the
+// ranks that compute attention with them.
 //
 // A row is the vector of one clip, token and head. On its owning rank, rows are laid out as [batch,
 // local tokens, heads, width]. Attention runs in rounds, each an exchange of inputs followed by at
 // most one kernel call on each rank. A task is what one rank computes in one round, and its rows
 // are laid out as [the tokens that it requested, batch, its heads, width].
 //
-// If there is one node, or one rank on each node, rows go straight from the owning rank to the
-// task. Otherwise they take two hops. First, all rows of a head that a node needs in any round
-// cross to that node once, to relay ranks that keep them in a buffer called the store. Then, in
-// each round, the relays pass the tasks their rows. Results travel the same way back.
+// With one node, or one rank on each node, rows go straight from the owning rank to the task, in
+// one hop (transfer). Otherwise they take two hops. First, every row that a node needs in any round
+// is sent to that node once, to a relay rank, which keeps it in a buffer called the store. Then, in
+// each round, the relay ranks forward rows to the tasks. Results take the same path in reverse.
 //
-// A plan lists evenly spaced runs of rows, never single ones, so it is small and quick to make.
+// A plan lists runs of evenly spaced rows instead of single rows, so it is small and quick to make.
 
 #pragma once
 
@@ -27,7 +27,7 @@ namespace dsv::attention {
 
 using mask::TokenRange;
 
-// The rows that one rank's task needs. An idle rank lists no heads.
+// The rows that one rank's task needs. `heads` is empty if the rank has no task in the round.
 struct RowRequest {
   std::vector<int64_t> heads;
   std::vector<TokenRange> tokens;  // Ascending, and not overlapping.
@@ -36,18 +36,18 @@ struct RowRequest {
 struct RouteShape {
   int64_t batch = 0;
   int64_t heads = 0;
-  // The tokens that each rank owns. If shards overlap, a task receives the sum of the owners' rows.
+  // The tokens that each rank owns. Where these ranges overlap, the owners' rows are summed.
   std::vector<TokenRange> shards;
   std::vector<std::vector<RowRequest>> requests;  // Indexed by round and then by rank.
-  bool filterable = false;  // Whether tasks may later ask for only some of these rows.
+  bool filterable = false;  // Whether tasks may later ask for a subset (see Route::Filtered).
 };
 
-// All rows that this rank sends or receives, in all hops, are numbered in one long list, and a
-// "place" is an index into that list. Every hop has two "sides": the end nearer the owning ranks,
-// and the end nearer the tasks. This rank's rows on one side are a stretch of the list, which is
-// divided into one piece for each peer.
+// The plan has one long list of all rows that this rank sends or receives, in all hops. A "place"
+// is an index into that list. Every hop has two "sides": the end nearer the owning ranks, and the
+// end nearer the tasks. Each side is a contiguous part of the list, ordered by the peer rank that
+// the rows go to or come from.
 struct RoutePlan {
-  // For i below `length`, place `place + i * place_stride` has row `row + i * row_stride`.
+  // For each i < `length`, the list's entry `place + i * place_stride` is `row + i * row_stride`.
   struct Run {
     int64_t place;
     int64_t place_stride;
@@ -59,14 +59,15 @@ struct RoutePlan {
   struct Hop {
     int owner_side = 0;
     int task_side = 0;
-    // Whether any rank sends to another. If not, no collective is needed.
+    // Whether any row changes rank in this hop. If none does, the hop needs no collective.
     bool crosses_ranks = false;
   };
 
   struct Round {
-    // These are the hops between nodes. The first carries the heads that a node needs for the first
-    // time in this round, and the second those that it needs for the last time. The forward pass
-    // fetches by the first and returns results by the second, and the backward pass the reverse.
+    // These are the hops between nodes. `across_first` carries the heads that a node first needs in
+    // this round, and `across_last` the heads that it last needs in this round. The forward pass
+    // fetches inputs with `across_first` and returns results with `across_last`. The backward pass
+    // runs the rounds in reverse, so it swaps the two.
     Hop across_first;
     Hop across_last;
     Hop to_tasks;
@@ -76,17 +77,17 @@ struct RoutePlan {
 
   std::vector<Round> rounds;
   std::vector<Run> runs;
-  // The piece of side s for a peer starts at place bounds[s * ranks + peer], and ends at the next
-  // bound.
+  // On side s, the rows for rank `peer` start at place bounds[s * ranks + peer] and end at the
+  // place given by the next element.
   std::vector<int64_t> bounds = {0};
   int64_t listed_places = 0;  // The number of places that `runs` cover.
 
   bool relayed = false;  // Whether rows take two hops.
   int64_t store_rows = 0;
-  bool store_is_shared = false;  // Whether some rows in the store go to several tasks.
+  bool store_is_shared = false;  // Whether a relay rank forwards some rows to more than one task.
   bool shards_overlap = false;
-  // Whether rows arrive already in the order that the tasks use. The tasks' sides, which come last
-  // in the list, then need no runs.
+  // Whether rows arrive in the order that the tasks need. If so, the receiving rank does not
+  // reorder them, and `runs` leaves out the task sides, which are at the end of the list.
   bool arrives_in_order = false;
 };
 

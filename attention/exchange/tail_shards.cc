@@ -24,7 +24,7 @@ int64_t RunsBeforeSegment(int64_t token, const mask::Mask& video) {
   return runs;
 }
 
-// Returns int64 [the video's tokens], with the first token of each token's segment.
+// Returns int64 [video tokens]: for each token, the index at which its segment starts.
 at::Tensor SegmentStarts(const mask::Mask& video, at::Device device) {
   std::vector<int64_t> starts;
   for (const mask::Segment& segment : video.segments()) starts.push_back(segment.tokens.begin);
@@ -57,7 +57,7 @@ TailShard::TailShard(TokenRange shard, const mask::Mask& video, int64_t cell,
                      const at::Tensor& runs_in_cell) {
   const TokenRange runs = TailRuns(shard, video, cell);
   const at::TensorOptions integers = runs_in_cell.options().dtype(at::kLong);
-  // This is the run that each key would be in if the keys were not sorted.
+  // The index of the run that each key would be in if the keys were not sorted.
   const at::Tensor in_segment =
       at::arange(video.tokens(), integers) - SegmentStarts(video, runs_in_cell.device());
   const at::Tensor unsorted_run = in_segment.remainder(kKeyRun).eq(0).cumsum(0) - 1;

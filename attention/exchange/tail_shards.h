@@ -1,12 +1,11 @@
 // Sparse attention approximates the keys that a query did not select by the "tail": the mean key
-// and value of each run of 64 similar keys. A rank that fetches only selected keys cannot compute
-// those means, so the ranks that own the keys compute them with TailShard. A shard is the range of
-// tokens that one rank owns.
+// and value of each run (set) of 64 similar keys. A rank that fetches only its selected keys cannot
+// compute those means, so the ranks that own the keys compute them, with TailShard. A shard is the
+// range of tokens that one rank owns.
 //
-// Keys are sorted into runs within a cell, which is a fixed range of one segment's tokens. (A
-// segment is a range of tokens whose queries all see the same keys; see attention/mask/mask.h.) A
-// cell may span several ranks' shards. Each of those ranks then contributes its own keys' share to
-// every mean of the cell.
+// The runs are formed by sorting the keys within each cell. A cell is a fixed range of tokens
+// inside one segment of the attention mask (see attention/mask/mask.h). If a cell spans several
+// ranks' shards, each rank computes its own keys' contribution to each mean, and these are summed.
 
 #pragma once
 
@@ -20,25 +19,27 @@ namespace dsv::attention {
 
 using mask::TokenRange;
 
-// Returns the runs of all the cells, of `cell` tokens each, that hold any of `tokens`. Runs are
-// numbered through all segments. Global tokens, such as text, follow the video's and are in no run.
+// Returns the range of run indices of all cells that overlap `tokens`. `cell` is the number of
+// tokens in a cell. Runs are numbered from the start of the video. Global tokens, such as text,
+// follow the video and belong to no run.
 TokenRange TailRuns(TokenRange tokens, const mask::Mask& video, int64_t cell);
 
-// Takes each key's index in the sorted order, as [batch, heads, the video's tokens]. Returns uint8
-// in that shape, with each key's run counted from the start of its cell.
+// `key_places` is [batch, heads, video tokens], with each key's index after sorting. Returns uint8
+// of the same shape, with the index of each key's run within its cell.
 at::Tensor RunsInCell(const at::Tensor& key_places, const mask::Mask& video, int64_t cell);
 
 class TailShard {
  public:
-  // `runs_in_cell` has the shard's part of RunsInCell, as [batch, the shard's tokens, heads, 1].
+  // `runs_in_cell` is RunsInCell's result for this shard, as [batch, shard's tokens, heads, 1].
   TailShard(TokenRange shard, const mask::Mask& video, int64_t cell,
             const at::Tensor& runs_in_cell);
 
   int64_t runs() const { return lengths_.size(0); }
-  // Takes rows as [batch, the shard's tokens, heads, width], and returns their contribution to each
-  // run's mean as a contiguous [batch, runs, heads, width].
+  // Takes keys or values as [batch, shard's tokens, heads, width], and returns their contribution
+  // to each run's mean as a contiguous [batch, runs, heads, width].
   at::Tensor Shares(const at::Tensor& rows) const;
-  // This is the backward pass of Shares. It adds the rows' gradient to `of_rows`.
+  // The backward pass of Shares. `of_shares` is the gradient of its result, and the gradient of its
+  // input is added to `of_rows`.
   void AddGradient(const at::Tensor& of_shares, const at::Tensor& of_rows) const;
 
  private:

@@ -20,7 +20,7 @@ c10::Stream CurrentStream(at::Device device) {
 }  // namespace
 
 struct TransferQueue::Thread {
-  // After one transfer fails the ranks are out of step, so the rest fail with it.
+  // After a failure the ranks' collectives no longer match, so later transfers rethrow this error.
   std::exception_ptr failure;
   c10::ThreadPool pool{1};
 };
@@ -48,8 +48,8 @@ Pending TransferQueue::PostToStream(std::function<void()> transfer) {
   }
   const auto done = std::make_shared<c10::Event>(device_.type());
   done->record(*stream_);
-  // `transfer` is held until Wait, because the caching allocator would reuse the memory of its
-  // tensors as soon as it released them.
+  // Keep `transfer`, and so its tensors, alive until Wait. Otherwise the caching allocator could
+  // reuse their memory while the transfer's stream still uses it.
   return Pending(
       [done, device = device_, held = std::move(transfer)] { done->block(CurrentStream(device)); });
 }
@@ -63,8 +63,8 @@ Pending TransferQueue::PostToThread(std::function<void()> transfer) {
       [done, held, &failure = thread_->failure, inference = c10::InferenceMode::is_enabled()] {
         try {
           const c10::InferenceMode mode(inference);
-          // The transfer releases its tensors before the caller wakes, because the caller may then
-          // hand them to Python.
+          // Destroy the transfer, and so its references to tensors, before waking the caller, which
+          // may then pass those tensors to Python.
           const std::function<void()> run = std::exchange(*held, nullptr);
           if (!failure) run();
         } catch (...) {

@@ -14,18 +14,18 @@
 
 namespace dsv::attention {
 
-// A transfer between nodes may take two hops (see route_plan.h), with copying to do between them,
-// and the caller should not wait for that. So transfers get their own stream on a GPU, and their
-// own thread on the CPU.
+// A transfer between nodes may consist of two collectives with a copy between them (see
+// route_plan.h). So that the caller need not wait for any of these, transfers run on a separate
+// CUDA stream, or on a separate thread if the device is a CPU.
 class TransferQueue {
  public:
   explicit TransferQueue(at::Device device);
   ~TransferQueue();
 
-  // `transfer` runs after all work that the caller has issued so far. It must capture the tensors
-  // that it uses by value, which keeps them alive until Wait, and must write its results to tensors
-  // that the caller allocated. Until Wait returns, the caller must start no collective on the same
-  // group. Wait rethrows any exception from `transfer`.
+  // Queues `transfer` to run after all work that the caller has issued so far. `transfer` must
+  // capture its tensors by value, which keeps them alive until Pending::Wait, and must write its
+  // results to tensors that the caller allocated. The caller must not start a collective on the
+  // same process group until Wait returns. Wait rethrows any exception from `transfer`.
   [[nodiscard]] Pending Post(std::function<void()> transfer);
 
  private:

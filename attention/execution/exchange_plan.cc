@@ -9,8 +9,8 @@
 namespace dsv::attention {
 namespace {
 
-// This is enough for every block, in each range of noise levels, at a dozen clip sizes. A full
-// cache is emptied, which also drops the plans of earlier layouts.
+// The cache holds enough plans for every block, in each range of noise levels, at a dozen clip
+// sizes. It is cleared when it is full, which also drops the plans of earlier layouts.
 constexpr size_t kMostPlans = 2048;
 
 }  // namespace

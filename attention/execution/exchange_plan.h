@@ -1,8 +1,8 @@
-// This file plans how queries, keys and values travel between the ranks under a schedule, and
-// caches the plans. schedule.h explains schedules and their tasks.
+// Plans how queries, keys and values travel between ranks, and caches the plans. Each plan is for
+// one schedule, which lists the tasks (heads and queries) that each rank computes; see schedule.h.
 //
-// A key's features are the low-rank projection by which it is scored. The tail is the mean keys and
-// values that stand in for the keys that were not selected; see attention/exchange/tail_shards.h.
+// A key's features are its low-rank projection, which is used to select keys. The tail is the mean
+// keys and values that approximate the keys that were not selected; see exchange/tail_shards.h.
 
 #pragma once
 
@@ -18,22 +18,22 @@ namespace dsv::attention {
 
 struct ExchangePlan {
   Schedule schedule;
-  // The routes of queries and outputs, and of keys and values. Both are null if the
-  // context-parallel group has one rank.
+  // `queries` plans the transfers of queries and outputs, and `keys` the transfers of keys and
+  // values. Both are null if the context-parallel group has one rank.
   std::shared_ptr<const UploadedPlan> queries;
   std::shared_ptr<const UploadedPlan> keys;
-  // The routes of the keys' low-rank features and of the tail's means. They are null unless some
-  // task fetches only selected keys.
+  // These plan the transfers of the keys' features and of the tail. They are null unless some task
+  // fetches only its selected keys.
   std::shared_ptr<const UploadedPlan> features;
   std::shared_ptr<const UploadedPlan> tail;
 };
 
 class ExchangePlans {
  public:
-  // `network` must outlive this. `tail` says whether sparse heads have a tail.
+  // `network` must outlive this object. `tail` says whether sparse heads use the tail.
   ExchangePlans(const Network& network, bool tail) : network_(network), tail_(tail) {}
 
-  // Blocks with equal schedules get the same plan.
+  // Returns the plan from the cache, or makes it. Blocks with equal schedules share one plan.
   std::shared_ptr<const ExchangePlan> For(Schedule schedule, int64_t batch);
 
  private:

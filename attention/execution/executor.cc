@@ -1,8 +1,9 @@
-// executor.h explains rows, tasks and rounds. This file also relies on three more terms. A segment
-// is a range of tokens whose queries all see the same keys (see mask/mask.h). A cell is a fixed
-// range of a segment's tokens within which queries and keys are reordered by their low-rank
-// features; ranks share a cell when each computes some of its queries. The tail approximates the
-// keys that were not selected by the mean key and value of each run of 64 reordered keys.
+// executor.h defines rows, tasks and rounds. This file uses three more terms:
+//
+// - A segment is a range of tokens whose queries all see the same keys (see mask/mask.h).
+// - A cell is a fixed range of a segment's tokens, within which queries and keys are sorted by
+//   their features (low-rank projections). Ranks share a cell if each computes some of its queries.
+// - The tail approximates unselected keys by the mean key and value of each run of 64 sorted keys.
 
 #include "attention/execution/executor.h"
 
@@ -23,11 +24,11 @@ namespace dsv::attention {
 struct KeptPass {
   std::shared_ptr<const ExchangePlan> plan;
   std::vector<TaskState> tasks;  // This rank's tasks, one for each round.
-  // This names the keys that were transferred. It is set if any task was selective.
+  // Marks the keys that were transferred. It is set only if some task was selective.
   std::optional<RowFilter> filter;
   // This is set if selective tasks need the tail's means from the owning ranks.
   std::optional<TailShard> tail;
-  // These hold each round's rows. They are empty if the backward pass must send the rows again.
+  // Each round's inputs and outputs. Both are empty if the backward pass must send the rows again.
   std::vector<TaskInputs> inputs;
   std::vector<at::Tensor> outputs;
 };
@@ -39,8 +40,8 @@ at::Tensor NoRows(const at::Tensor& like) {
   return at::empty({like.size(0), 0, 0, like.size(3)}, like.options());
 }
 
-// Returns what is sent to the tasks for each query. Ranks that share a cell must order it
-// identically, so in that case the owning rank computes the features once and appends them.
+// Returns the data to send for each query. Ranks that share a cell must sort it identically, so in
+// that case the owning rank computes each query's features once and appends them to the query.
 at::Tensor QueryRows(const TaskRunner& runner, const BlockCall& call, const Schedule& schedule,
                      const at::Tensor& query) {
   if (!schedule.cells_are_shared) return query.contiguous();
@@ -55,8 +56,8 @@ TaskInputs SplitQueryRows(const Schedule& schedule, const at::Tensor& rows) {
           .query_features = rows.slice(3, -kernels::kFeatureRank)};
 }
 
-// Returns two bytes for each key: whether the task wants its row, and the index of its run within
-// its cell. Global keys, such as those of text, are always wanted.
+// Returns two bytes for each key: 1 if the task needs the key, and the index of the key's run (see
+// the tail, above) within its cell. The keys of global tokens, such as text, are always needed.
 at::Tensor KeyRequests(const kernels::SparsePattern& pattern, const Task& task,
                        const Schedule& schedule) {
   const mask::Mask video = task.HeldPartOf(schedule.video);
@@ -88,15 +89,15 @@ void SetKeysAndValues(const at::Tensor& side_by_side, TaskInputs& inputs) {
   inputs.value = halves[1];
 }
 
-// Returns the buffer in which the owning rank receives the tasks' results for its queries. If cells
-// are shared, several tasks' results are summed into it, so it starts at zero.
+// Returns a buffer for the outputs or gradients of this rank's own queries. If ranks share cells,
+// several tasks' results are added to the buffer, so it starts at zero.
 at::Tensor RoomByQuery(const Schedule& schedule, const at::Tensor& query) {
   const at::Tensor rows = at::empty(query.sizes(), query.options());
   return schedule.cells_are_shared ? rows.zero_() : rows;
 }
 
-// Sends the queries and the keys' features to the tasks, lets the selective ones choose their keys,
-// and tells each owning rank which rows are wanted.
+// Sends the queries and the keys' features to the tasks, lets each selective task choose its keys,
+// and tells each owning rank which of its keys to send.
 void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, const at::Tensor& key,
                 Delivery& queries, const Route& keys, std::vector<TaskInputs>& inputs,
                 KeptPass& kept) {
@@ -127,7 +128,8 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
     }
   }
 
-  // All tasks that see a key received the same features for its segment, so they agree on its run.
+  // Route::Request keeps the maximum of the run indices that the tasks report for a key. The
+  // indices are all equal, because every task sorted the key's cell by the same features.
   const at::Tensor requested =
       at::zeros({key.size(0), key.size(1), key.size(2), 2}, key.options().dtype(at::kByte));
   kept.filter = keys.Request(requests, requested);
@@ -137,7 +139,7 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
   }
 }
 
-// This is the forward pass for a group of several ranks. ForwardAlone is the one for a single rank.
+// Runs the forward pass across several ranks. ForwardAlone runs it on a single rank.
 at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall& call,
                            const LocalInputs& owned, bool keeps_rows, KeptPass& kept) {
   const ExchangePlan& plan = *kept.plan;
@@ -194,12 +196,12 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
   return output;
 }
 
-// Sums the gradients of keys and values over consecutive tasks that share them. The backward pass
-// takes the tasks in reverse, so the one that fetched the keys comes last.
+// Sums the key and value gradients of consecutive tasks that use the same keys. The backward pass
+// runs the tasks in reverse, so the task that fetched the keys comes last.
 class KeyGradientSum {
  public:
-  // If `task` reused another task's keys, this moves the key and value gradients out of `gradients`
-  // and into the running sums. If it fetched the keys itself, this adds the sums to `gradients`.
+  // If `task` reused another task's keys, Add moves the key and value gradients from `gradients`
+  // into the running sums. If `task` fetched the keys itself, Add adds the sums to `gradients`.
   void Add(const Task& task, kernels::AttentionGradients& gradients) {
     if (key_.defined()) {
       gradients.key.add_(std::exchange(key_, {}));
@@ -231,7 +233,7 @@ class GradientReturns {
     tail_.emplace(Route(network, kept.plan->tail), Pass::kBackward, of_tail_, /*sums=*/true);
   }
 
-  // Any of the gradients may be undefined, if this round's task sends none of that kind.
+  // Starts to send the gradients of this round's task. An undefined gradient sends no rows.
   void Start(size_t round, const kernels::AttentionGradients& of) {
     const auto or_none = [&](const at::Tensor& rows) {
       return rows.defined() ? rows : NoRows(of_query_);
@@ -303,7 +305,7 @@ InputGradients BackwardTogether(Network& network, TaskRunner& runner, const Pass
     const auto received = by_query.Receive(round).chunk(resends ? 3 : 1, 3);
     TaskInputs rows = resends ? TaskInputs{.query = received[0]} : kept.inputs[round];
     if (keys) {
-      // A task that reuses keys waits for the earlier round that fetches them.
+      // If this task reuses keys, wait for the round of the task that fetches those keys.
       while (fetched_in > round || task_of(fetched_in).reuses_keys) {
         fetched = keys->Receive(--fetched_in);
       }
@@ -321,8 +323,8 @@ InputGradients BackwardTogether(Network& network, TaskRunner& runner, const Pass
   return returns.Wait();
 }
 
-// Returns the most bytes of rows that any rank would keep for the backward pass. Every rank gets
-// the same answer, so they agree on whether to keep them.
+// Returns the most bytes of rows that any rank would keep for the backward pass. Every rank
+// computes the same number, so the ranks agree on whether to keep the rows.
 int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   std::vector<int64_t> rows(schedule.shards.size());
   for (const Round& round : schedule.rounds) {
@@ -336,8 +338,8 @@ int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   return std::ranges::max(rows) * query.size(0) * query.size(3) * query.element_size();
 }
 
-// Returns the schedule's tasks without the global tokens, whose number may differ between two
-// passes that share a selection.
+// Returns the schedule's tasks without the global tokens, such as text. Two passes can use the same
+// selected keys even if their prompts differ in length, so RunForward compares only these.
 std::vector<Round> VideoTasks(const Schedule& schedule) {
   std::vector<Round> rounds = schedule.rounds;
   for (Task& task : rounds | std::views::join) {
@@ -349,7 +351,7 @@ std::vector<Round> VideoTasks(const Schedule& schedule) {
   return rounds;
 }
 
-// Returns a view of some heads. This works on a single rank, where a task's heads are consecutive.
+// Returns a view of `heads`, which must be consecutive, as they are in a single rank's tasks.
 at::Tensor HeadsOf(const std::vector<int64_t>& heads, const at::Tensor& owned) {
   return owned.narrow(2, heads.front(), std::ssize(heads)).transpose(1, 2);
 }

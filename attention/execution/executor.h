@@ -1,18 +1,18 @@
-// The executor runs one block's attention across a context-parallel group, by following a schedule.
-// The schedule may split the work by heads, by queries, or by any mixture of the two.
+// The executor runs one transformer block's attention across a context-parallel group. It follows a
+// schedule, which may divide the work between the ranks by heads, by queries, or by both.
 //
 // - A row is one token's query, key or value in one head. Outside attention, each rank owns the
 //   rows of a range of tokens, which is its shard.
 // - A task is the heads and queries that one rank computes in one round of the schedule. A round is
 //   one exchange of inputs, followed by at most one task on each rank; see schedule.h.
-// - A selective task first selects its keys from their low-rank features, and then fetches only
-//   the selected rows. Any other task fetches all the keys that the mask lets its queries see.
-// - Under grouped-query attention, keys and values have fewer heads than queries. A rank fetches
-//   each such head once, however many of its tasks read it.
+// - A selective task chooses its keys from their low-rank projections, and then fetches only the
+//   chosen rows. Any other task fetches every key that the attention mask lets its queries see.
+// - Under grouped-query attention, several query heads share one key head. A rank fetches each key
+//   head once, however many of its tasks read that head.
 //
-// The inputs of all rounds are sent at the start, and each round's results as soon as they exist. A
-// rank therefore computes while later rounds arrive, and waits for slower ranks only at the end.
-// The backward pass takes the rounds in reverse.
+// Each rank sends the inputs of all rounds at the start, and each round's results as soon as they
+// are computed. So a rank computes while later rounds' inputs arrive, and waits for slower ranks
+// only at the end. The backward pass runs the rounds in reverse.
 //
 // Tensors are [batch, local tokens, heads, head_dim]. Every rank of the group makes the same calls.
 
@@ -35,20 +35,20 @@ struct LocalInputs {
 
 struct KeptPass;
 
-// This holds a forward pass's output and what its backward pass needs. It is like an
-// AttentionRecord, but covers only clips that agree on the number of keys that each head selects.
+// A forward pass's output, and the state that its backward pass needs. An AttentionRecord covers a
+// whole batch, but this covers only clips in which each head selects the same number of keys.
 struct PassRecord {
   at::Tensor output;
   std::shared_ptr<const KeptPass> kept;
 };
 
-// Runs the forward pass. If there are selective tasks, it waits for the device once, to learn the
+// Runs the forward pass. If any task is selective, the host waits for the device once, to learn the
 // number of rows to transfer.
 //
 // The record keeps the fetched rows if they take at most `kept_row_bytes` on every rank; otherwise
-// the backward pass sends them again. All ranks must give the same limit. `paired` may be an
-// earlier pass over the same clips, and its selected keys are reused if every rank had the same
-// tasks then as now.
+// the backward pass fetches them again. All ranks must pass the same limit. `paired` may be an
+// earlier pass over the same clips. This pass reuses that pass's selected keys if every rank has
+// the same tasks in both.
 PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
                       std::shared_ptr<const ExchangePlan> plan, const LocalInputs& inputs,
                       int64_t kept_row_bytes, const KeptPass* paired = nullptr);
@@ -56,9 +56,9 @@ PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& cal
 InputGradients RunBackward(Network& network, TaskRunner& runner, const PassRecord& record,
                            const LocalInputs& inputs, const at::Tensor& output_gradient);
 
-// Sends all of each head's video tokens to one rank, whose controller (see sparsity/controller.h)
-// uses them to train the head's key predictor and to measure its sparsity. The key heads are dealt
-// out evenly, each with the query heads that read it, whatever the schedule of attention itself.
+// Gathers each head's video tokens on one rank, and passes them to that rank's Controller::Observe,
+// which measures the head's sparsity and trains its key predictor. The key heads are divided evenly
+// among the ranks, each with its query heads, regardless of attention's own schedule.
 void RunObservation(Network& network, sparsity::Controller& controller, const BlockCall& call,
                     std::span<const TokenRange> shards, const LocalInputs& inputs);
 

@@ -11,13 +11,13 @@
 namespace dsv::attention {
 namespace {
 
-// A bundle is one rank's tasks that all read the same key heads. There is only one task, unless
-// heads that share their keys differ in their kind of task or in their queries.
+// A bundle is one rank's tasks that all read the same key heads. It has several tasks only under
+// grouped-query attention, when query heads that share a key head differ in TaskKind or in queries.
 using Bundle = std::vector<Task>;
 
 void Append(auto& to, const auto& more) { to.insert(to.end(), more.begin(), more.end()); }
 
-// Returns, for each rank, one task for each head in which it has work.
+// Returns each rank's tasks, with a separate task for each head that the rank works on.
 std::vector<std::vector<Task>> TasksByHead(const layout::BlockLayout& items,
                                            std::span<const int64_t> key_counts,
                                            const layout::QueryGroups& groups,
@@ -56,8 +56,8 @@ void SortDensestFirst(std::vector<Task>& tasks, std::span<const int64_t> key_cou
   });
 }
 
-// Sorts `items` into lists of alike ones, which are in the order of their first members. With
-// `only_neighbours`, an item can only join the list of the item before it.
+// Partitions `items` into lists whose members match under `alike`, in order of first appearance.
+// With `only_neighbours`, only consecutive items can be in the same list.
 template <typename Item, typename Alike>
 std::vector<std::vector<Item>> Gather(std::vector<Item> items, bool only_neighbours,
                                       const Alike& alike) {
@@ -90,7 +90,7 @@ std::vector<Bundle> BundlesByKeyHead(std::vector<Task> tasks, bool only_neighbou
   return bundles;
 }
 
-// Joins bundles of different key heads whose tasks can run together.
+// Merges bundles of different key heads into one. Their i-th tasks must satisfy RunTogether.
 Bundle Join(std::span<Bundle> bundles) {
   std::ranges::sort(bundles, {}, [](const Bundle& bundle) { return bundle[0].key_heads[0]; });
   Bundle joined = std::move(bundles.front());
@@ -103,7 +103,7 @@ Bundle Join(std::span<Bundle> bundles) {
   return joined;
 }
 
-// Takes one rank's tasks of one head each, and returns the bundles that it runs, in order.
+// Merges one rank's single-head tasks where possible, and returns the bundles in running order.
 std::vector<Bundle> BundlesOfRank(std::vector<Task> tasks, const ScheduleOptions& options) {
   const bool alone = options.ranks == 1;
   const auto alike = [&](const Bundle& a, const Bundle& b) {
@@ -152,7 +152,8 @@ mask::Mask Task::HeldPartOf(const mask::Mask& video) const {
   for (const TokenRange& range : keys) {
     for (const mask::Segment& segment : video.SegmentsIn(range)) {
       segments.push_back({segment.grid, KeyRows(segment.tokens)});
-      // Ranges that now touch stay apart, because selection samples the keys of each range anew.
+      // Visible ranges that have become adjacent are not merged. Key selection samples each range
+      // separately, so merging them could change which keys are selected.
       for (const TokenRange& seen : segment.visible) {
         if (KeyRows(seen).size() > 0) segments.back().visible.push_back(KeyRows(seen));
       }
@@ -188,7 +189,7 @@ Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t>
       }
     }
   }
-  // Every key is visible to its own query, so each is fetched at least once.
+  // Every key is fetched at least once, so a higher total means that several tasks fetch one key.
   schedule.sums_key_gradients |= fetched_keys > schedule.tokens * schedule.key_heads;
   return schedule;
 }

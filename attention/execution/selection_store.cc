@@ -21,7 +21,7 @@ SelectionStore::Entry Counted(const at::Tensor& selection, int64_t bytes,
 SelectionStore::Entry SelectionStore::Keep(const at::Tensor& selection) {
   const auto bytes = static_cast<int64_t>(selection.nbytes());
   if (bytes <= limit_ - *on_device_) return Counted(selection, bytes, on_device_);
-  // The pinned allocator rounds sizes up to powers of two.
+  // PyTorch's allocator for pinned memory rounds sizes up to powers of two.
   const auto rounded = static_cast<int64_t>(std::bit_ceil(selection.nbytes()));
   const bool pins = (*pinned_ + rounded) / kPinnedFactor <= limit_;
   const at::Tensor host = at::empty(
@@ -30,7 +30,7 @@ SelectionStore::Entry SelectionStore::Keep(const at::Tensor& selection) {
 }
 
 at::Tensor SelectionStore::Restore(const Entry& entry, at::Device device) {
-  // The copy back follows the copy out on the same stream.
+  // This copy is on the same CUDA stream as the copy to the host, so it cannot overtake that copy.
   return entry->to(entry->options().device(device), /*non_blocking=*/true);
 }
 

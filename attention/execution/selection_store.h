@@ -1,6 +1,6 @@
 // A selection is a bit mask of the keys that each group of queries attends to. This file stores
-// each block's selections until the backward pass. They are the only saved tensors that grow with
-// the square of the number of tokens.
+// each transformer block's selections until the backward pass. Selections get special treatment
+// because they are the only saved tensors that grow with the square of the number of tokens.
 
 #pragma once
 
@@ -11,16 +11,16 @@
 
 namespace dsv::attention {
 
-// Keeps selections on their device up to a limit, and moves the rest to host memory. The copies are
-// asynchronous, unless the limit on pinned memory has been reached too.
+// Keeps up to `device_bytes` of selections on their device, and moves further ones to host memory.
+// The copy is asynchronous while pinned memory is available (see kPinnedFactor).
 class SelectionStore {
  public:
-  // A selection on the device or on the host. It stops counting against the limits when its last
-  // copy is destroyed.
+  // A selection on the device or on the host. Its bytes count against the store's limits until the
+  // last copy of this pointer is destroyed.
   using Entry = std::shared_ptr<const at::Tensor>;
 
-  // The host can neither swap nor reclaim pinned memory, so at most this multiple of the device's
-  // limit is pinned.
+  // The store pins at most this multiple of `device_bytes` of host memory, because the operating
+  // system can neither swap out nor reclaim pinned memory.
   static constexpr int64_t kPinnedFactor = 4;
 
   explicit SelectionStore(int64_t device_bytes) : limit_(device_bytes) {}

@@ -29,7 +29,7 @@ at::Tensor WithoutLast(const at::Tensor& rows, int64_t count) {
   return rows.defined() ? rows.narrow(2, 0, rows.size(2) - count) : rows;
 }
 
-// Returns the key counts of the segments that the task holds, one segment after another.
+// Returns the number of keys to select, as [segments, heads], for the segments in Task::keys.
 std::vector<int64_t> HeldKeyCounts(const BlockCall& call, const Task& task) {
   if (call.segment_counts.empty()) return call.key_counts;
   const mask::Mask& video = call.sequence.video;
@@ -41,7 +41,7 @@ std::vector<int64_t> HeldKeyCounts(const BlockCall& call, const Task& task) {
   return counts;
 }
 
-// Returns the noise levels of those segments, one clip after another.
+// Returns the noise levels, as [clips, segments], of the segments in Task::keys.
 std::vector<double> HeldNoiseLevels(const Sequence& sequence, const Task& task) {
   std::vector<double> levels;
   for (int64_t i = 0; i < std::ssize(sequence.noise_levels); ++i) {
@@ -52,8 +52,8 @@ std::vector<double> HeldNoiseLevels(const Sequence& sequence, const Task& task) 
   return levels;
 }
 
-// Groups, cells and the tail start anew with each segment, so leaving out the segments that the
-// task does not see changes nothing but the keys' indices.
+// Selects the keys for a sparse task, from only the segments that the task has received. Each
+// segment is grouped separately, so leaving out the others changes nothing but the keys' indices.
 kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, const BlockCall& call,
                                      const Task& task, const TaskInputs& inputs,
                                      const at::Tensor& key_features) {
@@ -70,7 +70,7 @@ kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, con
   return pattern;
 }
 
-// Returns the pieces of the task that run dense.
+// Returns the task's queries that use dense attention, split into ranges that see the same keys.
 std::vector<sparsity::DensePiece> DensePieces(const Sequence& sequence, const Task& task,
                                               const at::Tensor& key) {
   const int64_t first = task.kind == TaskKind::kDense ? 0 : sequence.video.tokens();

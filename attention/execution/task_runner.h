@@ -1,11 +1,10 @@
-// TaskRunner computes a task, which is one rank's share of the queries of some heads, once its
-// inputs have arrived from the ranks that own them.
+// TaskRunner computes a task (some queries of some heads, on one rank; see schedule.h), once the
+// task's inputs have arrived from the ranks that own them.
 //
-// A sparse task forms groups of queries and selects keys for each group. It scores the keys by
-// their features, which are usually low-rank projections. Groups are formed within a cell, a fixed
-// range of tokens that several ranks may share. Global tokens, such as text, follow the video's
-// tokens, and their queries always run dense. schedule.h defines Task, and mask/mask.h defines a
-// mask's segments.
+// A sparse task forms groups of queries and selects keys for each group, by scores computed from
+// features, which are usually low-rank projections. Groups are formed within a cell, a fixed range
+// of tokens that several ranks may share. Global tokens, such as text, follow the video's tokens,
+// and their queries always run dense. A segment is a range of queries that see the same keys.
 
 #pragma once
 
@@ -25,61 +24,58 @@
 
 namespace dsv::attention {
 
-// This holds the rows of Task::held and of Task::keys, each as [batch, the task's
-// heads, tokens, head_dim]. The keys and values may have fewer heads, and then equal numbers of
-// consecutive query heads share each key head.
+// The queries of Task::held, and the keys and values of Task::keys, each as [batch, task's heads,
+// tokens, head_dim]. Under grouped-query attention the keys and values have fewer heads.
 struct TaskInputs {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
-  // The owning ranks send these with the queries when ranks share a cell. Otherwise it is
-  // undefined.
+  // If ranks share a cell, they must form identical groups, so the ranks that own the queries
+  // compute these features once and send them. Otherwise this tensor is undefined.
   at::Tensor query_features;
 };
 
-// This holds what a task's backward pass needs besides its inputs and output.
+// Everything that a task's backward pass needs besides the task's inputs and output.
 struct TaskState {
   // Only a sparse task sets the next three fields. Forward moves the selected keys' bit mask out of
   // `pattern` and into `selection`.
   std::optional<kernels::SparsePattern> pattern;
   SelectionStore::Entry selection;
   at::Tensor log_sum_exp;
-  // The queries that run dense. In a dense task that is all of them, and in a sparse task it is the
-  // global tokens' queries at its end.
+  // The queries that use dense attention: all queries of a dense task, or the global tokens'
+  // queries of a sparse task.
   std::vector<sparsity::DensePiece> dense;
 };
 
-// This describes one block's attention over clips that have the same `key_counts`.
+// Describes one transformer block's attention over clips that all have the same `key_counts`.
 struct BlockCall {
   int64_t block = 0;
   Sequence sequence;
-  // For each head, this is the number of keys that a query group selects, or kDenseHead. If there
-  // are several segments, it is the mean over the queries.
+  // For each head, the number of keys that a query group selects, or kDenseHead. If the attention
+  // mask has several segments, this is the mean over all queries.
   std::vector<int64_t> key_counts;
   bool dense = false;  // Whether every head runs dense because the caller asked for that.
   // The number of consecutive query heads that share one head of keys and values.
   int64_t heads_per_key = 1;
-  // This has each segment's own `key_counts` in turn. It may be empty if there is one segment.
+  // The key counts of each segment, as [segments, heads]. It may be empty if there is one segment.
   std::vector<int64_t> segment_counts;
 };
 
 class TaskRunner {
  public:
-  // `controller` must outlive this, and may be null if every task is dense. Once the selections
-  // kept for the backward pass take `selection_bytes` on the device, further ones move to host
-  // memory.
+  // `controller` must outlive this object, and may be null if every task is dense. The selected
+  // keys' bit masks may take `selection_bytes` on the device; further masks move to host memory.
   TaskRunner(const sparsity::Controller* controller, at::Device device, int64_t selection_bytes)
       : controller_(controller), device_(device), stopwatch_(device), store_(selection_bytes) {}
 
   // Returns a state that makes Select and Forward reuse the keys that an earlier task selected.
   TaskState WithSelectionOf(const TaskState& earlier, const BlockCall& call) const;
-  // Chooses a sparse task's keys ahead of Forward, so that the rank can fetch only those. It needs
-  // just the queries and `key_features`. It does nothing if `state` already has a selection.
+  // Chooses a sparse task's keys before Forward, so that the rank can fetch only those keys. It
+  // reads only the queries and `key_features`, and does nothing if `state` already has a selection.
   void Select(const BlockCall& call, const Task& task, const TaskInputs& inputs,
               const at::Tensor& key_features, TaskState& state);
 
-  // Returns the task's output. A sparse task first selects its keys, unless `state` already has
-  // them.
+  // Returns the task's output. A sparse task first selects its keys, unless `state` has them.
   at::Tensor Forward(const BlockCall& call, const Task& task, const TaskInputs& inputs,
                      TaskState& state);
   kernels::AttentionGradients Backward(const TaskInputs& inputs, const at::Tensor& output,
@@ -87,7 +83,7 @@ class TaskRunner {
 
   const sparsity::Controller* controller() const { return controller_; }
   void set_timing(bool timing) { timing_ = timing; }
-  // Returns the stopwatch that has timed the work since the last call.
+  // Returns the stopwatch that has timed the tasks since the last call, and starts a new one.
   sparsity::Stopwatch TakeStopwatch() {
     return std::exchange(stopwatch_, sparsity::Stopwatch(device_));
   }

@@ -10,13 +10,13 @@
 namespace dsv::layout {
 namespace {
 
-// The forward pass's share of attention's compute, dense or sparse.
+// The fraction of attention's compute time that the forward pass takes, whether dense or sparse.
 constexpr double kForwardShare = 0.3;
-// With selective fetch, the device waits while the host learns how many rows travel. This time is
-// assumed, not measured.
+// With selective fetch, the device is idle while the host reads back the number of rows to
+// transfer. The length of that stall is an assumption, not a measurement.
 constexpr double kSelectiveStallSeconds = 300e-6;
-// Four tensors travel for each key (K and V, then dK and dV), and four for each query (Q and O,
-// then dO and dQ). If the rows are not kept for the backward pass, two more tensors move.
+// Four tensors are transferred for each key (K, V and their gradients), and four for each query (Q,
+// O and their gradients). If the backward pass must fetch its inputs again, each has two more.
 constexpr int kTensorsPerRow = 4;
 
 NodeMap NodesOf(const Topology& topology) {
@@ -25,7 +25,7 @@ NodeMap NodesOf(const Topology& topology) {
   return NodeMap(labels);
 }
 
-// Calls `visit` with each run of consecutive items that have the same `field`.
+// Calls `visit` with each span of consecutive items that have the same `field`.
 template <typename Items, typename Field, typename Visit>
 void ForEachRun(Items&& items, Field field, const Visit& visit) {
   for (auto first = items.begin(); first != items.end();) {
@@ -36,13 +36,13 @@ void ForEachRun(Items&& items, Field field, const Visit& visit) {
   }
 }
 
-// Returns the time of a sparse head that does not depend on its density.
+// Returns the part of a sparse head's time that does not depend on its density.
 double OverheadSeconds(const Costs& costs, const RangeWork& work) {
   return work.pairs * costs.selection_seconds_per_pair +
          work.queries * costs.sparse_seconds_per_query;
 }
 
-// Collects ranges of queries, and the first and last rounds in which any of them runs.
+// The ranges of queries that a rank or node computes, and the first and last rounds that use them.
 struct Need {
   void Add(int round, TokenRange range) {
     first_round = std::min(first_round, round);
@@ -57,7 +57,7 @@ struct Need {
 
 }  // namespace
 
-// A work item that is not empty in the workload's clip.
+// A WorkItem that covers at least one query in a clip of the modelled size.
 struct CostModel::Part {
   int key_head;
   int node;
@@ -65,17 +65,17 @@ struct CostModel::Part {
   int head;
   int round;
   bool selective;
-  // The queries that it computes, and those that it receives. The latter may be widened to whole
-  // cells; see QueryGroups::WholeCells.
+  // `computed` is the queries that the rank computes, and `held` the queries that it receives.
+  // `held` is larger if the rank needs neighbouring queries too; see QueryGroups::WholeCells.
   TokenRange computed;
   TokenRange held;
-  double share;  // Its share of the head's work.
+  double share;  // The fraction of the head's work that this part has.
   double seconds;
 };
 
-// The traffic of each hop, for queries and for keys. A head's rows cross to a node in the first
-// round that needs them, and its results leave after the last. The backward pass runs the rounds in
-// reverse, so it swaps the two.
+// The traffic of each hop (see traffic.h), for queries and for keys. A node receives a head's rows
+// in the first round (see rounds.h) that needs them, and sends back the results after the last such
+// round. In the backward pass the rounds run in reverse, so first and last are swapped.
 struct CostModel::Hops {
   struct Route {
     Route(const Shards& shards, int rounds)
@@ -92,7 +92,7 @@ struct CostModel::Hops {
     HopTraffic to_tasks;
     HopTraffic across_first;
     HopTraffic across_last;
-    std::vector<double> held;  // The rows of one clip that each rank has room for.
+    std::vector<double> held;  // The number of rows that each rank must allocate for one clip.
   };
 
   int rounds;
@@ -117,7 +117,7 @@ double KeyUnion(const HeadLoad& head, double query_share, int64_t groups) {
     upper_share /= 2;
     upper_union = measured;
   }
-  // A single group selects exactly the head's density.
+  // The lowest point is one query group: its queries share their keys, so the union is the density.
   const double one_group = 1.0 / groups;
   return query_share <= one_group ? head.density : between(one_group, head.density);
 }
@@ -129,7 +129,8 @@ CostModel::CostModel(Workload workload, Topology topology)
       shards_(NodesOf(topology_), groups_.tokens(), shape().group_size),
       head_bytes_(static_cast<double>(shape().all_tokens()) * shape().clips * shape().head_dim *
                   shape().element_bytes) {
-  // A whole head's overhead includes reading through its keys once, which every part must do again.
+  // A sparse head's overhead includes one read of all its keys. If the head is split, every rank
+  // repeats that read, so only the remaining overhead is divided.
   const double whole = OverheadSeconds(workload_.costs, groups_.WorkOf(groups_.all()));
   const double reading =
       static_cast<double>(shape().tokens) * workload_.costs.sparse_seconds_per_key;
@@ -141,7 +142,7 @@ double CostModel::RangeSeconds(const HeadLoad& head, GroupRange range) const {
   const RangeWork work = groups_.WorkOf(range);
   const auto global_tokens = static_cast<double>(shape().global_tokens);
   const double pairs = work.pairs * (head.dense ? 1 : head.density) + work.queries * global_tokens;
-  // Global queries always run dense.
+  // The queries of global tokens, such as text, always use dense attention.
   const double global_pairs =
       work.global_queries * (groups_.video().full() ? shape().all_tokens() : global_tokens);
   if (head.dense) return shape().clips * (pairs + global_pairs) * costs.dense_seconds_per_pair;
@@ -154,7 +155,7 @@ double CostModel::RangeSeconds(const HeadLoad& head, GroupRange range) const {
                           global_pairs * costs.dense_seconds_per_pair);
 }
 
-// The speed of the last hop, which brings rows to the rank that computes with them.
+// Returns the bytes per second of the final transfer to the rank that computes with the rows.
 double CostModel::SpeedToTasks() const {
   return nodes().nodes() == 1 || nodes().relays() ? topology_.links.intra_node_bytes_per_second
                                                   : topology_.links.inter_node_bytes_per_second;
@@ -172,15 +173,16 @@ double CostModel::CrossingSeconds(int node) const {
 
 double CostModel::SelectiveTraffic(const HeadLoad& head, double query_share) const {
   if (head.dense || !shape().may_fetch_selectively) return 1;
-  // A group always selects its own tokens. We assume that the other selected keys are spread evenly
-  // over the clip.
+  // Queries always select the keys at their own positions. We assume that the other selected keys
+  // are spread evenly over the clip.
   const double elsewhere =
       std::max(0.0, KeyUnion(head, query_share, groups_.count()) - query_share);
   const double video_rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
-  // Every query attends to the global keys, so all of those are fetched.
+  // Every query attends to the global tokens, such as text, so all of their keys are fetched.
   const double global_share = static_cast<double>(shape().global_tokens) / shape().all_tokens();
   const double rows = video_rows + global_share * (1 - video_rows);
-  // Every rank that owns part of a cell sends its contribution to all of that cell's tail means.
+  // Each of the tail's means (see kTailShare) averages keys from anywhere in a cell of up to kCell
+  // tokens. Every rank that owns part of the cell sends a partial sum for each of those means.
   const double mean_segment = static_cast<double>(shape().tokens) / groups_.video().size();
   const double cell = std::min<double>(kernels::kCell, mean_segment);
   const double holders =
@@ -213,7 +215,7 @@ bool CostModel::FetchSelectively(const BlockLoad& block, BlockLayout& items) con
   return any;
 }
 
-// Sorts the parts so that those which read the same keys on one node, or on one rank, are adjacent.
+// Returns the items that are not empty, sorted by key head, then node, then rank.
 std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
                                                 const BlockLayout& items) const {
   const std::vector<int> rounds = RoundsOf(*this, block, items);
@@ -260,15 +262,15 @@ BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) con
   cost.excess_bytes =
       std::max(0.0, std::ranges::max(cost.rank_memory_bytes) - topology_.attention_memory_bytes);
   if (ranks() == 1) return cost;
-  // Q and O are kept for a query, and K and V for a key.
+  // A rank keeps two rows for each query (Q and O) and two for each key (K and V).
   const double kept = 2 * head_bytes_ * most_rows / groups_.tokens();
   if (kept <= shape().kept_row_bytes) cost.kept_row_bytes = kept;
   PriceTransfers(parts, hops, cost);
   return cost;
 }
 
-// Adds the keys that `parts` fetch together. They all read one head of keys, and are on one rank
-// or, for the hop `across` nodes, on one node.
+// Adds the traffic of the keys that `parts` fetch to `hops`. The parts must all read the same key
+// head. They are on one rank or, if `across` asks for the transfer between nodes, on one node.
 void CostModel::DrawKeys(const BlockLoad& block, std::span<const Part> parts, bool across,
                          Hops& hops) const {
   Need need;
@@ -290,11 +292,12 @@ void CostModel::DrawKeys(const BlockLoad& block, std::span<const Part> parts, bo
     if (!across) hops.keys.held[first.rank] += range.size();
   }
   if (share >= 1) return;
-  // A group always selects the keys of its own tokens.
+  // Queries always select the keys at their own positions, so those keys are fetched in full.
   for (const TokenRange& range : need.queries) draw(range, 1 - share);
 }
 
-// Adds the queries that cross to the node of `parts`, which all read one head of keys.
+// Adds the traffic of the queries that `parts` fetch from other nodes to `hops`. The parts must all
+// be on one node and read the same key head.
 void CostModel::DrawQueriesAcross(std::span<const Part> parts, Hops& hops) const {
   const int first_head = parts.front().key_head * shape().heads_per_key;
   for (int head = first_head; head < first_head + shape().heads_per_key; ++head) {
@@ -366,7 +369,8 @@ void CostModel::PriceTransfers(std::span<const Part> parts, const Hops& hops,
   for (int round = 0; round < round_count; ++round) {
     const Loads queries = loads_of(hops.queries, round);
     const Loads keys = loads_of(hops.keys, round);
-    // With selective fetch, the queries of all rounds travel before any rank selects keys.
+    // With selective fetch, the queries of all rounds are sent first, so that the ranks can choose
+    // their keys. That transfer overlaps no compute.
     (selective ? selecting : forward[round].delivery_seconds) +=
         transfer(queries, &Loads::first, 1);
     forward[round].delivery_seconds += transfer(keys, &Loads::first, 2);
@@ -375,8 +379,8 @@ void CostModel::PriceTransfers(std::span<const Part> parts, const Hops& hops,
     if (!keeps) backward[round].delivery_seconds += transfer(keys, &Loads::last, 2);
     backward[round].return_seconds =
         transfer(queries, &Loads::first, 1) + transfer(keys, &Loads::first, 2);
-    // Selective fetch adds four exchanges: key features, requests, the tail and its gradients.
-    // Their bytes are already counted with the keys, so only their latency is added.
+    // Selective fetch adds four exchanges: low-rank key features, requests for keys, the tail's
+    // means and their gradients. SelectiveTraffic counts the bytes, so this adds only latency.
     for (int i = 0; selective && i < 4; ++i) selecting += transfer(keys, &Loads::first, 0);
   }
   if (selective) cost.link_seconds += kSelectiveStallSeconds;

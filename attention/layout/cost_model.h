@@ -1,10 +1,12 @@
-// Predicts what one block's self-attention costs under a layout, forward and backward together.
+// Predicts the time and memory of one transformer block's self-attention, forward and backward
+// together, under a layout: an assignment of heads and queries to ranks (see layout.h).
 //
-// The model follows the executor (attention/execution/executor.h), with the same rounds, hops and
-// order of transfers. So it assumes only as much overlap of transfers and compute as the executor
-// really achieves. rounds.h explains rounds, and traffic.h explains hops. A row is one token's
-// vector in one head of Q, K, V or O. Only the pairs of a query and a key that the mask leaves
-// visible take time, and only visible keys travel. docs/scaling.md has the formulas.
+// The model simulates the executor (attention/execution/executor.h), so it assumes only the overlap
+// of transfers and compute that the executor achieves. docs/scaling.md has the formulas.
+//
+// A row is one token's vector in one head of Q, K, V or O. With selective fetch, a rank receives
+// only the key and value rows that its queries select. A key is visible to a query if the attention
+// mask allows that pair; hidden pairs cost nothing.
 
 #pragma once
 
@@ -23,18 +25,17 @@
 namespace dsv::layout {
 
 // Sparse attention approximates the keys that were not selected by the "tail": one mean key and
-// value for each run of kKeyRun keys. This is the tail's size as a share of all keys.
+// value for every kKeyRun keys. This is the number of those means divided by the number of keys.
 inline constexpr double kTailShare = 1.0 / kernels::kKeyRun;
 
-// This says how much work one head will have in the next step.
+// The amount of work that one head will have in the next training step.
 struct HeadLoad {
-  double density = 1;  // The share of its visible keys that a query attends to.
+  double density = 1;  // The fraction of its visible keys that a query attends to.
   bool dense = false;
-  // These are the shares of all keys that are selected by any query in a half, a quarter, an eighth
-  // and so on of the clip. The list is empty if they were not measured.
+  // Element i is the fraction of all keys that at least one query selects, in a range that holds 1
+  // / 2^(i + 1) of the queries. The list is empty if this was not measured.
   std::vector<double> key_unions;
-  // The head's density in each band (range) of noise levels, or 1 where it runs dense. It may be
-  // empty.
+  // The density in each band (range) of diffusion noise levels, with 1 for dense. It may be empty.
   std::vector<double> band_densities;
 };
 
@@ -42,33 +43,31 @@ using BlockLoad = std::vector<HeadLoad>;
 
 inline BlockLoad DenseBlock(int64_t heads) { return BlockLoad(heads, {.dense = true}); }
 
-// The part of a rank's memory that depends on the layout, for one head.
+// The bytes of a rank's memory, for one head, that depend on the layout.
 struct AttentionFootprint {
   // The bytes for each query that the rank computes.
   double bytes_per_query = 0;
-  // The bytes for each key that those queries may see, even if the rank fetches only the selected
-  // ones.
+  // The bytes for each key that is visible to those queries, even with selective fetch.
   double bytes_per_key = 0;
 };
 
-// The footprint when ranks exchange rows: Q, O and dO for a query, and K and V for a key, each in a
-// send buffer and a receive buffer.
+// Returns the footprint of the send and receive buffers, each of which holds three rows for a query
+// (Q, O and O's gradient) and two for a key (K and V).
 constexpr AttentionFootprint ExchangeFootprint(double row_bytes) {
   return {.bytes_per_query = 6 * row_bytes, .bytes_per_key = 4 * row_bytes};
 }
 
-// Attention's sizes, with what they cost in time and memory.
 struct Workload {
   AttentionShape shape;
   Costs costs;
   AttentionFootprint footprint;
-  // The share of the clips in each band of noise levels. It is empty if each head has one density
-  // at all noise levels.
+  // The fraction of the training clips in each band (range) of diffusion noise levels. The list is
+  // empty if densities do not depend on the noise level.
   std::vector<double> band_shares;
 };
 
 struct Rank {
-  // Ranks with equal numbers share a node.
+  // Ranks that have the same value here are on the same machine.
   int node = 0;
   // The rank's compute takes this many times as long as Costs predicts.
   double slowdown = 1;
@@ -78,28 +77,28 @@ struct Rank {
 struct Topology {
   std::vector<Rank> ranks;
   Links links;
-  // The memory that each rank has for its AttentionFootprint.
+  // The bytes that each rank may use for its AttentionFootprint.
   double attention_memory_bytes = std::numeric_limits<double>::infinity();
 };
 
 struct BlockCost {
   // Each rank's compute time.
   std::vector<double> rank_seconds;
-  // Each rank's AttentionFootprint, summed over its work items.
+  // Each rank's memory for attention: the AttentionFootprint of all its queries and keys.
   std::vector<double> rank_memory_bytes;
   // The slowest rank's compute time.
   double compute_seconds = 0;
-  // The exposed communication time: the part of the transfers' time that no compute hides.
+  // The time that transfers add to the block because they do not overlap compute.
   double communication_seconds = 0;
-  // The time of all transfers, hidden or not.
+  // The total time of all transfers, whether or not they overlap compute.
   double link_seconds = 0;
-  // The bytes that all ranks send to others, and the part of those that crosses between nodes.
+  // The bytes that all ranks send to other ranks, and how many of those bytes go between nodes.
   double bytes_sent = 0;
   double bytes_between_nodes = 0;
-  // The largest number of bytes of fetched rows that any rank keeps for the backward pass. It is 0
-  // if that pass must fetch them again.
+  // The most bytes of received rows that any rank keeps for the backward pass. The value is 0 if
+  // the rows exceed AttentionShape::kept_row_bytes, so that the backward pass fetches them again.
   double kept_row_bytes = 0;
-  // The largest amount by which any rank exceeds its memory limit. It is 0 if the layout fits.
+  // The most bytes by which any rank exceeds its memory limit, or 0 if the layout fits.
   double excess_bytes = 0;
 
   double seconds() const { return compute_seconds + communication_seconds; }
@@ -107,12 +106,12 @@ struct BlockCost {
   double imbalance() const { return compute_seconds / mean_compute_seconds(); }
 };
 
-// Returns the share of all keys that `query_share` of a head's queries select between them,
-// interpolated from HeadLoad::key_unions. It is 1 for a head that is dense or was not measured.
+// Returns the fraction of all keys that at least one query selects, in a range that holds the
+// fraction `query_share` of the head's queries. Returns 1 for a dense or unmeasured head.
 double KeyUnion(const HeadLoad& head, double query_share, int64_t groups);
 
-// A CostModel never changes after it is made. Sizes, speeds and slowdowns must be positive, and
-// layouts must be valid.
+// A CostModel is immutable. Sizes, speeds and slowdowns must be positive, and layouts must pass
+// FindFault (see layout.h).
 class CostModel {
  public:
   CostModel(Workload workload, Topology topology);
@@ -124,32 +123,31 @@ class CostModel {
   const NodeMap& nodes() const { return shards_.nodes; }
   double slowdown(int rank) const { return topology_.ranks[rank].slowdown; }
 
-  // Returns the compute time of a range of the head's query groups, on a rank that is not slow.
-  // Every part of a sparse head must read through all the keys that it sees, however few queries it
-  // has, so the parts add up to more than the whole head.
+  // Returns the compute time of a range of the head's queries, on a rank whose slowdown is 1. Each
+  // range of a sparse head reads all its visible keys, however few queries it has, so splitting a
+  // head adds to the total time.
   double RangeSeconds(const HeadLoad& head, GroupRange range) const;
   double HeadSeconds(const HeadLoad& head) const { return RangeSeconds(head, groups_.all()); }
 
-  // Returns the least time that `rank` needs to fetch all of one head's keys and values and to
-  // return their gradients. If rows are relayed (see NodeMap), this covers only the hop inside the
-  // node. Queries and outputs cost the same.
+  // Returns the least time that `rank` needs to fetch all of one head's keys and values and to send
+  // back their gradients. Queries and outputs take the same time. If rows go through a relay rank
+  // (see NodeMap::relays), this covers only the transfer inside the node.
   double FetchSeconds(int rank) const;
-  // Returns the same time for the hop that brings the rows to `node` from other nodes. It is 0 if
-  // rows are not relayed.
+  // Like FetchSeconds, but for the transfer from other nodes to the relay ranks of `node`. Returns
+  // 0 if rows do not go through relay ranks.
   double CrossingSeconds(int node) const;
 
-  // With selective fetch, a rank fetches only the keys that its queries select. This returns the
-  // bytes that it moves for `query_share` of a head, as a share of those for all visible keys. Only
-  // keys outside the queries' own range count. At 1 or more, selective fetch does not pay.
+  // Returns the bytes that selective fetch moves for the fraction `query_share` of a head's
+  // queries, divided by the bytes of all their visible keys. Keys at the queries' own positions are
+  // left out of both. At 1 or more, selective fetch saves nothing.
   double SelectiveTraffic(const HeadLoad& head, double query_share) const;
 
-  // Returns whether the executor fetches only the selected keys for `item`. It fetches all visible
-  // keys, whatever the item asks for, if the head is dense or the item has queries of global
-  // tokens, such as text.
+  // Returns whether the executor will use selective fetch for `item`. The executor ignores
+  // `item.selective` if the head is dense or the item has queries of global tokens, such as text.
   bool IsSelective(const HeadLoad& head, const WorkItem& item) const;
 
-  // Turns on selective fetch for each item where that sends fewer bytes (between nodes, if rows are
-  // relayed). Returns false if there is no such item.
+  // Turns on selective fetch for each item for which it reduces the bytes sent. If rows go through
+  // relay ranks, only bytes between nodes count. Returns false if there is no such item.
   bool FetchSelectively(const BlockLoad& block, BlockLayout& items) const;
 
   BlockCost Price(const BlockLoad& block, const BlockLayout& items) const;
@@ -170,7 +168,8 @@ class CostModel {
   QueryGroups groups_;
   Shards shards_;
   double head_bytes_;  // The size of one head of Q, K, V or O, over all tokens.
-  // The share of a sparse head's overhead that a part of it pays in proportion to its queries.
+  // The fraction of a sparse head's overhead (the time that does not depend on its density) that is
+  // divided among the ranks when the head is split. Every one of those ranks repeats the remainder.
   double divisible_overhead_ = 0;
 };
 

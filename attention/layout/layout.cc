@@ -9,7 +9,7 @@
 namespace dsv::layout {
 namespace {
 
-// Prints numbers with every digit, because even the smallest gap between two fractions is an error.
+// Concatenates `parts`, with numbers at full precision so that a tiny gap between items shows.
 template <typename... Parts>
 std::string Text(const Parts&... parts) {
   std::ostringstream text;
@@ -65,8 +65,8 @@ BlockLayout AllGatherLayout(int heads, int ranks) {
 }
 
 std::optional<std::string> FindFault(const BlockLayout& items, int heads, int ranks) {
-  // The next item must start here. Ends are compared exactly: fractions that differ at all fall
-  // into different query groups if the clip is large enough.
+  // The next item must start at the fraction `covered` of `head`. Fractions are compared exactly,
+  // because on a large enough clip any difference would skip or repeat some queries.
   int head = 0;
   double covered = 0;
   for (size_t i = 0; i < items.size(); ++i) {

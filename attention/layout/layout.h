@@ -1,10 +1,10 @@
-// A layout says which rank of a context-parallel group computes which part of each block's
-// self-attention. Such a group is the set of ranks that split one sequence's tokens between them.
+// A layout says which rank of a context-parallel group computes which heads and queries in each
+// transformer block. A context-parallel group is the ranks that split one sequence's tokens.
 //
-// Outside attention, each rank owns a run of the tokens, which is its shard. Inside attention, a
-// layout may give a rank other queries to compute. Sequences differ in size and mask, so a layout
-// gives ranges of queries as fractions of a head's work; see query_groups.h. A layout changes
-// results only by rounding.
+// Outside attention, each rank owns a contiguous range of the tokens, which is its shard. Inside
+// attention, a layout may give the rank other queries to compute. A layout gives ranges of queries
+// as fractions of a head's work (see query_groups.h), so that it applies to sequences of any size
+// and attention mask. The choice of layout changes results only by rounding.
 
 #pragma once
 
@@ -37,29 +37,29 @@ struct WorkItem {
 using BlockLayout = std::vector<WorkItem>;  // Ordered by head, then by query.
 using Layout = std::vector<BlockLayout>;    // One entry for each block.
 
-// Returns the number of tokens of `ranges` that lie within `limits`. The ranges must not overlap.
+// Returns how many tokens in `ranges` lie within `limits`. The ranges must not overlap.
 int64_t CountTokens(std::span<const TokenRange> ranges,
                     TokenRange limits = {0, std::numeric_limits<int64_t>::max()});
 
-// Returns the fraction at which `rank`'s shard starts, or 1 for `rank == ranks`. If every query
-// sees every key, an item with exactly these bounds matches the shard in clips of every size.
+// Returns the fraction of the tokens that come before `rank`'s shard, or 1 for `rank == ranks`.
+// Without an attention mask, a WorkItem bounded by these fractions covers exactly one shard.
 double ShardFraction(int rank, int ranks);
 
-// Returns `rank`'s shard of a sequence of `tokens`, which is cut at multiples of `unit`. The shard
-// may be empty.
+// Returns the tokens that `rank` owns in a sequence of `tokens` tokens. The boundaries between
+// ranks are multiples of `unit`, so a rank may own none.
 TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t unit);
 
-// Gives each rank a run of whole heads, as DeepSpeed-Ulysses does. The runs' lengths differ by at
-// most one. If there are fewer heads than ranks, some ranks get nothing.
+// Gives each rank consecutive whole heads, as DeepSpeed-Ulysses does. The ranks' numbers of heads
+// differ by at most one. If there are fewer heads than ranks, some ranks get no work.
 BlockLayout UlyssesLayout(int heads, int ranks);
 
-// Gives each rank an equal share of every head's work, so that it gathers the keys and values of
-// all heads. If every query sees every key, a rank's queries are those that it owns.
+// Gives each rank an equal part of every head's work, so every rank gathers the keys and values of
+// all heads. Without an attention mask, each rank computes exactly the queries that it owns.
 BlockLayout AllGatherLayout(int heads, int ranks);
 
-// Returns a message that names the first invalid item, if there is one. Valid items are in order,
-// name known heads and ranks, and cover each head's [0, 1) exactly once. A rank may have several
-// items of one head.
+// Returns an error message for the first invalid item, or nothing if all are valid. Items must be
+// in order, have heads and ranks that exist, and cover each head's [0, 1) exactly once. A rank may
+// have several items of one head.
 std::optional<std::string> FindFault(const BlockLayout& items, int heads, int ranks);
 
 }  // namespace dsv::layout

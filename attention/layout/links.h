@@ -4,14 +4,14 @@
 
 namespace dsv::layout {
 
-// Each speed is what one rank gets in one direction while all ranks send.
+// Each speed is one rank's bandwidth in one direction, while all ranks send at once.
 struct Links {
   double intra_node_bytes_per_second = 0;
   double inter_node_bytes_per_second = 0;
-  // The time that one exchange takes, however small it is.
+  // The fixed time of an all-to-all exchange, however little data it moves.
   double latency_seconds = 0;
 
-  // Returns a copy in which each figure that is 0 is taken from `assumed`.
+  // Returns a copy in which each field that is 0 is taken from `assumed`.
   constexpr Links Or(const Links& assumed) const {
     const auto either = [&](double Links::* figure) {
       return this->*figure > 0 ? this->*figure : assumed.*figure;

@@ -10,15 +10,15 @@ namespace {
 
 using Steps = std::vector<const StepRecord*>;
 
-// Fewer steps than this say too little about a layout or a rank.
+// A layout or a rank is judged only once this number of steps have been timed.
 constexpr int kStepsToMeasure = 5;
-// Slowdowns are judged from this number of the newest steps.
+// The ranks' slowdowns are estimated from at most this number of the newest steps.
 constexpr size_t kSlowdownSteps = 12;
-// A rank that is within this factor of its prediction is not taken to be slow or fast.
+// A rank's time counts as matching the prediction if it is within this factor.
 constexpr double kSlowdownTolerance = 1.1;
-// With this cap, the slowest rank keeps enough work to show when it recovers.
+// Slowdowns are capped so that a very slow rank still gets enough work to show if it recovers.
 constexpr double kMaxSlowdown = 8;
-// A rank with less than this share of the mean work is timed too coarsely to judge.
+// A rank with less than this fraction of the mean work is skipped, as its timing is too imprecise.
 constexpr double kLeastLoad = 0.05;
 
 // If the number of values is even, this returns the lower of the middle two.
@@ -35,8 +35,8 @@ bool HasTimes(const StepRecord& step, size_t ranks) {
          std::ranges::any_of(seconds, [](double s) { return s > 0; });
 }
 
-// Returns the steps under layout `version` that match `like` in being sparse or dense, that ran at
-// about its density, and that have a usable time for every rank.
+// Returns the steps that ran under layout `version`, have the same `sparse` flag and about the same
+// density as `like`, and have a valid time for every rank.
 Steps ComparableSteps(std::span<const StepRecord> steps, int64_t version, const StepRecord& like,
                       size_t ranks) {
   constexpr double kDensityTolerance = 0.1;
@@ -57,7 +57,7 @@ bool DidTheSameWork(const StepRecord& earlier, const StepRecord& later) {
          std::abs(earlier.density - later.density) <= kDensityTolerance * later.density;
 }
 
-// Returns the layout that ran just before `version`, if `steps` reach back that far.
+// Returns the version of the layout that ran just before `version`, if `steps` go back that far.
 std::optional<int64_t> VersionBefore(std::span<const StepRecord> steps, int64_t version) {
   const auto first = std::ranges::find(steps, version, &StepRecord::layout_version);
   if (first == steps.begin() || first == steps.end()) return std::nullopt;
@@ -81,8 +81,8 @@ std::optional<MeasuredCost> MeasureCost(const Steps& steps, int ranks) {
   return cost;
 }
 
-// For each rank and step, returns its measured time over its predicted time, divided by the median
-// of that ratio in its group. A rank that cannot be judged gets an empty list.
+// Returns [ranks, steps]: measured time / predicted time, divided by the median of that ratio in
+// the rank's context-parallel group. A rank with too little work to judge gets an empty list.
 std::vector<std::vector<double>> RelativeErrors(const std::vector<double>& predicted,
                                                 const Steps& steps) {
   const size_t ranks = predicted.size();
@@ -107,7 +107,7 @@ std::vector<std::vector<double>> RelativeErrors(const std::vector<double>& predi
   return errors;
 }
 
-// Returns the factor by which one rank's slowdown should change, given its relative errors.
+// Returns the factor by which to multiply a rank's slowdown, given its list from RelativeErrors.
 double Correction(const std::vector<double>& errors) {
   if (std::ssize(errors) < kStepsToMeasure) return 1;
   const auto slow = std::ranges::count_if(errors, [](double e) { return e > kSlowdownTolerance; });
@@ -122,7 +122,7 @@ double Correction(const std::vector<double>& errors) {
 std::optional<MeasuredChange> MeasureChange(std::span<const StepRecord> steps, int64_t version,
                                             int ranks) {
   if (steps.empty()) return std::nullopt;
-  // Steps at another density would show the effect of the density rather than of the layout.
+  // Only steps at about the latest density are compared, because density also changes step times.
   const auto measure = [&](int64_t layout_version) {
     return MeasureCost(ComparableSteps(steps, layout_version, steps.back(), ranks), ranks);
   };
@@ -156,7 +156,7 @@ std::optional<double> MeasuredSlowdown(std::span<const StepRecord> steps, int64_
       std::ranges::count(compared_before, true) < kStepsToMeasure) {
     return std::nullopt;
   }
-  // The later step must be the slower one in nine pairs out of ten.
+  // The new layout must be slower in at least 90% of the compared pairs of steps.
   std::ranges::sort(ratios);
   const double median = ratios[ratios.size() / 2];
   if (ratios[ratios.size() / 10] <= 1 || median < kLeastSlowdown) return std::nullopt;
@@ -186,8 +186,8 @@ std::vector<double> CorrectSlowdowns(const std::vector<double>& slowdowns,
   const std::vector<std::vector<double>> errors = RelativeErrors(expected.rank_seconds, newest);
   if (errors.empty()) return slowdowns;
 
-  // All context-parallel groups share one layout, so each position in the group counts as being as
-  // slow as its slowest rank.
+  // All context-parallel groups use the same layout, so slowdown i of the result is the largest
+  // slowdown of any group's i-th rank.
   std::vector<double> corrected(slowdowns.size(), 1);
   for (size_t first = 0; first < errors.size(); first += slowdowns.size()) {
     std::vector<double> group = slowdowns;

@@ -1,5 +1,4 @@
-// Records which ranks of a context-parallel group share a node, and so have fast links between
-// them.
+// Records which ranks of a context-parallel group are on the same node (machine).
 
 #pragma once
 
@@ -16,16 +15,16 @@ class NodeMap {
   int ranks() const { return static_cast<int>(node_of_.size()); }
   int nodes() const { return static_cast<int>(members_.size()); }
   int NodeOf(int rank) const { return node_of_[rank]; }
-  // The node's ranks, in ascending order.
+  // Returns the node's ranks, in ascending order.
   const std::vector<int>& Members(int node) const { return members_[node]; }
 
-  // Returns whether rows (a token's vector in one head) are relayed. A relayed row crosses once to
-  // one rank of the node that needs it, and that rank passes it on inside the node. This pays if
-  // there are several nodes and any has several ranks.
+  // Returns whether data between nodes goes through relay ranks. The data is then sent once to one
+  // rank (the relay) of the receiving node, which forwards it to the node's other ranks. Relays are
+  // used if there are several nodes and at least one of them has several ranks.
   bool relays() const { return nodes() > 1 && nodes() < ranks(); }
-  // Returns the rank that passes `source`'s rows on to the ranks of `node`. If nodes are of equal
-  // size, its index in its node is the same as that of `source`. Every network card then carries an
-  // equal share, and talks only to the cards with its own index (its rail).
+  // Returns the rank on `node` that receives and forwards the data of rank `source`. If all nodes
+  // have equally many ranks, the relay has the same local rank as `source`. Every network card then
+  // carries an equal load, and talks only to the cards with the same index (the same rail).
   int Relay(int source, int node) const;
 
  private:

@@ -9,20 +9,19 @@
 namespace dsv::layout {
 namespace {
 
-// A new layout must save at least this share of attention's time once the current one has settled
-// (see kLeastSettlingSteps). That repays the change itself, which makes the ranks plan their
-// transfers again.
+// Once the current layout has settled (see kLeastSettlingSteps), a new layout must save at least
+// this fraction of attention's time. That covers the cost of planning the transfers again.
 constexpr double kSettledGain = 0.03;
-// A saving of this share is enough even before the layout has settled, and however noisy the times
-// are.
+// A layout that saves this fraction of attention's time is accepted even if the current layout has
+// not settled, and however noisy the timings are.
 constexpr double kUrgentGain = 0.15;
 // Every layout runs for at least this number of steps, so that its effect can be measured.
 constexpr int64_t kLeastSteps = 10;
-// Sparsity changes quickly early in a run and slowly later. So a layout has settled when it has run
-// for a quarter of the steps that came before it, within these bounds.
+// A layout has "settled" once it has run for a quarter as many steps as came before it, clamped to
+// these bounds. The wait grows because sparsity changes quickly early in training and slowly later.
 constexpr int64_t kLeastSettlingSteps = 20;
 constexpr int64_t kMostSettlingSteps = 500;
-// Undoing a change has helped if steps now take less than this share of their time before.
+// Reverting a layout has helped if the step time fell below this fraction of what it was.
 constexpr double kClearlyFaster = 0.98;
 
 template <typename... Parts>
@@ -42,17 +41,17 @@ double MeanDensity(const HeadLoads& heads, double dense_value) {
   return sum / heads.blocks.size() / heads.blocks.front().size();
 }
 
-// A prediction rests on timings of the kernels, the links and the ranks, which a busy machine
-// disturbs as much as it does the steps. So a gain must exceed the steps' noise, and only a large
-// one counts until the run has had time to show that noise.
+// Returns the least fraction of attention's time that a new layout must save. Predictions come from
+// timings that are as noisy as the steps are, so the saving must exceed the steps' noise. Early in
+// training, before the noise can be measured, the saving must be kUrgentGain.
 double GainAboveNoise(const History& history) {
   const bool too_early = std::ssize(history.steps) < kRecentSteps;
   const double noise = MeasureNoise(history.steps).value_or(too_early ? kUrgentGain : 0);
   return std::clamp(noise, kSettledGain, kUrgentGain);
 }
 
-// Returns the gain that a new layout must promise, or nothing while the current one is too new to
-// replace.
+// Returns the fraction of attention's time that a new layout must be predicted to save, or nothing
+// if the current layout is too new to replace.
 std::optional<double> RequiredGain(const History& history) {
   if (!history.change) return GainAboveNoise(history);
   const Change& last = *history.change;
@@ -60,9 +59,9 @@ std::optional<double> RequiredGain(const History& history) {
   if (age < kLeastSteps) return std::nullopt;
   const int64_t settling = std::clamp(last.step / 4, kLeastSettlingSteps, kMostSettlingSteps);
   const double required = age < settling ? kUrgentGain : GainAboveNoise(history);
-  // After a layout has been undone, the next must promise a larger gain than the undone one did.
-  // But if undoing it did not help, something else had slowed the run, so that layout may be tried
-  // again.
+  // After a layout was reverted, the next layout must have a larger predicted saving than the
+  // reverted one had. But if reverting did not make steps faster, that layout was not the cause of
+  // the slow steps, and it may be tried again.
   const bool undoing_helped =
       !last.measured || !last.measured->before ||
       last.measured->after.step_seconds < kClearlyFaster * last.measured->before->step_seconds;
@@ -70,12 +69,12 @@ std::optional<double> RequiredGain(const History& history) {
   return std::max(required, *last.refuted_gain + kSettledGain);
 }
 
-// Returns how many times as long steps have taken since the last change, if that change is to blame
-// and can be undone.
+// Returns the factor by which the last change of layout raised the step time. Returns nothing if
+// the change did no measurable harm or cannot be reverted.
 std::optional<double> HarmOfLastChange(const History& history,
                                        const std::vector<double>& slowdowns) {
   if (!history.previous || !history.change || history.change->refuted_gain) return std::nullopt;
-  // If a rank's speed has changed since, that explains the steps' times.
+  // If a rank's speed has changed since then, the slower steps may not be the layout's fault.
   if (slowdowns != history.change->slowdowns) return std::nullopt;
   return MeasuredSlowdown(history.steps, history.version);
 }
@@ -98,7 +97,7 @@ Policy::Policy(const AttentionShape& shape, const Costs& costs, const Links& lin
 
 CostModel Policy::Model(const HeadLoads& heads, const std::vector<double>& slowdowns) const {
   AttentionFootprint footprint = ExchangeFootprint(shape_.head_dim * shape_.element_bytes);
-  // The kernels turn the keys that each query group selected into a list of 32-bit key indices.
+  // Add the memory for each query group's list of selected keys, at four bytes for each key.
   const double visible_keys = static_cast<double>(shape_.Groups().video().Pairs()) / shape_.tokens;
   footprint.bytes_per_query += 4 * MeanDensity(heads, 0) * visible_keys / shape_.group_size;
 
@@ -106,9 +105,8 @@ CostModel Policy::Model(const HeadLoads& heads, const std::vector<double>& slowd
   for (size_t rank = 0; rank < nodes_.size(); ++rank) {
     topology.ranks.push_back({.node = nodes_[rank], .slowdown = slowdowns[rank]});
   }
-  // The model prices a typical clip, so the room that the largest clip leaves is scaled to that
-  // size. One extra byte keeps rounding from ruling out UlyssesLayout itself, from which that room
-  // is measured.
+  // The memory limit is what UlyssesLayout needs, plus `spare_bytes` scaled from the largest clip
+  // to the typical clip. One more byte keeps rounding errors from ruling out UlyssesLayout itself.
   const auto tokens = static_cast<double>(shape_.all_tokens());
   const double ulysses_bytes = std::ceil(static_cast<double>(shape_.heads) / nodes_.size()) *
                                tokens * shape_.clips *

@@ -1,8 +1,8 @@
-// Decides when a running model should change its layout, and to what. A layout assigns attention's
-// work to ranks; see layout.h.
+// Decides when a model in training should change its layout, and to which layout. A layout says
+// which rank computes which heads and queries; see layout.h.
 //
-// The coordinator (planner/live/planner.h) and the library (attention/rebalancer.h) both decide
-// with this class. It has no clock and no state of its own: the caller keeps the History.
+// The coordinator service (planner/live/planner.h) and the library (attention/rebalancer.h) both
+// use Policy. Policy reads no clock and remembers nothing between calls: the caller keeps History.
 
 #pragma once
 
@@ -16,31 +16,31 @@
 
 namespace dsv::layout {
 
-// The policy needs no more than this number of recent steps.
+// History::steps needs to hold only this number of the most recent steps.
 inline constexpr int kRecentSteps = 32;
 
-// Ask for a decision whenever the heads' densities change, and also after this number of steps
-// without one, because a rank can slow down at any time.
+// Callers should call Policy::Decide whenever the heads' sparsity changes, and also at least once
+// in this number of steps, because a rank can slow down at any time.
 inline constexpr int kReplanEverySteps = 8;
 
-// This says how much work every head of the model will have in the next step.
+// The amount of work that every head of the model will have in the next training step.
 struct HeadLoads {
-  bool sparse = false;  // Whether that step runs sparse attention.
+  bool sparse = false;  // Whether the next step runs sparse attention.
   std::vector<BlockLoad> blocks;
-  // The share of the clips in each band (range) of diffusion noise levels. It may be empty.
+  // The fraction of the clips in each band (range) of diffusion noise levels. It may be empty.
   std::vector<double> band_shares;
 };
 
-// What later decisions need to know about a change of layout.
+// Records a change of layout, for use in later decisions.
 struct Change {
   int64_t step = 0;  // The last step before the change.
-  // How many times as long as the fastest rank each rank was found to take for the same work.
+  // Each rank's measured time divided by the fastest rank's time for the same work.
   std::vector<double> slowdowns;
-  double predicted_gain = 0;  // The share of attention's time that the change should save.
-  // This is set if the change undid an earlier change, under which steps had measured slower. It is
-  // the gain that had been predicted for that earlier change.
+  double predicted_gain = 0;  // The fraction of attention's time that the change should save.
+  // This is set only if this change reverted an earlier change that had made steps slower. It holds
+  // the earlier change's `predicted_gain`.
   std::optional<double> refuted_gain;
-  // The caller sets this from MeasureChange, once that has a result.
+  // The caller stores the result of MeasureChange here, once enough steps have run to give one.
   std::optional<MeasuredChange> measured;
 };
 
@@ -49,34 +49,32 @@ struct History {
   // The current layout, and the `layout_version` of the steps that ran under it.
   Layout layout;
   int64_t version = 0;
-  // This is the change that led to the current layout. It is absent for the layout that the run
-  // started on.
+  // The change that led to the current layout, or nothing if the layout has never changed.
   std::optional<Change> change;
-  // The layout before that change. Without it, the change cannot be undone.
+  // The layout before `change`. If this is absent, the policy cannot revert the change.
   std::optional<Layout> previous;
   std::vector<StepRecord> steps;  // The most recent steps, oldest first.
 };
 
 struct Decision {
-  // If this is absent, keep the current layout. Otherwise switch to `proposal.layout`.
+  // If this is absent, the caller keeps its layout. Otherwise it switches to `proposal.layout`.
   std::optional<Change> change;
   Proposal proposal;
-  std::string reason;  // Why, in words for the user.
+  std::string reason;  // Explains the decision to the user.
 };
 
 class Policy {
  public:
-  // `nodes` has a number for each rank of the context-parallel group. Ranks with equal numbers
-  // share a node.
+  // `nodes` has the node (machine) number of each rank in the context-parallel group.
   Policy(const AttentionShape& shape, const Costs& costs, const Links& links,
          std::vector<int> nodes);
 
-  // Undoes the last change if steps have measured slower since. Otherwise it proposes the best
-  // layout for the heads and the ranks' measured speeds, unless the last change is too recent or
-  // the predicted gain is too small.
+  // Reverts the last change if it made steps slower. Otherwise proposes the best layout for the
+  // heads' loads and the ranks' measured speeds. The current layout stays if the last change is too
+  // recent, or if the predicted saving in time is too small.
   Decision Decide(const HeadLoads& heads, const History& history) const;
 
-  // Returns the model with which Decide prices layouts. `slowdowns` is as in Change.
+  // Returns the cost model that Decide uses. Change::slowdowns explains `slowdowns`.
   CostModel Model(const HeadLoads& heads, const std::vector<double>& slowdowns) const;
 
  private:

@@ -10,7 +10,7 @@
 namespace dsv::layout {
 namespace {
 
-// A block keeps its layout unless another saves this share of its time.
+// A block keeps its layout unless another layout saves this fraction of the block's time.
 constexpr double kBlockGain = 0.01;
 
 bool HasBands(const CostModel& model, const BlockLoad& block) {
@@ -20,7 +20,7 @@ bool HasBands(const CostModel& model, const BlockLoad& block) {
          });
 }
 
-// One layout serves all bands of noise levels, so the search uses each head's mean density.
+// Averages each head's density over the noise levels, because one layout must serve all of them.
 BlockLoad MeanOverBands(const CostModel& model, BlockLoad block) {
   if (!HasBands(model, block)) return block;
   const std::vector<double>& shares = model.workload().band_shares;

@@ -1,4 +1,5 @@
-// Searches for a better layout (see layout.h) for every transformer block of a model.
+// Searches for a faster layout (assignment of heads and queries to ranks; see layout.h) for every
+// transformer block of a model.
 
 #pragma once
 
@@ -14,9 +15,9 @@ struct ModelCost {
   explicit ModelCost(const std::vector<BlockCost>& blocks);
 
   std::vector<double> rank_seconds;  // Each rank's compute time.
-  double seconds = 0;                // Attention's whole time, with exposed communication.
-  // The slowest rank's compute time divided by the mean of all ranks. Ranks wait for each other
-  // after every block, so the slowest is taken block by block.
+  double seconds = 0;                // Compute, plus the transfers that do not overlap it.
+  // The slowest rank's compute time divided by the mean rank's. Ranks wait for each other after
+  // every block, so the numerator is the sum of each block's slowest time.
   double imbalance = 1;
 };
 
@@ -28,20 +29,20 @@ struct Proposal {
   // Each block's cost under the current layout, and under the proposed one.
   std::vector<BlockCost> before;
   std::vector<BlockCost> after;
-  // The kind of layout that each block changes to, in words. It is empty for a block that keeps its
-  // layout.
+  // Describes each block's new layout for the user. The text is empty for an unchanged block.
   std::vector<std::string> changes;
 
-  // The share of attention's time that the proposal saves.
+  // Returns the fraction of attention's time that the proposed layout saves.
   double Gain() const;
 };
 
-// Returns each block's cost. If the heads' densities depend on the band (range) of diffusion noise
-// levels, times and bytes are means over the bands.
+// Returns each block's predicted cost. If the heads' sparsity depends on the diffusion noise level,
+// times and bytes sent are averaged over the noise levels.
 std::vector<BlockCost> PriceLayout(const CostModel& model, const std::vector<BlockLoad>& loads,
                                    const Layout& layout);
 
-// Gives each block its best layout, unless its current one is nearly as good.
+// Proposes the fastest layout found for each block. A block keeps its current layout unless the new
+// one is at least 1% faster.
 Proposal Propose(const CostModel& model, const std::vector<BlockLoad>& loads,
                  const Layout& current);
 

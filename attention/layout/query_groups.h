@@ -1,13 +1,13 @@
-// Cuts a sequence into query groups, and turns a layout's fractions into ranges of those groups.
+// Splits a sequence into query groups. A layout (see layout.h) gives each rank fractions of a
+// head's work, and this file converts those fractions to ranges of groups.
 //
-// A query group is a run of queries that share one list of keys. A segment is a range of tokens
-// whose queries all see the same keys (see attention/mask/mask.h). Groups start anew at each
-// segment, so a segment's last group may be short. Global tokens, such as text, follow the video
-// and continue the groups of its last segment.
+// A query group is a set of consecutive queries that attend to the same selected keys. A segment is
+// a range of tokens whose queries all see the same keys under the attention mask (see
+// attention/mask/mask.h). No group spans two segments, so a segment's last group may be short.
+// Global tokens, such as text, follow the video and are grouped as part of its last segment.
 //
-// A layout's fractions are fractions of the visible work: each group counts in proportion to the
-// number of video keys that it sees. So two items of equal length take about equal times under any
-// mask, and one layout serves sequences of all sizes and masks.
+// A group's work is proportional to the number of video keys that it sees. So equal fractions take
+// about equal times under any mask, and one layout suits sequences of all sizes and masks.
 
 #pragma once
 
@@ -31,11 +31,12 @@ struct GroupRange {
 
 // The amount of attention that a range of query groups computes.
 struct RangeWork {
-  double queries = 0;  // Those of the video.
+  double queries = 0;  // The number of queries that are video tokens.
   double global_queries = 0;
-  double pairs = 0;  // The visible pairs of a video query and a video key.
-  // The video keys that any of the video queries sees. Under teacher forcing with a window or
-  // packed clips, a key may be counted twice if the range has both its clean and its noisy queries.
+  double pairs = 0;  // The number of pairs of a video query and a video key that it sees.
+  // The number of video keys that any of the video queries sees. Teacher forcing puts a clean and a
+  // noisy copy of a clip in the sequence. If the range has queries of both copies, and the mask
+  // also has a sliding window or packed clips, this may count a key twice.
   double keys = 0;
 };
 
@@ -48,9 +49,9 @@ class QueryGroups {
   int64_t count() const { return starts_.back().group; }
   GroupRange all() const { return {0, count()}; }
 
-  // Returns the boundary between groups that is nearest to `fraction`, in [0, 1], of the work.
+  // Returns the group boundary that is nearest to `fraction` (from 0 to 1) of the work.
   int64_t GroupAt(double fraction) const;
-  // Returns the fraction of the work that comes before `group`. GroupAt undoes it.
+  // Returns the fraction of the work that comes before `group`. This is the inverse of GroupAt.
   double FractionAt(int64_t group) const;
   double ShareOf(GroupRange range) const { return FractionAt(range.end) - FractionAt(range.begin); }
   // Returns the groups that `item` covers. The range may be empty.
@@ -59,19 +60,20 @@ class QueryGroups {
   TokenRange Tokens(GroupRange range) const { return {TokenAt(range.begin), TokenAt(range.end)}; }
   // Returns the number of groups that start before `token`.
   int64_t GroupsBefore(int64_t token) const;
-  // Widens the video's part of `range` to whole cells. A cell is a run of up to 8,192 tokens of one
-  // segment. When similar queries are grouped together ("grouping by content"), tokens are
-  // reordered within each cell.
+  // Extends `range` to the boundaries of the cells that it touches, leaving global tokens alone. A
+  // cell is a range of up to 8,192 tokens of one segment. To group similar queries together, DSV
+  // sorts the tokens within each cell, so a rank that computes any of them needs the whole cell.
   TokenRange WholeCells(TokenRange range) const;
 
-  // The search for a layout calls this very often, so it does not visit the range's segments.
+  // The layout search calls this very often, so it uses prefix sums instead of a loop.
   RangeWork WorkOf(GroupRange range) const;
-  // Returns the keys that any of `queries` sees, in ascending ranges with gaps between. Every query
-  // sees the global keys, but global queries see the video only if its mask is full.
+  // Returns the keys that any of `queries` sees, as ascending ranges that do not touch. Every query
+  // sees the global keys. Global queries see the video's keys only if the mask hides nothing.
   std::vector<TokenRange> VisibleFrom(std::span<const TokenRange> queries) const;
 
  private:
-  // The totals before one segment, and what each of its groups and queries adds to them.
+  // Describes the start of a segment. The first four fields are sums over all earlier segments, and
+  // the next two are what each group or query of this segment adds to `work` and `pairs`.
   struct Start {
     int64_t group = 0;
     int64_t token = 0;
@@ -79,13 +81,13 @@ class QueryGroups {
     double pairs = 0;
     double work_per_group = 0;
     double pairs_per_query = 0;
-    // This is summed over the segments up to and including this one: the keys that a segment sees
-    // and the one before it does not.
+    // A segment's new keys are the keys that it sees and the previous segment does not. This is
+    // their number, summed over this segment and all earlier ones.
     double new_keys = 0;
-    double keys_end = 0;  // None of those segments sees a key from here on.
+    double keys_end = 0;  // One past the last key that this or any earlier segment sees.
   };
 
-  // Returns the last segment whose `total` is at most `value`.
+  // Returns the last entry of `starts_`, other than the final one, whose field `total` <= `value`.
   template <typename Number>
   const Start& SegmentAt(Number Start::* total, Number value) const;
   int64_t TokenAt(int64_t group) const;

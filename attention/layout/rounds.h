@@ -11,9 +11,9 @@
 
 namespace dsv::layout {
 
-// Returns each item's round, or 0 for an item that is empty in a clip of this size. This must agree
-// with attention/execution/schedule.h. It is only an estimate if a rank has several items that read
-// the same keys, because the executor runs those together or one right after another.
+// Returns the round in which each item runs, or 0 for an item that covers no queries at this clip
+// size. The result must match MakeSchedule in attention/execution/schedule.h. It is approximate if
+// a rank has several items that read the same keys, because MakeSchedule regroups those items.
 std::vector<int> RoundsOf(const CostModel& model, const BlockLoad& block, const BlockLayout& items);
 
 // The times that one round takes to send its inputs, and to send its results back.
@@ -22,13 +22,13 @@ struct RoundTransfers {
   double return_seconds = 0;
 };
 
-// Returns the time of one pass, in which transfers overlap compute as they do in the executor.
-// Transfers run one at a time. First the inputs of every round are delivered, and a rank starts a
-// round when its inputs have arrived. Then each round's results are returned, once all ranks have
-// computed that round.
+// Returns the time of one forward or backward pass, with transfers overlapping compute as in the
+// executor. Transfers run one at a time. First the inputs of all rounds are sent, and a rank starts
+// a round once that round's inputs have arrived. Then each round's results are sent back, once all
+// ranks have computed that round.
 //
-// `compute_seconds` is indexed by round and then by rank, and covers both passes; this pass takes
-// `share` of it. Set `reversed` for the backward pass, which runs the rounds from last to first.
+// `compute_seconds` is [rounds, ranks], for both passes together, and `share` is the fraction that
+// this pass takes. Set `reversed` for the backward pass, which runs the rounds from last to first.
 double PassSeconds(std::span<const RoundTransfers> rounds, std::span<const double> compute_seconds,
                    double share, bool reversed);
 

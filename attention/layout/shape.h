@@ -1,5 +1,5 @@
-// The sizes of the self-attention that one context-parallel group runs. A context-parallel group is
-// the set of ranks that split one clip's tokens between them.
+// The sizes of the self-attention that one context-parallel group (the ranks that split one clip's
+// tokens) runs. They are used to choose a layout, which assigns heads and queries to those ranks.
 
 #pragma once
 
@@ -15,35 +15,35 @@ namespace dsv::layout {
 struct AttentionShape {
   int blocks = 0;
   int heads = 0;
-  // Under grouped-query attention, this number of consecutive heads share their keys and values.
+  // The number of consecutive query heads that share keys and values (grouped-query attention).
   int heads_per_key = 1;
   int head_dim = 0;
   int element_bytes = 0;
-  // The number of video tokens in a typical clip. Time is priced at this size.
+  // The number of video tokens in a typical clip. The cost model predicts times for this size.
   int64_t tokens = 0;
   // The number of video tokens in the largest clip. A layout must fit in memory at this size.
   int64_t max_tokens = tokens;
-  // This says which keys each query of a typical sequence sees, and covers exactly `tokens`. If it
+  // The attention mask of a typical sequence, which must cover exactly `tokens` tokens. If the mask
   // is absent, every query sees every key.
   std::optional<mask::Mask> video_mask;
   // The number of tokens, such as text, that follow the video's. Every query attends to them.
   int64_t global_tokens = 0;
   // The number of clips in one micro-batch.
   int clips = 1;
-  // The number of queries that share one list of keys.
+  // The number of queries in a query group, whose queries all attend to the same selected keys.
   int group_size = 0;
-  // Whether similar queries are grouped together, by sorting them inside each cell (a fixed run of
-  // tokens). A rank that computes part of a sparse head must then receive whole cells.
+  // Whether queries are grouped by similarity, by sorting them within each cell (a range of up to
+  // 8,192 tokens). A rank that computes part of a sparse head must then receive whole cells.
   bool groups_by_content = false;
-  // The number of channels of each remote key that a rank needs in order to select keys.
+  // The number of channels that a rank must fetch for each key in order to choose among the keys.
   int selection_channels = 0;
-  // Whether a rank can select keys first and then fetch only those. It cannot if selection needs
-  // every channel of the keys, or under grouped-query attention.
+  // Whether a rank can choose its keys first and then fetch only the chosen ones. That is not
+  // possible under grouped-query attention, or if choosing needs every channel of every key.
   bool may_fetch_selectively = true;
-  // The memory in which a rank may keep the queries, keys, values and outputs that one block
-  // exchanged with other ranks, until the backward pass.
+  // The most bytes of exchanged queries, keys, values and outputs that a rank may keep from one
+  // block's forward pass, so that the backward pass need not fetch them again.
   double kept_row_bytes = 0;
-  // The extra memory that a layout may need on any rank for the largest clip, compared with
+  // The most bytes by which a layout may raise any rank's memory on the largest clip, compared with
   // UlyssesLayout (see layout.h).
   double spare_bytes = std::numeric_limits<double>::infinity();
 
@@ -53,7 +53,7 @@ struct AttentionShape {
             group_size};
   }
 
-  // Makes a sequence with this mask the typical one, unless the mask hides nothing.
+  // Sets `video_mask` and the token counts from `video`. A mask that hides no keys is ignored.
   void SetMask(const mask::Mask& video) {
     if (video.full()) return;
     video_mask = video;

@@ -34,8 +34,8 @@ HopTraffic::HopTraffic(const Shards& shards, Kind kind, int rounds)
       ends_(rounds * count_) {}
 
 void HopTraffic::Draw(int round, int drawer, TokenRange range, double weight) {
-  // Owning ranks are assigned to relays in turn, so a range that spans this number of owning ranks
-  // loads all relays about equally.
+  // Owning ranks are assigned to relay ranks round-robin. So a range that spans at least this
+  // number of owning ranks is counted as loading all relay ranks equally.
   constexpr int kManyHolders = 8;
   const NodeMap& nodes = shards_.nodes;
   const double per_token = weight / shards_.tokens;
@@ -67,7 +67,7 @@ HopLoad HopTraffic::Load(int round) const {
     const End& end = ends[index];
     const double own = across_ ? shards_.node_share[index] : shards_.supply[index];
     const double in = end.in + end.even * (1 - own);
-    // Links are full duplex.
+    // Links are full duplex, so only the busier direction counts.
     const double busier = std::max(in, end.out + own * (all_even - end.even));
     load.busiest = std::max(load.busiest, across_ ? busier / nodes.Members(index).size() : busier);
     load.total += in;

@@ -1,8 +1,8 @@
 // Adds up the data that one exchange between ranks moves, and finds the load on the busiest link.
 //
 // A row is one token's vector in one head. It travels from the rank that owns the token to the rank
-// that computes with it, in one hop or, if it is relayed (see NodeMap), in a hop between nodes and
-// then one inside the node. An amount of 1 is all the rows of one head of one tensor.
+// that computes with it. That takes one hop (transfer), or two if a relay rank on the receiving
+// node forwards the row (see NodeMap::relays). Amounts are in units of one whole head of a tensor.
 
 #pragma once
 
@@ -16,19 +16,19 @@ namespace dsv::layout {
 
 // Records which rank and node owns each of a sequence's tokens.
 struct Shards {
-  // A shard is the range of tokens that one rank owns. Shards are cut at multiples of `unit`
-  // tokens.
+  // A shard is the range of tokens that one rank owns. Its bounds are multiples of `unit` tokens.
   Shards(NodeMap node_map, int64_t token_count, int64_t unit);
 
   NodeMap nodes;
   int64_t tokens;
   std::vector<int64_t> begin;  // Each rank's first token, followed by the number of tokens.
-  // The same for each run of consecutive ranks on one node, and each run's node.
+  // Consecutive ranks on one node form a run. `run_begin` has each run's first token, followed by
+  // the number of tokens, and `run_node` has each run's node.
   std::vector<int64_t> run_begin;
   std::vector<int> run_node;
-  std::vector<double> node_share;  // The share of the tokens that each node owns.
-  // The share of the tokens that each rank supplies in the last hop: its own, and those that it
-  // relays.
+  std::vector<double> node_share;  // The fraction of the tokens that each node owns.
+  // The fraction of the tokens whose rows each rank can send in the last hop: the tokens that the
+  // rank owns, plus the tokens that it forwards as a relay.
   std::vector<double> supply;
 };
 
@@ -37,28 +37,27 @@ struct HopLoad {
   double total = 0;
 };
 
-// Counts the traffic of one hop, in each round of attention (see rounds.h). To "draw" rows is to
-// fetch them from their owners.
+// Counts the traffic of one hop, separately for each round of attention (see rounds.h).
 class HopTraffic {
  public:
   enum class Kind {
-    kToTasks,  // The last hop, in which ranks draw rows to compute with.
-    kAcross,   // The hop between nodes. A node's ranks share its load equally.
+    kToTasks,  // The last hop, which ends at the rank that computes with the rows.
+    kAcross,   // The hop between nodes. A node's ranks are assumed to carry equal amounts.
   };
 
-  // `shards` must outlive this.
+  // `shards` must outlive this object.
   HopTraffic(const Shards& shards, Kind kind, int rounds);
 
-  // Draws `weight` times the rows of `range`. `drawer` is a rank, or a node in the hop between
-  // nodes.
+  // Records that `drawer` fetches the rows of `range`, with their size multiplied by `weight`.
+  // `drawer` is a rank for kToTasks, and a node for kAcross.
   void Draw(int round, int drawer, TokenRange range, double weight = 1);
 
   HopLoad Load(int round) const;
 
  private:
-  // `even` is the amount that one rank or node draws evenly from all owners. `in` and `out` are the
-  // amounts that it receives and sends in all other draws. Even draws are kept apart so that no
-  // loop visits every pair of ranks.
+  // The traffic of one rank or node. `even` is the amount that it fetches evenly from all owners,
+  // which is counted separately to avoid a loop over every pair of ranks. `in` and `out` are the
+  // other amounts that it receives and sends.
   struct End {
     double even = 0;
     double in = 0;

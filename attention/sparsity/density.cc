@@ -24,7 +24,7 @@ double KeyGeometry::Density(int64_t key_count) const {
 }
 
 double KeptCurve::PointDensity(int point) {
-  // Setting the budgets calls this millions of times.
+  // The densities are cached, because choosing the heads' densities calls this millions of times.
   static const std::array<double, kPoints> kDensities = [] {
     std::array<double, kPoints> densities{};
     for (int i = 0; i < kPoints; ++i)

@@ -1,9 +1,9 @@
-// This file converts between a head's density, which is the share of its visible keys that a
-// query attends to, and the number of keys that the head selects.
+// Converts between the number of keys that a head selects and the head's density, which is the
+// fraction of the visible (unmasked) keys that a query attends to.
 //
-// Queries select keys in groups, and a group always selects the keys of its own tokens. The tail
-// approximates the keys that were not selected, with one pseudo-key (a mean key and value) for each
-// run of 64 consecutive keys. The pseudo-keys count towards the density.
+// Queries select keys in groups, and a group always selects the keys at its queries' own positions.
+// The tail approximates the keys that were not selected, with one mean key and value for each run
+// of 64 consecutive keys. Each mean counts as one key in the density.
 
 #pragma once
 
@@ -24,30 +24,30 @@ struct KeyGeometry {
   int64_t tokens = 0;  // The number of visible keys.
   int64_t group_size = 0;
   bool tail = true;
-  // The number of runs that the visible keys form. No run spans two segments, so under a mask there
-  // may be more than this default.
+  // The number of runs, and so of means in the tail. No run spans two segments, so under an
+  // attention mask the number may be higher than this default.
   int64_t runs = kernels::CeilDiv(tokens, kernels::kKeyRun);
 
-  // Returns the largest number of selected keys that stays within `density`, but never fewer than a
-  // group's own tokens.
+  // Returns the largest number of keys that a head can select without exceeding `density`, but at
+  // least `group_size`, because a group always selects the keys at its own positions.
   int64_t KeyCount(double density) const;
   // Returns the density of a head that selects `key_count` keys. It is at most 1.
   double Density(int64_t key_count) const;
   double LeastDensity() const { return Density(KeyCount(0)); }
 };
 
-// A curve of how much of exact attention a head keeps at each density. It holds either the kept
-// mass (the share of the attention weights on the selected keys) or one minus the squared error.
+// Says how closely a sparse head matches exact attention at each density. The values are either the
+// kept mass (the sum of the softmax weights of the selected keys) or one minus the squared error.
 struct KeptCurve {
-  // The points run from a density of 1/512 to 1, with four to each doubling.
+  // The points are at densities from 1/512 to 1, and the density doubles every four points.
   static constexpr int kPoints = 37;
   static double PointDensity(int point);
 
   // Returns the curve of uniform attention, whose kept mass equals its density.
   static KeptCurve Uniform();
 
-  // Rounds to a multiple of 2^-24. The order of a sum depends on the number of ranks, and its
-  // rounding error must not break a tie between heads.
+  // Rounds `share` to a multiple of 2^-24. The rounding error of a sum varies with the number of
+  // ranks, and would otherwise decide between two heads whose curves are equal.
   static double Rounded(double share);
 
   // Returns the curve's value at `density`, interpolated linearly between the points.

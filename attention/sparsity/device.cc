@@ -31,7 +31,7 @@ cudaDeviceProp Properties(at::Device device) {
 }  // namespace
 
 at::Tensor Upload(at::IntArrayRef values, at::Device device) {
-  // A copy from pageable memory would wait for the stream.
+  // The buffer is pinned, because a copy from pageable memory would block until the stream is idle.
   const at::Tensor host =
       at::empty({std::ssize(values)}, at::TensorOptions(at::kLong).pinned_memory(!device.is_cpu()));
   std::ranges::copy(values, host.data_ptr<int64_t>());

@@ -1,4 +1,4 @@
-// These helpers describe a device, and copy to it and time it without blocking the host.
+// Helpers that query a GPU or CPU, copy data to it and time its work.
 
 #pragma once
 
@@ -47,7 +47,7 @@ class Stopwatch {
   at::Device device_;
   std::chrono::steady_clock::time_point started_;
   std::chrono::duration<double> host_time_{};
-  // On a GPU, this holds a start event and an end event for each stretch of work.
+  // On a GPU, this holds one CUDA event for each call of Start and one for each call of Stop.
   std::vector<c10::Event> marks_;
 };
 

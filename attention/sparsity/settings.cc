@@ -13,8 +13,8 @@
 namespace dsv::sparsity {
 namespace {
 
-// If the key is set, Read parses its value into `field` and returns true. Otherwise it leaves the
-// field alone and returns false.
+// Parses the user's settings. If `key` is set, Read stores its value in `field` and returns true.
+// Otherwise Read leaves `field` unchanged and returns false.
 class Reader {
  public:
   explicit Reader(Settings settings) : unread_(std::move(settings)) {}
@@ -30,7 +30,7 @@ class Reader {
     return true;
   }
 
-  // This reads an enum or a bool. names[i] is the spelling of the value i.
+  // Reads an enum or a bool. names[i] is the text that stands for the value i.
   template <typename Choice>
   bool Read(const std::string& key, Choice& field, const std::vector<std::string>& names) {
     const auto entry = unread_.extract(key);
@@ -51,11 +51,11 @@ class Reader {
 };
 
 void ChooseGroupSize(Options& options) {
-  // Large groups are faster, and the Hopper kernels take no fewer than 128 queries.
+  // Large query groups are faster, and the kernels for Hopper GPUs need groups of at least 128.
   const int64_t smallest = options.device.is_cpu() ? 32 : 128;
   options.group_size = layout::LargestGroupSize(options.device.is_cpu());
-  // A query group always selects the keys of its own tokens. They should take at most half of the
-  // keys that the density allows, so that the selector chooses the rest.
+  // A query group always selects the keys at its own positions. Shrink the groups until those keys
+  // are at most half of the keys that the density allows, so that the others are chosen by score.
   const double most_own_tokens = options.density * static_cast<double>(options.max_tokens) / 2;
   while (options.group_size > smallest && options.group_size > most_own_tokens) {
     options.group_size /= 2;
@@ -78,16 +78,16 @@ void ReadRule(Reader& reader, Options& options) {
 }
 
 void ReadStages(Reader& reader, int64_t steps, Options& options) {
-  // Only the low-rank selector needs time to learn. The others need one step, to measure the heads.
-  // The rule `gradient` gives heads more keys while the predictors are still learning, so its
-  // warm-up needs only enough steps to measure the heads and check the gradient.
+  // The dense warm-up lasts long enough for the low-rank selector to learn to score keys. The other
+  // selectors need only one step, to measure the heads. With `rule: gradient` the warm-up is
+  // shorter, because that rule gives heads more keys for as long as the scores are poor.
   const bool is_checked = options.rule == BudgetRule::kGradient;
   const int64_t learning_steps = is_checked ? 12 : 20;
   options.min_dense_steps = options.selector == Selector::kLowRank ? learning_steps : 1;
   options.max_dense_steps = std::clamp<int64_t>(steps / 5, 1, 1000);
   options.settling_steps = std::min<int64_t>(steps / 10, 200);
-  // The ramp lowers density gradually. The rule `gradient` needs none, since it has already checked
-  // its densities against the dense gradient.
+  // After the warm-up, density falls gradually over `ramp_steps`. With `rule: gradient` it drops at
+  // once, because that rule has already checked the sparse gradient against the dense gradient.
   options.ramp_steps = is_checked ? 0 : options.settling_steps;
   if (reader.Read("min_dense_steps", options.min_dense_steps)) {
     options.max_dense_steps = std::max(options.max_dense_steps, options.min_dense_steps);

@@ -6,11 +6,11 @@
 namespace dsv::layout {
 namespace {
 
-// A layout must win by more than this factor, so that rounding does not decide between equal
-// layouts.
+// A layout replaces the best one only if its time is below this fraction of the best time, so that
+// rounding errors do not decide between equally fast layouts.
 constexpr double kTie = 1 - 1e-12;
-// The penalty for imbalance is this multiple of the time for which the mean rank waits for the
-// slowest, but at most this share of the layout's time.
+// The penalty for uneven compute is kIdleWeight times the mean time that a rank waits for the
+// slowest rank. It is capped at the fraction kMostPenalty of the layout's time.
 constexpr double kIdleWeight = 2;
 constexpr double kMostPenalty = 0.05;
 

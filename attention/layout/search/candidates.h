@@ -1,4 +1,4 @@
-// Keeps the best of the layouts that the searches propose for one block.
+// Keeps the best of the candidate layouts (see ../layout.h) for one transformer block.
 
 #pragma once
 
@@ -14,15 +14,15 @@ namespace dsv::layout {
 struct BlockPlan {
   BlockLayout items;
   BlockCost cost;
-  // The kind of layout, in words for the user.
+  // Describes the layout for the user, for example "whole heads".
   std::string description;
 };
 
-// These are the bytes by which a layout exceeds the memory, and then its time. Lower is better.
+// The bytes by which a layout exceeds the memory limit, then its time in seconds. Lower is better.
 using Score = std::pair<double, double>;
 
-// The layout with the lowest score wins, and on a tie the one entered first. `model` and `block`
-// must outlive this object.
+// Keeps the layout with the lowest score, or the earlier layout in a tie. `model` and `block` must
+// outlive this object.
 class Candidates {
  public:
   Candidates(const CostModel& model, const BlockLoad& block) : model_(model), block_(block) {}
@@ -30,20 +30,20 @@ class Candidates {
   const CostModel& model() const { return model_; }
   const BlockLoad& block() const { return block_; }
 
-  // Returns false if a layout that takes at least `seconds` is sure to lose.
+  // Returns false if a layout that takes at least `seconds` cannot beat the best layout so far.
   bool CouldBeBest(double seconds) const;
 
-  // Prices `items` twice: once fetching every key, and once fetching only the selected keys
-  // wherever that sends less. It keeps the result if it is the best so far, and returns the better
-  // of the two scores.
+  // Scores the layout `items` twice: once with ranks fetching every key, and once with ranks
+  // fetching only their selected keys wherever that sends fewer bytes. Keeps either version if it
+  // is the best so far, and returns the lower of the two scores.
   Score Enter(BlockLayout items, std::string_view description);
 
-  // From now on, a layout's score adds a penalty for imbalance to its time. A layout also serves
-  // clips that are longer than the one that is priced, and there compute weighs more against
-  // transfers. No layout wins that is slower than the best so far, of which there must be one.
+  // Adds a penalty for uneven compute times to all later scores. The layout will also run on longer
+  // clips than the modelled one, where balanced compute matters more than transfers. Later layouts
+  // must still be no slower than the best one at this call, so call Enter first.
   void PreferBalance() { slowest_allowed_ = {best_->cost.excess_bytes, best_->cost.seconds()}; }
 
-  // At least one layout must have been entered.
+  // Enter must have been called at least once.
   BlockPlan TakeBest() { return std::move(*best_); }
 
  private:

@@ -11,7 +11,7 @@
 namespace dsv::layout {
 namespace {
 
-// Pieces that share a bin disturb each other's balance, so each improvement is made a few times.
+// Rebalancing one piece can unbalance others in its bins, so rebalancing makes this many passes.
 constexpr int kSweeps = 3;
 
 }  // namespace
@@ -46,8 +46,8 @@ double Packer::Weight(int head, GroupRange groups) const {
   return model_.RangeSeconds(block_[head], groups) + fetch_seconds_ * (1 + queries);
 }
 
-// Returns how many of the piece's leading groups weigh at most `room`. The weight grows almost
-// linearly with the groups, so a search by interpolation needs only a few tries.
+// Returns the largest number of the piece's first query groups whose total weight is at most
+// `room`. Weight is almost linear in the number of groups, so interpolation search is quick.
 int64_t Packer::GroupsThatFit(const Weighed& piece, double room) const {
   if (room <= 0) return 0;
   if (piece.weight <= room) return piece.groups.size();
@@ -66,13 +66,13 @@ int64_t Packer::GroupsThatFit(const Weighed& piece, double room) const {
   return fits.groups;
 }
 
-// Returns false if work is left over at `deadline`.
+// Fills each bin in turn so that it finishes by `deadline`. Returns false if work is left over.
 bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const {
   std::vector<Weighed> left = pieces_;
   for (int bin = 0; bin < bins() && !left.empty(); ++bin) {
     double room = deadline / slowdowns_[bin] - placed_[bin];
-    // The bin takes the lightest run of `count` adjacent pieces that fills it, or else the heaviest
-    // run. All but the last piece of that run then fit whole.
+    // `left` is sorted by weight. The bin takes the lightest `count` adjacent pieces that together
+    // fill it, or else the heaviest `count` pieces. Only the last piece taken may need to be split.
     const int count = std::min<int>(cap, left.size());
     auto next = left.begin();
     double weight = 0;
@@ -99,14 +99,14 @@ bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const 
 
 Caps Packer::UsefulCaps() const {
   const int pieces = static_cast<int>(pieces_.size());
-  // A fast bin among slow ones needs room for more than an even share of the pieces.
+  // A bin that is faster than the others must be allowed proportionally more pieces.
   const double top_share = 1 / std::ranges::min(slowdowns_) / TotalSpeed(slowdowns_);
   return {(pieces + bins() - 1) / bins(),
           static_cast<int>(std::ceil((pieces - 1) * top_share)) + 1};
 }
 
 std::vector<Piece> Packer::FillInTurn(int cap) const {
-  // The bisection stops when the deadline is known to this relative precision.
+  // The binary search stops when it has found the finishing time to this relative precision.
   constexpr double kPrecision = 1e-3;
   std::vector<Piece> tried;
   std::vector<Piece> best;
@@ -117,7 +117,7 @@ std::vector<Piece> Packer::FillInTurn(int cap) const {
     return true;
   };
   double missed = even_deadline_;
-  // Rounding must not cost a bin its last group when the work divides exactly.
+  // The small margin keeps a rounding error from leaving work over when the work divides exactly.
   double met = missed * (1 + 1e-9);
   for (double slack = 1.0 / 64; !meets(met); slack *= 2)
     missed = std::exchange(met, met * (1 + slack));
@@ -128,8 +128,8 @@ std::vector<Piece> Packer::FillInTurn(int cap) const {
   return best;
 }
 
-// Moving a piece's cuts balances only its own bins. So the pieces that are cut first swap bins with
-// each other, until each has about as much room as it needs beside the whole pieces.
+// MoveCuts can shift work only among the bins that share a piece. So this first swaps bins between
+// the split pieces, until each piece's bins have about enough spare capacity for that piece.
 void Packer::TradeBins(std::span<Cut> cuts) const {
   std::vector<double> room(bins());
   std::vector<int> sharers(bins());
@@ -162,8 +162,8 @@ void Packer::TradeBins(std::span<Cut> cuts) const {
   }
 }
 
-// `parts` are one piece's, in order. This moves the cuts between them so that their bins finish
-// together, and updates the bins' `loads`. A part becomes empty if its bin is full without it.
+// `parts` are the parts of one piece, in order. This moves the split points so that the parts' bins
+// finish together, and updates `loads`. A part becomes empty if its bin is full without it.
 void Packer::MoveCuts(std::span<Piece> parts, std::vector<double>& loads) const {
   double weight_left = 0;
   double speed_left = 0;
@@ -226,8 +226,8 @@ std::vector<Piece> Packer::SpreadHeaviest() const {
   return Deal(std::move(cuts), /*cap=*/0, /*whole_first=*/true);
 }
 
-// Gives each part to the bin that would finish soonest, and prefers bins that have fewer than `cap`
-// pieces. With a cap of 0, no bin is preferred.
+// Splits each piece into Cut::count parts, and gives each part to the bin that would finish
+// soonest. If `cap` is above 0, a bin that has `cap` pieces is used only when no other bin is left.
 std::vector<Piece> Packer::Deal(std::vector<Cut> cuts, int cap, bool whole_first) const {
   std::ranges::stable_sort(cuts, {}, [&](const Cut& cut) {
     return std::pair(whole_first && cut.count > 1, -cut.part_weight());
@@ -259,8 +259,8 @@ std::vector<Piece> Packer::Deal(std::vector<Cut> cuts, int cap, bool whole_first
   if (std::ranges::count_if(cuts, can_trade) > 1) TradeBins(cuts);
   loads = placed_;
   for (Cut& cut : cuts) {
-    // The parts go to their bins in the order in which those own the tokens, so more queries stay
-    // put.
+    // Bins own the tokens in ascending order, so giving them the parts in the same order lets more
+    // queries stay on the bin that owns them.
     std::ranges::sort(cut.parts | std::views::transform(&Piece::bin));
     for (const Piece& part : cut.parts) loads[part.bin] += Weight(part.head, part.groups);
   }

@@ -1,5 +1,5 @@
-// Packs the heads of a block into bins, where a bin is a node or a rank. Heads may be cut between
-// query groups so that all bins finish at the same time.
+// Balances a transformer block's attention heads over bins, where a bin is a node or a rank. A
+// head's queries may be split into pieces so that all bins finish at the same time.
 
 #pragma once
 
@@ -12,7 +12,7 @@
 
 namespace dsv::layout {
 
-// A range of one head's query groups, and the bin that it is assigned to.
+// A range of one head's query groups (see ../query_groups.h), and the bin that computes it.
 struct Piece {
   int head = 0;
   GroupRange groups;
@@ -21,50 +21,49 @@ struct Piece {
   bool operator==(const Piece&) const = default;
 };
 
-// A cap is a limit on the number of pieces in one bin. It matters because a bin must fetch the keys
-// and values of every head that it has a piece of, and because all ranks go through as many rounds
-// (see ../rounds.h) as the one with the most pieces. With P pieces and N equal bins, `least` is
-// ceil(P / N), the lowest cap that holds them all. `most` is ceil((P + N - 1) / N), which always
-// lets the work be divided evenly.
+// A cap is the most pieces that one bin may take. More pieces cost time: a bin fetches the keys and
+// values of every head that it has a piece of, and the bin with the most pieces sets the number of
+// rounds of transfers (see ../rounds.h). With P pieces and N equally fast bins, `least` is ceil(P /
+// N), the lowest cap that fits all pieces. `most` is ceil((P + N - 1) / N), which allows enough
+// splits to divide the work evenly.
 struct Caps {
   int least;
   int most;
 };
 
-// Offers several ways to assign the same pieces to the same bins. Each returns pieces that cover
-// the given ones, with their bins set.
+// Each packing method below is a different heuristic for assigning the constructor's `pieces` to
+// bins. It returns those pieces, some of them split further, with Piece::bin set.
 class Packer {
  public:
-  // `fetch_seconds` is the time that a bin needs to fetch all of one head's keys, or all of its
-  // queries. A piece needs all the keys but only a fraction f of the queries, so its weight is its
-  // compute time plus (1 + f) * `fetch_seconds`. A bin's time is its entry in `slowdowns` times the
-  // weight that it is given, which starts as that of the pieces `placed` there. `model`, `block`
-  // and `slowdowns` must outlive the packer.
+  // `fetch_seconds` is the time to fetch all of one head's keys, or all of its queries. A piece
+  // needs all the keys but only a fraction f of the queries, so its weight is its compute time plus
+  // (1 + f) * `fetch_seconds`. A bin's time is the total weight of its pieces multiplied by its
+  // entry in `slowdowns`. `placed` lists pieces that are already in bins and stay there. `model`,
+  // `block` and `slowdowns` must outlive the packer.
   Packer(const CostModel& model, const BlockLoad& block, std::span<const Piece> pieces,
          std::span<const double> slowdowns, double fetch_seconds,
          std::span<const Piece> placed = {});
 
   Caps UsefulCaps() const;
 
-  // Fills one bin after another with at most `cap` pieces, up to a common deadline, and bisects for
-  // the earliest deadline that leaves no work over. Each bin cuts at most one piece.
+  // Fills one bin after another up to a common finishing time, and binary-searches for the earliest
+  // time at which all the work fits. Each bin takes at most `cap` pieces and splits at most one.
   std::vector<Piece> FillInTurn(int cap) const;
 
-  // Cuts the heaviest pieces into equal parts, until there are `cap` for each bin. It deals them
-  // out, heaviest first, to the bins that would finish them soonest, and then moves the cuts so
-  // that the bins finish together. With `whole_first`, the pieces that are not cut are dealt before
-  // the rest.
+  // Splits the heaviest pieces into equal parts until there are `cap` parts for each bin. Assigns
+  // the parts, heaviest first, to the bins that would finish soonest. Then moves the split points
+  // so that the bins finish together. With `whole_first`, unsplit pieces are assigned first.
   std::vector<Piece> CutAndDeal(int cap, bool whole_first) const;
 
-  // Deals the pieces out in the same way, but cuts none and has no cap.
+  // Assigns each piece, heaviest first and unsplit, to the bin that would finish soonest.
   std::vector<Piece> DealWhole() const { return CutAndDeal(0, /*whole_first=*/true); }
 
-  // Deals the pieces whole, and then moves a slice from the slowest bin to the fastest for as long
-  // as that helps. It makes few cuts if whole pieces are nearly balanced.
+  // Starts from DealWhole, and then moves part of a piece from the last bin to finish to the first,
+  // for as long as that helps. This needs few splits if whole pieces are nearly balanced.
   std::vector<Piece> DealAndTrim() const;
 
-  // Deals the lighter pieces whole, and spreads the heaviest over the room that is left in all
-  // bins. Every bin then starts on heavy work, which hides the transfers for its light work.
+  // Assigns the lighter pieces whole, and splits the heaviest pieces over all bins. Every bin then
+  // starts with a long computation, during which the inputs of its lighter pieces arrive.
   std::vector<Piece> SpreadHeaviest() const;
 
  private:
@@ -78,15 +77,15 @@ class Packer {
     }
   };
 
-  // A piece that is to be cut into `count` parts.
+  // A piece that will be split into `count` parts.
   struct Cut {
     Weighed piece;
     int count = 1;
     std::vector<Piece> parts;
-    double room = 0;  // The weight that the parts' bins can take from it.
+    double room = 0;  // The weight of this piece that its parts' bins have capacity for.
 
     bool HasBin(int bin) const { return std::ranges::count(parts, bin, &Piece::bin) > 0; }
-    // Returns how much too heavy each part would be if there were `more_room`.
+    // Returns the weight by which each part would overfill its bin if `room` grew by `more_room`.
     double Excess(double more_room) const { return (piece.weight - room - more_room) / count; }
     double part_weight() const { return piece.weight / count; }
   };
@@ -105,11 +104,10 @@ class Packer {
   double fetch_seconds_;
   std::vector<double> placed_;   // The weight that each bin starts with.
   std::vector<Weighed> pieces_;  // Lightest first.
-  double even_deadline_ = 0;     // When all bins would finish if cutting cost nothing.
+  double even_deadline_ = 0;     // The time at which all bins would finish if splitting were free.
 };
 
-// Returns the combined speed of bins with these slowdowns. A bin whose slowdown is 1 has a speed of
-// 1.
+// Returns the combined speed of bins with these slowdowns, which is the sum of 1 / slowdown.
 double TotalSpeed(std::span<const double> slowdowns);
 
 }  // namespace dsv::layout

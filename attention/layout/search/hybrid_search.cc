@@ -9,16 +9,16 @@
 namespace dsv::layout {
 namespace {
 
-// The search tries every assignment of heads to columns if the number of assignments, times the
-// heads, times the ranks, is at most this. That takes about a millisecond.
+// The search tries every assignment of heads to columns if assignments * heads * ranks is at most
+// this limit. Such a search takes about a millisecond.
 constexpr double kExhaustiveLimit = 1e5;
-// With more ranks than this, there are too many grids to price them all, so a rough estimate picks
-// a few.
+// With more ranks than this, running the cost model on every grid takes too long. A rough estimate
+// then picks the best kShortlisted layouts for the cost model.
 constexpr int kMostRanksForEveryGrid = 16;
 constexpr size_t kShortlisted = 2;
 
-// Assigns heads to columns so that the last column finishes as early as possible. A column's time
-// is the total weight of its heads, multiplied by its entry in `paces`.
+// Assigns heads to columns so that the slowest column finishes as early as possible. A column's
+// time is the total weight of its heads, multiplied by the column's entry in `paces`.
 class ColumnPacker {
  public:
   ColumnPacker(const std::vector<double>& weights, const std::vector<double>& paces)
@@ -62,7 +62,8 @@ class ColumnPacker {
     column_of_[head] = column;
   }
 
-  // Makes the best move or swap out of the slowest column. Returns false if none helps.
+  // Moves one head out of the slowest column, or swaps it with a head of another column, choosing
+  // the change that shortens the time most. Returns false if no change helps.
   bool RelieveSlowest() {
     int slowest = 0;
     for (int column = 1; column < columns(); ++column) {
@@ -107,7 +108,7 @@ std::string Describe(const Grid& grid) {
          (grid.heads_inside ? "heads" : "sequence") + " inside";
 }
 
-// One assignment of heads to a grid's columns, with a lower bound and an estimate of its time.
+// One assignment of heads to a grid's columns, with a lower bound and an estimate for its time.
 struct Dealt {
   Grid grid;
   std::vector<int> column_of;
@@ -163,7 +164,8 @@ class GridSearch {
     }
   }
 
-  // Adds the best-balanced assignments of heads to columns.
+  // Appends up to two assignments of heads to columns to `dealt`: one that balances compute time,
+  // and one that balances compute and transfer time together.
   void Deal(std::vector<Dealt>& dealt) const {
     const auto add = [&](const std::vector<int>& column_of) {
       const Times times = TimesOf(column_of);
@@ -177,7 +179,7 @@ class GridSearch {
     const std::vector<int> by_compute = ColumnPacker(weights, paces_).Run();
     add(by_compute);
 
-    // Balancing compute alone can pile many light heads, and their traffic, on one column.
+    // Balancing only compute can put many cheap heads, and so many transfers, in one column.
     const double fetch_seconds =
         candidates_.model().FetchSeconds(0) + candidates_.model().CrossingSeconds(0);
     for (size_t head = 0; head < weights.size(); ++head) {
@@ -199,17 +201,17 @@ class GridSearch {
   struct Times {
     double compute = 0;
     double keys = 0;
-    double queries = 0;  // A rough figure, for the hop between nodes only.
+    double queries = 0;  // A rough time for sending queries between nodes.
 
-    // This is a lower bound for every layout that assigns these heads in this way. Under a mask it
-    // is only an estimate, because ranks then own unequal shares of the keys that they see.
+    // Returns a lower bound on the time of any layout that includes this assignment. With an
+    // attention mask it is only an estimate, as ranks own unequal parts of the keys that they see.
     double least() const { return std::max(compute, keys); }
   };
 
-  // The estimates count the traffic of this one node, and assume that the other nodes are alike.
+  // Returns the node whose traffic TimesOf counts. The other nodes are assumed to be similar.
   int node() const { return candidates_.model().nodes().NodeOf(grid_.RankAt(widest_row_, 0)); }
 
-  // Estimates the times of the heads that have been assigned so far.
+  // `column_of` gives the columns of the first few heads. Returns the estimated times for them.
   Times TimesOf(const std::vector<int>& column_of) const {
     std::vector<double> compute(grid_.columns);
     std::vector<double> traffic(grid_.columns);
@@ -247,16 +249,16 @@ class GridSearch {
 
   Grid grid_;
   Candidates& candidates_;
-  // A column's pace is its slowest rank's share of the work times that rank's slowdown. `busiest_`
-  // holds that rank's query groups and slowdown.
+  // A rank's pace is its fraction of a head's work times its slowdown. For each column, `paces_`
+  // holds the highest pace, and `busiest_` holds the query groups and slowdown of that rank.
   std::vector<double> paces_;
   std::vector<std::pair<GroupRange, double>> busiest_;
-  std::vector<bool> on_node_;  // Whether each column's rank in the widest row is on node().
-  // The share of each column's queries that node() fetches from other nodes.
+  std::vector<bool> on_node_;  // Whether each column's rank in `widest_row_` is on node().
+  // The fraction of each column's queries that node() fetches from other nodes.
   std::vector<double> crossing_queries_;
-  // The share of each head's keys that a rank fetches.
+  // The fraction of each head's keys that a rank fetches.
   std::vector<double> key_traffic_;
-  // The row with the most work, its query groups, and its share of the work.
+  // The grid row with the most work, that row's query groups, and its fraction of the work.
   int widest_row_ = 0;
   GroupRange widest_range_;
   double widest_share_ = 0;
@@ -297,8 +299,7 @@ void SearchHybrids(Candidates& candidates) {
     if (!candidates.CouldBeBest(each.least_seconds)) continue;
     candidates.Enter(HybridLayout(each.grid, each.column_of), Describe(each.grid));
   }
-  // UlyssesLayout is always a candidate, so the result is never worse than the layout that a job
-  // starts on.
+  // Training starts with UlyssesLayout. Adding it ensures that the search never returns worse.
   candidates.Enter(UlyssesLayout(static_cast<int>(candidates.block().size()), ranks),
                    "whole heads");
   if (!few) return;

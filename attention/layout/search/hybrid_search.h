@@ -1,6 +1,6 @@
-// Searches the hybrid layouts of the DSV paper. The ranks form a grid in which each column takes
-// some whole heads, and each row takes an equal share of every head's work, as a range of its
-// queries.
+// Searches the DSV paper's hybrid layouts, which combine head and sequence parallelism. The ranks
+// form a grid. Each column gets some of the heads, and the ranks in a column split those heads'
+// queries into ranges of equal work, one range for each row.
 
 #pragma once
 
@@ -14,8 +14,8 @@ namespace dsv::layout {
 struct Grid {
   int columns = 1;
   int rows = 1;
-  // If true, the ranks of a row are consecutive, and so tend to share a node. If false, those of a
-  // column are.
+  // If true, the ranks of each row are consecutive, and so tend to be on the same node. If false,
+  // the ranks of each column are consecutive.
   bool heads_inside = true;
 
   int RankAt(int row, int column) const {
@@ -25,9 +25,9 @@ struct Grid {
 
 BlockLayout HybridLayout(const Grid& grid, const std::vector<int>& column_of_head);
 
-// Adds every grid to `candidates`, or only the most promising grids if there are many ranks. Heads
-// are balanced over the columns exhaustively where that is cheap, and otherwise greedily and then
-// by moves and swaps.
+// Adds layouts for every shape of grid to `candidates`, or only for the most promising shapes if
+// there are many ranks. Heads are assigned to columns greedily, and then moved or swapped to
+// improve the balance. If there are few possible assignments, all of them are tried.
 void SearchHybrids(Candidates& candidates);
 
 }  // namespace dsv::layout

@@ -15,9 +15,8 @@ std::vector<int> HeadsThatSendLessWithLocalQueries(const CostModel& model, const
   const auto traffic = [&](int head) { return model.SelectiveTraffic(block[head], 1.0 / nodes); };
   std::vector<int> heads;
   for (int head = 0; head < std::ssize(block); ++head) {
-    // When the head is cut, every node fetches its selected keys. When it is whole, one node
-    // fetches all of its keys and as many bytes of queries. `traffic` counts all the keys as 1, so
-    // that comes to 2.
+    // `traffic` is in units of all of a head's keys. If the head is split, each node fetches
+    // `traffic(head)`. If it is not, one node fetches all keys and all queries, or 2 units.
     if (nodes * traffic(head) < 2) heads.push_back(head);
   }
   std::ranges::stable_sort(heads, {}, traffic);
@@ -28,12 +27,11 @@ std::vector<Piece> CutByOwner(const CostModel& model, const BlockLoad& block,
                               std::span<const int> heads) {
   const int nodes = model.nodes().nodes();
   const QueryGroups& groups = model.groups();
-  // If a cut fell inside a cell (see QueryGroups::WholeCells), both nodes would need all of that
-  // cell's queries. So each cut moves to the edge of the cell, on the side that keeps the nodes'
-  // loads more even.
+  // If a split fell inside a cell (see QueryGroups::WholeCells), both nodes would need all of that
+  // cell's queries. So each split moves to whichever edge of the cell balances the nodes better.
   const bool by_cells =
       model.shape().groups_by_content && kernels::kCell * nodes <= groups.tokens();
-  // The work that has moved to each node from the next one.
+  // The compute time that each node has taken over from the next node through such moves.
   std::vector<double> moved_seconds(nodes);
   std::vector<Piece> pieces;
   for (const int head : heads | std::views::reverse) {

@@ -1,6 +1,6 @@
 // Outside attention, each node's ranks own a range of a clip's tokens. These functions split a very
-// sparse head's queries along the same boundaries. No query then leaves its node, and only the few
-// keys that the queries select cross between nodes.
+// sparse head so that each node computes the queries that it owns. Only the few keys that those
+// queries select then travel between nodes.
 
 #pragma once
 
@@ -12,11 +12,12 @@
 
 namespace dsv::layout {
 
-// Returns the heads that send fewer bytes when cut in this way than when moved whole to one node,
-// with those that send least first. Returns none unless each node's ranks are consecutive.
+// Returns the heads that send fewer bytes when each node computes its own queries than when one
+// node computes the whole head, ordered from fewest bytes to most. The list is empty unless each
+// node's ranks are consecutive.
 std::vector<int> HeadsThatSendLessWithLocalQueries(const CostModel& model, const BlockLoad& block);
 
-// Cuts `heads` in this way. The bins in the result are nodes.
+// Splits each of `heads` at the boundaries between the nodes' tokens. Each Piece::bin is a node.
 std::vector<Piece> CutByOwner(const CostModel& model, const BlockLoad& block,
                               std::span<const int> heads);
 

@@ -1,4 +1,4 @@
-// Finds the fastest layout for one block.
+// Finds the fastest layout (assignment of heads and queries to ranks) for one transformer block.
 
 #pragma once
 
@@ -6,13 +6,12 @@
 
 namespace dsv::layout {
 
-// Returns the fastest layout found that fits in memory, or a better balanced one that is at most 5%
-// slower. If none fits, it returns the one that is least over the limit. The result is never worse
-// than BestWholeHeadHybrid's.
+// Returns the fastest layout found that fits in memory, or one that balances compute better and is
+// at most 5% slower. If no layout fits, returns the one that exceeds the memory limit least. The
+// result is never worse than the result of BestWholeHeadHybrid.
 BlockPlan BestLayout(const CostModel& model, const BlockLoad& block);
 
-// Makes the same search, but only among layouts in which the ranks form a grid, where each column
-// takes whole heads and each row an equal share of their work.
+// Like BestLayout, but tries only layouts in which the ranks form a grid; see hybrid_search.h.
 BlockPlan BestWholeHeadHybrid(const CostModel& model, const BlockLoad& block);
 
 }  // namespace dsv::layout

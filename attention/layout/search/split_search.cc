@@ -14,20 +14,20 @@
 namespace dsv::layout {
 namespace {
 
-// Only this number of the most promising assignments of heads to nodes are searched further.
+// Only this number of the best assignments of heads to nodes get a full search within each node.
 constexpr int kSearchedCuts = 2;
-// Pricing takes time in proportion to the ranks. With more ranks than this, a rough estimate picks
-// the assignments that are priced at all, and each is packed in only one or two ways.
+// The cost model's running time grows with the number of ranks. Above this number, a rough estimate
+// discards most assignments of heads to nodes, and the search within nodes is shortened.
 constexpr int kMostRanksForFullSearch = 64;
-// The search also tries to give each rank up to this many more pieces than balance needs. They make
-// more rounds, so more transfers overlap compute.
+// The search also tries giving each rank up to this many more pieces (parts of heads) than balance
+// requires. Smaller pieces let more of the transfers overlap compute.
 constexpr int kExtraPieces = 2;
-// The search tries this many values for the number of heads whose queries stay on their owning
-// node.
+// Very sparse heads may be split so that each node computes its own queries (see owner_cut.h). The
+// search tries up to this many different numbers of such heads.
 constexpr int kLocalHeadCounts = 4;
 
-// A team is the ranks of one node if data between nodes goes through relays (see NodeMap::relays),
-// and otherwise all ranks.
+// A team is a set of ranks among which work is balanced. Each node is a team if data between nodes
+// goes through relay ranks (see NodeMap::relays). Otherwise all ranks form one team.
 struct Team {
   std::vector<int> ranks;
   std::vector<double> slowdowns;
@@ -62,8 +62,8 @@ class SplitSearch {
       heads[head] = {head, model_.groups().all()};
     if (teams_.size() == 1) {
       SearchWithinTeams(heads, 0);
-      // On slow links, a very sparse head takes longer to move than to compute. The heads are then
-      // weighed again, with their transfer time added.
+      // On slow links, a very sparse head takes longer to transfer than to compute. If there is
+      // such a head, search again with the transfer time added to each head's cost.
       const double fetch = model_.FetchSeconds(0);
       const auto is_light = [&](const HeadLoad& head) { return model_.HeadSeconds(head) < fetch; };
       if (std::ranges::any_of(candidates_.block(), is_light)) SearchWithinTeams(heads, fetch);
@@ -110,8 +110,8 @@ class SplitSearch {
         cuts.push_back(std::move(cut));
     }
 
-    // Very sparse heads may keep their queries on the nodes that own them. Under a causal mask
-    // those nodes' shares of the work differ, and the other heads must make up for that.
+    // Also try letting each node compute its own queries of the sparsest heads. Under a causal mask
+    // that gives the nodes unequal work, so the other heads are assigned to even it out.
     const std::vector<int> light = HeadsThatSendLessWithLocalQueries(model_, block);
     const int64_t stride = kernels::CeilDiv(std::ssize(light), kLocalHeadCounts);
     for (int64_t count = std::ssize(light); count > 0; count -= stride) {
@@ -143,8 +143,8 @@ class SplitSearch {
     return std::ranges::max(compute) + std::ranges::max(crossing);
   }
 
-  // Returns a packer for each team's ranks, and the highest of the teams' caps. In `by_team`, each
-  // Piece::bin (see fill.h) is a team's index.
+  // Returns a Packer (see fill.h) for each team, which assigns the team's work to its ranks, and
+  // the maximum of the packers' UsefulCaps. In `by_team`, each Piece::bin is a team's index.
   std::pair<std::vector<Packer>, Caps> PackersOfTeams(const std::vector<Piece>& by_team,
                                                       double fetch_seconds) const {
     std::vector<std::vector<Piece>> pieces(teams_.size());
@@ -161,7 +161,7 @@ class SplitSearch {
     return {std::move(packers), highest};
   }
 
-  // Enters each way of sharing the teams' work among their ranks as a candidate.
+  // Tries each of Packer's methods for dividing a team's work among its ranks.
   void SearchWithinTeams(const std::vector<Piece>& by_team, double fetch_seconds) {
     const auto [packers, caps] = PackersOfTeams(by_team, fetch_seconds);
     for (int cap = caps.least; cap <= caps.most; ++cap) Enter(packers, &Packer::FillInTurn, cap);
@@ -176,7 +176,7 @@ class SplitSearch {
     Enter(packers, &Packer::DealAndTrim);
   }
 
-  // Enters the layout that results when every team's packer runs the method `pack`.
+  // Calls the method `pack` on every team's Packer, and adds the resulting layout as a candidate.
   Score Enter(const std::vector<Packer>& packers, auto pack, auto... arguments) {
     const QueryGroups& groups = model_.groups();
     BlockLayout items;

@@ -1,5 +1,5 @@
-// Searches layouts that split heads between query groups. These can balance the ranks however
-// uneven the heads are, and whether or not the number of ranks divides the number of heads.
+// Searches layouts in which a head's queries may be split unevenly between ranks. Such layouts can
+// balance the ranks even if the heads' costs differ widely or the ranks do not divide the heads.
 
 #pragma once
 
@@ -7,8 +7,8 @@
 
 namespace dsv::layout {
 
-// Adds such layouts to `candidates`. It assigns heads to nodes first, so that few nodes must fetch
-// each head, and then assigns each node's work to its ranks.
+// Adds layouts with split heads to `candidates`. The search first assigns heads to nodes, so that
+// few nodes must fetch each head, and then divides each node's work among its ranks.
 void SearchSplits(Candidates& candidates);
 
 }  // namespace dsv::layout

@@ -34,8 +34,8 @@ namespace fs = std::filesystem;
 // Raise this whenever the cache file's format or a kernel changes.
 constexpr int kCacheVersion = 8;
 
-// Returns the number of tokens to time. It is near the job's own, but large enough to fill the
-// device and small enough to be quick.
+// Returns the number of tokens at which to time the kernels. It is close to the job's largest clip,
+// but clamped so that the kernels keep the device busy and still finish quickly.
 int64_t ProbeTokens(const Options& options) {
   const auto tokens = static_cast<int64_t>(std::bit_ceil<uint64_t>(options.max_tokens));
   return options.device.is_cpu() ? std::clamp<int64_t>(tokens, 1024, 2048)
@@ -48,9 +48,9 @@ double ThreadSeconds() {
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-// A timer measures work in a way that other programs on the machine disturb little. On a CPU it
-// runs the work on one thread and reads that thread's CPU time, since several threads would also
-// count their waits for each other. It then divides by the usual number of threads.
+// Times work so that other programs on the machine affect the result little. On a CPU, Timer runs
+// the work on one thread, reads that thread's CPU time, and divides by the usual number of threads.
+// Timing several threads would also count their waits for each other.
 class Timer {
  public:
   explicit Timer(at::Device device)
@@ -63,8 +63,8 @@ class Timer {
     if (threads_ > 1) at::set_num_threads(threads_);
   }
 
-  // Returns the best time after a warm-up. The work is repeated until its two best times agree, or
-  // kMostRuns is reached.
+  // Returns the shortest time of `work`, after one warm-up call. The work is repeated until its two
+  // shortest times agree to within 15%, or until it has run kMostRuns times.
   double Seconds(const std::function<at::Tensor()>& work) {
     constexpr size_t kMostRuns = 12;
     work();
@@ -81,7 +81,7 @@ class Timer {
     return times[0] / threads_;
   }
 
-  // Returns whether the two best times agreed in every call of Seconds so far.
+  // Returns whether the two shortest times agreed in every call of Seconds so far.
   bool steady() const { return steady_; }
 
  private:
@@ -93,13 +93,13 @@ class Timer {
 Options WithHeads(Options options, int64_t heads) {
   options.blocks = 1;
   options.heads = heads;
-  // The window selector runs the same kernel as the low-rank one, so it costs the same.
+  // The window selector uses the same kernel as the low-rank selector, so time that one instead.
   if (options.selector == Selector::kWindow) options.selector = Selector::kLowRank;
   return options;
 }
 
-// A probe times the parts of attention for the first `queries` queries of some heads, against all
-// of their keys.
+// Times each stage of attention (grouping, key selection and the attention kernels) for the first
+// `queries` queries of some heads, against all keys.
 class Probe {
  public:
   // `rows` is the queries, keys, values and output gradient, [4, 1, tokens, heads, head_dim].
@@ -144,7 +144,7 @@ class Probe {
     return timer_.Seconds([&] { return Select(key_count).selection; });
   }
 
-  // Returns the time to project and group the tokens, which is linear in their number.
+  // Returns the time to project and group the tokens, which is linear in the number of tokens.
   double GroupingSeconds() const {
     return timer_.Seconds([&] { return Score().query_means; });
   }
@@ -202,7 +202,7 @@ void StoreIfFirst(const fs::path& path, const Costs& costs) {
                        << costs.sparse_seconds_per_pair << ' ' << costs.selection_seconds_per_pair
                        << ' ' << costs.sparse_seconds_per_query << ' '
                        << costs.sparse_seconds_per_key << '\n';
-  fs::create_hard_link(draft, path, ignored);  // Unlike a rename, it leaves an earlier file alone.
+  fs::create_hard_link(draft, path, ignored);  // Unlike a rename, this never replaces a file.
   if (!Read(path)) fs::rename(draft, path, ignored);
   fs::remove(draft, ignored);
 }
@@ -229,8 +229,8 @@ Costs MeasureCosts(const Options& options, Timer& timer) {
       std::clamp((many_seconds - few_seconds) / (geometry.Density(many) - geometry.Density(few)),
                  through_origin / 16, through_origin);
 
-  // This measures the cost for each key that does not depend on the number of queries. It views the
-  // rows as one long head, and runs a single query group that selects only its own tokens.
+  // Measure the cost per key that does not depend on the number of queries. To isolate it, view all
+  // heads as one long head, and run a single query group that selects the fewest keys possible.
   const Probe part(options, rows.view({4, 1, -1, 1, options.head_dim}), options.group_size, timer);
   const double part_seconds = part.GroupingSeconds() + part.SelectionSeconds(options.group_size) +
                               part.SparseSeconds(options.group_size);

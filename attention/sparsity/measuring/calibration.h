@@ -1,5 +1,5 @@
-// Calibration times dense and sparse attention on the device that a job runs on. The costs decide
-// the density above which a head runs dense, and how attention's work is shared out over ranks.
+// Calibration times the dense and sparse attention kernels on a job's device. The timings decide
+// which heads are sparse enough to use the sparse kernel, and how work is divided among ranks.
 
 #pragma once
 
@@ -13,15 +13,14 @@ namespace dsv::sparsity {
 
 using layout::Costs;
 
-// Returns the costs that `folder` has for this device and these options, or else times the kernels
-// for about a second and stores the result. Timings that did not agree between repeats are returned
-// but not stored. When several processes measure at once, all return what the first one stored. If
-// the folder cannot be written to, the next call simply measures again.
+// Returns the timings cached in `folder` for this device and these options. If there are none, it
+// times the kernels for about a second, and caches the result unless repeated timings disagreed or
+// the folder is not writable. Processes that measure at once all return the first result cached.
 Costs CachedCosts(const Options& options, const std::filesystem::path& folder);
 
-// Compares the GPU kernels with their CPU references through kernels::CheckKernels, unless `folder`
-// records that they passed on this model of GPU with these options. It does nothing on a CPU, or
-// for a type other than bf16.
+// Compares the GPU kernels with their CPU references (see kernels::CheckKernels), unless a file in
+// `folder` shows that they already passed on this GPU model with these options. It does nothing on
+// a CPU, or for a dtype other than bf16.
 void CheckKernelsOnce(const Options& options, const std::filesystem::path& folder);
 
 // Returns dsv/calibration under $XDG_CACHE_HOME, or under ~/.cache.

@@ -8,14 +8,14 @@
 namespace dsv::sparsity {
 namespace {
 
-// Every third point of a curve is measured, and the rest are interpolated.
+// The error is measured at every third density of a KeptCurve, and interpolated in between.
 constexpr int kStride = 3;
 constexpr int kMeasured = (KeptCurve::kPoints - 1) / kStride + 1;
-// The sum over all bands of noise is added to each band's own sums with this weight.
+// A band's smoothed errors include the total over all bands of noise levels, with this weight.
 constexpr double kPooledWeight = 0.1;
 
-// `shares` are the squared errors at the measured points. Their fourth roots are interpolated,
-// since those lie nearly on a line.
+// `shares` has the relative squared errors at the measured densities. This interpolates their
+// fourth roots, which are nearly linear in the logarithm of the density.
 KeptCurve Interpolate(const double* shares) {
   KeptCurve curve;
   for (int point = 0; point < KeptCurve::kPoints; ++point) {
@@ -71,8 +71,8 @@ void ErrorProfile::Finish(double decay) {
   const at::Tensor sums = sums_.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
   sums_.zero_();
   sums.masked_fill_(sums.isfinite().all(-1, true).logical_not(), 0);
-  // Outputs can be many times larger at one noise level than at another. Without this rescaling,
-  // those clips would decide the budgets of every band that they are mixed into.
+  // Outputs can be many times larger at one noise level than at another. Every curve includes data
+  // from all bands, so without this rescaling the band with the largest outputs would dominate.
   const at::Tensor block_sums = sums.sum(-2, /*keepdim=*/true);
   const at::Tensor scale = block_sums.narrow(-1, 0, 1) / block_sums.narrow(-1, 1, 1);
   latest_ = sums.slice(-1, 1) * scale.nan_to_num(0, 0, 0);
@@ -111,7 +111,7 @@ NamedTensors ErrorProfile::State() const {
 }
 
 void ErrorProfile::AssignToSize(int size) {
-  // That version did not rescale its sums, so they are given the weight of one clip of this size.
+  // Version 1 stored sums that were not rescaled, so give them the weight of one clip of this size.
   const double pairs = std::pow(static_cast<double>(max_tokens_ >> size), 2);
   const at::Tensor outputs = smoothed_[0].narrow(-1, 0, 1).sum(0).mean(1, /*keepdim=*/true);
   const at::Tensor profile = smoothed_[0] * (pairs / outputs).nan_to_num(0, 0, 0);

@@ -9,8 +9,8 @@ namespace dsv::sparsity {
 namespace {
 
 // Returns `count` pseudo-random signs, each the top bit of a hash of its index. Ranks add up their
-// sketches, so they need the same signs. A GPU's random generator would not do, since its numbers
-// differ between models of GPU.
+// sketches, so all ranks need the same signs. The GPU's random number generator cannot be used,
+// because its numbers differ between GPU models.
 at::Tensor Signs(int64_t count, const at::TensorOptions& options) {
   constexpr auto kGoldenRatio = static_cast<int64_t>(0x9E3779B97F4A7C15);
   const at::Tensor bits = at::arange(count, options.dtype(at::kLong)).mul_(kGoldenRatio);
@@ -29,8 +29,8 @@ at::Tensor SketchGradient(at::TensorList tensors) {
       tensors[0].options().dtype(at::toOpMathType(tensors[0].scalar_type()));
   at::Tensor sketch = at::zeros({size}, options);
 
-  // Element i of the gradient is added, with a random sign, to element i % size of the sketch. Each
-  // wrap-around shifts the signs by one, so one short vector of signs serves the whole gradient.
+  // Element i of the gradient is added, with a random sign, to element i % size of the sketch. The
+  // k-th pass over the sketch reads `signs` from offset k, so one short vector of signs is enough.
   const at::Tensor signs = Signs(size + total / kSketchElements, options);
   int64_t done = 0;
   for (const at::Tensor& tensor : tensors) {

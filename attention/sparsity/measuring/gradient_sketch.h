@@ -1,5 +1,5 @@
-// A sketch is a small random projection of a gradient. Two sketches give the cosine between their
-// gradients, so the first gradient need not be copied while the second is computed.
+// A sketch is a small random projection of a gradient. The cosine between two gradients can be
+// estimated from their sketches, so a caller need not keep both gradients in memory.
 
 #pragma once
 
@@ -11,11 +11,11 @@ namespace dsv::sparsity {
 
 inline constexpr int64_t kSketchElements = 1 << 22;
 
-// Returns a count sketch of the concatenated tensors: a vector of at most kSketchElements, in fp32
-// or fp64, on the first tensor's device. Two sketches that were made from the same shapes
-// have the same dot product as their gradients. That is exact for gradients of at most
-// kSketchElements, and otherwise right to about a thousandth of the product of their norms. A
-// sketch is linear in its gradient. This does not wait for the device.
+// Returns a count sketch of the concatenated tensors: an fp32 or fp64 vector of at most
+// kSketchElements, on the first tensor's device. The sketch is linear in the gradient. For two
+// gradients of the same shapes, the sketches' dot product equals the gradients' dot product:
+// exactly up to kSketchElements elements, and otherwise to within about 0.1% of the product of the
+// gradients' norms. This function does not wait for the device.
 at::Tensor SketchGradient(at::TensorList tensors);
 
 }  // namespace dsv::sparsity

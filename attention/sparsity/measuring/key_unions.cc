@@ -25,8 +25,7 @@ at::Tensor KeysRead(const kernels::SparsePattern& pattern, int64_t keys) {
 at::Tensor UnionOfGroups(const at::Tensor& selection) {
   at::Tensor rest = selection;
   while (rest.size(-2) > 1) {
-    // If the number of groups is odd, the middle one is in both halves, which does not change the
-    // OR.
+    // With an odd number of groups, the middle group is in both halves, which is harmless in an OR.
     const int64_t half = kernels::CeilDiv(rest.size(-2), 2);
     rest = rest.narrow(-2, 0, half) | rest.narrow(-2, rest.size(-2) - half, half);
   }
@@ -37,7 +36,7 @@ at::Tensor KeyUnionShares(const at::Tensor& selection, int64_t keys, int64_t lev
   const int64_t groups = selection.size(2);
   const int64_t parts = int64_t{1} << levels;
   const int64_t part_size = kernels::CeilDiv(groups, parts);
-  std::vector<int64_t> members;  // A short part repeats its last group.
+  std::vector<int64_t> members;  // Each part's groups, padded with repeats of its last group.
   for (int64_t part = 0; part < parts; ++part) {
     const int64_t first = part * groups / parts;
     const int64_t last = std::max(first, (part + 1) * groups / parts - 1);

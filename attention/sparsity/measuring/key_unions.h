@@ -1,6 +1,6 @@
-// A query group is a set of queries that share one selection of keys, which is stored as a bit mask
-// in 64-bit words. These functions find the keys that any of several groups selects. A rank that
-// computes those groups and fetches only the selected keys must receive exactly that union.
+// A query group is a set of queries that attend to the same keys. Those keys are the group's
+// selection, stored as a bit mask in 64-bit words. These functions find the union of several
+// groups' selections, which is what a rank must fetch in order to compute those groups.
 
 #pragma once
 
@@ -12,15 +12,15 @@
 
 namespace dsv::sparsity {
 
-// Returns the selection, together with the keys from which the tail's slope is estimated. Attention
-// reads the rows of no other keys, if it is given the tail's means.
+// Returns a bit mask of the keys that the kernel reads when `pattern.tail_key` and `tail_value` are
+// given: the selected keys, plus the keys of SlopeSample (see kernels/sparse_attention.h).
 at::Tensor KeysRead(const kernels::SparsePattern& pattern, int64_t keys);
 
 // Returns the bitwise OR of a selection over its groups, from [..., groups, words] to [..., words].
 at::Tensor UnionOfGroups(const at::Tensor& selection);
 
-// Returns fp64 [batch, heads, levels]. For level i, the groups are cut into 2^(i + 1) consecutive
-// parts, and the result is the mean share of the keys that one part's groups select between them.
+// Returns fp64 [batch, heads, levels]. For level i, the groups are split into 2^(i + 1) ranges. The
+// result is the fraction of the keys in a range's union, averaged over the ranges.
 at::Tensor KeyUnionShares(const at::Tensor& selection, int64_t keys, int64_t levels);
 
 }  // namespace dsv::sparsity

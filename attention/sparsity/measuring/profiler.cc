@@ -7,7 +7,7 @@
 namespace dsv::sparsity {
 namespace {
 
-// The columns of a head's sums. Those before kLoss are smoothed, and stored in checkpoints.
+// The columns of `sums_`. The columns before kLoss are also in `smoothed_`, and so in checkpoints.
 constexpr int64_t kWeight = 0;
 constexpr int64_t kTokens = 1;
 constexpr int64_t kSparsity = 2;
@@ -17,8 +17,8 @@ constexpr int64_t kFullRankCurve = kHalvedCurve + KeptCurve::kPoints;
 constexpr int64_t kLoss = kFullRankCurve + KeptCurve::kPoints;
 constexpr int64_t kKeyUnions = kLoss + 1;
 
-// Each profile multiplies the earlier ones' weight by this. It is lower than in the DSV paper,
-// since profiles here are many steps apart.
+// Each new profile multiplies the weight of earlier profiles by this factor. The factor is lower
+// than the DSV paper's, because profiles here are many steps apart.
 constexpr double kDecay = 0.7;
 
 KeptCurve ReadCurve(const double* sums, double weight) {

@@ -1,9 +1,9 @@
 // The profiler keeps each head's statistics, averaged over clips and ranks and smoothed over time.
 //
-// A profile is one step's comparison of sparse with exact attention on a sample of queries. Its
-// curves give a head's kept mass (the share of its attention weights on the selected keys) at each
-// density (the share of the keys that are attended to). The keys are selected for groups of
-// queries, usually by a learnt low-rank predictor.
+// A profile is one training step's comparison of sparse with exact attention, on sampled queries.
+// It gives a curve of each head's kept mass (the sum of the softmax weights of the selected keys)
+// against its density (the fraction of the keys that are attended to). Keys are selected for groups
+// of queries, usually by a predictor, which is a learnt low-rank projection.
 
 #pragma once
 
@@ -19,8 +19,8 @@
 
 namespace dsv::sparsity {
 
-// This holds one profile's results for some heads, each as [batch, heads, ...]. HeadProfile
-// describes the fields. An undefined tensor counts as zero.
+// One profile's results for some heads, each as [batch, heads, ...]. HeadProfile describes the
+// fields. An undefined tensor counts as zero.
 struct Measurement {
   at::Tensor sparsity;
   at::Tensor curve;
@@ -31,41 +31,40 @@ struct Measurement {
 };
 
 struct HeadProfile {
-  // Until a head has been profiled, its curves are those of uniform attention.
+  // Whether the head has been profiled. If not, its curves are those of uniform attention.
   bool seen = false;
-  // The sparsity is one minus the share of keys that hold 90% of a query's attention. It and the
-  // three curves are smoothed over recent profiles.
+  // One minus the smallest fraction of the keys that holds 90% of a query's softmax weight. This
+  // field and the three curves are averaged over recent profiles.
   double sparsity = 0;
   KeptCurve curve = KeptCurve::Uniform();  // The kept mass at each density.
   // The kept mass with query groups of half the size.
   KeptCurve halved_curve = KeptCurve::Uniform();
-  // The kept mass when the full queries and keys give the scores. It is the predictor's goal.
+  // The kept mass if keys were scored with the full queries and keys instead of the predictor.
   KeptCurve full_rank_curve = KeptCurve::Uniform();
-  // This and `key_unions` come from the last profile alone.
+  // `predictor_loss` and `key_unions` come from the last profile alone.
   double predictor_loss = 0;
-  // KeyUnionShares defines these. The list is empty if they were not measured.
+  // The result of KeyUnionShares (see key_unions.h), or an empty list if it was not measured.
   std::vector<double> key_unions;
 };
 
-// In the averages, a measurement is weighted by `pairs`, the number of pairs of a query and a
-// visible key that it stands for. Attention's cost is proportional to that number.
+// In the averages, a measurement is weighted by `pairs`, its clip's number of unmasked query-key
+// pairs, because attention's cost is proportional to that number.
 class Profiler {
  public:
   explicit Profiler(const Options& options);
 
-  // Adds a measurement of consecutive heads, whose queries saw `tokens` keys. It does not wait for
-  // the device.
+  // Adds a measurement of consecutive heads, whose queries could see `tokens` keys. Add does not
+  // wait for the device.
   void Add(const HeadSet& heads, int64_t tokens, int64_t pairs, const Measurement& measurement);
-  // The caller sums this over the ranks before Finish.
+  // The caller must all-reduce this tensor before it calls Finish.
   const at::Tensor& sums() const { return sums_; }
-  // Ends a step that profiled, and waits for the device. A head's measurement is dropped if any of
-  // it is not finite.
+  // Merges this step's measurements into heads(), and waits for the device. A head's measurement is
+  // dropped if it contains a NaN or an infinity.
   void Finish();
 
-  // The heads are listed block after block.
+  // Returns every head of the model, in the order [blocks, heads].
   const std::vector<HeadProfile>& heads() const { return heads_; }
-  // Returns the weighted mean number of keys that the profiled queries saw, or 0 before the first
-  // profile.
+  // Returns the weighted mean of the `tokens` passed to Add, or 0 before the first profile.
   int64_t tokens() const { return tokens_; }
 
   // Replaces each head's `curve` by its `halved_curve`. Call it when the group size is halved.
@@ -80,7 +79,7 @@ class Profiler {
  private:
   // The current step's weighted sums, as fp64 [blocks, heads, columns] on the device.
   at::Tensor sums_;
-  // The decayed sums over all profiles, on the CPU, for the columns that are smoothed.
+  // Exponentially decayed sums over all profiles, on the CPU, for the fields that are averaged.
   at::Tensor smoothed_;
   std::vector<HeadProfile> heads_;
   int64_t tokens_ = 0;

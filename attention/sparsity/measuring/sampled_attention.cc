@@ -14,8 +14,8 @@
 namespace dsv::sparsity {
 namespace {
 
-// Returns, for each key, the place of the same token's query, or -1 if that query is not in the
-// scoring. The result has a shape that broadcasts to [batch, heads, groups, keys].
+// Returns, for each key, the place of the query of the same token, or -1 if `scoring` does not
+// cover that query. The result broadcasts to [batch, heads, groups, keys].
 at::Tensor PlacesOfKeys(const Scoring& scoring, const at::Tensor& keys) {
   const kernels::QuerySegment own = scoring.segments.OrWhole(keys.size(2), keys.size(2)).queries[0];
   const at::Tensor& known = scoring.groups.query_places;
@@ -30,8 +30,8 @@ at::Tensor PlacesOfKeys(const Scoring& scoring, const at::Tensor& keys) {
 
 QuerySample QuerySample::Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
                               int64_t group_size) {
-  // The engine and the seed sequence give the same numbers in every standard library. The standard
-  // distributions do not, so this takes a remainder instead.
+  // std::mt19937_64 and std::seed_seq give the same numbers in every C++ standard library.
+  // std::uniform_int_distribution does not, so `below` takes a remainder instead.
   std::seed_seq seeds{seed, seed >> 32, static_cast<uint64_t>(step), static_cast<uint64_t>(block)};
   std::mt19937_64 random(seeds);
   const auto below = [&](int64_t bound) { return static_cast<int64_t>(random() % bound); };
@@ -71,7 +71,7 @@ SampledAttention::SampledAttention(const QuerySample& sample, const at::Tensor& 
 
 at::Tensor SampledAttention::Sparsity() const {
   constexpr double kCriticalMass = 0.9;
-  constexpr int64_t kSortedPerGroup = 2;  // Sorting is the profile's main cost.
+  constexpr int64_t kSortedPerGroup = 2;  // Sorting is slow, so only a few queries are sorted.
   const at::Tensor sorted =
       std::get<0>(probabilities_.narrow(3, 0, kSortedPerGroup).sort(-1, /*descending=*/true));
   const at::Tensor critical = (sorted.cumsum(-1) < kCriticalMass).sum(-1) + 1;
@@ -90,8 +90,8 @@ at::Tensor SampledAttention::Ranking(const Scoring& scoring, int64_t group_size)
     for (int64_t run = first; run < end; ++run) runs.push_back(run);
   }
 
-  // The order must match kernels::SelectKeys: a group's own tokens come first, then the keys by
-  // their scores cut to eight significant bits, with ties going to the lower index.
+  // The order must match kernels::SelectKeys. The keys at a group's own positions come first. The
+  // other keys follow by their scores, truncated to bf16, and the lower index wins a tie.
   const at::Tensor own =
       PlacesOfKeys(scoring, keys_).floor_divide(group_size) == Upload(groups, device).unsqueeze(1);
   const at::Tensor scores =

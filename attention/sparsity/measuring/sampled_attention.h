@@ -1,9 +1,9 @@
-// This file computes exact attention for a small sample of queries, and measures how much of it the
-// selected keys would hold at each density (the share of the keys that are attended to).
+// Computes exact attention for a small sample of queries, and measures how much of their softmax
+// weight (their mass) lies on the selected keys at each density (fraction of the keys attended to).
 //
-// A query group is a set of queries that share one selection of keys, and a place is an index into
-// the order in which each group's queries are consecutive. A query's mass is its attention weights.
-// A segment is a range of tokens whose queries all see the same keys; see attention/mask/mask.h.
+// A query group is a set of queries that attend to the same selected keys. A query's place is its
+// index once the queries are sorted by group. A segment is a range of tokens whose queries all see
+// the same keys under the attention mask; see attention/mask/mask.h.
 
 #pragma once
 
@@ -22,8 +22,9 @@ struct QuerySample {
   static constexpr int64_t kGroups = 8;
   static constexpr int64_t kQueriesPerGroup = 8;
 
-  // Returns a sample that depends on the arguments alone, so every rank draws the same. A group's
-  // queries all come from one half of it, so the sample also serves for groups of half the size.
+  // Returns a sample that depends only on the arguments, so every rank draws the same one. Within a
+  // group, all sampled queries come from the same half, so that the sample can also be used to
+  // measure groups of half the size.
   static QuerySample Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
                           int64_t group_size);
 
@@ -31,23 +32,23 @@ struct QuerySample {
   std::vector<int64_t> queries;
 };
 
-// Tensors are [batch, heads, ...] on the device and cover a whole clip, or one segment's queries
-// and the keys that they see. A Scoring that is passed in must cover all of those queries.
+// Tensors are [batch, heads, ...] on the device. They cover either a whole clip, or one segment's
+// queries and the keys that those queries see. A Scoring argument must cover all of the queries.
 class SampledAttention {
  public:
-  // `order` gives the query at each place, as the Scoring's `groups.query_order` does. If it is
-  // undefined, the queries are in their own order.
+  // `order` has the index of the query at each place, like Scoring's `groups.query_order`. If
+  // `order` is undefined, each query's place is its index.
   SampledAttention(const QuerySample& sample, const at::Tensor& queries, const at::Tensor& keys,
                    const at::Tensor& order = {});
 
-  // Returns [batch, heads]: one minus the mean share of keys that hold 90% of a query's mass.
+  // Returns [batch, heads]: 1 minus the mean fraction of keys that holds 90% of a query's mass.
   at::Tensor Sparsity() const;
 
   // Returns [batch, heads, sampled groups, keys]: the keys' indices, in the order in which each
   // group would select them.
   at::Tensor Ranking(const Scoring& scoring, int64_t group_size) const;
-  // Returns [batch, heads, KeptCurve::kPoints]: the mean share of a query's mass that lies on the
-  // selected keys, at each point's density.
+  // Returns [batch, heads, KeptCurve::kPoints]: the mean fraction of a query's mass that lies on
+  // the selected keys, at each density of a KeptCurve.
   at::Tensor KeptMass(const at::Tensor& ranking, const KeyGeometry& geometry) const;
 
   const at::Tensor& keys() const { return keys_; }
@@ -56,7 +57,7 @@ class SampledAttention {
   const at::Tensor& probabilities() const { return probabilities_; }
 
  private:
-  // This has the place of one query from each sampled group.
+  // The place of one query from each sampled group.
   std::vector<int64_t> anchors_;
   at::Tensor keys_;
   at::Tensor scaled_queries_;

@@ -10,7 +10,8 @@ namespace {
 
 using kernels::kKeyRun;
 
-// Takes [..., keys] to [..., runs, kKeyRun], padding the last run of each segment with -1.
+// Reshapes [..., keys] to [..., runs, kKeyRun]. `lengths` has the number of keys in each segment of
+// the attention mask, and each segment's last run is padded with -1.
 at::Tensor InRuns(const at::Tensor& of_keys, at::IntArrayRef lengths) {
   std::vector<at::Tensor> parts = of_keys.split_with_sizes(lengths, -1);
   for (at::Tensor& part : parts) {
@@ -93,7 +94,8 @@ at::Tensor SampledOutput::SquaredErrors(const std::vector<int64_t>& key_counts) 
 
 at::Tensor SampledOutput::NormalEquations(const std::vector<int64_t>& key_counts) const {
   const Parts parts = Attend(Upload(key_counts, exact_.device()).view({exact_.size(0), -1, 1, 1}));
-  // Returns the output's change if the runs' shares change by `shares`, before normalising.
+  // Returns the first-order change in the output if `shares` is added to the runs' softmax weights
+  // and the weights are then normalised again.
   const auto change = [&](const at::Tensor& shares) {
     return shares.matmul(run_values_) +
            shares.sum(-1, true) * (gains_.narrow(3, 2, 1) * first_order_ - parts.output);

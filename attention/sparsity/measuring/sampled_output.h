@@ -1,6 +1,8 @@
-// SampledOutput computes what sparse attention would give a sample of queries at any number of
-// selected keys, and compares that with exact attention's output. sampled_attention.h describes the
-// sample, and kernels/sparse_attention.h the tail and its gains.
+// SampledOutput computes sparse attention's output for sampled queries (see sampled_attention.h),
+// at any number of selected keys, and compares it with exact attention's output.
+//
+// The tail approximates the keys that were not selected by the mean of each run of 64 keys. Three
+// gains (lift, power and slope gain) correct that approximation; see kernels/sparse_attention.h.
 
 #pragma once
 
@@ -15,43 +17,44 @@ namespace dsv::sparsity {
 
 class SampledOutput {
  public:
-  // `ranking` is SampledAttention::Ranking under `scoring`. `tail_gains` is [batch, 1, heads, 3],
-  // or undefined if there is no tail.
+  // `ranking` is the result of `exact.Ranking` for `scoring`. `tail_gains` is [batch, 1, heads, 3],
+  // or undefined if the tail is turned off.
   SampledOutput(const SampledAttention& exact, const Scoring& scoring, const at::Tensor& ranking,
                 const at::Tensor& values, const at::Tensor& tail_gains);
 
-  // Returns [batch, heads, 1 + key_counts], averaged over the queries: first the exact output's
-  // squared norm, and then the squared norm of the error at each number of selected keys.
+  // Returns [batch, heads, 1 + key_counts.size()], averaged over the queries: the exact output's
+  // squared norm, followed by the error's squared norm for each number of keys in `key_counts`.
   at::Tensor SquaredErrors(const std::vector<int64_t>& key_counts) const;
 
-  // Returns [batch, heads, 3, 4]: the matrix and the right-hand side of the equations for the gains
-  // that leave the least error, if the output is taken to be linear in them. `key_counts` is
-  // [batch, heads]. There must be a tail. They are divided by the exact output's squared norm, so
-  // that every clip counts alike.
+  // Returns [batch, heads, 3, 4]: the least-squares equations [A | b] for the gains that minimise
+  // the output's error, with the output linearised around the current gains. The equations are
+  // divided by the exact output's squared norm, so that every clip has equal weight. `key_counts`
+  // is [batch, heads], and the tail must be turned on.
   at::Tensor NormalEquations(const std::vector<int64_t>& key_counts) const;
 
  private:
   // Each of these is [batch, heads, queries, ...].
   struct Parts {
     at::Tensor output;
-    at::Tensor tail_shares;  // The share of a query's attention that each run has.
-    at::Tensor log_left;     // The logarithm of the share of each run's keys that is not selected.
+    at::Tensor tail_shares;  // The softmax weight of each run's mean.
+    at::Tensor log_left;     // The log of the fraction of each run's keys that is not selected.
   };
   // `key_count` is a scalar, or [batch, heads, 1, 1].
   Parts Attend(const at::Tensor& key_count) const;
 
   at::Tensor values_;
-  at::Tensor weights_;  // Exact attention's, as [batch, heads, groups, queries of a group, keys].
+  // Exact softmax weights, as [batch, heads, groups, queries of a group, keys].
+  at::Tensor weights_;
   at::Tensor exact_;
-  at::Tensor ranks_;  // Each key's position in its group's ranking.
+  at::Tensor ranks_;  // Each key's position in the order in which a query group selects keys.
 
   // The remaining tensors are defined only if there is a tail.
   at::Tensor gains_;      // [batch, heads, 1, 3]
-  at::Tensor run_ranks_;  // `ranks_` by run, with -1 past the end of a short run.
+  at::Tensor run_ranks_;  // `ranks_` as [..., runs, 64], with a short run padded with -1.
   at::Tensor run_lengths_;
-  at::Tensor run_logits_;  // These have the lift, and are relative to exact attention's total.
+  at::Tensor run_logits_;  // Each run's logit, plus the lift, minus exact attention's log-sum-exp.
   at::Tensor run_values_;
-  at::Tensor first_order_;  // The queries times the slope, before its gain.
+  at::Tensor first_order_;  // The tail's first-order term (query * slope), without the slope gain.
 };
 
 }  // namespace dsv::sparsity

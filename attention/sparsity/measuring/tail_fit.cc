@@ -14,23 +14,24 @@
 namespace dsv::sparsity {
 namespace {
 
-// Each profile of a band multiplies the weight of that band's earlier ones by this.
+// Each new profile multiplies the weight of earlier profiles in the same band by this factor.
 constexpr double kDecay = 0.7;
-// All bands' equations join each band's own with this weight, which serves a band not yet seen.
+// The total of all bands' equations is added to each band's equations with this weight, so that a
+// band that has not been profiled yet still gets gains.
 constexpr double kPooledWeight = 0.02;
-// This pulls the gains towards zero, in directions about which the sample says little.
+// This ridge penalty pulls the gains towards zero where the sampled queries barely constrain them.
 constexpr double kRidge = 0.01;
-// The linear problem holds only near the current gains, so a profile moves each by at most this.
+// The most that one profile may change a gain, since the linearisation holds only for small steps.
 constexpr double kLongestStep = 1;
 constexpr std::array<double, 3> kLeast = {-2, -0.5, 0};
 constexpr std::array<double, 3> kMost = {3, 3, 1.25};
 
-// Moves one head's gains to the best ones within their bounds, by coordinate descent. `equations`
-// has three rows of four.
+// Solves for one head's three gains by coordinate descent, keeping each between kLeast and kMost.
+// `equations` is the 3 x 4 matrix [A | b], in row-major order.
 void Solve(const double* equations, double* gains) {
   constexpr int kRounds = 50;
   const std::array<double, 3> start = {gains[0], gains[1], gains[2]};
-  // This keeps a gain at zero if it has no effect, or if the whole tail has none.
+  // This term prevents a division by zero, and keeps a gain at zero if the gain has no effect.
   const double floor = 1e-6 * (equations[0] + equations[5] + equations[10]) + 1e-100;
   for (int turn = 0; turn < 3 * kRounds; ++turn) {
     const int own = turn % 3;
@@ -96,7 +97,7 @@ void TailFit::Forget() {
   Refresh();
 }
 
-// This makes a new tensor, since a pass whose backward half has yet to run holds the old one.
+// This allocates a new tensor, because a backward pass that has not run yet may need the old gains.
 void TailFit::Refresh() {
   on_device_ = gains_.to(kernel_options_, /*non_blocking=*/false, /*copy=*/true);
 }

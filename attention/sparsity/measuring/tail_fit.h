@@ -1,9 +1,10 @@
-// TailFit chooses the tail's gains, which kernels/sparse_attention.h defines. The best gains differ
-// between heads and between bands of noise levels, but little from clip to clip.
+// Sparse attention approximates the keys that were not selected by their means, called the tail.
+// TailFit fits each head's three gains, which correct the tail (see kernels/sparse_attention.h).
+// The best gains depend on the band (range) of diffusion noise levels, but little on the clip.
 //
-// Each profile compares sparse with exact attention on a sample of queries, and gives a linear
-// least-squares problem for the gains around their current values. The gains solve the sum of the
-// recent problems, which makes each profile one step of the Gauss-Newton method.
+// A profile compares sparse with exact attention on sampled queries, and gives least-squares
+// equations for the gains, linearised around their current values. TailFit solves the sum of the
+// recent profiles' equations, so each profile makes one Gauss-Newton step.
 
 #pragma once
 
@@ -22,18 +23,18 @@ class TailFit {
  public:
   explicit TailFit(const Options& options);
 
-  // Returns [batch, segments, heads, 3] on the device, or an undefined tensor if there is no tail.
-  // `noise_levels` is [batch, segments], or is empty. The gains are zero until the first profile.
+  // Returns the gains as [batch, mask segments, heads, 3] on the device, or an undefined tensor if
+  // the tail is off. `noise_levels` is [batch, segments], or empty. The gains start at zero.
   at::Tensor Gains(const HeadSet& heads, int64_t batch, int64_t segments,
                    std::span<const double> noise_levels) const;
 
-  // Adds the result of SampledOutput::NormalEquations for consecutive heads, with the weight
-  // `pairs`. `noise_levels` has one level for each clip, or is empty.
+  // Adds the result of SampledOutput::NormalEquations for consecutive heads, weighted by `pairs`, a
+  // clip's number of query-key pairs. `noise_levels` has one level for each clip, or is empty.
   void Add(const HeadSet& heads, int64_t pairs, std::span<const double> noise_levels,
            const at::Tensor& equations);
-  // The caller sums this over the ranks before Finish.
+  // The caller must all-reduce this tensor before it calls Finish.
   const at::Tensor& sums() const { return sums_; }
-  // Ends a step that profiled, and waits for the device.
+  // Updates the gains from this step's equations, and waits for the device.
   void Finish();
 
   void Forget();
@@ -45,8 +46,8 @@ class TailFit {
  private:
   bool has_tail_;
   at::TensorOptions kernel_options_;
-  // These are fp64 [bands, blocks, heads, 3, 4], with a last band for clips of unknown noise.
-  // `sums_` is the current step's, on the device.
+  // The equations, as fp64 [bands, blocks, heads, 3, 4]; the last band is for clips with no noise
+  // level. `sums_` covers the current step, on the device, and `smoothed_` the recent profiles.
   at::Tensor sums_;
   at::Tensor smoothed_;
   at::Tensor gains_;  // fp64 [bands, blocks, heads, 3] on the CPU.

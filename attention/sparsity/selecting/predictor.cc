@@ -12,8 +12,8 @@ namespace {
 constexpr int64_t kQuerySide = 0;
 constexpr int64_t kKeySide = 1;
 
-// Queries and keys start with the same random orthonormal projection, so the predicted logit starts
-// as the part of the true dot product that lies in one subspace.
+// Queries and keys start with the same random orthonormal projection, so the initial predicted
+// logit is the true dot product restricted to a random subspace.
 at::Tensor InitialWeight(const Options& options) {
   const int64_t dim = options.head_dim;
   const int64_t rank = std::min(dim, Predictor::kRank);
@@ -23,19 +23,19 @@ at::Tensor InitialWeight(const Options& options) {
       .repeat({1, 2, 1, 1, 1});
 }
 
-// Each query's loss. The functions below take two forms of the queries: the products of `folded`
-// with the keys are the predicted logits, and those of `scaled` are the exact ones.
+// Each query's loss. The loss functions below take the queries in two forms: `folded` @ keys^T
+// gives the predicted logits, and `scaled` @ keys^T gives the exact logits.
 struct Loss {
-  // This may be undefined if the caller did not ask for it.
+  // The loss itself. It may be undefined if the caller did not ask for it.
   at::Tensor value;
-  // This is the gradient with respect to `folded`.
+  // The gradient of the loss with respect to `folded`.
   at::Tensor gradient;
 };
 
-// Returns, for each query, the mean of the keys weighted by its softmax.
+// Returns softmax(queries @ keys^T) @ keys, which is each query's attention-weighted mean key.
 at::Tensor ExpectedKeys(const at::Tensor& queries, const at::Tensor& keys) {
-  // FlashAttention is the only fused kernel in ATen that splits the keys across the GPU when there
-  // are few queries.
+  // There are few queries and many keys. FlashAttention is the only fused kernel in ATen that then
+  // keeps the GPU busy, by splitting the keys between thread blocks.
   if (keys.is_cuda() && keys.scalar_type() == at::kBFloat16 && keys.size(3) % 8 == 0 &&
       keys.size(3) <= 256 && keys.stride(3) == 1) {
     return std::get<0>(at::_scaled_dot_product_flash_attention(
@@ -109,8 +109,8 @@ at::Tensor Predictor::Learn(const HeadSet& heads, const at::Tensor& queries, con
   const at::Tensor scaled = queries.to(weight_.scalar_type()) / std::sqrt(queries.size(3));
   const at::Tensor projected = scaled.matmul(query_weight);
 
-  // Applying the keys' projection, transposed, to the few queries gives the same logits as
-  // projecting the many keys, at far less cost.
+  // (Q Wq) (K Wk)^T equals (Q Wq Wk^T) K^T. The second form is far cheaper, because it projects
+  // only the few queries and not the many keys.
   const at::Tensor folded = projected.matmul(key_weight.mT()).to(keys.scalar_type());
   const at::Tensor exact = scaled.to(keys.scalar_type());
   const Loss loss = loss_ == PredictorLoss::kCosine ? Cosine(folded, exact, keys)
@@ -126,7 +126,7 @@ at::Tensor Predictor::Learn(const HeadSet& heads, const at::Tensor& queries, con
 void Predictor::Update(double rate) {
   constexpr double kBeta1 = 0.8;
   constexpr double kBeta2 = 0.95;
-  // This is far above the rounding noise of a gradient that should be 0.
+  // Epsilon is far above rounding noise, so Adam does not amplify a gradient that should be 0.
   constexpr double kEpsilon = 1e-6;
   const double updates = ++*updates_.data_ptr<double>();
   const double step = rate / std::sqrt(weight_.size(3)) * std::sqrt(1 - std::pow(kBeta2, updates)) /

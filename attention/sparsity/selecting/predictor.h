@@ -1,6 +1,6 @@
-// A head's predictor is a pair of learnt projections that take its queries and keys down to a few
-// features each. The features' dot products imitate attention's logits, so keys can be scored, and
-// queries grouped, at a fraction of attention's cost.
+// A head's predictor is a pair of learnt linear projections that reduce each query and key to a few
+// features. The features' dot products approximate attention's logits, so DSV can score keys and
+// group similar queries far more cheaply than it can compute attention.
 
 #pragma once
 
@@ -18,8 +18,8 @@ namespace dsv::sparsity {
 
 using NamedTensors = std::map<std::string, at::Tensor>;
 
-// This holds the projections of every head of every block, and their Adam state. It computes its
-// gradients by hand, so it stays out of the model's graph and works where autograd is off.
+// Holds the projections of every head of every block, and their Adam state. The class computes its
+// gradients without autograd, so it stays out of the model's graph and works in no-grad mode.
 //
 // Queries and keys are [batch, heads, tokens, head_dim], after RoPE. No method waits for the
 // device.
@@ -33,14 +33,14 @@ class Predictor {
   at::Tensor ProjectQueries(const HeadSet& heads, const at::Tensor& queries) const;
   at::Tensor ProjectKeys(const HeadSet& heads, const at::Tensor& keys) const;
 
-  // Computes the loss of a few sampled queries against all keys, and adds its gradient to
-  // gradient(). The heads must be consecutive. If `want_loss` is set, it returns the loss as
-  // [batch, heads]. Cross-entropy is reported as a KL divergence, so 0 is perfect.
+  // Computes the loss between the predicted and exact logits of a few sampled queries against all
+  // keys, and adds its gradient to gradient(). The heads must be consecutive. With `want_loss`,
+  // returns the loss as [batch, heads]. Cross-entropy is reported as a KL divergence, so 0 is best.
   at::Tensor Learn(const HeadSet& heads, const at::Tensor& queries, const at::Tensor& keys,
                    bool want_loss);
 
-  // Returns the gradient, summed over clips, as [blocks, 2, heads, head_dim, kRank]; the 2 is for
-  // queries and keys. The caller must sum it over the ranks before Update.
+  // Returns the gradient, summed over clips, as [blocks, 2, heads, head_dim, kRank], with the query
+  // projection before the key projection. The caller must all-reduce it before calling Update.
   const at::Tensor& gradient() const { return gradient_; }
 
   // Takes an Adam step and clears the gradient. The learning rate is `rate` times the typical size
@@ -58,7 +58,7 @@ class Predictor {
   PredictorLoss loss_;
   // The master weights are shaped like the gradient, and are fp32 or fp64.
   at::Tensor weight_;
-  // This is a copy of the weights in the type of the queries and keys.
+  // A copy of `weight_` in the dtype of the queries and keys.
   at::Tensor rounded_;
   at::Tensor gradient_;
   at::Tensor first_moment_;

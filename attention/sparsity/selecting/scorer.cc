@@ -9,10 +9,10 @@
 namespace dsv::sparsity {
 namespace {
 
-// Returns features whose dot product ranks keys by their distance from a group's centre, so that
-// the window selector can use the same kernel as the others. For a centre c and a key at x, minus
-// the squared distance is 2 c.x - x.x plus a constant. x.x is split into three bytes, which makes
-// every feature exact in bf16 for grids of up to 512 a side.
+// Returns features whose dot product ranks keys by their distance from a query group's centre, so
+// that the window selector can use the same kernel as the other selectors. For a centre c and a key
+// at position x, -|x - c|^2 = 2 dot(c, x) - |x|^2 + constant. |x|^2 is split into three one-byte
+// features, so that every feature is exact in bf16 for grids of up to 512 tokens a side.
 Scoring WindowScoring(const TokenGrid& grid, int64_t group_size, const at::TensorOptions& options) {
   const at::Tensor sizes = at::tensor({grid.frames, grid.height, grid.width});
   const at::Tensor positions = (TokenPositions(grid) - sizes.floor_divide(2)).to(at::kDouble);
@@ -29,7 +29,8 @@ Scoring WindowScoring(const TokenGrid& grid, int64_t group_size, const at::Tenso
     const at::Tensor features = at::cat(columns, 1);
     return at::constant_pad_nd(features, {0, Predictor::kRank - features.size(1)}).to(options);
   };
-  // Selection treats all scores below 2^-30 as equal. This range keeps the farthest key above that.
+  // Key selection treats all scores below 2^-30 as equal. Logits are scaled into this range so that
+  // even the farthest key scores above 2^-30.
   constexpr double kLogitRange = 6;
   return {.query_means = finish({2 * centres, -at::ones_like(centres)}),
           .keys = finish({positions, low, middle, squares - middle - low}),
@@ -57,7 +58,7 @@ at::Tensor Joined(const std::vector<at::Tensor>& parts, int64_t dim) {
   return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
 }
 
-// Returns the number of tokens that each segment has in each of `ranges`.
+// Splits `ranges` at the boundaries between the mask's segments, and returns the parts' lengths.
 std::vector<int64_t> LengthsIn(const mask::Mask& video, const std::vector<TokenRange>& ranges) {
   std::vector<int64_t> lengths;
   for (const TokenRange& range : ranges) {
@@ -84,8 +85,8 @@ kernels::Segments KernelSegments(const mask::Mask& video, const std::vector<Toke
   return segments;
 }
 
-// On entry, `pattern.key_counts` has a count for each query segment and head. On return, it has
-// each head's largest count.
+// Sets `pattern.selection` when the mask has several segments. On entry, `pattern.key_counts` is
+// [segments, heads]. On return, it has each head's largest count.
 void SelectInSegments(const Scoring& scoring, kernels::SparsePattern& pattern) {
   pattern.selection =
       kernels::SelectKeys(scoring.query_means, scoring.keys, pattern.key_counts, pattern.group_size,

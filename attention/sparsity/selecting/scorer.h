@@ -3,13 +3,13 @@
 // - A query group is a set of queries that share one selection of keys. Groups by position are
 //   consecutive tokens, and groups by content are queries with similar features.
 // - Features are the low-rank projections of queries and keys that the Predictor computes.
-// - A cell is an aligned range of 8,192 tokens. Grouping by content reorders tokens only within
-//   their cell, and a place is an index into the resulting order.
+// - A cell is a range of 8,192 tokens that starts at a multiple of that size. Grouping by content
+//   sorts the tokens within each cell, and a token's place is its index after that sort.
 // - The selector is the source of the scores: the features (low-rank), the queries and keys
 //   themselves (full-rank), or distance in the video (window).
 // - A segment is a range of tokens whose queries all see the same keys; see attention/mask/mask.h.
 //   Groups, cells and the tail's runs (below) are counted from the start of each segment.
-// - The tail approximates the keys that were not selected by the mean of each run of 64 keys.
+// - The tail approximates the keys that were not selected by one mean for each run of 64 keys.
 
 #pragma once
 
@@ -31,46 +31,46 @@
 
 namespace dsv::sparsity {
 
-// The video queries that one rank has for some heads.
+// The queries of video tokens that one rank has, for some heads.
 struct Queries {
   at::Tensor rows;  // [batch, heads, queries, head_dim]
-  // The tokens that `rows` holds, in ascending ranges. They must be whole groups, or whole cells if
-  // groups are by content. An empty list means all the tokens that have queries.
+  // The tokens whose queries are in `rows`, as ascending ranges of whole groups, or of whole cells
+  // if groups are by content. An empty list means all the queries.
   std::vector<TokenRange> held;
-  // The places within `held` for which to select keys, in whole groups. An empty list means all.
+  // The part of `held` to select keys for, as places, in whole groups. An empty list means all.
   std::vector<TokenRange> computed;
-  // This is Scorer::QueryFeatures of `rows`. Ranks that share a cell must be given bit-identical
-  // features, so that they form the same groups. Other callers may leave it undefined.
+  // The result of Scorer::QueryFeatures for `rows`, or undefined to let the Scorer compute it.
+  // Ranks that split one cell must pass bit-identical features, so that they form the same groups.
   at::Tensor features;
 };
 
 // These are the arguments from which kernels::SelectKeys and kernels::GroupScores compute scores.
 struct Scoring {
-  // This has one mean of the queries, or of their features, for each 16 consecutive places.
+  // The mean of the queries, or of their features, over every 16 consecutive places.
   at::Tensor query_means;
   at::Tensor keys;
   double scale = 1;
   kernels::ContentGroups groups;  // Its tensors are undefined if groups are by position.
   // If this is defined, each key's score is multiplied by its weight.
   at::Tensor key_weights;
-  // This is empty unless the mask has several segments. If it is not empty, `query_means` covers
-  // only Queries::computed, and not all of Queries::held.
+  // The attention mask's segments, or empty if there is only one. With several segments,
+  // `query_means` covers only Queries::computed, instead of all of Queries::held.
   kernels::Segments segments;
 };
 
-// Returns a scoring that has the groups of `grouped`, but scores with the full queries and keys.
+// Returns a Scoring that keeps the query groups of `grouped`, but scores with the full queries and
+// keys instead of their features.
 Scoring FullRankScoring(const at::Tensor& queries, const at::Tensor& keys, Scoring grouped = {});
 
 // Selects key_counts[head] keys for each group in `queries.computed`, and returns them in the form
-// that the attention kernel takes. If the scoring has segments, `key_counts` has the heads' counts
-// for each of its query segments in turn.
+// that the attention kernel takes. With several segments, `key_counts` is [segments, heads].
 kernels::SparsePattern SelectPattern(const Scoring& scoring, const Queries& queries,
                                      std::vector<int64_t> key_counts, const KeyGeometry& geometry);
 
 class Scorer {
  public:
-  // `predictor` must outlive this. It may be null unless the selector is low-rank or groups are by
-  // content.
+  // `predictor` must outlive this object. It is required for the low-rank selector and for grouping
+  // by content, and may otherwise be null.
   Scorer(const Options& options, const Predictor* predictor);
 
   Grouping grouping() const { return grouping_; }
@@ -78,9 +78,9 @@ class Scorer {
 
   // Returns each query's features, from which groups by content are formed.
   at::Tensor QueryFeatures(const HeadSet& heads, const at::Tensor& queries) const;
-  // Returns all that Score needs to know about each key: its features under the low-rank selector,
-  // the key itself under the full-rank one, and an undefined tensor under the window. `keys` may
-  // have fewer heads than `heads`, but the result has one for each.
+  // Returns Score's `key_features`: the keys' features for the low-rank selector, the keys
+  // themselves for the full-rank selector, and an undefined tensor for the window selector. Under
+  // grouped-query attention `keys` has fewer heads, but the result has one for each of `heads`.
   at::Tensor KeyFeatures(const HeadSet& heads, const at::Tensor& keys) const;
 
   // Groups the queries and returns what is needed to score keys for them. `key_features` must cover
@@ -97,11 +97,11 @@ class Scorer {
 
   Selector selector_;
   Grouping grouping_;
-  // Whether a key's score is lowered if it lies near its run's mean, where the tail already
-  // approximates it well.
+  // Whether to lower the score of a key that is close to its run's mean. The tail approximates such
+  // a key well, so selecting it gains little.
   bool spares_tail_;
   const Predictor* predictor_;
-  // This caches the window selector's scoring, for one clip and one head, by grid and group size.
+  // Caches the window selector's Scoring, which is the same for all heads, by grid and group size.
   mutable std::map<std::pair<TokenGrid, int64_t>, Scoring> windows_;
 };
 

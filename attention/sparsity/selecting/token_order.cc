@@ -18,8 +18,8 @@ constexpr size_t kLargestGroup = 256;
 
 using Position = std::array<int64_t, 3>;
 
-// Returns the axis along which the positions have the largest variance, or the earliest in a tie. A
-// ragged edge affects the variance less than it would the extent.
+// Returns the axis along which the positions have the largest variance, or the first such axis.
+// Variance is used instead of max - min because a few tokens on an uneven edge barely change it.
 int WidestAxis(std::span<const Position> cell) {
   std::array<int64_t, 3> sum{};
   std::array<int64_t, 3> squares{};
@@ -37,9 +37,9 @@ int WidestAxis(std::span<const Position> cell) {
   return static_cast<int>(std::ranges::max_element(spread) - spread.begin());
 }
 
-// Orders a region of the video by halving it across its widest axis, recursively. Cuts fall on
-// multiples of the largest query group, and within one group on powers of two, so only the clip's
-// last group can be short.
+// Orders a region of the video by recursively splitting it in two along its widest axis. Splits are
+// at multiples of kLargestGroup tokens, or at powers of two in smaller regions. So query groups of
+// any size line up with the regions, and only the clip's last group can be short.
 void Bisect(std::span<Position> cell) {
   if (cell.size() <= kernels::kQueryRun) {
     std::ranges::sort(cell);
