@@ -1,9 +1,9 @@
 """Does `recipe: distill` learn, and does it learn as well with sparse attention?
 
-`teach` trains a small model on a prepared folder of real clips, in pixel space. `distil` makes
-4-step students of it, side by side, and writes a frame of each of their samples. `score` compares
-each set of frames with that of the teacher's 40-step samples, as distributions of DINOv2 features.
-Only `score` needs the network, and only the other two need a GPU.
+`teach` trains a small Wan on random crops of real clips, in pixel space. `distil` makes 4-step
+students of that teacher, side by side, and saves one frame of each of their samples. `score`
+compares each set of frames with the teacher's 40-step samples, as distributions of DINOv2 features.
+`teach` and `distil` need a GPU at their default sizes, and `score` downloads DINOv2.
 
     export PYTHONPATH=build/lib/dsv/python
     python -m benchmarks.distill_study teach DATA --out build/distill
@@ -13,6 +13,7 @@ Only `score` needs the network, and only the other two need a GPU.
 
 import argparse
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -23,30 +24,42 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import dsv.job
-from benchmarks.quality import nest
 from dsv.recipes import families, loop, objective, placement, settings
 from dsv.recipes.batch import Batch, Draws, Streams
 from dsv.recipes.distill import Distill
 from dsv.recipes.families.wan import Wan
 from dsv.recipes.tune import Tune
-from reference import trainer
 
 Keys = dict[str, Any]
 
 SHIFT = 3
-_REPORT_EVERY = 20
+_REPORT_EVERY = 50
+_SAMPLES_IN_A_PASS = 128
+# The sizes of the trainer's `small` preset, by their names in diffusers.
+SMALL = {
+    "num_layers": 8,
+    "num_attention_heads": 4,
+    "attention_head_dim": 128,
+    "ffn_dim": 2048,
+    "patch_size": [2, 4, 4],
+}
 REFERENCE = "teacher-40-steps"
+# The teacher's sets of samples, each with its number of steps and its timestep shift.
+TEACHERS = {REFERENCE: (40, SHIFT), f"{REFERENCE}-again": (40, SHIFT)}
+TEACHERS |= {f"teacher-4-steps-shift-{shift}": (4, shift) for shift in (1, 2, 3)}
 DENSE = {"attention": "dense"}
 # Sparse attention saves no time on clips this small, so by default it would stay dense. These
 # students are sparse in every pass after their tenth step.
 SPARSE = {
     "sparsity.density": 0.25,
     "sparsity.dense_above": 1,
-    "sparsity.group_size": 128,
+    "sparsity.group_size": 32,
     "sparsity.max_dense_steps": 10,
     "sparsity.ramp_steps": 0,
     "sparsity.dense_finish_steps": 0,
@@ -75,42 +88,66 @@ class StackedDistill(Distill):
         return video.new_tensor(levels).view(-1, 1, 1, 1, 1)
 
 
-def stack(batches: Sequence[Batch], family: Any) -> Batch:  # noqa: ANN401 (it is a Wan)
-    return dataclasses.replace(
-        batches[0],
-        latents={"video": torch.cat([batch.latents["video"] for batch in batches])},
-        inputs={"text": torch.cat([family.text(batch) for batch in batches])},
-    )
+def stack(batches: Sequence[Batch], family: Any, crop: Sequence[int]) -> Batch:  # noqa: ANN401 (it is a Wan)
+    """Distillation reads only the clips' captions and their size, which is the teacher's crop."""
+    text = torch.cat([family.text(batch) for batch in batches])
+    video = text.new_zeros(len(batches), 3, *crop)
+    return dataclasses.replace(batches[0], latents={"video": video}, inputs={"text": text})
+
+
+def read_clips(folder: Path) -> tuple[Tensor, Tensor]:
+    """All the clips of a prepared folder, and their padded captions."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    clips = [load_file(folder / clip["file"]) for clip in manifest["clips"]]
+    length = manifest["text_tokens"]
+    text = [nn.functional.pad(c["text"], (0, 0, 0, length - len(c["text"]))) for c in clips]
+    return torch.stack([clip["video"] for clip in clips]).float(), torch.stack(text).float()
 
 
 def teach(options: argparse.Namespace) -> None:
-    keys = {f"model.{key}": value for key, value in options.model.items()}
-    keys |= {"data": str(options.data.absolute()), "attention": "ATTENTION_DENSE"}
-    keys |= {"steps": options.steps or 1500, "training.ema_decay": 0.99}
-    keys |= {"training.batch_size": options.batch or 32}
-    keys |= {"training.micro_batch_size": keys["training.batch_size"]}
-    keys |= {"training.timestep_shift": SHIFT, "validation.every_steps": 0}
-    keys |= {"checkpoint.every_steps": keys["steps"]}
-    device, began = "cuda:0" if torch.cuda.is_available() else "cpu", time.time()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        trainer.Attempt(
-            nest(keys), Path(scratch, "run"), device=device, timeout_seconds=1e6
-        ) as run,
-    ):
-        for step in range(_REPORT_EVERY, keys["steps"], _REPORT_EVERY):
-            run.wait_for_step(step)
-            loss, seconds = (
-                statistics.fmean(run.figures("loss")[-_REPORT_EVERY:]),
-                time.time() - began,
-            )
-            print(f"teacher, step {step}: seconds {seconds:.4g}, loss {loss:.4g}", flush=True)
-            if seconds > options.seconds:
-                run.send({"stop": {"checkpoint": True}})
-                break
-        run.finish()
-        flags = "--out", options.out / "teacher", "--dtype", "bf16"
-        trainer.run_tool("export", run.checkpoints()[-1], *flags).check_returncode()
+    """Trains for --seconds by flow matching. Muon gets further than AdamW in so short a time."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    clips, captions = (tensor.to(device) for tensor in read_clips(options.data))
+    sizes = SMALL | options.model
+    model: Any = WanTransformer3DModel(
+        in_channels=3, out_channels=3, text_dim=captions.shape[2], **sizes
+    ).to(device)
+    # Crops make the clips varied enough that four steps are too few for the teacher.
+    crops = clips
+    for dim, (size, stride) in enumerate(zip(options.crop, sizes["patch_size"], strict=True), 2):
+        crops = crops.unfold(dim, size, stride)
+    crops = crops.movedim(1, 4)  # [clip, three offsets, channels, frames, rows, columns]
+
+    matrices = {weight: None for weight in model.blocks.parameters() if weight.dim() == 2}
+    others = [weight for weight in model.parameters() if weight not in matrices]
+    optimizers = [
+        torch.optim.Muon(list(matrices), weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0, fused=True),
+    ]
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.98))
+    began, losses, count = time.time(), [], options.batch or 128
+    for step in itertools.count(1):
+        if (progress := (time.time() - began) / options.seconds) >= 1:
+            break
+        chosen = [torch.randint(size, (count,), device=device) for size in crops.shape[:4]]
+        clean = crops[tuple(chosen)]
+        noise, levels = torch.randn_like(clean), torch.rand(count, device=device)
+        noisy = torch.lerp(clean, noise, levels.view(-1, 1, 1, 1, 1))
+        with torch.autocast(device, torch.bfloat16):
+            velocity = model(noisy, 1000 * levels, captions[chosen[0]]).sample
+        losses.append((loss := nn.functional.mse_loss(velocity.float(), noise - clean)).detach())
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = 2e-3 * min(step / 50, 1, 1.5 * (1 - progress))
+            optimizer.step()
+            optimizer.zero_grad()
+        average.update_parameters(model)
+        if step % _REPORT_EVERY == 0:
+            mean = float(torch.stack(losses[-_REPORT_EVERY:]).mean())
+            print(f"teacher, step {step}: seconds {time.time() - began:.4g}, loss {mean:.4g}")
+    average.module.bfloat16().save_pretrained(options.out / "teacher")
 
 
 def open_run(keys: Keys, options: argparse.Namespace, folder: str) -> loop.Run:
@@ -124,11 +161,13 @@ def open_run(keys: Keys, options: argparse.Namespace, folder: str) -> loop.Run:
         "data": str(options.data.absolute()),
         "model.pretrained": str(options.out.absolute() / "teacher"),
         "scheduling.device": "gpu" if torch.cuda.is_available() else "cpu",
-        "steps": options.steps or 200,
+        "steps": options.steps,
         "training.batch_size": options.batch or 8,
         "training.timestep_shift": SHIFT,
         "training.recompute": "none",
-        "training.ema_decay": 0.9,
+        "training.compile": False,
+        "training.ema_decay": 0.95,
+        "optimizer.warmup_steps": 10,
         "validation.every_steps": 0,
         "samples.guidance": 1,
         "distill.guidance": 1,
@@ -141,9 +180,10 @@ def write_samples(name: str, run: loop.Run, sampler: Any, options: argparse.Name
     """Every set has the same captions, but noise of its own, so that no two sets are paired."""
     numbers, frames = range(options.samples), []
     clips = (batch for batches in run.loader.steps(0) for batch in batches)
-    with run.trainer.inference(), torch.compiler.set_stance("force_eager"):
-        for first in numbers[::32]:
-            batch = stack([next(clips) for _ in numbers[first : first + 32]], sampler.family)
+    with run.trainer.inference():
+        for first in numbers[::_SAMPLES_IN_A_PASS]:
+            batches = [next(clips) for _ in numbers[first : first + _SAMPLES_IN_A_PASS]]
+            batch = stack(batches, sampler.family, options.crop)
             videos = sampler.generate(batch, Draws((name, options.noise_seed, first)))["video"]
             frames += [video[:, at % video.shape[1]] for at, video in enumerate(videos)]
     pixels = ((torch.stack(frames) + 1) * 127.5).round().clamp(0, 255).byte().cpu()
@@ -157,38 +197,42 @@ def sample_teacher(options: argparse.Namespace) -> None:
         student = run.trainer.objective
         write_samples("untrained-student", run, student, options)
         teacher = Tune(run.spec, student.family, student.models, student.negative)
-        for name, steps in ((REFERENCE, 40), ("teacher-4-steps", 4), (f"{REFERENCE}-again", 40)):
-            run.spec.samples.denoising_steps = steps
+        for name, (steps, shift) in TEACHERS.items():
+            run.spec.samples.denoising_steps, run.spec.samples.shift = steps, shift
             write_samples(name, run, teacher, options)
+
+
+def write_student(name: str, run: loop.Run, options: argparse.Namespace) -> None:
+    """Samples from the moving average of the student's weights, which is what a run exports."""
+    student, slots = run.trainer.objective, run.trainer.optimizers["student"].state()
+    if options.also_raw or not slots["ema"]:
+        write_samples(f"{name}-raw", run, student, options)
+    if slots["ema"]:
+        latest = {key: weight.clone() for key, weight in slots["weight"].items()}
+        student.student.set_weights(slots["ema"])
+        write_samples(name, run, student, options)
+        student.student.set_weights(latest)
 
 
 def train_student(name: str, keys: Keys, options: argparse.Namespace, deadline: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = open_run(keys, options, folder)
-        student, slots = run.trainer.objective, run.trainer.optimizers["student"].state()
-        began, densities = time.time(), []
+        family, began, densities = run.trainer.objective.family, time.time(), []
         for step, batches in zip(range(1, run.spec.steps + 1), run.loader.steps(0), strict=False):
-            metrics, report = run.trainer.step(step, [stack(batches, student.family)])
+            metrics, report = run.trainer.step(step, [stack(batches, family, options.crop)])
             densities.append(report.last_density or 1)
             is_last = step == run.spec.steps or time.time() > deadline
-            if (
-                step == 1
-                or step % _REPORT_EVERY == 0
-                or is_last
-                or report.gradient_cosine is not None
-            ):
+            is_check = report.gradient_cosine is not None
+            if step == 1 or step % _REPORT_EVERY == 0 or is_last or is_check:
                 line: Keys = {"seconds": time.time() - began, "cosine": report.gradient_cosine}
                 line |= {"density": statistics.fmean(densities)} | metrics
                 shown = (f"{key} {value:.4g}" for key, value in line.items() if value is not None)
                 print(f"{name}, step {step}: {', '.join(shown)}", flush=True)
                 densities.clear()
             if step in options.sample_at or is_last:
-                write_samples(f"{name}-step-{step}", run, student, options)
+                write_student(f"{name}-step-{step}", run, options)
             if is_last:
                 break
-        if slots["ema"]:
-            student.student.set_weights(slots["ema"])
-            write_samples(f"{name}-average", run, student, options)
 
 
 def distil(options: argparse.Namespace) -> None:
@@ -251,13 +295,15 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("stage", choices=("teach", "distil", "score"))
     add("data", type=Path, nargs="?", help="a folder that was prepared with no --model")
     add("--out", type=Path, required=True)
-    add("--model", type=json.loads, default={"preset": "small"}, help="the teacher's, as JSON")
-    add("--steps", type=int, help="(default: 1500 to teach, and 200 to distil)")
-    add("--batch", type=int, help="(default: 32 clips to teach, and 8 to distil)")
+    add("--model", type=json.loads, default={}, help="changes to the teacher's config, as JSON")
+    add("--crop", type=int, nargs=3, default=[4, 32, 64], help="frames, rows and columns")
+    add("--steps", type=int, default=600, help="of each student")
+    add("--batch", type=int, help="(default: 128 clips to teach, and 8 to distil)")
     add("--students", type=json.loads, default=STUDENTS, help="each one's job keys, by its name")
     add("--set", type=json.loads, default={}, help="job keys for all the students, as JSON")
-    add("--seconds", type=float, default=3600, help="training stops after this long")
+    add("--seconds", type=float, default=600, help="training stops after this long")
     add("--sample-at", type=int, nargs="*", default=[], help="steps, besides the last")
+    add("--also-raw", action="store_true", help="also sample without the weights' average")
     add("--samples", type=int, default=256, help="the number of videos from each model")
     add("--noise-seed", type=int, default=0, help="for the samples")
     options = parser.parse_args(arguments)
