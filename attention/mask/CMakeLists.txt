@@ -1,2 +1,2 @@
-# Layouts are planned from masks, so this needs neither LibTorch nor protobuf.
+# The planner uses masks and does not link LibTorch, so this library must not depend on LibTorch.
 add_library(dsv_mask STATIC mask.cc)

@@ -9,8 +9,8 @@
 namespace dsv::mask {
 namespace {
 
-// In this file a TokenRange may also count frames, from the start of a clip. Under teacher forcing,
-// the noisy copy's frames follow the clean copy's.
+// These ranges count frames from the start of the clip, and not tokens. Under teacher forcing, the
+// noisy copy's frames follow the clean copy's.
 struct Chunk {
   TokenRange frames;
   std::vector<TokenRange> visible;

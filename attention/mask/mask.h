@@ -1,12 +1,12 @@
-// A mask says which of the video's keys each of its queries may see. It cuts the video's tokens
-// into segments, and gives each segment a few ranges of visible keys. A segment might be a causal
-// chunk of frames, or one of several packed clips. That one form covers block-causal attention,
-// sliding windows, teacher forcing and packed clips.
+// A Mask says which of a video's keys each of its queries may see. It divides the video's tokens
+// into segments, such as causal chunks of frames or packed clips, and lists the ranges of keys that
+// each segment sees. This one form describes block-causal attention, sliding windows, teacher
+// forcing and packed clips.
 //
-// Nothing in sparse attention spans two segments. The order of the tokens starts anew at each
-// segment. So do the query groups, the cells and the tail's runs, which
-// attention/sparsity/selecting/scorer.h defines. No token is padded, so a segment's last group,
-// cell and run may be short.
+// Sparse attention reorders tokens, groups queries and averages keys (see
+// attention/sparsity/selecting/scorer.h). It does each of these within one segment at a time, so
+// that a hidden key cannot affect a query's output. Segments are not padded, so the last group in a
+// segment may be smaller than the others.
 
 #pragma once
 
@@ -25,9 +25,9 @@ namespace dsv::mask {
 struct Segment {
   TokenGrid grid;
   TokenRange tokens;
-  // The keys that the segment's queries see, in at most three ascending ranges that do not touch.
-  // The ranges consist of whole segments, and include this segment. The list is empty if the
-  // segment has keys but no queries, as in a key cache.
+  // The keys that the segment's queries see, as at most three ascending ranges with gaps between
+  // them. The ranges consist of whole segments, and include this segment. The list is empty if the
+  // segment has keys but no queries, as the earlier frames in a key cache do.
   std::vector<TokenRange> visible;
 
   int64_t VisibleKeys() const;
@@ -35,37 +35,40 @@ struct Segment {
   auto operator<=>(const Segment&) const = default;
 };
 
-// This describes causal attention within a clip. Attention is full within a chunk of frames, and a
-// chunk also sees frames before it.
+// This describes causal attention within a clip. The clip is divided into chunks of frames, and
+// each query sees its whole chunk and earlier frames.
 struct Causality {
-  // The number of frames in each chunk. The last number repeats, and the clip's end may cut a chunk
-  // short. If the list is empty, attention is not causal and the other fields must not be set.
+  // The number of frames in each chunk. The last number is repeated for the remaining chunks, and
+  // the final chunk may be shorter. If the list is empty, attention is not causal and the other
+  // fields must not be set.
   std::vector<int64_t> chunk_frames;
   // If this is set, a chunk sees only itself, this number of frames just before it, and the clip's
   // first `sink_frames` frames.
   std::optional<int64_t> window_frames;
   int64_t sink_frames = 0;
-  // If this is set, the clip comes twice: clean, and then noisy. A chunk of either copy sees itself
-  // and earlier frames of the clean copy.
+  // If this is true, the sequence holds a clean copy of the clip and then a noisy copy. A chunk of
+  // either copy sees itself and earlier frames of the clean copy.
   bool teacher_forcing = false;
 };
 
-// A mask never changes, and is cheap to copy.
+// A Mask is immutable, and is cheap to copy.
 class Mask {
  public:
   // Makes the mask of one clip in which every query sees every key.
   Mask(const TokenGrid& grid = {});
-  // Makes the mask of clips that are packed end to end, each of which sees only itself. A chunk is
-  // cut into several segments if a window or the sink ends inside it. Throws std::invalid_argument
+  // Makes the mask of clips that are packed end to end, each of which sees only itself. A chunk
+  // becomes several segments if some later chunk sees only part of it. Throws std::invalid_argument
   // if a size is out of range.
   Mask(std::span<const TokenGrid> clips, const Causality& causality);
-  // Makes a mask from its segments, which must be valid. Its full() is always false.
+  // Makes a mask from its segments, which are not checked. full() is false for such a mask.
   explicit Mask(std::vector<Segment> segments);
 
-  // Returns a mask in which only the segment `own` has queries, and they see all of the segments.
+  // Returns a mask with one segment for each of `grids`. Only the segment at index `own` has
+  // queries, and they see every segment. A key cache uses this for the chunk that is being
+  // generated.
   static Mask OfOneSegment(std::span<const TokenGrid> grids, int64_t own);
-  // Returns OfOneSegment for the segment at `index`. The result has only the segments that this
-  // segment sees.
+  // Returns a mask, like that of OfOneSegment, that has the queries of the segment at `index` and
+  // only the segments that those queries see.
   Mask ViewOf(int64_t index) const;
 
   // The segments are in order, and cover the tokens without gaps.
@@ -73,22 +76,24 @@ class Mask {
   int64_t size() const { return std::ssize(*segments_); }
   const Segment& operator[](int64_t index) const { return (*segments_)[index]; }
   int64_t tokens() const { return segments_->back().tokens.end; }
-  // Returns the tokens that have queries. That is all of them, except under OfOneSegment.
+  // Returns the tokens that have queries. All tokens do, unless OfOneSegment made the mask.
   TokenRange queries() const { return only_queries_.value_or(TokenRange{0, tokens()}); }
 
-  // Returns whether this is one clip that is not causal. Only then may the queries of global tokens
-  // (those outside the video, such as text) see the video. Otherwise they would carry later frames,
-  // or other clips, to every query of the next block.
+  // Returns whether the mask describes a single clip that is not causal. Only then may global
+  // tokens (tokens outside the video, such as text) attend to the video. Every query sees the
+  // global tokens, so they would otherwise leak later frames or other clips into the next
+  // transformer block.
   bool full() const { return full_; }
 
   // Returns the index of the segment that holds `token`, or size() for a token past the video.
   int64_t SegmentOf(int64_t token) const;
   // Returns the segments that hold any of `tokens`.
   std::span<const Segment> SegmentsIn(TokenRange tokens) const;
-  // Returns the number of visible pairs of a query and a key, for all queries or for some.
+  // Returns the number of (query, key) pairs in which the query sees the key, for all queries or
+  // for the given range.
   int64_t Pairs() const { return Pairs({0, tokens()}); }
   int64_t Pairs(TokenRange queries) const;
-  // Returns the keys that any of `queries` sees, in ascending ranges that do not touch.
+  // Returns the keys that any of `queries` sees, as ascending ranges with gaps between them.
   std::vector<TokenRange> VisibleFrom(std::span<const TokenRange> queries) const;
 
   bool operator==(const Mask& other) const { return std::is_eq(*this <=> other); }
@@ -100,7 +105,7 @@ class Mask {
   bool full_;
 };
 
-// Returns the union of `ranges`, as ascending ranges that are not empty and do not touch.
+// Returns the union of `ranges`, as ascending, non-empty ranges with gaps between them.
 std::vector<TokenRange> Merged(std::vector<TokenRange> ranges);
 
 }  // namespace dsv::mask

@@ -16,8 +16,8 @@ struct TokenGrid {
   auto operator<=>(const TokenGrid&) const = default;
 };
 
-// The tokens at indices [begin, end) of a sequence, in the order that attention uses (see
-// sparsity::TokenOrder).
+// The tokens at indices [begin, end) of a sequence. The indices refer to the order that attention
+// uses (see sparsity::TokenOrder), which differs from the model's order.
 struct TokenRange {
   int64_t begin = 0;
   int64_t end = 0;

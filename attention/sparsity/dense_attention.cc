@@ -21,11 +21,11 @@ constexpr bool kNotCausal = false;
 
 SDPBackend ChooseBackend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const at::Tensor& bias) {
-  // The GPU kernels need a head size that is a multiple of 8. ATen pads other heads before it calls
-  // them, and this file does not.
+  // The GPU kernels need a head size that is a multiple of 8. scaled_dot_product_attention pads
+  // other sizes, but this file calls the kernels directly.
   if (query.is_cuda() && query.size(3) % 8 != 0) return SDPBackend::math;
-  // Some kernels support fewer shapes in the backward pass. ATen checks for that only if the inputs
-  // require a gradient.
+  // Some kernels support fewer shapes in the backward pass. ATen rules such kernels out only if an
+  // input requires a gradient.
   const at::AutoGradMode expect_backward(true);
   const at::Tensor probe = query.is_inference() ? query : query.detach().requires_grad_();
   return static_cast<SDPBackend>(
@@ -56,8 +56,8 @@ at::Tensor JoinKeys(const at::Tensor& first, const at::Tensor& last) {
       .transpose(1, 2);
 }
 
-// Takes a bias that covers only the last keys, and pads it with zeros to cover every key. The GPU
-// kernels require each clip's row of it to be aligned in memory.
+// Takes an additive mask that covers only the last keys, and pads it with zeros to cover every key.
+// The GPU kernels require each row of the result to be aligned in memory.
 at::Tensor ForEveryKey(const at::Tensor& bias, const at::Tensor& key) {
   if (!bias.defined()) return bias;
   constexpr int64_t kAlignment = 16;
@@ -66,9 +66,10 @@ at::Tensor ForEveryKey(const at::Tensor& bias, const at::Tensor& key) {
   return at::constant_pad_nd(bias, {keys - bias.size(3), spare}).narrow(3, 0, keys);
 }
 
-// cuDNN takes over 0.1 s to plan each new shape, and the queries of captions come in many lengths,
-// although their attention takes only a millisecond. FlashAttention needs no plan, and spreads few
-// queries over the whole GPU.
+// Returns whether to use FlashAttention for a few queries, such as those of a caption. Their
+// attention takes about a millisecond, but captions have many lengths, and cuDNN takes over 0.1 s
+// to build an execution plan for each new shape. FlashAttention needs no plan, and it can keep the
+// whole GPU busy with few queries.
 bool PrefersFlash(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
   constexpr int64_t kMostQueries = 1024;
   constexpr int64_t kFewestKeysPerQuery = 8;
@@ -89,7 +90,8 @@ kernels::AttentionGradients CudnnBackward(const at::Tensor& output_gradient,
   // PyTorch 2.11 caches cuDNN's plans by the bytes of the arguments, but leaves out the strides of
   // the output's gradient. If the program also calls scaled_dot_product_attention on these shapes
   // with other strides, whichever call comes second gets a wrong gradient. A dropout probability of
-  // minus zero drops nothing but has other bytes, so our calls get cache entries of their own.
+  // -0.0 drops nothing, but its bytes differ from those of 0.0, so our calls get their own cache
+  // entries.
   constexpr double kOwnPlans = -0.0;
   const auto of_keys = [&](int64_t begin, int64_t end) {
     const at::Tensor bias =
@@ -99,9 +101,9 @@ kernels::AttentionGradients CudnnBackward(const at::Tensor& output_gradient,
         state.log_sum_exp, state.random_seed, state.random_offset, bias, at::Tensor(), at::Tensor(),
         query.size(2), end - begin, kOwnPlans, kNotCausal);
   };
-  // cuDNN 9.19 does not mask a last tile of keys that is exactly half full. The missing keys then
-  // get a logit of 0, whose weight overflows in a row of very low logits. In that case the keys are
-  // split into two calls, whose last tiles are masked correctly.
+  // cuDNN 9.19 has a bug when its last tile of 128 keys is exactly half full. It gives the missing
+  // keys a logit of 0, and their softmax weight overflows if a query's real logits are all very
+  // low. To avoid a half-full tile, the keys are then split between two calls.
   constexpr int64_t kTile = 128;
   const int64_t keys = key.size(2);
   const int64_t cut = keys % kTile == kTile / 2 ? keys - kTile / 4 : keys;
@@ -123,7 +125,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> MathBackward(
           probabilities.mT().matmul(output_gradient)};
 }
 
-// Runs the state's backend, with a bias for every key or with none.
+// Runs the kernel `state.backend`. `state.key_bias` must cover every key, or be undefined.
 at::Tensor Forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                    DenseState& state) {
   using std::ignore;
@@ -199,8 +201,9 @@ at::Tensor DenseAttention(const at::Tensor& query, const at::Tensor& key, const 
     state.backend = ChooseBackend(query, key, value, state.key_bias);
     return Forward(query, key, value, state);
   }
-  // FlashAttention takes no mask, so the last keys, which may be padding, go through plain matrix
-  // products. The two results are then weighted by their shares of the softmax's sum.
+  // FlashAttention takes no mask, so it gets only the keys that cannot be padding. Attention to the
+  // remaining keys is computed with plain matrix products. The two outputs are then added, each
+  // weighted by its share of the softmax's denominator.
   state.backend = SDPBackend::flash_attention;
   state.bias_of_last_keys = std::exchange(state.key_bias, {});
   at::Tensor output = Forward(query, key.slice(2, 0, unmasked), value.slice(2, 0, unmasked), state);

@@ -1,7 +1,7 @@
 // These functions run dense attention with the kernel that scaled_dot_product_attention would pick,
 // except that they use FlashAttention when there are few queries and many keys. The forward and
-// backward passes are separate calls, outside autograd, so a caller that keeps the output under
-// activation checkpointing does not run the forward pass again.
+// backward passes are separate calls, outside autograd. Under activation checkpointing, a caller
+// can therefore keep the output and avoid running the forward pass again.
 //
 // Tensors are [batch, heads, tokens, dim], with the last dimension contiguous.
 
@@ -23,20 +23,20 @@ struct DenseState {
   // If some keys are padding, the caller sets this to the result of KeyBias.
   at::Tensor key_bias;
 
-  // DenseAttention fills in the remaining fields. It moves `key_bias` here if the backend takes no
-  // mask.
+  // DenseAttention fills in the remaining fields. If the backend cannot take a mask, `key_bias` is
+  // moved to `bias_of_last_keys`.
   at::Tensor bias_of_last_keys;
   at::SDPBackend backend = at::SDPBackend::math;
   std::vector<int64_t> output_strides;
-  // This has whatever shape the backend returned.
+  // The shape of this tensor depends on the backend.
   at::Tensor log_sum_exp;
-  // There is no dropout, but the GPU backends' backward passes require these two.
+  // There is no dropout, but the GPU backends' backward passes require a seed and an offset.
   at::Tensor random_seed;
   at::Tensor random_offset;
 };
 
 // Returns an additive attention mask, [batch, 1, 1, n], for the last n keys. `mask` is bool
-// [batch, n], and is false for the padding to hide.
+// [batch, n], and is false for the keys that are padding.
 at::Tensor KeyBias(const at::Tensor& mask, const at::Tensor& key);
 
 at::Tensor DenseAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -48,8 +48,8 @@ kernels::AttentionGradients DenseAttentionBackward(const at::Tensor& output_grad
                                                    const at::Tensor& output,
                                                    const DenseState& state);
 
-// Returns the name of the kernel that `query` would get, for logs: "cudnn", "flash", "efficient" or
-// "math".
+// Returns the name of the kernel that dense attention would use for `query`, for logs: "cudnn",
+// "flash", "efficient" or "math".
 std::string_view DenseAttentionPath(const at::Tensor& query);
 
 }  // namespace dsv::sparsity

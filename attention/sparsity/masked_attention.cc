@@ -8,21 +8,23 @@
 namespace dsv::sparsity {
 namespace {
 
-// A block under teacher forcing takes hundreds of slices, so each is made in a single call.
+// Returns a view of a range of tokens. Under teacher forcing, one transformer block needs hundreds
+// of these views, so each is made with a single ATen call.
 at::Tensor Slice(const at::Tensor& rows, TokenRange range) {
   if (range.size() == rows.size(2)) return rows;
   TORCH_INTERNAL_ASSERT(range.begin >= 0 && range.end <= rows.size(2));
-  // cuDNN plans anew for each set of strides, even for the unused stride of a batch of one. This
-  // makes that stride depend on the slice alone, so a clip reuses its plan whatever other clips are
-  // packed into the sequence with it.
+  // cuDNN builds a slow new execution plan for each set of strides, and that set includes the
+  // unused batch stride of a batch of one. Here the batch stride depends only on the range's
+  // length, so a clip reuses its plan whichever other clips are packed with it.
   const int64_t of_clips = rows.size(0) == 1 ? range.size() * rows.stride(2) : rows.stride(0);
   return rows.as_strided({rows.size(0), rows.size(1), range.size(), rows.size(3)},
                          {of_clips, rows.stride(1), rows.stride(2), rows.stride(3)},
                          rows.storage_offset() + range.begin * rows.stride(2));
 }
 
-// Turns the query heads that share a key head into further queries of a single head. Every kernel
-// can then read the keys in place, and sums their gradient itself.
+// For grouped-query attention, this merges the query heads that share a key head into one head with
+// more queries. Any dense kernel can then run without a copy of the keys, and it sums the keys'
+// gradient over those query heads.
 at::Tensor Folded(const at::Tensor& rows, int64_t key_heads) {
   if (rows.size(1) == key_heads) return rows;
   return rows.unflatten(1, {key_heads, -1}).permute({0, 3, 2, 1, 4}).flatten(1, 2).transpose(1, 2);
@@ -36,7 +38,8 @@ at::Tensor Unfolded(const at::Tensor& rows, int64_t heads) {
       .transpose(1, 2);
 }
 
-// Undoes TokensIn for a gradient.
+// `gradient` is the gradient of a result of TokensIn. This adds each of its tokens to the same
+// token of `sums`.
 void AddTo(const at::Tensor& sums, std::span<const TokenRange> ranges, const at::Tensor& gradient) {
   int64_t row = 0;
   for (const TokenRange& range : ranges) {
@@ -45,8 +48,8 @@ void AddTo(const at::Tensor& sums, std::span<const TokenRange> ranges, const at:
   }
 }
 
-// Under a causal mask, an early key's gradient has a term from every later chunk of frames. Those
-// are too many to add up in 16 bits.
+// Returns zeros in at least fp32. Under a causal mask, an early key's gradient is a sum over every
+// later chunk of frames, and a 16-bit sum would lose too much precision.
 at::Tensor WideZeros(const at::Tensor& like) {
   const at::TensorOptions wide = like.options().dtype(at::toOpMathType(like.scalar_type()));
   return at::zeros(like.transpose(1, 2).sizes(), wide).transpose(1, 2);

@@ -1,9 +1,10 @@
-// These functions run dense attention under a mask (see attention/mask/mask.h), and for
-// grouped-query heads. No mask tensor is ever built: consecutive queries that see the same keys go
-// through one call of the usual kernel, on just those keys.
+// These functions run dense attention under a mask (see attention/mask/mask.h). They never build a
+// mask tensor. For each range of queries that all see the same keys, they call an unmasked kernel
+// on just those keys.
 //
-// Tensors are [batch, heads, tokens, dim], with the last dimension contiguous. The keys and values
-// may have fewer heads than the queries, and then consecutive query heads share each key head.
+// Tensors are [batch, heads, tokens, dim], with the last dimension contiguous. Under grouped-query
+// attention, the keys and values have fewer heads than the queries, and consecutive query heads
+// share each key head.
 
 #pragma once
 
@@ -19,16 +20,16 @@
 
 namespace dsv::sparsity {
 
-// A piece is consecutive queries that all see the same keys.
+// A DensePiece is a range of consecutive queries that all see the same keys.
 struct DensePiece {
-  int64_t queries = 0;
+  int64_t queries = 0;  // The number of queries.
   std::vector<TokenRange> keys;
   DenseState state;
 };
 
-// Cuts the queries in the token ranges `held` into pieces. Global tokens, such as text, follow the
-// video's tokens, and every query sees them. `key_bias` is the KeyBias of the global keys, or is
-// undefined if none of them is padding.
+// Divides the queries in the token ranges `held` into DensePieces. The video's tokens are followed
+// by `global_tokens` other tokens, such as text, which every query sees. If some of those tokens
+// are padding, `key_bias` must be the result of KeyBias for them. Otherwise it is undefined.
 std::vector<DensePiece> CutIntoPieces(const mask::Mask& video, int64_t global_tokens,
                                       std::span<const TokenRange> held, const at::Tensor& key_bias);
 
@@ -36,7 +37,8 @@ std::vector<DensePiece> CutIntoPieces(const mask::Mask& video, int64_t global_to
 at::Tensor MaskedAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            std::vector<DensePiece>& pieces);
 
-// If `sums` has gradients of the keys and values, this adds to them in place and returns them.
+// If `sums.key` and `sums.value` are defined, the gradients of the keys and values are added to
+// them in place, and the totals are returned.
 kernels::AttentionGradients MaskedAttentionBackward(const at::Tensor& output_gradient,
                                                     const at::Tensor& query, const at::Tensor& key,
                                                     const at::Tensor& value,
@@ -44,11 +46,12 @@ kernels::AttentionGradients MaskedAttentionBackward(const at::Tensor& output_gra
                                                     std::span<const DensePiece> pieces,
                                                     kernels::AttentionGradients sums = {});
 
-// Returns the tokens in `ranges`, end to end. It copies them only if there are several ranges.
+// Concatenates the tokens of `rows` that lie in `ranges`. With a single range, the result is a
+// view.
 at::Tensor TokensIn(const at::Tensor& rows, std::span<const TokenRange> ranges);
 
-// Joins tensors along the tokens. The result is laid out in memory as [batch, tokens, heads, dim],
-// as a model's activations are.
+// Concatenates tensors along the tokens. The result is laid out in memory as [batch, tokens, heads,
+// dim], as a model's activations are.
 at::Tensor JoinTokens(std::vector<at::Tensor> parts);
 
 }  // namespace dsv::sparsity

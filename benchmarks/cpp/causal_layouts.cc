@@ -1,5 +1,6 @@
-// Simulates the layouts of teacher forcing on H100s, and prints the table of docs/scaling.md. Each
-// argument is a file of head sparsities, as for `dsv plan --sparsity`:
+// Simulates how evenly attention's work is divided between H100s under teacher forcing, and prints
+// the table for docs/predictions.md. Each argument is a file of head sparsities, in the format that
+// `dsv plan --sparsity` reads:
 //
 //   build/test-bin/causal_layout_benchmark reference/wan_14b_sparsity.json
 
@@ -34,7 +35,8 @@ void PrintRow(const char* name, const Sparsities& sparsities, const Clip& clip, 
   const mask::Mask video({&clip.grid, 1},
                          {.chunk_frames = {clip.chunk_frames}, .teacher_forcing = true});
   const int heads = static_cast<int>(sparsities.front().size());
-  // A head runs dense or sparse as it would on a clip in which each query sees as many keys.
+  // Whether a head runs dense depends on the clip's length. The length given here is the mean
+  // number of keys that a query sees.
   JobSize job = {.model = {.heads = heads, .head_dim = 128},
                  .tokens = video.Pairs() / video.tokens()};
   FillJobDefaults(job.spec);
@@ -43,7 +45,7 @@ void PrintRow(const char* name, const Sparsities& sparsities, const Clip& clip, 
     loads.blocks.push_back(HeadsFromSparsities(job, block, device));
   }
 
-  // The limits on memory are those of the PyTorch library.
+  // These memory limits are the same as the ones that DSV's PyTorch library uses.
   const double memory = device.memory_gib * (1 << 30);
   layout::AttentionShape shape = {
       .heads = heads,
