@@ -176,15 +176,21 @@ at::Tensor QueryMeans(const at::Tensor& queries, const at::Tensor& order,
   return AveragedByATen(queries, order, segments);
 }
 
-at::Tensor KeyMeans(const at::Tensor& rows, const at::Tensor& order) {
+at::Tensor KeyMeans(const at::Tensor& rows, const at::Tensor& order, const at::Tensor& means) {
   if (order.defined()) {
     CheckTensor("key_means", "order", order, rows.sym_sizes().slice(0, 3), at::kInt, rows.device());
   }
+  if (means.defined()) {
+    CheckTensor("key_means", "means", means,
+                {rows.size(0), rows.size(1), CeilDiv(rows.size(2), kKeyRun), rows.size(3)},
+                rows.scalar_type(), rows.device());
+  }
   if constexpr (bindings::kBuilt) {
     if (rows.dim() == 4 && bindings::CanAverage(rows))
-      return bindings::RunMeans<kKeyRun>(rows, order, {});
+      return bindings::RunMeans<kKeyRun>(rows, order, {}, means);
   }
-  return RunMeans(InOrder(rows.detach(), order), kKeyRun);
+  const at::Tensor result = RunMeans(InOrder(rows.detach(), order), kKeyRun);
+  return means.defined() ? means.copy_(result) : result;
 }
 
 at::Tensor GroupScores(const at::Tensor& query_means, const at::Tensor& keys, int64_t group_size,

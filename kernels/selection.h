@@ -27,8 +27,9 @@ at::Tensor RunMeans(const at::Tensor& rows, int64_t run, at::IntArrayRef lengths
 at::Tensor QueryMeans(const at::Tensor& queries, const at::Tensor& order = {},
                       const Segments& segments = {});
 
-// The tail's rows: RunMeans(InOrder(rows, order), kKeyRun) with no gradient, and faster.
-at::Tensor KeyMeans(const at::Tensor& rows, const at::Tensor& order = {});
+// The tail's rows: RunMeans(InOrder(rows, order), kKeyRun) with no gradient, and faster. If `means`
+// is defined, the result is written there. It may be a range of the rows of a contiguous tensor.
+at::Tensor KeyMeans(const at::Tensor& rows, const at::Tensor& order, const at::Tensor& means);
 
 // What grouping by content tells selection; see grouping.h. Either may be undefined.
 struct SelectionHints {

@@ -1,5 +1,5 @@
-// One chunk of a key cache as torch.classes.dsv.CachedChunk, for dsv/attention/key_cache.py.
-// attention/cache/key_cache.h has the contracts.
+// Exposes one chunk of a key cache to dsv/attention/key_cache.py, as torch.classes.dsv.CachedChunk.
+// attention/cache/key_cache.h describes the cache.
 
 #include <ATen/ATen.h>
 #include <torch/custom_class.h>
@@ -33,14 +33,13 @@ class CachedPassClass : public torch::CustomClassHolder {
 
 class CachedChunkClass : public torch::CustomClassHolder {
  public:
-  // `video` is the encoded sequence of the whole rollout.
+  // `video` is the result of TokenSequence.encode for the whole video.
   CachedChunkClass(const std::vector<int64_t>& video, int64_t first_frame, int64_t end_frame,
                    const std::optional<c10::intrusive_ptr<CachedChunkClass>>& previous)
       : video_(previous ? (*previous)->video_ : ToSequence(video).video) {
     const int64_t frame_tokens = video_[0].grid.height * video_[0].grid.width;
     tokens_ = {first_frame * frame_tokens, end_frame * frame_tokens};
-    if (previous) previous_blocks_ = (*previous)->blocks_;
-    for (const auto& [block, cache] : previous_blocks_) cache->Seal();
+    if (previous) from_previous_ = (*previous)->for_next_;
   }
 
   std::vector<int64_t> SegmentFrames() const {
@@ -51,7 +50,7 @@ class CachedChunkClass : public torch::CustomClassHolder {
     return frames;
   }
 
-  // From `block` on, the arguments are those of SelfAttention's forward.
+  // `block` and the later arguments are the same as in SelfAttentionClass::Forward, in binding.cc.
   std::tuple<at::Tensor, c10::intrusive_ptr<CachedPassClass>> Forward(
       const c10::IValue& instance, bool stores, int64_t block, const at::Tensor& query,
       const at::Tensor& key, const at::Tensor& value, const std::vector<int64_t>& sizes,
@@ -75,23 +74,27 @@ class CachedChunkClass : public torch::CustomClassHolder {
   }
 
  private:
-  // Each block's cache moves on at its first pass, so a window that rolls holds two copies of only
-  // one block's keys at a time.
+  using Caches = std::map<int64_t, std::shared_ptr<KeyCache>>;  // By block.
+
+  // A block's cache is made at the block's first pass over the chunk. When the sliding window
+  // moves, the old and the new buffers are therefore in memory together for only one block at a
+  // time.
   KeyCache& CacheOf(int64_t block, const at::Tensor& key) {
-    if (!blocks_.contains(block)) {
-      const auto previous = previous_blocks_.find(block);
-      const bool found = previous != previous_blocks_.end();
-      blocks_.emplace(block, std::make_shared<KeyCache>(
-                                 video_, tokens_, found ? previous->second.get() : nullptr, key));
-      previous_blocks_.erase(block);
+    if (!caches_.contains(block)) {
+      auto cache = std::make_shared<KeyCache>(video_, tokens_, (*from_previous_)[block].get(), key);
+      from_previous_->erase(block);
+      (*for_next_)[block] = caches_[block] = std::move(cache);
     }
-    return *blocks_.at(block);
+    return *caches_.at(block);
   }
 
   mask::Mask video_;
   TokenRange tokens_;
-  std::map<int64_t, std::shared_ptr<KeyCache>> blocks_;
-  std::map<int64_t, std::shared_ptr<KeyCache>> previous_blocks_;
+  Caches caches_;
+  // These hold the caches that one chunk has made and the next chunk has not yet taken over. Both
+  // chunks point to the same map, so the next chunk may be created before this one has made a pass.
+  std::shared_ptr<Caches> from_previous_ = std::make_shared<Caches>();
+  std::shared_ptr<Caches> for_next_ = std::make_shared<Caches>();
 };
 
 }  // namespace

@@ -1,20 +1,19 @@
 // A key cache lets a causal model generate a video one chunk (a few consecutive frames) after
-// another. A chunk's queries attend to its own keys, and to the stored keys of the earlier frames
-// that it may see. The result is that of a block-causal forward pass over the whole video, except
-// that no gradient reaches stored keys. A chunk consists of one or more segments; see
-// attention/mask/mask.h. Below, a pass is one run of the model over one chunk, such as a denoising
-// step, and a row is one token's entry in a buffer.
+// another. A chunk's queries attend to the chunk's own keys, and to the stored keys of the earlier
+// frames that the chunk may see. The output equals that of block-causal attention over the whole
+// video, but no gradient reaches the stored keys.
 //
-// A KeyCache serves one block for one chunk, and the next chunk's cache is made from it. One buffer
-// holds the earlier keys and then the chunk's own, so a pass copies only the chunk's own keys. The
-// next chunk shares the buffer, unless some keys leave its sliding window; in that case it copies
-// the remaining keys to a new buffer. The rows of earlier chunks are thus never overwritten, and a
-// backward pass may run after generation has moved on to later chunks.
+// In this file, a pass is one run of the model over one chunk, such as a denoising step. A row is
+// one token's key or value. A segment is a whole chunk, or a part of a chunk that leaves the
+// sliding window separately (see attention/mask/mask.h).
 //
-// What sparse attention derives from the stored keys is computed once and reused; see
-// key_summary.h. Everything runs on this rank alone. Tensors are [batch, the chunk's tokens, heads,
-// head_dim], after RoPE and in the order that sparsity::TokenOrder gives. Autograd records none of
-// this.
+// One KeyCache serves one transformer block for one chunk. Its buffers hold the earlier rows
+// followed by the chunk's own, so a pass has to copy only the chunk's own rows. The next chunk's
+// KeyCache shares the buffers if it sees all of their rows. Otherwise it copies the rows that it
+// sees to new buffers. The rows of earlier chunks are therefore never overwritten, and a chunk's
+// backward pass can run after generation has moved on to later chunks.
+//
+// The cache is not split between ranks, and autograd does not record its operations.
 
 #pragma once
 
@@ -33,6 +32,13 @@
 
 namespace dsv::attention {
 
+struct KeysAndValues {
+  at::Tensor key;
+  at::Tensor value;
+};
+
+// Each tensor is [batch, the chunk's tokens, heads, head_dim], in the order of
+// sparsity::TokenOrder. RoPE has already been applied to the queries and keys.
 struct ChunkInputs {
   at::Tensor query;
   at::Tensor key;
@@ -41,94 +47,99 @@ struct ChunkInputs {
 
 // This holds what a backward pass needs besides the chunk's inputs and its output.
 struct CachedPass {
-  // These are views of the stored rows.
-  at::Tensor earlier_keys;
-  at::Tensor earlier_values;
+  // These are views of the stored rows of the earlier frames, as [batch, heads, rows, head_dim].
+  KeysAndValues earlier;
   // This has one entry if the forward pass was dense, and none if it was sparse.
   std::vector<sparsity::DensePiece> dense;
-  // The remaining fields are set unless every head is dense. `log_sum_exp` is set only if the
-  // forward pass was sparse.
+  // The next three fields describe the selected keys. They are empty if every head is dense.
   std::vector<sparsity::Scoring> scorings;
   std::optional<kernels::SparsePattern> pattern;
-  // This has the order of the chunk's own keys, since later passes overwrite it in `pattern`.
+  // This holds the order of the chunk's own keys. `pattern` has that order too, but in memory that
+  // the next pass over the chunk overwrites.
   KeySummary own_order;
+  // This is defined only if the forward pass was sparse.
   at::Tensor log_sum_exp;
 
-  // Returns `inputs` with a copy of the earlier keys and values before the chunk's own.
-  ChunkInputs WithEarlier(const ChunkInputs& inputs) const;
   InputGradients Backward(const ChunkInputs& inputs, const at::Tensor& output,
                           const at::Tensor& output_gradient) const;
 };
 
 struct CachedCall {
   int64_t block = 0;
-  // This is [batch, the chunk's segments] in row-major order, or empty if the levels are unknown.
+  // These are the diffusion noise levels, as [batch, the chunk's segments] in row-major order. The
+  // list is empty if the levels are unknown.
   std::vector<double> noise_levels;
-  CallOptions options;  // Its `paired` is not read.
-  // If this is set, it is an earlier pass over the same noisy chunk. The new pass reuses its query
-  // groups and selected keys.
+  CallOptions options;  // `options.paired` is ignored; the next field replaces it.
+  // This may point to an earlier pass over the same noisy chunk, such as the other pass of
+  // classifier-free guidance. The new pass then selects the same keys as that pass.
   const CachedPass* paired = nullptr;
-  // Whether later chunks will see this pass's keys, unless another pass replaces them.
+  // If this is true, the pass's keys and values replace the ones that are stored for the chunk.
   bool stores = true;
 };
 
 class KeyCache {
  public:
-  // `video` is the block-causal mask of the whole video, and `chunk` is a range of its tokens.
-  // `previous` is the same block's cache for the chunk before, or null. `key` gives the sizes and
-  // the type. Throws c10::Error if keys that the chunk sees were never stored.
-  KeyCache(const mask::Mask& video, TokenRange chunk, const KeyCache* previous,
-           const at::Tensor& key);
+  // `video` is the block-causal mask of the whole video, and `chunk` is the chunk's range of
+  // tokens. `previous` is the same block's cache for the previous chunk, or null. Passes on
+  // `previous` store nothing from now on. `key` is used only for its sizes, dtype and device.
+  // Throws c10::Error if the chunk sees earlier frames whose keys were never stored.
+  KeyCache(const mask::Mask& video, TokenRange chunk, KeyCache* previous, const at::Tensor& key);
 
-  // Returns the output, and fills in `pass`.
+  // Returns attention's output, and fills in `pass`.
   at::Tensor Forward(SelfAttention& attention, const ChunkInputs& inputs, const CachedCall& call,
                      CachedPass& pass);
 
-  // After this, passes store nothing. Call it before the next chunk's cache is made.
-  void Seal() { sealed_ = true; }
-
  private:
-  // Takes from the previous chunk's cache the keys that this chunk can still see.
+  // A pass's inputs as the kernels take them: [batch, heads, tokens, head_dim].
+  struct Rows {
+    at::Tensor query;
+    KeysAndValues own;
+    KeysAndValues visible;  // The rows of the earlier frames, followed by `own`.
+  };
+
+  // Takes over the rows and summaries of `previous` that this chunk can still see.
   void Inherit(const KeyCache& previous);
-  // Returns the row of the buffers that holds a visible token.
+  // Returns the index in the buffers of a visible token's row.
   int64_t RowOf(int64_t token) const;
   void CheckInputs(const ChunkInputs& inputs) const;
-  // Writes the chunk's keys and values to the buffers, and returns the inputs with all visible
-  // ones.
-  ChunkInputs Store(const ChunkInputs& inputs);
-  // Lets the predictors (the learnt projections that score keys) learn from the call. Returns the
-  // number of keys that each head selects, or an empty list if all heads are dense.
-  std::vector<int64_t> Dispatch(SelfAttention& attention, const ChunkInputs& all,
+  bool Stores(const CachedCall& call) const { return call.stores && !has_next_; }
+  // Writes the chunk's rows to the buffers, and returns all the visible rows.
+  KeysAndValues Store(const KeysAndValues& own);
+  // Returns the number of keys that each head selects, or an empty list if all heads are dense. In
+  // training, this also lets `attention` learn from the pass.
+  std::vector<int64_t> Dispatch(SelfAttention& attention, const Rows& rows,
                                 const CachedCall& call) const;
-  // Returns the summary of all the visible keys, given that of the chunk's own. The next pass
-  // overwrites the chunk's part of it.
+  // Returns the summary of all the visible keys, given the summary of the chunk's own keys.
   KeySummary SummariseVisible(const sparsity::Controller& controller, const CachedCall& call,
                               const KeySummary& own);
-  void Select(const sparsity::Controller& controller, const ChunkInputs& inputs,
-              const CachedCall& call, std::vector<int64_t> key_counts, CachedPass& pass);
+  void Select(const sparsity::Controller& controller, const Rows& rows, const CachedCall& call,
+              const std::vector<int64_t>& key_counts, CachedPass& pass);
 
   std::vector<TokenRange> visible_;
-  // `earlier_` has the earlier segments that the chunk sees, and `own_` has the chunk's own
-  // segments.
-  std::vector<mask::Segment> earlier_;
-  std::vector<mask::Segment> own_;
-  // Each of the chunk's own segments has a Mask::ViewOf here.
-  std::vector<mask::Mask> views_;
-  int64_t earlier_rows_ = 0;
-  int64_t rows_ = 0;
+  std::vector<mask::Segment> earlier_;  // The earlier segments that the chunk sees.
+  std::vector<mask::Segment> own_;      // The chunk's own segments.
+  std::vector<mask::Mask> masks_;       // The result of Mask::ViewOf for each of `own_`.
+  int64_t earlier_count_ = 0;           // The number of keys in `earlier_`.
+  int64_t visible_count_ = 0;           // The number of keys in `earlier_` and `own_` together.
 
-  // These are [batch, capacity, heads, head_dim].
-  at::Tensor keys_;
-  at::Tensor values_;
+  // The buffers are [batch, heads, capacity, head_dim]. The three views of them are made only once,
+  // because the speed of a pass is limited by the number of ATen calls that it makes.
+  KeysAndValues buffers_;
+  KeysAndValues earlier_rows_;
+  KeysAndValues own_rows_;
+  KeysAndValues visible_rows_;
   bool has_own_keys_ = false;
-  bool sealed_ = false;
+  bool has_next_ = false;  // Whether the next chunk's cache has been made from this cache.
 
-  // This maps a segment's first token to the summary of its keys. A dense pass makes no summaries,
-  // and the predictors change between training steps. So a sparse pass computes any summary that is
-  // missing or was made in another step.
+  // This maps a segment's first token to the summary of its keys (see key_summary.h). A sparse pass
+  // computes any summary that is missing, as it will be if a dense pass stored the keys.
   std::map<int64_t, KeySummary> summaries_;
-  KeySummary visible_summary_;
+  // Summaries depend on learnt projections, so they are valid only during this training step.
   int64_t summaries_step_ = 0;
+  // This is the joined summary of all the visible keys, and a view of the chunk's part of it. Each
+  // sparse pass overwrites that part.
+  KeySummary visible_summary_;
+  KeySummary own_summary_;
 };
 
 }  // namespace dsv::attention

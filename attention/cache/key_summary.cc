@@ -20,19 +20,23 @@ constexpr std::array kFields = {&KeySummary::features, &KeySummary::weights,
 
 bool HoldsIndices(const at::Tensor& tensor) { return tensor.scalar_type() == at::kInt; }
 
-at::Tensor TailOf(const at::Tensor& rows, const at::Tensor& order, int64_t heads) {
-  if (rows.size(1) == heads) return kernels::KeyMeans(rows, order);
-  // Query heads that share a key head each order its rows in their own way. So each key head is
-  // treated as a clip, whose heads are all views of the same rows.
+at::Tensor TailOf(const at::Tensor& rows, const at::Tensor& order, int64_t heads,
+                  const at::Tensor& destination) {
+  if (rows.size(1) == heads) return kernels::KeyMeans(rows, order, destination);
+  // Under grouped-query attention, each query head has its own order for the keys that it shares.
+  // To avoid copying the keys, each key head becomes a batch entry whose heads all view its keys.
   const int64_t sharing = heads / rows.size(1);
+  const auto by_key_head = [&](const at::Tensor& tensor) {
+    return tensor.defined() ? tensor.unflatten(1, {-1, sharing}).flatten(0, 1) : tensor;
+  };
   const at::Tensor shared = rows.flatten(0, 1).unsqueeze(1).expand({-1, sharing, -1, -1});
-  return kernels::KeyMeans(shared,
-                           order.defined() ? order.reshape(shared.sizes().slice(0, 3)) : order)
-      .reshape({rows.size(0), heads, -1, rows.size(3)});
+  const at::Tensor means = kernels::KeyMeans(shared, by_key_head(order), by_key_head(destination));
+  return destination.defined() ? destination
+                               : means.reshape({rows.size(0), heads, -1, rows.size(3)});
 }
 
-// Joins one tensor of each part along the tokens. Indices are offset, so that they count from the
-// start of the first part.
+// Concatenates the tensor `field` of every part along the tokens. If the tensor holds indices, they
+// are shifted so that they count from the start of the first part.
 template <typename Part, typename Field>
 at::Tensor Joined(std::span<const Part> parts, Field field) {
   std::vector<at::Tensor> tensors;
@@ -49,14 +53,14 @@ at::Tensor Joined(std::span<const Part> parts, Field field) {
 }  // namespace
 
 KeySummary Summarise(const Scoring& scoring, const at::Tensor& key, const at::Tensor& value,
-                     bool tail) {
+                     bool tail, const KeySummary& destination) {
   KeySummary summary = {.features = scoring.keys,
                         .weights = scoring.key_weights,
                         .order = scoring.groups.key_order,
                         .places = scoring.groups.key_places};
   if (tail) {
-    summary.tail_key = TailOf(key, summary.order, scoring.keys.size(1));
-    summary.tail_value = TailOf(value, summary.order, scoring.keys.size(1));
+    summary.tail_key = TailOf(key, summary.order, scoring.keys.size(1), destination.tail_key);
+    summary.tail_value = TailOf(value, summary.order, scoring.keys.size(1), destination.tail_value);
   }
   return summary;
 }
@@ -67,14 +71,21 @@ KeySummary Join(std::span<const KeySummary> parts) {
   return joined;
 }
 
-void ReplaceLast(const KeySummary& joined, const KeySummary& part) {
+KeySummary ViewOfLast(const KeySummary& joined, const KeySummary& last) {
+  KeySummary view;
+  for (const auto field : kFields) {
+    if ((last.*field).defined()) view.*field = (joined.*field).slice(2, -(last.*field).size(2));
+  }
+  return view;
+}
+
+void Overwrite(const KeySummary& view, const KeySummary& part, int64_t first_key) {
   for (const auto field : kFields) {
     const at::Tensor& from = part.*field;
-    if (!from.defined()) continue;
-    const int64_t first = (joined.*field).size(2) - from.size(2);
-    at::Tensor to = (joined.*field).slice(2, first);
+    at::Tensor to = view.*field;
+    if (from.is_same(to)) continue;  // Both are undefined, or Summarise has already written here.
     if (HoldsIndices(from)) {
-      at::add_out(to, from, first);
+      at::add_out(to, from, first_key);
     } else {
       to.copy_(from);
     }

@@ -1,7 +1,7 @@
-// A summary holds all that sparse attention needs to know about some keys besides the keys
-// themselves. Nothing in it spans two segments (see attention/mask/mask.h), so the summaries of
-// segments can simply be joined. attention/sparsity/selecting/scorer.h explains features, scorings,
-// the order by content and the tail.
+// A KeySummary holds what sparse attention computes from a range of keys before it selects among
+// them. A key cache keeps one summary for each segment (a range of frames; see
+// attention/mask/mask.h). No value in a summary depends on another segment, so the summary of
+// several segments is the concatenation of their summaries.
 
 #pragma once
 
@@ -13,34 +13,43 @@
 
 namespace dsv::attention {
 
-// Tensors are [batch, heads, ...]. `features` is always defined, and each of the others only if the
-// options use it.
+// Tensors are [batch, heads, ...]. `features` is always defined. The other tensors are defined only
+// if the sparsity options call for them.
 struct KeySummary {
-  at::Tensor features;
-  at::Tensor weights;  // The factors on the keys' scores.
-  // The keys' order by content, and its inverse. In both, index 0 is the first key of this summary.
+  at::Tensor features;  // The projections of the keys from which selection computes their scores.
+  at::Tensor weights;   // Each key's score is multiplied by its weight.
+  // `order` is a permutation that puts similar keys next to each other, and `places` is its
+  // inverse. In both, index 0 is the first key of this summary.
   at::Tensor order;
   at::Tensor places;
-  // The mean key and value of each run of 64 consecutive keys in that order.
+  // These are the mean key and the mean value of every 64 consecutive keys in `order`. Attention
+  // uses the means, called the tail, in place of the keys that were not selected.
   at::Tensor tail_key;
   at::Tensor tail_value;
 };
 
-// Summarises one segment, given its scoring. `key` and `value` are [batch, heads, tokens, dim], and
-// may have fewer heads than the scoring.
+// Summarises one segment, given the result of Scorer::Score for it. `key` and `value` are [batch,
+// heads, tokens, dim], and may have fewer heads than `scoring`. If the tail tensors of
+// `destination` are defined, the means are written into them, which saves a later copy.
 KeySummary Summarise(const sparsity::Scoring& scoring, const at::Tensor& key,
-                     const at::Tensor& value, bool tail);
+                     const at::Tensor& value, bool tail, const KeySummary& destination = {});
 
-// Returns the summary of all the parts' keys, end to end.
+// Concatenates summaries along the keys.
 KeySummary Join(std::span<const KeySummary> parts);
 
-// Overwrites the last part of a summary that Join made, with a part of the same size.
-void ReplaceLast(const KeySummary& joined, const KeySummary& part);
+// `joined` is a result of Join, and `last` was its last part. Returns views of the entries of
+// `joined` that came from `last`.
+KeySummary ViewOfLast(const KeySummary& joined, const KeySummary& last);
 
-// Returns a scoring that has the queries of each of `own` in turn, and the keys of `keys`. The keys
-// of the queries' own tokens must come last in `keys`. `key_lengths` has the size of each segment
-// of the keys, and `spans` has the ranges of keys that the queries see. Together they cover all the
-// keys, and the selection kernel samples each range separately.
+// Copies `part` into a result of ViewOfLast. `first_key` is the index, in the joined summary, of
+// the view's first key.
+void Overwrite(const KeySummary& view, const KeySummary& part, int64_t first_key);
+
+// Builds the Scoring with which a chunk of frames selects among all the keys that it sees.
+// - `own` has a Scoring for each of the chunk's segments. These supply the queries.
+// - `keys` summarises all the visible keys, with the chunk's own keys last.
+// - `key_lengths` has the number of keys in each segment of `keys`.
+// - `spans` divides `keys` into the ranges that selection samples separately.
 sparsity::Scoring JoinScorings(std::span<const sparsity::Scoring> own, const KeySummary& keys,
                                std::vector<int64_t> key_lengths,
                                const std::vector<kernels::Span>& spans);

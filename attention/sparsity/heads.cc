@@ -13,6 +13,7 @@ HeadSet HeadSet::Consecutive(int64_t block, int64_t first, int64_t count) {
 }
 
 at::Tensor HeadSet::Take(const at::Tensor& by_head) const {
+  if (size() == by_head.size(0)) return by_head;
   if (heads.back() - heads.front() + 1 == size()) return by_head.narrow(0, heads.front(), size());
   std::vector<at::Tensor> taken;
   taken.reserve(heads.size());

@@ -23,7 +23,8 @@ inline constexpr bool kBuilt = false;
 bool CanAverage(const at::Tensor& queries);
 // QueryMeans for runs of kQueryRun, or KeyMeans for runs of kKeyRun.
 template <int kRun>
-at::Tensor RunMeans(const at::Tensor& rows, const at::Tensor& order, const Segments& segments);
+at::Tensor RunMeans(const at::Tensor& rows, const at::Tensor& order, const Segments& segments,
+                    at::Tensor means = {});
 
 bool CanSelect(const at::Tensor& keys, int64_t group_size);
 at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,

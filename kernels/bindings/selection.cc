@@ -16,8 +16,8 @@ bool CanAverage(const at::Tensor& queries) {
 }
 
 template <int kRun>
-at::Tensor RunMeans(const at::Tensor& given_rows, const at::Tensor& order,
-                    const Segments& segments) {
+at::Tensor RunMeans(const at::Tensor& given_rows, const at::Tensor& order, const Segments& segments,
+                    at::Tensor means) {
   const c10::cuda::CUDAGuard guard(given_rows.device());
   const at::Tensor rows = Aligned(given_rows);
   std::vector<Span> places;
@@ -25,8 +25,11 @@ at::Tensor RunMeans(const at::Tensor& given_rows, const at::Tensor& order,
     places.push_back(segment.places);
   TableUploads tables(rows.device());
   cuda::MeansProblem<kRun> problem{.rows = RowsOf(rows), .runs = tables.Cut<kRun>(places)};
-  at::Tensor means =
-      at::empty({rows.size(0), rows.size(1), problem.runs.count, rows.size(3)}, rows.options());
+  if (!means.defined()) {
+    means =
+        at::empty({rows.size(0), rows.size(1), problem.runs.count, rows.size(3)}, rows.options());
+  }
+  TORCH_CHECK(Aligned(means).is_same(means), "key_means: the rows of means are not aligned");
   problem.means = RowsOf(means);
   problem.batch = rows.size(0);
   problem.heads = rows.size(1);
@@ -38,8 +41,10 @@ at::Tensor RunMeans(const at::Tensor& given_rows, const at::Tensor& order,
   return means;
 }
 
-template at::Tensor RunMeans<kQueryRun>(const at::Tensor&, const at::Tensor&, const Segments&);
-template at::Tensor RunMeans<kKeyRun>(const at::Tensor&, const at::Tensor&, const Segments&);
+template at::Tensor RunMeans<kQueryRun>(const at::Tensor&, const at::Tensor&, const Segments&,
+                                        at::Tensor);
+template at::Tensor RunMeans<kKeyRun>(const at::Tensor&, const at::Tensor&, const Segments&,
+                                      at::Tensor);
 
 bool CanSelect(const at::Tensor& keys, int64_t group_size) {
   return HasKernels(keys) && keys.size(1) <= cuda::kMaxHeads && keys.size(3) <= 128 &&
@@ -91,7 +96,9 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
   std::ranges::copy(key_counts.slice(0, problem.heads), problem.key_counts);
   problem.selection = selection.data_ptr<int64_t>();
   problem.cleared = !segments.empty();
-  if (problem.cleared) selection.zero_();
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+  if (problem.cleared)
+    C10_CUDA_CHECK(cudaMemsetAsync(problem.selection, 0, selection.nbytes(), stream));
   std::vector<cuda::QuerySegment> rows = QueryRows(all, group_size);
   cuda::ChooseGrid(problem, rows, Multiprocessors(keys),
                    Attribute(keys, cudaDevAttrMaxSharedMemoryPerBlockOptin));
@@ -103,7 +110,7 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
   const at::Tensor levels = at::empty({problem.blocks, problem.teams, cuda::LevelPairs(problem)},
                                       keys.options().dtype(at::kInt));
   problem.levels = static_cast<uint32_t*>(levels.data_ptr());
-  C10_CUDA_CHECK(cuda::SelectKeys(problem, c10::cuda::getCurrentCUDAStream()));
+  C10_CUDA_CHECK(cuda::SelectKeys(problem, stream));
   return selection;
 }
 

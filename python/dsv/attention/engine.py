@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -115,10 +115,12 @@ class Engine:
         dense = self.check_pass == "exact" if checking else self.force_dense.of_this_pass()
         instance = self.instances.of_kind(kind)
         attend, clips = instance.forward, call.fingerprints
+        place: Hashable = call.block
         if call.cache is not None:
             chunk = find_chunk(call.cache)
             attend = functools.partial(chunk.forward, self, instance)
-            # Equal chunks at different times of a video must not share their keys.
+            # Chunks at different times of a video must not share their selected keys.
+            place = call.block, chunk.place
             clips = None if clips is None else clips + chunk.frames.stop
 
         def run(earlier: Record | None, same_as: list[int]) -> tuple[Tensor, Record]:
@@ -131,7 +133,7 @@ class Engine:
             return run(None, [])
         # A check repeats a clip on purpose, so only the passes that `paired` names share keys.
         clips, sparse = (None, True) if checking else (clips, instance.sparse())
-        return self._pairing.attend(call.block, clips, sparse, has_gradients, self.frozen, run)
+        return self._pairing.attend(place, clips, sparse, has_gradients, self.frozen, run)
 
     def _require_exact_forward(self) -> None:
         instance = self.instances.current()

@@ -19,8 +19,9 @@ class KeyCache(Iterator["Chunk"]):
     """Yields the chunks of a block-causal sequence, and keeps the keys that later chunks will see.
 
     Pass the current chunk to attention as `cache`, with that chunk's tokens alone. It may make any
-    number of passes. Later chunks see the keys and values of the last one, which should therefore
-    be a pass over the finished chunk. Gradients reach only the current chunk's tokens.
+    number of passes. Later chunks see the keys and values of the last pass that it makes before
+    the next chunk's first pass, so that pass should be over the finished, clean chunk. Gradients
+    reach only the current chunk's tokens.
 
     A cache serves one model and one batch. Guidance needs two caches, or a batch of two.
     """
@@ -70,11 +71,14 @@ class Chunk:
         self.frames = frames
         self.grid = (len(frames), *video.grid[1:])
         self.is_last = frames.stop == video.grid[0]
-        self._user: object = previous and previous._user
+        self.place = (video, frames.start)
+        """Two passes can share their selected keys only if their chunks have the same place."""
+        # All the chunks of a cache share this list, which holds the engine that has used the cache.
+        self._users: list[object] = [] if previous is None else previous._users
         self._stored: Any = torch.classes.dsv.CachedChunk(
             video.encode(), frames.start, frames.stop, previous and previous._stored
         )
-        # If the window or the sink ends inside the chunk, its parts leave the cache separately.
+        # If a later chunk sees only some of this chunk's frames, those are ordered separately.
         parts = tuple(self._stored.segment_frames())
         self.sequence = TokenSequence(self.grid, chunk_frames=parts if len(parts) > 1 else None)
         # Operators find the chunk by this tensor, so that one compiled graph serves every chunk.
@@ -83,7 +87,14 @@ class Chunk:
         with torch.inference_mode(False):
             self.handle = torch.tensor([number], device="cpu")
 
-    def checked_sequence(self, given: TokenSequence) -> TokenSequence:
+    def checked_sequence(
+        self, grid: Grid | TokenSequence, in_token_order: bool = False
+    ) -> TokenSequence:
+        """Checks the grid that a call gave with this chunk, and returns the chunk's sequence."""
+        is_usual = isinstance(grid, tuple) and grid == self.grid
+        if is_usual and not self.sequence.is_masked:
+            return self.sequence
+        given = as_sequence(grid)
         if given.grid != self.grid or given.global_tokens or given.more_grids:
             raise ValueError(
                 f"the call is for {given}, but the cache's current chunk has the grid {self.grid}"
@@ -93,14 +104,20 @@ class Chunk:
             raise ValueError(
                 f"the call is for {given}, but a cached chunk sees all of itself; give chunk.grid"
             )
+        if in_token_order and self.sequence.is_masked and given != self.sequence:
+            raise ValueError(
+                f"in_token_order is set for {given}, but this chunk's tokens must be in the order "
+                f"of {self.sequence}; give chunk.sequence both here and to to_token_order"
+            )
         return self.sequence
 
     def forward(self, user: object, instance: object, *arguments: object) -> tuple[Tensor, object]:
-        """Takes the place of `instance.forward`, for the engine that is given as `user`."""
-        self._user = self._user or user
-        if self._user is not user:
+        """Runs attention on the cache, in place of `instance.forward`. `user` is the engine."""
+        if not self._users:
+            self._users.append(user)
+        if self._users[0] is not user:
             raise ValueError("this key cache holds another model's keys; give each model its own")
-        # A checkpoint's second run must not replace the keys of a later pass.
+        # When activation checkpointing repeats a pass, that must not replace a later pass's keys.
         result: tuple[Tensor, object] = self._stored.forward(
             instance, not is_recomputing(), *arguments
         )

@@ -151,11 +151,16 @@ class SparseAttention(nn.Module):
         key: Tensor,
         value: Tensor,
         grid: Grid | TokenSequence,
-        block: int = 0,
+        block: int | None = None,
         **options: Any,  # noqa: ANN401 (BlockAttention declares them)
     ) -> Tensor:
         """Attention in one block. `BlockAttention.__call__` describes the arguments."""
-        return self.for_block(block)(query, key, value, grid, **options)
+        if block is None and len(self._blocks) > 1 and options.get("cache") is not None:
+            raise TypeError(
+                f"give block with a cache; otherwise the model's {len(self._blocks)} blocks would "
+                "overwrite each other's keys"
+            )
+        return self.for_block(0 if block is None else block)(query, key, value, grid, **options)
 
     def observe(
         self, query: Tensor, key: Tensor, value: Tensor, grid: Grid | TokenSequence, block: int = 0
@@ -330,9 +335,10 @@ class BlockAttention:
             )
         if scale is not None:
             query = query * (scale * self._attention.head_dim**0.5)
-        sequence = as_sequence(grid)
-        if cache is not None:
-            sequence = checked_chunk(cache).checked_sequence(sequence)
+        if cache is None:
+            sequence = as_sequence(grid)
+        else:
+            sequence = checked_chunk(cache).checked_sequence(grid, in_token_order)
         inputs = self._checked([query, key, value], sequence)
         dtype = inputs[0].dtype
         inputs = [_for_kernels(rows).transpose(1, 2) for rows in inputs]
@@ -391,7 +397,8 @@ class BlockAttention:
             raise ValueError(
                 f"query, key and value are {shapes}; for {sequence} each must be "
                 f"[batch, heads, tokens, head_dim] = {shape}, except that key and value may have "
-                f"a number of heads that divides {attention.heads}"
+                f"a number of heads that divides {attention.heads}. The keys of earlier frames "
+                "belong in a dsv.KeyCache"
             )
         if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
             inputs = [tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in inputs]

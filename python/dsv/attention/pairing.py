@@ -8,7 +8,7 @@ import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,13 +73,13 @@ class _Pass:
     sparse: bool
     has_gradients: bool
     frozen: bool
-    records: dict[int, Callable[[], Record | None]] = field(default_factory=dict)
+    records: dict[Hashable, Callable[[], Record | None]] = field(default_factory=dict)
 
 
 class _Recent(threading.local):
     def __init__(self) -> None:
         self.passes: deque[_Pass] = deque(maxlen=_PASSES_KEPT)
-        self.declared: dict[tuple[object, int], Record] | None = None
+        self.declared: dict[tuple[object, Hashable], Record] | None = None
 
 
 _recent = _Recent()
@@ -120,14 +120,17 @@ class Pairing:
 
     def attend(
         self,
-        block: int,
+        block: Hashable,
         clips: Tensor | None,
         sparse: bool,
         has_gradients: bool,
         frozen: bool,
         run: Callable[[Record | None, list[int]], tuple[Tensor, Record]],
     ) -> tuple[Tensor, Record]:
-        """`run` takes an earlier pass's record, and the first equal clip of each in the batch."""
+        """Calls `run`, and lets it reuse the selection of an earlier call with an equal `block`.
+
+        `run` takes that call's record, and for each clip the index of the first equal clip.
+        """
         keys = () if clips is None else tuple(clips.tolist())
         same_as = [keys.index(key) for key in keys] if len(set(keys)) < len(keys) else []
         if _recent.declared is not None:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dsv
 from dsv import KeyCache, SparseAttention, Sparsity, TokenSequence
-from dsv.attention import fingerprints
+from dsv.attention import fingerprints, from_token_order, to_token_order
 from tests.python.attention.cases import ForeignCheckpoint
 
 GRID, HEADS = (9, 10, 11), 3
@@ -132,9 +132,36 @@ def test_a_sparse_rollout_equals_the_sparse_block_causal_pass(sequence, key_head
     )
 
 
-@pytest.mark.parametrize("sequence", SEQUENCES[::2])
-def test_other_passes_over_a_chunk_change_no_sparse_output_or_gradient(sequence):
-    attention, inputs, others = make_sparse(sequence), make_inputs(10), make_inputs(11)
+@pytest.mark.parametrize(
+    ("grid", "window", "sink", "is_equal"),
+    [
+        ((9, 8, 13), None, 0, True),
+        ((9, 8, 13), 3, 3, True),
+        # Selection samples the keys in steps of 52, from the start of each visible range. Under
+        # teacher forcing a noisy chunk starts a new range, and in a rollout it does not.
+        (GRID, None, 0, False),
+        # A later chunk sees only part of a chunk, so the rollout groups each part separately. No
+        # chunk sees the noisy copy, so teacher forcing groups a noisy chunk as a whole.
+        ((9, 8, 13), 2, 1, False),
+    ],
+)
+def test_a_sparse_rollout_differs_from_teacher_forcing_only_in_its_sample_and_groups(
+    grid, window, sink, is_equal
+):
+    sequence = TokenSequence(grid, chunk_frames=3, window_frames=window, sink_frames=sink)
+    attention, clean, noisy = make_sparse(CAUSAL), make_inputs(10, grid), make_inputs(11, grid)
+    ours = roll_out(attention, sequence, clean, noisy=noisy)
+    forced, exact = (teacher_forced(way, sequence, clean, noisy) for way in (attention, exactly))
+    assert (distance(ours, forced) < 1e-12) == is_equal
+    assert 1e-3 < distance(ours, exact) < 1.5 * distance(forced, exact)
+
+
+@pytest.mark.parametrize(
+    ("sequence", "key_heads"), [(CAUSAL, HEADS), (CAUSAL, 1), (SEQUENCES[2], HEADS)]
+)
+def test_other_passes_over_a_chunk_change_no_sparse_output_or_gradient(sequence, key_heads):
+    attention = make_sparse(sequence)
+    inputs, others = (make_inputs(seed, key_heads=key_heads) for seed in (10, 11))
     for alone, crowded in zip(KeyCache(sequence), KeyCache(sequence), strict=True):
         own, other = ([rows[:, :, tokens_of(alone)] for rows in each] for each in (inputs, others))
 
@@ -159,6 +186,55 @@ def test_a_loop_of_rollouts_alone_goes_sparse_within_the_tolerance():
     assert report.last_density < 0.7
     inputs = make_inputs(100)
     assert 0.01 < distance(roll_out(attention, CAUSAL, inputs), exactly(*inputs, CAUSAL)) < 0.1
+
+
+def test_chunks_may_be_listed_before_the_first_pass():
+    attention, inputs = make_attention(), make_inputs(10)
+    outputs = [
+        attention(*(rows[:, :, tokens_of(chunk)] for rows in inputs), chunk.grid, cache=chunk)
+        for chunk in list(KeyCache(SEQUENCES[1]))
+    ]
+    torch.testing.assert_close(torch.cat(outputs, 2), exactly(*inputs, SEQUENCES[1]))
+
+
+def test_a_chunk_stores_its_keys_until_the_next_chunk_s_first_pass():
+    attention, inputs, others = make_sparse(CAUSAL), make_inputs(10), make_inputs(11)
+
+    def attend(rows, chunk):
+        return attention(*(each[:, :, tokens_of(chunk)] for each in rows), chunk.grid, cache=chunk)
+
+    cache = KeyCache(CAUSAL)
+    attend(inputs, first := next(cache))
+    attend(others, second := next(cache))
+    last = next(cache)
+    attend(inputs, second)
+    attend(others, first)
+    expected = attention(*inputs, CAUSAL)[:, :, tokens_of(last)]
+    torch.testing.assert_close(attend(inputs, last), expected)
+
+
+def test_a_pass_shares_its_selection_only_with_passes_over_the_same_chunk():
+    # With no window, every chunk sees the same number of keys.
+    attention, sequence = make_sparse(CAUSAL), CAUSAL._replace(window_frames=0)
+    shuffled = torch.randperm(GRID[0] * FRAME, generator=torch.Generator().manual_seed(0))
+    inputs = [rows[:, :, shuffled] for rows in make_inputs(10)]
+    expected = roll_out(attention, sequence, inputs)
+    with dsv.paired():
+        torch.testing.assert_close(roll_out(attention, sequence, inputs), expected)
+        torch.testing.assert_close(attention(*inputs, sequence), expected)
+
+
+def test_tokens_that_come_ordered_must_be_in_the_order_of_the_chunk_s_sequence():
+    sequence = SEQUENCES[2]
+    attention, inputs, outputs = make_sparse(sequence), make_inputs(10), []
+    for chunk in KeyCache(sequence):
+        rows = [to_token_order(each[:, :, tokens_of(chunk)], 2, chunk.sequence) for each in inputs]
+        if chunk.frames.start == 0:
+            with pytest.raises(ValueError, match=r"give chunk\.sequence"):
+                attention(*rows, chunk.grid, cache=chunk, in_token_order=True)
+        output = attention(*rows, chunk.sequence, cache=chunk, in_token_order=True)
+        outputs.append(from_token_order(output, 2, chunk.sequence))
+    torch.testing.assert_close(torch.cat(outputs, 2), attention(*inputs, sequence))
 
 
 def test_keys_that_a_dense_pass_stored_serve_a_sparse_one():
@@ -190,8 +266,10 @@ def test_a_checkpoint_is_recomputed_with_the_keys_that_its_chunk_saw(kind):
 
 
 @pytest.mark.filterwarnings("ignore:sparse attention is being computed a second time")
-def test_a_backward_pass_before_the_next_chunk_leaves_the_stored_keys_alone():
-    attention, clean, noisy = make_attention(), make_inputs(10), make_inputs(11)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_backward_pass_before_the_next_chunk_leaves_the_stored_keys_alone(sparse):
+    attention = make_sparse(CAUSAL) if sparse else make_attention()
+    clean, noisy = make_inputs(10), make_inputs(11)
     for chunk in KeyCache(CAUSAL):
 
         def attend(*rows, chunk=chunk):
@@ -201,7 +279,8 @@ def test_a_backward_pass_before_the_next_chunk_leaves_the_stored_keys_alone():
         loss = ForeignCheckpoint.apply(attend, *leaves).sum()
         output = attend(*(rows[:, :, tokens_of(chunk)] for rows in clean))
         loss.backward()
-    torch.testing.assert_close(output, exactly(*clean, CAUSAL)[:, :, tokens_of(chunk)])
+    expected = attention(*clean, CAUSAL) if sparse else exactly(*clean, CAUSAL)
+    torch.testing.assert_close(output, expected[:, :, tokens_of(chunk)])
 
 
 @pytest.mark.parametrize("batched", [True, False])
@@ -264,6 +343,11 @@ def test_misuse_is_refused():
         attention(*rows, TokenSequence(chunk.grid, chunk_frames=1), cache=chunk)
     with pytest.raises(TypeError, match="cache is a KeyCache; it must be a chunk"):
         attention(*rows, chunk.grid, cache=cache)
+    with pytest.raises(ValueError, match=r"belong in a dsv\.KeyCache"):
+        attention(rows[0], *whole[1:], chunk.grid)
+    deeper = SparseAttention(blocks=2, heads=HEADS, head_dim=24, max_tokens=990, steps=9)
+    with pytest.raises(TypeError, match="give block with a cache"):
+        deeper(*rows, chunk.grid, cache=chunk)
     attention(*rows, chunk.grid, cache=chunk)
     with pytest.raises(ValueError, match="another model's keys"):
         make_attention()(*rows, chunk.grid, cache=chunk)
@@ -290,6 +374,7 @@ def test_on_a_gpu_a_rollout_is_the_block_causal_pass():
     ]
     for stage in ("dense", "sparse"):
         assert attention.stage == stage
+        # Each chunk's second pass writes into the cache's summary, which later chunks then read.
         ours = with_gradients(lambda rows: roll_out(attention, sequence, rows), inputs)
         whole = with_gradients(lambda rows: attention(*rows, sequence), inputs)
         for found, expected, first in zip(ours, whole, (0, 0, 7560, 7560), strict=True):
