@@ -12,6 +12,8 @@ from dsv.attention.key_cache import Chunk
 from dsv.attention.module import BlockAttention
 from dsv.attention.sequence import TokenSequence, as_sequence
 
+Levels = Tensor | Sequence[float] | Sequence[Sequence[float]] | float
+
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
 def padded_attention(
@@ -27,14 +29,15 @@ def padded_attention(
     window_size: Sequence[int] = (-1, -1),
     causal: bool = False,
     softmax_scale: float | None = None,
-    noise_level: Tensor | Sequence[float] | Sequence[Sequence[float]] | float | None = None,
+    noise_level: Levels | None = None,
     training: bool | None = None,
 ) -> Tensor:
     """Takes and returns [batch, tokens, heads, head_dim], with padding after each clip's video.
 
     `grid_sizes` gives each clip's frames, height and width in tokens, and `k_lens` each clip's
     number of tokens before its padding. Clips may differ in size. Padding is neither seen nor
-    computed, and its output is zero. The other arguments are `BlockAttention`'s.
+    computed, and its output is zero. A `noise_level` for each chunk or frame is padded to the
+    longest clip. The other arguments are the same as in `BlockAttention`.
 
     A causal pass gives a `sequence`, whose mask then applies to each clip at that clip's own size.
     Under teacher forcing, the padding follows both copies, and `k_lens` counts both. A rollout
@@ -62,11 +65,7 @@ def padded_attention(
     if cache is not None and len(set(sequences)) > 1:
         raise ValueError(f"grid_sizes is {grid_sizes}; with a cache each must be {cache.grid}")
 
-    levels = None if noise_level is None else torch.as_tensor(noise_level)
-    if levels is not None and levels.shape[:1] in ((), (1,)):
-        levels = levels.expand(clips, *levels.shape[1:])
-    if levels is not None and len(levels) != clips:
-        raise ValueError(f"noise_level is {tuple(levels.shape)}; the batch has {clips} clips")
+    levels = None if noise_level is None else _levels_of_frames(noise_level, sequences)
     outputs, first = [], 0
     for own, alike in itertools.groupby(sequences):
         run, length = slice(first, first := first + len(list(alike))), _length(own)
@@ -78,11 +77,22 @@ def padded_attention(
             own,
             cache=cache,
             scale=softmax_scale,
-            noise_level=None if levels is None else levels[run],
+            noise_level=None if levels is None else levels[run, :, : own.grid[0]].flatten(1),
             training=training,
         ).transpose(1, 2)
         outputs.append(pad(output, (0, 0, 0, 0, 0, tokens - length)) if tokens > length else output)
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
+
+
+def _levels_of_frames(given: Levels, sequences: list[TokenSequence]) -> Tensor:
+    """Returns noise levels as [batch, copies of the clip, frames of the longest clip]."""
+    levels, clips = torch.as_tensor(given), len(sequences)
+    if levels.dim() > 0 and len(levels) not in (1, clips):
+        raise ValueError(f"noise_level is {tuple(levels.shape)}; the batch has {clips} clips")
+    longest = max(sequences, key=lambda sequence: sequence.grid[0])
+    shape = longest.copies, longest.grid[0]
+    levels = longest.noise_of_frames(levels, clips).expand(clips, math.prod(shape))
+    return torch.unflatten(levels, 1, shape)
 
 
 def _length(sequence: TokenSequence) -> int:
@@ -105,6 +115,11 @@ def _sequences_of_clips(
         raise TypeError(
             f"sequence is a {type(sequence).__name__}; it must be a dsv.TokenSequence that "
             "describes the mask"
+        )
+    if len(sequence.more_grids) > 0:
+        raise ValueError(
+            f"sequence is {sequence}, but a padded batch has one clip in each row; for packed "
+            "clips, call the block's attention directly"
         )
     return [as_sequence(sequence._replace(grid=grid)) for grid in grids]
 

@@ -86,6 +86,7 @@ class TokenSequence(NamedTuple):
         It counts the frames of every clip and copy. A last row and column stand for the global
         tokens. With `token_frames`, it gives the mask to FlexAttention at any length.
         """
+        _check_causality(self)
         blocks = []
         for frames, _, _ in self.grids:
             seen = torch.zeros(self.copies, frames, self.copies, frames, dtype=torch.bool)
@@ -200,6 +201,7 @@ def as_sequence(grid: Sequence[int] | TokenSequence) -> TokenSequence:
 def _as_tuple(sizes: int | Sequence[int] | None) -> tuple[int, ...]:
     if sizes is None:
         return ()
+    sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
     return tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
 
 
@@ -226,6 +228,8 @@ def _checked_grid(sizes: Sequence[int] | Tensor) -> Grid:
 
 def _check_causality(sequence: TokenSequence) -> None:
     window, sink = sequence.window_frames, sequence.sink_frames
+    if sequence.teacher_forcing not in (True, False, None):
+        raise ValueError(f"teacher_forcing is {sequence.teacher_forcing!r}; it must be a bool")
     if sequence.chunk_frames is None:
         if window is not None or sink != 0 or sequence.teacher_forcing:
             raise ValueError(
@@ -249,4 +253,6 @@ def _check_causality(sequence: TokenSequence) -> None:
 
 
 def _is_count(value: object, least: int) -> bool:
+    if isinstance(value, bool):
+        return False
     return isinstance(value, (int, torch.SymInt, Integral)) and not value < least

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from dsv.attention import Chunk, TokenSequence
 from dsv.attention.key_cache import checked_chunk
@@ -32,31 +33,39 @@ def sequence_of_pass(
     if sequence.global_tokens or sequence.more_grids:
         raise ValueError(f"the sequence is {sequence}; this model takes one clip and nothing else")
     if stacked_grid(sequence) != found.grid:
+        both = ", since the clean frames come before the noisy ones" if sequence.copies > 1 else ""
         raise ValueError(
             f"hidden_states has the grid {found.grid} in tokens, but {sequence} needs "
-            f"{stacked_grid(sequence)}. Teacher forcing takes the clean frames, then the noisy ones"
+            f"{stacked_grid(sequence)}{both}"
         )
     return sequence
 
 
 def spread_timesteps(family: CausalFamily, inputs: Inputs, sequence: TokenSequence) -> Tensor:
-    """Gives the model each frame's timestep, and returns noise levels for attention.
+    """Gives the model its timesteps in a form that it takes, and returns each frame's noise level.
 
-    A pass may have a timestep for each clip, chunk, frame or token.
+    The caller may give one timestep, or one for each clip, chunk, frame or token. Under teacher
+    forcing, the clean copy gets the timestep 0 if the caller's timesteps cover only one copy.
     """
-    timestep, clips = inputs["timestep"], len(inputs["hidden_states"])
+    timestep, video = inputs["timestep"], inputs["hidden_states"]
+    if not isinstance(timestep, Tensor):
+        timestep = torch.tensor(timestep, device=video.device)
     frames, height, width = stacked_grid(sequence)
-    if timestep.shape[1:] == (sequence.video_tokens,) and height * width > 1:
-        return timestep.unflatten(1, (frames, -1)).amax(2).float() / 1000  # type: ignore[no-any-return]
+    tokens = sequence.video_tokens
+    if timestep.shape[1:] in ((tokens,), (tokens // sequence.copies,)) and height * width > 1:
+        timestep = pad(timestep, (tokens - timestep.shape[1], 0)).expand(len(video), tokens)
+        family.set_timesteps(inputs, timestep, sequence)
+        return torch.unflatten(timestep, 1, (frames, -1)).amax(2).float() / 1000
     try:
-        of_frames = sequence.noise_of_frames(timestep, clips)
+        of_frames = sequence.noise_of_frames(timestep, len(video))
     except ValueError:
         raise ValueError(
             f"timestep is {tuple(timestep.shape)}; for {sequence} it must be [batch], or "
             "[batch, chunks, frames or tokens]"
         ) from None
-    if timestep.dim() > 1 or sequence.teacher_forcing:
-        family.set_frame_timesteps(inputs, of_frames.expand(clips, frames), height * width)
+    expanded = of_frames.expand(len(video), frames)
+    by_frame = timestep.dim() > 1 or sequence.teacher_forcing
+    family.set_timesteps(inputs, expanded if by_frame else expanded[:, 0], sequence)
     return of_frames.float() / 1000
 
 

@@ -103,8 +103,13 @@ class SkyReelsV2(_Splittable, CausalFamily):
         frames = self.config.num_frame_per_block
         return super().sequence(inputs)._replace(chunk_frames=(frames,) if frames > 1 else None)
 
-    def set_frame_timesteps(self, inputs: Inputs, timesteps: Tensor, frame_tokens: int) -> None:
-        inputs.update(timestep=timesteps, enable_diffusion_forcing=True)
+    def set_timesteps(self, inputs: Inputs, timesteps: Tensor, sequence: TokenSequence) -> None:
+        if timesteps.shape[1:] not in ((), (sequence.copies * sequence.grid[0],)):
+            raise ValueError(
+                "timestep has a value for each token; SkyReels-V2 takes one for each clip, chunk "
+                "or frame"
+            )
+        inputs.update(timestep=timesteps, enable_diffusion_forcing=timesteps.dim() > 1)
 
     def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
         # Diffusion forcing gives each frame its own timestep.

@@ -112,9 +112,11 @@ class CausalFamily(Family):
     Self-attention must be the only layer that mixes frames, and `model.rope` must be like Wan's.
     """
 
-    def set_frame_timesteps(self, inputs: Inputs, timesteps: Tensor, frame_tokens: int) -> None:
-        """Changes the model's arguments so that it gets these timesteps, [batch, frames]."""
-        inputs["timestep"] = timesteps.repeat_interleave(frame_tokens, 1)
+    def set_timesteps(self, inputs: Inputs, timesteps: Tensor, sequence: TokenSequence) -> None:
+        """Gives the model `timesteps`, which are [batch], [batch, frames] or [batch, tokens]."""
+        if timesteps.dim() > 1:
+            timesteps = timesteps.repeat_interleave(sequence.video_tokens // timesteps.shape[1], 1)
+        inputs["timestep"] = timesteps
 
 
 _families: dict[type[nn.Module] | str, type[Family]] = {}

@@ -107,11 +107,29 @@ def test_a_timestep_may_be_given_by_clip_chunk_frame_or_token():
         of_both[:, -6:],
         of_both,
         of_both.repeat_interleave(63, 1),
+        of_both[:, -6:].repeat_interleave(63, 1),
     ]
     outputs = [model(video, timestep, text, sequence=sequence).sample for timestep in spellings]
     torch.testing.assert_close(outputs, [outputs[0]] * len(outputs))
     with pytest.raises(ValueError, match=r"timestep is \(2, 5\)"):
         model(video, of_both[:, :5], text, sequence=sequence)
+
+
+@pytest.mark.parametrize("name", ["wan", "skyreels_v2_forcing"])
+def test_one_timestep_may_serve_every_frame_of_a_cached_chunk(name):
+    model, inputs = make_case(name, (2, 3, 4))
+    enable(model)
+    sequence = TokenSequence((2, 3, 4), chunk_frames=2)
+
+    def run(timestep):
+        return model(**inputs | {"timestep": timestep}, cache=next(KeyCache(sequence))).sample
+
+    expected = run(torch.full([2, 2], 700.0))
+    for timestep in (700, torch.tensor(700.0), torch.tensor([700]), torch.full([2], 700.0)):
+        torch.testing.assert_close(run(timestep), expected)
+    if name != "wan":
+        with pytest.raises(ValueError, match="timestep has a value for each token"):
+            run(torch.full([2, 24], 700.0))
 
 
 @pytest.mark.parametrize("name", ["wan", "skyreels_v2"])

@@ -336,6 +336,8 @@ def test_float16_takes_the_tuned_kernels():
         ({"grid": (2, 4 / 2, 2)}, "as integers"),
         ({"chunk_frames": 0}, "chunk_frames is 0"),
         ({"chunk_frames": []}, r"chunk_frames is \[\]"),
+        ({"chunk_frames": True}, "chunk_frames is True"),
+        ({"chunk_frames": 1, "teacher_forcing": "false"}, "teacher_forcing is 'false'"),
         ({"chunk_frames": 1.5}, "chunk_frames is 1.5"),
         ({"chunk_frames": 1, "window_frames": -1}, "window_frames is -1"),
         ({"chunk_frames": 1, "sink_frames": -2}, "sink_frames is -2"),
@@ -358,6 +360,8 @@ def test_other_arguments_that_cannot_be_served_are_refused_by_name():
         make_attention(8)(*make_inputs(0, 8, key_heads=3), sequence)
     with pytest.raises(ValueError, match="the selector is window"):
         make_attention(8, selector="window")(*inputs, sequence)
+    with pytest.raises(ValueError, match="has no chunk_frames"):
+        TokenSequence((4, 1, 2), window_frames=1).mask()
     with pytest.raises(ValueError, match="attention takes no mask tensor"):
         make_attention(8)(*inputs, sequence.mask())
     with pytest.raises(TypeError, match="grid is a BlockMask"):
@@ -368,4 +372,5 @@ def test_numpy_s_integers_describe_a_sequence():
     inputs, sequence = make_inputs(0, 8), TokenSequence((4, 1, 2), 0, 0, 2, 1, 1)
     given = TokenSequence(np.array(sequence.grid), 0, 0, *np.array([2, 1, 1]))
     exact = scaled_dot_product_attention(*inputs, sequence.mask())
-    torch.testing.assert_close(make_attention(8)(*inputs, given), exact)
+    for each in (given, given._replace(chunk_frames=np.array([2, 2]))):
+        torch.testing.assert_close(make_attention(8)(*inputs, each), exact)

@@ -51,6 +51,22 @@ def test_a_causal_mask_applies_to_each_padded_clip_at_its_own_size(teacher_forci
         assert not output[clip, length:].any()
 
 
+@pytest.mark.parametrize("levels", [[0.1, 0.5, 0.5, 0.9, 0.9], [0.1, 0.5, 0.9]])
+def test_noise_levels_of_frames_or_chunks_are_padded_to_the_longest_clip(levels):
+    found = []
+
+    def attention(query, *_, noise_level, **__):
+        found.extend(noise_level.tolist())
+        return query
+
+    rows, grids = torch.zeros(2, 10, 1, 8), [(3, 1, 1), (5, 1, 1)]
+    forced = TokenSequence(grids[0], chunk_frames=(1, 2), teacher_forcing=True)
+    options = {"k_lens": [6, 10], "sequence": forced, "noise_level": [levels] * 2}
+    padded_attention(attention, rows, rows, rows, grids, **options)
+    assert found[0] == pytest.approx([0, 0, 0, 0.1, 0.5, 0.5])
+    assert found[1] == pytest.approx([0, 0, 0, 0, 0, 0.1, 0.5, 0.5, 0.9, 0.9])
+
+
 def test_sparse_results_are_the_module_s():
     attention = make_attention()
     assert train(attention, range(2)).density < 1
@@ -79,6 +95,7 @@ def test_values_set_the_precision_and_queries_the_output_s_dtype():
         ({"grid_sizes": [(2, 2, 3)]}, "q has only 10"),
         ({"sequence": FORCING}, "with teacher forcing's two copies"),
         ({"sequence": FORCING, "grid_sizes": [(1, 2, 2)], "k_lens": [4]}, r"k_lens is \[4\]"),
+        ({"sequence": TokenSequence.packed([(1, 2, 2)] * 2)}, "one clip in each row"),
         ({"noise_level": [0.1, 0.2]}, "the batch has 1 clips"),
         ({"k": torch.zeros(1, 20, 3, 24)}, "key cache"),
     ],
