@@ -10,10 +10,11 @@
 namespace dsv::sparsity {
 namespace {
 
-// Scoring with the full queries and keys keeps more attention mass than a random choice of keys
-// does. The predictors are ready once they achieve this share of that gain.
+// Keys that are chosen by their exact scores hold more of the softmax weight than random keys do.
+// The predictors are ready once the keys that they choose achieve this fraction of that gain.
 constexpr double kReadyShare = 0.9;
-// Query groups of half the size are slower, so they must multiply the kept mass by this factor.
+// Query groups of half the size are slower, so they are used only if they raise the kept mass by
+// at least this factor.
 constexpr double kHalvingGain = 1.1;
 // The user is warned when the kept mass falls below this share of its best value.
 constexpr double kWarningShare = 0.85;

@@ -1,24 +1,26 @@
-// The controller holds everything that DSV learns about a model from step to step, and decides from
-// it how many keys each head attends to. docs/method.md describes the method. Its terms are:
+// The controller holds everything that DSV learns about a model from step to step, and uses it to
+// decide how many keys each head attends to. docs/method.md describes the method. The terms are:
 //
 // - A query group is a set of queries that share one selection of keys.
 // - A head's predictor is a learnt low-rank projection that scores keys cheaply.
-// - A head's density is the share of its visible keys that a query attends to, and its budget is
-//   the density that it is given.
-// - A profile compares sparse with exact attention on a sample of queries. It gives each head's
-//   error and kept mass (the share of its attention weights on the selected keys) at each density.
+// - A head's density is the fraction of its visible keys that a query attends to. Its budget is the
+//   density that the controller assigns to it.
+// - A profile compares sparse with exact attention on a sample of queries. For each head and each
+//   density, it gives the output's error and the kept mass, which is the fraction of the softmax
+//   weight that lies on the selected keys.
 // - A gradient check compares the model's gradient under sparse attention (the trial pass) with its
 //   gradient under dense attention.
 // - A clip's kind is its size class (its number of tokens, to within a factor of two) and its band,
-//   which is a range of noise levels.
+//   which is a range of diffusion noise levels.
 // - A segment is a range of tokens whose queries all see the same keys, such as a causal chunk of
 //   frames or one of several packed clips (see attention/mask/mask.h). Without a mask, a clip is
 //   one segment. Each segment gets its budgets as if it were a clip whose size is the number of
 //   keys that it sees.
-// - A run's stages are a dense warm-up, the sparse stage and a dense finish.
+// - Training has three stages: a dense warm-up, the sparse stage and a dense finish.
 //
-// Every rank keeps an identical copy. The ranks may share out the heads and clips that they observe
-// in any way: apart from rounding, the state depends only on the options, the steps and the clips.
+// Every rank keeps an identical controller. The ranks may divide the heads and clips that they
+// observe among themselves in any way. Apart from rounding, the state depends only on the options,
+// the steps and the clips.
 
 #pragma once
 
@@ -53,8 +55,8 @@ struct StepOutcome {
   std::vector<std::string> warnings;
 };
 
-// One head's statistics for a clip of Controller::TypicalTokens. statistics.proto describes the
-// fields.
+// One head's statistics, for a clip whose number of tokens is Controller::TypicalTokens.
+// statistics.proto describes the fields.
 struct HeadSummary {
   double sparsity = 0;
   double density = 1;
@@ -64,21 +66,21 @@ struct HeadSummary {
   double error = 0;
 };
 
-// The attention inputs of a batch of clips, with all of their video tokens, for consecutive heads.
-// The keys and values may have fewer heads, and then consecutive query heads share each key head.
+// The attention inputs of some consecutive heads, for all the video tokens of a batch of clips.
+// With grouped-query attention, the keys and values have fewer heads than the queries.
 struct Observation {
   at::Tensor query;
   at::Tensor key;
-  // Only steps that profile need the values.
+  // The values are needed only in steps that take a profile.
   at::Tensor value;
   mask::Mask video;
-  // This is [batch, the segments of `video`] in row-major order, or is empty if the noise levels
-  // are unknown.
+  // One noise level for each clip and each segment of `video`, as [batch, segments] in row-major
+  // order. It is empty if the noise levels are unknown.
   std::span<const double> noise_levels;
 };
 
 // Tensors are [batch, heads, tokens, head_dim], after RoPE and in the order that TokenOrder gives.
-// Only EndStep waits for the device, and only after a step that profiled.
+// Only EndStep waits for the device, and only in a step that took a profile.
 class Controller {
  public:
   explicit Controller(const Options& options);
@@ -96,14 +98,15 @@ class Controller {
   std::vector<at::Tensor> StepSums() const;
   StepOutcome EndStep();
 
-  // Returns the block's dispatch for a clip of `tokens`: for each head, the number of keys that
-  // each of its query groups selects, or kDenseHead if the head runs dense.
+  // Returns one count for each head of the block, for a clip of `tokens`. The count is the number
+  // of keys that each of the head's query groups selects, or kDenseHead if the head runs dense.
   std::vector<int64_t> KeyCounts(int64_t block, int64_t tokens, int band = kAnyNoise) const;
-  // Returns such a dispatch for each segment that has queries, one after another. `noise_levels`
-  // has a level for every segment, or is empty. `trial` is as in TrialKeyCounts.
+  // Returns the heads' key counts for each segment that has queries, one segment after another.
+  // `noise_levels` has a level for every segment, or is empty. If `trial` is true, the counts are
+  // those of TrialKeyCounts.
   //
-  // A head is dense in all segments or in none, and if one segment of a sparse head should be
-  // dense, it selects every key that it sees instead. No segment's counts depend on another
+  // A head is dense in all segments or in none. If a sparse head's budget for one segment is dense,
+  // the head selects every visible key in that segment. No segment's counts depend on another
   // segment's noise level.
   std::vector<int64_t> SegmentKeyCounts(int64_t block, const mask::Mask& video,
                                         std::span<const double> noise_levels, bool trial) const;
@@ -118,9 +121,9 @@ class Controller {
 
   // Returns whether the caller should make a gradient check in the current step.
   bool CheckIsDue() const;
-  // Returns the dispatch for a check's trial pass. It follows the budgets even during the warm-up.
-  // The exception is a check that measures only the kernels' rounding error, in which every head
-  // selects every key.
+  // Returns the key counts for a check's trial pass. Unlike KeyCounts, these follow the budgets
+  // even during the dense warm-up. In a check that measures only the kernels' rounding error, every
+  // head selects every key.
   std::vector<int64_t> TrialKeyCounts(int64_t block, int64_t tokens, int band) const;
   // Records the cosine between the trial pass's gradient and the dense one. `clips` counts the
   // pass's clips by kind. EndStep then updates the budgets.
@@ -146,9 +149,8 @@ class Controller {
   // Returns the number of steps of the dense finish that have begun, or 0 if the warm-up never
   // ended.
   int64_t finish_steps_done() const;
-  // Returns the relative error of attention's output, as the sparse stage's latest profile measured
-  // it under the budgets of that step. If it saw several size classes, this is the worst one's
-  // error.
+  // Returns the relative error of attention's output that the sparse stage's latest profile
+  // measured. If that profile covered several size classes, this is the largest of their errors.
   std::optional<double> error() const { return error_; }
   int64_t group_size() const { return group_size_; }
   KeyGeometry Geometry(int64_t tokens) const { return {tokens, group_size(), options_.tail}; }
@@ -157,8 +159,8 @@ class Controller {
     return {SizeClass(tokens, options_.max_tokens), band};
   }
   const Profiler& profiler() const { return profiler_; }
-  // Returns every head's budget, block after block, for a clip of the typical size and of unknown
-  // noise. They apply from the next sparse step.
+  // Returns every head's budget, block after block, for a clip of the typical size whose noise
+  // level is unknown. The budgets apply from the next sparse step.
   const std::vector<HeadBudget>& budgets() const {
     return AllotmentOf(KindOf(TypicalTokens(), kAnyNoise)).heads;
   }
@@ -167,7 +169,7 @@ class Controller {
   // clip before any profile.
   int64_t TypicalTokens() const;
   // Returns every head's statistics, averaged over the noise bands with `band_shares` as the
-  // weights. If that is empty, the statistics are for clips of unknown noise.
+  // weights. If `band_shares` is empty, the statistics are for clips of unknown noise level.
   std::vector<HeadSummary> Summary(std::span<const double> band_shares = {}) const;
 
   // Returns the tensors that a checkpoint must hold, as copies on the CPU.
@@ -218,7 +220,8 @@ class Controller {
   GradientChecks checks_;
   Stages stages_;
   int64_t group_size_;
-  // The highest mean kept mass since density reached its budget, or since the last warning.
+  // The highest mean kept mass since the heads reached their budgets. A warning that the kept mass
+  // has fallen resets this.
   double best_kept_mass_ = 0;
   std::optional<double> error_;
   bool overshoots_ = false;  // Whether the last profile found far more error than was expected.

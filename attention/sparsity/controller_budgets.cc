@@ -32,8 +32,8 @@ void Controller::UpdateBudgets() {
   }
 }
 
-// Evaluates the current budgets on the latest profile. They were set before that profile's queries
-// were drawn, so the result is not biased in their favour.
+// Measures the error that the current budgets leave in the latest profile. The budgets were set
+// before that profile's queries were drawn, so the result is unbiased.
 void Controller::MeasureError() {
   constexpr double kOvershoot = 1.5;
   std::optional<double> worst;
@@ -111,9 +111,9 @@ std::vector<int64_t> Controller::SegmentKeyCounts(int64_t block, const mask::Mas
     return CountsFor(block, Geometry(video, segments[0]), BandOf(noise_levels, first), trial);
   }
 
-  // Whether a head runs the dense or the sparse kernel affects the rounding in every segment, and
-  // one segment's noise level must not affect another's result. So that choice follows the budgets
-  // for unknown noise.
+  // A head's choice between the dense and the sparse kernel affects the rounding in every segment,
+  // and one segment's noise level must not affect another segment's output. The choice therefore
+  // ignores the noise levels, and uses the budgets for kAnyNoise.
   const int64_t heads = options_.heads;
   std::vector<double> usual_pairs(heads);
   std::vector<bool> is_ever_sparse(heads);
@@ -140,12 +140,7 @@ std::vector<int64_t> Controller::SegmentKeyCounts(int64_t block, const mask::Mas
 }
 
 bool Controller::CheckIsDue() const {
-  if (profiler_.tokens() == 0 || !HasSparseHeads()) return false;
-  double density = 0;
-  for (const HeadBudget& budget : budgets()) density += budget.density;
-  density /= static_cast<double>(budgets().size());
-  return checks_.Due(stages_, RelativeStepTime(options_, TypicalTokens(), 1) /
-                                  RelativeStepTime(options_, TypicalTokens(), density));
+  return profiler_.tokens() > 0 && HasSparseHeads() && checks_.Due(stages_);
 }
 
 void Controller::AddCheck(const KindCounts& clips, double cosine) {

@@ -18,7 +18,8 @@
 namespace dsv::sparsity {
 namespace {
 
-// Near a density of 1, too little of the tail is left to fit its gains.
+// The tail approximates the unselected keys, and has gains that are fitted (see tail_fit.h). At a
+// high density, too few keys are unselected for a stable fit.
 constexpr double kHighestFittedDensity = 0.4;
 
 struct DrawnSegment {
@@ -27,8 +28,8 @@ struct DrawnSegment {
 };
 
 // Draws one segment from each size class, or a single segment in all if `by_size` is false. A
-// segment's chance is proportional to its visible pairs. Every block draws the same ones in a step,
-// since a budget weighs the blocks' errors on one kind of clip against each other.
+// segment's chance is proportional to its visible pairs. Every block draws the same segments in a
+// step, because the blocks' errors are compared with each other when the budgets are set.
 std::map<int, DrawnSegment> DrawSegments(const mask::Mask& video, const Options& options,
                                          int64_t step, bool by_size) {
   std::seed_seq seeds{options.seed, options.seed >> 32, static_cast<uint64_t>(step)};
@@ -102,7 +103,8 @@ void Controller::ObserveSegment(const HeadSet& heads, const Observation& clips, 
   }
 }
 
-// In `clips`, one segment has queries and sees every key, and each clip has one noise level.
+// `clips` must hold the queries of just one segment, only the keys that this segment sees, and one
+// noise level for each clip.
 void Controller::Profile(const HeadSet& heads, const Observation& clips, int64_t pairs,
                          const QuerySample& sample, Measurement measurement) {
   const KeyGeometry geometry =

@@ -49,6 +49,7 @@ struct Options {
   at::ScalarType dtype = at::kFloat;  // The type of the queries and keys.
   int64_t max_tokens = 1;             // The number of video tokens in the largest clip.
   uint64_t seed = 0;
+  int64_t steps = 0;  // The planned number of training steps.
 
   BudgetRule rule = BudgetRule::kBudget;
   // The target for the mean density over all heads.

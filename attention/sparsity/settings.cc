@@ -113,6 +113,7 @@ void ReadStages(Reader& reader, int64_t steps, Options& options) {
 
 Options ApplySettings(Options model, const Settings& settings, int64_t steps) {
   TORCH_CHECK_VALUE(steps >= 0, "steps is ", steps, "; it must be at least 0");
+  model.steps = steps;
   Reader reader(settings);
   ReadRule(reader, model);
   if (int64_t every = 0; reader.Read("check_every_steps", every)) model.check_every_steps = every;

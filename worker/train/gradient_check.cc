@@ -60,7 +60,8 @@ void GradientCheck::Finish(const at::Tensor& prediction, const std::vector<at::T
     }
     return Sums();
   });
-  // Ranks hold different shards, or equal copies, which scale all of these sums alike.
+  // Ranks that hold copies of the same shard are each counted. That multiplies a ratio's numerator
+  // and denominator by the same factor, so the results are unchanged.
   const at::Tensor sums = own.cpu().to(at::kDouble);
   mesh.job.AllReduce(sums).Wait();
   const double* sum = sums.const_data_ptr<double>();

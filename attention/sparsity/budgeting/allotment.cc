@@ -87,9 +87,9 @@ double ErrorLeft(std::span<const HeadBudget> budgets, const HeadCurves& heads) {
 }
 
 double RelativeStepTime(const Options& options, int64_t tokens, double density) {
-  // Dense attention takes as long as the rest of a block when the number of tokens is about
-  // kTokensPerChannel times the model's width. Selecting keys takes kSelection of dense attention's
-  // time.
+  // Dense attention takes as long as the rest of a transformer block when the number of tokens is
+  // about kTokensPerChannel times the model's width. kSelection is the time that selecting keys
+  // takes, as a fraction of dense attention's time.
   constexpr double kTokensPerChannel = 8;
   constexpr double kSelection = 0.03;
   const auto width = static_cast<double>(options.heads * options.head_dim);

@@ -1,7 +1,8 @@
-// This file sets the budgets of all of a model's heads for one kind of clip (one size and range of
-// noise levels), under the rule that the options name. A head's budget is its density, the share of
-// the keys that it attends to. Budgets come from profiles, which measure each head's error and the
-// attention weight that it keeps at every density.
+// This file sets the budgets of all of a model's heads for one kind of clip (one size and one range
+// of noise levels), by the rule in Options::rule. A head's budget is its density, the fraction of
+// the keys that it attends to. Budgets come from profiles, which compare sparse with exact
+// attention on a sample of queries. A profile gives, at every density, each head's error and the
+// fraction of its softmax weight that lies on the selected keys.
 
 #pragma once
 
@@ -27,7 +28,8 @@ struct AllotmentGoal {
   // The relative error allowed in attention's output. Only the rules `error` and `gradient` read
   // it.
   double tolerance = 0;
-  // This moves the goal from dense attention, at 0, to the rule's full sparsity, at 1.
+  // At 0 the budgets are dense, and at 1 they are as sparse as the rule allows. Values in between
+  // let density fall gradually when sparse training begins.
   double ramp_progress = 1;
 };
 
@@ -41,9 +43,9 @@ std::vector<HeadBudget> Allot(const Options& options, const HeadCurves& heads,
 // the profiled heads.
 double ErrorLeft(std::span<const HeadBudget> budgets, const HeadCurves& heads);
 
-// Returns a training step's time at a mean density, in units of dense attention's time. It is
-// estimated from the model's width and not timed, so that equal jobs get equal budgets on any
-// machine.
+// Returns a training step's time at a mean density, divided by the time of dense attention alone.
+// The result is estimated from the model's width instead of being measured, so that equal jobs get
+// equal budgets on any machine.
 double RelativeStepTime(const Options& options, int64_t tokens, double density);
 
 }  // namespace dsv::sparsity

@@ -8,7 +8,8 @@
 namespace dsv::sparsity {
 namespace {
 
-// A possible increase in one head's density, and what it gains for each unit of density.
+// A raise is a possible increase in one head's density. Its gain is how far the head's curve rises,
+// and its cost is the added density.
 struct Raise {
   double gain_per_density = 0;
   size_t head = 0;
@@ -21,9 +22,9 @@ struct Raise {
   }
 };
 
-// Returns the raise from density `from` that gains the most for its cost and costs at most `spare`,
-// if there is one. It tries every later point of the curve, since a curve need not be concave and
-// going dense is a jump.
+// Returns the raise from density `from` with the highest gain for its cost, among the raises that
+// cost at most `spare`. Every higher density is tried, because a curve need not be concave, and
+// because a head jumps from `range.most` straight to dense attention.
 std::optional<Raise> BestRaise(size_t head, const KeptCurve& curve, double from, double spare,
                                SparseRange range) {
   std::optional<Raise> best;

@@ -1,6 +1,7 @@
-// These functions choose each head's budget: the share of the keys that it attends to (its
-// density), or that it runs dense. They take one curve for each head, which says how much of exact
-// attention the head keeps at each density, and return one budget for each head.
+// These functions choose each head's budget, which is either the fraction of the keys that the head
+// attends to (its density) or dense attention. They take one curve for each head, and return one
+// budget for each head. A curve gives a score from 0 to 1 at each density, such as the fraction of
+// the softmax weight on the selected keys. The comments say that a head "keeps" that score.
 
 #pragma once
 
@@ -22,13 +23,13 @@ struct HeadBudget {
 // The densities that a sparse head may have. If `least` is above `most`, every head runs dense.
 struct SparseRange {
   double least = 0;
-  // A head that needs more than this runs dense, so if this is 1, no head runs dense.
+  // A head that needs a higher density than this runs dense. If this is 1, no head runs dense.
   double most = 1;
 };
 
-// Shares out `mean_density` so that the heads keep the most in total. A dense head counts as a
-// density of 1. The result exceeds the mean only if `mean_density` is below `range.least`, or if
-// the range is empty.
+// Returns the budgets with a mean of `mean_density` at which the heads keep the most in total. A
+// dense head counts as a density of 1. The mean is higher than asked only if `mean_density` is
+// below `range.least`, or if the range is empty.
 std::vector<HeadBudget> SpendBudget(std::span<const KeptCurve> curves, double mean_density,
                                     SparseRange range);
 

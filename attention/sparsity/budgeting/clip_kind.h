@@ -1,7 +1,7 @@
 // Attention is more diffuse at some noise levels than at others, and a small clip needs a larger
-// share of its keys than a large one. So clips are sorted into kinds, and each kind has its own
-// budgets (the share of the keys that each head attends to). A kind is a size class and a band,
-// which is a range of diffusion noise levels.
+// fraction of its keys than a large clip. So clips are sorted into kinds, and the fraction of the
+// keys that each head attends to is set separately for each kind. A kind is a size class together
+// with a band, which is a range of diffusion noise levels.
 
 #pragma once
 
@@ -20,7 +20,7 @@ inline constexpr int kAnyNoise = kNoiseBands;
 // are narrower near pure noise, where attention changes fastest.
 constexpr int NoiseBand(double level) { return level < 0.5 ? 0 : (level < 0.85 ? 1 : 2); }
 
-// Returns the band of one of `levels`, which is empty if the levels are unknown.
+// Returns the band of levels[index], or kAnyNoise if `levels` is empty.
 inline int BandOf(std::span<const double> levels, int64_t index) {
   return levels.empty() ? kAnyNoise : NoiseBand(levels[index]);
 }

@@ -5,38 +5,60 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/sparsity/budgeting/allotment.h"
+
 namespace dsv::sparsity {
 namespace {
 
-// This tolerance keeps a cosine of 0.975 on the most sensitive model that we have measured.
+// This tolerance keeps a mean cosine of 0.975 on the most sensitive model that we have measured.
 constexpr double kCautiousTolerance = 0.025;
-// Early in training, the gradient can be insensitive to an error that matters later. So the
-// tolerance is capped at this, unless the user asks for a lower cosine than the default.
+// A few lucky checks must not leave a run with very few keys. So the tolerance is capped at this,
+// unless the user asks for a lower cosine than the default.
 constexpr double kMostTolerance = 0.1;
-// The share of a long run's time that its checks may take.
-constexpr double kTimeShare = 0.01;
-// Clips differ, so the budgets aim for a mean cosine above the target. The margin is this share of
-// the gap between the target and 1, which makes the mean 0.98 for a target of 0.97.
-constexpr double kMargin = 1.0 / 3;
+// Nine clips in ten should reach the target, so the budgets are set for a clip that is this number
+// of standard deviations more sensitive than the median clip.
+constexpr double kNinthDecile = 1.28;
+// The shortest interval between checks, in steps, after the first few.
+constexpr double kLeastInterval = 8;
+// A run's age is its number of steps, with the dense warm-up counted as this usual length.
+constexpr double kWarmUpAge = 12;
 
-// Returns the number of checks that a run starts with, on consecutive steps. In the dense warm-up
-// (see stages.h), each costs only an extra sparse pass, since the step itself supplies the dense
-// gradient. By default the warm-up may last a fifth of the run, so this allows one check for every
-// hundred steps of the run.
+// Returns the number of checks that a run starts with, on consecutive steps of its dense warm-up.
 int64_t FirstChecks(const Options& options) {
-  return std::clamp<int64_t>(options.max_dense_steps / 20, 2, 4);
+  return std::clamp<int64_t>(options.steps / 500, 2, 4);
 }
 
-// Returns the number of steps between the first checks and the next one. A model's sensitivity can
-// grow tenfold in its first few dozen steps, so a run of 1,000 steps or more looks again soon. In a
-// shorter run, that extra check would take too large a share of the time.
-int64_t FirstInterval(const Options& options) {
-  if (options.max_dense_steps >= 200) return 16;
-  return options.dense_finish ? std::min<int64_t>(64, options.dense_finish->last_step / 3) : 64;
+// Returns the number of steps from a check at `age` to the next check. A model changes fastest
+// early in its run, so each check comes at a fixed multiple of the previous check's age. That
+// multiple is chosen so that the run's checks take about 1.5% of its time, and even a short run
+// makes one check after its warm-up.
+double UsualInterval(const Options& options, double age) {
+  constexpr double kTimeShare = 0.015;
+  // A check makes at most one sparse pass and one dense pass. This is their time in sparse steps.
+  const double cost = 1 + RelativeStepTime(options, options.max_tokens, 1) /
+                              RelativeStepTime(options, options.max_tokens, layout::kUsualDensity);
+  const double steps = std::max(static_cast<double>(options.steps), age);
+  const double checks = std::max(1.0, std::round(kTimeShare * steps / cost));
+  // The series ends a little after the run does, since a check in the last steps would be wasted.
+  const double multiple = std::pow(1.1 * steps / kWarmUpAge, 1 / (checks + 1));
+  // Late in a long run, the upper limit keeps the checks coming, for 0.5% of the time.
+  return std::clamp(age * (multiple - 1), kLeastInterval, cost / 0.005);
 }
 
-// Returns the factor by which the target changes a tolerance that suits the default target, if one
-// minus the cosine grows with the square of attention's error.
+// Returns the factor by which one minus the cosine may grow at a fixed error in attention, between
+// a check at `age` and the next check. A model that has much to learn has a large gradient, which
+// hides attention's error. The gradient shrinks as the model learns, and we have seen one minus the
+// cosine grow tenfold in the 50 steps after the warm-up. The factor is about 8 for those steps, and
+// falls towards 1 as the run goes on.
+double FearedGrowth(const Options& options, double age) {
+  constexpr double kRate = 13;
+  const auto asked = static_cast<double>(options.check_every_steps.value_or(0));
+  const double next_age = age + std::max(UsualInterval(options, age), asked);
+  return std::exp(kRate * (1 / std::sqrt(age) - 1 / std::sqrt(next_age)));
+}
+
+// Returns the factor that converts a tolerance for the default target into one for the user's
+// target. It assumes that one minus the cosine grows with the square of attention's error.
 double Looseness(const Options& options) {
   return std::sqrt((1 - options.gradient_cosine) / (1 - kUsualGradientCosine));
 }
@@ -57,7 +79,7 @@ double Rounded(double tolerance) {
 GradientChecks::GradientChecks(const Options& options)
     : options_(options), figures_(at::zeros({kFigures}, at::kDouble)) {}
 
-bool GradientChecks::Due(const Stages& stages, double step_speedup) const {
+bool GradientChecks::Due(const Stages& stages) const {
   if (options_.check_every_steps == 0 || stages.EndsDense(options_)) return false;
   const bool controls = options_.rule == BudgetRule::kGradient;
   const double since = Get(kStepsSinceCheck);
@@ -68,15 +90,15 @@ bool GradientChecks::Due(const Stages& stages, double step_speedup) const {
     return true;
   if (Get(kChecks) == 0) return stages.RampProgress(options_) == 1;
   if (options_.check_every_steps) return since >= *options_.check_every_steps;
-  if (Get(kMissed) != 0) return since >= 8;
-  // A model changes fastest early in its run, so checks grow rarer as the run goes on.
-  const auto first = static_cast<double>(FirstInterval(options_));
-  return since >= std::clamp(3 * Get(kSparseStepsAtCheck), first, step_speedup / kTimeShare);
+  return since >= (Get(kMissed) != 0 ? kLeastInterval : UsualInterval(options_, AgeAtCheck()));
 }
+
+double GradientChecks::AgeAtCheck() const { return kWarmUpAge + Get(kSparseStepsAtCheck); }
 
 void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double error,
                          double cosine) {
   const auto steps = static_cast<int64_t>(Get(kStepsSinceCheck));
+  const double earlier_age = AgeAtCheck();
   Set(kStepsSinceCheck, 0);
   Set(kSparseStepsAtCheck, stages.warmed_up ? static_cast<double>(stages.stage_steps) : 0);
   if (MeasuresRounding()) {
@@ -89,11 +111,21 @@ void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double e
   // Clips that ran dense say nothing about the budgets.
   if (error <= 0) return;
   Set(kChecks, Get(kChecks) + 1);
-  sensitivity_.Add(clips, error, cosine, steps);
-  const bool missed = options_.rule == BudgetRule::kGradient && cosine < Target();
+  sensitivity_.Drift(steps, AgeAtCheck() / earlier_age);
+  sensitivity_.Add(clips, error, cosine);
+  if (options_.rule != BudgetRule::kGradient) return;
+  const bool missed = cosine < Target();
   Set(kMissed, missed ? 1 : 0);
-  // Budgets can exceed their tolerance by a rounding error.
-  if (missed && error < 1.01 * CautiousTolerance(options_)) Set(kWantsRounding, 1);
+
+  // More keys do not help if rounding is what lowers the cosine. So rounding is measured after a
+  // miss at a cautious tolerance, and before the tolerance first falls well below that value. The
+  // factor 1.01 is there because budgets can exceed their tolerance slightly.
+  const double cautious = CautiousTolerance(options_);
+  const ClipKind kind =
+      ClipKind::At(static_cast<int>(std::ranges::max_element(clips) - clips.begin()));
+  const bool falls_first_time =
+      Get(kChecks) >= 2 && Get(kRoundingLoss) == 0 && Tolerance(stages, kind) < 0.8 * cautious;
+  if ((missed && error < 1.01 * cautious) || falls_first_time) Set(kWantsRounding, 1);
 }
 
 void GradientChecks::EndStep() { Set(kStepsSinceCheck, Get(kStepsSinceCheck) + 1); }
@@ -115,19 +147,21 @@ double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
     // effect of rounding.
     return stages.warmed_up ? cautious : cautious * kMostTolerance / kCautiousTolerance;
   }
-  const auto fitted = [&](double cosine, double caution) {
-    return Rounded(sensitivity_.ErrorFor(kind, cosine, caution));
+  const auto fitted = [&](double cosine, double deviations) {
+    return sensitivity_.ErrorFor(kind, cosine, deviations);
   };
-  // A few checks leave the fit uncertain, so the tolerance rises above its cautious value only as
-  // far as a pessimistic fit allows. It falls below that value only if the plain fit calls for it.
-  const double mean_cosine = std::lerp(options_.gradient_cosine, 1.0, kMargin);
-  const double pessimistic = fitted(mean_cosine, /*caution=*/1);
-  if (pessimistic > cautious) {
-    return std::min(pessimistic, kMostTolerance * std::max(1.0, Looseness(options_)));
+  // The tolerance rises above its cautious value only as far as would still be safe if the model
+  // grew more sensitive before the next check.
+  const double allowed_loss = (1 - options_.gradient_cosine) / FearedGrowth(options_, AgeAtCheck());
+  if (const double loose = Rounded(fitted(1 - allowed_loss, kNinthDecile)); loose > cautious) {
+    return std::min(loose, kMostTolerance * std::max(1.0, Looseness(options_)));
   }
-  // Once rounding causes half of the loss of cosine, further keys cost much and gain little.
-  const double reachable = std::min(mean_cosine, 1 - 2 * Get(kRoundingLoss));
-  return std::min(cautious, fitted(reachable, /*caution=*/0));
+  // In a model that amplifies rounding, some clips miss the target with any number of keys. So the
+  // tolerance has a floor that rises with rounding's effect, and that equals the cautious tolerance
+  // when rounding costs 0.007 of the cosine. The floor gives way if the median clip would miss.
+  const double floor =
+      std::min(kCautiousTolerance * std::sqrt(Get(kRoundingLoss) / 0.007), fitted(Target(), 0));
+  return std::min(cautious, Rounded(std::max(floor, fitted(Target(), kNinthDecile))));
 }
 
 bool GradientChecks::Settled() const {

@@ -1,10 +1,11 @@
 // A gradient check runs some clips with both sparse and dense attention, and measures the cosine
-// between the two gradients of the model's weights. This class decides when a check is due. From
-// the results it derives a tolerance, the relative error in attention's output at which the cosine
-// stays above its target for most clips, for each kind of clip (a size and a range of noise
-// levels).
+// between the two gradients of the model's weights. GradientChecks decides when a check is due, and
+// turns the results into a tolerance. The tolerance is the relative error in attention's output at
+// which nine clips in ten reach the target cosine. Each kind of clip (a size and a range of noise
+// levels) has its own tolerance.
 //
-// The caller runs the passes. If it never does, the tolerance stays at a cautious default.
+// The caller runs the checks' forward and backward passes. If the caller never does, the tolerance
+// stays at a cautious default.
 
 #pragma once
 
@@ -24,27 +25,24 @@ class GradientChecks {
   // `options` must outlive this.
   explicit GradientChecks(const Options& options);
 
-  // Returns whether the current step should make a check. `step_speedup` is the time of a dense
-  // step divided by that of a sparse one, and so is a check's cost in sparse steps.
-  bool Due(const Stages& stages, double step_speedup) const;
-  // Returns whether the next check should give the sparse kernels every key. That shows how far
-  // rounding alone moves the gradient, which no number of keys can undo.
+  // Returns whether the current step should make a check.
+  bool Due(const Stages& stages) const;
+  // Returns whether the next check should run the sparse kernels with every key selected. Such a
+  // check measures how much of the cosine is lost to rounding, which more keys cannot win back.
   bool MeasuresRounding() const { return Get(kWantsRounding) != 0; }
-  // Records a check's `cosine`. `error` is the relative error in attention's output that its clips
-  // were expected to have at the densities that they ran with.
+  // Records a check's `cosine`. `clips` counts the check's clips by kind, and `error` is the
+  // relative error in attention's output that was predicted for those clips.
   void Add(const Stages& stages, const KindCounts& clips, double error, double cosine);
   void EndStep();
   void Forget();
 
-  // Returns the cosine that the run aims for. It is the user's `gradient_cosine`, unless rounding
-  // alone takes more than half of the 1 - `gradient_cosine` that the user allows. In that case it
-  // is lower.
+  // Returns the target cosine. It is the user's `gradient_cosine`, unless rounding alone uses up
+  // more than half of the gap between `gradient_cosine` and 1. In that case the target is lower.
   double Target() const;
-  // Returns the relative error that the budgets may leave. In the warm-up only checks use the
-  // budgets, so the first tolerance there is a loose one.
+  // Returns the relative error in attention's output that is allowed for clips of this kind.
   double Tolerance(const Stages& stages, ClipKind kind) const;
-  // Returns whether the checks allow the dense warm-up to end. They do if there has been no check,
-  // or if the last one reached its target and no measurement of rounding is pending.
+  // Returns whether the run's dense warm-up may end. That is so if there has been no check, or if
+  // the last check reached the target and no measurement of rounding is pending.
   bool Settled() const;
 
   // Returns the tensors that a checkpoint must hold. They are not copies.
@@ -63,6 +61,7 @@ class GradientChecks {
   };
   double Get(Figure figure) const { return figures_.const_data_ptr<double>()[figure]; }
   void Set(Figure figure, double value) { figures_.data_ptr<double>()[figure] = value; }
+  double AgeAtCheck() const;
 
   const Options& options_;
   Sensitivity sensitivity_;

@@ -22,14 +22,11 @@ constexpr double kReferenceError = 0.05;
 // have measured as low as 0.8.
 constexpr double kLeastExponent = 0.8;
 constexpr double kMostExponent = 3;
-// These are variances of log(1 - cosine) between clips with the same budgets. A few measurements
-// tell little about that variance, so it starts at what real footage gives: among six clips, the
-// largest 1 - cosine is typically twice their mean.
+// These are variances of log(1 - cosine) between clips that run at the same error. A few
+// measurements tell little about that variance, so its estimate starts at the value that real
+// footage gives.
 constexpr double kUsualScatter = 0.65 * 0.65;
 constexpr double kLeastScatter = 0.4 * 0.4;
-// A model changes as it trains. This is the variance that the level gains in each step, which moves
-// 1 - cosine by a factor of about 1.5 in 200 steps.
-constexpr double kDrift = 8e-4;
 
 at::Tensor ByTerm(double level, double exponent, double each_size, double each_band) {
   std::vector<double> terms = {level, exponent};
@@ -53,7 +50,7 @@ at::Tensor Factors(const KindCounts& clips, double error) {
 }
 
 // Returns log(1 - cosine), with a floor. A cosine of nearly 1 shows that more error is tolerable,
-// but not how much more.
+// but does not show how much more.
 double LogLoss(double cosine) { return std::log(std::max(1 - cosine, 1e-4)); }
 
 }  // namespace
@@ -63,9 +60,15 @@ Sensitivity::Sensitivity()
       covariance_(ByTerm(2, 0.4, 0.5, 0.5).square().diag()),
       scatter_(at::tensor({kUsualScatter})) {}
 
-void Sensitivity::Add(const KindCounts& clips, double error, double cosine, int64_t steps) {
-  covariance_.add_(ByTerm(kDrift, 0, 1e-4, 1e-4).diag(), std::min<int64_t>(steps, 400));
+void Sensitivity::Drift(int64_t steps, double age_ratio) {
+  // The first term lets 1 - cosine change by a factor of about 1.5 in 200 steps. The second term
+  // adds a factor of about 1.8 when the run's age doubles, which matters early in a run.
+  const auto counted = static_cast<double>(std::min<int64_t>(steps, 400));
+  const double level = 8e-4 * counted + 0.7 * std::pow(std::log(age_ratio), 2);
+  covariance_.add_(ByTerm(level, 0, 1e-4 * counted, 1e-4 * counted).diag());
+}
 
+void Sensitivity::Add(const KindCounts& clips, double error, double cosine) {
   const at::Tensor factors = Factors(clips, error);
   const at::Tensor spread = covariance_.mv(factors);
   const auto scatter = scatter_.item<double>();
@@ -78,28 +81,23 @@ void Sensitivity::Add(const KindCounts& clips, double error, double cosine, int6
   mean_[kExponent].clamp_(kLeastExponent, kMostExponent);
   covariance_.sub_(spread.outer(spread), 1 / variance);
 
-  // The estimate of the variance between clips moves towards its share of the squared residual. The
-  // cap limits the effect of one outlier.
+  // A measurement that is further from the fit than expected raises the estimate of the variance
+  // between clips, and a nearer one lowers it. The cap limits the effect of one outlier.
   const double blamed = scatter * std::min(surprise * surprise / variance, 4.0);
   scatter_.fill_(std::max(kLeastScatter, std::lerp(scatter, blamed, 0.15)));
 }
 
-double Sensitivity::ErrorFor(ClipKind kind, double cosine, double caution) const {
-  // The result stays in force until the next measurement, while the model drifts.
-  constexpr double kStepsInForce = 100;
+double Sensitivity::ErrorFor(ClipKind kind, double cosine, double deviations) const {
   const auto scatter = scatter_.item<double>();
   KindCounts clips{};
   clips[kind.index()] = 1;
   // The fit's uncertainty depends a little on the error, so a few fixed-point iterations solve for
-  // it.
+  // the error.
   double error = kReferenceError;
   for (int round = 0; round < 3; ++round) {
     const at::Tensor factors = Factors(clips, error);
-    const double doubt =
-        covariance_.mv(factors).dot(factors).item<double>() + kStepsInForce * kDrift;
-    // The mean of a log-normal distribution lies half its variance above the mean logarithm.
-    const double expected =
-        mean_.dot(factors).item<double>() + (scatter + doubt) / 2 + caution * std::sqrt(doubt);
+    const double variance = covariance_.mv(factors).dot(factors).item<double>() + scatter;
+    const double expected = mean_.dot(factors).item<double>() + deviations * std::sqrt(variance);
     error *= std::exp((LogLoss(cosine) - expected) / mean_[kExponent].item<double>());
     error = std::clamp(error, 1e-4, 1.0);
   }

@@ -1,14 +1,14 @@
 // Sensitivity estimates how much a model's gradient suffers from a given relative error in
 // attention's output. The harm is measured by the cosine between the sparse and dense gradients.
 //
-// Models differ in this by an order of magnitude, and a measurement costs a dense pass, so a run
-// has only a few. A Kalman filter makes the most of them. It fits
+// Some models are ten times as sensitive as others. Each measurement costs a dense pass, so a run
+// can make only a few, and a Kalman filter combines them. The filter fits
 //
 //   log(1 - cosine) = level + exponent * log(error / 0.05) + size's offset + band's offset + noise
 //
-// where the offsets belong to the clip's kind: its size class, and its band (range) of diffusion
-// noise levels; see clip_kind.h. A measurement on one kind therefore also informs the others, with
-// less confidence.
+// There is one offset for each size class of clips, and one for each band (range) of diffusion
+// noise levels; see clip_kind.h. All clips share the level and the exponent, so a measurement on
+// one kind of clip also says something about the other kinds.
 
 #pragma once
 
@@ -28,14 +28,16 @@ class Sensitivity {
  public:
   Sensitivity();
 
-  // Records that `clips` gave `cosine` when attention's relative error was `error`. `steps` is the
-  // number of training steps since the last measurement; the larger it is, the less the earlier
-  // measurements count.
-  void Add(const KindCounts& clips, double error, double cosine, int64_t steps);
+  // Makes the earlier measurements count for less, because the model has trained for `steps` more
+  // steps. `age_ratio` is the run's number of steps now, divided by the number before those steps.
+  void Drift(int64_t steps, double age_ratio);
+  // Records that `clips` gave `cosine` when attention's relative error was `error`.
+  void Add(const KindCounts& clips, double error, double cosine);
 
-  // Returns the error at which clips of this kind are expected to have a mean cosine of `cosine`.
-  // `caution` moves the fit towards a more sensitive model, by that number of standard deviations.
-  double ErrorFor(ClipKind kind, double cosine, double caution) const;
+  // Returns the error at which a clip of this kind has `cosine`, if that clip is `deviations`
+  // standard deviations more sensitive than the median clip. The standard deviation includes both
+  // the differences between clips and the uncertainty of the fit.
+  double ErrorFor(ClipKind kind, double cosine, double deviations) const;
 
   // Returns the tensors that a checkpoint must hold. They are not copies.
   NamedTensors State() const;
@@ -44,7 +46,7 @@ class Sensitivity {
   // All are fp64 on the CPU.
   at::Tensor mean_;        // The level, the exponent, the sizes' offsets and the bands' offsets.
   at::Tensor covariance_;  // The uncertainty of those terms.
-  at::Tensor scatter_;     // The variance between one clip and the next.
+  at::Tensor scatter_;     // The variance of log(1 - cosine) between clips.
 };
 
 }  // namespace dsv::sparsity

@@ -33,10 +33,10 @@ double Stages::RampProgress(const Options& options) const {
 
 Pace Stages::PaceOf(const Options& options, bool overshoots) const {
   if (!warmed_up) {
-    // Gradient checks (see gradient_checks.h) relate the cosine between the sparse and dense
-    // gradients to the error that the profiles predict, so that error must be a typical clip's
-    // under the current predictors. The warm-up therefore ends with a series of profiles, and the
-    // first of them discards the errors that were measured with untrained predictors.
+    // Gradient checks (see gradient_checks.h) relate the gradient's accuracy to the error in
+    // attention that the profiles predict, so that prediction must be accurate by the first check.
+    // The warm-up therefore ends with a profile in every step. The first of those profiles discards
+    // the earlier errors, which were measured with untrained predictors.
     const int64_t left = WarmUpStepsLeft(options);
     const int64_t series = std::min<int64_t>(8, 2 * (left + stage_steps) / 3);
     if (options.rule == BudgetRule::kGradient && left <= series) {
@@ -48,8 +48,8 @@ Pace Stages::PaceOf(const Options& options, bool overshoots) const {
     return {.learn_every = 1, .profile_every = 8, .error_decay = 0.7};
   }
   if (overshoots) return {.learn_every = 4, .profile_every = 8, .error_decay = 0.5};
-  // A model changes fastest early in its run, so densities that are set from its measured error
-  // need more frequent profiles then.
+  // A model changes fastest early in training. If the densities are set from the measured error,
+  // profiles are therefore more frequent at that time.
   const int64_t least = options.FollowsError() ? 16 : 64;
   const auto every = std::clamp<int64_t>(std::bit_floor<uint64_t>(stage_steps / 2), least, 64);
   return {.learn_every = every / 4, .profile_every = every, .error_decay = 0.8};

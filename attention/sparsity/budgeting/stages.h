@@ -1,6 +1,7 @@
-// A run has up to three stages. In the warm-up, attention is dense while the predictors (learnt
-// projections that score keys) are trained. The sparse stage follows, and may begin with a ramp
-// over which density falls. In the dense finish, the weights adapt to dense attention again.
+// Training has up to three stages. In the warm-up, attention is dense while the predictors (learnt
+// projections that score keys) are trained. The sparse stage follows. It may begin with a ramp, in
+// which the fraction of the keys that are attended to falls gradually. In the last stage, the dense
+// finish, the weights adapt to dense attention again.
 //
 // The stage also decides how often the predictors learn and how often the heads are profiled, which
 // means comparing sparse with exact attention on a sample of queries.
@@ -23,8 +24,8 @@ struct Pace {
 struct Stages {
   // Returns whether the current step, or between steps the next one, is in the dense finish.
   bool Finishing(const Options& options) const;
-  // Returns whether that step's forward and backward passes are both dense because of the finish,
-  // or because the run has gone past its last step.
+  // Returns whether the step is in the dense finish or past it, and is dense in both its forward
+  // and its backward pass.
   bool EndsDense(const Options& options) const;
   // Returns the number of steps until the warm-up reaches its minimum length, counting the current
   // step.

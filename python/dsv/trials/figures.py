@@ -132,12 +132,9 @@ def run_seconds(steps: int, dense: float, sparse: float, holds_cosine: bool = Tr
     finish = steps // 10
     # The default finish adds attention's dense forward pass, which is at most 2/7 of a dense step.
     finish_step = min(dense, sparse + 2 / 7 * dense) if holds_cosine else dense
-    checks, next_check = 0, 16 if steps >= 1000 else max(1.0, min(64, steps // 3))
-    while next_check < steps - warm_up:
-        checks += 1
-        next_check += min(3 * next_check, 100 * max(1, dense / sparse))
+    checks = max(1, round(0.015 * steps / (1 + dense / sparse)))
     sparse_steps = max(0, steps - warm_up - finish)
-    first_checks = min(max(2, steps // 100), 4)
+    first_checks = min(max(2, steps // 500), 4)
     return (
         (warm_up + checks) * dense + (sparse_steps + first_checks) * sparse + finish * finish_step
     )

@@ -2,9 +2,9 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
-#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <random>
@@ -18,7 +18,10 @@ namespace dsv::sparsity {
 namespace {
 
 // One minus the cosine that a made-up model gives for a kind of clip and an error in attention.
-using Model = std::function<double(ClipKind, double error)>;
+using Model = std::function<double(ClipKind, double error, int64_t step)>;
+
+// The attention of Wan 1.3B, whose sparse steps are about 2.5 times as fast as its dense steps.
+const Options kWan = {.heads = 12, .max_tokens = 32768};
 
 struct Outcome {
   double missed = 0;  // The share of the sparse steps below the target.
@@ -28,30 +31,29 @@ struct Outcome {
   double least_tolerance = 1;  // In the sparse stage.
 };
 
-// Runs the checks of a default job of 1,000 steps, whose clips scatter about the model as real
-// footage does.
+// Runs the checks of a default job, whose clips scatter about the model as real footage does.
 Outcome Simulate(const Model& model, uint64_t seed, double rounding_loss = 0,
-                 double rounding_scatter = 1e-12) {
-  constexpr int kSteps = 1000;
-  const Options options = ApplySettings({}, {{"inference", "sparse"}}, kSteps);
+                 double rounding_scatter = 1e-12, int64_t steps = 1000) {
+  const Options options = ApplySettings(kWan, {{"inference", "sparse"}}, steps);
   GradientChecks checks(options);
   Stages stages;
   std::mt19937_64 random(seed);
   std::lognormal_distribution<double> scatter(0, 0.7);
   std::lognormal_distribution<double> rounding(0, rounding_scatter);
   Outcome outcome;
-  for (; stages.steps_done < kSteps; ++stages.steps_done) {
+  for (; stages.steps_done < steps; ++stages.steps_done) {
     const ClipKind kind = {static_cast<int>(random() % 2),
                            static_cast<int>(random() % kNoiseBands)};
     const double error = checks.Tolerance(stages, kind);
-    const double loss = (checks.MeasuresRounding() ? 0 : model(kind, error)) * scatter(random);
+    const double loss =
+        (checks.MeasuresRounding() ? 0 : model(kind, error, stages.steps_done)) * scatter(random);
     const double cosine = 1 - loss - std::min(0.5, rounding_loss * rounding(random));
     if (stages.warmed_up) {
       outcome.missed += cosine < checks.Target() ? 1 : 0;
       outcome.mean_cosine += cosine;
       outcome.least_tolerance = std::min(outcome.least_tolerance, error);
     }
-    if (checks.Due(stages, /*step_speedup=*/2.5)) {
+    if (checks.Due(stages)) {
       KindCounts clips{};
       clips[kind.index()] = 1;
       checks.Add(stages, clips, error, cosine);
@@ -71,7 +73,8 @@ Outcome Simulate(const Model& model, uint64_t seed, double rounding_loss = 0,
 
 TEST(GradientChecks, HoldModelsOfVeryDifferentSensitivityToOneTargetWithFewChecks) {
   for (const auto& [loss_at_a_tenth, exponent] : {std::pair(0.1, 2.3), {0.07, 0.85}, {0.5, 2.0}}) {
-    const Model model = [loss = loss_at_a_tenth, power = exponent](ClipKind kind, double error) {
+    const Model model = [loss = loss_at_a_tenth, power = exponent](ClipKind kind, double error,
+                                                                   int64_t) {
       return loss * std::pow(error / 0.1, power) * (1 + 0.3 * kind.band) * (1 + 0.5 * kind.size);
     };
     constexpr int kSeeds = 24;
@@ -83,16 +86,33 @@ TEST(GradientChecks, HoldModelsOfVeryDifferentSensitivityToOneTargetWithFewCheck
       mean.sparse_checks += outcome.sparse_checks;
     }
     SCOPED_TRACE(exponent);
-    // The budgets aim for a mean of 0.98, at which most of these clips reach the target of 0.97.
-    EXPECT_LT(mean.missed, 0.25);
+    EXPECT_LT(mean.missed, 0.1);
     EXPECT_GT(mean.mean_cosine, 0.975);
     EXPECT_LT(mean.mean_cosine, 0.99) << "keys are being wasted";
     EXPECT_LE(mean.sparse_checks, 7 * kSeeds);
   }
 }
 
+TEST(GradientChecks, HoldAModelThatGrowsTenTimesAsSensitiveAfterItsWarmUp) {
+  for (const int64_t steps : {100, 160, 250, 500, 1000, 2000}) {
+    // A longer run raises its learning rate more slowly, so its model changes later.
+    const double slowness = std::sqrt(std::max(1.0, static_cast<double>(steps) / 160));
+    const Model model = [slowness](ClipKind, double error, int64_t step) {
+      const double progress = std::clamp((static_cast<double>(step) / slowness - 15) / 30, 0., 1.);
+      return 0.004 * std::pow(10, progress) * std::pow(error / 0.1, 2);
+    };
+    constexpr int kSeeds = 24;
+    double missed = 0;
+    for (int seed = 0; seed < kSeeds; ++seed) {
+      missed += Simulate(model, seed, 0, 1e-12, steps).missed / kSeeds;
+    }
+    // If the tolerance made no allowance for the growth, 13 to 24% of the steps would miss.
+    EXPECT_LT(missed, steps <= 1000 ? 0.1 : 0.125) << steps << " steps";
+  }
+}
+
 TEST(GradientChecks, AllowForWhatRoundingAloneDoes) {
-  const Model model = [](ClipKind, double error) { return 5 * error * error; };
+  const Model model = [](ClipKind, double error, int64_t) { return 5 * error * error; };
   EXPECT_EQ(Simulate(model, 1).target, kUsualGradientCosine);
   const Outcome outcome = Simulate(model, 1, /*rounding_loss=*/0.05);
   EXPECT_NEAR(outcome.target, 0.935, 1e-9);
@@ -101,7 +121,9 @@ TEST(GradientChecks, AllowForWhatRoundingAloneDoes) {
 
 TEST(GradientChecks, RoundingThatRuinsSomeClipsSeldomDrivesARunDenseAndNeverLoosensIt) {
   // These figures are like V-JEPA 2's in bf16, where every key gives a mean cosine of about 0.98.
-  const Model model = [](ClipKind, double error) { return 0.05 * std::pow(error / 0.1, 1.7); };
+  const Model model = [](ClipKind, double error, int64_t) {
+    return 0.05 * std::pow(error / 0.1, 1.7);
+  };
   constexpr int kSeeds = 24;
   int nearly_dense = 0;
   for (int seed = 0; seed < kSeeds; ++seed) {
@@ -120,10 +142,10 @@ TEST(GradientChecks, WithoutAnyTheToleranceIsCautious) {
 }
 
 TEST(GradientChecks, TheFirstRestOnSeveralProfilesAndNoneOfUntrainedPredictors) {
-  const Options options = ApplySettings({}, {}, 1000);
+  const Options options = ApplySettings({}, {}, 2000);
   int profiles = 0;
   Stages stages;
-  for (; !GradientChecks(options).Due(stages, /*step_speedup=*/2); ++stages.stage_steps) {
+  for (; !GradientChecks(options).Due(stages); ++stages.stage_steps) {
     const Pace pace = stages.PaceOf(options, /*overshoots=*/false);
     if (stages.stage_steps % pace.profile_every != 0) continue;
     profiles = pace.error_decay == 0 ? 1 : profiles + 1;
@@ -133,21 +155,32 @@ TEST(GradientChecks, TheFirstRestOnSeveralProfilesAndNoneOfUntrainedPredictors) 
   EXPECT_EQ(profiles, 4);
 }
 
-TEST(GradientChecks, ALongRunChecksAgainSoonAfterItsWarmUp) {
-  const auto checked_steps = [](int64_t steps) {
-    const Options options = ApplySettings({}, {}, steps);
-    GradientChecks checks(options);
-    Stages stages = {.warmed_up = true};
-    std::vector<int64_t> checked;
-    for (; stages.stage_steps < 200; ++stages.stage_steps, checks.EndStep()) {
-      if (!checks.Due(stages, /*step_speedup=*/2.5)) continue;
-      checks.Add(stages, {1}, /*error=*/0.05, /*cosine=*/0.99);
-      checked.push_back(stages.stage_steps);
-    }
-    return checked;
-  };
-  EXPECT_THAT(checked_steps(250), testing::ElementsAre(0, 1, 65));
-  EXPECT_THAT(checked_steps(1000), testing::ElementsAre(0, 1, 2, 3, 19, 76));
+// Returns the steps that a default run checks after its warm-up, if every check passes.
+std::vector<int64_t> CheckedSteps(int64_t steps) {
+  const Options options = ApplySettings(kWan, {}, steps);
+  GradientChecks checks(options);
+  std::vector<int64_t> checked;
+  for (int64_t done = 0; done < steps; ++done, checks.EndStep()) {
+    const bool warmed_up = done >= options.min_dense_steps;
+    const Stages stages = {warmed_up, done - (warmed_up ? options.min_dense_steps : 0), done};
+    if (!checks.Due(stages)) continue;
+    checks.Add(stages, {1}, /*error=*/0.05, /*cosine=*/0.995);
+    if (warmed_up) checked.push_back(done + 1);
+  }
+  return checked;
+}
+
+TEST(GradientChecks, ComeSoonAfterTheWarmUpAndTakeLittleOfARunOfAnyLength) {
+  for (const int64_t steps : {100, 250, 400, 700, 1000, 5000, 50000}) {
+    SCOPED_TRACE(steps);
+    const std::vector<int64_t> checked = CheckedSteps(steps);
+    ASSERT_FALSE(checked.empty());
+    EXPECT_LE(checked[0], steps < 1000 ? 70 : 32);
+    for (size_t i = 1; i < checked.size(); ++i) EXPECT_LE(checked[i] - checked[i - 1], 750);
+    // In sparse steps, a check costs 1 in the warm-up and 2.5 after it.
+    const double cost = (steps < 1500 ? 2 : 4) + 2.5 * static_cast<double>(checked.size());
+    EXPECT_LT(cost, 0.02 * static_cast<double>(std::max<int64_t>(steps, 250)));
+  }
 }
 
 TEST(Settings, ANamedToleranceOrDensityKeepsItsRule) {
