@@ -12,6 +12,7 @@ import dsv
 from dsv import KeyCache, SparseAttention, Sparsity, TokenSequence
 from dsv.attention import fingerprints, from_token_order, to_token_order
 from tests.python.attention.cases import ForeignCheckpoint
+from tests.python.attention.test_masks import make_inputs as make_clustered_inputs
 
 GRID, HEADS = (9, 10, 11), 3
 FRAME = GRID[1] * GRID[2]
@@ -186,6 +187,42 @@ def test_a_loop_of_rollouts_alone_goes_sparse_within_the_tolerance():
     assert report.last_density < 0.7
     inputs = make_inputs(100)
     assert 0.01 < distance(roll_out(attention, CAUSAL, inputs), exactly(*inputs, CAUSAL)) < 0.1
+
+
+@pytest.mark.parametrize("trains_by_rollouts", [True, False])
+def test_under_the_default_rule_a_sparse_rollout_keeps_the_error_and_the_cosine(trains_by_rollouts):
+    sequence = TokenSequence((3, 16, 20), chunk_frames=1)
+    # `dense_above` is set only because its default comes from timing this machine's kernels.
+    sparsity = Sparsity(dense_above=1)
+    attention = SparseAttention(heads=4, head_dim=32, max_tokens=960, steps=1000, sparsity=sparsity)
+    weights = torch.eye(32).repeat(3, 1, 1).requires_grad_()
+
+    def predict(seed, attend):
+        rows = [each[:1].float() for each in make_clustered_inputs(seed, 960, sharpness=3)]
+        noisy = [each @ weight for each, weight in zip(rows, weights, strict=True)]
+        output = attend(sequence, [each.detach() for each in noisy], noisy)
+        return output.detach(), (output - rows[2].flip(2)).square().mean()
+
+    def rolled(sequence, clean, noisy):
+        return roll_out(attention, sequence, clean, noisy=noisy)
+
+    def loss(seed):
+        return predict(seed, rolled if trains_by_rollouts else partial(teacher_forced, attention))[
+            1
+        ]
+
+    for seed in range(16):
+        loss(seed).backward()
+        report = attention.step(closure=partial(loss, seed), parameters=[weights])
+    assert report.last_density < 0.9
+    outputs = []
+    for seed in (90, 91, 92):
+        ours, exact = (predict(seed, way) for way in (rolled, partial(teacher_forced, exactly)))
+        gradients = [torch.autograd.grad(each[1], weights)[0].flatten() for each in (ours, exact)]
+        assert torch.cosine_similarity(*gradients, 0) > 0.97
+        outputs.append(torch.stack([ours[0], exact[0]]))
+    # The default rule allows an error of at most 0.1, as a root mean square over clips.
+    assert 0.01 < distance(*torch.cat(outputs, 1)) < 0.1
 
 
 def test_chunks_may_be_listed_before_the_first_pass():
