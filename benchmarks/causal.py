@@ -51,7 +51,7 @@ class Bench:
         )
 
     def rows(self, tokens: int) -> list[Tensor]:
-        """Queries, keys, values and the output's gradient, token-major as a model leaves them."""
+        """Returns queries, keys, values and an output gradient, with a model's memory layout."""
         size = (1, tokens, self.options.heads, HEAD_DIM)
         drawn = [torch.randn(size, device=self.device, dtype=self.dtype) for _ in range(4)]
         return [rows.transpose(1, 2) for rows in drawn]
@@ -59,7 +59,7 @@ class Bench:
     def sparse_module(
         self, sequence: dsv.TokenSequence, rows: list[Tensor], **given: object
     ) -> dsv.SparseAttention:
-        """Takes a module through its dense step, and freezes it."""
+        """Returns a module that has finished its dense warm-up, and whose densities are fixed."""
         settings: dict[str, Any] = {"density": self.options.density, "dense_above": 1}
         settings |= {"max_dense_steps": 1, "ramp_steps": 0, "min_kept_mass": 0} | given
         attention = dsv.SparseAttention(
@@ -77,7 +77,7 @@ class Bench:
         return attention.freeze()
 
     def milliseconds(self, works: Mapping[str, Work]) -> dict[str, float]:
-        """The median of three bursts of each, which take turns. The clock is the host's."""
+        """Runs the functions in turn, in three bursts each, and returns their median wall times."""
         synchronize = torch.get_device_module(self.device).synchronize
         times: dict[str, list[float]] = {name: [] for name in works}
         for _ in range(4):  # The first round only finds how many repeats fill a burst.
@@ -111,7 +111,7 @@ class Bench:
                 continue
             try:
                 check(attend, rows, sequence)
-            except Exception as error:  # A peer may not support this mask or this card.
+            except Exception as error:  # A baseline may not support this mask or this card.
                 say(case=case, contender=name, failed=repr(error)[:300])
                 continue
             works[name] = both_passes(attend, rows)
@@ -120,9 +120,10 @@ class Bench:
         say(case=case, ms=times, speedup_over=speedups)
 
     def cache(self) -> None:
-        """On random inputs the heads' budgets are very uneven, unless `dense_above` caps them.
+        """Times a cached pass with equal and with unequal densities in the heads.
 
-        A chunk has too few queries to fill the GPU with one head, so its densest sets the time.
+        On random inputs the densities are very unequal, unless `dense_above` caps them. A chunk has
+        too few queries for one head to fill the GPU, so the densest head then sets the time.
         """
         even = {"dense_above": 1.002 * self.options.density}
         variants: dict[str, Mapping[str, object]] = {
@@ -180,7 +181,7 @@ class Bench:
             print_profile(profile, "self_cpu_time_total", DENOISING_STEPS + 1)
 
     def host_and_device(self, work: Work, slow: Work) -> dict[str, float]:
-        """Times each alone, by queueing `work` while the GPU is still busy with `slow`."""
+        """Separates the CPU's time from the GPU's, by queueing `work` while the GPU runs `slow`."""
         if self.device != "cuda":
             return {}
         repeats = 20
@@ -246,7 +247,7 @@ def assert_close(found: Tensor, expected: Tensor) -> None:
 
 
 def print_profile(profile: torch.profiler.profile, figure: str, passes: int) -> None:
-    """Lists the kernels or the host's calls that take the most time, for one of `passes`."""
+    """Lists the slowest GPU kernels or CPU calls, with their times divided by `passes`."""
     wanted = "CPU" if "cpu" in figure else "CUDA"
     events = [each for each in profile.key_averages() if each.device_type.name == wanted]
     for event in sorted(events, key=lambda each: -getattr(each, figure))[:30]:

@@ -21,7 +21,7 @@ def cudnn(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def chunk_by_chunk(attend: Attend, chunks: int) -> Attend:
-    """Needs no mask: each chunk makes one dense call, on a copy of the keys that it sees."""
+    """Avoids a mask by making one dense call for each chunk, on a copy of the keys that it sees."""
 
     def teacher_forced(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries, keys, values = (
@@ -38,7 +38,7 @@ def chunk_by_chunk(attend: Attend, chunks: int) -> Attend:
 
 
 def block_mask(chunks: int, chunk_tokens: int, device: str) -> BlockMask:
-    """Lists the blocks that are wholly visible apart, so that the kernels mask only the others."""
+    """Marks the tiles that are fully visible, so that the kernels need not apply the mask there."""
 
     def sees(query_chunk: Tensor, key_chunk: Tensor) -> Tensor:
         return (key_chunk == query_chunk) | (key_chunk < query_chunk % chunks)
@@ -67,9 +67,9 @@ def block_mask(chunks: int, chunk_tokens: int, device: str) -> BlockMask:
 
 
 def dense_contenders(chunks: int, chunk_tokens: int, device: str) -> dict[str, Attend]:
-    """`flex_fa4` is FlashAttention-4 given the mask, as FlexAttention's back end."""
+    """Returns the baselines. `flex_fa4` is FlexAttention with FlashAttention-4 as its back end."""
     contenders = {"cudnn_by_chunk": chunk_by_chunk(cudnn, chunks)}
-    if device == "cpu":  # FlexAttention has no backward pass there.
+    if device == "cpu":  # FlexAttention has no backward pass on a CPU.
         return contenders
     compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     flex = functools.partial(compiled, block_mask=block_mask(chunks, chunk_tokens, device))

@@ -108,7 +108,11 @@ class Comparison:
     def with_baseline(
         self, name: str, recompute: str, by_frame: bool
     ) -> tuple[list[Tensor], float]:
-        """With `by_frame` it embeds timesteps as DSV does, so that only attention differs."""
+        """Runs plain diffusers with the dense kernel `name`.
+
+        With `by_frame`, the model embeds one timestep for each frame, as it does under DSV, so that
+        only attention differs. Otherwise it embeds one for each token, as diffusers does.
+        """
         model = copy.deepcopy(self.model)
         model.rope.register_forward_hook(  # The two copies of the clip share their positions.
             lambda _rope, _inputs, tables: tuple(
@@ -135,7 +139,7 @@ class Comparison:
 
     def run(
         self,
-        model: Any,  # noqa: ANN401 (as above)
+        model: Any,  # noqa: ANN401 (diffusers' models have no types)
         forward: Callable[..., Any],
         count: int,
         end: Work,
@@ -174,7 +178,7 @@ def parse_options() -> argparse.Namespace:
     add("--blocks", type=int, default=6)
     add("--heads", type=int, default=12)
     add("--density", type=float, default=0.1)
-    add("--steps", type=int, default=8, help="sparse ones")
+    add("--steps", type=int, default=8, help="the number of sparse steps to time")
     add("--recompute", nargs="+", choices=["all", "none"], default=["all"])
     baselines = ["flex_fa4", "flex", "cudnn_by_chunk"]
     add("--baselines", nargs="*", choices=baselines, default=baselines[:1])

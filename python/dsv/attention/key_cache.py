@@ -23,7 +23,8 @@ class KeyCache(Iterator["Chunk"]):
     the next chunk's first pass, so that pass should be over the finished, clean chunk. Gradients
     reach only the current chunk's tokens.
 
-    A cache serves one model and one batch. Guidance needs two caches, or a batch of two.
+    A cache holds the keys of one model for one batch. For classifier-free guidance, use a cache for
+    each prompt, or put both prompts in one batch.
     """
 
     def __init__(self, sequence: TokenSequence) -> None:
@@ -57,15 +58,16 @@ class KeyCache(Iterator["Chunk"]):
 class Chunk:
     """One chunk of a `KeyCache`, together with the earlier keys that it sees.
 
-    Those keys do not change when the cache moves on, so its backward passes may come at any time.
+    The earlier keys do not change when the cache moves on to later chunks, so this chunk's backward
+    passes may run at any time.
     """
 
     frames: range
     """The chunk's frames, counted from the start of the video."""
     grid: Grid
-    """The chunk's own size in tokens."""
+    """The chunk's frames, height and width, in tokens."""
     sequence: TokenSequence
-    """What `to_token_order` takes for this chunk's tokens."""
+    """The sequence to give to `to_token_order`, if you reorder this chunk's tokens yourself."""
 
     def __init__(self, video: TokenSequence, frames: range, previous: "Chunk | None") -> None:
         self.frames = frames
@@ -81,7 +83,8 @@ class Chunk:
         # If a later chunk sees only some of this chunk's frames, those are ordered separately.
         parts = tuple(self._stored.segment_frames())
         self.sequence = TokenSequence(self.grid, chunk_frames=parts if len(parts) > 1 else None)
-        # Operators find the chunk by this tensor, so that one compiled graph serves every chunk.
+        # Attention's operators look the chunk up by the number in this tensor. A plain number would
+        # be compiled into the graph, and each chunk would then need its own graph.
         number = next(_numbers)
         _chunks[number] = self
         with torch.inference_mode(False):
