@@ -94,9 +94,12 @@ StepOutcome Controller::EndStep() {
   const bool was_sparse = sparse();
   ++stages_.stage_steps;
   stages_.steps_done = step_;
+  const bool was_overdue = checks_.Overdue();
   checks_.EndStep();
+  const bool tolerance_changed =
+      options_.rule == BudgetRule::kGradient && (checked || checks_.Overdue() != was_overdue);
   if (!stages_.warmed_up && !stages_.Finishing(options_)) EndWarmUpIfDue(profiled, outcome);
-  outcome.heads_changed = profiled || (checked && options_.rule == BudgetRule::kGradient) ||
+  outcome.heads_changed = profiled || tolerance_changed ||
                           stages_.RampProgress(options_) != ramp_before || sparse() != was_sparse;
   NoteFinish(was_sparse, outcome);
   if (outcome.heads_changed) UpdateBudgets();

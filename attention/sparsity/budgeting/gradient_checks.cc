@@ -45,6 +45,12 @@ double UsualInterval(const Options& options, double age) {
   return std::clamp(age * (multiple - 1), kLeastInterval, cost / 0.005);
 }
 
+// Returns the number of steps for which a check at `age` is expected to decide the tolerance.
+double StepsInForce(const Options& options, double age) {
+  const auto asked = static_cast<double>(options.check_every_steps.value_or(0));
+  return std::max(UsualInterval(options, age), asked);
+}
+
 // Returns the factor by which one minus the cosine may grow at a fixed error in attention, between
 // a check at `age` and the next check. A model that has much to learn has a large gradient, which
 // hides attention's error. The gradient shrinks as the model learns, and we have seen one minus the
@@ -52,8 +58,7 @@ double UsualInterval(const Options& options, double age) {
 // falls towards 1 as the run goes on.
 double FearedGrowth(const Options& options, double age) {
   constexpr double kRate = 13;
-  const auto asked = static_cast<double>(options.check_every_steps.value_or(0));
-  const double next_age = age + std::max(UsualInterval(options, age), asked);
+  const double next_age = age + StepsInForce(options, age);
   return std::exp(kRate * (1 / std::sqrt(age) - 1 / std::sqrt(next_age)));
 }
 
@@ -91,6 +96,12 @@ bool GradientChecks::Due(const Stages& stages) const {
   if (Get(kChecks) == 0) return stages.RampProgress(options_) == 1;
   if (options_.check_every_steps) return since >= *options_.check_every_steps;
   return since >= (Get(kMissed) != 0 ? kLeastInterval : UsualInterval(options_, AgeAtCheck()));
+}
+
+bool GradientChecks::Overdue() const {
+  // A check that is due can wait some steps for a clip that runs sparse.
+  constexpr double kGraceSteps = 100;
+  return Get(kStepsSinceCheck) > StepsInForce(options_, AgeAtCheck()) + kGraceSteps;
 }
 
 double GradientChecks::AgeAtCheck() const { return kWarmUpAge + Get(kSparseStepsAtCheck); }
@@ -153,7 +164,8 @@ double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   // The tolerance rises above its cautious value only as far as would still be safe if the model
   // grew more sensitive before the next check.
   const double allowed_loss = (1 - options_.gradient_cosine) / FearedGrowth(options_, AgeAtCheck());
-  if (const double loose = Rounded(fitted(1 - allowed_loss, kNinthDecile)); loose > cautious) {
+  const double loose = Rounded(fitted(1 - allowed_loss, kNinthDecile));
+  if (loose > cautious && !Overdue()) {
     return std::min(loose, kMostTolerance * std::max(1.0, Looseness(options_)));
   }
   // In a model that amplifies rounding, some clips miss the target with any number of keys. So the

@@ -27,6 +27,9 @@ class GradientChecks {
 
   // Returns whether the current step should make a check.
   bool Due(const Stages& stages) const;
+  // Returns whether the caller has stopped making the checks that are due. The tolerance is then no
+  // higher than its cautious default.
+  bool Overdue() const;
   // Returns whether the next check should run the sparse kernels with every key selected. Such a
   // check measures how much of the cosine is lost to rounding, which more keys cannot win back.
   bool MeasuresRounding() const { return Get(kWantsRounding) != 0; }

@@ -141,6 +141,17 @@ TEST(GradientChecks, WithoutAnyTheToleranceIsCautious) {
   EXPECT_TRUE(GradientChecks(options).Settled());
 }
 
+TEST(GradientChecks, TheToleranceBecomesCautiousAgainIfTheyStop) {
+  const Options options = ApplySettings(kWan, {}, 1000);
+  const Stages stages = {.warmed_up = true};
+  GradientChecks checks(options);
+  for (int check = 0; check < 2; ++check) checks.Add(stages, {1}, /*error=*/0.1, /*cosine=*/0.9999);
+  for (int step = 0; step < 100; ++step) checks.EndStep();
+  EXPECT_EQ(checks.Tolerance(stages, {0, 0}), 0.1);
+  for (int step = 0; step < 100; ++step) checks.EndStep();
+  EXPECT_EQ(checks.Tolerance(stages, {0, 0}), 0.025);
+}
+
 TEST(GradientChecks, TheFirstRestOnSeveralProfilesAndNoneOfUntrainedPredictors) {
   const Options options = ApplySettings({}, {}, 2000);
   int profiles = 0;
