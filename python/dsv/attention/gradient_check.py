@@ -24,7 +24,7 @@ class Check(NamedTuple):
     parameters: Sequence[Tensor]
 
     def is_harmless(self) -> bool:
-        """Whether a backward pass leaves no trace but in `grad`, which the check puts back."""
+        """Returns whether a backward pass changes only `grad`, which the check can restore."""
         return bool(self.parameters) and not any(
             getattr(parameter, "_post_accumulate_grad_hooks", None)
             or any(hasattr(parameter, mark) for mark in _FOREIGN_MARKS)
@@ -34,9 +34,9 @@ class Check(NamedTuple):
 
 class _Result(NamedTuple):
     whole: Tensor
-    """A sketch of the gradients that every rank holds whole, averaged over the ranks."""
+    """A sketch (random projection) of the unsharded gradients, averaged over the ranks."""
     shards: Tensor
-    """A sketch of this rank's shards of the others."""
+    """A sketch of this rank's shards of the sharded gradients."""
     prediction: Tensor | None
 
 

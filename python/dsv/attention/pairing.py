@@ -1,7 +1,7 @@
 """Lets passes over the same noisy clip share one selection of keys.
 
-DPO, guidance and distillation subtract one pass from another. The difference is small, and two
-separate selections would swamp it with their own differences.
+DPO, guidance and distillation subtract the outputs of two forward passes. The true difference is
+small, and it would be lost in noise if each pass selected slightly different keys.
 """
 
 import contextlib
@@ -20,8 +20,9 @@ from dsv.attention.instances import Group, Instance
 # DPO passes two clips through one model before it passes them through the other.
 _PASSES_KEPT = 2
 _CLIPS_REMEMBERED = 4096
-# These settings say when a run does what, and not how it selects keys. Loading an export or
-# calibrating replaces them, and must not stop a teacher from pairing with its student.
+# These settings control a run's schedule, and do not affect how keys are selected. They change when
+# an export is loaded or a model is calibrated, so pairing ignores them. Otherwise a teacher could
+# not pair with its student.
 _SCHEDULE_SETTINGS = {
     "min_dense_steps",
     "max_dense_steps",
@@ -39,7 +40,7 @@ def pairing_kind(sizes: dict[str, int], settings: dict[str, str], context_group:
 
 
 def fingerprints(clips: Tensor, noise_level: Tensor) -> Tensor:
-    """Returns a number for each clip of a batch, on the CPU. Equal noisy clips get equal ones."""
+    """Returns a number for each clip of a batch, on the CPU. Equal clips get equal numbers."""
     values = clips.detach().flatten(1)
     sample = values[:, :: (values.shape[1] // 256) | 1].float().cpu()
     levels = noise_level.float().reshape(-1, 1).expand(len(sample), 1)
@@ -48,7 +49,7 @@ def fingerprints(clips: Tensor, noise_level: Tensor) -> Tensor:
 
 
 class Record:
-    """Holds what one call of attention kept, in an object that can be referred to weakly."""
+    """Wraps the selection that one call of attention saved, so that it can be weakly referenced."""
 
     def __init__(self, kept: Any, instance: Instance) -> None:  # noqa: ANN401 (a TorchScript class has no Python type)
         self.kept = kept
@@ -57,8 +58,8 @@ class Record:
     def share_with(self, instance: Instance) -> object:
         """Returns what a paired call through `instance` needs to reuse this call's selection.
 
-        An exact forward pass agrees only with another exact one. So when one model of a pair
-        reaches its dense finish, the other's forward passes become exact too.
+        Both passes must use the same attention. So if one model of a pair has begun to run its
+        forward passes dense, as in its last steps, the other model must do so too.
         """
         inexact = [each for each in (self._instance, instance) if not each.exact_forward()]
         if len(inexact) == 1:
@@ -100,11 +101,11 @@ def paired() -> Iterator[None]:
 
 
 class Pairing:
-    """One module's view of the recent passes of all modules.
+    """Finds an earlier pass, of any module, whose selection this module's pass can reuse.
 
-    Modules can share selections if their `kind` is equal. `cannot_share` is called when a pass
-    with gradients and a pass without take the same clip but no common selection, as GRPO's rollout
-    and its later update do.
+    Modules can share selections if their `kind` is equal. `cannot_share` is called when the same
+    clip goes through a pass with gradients and a pass without, and the two cannot share a
+    selection. That happens with GRPO's rollout and its later update.
     """
 
     def __init__(self, kind: object, cannot_share: Callable[[], None]) -> None:
@@ -114,7 +115,7 @@ class Pairing:
         _pairings.add(self)
 
     def end_step(self) -> None:
-        """Later passes will have other predictors and budgets."""
+        """Forgets this module's passes, since its predictors and densities are about to change."""
         for ended in [each for each in _recent.passes if each.owner() in (self, None)]:
             _recent.passes.remove(ended)
 

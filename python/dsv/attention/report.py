@@ -1,4 +1,4 @@
-"""What `SparseAttention.step` returns."""
+"""The reports that `SparseAttention.step` returns."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,40 +7,41 @@ from typing import Literal
 @dataclass(frozen=True)
 class HeadReport:
     sparsity: float
-    """One minus the share of keys that hold 90% of a query's attention."""
+    """One minus the fraction of the keys that hold 90% of a query's softmax weight."""
     density: float
-    """Keys attended over keys present; 1 if the head runs dense."""
+    """The fraction of the visible keys that a query attends to. It is 1 for a dense head."""
     kept_mass: float
-    """The share of attention on the selected keys."""
+    """The fraction of exact attention's softmax weight that lies on the selected keys."""
     error: float
     """The relative error of the head's output, against exact attention."""
 
 
 @dataclass(frozen=True)
 class StepReport:
-    """How the next step will run."""
+    """Says what was measured in the step that has just ended, and how the next step will run."""
 
     stage: Literal["dense", "sparse"]
+    """The next step's stage."""
     heads: list[list[HeadReport]]
-    """By block, then by head."""
+    """The heads' figures for the next step, indexed by block and then by head."""
     rebalanced: bool
-    """Whether attention's work has been shared out anew over the context group."""
+    """Whether attention's work has been redistributed over the context-parallel ranks."""
     seconds_saved: float
     """The time saved against dense attention in the whole run, estimated from kernel timings."""
     last_density: float | None = None
     """The mean density of the step that has just ended, if that was in the sparse stage."""
     compute_seconds: float = field(default=0, compare=False)
-    """The time that this rank spent computing attention in that step, without waiting."""
+    """The time that this rank spent computing attention in the step, not counting waits."""
     error: float | None = None
     """The relative error of attention's output. It is set after sparse steps."""
     predictor_loss: float | None = None
-    """It is set after the steps that measured it."""
+    """The loss of the predictors, which score the keys. Only some steps measure it."""
     gradient_cosine: float | None = None
     """The cosine between the sparse and the dense gradient, if this step checked that."""
     prediction_distance: float | None = None
     """The relative distance between the sparse and the dense prediction in that check."""
     target_cosine: float | None = None
-    """The cosine that the budgets hold. A check sets it, unless another rule is named."""
+    """The target for `gradient_cosine`. It is set with that field, under the default rule."""
     check_seconds: float = field(default=0, compare=False)
     """The time that this step's check took."""
 

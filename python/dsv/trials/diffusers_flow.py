@@ -35,7 +35,10 @@ def predict_flow(
     text_tokens: int,
     clean_first_frame: bool = False,
 ) -> torch.Tensor:
-    """For one [channels, frames, height, width], in fp32. `inputs` have no batch or padding."""
+    """Returns the model's prediction, in fp32, for one clip of [channels, frames, height, width].
+
+    The tensors in `inputs` have no batch dimension and no padding.
+    """
     like = {"device": model.device, "dtype": model.dtype}
     given = {name: tensor[None].to(**like) for name, tensor in inputs.items()}
     video = noisy[None].to(**like)

@@ -1,4 +1,4 @@
-"""What a trial measures, and what follows from that for a whole run."""
+"""Summarises a trial's measured steps, and estimates a whole run's time from them."""
 
 import dataclasses
 import datetime
@@ -28,7 +28,7 @@ class Setting:
     name: str
     step_seconds: float
     speedup: float
-    """A dense step's time over this setting's."""
+    """The time of a dense step, divided by the time of a step with this setting."""
     density: float
     gradient_cosine: float
     """The mean cosine with the dense gradient. A step that ran dense counts as 1."""

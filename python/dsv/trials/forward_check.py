@@ -17,7 +17,7 @@ from dsv.trials.jobs import TrialRun
 SIGMAS = (1, 0.5, 0)
 # On a GPU both compute in bf16, but they round at different places.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-# What `dsv sample --seed 0` seeds PyTorch's generator with.
+# `dsv sample --seed 0` gives this seed to PyTorch's generator.
 _NOISE_SEED = 0xC6703CE4E541426B
 _INPUTS = ("text", "glyph_text", "condition", "image")
 

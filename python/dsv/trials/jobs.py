@@ -29,7 +29,7 @@ _FIXED_KEYS = {
 
 
 class TrialRun:
-    """One run's folder, which is resumed with each setting in turn."""
+    """A training run that is resumed with each of the trial's settings in turn."""
 
     def __init__(self, program: str, train_arguments: list[str], folder: Path) -> None:
         self._program = program
@@ -47,7 +47,7 @@ class TrialRun:
             *("--out", self.folder, "--steps", self._steps, "--json"),
         )
         metrics = (json.loads(line).get("step") for line in events.splitlines())
-        # A restarted job repeats steps, and its last word on each counts.
+        # A restarted job repeats steps, so the last report of each step is kept.
         by_step = {int(step["step"]): _read_step(step) for step in metrics if step}
         return [step for number, step in by_step.items() if number > first]
 
@@ -59,7 +59,7 @@ class TrialRun:
         return state
 
     def _call(self, *arguments: object) -> str:
-        """The command's errors and notices go straight to the user."""
+        """Returns the command's output. Its errors and notices go straight to the user."""
         command = [self._program, *map(str, arguments)]
         result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
         if result.returncode != 0:

@@ -32,7 +32,7 @@ video { width: 100%; }
 
 
 def peak_signal_to_noise(first: Path, second: Path) -> float:
-    """Between two videos of one size, in decibels; 100 stands for equal videos."""
+    """Compares two videos of one size. The result is in decibels, and is 100 for equal videos."""
     with av.open(first) as one, av.open(second) as other:
         errors = [
             np.square(
