@@ -36,6 +36,11 @@ ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor&
       .keys = side(key_features, key_lengths, kKeyRun, groups.key_order, groups.key_places)};
   groups.key_distances = at::empty_like(groups.key_order, at::kFloat);
   problem.keys.distances = groups.key_distances.data_ptr<float>();
+  const int64_t cells = int64_t{problem.batch} * problem.heads *
+                        (problem.queries.cells.count + problem.keys.cells.count);
+  while (problem.blocks_per_cell < 4 &&
+         2 * cells * problem.blocks_per_cell <= Multiprocessors(key_features))
+    problem.blocks_per_cell *= 2;
   C10_CUDA_CHECK(cuda::GroupByContent(problem, c10::cuda::getCurrentCUDAStream()));
   return groups;
 }

@@ -12,6 +12,9 @@ DSV_DEVICE void Average(const Rows& rows, int batch, int head, RowOrder order, R
                         int dim, char* mean) {
   constexpr int kInFlight = 8;
   const int length = places.size();
+  // Looking up all the rows first leaves only one wait for memory in each turn of the loop.
+  const auto row_at = [&](int at) { return order[min(places.begin + at, places.end - 1)]; };
+  const int early = row_at(Lane()), late = kRun > 32 ? row_at(32 + Lane()) : 0;
   for (int first_channel = 0; first_channel < dim; first_channel += 128) {
     const int channel = first_channel + Lane() % 16 * 8;
     float sums[8] = {};
@@ -21,7 +24,8 @@ DSV_DEVICE void Average(const Rows& rows, int batch, int head, RowOrder order, R
       for (int i = 0; i < kInFlight; ++i) {
         const int row = first + 2 * i;
         const auto* from = reinterpret_cast<const uint4*>(
-            RowOf(rows, batch, head, order[min(places.begin + row, places.end - 1)]) + 2 * channel);
+            RowOf(rows, batch, head, __shfl_sync(kAllLanes, first < 32 ? early : late, row)) +
+            2 * channel);
         packed[i] = row < length && channel < dim ? __ldg(from) : uint4{};
       }
 #pragma unroll

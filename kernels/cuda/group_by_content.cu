@@ -5,6 +5,9 @@
 // over the part, and then sort its rows along the line between them. The sort is bitonic: in
 // registers, by shuffles, and through shared memory once partners are in other warps. Empty places
 // always stay last, so a warp that has only those joins the sums and barriers and skips the rest.
+//
+// If the cells are too few to fill the GPU, two or four blocks share each one. They all repeat the
+// first halvings, and then each goes on with its own half or quarter alone.
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/group_by_content.h"
@@ -21,6 +24,7 @@ constexpr int kRank = kFeatureRank;
 // A sort key is a position, made positive, above a row of the cell.
 constexpr int kRowBits = 13;
 constexpr int kPositionOffset = 1 << 18;
+constexpr int kFourOnes = 0x01010101;
 static_assert(kCell == 1 << kRowBits && kRank == 16 && kQueryRun == kOwn);
 
 struct Shared {
@@ -64,6 +68,13 @@ DSV_DEVICE int Channel(const Bytes& bytes, int channel) {
   return static_cast<int8_t>(bytes[channel / 4] >> (channel % 4 * 8));
 }
 
+// This is __byte_perm, but volatile, so that its results are not kept in registers across a loop.
+DSV_DEVICE int Permute(int low, int high, int selector) {
+  int result;
+  asm volatile("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 DSV_DEVICE int Dot(const Bytes& a, const Bytes& b) {
   return __dp4a(a[0], b[0], __dp4a(a[1], b[1], __dp4a(a[2], b[2], __dp4a(a[3], b[3], 0))));
 }
@@ -84,8 +95,13 @@ struct Cell {
   uint32_t row_stride;
   int rows;
   int4* rounded;
+  int share_begin, share_size;  // The places whose final order this block must find.
 
-  DSV_DEVICE bool WarpHasRows() const { return Uniform(threadIdx.x / 32 * 32 * kOwn < rows); }
+  // Returns whether this warp has rows in a part of `size` places that overlaps the block's share.
+  DSV_DEVICE bool WarpIsBusy(int size) const {
+    const int first = threadIdx.x / 32 * 32 * kOwn;
+    return Uniform(first < rows && (first ^ share_begin) < max(size, share_size));
+  }
 
   DSV_DEVICE void Read(int row, float (&values)[kRank]) const {
     const auto* from = reinterpret_cast<const uint4*>(features + uint64_t{row_stride} * row);
@@ -151,16 +167,17 @@ class Part {
  public:
   DSV_DEVICE Part(const Cell& cell, int size, Shared& shared)
       : shared_(shared),
-        busy_(cell.WarpHasRows()),
+        busy_(cell.WarpIsBusy(size)),
         threads_(size / kOwn),
-        own_(cell.rows - static_cast<int>(threadIdx.x) * kOwn),
+        own_(busy_ ? cell.rows - static_cast<int>(threadIdx.x) * kOwn : 0),
         count_(min(size, max(0, cell.rows - FirstThread() * kOwn))) {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) cell.ReadRounded(Row(i), i < own_, features_[i]);
     for (int& total : totals_) total = 0;
     if (busy_) {
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) Add(totals_, i, 1);
+      for (int i = 0; i < kOwn; i += 4)
+        ByChannel(i, [&](int c, int four) { totals_[c] = __dp4a(four, kFourOnes, totals_[c]); });
     }
     SumOverPart(totals_, threads_, shared_);
   }
@@ -186,12 +203,18 @@ class Part {
       const float gain = __fdiv_rn(kLargestFeature, __fmul_rn(length, margin));
       int sums[kRank + 1] = {};  // The features weighted by their rows' sides, then those sides.
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const float offset = __fmul_rn(__fsub_rn(Dot(features_[i], direction), middle), gain);
-        const int side =
-            i < own_ ? __float2int_rn(fminf(fmaxf(offset, -kLargestFeature), kLargestFeature)) : 0;
-        Add(sums, i, side);
-        sums[kRank] += side;
+      for (int first = 0; first < kOwn; first += 4) {
+        int sides = 0;  // A signed byte for each of four places.
+#pragma unroll
+        for (int i = first; i < first + 4; ++i) {
+          const float offset = __fmul_rn(__fsub_rn(Dot(features_[i], direction), middle), gain);
+          const int side =
+              i < own_ ? __float2int_rn(fminf(fmaxf(offset, -kLargestFeature), kLargestFeature))
+                       : 0;
+          sides = __byte_perm(sides, side, 0x4321);
+        }
+        ByChannel(first, [&](int c, int four) { sums[c] = __dp4a(four, sides, sums[c]); });
+        sums[kRank] = __dp4a(sides, kFourOnes, sums[kRank]);
       }
       SumOverPart(sums, threads_, shared_);
       PointTowards(sums, direction);
@@ -230,22 +253,26 @@ class Part {
 
   DSV_DEVICE int FirstThread() const { return threadIdx.x & -threads_; }
 
-  // `times` must fit a signed byte.
-  template <int kCount>
-  DSV_DEVICE void Add(int (&sums)[kCount], int place, int times) const {
+  // Calls visit(channel, word) for each channel, with its bytes at the four places from `first`, so
+  // that one dot product sums over all four.
+  template <typename Visit>
+  DSV_DEVICE void ByChannel(int first, const Visit& visit) const {
 #pragma unroll
-    for (int c = 0; c < kRank; ++c)
-      sums[c] = __dp4a(features_[place][c / 4], (times & 0xff) << (c % 4 * 8), sums[c]);
+    for (int c = 0; c < kRank; c += 2) {
+      const int pairs = c % 4 ? 0x7362 : 0x5140;
+      const int low = Permute(features_[first][c / 4], features_[first + 1][c / 4], pairs);
+      const int high = Permute(features_[first + 2][c / 4], features_[first + 3][c / 4], pairs);
+      visit(c, Permute(low, high, 0x5410));
+      visit(c + 1, Permute(low, high, 0x7632));
+    }
   }
 
   // Returns that channel's variance, times the square of the row count. Ties go to the first.
   DSV_DEVICE float PointAlongWidestChannel(Bytes& direction) const {
     int squares[kRank] = {};
 #pragma unroll
-    for (int i = 0; i < kOwn * kRank; ++i) {
-      const int c = i % kRank, word = features_[i / kRank][c / 4];
-      squares[c] = __dp4a(word, word & (0xff << (c % 4 * 8)), squares[c]);
-    }
+    for (int i = 0; i < kOwn; i += 4)
+      ByChannel(i, [&](int c, int four) { squares[c] = __dp4a(four, four, squares[c]); });
     SumOverPart(squares, threads_, shared_);
     int64_t most = -1;
     int widest = 0;
@@ -340,15 +367,22 @@ DSV_DEVICE void Sort(uint32_t (&keys)[kOwn], int threads, bool busy, Shared& sha
 __global__ void __launch_bounds__(kThreads, 1)
     GroupKernel(const __grid_constant__ GroupingProblem problem) {
   __shared__ Shared shared;
-  const int head = blockIdx.x, batch = blockIdx.z;
+  const int head = blockIdx.x % problem.heads, batch = blockIdx.z;
   // The queries take longer, so their blocks start first.
   const int query_cells = problem.queries.cells.count;
   const GroupingProblem::Side& side = blockIdx.y < query_cells ? problem.queries : problem.keys;
   const Range rows = side.cells[blockIdx.y < query_cells ? blockIdx.y : blockIdx.y - query_cells];
   const int first = rows.begin;
   const int64_t start = (int64_t{batch} * problem.heads + head) * side.rows + first;
-  const Cell cell = {RowOf(side.features, batch, head, first), side.features.row_stride,
-                     rows.size(), static_cast<int4*>(side.rounded) + start};
+  const int share_size = kCell / problem.blocks_per_cell;
+  const int share_begin = blockIdx.x / problem.heads * share_size;
+  if (share_begin >= rows.size()) return;
+  const Cell cell = {RowOf(side.features, batch, head, first),
+                     side.features.row_stride,
+                     rows.size(),
+                     static_cast<int4*>(side.rounded) + start,
+                     share_begin,
+                     share_size};
 
   const int first_place = threadIdx.x * kOwn;
   for (int i = 0; i < kOwn; ++i) shared.keys[i][threadIdx.x] = first_place + i;
@@ -356,10 +390,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int size = 1 << (32 - __clz(cell.rows - 1)); size > side.leaf; size /= 2) {
     uint32_t keys[kOwn];
     Part(cell, size, shared).SortKeys(keys);
-    Sort(keys, size / kOwn, cell.WarpHasRows(), shared);
+    Sort(keys, size / kOwn, cell.WarpIsBusy(size), shared);
   }
 
-  for (int i = 0; i < kOwn && first_place + i < cell.rows; ++i) {
+  const int own = cell.WarpIsBusy(side.leaf) ? cell.rows - first_place : 0;
+  for (int i = 0; i < kOwn && i < own; ++i) {
     const int row = shared.keys[i][threadIdx.x];
     side.order[start + first_place + i] = first + row;
     side.places[start + row] = first + first_place + i;
@@ -368,8 +403,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Part leaf(cell, side.leaf, shared);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    if (first_place + i < cell.rows)
-      side.distances[start + leaf.Row(i)] = unit * leaf.DistanceFromMean(i);
+    if (i < own) side.distances[start + leaf.Row(i)] = unit * leaf.DistanceFromMean(i);
   }
 }
 
@@ -377,8 +411,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 cudaError_t GroupByContent(const GroupingProblem& problem, cudaStream_t stream) {
   const int cells = problem.queries.cells.count + problem.keys.cells.count;
-  return Launch(GroupKernel, dim3(problem.heads, cells, problem.batch), kThreads, 0, stream,
-                problem);
+  return Launch(GroupKernel, dim3(problem.heads * problem.blocks_per_cell, cells, problem.batch),
+                kThreads, 0, stream, problem);
 }
 
 }  // namespace dsv::kernels::cuda

@@ -24,6 +24,7 @@ struct GroupingProblem {
 
   int batch, heads;
   Side queries, keys;
+  int blocks_per_cell = 1;  // 1, 2 or 4.
 };
 
 cudaError_t GroupByContent(const GroupingProblem& problem, cudaStream_t stream);

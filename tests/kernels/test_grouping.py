@@ -68,8 +68,17 @@ def test_a_cell_is_ordered_alike_wherever_it_lies(device):
     assert torch.equal(part + CELL, whole[..., CELL:])
 
 
+# On an H100, the last three give each cell four thread blocks, two and one.
 @pytest.mark.parametrize(
-    ("queries", "keys"), [(1, 5), (33, 100), (495, 3000), (CELL, 2 * CELL + 77)]
+    ("queries", "keys"),
+    [
+        (1, 5),
+        (33, 100),
+        (495, 3000),
+        (CELL, 2 * CELL + 77),
+        (3 * CELL + 4680, 4 * CELL + 2100),
+        (8 * CELL + 4680, 8 * CELL),
+    ],
 )
 def test_the_kernel_gives_its_twins_very_order(gpu, queries, keys):
     features = draw(queries), draw(keys)
