@@ -165,8 +165,7 @@ class HeldProblem {
   const int64_t* selection_ = nullptr;
 };
 
-cudaError_t HopperBackward(HeldProblem& held, const cuda::GradientBuffers& buffers,
-                           cudaStream_t stream) {
+cudaError_t HopperBackward(HeldProblem& held, cuda::GradientBuffers buffers, cudaStream_t stream) {
   const cuda::AttentionProblem& problem = held.problem();
   cuda::hopper::BackwardSchedule schedule = cuda::hopper::ScheduleBackward(problem);
   const int64_t floats = int64_t{schedule.cut_lists} *
@@ -175,9 +174,14 @@ cudaError_t HopperBackward(HeldProblem& held, const cuda::GradientBuffers& buffe
   return cuda::hopper::Backward(problem, buffers, schedule, stream);
 }
 
-cudaError_t PortableBackward(HeldProblem& held, const cuda::GradientBuffers& buffers,
+cudaError_t PortableBackward(HeldProblem& held, cuda::GradientBuffers buffers,
                              cudaStream_t stream) {
   const cuda::AttentionProblem& problem = held.problem();
+  if (problem.tail_gains != nullptr) {
+    buffers.tail_shifts =
+        held.Zeros<float>(int64_t{problem.batch} * problem.heads * problem.query_rows);
+    C10_CUDA_CHECK(cuda::portable::StartSlopeGradient(problem, buffers, stream));
+  }
   const int64_t places =
       int64_t{problem.batch} * problem.heads * problem.groups * problem.group_size;
   return cuda::portable::Backward(problem, buffers,
@@ -271,13 +275,11 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
 
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   held.Prepare(buffers);
-  if (problem.tail_gains != nullptr) {
-    const int64_t slopes = heads * problem.segments.count * problem.dim * problem.dim;
-    buffers.slopes = held.Zeros<float>(slopes + heads * problem.query_rows);
-    buffers.tail_shifts = buffers.slopes + slopes;
-    C10_CUDA_CHECK(cuda::StartSlopeGradients(problem, buffers, stream));
-  }
+  const bool has_slopes = problem.tail_gains != nullptr;
+  if (has_slopes)
+    buffers.slopes = held.Zeros<float>(heads * problem.segments.count * problem.dim * problem.dim);
   C10_CUDA_CHECK(back_end.backward(held, buffers, stream));
+  if (has_slopes) C10_CUDA_CHECK(cuda::FinishSlopeGradient(problem, buffers, stream));
   C10_CUDA_CHECK(cuda::FinishGradients(held.problem(), buffers, stream));
   return result;
 }

@@ -14,7 +14,8 @@ add_library(dsv_portable_kernels OBJECT
   tail_slope.cu
   wide_rows.cu
   portable/backward.cu
-  portable/forward.cu)
+  portable/forward.cu
+  portable/slope_gradient.cu)
 # Ampere's code serves Ada too. GPUs after Blackwell compile the PTX when they load it.
 target_compile_options(dsv_portable_kernels PRIVATE
   -gencode=arch=compute_80,code=sm_80

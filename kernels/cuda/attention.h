@@ -2,7 +2,7 @@
 //
 // The forward pass is Prepare, then a Forward. The backward pass is Prepare, then a Backward,
 // then FinishGradients. If the tail has gains, FindSlopes follows Prepare in both passes, and
-// StartSlopeGradients follows that in the backward pass. Launchers only enqueue, and return their
+// FinishSlopeGradient follows the Backward. Launchers only enqueue, and return their
 // status.
 
 #pragma once
@@ -89,10 +89,12 @@ struct GradientBuffers {
   char* sums;
   // [batch, heads], as zeros, if the sums are fp16. It is null if they are fp32.
   GradientBounds* bounds;
-  // These two start as zeros, and are null unless the tail has gains. `slopes` is shaped like the
-  // problem's. `tail_shifts` is shaped like `log_sum_exp`, and holds the dot product of the
-  // output's gradient with what the slope adds to the tail's values.
+  // The gradient of the problem's slopes. It starts as zeros, and is null unless the tail has
+  // gains.
   float* slopes;
+  // Only the portable kernels use this, and only if the tail has gains. It is shaped like
+  // `log_sum_exp`, and starts as zeros. It holds the dot product of the output's gradient with what
+  // the slope adds to the tail's values.
   float* tail_shifts;
 
   constexpr int SumBytes() const { return bounds == nullptr ? 4 : 2; }
@@ -103,9 +105,8 @@ struct GradientBuffers {
 cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection,
                     const GradientBuffers& gradients, cudaStream_t stream);
 cudaError_t FindSlopes(const AttentionProblem& problem, cudaStream_t stream);
-// Adds the slope's part to the sums. It writes its part of the queries' gradient, before scaling,
-// to `gradients.query`, from where a Backward takes it up.
-cudaError_t StartSlopeGradients(const AttentionProblem& problem, const GradientBuffers& gradients,
+// Passes the slopes' gradient on to the sums of the keys and values that they were made from.
+cudaError_t FinishSlopeGradient(const AttentionProblem& problem, const GradientBuffers& gradients,
                                 cudaStream_t stream);
 cudaError_t FinishGradients(const AttentionProblem& problem, const GradientBuffers& gradients,
                             cudaStream_t stream);
@@ -162,6 +163,10 @@ struct QueryScratch {
 };
 
 cudaError_t Forward(const AttentionProblem& problem, cudaStream_t stream);
+// If the tail has gains, this precedes Backward. It fills `slopes` and `tail_shifts`, and writes
+// the slope's part of the queries' gradient, before scaling, to `gradients.query`.
+cudaError_t StartSlopeGradient(const AttentionProblem& problem, const GradientBuffers& gradients,
+                               cudaStream_t stream);
 cudaError_t Backward(const AttentionProblem& problem, const GradientBuffers& gradients,
                      const QueryScratch& scratch, cudaStream_t stream);
 }  // namespace portable

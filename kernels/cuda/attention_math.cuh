@@ -144,6 +144,16 @@ struct QueryPair {
     return Valid(half) && numbers != nullptr ? numbers[Index(problem, half)] : otherwise;
   }
 
+  // Returns the share of each query's attention that goes to the tail.
+  DSV_DEVICE float2 TailShares(const AttentionProblem& problem) const {
+    const auto share = [&](int half) {
+      const float tail = Read(problem, problem.tail_log_sum_exp, half, -kInfinity);
+      const float whole = Read(problem, problem.log_sum_exp, half, 0);
+      return tail == -kInfinity ? 0 : __expf(tail - whole);
+    };
+    return {share(0), share(1)};
+  }
+
   DSV_DEVICE uint4* Piece(const Rows& rows, int half, int piece) const {
     return reinterpret_cast<uint4*>(RowOf(rows, batch, head, row[half])) + 4 * piece + QuadLane();
   }
@@ -329,18 +339,6 @@ struct alignas(16) QueryStatistics {
   }
 };
 
-// Starts the sums of the queries' gradient from the slope's part of it.
-template <int kSize>
-DSV_DEVICE void LoadSlopeGradient(const GradientBuffers& gradients, const QueryPair& pair,
-                                  float (&sums)[kSize]) {
-  uint32_t fragment[kSize / 2];
-  LoadFragment(fragment, [&](int half, int piece) {
-    // The same kernel may write these rows, which rules out the read-only cache.
-    return pair.Valid(half) ? __ldcg(pair.Piece(gradients.query, half, piece)) : uint4{};
-  });
-  Unpack(fragment, sums);
-}
-
 DSV_DEVICE void AddFour(float* to, float4 values) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values.x),
@@ -351,6 +349,29 @@ DSV_DEVICE void AddFour(float* to, float4 values) {
   atomicAdd(to + 2, values.z);
   atomicAdd(to + 3, values.w);
 #endif
+}
+
+DSV_DEVICE float* SlopeGradientOf(const AttentionProblem& problem, const GradientBuffers& gradients,
+                                  int batch, int head, int segment) {
+  return gradients.slopes + (HeadIndex(problem, batch, head) * problem.segments.count + segment) *
+                                problem.dim * problem.dim;
+}
+
+// A slope's gradient is stored in tiles of 16 x 8. Each tile has the order of a warp's accumulator,
+// so that a warp's atomic adds cover whole cache lines.
+DSV_DEVICE int SlopeGradientIndex(int dim, int row, int column) {
+  const int lane = row % 8 * 4 + column % 8 / 2;
+  return row / 16 * 16 * dim + column / 8 * 128 + 4 * lane + row / 8 % 2 * 2 + column % 2;
+}
+
+// Adds a warp's accumulator, whose 16 rows start at `row` and `column`, to a slope's gradient.
+template <int kSize>
+DSV_DEVICE void AddToSlopeGradient(float* gradient, int dim, int row, int column,
+                                   const float (&sums)[kSize]) {
+  float* own = gradient + SlopeGradientIndex(dim, row, column) + 4 * Lane();
+#pragma unroll
+  for (int i = 0; i < kSize; i += 4)
+    AddFour(own + 32 * i, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
 }
 
 DSV_DEVICE char* SumsOf(const AttentionProblem& problem, const GradientBuffers& gradients,

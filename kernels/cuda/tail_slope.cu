@@ -1,12 +1,8 @@
 // The tail's first-order term, which kernels/sparse_attention.h defines. These kernels serve every
-// architecture. The forward kernels apply the slope themselves.
+// architecture. The attention kernels apply the slope, and find its gradient, themselves.
 //
 // - SlopeKernel makes each query segment's slope from its sample of keys.
-// - QueryGradientKernel goes through the queries. It starts their gradient, and finds the slope's
-//   gradient and how far the term shifts the gradient of the tail's weights.
 // - SampleGradientKernel passes the slope's gradient on to the sampled keys and values.
-
-#include <algorithm>
 
 #include "kernels/cuda/half_sums.cuh"
 #include "kernels/cuda/portable/tiles.cuh"
@@ -123,136 +119,6 @@ __global__ void __launch_bounds__(kThreads)
   store(row + 8, total.z, total.w);
 }
 
-DSV_DEVICE float* SlopeGradientOf(const AttentionProblem& problem, const GradientBuffers& gradients,
-                                  int segment) {
-  return gradients.slopes +
-         (HeadIndex(problem, blockIdx.z, blockIdx.y) * problem.segments.count + segment) *
-             problem.dim * problem.dim;
-}
-
-// A block takes a strip of the queries' channels, which are some rows of the slope, for up to
-// kPlaces queries. It goes through them in chunks of 16 for each warp.
-template <int kDim>
-class QueryGradient {
- public:
-  static constexpr int kStrip = kDim == 64 || kDim == 128 ? 64 : 32;
-  static constexpr int kPlaces = 1024;
-
-  // Takes some places of one segment.
-  DSV_DEVICE void Run(const AttentionProblem& problem, const GradientBuffers& gradients,
-                      int segment, Range places, int first_channel) {
-    const int batch = blockIdx.z, head = blockIdx.y;
-    const RowOrder order = QueryOrder(problem, batch, head);
-    float sums[kStrip / 16][kWarpChannels / 2] = {};
-    __syncthreads();
-    slope_.Fill(kThreads, [&](int row, int byte) {
-      return RowOf(problem.slopes, batch, head, segment * kDim + first_channel + row) + byte;
-    });
-    for (int first = places.begin; first < places.end; first += kChunk) {
-      // Rows past the end repeat the last query. Their tail's share is zero.
-      upstream_.Fill(kThreads, [&](int row, int byte) {
-        return RowOf(gradients.output, batch, head, order[min(first + row, places.end - 1)]) + byte;
-      });
-      if (const int place = first + kChunk + threadIdx.x / 2; place < places.end) {
-        Prefetch(problem, gradients, order[place], first_channel);
-      }
-      TakeOwnQueries(problem, gradients,
-                     {problem, batch, head, first + 16 * Warp() + Lane() / 4, places.end},
-                     first_channel);
-      if (HasChannels())
-        upstream_.AddWeightedSum(sums, weighted_.Transposed(), kWarpChannels * Warp());
-      __syncthreads();
-    }
-    if (!HasChannels()) return;
-    float* own = SlopeGradientOf(problem, gradients, segment) +
-                 (first_channel + Lane() / 4) * kDim + kWarpChannels * Warp() + 2 * QuadLane();
-#pragma unroll
-    for (int i = 0; i < kStrip / 16 * kWarpChannels / 2; ++i) {
-      const int set = i / (kWarpChannels / 2), at = i % (kWarpChannels / 2);
-      atomicAdd(own + (16 * set + at / 2 % 2 * 8) * kDim + at / 4 * 8 + at % 2, sums[set][at]);
-    }
-  }
-
- private:
-  static constexpr int kChunk = 16 * kWarps;
-  // Each warp sums this many columns of the slope's gradient, so small heads leave some idle.
-  static constexpr int kWarpChannels = kDim > 128 ? 32 : 16;
-
-  static DSV_DEVICE bool HasChannels() { return kWarpChannels * Warp() < kDim; }
-
-  // Two threads start a query of the next chunk on its way to L2.
-  static DSV_DEVICE void Prefetch(const AttentionProblem& problem, const GradientBuffers& gradients,
-                                  int row, int first_channel) {
-    const int batch = blockIdx.z, head = blockIdx.y;
-    if (threadIdx.x % 2) {
-      PrefetchToL2(RowOf(problem.query, batch, head, row) + 2 * first_channel);
-      return;
-    }
-    for (int byte = 0; byte < 2 * kDim; byte += 128)
-      PrefetchToL2(RowOf(gradients.output, batch, head, row) + byte);
-  }
-
-  // The whole block must call this, and its tiles are complete afterwards.
-  DSV_DEVICE void TakeOwnQueries(const AttentionProblem& problem, const GradientBuffers& gradients,
-                                 const QueryPair& pair, int first_channel) {
-    const auto strip_of = [&](Rows rows) {
-      rows.data += 2 * first_channel;
-      return rows;
-    };
-    float shares[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float tail = pair.Read(problem, problem.tail_log_sum_exp, half, -kInfinity);
-      const float whole = pair.Read(problem, problem.log_sum_exp, half, 0);
-      shares[half] = tail == -kInfinity ? 0 : __expf(tail - whole);
-    }
-    uint32_t queries[kStrip / 4], weighted[kStrip / 4];
-    pair.Load(strip_of(problem.query), queries);
-    ScaleRows(queries, {shares[0], shares[1]}, weighted);
-    weighted_.Store(16 * Warp(), weighted);
-    WaitForCopies();
-    __syncthreads();
-
-    float products[1][kStrip / 2] = {}, query_values[kStrip / 2], shifts[2] = {};
-    slope_.AddDotProducts(products, upstream_.RowsFrom(16 * Warp()));
-    pair.Store(strip_of(gradients.query), products[0],
-               {shares[0] / problem.scale, shares[1] / problem.scale});
-    Unpack(queries, query_values);
-#pragma unroll
-    for (int i = 0; i < kStrip / 2; ++i) shifts[i / 2 % 2] += products[0][i] * query_values[i];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float shift = QuadSum(shifts[half]);
-      if (QuadLane() == 0 && pair.Valid(half))
-        atomicAdd(gradients.tail_shifts + pair.Index(problem, half), shift);
-    }
-  }
-
-  Tile<kStrip, kDim> slope_;
-  Tile<kChunk, kDim> upstream_;
-  Tile<kChunk, kStrip> weighted_;  // The queries, times their tail's share.
-};
-
-template <int kDim>
-__global__ void __launch_bounds__(kThreads, 2)
-    QueryGradientKernel(const __grid_constant__ AttentionProblem problem,
-                        const __grid_constant__ GradientBuffers gradients) {
-  using Pass = QueryGradient<kDim>;
-  static_assert(sizeof(Pass) <= 99 * 1024);
-  extern __shared__ __align__(16) char memory[];
-  constexpr int kStrips = kDim / Pass::kStrip;
-  const int groups = Pass::kPlaces / problem.group_size;
-  int group = blockIdx.x / kStrips * groups;
-  for (const int end = min(problem.groups, group + groups); group < end;) {
-    const QuerySegment& segment = SegmentOf(problem, group);
-    const Range places = {segment.PlacesOf(group, problem.group_size).begin,
-                          segment.PlacesOf(end - 1, problem.group_size).end};
-    reinterpret_cast<Pass*>(memory)->Run(problem, gradients, segment.index, places,
-                                         blockIdx.x % kStrips * Pass::kStrip);
-    group += CeilDiv(places.size(), problem.group_size);
-  }
-}
-
 // Adds a lane's part of one row, kSide channels wide, to the sums at `to`.
 template <typename Sum>
 DSV_DEVICE void AddRow(char* to, const float (&values)[kSide / 2], int half, float scale) {
@@ -285,12 +151,13 @@ __global__ void __launch_bounds__(kThreads)
   const int start = blockIdx.x / kStrips % kSampleParts * 16 * kWarps;
   if (start >= sample.size()) return;
 
-  const float* gradient = SlopeGradientOf(problem, gradients, segment);
+  const float* gradient = SlopeGradientOf(problem, gradients, batch, head, segment);
   const float factor = sample.Factor() / (of_keys ? problem.scale : 1);
   for (int at = threadIdx.x; at < kSide * kDim; at += kThreads) {
     const int row = of_keys ? at / kDim : at % kSide, other = of_keys ? at % kDim : at / kSide;
     matrix.ElementAt(row, other) =
-        factor * gradient[of_keys ? (channel + row) * kDim + other : other * kDim + channel + row];
+        factor * gradient[of_keys ? SlopeGradientIndex(kDim, channel + row, other)
+                                  : SlopeGradientIndex(kDim, other, channel + row)];
   }
   __syncthreads();
 
@@ -332,20 +199,12 @@ cudaError_t FindSlopes(const AttentionProblem& problem, cudaStream_t stream) {
                 kThreads, 0, stream, problem);
 }
 
-cudaError_t StartSlopeGradients(const AttentionProblem& problem, const GradientBuffers& gradients,
+cudaError_t FinishSlopeGradient(const AttentionProblem& problem, const GradientBuffers& gradients,
                                 cudaStream_t stream) {
   return portable::WithDim(problem.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    using Pass = QueryGradient<kDim>;
-    const auto launch = [&](auto kernel, int blocks, size_t shared_bytes) {
-      return Launch(kernel, dim3(blocks, problem.heads, problem.batch), kThreads, shared_bytes,
-                    stream, problem, gradients);
-    };
-    const int stretches = CeilDiv(problem.groups, Pass::kPlaces / problem.group_size);
-    const cudaError_t status =
-        launch(QueryGradientKernel<kDim>, stretches * (kDim / Pass::kStrip), sizeof(Pass));
-    if (status != cudaSuccess) return status;
-    return launch(SampleGradientKernel<kDim>,
-                  problem.segments.count * kSampleParts * (2 * kDim / kSide), 0);
+    const int blocks = problem.segments.count * kSampleParts * (2 * kDim / kSide);
+    return Launch(SampleGradientKernel<kDim>, dim3(blocks, problem.heads, problem.batch), kThreads,
+                  0, stream, problem, gradients);
   });
 }
 

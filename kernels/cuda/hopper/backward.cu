@@ -6,7 +6,9 @@
 // With a head dimension of 256, a block has room for only 128 queries, a slice of the group.
 // Where the schedule cuts a group's list, a block takes one piece of it.
 //
-// For each tile of 64 keys:
+// The tail's slope comes first. It borrows the tiles and panels that the keys will use.
+//
+// Then, for each tile of 64 keys:
 //   1. Each warpgroup takes half of the queries, 64 at a time. It finds the probabilities and the
 //      logits' gradient, writes both to shared memory, and adds to the queries' gradient.
 //   2. Warpgroup 0 multiplies out the values' gradient and gathers the next tile; warpgroup 1 then
@@ -100,6 +102,10 @@ struct Shared {
   DSV_DEVICE Tile<kSlice, kDim>& RowsFor(int warpgroup) {
     return warpgroup == 0 ? upstream : queries;
   }
+  // Before the first tile of keys, this holds a strip of 64 of the slope's rows.
+  DSV_DEVICE Tile<kTileKeys, kDim>& StripFor(int warpgroup) {
+    return warpgroup == 0 ? values : keys;
+  }
 };
 
 template <int kSlice, int kDim, typename Sum>
@@ -131,7 +137,31 @@ class SliceBackward {
                         .queries = queries,
                         .scales = SumScales::Of(problem_, gradients_, batch_, head_)};
     }
-    LoadSlice(queries, length, problem_.tail_gains != nullptr && piece.index == 0);
+    const bool has_slope = problem_.tail_gains != nullptr;
+    const int segment = has_slope ? SegmentOf(problem_, group).index : 0;
+    if (has_slope) LoadStrip(segment, 0);
+    float2 shares[kChunks];
+    LoadSlice(queries, length, shares);
+
+    // Every piece of a list needs the slope's shifts, but only the first adds to the gradients.
+    float shifts[kChunks][2] = {};
+    if (has_slope) {
+#pragma unroll
+      for (int first = 0; first < kStrips; first += 2) {
+        if (first > 0) {
+          LoadStrip(segment, first);
+          if (piece.index == 0) AddSlopeGradient(segment, first - 2);
+          FinishLoading();
+        }
+        MultiplyStrips(first, shares, piece.index == 0, shifts);
+      }
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const auto pair = __floats2bfloat162_rn(QuadSum(shifts[chunk][0]), QuadSum(shifts[chunk][1]));
+      if (QuadLane() == 0) shared_.tail_shifts[Quad(chunk)] = pair;
+      Pin(query_sums_[chunk]);
+    }
 
     int entry = Uniform(shared_.first_entry);
     if (warpgroup_ == 0 && length > 0) {
@@ -139,6 +169,7 @@ class SliceBackward {
       LoadEntries(List() + entry, entries);
       Gather(entry, entries);
     }
+    if (has_slope && piece.index == 0) AddSlopeGradient(segment, (kStrips - 1) / 2 * 2);
     Arrive(kPanelRead + warpgroup_);
     for (int done = 0; done < length; done += kTileKeys) {
       const int next = entry + kTileKeys == length ? 0 : entry + kTileKeys;
@@ -160,6 +191,7 @@ class SliceBackward {
 
  private:
   static constexpr int kChunks = kSlice / 2 / kProductRows;
+  static constexpr int kStrips = kDim / kTileKeys;
   static constexpr int kResultChannels = kDim < 128 ? kDim : 128;
 
   DSV_DEVICE int FirstRow(int chunk) const { return (warpgroup_ * kChunks + chunk) * kProductRows; }
@@ -177,7 +209,7 @@ class SliceBackward {
     return reinterpret_cast<float*>(problem_.shared_counter);
   }
 
-  DSV_DEVICE void LoadSlice(Range places, int length, bool takes_slope) {
+  DSV_DEVICE void LoadSlice(Range places, int length, float2 (&tail_shares)[kChunks]) {
     Tile<kSlice, kDim>& tile = shared_.RowsFor(warpgroup_);
     const RowOrder order = QueryOrder(problem_, batch_, head_);
     tile.Load(warpgroup_ == 0 ? gradients_.output : problem_.query, order, batch_, head_,
@@ -185,7 +217,6 @@ class SliceBackward {
     // The statistics read the output a few rows at a time; this has all of it on its way.
     if (const int place = places.begin + threadIdx.x; threadIdx.x < kSlice && place < places.end) {
       PrefetchRow<kDim>(RowOf(problem_.output, batch_, head_, order[place]));
-      if (takes_slope) PrefetchRow<kDim>(RowOf(gradients_.query, batch_, head_, order[place]));
     }
     if (threadIdx.x == 0) {
       shared_.tile_full.init(kWarpgroup);
@@ -195,21 +226,68 @@ class SliceBackward {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const QueryPair pair = Queries(places, chunk);
-      const auto shift = [&](int half) {
-        return pair.Read(problem_, gradients_.tail_shifts, half, 0);
-      };
-      const __nv_bfloat162 shifts = __floats2bfloat162_rn(shift(0), shift(1));
+      tail_shares[chunk] = pair.TailShares(problem_);
       const auto statistics = QueryStatistics::Of<kDim>(problem_, gradients_, pair);
-      if (QuadLane() == 0) {
-        shared_.statistics[Quad(chunk)] = statistics;
-        shared_.tail_shifts[Quad(chunk)] = shifts;
-      }
-      if (takes_slope) LoadSlopeGradient(gradients_, pair, query_sums_[chunk]);
-      Pin(query_sums_[chunk]);
+      if (QuadLane() == 0) shared_.statistics[Quad(chunk)] = statistics;
     }
+    FinishLoading();
+  }
+
+  static DSV_DEVICE void FinishLoading() {
     WaitForCopies();
     cutlass::arch::fence_view_async_shared();
     __syncthreads();
+  }
+
+  // Each warpgroup starts to load one of the two strips of the slope from strip `first`.
+  DSV_DEVICE void LoadStrip(int segment, int first) {
+    if (warpgroup_ >= kStrips) return;
+    const int row = segment * kDim + (first + warpgroup_) * kTileKeys;
+    shared_.StripFor(warpgroup_)
+        .Load(problem_.slopes, RowOrder(nullptr, 0, 0), batch_, head_, row, row + kTileKeys);
+  }
+
+  // Multiplies the output's gradient with the loaded strips, which starts those channels of the
+  // queries' gradient and adds to `shifts`. It leaves the same channels of the queries, times their
+  // tail's share, in the panels.
+  DSV_DEVICE void MultiplyStrips(int first, const float2 (&shares)[kChunks], bool starts_sums,
+                                 float (&shifts)[kChunks][2]) {
+    const float factor = starts_sums ? 1 / problem_.scale : 0;
+#pragma unroll
+    for (int at = 0; at < kChunks * (kStrips > 1 ? 2 : 1); ++at) {
+      const int chunk = at % kChunks, strip = at / kChunks, channel = (first + strip) * kTileKeys;
+      float products[kTileKeys / 2], queries[kTileKeys / 2];
+      StartDotProducts(products, shared_.upstream.From(FirstRow(chunk)),
+                       shared_.StripFor(strip).From(0));
+      uint32_t packed[kTileKeys / 4], weighted[kTileKeys / 4];
+      shared_.queries.Read(FirstRow(chunk), channel, packed);
+      ScaleRows(packed, shares[chunk], weighted);
+      shared_.WeightsFor(strip).Store(FirstRow(chunk), weighted);
+      WaitForProducts<0>(products);
+      Unpack(packed, queries);
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 2; ++i) {
+        shifts[chunk][i / 2 % 2] += products[i] * queries[i];
+        query_sums_[chunk][channel / 2 + i] =
+            products[i] * (factor * (i / 2 % 2 ? shares[chunk].y : shares[chunk].x));
+      }
+    }
+    cutlass::arch::fence_view_async_shared();
+    __syncthreads();
+  }
+
+  // Each warpgroup adds one strip of the slope's gradient, from the panel that MultiplyStrips left.
+  DSV_DEVICE void AddSlopeGradient(int segment, int first) {
+    if (warpgroup_ >= kStrips) return;
+#pragma unroll
+    for (int channel = 0; channel < kDim; channel += kResultChannels) {
+      float result[kResultChannels / 2];
+      StartTransposedSum<kSlice>(result, shared_.WeightsFor(warpgroup_).From(0),
+                                 shared_.upstream.From(0, channel));
+      WaitForProducts<0>(result);
+      AddToSlopeGradient(SlopeGradientOf(problem_, gradients_, batch_, head_, segment), kDim,
+                         first * kTileKeys + threadIdx.x / 32 * 16, channel, result);
+    }
   }
 
   DSV_DEVICE void Gather(int entry, const int (&entries)[kTileKeys / 16]) {

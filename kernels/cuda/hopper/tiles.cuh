@@ -29,6 +29,13 @@ DSV_DEVICE int OffsetOfThread() {
 // This lane's first row of its warpgroup's products.
 DSV_DEVICE int ProductRow() { return threadIdx.x % kWarpgroup / 32 * 16 + Lane() / 4; }
 
+// Returns the offset in a panel that this lane gives to ldmatrix or stmatrix, for the `step`-th 16
+// channels of a warpgroup's 64 rows.
+DSV_DEVICE int OffsetOfMatrixRow(int first_row, int step) {
+  return (first_row + threadIdx.x % kWarpgroup / 32 * 16 + Lane() % 16) * 128 +
+         ((2 * step + Lane() / 16) ^ (Lane() % 8)) * 16;
+}
+
 // The block's dynamic shared memory. With no static allocation it starts 1024-byte aligned.
 template <typename Shared>
 DSV_DEVICE Shared& SharedMemory() {
@@ -88,6 +95,18 @@ struct alignas(1024) Tile {
     }
   }
 
+  // Reads 64 channels of a warpgroup's 64 rows, in the order that Panel::Store takes.
+  DSV_DEVICE void Read(int first_row, int channel, uint32_t (&fragment)[16]) const {
+    const uint32_t panel = SharedAddress(bytes) + channel / 64 * kPanelBytes;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t four[4];
+      LoadMatrices(four, panel + OffsetOfMatrixRow(first_row, i));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) fragment[4 * i + j] = four[j];
+    }
+  }
+
   // A wgmma operand that starts at `row`.
   struct Operand {
     static constexpr int kSteps = kDim / 16;
@@ -116,13 +135,11 @@ struct alignas(1024) Panel {
 
   // Writes a warpgroup's 64 rows from `first_row`.
   DSV_DEVICE void Store(int first_row, const uint32_t (&fragment)[16]) {
-    const uint32_t row =
-        SharedAddress(bytes) + (first_row + threadIdx.x % kWarpgroup / 32 * 16 + Lane() % 16) * 128;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t* four = fragment + 4 * i;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       row + ((2 * i + Lane() / 16) ^ (Lane() % 8)) * 16),
+                       SharedAddress(bytes) + OffsetOfMatrixRow(first_row, i)),
                    "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
                    : "memory");
     }

@@ -260,6 +260,18 @@ struct EdgeWarp {
   }
 };
 
+// Starts the sums of the queries' gradient from the slope's part of it.
+template <int kSize>
+DSV_DEVICE void LoadSlopeGradient(const GradientBuffers& gradients, const QueryPair& pair,
+                                  float (&sums)[kSize]) {
+  uint32_t fragment[kSize / 2];
+  LoadFragment(fragment, [&](int half, int piece) {
+    // The same kernel may write these rows, which rules out the read-only cache.
+    return pair.Valid(half) ? __ldcg(pair.Piece(gradients.query, half, piece)) : uint4{};
+  });
+  Unpack(fragment, sums);
+}
+
 template <int kDim>
 __global__ void SetUpQueriesKernel(const __grid_constant__ AttentionProblem problem,
                                    const __grid_constant__ GradientBuffers gradients,
