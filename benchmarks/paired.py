@@ -27,8 +27,6 @@ LEARNING_STEPS = 41
 RUN_STEPS = 250
 MEASURED_SAMPLES = 24
 TARGET_COSINE = 0.97
-DENOISING_STEPS = 20
-FRAMES_KEPT = 4
 # Every variant gets the tail, and budgets that follow the error.
 VARIANTS = {
     "default": Sparsity(),
@@ -144,34 +142,15 @@ class Subject:
             "below_target": statistics.fmean(cosine < TARGET_COSINE for cosine in cosines),
         }
 
-    @torch.no_grad()
-    def generate(self) -> Tensor:
-        """Returns some frames of a video from the first held-out sample's noise and caption."""
-        sample = self.held_out[0]
-        video = sample.noise[None].to(self._device)
-        for step in range(DENOISING_STEPS):
-            video = (
-                video - self._flow(video, 1 - step / DENOISING_STEPS, sample.text) / DENOISING_STEPS
-            )
-        kept = torch.linspace(0, video.shape[2] - 1, FRAMES_KEPT).long()
-        return video[0, :, kept].transpose(0, 1).half().cpu().contiguous()
 
-
-def compare(
-    trained_dense: Path, trained_sparse: Path, data: Path, device: str, seed: int
-) -> tuple[dict[str, dict[str, float]], dict[str, Tensor]]:
-    """Returns each variant's figures on the first model, and frames generated from one noise."""
-    subject = Subject(trained_dense, data, device, seed)
+def compare(export: Path, data: Path, device: str, seed: int) -> dict[str, dict[str, float]]:
+    """Returns the figures of each of VARIANTS."""
+    subject = Subject(export, data, device, seed)
     exact = [subject.prediction_and_gradient(sample) for sample in subject.held_out]
-    frames = {
-        "dense": subject.generate(),
-        "trained_with_dsv": Subject(trained_sparse, data, device, seed).generate(),
+    return {
+        name: {"density": subject.go_sparse(sparsity), **subject.distances(exact)}
+        for name, sparsity in VARIANTS.items()
     }
-    figures = {}
-    for name, sparsity in VARIANTS.items():
-        figures[name] = {"density": subject.go_sparse(sparsity), **subject.distances(exact)}
-        frames[name] = subject.generate()
-    return figures, frames
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ tunes every weight of the base, and tunes a LoRA: once dense, and once with DSV'
 same clips, noise and learning rates. paired.py then compares the two kinds of attention on equal
 weights. `--set` names other settings to run beside the defaults, such as a fully dense finish.
 Results are kept in OUT/results.json after each run, so the same command goes on after a
-stop. docs/quality.md prepares the data, and quality_report.py draws the results.
+stop. docs/quality.md prepares the data.
 
     PYTHONPATH=build/lib/dsv/python python -m benchmarks.quality BASE_DATA DATA --out build/quality
 """
@@ -17,8 +17,6 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
-
-from safetensors.torch import save_file
 
 from benchmarks import paired
 from reference.trainer import run_tool, train
@@ -89,19 +87,17 @@ class Study:
             keys |= TUNINGS[kind]
         runs, names = self.results["runs"], [f"{kind}-{seed}-dense"]
         dense = self._train(names[0], keys | DENSE)
-        exports = []
         for settings in options.set:
             names.append(
                 ",".join([f"{kind}-{seed}-dsv", *(f"{k}={v}" for k, v in settings.items())])
             )
-            exports.append(self._train(names[-1], keys | settings))
+            self._train(names[-1], keys | settings)
             report(names[-1], summarise(runs[names[0]], runs[names[-1]]))
         if kind != "full" or seed not in options.paired_seeds:
             return
         if str(seed) not in self.results["paired"]:
-            figures, frames = paired.compare(dense, exports[0], options.data, options.device, seed)
-            save_file(frames, self._out / f"samples-{seed}.safetensors")
-            self.results["paired"][str(seed)] = figures
+            compared = paired.compare(dense, options.data, options.device, seed)
+            self.results["paired"][str(seed)] = compared
             self._save()
         for variant, figures in self.results["paired"][str(seed)].items():
             report(f"equal weights, seed {seed}, {variant}", figures)

@@ -4,9 +4,8 @@ import json
 import sys
 
 import pytest
-from safetensors.torch import load_file
 
-from benchmarks import paired, quality, quality_report
+from benchmarks import paired, quality
 
 MODEL = {"preset": "tiny", "blocks": 1, "heads": 2, "head_dim": 16, "ffn_dim": 32}
 SPARSE = {"sparsity.density": 0.5, "sparsity.dense_above": 1}
@@ -32,7 +31,6 @@ def test_a_study_pairs_its_runs_and_goes_on_where_it_stopped(
     for figures in results["paired"]["0"].values():
         assert 0 < figures["prediction_distance"] < 1
         assert 0.5 < figures["gradient_cosine"] < 1.001
-    quality_report.draw_samples(load_file(tmp_path / "samples-0.safetensors"), tmp_path / "a.png")
 
     capsys.readouterr()
     arguments = [tmp_path / "models/full-0-dense", small_data, "--device", "cpu"]
