@@ -2,7 +2,7 @@
 
 It runs a whole cycle of each stage on random inputs, beside the same steps with nothing observed.
 
-    PYTHONPATH=build/lib/dsv/python python -m benchmarks.sparsity_overhead --json
+    PYTHONPATH=build/lib/dsv/python python -m benchmarks.sparsity_overhead
 """
 
 import argparse
@@ -63,23 +63,13 @@ def main() -> None:
     parser.add_argument("--heads", type=int, default=12)
     parser.add_argument("--head-dim", type=int, default=128)
     parser.add_argument("--density", type=float, default=0.1)
-    parser.add_argument("--stages", nargs="+", choices=CYCLE_STEPS, default=list(CYCLE_STEPS))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     torch.manual_seed(0)
 
     device = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
-    stages = {stage: measure(stage, arguments) for stage in arguments.stages}
-    if arguments.json:
-        print(json.dumps({"device": device, "tokens": arguments.tokens, **stages}))
-        return
-    print(f"{device}, {arguments.tokens} tokens")
-    for stage, figures in stages.items():
-        print(
-            f"{stage} stage: attention {figures['attention_ms']:.2f} ms a block, "
-            f"learning and checking {figures['observing_ms']:.2f} ms"
-        )
+    stages = {stage: measure(stage, arguments) for stage in CYCLE_STEPS}
+    print(json.dumps({"device": device, "tokens": arguments.tokens, **stages}, indent=2))
 
 
 if __name__ == "__main__":

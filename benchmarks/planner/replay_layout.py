@@ -3,7 +3,7 @@
 It measures the compute that `dsv plan` predicts (selection, forward and backward) for the planned
 layout and for even Ulysses. Nothing is sent anywhere, and the inputs are random.
 
-    python -m benchmarks.planner.replay_layout --json
+    python -m benchmarks.planner.replay_layout
 """
 
 import argparse
@@ -122,24 +122,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     torch.ops.load_library(BUILD / "lib/dsv/libdsv_kernels.so")
     torch.manual_seed(0)
 
     device = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
     blocks = [replay(block, arguments) for block in PUBLISHED["heads_of_three_blocks"]]
-    if arguments.json:
-        print(json.dumps({"device": device, "tokens": arguments.tokens, "blocks": blocks}))
-        return
-    print(f"{device}, {arguments.tokens} tokens, {arguments.ranks} ranks in turn")
-    for block in blocks:
-        print(
-            f"slowest rank {1e3 * max(block['rank_seconds']):.1f} ms: "
-            f"{block['slowest_over_mean']:.3f} of the mean, "
-            f"{block['slowest_over_prediction']:.3f} of the prediction, "
-            f"{block['gain_over_ulysses']:.2f}x Ulysses ({block['layout']})"
-        )
+    print(json.dumps({"device": device, "tokens": arguments.tokens, "blocks": blocks}, indent=2))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 Runs the demo's job on two ranks of three CPU workers, with every setting at its default but the
 checkpoint interval.
 
-    PYTHONPATH=build/lib/dsv/python python benchmarks/service/recovery.py [--repeats N] [--json]
+    PYTHONPATH=build/lib/dsv/python python benchmarks/service/recovery.py [--repeats N]
 """
 
 import argparse
@@ -140,15 +140,9 @@ def run(folder: Path, repeats: int) -> dict[str, dict[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="the slowest is reported")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        results = run(Path(folder), arguments.repeats)
-    if arguments.json:
-        print(json.dumps(results, indent=2))
-        return
-    for name, figures in results.items():
-        print(f"{name:16}", *(f"{key} {value:.3g}" for key, value in figures.items()), sep="  ")
+        print(json.dumps(run(Path(folder), arguments.repeats), indent=2))
 
 
 if __name__ == "__main__":

@@ -185,7 +185,7 @@ def test_a_plan_that_cannot_be_written_fails():
 
 
 def test_replay_times_every_rank():
-    options = ["--device", "cpu", "--tokens", "1024", "--ranks", "2", "--repeats", "1", "--json"]
+    options = ["--device", "cpu", "--tokens", "1024", "--ranks", "2", "--repeats", "1"]
     output = subprocess.check_output(
         [sys.executable, "-m", "benchmarks.planner.replay_layout", *options], cwd=BUILD.parent
     )
