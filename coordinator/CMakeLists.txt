@@ -24,7 +24,7 @@ list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(dsv_coordinator STATIC ${sources})
 target_link_libraries(dsv_coordinator
   PUBLIC dsv_coordinator_proto dsv_dashboard dsv_planner dsv_serving absl::btree
-  PRIVATE SQLite::SQLite3 PkgConfig::libpq PkgConfig::httplib crypto
+  PRIVATE SQLite::SQLite3 PkgConfig::libpq PkgConfig::httplib
           absl::random_random gRPC::grpc++_reflection nlohmann_json::nlohmann_json)
 
 add_executable(dsv-coordinator main.cc)

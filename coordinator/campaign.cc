@@ -19,7 +19,7 @@ absl::StatusOr<UniqueFd> ClaimStateFolder(const std::filesystem::path& folder) {
 absl::StatusOr<std::shared_ptr<Leader>> LeadWithSqlite(const std::filesystem::path& folder,
                                                        const ClusterOptions& options) {
   const std::filesystem::path file = folder / kDatabaseFileName;
-  if (std::error_code error; !std::filesystem::exists(file, error)) {
+  if (!PathExists(file)) {
     LogInfo("there is no database, so this is a new cluster", {{"path", file.string()}});
   }
   DSV_ASSIGN_OR_RETURN(std::unique_ptr<Store> store, Store::Open(file));

@@ -78,7 +78,7 @@ absl::StatusOr<fs::path> ChooseRunsFolder(const ServerOptions& options, const Pa
     DSV_ASSIGN_OR_RETURN(fs::path folder, FollowLinks(options.state_folder + "/runs"));
     if (roots.empty() || roots.Allows(folder)) return folder;
   }
-  if (roots.empty()) return absl::InvalidArgumentError("--database needs --runs-dir or --root");
+  if (roots.empty()) return Invalid("--database needs --runs-dir or --root");
   return FollowLinks(options.roots.front() + "/runs");
 }
 

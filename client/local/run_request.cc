@@ -41,8 +41,7 @@ bool IsIn(const std::string& path, const std::string& folder) {
 bool HasMoved(const std::string& before, const std::string& now) {
   std::error_code error;
   return before.starts_with('/') && now.starts_with('/') &&
-         (!std::filesystem::exists(before, error) ||
-          std::filesystem::equivalent(before, now, error));
+         (!PathExists(before) || std::filesystem::equivalent(before, now, error));
 }
 
 // Spells the data as a list, so that `data: a` and `datasets: [a]` compare equal.

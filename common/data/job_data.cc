@@ -44,9 +44,8 @@ std::string HowToPrepare(const v1::JobSpec& spec, const v1::DatasetSpec& dataset
   std::string command =
       absl::StrCat("dsv prepare ", ShellWord(dataset.data()), " --out ", ShellWord(out));
   if (fs::path model = spec.model().pretrained(); !model.empty()) {
-    std::error_code error;
-    if (fs::exists(model.parent_path() / "model_index.json", error)) model = model.parent_path();
-    const bool has_encoders = !fs::exists(model, error) || fs::exists(model / "vae", error);
+    if (PathExists(model.parent_path() / "model_index.json")) model = model.parent_path();
+    const bool has_encoders = !PathExists(model) || PathExists(model / "vae");
     absl::StrAppend(&command, " --model ",
                     has_encoders ? ShellWord(model.string()) : "DIFFUSERS_PIPELINE");
   }

@@ -27,13 +27,6 @@ constexpr size_t kMaxCredentialBytes = 16 << 20;
 constexpr size_t kMaxNameBytes = 64;
 constexpr std::array<const char*, 4> kRoleNames = {"viewer", "submitter", "admin", "worker"};
 
-std::string Digest(const std::string& token) {
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
-  SHA256(reinterpret_cast<const unsigned char*>(token.data()), token.size(),
-         reinterpret_cast<unsigned char*>(digest.data()));
-  return digest;
-}
-
 std::string TokenIn(const std::string& header) {
   const std::pair<std::string, std::string> parts = absl::StrSplit(header, absl::MaxSplits(' ', 1));
   if (absl::EqualsIgnoreCase(parts.first, "Bearer")) return parts.second;
@@ -70,7 +63,7 @@ absl::StatusOr<Tokens::Grant> ReadGrant(const std::vector<std::string>& words, i
                    kMinTokenLength,
                    " printable ASCII characters; `openssl rand -hex 32` makes one");
   }
-  Tokens::Grant grant{static_cast<Role>(role - kRoleNames.begin()), Digest(words[1])};
+  Tokens::Grant grant{static_cast<Role>(role - kRoleNames.begin()), Sha256(words[1])};
   for (size_t index = 2; index < words.size() && !words[index].starts_with('#'); ++index) {
     if (ReadAttribute(words[index], grant.user)) continue;
     return Invalid("word ", index + 1, " on line ", line,
@@ -170,7 +163,7 @@ absl::StatusOr<Tokens> Tokens::Load(const std::string& path) {
 
 absl::StatusOr<User> Tokens::Authorize(std::string_view header, Role needed) const {
   if (!required()) return User();
-  const std::string digest = Digest(TokenIn(std::string(header)));
+  const std::string digest = Sha256(TokenIn(std::string(header)));
   const Grant* best = nullptr;
   bool known = false;
   for (const Grant& grant : grants_) {
@@ -188,6 +181,13 @@ absl::StatusOr<User> Tokens::Authorize(std::string_view header, Role needed) con
   }
   return absl::UnauthenticatedError(header.empty() ? "this server needs a token"
                                                    : "this server does not know that token");
+}
+
+std::string Sha256(const std::string& bytes) {
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
+         reinterpret_cast<unsigned char*>(digest.data()));
+  return digest;
 }
 
 bool IsWellFormedToken(std::string_view token) {

@@ -50,6 +50,8 @@ class Tokens {
   std::vector<Grant> grants_;
 };
 
+std::string Sha256(const std::string& bytes);
+
 // Whether `token` can travel in a header: printable ASCII with no spaces.
 bool IsWellFormedToken(std::string_view token);
 

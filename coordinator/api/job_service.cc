@@ -1,4 +1,3 @@
-#include <openssl/sha.h>
 
 #include <algorithm>
 #include <atomic>
@@ -36,14 +35,6 @@ absl::Status CheckNotNegative(const char* field, int64_t value) {
 absl::StatusOr<int> PageSize(int asked) {
   DSV_RETURN_IF_ERROR(CheckNotNegative("page_size", asked));
   return asked == 0 ? kDefaultPageSize : std::min(asked, kMaxPageSize);
-}
-
-std::string Digest(const v1::JobSpec& spec) {
-  const std::string bytes = spec.SerializeAsString();
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
-         reinterpret_cast<unsigned char*>(digest.data()));
-  return digest;
 }
 
 // A job must not be queued after its client has given up, or so late that it will before it hears.
@@ -207,7 +198,7 @@ class JobService final : public v1::JobService::Service {
       return Invalid("request_id is ", request.request_id().size(),
                      " bytes; allowed: ", kMaxRequestIdBytes);
     }
-    const std::string digest = Digest(request.spec());
+    const std::string digest = rpc::Sha256(request.spec().SerializeAsString());
     Hardware hardware;
     absl::StatusOr<std::optional<v1::Job>> earlier;
     DSV_RETURN_IF_ERROR(leader.loop.Inspect([&](Cluster& cluster) {

@@ -97,7 +97,7 @@ absl::Status Membership::Check(const v1::Registration& registration) const {
         absl::StrCat("the worker speaks protocol ", registration.protocol_version(),
                      ", and this coordinator speaks ", rpc::kWorkerProtocolVersion));
   }
-  if (absl::Status shape = CheckShape(registration); !shape.ok()) return shape;
+  DSV_RETURN_IF_ERROR(CheckShape(registration));
   const auto known = members_.find(registration.worker_id());
   if (known == members_.end()) {
     return std::ssize(members_) < kMaxWorkers ? absl::OkStatus()

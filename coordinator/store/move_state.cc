@@ -72,7 +72,7 @@ absl::StatusOr<int64_t> CopyAll(const std::filesystem::path& file, const std::st
 
 absl::StatusOr<int64_t> MoveState(const std::filesystem::path& file, const std::string& url) {
   if (access(file.c_str(), R_OK) != 0) {
-    return absl::InvalidArgumentError(FileError("read", file).message());
+    return Invalid(FileError("read", file).message());
   }
   DSV_ASSIGN_OR_RETURN(const int64_t jobs, CopyAll(file, url));
   DSV_RETURN_IF_ERROR(RenameDurably(file, file.string() + ".moved"));

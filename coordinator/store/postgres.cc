@@ -124,7 +124,7 @@ absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url,
   // libpq's own complaint would quote the password.
   PQconninfoOption* const parsed = PQconninfoParse(url.c_str(), nullptr);
   if (parsed == nullptr) {
-    return absl::InvalidArgumentError(
+    return Invalid(
         "--database cannot be read; allowed: a URL such as postgresql://USER@HOST/DATABASE");
   }
   PQconninfoFree(parsed);

@@ -109,7 +109,7 @@ absl::StatusOr<v1::ListJobsResponse> StoreReader::ListJobs(int page_size,
                                                            const std::string& page_token) {
   int64_t first = std::numeric_limits<int64_t>::max();
   if (!page_token.empty() && (!absl::SimpleAtoi(page_token, &first) || first < 1)) {
-    return absl::InvalidArgumentError("page_token is not one that ListJobs returned");
+    return Invalid("page_token is not one that ListJobs returned");
   }
   const absl::StatusOr<Database::Rows> rows =
       Query("SELECT record, number FROM jobs WHERE number <= ? ORDER BY number DESC LIMIT ?",
