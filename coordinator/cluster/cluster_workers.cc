@@ -7,7 +7,6 @@
 #include "common/system/log.h"
 #include "common/system/status_macros.h"
 #include "coordinator/cluster/cluster.h"
-#include "coordinator/store/job_record.h"
 
 namespace dsv::coordinator {
 namespace {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <deque>
 #include <mutex>
-#include <string>
 #include <tuple>
 #include <utility>
 

@@ -4,7 +4,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "common/job/job_spec.h"
 #include "models/model_use.h"
 #include "worker/checkpoint/job_weights.h"
 #include "worker/checkpoint/resume.h"

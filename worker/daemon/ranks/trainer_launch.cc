@@ -10,7 +10,6 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
-#include "common/job/job_spec.h"
 #include "common/job/program.h"
 #include "common/job/recipe.h"
 #include "common/rpc/interfaces.h"
