@@ -4,13 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import yaml
 
 from scripts.lib import user_torch
-from scripts.lib.check_layers import find_faults
+from scripts.lib.check_layers import MAY_USE, find_faults
 from tests.support.programs import ROOT
 
 
@@ -41,6 +42,16 @@ def test_a_folder_may_use_only_those_below_it(file, line, allowed, tmp_path, mon
     Path(file).parent.mkdir(parents=True)
     Path(file).write_text(line)
     assert len(list(find_faults(Path(file)))) == (0 if allowed else 1)
+
+
+def test_no_folder_has_more_than_24_source_files():
+    folders = Counter(
+        file.parent
+        for top in {name.split("/")[0] for name in MAY_USE}
+        for file in (ROOT / top).rglob("*")
+        if file.suffix in (".cc", ".h", ".cu", ".cuh", ".py", ".proto", ".js")
+    )
+    assert [folder for folder, files in folders.items() if files > 24] == []
 
 
 def test_in_ci_only_a_marker_excuses_a_skip(tmp_path):

@@ -1,4 +1,4 @@
-#include "kernels/cuda/block_ops.h"
+#include "kernels/cuda/layers/block_ops.h"
 
 #include <torch/autograd.h>
 

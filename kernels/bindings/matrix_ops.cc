@@ -1,10 +1,10 @@
-#include "kernels/cuda/matrix_ops.h"
+#include "kernels/cuda/layers/matrix_ops.h"
 
 #include <algorithm>
 
 #include "kernels/bindings/bindings.h"
 #include "kernels/bindings/device.h"
-#include "kernels/cuda/low_rank.h"
+#include "kernels/cuda/layers/low_rank.h"
 #include "kernels/runs.h"
 #include "kernels/tensors.h"
 

@@ -1,4 +1,4 @@
-#include "kernels/cuda/wide_rows.h"
+#include "kernels/cuda/layers/wide_rows.h"
 
 #include <algorithm>
 

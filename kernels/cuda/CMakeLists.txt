@@ -2,17 +2,17 @@
 set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} --expt-relaxed-constexpr --Werror=all-warnings")
 
 add_library(dsv_portable_kernels OBJECT
-  block_ops.cu
   finish_gradients.cu
-  fp8_transpose.cu
   group_by_content.cu
-  low_rank.cu
-  matrix_ops.cu
+  layers/block_ops.cu
+  layers/fp8_transpose.cu
+  layers/low_rank.cu
+  layers/matrix_ops.cu
+  layers/wide_rows.cu
   prepare.cu
   run_means.cu
   select_keys.cu
   tail_slope.cu
-  wide_rows.cu
   portable/backward.cu
   portable/forward.cu
   portable/slope_gradient.cu)
@@ -21,8 +21,8 @@ target_compile_options(dsv_portable_kernels PRIVATE
   -gencode=arch=compute_80,code=sm_80
   "-gencode=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]")
 # Only Ada's own code converts to FP8 in one instruction.
-set_source_files_properties(block_ops.cu fp8_transpose.cu wide_rows.cu PROPERTIES
-  COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
+set_source_files_properties(layers/block_ops.cu layers/fp8_transpose.cu layers/wide_rows.cu
+  PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
 
 add_library(dsv_hopper_kernels OBJECT
   hopper/backward.cu

@@ -2,7 +2,7 @@
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/matrix_ops.h"
+#include "kernels/cuda/layers/matrix_ops.h"
 #include "kernels/runs.h"
 
 namespace dsv::kernels::cuda {

@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/low_rank.h"
+#include "kernels/cuda/layers/low_rank.h"
 #include "kernels/runs.h"
 
 namespace dsv::kernels::cuda {

@@ -2,10 +2,10 @@
 // and their gradients stay in registers, and the block walks down its strip of tokens a few at a
 // time, which keeps enough loads in flight.
 
-#include "kernels/cuda/block_ops.h"
 #include "kernels/cuda/device.cuh"
-#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/layers/block_ops.h"
+#include "kernels/cuda/layers/fp8.cuh"
 
 namespace dsv::kernels::cuda {
 namespace {

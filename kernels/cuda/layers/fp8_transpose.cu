@@ -6,9 +6,9 @@
 // memory, so that half a warp reads, and later writes, 128 neighbouring elements.
 
 #include "kernels/cuda/device.cuh"
-#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/wide_rows.h"
+#include "kernels/cuda/layers/fp8.cuh"
+#include "kernels/cuda/layers/wide_rows.h"
 #include "kernels/runs.h"
 
 namespace dsv::kernels::cuda {

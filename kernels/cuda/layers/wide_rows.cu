@@ -2,9 +2,9 @@
 // all of it, and has its next row on the way meanwhile.
 
 #include "kernels/cuda/device.cuh"
-#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/wide_rows.h"
+#include "kernels/cuda/layers/fp8.cuh"
+#include "kernels/cuda/layers/wide_rows.h"
 #include "kernels/runs.h"
 
 namespace dsv::kernels::cuda {
