@@ -3,9 +3,9 @@
 Usage: python -m benchmarks.service.long_queue [JOBS [CLIPS]]
 """
 
+import contextlib
 import json
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,9 +13,8 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.service.recovery import start_daemon
 from dsv import Client
-
-COORDINATOR = Path(__file__).resolve().parents[2] / "build" / "bin" / "dsv-coordinator"
 
 
 def write_data(folder: Path, clips: int) -> Path:
@@ -35,12 +34,13 @@ def peak_megabytes(pid: int) -> int:
     return round(int(kibibytes) * 1024 / 1e6)
 
 
-def measure(folder: Path, pid: int, jobs: int, clips: int) -> dict[str, float]:
-    addresses = json.loads((folder / "address").read_text())
+def measure(folder: Path, stack: contextlib.ExitStack, jobs: int, clips: int) -> dict[str, float]:
+    flags = (f"--state-dir={folder}", "--listen=127.0.0.1:0", f"--max-open-jobs={jobs + 1}")
+    coordinator, addresses = start_daemon(folder, stack, "dsv-coordinator", *flags)
     small = {"data": write_data(folder / "small", 1), "samples.prompts": ["a prompt " * 50] * 2}
     with Client(addresses["grpc"]) as client, ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda index: client.submit(small | {"name": str(index)}), range(jobs)))
-        queued = peak_megabytes(pid)
+        queued = peak_megabytes(coordinator.pid)
         client.submit({"data": write_data(folder / "huge", clips)})
     start = time.monotonic()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -49,24 +49,15 @@ def measure(folder: Path, pid: int, jobs: int, clips: int) -> dict[str, float]:
     return {
         "jobs": json.loads(poll)["waiting"]["total"],
         "peak_megabytes_with_the_queue": queued,
-        "peak_megabytes_with_the_huge_job": peak_megabytes(pid),
+        "peak_megabytes_with_the_huge_job": peak_megabytes(coordinator.pid),
         "poll_bytes": len(poll),
         "poll_seconds": round(time.monotonic() - start, 3),
     }
 
 
 def main(jobs: int = 10_000, clips: int = 1_000_000) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        command = [COORDINATOR, "--state-dir", name, "--address-file", f"{name}/address"]
-        command += ["--listen=127.0.0.1:0", "--http-listen=127.0.0.1:0"]
-        command += [f"--max-open-jobs={jobs + 1}"]
-        with subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL) as coordinator:
-            try:
-                while not Path(name, "address").exists() and coordinator.poll() is None:
-                    time.sleep(0.05)
-                print(json.dumps(measure(Path(name), coordinator.pid, jobs, clips), indent=2))
-            finally:
-                coordinator.terminate()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        print(json.dumps(measure(Path(folder), stack, jobs, clips), indent=2))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ checkpoint interval.
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -33,9 +34,26 @@ STEPS_BETWEEN_FAULTS = 10
 COST_STEPS = 100
 
 
+def start_daemon(
+    folder: Path, stack: contextlib.ExitStack, program: str, *flags: str
+) -> tuple[subprocess.Popen[bytes], dict[str, str]]:
+    """Returns the process and its addresses. Closing `stack` kills it."""
+    file = folder / "address.json"
+    file.unlink(missing_ok=True)
+    argv = [str(BIN / program), *flags, "--http-listen", "127.0.0.1:0"]
+    process = subprocess.Popen([*argv, "--address-file", file], stderr=subprocess.DEVNULL)
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    while not file.exists():
+        if process.poll() is not None:
+            raise RuntimeError(f"{' '.join(argv)} exited with code {process.returncode}")
+        time.sleep(0.01)
+    return process, json.loads(file.read_text())
+
+
 class Cluster:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
-        self._folder, self._stack = folder, stack
+        self._start = functools.partial(start_daemon, folder, stack)
         self.coordinator, addresses = self._start(
             "dsv-coordinator", "--state-dir", str(folder / "state"), "--listen", "127.0.0.1:0"
         )
@@ -47,19 +65,6 @@ class Cluster:
     def start_worker(self, name: str) -> None:
         flags = ("--coordinator", self.address, "--device", "cpu", "--threads", "1")
         self.workers[name], _ = self._start("dsv-worker", "--worker-id", name, *flags)
-
-    def _start(self, program: str, *flags: str) -> tuple[subprocess.Popen[bytes], dict[str, str]]:
-        file = self._folder / "address.json"
-        file.unlink(missing_ok=True)
-        argv = [str(BIN / program), *flags, "--http-listen", "127.0.0.1:0"]
-        process = subprocess.Popen([*argv, "--address-file", file], stderr=subprocess.DEVNULL)
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
-        while not file.exists():
-            if process.poll() is not None:
-                raise RuntimeError(f"{' '.join(argv)} exited with code {process.returncode}")
-            time.sleep(0.01)
-        return process, json.loads(file.read_text())
 
 
 def trainer_of(worker: int) -> int:
