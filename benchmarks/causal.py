@@ -177,8 +177,8 @@ class Bench:
             with torch.profiler.profile() as profile:
                 whole_chunk()
                 torch.get_device_module(self.device).synchronize()
-            print_profile(profile, "self_device_time_total", DENOISING_STEPS + 1)
-            print_profile(profile, "self_cpu_time_total", DENOISING_STEPS + 1)
+            for figure in ("self_device_time_total", "self_cpu_time_total"):
+                print(profile.key_averages().table(sort_by=figure, row_limit=30))
 
     def host_and_device(self, work: Work, slow: Work) -> dict[str, float]:
         """Separates the CPU's time from the GPU's, by queueing `work` while the GPU runs `slow`."""
@@ -244,15 +244,6 @@ def assert_close(found: Tensor, expected: Tensor) -> None:
     error = float(((found.float() - expected).norm() / expected.float().norm()).detach())
     if not error <= TOLERANCE:
         raise ArithmeticError(f"the result is wrong: its relative error is {error:.3g}")
-
-
-def print_profile(profile: torch.profiler.profile, figure: str, passes: int) -> None:
-    """Lists the slowest GPU kernels or CPU calls, with their times divided by `passes`."""
-    wanted = "CPU" if "cpu" in figure else "CUDA"
-    events = [each for each in profile.key_averages() if each.device_type.name == wanted]
-    for event in sorted(events, key=lambda each: -getattr(each, figure))[:30]:
-        microseconds, calls = getattr(event, figure) / passes, event.count / passes
-        print(f"{microseconds:9.1f} us on {wanted} {calls:6.1f} calls  {event.key[:120]}")
 
 
 def say(**figures: object) -> None:

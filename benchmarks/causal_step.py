@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 import dsv
-from benchmarks.causal import Work, print_profile, say
+from benchmarks.causal import Work, say
 from benchmarks.causal_contenders import dense_contenders
 from benchmarks.diffusers_step import ATTENTION_KERNELS
 from dsv.diffusers import frame_timesteps
@@ -166,7 +166,7 @@ class Comparison:
         if self.options.profile:
             with torch.profiler.profile() as profile:
                 step()
-            print_profile(profile, "self_device_time_total", self.options.blocks)
+            print(profile.key_averages().table(sort_by="self_device_time_total", row_limit=30))
         return first, seconds
 
 
@@ -182,7 +182,7 @@ def parse_options() -> argparse.Namespace:
     add("--recompute", nargs="+", choices=["all", "none"], default=["all"])
     baselines = ["flex_fa4", "flex", "cudnn_by_chunk"]
     add("--baselines", nargs="*", choices=baselines, default=baselines[:1])
-    add("--profile", action="store_true", help="list the kernels' times for one block")
+    add("--profile", action="store_true", help="list the kernels' times for one step")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--backend", default="inductor")
     return parser.parse_args()
