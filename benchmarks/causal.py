@@ -4,6 +4,10 @@ DSV runs through its public module with 12 heads of 128, at 10% of the visible p
 includes grouping, selection and the host's work. Every contender is first checked against fp32
 attention under the same mask; DSV is checked with every head dense. Inputs are random.
 
+On random inputs no head has more to gain from extra keys than another, and DSV gives most of the
+keys to one head. Teacher forcing and the cache are therefore timed twice: with 10% in every head,
+and with those unequal densities.
+
     PYTHONPATH=build/lib/dsv/python python -m benchmarks.causal forcing long cache packed
 """
 
@@ -42,6 +46,8 @@ class Bench:
         self.options = options
         self.device: str = options.device
         self.dtype = torch.bfloat16 if self.device == "cuda" else torch.float32
+        # Capping each head just above the mean density makes all the heads' densities equal.
+        self.equal_heads = {"dense_above": 1.002 * options.density}
 
     def grid(self, grid: Grid) -> Grid:
         return (
@@ -95,17 +101,17 @@ class Bench:
         grid, chunk_frames = self.grid(CLIPS[case][0]), CLIPS[case][1]
         sequence = dsv.TokenSequence(grid, chunk_frames=chunk_frames, teacher_forcing=True)
         rows = self.rows(sequence.video_tokens)
-        attention = self.sparse_module(sequence, rows)
 
-        def ours(dense: bool, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def ours(settings: Mapping[str, object], dense: bool = False) -> Attend:
+            attention = self.sparse_module(sequence, rows, **settings)
             attention.force_dense = dense
-            output: Tensor = attention(query, key, value, sequence, in_token_order=True)
-            return output
+            return functools.partial(attention, grid=sequence, in_token_order=True)
 
         chunks, chunk_tokens = grid[0] // chunk_frames, chunk_frames * grid[1] * grid[2]
         contenders = dense_contenders(chunks, chunk_tokens, self.device)
-        contenders["dsv_dense"] = functools.partial(ours, True)
-        works = {"dsv": both_passes(functools.partial(ours, False), rows)}
+        contenders["dsv_dense"] = ours({}, dense=True)
+        works = {"dsv": both_passes(ours(self.equal_heads), rows)}
+        works["dsv_unequal_heads"] = both_passes(ours({}), rows)
         for name, attend in contenders.items():
             if name in self.options.skip:
                 continue
@@ -120,19 +126,8 @@ class Bench:
         say(case=case, ms=times, speedup_over=speedups)
 
     def cache(self) -> None:
-        """Times a cached pass with equal and with unequal densities in the heads.
-
-        On random inputs the densities are very unequal, unless `dense_above` caps them. A chunk has
-        too few queries for one head to fill the GPU, so the densest head then sets the time.
-        """
-        even = {"dense_above": 1.002 * self.options.density}
-        variants: dict[str, Mapping[str, object]] = {
-            "even heads": even,
-            "uneven heads": {},
-            "even heads, groups by position": even | {"grouping": "position"},
-        }
-        for name, settings in variants.items():
-            self.cached_call(name, settings)
+        self.cached_call("equal heads", self.equal_heads)
+        self.cached_call("unequal heads", {})
 
     @torch.no_grad()
     def cached_call(self, name: str, settings: Mapping[str, object]) -> None:
