@@ -9,6 +9,7 @@
 
 #include "attention/input_checks.h"
 #include "attention/self_attention_impl.h"
+#include "kernels/tensors.h"
 
 namespace dsv::attention {
 namespace {
@@ -28,10 +29,6 @@ bool Fits(const KeptAttention& earlier, int64_t clips, const mask::Mask& video) 
 LocalInputs ClipsOf(const LocalInputs& inputs, int64_t first, int64_t count) {
   return {inputs.query.narrow(0, first, count), inputs.key.narrow(0, first, count),
           inputs.value.narrow(0, first, count)};
-}
-
-at::Tensor JoinClips(const std::vector<at::Tensor>& parts) {
-  return parts.size() == 1 ? parts[0] : at::cat(parts);
 }
 
 // Returns the noise levels of one clip's segments, or an empty list.
@@ -237,7 +234,7 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
     outputs.push_back(pass.output);
     part.kept = std::move(pass.kept);
   }
-  return {JoinClips(outputs), kept};
+  return {kernels::Concatenate(outputs), kept};
 }
 
 InputGradients SelfAttention::Backward(const AttentionRecord& record, const at::Tensor& query,
@@ -263,7 +260,8 @@ InputGradients SelfAttention::Backward(const AttentionRecord& record, const at::
     gradients[1].push_back(part.key);
     gradients[2].push_back(part.value);
   }
-  return {JoinClips(gradients[0]), JoinClips(gradients[1]), JoinClips(gradients[2])};
+  return {kernels::Concatenate(gradients[0]), kernels::Concatenate(gradients[1]),
+          kernels::Concatenate(gradients[2])};
 }
 
 }  // namespace dsv::attention

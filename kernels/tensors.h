@@ -21,6 +21,11 @@ inline at::Tensor OrUndefined(const std::optional<at::Tensor>& tensor) {
   return tensor.value_or(at::Tensor());
 }
 
+// Concatenates `parts`. Unlike at::cat, this does not copy a single part.
+inline at::Tensor Concatenate(at::TensorList parts, int64_t dim = 0) {
+  return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
+}
+
 // Contiguous, from a multiple of 16 bytes.
 inline bool IsDense(const at::Tensor& tensor) {
   return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;

@@ -3,16 +3,9 @@
 #include <ATen/ATen.h>
 
 #include "kernels/matrix_ops.h"
+#include "kernels/tensors.h"
 
 namespace dsv::model {
-namespace {
-
-// at::cat would copy a single part too.
-at::Tensor Joined(const std::vector<at::Tensor>& parts, int64_t axis) {
-  return parts.size() == 1 ? parts[0] : at::cat(parts, axis);
-}
-
-}  // namespace
 
 void AddAdapterGradients(const at::Tensor& x, const std::vector<AdaptedOutput>& outputs) {
   if (outputs.empty()) return;
@@ -20,7 +13,8 @@ void AddAdapterGradients(const at::Tensor& x, const std::vector<AdaptedOutput>& 
   std::vector<at::Tensor> each_a;
   each_a.reserve(count);
   for (const AdaptedOutput& output : outputs) each_a.push_back(output.adapter.a->value);
-  const std::vector<at::Tensor> narrowed = x.mm(Joined(each_a, 0).t()).chunk(count, 1);
+  const std::vector<at::Tensor> narrowed =
+      x.mm(kernels::Concatenate(each_a, 0).t()).chunk(count, 1);
 
   std::vector<at::Tensor> of_narrowed;
   for (int64_t i = 0; i < count; ++i) {
@@ -32,7 +26,7 @@ void AddAdapterGradients(const at::Tensor& x, const std::vector<AdaptedOutput>& 
     of_narrowed.push_back(projected);
   }
 
-  const at::Tensor left = Joined(of_narrowed, 1).t();
+  const at::Tensor left = kernels::Concatenate(of_narrowed, 1).t();
   const at::Tensor of_a =
       at::empty({left.size(0), x.size(1)}, outputs[0].adapter.a->gradient.options());
   kernels::MultiplyInto(of_a, left, x, /*keep=*/0);

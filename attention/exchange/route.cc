@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "attention/sparsity/device.h"
+#include "kernels/tensors.h"
 
 namespace dsv::attention {
 namespace {
@@ -18,7 +19,7 @@ at::Tensor AsRows(const at::Tensor& tensor) { return tensor.view({-1, tensor.siz
 at::Tensor TokenByToken(at::TensorList parts) {
   std::vector<at::Tensor> by_token;
   for (const at::Tensor& part : parts) by_token.push_back(part.permute({2, 0, 1, 3}));
-  return AsRows((parts.size() == 1 ? by_token[0] : at::cat(by_token, 3)).contiguous());
+  return AsRows(kernels::Concatenate(by_token, 3).contiguous());
 }
 
 void PutRows(const at::Tensor& to, const at::Tensor& index, const at::Tensor& rows, bool sums) {

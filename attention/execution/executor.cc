@@ -18,6 +18,7 @@
 #include "attention/exchange/tail_shards.h"
 #include "attention/sparsity/measuring/key_unions.h"
 #include "kernels/selection.h"
+#include "kernels/tensors.h"
 
 namespace dsv::attention {
 
@@ -363,7 +364,7 @@ TaskInputs HeadsOf(const Task& task, const LocalInputs& owned) {
 
 at::Tensor JoinHeads(std::vector<at::Tensor> parts) {
   for (at::Tensor& part : parts) part = part.transpose(1, 2);
-  return parts.size() == 1 ? parts[0] : at::cat(parts, 2);
+  return kernels::Concatenate(parts, 2);
 }
 
 at::Tensor ForwardAlone(TaskRunner& runner, const BlockCall& call, const LocalInputs& owned,

@@ -4,6 +4,7 @@
 
 #include "attention/sparsity/device.h"
 #include "kernels/selection.h"
+#include "kernels/tensors.h"
 
 namespace dsv::sparsity {
 namespace {
@@ -17,7 +18,7 @@ at::Tensor InRuns(const at::Tensor& of_keys, at::IntArrayRef lengths) {
   for (at::Tensor& part : parts) {
     part = at::constant_pad_nd(part, {0, -part.size(-1) & (kKeyRun - 1)}, -1);
   }
-  return (parts.size() == 1 ? parts[0] : at::cat(parts, -1)).unflatten(-1, {-1, kKeyRun});
+  return kernels::Concatenate(parts, -1).unflatten(-1, {-1, kKeyRun});
 }
 
 }  // namespace

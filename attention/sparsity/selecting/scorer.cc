@@ -4,7 +4,9 @@
 
 #include <cmath>
 
+#include "attention/layout/layout.h"
 #include "kernels/selection.h"
+#include "kernels/tensors.h"
 
 namespace dsv::sparsity {
 namespace {
@@ -42,20 +44,9 @@ std::vector<TokenRange> OrElse(const std::vector<TokenRange>& ranges,
   return ranges.empty() ? all : ranges;
 }
 
-// Returns the index of `token` in a tensor that has only the tokens in `held`.
-int64_t RowOf(int64_t token, const std::vector<TokenRange>& held) {
-  int64_t row = 0;
-  for (const TokenRange& range : held) row += range.Intersect({0, token}).size();
-  return row;
-}
-
 at::Tensor MeansOf(const at::Tensor& means, int64_t dim, int64_t first_query, int64_t queries) {
   return means.narrow(dim, first_query / kernels::kQueryRun,
                       kernels::CeilDiv(queries, kernels::kQueryRun));
-}
-
-at::Tensor Joined(const std::vector<at::Tensor>& parts, int64_t dim) {
-  return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
 }
 
 // Splits `ranges` at the boundaries between the mask's segments, and returns the parts' lengths.
@@ -75,7 +66,7 @@ kernels::Segments KernelSegments(const mask::Mask& video, const std::vector<Toke
   for (const TokenRange& range : computed) {
     for (const mask::Segment& segment : video.SegmentsIn(range)) {
       const TokenRange tokens = segment.tokens.Intersect(range);
-      const int64_t row = RowOf(tokens.begin, held);
+      const int64_t row = layout::CountTokens(held, {0, tokens.begin});
       segments.queries.push_back({.places = {row, row + tokens.size()}, .first_key = tokens.begin});
       for (const auto [begin, end] : segment.visible) {
         segments.queries.back().visible.push_back({begin, end});
@@ -128,7 +119,7 @@ kernels::SparsePattern SelectPattern(const Scoring& scoring, const Queries& quer
   std::vector<at::Tensor> selections;
   std::vector<at::Tensor> orders;
   for (const TokenRange& range : OrElse(queries.computed, held)) {
-    const int64_t row = RowOf(range.begin, held);
+    const int64_t row = layout::CountTokens(held, {0, range.begin});
     kernels::SelectionHints hints = {.key_weights = scoring.key_weights};
     if (groups.query_order.defined()) {
       orders.push_back(groups.query_order.narrow(2, row, range.size()));
@@ -139,8 +130,8 @@ kernels::SparsePattern SelectPattern(const Scoring& scoring, const Queries& quer
                                              scoring.keys, pattern.key_counts, geometry.group_size,
                                              range.begin, scoring.scale, hints));
   }
-  pattern.selection = Joined(selections, 2);
-  if (!orders.empty()) pattern.query_order = Joined(orders, 2);
+  pattern.selection = kernels::Concatenate(selections, 2);
+  if (!orders.empty()) pattern.query_order = kernels::Concatenate(orders, 2);
   return pattern;
 }
 
@@ -208,7 +199,7 @@ Scoring Scorer::ScoreByDistance(const HeadSet& heads, const Queries& queries, co
     means.push_back(MeansOf(window.query_means, 0, range.begin, range.size()));
   }
   const std::array<int64_t, 4> shape = {queries.rows.size(0), heads.size(), -1, -1};
-  return {.query_means = Joined(means, 0).expand(shape),
+  return {.query_means = kernels::Concatenate(means, 0).expand(shape),
           .keys = window.keys.expand(shape),
           .scale = window.scale};
 }
