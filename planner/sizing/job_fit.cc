@@ -16,7 +16,6 @@ namespace {
 constexpr int kMostRanks = 4096;
 constexpr int kLargestNode = 8;
 constexpr int kLoraRank = 32;
-constexpr double kGiB = 1 << 30;
 
 bool Fits(const JobSize& job, double memory_bytes) {
   return EstimateMemory(job, memory_bytes).total_bytes() <= UsableBytes(job, memory_bytes);

@@ -33,7 +33,7 @@ double NcclBytes(const JobSize& job) {
 double UsableBytes(const JobSize& job, double memory_bytes) {
   const v1::TrainingSpec& spec = job.spec.training();
   if (!job.on_cpu() && spec.has_memory_limit_gib()) {
-    memory_bytes = std::min(memory_bytes, spec.memory_limit_gib() * (1 << 30) - kContextBytes);
+    memory_bytes = std::min(memory_bytes, spec.memory_limit_gib() * kGiB - kContextBytes);
   }
   return std::max(0.0, memory_bytes - NcclBytes(job));
 }

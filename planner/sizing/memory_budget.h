@@ -6,8 +6,10 @@
 
 namespace dsv::planner {
 
+inline constexpr double kGiB = 1 << 30;
+
 // The CUDA context is assumed to take this much of a job's `training.memory_limit_gib`.
-inline constexpr double kContextBytes = 1 << 30;
+inline constexpr double kContextBytes = kGiB;
 
 // Estimates the GPU memory that a rank's NCCL communicators take. Once the trainer has created
 // them, it uses a measurement instead.

@@ -36,8 +36,8 @@ MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
   // Temporary memory for one MLP matrix. Full training needs a buffer for the matrix's gradient.
   // LoRA training needs two copies of the matrix: one with the LoRA merged in, and one that is also
   // multiplied by the block's adaLN gate.
-  const double weights =
-      (lora_ ? 2 * job_.element_bytes() : ExactBytes()) * model_.width() * model_.ffn_dim / split_;
+  const double weights = (lora_ ? 2 * job_.element_bytes() : job_.master_bytes()) * model_.width() *
+                         model_.ffn_dim / split_;
   const bool in_fp8 = job_.spec.training().precision() == v1::PRECISION_FP8;
   // FP8 training makes an FP8 copy of the hidden activation's gradient. If the weights' gradients
   // are computed in FP8 too, it also makes one of the hidden activation.
@@ -59,7 +59,8 @@ MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
 double MemoryCounter::SamplingBytes(int64_t streamed_blocks) const {
   const int experts = job_.spec.model().has_experts() ? 2 : 1;
   // This counts the noise, the solver's history, the predictions and two copies of the RoPE table.
-  const double videos = rows_ * ExactBytes() * (8 * model_.patch_values() + 5 * model_.head_dim);
+  const double videos =
+      rows_ * job_.master_bytes() * (8 * model_.patch_values() + 5 * model_.head_dim);
   return experts * (FrozenBytes(streamed_blocks) + job_.element_bytes() * Adapters()) +
          FrozenInUse(streamed_blocks) + videos + UnfusedNorms() +
          std::max(8 * Activation(), 5 * Activation() + 2 * Hidden());
@@ -122,7 +123,7 @@ double MemoryCounter::FrozenBytes(int64_t streamed_blocks) const {
 
 double MemoryCounter::OutsideBlocks() const {
   return static_cast<double>(job_.element_bytes()) * profile_.other_parameters +
-         (ExactBytes() - job_.element_bytes()) * profile_.precise_parameters;
+         (job_.master_bytes() - job_.element_bytes()) * profile_.precise_parameters;
 }
 
 // Returns the bytes of temporary copies of frozen weights: the running block's weights converted
@@ -137,24 +138,25 @@ double MemoryCounter::StateBytes(const MemoryPlan& plan) const {
   const int trained_experts = TrainedExperts(job_.spec.model());
   const int frozen_experts = HeldExperts(job_.spec) - (lora_ ? 0 : trained_experts);
   const int copies = job_.spec.training().ema_decay() > 0 ? 4 : 3;
-  const double shard = trained_experts * copies * ExactBytes() * Trained() / shards_ +
+  const double shard = trained_experts * copies * job_.master_bytes() * Trained() / shards_ +
                        frozen_experts * FrozenBytes(streamed_blocks) + FrozenInUse(streamed_blocks);
   const double element = job_.element_bytes();
   if (shards_ == 1) {
     const double cast =
         trained_per_block_ + (lora_ ? 0 : profile_.other_parameters - profile_.precise_parameters);
-    return shard + (element < ExactBytes() ? element * cast : 0);
+    return shard + (element < job_.master_bytes() ? element * cast : 0);
   }
-  const double outside = OutsideBlocks() + (lora_ ? 0 : ExactBytes() * profile_.other_parameters);
+  const double outside =
+      OutsideBlocks() + (lora_ ? 0 : job_.master_bytes() * profile_.other_parameters);
   if (shards_ == split_ && !lora_) {
-    return shard + outside + (element < ExactBytes() ? element * TrainedInBlock() : 0);
+    return shard + outside + (element < job_.master_bytes() ? element * TrainedInBlock() : 0);
   }
   // Two blocks' weights and gradients are unsharded at once, because FSDP gathers the next block's
   // weights and reduces the previous block's gradients while the current block runs.
   const double gathered = shards_ > split_ ? 2 * profile_.block_parameters / split_ : 0;
   const int64_t gradients =
       std::min(2 + plan.accumulated_blocks, std::max<int64_t>(2, model_.blocks));
-  return shard + outside + element * gathered + ExactBytes() * gradients * TrainedInBlock();
+  return shard + outside + element * gathered + job_.master_bytes() * gradients * TrainedInBlock();
 }
 
 int64_t MemoryCounter::Offloaded(const MemoryPlan& plan) const {
@@ -178,14 +180,14 @@ double MemoryCounter::SavedBytes(const MemoryPlan& plan) const {
   const int64_t staying =
       std::max(model_.blocks - Offloaded(plan), std::min<int64_t>(2, model_.blocks));
   const double saved =
-      staying * 2 * Activation() + model_.blocks * ExactBytes() * rows_ * model_.heads +
+      staying * 2 * Activation() + model_.blocks * job_.master_bytes() * rows_ * model_.heads +
       plan.kept_blocks * (FirstHalf() + SecondHalf()) +
       static_cast<double>(model_.blocks) * plan.kept_row_bytes + SelectionsOnDevice();
-  const double gradients = ExactBytes() * Trained() / shards_;
+  const double gradients = job_.master_bytes() * Trained() / shards_;
   // This counts the noisy input, the target, the prediction's error, the RoPE table, and the text
   // embedding with its gradient.
   const double inputs =
-      rows_ * ExactBytes() * (3 * model_.patch_values() + model_.head_dim) + 4 * Text();
+      rows_ * job_.master_bytes() * (3 * model_.patch_values() + model_.head_dim) + 4 * Text();
   // With one micro-batch per step, a block's gradients are allocated only as its activations are
   // freed. With several, all the gradients stay allocated while the later micro-batches run.
   if (job_.passes() > 1) return inputs + saved + gradients;
@@ -200,23 +202,6 @@ double MemoryCounter::AttentionBytes(const layout::AttentionFootprint& footprint
   }
   return std::ceil(heads / job_.group_ranks()) * all_rows *
          (footprint.bytes_per_query + footprint.bytes_per_key);
-}
-
-double MemoryCounter::ExactBytes() const { return std::max(4, job_.element_bytes()); }
-
-layout::AttentionFootprint FootprintOf(const JobSize& job) {
-  const double row = static_cast<double>(job.model.head_dim) * job.element_bytes();
-  // The kernels store the keys that each group of queries attends to as a list of 32-bit indices.
-  const double lists = job.spec.attention() == v1::ATTENTION_DENSE
-                           ? 0
-                           : 4 * job.density() * job.tokens / job.group_size();
-  if (job.group_ranks() > 1) {
-    const layout::AttentionFootprint rows = layout::ExchangeFootprint(row);
-    return {.bytes_per_query = rows.bytes_per_query + lists, .bytes_per_key = rows.bytes_per_key};
-  }
-  // A single rank needs only dQ, dK and dV, plus fp32 accumulators for dK and dV.
-  return {.bytes_per_query = row + lists,
-          .bytes_per_key = 2 * (row + std::max(4, job.element_bytes()) * job.model.head_dim)};
 }
 
 }  // namespace dsv::planner

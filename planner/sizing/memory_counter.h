@@ -28,9 +28,6 @@ class MemoryCounter {
   double trained_per_block() const { return trained_per_block_; }
 
  private:
-  // Returns the bytes per element of master weights and gradients: 4, or 8 in an fp64 job.
-  double ExactBytes() const;
-
   // These return the sizes of activations, in bytes.
   double Hidden() const;
   double Text() const;

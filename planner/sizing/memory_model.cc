@@ -74,6 +74,21 @@ MemoryPlan LeastPlan(const JobSize& job, double memory_bytes, const MemoryCounte
 
 }  // namespace
 
+layout::AttentionFootprint FootprintOf(const JobSize& job) {
+  const double row = static_cast<double>(job.model.head_dim) * job.element_bytes();
+  // The kernels store the keys that each group of queries attends to as a list of 32-bit indices.
+  const double lists = job.spec.attention() == v1::ATTENTION_DENSE
+                           ? 0
+                           : 4 * job.density() * job.tokens / job.group_size();
+  if (job.group_ranks() > 1) {
+    const layout::AttentionFootprint rows = layout::ExchangeFootprint(row);
+    return {.bytes_per_query = rows.bytes_per_query + lists, .bytes_per_key = rows.bytes_per_key};
+  }
+  // A single rank needs only dQ, dK and dV, plus fp32 accumulators for dK and dV.
+  return {.bytes_per_query = row + lists,
+          .bytes_per_key = 2 * (row + job.master_bytes() * job.model.head_dim)};
+}
+
 MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
   const MemoryCounter counter(job, memory_bytes);
   const double usable = UsableBytes(job, memory_bytes);

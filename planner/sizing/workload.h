@@ -26,6 +26,8 @@ struct JobSize {
   bool on_cpu() const { return spec.scheduling().device() == v1::DEVICE_KIND_CPU; }
   // The bytes per element of an activation.
   int element_bytes() const;
+  // The bytes per element of master weights and gradients: 4, or 8 in an fp64 job.
+  double master_bytes() const { return element_bytes() == 8 ? 8 : 4; }
   // The number of queries that share one list of selected keys in sparse attention. It is
   // `sparsity.group_size`, or a default for the device.
   int group_size() const;

@@ -15,7 +15,7 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-constexpr double kH100Bytes = 78.0 * (1 << 30);
+constexpr double kH100Bytes = 78 * kGiB;
 
 JobSize Job(const std::string& preset, int64_t tokens, const std::vector<std::string>& keys) {
   v1::JobSpec spec;
@@ -82,7 +82,6 @@ TEST(MemoryModelTest, AccumulationHoldsGradientsBesideActivations) {
 }
 
 TEST(MemoryPlanTest, ActivationsLeaveBeforeWeightsAndOnlyAsFarAsNeeded) {
-  constexpr double kGiB = 1 << 30;
   const JobSize job = Job("wan-14b", 32760, {"lora.rank=32"});
   EXPECT_GT(PlanMemory(job, 140 * kGiB).kept_blocks, 0);
   const MemoryPlan medium = PlanMemory(job, 48 * kGiB);
@@ -171,7 +170,6 @@ TEST(JobFitTest, OffersAnotherMesh) {
 }
 
 TEST(JobFitTest, AHostMustHoldWhatAllItsRanksLeaveThere) {
-  constexpr double kGiB = 1 << 30;
   const JobSize job = Job("wan-1.3b", 1 << 20, {"parallel.ranks=8", "training.offload_blocks=0"});
   const double selections = 30.0 * 12 * 4096 * (1 << 20) / 8;
   const double spilled = selections - 8 * kH100Bytes / 16;

@@ -73,7 +73,6 @@ v1::JobSpec JobToSample(const SampleFlags& flags, const Checkpoint& checkpoint) 
 // fit even so.
 int64_t FitOnDevice(const RankModelOptions& model, const v1::DataSummary& data,
                     const ClipShape& size, at::Device device) {
-  constexpr double kGiB = 1 << 30;
   const ClipShape grid = TokenGrid(model.shape, size);
   planner::JobSize job{model.job, model.shape, grid.volume()};
   const double memory = MeasureDevice({.device = device}, job);
@@ -86,8 +85,8 @@ int64_t FitOnDevice(const RankModelOptions& model, const v1::DataSummary& data,
     job.tokens = --frames * grid.height * grid.width;
   } while (frames > 0 && planner::PlanSampling(job, memory).bytes > usable);
   throw JobError(absl::StrFormat(
-      "that video needs about %.1f GiB, but %s has %.1f; %s", plan.bytes / kGiB, device.str(),
-      usable / kGiB,
+      "that video needs about %.1f GiB, but %s has %.1f; %s", plan.bytes / planner::kGiB,
+      device.str(), usable / planner::kGiB,
       frames == 0
           ? "not one frame of that --size would fit"
           : absl::StrCat("at that --size, --frames ",

@@ -15,10 +15,9 @@ namespace dsv::trainer {
 namespace {
 
 constexpr double kMiB = 1 << 20;
-constexpr double kGiB = 1 << 30;
 // The memory that a CPU rank plans to use for activations. It is small because other processes
 // share the machine's memory.
-constexpr double kCpuAllowance = 2 * kGiB;
+constexpr double kCpuAllowance = 2 * planner::kGiB;
 // Because of fragmentation, the allocator may reserve this many times the tensors' size.
 constexpr double kFragmentation = 1.15;
 
@@ -55,10 +54,10 @@ double MeasureDevice(const Mesh& mesh, planner::JobSize& job) {
                   (mesh.nccl_bytes ? 0 : estimated_nccl);
   v1::TrainingSpec& training = *job.spec.mutable_training();
   if (training.has_memory_limit_gib()) {
-    usable = std::min(usable, training.memory_limit_gib() * kGiB - planner::kContextBytes -
+    usable = std::min(usable, training.memory_limit_gib() * planner::kGiB - planner::kContextBytes -
                                   mesh.nccl_bytes.value_or(estimated_nccl));
   }
-  training.set_memory_limit_gib((usable + planner::kContextBytes + estimated_nccl) / kGiB);
+  training.set_memory_limit_gib((usable + planner::kContextBytes + estimated_nccl) / planner::kGiB);
   return total;
 }
 

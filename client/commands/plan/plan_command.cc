@@ -24,7 +24,6 @@ namespace {
 using Sparsities = std::vector<std::vector<double>>;
 
 constexpr double kBytesPerGigabit = 1e9 / 8;
-constexpr double kGiB = 1 << 30;
 
 absl::Status CheckOption(const char* name, double value, double min, double max) {
   if (value >= min && value <= max) return absl::OkStatus();
@@ -182,7 +181,7 @@ absl::Status Plan() {
       .gpus_per_node = static_cast<int>(flags.gpus_per_node),
       .links = {flags.intra_node_gbps * kBytesPerGigabit, flags.inter_node_gbps * kBytesPerGigabit,
                 layout::kGpuLinks.latency_seconds},
-      .memory_bytes = flags.memory_gib.value_or(device.memory_gib) * kGiB,
+      .memory_bytes = flags.memory_gib.value_or(device.memory_gib) * planner::kGiB,
       .device = device};
   if (planner::LeavesMeshOpen(report.job.spec)) {
     report.meshes = planner::CompareMeshes(report.job, report.cluster);

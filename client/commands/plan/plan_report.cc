@@ -13,7 +13,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr double kGiB = 1 << 30;
 // Larger groups are summed up, and their work items left to --json.
 constexpr int kMostRanksListed = 16;
 constexpr size_t kMostMeshesListed = 8;
@@ -89,7 +88,7 @@ void AppendMeshes(const PlanReport& report, std::string& text) {
     const MeshShape shape(option.parallel);
     absl::StrAppendFormat(&text, "%4d %8d %7d %14d %10.1f %8.1f%s\n", shape.data_parallel,
                           shape.context_ranks(), shape.tensor_parallel, shape.weight_shards,
-                          option.memory_bytes / kGiB, option.step_seconds * 1e3,
+                          option.memory_bytes / planner::kGiB, option.step_seconds * 1e3,
                           option.fits ? "" : "  does not fit");
   }
 }
@@ -128,7 +127,7 @@ void AppendRanks(const PlanReport& report, std::string& text) {
   const std::vector<double>& bytes = report.projection.rank_memory_bytes;
   const auto row = [&](const std::string& name, double rank_seconds, double rank_bytes) {
     absl::StrAppendFormat(&text, "%-8s %13.1f %11.1f\n", name, rank_seconds * 1e3,
-                          rank_bytes / kGiB);
+                          rank_bytes / planner::kGiB);
   };
   text += "\nRANK      ATTENTION MS  MEMORY GiB\n";
   if (seconds.size() <= kMostRanksListed) {
