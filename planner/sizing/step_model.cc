@@ -78,7 +78,8 @@ StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) 
   const double tensor = TensorParallelSeconds();
   const double weight_bytes = static_cast<double>(job_.element_bytes()) *
                               FamilyOf(job_.model).Profile(job_.model).block_parameters;
-  const double gradient_bytes = 4 * MemoryCounter(job_, cluster_.memory_bytes).trained_per_block();
+  const double gradient_bytes =
+      job_.master_bytes() * MemoryCounter(job_, cluster_.memory_bytes).trained_per_block();
   LinkSeconds gathering;
   AddRing(mesh.weight_shards / split, split, weight_bytes / split, gathering);
   LinkSeconds reducing = gathering;

@@ -7,6 +7,7 @@
 #include "common/job/job_spec.h"
 #include "planner/sizing/job_fit.h"
 #include "planner/sizing/memory_model.h"
+#include "planner/sizing/step_model.h"
 
 namespace dsv::planner {
 namespace {
@@ -119,6 +120,19 @@ TEST(MemoryModelTest, ReplicasMultiplyTheStateAndASplitDividesTheBlocksInUse) {
   const double block = FamilyOf(model).Profile(model).block_parameters;
   EXPECT_NEAR(sharded - state("parallel.tensor_parallel=4"), 12 * block * 3 / 4, 1);
   EXPECT_NEAR(state("parallel.accumulate_blocks=5") - sharded, 5 * 4 * block, 1);
+}
+
+TEST(StepModelTest, Fp64DoublesTheTrafficOfWeightsAndGradients) {
+  // The links are so slow that FSDP's transfers take up the whole step.
+  const Cluster cluster = {.links = {1e3, 1e3, 0}, .memory_bytes = kH100Bytes};
+  const auto seconds = [&](const std::string& precision) {
+    const JobSize job =
+        Job("wan-1.3b", 1024,
+            {"parallel.ranks=2", "parallel.weight_shards=2", "training.precision=" + precision});
+    const layout::BlockCost free_attention = {.rank_seconds = {0, 0}};
+    return StepModel(job, cluster).Project({free_attention}).step_seconds;
+  };
+  EXPECT_NEAR(seconds("fp64") / seconds("fp32"), 2, 1e-9);
 }
 
 TEST(MemoryPlanTest, GradientsAccumulateAsFarAsMemoryAllows) {
