@@ -2,7 +2,7 @@
 // together, under a layout: an assignment of heads and queries to ranks (see layout.h).
 //
 // The model simulates the executor (attention/execution/executor.h), so it assumes only the overlap
-// of transfers and compute that the executor achieves. docs/scaling.md has the formulas.
+// of transfers and compute that the executor achieves. docs/predictions.md has the formulas.
 //
 // A row is one token's vector in one head of Q, K, V or O. With selective fetch, a rank receives
 // only the key and value rows that its queries select. A key is visible to a query if the attention

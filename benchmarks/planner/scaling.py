@@ -45,7 +45,8 @@ def print_imbalances() -> None:
     print_row("Heads", "GPUs", "Ulysses", "Whole-head hybrid", "Planned")
     print_row(*["---"] * 5)
     cases = [(f"published block {i + 1}", block, (4, 8)) for i, block in enumerate(THREE_BLOCKS)]
-    for name, heads, counts in [*cases, ("the first 12 of block 1", THREE_BLOCKS[0][:12], (8,))]:
+    twelve_heads = ("the first 12 heads of block 1", THREE_BLOCKS[0][:12], (8,))
+    for name, heads, counts in [*cases, twelve_heads]:
         for gpus in counts:
             compared = plan([heads], 131072, gpus)["comparison"]
             kinds = ("ulysses", "whole_head_hybrid", "planned")
@@ -53,8 +54,11 @@ def print_imbalances() -> None:
 
 
 def print_projections() -> None:
-    titles = ["Model", "Tokens", "GPUs", "Dense, s", "Ulysses, s", "Hybrid, s", "Planned, s"]
-    print_row(*titles, "Without overlap, s", "Links exposed", "Over dense", "GiB a GPU")
+    print(
+        "| Model | Tokens | GPUs | Dense, s | Ulysses, s | Whole-head hybrid, s | Planned, s "
+        "| If transfers did not overlap compute, s | Share of step waiting for transfers "
+        "| Speed-up over dense | Memory per GPU, GiB |"
+    )
     print_row(*["---"] * 11)
     for preset, blocks, heads, tokens, gpus in SETTINGS:
         sparsities = WAN_14B if preset == "wan-14b" else model_sparsities(blocks, heads)
