@@ -41,16 +41,16 @@ TokenRange SelfAttention::TokensOfRank(int64_t tokens, int rank) const {
   return ShardTokens(rank, impl_->network.group().size(), tokens, impl_->shard_unit);
 }
 
-void SelfAttention::PoolOver(const ProcessGroup& all) { impl_->all = all; }
+void SelfAttention::SetWorldGroup(const ProcessGroup& all) { impl_->all = all; }
 
 void SelfAttention::SetLayout(layout::Layout blocks) {
   const SelfAttentionOptions& options = impl_->options;
   TORCH_CHECK_VALUE(std::ssize(blocks) == options.blocks, "the layout has ", blocks.size(),
                     " blocks, but the model has ", options.blocks);
   for (size_t block = 0; block < blocks.size(); ++block) {
-    const auto fault = layout::FindFault(blocks[block], static_cast<int>(options.heads),
-                                         impl_->network.group().size());
-    TORCH_CHECK_VALUE(!fault, "block ", block, " of the layout: ", fault.value_or(""));
+    const auto error = layout::ValidationError(blocks[block], static_cast<int>(options.heads),
+                                               impl_->network.group().size());
+    TORCH_CHECK_VALUE(!error, "block ", block, " of the layout: ", error.value_or(""));
   }
   impl_->layout = std::move(blocks);
 }

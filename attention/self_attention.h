@@ -187,7 +187,7 @@ class SelfAttention {
 
   // Replaces the constructor's `all`, the ranks over which the heads' statistics are summed. Use it
   // if that process group is not yet known at construction.
-  void PoolOver(const ProcessGroup& all);
+  void SetWorldGroup(const ProcessGroup& all);
 
   // Call this between steps. An invalid layout throws c10::Error and leaves the old one in place.
   void SetLayout(layout::Layout blocks);

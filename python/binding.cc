@@ -133,7 +133,7 @@ class SelfAttentionClass : public torch::CustomClassHolder {
   bool CheckIsDue() const { return attention_->CheckIsDue(); }
   std::optional<double> AddCheck(double cosine, const Group& all) {
     const PlainModes modes;
-    attention_->PoolOver(ToGroup(all));
+    attention_->SetWorldGroup(ToGroup(all));
     return attention_->AddCheck(cosine);
   }
   static at::Tensor SketchGradient(const std::vector<at::Tensor>& gradients) {
@@ -150,7 +150,7 @@ class SelfAttentionClass : public torch::CustomClassHolder {
   std::tuple<Figures, bool, std::vector<std::string>, std::vector<std::string>> EndStep(
       const Group& all) {
     const PlainModes modes;
-    attention_->PoolOver(ToGroup(all));
+    attention_->SetWorldGroup(ToGroup(all));
     StepReport report = attention_->EndStep();
     Figures figures;
     if (report.predictor_loss && attention_->controller()->profiler().tokens() > 0) {

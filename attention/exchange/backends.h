@@ -17,7 +17,7 @@ struct Backends {
 // Runs `call`, and rethrows Gloo's exceptions as c10::DistBackendError, so that callers can tell a
 // lost connection to another rank from an error on this rank.
 template <typename Call>
-auto ReportingPeers(const Call& call) {
+auto TranslateGlooErrors(const Call& call) {
   try {
     return call();
   } catch (const c10::Error&) {

@@ -10,7 +10,7 @@ namespace dsv::attention {
 namespace {
 
 Pending Track(c10::intrusive_ptr<c10d::Work> work) {
-  return Pending([work = std::move(work)] { ReportingPeers([&] { return work->wait(); }); });
+  return Pending([work = std::move(work)] { TranslateGlooErrors([&] { return work->wait(); }); });
 }
 
 Pending CopyAlone(const at::Tensor& to, const at::Tensor& from) {
@@ -60,7 +60,7 @@ Pending ReceiveThenSend(c10d::Backend& backend, const at::Tensor& received, cons
       const int peer = (rank + distance) % ranks;
       std::vector<at::Tensor> part = {(sends ? to : from)[peer]};
       if (part[0].numel() == 0) continue;
-      transfers.push_back(Track(ReportingPeers([&] {
+      transfers.push_back(Track(TranslateGlooErrors([&] {
         return sends ? backend.send(part, peer, kTag) : backend.recv(part, peer, kTag);
       })));
     }

@@ -75,7 +75,7 @@ at::Tensor TailShard::IndexFor(const at::Tensor& rows) const {
   return run_of_key_.expand({-1, -1, -1, rows.size(3)});
 }
 
-at::Tensor TailShard::Shares(const at::Tensor& rows) const {
+at::Tensor TailShard::PartialMeans(const at::Tensor& rows) const {
   const at::Tensor exact =
       rows.narrow(1, 0, run_of_key_.size(1)).to(at::toOpMathType(rows.scalar_type()));
   const at::Tensor sums =
@@ -83,9 +83,10 @@ at::Tensor TailShard::Shares(const at::Tensor& rows) const {
   return sums.scatter_add_(1, IndexFor(rows), exact).div_(lengths_).to(rows.scalar_type());
 }
 
-void TailShard::AddGradient(const at::Tensor& of_shares, const at::Tensor& of_rows) const {
-  of_rows.narrow(1, 0, run_of_key_.size(1))
-      .add_((of_shares / lengths_).gather(1, IndexFor(of_rows)));
+void TailShard::AddGradient(const at::Tensor& means_gradient,
+                            const at::Tensor& rows_gradient) const {
+  rows_gradient.narrow(1, 0, run_of_key_.size(1))
+      .add_((means_gradient / lengths_).gather(1, IndexFor(rows_gradient)));
 }
 
 }  // namespace dsv::attention

@@ -37,10 +37,10 @@ class TailShard {
   int64_t runs() const { return lengths_.size(0); }
   // Takes keys or values as [batch, shard's tokens, heads, width], and returns their contribution
   // to each run's mean as a contiguous [batch, runs, heads, width].
-  at::Tensor Shares(const at::Tensor& rows) const;
-  // The backward pass of Shares. `of_shares` is the gradient of its result, and the gradient of its
-  // input is added to `of_rows`.
-  void AddGradient(const at::Tensor& of_shares, const at::Tensor& of_rows) const;
+  at::Tensor PartialMeans(const at::Tensor& rows) const;
+  // The backward pass of PartialMeans. `means_gradient` is the gradient of its result, and the
+  // gradient of its input is added to `rows_gradient`.
+  void AddGradient(const at::Tensor& means_gradient, const at::Tensor& rows_gradient) const;
 
  private:
   at::Tensor IndexFor(const at::Tensor& rows) const;

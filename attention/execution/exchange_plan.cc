@@ -48,7 +48,7 @@ ExchangePlan ExchangePlans::Make(const Schedule& schedule, int64_t batch) const 
   ExchangePlan plan = {
       .schedule = schedule,
       .queries = route({.heads = schedule.heads, .shards = schedule.shards},
-                       [](const Task& task) { return RowRequest{task.heads, task.held}; }),
+                       [](const Task& task) { return RowRequest{task.heads, task.received}; }),
       .keys =
           route({.heads = schedule.key_heads, .shards = schedule.shards, .filterable = selective},
                 keys_of)};

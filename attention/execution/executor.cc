@@ -61,7 +61,7 @@ TaskInputs SplitQueryRows(const Schedule& schedule, const at::Tensor& rows) {
 // the tail, above) within its cell. The keys of global tokens, such as text, are always needed.
 at::Tensor KeyRequests(const kernels::SparsePattern& pattern, const Task& task,
                        const Schedule& schedule) {
-  const mask::Mask video = task.HeldPartOf(schedule.video);
+  const mask::Mask video = task.ReceivedPartOf(schedule.video);
   const at::Tensor read = sparsity::UnionOfGroups(sparsity::KeysRead(pattern, video.tokens()));
   const at::Tensor wanted = kernels::UnpackSelection(read, video.tokens()).to(at::kByte);
   const at::Tensor runs = pattern.key_places.defined()
@@ -92,7 +92,7 @@ void SetKeysAndValues(const at::Tensor& side_by_side, TaskInputs& inputs) {
 
 // Returns a buffer for the outputs or gradients of this rank's own queries. If ranks share cells,
 // several tasks' results are added to the buffer, so it starts at zero.
-at::Tensor RoomByQuery(const Schedule& schedule, const at::Tensor& query) {
+at::Tensor QueryBuffer(const Schedule& schedule, const at::Tensor& query) {
   const at::Tensor rows = at::empty(query.sizes(), query.options());
   return schedule.cells_are_shared ? rows.zero_() : rows;
 }
@@ -140,9 +140,9 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
   }
 }
 
-// Runs the forward pass across several ranks. ForwardAlone runs it on a single rank.
-at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall& call,
-                           const LocalInputs& owned, bool keeps_rows, KeptPass& kept) {
+// Runs the forward pass across several ranks. ForwardOneRank runs it on a single rank.
+at::Tensor ForwardDistributed(Network& network, TaskRunner& runner, const BlockCall& call,
+                              const LocalInputs& owned, bool keeps_rows, KeptPass& kept) {
   const ExchangePlan& plan = *kept.plan;
   const Schedule& schedule = plan.schedule;
   const size_t rounds = schedule.rounds.size();
@@ -160,7 +160,8 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
   Delivery keys(key_route, Pass::kForward, keys_and_values);
   std::optional<Delivery> tail;
   if (kept.tail) {
-    tail.emplace(Route(network, plan.tail), Pass::kForward, kept.tail->Shares(keys_and_values));
+    tail.emplace(Route(network, plan.tail), Pass::kForward,
+                 kept.tail->PartialMeans(keys_and_values));
   }
   keys_and_values.reset();
   for (size_t round = 0; round < rounds; ++round) {
@@ -169,7 +170,7 @@ at::Tensor ForwardTogether(Network& network, TaskRunner& runner, const BlockCall
     if (tail) tail->Start(round);
   }
 
-  at::Tensor output = RoomByQuery(schedule, owned.query);
+  at::Tensor output = QueryBuffer(schedule, owned.query);
   Return outputs(query_route, Pass::kForward, output, schedule.cells_are_shared);
   at::Tensor fetched;
   for (size_t round = 0; round < rounds; ++round) {
@@ -224,57 +225,58 @@ class GradientReturns {
   GradientReturns(Network& network, const KeptPass& kept, const Route& queries, const Route& keys,
                   const LocalInputs& owned)
       : kept_(kept),
-        of_query_(RoomByQuery(kept.plan->schedule, owned.query)),
-        of_pair_(
-            RoomForPairs(owned.key, owned.key.size(1), kept.plan->schedule.sums_key_gradients)),
-        queries_(queries, Pass::kBackward, of_query_, kept.plan->schedule.cells_are_shared),
-        pairs_(keys, Pass::kBackward, of_pair_, kept.plan->schedule.sums_key_gradients) {
+        query_gradient_(QueryBuffer(kept.plan->schedule, owned.query)),
+        key_value_gradient_(
+            KeyValueBuffer(owned.key, owned.key.size(1), kept.plan->schedule.sums_key_gradients)),
+        queries_(queries, Pass::kBackward, query_gradient_, kept.plan->schedule.cells_are_shared),
+        keys_and_values_(keys, Pass::kBackward, key_value_gradient_,
+                         kept.plan->schedule.sums_key_gradients) {
     if (!kept.tail) return;
-    of_tail_ = RoomForPairs(owned.key, kept.tail->runs(), /*summed=*/true);
-    tail_.emplace(Route(network, kept.plan->tail), Pass::kBackward, of_tail_, /*sums=*/true);
+    tail_gradient_ = KeyValueBuffer(owned.key, kept.tail->runs(), /*summed=*/true);
+    tail_.emplace(Route(network, kept.plan->tail), Pass::kBackward, tail_gradient_, /*sums=*/true);
   }
 
   // Starts to send the gradients of this round's task. An undefined gradient sends no rows.
-  void Start(size_t round, const kernels::AttentionGradients& of) {
+  void Start(size_t round, const kernels::AttentionGradients& gradients) {
     const auto or_none = [&](const at::Tensor& rows) {
-      return rows.defined() ? rows : NoRows(of_query_);
+      return rows.defined() ? rows : NoRows(query_gradient_);
     };
-    queries_.Start(round, or_none(of.query));
-    pairs_.Start(round, {or_none(of.key), or_none(of.value)});
-    if (tail_) tail_->Start(round, {or_none(of.tail_key), or_none(of.tail_value)});
+    queries_.Start(round, or_none(gradients.query));
+    keys_and_values_.Start(round, {or_none(gradients.key), or_none(gradients.value)});
+    if (tail_) tail_->Start(round, {or_none(gradients.tail_key), or_none(gradients.tail_value)});
   }
 
   InputGradients Wait() {
     queries_.Wait();
-    pairs_.Wait();
+    keys_and_values_.Wait();
     if (tail_) {
       tail_->Wait();
-      kept_.tail->AddGradient(of_tail_, of_pair_);
+      kept_.tail->AddGradient(tail_gradient_, key_value_gradient_);
     }
-    const auto halves = of_pair_.chunk(2, 3);
-    return {of_query_, halves[0].to(of_query_.scalar_type()).contiguous(),
-            halves[1].to(of_query_.scalar_type()).contiguous()};
+    const auto halves = key_value_gradient_.chunk(2, 3);
+    return {query_gradient_, halves[0].to(query_gradient_.scalar_type()).contiguous(),
+            halves[1].to(query_gradient_.scalar_type()).contiguous()};
   }
 
  private:
   // Returns a buffer for gradients of keys and values, side by side.
-  static at::Tensor RoomForPairs(const at::Tensor& key, int64_t tokens, bool summed) {
+  static at::Tensor KeyValueBuffer(const at::Tensor& key, int64_t tokens, bool summed) {
     const std::array<int64_t, 4> shape = {key.size(0), tokens, key.size(2), 2 * key.size(3)};
     return summed ? at::zeros(shape, key.options().dtype(at::toOpMathType(key.scalar_type())))
                   : at::empty(shape, key.options());
   }
 
   const KeptPass& kept_;
-  at::Tensor of_query_;
-  at::Tensor of_pair_;
-  at::Tensor of_tail_;
+  at::Tensor query_gradient_;
+  at::Tensor key_value_gradient_;
+  at::Tensor tail_gradient_;
   Return queries_;
-  Return pairs_;
+  Return keys_and_values_;
   std::optional<Return> tail_;
 };
 
-InputGradients BackwardTogether(Network& network, TaskRunner& runner, const PassRecord& record,
-                                const LocalInputs& owned, const at::Tensor& output_gradient) {
+InputGradients BackwardDistributed(Network& network, TaskRunner& runner, const PassRecord& record,
+                                   const LocalInputs& owned, const at::Tensor& output_gradient) {
   const KeptPass& kept = *record.kept;
   const Schedule& schedule = kept.plan->schedule;
   const size_t rounds = schedule.rounds.size();
@@ -331,7 +333,7 @@ int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   for (const Round& round : schedule.rounds) {
     for (size_t rank = 0; rank < round.size(); ++rank) {
       const Task& task = round[rank];
-      rows[rank] += 2 * layout::CountTokens(task.held) * std::ssize(task.heads);
+      rows[rank] += 2 * layout::CountTokens(task.received) * std::ssize(task.heads);
       if (!task.reuses_keys)
         rows[rank] += 2 * layout::CountTokens(task.keys) * std::ssize(task.key_heads);
     }
@@ -344,7 +346,7 @@ int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
 std::vector<Round> VideoTasks(const Schedule& schedule) {
   std::vector<Round> rounds = schedule.rounds;
   for (Task& task : rounds | std::views::join) {
-    for (std::vector<TokenRange>* ranges : {&task.queries, &task.held, &task.keys}) {
+    for (std::vector<TokenRange>* ranges : {&task.queries, &task.received, &task.keys}) {
       for (TokenRange& range : *ranges) range.end = std::min(range.end, schedule.video.tokens());
       std::erase_if(*ranges, [](TokenRange range) { return range.begin >= range.end; });
     }
@@ -367,8 +369,8 @@ at::Tensor JoinHeads(std::vector<at::Tensor> parts) {
   return kernels::Concatenate(parts, 2);
 }
 
-at::Tensor ForwardAlone(TaskRunner& runner, const BlockCall& call, const LocalInputs& owned,
-                        KeptPass& kept) {
+at::Tensor ForwardOneRank(TaskRunner& runner, const BlockCall& call, const LocalInputs& owned,
+                          KeptPass& kept) {
   std::vector<at::Tensor> outputs;
   for (size_t round = 0; round < kept.tasks.size(); ++round) {
     const Task& task = kept.plan->schedule.rounds[round][0];
@@ -377,12 +379,12 @@ at::Tensor ForwardAlone(TaskRunner& runner, const BlockCall& call, const LocalIn
   return JoinHeads(std::move(outputs));
 }
 
-InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const LocalInputs& owned,
-                             const at::Tensor& output_gradient) {
+InputGradients BackwardOneRank(TaskRunner& runner, const PassRecord& record,
+                               const LocalInputs& owned, const at::Tensor& output_gradient) {
   const KeptPass& kept = *record.kept;
-  std::vector<at::Tensor> of_query;
-  std::vector<at::Tensor> of_key;
-  std::vector<at::Tensor> of_value;
+  std::vector<at::Tensor> query_parts;
+  std::vector<at::Tensor> key_parts;
+  std::vector<at::Tensor> value_parts;
   KeyGradientSum key_gradients;
   for (size_t round = kept.tasks.size(); round-- > 0;) {
     const Task& task = kept.plan->schedule.rounds[round][0];
@@ -390,13 +392,13 @@ InputGradients BackwardAlone(TaskRunner& runner, const PassRecord& record, const
         runner.Backward(HeadsOf(task, owned), HeadsOf(task.heads, record.output),
                         HeadsOf(task.heads, output_gradient), kept.tasks[round]);
     key_gradients.Add(task, gradients);
-    of_query.insert(of_query.begin(), gradients.query);
+    query_parts.insert(query_parts.begin(), gradients.query);
     if (task.reuses_keys) continue;
-    of_key.insert(of_key.begin(), gradients.key);
-    of_value.insert(of_value.begin(), gradients.value);
+    key_parts.insert(key_parts.begin(), gradients.key);
+    value_parts.insert(value_parts.begin(), gradients.value);
   }
-  return {JoinHeads(std::move(of_query)), JoinHeads(std::move(of_key)),
-          JoinHeads(std::move(of_value))};
+  return {JoinHeads(std::move(query_parts)), JoinHeads(std::move(key_parts)),
+          JoinHeads(std::move(value_parts))};
 }
 
 }  // namespace
@@ -412,16 +414,16 @@ PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& cal
     }
   }
   kept->plan = std::move(plan);
-  if (network.group().size() == 1) return {ForwardAlone(runner, call, inputs, *kept), kept};
+  if (network.group().size() == 1) return {ForwardOneRank(runner, call, inputs, *kept), kept};
   const bool keeps_rows = BytesToKeep(kept->plan->schedule, inputs.query) <= kept_row_bytes;
-  return {ForwardTogether(network, runner, call, inputs, keeps_rows, *kept), kept};
+  return {ForwardDistributed(network, runner, call, inputs, keeps_rows, *kept), kept};
 }
 
 InputGradients RunBackward(Network& network, TaskRunner& runner, const PassRecord& record,
                            const LocalInputs& inputs, const at::Tensor& output_gradient) {
   return network.group().size() == 1
-             ? BackwardAlone(runner, record, inputs, output_gradient)
-             : BackwardTogether(network, runner, record, inputs, output_gradient);
+             ? BackwardOneRank(runner, record, inputs, output_gradient)
+             : BackwardDistributed(network, runner, record, inputs, output_gradient);
 }
 
 void RunObservation(Network& network, sparsity::Controller& controller, const BlockCall& call,

@@ -128,10 +128,10 @@ void SetInputs(Bundle& bundle, const layout::QueryGroups& groups, bool groups_by
   std::vector<TokenRange> queries;
   for (Task& task : bundle) {
     Append(queries, task.queries);
-    task.held = task.queries;
+    task.received = task.queries;
     if (!groups_by_content || task.kind == TaskKind::kDense) continue;
-    for (TokenRange& range : task.held) range = groups.WholeCells(range);
-    task.held = mask::Merged(std::move(task.held));
+    for (TokenRange& range : task.received) range = groups.WholeCells(range);
+    task.received = mask::Merged(std::move(task.received));
   }
   for (Task& task : bundle) {
     task.keys = groups.VisibleFrom(queries);
@@ -146,7 +146,7 @@ std::vector<TokenRange> Task::KeyRows(std::vector<TokenRange> ranges) const {
   return mask::Merged(std::move(ranges));
 }
 
-mask::Mask Task::HeldPartOf(const mask::Mask& video) const {
+mask::Mask Task::ReceivedPartOf(const mask::Mask& video) const {
   if (KeyRows(TokenRange{0, video.tokens()}).size() == video.tokens()) return video;
   std::vector<mask::Segment> segments;
   for (const TokenRange& range : keys) {
@@ -183,7 +183,7 @@ Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t>
         if (!task.reuses_keys)
           fetched_keys += layout::CountTokens(task.keys) * std::ssize(task.key_heads);
         schedule.sums_key_gradients |= task.kind == TaskKind::kSelective;
-        schedule.cells_are_shared |= task.held != task.queries;
+        schedule.cells_are_shared |= task.received != task.queries;
         if (round == schedule.rounds.size()) schedule.rounds.emplace_back(options.ranks);
         schedule.rounds[round++][rank] = std::move(task);
       }

@@ -41,7 +41,7 @@ struct Task {
   std::vector<TokenRange> queries;
   // The queries that the rank receives. Grouping by content needs whole cells, so the rank may
   // receive more queries than it computes. Its output for the extra queries is zero.
-  std::vector<TokenRange> held;
+  std::vector<TokenRange> received;
   // The key and value heads that the task reads, in ascending order. Under grouped-query attention,
   // each is shared by an equal number of consecutive entries of `heads`.
   std::vector<int64_t> key_heads;
@@ -60,7 +60,7 @@ struct Task {
   std::vector<TokenRange> KeyRows(std::vector<TokenRange> ranges) const;
   // Returns the mask `video`, restricted to the segments in `keys`. At least one of the task's
   // queries must be a video token.
-  mask::Mask HeldPartOf(const mask::Mask& video) const;
+  mask::Mask ReceivedPartOf(const mask::Mask& video) const;
   int64_t QueryCount() const { return layout::CountTokens(queries); }
   int64_t QueriesBefore(int64_t token) const { return layout::CountTokens(queries, {0, token}); }
   auto operator<=>(const Task&) const = default;
@@ -99,9 +99,9 @@ struct ScheduleOptions {
   int64_t chunk_queries = layout::kChunkQueries;
 };
 
-// `items` must pass layout::FindFault. `key_counts` has the number of keys that each head selects,
-// or kDenseHead. If there is only one rank, the tasks take consecutive heads in ascending order, so
-// that their inputs can be views instead of copies.
+// `items` must pass layout::ValidationError. `key_counts` has the number of keys that each head
+// selects, or kDenseHead. If there is only one rank, the tasks take consecutive heads in ascending
+// order, so that their inputs can be views instead of copies.
 Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t> key_counts,
                       const ScheduleOptions& options);
 

@@ -30,7 +30,7 @@ at::Tensor WithoutLast(const at::Tensor& rows, int64_t count) {
 }
 
 // Returns the number of keys to select, as [segments, heads], for the segments in Task::keys.
-std::vector<int64_t> HeldKeyCounts(const BlockCall& call, const Task& task) {
+std::vector<int64_t> ReceivedKeyCounts(const BlockCall& call, const Task& task) {
   if (call.segment_counts.empty()) return call.key_counts;
   const mask::Mask& video = call.sequence.video;
   const int64_t heads = std::ssize(call.key_counts);
@@ -42,7 +42,7 @@ std::vector<int64_t> HeldKeyCounts(const BlockCall& call, const Task& task) {
 }
 
 // Returns the noise levels, as [clips, segments], of the segments in Task::keys.
-std::vector<double> HeldNoiseLevels(const Sequence& sequence, const Task& task) {
+std::vector<double> ReceivedNoiseLevels(const Sequence& sequence, const Task& task) {
   std::vector<double> levels;
   for (int64_t i = 0; i < std::ssize(sequence.noise_levels); ++i) {
     if (task.KeyRows(sequence.video[i % sequence.video.size()].tokens).size() > 0) {
@@ -60,12 +60,13 @@ kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, con
   const Sequence& sequence = call.sequence;
   const sparsity::Queries queries = {
       .rows = WithoutLast(inputs.query, GlobalQueries(call, task)),
-      .held = task.KeyRows(InGrid(task.held, sequence.video.tokens())),
+      .received = task.KeyRows(InGrid(task.received, sequence.video.tokens())),
       .computed = task.KeyRows(InGrid(task.queries, sequence.video.tokens())),
       .features = WithoutLast(inputs.query_features, GlobalQueries(call, task))};
   kernels::SparsePattern pattern = controller.Select(
       {call.block, task.heads}, queries, WithoutLast(key_features, sequence.global_tokens),
-      task.HeldPartOf(sequence.video), HeldKeyCounts(call, task), HeldNoiseLevels(sequence, task));
+      task.ReceivedPartOf(sequence.video), ReceivedKeyCounts(call, task),
+      ReceivedNoiseLevels(sequence, task));
   pattern.global_mask = GlobalMask(sequence, inputs.query);
   return pattern;
 }

@@ -24,8 +24,8 @@
 
 namespace dsv::attention {
 
-// The queries of Task::held, and the keys and values of Task::keys, each as [batch, task's heads,
-// tokens, head_dim]. Under grouped-query attention the keys and values have fewer heads.
+// The queries of Task::received, and the keys and values of Task::keys, each as [batch, task's
+// heads, tokens, head_dim]. Under grouped-query attention the keys and values have fewer heads.
 struct TaskInputs {
   at::Tensor query;
   at::Tensor key;

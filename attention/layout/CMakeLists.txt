@@ -2,5 +2,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_library(dsv_layout STATIC ${sources})
 target_link_libraries(dsv_layout PUBLIC dsv_mask)
-# The search prices thousands of layouts while a job waits for the result.
+# The search evaluates thousands of layouts while a job waits for the result.
 target_compile_options(dsv_layout PRIVATE $<$<CONFIG:Release>:-O2>)

@@ -65,10 +65,10 @@ struct CostModel::Part {
   int head;
   int round;
   bool selective;
-  // `computed` is the queries that the rank computes, and `held` the queries that it receives.
-  // `held` is larger if the rank needs neighbouring queries too; see QueryGroups::WholeCells.
+  // `computed` is the queries that the rank computes, and `received` the queries that it receives.
+  // `received` is larger if the rank needs neighbouring queries too; see QueryGroups::WholeCells.
   TokenRange computed;
-  TokenRange held;
+  TokenRange received;
   double share;  // The fraction of the head's work that this part has.
   double seconds;
 };
@@ -82,17 +82,17 @@ struct CostModel::Hops {
         : to_tasks(shards, HopTraffic::Kind::kToTasks, rounds),
           across_first(shards, HopTraffic::Kind::kAcross, shards.nodes.relays() ? rounds : 0),
           across_last(across_first),
-          held(shards.nodes.ranks()) {}
+          received(shards.nodes.ranks()) {}
 
-    void DrawAcross(const Need& need, int node, TokenRange range, double weight) {
-      across_first.Draw(need.first_round, node, range, weight);
-      across_last.Draw(need.last_round, node, range, weight);
+    void AddFetchAcross(const Need& need, int node, TokenRange range, double weight) {
+      across_first.AddFetch(need.first_round, node, range, weight);
+      across_last.AddFetch(need.last_round, node, range, weight);
     }
 
     HopTraffic to_tasks;
     HopTraffic across_first;
     HopTraffic across_last;
-    std::vector<double> held;  // The number of rows that each rank must allocate for one clip.
+    std::vector<double> received;  // The number of rows that each rank must allocate for one clip.
   };
 
   int rounds;
@@ -235,7 +235,7 @@ std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
                      .round = rounds[i],
                      .selective = IsSelective(head, item),
                      .computed = computed,
-                     .held = takes_cells ? groups_.WholeCells(computed) : computed,
+                     .received = takes_cells ? groups_.WholeCells(computed) : computed,
                      .share = groups_.ShareOf(range),
                      .seconds = RangeSeconds(head, range) * slowdown(item.rank)});
   }
@@ -244,16 +244,16 @@ std::vector<CostModel::Part> CostModel::PartsOf(const BlockLoad& block,
   return parts;
 }
 
-BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) const {
+BlockCost CostModel::Predict(const BlockLoad& block, const BlockLayout& items) const {
   const AttentionFootprint& footprint = workload_.footprint;
   const std::vector<Part> parts = PartsOf(block, items);
-  const Hops hops = DrawRows(block, parts);
+  const Hops hops = CountTraffic(block, parts);
   BlockCost cost = {.rank_seconds = std::vector<double>(ranks())};
   for (const Part& part : parts) cost.rank_seconds[part.rank] += part.seconds;
   double most_rows = 0;
   for (int rank = 0; rank < ranks(); ++rank) {
-    const double queries = hops.queries.held[rank];
-    const double keys = hops.keys.held[rank];
+    const double queries = hops.queries.received[rank];
+    const double keys = hops.keys.received[rank];
     cost.rank_memory_bytes.push_back(
         shape().clips * (queries * footprint.bytes_per_query + keys * footprint.bytes_per_key));
     most_rows = std::max(most_rows, queries + keys);
@@ -265,14 +265,14 @@ BlockCost CostModel::Price(const BlockLoad& block, const BlockLayout& items) con
   // A rank keeps two rows for each query (Q and O) and two for each key (K and V).
   const double kept = 2 * head_bytes_ * most_rows / groups_.tokens();
   if (kept <= shape().kept_row_bytes) cost.kept_row_bytes = kept;
-  PriceTransfers(parts, hops, cost);
+  PredictTransfers(parts, hops, cost);
   return cost;
 }
 
 // Adds the traffic of the keys that `parts` fetch to `hops`. The parts must all read the same key
 // head. They are on one rank or, if `across` asks for the transfer between nodes, on one node.
-void CostModel::DrawKeys(const BlockLoad& block, std::span<const Part> parts, bool across,
-                         Hops& hops) const {
+void CostModel::AddKeyTraffic(const BlockLoad& block, std::span<const Part> parts, bool across,
+                              Hops& hops) const {
   Need need;
   double query_share = 0;
   for (const Part& part : parts) {
@@ -280,58 +280,58 @@ void CostModel::DrawKeys(const BlockLoad& block, std::span<const Part> parts, bo
     query_share += part.share;
   }
   const Part& first = parts.front();
-  const auto draw = [&](TokenRange range, double weight) {
-    if (across) return hops.keys.DrawAcross(need, first.node, range, weight);
-    hops.keys.to_tasks.Draw(need.first_round, first.rank, range, weight);
+  const auto add_fetch = [&](TokenRange range, double weight) {
+    if (across) return hops.keys.AddFetchAcross(need, first.node, range, weight);
+    hops.keys.to_tasks.AddFetch(need.first_round, first.rank, range, weight);
   };
   const double share = std::ranges::all_of(parts, &Part::selective)
                            ? SelectiveTraffic(block[first.head], std::min(query_share, 1.0))
                            : 1;
   for (const TokenRange& range : groups_.VisibleFrom(need.queries)) {
-    draw(range, share);
-    if (!across) hops.keys.held[first.rank] += range.size();
+    add_fetch(range, share);
+    if (!across) hops.keys.received[first.rank] += range.size();
   }
   if (share >= 1) return;
   // Queries always select the keys at their own positions, so those keys are fetched in full.
-  for (const TokenRange& range : need.queries) draw(range, 1 - share);
+  for (const TokenRange& range : need.queries) add_fetch(range, 1 - share);
 }
 
 // Adds the traffic of the queries that `parts` fetch from other nodes to `hops`. The parts must all
 // be on one node and read the same key head.
-void CostModel::DrawQueriesAcross(std::span<const Part> parts, Hops& hops) const {
+void CostModel::AddQueryTrafficAcross(std::span<const Part> parts, Hops& hops) const {
   const int first_head = parts.front().key_head * shape().heads_per_key;
   for (int head = first_head; head < first_head + shape().heads_per_key; ++head) {
     Need need;
     for (const Part& part : parts) {
-      if (part.head == head) need.Add(part.round, part.held);
+      if (part.head == head) need.Add(part.round, part.received);
     }
     for (const TokenRange& range : mask::Merged(std::move(need.queries))) {
-      hops.queries.DrawAcross(need, parts.front().node, range, 1);
+      hops.queries.AddFetchAcross(need, parts.front().node, range, 1);
     }
   }
 }
 
-CostModel::Hops CostModel::DrawRows(const BlockLoad& block, std::span<const Part> parts) const {
+CostModel::Hops CostModel::CountTraffic(const BlockLoad& block, std::span<const Part> parts) const {
   const int rounds = std::ranges::max(parts, {}, &Part::round).round + 1;
   Hops hops = {rounds, {shards_, rounds}, {shards_, rounds}};
   for (const Part& part : parts) {
-    hops.queries.held[part.rank] += part.held.size();
-    hops.queries.to_tasks.Draw(part.round, part.rank, part.held);
+    hops.queries.received[part.rank] += part.received.size();
+    hops.queries.to_tasks.AddFetch(part.round, part.rank, part.received);
   }
   ForEachRun(parts, &Part::key_head, [&](std::span<const Part> of_keys) {
     ForEachRun(of_keys, &Part::rank,
-               [&](std::span<const Part> of_rank) { DrawKeys(block, of_rank, false, hops); });
+               [&](std::span<const Part> of_rank) { AddKeyTraffic(block, of_rank, false, hops); });
     if (!nodes().relays()) return;
     ForEachRun(of_keys, &Part::node, [&](std::span<const Part> of_node) {
-      DrawKeys(block, of_node, true, hops);
-      DrawQueriesAcross(of_node, hops);
+      AddKeyTraffic(block, of_node, true, hops);
+      AddQueryTrafficAcross(of_node, hops);
     });
   });
   return hops;
 }
 
-void CostModel::PriceTransfers(std::span<const Part> parts, const Hops& hops,
-                               BlockCost& cost) const {
+void CostModel::PredictTransfers(std::span<const Part> parts, const Hops& hops,
+                                 BlockCost& cost) const {
   const int round_count = hops.rounds;
   const bool selective = std::ranges::any_of(parts, &Part::selective);
   const bool keeps = cost.kept_row_bytes > 0;

@@ -111,7 +111,7 @@ struct BlockCost {
 double KeyUnion(const HeadLoad& head, double query_share, int64_t groups);
 
 // A CostModel is immutable. Sizes, speeds and slowdowns must be positive, and layouts must pass
-// FindFault (see layout.h).
+// ValidationError (see layout.h).
 class CostModel {
  public:
   CostModel(Workload workload, Topology topology);
@@ -150,7 +150,7 @@ class CostModel {
   // relay ranks, only bytes between nodes count. Returns false if there is no such item.
   bool FetchSelectively(const BlockLoad& block, BlockLayout& items) const;
 
-  BlockCost Price(const BlockLoad& block, const BlockLayout& items) const;
+  BlockCost Predict(const BlockLoad& block, const BlockLayout& items) const;
 
  private:
   struct Part;
@@ -158,10 +158,11 @@ class CostModel {
 
   std::vector<Part> PartsOf(const BlockLoad& block, const BlockLayout& items) const;
   double SpeedToTasks() const;
-  void DrawKeys(const BlockLoad& block, std::span<const Part> parts, bool across, Hops& hops) const;
-  void DrawQueriesAcross(std::span<const Part> parts, Hops& hops) const;
-  Hops DrawRows(const BlockLoad& block, std::span<const Part> parts) const;
-  void PriceTransfers(std::span<const Part> parts, const Hops& hops, BlockCost& cost) const;
+  void AddKeyTraffic(const BlockLoad& block, std::span<const Part> parts, bool across,
+                     Hops& hops) const;
+  void AddQueryTrafficAcross(std::span<const Part> parts, Hops& hops) const;
+  Hops CountTraffic(const BlockLoad& block, std::span<const Part> parts) const;
+  void PredictTransfers(std::span<const Part> parts, const Hops& hops, BlockCost& cost) const;
 
   Workload workload_;
   Topology topology_;

@@ -18,7 +18,7 @@ std::string Text(const Parts&... parts) {
   return text.str();
 }
 
-std::optional<std::string> FindFault(const WorkItem& item, int heads, int ranks) {
+std::optional<std::string> ValidationError(const WorkItem& item, int heads, int ranks) {
   if (item.head < 0 || item.head >= heads) {
     return Text("head is ", item.head, "; allowed: 0 to ", heads - 1);
   }
@@ -64,14 +64,15 @@ BlockLayout AllGatherLayout(int heads, int ranks) {
   return items;
 }
 
-std::optional<std::string> FindFault(const BlockLayout& items, int heads, int ranks) {
+std::optional<std::string> ValidationError(const BlockLayout& items, int heads, int ranks) {
   // The next item must start at the fraction `covered` of `head`. Fractions are compared exactly,
   // because on a large enough clip any difference would skip or repeat some queries.
   int head = 0;
   double covered = 0;
   for (size_t i = 0; i < items.size(); ++i) {
     const WorkItem& item = items[i];
-    if (const auto fault = FindFault(item, heads, ranks)) return Text("item ", i, ": ", *fault);
+    if (const auto error = ValidationError(item, heads, ranks))
+      return Text("item ", i, ": ", *error);
     if (covered == 1 && item.head != head) {
       ++head;
       covered = 0;

@@ -60,6 +60,6 @@ BlockLayout AllGatherLayout(int heads, int ranks);
 // Returns an error message for the first invalid item, or nothing if all are valid. Items must be
 // in order, have heads and ranks that exist, and cover each head's [0, 1) exactly once. A rank may
 // have several items of one head.
-std::optional<std::string> FindFault(const BlockLayout& items, int heads, int ranks);
+std::optional<std::string> ValidationError(const BlockLayout& items, int heads, int ranks);
 
 }  // namespace dsv::layout

@@ -65,15 +65,15 @@ std::optional<double> RequiredGain(const History& history) {
   const bool undoing_helped =
       !last.measured || !last.measured->before ||
       last.measured->after.step_seconds < kClearlyFaster * last.measured->before->step_seconds;
-  if (!last.refuted_gain || !undoing_helped) return required;
-  return std::max(required, *last.refuted_gain + kSettledGain);
+  if (!last.reverted_gain || !undoing_helped) return required;
+  return std::max(required, *last.reverted_gain + kSettledGain);
 }
 
 // Returns the factor by which the last change of layout raised the step time. Returns nothing if
 // the change did no measurable harm or cannot be reverted.
 std::optional<double> HarmOfLastChange(const History& history,
                                        const std::vector<double>& slowdowns) {
-  if (!history.previous || !history.change || history.change->refuted_gain) return std::nullopt;
+  if (!history.previous || !history.change || history.change->reverted_gain) return std::nullopt;
   // If a rank's speed has changed since then, the slower steps may not be the layout's fault.
   if (slowdowns != history.change->slowdowns) return std::nullopt;
   return MeasuredSlowdown(history.steps, history.version);
@@ -120,7 +120,7 @@ CostModel Policy::Model(const HeadLoads& heads, const std::vector<double>& slowd
 std::vector<double> Policy::Slowdowns(const HeadLoads& heads, const History& history) const {
   std::vector<double> known = history.change ? history.change->slowdowns : std::vector<double>();
   known.resize(nodes_.size(), 1);
-  const ModelCost predicted(PriceLayout(Model(heads, known), heads.blocks, history.layout));
+  const ModelCost predicted(PredictLayout(Model(heads, known), heads.blocks, history.layout));
   return CorrectSlowdowns(known,
                           {.layout_version = history.version,
                            .sparse = heads.sparse,
@@ -135,12 +135,12 @@ Decision Policy::Decide(const HeadLoads& heads, const History& history) const {
   Decision decision;
   if (const std::optional<double> harm = HarmOfLastChange(history, change.slowdowns)) {
     decision.proposal = {.layout = *history.previous,
-                         .before = PriceLayout(model, heads.blocks, history.layout),
-                         .after = PriceLayout(model, heads.blocks, *history.previous),
+                         .before = PredictLayout(model, heads.blocks, history.layout),
+                         .after = PredictLayout(model, heads.blocks, *history.previous),
                          .changes = std::vector<std::string>(history.layout.size())};
     decision.reason = Text("layout ", history.version, " is taken back: its steps measured ",
                            std::lround(100 * (*harm - 1)), "% slower");
-    change.refuted_gain = history.change->predicted_gain;
+    change.reverted_gain = history.change->predicted_gain;
   } else {
     const std::optional<double> required = RequiredGain(history);
     if (!required) return {.reason = "the last change is too recent"};

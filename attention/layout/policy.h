@@ -39,7 +39,7 @@ struct Change {
   double predicted_gain = 0;  // The fraction of attention's time that the change should save.
   // This is set only if this change reverted an earlier change that had made steps slower. It holds
   // the earlier change's `predicted_gain`.
-  std::optional<double> refuted_gain;
+  std::optional<double> reverted_gain;
   // The caller stores the result of MeasureChange here, once enough steps have run to give one.
   std::optional<MeasuredChange> measured;
 };

@@ -36,8 +36,8 @@ BlockLoad MeanOverBands(const CostModel& model, BlockLoad block) {
   return block;
 }
 
-BlockCost PriceOverBands(const CostModel& model, BlockLoad block, const BlockLayout& items) {
-  if (!HasBands(model, block)) return model.Price(block, items);
+BlockCost PredictOverBands(const CostModel& model, BlockLoad block, const BlockLayout& items) {
+  if (!HasBands(model, block)) return model.Predict(block, items);
   const std::vector<double>& shares = model.workload().band_shares;
   BlockCost mean = {.rank_seconds = std::vector<double>(model.ranks()),
                     .rank_memory_bytes = std::vector<double>(model.ranks())};
@@ -46,7 +46,7 @@ BlockCost PriceOverBands(const CostModel& model, BlockLoad block, const BlockLay
       head.density = head.band_densities[band];
       head.dense = head.density == 1;
     }
-    const BlockCost cost = model.Price(block, items);
+    const BlockCost cost = model.Predict(block, items);
     for (const auto figure :
          {&BlockCost::compute_seconds, &BlockCost::communication_seconds, &BlockCost::link_seconds,
           &BlockCost::bytes_sent, &BlockCost::bytes_between_nodes}) {
@@ -91,24 +91,25 @@ std::string DescribeChange(const ModelCost& before, const ModelCost& after) {
 
 double Proposal::Gain() const { return 1 - ModelCost(after).seconds / ModelCost(before).seconds; }
 
-std::vector<BlockCost> PriceLayout(const CostModel& model, const std::vector<BlockLoad>& loads,
-                                   const Layout& layout) {
+std::vector<BlockCost> PredictLayout(const CostModel& model, const std::vector<BlockLoad>& loads,
+                                     const Layout& layout) {
   std::vector<BlockCost> costs;
   costs.reserve(layout.size());
   for (size_t block = 0; block < layout.size(); ++block) {
-    costs.push_back(PriceOverBands(model, loads[block], layout[block]));
+    costs.push_back(PredictOverBands(model, loads[block], layout[block]));
   }
   return costs;
 }
 
 Proposal Propose(const CostModel& model, const std::vector<BlockLoad>& loads,
                  const Layout& current) {
-  Proposal proposal = {.layout = current, .before = PriceLayout(model, loads, current)};
+  Proposal proposal = {.layout = current, .before = PredictLayout(model, loads, current)};
   proposal.after = proposal.before;
   proposal.changes.resize(current.size());
   for (size_t block = 0; block < current.size(); ++block) {
     BlockPlan best = BestLayout(model, MeanOverBands(model, loads[block]));
-    if (HasBands(model, loads[block])) best.cost = PriceOverBands(model, loads[block], best.items);
+    if (HasBands(model, loads[block]))
+      best.cost = PredictOverBands(model, loads[block], best.items);
     const BlockCost& old = proposal.before[block];
     if (best.cost.excess_bytes > old.excess_bytes ||
         best.cost.seconds() > old.seconds() * (1 - kBlockGain)) {

@@ -38,8 +38,8 @@ struct Proposal {
 
 // Returns each block's predicted cost. If the heads' sparsity depends on the diffusion noise level,
 // times and bytes sent are averaged over the noise levels.
-std::vector<BlockCost> PriceLayout(const CostModel& model, const std::vector<BlockLoad>& loads,
-                                   const Layout& layout);
+std::vector<BlockCost> PredictLayout(const CostModel& model, const std::vector<BlockLoad>& loads,
+                                     const Layout& layout);
 
 // Proposes the fastest layout found for each block. A block keeps its current layout unless the new
 // one is at least 1% faster.

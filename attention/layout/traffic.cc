@@ -33,7 +33,7 @@ HopTraffic::HopTraffic(const Shards& shards, Kind kind, int rounds)
       count_(across_ ? shards.nodes.nodes() : shards.nodes.ranks()),
       ends_(rounds * count_) {}
 
-void HopTraffic::Draw(int round, int drawer, TokenRange range, double weight) {
+void HopTraffic::AddFetch(int round, int receiver, TokenRange range, double weight) {
   // Owning ranks are assigned to relay ranks round-robin. So a range that spans at least this
   // number of owning ranks is counted as loading all relay ranks equally.
   constexpr int kManyHolders = 8;
@@ -42,7 +42,7 @@ void HopTraffic::Draw(int round, int drawer, TokenRange range, double weight) {
   if (range.size() == shards_.tokens ||
       (!across_ && nodes.relays() &&
        range.size() * nodes.ranks() >= kManyHolders * shards_.tokens)) {
-    At(round, drawer).even += per_token * range.size();
+    At(round, receiver).even += per_token * range.size();
     return;
   }
   const std::vector<int64_t>& begins = across_ ? shards_.run_begin : shards_.begin;
@@ -50,10 +50,10 @@ void HopTraffic::Draw(int round, int drawer, TokenRange range, double weight) {
   for (int64_t at = range.begin; at < range.end; at = *end++) {
     const int holder = static_cast<int>(end - begins.begin()) - 1;
     const int sender =
-        across_ ? shards_.run_node[holder] : nodes.Relay(holder, nodes.NodeOf(drawer));
-    if (sender == drawer) continue;
+        across_ ? shards_.run_node[holder] : nodes.Relay(holder, nodes.NodeOf(receiver));
+    if (sender == receiver) continue;
     const double amount = per_token * (std::min(range.end, *end) - at);
-    At(round, drawer).in += amount;
+    At(round, receiver).in += amount;
     At(round, sender).out += amount;
   }
 }

@@ -48,9 +48,9 @@ class HopTraffic {
   // `shards` must outlive this object.
   HopTraffic(const Shards& shards, Kind kind, int rounds);
 
-  // Records that `drawer` fetches the rows of `range`, with their size multiplied by `weight`.
-  // `drawer` is a rank for kToTasks, and a node for kAcross.
-  void Draw(int round, int drawer, TokenRange range, double weight = 1);
+  // Records that `receiver` fetches the rows of `range`, with their size multiplied by `weight`.
+  // `receiver` is a rank for kToTasks, and a node for kAcross.
+  void AddFetch(int round, int receiver, TokenRange range, double weight = 1);
 
   HopLoad Load(int round) const;
 

@@ -228,7 +228,7 @@ class Benchmark {
   Json Compare(const layout::CostModel& model, const Trial& trial) const {
     layout::BlockCost sum;
     for (size_t block = 0; block < loads_.size(); ++block) {
-      const layout::BlockCost cost = model.Price(loads_[block], trial.blocks[block]);
+      const layout::BlockCost cost = model.Predict(loads_[block], trial.blocks[block]);
       sum.compute_seconds += cost.compute_seconds;
       sum.communication_seconds += cost.communication_seconds;
       sum.link_seconds += cost.link_seconds;

@@ -21,14 +21,14 @@ layout::BlockLayout FromProto(const v1::BlockLayout& block) {
   return items;
 }
 
-std::optional<std::string> FindFault(const v1::BlockLayout& block, const LayoutShape& shape) {
+std::optional<std::string> ValidationError(const v1::BlockLayout& block, const LayoutShape& shape) {
   for (int i = 0; i < block.items_size(); ++i) {
     const v1::KeyTransfer transfer = block.items(i).key_transfer();
     if (transfer == v1::KEY_TRANSFER_ALL || transfer == v1::KEY_TRANSFER_SELECTED) continue;
     return absl::StrCat("item ", i, ": key_transfer is ", static_cast<int>(transfer),
                         "; allowed: KEY_TRANSFER_ALL, KEY_TRANSFER_SELECTED");
   }
-  return layout::FindFault(FromProto(block), shape.heads, shape.ranks);
+  return layout::ValidationError(FromProto(block), shape.heads, shape.ranks);
 }
 
 }  // namespace
@@ -56,8 +56,8 @@ absl::Status ValidateLayout(const v1::Layout& message, const LayoutShape& shape)
     return invalid(" has ", message.blocks_size(), " blocks, but the model has ", shape.blocks);
   }
   for (int i = 0; i < shape.blocks; ++i) {
-    if (const auto fault = FindFault(message.blocks(i), shape)) {
-      return invalid(", block ", i, ": ", *fault);
+    if (const auto error = ValidationError(message.blocks(i), shape)) {
+      return invalid(", block ", i, ": ", *error);
     }
   }
   return absl::OkStatus();

@@ -73,7 +73,7 @@ layout::Change ChangeOf(const v1::LayoutEffect& effect) {
       .slowdowns = {effect.rank_slowdowns().begin(), effect.rank_slowdowns().end()},
       .predicted_gain = 1 - effect.predicted_after().attention_seconds() /
                                 effect.predicted_before().attention_seconds()};
-  if (effect.taken_back()) change.refuted_gain = effect.refuted_gain();
+  if (effect.taken_back()) change.reverted_gain = effect.refuted_gain();
   if (effect.has_measured_before()) {
     change.measured = {
         layout::MeasuredCost{.step_seconds = effect.measured_before().step_seconds()},
@@ -99,8 +99,8 @@ v1::Layout LayoutToPush(const PlanRequest& request, const layout::Decision& deci
   const layout::Change& change = *decision.change;
   const layout::Proposal& proposal = decision.proposal;
   // Start from an existing layout, so that blocks with no entry in `proposal.changes` keep their
-  // `reason` text. `refuted_gain` is set when the decision is to go back to the previous layout.
-  v1::Layout message = change.refuted_gain ? *request.previous : request.current;
+  // `reason` text. `reverted_gain` is set when the decision is to go back to the previous layout.
+  v1::Layout message = change.reverted_gain ? *request.previous : request.current;
   message.set_version(request.current.version() + 1);
   for (int block = 0; block < message.blocks_size(); ++block) {
     if (proposal.changes[block].empty()) continue;
@@ -116,8 +116,8 @@ v1::Layout LayoutToPush(const PlanRequest& request, const layout::Decision& deci
   *effect.mutable_predicted_after() = StepCost(proposal.after, passes);
   effect.mutable_rank_slowdowns()->Assign(change.slowdowns.begin(), change.slowdowns.end());
   effect.set_reason(decision.reason);
-  effect.set_taken_back(change.refuted_gain.has_value());
-  effect.set_refuted_gain(change.refuted_gain.value_or(0));
+  effect.set_taken_back(change.reverted_gain.has_value());
+  effect.set_refuted_gain(change.reverted_gain.value_or(0));
   return message;
 }
 

@@ -16,13 +16,13 @@ constexpr double kClearlyFaster = 0.98;
 // context-parallel group above this size, we assume that heads are split evenly, as in Ulysses.
 constexpr int kLargestSearchedGroup = 1024;
 
-layout::BlockCost PriceBlock(const StepModel& model, const Device& device) {
+layout::BlockCost PredictBlock(const StepModel& model, const Device& device) {
   const JobSize& job = model.job();
   const int count = static_cast<int>(job.model.heads);
   const layout::BlockLoad heads =
       HeadsFromSparsities(job, std::vector(count, 1 - job.density()), device);
   if (job.group_ranks() <= kLargestSearchedGroup) return BestLayout(model.attention(), heads).cost;
-  return model.attention().Price(heads, layout::UlyssesLayout(count, job.group_ranks()));
+  return model.attention().Predict(heads, layout::UlyssesLayout(count, job.group_ranks()));
 }
 
 MeshOption Weigh(const JobSize& job, const Cluster& cluster) {
@@ -31,7 +31,7 @@ MeshOption Weigh(const JobSize& job, const Cluster& cluster) {
   return {.parallel = model.job().spec.parallel(),
           .shards_are_usual = !job.spec.parallel().has_weight_shards(),
           .step_seconds =
-              model.Project(std::vector(job.model.blocks, PriceBlock(model, cluster.device)))
+              model.Project(std::vector(job.model.blocks, PredictBlock(model, cluster.device)))
                   .step_seconds,
           .memory_bytes = bytes,
           .fits = cluster.memory_bytes <= 0 || bytes <= UsableBytes(job, cluster.memory_bytes)};

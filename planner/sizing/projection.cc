@@ -66,7 +66,7 @@ Projection Project(const JobSize& job, const std::vector<layout::BlockLoad>& blo
   std::vector<layout::BlockCost> hybrid;
   std::vector<layout::BlockCost> planned;
   for (const layout::BlockLoad& block : blocks) {
-    ulysses.push_back(model.Price(block, even));
+    ulysses.push_back(model.Predict(block, even));
     hybrid.push_back(BestWholeHeadHybrid(model, block).cost);
     projection.blocks.push_back(BestLayout(model, block));
     planned.push_back(projection.blocks.back().cost);

@@ -224,7 +224,7 @@ TEST(MaskedTraffic, DenseHeadsFetchEachVisibleKeyOnceAsTheCostModelCounts) {
       }
       const layout::BlockCost cost =
           layout::CostModel({attention.Shape()}, topology)
-              .Price(layout::DenseBlock(kQueryHeads), attention.layout()[0]);
+              .Predict(layout::DenseBlock(kQueryHeads), attention.layout()[0]);
       EXPECT_NEAR(bytes[0].item<double>(), cost.bytes_sent, 0.01);
       EXPECT_NEAR(bytes[1].item<double>(), cost.bytes_between_nodes, 0.01);
     }

@@ -169,7 +169,7 @@ TEST(Traffic, SendsTheBytesThatTheCostModelCounts) {
       layout::AttentionShape shape = attention.Shape();
       shape.tokens = kWholeGroups.tokens();
       const layout::BlockCost cost =
-          layout::CostModel({shape}, topology).Price(layout::DenseBlock(kHeads), items);
+          layout::CostModel({shape}, topology).Predict(layout::DenseBlock(kHeads), items);
       EXPECT_NEAR(bytes[0].item<double>(), cost.bytes_sent, 0.01) << "trial " << trial;
       EXPECT_NEAR(bytes[1].item<double>(), cost.bytes_between_nodes, 0.01) << "trial " << trial;
     }

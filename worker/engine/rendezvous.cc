@@ -54,7 +54,7 @@ Rendezvous::Rendezvous(RendezvousOptions options) : options_(std::move(options))
   store.waitWorkers = false;
   store.timeout = options_.timeout;
   if (store.isServer) store.masterListenFd = options_.store_fd;
-  all_ = attention::ReportingPeers([&] {
+  all_ = attention::TranslateGlooErrors([&] {
     store_ = std::make_unique<Store>(
         Store{c10::make_intrusive<c10d::TCPStore>(options_.store_host, store)});
     return Connect("job", options_.rank, options_.ranks);
@@ -73,7 +73,7 @@ ProcessGroup Rendezvous::Split(int color) {
   const std::string name = c10::str("job/", splits_++, "-", color);
   const int rank = members.narrow(0, 0, all_.rank()).sum().item<int>();
   ProcessGroup part;
-  if (ranks > 1) part = attention::ReportingPeers([&] { return Connect(name, rank, ranks); });
+  if (ranks > 1) part = attention::TranslateGlooErrors([&] { return Connect(name, rank, ranks); });
   all_.Barrier();  // Rank 0 must keep the store up until every group has connected.
   return part;
 }

@@ -20,10 +20,10 @@ bool Candidates::CouldBeBest(double seconds) const {
   return !best_ || best_->cost.excess_bytes > 0 || seconds < best_->cost.seconds() * kTie;
 }
 
-Score Candidates::Enter(BlockLayout items, std::string_view description) {
-  const Score plain = Judge(items, description, /*selective=*/false);
+Score Candidates::Add(BlockLayout items, std::string_view description) {
+  const Score plain = Evaluate(items, description, /*selective=*/false);
   if (!model_.FetchSelectively(block_, items)) return plain;
-  return std::min(plain, Judge(items, description, /*selective=*/true));
+  return std::min(plain, Evaluate(items, description, /*selective=*/true));
 }
 
 Score Candidates::ScoreOf(const BlockCost& cost, double scale) const {
@@ -32,8 +32,8 @@ Score Candidates::ScoreOf(const BlockCost& cost, double scale) const {
   return {cost.excess_bytes, scale * (cost.seconds() + (slowest_allowed_ ? penalty : 0))};
 }
 
-Score Candidates::Judge(const BlockLayout& items, std::string_view description, bool selective) {
-  BlockCost cost = model_.Price(block_, items);
+Score Candidates::Evaluate(const BlockLayout& items, std::string_view description, bool selective) {
+  BlockCost cost = model_.Predict(block_, items);
   const Score score = ScoreOf(cost);
   if (slowest_allowed_ && Score(cost.excess_bytes, cost.seconds()) > *slowest_allowed_)
     return score;

@@ -36,19 +36,19 @@ class Candidates {
   // Scores the layout `items` twice: once with ranks fetching every key, and once with ranks
   // fetching only their selected keys wherever that sends fewer bytes. Keeps either version if it
   // is the best so far, and returns the lower of the two scores.
-  Score Enter(BlockLayout items, std::string_view description);
+  Score Add(BlockLayout items, std::string_view description);
 
   // Adds a penalty for uneven compute times to all later scores. The layout will also run on longer
   // clips than the modelled one, where balanced compute matters more than transfers. Later layouts
-  // must still be no slower than the best one at this call, so call Enter first.
+  // must still be no slower than the best one at this call, so call Add first.
   void PreferBalance() { slowest_allowed_ = {best_->cost.excess_bytes, best_->cost.seconds()}; }
 
-  // Enter must have been called at least once.
+  // Add must have been called at least once.
   BlockPlan TakeBest() { return std::move(*best_); }
 
  private:
   Score ScoreOf(const BlockCost& cost, double scale = 1) const;
-  Score Judge(const BlockLayout& items, std::string_view description, bool selective);
+  Score Evaluate(const BlockLayout& items, std::string_view description, bool selective);
 
   const CostModel& model_;
   const BlockLoad& block_;

@@ -48,7 +48,7 @@ double Packer::Weight(int head, GroupRange groups) const {
 
 // Returns the largest number of the piece's first query groups whose total weight is at most
 // `room`. Weight is almost linear in the number of groups, so interpolation search is quick.
-int64_t Packer::GroupsThatFit(const Weighed& piece, double room) const {
+int64_t Packer::GroupsThatFit(const WeightedPiece& piece, double room) const {
   if (room <= 0) return 0;
   if (piece.weight <= room) return piece.groups.size();
   struct Try {
@@ -68,7 +68,7 @@ int64_t Packer::GroupsThatFit(const Weighed& piece, double room) const {
 
 // Fills each bin in turn so that it finishes by `deadline`. Returns false if work is left over.
 bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const {
-  std::vector<Weighed> left = pieces_;
+  std::vector<WeightedPiece> left = pieces_;
   for (int bin = 0; bin < bins() && !left.empty(); ++bin) {
     double room = deadline / slowdowns_[bin] - placed_[bin];
     // `left` is sorted by weight. The bin takes the lightest `count` adjacent pieces that together
@@ -81,15 +81,15 @@ bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const 
       weight += next[count].weight - next->weight;
     }
     for (int i = 0; i < count; ++i) {
-      const Weighed piece = *next;
-      const int64_t cut = piece.groups.begin + GroupsThatFit(piece, room);
-      if (cut == piece.groups.begin) break;
-      assigned.push_back({piece.head, {piece.groups.begin, cut}, bin});
+      const WeightedPiece piece = *next;
+      const int64_t split = piece.groups.begin + GroupsThatFit(piece, room);
+      if (split == piece.groups.begin) break;
+      assigned.push_back({piece.head, {piece.groups.begin, split}, bin});
       room -= piece.weight;
       next = left.erase(next);
-      if (cut == piece.groups.end) continue;
-      const GroupRange groups = {cut, piece.groups.end};
-      const Weighed rest = {Weight(piece.head, groups), piece.head, groups};
+      if (split == piece.groups.end) continue;
+      const GroupRange groups = {split, piece.groups.end};
+      const WeightedPiece rest = {Weight(piece.head, groups), piece.head, groups};
       left.insert(std::upper_bound(left.begin(), left.end(), rest), rest);
       break;
     }
@@ -128,26 +128,27 @@ std::vector<Piece> Packer::FillInTurn(int cap) const {
   return best;
 }
 
-// MoveCuts can shift work only among the bins that share a piece. So this first swaps bins between
-// the split pieces, until each piece's bins have about enough spare capacity for that piece.
-void Packer::TradeBins(std::span<Cut> cuts) const {
+// MoveSplitPoints can shift work only among the bins that share a piece. So this first swaps bins
+// between the split pieces, until each piece's bins have about enough spare capacity for that
+// piece.
+void Packer::SwapBins(std::span<Split> splits) const {
   std::vector<double> room(bins());
   std::vector<int> sharers(bins());
-  std::vector<std::pair<Cut*, Piece*>> parts;
+  std::vector<std::pair<Split*, Piece*>> parts;
   for (int bin = 0; bin < bins(); ++bin)
     room[bin] = even_deadline_ / slowdowns_[bin] - placed_[bin];
-  for (Cut& cut : cuts) {
-    if (cut.count == 1) {
-      room[cut.parts[0].bin] -= cut.piece.weight;
+  for (Split& split : splits) {
+    if (split.count == 1) {
+      room[split.parts[0].bin] -= split.piece.weight;
       continue;
     }
-    for (Piece& part : cut.parts) {
+    for (Piece& part : split.parts) {
       ++sharers[part.bin];
-      parts.emplace_back(&cut, &part);
+      parts.emplace_back(&split, &part);
     }
   }
   const auto room_of = [&](const Piece* part) { return room[part->bin] / sharers[part->bin]; };
-  for (const auto& [cut, part] : parts) cut->room += room_of(part);
+  for (const auto& [split, part] : parts) split->room += room_of(part);
   for (int sweep = 0; sweep < kSweeps; ++sweep) {
     for (const auto& [tight, given] : parts) {
       for (const auto& [roomy, taken] : parts) {
@@ -164,7 +165,7 @@ void Packer::TradeBins(std::span<Cut> cuts) const {
 
 // `parts` are the parts of one piece, in order. This moves the split points so that the parts' bins
 // finish together, and updates `loads`. A part becomes empty if its bin is full without it.
-void Packer::MoveCuts(std::span<Piece> parts, std::vector<double>& loads) const {
+void Packer::MoveSplitPoints(std::span<Piece> parts, std::vector<double>& loads) const {
   double weight_left = 0;
   double speed_left = 0;
   for (const Piece& part : parts) {
@@ -186,30 +187,32 @@ void Packer::MoveCuts(std::span<Piece> parts, std::vector<double>& loads) const 
   }
 }
 
-std::vector<Piece> Packer::CutAndDeal(int cap, bool whole_first) const {
-  std::vector<Cut> cuts(pieces_.begin(), pieces_.end());
-  const auto gain = [&](const Cut& cut) { return cut.count < bins() ? cut.part_weight() : 0; };
-  const int pieces = static_cast<int>(cuts.size());
+std::vector<Piece> Packer::SplitAndAssign(int cap, bool whole_first) const {
+  std::vector<Split> splits(pieces_.begin(), pieces_.end());
+  const auto gain = [&](const Split& split) {
+    return split.count < bins() ? split.part_weight() : 0;
+  };
+  const int pieces = static_cast<int>(splits.size());
   for (int parts = pieces; parts < std::min(cap, pieces) * bins(); ++parts) {
-    ++std::ranges::max_element(cuts, {}, gain)->count;
+    ++std::ranges::max_element(splits, {}, gain)->count;
   }
-  return Deal(std::move(cuts), cap, whole_first);
+  return Assign(std::move(splits), cap, whole_first);
 }
 
-std::vector<Piece> Packer::DealAndTrim() const {
+std::vector<Piece> Packer::AssignAndTrim() const {
   constexpr double kLeastGain = 0.01;
-  std::vector<Piece> assigned = DealWhole();
+  std::vector<Piece> assigned = AssignWhole();
   std::vector<double> loads = placed_;
   for (const Piece& piece : assigned) loads[piece.bin] += Weight(piece.head, piece.groups);
   const auto finish = [&](int bin) { return loads[bin] * slowdowns_[bin]; };
-  for (int cuts = 1; cuts < bins(); ++cuts) {
+  for (int splits = 1; splits < bins(); ++splits) {
     const auto [fastest, slowest] = std::ranges::minmax(std::views::iota(0, bins()), {}, finish);
     const double before = finish(slowest);
     const auto heaviest = std::ranges::find(assigned, slowest, &Piece::bin);
     if (heaviest == assigned.end()) break;
     const int64_t end = heaviest->groups.end;
     std::array<Piece, 2> parts = {*heaviest, {heaviest->head, {end, end}, fastest}};
-    for (int sweep = 0; sweep < kSweeps; ++sweep) MoveCuts(parts, loads);
+    for (int sweep = 0; sweep < kSweeps; ++sweep) MoveSplitPoints(parts, loads);
     if (std::max(finish(slowest), finish(fastest)) > (1 - kLeastGain) * before) break;
     *heaviest = parts[0];
     assigned.push_back(parts[1]);
@@ -219,18 +222,18 @@ std::vector<Piece> Packer::DealAndTrim() const {
 }
 
 std::vector<Piece> Packer::SpreadHeaviest() const {
-  std::vector<Cut> cuts(pieces_.begin(), pieces_.end());
-  for (Cut& cut : cuts) {
-    if (&cut == &cuts.back() || cut.piece.weight >= even_deadline_) cut.count = bins();
+  std::vector<Split> splits(pieces_.begin(), pieces_.end());
+  for (Split& split : splits) {
+    if (&split == &splits.back() || split.piece.weight >= even_deadline_) split.count = bins();
   }
-  return Deal(std::move(cuts), /*cap=*/0, /*whole_first=*/true);
+  return Assign(std::move(splits), /*cap=*/0, /*whole_first=*/true);
 }
 
-// Splits each piece into Cut::count parts, and gives each part to the bin that would finish
+// Splits each piece into Split::count parts, and gives each part to the bin that would finish
 // soonest. If `cap` is above 0, a bin that has `cap` pieces is used only when no other bin is left.
-std::vector<Piece> Packer::Deal(std::vector<Cut> cuts, int cap, bool whole_first) const {
-  std::ranges::stable_sort(cuts, {}, [&](const Cut& cut) {
-    return std::pair(whole_first && cut.count > 1, -cut.part_weight());
+std::vector<Piece> Packer::Assign(std::vector<Split> splits, int cap, bool whole_first) const {
+  std::ranges::stable_sort(splits, {}, [&](const Split& split) {
+    return std::pair(whole_first && split.count > 1, -split.part_weight());
   });
 
   const QueryGroups& groups = model_.groups();
@@ -238,41 +241,42 @@ std::vector<Piece> Packer::Deal(std::vector<Cut> cuts, int cap, bool whole_first
   std::vector<int> counts(bins());
   std::vector<int> soonest(bins());
   std::iota(soonest.begin(), soonest.end(), 0);
-  for (Cut& cut : cuts) {
-    std::ranges::partial_sort(soonest, soonest.begin() + cut.count, {}, [&](int bin) {
-      return std::tuple(counts[bin] >= cap, (loads[bin] + cut.part_weight()) * slowdowns_[bin],
+  for (Split& split : splits) {
+    std::ranges::partial_sort(soonest, soonest.begin() + split.count, {}, [&](int bin) {
+      return std::tuple(counts[bin] >= cap, (loads[bin] + split.part_weight()) * slowdowns_[bin],
                         bin);
     });
-    const auto& [weight, head, whole] = cut.piece;
-    const double share = groups.ShareOf(whole) / cut.count;
+    const auto& [weight, head, whole] = split.piece;
+    const double share = groups.ShareOf(whole) / split.count;
     const double first = groups.FractionAt(whole.begin);
     GroupRange range = {whole.begin, whole.begin};
-    for (int part = 0; part < cut.count; ++part) {
+    for (int part = 0; part < split.count; ++part) {
       range = {range.end, groups.GroupAt(first + (part + 1) * share)};
-      const int bin = cut.parts.emplace_back(head, range, soonest[part]).bin;
-      loads[bin] += cut.part_weight();
+      const int bin = split.parts.emplace_back(head, range, soonest[part]).bin;
+      loads[bin] += split.part_weight();
       ++counts[bin];
     }
   }
 
-  const auto can_trade = [&](const Cut& cut) { return cut.count > 1 && cut.count < bins(); };
-  if (std::ranges::count_if(cuts, can_trade) > 1) TradeBins(cuts);
+  const auto can_swap = [&](const Split& split) { return split.count > 1 && split.count < bins(); };
+  if (std::ranges::count_if(splits, can_swap) > 1) SwapBins(splits);
   loads = placed_;
-  for (Cut& cut : cuts) {
+  for (Split& split : splits) {
     // Bins own the tokens in ascending order, so giving them the parts in the same order lets more
     // queries stay on the bin that owns them.
-    std::ranges::sort(cut.parts | std::views::transform(&Piece::bin));
-    for (const Piece& part : cut.parts) loads[part.bin] += Weight(part.head, part.groups);
+    std::ranges::sort(split.parts | std::views::transform(&Piece::bin));
+    for (const Piece& part : split.parts) loads[part.bin] += Weight(part.head, part.groups);
   }
-  const int64_t split = std::ssize(cuts) - std::ranges::count(cuts, 1, &Cut::count);
-  for (int sweep = 0; sweep < std::min<int64_t>(kSweeps, split); ++sweep) {
-    for (Cut& cut : cuts) {
-      if (cut.parts.size() > 1) MoveCuts(cut.parts, loads);
-      std::erase_if(cut.parts, [](const Piece& part) { return part.groups.size() == 0; });
+  const int64_t split_pieces = std::ssize(splits) - std::ranges::count(splits, 1, &Split::count);
+  for (int sweep = 0; sweep < std::min<int64_t>(kSweeps, split_pieces); ++sweep) {
+    for (Split& split : splits) {
+      if (split.parts.size() > 1) MoveSplitPoints(split.parts, loads);
+      std::erase_if(split.parts, [](const Piece& part) { return part.groups.size() == 0; });
     }
   }
   std::vector<Piece> assigned;
-  for (const Cut& cut : cuts) assigned.insert(assigned.end(), cut.parts.begin(), cut.parts.end());
+  for (const Split& split : splits)
+    assigned.insert(assigned.end(), split.parts.begin(), split.parts.end());
   return assigned;
 }
 

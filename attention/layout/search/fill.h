@@ -53,33 +53,33 @@ class Packer {
   // Splits the heaviest pieces into equal parts until there are `cap` parts for each bin. Assigns
   // the parts, heaviest first, to the bins that would finish soonest. Then moves the split points
   // so that the bins finish together. With `whole_first`, unsplit pieces are assigned first.
-  std::vector<Piece> CutAndDeal(int cap, bool whole_first) const;
+  std::vector<Piece> SplitAndAssign(int cap, bool whole_first) const;
 
   // Assigns each piece, heaviest first and unsplit, to the bin that would finish soonest.
-  std::vector<Piece> DealWhole() const { return CutAndDeal(0, /*whole_first=*/true); }
+  std::vector<Piece> AssignWhole() const { return SplitAndAssign(0, /*whole_first=*/true); }
 
-  // Starts from DealWhole, and then moves part of a piece from the last bin to finish to the first,
-  // for as long as that helps. This needs few splits if whole pieces are nearly balanced.
-  std::vector<Piece> DealAndTrim() const;
+  // Starts from AssignWhole, and then moves part of a piece from the last bin to finish to the
+  // first, for as long as that helps. This needs few splits if whole pieces are nearly balanced.
+  std::vector<Piece> AssignAndTrim() const;
 
   // Assigns the lighter pieces whole, and splits the heaviest pieces over all bins. Every bin then
   // starts with a long computation, during which the inputs of its lighter pieces arrive.
   std::vector<Piece> SpreadHeaviest() const;
 
  private:
-  struct Weighed {
+  struct WeightedPiece {
     double weight;
     int head;
     GroupRange groups;
 
-    bool operator<(const Weighed& other) const {
+    bool operator<(const WeightedPiece& other) const {
       return weight != other.weight ? weight < other.weight : head < other.head;
     }
   };
 
   // A piece that will be split into `count` parts.
-  struct Cut {
-    Weighed piece;
+  struct Split {
+    WeightedPiece piece;
     int count = 1;
     std::vector<Piece> parts;
     double room = 0;  // The weight of this piece that its parts' bins have capacity for.
@@ -92,19 +92,19 @@ class Packer {
 
   int bins() const { return static_cast<int>(slowdowns_.size()); }
   double Weight(int head, GroupRange groups) const;
-  int64_t GroupsThatFit(const Weighed& piece, double room) const;
+  int64_t GroupsThatFit(const WeightedPiece& piece, double room) const;
   bool Fill(int cap, double deadline, std::vector<Piece>& assigned) const;
-  std::vector<Piece> Deal(std::vector<Cut> cuts, int cap, bool whole_first) const;
-  void TradeBins(std::span<Cut> cuts) const;
-  void MoveCuts(std::span<Piece> parts, std::vector<double>& loads) const;
+  std::vector<Piece> Assign(std::vector<Split> splits, int cap, bool whole_first) const;
+  void SwapBins(std::span<Split> splits) const;
+  void MoveSplitPoints(std::span<Piece> parts, std::vector<double>& loads) const;
 
   const CostModel& model_;
   const BlockLoad& block_;
   std::span<const double> slowdowns_;
   double fetch_seconds_;
-  std::vector<double> placed_;   // The weight that each bin starts with.
-  std::vector<Weighed> pieces_;  // Lightest first.
-  double even_deadline_ = 0;     // The time at which all bins would finish if splitting were free.
+  std::vector<double> placed_;         // The weight that each bin starts with.
+  std::vector<WeightedPiece> pieces_;  // Lightest first.
+  double even_deadline_ = 0;  // The time at which all bins would finish if splitting were free.
 };
 
 // Returns the combined speed of bins with these slowdowns, which is the sum of 1 / slowdown.

@@ -109,7 +109,7 @@ std::string Describe(const Grid& grid) {
 }
 
 // One assignment of heads to a grid's columns, with a lower bound and an estimate for its time.
-struct Dealt {
+struct Assignment {
   Grid grid;
   std::vector<int> column_of;
   double least_seconds = 0;
@@ -164,12 +164,12 @@ class GridSearch {
     }
   }
 
-  // Appends up to two assignments of heads to columns to `dealt`: one that balances compute time,
-  // and one that balances compute and transfer time together.
-  void Deal(std::vector<Dealt>& dealt) const {
+  // Appends up to two assignments of heads to columns to `assignments`: one that balances compute
+  // time, and one that balances compute and transfer time together.
+  void AppendAssignments(std::vector<Assignment>& assignments) const {
     const auto add = [&](const std::vector<int>& column_of) {
       const Times times = TimesOf(column_of);
-      dealt.push_back(
+      assignments.push_back(
           {grid_, column_of, times.least(), times.compute + times.keys + times.queries});
     };
     std::vector<double> weights;
@@ -189,11 +189,11 @@ class GridSearch {
     if (with_traffic != by_compute) add(with_traffic);
   }
 
-  void EnterAllIfFew() {
+  void AddAllIfFew() {
     const auto heads = static_cast<double>(key_traffic_.size());
     if (std::pow(grid_.columns, heads) * heads * candidates_.model().ranks() <= kExhaustiveLimit) {
       std::vector<int> none_placed;
-      EnterEveryCompletion(none_placed);
+      AddEveryCompletion(none_placed);
     }
   }
 
@@ -232,17 +232,17 @@ class GridSearch {
     return times;
   }
 
-  void Enter(const std::vector<int>& column_of) {
+  void Add(const std::vector<int>& column_of) {
     if (!candidates_.CouldBeBest(TimesOf(column_of).least())) return;
-    candidates_.Enter(HybridLayout(grid_, column_of), Describe(grid_));
+    candidates_.Add(HybridLayout(grid_, column_of), Describe(grid_));
   }
 
-  void EnterEveryCompletion(std::vector<int>& column_of) {
-    if (column_of.size() == key_traffic_.size()) return Enter(column_of);
+  void AddEveryCompletion(std::vector<int>& column_of) {
+    if (column_of.size() == key_traffic_.size()) return Add(column_of);
     if (!candidates_.CouldBeBest(TimesOf(column_of).least())) return;
     for (int column = 0; column < grid_.columns; ++column) {
       column_of.push_back(column);
-      EnterEveryCompletion(column_of);
+      AddEveryCompletion(column_of);
       column_of.pop_back();
     }
   }
@@ -288,22 +288,21 @@ void SearchHybrids(Candidates& candidates) {
     grids.push_back({ranks / rows, rows, /*heads_inside=*/true});
     if (rows > 1 && rows < ranks) grids.push_back({ranks / rows, rows, /*heads_inside=*/false});
   }
-  std::vector<Dealt> dealt;
-  for (const Grid& grid : grids) GridSearch(grid, candidates).Deal(dealt);
+  std::vector<Assignment> assignments;
+  for (const Grid& grid : grids) GridSearch(grid, candidates).AppendAssignments(assignments);
   const bool few = ranks <= kMostRanksForEveryGrid;
   if (!few) {
-    std::ranges::stable_sort(dealt, {}, &Dealt::rough_seconds);
-    dealt.resize(std::min(dealt.size(), kShortlisted));
+    std::ranges::stable_sort(assignments, {}, &Assignment::rough_seconds);
+    assignments.resize(std::min(assignments.size(), kShortlisted));
   }
-  for (const Dealt& each : dealt) {
+  for (const Assignment& each : assignments) {
     if (!candidates.CouldBeBest(each.least_seconds)) continue;
-    candidates.Enter(HybridLayout(each.grid, each.column_of), Describe(each.grid));
+    candidates.Add(HybridLayout(each.grid, each.column_of), Describe(each.grid));
   }
   // Training starts with UlyssesLayout. Adding it ensures that the search never returns worse.
-  candidates.Enter(UlyssesLayout(static_cast<int>(candidates.block().size()), ranks),
-                   "whole heads");
+  candidates.Add(UlyssesLayout(static_cast<int>(candidates.block().size()), ranks), "whole heads");
   if (!few) return;
-  for (const Grid& grid : grids) GridSearch(grid, candidates).EnterAllIfFew();
+  for (const Grid& grid : grids) GridSearch(grid, candidates).AddAllIfFew();
 }
 
 }  // namespace dsv::layout

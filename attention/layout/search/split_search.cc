@@ -15,7 +15,7 @@ namespace dsv::layout {
 namespace {
 
 // Only this number of the best assignments of heads to nodes get a full search within each node.
-constexpr int kSearchedCuts = 2;
+constexpr int kSearchedAssignments = 2;
 // The cost model's running time grows with the number of ranks. Above this number, a rough estimate
 // discards most assignments of heads to nodes, and the search within nodes is shortened.
 constexpr int kMostRanksForFullSearch = 64;
@@ -70,44 +70,44 @@ class SplitSearch {
       return;
     }
     std::multimap<Score, std::vector<Piece>> ranked;
-    for (std::vector<Piece>& cut : CutsByNode(heads)) {
-      if (std::ranges::count(ranked | std::views::values, cut) > 0) continue;
-      const auto [packers, caps] = PackersOfTeams(cut, 0);
-      Score score = Enter(packers, &Packer::CutAndDeal, caps.least, /*whole_first=*/true);
+    for (std::vector<Piece>& assignment : NodeAssignments(heads)) {
+      if (std::ranges::count(ranked | std::views::values, assignment) > 0) continue;
+      const auto [packers, caps] = PackersOfTeams(assignment, 0);
+      Score score = Add(packers, &Packer::SplitAndAssign, caps.least, /*whole_first=*/true);
       if (caps.most > caps.least)
         score =
-            std::min(score, Enter(packers, &Packer::CutAndDeal, caps.most, /*whole_first=*/true));
-      ranked.emplace(score, std::move(cut));
+            std::min(score, Add(packers, &Packer::SplitAndAssign, caps.most, /*whole_first=*/true));
+      ranked.emplace(score, std::move(assignment));
     }
     if (model_.ranks() > kMostRanksForFullSearch) return;
-    for (const auto& [score, cut] : ranked | std::views::take(kSearchedCuts))
-      SearchWithinTeams(cut, 0);
+    for (const auto& [score, assignment] : ranked | std::views::take(kSearchedAssignments))
+      SearchWithinTeams(assignment, 0);
   }
 
  private:
   // Returns the ways of assigning the heads to nodes that are worth trying.
-  std::vector<std::vector<Piece>> CutsByNode(const std::vector<Piece>& heads) const {
+  std::vector<std::vector<Piece>> NodeAssignments(const std::vector<Piece>& heads) const {
     const BlockLoad& block = candidates_.block();
     std::vector<double> slowdowns;
     slowdowns.reserve(teams_.size());
     for (const Team& team : teams_) slowdowns.push_back(1 / TotalSpeed(team.slowdowns));
-    std::vector<std::vector<Piece>> cuts;
+    std::vector<std::vector<Piece>> assignments;
     for (const double crossing : {0.0, model_.CrossingSeconds(0) / slowdowns[0]}) {
       const Packer packer(model_, block, heads, slowdowns, crossing);
       const Caps caps = packer.UsefulCaps();
       for (int cap = caps.least; cap <= caps.most; ++cap) {
-        cuts.push_back(packer.FillInTurn(cap));
-        cuts.push_back(packer.CutAndDeal(cap, /*whole_first=*/true));
+        assignments.push_back(packer.FillInTurn(cap));
+        assignments.push_back(packer.SplitAndAssign(cap, /*whole_first=*/true));
       }
-      if (crossing > 0) cuts.push_back(packer.DealWhole());
+      if (crossing > 0) assignments.push_back(packer.AssignWhole());
     }
     if (model_.ranks() > kMostRanksForFullSearch) {
       std::map<double, std::vector<Piece>> ranked;
-      for (std::vector<Piece>& cut : cuts)
-        ranked.emplace(RoughSeconds(cut, slowdowns), std::move(cut));
-      cuts.clear();
-      for (auto& [seconds, cut] : ranked | std::views::take(kSearchedCuts))
-        cuts.push_back(std::move(cut));
+      for (std::vector<Piece>& assignment : assignments)
+        ranked.emplace(RoughSeconds(assignment, slowdowns), std::move(assignment));
+      assignments.clear();
+      for (auto& [seconds, assignment] : ranked | std::views::take(kSearchedAssignments))
+        assignments.push_back(std::move(assignment));
     }
 
     // Also try letting each node compute its own queries of the sparsest heads. Under a causal mask
@@ -122,13 +122,13 @@ class SplitSearch {
       });
       const std::vector<Piece> local = CutByOwner(model_, block, local_heads);
       const Packer packer(model_, block, others, slowdowns, 0, local);
-      for (std::vector<Piece> cut :
-           {packer.DealWhole(), packer.FillInTurn(packer.UsefulCaps().most)}) {
-        cut.insert(cut.end(), local.begin(), local.end());
-        cuts.push_back(std::move(cut));
+      for (std::vector<Piece> assignment :
+           {packer.AssignWhole(), packer.FillInTurn(packer.UsefulCaps().most)}) {
+        assignment.insert(assignment.end(), local.begin(), local.end());
+        assignments.push_back(std::move(assignment));
       }
     }
-    return cuts;
+    return assignments;
   }
 
   double RoughSeconds(const std::vector<Piece>& by_node,
@@ -164,20 +164,21 @@ class SplitSearch {
   // Tries each of Packer's methods for dividing a team's work among its ranks.
   void SearchWithinTeams(const std::vector<Piece>& by_team, double fetch_seconds) {
     const auto [packers, caps] = PackersOfTeams(by_team, fetch_seconds);
-    for (int cap = caps.least; cap <= caps.most; ++cap) Enter(packers, &Packer::FillInTurn, cap);
+    for (int cap = caps.least; cap <= caps.most; ++cap) Add(packers, &Packer::FillInTurn, cap);
     std::optional<Score> previous;
     for (int cap = caps.least; cap <= caps.most + kExtraPieces; ++cap) {
-      const Score score = std::min(Enter(packers, &Packer::CutAndDeal, cap, /*whole_first=*/true),
-                                   Enter(packers, &Packer::CutAndDeal, cap, /*whole_first=*/false));
+      const Score score =
+          std::min(Add(packers, &Packer::SplitAndAssign, cap, /*whole_first=*/true),
+                   Add(packers, &Packer::SplitAndAssign, cap, /*whole_first=*/false));
       if (cap >= caps.most && previous && *previous <= score) break;
       previous = score;
     }
-    Enter(packers, &Packer::SpreadHeaviest);
-    Enter(packers, &Packer::DealAndTrim);
+    Add(packers, &Packer::SpreadHeaviest);
+    Add(packers, &Packer::AssignAndTrim);
   }
 
   // Calls the method `pack` on every team's Packer, and adds the resulting layout as a candidate.
-  Score Enter(const std::vector<Packer>& packers, auto pack, auto... arguments) {
+  Score Add(const std::vector<Packer>& packers, auto pack, auto... arguments) {
     const QueryGroups& groups = model_.groups();
     BlockLayout items;
     for (size_t team = 0; team < teams_.size(); ++team) {
@@ -189,7 +190,7 @@ class SplitSearch {
     std::ranges::sort(items, {},
                       [](const WorkItem& item) { return std::pair(item.head, item.begin); });
     const std::string description = Describe(items);
-    return candidates_.Enter(std::move(items), description);
+    return candidates_.Add(std::move(items), description);
   }
 
   Candidates& candidates_;

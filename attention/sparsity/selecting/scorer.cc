@@ -60,13 +60,13 @@ std::vector<int64_t> LengthsIn(const mask::Mask& video, const std::vector<TokenR
   return lengths;
 }
 
-kernels::Segments KernelSegments(const mask::Mask& video, const std::vector<TokenRange>& held,
+kernels::Segments KernelSegments(const mask::Mask& video, const std::vector<TokenRange>& received,
                                  const std::vector<TokenRange>& computed) {
   kernels::Segments segments = {.key_lengths = LengthsIn(video, {{0, video.tokens()}})};
   for (const TokenRange& range : computed) {
     for (const mask::Segment& segment : video.SegmentsIn(range)) {
       const TokenRange tokens = segment.tokens.Intersect(range);
-      const int64_t row = layout::CountTokens(held, {0, tokens.begin});
+      const int64_t row = layout::CountTokens(received, {0, tokens.begin});
       segments.queries.push_back({.places = {row, row + tokens.size()}, .first_key = tokens.begin});
       for (const auto [begin, end] : segment.visible) {
         segments.queries.back().visible.push_back({begin, end});
@@ -115,11 +115,11 @@ kernels::SparsePattern SelectPattern(const Scoring& scoring, const Queries& quer
     return pattern;
   }
 
-  const std::vector<TokenRange> held = OrElse(queries.held, {{0, geometry.tokens}});
+  const std::vector<TokenRange> received = OrElse(queries.received, {{0, geometry.tokens}});
   std::vector<at::Tensor> selections;
   std::vector<at::Tensor> orders;
-  for (const TokenRange& range : OrElse(queries.computed, held)) {
-    const int64_t row = layout::CountTokens(held, {0, range.begin});
+  for (const TokenRange& range : OrElse(queries.computed, received)) {
+    const int64_t row = layout::CountTokens(received, {0, range.begin});
     kernels::SelectionHints hints = {.key_weights = scoring.key_weights};
     if (groups.query_order.defined()) {
       orders.push_back(groups.query_order.narrow(2, row, range.size()));
@@ -158,14 +158,14 @@ Scoring Scorer::Score(const HeadSet& heads, const Queries& queries, const at::Te
     return ScoreByDistance(heads, queries, video[0].grid, group_size);
   }
   Scoring scoring;
-  std::vector<int64_t> held_lengths;
+  std::vector<int64_t> received_lengths;
   if (video.size() > 1) {
-    const std::vector<TokenRange> held = OrElse(queries.held, {video.queries()});
-    scoring.segments = KernelSegments(video, held, OrElse(queries.computed, held));
-    held_lengths = LengthsIn(video, held);
+    const std::vector<TokenRange> received = OrElse(queries.received, {video.queries()});
+    scoring.segments = KernelSegments(video, received, OrElse(queries.computed, received));
+    received_lengths = LengthsIn(video, received);
   }
   if (grouping_ == Grouping::kContent) {
-    return ScoreByContent(heads, queries, key_features, std::move(scoring), held_lengths);
+    return ScoreByContent(heads, queries, key_features, std::move(scoring), received_lengths);
   }
   scoring = FullRankScoring(queries.rows, key_features, std::move(scoring));
   if (selector_ == Selector::kLowRank)
@@ -175,13 +175,13 @@ Scoring Scorer::Score(const HeadSet& heads, const Queries& queries, const at::Te
 
 Scoring Scorer::ScoreByContent(const HeadSet& heads, const Queries& queries,
                                const at::Tensor& key_features, Scoring scoring,
-                               at::IntArrayRef held_lengths) const {
+                               at::IntArrayRef received_lengths) const {
   const bool low_rank = selector_ == Selector::kLowRank;
   const at::Tensor features =
       queries.features.defined() ? queries.features : QueryFeatures(heads, queries.rows);
   scoring.groups = kernels::GroupByContent(
       features, low_rank ? key_features : predictor_->ProjectKeys(heads, key_features),
-      held_lengths, scoring.segments.key_lengths);
+      received_lengths, scoring.segments.key_lengths);
   if (spares_tail_) scoring.key_weights = scoring.groups.key_distances;
   if (!low_rank) return FullRankScoring(queries.rows, key_features, std::move(scoring));
   scoring.query_means = kernels::QueryMeans(features, scoring.groups.query_order, scoring.segments);
@@ -195,7 +195,7 @@ Scoring Scorer::ScoreByDistance(const HeadSet& heads, const Queries& queries, co
   Scoring& window = windows_[{grid, group_size}];
   if (!window.keys.defined()) window = WindowScoring(grid, group_size, queries.rows.options());
   std::vector<at::Tensor> means;
-  for (const TokenRange& range : OrElse(queries.held, {{0, grid.tokens()}})) {
+  for (const TokenRange& range : OrElse(queries.received, {{0, grid.tokens()}})) {
     means.push_back(MeansOf(window.query_means, 0, range.begin, range.size()));
   }
   const std::array<int64_t, 4> shape = {queries.rows.size(0), heads.size(), -1, -1};

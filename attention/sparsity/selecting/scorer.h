@@ -36,8 +36,8 @@ struct Queries {
   at::Tensor rows;  // [batch, heads, queries, head_dim]
   // The tokens whose queries are in `rows`, as ascending ranges of whole groups, or of whole cells
   // if groups are by content. An empty list means all the queries.
-  std::vector<TokenRange> held;
-  // The part of `held` to select keys for, as places, in whole groups. An empty list means all.
+  std::vector<TokenRange> received;
+  // The part of `received` to select keys for, as places, in whole groups. An empty list means all.
   std::vector<TokenRange> computed;
   // The result of Scorer::QueryFeatures for `rows`, or undefined to let the Scorer compute it.
   // Ranks that split one cell must pass bit-identical features, so that they form the same groups.
@@ -54,7 +54,7 @@ struct Scoring {
   // If this is defined, each key's score is multiplied by its weight.
   at::Tensor key_weights;
   // The attention mask's segments, or empty if there is only one. With several segments,
-  // `query_means` covers only Queries::computed, instead of all of Queries::held.
+  // `query_means` covers only Queries::computed, instead of all of Queries::received.
   kernels::Segments segments;
 };
 
@@ -91,7 +91,7 @@ class Scorer {
  private:
   Scoring ScoreByContent(const HeadSet& heads, const Queries& queries,
                          const at::Tensor& key_features, Scoring scoring,
-                         at::IntArrayRef held_lengths) const;
+                         at::IntArrayRef received_lengths) const;
   Scoring ScoreByDistance(const HeadSet& heads, const Queries& queries, const TokenGrid& grid,
                           int64_t group_size) const;
 

@@ -20,10 +20,10 @@ using Position = std::array<int64_t, 3>;
 
 // Returns the axis along which the positions have the largest variance, or the first such axis.
 // Variance is used instead of max - min because a few tokens on an uneven edge barely change it.
-int WidestAxis(std::span<const Position> cell) {
+int WidestAxis(std::span<const Position> region) {
   std::array<int64_t, 3> sum{};
   std::array<int64_t, 3> squares{};
-  for (const Position& position : cell) {
+  for (const Position& position : region) {
     for (int axis = 0; axis < 3; ++axis) {
       sum[axis] += position[axis];
       squares[axis] += position[axis] * position[axis];
@@ -31,7 +31,7 @@ int WidestAxis(std::span<const Position> cell) {
   }
   std::array<__int128, 3> spread{};
   for (int axis = 0; axis < 3; ++axis) {
-    spread[axis] = static_cast<__int128>(squares[axis]) * cell.size() -
+    spread[axis] = static_cast<__int128>(squares[axis]) * region.size() -
                    static_cast<__int128>(sum[axis]) * sum[axis];
   }
   return static_cast<int>(std::ranges::max_element(spread) - spread.begin());
@@ -40,20 +40,20 @@ int WidestAxis(std::span<const Position> cell) {
 // Orders a region of the video by recursively splitting it in two along its widest axis. Splits are
 // at multiples of kLargestGroup tokens, or at powers of two in smaller regions. So query groups of
 // any size line up with the regions, and only the clip's last group can be short.
-void Bisect(std::span<Position> cell) {
-  if (cell.size() <= kernels::kQueryRun) {
-    std::ranges::sort(cell);
+void Bisect(std::span<Position> region) {
+  if (region.size() <= kernels::kQueryRun) {
+    std::ranges::sort(region);
     return;
   }
-  const size_t unit = std::min(kLargestGroup, std::bit_floor(cell.size() - 1));
-  const size_t cut = (cell.size() + unit - 1) / unit / 2 * unit;
-  const int axis = WidestAxis(cell);
-  std::ranges::nth_element(cell, cell.begin() + static_cast<ptrdiff_t>(cut),
+  const size_t unit = std::min(kLargestGroup, std::bit_floor(region.size() - 1));
+  const size_t cut = (region.size() + unit - 1) / unit / 2 * unit;
+  const int axis = WidestAxis(region);
+  std::ranges::nth_element(region, region.begin() + static_cast<ptrdiff_t>(cut),
                            [axis](const Position& a, const Position& b) {
                              return a[axis] != b[axis] ? a[axis] < b[axis] : a < b;
                            });
-  Bisect(cell.first(cut));
-  Bisect(cell.subspan(cut));
+  Bisect(region.first(cut));
+  Bisect(region.subspan(cut));
 }
 
 }  // namespace

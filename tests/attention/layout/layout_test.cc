@@ -108,7 +108,7 @@ TEST(LayoutTest, UlyssesDealsWholeHeadsEvenly) {
   for (int heads = 1; heads <= 13; ++heads) {
     for (int ranks = 1; ranks <= 17; ++ranks) {
       const BlockLayout block = UlyssesLayout(heads, ranks);
-      ASSERT_EQ(FindFault(block, heads, ranks), std::nullopt);
+      ASSERT_EQ(ValidationError(block, heads, ranks), std::nullopt);
       ASSERT_EQ(std::ssize(block), heads);
       std::vector<int> counts(ranks);
       for (const WorkItem& item : block) ++counts[item.rank];

@@ -109,8 +109,8 @@ TEST(CostModelTest, PricesComputeByHeadShareAndSlowdown) {
   topology.ranks[1].slowdown = 2;
   BlockLoad block = DenseBlock(1);
   block.push_back({.density = 0.1});
-  const BlockCost cost =
-      CostModel(RoundWorkload(), topology).Price(block, {{0, 0, 0, 0.75}, {0, 1, 0.75, 1}, {1, 1}});
+  const BlockCost cost = CostModel(RoundWorkload(), topology)
+                             .Predict(block, {{0, 0, 0, 0.75}, {0, 1, 0.75, 1}, {1, 1}});
   EXPECT_THAT(cost.rank_seconds,
               ElementsAre(DoubleNear(0.75, 1e-12), DoubleNear(2 * (0.25 + 0.22), 1e-12)));
   EXPECT_NEAR(cost.imbalance(), 0.94 / 0.845, 1e-12);
@@ -127,7 +127,7 @@ TEST(CostModelTest, ChargesTheLastPartOfASparseHeadForItsGlobalQueries) {
   const double global = 200 * 1200 * 1e-6;
   const BlockLoad block = {{.density = 0.1, .key_unions = {0.55, 0.3}}};
   const BlockLayout halves = AllGatherLayout(1, 2);
-  EXPECT_THAT(model.Price(block, halves).rank_seconds,
+  EXPECT_THAT(model.Predict(block, halves).rank_seconds,
               ElementsAre(DoubleNear(0.6 * video, 1e-12), DoubleNear(0.4 * video + global, 1e-12)));
 
   BlockLayout selective = halves;
@@ -136,7 +136,7 @@ TEST(CostModelTest, ChargesTheLastPartOfASparseHeadForItsGlobalQueries) {
   EXPECT_FALSE(selective[1].selective) << "global queries need every key";
 
   const CostModel fast_links(workload, Nodes(2, 2, {1e18, 1e18, 0}));
-  EXPECT_GT(fast_links.Price(block, halves).imbalance(), 1.13);
+  EXPECT_GT(fast_links.Predict(block, halves).imbalance(), 1.13);
   EXPECT_LT(BestLayout(fast_links, block).cost.imbalance(), 1.01);
 }
 
@@ -145,7 +145,7 @@ TEST(CostModelTest, ChargesEveryPartOfASparseHeadForItsKeys) {
   workload.costs.sparse_seconds_per_key = 1e-5;
   const CostModel model(workload, Nodes(3, 3, {6000, 600, 0}));
   const BlockCost cost =
-      model.Price(SparseBlock({0.1, 0.1}), {{0, 0, 0, 0.9}, {0, 1, 0.9, 1}, {1, 2}});
+      model.Predict(SparseBlock({0.1, 0.1}), {{0, 0, 0, 0.9}, {0, 1, 0.9, 1}, {1, 2}});
   EXPECT_THAT(cost.rank_seconds,
               ElementsAre(DoubleNear(0.01 + 0.9 * 0.21, 1e-12),
                           DoubleNear(0.01 + 0.1 * 0.21, 1e-12), DoubleNear(0.22, 1e-12)));
@@ -155,7 +155,7 @@ TEST(CostModelTest, PricesEachHopAtItsOwnSpeed) {
   // Each of four ranks takes one head. Half of its 12 tensors cross to its node, and it relays half
   // of them itself. Queries and keys make seven transfers, of two hops each.
   const CostModel model(RoundWorkload(), Nodes(4, 2, {6000, 600, 0.25}));
-  const BlockCost cost = model.Price(DenseBlock(4), UlyssesLayout(4, 4));
+  const BlockCost cost = model.Predict(DenseBlock(4), UlyssesLayout(4, 4));
   EXPECT_NEAR(cost.link_seconds, 6000.0 / 600 + 6000.0 / 6000 + 14 * 0.25, 1e-9);
   EXPECT_NEAR(cost.communication_seconds, cost.link_seconds, 1e-9) << "one round hides nothing";
   EXPECT_NEAR(cost.bytes_between_nodes, 4 * 6000, 1e-6);
@@ -167,7 +167,7 @@ TEST(CostModelTest, CountsWhatAnIdleRankServes) {
   Workload workload = RoundWorkload();
   workload.shape.tokens = 900;
   const CostModel model(workload, Nodes(3, 2, {1e18, 5400, 0}));
-  EXPECT_NEAR(model.Price(DenseBlock(2), {{0, 0}, {1, 1}}).communication_seconds, 4.0 / 3, 1e-9);
+  EXPECT_NEAR(model.Predict(DenseBlock(2), {{0, 0}, {1, 1}}).communication_seconds, 4.0 / 3, 1e-9);
 }
 
 TEST(CostModelTest, KeepsRowsOnlyIfTheFullestRankHasRoom) {
@@ -175,7 +175,7 @@ TEST(CostModelTest, KeepsRowsOnlyIfTheFullestRankHasRoom) {
     Workload workload = RoundWorkload();
     workload.shape.kept_row_bytes = room;
     return CostModel(workload, Nodes(2, 2, {6000, 600, 0}))
-        .Price(DenseBlock(3), UlyssesLayout(3, 2))
+        .Predict(DenseBlock(3), UlyssesLayout(3, 2))
         .bytes_sent;
   };
   EXPECT_NEAR(bytes_sent(7999), 3 * 12 * 500, 1e-6);
@@ -187,15 +187,15 @@ TEST(CostModelTest, HidesOnlyTheTransfersThatComputeCovers) {
   Workload workload = RoundWorkload();
   workload.shape.kept_row_bytes = 1e9;
   const BlockLoad block = {{.dense = true}, {.density = 0.1}, {.dense = true}, {.density = 0.1}};
-  const auto price = [&](double tensor_seconds) {
+  const auto predict = [&](double tensor_seconds) {
     return CostModel(workload, Nodes(2, 2, {500 / tensor_seconds, 1, 0}))
-        .Price(block, UlyssesLayout(4, 2));
+        .Predict(block, UlyssesLayout(4, 2));
   };
   // Each pass waits for its first delivery and its last return: 3 + 1 tensors, then 1 + 3.
-  EXPECT_NEAR(price(0.01).link_seconds, 16 * 0.01, 1e-9);
-  EXPECT_NEAR(price(0.01).communication_seconds, 8 * 0.01, 1e-9);
+  EXPECT_NEAR(predict(0.01).link_seconds, 16 * 0.01, 1e-9);
+  EXPECT_NEAR(predict(0.01).communication_seconds, 8 * 0.01, 1e-9);
   // Links that are never idle take all the time there is.
-  EXPECT_NEAR(price(10).seconds(), 16 * 10, 1e-9);
+  EXPECT_NEAR(predict(10).seconds(), 16 * 10, 1e-9);
 }
 
 TEST(CostModelTest, SelectiveFetchMovesTheUnionAndTheTail) {
@@ -203,10 +203,10 @@ TEST(CostModelTest, SelectiveFetchMovesTheUnionAndTheTail) {
   block[0].key_unions.push_back(0.7);
   const CostModel model(RoundWorkload(), Nodes(2, 2, {6000, 6000, 0}));
   BlockLayout items = AllGatherLayout(1, 2);
-  EXPECT_NEAR(model.Price(block, items).bytes_sent, 6000, 1e-6);
+  EXPECT_NEAR(model.Predict(block, items).bytes_sent, 6000, 1e-6);
   for (WorkItem& item : items) item.selective = true;
   // Half of the 70% is a rank's own.
-  EXPECT_NEAR(model.Price(block, items).bytes_sent, 2 * 6000 * (0.2 + 0.5 / 64), 1e-6);
+  EXPECT_NEAR(model.Predict(block, items).bytes_sent, 2 * 6000 * (0.2 + 0.5 / 64), 1e-6);
 }
 
 TEST(CostModelTest, InterpolatesUnionsBetweenOneGroupAndAllKeys) {
@@ -236,9 +236,9 @@ double BruteForce(const Case& c) {
       }
       for (const bool heads_inside : {true, false}) {
         BlockLayout items = HybridLayout({columns, ranks / columns, heads_inside}, column_of);
-        best = std::min(best, c.model.Price(c.block, items).seconds());
+        best = std::min(best, c.model.Predict(c.block, items).seconds());
         c.model.FetchSelectively(c.block, items);
-        best = std::min(best, c.model.Price(c.block, items).seconds());
+        best = std::min(best, c.model.Predict(c.block, items).seconds());
       }
     }
   }
@@ -265,8 +265,8 @@ TEST(SearchTest, GivesValidLayoutsAtTheirTruePriceForAnySizes) {
     const Case c = RandomCase(random, 20, i < 500 ? 40 : 150, /*masked=*/i % 2 == 1);
     const int heads = static_cast<int>(c.block.size());
     const BlockPlan plan = BestLayout(c.model, c.block);
-    ASSERT_EQ(FindFault(plan.items, heads, c.model.ranks()), std::nullopt) << i;
-    ASSERT_EQ(c.model.Price(c.block, plan.items).seconds(), plan.cost.seconds());
+    ASSERT_EQ(ValidationError(plan.items, heads, c.model.ranks()), std::nullopt) << i;
+    ASSERT_EQ(c.model.Predict(c.block, plan.items).seconds(), plan.cost.seconds());
     ASSERT_LE(plan.cost.seconds(), BestWholeHeadHybrid(c.model, c.block).cost.seconds() * 1.000001);
   }
 }
@@ -310,7 +310,7 @@ TEST(CostModelTest, ChargesAPartOnlyForTheKeysThatItSees) {
   workload.costs = {.sparse_seconds_per_key = 1e-3};
   workload.footprint = {.bytes_per_key = 1};
   const BlockCost cost = CostModel(workload, Nodes(2, 2, {6000, 600, 0}))
-                             .Price(SparseBlock({0.1}), {{0, 0, 0, 0.1}, {0, 1, 0.1, 1}});
+                             .Predict(SparseBlock({0.1}), {{0, 0, 0, 0.1}, {0, 1, 0.1, 1}});
   EXPECT_THAT(cost.rank_seconds, ElementsAre(DoubleNear(0.5, 1e-12), DoubleNear(1, 1e-12)));
   EXPECT_THAT(cost.rank_memory_bytes, ElementsAre(500, 1000));
 }
@@ -394,7 +394,7 @@ TEST(SearchTest, LeavesLocalHeadsQueriesOnTheirNodeAndDenseHeadsWhole) {
     EXPECT_EQ(nodes_of[head].size(), block[head].dense ? 1 : 2) << "head " << head;
   }
   EXPECT_LT(plan.cost.bytes_between_nodes,
-            0.5 * model.Price(block, UlyssesLayout(12, 8)).bytes_between_nodes);
+            0.5 * model.Predict(block, UlyssesLayout(12, 8)).bytes_between_nodes);
 }
 
 TEST(OwnerCutTest, TakesOnlyHeadsThatSendLessOnNodesOfConsecutiveRanks) {
