@@ -20,7 +20,7 @@ MemoryCounter::MemoryCounter(const JobSize& job, double memory_bytes)
       memory_bytes_(memory_bytes),
       lora_(job.spec.lora().rank() > 0),
       shards_(job.mesh().weight_shards),
-      split_(job.mesh().tensor_parallel),
+      tensor_parallel_(job.mesh().tensor_parallel),
       trained_per_block_(lora_ ? 0 : profile_.block_parameters) {
   for (const BlockLayer& layer : AdaptedLayers(job.spec, model_)) {
     trained_per_block_ += job.spec.lora().rank() * (layer.inputs + layer.outputs);
@@ -28,7 +28,7 @@ MemoryCounter::MemoryCounter(const JobSize& job, double memory_bytes)
   const int64_t sequence = job.tokens + profile_.global_tokens;
   const double groups = std::ceil(static_cast<double>(sequence) / job.group_size());
   const double tokens = std::ceil(groups / job.group_ranks()) * job.group_size();
-  rows_ = std::min<double>(tokens, sequence) * job.clips();
+  tokens_ = std::min<double>(tokens, sequence) * job.clips();
 }
 
 MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
@@ -37,47 +37,50 @@ MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
   // LoRA training needs two copies of the matrix: one with the LoRA merged in, and one that is also
   // multiplied by the block's adaLN gate.
   const double weights = (lora_ ? 2 * job_.element_bytes() : job_.master_bytes()) * model_.width() *
-                         model_.ffn_dim / split_;
+                         model_.ffn_dim / tensor_parallel_;
   const bool in_fp8 = job_.spec.training().precision() == v1::PRECISION_FP8;
   // FP8 training makes an FP8 copy of the hidden activation's gradient. If the weights' gradients
   // are computed in FP8 too, it also makes one of the hidden activation.
-  const int fp8_copies = lora_ || split_ > 1 ? 1 : 2;
-  const double scratch = weights + (in_fp8 ? fp8_copies * Hidden() / 2 : 0);
+  const int fp8_copies = lora_ || tensor_parallel_ > 1 ? 1 : 2;
+  const double scratch = weights + (in_fp8 ? fp8_copies * MlpHiddenBytes() / 2 : 0);
   // The number of extra activations during attention's backward pass: the gradients of the block's
   // input and of attention's output, plus, with several ranks, send buffers for Q, K, V, O and dO.
   const int around = job_.group_ranks() > 1 ? 2 + 5 : 2;
   return {
       .state_bytes = StateBytes(plan),
       .saved_bytes = SavedBytes(plan),
-      .mlp_bytes = (recomputes ? SecondHalf() : 0) + Activation() + Gathered() + Hidden() + scratch,
-      .around_attention_bytes = (recomputes ? FirstHalf() : -SecondHalf()) + around * Activation(),
+      .mlp_bytes = (recomputes ? SavedAfterAttention() : 0) + Activation() + GatheredActivation() +
+                   MlpHiddenBytes() + scratch,
+      .around_attention_bytes =
+          (recomputes ? SavedBeforeAttention() : -SavedAfterAttention()) + around * Activation(),
       .attention_bytes = AttentionBytes(FootprintOf(job_)),
       .host_bytes = HeldExperts(job_.spec) * plan.streamed_blocks * FrozenBlock() +
-                    2 * Activation() * Offloaded(plan) + Selections() - SelectionsOnDevice()};
+                    2 * Activation() * OffloadedBlocks(plan) + Selections() - SelectionsOnDevice()};
 }
 
 double MemoryCounter::SamplingBytes(int64_t streamed_blocks) const {
   const int experts = job_.spec.model().has_experts() ? 2 : 1;
   // This counts the noise, the solver's history, the predictions and two copies of the RoPE table.
   const double videos =
-      rows_ * job_.master_bytes() * (8 * model_.patch_values() + 5 * model_.head_dim);
+      tokens_ * job_.master_bytes() * (8 * model_.patch_values() + 5 * model_.head_dim);
   return experts * (FrozenBytes(streamed_blocks) + job_.element_bytes() * Adapters()) +
-         FrozenInUse(streamed_blocks) + videos + UnfusedNorms() +
-         std::max(8 * Activation(), 5 * Activation() + 2 * Hidden());
+         FrozenCopyBytes(streamed_blocks) + videos + UnfusedNorms() +
+         std::max(8 * Activation(), 5 * Activation() + 2 * MlpHiddenBytes());
 }
 
-double MemoryCounter::FetchedRowBytes(bool with_room) const {
+double MemoryCounter::FetchedRowBytes(bool with_margin) const {
   const double row = static_cast<double>(model_.head_dim) * job_.element_bytes();
   const double even = AttentionBytes({.bytes_per_query = 2 * row, .bytes_per_key = 2 * row});
-  if (!with_room || job_.spec.parallel().layout() != v1::LAYOUT_POLICY_PLANNED) return even;
+  if (!with_margin || job_.spec.parallel().layout() != v1::LAYOUT_POLICY_PLANNED) return even;
   const double heads = std::ceil(static_cast<double>(model_.heads) / job_.group_ranks());
   return even * (1.25 * heads + 1.5) / heads;
 }
 
-// The MLP's hidden activation.
-double MemoryCounter::Hidden() const { return rows_ * model_.ffn_dim * job_.element_bytes(); }
+double MemoryCounter::MlpHiddenBytes() const {
+  return tokens_ * model_.ffn_dim * job_.element_bytes();
+}
 
-double MemoryCounter::Text() const {
+double MemoryCounter::TextBytes() const {
   return static_cast<double>(job_.text_tokens) * job_.clips() * model_.width() *
          job_.element_bytes();
 }
@@ -88,24 +91,29 @@ double MemoryCounter::UnfusedNorms() const { return job_.on_cpu() ? 3 * Activati
 
 // Returns the size of one activation after an all-gather over the tensor-parallel group, which is
 // the form in which a tensor-parallel layer takes and saves its input. It is 0 without that group.
-double MemoryCounter::Gathered() const { return split_ > 1 ? split_ * Activation() : 0; }
-
-// These two return the bytes that a block without recomputation saves for its backward pass.
-// FirstHalf covers the layers before self-attention, and SecondHalf the layers after it.
-double MemoryCounter::FirstHalf() const {
-  return (profile_.before_attention + split_ - 1) * Activation() + UnfusedNorms();
+double MemoryCounter::GatheredActivation() const {
+  return tensor_parallel_ > 1 ? tensor_parallel_ * Activation() : 0;
 }
 
-double MemoryCounter::SecondHalf() const {
-  const double split = split_ > 1 ? (profile_.tensor_exchanges - 1) * split_ : 0;
-  return (profile_.after_attention + split) * Activation() + Hidden() + 3 * Text() + UnfusedNorms();
+// These two return the bytes that a block without recomputation saves for its backward pass.
+double MemoryCounter::SavedBeforeAttention() const {
+  return (profile_.before_attention + tensor_parallel_ - 1) * Activation() + UnfusedNorms();
+}
+
+double MemoryCounter::SavedAfterAttention() const {
+  const double gathered =
+      tensor_parallel_ > 1 ? (profile_.tensor_exchanges - 1) * tensor_parallel_ : 0;
+  return (profile_.after_attention + gathered) * Activation() + MlpHiddenBytes() + 3 * TextBytes() +
+         UnfusedNorms();
 }
 
 double MemoryCounter::Adapters() const { return lora_ ? model_.blocks * trained_per_block_ : 0; }
 
 // Returns the number of a block's trainable parameters that this rank computes with. Tensor
 // parallelism splits only one of a LoRA's two matrices, so we count LoRAs at their full size.
-double MemoryCounter::TrainedInBlock() const { return trained_per_block_ / (lora_ ? 1 : split_); }
+double MemoryCounter::TrainedInBlock() const {
+  return trained_per_block_ / (lora_ ? 1 : tensor_parallel_);
+}
 
 double MemoryCounter::Trained() const { return lora_ ? Adapters() : CountParameters(model_); }
 
@@ -128,7 +136,7 @@ double MemoryCounter::OutsideBlocks() const {
 
 // Returns the bytes of temporary copies of frozen weights: the running block's weights converted
 // from FP8, and the weights that have been copied in from host memory.
-double MemoryCounter::FrozenInUse(int64_t streamed_blocks) const {
+double MemoryCounter::FrozenCopyBytes(int64_t streamed_blocks) const {
   const double widened = Fp8() ? job_.element_bytes() * profile_.block_parameters / shards_ : 0;
   return widened + (streamed_blocks > 0 ? (Fp8() ? 1 : 2) * FrozenBlock() : 0);
 }
@@ -139,7 +147,8 @@ double MemoryCounter::StateBytes(const MemoryPlan& plan) const {
   const int frozen_experts = HeldExperts(job_.spec) - (lora_ ? 0 : trained_experts);
   const int copies = job_.spec.training().ema_decay() > 0 ? 4 : 3;
   const double shard = trained_experts * copies * job_.master_bytes() * Trained() / shards_ +
-                       frozen_experts * FrozenBytes(streamed_blocks) + FrozenInUse(streamed_blocks);
+                       frozen_experts * FrozenBytes(streamed_blocks) +
+                       FrozenCopyBytes(streamed_blocks);
   const double element = job_.element_bytes();
   if (shards_ == 1) {
     const double cast =
@@ -148,18 +157,19 @@ double MemoryCounter::StateBytes(const MemoryPlan& plan) const {
   }
   const double outside =
       OutsideBlocks() + (lora_ ? 0 : job_.master_bytes() * profile_.other_parameters);
-  if (shards_ == split_ && !lora_) {
+  if (shards_ == tensor_parallel_ && !lora_) {
     return shard + outside + (element < job_.master_bytes() ? element * TrainedInBlock() : 0);
   }
   // Two blocks' weights and gradients are unsharded at once, because FSDP gathers the next block's
   // weights and reduces the previous block's gradients while the current block runs.
-  const double gathered = shards_ > split_ ? 2 * profile_.block_parameters / split_ : 0;
+  const double gathered =
+      shards_ > tensor_parallel_ ? 2 * profile_.block_parameters / tensor_parallel_ : 0;
   const int64_t gradients =
       std::min(2 + plan.accumulated_blocks, std::max<int64_t>(2, model_.blocks));
   return shard + outside + element * gathered + job_.master_bytes() * gradients * TrainedInBlock();
 }
 
-int64_t MemoryCounter::Offloaded(const MemoryPlan& plan) const {
+int64_t MemoryCounter::OffloadedBlocks(const MemoryPlan& plan) const {
   return job_.on_cpu() ? 0 : std::min(plan.offloaded_blocks, model_.blocks - plan.kept_blocks);
 }
 
@@ -167,7 +177,7 @@ int64_t MemoryCounter::Offloaded(const MemoryPlan& plan) const {
 // bit for each head, group of queries and key.
 double MemoryCounter::Selections() const {
   if (job_.spec.attention() == v1::ATTENTION_DENSE) return 0;
-  return rows_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks / 8;
+  return tokens_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks / 8;
 }
 
 double MemoryCounter::SelectionsOnDevice() const {
@@ -178,16 +188,17 @@ double MemoryCounter::SavedBytes(const MemoryPlan& plan) const {
   // Even a recomputed block keeps its input, and attention's output and log-sum-exps. Two of the
   // offloaded blocks are on the device at a time: the one that runs, and the one being fetched.
   const int64_t staying =
-      std::max(model_.blocks - Offloaded(plan), std::min<int64_t>(2, model_.blocks));
+      std::max(model_.blocks - OffloadedBlocks(plan), std::min<int64_t>(2, model_.blocks));
   const double saved =
-      staying * 2 * Activation() + model_.blocks * job_.master_bytes() * rows_ * model_.heads +
-      plan.kept_blocks * (FirstHalf() + SecondHalf()) +
+      staying * 2 * Activation() + model_.blocks * job_.master_bytes() * tokens_ * model_.heads +
+      plan.kept_blocks * (SavedBeforeAttention() + SavedAfterAttention()) +
       static_cast<double>(model_.blocks) * plan.kept_row_bytes + SelectionsOnDevice();
   const double gradients = job_.master_bytes() * Trained() / shards_;
   // This counts the noisy input, the target, the prediction's error, the RoPE table, and the text
   // embedding with its gradient.
   const double inputs =
-      rows_ * job_.master_bytes() * (3 * model_.patch_values() + model_.head_dim) + 4 * Text();
+      tokens_ * job_.master_bytes() * (3 * model_.patch_values() + model_.head_dim) +
+      4 * TextBytes();
   // With one micro-batch per step, a block's gradients are allocated only as its activations are
   // freed. With several, all the gradients stay allocated while the later micro-batches run.
   if (job_.passes() > 1) return inputs + saved + gradients;
@@ -195,12 +206,13 @@ double MemoryCounter::SavedBytes(const MemoryPlan& plan) const {
 }
 
 double MemoryCounter::AttentionBytes(const layout::AttentionFootprint& footprint) const {
-  const double all_rows = static_cast<double>(job_.tokens + profile_.global_tokens) * job_.clips();
+  const double all_tokens =
+      static_cast<double>(job_.tokens + profile_.global_tokens) * job_.clips();
   const double heads = model_.heads;
   if (job_.spec.parallel().layout() == v1::LAYOUT_POLICY_ALL_GATHER) {
-    return heads * (rows_ * footprint.bytes_per_query + all_rows * footprint.bytes_per_key);
+    return heads * (tokens_ * footprint.bytes_per_query + all_tokens * footprint.bytes_per_key);
   }
-  return std::ceil(heads / job_.group_ranks()) * all_rows *
+  return std::ceil(heads / job_.group_ranks()) * all_tokens *
          (footprint.bytes_per_query + footprint.bytes_per_key);
 }
 

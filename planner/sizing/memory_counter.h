@@ -19,23 +19,23 @@ class MemoryCounter {
   // kept in host memory.
   double SamplingBytes(int64_t streamed_blocks) const;
   // Returns the size of Q, K, V and the output for the heads that one rank computes in a block.
-  // `with_room` adds a margin, since load balancing may give the rank more than its even share.
-  double FetchedRowBytes(bool with_room) const;
+  // `with_margin` adds a margin, since load balancing may give the rank more than its even share.
+  double FetchedRowBytes(bool with_margin) const;
 
   // Returns the bytes of one [this rank's tokens, model width] activation.
-  double Activation() const { return rows_ * model_.width() * job_.element_bytes(); }
+  double Activation() const { return tokens_ * model_.width() * job_.element_bytes(); }
   // Returns the number of trainable parameters in one block.
   double trained_per_block() const { return trained_per_block_; }
 
  private:
   // These return the sizes of activations, in bytes.
-  double Hidden() const;
-  double Text() const;
+  double MlpHiddenBytes() const;
+  double TextBytes() const;
   double UnfusedNorms() const;
-  double Gathered() const;
-  double FirstHalf() const;
-  double SecondHalf() const;
-  int64_t Offloaded(const MemoryPlan& plan) const;
+  double GatheredActivation() const;
+  double SavedBeforeAttention() const;
+  double SavedAfterAttention() const;
+  int64_t OffloadedBlocks(const MemoryPlan& plan) const;
   double Selections() const;
   double SelectionsOnDevice() const;
   double SavedBytes(const MemoryPlan& plan) const;
@@ -51,7 +51,7 @@ class MemoryCounter {
   double FrozenBlock() const;
   double FrozenBytes(int64_t streamed_blocks) const;
   double OutsideBlocks() const;
-  double FrozenInUse(int64_t streamed_blocks) const;
+  double FrozenCopyBytes(int64_t streamed_blocks) const;
   double StateBytes(const MemoryPlan& plan) const;
 
   const JobSize& job_;
@@ -59,11 +59,11 @@ class MemoryCounter {
   ModelProfile profile_;
   double memory_bytes_;
   bool lora_;
-  double shards_;  // The number of ranks over which FSDP shards the weights.
-  double split_;   // The number of ranks in a tensor-parallel group.
+  double shards_;           // The number of ranks over which FSDP shards the weights.
+  double tensor_parallel_;  // The number of ranks in a tensor-parallel group.
   double trained_per_block_;
   // The number of tokens in one micro-batch, on the rank that holds the most tokens.
-  double rows_ = 0;
+  double tokens_ = 0;
 };
 
 }  // namespace dsv::planner

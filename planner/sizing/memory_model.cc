@@ -10,13 +10,13 @@ namespace {
 
 // We offload until the job's tensors take at most this share of the usable memory. The remainder is
 // for fragmentation and for libraries' workspaces.
-constexpr double kFittedShare = 0.85;
+constexpr double kMaxTensorShare = 0.85;
 // We keep extra activations to avoid recomputation only until they fill this share of the memory
 // that remains after the weights and the optimiser's state.
-constexpr double kKeptShare = 0.75;
+constexpr double kKeptActivationShare = 0.75;
 // Replicating the weights and keeping unsharded gradients both save communication. Each may take
 // this share of the memory before we spend any memory on avoiding recomputation.
-constexpr double kCheapShare = 1.0 / 8;
+constexpr double kCommunicationSavingShare = 1.0 / 8;
 
 // Returns the smallest n from `least` to `most` for which `enough(n)` is true, or else `most`.
 int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
@@ -37,20 +37,22 @@ int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
 // Returns the default number of blocks that offload their activations. Long clips offload even if
 // they would fit, because compute hides the copies. If the saved activations of N blocks fill an
 // eighth of the memory, the result is the smaller of N and the number of remaining blocks.
-int64_t UsualOffload(const JobSize& job, double memory_bytes, const MemoryCounter& counter) {
+int64_t DefaultOffloadedBlocks(const JobSize& job, double memory_bytes,
+                               const MemoryCounter& counter) {
   if (job.on_cpu() || counter.Activation() == 0) return 0;
   const double eighth = std::floor(UsableBytes(job, memory_bytes) / 8 / (2 * counter.Activation()));
   return static_cast<int64_t>(std::clamp(job.model.blocks - eighth, 0.0, eighth));
 }
 
 // Returns the plan with the most recomputation allowed, and enough offloading to make the job fit.
-MemoryPlan LeastPlan(const JobSize& job, double memory_bytes, const MemoryCounter& counter) {
+MemoryPlan MinimalPlan(const JobSize& job, double memory_bytes, const MemoryCounter& counter) {
   const v1::TrainingSpec& spec = job.spec.training();
   const int64_t blocks = job.model.blocks;
   MemoryPlan plan{
       .kept_blocks = spec.recompute() == v1::RECOMPUTE_NONE ? blocks : 0,
-      .offloaded_blocks = spec.has_offload_blocks() ? spec.offload_blocks()
-                                                    : UsualOffload(job, memory_bytes, counter),
+      .offloaded_blocks = spec.has_offload_blocks()
+                              ? spec.offload_blocks()
+                              : DefaultOffloadedBlocks(job, memory_bytes, counter),
       .streamed_blocks = std::min<int64_t>(spec.stream_blocks(), blocks),
       .accumulated_blocks = std::min<int64_t>(job.spec.parallel().accumulate_blocks(), blocks)};
   plan.offloaded_blocks = std::min(plan.offloaded_blocks, blocks - plan.kept_blocks);
@@ -60,7 +62,8 @@ MemoryPlan LeastPlan(const JobSize& job, double memory_bytes, const MemoryCounte
     plan.*count = Fewest(plan.*count, most, [&](int64_t value) {
       MemoryPlan tried = plan;
       tried.*count = value;
-      return counter.Estimate(tried).total_bytes() <= kFittedShare * UsableBytes(job, memory_bytes);
+      return counter.Estimate(tried).total_bytes() <=
+             kMaxTensorShare * UsableBytes(job, memory_bytes);
     });
   };
   // Offload activations before weights, because that copies less to the GPU: activations are needed
@@ -92,10 +95,10 @@ layout::AttentionFootprint FootprintOf(const JobSize& job) {
 MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
   const MemoryCounter counter(job, memory_bytes);
   const double usable = UsableBytes(job, memory_bytes);
-  MemoryPlan plan = LeastPlan(job, memory_bytes, counter);
+  MemoryPlan plan = MinimalPlan(job, memory_bytes, counter);
   const MemoryEstimate least = counter.Estimate(plan);
-  const double room =
-      std::min(std::lerp(least.state_bytes, usable, kKeptShare), kFittedShare * usable);
+  const double room = std::min(std::lerp(least.state_bytes, usable, kKeptActivationShare),
+                               kMaxTensorShare * usable);
   const auto fill = [&](MemoryPlan filled, int64_t MemoryPlan::* count, double bytes) {
     const int64_t too_many = Fewest(filled.*count + 1, job.model.blocks + 1, [&](int64_t value) {
       filled.*count = value;
@@ -108,14 +111,15 @@ MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
   // If attention keeps the tensors that it fetched from other ranks, the backward pass need not
   // fetch them again. That saves a third of attention's traffic.
   if (const double spare = (room - least.total_bytes()) / job.model.blocks;
-      job.group_ranks() > 1 && spare >= counter.FetchedRowBytes(/*with_room=*/false)) {
+      job.group_ranks() > 1 && spare >= counter.FetchedRowBytes(/*with_margin=*/false)) {
     plan.kept_row_bytes = static_cast<int64_t>(std::min(spare, counter.FetchedRowBytes(true)));
   }
   const bool accumulates = !job.spec.parallel().has_accumulate_blocks() && job.passes() > 1 &&
                            job.mesh().weight_shards > 1;
   if (accumulates) {
-    plan = fill(plan, &MemoryPlan::accumulated_blocks,
-                std::min(room, counter.Estimate(plan).total_bytes() + kCheapShare * usable));
+    plan = fill(
+        plan, &MemoryPlan::accumulated_blocks,
+        std::min(room, counter.Estimate(plan).total_bytes() + kCommunicationSavingShare * usable));
   }
   if (const v1::TrainingSpec& spec = job.spec.training(); spec.recompute() == v1::RECOMPUTE_AUTO) {
     // If there is room to skip some recomputation, drop the default offloading as well.
@@ -138,7 +142,8 @@ int ChooseWeightShards(const JobSize& job, double memory_bytes, int ranks_per_no
     if (mesh.ranks % shards != 0 || (!own_copy && shards % ranks_per_node != 0)) continue;
     replicated.spec.mutable_parallel()->set_weight_shards(shards);
     const MemoryEstimate needed = EstimateMemory(replicated, memory_bytes);
-    const double most = std::min(least.total_bytes() + kCheapShare * usable, kFittedShare * usable);
+    const double most = std::min(least.total_bytes() + kCommunicationSavingShare * usable,
+                                 kMaxTensorShare * usable);
     if (needed.total_bytes() <= most && needed.host_bytes <= least.host_bytes) return shards;
   }
   return mesh.ranks;
@@ -150,13 +155,13 @@ MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes, const Mem
 
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes) {
   const MemoryCounter counter(job, memory_bytes);
-  return counter.Estimate(LeastPlan(job, memory_bytes, counter));
+  return counter.Estimate(MinimalPlan(job, memory_bytes, counter));
 }
 
 SamplingPlan PlanSampling(const JobSize& job, double memory_bytes) {
   const MemoryCounter counter(job, memory_bytes);
   const int64_t streamed = Fewest(0, job.on_cpu() ? 0 : job.model.blocks, [&](int64_t blocks) {
-    return counter.SamplingBytes(blocks) <= kFittedShare * UsableBytes(job, memory_bytes);
+    return counter.SamplingBytes(blocks) <= kMaxTensorShare * UsableBytes(job, memory_bytes);
   });
   return {streamed, counter.SamplingBytes(streamed)};
 }
@@ -164,11 +169,11 @@ SamplingPlan PlanSampling(const JobSize& job, double memory_bytes) {
 double AttentionAllowance(const JobSize& job, double memory_bytes) {
   const MemoryEstimate estimate = EstimateMemory(job, memory_bytes);
   double spare = std::max(0.0, UsableBytes(job, memory_bytes) - estimate.total_bytes());
-  // The trainer may spend kKeptShare of the spare memory on activations or gradients, which leaves
-  // attention only the remainder.
+  // The trainer may spend kKeptActivationShare of the spare memory on activations or gradients,
+  // which leaves attention only the remainder.
   const bool may_accumulate = job.passes() > 1 && !job.spec.parallel().has_accumulate_blocks();
   if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO || may_accumulate) {
-    spare *= 1 - kKeptShare;
+    spare *= 1 - kKeptActivationShare;
   } else {
     spare -= static_cast<double>(job.model.blocks) * PlanMemory(job, memory_bytes).kept_row_bytes;
   }

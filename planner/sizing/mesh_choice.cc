@@ -25,11 +25,11 @@ layout::BlockCost PredictBlock(const StepModel& model, const Device& device) {
   return model.attention().Predict(heads, layout::UlyssesLayout(count, job.group_ranks()));
 }
 
-MeshOption Weigh(const JobSize& job, const Cluster& cluster) {
+MeshOption EvaluateMesh(const JobSize& job, const Cluster& cluster) {
   const StepModel model(job, cluster);
   const double bytes = EstimateMemory(model.job(), cluster.memory_bytes).total_bytes();
   return {.parallel = model.job().spec.parallel(),
-          .shards_are_usual = !job.spec.parallel().has_weight_shards(),
+          .shards_are_automatic = !job.spec.parallel().has_weight_shards(),
           .step_seconds =
               model.Project(std::vector(job.model.blocks, PredictBlock(model, cluster.device)))
                   .step_seconds,
@@ -69,21 +69,23 @@ std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster
        ++groups) {
     if (given.ranks % groups != 0) continue;
     tried.spec.mutable_parallel()->set_data_parallel(groups);
-    for (int split = 1; split <= cluster.gpus_per_node; split *= 2) {
-      tried.spec.mutable_parallel()->set_tensor_parallel(split);
-      if (tried.group_ranks() % split != 0 || given.weight_shards % split != 0 ||
-          cluster.gpus_per_node % split != 0 || !CheckJobForModel(tried.spec, job.model).ok()) {
+    for (int tensor_parallel = 1; tensor_parallel <= cluster.gpus_per_node; tensor_parallel *= 2) {
+      tried.spec.mutable_parallel()->set_tensor_parallel(tensor_parallel);
+      if (tried.group_ranks() % tensor_parallel != 0 ||
+          given.weight_shards % tensor_parallel != 0 ||
+          cluster.gpus_per_node % tensor_parallel != 0 ||
+          !CheckJobForModel(tried.spec, job.model).ok()) {
         continue;
       }
-      options.push_back(Weigh(tried, cluster));
+      options.push_back(EvaluateMesh(tried, cluster));
       // If one copy of the weights already spans several nodes, then both FSDP and the all-reduce
       // between copies use the slow links. Sharding a single copy over all ranks may be faster.
       if (const int shards = options.back().parallel.weight_shards();
-          options.back().shards_are_usual && shards > cluster.gpus_per_node &&
+          options.back().shards_are_automatic && shards > cluster.gpus_per_node &&
           shards < given.ranks) {
         JobSize one_copy = tried;
         one_copy.spec.mutable_parallel()->set_weight_shards(given.ranks);
-        options.push_back(Weigh(one_copy, cluster));
+        options.push_back(EvaluateMesh(one_copy, cluster));
       }
     }
   }
@@ -101,7 +103,7 @@ std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster
 void AdoptMesh(const MeshOption& option, v1::JobSpec& spec) {
   spec.mutable_parallel()->set_data_parallel(option.parallel.data_parallel());
   spec.mutable_parallel()->set_tensor_parallel(option.parallel.tensor_parallel());
-  if (option.shards_are_usual) return;
+  if (option.shards_are_automatic) return;
   spec.mutable_parallel()->set_weight_shards(option.parallel.weight_shards());
 }
 

@@ -14,7 +14,7 @@ struct MeshOption {
   // The job's settings, with `data_parallel`, `tensor_parallel` and `weight_shards` filled in.
   v1::ParallelSpec parallel;
   // Whether `weight_shards` came from ChooseWeightShards, rather than being set explicitly.
-  bool shards_are_usual = false;
+  bool shards_are_automatic = false;
   double step_seconds = 0;
   double memory_bytes = 0;
   bool fits = false;
@@ -34,8 +34,8 @@ Cluster UsualCluster(const JobSize& job, int ranks_per_node, double memory_bytes
 // be 2% faster. All heads are assumed to be equally sparse.
 std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster);
 
-// Writes the option's mesh into `spec`. If `shards_are_usual`, it leaves `weight_shards` unset, so
-// that the ranks can choose the value once they have measured their free memory.
+// Writes the option's mesh into `spec`. If `shards_are_automatic`, it leaves `weight_shards` unset,
+// so that the ranks can choose the value once they have measured their free memory.
 void AdoptMesh(const MeshOption& option, v1::JobSpec& spec);
 
 }  // namespace dsv::planner

@@ -73,7 +73,7 @@ double StepModel::TensorParallelSeconds() const {
 
 StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) const {
   const MeshShape mesh = job_.mesh();
-  const int split = mesh.tensor_parallel;
+  const int tensor_parallel = mesh.tensor_parallel;
   const double rest = cluster_.device.RestOfBlockSeconds(job_.model, LocalTokens(job_));
   const double tensor = TensorParallelSeconds();
   const double weight_bytes = static_cast<double>(job_.element_bytes()) *
@@ -81,33 +81,36 @@ StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) 
   const double gradient_bytes =
       job_.master_bytes() * MemoryCounter(job_, cluster_.memory_bytes).trained_per_block();
   LinkSeconds gathering;
-  AddRing(mesh.weight_shards / split, split, weight_bytes / split, gathering);
+  AddRing(mesh.weight_shards / tensor_parallel, tensor_parallel, weight_bytes / tensor_parallel,
+          gathering);
   LinkSeconds reducing = gathering;
-  AddRing(mesh.weight_shards / split, split, gradient_bytes / split, reducing);
-  LinkSeconds last = reducing;
-  AddRing(mesh.replicas(), mesh.weight_shards, 2 * gradient_bytes / mesh.weight_shards, last);
+  AddRing(mesh.weight_shards / tensor_parallel, tensor_parallel, gradient_bytes / tensor_parallel,
+          reducing);
+  LinkSeconds last_backward = reducing;
+  AddRing(mesh.replicas(), mesh.weight_shards, 2 * gradient_bytes / mesh.weight_shards,
+          last_backward);
 
   const int passes = job_.passes();
   StepProjection step = {.attention = StepCost(blocks, passes)};
   for (int64_t index = 0; index < std::ssize(blocks); ++index) {
     const layout::BlockCost& block = blocks[index];
     // Dividing the block's bytes by this gives one rank's bytes in one pass, forward or backward.
-    const double halves = 2.0 * job_.group_ranks();
-    const LinkSeconds pass = {
-        (block.bytes_sent - block.bytes_between_nodes) / halves /
+    const double rank_passes = 2.0 * job_.group_ranks();
+    const LinkSeconds attention = {
+        (block.bytes_sent - block.bytes_between_nodes) / rank_passes /
             cluster_.links.intra_node_bytes_per_second,
-        block.bytes_between_nodes / halves / cluster_.links.inter_node_bytes_per_second};
+        block.bytes_between_nodes / rank_passes / cluster_.links.inter_node_bytes_per_second};
     // Returns the block's time in one pass: the longer of its compute and its busiest link. FSDP's
     // transfers overlap with compute, but share the links with the block's other transfers.
-    const auto part = [&](double share, const LinkSeconds& weights) {
+    const auto pass_seconds = [&](double share, const LinkSeconds& weights) {
       return std::max({share * (block.seconds() + rest + tensor),
-                       weights.intra_node + pass.intra_node + share * tensor,
-                       weights.inter_node + pass.inter_node});
+                       weights.intra_node + attention.intra_node + share * tensor,
+                       weights.inter_node + attention.inter_node});
     };
-    const LinkSeconds& earlier = index < memory_.accumulated_blocks ? gathering : reducing;
-    const double seconds = passes * part(kForwardShare, gathering) +
-                           (passes - 1) * part(1 - kForwardShare, earlier) +
-                           part(1 - kForwardShare, last);
+    const LinkSeconds& earlier_backward = index < memory_.accumulated_blocks ? gathering : reducing;
+    const double seconds = passes * pass_seconds(kForwardShare, gathering) +
+                           (passes - 1) * pass_seconds(1 - kForwardShare, earlier_backward) +
+                           pass_seconds(1 - kForwardShare, last_backward);
     step.step_seconds += seconds;
     step.communication_seconds += std::max(0.0, seconds - passes * (block.compute_seconds + rest));
     step.attention_link_seconds += passes * block.link_seconds;

@@ -38,7 +38,7 @@ Trained TrainedPart(const ExpertSpec& expert, const RankModelOptions& options) {
 // between dense and sparse attention by its own step count, not by the job's.
 int64_t StepsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
   if (TrainedExperts(job.model()) == 1) return job.steps();
-  const auto [least, most] = LevelsOf(expert, job);
+  const auto [least, most] = TimestepQuantiles(expert, job);
   return std::max<int64_t>(1, std::llround((most - least) * job.steps()));
 }
 
@@ -165,7 +165,7 @@ model::LoraOptions LoraOf(const v1::JobSpec& job, const ModelShape& shape) {
   return options;
 }
 
-LevelRange LevelsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
+QuantileRange TimestepQuantiles(const ExpertSpec& expert, const v1::JobSpec& job) {
   const Timesteps timesteps(job.training());
   return {timesteps.QuantileOf(expert.least_sigma), timesteps.QuantileOf(expert.most_sigma)};
 }

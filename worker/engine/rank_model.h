@@ -99,10 +99,10 @@ inline bool RunsDenseAfterTraining(const v1::JobSpec& job) {
 
 // The noise levels that one expert trains on, given as two quantiles of the job's timestep
 // distribution. `most - least` is therefore the expert's share of the training steps.
-struct LevelRange {
+struct QuantileRange {
   double least = 0;
   double most = 1;
 };
-LevelRange LevelsOf(const ExpertSpec& expert, const v1::JobSpec& job);
+QuantileRange TimestepQuantiles(const ExpertSpec& expert, const v1::JobSpec& job);
 
 }  // namespace dsv::trainer

@@ -34,7 +34,7 @@ void FlowMatching::MoveInto(int learner, Sample& sample) const {
   sample.expert = learner;
   if (!job_.model().has_experts()) return;
   const Timesteps timesteps(job_.training());
-  const auto [least, most] = LevelsOf(model_.learners()[learner]->spec, job_);
+  const auto [least, most] = TimestepQuantiles(model_.learners()[learner]->spec, job_);
   sample.sigma = timesteps.At(std::lerp(least, most, timesteps.QuantileOf(sample.sigma)));
 }
 
