@@ -1,4 +1,4 @@
-"""A client of the coordinator's job API. Its messages are those of `dsv.v1`."""
+"""A client of the coordinator's job API. It returns the protobuf messages of `dsv.v1`."""
 
 from dsv.client.job_client import Client, JobFailedError, ServiceError
 

@@ -1,4 +1,4 @@
-"""Connects to a coordinator by the rules, and with the environment variables, of `dsv`."""
+"""Connects to a coordinator as the `dsv` command does, with the same environment variables."""
 
 import ipaddress
 import os
@@ -12,7 +12,7 @@ PathName = str | os.PathLike[str]
 _DEFAULT_ADDRESS = "127.0.0.1:7470"
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+)):\d{1,5}")
 _PATIENT = (("grpc.keepalive_time_ms", 10_000),)
-# These abandon a frozen leader within seconds. The coordinator allows no more frequent pings.
+# With a standby coordinator, these options detect a frozen leader within seconds.
 _IMPATIENT = (
     ("grpc.keepalive_time_ms", 2000),
     ("grpc.keepalive_timeout_ms", 2000),
@@ -20,7 +20,7 @@ _IMPATIENT = (
     ("grpc.min_reconnect_backoff_ms", 1000),  # How long connecting may take.
 )
 _OPTIONS = (
-    # A stream is then read by its own thread alone; a background one races with closing.
+    # Read each stream on the caller's thread. gRPC's background thread would race with close().
     ("SingleThreadedUnaryStream", 1),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.http2.max_pings_without_data", 0),
@@ -37,9 +37,9 @@ def open_channels(
     tls_key: PathName | None,
     insecure: bool | None,
 ) -> list[grpc.Channel]:
-    """Opens a channel to each of the addresses, which are a leader's and its standbys'.
+    """Opens a channel to each comma-separated address: a coordinator and any standbys.
 
-    A channel uses TLS if a TLS file is named, or if its address is not loopback and not `insecure`.
+    A channel uses TLS if a TLS file is named, or if the host is remote and `insecure` is not set.
     """
     roots = _read(tls_ca, "DSV_TLS_CA")
     certificate, key = _read(tls_cert, "DSV_TLS_CERT"), _read(tls_key, "DSV_TLS_KEY")
@@ -63,7 +63,7 @@ def open_channels(
 
 
 def token_metadata(token: str | None, token_file: PathName | None) -> tuple[tuple[str, str], ...]:
-    """Returns the header that every call carries. No error quotes the token."""
+    """Returns the authorization header for every call. Error messages never show the token."""
     if token is None:
         stored = _read(token_file, "DSV_TOKEN_FILE")
         token = os.environ.get("DSV_TOKEN", "") if stored is None else stored.decode("latin-1")

@@ -26,7 +26,7 @@ Numbered = TypeVar("Numbered", JobEvent, LogLine)
 _SERVICE = "/dsv.v1.JobService/"
 _RETRY_PAUSE_SECONDS = 0.2
 _CALL_SECONDS = 60
-# The coordinator checks a new job's storage first, and queues nothing once the call has lapsed.
+# CreateJob checks the job's storage, which can be slow, and queues nothing after this deadline.
 _CREATE_SECONDS = 600
 
 
@@ -47,7 +47,7 @@ class InvalidKeyError(ServiceError, ValueError):
 
 
 class JobFailedError(Exception):
-    """`job` ended without taking its last step."""
+    """`job` failed or was cancelled."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -61,9 +61,10 @@ class JobFailedError(Exception):
 class Client:
     """A connection to a coordinator, which threads may share. Calls raise ServiceError.
 
-    An argument that is left out is taken from the environment variable that `dsv` reads for it.
-    While the coordinator is unreachable, calls and streams keep trying for `retry_seconds`. With a
-    standby, `address` names both, as in "a:7470,b:7470", and the client follows the leader.
+    An omitted argument is read from the same environment variable as the `dsv` command uses.
+    While the coordinator is unreachable, calls and streams retry for `retry_seconds`. If there
+    is a standby coordinator, list both addresses, as in "a:7470,b:7470". The client then uses
+    whichever is the leader.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Ends the client's streams, on whichever thread they are read. Jobs go on without it."""
+        """Closes the client and ends its streams on all threads. The jobs keep running."""
         self._closed.set()
         for channel in self._channels:
             channel.close()
@@ -103,11 +104,11 @@ class Client:
         request_id: str | None = None,
         validate_only: bool = False,
     ) -> Job:
-        """Queues a job, given as a message, as a job file's keys, or as the path of a job file.
+        """Queues a job, given as a JobSpec, a mapping of job keys, or the path of a job file.
 
-        Repeating a `request_id` returns the job that it made. With `validate_only`, the spec is
-        checked and returned with its defaults, and nothing is queued. A model that is named on
-        the hub is downloaded first.
+        Repeating a `request_id` returns the job that the first call created. With `validate_only`,
+        the spec is checked and returned with its defaults, and nothing is queued. If the spec names
+        a Hugging Face model, that model is downloaded first.
         """
         if isinstance(spec, str | os.PathLike):
             file = Path(spec).expanduser()
@@ -142,16 +143,16 @@ class Client:
         return self._call("ResumeJob", api.ResumeJobRequest(job_id=job_id), Job)
 
     def delete(self, job_id: str) -> None:
-        """Forgets a job that has ended; its files stay."""
+        """Removes an ended job from the coordinator's database, and keeps its files."""
         self._call("DeleteJob", api.DeleteJobRequest(job_id=job_id), Empty)
 
     def sparsity(self, job_id: str, step: int = 0) -> JobSparsity:
-        """Each head's statistics at or before `step`; 0 gives the newest."""
+        """Returns each attention head's latest statistics, up to `step` if that is not 0."""
         request = api.GetSparsityRequest(job_id=job_id, step=step)
         return self._call("GetSparsity", request, JobSparsity)
 
     def jobs(self) -> Iterator[Job]:
-        """Every job, newest first."""
+        """Yields every job, newest first."""
         for page in self._pages("ListJobs", api.ListJobsRequest(), api.ListJobsResponse):
             yield from page.jobs
 
@@ -160,19 +161,19 @@ class Client:
             yield from page.workers
 
     def drain(self, worker_id: str) -> Worker:
-        """Moves a worker's jobs elsewhere, by checkpoint, and gives it no more."""
+        """Checkpoints and requeues a worker's jobs, and places no more jobs on that worker."""
         return self._call("DrainWorker", api.DrainWorkerRequest(worker_id=worker_id), Worker)
 
     def undrain(self, worker_id: str) -> Worker:
         return self._call("UndrainWorker", api.UndrainWorkerRequest(worker_id=worker_id), Worker)
 
     def watch(self, job_id: str, after_sequence: int = 0) -> Iterator[JobEvent]:
-        """A job's events until it ends, none lost or repeated when the connection breaks."""
+        """Yields a job's events until the job ends. Reconnecting loses and repeats no events."""
         request = api.WatchJobRequest(job_id=job_id, after_sequence=after_sequence)
         return self._stream("WatchJob", request, JobEvent)
 
     def logs(self, job_id: str, *, follow: bool = False) -> Iterator[LogLine]:
-        """What a job's ranks have printed; with `follow`, until it ends."""
+        """Yields the lines that a job has printed. With `follow`, continues until the job ends."""
         request = api.StreamLogsRequest(job_id=job_id, follow=follow)
         return self._stream("StreamLogs", request, LogLine)
 
@@ -199,7 +200,7 @@ class Client:
         return spec
 
     def _is_pinned(self, spec: JobSpec) -> bool:
-        """Whether the coordinator knows the hub's model from the run that `spec` resumes."""
+        """Whether the resumed run already has the Hugging Face model, so no download is needed."""
         if not spec.checkpoint.resume_from:
             return False
         try:
@@ -258,7 +259,8 @@ class Client:
             finally:
                 if call is not None:
                     call.cancel()
-            # A quiet stream cannot show that the coordinator is back; a call can, or gives up.
+            # Wait for the coordinator with a unary call, which gives up after `retry_seconds`. A
+            # stream with no new items would not show whether the coordinator is back.
             try:
                 self.get(request.job_id)
             except ServiceError:
@@ -266,7 +268,7 @@ class Client:
                     raise
 
     def _pause_or_raise(self, error: Exception, turn: int, give_up: float) -> None:
-        """gRPC raises ValueError for a channel that has been closed."""
+        """Waits if the call should be retried. `error` is a ValueError if the channel closed."""
         if self._closed.is_set():
             raise ServiceError(grpc.StatusCode.CANCELLED, "the client was closed") from None
         if not isinstance(error, grpc.RpcError):

@@ -1,4 +1,4 @@
-"""The part of reading a job that needs this machine. The coordinator parses the text itself."""
+"""Reads job files and resolves their paths on this machine. The coordinator parses their text."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from dsv.hub import is_hub_name
 from dsv.v1 import key_rule_pb2
 
-# The coordinator refuses far less, and its message names the limit.
+# The coordinator's own limit is far lower, so it rejects a truncated file with a clear message.
 _MOST_BYTES_SENT = 1 << 20
 
 
@@ -49,7 +49,7 @@ def _flatten(keys: Mapping[str, object], prefix: str) -> Iterator[tuple[str, obj
 
 
 def _spell(value: object) -> object:
-    """Converts what JSON cannot hold. A Path object is never taken for a name on the hub."""
+    """Converts what JSON cannot hold. A Path is never treated as a Hugging Face name."""
     if isinstance(value, os.PathLike):
         path = os.fsdecode(value)
         return os.path.abspath(path) if is_hub_name(path) else path

@@ -1,6 +1,6 @@
-"""DSV for diffusers' video transformers.
+"""Adds DSV's sparse attention to diffusers' video transformers.
 
-A model's weights and state dictionary stay as they are, so what it saves loads without DSV.
+A model's weights and state dictionary are unchanged, so its checkpoints load without DSV.
 """
 
 from dsv.diffusers import families

@@ -1,4 +1,7 @@
-"""What one forward pass of a model tells its layers."""
+"""The description of a clip that a model's forward pass hands to its attention layers.
+
+DSV's order is an order of the video's tokens in which neighbours in space and time are adjacent.
+"""
 
 import inspect
 import threading
@@ -11,15 +14,15 @@ from dsv.attention import Chunk, Grid, TokenSequence
 
 
 class Split(NamedTuple):
-    """How a context group splits a model's main stream of tokens.
+    """How a context-parallel group divides a model's main stream of tokens among its ranks.
 
-    In a model whose global tokens are a second stream, every rank computes that stream in full.
+    Some models keep text or other global tokens in a second stream. Every rank computes all of it.
     """
 
     rank: int
     counts: tuple[int, ...]
     tokens: Tensor
-    """The places of this rank's tokens. A rank with none gets a stand-in, as layers need one."""
+    """The indices of this rank's tokens. A rank with none gets one dummy token, a stand-in."""
     joined: Tensor
     unjoined: Tensor
     by_frame: tuple[int, ...]
@@ -28,7 +31,7 @@ class Split(NamedTuple):
     """How many tokens of the second stream each rank passes to attention."""
 
     def take(self, tensor: Tensor, dim: int) -> Tensor:
-        """This rank's share, unless the tensor is that already or is the same for every token."""
+        """Returns this rank's tokens. A tensor that is already split or broadcast is unchanged."""
         if tensor.shape[dim] != self.joined.shape[0]:
             return tensor
         return tensor.index_select(dim, self.tokens)
@@ -50,7 +53,7 @@ class Clip(NamedTuple):
 class Tagged(NamedTuple):
     """An argument of a block, with the clip that it belongs to.
 
-    A checkpointed block runs again after other clips have passed, so its arguments must carry it.
+    Activation checkpointing reruns a block after other clips' passes, so a global would not do.
     """
 
     value: Any
@@ -58,7 +61,7 @@ class Tagged(NamedTuple):
 
 
 class _Running(threading.local):
-    """The forward pass under way, for the layers outside the blocks."""
+    """The current forward pass. Layers outside the blocks read this, as they get no `Tagged`."""
 
     def __init__(self) -> None:
         self.clip: Clip | None = None
@@ -75,7 +78,7 @@ def stacked_grid(sequence: TokenSequence) -> Grid:
 
 
 def highest_noise_level(timestep: Tensor) -> Tensor:
-    """Each clip's largest timestep. Conditioning frames, where they have their own, have less."""
+    """Returns each clip's largest timestep, which ignores its cleaner conditioning frames."""
     levels = torch.as_tensor(timestep).float()
     return levels.flatten(1).amax(1) if levels.dim() > 1 else levels
 

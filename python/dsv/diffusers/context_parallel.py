@@ -1,4 +1,4 @@
-"""Splits a model's tokens over a context group as they enter the blocks, and joins them after."""
+"""Context parallelism: splits a model's tokens over ranks for its blocks, then rejoins them."""
 
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,7 @@ from dsv.diffusers.clip import Split, Tagged, argument_names, running
 from dsv.diffusers.family import Family, Inputs
 
 _SAMPLES = 64
-# Ranks that each encode the same clip may round differently; other clips or noise differ wholly.
+# Ranks that encode the same clip may differ by rounding. Different clips or noise differ far more.
 _TOLERANCE = 0.05
 
 
@@ -47,7 +47,7 @@ def _check_same_inputs(
     group: "distributed.ProcessGroup | None",
     device: torch.device,
 ) -> None:
-    """Ranks that drew their own clips or noise would otherwise train on a patchwork of them."""
+    """Raises an error if the ranks' inputs differ, since training would silently mix them."""
     names = ("hidden_states", "timestep", "encoder_hidden_states")
     generator = torch.Generator().manual_seed(0)
     places = torch.randint(2**40, (_SAMPLES,), generator=generator, device="cpu").to(device)
@@ -72,7 +72,7 @@ def _check_same_inputs(
 
 
 class SplitBlockInputs:
-    """A block's forward pre-hook."""
+    """A forward pre-hook that reduces a block's inputs to this rank's tokens."""
 
     def __init__(self, block: nn.Module, family: Family) -> None:
         self._family = family
@@ -92,7 +92,7 @@ class SplitBlockInputs:
 
 
 def join_tokens(_norm: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """The last norm's forward pre-hook."""
+    """A forward pre-hook for the model's last norm, which gathers the tokens from all ranks."""
     if running.clip is None or (split := running.clip.split) is None:
         return None
     own: Tensor = split.without_stand_in(args[0], 1)

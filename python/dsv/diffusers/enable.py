@@ -25,13 +25,13 @@ def enable_sparse_attention(
     seed: int = 0,
     context_group: "distributed.ProcessGroup | None" = None,
 ) -> SparseAttention:
-    """Routes the model's self-attention through DSV; the arguments are `SparseAttention`'s.
+    """Routes the model's self-attention through DSV. See `SparseAttention` for the arguments.
 
     Call `step` on the result after each optimiser step, and save its state dictionary beside the
-    model's. The model may be wrapped, by PEFT for example, before or after.
+    model's. The model may be wrapped, by PEFT for example, before or after this call.
 
     The ranks of `context_group` each pass the same whole inputs and get the whole output, but
-    compute only their share of each block. The mean of their gradients is the true one.
+    compute only their share of each block. Average their gradients, as DDP and FSDP do.
 
     The forward pass of a Wan or a SkyReels-V2 gains two arguments that make it causal: `sequence`,
     a `TokenSequence` with chunks, and `cache`, the current chunk of a `KeyCache`.
@@ -81,7 +81,7 @@ def enable_sparse_attention(
 
 
 def get_sparse_attention(transformer: object) -> SparseAttention:
-    """The module that serves a model. Each deep copy of a model has a module of its own."""
+    """Returns the model's `SparseAttention`. Each deep copy of a model has its own."""
     passes: _ModelPasses | None = vars(find_model(transformer).model).get("dsv_passes")
     if passes is None:
         raise ValueError(
@@ -156,10 +156,10 @@ class _ModelPasses:
             noise_level = causal.spread_timesteps(family, inputs, sequence)
         else:
             noise_level = family.noise_level(inputs)
-        # The level only chooses among budgets, so an unusual range of timesteps is no error.
+        # The noise level only selects the heads' densities, so unusual values are safe to clamp.
         noise_level = noise_level.detach().cpu().nan_to_num().clamp(0, 1)
         marks = fingerprints(inputs["hidden_states"], highest_noise_level(noise_level))
-        # A graph of the whole model would not notice a hook that was added later.
+        # Do not reorder when the whole model is compiled: the graph would miss hooks added later.
         reordered = (
             not torch.compiler.is_compiling()
             and sequence.before == 0
@@ -185,12 +185,12 @@ class _ModelPasses:
         return output
 
     def _record(self, inputs: Inputs) -> Replay | None:
-        """Keeps the pass for a gradient check, if one is due."""
+        """Records the pass if it is time to compare the sparse and dense gradients."""
         engine = self.attention._engine
         if not torch.is_grad_enabled() or not engine.wants_recording():
             return None
-        # A rollout is checked on its last chunk, which sees the most keys and whose own no other
-        # chunk will need.
+        # With a key cache, check only the last chunk. It sees the most keys, and no later chunk
+        # reads the keys that the replay overwrites.
         if not getattr(inputs.get("cache"), "is_last", True):
             return None
         replay = Replay(self._model, inputs)
@@ -198,7 +198,7 @@ class _ModelPasses:
         return replay
 
     def _pin_back_ends(self) -> None:
-        """diffusers' other back ends would bypass DSV. They still serve the other layers."""
+        """Sets our layers to diffusers' native attention back end. Others would bypass DSV."""
         for layer in self._routed:
             if getattr(layer.processor, "_attention_backend", "native") != "native":
                 layer.processor._attention_backend = "native"
@@ -211,9 +211,9 @@ def _tag_rope(rope: nn.Module, _args: object, tables: tuple[Tensor, ...]) -> obj
 
 
 class _TaggingBlocks(nn.ModuleList):
-    """During a pass, gives the model blocks that attach the clip to their RoPE tables.
+    """During a forward pass, wraps each block so that its RoPE tables carry the `Clip`.
 
-    A hook on the block could not do that, as a checkpointed block runs again after the pass.
+    A hook on the block would not work, because activation checkpointing reruns it after the pass.
     """
 
     def __iter__(self) -> Iterator[Any]:

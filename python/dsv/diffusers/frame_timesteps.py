@@ -1,8 +1,8 @@
-"""Lets diffusers' Wan embed a timestep for each frame, where it would embed one for each token.
+"""Makes diffusers' Wan embed one timestep per frame instead of one per token.
 
-A Wan block takes six vectors for each timestep, which shift, scale and gate its tokens. With a set
-for each token, they and their gradients are six times the size of the block's input, and every rank
-of a context group holds all of them. Here they stay small until the block uses them.
+A Wan block takes six modulation vectors for each timestep, which shift, scale and gate its tokens.
+With a timestep per token, these vectors and their gradients are six times the size of the block's
+input, even under context parallelism. We keep one set per frame until the block uses them.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from dsv.diffusers.clip import Clip, Split, running
 
 
 def by_frame(timestep: Tensor, clip: Clip) -> Tensor:
-    """Keeps one timestep for each frame's worth of tokens, if a causal pass allows that.
+    """Reduces a causal pass's per-token timesteps to one per frame, where that is possible.
 
-    DSV's order mixes the frames of a chunk, so those frames must have the same timestep.
+    DSV's token order interleaves a chunk's frames, so those frames must share one timestep.
     """
     sequence = clip.sequence
-    # Tokens are in DSV's order only if the blocks run no code of the user's, which might read them.
+    # `in_token_order` implies that the blocks run no user code, which might read the timesteps.
     is_ours = sequence.is_masked and clip.in_token_order and not timestep.requires_grad
     if not is_ours or timestep.shape[1:] != (sequence.video_tokens,):
         return timestep
@@ -29,7 +29,7 @@ def by_frame(timestep: Tensor, clip: Clip) -> Tensor:
 
 
 def for_each_token(of_frames: Tensor, tokens: int) -> Tensor:
-    """Repeats dimension 1. A compiled graph makes no copy, and sums the gradient as it goes."""
+    """Repeats each frame's values for its tokens. Under torch.compile, this makes no copy."""
     batch, frames, *others = of_frames.shape
     return of_frames.unsqueeze(2).expand(batch, frames, tokens // frames, *others).flatten(1, 2)
 
@@ -44,21 +44,21 @@ def share_of_rank(modulation: Tensor, split: Split) -> Tensor:
 
 
 def after_embedding(_embedder: nn.Module, _args: object, output: tuple[Any, ...]) -> object:
-    """This forward hook gives the model's last layer the embedding of each token's timestep."""
+    """A forward hook that expands the timestep embedding per token, for the model's last layer."""
     if running.clip is None or not running.clip.sequence.is_masked or output[0].dim() < 3:
         return None
     return for_each_token(output[0], running.clip.sequence.video_tokens), *output[1:]
 
 
 def before_block(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """This forward pre-hook takes the tokens, the text, the six vectors and the RoPE tables."""
+    """A forward pre-hook that wraps a block's per-frame modulation, args[2], in `_Modulation`."""
     if len(args) < 3 or args[2].dim() < 4 or args[2].shape[1] in (1, args[0].shape[1]):
         return None
     return *args[:2], _Modulation(args[2], args[0].shape[1]), *args[3:]
 
 
 class _Modulation:
-    """Stands for [batch, tokens, 6, width]. A block adds a table to it, and then cuts it in six."""
+    """A lazy [batch, tokens, 6, width] tensor. It supports what a block does: add, then chunk."""
 
     ndim = 4
 

@@ -1,4 +1,4 @@
-"""Finds the video in a packed sequence of which only the tokens' positions are known."""
+"""Finds the video's tokens within a packed sequence, using only the tokens' positions."""
 
 import torch
 from torch import Tensor
@@ -8,20 +8,20 @@ from dsv.attention import Grid, TokenSequence
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
 def find_video(positions: Tensor) -> TokenSequence:
-    """Takes the larger of the grids at the two ends of `positions`, [tokens, (t, h, w)]."""
+    """Finds the larger regular grid at either end of `positions`, which is [tokens, (t, h, w)]."""
     positions, tokens = positions.cpu(), len(positions)
     first, last = (TokenSequence(_leading_grid(rows)) for rows in (positions, positions.flip(0)))
     if first.video_tokens > last.video_tokens:
         found = first._replace(after=tokens - first.video_tokens)
     else:
         found = last._replace(before=tokens - last.video_tokens)
-    # Tokens that form no grid are still better taken as a line than all left dense.
+    # If the grid is small, treat all tokens as one row. Tokens outside the grid would run dense.
     return found if 8 * found.video_tokens >= tokens else TokenSequence((1, 1, tokens))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # PyTorch leaves it unannotated.
 def find_last_video(positions: Tensor, video_rows: Tensor) -> TokenSequence:
-    """The video to be generated lies in the last unbroken run of video rows."""
+    """Finds the video to generate, which is in the last consecutive range of `video_rows`."""
     rows = video_rows.cpu().sort().values
     rows = rows[rows - torch.arange(len(rows), device="cpu") == rows[-1] + 1 - len(rows)]
     begin, end = int(rows[0]), int(rows[-1]) + 1
@@ -38,7 +38,7 @@ def _leading_grid(positions: Tensor) -> Grid:
     alike = (frames[:, :, 1:] == frames[0, :, 1:]).flatten(1).all(1) & (times == times[:, :1]).all(
         1
     )
-    # Time runs one way, so a reference video of the same size is not taken for more frames.
+    # Require monotonic time, so that a reference video of the same size is not counted as frames.
     moves = times[:, 0].diff().sign()
     return 1 + _count_leading(alike[1:] & (moves == moves[:1]) & (moves != 0)), height, width
 

@@ -1,4 +1,7 @@
-"""Saves and loads the predictors and budgets of a transformer, or of all those in a pipeline."""
+"""Saves and loads sparse attention's state for a transformer, or for each one in a pipeline.
+
+That state is each head's density, and the learnt projections that select its keys.
+"""
 
 import os
 from pathlib import Path
@@ -19,11 +22,11 @@ def load_sparse_attention(
     *,
     context_group: "distributed.ProcessGroup | None" = None,
 ) -> list[SparseAttention]:
-    """Makes a pipeline or a transformer run as sparse as it was trained. Nothing is learnt.
+    """Makes a pipeline or a transformer run inference with the sparsity that it was trained with.
 
     `path` is a folder or file that `dsv export` or `save_sparse_attention` wrote. Load the weights
-    as usual. The result has a module for each transformer; set `force_dense` on it to compare.
-    A transformer that has sparse attention already keeps its module and its context group.
+    as usual. Returns one module for each transformer; set a module's `force_dense` to compare with
+    dense attention. A transformer that already has a module keeps it, with its `context_group`.
     """
     files = _files(model, path)
     files = [pair for pair in files if pair[1].is_file()] or files

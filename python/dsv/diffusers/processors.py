@@ -1,4 +1,4 @@
-"""Attention processors for the models whose own do not pass a mask to one attention call."""
+"""Replacements for diffusers' processors that do not pass a mask to a single attention call."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 class MaskedMochiProcessor:
     """Computes Mochi's attention for a whole batch at once, and leaves the text's mask to DSV.
 
-    diffusers' own processor cuts out each clip's padding, which waits for the device and cannot be
-    compiled.
+    diffusers' own processor removes each clip's padding, which synchronises with the GPU and cannot
+    be compiled.
     """
 
     def __call__(

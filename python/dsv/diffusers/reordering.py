@@ -1,4 +1,6 @@
-"""Puts a clip's tokens in DSV's order once for the whole model, and not in every block.
+"""Reorders a clip's tokens once for the whole model, instead of in every block.
+
+Sparse attention needs an order in which neighbours in space and time are adjacent.
 
 A transformer treats all tokens alike, apart from their RoPE tables. So if the input's patches and
 those tables are reordered, and the output's patches are put back, the result is the same.
@@ -19,7 +21,7 @@ _TRUSTED_PACKAGES = frozenset(
 
 
 def runs_only_trusted_code(model: nn.Module) -> bool:
-    """A user's own hook, layer or processor may rely on the model's order, so it must get that."""
+    """Returns False if the model has a user's hook, layer or processor, which may rely on order."""
     # The GPU waits while this runs in every pass, so each class is looked at only once.
     modules = list(model.modules())
     code: list[object] = [kind.forward for kind in {type(module) for module in modules}]
@@ -27,7 +29,7 @@ def runs_only_trusted_code(model: nn.Module) -> bool:
         attributes = vars(module)
         if "forward" in attributes:
             code.append(attributes["forward"])
-        # DSV's own wrappers may hide a forward that the user replaced before.
+        # DSV's own wrappers may contain a `forward` that the user installed earlier.
         if wrapper := attributes.get("dsv_route") or attributes.get("dsv_forward"):
             code.append(wrapper._forward)
         if "processor" in attributes:
@@ -71,7 +73,7 @@ def _holds_grid(tensor: Tensor, family: Family, sequence: TokenSequence) -> bool
 
 
 def _reorder(tensor: Tensor, family: Family, sequence: TokenSequence, back: bool) -> Tensor:
-    """Takes a video, whose patches are moved whole, or a tensor of [batch, tokens, ...]."""
+    """Reorders either the patches of a video tensor, or a tensor of [batch, tokens, ...]."""
     move = from_token_order if back else to_token_order
     if tensor.dim() < 5:
         return move(tensor, 1, sequence)

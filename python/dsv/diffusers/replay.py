@@ -1,8 +1,8 @@
-"""Records a training pass of a model, so that a gradient check can run it again.
+"""Records a training pass, so that DSV can rerun it to compare the sparse and dense gradients.
 
-The loop computes its loss where DSV cannot see it. But near the recorded prediction p0, a squared
-error is known from its value L and its gradient u there: its gradient at p is u + c (p - p0), with
-c = |u|^2 / 2L. So the replay is exact for the usual losses, and a guess for any other.
+DSV cannot see the user's loss function, so it reconstructs one. If a squared error has the value L
+and the gradient u at the recorded prediction p0, its gradient at p is u + c (p - p0), with
+c = |u|^2 / 2L. The replay is therefore exact for a squared error, and approximate for other losses.
 """
 
 import sys
@@ -28,11 +28,11 @@ class Replay:
         )
         self._thread = threading.get_ident()
         self._loss = 0.0
-        # By the output's place among the model's: its value, and the loss's gradient there.
+        # Maps each output's index to its value and the loss's gradient with respect to it.
         self._outputs: dict[int, tuple[Tensor, Tensor]] = {}
 
     def watch(self, output: object) -> None:
-        """Waits for the loop's backward pass to reach the model's outputs."""
+        """Registers hooks that record the outputs' gradients during the user's backward pass."""
         for place, tensor in enumerate(pytree.tree_leaves(output)):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(self._keeper(place, tensor.detach().clone()))
@@ -63,7 +63,7 @@ class Replay:
 
 
 def _loss_being_differentiated(thread: int) -> float:
-    """Finds it on the stack of the thread that called `backward`; it is 0 if that cannot be done.
+    """Returns the loss from the stack of the thread that called `backward`, or 0 if not found.
 
     Autograd tells a hook nothing about the loss, and on a GPU it calls the hook on another thread.
     """

@@ -1,7 +1,7 @@
-"""Lets an attention layer run its own code, but for the call to `scaled_dot_product_attention`.
+"""Intercepts an attention layer's call to `scaled_dot_product_attention`.
 
-The layer is handed a mask that is no tensor. PyTorch passes any call that gets it back to us, by
-`__torch_function__`, and torch.compile follows that too.
+The layer runs its own code, but we pass it a special object as its mask. PyTorch redirects any call
+with that object to its `__torch_function__`, even under torch.compile.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Route:
         self._names = argument_names(layer)
         holder, name = innermost_forward(layer)
         self._forward = getattr(holder, name)
-        # It is a method, as torch.compile would tie its graph to a callable object's identity.
+        # Install a method, because torch.compile would recompile for each callable object.
         vars(holder)[name] = self.forward
         vars(layer).update(prepare_attention_mask=_leave_mask, dsv_route=self)
 
@@ -49,7 +49,7 @@ class Route:
             )
         redirect = inputs["attention_mask"] = _Redirect(self, clip, inputs.get("attention_mask"))
         result = self._forward(**inputs)
-        # LTX-2's guidance leaves attention out on purpose.
+        # LTX-2's perturbed guidance skips attention on purpose.
         if not redirect.called and not inputs.get("all_perturbed"):
             raise RuntimeError(_UNKNOWN_PROCESSOR)
         return result
@@ -109,7 +109,7 @@ class SelfAttentionRoute(Route):
 
 
 class AllKeysRoute(Route):
-    """Serves a layer whose few queries are on every rank, and whose keys are split over ranks."""
+    """For a layer whose few queries are on every rank: gathers all ranks' keys and values."""
 
     def attend(
         self, clip: Clip, inputs: list[Tensor], mask: Tensor | None, scale: float | None
@@ -121,7 +121,7 @@ class AllKeysRoute(Route):
 
 
 def _own_tokens(rows: Tensor, clip: Clip) -> Tensor:
-    """Drops a stand-in, and the tokens of the second stream that other ranks pass to attention."""
+    """Drops this rank's dummy token, and other ranks' part of the second stream (see `Split`)."""
     split = clip.split
     assert split is not None
     if not (second := sum(split.second_counts)):

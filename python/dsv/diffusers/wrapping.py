@@ -1,4 +1,4 @@
-"""Puts DSV's code around a module's `forward`, so that other libraries' wrappers leave it there."""
+"""Wraps a module's `forward` in a way that survives other libraries' wrapping and unwrapping."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ Forward = Callable[..., Any]
 
 
 def innermost_forward(module: nn.Module) -> tuple[object, str]:
-    """The object and the attribute that hold the module's own `forward`.
+    """Returns the object and the attribute name that hold the module's own `forward`.
 
     The offloading and caching hooks of accelerate and diffusers keep the `forward` that they
     wrapped, and put it back when they are removed. A pipeline with CPU offload does that after
@@ -32,14 +32,14 @@ def wrap_model_forward(model: nn.Module, around: Callable[..., object]) -> None:
     """
     holder, name = innermost_forward(model)
     wrapper = _ModelForward(model, getattr(holder, name), around)
-    # Accelerator.prepare has kept the forward without autocast, and unwrap_model looks for it.
+    # Accelerator.prepare saves the `forward` without autocast for unwrap_model, so wrap that too.
     if inspect.ismethod(bare := vars(model).get("_original_forward")):
         wrapper.__wrapped__ = vars(model)["_original_forward"] = _ModelForward(model, bare, around)
     vars(holder)[name] = vars(model)["dsv_forward"] = wrapper
 
 
 class _ModelForward:
-    """Acts as a bound method. A real one would turn into the class's own when it is pickled."""
+    """Acts as a bound method. Pickling a real one would restore the class's own `forward`."""
 
     __wrapped__: "_ModelForward"
 
@@ -47,7 +47,7 @@ class _ModelForward:
         self._model_class = type(model)
         self._forward = forward
         self._around = around
-        # Pipelines choose their arguments by the signature.
+        # Pipelines inspect the signature to decide which arguments to pass.
         self.__signature__ = inspect.signature(forward)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -57,13 +57,13 @@ class _ModelForward:
     def __func__(self) -> Forward:
         """Accelerator.prepare wraps this function, and binds the result to the model.
 
-        Without it, accelerate would put this object in a closure. A deep copy of the model would
+        Otherwise accelerate would put this object in a closure. A deep copy of the model would
         share that closure, and so would run the original's weights.
         """
         return _unbound_forward(self._model_class.forward)
 
     def __eq__(self, other: object) -> bool:
-        """unwrap_model restores this object if it equals the function inside accelerate's."""
+        """unwrap_model restores this object only if it equals the function that was wrapped."""
         return other is self or other is self.__func__
 
     __hash__ = object.__hash__

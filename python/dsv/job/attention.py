@@ -1,4 +1,8 @@
-"""Describes a script's attention modules to the coordinator, and applies its layouts to them."""
+"""Describes a script's attention modules to the coordinator, and applies its layouts to them.
+
+A layout says which rank computes each attention head. The coordinator plans it from the heads'
+statistics. An `Engine` is the state behind one `SparseAttention` module.
+"""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -13,11 +17,11 @@ if TYPE_CHECKING:
 
 
 class AttachedAttention:
-    """The coordinator sees one model, whose blocks are those of the planned modules in order."""
+    """Presents the modules to the coordinator as one model, by concatenating their blocks."""
 
     def __init__(self, ranks: Ranks, has_coordinator: bool) -> None:
         self.pushed: layout_pb2.Layout | None = None
-        """The newest layout that rank 0 has received and not yet passed on."""
+        """The newest layout that rank 0 has received but not yet broadcast."""
         self._ranks = ranks
         self._has_coordinator = has_coordinator
         self._planned: list[Engine] = []
@@ -64,7 +68,7 @@ class AttachedAttention:
         return seconds
 
     def describe(self, started: trainer_pb2.TrainingStarted) -> None:
-        """Adds what layouts are planned from. It is known only for a module that has run."""
+        """Adds attention's sizes and measured costs, which are known once a module has run."""
         engine = next((each for each in self._planned if each.instances.learner_kind), None)
         if engine is None:
             return
@@ -91,7 +95,7 @@ class AttachedAttention:
             if instance.sparse():
                 snapshot.stage = statistics_pb2.STAGE_SPARSE
             unions, band_densities, band_shares = instance.head_details()
-            # Modules have their own shares of the bands, so several are given by their means.
+            # Modules may see different noise levels, so only one module's bands can be reported.
             if len(instances) == 1:
                 snapshot.band_shares.extend(band_shares)
             for index, (sparsity, density, kept_mass, error) in enumerate(instance.heads()):
@@ -109,7 +113,7 @@ class AttachedAttention:
         return snapshot
 
     def update_layout(self, has_news: bool) -> trainer_pb2.LayoutRefused | None:
-        """Runs between steps on every rank. `has_news` says that rank 0 holds a pushed layout."""
+        """Every rank calls this between steps. `has_news` means that rank 0 has a new layout."""
         if not has_news:
             self._apply(self._layout)
             return None
@@ -128,7 +132,7 @@ class AttachedAttention:
         return None
 
     def _apply(self, layout: layout_pb2.Layout) -> None:
-        """A module makes a new C++ object when its dtype changes, which needs the layout again."""
+        """Sets the layout on each C++ object that lacks it. A new dtype creates a new object."""
         end = 0
         for index, engine in enumerate(self._planned if layout.blocks else []):
             begin, end = end, end + engine.sizes["blocks"]
@@ -144,7 +148,10 @@ def _context_ranks(engine: "Engine") -> int:
 
 
 def _kind_of(engine: "Engine") -> tuple[int, int, int] | None:
-    """Modules of one kind share a plan. The planner takes a group's ranks to be consecutive."""
+    """Returns the sizes that modules must have in common to be planned together.
+
+    Returns None if the module's ranks are not consecutive, which the planner does not support.
+    """
     from torch import distributed
 
     ranks = _context_ranks(engine)

@@ -1,4 +1,4 @@
-"""A run's checkpoint folders, which docs/formats.md describes. Only the script reads inside."""
+"""Manages a run's checkpoint folders (see docs/formats.md). The script owns their contents."""
 
 import contextlib
 import fcntl
@@ -26,9 +26,9 @@ def step_of(checkpoint: Path) -> int | None:
 
 
 def open_run(run: Path) -> tuple[Path, Path | None, BinaryIO]:
-    """Creates a new attempt's folder.
+    """Creates the folder for a new attempt, which is one launch of the script.
 
-    Returns it, the checkpoint to resume from, and a file that claims the run while it is open.
+    Returns that folder, the checkpoint to resume from, and a file that locks the run while open.
     """
     (run / "attempts").mkdir(parents=True, exist_ok=True)
     if any(map(_is_locked, run.glob("attempts/*/attempt.json"))):
@@ -60,7 +60,7 @@ def remove(checkpoint: Path) -> None:
     """Removes a checkpoint, unless a reader has locked one of its files."""
     with contextlib.suppress(OSError):
         if not any(map(_is_locked, checkpoint.iterdir())):
-            # It loses its name first, so that half of it is never taken for a checkpoint.
+            # Rename the folder first, so that a half-deleted checkpoint is never loaded.
             shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".partial")))
 
 

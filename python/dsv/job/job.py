@@ -27,7 +27,7 @@ from dsv.v1.trainer_pb2 import TrainerEvent
 if TYPE_CHECKING:
     from dsv.attention import SparseAttention, StepReport
 
-# These metrics have fields of their own, which the dashboard and the checkpoints' rules read.
+# These metrics have their own fields in StepMetrics, because DSV itself interprets them.
 _KNOWN_METRICS = (
     "validation_loss",
     "initial_validation_loss",
@@ -47,30 +47,30 @@ class _Agreement(NamedTuple):
     is_best: bool
     """The step has the lowest validation loss since the ranks started."""
     is_overdue: bool
-    """The last checkpoint is as old as `checkpoint.every_minutes` allows."""
+    """A checkpoint is due under `checkpoint.every_minutes`."""
     has_layout: bool
-    """Rank 0 holds a layout from the coordinator."""
+    """Rank 0 has a new layout (an assignment of attention heads to ranks) from the coordinator."""
     attention_seconds: list[float]
 
 
 class Job:
-    """Every rank makes the same calls, unless a method says otherwise."""
+    """Every rank must call the same methods in the same order, unless a method says otherwise."""
 
     output: Path
     """A folder for the script's own results. It stays the same across restarts."""
     checkpoint: Path | None
-    """The folder to resume from, as `saving` left it, or None on a fresh start."""
+    """The folder to resume from, with the files written in `saving`, or None on a fresh start."""
     step: int
-    """The step that is being taken. Outside the loop, it is the last one taken."""
+    """The current step. Outside the loop, it is the last completed step."""
     total_steps: int
     finished = False
     """Whether the loop has taken its last step. It stays false if the job was told to stop."""
     spec: JobSpec
-    """The job's keys. With no cluster it has only `output`, `steps` and `checkpoint`."""
+    """The job's settings. Without a cluster, only `output`, `steps` and `checkpoint` are set."""
     started: trainer_pb2.TrainingStarted
-    """What the job says of its model once the loop has begun. A script may fill in more."""
+    """The model's description, which is sent with the first step. A script may add to it."""
     validation_set = ""
-    """A name for what validation scores. Only losses under the same name are compared."""
+    """A name for the validation data. Validation losses are compared only within one name."""
 
     def __init__(self, output: Path, steps: int | None, save_every: int) -> None:
         self._ranks = Ranks()
@@ -104,7 +104,7 @@ class Job:
         self._attention.add(attention)
 
     def fall_back(self) -> bool:
-        """Gives up a damaged `checkpoint` for the one before it. Returns False if there is none."""
+        """Switches from a damaged `checkpoint` to the previous one, or else returns False."""
         for older in map(Path, self._link.older_checkpoints):
             if (step := checkpoints.step_of(older) or 0) < self.step:
                 self.checkpoint = older
@@ -173,7 +173,7 @@ class Job:
 
     @property
     def should_save(self) -> bool:
-        """Whether this step should end with a checkpoint. Every rank reads it, after `report`."""
+        """Whether to write a checkpoint now. Every rank must read this, after calling `report`."""
         if self.step == self._saved_step:
             return False
         if not self._looping:
@@ -183,7 +183,7 @@ class Job:
 
     @contextmanager
     def saving(self) -> Iterator[Path]:
-        """Gives an empty folder, which becomes a checkpoint once every rank has left the block."""
+        """Yields an empty folder, which becomes a checkpoint once every rank has left the block."""
         if self.step == self._saved_step:
             raise RuntimeError(f"nothing has been trained since step {self.step} was saved")
         final = checkpoints.checkpoint_path(self._link.attempt, self.step)
@@ -210,7 +210,7 @@ class Job:
             saved = trainer_pb2.Checkpoint(step=self.step, path=str(final))
             self._link.send(TrainerEvent(checkpoint=saved))
             self._prune_timed_checkpoints(final)
-        # A request to stop that came meanwhile needs no further step, so the ranks agree again.
+        # Reset the agreement, so that a stop requested during the save takes effect at once.
         self._saved_step, self._saved_at, self._agreement = self.step, time.perf_counter(), None
 
     def add_sample(self, video: str | os.PathLike[str], prompt: str = "") -> None:
@@ -232,15 +232,15 @@ class Job:
         self._last_step = self.step
 
     def warn(self, message: str) -> None:
-        """Shows rank 0's message among the job's events, once."""
+        """Adds rank 0's warning to the job's events. A repeated message is ignored."""
         self._warn(message, once_for=message)
 
     def refuse(self, message: str) -> None:
-        """Fails a recipe's job with no restart. The process must exit soon after."""
+        """Fails the job without a restart, for DSV's recipes. The process must exit soon after."""
         self._link.send(TrainerEvent(failed=trainer_pb2.TrainingFailed(message=message)))
 
     def keep_alive(self) -> None:
-        """Shows that a long step has not hung. Any rank may call it, and it waits for no other."""
+        """Reports that a long step has not hung. Any rank may call this; it is not a collective."""
         if self._looping:
             activity = trainer_pb2.ACTIVITY_TRAINING
             progress = trainer_pb2.Progress(
@@ -250,7 +250,7 @@ class Job:
 
     @contextmanager
     def _in_loop(self) -> Iterator[None]:
-        """Slurm and torchrun announce a stop with SIGTERM, which only the main thread can catch."""
+        """On the main thread, treats SIGTERM (as from Slurm or torchrun) as a request to stop."""
         catches = threading.current_thread() is threading.main_thread()
         if catches:
             before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
@@ -263,7 +263,7 @@ class Job:
                 signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
     def _agree(self) -> _Agreement:
-        """Runs the one collective that an ordinary step needs, unless this step already has."""
+        """Exchanges the ranks' flags and timings in one all-reduce, and caches the result."""
         if self._agreement is None:
             self.keep_alive()
             attention, first = self._attention, self._ranks.rank == 0
@@ -291,12 +291,12 @@ class Job:
         return self.step % every_steps == 0 or self.step >= self._last_step
 
     def _is_overdue(self) -> bool:
-        """Whether another step like this one would end too long after the last checkpoint."""
+        """Whether one more step of this length would exceed `checkpoint.every_minutes`."""
         now, limit = time.perf_counter(), 60 * self.spec.checkpoint.every_minutes
         return 0 < limit < (now - self._saved_at) + (now - self._began)
 
     def _prune_timed_checkpoints(self, newest: Path) -> None:
-        """With no coordinator to prune them, the clock's checkpoints would fill the disk."""
+        """Deletes old checkpoints written for `every_minutes`, if no coordinator does that."""
         agreed = self._agree()
         only_timed = agreed.is_overdue and not (agreed.is_best or self._is_scheduled())
         if only_timed and isinstance(self._link, FolderLink):
@@ -322,7 +322,7 @@ class Job:
             self._link.send(TrainerEvent(layout_refused=refusal))
 
     def _announce(self) -> None:
-        """This waits for the first report, since attention's shape is known only after a pass."""
+        """Sends `started` once. It is sent late, as attention's sizes need a forward pass first."""
         if not self._announced and self._ranks.rank == 0:
             self.started.resumed_step = self._resumed_step
             self.started.changed_settings.extend(settings.changes_since(self.checkpoint, self.spec))
@@ -342,7 +342,7 @@ def _number(value: SupportsFloat) -> float:
 
 
 def _check_steps(of_script: int | None, of_job: int) -> None:
-    """A job that leaves `steps` out must not cut short a script that was told to take more."""
+    """Raises an error if the job's default `steps` would silently override the script's value."""
     if of_job == _DEFAULT_STEPS and of_script not in (None, of_job):
         raise ValueError(
             f"the script asks for {of_script} steps, but its job has the default of {of_job}; "
@@ -358,8 +358,8 @@ def connect(
 ) -> Job:
     """Joins the job that started this script. Every rank calls it once.
 
-    The keywords are for a run with no cluster, whose folder is by default `runs/` and the script's
-    name. Under a cluster, the job's `output`, `steps` and `checkpoint.every_steps` replace them.
+    The keyword arguments apply only without a cluster, and `output` defaults to `runs/SCRIPT_NAME`.
+    On a cluster, the job's `output`, `steps` and `checkpoint.every_steps` are used instead.
     """
     for name, value in (
         ("steps", _DEFAULT_STEPS if steps is None else steps),

@@ -1,4 +1,4 @@
-"""Where a job's orders come from and its reports go: a worker daemon, or else a local folder."""
+"""A job's link for commands and reports: to a worker daemon, or else to a local folder."""
 
 import contextlib
 import io
@@ -27,7 +27,7 @@ _MINUTES_BETWEEN_CHECKPOINTS = 15
 class Link(Protocol):
     spec: JobSpec
     attempt: Path
-    """The folder that this start of the ranks writes in."""
+    """The folder that this launch of the script writes to."""
     checkpoint: Path | None
     """The folder to resume from."""
     older_checkpoints: Sequence[str]
@@ -36,10 +36,10 @@ class Link(Protocol):
     def send(self, event: trainer_pb2.TrainerEvent) -> None: ...
 
     def poll(self) -> Layout | None:
-        """Reads the orders that have arrived, without waiting. Returns the newest layout."""
+        """Reads pending commands without blocking. Returns the latest attention layout in them."""
 
     def prepare_checkpoint(self) -> None:
-        """Stores what a checkpoint must never be found without, such as the steps so far."""
+        """Writes what must be on disk before a checkpoint is, such as the metrics so far."""
 
 
 def _delimited(message: Message) -> bytes:
@@ -55,7 +55,7 @@ def _append_durably(path: Path, contents: bytes) -> None:
 
 
 class DaemonLink:
-    """Speaks trainer.proto with the daemon, which holds reports while the coordinator is away."""
+    """Exchanges trainer.proto's messages with the worker daemon, over an inherited socket."""
 
     def __init__(self, descriptor: int) -> None:
         if not Path(f"/proc/self/fd/{descriptor}").is_socket():
@@ -103,7 +103,7 @@ class DaemonLink:
         return command
 
     def read(self, count: int) -> bytes:
-        """A buffered file would hide the next command from `poll`, so this reads no further."""
+        """Reads exactly `count` bytes. Buffering more would hide the next command from `poll`."""
         data = b""
         while len(data) < count:
             if not (more := self._socket.recv(count - len(data))):
@@ -113,7 +113,7 @@ class DaemonLink:
 
 
 class FolderLink:
-    """Keeps metrics.jsonl and the `checkpoint` link, as a coordinator would."""
+    """Maintains metrics.jsonl and the `checkpoint` link, as a coordinator would."""
 
     stop_requested = False
     older_checkpoints: Sequence[str] = ()
@@ -144,7 +144,7 @@ class FolderLink:
         elif event.HasField("checkpoint"):
             draft = self._run / ".checkpoint.new"
             draft.unlink(missing_ok=True)
-            # Some mounts of object stores have no links, and resuming does not need one.
+            # Some mounts of object stores have no symbolic links. Resuming works without one.
             with contextlib.suppress(OSError):
                 draft.symlink_to(Path(event.checkpoint.path).relative_to(self._run))
                 draft.replace(self._run / "checkpoint")

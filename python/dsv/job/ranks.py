@@ -1,4 +1,4 @@
-"""The collectives by which a job's ranks agree. They run on the CPU, so they wait for no GPU."""
+"""Collectives that keep a job's ranks in step. They use Gloo, so they never wait for a GPU."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ class Ranks:
         self.count = int(os.environ.get("WORLD_SIZE", "1"))
         self.first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
         self._group: Any = None
-        # A lone process may not use PyTorch at all, and importing it is slow.
+        # A single process may not use PyTorch at all, and importing it is slow.
         if self.count == 1 and "torch" not in sys.modules:
             return
         from torch import distributed

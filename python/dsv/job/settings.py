@@ -1,4 +1,4 @@
-"""Stores a program's job keys beside its checkpoints, so that a job that resumes inherits them."""
+"""Stores a script's job settings beside its checkpoints, so that a resumed job inherits them."""
 
 import json
 from pathlib import Path
@@ -24,7 +24,7 @@ def store(attempt: Path, spec: JobSpec) -> None:
 
 
 def changes_since(checkpoint: Path | None, spec: JobSpec) -> list[SettingChange]:
-    """Returns the keys that differ from those of the job that wrote `checkpoint`, if any did."""
+    """Returns the settings that have changed since `checkpoint` was written."""
     file = checkpoint and checkpoint.with_name(_FILE_NAME)
     if not (spec.program.command and file and file.exists()):
         return []
