@@ -70,7 +70,7 @@ void ShowStatus(const std::string& status) {
   if (!StdoutIsTerminal()) return;
   const std::lock_guard lock(mutex);
   if (status.empty() && shown_status.empty()) return;
-  // A line that wrapped could not be erased.
+  // Truncate the line, because a line that wraps cannot be erased.
   shown_status = Printable(status).substr(0, TerminalWidth() - 1);
   WriteAll(STDOUT_FILENO, kEraseLine + shown_status);
 }

@@ -26,7 +26,7 @@ void PrintSummary(JobClient& client, const v1::Job& job, const Progress& progres
   if (const auto loss = progress.LossSummary()) rows.push_back({"Loss", *loss});
   if (const auto gradient = progress.GradientSummary()) rows.push_back({"Gradient", *gradient});
   if (const auto sparsity = progress.SparsitySummary()) rows.push_back({"Sparsity", *sparsity});
-  // A snapshot describes the step after its own.
+  // The snapshot of step n gives the densities that step n + 1 uses.
   const absl::StatusOr<v1::JobSparsity> sparsity =
       client.Sparsity(job.job_id(), std::max<int64_t>(0, progress.last_sparse_step() - 1));
   if (sparsity.ok() && sparsity->snapshot().stage() == v1::STAGE_SPARSE) {

@@ -18,7 +18,7 @@ namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
 
-// "running", for "JOB_STATE_RUNNING".
+// Turns "JOB_STATE_RUNNING" into "running", for example.
 std::string LastWord(const std::string& enum_name) {
   if (enum_name.empty()) return "unknown";
   return absl::AsciiStrToLower(enum_name.substr(enum_name.rfind('_') + 1));

@@ -21,7 +21,7 @@ namespace {
 using Stub = v1::JobService::Stub;
 
 constexpr absl::Duration kCallDeadline = absl::Seconds(60);
-// The coordinator checks a new job's storage first, and queues nothing once the call has lapsed.
+// CreateJob checks the job's storage, which can be slow, and queues nothing after this deadline.
 constexpr absl::Duration kCreateDeadline = absl::Minutes(10);
 constexpr absl::Duration kRetryPause = absl::Milliseconds(250);
 
@@ -101,7 +101,7 @@ class JobClient::Connection {
  private:
   Stub& StubFor(size_t turn) { return *stubs_[turn % stubs_.size()]; }
 
-  // After a fault of the connection, it is the next coordinator's turn.
+  // Converts a call's status. After a connection error, the next call tries the next coordinator.
   absl::Status Explain(const grpc::Status& outcome, size_t turn) {
     absl::Status status = rpc::FromGrpcStatus(outcome);
     if (!IsConnectionFault(status)) {
@@ -114,8 +114,7 @@ class JobClient::Connection {
                                                options_.channel.address, ": ", status.message()));
   }
 
-  // A wrong address should fail at once, rather than look like an outage. Of several, some are
-  // expected to fail.
+  // Retry only if a coordinator has answered before, so that a wrong address fails at once.
   bool WorthRetrying(const absl::Status& status) const {
     return absl::IsUnavailable(status) && reached_;
   }
@@ -158,7 +157,8 @@ absl::StatusOr<v1::Job> JobClient::Submit(const v1::JobSpec& spec, const std::st
   v1::CreateJobRequest request;
   *request.mutable_spec() = spec;
   request.set_request_id(request_id.empty() ? RandomRequestId() : request_id);
-  // First contact is made with a read, so that a lost answer to the request itself is retried.
+  // Make a read call first. Calls are retried only once the coordinator has answered, and CreateJob
+  // must be retried if its reply is lost.
   if (const auto jobs = List(1); absl::IsUnavailable(jobs.status())) return jobs.status();
   absl::StatusOr<v1::Job> job = connection_->Call(&Stub::CreateJob, request, kCreateDeadline);
   if (!absl::IsUnavailable(job.status())) return job;

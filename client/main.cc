@@ -51,7 +51,7 @@ void AddParameters(CLI::App& app, const Command& command) {
   }
 }
 
-// In the order in which --help lists them.
+// Returns the commands in the order in which --help lists them.
 std::vector<Command> AllCommands() {
   std::vector commands = {TrainCommand()};
   for (const std::vector<Command>& more : {HelperCommands(),
@@ -63,7 +63,7 @@ std::vector<Command> AllCommands() {
   return commands;
 }
 
-// Takes the command's own parameters out of `arguments`, and leaves it the rest.
+// Parses the command's declared parameters, and passes the remaining arguments on unparsed.
 absl::Status RunWithOtherArguments(const Command& command,
                                    const std::vector<std::string>& arguments) {
   CLI::App app;
@@ -97,7 +97,8 @@ absl::Status ParseAndRun(const std::vector<std::string>& arguments) {
     CLI::App& subcommand = *app.add_subcommand(command.name, command.summary)->group("Commands");
     names.push_back(command.name);
     if (command.name != first) continue;
-    // Commands share variables, and CLI11 would fill them from the environment for every command.
+    // Add only the chosen command's parameters. Commands share variables, and CLI11 would set them
+    // from the environment variables of every command.
     AddParameters(subcommand, chosen.emplace(command));
     subcommand.footer("Examples:\n  " + absl::StrJoin(command.examples, "\n  ") +
                       (command.notes.empty() ? "" : "\n\n" + command.notes));

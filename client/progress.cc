@@ -43,7 +43,7 @@ std::string DescribeSettings(v1::JobSpec job, const v1::ModelSpec& resolved) {
                          job.training().batch_size());
 }
 
-// Under the default rule, the last tenth of a run keeps its sparse backward pass.
+// Returns whether the last tenth of training has a dense forward pass and a sparse backward pass.
 bool FinishesWithDenseForward(const v1::SparsitySpec& sparsity) {
   const bool default_rule = sparsity.rule() == v1::BUDGET_RULE_UNSPECIFIED
                                 ? !sparsity.has_density() && !sparsity.has_tolerance()
@@ -140,7 +140,7 @@ std::vector<std::string> Progress::AddStep(const v1::StepMetrics& step, int64_t 
   if (step.has_gradient_check()) last_check_ = step.gradient_check();
   if (step.stage() == v1::STAGE_SPARSE) {
     if (step.has_gradient_check()) cosines_.push_back(step.gradient_check().cosine());
-    // Steps repeat an error until the next profile measures another.
+    // Each step repeats the last measured error, so record the error only when it changes.
     if (step.has_attention_error() &&
         (errors_.empty() || errors_.back() != step.attention_error())) {
       errors_.push_back(step.attention_error());

@@ -45,14 +45,14 @@ absl::Status Submit(JobClient& client) {
   DSV_ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(flags.file));
   DSV_RETURN_IF_ERROR(flags.overrides.Apply(spec));
   DSV_RETURN_IF_ERROR(SettleModel(spec));
-  // The spec travels as it was written, so that the coordinator's defaults apply.
+  // Only check the completed spec. Send the original, so that the coordinator's defaults apply.
   DSV_RETURN_IF_ERROR(CompleteJobSpec(spec).status());
   DSV_ASSIGN_OR_RETURN(const v1::Job job, flags.dry_run ? client.Validate(spec)
                                                         : client.Submit(spec, flags.request_id));
   if (flags.dry_run) {
     spec = job.spec();
-    // An elastic job has no single mesh, and the printed file must remain one that can be
-    // submitted.
+    // Omit the planned groups if the number of ranks may vary, or the printed file would be
+    // invalid.
     if (!spec.scheduling().has_min_ranks()) spec.mutable_parallel()->MergeFrom(job.plan());
     return Show(job, JobFileLines(spec));
   }

@@ -33,7 +33,7 @@ struct {
 
 absl::StatusOr<fs::path> FindNewest(const fs::path& run_or_checkpoint) {
   std::error_code ignored;
-  // The second is for a copy of a run that has only its `checkpoint` folder.
+  // The second candidate handles a copy of a run that has only its `checkpoint` folder.
   for (const fs::path& folder :
        {ResolveCheckpoint(run_or_checkpoint), run_or_checkpoint / kCheckpointLinkName}) {
     if (fs::exists(folder / "checkpoint.json", ignored)) return fs::canonical(folder, ignored);
@@ -42,8 +42,8 @@ absl::StatusOr<fs::path> FindNewest(const fs::path& run_or_checkpoint) {
                              " is neither a checkpoint nor the folder of a run that has one");
 }
 
-// The checkpoint that a path stands for, or the best one of its run. It warns if the run had
-// diverged by then.
+// Returns the checkpoint that the path names or, with `best`, the best checkpoint of its run. Warns
+// if training had diverged by that checkpoint.
 absl::StatusOr<fs::path> ChooseCheckpoint(const fs::path& run_or_checkpoint, bool best) {
   DSV_ASSIGN_OR_RETURN(fs::path named, FindNewest(run_or_checkpoint));
   const fs::path run = EnclosingCheckpoint(named) == named
@@ -73,7 +73,7 @@ absl::StatusOr<fs::path> ChooseCheckpoint(const fs::path& run_or_checkpoint, boo
   return named;
 }
 
-// Ids have no vowels, so a mistyped folder is hardly ever taken for one.
+// Job ids have no vowels, so a mistyped folder name is unlikely to be mistaken for an id.
 bool IsJobId(const std::string& text) {
   return text.size() == 8 && !PathExists(text) &&
          text.find_first_not_of("bcdfghjkmnpqrstvwxz23456789") == std::string::npos;
@@ -94,24 +94,24 @@ absl::Status RunModule(const std::string& module, const std::vector<std::string>
 }
 
 absl::Status Trial() {
-  // A trial runs `dsv train` and `dsv sample`.
+  // The trial runs `dsv train` and `dsv sample`, so it needs this program's path.
   flags.others.insert(flags.others.begin(),
                       "--program=" + FindProgram("dsv").value_or("dsv").string());
   return RunModule("dsv.trials", flags.others);
 }
 
-// Hands a run's checkpoint to the program that wrote it, for the command `name`.
+// Runs the command `name` on a checkpoint, using the C++ trainer or Python, whichever wrote it.
 absl::Status UseCheckpoint(const std::string& name) {
   std::vector<std::string> arguments = flags.others;
   arguments.insert(arguments.begin(), name);
-  UniqueFd lock;  // A running job does not remove the checkpoint while the trainer reads it.
+  UniqueFd lock;  // This stops a running job from deleting the checkpoint while it is being read.
   if (arguments.size() > 1 && !arguments[1].starts_with('-')) {
     fs::path source = arguments[1];
     if (IsJobId(source)) {
       DSV_ASSIGN_OR_RETURN(source, FolderOfJob(source));
     }
     absl::StatusOr<fs::path> checkpoint;
-    // That job may replace a checkpoint between its being chosen and locked.
+    // Retry, because the job may delete the checkpoint before we have locked it.
     for (int tries = 0; tries < kLockTries && !lock.valid(); ++tries) {
       checkpoint = ChooseCheckpoint(source, flags.best);
       if (checkpoint.ok()) lock = LockCheckpoint(*checkpoint);

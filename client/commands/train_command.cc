@@ -32,7 +32,7 @@ bool IsJobFile(const fs::path& path) {
 // The run that a request resumes, from its own folder or else from `checkpoint.resume_from`.
 struct StoredRun {
   RunRequest request;
-  // False if the settings come from a checkpoint, which names prepared data and not its source.
+  // False if the settings come from a checkpoint, which records the prepared data, not the videos.
   bool is_as_requested = false;
 };
 
@@ -62,11 +62,11 @@ struct {
   bool json = false;
 } flags;
 
-// Chooses the kind of device and the number of ranks, and names both in `asked`.
+// Chooses the kind of device and the number of ranks, and writes both into `asked`.
 absl::StatusOr<LocalDevices> SettleDevices(const v1::JobSpec& run, v1::JobSpec& asked) {
   const v1::JobSpec wanted = InheritSettings(run, asked);
   const v1::DeviceKind device = wanted.scheduling().device();
-  // Under Slurm, the size of the new allocation counts and not that of the run's last one.
+  // Under Slurm, the current allocation sets the number of ranks, so the run's is not inherited.
   const v1::ParallelSpec& parallel = (flags.slurm ? asked : wanted).parallel();
   std::optional<int64_t> workers = flags.workers;
   if (!workers && parallel.has_ranks()) workers = parallel.ranks();
@@ -109,8 +109,8 @@ absl::Status CheckFolders(const v1::JobSpec& spec) {
   return absl::OkStatus();
 }
 
-// Whether --model names the weights to train. It gives only the encoders if the job names a model
-// of its own, and it is no news to a run that already takes its encoders from there.
+// Returns whether --model names the weights to train, rather than only the encoders. It names only
+// the encoders if the job has its own model, or if the resumed run already uses those encoders.
 bool FineTunes(const v1::JobSpec& asked, const RunRequest& run) {
   if (flags.model.empty() || NamesModel(asked)) return false;
   const auto encoders = run.prepare_options.find("--model");
@@ -119,8 +119,8 @@ bool FineTunes(const v1::JobSpec& asked, const RunRequest& run) {
          (!weights.empty() && !PathExists(weights));
 }
 
-// Options that are left out keep the run's values. The encoders are by default those of the
-// pipeline that `pretrained` belongs to.
+// Omitted options keep the resumed run's values. By default the encoders come from the pipeline
+// that contains `pretrained`.
 absl::Status ChoosePrepareOptions(std::string pretrained, const RunRequest& run,
                                   RunRequest& request) {
   std::map<std::string, std::string>& options = request.prepare_options;
@@ -155,7 +155,7 @@ absl::Status Train() {
   flags.overrides.ApplyRemovals(kept.spec);
   const bool fine_tunes = FineTunes(asked, kept);
   if (fine_tunes) asked.mutable_model()->set_pretrained(LocateModel(flags.model));
-  // This is read before a hub's name gives way to its folder, which holds no encoders yet.
+  // Keep the Hugging Face name. It is later replaced by a local folder that has no encoders yet.
   const std::string pretrained = asked.model().pretrained();
   DSV_ASSIGN_OR_RETURN(const LocalDevices devices, SettleDevices(kept.spec, asked));
 

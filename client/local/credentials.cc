@@ -38,7 +38,7 @@ std::string TextOf(BIO& memory) {
 }
 
 bool Certify(X509& certificate, EVP_PKEY& key, const std::string& host) {
-  constexpr int kDaySeconds = 86'400;  // The nodes' clocks may differ.
+  constexpr int kDaySeconds = 86'400;  // A margin, since the nodes' clocks may differ.
   constexpr int kYearSeconds = 365 * kDaySeconds;
   const std::string names = absl::StrCat("IP:", host, ",IP:127.0.0.1,DNS:localhost");
   const Owned<X509_EXTENSION> extension(

@@ -26,7 +26,8 @@ void CountInterrupt(int /*signal*/) {
 void CatchInterrupts() {
   std::signal(SIGINT, CountInterrupt);
   std::signal(SIGTERM, CountInterrupt);
-  if (std::signal(SIGHUP, CountInterrupt) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // nohup
+  // Under nohup, SIGHUP is already ignored and must stay so.
+  if (std::signal(SIGHUP, CountInterrupt) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
   std::signal(SIGPIPE, SIG_IGN);
 }
 

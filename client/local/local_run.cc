@@ -36,7 +36,7 @@ class LocalRun {
         cluster_, LocalCluster::Start({.folder = folder_ / "cluster", .slurm = devices.nodes > 0}));
     DSV_ASSIGN_OR_RETURN(
         client_, JobClient::Create({.channel = cluster_->channel(), .patience = absl::Seconds(5)}));
-    // Workers come only after this, or an earlier job would start before it was known to be wanted.
+    // Do this before any worker starts, or an earlier job that we may not want would start running.
     DSV_ASSIGN_OR_RETURN(const Continuation plan, LookAtEarlierJob());
     const bool resumes = plan.finished || plan.same_job || !plan.checkpoint.empty();
     if (!resumes) SayWhatStartsAfresh();
@@ -62,7 +62,7 @@ class LocalRun {
  private:
   void Say(const std::string& line) const { json_ ? PrintNotice(line) : PrintLine(line); }
 
-  // When a run is resumed, its trainer reports the changes instead.
+  // Prints the changed settings for a fresh start. In a resumed run, the trainer prints them.
   void SayWhatStartsAfresh() const {
     if (!earlier_request_) return;
     Say(folder_.string() + " holds no checkpoint, so the run starts afresh.");
@@ -71,8 +71,8 @@ class LocalRun {
     }
   }
 
-  // The folder says where the run stands. Its cluster may have forgotten, or know it by an old
-  // name.
+  // Decides how to continue, mainly from the run's folder. The cluster's database may have dropped
+  // the earlier job, or may know the folder by the path that it had before a move.
   absl::StatusOr<Continuation> LookAtEarlierJob() {
     EarlierRun earlier;
     DSV_ASSIGN_OR_RETURN(earlier.request, LoadRunRequest(RequestFile(folder_)));
@@ -83,14 +83,15 @@ class LocalRun {
       earlier.checkpoint->set_path(contents.checkpoints.back().path);
     }
     DSV_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, client_->List());
-    // Others may have been submitted to this cluster while it ran.
+    // Find this run's latest job, since other jobs may have been submitted to the same cluster.
     const auto newest = std::ranges::find_if(jobs, [&](const v1::Job& job) {
       const std::string& output = job.spec().output();
       return output == folder_ || output == jobs.back().spec().output() ||
              (earlier.request && output == earlier.request->spec.output());
     });
     if (newest != jobs.end()) earlier.job = earlier_ = *newest;
-    // Its last checkpoint is written, but the history and the link may not be.
+    // If the last checkpoint is not linked yet, a job must still run to finish the link and
+    // metrics.
     const bool unadopted = earlier.checkpoint && contents.linked_step != earlier.checkpoint->step();
     DSV_ASSIGN_OR_RETURN(Continuation plan, PlanContinuation(earlier, request_));
     if (plan.finished && unadopted) plan = {.checkpoint = earlier.checkpoint->path()};
@@ -104,9 +105,9 @@ class LocalRun {
 
   v1::JobSpec ChooseInputs(const Continuation& plan) const {
     v1::JobSpec spec = WithPreparedData(request_.spec);
-    // The request already holds what it inherits, without the keys that the user has removed.
+    // The request already has the inherited keys. Inheriting again would restore any removed keys.
     spec.mutable_checkpoint()->set_inherit_settings(false);
-    // A checkpoint of this folder that the user names is the coordinator's to judge.
+    // If the user named one of this folder's checkpoints, keep it and let the coordinator check it.
     if (!plan.checkpoint.empty() &&
         !spec.checkpoint().resume_from().starts_with(folder_.string() + "/attempts/")) {
       spec.mutable_checkpoint()->set_resume_from(plan.checkpoint);
@@ -115,7 +116,7 @@ class LocalRun {
   }
 
   absl::StatusOr<v1::Job> Submit(const v1::JobSpec& spec) {
-    // A job that was killed with its cluster ends only once its workers have come back empty.
+    // A job that was killed with its cluster ends only when the new workers report no ranks for it.
     while (earlier_ && !HasEnded(earlier_->state())) {
       if (InterruptCount() > 0) return Interrupted();
       absl::SleepFor(absl::FromChrono(kPollInterval));
@@ -126,11 +127,11 @@ class LocalRun {
     return job;
   }
 
-  // Follows the job on another thread, while this one looks after the cluster and Ctrl-C.
+  // Follows the job on another thread, while this thread watches the cluster and handles Ctrl-C.
   absl::Status Attend(const std::string& job_id) {
     std::future<absl::Status> outcome =
         std::async(std::launch::async, [&] { return FollowJob(*client_, job_id, json_); });
-    // A program's output may be all that it has to show.
+    // Print the logs of a user's own script, which may report nothing else.
     std::future<absl::Status> printing;
     if (IsProgram(request_.spec)) {
       printing = std::async(std::launch::async, [&] {
@@ -151,7 +152,8 @@ class LocalRun {
     if (!status.ok() && !absl::IsAborted(status)) client_->Close();
     if (!absl::IsAborted(status)) return status;
     if (!printing.valid()) PrintEndOfLog(job_id);
-    // A request that the ranks refused says nothing of the run, and must not bar the right one.
+    // If training never started, restore the earlier request. Otherwise the rejected settings would
+    // be stored as the run's, and could block a corrected command.
     const absl::StatusOr<v1::Job> job = client_->Get(job_id);
     if (job.ok() && !job->has_training() && earlier_request_) {
       SaveRunRequest(*earlier_request_, RequestFile(folder_)).IgnoreError();
@@ -159,12 +161,13 @@ class LocalRun {
     return status;
   }
 
-  // Returns OK if the job ended of itself meanwhile.
+  // Returns OK if the job has ended on its own in the meantime.
   absl::Status PauseForInterrupt(const std::string& job_id) {
     absl::StatusOr<v1::Job> job = client_->Pause(job_id);
     if (absl::IsFailedPrecondition(job.status())) return absl::OkStatus();
     PrintNotice("Writing a checkpoint; Ctrl-C again stops without it.");
-    if (!job.ok()) cluster_->RetireWorkers();  // They need no coordinator for that.
+    // Workers can make their ranks save and stop even without a coordinator.
+    if (!job.ok()) cluster_->RetireWorkers();
     while (job.ok() && job->state() == v1::JOB_STATE_STOPPING && InterruptCount() < 2) {
       absl::SleepFor(absl::FromChrono(kPollInterval));
       job = client_->Get(job_id);
@@ -180,7 +183,7 @@ class LocalRun {
         "."));
   }
 
-  // The cluster is about to go, and `dsv logs` with it.
+  // Prints the last log lines now, because `dsv logs` stops working when the local cluster exits.
   void PrintEndOfLog(const std::string& job_id) {
     constexpr size_t kShown = 12;
     std::deque<std::string> lines;
@@ -200,7 +203,7 @@ class LocalRun {
   std::unique_ptr<LocalCluster> cluster_;
   std::unique_ptr<JobClient> client_;
   std::optional<RunRequest> earlier_request_;
-  std::optional<v1::Job> earlier_;  // The newest job that the folder held.
+  std::optional<v1::Job> earlier_;  // The latest earlier job that used the folder.
 };
 
 }  // namespace

@@ -58,8 +58,8 @@ absl::Status RunPrepare(const RawDataset& dataset, const RunRequest& request, co
 }  // namespace
 
 bool IsPrepared(const fs::path& data) {
-  // A dataset may have a manifest.json of its own. Ours names its format first, unless an edit has
-  // moved that, and may be far too long to read.
+  // A raw dataset may have its own manifest.json, so look for our format's name. Our manifest can
+  // be huge but starts with that name unless it was edited, so try the first bytes first.
   constexpr char kFormat[] = "\"dsv-prepared\"";
   const fs::path manifest = data / "manifest.json";
   std::string start(4096, '\0');

@@ -19,12 +19,13 @@
 namespace dsv::client {
 namespace {
 
-// Each task prints its node, the GPUs that Slurm gave that node, and those that a worker finds.
+// Each task prints its node's index, the node's GPU count from Slurm, and the count a worker sees.
 constexpr char kProbe[] =
     R"sh(found=$("$0" --list-gpus) || exit
 echo "$SLURM_NODEID ${SLURM_GPUS_ON_NODE:-0} $(echo "$found" | grep -o '"uuid"' | wc -l)")sh";
 
-// srun takes these for options, and they describe the job's tasks and not one worker on one node.
+// srun reads these variables as options. They describe the job's tasks, so they would be wrong for
+// a job step that runs one worker on one node.
 constexpr const char* kRequestVariables[] = {"SLURM_GPUS",
                                              "SLURM_GPUS_PER_NODE",
                                              "SLURM_GPUS_PER_SOCKET",
@@ -37,7 +38,7 @@ constexpr const char* kRequestVariables[] = {"SLURM_GPUS",
                                              "SLURM_NTASKS_PER_NODE",
                                              "SLURM_NTASKS_PER_SOCKET"};
 
-// The probe runs as the job's own tasks, the one job step that fits every kind of request.
+// The probe inherits the job's task layout, which is valid for every kind of Slurm request.
 absl::Status ProbeGpus(std::vector<SlurmNode>& nodes) {
   DSV_ASSIGN_OR_RETURN(const std::filesystem::path worker, FindProgram("dsv-worker"));
   DSV_ASSIGN_OR_RETURN(
@@ -78,8 +79,8 @@ absl::StatusOr<std::vector<int>> AllocatedGpus(const std::string& job_id) {
   return counts;
 }
 
-// A job step may get only some of the GPUs of `--gpus=N`, and none of an exclusive job that asked
-// for none. In those cases the job's own allocation decides.
+// A Slurm job step may see only some of the GPUs of `--gpus=N`, and none in an exclusive job that
+// requested no GPUs. In those cases this takes the counts from the job's allocation.
 absl::Status AddGpusThatStepsMiss(std::vector<SlurmNode>& nodes) {
   const char* const total = std::getenv("SLURM_GPUS");
   const char* const job_id = std::getenv("SLURM_JOB_ID");
@@ -88,7 +89,8 @@ absl::Status AddGpusThatStepsMiss(std::vector<SlurmNode>& nodes) {
   if (job_id == nullptr || (total == nullptr && !has_none)) return absl::OkStatus();
   DSV_ASSIGN_OR_RETURN(std::vector<int> counts, AllocatedGpus(job_id));
   if (counts.size() != nodes.size()) return absl::OkStatus();
-  // An exclusive job is given more than it asked for. The request may be TYPE:N.
+  // An exclusive job gets more GPUs than it requested, so drop the extras. The request may be
+  // TYPE:N.
   const std::string request = total == nullptr ? "" : total;
   if (int wanted = 0; absl::SimpleAtoi(request.substr(request.rfind(':') + 1), &wanted)) {
     for (int extra = std::reduce(counts.begin(), counts.end()) - wanted; extra > 0; --extra) {

@@ -24,7 +24,7 @@ const std::string& OwnUserName() {
 absl::StatusOr<rpc::User> Authorize(const rpc::Listener& listener,
                                     const grpc::ServerContextBase& call, rpc::Role needed) {
   if (listener.security.owner_only) {
-    // As in "ipv4:127.0.0.1:40000" or "ipv6:%5B::1%5D:40000".
+    // gRPC gives the peer as "ipv4:127.0.0.1:40000" or "ipv6:%5B::1%5D:40000".
     const std::string peer = absl::StrReplaceAll(call.peer(), {{"%5B", "["}, {"%5D", "]"}});
     const rpc::Endpoint client =
         rpc::ParseEndpoint(peer.substr(peer.find(':') + 1)).value_or(rpc::Endpoint());

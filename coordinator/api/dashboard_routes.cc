@@ -77,7 +77,7 @@ absl::StatusOr<Content> Logs(Leader& leader, const Request& request) {
   return Content{absl::StrCat(R"({"lines":)", json, "}")};
 }
 
-// A request names a sample by its event, never by a path.
+// A request names the sample by its event's number, so clients cannot ask for arbitrary paths.
 absl::StatusOr<Content> SampleVideo(Leader& leader, const Request& request) {
   const std::string id = request.matches[1];
   DSV_ASSIGN_OR_RETURN(const int64_t sequence, WholeNumber("the event", request.matches[2]));

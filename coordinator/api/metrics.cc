@@ -123,7 +123,7 @@ void AddOpenJobs(const std::map<std::string, Job>& jobs, MetricsPage& page) {
   for (const auto& [id, job] : jobs) {
     const JobRecord& record = job.record();
     const bool queued = job.state() == v1::JOB_STATE_QUEUED;
-    // A job keeps its series between restarts, or each restart would reset the alerts' timers.
+    // Report jobs that await a restart too. A gap in a job's series would reset its alerts' timers.
     if (job.training() != nullptr || (queued && record.faults() > 0)) AddJob(job, page);
     waiting_for_storage += !record.job().storage_trouble().empty();
     const int64_t since = std::max(record.waiting_since(), record.job().create_time().seconds());

@@ -78,8 +78,7 @@ Json Page(std::vector<Entry>& all, int64_t wanted, int64_t size) {
   return {{"items", items}, {"number", number}, {"size", size}, {"total", all.size()}};
 }
 
-// Running jobs are listed newest first. Waiting jobs are in the queue's order, with the paused
-// last.
+// Lists running jobs newest first, and waiting jobs in queue order with paused jobs last.
 void AddJobs(const Cluster& cluster, const OverviewPages& pages, Json& json) {
   std::vector<std::tuple<int64_t, const JobRecord*>> running;
   std::vector<std::tuple<bool, int, int64_t, const JobRecord*>> waiting;
@@ -96,11 +95,11 @@ void AddJobs(const Cluster& cluster, const OverviewPages& pages, Json& json) {
   json["waiting"] = Page(waiting, pages.waiting, kJobsPerPage);
 }
 
-// Workers that are in trouble come first.
+// Workers that cannot take new ranks are listed first.
 void AddWorkers(const Membership& membership, int64_t page, Json& json) {
   std::vector<std::tuple<bool, size_t, const Member*>> workers;
   std::map<std::string, int> counts;
-  std::map<std::string, std::array<size_t, 2>> slots;  // The numbers held and offered, by device.
+  std::map<std::string, std::array<size_t, 2>> slots;  // Used and total slots, by device kind.
   for (const auto& [id, member] : membership.members()) {
     workers.emplace_back(member.takes_ranks(), workers.size(), &member);
     ++counts[v1::WorkerState_Name(member.state())];
@@ -124,7 +123,7 @@ absl::StatusOr<std::string> OverviewJson(Leader& leader, const OverviewPages& pa
   }));
   DSV_ASSIGN_OR_RETURN(const auto ended, leader.reader->EndedJobs(kJobsPerPage));
   for (const JobRecord& record : ended) json["ended"].push_back(Summary(record));
-  // A cut may have split a character.
+  // Truncating a name may have split a UTF-8 character, so invalid bytes are dropped.
   return json.dump(-1, ' ', false, Json::error_handler_t::ignore);
 }
 

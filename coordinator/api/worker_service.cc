@@ -11,11 +11,11 @@ namespace {
 
 using Reactor = grpc::ServerBidiReactor<v1::WorkerMessage, v1::CoordinatorMessage>;
 
-// A worker that leaves this many messages unread is not reading at all.
+// If this many messages to a worker are still unsent, we assume that it has stopped reading.
 constexpr size_t kMaxUnsent = 4096;
 
-// One worker's stream; a thousand of them cost no thread. The next message is read only once the
-// loop has dealt with the last, so a worker cannot flood it.
+// One worker's stream. It uses gRPC's callback API, so it needs no thread. A message is read only
+// after the control loop has handled the previous one, so a worker cannot flood the loop.
 class Stream final : public Reactor, public WorkerStream {
  public:
   // The stream keeps itself alive until gRPC is done with it.
@@ -86,8 +86,8 @@ class Stream final : public Reactor, public WorkerStream {
   const std::weak_ptr<Leader> leader_;
   std::shared_ptr<Stream> self_;
   v1::WorkerMessage received_;
-  std::mutex mutex_;                           // Guards the next two.
-  std::deque<v1::CoordinatorMessage> unsent_;  // The first is being written.
+  std::mutex mutex_;                           // Guards `unsent_` and `closed_`.
+  std::deque<v1::CoordinatorMessage> unsent_;  // gRPC is writing the front message.
   bool closed_ = false;
 };
 

@@ -12,13 +12,14 @@
 namespace dsv::coordinator {
 namespace {
 
-// A longer gap between two readings of the clock means that the coordinator stood still.
+// If two readings of the clock are further apart than this, the coordinator itself was stalled.
 constexpr absl::Duration kStall = absl::Seconds(1);
 constexpr absl::Duration kExpiryInterval = absl::Seconds(1);
-// Ended jobs expire by the wall clock, which is believed only once it has run evenly for a while.
+// Ended jobs are deleted by age. A wrong wall clock could delete them early, so the clock is
+// trusted only after it has run for kEvenClockTime without a jump of kClockJump.
 constexpr absl::Duration kClockJump = absl::Minutes(1);
 constexpr absl::Duration kEvenClockTime = absl::Hours(1);
-// Only this many jobs expire at a time, so that a long backlog delays nothing else.
+// At most this many jobs are deleted at a time, so that a backlog does not delay other work.
 constexpr int64_t kMaxExpiredJobs = 8;
 
 }  // namespace

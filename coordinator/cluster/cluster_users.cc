@@ -34,13 +34,14 @@ absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_on
   record.mutable_job()->set_owner(user.name);
   DSV_RETURN_IF_ERROR(CheckLimits(record.job().spec(), user));
   DSV_RETURN_IF_ERROR(CheckRoomFor(record));
-  // A job that continues in another's folder would remove that job's checkpoints in time.
+  // A job that reuses another job's folder eventually deletes that job's checkpoints, so the user
+  // needs the right to change that job.
   if (const absl::Status status = CheckOwner(record.previous_owner(), user); !status.ok()) {
     return absl::PermissionDeniedError(absl::StrCat(
         "output is ", Printable(record.job().spec().output()), ", whose ", status.message()));
   }
-  // The folder itself shows a job of another coordinator, or one that uses another mount. A job
-  // that has just ended here may not have let go of it yet.
+  // A lock in the folder reveals jobs of other coordinators, and jobs that use another path to it.
+  // Ignore the lock if its job has ended here, since that job may not have released it yet.
   if (const std::optional<JobRecord> holder = context_.store.FindJob(record.previous_owner());
       candidate.output_in_use && !(holder && HasEnded(holder->job().state()))) {
     return absl::AlreadyExistsError(absl::StrCat(
@@ -57,7 +58,8 @@ absl::StatusOr<v1::Job> Cluster::CreateJob(Candidate candidate, bool validate_on
   }
   record.set_queue_position(++last_queue_position_);
   Job& job = jobs_.Add(std::move(record), context_);
-  job.Save();  // A retry, or another job with the same output, must find it before the next commit.
+  // Save now, so that a retry or a job with the same output finds this job before the next commit.
+  job.Save();
   return job.record().job();
 }
 
@@ -149,7 +151,7 @@ absl::Status Cluster::CheckRoomFor(const JobRecord& record) {
 }
 
 std::string Cluster::NewJobId() {
-  // Without vowels an id spells no word. It starts with a letter, so nothing takes it for a number.
+  // An id has no vowels, so it spells no word, and starts with a letter, so it is never a number.
   constexpr std::string_view kSymbols = "bcdfghjkmnpqrstvwxz23456789";
   constexpr size_t kLetters = 19;
   constexpr size_t kLength = 8;

@@ -17,8 +17,8 @@ ControlLoop::ControlLoop(const ClusterOptions& options, Store& store)
     : cluster_(options, store, rpc::MonotonicNow(), absl::Now()),
       committed_at_(rpc::MonotonicNow()),
       folder_workers_([this](const FolderResult& result) {
-        // A job's ranks start, and its end is seen, only with the commit after a survey or
-        // adoption.
+        // Commit at once if the result lists checkpoints. Until that commit, the job's ranks cannot
+        // start and clients cannot see the job end.
         Post([result](Cluster& cluster) { cluster.RecordFolderResult(result); },
              result.finding.checkpoints.has_value());
       }),

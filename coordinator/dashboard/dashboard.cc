@@ -18,7 +18,7 @@ using httplib::Request;
 
 constexpr size_t kMaxSampleBytes = size_t{256} << 20;
 
-// Even if a job's text were ever taken for markup, it could run no script and reach no other host.
+// Even if a job's text were rendered as HTML, this stops it running scripts or contacting any host.
 constexpr char kContentPolicy[] = "default-src 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 int HttpStatus(const absl::Status& status) {
@@ -67,7 +67,7 @@ absl::StatusOr<int64_t> WholeNumber(const char* name, const std::string& text) {
 }
 
 absl::StatusOr<Content> Video(const fs::path& run, const fs::path& sample) {
-  std::error_code ignored;  // A path that does not resolve comes back empty.
+  std::error_code ignored;  // `canonical` then returns an empty path on failure.
   const fs::path folder = fs::canonical(run, ignored);
   const fs::path video = fs::canonical(sample, ignored);
   const bool inside = !folder.empty() && std::ranges::mismatch(folder, video).in1 == folder.end();

@@ -49,7 +49,7 @@ class ThinnedLines {
 };
 
 absl::StatusOr<std::vector<Json>> ReadSteps(const fs::path& run) {
-  // Steps that validated or checked their gradient are rare, so each kind is thinned on its own.
+  // Steps with a validation loss or a gradient check are rare, so they are downsampled separately.
   std::array<ThinnedLines, 3> kinds;
   Json last;
   const auto add = [&](const Json& line) {

@@ -21,7 +21,8 @@ void Attempt::RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps) 
   if (const v1::TrainingFailed& failed = exit.failed(); exit.has_failed()) {
     const std::string message = absl::StrCat(Describe(rank), ": ", failed.message());
     if (failed.storage()) {
-      // All ranks report a trainer's error alike; only a daemon's is about its own node.
+      // A retryable storage error comes from the trainers, which all report it, so no rank is
+      // blamed. Other storage errors come from a worker daemon and concern only its node.
       RecordFault(FAULT_STORAGE, message, failed.retryable() ? std::nullopt : std::optional(rank));
     } else {
       RecordFault(failed.retryable() ? FAULT_RETRYABLE : FAULT_FATAL, message, rank);
@@ -33,7 +34,7 @@ void Attempt::RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps) 
   } else if (exit.finished().step() < job_steps || exit.finished().samples_waiting()) {
     if (!ending()) Stop(STOP_REQUEST_REQUEUE, Describe(rank) + " was asked to stop");
   } else if (record_.program() ? over() && !ending() : rank == 0) {
-    // Any rank of a program may still have work to do after rank 0 has exited.
+    // In a user's own script, other ranks may outlive rank 0, so all of them must have exited.
     record_.set_completed(true);
   }
 }
@@ -41,7 +42,8 @@ void Attempt::RecordExit(int rank, const v1::RankExit& exit, int64_t job_steps) 
 void Attempt::RecordLoss(int rank, const std::string& reason) {
   if (record_.ranks(rank).gone()) return;
   record_.mutable_ranks(rank)->set_gone(true);
-  // A worker counts as lost only well after its peers have failed, but it is still the cause.
+  // A worker is declared lost only well after the other ranks have failed for lack of it. Record
+  // the loss anyway, because it is the real cause.
   if (!record_.killing() || record_.fault() != FAULT_UNSPECIFIED) {
     RecordFault(FAULT_LOST, absl::StrCat(Describe(rank), " ", reason), std::nullopt);
   }
@@ -114,7 +116,7 @@ bool Attempt::CheckForHang() {
     ++live;
     overdue += ranks_[rank].overdue;
   }
-  // A lone rank waits in no collective, so its slow step is only slow.
+  // A single rank cannot be stuck in a collective, so its slow step does not count as a hang.
   if (live == 0 || (overdue < live && (live == 1 || !slow_steps_are_hangs_))) return false;
   ended_for_slow_step_ = overdue < live;
   const std::optional<int> missing = MissingRank();
@@ -129,7 +131,8 @@ bool Attempt::CheckForHang() {
 }
 
 std::optional<int> Attempt::MissingRank() const {
-  // Ranks that wait in a collective are ahead of the hung rank. In NCCL they also look busy.
+  // The hung rank is the one with the least progress, since the others went on until a collective.
+  // In a tie, it is the one that uses no CPU, because ranks spin while they wait in NCCL.
   const auto place = [&](int rank) {
     const v1::StalledRank& stall = *ranks_[rank].stall;
     return std::tuple(stall.progress().step(), stall.progress().marks(), !stall.asleep());

@@ -20,7 +20,7 @@ namespace dsv::coordinator {
 namespace {
 
 constexpr int kGrowthPauseOverStartTime = 10;
-// Ranks that cannot write a checkpoint keep their steps, and their slots, for this long.
+// Ranks that cannot write a checkpoint keep retrying for this long, rather than lose their steps.
 constexpr absl::Duration kRanksStoragePatience = absl::Minutes(30);
 
 std::string Count(int64_t count, const std::string& noun) {
@@ -129,7 +129,7 @@ absl::Status Job::Resume(int64_t queue_position, const std::string& user) {
       storage_.TakeHolds();
     }
     SetStorageTrouble("");
-    // At its old place it would preempt the jobs that took over its slots.
+    // Move the job to the back of the queue, or it would preempt the jobs that took over its slots.
     record_.set_queue_position(queue_position);
     wake_at_ = absl::InfinitePast();
     SetState(v1::JOB_STATE_QUEUED, "resumed by " + user);
@@ -139,7 +139,7 @@ absl::Status Job::Resume(int64_t queue_position, const std::string& user) {
 
 Demand Job::MakeDemand() const {
   const bool due = wake_at_ == absl::InfinitePast();
-  // The planned groups guide the placement, unless the number of ranks may differ from the plan's.
+  // Place the ranks by the planned parallel groups, unless the number of ranks may still change.
   const bool planned = record_.job().has_plan() && !IsElastic(spec());
   const MeshShape mesh(planned ? record_.job().plan() : spec().parallel());
   Demand demand{.phase = due ? Demand::Phase::kWaiting : Demand::Phase::kDelayed,
@@ -154,7 +154,7 @@ Demand Job::MakeDemand() const {
                 .may_grow = due && state() == v1::JOB_STATE_RUNNING && record_.attempt().training(),
                 .one_rank_a_node = spec().test_links(),
                 .is_program = IsProgram(spec())};
-  // Only the program knows how it divides its ranks, so an elastic one grows in whole multiples.
+  // We cannot know how a user's script groups its ranks, so it grows by multiples of `min_ranks`.
   if (demand.is_program) demand.rank_multiple = demand.min_ranks;
   if (attempt_) {
     const AttemptRecord& attempt = record_.attempt();
@@ -237,8 +237,9 @@ void Job::Record(const v1::RankReport& report) {
     attempt_->RecordExit(rank, report.exit(), spec().steps());
   } else if (rank == 0 && report.has_store_port()) {
     record_.mutable_attempt()->set_store_port(report.store_port());
-    // A program may never report a step, so it counts as running from its launch. It restarts on
-    // more ranks only if it does report, since otherwise it may have no checkpoint.
+    // A user's script may never report a step, so it counts as running from its launch. It is
+    // restarted on more ranks only if it does report steps, since otherwise it may have no
+    // checkpoint.
     if (IsProgram(spec()) && state() == v1::JOB_STATE_STARTING) SetState(v1::JOB_STATE_RUNNING, "");
   } else if (rank == 0 || report.event().has_warning()) {
     const bool was_training = record_.attempt().training();
@@ -295,7 +296,8 @@ void Job::AdvanceAttempt(Change& change) {
   for (const Attempt::Order& order : orders) Order(order);
 
   const bool cancelled = attempt.stop_request() == STOP_REQUEST_CANCEL;
-  // Whoever sees the job end must find all its steps in the folder, unless a user cut it short.
+  // Wait until all steps are written to the output folder before the job is seen to end, unless the
+  // storage has failed or the job was cancelled without a checkpoint.
   if (attempt_->over() &&
       (storage_.idle() || !trouble.empty() || (cancelled && !attempt.saved()))) {
     if (!storage_.idle() && attempt.fault() != FAULT_FATAL) attempt_->Fail(FAULT_STORAGE, trouble);
@@ -397,7 +399,8 @@ void Job::Conclude(const AttemptRecord& attempt, bool slow_step) {
   if (attempt.stop_request() == STOP_REQUEST_CANCEL) {
     return SetState(v1::JOB_STATE_CANCELLED, stopped);
   }
-  // If the folder is out of reach, the job ends only when a later survey finds it finished.
+  // If writes to the output folder are still pending, the job is queued again. It then succeeds
+  // once the folder can be read and shows that training has finished.
   if (attempt.completed() && storage_.idle()) return Complete();
   if (attempt.fault() == FAULT_FATAL) {
     return SetState(v1::JOB_STATE_FAILED, attempt.fault_message());

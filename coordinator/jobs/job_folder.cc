@@ -7,7 +7,7 @@
 namespace dsv::coordinator {
 namespace {
 
-// Why the job cannot run in its folder; empty if it can.
+// Returns the reason why the job cannot run in its output folder, or "" if it can.
 std::string Obstacle(const Finding& finding, const std::string& output) {
   if (finding.kind == Finding::Kind::kTaken) {
     return absl::StrCat("job ", finding.owner, " has used ", output,
@@ -18,7 +18,7 @@ std::string Obstacle(const Finding& finding, const std::string& output) {
                       " have been removed; put one back, or `dsv resume` starts again without");
 }
 
-// Says what shows the divergence, and what the user can do about it.
+// Returns a message with the evidence of divergence, and what the user can do about it.
 std::string DescribeDivergence(const v1::Job& job) {
   const v1::Checkpoint* choice = nullptr;
   for (const v1::Checkpoint& checkpoint : job.checkpoints()) {
@@ -56,7 +56,7 @@ void Job::RecordDivergence(const std::string& divergence) {
   if (divergence == job.divergence()) return;
   const bool is_new = job.divergence().empty();
   job.set_divergence(divergence);
-  // The checkpoints are named only at the job's end, once all of them have been judged.
+  // This warning suggests no checkpoint, because which ones are usable is known only at the end.
   if (is_new) {
     context_.Warn(record_, absl::StrCat("the run has diverged: ", divergence,
                                         ". Its sound checkpoints, if any, will be kept"));
@@ -66,7 +66,7 @@ void Job::RecordDivergence(const std::string& divergence) {
 
 void Job::Complete() {
   if (record_.job().divergence().empty()) return SetState(v1::JOB_STATE_SUCCEEDED, "");
-  // A program's loss may be one that is meant to rise, so the program's own exit decides.
+  // The loss of a user's own script may be meant to rise, so divergence does not fail such a job.
   SetState(!IsProgram(spec()) ? v1::JOB_STATE_FAILED : v1::JOB_STATE_SUCCEEDED,
            DescribeDivergence(record_.job()));
 }
@@ -76,7 +76,8 @@ void Job::RecordSurvey(const FolderResult& result) {
   if (!for_attempt && !awaits_storage()) return;
   unsaved_ = true;
   if (!result.status.ok()) {
-    record_.clear_suspects();  // The coordinator cannot reach it either.
+    // The coordinator cannot reach the folder either, so no worker is to blame.
+    record_.clear_suspects();
     const std::string trouble(result.status.message());
     return for_attempt ? attempt_->Fail(FAULT_STORAGE, trouble)
                        : AwaitStorage(trouble, kSurveyInterval);
@@ -113,7 +114,7 @@ void Job::AwaitStorage(const std::string& trouble, absl::Duration pause) {
 std::string Job::WatchStorage() {
   std::string trouble = training_->storage_trouble();
   if (trouble.empty()) trouble = storage_.Trouble();
-  // Its slots are of no use to it, but may be to others.
+  // The ranks cannot start without the folder, so free their slots for other jobs.
   if (!trouble.empty() && record_.attempt().awaiting_folder()) {
     attempt_->Fail(FAULT_STORAGE, trouble);
   }

@@ -32,7 +32,8 @@ void JobStorage::Survey(const std::string& token) {
                       .resumes = !job.spec().checkpoint().resume_from().empty(),
                       .expects_checkpoints = !job.checkpoints().empty(),
                       .may_start_again = record_.checkpoints_gone(),
-                      // A program has finished only once it exits, whatever its folder holds.
+                      // Add 1 for a user's script, which is finished only when it exits, whatever
+                      // it has saved.
                       .job_steps = job.spec().steps() + IsProgram(job.spec()),
                       .inputs = InputsOf(job.spec()),
                       .token = token,
@@ -61,7 +62,8 @@ void JobStorage::TakeHolds() {
 
 void JobStorage::ReleaseStart() {
   Hold(StartPaths(record_.job().spec()), false);
-  Hold(HelperPaths(record_.job().spec()), true);  // It may lie in the same checkpoint.
+  // Protect the helper LoRAs again, since they may be in the checkpoint that was just released.
+  Hold(HelperPaths(record_.job().spec()), true);
 }
 
 void JobStorage::Hold(const std::vector<std::string>& paths, bool held) {

@@ -13,8 +13,7 @@
 namespace dsv::coordinator {
 namespace {
 
-// Each speed is the one that the operator gave, or else the one that the job measured, or else the
-// usual one.
+// Takes each speed from the operator's flags, else from the job's measurement, else the default.
 layout::Links LinksFor(const v1::Job& job, const layout::Links& given) {
   return given.Or(planner::FromProto(job.training().links()))
       .Or(planner::DefaultLinks(job.spec().scheduling().device()));

@@ -15,12 +15,12 @@ namespace dsv::coordinator {
 namespace {
 
 constexpr double kFinite = std::numeric_limits<double>::max();
-constexpr double kWhole = 1.01;  // A share that was summed in low precision may pass 1.
+constexpr double kWhole = 1.01;  // The limit for fractions, which may exceed 1 by rounding.
 constexpr int kMaxKeyUnions = 32;
 constexpr size_t kMaxPathBytes = 4096;
 constexpr int kMaxMetrics = 64;
 constexpr size_t kMaxMetricNameBytes = 64;
-// The coordinator holds some of every kind of report in memory, and only a snapshot is large.
+// Limits the reports of a user's script, which are kept in memory. Sparsity snapshots are exempt.
 constexpr size_t kMaxReportBytes = 32 << 10;
 constexpr size_t kMaxReportBytesPerRank = 16;
 
@@ -36,7 +36,7 @@ absl::Status CheckMetricName(const std::string& name) {
                  kMaxMetricNameBytes, " ASCII letters, digits and the characters _ . / -");
 }
 
-// Remembers the first value that is out of its range. NaN is in none.
+// Records an error for the first value that is out of range. NaN is always out of range.
 class Checker {
  public:
   void Range(const char* name, double value, double least, double most) {

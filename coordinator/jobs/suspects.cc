@@ -9,7 +9,7 @@ namespace dsv::coordinator {
 namespace {
 
 constexpr int kFaultsToAvoid = 2;
-// A job whose trainers die on more workers than this is itself at fault.
+// If a job's trainers die on more workers than this, we blame the job rather than the workers.
 constexpr size_t kMaxExcusedWorkers = 4;
 
 }  // namespace
@@ -26,7 +26,7 @@ bool SuspectWorker(const AttemptRecord& attempt, JobRecord& record, const JobCon
   }
   suspicion.set_avoided(true);
   if (storage && !context.has_other_workers(record)) {
-    // One of the others may have been avoided for an outage that is over.
+    // No worker is left, so try the other suspects again. Their storage may have recovered.
     for (auto& [worker_id, other] : suspects) other.set_avoided(&other == &suspicion);
   }
   if (!context.has_other_workers(record)) {
@@ -41,7 +41,7 @@ void ExcludeAvoidedWorkers(JobRecord& record, JobContext& context) {
   for (auto& [worker_id, suspicion] : *record.mutable_suspects()) {
     const auto& ranks = record.attempt().ranks();
     if (!suspicion.avoided()) continue;
-    // A program can fail where it likes, which must not cost other jobs a worker.
+    // A user's script could fail on purpose, so its failures never exclude a worker for other jobs.
     if (!IsProgram(record.job().spec()) &&
         std::ranges::count(ranks, worker_id, &RankRecord::worker_id) == 0) {
       context.exclusions.push_back(

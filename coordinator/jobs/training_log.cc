@@ -10,9 +10,10 @@
 namespace dsv::coordinator {
 namespace {
 
-// A folder that is further behind than this catches up at the next checkpoint.
+// After the coordinator restarts, it writes the steps among this many recent events to the output
+// folder again. Any earlier steps that the folder lacks are filled in at the next checkpoint.
 constexpr int64_t kRepeatedEvents = 512;
-constexpr int64_t kMaxRefusalWarnings = 20;  // In one attempt.
+constexpr int64_t kMaxRefusalWarnings = 20;  // The limit is per attempt.
 
 void Announce(const v1::Checkpoint& checkpoint, JobRecord& record, JobContext& context) {
   record.set_faults(0);
@@ -69,7 +70,8 @@ absl::Status TrainingLog::Record(const v1::TrainerEvent& event) {
     storage_trouble_ = event.storage_trouble();
   } else if (const v1::LayoutRefused& refused = event.layout_refused();
              refused.version() > record_.job().last_step().layout_version()) {
-    // A layout that was pushed twice is refused as stale, which needs no warning.
+    // Warn only about layouts newer than the one in use. A layout that was sent twice is refused
+    // too, but harmlessly.
     context_.Warn(record_,
                   absl::StrCat("layout ", refused.version(), " was refused: ", refused.reason()));
   }
@@ -93,7 +95,8 @@ absl::Status TrainingLog::RecordStarted(const v1::TrainingStarted& started) {
   *event.mutable_started() = started;
   context_.Emit(record_, std::move(event));
 
-  // The ranks passed these over as damaged. Their files stay until their steps are taken again.
+  // The ranks skipped any later checkpoints because they are damaged. Their files stay until
+  // training reaches those steps again.
   auto& checkpoints = *job.mutable_checkpoints();
   for (; !checkpoints.empty() && checkpoints.rbegin()->step() > started.resumed_step();
        checkpoints.RemoveLast()) {
@@ -118,7 +121,7 @@ void TrainingLog::RecordStep(const v1::StepMetrics& step) {
   context_.Emit(record_, std::move(event));
   ++context_.totals.steps;
   storage_.Add(step);
-  // A database that was restored may have missed the attempt's start, and layouts pushed since.
+  // A database restored from a backup may have missed the attempt's start and its newer layouts.
   record_.mutable_attempt()->set_training(true);
   record_.set_last_layout(std::max(record_.last_layout(), step.layout_version()));
   if (step.step() > record_.furthest_step()) {
@@ -136,7 +139,7 @@ void TrainingLog::RecordStep(const v1::StepMetrics& step) {
 
 void TrainingLog::Adopt(const v1::Checkpoint& checkpoint) {
   auto& checkpoints = *record_.mutable_job()->mutable_checkpoints();
-  // A job that stops where it has just checkpointed needs no second copy.
+  // A job that stops just after a checkpoint reports that checkpoint again.
   if (!checkpoints.empty() && checkpoints.rbegin()->step() >= checkpoint.step()) return;
   *checkpoints.Add() = checkpoint;
   Announce(checkpoint, record_, context_);
@@ -152,7 +155,7 @@ void ListCheckpoints(const std::vector<v1::Checkpoint>& found, JobRecord& record
   auto& listed = *record.mutable_job()->mutable_checkpoints();
   const int64_t known = listed.empty() ? 0 : listed.rbegin()->step();
   listed.Assign(found.begin(), found.end());
-  // A new job does not announce the checkpoints of the run that it resumes.
+  // A new job emits no event for checkpoints that an earlier job wrote.
   const bool ran = record.has_folder() || record.job().has_training();
   if (ran && !found.empty() && found.back().step() > known) Announce(found.back(), record, context);
 }

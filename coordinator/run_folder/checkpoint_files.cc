@@ -13,8 +13,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// `scp -r` and `cp -rL` turn a link into a folder. It may be the only whole copy of its checkpoint,
-// or something that a user saved under that name.
+// `scp -r` and `cp -rL` turn a symbolic link into a folder. We rename such a folder instead of
+// deleting it, because it may hold the only complete copy of a checkpoint, or a user's own files.
 absl::Status MoveAsideUnlessLink(const fs::path& path, std::vector<std::string>& warnings) {
   std::error_code error;
   const fs::file_status status = fs::symlink_status(path, error);
@@ -35,7 +35,7 @@ bool RemoveUnlessInUse(const StoredCheckpoint& checkpoint) {
   if (checkpoint.held || IsCheckpointLocked(checkpoint.path)) return false;
   fs::path doomed = checkpoint.path;
   std::error_code error;
-  // It loses its name first, so that half of one is never taken for a checkpoint.
+  // Rename the folder before deleting it, so that a half-deleted checkpoint is never loaded.
   if (doomed.extension() != kPartialSuffix) {
     doomed += kPartialSuffix;
     fs::remove_all(doomed, error);
@@ -61,7 +61,7 @@ absl::Status LinkCheckpoint(const fs::path& run, const std::string& name,
     DSV_RETURN_IF_ERROR(MoveAsideUnlessLink(run / name, warnings));
     return RenameDurably(draft, run / name);
   }
-  // Some mounts of object stores have no links, and waiting would not give them any.
+  // Some mounts of object stores do not support symbolic links, so retrying would not help.
   const bool unsupported = errno == EPERM || errno == ENOSYS || errno == EOPNOTSUPP;
   absl::Status error = FileError("make the link", run / name);
   if (!unsupported) return error;

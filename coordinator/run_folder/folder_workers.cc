@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::chrono::seconds kRetryPause(1);
 constexpr std::chrono::seconds kClosingTime(2);
-// Further steps are dropped, and later recovered from the attempts' journals.
+// Beyond this limit, steps are dropped. They are recovered later from the trainers' own step logs.
 constexpr size_t kMaxWaitingTasks = 20'000;
 
 bool IsStep(const FolderTask& task) { return std::holds_alternative<AddStep>(task.work); }
@@ -26,7 +26,7 @@ bool StartsAfresh(const FolderTask& task) {
 }  // namespace
 
 struct FolderWorkers::Shared {
-  std::mutex mutex;  // Guards the rest, and every queue's `tasks` and `working`.
+  std::mutex mutex;  // Guards the fields below, and every queue's `tasks` and `working`.
   std::function<void(FolderResult)> report;  // It is empty after FolderWorkers is destroyed.
   int threads = 0;
   std::condition_variable thread_ended;
@@ -72,12 +72,12 @@ void FolderWorkers::Add(FolderTask task) {
 void FolderWorkers::Work(Shared& shared, Queue& queue) {
   std::unique_lock lock(shared.mutex);
   while (!queue.tasks.empty() && shared.report) {
-    // On slow storage, steps gather and are then written together.
+    // If slow storage has let several steps queue up, write them together.
     for (; queue.tasks.size() > 1 && IsStep(queue.tasks[0]) && IsStep(queue.tasks[1]);
          queue.tasks.pop_front()) {
       queue.folder.Defer(std::get<AddStep>(queue.tasks.front().work));
     }
-    const FolderTask& task = queue.tasks.front();  // Adding to a deque moves nothing.
+    const FolderTask& task = queue.tasks.front();  // Appending to a deque keeps references valid.
     lock.unlock();
     FolderResult result = queue.folder.Do(task);
     lock.lock();

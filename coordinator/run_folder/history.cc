@@ -11,7 +11,8 @@ namespace dsv::coordinator {
 namespace {
 
 constexpr char kTensorBoardFolder[] = "tensorboard";
-// Attempts that never reached a checkpoint leave no journal, but there are not this many in a row.
+// The search for missing steps goes back through at most this many attempts. It cannot stop at an
+// attempt without a journal (step log), because a journal is written only with a checkpoint.
 constexpr int kMaxJournalsSought = 10'000;
 
 }  // namespace
@@ -58,8 +59,8 @@ absl::Status History::WriteWaiting(int64_t through, absl::Time time) {
     last = number;
   }
   if (due.empty()) return absl::OkStatus();
-  // TensorBoard comes first because it tolerates a repeated step. Once a step is in metrics.jsonl,
-  // it is never written again.
+  // Write to TensorBoard first, because it tolerates a repeated step if we have to retry. A step
+  // that is in metrics.jsonl is never written again.
   if (!tensorboard_) tensorboard_.emplace(run_ / kTensorBoardFolder);
   absl::Status status;
   for (const v1::StepMetrics& step : due) {

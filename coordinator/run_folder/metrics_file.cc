@@ -24,7 +24,7 @@ using Json = nlohmann::ordered_json;
 constexpr std::string_view kLineStart = R"({"step":)";
 constexpr off_t kChunkBytes = 8 << 10;
 
-// Protobuf's own JSON would quote 64-bit integers. These are the kinds of field that a step has.
+// Protobuf's own JSON would quote 64-bit integers. This handles only StepMetrics' field types.
 Json ToJson(const Message& message) {
   const google::protobuf::Reflection& reflection = *message.GetReflection();
   Json object = Json::object();
@@ -77,7 +77,8 @@ std::optional<Cut> FindCut(int fd, int64_t step) {
   Cut cut{.file_bytes = lseek(fd, 0, SEEK_END)};
   if (cut.file_bytes < 0) return std::nullopt;
   off_t start = cut.file_bytes;
-  std::string tail;  // The file from `start` on, less the lines already ruled out.
+  // The file from `start` onwards, without the lines that are already known to be after `step`.
+  std::string tail;
   while (start > 0 || !tail.empty()) {
     const size_t newline = tail.size() < 2 ? std::string::npos : tail.rfind('\n', tail.size() - 2);
     if (newline == std::string::npos && start > 0) {
@@ -129,7 +130,7 @@ absl::Status MetricsFile::Append(std::span<const v1::StepMetrics> steps, const E
   const off_t bytes = lseek(file.get(), 0, SEEK_END);
   if (bytes < 0) return FileError("write to", path_);
   if (bytes != end.bytes) return absl::AbortedError("another process writes to " + path_.string());
-  // NFS reports a full disk only as the file closes.
+  // NFS reports a full disk only when the file is closed.
   const bool written = WriteAll(file.get(), text) && close(file.Release()) == 0;
   return written ? absl::OkStatus() : FileError("write to", path_);
 }

@@ -6,8 +6,8 @@
 namespace dsv::coordinator {
 namespace {
 
-// The newest of `steps`, and the `keep` newest that are on the job's schedule. Others, such as
-// those from a pause or the timer, only make up the number.
+// Returns the latest of `steps`, and the `keep` latest that are on the job's checkpoint schedule.
+// Unscheduled checkpoints, such as those from a pause, are added only if that gives too few.
 std::set<int64_t> Recent(const std::vector<int64_t>& steps, const Retention& rule) {
   std::set<int64_t> recent;
   for (auto step = steps.rbegin(); step != steps.rend() && std::ssize(recent) < rule.keep; ++step) {
@@ -30,7 +30,7 @@ std::vector<bool> Retention::Kept(const std::vector<Verdict>& checkpoints) const
     all.push_back(checkpoint.step);
     if (!checkpoint.sound) continue;
     sound.push_back(checkpoint.step);
-    // No step will ever try the weights of the last one.
+    // An untried checkpoint awaits the next step's loss, but the final checkpoint has no next step.
     if (!checkpoint.untried || checkpoint.step == last_step) newest_tried = checkpoint.step;
   }
   std::set<int64_t> staying = Recent(all, *this);

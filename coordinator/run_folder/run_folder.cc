@@ -81,8 +81,8 @@ absl::StatusOr<Finding> RunFolder::Run(const SurveyFolder& survey) {
   }
   if (finding.kind != Finding::Kind::kInOrder) return finding;
 
-  // This comes before anything is created. If the inputs are missing, the output's mount may be
-  // too.
+  // Check the inputs before creating anything. If they are missing, the shared storage may not be
+  // mounted, and the output would land on a local disk.
   DSV_RETURN_IF_ERROR(CheckInputsReadable(survey.inputs));
   DSV_RETURN_IF_ERROR(CreateFolders(folder_ / "attempts"));
   if (survey.token.empty()) {
@@ -97,8 +97,8 @@ absl::StatusOr<Finding> RunFolder::Run(const SurveyFolder& survey) {
   return finding;
 }
 
-// The job that had used the folder before this one was admitted may have done more since, under
-// another coordinator. This job must not resume from that work.
+// Returns whether another job has used the folder since this job was admitted, which can happen
+// under another coordinator. This job must not resume from that job's work.
 bool RunFolder::IsTaken(const RunContents& contents, const SurveyFolder& survey) const {
   if (contents.owner.empty() || contents.owner == job_id_) return false;
   return contents.owner != survey.previous_owner ||
@@ -120,7 +120,8 @@ absl::StatusOr<int> RunFolder::MakeAttemptFolder(const SurveyFolder& survey,
     rmdir(folder.c_str());
     return labelled;
   }
-  // A job that waits for a worker's storage would otherwise leave a folder for each try.
+  // Remove the previous attempt's folder if it was never used. Otherwise a job that waits for a
+  // worker's storage would leave one folder for each try.
   std::error_code error;
   fs::directory_iterator entry(last, error);
   if (entry != fs::directory_iterator() && entry->path().filename() == kAttemptFileName &&
@@ -138,7 +139,7 @@ absl::StatusOr<Finding> RunFolder::Run(const BeginHistory& begin) {
   history_.ResumeFrom(begin.step);
   const fs::path attempt = AttemptPath(folder_, begin.attempt.number);
   untried_.reset();
-  // A second rewind would take this attempt's own steps for an earlier one's.
+  // Rewind the history only once per attempt. A second rewind would remove this attempt's steps.
   absl::Status rewound = OpenFile(attempt / kRewoundName, O_RDONLY).status();
   if (rewound.ok()) return Finding{};
   if (!absl::IsNotFound(rewound)) return rewound;
@@ -147,7 +148,7 @@ absl::StatusOr<Finding> RunFolder::Run(const BeginHistory& begin) {
   judge_ = {};
   Finding finding{.divergence = ""};
   if (const StoredCheckpoint* const start = FindStep(contents, begin.step)) {
-    // A run that has reached its end will write no further checkpoint that prunes the others.
+    // A finished run writes no more checkpoints, so delete the surplus old ones now.
     const bool at_end = begin.step == begin.retention.last_step;
     DSV_ASSIGN_OR_RETURN(
         finding, Settle(contents, *start, at_end ? std::optional(begin.retention) : std::nullopt));
@@ -167,7 +168,7 @@ absl::StatusOr<Finding> RunFolder::Run(const AddStep& add) {
   return Finding{.divergence = judge_.divergence()};
 }
 
-// The profile is only for information, so a failure must not hold up the checkpoint behind it.
+// The heads' statistics are only informative, so a failure here must not delay the next checkpoint.
 absl::StatusOr<Finding> RunFolder::Run(const SaveProfile& save) const {
   absl::Status status = CheckPresent(save.attempt);
   if (status.ok()) status = UpdateSparsityProfile(folder_, save.snapshot, save.experts);
@@ -182,7 +183,7 @@ absl::StatusOr<Finding> RunFolder::Run(const AdoptCheckpoint& adopt) {
   DSV_ASSIGN_OR_RETURN(const RunContents contents, ReadRunFolder(folder_));
   if (contents.last_attempt > adopt.attempt.number) return Finding{Finding::Kind::kSuperseded};
   const StoredCheckpoint* const checkpoint = FindStep(contents, adopt.step);
-  // A coordinator that was restored from a backup may repeat an old adoption.
+  // A coordinator that was restored from a backup may ask to adopt an old checkpoint again.
   if (checkpoint == nullptr || contents.linked_step > adopt.step) {
     untried_.reset();
     return Finding{};
@@ -220,7 +221,8 @@ absl::StatusOr<Finding> RunFolder::Settle(RunContents contents, const StoredChec
   return Finding{.checkpoints = std::move(staying), .divergence = judge_.divergence()};
 }
 
-// A run that this job may only read cannot be held, which is no reason to refuse the job.
+// Writes or removes a file that protects another run's checkpoint from deletion. That run's folder
+// may be read-only for us, so a failure does not stop the job.
 absl::StatusOr<Finding> RunFolder::Run(const HoldCheckpoint& hold) const {
   const std::string file = absl::StrCat(hold.path, kHoldInfix, job_id_);
   if (!hold.held) {
@@ -232,7 +234,7 @@ absl::StatusOr<Finding> RunFolder::Run(const HoldCheckpoint& hold) const {
   return Finding{};
 }
 
-// If the folder is out of reach now, the job's next survey claims it.
+// If the folder cannot be read now, the job's next SurveyFolder task claims it.
 absl::StatusOr<Finding> RunFolder::Run(const ClaimFolder& /*claim*/) {
   if (const auto contents = ReadRunFolder(folder_); contents.ok() && contents->owner == job_id_) {
     claim_ = ClaimAttempt(AttemptPath(folder_, contents->owner_attempt));

@@ -31,7 +31,7 @@ std::string MaskedChecksum(const std::string& bytes) {
   return BytesOf<uint32_t>(std::rotr(~crc, 15) + kMask);
 }
 
-// `payload` as a TFRecord: its length, then itself, each followed by a masked CRC-32C.
+// Returns a TFRecord: the length and then the payload, each followed by a masked CRC-32C.
 std::string FrameRecord(const std::string& payload) {
   const std::string length = BytesOf<uint64_t>(payload.size());
   return length + MaskedChecksum(length) + payload + MaskedChecksum(payload);
@@ -94,7 +94,7 @@ absl::Status TensorBoardFile::Append(const v1::StepMetrics& step, absl::Time now
   records += FrameRecord(event.SerializeAsString());
   if (WriteAll(file_.get(), records)) return absl::OkStatus();
   absl::Status error = FileError("write to", folder_);
-  file_.Reset();  // A reader stops at a torn record, so the next step starts a new file.
+  file_.Reset();  // Readers stop at a partial record, so the next step starts a new file.
   return error;
 }
 

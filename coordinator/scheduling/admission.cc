@@ -27,7 +27,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Goes by the keys' rules, so that a new path key is confined without a change here.
+// Checks that every path in the job is inside the allowed folders. It finds the path keys by their
+// KeyRule, so new keys are covered automatically.
 absl::Status ConfinePaths(const PathRoots& roots, const std::vector<JobKey>& keys,
                           google::protobuf::Message& holder) {
   for (const JobKey& key : keys) {
@@ -47,14 +48,15 @@ absl::Status ConfinePaths(const PathRoots& roots, const std::vector<JobKey>& key
   return absl::OkStatus();
 }
 
-// The data names the encoders that sampling loads, by a path or by a model hub's name.
+// The data's manifest names the model whose encoders are loaded for sampling. That may be a path,
+// so it must be inside the allowed folders too.
 absl::Status ConfineEncoders(const PathRoots& roots, const std::string& model) {
   constexpr char kKey[] = "the `model` in the data's manifest";
   if (roots.empty() || model.empty()) return absl::OkStatus();
   if (model.starts_with('/') || model.starts_with('~') || model.find("..") != std::string::npos) {
     return roots.Confine(kKey, model).status();
   }
-  // A folder of that name is taken before the hub's model.
+  // A local folder takes precedence over a Hugging Face model of the same name.
   std::error_code error;
   for (const fs::path& folder : {fs::path("/") / model, fs::absolute(model, error)}) {
     if (fs::exists(folder, error)) DSV_RETURN_IF_ERROR(roots.Confine(kKey, folder).status());
@@ -62,9 +64,9 @@ absl::Status ConfineEncoders(const PathRoots& roots, const std::string& model) {
   return absl::OkStatus();
 }
 
-// Fills in the keys that a job leaves out: first from the run that it resumes, then from its
-// pretrained model, and last from the defaults. No path is read until it has been confined.
-// Returns the state of that run.
+// Fills in the keys that a job omits: first from the run that it resumes, then from its pretrained
+// model, and last from the defaults. Each path is checked against `roots` before it is read.
+// Returns the state of the resumed checkpoint, if there is one.
 absl::StatusOr<std::optional<v1::CheckpointState>> SettleKeys(const PathRoots& roots,
                                                               v1::JobSpec& spec) {
   DSV_RETURN_IF_ERROR(CheckJobKeys(spec));
@@ -87,8 +89,8 @@ absl::StatusOr<std::optional<v1::CheckpointState>> SettleKeys(const PathRoots& r
   return resumed;
 }
 
-// The steps that a run has taken at another batch size drew more or fewer clips than they would
-// now.
+// Corrects `epochs` for a change of batch size, since the earlier steps consumed a different number
+// of clips than they would now.
 void CountEpochsFrom(const v1::CheckpointState& resumed, const Manifest& data, v1::JobSpec& spec) {
   if (!spec.has_epochs()) return;
   const auto offset = static_cast<double>(DrawOffset(resumed, spec));
@@ -102,12 +104,13 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   planner::JobSize size{.spec = AttemptSpec(record), .text_tokens = data.text_tokens};
   DSV_ASSIGN_OR_RETURN(size.model, ShapeForData(ModelOf(record), data));
   DSV_RETURN_IF_ERROR(CheckJobForModel(size.spec, size.model));
-  // The trainer repeats this check, and gives the warnings.
+  // The trainer repeats this check and reports its warnings, so they are dropped here.
   const bool resumed = !spec.checkpoint().resume_from().empty();
   DSV_RETURN_IF_ERROR(CheckModelUse(size.spec, size.model, data, resumed).status());
   DSV_RETURN_IF_ERROR(SampleSize(spec.samples(), {}, data.stride, size.model.patch).status());
   size.tokens = MaxTokens(size.model, data);
-  // Until the job has a device, a model that is not named could have either of two default sizes.
+  // The default model differs between CPUs and GPUs, so its size may be unknown until the job's
+  // device is chosen.
   if (spec.scheduling().device() != v1::DEVICE_KIND_UNSPECIFIED ||
       record.cpu_model().SerializeAsString() == record.gpu_model().SerializeAsString()) {
     // Every queued job keeps this in memory, so it is copied without indentation or spare capacity.
@@ -125,7 +128,7 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
     if (best.fits) planner::AdoptMesh(best, size.spec);
   }
   *record.mutable_job()->mutable_plan() = size.spec.parallel();
-  // An elastic job must fit on its fewest ranks with the mesh that any number of ranks allows.
+  // A job with `min_ranks` must fit in memory on that many ranks, without the planned groups.
   if (IsElastic(spec)) {
     *size.spec.mutable_parallel() = spec.parallel();
     size.spec.mutable_parallel()->set_ranks(MinRanks(spec));
@@ -137,7 +140,7 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   return absl::OkStatus();
 }
 
-// A recipe's ranks check its model and its memory, since only diffusers knows the model's sizes.
+// Only diffusers knows the sizes of a recipe's model, so the ranks check the model and its memory.
 absl::Status AdmitRecipe(JobRecord& record) {
   const v1::JobSpec& spec = record.job().spec();
   *record.mutable_cpu_model() = *record.mutable_gpu_model() = spec.model();
@@ -182,7 +185,7 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
     if (!spec.output().empty()) {
       return Invalid("output is given; allowed with test_links: none");
     }
-    // It trains nothing, but whatever shows a job expects a model.
+    // This job trains nothing, but the code that displays jobs expects every job to have a model.
     DSV_ASSIGN_OR_RETURN(*candidate.record.mutable_cpu_model(), ResolveModel(spec.model(), false));
     *candidate.record.mutable_gpu_model() = candidate.record.cpu_model();
     return candidate;
@@ -191,7 +194,7 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
   if (!data.ok()) return Invalid(data.status().message());
   if (resumed && resumed->job().training().has_batch_size()) CountEpochsFrom(*resumed, *data, spec);
   DSV_RETURN_IF_ERROR(ResolveEpochs(*data, spec));
-  // Distillation encodes the teacher's negative prompt.
+  // Distillation loads the text encoder too, for the teacher's negative prompt.
   if (DrawsSamples(spec) || spec.recipe() == "distill") {
     DSV_RETURN_IF_ERROR(ConfineEncoders(roots, data->model));
   }

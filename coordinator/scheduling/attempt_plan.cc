@@ -39,7 +39,7 @@ v1::ParallelSpec PlanAttempt(const JobRecord& record, const AttemptRecord& attem
   if (best.fits) {
     planner::AdoptMesh(best, job.spec);
   } else if (record.job().plan().ranks() == attempt.ranks_size()) {
-    // The job may fit only with a tensor-parallel group that is larger than these hosts.
+    // Keep the original plan, whose tensor-parallel group may need to span these hosts to fit.
     return record.job().plan();
   }
   return job.spec.parallel();

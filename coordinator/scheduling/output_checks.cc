@@ -30,12 +30,13 @@ absl::Status CheckCanWrite(const std::string& output) {
     if (error) return Refuse("output", output, error.message());
     existing = existing.parent_path();
   }
-  // The closing slash makes this fail for a file.
+  // The trailing slash makes `access` fail if the path is a file.
   if (access((existing / "").c_str(), W_OK) == 0) return absl::OkStatus();
   return Refuse("output", output, FileError("write in", existing).message());
 }
 
-// A run's `checkpoint` link moves on, and every attempt must start from the same place.
+// Resolves the path to a fixed checkpoint. A run's `checkpoint` link changes as that run trains,
+// but every attempt of this job must start from the same weights.
 absl::StatusOr<fs::path> PinCheckpoint(const std::string& given) {
   if (access((given + "/").c_str(), R_OK) != 0) {
     return Refuse(kResumeFrom, given, FileError("read", given).message());
@@ -43,7 +44,7 @@ absl::StatusOr<fs::path> PinCheckpoint(const std::string& given) {
   return ResolveCheckpoint(given);
 }
 
-// The same goes for a LoRA file that is named through that link.
+// Like PinCheckpoint, for LoRA files whose paths go through a `checkpoint` link.
 void PinLoraFiles(v1::JobSpec& spec) {
   v1::LoraSpec& lora = *spec.mutable_lora();
   for (std::string* file : {lora.mutable_start_from(), lora.mutable_start_from_low_noise(),
@@ -68,7 +69,8 @@ absl::StatusOr<int64_t> ReadStep(const fs::path& checkpoint) {
   return Refuse(kResumeFrom, checkpoint, absl::StrCat("state.json: ", status.message()));
 }
 
-// Steps that no checkpoint preserves are not worth a refusal: they are set aside.
+// Refuses a folder that holds checkpoints, or metrics that DSV did not write. DSV's own steps
+// without a checkpoint are allowed, and are moved aside when the job starts.
 absl::Status CheckNothingToLose(const std::string& output, const RunContents& run) {
   std::error_code error;
   const bool foreign_steps =
@@ -115,21 +117,22 @@ absl::Status CheckStartAndOutput(Candidate& candidate) {
   spec.mutable_checkpoint()->set_resume_from(start);
   const bool inside =
       !output.empty() && IsWithin(FollowLinks(start).value_or(start), record.real_output());
-  // In its own folder a damaged checkpoint is passed over, so it is not read here.
+  // In the job's own folder, the ranks skip a damaged checkpoint, so we need not read it here.
   const bool has_fallback = inside && StepOfCheckpoint(start) && !run.checkpoints.empty();
   int64_t step = 0;
   if (has_fallback) {
     candidate.objection = CheckResumesFromNewest(output, run, StepOfCheckpoint(start).value_or(0));
-    // A last checkpoint that was never adopted still needs a job, to complete the history.
+    // If the `checkpoint` link has not reached the last checkpoint, count one step fewer. This
+    // admits a job that only completes the link and the metrics.
     step = run.checkpoints.back().step - (run.linked_step != run.checkpoints.back().step);
     if (spec.steps() <= step) step = run.checkpoints.back().step;
   } else {
     if (inside && run.checkpoints.empty()) candidate.objection = absl::OkStatus();
-    // A program's checkpoint is known only by its folder's name.
+    // The script chooses its checkpoint's contents, so we take the step from the folder's name.
     const std::optional<int64_t> named = IsProgram(spec) ? StepOfCheckpoint(start) : std::nullopt;
     DSV_ASSIGN_OR_RETURN(step, named ? absl::StatusOr<int64_t>(*named) : ReadStep(start));
   }
-  // A program may have work left after its last step.
+  // A user's script may have work left after its last step, so it may resume at that step.
   if (spec.steps() + IsProgram(spec) > step || !candidate.objection.ok()) return absl::OkStatus();
   return Invalid("steps is ", spec.steps(), "; allowed: more than the ", step, " that ",
                  kResumeFrom, " has already taken");

@@ -36,7 +36,7 @@ bool Follow(const fs::path& path, fs::path& resolved, int& links) {
   return true;
 }
 
-// The hub repository that `root` is a snapshot of, or else `root` itself.
+// Returns the Hugging Face repository's folder if `root` is in a snapshot, or else `root` itself.
 fs::path RepositoryOf(const fs::path& root) {
   for (fs::path folder = root; folder.has_relative_path(); folder = folder.parent_path()) {
     if (folder.filename() == "snapshots") return folder.parent_path();
@@ -52,7 +52,7 @@ bool IsBlobOf(const fs::path& repository, const fs::path& resolved) {
       !fs::exists(store / ".huggingface-shared-blobs", error)) {
     return false;
   }
-  // The store also holds other repositories' files, which stay out of reach.
+  // The cache's shared store also holds other repositories' files, so allow only this one's.
   for (fs::directory_iterator blob(repository / "blobs", error); blob != fs::directory_iterator();
        blob.increment(error)) {
     if (FollowLinks(blob->path()).value_or("") == resolved) return true;
@@ -98,7 +98,7 @@ absl::StatusOr<std::string> PathRoots::Confine(const std::string& key,
   }
   DSV_ASSIGN_OR_RETURN(const fs::path resolved, FollowLinks(path));
   if (roots_.empty()) {
-    // Workers may know the storage only by the name given, so keep it where that is safe.
+    // Workers may reach the storage only by the given path, so keep that path if it is equivalent.
     const fs::path normal = WithoutClosingSlash(fs::path(path).lexically_normal());
     return (FollowLinks(normal).value_or("") == resolved ? normal : resolved).string();
   }

@@ -8,17 +8,17 @@ namespace {
 
 using Phase = Demand::Phase;
 
-// Slots of one kind, size and zone. Most questions need only these totals, which keeps a long queue
-// cheap however many nodes there are.
+// Counts the slots that have the same device kind, memory and zone. Most decisions need only these
+// totals, so scheduling a long queue is cheap however many nodes there are.
 struct Pool {
   v1::DeviceKind kind;
   int64_t memory_bytes;
   int zone;
   bool allows_programs;
   int slots = 0;
-  int free = 0;     // And not promised to an earlier job.
-  int freeing = 0;  // Held by jobs that are stopping, and not promised either.
-  int behind = 0;   // Held by running jobs that come after the one being considered.
+  int free = 0;     // Free, and not reserved for a job that is earlier in the queue.
+  int freeing = 0;  // Used by jobs that are stopping, and not reserved either.
+  int behind = 0;   // Used by running jobs that are later in the queue than the current job.
 
   bool Suits(const Demand& job) const {
     return kind == job.kind && (memory_bytes == 0 || memory_bytes >= job.rank_memory_bytes) &&
@@ -88,7 +88,7 @@ class Scheduler {
     if (job.quota) charged_[{job.quota->user, job.kind}] += slots;
   }
 
-  // The most ranks that the job wants and that its owner's other jobs leave room for.
+  // Returns the most ranks that the job can use within what is left of its owner's quota.
   int MostRanks(const Demand& job) const {
     if (!job.quota) return job.max_ranks;
     const int others = charged_.at({job.quota->user, job.kind}) - job.ranks;
@@ -99,7 +99,8 @@ class Scheduler {
     return std::min(MostRanks(job), slots) / job.rank_multiple * job.rank_multiple;
   }
 
-  // Keeps up to `slots` from later jobs, leaving them as many free ones as it can.
+  // Reserves up to `slots` slots for the job. It prefers slots that are still being freed, so that
+  // later jobs can use the free ones.
   void Promise(const Demand& job, int slots) {
     for (const auto count : {&Pool::freeing, &Pool::free}) {
       for (Pool& pool : pools_) {
@@ -147,9 +148,10 @@ class Scheduler {
     schedule_.starts.push_back({index, std::move(placed)});
   }
 
-  // Stops the last jobs until `needed` slots come free, sparing any that turn out not to matter.
+  // Preempts jobs from the back of the queue until `needed` slots will be free. A second pass
+  // spares any of those jobs whose slots turn out not to be needed.
   void Preempt(int index, int needed) {
-    std::vector<std::pair<int, int>> victims;  // With the slots that each gives.
+    std::vector<std::pair<int, int>> victims;  // Each job's index, and the slots that it frees.
     for (int other = static_cast<int>(jobs_.size()) - 1; needed > 0 && other > index; --other) {
       if (jobs_[other].phase != Phase::kRunning || preempted_[other]) continue;
       const auto gives = static_cast<int>(std::ranges::count_if(
@@ -170,9 +172,10 @@ class Scheduler {
     }
   }
 
-  // Puts each context-parallel group on as few nodes as it can: the largest until one node can take
-  // the rest, and then the tightest fit, which keeps whole nodes for later groups. A
-  // tensor-parallel group is divided only if no node has room for one.
+  // Puts each context-parallel group on as few nodes as possible. It takes the nodes with the most
+  // room until the remaining ranks fit on one node. It then takes the tightest fit, which keeps
+  // whole nodes for later groups. A tensor-parallel group is divided only if no node has room for
+  // it.
   std::vector<int> Place(const Demand& job, int ranks) {
     int unit = job.tensor_ranks;
     const auto room = [&](int node) {
@@ -215,7 +218,7 @@ class Scheduler {
   std::vector<Pool> pools_;
   std::vector<int> pool_of_node_;
   std::vector<bool> preempted_;
-  // The slots that each user with a quota holds or has been promised.
+  // The number of slots that each user with a quota is using or has reserved.
   std::map<std::pair<std::string_view, v1::DeviceKind>, int> charged_;
   Schedule schedule_;
 };

@@ -40,7 +40,7 @@ Zones::Zones(const std::vector<Member*>& members, std::vector<Node>& nodes)
   std::map<int, int> slots_of_zone;
   for (size_t node = 0; node < nodes.size(); ++node) {
     if (rpc::IsLoopback(members[node]->record.worker().address())) {
-      // Negative, to stay apart from the zones of single workers.
+      // These zones are negative so that they cannot collide with the zones of single workers.
       nodes[node].zone =
           zone_of_host.try_emplace(host(node), -1 - static_cast<int>(node)).first->second;
     }

@@ -17,12 +17,12 @@ absl::StatusOr<std::optional<int64_t>> Election::Poll(absl::Time now) {
     const bool connected = leader[2].integer > 0;
     if (connected && now - seen_at_ < kLease) return std::nullopt;
   }
-  // A leader that froze inside a transaction still holds locks on rows.
+  // End the old leader's connections. If it froze inside a transaction, it still holds row locks.
   DSV_RETURN_IF_ERROR(
       database_.Run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity, leader "
                     "WHERE application_name = holder AND holder != '' AND term = ? AND beat = ?",
                     {seen_term_, seen_beat_}));
-  // A term is at least the server's time, so it still rises after a backup has been restored.
+  // The term is at least the database's time in ms, so it increases even after restoring a backup.
   DSV_ASSIGN_OR_RETURN(
       const int64_t term,
       database_.Integer("UPDATE leader SET holder = current_setting('application_name'), "

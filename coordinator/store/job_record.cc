@@ -40,7 +40,7 @@ v1::JobSpec AttemptSpec(const JobRecord& record) {
   v1::JobSpec spec = record.job().spec();
   *spec.mutable_model() = ModelOf(record);
   spec.mutable_parallel()->MergeFrom(record.job().plan());
-  // One attempt's mesh need not suit the other sizes that an elastic job may run at.
+  // Drop `min_ranks`, because this attempt's group sizes may be invalid for other numbers of ranks.
   spec.mutable_scheduling()->clear_min_ranks();
   if (record.job().attempt() > 0) {
     spec.mutable_parallel()->set_ranks(record.job().placements_size());
@@ -54,7 +54,7 @@ std::string AttemptFolder(const JobRecord& record) {
 }
 
 planner::LayoutShape LayoutShapeOf(const JobRecord& record) {
-  // While an attempt is starting, `training` is still that of the attempt before it.
+  // While an attempt is starting, `training` still describes the previous attempt.
   const bool starting = record.has_attempt() && !record.attempt().training();
   if (const v1::TrainingStarted& training = record.job().training();
       training.has_attention() && !starting) {

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kApplicationId = 0x44535643;  // "DSVC"
 
-// Entry i leads from version i to i + 1. Append to change the schema; never edit an entry.
+// Entry i migrates version i to i + 1. To change the schema, append an entry; never edit one.
 constexpr std::array kMigrations = {
     R"(
   CREATE TABLE jobs (
@@ -42,7 +42,7 @@ constexpr std::array kMigrations = {
   CREATE TABLE layouts (
     job_id TEXT, version INTEGER, body BLOB NOT NULL, PRIMARY KEY (job_id, version));
 )",
-    // A cluster's id comes from its first job, if it has one, so that a backup gets the same.
+    // The cluster's id derives from its first job, if any, so a migrated backup gets the same id.
     R"(
   ALTER TABLE jobs ADD COLUMN ended INTEGER NOT NULL DEFAULT 0;
   UPDATE jobs SET ended = strftime('%s', 'now') WHERE state IN (6, 7, 8);
@@ -53,7 +53,7 @@ constexpr std::array kMigrations = {
                                        lower(hex(randomblob(8)))));
 )"};
 
-// The same, from PostgreSQL's first version, which equals SQLite's second.
+// The migrations for PostgreSQL, whose first version equals SQLite's second.
 constexpr std::array kPostgresMigrations = {R"(
   CREATE TABLE jobs (
     number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -102,8 +102,8 @@ absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::filesystem::path
   // The write-ahead log's index is otherwise a file mapped as shared memory, which a network file
   // system cannot keep coherent. This VFS takes one lock, and keeps the index on the heap.
   const char* const vfs = IsOnNetwork(path.parent_path()) ? "unix-excl" : nullptr;
-  // SQLite gives new journals the database's mode. This opens no descriptor, since closing one
-  // would release the locks of this process's other connections.
+  // Create the file as private first, because SQLite gives its journals the same mode. We use mknod
+  // since closing a descriptor would release the locks of this process's other connections.
   constexpr mode_t kOwnerOnly = 0600;
   mknod(path.c_str(), S_IFREG | kOwnerOnly, 0);
   sqlite3* connection = nullptr;

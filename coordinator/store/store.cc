@@ -13,8 +13,8 @@
 namespace dsv::coordinator {
 namespace {
 
-// Steps that validated or checked their gradient are rare, and would be thinned away among the
-// others, so each kind is a series of its own.
+// Old events are downsampled within each series. Steps with a validation loss or a gradient check
+// are rare, so they get their own series and are not lost among ordinary steps.
 int SeriesOf(const v1::JobEvent& event) {
   constexpr int kValidatedSteps = 1000;
   constexpr int kCheckedSteps = 1001;
@@ -135,8 +135,8 @@ void Store::SaveLayout(const std::string& job_id, const v1::Layout& layout) {
   Thin("layouts", "version", job_id, layout.version(), kRecentLayouts);
 }
 
-// Of the entries before the `recent` newest, only every `stride`th stays. Strides are powers of
-// two, so a later round keeps only what earlier ones kept.
+// Keeps the `recent` latest entries, and one in every `stride` of the older ones. Strides are
+// powers of two, so a later call never wants an entry that an earlier call deleted.
 void Store::Thin(const char* table, const char* column, const std::string& job_id, int64_t length,
                  int64_t recent, const std::string& condition) {
   if (length <= 2 * recent || length % (recent / 4) != 0) return;
@@ -153,7 +153,8 @@ std::vector<JobRecord> Store::OpenJobs() {
 
 std::vector<JobRecord> Store::OpenJobsWithOutput(const std::string& output,
                                                  const std::string& real_output) {
-  // With `ended` in the query, SQLite would take its index, and read the whole queue.
+  // Ended jobs are filtered here. With `ended` in the query, SQLite would use that column's index
+  // and scan the whole queue.
   std::vector<JobRecord> records =
       Read<JobRecord>("SELECT record FROM jobs WHERE output IN (?, ?)", {output, real_output});
   std::erase_if(records, [](const JobRecord& record) { return HasEnded(record.job().state()); });

@@ -54,7 +54,7 @@ Finding CheckGpus(const absl::StatusOr<int>& gpus) {
   return {"GPUs", kFailed, absl::StrCat(*gpus, " found, but DSV was built without CUDA")};
 }
 
-// NCCL joins a machine's ranks through shared memory, of which containers get 64 MiB by default.
+// NCCL connects a machine's ranks through shared memory, and containers get only 64 MiB by default.
 Finding CheckSharedMemory(int gpus) {
   constexpr int64_t kWanted = 1 << 30;
   std::error_code error;

@@ -33,7 +33,7 @@ std::string Names(const std::vector<std::string>& workers) {
                       workers.size() - kMostNamed, " more");
 }
 
-// The status and the words for what a rank sends through.
+// Returns a status and a description for the network transport that a rank uses.
 std::pair<const char*, std::string> Describe(const v1::RankNetwork& network) {
   const std::string& name = network.name();
   if (name == "Gloo") return {kOk, "CPU ranks use Gloo, over sockets"};
@@ -43,7 +43,7 @@ std::pair<const char*, std::string> Describe(const v1::RankNetwork& network) {
             "NCCL has fallen back to sockets; for RDMA it needs libibverbs with its providers, "
             "/dev/infiniband, and no limit on locked memory"};
   }
-  // Plugins for RDMA fabrics have names of their own, but only RDMA reaches a GPU's memory.
+  // RDMA plugins report all sorts of names, but GPUDirect always implies RDMA.
   if (network.gpu_direct())
     return {kOk, absl::StrCat("NCCL uses RDMA (", name, "), with GPUDirect")};
   if (name.find("IB") != std::string::npos) {
@@ -52,7 +52,7 @@ std::pair<const char*, std::string> Describe(const v1::RankNetwork& network) {
   return {kNote, absl::StrCat("NCCL uses the plugin ", name, ", without GPUDirect")};
 }
 
-// The job for the workers that can take part. The others get a finding.
+// Returns a link-test job for the usable workers, and adds a finding for each other worker.
 v1::JobSpec TestFor(const std::vector<v1::Worker>& workers, std::vector<Finding>& findings) {
   const auto ready = [](const v1::Worker& worker) {
     return worker.state() == v1::WORKER_STATE_READY;
@@ -121,7 +121,7 @@ absl::StatusOr<LinkCheck> RunTest(JobClient& client, std::vector<Finding>& left_
   }
   DSV_ASSIGN_OR_RETURN(v1::Job job, client.Submit(spec));
   DSV_ASSIGN_OR_RETURN(job, AwaitSuccess(client, job));
-  client.Delete(job.job_id()).IgnoreError();  // It would expire anyway.
+  client.Delete(job.job_id()).IgnoreError();  // The job would expire anyway.
   std::vector<std::string> names;
   for (const v1::RankPlacement& placement : job.placements())
     names.push_back(placement.worker_id());

@@ -138,7 +138,7 @@ absl::StatusOr<planner::JobSize> DescribeJob(const Sparsities& sparsities) {
   } else if (!spec.model().has_preset() && spec.model().pretrained().empty()) {
     return Invalid("give --model, --sparsity or both");
   }
-  spec.set_data(here);  // A job must name its data; a plan reads none.
+  spec.set_data(here);  // A valid job must name its data, but planning never reads it.
   spec.mutable_scheduling()->set_device(v1::DEVICE_KIND_GPU);
   spec.mutable_parallel()->set_ranks(static_cast<int>(*flags.gpus));
   if (flags.batch_size)

@@ -13,7 +13,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// Larger groups are summed up, and their work items left to --json.
+// Larger groups get only a summary. --json still lists their work items.
 constexpr int kMostRanksListed = 16;
 constexpr size_t kMostMeshesListed = 8;
 
@@ -30,7 +30,8 @@ std::array<Strategy, 4> Strategies(const planner::Projection& projection) {
            {"planned", "planned", projection.planned}}};
 }
 
-// "0 3:25%* | 1 2 | 3:75%": each rank's heads, with its share of those that are split.
+// Lists each rank's heads, as in "0 3:25%* | 1 2 | 3:75%". A percentage is the rank's share of a
+// split head, and * means that the rank fetches only the selected keys.
 std::string HeadsByRank(const layout::BlockLayout& items, int ranks) {
   std::vector<std::string> heads(ranks);
   for (const layout::WorkItem& item : items) {
@@ -54,7 +55,7 @@ v1::ParallelSpec MeshOf(const PlanReport& report) {
   return parallel;
 }
 
-// Every figure of a plan rests on the density, so the plan says where that came from.
+// Every prediction depends on the density, so this states where the density came from.
 void AppendDensity(const PlanReport& report, std::string& text) {
   if (report.job.spec.attention() == v1::ATTENTION_DENSE) return;
   if (!report.density_source.empty()) {
