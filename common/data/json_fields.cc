@@ -16,7 +16,8 @@ using nlohmann::json;
 constexpr int kMaxDepth = 32;
 constexpr size_t kMaxShownBytes = 80;
 
-// The library's own hook for this takes quadratic time on a long list of objects.
+// Limits the depth and the number of values before parsing. The JSON library's parser callback
+// could do that, but it takes quadratic time on a long list of objects.
 void CheckSize(std::string_view text, int64_t max_values) {
   int depth = 0;
   int64_t values = 1;
@@ -48,7 +49,7 @@ json ParseJson(std::string_view text, int64_t max_values) {
 }
 
 void RefuseSyntax(const json::exception& error) {
-  // The library quotes the bytes that it stopped at, which need not be text.
+  // Drop the part of the library's message that quotes the input, which may be binary.
   const std::string_view message = error.what();
   throw JsonError(absl::StrCat(
       "not valid JSON: ",

@@ -103,9 +103,9 @@ void ReadSummary(const JsonField& summary, Manifest& manifest) {
   }
 }
 
-// Parses a manifest and returns its top-level keys. Lists and objects that the caller does not read
-// come back empty, since the file may be a dataset's own, of any length. On reaching the clips it
-// asks `wants_clips`, given the keys so far, and ends there if told no.
+// Parses a manifest and returns its top-level keys. To bound memory, nested lists and objects are
+// dropped, except for the summary. At the list of clips, this calls `wants_clips` with the keys so
+// far. If that returns false, parsing stops; otherwise each clip is passed to `on_clip`.
 json StreamManifest(const fs::path& file, const std::function<bool(const json&)>& wants_clips,
                     const std::function<void(const json&)>& on_clip) {
   struct Enough {};
@@ -127,7 +127,7 @@ json StreamManifest(const fs::path& file, const std::function<bool(const json&)>
       on_clip(parsed);
       return false;
     } else if (depth > 1 && event == Event::object_end) {
-      // After each object the parser searches all that it has kept beside it, so few may be kept.
+      // The parser's time is quadratic in the number of objects that it keeps, so limit them.
       if (key == "summary" && ++summary_objects > kMaxSize) {
         throw JsonError(absl::StrCat("its summary has over ", kMaxSize, " entries"));
       }
@@ -151,7 +151,7 @@ json StreamManifest(const fs::path& file, const std::function<bool(const json&)>
   return head;
 }
 
-// Works out from the clips themselves what `dsv prepare` writes as the summary.
+// Computes from the clips the same summary that `dsv prepare` writes into the manifest.
 class ClipCensus {
  public:
   ClipCensus(const fs::path& file, int64_t channels, int64_t max_clips_kept)
@@ -222,7 +222,8 @@ class ClipCensus {
                                                                   EVP_MD_CTX_free};
 };
 
-// The index of the version that `file` summarises, unless the file has been edited since.
+// Returns the path of the clip index that matches the manifest `file`. Returns nullopt if there is
+// none, or if the manifest has been edited since it was written.
 std::optional<fs::path> FindIndex(const fs::path& folder, const fs::path& file, const json& head) {
   const JsonField summary = JsonField(head)["summary"];
   std::error_code error;
@@ -235,7 +236,7 @@ std::optional<fs::path> FindIndex(const fs::path& folder, const fs::path& file, 
 
 absl::StatusOr<PreparedData> Open(const fs::path& folder, const fs::path& file,
                                   int64_t max_clips_kept) {
-  // Writers put the clips after the other keys, but an edit may have sorted them.
+  // DSV writes the clips after the other keys, but an editor may have sorted the keys.
   const json head = StreamManifest(
       file,
       [](const json& so_far) {

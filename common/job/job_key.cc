@@ -29,7 +29,7 @@ constexpr size_t kMaxTextBytes = 4096;
 
 size_t MaxListSize(const v1::KeyRule& rule) { return rule.has_max_items() ? rule.max_items() : 64; }
 
-// The shortest spelling that reads back as the same number.
+// Returns the shortest text that parses back to the same number.
 std::string SpellNumber(double number) {
   if (std::abs(number) < 1e15 && number == std::trunc(number)) {
     return absl::StrCat(static_cast<int64_t>(number));
@@ -38,7 +38,7 @@ std::string SpellNumber(double number) {
   return {digits.begin(), std::to_chars(digits.begin(), digits.end(), number).ptr};
 }
 
-// The zero value is PREFIX_UNSPECIFIED, which gives the prefix away.
+// Strips the enum's prefix, which is found from its zero value, PREFIX_UNSPECIFIED.
 std::string SpellEnum(const EnumValueDescriptor* value) {
   const size_t prefix = value->type()->value(0)->name().rfind('_') + 1;
   return absl::AsciiStrToLower(value->name().substr(prefix));
@@ -58,7 +58,7 @@ std::optional<double> ParseNumber(const std::string& text) {
   return std::isfinite(number) ? std::optional(number) : std::nullopt;
 }
 
-// Also takes 10_000, 1e4 and 10.0, but not 1.000, which may be a thousand.
+// Also accepts 10_000, 1e4 and 10.0. Rejects 1.000, because some locales write a thousand that way.
 template <typename Integer>
 std::optional<Integer> ParseInteger(const std::string& text) {
   if (Integer whole = 0; absl::SimpleAtoi(text, &whole)) return whole;
@@ -286,8 +286,8 @@ fs::path ResolvePath(const std::string& path, const fs::path& base) {
   const bool in_home = home != nullptr && (path == "~" || path.starts_with("~/"));
   std::error_code error;
   fs::path resolved = fs::absolute(in_home ? fs::path(home + path.substr(1)) : base / path, error);
-  // Only the file system knows where ".." leads after a symbolic link. Links stay otherwise, since
-  // they may be what gives shared storage one name on every machine.
+  // Resolve symbolic links only if the path has "..", whose meaning depends on them. Otherwise keep
+  // the links, since they may be what gives shared storage the same path on every machine.
   if (std::find(resolved.begin(), resolved.end(), "..") != resolved.end()) {
     if (fs::path real = fs::weakly_canonical(resolved, error); !error) resolved = std::move(real);
   }

@@ -22,7 +22,7 @@ constexpr std::array kNeverInherited = {"output", "checkpoint.resume_from",
                                         "checkpoint.inherit_settings",
                                         "checkpoint.allow_changed_inputs"};
 
-// For each key, the stored keys that are dropped when its value changes.
+// Maps a key to the keys that a resumed job does not inherit if it changes that key.
 const std::map<std::string, std::vector<std::string>>& DependentKeys() {
   static const std::map<std::string, std::vector<std::string>> dependents = {
       {"steps", {"epochs"}},
@@ -31,7 +31,7 @@ const std::map<std::string, std::vector<std::string>>& DependentKeys() {
       {"datasets.data", {"data"}},
       {"model.preset", {"model.pretrained"}},
       {"model.pretrained", {"model.preset"}},
-      // Naming one of these three chooses the rule that reads it.
+      // Setting one of these three keys also selects the matching `sparsity.rule`.
       {"sparsity.density", {"sparsity.rule", "sparsity.tolerance", "sparsity.gradient_cosine"}},
       {"sparsity.tolerance", {"sparsity.rule", "sparsity.density", "sparsity.gradient_cosine"}},
       {"sparsity.gradient_cosine", {"sparsity.rule", "sparsity.density", "sparsity.tolerance"}},
@@ -85,7 +85,7 @@ Settings SettingsOf(const v1::JobSpec& spec) {
 }
 
 void Remove(const std::string& key, v1::JobSpec& spec) {
-  // The datasets are one list, which is replaced whole.
+  // The datasets form one list, so removing any of their keys removes the whole list.
   SetJobKey(key.starts_with("datasets.") ? "datasets=" : key + "=", "", spec).IgnoreError();
 }
 

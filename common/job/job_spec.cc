@@ -27,7 +27,8 @@ void FillDefaults(const v1::JobSpec& spec, const std::vector<JobKey>& keys, Mess
       }
     } else if (key.rule().has_default_value() && key.Values(holder).empty() &&
                TakesUsualDefault(spec, key.name())) {
-      key.Assign(key.rule().default_value(), holder).IgnoreError();  // A test tries every default.
+      // A test checks that every default is valid.
+      key.Assign(key.rule().default_value(), holder).IgnoreError();
     }
   }
 }
@@ -144,7 +145,7 @@ double PeakLearningRate(const v1::JobSpec& job) {
   if (job.optimizer().has_learning_rate()) return job.optimizer().learning_rate();
   if (job.lora().rank() > 0) return 1e-4;
   if (!job.model().pretrained().empty()) return 1e-5;
-  // This falls from a rate that suits `tiny` to about 1e-4, at which Wan's sizes are trained.
+  // The rate falls with the model's width, from 6e-3 for `tiny` to about 1e-4 for Wan 1.3B.
   const double width = job.model().heads() * job.model().head_dim();
   return 6e-3 * std::pow(std::min(1.0, 128 / width), 1.5);
 }

@@ -74,7 +74,7 @@ absl::Status AtLine(const YAML::Mark& mark, const absl::Status& status) {
   return mark.is_null() ? status : Prefixed(absl::StrCat("line ", mark.line + 1), status);
 }
 
-// The parser's own message seldom names the cause, which may well be invisible.
+// Adds hints to the parser's message, which seldom names the cause. The cause may be invisible.
 absl::Status SyntaxError(const std::string& text, const YAML::Exception& error) {
   std::string message = "bad YAML: " + Printable(error.msg);
   const std::vector<std::string> lines = absl::StrSplit(text, '\n');
@@ -187,7 +187,7 @@ class SpecWriter {
         keys_(std::move(keys)),
         root_name_(std::move(root_name)) {}
 
-  // An item that is not a mapping is the value of the section's first key.
+  // A list item that is not a mapping is shorthand for setting the section's first key.
   absl::Status WriteSections(const JobKey& key, const YAML::Node& list, const YAML::Mark& mark,
                              Message& holder) {
     holder.GetReflection()->ClearField(&holder, key.field());
@@ -226,7 +226,7 @@ class SpecWriter {
 
   std::optional<fs::path> base_;
   Message& root_;
-  std::vector<JobKey> keys_;  // The root's.
+  std::vector<JobKey> keys_;  // The keys of the section being written.
   std::string root_name_;
   std::set<std::string> written_;
 };
@@ -259,7 +259,7 @@ void Emit(const std::vector<JobKey>& keys, const Message& holder, YAML::Emitter&
 absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file) {
   const absl::StatusOr<std::string> text = ReadFile(file, kMaxYamlBytes);
   if (!text.ok()) return Invalid(text.status().message());
-  // A pipe such as /dev/stdin lies in no folder that its paths could start from.
+  // A pipe such as /dev/stdin has no folder, so its paths are relative to the working directory.
   std::error_code ignored;
   const bool in_folder = fs::is_regular_file(file, ignored) && file != "/dev/stdin";
   absl::StatusOr<v1::JobSpec> spec =
@@ -290,7 +290,7 @@ absl::Status SetJobKey(std::string_view assignment, const fs::path& base, v1::Jo
   }
   const std::string name(assignment.substr(0, equals));
   const std::string text(assignment.substr(equals + 1));
-  // Either gives the run's length, so one overrides the other.
+  // `steps` and `epochs` both set the run's length, so setting one clears the other.
   if (name == "steps" && !text.empty()) spec.clear_epochs();
   if (name == "epochs" && !text.empty()) spec.clear_steps();
   SpecWriter writer(base, spec);

@@ -44,7 +44,7 @@ absl::Status CheckProgram(const v1::JobSpec& spec) {
   if (program.folder().empty()) {
     return Invalid("program.folder is missing; allowed: the absolute path of a folder");
   }
-  // The value is not quoted, since it may be a secret.
+  // The error does not show the entry, since its value may be a secret.
   if (!std::ranges::all_of(program.environment(), IsAssignment)) {
     return Invalid(
         "program.environment has an entry that is not NAME=VALUE; allowed in a name: "

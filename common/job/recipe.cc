@@ -41,12 +41,12 @@ constexpr std::string_view kKeysOfCausal =
     "causal training.caption_dropout samples.denoising_steps samples.guidance samples.shift";
 constexpr std::string_view kKeysOfRecipesAlone =
     "distill causal training.compile training.audio_weight training.distilled_guidance";
-// The files of python/dsv/recipes give these a default that suits the objective and the model.
+// python/dsv/recipes chooses these keys' defaults, which depend on the recipe and the model.
 constexpr std::string_view kDefaultsLeftToRecipes =
     "training.timestep_shift training.caption_dropout samples.denoising_steps "
     "training.image_share optimizer.beta1 optimizer.beta2 optimizer.final_rate_ratio";
 
-// The transformers that the C++ trainer lacks, with the default rank of their LoRAs.
+// The transformers that the C++ trainer does not support, each with its default LoRA rank.
 const std::map<std::string, int>& ModelsOfRecipesAlone() {
   static const std::map<std::string, int> models = {
       {"MiniMaxH3Transformer3DModel", 16}, {"LTX2VideoTransformer3DModel", kDefaultLoraRank}};
@@ -74,7 +74,7 @@ std::string TransformerClass(const fs::path& model) {
   }
 }
 
-// The student's weights fit only the LoRA and the chunks that they were trained with.
+// Copies the LoRA and causal settings that the student was trained with, which its weights require.
 void TakeStudentSettings(v1::JobSpec& spec) {
   const std::optional<v1::CheckpointState> student = ReadStoredSettings(spec.distill().student());
   if (!student) return;
@@ -132,7 +132,7 @@ absl::Status FillRecipeDefaults(v1::JobSpec& spec) {
     spec.mutable_lora()->set_rank(known == ModelsOfRecipesAlone().end() ? kDefaultLoraRank
                                                                         : known->second);
   }
-  // A student that starts from this run is known to be causal by this key.
+  // Always store this key, because distillation recognises a causal student by it.
   if (spec.recipe() == "causal" && !spec.causal().has_chunk_frames()) {
     spec.mutable_causal()->set_chunk_frames(3);
   }

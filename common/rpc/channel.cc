@@ -17,7 +17,7 @@ namespace {
 
 namespace hooks = grpc::experimental;
 
-// gRPC's own call credentials refuse a plain-text channel, even on loopback.
+// Adds the token to each call. gRPC's own call credentials need TLS, even on loopback.
 class TokenInterceptor : public hooks::Interceptor {
  public:
   explicit TokenInterceptor(const std::string& token) : header_("Bearer " + token) {}
@@ -100,10 +100,10 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const ChannelOptions&
     arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kImpatientMilliseconds / 2);
   }
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  // A restarted coordinator must be found again well within a lease.
+  // Reconnect quickly, so that a worker finds a restarted coordinator before its lease expires.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  // A new channel is a new connection, which is how a client leaves a dead one behind.
+  // Do not share connections between channels, so that a new channel never reuses a dead one.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   if (IsLoopback(endpoint.host)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
 

@@ -14,8 +14,8 @@ namespace {
 constexpr size_t kMaxRequestBodyBytes = 4096;
 constexpr int kMaxThreads = 1024;
 
-// The library's own pool is of a fixed size, so a few slow clients, or reads of slow storage, would
-// starve the probes. Here each connection gets a thread, up to a limit.
+// Gives each connection its own thread, up to a limit. With the library's fixed pool, a few slow
+// clients or slow reads from storage would block health checks.
 class GrowingPool final : public httplib::TaskQueue {
  public:
   void enqueue(std::function<void()> task) override { tasks_.Add(std::move(task)); }
@@ -42,7 +42,7 @@ absl::Status Admit(const Listener& listener, const httplib::Request& request) {
     DSV_RETURN_IF_ERROR(
         CheckClientIsOurs({request.remote_addr, request.remote_port}, listener.endpoint.port));
   }
-  // Any web page can point a name of its own at 127.0.0.1, and then read what is served there.
+  // This prevents DNS rebinding, in which a web page points its own host name at 127.0.0.1.
   if (!listener.tokens.required() && !listener.security.insecure &&
       !NamesLoopback(request.get_header_value("Host"))) {
     return absl::PermissionDeniedError("without tokens, this server answers only as localhost");
@@ -104,13 +104,13 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Listener& li
     return Invalid(listener.security.tls_cert, " and ", listener.security.tls_key,
                    " are not a PEM certificate and its key");
   }
-  // The library's default, SO_REUSEPORT, would let two daemons share a port unawares.
+  // The library's default, SO_REUSEPORT, would silently let two daemons share a port.
   const auto listening = std::make_shared<int>(-1);
   server->set_socket_options([listening](int socket) {
     *listening = socket;
     const int on = 1;
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    const int off = 0;  // So that [::] serves IPv4 too.
+    const int off = 0;  // This lets [::] serve IPv4 too.
     setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
   });
   server->new_task_queue = [] { return new GrowingPool; };
@@ -132,7 +132,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Listener& li
                                                listener.endpoint.ToString(),
                                                ": it is in use, or is not this machine's"));
   }
-  // The library's backlog is 5, so a burst of connections would leave a probe waiting for seconds.
+  // The library's backlog is 5, so a burst of connections would delay a health check for seconds.
   listen(*listening, SOMAXCONN);
   Guard(*server, {bound, listener.security, listener.tokens});
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(server), bound));
@@ -141,7 +141,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Listener& li
 HttpServer::HttpServer(std::unique_ptr<httplib::Server> server, Endpoint endpoint)
     : server_(std::move(server)), endpoint_(std::move(endpoint)) {
   thread_ = std::thread([this] { server_->listen_after_bind(); });
-  // Until it runs, a request to stop would be lost.
+  // Wait until the server runs, because it ignores an earlier request to stop.
   while (!server_->is_running()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 }
 

@@ -27,7 +27,7 @@ absl::StatusOr<Addresses> Resolve(const std::string& host, int port) {
   return absl::UnavailableError(absl::StrCat("cannot resolve ", host, ": ", gai_strerror(error)));
 }
 
-// Empty unless it is an IP address.
+// Returns the IP address as text, or "" for any other kind of address.
 std::string Spell(const sockaddr* address) {
   std::array<char, NI_MAXHOST> text{};
   if (address == nullptr) return "";
@@ -54,7 +54,7 @@ std::vector<Interface> RunningInterfaces() {
   return interfaces;
 }
 
-// A link-local IPv6 address is spelled with its interface.
+// The text of a link-local IPv6 address ends in "%INTERFACE".
 bool IsRoutable(const std::string& address) {
   return !IsLoopback(address) && address.find('%') == std::string::npos;
 }

@@ -31,7 +31,7 @@ absl::StatusOr<Listener> CheckListener(const std::string& address, const Listene
                          "$0tls-key and $0tokens-file; $0insecure waives that",
                          flag_prefix, address));
   }
-  // With nothing else to tell users apart, the kernel does.
+  // Without tokens or client certificates, accept only connections from our own Unix user.
   listener.security.owner_only |=
       !listener.tokens.required() && security.tls_client_ca.empty() && !security.insecure;
   return listener;

@@ -28,13 +28,14 @@ sigset_t StopSignals() {
 void PrepareServerProcess() {
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  // The write then fails with an error that can be reported.
+  // With these signals ignored, a failed write returns an error instead of killing the process.
   for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
   if (rlimit files; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  // Debian's Abseil otherwise tracks the order of gRPC's locks, under one lock for the process.
+  // Debian's Abseil enables deadlock detection, which makes all of gRPC's locks share a global
+  // lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 }
 

@@ -15,10 +15,10 @@
 namespace dsv::rpc {
 namespace {
 
-// The kernel lists sockets a page at a time, and may skip one while others come and go.
+// The number of tries at reading /proc/net/tcp, which may skip a socket while others open or close.
 constexpr int kReadings = 5;
 
-// The endpoint as proc_net_tcp(5) spells it. An IPv4 address may be on either kind of socket.
+// Returns the endpoint in the format of proc_net_tcp(5). An IPv4 address has an IPv6 form too.
 std::vector<std::string> Spellings(const std::string& host, int port) {
   std::array<uint32_t, 4> words{};
   std::vector<std::string> spellings;
@@ -33,8 +33,8 @@ std::vector<std::string> Spellings(const std::string& host, int port) {
   return spellings;
 }
 
-// Whether the open connections from `local` are all ours; nullopt if there is none. A closed one
-// does not count, since the kernel lists it as root's.
+// Returns whether our Unix user owns all open sockets at `local`, or nullopt if there are none.
+// Closed sockets are ignored, since the kernel lists them as root's.
 std::optional<bool> AreOurs(const std::vector<std::string>& local, const std::string& remote_end) {
   constexpr size_t kLocal = 1, kRemote = 2, kState = 3, kUser = 7, kInode = 9;
   std::optional<bool> ours;
@@ -74,7 +74,7 @@ absl::Status CheckClientIsOurs(const Endpoint& client, int server_port) {
 
 absl::Status CheckServerIsOurs(const Endpoint& server) {
   std::vector<std::string> local = Spellings(server.host, server.port);
-  if (local.empty()) {  // It is "localhost".
+  if (local.empty()) {  // The host is "localhost".
     local = Spellings("127.0.0.1", server.port);
     local.push_back(Spellings("::1", server.port).front());
   }

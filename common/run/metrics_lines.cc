@@ -14,7 +14,7 @@ namespace dsv {
 namespace {
 
 constexpr size_t kChunkBytes = 64 << 10;
-// A longer stretch without a line ending is damage, and is passed over.
+// A longer line means that the file is damaged, so it is skipped.
 constexpr size_t kMaxLineBytes = 1 << 20;
 
 nlohmann::json ParseOrNull(std::string_view text) {

@@ -21,16 +21,16 @@ constexpr int kSkippedInARow = 5;
 // Overfitting stays well below these rises of the validation loss.
 constexpr double kValidationOverInitial = 3;
 constexpr double kValidationOverLowest = 10;
-// A wrecked model's loss falls again too, as it learns from scratch. A run has therefore recovered
-// only if its loss is back under this multiple of the best, and under that of step 0.
+// A diverged model's loss also falls again, as it relearns from scratch. So a run has recovered
+// only if its loss is below this multiple of its best loss, and below its loss at step 0.
 constexpr double kRecoveredOverBest = 2;
 
-// A ratio says nothing about a loss that can be zero or negative.
+// Returns false unless `reference` is positive, since a ratio would then be meaningless.
 bool Exceeds(double loss, double factor, double reference) {
   return reference > 0 && loss > factor * reference;
 }
 
-// Only the fields that a judge reads.
+// Parses only the fields that RunJudge needs.
 v1::StepMetrics ParseStep(const nlohmann::json& line) {
   v1::StepMetrics step;
   step.set_step(line["step"].get<int64_t>());
@@ -49,7 +49,7 @@ v1::StepMetrics ParseStep(const nlohmann::json& line) {
 }  // namespace
 
 absl::Status RunJudge::CatchUp(const std::filesystem::path& run) {
-  // After an error the same lines come again.
+  // After a read error, the next call reads the same lines again, so skip steps already seen.
   const auto add = [this](const nlohmann::json& line) {
     if (const v1::StepMetrics step = ParseStep(line); step.step() > last_step_) Add(step);
   };
@@ -76,7 +76,7 @@ bool RunJudge::AddTrainingLoss(const v1::StepMetrics& step) {
   }
   skipped_in_a_row_ = 0;
   skipping_.clear();
-  // The first loss may be low by chance. Predicting nothing gives a loss of at least 1.
+  // The first loss may be low by chance, so raise it to 1, the least loss of a zero prediction.
   if (!usual_loss_) usual_loss_ = first_loss_ = std::max(step.loss(), 1.0);
   const double ceiling = std::min(kHighOverUsual * *usual_loss_, kHighOverFirst * first_loss_);
   const bool high = Exceeds(step.loss(), 1, ceiling);
@@ -104,7 +104,8 @@ bool RunJudge::AddTrainingLoss(const v1::StepMetrics& step) {
 
 void RunJudge::AddValidation(const v1::StepMetrics& step) {
   if (const std::string& set = step.validation_set(); !set.empty() && set != validation_set_) {
-    // Losses that were stored without a set are taken to belong to the first that is named.
+    // Losses on different validation sets are not comparable, so start afresh when the set changes.
+    // Earlier losses that name no set count as part of the first named set.
     if (!std::exchange(validation_set_, set).empty()) {
       ++set_changes_;
       initial_validation_loss_.reset();
@@ -131,7 +132,7 @@ void RunJudge::AddValidation(const v1::StepMetrics& step) {
     validation_divergence_ = rose(*initial_validation_loss_, 0);
   } else {
     validation_divergence_.clear();
-    // Validation outweighs a few training clips, unless it has nothing to be compared with.
+    // A good validation loss overrides high training losses, if there is an earlier one to compare.
     const bool compared = initial_validation_loss_ || lowest_validation_step_;
     if (compared) {
       training_divergence_.clear();

@@ -18,10 +18,10 @@ namespace fs = std::filesystem;
 
 constexpr char kLabelFormat[] = "dsv-attempt";
 constexpr size_t kMaxLabelBytes = 4096;
-// A folder with a higher number is not an attempt's, and counting on from it could overflow.
+// Folders with higher numbers are ignored, because the next attempt's number could overflow.
 constexpr int kMaxAttemptFolder = 1'000'000'000;
 
-// NOT_FOUND only if there is no such folder.
+// Returns NOT_FOUND only if the folder does not exist.
 absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;
@@ -51,7 +51,7 @@ absl::StatusOr<std::vector<int>> ListAttempts(const fs::path& run) {
   return attempts;
 }
 
-// Attempts come newest first, and so for now do the checkpoints in `contents`.
+// Call this for the newest attempt first. It appends to `contents.checkpoints`, newest first.
 absl::Status AddCheckpoints(const fs::path& run, int attempt, RunContents& contents) {
   const fs::path folder = AttemptPath(run, attempt) / "checkpoints";
   absl::StatusOr<std::vector<std::string>> names = NamesIn(folder);
@@ -112,7 +112,7 @@ absl::StatusOr<std::vector<StoredSample>> ListSamples(const fs::path& run) {
     absl::StatusOr<std::vector<std::string>> names = NamesIn(folder);
     if (absl::IsNotFound(names.status())) continue;
     DSV_RETURN_IF_ERROR(names.status());
-    std::ranges::sort(*names);  // This puts a video before what it was decoded from.
+    std::ranges::sort(*names);  // Sorting puts each video before its undecoded file.
     for (const std::string& name : *names) {
       const fs::path video = std::string(absl::StripSuffix(name, kUndecodedSuffix));
       const std::vector<std::string> words = absl::StrSplit(video.stem().string(), '-');

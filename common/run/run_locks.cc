@@ -13,8 +13,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// These are locks of open file descriptions. Unlike flock(2), they can be tested without write
-// access on NFS, and testing one never gets in another process's way.
+// Takes an open file description (OFD) lock. Unlike flock(2), such a lock can be tested on NFS
+// without write access, and the test never blocks another process.
 UniqueFd Lock(const fs::path& path) {
   UniqueFd file = OpenFile(path, O_RDONLY).value_or(UniqueFd());
   struct flock shared = {.l_type = F_RDLCK, .l_whence = SEEK_SET};
@@ -49,7 +49,8 @@ UniqueFd LockCheckpoint(const fs::path& checkpoint) {
   const std::vector<fs::path> files = FilesIn(checkpoint);
   if (files.empty()) return {};
   UniqueFd lock = Lock(files.front());
-  // Removal renames a checkpoint and then looks for locks, so one that still has its name is safe.
+  // A checkpoint is renamed before its locks are checked for deletion. So if it still has its name
+  // now that we hold the lock, it will not be deleted.
   return access(checkpoint.c_str(), F_OK) == 0 ? std::move(lock) : UniqueFd();
 }
 

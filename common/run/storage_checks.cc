@@ -64,12 +64,12 @@ absl::Status CheckOutputName(const fs::path& output) {
 }
 
 absl::Status CheckWritable(const fs::path& folder) {
-  constexpr size_t kBytes = 4096;  // Too many to fit in a file system's inode.
+  constexpr size_t kBytes = 4096;  // Too large to be stored inline in an inode.
   const fs::path probe = folder / absl::StrCat(".probe-", absl::Hex(std::random_device()()));
   absl::Status status = WriteFileAtomically(probe, std::string(kBytes, ' '));
   unlink(probe.c_str());
   if (status.ok()) return status;
-  // The probe's name changes each time, and means nothing to a user.
+  // Remove the temporary file's name from the message, since it is random and would confuse users.
   const std::string message(status.message());
   return absl::UnavailableError(
       absl::StrCat("cannot write in ", folder.string(), message.substr(message.rfind(": "))));

@@ -13,8 +13,8 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMaxStateBytes = 16 << 20;
 
-// A checkpoint records the devices that one attempt happened to get and what the trainer chose for
-// them. It also names the LoRA files that its own weights have since replaced.
+// Clears the keys that a resumed job must not inherit: the earlier job's devices, the values chosen
+// for those devices, and the initial LoRA files, which the checkpoint's weights supersede.
 void ClearWhatBelongsToOneJob(v1::JobSpec& job) {
   job.clear_parallel();
   job.clear_scheduling();
@@ -23,7 +23,8 @@ void ClearWhatBelongsToOneJob(v1::JobSpec& job) {
   job.mutable_lora()->clear_start_from_low_noise();
 }
 
-// If a checkpoint is damaged, the others of its run still know the settings. The newest come first.
+// Returns the checkpoint at `start`, then the other checkpoints of its run, newest first. If one is
+// damaged, the settings can be read from the next.
 std::vector<fs::path> CheckpointsAt(const fs::path& start) {
   std::vector<fs::path> folders = {ResolveCheckpoint(start)};
   if (!StepOfCheckpoint(folders[0])) return folders;

@@ -85,7 +85,7 @@ bool WriteAll(int fd, std::string_view bytes) {
 }
 
 absl::Status WriteFileAtomically(const fs::path& path, std::string_view contents, mode_t mode) {
-  // Random, because writers on other machines may share the folder.
+  // The temporary name is random, because writers on other machines may share the folder.
   std::random_device random;
   const fs::path draft =
       FolderOf(path) / absl::StrCat(".", absl::Hex(random()), absl::Hex(random()), ".partial");
@@ -99,7 +99,7 @@ absl::Status WriteFileAtomically(const fs::path& path, std::string_view contents
 
 absl::Status SyncPath(const fs::path& path) {
   DSV_ASSIGN_OR_RETURN(const UniqueFd file, OpenFile(path, O_RDONLY));
-  // Some network file systems answer EINVAL for folders, which they write through anyway.
+  // Some network file systems return EINVAL for a folder, but write its changes through anyway.
   if (fsync(file.get()) != 0 && errno != EINVAL) return FileError("sync", path);
   return absl::OkStatus();
 }
@@ -112,7 +112,7 @@ absl::Status RenameDurably(const fs::path& from, const fs::path& to) {
 absl::Status CreateFolder(const fs::path& path) {
   struct stat found{};
   if (stat(path.c_str(), &found) != 0) {
-    // On a mount that has died, mkdir would only say "File exists".
+    // Report the real error here. On a broken mount, mkdir would only say "File exists".
     if (errno != ENOENT && errno != ENOTDIR) return FileError("reach", path);
   } else if (S_ISDIR(found.st_mode)) {
     return absl::OkStatus();

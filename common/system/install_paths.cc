@@ -35,7 +35,7 @@ absl::StatusOr<SpawnOptions> PythonCommand(const std::string& module,
     return absl::NotFoundError(absl::StrCat(module, " needs the Python environment, but ",
                                             python.string(), " is missing"));
   }
-  // -P: a stray numpy.py in the user's working folder must not be imported.
+  // -P stops Python from importing a stray file, such as numpy.py, from the working directory.
   SpawnOptions command{.argv = {python.string(), "-P", "-m", module},
                        .environment = {{"PYTHONPATH", (PrivateFolder() / "python").string()}}};
   command.argv.insert(command.argv.end(), arguments.begin(), arguments.end());

@@ -26,7 +26,7 @@ spdlog::logger MakeLogger(const LogOptions& options) {
   return logger;
 }
 
-// Never destroyed, since other threads may log while the program exits.
+// The logger is never destroyed, since other threads may log while the program exits.
 spdlog::logger& TheLogger() {
   static auto* const logger = new spdlog::logger(MakeLogger({.program = "dsv"}));
   return *logger;

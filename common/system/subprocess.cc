@@ -40,13 +40,15 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
   return pointers;
 }
 
-// Prepared before the fork, since the child of a threaded process must not allocate.
+// This is filled in before the fork, since the child of a threaded process must not allocate.
 struct ChildPlan {
   pid_t parent;
   std::vector<char*> argv;
   std::vector<char*> environment;
-  std::map<int, UniqueFd> descriptors;  // Every value is above every key, and so is `failure`.
-  UniqueFd failure;                     // Receives errno if the program cannot be executed.
+  // Maps each descriptor in the child to its source. All sources, and `failure`, are numbered above
+  // all keys, so dup2 never overwrites one.
+  std::map<int, UniqueFd> descriptors;
+  UniqueFd failure;  // Receives errno if the program cannot be executed.
 };
 
 [[noreturn]] void BecomeChild(const ChildPlan& plan) {
@@ -55,7 +57,7 @@ struct ChildPlan {
   if (getppid() != plan.parent) _exit(127);
 
   for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
-  // Outside the terminal's foreground group, `stty tostop` would otherwise stop it as it prints.
+  // The child is in a background process group, so under `stty tostop` printing would stop it.
   std::signal(SIGTTOU, SIG_IGN);
   sigset_t none;
   sigemptyset(&none);
@@ -75,8 +77,8 @@ struct ChildPlan {
   _exit(127);
 }
 
-// Returns the child's id, or errno negated. The kernel sends the parent-death signal when the
-// *thread* that forked ends, so each child gets a thread that lasts as long as it does.
+// Returns the child's pid, or -errno. The kernel sends the parent-death signal when the *thread*
+// that forked ends, so each child gets a thread that lives as long as the child.
 pid_t Fork(const ChildPlan& plan) {
   std::promise<pid_t> started;
   std::future<pid_t> result = started.get_future();
@@ -85,7 +87,7 @@ pid_t Fork(const ChildPlan& plan) {
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, nullptr);
-    const pid_t pid = _Fork();  // Unlike fork, it runs no library's fork handlers.
+    const pid_t pid = _Fork();  // Unlike fork, _Fork runs no pthread_atfork handlers.
     if (pid == 0) BecomeChild(plan);
     started.set_value(pid < 0 ? -errno : pid);
     if (siginfo_t info{}; pid > 0) TEMP_FAILURE_RETRY(waitid(P_PID, pid, &info, WEXITED | WNOWAIT));
