@@ -162,8 +162,8 @@ class SelfAttention {
   // Returns the number of keys that each head selects in one clip, as [segments, heads], and counts
   // the clip in the StepReport as Forward does. Callers that compute attention themselves, such as
   // the key cache, call this instead of Forward.
-  std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
-                                const CallOptions& call);
+  std::vector<int64_t> KeyCounts(int64_t block, const Sequence& sequence, int64_t clip,
+                                 const CallOptions& call);
   // Returns the gradients of Forward's inputs.
   InputGradients Backward(const AttentionRecord& record, const at::Tensor& query,
                           const at::Tensor& key, const at::Tensor& value,

@@ -38,8 +38,8 @@ class SelfAttention::Impl {
   int64_t GroupSize() const { return controller ? controller->group_size() : shard_unit; }
 
   // Returns the number of keys that each head selects in one clip, as [segments, heads].
-  std::vector<int64_t> Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
-                                const CallOptions& call) const;
+  std::vector<int64_t> KeyCounts(int64_t block, const Sequence& sequence, int64_t clip,
+                                 const CallOptions& call) const;
   // Splits a batch into parts. If the selected keys of `call.paired` can be reused, this returns
   // that call's parts, whose `kept` holds those keys. With `call.same_as`, each sparse clip becomes
   // a separate part, so that it can reuse another clip's selected keys.
@@ -48,7 +48,7 @@ class SelfAttention::Impl {
   // Runs one part's forward pass, with the work divided by the block's layout; see RunForward.
   PassRecord Run(const BlockCall& call, const LocalInputs& inputs, int64_t kept_bytes,
                  const KeptPass* paired = nullptr);
-  // Adds one clip to `trial_clips` or `tally`, as `call` asks. `counts` is the result of Dispatch.
+  // Adds one clip to `trial_clips` or `tally`, as `call` asks. `counts` is the result of KeyCounts.
   void Count(const std::vector<int64_t>& counts, const Sequence& sequence, int64_t clip,
              const CallOptions& call);
 

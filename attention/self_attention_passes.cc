@@ -66,8 +66,8 @@ LocalInputs Checked(const SelfAttentionOptions& options, const sparsity::Control
 
 }  // namespace
 
-std::vector<int64_t> SelfAttention::Impl::Dispatch(int64_t block, const Sequence& sequence,
-                                                   int64_t clip, const CallOptions& call) const {
+std::vector<int64_t> SelfAttention::Impl::KeyCounts(int64_t block, const Sequence& sequence,
+                                                    int64_t clip, const CallOptions& call) const {
   if (controller && !call.dense) {
     return controller->SegmentKeyCounts(block, sequence.video, LevelsOf(sequence, clip),
                                         call.trial);
@@ -83,7 +83,7 @@ std::vector<Part> SelfAttention::Impl::CutBatch(int64_t block, const Sequence& s
     parts = call.paired->parts;
   } else {
     for (int64_t clip = 0; clip < batch; ++clip) {
-      std::vector<int64_t> counts = Dispatch(block, sequence, clip, call);
+      std::vector<int64_t> counts = KeyCounts(block, sequence, clip, call);
       const bool joins = clip > 0 && parts.back().call.segment_counts == counts &&
                          (call.same_as.empty() || IsDense(counts));
       if (!joins) {
@@ -173,10 +173,10 @@ void SelfAttention::Observe(int64_t block, const at::Tensor& query, const at::Te
   RunObservation(self.network, *self.controller, {block, sequence}, shards, inputs);
 }
 
-std::vector<int64_t> SelfAttention::Dispatch(int64_t block, const Sequence& sequence, int64_t clip,
-                                             const CallOptions& call) {
+std::vector<int64_t> SelfAttention::KeyCounts(int64_t block, const Sequence& sequence, int64_t clip,
+                                              const CallOptions& call) {
   CheckSelector(controller(), sequence.video);
-  std::vector<int64_t> counts = impl_->Dispatch(block, sequence, clip, call);
+  std::vector<int64_t> counts = impl_->KeyCounts(block, sequence, clip, call);
   impl_->Count(counts, sequence, clip, call);
   return counts;
 }

@@ -177,7 +177,7 @@ at::Tensor KeyCache::Forward(SelfAttention& attention, const ChunkInputs& inputs
   rows.visible = Stores(call) ? Store(rows.own) : Concatenated(earlier_rows_, rows.own);
   const auto& [key, value] = rows.visible;
 
-  const std::vector<int64_t> key_counts = Dispatch(attention, rows, call);
+  const std::vector<int64_t> key_counts = KeyCounts(attention, rows, call);
   const sparsity::Controller* controller = attention.controller();
   if (!key_counts.empty()) Select(*controller, rows, call, key_counts, pass);
   if (!pass.pattern || controller->exact_forward()) {
@@ -194,8 +194,8 @@ at::Tensor KeyCache::Forward(SelfAttention& attention, const ChunkInputs& inputs
   return Swapped(result.output);
 }
 
-std::vector<int64_t> KeyCache::Dispatch(SelfAttention& attention, const Rows& rows,
-                                        const CachedCall& call) const {
+std::vector<int64_t> KeyCache::KeyCounts(SelfAttention& attention, const Rows& rows,
+                                         const CachedCall& call) const {
   const int64_t batch = rows.query.size(0);
   std::vector<int64_t> most(rows.query.size(1));
   for (size_t index = 0; index < own_.size(); ++index) {
@@ -215,7 +215,7 @@ std::vector<int64_t> KeyCache::Dispatch(SelfAttention& attention, const Rows& ro
     // needs the most. Unless all heads are dense, a dense head also goes through the sparse kernel
     // and selects every key. A separate dense call would need a copy of that head's cached keys.
     for (int64_t clip = 0; clip < batch; ++clip) {
-      const auto counts = attention.Dispatch(call.block, sequence, clip, call.options);
+      const auto counts = attention.KeyCounts(call.block, sequence, clip, call.options);
       for (size_t head = 0; head < most.size(); ++head) {
         const bool is_dense = counts.at(head) == sparsity::kDenseHead;
         most[head] = std::max(most[head], is_dense ? visible_count_ : counts[head]);

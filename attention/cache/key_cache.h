@@ -106,8 +106,8 @@ class KeyCache {
   KeysAndValues Store(const KeysAndValues& own);
   // Returns the number of keys that each head selects, or an empty list if all heads are dense. In
   // training, this also lets `attention` learn from the pass.
-  std::vector<int64_t> Dispatch(SelfAttention& attention, const Rows& rows,
-                                const CachedCall& call) const;
+  std::vector<int64_t> KeyCounts(SelfAttention& attention, const Rows& rows,
+                                 const CachedCall& call) const;
   // Returns the summary of all the visible keys, given the summary of the chunk's own keys.
   KeySummary SummariseVisible(const sparsity::Controller& controller, const CachedCall& call,
                               const KeySummary& own);

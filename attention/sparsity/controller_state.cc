@@ -98,10 +98,10 @@ void Controller::LoadState(const NamedTensors& state) {
   // A state with no "grouping" entry comes from a run that grouped queries by position.
   const bool by_position =
       number("grouping", Stored(Grouping::kPosition)) != Stored(Grouping::kContent);
-  const bool keeps_own = options_.grouping_is_open && stages_.warmed_up && same_selector;
+  const bool keeps_own = options_.grouping_is_default && stages_.warmed_up && same_selector;
   scorer_.set_grouping(by_position && keeps_own ? Grouping::kPosition : options_.grouping);
   const bool same_groups =
-      group_size_ == options_.group_size || (options_.group_size_is_open && stages_.warmed_up);
+      group_size_ == options_.group_size || (options_.group_size_is_default && stages_.warmed_up);
   if (!same_groups) group_size_ = options_.group_size;
   if (!same_groups || !same_selector || progress[kTail].item<bool>() != options_.tail ||
       by_position != (grouping() == Grouping::kPosition)) {

@@ -80,8 +80,8 @@ struct Options {
   int64_t group_size = 256;
   // Whether the user left `grouping` or `group_size` unset. If so, training that resumes after the
   // warm-up uses the value in its checkpoint.
-  bool grouping_is_open = false;
-  bool group_size_is_open = false;
+  bool grouping_is_default = false;
+  bool group_size_is_default = false;
   // Whether DSV may halve the group size at the end of the warm-up. It does so if the smaller
   // groups' selected keys hold clearly more of the softmax weight.
   bool may_halve_groups = false;

@@ -60,7 +60,7 @@ void ChooseGroupSize(Options& options) {
   while (options.group_size > smallest && options.group_size > most_own_tokens) {
     options.group_size /= 2;
   }
-  options.group_size_is_open = true;
+  options.group_size_is_default = true;
   options.may_halve_groups = options.group_size > smallest;
 }
 
@@ -126,7 +126,7 @@ Options ApplySettings(Options model, const Settings& settings, int64_t steps) {
   reader.Read("predictor_loss", model.predictor_loss, {"cross_entropy", "cosine"});
   reader.Read("tail", model.tail, {"false", "true"});
   model.grouping = model.selector == Selector::kWindow ? Grouping::kPosition : Grouping::kContent;
-  model.grouping_is_open = !reader.Read("grouping", model.grouping, {"content", "position"});
+  model.grouping_is_default = !reader.Read("grouping", model.grouping, {"content", "position"});
   if (!reader.Read("group_size", model.group_size)) ChooseGroupSize(model);
   ReadStages(reader, steps, model);
   reader.CheckAllRead();

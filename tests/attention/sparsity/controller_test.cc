@@ -364,7 +364,7 @@ TEST(Controller, WarnsIfSparseAttentionCannotPay) {
 TEST(Controller, HalvesGroupsOnlyIfThatKeepsMoreMass) {
   Options options = MakeOptions(Selector::kFullRank);
   options.group_size = 128;
-  options.group_size_is_open = options.may_halve_groups = true;
+  options.group_size_is_default = options.may_halve_groups = true;
   options.density = 0.25;
   Controller sharp(options);
   Step(sharp, 1, MakeRows(1, /*mirrored=*/true));
