@@ -84,11 +84,10 @@ void PrintRow(const char* name, const Sparsities& sparsities, const Clip& clip, 
 int main(int argc, char** argv) {
   using namespace dsv::planner;
   std::puts(
-      "| Heads | Tokens | GPUs | Ulysses' imbalance | Planned imbalance | Ulysses, ms | Planned, "
-      "ms "
-      "| Links exposed | Imbalance if cuts were free |\n| --- | --- | --- | --- | --- | --- | --- "
-      "| --- | "
-      "--- |");
+      "| Sparsity file | Tokens | GPUs | Ulysses' imbalance | Planned imbalance | Ulysses, ms "
+      "| Planned, ms | Share of planned time waiting for transfers "
+      "| Planned imbalance if transfers and splitting heads cost nothing |\n"
+      "| --- | --- | --- | --- | --- | --- | --- | --- | --- |");
   for (const std::filesystem::path path : std::span(argv + 1, argc - 1)) {
     const auto sparsities = nlohmann::json::parse(std::ifstream(path)).get<Sparsities>();
     for (const Clip& clip : kClips) {
