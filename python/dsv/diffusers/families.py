@@ -1,4 +1,4 @@
-"""The families of diffusers' models that DSV comes with."""
+"""The built-in `Family` classes, one for each diffusers architecture that DSV supports."""
 
 import math
 from typing import Any, ClassVar, cast
@@ -20,7 +20,7 @@ class _Splittable(Family):
 
 
 def _video_and_timesteps(inputs: Inputs) -> list[str]:
-    """The video, and the timestep if each token has its own."""
+    """Returns the names of the video and, if each token has its own, of the timestep."""
     timestep = inputs["timestep"]
     return ["hidden_states", *(["timestep"] if timestep.numel() > timestep.shape[0] else [])]
 
@@ -145,7 +145,7 @@ class Cosmos(_Splittable):
 
     def noise_level(self, inputs: Inputs) -> Tensor:
         timestep = highest_noise_level(inputs["timestep"])
-        # Cosmos 1, which alone learns positions, takes log(sigma) / 4. Later models take the level.
+        # Cosmos 1 (with learnt positions) takes log(sigma) / 4. Later models take the noise level.
         return (4 * timestep).sigmoid() if self.config.extra_pos_embed_type else timestep
 
     def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
@@ -192,7 +192,7 @@ class HunyuanVideo(_Splittable):
 
     def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
         super().split_block_inputs(inputs, clip, split)
-        if "num_tokens" in inputs:  # Image-to-video modulates the first frame apart.
+        if "num_tokens" in inputs:  # Image-to-video modulates the first frame separately.
             inputs["num_tokens"] = split.by_frame[0]
 
 
@@ -213,7 +213,7 @@ class HunyuanVideo15(_Splittable):
             HunyuanVideoAttnProcessor2_0,
         )
 
-        # That processor computes the same, but does not build a mask of tokens by tokens.
+        # HunyuanVideo's processor gives the same result without building a [tokens, tokens] mask.
         if type(layer.processor).__name__ == "HunyuanVideo15AttnProcessor2_0":
             layer.processor = HunyuanVideoAttnProcessor2_0()  # type: ignore[assignment]
 
@@ -255,7 +255,7 @@ class Ltx(_Splittable):
                 f"hidden_states has {inputs['hidden_states'].shape[1]} tokens, but num_frames, "
                 f"height and width are {sizes} and there are no video_coords"
             )
-        # Conditioning frames come before or after the video. LTX-2 gives each token's two ends.
+        # Conditioning frames come before or after the video. LTX-2 gives positions as intervals.
         positions = coordinates[0].reshape(*coordinates.shape[1:3], -1)[:, :, 0].T
         return cast(TokenSequence, find_video(positions))
 
@@ -287,7 +287,7 @@ class MiniMaxH3(_Splittable):
         return cast(TokenSequence, find_last_video(inputs["position_ids"], inputs["video_indices"]))
 
     def noise_level(self, inputs: Inputs) -> Tensor:
-        # Its time runs from 0, noise, to 1.
+        # This model's timestep is reversed: 0 is noise and 1 is clean.
         times: Tensor = inputs["timestep"][inputs["timestep_indices"][inputs["video_indices"]]]
         return 1 - times.amin(0, keepdim=True)
 

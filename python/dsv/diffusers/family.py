@@ -1,4 +1,4 @@
-"""What DSV must know about a diffusers model, and the table of the models that it knows."""
+"""A `Family` tells DSV how to handle one diffusers architecture. This also has the registry."""
 
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ Inputs = dict[str, Any]
 
 
 class Family:
-    """Describes a kind of model. Override what differs, and pass the class to `register_family`."""
+    """Describes an architecture. Override what differs, and pass the class to `register_family`."""
 
     stacks: ClassVar[tuple[str, ...]] = ("transformer_blocks",)
     """The names of the model's lists of blocks."""
@@ -28,13 +28,13 @@ class Family:
     channel_dim = 1
     """The dimension of the input video that holds its channels."""
     two_streams = False
-    """Whether the global tokens are a stream of their own, and not part of `hidden_states`."""
+    """Whether text tokens join self-attention from a second stream, outside `hidden_states`."""
     masks_padding = False
     """Whether self-attention's mask does nothing but hide padding among the last tokens."""
     last_norm: str | None = None
     """The name of the first layer after the blocks, where the ranks' tokens are joined again.
 
-    Without it, the model cannot be split over a context group.
+    Without this name, the model does not support context parallelism.
     """
     per_token: ClassVar[dict[str, int]] = {}
     """The token dimension of each block argument that may differ from token to token."""
@@ -67,16 +67,16 @@ class Family:
         return highest_noise_level(inputs["timestep"]) / 1000
 
     def inputs_to_reorder(self, inputs: Inputs) -> list[str]:
-        """The model's arguments that are videos or [batch, tokens, ...], if it may be reordered.
+        """Returns the names of the model's arguments that are videos or [batch, tokens, ...].
 
         Name them only if RoPE is the only part of the model that depends on a token's position.
-        DSV then reorders the tokens once for each forward pass. With an empty list it does so in
-        every block.
+        DSV then reorders the tokens once for each forward pass. With an empty list, DSV must
+        reorder them in every block, which is slower.
         """
         return []
 
     def tag(self, rope: Tensor | tuple[Tensor, ...] | None, clip: Clip) -> Tagged:
-        """Fits the RoPE tables to the tokens that the blocks get, and attaches the clip to them."""
+        """Reorders and splits the RoPE tables like the tokens, and attaches the clip to them."""
 
         def fit(table: Tensor) -> Tensor:
             if clip.in_token_order:
@@ -91,23 +91,23 @@ class Family:
         """Checks or changes the model's arguments, before each pass."""
 
     def adapt_layer(self, layer: nn.Module) -> None:
-        """Changes a self-attention layer, once."""
+        """Modifies a self-attention layer, when sparse attention is enabled."""
 
     def adapt_model(self, model: nn.Module, blocks: list[nn.Module]) -> None:
-        """Changes the model's other layers, once."""
+        """Modifies the model's other layers, when sparse attention is enabled."""
 
     def prepare_split(self, model: nn.Module, blocks: list[tuple[Any, BlockAttention]]) -> None:
-        """Prepares any other layers that mix tokens for a context group, once."""
+        """Sets up context parallelism for layers that mix tokens, other than self-attention."""
 
     def split_block_inputs(self, inputs: Inputs, clip: Clip, split: Split) -> None:
-        """Cuts a block's arguments down to this rank's tokens."""
+        """Reduces a block's arguments to this rank's tokens."""
         for name, dim in {"hidden_states": 1, **self.per_token}.items():
             if inputs.get(name) is not None:
                 inputs[name] = split.take(inputs[name], dim)
 
 
 class CausalFamily(Family):
-    """A family whose passes take a `sequence` or a `cache`.
+    """A family that can run causally, when its `forward` is given a `sequence` or a `cache`.
 
     Self-attention must be the only layer that mixes frames, and `model.rope` must be like Wan's.
     """
@@ -123,9 +123,9 @@ _families: dict[type[nn.Module] | str, type[Family]] = {}
 
 
 def register_family(model_class: type[nn.Module] | str, family: type[Family]) -> None:
-    """Lets `enable_sparse_attention` serve a class of model, and its subclasses.
+    """Makes `enable_sparse_attention` support a model class and its subclasses.
 
-    A class of diffusers may be given by its name. A later call replaces an earlier one.
+    A diffusers class may be given by its name. A later call replaces an earlier one.
     """
     is_class = isinstance(model_class, type) and issubclass(model_class, nn.Module)
     if not is_class and not isinstance(model_class, str):
@@ -145,5 +145,5 @@ def registered_names() -> list[str]:
 
 
 def _key(kind: type) -> type | str:
-    """diffusers' classes go by name, so that none has to be imported, or even to exist."""
+    """diffusers' classes are keyed by name, so the installed version need not have them all."""
     return kind.__name__ if kind.__module__.startswith("diffusers.") else kind
