@@ -123,7 +123,7 @@ absl::Status SizeJob(const Manifest& data, const Hardware& hardware, JobRecord& 
   const auto largest = hardware.find(spec.scheduling().device());
   if (largest == hardware.end()) return absl::OkStatus();
   const auto memory_bytes = static_cast<double>(largest->second.memory_bytes);
-  if (planner::LeavesMeshOpen(spec)) {
+  if (planner::MeshIsAutomatic(spec)) {
     const planner::MeshOption best = BestMesh(size, largest->second.per_node, memory_bytes);
     if (best.fits) planner::AdoptMesh(best, size.spec);
   }

@@ -25,7 +25,7 @@ v1::ParallelSpec PlanAttempt(const JobRecord& record, const AttemptRecord& attem
                           .tokens = record.max_tokens(),
                           .text_tokens = record.text_tokens()};
   job.spec.mutable_parallel()->set_ranks(attempt.ranks_size());
-  if (!planner::LeavesMeshOpen(job.spec) || record.model_config().empty()) {
+  if (!planner::MeshIsAutomatic(job.spec) || record.model_config().empty()) {
     return job.spec.parallel();
   }
   *job.spec.mutable_model() = ModelOf(record);

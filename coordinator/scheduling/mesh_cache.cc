@@ -37,7 +37,7 @@ planner::MeshOption BestMesh(planner::JobSize job, int ranks_per_node, double me
   const auto known = std::ranges::find(answers, question, &Answer::first);
   if (known != answers.end()) return known->second;
   lock.unlock();
-  const planner::Cluster cluster = planner::UsualCluster(job, ranks_per_node, memory_bytes);
+  const planner::Cluster cluster = planner::DefaultCluster(job, ranks_per_node, memory_bytes);
   planner::MeshOption best = planner::CompareMeshes(job, cluster).front();
   lock.lock();
   if (answers.size() == kAnswersKept) answers.pop_front();

@@ -45,13 +45,13 @@ bool IsClearlyBetter(const MeshOption& option, const MeshOption& than) {
 
 }  // namespace
 
-bool LeavesMeshOpen(const v1::JobSpec& spec) {
+bool MeshIsAutomatic(const v1::JobSpec& spec) {
   const v1::ParallelSpec& parallel = spec.parallel();
   return parallel.ranks() > 1 && !parallel.has_data_parallel() && !parallel.has_tensor_parallel() &&
          parallel.layout() == v1::LAYOUT_POLICY_PLANNED;
 }
 
-Cluster UsualCluster(const JobSize& job, int ranks_per_node, double memory_bytes) {
+Cluster DefaultCluster(const JobSize& job, int ranks_per_node, double memory_bytes) {
   // A CPU core does about 50 GFLOP/s, and an H100 about 500 TFLOP/s.
   const double factor = job.on_cpu() ? 1e4 : 1;
   const layout::Links links = DefaultLinks(job.spec.scheduling().device());

@@ -22,12 +22,12 @@ struct MeshOption {
 
 // Returns whether the planner should choose the job's mesh. That is so if the job has several
 // ranks, sets neither `data_parallel` nor `tensor_parallel`, and has `layout: planned`.
-bool LeavesMeshOpen(const v1::JobSpec& spec);
+bool MeshIsAutomatic(const v1::JobSpec& spec);
 
 // Returns a cluster with default link speeds, for use before any are measured. Compute is always
 // modelled at an H100's speed, so a CPU job's links are sped up to match. A CPU job's predicted
 // times are therefore only good for comparing meshes.
-Cluster UsualCluster(const JobSize& job, int ranks_per_node, double memory_bytes);
+Cluster DefaultCluster(const JobSize& job, int ranks_per_node, double memory_bytes);
 
 // Returns every mesh that is valid for the job, best first. A mesh that fits in memory beats one
 // that does not. Otherwise the faster mesh wins, but one with more data or tensor parallelism must

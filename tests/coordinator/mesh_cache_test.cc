@@ -23,7 +23,7 @@ TEST(MeshCacheTest, EveryAnswerIsThePlannersOwn) {
         *job.spec.mutable_model() = *ResolveModel(job.spec.model(), true);
         job.model = NominalShape(job.spec.model());
         const planner::MeshOption expected =
-            planner::CompareMeshes(job, planner::UsualCluster(job, 4, 80e9)).front();
+            planner::CompareMeshes(job, planner::DefaultCluster(job, 4, 80e9)).front();
         const planner::MeshOption actual = BestMesh(job, 4, 80e9);
         EXPECT_EQ(actual.parallel.DebugString(), expected.parallel.DebugString());
         EXPECT_EQ(actual.step_seconds, expected.step_seconds);

@@ -183,7 +183,7 @@ absl::Status Plan() {
                 layout::kGpuLinks.latency_seconds},
       .memory_bytes = flags.memory_gib.value_or(device.memory_gib) * planner::kGiB,
       .device = device};
-  if (planner::LeavesMeshOpen(report.job.spec)) {
+  if (planner::MeshIsAutomatic(report.job.spec)) {
     report.meshes = planner::CompareMeshes(report.job, report.cluster);
     if (!report.meshes.front().fits) report.meshes.clear();
   }
