@@ -1,8 +1,8 @@
 // The memory-bound steps of a transformer block, each fused into one pass forward and one backward.
 //
 // All are differentiable. Activations are [batch, tokens, width] and keep their type; the
-// arithmetic, and every other argument, is fp32 (fp64 for fp64 activations). bf16 on a GPU takes
-// the fused kernels, and anything else their ATen twins.
+// arithmetic, and every other argument, is fp32 (fp64 for fp64 activations). bf16 on a GPU uses the
+// fused kernels, and anything else uses the plain ATen versions in twins/.
 
 #pragma once
 
@@ -16,8 +16,8 @@ namespace dsv::kernels {
 at::Tensor ModulatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
                               double epsilon);
 
-// The same norm, where x also goes around what follows. If it does so as `residual`, its two
-// gradients are added in the norm's own pass.
+// The norm's result, together with x for the residual connection. If the caller uses `residual` in
+// place of x, the norm's backward kernel adds x's two gradients without an extra pass.
 struct Branch {
   at::Tensor normed;
   at::Tensor residual;
@@ -29,7 +29,7 @@ Branch LayerNormBranch(const at::Tensor& x, const at::Tensor& gain, const at::Te
 // RMS norm over the whole width with `weight` [width], then rotary position embedding.
 //
 // `rotation` is [tokens, head_dim / 2, 2]: the cosine and sine by which each adjacent pair of
-// channels turns, the same in every head. Undefined, it turns nothing.
+// channels is rotated, the same in every head. If it is undefined, nothing is rotated.
 at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& rotation,
                        double epsilon);
 

@@ -23,7 +23,7 @@ Fp8Rows Quantize(const at::Tensor& rows, bool after_gelu) {
 // Both results are [width, tokens padded with zeros to a multiple of kFp8Unit].
 struct TransposedOperands {
   at::Tensor exact;  // The values of the operand that was in FP8 already.
-  Fp8Rows rounded;   // The other operand, times the scales of the first.
+  Fp8Rows rounded;   // The other operand, times the row scales of `exact`, rounded to FP8.
 };
 
 TransposedOperands Transpose(const Fp8Rows& quantized, const at::Tensor& other) {
@@ -46,7 +46,7 @@ TransposedOperands Transpose(const Fp8Rows& quantized, const at::Tensor& other) 
           twins::TransposeToFp8(other, quantized.scales)};
 }
 
-// Returns left * right' in fp32. The sum is too long for the tensor cores' fast accumulation.
+// Returns left * right^T in fp32. The sum is too long for the less precise fast accumulation mode.
 at::Tensor LongProduct(const at::Tensor& left, const at::Tensor& right) {
   if (!left.is_cuda()) return left.to(at::kFloat).mm(right.to(at::kFloat).t());
   const at::Tensor one = at::ones({}, left.options().dtype(at::kFloat));
@@ -71,7 +71,7 @@ at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tenso
   if (!left.values.is_cuda() || left.values.size(0) < kFewestFp8Rows) {
     return twins::Fp8Product(left, right, bias);
   }
-  // Fast accumulation adds an error of 0.3%, a tenth of what the rounding does.
+  // Fast accumulation adds an error of 0.3%, a tenth of the error from rounding to FP8.
   return at::_scaled_mm(left.values, right.values.t(), left.scales, right.scales.view({1, -1}),
                         IfDefined(bias), /*scale_result=*/{}, at::kBFloat16,
                         /*use_fast_accum=*/true);

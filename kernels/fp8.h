@@ -1,7 +1,7 @@
 // Matrix products in 8 bits: e4m3, with a scale for each row of both operands.
 //
 // A row's scale follows from that row alone, so results do not depend on how tokens are shared out
-// among ranks. Nothing here carries a gradient.
+// among ranks. These functions are not differentiable.
 
 #pragma once
 
@@ -11,7 +11,7 @@
 
 namespace dsv::kernels {
 
-// The tensor cores need a weight's sides to be multiples of this.
+// The tensor cores need both dimensions of a weight to be multiples of this.
 inline constexpr int64_t kFp8Unit = 16;
 
 // A product with fewer rows than this multiplies the same FP8 values in bf16. cuBLAS has no FP8
@@ -23,7 +23,7 @@ struct Fp8Rows {
   at::Tensor scales;  // fp32 [rows, 1]
 };
 
-// CPUs only imitate the rounding. GPUs need compute capability 8.9.
+// A GPU needs compute capability 8.9 or later. CPUs emulate FP8's rounding.
 bool HasFp8(at::Device device);
 
 // `rows` is [rows, width].
@@ -31,10 +31,10 @@ Fp8Rows QuantizeRows(const at::Tensor& rows);
 // Quantizes gelu(rows), with the tanh form of GELU, in one pass.
 Fp8Rows QuantizeGelu(const at::Tensor& rows);
 
-// Returns left * right' + bias, in bf16. The bias may be undefined.
+// Returns left * right^T + bias, in bf16. The bias may be undefined.
 at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tensor& bias = {});
 
-// These return left' * right in fp32. A weight's gradient is such a product, a sum over tokens.
+// These return left^T * right in fp32. A weight's gradient is such a product, a sum over tokens.
 // Both operands are [tokens, a multiple of kFp8Unit], and one of them is in FP8 already.
 //
 // A product cannot apply scales that vary along its sum. So the FP8 operand keeps its values, and

@@ -1,5 +1,5 @@
-// All that an MLP's backward pass does with its wide tensors between the matrix products, in one
-// pass over them. GELU has its tanh form.
+// The backward pass of an MLP's GELU (in its tanh form), fused into one pass with the other work
+// that the MLP does on its hidden activations between matrix products.
 
 #pragma once
 
@@ -22,7 +22,7 @@ struct GeluGradient {
   Fp8Rows activated;       // gelu(hidden), if it was asked for.
 };
 
-// Both tensors are dense [rows, width]. `gradient` is the gradient of gelu(hidden).
+// Both tensors are contiguous [rows, width]. `gradient` is the gradient of gelu(hidden).
 GeluGradient GeluBackward(const at::Tensor& hidden, const at::Tensor& gradient,
                           GeluResults results = GeluResults::kInPlace);
 

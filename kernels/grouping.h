@@ -1,11 +1,11 @@
-// Orders queries and keys by their content, so that a group of queries wants the same keys, and a
-// run of the tail holds keys that one mean can stand for.
+// Sorts queries and keys by their features, which are short projections of them. Neighbouring
+// queries then need the same keys, and neighbouring keys are well approximated by their mean.
 //
-// Each cell of kCell rows is ordered on its own, by halving it again and again between two clusters
-// of its features. No single row decides a halving, so features that change a little change few
-// groups. The features are rounded to whole numbers first, of eight bits for a 16-bit type, and
-// sums of those are exact, so equal features give one order on any device. Nothing here carries a
-// gradient or waits for the device.
+// Each cell of kCell consecutive rows is sorted separately, by recursively halving it into two
+// clusters. No single row decides a halving, so small changes in the features move few rows. The
+// features are first rounded to integers (of eight bits, for a 16-bit type). Integer sums are
+// exact, so equal features give the same order on any device. These functions are not
+// differentiable, and do not wait for the device.
 
 #pragma once
 
@@ -15,24 +15,24 @@
 
 namespace dsv::kernels {
 
-// Each tensor is [batch, heads, rows]. An order, int32, names the row at each place; places are its
-// inverse.
+// Each tensor is [batch, heads, rows]. An `order` (int32) gives the row at each sorted position,
+// and `places` is the inverse: the sorted position of each row.
 struct ContentGroups {
-  at::Tensor query_order;  // Every aligned run of kQueryRun places or more is a cluster.
+  at::Tensor query_order;  // Each halving's parts, down to kQueryRun rows, are contiguous here.
   at::Tensor query_places;
-  at::Tensor key_order;  // The same from kKeyRun on.
+  at::Tensor key_order;  // Each halving's parts, down to kKeyRun rows, are contiguous here.
   at::Tensor key_places;
-  // fp32: how far each key's features lie from its run's mean, which is how badly the tail stands
-  // for it.
+  // fp32: the distance from each key's features to the mean of its run of kKeyRun sorted keys. It
+  // measures how poorly that mean approximates the key.
   at::Tensor key_distances;
 };
 
-// Features are [batch, heads, rows, kFeatureRank]. What is not finite counts as zero. If a side's
-// rows are segments of the given lengths, its cells start anew in each.
+// Features are [batch, heads, rows, kFeatureRank], and non-finite values count as zero. If lengths
+// are given, they divide the rows into segments, and no cell crosses a segment's boundary.
 ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor& key_features,
                              at::IntArrayRef query_lengths = {}, at::IntArrayRef key_lengths = {});
 
-// [batch, heads, rows, dim] to [batch, heads, places, dim]. An undefined order changes nothing.
+// Reorders `rows`, which is [batch, heads, rows, dim]. An undefined order changes nothing.
 at::Tensor InOrder(const at::Tensor& rows, const at::Tensor& order);
 
 }  // namespace dsv::kernels

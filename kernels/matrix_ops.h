@@ -1,5 +1,5 @@
-// What a linear layer does to its weights and gradients between its matrix products, each in one
-// pass. Nothing here carries a gradient. Gates and sums are fp32, or fp64 for fp64 matrices.
+// Single-pass operations that a linear layer applies to its weights and gradients between matrix
+// products. They are not differentiable. Gates and sums are fp32, or fp64 for fp64 matrices.
 
 #pragma once
 
@@ -7,26 +7,26 @@
 
 namespace dsv::kernels {
 
-// [batch, rows, width] to [batch, width].
+// Sums [batch, rows, width] over the rows, giving [batch, width].
 at::Tensor ColumnSums(const at::Tensor& matrices);
 
-// A dense copy of matrix'.
+// Returns a contiguous copy of the matrix's transpose.
 at::Tensor Transposed(const at::Tensor& matrix);
 
-// Each row of `weight` times its element of `gate`, in the weight's type.
+// Multiplies each row of `weight` by its element of `gate`. The result has the weight's type.
 at::Tensor GatedWeight(const at::Tensor& weight, const at::Tensor& gate);
-// From the gradient of that result, adds the weight's to `weight_gradient`, and returns the gate's.
+// The backward pass of GatedWeight. It adds to `weight_gradient`, and returns the gate's gradient.
 at::Tensor GatedWeightBackward(const at::Tensor& upstream, const at::Tensor& weight,
                                const at::Tensor& gate, const at::Tensor& weight_gradient);
 
 // sum = keep * sum + left * right, with no rounding to the factors' type on the way.
 void MultiplyInto(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, double keep);
 
-// What an adapter's gradients need of a matrix, [rows, width]. `factor` is [rank, width], and
-// `weights` [rows, rank].
+// The two products of a matrix, [rows, width], that a LoRA's gradients need. `factor` is
+// [rank, width], and `weights` is [rows, rank].
 struct LowRankResult {
-  at::Tensor projected;  // matrix factor', in the matrix's type
-  at::Tensor weighed;    // weights' matrix, a sum
+  at::Tensor projected;  // matrix * factor^T, in the matrix's type.
+  at::Tensor weighed;    // weights^T * matrix, in fp32 or fp64.
 };
 LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor,
                               const at::Tensor& weights);

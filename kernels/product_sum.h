@@ -13,11 +13,11 @@ struct Factor {
   at::Tensor scales;
 };
 
-// Whether ProductSum has a fused kernel for these sizes and this device. If it has none, the twin
-// runs, and a separate product and sum are faster.
+// Returns whether ProductSum has a fused kernel for these sizes and this device. Without one,
+// ProductSum falls back on ATen, and is slower than a separate product and sum.
 bool CanFuseProductSum(const at::Tensor& addend, int64_t depth);
 
-// result = addend + scale * left * right' + bias. `result` is contiguous and may be `addend`.
+// result = addend + scale * left * right^T + bias. `result` is contiguous and may be `addend`.
 // `bias` may be undefined.
 void ProductSum(const at::Tensor& result, const at::Tensor& addend, const Factor& left,
                 const Factor& right, const at::Tensor& bias = {}, float scale = 1);

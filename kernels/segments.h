@@ -1,9 +1,11 @@
-// Segments say which keys each query may see. They describe block-causal attention, teacher
-// forcing, packed clips and a key cache.
+// Segments are an attention mask: they divide queries and keys into ranges, and say which ranges of
+// keys each range of queries may see. They describe block-causal attention, teacher forcing, packed
+// clips and a key cache.
 //
-// No row is padded or moved. Instead, whatever pools several rows starts anew with each segment, so
-// that it never mixes two of them: the cells in which rows are ordered by content, the groups of
-// queries, and the runs of the tail. The last cell, group or run of a segment may be short.
+// Sparse attention pools rows in three ways: cells are sorted by content, groups of queries share
+// their selected keys, and runs of kKeyRun keys are averaged. All three restart at each segment's
+// boundary, so none mixes two segments. No row is padded, so a segment's last cell, group or run
+// may be short.
 
 #pragma once
 
@@ -24,10 +26,10 @@ struct Span {
   int64_t size() const { return end - begin; }
 };
 
-// These are consecutive queries that all see the same keys.
+// Consecutive queries that all see the same keys.
 struct QuerySegment {
-  // The queries' rows or, if there is a query order, their places in it. A caller that computes
-  // only some of a segment's groups starts this at the first of them.
+  // The queries' rows or, if the queries are reordered, their positions in that order. A caller
+  // that computes only some of a segment's groups starts this range at the first of those groups.
   Span places;
   // The key that is the same token as the query in row `places.begin`. All of these queries' own
   // tokens must lie in one key segment.
@@ -38,9 +40,9 @@ struct QuerySegment {
   int64_t VisibleKeys() const;
 };
 
-// Left empty, this means that every query sees every key.
+// An empty Segments means that every query sees every key.
 struct Segments {
-  // The number of keys in each key segment. Global keys follow the last, and every query sees them.
+  // The number of keys in each key segment. Any later keys are global: every query sees them.
   std::vector<int64_t> key_lengths;
   // These ascend and do not overlap. A query that is in none of them has no output or gradient.
   // Groups, and the means of kQueryRun queries, are numbered through the segments in this order.
@@ -49,9 +51,9 @@ struct Segments {
   bool empty() const { return key_lengths.empty(); }
   // Returns the number of queries in each query segment.
   std::vector<int64_t> QueryLengths() const;
-  // Returns these segments or, if there are none, the one that has all queries and keys.
+  // Returns these segments or, if there are none, a single segment with all queries and keys.
   Segments OrWhole(int64_t places, int64_t keys) const;
-  // Returns the tail's runs that stand for `keys`, which are whole key segments.
+  // Returns the runs that cover `keys`, which must consist of whole key segments.
   Span RunsOf(Span keys) const;
   // Throws c10::Error unless these are valid segments of that many queries and keys.
   void Check(const char* operation, int64_t places, int64_t keys) const;

@@ -17,12 +17,12 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 
-// Ragged for every tile and run.
+// No tile size divides this, so partial tiles are tested too.
 constexpr int64_t kTokens = 701;
 constexpr int64_t kHeads = 2;
 constexpr int64_t kWidth = 528;
 
-// The twins run on the CPU, which shares no fault with the GPU.
+// Copies tensors to the CPU as fp32. The reference runs there, so a faulty GPU cannot affect it.
 Tensors Widened(const Tensors& tensors) {
   Tensors result;
   for (const at::Tensor& tensor : tensors)
@@ -51,7 +51,7 @@ class Checker {
     const at::Tensor twin_selection =
         twins::SelectKeys(means.cpu(), features[1].cpu(), counts, group_size, 0, 0.25,
                           {twin.query_places, twin.key_distances}, {});
-    // Rounding may flip a key at the threshold, so it is the shares that agree which are compared.
+    // Rounding may flip a key at the threshold, so this compares the fraction of bits that agree.
     const at::Tensor agree =
         UnpackSelection(selection.cpu(), kTokens) == UnpackSelection(twin_selection, kTokens);
     Compare("selection", {agree.to(at::kFloat).mean(-1)},
@@ -174,7 +174,7 @@ class Checker {
 }  // namespace
 
 void CheckKernels(at::Device device, int64_t head_dim, int64_t group_size, double tolerance) {
-  // A caller's autocast, inference mode or activation checkpoint must not reach in here.
+  // A new thread escapes the caller's autocast, inference mode and activation checkpointing.
   std::async(std::launch::async, [&] {
     Checker checker(device, tolerance);
     checker.Attention(head_dim, group_size);

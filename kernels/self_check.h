@@ -1,5 +1,5 @@
-// Compares the kernels with their twins on small random inputs, for a kind of GPU that may never
-// have run them.
+// Compares the CUDA kernels with their plain ATen versions on small random inputs, because they may
+// never have been tested on the user's type of GPU.
 
 #pragma once
 
@@ -9,15 +9,15 @@
 
 namespace dsv::kernels {
 
-// About five times bf16's own error.
+// The largest relative error allowed. It is about five times bf16's own rounding error.
 inline constexpr double kSelfCheckTolerance = 0.02;
 
-// Runs every kernel that bf16 heads and groups of these sizes would take, forward and backward.
-// Throws c10::Error, naming the first whose relative error is larger.
+// Runs every kernel that bf16 training uses at this head dimension and query group size, forward
+// and backward. Throws c10::Error, naming the first kernel whose error exceeds `tolerance`.
 void CheckKernels(at::Device device, int64_t head_dim, int64_t group_size,
                   double tolerance = kSelfCheckTolerance);
 
-// The same for FP8 products, on a device that has them.
+// Checks the FP8 kernels in the same way. The device must support FP8.
 void CheckFp8Products(at::Device device);
 
 }  // namespace dsv::kernels

@@ -115,7 +115,7 @@ void CheckInputs(const Tensor& query, const Tensor& key, const Tensor& value,
               "; expected a positive number");
 }
 
-// A GPU that has no kernel for these arguments still gets an answer, but not in silence.
+// Returns whether a CUDA kernel supports these arguments. If none does on a GPU, it warns once.
 bool TakesKernels(const Tensor& query, int64_t group_size) {
   if (SparseAttentionPath(query, group_size) != "aten") return true;
   if (query.is_cuda()) {
@@ -137,7 +137,7 @@ AttentionOutput Forward(const Tensor& query, const Tensor& key, const Tensor& va
   return twins::SparseAttention(query, key, value, pattern);
 }
 
-// The dispatcher takes no structs, so the operators spell the pattern out.
+// PyTorch's dispatcher takes no structs, so the operators take the pattern's fields as arguments.
 SparsePattern PatternOf(const Tensor& selection, at::IntArrayRef key_counts, int64_t group_size,
                         bool tail, const OptionalTensor& tail_key, const OptionalTensor& tail_value,
                         std::optional<double> scale, const OptionalTensor& global_mask,

@@ -1,18 +1,19 @@
-// Attention over each query group's selected keys, and over a tail that stands for the rest.
+// Sparse attention: each group of queries attends to its selected keys, and to a tail that
+// approximates all the other keys.
 //
-// The tail has one pseudo-key for each run of 64 keys: the run's mean K and mean V, with the
-// logarithm of the number of the run's keys that were not selected added to its logit.
+// The tail has one pseudo-key for each run of 64 keys, made of the run's mean K and mean V. Its
+// logit is raised by log(n), where n is the number of the run's keys that were not selected.
 //
-// Three gains for each head make up for what those means miss. A key's or a value's residual is its
-// difference from its run's mean.
-// - The lift is added to the tail's logits, since keys that scatter weigh more than their mean.
-// - The power, times the logarithm of the share of a run that is left, is added too, since the
-//   selection has taken the run's best keys.
-// - The slope's gain scales a first-order term, since the keys of a run that are aligned with a
-//   query get more of its attention. The term is query * slope, and is added to each of the tail's
-//   values. Over the keys of SlopeSample, slope = gain * scale * mean(k_residual^T v_residual).
+// Three gains for each head correct those means.
+// - The lift is added to the tail's logits, since scattered keys outweigh their mean.
+// - The power, times log(n / the run's length), is added too, since the selection has already taken
+//   the run's best keys.
+// - The third gain scales a matrix, the slope, and query * slope is added to each of the tail's
+//   values. This models that the keys aligned with a query get more of its attention. Over the keys
+//   of SlopeSample, slope = gain * scale * mean(k_residual^T v_residual), where a residual is a row
+//   minus its run's mean.
 //
-// Tensors are [batch, heads, tokens, dim] with any strides, and outputs follow their inputs'.
+// Tensors are [batch, heads, tokens, dim] with any strides, and outputs are laid out like inputs.
 // Nothing here waits for the device. Bad arguments throw c10::Error.
 
 #pragma once
@@ -34,26 +35,25 @@ struct SparsePattern {
   std::vector<int64_t> key_counts;
   int64_t group_size = 256;
   bool tail = true;
-  // The tail's RunMeans, for a caller that holds only the selected rows of K and V and those of
-  // SlopeSample; the other rows are then never read. Left undefined, they are computed from K and
-  // V.
+  // The tail's means, as RunMeans gives them. If they are undefined, they are computed from K and
+  // V. If they are given, only the selected rows of K and V and the rows of SlopeSample are read.
   at::Tensor tail_key;
   at::Tensor tail_value;
-  std::optional<double> scale;  // Absent: 1 / sqrt(dim).
+  std::optional<double> scale;  // The default is 1 / sqrt(dim).
   // bool [batch, global keys]: the last keys are global. They are outside the selection, the key
   // counts and the tail, and every query attends to those that are true here.
   at::Tensor global_mask;
-  // From grouping.h; undefined leaves rows in their own order. Groups are runs of `query_order`,
-  // which may name only some of the queries: the others' output and gradient are zero. The tail's
-  // runs are those of `key_order`, and the selection's bits still follow the keys' own order.
+  // Permutations from grouping.h; an undefined one leaves the rows in place. A group is a range of
+  // `query_order`. Queries that the order omits get zero output and gradient. The tail's runs are
+  // ranges of `key_order`, but the selection's bits stay in the keys' original order.
   at::Tensor query_order;
   at::Tensor key_order;
   at::Tensor key_places;
-  // A group attends to nothing of a key that it may not see, whatever the selection says, and its
-  // tail has only the visible runs.
+  // The attention mask. A group ignores masked keys even if they are selected, and its tail has
+  // only the runs that it may see.
   Segments segments;
-  // For grouped-query attention, this is the head of K and V that each head of Q reads. Everything
-  // else in the pattern, the tail included, is by the heads of Q. Empty means that the heads match.
+  // For grouped-query attention: the head of K and V that each head of Q reads. Everything else in
+  // the pattern, the tail included, is indexed by the heads of Q. If empty, the heads match.
   std::vector<int64_t> key_heads;
   // [batch, query segments, heads, 3], fp32 or fp64: the lift, the power and the slope's gain.
   // Undefined means zeros.
@@ -69,8 +69,8 @@ struct SparsePattern {
 
 struct AttentionOutput {
   at::Tensor output;  // Zero for a query with nothing to attend to.
-  // [batch, heads, queries], fp32 or fp64; natural logarithm. It carries no gradient. If the tail
-  // has gains, a leading dimension of 2 holds it over all keys and then over the tail alone.
+  // [batch, heads, queries], fp32 or fp64, as a natural logarithm with no gradient. If the tail has
+  // gains, it has an extra leading dimension: index 0 covers all keys, and index 1 only the tail.
   at::Tensor log_sum_exp;
 };
 
@@ -78,7 +78,8 @@ struct AttentionGradients {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
-  // Defined only if the pattern brought its own tail; otherwise they are part of key and value.
+  // These are defined only if the pattern gave the tail's means. Otherwise the tail's gradients are
+  // included in `key` and `value`.
   at::Tensor tail_key;
   at::Tensor tail_value;
 };
@@ -87,7 +88,7 @@ struct AttentionGradients {
 AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const SparsePattern& pattern);
 
-// Its backward pass, for callers that keep `forward` and recompute the inputs.
+// SparseAttention's backward pass, for callers that keep `forward` and recompute the inputs.
 AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
                                            const at::Tensor& query, const at::Tensor& key,
                                            const at::Tensor& value, const SparsePattern& pattern,
@@ -96,7 +97,7 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
 // Returns the keys from which the slope of a query segment is estimated. `segments` is not empty.
 std::vector<int64_t> SlopeSample(const Segments& segments, const QuerySegment& segment);
 
-// The implementation that these arguments get, for logs: "hopper", "tensor-core" or "aten".
+// Returns the name of the implementation for these arguments: "hopper", "tensor-core" or "aten".
 std::string_view SparseAttentionPath(const at::Tensor& query, int64_t group_size);
 
 }  // namespace dsv::kernels

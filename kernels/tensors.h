@@ -1,4 +1,4 @@
-// Conventions that the operators, their twins and their CUDA bindings share.
+// Tensor helpers that the operators, their ATen versions and their CUDA bindings share.
 
 #pragma once
 
@@ -26,17 +26,18 @@ inline at::Tensor Concatenate(at::TensorList parts, int64_t dim = 0) {
   return parts.size() == 1 ? parts[0] : at::cat(parts, dim);
 }
 
-// Contiguous, from a multiple of 16 bytes.
+// Returns whether the tensor is dense, which here means contiguous and 16-byte aligned.
 inline bool IsDense(const at::Tensor& tensor) {
   return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
-// The tensor if it is dense or undefined, and a copy if not.
+// Returns the tensor if it is dense or undefined, and a dense copy otherwise.
 inline at::Tensor Dense(const at::Tensor& tensor) {
   return !tensor.defined() || IsDense(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
-// A dense [batch, heads, tokens, dim] tensor whose heads and tokens nest as those of `like` do.
+// Returns an empty [batch, heads, tokens, dim] tensor. Its memory has the heads and tokens in the
+// same order as `like`.
 inline at::Tensor EmptyLikeHeads(const at::Tensor& like) {
   const auto size = like.sym_sizes();
   if (like.sym_stride(1) < like.sym_stride(2)) {
@@ -60,7 +61,7 @@ inline at::Tensor IndicesIn(const std::vector<Span>& spans, const at::Tensor& li
   return at::cat(parts);
 }
 
-// The rows of queries that the pattern leaves out are already those of an empty list.
+// Allocates a result with a row for each query. It is zeroed if the pattern omits any queries.
 inline at::Tensor EmptyLikeQueries(const at::Tensor& query, const SparsePattern& pattern) {
   const at::Tensor rows = EmptyLikeHeads(query);
   return LeavesQueriesOut(query, pattern) ? rows.zero_() : rows;

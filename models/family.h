@@ -21,8 +21,7 @@ class JsonField;
 struct Preset {
   std::string name;
   ModelShape shape;
-  // The patch size for data in pixels. No VAE has shrunk such a video, so a token must cover more
-  // of it.
+  // The patch size for data in pixels. It is larger because no VAE has shrunk the video.
   std::optional<std::array<int64_t, 3>> pixel_patch;
 };
 
@@ -36,8 +35,8 @@ struct BlockLayer {
   bool inseparable = false;
 };
 
-// What a model costs. The coordinator, the planner and the trainer all predict memory and time from
-// it.
+// A model's compute and memory costs. The coordinator, the planner and the trainer use them to
+// predict memory and step time.
 struct ModelProfile {
   int64_t block_parameters = 0;
   int64_t other_parameters = 0;
@@ -55,12 +54,12 @@ struct ModelProfile {
   int64_t global_tokens = 0;
 };
 
-// How a model's makers train it and sample from it.
+// The settings with which a model's authors train it and sample from it.
 struct Recipe {
   std::string sampler = "euler";
   double shift = 1;
-  // Whether to ignore the shift in the pipeline's scheduler, which is known to differ from the
-  // makers'.
+  // Whether to ignore the timestep shift in the diffusers pipeline's scheduler, because it is known
+  // to differ from the authors' shift.
   bool overrides_scheduler = false;
   std::optional<double> training_shift;  // It defaults to `shift`.
   double guidance = 5;
@@ -82,8 +81,7 @@ struct StoredName {
 
 // One of the files that a LoRA is written as.
 struct LoraFormat {
-  // The program that the file is for, or empty for diffusers. ComfyUI reads the last of a family's
-  // formats.
+  // The program that the file is for, or empty for diffusers. ComfyUI reads a family's last format.
   std::string reader;
   // Gives the format's name for the parameter that diffusers calls `name`. Parameters that get the
   // same name are fused.
@@ -93,18 +91,18 @@ struct LoraFormat {
 // The shape of the tensor that diffusers calls `name`; empty if there is none.
 using TensorShapes = std::function<std::vector<int64_t>(const std::string& name)>;
 
-// Methods that read a model throw JsonError, with a message for the user.
+// Methods that parse a configuration or tensors throw JsonError, with a message for the user.
 class Family {
  public:
   virtual ~Family() = default;
 
   virtual std::string name() const = 0;
-  // The `_class_name` in diffusers' config.json, and in that of the makers' own release.
+  // These return the `_class_name` in diffusers' config.json, and in the authors' own config.json.
   virtual std::string diffusers_class() const = 0;
   virtual std::string original_class() const = 0;
   // The first preset supplies any size that a job does not set.
   virtual std::vector<Preset> Presets() const = 0;
-  // Recomputes the family's own sizes, after a job or its data has changed the common ones.
+  // Recomputes the sizes specific to this family, after a job or its data has changed the others.
   virtual ModelShape Completed(ModelShape shape) const { return shape; }
 
   virtual ModelShape FromConfig(const JsonField& config) const = 0;
@@ -135,8 +133,8 @@ const Family& FamilyOf(const ModelShape& shape);
 
 int64_t CountParameters(const ModelShape& shape);
 
-// Returns the layers that `choices` name, or all layers if it is empty. A choice is a group, a
-// layer's name or the end of one.
+// Returns the layers that `choices` name, or all layers if `choices` is empty. A choice is a
+// group's name, a layer's name or a suffix of a layer's name.
 absl::StatusOr<std::vector<BlockLayer>> ChooseLayers(const ModelShape& shape,
                                                      const std::vector<std::string>& choices);
 

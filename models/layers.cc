@@ -14,7 +14,7 @@ namespace {
 constexpr double kLongestTimePeriod = 10000;
 constexpr double kTimesteps = 1000;
 
-// [rows] to [rows, count]: each row's value times `count` geometrically falling frequencies.
+// Multiplies each value by `count` geometrically decreasing frequencies, giving [rows, count].
 at::Tensor Angles(const at::Tensor& values, int64_t count, double base) {
   const at::Tensor exponents = at::arange(count, values.options()) / count;
   return values.unsqueeze(1) * (exponents * -std::log(base)).exp();
@@ -69,7 +69,7 @@ Linear LayerFactory::AddPart(const std::string& name, const std::vector<int64_t>
   const LoraOptions& lora = options_.lora;
   Adapter adapter{.scale = lora.scale};
   if (lora.rank > 0 && std::ranges::count(lora.layers, name) > 0) {
-    // As PEFT starts them: the pair changes nothing until B has learnt.
+    // As in PEFT, B starts at zero, so a new LoRA does not change the layer's output.
     adapter.a =
         Add(name + kLoraA, {lora.rank, inputs}, {.deviation = std::sqrt(1.0 / (3 * inputs))},
             ParameterKind::kAdapter, of_inputs);

@@ -1,4 +1,4 @@
-// The layers that families share. Activations are [batch, tokens, channels].
+// The layers that different model families share. Activations are [batch, tokens, channels].
 
 #pragma once
 
@@ -56,8 +56,7 @@ class LayerFactory {
                BlockOptions options = {});
 
   const Parameter* AddPrecise(const std::string& name, std::vector<int64_t> shape, Initial initial);
-  // `shape` lists the outputs and then the inputs. The weights start from Xavier's initialisation,
-  // times `gain`.
+  // `shape` lists the outputs, then the inputs. Weights use Xavier initialisation, times `gain`.
   Linear AddLinear(const std::string& name, const std::vector<int64_t>& shape, double gain = 1,
                    ParameterKind kind = ParameterKind::kCompute);
   SplitLinear AddSplitLinear(const std::string& name, const std::vector<int64_t>& shape,
@@ -82,8 +81,7 @@ class LayerFactory {
 at::Tensor Tracked(const Parameter& parameter);
 
 // Joins several inputs along their channels, and reorders each token's values from (cell, channel)
-// to (channel, cell), which is what a convolution's weights expect. A cell is one position in a
-// patch.
+// to (channel, cell), as a convolution's weights expect. A cell is one position in a patch.
 at::Tensor ChannelsFirst(const std::vector<at::Tensor>& parts, int64_t cells);
 
 // Returns the fp64 table of rotary position embedding (RoPE) that kernels::RmsNormRope takes.

@@ -28,7 +28,7 @@ kernels::Fp8Rows QuantizeColumns(const at::Tensor& weight) {
 
 Factor FactorOf(const kernels::Fp8Rows& rows) { return {rows.values, rows.scales}; }
 
-// `rows` with the batch and tokens of `like`.
+// Reshapes `rows` to the batch and token dimensions of `like`.
 at::Tensor Unflatten(const at::Tensor& rows, const at::Tensor& like) {
   return at::_unsafe_view(rows, {like.size(0), like.size(1), rows.size(1)});
 }
@@ -155,7 +155,7 @@ at::Tensor Linear::GatedOutput(const at::Tensor& residual, const at::Tensor& x, 
                                const at::Tensor& gate, OutputUse use) const {
   if (use == OutputUse::kGraphOnly) return Placeholder(residual.sizes(), residual.options());
   const at::NoGradGuard no_grad;
-  // Folding the gate into the weight pays only if there are more tokens than inputs.
+  // Folding the gate into the weight saves time only if tokens outnumber input channels.
   if (!CanFuseProductSum(residual, x.size(2)) || x.size(1) < x.size(2)) {
     return kernels::GatedResidual(residual, Unflatten(Product(Rows(x), gelu), x), gate).detach();
   }
@@ -191,8 +191,8 @@ at::Tensor Linear::GatedInputGradient(const at::Tensor& gate, const at::Tensor& 
   return result;
 }
 
-// With G = dy' x for a clip, the weight's gradient is gate * G and the gate's is the row sum of
-// W * G, plus the bias's share. So the layer's output is neither stored nor recomputed.
+// Let G = dy^T x for one clip. The weight's gradient is gate * G. The gate's gradient is the row
+// sum of W * G, plus a term from the bias. So the layer's output is neither stored nor recomputed.
 at::Tensor Linear::AddGatedParameterGradients(const at::Tensor& x, const at::Tensor& gate,
                                               const at::Tensor& gradient,
                                               const kernels::Fp8Rows& in_fp8) const {
@@ -278,7 +278,7 @@ at::Tensor Linear::AddGatedMlp(const kernels::Branch& branch, const Linear& up,
                                const at::Tensor& gate, OutputUse use) const {
   const auto& [x, residual, in_fp8] = branch;
   const at::Tensor rows = Rows(x.detach());
-  // The GELU of cuBLASLt's epilogue is the tanh form; on the CPU it is not.
+  // The fused GELU has the tanh form that we need only on a GPU, where cuBLASLt computes it.
   if (x.is_cuda() && x.scalar_type() == at::kBFloat16 && x.numel() > 0 &&
       !at::GradMode::is_enabled() && !up.InFp8()) {
     const at::Tensor hidden =

@@ -23,12 +23,12 @@ namespace dsv::model {
 // Whether the caller needs an output's value, or only a graph to start the backward pass from.
 enum class OutputUse { kValue, kGraphOnly };
 
-// Computes x (W + scale B A)' + b, where A and B are the LoRA's matrices. Merging them into a copy
+// Computes x (W + scale B A)^T + b, where A and B are the LoRA's matrices. Merging them into a copy
 // of W costs less than two more passes over the tokens. The copy is rounded as a trained weight is.
 //
-// If the weight is marked `in_fp8`, the output and the input's gradient come from FP8 products. So
-// does a trained weight's gradient in AddGatedMlp. In the other, narrower layers, transposing the
-// operands would cost as much as FP8 saves.
+// If the weight is marked `in_fp8`, the output and the input's gradient come from FP8 products. In
+// AddGatedMlp, a trained weight's gradient uses FP8 too. In the other, narrower layers, transposing
+// the operands would cost as much as FP8 saves.
 class Linear {
  public:
   Linear() = default;
@@ -54,8 +54,8 @@ class Linear {
   // residual + gate * layer(gelu(up(normed))), with the tanh form of GELU.
   at::Tensor AddGatedMlp(const kernels::Branch& branch, const Linear& up, const at::Tensor& gate,
                          OutputUse use) const;
-  // residual + gate * layer(x), with x through the GELU first if `gelu`. The backward pass then
-  // overwrites x.
+  // Returns residual + gate * layer(x). If `gelu` is set, it applies GELU to x first, and the
+  // backward pass overwrites x.
   at::Tensor AddGatedProduct(const at::Tensor& residual, const at::Tensor& x, bool gelu,
                              const at::Tensor& gate, OutputUse use) const;
 
@@ -64,7 +64,7 @@ class Linear {
   bool learns() const { return weight_->trained || adapts(); }
   bool TrainsInFp8() const { return weight_->trained && InFp8(); }
 
-  // Autograd sees none of these. They take rows, [batch * tokens, channels].
+  // Autograd does not record these methods. They take rows, [batch * tokens, channels].
   at::Tensor Weight() const;
   at::Tensor Product(const at::Tensor& x, bool gelu = false) const;
   at::Tensor Product(const kernels::Fp8Rows& x) const;
@@ -79,11 +79,11 @@ class Linear {
   at::Tensor GatedOutput(const at::Tensor& residual, const at::Tensor& x, bool gelu,
                          const at::Tensor& gate, OutputUse use) const;
   at::Tensor GatedInputGradient(const at::Tensor& gate, const at::Tensor& gradient) const;
-  // Returns the gate's gradient. For a trained weight, the rows of x in FP8 may stand in for x.
+  // Returns the gate's gradient. If the weight is trained, x may be given as FP8 rows instead.
   at::Tensor AddGatedParameterGradients(const at::Tensor& x, const at::Tensor& gate,
                                         const at::Tensor& gradient,
                                         const kernels::Fp8Rows& in_fp8 = {}) const;
-  // This layer is the MLP's second. Frees `hidden`, and returns the gradients of `rows` and `gate`.
+  // Call it on the second layer. It frees `hidden`, and returns the gradients of `rows` and `gate`.
   std::pair<at::Tensor, at::Tensor> MlpBackward(const Linear& up, const at::Tensor& rows,
                                                 const at::Tensor& hidden, const at::Tensor& gate,
                                                 const at::Tensor& gradient) const;

@@ -33,10 +33,11 @@ int64_t PaddedGlobalTokens(const std::vector<int64_t>& counts);
 struct Inputs {
   at::Tensor patches;  // [batch, tokens, patch values], ordered (frame, row, column, channel)
   at::Tensor sigma;    // [batch], fp64
-  // Shaped like `sigma`: the noise level of the first frame. Undefined if that is `sigma` too.
+  // The first frame's noise level, shaped like `sigma`. It is undefined if it equals `sigma`.
   at::Tensor first_frame_sigma;
-  // The inputs that the family lists. The condition is split into tokens like the patches. The
-  // others are [batch, length, width] on every rank, and are padded with zeros.
+  // The inputs that Family::Inputs lists. The condition (an image-to-video model's given frames) is
+  // split into tokens like `patches`. The others are [batch, length, width] on every rank, and are
+  // padded with zeros.
   std::map<std::string, at::Tensor> named;
   Lengths lengths;
 };
@@ -48,7 +49,7 @@ struct PaddedTokens {
   int64_t global = 0;
 };
 
-// Where this rank's tokens lie. It may hold none.
+// The positions of this rank's tokens. A rank may hold no tokens.
 struct Positions {
   at::Tensor rotation;     // Model::Rotation of the video's tokens.
   at::Tensor first_frame;  // The int64 indices of the tokens in the first frame.
@@ -65,7 +66,7 @@ struct Activations {
   Tensors shared;   // Any may be undefined.
 };
 
-// The first three are [batch, this rank's video and then global tokens, heads, head_dim].
+// Q, K and V are [batch, tokens, heads, head_dim]: this rank's video tokens, then its global ones.
 struct AttentionInputs {
   at::Tensor query;
   at::Tensor key;

@@ -25,7 +25,8 @@ void CheckExperts(const v1::ModelSpec& spec, const Pretrained& model, Findings& 
   }
   const std::string path = model.transformers[0];
   std::string named = ExpertNamedBy(path);
-  // In a pipeline of two experts, `transformer` is the first even if the second was not fetched.
+  // In a pipeline of two experts, the folder `transformer` is the high-noise expert, even if the
+  // other expert was not downloaded.
   if (path.ends_with("/transformer") && !PipelineOf(path).empty() &&
       model.recipe.expert_boundary > 0) {
     named = "high";
@@ -60,7 +61,7 @@ void CheckStills(const Manifest& data, Findings& found) {
   constexpr char kWhy[] =
       "an image-to-video model learns from videos: a still's target is the very image that the "
       "model is given";
-  // The example is a video if any training clip is.
+  // The manifest's example clip has several frames if any training clip does.
   if (data.example.shape.frames == 1) {
     found.mistakes.push_back(absl::StrCat("the data has only stills to train on, but ", kWhy,
                                           ". Add videos, or train a text-to-video model"));
@@ -100,7 +101,7 @@ absl::Status CheckLoraKeys(const v1::JobSpec& job, const ModelShape& shape) {
 }
 
 absl::Status CheckTimestepKeys(const v1::JobSpec& job) {
-  // Below this share of the draws, rounding would decide the timesteps.
+  // If the timestep range holds less probability than this, rounding errors would decide the draws.
   constexpr double kLeastShare = 1e-6;
   const v1::TrainingSpec& training = job.training();
   if ((training.has_logit_mean() || training.has_logit_std()) &&
@@ -154,7 +155,7 @@ absl::Status CheckTensorParallel(const v1::JobSpec& job, const ModelShape& shape
                    "; allowed: a divisor of both the model's width, ", shape.width(),
                    ", and its ffn_dim, ", shape.ffn_dim);
   }
-  // Otherwise the split would change which weights share a scale, and so how they are rounded.
+  // Splitting a matrix must not change which weights share an FP8 scale, or rounding would differ.
   if (ranks > 1 && job.training().frozen_weights() == "fp8" &&
       common / ranks % kFp8WeightsPerScale != 0) {
     return Invalid(

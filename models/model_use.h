@@ -1,4 +1,4 @@
-// Checks that a job suits its model, and uses pretrained weights as they are meant to be used.
+// Checks that a job suits its model, and that it uses pretrained weights as their authors intended.
 
 #pragma once
 
@@ -12,12 +12,12 @@
 
 namespace dsv {
 
-// Checks the keys whose allowed values depend on the model. `job.model` is resolved.
+// Checks the job keys whose allowed values depend on the model. Call ResolveModel first.
 absl::Status CheckJobForModel(const v1::JobSpec& job, const ModelShape& shape);
 
-// Returns warnings for the user. A mistake that would waste the run is INVALID_ARGUMENT, unless the
-// run is `resumed`: what it has learned must stay usable, so it gets a warning instead. `job.model`
-// is resolved.
+// Returns warnings for the user. A mistake that would waste the training is INVALID_ARGUMENT. If
+// the job is `resumed`, the mistake is only a warning, so that its checkpoints stay usable.
+// `job.model` must come from ResolveModel.
 absl::StatusOr<std::vector<std::string>> CheckModelUse(const v1::JobSpec& job,
                                                        const ModelShape& shape,
                                                        const Manifest& data, bool resumed);

@@ -16,7 +16,7 @@ namespace dsv::model {
 enum class ParameterKind {
   kCompute,  // Used in the activations' type.
   kPrecise,  // Used in fp32 or better: norms, tables and the time embedding.
-  kAdapter,  // Half of a LoRA pair, used in the activations' type.
+  kAdapter,  // A LoRA's A or B matrix, used in the activations' type.
 };
 
 // The axis of a matrix, or a bias, that a tensor-parallel group cuts into equal parts.
@@ -26,7 +26,7 @@ enum class Split { kNone, kOutputs, kInputs };
 inline constexpr char kLoraA[] = ".lora_A.weight";
 inline constexpr char kLoraB[] = ".lora_B.weight";
 
-// Fresh values are uniform with this mean and standard deviation.
+// Initial values are drawn uniformly, with this mean and standard deviation.
 struct Initial {
   double mean = 0;
   double deviation = 0;
@@ -43,7 +43,7 @@ struct Parameter {
   int64_t block = kWholePass;
   Split split = Split::kNone;
 
-  // FSDP sets the members from here on.
+  // FSDP sets the members below.
   bool trained = false;
   // Whether the current pass multiplies by this parameter in FP8.
   bool in_fp8 = false;

@@ -72,7 +72,7 @@ absl::StatusOr<v1::ModelSpec> ResolvePretrained(const v1::ModelSpec& spec) {
     }
   }
   const bool lone = model.transformers.size() == 1;
-  // Wan 5B and the models with an image encoder do not come in pairs.
+  // Wan 5B and the models with an image encoder never have two experts.
   const bool lone_expert = lone && spec.has_experts() && model.recipe.expert_boundary > 0 &&
                            !model.recipe.takes_first_frame && shape.image_dim == 0;
   if (lone_expert && spec.experts() == "both") {

@@ -14,15 +14,15 @@
 
 namespace dsv {
 
-// Returns `spec` with its family and every size set. They come from `pretrained` if it is given,
-// and otherwise from the preset, except where `spec` has its own. The default preset is `small` on
-// GPUs and `tiny` on CPUs, and both use larger patches for pixels than for latents. `experts` and
-// `expert_boundary` are set if and only if the model has two experts. Resolving the result again
-// changes nothing.
+// Returns `spec` with its family and every size set. The sizes come from `spec.pretrained` if it is
+// given. Otherwise the preset fills in those that `spec` leaves unset. The default preset is
+// `small` on GPUs and `tiny` on CPUs, and both use larger patches for pixels than for latents.
+// `experts` and `expert_boundary` are set if and only if the model has two experts. Resolving the
+// result again changes nothing.
 absl::StatusOr<v1::ModelSpec> ResolveModel(const v1::ModelSpec& spec, bool on_gpu,
                                            DataSpace space = DataSpace::kPixel);
 
-// The shape of a resolved spec on `data`. It fails if a pretrained model does not suit the data.
+// Returns the model's shape for this data. It fails if a pretrained model does not suit the data.
 absl::StatusOr<ModelShape> ShapeForData(const v1::ModelSpec& resolved, const Manifest& data);
 
 // Like ShapeForData, but assumes the family's usual latents and encoders.
@@ -31,7 +31,7 @@ ModelShape NominalShape(const v1::ModelSpec& resolved);
 // Under `training.frozen_weights: fp8`, this many consecutive weights share a scale.
 inline constexpr int64_t kFp8WeightsPerScale = 128;
 
-// One of a job's transformers.
+// One of a job's transformers. Wan 2.2 has two, called experts, for high and low noise levels.
 struct ExpertSpec {
   std::string name;  // "high" or "low"; empty if there is only one.
   // The range of noise levels that it handles.
@@ -43,11 +43,11 @@ struct ExpertSpec {
 // The high-noise expert comes first.
 std::vector<ExpertSpec> ExpertsOf(const v1::ModelSpec& resolved);
 int TrainedExperts(const v1::ModelSpec& resolved);
-// The number of experts that the ranks load. One that does not learn is loaded only for samples.
+// Returns the number of experts to load. A frozen expert is loaded only to generate samples.
 int HeldExperts(const v1::JobSpec& job);
 
-// The number of blocks in the job's layouts and sparsity snapshots, which list the blocks of each
-// expert that learns in turn.
+// Returns the number of transformer blocks in all trained experts together. Per-block attention
+// settings list the blocks of one trained expert after another.
 int AttentionBlocks(const v1::ModelSpec& resolved);
 
 bool DrawsSamples(const v1::JobSpec& job);
@@ -55,7 +55,8 @@ bool DrawsSamples(const v1::JobSpec& job);
 // Returns the layers of each block that the job's LoRA adapts. The job must pass CheckJobForModel.
 std::vector<BlockLayer> AdaptedLayers(const v1::JobSpec& job, const ModelShape& shape);
 
-// A clip's tokens along each axis. A side is cropped to whole patches, or padded to one.
+// Returns a clip's number of tokens along each axis. Each axis is cropped to whole patches, or
+// padded if it is shorter than one patch.
 ClipShape TokenGrid(const ModelShape& shape, const ClipShape& clip);
 
 // Returns the number of tokens in the largest clip.

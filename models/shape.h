@@ -19,7 +19,7 @@ struct ModelShape {
   int64_t text_dim = 4096;
   // The extra input channels of an image-to-video model, which hold the given frames and a mask.
   int64_t condition_channels = 0;
-  // The width of an image encoder's tokens; 0 if it takes none.
+  // The width of an image encoder's tokens, or 0 if the model takes no such tokens.
   int64_t image_dim = 0;
   // Whether the model cannot run without an image.
   bool image_to_video = false;

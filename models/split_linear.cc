@@ -38,8 +38,8 @@ at::Tensor Apply(const at::Tensor& x, const LinearMap& map, LinearMap transposed
   return output;
 }
 
-// The four collectives between a rank's own `tokens` and the group's. In each pair, one is the
-// other's backward pass.
+// The four collectives that convert between a rank's own tokens and all tokens of its group. They
+// form two pairs, and each member of a pair is the other's backward pass.
 struct TokenExchange {
   LinearMap Gather() const {
     return [*this](const at::Tensor& x) { return group->AllGather(Resized(x, padded), kTokens); };

@@ -19,8 +19,8 @@
 
 namespace dsv::model {
 
-// The methods do what Linear's of the same names do. `padded` is the most tokens that `x` has on
-// any rank of the group.
+// Each method matches the Linear method of the same name. `padded` is the most tokens that `x` has
+// on any rank of the group.
 class SplitLinear {
  public:
   SplitLinear() = default;

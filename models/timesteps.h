@@ -10,8 +10,8 @@ namespace dsv {
 // Moves `level`, in [0, 1], towards noise if `shift` is above 1.
 double ShiftedSigma(double level, double shift);
 
-// A uniform or logit-normal level is shifted, and the result is truncated to the job's range. Draws
-// are made by quantile, so that evenly spread quantiles cover any such distribution evenly.
+// A timestep is a uniform or logit-normal value, shifted by ShiftedSigma and truncated to the job's
+// range. Callers draw by quantile, so evenly spaced quantiles give a stratified sample.
 class Timesteps {
  public:
   explicit Timesteps(const v1::TrainingSpec& training);
@@ -23,7 +23,7 @@ class Timesteps {
 
   double min() const { return min_; }
   double max() const { return max_; }
-  // The share of the untruncated distribution that lies in the range. At and QuantileOf need some.
+  // The untruncated distribution's probability in the range. At and QuantileOf need it above 0.
   double ShareInRange() const { return ShareBelow(max_) - ShareBelow(min_); }
 
  private:

@@ -1,5 +1,6 @@
-// From tensors to the CUDA kernels' plain structs. Arguments are those of the public functions,
-// already checked. These exist only in a CUDA build; elsewhere kBuilt discards their calls.
+// These functions convert tensors to the plain structs that the CUDA kernels take, and launch the
+// kernels. The public functions in kernels/ have already checked the arguments. Only a CUDA build
+// defines these functions; other builds discard the calls, because kBuilt is false.
 
 #pragma once
 
@@ -21,7 +22,7 @@ inline constexpr bool kBuilt = false;
 #endif
 
 bool CanAverage(const at::Tensor& queries);
-// QueryMeans for runs of kQueryRun, or KeyMeans for runs of kKeyRun.
+// Implements QueryMeans for runs of kQueryRun rows, and KeyMeans for runs of kKeyRun rows.
 template <int kRun>
 at::Tensor RunMeans(const at::Tensor& rows, const at::Tensor& order, const Segments& segments,
                     at::Tensor means = {});
@@ -35,7 +36,7 @@ bool CanGroup(const at::Tensor& features);
 ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor& key_features,
                              at::IntArrayRef query_lengths, at::IntArrayRef key_lengths);
 
-// Its name, or empty if no kernel takes the problem.
+// Returns the name of the kernel that supports these arguments, or an empty name if none does.
 std::string_view AttentionBackEnd(const at::Tensor& query, int64_t group_size);
 AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, const SparsePattern& pattern);
@@ -45,13 +46,13 @@ AttentionGradients SparseAttentionBackward(const at::Tensor& output_gradient,
                                            const AttentionOutput& forward);
 
 bool CanFuse(const at::Tensor& x, const at::Tensor& rotation = {});
-// Layer norm if `shift` is defined, and RMS norm if not.
+// Computes layer norm if `shift` is defined, and RMS norm otherwise.
 Branch Norm(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& shift,
             const at::Tensor& rotation, double epsilon, bool fp8 = false);
 at::Tensor GatedResidual(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& gate);
 
 bool CanTakeMatrix(const at::Tensor& matrix);
-// This takes fp32 too.
+// Accepts fp32 as well as bf16.
 at::Tensor ColumnSums(const at::Tensor& matrices);
 at::Tensor Transposed(const at::Tensor& matrix);
 at::Tensor GatedWeight(const at::Tensor& weight, const at::Tensor& gate);
@@ -62,11 +63,11 @@ LowRankResult LowRankProducts(const at::Tensor& matrix, const at::Tensor& factor
                               const at::Tensor& weights);
 
 bool CanFuseProductSum(const at::Tensor& addend, int64_t depth);
-// Every tensor is dense.
+// Every tensor must be contiguous and 16-byte aligned.
 void ProductSum(const at::Tensor& result, const at::Tensor& addend, const Factor& left,
                 const Factor& right, const at::Tensor& bias, float scale);
 
-// The compute capability, as 89 for 8.9.
+// Returns the compute capability, such as 89 for 8.9.
 int Capability(at::Device device);
 Fp8Rows EmptyFp8(const at::Tensor& rows);
 bool CanTakeRows(const at::Tensor& rows);

@@ -21,7 +21,7 @@ float* Floats(const Tensor& tensor) {
 }
 
 cuda::Activations ShapeOf(const Tensor& x) {
-  // As many blocks as the GPU holds at once.
+  // Launch as many blocks as can be resident on the GPU at once.
   const int64_t warps = CeilDiv(x.size(2), 32 * cuda::kChannelsPerThread);
   const int64_t blocks = Multiprocessors(x) * (32 / warps);
   const int64_t strips = std::clamp<int64_t>(blocks / x.size(0), 1, CeilDiv(x.size(1), 4));

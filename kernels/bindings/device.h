@@ -1,4 +1,4 @@
-// What every binding needs to know of a tensor and its GPU.
+// Helpers that the bindings use to inspect a tensor and its GPU.
 
 #pragma once
 
@@ -24,13 +24,13 @@ inline int Multiprocessors(const at::Tensor& tensor) {
   return Attribute(tensor, cudaDevAttrMultiProcessorCount);
 }
 
-// Whether the tensor is bf16, on a GPU with tensor cores for that.
+// Returns whether the tensor is bf16 and its GPU has bf16 tensor cores.
 inline bool HasKernels(const at::Tensor& tensor) {
   return tensor.is_cuda() && tensor.scalar_type() == at::kBFloat16 &&
          Attribute(tensor, cudaDevAttrComputeCapabilityMajor) >= 8;
 }
 
-// The tensor if 16-byte loads can read its rows, and a copy if not.
+// Returns the tensor if 16-byte loads can read its rows, and an aligned copy otherwise.
 inline at::Tensor Aligned(const at::Tensor& tensor) {
   if (!tensor.defined()) return tensor;
   bool aligned =
@@ -41,7 +41,7 @@ inline at::Tensor Aligned(const at::Tensor& tensor) {
   return aligned ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
-// A view of an Aligned tensor, which must outlive the launch. Undefined gives null.
+// Views an Aligned tensor, which must outlive the launch. An undefined tensor gives a null view.
 inline cuda::Rows RowsOf(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   const int64_t bytes = tensor.element_size();
@@ -52,7 +52,7 @@ inline cuda::Rows RowsOf(const at::Tensor& tensor) {
           static_cast<uint32_t>(row_stride)};
 }
 
-// An undefined tensor stays so.
+// An undefined tensor is returned unchanged.
 inline at::Tensor Contiguous(const at::Tensor& tensor) {
   return tensor.defined() ? tensor.contiguous() : tensor;
 }

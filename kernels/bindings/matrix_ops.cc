@@ -32,7 +32,8 @@ bool CanTakeMatrix(const at::Tensor& matrix) {
 
 at::Tensor ColumnSums(const at::Tensor& matrices) {
   const c10::cuda::CUDAGuard guard(matrices.device());
-  // Strips fill the GPU, and are summed in a second pass since atomics would not be repeatable.
+  // The rows are divided into enough strips to fill the GPU. A second pass adds up the strips'
+  // sums, because atomic adds would not be deterministic.
   const int64_t blocks = matrices.size(0) * CeilDiv(matrices.size(2), cuda::kSummedColumns);
   const int64_t strips = std::min(int64_t{4} * Multiprocessors(matrices) / blocks,
                                   matrices.size(1) / (int64_t{16} * cuda::kSummedRows));

@@ -1,4 +1,4 @@
-// Turns segments into the tables that the kernels read.
+// Converts Segments, the attention mask of kernels/segments.h, to the tables that the kernels read.
 
 #pragma once
 
@@ -14,11 +14,10 @@ namespace dsv::kernels::bindings {
 // Returns a row for each query segment. `segments` must not be empty.
 std::vector<cuda::QuerySegment> QueryRows(const Segments& segments, int64_t group_size);
 
-// Returns the spans of segments that follow one another from row 0.
+// Returns the row ranges of consecutive segments of these lengths, starting from row 0.
 std::vector<Span> SpansOf(at::IntArrayRef lengths);
 
-// This copies tables to a device without waiting for it. It must outlive the launches that read
-// them.
+// Copies tables to a device asynchronously. The object must outlive the launches that read them.
 class TableUploads {
  public:
   explicit TableUploads(at::Device device) : device_(device) {}

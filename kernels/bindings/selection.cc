@@ -57,8 +57,8 @@ at::Tensor SelectKeys(const at::Tensor& query_means, const at::Tensor& keys,
   const c10::cuda::CUDAGuard guard(keys.device());
   Segments all = segments;
   if (segments.empty()) {
-    // The places start with the cell of the first query, and the last group's own tokens are a
-    // whole group.
+    // Query positions count from the start of the first query's cell (kCell tokens). The end is
+    // rounded up, so that a short last group also selects a full group of its own tokens.
     const int64_t first = first_query % kCell;
     const int64_t end = first + CeilDiv(query_means.size(2) * kQueryRun, group_size) * group_size;
     all = {{keys.size(2)}, {{{first, end}, first_query, {{0, keys.size(2)}}}}};

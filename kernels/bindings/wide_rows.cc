@@ -9,7 +9,7 @@
 namespace dsv::kernels::bindings {
 namespace {
 
-// `resident_warps` is how many a multiprocessor holds of the kernel.
+// `resident_warps` is the number of the kernel's warps that fit on one multiprocessor.
 cuda::WideRows ShapeOf(const at::Tensor& rows, const Fp8Rows& fp8, int64_t resident_warps) {
   const int64_t warps = CeilDiv(rows.size(1), 32 * cuda::kWideRowChannels);
   const int64_t blocks = std::min(rows.size(0), Multiprocessors(rows) * (resident_warps / warps));

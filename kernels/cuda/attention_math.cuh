@@ -1,5 +1,5 @@
-// The parts of attention that happen in registers, and so are the same on every architecture.
-// device.cuh describes the register layout.
+// The parts of attention that run in registers, and so are the same on every architecture.
+// device.cuh describes the register layout. attention.h defines groups, lists, places and the tail.
 
 #pragma once
 
@@ -66,7 +66,7 @@ class EntryRows {
     return (is_key ? rows_ : tail_) + byte + uint64_t{entry} * (is_key ? stride_ : tail_stride_);
   }
 
-  // The same for an entry that is known not to be of the tail.
+  // Like At, for an entry that is known to be a key and not part of the tail.
   DSV_DEVICE const char* KeyAt(uint32_t entry, int byte) const {
     return rows_ + byte + uint64_t{entry} * stride_;
   }
@@ -85,7 +85,8 @@ class EntryRows {
   uint32_t stride_, tail_stride_, keys_;
 };
 
-// Word i of lane t becomes word t of lane i. It turns 16-byte accesses into fragments and back.
+// Transposes within a quad (four adjacent lanes): word i of lane t becomes word t of lane i. This
+// converts between 16-byte memory accesses and tensor-core fragments.
 DSV_DEVICE void TransposeQuad(uint32_t (&words)[4]) {
 #pragma unroll
   for (int distance = 1; distance <= 2; distance *= 2) {
@@ -101,7 +102,8 @@ DSV_DEVICE void TransposeQuad(uint32_t (&words)[4]) {
   }
 }
 
-// Loads a lane's two rows, of which read(half, piece) gives its quad's every fourth 16 bytes.
+// Loads a lane's two rows into a fragment. read(half, piece) must return the 16 bytes at index
+// 4 * piece + QuadLane() of the lane's row number `half`.
 template <int kSize, typename Read>
 DSV_DEVICE void LoadFragment(uint32_t (&fragment)[kSize], const Read& read) {
   uint4 pieces[kSize / 4];
@@ -116,13 +118,12 @@ DSV_DEVICE void LoadFragment(uint32_t (&fragment)[kSize], const Read& read) {
   }
 }
 
-// This lane's two rows of a per-query tensor. Rows past its group's last query read as zero and are
-// not written.
+// This lane's two queries. Rows past the group's last query read as zero and are not written.
 struct QueryPair {
   int batch, head;
   int row[2];  // Negative past the last query.
 
-  // The queries at `place`, and 8 places further, in a group that ends before `end`.
+  // Refers to the queries at `place` and `place` + 8, in a group that ends before `end`.
   DSV_DEVICE QueryPair(const AttentionProblem& problem, int batch, int head, int place, int end)
       : batch(batch), head(head) {
     const RowOrder order = QueryOrder(problem, batch, head);
@@ -133,12 +134,12 @@ struct QueryPair {
 
   DSV_DEVICE bool Valid(int half) const { return row[half] >= 0; }
 
-  // Where a row is in a tensor that has one number for each query, such as the log-sum-exp.
+  // Returns a row's index in a tensor that has one number for each query, such as the log-sum-exp.
   DSV_DEVICE int64_t Index(const AttentionProblem& problem, int half) const {
     return HeadIndex(problem, batch, head) * problem.query_rows + row[half];
   }
 
-  // Reads such a tensor. The result is `otherwise` past the last query, or if the tensor is null.
+  // Reads a query's number. Returns `otherwise` past the last query, or if `numbers` is null.
   DSV_DEVICE float Read(const AttentionProblem& problem, const float* numbers, int half,
                         float otherwise) const {
     return Valid(half) && numbers != nullptr ? numbers[Index(problem, half)] : otherwise;
@@ -202,13 +203,13 @@ DSV_DEVICE bool IsBefore(int index, int columns) {
 
 // The online softmax of a lane's two rows.
 //
-// Weights are taken against a reference a little above the row's peak, which moves only when a
-// logit passes it. Most tiles thus need no maximum and no rescaling, only a look at the signs. A
-// key that dominates its row always moves the reference, so its weight is a power of two, exact in
-// bf16.
+// It subtracts a reference value a little above the row's maximum, and updates the reference only
+// when a logit exceeds it. So most tiles need only a sign check, with no maximum and no rescaling.
+// A key that dominates its row always updates the reference, which makes that key's weight a power
+// of two and therefore exact in bf16.
 class RunningSoftmax {
  public:
-  // Turns a tile's logits into weights. Rescale must follow before they are used.
+  // Turns a tile's logits into weights. Call Rescale before using the weights.
   template <int kSize>
   DSV_DEVICE void Advance(float (&logits)[kSize], float to_base2) {
     int signs[4] = {started_[0] && started_[1] ? -1 : 0, -1, -1, -1};
@@ -226,7 +227,7 @@ class RunningSoftmax {
     }
   }
 
-  // Follows Advance for a tile whose first `columns` are the tail's, or padding.
+  // Call this after Advance if the tile's first `columns` columns are the tail or padding.
   template <int kSize>
   DSV_DEVICE void CountTail(const float (&weights)[kSize], int columns) {
 #pragma unroll
@@ -295,7 +296,7 @@ class RunningSoftmax {
   bool moved_;
 };
 
-// What the backward pass needs of a lane's two queries.
+// The values that the backward pass needs for a lane's two queries.
 struct alignas(16) QueryStatistics {
   float logit_offset[2];  // Minus the base-2 log-sum-exp; -inf past the last query.
   float delta[2];         // The dot product of the output and its gradient.

@@ -5,14 +5,14 @@
 
 namespace dsv::kernels::cuda {
 
-// Writes to `mean` the mean of one head's rows at `places`, of which there are at most kRun. It
-// takes one warp, whose halves share the rows.
+// Writes to `mean` the mean of up to kRun rows of one head, at the positions `places` in `order`.
+// One whole warp must call it, and each half-warp reads half of the rows.
 template <int kRun>
 DSV_DEVICE void Average(const Rows& rows, int batch, int head, RowOrder order, Range places,
                         int dim, char* mean) {
   constexpr int kInFlight = 8;
   const int length = places.size();
-  // Looking up all the rows first leaves only one wait for memory in each turn of the loop.
+  // The row indices are looked up first, so that each iteration waits for memory only once.
   const auto row_at = [&](int at) { return order[min(places.begin + at, places.end - 1)]; };
   const int early = row_at(Lane()), late = kRun > 32 ? row_at(32 + Lane()) : 0;
   for (int first_channel = 0; first_channel < dim; first_channel += 128) {

@@ -1,8 +1,9 @@
 // Small device functions that every architecture's kernels use.
 //
-// Tensor cores give each warp 16 rows. Lane 4 r + t holds rows r and r + 8 (its "halves" h), and in
-// each 8 columns j, the columns 2 t and 2 t + 1. An fp32 accumulator keeps those at [4 j + 2 h] and
-// the next; a bf16 fragment packs them into [2 j + h]. The four lanes of a row are a "quad".
+// Tensor cores give each warp 16 rows. Lane 4 r + t holds row r (called half h = 0) and row r + 8
+// (h = 1). In the j-th set of 8 columns, it holds columns 2 t and 2 t + 1. An fp32 accumulator
+// stores that pair at [4 j + 2 h] and [4 j + 2 h + 1], and a bf16 fragment packs it into [2 j + h].
+// The four lanes that hold a row are called a quad.
 
 #pragma once
 
@@ -21,7 +22,7 @@ inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kLog2E = 1.4426950408889634f;
 inline constexpr float kLn2 = 0.6931471805599453f;
-// Where a running maximum starts. It is finite, so that logits of -inf never give NaN.
+// The initial value of a running maximum. It is finite, so that logits of -inf never give NaN.
 inline constexpr float kLowestLogit = -1e30f;
 
 DSV_DEVICE int Lane() { return threadIdx.x % 32; }
@@ -42,7 +43,7 @@ DSV_DEVICE char* RowOf(const Rows& rows, int batch, int head, int row) {
   return HeadOf(rows, batch, head) + uint64_t{rows.row_stride} * static_cast<uint32_t>(row);
 }
 
-// One head's part of an order or of its inverse, [batch, heads, count]. Null leaves rows in place.
+// One head's permutation of rows, from an array [batch, heads, count]. Null means the identity.
 class RowOrder {
  public:
   DSV_DEVICE RowOrder(const int* all, int64_t head_index, int count)
@@ -129,7 +130,7 @@ DSV_DEVICE void Copy16(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// The same, but writes zeros and reads nothing unless `valid`.
+// Like Copy16, but if `valid` is false it reads nothing and writes zeros.
 DSV_DEVICE void Copy16OrZero(uint32_t to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid ? 16 : 0)
@@ -140,7 +141,7 @@ DSV_DEVICE void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"
 
 DSV_DEVICE void EndCopyBatch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until no more than the newest kPending batches are under way.
+// Waits until at most the newest kPending batches of copies are still in flight.
 template <int kPending>
 DSV_DEVICE void WaitForCopyBatches() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");

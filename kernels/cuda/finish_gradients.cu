@@ -1,6 +1,7 @@
-// Turns the sums into the keys' and values' bf16 gradients. A block takes one run of one head of K
-// and V, and a thread 64 bytes of a key's or a value's sums. It adds up the sums of all the heads
-// of Q that read this head, each with its share of the gradient of that head's tail.
+// Converts the backward pass's atomic sums to the bf16 gradients of K and V. A block handles one
+// run of 64 keys in one head of K and V, and a thread handles 64 bytes of a key's or a value's
+// sums. The thread adds up the sums of all readers, which are the heads of Q that use this head. It
+// also adds the key's share of the gradient of each reader's tail (the means of the runs).
 
 #include "kernels/cuda/half_sums.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -24,7 +25,7 @@ DSV_DEVICE void AddSums(const char* from, float factor, float (&values)[16]) {
   }
 }
 
-// The same for fp16 sums. One that overflowed counts as the largest number, and NaN stays NaN.
+// The overload for fp16 sums. An overflowed sum counts as the largest fp16 value; NaN stays NaN.
 DSV_DEVICE void AddSums(const char* from, float factor, float (&values)[32]) {
   const __half2 largest = __float2half2_rn(kLargestHalf);
 #pragma unroll
@@ -56,7 +57,7 @@ struct Reader {
   int head;
 };
 
-// The whole block must call it. Returns the number of heads that read the block's head of K and V.
+// Returns how many heads of Q read the block's head of K and V. The whole block must call this.
 DSV_DEVICE int FindReaders(const AttentionProblem& problem, const GradientBuffers& gradients,
                            Reader* readers) {
   __shared__ int count;
@@ -86,7 +87,7 @@ __global__ void FinishKernel(const __grid_constant__ AttentionProblem problem,
     AddSums(from, share * (is_key ? reader.key_factor : reader.value_factor), values);
   };
 
-  // The global keys come after the runs. They are in no order and have no tail.
+  // The global keys, which every query sees, follow the runs. They are not reordered or averaged.
   const bool global = run >= problem.runs.count;
   const int first_global = problem.grid_keys + (run - problem.runs.count) * kKeyRun;
   const Range places = global ? Range{first_global, min(problem.keys, first_global + int{kKeyRun})}
@@ -100,7 +101,8 @@ __global__ void FinishKernel(const __grid_constant__ AttentionProblem problem,
           values);
   }
 
-  // The block's keys are one run of the first reader, so only the others look up a key's run.
+  // Each reader orders the keys differently. The block's keys form one run in the first reader's
+  // order, so only the other readers need to look up a key's run.
   const RowOrder order = global || reader_count == 0 ? RowOrder(nullptr, 0, 0)
                                                      : KeyOrder(problem, batch, readers[0].head);
   for (int place = places.begin + threadIdx.y; place < places.end; place += kRowsAtOnce) {

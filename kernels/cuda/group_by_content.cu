@@ -1,13 +1,14 @@
-// Orders the rows of a cell by their features. A block takes one cell of one head's queries or
-// keys, and a thread 16 consecutive places, whose features it holds as 64 registers of bytes.
+// Sorts the rows of each cell (kCell consecutive queries or keys of one head) so that rows with
+// similar features are adjacent. A block handles one cell. A thread handles 16 consecutive places
+// (positions in the order), and holds their 8-bit features in 64 registers.
 //
-// At each level the threads of a part find its two clusters, with integer dot products and sums
-// over the part, and then sort its rows along the line between them. The sort is bitonic: in
-// registers, by shuffles, and through shared memory once partners are in other warps. Empty places
-// always stay last, so a warp that has only those joins the sums and barriers and skips the rest.
+// The cell is halved recursively into parts. At each level, a part's threads find two clusters with
+// integer dot products and sums, and then sort the part's rows along the line between the clusters.
+// The sort is bitonic, and exchanges values in registers, by shuffles or through shared memory.
+// Empty places always stay last, so a warp with only empty places just joins the sums and barriers.
 //
-// If the cells are too few to fill the GPU, two or four blocks share each one. They all repeat the
-// first halvings, and then each goes on with its own half or quarter alone.
+// If the cells are too few to fill the GPU, two or four blocks share each cell. They all compute
+// the first halvings, and then each continues alone with its own half or quarter.
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/group_by_content.h"
@@ -17,11 +18,12 @@
 namespace dsv::kernels::cuda {
 namespace {
 
-constexpr int kOwn = 16;  // Places of a thread.
+constexpr int kOwn = 16;  // The number of places for each thread.
 constexpr int kThreads = kCell / kOwn;
 constexpr int kWarps = kThreads / 32;
 constexpr int kRank = kFeatureRank;
-// A sort key is a position, made positive, above a row of the cell.
+// A sort key has the row's index in its low bits. The high bits hold the row's position along the
+// line between the clusters, plus an offset that makes it positive.
 constexpr int kRowBits = 13;
 constexpr int kPositionOffset = 1 << 18;
 constexpr int kFourOnes = 0x01010101;
@@ -34,7 +36,7 @@ struct Shared {
 
 using Bytes = int[kRank / 4];
 
-// Unlike __syncthreads, this lets warps meet from different places in the code.
+// Unlike __syncthreads, this barrier may be reached from different points in the code.
 DSV_DEVICE void MeetBlock() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Sums over the `threads` threads of a part, a power of two. The whole block must call it.
@@ -79,7 +81,7 @@ DSV_DEVICE int Dot(const Bytes& a, const Bytes& b) {
   return __dp4a(a[0], b[0], __dp4a(a[1], b[1], __dp4a(a[2], b[2], __dp4a(a[3], b[3], 0))));
 }
 
-// The twin must round alike, so no step may be fused or approximate.
+// The ATen version must give the same bits, so no step may be fused or approximate.
 DSV_DEVICE void Round(const float (&values)[kRank], float range, Bytes& bytes) {
   const float scale = __fdiv_rn(kLargestFeature, fmaxf(range, kLeastRange));
 #pragma unroll
@@ -89,7 +91,7 @@ DSV_DEVICE void Round(const float (&values)[kRank], float range, Bytes& bytes) {
     bytes[c / 4] |= (__float2int_rn(__fmul_rn(values[c], scale)) & 0xff) << (c % 4 * 8);
 }
 
-// One head's rows of a side, from the start of the block's cell.
+// One head's queries or keys, from the start of the block's cell.
 struct Cell {
   const char* features;
   uint32_t row_stride;
@@ -119,9 +121,9 @@ struct Cell {
     bytes[0] = words.x, bytes[1] = words.y, bytes[2] = words.z, bytes[3] = words.w;
   }
 
-  // Fills `rounded`, and returns what 1 stands for there. The whole block must call it.
+  // Fills `rounded` and returns its quantization step. The whole block must call this.
   DSV_DEVICE float WriteRounded(Shared& shared) const {
-    float bounds[2 * kRank];  // Each channel's highest value, then its lowest, negated.
+    float bounds[2 * kRank];  // Each channel's maximum, then each channel's negated minimum.
     for (float& bound : bounds) bound = -kInfinity;
     float values[kRank];
     for (int row = threadIdx.x; row < rows; row += kThreads) {
@@ -185,7 +187,7 @@ class Part {
   DSV_DEVICE int Row(int place) const { return shared_.keys[place][threadIdx.x]; }
 
   // Makes keys that sort the rows along the line between the part's two clusters, with empty places
-  // last. The twin must round alike, so no floating-point step may be fused or approximate.
+  // last. To match the ATen version exactly, no floating-point step may be fused or approximate.
   DSV_DEVICE void SortKeys(uint32_t (&keys)[kOwn]) const {
     if (!busy_) return OnlyJoinSums(keys);
     const float count = max(count_, 1);
@@ -201,10 +203,10 @@ class Part {
       const float middle = __fdiv_rn(__int2float_rn(total), count);
       const float length = __fsqrt_rn(max(Dot(direction, direction), 1));
       const float gain = __fdiv_rn(kLargestFeature, __fmul_rn(length, margin));
-      int sums[kRank + 1] = {};  // The features weighted by their rows' sides, then those sides.
+      int sums[kRank + 1] = {};  // The sums of feature * side, and then the sum of `side` alone.
 #pragma unroll
       for (int first = 0; first < kOwn; first += 4) {
-        int sides = 0;  // A signed byte for each of four places.
+        int sides = 0;  // Each of four bytes says, from -127 to 127, which cluster a row leans to.
 #pragma unroll
         for (int i = first; i < first + 4; ++i) {
           const float offset = __fmul_rn(__fsub_rn(Dot(features_[i], direction), middle), gain);
@@ -226,7 +228,7 @@ class Part {
     }
   }
 
-  // The 1 stands for what rounding hid.
+  // The squared distance starts at 1 to allow for differences that quantization removed.
   DSV_DEVICE float DistanceFromMean(int place) const {
     const float share = 1.0f / count_;
     float squares = 1;
@@ -239,7 +241,7 @@ class Part {
   }
 
  private:
-  // Makes the calls of SortKeys that need the whole block.
+  // An idle warp calls this in place of SortKeys, so that it reaches the same barriers.
   DSV_DEVICE void OnlyJoinSums(uint32_t (&keys)[kOwn]) const {
     for (uint32_t& key : keys) key = ~0u;
     if (threads_ <= 32) return;
@@ -253,8 +255,8 @@ class Part {
 
   DSV_DEVICE int FirstThread() const { return threadIdx.x & -threads_; }
 
-  // Calls visit(channel, word) for each channel, with its bytes at the four places from `first`, so
-  // that one dot product sums over all four.
+  // Calls visit(channel, word) for each channel. `word` packs that channel's bytes for the four
+  // places from `first`, so that one dot product sums over all four.
   template <typename Visit>
   DSV_DEVICE void ByChannel(int first, const Visit& visit) const {
 #pragma unroll
@@ -267,7 +269,8 @@ class Part {
     }
   }
 
-  // Returns that channel's variance, times the square of the row count. Ties go to the first.
+  // Points `direction` along the channel with the largest variance, or the first one in a tie.
+  // Returns that variance times the square of the row count.
   DSV_DEVICE float PointAlongWidestChannel(Bytes& direction) const {
     int squares[kRank] = {};
 #pragma unroll
@@ -288,7 +291,7 @@ class Part {
     return __ll2float_rn(most);
   }
 
-  // Points from the mean of the rows on the negative side towards that of the others.
+  // Points `direction` from the mean of the negative cluster to the mean of the positive one.
   DSV_DEVICE void PointTowards(const int (&sums)[kRank + 1], Bytes& direction) const {
     float values[kRank], range = 0;
 #pragma unroll
@@ -302,8 +305,8 @@ class Part {
   Shared& shared_;
   const bool busy_;
   const int threads_;
-  const int own_;    // This thread's places before this one hold a row.
-  const int count_;  // Rows of the part.
+  const int own_;    // This thread's first `own_` places hold a row.
+  const int count_;  // The number of rows in the part.
   Bytes features_[kOwn];
   int totals_[kRank];
 };
@@ -325,7 +328,7 @@ DSV_DEVICE void OrderOwnInTurn(uint32_t (&keys)[kOwn]) {
   (OrderOwn<kMasks>(keys), ...);
 }
 
-// The same between threads whose numbers differ by the bits of `mask`.
+// Like OrderOwn, but between threads whose indices differ by the bits of `mask`.
 template <bool kMirrored>
 DSV_DEVICE void OrderAcross(uint32_t (&keys)[kOwn], int mask, bool busy, Shared& shared) {
   uint32_t theirs[kOwn];

@@ -15,7 +15,7 @@ struct GroupingProblem {
     Rows features;
     int rows;
     Pieces<kCell> cells;
-    int leaf;  // Halving stops at clusters of this size.
+    int leaf;  // Recursive halving stops at clusters of this many rows.
     int* order;
     int* places;
     float* distances;  // May be null.

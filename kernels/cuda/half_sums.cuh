@@ -1,11 +1,11 @@
-// Summing the keys' and values' gradients in fp16, which halves the bytes of the backward pass's
-// atomic adds. fp16 has three more bits than the bf16 that the sums end as, but a narrow range, so
-// each head's sums are scaled by powers of two.
+// Sums the keys' and values' gradients in fp16, which halves the bytes of the backward pass's
+// atomic adds. fp16 has three more significant bits than the final bf16 result, but its range is
+// narrow, so each head's sums are scaled by powers of two.
 //
-// A value's gradient is a sum of the output's gradients with weights of at most 1. It cannot exceed
-// the sum of their sizes, so it never overflows. A key's gradient also has a query and a value as
-// factors. Their typical sizes come from a sample, and a sum that passes the range anyway
-// saturates.
+// A value's gradient is a weighted sum of the output's gradients, with weights of at most 1. The
+// sum of their magnitudes bounds it, so it never overflows. A key's gradient also has a query and a
+// value as factors, whose typical magnitudes are estimated from a sample. If the estimate is too
+// low, the sum saturates.
 
 #pragma once
 
@@ -18,10 +18,10 @@
 namespace dsv::kernels::cuda {
 
 inline constexpr float kLargestHalf = 65504;
-// Each group samples this many of its queries, and as many of the values that it gathers.
+// Each query group samples this many of its queries, and this many of the values that it reads.
 inline constexpr int kSampledRows = 8;
 
-// These multiply what is added to a head's sums.
+// The factors by which gradients are multiplied before they are added to a head's sums.
 struct SumScales {
   float key, value;
 

@@ -1,6 +1,6 @@
-// What the attention kernels gather by and from: each group's list, expanded from its bits, and the
-// tail's means. Listing waits on latency, and averaging and zeroing on bandwidth, so one launch
-// overlaps them.
+// Prepares the attention kernels' inputs, which attention.h describes. It expands each query
+// group's bit mask into a list of keys, computes the tail's means, and zeroes the gradient sums.
+// Listing is latency-bound and the other two are bandwidth-bound, so one launch overlaps them.
 
 #include <algorithm>
 #include <cassert>
@@ -20,7 +20,7 @@ constexpr int kRun = kKeyRun;
 
 DSV_DEVICE int RoundUp(int entries) { return CeilDiv(entries, kListUnit) * kListUnit; }
 
-// Writes one group's list. It takes the whole block.
+// Writes one group's list. The whole block must call it.
 class Lister {
  public:
   DSV_DEVICE Lister(const AttentionProblem& problem, const int64_t* selection, int batch, int head,
@@ -56,7 +56,7 @@ class Lister {
   }
 
  private:
-  // Returns the sum of `count` over the threads before this one, and sets `total` to that over all.
+  // Returns the sum of `count` over earlier threads, and sets `total` to the sum over all threads.
   static DSV_DEVICE int SumBefore(int count, int& total) {
     using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ typename Scan::TempStorage scratch;
@@ -66,7 +66,7 @@ class Lister {
     return before;
   }
 
-  // This has a byte for each visible run, which counts the run's selected keys.
+  // Returns an array of bytes that count the selected keys in each visible run of 64 keys.
   static DSV_DEVICE uint32_t* Taken() {
     extern __shared__ uint32_t taken[];
     return taken;
@@ -103,9 +103,9 @@ class Lister {
     return total;
   }
 
-  // Lists the span's selected keys, and its part of the tail.
+  // Lists the selected keys in one visible range, and the tail's entries for that range.
   DSV_DEVICE void ListSpan(const VisibleSpan span) {
-    // Keys pass through here, so that the stores to the list coalesce.
+    // Keys are staged here, so that the stores to the list coalesce.
     __shared__ uint16_t found[kThreads * kRun];
     const RowOrder places = KeyPlaces(problem_, batch_, head_);
     const int run_to_entry = next_run_ - span.runs.begin;
@@ -155,10 +155,10 @@ class Lister {
   int* entries_;
   float* bias_;
   const int batch_, head_, group_;
-  int next_key_, next_run_ = 0;  // The entries that the next key and the next run take.
+  int next_key_, next_run_ = 0;  // The list positions of the next key and the next run.
 };
 
-// Adds the sum of the squares of a row's channels to `total`. It takes one warp.
+// Adds the sum of the squares of a row's channels to `total`. One whole warp must call it.
 DSV_DEVICE void AddSquares(const char* row, int dim, float* total) {
   float values[8] = {}, sum = 0;
   if (8 * Lane() < dim) Unpack(__ldg(reinterpret_cast<const uint4*>(row) + Lane()), values);
@@ -168,7 +168,7 @@ DSV_DEVICE void AddSquares(const char* row, int dim, float* total) {
   if (Lane() == 0) atomicAdd(total, sum);
 }
 
-// Adds one group's part to its head's bounds. It takes the whole block, and `dim` must divide 256.
+// Adds one group's part to its head's bounds. The whole block must call it; `dim` must divide 256.
 DSV_DEVICE void AddToBounds(const AttentionProblem& problem, const GradientBuffers& gradients,
                             int batch, int head, int group, ListExtent extent) {
   static_assert(kSampledRows == kWarps);
@@ -199,8 +199,7 @@ DSV_DEVICE void AddToBounds(const AttentionProblem& problem, const GradientBuffe
   if (extent.length == 0) return;
   const int entry =
       ListOf(problem, batch, head, group)[extent.length - 1 - warp * (extent.length / kWarps)];
-  // The tail's means may not be written yet. The output stands in for them, being a mean of values
-  // too.
+  // The tail's means may not be written yet, so use an output row, which is also a mean of values.
   const char* value = entry < problem.keys
                           ? RowOf(problem.value, batch, problem.key_head[head], entry)
                           : RowOf(problem.output, batch, head, order[place]);
@@ -211,7 +210,7 @@ __host__ DSV_DEVICE int AveragingBlocks(const AttentionProblem& problem) {
   return problem.computes_tail ? CeilDiv(2 * problem.runs.count, kWarps) : 0;
 }
 
-// The block's share of its head's sums.
+// Zeroes this block's share of the head's gradient sums.
 DSV_DEVICE void Zero(const AttentionProblem& problem, const GradientBuffers& gradients, int batch,
                      int head) {
   const int64_t pieces =
@@ -246,7 +245,7 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t Prepare(const AttentionProblem& problem, const int64_t* selection,
                     const GradientBuffers& gradients, cudaStream_t stream) {
-  // A part of a head has few groups, but all of the keys to zero.
+  // A call with only some of a head's queries has few groups, but must still zero every key's sums.
   const int zeroing_blocks = gradients.sums == nullptr ? 0 : CeilDiv(problem.keys, 4 * kRun);
   return Launch(PrepareKernel,
                 dim3(std::max(problem.groups + AveragingBlocks(problem), zeroing_blocks),

@@ -4,11 +4,10 @@
 
 namespace dsv::kernels::cuda {
 
-// Per-head tables travel in a kernel's parameters, which spares a copy to the device.
+// Per-head tables have a fixed size so that they can be kernel parameters, which saves a copy.
 inline constexpr int kMaxHeads = 128;
 
-// A bf16 tensor [batch, heads, rows, dim] whose rows are dense and 16-byte aligned. Strides are in
-// bytes.
+// A bf16 tensor [batch, heads, rows, dim] with contiguous, 16-byte aligned rows and byte strides.
 struct Rows {
   char* data;
   int64_t batch_stride;

@@ -1,5 +1,5 @@
-// The query means that selection scores, and the tail of a key cache. A warp takes one run of one
-// head.
+// Computes the mean of each run of consecutive rows, with one warp for each run and head. Key
+// selection uses the means of queries, and a key cache stores the means of keys and values.
 
 #include "kernels/cuda/average.cuh"
 #include "kernels/cuda/launch.cuh"

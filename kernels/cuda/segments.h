@@ -1,4 +1,5 @@
-// Segments as the kernels read them; kernels/segments.h says what they mean.
+// The attention mask in the form that the kernels read. A segment is a range of queries that see
+// the same keys, or a range of keys that are seen together; see kernels/segments.h.
 
 #pragma once
 
@@ -14,8 +15,8 @@ struct Range {
   constexpr int size() const { return end - begin; }
 };
 
-// This has a row for each segment. A single row travels in the kernel's parameters, so that the
-// usual sequence of one segment needs no copy to the device.
+// A table with a row for each segment. A single row is passed in the kernel's parameters, so the
+// usual case of one segment needs no copy to the device.
 template <typename Row>
 struct Table {
   const Row* rows;  // Null if there is only one.
@@ -24,7 +25,7 @@ struct Table {
 
   constexpr const Row& operator[](int index) const { return rows == nullptr ? only : rows[index]; }
 
-  // Returns the last row whose key is at most `value`. The keys must ascend.
+  // Returns the last row for which key_of(row) <= value. The rows must be sorted by key_of.
   template <typename Key>
   constexpr const Row& Find(int value, const Key& key_of) const {
     if (rows == nullptr) return only;
@@ -42,7 +43,7 @@ struct CutSegment {
   int first_piece;
 };
 
-// These are segments that are each cut into pieces of kSize rows, such as cells or runs.
+// Segments that are each cut into pieces of kSize rows. A segment's last piece may be shorter.
 template <int kSize>
 struct Pieces {
   Table<CutSegment> segments;
@@ -65,15 +66,15 @@ struct Pieces {
 
 struct VisibleSpan {
   Range keys;
-  Range runs;  // The tail's runs that stand for those keys.
+  Range runs;  // The runs of kKeyRun keys that cover `keys`.
 };
 
 struct QuerySegment {
   Range places;
   int index, first_group, first_mean;
-  int key_offset;     // A query's own key is its row plus this.
-  Range own_segment;  // The key segment that holds those keys.
-  int keys, runs;     // The numbers that are visible.
+  int key_offset;     // Adding this to a query's row gives the key of the same token.
+  Range own_segment;  // The key segment that holds the queries' own tokens.
+  int keys, runs;     // The numbers of visible keys and runs.
   int first_turn;     // Only selection uses this; see SelectionProblem.
   int span_count;
   VisibleSpan spans[kMaxVisibleSpans];

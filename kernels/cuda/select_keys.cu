@@ -1,19 +1,20 @@
-// Scores keys and selects the best, in one kernel.
+// Scores keys and selects the best for each group of queries; kernels/selection.h defines the
+// score. A query mean is the mean of 16 queries, and a key's level is its score cut to a small
+// integer.
 //
-// A team of warps takes one group. A block's teams are of one query segment, and share its visible
-// keys, which stream through shared memory one span after another. A team is one warp, unless the
-// groups are too few to fill the GPU.
+// A team of warps handles one group. A team is one warp, unless the groups are too few to fill the
+// GPU. All teams in a block see the same keys, which stream through buffers (stages) in shared
+// memory. A turn is one block's work on one group for each team.
 //
-// Two passes compute the logits on tensor cores: the first finds each query mean's total weight
-// over a sample of the keys, and the second each key's level and their histogram, which gives the
-// threshold. The levels wait in scratch memory, one row for each resident team, until they are
-// turned into bits.
+// Two passes compute the logits on tensor cores. The first estimates each query mean's softmax
+// denominator from a sample of the keys. The second finds each key's level, and a histogram of the
+// levels gives the threshold. The levels stay in scratch memory until they are turned into bits.
 //
-// Products are keys by query means. A lane holds four consecutive keys, and each lane of a quad one
-// quarter of the group, so neither maximum needs a shuffle. Each leaves a quarter of the
-// exponentials, which would otherwise bound the kernel. The tensor cores also add up the quarters.
-// The second pass has no branch, so that one step's products overlap the last step's arithmetic;
-// a group's own tokens are raised to the top level afterwards.
+// Each product has keys as rows and query means as columns. A lane holds four consecutive keys and
+// one quarter of the group's means, so it can take a maximum over either without a shuffle. Taking
+// a maximum first saves three quarters of the exponentials, which would otherwise limit the speed.
+// The second pass has no branch, so each step's products overlap the previous step's arithmetic. A
+// group's own tokens are raised to the top level afterwards.
 
 #include <algorithm>
 #include <type_traits>
@@ -29,21 +30,22 @@ namespace {
 constexpr int kMaxWarps = 12;
 constexpr int kStageBytes = 16 * 1024;
 constexpr int kHistogramBytes = kScoreLevels * sizeof(int);
-// A team's warps take a stage's steps in turn, and only the narrowest keys make enough steps.
+// Teams of several warps need keys of this many channels. Wider keys leave a stage with too few
+// keys to divide between the warps.
 constexpr int kTeamRank = 16;
 constexpr int kLargestTeam = 4;
 
-// A team is through a stage sooner than the next arrives, so it looks further ahead.
+// Several warps finish a stage before the next one arrives, so they need more stages in flight.
 __host__ DSV_DEVICE constexpr int Stages(int team_warps) { return team_warps == 1 ? 2 : 4; }
 
-// Streams one head's keys through the stages, and multiplies them with a warp's query means.
-// kSlots is how many means a quarter can hold.
+// Streams one head's keys through the stages, and multiplies them with a warp's query means. kSlots
+// is the largest number of means in a quarter of a group.
 template <int kRank, int kSlots, int kTeam>
 class Scorer {
  public:
   static constexpr int kPieces = kRank / 8;  // 16 bytes each.
   static constexpr int kStageKeys = kStageBytes / 16 / kPieces;
-  // Keys are taken in words of 32, this many words at once.
+  // A word is 32 keys, and one step processes this many words.
   static constexpr int kWords = kStageKeys >= 128 ? 4 : 2;
   static constexpr int kStepKeys = 32 * kWords;
   static_assert(kStageKeys % (kTeam * kStepKeys) == 0);
@@ -73,7 +75,7 @@ class Scorer {
     }
   }
 
-  // The query mean in a quarter's slot, or -1.
+  // Returns the index of the query mean in this slot of this quarter, or -1 if the slot is empty.
   DSV_DEVICE int MeanAt(int quarter, int slot) const {
     const int per_group = problem_.group_size / kQueryRun;
     const int per_quarter = (per_group + 3) / 4;
@@ -81,9 +83,9 @@ class Scorer {
     return slot < per_quarter && within < mean_count_ ? first_mean_ + within : -1;
   }
 
-  // Calls visit(first key, logits + offsets, whether keys past the last are among them) until the
-  // team has seen every kStride-th key of the span. Those keys are numbered from 0. The whole block
-  // must call it.
+  // Calls visit(first_key, logits + offsets, ragged) for each step over every kStride-th key of
+  // `span`. Those keys are numbered from 0, and `ragged` says that the step runs past the last one.
+  // The whole block must call this.
   template <int kStride, typename Visit>
   DSV_DEVICE void Pass(Range span, const float (&offsets)[kSlots], const Visit& visit) const {
     constexpr int kAhead = Stages(kTeam) - 1;
@@ -118,18 +120,18 @@ class Scorer {
   }
 
  private:
-  // In the stage whose keys start at `first`.
+  // Returns the address of key `within`, in the stage whose keys start at `first`.
   DSV_DEVICE uint32_t WordAt(unsigned first, int within) const {
     return stages_ + first / kStageKeys % Stages(kTeam) * kStageBytes + within * 16;
   }
 
-  // Within a word, keys are transposed 8 x 4 for the layout of Logits, and swizzled so that
-  // neither the copies nor the matrix loads collide in a bank.
+  // Within a word, keys are transposed 8 x 4 for the layout of Logits, and swizzled so that neither
+  // the copies nor the matrix loads have bank conflicts.
   static DSV_DEVICE uint32_t Within(unsigned key, unsigned piece) {
     return (piece * kStageKeys + key % 4 * 8 + (key / 4 ^ (key % 4 * 2 + piece % 2))) * 16;
   }
 
-  // One batch of copies, empty if the keys have ended. Keys past the last repeat it.
+  // Issues one batch of copies, which is empty if no keys remain. The last key pads a short stage.
   DSV_DEVICE void Fill(const char* rows, int first, int keys, int stride) const {
     for (int word = threadIdx.x / 32 * 32; word < kStageKeys && first < keys; word += blockDim.x) {
 #pragma unroll
@@ -174,8 +176,8 @@ class Scorer {
   uint32_t means_[kSlots / 2][kPieces];
 };
 
-// Gives each lane the logarithm of its slots' totals over the team, from those over its own warp.
-// The whole block must call it, between two passes: it borrows the stages.
+// Combines each warp's log-sum-exp into the log-sum-exp over its whole team. The whole block must
+// call this between the two passes, because it uses the stages as scratch memory.
 template <int kTeam, int kSlots>
 DSV_DEVICE void SumOverTeam(float (&logarithms)[kSlots]) {
   extern __shared__ __align__(128) char memory[];
@@ -192,7 +194,7 @@ DSV_DEVICE void SumOverTeam(float (&logarithms)[kSlots]) {
   }
 }
 
-// Sets each slot's offset to what normalises its logits, before scaling.
+// Sets each slot's offset, which is added to its unscaled logits to normalise their weights.
 template <int kRank, int kSlots, int kTeam>
 DSV_DEVICE void Normalise(const SelectionProblem& problem, const QuerySegment& segment,
                           const Scorer<kRank, kSlots, kTeam>& scorer, float (&offsets)[kSlots]) {
@@ -223,7 +225,7 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem, const QuerySegment& s
       sum_slot(slot);
       overflowing |= sums[slot] > 0x1p64f;
     }
-    // The peaks move only when they must, which is seldom after the first step.
+    // The subtracted maxima are updated only if a sum nears overflow, which is rare after one step.
     if (__any_sync(kAllLanes, overflowing)) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
@@ -263,17 +265,17 @@ DSV_DEVICE void Normalise(const SelectionProblem& problem, const QuerySegment& s
 // The largest weight that a key has in this lane's quarter of the group.
 template <int kSlots>
 DSV_DEVICE uint32_t QuarterWeight(const float (&logits)[kSlots], float to_base2) {
-  // The largest negative logit has the least bits, and the integer unit compares three at once.
-  // Any positive one has less still, and all of those weigh 1.
+  // As an unsigned integer, the largest negative logit is the smallest, and one instruction takes
+  // the minimum of three. A positive logit is smaller still, and its weight is always clamped to 1.
   uint32_t best = min(__float_as_uint(logits[0]), __float_as_uint(logits[1]));
   if constexpr (kSlots == 4)
     best = __vimin3_u32(best, __float_as_uint(logits[2]), __float_as_uint(logits[3]));
   return __float_as_uint(__saturatef(Exp2(__uint_as_float(best) * to_base2)));
 }
 
-// Returns, for each of two words, the score of the key that has this lane's number. A product with
-// a matrix of zeros and ones gives lane t its quad's sum for key t. It keeps 11 bits of each term,
-// where the levels keep 8.
+// Returns the score of key number Lane() in each of two words. Multiplying by a matrix of zeros and
+// ones gives lane t of a quad the sum of the four quarters' weights for key t. This tf32 product
+// keeps 11 bits of each term, which is enough because the levels keep only 8.
 template <int kSlots>
 DSV_DEVICE float2 ScoresOf(const float (&first)[4][kSlots], const float (&second)[4][kSlots],
                            float to_base2) {
@@ -296,7 +298,7 @@ DSV_DEVICE int LevelOf(float score) {
   return __viaddmin_s32_relu(__float_as_uint(score) >> 16, -kLowestScoreBits, kScoreLevels - 2);
 }
 
-// Every key above `level` is selected, and the first `ties` at it.
+// The selection is every key above `level`, and the first `ties` keys at that level.
 struct Threshold {
   int level, ties;
 };
@@ -312,19 +314,19 @@ DSV_DEVICE Threshold FindThreshold(const int* histogram, int wanted) {
   return {top, wanted};
 }
 
-// The keys of a run whose level is at least `level`. Pair i holds the levels of keys i and 32 + i.
+// Returns a mask of which of 64 keys are at `level` or above. pairs[i] holds keys i and 32 + i.
 DSV_DEVICE uint64_t AtLeast(const uint32_t (&pairs)[32], int level) {
   uint32_t bits[2] = {};
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
-    // Each half's sum reaches its top bit just when that level is high enough.
+    // The addition sets the top bit of a 16-bit half exactly when that half is at least `level`.
     bits[i / 16] = bits[i / 16] >> 1 | ((pairs[i] + (0x8000 - level) * 0x10001u) & 0x80008000);
   }
   return uint64_t{__byte_perm(bits[0], bits[1], 0x7632)} << 32 |
          __byte_perm(bits[0], bits[1], 0x5410);
 }
 
-// The levels of a span's keys start on a whole step, which takes this many pairs.
+// Returns the number of level pairs stored for a range of keys, padded to a multiple of 128 keys.
 DSV_DEVICE int PairsOf(Range span) { return CeilDiv(span.size(), 128) * 64; }
 
 // Sets the bits of the 64 keys from `first_key`, in a row of the selection.
@@ -337,8 +339,8 @@ DSV_DEVICE void SetBits(const SelectionProblem& problem, int64_t* selection, uns
   if (shift > 0 && bits >> (64 - shift) != 0) atomicOr(word + 1, bits >> (64 - shift));
 }
 
-// Selects from one span, and takes the ties that it uses from `threshold`. Each lane takes 64 keys
-// at a time.
+// Writes the selection's bits for one range of keys, and subtracts the ties that it selects from
+// `threshold.ties`. Each lane handles 64 keys at a time.
 DSV_DEVICE void Emit(const SelectionProblem& problem, Range span, const uint32_t* levels,
                      Threshold& threshold, int64_t* selection) {
   const int runs = CeilDiv(span.size(), kKeyRun);
@@ -368,8 +370,8 @@ DSV_DEVICE void Emit(const SelectionProblem& problem, Range span, const uint32_t
   }
 }
 
-// Writes the key at each of a group's places to `own_keys`, or -1 if there is none. They all lie in
-// the group's cell. It takes one warp.
+// Writes to `own_keys` the key of each query's own token, or -1 if there is none. Sorting moves a
+// query only within its cell of kCell tokens, so only that cell is searched. One warp calls this.
 DSV_DEVICE void FindOwnKeys(const SelectionProblem& problem, const QuerySegment& segment,
                             int head_index, Range group, int* own_keys) {
   const int offset = segment.key_offset, first_key = group.begin + offset;
@@ -389,7 +391,7 @@ DSV_DEVICE void FindOwnKeys(const SelectionProblem& problem, const QuerySegment&
       distance[i] = __ldg(places + min(first + 32 * i, end - 1)) - group.begin;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      // The given places may count from any cell.
+      // `query_places` may be offset by any whole number of cells.
       const int at = distance[i] % kCell;
       if (at < group.size() && first + 32 * i < end) own_keys[at] = first + 32 * i + offset;
     }
@@ -397,7 +399,7 @@ DSV_DEVICE void FindOwnKeys(const SelectionProblem& problem, const QuerySegment&
   __syncwarp();
 }
 
-// Moves those of a group's own keys that are in `span` to the top level. It takes one warp.
+// Raises the group's own keys in `span` to the top level. One whole warp must call this.
 DSV_DEVICE void RaiseOwnKeys(const int* own_keys, int count, Range span, int* histogram,
                              uint32_t* levels) {
   constexpr int kMostOwn = 256 / 32;
@@ -429,7 +431,7 @@ DSV_DEVICE void FindLevels(const Scorer<kRank, kSlots, kTeam>& scorer, Range spa
   const bool weighted = weights != nullptr;
   const float* lane_weights = weights + span.begin + Lane();
   const int left = span.size() - Lane();
-  // This lane's weights are read one of its team's steps ahead.
+  // Each lane loads its weights one step before it needs them.
   float ahead[kWords];
   const auto read_weights = [&](int first) {
 #pragma unroll
@@ -472,7 +474,7 @@ DSV_DEVICE void TakeTurn(const SelectionProblem& problem, int turn) {
   const int batch = head_index / problem.heads, head = head_index % problem.heads;
   const int team = Uniform(threadIdx.x / (32 * kTeam));
   const bool leads = threadIdx.x / 32 % kTeam == 0;
-  // The segment's groups are dealt evenly to its turns.
+  // The segment's groups are assigned to its turns round-robin.
   const int within = team * per_head + (turn - segment.first_turn) % per_head;
   const int group = segment.first_group + within;
   const Range places = segment.PlacesOf(group, problem.group_size);
@@ -512,7 +514,7 @@ DSV_DEVICE void TakeTurn(const SelectionProblem& problem, int turn) {
                          ? problem.key_counts[head]
                          : problem.segment_counts[segment.index * problem.heads + head];
   Threshold threshold = FindThreshold(histogram, wanted);
-  __syncwarp();  // The next group's first act is to clear the histogram.
+  __syncwarp();  // All lanes must finish reading the histogram before the next turn clears it.
   int64_t* row = problem.selection + (int64_t{head_index} * problem.groups + group) * problem.runs;
   for (int span = 0; span < segment.span_count; ++span) {
     Emit(problem, segment.spans[span].keys, levels, threshold, row);
@@ -523,7 +525,7 @@ DSV_DEVICE void TakeTurn(const SelectionProblem& problem, int turn) {
 template <int kRank, int kSlots, int kTeam>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     SelectKernel(const __grid_constant__ SelectionProblem problem) {
-  // Turns get shorter, so every second round deals them out backwards, which evens out the work.
+  // Turns are sorted longest first, so odd rounds assign them in reverse to balance the load.
   for (int round = 0; round * gridDim.x < problem.turns; ++round) {
     const int turn = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (turn < problem.turns) TakeTurn<kRank, kSlots, kTeam>(problem, turn);
@@ -541,7 +543,7 @@ cudaError_t LaunchFor(const SelectionProblem& problem, cudaStream_t stream) {
       Stages(kTeam) * kStageBytes + problem.teams * kHistogramBytes, stream, problem);
 }
 
-// Numbers the segments' turns for blocks of `teams`. Returns the number of turns.
+// Sets each segment's `first_turn`, given `teams` teams in a block. Returns the number of turns.
 int NumberTurns(const SelectionProblem& problem, std::vector<QuerySegment>& segments, int teams) {
   int turns = 0;
   for (QuerySegment& segment : segments) {
@@ -551,7 +553,7 @@ int NumberTurns(const SelectionProblem& problem, std::vector<QuerySegment>& segm
   return turns;
 }
 
-// Estimates the keys that the busiest block streams: those of the first turn in each round.
+// Estimates how many keys the busiest block reads, by adding up the longest turn of each round.
 int64_t KeysOfBusiestBlock(const std::vector<QuerySegment>& segments, int turns, int blocks) {
   int64_t keys = 0;
   auto segment = segments.begin();
@@ -570,10 +572,10 @@ void ChooseGrid(SelectionProblem& problem, std::vector<QuerySegment>& segments, 
   int64_t best_cost = std::numeric_limits<int64_t>::max();
   for (int team = 1; team <= (problem.rank == kTeamRank ? kLargestTeam : 1); team *= 2) {
     const int most_teams = (max_shared_bytes - Stages(team) * kStageBytes) / kHistogramBytes;
-    // Each round over the multiprocessors takes as long as its busiest scheduler, of four.
+    // A multiprocessor waits for the busiest of its four schedulers, so try multiples of 4 warps.
     for (int warps = 4; warps <= std::min(kMaxWarps, team * most_teams); warps += 4) {
       const int turns = NumberTurns(problem, segments, warps / team);
-      // Fixed parts stand for the latency that few warps leave exposed, and for a team's barriers.
+      // The + 4 models latency that few warps cannot hide; the + 1 models a team's barriers.
       const int64_t cost =
           KeysOfBusiestBlock(segments, turns, multiprocessors) * ((warps + 4) / team + (team > 1));
       if (cost >= best_cost) continue;

@@ -21,7 +21,7 @@ struct MeansProblem {
   Pieces<kRun> runs;
 };
 
-// It takes runs of kQueryRun or kKeyRun rows.
+// kRun, the number of rows in each mean, must be kQueryRun or kKeyRun.
 template <int kRun>
 cudaError_t RunMeans(const MeansProblem<kRun>& problem, cudaStream_t stream);
 
@@ -40,19 +40,21 @@ struct SelectionProblem {
   int64_t* selection;         // [batch, heads, groups, runs]
   // Whether `selection` starts as zeros. It must, unless every group sees all keys in one span.
   bool cleared;
-  // In one turn a block selects for up to `teams` groups of one segment and head. Turns are
-  // numbered by segment, in this table's order, and then by batch and head.
+  // A team is the warps that select for one group of queries. In one turn, a block selects for up
+  // to `teams` groups of one segment and head. Turns are ordered as this table is, then by batch
+  // and head.
   Table<QuerySegment> segments;
   int blocks, turns, teams, team_warps;  // From ChooseGrid.
   uint32_t* levels;                      // Scratch, [blocks, teams, LevelPairs].
 };
 
-// Two 16-bit levels to an element, with room for a last step of 128 keys in each visible span.
+// Returns the size of a team's scratch row. Each element holds two levels (16-bit scores), and each
+// visible range of keys is padded to a multiple of 128.
 constexpr int64_t LevelPairs(const SelectionProblem& problem) {
   return (problem.runs + 2 * kMaxVisibleSpans) * 32;
 }
 
-// It also puts `segments` in the order in which they are taken, and numbers their turns.
+// Chooses the launch's sizes, sorts `segments` into processing order, and numbers their turns.
 void ChooseGrid(SelectionProblem& problem, std::vector<QuerySegment>& segments, int multiprocessors,
                 int max_shared_bytes);
 cudaError_t SelectKeys(const SelectionProblem& problem, cudaStream_t stream);

@@ -1,8 +1,9 @@
-// The tail's first-order term, which kernels/sparse_attention.h defines. These kernels serve every
-// architecture. The attention kernels apply the slope, and find its gradient, themselves.
+// Computes the tail's slope, the correction matrix that kernels/sparse_attention.h defines, on
+// every architecture. The attention kernels apply the slope and compute its gradient. A residual is
+// a key or value minus the mean of its run of 64 keys.
 //
-// - SlopeKernel makes each query segment's slope from its sample of keys.
-// - SampleGradientKernel passes the slope's gradient on to the sampled keys and values.
+// - SlopeKernel computes each query segment's slope from a sample of the keys.
+// - SampleGradientKernel backpropagates the slope's gradient to the sampled keys and values.
 
 #include "kernels/cuda/half_sums.cuh"
 #include "kernels/cuda/portable/tiles.cuh"
@@ -15,7 +16,7 @@ using portable::Tile;
 
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
-// The kernels that read the sample take this many of the slope's channels in a block.
+// A block of either kernel handles this many of the slope's channels.
 constexpr int kSide = 32;
 
 DSV_DEVICE int Warp() { return threadIdx.x / 32; }
@@ -53,7 +54,7 @@ class Sample {
   const int stride_;
 };
 
-// Returns 16 bytes of a sampled row less the same bytes of its run's mean.
+// Returns 16 bytes of a sampled row's residual.
 DSV_DEVICE uint4 Residual(const EntryRows& rows, int2 entries, int byte) {
   uint4 own = __ldg(reinterpret_cast<const uint4*>(rows.At(entries.x, byte)));
   const uint4 mean = __ldg(reinterpret_cast<const uint4*>(rows.At(entries.y, byte)));
@@ -134,9 +135,9 @@ DSV_DEVICE void AddRow(char* to, const float (&values)[kSide / 2], int half, flo
 // The number of blocks that share out a sample in SampleGradientKernel.
 constexpr int kSampleParts = 4;
 
-// A block takes kSide channels of either the keys' or the values' gradient. A key's gradient is its
-// value's residual times the slope's gradient, and a value's is its key's residual times that. The
-// run's mean gets the opposite.
+// A block computes kSide channels of the keys' or the values' gradient. A key's gradient is its
+// value's residual times the slope's gradient. A value's gradient is its key's residual times the
+// slope's gradient. The run's mean receives the same gradients, negated.
 template <int kDim>
 __global__ void __launch_bounds__(kThreads)
     SampleGradientKernel(const __grid_constant__ AttentionProblem problem,

@@ -16,7 +16,7 @@ at::Tensor RmsNormRope(const at::Tensor& x, const at::Tensor& weight, const at::
   const at::Tensor wide = x.to(AccumulateType(x));
   at::Tensor result = wide * (wide.square().mean(-1, true) + epsilon).rsqrt() * weight;
   if (rotation.defined()) {
-    // Turning a pair of channels is a complex product.
+    // Rotating a pair of channels is a complex multiplication.
     const int64_t pairs = rotation.size(1);
     const at::Tensor heads =
         result.contiguous().view({x.size(0), x.size(1), x.size(2) / (2 * pairs), pairs, 2});

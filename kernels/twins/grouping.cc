@@ -9,12 +9,12 @@
 namespace dsv::kernels::twins {
 namespace {
 
-// Sums are of whole numbers in fp64, so their order does not matter. Every other step is one
-// correctly rounded fp32 operation, which the kernel repeats.
+// This must match the CUDA kernel bit for bit. All sums are of integers in fp64, so their order
+// does not matter. Every other step is one correctly rounded fp32 operation, as in the kernel.
 
 struct Rounded {
   at::Tensor values;  // fp64
-  at::Tensor unit;    // What 1 stands for.
+  at::Tensor unit;    // The quantization step.
 };
 
 // Scales fp32 `values` so that the largest over `dims` becomes `largest`, and rounds them.
@@ -24,7 +24,7 @@ Rounded Round(const at::Tensor& values, at::IntArrayRef dims, float largest) {
   return {(values * scale).round_().to(at::kDouble), range / largest};
 }
 
-// The parts that the cells have been halved into so far.
+// The parts that recursive halving has produced so far. A place is a position in the sorted order.
 struct Parts {
   at::Tensor features;  // [parts, places, rank]
   at::Tensor present;   // [parts, places, 1]: whether a place holds a row.
@@ -42,8 +42,8 @@ struct Parts {
     totals = features.sum(1, true);
   }
 
-  // Each row's position along the line between the part's two clusters. The line starts along the
-  // channel that varies most, and each round points it from one cluster's mean to the other's.
+  // Finds each row's position along the line between the part's two clusters. The line starts along
+  // the most varied channel. Each round points it from one cluster's mean to the other's.
   at::Tensor Positions(float largest) const {
     const auto [variation, channel] =
         (features.square().sum(1, true) * counts - totals.square()).max(2, true);
@@ -55,7 +55,7 @@ struct Parts {
       const at::Tensor middle = (totals * direction).sum(2, true).to(at::kFloat) / count;
       const at::Tensor length = direction.square().sum(2, true).to(at::kFloat).clamp_min(1).sqrt();
       const at::Tensor gain = at::full_like(margin, largest) / (length * margin);
-      // From -largest for a row of one cluster to largest for a row of the other.
+      // A row's side ranges from -largest, deep in one cluster, to +largest, deep in the other.
       const at::Tensor sides = ((features.bmm(direction.mT()).to(at::kFloat) - middle) * gain)
                                    .clamp_(-largest, largest)
                                    .round_()
@@ -79,7 +79,7 @@ Ordered OrderCells(const at::Tensor& features, int64_t leaf) {
   const int64_t rows = features.size(1);
   const int64_t places = std::max<int64_t>(leaf, std::bit_ceil<uint64_t>(rows));
   const at::Tensor finite = features.to(at::kFloat).nan_to_num(0, 0, 0);
-  // Features of a wider type keep more bits, so that rounding adds little to what moves them.
+  // fp32 and fp64 features keep more bits, so that quantization does not amplify small changes.
   const float largest = features.element_size() > 2 ? 0x1p18F : kLargestFeature;
   const Rounded rounded =
       Round(finite - (finite.amax(1, true) + finite.amin(1, true)) / 2, {1, 2}, largest);
@@ -98,7 +98,7 @@ Ordered OrderCells(const at::Tensor& features, int64_t leaf) {
   }
 
   const Parts leaves(cells, order, rows, leaf);
-  // These need not be exact. The last term stands for what rounding to eight bits hides.
+  // The distances need not be exact. The last term allows for what 8-bit quantization removes.
   const at::Tensor squares =
       (leaves.features - leaves.totals / leaves.counts).to(at::kFloat).square().sum(2) +
       std::pow(largest / kLargestFeature, 2);

@@ -10,21 +10,21 @@
 namespace dsv::kernels::twins {
 namespace {
 
-// The most probabilities that are held at once.
+// The largest number of probabilities that are held in memory at once.
 constexpr int64_t kChunkElements = int64_t{1} << 25;
 
-// What a query segment needs to know of the keys that it sees, joined in order.
+// The keys that one segment of queries may see, concatenated in order.
 struct VisibleKeys {
   at::Tensor indices;  // [visible]
   std::vector<int64_t> span_lengths;
   at::Tensor rows;     // [batch, heads, visible, rank]
   at::Tensor weights;  // [batch, heads, visible], or undefined.
-  // [batch, heads, visible]: the place of each key's own query, counted from the segment's first
-  // place. It lies outside the segment if that query does.
+  // [batch, heads, visible]: the sorted position of the query that is the same token as each key,
+  // counted from the segment's start. It is out of range if that query is in another segment.
   at::Tensor places;
 };
 
-// [batch, groups, visible]: higher is selected first, and no two keys of a group are equal.
+// Returns priorities, [batch, groups, visible]. The highest is selected first, and none are tied.
 at::Tensor Priorities(const at::Tensor& scores, const at::Tensor& places, int64_t group_size,
                       int64_t first_group) {
   const int64_t keys = scores.size(2);
@@ -37,7 +37,7 @@ at::Tensor Priorities(const at::Tensor& scores, const at::Tensor& places, int64_
   return level.to(at::kLong) * keys - at::arange(keys, integers);
 }
 
-// Returns VisibleKeys::places. `known` has the places of the queries that the caller holds.
+// Returns VisibleKeys::places. `known` has the sorted positions of the caller's queries.
 at::Tensor OwnPlaces(const at::Tensor& indices, const at::Tensor& known,
                      const QuerySegment& segment) {
   const Span& own = segment.places;
@@ -100,7 +100,7 @@ at::Tensor SelectInSegment(const at::Tensor& query_means, const at::Tensor& keys
 at::Tensor SelectInClip(const at::Tensor& query_means, const at::Tensor& keys,
                         at::IntArrayRef key_counts, int64_t group_size, int64_t first_query,
                         double scale, SelectionHints hints) {
-  // The given places may count from any cell, so this counts them from the first query's.
+  // `query_places` may be offset by a multiple of kCell, so count from the first query's cell.
   if (at::Tensor& places = hints.query_places; places.defined()) {
     places = at::arange(places.size(2), places.options()).floor_divide(kCell) * kCell +
              places.remainder(kCell);

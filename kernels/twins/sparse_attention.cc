@@ -12,8 +12,8 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// The rows that one head's groups gather from: the keys, the tail, and a row of zeros that pads
-// short lists.
+// Returns the rows that one head's query groups gather from: the keys or values, the tail (the mean
+// of each run of 64 keys), and a row of zeros that pads short lists of keys.
 at::Tensor Table(const at::Tensor& rows, const at::Tensor& given_tail, const SparsePattern& pattern,
                  int64_t batch, int64_t head) {
   const auto options = rows.options().dtype(AccumulateType(rows));
@@ -43,14 +43,14 @@ at::Tensor RunLengths(const SparsePattern& pattern, int64_t keys) {
   return at::cat(parts);
 }
 
-// One head's part of an order or of its inverse.
+// Returns one head's permutation of rows, or the identity if `order` is undefined.
 at::Tensor OrderOf(const at::Tensor& order, const at::Tensor& rows, int64_t count, int64_t batch,
                    int64_t head) {
   return order.defined() ? order[batch][head].to(at::kLong)
                          : at::arange(count, rows.options().dtype(at::kLong));
 }
 
-// This says how one head's keys are pooled in the tail.
+// Describes how one head's keys are divided into runs.
 struct Runs {
   at::Tensor lengths;
   at::Tensor of_key;  // The run of each key that is not global.
@@ -63,7 +63,8 @@ struct Runs {
   }
 };
 
-// The tail's slope for one head and query segment. `keys` and `values` are the head's Tables.
+// The slope matrix (see kernels/sparse_attention.h) of one head and query segment. `keys` and
+// `values` come from Table.
 struct Slope {
   at::Tensor sample;  // The rows of the sampled keys.
   at::Tensor means;   // The rows of their runs' means.
@@ -79,7 +80,7 @@ struct Slope {
         matrix(key_residuals.mT().mm(value_residuals).mul_(factor)),
         gradient(at::zeros_like(matrix)) {}
 
-  // Passes `gradient` on to the gradients of the two Tables.
+  // Backpropagates `gradient` into the gradients of the key table and the value table.
   void AddGradient(const at::Tensor& of_keys, const at::Tensor& of_values) const {
     const auto add = [&](const at::Tensor& table, const at::Tensor& rows) {
       table.index_add_(0, sample, rows).index_add_(0, means, rows, -1);
@@ -119,12 +120,12 @@ struct Chunk {
   int64_t segment;  // The index of their query segment.
   int64_t groups;
   int64_t queries_per_group;
-  int64_t first_of_tail = 0;  // A list ends with the tail.
-  at::Tensor queries;         // Their rows.
+  int64_t first_of_tail = 0;  // The tail's entries start here, and end each list.
+  at::Tensor queries;         // The queries' row indices.
   at::Tensor rows;            // [groups * list], into the head's Table.
   at::Tensor bias;            // [groups, 1, list]
 
-  // [queries, ...] to this chunk's [groups, queries_per_group, ...], and back.
+  // Queries gathers this chunk's rows as [groups, queries_per_group, ...]; Store writes them back.
   at::Tensor Queries(const at::Tensor& all) const {
     return all.index_select(0, queries).unflatten(0, {groups, queries_per_group});
   }
@@ -193,7 +194,7 @@ Visible VisibleTo(const QuerySegment& segment, const Segments& segments,
 template <typename Visit>
 void ForEachChunk(const at::Tensor& query, const Runs& runs, const SparsePattern& pattern,
                   int64_t batch, int64_t head, const Visit& visit) {
-  // On a CPU the logits should stay in cache; on a GPU launches cost more than memory.
+  // A CPU needs small chunks, whose logits stay in cache. A GPU needs large ones, to save launches.
   const int64_t chunk_elements = int64_t{1} << (query.is_cpu() ? 18 : 26);
   const int64_t size = pattern.group_size;
   const at::Tensor words = pattern.selection[batch][head];
@@ -226,7 +227,7 @@ void ForEachChunk(const at::Tensor& query, const Runs& runs, const SparsePattern
   }
 }
 
-// What to subtract from logits; a query with no keys has -inf, and must not come to NaN.
+// Replaces -inf by 0. A query with no keys has that offset, and subtracting it would give NaN.
 at::Tensor Finite(const at::Tensor& offset) { return offset.masked_fill(offset.isneginf(), 0); }
 
 // Returns one head's log-sum-exp as [1 or 2, queries].
@@ -234,8 +235,8 @@ at::Tensor LogSums(const AttentionOutput& forward, int64_t batch, int64_t head) 
   return at::atleast_2d(forward.log_sum_exp.select(-3, batch).select(-2, head));
 }
 
-// Adds the gradient of a head's Table to `rows`, which is [keys, dim]. A tail made of these rows'
-// means passes its share back, and a given tail's gradient goes to `given_tail`.
+// Adds the gradient of a head's Table to `rows`, which is [keys, dim]. The tail's gradient goes to
+// `given_tail` if that is defined, and is otherwise divided evenly among each run's rows.
 void AddGradient(const at::Tensor& table, const Runs& runs, const at::Tensor& rows,
                  const at::Tensor& given_tail) {
   rows.add_(table.narrow(0, 0, rows.size(0)));
@@ -276,7 +277,7 @@ AttentionOutput SparseAttention(const at::Tensor& query, const at::Tensor& key,
           chunk.Store(log_sums[1], (peak + of_tail.log()).squeeze(2));
           sum.addcmul_(of_tail, q.matmul(slopes[chunk.segment].matrix));
         }
-        // The peak's own weight is 1, so only an empty list's total is raised.
+        // The largest logit has a weight of 1, so the clamp affects only a query with no keys.
         chunk.Store(result.output[batch][head], sum.div_(total.clamp_min(1)));
       });
     }

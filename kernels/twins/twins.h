@@ -1,5 +1,5 @@
-// Each kernel in plain ATen: its test oracle, and the path for CPUs and for types that no kernel
-// takes. Arguments are those of the public functions, already checked.
+// A kernel's twin is its plain ATen version. It is the reference in tests, and the fallback for
+// CPUs and unsupported types. The public functions in kernels/ have already checked the arguments.
 
 #pragma once
 

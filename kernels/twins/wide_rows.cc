@@ -17,7 +17,7 @@ at::Tensor Fp8Product(const Fp8Rows& left, const Fp8Rows& right, const at::Tenso
 }
 
 Fp8Rows TransposeToFp8(const at::Tensor& matrix, const at::Tensor& factors) {
-  // FP8's zero is the byte 0, and ATen pads bytes on every device.
+  // This pads the values as bytes, which ATen supports on every device. FP8's zero is the byte 0.
   const auto transposed = [](const at::Tensor& values) {
     const int64_t padding = -values.size(0) & (kFp8Unit - 1);
     return at::constant_pad_nd(values.view(at::kByte).t(), {0, padding})

@@ -80,7 +80,7 @@ at::Tensor ContextEmbedder::RefineText(const at::Tensor& text, const at::Tensor&
     const Tensors gates = block.gates(summary).chunk(2, 2);
     Tensors heads = Linear::Each({block.query, block.key, block.value}, block.attention_norm(x));
     for (at::Tensor& each : heads) each = each.unflatten(2, {shape_.heads, -1}).transpose(1, 2);
-    // A caption is short, and cuDNN would take far longer to plan each new length than this runs.
+    // This avoids cuDNN, whose planning for each new length takes far longer than the attention.
     const at::Tensor attended =
         std::get<0>(at::_scaled_dot_product_attention_math(heads[0], heads[1], heads[2]));
     x = x + gates[0] * block.output(attended.transpose(1, 2).flatten(2));

@@ -27,7 +27,7 @@ class ContextEmbedder {
     Linear query, key, value, output, mlp_up, mlp_down, gates;
   };
 
-  // These take one clip, without padding.
+  // These take the inputs of one clip, without padding.
   at::Tensor EmbedImage(const at::Tensor& image) const;
   at::Tensor EmbedGlyphs(const at::Tensor& glyphs) const;
   at::Tensor RefineText(const at::Tensor& text, const at::Tensor& sigma) const;

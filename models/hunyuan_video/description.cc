@@ -36,7 +36,7 @@ ModelShape Released() {
                   {"target_size", kSize480p}}};
 }
 
-// The name in Tencent's release, where a block's queries, keys and values are apart.
+// Returns the name in Tencent's release, which stores a block's Q, K and V weights separately.
 std::string TencentName(const std::string& name) {
   if (name.starts_with("transformer_blocks.")) {
     return Renamed(name, {{"^transformer_blocks", "double_blocks"},
@@ -82,7 +82,7 @@ std::string TencentName(const std::string& name) {
                         {"^proj_out", "final_layer.linear"}});
 }
 
-// Tencent's name, in a file that fuses queries, keys and values.
+// Converts Tencent's name to the name in a file that fuses the Q, K and V weights.
 StoredName Fused(const std::string& tencent_name) {
   const std::string name = tencent_name + ".";
   for (const int64_t part : {0, 1, 2}) {
@@ -92,7 +92,7 @@ StoredName Fused(const std::string& tencent_name) {
     fused.pop_back();
     return {fused, 3, {part}};
   }
-  // Tencent's head has the shift first, and diffusers' the scale.
+  // Tencent's final layer stores the shift before the scale, and diffusers stores the scale first.
   if (name.starts_with("final_layer.adaLN_modulation")) return {tencent_name, 2, {1, 0}};
   return {tencent_name};
 }
@@ -174,7 +174,7 @@ class HunyuanVideoDescription : public Family {
   }
 
   std::string ToConfig(const ModelShape& shape) const override {
-    // Readers round the MLP's size down.
+    // Loaders compute the MLP's size as floor(ratio * width), so the ratio must not round down.
     double ratio = static_cast<double>(shape.ffn_dim) / shape.width();
     if (ratio * shape.width() < shape.ffn_dim) ratio = std::nextafter(ratio, INFINITY);
     const nlohmann::json config = {{"_class_name", diffusers_class()},
@@ -201,7 +201,7 @@ class HunyuanVideoDescription : public Family {
     return config.dump(2) + "\n";
   }
 
-  // The tensors do not show the task, so it is taken from the data.
+  // The tensors do not show whether the model is text- or image-to-video, so the data decides.
   std::optional<ModelShape> FromTensors(const TensorShapes& shapes,
                                         int64_t /*heads*/) const override {
     const std::string patches = "x_embedder.proj.weight";

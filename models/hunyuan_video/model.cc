@@ -1,5 +1,5 @@
-// HunyuanVideo 1.5's transformer. The video and its context are two streams with weights of their
-// own, which meet only in self-attention.
+// HunyuanVideo 1.5's transformer. The video and its context (the text and image tokens) are two
+// streams with weights of their own, which meet only in self-attention.
 
 #include "models/model.h"
 
@@ -21,8 +21,8 @@ struct StreamNames {
   std::string modulation, query, key, value, query_norm, key_norm, output, mlp;
 };
 
-// One stream's part of a block. `x` may hold no tokens, `time` is [batch, 1, width], and
-// `padded` is as SplitLinear takes it.
+// One stream's part of a block. `x` may hold no tokens, `time` is [batch, 1, width], and `padded`
+// is the most tokens that any rank of the tensor-parallel group holds.
 class Stream {
  public:
   Stream(const ModelShape& shape, LayerFactory& layers, const StreamNames& names) : shape_(shape) {
@@ -60,7 +60,7 @@ class Stream {
                                  shape_.epsilon, projections_[0].TakesFp8());
     Tensors projected = SplitLinear::Each(projections_, branch, padded);
     for (at::Tensor& each : projected) each = each.unflatten(2, {shape_.heads, shape_.head_dim});
-    // Each head has a norm of its own, so the heads pose as a batch.
+    // Each head is normalized separately, so the heads are treated as a batch.
     for (size_t i = 0; i < norms_.size(); ++i) {
       const at::Tensor heads = projected[i].transpose(1, 2).flatten(0, 1);
       projected[i] = kernels::RmsNormRope(heads, Tracked(*norms_[i]), rotation, shape_.epsilon)
@@ -92,7 +92,7 @@ class Stream {
   std::vector<const Parameter*> norms_;
 };
 
-// Its streams are the video and the context. They share the SiLU of the time's embedding.
+// The two streams are the video and the context. Both read the SiLU of the timestep's embedding.
 class HunyuanVideo : public Model {
  public:
   HunyuanVideo(const ModelShape& sizes, const BlockOptions& options)
@@ -137,7 +137,7 @@ class HunyuanVideo : public Model {
                                      ? inputs.named.at(kConditionInput)
                                      : patches.new_zeros({patches.size(0), patches.size(1),
                                                           cells * shape().condition_channels});
-    // The refiner attends over the whole text, so every rank embeds it all and keeps its part.
+    // The refiner attends over all the text, so every rank embeds all of it and keeps its part.
     const at::Tensor context =
         context_(inputs).slice(1, positions.global_begin, positions.global_end).contiguous();
     return {{patches_(ChannelsFirst({patches, condition}, cells)), context},

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kDefaultLoraRank = 32;
 
-// The highest rank of any of the file's layers, or 0 if no file is named.
+// Returns the highest LoRA rank among the file's layers, or 0 if no file is named.
 absl::StatusOr<int> RankOf(const char* key, const std::string& lora_file) {
   if (lora_file.empty()) return 0;
   const absl::StatusOr<LoraHeader> header = ReadLoraHeader(lora_file);

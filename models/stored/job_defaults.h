@@ -1,4 +1,4 @@
-// The defaults of a job that depend on the files that it starts from.
+// Fills in the job defaults that depend on a pretrained model or an existing LoRA.
 
 #pragma once
 
@@ -7,9 +7,9 @@
 
 namespace dsv {
 
-// Sets the keys that a job with `model.pretrained` leaves out: it trains a LoRA, of the rank of
-// `lora.start_from` or else of rank 32, at the timestep shift of the model's makers. Call this
-// before FillJobDefaults, whose values are those for training from scratch.
+// Sets the keys that a job with `model.pretrained` leaves out. By default, the job trains a LoRA
+// with the timestep shift of the model's authors. The LoRA has the rank of `lora.start_from`, or
+// else 32. Call this before FillJobDefaults, whose defaults are for training from scratch.
 absl::Status FillPretrainedDefaults(v1::JobSpec& job);
 
 }  // namespace dsv

@@ -27,7 +27,7 @@ constexpr const char* kPrefixes[] = {
     "base_model_", "model_", "module_",  "diffusion_model_", "pipe_",        "dit_",
     "lora_",       "unet_",  "lycoris_", "transformer_2_",   "transformer_", "denoising_model_"};
 
-// In lower case. PEFT may put an adapter's name after these, before ".weight".
+// Lower-case suffixes of a LoRA's keys. PEFT may put an adapter's name between these and ".weight".
 constexpr std::pair<const char*, std::string Layer::*> kHalves[] = {
     {".lora_a.", &Layer::a},
     {".lora_b.", &Layer::b},
@@ -48,7 +48,7 @@ constexpr std::pair<const char*, std::string Layer::*> kEndings[] = {
     {".w_norm", &Layer::weight_difference},
     {".b_norm", &Layer::bias_difference}};
 
-// Part of a key, and the kind of adapter that has such keys.
+// Substrings of keys that reveal another kind of adapter, each with the name of that kind.
 constexpr std::pair<const char*, const char*> kOtherAdapters[] = {
     {".lokr_", "LoKr"},
     {".hada_", "LoHa"},
@@ -81,8 +81,8 @@ absl::StatusOr<fs::path> FindFile(const fs::path& path) {
                      : " is a folder with several .safetensors files; name the one to use");
 }
 
-// Returns the layer that a key belongs to, and which of its tensors it is. The second is null if
-// the key is no part of a LoRA.
+// Returns the name of a key's layer, and the member of Layer that the key fills. The member is null
+// if the key is not part of a LoRA.
 std::pair<std::string, std::string Layer::*> SplitKey(const std::string& key) {
   const std::string lower = absl::AsciiStrToLower(key) + ".";
   for (const auto& [marker, half] : kHalves) {

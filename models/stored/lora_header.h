@@ -1,5 +1,5 @@
-// Which layers a LoRA file changes, in any of the spellings that trainers use. Only the file's
-// header is read.
+// Finds which layers a LoRA file changes, in any of the naming schemes that training tools use. It
+// reads only the file's header.
 
 #pragma once
 
@@ -19,7 +19,8 @@ struct LoraHeader {
     std::string name;  // As the file spells it.
     std::string a, b, alpha;
     std::string b_bias;  // PEFT's `lora_bias`, which is scaled as B is.
-    // These are added as they are. A LoRA that was extracted from two models has them.
+    // Full differences that are added to the weight and the bias without scaling. A LoRA that was
+    // extracted by comparing two models has them.
     std::string weight_difference, bias_difference;
   };
 

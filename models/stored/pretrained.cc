@@ -68,7 +68,7 @@ absl::StatusOr<ModelShape> FromTensors(const fs::path& path, int64_t heads) {
                       : "its tensors are those of no transformer that DSV trains");
 }
 
-// Sets `configured` if diffusers' config.json gave the shape.
+// Sets `configured` to true if the shape came from diffusers' config.json.
 absl::StatusOr<ModelShape> ReadShape(const fs::path& transformer, bool& configured) {
   std::optional<ModelShape> shape;
   int64_t heads = 0;
@@ -96,7 +96,7 @@ absl::StatusOr<std::vector<fs::path>> FindTransformers(const v1::ModelSpec& spec
     for (const char* name : {high, low}) {
       if (found.size() < 2 && PathExists(path / name)) found.push_back(path / name);
     }
-    // One expert alone would be trained on noise levels that it never sees.
+    // Without this check, a lone expert would be trained on noise levels that it was not made for.
     if (low_noise.empty() && !spec.has_experts() &&
         (path.filename() == high || path.filename() == low) &&
         PathExists(path.parent_path() / high) && PathExists(path.parent_path() / low)) {
@@ -126,7 +126,7 @@ absl::Status ReadHunyuanRelease(Pretrained& model) {
   }
   const bool for_images = absl::StrContains(task, "i2v");
   if (for_images != absl::StrContains(task, "t2v")) model.named_for_images = for_images;
-  // The model's own shape stays as it is, since a run's checkpoints are compared with it.
+  // This changes only a copy of the shape, because saved checkpoints must still match the original.
   constexpr double kSize720p = 960;
   ModelShape released = model.shape;
   released.image_to_video = for_images;
@@ -185,7 +185,7 @@ absl::StatusOr<Pretrained> ReadPretrained(const v1::ModelSpec& spec) {
   if (model.either_task) DSV_RETURN_IF_ERROR(ReadHunyuanRelease(model));
   if (const fs::path pipeline = PipelineOf(spec.pretrained());
       !pipeline.empty() && PathExists(pipeline / "model_index.json")) {
-    // A pipeline says for itself whether it has two experts.
+    // A diffusers pipeline's own configuration says whether it has two experts.
     if (!two_experts) model.recipe.expert_boundary = 0;
     DSV_RETURN_IF_ERROR(ReadPipelineSettings(pipeline, model.recipe));
   }
@@ -216,7 +216,7 @@ std::string ExpertNamedBy(fs::path path) {
   const bool a14b = absl::StrContains(joined, "a14b") ||
                     (absl::StrContains(joined, "wan22") && !absl::StrContains(joined, "5b"));
   const auto names = [&](const std::string& level) {
-    // "Low" also ends "flow" and "slow", so it must start a word.
+    // "Low" is also the end of "flow" and "slow", so it counts only at the start of a word.
     const std::string capital = level == "high" ? "HighNoise" : "LowNoise";
     return absl::StrContains(spaced, " " + level + " noise") ||
            absl::StrContains(spaced, " " + level + "noise") ||
@@ -230,7 +230,7 @@ std::string ExpertNamedBy(fs::path path) {
 fs::path PipelineOf(const fs::path& path) {
   if (path.empty()) return {};
   for (const fs::path& folder : {path, path.parent_path()}) {
-    // MiniMax-H3 is a modular pipeline, and has only the second file.
+    // A modular pipeline, such as MiniMax-H3, has only modular_model_index.json.
     for (const char* index : {"model_index.json", "modular_model_index.json"}) {
       if (PathExists(folder / index)) return folder;
     }

@@ -1,4 +1,4 @@
-// What a pretrained model's files say about it. No weights are read.
+// Reads a pretrained model's shape and settings from its files, without loading the weights.
 
 #pragma once
 
@@ -17,9 +17,9 @@ struct Pretrained {
   // The file or folder of each transformer. If there are two, the high-noise expert is first.
   std::vector<std::filesystem::path> transformers;
   ModelShape shape;  // Both experts have the same shape.
-  // Whether the files leave it open if the model takes an image. The data then decides.
+  // True if the files do not say whether the model is image-to-video. The data then decides.
   bool either_task = false;
-  // For such a model, whether its name or its makers' configuration says that it takes an image.
+  // With `either_task`: whether the model's name or original configuration says image-to-video.
   std::optional<bool> named_for_images;
   Recipe recipe;
 };
@@ -34,10 +34,10 @@ absl::StatusOr<Pretrained> ReadPretrained(const v1::ModelSpec& spec);
 // experts' tensors have the same shapes, so only a name can tell them apart.
 std::string ExpertNamedBy(std::filesystem::path path);
 
-// The shape in a config.json of diffusers'.
+// Reads the shape from a diffusers config.json.
 absl::StatusOr<ModelShape> ReadModelConfig(const std::filesystem::path& file);
 
-// The diffusers pipeline that `path` is, or lies in; empty if there is none.
+// Returns the diffusers pipeline folder that is or contains `path`, or an empty path.
 std::filesystem::path PipelineOf(const std::filesystem::path& path);
 
 }  // namespace dsv

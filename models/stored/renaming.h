@@ -18,7 +18,7 @@ using Renames = std::initializer_list<std::pair<std::string_view, std::string_vi
 // only at the start of the name.
 std::string Renamed(std::string name, Renames renames);
 
-// One size of a tensor. Throws JsonError if it is missing, or beyond any real model's.
+// Returns one dimension of a tensor. Throws JsonError if it is missing or implausibly large.
 int64_t SizeOf(const TensorShapes& shapes, const std::string& name, size_t axis);
 
 // Counts the tensors called `prefix` N `suffix`, for N from 0 up to the first that is missing.

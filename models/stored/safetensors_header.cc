@@ -40,7 +40,7 @@ SafetensorsHeader::Entry ToEntry(const JsonField& field, int64_t data_offset, in
   }
   const std::vector<int64_t> shape = field["shape"].Integers(0, kMaxElements);
   if (shape.size() > kMaxDimensions) field["shape"].Refuse("at most 16 dimensions");
-  int64_t span = 1;  // A zero must not hide sizes whose strides would overflow.
+  int64_t span = 1;  // Skips zero sizes, so that an empty tensor's strides cannot overflow either.
   int64_t elements = 1;
   for (const int64_t size : shape) {
     if (size > kMaxElements / span) field["shape"].Refuse("at most 2^48 elements");
@@ -70,7 +70,7 @@ SafetensorsHeader Parse(const std::string& text, int64_t file_bytes) {
   return header;
 }
 
-// Says what a file is whose first bytes are not the length of a header.
+// Guesses the type of a file that does not start with a valid header length, for the error message.
 std::string WhatItIs(const std::string& start, int64_t length, int64_t file_bytes) {
   if (start == "version ") return " is a Git LFS pointer; run `git lfs pull` in its repository";
   if (start.starts_with("PK\3\4") || start.starts_with("\x80\2")) {

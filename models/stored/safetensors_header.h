@@ -1,4 +1,4 @@
-// What a safetensors file says that it holds. It needs no LibTorch.
+// Reads the list of tensors in a safetensors file's header, without LibTorch.
 
 #pragma once
 
@@ -24,8 +24,8 @@ struct SafetensorsHeader {
   std::map<std::string, std::string> metadata;
 };
 
-// Every tensor lies inside the file. A damaged file, a pickle or a Git LFS pointer is
-// INVALID_ARGUMENT, with a message that says which.
+// Checks that every tensor lies inside the file. A damaged file, a pickle or a Git LFS pointer is
+// INVALID_ARGUMENT, with a message that says which of these it is.
 absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const std::filesystem::path& file);
 
 }  // namespace dsv

@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The first prefix marks a whole ComfyUI checkpoint, whose other tensors are the encoders'.
+// The first prefix marks a whole ComfyUI checkpoint, whose other tensors belong to the encoders.
 constexpr const char* kPrefixes[] = {"model.diffusion_model.", "diffusion_model.", "model.model.",
                                      "transformer.", "model."};
 // What follows a layer's name in the keys of ComfyUI's two FP8 formats.
@@ -48,7 +48,7 @@ absl::StatusOr<std::vector<fs::path>> FindFiles(const fs::path& path) {
   if (!fs::is_directory(path, error)) return std::vector{path};
   const std::string stem = path / "diffusion_pytorch_model";
   for (const char* variant : {"", ".fp32", ".bf16", ".fp16"}) {
-    // diffusers has put the variant in two places.
+    // Versions of diffusers differ in where the index file's name has the variant, such as ".bf16".
     for (const std::string& index : {absl::StrCat(stem, ".safetensors.index", variant, ".json"),
                                      absl::StrCat(stem, ".safetensors", variant, ".index.json")}) {
       if (PathExists(index)) return ReadIndex(index);

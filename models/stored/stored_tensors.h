@@ -1,5 +1,5 @@
-// One transformer's tensors as people have them: in one file or many, under any of its family's
-// names, with or without a prefix. Only headers are read.
+// Finds one transformer's tensors in one or more safetensors files, under any of the names that its
+// model family uses, with or without a prefix. It reads only the headers.
 
 #pragma once
 
@@ -21,12 +21,12 @@ inline constexpr uintmax_t kMaxModelJsonBytes = 4'000'000;
 class StoredTensors {
  public:
   struct Tensor {
-    size_t file = 0;  // In files().
-    std::string key;  // In that file.
+    size_t file = 0;  // An index into files().
+    std::string key;  // The tensor's name in that file.
     std::string dtype;
     std::vector<int64_t> shape;
   };
-  // Which rows of which stored tensor make up one of the model's.
+  // The stored tensor, and the rows of it, that make up one of the model's tensors.
   struct Match {
     StoredName name;
     const Tensor* tensor = nullptr;
@@ -38,8 +38,7 @@ class StoredTensors {
   static absl::StatusOr<StoredTensors> Open(const std::filesystem::path& path);
 
   const std::vector<std::filesystem::path>& files() const { return files_; }
-  // The tensors' names without their prefix. FP8 scales and tensors that no model uses are left
-  // out.
+  // Returns the tensors' names without their prefix, omitting FP8 scales and unused tensors.
   std::vector<std::string> WeightNames() const;
   // Finds the tensor that diffusers calls `name`.
   std::optional<Match> Find(const Family& family, const std::string& name) const;

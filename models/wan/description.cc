@@ -76,8 +76,9 @@ class WanDescription : public Family {
   std::string diffusers_class() const override { return "WanTransformer3DModel"; }
   std::string original_class() const override { return "WanModel"; }
 
-  // A model narrower than a patch's values cannot reproduce the noise in it, so `tiny` is 128 wide
-  // for its 96. The MLPs of the paper's three models are sized to give their parameter counts.
+  // A model cannot reproduce a patch's noise if its width is less than the number of values in the
+  // patch. A pixel patch has 96 values, so `tiny` is 128 wide. The MLPs of the DSV paper's three
+  // models are sized to match the paper's parameter counts.
   std::vector<Preset> Presets() const override {
     return {{"tiny", Sized(2, 4, 32, 256), {{2, 4, 4}}},
             {"small", Sized(8, 4, 128, 2048), {{2, 4, 4}}},
@@ -154,7 +155,7 @@ class WanDescription : public Family {
       return std::nullopt;
     }
     const int64_t width = SizeOf(shapes, patches, 0);
-    // No tensor's shape shows the heads.
+    // The number of heads cannot be read from any tensor's shape.
     if (heads == 0 && width % kReleasedHeadDim == 0) heads = width / kReleasedHeadDim;
     if (heads == 0 || width % heads != 0) {
       throw JsonError(absl::StrCat("it is ", width, " wide, which does not say how many heads it ",
@@ -213,7 +214,7 @@ class WanDescription : public Family {
     const int64_t image = shape.image_dim;
     ModelProfile profile{
         .before_attention = 6, .after_attention = image > 0 ? 9 : 7, .tensor_exchanges = 3};
-    // The table, the cross-attention's norm, and those of queries and keys.
+    // These count the modulation table, the norm before cross-attention, and the Q and K norms.
     profile.block_parameters = (6 + 2 + 4 + (image > 0 ? 1 : 0)) * width;
     for (const BlockLayer& layer : Layers(shape)) {
       profile.block_parameters += (layer.inputs + 1) * layer.outputs;

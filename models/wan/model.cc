@@ -1,4 +1,4 @@
-// Wan's transformer. The video is its one stream; the text and the image enter by cross-attention.
+// Wan's transformer. Its blocks transform video tokens, and read text and image by cross-attention.
 
 #include "models/model.h"
 
@@ -16,11 +16,11 @@ namespace {
 
 enum Row { kAttentionShift, kAttentionScale, kAttentionGate, kMlpShift, kMlpScale, kMlpGate };
 
-// All are [batch, tokens, heads, head_dim]. The backward kernels share their work out by keys, of
-// which a text has too few to fill a GPU, so long clips are cut into slices that pose as a batch.
+// All tensors are [batch, tokens, heads, head_dim]. The backward kernels parallelize over keys, and
+// a text has too few keys to fill a GPU. So a long clip's queries are sliced into a larger batch.
 at::Tensor AttendToFewKeys(const at::Tensor& query, const at::Tensor& key,
                            const at::Tensor& value) {
-  // The keys and values stay in the graph, for the tensor-parallel ranks that do have tokens.
+  // A rank with no tokens keeps K and V in its graph, so that it joins their backward collectives.
   if (query.size(1) == 0) return query + key.narrow(1, 0, 0) + value.narrow(1, 0, 0);
   constexpr int64_t kShortestSlice = 1024;
   constexpr int64_t kEnoughKeys = 1 << 15;
@@ -39,7 +39,7 @@ at::Tensor AttendToFewKeys(const at::Tensor& query, const at::Tensor& key,
       .reshape(query.sizes());
 }
 
-// What every block of a pass reads.
+// The inputs that all blocks share.
 struct Conditioning {
   at::Tensor modulation;  // [6, batch, width]: shift, scale and gate, for attention and the MLP
   at::Tensor text;        // [batch, text tokens, width]
@@ -142,7 +142,7 @@ class Block {
         NormedHeads(SplitLinear::Each({cross_.query}, branch, padded)[0], *cross_.query_norm);
     at::Tensor found =
         AttendTo(conditioning.text, {cross_.key, cross_.value, cross_.key_norm}, query);
-    // The image has a softmax of its own.
+    // Attention to the image uses a separate softmax from attention to the text.
     if (conditioning.image.defined()) found = found + AttendTo(conditioning.image, image_, query);
     return cross_.output.Add(branch.residual, found.flatten(2), padded);
   }
@@ -157,12 +157,11 @@ class Block {
   SplitLinear mlp_down_;
 };
 
-// The places in Activations::shared. The last two are defined only if the first frame has a noise
-// level of its own.
+// Indices into Activations::shared. The last two tensors are defined only if the first frame has a
+// noise level of its own.
 enum Shared { kText, kImage, kTime, kModulation, kFirstFrameTime, kFirstFrameModulation };
 
-// The inputs of a per-token computation at one noise level. `select` picks the tokens at that
-// level.
+// The inputs of a per-token computation at one noise level. `select` picks that level's tokens.
 struct NoiseLevel {
   const at::Tensor& time;
   const at::Tensor& modulation;
@@ -185,7 +184,7 @@ Tensors AtEachNoiseLevel(const Tensors& shared, const Positions& positions,
   return all;
 }
 
-// CLIP's tokens to the model's width.
+// Projects CLIP's image tokens to the model's width.
 class ImageEmbedder {
  public:
   ImageEmbedder(const ModelShape& shape, Parameters& parameters) {
@@ -262,7 +261,7 @@ class Wan : public Model {
       const AttentionInputs inputs =
           blocks_[block].BeforeAttention(level.select(x.streams[0], 1), level.modulation,
                                          level.select(positions.rotation, 0), level.padded);
-      // The first level has all the tokens.
+      // The first call covers all tokens. A second call would cover only the first frame.
       if (residuals.empty()) residuals = inputs.residuals;
       return Tensors{inputs.query, inputs.key, inputs.value};
     });

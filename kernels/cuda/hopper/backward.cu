@@ -1,21 +1,21 @@
-// The backward pass, in one kernel of five products.
+// Sparse attention's backward pass, as one kernel with five matrix products. cuda/attention.h
+// defines groups, lists, slices, pieces and the tail's slope.
 //
-// A block takes a whole group, whose queries and output gradients stay in shared memory, so that
-// each gathered row is added to the global sums once a group: those atomic adds are the narrowest
-// place. The queries' gradient stays in registers, which leaves none for a producer warpgroup.
-// With a head dimension of 256, a block has room for only 128 queries, a slice of the group.
-// Where the schedule cuts a group's list, a block takes one piece of it.
+// A block handles a whole group of queries, and keeps them and their output gradients in shared
+// memory. So each gathered key is added to the global sums only once for each group, which matters
+// because those atomic adds are the bottleneck. The queries' gradient stays in registers, which
+// leaves none for a producer warpgroup. With a head dimension of 256, a block has room for only 128
+// queries. If the schedule cuts a group's list, a block handles one piece of it.
 //
-// The tail's slope comes first. It borrows the tiles and panels that the keys will use.
+// The tail's slope is processed first, in the shared memory that the keys will use later. Then, for
+// each tile of 64 keys:
+// 1. Each warpgroup takes half of the queries, 64 at a time. It computes the probabilities and the
+//    logits' gradient, writes both to shared memory, and adds to the queries' gradient.
+// 2. Warpgroup 0 computes the values' gradient and gathers the next tile. Warpgroup 1 then computes
+//    the keys' gradient. They take turns, so one adds to the sums while the other computes.
 //
-// Then, for each tile of 64 keys:
-//   1. Each warpgroup takes half of the queries, 64 at a time. It finds the probabilities and the
-//      logits' gradient, writes both to shared memory, and adds to the queries' gradient.
-//   2. Warpgroup 0 multiplies out the values' gradient and gathers the next tile; warpgroup 1 then
-//      does the keys'. Going one after the other, each adds to the sums while the other computes.
-//
-// Registers of a thread: the queries' gradient 128, then logits 32, their gradient 32 and 16 packed
-// in step 1, or a result of 64 in step 2, which so takes 128 channels at a time.
+// A thread uses 128 registers for the queries' gradient. Step 1 adds 32 for logits, 32 for their
+// gradient and 16 for packed values. Step 2 has 64 for its result, enough for 128 channels.
 
 #include "kernels/cuda/half_sums.cuh"
 #include "kernels/cuda/hopper/tiles.cuh"
@@ -29,9 +29,9 @@ constexpr int kBlockThreads = 2 * kWarpgroup;
 
 // Named barriers. One warpgroup arrives, and the other waits.
 enum Signal : uint32_t {
-  kFirstStepDone,  // By warpgroup 1.
-  kValuesStarted,  // By warpgroup 0.
-  kPanelRead,      // Plus the warpgroup that has read its panel.
+  kFirstStepDone,  // Warpgroup 1 arrives.
+  kValuesStarted,  // Warpgroup 0 arrives.
+  kPanelRead,      // Warpgroup w arrives at kPanelRead + w when it has read its panel.
 };
 
 DSV_DEVICE void Arrive(uint32_t signal) {
@@ -62,14 +62,14 @@ struct Piece {
             .cut = stretch.first_cut + within};
   }
 
-  // Where the piece `later` pieces on starts, in a list of `length` entries.
+  // Returns the first entry of piece `index + later`, in a list of `length` entries.
   DSV_DEVICE int Start(int length, int later = 0) const {
     return (length / kTileKeys * (index + later) >> halvings) * kTileKeys;
   }
 };
 
-// Where a block reads and adds. These wait in shared memory: the loop has no registers for them,
-// and the gathers would push them out of L1 if they were spilled.
+// The addresses that a block reads and adds to. They are kept in shared memory because the loop has
+// no registers for them, and the gathers would evict spilled values from L1.
 struct Places {
   const int* list;
   const float* bias;
@@ -89,13 +89,13 @@ struct Shared {
   Tile<kTileKeys, kDim> values;
   float bias[kTileKeys];
   QueryStatistics statistics[kSlice / 2];  // For each quad's pair of rows.
-  __nv_bfloat162 tail_shifts[kSlice / 2];  // The same. There is no room for fp32.
+  __nv_bfloat162 tail_shifts[kSlice / 2];  // Also for each pair of rows. fp32 would not fit.
   Barrier tile_full;
   int first_entry;
   Piece piece;
   Places places;
 
-  // The factors of a warpgroup's product in step 2.
+  // These return the two operands of a warpgroup's product in step 2.
   DSV_DEVICE Panel<kSlice>& WeightsFor(int warpgroup) {
     return warpgroup == 0 ? probabilities : logit_gradient;
   }
@@ -143,7 +143,8 @@ class SliceBackward {
     float2 shares[kChunks];
     LoadSlice(queries, length, shares);
 
-    // Every piece of a list needs the slope's shifts, but only the first adds to the gradients.
+    // The shifts are what the slope adds to the gradient of the tail's weights. Every piece of a
+    // list needs them, but only the first piece adds the slope's terms to the gradients.
     float shifts[kChunks][2] = {};
     if (has_slope) {
 #pragma unroll
@@ -203,8 +204,8 @@ class SliceBackward {
     return FirstRow(chunk) / 2 + threadIdx.x % kWarpgroup / 4;
   }
 
-  // How far through its list some running block is. A block starts there and wraps around, so that
-  // all sweep the ascending keys together and the sums that they add to stay in L2.
+  // The fraction of its list that some running block has done. A new block starts at that fraction
+  // and wraps around, so all blocks sweep the sorted keys together and their sums stay in L2.
   DSV_DEVICE volatile float* Progress() const {
     return reinterpret_cast<float*>(problem_.shared_counter);
   }
@@ -214,7 +215,7 @@ class SliceBackward {
     const RowOrder order = QueryOrder(problem_, batch_, head_);
     tile.Load(warpgroup_ == 0 ? gradients_.output : problem_.query, order, batch_, head_,
               places.begin, places.end);
-    // The statistics read the output a few rows at a time; this has all of it on its way.
+    // QueryStatistics reads the output only a few rows at a time, so prefetch all of the rows.
     if (const int place = places.begin + threadIdx.x; threadIdx.x < kSlice && place < places.end) {
       PrefetchRow<kDim>(RowOf(problem_.output, batch_, head_, order[place]));
     }
@@ -247,9 +248,9 @@ class SliceBackward {
         .Load(problem_.slopes, RowOrder(nullptr, 0, 0), batch_, head_, row, row + kTileKeys);
   }
 
-  // Multiplies the output's gradient with the loaded strips, which starts those channels of the
-  // queries' gradient and adds to `shifts`. It leaves the same channels of the queries, times their
-  // tail's share, in the panels.
+  // Multiplies the output's gradient by the loaded strips of the slope. The product initializes
+  // those channels of the queries' gradient, and adds to `shifts`. The panels receive the same
+  // channels of the queries, each query times the share of its attention that goes to the tail.
   DSV_DEVICE void MultiplyStrips(int first, const float2 (&shares)[kChunks], bool starts_sums,
                                  float (&shifts)[kChunks][2]) {
     const float factor = starts_sums ? 1 / problem_.scale : 0;
@@ -308,7 +309,7 @@ class SliceBackward {
       const int row = FirstRow(chunk);
       float logits[kTileKeys / 2], gradient[kTileKeys / 2];
       StartDotProducts(logits, shared_.queries.From(row), keys);
-      // Frees the last chunk's packed gradient before its registers are needed again.
+      // Wait for the previous chunk's product, which reads `packed`, before `packed` is reused.
       if (chunk > 0) WaitForProducts<1>();
       StartDotProducts(gradient, shared_.upstream.From(row), shared_.values.From(0));
       const QueryStatistics statistics = shared_.statistics[Quad(chunk)];
@@ -399,7 +400,8 @@ class SliceBackward {
     }
   }
 
-  // Adds to the queries' gradient of the list's other pieces. The last to do so gets the whole.
+  // Adds this piece's gradient of the queries to a sum that the list's pieces share. The last piece
+  // to finish reads the total back, and returns true.
   DSV_DEVICE bool JoinPieces(float* cut_sums) {
     float* sums = cut_sums + int64_t{shared_.piece.cut} * CutFloats(kSlice, kDim);
     const auto for_each_four = [&](const auto& visit) {
@@ -429,7 +431,7 @@ class SliceBackward {
   Shared<kSlice, kDim>& shared_ = SharedMemory<Shared<kSlice, kDim>>();
   const int slice_, batch_, head_;
   const int warpgroup_ = Uniform(threadIdx.x / kWarpgroup);
-  int biased_;  // Like every entry, counted from the start of the piece.
+  int biased_;  // The end of the entries that have a bias, counted from the start of the piece.
   float query_sums_[kChunks][kDim / 2] = {};
 };
 

@@ -1,5 +1,5 @@
-// Guided self-scheduling: no block may take more than a multiprocessor's share of the work that is
-// left when it starts.
+// Cuts the backward pass's lists of keys into pieces, one for each thread block. It uses guided
+// self-scheduling: no block may take more than one multiprocessor's share of the remaining work.
 
 #include <algorithm>
 
@@ -9,11 +9,11 @@ namespace dsv::kernels::cuda::hopper {
 namespace {
 
 constexpr int kMaxHalvings = 3;
-// In entries. Every piece loads the group's queries and adds their gradient, which costs about as
-// much as 150 entries do.
+// The fewest list entries in a piece. Every piece must load the queries and add their gradient,
+// which costs about as much as 150 entries.
 constexpr int kShortestPiece = 768;
 
-// Appends the next `count` lists. With no stretch left, they are cut as those before them are.
+// Appends the next `count` lists. If `stretches` is full, they are cut like the previous lists.
 void Append(BackwardSchedule& schedule, int first_list, int count, int halvings) {
   int& stretches = schedule.stretch_count;
   if (stretches == 0 || (schedule.stretches[stretches - 1].halvings != halvings &&

@@ -1,7 +1,8 @@
-// The forward pass. A piece of work is 128 queries, 64 to a consumer and held in its registers,
-// past which their group's list streams in tiles of 128 keys. A consumer starts a tile's logits
-// together with the last tile's weighted sum, and takes the softmax while that sum and the other
-// consumer's products run. The tail's slope follows the list, as further tiles of values.
+// Sparse attention's forward pass; cuda/attention.h defines the terms. A work item is 128 queries.
+// Each of two consumer warpgroups holds 64 of them in registers, while their list of keys streams
+// past in tiles of 128. A consumer starts a tile's logits together with the previous tile's
+// weighted sum, and takes the softmax while that sum and the other consumer's products run. The
+// tail's slope matrix is streamed after the list, as extra tiles of values.
 //
 // With a head dimension of 128, a consumer thread uses 32 registers for queries, 64 for logits, 32
 // for weights and 64 for the output. A head dimension of 256 leaves less room, so the queries then
@@ -34,10 +35,10 @@ struct KeyStream {
   using KeyTile = Tile<kTileKeys, kDim>;
   using Position = Cursor<kStages>;
 
-  std::conditional_t<kWide, Tile<kProductRows, kDim>, char> queries[2];  // By consumer.
+  std::conditional_t<kWide, Tile<kProductRows, kDim>, char> queries[2];  // One for each consumer.
   KeyTile keys[kStages];
   KeyTile values[kStages];
-  alignas(16) float bias[kStages][kTileKeys];  // Guarded with the keys.
+  alignas(16) float bias[kStages][kTileKeys];  // Guarded by `key_ring`.
   Ring<kStages> key_ring;
   Ring<kStages> value_ring;
   WorkQueue queue;
@@ -48,7 +49,7 @@ struct KeyStream {
     queue.Init();
   }
 
-  // The producer's whole life.
+  // The main loop of the producer warpgroup.
   DSV_DEVICE void Produce(const AttentionProblem& problem) {
     Position at;
     const auto describe = [&](int index) { return Describe(problem, index); };
@@ -80,7 +81,7 @@ struct KeyStream {
   }
 
  private:
-  // The keys' slots stay empty, but go round with the values'.
+  // The slope uses only value buffers. The key ring advances too, to keep both rings in step.
   DSV_DEVICE void ProduceSlope(const AttentionProblem& problem, const Work& work, Position& at) {
     const int end = (SegmentOf(problem, work.group).index + 1) * kDim;
     for (int row = end - kDim; row < end; row += kSlopeRows, at.Advance()) {
@@ -93,7 +94,7 @@ struct KeyStream {
     }
   }
 
-  // A head's pieces are consecutive, so that its keys and values stay in L2.
+  // A head's work items are consecutive, so that its keys and values stay in L2.
   static DSV_DEVICE Work Describe(const AttentionProblem& problem, int index) {
     if (index >= QueryBlocks(problem)) return {.batch = -1};
     const int in_head = index % QueryBlocksPerHead(problem) * kBlockQueries;
@@ -108,7 +109,7 @@ struct KeyStream {
   }
 };
 
-// Takes a consumer's whole warpgroup.
+// The whole consumer warpgroup must call this.
 template <int kDim>
 DSV_DEVICE void LoadQueries(const AttentionProblem& problem, const Work& work, int consumer,
                             Tile<kProductRows, kDim>& tile) {
@@ -178,7 +179,8 @@ DSV_DEVICE void Attend(const AttentionProblem& problem, KeyStream<kDim>& stream,
       softmax.Advance(logits, problem.scale * kLog2E);
       if (entry < work.biased) softmax.CountTail(logits, work.biased - entry);
       Pin(logits);
-      // This wait's loop also stops the assembler from putting the softmax after the products'.
+      // This wait contains a loop, which also stops the assembler from moving the softmax after the
+      // wait for the matrix products.
       auto next = at;
       if (entry + kTileKeys < work.end) next.Advance(), stream.key_ring.WaitUntilFull(next);
     };

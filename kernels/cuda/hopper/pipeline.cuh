@@ -62,16 +62,16 @@ class Ring {
   Barrier empty_[kSlots];
 };
 
-// Some queries of one group, against its list.
+// A work item: some queries of one group, and the list of keys that they attend to.
 struct Work {
   int batch;  // Negative when no work is left.
   int head, group;
-  int first_query, end_query;  // Places. The end is that of the group.
-  int end, biased;             // Entries.
+  int first_query, end_query;  // Positions in the query order. `end_query` is the group's end.
+  int end, biased;  // The list's length, and the number of its leading entries that have a bias.
 };
 
-// Hands every warp of the block the same sequence of work. Blocks share a counter, so that one that
-// starts late or draws long lists takes fewer.
+// Gives every warp of the block the same sequence of work items. Blocks draw items from a shared
+// counter, so a block that starts late or draws long lists takes fewer items.
 class WorkQueue {
  public:
   DSV_DEVICE void Init() {
@@ -81,14 +81,14 @@ class WorkQueue {
     }
   }
 
-  // Calls `run` for each piece. Only the producer passes `describe`, from an index to its work.
+  // Calls `run` for each work item. `describe` returns the item that has a given index.
   template <typename Describe, typename Run>
   DSV_DEVICE void Produce(int* counter, const Describe& describe, const Run& run) {
     Cursor<2> at;
     int index = blockIdx.x;
     while (true) {
-      // The whole warp takes this branch: a loop under one lane would cost the compiler its
-      // knowledge that the lanes agree, and with it the uniform registers.
+      // The whole warp takes this branch. If only one lane ran a loop here, the compiler could no
+      // longer prove that the lanes agree, and would stop using uniform registers.
       if (Uniform(threadIdx.x / 32) == 0) {
         const Work work = describe(Uniform(index));
         empty_[at.slot].wait(at.phase ^ 1);

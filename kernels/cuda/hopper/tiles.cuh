@@ -29,8 +29,8 @@ DSV_DEVICE int OffsetOfThread() {
 // This lane's first row of its warpgroup's products.
 DSV_DEVICE int ProductRow() { return threadIdx.x % kWarpgroup / 32 * 16 + Lane() / 4; }
 
-// Returns the offset in a panel that this lane gives to ldmatrix or stmatrix, for the `step`-th 16
-// channels of a warpgroup's 64 rows.
+// Returns this lane's ldmatrix or stmatrix offset within a panel (64 channels of a tile), for the
+// `step`-th set of 16 channels in a warpgroup's 64 rows.
 DSV_DEVICE int OffsetOfMatrixRow(int first_row, int step) {
   return (first_row + threadIdx.x % kWarpgroup / 32 * 16 + Lane() % 16) * 128 +
          ((2 * step + Lane() / 16) ^ (Lane() % 8)) * 16;
@@ -50,17 +50,17 @@ cudaError_t WithDim(int dim, const Run& run) {
   return WithConstant<64, 128, 256>(dim, run);
 }
 
-// Panels of 64 channels, each with 128-byte rows under the 128-byte swizzle.
+// A tile is stored as panels of 64 channels. Each has 128-byte rows and uses the 128-byte swizzle.
 template <int kRows, int kDim>
 struct alignas(1024) Tile {
   static constexpr int kPanels = kDim / 64;
   static constexpr int kPanelBytes = kRows * 128;
-  // When a warpgroup fills the tile, each 8 threads take every 16th row.
+  // When a warpgroup fills the tile, each set of 8 threads copies every 16th row.
   static constexpr int kRowsPerThread = kRows / 16;
 
   char bytes[kPanels * kPanelBytes];
 
-  // Starts copying the rows that `entries`, from LoadEntries, name.
+  // Starts copying the rows whose indices LoadEntries put in `entries`.
   DSV_DEVICE void Gather(const EntryRows& rows, const int (&entries)[kRowsPerThread],
                          bool may_hold_tail) {
     const auto copy = [&](int i, const char* from) {
@@ -78,7 +78,8 @@ struct alignas(1024) Tile {
     }
   }
 
-  // The same for consecutive places from `first`; those from `end` on are zeros.
+  // Starts copying the rows at consecutive positions of `order`, from `first`. Positions from `end`
+  // on are filled with zeros.
   DSV_DEVICE void Load(const Rows& rows, RowOrder order, int batch, int head, int first, int end) {
     int from_rows[kRowsPerThread];
 #pragma unroll
@@ -128,7 +129,7 @@ struct alignas(1024) Tile {
   }
 };
 
-// Products of 64 columns, written from registers to be read transposed.
+// Holds a product of 64 columns, which is written from registers and later read transposed.
 template <int kRows>
 struct alignas(1024) Panel {
   char bytes[kRows * 128];
@@ -150,7 +151,6 @@ struct alignas(1024) Panel {
   }
 };
 
-// Starts a row on its way to L2.
 template <int kDim>
 DSV_DEVICE void PrefetchRow(const char* row) {
 #pragma unroll
@@ -158,7 +158,7 @@ DSV_DEVICE void PrefetchRow(const char* row) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
 }
 
-// Reads this thread's share of a tile's list entries.
+// Reads the indices of the rows that this thread gathers into a tile.
 template <int kCount>
 DSV_DEVICE void LoadEntries(const int* from, int (&entries)[kCount]) {
 #pragma unroll
@@ -172,7 +172,7 @@ DSV_DEVICE void Pin(T (&values)[kSize]) {
   for (int i = 0; i < kSize; ++i) cute::warpgroup_fence_operand(values[i]);
 }
 
-// Waits until at most kPending products are in flight; `results` are those that this completes.
+// Waits until at most kPending products are in flight. `results` are the finished accumulators.
 template <int kPending, typename... Results>
 DSV_DEVICE void WaitForProducts(Results&... results) {
   cute::warpgroup_wait<kPending>();
@@ -191,7 +191,7 @@ DSV_DEVICE void Issue(float (&sum)[kSize], bool accumulate, const Operands&... o
   }(std::make_integer_sequence<int, kSize>());
 }
 
-// The instruction for 64, 128 or 256 columns.
+// Chooses the instruction for 64, 128 or 256 columns.
 template <int kColumns, typename... Instructions>
 using ByColumns = std::tuple_element_t<kColumns / 128, std::tuple<Instructions...>>;
 
@@ -221,7 +221,7 @@ DSV_DEVICE void StartDotProducts(float (&result)[kSize], const uint32_t (&a)[4 *
   cute::warpgroup_commit_batch();
 }
 
-// The same for 64 columns, with `a` in shared memory.
+// Starts result = a b^T for 64 columns, with `a` in shared memory.
 template <typename Left, typename Right>
 DSV_DEVICE void StartDotProducts(float (&result)[32], Left a, Right b)
   requires std::is_class_v<Left>
@@ -235,7 +235,7 @@ DSV_DEVICE void StartDotProducts(float (&result)[32], Left a, Right b)
   cute::warpgroup_commit_batch();
 }
 
-// Starts sum += weights rows.
+// Starts sum += weights * rows.
 template <int kSums, int kSize, typename Operand>
 DSV_DEVICE void StartWeightedSum(float (&sum)[kSums], uint32_t (&weights)[kSize], Operand rows) {
   using Instruction = detail::FromRegisters<2 * kSums, detail::gmma::Major::MN>;
@@ -249,7 +249,7 @@ DSV_DEVICE void StartWeightedSum(float (&sum)[kSums], uint32_t (&weights)[kSize]
   cute::warpgroup_commit_batch();
 }
 
-// Starts sum = weights^T rows.
+// Starts sum = weights^T * rows.
 template <int kRows, int kSums, typename Left, typename Right>
 DSV_DEVICE void StartTransposedSum(float (&sum)[kSums], Left weights, Right rows) {
   using Instruction = detail::FromShared<2 * kSums, detail::gmma::Major::MN>;

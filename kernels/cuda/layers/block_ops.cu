@@ -1,6 +1,5 @@
-// The fused norms and gates. A block's threads lie along the width, so that per-channel parameters
-// and their gradients stay in registers, and the block walks down its strip of tokens a few at a
-// time, which keeps enough loads in flight.
+// The fused norms and gates. Each thread owns a few channels, so per-channel parameters and their
+// gradients stay in registers. A block processes several tokens at once, to hide latency.
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -23,8 +22,7 @@ DSV_DEVICE void LoadFloats(const float* from, Channels& values) {
   }
 }
 
-// This thread's channels of the block's batch element. Outside the tensor it reads zeros and
-// writes nothing.
+// This thread's channels in one batch element. Out of bounds, it reads zeros and writes nothing.
 struct Column {
   const Activations& shape;
 
@@ -43,7 +41,7 @@ struct Column {
   DSV_DEVICE void Prefetch(const void* from, int token) const {
     if (Valid(token)) PrefetchToL2(static_cast<const uint4*>(from) + Piece(token));
   }
-  // Returns the values as they were rounded.
+  // Stores the values as bf16, and returns the stored bits.
   DSV_DEVICE uint4 Write(void* to, int token, const Channels& values) const {
     uint32_t words[4];
     Pack(values, words);
@@ -64,8 +62,7 @@ struct Column {
   }
 };
 
-// Replaces each value by its mean over the row. `turn` alternates between two buffers, which
-// spares a second barrier.
+// Replaces each value by its row's mean. `turn` alternates between two buffers, to save a barrier.
 DSV_DEVICE void RowMeans(float (&values)[4], int width, int& turn) {
   __shared__ float partial[2][kMaxThreads / 32][4];
   float sum = QuadSums(values);
@@ -82,14 +79,14 @@ DSV_DEVICE void RowMeans(float (&values)[4], int width, int& turn) {
   turn ^= 1;
 }
 
-// Makes the compiler unpack the values anew, where it would keep them and spill registers.
+// Forces the compiler to unpack again. It would otherwise keep the fp32 values and spill registers.
 DSV_DEVICE void UnpackAgain(uint4& packed, Channels& values) {
   asm volatile("" : "+r"(packed.x), "+r"(packed.y), "+r"(packed.z), "+r"(packed.w));
   Unpack(packed, values);
 }
 
-// The cosines and sines of a few tokens, which every head of the block reads. They come through
-// shared memory, since each row would otherwise wait for its own. `turn` is as in RowMeans.
+// The RoPE cosines and sines of a few tokens, which all heads share. They are staged in shared
+// memory, so that each row need not wait for its own load. `turn` alternates between two buffers.
 template <int kRows>
 struct Rotation {
   const Norm& norm;
@@ -99,7 +96,7 @@ struct Rotation {
     return buffers + turn * kRows * (norm.head_dim / 4);
   }
 
-  // They have arrived after WaitForCopies and a barrier.
+  // Starts the copies. The values are ready after WaitForCopies and a barrier.
   DSV_DEVICE void Fetch(int first, int turn) const {
     const int64_t pieces = norm.head_dim / 4, end = norm.shape.tokens * pieces;
     const auto* from = reinterpret_cast<const float4*>(norm.rotation);
@@ -110,7 +107,7 @@ struct Rotation {
     }
   }
 
-  // `direction` is 1, or -1 to turn back.
+  // `direction` is 1 for the rotation, or -1 for its inverse.
   DSV_DEVICE void Apply(int row, int turn, float direction, Channels& values) const {
     if (norm.rotation == nullptr) return;
     const int channel = threadIdx.x * kChannelsPerThread % norm.head_dim;
@@ -128,7 +125,7 @@ struct Rotation {
   }
 };
 
-// Takes the whole block, which must pass a barrier before it comes here again.
+// The whole block must call this, and must pass a barrier before calling it again.
 template <int kRows>
 DSV_DEVICE void WriteFp8(const Column& column, int first, const uint4 (&pieces)[kRows],
                          const NormResult& result) {
@@ -225,7 +222,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     for (int row = 0; row < kRows; ++row) {
       packed[row] = column.Read(norm.x, first + row);
       packed_upstream[row] = column.Read(upstream, first + row);
-      // RMS norm is slower with these.
+      // Prefetching speeds up layer norm, but slows down RMS norm.
       if (kLayerNorm) {
         column.Prefetch(norm.x, first + row + gridDim.x * kRows);
         column.Prefetch(upstream, first + row + gridDim.x * kRows);
@@ -235,7 +232,7 @@ __global__ void __launch_bounds__(kMaxThreads)
           norm.moments)[column.Row(min(first + row, norm.shape.tokens - 1))];
     }
     if (!kLayerNorm) rotation.Fetch(first + gridDim.x * kRows, turn ^ 1);
-    // For each row: the mean of the normalised values' gradient, and of its product with them.
+    // Each row needs mean(g) and mean(g * n), where n is the normalised row and g is its gradient.
     float means[2 * kRows] = {};
     Channels gradient[kRows];
 #pragma unroll

@@ -1,5 +1,5 @@
 // The fused block kernels' arguments; kernels/block_ops.h says what they compute. Activations are
-// dense bf16 [batch, tokens, width], and all else is dense fp32.
+// contiguous bf16 [batch, tokens, width], and all other tensors are contiguous fp32.
 
 #pragma once
 
@@ -7,31 +7,32 @@
 
 namespace dsv::kernels::cuda {
 
-// A thread takes this many channels, and a block a whole row.
+// A thread handles this many channels, and a block handles whole rows.
 inline constexpr int kChannelsPerThread = 8;
 inline constexpr int kMaxWidth = 1024 * kChannelsPerThread;
 inline constexpr int kWidestRotation = 1024;
 
 struct Activations {
   int batch, tokens, width;
-  // Blocks for each element of the batch. Each writes its own row of the sums over tokens,
-  // [batch, strips, width], which keeps them free of atomics and so repeatable.
+  // The number of blocks for each batch element. Each block writes its own row of the sums over
+  // tokens, [batch, strips, width], so the sums need no atomics and are deterministic.
   int strips;
 };
 
-// Layer norm if it has a shift, and RMS norm with an optional rotation if not.
+// Describes a layer norm if a shift is passed with it, or else an RMS norm with optional RoPE.
 struct Norm {
   Activations shape;
   const void* x;
   const float* gain;      // [batch, width] for layer norm, [width] for RMS norm.
   const float* rotation;  // [tokens, head_dim / 2, 2]
   int head_dim;           // 0 without a rotation.
-  float* moments;  // [batch, tokens, 2]: the mean, and one over the deviation. Forward writes it.
+  // [batch, tokens, 2]: the mean, and 1 / standard deviation. NormForward writes it.
+  float* moments;
 };
 
 struct NormResult {
   void* values;
-  void* fp8;      // The same in e4m3, which only layer norm gives. Null if it is not wanted.
+  void* fp8;      // The result in FP8 (e4m3), for layer norm only. Null if it is not wanted.
   float* scales;  // [batch, tokens]
 };
 

@@ -1,5 +1,4 @@
-// Rounding a row's pieces of eight bf16 values to FP8. Every kernel that does so gives the same
-// bits.
+// Rounds a row to FP8 in pieces of eight bf16 values. Sharing this code makes all kernels agree.
 
 #pragma once
 
@@ -18,7 +17,7 @@ DSV_DEVICE float RangeWith(const uint4& piece, float range = kLeastRange) {
   return range;
 }
 
-// Positive floats are ordered as their bits are.
+// Positive floats sort like their bit patterns, so an integer maximum works.
 DSV_DEVICE float WarpRange(float range) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(range)));
 }

@@ -62,8 +62,8 @@ __global__ void __launch_bounds__(kThreads) RangesKernel(const __grid_constant__
   float range = kLeastRange;
 #pragma unroll
   for (const auto& line : by_square) range = fmaxf(range, line[threadIdx.x]);
-  // Positive floats are ordered as their bits are. A maximum does not depend on the blocks' order.
-  // Adding a full mantissa and then clearing the mantissa rounds up to a power of two.
+  // Positive floats sort like their bit patterns, and an atomic maximum is deterministic. Adding a
+  // full mantissa and then clearing the mantissa rounds up to a power of two.
   constexpr uint32_t kMantissa = (1 << 23) - 1;
   atomicMax(reinterpret_cast<uint32_t*>(job.scales) + column,
             (__float_as_uint(Fp8Scale(range)) + kMantissa) & ~kMantissa);
@@ -97,7 +97,7 @@ DSV_DEVICE uint32_t ByteOfEach(int byte, uint32_t a, uint32_t b, uint32_t c, uin
 template <bool kQuantize>
 __global__ void __launch_bounds__(kThreads)
     TransposeKernel(const __grid_constant__ Fp8Transpose job) {
-  // A line holds one column of the tile. The XOR below spreads a half-warp's pieces over all banks.
+  // This holds the transposed tile. The XOR below spreads a half-warp's pieces over all banks.
   __shared__ uint2 tile[kTile][kSquares];
   uint2 square[8];
   if constexpr (kQuantize) {

@@ -1,8 +1,9 @@
-// Both low-rank products of a matrix, in one pass over it.
+// Computes matrix * factor^T (`projected`) and weights^T * matrix (`weighed`) in one pass over the
+// matrix. A LoRA's gradients need both.
 //
-// A block takes a slab of the columns, and walks down every `strips`th tile of 16 rows. A warp
-// keeps its columns of the factor, and of the sum over rows, in registers. A tile's projection is
-// summed over the warps in shared memory.
+// A block handles a slab of kSlabColumns columns, and every `strips`-th tile of 16 rows. A warp
+// keeps its columns of `factor` and `weighed` in registers. The warps add up each tile's part of
+// `projected` in shared memory.
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -39,7 +40,7 @@ struct Shared {
 };
 static_assert(kThreads == kRankPieces * 2 * 32);
 
-// What lies outside the matrices arrives as zeros.
+// Starts loading a tile. Elements outside the matrices are filled with zeros.
 DSV_DEVICE void Fetch(const LowRankProblem& problem, int first_row, const Stage& stage) {
   const auto copy = [&](uint32_t to, const void* matrix, int pieces, int row, int piece) {
     const bool valid = first_row + row < problem.rows && piece < pieces;
@@ -59,7 +60,8 @@ DSV_DEVICE void Fetch(const LowRankProblem& problem, int first_row, const Stage&
   EndCopyBatch();
 }
 
-// Two stages are all that most cards have room for, and too few to keep the memory busy.
+// Prefetches to L2, because most GPUs have shared memory for only two stages, and two are too few
+// to use the full memory bandwidth.
 DSV_DEVICE void Prefetch(const LowRankProblem& problem, int first_row) {
   constexpr int kLines = kSlabPieces / 8;
   static_assert(kThreads == kSlabTileRows * kLines);
@@ -69,8 +71,8 @@ DSV_DEVICE void Prefetch(const LowRankProblem& problem, int first_row) {
     PrefetchToL2(static_cast<const uint4*>(problem.matrix) + int64_t{row} * pieces + piece);
 }
 
-// Calls use(piece of the rank, piece of the warp's columns, index) for each of this lane's pairs of
-// values in a [rank, width] matrix.
+// Calls use(rank_piece, column_piece, index) for each pair of values that this lane holds in a
+// [rank, width] matrix. `column_piece` counts from the warp's first column.
 template <typename Use>
 DSV_DEVICE void ForEachPair(const LowRankProblem& problem, const Use& use) {
   const int first_piece = blockIdx.x * kSlabPieces + threadIdx.x / 32 * kWarpPieces;
@@ -167,7 +169,7 @@ DSV_DEVICE float4 SumOfTerms(const float* terms, int count, int64_t quads, int64
   return sum;
 }
 
-// A thread takes four values of either result.
+// Adds up the blocks' partial results. Each thread sums four values of one of the two results.
 __global__ void __launch_bounds__(kThreads)
     LowRankSumKernel(const __grid_constant__ LowRankProblem problem, int slabs) {
   const int64_t weighed = problem.rank / 4 * problem.width;

@@ -1,5 +1,5 @@
-// The arguments of the kernel behind kernels::LowRankProducts. Matrices are dense and start at a
-// multiple of 16 bytes. They are bf16 where they have no type.
+// The arguments of the kernel for kernels::LowRankProducts. Matrices are contiguous and 16-byte
+// aligned. A void pointer points to bf16.
 
 #pragma once
 
@@ -15,13 +15,13 @@ inline constexpr int kSlabTileRows = 16;
 struct LowRankProblem {
   int rows;
   int width, rank;      // Multiples of 8.
-  int strips;           // Blocks for each slab.
+  int strips;           // The number of blocks for each slab.
   const void* matrix;   // [rows, width]
   const void* factor;   // [rank, width]
   const void* weights;  // [rows, rank]
   void* projected;      // [rows, rank]
   float* weighed;       // [rank, width]
-  // Each block writes its own term of both results, which keeps their sums repeatable.
+  // Each block writes its own partial results here, which keeps the final sums deterministic.
   float* projected_terms;  // [slabs, rows, rank]
   float* weighed_terms;    // [strips, rank, width]
 };

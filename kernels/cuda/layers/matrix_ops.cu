@@ -1,4 +1,4 @@
-// Single passes over a matrix. A thread takes pieces of 8 neighbours in a row.
+// Kernels that make one pass over a matrix. A thread reads pieces of 8 adjacent values in a row.
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"

@@ -1,5 +1,5 @@
-// The arguments of the kernels behind kernels/matrix_ops.h. Matrices are dense and start at a
-// multiple of 16 bytes. They are bf16 where they have no type.
+// The arguments of the kernels for kernels/matrix_ops.h. Matrices are contiguous and 16-byte
+// aligned. A void pointer points to bf16.
 
 #pragma once
 
@@ -12,14 +12,14 @@ struct MatrixShape {
   int width;  // A multiple of 8.
 };
 
-// A block sums kSummedColumns columns, over every `strips`th run of kSummedRows rows.
+// A block sums kSummedColumns columns, over every `strips`-th set of kSummedRows rows.
 inline constexpr int kSummedColumns = 64;
 inline constexpr int kSummedRows = 64;
 
-// [batch, rows, width], bf16 or fp32, to `sums`, [batch, strips, width].
+// Sums bf16 or fp32 matrices, [batch, rows, width], into partial `sums`, [batch, strips, width].
 cudaError_t ColumnSums(int batch, MatrixShape shape, const void* matrices, bool fp32, int strips,
                        float* sums, cudaStream_t stream);
-// The rows must be a multiple of 8 too.
+// The number of rows must be a multiple of 8, like the width.
 cudaError_t Transpose(MatrixShape shape, const void* matrix, void* result, cudaStream_t stream);
 
 cudaError_t GatedWeight(MatrixShape shape, const void* weight, const float* gate, void* result,

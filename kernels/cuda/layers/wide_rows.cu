@@ -1,5 +1,5 @@
-// GELU, and quantising to FP8. A block holds one row in its registers, since the row's scale needs
-// all of it, and has its next row on the way meanwhile.
+// Kernels for GELU and for quantising to FP8. A block holds a whole row in registers, because the
+// FP8 scale depends on all of the row. Meanwhile the block loads its next row.
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -48,7 +48,7 @@ struct Share {
     pieces[piece] = {words[0], words[1], words[2], words[3]};
   }
 
-  // Takes the whole block. `turn` alternates between two buffers, which spares a second barrier.
+  // The whole block must call this. `turn` alternates between two buffers, which saves a barrier.
   DSV_DEVICE void WriteFp8(const WideRows& shape, int64_t row, int& turn) const {
     __shared__ float by_warp[2][kMaxThreads / 32];
     float range = kLeastRange;

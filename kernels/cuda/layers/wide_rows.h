@@ -9,7 +9,7 @@
 
 namespace dsv::kernels::cuda {
 
-// A block takes a whole row, and a thread this many of its channels.
+// A block handles a whole row, and each thread handles this many channels.
 inline constexpr int kWideRowChannels = 16;
 inline constexpr int kWidestRow = 1024 * kWideRowChannels;
 
@@ -23,7 +23,7 @@ struct WideRows {
 
 cudaError_t QuantizeRows(const WideRows& shape, const void* rows, bool after_gelu,
                          cudaStream_t stream);
-// Each block writes its own row of `column_sums`, [blocks, width], which keeps them repeatable.
+// Each block writes its own row of `column_sums`, [blocks, width], so the sums are deterministic.
 // If `activated` has an FP8 tensor, gelu(hidden) goes there, and neither input is overwritten.
 cudaError_t GeluBackward(const WideRows& shape, const WideRows& activated, void* hidden,
                          void* gradient, float* column_sums, cudaStream_t stream);

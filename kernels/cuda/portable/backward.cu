@@ -1,10 +1,11 @@
-// The backward pass, in five products. A block takes a few tiles of one group's list in turn, 16
-// entries to a warp, and streams the group's queries past each in chunks.
+// Sparse attention's backward pass, in five matrix products; cuda/attention.h defines the terms. A
+// block takes a few tiles of one group's list in turn, 16 entries to a warp, and streams the
+// group's queries past each tile in chunks.
 //
-// The keys' and values' gradients stay in registers, and are added to the global sums after it.
-// The logits' gradient passes through shared memory, so that one chunk later each warp can multiply
-// out 16 channels of the queries' gradient, which it adds to global sums at once. Two small kernels
-// set those sums up, and convert them.
+// The keys' and values' gradients stay in registers, and are added to the global sums after each
+// tile. The logits' gradient passes through shared memory, so that one chunk later each warp can
+// compute 16 channels of the queries' gradient, which it adds to global sums at once. Two small
+// kernels initialize the queries' sums beforehand, and convert them to bf16 afterwards.
 //
 // With a head dimension of 128, a thread uses 128 registers for the two gradients, 32 for values,
 // and 32 for logits and their gradient. With a head dimension of 256, two warps share each 16
@@ -19,7 +20,7 @@ namespace dsv::kernels::cuda::portable {
 namespace {
 
 constexpr int kWarps = 8;
-// A block of the two small kernels takes this many places, which is the smallest group.
+// A block of either small kernel handles this many queries, which is the smallest group size.
 constexpr int kEdgePlaces = 32;
 
 DSV_DEVICE int Warp() { return threadIdx.x / 32; }
@@ -28,8 +29,8 @@ DSV_DEVICE int64_t PlaceIndex(const AttentionProblem& problem, int batch, int he
   return GroupIndex(problem, batch, head, 0) * problem.group_size + place;
 }
 
-// This lane's first sum for the 16 places from `index`. Its accumulator's values follow 32 apart,
-// so that each add covers a whole line.
+// Returns this lane's first sum for the 16 queries from `index`. The lane's later sums are 32
+// floats apart, so that each of the warp's atomic adds covers a whole cache line.
 template <int kDim>
 DSV_DEVICE float* QuerySums(const QueryScratch& scratch, int64_t index) {
   return scratch.sums + index * kDim + Lane();
@@ -43,7 +44,8 @@ class TileBackward {
   static constexpr int kQueries = 32 / kParts;
   static constexpr int kChannels = kDim / kParts;
   static constexpr int kResidentBlocks = kDim > 64 ? 1 : 2;
-  // A block that is alone on its multiprocessor loads each tile behind the adds of the one before.
+  // A block that is alone on its multiprocessor takes several tiles, so that loading one tile
+  // overlaps the atomic adds of the previous tile.
   static constexpr int kTiles = kResidentBlocks > 1 ? 1 : 4;
 
   struct Chunk {
@@ -112,7 +114,8 @@ class TileBackward {
     return shared_.logit_gradients[query / kQueries % 2];
   }
 
-  // One to a lane. Places past the last query repeat it; their probabilities are zero.
+  // Returns the row of this lane's query in the chunk. Lanes past the last query repeat that query,
+  // with probabilities of zero.
   DSV_DEVICE int RowsOfChunk(int query) const {
     const int place = min(places_.begin + query + Lane(), places_.end - 1);
     return QueryOrder(problem_, batch_, head_)[place];
@@ -158,7 +161,7 @@ class TileBackward {
     }
   }
 
-  // Rows are keys here, and columns queries.
+  // In these products, the rows are keys and the columns are queries.
   DSV_DEVICE void AddKeyAndValueGradients(const Chunk& chunk, int query) {
     const auto of_column = [](const float* values, int i) {
       const float2 pair = reinterpret_cast<const float2*>(values)[i / 4 * 4 + QuadLane()];
@@ -225,7 +228,7 @@ class TileBackward {
   const Range places_;
   const int group_, head_ = blockIdx.y, batch_ = blockIdx.z;
   float bias_[2];
-  int tail_rows_;  // The number of the tail's entries from this lane's first on.
+  int tail_rows_;  // The number of tail entries at or after this lane's first entry.
   uint32_t values_[1][kDim / 4];
   float key_sums_[1][kChannels / 2], value_sums_[1][kChannels / 2];
 };
@@ -246,7 +249,7 @@ __global__ void __launch_bounds__(32 * kWarps, TileBackward<kDim>::kResidentBloc
       .Run(entry, min(entry + kPiece, extent.length), extent.biased);
 }
 
-// The 16 places of a warp of the two small kernels.
+// The 16 queries that one warp handles in SetUpQueriesKernel and FinishQueriesKernel.
 struct EdgeWarp {
   QueryPair pair;
   int64_t index;
@@ -260,7 +263,7 @@ struct EdgeWarp {
   }
 };
 
-// Starts the sums of the queries' gradient from the slope's part of it.
+// Initializes `sums` with the part of the queries' gradient that comes from the tail's slope.
 template <int kSize>
 DSV_DEVICE void LoadSlopeGradient(const GradientBuffers& gradients, const QueryPair& pair,
                                   float (&sums)[kSize]) {

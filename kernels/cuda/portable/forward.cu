@@ -1,5 +1,5 @@
-// The forward pass. A block takes up to 128 queries of one group, which its warps hold in their
-// registers, and streams the group's list past them.
+// Sparse attention's forward pass; cuda/attention.h defines the terms. A block holds up to 128
+// queries of one group in registers, and streams the group's list of keys past them.
 
 #include <algorithm>
 
@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxBlockQueries = 128;
 
-// A warp's sets of 16 queries. With one, reading shared memory takes longer than the products.
+// How many sets of 16 queries a warp holds. With only one, shared memory reads are the bottleneck.
 template <int kDim>
 constexpr int kSets = kDim > 128 ? 1 : 2;
 
@@ -25,7 +25,7 @@ class WarpEntries {
   DSV_DEVICE explicit WarpEntries(const int* from)
       : low_(from[Lane()]), high_(kRows > 32 ? from[32 + Lane()] : 0) {}
 
-  // The whole warp must ask, for rows within the same 32.
+  // The whole warp must call this, and all lanes' rows must be below 32 or all at least 32.
   DSV_DEVICE int operator[](int row) const {
     return __shfl_sync(kAllLanes, row < 32 ? low_ : high_, row);
   }

@@ -1,6 +1,6 @@
-// A pass over the queries that precedes the portable backward kernel if the tail has a slope. It
-// starts the queries' gradient, and finds the slope's gradient and how far the slope shifts the
-// gradient of the tail's weights.
+// Backpropagates through the tail's slope, a correction matrix (see kernels/sparse_attention.h).
+// Before the portable backward kernel runs, this computes the slope's part of the queries'
+// gradient, the slope's own gradient, and its part of the tail weights' gradient.
 
 #include <algorithm>
 
@@ -14,15 +14,15 @@ constexpr int kThreads = 32 * kWarps;
 
 DSV_DEVICE int Warp() { return threadIdx.x / 32; }
 
-// A block takes a strip of the queries' channels, which are some rows of the slope, for up to
-// kPlaces queries. It goes through them in chunks of 16 for each warp.
+// A block handles up to kPlaces queries and a strip of their channels, which correspond to rows of
+// the slope. It processes the queries in chunks, with 16 for each warp.
 template <int kDim>
 class QueryGradient {
  public:
   static constexpr int kStrip = kDim == 64 || kDim == 128 ? 64 : 32;
   static constexpr int kPlaces = 1024;
 
-  // Takes some places of one segment.
+  // Processes a range of queries that lie in one segment, and so share a slope.
   DSV_DEVICE void Run(const AttentionProblem& problem, const GradientBuffers& gradients,
                       int segment, Range places, int first_channel) {
     const int batch = blockIdx.z, head = blockIdx.y;
@@ -33,7 +33,7 @@ class QueryGradient {
       return RowOf(problem.slopes, batch, head, segment * kDim + first_channel + row) + byte;
     });
     for (int first = places.begin; first < places.end; first += kChunk) {
-      // Rows past the end repeat the last query. Their tail's share is zero.
+      // Rows past the end repeat the last query, with zero attention to the tail.
       upstream_.Fill(kThreads, [&](int row, int byte) {
         return RowOf(gradients.output, batch, head, order[min(first + row, places.end - 1)]) + byte;
       });
@@ -62,7 +62,7 @@ class QueryGradient {
 
   static DSV_DEVICE bool HasChannels() { return kWarpChannels * Warp() < kDim; }
 
-  // Two threads start a query of the next chunk on its way to L2.
+  // Prefetches the next chunk to L2, with two threads for each query.
   static DSV_DEVICE void Prefetch(const AttentionProblem& problem, const GradientBuffers& gradients,
                                   int row, int first_channel) {
     const int batch = blockIdx.z, head = blockIdx.y;
@@ -74,7 +74,7 @@ class QueryGradient {
       PrefetchToL2(RowOf(gradients.output, batch, head, row) + byte);
   }
 
-  // The whole block must call this, and its tiles are complete afterwards.
+  // The whole block must call this. The block's tiles are complete when it returns.
   DSV_DEVICE void TakeOwnQueries(const AttentionProblem& problem, const GradientBuffers& gradients,
                                  const QueryPair& pair, int first_channel) {
     const auto strip_of = [&](Rows rows) {
@@ -106,7 +106,7 @@ class QueryGradient {
 
   Tile<kStrip, kDim> slope_;
   Tile<kChunk, kDim> upstream_;
-  Tile<kChunk, kStrip> weighted_;  // The queries, times their tail's share.
+  Tile<kChunk, kStrip> weighted_;  // Each query times the share of its attention on the tail.
 };
 
 template <int kDim>

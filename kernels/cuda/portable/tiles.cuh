@@ -14,7 +14,7 @@ cudaError_t WithDim(int dim, const Run& run) {
   return WithConstant<32, 64, 96, 128, 256>(dim, run);
 }
 
-// Products take kSets sets of 16 rows at once, which share what is read from the tile.
+// A matrix in shared memory. Its products handle kSets sets of 16 rows, to reuse each read.
 template <int kRows, int kDim>
 struct Tile {
   // The padding spreads a column over the banks.
@@ -29,12 +29,12 @@ struct Tile {
   DSV_DEVICE __nv_bfloat16& ElementAt(int row, int channel) {
     return reinterpret_cast<__nv_bfloat16*>(bytes + row * kRowBytes)[channel];
   }
-  // The 16 bytes from that element on.
+  // Returns the 16 bytes that start at this element.
   DSV_DEVICE uint4& PieceAt(int row, int channel) {
     return reinterpret_cast<uint4&>(ElementAt(row, channel));
   }
 
-  // Has the block's `threads` start copying: row_at(row, byte) gives each 16 bytes' source.
+  // Starts filling the tile with `threads` threads. row_at(row, byte) gives the source address.
   template <typename RowAt>
   DSV_DEVICE void Fill(int threads, const RowAt& row_at) {
     constexpr int kLanesPerRow = kDim % 64 == 0 ? 8 : 4;
@@ -92,14 +92,14 @@ struct Tile {
     }
   }
 
-  // The 16 rows from `first`, as the `a` of another tile's product.
+  // Returns the 16 rows from `first`, as the left operand `a` of another tile's product.
   DSV_DEVICE auto RowsFrom(int first) const {
     return [this, first](int, int step, uint32_t(&a)[4]) {
       LoadMatrices(a, At(first + Lane() % 16, 16 * step + Lane() / 16 * 8));
     };
   }
 
-  // The whole tile transposed, as the `a` of another tile's product.
+  // Returns the transposed tile, as the left operand `a` of another tile's product.
   DSV_DEVICE auto Transposed() const {
     return [this](int set, int step, uint32_t(&a)[4]) {
       LoadMatrices<true>(
@@ -116,7 +116,7 @@ struct Tile {
   }
 };
 
-// Fragments in registers, as the `a` of a tile's product.
+// Wraps fragments in registers as the left operand `a` of a tile's product.
 template <int kSets, int kSize>
 DSV_DEVICE auto InRegisters(const uint32_t (&fragments)[kSets][kSize]) {
   return [&fragments](int set, int step, uint32_t(&a)[4]) {
