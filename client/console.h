@@ -18,7 +18,7 @@ void PrintLines(const std::vector<std::string>& lines);
 // Prints one line on stdout, in protobuf's JSON mapping with the field names of the .proto files.
 void PrintJson(const google::protobuf::Message& message);
 
-// Prints on stderr. Further lines of `text` are indented, so that they cannot pass for notices.
+// Prints on stderr. Later lines of `text` are indented, so that they do not look like new notices.
 void PrintNotice(const std::string& text);
 
 // If stdout is a terminal, keeps `status` on its last line, below all else that is printed.

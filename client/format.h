@@ -6,7 +6,7 @@
 
 #include "dsv/v1/job_service.pb.h"
 
-// The API's messages as text for people.
+// Formats the API's messages as readable text.
 namespace dsv::client {
 
 // "45s", "3m 05s", "2h 10m", "4d 02h".
@@ -23,7 +23,7 @@ std::string StageName(v1::Stage stage);
 // "tiny: 4 blocks of 4 heads, 1.2M parameters, up to 2048 tokens a clip".
 std::string DescribeModel(const v1::TrainingStarted& training);
 
-// Rows as lines, with their columns aligned.
+// Returns one line per row, with the columns aligned.
 std::vector<std::string> AlignColumns(std::vector<std::vector<std::string>> rows);
 
 std::string FormatLogLine(const v1::LogLine& line);
@@ -31,7 +31,7 @@ std::vector<std::string> JobFileLines(const v1::JobSpec& spec);
 std::vector<std::string> JobTable(const std::vector<v1::Job>& jobs);
 std::vector<std::string> JobDetails(const v1::Job& job);
 std::vector<std::string> WorkerTable(const std::vector<v1::Worker>& workers);
-// A table of blocks and heads for each statistic, and the reasons for the layout.
+// Returns a table of blocks by heads for each statistic, and the reasons for the parallel layout.
 std::vector<std::string> SparsityTables(const v1::JobSparsity& sparsity);
 // "mean density 0.125 over 16 heads (from 0.031 to 0.344), ...". The snapshot must have a head.
 std::string SummarizeHeads(const v1::SparsitySnapshot& snapshot);

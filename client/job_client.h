@@ -19,45 +19,44 @@ class JobClient {
  public:
   struct Options {
     rpc::ChannelOptions channel;
-    // Once the coordinator has answered, how long a call waits for it to come back. Streams wait
-    // for ever.
+    // How long a call waits for a coordinator that was reachable earlier. Streams have no limit.
     absl::Duration patience = absl::Seconds(30);
-    // It is called with the error when a stream loses the coordinator, and with OK when it is back.
+    // Called with the error when a stream loses the coordinator, and with OK when it reconnects.
     std::function<void(const absl::Status&)> on_connection_change;
   };
 
-  // Makes no contact until the first call.
+  // Does not connect until the first call.
   static absl::StatusOr<std::unique_ptr<JobClient>> Create(Options options);
   ~JobClient();
 
-  // Retrying never queues a job twice. With no `request_id`, that holds within this call only.
+  // Retries never queue a job twice. Without a `request_id`, that covers only this call's retries.
   absl::StatusOr<v1::Job> Submit(const v1::JobSpec& spec, const std::string& request_id = "");
   // Returns the job that Submit would queue, without queueing it.
   absl::StatusOr<v1::Job> Validate(const v1::JobSpec& spec);
   absl::StatusOr<v1::Job> Get(const std::string& job_id);
-  // The newest `limit` jobs, newest first; all of them if it is 0.
+  // Returns the newest `limit` jobs, newest first, or all jobs if `limit` is 0.
   absl::StatusOr<std::vector<v1::Job>> List(int limit = 0);
   absl::StatusOr<v1::Job> Cancel(const std::string& job_id);
   absl::StatusOr<v1::Job> CancelWithoutCheckpoint(const std::string& job_id);
   absl::StatusOr<v1::Job> Pause(const std::string& job_id);
   absl::StatusOr<v1::Job> Resume(const std::string& job_id);
   absl::Status Delete(const std::string& job_id);
-  // Returns the last profile of the heads at or before `step`, or the newest if `step` is 0.
+  // Returns the last per-head statistics at or before `step`, or the newest if `step` is 0.
   absl::StatusOr<v1::JobSparsity> Sparsity(const std::string& job_id, int64_t step = 0);
 
   absl::StatusOr<std::vector<v1::Worker>> Workers();
   absl::StatusOr<v1::Worker> Drain(const std::string& worker_id);
   absl::StatusOr<v1::Worker> Undrain(const std::string& worker_id);
 
-  // Both deliver each item once and in order, even across broken connections and restarts of the
-  // coordinator. They return OK when the job ends. Without `follow`, Logs returns at the end of the
-  // lines that exist now.
+  // Watch and Logs deliver each item once and in order, even across broken connections and restarts
+  // of the coordinator. They return OK when the job ends. Without `follow`, Logs returns at the end
+  // of the lines that exist now.
   absl::Status Watch(const std::string& job_id, int64_t after_sequence,
                      const std::function<void(const v1::JobEvent&)>& on_event);
   absl::Status Logs(const std::string& job_id, bool follow,
                     const std::function<void(const v1::LogLine&)>& on_line);
 
-  // Makes every call, running or yet to come, return CANCELLED. Jobs are not affected.
+  // Makes every current and future call return CANCELLED. Jobs are not affected.
   void Close();
 
  private:
@@ -67,7 +66,7 @@ class JobClient {
   std::unique_ptr<Connection> connection_;
 };
 
-// Whether a job in this state has stopped for good, unless it failed and is resumed.
+// Whether `state` is final. A failed job counts as ended, although it can be resumed.
 bool HasEnded(v1::JobState state);
 
 }  // namespace dsv::client

@@ -16,19 +16,19 @@ class Progress {
  public:
   Progress(std::string job_id, v1::JobSpec spec);
 
-  // The lines that `event` adds: one for each milestone, and one for each twentieth of the job or
-  // half minute of steps.
+  // Returns the lines to print for `event`. There is one per milestone, and a progress line every
+  // 5% of the job or every 30 seconds.
   std::vector<std::string> Add(const v1::JobEvent& event);
 
   // The progress bar; empty unless the job is training.
   std::string Bar() const;
 
-  // How the loss moved, once there are two stretches of steps to compare.
+  // Says how the loss has changed, once there are two windows of steps to compare.
   std::optional<std::string> LossSummary() const;
 
-  // The cosines that the checks of sparse steps found, if there were any.
+  // Summarises the cosine similarity of sparse and dense gradients, if any step measured it.
   std::optional<std::string> GradientSummary() const;
-  // The error that sparse attention left and the time that it saved, if any step ran sparse.
+  // Summarises sparse attention's error and the time that it saved, if any step ran sparse.
   std::optional<std::string> SparsitySummary() const;
   int64_t last_step() const { return last_.step(); }
   int64_t last_sparse_step() const { return last_sparse_.step(); }
@@ -44,7 +44,7 @@ class Progress {
   const v1::JobSpec spec_;
   const int64_t total_steps_;
   const int64_t steps_per_line_;
-  // A step's loss depends mostly on its timestep, so the loss shown is the mean of this many.
+  // The loss shown is the mean over this many steps, since it varies widely with the noise level.
   const size_t window_;
 
   v1::JobState state_ = v1::JOB_STATE_UNSPECIFIED;
@@ -52,15 +52,15 @@ class Progress {
   v1::StepMetrics last_;
   v1::StepMetrics last_sparse_;
   std::optional<v1::GradientCheck> last_check_;
-  std::deque<double> cosines_;  // One for each sparse step that was checked.
-  std::deque<double> errors_;   // One for each of attention's errors that was measured.
+  std::deque<double> cosines_;  // The gradient cosine of each sparse step that was checked.
+  std::deque<double> errors_;   // Each measurement of sparse attention's error.
   std::deque<double> recent_losses_;
   std::deque<double> recent_seconds_;
   std::optional<double> first_loss_;  // The mean of the first full window.
   size_t losses_seen_ = 0;
   int64_t last_line_step_ = 0;
   int64_t last_line_unix_seconds_ = 0;
-  std::map<int64_t, v1::LayoutChange> pushed_layouts_;  // By version, until they are in use.
+  std::map<int64_t, v1::LayoutChange> pushed_layouts_;  // Sent but not yet used, by version.
 };
 
 }  // namespace dsv::client

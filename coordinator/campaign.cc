@@ -55,7 +55,7 @@ absl::StatusOr<std::shared_ptr<Leader>> Campaign::TryToLead() {
   }
   DSV_ASSIGN_OR_RETURN(const std::optional<int64_t> term, election_->Poll(rpc::MonotonicNow()));
   if (!term) return nullptr;
-  // A newer release may have led, and migrated the schema, since this one began to stand by.
+  // While this coordinator was a standby, a newer release may have led and migrated the schema.
   DSV_RETURN_IF_ERROR(MigratePostgres(*database_));
   DSV_ASSIGN_OR_RETURN(std::unique_ptr<Store> store, Store::Open(std::move(database_), *term));
   LogInfo("leading", {{"term", *term}, {"cluster", store->cluster_id()}});

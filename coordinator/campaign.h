@@ -1,4 +1,4 @@
-// How a coordinator comes to lead: at once with SQLite, and by an election with PostgreSQL.
+// Makes a coordinator the leader: immediately with SQLite, and through an election with PostgreSQL.
 
 #pragma once
 
@@ -26,7 +26,7 @@ class Campaign {
   Campaign(std::string url, ClusterOptions options);
 
   // Call this a few times a second. It returns null while another coordinator leads or PostgreSQL
-  // is away, and an error only if waiting would not cure it.
+  // is unreachable, and an error only if retrying cannot help.
   absl::StatusOr<std::shared_ptr<Leader>> Poll();
 
  private:

@@ -100,7 +100,7 @@ bool StopIsAsked(const ServerOptions& options) {
   return signal == SIGINT || (signal == SIGTERM && !options.supervised);
 }
 
-// Leads whenever it can, and stands by otherwise. `campaign` is null with SQLite.
+// Serves as the leader whenever it can, and as a standby otherwise. `campaign` is null with SQLite.
 absl::Status Serve(const ServerOptions& options, Campaign* campaign, Leadership& leadership,
                    grpc::HealthCheckServiceInterface& health) {
   do {
@@ -170,7 +170,7 @@ absl::Status RunServer(const ServerOptions& options) {
   }
 
   rpc::ExitAtTheLatest(kLongestShutdown, status.ok() ? 0 : 1);
-  // The loop stops first, or it would take the closing streams for lost workers.
+  // Stop the loop first, or it would treat the closing streams as lost workers.
   if (const auto leader = leadership.Get(); leader.ok()) (*leader)->loop.Stop();
   server->Shutdown(std::chrono::system_clock::now() + kShutdownTime);
   return status;

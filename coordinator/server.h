@@ -11,7 +11,7 @@ namespace dsv::coordinator {
 
 struct ServerOptions {
   std::string state_folder;
-  std::string database_url;  // PostgreSQL's; empty for SQLite in the state folder.
+  std::string database_url;  // A PostgreSQL URL, or empty for SQLite in the state folder.
   std::string runs_folder;   // Empty: "runs" in the state folder, or else in the first root.
   std::string address = rpc::kDefaultCoordinatorAddress;
   std::string http_address = "127.0.0.1:7471";
@@ -19,11 +19,11 @@ struct ServerOptions {
   rpc::ListenerSecurity security;  // This applies to both listeners.
   std::vector<std::string> roots;
   ClusterOptions cluster;   // RunServer sets its `runs_folder` and `max_gpus`.
-  bool supervised = false;  // Only SIGINT stops it.
+  bool supervised = false;  // If set, only SIGINT stops the coordinator.
 };
 
-// Runs a coordinator until a signal ends it or SQLite fails. Running jobs go on without it.
-// Call rpc::PrepareServerProcess first.
+// Runs a coordinator until a signal ends it or SQLite fails. Running jobs continue without it. Call
+// rpc::PrepareServerProcess first.
 absl::Status RunServer(const ServerOptions& options);
 
 // Moves the state folder's database to PostgreSQL.

@@ -1,4 +1,4 @@
-// The commands of dsv, and how one is described to the parser.
+// Declares the commands of dsv, and the structs that describe a command to the argument parser.
 
 #pragma once
 
@@ -13,14 +13,14 @@
 
 namespace dsv::client {
 
-// An option ("--out") or a positional argument ("JOB"), and the variable that receives it. What a
-// plain number or string holds beforehand is its default, which --help shows.
+// An option ("--out") or a positional argument ("JOB"), and the variable that receives it. The
+// initial value of a plain number or string variable is the default that --help shows.
 struct Parameter {
   std::string name;
   std::variant<bool*, int64_t*, double*, std::string*, std::optional<int64_t>*,
                std::optional<double>*, std::vector<std::string>*>
       target;
-  std::string value_name;  // Stands for an option's value in --help.
+  std::string value_name;  // The placeholder for the option's value in --help.
   std::string help;
   bool required = false;
   std::string environment_variable;  // Read when the option is absent.
@@ -32,8 +32,8 @@ struct Command {
   std::string summary;
   std::vector<Parameter> parameters;
   std::vector<std::string> examples;  // Whole command lines.
-  // It is called once the variables are set, and prints its results on stdout. The caller prints an
-  // error's message, and takes the exit code from the error's code.
+  // Runs the command after parsing, and prints the results on stdout. On an error, the caller
+  // prints the message and derives the exit code from the status code.
   std::function<absl::Status()> run;
   std::string notes;  // The last paragraph of --help.
   // If this is set, it receives the arguments that are not among `parameters`, including --help.

@@ -1,4 +1,4 @@
-// What `dsv` settles about a job's model before it submits the job.
+// Resolves a job's model before `dsv` submits the job.
 
 #pragma once
 
@@ -8,11 +8,11 @@
 
 namespace dsv::client {
 
-// Replaces a `model.pretrained` that names a model on the hub by its downloaded folder. A job that
-// resumes a run gets that run's commit, which is downloaded again if it has left the cache.
+// If `model.pretrained` names a Hugging Face model, replaces the name with the downloaded folder. A
+// resumed run gets its original commit, which is downloaded again if it has left the cache.
 absl::Status SettleModel(v1::JobSpec& spec);
 
-// Whether the job says what to train, by weights, a preset or sizes.
+// Whether the job specifies a model, through pretrained weights, a preset or explicit sizes.
 bool NamesModel(const v1::JobSpec& spec);
 
 }  // namespace dsv::client

@@ -14,7 +14,7 @@ namespace dsv::client {
 // The options that say how to reach a coordinator.
 std::vector<Parameter> ConnectionParameters(rpc::ChannelOptions& channel);
 
-// Adds the token in DSV_TOKEN, which has no option because other users can read a command line.
+// Connects with the token in DSV_TOKEN. It has no option, since other users can read command lines.
 absl::StatusOr<std::unique_ptr<JobClient>> Connect(rpc::ChannelOptions channel);
 
 // Options that override the keys of a job file.
@@ -23,7 +23,7 @@ class JobOverrides {
   void AddParameters(Command& command);
   // Relative paths start from the working folder.
   absl::Status Apply(v1::JobSpec& spec) const;
-  // Applies only the options that remove a key, as `--set KEY=` does. Apply reports bad ones.
+  // Applies only the options that remove a key, as `--set KEY=` does. It leaves errors to Apply.
   void ApplyRemovals(v1::JobSpec& spec) const;
 
  private:

@@ -7,8 +7,8 @@
 
 namespace dsv::client {
 
-// What a cluster on several machines needs to admit only its owner: a certificate that signs
-// itself, and a token for each role. They lie in a folder that only the owner can read.
+// A self-signed certificate and one token per role, which restrict a multi-machine cluster to its
+// owner. They are stored in a folder that only the owner can read.
 struct Credentials {
   std::filesystem::path folder;
 
@@ -18,7 +18,7 @@ struct Credentials {
   std::filesystem::path submitter_token() const { return folder / "submitter-token"; }
   std::filesystem::path worker_token() const { return folder / "worker-token"; }
 
-  // Replaces any that are there. The certificate is for the IP address `host`, and for loopback.
+  // Overwrites any existing credentials. The certificate covers the IP address `host` and loopback.
   absl::Status Create(const std::string& host) const;
 };
 

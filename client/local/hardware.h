@@ -8,14 +8,14 @@
 
 namespace dsv::client {
 
-// Returns what a program prints on stdout, or an error that says how it ended. One of DSV's own
-// helpers runs as in RunHelper.
+// Returns a program's stdout, or an error that says how it ended. With `is_helper`, interrupts and
+// exit codes are handled as in RunHelper.
 absl::StatusOr<std::string> CaptureOutput(SpawnOptions command, bool is_helper = false);
 
 // Whether the trainer beside this program was built with CUDA.
 bool BuiltWithCuda();
 
-// The GPUs that a worker on this machine would find, whatever the trainer was built with.
+// Returns the number of GPUs that a worker would find here, even if the trainer lacks CUDA.
 absl::StatusOr<int> CountGpus();
 
 }  // namespace dsv::client

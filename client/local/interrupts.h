@@ -14,7 +14,7 @@ void CatchInterrupts();
 // immediate one.
 int InterruptCount();
 
-// The CANCELLED status that stands for an interrupt.
+// Returns the CANCELLED status that reports an interrupt.
 absl::Status Interrupted();
 
 // Runs one of DSV's helper programs to its end, and passes interrupts on to it. The helper prints

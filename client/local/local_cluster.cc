@@ -65,7 +65,7 @@ std::vector<std::vector<std::string>> SlotArguments(const LocalDevices& devices)
     return daemons;
   }
   if (devices.workers <= devices.gpus) {
-    // One daemon, since NCCL uses the links between GPUs only if each rank can see the others'.
+    // Use one daemon, since NCCL uses direct GPU links only if each rank sees all the GPUs.
     std::vector<int> gpus(devices.workers);
     std::iota(gpus.begin(), gpus.end(), 0);
     daemons.push_back({"--device", "gpu", "--gpus", absl::StrJoin(gpus, ",")});
@@ -139,12 +139,12 @@ LocalCluster::LocalCluster(fs::path folder, UniqueFd lock)
     : folder_(std::move(folder)), lock_(std::move(lock)) {}
 
 LocalCluster::~LocalCluster() {
-  // The coordinator goes first, so that it does not take the workers' end for a fault.
+  // Stop the coordinator first, so that it does not treat the workers' exit as a failure.
   if (coordinator_.process) {
     coordinator_.process->Signal(SIGINT);
     coordinator_.process->WaitFor(kStopLimit);
   }
-  // srun takes one SIGINT for a question, and kills its task on SIGTERM.
+  // srun answers a single SIGINT by printing its status, so under Slurm send SIGTERM.
   for (Daemon& worker : workers_) worker.process->Signal(credentials_ ? SIGTERM : SIGINT);
   for (Daemon& worker : workers_) worker.process->WaitFor(kStopLimit);
   if (std::error_code ignored; credentials_) fs::remove_all(credentials_->folder, ignored);
@@ -187,7 +187,7 @@ absl::Status LocalCluster::StartCoordinator(const Options& options) {
     const JsonField addresses(document);
     address_ = addresses["grpc"].String();
     dashboard_ = addresses["dashboard"].String();
-    // After a restart it must be where the workers look for it.
+    // A restarted coordinator must listen on the same addresses, so that the workers find it.
     coordinator_.argv = arguments(address_, addresses["http"].String());
   } catch (const JsonError& error) {
     return absl::InternalError(absl::StrCat("the coordinator's address file: ", error.what()));
@@ -208,7 +208,7 @@ absl::Status LocalCluster::StartWorkers(const LocalDevices& devices) {
     } else {
       worker.argv.emplace_back("--private");
     }
-    // Only this user can submit, so a program may do no more than they could anyway.
+    // Allowing programs is safe, since only this user can submit jobs, and they run as this user.
     Append(worker.argv, {"--allow-programs", "--program-user", absl::StrCat(geteuid())});
     Append(worker.argv, slots);
     DSV_RETURN_IF_ERROR(Launch(worker));
@@ -219,7 +219,8 @@ absl::Status LocalCluster::StartWorkers(const LocalDevices& devices) {
 }
 
 absl::Status LocalCluster::Supervise() {
-  // Training goes on without it, and what keeps ending it is most likely the run's own disk.
+  // A coordinator that keeps dying is not fatal: training continues without it, and the likely
+  // cause is a problem with the run's disk.
   if (coordinator_.recent_deaths <= kMaxRecentDeaths) {
     if (const absl::Status revived = Revive(coordinator_); !revived.ok()) {
       coordinator_.recent_deaths = kMaxRecentDeaths + 1;
@@ -266,7 +267,7 @@ absl::Status LocalCluster::Launch(Daemon& daemon) {
 absl::Status LocalCluster::AwaitReady(Daemon& daemon) {
   while (access(FileOf(daemon, ".json").c_str(), F_OK) != 0) {
     if (InterruptCount() > 0) return Interrupted();
-    // NFS remembers that a file was missing until its folder is opened again.
+    // NFS caches that a file is missing until its folder is opened again.
     OpenFile(folder_, O_RDONLY).IgnoreError();
     if (rpc::MonotonicNow() > daemon.start_time + kStartLimit) daemon.process->Signal(SIGKILL);
     if (daemon.process->WaitFor(kPollInterval)) return DeathOf(daemon);

@@ -17,7 +17,6 @@
 
 namespace dsv::client {
 
-// What the workers run on.
 struct LocalDevices {
   // The number of GPUs, or 0 for CPUs. Workers share GPUs if there are too few.
   int gpus = 0;
@@ -32,18 +31,18 @@ struct LocalDevices {
   std::string ToString() const;
 };
 
-// Takes GPUs if there are any, unless `wanted` says otherwise. With no count, there is a worker for
-// each GPU, or one on CPUs.
+// Chooses GPUs if there are any, unless `wanted` says otherwise. If `workers` is unset, there is
+// one worker per GPU, or a single worker on CPUs.
 absl::StatusOr<LocalDevices> ChooseDevices(v1::DeviceKind wanted, std::optional<int64_t> workers);
 
-// The same for the Slurm allocation that this process runs in. With no count, there is a rank for
-// each GPU that the nodes' workers will find, or one a node on CPUs.
+// Like ChooseDevices, for the Slurm allocation that this process runs in. By default there is one
+// rank per GPU in the allocation, or one per node on CPUs.
 absl::StatusOr<LocalDevices> ChooseSlurmDevices(v1::DeviceKind wanted,
                                                 std::optional<int64_t> ranks);
 
-// A coordinator and workers as children of this process, which they do not outlive. Their state and
-// logs stay in one folder, so a cluster started there again finds its jobs. It admits only this
-// user. Not thread-safe.
+// Runs a coordinator and workers as child processes, which die with this process. Their state and
+// logs are in one folder, so a cluster restarted there finds its jobs. Only this user can connect.
+// Not thread-safe.
 class LocalCluster {
  public:
   struct Options {
@@ -61,14 +60,14 @@ class LocalCluster {
   // Stops everything at once, with no checkpoint.
   ~LocalCluster();
 
-  // Returns once all have registered.
+  // Returns once all workers have registered with the coordinator.
   absl::Status StartWorkers(const LocalDevices& devices);
 
   // Call this often. It restarts daemons that have died, and fails if one keeps dying. Under Slurm
   // it returns CANCELLED once a worker has been told to exit, which is how a preemption begins.
   absl::Status Supervise();
 
-  // Has the workers checkpoint their jobs and exit. A second interrupt cuts the wait short.
+  // Tells the workers to checkpoint their jobs and exit. A second interrupt ends the wait early.
   void RetireWorkers();
 
   const std::string& address() const { return address_; }
@@ -94,7 +93,7 @@ class LocalCluster {
 
   const std::filesystem::path folder_;
   const UniqueFd lock_;
-  std::optional<Credentials> credentials_;  // They are set only under Slurm.
+  std::optional<Credentials> credentials_;  // Set only under Slurm.
   Daemon coordinator_;
   std::vector<Daemon> workers_;
   std::string address_;

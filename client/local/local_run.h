@@ -7,9 +7,9 @@
 
 namespace dsv::client {
 
-// Carries out `request` on a private cluster, whose state is in the run's `cluster` folder. It
-// prepares the data if that is raw, submits the job or resumes the earlier one, and follows it. An
-// interrupt writes a checkpoint and returns CANCELLED. Otherwise it returns what FollowJob does.
+// Runs `request` on a private cluster, whose state is in the run's `cluster` folder. It prepares
+// the data if that is raw, submits the job or resumes the earlier one, and follows it. An interrupt
+// writes a checkpoint and returns CANCELLED. Otherwise it returns what FollowJob does.
 absl::Status RunLocally(const RunRequest& request, const LocalDevices& devices, bool json);
 
 }  // namespace dsv::client

@@ -1,4 +1,4 @@
-// The raw clips of a `dsv train`, which it prepares into the run's own folder.
+// Prepares the raw videos given to `dsv train`, and stores the result in the run's folder.
 
 #pragma once
 
@@ -14,10 +14,10 @@ namespace dsv::client {
 bool IsPrepared(const std::filesystem::path& data);
 bool IsAllPrepared(const v1::JobSpec& spec);
 
-// INVALID_ARGUMENT if a dataset is missing. A run that has prepared one no longer needs its videos.
+// INVALID_ARGUMENT if a dataset is missing, unless the run has already prepared that dataset.
 absl::Status CheckDataExists(const v1::JobSpec& spec);
 
-// `spec` with each raw dataset replaced by the folder that it is prepared into.
+// Returns `spec` with each raw dataset replaced by the folder that it is prepared into.
 v1::JobSpec WithPreparedData(v1::JobSpec spec);
 
 // Prepares the raw datasets of a new run, or of one whose inputs may change. A resumed run

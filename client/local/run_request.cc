@@ -24,7 +24,7 @@ namespace {
 constexpr char kFormat[] = "dsv-train-request";
 constexpr int kFormatVersion = 1;
 
-// A request that changes a key which starts with one of these asks for another run.
+// Changing a key that starts with one of these prefixes makes the request a different run.
 constexpr std::array kIdentity = {"seed",       "model.",          "lora.rank",
                                   "lora.alpha", "lora.layers",     "lora.start_from",
                                   "recipe",     "distill.student", "causal.chunk_frames"};
@@ -37,14 +37,14 @@ bool IsIn(const std::string& path, const std::string& folder) {
       .starts_with(std::filesystem::weakly_canonical(folder, ignored).string() + "/");
 }
 
-// Whether `now` can be `before` under another name. The trainer compares their contents.
+// Whether the path `now` may be `before` after a move. The trainer later compares the contents.
 bool HasMoved(const std::string& before, const std::string& now) {
   std::error_code error;
   return before.starts_with('/') && now.starts_with('/') &&
          (!PathExists(before) || std::filesystem::equivalent(before, now, error));
 }
 
-// Spells the data as a list, so that `data: a` and `datasets: [a]` compare equal.
+// Rewrites `data` as a list, so that `data: a` and `datasets: [a]` compare equal.
 RunRequest WithDatasets(RunRequest request) {
   const std::vector<v1::DatasetSpec> datasets = DatasetsOf(request.spec);
   request.spec.mutable_datasets()->Assign(datasets.begin(), datasets.end());
@@ -53,7 +53,7 @@ RunRequest WithDatasets(RunRequest request) {
   return request;
 }
 
-// The changes, apart from those of paths whose files have moved.
+// Returns the changed settings, ignoring paths that differ only because their files have moved.
 std::vector<v1::SettingChange> RealChanges(const RunRequest& earlier, const RunRequest& later) {
   RunRequest before = WithDatasets(earlier);
   const RunRequest now = WithDatasets(later);
@@ -154,7 +154,7 @@ absl::Status CheckSameRun(const RunRequest& before, const RunRequest& now) {
       return AnotherRun(now, change, is_input);
     }
   }
-  // The run's own checkpoints come first, so another starting point would be ignored.
+  // Reject a new `resume_from`, which would be ignored since the run's own checkpoints come first.
   v1::SettingChange start;
   start.set_key("checkpoint.resume_from");
   start.set_before(before.spec.checkpoint().resume_from());

@@ -20,7 +20,7 @@ struct RunRequest {
   std::map<std::string, std::string> prepare_options;
 };
 
-// Returns a hub's name as it is, and makes a path absolute.
+// Makes a path absolute, and returns a Hugging Face model's name unchanged.
 std::string LocateModel(const std::string& name_or_path);
 
 // Sets the keys that have defaults. That includes the preset, so that a run keeps its model when it
@@ -31,17 +31,17 @@ void FillRequestDefaults(v1::JobSpec& spec);
 std::filesystem::path RequestFile(const std::filesystem::path& run);
 
 absl::Status SaveRunRequest(const RunRequest& request, const std::filesystem::path& file);
-// nullopt if there is no such file.
+// Returns nullopt if the file does not exist.
 absl::StatusOr<std::optional<RunRequest>> LoadRunRequest(const std::filesystem::path& file);
 
 // The job keys and the options for `dsv prepare` whose values differ.
 std::vector<v1::SettingChange> ChangesBetween(const RunRequest& before, const RunRequest& now);
 
-// FAILED_PRECONDITION, with the key and both values, if `now` asks for another run than `before`:
-// one with another seed, model, LoRA or data. Files that have only moved are no change.
+// Returns FAILED_PRECONDITION, naming the key and both values, if `now` has a different seed,
+// model, LoRA or data from `before`. Files that have only moved do not count as a change.
 absl::Status CheckSameRun(const RunRequest& before, const RunRequest& now);
 
-// What the folder and its cluster hold. Any part may be missing.
+// What an earlier `dsv train` left in the folder and its cluster. Any part may be missing.
 struct EarlierRun {
   std::optional<v1::Checkpoint> checkpoint;  // The newest in the folder.
   std::optional<RunRequest> request;
@@ -52,10 +52,10 @@ struct EarlierRun {
 struct Continuation {
   bool finished = false;   // There is nothing to do.
   bool same_job = false;   // The earlier job is resumed.
-  std::string checkpoint;  // Otherwise a new job starts from this, or afresh if it is empty.
+  std::string checkpoint;  // Otherwise a new job starts from this; empty means from scratch.
 };
 
-// FAILED_PRECONDITION if `request` changes a run but leaves it no steps to take.
+// FAILED_PRECONDITION if `request` changes the settings of a run that has no steps left.
 absl::StatusOr<Continuation> PlanContinuation(const EarlierRun& earlier, const RunRequest& request);
 
 }  // namespace dsv::client

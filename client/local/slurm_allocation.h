@@ -10,17 +10,17 @@
 namespace dsv::client {
 
 struct SlurmNode {
-  int index = 0;           // Its place in the allocation.
-  int allocated_gpus = 0;  // What Slurm gives the job there; 0 if it does not manage GPUs.
-  int gpus = 0;            // What a worker finds there.
+  int index = 0;           // The node's position in the allocation.
+  int allocated_gpus = 0;  // The GPUs that Slurm allocated; 0 if Slurm does not manage GPUs.
+  int gpus = 0;            // The GPUs that a worker finds on the node.
 };
 
-// Lists the nodes. With `wants_gpus` it runs a probe on each, since their GPUs may differ in
-// number, and leaves out nodes without any if others have some. Afterwards the job's own request
-// no longer applies to the job steps that this process starts.
+// Lists the nodes. With `wants_gpus`, it counts the GPUs on each node and omits the nodes that have
+// none, unless all have none. Afterwards, srun commands from this process no longer inherit the
+// Slurm job's resource request.
 absl::StatusOr<std::vector<SlurmNode>> InspectSlurmAllocation(bool wants_gpus);
 
-// The words that come before a program's own, to run it once on `node` with all its GPUs.
+// Returns the srun prefix that runs a command once on `node`, with all of the node's GPUs.
 std::vector<std::string> SrunOn(const SlurmNode& node);
 
 }  // namespace dsv::client

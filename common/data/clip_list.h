@@ -21,8 +21,8 @@ struct StoredClip {
   bool operator==(const StoredClip&) const = default;
 };
 
-// A prepared folder's clips by number: first those for training, each as often as it is repeated,
-// and then the held-out ones. Reading is thread-safe.
+// Lists a prepared folder's clips by number. The training clips come first, each listed once per
+// repeat, and the validation clips follow. Reading is thread-safe.
 class ClipList {
  public:
   // Small enough that the product of a clip's four sizes cannot overflow.
@@ -35,8 +35,8 @@ class ClipList {
   // A list that stays on disk, in the index that `dsv prepare` wrote for `size` entries.
   static absl::StatusOr<ClipList> OpenIndex(const std::filesystem::path& file, int64_t size);
 
-  // Keeps a shared lock on the file that lists the clips, if the storage has locks. That needs no
-  // right to write, and `dsv prepare --prune` spares the version meanwhile.
+  // Takes a shared lock on the file that lists the clips, so that `dsv prepare --prune` keeps this
+  // version. It needs no write permission, and does nothing if the storage has no locks.
   void Lock(const std::filesystem::path& listing);
 
   int64_t size() const;
@@ -49,7 +49,7 @@ class ClipList {
   int64_t indexed_ = 0;
 
   std::deque<StoredClip> clips_;
-  std::vector<uint32_t> training_;  // Places in clips_.
+  std::vector<uint32_t> training_;  // Indices into clips_.
   std::vector<uint32_t> validation_;
 };
 

@@ -36,7 +36,7 @@ std::string ShellWord(const std::string& word) {
   return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
 }
 
-// The command that makes of raw clips what this job needs.
+// Returns the `dsv prepare` command that would turn raw videos into the data that this job needs.
 std::string HowToPrepare(const v1::JobSpec& spec, const v1::DatasetSpec& dataset) {
   const std::string out = dataset.data() + "-prepared";
   std::string command =
@@ -163,7 +163,7 @@ absl::StatusOr<Manifest> InspectJobData(const v1::JobSpec& spec) {
 
 absl::Status ResolveEpochs(const Manifest& summary, v1::JobSpec& spec) {
   if (!spec.has_epochs()) return absl::OkStatus();
-  // The slack keeps 1.1 epochs of 10 clips from rounding up to 12.
+  // The factor below 1 stops rounding error from turning 1.1 epochs of 10 clips into 12 clips.
   const double draws = spec.epochs() * static_cast<double>(summary.training_draws) * (1 - 1e-12);
   const double steps = std::ceil(draws / spec.training().batch_size());
   if (steps > kMaxSteps) {
@@ -176,7 +176,7 @@ absl::Status ResolveEpochs(const Manifest& summary, v1::JobSpec& spec) {
 }
 
 absl::Status HoldJobData(const JobData& data, const fs::path& run_folder) {
-  absl::Status status;  // One read-only dataset must not leave the others unheld.
+  absl::Status status;  // Continue after an error, since only one dataset may be read-only.
   for (const Dataset& dataset : data.datasets) {
     const fs::path file = HoldFile(dataset, run_folder);
     status.Update(CreateFolders(file.parent_path()));

@@ -21,7 +21,7 @@ struct Dataset {
   std::filesystem::path folder;
   Manifest manifest;
   std::shared_ptr<const ClipList> clips;
-  int64_t weight = 1;  // Its share of the draws is this over the sum of all.
+  int64_t weight = 1;  // The dataset's share of the samples is this over the sum of all weights.
 };
 
 struct JobData {
@@ -31,18 +31,18 @@ struct JobData {
   Manifest summary;
 };
 
-// Opens the datasets of a checked spec, in the versions that `fingerprint` (an earlier
-// `summary.fingerprint`) names if the folders still have them, and otherwise in the newest.
+// Opens the datasets of a validated spec. It opens the versions that `fingerprint` (an earlier
+// `summary.fingerprint`) names if they still exist, and otherwise the newest versions.
 absl::StatusOr<JobData> ReadJobData(const v1::JobSpec& spec, const std::string& fingerprint = "");
 
 // Checks that some of the clips can be read, and returns only the data's summary, which takes
 // little memory. The coordinator calls it before it accepts a job.
 absl::StatusOr<Manifest> InspectJobData(const v1::JobSpec& spec);
 
-// Replaces the spec's `epochs`, if it has any, by the steps that they take.
+// Converts the spec's `epochs`, if set, to a number of steps.
 absl::Status ResolveEpochs(const Manifest& summary, v1::JobSpec& spec);
 
-// While a run holds its data, `dsv prepare --prune` spares the tensors of those versions.
+// Marks these versions of the data as used by the run, so that `dsv prepare --prune` keeps them.
 absl::Status HoldJobData(const JobData& data, const std::filesystem::path& run_folder);
 void ReleaseJobData(const JobData& data, const std::filesystem::path& run_folder);
 

@@ -1,4 +1,4 @@
-// Checked reading of JSON files that users supply. Include it from source files only: it is heavy.
+// Reads and validates users' JSON files. It is slow to compile, so include it only from .cc files.
 
 #pragma once
 
@@ -22,23 +22,23 @@ class JsonError : public std::runtime_error {
 // throws it for an unreadable file.
 nlohmann::json ParseJson(std::string_view text, int64_t max_values = INT64_MAX);
 nlohmann::json ReadJsonFile(const std::filesystem::path& file, uintmax_t max_bytes = 1U << 31);
-// Throws the JsonError for what the library's own parser threw.
+// Rethrows an error from nlohmann's parser as a JsonError.
 [[noreturn]] void RefuseSyntax(const nlohmann::json::exception& error);
 
-// A value and the keys that lead to it. Every accessor throws JsonError rather than convert.
-// The document must outlive it.
+// A JSON value and its path in the document, which must outlive this object. Every accessor throws
+// JsonError if the value has the wrong type.
 class JsonField {
  public:
   explicit JsonField(const nlohmann::json& value, std::string path = "");
 
-  // An absent key gives a field that is not `present`, as does null.
+  // If the key is absent or null, the returned field is not `present`.
   JsonField operator[](const std::string& key) const;
   bool present() const { return !value_->is_null(); }
 
   std::vector<std::string> Keys() const;
   std::vector<JsonField> Elements() const;
   std::string String() const;
-  // A path that stays inside the folder that it is relative to.
+  // Returns the value as a relative path, and throws if the path would escape its base folder.
   std::string RelativePath() const;
   bool Boolean() const;
   double Number() const;
@@ -52,7 +52,7 @@ class JsonField {
   std::string path_;
 };
 
-// Checks the `format` and `format_version` keys with which each of our stored formats opens.
+// Checks the `format` and `format_version` keys that each of DSV's stored formats starts with.
 void CheckFormat(const JsonField& root, std::string_view format, int64_t newest_version);
 
 }  // namespace dsv

@@ -16,7 +16,7 @@ namespace dsv {
 
 enum class DataSpace { kPixel, kLatent };
 
-// A clip's size in the data's own cells: pixels or latents.
+// A clip's size in cells. A cell is a latent position, or a pixel if the data has no VAE.
 struct ClipShape {
   int64_t frames = 0;
   int64_t height = 0;
@@ -47,9 +47,9 @@ struct Manifest {
   int64_t text_dim = 0;
   int64_t text_tokens = 0;
   std::string empty_text;  // The file that holds the empty caption's embedding.
-  std::string trigger;     // What was put before each caption.
-  // The names of the other tensors in a clip's file: those for the clip, besides `video`, and those
-  // for each caption, besides `text`.
+  std::string trigger;     // The trigger phrase that was put before each caption.
+  // The names of the extra tensors in a clip's file: per-clip tensors other than `video`, and
+  // per-caption tensors other than `text`.
   std::vector<std::string> clip_tensors;
   std::vector<std::string> caption_tensors;
 
@@ -57,7 +57,7 @@ struct Manifest {
   std::vector<Bucket> buckets;
   int64_t training_draws = 0;  // Training clips, each counted with its repeats; at least 1.
   int64_t validation_clips = 0;
-  ManifestClip example;  // The first training clip of the commonest shape; a video if any is.
+  ManifestClip example;  // The first training clip of the commonest shape, preferring videos.
 };
 
 class ClipList;

@@ -11,7 +11,7 @@ namespace dsv {
 // Whether `text` has the form OWNER/NAME or OWNER/NAME@REVISION.
 bool HasFormOfHubName(const std::string& text);
 
-// Whether `text` has that form, and no folder called OWNER in `base` makes it a path.
+// Whether `text` has that form and is not a local path. It is a path if `base` has a folder OWNER.
 bool IsHubName(const std::string& text, const std::filesystem::path& base);
 
 // One commit of a model.

@@ -30,21 +30,20 @@ class JobKey {
   bool is_text() const;
   // A section's keys; none for any other key.
   std::vector<JobKey> Children() const;
-  // Returns the messages that hold a section's keys: one, or one for each item of a list of
-  // sections.
+  // Returns the messages that hold a section's keys: one message, or one per item if it is a list.
   std::vector<const Message*> Sections(const Message& holder) const;
   std::vector<Message*> MutableSections(Message& holder) const;
 
   // Describes the allowed values, as in "a whole number from 1 to 256".
   std::string Allowed() const;
-  // "<name> is <what>; allowed: <Allowed()>".
+  // Returns the error "<name> is <what>; allowed: <Allowed()>".
   absl::Status Refuse(const std::string& what) const;
 
-  // Sets the key, or appends to its list, from a job file's spelling.
+  // Parses `text` as in a job file, and sets the key or appends to its list.
   absl::Status Assign(const std::string& text, Message& holder) const;
-  // Returns the key's values as a job file spells them, or nothing if the key is absent.
+  // Returns the key's values as a job file writes them, or nothing if the key is absent.
   std::vector<std::string> Values(const Message& holder) const;
-  // Whether its values keep to the rule.
+  // Checks the key's values against its KeyRule.
   absl::Status Check(const Message& holder) const;
 
  private:
@@ -57,7 +56,7 @@ class JobKey {
   std::string name_;
 };
 
-// A user's text in quotes, made printable and cut to a length that suits an error message.
+// Quotes a user's text for an error message, making it printable and truncating it.
 std::string QuoteValue(const std::string& text);
 
 // `path` made absolute from `base`, with a leading "~/" expanded and no trailing slash.

@@ -10,18 +10,18 @@
 
 namespace dsv {
 
-// Returns `asked`, with each key that it leaves out taken from `run`. A stored key is dropped if it
-// made sense only beside a value that `asked` changes, as `epochs` is when `steps` is named. The
-// keys that say where to resume and what to permit in doing so are never taken.
+// Returns `asked`, with each key that it omits taken from `run`. A key of `run` is dropped if it
+// conflicts with a change in `asked`: for example, setting `steps` drops `epochs`. The keys that
+// control resuming are never inherited.
 v1::JobSpec InheritSettings(v1::JobSpec run, v1::JobSpec asked);
 
-// If `asked` names a hub model that `run` was started on, this points it at the same commit.
+// If `asked` names the same Hugging Face model as `run`, pins it to the commit that `run` used.
 void PinHubModel(const v1::JobSpec& run, v1::JobSpec& asked);
 
-// The keys whose values differ, in alphabetical order. Those that are never inherited are left out.
+// Returns the keys whose values differ, sorted by name. Keys that are never inherited are omitted.
 std::vector<v1::SettingChange> ChangedSettings(const v1::JobSpec& before, const v1::JobSpec& now);
 
-// Whether `list`, which holds keys and whole sections with spaces between them, includes `key`.
+// Whether `list`, a space-separated list of keys and sections, includes `key` or its section.
 bool ListsKey(std::string_view list, const std::string& key);
 
 // As in "steps: 100 -> 120".

@@ -24,15 +24,15 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& file);
 absl::StatusOr<v1::JobSpec> ParseJobYaml(std::string_view yaml,
                                          const std::optional<std::filesystem::path>& base);
 
-// Applies "a.b=c". The value is taken as it stands, unless it is a YAML list, mapping or quoted
-// string; nothing at all removes the key. A relative path is taken from `base`.
+// Applies "a.b=c". The value is taken literally, unless it is a YAML list, mapping or quoted
+// string. An empty value removes the key. A relative path starts from `base`.
 absl::Status SetJobKey(std::string_view assignment, const std::filesystem::path& base,
                        v1::JobSpec& spec);
 
-// The items of `datasets`, or else `data` as the only one. Each has its own trigger or the job's.
+// Returns `datasets`, or `data` as a list of one. A dataset with no trigger phrase gets the job's.
 std::vector<v1::DatasetSpec> DatasetsOf(const v1::JobSpec& spec);
 
-// `optimizer.learning_rate`, or the default for the job's model, whose sizes must be resolved.
+// Returns `optimizer.learning_rate` or the model's default. The model's sizes must be filled in.
 double PeakLearningRate(const v1::JobSpec& job);
 
 // Sets every absent key that has a default.
@@ -47,7 +47,7 @@ absl::Status CheckJobSpec(const v1::JobSpec& spec);
 // FillJobDefaults, then CheckJobSpec.
 absl::StatusOr<v1::JobSpec> CompleteJobSpec(v1::JobSpec spec);
 
-// A job file that parses back to `spec`.
+// Returns the text of a job file that parses back to `spec`.
 std::string JobSpecToYaml(const v1::JobSpec& spec);
 
 // INVALID_ARGUMENT unless the patch size is absent or has three sides.

@@ -1,4 +1,4 @@
-// How a job's ranks are grouped. Every kind of group is a run of consecutive ranks.
+// How a job's ranks are divided into parallel groups. Each group is a range of consecutive ranks.
 
 #pragma once
 
@@ -20,9 +20,9 @@ struct MeshShape {
         rank_multiple(std::lcm<int64_t>(int64_t{data_parallel} * tensor_parallel,
                                         std::max(1, spec.weight_shards()))) {}
 
-  // The ranks that split one clip's tokens, whatever tensor-parallel groups they form.
+  // The number of ranks that work on the same clip, including tensor-parallel ranks.
   int context_ranks() const { return ranks / data_parallel; }
-  // Copies of the weights and the optimiser's state.
+  // The number of copies of the weights and the optimiser's state.
   int replicas() const { return ranks / weight_shards; }
 
   int ranks;

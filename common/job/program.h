@@ -1,4 +1,4 @@
-// The rules for a job that names a program, which runs in place of DSV's trainer.
+// The rules for a job that runs the user's own training program instead of DSV's trainer.
 
 #pragma once
 

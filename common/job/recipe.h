@@ -15,8 +15,8 @@ inline bool IsRecipe(const v1::JobSpec& spec) { return spec.has_recipe(); }
 // Sets `recipe` if the job leaves it out and only the Python loop can train the job's model.
 void ChooseRecipe(v1::JobSpec& spec);
 
-// Sets the keys that depend on the files that a recipe starts from: the LoRA's, and those that a
-// student takes from the run in `distill.student`. Call this before FillJobDefaults.
+// Fills in the keys that come from a recipe's starting files: the LoRA's settings, and the settings
+// that a student inherits from the run in `distill.student`. Call this before FillJobDefaults.
 absl::Status FillRecipeDefaults(v1::JobSpec& spec);
 
 // Whether FillJobDefaults should give `key` its usual default. It should not if the job's recipe

@@ -28,7 +28,8 @@ absl::StatusOr<ClipShape> ParseSize(const std::string& text) {
                  "; allowed: WIDTHxHEIGHT, such as 832x480, with sides up to ", kLongestSide);
 }
 
-// The number of cells along one axis. The first cell covers `first` pixels, and the rest `stride`.
+// Converts pixels to latent cells along one axis. The first cell covers `first` pixels, and each
+// later cell covers `stride`.
 absl::StatusOr<int64_t> Cells(const char* what, int64_t pixels, int64_t first, int64_t stride,
                               int64_t patch) {
   const int64_t cells = (pixels - first) / stride + 1;

@@ -16,24 +16,24 @@ namespace dsv::rpc {
 // The largest message that either end accepts.
 inline constexpr int kMaxMessageBytes = 16 << 20;
 
-// How often either end pings an idle connection. The server admits pings twice as often as the
-// second, since it would otherwise close the connection for `too_many_pings`.
+// How often either end pings an idle connection. The server allows pings at twice the faster of
+// these two rates, since it would otherwise close the connection with `too_many_pings`.
 inline constexpr int kKeepaliveMilliseconds = 10'000;
 inline constexpr int kImpatientMilliseconds = 2'000;
 
 struct ChannelOptions {
-  // HOST:PORT; or those of a leader and its standbys, in any order, with commas between.
+  // HOST:PORT, or a comma-separated list of the leader's and standbys' addresses in any order.
   std::string address = kDefaultCoordinatorAddress;
   std::string token;       // Sent with every call.
-  std::string token_file;  // Holds the token; it takes precedence.
+  std::string token_file;  // A file that holds the token. It overrides `token`.
   std::string tls_ca;      // PEM file of the roots to trust; empty trusts the system's.
   std::string tls_cert;    // PEM files of a client certificate and its key.
   std::string tls_key;
-  bool insecure = false;   // Allows plain text beyond this machine.
-  bool impatient = false;  // Abandons a frozen coordinator within seconds.
+  bool insecure = false;   // Allows unencrypted connections to other machines.
+  bool impatient = false;  // Gives up on an unresponsive coordinator within seconds.
 };
 
-// The same options for each of the addresses.
+// Returns one copy of the options for each address in the list.
 std::vector<ChannelOptions> SplitByAddress(const ChannelOptions& options);
 
 // Returns a channel to one coordinator, which connects on first use. It uses TLS if a TLS file is

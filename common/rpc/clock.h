@@ -6,8 +6,7 @@
 
 namespace dsv::rpc {
 
-// The time by a clock that nobody can set, for leases and timers. It is good only for comparing
-// with itself.
+// Returns the time on a monotonic clock, for leases and timers. Do not compare it with wall time.
 inline absl::Time MonotonicNow() {
   return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
 }

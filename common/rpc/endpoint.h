@@ -8,19 +8,18 @@ namespace dsv::rpc {
 
 inline constexpr char kDefaultCoordinatorAddress[] = "127.0.0.1:7470";
 
-// Where a server listens, or where a client finds it.
 struct Endpoint {
   std::string host;  // A name or an IP address, without brackets.
   int port = 0;      // 0 asks a server to pick a free one.
 
-  // "host:port", with brackets round an IPv6 address.
+  // "host:port", with brackets around an IPv6 address.
   std::string ToString() const;
 };
 
 // Reads what Endpoint::ToString writes.
 absl::StatusOr<Endpoint> ParseEndpoint(const std::string& text);
 
-// Whether traffic to `host` stays on this machine. No name but "localhost" counts.
+// Whether traffic to `host` stays on this machine. The only host name that counts is "localhost".
 bool IsLoopback(const std::string& host);
 
 }  // namespace dsv::rpc

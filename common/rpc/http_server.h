@@ -30,7 +30,7 @@ class HttpServer {
                                                            const Handlers& handlers);
   ~HttpServer();
 
-  // With the port that was bound.
+  // The address, with the port that was actually bound.
   const Endpoint& endpoint() const { return endpoint_; }
 
  private:

@@ -1,4 +1,3 @@
-// This machine's network interfaces.
 
 #pragma once
 
@@ -15,8 +14,8 @@ absl::StatusOr<std::string> InterfaceOf(const std::string& address);
 // The address from which this machine would reach `peer`. Nothing is sent.
 absl::StatusOr<std::string> AddressTowards(const Endpoint& peer);
 
-// An address at which others may reach this machine: that of its host name, or else of its first
-// interface. Loopback only if it has no other.
+// Returns an address at which other machines may reach this one: the host name's address, or else
+// the first interface's. It returns a loopback address only if there is no other.
 std::string OwnAddress();
 
 }  // namespace dsv::rpc

@@ -8,8 +8,8 @@
 
 namespace dsv::rpc {
 
-// One answer to a Prometheus scrape. It is filled from the state of the moment, so the series of a
-// job or a GPU vanish with it. Names get the prefix "dsv_".
+// One response to a Prometheus scrape. It is built from the current state, so a job's or GPU's
+// series disappear when the job or GPU does. Names get the prefix "dsv_".
 class MetricsPage {
  public:
   using Labels = std::map<std::string, std::string>;
@@ -22,7 +22,7 @@ class MetricsPage {
   void Counter(const std::string& name, const std::string& help, double value,
                const Labels& labels = {});
 
-  // In the text exposition format.
+  // Returns the page in Prometheus's text format.
   std::string Serialize() const;
 
  private:

@@ -6,7 +6,7 @@
 #include "absl/time/time.h"
 #include "dsv/v1/worker_service.pb.h"
 
-// The parts of worker_service.proto that the file itself cannot state.
+// Constants and helpers for the protocol in worker_service.proto.
 namespace dsv::rpc {
 
 inline constexpr int kWorkerProtocolVersion = 1;

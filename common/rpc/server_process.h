@@ -6,24 +6,24 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
-// What the main functions of the two daemons share.
+// Code that the main functions of dsv-coordinator and dsv-worker share.
 namespace dsv::rpc {
 
-// Leaves SIGTERM and SIGINT to WaitForStopSignal, ignores those of failed writes, and lifts the
-// soft limit on open files. Call it before any thread starts.
+// Blocks SIGTERM and SIGINT for WaitForStopSignal, ignores the signals that failed writes raise,
+// and raises the soft limit on open files. Call it before any thread starts.
 void PrepareServerProcess();
 
-// The signal that came, or 0 once `timeout` has passed.
+// Returns the signal that arrived, or 0 once `timeout` has passed.
 int WaitForStopSignal(absl::Duration timeout);
 
-// Ends the process with `code` after `patience`, in case stopping waits for storage that is frozen.
+// Exits the process with `code` after `patience`, in case the shutdown hangs on frozen storage.
 void ExitAtTheLatest(absl::Duration patience, int code);
 
 // Writes `addresses` as one JSON object, atomically. Does nothing if `path` is empty.
 absl::Status WriteAddressFile(const std::string& path,
                               const std::map<std::string, std::string>& addresses);
 
-// Logs an error and returns the process's exit code: 0, 2 for a wrong call, or 1.
+// Logs any error, and returns the exit code: 0 for OK, 2 for a usage error, and 1 otherwise.
 int ExitCodeFor(const absl::Status& status);
 
 }  // namespace dsv::rpc

@@ -1,6 +1,5 @@
-// Who is at the other end of a TCP connection within this machine, as the kernel tells it. That
-// lets a server admit only its own user, whatever client they use, with no secret to hand round.
-// Root counts as every user.
+// Asks the kernel which user is at the other end of a local TCP connection. A server can then admit
+// only its own user, with any client and without a shared secret. Root is always admitted.
 
 #pragma once
 
@@ -9,7 +8,7 @@
 
 namespace dsv::rpc {
 
-// PERMISSION_DENIED unless this user has the open connection from `client` to `server_port`.
+// PERMISSION_DENIED unless this user owns the connection from `client` to `server_port`.
 absl::Status CheckClientIsOurs(const Endpoint& client, int server_port);
 
 // PERMISSION_DENIED unless every connection that `server` has accepted is this user's.

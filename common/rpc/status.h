@@ -8,7 +8,7 @@
 
 namespace dsv::rpc {
 
-// The two libraries number their codes alike.
+// Abseil and gRPC use the same numbers for their status codes.
 inline grpc::Status ToGrpcStatus(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }

@@ -20,7 +20,7 @@ class TaskQueue {
 
  private:
   struct State {
-    std::mutex mutex;  // Guards the rest.
+    std::mutex mutex;  // Guards the members below.
     std::deque<std::function<void()>> tasks;
     int threads = 0;
     std::condition_variable thread_ended;

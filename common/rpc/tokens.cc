@@ -76,7 +76,7 @@ absl::StatusOr<Tokens::Grant> ReadGrant(const std::vector<std::string>& words, i
   return grant;
 }
 
-// A limit belongs to the user, whichever of their lines states it. False if two lines disagree.
+// Merges one line's limit into its user's limit. Returns false if two lines disagree.
 bool MergeLimit(const std::optional<int>& stated, std::optional<int>& limit) {
   if (!limit) limit = stated;
   return !stated || stated == limit;
@@ -94,12 +94,12 @@ absl::Status SettleUsers(std::vector<Tokens::Grant>& grants) {
   }
   const bool has_admin = std::ranges::count(grants, Role::kAdmin, &Tokens::Grant::role) > 0;
   for (auto& [role, digest, user] : grants) {
-    // The only user of a cluster has nobody to be kept apart from.
+    // A cluster's only user is made its admin, since there are no other users to protect.
     if (role == Role::kSubmitter && submitters.size() == 1 && !has_admin) role = Role::kAdmin;
     user.admin = role == Role::kAdmin;
     user.max_gpus = limits[user.name].max_gpus;
     user.max_priority = limits[user.name].max_priority;
-    // Anything above the default priority would preempt other users' jobs.
+    // Cap the priority at the default, since a higher one would preempt other users' jobs.
     if (!user.admin && !user.max_priority) user.max_priority = 0;
   }
   return absl::OkStatus();

@@ -26,7 +26,7 @@ class Tokens {
  public:
   struct Grant {
     Role role;
-    std::string digest;  // The time taken to compare digests tells a caller nothing.
+    std::string digest;  // Comparing digests keeps the comparison's timing from leaking the token.
     User user;
   };
 
@@ -52,7 +52,7 @@ class Tokens {
 
 std::string Sha256(const std::string& bytes);
 
-// Whether `token` can travel in a header: printable ASCII with no spaces.
+// Whether `token` is valid in an HTTP header: printable ASCII with no spaces.
 bool IsWellFormedToken(std::string_view token);
 
 // Returns the contents of a token, certificate or key file, or "" if `path` is empty. It refuses a

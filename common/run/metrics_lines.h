@@ -16,8 +16,8 @@ namespace dsv {
 absl::StatusOr<int64_t> ReadMetricsLines(const std::filesystem::path& run, int64_t offset,
                                          const std::function<void(const nlohmann::json&)>& visit);
 
-// The number that a line holds under `name`. The file spells a number that is not finite as null,
-// which gives NaN.
+// Returns the number that a line holds under `name`. The file stores non-finite numbers as null,
+// which is returned as NaN.
 std::optional<double> NumberIn(const nlohmann::json& line, const char* name);
 
 }  // namespace dsv

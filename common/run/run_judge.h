@@ -19,23 +19,23 @@ struct Verdict {
   int64_t step = 0;
   std::optional<double> validation_loss;
   bool sound = true;
-  // No loss has been computed with its weights yet, so it may still turn out to be unsound.
+  // No loss has been computed with its weights yet, so it may still turn out to have diverged.
   bool untried = false;
   // It has the lowest loss on its validation set. A run whose validation set has changed has one
   // such checkpoint for each set, and the last of them is the run's best.
   bool best = false;
 };
 
-// Decides whether a run has diverged, and which of its checkpoints are sound and best. It goes by
-// the run's losses alone and never opens a checkpoint. docs/recovery.md gives the rules.
+// Decides from a run's losses alone whether it has diverged, which checkpoints are sound (not
+// diverged), and which is best. docs/recovery.md gives the rules.
 class RunJudge {
  public:
-  // Takes in the lines that the run's metrics.jsonl has gained since the last call.
+  // Reads the lines that were appended to the run's metrics.jsonl since the last call.
   absl::Status CatchUp(const std::filesystem::path& run);
   // Steps must come in order.
   void Add(const v1::StepMetrics& step);
 
-  // For people: what shows that the run has diverged. Empty if it has not, or has recovered.
+  // Describes how the run has diverged. It is empty if the run is healthy or has recovered.
   const std::string& divergence() const {
     if (!validation_divergence_.empty()) return validation_divergence_;
     return training_divergence_.empty() ? skipping_ : training_divergence_;
@@ -81,7 +81,7 @@ class RunJudge {
   bool must_recover_ = false;  // The run has diverged since its last good validation.
 };
 
-// The index of the run's best checkpoint, if one has validated without diverging.
+// Returns the index of the run's best checkpoint, if any has been validated and has not diverged.
 std::optional<size_t> FindBest(const std::vector<Verdict>& verdicts);
 
 }  // namespace dsv

@@ -1,5 +1,5 @@
-// Where things lie in a run's folder; docs/formats.md describes it. Every call may block on
-// storage.
+// The paths inside a run's folder, which docs/formats.md describes. Each attempt (one launch of the
+// job) has its own subfolder. Every call may block on storage.
 
 #pragma once
 
@@ -18,11 +18,11 @@ inline constexpr char kMetricsFileName[] = "metrics.jsonl";
 inline constexpr char kCheckpointLinkName[] = "checkpoint";
 inline constexpr char kBestLinkName[] = "best";
 inline constexpr char kSamplesFolderName[] = "samples";
-// A sample has this after its name until it has been decoded.
+// A sample's file has this suffix until it has been decoded.
 inline constexpr char kUndecodedSuffix[] = ".safetensors";
 inline constexpr char kAttemptFileName[] = "attempt.json";
 inline constexpr char kPartialSuffix[] = ".partial";
-// A file named as a checkpoint, then this and a job's id, keeps that checkpoint from being removed.
+// A file named CHECKPOINT.held-by-JOB stops that checkpoint from being removed.
 inline constexpr char kHoldInfix[] = ".held-by-";
 
 struct StoredCheckpoint {
@@ -35,17 +35,17 @@ struct StoredCheckpoint {
 struct RunContents {
   bool has_attempts = false;
   int last_attempt = 0;
-  std::string owner;      // The job that made the newest attempt's folder; empty if none says.
+  std::string owner;      // The job that created the newest attempt's folder, or empty if unknown.
   int owner_attempt = 0;  // The attempt whose label names that job.
-  // What the run can resume from, oldest first. They are complete, but have not been read.
+  // The checkpoints that the run can resume from, oldest first. Their contents are not verified.
   std::vector<StoredCheckpoint> checkpoints;
-  // Unfinished ones, and those whose steps a later attempt has taken again.
+  // Incomplete checkpoints, and checkpoints of steps that a later attempt has trained again.
   std::vector<StoredCheckpoint> leftovers;
-  // The step that the `checkpoint` link names, whether or not it is still there.
+  // The step that the `checkpoint` link points to, even if that checkpoint no longer exists.
   std::optional<int64_t> linked_step;
 };
 
-// A folder that does not exist holds nothing; one that cannot be read is an error.
+// A missing folder is treated as empty. An unreadable folder is an error.
 absl::StatusOr<RunContents> ReadRunFolder(const std::filesystem::path& run);
 
 struct StoredSample {
@@ -60,11 +60,11 @@ absl::StatusOr<std::vector<StoredSample>> ListSamples(const std::filesystem::pat
 // The text file that holds a sample's prompt.
 std::filesystem::path PromptFileOf(std::filesystem::path sample);
 
-// The checkpoint that a user means by `path`. A run's folder stands for its newest, and a link for
-// its target. So does a run's `checkpoint`, even if copying has made it a folder of its own. Any
-// other path is returned as it is.
+// Returns the checkpoint that a user means by `path`. A run's folder means its newest checkpoint,
+// and a link means its target. A run's `checkpoint` entry is treated as a link even if copying has
+// turned it into a folder. Any other path is returned unchanged.
 std::filesystem::path ResolveCheckpoint(const std::filesystem::path& path);
-// The folder of the run's checkpoint that `path` is or lies in, going by names alone.
+// Returns the checkpoint folder that is or contains `path`, judging only by the path's text.
 std::optional<std::filesystem::path> EnclosingCheckpoint(std::filesystem::path path);
 
 std::filesystem::path AttemptPath(const std::filesystem::path& run, int attempt);
@@ -87,7 +87,7 @@ absl::Status CheckAttemptFolder(const std::filesystem::path& attempt, const std:
 absl::Status CheckInputsReadable(const std::vector<std::string>& inputs);
 std::vector<std::string> InputsOf(const v1::JobSpec& spec);
 
-// Refuses an output that would be made with a URL's scheme or a shell's variable in its name.
+// Refuses a new output path that contains a URL scheme or an unexpanded shell variable.
 absl::Status CheckOutputName(const std::filesystem::path& output);
 
 // Writes, syncs and removes a small file in `folder`.

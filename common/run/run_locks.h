@@ -1,6 +1,6 @@
-// How processes show each other that a run's folder, or one of its checkpoints, is in use. Each
-// takes a shared lock on a file. The lock ends with its process and is not copied with the folder,
-// so nothing is ever left to clean up. A file system without locks shows nothing as in use.
+// Shared file locks that mark a run's folder, or one of its checkpoints, as in use. A lock ends
+// with its process and is not copied with the folder, so there is never anything to clean up. On a
+// file system without locks, nothing appears to be in use.
 
 #pragma once
 
@@ -14,8 +14,8 @@ namespace dsv {
 UniqueFd ClaimAttempt(const std::filesystem::path& attempt);
 bool IsAttemptClaimed(const std::filesystem::path& attempt);
 
-// Keeps a checkpoint from being removed until the descriptor is closed. It is invalid if the
-// checkpoint has gone.
+// Keeps a checkpoint from being removed until the descriptor is closed. The descriptor is invalid
+// if the checkpoint no longer exists.
 UniqueFd LockCheckpoint(const std::filesystem::path& checkpoint);
 // Whether any file at the top of the checkpoint's folder is locked.
 bool IsCheckpointLocked(const std::filesystem::path& checkpoint);

@@ -1,4 +1,4 @@
-// Which snapshot of the heads stands for a run that has ended, and the file that keeps it.
+// A run's sparsity profile is the one snapshot of per-head statistics that is kept in its folder.
 
 #pragma once
 
@@ -9,8 +9,8 @@
 
 namespace dsv {
 
-// Whether `later` takes the place of `earlier` as the run's profile. It does unless fewer of the
-// model's `experts` attend sparsely in it, as happens in the dense finish.
+// Whether `later` replaces `earlier` as the run's profile. It does unless fewer of the model's
+// `experts` use sparse attention in it, as happens in the dense steps at the end of a run.
 bool ReplacesProfile(const v1::SparsitySnapshot& earlier, const v1::SparsitySnapshot& later,
                      int experts);
 

@@ -1,5 +1,5 @@
-// An attempt's steps, kept by rank 0 beside its checkpoints. They are on disk before a checkpoint
-// that includes them is, so the run's history can be rebuilt whatever became of the coordinator.
+// A journal of step metrics, which rank 0 keeps beside its checkpoints. A step is on disk before
+// any checkpoint that includes it, so the run's history survives the coordinator's death.
 
 #pragma once
 
@@ -17,7 +17,7 @@ class StepJournal {
  public:
   explicit StepJournal(const std::filesystem::path& attempt_folder);
 
-  // Only remembers it, so that a step never waits for storage.
+  // Buffers the step in memory, so that training never waits for storage.
   void Add(const v1::StepMetrics& step);
   // Makes the steps so far durable. It may be called again after an error.
   absl::Status Flush();
@@ -28,7 +28,7 @@ class StepJournal {
   int64_t written_bytes_ = 0;
 };
 
-// Visits the steps in order, up to any torn end. An attempt without a journal has none.
+// Visits the steps in order, ignoring a partly written last one. A missing journal has no steps.
 absl::Status ReadStepJournal(const std::filesystem::path& attempt_folder,
                              const std::function<void(const v1::StepMetrics&)>& visit);
 

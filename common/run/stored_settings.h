@@ -9,8 +9,8 @@
 
 namespace dsv {
 
-// Returns the JSON file that holds the keys of the job that wrote a checkpoint. What is inside a
-// program's checkpoint is the program's own, so its file lies beside it.
+// Returns the JSON file with the settings of the job that wrote a checkpoint. A user's own training
+// program owns its checkpoint folder, so in that case the file is beside the folder.
 std::filesystem::path SettingsFileOf(const std::filesystem::path& checkpoint);
 
 // Reads the state of a checkpoint, or of the newest readable checkpoint in a run's folder. Its
@@ -18,7 +18,7 @@ std::filesystem::path SettingsFileOf(const std::filesystem::path& checkpoint);
 // checks of `checkpoint.resume_from` then say why.
 std::optional<v1::CheckpointState> ReadStoredSettings(const std::filesystem::path& start);
 
-// The `draw_offset` with which `job` continues through the data from where `earlier` stopped.
+// Returns the `draw_offset` that lets `job` continue through the data from where `earlier` stopped.
 int64_t DrawOffset(const v1::CheckpointState& earlier, const v1::JobSpec& job);
 
 }  // namespace dsv

@@ -35,7 +35,7 @@ class UniqueFd {
   int fd_ = -1;
 };
 
-// "cannot <action> <path>: <reason>" for the present errno, with the matching code.
+// Returns "cannot <action> <path>: <reason>" for the current errno, with the matching status code.
 absl::Status FileError(std::string_view action, const std::filesystem::path& path);
 
 // Unlike std::filesystem::exists, this returns false if the path cannot be examined.
@@ -53,11 +53,11 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path,
 absl::Status ReadAt(const UniqueFd& file, const std::filesystem::path& path, int64_t offset,
                     void* into, int64_t bytes);
 
-// Writes all of `bytes`, through short writes and signals. On failure errno says why.
+// Writes all of `bytes`, retrying after short writes and signals. On failure errno says why.
 bool WriteAll(int fd, std::string_view bytes);
 
-// Replaces `path`, whose folder must exist. Even after a crash it holds the old contents or the
-// new. `mode` is narrowed by the umask.
+// Replaces `path`, whose folder must exist. After a crash the file holds either the old contents or
+// the new. The umask applies to `mode`.
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view contents,
                                  mode_t mode = 0666);
 
@@ -70,11 +70,11 @@ absl::Status RenameDurably(const std::filesystem::path& from, const std::filesys
 // Creates a folder, durably, unless it exists. It fails if the parent is missing, so it cannot
 // bring back a run's folder that was deleted.
 absl::Status CreateFolder(const std::filesystem::path& path);
-// With its parents.
+// Like CreateFolder, but also creates missing parents.
 absl::Status CreateFolders(const std::filesystem::path& path);
 
 // Holds an exclusive lock on `path`, which it creates, until the descriptor closes or the process
-// dies. FAILED_PRECONDITION if another holds it.
+// dies. FAILED_PRECONDITION if the lock is already held.
 absl::StatusOr<UniqueFd> LockFile(const std::filesystem::path& path);
 
 }  // namespace dsv

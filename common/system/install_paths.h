@@ -8,8 +8,8 @@
 
 #include "common/system/subprocess.h"
 
-// The build folder and an installation have one layout: PREFIX/bin holds the programs and
-// PREFIX/lib/dsv all that they need. PREFIX is the folder above that of the running program.
+// The build folder and an installation have the same layout: PREFIX/bin holds the programs, and
+// PREFIX/lib/dsv holds what they need. PREFIX is found from the running program's path.
 namespace dsv {
 
 // PREFIX/lib/dsv.

@@ -17,7 +17,7 @@ struct LogOptions {
   LogFormat format = LogFormat::kText;
 };
 
-// Call before starting threads. Until then the defaults hold.
+// Call this before starting threads. Until then, the default options apply.
 void InitLog(const LogOptions& options);
 
 // A named value: `key=value` in text, and a string member in JSON.

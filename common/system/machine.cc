@@ -13,7 +13,7 @@ Machine InspectMachine() {
   if (cpu_set_t cores; sched_getaffinity(0, sizeof(cores), &cores) == 0) {
     machine.cores = CPU_COUNT(&cores);
   }
-  // Without a limit these files say "max", which does not read as a number.
+  // If there is no limit these files hold "max", which fails to parse and so is skipped.
   int64_t limit = 0;
   int64_t period = 0;
   if (std::ifstream("/sys/fs/cgroup/cpu.max") >> limit >> period && period > 0) {

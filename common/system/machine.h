@@ -4,7 +4,7 @@
 
 namespace dsv {
 
-// What this process may use, within its affinity and its container's limits.
+// The resources that this process may use, given its CPU affinity and its container's limits.
 struct Machine {
   int cores = 1;
   int64_t memory_bytes = 0;

@@ -16,14 +16,13 @@ namespace dsv {
 struct SpawnOptions {
   // argv[0] is the program's path; a name without a slash is looked up in PATH.
   std::vector<std::string> argv;
-  // Laid over this process's environment; nullopt removes a variable.
+  // Changes to this process's environment; nullopt removes a variable.
   std::map<std::string, std::optional<std::string>> environment;
-  // The child's descriptor number -> ours, which stays ours to close. Unless they are named here,
-  // stdin is /dev/null and stdout and stderr are inherited. No other descriptor is inherited.
+  // Maps each child descriptor to one of ours, which the caller must still close. By default stdin
+  // is /dev/null, and stdout and stderr are inherited. No other descriptor is inherited.
   std::map<int, int> descriptors;
 };
 
-// How a process ended.
 struct ExitStatus {
   int code = 0;    // Meaningful if `signal` is 0.
   int signal = 0;  // The signal that killed it.
@@ -33,10 +32,10 @@ struct ExitStatus {
   std::string ToString() const;
 };
 
-// A child process that cannot outlive this one: it is killed when this object is destroyed, or
-// when this process dies in any way. It leads a process group of its own, so a terminal's Ctrl-C
-// does not reach it, and what is left of that group is killed once it has ended. It starts with
-// default signal handling. Thread-safe, and any thread may spawn.
+// A child process that cannot outlive this one: it is killed when this object is destroyed, or when
+// this process dies in any way. It leads a process group of its own, so a terminal's Ctrl-C does
+// not reach it, and the rest of that group is killed when the child ends. It starts with default
+// signal handling. Thread-safe, and any thread may spawn.
 class Subprocess {
  public:
   // Returns once the program has been executed, or with the reason why it could not be.
@@ -51,7 +50,7 @@ class Subprocess {
   // Signals the child's process group. Does nothing once the child has been seen to end.
   void Signal(int signal);
 
-  // How it ended, or nullopt while it runs.
+  // Returns how the child ended, or nullopt while it runs.
   std::optional<ExitStatus> Poll();
   std::optional<ExitStatus> WaitFor(absl::Duration timeout);
   ExitStatus Wait();
@@ -64,7 +63,7 @@ class Subprocess {
 
   const pid_t pid_;
   std::mutex mutex_;
-  std::optional<ExitStatus> exit_;  // Guarded by mutex_. Once set, pid_ may be another's.
+  std::optional<ExitStatus> exit_;  // Guarded by mutex_. Once it is set, pid_ may be reused.
 };
 
 }  // namespace dsv

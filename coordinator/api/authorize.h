@@ -6,8 +6,8 @@
 
 namespace dsv::coordinator {
 
-// Returns the user who made a call. It checks the call's token, and on a private listener it also
-// asks the kernel who sent it.
+// Returns the user who made a call. It checks the call's token, and on an owner-only listener it
+// also asks the kernel which user owns the connection.
 absl::StatusOr<rpc::User> Authorize(const rpc::Listener& listener,
                                     const grpc::ServerContextBase& call, rpc::Role needed);
 

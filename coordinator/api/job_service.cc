@@ -37,7 +37,7 @@ absl::StatusOr<int> PageSize(int asked) {
   return asked == 0 ? kDefaultPageSize : std::min(asked, kMaxPageSize);
 }
 
-// A job must not be queued after its client has given up, or so late that it will before it hears.
+// Fails if the client has given up or is about to, so that no job is queued without its knowledge.
 absl::Status CheckStillAwaited(const ServerContext& call, absl::Duration checking_took) {
   const absl::Duration left = absl::FromChrono(call.deadline()) - absl::Now();
   if (!call.IsCancelled() && left > std::min(checking_took / 10, absl::Seconds(2))) {
@@ -60,7 +60,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status CreateJob(ServerContext* call, const v1::CreateJobRequest* request,
                          v1::Job* job) override {
-    // The log reads `job_id` only once the job has been made.
+    // Act logs `job_id` after the handler has set it.
     std::string job_id;
     const char* const action = request->validate_only() ? "validate" : "submit";
     return Act(call, Role::kSubmitter, action, job_id,
@@ -171,7 +171,7 @@ class JobService final : public v1::JobService::Service {
     const absl::StatusOr<User> user = Authorize(listener_, *call, role);
     grpc::Status status =
         Answer(user.status(), [&](Leader& leader) { return handle(leader, *user); });
-    // Strangers must not be able to fill the log.
+    // Log only known users' refused calls, so that strangers cannot fill the log.
     if (const absl::StatusOr<User> known =
             user.ok() ? user : Authorize(listener_, *call, Role::kViewer);
         known.ok()) {
@@ -187,7 +187,7 @@ class JobService final : public v1::JobService::Service {
                       absl::FunctionRef<absl::Status(Leader&)> handle) {
     const auto leader = admitted.ok() ? leadership_.Get() : admitted;
     const absl::Status status = leader.ok() ? handle(**leader) : leader.status();
-    // A status travels in a header, and clients drop those over 8 KB.
+    // gRPC sends a status in a header, and clients drop headers over 8 KB.
     constexpr size_t kMaxMessageBytes = 2000;
     return rpc::ToGrpcStatus({status.code(), status.message().substr(0, kMaxMessageBytes)});
   }
@@ -206,7 +206,7 @@ class JobService final : public v1::JobService::Service {
       earlier = cluster.FindRequest(request.request_id(), digest, user);
     }));
     DSV_RETURN_IF_ERROR(earlier.status());
-    // A repeat is answered without a look at its storage, which may have gone since.
+    // Skip the checks for a repeated request, since the job's storage may have gone since.
     const absl::Time start = rpc::MonotonicNow();
     absl::StatusOr<Candidate> candidate = earlier->has_value()
                                               ? absl::AbortedError("the job has been deleted")
@@ -247,7 +247,7 @@ class JobService final : public v1::JobService::Service {
                });
   }
 
-  // Reads from the store at the client's pace, so a slow one misses nothing and costs no memory.
+  // Reads from the store at the client's pace, so a slow client misses nothing and needs no buffer.
   template <typename Request, typename Read, typename Entry>
   absl::Status Stream(Leader& leader, ServerContext& call, const Request& request, Read read,
                       bool follow, grpc::ServerWriter<Entry>& writer) {

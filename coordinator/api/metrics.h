@@ -7,8 +7,8 @@
 
 namespace dsv::coordinator {
 
-// The coordinator's page for Prometheus; `leader` is null while it stands by. A job has series of
-// its own only while it holds slots or is between restarts, and never one for each head.
+// Returns the coordinator's Prometheus metrics. `leader` is null on a standby. A job has its own
+// series only while it holds slots or is restarting, and there are no per-head series.
 absl::StatusOr<std::string> CollectMetrics(Leader* leader);
 
 }  // namespace dsv::coordinator

@@ -10,8 +10,8 @@ namespace grpc {
 class Service;
 }
 
-// The two gRPC services and the dashboard's routes. They only translate requests, and all that they
-// are given must outlive them.
+// The two gRPC services and the dashboard's routes. They only translate requests. The arguments of
+// these functions must outlive the services.
 namespace dsv::coordinator {
 
 // WatchJob and StreamLogs calls that may be open at once. Each holds a thread.

@@ -26,8 +26,8 @@ struct ClusterOptions {
   std::map<std::string, int> max_gpus;  // For each user who has a limit.
 };
 
-// Holds the jobs and the workers, and schedules the one on the other. It has no thread or clock of
-// its own. One thread passes it the time and each request or report, and then calls Commit.
+// Holds the jobs and the workers, and schedules jobs onto workers. It has no thread or clock of its
+// own. One thread passes it the time and each request or report, and then calls Commit.
 class Cluster {
  public:
   // Messages for workers, each with its stream.
@@ -40,21 +40,21 @@ class Cluster {
   // Call this at least a few times a second.
   void SetTime(absl::Time now, absl::Time wall);
 
-  // Acts on deadlines, schedules, and stores all that has changed. It returns the orders that may
-  // be sent now that the decisions behind them are on disk. After an error, what is in memory is
-  // ahead of what is stored, and the cluster must not be used again.
+  // Handles deadlines, schedules jobs, and stores every change. It returns the orders for workers,
+  // which are safe to send now that their causes are on disk. After an error, memory and the store
+  // disagree, and the cluster must not be used again.
   absl::StatusOr<Orders> Commit();
 
   // Planning changes nothing, so it need not wait for a commit.
   std::vector<PlanTask> TakePlans() { return std::exchange(context_.plans, {}); }
-  // These need no commit either, since the folder itself says what is safe to do in it.
+  // Folder tasks need no commit either, since each checks the folder's contents before it acts.
   std::vector<FolderTask> TakeFolderTasks() { return std::exchange(context_.folder_tasks, {}); }
 
-  // These are users' requests, whose errors job_service.proto lists. CreateJob returns the job as
-  // it is before scheduling.
+  // These methods handle users' requests, and job_service.proto lists their errors. CreateJob
+  // returns the job as it is before scheduling.
   absl::StatusOr<v1::Job> CreateJob(Candidate candidate, bool validate_only,
                                     const rpc::User& user = {});
-  // ALREADY_EXISTS if the id came with a spec of another digest, or from another user.
+  // Finds the job that `request_id` created. ALREADY_EXISTS if its spec or user was different.
   absl::StatusOr<std::optional<v1::Job>> FindRequest(const std::string& request_id,
                                                      const std::string& digest,
                                                      const rpc::User& user);
@@ -65,7 +65,7 @@ class Cluster {
   absl::Status DeleteJob(const std::string& job_id, const rpc::User& user = {});
   absl::StatusOr<v1::Worker> SetDrained(const std::string& worker_id, bool drained);
 
-  // These take workers' messages. A stream that breaks the protocol is closed.
+  // These methods handle workers' messages. A stream that breaks the protocol is closed.
   void Receive(const std::shared_ptr<WorkerStream>& stream, const v1::WorkerMessage& message);
   void Disconnect(const WorkerStream& stream);
   // Call this when the cluster is no longer used, so that its workers look for another coordinator.

@@ -129,8 +129,8 @@ absl::Status Cluster::CheckCluster(const v1::Registration& registration) {
   return absl::FailedPreconditionError(refusal);
 }
 
-// A rank that was cut off cannot tell that its attempt has been replaced, and is killed. One of an
-// attempt that the database never heard of may hold the run's newest steps, and saves them first.
+// Stops a rank that the coordinator does not expect. A rank of a replaced attempt is killed. A rank
+// of an attempt that the database lacks may hold the run's newest steps, so it checkpoints first.
 void Cluster::StopStray(Member& member, const v1::RankId& id) {
   const std::optional<JobRecord> known = context_.store.FindJob(id.job_id());
   const bool unheard_of = !known || id.attempt() > known->job().attempt();

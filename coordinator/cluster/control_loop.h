@@ -14,9 +14,9 @@
 
 namespace dsv::coordinator {
 
-// The one thread that touches the Cluster. It runs the tasks that have gathered, commits them all
-// together, and only then answers callers and sends orders, so acknowledged means stored.
-// Planning and all work in jobs' folders run beside it. Thread-safe.
+// The only thread that touches the Cluster. It runs the queued tasks, commits them together, and
+// only then answers callers and sends orders, so whatever is acknowledged is stored. Planning and
+// all work in jobs' folders run on other threads. Thread-safe.
 class ControlLoop {
  public:
   // Workers' reports wait at most this long to be committed.
@@ -61,7 +61,7 @@ class ControlLoop {
 
   Cluster cluster_;
 
-  mutable std::mutex mutex_;  // Guards the next four.
+  mutable std::mutex mutex_;  // Guards the next four members.
   std::vector<Task> tasks_;
   absl::Status status_;
   int64_t commits_ = 0;

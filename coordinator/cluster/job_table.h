@@ -14,7 +14,7 @@ namespace dsv::coordinator {
 // that are awake. A job is awake if it has a timer running, or was changed since the last commit.
 class JobTable {
  public:
-  // The negated priority, the queue position, and the job.
+  // A job's sort key in the queue: its negated priority, its queue position, and the job itself.
   using Precedence = std::tuple<int, int64_t, Job*>;
   using Queue = absl::btree_map<Precedence, Demand>;
 
@@ -22,7 +22,7 @@ class JobTable {
   Job& Add(JobRecord&& record, JobContext& context);
   void Erase(const std::string& job_id);
 
-  // Wakes the job. Null if there is none.
+  // Returns the job and marks it as awake, or returns null if there is no such job.
   Job* Find(const std::string& job_id);
   // Call this after changing a job that was reached through queue().
   void Wake(Job& job);

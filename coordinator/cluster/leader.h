@@ -10,7 +10,7 @@
 
 namespace dsv::coordinator {
 
-// The state that a coordinator has only while it is the leader. With SQLite it always is.
+// The state that a coordinator has only while it is the leader. With SQLite it always leads.
 struct Leader {
   Leader(const ClusterOptions& options, std::unique_ptr<Store> writing,
          std::unique_ptr<StoreReader> reading)
@@ -24,7 +24,7 @@ struct Leader {
 // Gives the servers the current Leader. It is thread-safe.
 class Leadership {
  public:
-  // UNAVAILABLE while this coordinator stands by.
+  // UNAVAILABLE while this coordinator is a standby.
   absl::StatusOr<std::shared_ptr<Leader>> Get() const {
     const std::lock_guard lock(mutex_);
     if (leader_) return leader_;

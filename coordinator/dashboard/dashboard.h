@@ -38,8 +38,7 @@ void MountRuns(httplib::Server& server, const std::vector<std::filesystem::path>
 // Parses a request's parameter `name`. An empty one is 0.
 absl::StatusOr<int64_t> WholeNumber(const char* name, const std::string& text);
 
-// Reads a sample. A worker wrote it, so it is served only if it is a video that is really inside
-// the run's folder.
+// Reads a sample. A worker wrote it, so it is served only if it is a video in the run's folder.
 absl::StatusOr<Content> Video(const std::filesystem::path& run,
                               const std::filesystem::path& sample);
 

@@ -10,13 +10,13 @@
 
 namespace dsv::coordinator {
 
-// Tracks the ranks of one attempt, from their start until all are gone. It holds their desired
-// state and derives the orders from it, so an order that is lost with a stream is given again.
+// Tracks the ranks of one attempt (one launch of a job) until all have exited. It derives the
+// workers' orders from the ranks' desired state, so an order that is lost with a stream is resent.
 class Attempt {
  public:
   // After a fault, the other ranks get this long to report the error that may have caused it.
   static constexpr absl::Duration kSettleTime = absl::Milliseconds(500);
-  // How long ranks get to checkpoint; before their first step they have nothing to save.
+  // How long ranks get to checkpoint and stop. Before their first step they have nothing to save.
   static constexpr absl::Duration kStopTime = absl::Minutes(10);
   static constexpr absl::Duration kStopTimeWhileLoading = absl::Seconds(2);
   // A rank that is still alive this long after it was killed is abandoned. Its slot stays taken
@@ -31,10 +31,10 @@ class Attempt {
     bool operator==(const Order&) const = default;
   };
 
-  // Keeps what must survive a restart in `record`. Every rank begins detached.
+  // `record` stores the state that must survive a coordinator restart. Every rank starts detached.
   explicit Attempt(AttemptRecord& record);
 
-  // The rank's worker can be reached, and does or does not hold the rank.
+  // Records that the rank's worker is connected. `held` says whether the worker has the rank.
   void Attach(int rank, bool held);
   void Detach(int rank);
 
@@ -43,16 +43,16 @@ class Attempt {
   // Ends the attempt for a cause that no single rank is to blame for.
   void Fail(Fault fault, const std::string& message) { RecordFault(fault, message, std::nullopt); }
 
-  // Records the health that the rank's worker reports. `stall` is null unless it is overdue or its
-  // step is slow.
+  // Records the health that the rank's worker reports. An `overdue` rank has passed its time limit
+  // without progress. `stall` is null unless the rank is overdue or its step is slow.
   void SetHealth(int rank, bool overdue, const v1::StalledRank* stall);
-  // Whether it is a hang when the step of every rank is slow, though they are not yet overdue.
+  // Sets whether to declare a hang when every rank's step is slow, even before any is overdue.
   void set_slow_steps_are_hangs(bool hangs) { slow_steps_are_hangs_ = hangs; }
   bool ended_for_slow_step() const { return ended_for_slow_step_; }
 
-  // Has the ranks checkpoint and stop.
+  // Tells the ranks to checkpoint and stop.
   void Stop(StopRequest stop_request, const std::string& reason);
-  // Ends ranks that are stopping without waiting for their checkpoint.
+  // Kills the ranks that are stopping, without waiting for their checkpoint.
   void Kill() { record_.set_killing(true); }
 
   // Acts on hangs and deadlines, and appends the orders now due. True if the record changed.
@@ -72,7 +72,7 @@ class Attempt {
   void RecordFault(Fault fault, const std::string& message, std::optional<int> suspect_rank);
   std::string Describe(int rank) const;
   bool CheckForHang();
-  // The rank that the others are waiting for, if one stands out.
+  // Returns the rank that the others are waiting for, if it can be identified.
   std::optional<int> MissingRank() const;
   bool KillIsDue(absl::Time now);
 

@@ -16,10 +16,10 @@ namespace dsv::coordinator {
 
 // A job that has not ended. Every change of a job's state happens here:
 //
-//   queued -> starting -> running -> stopping -> queued, paused, succeeded, failed or cancelled
+// queued -> starting -> running -> stopping -> queued, paused, succeeded, failed or cancelled
 //
-// A job that is resumed after failing is queued again. One whose storage is in trouble says so, and
-// if it is queued, it asks for no slots until a survey of its folder succeeds.
+// A job that is resumed after failing is queued again. A queued job whose storage is failing
+// reports that, and asks for no slots until its folder can be read.
 //
 // Most calls only record a fact or a request. Advance then changes the state and gives orders.
 class Job {
@@ -41,15 +41,15 @@ class Job {
   const std::string& id() const { return record_.job().job_id(); }
   v1::JobState state() const { return record_.job().state(); }
   const v1::JobSpec& spec() const { return record_.job().spec(); }
-  // Null unless it holds slots.
+  // Returns null unless the job holds slots.
   const TrainingLog* training() const { return training_.get(); }
-  // When it last took a step, or started for another reason than a fault; by the wall clock.
+  // The wall time of the job's last step, or of its last start that was not a retry after a fault.
   absl::Time progress_time() const { return progress_time_; }
   bool wants_slots() const;
   // Returns true if Advance will have nothing to do until another call changes the job.
   bool at_rest() const;
 
-  // These are users' requests. The job's history names `user`.
+  // These methods handle users' requests. The job's history records `user`.
   void Cancel(bool checkpoint, const std::string& user);
   absl::Status Pause(const std::string& user);
   absl::Status Resume(int64_t queue_position, const std::string& user);
@@ -59,11 +59,11 @@ class Job {
   void ChooseDevice(v1::DeviceKind device);
   bool SetWait(const Wait& wait);  // Returns false if nothing has changed.
   void Launch(AttemptRecord attempt);
-  // Checkpoints and frees its slots, unless it is stopping already.
+  // Checkpoints the job and frees its slots, unless it is already stopping.
   void Requeue(const std::string& reason);
 
-  // These take workers' reports. Expects returns whether `id` is a rank of the present attempt that
-  // is not gone.
+  // These methods handle workers' reports. Expects returns whether `id` is a live rank of the
+  // current attempt.
   bool Expects(const v1::RankId& id, const std::string& worker_id) const;
   void Record(const v1::RankReport& report);  // The rank must be expected.
   void AttachRank(int rank, bool held);
@@ -72,7 +72,7 @@ class Job {
   void SetHealth(int rank, bool overdue, const v1::StalledRank* stall) {
     attempt_->SetHealth(rank, overdue, stall);
   }
-  // A worker holds a rank of this attempt, which a restored database may never have heard of.
+  // Avoids reusing an attempt number that a worker reports but a restored database does not know.
   void SkipAttempt(int attempt) {
     constexpr int kMost = 1'000'000;  // Far from overflowing.
     skipped_attempt_ = std::clamp(attempt, skipped_attempt_, kMost);
@@ -83,7 +83,7 @@ class Job {
   void RecordDecision(int attempt, absl::StatusOr<planner::Decision> decision);
 
   struct Change {
-    bool demand = false;                                      // The scheduler should look again.
+    bool demand = false;                                      // The scheduler should run again.
     google::protobuf::RepeatedPtrField<RankRecord> released;  // The slots that it gave up.
   };
   Change Advance();
@@ -99,7 +99,7 @@ class Job {
   void Order(const Attempt::Order& order);
   bool awaits_storage() const { return state() == v1::JOB_STATE_QUEUED && !wants_slots(); }
   void AdvanceAttempt(Change& change);
-  // `slow_step`: the attempt was taken for hung before it was overdue, perhaps wrongly.
+  // `slow_step` means that the attempt was declared hung before its time limit, perhaps wrongly.
   void Conclude(const AttemptRecord& attempt, bool slow_step);
   void Restart(const AttemptRecord& attempt, bool slow_step);
 
@@ -122,8 +122,8 @@ class Job {
   absl::Time launched_at_;
   absl::Time progress_time_;
   int skipped_attempt_ = 0;
-  int storage_faults_ = 0;  // Since the last checkpoint.
-  // When a back-off ends, or a running job may grow; InfinitePast once that has come.
+  int storage_faults_ = 0;  // The number since the last checkpoint.
+  // When a back-off ends or a running job may grow. It is InfinitePast once that time has passed.
   absl::Time wake_at_ = absl::InfinitePast();
   bool demand_changed_ = true;
   bool unsaved_ = false;

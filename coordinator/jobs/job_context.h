@@ -24,7 +24,7 @@ struct PlanTask {
   planner::PlanRequest request;
 };
 
-// A worker on which a job failed, though it then got further on others.
+// A worker on which a job failed, although the job then made progress on other workers.
 struct Exclusion {
   std::string worker_id;
   std::string reason;
@@ -45,7 +45,7 @@ struct Totals {
 // the control loop then carries it out.
 struct JobContext {
   Store& store;
-  // The speeds that the operator gave for the links between ranks. One that was not given is 0.
+  // The link speeds between ranks, as the operator configured them. An unset speed is 0.
   layout::Links links;
   absl::Time now;   // The monotonic clock, which timers use.
   absl::Time wall;  // The wall clock, which users see.
@@ -58,12 +58,12 @@ struct JobContext {
   std::vector<Exclusion> exclusions;
   Totals totals;
 
-  // Stamps `event` and adds it to the job's history.
+  // Timestamps `event` and adds it to the job's history.
   void Emit(JobRecord& record, v1::JobEvent event);
   void Warn(JobRecord& record, const std::string& warning);
 };
 
-// `text` made printable, and cut to a length that is fit to store.
+// Makes `text` printable, and truncates it for storing.
 std::string Abridge(const std::string& text);
 
 }  // namespace dsv::coordinator

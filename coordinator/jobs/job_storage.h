@@ -7,11 +7,11 @@
 
 namespace dsv::coordinator {
 
-// Issues the tasks that a job needs done in its folder. It tells from their results, or from the
-// lack of any, whether the storage is in trouble. It touches no file itself.
+// Issues the tasks that read and write a job's folder, but touches no file itself. It detects
+// failing storage from the tasks' results, or from the lack of results.
 class JobStorage {
  public:
-  // Storage that answers nothing for this long is in trouble.
+  // Storage that completes no task for this long counts as failing.
   static constexpr absl::Duration kPatience = absl::Seconds(10);
 
   JobStorage(const JobRecord& record, JobContext& context) : record_(record), context_(context) {}
@@ -23,10 +23,9 @@ class JobStorage {
   void Add(const v1::StepMetrics& step);
   void Adopt(int64_t step);
   void Save(v1::SparsitySnapshot profile, int experts);
-  // Claims the job's folder if it has one, and holds the other runs' checkpoints that it has yet to
-  // read.
+  // Claims the job's folder, and protects from removal the other runs' checkpoints that it needs.
   void TakeHolds();
-  // Lets go of the checkpoints that the job starts from. It needs a helper LoRA until it ends.
+  // Releases the checkpoints that the job started from, except any that holds its helper LoRA.
   void ReleaseStart();
   void Close();
 
@@ -47,12 +46,12 @@ class JobStorage {
 
   const JobRecord& record_;
   JobContext& context_;
-  // These are the tickets of the newest task, of the newest that is done, and of the newest survey.
+  // The sequence numbers of the newest task, the newest completed task, and the newest survey.
   int64_t asked_ = 0;
   int64_t answered_ = 0;
   int64_t survey_ = 0;
-  absl::Time heard_at_;  // The last result, or the first request after being idle.
-  // Slow storage gets as much time as it has needed before, or no job could ever start on it.
+  absl::Time heard_at_;  // The time of the last result, or of the first request after idling.
+  // The timeout grows with the slowest answer so far, or no job could start on slow storage.
   absl::Duration slowest_answer_;
   std::string error_;
 };

@@ -8,11 +8,11 @@
 
 namespace dsv::coordinator {
 
-// Keeps one attempt's layout suited to what its ranks report. It asks the planner whenever a
-// decision is due, one request at a time, and pushes the layouts that come back.
+// Adapts a running job's layout (how attention is split between ranks) to its ranks' reports. It
+// asks the planner when a decision is due, one request at a time, and sends the ranks the result.
 class LayoutUpdater {
  public:
-  // Picks up the stored layout and statistics if the attempt was already training.
+  // Restores the stored layout and statistics if the job was already training.
   LayoutUpdater(JobRecord& record, JobContext& context);
 
   void RecordStep(const v1::StepMetrics& step);
@@ -30,15 +30,15 @@ class LayoutUpdater {
   void AskPlanner();
   void SetLayout(v1::Layout layout);
   v1::Layout WholeLayout() const;
-  // Returns the layout before the current one, as long as the recent steps include some under each,
-  // so that the two can be compared.
+  // Returns the previous layout, as long as the recent steps include some under each of the two
+  // layouts, so that they can be compared.
   std::optional<v1::Layout> PreviousLayout() const;
 
   JobRecord& record_;
   JobContext& context_;
   // The last layout that was pushed, without its blocks. Its version is 0 if none was.
   v1::Layout layout_;
-  // Its blocks, serialized, because they take far less memory that way.
+  // That layout's blocks, serialized to save memory.
   std::string layout_blocks_;
   std::optional<v1::SparsitySnapshot> snapshot_;
   std::vector<v1::StepMetrics> recent_steps_;

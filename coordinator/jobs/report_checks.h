@@ -6,8 +6,8 @@
 
 namespace dsv::coordinator {
 
-// INVALID_ARGUMENT, naming the value, unless `event` is something that rank 0 of the job's present
-// attempt could truly have sent. No event is stored or acted on until it has passed this check.
+// Returns INVALID_ARGUMENT, naming the bad value, if the job's current rank 0 could not have sent
+// `event`. No event is stored or acted on until it has passed this check.
 absl::Status CheckTrainerEvent(const v1::TrainerEvent& event, const JobRecord& record);
 
 }  // namespace dsv::coordinator

@@ -1,5 +1,5 @@
-// Tells a bad worker from a bad job. A job stays off a worker on which it has failed twice, or that
-// lacks its storage; if it then gets further elsewhere, the worker was at fault.
+// Distinguishes a bad worker from a bad job. A job avoids a worker on which it has failed twice, or
+// that cannot reach its storage. If the job then makes progress elsewhere, the worker was at fault.
 
 #pragma once
 
@@ -11,7 +11,7 @@ namespace dsv::coordinator {
 // in which case none of its faults there count against the job.
 bool SuspectWorker(const AttemptRecord& attempt, JobRecord& record, const JobContext& context);
 
-// Sets aside the workers that the job has been avoiding. Call it when the job reaches a new step.
+// Temporarily excludes the avoided workers from all jobs. Call it when the job reaches a new step.
 void ExcludeAvoidedWorkers(JobRecord& record, JobContext& context);
 
 }  // namespace dsv::coordinator

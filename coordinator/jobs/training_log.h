@@ -9,16 +9,14 @@
 
 namespace dsv::coordinator {
 
-// Passes the reports of one attempt's rank 0 to the job's record, its history, its folder and its
-// layout updater. To adopt a checkpoint is to list it and to link it as the run's newest.
+// Passes rank 0's reports to the job's record, history, folder and layout updater. It lasts for one
+// launch of the job. To adopt a checkpoint is to list it and link it as the run's newest.
 class TrainingLog {
  public:
-  // For an attempt that is already training, it repeats the work in the folder that a coordinator
-  // which died may have left undone.
+  // If the job is already training, this finishes any folder work that a dead coordinator left.
   TrainingLog(JobRecord& record, JobContext& context, JobStorage& storage);
 
-  // An event that cannot be true becomes a warning, and changes nothing else. An error means that
-  // the attempt must not go on.
+  // An invalid event only produces a warning. An error means that the ranks must be stopped.
   absl::Status Record(const v1::TrainerEvent& event);
 
   LayoutUpdater& layout_updater() { return layout_updater_; }
@@ -35,13 +33,13 @@ class TrainingLog {
   JobContext& context_;
   JobStorage& storage_;
   LayoutUpdater layout_updater_;
-  v1::SparsitySnapshot profile_;  // It is saved in the run's folder with each checkpoint.
+  v1::SparsitySnapshot profile_;  // Per-head statistics, saved with each checkpoint.
   std::string storage_trouble_;
   bool abandoned_ = false;
   int64_t refusals_ = 0;
 };
 
-// Replaces the job's checkpoints with those that its folder holds, and announces a newer one.
+// Replaces the job's checkpoint list with `found`, and emits an event if there is a newer one.
 void ListCheckpoints(const std::vector<v1::Checkpoint>& found, JobRecord& record,
                      JobContext& context);
 

@@ -1,4 +1,4 @@
-// What the coordinator does to a run's checkpoints on storage. It never opens one to read it.
+// Links and removes a run's checkpoints. The coordinator never reads their tensors.
 
 #pragma once
 
@@ -11,8 +11,7 @@
 
 namespace dsv::coordinator {
 
-// Removes a checkpoint unless a job holds it or a reader has locked it. Returns whether it has
-// gone.
+// Removes a checkpoint unless a job holds it or a reader has locked it. Returns true if it is gone.
 bool RemoveUnlessInUse(const StoredCheckpoint& checkpoint);
 
 // Points the link `name` in `run` at `checkpoint`. Anything else of that name is renamed, never

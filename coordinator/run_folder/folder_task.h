@@ -1,4 +1,5 @@
-// The tasks that a job has done in its run's folder, and their results.
+// The tasks that the coordinator runs in a job's output folder, and their results. Each attempt
+// (one launch of the job) has a numbered subfolder there.
 
 #pragma once
 
@@ -20,13 +21,13 @@ struct SurveyFolder {
   std::string previous_owner;  // See JobRecord for these three.
   int earlier_attempts = 0;
   bool has_folder = false;
-  bool has_trained = false;  // A job of release 0.1.0 has this without `has_folder`.
+  bool has_trained = false;  // Jobs from release 0.1.0 set this without `has_folder`.
   bool resumes = false;      // The job names a checkpoint to resume from.
   bool expects_checkpoints = false;
   bool may_start_again = false;
   int64_t job_steps = 0;
   std::vector<std::string> inputs;  // Paths that must be readable.
-  // With a token, it also makes an attempt's folder, numbered `least_attempt` or higher.
+  // If this is set, the task also creates an attempt's folder, numbered `least_attempt` or higher.
   std::string token;
   int least_attempt = 0;
 };
@@ -37,7 +38,7 @@ struct AttemptFolderId {
   std::string token;
 };
 
-// The ranks resume from `step`. The history up to it is completed, and the rest is set aside.
+// The ranks resume from `step`. Completes the metrics up to it, and archives the later ones.
 struct BeginHistory {
   AttemptFolderId attempt;
   int64_t step = 0;
@@ -50,20 +51,20 @@ struct AddStep {
   absl::Time time;
 };
 
-// Makes the history up to `step` durable, links that checkpoint, and removes those it replaces.
+// Makes the metrics up to `step` durable, links that step's checkpoint, and prunes older ones.
 struct AdoptCheckpoint {
   AttemptFolderId attempt;
   int64_t step = 0;
   Retention retention;
 };
 
-// Keeps another run's checkpoint from being removed, or lets it go.
+// Protects another run's checkpoint from removal, or releases it.
 struct HoldCheckpoint {
   std::string path;
   bool held = false;
 };
 
-// Offers a snapshot of the heads as the run's profile, which `dsv sparsity` shows.
+// Saves per-head statistics as the run's sparsity profile, which `dsv sparsity` shows.
 struct SaveProfile {
   AttemptFolderId attempt;
   v1::SparsitySnapshot snapshot;
@@ -73,31 +74,31 @@ struct SaveProfile {
 // Keeps other jobs out of a folder that the job used before this coordinator started.
 struct ClaimFolder {};
 
-// The job has ended, so it gives up its claim and no failed task is tried again.
+// Releases the folder when the job has ended. Failed tasks are no longer retried.
 struct CloseFolder {};
 
 struct FolderTask {
   std::string job_id;
   std::string output;
-  int64_t ticket = 0;  // Rises with each task.
+  int64_t ticket = 0;  // A sequence number, which increases with each task.
   std::variant<SurveyFolder, BeginHistory, AddStep, AdoptCheckpoint, HoldCheckpoint, SaveProfile,
                ClaimFolder, CloseFolder>
       work;
 };
 
-// What a folder turned out to hold.
+// What a task found in the folder.
 struct Finding {
   enum class Kind {
     kInOrder,
-    kFinished,         // The job's last step has been adopted there.
-    kTaken,            // The job `owner` has used it since.
+    kFinished,         // The folder has the checkpoint of the job's last step.
+    kTaken,            // Another job, `owner`, has since used the folder.
     kCheckpointsGone,  // It had checkpoints, and has none now.
     kSuperseded,       // A later attempt than the task's has a folder there.
   };
 
   Kind kind = Kind::kInOrder;
   std::string owner;
-  int attempt = 0;  // The folder that a survey made.
+  int attempt = 0;  // The number of the attempt folder that a survey created.
   // Oldest first, up to the task's step. Absent if the task did not look.
   std::optional<std::vector<v1::Checkpoint>> checkpoints;
   std::optional<std::string> divergence;  // See v1::Job. Absent if the task did not look.
@@ -106,7 +107,7 @@ struct Finding {
 struct FolderResult {
   std::string job_id;
   int64_t ticket = 0;
-  // A survey that fails is not repeated, but any other task is.
+  // A failed task is retried, unless it is a survey.
   absl::Status status;
   Finding finding;
   std::vector<std::string> warnings;

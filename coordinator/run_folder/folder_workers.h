@@ -9,17 +9,17 @@
 
 namespace dsv::coordinator {
 
-// Runs each job's folder tasks in order, on a thread that no other job needs, so storage that
-// blocks delays only the jobs on it. Call it from one thread.
+// Runs each job's folder tasks in order, on a separate thread per job, so that blocked storage
+// delays only the jobs that use it. Call it from one thread.
 class FolderWorkers {
  public:
-  // `report` is called on those threads, and never once destruction has ended.
+  // `report` is called on those threads, and never after the destructor has returned.
   explicit FolderWorkers(std::function<void(FolderResult)> report);
   // Waits briefly for the running tasks. A thread that is stuck in storage is left behind.
   ~FolderWorkers();
 
-  // A task that fails is tried again until it succeeds, or until a survey or the job's end makes
-  // it needless: the attempts' journals hold all that it would have written.
+  // A failed task is retried until it succeeds, the folder is surveyed again, or the job ends.
+  // Dropping it then is safe, since the ranks' step journals hold all that it would have written.
   void Add(FolderTask task);
 
  private:

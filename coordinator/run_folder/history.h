@@ -11,8 +11,8 @@
 
 namespace dsv::coordinator {
 
-// A run's steps, in metrics.jsonl and for TensorBoard. It never leaves a gap that the attempts'
-// journals can fill, and every call may be repeated.
+// Writes a run's step metrics to metrics.jsonl and TensorBoard. It fills gaps from the journals
+// that rank 0 keeps in each attempt (one launch of the job). Every call is safe to repeat.
 class History {
  public:
   explicit History(std::filesystem::path run);
@@ -24,9 +24,9 @@ class History {
     return metrics_.RewindTo(step, aside);
   }
 
-  // Only remembers it, for the next Add to write.
+  // Buffers the step, for the next Add to write.
   void Defer(const v1::StepMetrics& step) { waiting_[step.step()] = step; }
-  // A step that comes after a gap is kept back until Complete.
+  // A step that comes after a gap is buffered until Complete is called.
   absl::Status Add(const v1::StepMetrics& step, absl::Time time);
 
   // Makes the steps up to `step` durable, taking any that it lacks from the journals of the
@@ -41,7 +41,7 @@ class History {
   MetricsFile metrics_;
   std::optional<TensorBoardFile> tensorboard_;
   std::map<int64_t, v1::StepMetrics> waiting_;
-  int64_t settled_step_ = 0;  // No step up to this one is still to come.
+  int64_t settled_step_ = 0;  // All steps up to this one are final.
 };
 
 }  // namespace dsv::coordinator

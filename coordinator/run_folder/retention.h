@@ -7,13 +7,13 @@
 
 namespace dsv::coordinator {
 
-// Decides which of a run's checkpoints stay, besides those that are in use.
+// Decides which of a run's checkpoints to keep. Checkpoints in use are kept regardless.
 struct Retention {
   int keep = 1;
   int64_t every_steps = 1;
   int64_t last_step = 0;
 
-  // `checkpoints` are oldest first. The recent ones stay, the recent sound ones, and the best.
+  // Keeps the recent checkpoints, the recent undiverged ones, and the best. Pass the oldest first.
   std::vector<bool> Kept(const std::vector<Verdict>& checkpoints) const;
 };
 

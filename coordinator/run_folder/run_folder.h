@@ -14,14 +14,14 @@
 
 namespace dsv::coordinator {
 
-// All that the coordinator does in one job's output. It goes by what the folder holds, never by
-// what the database remembers, and a task may be repeated. Calls block for as long as storage does.
+// Does all of the coordinator's work in one job's output folder. It trusts the folder's contents,
+// never the database, and every task is safe to repeat. Calls block if the storage does.
 class RunFolder {
  public:
   RunFolder(std::string job_id, const std::filesystem::path& folder);
 
   FolderResult Do(const FolderTask& task);
-  // Remembers a step, which is then written along with a later one. It touches no file.
+  // Buffers a step, to be written with a later one. It touches no file.
   void Defer(const AddStep& add) { history_.Defer(add.step); }
 
  private:
@@ -37,8 +37,8 @@ class RunFolder {
   bool IsTaken(const RunContents& contents, const SurveyFolder& survey) const;
   absl::StatusOr<int> MakeAttemptFolder(const SurveyFolder& survey, int last_attempt) const;
   absl::Status CheckPresent(const AttemptFolderId& attempt) const;
-  // Makes `newest` the run's newest checkpoint: it completes the history and sets the links. With
-  // a `retention`, it also removes the older checkpoints that are not to stay.
+  // Makes `newest` the run's newest checkpoint: it completes the history and sets the links. With a
+  // `retention`, it also removes the older checkpoints that it does not keep.
   absl::StatusOr<Finding> Settle(RunContents contents, const StoredCheckpoint& newest,
                                  const std::optional<Retention>& retention);
 
@@ -47,7 +47,7 @@ class RunFolder {
   History history_;
   RunJudge judge_;
   UniqueFd claim_;
-  // An adoption to repeat once the next step has shown whether its checkpoint is sound.
+  // A task to repeat once the next step's loss shows whether its checkpoint has diverged.
   std::optional<AdoptCheckpoint> untried_;
   std::vector<std::string> warnings_;  // For the next result.
 };

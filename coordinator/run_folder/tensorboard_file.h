@@ -9,8 +9,8 @@
 
 namespace dsv::coordinator {
 
-// Writes steps to a new TensorBoard event file in `folder`, which it makes at the first step. In
-// TensorBoard they replace what older files hold from that step on.
+// Writes steps to a new TensorBoard event file in `folder`, creating it at the first step. In
+// TensorBoard these steps replace what older files hold from that step on.
 class TensorBoardFile {
  public:
   explicit TensorBoardFile(std::filesystem::path folder) : folder_(std::move(folder)) {}

@@ -19,22 +19,22 @@ struct Devices {
 
 using Hardware = std::map<v1::DeviceKind, Devices>;
 
-// Returns the device for a job that names none. That is GPUs if there are any, and is unspecified
-// until a worker has registered.
+// Returns the device for a job that names none: GPUs if the cluster has any. The result is
+// unspecified until a worker has registered.
 v1::DeviceKind DefaultDevice(const Hardware& hardware);
 
 // A job that may be queued, but has no id or state yet.
 struct Candidate {
   JobRecord record;
-  // Says why the job would damage what its output holds. It is reported only if no other job is
-  // using that output.
+  // Says why the job would damage the files in its output folder. It is reported only if no other
+  // job is using that folder.
   absl::Status objection;
   // A coordinator or a worker still claims the output for `record.previous_owner`.
   bool output_in_use = false;
 };
 
-// Completes a spec, and checks all that can be known before it starts: its keys, its paths, its
-// data, its model and its memory. It reads shared storage, so it may be slow; it changes nothing.
+// Completes a spec, and checks what can be known before the job starts: its keys, paths, data,
+// model and memory needs. It reads shared storage, so it may be slow. It changes nothing.
 absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& roots,
                                 const Hardware& hardware);
 

@@ -1,5 +1,5 @@
-// Plans the mesh of each attempt at a job. The job's spec stays as it was submitted, so a job that
-// restarts on other ranks can get another mesh.
+// Plans the mesh (the parallel groups) for each attempt, or launch, of a job. The job's spec stays
+// as it was submitted, so a job that restarts on other ranks can get another mesh.
 
 #pragma once
 

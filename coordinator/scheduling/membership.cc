@@ -13,7 +13,7 @@
 namespace dsv::coordinator {
 namespace {
 
-constexpr size_t kMaxNameBytes = 253;  // That of a DNS name.
+constexpr size_t kMaxNameBytes = 253;  // The limit for a DNS name.
 
 absl::Status CheckShape(const v1::Registration& registration) {
   for (const auto& [key, name] : {std::pair{"worker_id", &registration.worker_id()},
@@ -110,7 +110,7 @@ absl::Status Membership::Check(const v1::Registration& registration) const {
     return absl::AlreadyExistsError(absl::StrCat("another daemon is attached as '", known->first,
                                                  "'; give each its own --worker-id"));
   }
-  // Its ranks keep their slots, and some may not have been started yet.
+  // A reconnecting daemon must keep its slots, since ranks may already be assigned to them.
   if (same_daemon && record.worker().slots_size() != registration.slots_size()) {
     return Invalid("the daemon had ", record.worker().slots_size(), " slots and now has ",
                    registration.slots_size(), "; only a restart may change them");
@@ -124,7 +124,7 @@ Member& Membership::Attach(const v1::Registration& registration,
   WorkerRecord& record = member.record;
   if (record.incarnation() != registration.incarnation()) {
     record.set_last_report(0);
-    member.set_aside_reason.clear();  // A restart is how most such faults are mended.
+    member.set_aside_reason.clear();  // Restarting the daemon usually fixes the fault.
   }
   record.set_gone(false);
   record.set_incarnation(registration.incarnation());

@@ -24,12 +24,12 @@ class WorkerStream {
   virtual void Close(const absl::Status& status) = 0;
 };
 
-// A slot is given out only when it is neither reserved nor occupied.
+// A slot is a worker's place for one rank. It is free only when neither reserved nor occupied.
 struct SlotUse {
-  // The job whose present attempt holds it, if any, and for which rank.
+  // The job that has reserved the slot, if any, and for which rank.
   std::string job_id;
   int rank = 0;
-  // A process that may still be there, whatever became of its attempt. Only a report from its
+  // A rank whose process may still be running, even if its job has moved on. Only a report from the
   // worker clears this.
   std::optional<v1::RankId> occupant;
 
@@ -40,12 +40,12 @@ struct SlotUse {
 struct Member {
   WorkerRecord record;
   std::vector<SlotUse> slots;
-  std::shared_ptr<WorkerStream> stream;  // Null while it is away.
-  absl::Time deadline;                   // When it counts as lost, or once lost is forgotten.
+  std::shared_ptr<WorkerStream> stream;  // Null while the worker is disconnected.
+  absl::Time deadline;  // When the worker counts as lost or, if already lost, is forgotten.
   bool lost = false;
   bool leaving = false;
   bool unsaved = false;
-  std::string set_aside_reason;  // Empty unless it is set aside.
+  std::string set_aside_reason;  // Why the worker is temporarily excluded, or empty.
   absl::Time set_aside_until;
   int times_set_aside = 0;
 
@@ -67,14 +67,14 @@ class Membership {
   // A live daemon opens a new stream within this time of losing one, so a longer gap means it died.
   static constexpr absl::Duration kReattachTime = absl::Milliseconds(1500);
   static constexpr absl::Duration kForgetTime = absl::Hours(1);
-  static constexpr int kMaxDoublings = 6;  // This limits the time aside.
+  static constexpr int kMaxDoublings = 6;  // Limits how long SetAside excludes a worker.
 
-  // Stored workers get one lease from `now` to attach again.
+  // Workers from the store have one lease period from `now` to reconnect.
   Membership(Store& store, absl::Duration lease, absl::Time now);
 
   // Whether `registration` may be accepted; see WorkerService.Attach for the codes.
   absl::Status Check(const v1::Registration& registration) const;
-  // Accepts it. The member keeps its slots' reservations, and takes their occupants from it.
+  // Accepts a registration, which sets the slots' occupants. The slots keep their reservations.
   Member& Attach(const v1::Registration& registration, std::shared_ptr<WorkerStream> stream,
                  absl::Time now);
   void Renew(Member& member, absl::Time now) const { member.deadline = now + lease_; }
@@ -82,14 +82,14 @@ class Membership {
   // Renews every lease. Call it after the coordinator itself was stalled and heard no heartbeats.
   void RenewAll(absl::Time now);
 
-  // Gives the worker no ranks for `duration`, and for twice as long each further time.
+  // Gives the worker no ranks for `duration`, which doubles each time that this happens again.
   static void SetAside(Member& member, const std::string& reason, absl::Time now,
                        absl::Duration duration);
-  // Takes back the workers whose time aside is over. True if there were any.
+  // Readmits the workers whose exclusion has ended. Returns true if there were any.
   bool Reinstate(absl::Time now);
 
-  // Marks the workers whose time is up as lost, and returns them. Forgets those long gone,
-  // unless they are drained.
+  // Marks the workers whose leases have expired as lost, and returns them. It forgets workers that
+  // were lost long ago, unless they are drained.
   std::vector<Member*> Expire(absl::Time now);
 
   Member* Find(const std::string& worker_id);
@@ -98,7 +98,6 @@ class Membership {
   Hardware hardware() const;
   v1::ListWorkersResponse List(int page_size, const std::string& page_token) const;
 
-  // Writes the changed records to the store.
   void Save();
 
  private:

@@ -4,8 +4,8 @@
 
 namespace dsv::coordinator {
 
-// Checks a candidate's `output` and `checkpoint.resume_from` against what is there, and notes what
-// it finds in the candidate. `resume_from` then names a checkpoint's own folder.
+// Checks a job's `output` and `checkpoint.resume_from` against the storage, and records the results
+// in `candidate`. It resolves `resume_from` to a specific checkpoint's folder.
 absl::Status CheckStartAndOutput(Candidate& candidate);
 
 }  // namespace dsv::coordinator

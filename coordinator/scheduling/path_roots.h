@@ -8,10 +8,10 @@
 
 namespace dsv::coordinator {
 
-// Whether `path` is `folder` or lies in it, going by their names alone.
+// Whether `path` is `folder` or is inside it, judging only by the paths' text.
 bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& folder);
 
-// `path` with every link and ".." followed as far as it exists, and no closing slash.
+// Returns `path` with links and ".." resolved as far as it exists, and with no trailing slash.
 absl::StatusOr<std::filesystem::path> FollowLinks(const std::filesystem::path& path);
 
 // The folders that jobs may read and write.
@@ -20,8 +20,8 @@ class PathRoots {
   // With no roots, every path is allowed. Each root must exist.
   static absl::StatusOr<PathRoots> Create(const std::vector<std::string>& roots);
 
-  // Returns the path that a job should use for the job key `key`. With roots, that is the resolved
-  // path, and it is PERMISSION_DENIED if it or any link below it leads out of them.
+  // Returns the path to use for the job key `key`. If there are roots, it resolves the path, and
+  // returns PERMISSION_DENIED if the path or any link below it leads outside them.
   absl::StatusOr<std::string> Confine(const std::string& key, const std::string& path) const;
 
   bool empty() const { return roots_.empty(); }

@@ -1,8 +1,8 @@
 // Decides which jobs run where. It is a pure function, which uses no clock, socket or database.
 //
-// Jobs come in order of precedence. A job starts only when all its ranks can, and one that cannot
-// lets later ones use the free slots meanwhile. It takes those slots back, by preempting their
-// jobs, as soon as that would let it start; so backfill never delays it by more than a checkpoint.
+// Jobs come in order of precedence, and a job starts only when all its ranks can. While a job
+// waits, later jobs may backfill the free slots (a slot runs one rank). They are preempted as soon
+// as that would let the waiting job start, so they delay it by at most one checkpoint.
 
 #pragma once
 
@@ -15,7 +15,7 @@
 
 namespace dsv::coordinator {
 
-// A worker that takes ranks.
+// A worker that can accept ranks.
 struct Node {
   v1::DeviceKind kind = v1::DEVICE_KIND_CPU;
   int64_t slot_memory_bytes = 0;  // 0 if unknown.
@@ -36,23 +36,23 @@ struct Demand {
     kWaiting,
     kDelayed,  // Waiting, but not to start yet. Later jobs may not take what it will need.
     kRunning,
-    kReturning,  // Stopping, and will then wait again.
+    kReturning,  // Stopping, and will then rejoin the queue.
     kLeaving,    // Stopping for good.
   };
 
   Phase phase = Phase::kWaiting;
   v1::DeviceKind kind = v1::DEVICE_KIND_CPU;
   int64_t rank_memory_bytes = 0;
-  // A job runs on a multiple of `rank_multiple` between the two.
+  // A job's number of ranks is a multiple of `rank_multiple`, from `min_ranks` to the maximum.
   int min_ranks = 1;
   int max_ranks = 1;
   int groups = 1;        // The number of context-parallel groups.
   int tensor_ranks = 1;  // The size of a tensor-parallel group.
   int rank_multiple = groups * tensor_ranks;
-  int ranks = 0;           // The number that it runs on now.
+  int ranks = 0;           // The number of ranks that it runs on now.
   std::vector<int> nodes;  // The node of each running rank, if that node was given.
   bool may_grow = false;
-  bool one_rank_a_node = false;    // Such a job takes only what is free, and holds nothing back.
+  bool one_rank_a_node = false;    // Such a job uses only free slots, and never reserves any.
   std::vector<int> avoided_zones;  // Ascending.
   std::optional<Quota> quota;
   bool is_program = false;
@@ -61,16 +61,15 @@ struct Demand {
 // Why a job does not start.
 struct Wait {
   enum class Cause {
-    kTooFewSlots,  // The cluster has only `slots` that suit it.
-    kBusy,         // Jobs that go before it hold them.
-    kFreeing,      // Other jobs are stopping.
+    kTooFewSlots,  // The cluster has only `slots` suitable slots.
+    kBusy,         // Jobs with higher precedence hold the slots.
+    kFreeing,      // Other jobs are stopping to free the slots.
     kQuota,        // Its owner may hold only `slots`.
   };
 
   Cause cause = Cause::kBusy;
   int slots = 0;
-  // The caller adds this: the number of workers that the scheduler was not given only because of
-  // their release.
+  // The number of workers left out only because they run another release. The caller sets this.
   int workers_of_other_releases = 0;
 
   bool operator==(const Wait&) const = default;

@@ -14,8 +14,8 @@
 
 namespace dsv::coordinator {
 
-// One connection to SQLite or PostgreSQL, for one thread at a time. Statements are in the SQL that
-// both speak, and values reach them only as the bound parameters `?`.
+// One connection to SQLite or PostgreSQL, for one thread at a time. Statements must be valid in
+// both, and values are passed only as bound `?` parameters.
 class Database {
  public:
   // A message is stored as its bytes.
@@ -32,7 +32,7 @@ class Database {
 
   virtual ~Database() = default;
 
-  // Runs one statement, which is prepared once and kept.
+  // Runs one statement. The prepared statement is cached.
   virtual absl::StatusOr<Rows> Query(const std::string& sql, const Values& values) = 0;
   absl::Status Run(const std::string& sql, const Values& values = {}) {
     return Query(sql, values).status();
@@ -58,12 +58,12 @@ absl::StatusOr<std::vector<Message>> ParseRows(const absl::StatusOr<Database::Ro
   return messages;
 }
 
-// Only the owner may read the file. On a network file system, no other process can open the file
-// meanwhile.
+// Only the owner may read the file. On a network file system, no other process can open it while
+// this connection is open.
 absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::filesystem::path& path);
 
-// `url` is as libpq takes it, and no error quotes it. The server lists the connection as `name`.
-// UNAVAILABLE if the server cannot be reached, now or in any later call.
+// `url` is in libpq's format, and no error quotes it. The server lists the connection as `name`.
+// This and any later call return UNAVAILABLE if the server cannot be reached.
 absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url,
                                                        const std::string& name);
 

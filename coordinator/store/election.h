@@ -1,7 +1,7 @@
-// Which of the coordinators on one PostgreSQL database leads. The leader holds the one row of the
-// table `leader`, and advances its `beat` in every transaction. Another takes the row over, under a
-// higher term, once the leader's connection has gone or the beat has stood still for a lease. The
-// old leader's next commit then finds no row of its term, and fails. No two clocks are compared.
+// Elects a leader among the coordinators on one PostgreSQL database. The leader owns the only row
+// of the table `leader`, and increments its `beat` in every transaction. A standby takes the row,
+// with a higher term, once the leader disconnects or `beat` is unchanged for a lease period. The
+// old leader's next commit then finds no row of its term, and fails. No clocks are compared.
 
 #pragma once
 

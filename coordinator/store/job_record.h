@@ -6,7 +6,7 @@
 #include "coordinator/store/records.pb.h"
 #include "planner/live/layout_protos.h"
 
-// What follows from a job's record alone.
+// Values that are derived from a job's record alone. An attempt is one launch of the job.
 namespace dsv::coordinator {
 
 bool HasEnded(v1::JobState state);
@@ -16,7 +16,7 @@ std::string StateName(v1::JobState state);
 
 absl::Status NoSuchJob(const std::string& job_id);
 
-// The model on the job's device, with every size set.
+// Returns the model as configured for the job's device, with every size filled in.
 const v1::ModelSpec& ModelOf(const JobRecord& record);
 
 // The fewest ranks that the job runs on.
@@ -32,8 +32,8 @@ v1::JobSpec AttemptSpec(const JobRecord& record);
 // The only folder that the newest attempt writes to.
 std::string AttemptFolder(const JobRecord& record);
 
-// The blocks, heads and ranks that the newest attempt's layouts and snapshots cover. They are those
-// that its ranks reported, or else those that the spec implies.
+// Returns the numbers of blocks, heads and ranks in the newest attempt's layouts and snapshots.
+// They come from the ranks' report if there is one, and otherwise from the spec.
 planner::LayoutShape LayoutShapeOf(const JobRecord& record);
 
 // The layout that the newest attempt started on.

@@ -26,7 +26,7 @@ constexpr std::array<std::pair<const char*, const char*>, 7> kTables = {
      {"snapshots", "job_id,ordinal,step,body"},
      {"layouts", "job_id,version,body"}}};
 
-// Copies a few rows at a time, in their order, which is the order that jobs are listed in.
+// Copies a table a few rows at a time. It keeps the row order, since jobs are listed in that order.
 absl::Status Copy(const char* table, const char* columns, Database& from, Database& to) {
   const std::string select = absl::StrCat("SELECT rowid,", columns, " FROM ", table,
                                           " WHERE rowid > ? ORDER BY rowid LIMIT 64");

@@ -8,8 +8,8 @@
 
 namespace dsv::coordinator {
 
-// Copies an SQLite database that nothing is using into a PostgreSQL one that holds no job, all or
-// nothing, and renames the file so that no coordinator starts on it. Returns the number of jobs.
+// Atomically copies an unused SQLite database into a PostgreSQL database that has no jobs. It then
+// renames the file so that no coordinator starts on it. Returns the number of jobs.
 absl::StatusOr<int64_t> MoveState(const std::filesystem::path& file, const std::string& url);
 
 }  // namespace dsv::coordinator

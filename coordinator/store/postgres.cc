@@ -102,7 +102,7 @@ class Postgres final : public Database {
   }
 
   PGconn* connection_;
-  std::map<std::string, std::string> statements_;  // Their names, by their text.
+  std::map<std::string, std::string> statements_;  // SQL text -> prepared statement's name.
   int prepared_ = 0;
 };
 
@@ -121,15 +121,15 @@ bool HoldsPassword(const std::string& url) {
 
 absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url,
                                                        const std::string& name) {
-  // libpq's own complaint would quote the password.
+  // Parse the URL first, since libpq's own error message would quote the password.
   PQconninfoOption* const parsed = PQconninfoParse(url.c_str(), nullptr);
   if (parsed == nullptr) {
     return Invalid(
         "--database cannot be read; allowed: a URL such as postgresql://USER@HOST/DATABASE");
   }
   PQconninfoFree(parsed);
-  // The URL overrides what comes before it. Without the timeouts, a server that vanished would be
-  // waited for for hours.
+  // The URL overrides the options before it. Without the timeouts, a call to a server that has
+  // vanished would block for hours.
   const std::array<const char*, 8> keys = {
       "connect_timeout",      "tcp_user_timeout", "keepalives_idle",  "keepalives_interval",
       "target_session_attrs", "dbname",           "application_name", nullptr};

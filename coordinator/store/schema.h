@@ -5,8 +5,8 @@
 
 namespace dsv::coordinator {
 
-// Both bring an empty or older database to this release's schema, one atomic step a version.
-// FAILED_PRECONDITION, with nothing changed, for a newer schema or another program's file.
+// Both functions migrate an empty or older database to this release's schema, atomically for each
+// version. They leave a newer schema or another program's file alone, with FAILED_PRECONDITION.
 absl::Status MigrateSqlite(Database& database);
 absl::Status MigratePostgres(Database& database);
 

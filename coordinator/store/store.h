@@ -13,8 +13,9 @@
 
 namespace dsv::coordinator {
 
-// The writing side of the database, for one thread. Changes gather in one transaction, which its
-// own reads see, until Commit. Only Commit reports errors: after the first, nothing more is stored.
+// The writing side of the database, for one thread. Changes accumulate in one transaction until
+// Commit, and this class's reads see them. Only Commit reports errors, and an error stops all
+// writes.
 //
 // History is thinned as it grows. Each series keeps its newest entries, and at most the same number
 // of older ones, which are evenly spaced and start with the first.
@@ -25,9 +26,9 @@ class Store {
   static constexpr int64_t kRecentLayouts = 64;
   static constexpr int64_t kLogLines = 20'000;  // Older ones are dropped.
 
-  // An SQLite file, which is made or migrated as needed.
+  // Opens an SQLite file, and creates or migrates it as needed.
   static absl::StatusOr<std::unique_ptr<Store>> Open(const std::filesystem::path& file);
-  // A database that is up to date. With a term from an Election, commits fail once that is over.
+  // Opens a database that is already migrated. Given an Election's term, commits fail once it ends.
   static absl::StatusOr<std::unique_ptr<Store>> Open(std::unique_ptr<Database> database,
                                                      int64_t term);
 
@@ -35,11 +36,11 @@ class Store {
   int64_t term() const { return term_; }
 
   void SaveJob(const JobRecord& record);
-  void DeleteJob(const std::string& job_id);  // With its history.
+  void DeleteJob(const std::string& job_id);  // Also deletes the job's history.
   void SaveWorker(const WorkerRecord& record);
   void DeleteWorker(const std::string& worker_id);
 
-  // These number their entries from the counters in `record`, which must then be saved.
+  // These methods number their entries from the counters in `record`, which must then be saved.
   void AddEvent(JobRecord& record, v1::JobEvent event);
   void AddLogLine(JobRecord& record, v1::LogLine line);
   void AddSnapshot(JobRecord& record, const v1::SparsitySnapshot& snapshot);
@@ -50,7 +51,7 @@ class Store {
   absl::Status Commit();
 
   std::vector<JobRecord> OpenJobs();  // Returns the jobs that have not ended.
-  // Returns the open jobs that write to a folder of either name.
+  // Returns the unfinished jobs whose output is either of the two paths.
   std::vector<JobRecord> OpenJobsWithOutput(const std::string& output,
                                             const std::string& real_output);
   std::vector<JobRecord> JobsEndedBefore(absl::Time time, int64_t limit);

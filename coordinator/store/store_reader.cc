@@ -12,10 +12,11 @@
 namespace dsv::coordinator {
 namespace {
 
-// Below what a gRPC client accepts by default, with room for one more job.
+// This is below gRPC's default message limit, with room for one more job.
 constexpr size_t kPageBytes = 2 << 20;
 constexpr size_t kLargestWholeLayoutBytes = 1 << 20;
-// Each expert reports once as it turns dense, but the other may be profiled a few times between.
+// How far back to look for the last sparse snapshot. Each expert reports once when it turns dense
+// at the end of a run, but the other expert may report a few times in between.
 constexpr int64_t kSnapshotsOfADenseFinish = 16;
 
 }  // namespace
@@ -64,7 +65,7 @@ absl::StatusOr<v1::JobSparsity> StoreReader::GetSparsity(const std::string& job_
                       "ORDER BY step DESC, ordinal DESC LIMIT 1",
                       {job_id, step})));
   v1::JobSparsity sparsity;
-  // The snapshots come newest first. Once the job has ended, its dense finish is passed over.
+  // The snapshots come newest first. For a job that has ended, skip those of its final dense steps.
   for (v1::SparsitySnapshot& snapshot : snapshots) {
     if (!sparsity.has_snapshot() ||
         !ReplacesProfile(snapshot, sparsity.snapshot(), TrainedExperts(ModelOf(record)))) {
@@ -75,7 +76,7 @@ absl::StatusOr<v1::JobSparsity> StoreReader::GetSparsity(const std::string& job_
     DSV_ASSIGN_OR_RETURN(*sparsity.mutable_layout(), GetLayout(job_id, record.layout_version()));
   } else if (record.job().attempt() > 0) {
     *sparsity.mutable_layout() = StartingLayout(record);
-    // Under `all_gather` it grows with blocks x heads x ranks, and would pass gRPC's limit.
+    // With `all_gather` the layout grows as blocks x heads x ranks, and could exceed gRPC's limit.
     auto& blocks = *sparsity.mutable_layout()->mutable_blocks();
     if (sparsity.layout().ByteSizeLong() > kLargestWholeLayoutBytes) {
       blocks.DeleteSubrange(1, blocks.size() - 1);

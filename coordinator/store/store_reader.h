@@ -28,7 +28,7 @@ class StoreReader {
   // NOT_FOUND for an unknown job.
   absl::StatusOr<v1::Job> GetJob(const std::string& job_id);
   absl::StatusOr<v1::JobSparsity> GetSparsity(const std::string& job_id, int64_t step);
-  // Version 0 is what the newest attempt started on. NOT_FOUND also for one that is not kept.
+  // Version 0 is the newest attempt's starting layout. NOT_FOUND if the job or version is unknown.
   absl::StatusOr<v1::Layout> GetLayout(const std::string& job_id, int64_t version);
   // Returns the steps that have a snapshot, in ascending order.
   absl::StatusOr<std::vector<int64_t>> SnapshotSteps(const std::string& job_id);
@@ -39,7 +39,7 @@ class StoreReader {
   absl::StatusOr<std::vector<JobRecord>> EndedJobs(int64_t limit);
   absl::StatusOr<std::map<v1::JobState, int64_t>> CountJobs();
 
-  // The oldest `limit` entries numbered above `after`; none for an unknown job.
+  // Returns the oldest `limit` entries numbered above `after`, or none for an unknown job.
   absl::StatusOr<std::vector<v1::JobEvent>> Events(const std::string& job_id, int64_t after,
                                                    int64_t limit);
   absl::StatusOr<std::vector<v1::LogLine>> LogLines(const std::string& job_id, int64_t after,

@@ -90,7 +90,7 @@ WeightSource SlotSource(std::shared_ptr<const TensorFiles> shards, std::string s
   };
 }
 
-// Returns the tensors that OfExpert named for `expert`, under their own names.
+// Returns the tensors that carry `expert`'s prefix (see OfExpert), with the prefix removed.
 TensorMap TensorsOfExpert(const TensorMap& all, const std::string& expert) {
   const std::string prefix = OfExpert(expert, "");
   TensorMap tensors;
@@ -100,8 +100,8 @@ TensorMap TensorsOfExpert(const TensorMap& all, const std::string& expert) {
   return tensors;
 }
 
-// Writes the LoRA files that `dsv export` would. The index does not list them, since resuming needs
-// none.
+// Writes the LoRA files that `dsv export` would write. The index omits them, since resuming does
+// not need them.
 void WriteReadyLoras(const fs::path& folder, const CheckpointCommon& common, size_t shard_count) {
   const v1::JobSpec& job = common.state.job();
   if (job.lora().rank() == 0) return;

@@ -37,7 +37,7 @@ void WriteCheckpointCommon(const std::filesystem::path& folder, const Checkpoint
 // A checkpoint whose files match their checksums.
 class Checkpoint {
  public:
-  // The ranks divide the files between them to verify. All of them throw if any file is damaged.
+  // Each rank verifies some of the files. Every rank throws if any file is damaged.
   Checkpoint(const std::filesystem::path& folder, const attention::ProcessGroup& ranks);
 
   const v1::CheckpointState& state() const { return state_; }
@@ -51,8 +51,8 @@ class Checkpoint {
   // A slot is one kind of value that is stored for every parameter: "weight", "moment1", "moment2"
   // or "ema".
   bool HasSlot(const std::string& slot) const;
-  // Returns the slot for the flag `--weights`, which is "ema" or "trained". If the flag is empty,
-  // it takes the EMA if there is one.
+  // Returns the slot for the flag `--weights`, which is "ema" or "trained". An empty flag selects
+  // the EMA if the checkpoint has one.
   std::string ChooseSlot(const std::string& weights) const;
   WeightSource Slot(const std::string& expert, const std::string& slot) const;
 
@@ -67,7 +67,7 @@ class Checkpoint {
 // Prefixes the name of a slot or a tensor with its expert's name, as a checkpoint stores it.
 std::string OfExpert(const std::string& expert, const std::string& name);
 
-// The name of a parameter's `slot` in a shard.
+// Returns the name under which a shard file stores a parameter's `slot`.
 std::string SlotName(const std::string& slot, const model::Parameter& parameter);
 
 }  // namespace dsv::trainer

@@ -64,13 +64,13 @@ v1::Checkpoint CheckpointWriter::Finish() {
     RunOnAllOrNone(ranks_, [&] {
       if (ranks_.rank() != 0) return;
       WriteCheckpointCommon(Path(kPartialSuffix), common_, shards);
-      // An earlier try may have got this far, and failed before it was reported.
+      // An earlier try may have renamed the folder, and then failed before reporting it.
       std::error_code ignored;
       std::filesystem::remove_all(Path(""), ignored);
       OrThrow(RenameDurably(Path(kPartialSuffix), Path("")));
     });
   } catch (const JobError& error) {
-    // Every rank tries, since the first to fail ends the others.
+    // Every rank tries to clean up, since the first rank that fails gets the others killed.
     std::error_code ignored;
     std::filesystem::remove_all(Path(kPartialSuffix), ignored);
     throw JobError(absl::StrCat("the checkpoint of step ", common_.state.step(),

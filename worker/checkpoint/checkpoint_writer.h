@@ -13,8 +13,7 @@
 
 namespace dsv::trainer {
 
-// Host copies of this rank's part of the weights and the optimiser's state, by their names in
-// Optimizer::State.
+// CPU copies of this rank's shard of the weights and optimiser state, named as in Optimizer::State.
 using SlotSlices = std::map<std::string, std::vector<Slice>>;
 
 // Each rank writes its shard in the background while training goes on. The checkpoint's folder gets
@@ -30,8 +29,8 @@ class CheckpointWriter {
   // Whether Finish would wait for this rank's shard.
   bool writing() const;
 
-  // Completes the checkpoint that was started. If a rank could not write, it removes what
-  // there is and throws JobError on every rank.
+  // Completes the checkpoint that Start began. If any rank failed to write, this removes the
+  // partial checkpoint and throws JobError on every rank.
   v1::Checkpoint Finish();
 
  private:

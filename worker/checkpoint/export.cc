@@ -23,7 +23,6 @@ using model::ParameterKind;
 
 constexpr char kModelStem[] = "diffusion_pytorch_model";
 
-// Joins the words that are not empty with underscores.
 std::string Joined(std::vector<std::string> words) {
   std::erase(words, "");
   return absl::StrJoin(words, "_");
@@ -39,7 +38,7 @@ at::ScalarType StoredType(const Parameter& parameter, const ExportTarget& target
   return parameter.kind == ParameterKind::kPrecise ? at::kFloat : target.dtype;
 }
 
-// Returns the indices of the parameters in each file.
+// Returns, for each output file, the indices of the parameters that go in it.
 std::vector<std::vector<size_t>> SplitIntoFiles(const model::Parameters& parameters,
                                                 const ExportTarget& target) {
   std::vector<std::vector<size_t>> files;
@@ -69,7 +68,7 @@ Exporter::Exporter(const v1::CheckpointState& state, const ModelShape& shape, Ex
 void Exporter::WriteLora(const WeightSource& source, const WeightChanges& frozen,
                          const ExportTarget& target) const {
   const v1::JobSpec& job = state_.job();
-  // The file is for sharing, so it names no folder.
+  // Users share exported files, so the metadata must not reveal a local path.
   fs::path base = job.model().pretrained();
   if (base.filename() == "transformer") base = base.parent_path();
   if (base.parent_path().filename() == "snapshots") base = base.parent_path().parent_path();

@@ -1,4 +1,4 @@
-// Writes a checkpoint's weights in the forms that other programs load. Faults throw JobError.
+// Writes a checkpoint's weights in the forms that other programs load. Errors throw JobError.
 
 #pragma once
 
@@ -27,20 +27,21 @@ struct ExportTarget {
   bool for_comfyui = false;  // Write only what ComfyUI loads.
 };
 
-// Exports one of the experts that the job trains.
+// Exports one trained transformer. A model with high-noise and low-noise experts has two.
 class Exporter {
  public:
   Exporter(const v1::CheckpointState& state, const ModelShape& shape, ExpertSpec expert);
 
   const model::Model& model() const { return *model_; }
 
-  // Writes a file in each of the family's formats. `source` need only give the adapters, and
-  // `frozen` is JobWeights::frozen_lora.
+  // Writes one LoRA file for each format that the model's family supports. `source` only has to
+  // supply the adapters, and `frozen` is JobWeights::frozen_lora.
   void WriteLora(const WeightSource& source, const WeightChanges& frozen,
                  const ExportTarget& target) const;
   // Writes the whole model, with its LoRA merged in if it has one.
   void WriteModel(const WeightSource& source, const ExportTarget& target) const;
-  // Writes DSV's predictors and budgets, for sparse inference, if the job had any.
+  // Writes the state that sparse inference needs, if the job has any: the predictors of attention
+  // scores, and the heads' densities.
   void WriteAttention(const TensorMap& attention, const ExportTarget& target) const;
 
  private:

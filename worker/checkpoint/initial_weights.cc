@@ -100,8 +100,8 @@ class PretrainedReader {
 }  // namespace
 
 WeightSource RandomWeights(uint64_t seed) {
-  // Each run of this many elements has a generator of its own, so that a rank draws only its part,
-  // and on all its threads.
+  // Each block of this many elements has its own random generator, so a rank can generate just its
+  // shard, and use all its threads to do so.
   constexpr int64_t kRun = 1 << 16;
   return [seed](const Parameter& parameter, int64_t begin, int64_t count) {
     const auto [mean, deviation] = parameter.initial;

@@ -1,4 +1,4 @@
-// The weights that a job starts from. Faults throw JobError.
+// The weights that a job starts from. Errors throw JobError.
 
 #pragma once
 
@@ -15,8 +15,8 @@ namespace dsv::trainer {
 
 WeightSource RandomWeights(uint64_t seed);
 
-// Gives every parameter of `model` but its adapters, from a transformer's file or folder in any
-// form that StoredTensors reads. A tensor that is missing, misshapen or left over is refused.
+// Supplies every parameter of `model` except the LoRA adapters, from a file or folder in any format
+// that StoredTensors reads. A missing, misshapen or unused tensor is an error.
 WeightSource PretrainedWeights(const std::filesystem::path& path, const model::Model& model);
 
 // A checksum of a model's weights. It does not depend on the files that they came from, or on how
@@ -25,9 +25,10 @@ class WeightFingerprint {
  public:
   explicit WeightFingerprint(at::Device device);
 
-  // Wraps `source`, and moves its values to the device. Each value must be read once, by one rank.
+  // Wraps `source` so that the values read from it are moved to the device and added to the
+  // checksum. Each value must be read exactly once, by one rank.
   WeightSource Watch(WeightSource source) const;
-  // Every rank calls it. The result is never 0.
+  // Returns the checksum, which is never 0. Every rank must call this.
   uint64_t Finish(const attention::ProcessGroup& ranks) const;
 
  private:

@@ -49,8 +49,8 @@ std::unique_ptr<LoraFile> OpenLora(Role role, const v1::JobSpec& job, const Expe
   return file;
 }
 
-// Returns the model's adapters, set so that they make the file's changes. Layers and ranks that the
-// file lacks come from `fresh`. The changes that no adapter can make are left in `rest`.
+// Returns values for the model's adapters that reproduce the LoRA in `file`. Layers and LoRA ranks
+// that the file lacks come from `fresh`. Changes that no adapter can express go in `rest`.
 WeightSource AdaptersFrom(const LoraFile& file, const model::Model& model,
                           const model::LoraOptions& lora, const WeightSource& fresh,
                           WeightChanges& rest) {
@@ -80,7 +80,7 @@ WeightSource AdaptersFrom(const LoraFile& file, const model::Model& model,
   };
 }
 
-// This covers the helper's own tensors, because their product rounds differently on each device.
+// Hashes the helper LoRA's A and B, and not their product, whose rounding varies by device.
 uint64_t FingerprintOf(const WeightChanges& changes) {
   const WeightFingerprint fingerprint(at::kCPU);
   const WeightSource watched = fingerprint.Watch(

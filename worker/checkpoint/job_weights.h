@@ -1,5 +1,5 @@
-// Decides where each of an expert's weights comes from: a checkpoint, the pretrained model, a LoRA
-// file or the seed. Faults throw JobError.
+// Decides where each of a transformer's weights comes from: a checkpoint, the pretrained model, a
+// LoRA file or random initialisation. Errors throw JobError.
 
 #pragma once
 
@@ -15,13 +15,13 @@
 
 namespace dsv::trainer {
 
-// Under a LoRA, the frozen weights are the pretrained ones, plus `lora.helper`, plus the part of
+// In a LoRA job, the frozen weights are the pretrained ones, plus `lora.helper`, plus the part of
 // `lora.start_from` that the job has no adapters for.
 class JobWeights {
  public:
-  // `job` says where the pretrained model is now. If there is a `checkpoint`, which must outlive
-  // this, the learned weights are read from its `slot`. `lora_strength` scales the job's LoRA, but
-  // not its helper.
+  // `job` gives the pretrained model's current path. If there is a `checkpoint`, the trained
+  // weights are read from its `slot`, and it must outlive this object. `lora_strength` scales the
+  // job's LoRA, but not `lora.helper`.
   JobWeights(const v1::JobSpec& job, const ExpertSpec& expert, const model::Model& model,
              const Checkpoint* checkpoint, const std::string& slot, at::Device device,
              double lora_strength = 1);
@@ -30,10 +30,9 @@ class JobWeights {
   // The frozen part of `lora.start_from`. Checkpoints and exported LoRAs must include it.
   const WeightChanges& frozen_lora() const { return frozen_lora_; }
 
-  // Every rank that shards one copy of the weights calls this, after it has read its shard. It
-  // returns the fingerprint of the base weights and the helper, or 0 if there is no LoRA. Unless
-  // the job allows it, they must be those that the checkpoint was trained on. `advice` ends the
-  // refusal.
+  // Returns the fingerprint of the base weights and `lora.helper`, or 0 if there is no LoRA.
+  // Throws, with `advice` in the message, if the checkpoint was trained on other weights and the
+  // job does not allow that. Every rank of the FSDP group calls this after reading its shard.
   uint64_t CheckBase(const attention::ProcessGroup& ranks, const std::string& advice) const;
 
  private:

@@ -15,13 +15,13 @@
 namespace dsv::trainer {
 namespace {
 
-// As the last part of a key, in lower case.
+// A metadata key declares alpha if its last part, in lower case, is one of these.
 constexpr const char* kAlphaKeys[] = {"alpha",        "lora_alpha",    "network_alpha",
                                       "linear_alpha", "adapter_alpha", "lora_network_alpha"};
 constexpr size_t kMaxPatternBytes = 512;
 constexpr size_t kMaxConfigBytes = 1 << 20;
 
-// PEFT takes a pattern as a regular expression for the end of a name. Most are plain names.
+// PEFT matches a pattern as a regular expression against the end of a layer's name.
 bool Matches(const std::string& pattern, const std::string& name) {
   if (pattern.find_first_of("^$*+?|()[]{}\\") == std::string::npos) {
     return ("." + name).ends_with("." + pattern);
@@ -64,8 +64,8 @@ void DeclaredAlpha::ReadEntry(const LoraHeader& header, const std::string& key,
   }
   if (!number) return;
   if (name == "ss_network_alpha") {
-    // kohya's trainers write layers' names with underscores. The converters that rename the layers
-    // also fold alpha into the weights, but they copy the metadata as it was.
+    // kohya's trainers write layer names with underscores, so a name with dots has been converted.
+    // The converters fold alpha into the weights but leave the old alpha in the metadata.
     const LoraHeader::Layer& layer = header.layers.begin()->second;
     if (!layer.alpha.empty()) return;
     if (!absl::StrContains(layer.name, '.')) return Declare(key, alpha);
@@ -101,7 +101,7 @@ void DeclaredAlpha::ReadPeftConfig(const std::string& source, const std::string&
     rank_stabilized_ |= stabilized.present() && stabilized.Boolean();
     const JsonField patterns = config[prefix + "alpha_pattern"];
     if (!patterns.present() || patterns.Keys().empty()) continue;
-    // The patterns' order matters, and `document` has sorted them.
+    // Parse again, since the order of the patterns matters and `document` has sorted them.
     const auto ordered = nlohmann::ordered_json::parse(text)[prefix + "alpha_pattern"];
     for (const auto& item : ordered.items()) {
       if (item.key().size() > kMaxPatternBytes) patterns.Refuse("patterns of up to 512 bytes");

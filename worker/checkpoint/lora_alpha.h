@@ -17,11 +17,11 @@ class DeclaredAlpha {
   // Throws JsonError if the declarations are malformed or disagree.
   explicit DeclaredAlpha(const LoraHeader& header);
 
-  // Returns the factor on a layer's B A, if the file declares one. `names` are the layer's names in
-  // the file and in diffusers.
+  // Returns the scale of a layer's product B A, if the file declares one. `names` holds the layer's
+  // name in the file and its name in diffusers.
   std::optional<double> Scale(const std::vector<std::string>& names, int64_t rank) const;
 
-  // Each says that an entry of the metadata is not applied, and why.
+  // Each warning names a metadata entry that is ignored, and says why.
   const std::vector<std::string>& warnings() const { return warnings_; }
 
  private:
@@ -32,7 +32,7 @@ class DeclaredAlpha {
   std::optional<double> alpha_;
   std::string source_;
   bool rank_stabilized_ = false;
-  std::vector<std::pair<std::string, double>> patterns_;  // The first that matches holds.
+  std::vector<std::pair<std::string, double>> patterns_;  // The first match wins.
   std::vector<std::string> warnings_;
 };
 

@@ -82,7 +82,8 @@ std::set<std::string> LoraFile::MatchLayers() {
         used.insert({match.a, match.difference, match.b_bias});
         matches_.push_back(match);
       } else if (parameter.block != Parameter::kWholePass) {
-        // Outside the blocks, even related models differ: an image model has more input channels.
+        // Only a mismatch inside a block proves that the LoRA is for another model. Elsewhere even
+        // related models differ: an image-to-video model has more input channels.
         Refuse(c10::str("is for another model: ", any, " is ",
                         at::IntArrayRef(file_.Find(any).shape), ", but ", parameter.name, " is ",
                         at::IntArrayRef(parameter.shape)));
@@ -192,7 +193,7 @@ WeightChanges LoraFile::Read(at::ScalarType dtype) const {
     if (match.a.empty()) continue;
     const at::Tensor b = FromStoredRows(read(match.b).flatten(1), match.stored) * match.scale;
     if (!b.isfinite().all().item<bool>()) Refuse("has an alpha that is not finite");
-    // A rank whose column of B is zero changes nothing. It is padding, or another fused layer's.
+    // Drop the all-zero columns of B, which are padding or belong to another fused layer.
     const at::Tensor used = b.any(0).nonzero().flatten();
     if (used.numel() == 0) continue;
     changes[kChangeA + parameter.name] = read(match.a).flatten(1).index_select(0, used);

@@ -1,4 +1,4 @@
-// Reads a LoRA file for a model. Faults throw JobError.
+// Reads a LoRA file for a model. Errors throw JobError.
 
 #pragma once
 
@@ -22,8 +22,8 @@ class LoraFile {
   LoraFile(std::string key, const std::filesystem::path& path, const model::Model& model,
            bool drop_unknown);
 
-  // Refuses a file whose metadata says that it is for the other expert, and warns if only its name
-  // does. `expert` is an ExpertSpec's name. If `deliberate` is set, it never refuses.
+  // With high-noise and low-noise experts, throws if the file's metadata names the other expert. It
+  // only warns if just the file name does, or if `deliberate`. `expert` is an ExpertSpec's name.
   void CheckExpert(const std::string& expert, bool deliberate);
   // Warns if the file changes parameters that the model has no adapter for.
   void NoteFrozenChanges();
@@ -34,7 +34,7 @@ class LoraFile {
   [[noreturn]] void Refuse(const std::string& reason) const;
 
  private:
-  // The tensors of the file that change one parameter. A key is empty if there is no such tensor.
+  // The names of the file's tensors that change one parameter. An absent tensor has an empty name.
   struct Match {
     const model::Parameter* parameter = nullptr;
     StoredName stored;
@@ -43,7 +43,7 @@ class LoraFile {
     double scale = 1;
   };
 
-  // Returns the layers that the model has no place for.
+  // Returns the file's layers that the model lacks.
   std::set<std::string> MatchLayers();
   bool HasRightShapes(const Match& match) const;
   void FindScales();

@@ -53,7 +53,7 @@ std::optional<Checkpoint> FindCheckpoint(const v1::RankAssignment& assignment, c
       }
     }
   }
-  // Starting again would throw away work that the next attempt may be able to read.
+  // Fail on a transient error, since a retry may read the checkpoint and so lose no progress.
   if (passing_fault) throw JobError(*passing_fault, /*transient=*/true);
   if (!newest_fault.empty()) {
     throw JobError(absl::StrCat("none of the run's checkpoints is intact: ", newest_fault,
@@ -77,11 +77,11 @@ JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Check
   const bool pinned =
       checkpoint && !assignment.checkpoints().empty() && !job.checkpoint().allow_changed_inputs();
   std::string version = pinned ? checkpoint->state().data().fingerprint() : "";
-  // A checkpoint of 0.1.0 has no fingerprint. `dsv prepare` keeps that release's manifest under
-  // this name.
+  // Checkpoints of release 0.1.0 have no data fingerprint. `dsv prepare` keeps that release's
+  // manifest under this all-zero version.
   if (pinned && version.empty()) version = "000000000000000000000000";
   JobData data = OrThrow(ReadJobData(job, version));
-  // A new version may appear while the ranks start.
+  // Use rank 0's version, since `dsv prepare` may publish a new one while the ranks start.
   const std::string agreed = mesh.job.BroadcastBytes(data.summary.fingerprint, 0);
   if (data.summary.fingerprint != agreed) data = OrThrow(ReadJobData(job, agreed));
   if (data.summary.fingerprint != agreed) {
@@ -132,7 +132,7 @@ std::vector<v1::SettingChange> ChangesSince(const Checkpoint& checkpoint,
   std::vector<v1::SettingChange> changes = ChangedSettings(before, job);
   std::erase_if(changes, [&](const v1::SettingChange& change) {
     const std::string& key = change.key();
-    // An older checkpoint may leave out model sizes, which cannot have changed.
+    // An older checkpoint may omit the model's sizes. That does not mean that they have changed.
     return (key.starts_with("model.") && change.before().empty()) ||
            std::ranges::count(asked, key, &v1::SettingChange::key) == 0;
   });

@@ -1,5 +1,5 @@
-// Finds the checkpoint that an attempt resumes from, and checks that the job still fits it.
-// Each function throws JobError if the attempt cannot go ahead.
+// Finds the checkpoint that an attempt (one launch of a job) resumes from, and checks that it suits
+// the job. Each function throws JobError if the attempt cannot continue.
 
 #pragma once
 
@@ -27,9 +27,9 @@ JobData OpenData(const v1::RankAssignment& assignment, const std::optional<Check
 
 void CheckSameModel(const Checkpoint& checkpoint, const RankModelOptions& model);
 
-// Refuses data that may have changed by accident: either its folders have the same names as before,
-// or the `same_run` seems to have had its data moved. A user who names other folders wants other
-// data, so that is allowed.
+// Throws if the data differs from the checkpoint's and the change may be an accident: the folders
+// have the same paths as before, or this is the `same_run` and they seem to have been moved. Naming
+// different folders is taken as deliberate, and is allowed.
 void CheckSameData(const Checkpoint& checkpoint, const v1::JobSpec& job, const JobData& data,
                    bool same_run);
 

@@ -64,7 +64,7 @@ WeightChanges ChangesOfAdapters(const model::Model& model, double scale,
 
 TensorMap ToLoraTensors(const WeightChanges& changes, const model::Model& model,
                         const LoraFormat& format) {
-  // diffusers takes one layer's rank as the alpha of all, so every layer is padded to one rank.
+  // diffusers uses one layer's LoRA rank as every layer's alpha, so pad all layers to one rank.
   int64_t rank = 0;
   for (const auto& [key, tensor] : changes) {
     if (key.starts_with(kChangeA)) rank = std::max(rank, tensor.size(0));
@@ -86,7 +86,7 @@ TensorMap ToLoraTensors(const WeightChanges& changes, const model::Model& model,
       b_shape.resize(a_shape.size(), 1);
       const int64_t padding = rank - a.size(0);
       const at::Tensor b = at::constant_pad_nd(Find(changes, kChangeB, parameter), {0, padding});
-      // Fused layers stack their As, and their Bs lie along a diagonal.
+      // For fused layers, the A matrices are stacked and the B matrices form a block diagonal.
       append(layer + model::kLoraA, at::constant_pad_nd(a, {0, 0, 0, padding}).reshape(a_shape), 0);
       append(layer + model::kLoraB, ToStoredRows(b.reshape(b_shape), stored), 1);
     }

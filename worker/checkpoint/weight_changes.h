@@ -21,18 +21,17 @@ inline constexpr char kChangeA[] = "a/";
 inline constexpr char kChangeB[] = "b/";
 inline constexpr char kChangeDifference[] = "difference/";
 
-// Multiplies the changes by `strength`, and gives them in fp32.
+// Multiplies the changes by `strength`, and returns them in fp32.
 WeightChanges Scaled(WeightChanges changes, double strength);
 
-// `base` with the changes added. The sums are computed on `device`.
+// Returns `base` with the changes added. The sums are computed on `device`.
 WeightSource WithChanges(WeightSource base, WeightChanges changes, at::Device device);
 
-// The changes that the model's own adapters make. `source` gives the adapters' values.
+// Returns the changes that the model's own adapters make. `source` supplies their values.
 WeightChanges ChangesOfAdapters(const model::Model& model, double scale,
                                 const WeightSource& source);
 
-// The tensors of a LoRA file that makes these changes. It has no alpha, which readers take as a
-// scale of 1.
+// Converts the changes to a LoRA file's tensors. It writes no alpha, so loaders use a scale of 1.
 TensorMap ToLoraTensors(const WeightChanges& changes, const model::Model& model,
                         const LoraFormat& format);
 
@@ -40,7 +39,7 @@ TensorMap ToLoraTensors(const WeightChanges& changes, const model::Model& model,
 // any other parameters that are fused with it.
 at::Tensor ToStoredRows(const at::Tensor& values, const StoredName& name);
 
-// The name of the layer that a weight or a bias belongs to. Any other name is returned as it is.
+// Returns the name of the layer that owns a weight or bias. Any other name is returned unchanged.
 std::string LayerOf(const std::string& parameter);
 
 }  // namespace dsv::trainer

@@ -1,4 +1,4 @@
-// What `dsv-trainer` can be asked to do. Nothing here includes LibTorch.
+// The commands of `dsv-trainer`. This header does not include LibTorch.
 
 #pragma once
 
@@ -16,7 +16,7 @@ struct DeviceFlags {
 
 struct RankFlags {
   DeviceFlags compute = {.device = "cpu"};
-  std::optional<int> channel_fd;  // Without it, the rank speaks JSON lines on stdin and stdout.
+  std::optional<int> channel_fd;  // If unset, the rank uses JSON lines on stdin and stdout.
   std::optional<int> store_fd;
   std::string address = "127.0.0.1";
 };
@@ -26,9 +26,9 @@ struct RankFlags {
 
 struct WeightFlags {
   std::string checkpoint;
-  // It is "ema" or "trained". If it is empty, the EMA is taken if there is one.
+  // "ema" or "trained". An empty value selects the EMA if the checkpoint has one.
   std::string weights;
-  // The pipeline's folder if it has moved, and the transformers if they lie outside it.
+  // The pretrained model's folder, if it has moved, and any transformers stored outside it.
   std::string model;
   std::string pretrained;
   std::string pretrained_low_noise;
@@ -67,7 +67,7 @@ struct SampleFlags {
   bool overwrite = false;
 };
 
-// Both throw an exception whose message is for the user. Export returns the paths that it wrote.
+// On failure, both functions throw a message for the user. Export returns the paths that it wrote.
 std::vector<std::string> Export(const ExportFlags& flags);
 void Sample(const SampleFlags& flags);
 

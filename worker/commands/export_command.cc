@@ -41,7 +41,7 @@ void WriteExperts(const ExportFlags& flags, const Checkpoint& checkpoint,
   }
 }
 
-// Other programs run the weights with dense attention.
+// Warns after sparse training, since other programs will run the weights with dense attention.
 void WarnIfSparse(const v1::CheckpointState& state) {
   if (!state.has_last_comparison()) return;
   const v1::StepMetrics& last = state.last_comparison();

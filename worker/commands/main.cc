@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kWrongCall = 2;
 
-// Makes a check of an option's value out of a function that returns a status.
+// Turns a function that returns a status into a validator for a command-line option.
 std::function<std::string(const std::string&)> Accepting(
     std::function<absl::Status(const std::string&)> check) {
   return [check = std::move(check)](const std::string& value) {
@@ -39,7 +39,7 @@ void AddWeightFlags(CLI::App& app, WeightFlags& flags) {
                  "stand for the newest checkpoint, or with --best for the best one")
       ->required()
       ->check(CLI::ExistingDirectory);
-  // `dsv` takes this flag out and names the checkpoint, so it is here only for the help.
+  // `dsv` replaces this flag with the checkpoint's path, so it is declared here only for --help.
   app.add_flag_callback(
       "--best", [] { throw CLI::ValidationError("--best works only through `dsv`"); },
       "Take the run's checkpoint with the lowest validation loss");
@@ -152,7 +152,7 @@ int Main(int argc, char** argv) {
       throw CLI::RequiredError("--channel-fd or --json-channel");
     }
   } catch (const CLI::ParseError& error) {
-    // Users reach the two tools through `dsv`, so their help says that.
+    // Users run these subcommands through `dsv`, so the help shows that name.
     if (!app.get_subcommands().empty()) app.name("dsv");
     return app.exit(error) == 0 ? EXIT_SUCCESS : kWrongCall;
   }

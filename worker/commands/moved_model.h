@@ -1,4 +1,4 @@
-// A checkpoint names its base model by a path, which may no longer hold.
+// A checkpoint records its base model's path, but the model may have moved since.
 
 #pragma once
 
@@ -15,7 +15,7 @@ namespace dsv::trainer {
 inline constexpr char kChangedBaseAdvice[] =
     "name the right ones with --pretrained, or use these with --allow-changed-inputs";
 
-// The checkpoint's job, with its model where the flags say.
+// Returns the checkpoint's job, with the model's paths replaced by any that the flags give.
 inline v1::JobSpec JobAsItIsNow(const v1::CheckpointState& state, const WeightFlags& flags) {
   v1::JobSpec job = state.job();
   job.mutable_checkpoint()->set_allow_changed_inputs(flags.allow_changed_inputs);

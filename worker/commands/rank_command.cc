@@ -27,7 +27,7 @@ constexpr char kMemoryAdvice[] =
     "training.stream_blocks; lower training.micro_batch_size, use more ranks, or prepare smaller "
     "clips. training.frozen_weights: fp8 helps a LoRA too, but changes results.";
 
-// Call it from a catch block.
+// Describes the current exception, so it must be called from a catch block.
 v1::TrainingFailed DescribeFailure() {
   v1::TrainingFailed failed;
   const auto set = [&](const std::string& message, bool retryable) {
@@ -46,7 +46,7 @@ v1::TrainingFailed DescribeFailure() {
   } catch (const c10::DistError& error) {
     set(error.what_without_backtrace(), true);
   } catch (const c10::AcceleratorError& error) {
-    set(error.what_without_backtrace(), true);  // Another GPU may do better.
+    set(error.what_without_backtrace(), true);  // A retry on another GPU may succeed.
   } catch (const c10::Error& error) {
     set(error.what_without_backtrace(), false);
   } catch (const std::exception& error) {
@@ -81,12 +81,12 @@ void Join(const RankFlags& flags, const v1::RankAssignment& assignment, Mesh& me
             {assignment.nodes().begin(), assignment.nodes().end()});
 }
 
-// No rank leaves while another still needs it.
+// Keeps this rank alive until no other rank needs to communicate with it.
 void WaitForPeers(const Mesh& mesh) {
   try {
     mesh.job.Barrier();
   } catch (const c10::DistError&) {
-    return;  // A rank left the barrier first, which does no harm.
+    return;  // Another rank has passed the barrier and exited, which is harmless.
   }
 }
 
@@ -98,7 +98,7 @@ void RunRank(const RankFlags& flags) {
   v1::TrainerEvent last;
   try {
     const v1::RankAssignment assignment = Checked(channel.AwaitAssignment());
-    // Under a coordinator the folder is there already, and holds the token.
+    // If a coordinator started the job, it has already created the folder and its token.
     if (assignment.folder_token().empty()) OrThrow(CreateFolders(assignment.attempt_folder()));
     std::optional<LinkTest> link_test;
     if (assignment.spec().test_links()) link_test.emplace();

@@ -94,7 +94,7 @@ int64_t FitOnDevice(const RankModelOptions& model, const v1::DataSummary& data,
 }
 
 // The data may have moved along with the run, so it is first looked for at the same place relative
-// to the run's folder. A checkpoint lies in RUN/attempts/N/checkpoints.
+// to the run's folder. A checkpoint is in RUN/attempts/N/checkpoints.
 fs::path ExampleClip(const SampleFlags& flags, const v1::CheckpointState& state,
                      const std::string& purpose) {
   fs::path clip = fs::path(state.job().data()) / state.data().file();

@@ -25,7 +25,7 @@ absl::Status Silence() { return absl::UnavailableError("the coordinator does not
 
 }  // namespace
 
-// One stream. One thread reads it and another writes it; either may block until it is cancelled.
+// One gRPC stream. One thread reads it and another writes it; either may block until cancelled.
 class CoordinatorLink::Session {
  public:
   Session(CoordinatorLink& link, const std::shared_ptr<grpc::Channel>& channel)
@@ -115,7 +115,7 @@ class CoordinatorLink::Session {
   std::atomic<Clock::time_point> silent_at_ =
       Clock::now() + absl::ToChronoMilliseconds(kWelcomeTimeout);
   int64_t written_ = 0;
-  std::atomic<int64_t> goodbye_ = 0;  // Which of the messages written first said `leaving`.
+  std::atomic<int64_t> goodbye_ = 0;  // The number of the first message that set `leaving`.
   std::atomic<bool> reading_ = true;
   std::atomic<bool> ended_ = false;
   absl::Status status_;
@@ -150,7 +150,7 @@ void CoordinatorLink::Run() {
   absl::Status ended;
   do {
     ended = RunSession();
-    // A stream that merely broke is opened again where it was.
+    // If a working stream broke, retry the same coordinator before trying the next.
     const bool move_on = !status().ok() || ended == Silence();
     SetStatus(ended);
     if (move_on) present_ = (present_ + 1) % coordinators_.size();
@@ -158,7 +158,7 @@ void CoordinatorLink::Run() {
 }
 
 absl::Status CoordinatorLink::RunSession() {
-  // A new channel each time, which also picks up a token or a certificate that has been replaced.
+  // Open a new channel each time, so that a replaced token or certificate takes effect.
   DSV_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel,
                        rpc::OpenChannel(coordinators_[present_]));
   Session session(*this, channel);

@@ -14,20 +14,20 @@
 
 namespace dsv::daemon {
 
-// Keeps a daemon attached to its coordinator, on threads of its own: commands go to the
-// supervisor, and the outbox's reports go the other way. It opens a new stream whenever one breaks
-// or falls silent, trying each address in turn, and the ranks keep running meanwhile.
+// Keeps the worker daemon connected to its coordinator, using background threads. It passes
+// commands to the supervisor and sends the outbox's reports. If a stream breaks or goes silent, it
+// reconnects, trying each address in turn, while the ranks keep running.
 class CoordinatorLink {
  public:
-  // `identity` lacks what Supervisor::Describe sets. With `owner_only`, it obeys no coordinator
-  // that another user of this machine runs.
+  // Supervisor::Describe fills in the rest of `identity`. With `owner_only`, the link rejects a
+  // coordinator that another user of this machine runs.
   CoordinatorLink(const rpc::ChannelOptions& channel, bool owner_only, v1::Registration identity,
                   Supervisor& supervisor, Outbox& outbox);
   ~CoordinatorLink();
 
-  // OK while it is attached; otherwise why it is not.
+  // Returns OK while connected, and otherwise the reason for being disconnected.
   absl::Status status() const;
-  // The coordinator has stored that the daemon is leaving.
+  // Whether the coordinator has recorded that the daemon is shutting down.
   bool said_goodbye() const { return said_goodbye_; }
 
  private:
@@ -36,20 +36,20 @@ class CoordinatorLink {
   void Run();
   absl::Status RunSession();
   void SetStatus(const absl::Status& status);
-  // False once the link is being destroyed.
+  // Sleeps for `duration`. Returns false if the link is being destroyed.
   bool Pause(absl::Duration duration);
 
   const std::vector<rpc::ChannelOptions> coordinators_;
   const bool owner_only_;
-  // These three are for one session at a time.
+  // Only one session at a time uses the next three members.
   size_t present_ = 0;
-  std::vector<absl::Status> logged_;  // For each coordinator.
+  std::vector<absl::Status> logged_;  // The last status logged for each coordinator.
   v1::Registration identity_;
   Supervisor& supervisor_;
   Outbox& outbox_;
   std::atomic<bool> said_goodbye_ = false;
 
-  mutable std::mutex mutex_;  // Guards the next two.
+  mutable std::mutex mutex_;  // Guards the next two members.
   absl::Status status_ = absl::UnavailableError("not attached yet");
   bool closing_ = false;
   std::condition_variable closed_;

@@ -26,7 +26,7 @@ namespace dsv::daemon {
 namespace {
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
-// This exceeds the default lease, which an earlier daemon with the same id may still hold.
+// This exceeds the default lease, since an earlier daemon with the same id may still hold one.
 constexpr absl::Duration kPredecessorWait = absl::Seconds(15);
 constexpr absl::Duration kLastReportsWait = absl::Seconds(1);
 constexpr absl::Duration kLongestShutdown = absl::Seconds(30);
@@ -42,7 +42,7 @@ absl::Status FillDefaults(DaemonOptions& options) {
   unsetenv("DSV_WORKER_TOKEN");
   if (launch.programs.allowed) {
     DSV_ASSIGN_OR_RETURN(launch.programs.account, ChooseProgramAccount(options.program_user));
-    // A program of the same user could otherwise read this process's memory and environment.
+    // A user's training program that runs as this user could otherwise read the daemon's memory.
     prctl(PR_SET_DUMPABLE, 0);
   }
   rpc::Endpoint coordinator;
@@ -69,8 +69,8 @@ absl::Status FillDefaults(DaemonOptions& options) {
   return absl::OkStatus();
 }
 
-// Any user can listen on a loopback port, so a worker that has no credentials to check the
-// coordinator with asks the kernel whose it is.
+// Any user can listen on a loopback port. A worker with no credentials for verifying the
+// coordinator therefore asks the kernel which user owns the socket.
 bool ObeysOnlyItsOwner(const DaemonOptions& options) {
   const rpc::ChannelOptions& channel = options.coordinator;
   const auto is_local = [](const rpc::ChannelOptions& each) {
@@ -117,8 +117,8 @@ absl::StatusOr<std::vector<LocalSlot>> ChooseSlots(const DaemonOptions& options,
   return CpuSlots(options.slots, machine);
 }
 
-// Waits for the first attachment. An absent coordinator may yet come, but a refusal is a mistake
-// in this daemon's flags. CANCELLED if a signal comes first.
+// Waits for the first connection. It keeps waiting if the coordinator is unreachable, but fails if
+// it is rejected, since that means a wrong flag. Returns CANCELLED if a signal arrives first.
 absl::Status AwaitAttachment(const CoordinatorLink& link) {
   const absl::Time start = rpc::MonotonicNow();
   while (rpc::WaitForStopSignal(kPollInterval) == 0) {
@@ -135,7 +135,7 @@ absl::Status AwaitAttachment(const CoordinatorLink& link) {
   return absl::CancelledError();
 }
 
-// Waits until `done` holds, `patience` is over, or a signal ends the wait.
+// Waits until `done` returns true, `patience` has passed, or a signal arrives.
 void Await(const std::function<bool()>& done, absl::Duration patience, bool supervised) {
   for (const absl::Time deadline = rpc::MonotonicNow() + patience;
        !done() && rpc::MonotonicNow() < deadline;) {
@@ -144,14 +144,16 @@ void Await(const std::function<bool()>& done, absl::Duration patience, bool supe
   }
 }
 
-// With no coordinator to tell, a checkpoint is still found in the run's folder.
+// Lets the ranks checkpoint for up to `grace`, then kills them. This works without a coordinator,
+// which will later find the checkpoints in the runs' folders.
 void ShutDown(absl::Duration grace, bool supervised, Supervisor& supervisor, const Outbox& outbox,
               const CoordinatorLink& link) {
   if (grace > absl::ZeroDuration()) {
     LogInfo("leaving", {{"ranks_to_checkpoint", supervisor.running()}});
     supervisor.Leave();
     const auto done = [&] {
-      // Only a coordinator would end a rank that waits for a peer which was never started.
+      // A rank may be waiting for a peer that never started, and only a coordinator would stop it.
+      // So when disconnected, wait only for ranks that may have work to save.
       if (!link.status().ok()) return !supervisor.may_have_work_to_save();
       return supervisor.running() == 0 && outbox.backlog().checkpoints == 0;
     };

@@ -12,16 +12,16 @@
 namespace dsv::daemon {
 
 struct DaemonOptions {
-  std::string worker_id;  // Empty takes the host's name.
+  std::string worker_id;  // Defaults to the host name.
   rpc::ChannelOptions coordinator;
   std::string device = "auto";  // Or "cpu" or "gpu".
   bool trainer_has_cuda = false;
   SlotOptions slots;
-  RankOptions ranks;  // An empty trainer or address takes its default.
+  RankOptions ranks;  // An empty trainer path or address gets its default.
   std::string http_address = "127.0.0.1:7472";
   rpc::ListenerSecurity http_security;
   std::string address_file;
-  bool supervised = false;   // A repeated SIGTERM does nothing more.
+  bool supervised = false;   // If set, a second SIGTERM does not kill the ranks.
   std::string program_user;  // See ChooseProgramAccount.
 };
 

@@ -25,7 +25,7 @@ void* Library() {
   return handle;
 }
 
-// The loaded library's function of that name, with the type that NVML's header gives it.
+// Looks up a function in the loaded NVML library, and casts it to the type in NVML's header.
 #define DSV_NVML(function) reinterpret_cast<decltype(&(function))>(dlsym(Library(), #function))
 
 }  // namespace
@@ -53,7 +53,7 @@ absl::StatusOr<std::vector<Gpu>> ListGpus() {
         DSV_NVML(nvmlDeviceGetUUID)(device, uuid.data(), kTextBytes) != NVML_SUCCESS) {
       continue;
     }
-    // A GPU is still of use if these two fail: a size of 0 stands for an unknown one.
+    // The GPU is still usable if these two calls fail. A memory size of 0 means unknown.
     DSV_NVML(nvmlDeviceGetName)(device, name.data(), kTextBytes);
     DSV_NVML(nvmlDeviceGetMemoryInfo)(device, &memory);
     gpus.push_back(

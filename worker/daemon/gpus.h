@@ -1,5 +1,5 @@
-// Finds and measures GPUs through NVML, the NVIDIA driver's management library. It is loaded at run
-// time, so that one daemon serves machines with and without it, and it takes no GPU memory. These
+// Lists and monitors GPUs through NVML, the NVIDIA driver's management library, which takes no GPU
+// memory. NVML is loaded at run time, so the daemon also runs on machines without it. These
 // functions are thread-safe.
 
 #pragma once
@@ -32,8 +32,8 @@ absl::StatusOr<std::vector<Gpu>> ListGpus();
 absl::Status CheckUsable(const Gpu& gpu);
 std::optional<GpuUse> Measure(const Gpu& gpu);
 
-// Narrows and orders `gpus` as CUDA does: `visible` lists indices or prefixes of UUIDs, and ends at
-// the first entry that names no single GPU. Null, for an unset variable, keeps them all.
+// Filters and orders `gpus` as CUDA does. `visible` is the value of CUDA_VISIBLE_DEVICES: indices
+// or UUID prefixes, read up to the first entry that matches no single GPU. Null keeps all GPUs.
 std::vector<Gpu> VisibleGpus(const std::vector<Gpu>& gpus, const char* visible);
 
 }  // namespace dsv::daemon

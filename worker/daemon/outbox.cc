@@ -13,7 +13,7 @@ constexpr size_t kBatchBytes = 256 << 10;
 bool Fits(const v1::RankReport& report, size_t held_bytes, size_t capacity_bytes) {
   const v1::TrainerEvent& event = report.event();
   if (report.has_log() || event.has_sparsity()) return held_bytes < capacity_bytes;
-  // A program may send any event in any number, so even these have a limit.
+  // A user's program can send any number of events, so even these important ones have a limit.
   if (event.has_checkpoint() || event.has_started()) return held_bytes < 5 * capacity_bytes;
   return !report.has_event() || held_bytes < 4 * capacity_bytes;
 }

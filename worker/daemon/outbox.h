@@ -13,9 +13,9 @@ namespace dsv::daemon {
 
 // Numbers the ranks' reports and keeps each until the coordinator has stored it. Thread-safe.
 //
-// When it is full, it drops new log lines and head statistics. At four times its capacity it drops
-// steps too. At five times it drops checkpoints, which can be found in their folders. Exits are
-// always kept.
+// At its capacity, it drops new log lines and attention statistics. At four times its capacity it
+// also drops step metrics, and at five times also checkpoint reports, since the coordinator can
+// find checkpoints on storage. It never drops the report that a rank has exited.
 class Outbox {
  public:
   explicit Outbox(size_t capacity_bytes = size_t{64} << 20) : capacity_bytes_(capacity_bytes) {}
@@ -23,7 +23,7 @@ class Outbox {
   // Returns the report's number.
   int64_t Push(v1::RankReport report);
 
-  // The oldest reports numbered above `sequence`, waiting up to `timeout` for there to be any.
+  // Returns the oldest reports numbered above `sequence`, waiting up to `timeout` for the first.
   v1::RankReports After(int64_t sequence, absl::Duration timeout);
 
   void Acknowledge(int64_t sequence);
@@ -40,7 +40,7 @@ class Outbox {
   struct Entry {
     int64_t sequence;
     bool checkpoint;
-    std::string bytes;  // A fraction of the parsed message's size.
+    std::string bytes;  // The serialized report, which is much smaller than the parsed one.
   };
 
   const size_t capacity_bytes_;

@@ -19,8 +19,8 @@ namespace {
 // A GPU rank's threads only load data and queue kernels.
 constexpr int kMaxGpuRankThreads = 8;
 
-// What NCCL would take from its configuration files, in its own order. It prefers the environment
-// to them, so the defaults that a rank gets there would otherwise override a site's settings.
+// Reads NCCL's configuration files, in NCCL's order. NCCL prefers environment variables to the
+// files, so DSV's default variables would otherwise override a site's settings.
 std::map<std::string, std::string> NcclFileSettings() {
   const char* const named = std::getenv("NCCL_CONF_FILE");
   const passwd* const user = getpwuid(getuid());
@@ -86,7 +86,7 @@ absl::StatusOr<std::vector<LocalSlot>> GpuSlots(const SlotOptions& options, cons
     slot.environment.insert(nccl_settings.begin(), nccl_settings.end());
     slot.environment["CUDA_VISIBLE_DEVICES"] = uuids;
     if (options.share_gpus > 0) {
-      // NCCL refuses two ranks on one GPU, unless it takes them to be on different machines.
+      // NCCL rejects two ranks on one GPU, unless it believes that they are on different machines.
       slot.environment["NCCL_HOSTID"] = absl::StrCat("dsv-", daemon_id, "-", index);
       slot.environment["NCCL_SOCKET_IFNAME"] = "lo";
       slot.environment["NCCL_IB_DISABLE"] = "1";

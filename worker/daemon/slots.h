@@ -12,9 +12,9 @@
 
 namespace dsv::daemon {
 
-// A place for one rank, and how a trainer is pointed at it.
+// A slot is the share of a machine that runs one rank: a GPU, or some CPU cores.
 struct LocalSlot {
-  v1::Slot offer;  // What the coordinator is told.
+  v1::Slot offer;  // The slot as it is described to the coordinator.
   std::optional<Gpu> gpu;
   std::string device;  // The trainer's --device.
   int threads = 1;
@@ -23,9 +23,9 @@ struct LocalSlot {
 
 struct SlotOptions {
   int cpu_slots = 1;
-  int threads = 0;        // For each rank; 0 shares the cores out evenly.
+  int threads = 0;        // Threads per rank; 0 divides the cores evenly.
   std::vector<int> gpus;  // Indices among the visible GPUs; empty takes them all.
-  int share_gpus = 0;     // Slots on each GPU; 0 gives a rank its GPU to itself.
+  int share_gpus = 0;     // Slots per GPU; 0 means that GPUs are not shared.
 };
 
 std::vector<LocalSlot> CpuSlots(const SlotOptions& options, const Machine& machine);

@@ -1,5 +1,5 @@
-// Whether this node sees a job's storage. A check runs on a thread of its own, which is left behind
-// if the storage does not answer.
+// Checks that this machine can reach a job's storage. Each check runs on its own thread, which is
+// abandoned if the storage hangs.
 
 #pragma once
 
@@ -13,11 +13,11 @@ namespace dsv::daemon {
 
 enum class StorageCheck {
   kRead,   // The attempt's folder is the one that the coordinator made, and the inputs are there.
-  kWrite,  // A file can be written there too.
-  kEnter,  // As kRead; and rank 0 marks the folder as used, with ALREADY_EXISTS if it has been.
+  kWrite,  // Like kRead, and a file can be written in the folder.
+  kEnter,  // Like kRead, and rank 0 marks the folder as used. ALREADY_EXISTS if it was marked.
 };
 
-// CANCELLED as soon as `abandoned` holds.
+// Returns CANCELLED as soon as `abandoned` is true.
 absl::Status CheckStorage(const v1::RankAssignment& assignment, StorageCheck check,
                           absl::Duration patience, const std::function<bool()>& abandoned);
 

@@ -15,7 +15,7 @@ v1::TrainerCommand CheckpointAndStop() {
   return command;
 }
 
-// A program takes the GPU numbered LOCAL_RANK, so it sees those of its own job, in rank order.
+// A user's program picks GPU number LOCAL_RANK, so show it only its job's GPUs, in rank order.
 LocalSlot SlotFor(const v1::StartRank& start, const std::vector<LocalSlot>& slots) {
   LocalSlot slot = slots[start.slot()];
   std::vector<std::string> uuids;

@@ -14,13 +14,13 @@
 
 namespace dsv::daemon {
 
-// A daemon's slots and the ranks in them. It never runs two ranks in one slot, whatever it is
-// told, and destroying it kills them all. Thread-safe; no call waits for a trainer.
+// Manages a daemon's slots, each of which runs at most one rank, whatever the coordinator orders.
+// Destroying it kills all ranks. It is thread-safe, and no call waits for a trainer.
 class Supervisor {
  public:
   Supervisor(RankOptions options, std::vector<LocalSlot> slots, Outbox& outbox);
 
-  // Carries out a start, a stop or a layout.
+  // Carries out an order to start a rank, stop it, or change its parallel layout.
   void Obey(const v1::CoordinatorMessage& message);
 
   // Asks every rank to checkpoint and exit, and starts no more.
@@ -31,7 +31,7 @@ class Supervisor {
   int running() const;
   bool may_have_work_to_save() const;
 
-  // Sets the slots, the ranks and `leaving`.
+  // Fills in the registration's slots, ranks and `leaving` flag.
   void Describe(v1::Registration& registration) const;
   v1::Heartbeat MakeHeartbeat() const;
   void AddMetrics(rpc::MetricsPage& page) const;
@@ -50,7 +50,7 @@ class Supervisor {
   Outbox& outbox_;
 
   mutable std::mutex mutex_;  // Guards all that follows.
-  std::list<Held> held_;      // Until the coordinator has acknowledged their exits.
+  std::list<Held> held_;      // Ranks stay here until the coordinator acknowledges their exits.
   bool leaving_ = false;
   int64_t started_ = 0;
 };

@@ -7,14 +7,14 @@
 namespace dsv::trainer {
 namespace {
 
-// Each group's micro-batches. Both ways of making them take `samples` with the costliest first, and
-// put at most `most` in a micro-batch.
+// The micro-batches of each data-parallel group. InRounds and ByLoad both expect `samples` sorted
+// by descending cost, and put at most `most` clips in a micro-batch.
 using Shares = std::vector<std::vector<MicroBatch>>;
 
 int64_t DivideRoundingUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Each round gives every group one micro-batch of the costliest clips that are left. If those run
-// out, a group takes as many clips of the next size as fit in the same cost.
+// Each round gives every group one micro-batch of the costliest clips that are left. If clips of
+// that size run out, a group takes as many clips of the next size as fit in the same cost.
 Shares InRounds(const DataGroups& groups, const std::vector<Sample>& samples, int64_t most) {
   Shares shares(groups.count);
   auto next = samples.begin();
@@ -68,7 +68,7 @@ std::vector<MicroBatch> ShareSamples(const DataGroups& groups, std::vector<Sampl
   std::ranges::stable_sort(samples, {}, [&](const Sample& sample) {
     return std::pair(-groups.cost(sample.clip.shape), sample.clip.shape);
   });
-  // The memory model counts on no larger micro-batch than an even share.
+  // The memory estimate assumes that no micro-batch exceeds an even share of the step's clips.
   const int64_t most = std::min<int64_t>(groups.micro_batch_size,
                                          DivideRoundingUp(std::ssize(samples), groups.count));
   return (groups.share_weights ? InRounds : ByLoad)(groups, samples, most)[groups.own];

@@ -19,7 +19,7 @@ namespace {
 constexpr size_t kDigestDigits = 24;
 constexpr char kThumbnail[] = "thumbnail";
 
-// python/dsv/prepare/folder.py computes the same. Every tensor that it covers is float16.
+// python/dsv/prepare/folder.py computes the same digest. Every tensor that it covers is float16.
 std::string DigestOf(const SafetensorsFile& file) {
   const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> digest(EVP_MD_CTX_new(),
                                                                        EVP_MD_CTX_free);
@@ -38,14 +38,15 @@ std::string DigestOf(const SafetensorsFile& file) {
   return absl::BytesToHexString({reinterpret_cast<const char*>(hash.data()), kDigestDigits / 2});
 }
 
-// The files of dsv-prepared 1 are named after their source. They have version 1 and no thumbnail.
+// In version 1 of the prepared format, files are named after their source video, not their digest.
+// Such files have no thumbnail.
 bool IsNamedByContent(const SafetensorsFile& file) {
   const auto version = file.metadata().find("dsv_format_version");
   return file.entries().contains(kThumbnail) ||
          (version != file.metadata().end() && version->second != "1");
 }
 
-// Where there is no digest, this still finds the zeros that a crashed file system leaves.
+// Detects the zeros that a file system crash leaves, for files that have no digest to check.
 bool HasZeroedTensor(const SafetensorsFile& file) {
   return std::ranges::any_of(std::array{"video", "text"}, [&](const char* name) {
     return file.entries().contains(name) && !file.Read(name).any().item<bool>();

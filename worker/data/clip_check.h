@@ -4,8 +4,8 @@
 
 namespace dsv::trainer {
 
-// Throws JobError if a file from `dsv prepare` no longer holds the tensors that it is named after.
-// It reads the whole file. A file that has another kind of name is not checked.
+// Throws JobError if the tensors in a file from `dsv prepare` do not match the digest in its name.
+// This reads the whole file. A file that is not named by a digest is not checked.
 void CheckClipContent(const SafetensorsFile& file);
 
 }  // namespace dsv::trainer

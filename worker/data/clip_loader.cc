@@ -81,8 +81,8 @@ Batch ClipLoader::Load(const MicroBatch& samples) {
   AddWholeTensors(files, shape, batch);
   const sparsity::TokenRange tokens = local_tokens_(batch);
   const TokenShare& share = patcher_.Share(shape, tokens);
-  // The check reads whole files, so only the rank with a clip's first token makes it. The step
-  // cannot end without that rank.
+  // The check reads whole files, so only the rank that owns a clip's first token runs it. That is
+  // enough, since the step cannot finish if that rank fails.
   for (size_t i = 0; tokens.begin == 0 && i < samples.size(); ++i) {
     CheckClipContent(files[i]);
     if (!samples[i].empty_caption) continue;
@@ -179,7 +179,7 @@ void ClipLoader::AddCaptions(const MicroBatch& samples, const Files& files, Batc
 
 at::Tensor ClipLoader::ForUpload(const at::Tensor& tensor, at::ScalarType dtype) const {
   if (compute_.device().is_cpu()) return tensor.to(dtype);
-  // Pinning opens a context on the thread's current GPU, which is otherwise the first.
+  // Pinning memory creates a CUDA context on the thread's current GPU, which defaults to GPU 0.
   const c10::DeviceGuard guard(compute_.device());
   return at::empty(tensor.sizes(), at::dtype(dtype).pinned_memory(true)).copy_(tensor);
 }

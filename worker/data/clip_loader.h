@@ -1,4 +1,3 @@
-// Reads samples' tensors, and draws their noise.
 
 #pragma once
 
@@ -19,13 +18,13 @@
 
 namespace dsv::trainer {
 
-// This rank's tokens of some clips, on the CPU, and pinned if they are bound for a GPU. The tensors
-// are undefined for an empty micro-batch.
+// This rank's tokens of one micro-batch, in CPU memory that is pinned if the model is on a GPU. The
+// tensors are undefined for an empty micro-batch.
 struct Batch {
   MicroBatch samples;
   sparsity::TokenGrid grid;  // The size of a whole clip, in tokens.
   at::Tensor video;          // [tokens, batch, patch values], in fp32 or fp64
-  at::Tensor noise;          // It is shaped like `video`.
+  at::Tensor noise;          // Shaped like `video`.
   // It is shaped like `video`, with values from 0 to 1, and is undefined if no clip has a mask.
   at::Tensor loss_weight;
   // The clip's other tensors that have the video's size, cut into tokens as the video is.
@@ -46,7 +45,7 @@ class ClipLoader {
   // samples, grid and lengths, and is called on the loader's thread.
   using LocalTokens = std::function<sparsity::TokenRange(const Batch& batch)>;
 
-  // `data` must outlive the loader. `compute` gives the model's device and dtype.
+  // `data` must outlive the loader. `compute` is the model's device and dtype.
   ClipLoader(const JobData& data, const ModelShape& model, const at::TensorOptions& compute,
              LocalTokens local_tokens);
 

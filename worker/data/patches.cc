@@ -26,7 +26,7 @@ const TokenShare& Patcher::Share(const ClipShape& clip, sparsity::TokenRange tok
   int64_t axis = 0;
   for (const auto side : {&ClipShape::frames, &ClipShape::height, &ClipShape::width}) {
     const at::Tensor places = positions.select(1, axis);
-    // A rank with no token of a small clip gets the box of the first.
+    // A rank that owns none of a small clip's tokens reads the first token's box.
     const int64_t first = tokens.size() == 0 ? 0 : places.min().item<int64_t>();
     const int64_t last = tokens.size() == 0 ? 0 : places.max().item<int64_t>();
     share.order = share.order * (last + 1 - first) + (places - first);

@@ -22,7 +22,7 @@ struct CellBox {
   ClipShape size() const {
     return {end.frames - begin.frames, end.height - begin.height, end.width - begin.width};
   }
-  // A view of those cells of [channels, frames, height, width].
+  // Returns a view of these cells in a [channels, frames, height, width] tensor.
   at::Tensor Of(const at::Tensor& video) const;
 };
 
@@ -41,8 +41,8 @@ class Patcher {
 
   sparsity::TokenGrid Grid(const ClipShape& clip) const;
 
-  // Converts [channels, frames, height, width] to [tokens, patch values]. The end of a side that
-  // patches do not divide is cropped, and a side shorter than one patch repeats its last cell.
+  // Converts [channels, frames, height, width] to [tokens, patch values]. Each side is cropped to a
+  // multiple of the patch size, and a side shorter than one patch repeats its last cell.
   at::Tensor ToTokens(const at::Tensor& video);
   at::Tensor ToVideo(const at::Tensor& tokens, const sparsity::TokenGrid& grid);
 

@@ -25,7 +25,7 @@ class Prefetcher {
 
   ClipLoader loader_;
   std::deque<MicroBatch> waiting_;
-  std::future<Batch> loading_;  // This is declared last, since its destructor waits for the loader.
+  std::future<Batch> loading_;  // Declared last, since its destructor waits for the loader.
 };
 
 }  // namespace dsv::trainer

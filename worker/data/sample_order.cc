@@ -22,12 +22,12 @@ constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 
 int UsualBucketSteps(const Manifest& data, int64_t batch_size) {
   constexpr int64_t kMostSteps = 16;
-  // Buckets of one area and different aspects differ by less.
+  // Sorting pays only above this size ratio. Clips that differ only in aspect ratio stay below it.
   constexpr double kMuchLarger = 1.25;
   const auto cells = [](const Bucket& bucket) { return bucket.shape.volume(); };
   const auto [least, most] = std::ranges::minmax(data.buckets, {}, cells);
   if (batch_size == 1 || cells(most) < kMuchLarger * cells(least)) return 1;
-  // With more than an epoch at hand, sorting would fill a step with copies of one clip.
+  // Sort at most one epoch at a time, or a step could be filled with copies of one clip.
   return static_cast<int>(std::clamp<int64_t>(data.training_draws / batch_size, 1, kMostSteps));
 }
 
@@ -75,7 +75,7 @@ Sample SampleOrder::TrainingSample(Draw draw) {
     pass.number = number;
     pass.order.resize(clips);
     std::iota(pass.order.begin(), pass.order.end(), 0);
-    // std::shuffle differs between standard libraries.
+    // Shuffle by hand, since std::shuffle differs between standard libraries.
     for (int64_t i = 1; i < clips; ++i) {
       std::swap(pass.order[i],
                 pass.order[RandomBits(pass.seed, Purpose::kOrder, number, i) % (i + 1)]);
@@ -85,8 +85,8 @@ Sample SampleOrder::TrainingSample(Draw draw) {
   Sample sample = SampleOf(draw.dataset, clip);
   const uint64_t first = RandomBits(pass.seed, Purpose::kCaptionChoice, clip) >> 1;
   sample.caption = static_cast<int64_t>((first + pass.number) % sample.clip.captions);
-  // The level follows the dataset's own count of draws. With the job's count, the datasets' turns
-  // could fall in step with the levels, and each dataset would see only some of them.
+  // The noise level follows the dataset's own draw count. With the job's count, the order of
+  // datasets could correlate with the levels, and each dataset would see only some levels.
   const double level =
       UnitInterval(RandomBits(pass.seed, Purpose::kTimestep) + draw.number * kGoldenRatio);
   sample.sigma = Timesteps(training_).At(level);
@@ -96,7 +96,8 @@ Sample SampleOrder::TrainingSample(Draw draw) {
 std::vector<Sample> SampleOrder::DrawStep(int64_t step) {
   std::vector<Sample> samples;
   for (int64_t index = 0; index < training_.batch_size(); ++index) {
-    // Only steps before a change of batch size, drawn again to fill a window, can fall below 0.
+    // The position is negative only for steps before a change of batch size, which are drawn again
+    // just to fill a sorting window.
     const int64_t position = std::abs((step - 1) * training_.batch_size() + index + draw_offset_);
     Sample& sample = samples.emplace_back(TrainingSample(DrawAt(position)));
     sample.noise_bits = RandomBits(seed_, Purpose::kNoise, step, index);

@@ -13,13 +13,13 @@
 namespace dsv::trainer {
 
 struct Sample {
-  StoredClip clip;  // With an absolute path.
+  StoredClip clip;  // Its path is absolute.
   int dataset = 0;
   int64_t caption = 0;  // The index among the clip's captions.
   double sigma = 0;     // The share of noise in the input.
   uint64_t noise_bits = 0;
   bool empty_caption = false;
-  int expert = 0;  // Which of the trained experts gets the sample. The objective sets it.
+  int expert = 0;  // The index of the expert that trains on the sample. FlowMatching sets it.
 
   bool operator==(const Sample&) const = default;
 };
@@ -46,8 +46,8 @@ class SampleOrder {
 
   // Steps count from 1. Both throw JobError if a dataset's index cannot be read.
   std::vector<Sample> StepSamples(int64_t step);
-  // Returns up to `max_clips` held-out clips, each at several noise levels. Every call returns the
-  // same.
+  // Returns up to `max_clips` held-out clips, each at several noise levels. The result never
+  // varies.
   std::vector<Sample> ValidationSamples(int64_t max_clips) const;
 
  private:
@@ -75,7 +75,7 @@ class SampleOrder {
   int64_t last_step_;
   int64_t draw_offset_;
   std::vector<Pass> passes_;
-  // The samples of `training.bucket_steps` steps, by step.
+  // The cached window: the samples of `training.bucket_steps` consecutive steps.
   int64_t window_number_ = -1;
   std::vector<std::vector<Sample>> window_;
 };

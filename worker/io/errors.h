@@ -9,13 +9,13 @@
 
 namespace dsv::trainer {
 
-// A fault of the job, its files or their storage. The message is for the user.
+// An error in the job, its files or their storage. The message is for the user.
 class JobError : public std::runtime_error {
  public:
   explicit JobError(const std::string& message, bool transient = false)
       : std::runtime_error(message), transient_(transient) {}
 
-  // Whether another attempt could succeed, as after an I/O error or a stale network file handle.
+  // Whether a retry could succeed, as after an I/O error or a stale network file handle.
   bool transient() const { return transient_; }
 
  private:

@@ -1,5 +1,5 @@
-// Randomness as a pure function of the job's seed, so that no generator has a state to store and
-// no result depends on the rank count. reference/flow.py makes the same draws in Python.
+// Random numbers are pure functions of the job's seed, so there is no generator state to store and
+// no result depends on the number of ranks. reference/flow.py draws the same numbers in Python.
 
 #pragma once
 
@@ -9,7 +9,7 @@
 
 namespace dsv::trainer {
 
-// What a number is drawn for. The values are part of what a seed means: never change them.
+// What a number is drawn for. Never change these values: each seed would give different results.
 enum class Purpose : uint64_t {
   kOrder = 1,
   kTimestep = 2,
@@ -25,7 +25,7 @@ enum class Purpose : uint64_t {
   kBucketOrder = 23,
 };
 
-// 64 bits that depend on every argument.
+// Returns 64 random bits that depend on every argument.
 uint64_t RandomBits(uint64_t seed, Purpose purpose, uint64_t first = 0, uint64_t second = 0);
 
 // Converts random bits to a number in [0, 1).

@@ -49,7 +49,7 @@ UniqueFd OpenForReading(const fs::path& file) {
 }
 
 void AddToDigest(FileDigest& digest, std::string_view bytes) {
-  if (bytes.empty()) return;  // zlib takes a null pointer as a request to start again.
+  if (bytes.empty()) return;  // zlib resets the checksum if it is given a null pointer.
   digest.bytes += std::ssize(bytes);
   digest.crc32 = crc32_z(digest.crc32, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
 }

@@ -1,4 +1,4 @@
-// Reads and writes safetensors files. Whatever is wrong with a file or its storage throws JobError.
+// Reads and writes safetensors files. Any problem with a file or its storage throws JobError.
 
 #pragma once
 
@@ -15,7 +15,7 @@ namespace dsv::trainer {
 using TensorMap = std::map<std::string, at::Tensor>;
 using Metadata = std::map<std::string, std::string>;
 
-// Tells whether a file still holds what was written.
+// A file's size and checksum, for detecting damage later.
 struct FileDigest {
   int64_t bytes = 0;
   int64_t crc32 = 0;
@@ -25,7 +25,7 @@ struct FileDigest {
 
 FileDigest DigestFile(const std::filesystem::path& file);
 
-// `file` appears whole and synced, or not at all. The tensors may be on any device.
+// Writes `file` atomically and syncs it. The tensors may be on any device.
 FileDigest WriteSafetensors(const std::filesystem::path& file, const TensorMap& tensors,
                             const Metadata& metadata = {});
 
@@ -47,7 +47,7 @@ class SafetensorsFile {
   const Entry& Find(const std::string& name) const;
 
   at::Tensor Read(const std::string& name) const;
-  // Elements [begin, begin + count) of the flattened tensor.
+  // Returns elements [begin, begin + count) of the flattened tensor.
   at::Tensor Read(const std::string& name, int64_t begin, int64_t count) const {
     return ReadRuns(name, {begin}, count).flatten();
   }

@@ -25,12 +25,12 @@ class TensorFiles {
     return next != pieces_.end() && next->first.starts_with(prefix);
   }
 
-  // Elements [begin, begin + count) of the flattened tensor; JobError if any is missing.
+  // Returns elements [begin, begin + count) of the flattened tensor, or throws if any is missing.
   at::Tensor Read(const std::string& name, int64_t begin, int64_t count) const;
 
  private:
   std::vector<SafetensorsFile> files_;
-  std::map<std::string, std::map<int64_t, size_t>> pieces_;  // Name, then start, to file.
+  std::map<std::string, std::map<int64_t, size_t>> pieces_;  // Tensor name -> start -> file.
 };
 
 }  // namespace dsv::trainer

@@ -1,4 +1,4 @@
-// The text and image encoders and the video decoder, which live in Python. Faults throw JobError.
+// Runs the text and image encoders and the video decoder, in Python. Errors throw JobError.
 
 #pragma once
 
@@ -32,8 +32,8 @@ class Codecs {
  public:
   Codecs(v1::DataSummary data, at::Device device) : data_(std::move(data)), device_(device) {}
 
-  // Writes what ReadPrompt reads, with the negative prompt and the images of `settings`, for videos
-  // of `size`. It calls `on_wait` every second.
+  // Encodes `prompts`, and the negative prompt and images in `settings`, for videos of `size`.
+  // ReadPrompt reads the resulting file. `on_wait` is called every second.
   void EncodePrompts(const std::vector<std::string>& prompts, const v1::SamplesSpec& settings,
                      const ClipShape& size, const std::filesystem::path& file,
                      const std::function<void()>& on_wait) const;

@@ -50,7 +50,7 @@ void TakeImageOfClip(const std::filesystem::path& clip, const v1::JobSpec& job,
                      const ModelShape& shape, Prompt& prompt) {
   if (!NeedsImage(job, shape)) return;
   const SafetensorsFile file(clip);
-  // The VAE is causal, so a clip's first latent frame is that of its first picture alone.
+  // The VAE is causal, so a clip's first latent frame encodes only the first video frame.
   prompt.image = shape.image_to_video
                      ? ReadAny(file, {kConditionInput, kImageInput})
                      : TensorMap{{kFirstFrame, file.Read("video").narrow(1, 0, 1)}};

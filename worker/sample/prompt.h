@@ -21,12 +21,12 @@ struct Prompt {
   TensorMap image;  // Empty for text to video.
 };
 
-// Prompt number `index` of a file from `python -m dsv.encode_prompts`.
+// Reads prompt number `index` from a file that `python -m dsv.encode_prompts` wrote.
 Prompt ReadPrompt(const std::filesystem::path& file, size_t index);
 // Returns a prepared clip's caption as the prompt, and the empty caption as the negative prompt.
 Prompt StoredPrompt(const std::filesystem::path& clip, const std::filesystem::path& empty_text);
 
-// Whether the job's videos start from an image even if none is named.
+// Whether sampling needs a starting image, even if the user named none.
 bool NeedsImage(const v1::JobSpec& job, const ModelShape& shape);
 // Gives the prompt a prepared clip's first frame, if the job needs one.
 void TakeImageOfClip(const std::filesystem::path& clip, const v1::JobSpec& job,

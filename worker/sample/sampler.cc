@@ -37,7 +37,7 @@ void CheckTensor(const TensorMap& tensors, const std::string& name,
                           ", where -1 is any size"));
 }
 
-// Every rank holds all of a video's tokens, since their shares differ by caption and by expert.
+// Every rank holds all of a video's tokens, since their split varies by caption and by expert.
 class Denoiser {
  public:
   Denoiser(RankModel& model, const Mesh& mesh, const Prompt& prompt, const SamplerOptions& options)
@@ -70,7 +70,7 @@ class Denoiser {
     }
   }
 
-  // [1, tokens, patch values] on the device, in fp32 or fp64.
+  // Returns [1, tokens, patch values] on the device, in fp32 or fp64.
   at::Tensor Tokens(const at::Tensor& video) {
     const at::TensorOptions& compute = model_.compute();
     const at::ScalarType precise = at::toOpMathType(compute.dtype().toScalarType());
@@ -108,7 +108,7 @@ class Denoiser {
   Patcher patcher_;
   sparsity::TokenGrid grid_;
   bool dense_;
-  std::vector<model::Inputs> inputs_;  // With the caption, and with the negative one.
+  std::vector<model::Inputs> inputs_;  // For the prompt, and for the negative prompt.
   at::Tensor condition_, first_frame_, in_first_frame_;
 };
 
@@ -117,7 +117,7 @@ class Denoiser {
 Recipe RecipeOf(const v1::JobSpec& job, const ModelShape& shape, bool encodes_text) {
   const v1::ModelSpec& model = job.model();
   if (model.pretrained().empty()) return {.shift = job.training().timestep_shift()};
-  // A full fine-tuning outlives the model that it started from.
+  // A fully fine-tuned model can be sampled even after its pretrained model has been deleted.
   Recipe recipe = PathExists(model.pretrained())
                       ? OrThrow(ReadPretrained(model)).recipe
                       : FamilyOf(shape).RecipeFor(shape, model.has_experts());

@@ -33,7 +33,7 @@ void FillSamplerDefaults(const Recipe& recipe, v1::SamplesSpec& settings);
 ClipShape VideoSize(const v1::SamplesSpec& settings, const v1::DataSummary& data,
                     const ModelShape& shape);
 
-// Throws JobError unless the prompt's tensors are those that the model takes for such a video.
+// Throws JobError unless the prompt's tensors suit the model and the requested video size.
 void CheckPrompt(const Prompt& prompt, const ModelShape& shape, const SamplerOptions& options);
 
 // Returns [channels, frames, height, width] on the CPU, as latents or pixels like the training

@@ -30,8 +30,8 @@ class Euler : public Solver {
   double shift_;
 };
 
-// Zhao et al.'s predictor and corrector (2023), of second order, on predictions of the clean video
-// and with B(h) = exp(h) - 1. Each prediction corrects the step that led to it, at no further cost.
+// UniPC (Zhao et al., 2023): a second-order predictor-corrector that works on predictions of the
+// clean video, with B(h) = exp(h) - 1. The corrector needs no extra model call.
 class UniPc : public Solver {
  public:
   UniPc(int steps, double shift) {
@@ -42,7 +42,7 @@ class UniPc : public Solver {
     sigmas_.push_back(0);
   }
 
-  // Wan's pipelines give the model whole timesteps.
+  // Wan's pipelines pass integer timesteps to the model.
   double Sigma(int step) const override {
     return std::floor(sigmas_[step] * kTimesteps) / kTimesteps;
   }
@@ -60,16 +60,16 @@ class UniPc : public Solver {
  private:
   double LogSignalToNoise(int step) const { return std::log((1 - sigmas_[step]) / sigmas_[step]); }
   double Length(int step) const { return LogSignalToNoise(step + 1) - LogSignalToNoise(step); }
-  // Where the step before began, in units of this step's length.
+  // Returns the offset of the previous step's start, in units of this step's length.
   double Ratio(int step) const { return -Length(step - 1) / Length(step); }
 
-  // Where `step` leads from last_x_ if the clean video is `estimate` throughout.
+  // Takes `step` from last_x_, assuming that the clean video stays equal to `estimate`.
   at::Tensor Advance(int step, const at::Tensor& estimate) const {
     return (last_x_ * (sigmas_[step + 1] / sigmas_[step]))
         .sub(estimate, (1 - sigmas_[step + 1]) * std::expm1(-Length(step)));
   }
 
-  // The step before `step` again, now that the prediction at its end is known.
+  // Recomputes the step before `step`, now that the prediction at its end is known.
   at::Tensor Corrected(int step, const at::Tensor& clean) const {
     const at::Tensor change = clean - last_clean_;
     if (step == 1) return Advance(0, last_clean_.add(change, 0.5));

@@ -15,11 +15,11 @@ class Solver {
 
   // Returns the noise level to pass to the model at `step`, which counts from 0.
   virtual double Sigma(int step) const = 0;
-  // The next sample, from the flow that the model predicted at `x`. Call it for each step in turn.
+  // Returns the next `x`, given the flow that the model predicted. Call it for each step in turn.
   virtual at::Tensor Step(int step, const at::Tensor& x, const at::Tensor& flow) = 0;
 };
 
-// `name` is "euler" or "unipc". Each takes the noise levels of diffusers' scheduler of that name.
+// `name` is "euler" or "unipc". The noise levels match diffusers' scheduler of the same name.
 std::unique_ptr<Solver> MakeSolver(const std::string& name, int steps, double shift);
 
 }  // namespace dsv::trainer

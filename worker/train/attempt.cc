@@ -38,7 +38,7 @@ class Attempt {
     }
     setup_.model.on_block = [this] { channel_.SendProgress(activity_); };
     if (leader() && !job().wandb().project().empty()) wandb_.emplace(assignment);
-    // Before the model takes the device's memory, since a text encoder may need it.
+    // Encode the prompts before loading the model, since the text encoder needs GPU memory too.
     if (DrawsSamples(job())) {
       samples_.emplace(setup_, assignment.attempt_folder(), mesh,
                        [this](v1::Activity activity) { Begin(activity); });
@@ -113,7 +113,7 @@ class Attempt {
   }
 
   void DrawSamples() {
-    // Sampling is long, and the checkpoint counts only once it is reported.
+    // Sampling is slow, so finish the pending checkpoint first: it is unused until it is reported.
     checkpointer_.Finish();
     checkpointer_.AwaitFolder();
     samples_->Generate(trainer_->model(), step(), trainer_->memory().SpareBytes());
@@ -140,8 +140,8 @@ class Attempt {
     if (leader()) channel_.SendWarning(warning);
   }
 
-  // Gives every rank the requests that any of them has received, and tends the checkpoints. It
-  // communicates in host memory, so it waits for no device unless a checkpoint is due.
+  // Shares every rank's requests with all ranks, and starts or finishes checkpoints that are due.
+  // It communicates on the CPU, so it does not wait for the GPU unless a checkpoint is due.
   Requests Agree() {
     const Requests own = channel_.TakeRequests();
     enum Flag { kStop, kCheckpoint, kLayout, kWriting, kOverdue };
@@ -252,7 +252,7 @@ class Attempt {
   std::optional<WandbLog> wandb_;
   std::optional<TrainingSamples> samples_;
   std::optional<Trainer> trainer_;
-  v1::StepMetrics before_training_;  // The validation at step 0, which step 1 reports.
+  v1::StepMetrics before_training_;  // The validation at step 0, reported with step 1.
   double lowest_validation_loss_ = std::numeric_limits<double>::infinity();
   v1::Activity activity_ = v1::ACTIVITY_LOADING;
 };

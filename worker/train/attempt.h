@@ -1,4 +1,4 @@
-// One rank's attempt at a job, from its assignment to its last event.
+// Runs one rank for one attempt, which is one launch of a job. Each restart is a new attempt.
 
 #pragma once
 
@@ -8,8 +8,8 @@
 
 namespace dsv::trainer {
 
-// Trains until the last step or an agreed stop, and says how far it came. `mesh` has
-// joined, and is divided here.
+// Trains until the last step, or until the ranks agree to stop, and returns the step reached. The
+// ranks in `mesh` must already be connected; this function forms their parallel groups.
 v1::TrainingFinished RunAttempt(const v1::RankAssignment& assignment, Mesh& mesh, Channel& channel);
 
 }  // namespace dsv::trainer

@@ -28,7 +28,7 @@ constexpr auto kProgressInterval = std::chrono::milliseconds(250);
 
 std::atomic<bool> terminated = false;
 
-// The training thread may be inside a collective, so nothing is unwound.
+// Exits without running destructors, since the training thread may be blocked in a collective.
 [[noreturn]] void Abandon(const std::string& reason) {
   LogError(reason);
   std::_Exit(EXIT_FAILURE);
@@ -145,7 +145,7 @@ void Channel::SetStep(int64_t step) {
 void Channel::SendThinnedProgress() {
   while (true) {
     std::this_thread::sleep_for(kProgressInterval);
-    // Sent under the lock, so that it cannot overtake the start of another activity.
+    // Send under the lock, so that reports of different activities stay in order.
     const std::lock_guard lock(mutex_);
     if (!std::exchange(progress_unsent_, false)) continue;
     v1::TrainerEvent event;

@@ -1,4 +1,4 @@
-// A trainer's end of trainer.proto.
+// The trainer's connection to its worker daemon. trainer.proto defines the messages.
 
 #pragma once
 
@@ -11,30 +11,30 @@
 
 namespace dsv::trainer {
 
-// What has been asked since the last look.
+// The requests that have arrived since the last call of TakeRequests.
 struct Requests {
   bool stop = false;
-  bool checkpoint = false;  // Before stopping.
+  bool checkpoint = false;  // Whether to save a checkpoint before stopping.
   std::optional<v1::Layout> layout;
 };
 
-// A thread reads the commands, so nothing waits for one. SIGTERM counts as a request to checkpoint
-// and stop. The process exits if its daemon goes away. Thread-safe; it is never destroyed.
+// A background thread reads the daemon's commands. SIGTERM counts as a request to checkpoint and
+// stop. The process exits if the daemon dies. The channel is thread-safe and is never destroyed.
 class Channel {
  public:
-  // Length-delimited messages on the socket `fd`. With none, JSON lines on stdin and stdout, where
-  // the end of the input only means that there are no more commands.
+  // Uses length-delimited messages on the socket `fd`. Without `fd`, it uses JSON lines on stdin
+  // and stdout, and the end of stdin does not end the process.
   static Channel& Open(std::optional<int> fd);
 
   v1::RankAssignment AwaitAssignment();
   Requests TakeRequests();
-  bool StopIsRequested();  // It takes nothing.
+  bool StopIsRequested();  // Unlike TakeRequests, this does not clear the request.
 
   void Send(const v1::TrainerEvent& event);
-  void SendWarning(const std::string& warning);  // It is logged too.
-  // Repeats of one activity are thinned to a few a second, of which the last is always sent.
+  void SendWarning(const std::string& warning);  // Also logs the warning.
+  // Repeated reports of one activity are limited to a few per second. The last is always sent.
   void SendProgress(v1::Activity activity);
-  void SetStep(int64_t step);  // The last one taken, for the reports of progress.
+  void SetStep(int64_t step);  // Sets the last completed step, for progress reports.
 
  private:
   explicit Channel(std::optional<int> fd) : fd_(fd) {}
@@ -48,7 +48,7 @@ class Channel {
   std::mutex send_mutex_;
   bool ended_ = false;  // The last event has been sent. Guarded by send_mutex_.
 
-  std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;  // Guards the members below.
   std::condition_variable assigned_;
   std::optional<v1::RankAssignment> assignment_;
   Requests requests_;

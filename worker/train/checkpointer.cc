@@ -65,7 +65,7 @@ void Checkpointer::AwaitFolder() {
   Persist([this] { CheckFolder(); });
 }
 
-// A folder of that name may be another attempt's, or lie under a mount that has gone.
+// Checks the folder's token, since the path may now be another attempt's folder or a lost mount.
 void Checkpointer::CheckFolder() {
   RunOnAllOrNone(ranks_, [&] {
     OrThrow(CheckAttemptFolder(assignment_.attempt_folder(), assignment_.folder_token()));
@@ -116,7 +116,7 @@ void Checkpointer::Persist(const std::function<void()>& work) {
 }
 
 bool Checkpointer::Rest(double seconds, bool out_of_time) {
-  // The ranks' clocks differ, so they agree on when the rest is over too.
+  // The ranks' clocks differ, so they also agree on when the wait is over.
   for (double rested = kTickSeconds;; rested += kTickSeconds) {
     channel_.SendProgress(v1::ACTIVITY_SAVING);
     std::this_thread::sleep_for(Seconds(kTickSeconds));

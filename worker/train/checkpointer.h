@@ -12,39 +12,39 @@
 
 namespace dsv::trainer {
 
-// Gets an attempt's checkpoints, and the steps behind them, onto storage and reports them. While
-// the storage is away or full, the ranks hold their state and keep trying, for as long as their
-// assignment allows or until they are told to stop. Every rank makes the same calls.
+// Writes and reports checkpoints, along with the metrics of the steps before them. If the storage
+// is unreachable or full, the ranks keep their state in memory and retry until the assignment's
+// time limit, or until they are told to stop. Every rank must make the same calls.
 class Checkpointer {
  public:
-  // `save` starts the writer on the present state.
+  // `save` must start the writer on the current training state.
   Checkpointer(const v1::RankAssignment& assignment, const attention::ProcessGroup& ranks,
                Channel& channel, std::function<void(CheckpointWriter&)> save);
 
-  // The ranks begin with the state after `step`, which needs no checkpoint.
+  // Records that the state after `step` is already saved, and so needs no checkpoint.
   void StartFrom(int64_t step);
   void RecordStep(const v1::StepMetrics& step);
-  // Whether one more step would put the last checkpoint further back than the job's
-  // `checkpoint.every_minutes`. The ranks' clocks differ, so they must agree on the answer.
+  // Whether, after one more step, the last checkpoint would be older than the job's
+  // `checkpoint.every_minutes`. The ranks' clocks differ, so the caller must make them agree.
   bool overdue() const;
 
-  // Starts a checkpoint of the present step, unless there is one.
+  // Starts a checkpoint of the current step, unless that step already has one.
   void Start();
   void Finish();
   bool writing() const { return writer_.writing(); }
 
-  // Returns once the attempt's folder is there.
+  // Waits until the folder that this launch of the job writes to is reachable.
   void AwaitFolder();
-  // The ranks are stopping, and will not wait for storage.
+  // Stops waiting for failed storage. Call this when the ranks have been told to stop.
   void LosePatience() { stopping_ = true; }
 
  private:
   void CheckFolder();
   void StartWriter();
   void FinishWriter();
-  // Runs `work`; if that fails, waits until a checkpoint of the present step has been written.
+  // Runs `work`. If that fails, it keeps trying to write a checkpoint of the current step instead.
   void Persist(const std::function<void()>& work);
-  // Returns whether to give up after one more try.
+  // Sleeps for up to `seconds`. Returns true if the next try must be the last.
   bool Rest(double seconds, bool out_of_time);
   void ReportTrouble(const std::string& trouble);
 
@@ -54,7 +54,7 @@ class Checkpointer {
   const std::function<void(CheckpointWriter&)> save_;
   CheckpointWriter writer_;
   StepJournal journal_;
-  UniqueFd claim_;  // It keeps other jobs out of the run's folder while the coordinator is down.
+  UniqueFd claim_;  // This lock keeps other jobs out of the run's folder if the coordinator dies.
   std::chrono::steady_clock::time_point saved_at_;
   double step_seconds_ = 0;
   int64_t step_ = 0;

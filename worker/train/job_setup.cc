@@ -51,7 +51,7 @@ void WarnOfPoorFit(const JobSetup& setup, const Warn& warn) {
   }
 }
 
-// A run keeps the order of its data, unless its batch size or the data itself has changed.
+// A resumed run keeps its data order, unless its batch size or its data has changed.
 int BucketStepsOf(const JobSetup& setup) {
   const v1::TrainingSpec& training = setup.model.job.training();
   if (training.has_bucket_steps()) return training.bucket_steps();

@@ -1,4 +1,4 @@
-// What an attempt settles before it builds the model. Every rank comes to the same result.
+// The decisions made before the model is built. Every rank reaches the same result.
 
 #pragma once
 
@@ -16,7 +16,7 @@ namespace dsv::trainer {
 
 struct JobSetup {
   JobData data;
-  RankModelOptions model;  // Its job names the whole mesh.
+  RankModelOptions model;  // Its job has every `parallel` key filled in.
   Recipe recipe;
   std::optional<Checkpoint> checkpoint;    // The one to resume from.
   std::vector<v1::SettingChange> changes;  // How the job differs from that checkpoint's.

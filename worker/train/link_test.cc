@@ -15,8 +15,8 @@
 namespace dsv::trainer {
 namespace {
 
-// Over the rounds every rank meets every other once. With an odd count one rests in each, and meets
-// itself.
+// Pairs every rank with every other rank once over the rounds. With an odd number of ranks, one
+// rank sits out each round and is returned as its own peer.
 int PeerInRound(int rank, int ranks, int round) {
   const int circle = ranks - 1 + ranks % 2;
   if (rank == circle) return round;
@@ -24,7 +24,7 @@ int PeerInRound(int rank, int ranks, int round) {
   return peer == rank && circle < ranks ? circle : peer;
 }
 
-// [ranks, ranks]
+// Returns a [ranks, ranks] matrix of link speeds, each for the slower of the two directions.
 at::Tensor MeasurePairs(const Mesh& mesh, Channel& channel) {
   const int rank = mesh.job.rank();
   const int ranks = mesh.job.size();

@@ -1,4 +1,4 @@
-// What the ranks of a job with `test_links` do in place of training.
+// Measures the links between ranks. A job with `test_links` does this instead of training.
 
 #pragma once
 
@@ -12,11 +12,11 @@ namespace dsv::trainer {
 
 class LinkTest {
  public:
-  // Make it before NCCL is first used, since only its log says which network it chose.
+  // Construct this before NCCL is first used, since only NCCL's log says which network it chose.
   LinkTest();
   ~LinkTest();
 
-  // Every rank calls it, and the first reports what all found.
+  // Every rank must call this. Rank 0 reports the results.
   void Run(const v1::RankAssignment& assignment, const Mesh& mesh, Channel& channel) const;
 
  private:

@@ -80,7 +80,8 @@ Pass FlowMatching::MakePass(const Batch& batch, Runner& runner) const {
   return pass;
 }
 
-// A first frame that is given has no noise, so the loss leaves it out and weighs the others more.
+// Gives a random share of the clips a noise-free first frame. The loss skips that frame, and
+// weights the other frames more to compensate.
 void FlowMatching::KeepFirstFrames(const Batch& batch, const at::Tensor& video, Pass& pass) const {
   const int64_t frames = batch.grid.frames;
   std::vector<double> keeps;

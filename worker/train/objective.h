@@ -25,16 +25,16 @@ struct Pass {
 
 class FlowMatching {
  public:
-  // Both must outlive it.
+  // `job` and `model` must outlive this object.
   FlowMatching(const v1::JobSpec& job, const RankModel& model) : job_(job), model_(model) {}
 
-  // Ranks gather weights together, so a step trains one expert: that of its first sample's noise
-  // level. The other samples' levels move into that expert's range.
+  // All ranks gather the same weights, so a step can train only one expert. The first sample's
+  // noise level picks the expert, and the other samples' levels are moved into its range.
   void ShareOneExpert(std::vector<Sample>& samples) const;
   // In validation, each sample goes to the expert of its own noise level.
   void ChooseEachExpert(std::vector<Sample>& samples) const;
 
-  // The input is (1 - sigma) clip + sigma noise, and the target noise - clip.
+  // The model's input is (1 - sigma) * clip + sigma * noise, and its target is noise - clip.
   Pass MakePass(const Batch& batch, Runner& runner) const;
 
  private:

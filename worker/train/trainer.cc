@@ -43,7 +43,7 @@ int64_t FinishStepsDone(const Expert& expert) {
   return controller != nullptr ? controller->finish_steps_done() : 0;
 }
 
-// It changes with the clips or their noise levels, but not when the data's folder is moved.
+// Hashes the samples' clips and noise levels. Moving the data's folder does not change the hash.
 std::string Fingerprint(const std::vector<Sample>& samples) {
   uint64_t bits = 0;
   for (const Sample& sample : samples) {
@@ -57,7 +57,7 @@ std::string Fingerprint(const std::vector<Sample>& samples) {
 
 }  // namespace
 
-// Each moment of a step counts towards one of its parts. On a GPU these are the device's times.
+// Splits a step's time into data, forward, backward and update. On a GPU it measures GPU time.
 struct Trainer::StepTimer {
   explicit StepTimer(at::Device device)
       : data(device), forward(device), backward(device), update(device) {
@@ -144,7 +144,7 @@ void Trainer::Restore(const Checkpoint* checkpoint) {
 
 void Trainer::RestoreLearner(Expert& expert, const Checkpoint& checkpoint) {
   for (const auto& [slot, buffers] : optimizers_.back().State()) {
-    // An average that the earlier job did not keep starts from the weights.
+    // If the checkpoint has no EMA, the EMA starts from the weights.
     if (slot == Optimizer::kWeight || (slot == Optimizer::kAverage && !checkpoint.HasSlot(slot))) {
       continue;
     }
@@ -187,7 +187,7 @@ StepResult Trainer::Step() {
   expert.attention.BeginStep(progress.steps() + 1);
   std::optional<Batch> only_batch;
   std::optional<GradientCheck> check = BeginCheck(expert, plan.checked, only_batch);
-  // Beginning again leaves the check's passes out of the step's figures.
+  // Begin the step again, so that its statistics exclude the gradient check's passes.
   if (check) expert.attention.BeginStep(progress.steps() + 1);
   const attention::CallOptions call = check ? check->StepCall() : attention::CallOptions();
   at::Tensor prediction;
@@ -269,7 +269,7 @@ void Trainer::Update(int learner, const std::vector<at::Tensor>& gradients, cons
   state_.set_skipped_in_a_row(0);
   state_.set_updates(state_.updates() + 1);
   progress.set_updates(progress.updates() + 1);
-  // During a dense finish the average forgets the sparse weights.
+  // In the final dense steps the EMA's step count restarts, so that it forgets the sparse weights.
   const int64_t finishing = FinishStepsDone(*model_.learners()[learner]);
   optimizer.UpdateAverage(finishing > 0 ? finishing : progress.updates());
 }
@@ -285,7 +285,7 @@ void Trainer::Validate(v1::StepMetrics& metrics) {
       std::ranges::any_of(model_.learners(), finishes))
     return;
   metrics.set_sparse_validation_loss(*ValidationLoss(/*dense=*/false));
-  // Without the step's timings, which would make equal checkpoints differ.
+  // Store only the losses, since timings would make otherwise identical checkpoints differ.
   v1::StepMetrics& comparison = *state_.mutable_last_comparison();
   comparison.set_step(metrics.step());
   comparison.set_validation_loss(metrics.validation_loss());

@@ -34,11 +34,12 @@ struct StepResult {
 // Every rank of the job makes the same calls.
 class Trainer {
  public:
-  // `data` must outlive it. It goes on from `checkpoint`, or else starts afresh.
+  // `data` must outlive the trainer. Training resumes from `checkpoint` if there is one.
   Trainer(const RankModelOptions& options, const JobData& data, const Mesh& mesh,
           const std::optional<Checkpoint>& checkpoint);
 
-  // Unless keys are fetched selectively, it waits for the device only at its end.
+  // Runs one training step. It synchronises with the GPU only at the end, unless ranks fetch just
+  // the selected attention keys from each other.
   StepResult Step();
   // Adds the losses on the held-out clips, if there are any, to the last step's metrics.
   void Validate(v1::StepMetrics& metrics);
@@ -53,19 +54,19 @@ class Trainer {
   struct StepTimer;
   struct StepPlan {
     int learner = 0;
-    int64_t micro_batches = 0;  // This group's.
+    int64_t micro_batches = 0;  // The number in this data-parallel group.
     int64_t skipped = 0;        // The number of empty micro-batches, which need no weights.
-    int64_t tokens = 0;         // All groups'.
+    int64_t tokens = 0;         // The total over all data-parallel groups.
     Sample checked;             // The clip that a gradient check in this step would take.
   };
 
   void Restore(const Checkpoint* checkpoint);
   void RestoreLearner(Expert& expert, const Checkpoint& checkpoint);
   StepPlan EnqueueStep(int64_t step);
-  // Absent if no clip is held out.
+  // Returns nullopt if there are no validation clips.
   std::optional<double> ValidationLoss(bool dense);
-  // If a check is due and `sample` is all that the step trains on, this takes the step's batch from
-  // the prefetcher, and leaves it in `only_batch`.
+  // Starts a gradient check if one is due. If `sample` is the step's only clip, this takes the
+  // step's batch from the prefetcher and leaves it in `only_batch`.
   std::optional<GradientCheck> BeginCheck(Expert& expert, const Sample& sample,
                                           std::optional<Batch>& only_batch);
   // Returns the loss and the prediction.
@@ -82,7 +83,7 @@ class Trainer {
   RankMemory memory_;
   RankModel model_;
   FlowMatching objective_;
-  // One for each of the model's learners, like the state's experts.
+  // One optimiser for each expert that is being trained.
   std::vector<Optimizer> optimizers_;
   std::vector<double> seconds_saved_;
   v1::CheckpointState state_;
@@ -93,7 +94,7 @@ class Trainer {
   StepPlan next_step_;
 };
 
-// A typical training clip, and what else sampling needs to know of the data.
+// Returns the size of a typical training clip, and the other facts that sampling needs.
 v1::DataSummary Summarize(const Manifest& manifest, const ModelShape& shape);
 
 }  // namespace dsv::trainer

@@ -15,7 +15,7 @@
 namespace dsv::trainer {
 namespace {
 
-// Far more than a CPU takes; it only keeps a stuck decoder from holding a finished job.
+// This far exceeds CPU decoding time. It only stops a stuck decoder from blocking a finished job.
 constexpr absl::Duration kLongestDecoding = absl::Hours(2);
 constexpr size_t kMaxPromptBytes = 1 << 20;
 
@@ -137,7 +137,7 @@ std::vector<v1::TrainerEvent> TrainingSamples::Collect() {
   const std::optional<ExitStatus> exit = rpc::MonotonicNow() < deadline_
                                              ? decoder_->Poll()
                                              : decoder_->Terminate(absl::ZeroDuration());
-  // A video appears whole, and they appear in order.
+  // The decoder writes videos atomically and in order, so a file that exists is complete.
   std::error_code ignored;
   for (; !running_.empty(); running_.erase(running_.begin())) {
     const v1::Sample& sample = running_.front();

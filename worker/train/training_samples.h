@@ -16,21 +16,19 @@
 
 namespace dsv::trainer {
 
-// The videos that a job generates as it trains: each round starts from the same
-// noise. Rank 0 decodes them in another process while training goes on. Every rank makes the
-// same calls.
+// Generates sample videos during training, from the same noise each time. Rank 0 decodes them in
+// another process while training continues. Every rank must make the same calls.
 class TrainingSamples {
  public:
   using Announce = std::function<void(v1::Activity activity)>;
 
-  // Encodes the prompts. `mesh` must outlive it.
+  // Encodes the prompts. `mesh` must outlive this object.
   TrainingSamples(const JobSetup& setup, const std::filesystem::path& attempt_folder,
                   const Mesh& mesh, Announce announce);
 
-  // `spare_bytes` is what the decoder may take of the GPU; with too little it uses the CPU.
+  // `spare_bytes` is the GPU memory that the decoder may use. With too little, it uses the CPU.
   void Generate(RankModel& model, int64_t step, double spare_bytes);
-  // Decodes the samples up to `step` that earlier attempts generated but were stopped from
-  // decoding.
+  // Decodes the samples up to `step` that were generated before a restart but never decoded.
   void TakeOverUndecoded(int64_t step, double spare_bytes);
 
   // Returns at once, with an event for each video that has been decoded since the last call, and a

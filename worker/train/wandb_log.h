@@ -10,15 +10,14 @@
 
 namespace dsv::trainer {
 
-// Passes a job's events to Weights & Biases' own client, in a Python process. Training never waits
-// for it, and nothing that it does can fail the job.
+// Passes a job's events to the Weights & Biases client, which runs in a Python process. Training
+// never waits for the client, and a failure in the client cannot fail the job.
 class WandbLog {
  public:
-  // `assignment.spec` names the project.
   explicit WandbLog(const v1::RankAssignment& assignment);
   WandbLog(const WandbLog&) = delete;
   WandbLog& operator=(const WandbLog&) = delete;
-  // Gives the client a short while to send what it has.
+  // Waits briefly for the client to send its remaining events.
   ~WandbLog();
 
   // Returns a warning, once, if logging has stopped.

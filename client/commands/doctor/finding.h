@@ -9,7 +9,7 @@
 namespace dsv::client {
 
 inline constexpr char kOk[] = "ok";
-inline constexpr char kNote[] = "note";  // Worth knowing, but no obstacle to training.
+inline constexpr char kNote[] = "note";  // Informational; it does not prevent training.
 inline constexpr char kFailed[] = "failed";
 
 struct Finding {

@@ -1,4 +1,4 @@
-// `dsv doctor --links`: has a cluster's workers time the link between every two of them.
+// `dsv doctor --links` measures the link speed between every pair of a cluster's workers.
 
 #pragma once
 
@@ -21,7 +21,7 @@ struct LinkCheck {
   std::vector<WorkerLink> links;
 };
 
-// It runs a job on one free slot of each worker, disturbs no other, and deletes it afterwards.
+// Runs a test job on one free slot of each worker, without disturbing other jobs, then deletes it.
 LinkCheck CheckLinks(JobClient& client);
 
 // Turns a finished test into findings. `workers` names each rank's worker.

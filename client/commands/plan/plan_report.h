@@ -17,8 +17,8 @@ struct PlanReport {
   // The option or key that gave the job's mean density. It is empty if the density is only assumed.
   std::string density_source;
   double density = 1;
-  // The meshes that were compared, best first. `job` has taken the best. The list is empty if the
-  // job set its own mesh or if none fits.
+  // The meshes (ways to group the ranks) that were compared, best first. `job` uses the best. The
+  // list is empty if the job set its own mesh or if none fits.
   std::vector<planner::MeshOption> meshes;
   std::vector<layout::BlockLoad> heads;
   planner::Projection projection;

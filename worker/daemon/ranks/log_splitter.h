@@ -9,17 +9,17 @@
 
 namespace dsv::daemon {
 
-// Cuts what a rank prints into printable lines, and bounds their length and their rate.
+// Splits a rank's output into printable lines, and limits their length and rate.
 class LogSplitter {
  public:
   static constexpr size_t kMaxLineBytes = 4096;
   static constexpr int kBurstLines = 2000;
   static constexpr int kLinesPerSecond = 100;
 
-  // The lines that `bytes` completes. A line of the splitter's own tells of any that it dropped.
+  // Returns the lines that `bytes` completes. If lines were dropped, an extra line says so.
   std::vector<std::string> Feed(std::string_view bytes, absl::Time now);
 
-  // What remains once the rank has ended.
+  // Returns the remaining output. Call this once the rank has exited.
   std::vector<std::string> Finish();
 
   // The last line that was not empty, even if it was dropped.

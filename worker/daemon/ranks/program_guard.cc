@@ -24,7 +24,7 @@ constexpr std::string_view kGuardName = "dsv-guard";
 // job's LD_PRELOAD must not apply to it.
 constexpr std::string_view kVariablePrefix = "DSV_GUARDED_";
 
-// The positions of the guard's arguments. The account's three are empty for the daemon's own.
+// The positions of the guard's arguments. Name, user and group are empty to keep the daemon's user.
 enum Argument { kFolder = 1, kAccountName, kUser, kGroup, kCommand };
 
 [[noreturn]] void CannotRun(const std::string& what) {
@@ -41,13 +41,13 @@ void BecomeUser(char** argv) {
     CannotRun(absl::StrCat("become the user ", argv[kAccountName]));
   }
   prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-  umask(S_IWOTH);  // The coordinator removes old checkpoints as a member of their group.
+  umask(S_IWOTH);  // Allow group writes, so that the coordinator can remove old checkpoints.
 }
 
 [[noreturn]] void BecomeProgram(char** argv, pid_t guard) {
   setsid();
   if (*argv[kUser] != '\0') BecomeUser(argv);
-  prctl(PR_SET_PDEATHSIG, SIGKILL);  // A change of user would have cleared this.
+  prctl(PR_SET_PDEATHSIG, SIGKILL);  // Set this last, since changing the user clears it.
   if (getppid() != guard) _exit(kCannotRunCode);
   if (chdir(argv[kFolder]) != 0) CannotRun(absl::StrCat("enter ", argv[kFolder]));
 
@@ -66,7 +66,7 @@ void BecomeUser(char** argv) {
   CannotRun(absl::StrCat("run ", argv[kCommand]));
 }
 
-// A child's id, and that of its group, cannot be reused before the guard has reaped it.
+// A child's process id and group id cannot be reused until the guard reaps it, so killing is safe.
 void KillChildren() {
   namespace fs = std::filesystem;
   std::error_code error;
@@ -101,11 +101,11 @@ int Watch(pid_t program, const sigset_t& signals) {
     while ((ended = waitpid(-1, &status, WNOHANG)) > 0) {
       if (ended == program) outcome = status;
     }
-    // Slurm and a reboot send SIGTERM without the daemon's knowledge. A program that then saves and
-    // exits with code 0 has not done all of its work.
+    // Slurm or a reboot can send SIGTERM without the daemon knowing. A program that then saves and
+    // exits with code 0 has not finished its work, so report it as killed by SIGTERM.
     if (ended < 0 && outcome)
       return terminated && *outcome == 0 ? W_EXITCODE(0, SIGTERM) : *outcome;
-    // Each death hands the guard that process's children, and wakes it to kill them in turn.
+    // When a process dies, the guard inherits its children and wakes up to kill them too.
     killing |= signal == kGuardKillSignal || outcome.has_value();
     if (killing) KillChildren();
   }

@@ -1,6 +1,6 @@
-// A user's program runs under a guard, which is another process of dsv-worker. The guard adopts
-// every process that the program leaves behind, even one that has detached itself, and kills them
-// all when the program ends or the daemon dies. It then exits as the program did.
+// A user's training program runs under a guard, which is a separate dsv-worker process. The guard
+// adopts every process that the program leaves behind, even a detached one, and kills them all when
+// the program ends or the daemon dies. The guard then exits with the program's status.
 
 #pragma once
 
@@ -18,7 +18,7 @@ namespace dsv::daemon {
 
 // On this signal the guard kills everything. It passes SIGTERM on to the program's process group.
 inline constexpr int kGuardKillSignal = SIGHUP;
-// The exit code if the program could not be started. A shell uses it for the same.
+// The exit code if the program could not be started, as in a shell.
 inline constexpr int kCannotRunCode = 127;
 
 struct Account {
@@ -32,13 +32,13 @@ struct GuardedProgram {
   std::vector<std::string> command;
   std::string folder;
   std::map<std::string, std::string> environment;  // The program inherits nothing else.
-  std::optional<Account> account;                  // Absent: the daemon's own.
+  std::optional<Account> account;  // If unset, the program runs as the daemon's user.
 };
 
-// How the daemon starts a guard. The program inherits the guard's descriptors.
+// Returns the command that starts a guard. The program inherits the guard's file descriptors.
 SpawnOptions GuardCommand(const GuardedProgram& program);
 
-// If this process was started by GuardCommand, this call is the guard and does not return.
+// If GuardCommand started this process, this runs the guard and never returns.
 void RunGuardIfAsked(int argc, char** argv);
 
 }  // namespace dsv::daemon

@@ -71,7 +71,7 @@ Variables TorchrunVariables(const v1::RankAssignment& assignment) {
           {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
 }
 
-// Makes `python` the one that DSV has installed, which has PyTorch and `dsv`.
+// Makes `python` resolve to DSV's own installation, which has PyTorch and `dsv`.
 void UseOwnPython(Variables& variables) {
   const fs::path programs = PrivateFolder() / "venv" / "bin";
   if (access((programs / "python").c_str(), X_OK) != 0) return;
@@ -83,8 +83,8 @@ void UseOwnPython(Variables& variables) {
   prepend("PYTHONPATH", PrivateFolder() / "python");
 }
 
-// Gives a file or folder to the program's user. Its group stays, and passes to all that is created
-// inside, so that the coordinator can still remove checkpoints.
+// Makes the program's user the owner of a file or folder. The group is kept, and new files inside
+// inherit it, so that the coordinator can still remove checkpoints.
 absl::Status Grant(const fs::path& path, int flags, mode_t mode, const Account& account) {
   DSV_ASSIGN_OR_RETURN(const UniqueFd entry, OpenFile(path, flags | O_NOFOLLOW));
   if (fchown(entry.get(), account.user, -1) == 0 && fchmod(entry.get(), mode) == 0) {
@@ -93,7 +93,7 @@ absl::Status Grant(const fs::path& path, int flags, mode_t mode, const Account& 
   return FileError(absl::StrCat("let the user ", account.name, " write in"), path);
 }
 
-// The attempt's folder itself stays the coordinator's, which writes its own files there.
+// The coordinator keeps ownership of the attempt's folder, since it writes its own files there.
 absl::Status PrepareFolders(const fs::path& attempt, const fs::path& output,
                             const std::optional<Account>& account) {
   DSV_RETURN_IF_ERROR(CreateFolder(output));
@@ -161,7 +161,7 @@ absl::StatusOr<SpawnOptions> ProgramCommand(
     const std::pair<std::string, std::string> variable =
         absl::StrSplit(entry, absl::MaxSplits('=', 1));
     chose_python |= variable.first == "PATH";
-    // Other jobs' GPUs are not the job's to name.
+    // A job must not be able to select other jobs' GPUs.
     if (variable.first != "CUDA_VISIBLE_DEVICES") variables[variable.first] = variable.second;
   }
   if (!chose_python) UseOwnPython(variables);

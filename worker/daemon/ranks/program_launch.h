@@ -1,4 +1,4 @@
-// Decides how one rank of a user's program is started: as whom, where, and with which variables.
+// Chooses the user, folder and environment for one rank of a user's own training program.
 
 #pragma once
 
@@ -14,22 +14,22 @@ namespace dsv::daemon {
 
 struct ProgramOptions {
   bool allowed = false;
-  std::optional<Account> account;      // Absent: programs run as the daemon's user.
-  std::vector<std::string> variables;  // Further variables of the daemon that programs inherit.
+  std::optional<Account> account;      // If unset, programs run as the daemon's user.
+  std::vector<std::string> variables;  // Extra environment variables that programs inherit.
 };
 
-// The account that `--program-user` names by name or number, or nullopt if that is the daemon's
-// own. With no name, root chooses "nobody" and any other user itself.
+// Returns the account that `--program-user` gives by name or id, or nullopt if that is the daemon's
+// account. The default is "nobody" if the daemon is root, and otherwise the daemon's user.
 absl::StatusOr<std::optional<Account>> ChooseProgramAccount(const std::string& name);
 
-// Creates the folders that the program writes to, and returns the command that starts it. The
-// assignment must have its store's port. `device_variables` are those that the slot needs.
+// Creates the folders that the program writes to, and returns the command that starts it.
+// `assignment` must include the rendezvous port. `device_variables` select the rank's device.
 absl::StatusOr<SpawnOptions> ProgramCommand(
     const ProgramOptions& options, const v1::RankAssignment& assignment,
     const std::map<std::string, std::optional<std::string>>& device_variables);
 
-// The same for a recipe. That is DSV's own code, so it runs as the trainer does: on any worker, as
-// the daemon's user and with the daemon's environment.
+// Like ProgramCommand, for a recipe (one of DSV's own Python training loops). A recipe is trusted
+// like the trainer, so it runs on any worker, with the daemon's user and environment.
 absl::StatusOr<SpawnOptions> RecipeCommand(
     const v1::RankAssignment& assignment,
     const std::map<std::string, std::optional<std::string>>& device_variables);

@@ -32,9 +32,9 @@ v1::RankExit ProgramRank::Outcome(const ExitStatus& status, const std::string& d
                                   bool killed) const {
   v1::RankExit exit;
   if (finished_step_.value_or(job_steps_) < job_steps_) {
-    exit.mutable_finished()->set_step(*finished_step_);  // It saved and left its loop.
+    exit.mutable_finished()->set_step(*finished_step_);  // The program saved and left its loop.
   } else if (terminated_for_) {
-    // After SIGTERM an error is no fault, and code 0 does not mean that the work is done.
+    // After SIGTERM, a nonzero exit code is not a failure, and code 0 does not mean completion.
     exit.mutable_finished()->set_step(0);
   } else if (killed || status.signal != 0) {
     exit.set_died(description);

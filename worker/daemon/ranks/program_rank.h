@@ -10,12 +10,12 @@
 
 namespace dsv::daemon {
 
-// What the daemon concludes about one rank of a user's program. A program need not speak on its
-// channel at all; one that uses `dsv.job` does so from the start of its loop to the end. This class
-// reads no clock.
+// Tracks the state of one rank of a user's own training program. The program need not send the
+// daemon any reports; a program that uses `dsv.job` reports throughout its training loop. This
+// class reads no clock.
 class ProgramRank {
  public:
-  // A report counts as one, and as one more for each KiB. A warning counts as a hundred.
+  // A report costs 1, plus 1 for each KiB of its size. A warning costs 100.
   static constexpr int kReportsPerSecond = 1000;
   static constexpr int kBurstReports = 5000;
 
@@ -24,15 +24,15 @@ class ProgramRank {
   void Record(const v1::TrainerEvent& event);
   void Pass(absl::Duration elapsed);
 
-  // Whether it is between its first step and the end of its loop. Only then does it obey commands,
-  // and only then is its silence a hang.
+  // Whether the program is between its first step and the end of its loop. Only then does it obey
+  // commands, and only then does silence count as a hang.
   bool in_loop() const { return last_step_ && !finished_step_; }
-  // While this holds, its channel is not read, so that a flood slows only the program itself.
+  // While this is true the daemon reads no reports, so that a flood slows only the program itself.
   bool reports_too_fast() const { return allowance_ < 0; }
 
-  // Records a request to stop. It returns true if that takes a SIGTERM.
+  // Records a request to stop. Returns true if the caller must send SIGTERM.
   bool AskToStop();
-  // The time since that SIGTERM, or zero.
+  // Returns the time since that SIGTERM, or zero if none was sent.
   absl::Duration terminated_for() const { return terminated_for_.value_or(absl::ZeroDuration()); }
 
   // `description` says how the process ended. `killed` means that the daemon killed it.

@@ -17,19 +17,19 @@ namespace {
 
 constexpr int kPauseMargin = 10;
 constexpr int kStepMargin = 4;
-// A hung process's background I/O stays below this.
+// I/O counts as progress above this many bytes. A hung process's background I/O stays below it.
 constexpr int64_t kProgressBytes = 1 << 20;
-// The first steps wait for data and for peers, and say little about the rest.
+// The first steps wait for data and for peers, so their timing is not typical.
 constexpr int kWarmUpReports = 3;
-// The libraries' own background threads use less than this share of a core.
+// A process is busy above this fraction of a core. Libraries' background threads use less.
 constexpr double kBusyShare = 0.1;
-// A longer gap between checks means that the daemon, or the whole machine, stood still.
+// A longer gap between checks means that the daemon, or the whole machine, was suspended.
 constexpr absl::Duration kLongestCheckInterval = absl::Seconds(1);
 
 std::optional<ProcessSample> ReadStat(const std::filesystem::path& folder) {
   const absl::StatusOr<std::string> stat = ReadFile(folder / "stat");
   if (!stat.ok()) return std::nullopt;
-  // The program's name may hold spaces and brackets; the state follows its last bracket.
+  // The process name may contain spaces and parentheses, so parse from the last ')'.
   const std::vector<std::string> fields =
       absl::StrSplit(stat->substr(stat->rfind(')') + 1), ' ', absl::SkipEmpty());
   constexpr size_t kUserTicks = 11;
@@ -42,7 +42,7 @@ std::optional<ProcessSample> ReadStat(const std::filesystem::path& folder) {
   return ProcessSample{fields[0][0], absl::Seconds(user + system) / sysconf(_SC_CLK_TCK)};
 }
 
-// Reads through a mapping show only in the third.
+// `read_bytes` is included because `rchar` misses reads from memory-mapped files.
 int64_t ReadBytesMoved(const std::filesystem::path& folder) {
   const std::string text = ReadFile(folder / "io").value_or("");
   int64_t total = 0;

@@ -10,19 +10,19 @@
 
 namespace dsv::daemon {
 
-// What the kernel says of a process.
+// A process's state and counters, read from /proc.
 struct ProcessSample {
-  char state = 'R';  // As in proc(5): its main thread's, or 'D' if any waits for a disk.
+  char state = 'R';  // The main thread's state, as in proc(5), or 'D' if any thread waits on I/O.
   absl::Duration cpu_time;
-  int64_t bytes_moved = 0;  // To and from files.
+  int64_t bytes_moved = 0;  // Bytes read from and written to files.
 };
 std::optional<ProcessSample> SampleProcess(pid_t pid);
 
-// Tells a rank that has hung from one that is merely slow. It reads no clock.
+// Distinguishes a hung rank from a slow one. It reads no clock.
 class ProgressWatch {
  public:
   struct Options {
-    // The time limit for a process that is stopped, or that sleeps in the middle of training.
+    // The time without progress allowed for a process that is suspended, or asleep during training.
     absl::Duration silence;
     // The time limit for any other process. A hung NCCL collective spins, and so looks busy.
     absl::Duration hang;
@@ -31,13 +31,13 @@ class ProgressWatch {
   enum class Health {
     kWell,
     kSlow,     // Its step has lasted several times as long as any before it.
-    kOverdue,  // It may only be waiting for another rank.
+    kOverdue,  // It has passed a time limit, but may only be waiting for another rank.
     kFrozen,   // It has been stopped by a signal, so it certainly does no work.
   };
 
   explicit ProgressWatch(const Options& options) : options_(options) {}
 
-  // The rank has made progress, and is now doing `activity`, with `step` behind it.
+  // Records that the rank made progress, has completed `step`, and is now doing `activity`.
   void RecordProgress(v1::Activity activity, int64_t step = 0);
 
   // Call this instead of Check if there has been progress since the last call of either.
@@ -55,14 +55,14 @@ class ProgressWatch {
   bool training_ = false;
   int training_reports_ = 0;
   absl::Duration cpu_time_;
-  int64_t bytes_moved_ = 0;  // When they last counted as progress.
+  int64_t bytes_moved_ = 0;  // The I/O counter when I/O last counted as progress.
   int64_t step_ = 0;
   int steps_seen_ = 0;
   absl::Duration step_for_;
   absl::Duration quiet_for_;
   absl::Duration idle_for_;
   absl::Duration stopped_for_;
-  // Pauses that the rank came back from show what is normal for this job.
+  // The longest pauses that the rank has recovered from. The time limits grow with them.
   absl::Duration longest_quiet_;
   absl::Duration longest_idle_;
   absl::Duration longest_step_;

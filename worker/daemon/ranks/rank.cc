@@ -24,17 +24,17 @@ constexpr absl::Duration kCheckInterval = absl::Milliseconds(250);
 constexpr absl::Duration kExitPollInterval = absl::Milliseconds(10);
 // How long a process may take to exit after it has reported its outcome.
 constexpr absl::Duration kLingerLimit = absl::Seconds(20);
-// How long storage may take to answer before a rank starts, and after a rank has failed.
+// The timeouts for checking storage before a rank starts, and after a rank has failed.
 constexpr absl::Duration kStartPatience = absl::Minutes(1);
 constexpr absl::Duration kEndPatience = absl::Seconds(10);
-// A rank that floods its output is made to wait, so that reading it takes little of a core.
+// A rank's output is read at most this fast, so that a flood costs the daemon little CPU.
 constexpr double kOutputBytesPerSecond = 4 << 20;
 
 void WaitForWork(const TrainerChannel& channel, bool listening, int output, int wake) {
   const auto channel_events = static_cast<int16_t>(POLLIN | (channel.has_unsent() ? POLLOUT : 0));
   std::array<pollfd, 3> fds = {
       {{listening ? channel.fd() : -1, channel_events}, {output, POLLIN}, {wake, POLLIN}}};
-  // Once both are closed, the exit is a moment away.
+  // Once the channel and the output are both closed, the process is about to exit, so poll faster.
   const absl::Duration timeout =
       channel.fd() < 0 && output < 0 ? kExitPollInterval : kCheckInterval;
   poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(timeout)));
@@ -60,13 +60,13 @@ Rank::Rank(RankOptions options, LocalSlot slot, v1::RankAssignment assignment, O
               .hang = absl::Seconds(assignment_.spec().scheduling().hang_seconds())}) {
   const v1::JobSpec& spec = assignment_.spec();
   if (IsProgram(spec) || IsRecipe(spec)) program_.emplace(spec.steps());
-  has_begun_ = program_.has_value();  // A program need not say when it begins.
+  has_begun_ = program_.has_value();  // A user's program need not report its start.
   thread_ = std::thread([this] {
     v1::RankReport report = NewReport();
     *report.mutable_exit() = Run();
     SetHealth(ProgressWatch::Health::kWell);
     LogInfo("rank ended", {{"rank", rpc::RankName(id_)}, {"outcome", Summary(report.exit())}});
-    // Under the lock, so that whoever has seen the report also finds the slot free.
+    // Hold the lock, so that a thread that has seen the exit report also finds the slot free.
     const std::lock_guard lock(mutex_);
     exit_sequence_ = outbox_.Push(std::move(report));
   });
@@ -140,7 +140,7 @@ v1::RankExit Rank::Run() {
   if (const auto fault = FindStorageFault(StorageCheck::kEnter, patience)) return *fault;
   v1::RankExit exit = RunTrainer();
   if (exit.has_finished() || exit.failed().storage() || killed()) return exit;
-  // To a trainer, storage that has gone looks like a missing clip, or ends it with a signal.
+  // Check the storage, since a trainer sees a lost mount as a missing clip or a fatal signal.
   const bool fatal = exit.has_failed() && !exit.failed().retryable();
   const auto fault =
       FindStorageFault(fatal ? StorageCheck::kWrite : StorageCheck::kRead, kEndPatience);
@@ -223,7 +223,7 @@ void Rank::ReadEvents(TrainerChannel& channel, int max_reads) {
   for (v1::TrainerEvent& event : events) {
     if (program_) {
       program_->Record(event);
-      // Its exit decides the outcome, but a recipe is trusted to say why it has failed.
+      // A program's exit status decides its outcome. Only DSV's own recipes may report a failure.
       if (event.has_finished() || (event.has_failed() && !IsRecipe(assignment_.spec()))) continue;
     }
     if (event.has_progress()) {
@@ -249,7 +249,7 @@ void Rank::ReadEvents(TrainerChannel& channel, int max_reads) {
 
 void Rank::ReadOutput(UniqueFd& output) {
   if (!output.valid()) return;
-  std::array<char, 64 << 10> buffer;  // All that a pipe holds.
+  std::array<char, 64 << 10> buffer;  // The capacity of a pipe.
   const ssize_t count = read(output.get(), buffer.data(), buffer.size());
   if (count == 0) output.Reset();
   if (count <= 0) return;
@@ -275,7 +275,7 @@ void Rank::CheckProgram(absl::Duration elapsed) {
 void Rank::CheckHealth(pid_t pid, absl::Duration elapsed) {
   if (last_word_.outcome_case() != v1::RankExit::OUTCOME_NOT_SET) {
     lingered_ += elapsed;
-    // A failed rank's peers are waiting for it, and only its exit tells the coordinator.
+    // Kill a failed rank soon: its peers are blocked, and the coordinator acts only on its exit.
     if (lingered_ > (last_word_.has_failed() ? absl::Seconds(1) : kLingerLimit)) {
       Kill("it did not exit");
     }

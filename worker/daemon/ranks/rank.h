@@ -25,24 +25,23 @@ struct RankOptions {
   absl::Duration grace = absl::Minutes(10);
 };
 
-// Supervises one trainer or program from launch to exit, on a thread of its own. It puts all that
-// the process does in the outbox. The last report is always an exit, which it sends only once the
-// process is gone. Thread-safe.
+// Supervises one rank's process (DSV's trainer or a user's program) from launch to exit, on a
+// background thread. It puts the process's events and output in the outbox. The last report is
+// always the exit, which is sent only once the process is gone. Thread-safe.
 class Rank {
  public:
   Rank(RankOptions options, LocalSlot slot, v1::RankAssignment assignment, Outbox& outbox);
-  // Kills the process, and waits for it.
   ~Rank();
 
   void Send(v1::TrainerCommand command);
   void Kill(const std::string& reason);
 
   const v1::RankId& id() const { return id_; }
-  // Adds it to `overdue` and `stalled` if it belongs there.
+  // Lists this rank as `stalled` if it is slow, and also as `overdue` if it seems hung.
   void DescribeHealth(v1::Heartbeat& heartbeat) const;
   // Returns false for a trainer that is still loading or joining its peers, and once it has exited.
   bool may_have_work_to_save() const { return has_begun_ && !exit_sequence(); }
-  // The number of its exit report; nullopt until there is one.
+  // Returns the sequence number of the rank's exit report, or nullopt until it has exited.
   std::optional<int64_t> exit_sequence() const;
 
  private:
@@ -65,22 +64,22 @@ class Rank {
   const LocalSlot slot_;
   const v1::RankId id_;
   Outbox& outbox_;
-  const UniqueFd wake_;  // An eventfd, which ends the thread's wait.
+  const UniqueFd wake_;  // An eventfd that wakes the rank's thread.
 
   std::atomic<bool> has_begun_ = false;
-  mutable std::mutex mutex_;  // Guards the next five.
+  mutable std::mutex mutex_;  // Guards the next five members.
   std::vector<v1::TrainerCommand> commands_;
   std::string kill_reason_;
   std::optional<int64_t> exit_sequence_;
   ProgressWatch::Health health_ = ProgressWatch::Health::kWell;
   v1::StalledRank stall_;
 
-  // Only the rank's own thread uses the rest.
+  // Only the rank's own thread uses the members below.
   v1::RankAssignment assignment_;
   LogSplitter log_;
   ProgressWatch watch_;
   v1::Progress progress_;
-  bool progressed_ = false;  // Since the last check.
+  bool progressed_ = false;  // Whether the rank has progressed since the last check.
   v1::RankExit last_word_;
   absl::Duration lingered_;
   std::optional<ProgramRank> program_;  // Absent for DSV's trainer.

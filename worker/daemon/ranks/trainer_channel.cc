@@ -28,7 +28,7 @@ void TrainerChannel::Flush() {
   if (sent >= 0) {
     unsent_.erase(0, sent);
   } else if (errno != EAGAIN && errno != EINTR) {
-    unsent_.clear();  // The trainer is gone; what it wrote first can still be read.
+    unsent_.clear();  // The trainer is gone, but its earlier events can still be read.
   }
 }
 

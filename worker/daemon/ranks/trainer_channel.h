@@ -13,11 +13,11 @@ namespace dsv::daemon {
 class TrainerChannel {
  public:
   static constexpr size_t kMaxEventBytes = 8 << 20;
-  static constexpr int kAllReads = 128;  // This is more than a socket holds.
+  static constexpr int kAllReads = 128;  // Enough reads to empty a socket's buffer.
 
   explicit TrainerChannel(UniqueFd socket) : socket_(std::move(socket)) {}
 
-  // -1 once the trainer has closed its end, or has broken the protocol.
+  // Returns -1 once the trainer has closed its end or broken the protocol.
   int fd() const { return socket_.get(); }
   bool has_unsent() const { return !unsent_.empty(); }
 
@@ -26,8 +26,8 @@ class TrainerChannel {
   // Writes as much of the queue as the socket takes.
   void Flush();
 
-  // Appends the events that have arrived. DATA_LOSS if the bytes are not events. It reads at most
-  // `max_reads` times 64 KiB, so a trainer that never stops talking cannot keep the caller here.
+  // Appends the events that have arrived, or returns DATA_LOSS if they cannot be parsed. It reads
+  // at most `max_reads` times 64 KiB, so a flood from the trainer cannot block the caller.
   absl::Status Receive(std::vector<v1::TrainerEvent>& events, int max_reads = kAllReads);
 
  private:

@@ -34,7 +34,7 @@ void SetNcclDefaults(const std::string& address, SpawnOptions& spawn) {
   set("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
 }
 
-// Keeps the descriptors and the device's variables of a trainer's command.
+// Builds a program's or recipe's command from the trainer's descriptors and device variables.
 absl::StatusOr<SpawnOptions> InPlaceOfTrainer(SpawnOptions trainer, const LaunchOptions& options,
                                               const LocalSlot& slot,
                                               const v1::RankAssignment& assignment) {
@@ -66,7 +66,7 @@ absl::StatusOr<UniqueFd> ListenOnFreePort(const std::string& address, int& port)
   }
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
   UniqueFd listener(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_in6 bound{};  // The larger of the two kinds, which keep their ports at one offset.
+  sockaddr_in6 bound{};  // This also fits an IPv4 address, whose port is at the same offset.
   socklen_t size = sizeof(bound);
   if (!listener.valid() || bind(listener.get(), found->ai_addr, found->ai_addrlen) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0 ||
@@ -98,8 +98,8 @@ absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, cons
       .descriptors = {{STDOUT_FILENO, child_output.get()},
                       {STDERR_FILENO, child_output.get()},
                       {kChannelFd, child_channel.get()}}};
-  spawn.environment["DSV_TOKEN"] = std::nullopt;  // A trainer has no use for one.
-  // OpenMP's idle threads would otherwise spin, which is ruinous where cores are shared.
+  spawn.environment["DSV_TOKEN"] = std::nullopt;  // A trainer does not need the token.
+  // OpenMP's idle threads would otherwise spin, which is very slow on shared cores.
   if (!slot.gpu && getenv("OMP_WAIT_POLICY") == nullptr) {
     spawn.environment["OMP_WAIT_POLICY"] = "passive";
   }

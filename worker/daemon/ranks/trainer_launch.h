@@ -14,7 +14,7 @@ namespace dsv::daemon {
 
 struct LaunchOptions {
   std::string trainer;  // The path of dsv-trainer.
-  std::string address;  // Where other machines' ranks reach this one.
+  std::string address;  // The address at which ranks on other machines reach this machine.
   ProgramOptions programs;
 };
 
@@ -26,9 +26,9 @@ struct LaunchedTrainer {
   int store_port = 0;  // Set for rank 0.
 };
 
-// Starts a trainer, or the job's program, on `slot`. A trainer's rank 0 inherits a socket that
-// already listens, so its peers can connect at once and never reach an earlier attempt's store. A
-// program's rank 0 is given a free port, which it binds itself.
+// Starts a trainer, or the user's program, on `slot`. A trainer's rank 0 inherits a listening
+// socket for the rendezvous, so its peers can connect at once and never reach an earlier launch of
+// the job. A program's rank 0 is given a free port, which it binds itself.
 absl::StatusOr<LaunchedTrainer> LaunchTrainer(const LaunchOptions& options, const LocalSlot& slot,
                                               const v1::RankAssignment& assignment);
 
