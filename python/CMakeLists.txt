@@ -14,7 +14,7 @@ foreach(source IN LISTS sources)
   list(APPEND copies "${package_root}/${source}")
 endforeach()
 
-# The messages become dsv.v1, with type stubs.
+# The protobuf messages are generated as the package dsv.v1, with type stubs.
 set(proto_root "${PROJECT_SOURCE_DIR}/proto")
 file(GLOB protos CONFIGURE_DEPENDS "${proto_root}/dsv/v1/*.proto")
 list(FILTER protos EXCLUDE REGEX "worker_service\\.proto$")
@@ -42,7 +42,7 @@ endif()
 add_custom_target(dsv_python ALL DEPENDS ${copies} ${messages})
 
 if(SKBUILD)
-  # PyTorch is imported before these are loaded, and brings its own libraries and CUDA's.
+  # Importing PyTorch has already loaded its own libraries and CUDA's, so they need no RPATH.
   set(libraries dsv_kernels dsv_binding)
   set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "$ORIGIN")
   install(TARGETS ${libraries} LIBRARY DESTINATION dsv/lib)

@@ -1,5 +1,5 @@
-// The attention library as torch.classes.dsv.SelfAttention, for dsv/attention/engine.py.
-// attention/self_attention.h has the contracts.
+// Exposes the attention library as torch.classes.dsv.SelfAttention, for dsv/attention/engine.py.
+// attention/self_attention.h documents the methods.
 
 #include "python/binding.h"
 
@@ -53,7 +53,7 @@ std::vector<double> ToNumbers(const at::Tensor& tensor) {
   return {numbers.const_data_ptr<double>(), numbers.const_data_ptr<double>() + numbers.numel()};
 }
 
-// What a backward pass needs. The output is left out, so that autograd decides where it is kept.
+// Holds what a backward pass needs, except for the output, which autograd saves itself.
 class RecordClass : public torch::CustomClassHolder {
  public:
   RecordClass(std::shared_ptr<SelfAttention> attention, std::shared_ptr<const KeptAttention> kept)
@@ -77,8 +77,8 @@ class RecordClass : public torch::CustomClassHolder {
 
 class SelfAttentionClass : public torch::CustomClassHolder {
  public:
-  // `like` gives the device and the dtype. The ranks of `all` take the first one's kernel timings.
-  // An instance that only holds a state does not need to time the kernels.
+  // `like` gives the device and the dtype. All the ranks of `all` use its first rank's kernel
+  // timings. Pass false for `times_kernels` if the instance only holds a state.
   SelfAttentionClass(const Sizes& sizes, const Settings& settings, const at::Tensor& like,
                      const Group& all, const Group& context, bool times_kernels) {
     const PlainModes modes;
@@ -145,8 +145,8 @@ class SelfAttentionClass : public torch::CustomClassHolder {
 
   void BeginStep(int64_t step) { attention_->BeginStep(step); }
 
-  // The step's figures by the names of Python's StepReport, whether the layout changed, and the
-  // notes and warnings.
+  // Returns the step's metrics, keyed by the fields of Python's StepReport; whether work was
+  // rebalanced; the notes; and the warnings.
   std::tuple<Figures, bool, std::vector<std::string>, std::vector<std::string>> EndStep(
       const Group& all) {
     const PlainModes modes;
@@ -167,7 +167,7 @@ class SelfAttentionClass : public torch::CustomClassHolder {
   bool Sparse() const { return attention_->controller()->sparse(); }
   double DenseAbove() const { return attention_->calibration().dense_above; }
 
-  // In the order of the fields of Python's HeadReport, block after block.
+  // Returns a row for each head of each block, with the fields of Python's HeadReport in order.
   std::vector<std::vector<double>> Heads() const {
     std::vector<std::vector<double>> heads;
     for (const sparsity::HeadSummary& head :
@@ -180,7 +180,8 @@ class SelfAttentionClass : public torch::CustomClassHolder {
   // This rises whenever the heads' statistics change.
   int64_t HeadsVersion() const { return heads_version_; }
 
-  // Each head's key unions, each head's densities by band of noise, and the bands' shares.
+  // Returns each head's HeadSummary::key_unions, each head's density in each range of noise levels,
+  // and the fraction of the clips in each range.
   std::tuple<Rows, Rows, std::vector<double>> HeadDetails() const {
     const std::vector<double> shares = attention_->BandShares();
     Rows unions;
@@ -194,7 +195,7 @@ class SelfAttentionClass : public torch::CustomClassHolder {
     return {std::move(unions), std::move(band_densities), shares};
   }
 
-  // What a coordinator plans from, under the names of the fields in statistics.proto.
+  // Returns the planner's inputs, keyed by the field names in statistics.proto.
   Figures Describe() const {
     const layout::AttentionShape shape = attention_->Shape();
     const layout::Costs& costs = attention_->calibration().costs;
@@ -226,8 +227,8 @@ class SelfAttentionClass : public torch::CustomClassHolder {
     return figures;
   }
 
-  // Returns a row for each segment of the mask that layouts are planned for: its number of tokens,
-  // and then the bounds of the keys that it sees. There are none if every query sees every key.
+  // Returns a row for each token range of the attention mask: its number of tokens, and then the
+  // begin and end of each key range that it sees. The result is empty if there is no mask.
   std::vector<std::vector<int64_t>> Segments() const {
     std::vector<std::vector<int64_t>> rows;
     const std::optional<mask::Mask> video = attention_->Shape().video_mask;
@@ -294,7 +295,7 @@ std::vector<double> LevelsOfSegments(const at::Tensor& levels, const mask::Mask&
   std::vector<double> means;
   for (auto first = of_frames.begin(); first != of_frames.end();) {
     const int64_t count = video[std::ssize(means) % video.size()].grid.frames;
-    // Summing differences gives equal levels back exactly, even at the edge of a band.
+    // Averaging differences is exact for equal levels, so they stay in their noise range.
     double excess = 0;
     for (const double level : std::span(first, count)) excess += level - *first;
     means.push_back(*first + excess / static_cast<double>(count));

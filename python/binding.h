@@ -1,4 +1,4 @@
-// What the files of the Python binding share.
+// Declarations shared by the source files of the Python binding.
 
 #pragma once
 
@@ -14,7 +14,8 @@
 
 namespace dsv::attention {
 
-// Turns off the caller's inference, gradient and autocast modes, since the state outlives them.
+// Turns off inference mode, autograd and autocast in a scope, so that tensors kept in attention's
+// state do not depend on the caller's modes.
 struct PlainModes {
   c10::InferenceMode inference{false};
   at::NoGradGuard no_gradients;
@@ -24,11 +25,12 @@ struct PlainModes {
 // Reads the list that TokenSequence.encode in sequence.py writes.
 Sequence ToSequence(const std::vector<int64_t>& numbers);
 
-// Returns each segment's mean noise level. `levels` broadcasts to [batch, the sequence's frames].
+// Returns the mean noise level of each of the mask's token ranges, for each clip of the batch.
+// `levels` must broadcast to [batch, the sequence's frames].
 std::vector<double> LevelsOfSegments(const at::Tensor& levels, const mask::Mask& video,
                                      int64_t batch);
 
-// Takes a torch.classes.dsv.SelfAttention.
+// Returns the C++ object inside a torch.classes.dsv.SelfAttention.
 SelfAttention& AttentionOf(const c10::IValue& instance);
 
 }  // namespace dsv::attention

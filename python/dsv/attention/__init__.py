@@ -1,7 +1,7 @@
 """DSV's self-attention as a PyTorch module, for a training loop of your own.
 
-Predictors, budgets, kernels and the exchanges between ranks are the C++ library that the trainer
-uses too. This package fits it to autograd, activation checkpointing and torch.compile.
+This package wraps the C++ attention library, which DSV's own trainer also uses, so that it works
+with autograd, activation checkpointing and torch.compile.
 """
 
 from dsv.attention.key_cache import Chunk, KeyCache

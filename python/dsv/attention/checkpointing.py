@@ -1,10 +1,10 @@
-"""Makes the second run of a checkpointed region repeat its first.
+"""Makes attention give the same results when activation checkpointing reruns a region of a model.
 
-Attention's results are kept from the first run, so that it is computed only once. PyTorch gives an
-operator no way to ask which region it runs in, so this looks at the saved-tensor hooks, and for
-reentrant checkpointing at the stack. Results live no longer than the region's autograd graph.
+Attention's results are kept from the region's first run, so attention is computed only once. They
+are freed with the region's autograd graph. PyTorch does not tell an operator which region it is in,
+so this module inspects the saved-tensor hooks or, for reentrant checkpointing, the stack.
 
-Under any other kind of checkpoint attention is computed again, with the settings of its first run.
+Other checkpointing libraries compute attention again, with the settings of the first run.
 """
 
 import contextlib
@@ -23,14 +23,14 @@ from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 from dsv.attention.pairing import paired
 
 Result = tuple[Tensor, Tensor]
-"""Attention's output, and the ticket for its backward pass."""
+"""Attention's output, and a "ticket": a small tensor that owns what the backward pass needs."""
 
-# By region, then by block, in the order of the calls.
+# The results of first runs, indexed by region and then by block, in the order of the calls.
 _kept: WeakKeyDictionary[object, dict[Hashable, deque[Result]]] = WeakKeyDictionary()
 
 
 _Value = TypeVar("_Value")
-# A loop that only samples may change a setting for ever without ending a step.
+# Limits a setting's history. `step` clears it, but a loop that only samples never calls `step`.
 _MOST_CHANGES = 4096
 
 
@@ -39,11 +39,11 @@ def is_recomputing() -> bool:
 
 
 class ReplayedSetting(Generic[_Value]):
-    """A setting that, during a backward pass, reads as it did in the matching forward pass.
+    """A setting that, during a backward pass, has the value that it had in the forward pass.
 
-    Autograd numbers the nodes that a thread makes, in order. Each change is recorded with the next
-    number, so the node that is being differentiated tells which value its forward pass had. This
-    works whichever library does the checkpointing.
+    Autograd numbers each thread's nodes in order of creation. Each change is recorded with the next
+    node's number, so the number of the node being differentiated identifies the forward pass's
+    value. This works with any checkpointing library.
     """
 
     def __init__(self, value: _Value) -> None:
@@ -97,7 +97,7 @@ class Regions(NamedTuple):
         waiting = _kept.get(self.second_run, {}).get(block) if self.second_run else None
         output, ticket = waiting.popleft() if waiting else attend()
         for region in self.first_runs:
-            # The output is copied, since the model or a compiled graph may write over it.
+            # The output is copied, since the model or a compiled graph may overwrite it.
             _kept.setdefault(region, defaultdict(deque))[block].append((output.clone(), ticket))
         return output, ticket
 
@@ -133,7 +133,7 @@ def enclosing_regions() -> Regions:
         if isinstance(held, _CheckpointFrame):
             first_runs.append(held)
         elif isinstance(held, ref) and isinstance(region := held(), _CheckpointFrame):
-            # A second run may stop early, so the results move to this run's own hook.
+            # The second run may stop early, so its hook takes over the results and frees them.
             second_run = pack
             if region in _kept:
                 _kept[second_run] = _kept.pop(region)

@@ -1,4 +1,4 @@
-"""Decides which passes DSV learns from, and what a call to `step` does."""
+"""Decides which passes the key predictors learn from, and implements `SparseAttention.step`."""
 
 import copy
 import functools
@@ -25,12 +25,12 @@ from dsv.attention.step_watch import StepWatch
 
 _logger = logging.getLogger("dsv.attention")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# After this number of passes in a row without gradients, the loop is probably sampling.
+# After this number of passes without gradients, the loop is assumed to be generating samples.
 _SAMPLING_PASSES = 8
 
 
 class Call(NamedTuple):
-    """One block's attention. Tensors are [batch, this rank's tokens, heads, head_dim]."""
+    """One attention call's arguments. q, k and v are [batch, local tokens, heads, head_dim]."""
 
     block: int
     query: Tensor
@@ -41,9 +41,9 @@ class Call(NamedTuple):
     global_mask: Tensor | None
     noise_level: Tensor | None
     fingerprints: Tensor | None
-    """A number for each clip's noisy input, by which passes over the same clip are recognised."""
+    """A hash of each clip's noisy input, which identifies passes over the same clip."""
     cache: Tensor | None
-    """The handle of a key cache's chunk."""
+    """Identifies the current chunk of a key cache, if there is one. `find_chunk` looks it up."""
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Engine:
         self._pairing = Pairing(kind, self._require_exact_forward)
 
     def follow_coordinator(self) -> None:
-        """Stops the module from changing its own layout, which dsv.job then sets."""
+        """Lets dsv.job, in place of this module, decide how attention is split over the ranks."""
         self._follows_coordinator = True
         self.load_state(self.instances.state())
 
@@ -104,10 +104,10 @@ class Engine:
         return bool(self.instances.current().sparse())
 
     def forward(self, call: Call, training: bool, has_gradients: bool) -> tuple[Tensor, Record]:
-        """The output, and the record whose `kept.backward` gives the gradients."""
+        """Returns the output, and a record whose `kept.backward` computes the gradients."""
         kind = (call.query.device, call.query.dtype)
         checking = self.check_pass is not None
-        # Every rank of a context group computes the whole of a cached chunk, and learns nothing.
+        # With a key cache, each context rank computes the whole chunk, and nothing is learnt.
         may_learn = not checking and (call.cache is None or self.context_group is None)
         learn = may_learn and self._learns_from(call.block, kind, training, has_gradients)
         if not checking and not is_recomputing():
@@ -131,7 +131,7 @@ class Engine:
 
         if dense:
             return run(None, [])
-        # A check repeats a clip on purpose, so only the passes that `paired` names share keys.
+        # A gradient check repeats a clip on purpose, so keys are shared only inside `paired()`.
         clips, sparse = (None, True) if checking else (clips, instance.sparse())
         return self._pairing.attend(place, clips, sparse, has_gradients, self.frozen, run)
 
@@ -151,7 +151,7 @@ class Engine:
         return not self.frozen and bool(self.instances.current().check_is_due())
 
     def wants_recording(self) -> bool:
-        """Whether a model should record the pass that it is starting, for `step` to check."""
+        """Returns whether the model should record its next pass, for `step`'s gradient check."""
         is_usual = self.check_pass is None and not self.force_dense.value and not is_recomputing()
         return is_usual and self._passes.recorded_check is None and self.check_is_due()
 
@@ -212,7 +212,7 @@ class Engine:
         )
 
     def _check(self, given: Check | None, group: Group) -> dict[str, float]:
-        """Makes the check that is due, if every rank has one to make, and returns its figures."""
+        """Compares the sparse and dense gradients, if every rank can, and returns the results."""
         assert self.instances.learner_kind is not None
         device = self.instances.learner_kind[0]
         recorded = self._passes.recorded_check
@@ -228,7 +228,7 @@ class Engine:
         except RuntimeError as error:
             if given:
                 raise
-            # The model may depend on wrappers that a replay leaves out, or memory may be short.
+            # Repeating a recorded pass can run out of memory, or fail without the model's wrappers.
             self._replays = False
             warnings.warn(
                 "sparse attention could not repeat a pass to check its gradient, and will use a "
@@ -248,8 +248,8 @@ class Engine:
     def _skip_step(self, optimizer_stepped: bool) -> list[str]:
         """Handles a step that had nothing to learn from, and returns its warnings.
 
-        The stage and any check that was due wait for the next pass. But if an optimiser has
-        stepped, the run is a step nearer to its dense finish.
+        Stage changes and gradient checks are postponed. If an optimiser has stepped, the step still
+        counts towards the start of the run's final dense steps.
         """
         if optimizer_stepped:
             self.instances.count_step()
@@ -264,7 +264,7 @@ class Engine:
         ]
 
     def _learns_from(self, block: int, kind: Kind, training: bool, has_gradients: bool) -> bool:
-        """Decides whether the predictors learn from a call, and records that they did."""
+        """Returns whether the predictors learn from this call, and records the decision."""
         passes = self._passes
         passes.had_gradients |= has_gradients
         self._trains_in_training_mode |= training and has_gradients
@@ -275,7 +275,8 @@ class Engine:
         if is_recomputing() and block in passes.learnt_blocks:
             return False
         if kind != self.instances.learner_kind:
-            # The learner follows the passes with gradients, or any if it has had nothing to do.
+            # Only one device and dtype is learnt from. Passes with gradients choose it. Other
+            # passes may choose it only if none is set, or if the last step learnt nothing.
             is_free = self.instances.learner_kind is None or (
                 self._last_step_was_idle and not passes.learnt_blocks
             )
@@ -349,7 +350,7 @@ class _StepFacts(NamedTuple):
 
 
 def _of_any_rank(facts: _StepFacts, group: Any, learner: Kind | None) -> _StepFacts:  # noqa: ANN401 (a private attribute of the group is read)
-    """All ranks must end a step alike, even if only some of them ran this model in it."""
+    """Merges the ranks' facts, so all end the step alike even if some did not run the model."""
     kind = facts.learnt_in
     mine = [-1, False] if kind is None else [_DTYPES.index(kind[1]), kind[0].type == "cuda"]
     cpu = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""The attention file, which holds predictors and budgets for sparse inference.
+"""Reads and writes the file of key predictors and per-head densities for sparse inference.
 
 `dsv export` writes the same format; docs/attention-module.md describes it.
 """
@@ -25,7 +25,7 @@ class Export(NamedTuple):
 
 
 def for_inference(sparsity: Sparsity, dense_steps: int) -> Sparsity:
-    """The same settings, with no ramp after the dense stage and no dense finish."""
+    """Returns settings that are dense for `dense_steps` steps, and fully sparse from then on."""
     return dataclasses.replace(
         sparsity,
         min_dense_steps=dense_steps,
@@ -37,7 +37,7 @@ def for_inference(sparsity: Sparsity, dense_steps: int) -> Sparsity:
 
 
 def file_at(path: str | os.PathLike[str]) -> Path:
-    """A path is a folder, unless it is an existing file or ends in .safetensors."""
+    """Returns the file's path. `path` is a folder, unless it is a file or ends in .safetensors."""
     path = Path(path)
     names_file = path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
     return path if names_file else path / FILE_NAME
@@ -90,7 +90,7 @@ def read_export(file: Path, sizes: dict[str, int]) -> Export:
 
 
 def _without_stages(sparsity: Sparsity) -> Sparsity:
-    """Under these settings a state that was still dense stays so, and can be refused."""
+    """Returns settings that never end the dense stage, so that a dense state can be detected."""
     return for_inference(sparsity, dense_steps=10**15)
 
 

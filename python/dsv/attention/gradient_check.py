@@ -14,8 +14,8 @@ Closure = Callable[[], Tensor | tuple[Tensor, Tensor]]
 
 CheckPass = Literal["exact", "trial"]
 
-# DeepSpeed, Megatron and the first FSDP mark their parameters with these. They collect gradients
-# elsewhere than in `grad`, so an extra backward pass would end up in the next update.
+# DeepSpeed, Megatron and FSDP 1 set these attributes on their parameters. These libraries
+# accumulate gradients outside `grad`, so an extra backward pass would leak into the next update.
 _FOREIGN_MARKS = ("ds_id", "param_idx_in_group", "main_grad", "_is_flat_param", "_fsdp_flattened")
 
 
@@ -43,7 +43,7 @@ class _Result(NamedTuple):
 def compare_gradients(
     check: Check, set_pass: Callable[[CheckPass | None], None], device: torch.device, group: Group
 ) -> dict[str, float]:
-    """Runs the closure twice, and returns the figures by the names of StepReport's fields."""
+    """Runs the closure with exact and with sparse attention, and returns StepReport fields."""
     results = []
     passes: tuple[CheckPass, ...] = ("exact", "trial")
     for name in passes:

@@ -21,14 +21,14 @@ _NOT_MEASURED = -1.0
 class Instances:
     """Makes a C++ object for each device and dtype that tensors arrive in.
 
-    One of them, the learner, collects what a step observes and owns the state. The others run with
-    a copy of that state, so a pass in another dtype does not disturb the step under way.
+    One object, the "learner", collects each step's statistics and owns the state. The other objects
+    use a copy of that state, so a pass in another dtype does not disturb the current step.
     """
 
     def __init__(
         self, sizes: dict[str, int], settings: dict[str, str], context_group: Group, state: State
     ) -> None:
-        """An empty state starts afresh. Bad settings or another model's state are refused."""
+        """Starts untrained if `state` is empty. Raises on bad settings or another model's state."""
         if state and not {"dense_above", "steps_done"} <= state.keys():
             raise ValueError(f"the keys {sorted(state)} are not a SparseAttention's state")
         self._sizes = sizes
@@ -44,7 +44,7 @@ class Instances:
         self._thresholds: dict[Kind, float] = {}
         self._timed_by_all = False
 
-        # This one checks the state, and answers questions until tensors arrive.
+        # This CPU object validates the state, and is used until the first tensors arrive.
         cpu = (torch.device("cpu"), torch.float32)
         self._on_cpu = self._make(cpu, None, None, times_kernels=False)
         self._load(self._on_cpu, self._learnt_state())
@@ -63,12 +63,12 @@ class Instances:
         return self._by_kind[kind]
 
     def current(self) -> Instance:
-        """One that knows the stage and the budgets."""
+        """Returns an object whose stage and per-head densities are up to date."""
         kind = self.learner_kind or next(iter(self._by_kind), None)
         return self._on_cpu if kind is None else self.of_kind(kind)
 
     def learn_in(self, kind: Kind) -> None:
-        """Changes the learner. What the old one has observed in this step is dropped."""
+        """Makes `kind`'s object the learner. The old learner's pending statistics are lost."""
         self.of_kind(kind)
         if self.learner_kind is not None:
             del self._by_kind[self.learner_kind]
@@ -76,7 +76,7 @@ class Instances:
         self.learner_kind, self._timed_by_all = kind, False
 
     def end_step(self, group: Group) -> tuple[dict[str, float], bool, list[str], list[str]]:
-        """The step's figures, whether the layout changed, and the notes and warnings."""
+        """Returns the step's metrics, whether work was rebalanced, the notes and the warnings."""
         assert self.learner_kind is not None
         figures, rebalanced, notes, warnings = self.current().end_step(_boxed(group))
         self._loaded, self._up_to_date = None, {self.learner_kind}
@@ -84,7 +84,7 @@ class Instances:
         return figures, rebalanced, notes, warnings
 
     def add_check(self, cosine: float, group: Group) -> float | None:
-        """Returns the cosine that the budgets hold, if they follow one."""
+        """Records a measured gradient cosine, and returns the target cosine if there is one."""
         target: float | None = self.current().add_check(cosine, _boxed(group))
         return target
 
@@ -95,24 +95,24 @@ class Instances:
 
     @property
     def has_own_timings(self) -> bool:
-        """Whether the learner's threshold may differ from those of other context groups."""
+        """Whether the learner's timed `dense_above` may differ between context groups."""
         fixed = "dense_above" in self._settings or self.learner_kind in self._thresholds
         return not fixed and not self._timed_by_all
 
     def share_timings(self, group: Group) -> None:
-        """Makes the learner again, now that all the ranks are known, so they share one timing."""
+        """Rebuilds the learner, so that all the ranks of `group` use the same kernel timings."""
         assert self.learner_kind is not None
         learner = self._make(self.learner_kind, group, self._context_group)
         self._load(learner, self._learnt_state())
         self._by_kind[self.learner_kind], self._timed_by_all = learner, True
 
     def state(self) -> State:
-        """Names, shapes and dtypes never change, so that a checkpoint can be read in place."""
+        """Returns the state. Its names, shapes and dtypes are fixed, so it can load in place."""
         if self._loaded is None:
             state, threshold = self.current().state(), self.current().dense_above()
         else:
             state, threshold = self._on_cpu.state(), self._loaded_threshold
-            # The CPU would have chosen its own group size.
+            # Prefer the loaded tensors, since the CPU object may choose another query group size.
             state |= {
                 name: tensor
                 for name, tensor in self._loaded.items()
@@ -133,7 +133,8 @@ class Instances:
     def _make(
         self, kind: Kind, all_ranks: Group, context: Group, times_kernels: bool = True
     ) -> Instance:
-        # A resumed run keeps its threshold. A later move to another device or dtype measures anew.
+        # A resumed run keeps its `dense_above`, the density above which a head runs dense. A later
+        # move to another device or dtype measures that threshold again.
         if self._loaded is not None and self.has_learnt:
             self._thresholds[kind] = self._loaded_threshold
         known = {"dense_above": str(self._thresholds[kind])} if kind in self._thresholds else {}

@@ -18,9 +18,9 @@ _chunks: "WeakValueDictionary[int, Chunk]" = WeakValueDictionary()
 class KeyCache(Iterator["Chunk"]):
     """Yields the chunks of a block-causal sequence, and keeps the keys that later chunks will see.
 
-    Pass the current chunk to attention as `cache`, with that chunk's tokens alone. It may make any
-    number of passes. Later chunks see the keys and values of the last pass that it makes before
-    the next chunk's first pass, so that pass should be over the finished, clean chunk. Gradients
+    Pass the current chunk to attention as `cache`, with only that chunk's tokens. You may run any
+    number of passes on a chunk. Later chunks see the keys and values from the last pass that you
+    run before the next chunk's first pass, so run that one on the finished, clean chunk. Gradients
     reach only the current chunk's tokens.
 
     A cache holds the keys of one model for one batch. For classifier-free guidance, use a cache for
@@ -115,7 +115,7 @@ class Chunk:
         return self.sequence
 
     def forward(self, user: object, instance: object, *arguments: object) -> tuple[Tensor, object]:
-        """Runs attention on the cache, in place of `instance.forward`. `user` is the engine."""
+        """Replaces `instance.forward` for a cached pass. `user` is the calling model's engine."""
         if not self._users:
             self._users.append(user)
         if self._users[0] is not user:

@@ -22,15 +22,18 @@ from dsv.attention.token_order import permute, to_token_order
 
 
 class SparseAttention(nn.Module):
-    """The self-attention of all of a model's blocks, which share one density budget.
+    """Sparse self-attention for all of a model's blocks. Use one instance for the whole model.
 
     Call it in place of `scaled_dot_product_attention`, and call `step` after each optimiser step.
-    It has no parameters: its predictors train themselves. Its state dictionary resumes it exactly.
+    Small predictors choose the keys that each query attends to, and each head has its own density
+    (the fraction of the keys that it attends to). The predictors train themselves, so the module
+    has no parameters. Loading its state dictionary resumes training exactly.
 
-    `max_tokens` is the number of video tokens in the largest clip, or under a mask the most keys
-    that any query sees. `steps` is the length of the run, which sets the lengths of the dense
-    stage, the ramp and the dense finish. The ranks of `context_group` split each clip's tokens, as
-    `shard` says, and must make the same calls.
+    `max_tokens` is the number of video tokens in the largest clip or, under a mask, the most keys
+    that any query sees. `steps` is the number of training steps in the run. It sets the lengths of
+    the initial dense stage, the ramp to full sparsity and the final dense steps. For context
+    parallelism, pass `context_group`: its ranks split each clip's tokens with `shard`, and must all
+    make the same calls.
     """
 
     def __init__(
@@ -69,14 +72,14 @@ class SparseAttention(nn.Module):
 
     @property
     def context_group(self) -> "distributed.ProcessGroup | None":
-        """None if this rank holds whole clips."""
+        """The context-parallel process group, or None if this rank holds whole clips."""
         return self._engine.context_group
 
     @property
     def force_dense(self) -> bool:
-        """While set, every head runs dense, as it will in the exported model.
+        """While this is true, every head uses dense attention.
 
-        A backward pass always follows the value that its forward pass had.
+        A backward pass always uses the value that its forward pass used.
         """
         return self._engine.force_dense.value
 
@@ -89,7 +92,7 @@ class SparseAttention(nn.Module):
         return "sparse" if self._engine.sparse() else "dense"
 
     def freeze(self) -> Self:
-        """Holds the predictors and budgets as they are. The run's dense finish still comes."""
+        """Stops the predictors and densities from changing. Final dense steps still happen."""
         self._engine.frozen = True
         return self
 
@@ -99,11 +102,12 @@ class SparseAttention(nn.Module):
         steps: int = 20,
         group: "distributed.ProcessGroup | None" = None,
     ) -> StepReport:
-        """Learns predictors and budgets for sparse inference, with no training, and freezes them.
+        """Learns predictors and densities for sparse inference, and freezes them.
 
-        `run` is called `steps` times, without gradients. Each call should run the model on inputs
-        like those to come, at a range of noise levels; a short generation does. What the module
-        had learnt before is replaced, unless this fails. `group` is as in `step`.
+        `run` is your function that runs the model. It is called `steps` times, without gradients,
+        and the model's weights do not change. Each call should use realistic inputs at a range of
+        noise levels, as a short generation does. On success, the result replaces whatever the
+        module had learnt before. `group` has the same meaning as in `step`.
         """
         if steps < 1:
             raise ValueError(f"steps is {steps}; it must be at least 1")
@@ -127,14 +131,14 @@ class SparseAttention(nn.Module):
         return report
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the predictors and budgets for sparse inference, to a folder or a file."""
+        """Writes the predictors and densities for sparse inference, to a folder or a file."""
         engine = self._engine
         export.write_export(
             export.file_at(path), engine.sizes, self.sparsity, engine.instances.state()
         )
 
     def load(self, path: str | os.PathLike[str]) -> Self:
-        """Runs sparse and frozen from now on, with what `save` or `dsv export` wrote."""
+        """Loads a file from `save` or `dsv export`. The module is then sparse and frozen."""
         stored = export.read_export(export.file_at(path), self._engine.sizes)
         self._engine.sizes = self._engine.sizes | {"max_tokens": stored.max_tokens}
         self._restart(stored.sparsity, stored.state, frozen=True)
@@ -154,7 +158,7 @@ class SparseAttention(nn.Module):
         block: int | None = None,
         **options: Any,  # noqa: ANN401 (BlockAttention declares them)
     ) -> Tensor:
-        """Attention in one block. `BlockAttention.__call__` describes the arguments."""
+        """Computes one block's attention. `BlockAttention.__call__` describes the arguments."""
         if block is None and len(self._blocks) > 1 and options.get("cache") is not None:
             raise TypeError(
                 f"give block with a cache; otherwise the model's {len(self._blocks)} blocks would "
@@ -165,7 +169,7 @@ class SparseAttention(nn.Module):
     def observe(
         self, query: Tensor, key: Tensor, value: Tensor, grid: Grid | TokenSequence, block: int = 0
     ) -> None:
-        """Learns from and profiles whole clips' recorded tensors, without attending to them."""
+        """Learns from the recorded tensors of whole clips, without computing an output."""
         query, key, value = (
             to_token_order(_for_kernels(rows), 2, grid).transpose(1, 2)
             for rows in (query, key, value)
@@ -175,7 +179,7 @@ class SparseAttention(nn.Module):
         )
 
     def for_block(self, block: int) -> "BlockAttention":
-        """One block's attention. Blocks that each keep theirs can share one compiled graph."""
+        """Returns one block's attention. Blocks that each store theirs can share compiled code."""
         if not 0 <= block < len(self._blocks):
             raise IndexError(f"block is {block}; the model has {len(self._blocks)}")
         return self._blocks[block]
@@ -192,15 +196,16 @@ class SparseAttention(nn.Module):
         closure: Closure | None = None,
         parameters: Iterable[Tensor] | None = None,
     ) -> StepReport:
-        """Ends a training step, after its backward pass: predictors learn, and budgets move.
+        """Updates the predictors and densities. Call it after each training step's backward pass.
 
         If the model made no training pass in the step, nothing is learnt. Under
-        `torch.distributed`, every rank of `group` (by default, all ranks) must call this, and they
-        pool what they have seen. The group must hold the whole context group.
+        `torch.distributed`, every rank of `group` (by default, all ranks) must call this, because
+        the ranks pool their statistics. `group` must include every rank of `context_group`.
 
-        Now and then the step calls `closure` twice, to compare the gradient of `parameters` with
-        the one that exact attention gives. The closure runs a forward pass on a training batch, and
-        returns the loss, or the loss and the prediction. No update or random number changes.
+        When `check_is_due` is true, this calls `closure` twice, to compare the gradients of
+        `parameters` under sparse and exact attention. The closure must run a forward pass on a
+        training batch, and return the loss, or the loss and the prediction. The comparison leaves
+        your gradients and PyTorch's random state unchanged.
         """
         if (closure is None) != (parameters is None):
             raise TypeError(
@@ -218,7 +223,7 @@ class SparseAttention(nn.Module):
     def shard(
         self, tensor: Tensor, dim: int, grid: Grid | TokenSequence, *, in_token_order: bool = False
     ) -> Tensor:
-        """This rank's share of a whole sequence's tokens, or of anything given for each token."""
+        """Returns this rank's share of a tensor that has an entry for each token along `dim`."""
         shard = self.find_shard(grid, tensor.device, in_token_order)
         if tensor.shape[dim] != sum(shard.counts):
             raise ValueError(
@@ -230,9 +235,9 @@ class SparseAttention(nn.Module):
     def gather(
         self, tensor: Tensor, dim: int, grid: Grid | TokenSequence, *, in_token_order: bool = False
     ) -> Tensor:
-        """Undoes `shard`, on every rank.
+        """Undoes `shard`, and returns the whole tensor on every rank.
 
-        If each computes the same loss from the result, the mean of their gradients is the true one.
+        If all ranks compute the same loss from it, the mean of their gradients is correct.
         """
         shard = self.find_shard(grid, tensor.device, in_token_order)
         if tensor.shape[dim] != len(shard.tokens):
@@ -258,7 +263,7 @@ class SparseAttention(nn.Module):
         destination.update({prefix + name: tensor for name, tensor in state.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
-        """A dictionary with none of its keys, such as a dense model's, changes nothing."""
+        """Loads the state, or does nothing if it is absent, as in a dense model's checkpoint."""
         state = {
             name.removeprefix(prefix): tensor.detach().to("cpu", copy=True)
             for name, tensor in state_dict.items()
@@ -267,7 +272,7 @@ class SparseAttention(nn.Module):
         if state:
             self._engine.load_state(state)
 
-    # state_entries.py explains these two.
+    # The next two methods expose the state as attributes; state_entries.py explains why.
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -283,7 +288,7 @@ class SparseAttention(nn.Module):
 
 
 class BlockAttention:
-    """One block's part of a `SparseAttention`."""
+    """The attention of one transformer block. `SparseAttention.for_block` returns it."""
 
     def __init__(self, attention: SparseAttention, block: int) -> None:
         self._attention = attention
@@ -306,28 +311,29 @@ class BlockAttention:
         in_token_order: bool = False,
         training: bool | None = None,
     ) -> Tensor:
-        """Takes and returns [batch, heads, tokens, head_dim]; queries and keys come after RoPE.
+        """Takes and returns [batch, heads, tokens, head_dim]. Apply RoPE before the call.
 
-        Keys and values may have fewer heads, as under `enable_gqa`. On a GPU, float16 is computed
-        in bfloat16. A `TokenSequence` as `grid` can make attention causal, or pack clips.
+        Keys and values may have fewer heads, as with `enable_gqa`. On a GPU, float16 inputs are
+        computed in bfloat16. `grid` is the clip's frames, height and width in tokens. Pass a
+        `TokenSequence` instead for causal attention, packed clips or global (non-video) tokens.
 
-        Tokens run through `grid` with the width fastest. A model that calls `to_token_order` once,
-        at its input, says so with `in_token_order` and saves four copies a block.
+        Tokens are in row-major order: frame, then row, then column. If the model calls
+        `to_token_order` once on its input, set `in_token_order`, which saves four copies a block.
 
-        No query sees a global token that is padding: one that is false in `global_mask`,
-        [batch, global tokens], or that lies past its clip's entry in `global_counts`.
-        `noise_level` runs from 0 (clean) to 1. It is one number, [batch], or [batch, n] with a
-        level for each packed clip, chunk or frame; under teacher forcing these are the noisy
-        copy's. Counts and levels are read on the CPU, so tensors on a GPU make the call wait.
+        To hide global tokens that are padding, pass either `global_mask`, [batch, global tokens],
+        which is false for padding, or `global_counts`, each clip's number of real global tokens.
+        `noise_level` ranges from 0 (clean) to 1. It is one number, [batch], or [batch, n] with a
+        level for each packed clip, chunk or frame. Under teacher forcing, give the noisy copy's
+        levels. Counts and levels are read on the CPU, so GPU tensors cause a synchronisation.
 
         `scale` multiplies the logits, and defaults to 1 / sqrt(head_dim). `training` overrides the
         module's mode. Passes whose clips have equal `fingerprints`, from
         `dsv.attention.fingerprints`, share one selection of keys.
 
-        With `cache`, the current chunk of a `KeyCache`, the tensors and the grid are that chunk's.
-        Its queries also see the keys of the earlier chunks.
+        `cache` is the current chunk of a `KeyCache`. The tensors and the grid then cover only that
+        chunk, and its queries also see the cached keys of earlier chunks.
         """
-        # A custom operator with no rule for tangents would give zeros in silence.
+        # Forward-mode autograd would silently return zeros for this custom operator.
         if forward_ad._current_level >= 0:
             raise NotImplementedError(
                 "sparse attention has no forward-mode derivative, which torch.func.jvp and "
@@ -375,7 +381,7 @@ class BlockAttention:
         )
 
     def join_ranks(self, tensor: Tensor, dim: int, counts: Sequence[int]) -> Tensor:
-        """The context group's tensors, of `counts` tokens each, end to end along `dim`."""
+        """Concatenates all the context ranks' tensors along `dim`. `counts` has their lengths."""
         rows, ranks = tensor.movedim(dim, 0), len(counts)
         # Unlike all_gather, all_to_all takes parts of unequal sizes on every back end.
         sent = rows.expand(ranks, *rows.shape).flatten(0, 1)
@@ -388,7 +394,7 @@ class BlockAttention:
         query, attention = inputs[0], self._attention
         tokens = sequence.video_tokens + sequence.global_tokens
         if not self._whole_clips and query.dim() == 4:
-            tokens = query.shape[2]  # The operators know this rank's share.
+            tokens = query.shape[2]  # The operators check this rank's number of tokens.
         shape = (*query.shape[:1], attention.heads, tokens, attention.head_dim)
         key_heads = inputs[1].shape[1] if inputs[1].dim() == 4 else attention.heads
         of_keys = (*shape[:-3], key_heads, *shape[-2:])
@@ -409,7 +415,7 @@ class BlockAttention:
 
 
 def _for_kernels(rows: Tensor) -> Tensor:
-    """The sparse kernels take only bfloat16, which GPUs have from compute capability 8 on."""
+    """Casts float16 to bfloat16 for the sparse kernels, on compute capability 8 or later."""
     if rows.dtype != torch.float16 or not rows.is_cuda:
         return rows
     return rows.bfloat16() if torch.cuda.get_device_properties(rows.device).major >= 8 else rows
@@ -428,7 +434,7 @@ def _padding_mask(
         mask = operators.padding_mask(counts, tokens)
     if mask is None:
         return None
-    # A mask of floats is ambiguous: in one that is added to the logits, 0 means "seen".
+    # A float mask is ambiguous, because 0 means "visible" in an additive mask.
     if mask.shape != shape or mask.is_floating_point():
         raise ValueError(
             f"global_mask is {mask.dtype} {tuple(mask.shape)}; it must be bool or integer "

@@ -1,8 +1,9 @@
 """The operators through which autograd and torch.compile see attention.
 
-Budgets, selections and layouts stay inside the operators, so a compiled graph holds nothing that
-changes as training goes on. An operator finds its module and block by a handle, which is a small
-CPU tensor. A plain number would be compiled in, and every block would need a graph of its own.
+Densities, selected keys and the split over ranks stay inside the operators, so a compiled graph
+holds nothing that changes during training. An operator finds its module and block by a handle,
+which is a small CPU tensor. A plain number would be compiled in as a constant, and every block
+would then need its own graph.
 """
 
 import functools
@@ -23,7 +24,7 @@ from dsv.attention.sequence import TokenSequence
 
 _numbers = itertools.count()
 _handles: "WeakValueDictionary[int, Handle]" = WeakValueDictionary()
-# A CUDA graph would replay one step's budgets for ever.
+# The operators are kept out of CUDA graphs, which would replay one step's densities for ever.
 _operator = functools.partial(
     torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
@@ -53,7 +54,7 @@ def _find(handle: Tensor) -> Handle:
 
 
 def _standalone(tensor: Tensor) -> Tensor:
-    """An operator's results must be laid out as it declares, and share no memory."""
+    """Copies `tensor` if it is a view or is not contiguous, as custom operators require."""
     if tensor.is_contiguous() and 0 < tensor.nbytes == tensor.untyped_storage().nbytes():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -63,7 +64,7 @@ def _standalone(tensor: Tensor) -> Tensor:
 def local_order(
     handle: Tensor, sizes: Sequence[int], in_token_order: bool, tokens: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """The indices that take this rank's tokens into DSV's order, and those that take them back."""
+    """Returns the indices that put this rank's tokens in DSV's order, and the inverse indices."""
     sequence = TokenSequence.decode(sizes)
     shard = _find(handle).engine.shard(sequence, in_token_order, device)
     if tokens != len(shard.tokens):
@@ -84,7 +85,7 @@ def _(
 
 @_operator("dsv::padding_mask")
 def padding_mask(counts: Tensor, tokens: int) -> Tensor:
-    """True for each clip's first tokens. As an operator it can check values in a compiled graph."""
+    """Marks each clip's real tokens. Being an operator lets it check counts when compiled."""
     if not all(0 <= count <= tokens for count in counts.tolist()):
         raise ValueError(
             f"global_counts is {counts.tolist()}; each must be from 0 to {tokens}, the number of "
@@ -99,7 +100,7 @@ def _(counts: Tensor, tokens: int) -> Tensor:
 
 
 def _prepare(inputs: Sequence[Any]) -> tuple[Engine, Call]:
-    """Checks the noise levels too. Outside an operator that would compile each pack's sizes in."""
+    """Builds the call. Noise levels are checked here, so that no clip sizes are compiled in."""
     *rows, handle, mask, levels, fingerprints, cache, sizes = inputs
     if levels is not None:
         levels = levels.cpu()
@@ -124,7 +125,7 @@ def _warn_of_second_run() -> None:
 
 
 def _attend(*arguments: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401 (_FORWARD_INPUTS has the types)
-    """The output, and a ticket whose storage owns what the backward pass needs."""
+    """Returns the output, and a "ticket" tensor whose storage owns the backward pass's record."""
     *inputs, training, has_gradients = arguments
     regions = enclosing_regions()
 
@@ -181,7 +182,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:  # noqa: ANN401 (as above)
     output, ticket, *inputs = ctx.saved_tensors
-    # The context outlives the backward pass, and the record must not.
+    # `ctx` outlives the backward pass, so the ticket is removed from it to free the record.
     ticket = vars(ctx).pop("ticket", ticket)
     return *_backward(gradient, output, ticket, *inputs, ctx.sizes), *[None] * 8
 
@@ -190,7 +191,7 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def _forward_never_recomputed(*arguments: object) -> Tensor:
-    """Tells the compiler, which does its own checkpointing, to keep attention's results."""
+    """Runs attention, and stops torch.compile's checkpointing from recomputing the results."""
     output: Tensor = _forward(*arguments)[0]
     if (tracing := get_proxy_mode()) is not None:
         target = torch.ops.dsv.self_attention_forward.default
@@ -210,7 +211,7 @@ torch.library.impl("dsv::self_attention", "CompositeImplicitAutograd", _forward_
 def self_attention(query: Tensor, *others: object) -> Tensor:
     """Calls dsv::self_attention, or its implementation if nothing would record the operator.
 
-    The dispatcher's layers of Python take a large share of the time of a short, cached pass.
+    The dispatcher's Python overhead is a large share of a short pass that uses a key cache.
     """
     output: Tensor
     if (
@@ -230,7 +231,7 @@ def self_attention(query: Tensor, *others: object) -> Tensor:
 def all_to_all(
     rows: Tensor, handle: Tensor, received: Sequence[int], sent: Sequence[int]
 ) -> Tensor:
-    """Exchanges these numbers of rows with each rank of the context group."""
+    """Sends `sent[r]` rows to each context rank r, and receives `received[r]` rows from it."""
     result = rows.new_empty(sum(received), *rows.shape[1:])
     group = _find(handle).engine.context_group
     distributed.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group)

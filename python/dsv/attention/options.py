@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Sparsity:
-    """The job file's `sparsity` keys. One left as None is chosen as it is in a job."""
+    """The `sparsity` keys that docs/job-file.md describes. None selects a key's default."""
 
     rule: Literal["gradient", "error", "budget", "mass"] | None = None
     gradient_cosine: float | None = None
@@ -31,7 +31,7 @@ class Sparsity:
 
 
 def as_settings(sparsity: Sparsity) -> dict[str, str]:
-    """The keys that are set, spelt as in a job file."""
+    """Returns the fields that are not None, with their values written as in a job file."""
     named = dataclasses.asdict(sparsity).items()
     return {name: _spell(value) for name, value in named if value is not None}
 

@@ -1,4 +1,4 @@
-"""Attention for code that calls FlashAttention on a padded batch, as the Wan authors' does."""
+"""Attention for code that calls FlashAttention on a padded batch, such as the official Wan code."""
 
 import itertools
 import math
@@ -34,14 +34,15 @@ def padded_attention(
 ) -> Tensor:
     """Takes and returns [batch, tokens, heads, head_dim], with padding after each clip's video.
 
-    `grid_sizes` gives each clip's frames, height and width in tokens, and `k_lens` each clip's
-    number of tokens before its padding. Clips may differ in size. Padding is neither seen nor
-    computed, and its output is zero. A `noise_level` for each chunk or frame is padded to the
-    longest clip. The other arguments are the same as in `BlockAttention`.
+    `grid_sizes` gives each clip's frames, height and width in tokens, and `k_lens` gives each
+    clip's number of tokens without padding. Clips may differ in size. No query attends to padding,
+    and the output there is zero. If `noise_level` has a level for each chunk or frame, pad it to
+    the longest clip. The other arguments are the same as in `BlockAttention`.
 
-    A causal pass gives a `sequence`, whose mask then applies to each clip at that clip's own size.
-    Under teacher forcing, the padding follows both copies, and `k_lens` counts both. A rollout
-    gives a key cache's chunk as `cache`, and each of its clips must have that chunk's grid.
+    For causal attention, pass `sequence`. Its mask is applied to each clip at that clip's own size.
+    Under teacher forcing, the padding follows both the clean and the noisy copy, and `k_lens`
+    counts both. To generate chunk by chunk, pass a `KeyCache`'s current chunk as `cache`. Every
+    clip must then have that chunk's grid.
     """
     if causal:
         raise ValueError(
@@ -56,7 +57,7 @@ def padded_attention(
             "dsv.KeyCache"
         )
     clips, tokens = q.shape[:2]
-    # That code leaves q and k in float32 after RoPE, and FlashAttention casts them to v's dtype.
+    # Wan's code leaves q and k in float32 after RoPE, and casts them to v's dtype for attention.
     dtype = torch.bfloat16 if v.is_cuda and v.dtype == torch.float32 else v.dtype
     if cache is not None and sequence is not None:
         raise ValueError("give sequence or cache, not both; the cache has its own sequence")
@@ -132,8 +133,8 @@ def _check_lengths(
         both = ", with teacher forcing's two copies" if sequences[0].teacher_forcing else ""
         raise ValueError(f"grid_sizes gives clips of {video} tokens{both}, but q has only {tokens}")
     lengths = [tokens] * len(video) if k_lens is None else torch.as_tensor(k_lens).tolist()
-    # Some code counts only one of teacher forcing's copies. With padding, that would leave open
-    # whether the padding lies between the copies.
+    # Under teacher forcing, some code counts only one copy of the clip in k_lens. That is accepted
+    # only without padding, since the padding might otherwise lie between the two copies.
     counts_one_copy = lengths == [math.prod(sequence.grid) for sequence in sequences]
     if lengths != video and not (counts_one_copy and min(video) == tokens):
         raise ValueError(

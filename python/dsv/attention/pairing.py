@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dsv.attention.instances import Group, Instance
 
-# DPO passes two clips through one model before it passes them through the other.
+# Two passes are kept, since DPO runs two clips through one model and then through the other.
 _PASSES_KEPT = 2
 _CLIPS_REMEMBERED = 4096
 # These settings control a run's schedule, and do not affect how keys are selected. They change when
@@ -34,13 +34,13 @@ _SCHEDULE_SETTINGS = {
 
 
 def pairing_kind(sizes: dict[str, int], settings: dict[str, str], context_group: Group) -> object:
-    """Returns a value that is equal for modules that can use each other's selections."""
+    """Returns a value that is equal for modules that can reuse each other's selected keys."""
     selecting = {item for item in settings.items() if item[0] not in _SCHEDULE_SETTINGS}
     return sizes["blocks"], sizes["heads"], sizes["head_dim"], context_group, frozenset(selecting)
 
 
 def fingerprints(clips: Tensor, noise_level: Tensor) -> Tensor:
-    """Returns a number for each clip of a batch, on the CPU. Equal clips get equal numbers."""
+    """Returns a hash of each clip and its noise level, on the CPU, to recognise repeated clips."""
     values = clips.detach().flatten(1)
     sample = values[:, :: (values.shape[1] // 256) | 1].float().cpu()
     levels = noise_level.float().reshape(-1, 1).expand(len(sample), 1)
@@ -89,9 +89,9 @@ _pairings: "weakref.WeakSet[Pairing]" = weakref.WeakSet()
 
 @contextlib.contextmanager
 def paired() -> Iterator[None]:
-    """Says that all the passes inside are over the same clips, and should share one selection.
+    """Makes the passes inside this context, which must be over the same clips, use the same keys.
 
-    The first sparse pass selects the keys. The passes may go through different models of one size.
+    The first sparse pass selects the keys. The passes may use different models of the same size.
     """
     outer, _recent.declared = _recent.declared, {}
     try:
@@ -161,7 +161,7 @@ class Pairing:
             owner = each.owner()
             if each.clips != clips or owner is None or owner._kind != self._kind:
                 continue
-            # Neither model is being trained against the other, so each should select its own keys.
+            # Two frozen models are not trained against each other, so each selects its own keys.
             if owner is not self and frozen and each.frozen:
                 continue
             if each.sparse == sparse:

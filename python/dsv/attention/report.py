@@ -29,7 +29,7 @@ class StepReport:
     seconds_saved: float
     """The time saved against dense attention in the whole run, estimated from kernel timings."""
     last_density: float | None = None
-    """The mean density of the step that has just ended, if that was in the sparse stage."""
+    """The mean density of the step that has just ended, or None if it was a dense step."""
     compute_seconds: float = field(default=0, compare=False)
     """The time that this rank spent computing attention in the step, not counting waits."""
     error: float | None = None
@@ -37,18 +37,18 @@ class StepReport:
     predictor_loss: float | None = None
     """The loss of the predictors, which score the keys. Only some steps measure it."""
     gradient_cosine: float | None = None
-    """The cosine between the sparse and the dense gradient, if this step checked that."""
+    """The cosine between the sparse and the dense gradient, if this step compared them."""
     prediction_distance: float | None = None
-    """The relative distance between the sparse and the dense prediction in that check."""
+    """The relative distance between the sparse and the dense prediction, in that comparison."""
     target_cosine: float | None = None
-    """The target for `gradient_cosine`. It is set with that field, under the default rule."""
+    """The target for `gradient_cosine`. It is set only with that field, under the default rule."""
     check_seconds: float = field(default=0, compare=False)
-    """The time that this step's check took."""
+    """The time that this step spent on comparing the gradients."""
 
     @property
     def density(self) -> float:
         """The mean density of the heads, leaving out any block that has never run."""
-        # Only a head that was never profiled has a sparsity of 0.
+        # A head has a sparsity of 0 only if it has never been measured.
         ran = [block for block in self.heads if any(head.sparsity > 0 for head in block)]
         densities = [head.density for block in ran or self.heads for head in block]
         return sum(densities) / len(densities)

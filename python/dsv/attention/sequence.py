@@ -12,11 +12,12 @@ Grid = tuple[int, int, int]
 
 
 class TokenSequence(NamedTuple):
-    """A video's tokens, width fastest, with global tokens before or after them.
+    """Describes a video's tokens, in row-major order, and any global tokens around them.
 
-    Every query sees the global tokens, such as text, audio or a reference. Their own queries see
-    every key, unless the video is causal or packed. Then they see only one another, since they
-    would otherwise carry later frames, or other clips, to every query of the next block.
+    Global tokens are other tokens that every query sees, such as text, audio or a reference image.
+    `before` and `after` count them on each side of the video. Their own queries see every key. But
+    if the video is causal or packed, global tokens see only one another, since they would otherwise
+    leak later frames, or other clips, into the next block.
     """
 
     grid: Grid
@@ -25,24 +26,24 @@ class TokenSequence(NamedTuple):
     chunk_frames: int | Sequence[int] | None = None
     """Makes attention causal between chunks of this number of frames, and full within each.
 
-    A list gives unequal chunks, and its last number repeats: (1, 4) means 1, 4, 4 and so on. The
-    clip's end may cut a chunk short.
+    A list gives chunks of unequal sizes, and its last number repeats: (1, 4) means 1, 4, 4 and so
+    on. A clip's last chunk may be shorter.
     """
     window_frames: int | None = None
-    """If this is set, a chunk sees only itself, this number of frames before it, and the sink."""
+    """If set, a chunk sees only itself, this number of earlier frames, and the `sink_frames`."""
     sink_frames: int = 0
     """The number of frames at the start of the clip that stay visible outside the window."""
     teacher_forcing: bool = False
-    """Whether the clip comes twice: clean, and then noisy. `grid` is the size of one copy.
+    """Whether the sequence holds two copies of the clip: a clean one, and then a noisy one.
 
-    A chunk of either copy sees itself and the clean copy's earlier frames.
+    `grid` is the size of one copy. Each chunk sees itself and the clean copy's earlier frames.
     """
     more_grids: Sequence[Grid] = ()
     """The clips that are packed after the first one; see `packed`."""
 
     @staticmethod
     def packed(grids: Sequence[Sequence[int]], **options: Any) -> "TokenSequence":  # noqa: ANN401 (the fields above)
-        """Clips that lie end to end, each of which sees only itself. `options` apply to each."""
+        """Packs clips end to end, each seeing only itself. `options` sets the other fields."""
         if len(grids) == 0:
             raise ValueError("grids is empty; a packed sequence needs at least one clip")
         first, *others = [_checked_grid(grid) for grid in grids]
@@ -70,7 +71,7 @@ class TokenSequence(NamedTuple):
         return self.chunk_frames is not None or len(self.more_grids) > 0
 
     def chunks(self, frames: int) -> list[range]:
-        """The frames of each chunk, in a clip of `frames` frames."""
+        """Returns the frame range of each chunk, for a clip of `frames` frames."""
         sizes, begin = _as_tuple(self.chunk_frames) or (frames,), 0
         chunks: list[range] = []
         while begin < frames:
@@ -81,10 +82,10 @@ class TokenSequence(NamedTuple):
         return chunks
 
     def frame_mask(self) -> Tensor:
-        """Returns bool [frames, frames], which is true where a row's frame sees a column's.
+        """Returns a bool [frames + 1, frames + 1] mask, true where the row sees the column.
 
-        It counts the frames of every clip and copy. A last row and column stand for the global
-        tokens. With `token_frames`, it gives the mask to FlexAttention at any length.
+        The frames are those of every clip and copy. The last row and column stand for the global
+        tokens. Index this mask with `token_frames` to write a FlexAttention mask of any length.
         """
         _check_causality(self)
         blocks = []
@@ -153,7 +154,7 @@ class TokenSequence(NamedTuple):
         return torch.nn.functional.pad(levels, (1, 0))[:, columns]
 
     def encode(self) -> list[int]:
-        """The sequence as numbers, which operators can take. ToSequence in binding.cc reads it."""
+        """Returns the sequence as integers, which ToSequence in binding.cc reads."""
         window = -1 if self.window_frames is None else self.window_frames
         chunks = _as_tuple(self.chunk_frames)
         fields = [self.before, self.after, window, self.sink_frames, self.copies - 1, len(chunks)]

@@ -19,12 +19,12 @@ class Shard(NamedTuple):
     counts: tuple[int, ...]
     """The number of tokens on each rank."""
     tokens: Tensor
-    """The places in the whole sequence of this rank's tokens, ascending."""
+    """The indices of this rank's tokens in the whole sequence, in ascending order."""
     to_attention: Tensor
     """The indices that take this rank's tokens into DSV's order."""
     from_attention: Tensor
     joined: Tensor
-    """The places of all the ranks' tokens, rank after rank."""
+    """The `tokens` of all the ranks, concatenated in rank order."""
     unjoined: Tensor
     """The inverse of `joined`."""
 
@@ -37,7 +37,7 @@ def make_shard(
     in_token_order: bool,
     device: torch.device,
 ) -> Shard:
-    # The cache outlives the caller's modes.
+    # The cached tensors may be used in training later, so they must not be inference tensors.
     with torch.inference_mode(False):
         places = torch.arange(sum(counts), device="cpu")
         before, video, after = places.split(

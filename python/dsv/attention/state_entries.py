@@ -1,8 +1,8 @@
 """Shows a module's state to the tools that reach tensors by attribute, and not by state_dict.
 
-torch.distributed.checkpoint follows each name in a state dictionary as attributes. diffusers'
-from_pretrained and accelerate's hooks do too, and then write to `_buffers`. Real buffers would
-serve them, but `model.to` would cast those and DDP would broadcast them.
+torch.distributed.checkpoint resolves each name in a state dictionary as a chain of attributes.
+diffusers' from_pretrained and accelerate's hooks do the same, and then write to `_buffers`. Real
+buffers would work with these tools, but `model.to` would cast them and DDP would broadcast them.
 """
 
 import warnings
@@ -28,7 +28,7 @@ class StateEntries(dict[str, Tensor]):
         return self._engine.instances.state()[self._prefix + name]
 
     def __setitem__(self, name: str, tensor: Tensor) -> None:
-        if tensor.is_meta:  # Offloading would drop the state, which takes no memory on a GPU.
+        if tensor.is_meta:  # Ignore offloading: it would lose the state, which uses no GPU memory.
             return
         if tensor.dtype == torch.float16:
             warnings.warn(

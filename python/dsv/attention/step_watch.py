@@ -7,8 +7,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _OPTIMIZER_STEPS = 3
-# A loop that updates its weights by hand is noticed after this number of passes. Few loops
-# accumulate gradients over more.
+# A loop that uses no torch optimiser gets the warning after this number of passes. Few loops
+# accumulate gradients over more passes than this.
 _PASSES = 64
 
 

@@ -1,4 +1,4 @@
-"""The order in which DSV takes a video's tokens, in which neighbours lie together."""
+"""DSV's token order, in which tokens that are close in the video are close in the sequence."""
 
 import functools
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ load_libraries()
 
 @functools.lru_cache(maxsize=64)
 def token_order(sequence: TokenSequence, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The indices that take the video's tokens into DSV's order, and those that take them back."""
-    # The cache outlives the caller's modes.
+    """Returns the indices that put the video's tokens in DSV's order, and the inverse indices."""
+    # The cached tensors may be used in training later, so they must not be inference tensors.
     with torch.inference_mode(False):
         order: Tensor = torch.classes.dsv.SelfAttention.token_order(sequence.encode()).to(device)
         return order, order.argsort()
@@ -24,7 +24,7 @@ def token_order(sequence: TokenSequence, device: torch.device) -> tuple[Tensor, 
 
 @torch.library.custom_op("dsv::token_order", mutates_args=())
 def _token_order(sizes: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    # A compiled graph may write over what an operator returns.
+    # The cached tensors are copied, since a compiled graph may overwrite an operator's results.
     order, inverse = token_order(TokenSequence.decode(sizes), device)
     return order.clone(), inverse.clone()
 
@@ -36,7 +36,7 @@ def _(sizes: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 class _Permute(torch.autograd.Function):
-    """A permutation's gradient is the inverse permutation, which needs no atomic additions."""
+    """Permutes tokens. The backward pass applies the inverse, and so avoids atomic additions."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, dim: int, order: Tensor, inverse: Tensor) -> Tensor:  # noqa: ANN401 (PyTorch has no public type for it)
@@ -62,7 +62,7 @@ def permute(tensor: Tensor, dim: int, order: Tensor, inverse: Tensor) -> Tensor:
 def to_token_order(tensor: Tensor, dim: int, grid: Grid | TokenSequence) -> Tensor:
     """Reorders the row-major tokens along `dim` so that neighbours in the video lie together.
 
-    The tensor holds only the video's tokens. No token leaves its chunk or its clip.
+    The tensor must hold only the video's tokens. Each token stays within its chunk and its clip.
     """
     order, inverse = _token_order(as_sequence(grid).encode(), tensor.device)
     return permute(tensor, dim, order, inverse)
