@@ -42,7 +42,7 @@ __all__ = [
     "trial",
 ]
 
-# Imported on first use: gRPC and PyTorch are slow to load, and few programs need both.
+# These are imported on first use, as gRPC and PyTorch load slowly and few programs need both.
 _HOMES = {
     **dict.fromkeys(("Client", "JobFailedError", "ServiceError"), "dsv.client"),
     **dict.fromkeys(

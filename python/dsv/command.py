@@ -1,4 +1,4 @@
-"""What the helper commands share: argument checks and exit codes."""
+"""Argument checks and exit codes for the Python commands that `dsv` runs."""
 
 import argparse
 import io
@@ -44,12 +44,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, so that a file name cannot steer the terminal."""
+    """Escapes control characters, so that a file name cannot send commands to the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def run(main: Callable[[], int]) -> NoReturn:
-    """Runs a command's `main` and exits with its status, or with that of the error it raised."""
+    """Runs `main` and exits with its result. Expected errors become a message and an exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

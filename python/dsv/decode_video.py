@@ -27,7 +27,7 @@ def read_tensor(path: Path, name: str) -> NDArray[np.float32]:
         raise UsageError(f"{path} cannot be read as safetensors: {error}") from error
     except KeyError:
         raise UsageError(f"{path} has no tensor called {name!r}") from None
-    if tensor["dtype"] == "BF16":  # NumPy lacks the type, which is a float32's upper half.
+    if tensor["dtype"] == "BF16":  # NumPy has no bfloat16, which is a float32's top 16 bits.
         halves = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32)
         return (halves << 16).view(np.float32).reshape(tensor["shape"])
     if tensor["dtype"] not in _FLOAT_TYPES:
@@ -62,7 +62,7 @@ def decode_sound(path: Path, encoder: Encoder) -> Sound | None:
 
 
 def _fps(path: Path, encoder: Encoder) -> float | None:
-    """The only rate at which the clip is in step with its sound, if the clip or the model says."""
+    """Returns the frame rate that keeps the clip in sync with its sound, if that is known."""
     if _holds(path, "fps"):
         return float(read_tensor(path, "fps").item())
     return encoder.space.sound.fixed_fps if encoder.space.sound else None
@@ -74,7 +74,7 @@ def _holds(path: Path, name: str) -> bool:
 
 
 def side_by_side(left: Pixels, right: Pixels) -> Pixels:
-    """The shorter video holds its last frame, and the lower one gains a black border."""
+    """Joins two videos. The shorter repeats its last frame, and the less tall is padded black."""
     frames, height = np.maximum(left.shape[:2], right.shape[:2])
 
     def pad(video: Pixels) -> Pixels:

@@ -1,6 +1,6 @@
 """`python -m dsv.demo_clips DIR`: captioned clips of shapes that move over a drifting landscape.
 
-They have what makes video attention sparse: smooth regions, edges, and objects that persist.
+Like real video, the clips have smooth regions, edges and lasting objects, so attention is sparse.
 """
 
 import argparse

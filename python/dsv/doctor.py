@@ -15,7 +15,7 @@ def _check_python() -> str:
 
 
 def _driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the NVIDIA driver runs, or None if there is no driver."""
+    """Returns the newest CUDA version that the NVIDIA driver supports, or None without a driver."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -61,7 +61,7 @@ def _check_nccl() -> str:
 def _finding(name: str, check: Callable[[], str]) -> dict[str, str]:
     try:
         return {"name": name, "status": "ok", "detail": check()}
-    except Exception as error:  # Whatever is broken here is the finding.
+    except Exception as error:  # Any exception is reported as a failed check.
         return {"name": name, "status": "failed", "detail": str(error) or repr(error)}
 
 

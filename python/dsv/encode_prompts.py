@@ -57,7 +57,7 @@ def _picture(file: str, size: Size) -> Pixels:
 def _encode_images(
     encoder: Encoder, prompts: list[str], arguments: argparse.Namespace
 ) -> list[Tensors]:
-    """The images' tensors for each prompt."""
+    """Returns each prompt's tensors for its first and last images."""
     firsts, lasts = arguments.image, arguments.last_image
     if len(firsts) not in (0, 1, len(prompts)) or len(lasts) not in (0, len(firsts)):
         raise UsageError(
@@ -107,7 +107,7 @@ def main(argv: list[str] | None = None) -> int:
             file.write(safetensors.numpy.save(contiguous, metadata={"dsv_format_version": "1"}))
     except OSError as error:
         print(f"error: {command.printable(str(error))}", file=sys.stderr)
-        return os.EX_IOERR  # A job then waits for its storage, and does not fail.
+        return os.EX_IOERR  # This code makes a job wait for its storage instead of failing.
     return 0
 
 

@@ -2,7 +2,7 @@
 
 
 class UsageError(Exception):
-    """The call cannot work as it stands. The message says what to change."""
+    """The arguments or the input files are wrong. The message says what to change."""
 
 
 class DeviceMemoryError(UsageError):
@@ -14,4 +14,4 @@ class UnusableSourceError(Exception):
 
 
 class UnreachableSourceError(UnusableSourceError):
-    """The fault lies with the storage or the machine, so another run may well succeed."""
+    """The source could not be read because of the storage or the machine, so a retry may work."""

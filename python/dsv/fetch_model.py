@@ -1,4 +1,4 @@
-"""`python -m dsv.fetch_model`: downloads what `model.pretrained` needs of a model on the hub."""
+"""`python -m dsv.fetch_model`: downloads a pretrained model's transformers from the hub."""
 
 import argparse
 

@@ -13,7 +13,7 @@ PARTIAL_SUFFIX = ".partial"
 def atomic_file(path: Path, *, contended: bool = False) -> Iterator[BinaryIO]:
     """Opens a file that takes the place of `path` once the block ends without an error.
 
-    If it is `contended`, others may be writing it at the same time, and the last to finish wins.
+    Set `contended` if others may be writing the same path at once. The last to finish wins.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     own = f".{os.urandom(8).hex()}" if contended else ""

@@ -1,10 +1,10 @@
-"""Fetches models from the Hugging Face hub, and makes no call for files that are cached.
+"""Fetches models from the Hugging Face hub, without using the network if they are cached.
 
 A hub name is OWNER/NAME, optionally followed by @REVISION:
 
-- `OWNER/NAME` is the commit in the cache if that has the files, and otherwise the hub's newest.
-- `OWNER/NAME@COMMIT`, with all 40 digits, is that commit and no other.
-- `OWNER/NAME@main`, or any other branch or tag, asks the hub which commit that is now.
+- `OWNER/NAME` uses the cached commit if its files are complete, or else the hub's newest commit.
+- `OWNER/NAME@COMMIT`, with all 40 digits, uses exactly that commit.
+- `OWNER/NAME@main`, or any other branch or tag, asks the hub for its current commit.
 """
 
 import json
@@ -18,7 +18,7 @@ from dsv.errors import UsageError
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?:@\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-# Diffusers' pipelines and the makers' own releases keep their transformers in these folders.
+# Diffusers pipelines and the model authors' releases keep their transformers in these folders.
 _TRANSFORMER_FOLDERS = (
     "transformer/",
     "transformer_2/",
@@ -36,12 +36,12 @@ def is_hub_name(text: str, base: str | Path = os.curdir) -> bool:
 
 
 def pinned(name: str, snapshot: Path) -> str:
-    """The hub name that always means `snapshot`, a folder that `download` returned for `name`."""
+    """Returns OWNER/NAME@COMMIT for `snapshot`, a folder that `download` returned for `name`."""
     return f"{name.partition('@')[0]}@{snapshot.name}"
 
 
 def split_commit(model: str | None) -> tuple[str | None, str | None]:
-    """The repository and the commit of a pinned name. Anything else comes back with no commit."""
+    """Splits OWNER/NAME@COMMIT into repository and commit. Other names give (model, None)."""
     repository, _, commit = (model or "").partition("@")
     return (repository, commit) if commit and HUB_NAME.fullmatch(repository) else (model, None)
 
@@ -52,7 +52,7 @@ def fetch_transformers(name: str) -> Path:
     def has_transformers(snapshot: Path) -> bool:
         folders = [snapshot / folder for folder in _TRANSFORMER_FOLDERS]
         described = [folder for folder in folders if (folder / "config.json").exists()]
-        # The makers' own releases may have a config.json at the top that describes no weights.
+        # The model authors' releases may have a top-level config.json that has no weights.
         needed = [folder for folder in described if folder != snapshot] or [snapshot]
         return has_listed_parts(snapshot) and all(map(has_weights, needed))
 
@@ -83,8 +83,8 @@ def has_weights(folder: Path) -> bool:
 def download(name: str, patterns: list[str], is_complete: Callable[[Path], bool]) -> Path:
     """Returns the snapshot's folder, whose name is its commit.
 
-    The hub's client can tell that cached files are missing only if it has stored the commit's file
-    list, which other tools leave out. `is_complete` therefore judges a cached snapshot too.
+    huggingface_hub notices missing files in its cache only if it has stored the commit's file list,
+    and other download tools do not store that list. So `is_complete` checks a cached snapshot too.
     """
     try:
         from huggingface_hub import HfApi, constants, errors, snapshot_download
@@ -108,7 +108,7 @@ def download(name: str, patterns: list[str], is_complete: Callable[[Path], bool]
             with suppress(errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError):
                 if is_complete(cached := snapshot(offline=True)) or constants.HF_HUB_OFFLINE:
                     return cached
-        # The download would wait for ever on a hub that accepts a connection and then is silent.
+        # This call has a timeout. The download has none, and would hang on an unresponsive hub.
         HfApi().model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return snapshot(offline=False)
     except errors.GatedRepoError as error:

@@ -8,7 +8,7 @@ import dsv
 
 
 def load_libraries() -> None:
-    """Doing so again is harmless."""
+    """Loads the libraries. It is safe to call this more than once."""
     # A wheel holds its libraries; a build or an installation has them in lib/dsv, two levels up.
     packages = [Path(folder) for folder in dsv.__path__]
     folders = [folder for package in packages for folder in (package / "lib", package.parents[1])]

@@ -1,6 +1,6 @@
 """Collections that spill to a temporary file, for lists with an entry for each of a million files.
 
-Each is for one thread.
+They are not thread-safe.
 """
 
 import pickle
@@ -13,7 +13,7 @@ Value = TypeVar("Value")
 
 
 def scratch_database(owner: object) -> sqlite3.Connection:
-    """It is private, holds a few megabytes in memory, and is deleted with its owner."""
+    """Opens a temporary database, with a small memory cache, that is deleted with `owner`."""
     database = sqlite3.connect("", check_same_thread=False)  # Any thread may collect the owner.
     database.execute("PRAGMA journal_mode = OFF")
     weakref.finalize(owner, database.close)
@@ -21,7 +21,7 @@ def scratch_database(owner: object) -> sqlite3.Connection:
 
 
 def as_bytes(text: str) -> bytes:
-    """For SQLite, which refuses the lone surrogates that file names and JSON may hold."""
+    """Encodes text for SQLite, which refuses the lone surrogates that names and JSON may hold."""
     return text.encode(errors="surrogatepass")
 
 
@@ -49,7 +49,7 @@ class DiskList(Generic[Value]):
 
 
 class DiskMap(Generic[Value]):
-    """As in a dict, a key keeps the place where it was first put."""
+    """A map on disk. Like a dict, it keeps its keys in the order of their first insertion."""
 
     def __init__(self) -> None:
         self._database = scratch_database(self)

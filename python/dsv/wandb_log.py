@@ -34,7 +34,7 @@ _STEP_FIGURES = (
 
 
 def figures_of(event: Message) -> Message:
-    """What to log of an event; empty if nothing. protobuf's JSON leaves zeros out."""
+    """Returns the values to log for an event, if any. Protobuf's JSON omits fields that are 0."""
     import wandb
 
     if step := event.get("step"):
@@ -62,10 +62,10 @@ def log_job(assignment: Message, events: Iterable[Message], scratch: str) -> Non
     import wandb
 
     spec = assignment["spec"]
-    # Every attempt at a job goes on with one run.
+    # A job that restarts continues the same W&B run.
     identity = json.dumps([spec.get("output"), assignment.get("job_id")])
-    # The client's own logs quote its server, which may quote the key, so they stay out of the run's
-    # folder. An offline run has no server, and must be kept for `wandb sync`.
+    # wandb's own logs may contain the API key, so they go to a temporary folder. An offline run
+    # never contacts the server, and its files must be kept for `wandb sync`.
     offline = wandb.setup().settings.mode in ("offline", "dryrun")
     with wandb.init(
         project=spec["wandb"]["project"],
@@ -77,7 +77,7 @@ def log_job(assignment: Message, events: Iterable[Message], scratch: str) -> Non
         dir=assignment["attempt_folder"] if offline else scratch,
         settings=wandb.Settings(silent=True, console="off", save_code=False, disable_git=True),
     ) as run:
-        # A restart takes some steps again, which the client's own counter would refuse.
+        # A restart repeats some steps, which wandb's built-in step counter would refuse.
         run.define_metric("*", step_metric="step")
         for event in events:
             if (loss := event.get("step", {}).get("initial_validation_loss")) is not None:
@@ -87,7 +87,7 @@ def log_job(assignment: Message, events: Iterable[Message], scratch: str) -> Non
 
 
 def without_keys(text: str) -> str:
-    """The key may have come from a file, so whatever looks like one goes too."""
+    """Removes the API key, and anything that looks like one, since the key may come from a file."""
     if key := os.environ.get("WANDB_API_KEY", "").strip():
         text = text.replace(key, "[key]")
     return re.sub(r"[\w-]{40,}", "[key]", text)

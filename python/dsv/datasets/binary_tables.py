@@ -21,7 +21,7 @@ from dsv.media import MEDIA_SUFFIXES
 from dsv.media.lfs import LFS_ADVICE, is_lfs_pointer
 
 SPREADSHEET_SUFFIXES = frozenset({".ods", ".xls", ".xlsb", ".xlsm", ".xlsx"})
-_ROWS_AT_ONCE = 64  # A cell may hold a video.
+_ROWS_AT_ONCE = 64  # Batches are small because a cell may hold a whole video.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def open_parquet(path: Path, hints: Hints) -> Table:
                 if data := _bytes_in(cell := row[name]):
                     own = (cell.get("path") if isinstance(cell, dict) else None) or ""
                     suffix = Path(own).suffix.lower()
-                    if suffix not in MEDIA_SUFFIXES:  # Decoders go by the bytes anyway.
+                    if suffix not in MEDIA_SUFFIXES:  # Decoders detect the format from the bytes.
                         suffix = ".png" if "image" in plain(name) else ".mp4"
                     digest = hashlib.sha256(data).hexdigest()
                     stored = ParquetCell(path, name, group, place, suffix, digest)
@@ -96,7 +96,7 @@ def open_parquet(path: Path, hints: Hints) -> Table:
 def open_sheets(path: Path, hints: Hints) -> list[Table]:
     """Returns each visible sheet that names files.
 
-    If none does, it returns the first sheet, whose columns the error will then list.
+    If no sheet names files, this returns the first sheet, so that the error can list its columns.
     """
     # -P keeps this package's folder off the program's import path.
     done = subprocess.run([sys.executable, "-P", read_sheets.__file__, path], capture_output=True)

@@ -22,7 +22,7 @@ _GROUPED = re.compile(
 
 
 class CellError(ValueError):
-    """The message completes a sentence that starts with "its COLUMN"."""
+    """A bad cell. The message follows "its" and a column's name, as in "is not a number"."""
 
 
 def plain(name: str) -> str:
@@ -38,7 +38,7 @@ def is_filled(cell: object) -> bool:
 
 
 def unquoted(text: str) -> str | None:
-    """What lies between the quotation marks that enclose all of `text`, if any do."""
+    """Returns `text` without its enclosing quotation marks, or None if it has none."""
     match = _QUOTED.fullmatch(text)
     return match[match.lastindex or 0] if match else None
 
@@ -80,7 +80,7 @@ def is_clearly_seconds(cell: object) -> bool:
 
 
 def number(cell: object) -> float:
-    """Reads a number of 0 or more. A comma that could also mark thousands is refused."""
+    """Reads a number of 0 or more. Refuses "1,234", whose comma could be a decimal point."""
     written = _typed(cell)
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", written):
         raise CellError(f"is {written!r}, whose comma may or may not be a decimal point")
@@ -122,7 +122,7 @@ def seconds(cell: object) -> float:
 
 
 def _typed(cell: object) -> str:
-    """The cell's text, with plain digits and spaces."""
+    """Returns the cell's text without quotation marks, and with ASCII digits and spaces."""
     return unicodedata.normalize("NFKC", unquoted(str(cell)) or str(cell)).strip()
 
 

@@ -32,13 +32,13 @@ class Companion(NamedTuple):
 
 
 def by_ending(stem: str) -> tuple[str, bool] | None:
-    """For a stem such as `cat_mask`, returns the picture's stem and whether this is a mask."""
+    """For a stem such as `cat_mask`, returns "cat" and whether the ending marks a mask."""
     match = _ENDING.fullmatch(fold(stem))
     return (match[1], bool(match[2])) if match else None
 
 
 class Companions:
-    """The masks and control files of a whole tree."""
+    """Finds the masks and control files in a dataset's folders."""
 
     def __init__(self, tree: FileTree, sidecars: Sidecars, frame_folders: Collection[Path]) -> None:
         self._tree = tree
@@ -100,7 +100,7 @@ class Companions:
         return [owner for owner in found if shared[owner] == most]
 
     def _has_own_caption(self, path: Path, owner: Path) -> bool:
-        """A true mask has no caption, or a copy of its owner's. face_mask.jpg may be a picture."""
+        """Whether `path` has its own caption, which makes even face_mask.jpg a training image."""
         own, owners = self._sidecars.find(path), self._sidecars.find(owner)
         try:
             return own is not None and (

@@ -17,7 +17,7 @@ class Source(NamedTuple):
 
     name: str  # Relative to the dataset's folder where possible.
     media: Media
-    captions: tuple[str, ...]  # There may be no captions, but none is an empty string.
+    captions: tuple[str, ...]  # The tuple may be empty, but no caption in it is.
     segment: Segment | None = None
     crop: Box | None = None
     mask: Media | None = None
@@ -31,10 +31,10 @@ class Skipped(TypedDict):
 
 
 class Note(TypedDict):
-    """Something that was changed to make a source fit, or that its owner may not expect."""
+    """A warning that a source was adjusted, or is used in a way that the user may not expect."""
 
     source: str
-    kind: str  # One of those in prepare/findings.py.
+    kind: str  # One of the kinds that prepare/findings.py lists.
     note: str
 
 
@@ -58,7 +58,7 @@ class Hints:
 
     video_column: str | None = None
     caption_column: str | None = None
-    videos: Path | None = None  # Where the files that a table names are.
+    videos: Path | None = None  # The folder that holds the files that a table names.
     encoding: str | None = None  # The encoding of text files that are not Unicode.
     sidecars: bool = False  # Ignore tables and dataset files.
     caption_lines: bool = False  # Each line of a caption is a caption of its own.
@@ -84,5 +84,5 @@ class Entry(NamedTuple):
 
 
 def storable(text: str) -> str:
-    """Replaces the lone surrogates that JSON and file names admit and UTF-8 does not."""
+    """Replaces lone surrogates, which JSON and file names allow but UTF-8 does not."""
     return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Reads the files in which other trainers list a job's folders."""
+"""Reads "dataset files": other trainers' configuration files, which list their data folders."""
 
 import json
 import os
@@ -22,8 +22,8 @@ _SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 8
 _MAX_SECTIONS = 10_000
-_MAX_YAML_VALUES = 200_000  # Aliases can make a small file a vast tree.
-# The TOML parser's memory grows with the square of the number of a dotted key's parts.
+_MAX_YAML_VALUES = 200_000  # YAML aliases can expand a small file into a huge tree.
+# The TOML parser's memory use is quadratic in the number of parts of a dotted key.
 _MAX_KEY_PARTS = 16
 _LONG_TOML_KEY = re.compile(
     r"""(?:^|[\[{,])[ \t]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+)"""
@@ -37,7 +37,7 @@ class _Dialect(NamedTuple):
     suffixes: frozenset[str] = MEDIA_SUFFIXES
 
 
-# Each key that names a dataset's folder or table, and how its trainer reads that place.
+# The keys that name a folder or table in other trainers, and how each trainer searches it.
 _PLACES = {
     "video_directory": _Dialect(suffixes=VIDEO_SUFFIXES | {".gif"}),  # musubi-tuner
     "image_directory": _Dialect(suffixes=IMAGE_SUFFIXES),
@@ -54,7 +54,7 @@ _PLACE_NAMES = re.compile(
 )
 _TRIGGER_KEYS = ("caption_prefix", "trigger_word", "id_token")
 _FALLBACK_CAPTION_KEYS = ("class_tokens", "default_caption", "instance_prompt")
-# These keys say how to cut and augment clips, which DSV's own options decide instead.
+# These keys say how to cut and augment clips. DSV ignores them and uses its own options.
 _UNUSED_KEYS = (
     *("resolution", "resolutions", "video_resolution_buckets", "image_resolution_buckets"),
     *("target_frames", "frame_buckets", "num_frames", "frame_extraction", "max_frames"),
@@ -98,7 +98,7 @@ def read_dataset_file(path: Path, text: TextReader) -> DatasetFile | None:
         content = text.read(path)
         document = _parse(path, content) if _PLACE_NAMES.search(content) else None
     except UsageError:
-        if suffix == ".json":  # Far more likely a table, whose reader will say what is wrong.
+        if suffix == ".json":  # It is probably a table, whose reader reports the error.
             return None
         raise
     found = list(_sections(document, "", {}, iter(range(_MAX_SECTIONS))))
@@ -133,7 +133,7 @@ def _parse(path: Path, content: str) -> object:
 
 
 def _check_expanded_size(path: Path, root: object) -> None:
-    """Walks YAML's nodes. A mapping's value is a list of pairs of nodes."""
+    """Raises UsageError if expanding the YAML aliases would give too many values."""
     waiting, count = [root], 0
     while waiting:
         node = waiting.pop()
@@ -152,8 +152,8 @@ def _sections(
 ) -> Iterator[tuple[str, Keys]]:
     """Yields each mapping that names a folder or a table.
 
-    It yields the key that names the place, and the mapping's settings including inherited ones.
-    The key is empty for an item of a list of datasets that names no place.
+    Each result is the key that holds the path, and the mapping's settings, including inherited
+    ones. The key is empty for a listed dataset that has no path.
     """
     if depth > _MAX_DEPTH or not isinstance(node, dict | list) or next(budget, None) is None:
         return
@@ -167,7 +167,7 @@ def _sections(
         inherited = {**inherited, **{fold(str(key)): value for key, value in general.items()}}
     keys = {**inherited, **own}
     places = [key for key in _PLACES if isinstance(own.get(key), str) and own[key].strip()]
-    # diffusion-pipe's [[directory]], and OneTrainer's concepts.
+    # diffusion-pipe's [[directory]] and OneTrainer's concepts use the generic key "path".
     if isinstance(own.get("path"), str) and (
         name == "directory" or "include_subdirectories" in own
     ):
@@ -196,7 +196,7 @@ def _subset(file: Path, place: str, keys: Keys) -> Subset:
         repeats = 1 if written is None else read_repeats(written)
     except CellError as error:
         raise UsageError(f"{file}: the {error}") from None
-    # SimpleTuner counts the repeats after the first time.
+    # SimpleTuner counts only the extra uses, so its 0 means that a file is used once.
     repeats += place == "instance_data_dir" and written is not None
     suffix, masks = first("caption_extension", "caption_ext"), first("mask_path")
     is_validation = keys.get("dataset_type") == "eval" or keys.get("type") == "VALIDATION"
@@ -214,7 +214,7 @@ def _subset(file: Path, place: str, keys: Keys) -> Subset:
 
 
 def _locate(file: Path, key: str, written: str) -> Path:
-    """The path may be another machine's, so this also tries each ending of it beside `file`."""
+    """Finds a path. It may be another machine's, so its last parts are tried beside `file`."""
     slashed = os.path.expanduser(written.strip().replace("\\", "/"))
     parts = PurePosixPath(slashed).parts
     exact = [file.parent / slashed, Path(slashed)]

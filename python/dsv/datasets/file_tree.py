@@ -1,4 +1,4 @@
-"""The files of a dataset, found despite letter case, Windows paths and a change of machine."""
+"""Finds a dataset's files, even if their paths have the wrong case or come from another machine."""
 
 import os
 import re
@@ -22,7 +22,7 @@ CREATE INDEX by_stem ON files (stem, folder) WHERE is_media;
 
 
 def fold(name: str) -> str:
-    """Equal for names that differ only in case, or in how Unicode spells them."""
+    """Returns a form of `name` that ignores letter case and Unicode normalisation."""
     return unicodedata.normalize("NFKC", name).casefold()
 
 
@@ -39,7 +39,7 @@ class FileTree:
         self._database = scratch_database(self)
         self._database.executescript(_SCHEMA)
         self._numbers: dict[Path, int] = {}
-        self._listed: list[tuple[Path, list[str]]] = []  # With the subfolders.
+        self._listed: list[tuple[Path, list[str]]] = []  # Each folder, with its subfolders' names.
 
     @cached_property
     def folders(self) -> list[Path]:
@@ -59,13 +59,13 @@ class FileTree:
         return self._listed[self._number(folder)][1]
 
     def files(self, folder: Path, *, media: bool) -> Iterator[Path]:
-        """A folder's videos and images, or else its other files, sorted."""
+        """Returns a folder's videos and images if `media` is true, or else its other files."""
         query = "SELECT name FROM files WHERE folder = ? AND is_media = ? ORDER BY name"
         rows = self._database.execute(query, (self._number(folder), media))
         return (folder / os.fsdecode(name) for (name,) in rows)
 
     def unpaired_files(self, folder: Path) -> Iterator[Path]:
-        """Returns the files that are neither media nor named after media, as captions are."""
+        """Returns the files that are not videos or images, and are not named after one."""
         query = """SELECT name FROM files AS other WHERE folder = ? AND NOT is_media
             AND NOT EXISTS (SELECT 1 FROM files INDEXED BY by_stem
                 WHERE is_media AND stem = other.stem AND folder = other.folder)
@@ -76,7 +76,7 @@ class FileTree:
         return (folder / os.fsdecode(name) for (name,) in rows)
 
     def name(self, path: Path) -> str:
-        """What the manifest calls a file."""
+        """Returns the name that the manifest uses for a file."""
         return os.fsencode(str(path).removeprefix(self._prefix)).decode(errors="backslashreplace")
 
     def child(self, folder: Path, *names: str) -> Path | None:
@@ -102,9 +102,9 @@ class FileTree:
         return sorted(parent / name for parent, name in found if parent in within)
 
     def find(self, written: str, folder: Path) -> Path:
-        """The file, or folder of frames, that a table in `folder` means.
+        """Returns the file, or folder of frames, for a path written in a table in `folder`.
 
-        Raises UnusableSourceError if unsure.
+        Raises UnusableSourceError if there is no match, or more than one.
         """
         if _URL.match(written):
             raise UnusableSourceError("it is a URL; download it and give its path")
@@ -131,7 +131,7 @@ class FileTree:
         raise UnusableSourceError("no such file")
 
     def _fit(self, written: Sequence[str], rooted: bool, path: Path) -> int:
-        """Counts the trailing parts that agree, or returns 0 if `written` may mean another file."""
+        """Counts the trailing path parts that match, or returns 0 if the two paths conflict."""
         wanted = written[:-1]
         actual = PurePosixPath(fold(str(path.parent.relative_to(self.root)))).parts
         shared = min(len(wanted), len(actual))

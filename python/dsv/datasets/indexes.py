@@ -31,7 +31,7 @@ FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 _CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
 _MERGE_LIST = "merge.txt"
 CAPTION_MAP = "captions.json"
-# Where a folder has several, they describe the same files; the first is taken.
+# The usual names of an index. If a folder has several, only the first in this order is read.
 _KNOWN_NAMES = (
     *("videos2caption.json", _MERGE_LIST),
     *(f"metadata.{suffix}" for suffix in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx")),
@@ -46,7 +46,7 @@ class Index(NamedTuple):
 
 
 class IndexReader:
-    """If a file looks like an index but cannot be read as one, `doubts` keeps the reason."""
+    """Reads indexes. `doubts` holds the errors of files that only look like indexes."""
 
     def __init__(self, tree: FileTree, text: TextReader, sidecars: Sidecars, hints: Hints) -> None:
         self._tree = tree
@@ -58,8 +58,9 @@ class IndexReader:
         self.prompt_files: list[Path] = []
 
     def find(self, folder: Path) -> list[Index]:
-        """Returns a folder's index. If that is in shards or splits, the training split is first."""
-        # video.txt beside video.mp4 is its caption, and 000.parquet beside 000.tar its details.
+        """Returns the files of a folder's index, with the training split first."""
+        # video.txt beside video.mp4 is a caption, and 000.parquet beside 000.tar is a shard's
+        # metadata. Neither is an index.
         others = {
             fold(path.name): path
             for path in self._tree.unpaired_files(folder)
@@ -68,7 +69,7 @@ class IndexReader:
             and not fold(path.name).endswith(".info.json")
         }
         if not self._tree.child(folder, *_CAPTION_LISTS):
-            others.pop("images.txt", None)  # COLMAP and others mean something else by it.
+            others.pop("images.txt", None)  # COLMAP and other tools use this name for other data.
         for name in _KNOWN_NAMES:
             if known := others.pop(name, None):
                 try:
@@ -111,7 +112,7 @@ class IndexReader:
         return sorted(indexes, key=lambda index: index.split != "train")
 
     def entries(self, path: Path) -> DiskList[Entry]:
-        """Raises UsageError if the file is malformed, or its columns cannot be told."""
+        """Returns an index's rows. Raises UsageError if it is malformed or has unclear columns."""
         if path not in self._entries:
             if fold(path.name) in FILE_LISTS:
                 self._entries[path] = DiskList(self._parallel_lists(path))
@@ -122,7 +123,7 @@ class IndexReader:
         return self._entries[path]
 
     def better_file_column(self, path: Path, exists: Callable[[str], bool]) -> str | None:
-        """Another column of a table, if that names more of the files that exist."""
+        """Returns another column of the table, if that column names more existing files."""
         tables = [] if fold(path.name) in (*FILE_LISTS, _MERGE_LIST) else self._open(path)
         return next(
             filter(None, (better_file_column(t, self._hints, exists) for t in tables)), None
@@ -147,7 +148,7 @@ class IndexReader:
         return [line.strip() for line in self._text.read(path).removesuffix("\n").split("\n")]
 
     def _parallel_lists(self, path: Path) -> list[Entry]:
-        # Explorer's "Copy as path" adds the quotation marks.
+        # "Copy as path" in Windows Explorer adds quotation marks.
         files = [line.strip('"') for line in self._lines(path)]
         named = list(filter(None, files))
         partner = self._tree.child(path.parent, *_CAPTION_LISTS)
@@ -158,7 +159,7 @@ class IndexReader:
         written = list(filter(None, captions))
         if len(written) == len(named):
             return [Entry(file, [text]) for file, text in zip(named, written, strict=True)]
-        # Blank lines now stand for missing captions, so lines must match one for one.
+        # The counts differ, so a blank line must mean a missing caption. Match the files by line.
         pairs = [(file, text) for file, text in zip(files, captions, strict=False) if file]
         if len(pairs) != len(named) or sum(bool(text) for _, text in pairs) != len(written):
             raise UsageError(
@@ -180,7 +181,7 @@ class IndexReader:
 
 
 def _may_hold_prompts(path: Path) -> bool:
-    """Trainers keep the prompts that they sample in a table of such a name."""
+    """Returns whether the name suggests a table of sampling prompts, and not of training data."""
     return splits.split_in(path.stem) == "validation" or bool(_PROMPTS_NAME.search(fold(path.stem)))
 
 

@@ -16,7 +16,7 @@ from dsv.spool import DiskSet
 def read_dataset(source: Path, hints: Hints) -> Dataset:
     """Reads a folder, an index, a dataset file, a shard or one video.
 
-    Raises UsageError rather than guess at captions.
+    Raises UsageError if it is unclear which captions belong to which files.
     """
     source = Path(os.path.abspath(source))
     if not source.exists():

@@ -1,7 +1,8 @@
 """A program that reads one spreadsheet, and writes its visible sheets to stdout as a pickle.
 
-The reader allocates every cell up to the farthest one and aborts if it cannot, so it runs in a
-process of its own, under limits. It imports nothing from this package, in order to start quickly.
+The spreadsheet library allocates every cell up to the farthest used one, and aborts if memory runs
+out. So it runs in this separate process, with limits on memory and CPU time. The program imports
+nothing from this package, in order to start quickly.
 """
 
 import pickle

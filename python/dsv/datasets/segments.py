@@ -1,4 +1,4 @@
-"""Reads from a table's row which part of its file is meant."""
+"""Reads the time range and the crop that a table's row gives for its file."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _UNIT_WORDS = {
 }
 _START = re.compile(r"(?:clip|segment|shot|scene)?(.*?)(?:start|begin)(.*)")
 _END = re.compile(r"(?:clip|segment|shot|scene)?(.*?)(?:end|stop)(.*)")
-# These columns hold both ends, in the unit given here.
+# Each of these columns holds both a start and an end. The value is the column's unit.
 _RANGES = {"cut": "frames", "framerange": "frames", "timestamp": "seconds"} | {
     "timestamps": "seconds",
     "timerange": "seconds",
@@ -42,7 +42,7 @@ class TimeColumns(NamedTuple):
     length: str | None = None
 
     def segments(self, row: Cells) -> list[Segment | None]:
-        """Most rows give one, but a row may list several."""
+        """Returns the row's time ranges, usually just one. None means the whole file."""
         return [self._segment(*ends) for ends in self._ends(row)]
 
     def _segment(self, start: object, end: object, length: object) -> Segment | None:
@@ -67,7 +67,7 @@ class TimeColumns(NamedTuple):
         """The start, the end and the length of each of the row's segments, as written."""
         first = cells.structure(row.get(self.start))
         if self.start in _RANGES:
-            if not isinstance(first, list) or not first:  # Such as the date that a row was made on.
+            if not isinstance(first, list) or not first:  # The cell may be a date, for example.
                 return [(None, None, None)]
             pairs = first if isinstance(first[0], list | tuple) else [first]
             if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
@@ -107,7 +107,7 @@ def time_columns(
         length = "duration" if unit != "frames" and unit not in ends else None
         found.append(TimeColumns(unit, start, ends.get(unit), length if length in names else None))
     found = [c for c in found if any(c.holds(lambda _: True, row) for row in rows())] or found
-    # Frames are exact, and a unit that the header names is better than none.
+    # Prefer columns of frames, which are exact, and then columns whose header names a unit.
     columns = min(found, key=lambda c: (c.unit != "frames", c.unit == ""), default=None)
     if columns is None or columns.unit:
         return columns

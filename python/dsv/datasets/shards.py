@@ -17,7 +17,7 @@ PACKED_SUFFIXES = (".zip", ".7z", ".rar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.x
 
 
 def read_shard(path: Path, sidecars: Sidecars) -> Iterator[tuple[Entry, TarMember | None]]:
-    """Yields each video or image with its mask. An unusable shard raises before the first."""
+    """Yields each video or image with its mask. A bad shard raises before anything is yielded."""
     import tarfile  # Slow to import, and seldom needed.
 
     try:

@@ -17,7 +17,7 @@ _SUFFIXES = (
     *(".txt", ".txt.txt", ".caption", ".cap", ".text", ".prompt"),
     *(".caption.txt", ".prompt.txt", ".text.txt", ".json", ".caption.json"),
 )
-# WebDataset names a sample's files KEY.FIELD.SUFFIX, also once they are unpacked.
+# WebDataset names a sample's files KEY.FIELD.SUFFIX, and unpacked shards keep those names.
 _MEDIA_FIELD = re.compile(r"(?<=.)\.(?:video|image|img|clip|rgb)$", re.IGNORECASE)
 
 
@@ -37,7 +37,7 @@ class Sidecars:
         )
 
     def names(self, name: str, stem: str | None = None) -> list[str]:
-        """The names that a file's caption may have, best first. Files may share a stem."""
+        """Returns the possible names of a file's caption file, in order of preference."""
         stem = stem or os.path.splitext(name)[0]
         starts = dict.fromkeys((name, stem, without_media_field(stem)))
         return [start + suffix for suffix in self._suffixes for start in starts]
@@ -48,10 +48,10 @@ class Sidecars:
     def of_frames(self, folder: Path) -> Path | None:
         """The caption beside a folder of frames, or in it."""
         names = self.names(folder.name, folder.name)
-        # The folder above the dataset may be anybody's.
+        # Do not look above the dataset's root, where the files may be unrelated.
         beside = self._tree.child(folder.parent, *names) if folder != self._tree.root else None
         if beside and beside.suffix.lower() == ".json" and not self._has_caption(beside):
-            beside = None  # train.json beside train/
+            beside = None  # For example, train.json beside train/ is a table, not a caption.
         return beside or self._tree.child(folder, f"{folder.name}.txt", "caption.txt", "prompt.txt")
 
     def any_under(self, folder: Path) -> bool:
@@ -60,7 +60,7 @@ class Sidecars:
         return any(map(self.find, files))
 
     def read(self, sidecar: Path, data: bytes | None = None) -> list[str]:
-        """Raises UsageError."""
+        """Returns the captions in a caption file. Raises UsageError if it cannot be read."""
         text = self._text.read(sidecar) if data is None else self._text.decode(sidecar, data)
         if sidecar.suffix.lower() != ".json":
             return [text]
@@ -69,7 +69,7 @@ class Sidecars:
             if isinstance(value, dict):
                 row = {cells.plain(key): cell for key, cell in value.items()}
                 value = next(filter(cells.is_filled, map(row.get, self._keys)), None)
-            elif not isinstance(value, str):  # Boxes, key points and the like.
+            elif not isinstance(value, str):  # Skip annotations such as boxes and key points.
                 continue
             try:
                 captions += cells.texts(value)

@@ -22,7 +22,7 @@ class SourceList:
         self.any_captioned = False
 
     def add(self, source: Source, trigger: str = "") -> None:
-        """`trigger` is the one that a dataset file gives."""
+        """Adds a source. `trigger` is a trigger word from another trainer's dataset file."""
         if source.repeats == 0:
             self._dataset.skip(source.name, "is to be repeated 0 times")
             return
@@ -80,7 +80,7 @@ class SourceList:
 
 
 def with_trigger(caption: str, trigger: str) -> str:
-    """Puts the trigger word in place of [trigger], or else first, unless the caption has it."""
+    """Replaces [trigger] with the trigger word, or prepends the word if the caption lacks it."""
     if not trigger:
         return caption
     if _TRIGGER_PLACE in caption:

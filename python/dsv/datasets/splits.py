@@ -1,4 +1,4 @@
-"""Tells from a folder's or a table's name which split it holds."""
+"""Infers the split (train, validation or test) from a folder's or a table's name."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def _split_called(word: str) -> Split | None:
 
 
 def split_labelled(label: str) -> Split | None:
-    """Reads a label such as `Held-out`, `val_seen` or `Test set 2`. `test-dev` is ambiguous."""
+    """Reads a label such as `Held-out` or `val_seen`. An ambiguous `test-dev` gives None."""
     words = re.findall(r"[^\W\d_]+", fold(label))
     named = {_SPLITS[word] for word in words if word in _SPLITS}
     if len(named) == 1 and words[0] in _SPLITS:
@@ -37,12 +37,12 @@ def split_in(name: str) -> Split | None:
 
 
 def family(name: str) -> str:
-    """Equal for the splits and shards of one set: train-00001.csv and val-00000.csv."""
+    """Strips split names and numbers, so that train-00001 and val-00000 give the same result."""
     return re.sub(r"[\d\W_]+", "", _WORD.sub("", fold(name)))
 
 
 def splits_among(names: Iterable[str]) -> dict[str, Split]:
-    """Finds the splits among sibling names. `test_drive` is one only beside `train_drive`."""
+    """Finds splits among sibling names. `test_drive` counts only if `train_drive` also exists."""
     named = {name: split for name in names if (split := split_in(name))}
     trained = {family(name) for name, split in named.items() if split == "train"}
     others = {family(name) for name, split in named.items() if split != "train"}

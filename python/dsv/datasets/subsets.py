@@ -1,4 +1,4 @@
-"""Finds the sources of one folder, table, shard or file."""
+"""Finds the videos and images, with their captions, in one folder, table, shard or file."""
 
 import os
 from functools import cache, cached_property
@@ -48,7 +48,7 @@ class Reading(NamedTuple):
     hints: Hints
     dataset: Dataset
     sources: SourceList
-    seen: DiskSet  # The paths of the files, and folders of frames, that are accounted for.
+    seen: DiskSet  # The files and frame folders that have already been added or skipped.
 
 
 class SubsetReader:
@@ -113,7 +113,7 @@ class SubsetReader:
 
     @cached_property
     def _frame_folders(self) -> dict[Path, Path | None]:
-        """Each folder of frames, and its caption file."""
+        """Maps each folder of frames to its caption file, if it has one."""
         found = {}
         for folder in self._tree.folders:
             caption = self._sidecars.of_frames(folder)
@@ -122,7 +122,7 @@ class SubsetReader:
         return found
 
     def _count_frames(self, folder: Path) -> int:
-        """Counts a folder's frames. It gives 0 unless all are numbered, uncaptioned images."""
+        """Counts a folder's frames. Returns 0 unless all are numbered images without captions."""
         if self._tree.child(folder, *FILE_LISTS):
             return 0
         paths = []
@@ -267,7 +267,7 @@ class SubsetReader:
         return f"{reason}, and is not used"
 
     def _split_of(self, path: Path, by_name: bool = False) -> Split | None:
-        """The split that its outermost folder names, or with `by_name` that its own name does."""
+        """Returns the split that the path's folders name or, if `by_name`, its file name."""
         folder = path.parent
         if not folder.is_relative_to(self._tree.root):
             return None

@@ -14,7 +14,7 @@ from dsv.datasets.splits import split_labelled
 from dsv.errors import UsageError
 from dsv.media.storage import StoredFile
 
-# These are spelt as `plain` leaves them. A row's file is in the first of these that it fills.
+# Column names, normalised by `plain`. A row's file is in the first of these that is not empty.
 _FILE_COLUMNS = (
     *("filename", "video", "videopath", "filepath", "path", "file"),
     *("imagepath", "image", "mediapath", "videoid"),
@@ -25,11 +25,11 @@ _REPEAT_COLUMNS = ("repeats", "numrepeats")
 MAX_TITLE_ROWS = 50
 _ROWS_TRIED = 200
 NAMES_NO_FILE = "the row names no file"
-_WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # An id that went through a column of floats.
+_WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # An integer id that was saved as a float.
 
 
 class NotATableError(UsageError):
-    """The file is sound, but is no list of rows."""
+    """The file is valid, but does not hold a list of rows."""
 
 
 class Row(NamedTuple):
@@ -41,7 +41,7 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     path: Path
     names: list[str]
-    rows: Callable[[], Iterator[Row]]  # Each call starts again.
+    rows: Callable[[], Iterator[Row]]  # Each call starts from the first row.
 
 
 class Embedded(NamedTuple):
@@ -58,7 +58,7 @@ def file_columns(names: Iterable[str], hints: Hints) -> list[str]:
 
 
 def likeness_to_header(row: Sequence[str], hints: Hints) -> tuple[bool, bool, int]:
-    """A score that is greater for the header than for a title above it."""
+    """Scores how much a row looks like the header, as opposed to a title above the header."""
     names = [name for name in map(plain, row) if name]
     captions = {*CAPTION_COLUMNS, plain(hints.caption_column or "name")}
     return bool(file_columns(names, hints)), not captions.isdisjoint(names), len(names)
@@ -71,13 +71,13 @@ def is_blank_or_header(row: Sequence[object], names: list[str]) -> bool:
 
 
 def read_entries(table: Table, hints: Hints) -> Iterator[Entry]:
-    """Raises UsageError if the table is malformed, or its columns cannot be told."""
+    """Returns a table's entries. Raises UsageError if it is malformed or has unclear columns."""
     reader = _RowReader(table, hints)
     return chain.from_iterable(map(reader.entries, table.rows()))
 
 
 def better_file_column(table: Table, hints: Hints, exists: Callable[[str], bool]) -> str | None:
-    """A column that names more existing files than the one that is read, in the first rows."""
+    """Returns a column whose first rows name more existing files than the chosen column's do."""
     rows = [row.cells for row in islice(table.rows(), _ROWS_TRIED)]
 
     def count_files(names: Sequence[str]) -> int:
@@ -103,12 +103,12 @@ class _RowReader:
         self._times = (
             None if hints.whole_files else time_columns(table.path, names, rows, hints.time_unit)
         )
-        # One caption may well be a quotation, but not every one of several.
+        # Quotation marks around every caption are taken to be formatting, and are removed.
         captions = (str(cell) for row in rows() if is_filled(cell := row.get(self._caption or "")))
         self._all_quoted = all(re.fullmatch(r'\s*"[^"]*"\s*', caption) for caption in captions)
 
     def entries(self, row: Row) -> list[Entry]:
-        """One entry, or one for each segment that the row lists."""
+        """Returns one entry for each time range in the row, or one for the whole file."""
         place = f"{self._path.name}, {row.place}"
         cell = _first(row.cells, self._files)
         if cell is None:
@@ -170,7 +170,7 @@ def read_repeats(cell: object) -> int:
 def _read_split(cell: object) -> Split:
     if split := split_labelled(str(cell)):
         return split
-    # An unknown label may mean held out, and training on such a clip cannot be undone.
+    # An unknown label may mean "held out", so it is not safe to assume that it means training.
     raise CellError(
         f"split is {cell!r}; allowed: train, validation, test, or any with --ignore-splits"
     )

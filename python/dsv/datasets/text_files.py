@@ -1,4 +1,4 @@
-"""Reads text however an editor or a spreadsheet saved it."""
+"""Reads text files in any encoding, and with any line endings, that common editors write."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,20 +13,21 @@ _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 # Windows saves Western, Chinese, Japanese and Korean text in these. Other alphabets' code pages are
 # left out, because a short caption in Windows-1252 would often be taken for one of them.
 _CODE_PAGES = ("cp1252", "gb18030", "big5", "cp932", "cp949")
-# Western captions score about 0.01 to 0.1 in Windows-1252, and Cyrillic or Greek ones far less.
+# chardet gives Western captions a confidence of about 0.01 to 0.1 for Windows-1252, and Cyrillic or
+# Greek captions far less.
 _LEAST_CONFIDENCE = 0.005
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 class TextReader:
-    """Files that are not Unicode are in `encoding`. If that is None, `on_guess` hears the guess."""
+    """Reads non-Unicode files in `encoding`. If that is None, it guesses and calls `on_guess`."""
 
     def __init__(self, encoding: str | None, on_guess: Callable[[Path, str], None]) -> None:
         self._encoding = encoding
         self._on_guess = on_guess
 
     def read(self, path: Path) -> str:
-        """Lines end in "\\n". Raises UsageError."""
+        """Returns the text with Unix line endings. Raises UsageError if it cannot be read."""
         try:
             return self.decode(path, path.read_bytes())
         except OSError as error:
@@ -44,7 +45,7 @@ class TextReader:
         )
         found = guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else None
         try:
-            # Python's codec "undefined" refuses all bytes, as is right for binary data.
+            # Python's "undefined" codec always raises, so binary data is refused below.
             content = data.decode(found or self._encoding or "undefined")
         except UnicodeError:
             line = re.split("[\0\ufffd]", data.decode(errors="replace"))[0].count("\n") + 1
@@ -61,5 +62,5 @@ class TextReader:
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """The lines with their endings. StringIO would make a copy of a large table."""
+    """Yields the lines with their endings. Unlike StringIO, this does not copy the whole text."""
     return (match[0] for match in _LINE.finditer(text))

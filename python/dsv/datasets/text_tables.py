@@ -1,4 +1,4 @@
-"""Opens CSV and its kin, JSON and JSON Lines."""
+"""Opens tables in CSV and other delimited formats, JSON and JSON Lines."""
 
 import csv
 import re
@@ -38,7 +38,7 @@ def open_delimited(path: Path, text: str, hints: Hints) -> Table:
 
     def rows() -> Iterator[Row]:
         lines = islice(lines_of(text), title_lines + 1, None)
-        # Leniency would let one stray quotation mark swallow the rows after it.
+        # Without `strict`, one stray quotation mark would merge all the later rows into one cell.
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
         while True:
             line = title_lines + reader.line_num + 2
@@ -107,7 +107,7 @@ def _keyed_row(file: str, value: object, hints: Hints) -> dict[str, object]:
 
 
 def _nested_rows(document: dict[str, Any]) -> list[Any]:
-    """A list of rows under some key, beside facts about the dataset; or one for each split."""
+    """Returns the rows inside a JSON object that holds one list of rows, or one for each split."""
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     if len(lists) == 1:
         return next(iter(lists.values()))
@@ -116,7 +116,7 @@ def _nested_rows(document: dict[str, Any]) -> list[Any]:
     return [
         {"split": key} | row
         for key, rows in lists.items()
-        # Rows like the others' under an unknown name are reported, not passed over.
+        # Similar rows under an unknown key are kept, so that the user is told about them.
         if split_labelled(key) or (rows and isinstance(rows[0], dict) and set(rows[0]) == columns)
         for row in rows
         if isinstance(row, dict)
@@ -124,7 +124,7 @@ def _nested_rows(document: dict[str, Any]) -> list[Any]:
 
 
 def standard_json(path: Path, text: str) -> bytes:
-    """Rewrites what Python and people put in JSON: NaN, comments, raw line breaks, last commas."""
+    """Converts loose JSON (NaN, comments, raw line breaks, trailing commas) to standard JSON."""
     depth = 0
 
     def rewrite(match: re.Match[str]) -> str:
@@ -142,7 +142,7 @@ def standard_json(path: Path, text: str) -> bytes:
 
 
 def json_values(path: Path, data: bytes) -> Iterator[Any]:
-    """The elements of a list, or the values of JSON Lines, whatever the file's suffix is."""
+    """Yields the elements of a JSON list, or the values of JSON Lines, whatever the suffix."""
     count = 0
     try:
         prefix = "item" if data.startswith(b"[") else ""

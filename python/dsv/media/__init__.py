@@ -37,7 +37,7 @@ class Sound(NamedTuple):
 
 
 class Box(NamedTuple):
-    """In the pixels of the upright picture. Right and bottom are one past the last."""
+    """A rectangle in the pixels of the displayed picture. `right` and `bottom` are exclusive."""
 
     left: int
     top: int
@@ -53,7 +53,7 @@ class Segment(NamedTuple):
 
     unit: TimeUnit
     start: float
-    end: float  # Left out; infinite for the video's own end.
+    end: float  # Exclusive. It is infinite if the segment runs to the video's end.
 
 
 class View(NamedTuple):
@@ -61,17 +61,17 @@ class View(NamedTuple):
 
     segment: Segment | None = None
     crop: Box | None = None
-    background: str = "white"  # Shows where a picture is transparent.
+    background: str = "white"  # The colour that replaces transparency.
     folder_fps: float = 16  # A folder of frames has no rate of its own.
 
 
 class Frame(NamedTuple):
-    """A decoded frame. Scaling is put off, since many frames are never used."""
+    """A decoded frame. It is scaled only when `render` is called, since many are never used."""
 
     number: int
     seconds: float  # Since frame 0.
     size: Size  # As displayed.
     render: Callable[[Size], Pixels]  # Upright, scaled to cover the size and cropped centrally.
     damaged: bool = False  # It, or a frame that it is predicted from, failed to decode.
-    origin: float = 0  # The time of frame 0 on the file's own clock, which its sound shares.
+    origin: float = 0  # The timestamp of frame 0, in seconds, for aligning the sound.
     stated_fps: float | None = None  # The rate that the file claims, which may be wrong.

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from dsv.media import Frame, Pixels, Size
 
-# In levels of 255. Bars are at 16 where a video's range was converted wrongly.
+# Brightness thresholds, out of 255. A wrongly converted colour range leaves bars at 16.
 _BLACK = 24
 _LIT = 36
 _MOST_BAR_SPREAD = 5
-_BLACK_SHARE_OF_BAR = 0.95  # A bar may bear a logo.
+_BLACK_SHARE_OF_BAR = 0.95  # A bar may contain a logo.
 _LIT_SHARE_OF_EDGE = 0.6
 _EDGE_LINES = 3  # Scaling and compression blur a bar's edge over this many lines.
 _THINNEST_BAR = 0.015
@@ -34,7 +34,7 @@ class Bars(NamedTuple):
 
 
 class BarFinder:
-    """Looks at frames of one size. A bar must be black in all of them."""
+    """Finds bars in frames of one size. A bar must be black in all the frames."""
 
     def __init__(self) -> None:
         self._peak: NDArray[np.uint8] | None = None
@@ -64,7 +64,10 @@ def _black_lines(peak: NDArray[np.uint8]) -> tuple[int, int]:
 def _shares(
     lines: tuple[int, int], peak: NDArray[np.uint8], picture: NDArray[np.uint8]
 ) -> tuple[float, float]:
-    """Bars come in pairs, are flat and end in a straight edge, unlike a dark scene or backdrop."""
+    """Returns two bars' relative heights, or zeros if the black may be only a dark scene.
+
+    Unlike a dark scene or backdrop, bars come in pairs, are uniform and have a straight edge.
+    """
     side = len(peak)
     if min(lines) < max(_THINNEST_BAR * side, max(lines) / 2):
         return 0, 0
@@ -77,7 +80,7 @@ def _shares(
 
 
 def find_bars(frames: Iterable[Frame]) -> Bars | None:
-    """Looks at a sample of a source's first frames, whole."""
+    """Finds bars in a sample of a video's early frames."""
     finder, size = BarFinder(), None
     sound = (frame for frame in frames if not frame.damaged)
     for frame in islice(sound, 0, _SEARCHED_FRAMES, _SEARCH_STRIDE):

@@ -16,8 +16,9 @@ from dsv.media import Pixels
 # Codes of ITU-T H.273.
 _BT709, _LINEAR, _SRGB, _PQ, _HLG = 1, 8, 13, 16, 18
 _WIDE_PRIMARIES = (_BT2020, _DCI_P3, _DISPLAY_P3) = (9, 11, 12)
-# FFmpeg's conversion clips at reference white (0.58 in PQ, 0.75 in HLG), and its own tone mapping
-# leaves white a mid grey. These curves keep all up to the midtones, and roll the rest off below it.
+# FFmpeg's conversion clips at reference white (0.58 in PQ, 0.75 in HLG), and its tone mapping turns
+# white into mid grey. These curves leave shadows and midtones unchanged, and compress the
+# highlights to fit under reference white.
 _HIGHLIGHT_CURVES = {
     _PQ: "0/0 0.24/0.24 0.48/0.48 0.58/0.548 0.75/0.578 1/0.584",
     _HLG: "0/0 0.29/0.29 0.58/0.58 0.75/0.695 1/0.754",
@@ -32,7 +33,7 @@ class ColourSpace(NamedTuple):
 
 
 def space_to_convert(primaries: int, transfer: int) -> ColourSpace | None:
-    """None if pixels with these tags can be taken as sRGB."""
+    """Returns the colour space to convert from, or None if the pixels can be treated as sRGB."""
     if transfer in _HIGHLIGHT_CURVES:
         known = primaries in (_BT709, *_WIDE_PRIMARIES)
         return ColourSpace(primaries if known else _BT2020, transfer)
@@ -42,7 +43,7 @@ def space_to_convert(primaries: int, transfer: int) -> ColourSpace | None:
 
 
 def convert(signal: NDArray[np.uint16], space: ColourSpace) -> Pixels:
-    """From [height, width, 3] in 16 bits."""
+    """Converts 16-bit pixels, [height, width, 3], from `space` to 8-bit sRGB."""
     flat = signal.reshape(-1, 3)
     padded = np.pad(flat, ((0, -len(flat) % _TILE_SIDE**2), (0, 0)))
     tiles = []
@@ -58,7 +59,7 @@ def convert(signal: NDArray[np.uint16], space: ColourSpace) -> Pixels:
 
 @cache
 def _converter(space: ColourSpace) -> av.filter.Graph:
-    """FFmpeg takes seconds to set one up, so one serves every file, in tiles of a fixed size."""
+    """Returns a converter for fixed-size tiles. Building one takes seconds, so files share it."""
     graph = av.filter.Graph()
     source = graph.add_buffer(
         width=_TILE_SIDE,
@@ -78,7 +79,7 @@ def _converter(space: ColourSpace) -> av.filter.Graph:
 
 
 def apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """From L, RGB or CMYK, to RGB."""
+    """Converts an L, RGB or CMYK image to sRGB, using its ICC profile if it has one."""
     transform = _profile_transform(profile, image.mode) if profile else None
     return transform.apply(image) if transform else image.convert("RGB")
 
@@ -94,4 +95,4 @@ def _profile_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform 
             flags=ImageCms.Flags.NOCACHE,  # Threads share the transform.
         )
     except ImageCms.PyCMSError:
-        return None  # Viewers, too, pass over a profile that is damaged or of another mode.
+        return None  # Like image viewers, ignore a damaged or mismatched profile.

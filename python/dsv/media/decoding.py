@@ -1,4 +1,4 @@
-"""From a video stream's packets to its frames, with damage marked and fields woven."""
+"""Decodes a video stream's packets into frames, marks the damaged ones, and deinterlaces."""
 
 import heapq
 from collections import deque
@@ -15,9 +15,9 @@ from dsv.media.image import MAX_PIXELS
 
 # FFmpeg's own decoders for these leave the alpha plane out.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-# In these, a packet is a frame and bears its time, so frames can be counted without decoding.
+# In these containers a packet is one timestamped frame, so frames can be counted without decoding.
 _COUNTABLE_FORMATS = ("mov", "matroska")
-# These may stamp frames in the order of decoding, which B-frames make differ from that of display.
+# These containers may timestamp frames in decoding order, which is wrong if there are B-frames.
 _MISSTAMPING_FORMATS = ("avi", "mxf")
 _MAX_REORDERED_FRAMES = 16
 
@@ -30,7 +30,7 @@ class Decoded(NamedTuple):
 
 
 class Decoder:
-    """`skipped` and `first_pts` describe the frames before the first that `frames` yields."""
+    """Decodes a stream. `skipped` counts the frames skipped at its start, from time `first_pts`."""
 
     def __init__(self, container: av.container.InputContainer, stream: av.VideoStream) -> None:
         self._container = container
@@ -42,14 +42,14 @@ class Decoder:
             assert isinstance(codec, av.VideoCodecContext)
             self._codec = codec
         self._codec.options = {"max_pixels": str(2 * MAX_PIXELS)}
-        if self._codec.name == "hevc":  # It otherwise passes over a broken slice in silence.
+        if self._codec.name == "hevc":  # By default this decoder ignores a damaged slice.
             self._codec.options["err_detect"] = "crccheck+explode"
         self.skipped = 0
         self.first_pts: int | None = None
 
     def frames(self, segment: Segment | None) -> Iterator[Decoded]:
         """Starts at or before the segment. Raises FFmpegError if no packet can be decoded."""
-        # Theora repeats a frame with an empty packet, which a decoder takes for the end.
+        # Theora repeats a frame with an empty packet, which would end the decoder's stream.
         packets = (p for p in self._container.demux(self._stream) if p.size or p.pts is None)
         if segment and self._container.format.name.startswith(_COUNTABLE_FORMATS):
             return _deinterlace(self._decode(self._skip_towards(segment, packets)))
@@ -78,7 +78,7 @@ class Decoder:
             if packet.is_keyframe and not is_early:
                 break
         if self.skipped:
-            # Frames that are shown before the key frame are predicted from what was skipped.
+            # Drop frames displayed before the key frame, since they depend on skipped packets.
             key = group[0].pts or 0
             usable = [packet for packet in group if packet.pts is None or packet.pts >= key]
             self.skipped += len(group) - len(usable)
@@ -120,7 +120,7 @@ class Decoder:
 
 
 def _sort_timestamps(stream: Iterator[Decoded]) -> Iterator[Decoded]:
-    """Leaves the frames in their order, and gives each the earliest timestamp that is left."""
+    """Keeps the frames in order, and reassigns their timestamps so that they ascend."""
     held: deque[Decoded] = deque()
     timestamps: list[int] = []
 
@@ -141,7 +141,7 @@ def _sort_timestamps(stream: Iterator[Decoded]) -> Iterator[Decoded]:
 
 
 def _deinterlace(stream: Iterator[Decoded]) -> Iterator[Decoded]:
-    """Gives one frame for each, and touches only those that are flagged as interlaced."""
+    """Deinterlaces the frames that are flagged as interlaced. The frame count is unchanged."""
     graph = None
     inside: deque[tuple[av.VideoFrame, bool]] = deque()
 

@@ -17,11 +17,11 @@ _FALLBACK_MILLISECONDS = 40
 _ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")
 _HEAD_BYTES = 4096
 
-Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is lower, and lets a large JPEG be read scaled down.
+Image.MAX_IMAGE_PIXELS = None  # We apply MAX_PIXELS instead, after scaling a large JPEG down.
 
 
 def image_frames(file: BinaryIO, view: View) -> Iterator[Frame]:
-    """Raises UnidentifiedImageError for what Pillow does not know."""
+    """Yields an image's frames. Raises UnidentifiedImageError if Pillow cannot read the format."""
     head = file.read(_HEAD_BYTES)
     if head[4:8] == b"ftyp" and head[8:11] != b"avi":
         import pillow_heif
@@ -63,7 +63,7 @@ def check_crop(crop: Box, size: Size) -> None:
 def fit_picture(
     picture: Image.Image, colours: bytes | colour.ColourSpace | None, background: str, size: Size
 ) -> Pixels:
-    """From L, RGB or CMYK, with or without alpha. `colours` may be an ICC profile."""
+    """Scales and crops a picture to `size`, and converts it from `colours` to sRGB."""
     # Pillow weights colours by their alpha as it scales, so hidden ones do not bleed.
     fitted = ImageOps.fit(picture, size, Image.Resampling.BICUBIC)
     has_alpha = fitted.mode.endswith("A")
@@ -79,7 +79,7 @@ def fit_picture(
 
 
 def _tagged_space(image: Image.Image, file: BinaryIO, head: bytes) -> colour.ColourSpace | None:
-    """By the tags that video has too, which newer formats may carry in place of a profile."""
+    """Returns the colour space from video-style tags, which newer formats use instead of ICC."""
     if tags := image.info.get("nclx_profile"):
         return colour.space_to_convert(tags["color_primaries"], tags["transfer_characteristics"])
     if image.format != "AVIF" and not (image.format == "PNG" and b"cICP" in head):
@@ -96,7 +96,7 @@ def _tagged_space(image: Image.Image, file: BinaryIO, head: bytes) -> colour.Col
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":  # Pillow would clamp these to 255 rather than scale them.
         values = np.nan_to_num(np.asarray(image, np.float32))
-        # Nothing states the range of 32-bit values. Renders overshoot 1 a little.
+        # 32-bit images do not state their range, so it is guessed. Rendered images can exceed 1.
         peak = 65535 if image.mode.startswith("I;16") else values.max()
         white = next((top for top in (1, 255, 65535) if peak <= (16 if top == 1 else top)), peak)
         return Image.fromarray((values / white * 255).clip(0, 255).round().astype(np.uint8))

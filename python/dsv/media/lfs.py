@@ -1,4 +1,4 @@
-"""Tells the small text file that Git leaves in place of a large one."""
+"""Detects Git LFS pointers: the small text files that Git leaves in place of large files."""
 
 from pathlib import Path
 

@@ -18,13 +18,14 @@ from dsv.media.video import video_frames
 
 _WHOLE = View()
 _ROUNDING_SECONDS = 0.005
-# Tables round their ends up, but a file that is far shorter is not the one that was meant.
+# A file must cover this fraction of its row's time range. Tables round end times up, but a much
+# shorter file is probably the wrong file.
 _LEAST_OF_SEGMENT = 0.9
 _FFMPEG_IMAGE_SUFFIXES = (".exr", ".tif", ".tiff")  # Pillow reads no floating-point colour.
 
 
 def read_frames(media: Media | Path, view: View = _WHOLE) -> Generator[Frame, None, None]:
-    """Yields frames at rising times. Raises UnusableSourceError, perhaps after some frames."""
+    """Yields frames in time order. Raises UnusableSourceError, possibly after some frames."""
     media = DiskFile(str(media)) if isinstance(media, Path) else media
     try:
         if isinstance(media, FrameFolder):
@@ -34,7 +35,7 @@ def read_frames(media: Media | Path, view: View = _WHOLE) -> Generator[Frame, No
         yield from _within(view.segment, frames) if view.segment else frames
     except UnidentifiedImageError as error:
         raise UnusableSourceError("cannot be decoded: not a known image format") from error
-    # Pillow reports a damaged file by any of the last four.
+    # Pillow raises any of the last four exceptions for a damaged file.
     except (av.FFmpegError, OSError, SyntaxError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or error
         if isinstance(error, OSError | MemoryError) and getattr(error, "errno", None):

@@ -24,7 +24,7 @@ _LEAD_IN_SECONDS = 1.0
 
 class Excerpt(NamedTuple):
     samples: NDArray[np.float32]  # [2, length], from -1 to 1.
-    recorded: NDArray[np.bool_]  # [length]. Where it is False the file has no sound, and we give 0.
+    recorded: NDArray[np.bool_]  # [length]; False where the file has no sound.
 
 
 class _Piece(NamedTuple):
@@ -37,7 +37,7 @@ class _Piece(NamedTuple):
 
 
 def find_sidecar(media: Media) -> DiskFile | None:
-    """The sound file that has a video's name, as `walk.wav` has that of `walk.mp4` or `walk/`."""
+    """Finds a separate sound file named after a video, such as walk.wav for walk.mp4 or walk/."""
     if isinstance(media, FrameFolder):
         stem = media.path.rstrip(os.sep)
     elif isinstance(media, DiskFile) and media.suffix not in IMAGE_SUFFIXES:
@@ -50,7 +50,7 @@ def find_sidecar(media: Media) -> DiskFile | None:
 
 @contextmanager
 def open_soundtrack(media: Media, rate: int) -> Iterator["Soundtrack | None"]:
-    """Gives None if there is no sound. A sidecar takes the place of the video's own sound."""
+    """Yields the sound, or None if there is none. A separate sound file overrides the video's."""
     sidecar = find_sidecar(media)
     stored = sidecar or media
     if isinstance(stored, FrameFolder) or stored.suffix in IMAGE_SUFFIXES:
@@ -80,7 +80,7 @@ def _reading(what: str) -> Iterator[None]:
 
 
 class Soundtrack:
-    """Decodes as far as it is asked to, and keeps only what a later excerpt may need."""
+    """Decodes sound on demand, and keeps only the samples that a later excerpt may need."""
 
     def __init__(self, stream: av.AudioStream, rate: int, *, is_sidecar: bool) -> None:
         self.fault: str | None = None  # Why some of the file's sound could not be used.
@@ -94,9 +94,9 @@ class Soundtrack:
     def excerpt(self, origin: float, start: float, length: int) -> Excerpt:
         """The `length` samples that begin `start` seconds after the video's first frame.
 
-        `origin` is that frame's time on the file's clock. `start` must not fall between calls.
+        `origin` is that frame's timestamp. `start` must not decrease from one call to the next.
         """
-        if self._is_sidecar:  # It has its own clock, and begins when the video does.
+        if self._is_sidecar:  # A separate sound file starts when the video starts.
             origin = float((self._stream.start_time or 0) * (self._stream.time_base or 0))
         self._wanted_from = origin + start
         begin = round(self._wanted_from * self._rate)
@@ -145,7 +145,7 @@ class Soundtrack:
         """Starts a new resampler after each gap, and wherever the sound's format changes."""
         resampler: av.AudioResampler | None = None
         kind = None
-        due, position = 0.0, 0  # Where the next input and the next output follow on.
+        due, position = 0.0, 0  # The next input's time, and the next output sample's index.
 
         def convert(frame: av.AudioFrame | None) -> Iterator[_Piece]:
             nonlocal position

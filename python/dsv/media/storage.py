@@ -1,4 +1,4 @@
-"""Where a video's or an image's bytes lie."""
+"""The places that can hold a video or an image: a file, a tar member or a folder of frames."""
 
 import hashlib
 import io
@@ -18,13 +18,13 @@ _NUMBERED = re.compile(r"(.*?)(\d+)(\.\w+)")
 class StoredFile(Protocol):
     @property
     def suffix(self) -> str:
-        """In lower case."""
+        """The file's extension, in lower case."""
 
     def stamp(self) -> object:
-        """JSON that changes whenever the bytes do. Raises OSError."""
+        """Returns a JSON value that changes whenever the contents do. May raise OSError."""
 
     def open(self) -> BinaryIO:
-        """Raises OSError."""
+        """Opens the contents for reading. May raise OSError."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class DiskFile:
         return status.st_size, status.st_mtime_ns
 
     def open(self) -> BinaryIO:
-        if os.stat(self.path).st_size == 0:  # Opening a named pipe would block.
+        if os.stat(self.path).st_size == 0:  # Opening a named pipe would block; its size is 0.
             raise UnusableSourceError("the file is empty")
         return open(self.path, "rb")
 
@@ -81,7 +81,7 @@ Media = StoredFile | FrameFolder
 
 
 def frame_names(names: list[str]) -> list[str]:
-    """The images among `names` in order, if there are several and only their numbers differ."""
+    """Sorts numbered images by number. Returns [] unless there are several, all in one pattern."""
     images = [
         name
         for name in names

@@ -1,4 +1,4 @@
-"""Finds files that were cut short. Demuxers take the early end for a normal one."""
+"""Detects truncated video files, which FFmpeg would read without any error."""
 
 import os
 import struct
@@ -9,7 +9,7 @@ _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
 
 
 def missing_bytes(file: BinaryIO) -> int:
-    """How far an MP4, Matroska or AVI file falls short of its own layout; 0 for other kinds."""
+    """Returns the size that an MP4, Matroska or AVI file declares, less its real size, or 0."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     head = file.read(12).ljust(12, b"\0")
@@ -44,7 +44,7 @@ def _matroska_end(file: BinaryIO) -> int:
         file.seek(end + 4)
         field = file.read(8).ljust(8, b"\0")
         width = 9 - field[0].bit_length()
-        unknown = (1 << 7 * width) - 1  # What a live recording writes.
+        unknown = (1 << 7 * width) - 1  # Live recordings write this to mean "unknown length".
         length = int.from_bytes(field[:width], "big") & unknown
         if width > 8 or length == unknown:
             return 0

@@ -1,4 +1,4 @@
-"""Decodes a video with FFmpeg. Counts and rates in headers are not believed."""
+"""Decodes a video with FFmpeg, without trusting the frame count and rate in its header."""
 
 import math
 import struct
@@ -22,13 +22,13 @@ _BT709, _UNSPECIFIED = 1, 2
 
 
 def open_container(file: BinaryIO | str) -> av.container.InputContainer:
-    # A playlist with a video's name must not make us fetch anything.
+    # A playlist disguised as a video must not be able to open network connections.
     options = {"protocol_whitelist": "file"}
     return av.open(file, "r", options=options, metadata_errors="replace")
 
 
 def video_frames(file: BinaryIO | str, view: View) -> Iterator[Frame]:
-    """Starts at or before the view's segment, and goes on to the end."""
+    """Yields the frames from the start of the view's segment, or earlier, to the video's end."""
     with open_container(file) as container:
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream):
@@ -63,8 +63,6 @@ def _nothing_to_render(_: Size) -> NoReturn:
 
 
 class _Renderer:
-    """For the frames of one stream."""
-
     def __init__(self, pixel_aspect: float, view: View) -> None:
         self._pixel_aspect = pixel_aspect
         self._view = view
@@ -72,7 +70,7 @@ class _Renderer:
         self._first: tuple[int, bool, bytes | None] | None = None
 
     def displayed_size(self, frame: av.VideoFrame) -> Size:
-        """Call it before `render`."""
+        """Returns the frame's size as displayed. This must be called before `render`."""
         if self._first is None:  # Reading side data is slow, and it holds for the whole stream.
             profile = frame.side_data.get("ICC_PROFILE")
             self._first = (*_orientation(frame), bytes(profile) if profile is not None else None)
@@ -115,7 +113,7 @@ class _Renderer:
         quarter_turns, mirrored, _ = self._first
         width, height = (size[:: -1 if quarter_turns % 2 else 1]) if size else (None, None)
         try:
-            # Files are decoded side by side, so threads within one would only compete.
+            # Several files are decoded in parallel, so more threads here would not help.
             scaled = self._scaler.reformat(
                 frame, width, height, format=pixel_format, interpolation=_SCALING, threads=1
             )

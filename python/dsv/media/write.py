@@ -20,7 +20,7 @@ def write_mp4(
 ) -> None:
     """Writes [frames, height, width, 3] as H.264, and the sound as AAC.
 
-    An odd side gains a pixel, as 4:2:0 requires.
+    An odd width or height is padded by one pixel, as 4:2:0 chroma subsampling requires.
     """
     _, height, width, _ = frames.shape
     frames = np.pad(frames, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), mode="edge")

@@ -26,7 +26,7 @@ def _size_for(aspect: float, area: int, multiple: int) -> Size:
 
 @cache
 def bucket_sizes(size: Size, multiple: int) -> tuple[Size, ...]:
-    """`size`, its transpose, and about the same area at each other common aspect ratio."""
+    """Returns `size`, its transpose, and a size of similar area for other common aspect ratios."""
     given = [size, Size(size.height, size.width)]
     others = [
         _size_for(aspect, size.width * size.height, multiple)

@@ -1,4 +1,4 @@
-"""Cuts one source into clips, holding no more than a clip's frames at a time."""
+"""Cuts one video into clips, keeping at most one clip's frames in memory."""
 
 import math
 from collections import deque
@@ -19,15 +19,16 @@ from dsv.prepare.options import ClipOptions
 _STILL_FPS = 16.0  # A lone frame has no rate, but readers of the manifest expect one.
 _SHORTEST_PAUSE_SECONDS = 0.25
 _PAUSE_OVER_INTERVAL = 3.5
-# Past these, a source gets a note.
+# The report warns about a source that goes beyond one of these ratios.
 _MOST_ENLARGEMENT = 1.1
 _MOST_REPEATS = 0.12
 _MOST_STILL = 0.25
 _MOST_LEFT_OVER = 0.25
 _LEAST_RATE = 0.9
-_SAME_RATE = 1.02  # A source that is this much faster than --fps still keeps every frame.
-_SLACK_TICKS = 0.1  # Timestamps are rounded.
-# A frame may be shown this share of an interval early, so that 23.976 rarely repeats one at 24.
+_SAME_RATE = 1.02  # A source faster than --fps by at most this factor keeps every frame.
+_SLACK_TICKS = 0.1  # Allows for rounded timestamps. A tick is one frame interval at --fps.
+# A frame may be shown early by this fraction of an interval, so that converting 23.976 fps to 24
+# rarely repeats a frame.
 _MOST_EARLY = 0.4
 
 
@@ -51,10 +52,11 @@ class _Step(NamedTuple):
 
 
 class Cutter:
-    """Cuts one source. Damage, a pause or, if asked, a cut ends a run of frames.
+    """Cuts one video into clips.
 
-    Each run is cut as a video of its own would be. If the source `has_sound`, its clips play in
-    real time, so that the sound stays in step without a change of pitch.
+    The frames are first divided into runs, at damaged frames, at pauses and, with --split-scenes,
+    at scene cuts. No clip spans two runs. If the video `has_sound`, its clips keep their real
+    speed, so that the sound stays in sync without a change of pitch.
     """
 
     def __init__(self, options: ClipOptions, space: Space, *, has_sound: bool = False) -> None:
@@ -75,7 +77,7 @@ class Cutter:
         self._rates: list[float] = []  # Each clip's frame rate.
 
     def cut(self, frames: Iterable[Frame]) -> Iterator[Cut]:
-        """Raises UnusableSourceError if there is no clip."""
+        """Yields the clips. Raises UnusableSourceError if there are none."""
         retime = self._keep_real_time if self._has_sound else self._retime
         for cut in self._cut_runs(self._render(retime(self._mark_runs(frames)))):
             yield cut
@@ -85,7 +87,7 @@ class Cutter:
             raise UnusableSourceError(self._why_no_clip())
 
     def _mark_runs(self, frames: Iterable[Frame]) -> Iterator[tuple[Frame, bool]]:
-        """The undamaged frames, each with whether a run begins with it."""
+        """Yields each undamaged frame, and whether it begins a new run."""
         shortest_pause = max(_SHORTEST_PAUSE_SECONDS, 2 / (self._options.fps or math.inf))
         last_seconds, last_gap = None, math.inf
         frames, following = iter(frames), None
@@ -99,7 +101,7 @@ class Cutter:
             begins_run = last_seconds is None
             if last_seconds is not None:
                 usual, last_gap = last_gap, frame.seconds - last_seconds
-                if last_gap > shortest_pause:  # Only then, since each frame held slows decoding.
+                if last_gap > shortest_pause:  # Looking ahead is slow, so it is done only here.
                     following = next(frames, None)
                     next_gap = following.seconds - frame.seconds if following else 0
                     begins_run = last_gap > _PAUSE_OVER_INTERVAL * min(usual, next_gap or math.inf)
@@ -108,9 +110,9 @@ class Cutter:
             yield frame, begins_run
 
     def _retime(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[tuple[Frame, bool]]:
-        """Keeps the first frame of each tick of `fps`. A slower video keeps its own rate."""
+        """Drops frames to reach `fps`, keeping the first in each interval. Slower video is kept."""
         start, last_tick = 0.0, -1
-        due = 0.0  # The tick before which a frame shows that the source is really faster.
+        due = 0.0  # A frame that comes before this tick shows that the video is faster than `fps`.
         for frame, begins_run in frames:
             if self._options.fps is not None:
                 if begins_run:
@@ -125,7 +127,7 @@ class Cutter:
             yield frame, begins_run
 
     def _keep_real_time(self, frames: Iterable[tuple[Frame, bool]]) -> Iterator[tuple[Frame, bool]]:
-        """Gives the frame that is on screen at each tick, so it repeats frames where it must."""
+        """Resamples to a fixed frame rate without changing speed, repeating frames if needed."""
         start = interval = gap = 0.0
         tick = 0
         for current, following in pairwise(chain(frames, [None])):
@@ -146,7 +148,7 @@ class Cutter:
                 tick += 1
 
     def _real_time_fps(self, frame: Frame) -> float:
-        """A slower video keeps its own rate, if the model takes any rate."""
+        """Returns the clips' frame rate. A slower video keeps its own, if the model allows it."""
         assert self._space.sound is not None
         assert self._options.fps is not None
         own, wanted = frame.stated_fps or math.inf, self._options.fps
@@ -196,7 +198,7 @@ class Cutter:
 
     def _join(self, frames: list[_Rendered]) -> Cut:
         duration = frames[-1].seconds - frames[0].seconds
-        # A model with sound is told the rate even of a still, so that gets the usual one.
+        # A model with sound needs a frame rate even for a still image, so use the model's default.
         still_fps = (self._space.sound and self._space.default_fps) or _STILL_FPS
         self._rates.append(round((len(frames) - 1) / duration, 3) if duration else still_fps)
         pixels = np.stack([frame.pixels for frame in frames])
@@ -237,7 +239,7 @@ class Cutter:
         return f"{self._counts()}, and {needed} are needed; {remedy}"
 
     def notes(self) -> Iterator[tuple[str, str]]:
-        """Each note's kind and text. They are final once `cut` is exhausted."""
+        """Yields the kind and text of each warning. Call this after `cut` has finished."""
         if self._is_one_run() and self._decoded > 1 and self._kept < self._options.frames:
             trimmed = f", trimmed to {self._used} to fit the encoder" * (self._used < self._kept)
             remedy = "; raise --fps for a whole clip" * (self._options.frames <= self._decoded)

@@ -40,7 +40,7 @@ _MASK = "mask"
 _SAMPLED_BYTES = 1 << 20
 # Editors give a muted video a track of zeros, or of dither that is no louder than this.
 _SILENCE = 1e-4
-_MOST_UNHEARD = 0.05  # A source gets a note if more of its clips' time has no sound.
+_MOST_UNHEARD = 0.05  # The report warns if more than this fraction of a source has no sound.
 _CUTTING_MODULES = ("buckets", "cutting", "masks", "motion")
 
 
@@ -57,7 +57,7 @@ def key_of(*inputs: object) -> str:
 
 @cache
 def decoding_version() -> str:
-    """Changes with the code that turns files into pixels, so that a fix reaches earlier clips."""
+    """Hashes the decoding and cutting code, so that clips are prepared again when it changes."""
     reading = (path for path in Path(media.__file__).parent.glob("*.py") if path.stem != "write")
     cutting = (Path(__file__).with_name(f"{name}.py") for name in _CUTTING_MODULES)
     sources = [path.read_text(encoding="utf-8") for path in (*sorted(reading), *cutting)]
@@ -81,7 +81,7 @@ class SourceEncoder:
         self.stopping = threading.Event()
 
     def keys(self, source: Source) -> list[str]:
-        """The source's journal key for each variant. Raises UnreachableSourceError."""
+        """Returns a cache key for each size and length. Raises UnreachableSourceError."""
         try:
             stamps = [source.media.stamp(), source.mask and source.mask.stamp()]
             if self._encoder.space.sound and (sidecar := find_sidecar(source.media)):
@@ -104,7 +104,7 @@ class SourceEncoder:
         return EncodedCaptions(key_of(captions), captions, tensors, notes)
 
     def empty_caption(self) -> Record:
-        """The record of the empty caption. Its one clip has a caption's tensors and no video."""
+        """Returns the record of the empty caption, which has one file of text tensors only."""
         key = self.empty_caption_key
         if (record := self._folder.find(key)) is None:
             captions = self.encode_captions([""])
@@ -118,7 +118,7 @@ class SourceEncoder:
     def encode(
         self, key: str, source: Source, options: ClipOptions, captions: EncodedCaptions
     ) -> Record:
-        """Raises UnreachableSourceError. Any other fault of the source is the record's reason."""
+        """Encodes a source. Errors go in the record's `reason`, except UnreachableSourceError."""
         record = _blank_record(key, captions)
         try:
             self._fill(record, source, options, captions)
@@ -133,7 +133,7 @@ class SourceEncoder:
         return record
 
     def recaption(self, earlier: Record, captions: EncodedCaptions) -> Record:
-        """The same clips under other captions, with nothing decoded again."""
+        """Rewrites a record's clips with new captions, without decoding the video again."""
         record = earlier.copy()
         record.update({"captions_key": captions.key, "caption_notes": captions.notes, "clips": []})
         kept = (*earlier["tensors"], _MASK, thumbnails.TENSOR_NAME)
@@ -193,14 +193,15 @@ class SourceEncoder:
                         file=file, bytes=size, shape=list(shape), fps=cut.fps, source_frames=span
                     )
                 )
-        # The pixels match a copy in another container, and the bytes one that is cut differently.
+        # Two digests detect duplicates. The pixels' digest matches a copy in another container
+        # format, and the file's digest matches a copy that was cut into different clips.
         record["digests"] = [pixels_digest.hexdigest()[:DIGEST_DIGITS], *_file_digest(source.media)]
         record["notes"] = [*cutter.notes(), *_notes_on_sound(heard, track)]
         if masks and not any_weight:
             record["notes"].append(("mask", "its mask is all black, so nothing is learnt from it"))
 
     def _encode_sound(self, cut: Cut, track: Soundtrack | None, origin: float) -> Tensors:
-        """The models always need audio latents, so a clip without sound gets those of silence."""
+        """Encodes a clip's sound, or silence if it has none, as the models always need audio."""
         space, frames = self._encoder.space, len(cut.pixels)
         assert space.sound is not None
         fps = space.sound.fixed_fps or cut.fps
@@ -232,7 +233,7 @@ def _notes_on_sound(heard: list[float], track: Soundtrack | None) -> Iterator[tu
 
 
 def _file_digest(stored: Media) -> Iterator[str]:
-    """Covers the file's size and both ends, since a long film may be listed a thousand times."""
+    """Hashes only the file's size and both ends, since a long film may be listed many times."""
     if isinstance(stored, FrameFolder):
         return
     try:

@@ -1,4 +1,4 @@
-"""Groups what a run skipped or noted by kind, with the worst first."""
+"""Groups the skipped files and the warnings of `dsv prepare` by kind, with the worst first."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ class Kind(NamedTuple):
     advice: str = ""
 
 
-# What loses data or teaches the wrong thing comes before what merely differs from the flags.
+# The kinds are in order of severity: those that lose data or harm training come first.
 KINDS = {
     "unusable": Kind("Skipped, as unusable"),
     "encoding": Kind("Text in a guessed encoding"),
@@ -65,7 +65,7 @@ def findings(dataset: Dataset) -> Iterator[Finding]:
 
 
 def group_findings(dataset: Dataset, examples: int = _EXAMPLES) -> list[Group]:
-    """A group's examples differ in their text where they can."""
+    """Groups the findings by kind. Each group's examples have different texts where possible."""
     sizes: Counter[str] = Counter()
     unlike: dict[str, list[Finding]] = defaultdict(list)
     alike: dict[str, list[Finding]] = defaultdict(list)

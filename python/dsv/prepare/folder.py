@@ -1,7 +1,7 @@
-"""A prepared folder's tensor files, and the locks of the runs that write them.
+"""A prepared folder's tensor files, and the locks that `dsv prepare` takes to write them.
 
-A file is named by a digest of its tensors. A run therefore never changes what a job is reading,
-equal data gets equal names wherever it is prepared, and damage shows as a name that no longer fits.
+Each file is named by a hash of its tensors. So preparing again never changes a file that a job is
+reading, equal data gets equal names on any machine, and a damaged file fails to match its name.
 """
 
 import errno
@@ -26,7 +26,7 @@ from dsv.prepare.manifest import DIGEST_DIGITS, MANIFEST_NAME, read_head
 from dsv.spool import DiskMap
 
 _TENSORS = "tensors"
-# From version 2 on, a file says that its name is its digest. worker/data/clip_check.cc reads this.
+# Version 2 or later means that the file's name is its hash. worker/data/clip_check.cc reads this.
 _METADATA = {"dsv_format_version": "2"}
 _OUR_FILE = re.compile(
     rf"[0-9a-f]{{{DIGEST_DIGITS}}}-\d+\.safetensors(\.[0-9a-f]+)?({re.escape(PARTIAL_SUFFIX)})?"
@@ -34,7 +34,7 @@ _OUR_FILE = re.compile(
 
 
 class Part(NamedTuple):
-    """One of the runs that divide a dataset among them."""
+    """One of several processes that prepare a dataset in parallel, as given by `--part K/N`."""
 
     number: int  # From 0.
     parts: int
@@ -55,9 +55,9 @@ class PreparedFolder:
         if path.exists() and not path.is_dir():
             raise UsageError(f"--out is {path}, which is a file; give a folder")
         self.path = path
-        self.head = self._read_head()  # The manifest's, as it was before this run.
+        self.head = self._read_head()  # The manifest's top-level fields, from before this run.
         self._tensors = path / _TENSORS
-        self._soundness: DiskMap[bool] = DiskMap()  # Each file is read once in a run.
+        self._soundness: DiskMap[bool] = DiskMap()  # Caches `is_sound`, so each file is read once.
         self.mended = 0  # The number of damaged or missing files that this run has written again.
 
     def _read_head(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class PreparedFolder:
 
     @contextmanager
     def opened(self, part: Part | None = None, *, joins_parts: bool = False) -> Iterator[Self]:
-        """Locks other runs out. The parts of one run may have the folder open together."""
+        """Locks the folder against other runs. The parts of one run share the lock."""
         self._joins_parts = joins_parts
         self._tensors.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -97,13 +97,13 @@ class PreparedFolder:
             yield
 
     def find(self, key: str) -> Record | None:
-        """What an earlier run made for `key`, if its files were all sound when first read."""
+        """Returns an earlier run's record for `key`, if all its files are undamaged."""
         record = self.journal.get(key)
-        # The list makes it look at every file, so that the count of mended ones is complete.
+        # The list stops `all` from ending early, so that every damaged file is counted.
         return record if record and all([*map(self.is_sound, needed_files(record))]) else None
 
     def is_sound(self, name: str) -> bool:
-        """Whether the file is there and holds the tensors that it is named after."""
+        """Returns whether the file exists and its tensors match the hash in its name."""
         if self._joins_parts:  # The parts have just read or written their files.
             return (self.path / name).exists()
         if (is_sound := self._soundness.get(name)) is None:
@@ -134,13 +134,13 @@ class PreparedFolder:
         with suppress(FileNotFoundError):
             if path.read_bytes() == data:
                 return name, len(data)
-        # Copies of a video are written under one name, perhaps at once.
+        # Duplicate videos get the same file name, and may be written at the same time.
         with atomic_file(path, contended=True) as file:
             file.write(data)
         return name, len(data)
 
     def tensor_files(self) -> Iterator[str]:
-        """Every file that some run wrote, by its name in the folder."""
+        """Yields the path, relative to the folder, of every tensor file that any run wrote."""
         with os.scandir(self._tensors) as entries:
             yield from (f"{_TENSORS}/{e.name}" for e in entries if _OUR_FILE.fullmatch(e.name))
 
@@ -148,14 +148,14 @@ class PreparedFolder:
         sync(self._tensors)
 
     def finish_part(self, part: Part, signature: str) -> tuple[int, bool]:
-        """The number of parts that have finished with that signature, and whether to join them."""
+        """Marks a part as done. Returns the number done, and whether this one must join them."""
         self.sync_tensors()
         (self._tensors / f"done-{signature}-{part.name}").touch()
         names = (Part(number, part.parts).name for number in range(part.parts))
         finished = sum((self._tensors / f"done-{signature}-{name}").exists() for name in names)
         if finished < part.parts:
             return finished, False
-        # Two may finish at once, and the file system may have no locks.
+        # Two parts may finish at once, so the one that creates this file does the joining.
         joiner = self._tensors / f"done-{signature}-joiner-of-{part.parts}"
         with suppress(FileExistsError), joiner.open("x") as file:
             file.write(part.name)
@@ -174,7 +174,7 @@ def needed_files(record: Record) -> list[str]:
 
 
 def _digest(arrays: Mapping[str, NDArray[Any]]) -> str:
-    """worker/data/clip_check.cc computes the same."""
+    """Hashes a clip's tensors. worker/data/clip_check.cc must compute the same hash."""
     digest = hashlib.sha256()
     for name in sorted(arrays.keys() - {thumbnails.TENSOR_NAME}):
         digest.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())

@@ -1,4 +1,4 @@
-"""Gathers what a run prepared into the list of clips, and compares it with the folder's last."""
+"""Collects the prepared clips into one list, and finds the sources dropped since the last run."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ class Gathered:
     clips: DiskList[Clip] = field(default_factory=DiskList)
     digests: DiskMap[list[str]] = field(default_factory=DiskMap)  # By the source's name.
     findings: Dataset = field(default_factory=lambda: Dataset(""))  # Notes and skipped files.
-    tensors: list[str] = field(default_factory=list)  # What the encoder made from frames.
+    tensors: list[str] = field(default_factory=list)  # The names of the encoded tensors.
     sources: int = 0
     reused_sources: int = 0
     missing_captions: int = 0

@@ -1,4 +1,4 @@
-"""What earlier runs finished, so that the next prepares only the rest."""
+"""Records what `dsv prepare` has finished, so that a later run prepares only what is missing."""
 
 import json
 from collections.abc import Callable
@@ -25,20 +25,20 @@ class StoredClip(TypedDict):
 class Record(TypedDict):
     """What was made of one source, at one size and length."""
 
-    key: str  # Covers all that its frames' tensors depend on.
+    key: str  # A hash of every input that the frames' tensors depend on.
     captions_key: str
     clips: list[StoredClip]
-    # Files that it wrote and the newest version does not list. They may have been deleted.
+    # Files that were written for this source but are not in the newest manifest. They may be gone.
     unused: list[str]
-    digests: list[str]  # The source's copies share at least one of these.
+    digests: list[str]  # Hashes of the content. Duplicate sources share at least one.
     tensors: list[str]  # The names of the tensors that the encoder made from the frames.
-    notes: list[tuple[str, str]]  # Each with its kind.
+    notes: list[tuple[str, str]]  # Each is a warning's kind and text.
     caption_notes: list[tuple[str, str]]
     reason: str | None  # Why there are no clips.
 
 
 class Journal:
-    """Reads every journal in `folder`, and appends to its own, since parts run at once."""
+    """Reads every journal in `folder`. Each parallel `--part` process appends to its own file."""
 
     def __init__(self, folder: Path, part_name: str | None) -> None:
         self._folder = folder
@@ -46,7 +46,8 @@ class Journal:
         self._file = (folder / (f"journal-{part_name}.jsonl" if part_name else JOURNAL_NAME)).open(
             "ab"
         )
-        # A crash may have torn the last line. It is ended later, since the disk may be full now.
+        # A crash may have left the last line incomplete. The line break is added at the next write,
+        # since the disk may be full now.
         self._separator = b"\n" if self._file.tell() else b""
         for path in (folder / JOURNAL_NAME, *sorted(folder.glob(_PART_JOURNALS))):
             self._load(path)
@@ -67,7 +68,7 @@ class Journal:
         self._records[key] = None
 
     def compact(self, keep: Callable[[Record], bool]) -> None:
-        """Leaves one file with a line for each key. Call it last, with no other run open."""
+        """Merges the journals into one line for each key. Call it last, with no other run open."""
         with atomic_file(self._folder / JOURNAL_NAME) as file:
             file.writelines(map(_line, filter(keep, filter(None, self._records.values()))))
         for path in self._folder.glob(_PART_JOURNALS):

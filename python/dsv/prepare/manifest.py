@@ -1,7 +1,7 @@
 """manifest.json, which lists a prepared folder. docs/data.md describes each field.
 
-It is written with the long lists last and an entry on each line, so that neither writing nor
-reading it needs them in memory. Its `bytes` tells whether it is still as it was written.
+The long lists come last, with one entry a line, so that they can be written and read as streams.
+The `bytes` field holds the file's own size, which reveals whether the file has been edited.
 """
 
 import hashlib
@@ -40,7 +40,7 @@ class Bucket(TypedDict):
 
 
 class ClipSummary(TypedDict):
-    """What the coordinator needs to admit a job. common/data/manifest.cc computes the same."""
+    """What the coordinator needs to accept a job. It must match common/data/manifest.cc."""
 
     fingerprint: str
     training_draws: int
@@ -76,7 +76,7 @@ def summarise_clips(clips: Iterable[Clip]) -> ClipSummary:
 def json_pieces(
     head: Mapping[str, object], lists: Mapping[str, Iterable[object]], *, ascii: bool = False
 ) -> Iterator[str]:
-    """The members of an object, without its braces: one line for each key, or list's entry."""
+    """Yields a JSON object's text without its braces, with a line for each key or list entry."""
     dump = json.JSONEncoder(ensure_ascii=ascii).encode
     yield ",\n".join(f" {dump(key)}: {dump(value)}" for key, value in head.items())
     for key, entries in lists.items():
@@ -105,7 +105,7 @@ def is_as_written(path: Path) -> bool:
 
 
 def read_head(path: Path) -> dict[str, Any] | None:
-    """None if there is no such file. Raises UsageError if it is not one that we may replace."""
+    """Returns the top-level fields, or None if there is no file. Raises UsageError if invalid."""
     try:
         with path.open("rb") as file:
             if is_as_written(path):

@@ -1,4 +1,4 @@
-"""Turns a source's mask, a still or a video, into a weight for each cell of its clips."""
+"""Turns a source's mask, an image or a video, into a loss weight for each latent position."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _SAME_ASPECT = math.log(1.03)
 
 
 class MaskReader:
-    """White counts in full, and black or transparent not at all."""
+    """Reads a mask. White has a weight of 1, and black or transparent has a weight of 0."""
 
     def __init__(self, frames: Iterator[Frame]) -> None:
         self._frames = frames
@@ -23,7 +23,7 @@ class MaskReader:
         self._rendered: dict[int, Pixels] = {}  # By the mask's frame number; clips may overlap.
 
     def weights(self, cut: Cut, source_size: Size) -> NDArray[np.float32]:
-        """[frames, height, width], from 0 to 1. Cuts must come in order."""
+        """Returns a clip's weights, [frames, height, width]. Clips must be passed in order."""
         size = Size(cut.pixels.shape[2], cut.pixels.shape[1])
         try:
             levels = np.stack([self._render(number, size, source_size) for number in cut.numbers])
@@ -50,7 +50,7 @@ class MaskReader:
 
 
 def to_cells(weights: NDArray[np.float32], space: Space) -> NDArray[np.float16]:
-    """The mean over each cell of the clip's `video`, as [1, T, H, W]."""
+    """Averages pixel weights over each position of the `video` tensor, giving [1, T, H, W]."""
     frames, height, width = weights.shape
     _, rows, columns = space.stride
     planes = weights.reshape(frames, height // rows, rows, width // columns, columns).mean((2, 4))

@@ -10,10 +10,10 @@ from dsv.media import Pixels
 
 _SAMPLED_SIDE = 24
 _NEAR_STEPS = 3
-# Changes are mean differences, in levels of 255.
+# A change is the mean absolute difference between two frames' pixels, from 0 to 255.
 _LEAST_CUT = 16
 _CUT_OVER_MOTION = 2.5
-# Unrelated pictures differ by more than their own contrast; a jolt within one shot by far less.
+# Unrelated frames differ by more than their contrast. A camera jolt changes a frame far less.
 _CUT_OVER_CONTRAST = 0.7
 _LEAST_MOTION = 0.5
 _REPEAT_OVER_MOTION = 0.15
@@ -22,19 +22,17 @@ _STILL = 0.02
 
 class Change(NamedTuple):
     levels: float
-    is_large: bool  # Enough for a cut.
+    is_large: bool  # Whether the change is large enough to be a scene cut.
 
 
 class MotionMeter:
-    """For one video."""
-
     def __init__(self) -> None:
         self._last: NDArray[np.int16] | None = None
         self._changes: list[float] = []
-        self._shot_start = 0  # In `_changes`.
+        self._shot_start = 0  # The index in `_changes` at which the current shot starts.
 
     def measure(self, pixels: Pixels | None, follows_on: bool) -> Change | None:
-        """The next frame's change; None if it, or the one before it, is not there to compare."""
+        """Returns the change from the previous frame, or None if either frame is missing."""
         last, self._last = self._last, None
         if pixels is None:
             return None
@@ -49,7 +47,7 @@ class MotionMeter:
         return Change(levels, levels > _CUT_OVER_CONTRAST * contrast)
 
     def is_cut(self, change: Change | None, next_change: Change | None) -> bool:
-        """Takes each frame's change in turn. A cut stands alone, where a sudden move goes on."""
+        """Call this for each frame in order. A cut is one large change, unlike lasting motion."""
         around = self._changes[max(self._shot_start, len(self._changes) - _NEAR_STEPS) :]
         around += [next_change.levels] if next_change else []
         if change and not (
@@ -65,7 +63,7 @@ class MotionMeter:
         return len(self._changes)
 
     def count_repeats(self) -> int:
-        """The steps that stand still amid motion, as after a conversion to a higher rate."""
+        """Counts repeated frames in the midst of motion, as left by conversion to a higher rate."""
         if not self._changes:
             return 0
         peaks = sliding_window_view(np.pad(self._changes, _NEAR_STEPS), _NEAR_STEPS).max(axis=1)

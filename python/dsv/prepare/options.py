@@ -1,4 +1,4 @@
-"""How sources become clips."""
+"""The options that decide how videos are cut into clips."""
 
 import os
 import resource
@@ -14,9 +14,9 @@ from dsv.errors import UsageError
 from dsv.media import Size
 
 _DEFAULT_MIN_FRAMES = 5
-# A clip in hand is there as frames, stacked, in fp32, in fp16 and as a file's bytes.
+# A clip is in memory several times: as frames, stacked, in fp32, in fp16 and as a file's bytes.
 _BYTES_PER_PIXEL = 3 * 14
-# A far greater --frames is a way to ask for whole videos, and says nothing of their length.
+# Memory estimates cap the length here, since users give a huge --frames to keep videos whole.
 _LIKELY_MOST_FRAMES = 256
 
 
@@ -90,7 +90,7 @@ def _fit_size(space: Space, size: Size, changes: list[str]) -> Size:
 
 
 def fit_jobs(jobs: int, variants: Sequence[ClipOptions]) -> int:
-    """At most `jobs`, and no more than memory holds clips for. Raises UsageError if not one."""
+    """Lowers `jobs` to the number of clips that fit in memory. Raises UsageError if none fits."""
 
     def clip_bytes(options: ClipOptions) -> int:
         pixels = options.size.width * options.size.height

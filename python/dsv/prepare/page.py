@@ -57,7 +57,7 @@ def write_page(folder: Path, summary: Summary, clips: DiskList[Clip], dataset: D
 
 
 def _text(tag: str, text: str, style: str = "") -> str:
-    """The one way by which a user's text enters the page."""
+    """Returns an element with escaped text. All user text must enter the page through here."""
     return f"<{tag}{f' class={style}' if style else ''}>{escape(text)}</{tag}>"
 
 
@@ -98,7 +98,7 @@ def _buckets(
 
 
 def _choose_clips(clips: DiskList[Clip], dataset: Dataset) -> Iterator[tuple[Clip, list[str]]]:
-    """All of a small set. Of a large one, an even spread, each shape, and some with notes."""
+    """Yields all clips or, if there are many, a sample with every shape and some warnings."""
     is_small = len(clips) <= _CLIPS_SHOWN
     notes: dict[str, list[str]] = {}
     for note in dataset.notes:

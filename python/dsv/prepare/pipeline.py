@@ -19,7 +19,8 @@ from dsv.prepare.options import ClipOptions
 from dsv.spool import DiskList, DiskMap
 
 _LOGGED_PROGRESS_SECONDS = 30
-# A batch's captions are encoded before its videos, so that the two networks need not share a GPU.
+# Each batch's captions are encoded before its videos, so that the text encoder and the VAE need not
+# be on the GPU together.
 _BATCH_SOURCES = 256
 _BATCH_CAPTION_BYTES = 256 << 20
 
@@ -28,13 +29,13 @@ _Task = Callable[[], Record]
 
 class Planned(NamedTuple):
     source: Source
-    captions: list[str]  # As they are encoded; at least one.
-    keys: list[str]  # One for each variant, or none if the source is unreachable.
+    captions: list[str]  # With the trigger word added. There is at least one.
+    keys: list[str]  # A cache key for each size and length; empty if the source is unreadable.
     is_done: bool
 
 
 class Preparation:
-    """One run. Threads suffice, as decoding and encoding release the interpreter's lock."""
+    """Plans and encodes the sources. It uses threads, as decoding and encoding release the GIL."""
 
     def __init__(
         self,
@@ -48,13 +49,13 @@ class Preparation:
         self.folder = folder
         self.encoder = SourceEncoder(encoder, variants, folder)
         self.planned: DiskList[Planned] = DiskList()
-        self.failures: DiskMap[str] = DiskMap()  # By place in `planned`; another run may succeed.
+        self.failures: DiskMap[str] = DiskMap()  # Transient errors, by index in `planned`.
         self.changed = 0  # The number of sources that are new or have changed.
         self.pending = 0  # The number of sources to encode, which includes damaged ones.
         self._only_mends = only_mends
 
     def plan(self, sources: Iterator[Source], trigger: str) -> None:
-        """Looks at each source's size and time and checks its tensor files. Decodes nothing."""
+        """Finds the sources to encode, from their sizes, modification times and tensor files."""
         for place, source in enumerate(sources):
             captions = [with_trigger(caption, trigger) for caption in source.captions or [""]]
             try:

@@ -1,7 +1,8 @@
 """Decides which tensor files may be deleted, and deletes them.
 
-A run holds its version by a file in `holds/`, and its ranks lock the list of its clips. No file is
-deleted on the word of a list that may be damaged.
+Each published list of clips is a "version". A training run protects its version with a "hold",
+which is a file in `holds/`, and its ranks lock the version's list. If a list may be damaged, no
+file is deleted on the basis of that list.
 """
 
 import fcntl
@@ -23,7 +24,7 @@ _MAX_PATH_BYTES = 4096
 
 
 def prune(folder: PreparedFolder, fingerprint: str, wanted: DiskSet) -> int:
-    """Deletes all versions and tensor files but that version, `wanted`, and what jobs hold.
+    """Deletes everything except version `fingerprint`, the `wanted` files and held versions.
 
     It writes nothing, so it works on a full disk. Returns the number of tensor files deleted.
     """
@@ -59,7 +60,7 @@ def discard(folder: PreparedFolder, fingerprint: str, unused: DiskSet) -> None:
 
 
 def count_leftovers(folder: PreparedFolder, wanted: DiskSet, summary: Summary) -> None:
-    """Adds to `summary` the files that the newest version does not list, and the holds on them."""
+    """Adds to `summary` the files that the newest version does not list, and their holds."""
     for name in folder.tensor_files():
         if name not in wanted:
             summary["old_files"] += 1
@@ -103,7 +104,7 @@ def _is_locked(path: Path) -> bool:
 
 
 def _run_of(hold: Path) -> str:
-    """The run's folder, which the hold names. Another user may have written the hold."""
+    """Returns the training run's folder, which the hold file names. The file is untrusted."""
     if stat.S_ISREG(hold.lstat().st_mode):
         with suppress(OSError), hold.open(errors="replace") as file:
             return printable(file.read(_MAX_PATH_BYTES).strip())

@@ -1,4 +1,4 @@
-"""Gives an index to a manifest that has none: one of format version 1, or one edited by hand."""
+"""Builds the index of clips for a manifest that has format version 1 or was edited by hand."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _FILE_NAME = re.compile(r"(?!/|.*\.\.)[!-~]+")
 
 
 def reindex(path: Path) -> int:
-    """Encodes nothing, and changes no job's data. Returns the number of clips."""
+    """Writes the index, and returns the number of clips. No tensors are encoded or changed."""
     if not (path / MANIFEST_NAME).exists():
         raise UsageError(f"--reindex needs a prepared folder, and {path} is not one")
     with PreparedFolder(path).opened() as folder:
@@ -32,7 +32,8 @@ def reindex(path: Path) -> int:
         rest.notes.extend(head.pop("notes", []))
         head.pop("bytes", None)
         head |= {"format_version": manifest.FORMAT_VERSION, "summary": summary}
-        # An edit of shapes or captions alone leaves the fingerprint, and so the index, as it was.
+        # Editing only shapes or captions does not change the fingerprint, so an index may already
+        # exist under this name, and it must not be overwritten with different contents.
         fingerprint = summary["fingerprint"]
         if _has_index(folder, fingerprint) and not versions.matches_index(
             folder, fingerprint, clips

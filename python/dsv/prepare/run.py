@@ -25,8 +25,8 @@ from dsv.spool import DiskList, DiskSet
 
 
 class Changes(NamedTuple):
-    changed_sources: int  # They are new, changed or gone since the folder was prepared.
-    damaged_files: int  # The folder lists them, and they are damaged or missing.
+    changed_sources: int  # Sources that are new, changed or gone since the last run.
+    damaged_files: int  # Listed tensor files that are damaged or missing.
 
 
 class PartOutcome(NamedTuple):
@@ -62,7 +62,7 @@ class Run:
         return PartOutcome(len(preparation.planned), finished, is_to_join)
 
     def check(self, *, mend: bool) -> Changes:
-        """Publishes nothing. To `mend` is to write damaged files again from unchanged sources."""
+        """Checks the folder. With `mend`, it rewrites damaged files whose sources are unchanged."""
         folder, head = self.folder, self.folder.head
         with folder.opened():
             preparation, dropped = self._plan(only_mends=True)
@@ -82,7 +82,7 @@ class Run:
             return Changes(preparation.changed + dropped.files, damaged)
 
     def prepare_all(self, *, joins_parts: bool = False) -> Summary:
-        """Publishes a new version, unless there is no clip for training."""
+        """Prepares every source and writes a new manifest, unless there is no clip for training."""
         folder = self.folder
         with folder.opened(joins_parts=joins_parts):
             preparation, dropped = self._plan()
@@ -90,7 +90,7 @@ class Run:
             pruned = 0
             if published := self._indexed_clips():
                 pruned = self._make_room(preparation, published) if self.prune else 0
-                versions.add_version(folder, folder.head, published)  # In case it is damaged.
+                versions.add_version(folder, folder.head, published)  # Repairs its index.
             history = SplitHistory(folder.path)
             while True:
                 preparation.run(self.jobs)
@@ -137,7 +137,7 @@ class Run:
         return clips if fingerprint == self.folder.head["summary"]["fingerprint"] else None
 
     def _make_room(self, preparation: Preparation, published: DiskList[Clip]) -> int:
-        """Prunes before anything is written, sparing the newest version and what will be reused."""
+        """Deletes old files before encoding, except for the newest version's and reusable ones."""
         wanted = _files_of(published, self.folder.head["empty_text"])
         for record in preparation.records():
             wanted.update(needed_files(record))
@@ -146,9 +146,9 @@ class Run:
         return pruning.prune(self.folder, self.folder.head["summary"]["fingerprint"], wanted)
 
     def _forget_incomplete(self, preparation: Preparation, clips: DiskList[Clip]) -> bool:
-        """A new split may need clips that the last one left out. Their sources are encoded again.
+        """Marks sources for encoding again if the new split needs clips that the last one deleted.
 
-        Returns whether there are any.
+        Returns whether there are any such sources.
         """
         records = DiskList(r for r in preparation.records() if r["unused"] and r["clips"])
         listed = _files_of(clips if len(records) else ())

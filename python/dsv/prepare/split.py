@@ -14,20 +14,20 @@ SplitBy = Literal["auto", "source", "time"]
 
 DEFAULT_SHARE = 0.05
 _ENOUGH_SOURCES = 10
-# With fewer, holding one out would cost over a quarter of the data.
+# With fewer videos or clips than this, holding one out would cost over a quarter of the data.
 _ENOUGH_TO_SPARE_ONE = 4
 
 
 class SplitRequest(NamedTuple):
     share: float
     by: SplitBy
-    is_changed: bool  # Whether it differs from the folder's last. Only then may splits change.
+    is_changed: bool  # Whether it differs from the last run's. Only then are videos split again.
 
 
 def split_request(
     share: float | None, by: SplitBy | None, stored: Mapping[str, Any]
 ) -> SplitRequest:
-    """A flag that is left out keeps its value in `stored`, the options of the folder's manifest."""
+    """Returns the request. An omitted flag keeps its `stored` value from the manifest."""
     last = stored.get("validation", DEFAULT_SHARE), stored.get("split_by", "auto")
     wanted = last[0] if share is None else share, by or last[1]
     return SplitRequest(*wanted, is_changed=bool(stored) and wanted != last)
@@ -44,19 +44,19 @@ class _Video:
     """A file and its copies, with all their segments, sizes and lengths."""
 
     names: list[str] = field(default_factory=list)
-    earlier: float | None = None  # The split that the folder's history gives it.
+    earlier: float | None = None  # Its first held-out frame in earlier runs; None if it is new.
     starts: set[int] = field(default_factory=set)  # The first frames of its clips.
-    first_ends: dict[tuple[int, ...], int] = field(default_factory=dict)  # By shape.
-    apart: int = 0  # The number of its clips that share no frame.
-    end: int = 0  # The end of the last of those.
+    first_ends: dict[tuple[int, ...], int] = field(default_factory=dict)  # By clip shape.
+    apart: int = 0  # The number of its clips that do not overlap each other.
+    end: int = 0  # The end of the last clip counted in `apart`.
 
     def endings(self) -> list[int]:
-        """The frames that it may be held out from, latest first. A clip of each shape trains."""
+        """Returns where validation could start, latest first, sparing a clip of each shape."""
         spared = max(self.first_ends.values())
         return sorted((start for start in self.starts if start >= spared), reverse=True)
 
     def kept_split(self) -> float:
-        """The earlier split, moved on to the start of a clip if clips are now cut differently."""
+        """Returns the earlier first held-out frame, moved forward to the start of a clip."""
         if not self.earlier:
             return 0
         return min((end for end in self.endings() if end >= self.earlier), default=ALL_TRAINING)
@@ -67,8 +67,8 @@ def split_clips(
 ) -> Split:
     """Marks about the requested share of the videos, or of the clips, as validation.
 
-    Some clips always train, and a dataset's own validation split is left as it is. `digests` has
-    those of each source's content, by its name.
+    Some clips are always left for training, and a dataset's own validation split is kept unchanged.
+    `digests` maps each source's name to the hashes of its content.
     """
     copies = _Copies(digests)
     if any(clip["split"] == "validation" for clip in clips):
@@ -116,7 +116,7 @@ def _choose(
     if by == "source" or (by == "auto" and is_whole):
         at_least_one = by == "source" or len(videos) >= _ENOUGH_TO_SPARE_ONE
         count = _count(share, len(videos), at_least_one) - held_videos
-        if len(kept):  # People add files in order to train on them.
+        if len(kept):  # At most half of the newly added files are held out.
             count = min(count, len(free) // 2)
         yield from ((video, 0) for video in islice(free, max(count, 0)))
     elif endings := sum(len(video.endings()) for video in free):
@@ -168,7 +168,7 @@ def _copies_in_both_splits(clips: DiskList[Clip], copies: _Copies) -> Iterator[t
 def _gather_videos(
     clips: DiskList[Clip], copies: _Copies, history: SplitHistory
 ) -> DiskList[_Video]:
-    """In the order in which to hold them out: held out before, then new, then trained on."""
+    """Returns the videos in the order to hold them out: held out before, new, then trained on."""
     videos: DiskMap[_Video] = DiskMap()
     for name, run in groupby(clips, key=lambda clip: clip["source"]):
         video = videos.get(original := copies.original(name)) or _Video()
@@ -188,7 +188,7 @@ def _gather_videos(
     ordered: DiskMap[_Video] = DiskMap()
     for original, video in videos.items():
         rank = 1 if video.earlier is None else 2 if video.earlier == ALL_TRAINING else 0
-        # An order by hash does not follow how the files are numbered.
+        # Sorting by hash makes the choice independent of the order of the file names.
         ordered[f"{rank} {hashlib.sha256(original.encode()).hexdigest()}"] = video
     return DiskList(video for _, video in ordered.items(by_key=True))
 

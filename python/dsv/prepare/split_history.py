@@ -10,13 +10,14 @@ from dsv.files import atomic_file
 from dsv.prepare.manifest import MANIFEST_NAME, Clip, read_clips
 from dsv.spool import DiskMap
 
-# A video's split is its first held-out frame: 0 if all of it is held out, and this if none is.
+# A video's split is stored as its first held-out frame. It is 0 if the whole video is held out, and
+# this value if none of it is.
 ALL_TRAINING = math.inf
 _FILE = "tensors/splits.jsonl"
 
 
 class SplitHistory:
-    """Knows videos by digests of their content and by their names, also after they are removed."""
+    """Stores each video's split by content hash and by name, even after the video is removed."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / _FILE
@@ -32,12 +33,12 @@ class SplitHistory:
                     self._splits[key] = ALL_TRAINING if frame is None else int(frame)
 
     def split_of(self, name: str, digests: Iterable[str]) -> float | None:
-        """None for a new video. Content counts before the name, since files get renamed."""
+        """Returns None for a new video. Content is matched first, since files get renamed."""
         known = [split for split in map(self._splits.get, digests) if split is not None]
         return max(known) if known else self._splits.get(_name_key(name))
 
     def save(self, clips: Iterable[Clip], digests: DiskMap[list[str]]) -> None:
-        """Adds the splits of `clips`. `digests` has those of each source, by its name."""
+        """Adds the splits of `clips`. `digests` maps each source's name to its content hashes."""
         newest: DiskMap[float] = DiskMap()
         for name, split in _splits_by_name(clips).items():
             for key in (_name_key(name), *(digests.get(name) or ())):

@@ -1,4 +1,4 @@
-"""A small picture of a clip, kept in its file, since latents are slow to decode."""
+"""Makes a clip's thumbnail, which is stored with its latents because they are slow to decode."""
 
 import io
 

@@ -1,4 +1,4 @@
-"""Each list of clips that a folder has published, for the jobs that began with it.
+"""Keeps each list of clips ("version") that a folder has had, for the jobs that started with it.
 
 `versions/FINGERPRINT.json` is a manifest without its lists, and `FINGERPRINT.clips` is the index
 that common/data/clip_list.cc reads. They are written again only if they are damaged.
@@ -29,7 +29,7 @@ _INDEX_LINE = re.compile(rb"([!-~]+)(?: [1-9]\d*){4} *\n")
 
 
 class DamagedVersionError(Exception):
-    """A version's files do not tell which clips it has."""
+    """A version's files are damaged, so its list of clips is unknown."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} is damaged or missing")
@@ -61,7 +61,7 @@ def matches_index(folder: PreparedFolder, fingerprint: str, clips: DiskList[Clip
 
 
 def _matches_summary(path: Path, head: Mapping[str, Any]) -> bool:
-    """Flags that change no tensor change the head, so only what a job relies on is compared."""
+    """Compares only the fields that a job relies on, as flags can change the others harmlessly."""
     try:
         stored = manifest.read_head(path) or {}
         if "clips" in stored:  # It is an archived manifest, which a job reads in full.
@@ -92,7 +92,7 @@ def listed_files(folder: PreparedFolder, fingerprint: str) -> Iterator[str]:
         raise DamagedVersionError(index)
     with index.open("rb") as file:
         while line := file.read(_INDEX_LINE_BYTES):
-            # A changed digit makes the name of a file that does not exist.
+            # A corrupted digit in a name shows up as a file that does not exist.
             match = _INDEX_LINE.fullmatch(line)
             if not match or not (folder.path / (name := match[1].decode())).exists():
                 raise DamagedVersionError(index)
@@ -122,9 +122,9 @@ def publish(
 
 
 def _make_holds_folder(prepared: Path) -> None:
-    """Whoever may train on the data may add a hold, and remove only their own."""
+    """Creates `holds/`, where any reader of the data may add a file but delete only their own."""
     mode = prepared.stat().st_mode
-    with suppress(OSError):  # It is another user's, or the storage knows no modes.
+    with suppress(OSError):  # The folder may be another user's, or not support modes.
         (prepared / HOLDS).mkdir(exist_ok=True)
         (prepared / HOLDS).chmod(stat.S_IMODE(mode) | (mode & 0o444) >> 1 | stat.S_ISVTX)
 
@@ -140,7 +140,7 @@ def _index_lines(clips: DiskList[Clip]) -> Iterator[bytes]:
 
 
 def _archive_unindexed(path: Path, versions: Path) -> None:
-    """A manifest of format version 1, or an edited one, becomes a version as it stands."""
+    """Saves a format 1 or hand-edited manifest, unchanged, as a version."""
     if not path.exists() or manifest.is_as_written(path):
         return
     try:
@@ -155,7 +155,7 @@ def _archive_unindexed(path: Path, versions: Path) -> None:
         versions.mkdir(exist_ok=True)
         with suppress(OSError):
             if not path.is_symlink():
-                archived.hardlink_to(path)  # So that the locks of running jobs come along.
+                archived.hardlink_to(path)  # A hard link keeps running jobs' file locks.
         if not archived.exists():
             with path.open("rb") as old, atomic_file(archived) as copy:
                 shutil.copyfileobj(old, copy)

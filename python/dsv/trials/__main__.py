@@ -54,7 +54,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _named_keys(train_arguments: list[str]) -> dict[str, object]:
-    """Returns the job keys that the job file and `--set` name, with the last one named last."""
+    """Returns the job keys set by the job file and `--set`, in the order they were last set."""
     named: list[tuple[str, object]] = []
     for word in train_arguments:
         if not word.lower().endswith((".yaml", ".yml")):

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# A trial's warm-up is long enough for any rule. Each setting then takes a few checked steps.
+# The warm-up is long enough for every sparsity rule. Each setting then runs a few steps that
+# compare the sparse and dense gradients.
 WARM_UP_STEPS = 20
 MEASURED_STEPS = 6
 OTHER_TARGETS = (0.99, 0.9)
@@ -15,7 +16,7 @@ OTHER_TARGETS = (0.99, 0.9)
 
 class Step(NamedTuple):
     seconds: float
-    """The step's time without its check."""
+    """The step's time, not counting the gradient check."""
     density: float
     cosine: float | None = None
     distance: float | None = None
@@ -35,7 +36,7 @@ class Setting:
     target_cosine: float | None
     prediction_distance: float | None
     run_seconds: float
-    """An estimate for a whole run with the default stages, its checks included."""
+    """The estimated time of a whole run, including its dense steps and gradient checks."""
     run_speedup: float
 
 
@@ -44,7 +45,7 @@ class TrialReport:
     steps: int
     dense_step_seconds: float
     settings: list[Setting]
-    """The default comes first."""
+    """The results of each setting that was tried. The default setting comes first."""
 
     @property
     def speedup(self) -> float:
@@ -123,14 +124,14 @@ def summarise(steps: int, dense: Sequence[Step], sparse: dict[str, list[Step]]) 
 
 
 def run_seconds(steps: int, dense: float, sparse: float, holds_cosine: bool = True) -> float:
-    """Adds up a run's stages and checks, as docs/method.md describes them.
+    """Estimates a run's time from its stages and gradient checks, which docs/method.md describes.
 
     `dense` and `sparse` are the times of a step, and `holds_cosine` says whether the run follows
     the default rule.
     """
     warm_up = min(12 if holds_cosine else WARM_UP_STEPS, max(1, steps // 5))
     finish = steps // 10
-    # The default finish adds attention's dense forward pass, which is at most 2/7 of a dense step.
+    # By default, the final steps have a dense forward pass, which adds at most 2/7 of a dense step.
     finish_step = min(dense, sparse + 2 / 7 * dense) if holds_cosine else dense
     checks = max(1, round(0.015 * steps / (1 + dense / sparse)))
     sparse_steps = max(0, steps - warm_up - finish)

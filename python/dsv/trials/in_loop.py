@@ -26,9 +26,9 @@ def trial(
 ) -> TrialReport:
     """Measures what sparse attention gains and costs on a model, and trains nothing.
 
-    `attention` is the model's module. `loss_of(i)` runs the model on the i-th batch, and returns
-    the loss, or the loss and the prediction. Steps are timed without an optimiser. The module is
-    left as it was, and the model's gradients are cleared. Every rank must make the call.
+    `attention` is the model's SparseAttention. `loss_of(i)` must run the model on the i-th batch,
+    and return the loss, or the loss and the prediction. Steps are timed without an optimiser.
+    Afterwards, `attention` is restored and the gradients are cleared. Every rank must call this.
     """
     parameters = [weight for weight in model.parameters() if weight.requires_grad]
 
