@@ -1,7 +1,7 @@
-"""Times DSV's attention, forward and backward, beside dense cuDNN and block-sparse peers.
+"""Times DSV's attention, forward and backward, against dense cuDNN and block-sparse kernels.
 
-Every contender is first checked against fp32 attention over its own keys. Their timings then
-alternate, in bursts long enough for the GPU to settle at its power limit.
+Each implementation is first checked against fp32 attention over the keys that it selects. They are
+then timed in turn, in bursts long enough for the GPU to settle at its power limit.
 
     python -m benchmarks.attention --tokens 32768 75776 131072 --json
 """
@@ -32,14 +32,15 @@ from benchmarks.contenders import (
 LIBRARY = Path(__file__).resolve().parents[1] / "build/lib/dsv/libdsv_kernels.so"
 # About four times bf16's own rounding error.
 TOLERANCE = 1e-2
-# A head's own tokens and the tail must fit in its density.
+# A head's density must at least cover each query group's own keys and the "tail": the mean keys
+# that stand in for the unselected ones.
 LEAST_DENSITY = 0.025
 
 
 def attend_with_tail(
     scaled: Tensor, key: Tensor, value: Tensor, selected: Tensor, order: Tensor
 ) -> Tensor:
-    """One group's attention, as kernels/sparse_attention.h defines it."""
+    """Computes one query group's attention, as kernels/sparse_attention.h defines it."""
     lift, power, slope_gain = TAIL_GAINS
     left, lengths = (
         torch.stack([run.sum() for run in keys[order].split(KEY_RUN)])
@@ -110,7 +111,7 @@ def burst(contender: Contender, tensors: list[Tensor], repeats: int) -> dict[str
 
 
 def measure(shape: Shape, names: list[str], rounds: int, burst_ms: float) -> dict[str, Any]:
-    """The first of `names` is the baseline."""
+    """Checks and times each implementation in `names`. The first one is the baseline."""
     # Token-major, as a model's projections leave them.
     size = (1, shape.tokens, shape.heads, shape.dim)
     drawn = [torch.randn(size, device="cuda").bfloat16().transpose(1, 2) for _ in range(4)]
@@ -163,7 +164,7 @@ def describe(row: dict[str, Any]) -> str:
 
 
 def spread(profile: Path, block: int, mean: float) -> tuple[float, ...]:
-    """A block's densities in proportion to its heads' needs, with this mean."""
+    """Returns densities with this mean, in proportion to 1 - sparsity for a block's heads."""
     needs = 1 - torch.tensor(json.loads(profile.read_text())[block])
     scaled = needs * torch.logspace(-2, 2, 10_000)[:, None]
     densities = scaled.clamp(LEAST_DENSITY, 1)

@@ -1,4 +1,4 @@
-"""The ways to attend that the benchmarks compare: dense, DSV's, and block-sparse peers."""
+"""The attention implementations that the benchmarks compare: dense, DSV's and block-sparse."""
 
 import dataclasses
 import functools
@@ -17,7 +17,8 @@ from reference.torch_wan import Attend
 
 KEY_RUN = 64
 RANK = 16
-# The lift, the power and the gain of the slope, near the means of those fitted on V-JEPA 2.
+# The "tail" is the mean keys that stand in for unselected ones. These are its lift, power and slope
+# gain (see kernels/sparse_attention.h), close to the mean values fitted on V-JEPA 2.
 TAIL_GAINS = (0.5, 0.8, 0.55)
 PEER_BLOCK = 128
 
@@ -26,7 +27,7 @@ PEER_BLOCK = 128
 class Shape:
     tokens: int
     densities: tuple[float, ...]
-    """By head."""
+    """One density for each head."""
     dim: int = 128
     group_size: int = 256
 
@@ -39,13 +40,13 @@ class Shape:
 class Contender:
     attend: Attend
     first_queries: Tensor
-    """Some rows of the first head that share their keys."""
+    """The indices of some queries of the first head that attend to the same keys."""
     first_keys: Tensor
-    """Those keys, bool [keys]."""
+    """The keys that `first_queries` attend to, as bool [keys]."""
     tail_order: Tensor | None = None
-    """If there is a tail: the first head's keys, run after run."""
+    """The order in which the first head's keys are averaged for the tail, if there is one."""
     choose: Callable[[], object] | None = None
-    """What it must do before each `attend`, given the same inputs."""
+    """Selects the keys. It is timed before each call to `attend`."""
 
 
 def _dense(attend: Attend, shape: Shape) -> Contender:
@@ -62,9 +63,9 @@ def _pytorch_dense(backend: SDPBackend, shape: Shape) -> Contender:
 
 
 def dsv(shape: Shape, query: Tensor, key: Tensor, *, by_content: bool = True) -> Contender:
-    """All that a sparse step does but learn and profile, with untrained predictors."""
+    """Returns DSV's key selection and attention, with untrained predictors and no learning."""
     ops = torch.ops.dsv
-    # The tail's pseudo-keys count towards the density.
+    # The tail's mean keys count towards the density.
     runs = math.ceil(shape.tokens / KEY_RUN)
     counts = [max(int(shape.tokens * share) - runs, shape.group_size) for share in shape.densities]
     projection = torch.linalg.qr(torch.randn(shape.heads, shape.dim, RANK)).Q.to(query)
@@ -103,7 +104,7 @@ def dsv(shape: Shape, query: Tensor, key: Tensor, *, by_content: bool = True) ->
 
 
 class _RandomBlocks:
-    """For each head and block of queries, its blocks of keys, as the peers' tables."""
+    """Random key blocks for each head and query block, in the block-sparse kernels' format."""
 
     def __init__(self, shape: Shape) -> None:
         blocks = shape.tokens // PEER_BLOCK
@@ -115,7 +116,7 @@ class _RandomBlocks:
         self._first_keys = chosen[0, 0, 0].repeat_interleave(PEER_BLOCK)
 
     def mask(self) -> BlockMask:
-        # Declared as full blocks, which the kernels do not mask.
+        # The blocks are declared as full, so the kernels apply no mask within them.
         none = torch.zeros_like(self.counts), torch.zeros_like(self.indices)
         mask: BlockMask = BlockMask.from_kv_blocks(*none, self.counts, self.indices, PEER_BLOCK)
         return mask
@@ -156,7 +157,7 @@ def _fa4(shape: Shape) -> Contender:
 
 
 class _CudnnBlocks(torch.autograd.Function):
-    """cuDNN's block-sparse kernels come without a link to autograd."""
+    """Connects cuDNN's block-sparse kernels to autograd."""
 
     @staticmethod
     def forward(
@@ -182,7 +183,7 @@ def _cudnn_blocks(shape: Shape) -> Contender:
     blocks = _RandomBlocks(shape)
     lists = {
         "q2k_block_index": blocks.indices[..., : int(blocks.counts.max())].contiguous(),
-        # Lists of one length take a faster path.
+        # cuDNN takes a faster path if all the lists have the same length.
         "q2k_block_nums": blocks.counts if len(set(shape.densities)) > 1 else None,
         "sparse_block_size": PEER_BLOCK,
         "layout": "bshd",

@@ -1,9 +1,10 @@
 """A deep denoiser made from V-JEPA 2's encoder, which stands in for a released generator.
 
-The encoder has 24 layers, each with 16 heads of dimension 64. It gets a shift for the noise level
-in each layer, and a head that predicts the clean patches. There are two subjects. In the young one
-every weight is tuned briefly, which leaves attention easy. In the mature one only the head learns,
-at little noise, so attention stays V-JEPA's own and amplifies any change.
+The encoder has 24 layers, each with 16 heads of dimension 64. We add a shift for the noise level to
+each layer, and an output layer that predicts the clean patches. There are two variants. In the
+"young" one, every weight is tuned briefly, which leaves attention easy to approximate. In the
+"mature" one, only the output layer learns, at low noise, so attention stays V-JEPA's own and
+amplifies any error.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ HEADS, HEAD_DIM = 16, 64
 WIDTH = HEADS * HEAD_DIM
 PATCH = (2, 16, 16)
 PATCH_VALUES = 3 * math.prod(PATCH)
-# The encoder's name for each of a block's layers.
+# Maps parts of V-JEPA's parameter names to ours.
 STORED_NAMES = {
     "attention.proj": "output",
     "attention.": "",
@@ -121,7 +122,7 @@ def rotate(rows: Tensor, angles: Tensor) -> Tensor:
 
 
 def rope_angles(grid: Grid, device: torch.device) -> Tensor:
-    """V-JEPA 2 gives each axis 20 channels, in which its ten frequencies come twice over."""
+    """Returns V-JEPA 2's RoPE: 20 channels for each axis, holding ten frequencies twice."""
     frequencies = torch.logspace(0, -0.9, 10, base=10_000, device=device).repeat(2)
     positions = torch.ones(grid, device=device).nonzero()
     angles = (to_token_order(positions, 0, grid)[:, :, None] * frequencies).flatten(1)
@@ -152,7 +153,7 @@ class Denoiser(nn.Module):
             nn.init.zeros_(parameter)
 
     def encoder_parameters(self) -> list[nn.Parameter]:
-        """Gradients are compared over these, since the new head's would hide theirs."""
+        """Returns the weights to compare gradients on. The output layer's would dominate them."""
         parts = (self.embed, self.blocks, self.norm)
         return [weight for part in parts for weight in part.parameters() if weight.requires_grad]
 

@@ -38,7 +38,7 @@ def keeping(mlp_output: bool) -> tuple[Any, Any]:
     """Returns the contexts of a selective checkpoint that keeps attention's output."""
 
     def policy(_context: object, operator: object, *inputs: Tensor, **_options: object) -> bool:
-        # The MLP's second product is the only one with more inputs than outputs.
+        # The MLP's second linear layer is the only one with more inputs than outputs.
         narrows = (
             operator is torch.ops.aten.addmm.default and inputs[2].shape[0] > inputs[2].shape[1]
         )

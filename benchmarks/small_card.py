@@ -32,7 +32,7 @@ from reference.trainer import Attempt, Message
 
 GIB = 2**30
 VARIANTS = ("wan", "wan_capped", "wan_fp8", "wan_products", "two_experts", "hunyuan")
-# An expert's first step is dense, and its second is the first to allocate as the rest do.
+# An expert's first step is dense, and its second still allocates new memory, so neither is timed.
 WARM_UP_STEPS = 2
 
 

@@ -1,6 +1,6 @@
 """Times what it costs DSV to learn its predictors and to check itself against exact attention.
 
-It runs a whole cycle of each stage on random inputs, beside the same steps with nothing observed.
+It times the dense and the sparse stage on random inputs, with that work and without it.
 
     PYTHONPATH=build/lib/dsv/python python -m benchmarks.sparsity_overhead
 """
@@ -13,7 +13,7 @@ import torch
 
 from dsv.attention import SparseAttention, Sparsity
 
-# Whole cycles of learning and profiling.
+# Each stage's number of steps covers whole periods of predictor learning and head measurement.
 CYCLE_STEPS = {"dense": 10, "sparse": 64}
 
 
@@ -39,7 +39,7 @@ def measure(stage: str, arguments: argparse.Namespace) -> dict[str, float]:
     )
 
     def milliseconds(steps: int, *, observed: bool) -> float:
-        """For one block in one step."""
+        """Returns the mean time for one block in one step."""
         attention.train(observed)
         start = time.perf_counter()
         for _ in range(steps):

@@ -51,7 +51,7 @@ TRAINER_VARIANTS: dict[str, Message] = {
 VARIANTS = ("torch_dense", *PEER_VARIANTS, *TRAINER_VARIANTS)
 TEXT_TOKENS = 512
 FRAME = (32, 32)  # In tokens.
-# The first compiles, or is DSV's dense stage; the second is the first to allocate as the rest do.
+# The first step compiles or is DSV's dense stage, and the second still allocates new memory.
 WARM_UP_STEPS = 2
 
 Result = dict[str, Any]
@@ -66,7 +66,7 @@ def trainer_options(device: str) -> Message:
 
 
 def check_gradients(folder: Path, device: str) -> Result:
-    """Ours may be off from fp64 by at most twice as much as PyTorch's own bf16 is."""
+    """Checks that dsv-trainer's error against fp64 is at most twice PyTorch's error in bf16."""
     model = random_wan(WanConfig(2, 2, ffn_dim=512, text_dim=64))
     data = write_random_data(folder / "data", [(3, 30, 34)], channels=16, text_dim=64)
     job = {
@@ -105,7 +105,7 @@ def time_torch(
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         torch.compiler.reset()
-        # With this fusion, PyTorch 2.11 gets the modulation's gradient wrong, at times as NaN.
+        # With this fusion, PyTorch 2.11 gets the modulation's gradient wrong, sometimes as NaN.
         torch._inductor.config.triton.mix_order_reduction = False
         for block in model.modules():
             if isinstance(block, Block):
@@ -171,8 +171,8 @@ def time_trainer(job: Message, folder: Path, device: str, timed_steps: int) -> R
         raise SystemExit(f"{folder.name} skipped a step:\n{attempt.logs()}")
     mean = statistics.fmean
     return {
-        # The mean, since some of DSV's work comes only every few steps, and by our own clock,
-        # which also counts what the trainer does between them.
+        # This is a mean, since some of DSV's work happens only every few steps. It uses our own
+        # clock, which also counts the trainer's work between steps.
         "seconds": elapsed / timed_steps,
         "steps": [step["step_seconds"] for step in steps],
         "peak_bytes": int(steps[-1]["peak_memory_bytes"]),

@@ -1,4 +1,4 @@
-"""Where a sparse step's time goes, from a trace of dsv-trainer's kernels while it runs at speed.
+"""Breaks down a sparse step's time, from a trace of the GPU kernels that dsv-trainer runs.
 
 The jobs are step.py's for the 1.3B model, and small_card.py's for the 14B.
 
@@ -22,7 +22,7 @@ from reference.trainer import TRAINER, Attempt, Message
 TRACER = TRAINER.parents[1] / "test-bin" / "libkernel_trace.so"
 STEPS = 12
 OPTIMISER = "FusedAdam"
-# The first pattern that a kernel's mangled name has decides.
+# A kernel belongs to the first part whose pattern matches the kernel's mangled name.
 PARTS = {
     "cross-attention": "sdpa|flash|fmha|cudnn",
     "sparse attention": "hopper|portable|PrepareKernel|FinishKernel",
@@ -47,7 +47,7 @@ class Span(NamedTuple):
 
 
 def steps_of(trace: Path) -> list[list[Span]]:
-    """Each goes from one update of the weights to the next."""
+    """Splits a trace into steps, each from one optimiser update to the next."""
     lines = (line.split(" ", 2) for line in trace.read_text().split("\n")[:-1])
     spans = sorted(Span(int(start), int(end), name) for start, end, name in lines)
     # An update is several kernels in a row.

@@ -1,4 +1,4 @@
-"""Copies of one run's sparse attention under other settings, so that they share its predictors."""
+"""Copies a run's sparse attention with other settings, keeping its trained predictors."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ def copy_under(sparsity: Sparsity, learnt: SparseAttention, make: Factory) -> Sp
 def tail_variants(
     density: float, learnt: SparseAttention, make: Factory
 ) -> dict[str, SparseAttention]:
-    """Returns two frozen copies at one density, with and without the tail's learnt terms."""
+    """Returns two frozen copies at one density, with and without the learnt `tail_gains`."""
     sparsity = Sparsity(density=density, ramp_steps=0, dense_above=1)
     state = learnt.state_dict()
     plain = make(sparsity)

@@ -72,8 +72,8 @@ attention = dsv.enable_sparse_attention(
     context_group=mesh.get_group("context"),
 )
 job.attach(attention)
-# FSDP averages gradients over all the ranks, which is what context parallelism needs too. Blocks
-# take their inputs as they come, so that RoPE and the timestep keep their precision.
+# FSDP averages gradients over all the ranks, which context parallelism needs too. The blocks'
+# inputs are not cast, so that RoPE and the timestep keep their precision.
 precision = MixedPrecisionPolicy(dtype, full, cast_forward_inputs=False)
 everyone = init_device_mesh(device, (ranks,))
 for module in [*model.blocks, model]:
@@ -119,7 +119,7 @@ for step in job.steps():
         with job.saving() as folder:
             save(state, checkpoint_id=folder)
 
-# What a pipeline's load_lora_weights reads.
+# Save the LoRA in the format that a diffusers pipeline's load_lora_weights reads.
 whole = states.StateDictOptions(ignore_frozen_params=True, full_state_dict=True, cpu_offload=True)
 if job.finished and (weights := states.get_model_state_dict(model, options=whole)):
     lora: dict[str, Any] = {

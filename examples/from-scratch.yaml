@@ -24,7 +24,7 @@ parallel:
   ranks: 8
   data_parallel: 2
 
-# Go on with half the GPUs while the others are lost or taken.
+# Keep training on as few as four GPUs if the others fail or are needed by another job.
 scheduling:
   min_ranks: 4
 

@@ -17,7 +17,7 @@ lora:
   rank: 32
 
 training:
-  # Half of the clips are given their first frame.
+  # Half of the clips are trained as image-to-video, conditioned on their first frame.
   image_share: 0.5
 
 samples:

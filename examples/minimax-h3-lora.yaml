@@ -17,7 +17,7 @@ lora:
   rank: 16
 
 training:
-  # Three clips in ten are given their first frame.
+  # 30% of the clips are trained as image-to-video, conditioned on their first frame.
   image_share: 0.3
 
 samples:

@@ -3,7 +3,7 @@
 #
 #   dsv train wan-distill.yaml --frames 81 --size 832x480
 #
-# The clips give only their captions and their size. docs/guides/distil-a-model.md is the guide.
+# Only the clips' captions and size are used. See docs/guides/distil-a-model.md.
 
 name: wan-distill
 recipe: distill

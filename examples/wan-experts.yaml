@@ -1,5 +1,5 @@
-# Fine-tunes both experts of Wan 2.2's image-to-video model, with a LoRA each, on one GPU. On a small
-# card the job moves what does not fit to host memory by itself.
+# Fine-tunes both experts of Wan 2.2's image-to-video model, with a LoRA each, on one GPU. On a
+# small GPU, the job automatically moves what does not fit to host memory.
 #
 #   dsv train wan-experts.yaml
 #   dsv export runs/wan-experts --out loras/

@@ -43,7 +43,7 @@ def teacher_forced_pass(
 def next_chunk_pass(
     model: nn.Module, earlier: Tensor, noisy: Tensor, timestep: float, text: Tensor, chunks: Chunks
 ) -> Tensor:
-    """A step of a rollout. It computes the earlier frames' keys again, but without gradients."""
+    """Predicts the next chunk. It recomputes the earlier frames' keys, without their gradients."""
     known, video = earlier.shape[2], torch.cat([earlier, noisy], 2)
     timesteps = video.new_full((len(video), video.shape[2]), timestep)
     timesteps[:, :known] = 0

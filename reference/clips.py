@@ -1,7 +1,7 @@
 """Real clips for tests and benchmarks, unpacked from the Debian packages that carry them.
 
-As a script, `python reference/clips.py DIR` fills DIR with them and their captions. With
-`--held-back` it takes a second set, on which no setting is chosen.
+As a script, `python reference/clips.py DIR` fills DIR with the clips and their captions.
+`--held-back` selects a second set, which is never used to tune DSV's settings.
 """
 
 import argparse

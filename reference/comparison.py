@@ -6,7 +6,7 @@ import torch
 
 # With these optimiser settings, a checkpoint's first moment is the last step's gradient.
 GRADIENT_IN_MOMENT = {"beta1": 0, "max_gradient_norm": 0}
-# The ways to hold activations until the backward pass, none of which may change a gradient.
+# The ways to keep activations for the backward pass. All of them must give the same gradients.
 CHECKPOINTING = {
     "recomputed": {"recompute": "RECOMPUTE_ALL"},
     "offloaded": {"recompute": "RECOMPUTE_ALL", "offload_blocks": 2},
@@ -17,7 +17,7 @@ CHECKPOINTING = {
 def worst_error(
     actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]
 ) -> tuple[float, str]:
-    """The largest relative error in norm of any one tensor, and its name. NaN counts as largest."""
+    """Returns the largest relative L2 error of any tensor, and its name. NaN counts as largest."""
     if actual.keys() != expected.keys() or not expected:
         raise ValueError(f"the names differ: {sorted(actual.keys() ^ expected.keys())}")
     errors = []

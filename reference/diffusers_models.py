@@ -34,7 +34,7 @@ def write_data_for(
     image_tokens: int = 3,
     held_out: int = 0,
 ) -> Path:
-    """Random prepared clips with all that `model` takes. Every other caption has quoted strings."""
+    """Writes random prepared clips for `model`. For HunyuanVideo, half have glyph text."""
     config = model.config
     write_random_data(
         folder,

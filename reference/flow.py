@@ -56,9 +56,9 @@ class Sample:
     noise: torch.Tensor
     text: torch.Tensor
     sigma: float
-    # The clip's and the caption's tensors but the video, without padding.
+    # All the clip's and the caption's tensors except the video, without padding.
     inputs: dict[str, torch.Tensor]
-    first_frame_draw: float  # Under `training.image_share`, the first frame is left clean.
+    first_frame_draw: float  # Below `training.image_share`, the first frame is left clean.
 
     def loss(self, model: Model, dtype: torch.dtype, device: str = "cpu") -> torch.Tensor:
         video, noise, text = (

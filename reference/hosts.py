@@ -1,4 +1,4 @@
-"""Several hosts on one machine: network namespaces around a bridge. It needs root."""
+"""Simulates hosts on one machine, as network namespaces joined by a bridge. It needs root."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Host(NamedTuple):
-    enter: list[str]  # Put before a command to run it there.
+    enter: list[str]  # A prefix that makes a command run on this host.
     address: str
 
 
@@ -40,7 +40,8 @@ class Network:
         _run(f"ip -n {name} address add {address}/24 dev eth0")
         _run(f"ip -n {name} link set eth0 up")
         if megabits is not None:
-            # A queue that drops nothing, as on a cluster's fabric. BBR would not fill it.
+            # The queue is large enough to drop nothing, like a cluster's network. Reno congestion
+            # control is used because BBR would not saturate the link.
             _run(f"ip -n {name} route replace 10.77.0.0/24 dev eth0 congctl reno")
             shaper = f"root tbf rate {megabits}mbit burst 16kb limit 8mb"
             _run(f"tc -n {name} qdisc add dev eth0 {shaper}")

@@ -1,4 +1,4 @@
-"""Segments as the kernels' operators take them; `kernels/segments.h` defines them."""
+"""Attention masks for the kernels' tests, as token ranges ("segments"); see kernels/segments.h."""
 
 import dataclasses
 import itertools
@@ -21,7 +21,7 @@ class QuerySegment(NamedTuple):
         return torch.cat([torch.arange(span.start, span.stop) for span in self.visible])
 
     def key_count(self, count: int, keys: int, group_size: int) -> int:
-        """A key count for this segment, with about the density of `count` in `keys`."""
+        """Scales a key count, `count` out of `keys`, to the keys that this segment can see."""
         visible = sum(map(len, self.visible))
         return min(visible, max(math.ceil(count * visible / keys), min(count, group_size)))
 
@@ -37,9 +37,9 @@ class Segments:
 
     @classmethod
     def random(cls, lengths: tuple[int, ...], seed: int, *, skipped: int = 0) -> Self:
-        """Each segment sees itself and up to two other spans.
+        """Returns a mask in which each segment sees its own range of keys and up to two others.
 
-        The first `skipped` places of the last segment are not computed, as on one of several ranks.
+        The last segment's first `skipped` queries are left out, as if another rank computed them.
         """
         draw = random.Random(seed)
         bounds = [0, *itertools.accumulate(lengths)]
@@ -68,7 +68,7 @@ class Segments:
         return {"key_lengths": list(self.key_lengths), "query_segments": numbers}
 
     def groups(self, size: int) -> list[tuple[range, QuerySegment]]:
-        """Each group's places, and its segment."""
+        """Returns each query group's range of positions, and its segment."""
         return [
             (segment.places[first : first + size], segment)
             for segment in self.queries

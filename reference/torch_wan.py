@@ -1,6 +1,6 @@
 """Wan in plain PyTorch with diffusers' tensor names, for machines that have no diffusers.
 
-It is the step benchmark's baseline, and the reference on a GPU. A test holds it to diffusers.
+It is the step benchmark's baseline and the GPU tests' reference. A test compares it with diffusers.
 """
 
 import copy
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from reference.flow import Sample
 
-# From query, key and value, each [batch, heads, tokens, dim].
+# An attention function of query, key and value, each [batch, heads, tokens, dim].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 EPSILON = 1e-6
@@ -97,7 +97,7 @@ class Block(nn.Module):
         self.down = nn.Linear(config.ffn_dim, width)
 
     def forward(self, x: Tensor, text: Tensor, modulation: Tensor, rotation: Tensor) -> Tensor:
-        """Attention's output is kept, as in dsv-trainer, and all around it is recomputed."""
+        """Keeps attention's output and recomputes the rest of the block, as dsv-trainer does."""
         inputs = checkpoint(self.before_attention, x, modulation, rotation, use_reentrant=False)
         attended = self.attn1.attend(*inputs)
         output: Tensor = checkpoint(
@@ -203,7 +203,7 @@ class Wan(nn.Module):
 
 
 def random_wan(config: WanConfig) -> Wan:
-    """No parameter is left at 0 or 1, where a mistake in its use would not show."""
+    """Returns a random model. No parameter is left at 0 or 1, which could hide a bug."""
     torch.manual_seed(0)
     model = Wan(config)
     with torch.no_grad():

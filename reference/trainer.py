@@ -22,7 +22,7 @@ Message = dict[str, Any]
 
 
 class Attempt:
-    """A context manager. `job` is a JobSpec in protobuf's JSON.
+    """Runs a job's trainer processes, as a context manager. `job` is a JobSpec in protobuf's JSON.
 
     On the device "cuda" each rank has its own GPU if there are enough; otherwise they share one.
     """
@@ -83,7 +83,7 @@ class Attempt:
             bufsize=0,
         )
         if process.stdout:
-            # A full pipe holds the job back, so it is at most about ten steps ahead of its reader.
+            # A full pipe blocks the trainer, so a small one keeps it within about ten steps of us.
             fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, 4096)
         self.processes.append(self._cleanup.enter_context(process))
 
@@ -143,7 +143,7 @@ class Attempt:
         return [float(step[name]) for step in self.all("step")]
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Returns the saved checkpoints, oldest first."""
         return [Path(checkpoint["path"]) for checkpoint in self.all("checkpoint")]
 
 
@@ -179,7 +179,7 @@ def write_random_data(
     text_dim: int = 24,
     text_tokens: int = 7,
 ) -> Path:
-    """A prepared folder with a clip of each (frames, height, width); the last are held out."""
+    """Writes a prepared folder with a clip of each shape. The last `held_out` are validation."""
     generator = torch.Generator().manual_seed(0)
     folder.mkdir(parents=True)
     clips = []

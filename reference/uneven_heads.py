@@ -1,9 +1,10 @@
-"""Writes a small model with two flat and two sharp heads, and a job that trains it on two ranks.
+"""Writes a small model whose heads need unequal densities, and a job that trains it on two ranks.
 
     python -m reference.uneven_heads PREPARED_DATA FOLDER
 
-Dense heads all cost the same, so the job's first layout is even. Once attention is sparse, the
-rank with the sharp heads has most of the work, and the coordinator changes the layout.
+Two heads attend uniformly ("flat"), and two attend to a few keys ("sharp"). Dense heads all cost
+the same, so each rank starts with two heads. Once attention is sparse, the rank with the sharp
+heads has most of the work, and the coordinator rebalances it.
 """
 
 import argparse

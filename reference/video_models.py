@@ -1,4 +1,4 @@
-"""Small random models of each of diffusers' families that DSV serves, with inputs for them."""
+"""Small random models of each diffusers family that DSV supports, with inputs for them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -167,7 +167,7 @@ def hunyuan_video_15(grid: Grid) -> Case:
     model: Any = diffusers.HunyuanVideo15Transformer3DModel(
         **_HUNYUAN, patch_size=2, text_embed_2_dim=4, image_embed_dim=4
     )
-    model.context_embedder_2 = nn.Linear(4, 48)  # Its own is 2,048 wide, whatever the model.
+    model.context_embedder_2 = nn.Linear(4, 48)  # The original is always 2,048 wide.
     return model, _inputs(
         _video(grid),
         encoder_attention_mask=_padding(),
@@ -178,7 +178,7 @@ def hunyuan_video_15(grid: Grid) -> Case:
 
 
 def cogvideox(grid: Grid, frames_a_token: int | None = None) -> Case:
-    """The first model adds positions to its tokens; 1.5 has RoPE, and patches of two frames."""
+    """CogVideoX 1.0 adds position embeddings to its tokens; 1.5 has RoPE and two-frame patches."""
     frames = grid[0] * (frames_a_token or 1)
     model = diffusers.CogVideoXTransformer3DModel(
         **_HEADS | {"in_channels": 4, "out_channels": 4, "time_embed_dim": 8},
@@ -219,7 +219,7 @@ def ltx(grid: Grid) -> Case:
 
 
 def ltx_conditioned(grid: Grid) -> Case:
-    """A given frame comes before the video, and only coordinates say where each token lies."""
+    """A conditioning frame precedes the video, and only `video_coords` gives tokens' positions."""
     positions = _positions(grid)
     positions = torch.cat([positions[positions[:, 0] == 1], positions])
     return ltx(grid)[0], _inputs(

@@ -1,8 +1,8 @@
-"""How much error DSV's operators leave inside a trained video transformer, against density.
+"""Measures sparse attention's output error at several densities, in a trained video transformer.
 
-The transformer is V-JEPA 2. Predictors, gains and budgets are learnt on the first set of real
-clips, and errors are measured on the held-back set. Each result is printed as a line of JSON, and
-fidelity_report.py sums those up.
+The transformer is V-JEPA 2. Sparse attention is calibrated on one set of real clips, and its error
+is measured on a held-back set. Each result is printed as a line of JSON, which fidelity_report.py
+summarises.
 
     export PYTHONPATH=build/lib/dsv/python
     python -m benchmarks.attention_error.fidelity > build/fidelity.jsonl
@@ -41,13 +41,13 @@ METHODS = {
     "window": (dataclasses.replace(BASE, selector="window"), (0.1, 0.4)),
 }
 CUBE = 64
-# Pooled selection is measured on every n-th cube of queries, since it needs high densities.
+# The pooled baseline is slow at high densities, so only every n-th cube of queries is measured.
 CUBE_STRIDE = 7
 POOLED_DENSITIES = (0.05, 0.1, 0.25, 0.4, 0.55, 0.7)
 
 
 class Layer(NamedTuple):
-    """Each is [1, heads, tokens, dim], in DSV's token order."""
+    """One layer's tensors, each [1, heads, tokens, dim], in DSV's token order."""
 
     query: Tensor
     key: Tensor
@@ -85,7 +85,7 @@ def learn(sparsity: Sparsity, clips: list[list[Layer]], grid: Grid, gains: bool)
         sparsity=sparsity,
     )
     for step in range(LEARNING_STEPS):
-        # Profiles come every eight steps, and must see the clips in turn too.
+        # Heads are measured every eighth step, so the offset varies those steps' clips.
         for block, layer in enumerate(clips[(step + step // 8) % len(clips)]):
             query, key, value = (from_token_order(rows, 2, grid) for rows in layer[:3])
             attention.observe(query, key, value, grid, block)
@@ -102,9 +102,10 @@ def relative_error(actual: Tensor, exact: Tensor) -> float:
 
 
 def pooled_error(layer: Layer, density: float, *, tail: bool) -> float:
-    """As VSA selects: a cube of 64 queries picks whole cubes of keys, by the means of both.
+    """Returns the error of VSA's method: each cube of 64 queries picks key cubes by their means.
 
-    With the tail, each head gets the best of several gains, chosen on this very clip.
+    With `tail`, mean keys stand in for the unselected ones, as in DSV. Each head then gets the best
+    of several correction gains, chosen on this same clip.
     """
     ops = torch.ops.dsv
     query, exact = (
@@ -113,7 +114,7 @@ def pooled_error(layer: Layer, density: float, *, tail: bool) -> float:
     )
     scores = ops.run_means(query, CUBE) @ ops.run_means(layer.key, CUBE).mT
     cubes = round(scores.shape[3] * (density - tail / CUBE))
-    # One word of a selection is one cube.
+    # Each 64-bit word of the selection's bitmask covers one cube.
     selection = torch.zeros_like(scores, dtype=torch.long).scatter(
         3, scores.topk(cubes).indices, -1
     )

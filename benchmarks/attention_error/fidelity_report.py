@@ -1,4 +1,4 @@
-"""Sums up and draws what fidelity.py printed.
+"""Summarises and plots the output of fidelity.py.
 
 python -m benchmarks.attention_error.fidelity_report build/fidelity.jsonl docs/images/fidelity.png
 """

@@ -1,4 +1,4 @@
-"""V-JEPA 2, a trained video transformer, with its self-attention in the caller's hands."""
+"""Runs V-JEPA 2, a trained video transformer, with a self-attention function that you supply."""
 
 import itertools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ GRID = (32, 16, 16)
 FRAMES, SIDE = 64, 256
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-# From the layer and its query, key and value, each [1, heads, tokens, dim].
+# Takes the layer's index and its query, key and value, each [1, heads, tokens, dim].
 LayerAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 

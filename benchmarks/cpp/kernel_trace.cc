@@ -1,6 +1,6 @@
-// Lists what a process runs on its GPU: a line of start, end and name, with times in nanoseconds.
-// The CUDA driver loads it from CUDA_INJECTION64_PATH, and it writes to DSV_KERNEL_TRACE. The last
-// few hundred records are left out.
+// A library that logs each kernel that a process runs on its GPU, as a line with the start, the end
+// (both in nanoseconds) and the name. The CUDA driver loads it from CUDA_INJECTION64_PATH, and it
+// writes to the file DSV_KERNEL_TRACE. The last few hundred records are lost at exit.
 
 #include <cupti.h>
 

@@ -1,9 +1,9 @@
-// Runs self-attention's two passes under four layouts on real ranks, and prints what each took
-// beside what the planner predicted from the links that it measured. Start one for each rank:
+// Times attention's forward and backward passes on real ranks, under four layouts (ways to split
+// the work), and prints the planner's predictions beside the times. Start one process per rank:
 //
 //   srun build/test-bin/layout_benchmark --store "$(hostname)" --sparsity heads.json
 //
-// Inputs are random, and heads have the densities of --sparsity. docs/predictions.md has the rest.
+// Inputs are random, and --sparsity sets the heads' densities. See docs/predictions.md.
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -127,7 +127,8 @@ class Benchmark {
   sparsity::TokenGrid grid() const { return {.frames = flags_.tokens}; }
   bool by_content() const { return controller_.grouping() == sparsity::Grouping::kContent; }
 
-  // Room for a few heads on each rank, as a job would allow; all-gather needs more.
+  // The memory for rows kept until the backward pass. As in a job, it holds a few heads on each
+  // rank, which is less than the all-gather layout needs.
   int64_t KeptRowBytes() const {
     const int64_t heads = 2 * kernels::CeilDiv(options().heads, network_.group().size()) + 2;
     const auto row = flags_.head_dim * static_cast<int64_t>(c10::elementSize(options().dtype));
@@ -205,7 +206,7 @@ class Benchmark {
     return std::chrono::duration<double>(Meet() - start).count();
   }
 
-  // They take turns, so that whatever else the machines do weighs on all alike.
+  // The layouts are timed in turn, so that background load affects them all equally.
   void Time(std::vector<Trial>& trials) {
     const ProcessGroup& group = network_.group();
     const int64_t tokens =

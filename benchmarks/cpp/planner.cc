@@ -1,4 +1,4 @@
-// Times one call of the planner for the 42-block, 24-head model at 520,000 tokens, from Ulysses.
+// Times the planning of a 42-block, 24-head model at 520,000 tokens, starting from Ulysses' layout.
 
 #include "planner/live/planner.h"
 

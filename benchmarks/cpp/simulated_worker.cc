@@ -63,7 +63,7 @@ SimulatedWorker::SimulatedWorker(const std::string& coordinator, int index,
   AddGpus(*registration.mutable_slots());
   context_.set_wait_for_ready(true);
   stub_->async()->Attach(&context_, this);
-  AddHold();  // Writes also start outside reactions.
+  AddHold();  // Writes also start outside gRPC's callbacks.
   Send(hello);
   StartRead(&received_);
   StartCall();
@@ -133,7 +133,7 @@ void SimulatedWorker::Begin(const v1::RankAssignment& assignment) {
   *started.mutable_calibration() =
       planner::ToProto(planner::Devices().front().AttentionCosts(size.model.head_dim));
   Report(report);
-  // Jobs do not profile in step with each other.
+  // A random delay keeps the jobs from all sending their statistics at once.
   step_at_ =
       absl::Now() + kStepTime * kProfileEverySteps * std::generate_canonical<double, 32>(random_);
 }

@@ -30,7 +30,7 @@ class SimulatedWorker final
                   std::function<void(absl::Duration)> on_layout);
   ~SimulatedWorker() override;
 
-  // Sends what is due. False if the coordinator has closed the stream.
+  // Sends any heartbeat or step report that is due. Returns false if the stream has closed.
   bool Tick(absl::Time now);
 
  private:
@@ -38,7 +38,7 @@ class SimulatedWorker final
   void OnWriteDone(bool ok) override;
   void OnDone(const grpc::Status& status) override;
 
-  // These need `mutex_`.
+  // The caller of these four methods must hold `mutex_`.
   void Begin(const v1::RankAssignment& assignment);
   void Step(absl::Time now);
   void Report(v1::RankReport report);

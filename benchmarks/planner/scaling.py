@@ -24,14 +24,14 @@ SETTINGS = [
 
 
 def model_sparsities(blocks: int, heads: int) -> list[list[float]]:
-    """The published mean at each depth, spread over heads as in the three published blocks."""
+    """Returns head sparsities with each depth's published mean, and three real blocks' spread."""
     by_depth = PUBLISHED["blocks_of_2.7b"]
     model = []
     for block in range(blocks):
         density = 1 - by_depth[block * len(by_depth) // blocks]
         pattern = THREE_BLOCKS[block % len(THREE_BLOCKS)]
         spread = [1 - pattern[head % len(pattern)] for head in range(heads)]
-        # A nearly dense block has no room for a spread.
+        # If scaling would push a density to 1 or above, all the block's heads get the mean.
         scaled = [density * each / mean(spread) for each in spread]
         model.append([1 - each for each in (scaled if max(scaled) < 1 else [density] * heads)])
     return model

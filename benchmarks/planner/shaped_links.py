@@ -17,7 +17,7 @@ from typing import Any
 from reference.hosts import Network, named
 from reference.plans import BUILD
 
-# Two dense heads among sparse ones, in an order that Ulysses deals out badly.
+# Two dense heads among sparse ones, in an order that Ulysses splits unevenly between the ranks.
 SPARSITIES = [[0, 0, 0.7, 0.8, 0.85, 0.9, 0.9, 0.95]]
 SPEED_TOLERANCE = 0.15
 TIME_TOLERANCE = 0.20
@@ -55,7 +55,7 @@ def run(megabits: float, nodes: int, ranks_per_node: int, *options: object) -> d
 
 
 def report(megabits: float, ranks_per_node: int, result: dict[str, Any]) -> bool:
-    """Prints one rate's rows, and says whether they are within the tolerances."""
+    """Prints the results at one link speed, and returns whether they are within the tolerances."""
     measured_rate = 1e3 * result["inter_node_gbps"] * ranks_per_node
     layouts = result["layouts"]
     fastest = min(each["measured_seconds"] for each in layouts.values())

@@ -28,7 +28,7 @@ def main() -> None:
             if worked_until is not None:
                 added.append(time.perf_counter() - worked_until)
             time.sleep(STEP_SECONDS)
-            distributed.barrier()  # As the reduction of gradients does, this aligns the ranks.
+            distributed.barrier()  # This synchronises the ranks, like a gradient all-reduce.
             worked_until = time.perf_counter()
             job.report(loss=0.5, **metrics)
             _ = job.should_save

@@ -1,4 +1,4 @@
-"""The coordinator's memory, and the size of a dashboard's poll, with a long queue and a huge job.
+"""Measures the coordinator's memory and a dashboard poll's size, with a long queue and a huge job.
 
 Usage: python -m benchmarks.service.long_queue [JOBS [CLIPS]]
 """
@@ -18,7 +18,7 @@ from dsv import Client
 
 
 def write_data(folder: Path, clips: int) -> Path:
-    """In the first format, which has no summary and so is the coordinator's worst case."""
+    """Writes a manifest of format 1, which has no summary and is the coordinator's worst case."""
     folder.mkdir()
     (folder / "clip").touch()
     head = {"format": "dsv-prepared", "format_version": 1, "space": "pixel", "channels": 3}

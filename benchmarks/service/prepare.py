@@ -28,7 +28,7 @@ from dsv.prepare import manifest, versions  # noqa: E402
 from dsv.prepare.folder import PreparedFolder  # noqa: E402
 from dsv.spool import DiskList  # noqa: E402
 
-# A child inherits ru_maxrss from its parent, so it reports its own peak.
+# A child inherits its parent's ru_maxrss, so it prints its own peak memory from /proc instead.
 _PREPARE = (
     "import sys; from dsv.prepare.__main__ import main; status = main(sys.argv[1:]);"
     "print(open('/proc/self/status').read()); sys.exit(status)"
@@ -95,7 +95,7 @@ def inflate(data: Path, count: int) -> None:
 
 
 def start_job(data: Path, run: Path) -> tuple[float, dict[str, float]]:
-    """The seconds until `dsv train` reports its first step, and each program's peak by then."""
+    """Returns the seconds to `dsv train`'s first step, and each process's peak memory in MB."""
     command = [
         f"{ROOT}/build/bin/dsv",
         "train",

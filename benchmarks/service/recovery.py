@@ -1,7 +1,7 @@
-"""Times how fast faults are noticed and cured, and what the daemons cost a running job.
+"""Times the detection of faults and the recovery from them, and the daemons' CPU cost to a job.
 
-Runs the demo's job on two ranks of three CPU workers, with every setting at its default but the
-checkpoint interval.
+It runs the demo's job on two ranks, in a cluster of three CPU workers. Every setting has its
+default, except for the checkpoint interval.
 
     PYTHONPATH=build/lib/dsv/python python benchmarks/service/recovery.py [--repeats N]
 """
@@ -88,7 +88,7 @@ def await_steps(events: Iterator[api.JobEvent], count: int, attempt: int = 0) ->
 def measure_cost(
     cluster: Cluster, job: api.Job, events: Iterator[api.JobEvent]
 ) -> dict[str, float]:
-    """The processor time of the coordinator and the job's daemons, as if it all delayed the job."""
+    """Measures the CPU time per step of the coordinator and the job's worker daemons."""
     pids = [cluster.coordinator.pid, *(cluster.workers[p.worker_id].pid for p in job.placements)]
     used, start = cpu_seconds(pids), time.monotonic()
     await_steps(events, COST_STEPS)
@@ -109,7 +109,7 @@ def measure_fault(
     target = trainer_of(worker.pid) if strikes_trainer else worker.pid
     struck = time.monotonic()
     os.kill(target, number)
-    # A peer's complaint may come first; noticing means naming the rank that was struck.
+    # Another rank may report an error first. The fault counts as detected once its worker is named.
     next(event for event in events if f" on {name} " in event.state_change.reason)
     noticed = time.monotonic()
     await_steps(events, 1, job.attempt + 1)

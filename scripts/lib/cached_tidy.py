@@ -34,7 +34,7 @@ def flags_of(command: str) -> list[str]:
 
 
 class TorchHeader:
-    """Clang cannot read GCC's precompiled header, and its own cuts a file's time to a third."""
+    """Precompiles LibTorch's headers for Clang, which cuts clang-tidy's time to a third."""
 
     def __init__(self, tidy: str, command: str, folder: Path) -> None:
         (header,) = filter(None, PRECOMPILED_HEADER.findall(command))

@@ -1,4 +1,4 @@
-"""Checks that no folder uses one above it, by C++ includes and Python imports.
+"""Checks that C++ includes and Python imports follow the allowed dependencies between folders.
 
 docs/architecture.md explains the layers. Usage: check_layers.py FILE..., from the project's root.
 """
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# Libraries that some folders must do without, by how their headers or modules begin.
+# Libraries that only some folders may use, with the prefixes of their headers.
 LIBRARIES = {
     "LibTorch": ("ATen/", "c10/", "torch/"),
     "protobuf": ("google/protobuf/",),
@@ -23,7 +23,7 @@ _SAVING = (*_TRAINER, "worker/io", "worker/engine", "worker/data")
 _TRAINING = (*_SAVING, "worker/checkpoint", "worker/sample")
 _PRODUCT = (*_TRAINER, "gRPC", "worker", "coordinator", "client", "python")
 
-# What each folder may use besides itself. A file follows the longest name that holds it.
+# What each folder may use besides itself. The most specific folder that contains a file applies.
 MAY_USE = {
     "proto": (),
     "common": ("proto", "protobuf", "Abseil"),

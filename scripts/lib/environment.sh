@@ -7,7 +7,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${DSV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/dsv}
 VENV=${DSV_VENV:-$CACHE/venv}
 export ROOT CACHE VENV
-# Packages are installed without bytecode, and importing PyTorch takes twice as long until it is kept.
+# Packages are installed without bytecode, and importing PyTorch is twice as slow if none is cached.
 unset PYTHONDONTWRITEBYTECODE
 
 say() { printf '==> [%3ds] %s\n' "$SECONDS" "$*" >&2; }
@@ -17,7 +17,7 @@ die() {
   exit 1
 }
 
-# Not a pipe: grep leaves at the first card, and pipefail would count nvidia-smi's SIGPIPE as "no".
+# A pipe would fail under pipefail: grep exits at the first GPU, and nvidia-smi then gets SIGPIPE.
 has_gpu() { grep -q '^GPU' <<<"$(nvidia-smi -L 2>/dev/null)"; }
 
 # The kernels are built where there is a GPU, or when DSV_CUDA=1 asks for them.

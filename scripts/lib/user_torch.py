@@ -1,8 +1,8 @@
-"""Fits a wheel to the PyTorch that the user has.
+"""Makes pip build DSV against the PyTorch that the user has installed.
 
-pip builds in an environment of its own, which hides the user's. Compiling needs only PyTorch's
-files, so they are used where they lie. pyproject.toml calls the two hooks, and CMake runs this as a
-script for the folder.
+pip builds in an isolated environment, which hides the user's packages. Compiling needs only
+PyTorch's files, so this finds them in place. pyproject.toml calls the two metadata hooks, and CMake
+runs this file as a script to get PyTorch's folder.
 """
 
 import importlib.util
@@ -46,11 +46,11 @@ def _has_kernels(folder: Path | None) -> bool:
 
 def get_requires_for_dynamic_metadata(_settings: object) -> list[str]:
     folder = find_torch()
-    # With no PyTorch yet, pip will install the newest beside DSV, so the build takes that too.
+    # If there is no PyTorch yet, pip will install the newest one, so build against that version.
     requirements = [] if folder else ["torch"]
     if _has_kernels(folder):
         requirements += (_ROOT / "requirements/cuda.txt").read_text().split()
-        # PyTorch brings its own runtime, but the compiler needs the headers of its release.
+        # PyTorch includes a CUDA runtime, but nvcc needs the headers of nvcc's own CUDA release.
         requirements += ["nvidia-cuda-runtime==13.0.96"] if folder else []
     return requirements
 
