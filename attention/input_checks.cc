@@ -48,7 +48,7 @@ void CheckSelector(const sparsity::Controller* controller, const mask::Mask& vid
   const bool by_distance =
       controller != nullptr && controller->options().selector == sparsity::Selector::kWindow;
   TORCH_CHECK_VALUE(video.full() || !by_distance,
-                    "the selector is window, which serves neither causal nor packed sequences; "
+                    "the selector is window, which supports neither causal nor packed sequences; "
                     "use low_rank or full_rank");
 }
 

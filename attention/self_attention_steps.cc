@@ -60,8 +60,8 @@ StepReport SelfAttention::EndStep() {
   if (std::exchange(self.state_predates_checks, false)) {
     report.warnings.emplace_back(
         "this run began under an earlier default, a tolerance of 0.1 in attention's output, and "
-        "now holds the cosine with the dense gradient instead. To keep the old rule, set "
-        "sparsity.tolerance to 0.1");
+        "now uses sparsity.gradient_cosine, a target for the cosine with the dense gradient, "
+        "instead. To keep the old rule, set sparsity.tolerance to 0.1");
   }
   return report;
 }

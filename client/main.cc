@@ -19,11 +19,11 @@ constexpr char kDescription[] =
 
 constexpr char kFooter[] = R"(Examples:
   dsv train ./clips --out run/        everything in one command, on this machine
-  dsv up                              a cluster that stays; then, in another terminal:
+  dsv up                              start a cluster; then, in another terminal:
   dsv submit job.yaml --watch
   dsv train --help                    a command's options and examples
 
-Exit codes: 0 success, 1 the job or the work failed, 2 a wrong call, 3 the coordinator
+Exit codes: 0 success, 1 the job or the work failed, 2 wrong usage, 3 the coordinator
 cannot be reached, 4 access refused, 130 interrupted.)";
 
 template <typename Value>

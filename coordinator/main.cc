@@ -31,28 +31,32 @@ CLI::Option* AddInUnits(CLI::App& app, const std::string& name, Quantity& value,
 void AddFlags(CLI::App& app, ServerOptions& options) {
   constexpr double kBytesPerGigabit = 1e9 / 8;
   ClusterOptions& cluster = options.cluster;
-  app.add_option("--state-dir", options.state_folder, "For the database; best on a local disk");
-  app.add_option("--database", options.database_url,
-                 "A PostgreSQL URL instead, without its password; or set DSV_DATABASE")
+  app.add_option("--state-dir", options.state_folder,
+                 "The folder for the SQLite database; best on a local disk");
+  app.add_option(
+         "--database", options.database_url,
+         "A PostgreSQL URL, without its password, to use instead of SQLite; or set DSV_DATABASE")
       ->check([](const std::string& url) {
         return HoldsPassword(url) ? "every user can read a command line, so it must not hold a "
                                     "password; put the URL in DSV_DATABASE, or the password in "
                                     "PGPASSWORD or ~/.pgpass"
                                   : "";
       });
-  app.add_option(
-      "--runs-dir", options.runs_folder,
-      "For jobs that name no output; default: runs in --state-dir, or in the first --root");
+  app.add_option("--runs-dir", options.runs_folder,
+                 "The folder for jobs that set no `output`; default: runs/ in --state-dir, or in "
+                 "the first --root");
   app.add_option("--listen", options.address, "HOST:PORT for gRPC; port 0 picks a free one");
   app.add_option("--http-listen", options.http_address, "HOST:PORT for the dashboard and metrics");
-  app.add_option("--address-file", options.address_file, "Written, as JSON, once listening");
+  app.add_option("--address-file", options.address_file,
+                 "Write the listening addresses to this file, as JSON");
   AddInUnits(app, "--lease-seconds", cluster.lease, absl::Seconds(1),
-             "A worker silent for this long is lost")
+             "Treat a worker as lost after this long without a message")
       ->check(CLI::Range(1.0, 3600.0));
-  app.add_option("--max-open-jobs", cluster.max_open_jobs, "Jobs queued, running or paused")
+  app.add_option("--max-open-jobs", cluster.max_open_jobs,
+                 "The most jobs that may be queued, running or paused at once")
       ->check(CLI::Range(1, 1'000'000));
   AddInUnits(app, "--keep-ended-days", cluster.keep_ended, absl::Hours(24),
-             "Then a job is forgotten, though its files stay; 0 keeps it for good")
+             "Days to keep an ended job in the database, or 0 for ever; its files always stay")
       ->check(CLI::Range(0.0, 36500.0));
   AddInUnits(app, "--set-aside-seconds", cluster.set_aside, absl::Seconds(1),
              "How long a faulty worker gets no ranks; it doubles each time")
@@ -64,10 +68,10 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
 
   app.option_defaults()->group("Links, in gigabits a second for each rank");
   AddInUnits(app, "--intra-node-gbps", cluster.links.intra_node_bytes_per_second, kBytesPerGigabit,
-             "Default: as each job measures")
+             "Bandwidth within a node; by default each job measures it")
       ->check(CLI::Range(0.001, 1e6));
   AddInUnits(app, "--inter-node-gbps", cluster.links.inter_node_bytes_per_second, kBytesPerGigabit,
-             "Default: as each job measures")
+             "Bandwidth between nodes; by default each job measures it")
       ->check(CLI::Range(0.001, 1e6));
 
   app.option_defaults()->group("Access");
@@ -78,10 +82,11 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
       "--tokens-file", security.tokens_file,
       "Lines of 'viewer|submitter|admin|worker TOKEN [user=NAME] [max_gpus=N] [max_priority=N]'");
   app.add_option("--tls-cert", security.tls_cert, "The server's certificate, in PEM");
-  app.add_option("--tls-key", security.tls_key, "Its key");
+  app.add_option("--tls-key", security.tls_key, "That certificate's private key");
   app.add_option("--tls-client-ca", security.tls_client_ca,
-                 "Also require client certificates that this has signed");
-  app.add_flag("--private", security.owner_only, "Admit only this user, even with tokens");
+                 "Also require client certificates signed by this authority");
+  app.add_flag("--private", security.owner_only,
+               "Admit only the user who runs the coordinator, even if others have tokens");
   app.add_flag("--insecure", security.insecure, "Admit anyone without TLS and tokens");
 }
 

@@ -174,8 +174,9 @@ absl::Status WithAdvice(const absl::Status& status) {
   const char* advice = nullptr;
   if (absl::IsUnavailable(status)) {
     advice =
-        "Start one with `dsv up`, or name another with --coordinator or DSV_COORDINATOR.\n"
-        "One that uses TLS may need --tls-ca, and a remote one that does not needs --insecure.";
+        "Start a coordinator with `dsv up`, or name another with --coordinator or "
+        "DSV_COORDINATOR.\n"
+        "If it uses TLS, you may need --tls-ca. If it is remote and has no TLS, add --insecure.";
   } else if (absl::IsUnauthenticated(status)) {
     advice = "Give a token with --token-file or DSV_TOKEN.";
   }
@@ -197,14 +198,16 @@ std::vector<Command> ClusterCommands() {
                          "The job's id, as `dsv submit` and `dsv list` print it", true};
   const Parameter worker = {"WORKER", &flags.id, "", "The worker's id, as `dsv workers` prints it",
                             true};
-  const Parameter wait = {"--wait", &flags.wait, "", "Return only once it is no longer stopping"};
+  const Parameter wait = {"--wait", &flags.wait, "",
+                          "If the job is stopping, wait until its ranks have exited"};
   std::vector<Command> commands = {
       {"submit",
        "Queue a job, and print its id",
        {{"FILE", &flags.file, "", "A job file; it needs only `data`, a prepared folder", true},
         {"--watch", &flags.follow, "", "Then follow it, as `dsv watch` does"},
         {"--dry-run", &flags.dry_run, "", "Print the job as it would run, but queue nothing"},
-        {"--request-id", &flags.request_id, "ID", "Submitting one ID again queues no second job"}},
+        {"--request-id", &flags.request_id, "ID",
+         "Makes retries safe: submitting with the same ID queues no second job"}},
        {"dsv submit job.yaml --watch",
         "dsv submit job.yaml --set parallel.ranks=8 --set sparsity.density=0.1"},
        WithClient(Submit)},
@@ -231,9 +234,9 @@ std::vector<Command> ClusterCommands() {
        {"dsv logs JOB", "dsv logs JOB --follow --rank 0"},
        WithClient(Logs)},
       {"sparsity",
-       "Show each head's sparsity, density, error and kept mass, and the layout",
+       "Show how sparse and accurate each attention head is, and which ranks compute it",
        {{"JOB", &flags.id, "", "A job's id, or a run's folder", true},
-        {"--step", &flags.step, "N", "For a job's id: as of this step"},
+        {"--step", &flags.step, "N", "Show the figures as of this step; needs a job's id"},
         {"--heads", &flags.heads, "", "Print only the sparsities, as `dsv plan` reads them"}},
        {"dsv sparsity run/", "dsv sparsity JOB --step 500",
         "dsv sparsity JOB --heads > heads.json"},
@@ -268,11 +271,11 @@ std::vector<Command> ClusterCommands() {
        WithClient(Workers)},
       {"drain",
        "Checkpoint and requeue a worker's jobs, and place no more there",
-       {worker, {"--wait", &flags.wait, "", "Return only once it runs nothing"}},
+       {worker, {"--wait", &flags.wait, "", "Wait until the worker runs no jobs"}},
        {"dsv drain node-3 --wait"},
        WithClient(Drain)},
       {"undrain",
-       "Let a worker that is drained or set aside take jobs again",
+       "Let a worker that is drained, or set aside as faulty, take jobs again",
        {worker},
        {"dsv undrain node-3"},
        WithClient(Undrain)}};

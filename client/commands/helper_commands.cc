@@ -56,7 +56,7 @@ absl::StatusOr<fs::path> ChooseCheckpoint(const fs::path& run_or_checkpoint, boo
   const std::optional<size_t> found = FindBest(verdicts);
   if (best && !found) {
     return absl::FailedPreconditionError(
-        "--best is given, but no sound checkpoint of " + run.string() +
+        "--best is given, but no usable checkpoint of " + run.string() +
         " has a validation loss; a run needs held-out clips, and validation.every_steps above 0");
   }
   if (best) {

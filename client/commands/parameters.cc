@@ -14,9 +14,10 @@ namespace dsv::client {
 std::vector<Parameter> ConnectionParameters(rpc::ChannelOptions& channel) {
   return {
       {"--coordinator", &channel.address, "HOST:PORT",
-       "Its address; with a standby, both: A:7470,B:7470", false, "DSV_COORDINATOR"},
-      {"--token-file", &channel.token_file, "FILE", "Holds the access token; or set DSV_TOKEN",
-       false, "DSV_TOKEN_FILE"},
+       "The coordinator's address; with a standby, give both: A:7470,B:7470", false,
+       "DSV_COORDINATOR"},
+      {"--token-file", &channel.token_file, "FILE",
+       "A file that holds the access token; or set DSV_TOKEN", false, "DSV_TOKEN_FILE"},
       {"--tls-ca", &channel.tls_ca, "FILE", "Certificates to trust instead of the system's", false,
        "DSV_TLS_CA"},
       {"--tls-cert", &channel.tls_cert, "FILE", "A client certificate", false, "DSV_TLS_CERT"},
@@ -42,12 +43,12 @@ void JobOverrides::AddParameters(Command& command) {
        {"--steps", &values_["steps"], "N", "Optimiser steps to take"},
        {"--seed", &values_["seed"], "N", "Fixes initial weights, data order and noise"},
        {"--recipe", &values_["recipe"], "tune|distill|causal",
-        "Train this objective in DSV's Python loop"},
+        "Fine-tune, distil or make causal, in DSV's Python training loop"},
        {"--attention", &values_["attention"], "dsv|dense",
         "How self-attention is computed (default: dsv)"},
        {"--device", &values_["scheduling.device"], "cpu|gpu",
         "What to train on (default: GPUs if there are any)"},
-       {"--set", &assignments_, "KEY=VALUE", "Any key of a job file; may be repeated"}});
+       {"--set", &assignments_, "KEY=VALUE", "Set any key of a job file; may be repeated"}});
 }
 
 void JobOverrides::ApplyRemovals(v1::JobSpec& spec) const {

@@ -190,7 +190,8 @@ Command TrainCommand() {
       "Prepare, train and watch, on a private cluster on this machine",
       {{"SOURCE", &flags.source, "",
         "Videos with captions, a prepared folder, or a job file (.yaml)", true},
-       {"--workers", &flags.workers, "N", "Ranks that share the job, a worker each (default: 1)"}},
+       {"--workers", &flags.workers, "N",
+        "The number of ranks, each with one GPU or a share of the CPU cores (default: 1)"}},
       {"dsv train ./clips --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
        "dsv train ./clips --model ./wan --recipe distill",
        "dsv train ./clips --out run/ --workers 2 --steps 300",
@@ -209,7 +210,7 @@ Command TrainCommand() {
        {"--fps", &flags.fps, "X", "For videos: the frame rate (default: the model's)"},
        {"--model", &flags.model, "NAME_OR_DIR", "The model to fine-tune, by default with a LoRA"},
        {"--trigger", &flags.trigger, "WORD",
-        "Put before each caption, and kept in the LoRA's metadata"},
+        "A word to put before each caption; the LoRA's metadata records it"},
        {"--json", &flags.json, "", "Print each event as a line of JSON"}});
   return command;
 }

@@ -121,7 +121,7 @@ absl::Status Cluster::CheckCluster(const v1::Registration& registration) {
       "worker ", registration.worker_id(), " belongs to cluster ",
       Abridge(registration.cluster_id()), ", but the coordinator's database is that of cluster ",
       store.cluster_id(),
-      ". Start the coordinator on the right one; or, if that is lost, with --adopt-workers");
+      ". Start the coordinator on the right database or, if that is lost, with --adopt-workers");
   if (context_.now >= warn_of_strangers_at_) {
     warn_of_strangers_at_ = context_.now + kWarningInterval;
     LogWarning(refusal);

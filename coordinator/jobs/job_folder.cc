@@ -11,11 +11,12 @@ namespace {
 std::string Obstacle(const Finding& finding, const std::string& output) {
   if (finding.kind == Finding::Kind::kTaken) {
     return absl::StrCat("job ", finding.owner, " has used ", output,
-                        " since, so this job leaves it alone");
+                        " since this job last ran, so this job leaves it alone");
   }
   if (finding.kind != Finding::Kind::kCheckpointsGone) return "";
-  return absl::StrCat("the checkpoints in ", output,
-                      " have been removed; put one back, or `dsv resume` starts again without");
+  return absl::StrCat(
+      "the checkpoints in ", output,
+      " have been removed; put one back, or `dsv resume` starts again without a checkpoint");
 }
 
 // Returns a message with the evidence of divergence, and what the user can do about it.
@@ -25,9 +26,10 @@ std::string DescribeDivergence(const v1::Job& job) {
     if (!checkpoint.unsound() && (choice == nullptr || !choice->best())) choice = &checkpoint;
   }
   return absl::StrCat("the run has diverged: ", job.divergence(), ". Lower the learning rate",
-                      choice == nullptr ? ", and start again"
-                                        : absl::StrCat(", and resume in another output from ",
-                                                       choice->path(), ", which is sound"));
+                      choice == nullptr
+                          ? ", and start again"
+                          : absl::StrCat(", and resume in another output from ", choice->path(),
+                                         ", which is sound (from before the divergence)"));
 }
 
 }  // namespace
@@ -58,8 +60,10 @@ void Job::RecordDivergence(const std::string& divergence) {
   job.set_divergence(divergence);
   // This warning suggests no checkpoint, because which ones are usable is known only at the end.
   if (is_new) {
-    context_.Warn(record_, absl::StrCat("the run has diverged: ", divergence,
-                                        ". Its sound checkpoints, if any, will be kept"));
+    context_.Warn(
+        record_,
+        absl::StrCat("the run has diverged: ", divergence,
+                     ". Its checkpoints from before the divergence, if any, will be kept"));
   }
   unsaved_ = true;
 }

@@ -183,7 +183,7 @@ absl::StatusOr<Candidate> Admit(const v1::JobSpec& submitted, const PathRoots& r
   }
   if (spec.test_links()) {
     if (!spec.output().empty()) {
-      return Invalid("output is given; allowed with test_links: none");
+      return Invalid("output is given, but a job with test_links writes none; remove output");
     }
     // This job trains nothing, but the code that displays jobs expects every job to have a model.
     DSV_ASSIGN_OR_RETURN(*candidate.record.mutable_cpu_model(), ResolveModel(spec.model(), false));

@@ -38,9 +38,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="NAME_OR_DIR",
-        help="the diffusers pipeline whose encoders to use (default: none, for pixel space)",
+        help="the diffusers pipeline whose VAE and text encoder to use (default: none, so clips "
+        "are stored as pixels)",
     )
-    parser.add_argument("--device", help="where it runs (default: cuda if there is a GPU, or cpu)")
+    parser.add_argument(
+        "--device", help="the device that runs the model (default: cuda if there is a GPU, or cpu)"
+    )
 
 
 def printable(text: str) -> str:

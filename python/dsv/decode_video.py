@@ -107,16 +107,16 @@ def main(argv: list[str] | None = None) -> int:
         "--fps",
         type=command.between(float, 0.01, 1000),
         default=_DEFAULT_FPS,
-        help="of clips that do not hold their own rate (default: %(default)s)",
+        help="the frame rate for clips that store none (default: %(default)s)",
     )
     add("--beside", type=Path, metavar="CLIP", help="another clip, shown on the right")
-    add("--enlarge", action="store_true", help="repeat pixels until the video is 256 or so high")
-    add("--comment", help="for the files' metadata")
+    add("--enlarge", action="store_true", help="scale the video up to about 256 pixels high")
+    add("--comment", help="text to store in the mp4 files' metadata")
     add(
         "--memory-gib",
         type=command.between(float, 0.1, 65536),
         metavar="X",
-        help="the most to take of the GPU; what needs more is decoded on the CPU",
+        help="the GPU memory limit, in GiB; a clip that needs more is decoded on the CPU",
     )
     command.add_model_arguments(parser)
     arguments = parser.parse_args(argv)

@@ -22,25 +22,37 @@ from dsv.media.read import read_frames
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m dsv.encode_prompts",
-        description="Writes the tensors text.0, text.1... and, of the negative prompt, empty_text. "
-        "The model's other inputs are named in the same way.",
+        description="Encodes the prompts as the tensors text.0, text.1 and so on, and the negative "
+        "prompt as empty_text. The model's other inputs are named in the same way.",
     )
     add = parser.add_argument
     side = command.between(int, 1, 8192)
     add("prompts", nargs="*", metavar="PROMPT")
     add("--out", type=Path, required=True, help="the safetensors file to write")
-    add("--negative-prompt", default="", metavar="TEXT", help="(default: empty)")
-    add("--image", action="append", default=[], help="a first frame: one, or one for each prompt")
+    add(
+        "--negative-prompt", default="", metavar="TEXT", help="the negative prompt (default: empty)"
+    )
+    add(
+        "--image",
+        action="append",
+        default=[],
+        help="a video's first frame; give one for all prompts, or one for each",
+    )
     add("--last-image", action="append", default=[], help="a last frame for each --image")
-    add("--frames", type=side, metavar="N", help="of the videos (default: the model's)")
+    add(
+        "--frames",
+        type=side,
+        metavar="N",
+        help="the number of frames in each video (default: the model's)",
+    )
     add(
         "--size",
         type=side,
         nargs=2,
         metavar=("W", "H"),
-        help="of the videos (default: the model's)",
+        help="the videos' width and height in pixels (default: the model's)",
     )
-    add("--json-input", action="store_true", help="take those arguments from an object on stdin")
+    add("--json-input", action="store_true", help="read the arguments from a JSON object on stdin")
     command.add_model_arguments(parser)
     return parser
 

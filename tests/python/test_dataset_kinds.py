@@ -173,7 +173,7 @@ def test_a_given_validation_split_is_the_only_one(clips, prepare):
 def test_prompts_to_sample_are_not_the_table(clips, name, content, captions):
     write(clips, empty("a.mp4", "b.mp4") | captions | {name: content})
     assert read(clips) == ({"a.mp4": "x", "b.mp4": "y"}, {})
-    assert "prompts to sample" in notes(clips)[name]
+    assert "prompts for sampling" in notes(clips)[name]
 
 
 @pytest.mark.parametrize(
@@ -287,7 +287,7 @@ def test_a_dataset_file_gives_triggers_and_masks_and_says_what_it_does_not(clips
         "[[directory]]\npath = 'v'\nmask_path = 'm'\ncaption_prefix = 'ohwx, '\nresolutions = [512]"
     )
     write(clips, empty("v/a.mp4", "v/old/b.mp4", "m/a.png") | {"v/a.txt": "x", "set.toml": keys})
-    assert read(clips) == ({"v/a.mp4": "ohwx, x"}, {"v/old/b.mp4": "not among what set.toml names"})
+    assert read(clips) == ({"v/a.mp4": "ohwx, x"}, {"v/old/b.mp4": "not listed by set.toml"})
     assert field(clips, "mask")["v/a.mp4"].path == str(clips / "m/a.png")
     assert "not applied: resolutions" in notes(clips)["set.toml"]
 

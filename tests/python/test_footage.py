@@ -275,7 +275,7 @@ def test_a_small_set_holds_a_clip_out_or_says_why_not(
     for index, count in enumerate(frames):
         write_video(clips / f"{index}.mp4", counting_frames(count + index)[index:])
     assert main([str(clips), "--out", str(tmp_path / "data"), *flags]) == 0
-    said = "Held out 1 clip" if held_out else "will not validate: it takes 4 clips to spare one"
+    said = "Held out 1 clip" if held_out else "will not validate: that needs at least 4 clips"
     assert said in capsys.readouterr().out
 
 

@@ -227,7 +227,7 @@ def test_three_parts_at_once_equal_one_run(prepare, clips, tmp_path, package_env
 
 def test_a_size_that_memory_cannot_hold_is_refused_at_once(prepare, clips, monkeypatch):
     monkeypatch.setattr("dsv.prepare.options._memory_bytes", lambda: 2**30)
-    with pytest.raises(UsageError, match=r"takes 10\.5 GiB to prepare, and there are 1\.0"):
+    with pytest.raises(UsageError, match=r"takes 10\.5 GiB to prepare, but the memory is 1\.0 GiB"):
         prepare(many_clips(clips, 1), "--size", "4096x4096")
 
 

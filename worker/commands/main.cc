@@ -43,16 +43,18 @@ void AddWeightFlags(CLI::App& app, WeightFlags& flags) {
   app.add_flag_callback(
       "--best", [] { throw CLI::ValidationError("--best works only through `dsv`"); },
       "Take the run's checkpoint with the lowest validation loss");
-  app.add_option("--weights", flags.weights, "By default the moving average, if the job kept one")
+  app.add_option("--weights", flags.weights,
+                 "The weights to use; by default their moving average (ema), if the job kept one")
       ->check(CLI::IsMember({"ema", "trained"}));
   app.add_option("--model", flags.model, "The pretrained pipeline's folder, if it has moved")
       ->check(CLI::ExistingDirectory);
   app.add_option("--pretrained", flags.pretrained, "The base transformer, if it is not --model's")
       ->check(CLI::ExistingPath);
-  app.add_option("--pretrained-low-noise", flags.pretrained_low_noise, "Its second expert")
+  app.add_option("--pretrained-low-noise", flags.pretrained_low_noise,
+                 "Wan 2.2's low-noise base transformer, if it is not --model's")
       ->check(CLI::ExistingPath);
   app.add_flag("--allow-changed-inputs", flags.allow_changed_inputs,
-               "Apply a LoRA to other base weights than it learnt on");
+               "Apply a LoRA to base weights other than those it was trained on");
 }
 
 CLI::App& AddExport(CLI::App& parent, ExportFlags& flags) {
@@ -69,7 +71,8 @@ CLI::App& AddExport(CLI::App& parent, ExportFlags& flags) {
       ->check(CLI::IsMember({"fp32", "bf16"}))
       ->capture_default_str();
   app.add_flag("--merge-lora", flags.merge_lora, "Write a whole model with the LoRA added in");
-  app.add_option("--max-file-size", flags.max_file_bytes, "Split a larger model (default 5GB)")
+  app.add_option("--max-file-size", flags.max_file_bytes,
+                 "Split a larger model into several files (default 5GB)")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
   app.footer(
       "Examples:\n  dsv export run/ --out model/\n"
@@ -85,21 +88,23 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
       ->required()
       ->check(Accepting(CheckOutputName));
   CLI::Option* prompt =
-      app.add_option("--prompt", flags.prompt, "By default a training clip's caption");
+      app.add_option("--prompt", flags.prompt, "The prompt; by default a training clip's caption");
   app.add_flag("--overwrite", flags.overwrite, "Replace whatever file is at --out");
-  CLI::Option* negative =
-      app.add_option("--negative-prompt", flags.negative_prompt, "By default the job's or model's");
+  CLI::Option* negative = app.add_option("--negative-prompt", flags.negative_prompt,
+                                         "The negative prompt; by default the job's or model's");
   CLI::Option* image =
       app.add_option("--image", flags.image, "The video's first frame")->check(CLI::ExistingFile);
-  app.add_option("--last-image", flags.last_image, "Its last frame")
+  app.add_option("--last-image", flags.last_image, "The video's last frame")
       ->check(CLI::ExistingFile)
       ->needs(image);
   app.add_option("--encoded-prompt", flags.text_file, "A file from `python -m dsv.encode_prompts`")
       ->check(CLI::ExistingFile)
       ->excludes(prompt, negative, image);
-  app.add_option("--frames", flags.frames, "By default the job's, or as in a typical clip")
+  app.add_option("--frames", flags.frames,
+                 "The number of frames; by default the job's, or a typical training clip's")
       ->check(CLI::Range(1, 4096));
-  app.add_option("--size", flags.size, "WIDTHxHEIGHT in pixels; the default is found likewise")
+  app.add_option("--size", flags.size,
+                 "WIDTHxHEIGHT in pixels; by default the job's, or a typical training clip's")
       ->check(Accepting([](const std::string& size) {
         v1::SamplesSpec settings;
         settings.set_size(size);
@@ -108,21 +113,25 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
   app.add_option("--lora-strength", flags.lora_strength,
                  "Scales the LoRA's effect: 0 is the base model, and the default is 1")
       ->check(CLI::Range(-10.0, 10.0));
-  app.add_option("--steps", flags.steps, "By default the job's samples.denoising_steps")
+  app.add_option("--steps", flags.steps,
+                 "Denoising steps; by default the job's samples.denoising_steps")
       ->check(CLI::Range(1, 1000));
-  app.add_option("--guidance", flags.guidance, "By default the job's or model's; 1 is none")
+  app.add_option("--guidance", flags.guidance,
+                 "The classifier-free guidance scale (1 is off); by default the job's or model's")
       ->check(CLI::Range(0.0, 100.0));
-  app.add_option("--low-noise-guidance", flags.low_noise_guidance, "For a second expert")
+  app.add_option("--low-noise-guidance", flags.low_noise_guidance,
+                 "The guidance scale for Wan 2.2's low-noise transformer")
       ->check(CLI::Range(0.0, 100.0));
-  app.add_option("--sampler", flags.sampler, "By default the job's or model's")
+  app.add_option("--sampler", flags.sampler, "The solver; by default the job's or model's")
       ->check(CLI::IsMember({"euler", "unipc"}));
-  app.add_option("--shift", flags.shift, "By default the job's or model's")
+  app.add_option("--shift", flags.shift, "The timestep shift; by default the job's or model's")
       ->check(CLI::Range(0.01, 100.0));
   app.add_option("--seed", flags.seed, "Fixes the noise; by default the job's samples.seed, or 0");
-  app.add_option("--attention", flags.attention, "dsv uses the job's predictors and densities")
+  app.add_option("--attention", flags.attention,
+                 "dsv samples with the sparse attention that the job was trained with")
       ->check(CLI::IsMember({"dense", "dsv"}))
       ->capture_default_str();
-  app.add_flag("--beside", flags.beside, "Show the first training clip to the right");
+  app.add_flag("--beside", flags.beside, "Show a typical training clip to the right of the video");
   app.footer(
       "Examples:\n  dsv sample run/ --prompt 'a bird turns its head' --out bird.mp4\n"
       "  dsv sample run/ --attention dsv --beside --out compared.mp4");
@@ -137,7 +146,8 @@ int Main(int argc, char** argv) {
   bool json_channel = false;
   CLI::Option* channel =
       app.add_option("--channel-fd", rank.channel_fd, "A socket that speaks trainer.proto");
-  app.add_flag("--json-channel", json_channel, "Speak it as JSON lines on stdin and stdout")
+  app.add_flag("--json-channel", json_channel,
+               "Exchange those messages as JSON lines on stdin and stdout")
       ->excludes(channel);
   app.add_option("--store-fd", rank.store_fd, "For rank 0: a listening socket for the rendezvous");
   app.add_option("--address", rank.address, "Where peers reach this rank")->capture_default_str();

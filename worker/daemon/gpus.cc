@@ -67,7 +67,7 @@ absl::Status CheckUsable(const Gpu& gpu) {
                        version < kLeastCudaVersion) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the NVIDIA driver runs CUDA up to %d.%d; DSV needs CUDA 13, from driver 580 on. "
-        "--device cpu does without",
+        "--device cpu runs without GPUs",
         version / 1000, version % 1000 / 10));
   }
   nvmlDevice_t device = nullptr;

@@ -34,19 +34,22 @@ void AddSlotFlags(CLI::App& app, DaemonOptions& options) {
       ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
   app.add_option("--cpu-slots", options.slots.cpu_slots, "Ranks to run at once without GPUs")
       ->check(CLI::Range(1, 1024));
-  app.add_option("--threads", options.slots.threads, "For each rank; 0 shares the cores out")
+  app.add_option("--threads", options.slots.threads,
+                 "CPU threads for each rank; 0 divides the cores among the slots")
       ->check(CLI::Range(0, 1024));
-  app.add_option("--gpus", options.slots.gpus, "Indices among the visible GPUs, as in 0,1")
+  app.add_option("--gpus", options.slots.gpus,
+                 "The GPUs to use, as indices among the visible ones, as in 0,1")
       ->delimiter(',')
       ->default_str("all");
   app.add_option("--share-gpus", options.slots.share_gpus,
                  "For tests: slots on each GPU, with NCCL set up for ranks that share one")
       ->check(CLI::Range(0, 64));
-  app.add_option("--trainer", options.ranks.launch.trainer, "Instead of dsv-trainer");
+  app.add_option("--trainer", options.ranks.launch.trainer,
+                 "The program to run for each rank instead of dsv-trainer");
   AddSeconds(app, "--silence-seconds", options.ranks.silence, 0.1,
-             "A rank that is stopped, or asleep in a step, for this long has hung");
+             "The minimum time without progress before a rank counts as hung");
   AddSeconds(app, "--grace-seconds", options.ranks.grace, 0,
-             "For ranks to checkpoint after SIGTERM");
+             "How long ranks get to checkpoint after SIGTERM");
 }
 
 void AddProgramFlags(CLI::App& app, DaemonOptions& options) {
@@ -55,7 +58,8 @@ void AddProgramFlags(CLI::App& app, DaemonOptions& options) {
   CLI::Option* const allow = app.add_flag("--allow-programs", programs.allowed,
                                           "Let every submitter run any code on this machine");
   app.add_option("--program-user", options.program_user,
-                 "Whom programs run as; default: nobody if this is root, or else this user")
+                 "The user that programs run as; default: `nobody` if the worker runs as root, or "
+                 "else the worker's user")
       ->needs(allow);
   app.add_option("--program-env", programs.variables,
                  "Variables to pass on to every program, as in HF_TOKEN,WANDB_API_KEY")
@@ -68,15 +72,16 @@ void AddNetworkFlags(CLI::App& app, DaemonOptions& options) {
   app.option_defaults()->group("Coordinator");
   rpc::ChannelOptions& channel = options.coordinator;
   app.add_option("--coordinator", channel.address,
-                 "HOST:PORT; with a standby, both, as in A:7470,B:7470");
-  app.add_option("--worker-id", options.worker_id, "Unique in the cluster; default: the host name");
+                 "The coordinator's HOST:PORT; with a standby, give both, as in A:7470,B:7470");
+  app.add_option("--worker-id", options.worker_id,
+                 "This worker's name, unique in the cluster; default: the host name");
   app.add_option("--address", options.ranks.launch.address,
                  "Where other workers' ranks reach this machine, or auto; default: 127.0.0.1");
   app.add_option("--token-file", channel.token_file,
-                 "Holds a worker token; or set DSV_WORKER_TOKEN");
-  app.add_option("--tls-ca", channel.tls_ca, "The roots to trust; default: the system's");
+                 "A file that holds a worker token; or set DSV_WORKER_TOKEN");
+  app.add_option("--tls-ca", channel.tls_ca, "The CA certificates to trust; default: the system's");
   app.add_option("--tls-cert", channel.tls_cert, "A client certificate");
-  app.add_option("--tls-key", channel.tls_key, "Its key");
+  app.add_option("--tls-key", channel.tls_key, "That certificate's private key");
   app.add_flag("--insecure", channel.insecure,
                "Obey another machine's or user's coordinator without TLS");
   app.add_flag("--private", options.http_security.owner_only,
@@ -86,11 +91,12 @@ void AddNetworkFlags(CLI::App& app, DaemonOptions& options) {
   app.option_defaults()->group("Metrics and probes");
   rpc::ListenerSecurity& http = options.http_security;
   app.add_option("--http-listen", options.http_address, "HOST:PORT; port 0 picks a free one");
-  app.add_option("--http-tokens-file", http.tokens_file, "Lines of 'viewer TOKEN'");
+  app.add_option("--http-tokens-file", http.tokens_file, "A file with lines of 'viewer TOKEN'");
   app.add_option("--http-tls-cert", http.tls_cert, "A server certificate");
-  app.add_option("--http-tls-key", http.tls_key, "Its key");
+  app.add_option("--http-tls-key", http.tls_key, "That certificate's private key");
   app.add_flag("--http-insecure", http.insecure, "Listen beyond loopback without TLS and tokens");
-  app.add_option("--address-file", options.address_file, "Written, as JSON, once attached");
+  app.add_option("--address-file", options.address_file,
+                 "Write the HTTP address to this file, as JSON, once attached to the coordinator");
 }
 
 int Main(int argc, char** argv) {

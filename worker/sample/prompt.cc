@@ -62,7 +62,7 @@ void CheckTakesImages(const v1::JobSpec& job, const ModelShape& shape, const Rec
     return;
   }
   throw JobError(absl::StrCat("the image ", job.samples().images(0),
-                              " is of no use, since the model makes videos from text alone"));
+                              " cannot be used, since the model makes videos from text alone"));
 }
 
 }  // namespace dsv::trainer

@@ -34,7 +34,9 @@ class Attempt {
     setup_ = SetUpJob(assignment, mesh, [this](const std::string& warning) { Warn(warning); });
     mesh.Divide(MeshShape(job().parallel()));
     if (leader() && !HoldJobData(setup_.data, job().output()).ok()) {
-      Warn("the job cannot write a hold in its data; do not --prune that while it is stopped");
+      Warn(
+          "the job cannot write a hold, which marks its prepared data as in use; do not run `dsv "
+          "prepare --prune` on that data while the job is stopped");
     }
     setup_.model.on_block = [this] { channel_.SendProgress(activity_); };
     if (leader() && !job().wandb().project().empty()) wandb_.emplace(assignment);

@@ -124,8 +124,10 @@ void Trainer::Restore(const Checkpoint* checkpoint) {
     const JobWeights weights(job_, expert.spec, *expert.model, checkpoint, Optimizer::kWeight,
                              mesh_.device);
     expert.weights.Load(weights.source());
-    const uint64_t fingerprint = weights.CheckBase(
-        mesh_.weights, "put them back, or set checkpoint.allow_changed_inputs to go on with these");
+    const uint64_t fingerprint =
+        weights.CheckBase(mesh_.weights,
+                          "restore the original weights, or set checkpoint.allow_changed_inputs to "
+                          "continue with these");
     if (!expert.spec.learns) continue;
 
     for (const auto& [name, tensor] : weights.frozen_lora()) {

@@ -202,33 +202,34 @@ absl::Status Plan() {
 }  // namespace
 
 Command PlanCommand() {
-  return {
-      .name = "plan",
-      .summary = "Recommend a mesh and layouts, and predict memory and step time",
-      .parameters =
-          {{"--sparsity", &flags.sparsity_file, "FILE",
-            "JSON: a list of blocks, each a list of head sparsities; or the output of `dsv "
-            "sparsity JOB --json`"},
-           {"--density", &flags.density, "X",
-            "The share of the keys that every head attends to, as measured on your model"},
-           {"--model", &flags.model, "PRESET", "The model. Without it, the file gives its size"},
-           {"--tokens", &flags.tokens, "N", "Tokens in a clip", /*required=*/true},
-           {"--gpus", &flags.gpus, "N", "GPUs in all", /*required=*/true},
-           {"--batch-size", &flags.batch_size, "N",
-            "Clips in a step. Without it, one for each group"},
-           {"--gpu-type", &flags.gpu_type, "NAME", "H100 or H200"},
-           {"--gpus-per-node", &flags.gpus_per_node, "N", "GPUs that share fast links"},
-           {"--intra-node-gbps", &flags.intra_node_gbps, "X",
-            "A GPU's gigabits a second in its node"},
-           {"--inter-node-gbps", &flags.inter_node_gbps, "X",
-            "A GPU's gigabits a second beyond it"},
-           {"--memory-gib", &flags.memory_gib, "X", "A GPU's memory, if not that of its type"},
-           {"--set", &flags.assignments, "KEY=VALUE",
-            "Set a job key, such as parallel.data_parallel"},
-           {"--json", &flags.json, "", "Print JSON, with every work item"}},
-      .examples = {"dsv plan --sparsity heads.json --tokens 131072 --gpus 8",
-                   "dsv plan --model wan-14b --tokens 75600 --gpus 32 --batch-size 8"},
-      .run = Plan};
+  return {.name = "plan",
+          .summary = "Recommend how to split a job over GPUs, and predict memory and step time",
+          .parameters =
+              {{"--sparsity", &flags.sparsity_file, "FILE",
+                "JSON: a list of blocks, each a list of head sparsities; or the output of `dsv "
+                "sparsity JOB --json`"},
+               {"--density", &flags.density, "X",
+                "The share of the keys that every head attends to, as measured on your model"},
+               {"--model", &flags.model, "PRESET",
+                "The model (default: sized from the --sparsity file)"},
+               {"--tokens", &flags.tokens, "N", "Tokens in a clip", /*required=*/true},
+               {"--gpus", &flags.gpus, "N", "GPUs in all", /*required=*/true},
+               {"--batch-size", &flags.batch_size, "N",
+                "Clips in a step (default: one for each data-parallel group)"},
+               {"--gpu-type", &flags.gpu_type, "NAME", "H100 or H200"},
+               {"--gpus-per-node", &flags.gpus_per_node, "N", "GPUs that share fast links"},
+               {"--intra-node-gbps", &flags.intra_node_gbps, "X",
+                "Each GPU's bandwidth within its node, in Gbit/s"},
+               {"--inter-node-gbps", &flags.inter_node_gbps, "X",
+                "Each GPU's bandwidth to other nodes, in Gbit/s"},
+               {"--memory-gib", &flags.memory_gib, "X",
+                "Each GPU's memory in GiB (default: that of --gpu-type)"},
+               {"--set", &flags.assignments, "KEY=VALUE",
+                "Set a job key, such as parallel.data_parallel"},
+               {"--json", &flags.json, "", "Print JSON, including each rank's heads and queries"}},
+          .examples = {"dsv plan --sparsity heads.json --tokens 131072 --gpus 8",
+                       "dsv plan --model wan-14b --tokens 75600 --gpus 32 --batch-size 8"},
+          .run = Plan};
 }
 
 }  // namespace dsv::client

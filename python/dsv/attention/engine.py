@@ -142,9 +142,10 @@ class Engine:
             return
         instance.require_exact_forward()
         _logger.warning(
-            "This loop takes one noisy clip through passes with and without gradients that cannot "
-            "share their keys, as GRPO does. So that they agree, forward passes are now exact and "
-            "only backward passes are sparse. Sparsity(exact_forward=False) prevents this."
+            "This loop runs the same noisy clip with and without gradients, as GRPO does, and "
+            "those passes cannot share one selection of keys. To make their outputs agree, forward "
+            "passes are now exact and only backward passes are sparse. "
+            "Sparsity(exact_forward=False) prevents this."
         )
 
     def check_is_due(self) -> bool:
@@ -232,7 +233,8 @@ class Engine:
             self._replays = False
             warnings.warn(
                 "sparse attention could not repeat a pass to check its gradient, and will use a "
-                f"cautious tolerance. Give step a closure to check with. The error was: {error}",
+                "cautious tolerance, which may be slower. Give step a closure that computes the "
+                f"loss, so that it can check. The error was: {error}",
                 stacklevel=4,
             )
             return {}

@@ -410,7 +410,9 @@ class BlockAttention:
             inputs = [tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in inputs]
         if any(rows.dtype != inputs[0].dtype or rows.device != query.device for rows in inputs):
             kinds = [f"{tensor.dtype} on {tensor.device}" for tensor in inputs]
-            raise ValueError(f"query, key and value are {kinds}; they must be alike")
+            raise ValueError(
+                f"query, key and value are {kinds}; they must have the same dtype and device"
+            )
         return inputs
 
 

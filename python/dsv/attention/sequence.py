@@ -235,7 +235,7 @@ def _check_causality(sequence: TokenSequence) -> None:
         if window is not None or sink != 0 or sequence.teacher_forcing:
             raise ValueError(
                 f"{sequence} has no chunk_frames, which window_frames, sink_frames and "
-                "teacher_forcing need; a window that also looks ahead is not served"
+                "teacher_forcing need; a window that also looks ahead is not supported"
             )
         return
     chunks = _as_tuple(sequence.chunk_frames)

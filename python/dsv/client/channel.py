@@ -44,7 +44,7 @@ def open_channels(
     roots = _read(tls_ca, "DSV_TLS_CA")
     certificate, key = _read(tls_cert, "DSV_TLS_CERT"), _read(tls_key, "DSV_TLS_KEY")
     if (certificate is None) != (key is None):
-        raise ValueError("tls_cert and tls_key go together")
+        raise ValueError("give both tls_cert and tls_key, or neither")
     if insecure is None:
         insecure = os.environ.get("DSV_INSECURE", "").lower() in ("1", "true", "yes", "on")
 

@@ -55,7 +55,10 @@ def _find_dataset_file(source: Path, reading: Reading) -> DatasetFile | None:
     if not source.is_dir():
         found = read_dataset_file(source, reading.text)
         if found is None and source.suffix.lower() in (".toml", ".yaml", ".yml"):
-            raise UsageError(f"{source} names no dataset's folder in any way that is known here")
+            raise UsageError(
+                f"{source} names no dataset's folder under a key that DSV knows, such as "
+                "video_directory or folder_path; give the folder itself instead"
+            )
         return found
     if reading.hints.sidecars:
         return None
@@ -88,4 +91,4 @@ def _skip_the_rest(file: DatasetFile, reading: Reading) -> None:
     for folder in tree.folders:
         for path in tree.files(folder, media=True):
             if str(path) not in reading.seen and str(folder) not in reading.seen:
-                reading.dataset.skip(tree.name(path), f"not among what {file.path.name} names")
+                reading.dataset.skip(tree.name(path), f"not listed by {file.path.name}")

@@ -43,7 +43,7 @@ class SourceList:
             self._dataset.skip(
                 source.name,
                 f"listed for {earlier.split or 'train'} and again for {source.split or 'train'}; "
-                "the first holds",
+                "the first is used",
             )
         elif set(source.captions) <= {*earlier.captions, ""}:
             self._dataset.skip(source.name, "listed again with the same caption; it is used once")

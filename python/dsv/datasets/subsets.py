@@ -190,7 +190,9 @@ class SubsetReader:
             if suffix == ".tar" and index is None:
                 self._add_shard(path, self._split_of(path, by_name=True))
             elif suffix == ".tar":
-                self._skip(path, f"{index and index.name} cannot name what it holds; unpack it")
+                self._skip(
+                    path, f"{index and index.name} cannot name files in an archive; unpack it"
+                )
             elif fold(path.name).endswith(PACKED_SUFFIXES):
                 self._skip(path, _UNPACK)
             elif suffix not in _NOT_MEDIA_SUFFIXES and self._is_captioned_but_unlisted(path):
@@ -306,7 +308,10 @@ class SubsetReader:
         for path, doubt in doubts.items():
             self._dataset.note(self._tree.name(path), "table", f"not used for captions: {doubt}")
         for path in self._indexes.prompt_files:
-            note = "taken for prompts to sample, and not read; if it lists the clips, prepare it"
+            note = (
+                "looks like a list of prompts for sampling, so it was not read; "
+                "if it lists the clips, prepare it"
+            )
             self._dataset.note(self._tree.name(path), "table", f"{note} in place of the folder")
 
     def _has_json_sidecars(self) -> bool:

@@ -65,7 +65,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsv prepare",
         description="Turns videos, images and captions into a folder that a job trains on.\n"
-        "Run again, it prepares only what is new or has changed.",
+        "A second run prepares only what is new or has changed.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -79,9 +79,15 @@ def make_parser() -> argparse.ArgumentParser:
         type=command.between(int, 1, 256),
         default=min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_JOBS),
         metavar="N",
-        help="files decoded at once (default: %(default)s)",
+        help="the number of files to decode in parallel (default: %(default)s)",
     )
-    add("--part", type=_part, metavar="K/N", help="do one of N parts; the last to end joins them")
+    add(
+        "--part",
+        type=_part,
+        metavar="K/N",
+        help="split the work into N parts and prepare part K, counted from 0; the last part to "
+        "finish merges the results",
+    )
     add("--json", action="store_true", help="print the summary as JSON")
     _add_layout_flags(parser.add_argument_group("reading the dataset").add_argument)
     _add_clip_flags(parser.add_argument_group("clips").add_argument)
@@ -91,42 +97,83 @@ def make_parser() -> argparse.ArgumentParser:
         "--validation",
         type=command.between(float, 0, 0.9),
         metavar="SHARE",
-        help="the share to hold out, unless the dataset has its own split "
-        f"(default: the folder's last, or {DEFAULT_SHARE})",
+        help="the fraction of the data to hold out for validation, unless the dataset has its own "
+        f"split (default: the value last used for --out, or {DEFAULT_SHARE})",
     )
     add(
         "--split-by",
         choices=get_args(SplitBy),
-        help="hold out whole videos or their endings (default: whole videos, given 10 or more)",
+        help="hold out whole videos or the end of each video (default: whole videos, if there are "
+        "10 or more)",
     )
-    add("--ignore-splits", action="store_true", help="treat validation/ and test/ like the rest")
+    add(
+        "--ignore-splits",
+        action="store_true",
+        help="ignore the dataset's own validation and test splits",
+    )
 
     add = parser.add_argument_group("preparing again").add_argument
-    add("--allow-drop", action="store_true", help="continue though many earlier files are gone")
-    add("--prune", action="store_true", help="delete earlier runs' tensors that no job holds")
-    add("--check", action="store_true", help="exit with 1 if files have changed or are damaged")
-    add("--mend", action="store_true", help="write damaged files again, then do as --check does")
-    add("--reindex", action="store_true", help="index SOURCE, an old or edited prepared folder")
+    add(
+        "--allow-drop",
+        action="store_true",
+        help="continue even if many source files that were prepared before are now missing",
+    )
+    add(
+        "--prune",
+        action="store_true",
+        help="delete older versions of the prepared data, unless a job still needs them",
+    )
+    add(
+        "--check",
+        action="store_true",
+        help="write nothing, and exit with 1 if source files have changed or prepared files are "
+        "damaged",
+    )
+    add("--mend", action="store_true", help="rebuild damaged files, then run --check")
+    add(
+        "--reindex",
+        action="store_true",
+        help="rebuild the clip index of the prepared folder SOURCE, as after editing its "
+        "manifest.json",
+    )
     return parser
 
 
 def _add_layout_flags(add: Callable[..., object]) -> None:
     add("--video-column", metavar="NAME", help="the table's column of file names")
     add("--caption-column", metavar="NAME", help="the table's column of captions")
-    add("--videos", type=Path, metavar="DIR", help="where the files that the table names are")
-    add("--encoding", type=_encoding, metavar="NAME", help="of text files that are not Unicode")
-    add("--time-unit", choices=get_args(TimeUnit), help="of a table's `start` and `end`")
+    add("--videos", type=Path, metavar="DIR", help="the folder that holds the table's files")
+    add(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="the encoding of text files that are not Unicode, such as cp1251",
+    )
+    add(
+        "--time-unit",
+        choices=get_args(TimeUnit),
+        help="the unit of whole numbers in a table's `start` and `end` columns",
+    )
     add("--whole-files", action="store_true", help="ignore a table's times and crops")
-    add("--sidecars", action="store_true", help="ignore tables and dataset files")
+    add(
+        "--sidecars",
+        action="store_true",
+        help="take captions from the text files beside the videos, and ignore tables and dataset "
+        "files",
+    )
     add("--frame-folders", action="store_true", help="read folders of numbered images as videos")
     add("--ignore-masks", action="store_true", help="do not weight the loss by masks")
-    add("--caption-lines", action="store_true", help="each line of a caption is one to draw from")
+    add(
+        "--caption-lines",
+        action="store_true",
+        help="treat each line of a caption as a separate caption",
+    )
     add(
         "--trigger",
         type=lambda word: storable(word).strip(),
         default="",
         metavar="WORD",
-        help="put it before each caption",
+        help="a word to put before each caption",
     )
 
 
@@ -143,21 +190,35 @@ def _add_clip_flags(add: Callable[..., object]) -> None:
         metavar="WxH[,WxH...]",
         help="frame size; other aspect ratios get the same area (default: 64x64, or the model's)",
     )
-    add("--exact-size", action="store_true", help="crop every clip to --size itself")
+    add("--exact-size", action="store_true", help="crop every clip to exactly --size")
     add(
         "--fps",
         type=command.between(float, 0.01, 1000),
         help="drop frames down to this rate (default: keep all, or the model's)",
     )
-    add("--min-frames", type=_count, metavar="N", help="skip shorter videos (default: 5; LTX-2: 9)")
+    add(
+        "--min-frames",
+        type=_count,
+        metavar="N",
+        help="skip videos with fewer frames than this (default: 5; LTX-2: 9)",
+    )
     add(
         "--clip-stride",
         type=_count,
         metavar="N",
         help="frames between the starts of a video's clips (default: --frames)",
     )
-    add("--max-clips", type=_count, metavar="N", help="most clips from one video (default: all)")
-    add("--split-scenes", action="store_true", help="let no clip span a cut to another shot")
+    add(
+        "--max-clips",
+        type=_count,
+        metavar="N",
+        help="the maximum number of clips from one video (default: all)",
+    )
+    add("--split-scenes", action="store_true", help="split videos at cuts between shots")
     add("--crop-bars", action="store_true", help="crop black bars before a size is chosen")
-    add("--first-frames", action="store_true", help="let MiniMax-H3 learn to start from an image")
+    add(
+        "--first-frames",
+        action="store_true",
+        help="also encode first frames, for MiniMax-H3's image-to-video training",
+    )
     add("--skip-small", action="store_true", help="skip files that would have to be enlarged")

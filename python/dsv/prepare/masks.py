@@ -28,7 +28,9 @@ class MaskReader:
         try:
             levels = np.stack([self._render(number, size, source_size) for number in cut.numbers])
         except UnusableSourceError as error:
-            raise type(error)(f"its mask {error}; --ignore-masks goes without") from error
+            raise type(error)(
+                f"its mask {error}; --ignore-masks prepares it without a mask"
+            ) from error
         self._rendered = {n: mask for n, mask in self._rendered.items() if n in (0, *cut.numbers)}
         # Segmentation tools write classes as 0, 1, 2.
         return np.asarray(levels > 0 if levels.max() <= 2 else levels / np.float32(255), np.float32)

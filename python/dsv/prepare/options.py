@@ -100,8 +100,8 @@ def fit_jobs(jobs: int, variants: Sequence[ClipOptions]) -> int:
     if clip_bytes(largest) > memory:
         raise UsageError(
             f"a clip of {largest.frames} frames at --size {largest.size} takes "
-            f"{clip_bytes(largest) / 2**30:.1f} GiB to prepare, and there are "
-            f"{memory / 2**30:.1f}; lower --size or --frames"
+            f"{clip_bytes(largest) / 2**30:.1f} GiB to prepare, but the memory is "
+            f"{memory / 2**30:.1f} GiB; lower --size or --frames"
         )
     return min(jobs, memory // clip_bytes(largest))
 

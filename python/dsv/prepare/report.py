@@ -85,7 +85,7 @@ def describe_bucket(bucket: Bucket, summary: Summary) -> str:
 def warnings(summary: Summary) -> Iterator[str]:
     """Warnings about the dataset as a whole."""
     if dropped := summary["dropped_sources"]:
-        yield f"Dropped {count(dropped, 'file')} that the last manifest had and this run has not"
+        yield f"Dropped {count(dropped, 'file')} that the previous version of the data included"
     if missing := summary["missing_captions"]:
         yield f"{count(missing, 'file')} had no caption and got an empty one"
     if summary["clips"] and (why := summary["why_no_validation"]):
@@ -102,7 +102,7 @@ def _housekeeping(summary: Summary) -> Iterator[str]:
     if old := summary["old_files"]:
         yield (
             f"Kept {count(old, 'tensor file')} ({summary['old_bytes'] / 1e6:,.1f} MB) for jobs "
-            "that began with earlier runs; --prune deletes those that no job holds"
+            "that began with earlier runs; --prune deletes those that no job still needs"
         )
         for hold in summary["holds"]:
             yield f"  held by {hold['run']}; if that run is over, delete {hold['file']}"

@@ -92,11 +92,11 @@ def split_clips(
     if len(held_from):
         return Split(DiskList(_marked(clips, held_from)), None, notes)
     if request.by == "time" and not any(video.endings() for video in videos):
-        why = "no video is long enough to spare its ending"
+        why = "no video is long enough for its ending to be held out"
     elif len(kept):
         why = "files keep their earlier split; give another --validation to split them again"
     else:
-        why = f"it takes {_ENOUGH_TO_SPARE_ONE} clips to spare one, or a larger --validation"
+        why = f"that needs at least {_ENOUGH_TO_SPARE_ONE} clips, or a larger --validation"
     return Split(clips, why, notes)
 
 

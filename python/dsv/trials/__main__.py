@@ -36,13 +36,14 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
         type=Path,
         default=Path("trial"),
         metavar="DIR",
-        help="for the page (default: trial)",
+        help="the folder for the report and the sample videos (default: trial)",
     )
     add(
         "--steps",
         type=command.between(int, 1, 10**9),
         metavar="N",
-        help="the length of the run whose time is estimated (default: the job's)",
+        help="the number of steps in your planned run, whose time the trial estimates (default: "
+        "the job key `steps`)",
     )
     add("--json", action="store_true", help="print the figures as one line of JSON")
     options, train_arguments = parser.parse_known_args(argv)
@@ -107,7 +108,7 @@ def main(argv: list[str] | None = None) -> int:
 
     with tempfile.TemporaryDirectory(prefix="work-", dir=options.out) as work:
         run = TrialRun(options.program, train_arguments, Path(work).absolute() / "run")
-        _say("Warming up, and measuring the default")
+        _say("Warming up, and measuring sparse attention with the default settings")
         sparse = {"default": run.take_steps(WARM_UP_STEPS + MEASURED_STEPS, {})[WARM_UP_STEPS:]}
         job = run.state()["job"]
         device = "cpu" if job["scheduling"]["device"].lower().endswith("cpu") else "cuda:0"
@@ -119,7 +120,7 @@ def main(argv: list[str] | None = None) -> int:
         forward = check_forward_pass(run, device)
 
         for target in OTHER_TARGETS:
-            _say(f"Measuring a target of {target}")
+            _say(f"Measuring sparse attention with a target gradient cosine of {target}")
             keys: dict[str, object] = {
                 "sparsity.rule": "gradient",
                 "sparsity.gradient_cosine": target,
@@ -136,9 +137,10 @@ def main(argv: list[str] | None = None) -> int:
     decibels = peak_signal_to_noise(*videos.values())
     notes = [
         forward.message,
-        f"The two samples start from one noise. Their peak signal-to-noise ratio is {decibels:.1f} "
-        "dB, where more is closer and 100 means equal.",
-        "Steps are measured. A run's time is estimated, with its dense stages and its checks.",
+        "The two samples start from the same noise. Their peak signal-to-noise ratio is "
+        f"{decibels:.1f} dB, where more is closer and 100 means equal.",
+        "Step times are measured. A run's time is an estimate that includes its dense first and "
+        "last steps and its gradient checks.",
     ]
     if not job["model"].get("pretrained"):
         notes.append(

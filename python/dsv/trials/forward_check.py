@@ -69,8 +69,8 @@ def check_forward_pass(run: TrialRun, device: str) -> ForwardCheck:
     passed = difference <= TOLERANCES[dtype]
     verdict = "agrees with" if passed else "DIFFERS from"
     return ForwardCheck(
-        f"DSV's forward pass {verdict} diffusers': the flows are {difference:.2g} of their size "
-        f"apart, and rounding explains up to {TOLERANCES[dtype]}.",
+        f"DSV's forward pass {verdict} diffusers': the predictions have a relative difference of "
+        f"{difference:.2g}, and rounding explains up to {TOLERANCES[dtype]}.",
         difference,
         passed,
     )

@@ -199,7 +199,7 @@ def test_bad_calls_are_refused():
     query, key, value = make_inputs(1)
     with pytest.raises(ValueError, match=r"must be \[batch, heads, tokens, head_dim\]"):
         attention(query.transpose(1, 2), key, value, GRID)
-    with pytest.raises(ValueError, match="must be alike"):
+    with pytest.raises(ValueError, match="must have the same dtype and device"):
         attention(query, key.float(), value, GRID)
     with pytest.raises(IndexError, match="block is 1"):
         attention(query, key, value, GRID, block=1)
