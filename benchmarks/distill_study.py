@@ -1,7 +1,7 @@
 """Does `recipe: distill` learn, and does it learn as well with sparse attention?
 
 `teach` trains a small Wan on random crops of real clips, in pixel space. `distil` makes 4-step
-students of that teacher, side by side, and saves one frame of each of their samples. `score`
+students of that teacher, and saves one frame of each of their samples. `score`
 compares each set of frames with the teacher's 40-step samples, as distributions of DINOv2 features.
 `teach` and `distil` need a GPU at their default sizes, and `score` downloads DINOv2.
 
@@ -12,14 +12,13 @@ compares each set of frames with the teacher's 40-step samples, as distributions
 """
 
 import argparse
-import dataclasses
+import functools
 import itertools
 import json
-import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +37,7 @@ from dsv.recipes.tune import Tune
 
 Keys = dict[str, Any]
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHIFT = 3
 _REPORT_EVERY = 50
 _SAMPLES_IN_A_PASS = 128
@@ -55,15 +55,15 @@ TEACHERS = {REFERENCE: (40, SHIFT), f"{REFERENCE}-again": (40, SHIFT)}
 TEACHERS |= {f"teacher-4-steps-shift-{shift}": (4, shift) for shift in (1, 2, 3)}
 DENSE = {"attention": "dense"}
 # Sparse attention saves no time on clips this small, so by default it would stay dense. These
-# students are sparse in every pass after their tenth step.
+# students are sparse in every pass after their fifth step.
 SPARSE = {
     "sparsity.density": 0.25,
     "sparsity.dense_above": 1,
     "sparsity.group_size": 32,
-    "sparsity.max_dense_steps": 10,
+    "sparsity.max_dense_steps": 5,
     "sparsity.ramp_steps": 0,
     "sparsity.dense_finish_steps": 0,
-    "sparsity.check_every_steps": 20,
+    "sparsity.check_every_steps": 10,
 }
 STUDENTS = {f"dense-{seed}": DENSE | {"seed": seed} for seed in range(3)}
 STUDENTS |= {f"sparse-{seed}": SPARSE | {"seed": seed} for seed in range(2)}
@@ -88,13 +88,13 @@ class StackedDistill(Distill):
         return video.new_tensor(levels).view(-1, 1, 1, 1, 1)
 
 
-def stack(batches: Sequence[Batch], family: Any, crop: Sequence[int]) -> Batch:  # noqa: ANN401 (it is a Wan)
+def stacked(text: Tensor, crop: Sequence[int], number: int = 0) -> Batch:
     """Distillation reads only the clips' captions and their size, which is the teacher's crop."""
-    text = torch.cat([family.text(batch) for batch in batches])
-    video = text.new_zeros(len(batches), 3, *crop)
-    return dataclasses.replace(batches[0], latents={"video": video}, inputs={"text": text})
+    video = text.new_zeros(len(text), 3, *crop)
+    return Batch({"video": video}, {"text": text}, {}, fps=0, number=number)
 
 
+@functools.cache
 def read_clips(folder: Path) -> tuple[Tensor, Tensor]:
     """All the clips of a prepared folder, and their padded captions."""
     manifest = json.loads((folder / "manifest.json").read_text())
@@ -106,13 +106,12 @@ def read_clips(folder: Path) -> tuple[Tensor, Tensor]:
 
 def teach(options: argparse.Namespace) -> None:
     """Trains for --seconds by flow matching. Muon gets further than AdamW in so short a time."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
-    clips, captions = (tensor.to(device) for tensor in read_clips(options.data))
+    clips, captions = (tensor.to(DEVICE) for tensor in read_clips(options.data))
     sizes = SMALL | options.model
     model: Any = WanTransformer3DModel(
         in_channels=3, out_channels=3, text_dim=captions.shape[2], **sizes
-    ).to(device)
+    ).to(DEVICE)
     # Crops make the clips varied enough that four steps are too few for the teacher.
     crops = clips
     for dim, (size, stride) in enumerate(zip(options.crop, sizes["patch_size"], strict=True), 2):
@@ -130,11 +129,11 @@ def teach(options: argparse.Namespace) -> None:
     for step in itertools.count(1):
         if (progress := (time.time() - began) / options.seconds) >= 1:
             break
-        chosen = [torch.randint(size, (count,), device=device) for size in crops.shape[:4]]
+        chosen = [torch.randint(size, (count,), device=DEVICE) for size in crops.shape[:4]]
         clean = crops[tuple(chosen)]
-        noise, levels = torch.randn_like(clean), torch.rand(count, device=device)
+        noise, levels = torch.randn_like(clean), torch.rand(count, device=DEVICE)
         noisy = torch.lerp(clean, noise, levels.view(-1, 1, 1, 1, 1))
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             velocity = model(noisy, 1000 * levels, captions[chosen[0]]).sample
         losses.append((loss := nn.functional.mse_loss(velocity.float(), noise - clean)).detach())
         loss.backward()
@@ -151,7 +150,6 @@ def teach(options: argparse.Namespace) -> None:
 
 
 def open_run(keys: Keys, options: argparse.Namespace, folder: str) -> loop.Run:
-    torch.set_num_threads(1)
     if not torch.distributed.is_initialized():
         placement.join_ranks()
     families.FAMILIES["WanTransformer3DModel"] = ("benchmarks.distill_study", "StackedWan")
@@ -178,13 +176,13 @@ def open_run(keys: Keys, options: argparse.Namespace, folder: str) -> loop.Run:
 
 def write_samples(name: str, run: loop.Run, sampler: Any, options: argparse.Namespace) -> None:  # noqa: ANN401 (any objective)
     """Every set has the same captions, but noise of its own, so that no two sets are paired."""
-    numbers, frames = range(options.samples), []
-    clips = (batch for batches in run.loader.steps(0) for batch in batches)
+    frames = []
+    captions = read_clips(options.data)[1].to(DEVICE)
+    chosen = torch.linspace(0, len(captions) - 1, options.samples).long()
     with run.trainer.inference():
-        for first in numbers[::_SAMPLES_IN_A_PASS]:
-            batches = [next(clips) for _ in numbers[first : first + _SAMPLES_IN_A_PASS]]
-            batch = stack(batches, sampler.family, options.crop)
-            videos = sampler.generate(batch, Draws((name, options.noise_seed, first)))["video"]
+        for index, text in enumerate(captions[chosen].split(_SAMPLES_IN_A_PASS)):
+            draws = Draws((name, options.noise_seed, index))
+            videos = sampler.generate(stacked(text, options.crop), draws)["video"]
             frames += [video[:, at % video.shape[1]] for at, video in enumerate(videos)]
     pixels = ((torch.stack(frames) + 1) * 127.5).round().clamp(0, 255).byte().cpu()
     save_file({"frames": pixels}, options.out / f"{name}.safetensors")
@@ -214,43 +212,33 @@ def write_student(name: str, run: loop.Run, options: argparse.Namespace) -> None
         student.student.set_weights(latest)
 
 
-def train_student(name: str, keys: Keys, options: argparse.Namespace, deadline: float) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        run = open_run(keys, options, folder)
-        family, began, densities = run.trainer.objective.family, time.time(), []
-        for step, batches in zip(range(1, run.spec.steps + 1), run.loader.steps(0), strict=False):
-            metrics, report = run.trainer.step(step, [stack(batches, family, options.crop)])
-            densities.append(report.last_density or 1)
-            is_last = step == run.spec.steps or time.time() > deadline
-            is_check = report.gradient_cosine is not None
-            if step == 1 or step % _REPORT_EVERY == 0 or is_last or is_check:
-                line: Keys = {"seconds": time.time() - began, "cosine": report.gradient_cosine}
-                line |= {"density": statistics.fmean(densities)} | metrics
-                shown = (f"{key} {value:.4g}" for key, value in line.items() if value is not None)
-                print(f"{name}, step {step}: {', '.join(shown)}", flush=True)
-                densities.clear()
-            if step in options.sample_at or is_last:
-                write_student(f"{name}-step-{step}", run, options)
-            if is_last:
-                break
+def train_student(name: str, run: loop.Run, options: argparse.Namespace) -> Iterator[int]:
+    """Yields the number of each step after taking it."""
+    captions = read_clips(options.data)[1].to(DEVICE)
+    generator, size = torch.Generator().manual_seed(run.spec.seed), run.spec.training.batch_size
+    began, densities = time.time(), []
+    for step in range(1, run.spec.steps + 1):
+        text = captions[torch.randint(len(captions), (size,), generator=generator)]
+        batch = stacked(text, options.crop, number=step)
+        metrics, report = run.trainer.step(step, [batch])
+        densities.append(report.last_density or 1)
+        if step % _REPORT_EVERY == 0 or report.gradient_cosine is not None:
+            line: Keys = {"seconds": time.time() - began, "cosine": report.gradient_cosine}
+            line |= {"density": statistics.fmean(densities)} | metrics
+            shown = (f"{key} {value:.4g}" for key, value in line.items() if value is not None)
+            print(f"{name}, step {step}: {', '.join(shown)}", flush=True)
+            densities.clear()
+        yield step
 
 
 def distil(options: argparse.Namespace) -> None:
-    """Each model has a process of its own, since one process cannot keep the GPU busy."""
-    deadline = time.time() + options.seconds
-    context = multiprocessing.get_context("spawn")
-    processes = [
-        context.Process(target=train_student, args=(name, keys, options, deadline))
-        for name, keys in options.students.items()
-    ]
-    if not (options.out / f"{REFERENCE}.safetensors").exists():
-        processes.append(context.Process(target=sample_teacher, args=(options,)))
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    if any(process.exitcode for process in processes):
-        raise SystemExit("a run failed")
+    sample_teacher(options)
+    for name, keys in options.students.items():
+        with tempfile.TemporaryDirectory() as folder:
+            run = open_run(keys, options, folder)
+            for step in train_student(name, run, options):
+                if step in (*options.sample_at, run.spec.steps):
+                    write_student(f"{name}-step-{step}", run, options)
 
 
 def distance(first: Tensor, second: Tensor) -> float:
@@ -267,24 +255,28 @@ def distance(first: Tensor, second: Tensor) -> float:
     return mean_kernel(first, first) + mean_kernel(second, second) - 2 * mean_kernel(first, second)
 
 
-@torch.no_grad()
-def score(options: argparse.Namespace) -> None:
+@functools.cache
+def dinov2(name: str) -> nn.Module:
     from transformers import Dinov2Model
 
-    network = Dinov2Model.from_pretrained("facebook/dinov2-small").eval()
+    network: nn.Module = Dinov2Model.from_pretrained(name, dtype=torch.float32)
+    return network.eval().to(DEVICE)
+
+
+@torch.no_grad()
+def features(name: str, options: argparse.Namespace) -> Tensor:
+    """The frames are enlarged so that eight pixels become one of DINOv2's patches."""
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    frames = (load_file(options.out / f"{name}.safetensors")["frames"] / 255 - mean) / deviation
+    frames = nn.functional.interpolate(frames.to(DEVICE), scale_factor=14 / 8, mode="bicubic")
+    return torch.cat([dinov2(options.dinov2)(part).pooler_output for part in frames.split(64)])
 
-    def features(file: Path) -> Tensor:
-        """The frames are enlarged so that eight pixels become one of DINOv2's patches."""
-        frames = load_file(file)["frames"] / 255
-        frames = nn.functional.interpolate(frames, scale_factor=14 / 8, mode="bicubic")
-        parts = ((frames - mean) / deviation).split(32)
-        return torch.cat([network(part).pooler_output for part in parts])
 
-    reference = features(options.out / f"{REFERENCE}.safetensors")
-    for file in sorted(options.out.glob("*.safetensors")):
-        if file.stem != REFERENCE:
-            print(f"{file.stem}: {distance(features(file), reference):.4f}", flush=True)
+def score(options: argparse.Namespace) -> None:
+    reference = features(REFERENCE, options)
+    for name in sorted(file.stem for file in options.out.glob("*.safetensors")):
+        if name != REFERENCE:
+            print(f"{name}: {distance(features(name, options), reference):.4f}", flush=True)
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -301,10 +293,11 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--batch", type=int, help="(default: 128 clips to teach, and 8 to distil)")
     add("--students", type=json.loads, default=STUDENTS, help="each one's job keys, by its name")
     add("--set", type=json.loads, default={}, help="job keys for all the students, as JSON")
-    add("--seconds", type=float, default=600, help="training stops after this long")
+    add("--seconds", type=float, default=600, help="of the teacher's training")
     add("--sample-at", type=int, nargs="*", default=[], help="steps, besides the last")
     add("--also-raw", action="store_true", help="also sample without the weights' average")
     add("--samples", type=int, default=256, help="the number of videos from each model")
+    add("--dinov2", default="facebook/dinov2-small", help="the model's name or folder")
     add("--noise-seed", type=int, default=0, help="for the samples")
     options = parser.parse_args(arguments)
     if options.stage != "score" and options.data is None:
