@@ -9,11 +9,13 @@ attention on held-out clips. docs/guides/train-causal-video.md prepares the two 
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,11 +27,12 @@ import dsv.job
 from benchmarks.causal import say
 from benchmarks.quality import check_split, nest
 from dsv.recipes import loop, placement, settings
-from dsv.recipes.batch import Draws
-from dsv.recipes.causal import Causal
+from dsv.recipes.batch import Batch, Draws
+from dsv.recipes.causal import Causal, Velocity
 from reference import trainer
 
 SHIFT = 5
+SAMPLES = 4
 
 
 def train_base(options: argparse.Namespace) -> None:
@@ -98,42 +101,52 @@ def held_out_cosines(run: loop.Run) -> list[float]:
 
 
 def score_continuations(name: str, run: loop.Run) -> None:
-    """Prints the squared errors of continuing each held-out clip from half of its chunks.
-
-    One denoising step gives the model's estimate of the mean continuation. Several give a sample.
-    """
-    objective, batches = run.trainer.objective, run.loader.validation()
+    """Continues each held-out clip from its first half, and prints how far off each forecast is."""
+    objective = run.trainer.objective
     assert isinstance(objective, Causal)
-    clips = torch.cat([batch.latents["video"] for batch in batches])
-    text = torch.cat([objective.wan.text(batch) for batch in batches])
-    sequence = objective.sequence(clips)
-    chunks = sequence.chunks(sequence.grid[0])
-    following = chunks[len(chunks) // 2]
+    scores: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
+    for batch in run.loader.validation():
+        clip = batch.latents["video"]
+        chunks = objective.sequence(clip).chunks(clip.shape[2])
+        given = [clip[:, :, frames] for frames in chunks[: len(chunks) // 2]]
+        start = sum(chunk.shape[2] for chunk in given)
+        truth, last = clip[:, :, start:], clip[:, :, start - 1, None]
+        samples = [continued(objective, batch, given, seed) for seed in range(SAMPLES)]
+        scores["the model"].append(errors(torch.cat(samples)[:, :, start:], truth))
+        scores["the last frame"].append(errors(last, truth))
+        # Any spread can lower the CRPS, so the model must also beat a spread that knows nothing.
+        noise = torch.randn_like(truth.expand(SAMPLES, -1, -1, -1, -1))
+        noised = (errors(last + noise / 2**power, truth) for power in range(1, 10))
+        scores["the last frame with the best noise"].append(min(noised, key=lambda s: s["crps"]))
+    for forecast, clips in scores.items():
+        means = {key: statistics.fmean(clip[key] for clip in clips) for key in clips[0]}
+        by_clip = [round(clip["crps"], 4) for clip in clips]
+        say(run=name, forecast=forecast, **means, crps_by_clip=by_clip)
 
-    def continued(steps: int) -> Tensor:
-        ones, finished = clips.new_ones(len(clips)), []
-        torch.manual_seed(0)
-        for chunk in dsv.KeyCache(sequence):
-            video = clips[:, :, chunk.frames]
-            if chunk.frames.start >= following.start:
-                video = torch.randn_like(video)
-                for level in torch.linspace(1, 1 / steps, steps).tolist():
-                    video -= objective.predict(video, level * ones, text, cache=chunk) / steps
-                finished.append(video.clamp_(-1, 1))
-            objective.predict(video, 0 * ones, text, cache=chunk)
-        return torch.cat(finished, 2)
 
-    guesses = {"the last frame": clips[:, :, following.start - 1, None]}
-    guesses |= {f"{steps}-step rollout": continued(steps) for steps in (1, 8)}
-    for guess, frames in guesses.items():
-        errors = (frames - clips[:, :, following.start :]).square().mean((1, 3, 4))
-        say(
-            run=name,
-            guess=guess,
-            next_chunk=float(errors[:, : len(following)].mean()),
-            whole_rest=float(errors.mean()),
-            by_clip=[round(error, 4) for error in errors.mean(1).tolist()],
-        )
+def continued(objective: Causal, batch: Batch, given: list[Tensor], seed: int) -> Tensor:
+    """Runs the recipe's own sampler, with real frames in place of its first chunks."""
+    remaining = list(given)
+
+    def denoise(velocity: Velocity, noise: Tensor) -> Tensor:
+        return remaining.pop(0) if remaining else objective.denoise(velocity, noise).clamp(-1, 1)
+
+    return objective.roll_out(batch, Draws((batch.number, seed)), denoise)["video"]
+
+
+def errors(samples: Tensor, truth: Tensor) -> dict[str, float]:
+    """Scores the samples of one forecast, of which a forecast without randomness has only one.
+
+    Squared error rewards blur: a perfect model's sample has twice the error of its mean. The
+    continuous ranked probability score (CRPS) is lowest for the true distribution instead. It is
+    the samples' mean absolute error, less half their mean absolute difference from each other.
+    """
+    pairs = [float((a - b).abs().mean()) for a, b in itertools.combinations(samples, 2)]
+    return {
+        "crps": float((samples - truth).abs().mean()) - statistics.fmean(pairs or [0]) / 2,
+        "squared_error_of_mean": float((samples.mean(0) - truth).square().mean()),
+        "squared_error_of_sample": float((samples - truth).square().mean()),
+    }
 
 
 def main() -> None:
@@ -157,6 +170,7 @@ def main() -> None:
     keys |= {"data": str(options.long.absolute()), "model.pretrained": str(options.base.absolute())}
     keys |= {"scheduling.device": "gpu" if torch.cuda.is_available() else "cpu"}
     keys |= {"optimizer.learning_rate": 2e-4, "training.timestep_shift": SHIFT}
+    keys |= {"samples.guidance": 1, "samples.denoising_steps": 12}
     keys |= {"training.recompute": "none", "validation.max_clips": 10} | options.set
     # Nothing here is timed, so the two runs share the GPU and hide each other's work on the host.
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:

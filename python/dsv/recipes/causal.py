@@ -120,13 +120,12 @@ class Causal(CausalStudent):
         return {"video_loss": flow.squared_error(prediction, noise - clean, weights)}
 
     def generate(self, batch: Batch, draws: Draws) -> Streams:
-        """Takes Euler steps in each chunk, with classifier-free guidance."""
-        samples = self.spec.samples
-        levels = flow.even_levels(samples.denoising_steps, samples.shift or self.wan.shift(batch))
+        return self.roll_out(batch, draws, self.denoise, self.spec.samples.guidance)
 
-        def denoise(velocity: Velocity, noisy: Tensor) -> Tensor:
-            for level, following in itertools.pairwise([*levels, 0]):
-                noisy = noisy + (following - level) * velocity(noisy, level)
-            return noisy
-
-        return self.roll_out(batch, draws, denoise, samples.guidance)
+    def denoise(self, velocity: Velocity, noisy: Tensor) -> Tensor:
+        """Takes Euler steps from one chunk's noise to the finished chunk."""
+        shift = self.spec.samples.shift or self.spec.training.timestep_shift
+        levels = flow.even_levels(self.spec.samples.denoising_steps, shift)
+        for level, following in itertools.pairwise([*levels, 0]):
+            noisy = noisy + (following - level) * velocity(noisy, level)
+        return noisy
