@@ -1,3 +1,5 @@
+#include <c10/cuda/CUDACachingAllocator.h>
+
 #include "kernels/bindings/bindings.h"
 #include "kernels/bindings/device.h"
 #include "kernels/bindings/segment_tables.h"
@@ -11,12 +13,14 @@ ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor&
                              at::IntArrayRef query_lengths, at::IntArrayRef key_lengths) {
   const c10::cuda::CUDAGuard guard(key_features.device());
   std::vector<at::Tensor> held;
+  std::vector<c10::DataPtr> scratch;
+  c10::Allocator* allocator = c10::cuda::CUDACachingAllocator::get();
   TableUploads tables(key_features.device());
   const auto side = [&](const at::Tensor& features, at::IntArrayRef lengths, int leaf,
                         at::Tensor& order, at::Tensor& places) {
     const at::IntArrayRef shape = features.sizes().slice(0, 3);
     order = at::empty(shape, features.options().dtype(at::kInt));
-    places = at::empty_like(order);
+    places = at::empty(shape, order.options());
     return cuda::GroupingProblem::Side{
         .features = RowsOf(held.emplace_back(Aligned(features))),
         .rows = static_cast<int>(shape[2]),
@@ -24,8 +28,7 @@ ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor&
         .leaf = leaf,
         .order = order.data_ptr<int>(),
         .places = places.data_ptr<int>(),
-        .rounded = held.emplace_back(at::empty(features.sizes(), order.options().dtype(at::kChar)))
-                       .data_ptr()};
+        .rounded = scratch.emplace_back(allocator->allocate(features.numel())).get()};
   };
   ContentGroups groups;
   cuda::GroupingProblem problem = {
@@ -34,7 +37,8 @@ ContentGroups GroupByContent(const at::Tensor& query_features, const at::Tensor&
       .queries =
           side(query_features, query_lengths, kQueryRun, groups.query_order, groups.query_places),
       .keys = side(key_features, key_lengths, kKeyRun, groups.key_order, groups.key_places)};
-  groups.key_distances = at::empty_like(groups.key_order, at::kFloat);
+  groups.key_distances =
+      at::empty(groups.key_order.sizes(), key_features.options().dtype(at::kFloat));
   problem.keys.distances = groups.key_distances.data_ptr<float>();
   const int64_t cells = int64_t{problem.batch} * problem.heads *
                         (problem.queries.cells.count + problem.keys.cells.count);

@@ -61,11 +61,11 @@ at::Tensor TailFit::Gains(const HeadSet& heads, int64_t batch, int64_t segments,
   if (!has_tail_) return {};
   std::vector<int64_t> bands(batch * segments);
   for (int64_t at = 0; at < batch * segments; ++at) bands[at] = BandOf(noise_levels, at);
+  const std::array<int64_t, 4> shape = {batch, segments, heads.size(), 3};
+  if (bands.size() == 1) return heads.Take(on_device_[bands[0]][heads.block]).view(shape);
   const at::Tensor by_band =
       heads.Take(on_device_.select(1, heads.block).transpose(0, 1)).transpose(0, 1);
-  return (bands.size() == 1 ? by_band[bands[0]]
-                            : by_band.index_select(0, Upload(bands, by_band.device())))
-      .view({batch, segments, heads.size(), 3});
+  return by_band.index_select(0, Upload(bands, by_band.device())).view(shape);
 }
 
 void TailFit::Add(const HeadSet& heads, int64_t pairs, std::span<const double> noise_levels,
