@@ -47,10 +47,12 @@ constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
 }
 
 // The tail's slope is estimated from every n-th visible key, and this returns n. The sample has
-// about an eighth as many keys as the queries' own segment, up to about 1,024. The stride is odd,
-// so that it does not fall in step with the halving of the video into cubes.
+// about 1,024 keys, but between an eighth and a 32nd as many as the queries' own segment. Only the
+// sampled keys receive the slope's gradient, so a smaller share would make theirs too noisy. The
+// stride is odd, so that it does not fall in step with the halving of the video into cubes.
 constexpr int64_t SlopeStride(int64_t visible_keys, int64_t own_segment_keys) {
-  return visible_keys / std::clamp<int64_t>(own_segment_keys / 8, 1, 1024) | 1;
+  const int64_t sample = std::clamp<int64_t>(1024, own_segment_keys / 32, own_segment_keys / 8);
+  return visible_keys / std::max<int64_t>(sample, 1) | 1;
 }
 
 }  // namespace dsv::kernels

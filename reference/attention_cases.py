@@ -166,7 +166,7 @@ class Case:
         ):
             visible = [key for span in segment.visible for key in span]
             own = lengths[bisect.bisect(list(itertools.accumulate(lengths)), segment.first_key)]
-            sample = visible[:: len(visible) // min(max(own // 8, 1), 1024) | 1]
+            sample = visible[:: len(visible) // max(min(own // 8, 1024), own // 32, 1) | 1]
             slope = key[:, :, sample].mT @ value[:, :, sample] / len(sample)
             rows = pattern.get("query_order", torch.arange(self.queries, device=key.device))
             rows = rows[..., segment.places].long().expand(*query.shape[:2], -1)

@@ -37,6 +37,8 @@ SMALL = [
 LARGE = [
     # More work than one round of blocks takes, and a tail of several tiles.
     Case(6000, 9000, (900, 130, 400, 7, 1200, 256, 640), uneven=True),
+    # Long enough for the slope's sample to grow.
+    Case(600, 50_000, (3000, 40)),
     # Long enough for the backward pass to take its lists in parts.
     Case(600, 70_000, (3000, 40), tail=False),
     # Lists cut into eight, four and two pieces.
