@@ -8,7 +8,7 @@ namespace {
 // docs/predictions.md says where each figure comes from.
 constexpr std::array<Device, 2> kDevices = {{
     {"H100", 78, {26.1e-3, 41.12e-3, 113e-3}, 21.7e-3},
-    {"H200", 139, {25.4e-3, 41.55e-3, 109e-3}, 20.1e-3},
+    {"H200", 139, {25.7e-3, 41.7e-3, 114e-3}, 20.0e-3},
 }};
 
 // The timings in this file are for these sizes. Density is the share of the keys attended to.
@@ -17,7 +17,7 @@ constexpr double kTokens = 32768;
 constexpr double kDensity = 0.1;
 const ModelShape kWanBlock = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
 
-// Sparse attention's forward and backward time on an H100. We use the same times for the H200,
+// Sparse attention's forward and backward time on an H200. We use the same times for the H100,
 // which has the same compute units.
 struct SparseTimes {
   int64_t head_dim;
@@ -27,15 +27,15 @@ struct SparseTimes {
   double linear_seconds;
 };
 constexpr std::array<SparseTimes, 3> kSparseTimes = {{
-    {64, 3.73e-3, 1.0e-3},
-    {128, 5.49e-3, 1.70e-3},
-    {256, 12.88e-3, 3.1e-3},
+    {64, 3.74e-3, 0.9e-3},
+    {128, 5.11e-3, 1.23e-3},
+    {256, 10.46e-3, 2.2e-3},
 }};
 // The part of SparseTimes::seconds that scores the keys. It does not depend on the head's size.
-constexpr double kSelectionSeconds = 0.29e-3;
-// Attending to one key takes this many times as long at 75,776 tokens as at kTokens. We always
+constexpr double kSelectionSeconds = 0.28e-3;
+// Attending to one key takes this many times as long at 100,000 tokens as at kTokens. We always
 // apply the factor, because the clips that are split over several GPUs are long.
-constexpr double kLongClipFactor = 1.125;
+constexpr double kLongClipFactor = 1.1;
 // When a head's queries are split between ranks, each rank pays this cost for every key. It is
 // derived from the time of one group of queries attending over 131,072 keys.
 constexpr double kPartSecondsPerKey = 0.65e-3 / 131072;
