@@ -1,3 +1,4 @@
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -121,9 +122,8 @@ class HeldProblem {
 
   template <typename T>
   T* Scratch(int64_t count) {
-    const int64_t bytes = count * sizeof(T);
-    return static_cast<T*>(
-        held_.emplace_back(at::empty({bytes}, options_.dtype(at::kByte))).data_ptr());
+    c10::Allocator* allocator = c10::cuda::CUDACachingAllocator::get();
+    return static_cast<T*>(scratch_.emplace_back(allocator->allocate(count * sizeof(T))).get());
   }
 
   template <typename T>
@@ -161,6 +161,7 @@ class HeldProblem {
   at::TensorOptions options_;
   TableUploads tables_;
   std::vector<at::Tensor> held_;
+  std::vector<c10::DataPtr> scratch_;
   cuda::AttentionProblem problem_{};
   const int64_t* selection_ = nullptr;
 };
