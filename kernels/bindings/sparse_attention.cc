@@ -30,7 +30,7 @@ bool SuitsHalfSums(const SparsePattern& pattern) {
   const int64_t groups = pattern.selection.size(2);
   if (groups <= kMostAdditions) return true;
   if (groups > kMostGroups || pattern.segments.empty() || pattern.global_keys() > 0) return false;
-  // This holds, for a key, how many more groups see it than see the key before.
+  // For each key, this is the number of groups that see it, minus that number for the previous key.
   std::map<int64_t, int64_t> changes;
   for (const QuerySegment& segment : pattern.segments.queries) {
     for (const Span& keys : segment.visible) {
@@ -45,7 +45,7 @@ bool SuitsHalfSums(const SparsePattern& pattern) {
 
 int64_t WholeUnits(int64_t entries) { return CeilDiv(entries, cuda::kListUnit) * cuda::kListUnit; }
 
-// A problem, and the tensors that it points into.
+// Builds the kernels' arguments, and keeps alive the memory that those arguments point to.
 class HeldProblem {
  public:
   HeldProblem(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -145,7 +145,7 @@ class HeldProblem {
       lists.first_entry[head] = entries;
       entries += lists_per_head * lists.stride[head];
     }
-    // Padding may carry the biased entries into one more unit.
+    // A list's padding follows its tail and has biases too, which can take one more kListUnit.
     lists.bias_stride = WholeUnits(problem_.visible_tail_rows) + cuda::kListUnit;
     lists.entries = Scratch<int>(entries);
     lists.bias = Scratch<float>(lists_per_head * problem_.heads * lists.bias_stride);
@@ -203,7 +203,7 @@ struct BackEnd {
   decltype(&PortableBackward) backward;
 };
 
-// The first row that takes the problem, or null.
+// Returns the fastest set of kernels that supports this GPU and these sizes, or null if none does.
 const BackEnd* BackEndFor(const at::Tensor& query, int64_t group_size) {
   static const std::array<BackEnd, 2> kBackEnds = {{
       {"hopper", 9, {64, 128, 256}, {128, 256}, true, cuda::hopper::Forward, HopperBackward},
