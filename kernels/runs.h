@@ -1,4 +1,8 @@
-// Sizes that the selection, the tail and their CUDA kernels agree on.
+// Constants that the CUDA kernels share with their CPU implementations.
+//
+// A group of similar queries attends to one selection of keys. A run is a set of similar queries or
+// keys that are consecutive after grouping. The tail approximates the keys that were not selected
+// by the means of their runs, and its slope corrects those means (see sparse_attention.h).
 
 #pragma once
 
@@ -30,12 +34,12 @@ inline constexpr int kClusterRounds = 3;
 inline constexpr float kClusterMargin = 0.5F;
 
 // Selection normalises a query mean's weights by their total over a sample of the keys, taken at
-// this stride. The margin leaves room for the keys that the sample missed.
+// this stride. It multiplies that total by 2^kSampleMarginBits, to allow for the other keys.
 inline constexpr int kSampleStride = 13;
 inline constexpr int kSampleMarginBits = 6;
 
-// Scores are ranked by the top 16 bits of their fp32 form, counted from those of 2^-30. The last
-// level is kept for a group's own tokens.
+// A key's score is rounded to a level: the top 16 bits of its fp32 form, minus those of 2^-30. The
+// highest level is reserved for the keys at a group's own positions, which are always selected.
 inline constexpr int kScoreLevels = 4096;
 inline constexpr int kLowestScoreBits = (127 - 30) << 7;
 
