@@ -49,7 +49,7 @@ def attend_with_tail(
     run_keys, run_values = (
         torch.ops.dsv.run_means(x[None, None, order], KEY_RUN)[0, 0] for x in (key, value)
     )
-    sample = slice(0, None, len(key) // min(len(key) // 8, 1024) | 1)
+    sample = slice(0, None, len(key) // max(min(len(key) // 8, 1024), len(key) // 32) | 1)
     runs = order.argsort()[sample] // KEY_RUN
     slope = (key[sample] - run_keys[runs]).T @ (value[sample] - run_values[runs]) / len(runs)
     bias = torch.cat([selected.log(), left.log() + lift + power * (left.clamp(1) / lengths).log()])
