@@ -114,14 +114,15 @@ def score_continuations(name: str, run: loop.Run) -> None:
         samples = [continued(objective, batch, given, seed) for seed in range(SAMPLES)]
         scores["the model"].append(errors(torch.cat(samples)[:, :, start:], truth))
         scores["the last frame"].append(errors(last, truth))
-        # Any spread can lower the CRPS, so the model must also beat a spread that knows nothing.
+        # Mere spread can lower a score, so this baseline adds the best noise for each clip.
         noise = torch.randn_like(truth.expand(SAMPLES, -1, -1, -1, -1))
-        noised = (errors(last + noise / 2**power, truth) for power in range(1, 10))
-        scores["the last frame with the best noise"].append(min(noised, key=lambda s: s["crps"]))
+        noised = [errors(last + noise / 1.5**power, truth) for power in range(1, 14)]
+        best = {key: min(each[key] for each in noised) for key in noised[0]}
+        scores["the last frame with noise"].append(best)
     for forecast, clips in scores.items():
-        means = {key: statistics.fmean(clip[key] for clip in clips) for key in clips[0]}
-        by_clip = [round(clip["crps"], 4) for clip in clips]
-        say(run=name, forecast=forecast, **means, crps_by_clip=by_clip)
+        for key in clips[0]:
+            values = [round(clip[key], 4) for clip in clips]
+            say(run=name, forecast=forecast, score=key, mean=statistics.fmean(values), clips=values)
 
 
 def continued(objective: Causal, batch: Batch, given: list[Tensor], seed: int) -> Tensor:
@@ -135,15 +136,24 @@ def continued(objective: Causal, batch: Batch, given: list[Tensor], seed: int) -
 
 
 def errors(samples: Tensor, truth: Tensor) -> dict[str, float]:
-    """Scores the samples of one forecast, of which a forecast without randomness has only one.
+    """Scores the samples of one forecast. A forecast without randomness has one sample.
 
-    Squared error rewards blur: a perfect model's sample has twice the error of its mean. The
-    continuous ranked probability score (CRPS) is lowest for the true distribution instead. It is
-    the samples' mean absolute error, less half their mean absolute difference from each other.
+    Squared error rewards blur: a perfect model's sample has twice the error of its mean. The other
+    two scores are lowest for the true distribution. Each is the samples' mean distance from the
+    truth, less half their mean distance from each other. The energy score's distance is the root
+    mean square, and the continuous ranked probability score's (CRPS) is the mean absolute value.
     """
-    pairs = [float((a - b).abs().mean()) for a, b in itertools.combinations(samples, 2)]
+
+    def score(power: int) -> float:
+        def distance(first: Tensor, second: Tensor) -> float:
+            return float((first - second).abs().pow(power).mean() ** (1 / power))
+
+        spread = [distance(*pair) for pair in itertools.combinations(samples, 2)] or [0]
+        return statistics.fmean(distance(s, truth) for s in samples) - statistics.fmean(spread) / 2
+
     return {
-        "crps": float((samples - truth).abs().mean()) - statistics.fmean(pairs or [0]) / 2,
+        "energy_score": score(2),
+        "crps": score(1),
         "squared_error_of_mean": float((samples.mean(0) - truth).square().mean()),
         "squared_error_of_sample": float((samples - truth).square().mean()),
     }
@@ -170,7 +180,7 @@ def main() -> None:
     keys |= {"data": str(options.long.absolute()), "model.pretrained": str(options.base.absolute())}
     keys |= {"scheduling.device": "gpu" if torch.cuda.is_available() else "cpu"}
     keys |= {"optimizer.learning_rate": 2e-4, "training.timestep_shift": SHIFT}
-    keys |= {"samples.guidance": 1, "samples.denoising_steps": 12}
+    keys |= {"samples.guidance": 1, "samples.denoising_steps": 8}
     keys |= {"training.recompute": "none", "validation.max_clips": 10} | options.set
     # Nothing here is timed, so the two runs share the GPU and hide each other's work on the host.
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
