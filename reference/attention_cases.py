@@ -1,4 +1,18 @@
-"""Random attention problems, and their answers straight from the definition."""
+"""Random sparse attention problems, and their answers straight from the definition.
+
+The kernels first put the tokens in an order, and a token's *place* is its index in that order. The
+order moves a token only within its *cell*, a block of CELL consecutive tokens. Queries at
+consecutive places form a *group*, and all the queries of a group attend to the same selected keys.
+Every query also attends to the *global keys*, such as a caption's, which are not selected from.
+
+The *tail* approximates the keys that a group did not select. Each *run* of RUN consecutive keys in
+the order adds one pseudo-key, which has the run's mean key and mean value, and is weighted by the
+number of the run's unselected keys. Three *gains* correct the tail: the *lift* and the *power*
+adjust the pseudo-keys' logits, and the third scales the *slope*, the covariance of keys and values
+around their runs' means. docs/method.md explains them.
+
+A *segment* is a range of queries that a mask allows to see the same ranges of keys.
+"""
 
 import bisect
 import dataclasses
@@ -20,6 +34,7 @@ NAMES = ("output", "d_query", "d_key", "d_value")
 class Case:
     queries: int
     keys: int
+    # For each head, the number of keys that a group selects.
     key_counts: tuple[int, ...]
     group_size: int = 256
     dim: int = 128
@@ -33,16 +48,17 @@ class Case:
     gain: float = 1.0
     # Keys repeat with this period, so that logits tie.
     distinct_keys: int | None = None
+    # Whether the tensors' memory is laid out as [batch, tokens, heads, dim].
     token_major: bool = True
-    # This number of keys follow the others, and about a third of them are padding.
+    # The number of global keys. They follow the other keys, and about a third are padding.
     global_keys: int = 0
     # Queries and keys are each in a random order, within their cells.
     ordered: bool = False
-    # With an order: this number of its last places are not computed.
+    # With `ordered`, the number of queries at the end of the order that are not computed.
     idle_queries: int = 0
     # With segments, there are as many queries as keys.
     segments: Segments | None = None
-    # The head of the keys and values that each head of the queries reads.
+    # For each query head, the key and value head that it reads.
     key_heads: tuple[int, ...] = ()
     # The tail has random gains, and values follow their keys, so that its slope is far from zero.
     tail_gains: bool = False
@@ -150,7 +166,7 @@ class Case:
         )
 
     def first_order_term(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """What each query adds to the tail's values. `key` and `value` end with the tail."""
+        """The slope's term for each query. `key` and `value` must end with the pseudo-keys."""
         pattern, lengths = self.pattern(key.device), self.layout.key_lengths
         in_place = torch.arange(self.keys, device=key.device).view(1, 1, -1)
         runs = [len(run) for part in in_place[0, 0].split(lengths) for run in part.split(RUN)]
