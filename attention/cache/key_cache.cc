@@ -68,7 +68,8 @@ std::vector<int64_t> KeyHeads(int64_t heads, int64_t key_heads) {
   return of_heads;
 }
 
-// Returns a copy of `pattern` in which the keys after the first `earlier` have the order in `own`.
+// Returns a copy of `pattern` in which the chunk's own keys, which start at index `earlier`, are
+// ordered by the permutation in `own`.
 kernels::SparsePattern WithOwnOrder(kernels::SparsePattern pattern, int64_t earlier,
                                     const KeySummary& own) {
   if (!own.order.defined()) return pattern;
@@ -122,7 +123,7 @@ void KeyCache::Inherit(const KeyCache& previous) {
     if (found == previous.summaries_.end()) continue;
     KeySummary& summary = summaries_.insert(*found).first->second;
     if (!summary.tail_key.defined()) continue;
-    // These may be views, which would keep all of the previous chunk's joined summary in memory.
+    // Copy the means, since views would keep the previous chunk's whole joined summary in memory.
     summary.tail_key = summary.tail_key.contiguous();
     summary.tail_value = summary.tail_value.contiguous();
   }
@@ -187,9 +188,9 @@ at::Tensor KeyCache::Forward(SelfAttention& attention, const ChunkInputs& inputs
   const kernels::AttentionOutput result =
       kernels::SparseAttention(rows.query, key, value, *pass.pattern);
   pass.log_sum_exp = result.log_sum_exp;
-  // These are the mean keys and values that approximate the keys that were not selected. Dropping
-  // them makes the backward pass recompute them, so that their gradient reaches the keys and
-  // values.
+  // These are the mean keys and values that approximate the keys that were not selected. The
+  // backward pass recomputes the means if they are absent, and only then does their gradient reach
+  // the keys and values.
   pass.pattern->tail_key = pass.pattern->tail_value = at::Tensor();
   return Swapped(result.output);
 }
@@ -240,7 +241,7 @@ KeySummary KeyCache::SummariseVisible(const sparsity::Controller& controller,
       const auto [key, value] =
           Narrowed(buffers_, RowOf(segment.tokens.begin), segment.tokens.size());
       // The segment's queries were not stored. The summary of its keys does not depend on the
-      // queries, so any tensor of the right shape can replace them.
+      // queries, so any tensor of the right shape can serve as the queries.
       const at::Tensor any_query = key.narrow(1, 0, 1).expand({-1, own.features.size(1), -1, -1});
       summary = Summarise(ScoreSegment(controller, call, segment, any_query, key), key, value,
                           controller.options().tail);

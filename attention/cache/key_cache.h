@@ -7,11 +7,11 @@
 // one token's key or value. A segment is a whole chunk, or a part of a chunk that leaves the
 // sliding window separately (see attention/mask/mask.h).
 //
-// One KeyCache serves one transformer block for one chunk. Its buffers hold the earlier rows
-// followed by the chunk's own, so a pass has to copy only the chunk's own rows. The next chunk's
-// KeyCache shares the buffers if it sees all of their rows. Otherwise it copies the rows that it
-// sees to new buffers. The rows of earlier chunks are therefore never overwritten, and a chunk's
-// backward pass can run after generation has moved on to later chunks.
+// One KeyCache serves one transformer block for one chunk. Its buffers hold the earlier frames'
+// rows followed by the chunk's own rows, so a pass has to copy only the chunk's own rows. The next
+// chunk's KeyCache shares the buffers if that chunk sees every row in them. Otherwise the next
+// KeyCache copies the visible rows to new buffers. The rows of earlier chunks are therefore never
+// overwritten, and a chunk's backward pass can run after generation has moved on to later chunks.
 //
 // The cache is not split between ranks, and autograd does not record its operations.
 
@@ -53,8 +53,8 @@ struct CachedPass {
   // The next three fields describe the selected keys. They are empty if every head is dense.
   std::vector<sparsity::Scoring> scorings;
   std::optional<kernels::SparsePattern> pattern;
-  // This holds the order of the chunk's own keys. `pattern` has that order too, but in memory that
-  // the next pass over the chunk overwrites.
+  // This holds the permutation that sorts the chunk's own keys by similarity. `pattern` has a copy
+  // of the permutation, but the next pass over the chunk overwrites that copy.
   KeySummary own_order;
   // This is defined only if the forward pass was sparse.
   at::Tensor log_sum_exp;
@@ -79,9 +79,9 @@ struct CachedCall {
 class KeyCache {
  public:
   // `video` is the block-causal mask of the whole video, and `chunk` is the chunk's range of
-  // tokens. `previous` is the same block's cache for the previous chunk, or null. Passes on
-  // `previous` store nothing from now on. `key` is used only for its sizes, dtype and device.
-  // Throws c10::Error if the chunk sees earlier frames whose keys were never stored.
+  // tokens. `previous` is the same block's cache for the previous chunk, or null. After this call,
+  // passes on `previous` no longer store their rows. `key` only supplies the sizes, dtype and
+  // device. Throws c10::Error if the chunk sees earlier frames whose keys were never stored.
   KeyCache(const mask::Mask& video, TokenRange chunk, KeyCache* previous, const at::Tensor& key);
 
   // Returns attention's output, and fills in `pass`.
@@ -105,7 +105,7 @@ class KeyCache {
   // Writes the chunk's rows to the buffers, and returns all the visible rows.
   KeysAndValues Store(const KeysAndValues& own);
   // Returns the number of keys that each head selects, or an empty list if all heads are dense. In
-  // training, this also lets `attention` learn from the pass.
+  // training, `attention` also uses the pass to train its key predictors and to measure its error.
   std::vector<int64_t> KeyCounts(SelfAttention& attention, const Rows& rows,
                                  const CachedCall& call) const;
   // Returns the summary of all the visible keys, given the summary of the chunk's own keys.
@@ -131,9 +131,10 @@ class KeyCache {
   bool has_next_ = false;  // Whether the next chunk's cache has been made from this cache.
 
   // This maps a segment's first token to the summary of its keys (see key_summary.h). A sparse pass
-  // computes any summary that is missing, as it will be if a dense pass stored the keys.
+  // computes any missing summary. A dense pass stores keys without summarising them.
   std::map<int64_t, KeySummary> summaries_;
-  // Summaries depend on learnt projections, so they are valid only during this training step.
+  // The training step in which `summaries_` was computed. Summaries depend on learnt projections,
+  // so they are discarded when the step changes.
   int64_t summaries_step_ = 0;
   // This is the joined summary of all the visible keys, and a view of the chunk's part of it. Each
   // sparse pass overwrites that part.

@@ -16,14 +16,14 @@ namespace dsv::attention {
 // Tensors are [batch, heads, ...]. `features` is always defined. The other tensors are defined only
 // if the sparsity options call for them.
 struct KeySummary {
-  at::Tensor features;  // The projections of the keys from which selection computes their scores.
+  at::Tensor features;  // The keys' projections, which are used to score the keys.
   at::Tensor weights;   // Each key's score is multiplied by its weight.
   // `order` is a permutation that puts similar keys next to each other, and `places` is its
   // inverse. In both, index 0 is the first key of this summary.
   at::Tensor order;
   at::Tensor places;
-  // These are the mean key and the mean value of every 64 consecutive keys in `order`. Attention
-  // uses the means, called the tail, in place of the keys that were not selected.
+  // These are the mean key and the mean value of each run of 64 consecutive tokens in `order`.
+  // Attention uses the means, called the tail, in place of the keys that were not selected.
   at::Tensor tail_key;
   at::Tensor tail_value;
 };
@@ -49,7 +49,7 @@ void Overwrite(const KeySummary& view, const KeySummary& part, int64_t first_key
 // - `own` has a Scoring for each of the chunk's segments. These supply the queries.
 // - `keys` summarises all the visible keys, with the chunk's own keys last.
 // - `key_lengths` has the number of keys in each segment of `keys`.
-// - `spans` divides `keys` into the ranges that selection samples separately.
+// - `spans` divides `keys` into ranges of keys that are consecutive in the video.
 sparsity::Scoring JoinScorings(std::span<const sparsity::Scoring> own, const KeySummary& keys,
                                std::vector<int64_t> key_lengths,
                                const std::vector<kernels::Span>& spans);

@@ -42,8 +42,8 @@ struct Causality {
   // the final chunk may be shorter. If the list is empty, attention is not causal and the other
   // fields must not be set.
   std::vector<int64_t> chunk_frames;
-  // If this is set, a chunk sees only itself, this number of frames just before it, and the clip's
-  // first `sink_frames` frames.
+  // If this is set, a chunk sees only itself, the `window_frames` frames just before the chunk, and
+  // the clip's first `sink_frames` frames.
   std::optional<int64_t> window_frames;
   int64_t sink_frames = 0;
   // If this is true, the sequence holds a clean copy of the clip and then a noisy copy. A chunk of
@@ -76,13 +76,13 @@ class Mask {
   int64_t size() const { return std::ssize(*segments_); }
   const Segment& operator[](int64_t index) const { return (*segments_)[index]; }
   int64_t tokens() const { return segments_->back().tokens.end; }
-  // Returns the tokens that have queries. All tokens do, unless OfOneSegment made the mask.
+  // Returns the tokens that have queries: all of them, unless OfOneSegment or ViewOf made the mask.
   TokenRange queries() const { return only_queries_.value_or(TokenRange{0, tokens()}); }
 
   // Returns whether the mask describes a single clip that is not causal. Only then may global
   // tokens (tokens outside the video, such as text) attend to the video. Every query sees the
-  // global tokens, so they would otherwise leak later frames or other clips into the next
-  // transformer block.
+  // global tokens, so under any other mask those tokens would leak later frames or other clips into
+  // the next transformer block.
   bool full() const { return full_; }
 
   // Returns the index of the segment that holds `token`, or size() for a token past the video.

@@ -10,8 +10,8 @@
 namespace dsv::sparsity {
 namespace {
 
-// Keys that are chosen by their exact scores hold more of the softmax weight than random keys do.
-// The predictors are ready once the keys that they choose achieve this fraction of that gain.
+// Choosing keys by their exact scores gives a higher kept mass than choosing them at random. The
+// predictors are ready once their choice of keys achieves this fraction of that increase.
 constexpr double kReadyShare = 0.9;
 // Query groups of half the size are slower, so they are used only if they raise the kept mass by
 // at least this factor.
@@ -113,7 +113,8 @@ bool Controller::MayEndWarmUp(bool profiled) const {
   if (options_.rule == BudgetRule::kGradient) return checks_.Settled();
   if (!profiled) return false;
   // The rule `error` makes up for a weak predictor by giving heads more keys, and only the low-rank
-  // selector scores keys with the predictor. In the other cases the warm-up need not wait for it.
+  // selector scores keys with the predictor. Under that rule, or with another selector, the warm-up
+  // therefore need not wait for the predictor.
   if (options_.rule == BudgetRule::kError || options_.selector != Selector::kLowRank) return true;
   const double density = std::max(options_.density, Geometry(options_.max_tokens).LeastDensity());
   const std::vector<HeadBudget> even(budgets().size(), {.density = density, .dense = false});

@@ -3,8 +3,8 @@
 //
 // - A query group is a set of queries that share one selection of keys.
 // - A head's predictor is a learnt low-rank projection that scores keys cheaply.
-// - A head's density is the fraction of its visible keys that a query attends to. Its budget is the
-//   density that the controller assigns to it.
+// - A head's density is the fraction of its visible keys that a query attends to. A head's budget
+//   is the density that the controller assigns to the head.
 // - A profile compares sparse with exact attention on a sample of queries. For each head and each
 //   density, it gives the output's error and the kept mass, which is the fraction of the softmax
 //   weight that lies on the selected keys.
@@ -14,13 +14,12 @@
 //   which is a range of diffusion noise levels.
 // - A segment is a range of tokens whose queries all see the same keys, such as a causal chunk of
 //   frames or one of several packed clips (see attention/mask/mask.h). Without a mask, a clip is
-//   one segment. Each segment gets its budgets as if it were a clip whose size is the number of
-//   keys that it sees.
+//   one segment. A segment that sees n keys gets the same budgets as a clip of n tokens.
 // - Training has three stages: a dense warm-up, the sparse stage and a dense finish.
 //
-// Every rank keeps an identical controller. The ranks may divide the heads and clips that they
-// observe among themselves in any way. Apart from rounding, the state depends only on the options,
-// the steps and the clips.
+// Every rank keeps an identical controller. The work of calling Observe on each head and clip may
+// be divided among the ranks in any way. Apart from rounding, the state depends only on the
+// options, the steps and the clips.
 
 #pragma once
 
@@ -98,8 +97,8 @@ class Controller {
   std::vector<at::Tensor> StepSums() const;
   StepOutcome EndStep();
 
-  // Returns one count for each head of the block, for a clip of `tokens`. The count is the number
-  // of keys that each of the head's query groups selects, or kDenseHead if the head runs dense.
+  // Returns, for each head of the block, the number of keys that each query group selects in a clip
+  // of `tokens` tokens. A head that runs dense gets kDenseHead.
   std::vector<int64_t> KeyCounts(int64_t block, int64_t tokens, int band = kAnyNoise) const;
   // Returns the heads' key counts for each segment that has queries, one segment after another.
   // `noise_levels` has a level for every segment, or is empty. If `trial` is true, the counts are
@@ -199,8 +198,8 @@ class Controller {
   void UpdateBudgets();
   void MeasureError();
 
-  // Returns the state tensors of the predictor, the profiles and the checks. They are not copies.
-  // It is defined in controller_state.cc.
+  // Returns the state tensors of the predictor, the profiles and the checks, without copying them.
+  // This method is defined in controller_state.cc.
   NamedTensors LiveState() const;
 
   Pace CurrentPace() const;
@@ -220,8 +219,8 @@ class Controller {
   GradientChecks checks_;
   Stages stages_;
   int64_t group_size_;
-  // The highest mean kept mass since the heads reached their budgets. A warning that the kept mass
-  // has fallen resets this.
+  // The highest mean kept mass since the heads' densities fell to their budgets. After warning that
+  // the kept mass has fallen, the controller resets this to the current value.
   double best_kept_mass_ = 0;
   std::optional<double> error_;
   bool overshoots_ = false;  // Whether the last profile found far more error than was expected.

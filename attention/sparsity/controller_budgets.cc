@@ -83,8 +83,8 @@ std::vector<int64_t> Controller::CountsFor(int64_t block, const KeyGeometry& geo
   if (trial && checks_.MeasuresRounding())
     return std::vector<int64_t>(options_.heads, geometry.tokens);
   std::vector<int64_t> counts(options_.heads, kDenseHead);
-  // A group always selects the keys of its own tokens. In a small clip, that can already be too
-  // dense for sparse attention to pay.
+  // A group always selects the keys of its own tokens. In a small clip, those keys alone can make
+  // sparse attention slower than dense attention.
   if ((!trial && !sparse()) || geometry.LeastDensity() > options_.dense_above) return counts;
   const std::vector<HeadBudget>& budgets = AllotmentOf(KindOf(geometry.tokens, band)).heads;
   for (int64_t head = 0; head < options_.heads; ++head) {
@@ -211,7 +211,7 @@ std::vector<HeadSummary> Controller::Summary(std::span<const double> band_shares
       HeadSummary& mean = means[i];
       mean.sparsity = heads[i].sparsity;
       if (share == 0 || heads[i].dense) continue;
-      // Each mean starts at a dense head's value, so only the sparse bands need to adjust it.
+      // Each mean starts at a dense head's value, so only bands with a sparse budget change it.
       mean.density -= share * (1 - heads[i].density);
       mean.kept_mass -= share * (1 - heads[i].kept_mass);
       mean.error += share * heads[i].error;

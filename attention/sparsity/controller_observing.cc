@@ -24,7 +24,7 @@ constexpr double kHighestFittedDensity = 0.4;
 
 struct DrawnSegment {
   int64_t index = 0;
-  int64_t pairs = 0;  // The visible pairs of all the segments that this one stands for.
+  int64_t pairs = 0;  // The total visible pairs of the segments that this one was drawn from.
 };
 
 // Draws one segment from each size class, or a single segment in all if `by_size` is false. A
@@ -46,9 +46,9 @@ std::map<int, DrawnSegment> DrawSegments(const mask::Mask& video, const Options&
   return drawn;
 }
 
-// Returns the `visible` keys or values of `count` query heads from `start`. Each head of `rows`
-// serves `sharing` query heads. If that is above 1, the `count` heads must all read the same head
-// of `rows`.
+// Returns the `visible` keys or values for the `count` query heads that begin at head `start`. Each
+// head of `rows` serves `sharing` query heads. If `sharing` is above 1, the `count` heads must all
+// read the same head of `rows`.
 at::Tensor SeenBy(const at::Tensor& rows, int64_t start, int64_t count, int64_t sharing,
                   std::span<const TokenRange> visible) {
   if (!rows.defined()) return rows;
@@ -79,8 +79,8 @@ void Controller::ObserveSegment(const HeadSet& heads, const Observation& clips, 
   const auto sample =
       QuerySample::Draw(options_.seed, step_, heads.block, segment.tokens.size(), group_size());
 
-  // Each head needs score matrices of up to a few hundred rows by all the keys. Taking a few heads
-  // at a time bounds their memory.
+  // Each head needs score matrices with up to a few hundred rows and a column for every key.
+  // Processing a few heads at a time limits the peak memory.
   constexpr int64_t kMostKeyRows = 1 << 19;
   const int64_t at_once =
       std::max<int64_t>(1, kMostKeyRows / (queries.size(0) * part.video.tokens()));
@@ -122,7 +122,7 @@ void Controller::Profile(const HeadSet& heads, const Observation& clips, int64_t
     counts.push_back(geometry.KeyCount(density));
   errors_.Add(heads, geometry.tokens, pairs, clips.noise_levels, output.SquaredErrors(counts));
   if (gains.defined()) {
-    // The best gains depend on the density, so each head's are fitted at its budget.
+    // The tail's best gains depend on the density, so each head's gains are fitted at its budget.
     counts.clear();
     for (int64_t clip = 0; clip < clips.query.size(0); ++clip) {
       const Allotment& own = AllotmentOf(KindOf(geometry.tokens, BandOf(clips.noise_levels, clip)));
@@ -140,7 +140,7 @@ void Controller::Profile(const HeadSet& heads, const Observation& clips, int64_t
   }
   if (!sparse() && options_.may_halve_groups) {
     const KeyGeometry halved = {geometry.tokens, group_size() / 2, options_.tail, geometry.runs};
-    // Only the window selector's scores depend on the group size, so the others' are reused.
+    // Only the window selector's scores depend on the group size, so other selectors reuse theirs.
     const Scoring of_halves =
         options_.selector == Selector::kWindow
             ? scorer_.Score(heads, {clips.query}, features, clips.video, halved.group_size)

@@ -66,10 +66,10 @@ at::Tensor ForEveryKey(const at::Tensor& bias, const at::Tensor& key) {
   return at::constant_pad_nd(bias, {keys - bias.size(3), spare}).narrow(3, 0, keys);
 }
 
-// Returns whether to use FlashAttention for a few queries, such as those of a caption. Their
-// attention takes about a millisecond, but captions have many lengths, and cuDNN takes over 0.1 s
-// to build an execution plan for each new shape. FlashAttention needs no plan, and it can keep the
-// whole GPU busy with few queries.
+// Returns whether to use FlashAttention for a few queries, such as those of a caption. Such a call
+// takes about a millisecond, but captions have many lengths, and cuDNN takes over 0.1 s to build an
+// execution plan for each new shape. FlashAttention needs no plan, and it can keep the whole GPU
+// busy with few queries.
 bool PrefersFlash(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
   constexpr int64_t kMostQueries = 1024;
   constexpr int64_t kFewestKeysPerQuery = 8;
@@ -187,7 +187,7 @@ kernels::AttentionGradients Backward(const at::Tensor& output_gradient, const at
 }  // namespace
 
 at::Tensor KeyBias(const at::Tensor& mask, const at::Tensor& key) {
-  // Minus infinity could give NaN, since a tile of keys may hold nothing but padding.
+  // A bias of minus infinity could give NaN, since a tile of keys may hold nothing but padding.
   constexpr double kHidden = -3e4;
   return at::zeros({key.size(0), 1, 1, mask.size(1)}, key.options())
       .masked_fill_(~mask.unsqueeze(1).unsqueeze(1), kHidden);

@@ -36,8 +36,8 @@ struct KeyGeometry {
   double LeastDensity() const { return Density(KeyCount(0)); }
 };
 
-// Says how closely a sparse head matches exact attention at each density. The values are either the
-// kept mass (the sum of the softmax weights of the selected keys) or one minus the squared error.
+// Says how closely a sparse head matches exact attention at each density. A value is the kept mass
+// (the selected keys' total softmax weight), or one minus the output's squared relative error.
 struct KeptCurve {
   // The points are at densities from 1/512 to 1, and the density doubles every four points.
   static constexpr int kPoints = 37;
@@ -47,7 +47,7 @@ struct KeptCurve {
   static KeptCurve Uniform();
 
   // Rounds `share` to a multiple of 2^-24. The rounding error of a sum varies with the number of
-  // ranks, and would otherwise decide between two heads whose curves are equal.
+  // ranks, and would otherwise decide which of two equal heads gets more keys.
   static double Rounded(double share);
 
   // Returns the curve's value at `density`, interpolated linearly between the points.

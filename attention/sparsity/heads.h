@@ -25,7 +25,7 @@ struct HeadSet {
 
 // Returns left @ right, where both are [batch, heads, rows, columns]. Unlike at::matmul, it does
 // not copy an operand that is a transposed view of [batch, rows, heads, columns]. `left` may have
-// fewer heads, as in grouped-query attention. Consecutive heads of `right` then share each of them.
+// fewer heads, as in grouped-query attention. Consecutive heads of `right` then share a left head.
 at::Tensor HeadMatmul(const at::Tensor& left, const at::Tensor& right);
 
 }  // namespace dsv::sparsity

@@ -13,9 +13,9 @@ namespace {
 at::Tensor Slice(const at::Tensor& rows, TokenRange range) {
   if (range.size() == rows.size(2)) return rows;
   TORCH_INTERNAL_ASSERT(range.begin >= 0 && range.end <= rows.size(2));
-  // cuDNN builds a slow new execution plan for each set of strides, and that set includes the
-  // unused batch stride of a batch of one. Here the batch stride depends only on the range's
-  // length, so a clip reuses its plan whichever other clips are packed with it.
+  // cuDNN spends time building an execution plan for each new set of strides, even if only the
+  // unused batch stride of a batch of one differs. Here the batch stride depends only on the
+  // range's length, so a clip reuses its plan whichever other clips are packed with it.
   const int64_t of_clips = rows.size(0) == 1 ? range.size() * rows.stride(2) : rows.stride(0);
   return rows.as_strided({rows.size(0), rows.size(1), range.size(), rows.size(3)},
                          {of_clips, rows.stride(1), rows.stride(2), rows.stride(3)},
@@ -38,8 +38,8 @@ at::Tensor Unfolded(const at::Tensor& rows, int64_t heads) {
       .transpose(1, 2);
 }
 
-// `gradient` is the gradient of a result of TokensIn. This adds each of its tokens to the same
-// token of `sums`.
+// `gradient` is the gradient of a result of TokensIn. This function adds each token's gradient to
+// that token's original position in `sums`.
 void AddTo(const at::Tensor& sums, std::span<const TokenRange> ranges, const at::Tensor& gradient) {
   int64_t row = 0;
   for (const TokenRange& range : ranges) {

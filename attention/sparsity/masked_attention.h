@@ -29,7 +29,8 @@ struct DensePiece {
 
 // Divides the queries in the token ranges `held` into DensePieces. The video's tokens are followed
 // by `global_tokens` other tokens, such as text, which every query sees. If some of those tokens
-// are padding, `key_bias` must be the result of KeyBias for them. Otherwise it is undefined.
+// are padding, `key_bias` must be the result of KeyBias for them. If none is, `key_bias` is
+// undefined.
 std::vector<DensePiece> CutIntoPieces(const mask::Mask& video, int64_t global_tokens,
                                       std::span<const TokenRange> held, const at::Tensor& key_bias);
 
@@ -38,7 +39,7 @@ at::Tensor MaskedAttention(const at::Tensor& query, const at::Tensor& key, const
                            std::vector<DensePiece>& pieces);
 
 // If `sums.key` and `sums.value` are defined, the gradients of the keys and values are added to
-// them in place, and the totals are returned.
+// those two tensors in place, and the totals are returned.
 kernels::AttentionGradients MaskedAttentionBackward(const at::Tensor& output_gradient,
                                                     const at::Tensor& query, const at::Tensor& key,
                                                     const at::Tensor& value,

@@ -3,8 +3,8 @@
 //
 // Queries form groups, and each group attends to the keys that score highest for it. A head's
 // density is the fraction of the keys that it attends to, and its budget is the density that DSV
-// assigns to it. Training has a dense warm-up, in which the predictors (learnt projections that
-// score keys) are trained, then a sparse stage, and then optionally a dense finish.
+// assigns to the head. Training has a dense warm-up, in which the predictors (learnt projections
+// that score keys) are trained, then a sparse stage, and then optionally a dense finish.
 
 #pragma once
 
@@ -54,7 +54,7 @@ struct Options {
   BudgetRule rule = BudgetRule::kBudget;
   // The target for the mean density over all heads.
   double density = layout::kUsualDensity;
-  // The fraction of each head's softmax weight that its selected keys must hold.
+  // The fraction of each head's softmax weight that must lie on the selected keys.
   double mass = 0.9;
   // The relative error that is allowed in attention's output.
   double tolerance = 0.1;
@@ -78,15 +78,15 @@ struct Options {
 
   Grouping grouping = Grouping::kPosition;
   int64_t group_size = 256;
-  // Whether the user left `grouping` or `group_size` unset. If so, training that resumes after the
-  // warm-up uses the value in its checkpoint.
+  // Whether the user left `grouping` or `group_size` unset. A job that resumes after the warm-up
+  // takes an unset option's value from the checkpoint.
   bool grouping_is_default = false;
   bool group_size_is_default = false;
-  // Whether DSV may halve the group size at the end of the warm-up. It does so if the smaller
-  // groups' selected keys hold clearly more of the softmax weight.
+  // Whether DSV may halve the group size at the end of the warm-up. It does so if, with the smaller
+  // groups, clearly more of the softmax weight lies on the selected keys.
   bool may_halve_groups = false;
 
-  // The minimum and maximum length of the warm-up.
+  // The minimum and maximum number of steps in the warm-up.
   int64_t min_dense_steps = 0;
   int64_t max_dense_steps = 0;
   // The number of steps after the warm-up over which each head's density falls to its budget.
@@ -96,8 +96,8 @@ struct Options {
 
   std::optional<DenseFinish> dense_finish;
 
-  // The length of HeadProfile::key_unions, which predicts how many keys a rank must fetch. It is 0
-  // without context parallelism.
+  // The length of HeadProfile::key_unions, a list that predicts how many keys a rank must fetch.
+  // The length is 0 without context parallelism.
   int64_t union_levels = 0;
 
   // Returns whether the budgets are set from the measured error of attention's output. Such budgets

@@ -12,10 +12,10 @@ double MeanLoss(std::span<const HeadBudget> budgets, std::span<const KeptCurve> 
   return std::max(0.0, lost / static_cast<double>(curves.size()));
 }
 
-// Returns `budgets` with more keys where they are cheap. At a low density, most of a step's time
-// lies outside attention, so a few more keys can remove much of the error at almost no cost. This
-// spends up to 5% more time, for as long as each further 1% of time removes more than 7% of the
-// remaining squared error.
+// Returns `budgets` with higher densities, if the extra keys cost little time. At a low density,
+// most of a step's time lies outside attention, so a few more keys can remove much of the error at
+// almost no cost. This function adds up to 5% to a step's time, for as long as each further 1% of
+// time removes more than 7% of the remaining squared error.
 std::vector<HeadBudget> BuyCheapAccuracy(std::vector<HeadBudget> budgets,
                                          std::span<const KeptCurve> errors, SparseRange range,
                                          const Options& options, int64_t tokens) {

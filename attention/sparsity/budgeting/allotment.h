@@ -18,15 +18,14 @@ namespace dsv::sparsity {
 // The profiles' results for every head, block after block.
 struct HeadCurves {
   std::span<const HeadProfile> profiles;
-  // For each head, one minus its squared error at each density, from ErrorProfile. The list is
-  // empty if no error has been measured.
+  // For each head and density, one minus the output's squared relative error (see ErrorProfile).
+  // The list is empty if no error has been measured.
   std::vector<KeptCurve> errors;
 };
 
 struct AllotmentGoal {
   KeyGeometry geometry;
-  // The relative error allowed in attention's output. Only the rules `error` and `gradient` read
-  // it.
+  // The relative error allowed in attention's output. Only the rules `error` and `gradient` use it.
   double tolerance = 0;
   // At 0 the budgets are dense, and at 1 they are as sparse as the rule allows. Values in between
   // let density fall gradually when sparse training begins.
@@ -43,9 +42,9 @@ std::vector<HeadBudget> Allot(const Options& options, const HeadCurves& heads,
 // the profiled heads.
 double ErrorLeft(std::span<const HeadBudget> budgets, const HeadCurves& heads);
 
-// Returns a training step's time at a mean density, divided by the time of dense attention alone.
-// The result is estimated from the model's width instead of being measured, so that equal jobs get
-// equal budgets on any machine.
+// Returns a training step's time at a mean density, divided by the time that a dense step spends in
+// attention. The result is estimated from the model's width instead of being measured, so that
+// equal jobs get equal budgets on any machine.
 double RelativeStepTime(const Options& options, int64_t tokens, double density);
 
 }  // namespace dsv::sparsity

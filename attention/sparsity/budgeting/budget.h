@@ -1,7 +1,7 @@
-// These functions choose each head's budget, which is either the fraction of the keys that the head
-// attends to (its density) or dense attention. They take one curve for each head, and return one
-// budget for each head. A curve gives a score from 0 to 1 at each density, such as the fraction of
-// the softmax weight on the selected keys. The comments say that a head "keeps" that score.
+// These functions choose each head's budget, which says whether the head runs dense and, if not,
+// what fraction of the keys it attends to (its density). The functions take one curve per head, and
+// return one budget per head. A curve gives a score from 0 to 1 at each density, such as the
+// fraction of the softmax weight on the selected keys. What a head "keeps" is that score.
 
 #pragma once
 
@@ -27,14 +27,14 @@ struct SparseRange {
   double most = 1;
 };
 
-// Returns the budgets with a mean of `mean_density` at which the heads keep the most in total. A
+// Returns the budgets that maximise the sum of what the heads keep, at a mean of `mean_density`. A
 // dense head counts as a density of 1. The mean is higher than asked only if `mean_density` is
 // below `range.least`, or if the range is empty.
 std::vector<HeadBudget> SpendBudget(std::span<const KeptCurve> curves, double mean_density,
                                     SparseRange range);
 
 // Returns the budgets with the lowest mean density at which the heads keep `mean_kept` on average.
-// If that is out of reach, they keep as much as the range allows.
+// If that is out of reach, the heads keep as much as `range` allows.
 std::vector<HeadBudget> KeepOnAverage(std::span<const KeptCurve> curves, double mean_kept,
                                       SparseRange range);
 

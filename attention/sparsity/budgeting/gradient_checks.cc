@@ -10,17 +10,17 @@
 namespace dsv::sparsity {
 namespace {
 
-// This tolerance keeps a mean cosine of 0.975 on the most sensitive model that we have measured.
+// This tolerance gives a mean gradient cosine of 0.975 on the most sensitive model we measured.
 constexpr double kCautiousTolerance = 0.025;
-// A few lucky checks must not leave a run with very few keys. So the tolerance is capped at this,
-// unless the user asks for a lower cosine than the default.
+// A few lucky checks must not leave a run with very few keys. So the tolerance is capped at this
+// value, unless the user asks for a lower cosine than the default.
 constexpr double kMostTolerance = 0.1;
 // Nine clips in ten should reach the target, so the budgets are set for a clip that is this number
 // of standard deviations more sensitive than the median clip.
 constexpr double kNinthDecile = 1.28;
-// The shortest interval between checks, in steps, after the first few.
+// The shortest interval between checks, in steps, once the run's first checks are over.
 constexpr double kLeastInterval = 8;
-// A run's age is its number of steps, with the dense warm-up counted as this usual length.
+// A run's age is the number of steps since its dense warm-up, plus this typical warm-up length.
 constexpr double kWarmUpAge = 12;
 
 // Returns the number of checks that a run starts with, on consecutive steps of its dense warm-up.
@@ -39,9 +39,9 @@ double UsualInterval(const Options& options, double age) {
                               RelativeStepTime(options, options.max_tokens, layout::kUsualDensity);
   const double steps = std::max(static_cast<double>(options.steps), age);
   const double checks = std::max(1.0, std::round(kTimeShare * steps / cost));
-  // The series ends a little after the run does, since a check in the last steps would be wasted.
+  // The last check is placed past the run's end, since a check in the final steps would be wasted.
   const double multiple = std::pow(1.1 * steps / kWarmUpAge, 1 / (checks + 1));
-  // Late in a long run, the upper limit keeps the checks coming, for 0.5% of the time.
+  // Late in a long run, the cap on the interval ensures that checks still take 0.5% of the time.
   return std::clamp(age * (multiple - 1), kLeastInterval, cost / 0.005);
 }
 
@@ -99,7 +99,7 @@ bool GradientChecks::Due(const Stages& stages) const {
 }
 
 bool GradientChecks::Overdue() const {
-  // A check that is due can wait some steps for a clip that runs sparse.
+  // A check that is due may be delayed until a step has a clip that runs sparse.
   constexpr double kGraceSteps = 100;
   return Get(kStepsSinceCheck) > StepsInForce(options_, AgeAtCheck()) + kGraceSteps;
 }
@@ -128,9 +128,9 @@ void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double e
   const bool missed = cosine < Target();
   Set(kMissed, missed ? 1 : 0);
 
-  // More keys do not help if rounding is what lowers the cosine. So rounding is measured after a
-  // miss at a cautious tolerance, and before the tolerance first falls well below that value. The
-  // factor 1.01 is there because budgets can exceed their tolerance slightly.
+  // More keys do not help if rounding is what lowers the cosine. So rounding is measured when a
+  // check misses the target even at the cautious tolerance, and before the tolerance first falls
+  // well below the cautious one. The 1.01 allows for budgets that slightly exceed their tolerance.
   const double cautious = CautiousTolerance(options_);
   const ClipKind kind =
       ClipKind::At(static_cast<int>(std::ranges::max_element(clips) - clips.begin()));
@@ -154,8 +154,8 @@ double GradientChecks::Target() const {
 double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   const double cautious = CautiousTolerance(options_);
   if (Get(kChecks) == 0) {
-    // A loose tolerance makes the first check cheap, and shows attention's error well above the
-    // effect of rounding.
+    // A high tolerance makes the first check cheap, and makes sparsity lower the cosine far more
+    // than rounding does.
     return stages.warmed_up ? cautious : cautious * kMostTolerance / kCautiousTolerance;
   }
   const auto fitted = [&](double cosine, double deviations) {
@@ -170,7 +170,8 @@ double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   }
   // In a model that amplifies rounding, some clips miss the target with any number of keys. So the
   // tolerance has a floor that rises with rounding's effect, and that equals the cautious tolerance
-  // when rounding costs 0.007 of the cosine. The floor gives way if the median clip would miss.
+  // when rounding costs 0.007 of the cosine. The floor is lowered if even the median clip would
+  // miss the target at that floor.
   const double floor =
       std::min(kCautiousTolerance * std::sqrt(Get(kRoundingLoss) / 0.007), fitted(Target(), 0));
   return std::min(cautious, Rounded(std::max(floor, fitted(Target(), kNinthDecile))));

@@ -44,8 +44,8 @@ class GradientChecks {
   double Target() const;
   // Returns the relative error in attention's output that is allowed for clips of this kind.
   double Tolerance(const Stages& stages, ClipKind kind) const;
-  // Returns whether the run's dense warm-up may end. That is so if there has been no check, or if
-  // the last check reached the target and no measurement of rounding is pending.
+  // Returns whether the dense steps at the start of training may end. They may if there has been no
+  // check, or if the last check reached the target and no measurement of rounding is pending.
   bool Settled() const;
 
   // Returns the tensors that a checkpoint must hold. They are not copies.
@@ -59,7 +59,7 @@ class GradientChecks {
     kSparseStepsAtCheck,
     kMissed,  // 1 if the last check was below the target.
     kWantsRounding,
-    kRoundingLoss,  // One minus the cosine that rounding alone gives, as a moving average.
+    kRoundingLoss,  // A moving average of 1 - cosine in the checks that measure rounding.
     kFigures
   };
   double Get(Figure figure) const { return figures_.const_data_ptr<double>()[figure]; }

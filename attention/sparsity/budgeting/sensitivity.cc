@@ -18,8 +18,8 @@ constexpr int kFirstBand = kFirstSize + kSizeClasses;
 constexpr int kTerms = kFirstBand + kNoiseBands;
 
 constexpr double kReferenceError = 0.05;
-// The exponent is 2 if attention's errors reach the gradient linearly. Models that amplify them
-// have measured as low as 0.8.
+// The exponent is 2 if attention's errors reach the gradient linearly. In models that amplify the
+// errors, we have measured exponents as low as 0.8.
 constexpr double kLeastExponent = 0.8;
 constexpr double kMostExponent = 3;
 // These are variances of log(1 - cosine) between clips that run at the same error. A few
@@ -61,8 +61,8 @@ Sensitivity::Sensitivity()
       scatter_(at::tensor({kUsualScatter})) {}
 
 void Sensitivity::Drift(int64_t steps, double age_ratio) {
-  // The first term lets 1 - cosine change by a factor of about 1.5 in 200 steps. The second term
-  // adds a factor of about 1.8 when the run's age doubles, which matters early in a run.
+  // The first term of `level` lets 1 - cosine change by a factor of about 1.5 in 200 steps. The
+  // second adds a factor of about 1.8 when the run's age doubles, which matters early in a run.
   const auto counted = static_cast<double>(std::min<int64_t>(steps, 400));
   const double level = 8e-4 * counted + 0.7 * std::pow(std::log(age_ratio), 2);
   covariance_.add_(ByTerm(level, 0, 1e-4 * counted, 1e-4 * counted).diag());
@@ -73,8 +73,8 @@ void Sensitivity::Add(const KindCounts& clips, double error, double cosine) {
   const at::Tensor spread = covariance_.mv(factors);
   const auto scatter = scatter_.item<double>();
   const double variance = spread.dot(factors).item<double>() + scatter;
-  // In a model that amplifies errors, a rare clip loses most of its cosine at any density. The cap
-  // of two standard deviations keeps such a clip from outweighing all the others.
+  // In a model that amplifies errors, an occasional clip has a very low cosine at any density. The
+  // cap of two standard deviations keeps such a clip from outweighing all the others.
   const double surprise =
       std::min(LogLoss(cosine) - mean_.dot(factors).item<double>(), 2 * std::sqrt(variance));
   mean_.add_(spread, surprise / variance);

@@ -29,14 +29,14 @@ class Sensitivity {
   Sensitivity();
 
   // Makes the earlier measurements count for less, because the model has trained for `steps` more
-  // steps. `age_ratio` is the run's number of steps now, divided by the number before those steps.
+  // steps. `age_ratio` is the run's step count after those steps, divided by the count before.
   void Drift(int64_t steps, double age_ratio);
   // Records that `clips` gave `cosine` when attention's relative error was `error`.
   void Add(const KindCounts& clips, double error, double cosine);
 
-  // Returns the error at which a clip of this kind has `cosine`, if that clip is `deviations`
-  // standard deviations more sensitive than the median clip. The standard deviation includes both
-  // the differences between clips and the uncertainty of the fit.
+  // Returns the relative error at which a clip of this kind gives the gradient cosine `cosine`, if
+  // that clip is `deviations` standard deviations more sensitive than the median clip. The standard
+  // deviation includes both the differences between clips and the uncertainty of the fit.
   double ErrorFor(ClipKind kind, double cosine, double deviations) const;
 
   // Returns the tensors that a checkpoint must hold. They are not copies.

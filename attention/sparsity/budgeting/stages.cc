@@ -55,8 +55,8 @@ Pace Stages::PaceOf(const Options& options, bool overshoots) const {
   return {.learn_every = every / 4, .profile_every = every, .error_decay = 0.8};
 }
 
-// The rate starts high because the predictors start from random weights. Later they need only track
-// the model's changes.
+// The rate starts high because the predictors start from random weights. Later the predictors need
+// only track the model's changes.
 double Stages::PredictorLearningRate() const {
   constexpr double kFirst = 0.2;
   constexpr double kLast = 0.05;

@@ -18,7 +18,9 @@ namespace dsv::sparsity {
 struct Pace {
   int64_t learn_every;
   int64_t profile_every;
-  double error_decay;  // The weight that earlier errors keep when a new profile is added.
+  // Each profile measures the error of sparse attention's output. In the moving average of those
+  // errors, each new profile multiplies the weight of the earlier profiles by this factor.
+  double error_decay;
 };
 
 struct Stages {
@@ -32,12 +34,12 @@ struct Stages {
   int64_t WarmUpStepsLeft(const Options& options) const;
   // Returns 0 during the warm-up, and rises to 1 once the next step runs at full sparsity.
   double RampProgress(const Options& options) const;
-  // `overshoots` says that the last profile found far more error than was expected.
+  // `overshoots` is true if the last profile found far more output error than was expected.
   Pace PaceOf(const Options& options, bool overshoots) const;
   double PredictorLearningRate() const;
 
   bool warmed_up = false;
-  // The number of steps that have ended in the warm-up or, once it is over, since it ended.
+  // The number of completed steps. The count restarts from 0 when the warm-up ends.
   int64_t stage_steps = 0;
   // The number of steps that have ended in the whole run.
   int64_t steps_done = 0;

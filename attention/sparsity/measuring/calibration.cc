@@ -93,7 +93,7 @@ class Timer {
 Options WithHeads(Options options, int64_t heads) {
   options.blocks = 1;
   options.heads = heads;
-  // The window selector uses the same kernel as the low-rank selector, so time that one instead.
+  // The window selector uses the same kernel as the low-rank selector, so time the latter instead.
   if (options.selector == Selector::kWindow) options.selector = Selector::kLowRank;
   return options;
 }

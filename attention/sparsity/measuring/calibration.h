@@ -15,7 +15,7 @@ using layout::Costs;
 
 // Returns the timings cached in `folder` for this device and these options. If there are none, it
 // times the kernels for about a second, and caches the result unless repeated timings disagreed or
-// the folder is not writable. Processes that measure at once all return the first result cached.
+// the folder is not writable. Concurrent callers all return the result that was cached first.
 Costs CachedCosts(const Options& options, const std::filesystem::path& folder);
 
 // Compares the GPU kernels with their CPU references (see kernels::CheckKernels), unless a file in

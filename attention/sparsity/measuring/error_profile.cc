@@ -11,7 +11,7 @@ namespace {
 // The error is measured at every third density of a KeptCurve, and interpolated in between.
 constexpr int kStride = 3;
 constexpr int kMeasured = (KeptCurve::kPoints - 1) / kStride + 1;
-// A band's smoothed errors include the total over all bands of noise levels, with this weight.
+// The sum of all noise bands' errors is multiplied by this weight and added to each band's errors.
 constexpr double kPooledWeight = 0.1;
 
 // `shares` has the relative squared errors at the measured densities. This interpolates their

@@ -43,10 +43,10 @@ class ErrorProfile {
   // class that the step measured, the weight of earlier profiles is multiplied by `decay`.
   void Finish(double decay);
 
-  // Returns curves that are averaged over recent profiles. The other bands' data is included with a
-  // small weight, so that a rarely seen band still gets a curve. A size class that was never
-  // profiled uses the nearest smaller profiled size. That is safe, because smaller clips need a
-  // higher density for the same error.
+  // Returns curves that are averaged over recent profiles. Data from bands other than `kind.band`
+  // is included with a small weight, so that a rarely seen band still gets a curve. A size class
+  // that was never profiled uses the nearest smaller profiled size. That is safe, because smaller
+  // clips need a higher density for the same error.
   std::vector<KeptCurve> Curves(ClipKind kind) const;
   // Returns smoothed curves over clips of all sizes and noise levels.
   std::vector<KeptCurve> PooledCurves() const;
@@ -59,7 +59,7 @@ class ErrorProfile {
   // Returns the tensors that a checkpoint must hold. They are not copies.
   NamedTensors State() const;
   // Version 1 of the checkpoint state has one profile for all clip sizes, which loads as size class
-  // 0. This moves that profile to the size class `size`, on which it was measured.
+  // 0. This method moves that profile to `size`, the size class of the clips that were measured.
   void AssignToSize(int size);
 
  private:

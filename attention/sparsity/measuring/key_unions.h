@@ -20,7 +20,7 @@ at::Tensor KeysRead(const kernels::SparsePattern& pattern, int64_t keys);
 at::Tensor UnionOfGroups(const at::Tensor& selection);
 
 // Returns fp64 [batch, heads, levels]. For level i, the groups are split into 2^(i + 1) ranges. The
-// result is the fraction of the keys in a range's union, averaged over the ranges.
+// result is the fraction of all keys that any group in a range selects, averaged over the ranges.
 at::Tensor KeyUnionShares(const at::Tensor& selection, int64_t keys, int64_t levels);
 
 }  // namespace dsv::sparsity

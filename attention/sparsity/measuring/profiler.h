@@ -77,7 +77,8 @@ class Profiler {
   void Refresh();
 
  private:
-  // The current step's weighted sums, as fp64 [blocks, heads, columns] on the device.
+  // This step's measurements, weighted by `pairs` and summed, as fp64 [blocks, heads, values] on
+  // the device. The values are the total weight, `tokens`, and Measurement's flattened fields.
   at::Tensor sums_;
   // Exponentially decayed sums over all profiles, on the CPU, for the fields that are averaged.
   at::Tensor smoothed_;

@@ -14,8 +14,8 @@
 namespace dsv::sparsity {
 namespace {
 
-// Returns, for each key, the place of the query of the same token, or -1 if `scoring` does not
-// cover that query. The result broadcasts to [batch, heads, groups, keys].
+// Each token has a key and a query. Returns, for each key, the place of its token's query, or -1 if
+// `scoring` does not cover that query. The result broadcasts to [batch, heads, groups, keys].
 at::Tensor PlacesOfKeys(const Scoring& scoring, const at::Tensor& keys) {
   const kernels::QuerySegment own = scoring.segments.OrWhole(keys.size(2), keys.size(2)).queries[0];
   const at::Tensor& known = scoring.groups.query_places;

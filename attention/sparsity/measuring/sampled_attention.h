@@ -23,8 +23,8 @@ struct QuerySample {
   static constexpr int64_t kQueriesPerGroup = 8;
 
   // Returns a sample that depends only on the arguments, so every rank draws the same one. Within a
-  // group, all sampled queries come from the same half, so that the sample can also be used to
-  // measure groups of half the size.
+  // group, all sampled queries come from the same half of the group, so that the sample can also be
+  // used to measure groups of half the size.
   static QuerySample Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
                           int64_t group_size);
 

@@ -1,5 +1,5 @@
 // SampledOutput computes sparse attention's output for sampled queries (see sampled_attention.h),
-// at any number of selected keys, and compares it with exact attention's output.
+// at any number of selected keys, and compares that output with exact attention's.
 //
 // The tail approximates the keys that were not selected by the mean of each run of 64 keys. Three
 // gains (lift, power and slope gain) correct that approximation; see kernels/sparse_attention.h.

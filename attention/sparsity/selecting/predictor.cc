@@ -23,7 +23,7 @@ at::Tensor InitialWeight(const Options& options) {
       .repeat({1, 2, 1, 1, 1});
 }
 
-// Each query's loss. The loss functions below take the queries in two forms: `folded` @ keys^T
+// Each query's loss. The loss functions below receive the queries in two forms: `folded` @ keys^T
 // gives the predicted logits, and `scaled` @ keys^T gives the exact logits.
 struct Loss {
   // The loss itself. It may be undefined if the caller did not ask for it.

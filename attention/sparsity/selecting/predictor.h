@@ -33,9 +33,9 @@ class Predictor {
   at::Tensor ProjectQueries(const HeadSet& heads, const at::Tensor& queries) const;
   at::Tensor ProjectKeys(const HeadSet& heads, const at::Tensor& keys) const;
 
-  // Computes the loss between the predicted and exact logits of a few sampled queries against all
-  // keys, and adds its gradient to gradient(). The heads must be consecutive. With `want_loss`,
-  // returns the loss as [batch, heads]. Cross-entropy is reported as a KL divergence, so 0 is best.
+  // Compares the predicted with the exact logits, for a few sampled queries and all keys, and adds
+  // the loss's gradient to gradient(). The heads must be consecutive. With `want_loss`, returns the
+  // loss as [batch, heads]. Cross-entropy is reported as a KL divergence, so 0 is best.
   at::Tensor Learn(const HeadSet& heads, const at::Tensor& queries, const at::Tensor& keys,
                    bool want_loss);
 

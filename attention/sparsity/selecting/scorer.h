@@ -31,13 +31,14 @@
 
 namespace dsv::sparsity {
 
-// The queries of video tokens that one rank has, for some heads.
+// The video queries that one rank holds for some heads.
 struct Queries {
   at::Tensor rows;  // [batch, heads, queries, head_dim]
   // The tokens whose queries are in `rows`, as ascending ranges of whole groups, or of whole cells
   // if groups are by content. An empty list means all the queries.
   std::vector<TokenRange> received;
-  // The part of `received` to select keys for, as places, in whole groups. An empty list means all.
+  // The part of `received` for which keys are selected, as ranges of places that cover whole
+  // groups. An empty list means all of `received`.
   std::vector<TokenRange> computed;
   // The result of Scorer::QueryFeatures for `rows`, or undefined to let the Scorer compute it.
   // Ranks that split one cell must pass bit-identical features, so that they form the same groups.
@@ -46,7 +47,7 @@ struct Queries {
 
 // These are the arguments from which kernels::SelectKeys and kernels::GroupScores compute scores.
 struct Scoring {
-  // The mean of the queries, or of their features, over every 16 consecutive places.
+  // The mean of the queries, or of their features, over each run of 16 consecutive places.
   at::Tensor query_means;
   at::Tensor keys;
   double scale = 1;
