@@ -10,7 +10,8 @@
 namespace dsv::attention {
 
 // Returns each head's density (the fraction of the keys that it attends to) in the next step, on a
-// clip of typical size. `band_shares`, unless empty, weights the mean over ranges of noise levels.
+// clip of typical size. `band_shares` is the fraction of the clips in each range of noise levels,
+// and may be empty.
 layout::HeadLoads LoadsOf(const sparsity::Controller& controller,
                           const std::vector<double>& band_shares);
 

@@ -8,10 +8,10 @@
 // docs/method.md describes the method. The terms used here are:
 //
 // - A head's density is the fraction of its visible (unmasked) keys that a query attends to, and
-//   its budget is the density that DSV assigns to it. A selection is the keys that were chosen for
-//   each group of queries.
+//   its budget is the density that DSV assigns to the head. A selection is the keys that were
+//   chosen for each group of queries.
 // - The predictors are learnt low-rank projections that score the keys.
-// - To profile is to compare sparse with exact attention on sampled queries, to set the budgets.
+// - Profiling compares sparse with exact attention on sampled queries, in order to set budgets.
 // - A layout says which rank computes which heads and queries in each block.
 // - A row is one token's query, key or value in one head.
 // - Global tokens, such as text, follow the video's tokens and are never left out of attention.
@@ -73,8 +73,8 @@ struct SelfAttentionOptions {
   int64_t steps = 0;
   // The number of video tokens in the largest clip.
   int64_t max_tokens = 0;
-  // When training resumes, pass the calibration that it first started with. If this is absent, rank
-  // 0 times the kernels, or reads earlier timings from a cache on disk.
+  // When resuming training, pass the calibration from the original start. If this field is absent,
+  // rank 0 times the kernels, or reads earlier timings from a cache on disk.
   std::optional<Calibration> calibration;
   // Whether EndStep changes the layout as sparsity changes. Set it when training without DSV's
   // coordinator service, which otherwise chooses the layouts.
@@ -97,8 +97,9 @@ struct CallOptions {
   bool dense = false;  // If set, every head runs dense whatever its budget.
   bool trial = false;  // If set, this is the sparse pass of a gradient check; see AddCheck.
   // Classifier-free guidance subtracts the outputs of two passes over the same noisy clip. If the
-  // passes selected different keys, that error would hide the true difference. To reuse an earlier
-  // call's selection, set this to its AttentionRecord::kept. The block and clips must be the same.
+  // passes selected different keys, their approximation errors would hide the true difference. To
+  // reuse an earlier call's selection, set this to its AttentionRecord::kept. The block and clips
+  // must be the same.
   std::shared_ptr<const KeptAttention> paired;
   // Like `paired`, but for clips within one batch. For each clip, this has the index of the first
   // clip with the same noisy input, whose selection is reused. It is empty if all clips differ.
@@ -109,7 +110,7 @@ struct CallOptions {
 struct StepReport {
   bool sparse = false;  // Whether any head used sparse attention in the step.
   double density = 1;   // The mean over the step's heads and clips. A dense head counts as 1.
-  // This is set only on steps that both profiled the heads and trained the predictors.
+  // The predictors' training loss. Only steps that both profile and train the predictors set it.
   std::optional<double> predictor_loss;
   // The relative error of sparse attention's output when last profiled. Only sparse steps set it.
   std::optional<double> error;
@@ -178,7 +179,7 @@ class SelfAttention {
   // CheckIsDue, the caller runs some clips twice between BeginStep and EndStep: once with
   // CallOptions::dense and once with CallOptions::trial. One of the two may be the step's own
   // training pass. Every rank then passes AddCheck the same cosine between the two gradients.
-  // AddCheck returns the target cosine, or nothing unless the setting `rule` is `gradient`.
+  // AddCheck returns the target cosine if the setting `rule` is `gradient`, and otherwise nothing.
   bool CheckIsDue() const;
   std::optional<double> AddCheck(double cosine);
   // Makes forward passes dense from now on, so that only backward passes are sparse. The call is

@@ -18,8 +18,8 @@
 namespace dsv::attention {
 
 struct KeptAttention {
-  // A part is a range of a batch's clips that the executor runs in one call. Each head selects the
-  // same number of keys in all of those clips.
+  // A part is a range of a batch's clips that the executor runs in one call. A head's number of
+  // selected keys does not vary across those clips.
   struct Part {
     int64_t first_clip;
     int64_t clips;

@@ -25,7 +25,8 @@ sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int conte
                              .seed = options.seed};
   // When a head's queries are split over ranks, the cost model needs the number of distinct keys
   // that each part selects. Level i of KeyUnionShares measures that for 2^(i + 1) equal parts. An
-  // uneven split can give a rank a small part, so we measure up to twice as many parts as ranks.
+  // uneven split can give a rank a small part, so the levels go up to twice as many parts as there
+  // are ranks.
   constexpr int kMostUnionLevels = 8;
   if (context_ranks > 1) {
     model.union_levels =

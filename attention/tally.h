@@ -36,8 +36,8 @@ class Tally {
   void LoadState(const sparsity::NamedTensors& state);
 
  private:
-  // The indices into Counts. From kFirstBand on come the number of clips in each band, and then the
-  // number of clips with no noise level.
+  // The indices into Counts. The entries that start at kFirstBand count the clips in each band, and
+  // the last entry counts the clips with no noise level.
   enum Count { kSparsities, kHeads, kSavedSeconds, kFirstBand };
   using Counts = std::array<double, kFirstBand + sparsity::kAnyNoise + 1>;
 

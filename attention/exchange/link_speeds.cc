@@ -95,8 +95,8 @@ layout::Links MeasureLinks(const Network& network, const ProcessGroup& all) {
   const int node = nodes.NodeOf(rank);
   std::vector<int> neighbours = nodes.Members(node);
   std::erase(neighbours, rank);
-  // Each rank sends to one rank on each of the next few nodes. The receiver is the rank to which it
-  // would send its queries, keys and values in training (see NodeMap::Relay).
+  // Each rank sends to one rank on each of the next few nodes. Each receiver is the rank that would
+  // get the sender's queries, keys and values in training (see NodeMap::Relay).
   constexpr int kMostPeerNodes = 4;
   std::vector<int> receivers;
   std::vector<int> senders;

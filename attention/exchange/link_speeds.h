@@ -19,7 +19,8 @@ double MeasureSpeed(const ProcessGroup& group, at::Device device, std::span<cons
 
 // Measures all context-parallel groups in `all` at the same time, so that groups which share a
 // physical link compete for it as they do in training. Returns the lowest speeds found. The speed
-// inside nodes is 0 if no node has two ranks of a group, and that between nodes is 0 on one node.
+// inside nodes is 0 if no node has two ranks of a group, and the speed between nodes is 0 if the
+// group is on one node.
 layout::Links MeasureLinks(const Network& network, const ProcessGroup& all);
 
 }  // namespace dsv::attention

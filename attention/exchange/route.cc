@@ -79,8 +79,8 @@ struct Route::State {
     return counts;
   }
 
-  // Sends `sent` from the hop's end `from_side` to its other end, and returns the rows that this
-  // rank receives. The rows are written to `received` if that tensor is defined.
+  // Sends `sent` from one side of the hop (`from_side`) to the other, and returns the rows that
+  // this rank receives. The rows are written to `received` if that tensor is defined.
   at::Tensor Send(const Hop& hop, int from_side, const at::Tensor& sent,
                   at::Tensor received = {}) const {
     if (!hop.crosses_ranks) return received.defined() ? received.copy_(sent) : sent;
@@ -102,7 +102,7 @@ struct Route::State {
     }
   }
 
-  // Sends results one hop back towards their owners. They travel as `type`, whatever `to` holds.
+  // Sends results one hop back towards their owners. They are sent with dtype `type`.
   void ToOwners(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums,
                 at::ScalarType type) const {
     const at::Tensor sent =

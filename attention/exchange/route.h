@@ -1,9 +1,10 @@
 // Moves queries, keys, values and their results between ranks, by following a RoutePlan.
 //
-// A row is one token's vector in one head, and its owning rank holds the token outside attention.
-// Attention runs in rounds, each an exchange of inputs followed by at most one kernel call on each
-// rank. A task is what one rank computes in one round. A Delivery moves rows from their owning
-// ranks to the tasks, and a Return moves results back. route_plan.h defines the other terms.
+// A row is one token's vector in one head, and its owning rank is the rank that holds that token
+// outside attention. Attention runs in rounds, each an exchange of inputs followed by at most one
+// kernel call on each rank. A task is what one rank computes in one round. A Delivery moves rows
+// from their owning ranks to the tasks, and a Return moves results back. route_plan.h defines the
+// other terms.
 //
 // Every rank must make the same calls in the same order, even a rank that has no rows. The indices
 // of the rows are computed on the device, and the host handles only the numbers of rows.
@@ -48,12 +49,13 @@ class Route {
   // `network` must outlive the route.
   Route(Network& network, std::shared_ptr<const UploadedPlan> plan);
 
-  // Tells the owning ranks, and any ranks that forward their rows, which rows the tasks want. This
-  // waits for the device to count those rows.
+  // Tells the owning ranks, and any ranks that forward their rows, which rows the tasks want. The
+  // call waits for the device to count the wanted rows.
   //
   // `requests` has a uint8 tensor [batch, task's heads, task's tokens, 2] for each round. A row's
   // first byte is 1 if the task wants the row, and its second byte is any data for the owning rank.
-  // `owned` must be zeros, and receives the maximum over all tasks for each of this rank's rows.
+  // `owned` must start as zeros. It gets both bytes for each row that this rank owns, each byte
+  // being the maximum over all tasks.
   RowFilter Request(std::span<const at::Tensor> requests, const at::Tensor& owned) const;
   // Returns a route that moves only the wanted rows.
   Route Filtered(const RowFilter& filter) const;

@@ -75,8 +75,8 @@ class RoutePlanner {
     return side;
   }
 
-  // Appends the rows of `ranges` that rank `source` owns to the plan, ordered by token, clip and
-  // head. `locate(token, clip, i)` must return the Column of the i-th of the `heads` heads.
+  // Appends rows, ordered by token, clip and head, for the tokens in `ranges` that rank `source`
+  // owns. `locate(token, clip, i)` must return the Column of the i-th of the `heads` heads.
   template <typename Locate>
   void AddRows(std::span<const TokenRange> ranges, int source, int64_t heads, const Locate& locate,
                bool listed = true) {
@@ -215,7 +215,7 @@ class RoutePlanner {
   const layout::NodeMap& nodes_;
   int rank_;
   int node_;
-  // For each rank, the owning ranks whose rows it sends or forwards to this node's tasks.
+  // Entry r lists the owning ranks whose rows rank r sends or forwards to this node's tasks.
   std::vector<std::vector<int>> sources_by_relay_;
   std::vector<Needs> needs_;  // By node.
   // For each head and owning rank, the index at which their rows start in the store.

@@ -77,8 +77,7 @@ struct RoutePlan {
 
   std::vector<Round> rounds;
   std::vector<Run> runs;
-  // On side s, the rows for rank `peer` start at place bounds[s * ranks + peer] and end at the
-  // place given by the next element.
+  // With i = s * ranks + peer, side s has rank `peer`'s rows at places [bounds[i], bounds[i + 1]).
   std::vector<int64_t> bounds = {0};
   int64_t listed_places = 0;  // The number of places that `runs` cover.
 

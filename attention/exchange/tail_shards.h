@@ -1,7 +1,7 @@
-// Sparse attention approximates the keys that a query did not select by the "tail": the mean key
-// and value of each run (set) of 64 similar keys. A rank that fetches only its selected keys cannot
-// compute those means, so the ranks that own the keys compute them, with TailShard. A shard is the
-// range of tokens that one rank owns.
+// Sparse attention uses the "tail" to approximate the keys that a query did not select. The tail is
+// the mean key and mean value of each run, which is a set of 64 similar keys. A rank that fetches
+// only its selected keys cannot compute those means, so the ranks that own the keys compute them,
+// with TailShard. A shard is the range of tokens that one rank owns.
 //
 // The runs are formed by sorting the keys within each cell. A cell is a fixed range of tokens
 // inside one segment of the attention mask (see attention/mask/mask.h). If a cell spans several
@@ -19,7 +19,7 @@ namespace dsv::attention {
 
 using mask::TokenRange;
 
-// Returns the range of run indices of all cells that overlap `tokens`. `cell` is the number of
+// Returns the indices of the runs in all cells that overlap `tokens`. `cell` is the number of
 // tokens in a cell. Runs are numbered from the start of the video. Global tokens, such as text,
 // follow the video and belong to no run.
 TokenRange TailRuns(TokenRange tokens, const mask::Mask& video, int64_t cell);

@@ -15,8 +15,8 @@
 namespace dsv::attention {
 
 // A transfer between nodes may consist of two collectives with a copy between them (see
-// route_plan.h). So that the caller need not wait for any of these, transfers run on a separate
-// CUDA stream, or on a separate thread if the device is a CPU.
+// route_plan.h). Transfers run on a separate CUDA stream, or on a separate thread if the device is
+// a CPU, so the caller waits for none of those three steps.
 class TransferQueue {
  public:
   explicit TransferQueue(at::Device device);

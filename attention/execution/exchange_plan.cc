@@ -9,8 +9,8 @@
 namespace dsv::attention {
 namespace {
 
-// The cache holds enough plans for every block, in each range of noise levels, at a dozen clip
-// sizes. It is cleared when it is full, which also drops the plans of earlier layouts.
+// The cache has room for a plan for each combination of block, range of noise levels and clip size,
+// with a dozen clip sizes. A full cache is emptied, which also drops plans that are no longer used.
 constexpr size_t kMostPlans = 2048;
 
 }  // namespace

@@ -341,8 +341,8 @@ int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   return std::ranges::max(rows) * query.size(0) * query.size(3) * query.element_size();
 }
 
-// Returns the schedule's tasks without the global tokens, such as text. Two passes can use the same
-// selected keys even if their prompts differ in length, so RunForward compares only these.
+// Returns the schedule's tasks with global tokens (such as text) removed. Two passes can use the
+// same selected keys even if their prompts differ in length, so RunForward ignores prompts.
 std::vector<Round> VideoTasks(const Schedule& schedule) {
   std::vector<Round> rounds = schedule.rounds;
   for (Task& task : rounds | std::views::join) {
@@ -354,7 +354,7 @@ std::vector<Round> VideoTasks(const Schedule& schedule) {
   return rounds;
 }
 
-// Returns a view of `heads`, which must be consecutive, as they are in a single rank's tasks.
+// Returns a view of `heads` in `owned`. They must be consecutive, as they are if there is one rank.
 at::Tensor HeadsOf(const std::vector<int64_t>& heads, const at::Tensor& owned) {
   return owned.narrow(2, heads.front(), std::ssize(heads)).transpose(1, 2);
 }

@@ -36,7 +36,8 @@ struct LocalInputs {
 struct KeptPass;
 
 // A forward pass's output, and the state that its backward pass needs. An AttentionRecord covers a
-// whole batch, but this covers only clips in which each head selects the same number of keys.
+// whole batch. A PassRecord covers only a range of clips across which no head's number of selected
+// keys varies.
 struct PassRecord {
   at::Tensor output;
   std::shared_ptr<const KeptPass> kept;
@@ -45,10 +46,10 @@ struct PassRecord {
 // Runs the forward pass. If any task is selective, the host waits for the device once, to learn the
 // number of rows to transfer.
 //
-// The record keeps the fetched rows if they take at most `kept_row_bytes` on every rank; otherwise
-// the backward pass fetches them again. All ranks must pass the same limit. `paired` may be an
-// earlier pass over the same clips. This pass reuses that pass's selected keys if every rank has
-// the same tasks in both.
+// The returned record keeps the fetched rows if they take at most `kept_row_bytes` on every rank;
+// otherwise the backward pass fetches them again. All ranks must pass the same limit. `paired` may
+// be an earlier pass over the same clips. Its selected keys are reused if every rank has the same
+// tasks in both passes.
 PassRecord RunForward(Network& network, TaskRunner& runner, const BlockCall& call,
                       std::shared_ptr<const ExchangePlan> plan, const LocalInputs& inputs,
                       int64_t kept_row_bytes, const KeptPass* paired = nullptr);

@@ -189,7 +189,7 @@ Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t>
       }
     }
   }
-  // Every key is fetched at least once, so a higher total means that several tasks fetch one key.
+  // Every key is fetched at least once, so more fetches than keys means that tasks share a key.
   schedule.sums_key_gradients |= fetched_keys > schedule.tokens * schedule.key_heads;
   return schedule;
 }

@@ -45,8 +45,8 @@ struct Task {
   // The key and value heads that the task reads, in ascending order. Under grouped-query attention,
   // each is shared by an equal number of consecutive entries of `heads`.
   std::vector<int64_t> key_heads;
-  // The ranges of keys that the rank receives, concatenated, for the task. They are the keys that
-  // are visible to any query in any of this rank's tasks that read the same `key_heads`.
+  // The ranges of keys that the rank receives, which arrive concatenated. Tasks on one rank that
+  // read the same `key_heads` share these keys, so the ranges cover what all those tasks see.
   std::vector<TokenRange> keys;
   // Whether the task uses the keys that the previous round's task had, instead of fetching them.
   // Under grouped-query attention, a rank's tasks that read the same key heads run consecutively.
@@ -75,11 +75,11 @@ struct Schedule {
   int64_t key_heads = 0;
   std::vector<TokenRange> shards;  // The tokens that each rank owns outside attention.
   std::vector<Round> rounds;
-  // Whether the owner of a key must sum its gradient over tasks. If not, exactly one task sends it.
+  // Whether the owner of a key must sum its gradient over tasks. If not, each key has one task.
   bool sums_key_gradients = false;
   // Whether any task receives queries that another task computes.
   bool cells_are_shared = false;
-  int64_t cell = 0;  // The number of tokens in a cell, within which grouping may reorder them.
+  int64_t cell = 0;  // The number of tokens in a cell (see the top of this file).
 
   auto operator<=>(const Schedule&) const = default;
 };

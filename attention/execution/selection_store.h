@@ -1,5 +1,5 @@
 // A selection is a bit mask of the keys that each group of queries attends to. This file stores
-// each transformer block's selections until the backward pass. Selections get special treatment
+// each transformer block's selections until the backward pass. Selections may move to host memory,
 // because they are the only saved tensors that grow with the square of the number of tokens.
 
 #pragma once

@@ -1,10 +1,11 @@
 // TaskRunner computes a task (some queries of some heads, on one rank; see schedule.h), once the
 // task's inputs have arrived from the ranks that own them.
 //
-// A sparse task forms groups of queries and selects keys for each group, by scores computed from
-// features, which are usually low-rank projections. Groups are formed within a cell, a fixed range
-// of tokens that several ranks may share. Global tokens, such as text, follow the video's tokens,
-// and their queries always run dense. A segment is a range of queries that see the same keys.
+// A sparse task forms groups of queries and selects the best-scoring keys for each group. The
+// scores come from features, which are usually low-rank projections of the queries and keys. Groups
+// are formed within a cell, a fixed range of tokens that several ranks may share. Global tokens,
+// such as text, follow the video's tokens, and their queries always run dense. A segment is a range
+// of queries that see the same keys.
 
 #pragma once
 
@@ -63,8 +64,8 @@ struct BlockCall {
 
 class TaskRunner {
  public:
-  // `controller` must outlive this object, and may be null if every task is dense. The selected
-  // keys' bit masks may take `selection_bytes` on the device; further masks move to host memory.
+  // `controller` must outlive this object, and may be null if every task is dense. The bit masks of
+  // selected keys may use up to `selection_bytes` on the device; further masks move to host memory.
   TaskRunner(const sparsity::Controller* controller, at::Device device, int64_t selection_bytes)
       : controller_(controller), device_(device), stopwatch_(device), store_(selection_bytes) {}
 

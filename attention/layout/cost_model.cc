@@ -16,7 +16,7 @@ constexpr double kForwardShare = 0.3;
 // transfer. The length of that stall is an assumption, not a measurement.
 constexpr double kSelectiveStallSeconds = 300e-6;
 // Four tensors are transferred for each key (K, V and their gradients), and four for each query (Q,
-// O and their gradients). If the backward pass must fetch its inputs again, each has two more.
+// O and their gradients). If the backward pass refetches its inputs, both counts rise to six.
 constexpr int kTensorsPerRow = 4;
 
 NodeMap NodesOf(const Topology& topology) {
@@ -117,7 +117,8 @@ double KeyUnion(const HeadLoad& head, double query_share, int64_t groups) {
     upper_share /= 2;
     upper_union = measured;
   }
-  // The lowest point is one query group: its queries share their keys, so the union is the density.
+  // The smallest range is one query group. Its queries share their keys, so between them they
+  // select the fraction `density` of the keys.
   const double one_group = 1.0 / groups;
   return query_share <= one_group ? head.density : between(one_group, head.density);
 }
@@ -269,8 +270,8 @@ BlockCost CostModel::Predict(const BlockLoad& block, const BlockLayout& items) c
   return cost;
 }
 
-// Adds the traffic of the keys that `parts` fetch to `hops`. The parts must all read the same key
-// head. They are on one rank or, if `across` asks for the transfer between nodes, on one node.
+// Records in `hops` the traffic of the keys that `parts` fetch. The parts must all read the same
+// key head. They are on one rank or, if `across` asks for the transfer between nodes, on one node.
 void CostModel::AddKeyTraffic(const BlockLoad& block, std::span<const Part> parts, bool across,
                               Hops& hops) const {
   Need need;
@@ -296,8 +297,8 @@ void CostModel::AddKeyTraffic(const BlockLoad& block, std::span<const Part> part
   for (const TokenRange& range : need.queries) add_fetch(range, 1 - share);
 }
 
-// Adds the traffic of the queries that `parts` fetch from other nodes to `hops`. The parts must all
-// be on one node and read the same key head.
+// Records in `hops` the traffic of the queries that `parts` fetch from other nodes. The parts must
+// all be on one node and read the same key head.
 void CostModel::AddQueryTrafficAcross(std::span<const Part> parts, Hops& hops) const {
   const int first_head = parts.front().key_head * shape().heads_per_key;
   for (int head = first_head; head < first_head + shape().heads_per_key; ++head) {

@@ -24,16 +24,16 @@
 
 namespace dsv::layout {
 
-// Sparse attention approximates the keys that were not selected by the "tail": one mean key and
-// value for every kKeyRun keys. This is the number of those means divided by the number of keys.
+// Sparse attention uses the "tail" to approximate unselected keys: one mean key and value for every
+// kKeyRun keys. kTailShare is the number of those means divided by the number of keys.
 inline constexpr double kTailShare = 1.0 / kernels::kKeyRun;
 
 // The amount of work that one head will have in the next training step.
 struct HeadLoad {
   double density = 1;  // The fraction of its visible keys that a query attends to.
   bool dense = false;
-  // Element i is the fraction of all keys that at least one query selects, in a range that holds 1
-  // / 2^(i + 1) of the queries. The list is empty if this was not measured.
+  // If the queries are split into 2^(i + 1) equal ranges, element i is the fraction of all keys
+  // that one range's queries select between them. The list is empty if this was not measured.
   std::vector<double> key_unions;
   // The density in each band (range) of diffusion noise levels, with 1 for dense. It may be empty.
   std::vector<double> band_densities;
@@ -43,7 +43,7 @@ using BlockLoad = std::vector<HeadLoad>;
 
 inline BlockLoad DenseBlock(int64_t heads) { return BlockLoad(heads, {.dense = true}); }
 
-// The bytes of a rank's memory, for one head, that depend on the layout.
+// The part of a rank's memory use that depends on the layout, in bytes for one head.
 struct AttentionFootprint {
   // The bytes for each query that the rank computes.
   double bytes_per_query = 0;
@@ -96,7 +96,7 @@ struct BlockCost {
   double bytes_sent = 0;
   double bytes_between_nodes = 0;
   // The most bytes of received rows that any rank keeps for the backward pass. The value is 0 if
-  // the rows exceed AttentionShape::kept_row_bytes, so that the backward pass fetches them again.
+  // the rows exceed AttentionShape::kept_row_bytes, in which case the backward pass refetches them.
   double kept_row_bytes = 0;
   // The most bytes by which any rank exceeds its memory limit, or 0 if the layout fits.
   double excess_bytes = 0;
@@ -106,8 +106,8 @@ struct BlockCost {
   double imbalance() const { return compute_seconds / mean_compute_seconds(); }
 };
 
-// Returns the fraction of all keys that at least one query selects, in a range that holds the
-// fraction `query_share` of the head's queries. Returns 1 for a dense or unmeasured head.
+// Returns the fraction of all keys that a range of queries selects between them. `query_share` is
+// the range's fraction of the head's queries. Returns 1 for a dense or unmeasured head.
 double KeyUnion(const HeadLoad& head, double query_share, int64_t groups);
 
 // A CostModel is immutable. Sizes, speeds and slowdowns must be positive, and layouts must pass
@@ -130,23 +130,23 @@ class CostModel {
   double HeadSeconds(const HeadLoad& head) const { return RangeSeconds(head, groups_.all()); }
 
   // Returns the least time that `rank` needs to fetch all of one head's keys and values and to send
-  // back their gradients. Queries and outputs take the same time. If rows go through a relay rank
-  // (see NodeMap::relays), this covers only the transfer inside the node.
+  // back their gradients. The head's queries, outputs and their gradients take equally long. If
+  // rows go through a relay rank (see NodeMap::relays), only the transfer inside the node counts.
   double FetchSeconds(int rank) const;
   // Like FetchSeconds, but for the transfer from other nodes to the relay ranks of `node`. Returns
   // 0 if rows do not go through relay ranks.
   double CrossingSeconds(int node) const;
 
-  // Returns the bytes that selective fetch moves for the fraction `query_share` of a head's
-  // queries, divided by the bytes of all their visible keys. Keys at the queries' own positions are
-  // left out of both. At 1 or more, selective fetch saves nothing.
+  // Returns the bytes moved with selective fetch divided by the bytes moved without it, for a range
+  // that has the fraction `query_share` of a head's queries. Neither count includes the keys at
+  // those queries' own positions. A result of 1 or more means that nothing is saved.
   double SelectiveTraffic(const HeadLoad& head, double query_share) const;
 
   // Returns whether the executor will use selective fetch for `item`. The executor ignores
   // `item.selective` if the head is dense or the item has queries of global tokens, such as text.
   bool IsSelective(const HeadLoad& head, const WorkItem& item) const;
 
-  // Turns on selective fetch for each item for which it reduces the bytes sent. If rows go through
+  // Turns on selective fetch for each item that would then send fewer bytes. If rows go through
   // relay ranks, only bytes between nodes count. Returns false if there is no such item.
   bool FetchSelectively(const BlockLoad& block, BlockLayout& items) const;
 

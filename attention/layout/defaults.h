@@ -1,4 +1,4 @@
-// Attention and the planner share these constants, so that the planner's predictions match.
+// Attention and the planner share these constants, so that predictions match what attention does.
 
 #pragma once
 
@@ -22,9 +22,9 @@ constexpr int LargestGroupSize(bool on_cpu) { return on_cpu ? 128 : 256; }
 // a GPU's memory. Further masks move to host memory.
 inline constexpr double kSelectionMemoryShare = 1.0 / 16;
 
-// A rank splits the heads that it could run in one kernel call into up to four chunks, so that one
-// chunk's transfers overlap another's compute. A chunk has at least this number of queries, summed
-// over its heads.
+// Even if a rank could run its heads in one kernel call, it splits them into up to four chunks, so
+// that one chunk's transfers overlap another's compute. A chunk has at least this number of
+// queries, summed over its heads.
 inline constexpr int64_t kChunkQueries = 1 << 16;
 constexpr int64_t ChunkCount(int64_t heads, int64_t queries,
                              int64_t chunk_queries = kChunkQueries) {

@@ -65,8 +65,8 @@ BlockLayout AllGatherLayout(int heads, int ranks) {
 }
 
 std::optional<std::string> ValidationError(const BlockLayout& items, int heads, int ranks) {
-  // The next item must start at the fraction `covered` of `head`. Fractions are compared exactly,
-  // because on a large enough clip any difference would skip or repeat some queries.
+  // The next item must belong to `head`, and its `begin` must equal `covered`. Fractions are
+  // compared exactly, because on a large clip any difference could skip or repeat some queries.
   int head = 0;
   double covered = 0;
   for (size_t i = 0; i < items.size(); ++i) {

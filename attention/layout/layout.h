@@ -58,8 +58,8 @@ BlockLayout UlyssesLayout(int heads, int ranks);
 BlockLayout AllGatherLayout(int heads, int ranks);
 
 // Returns an error message for the first invalid item, or nothing if all are valid. Items must be
-// in order, have heads and ranks that exist, and cover each head's [0, 1) exactly once. A rank may
-// have several items of one head.
+// ordered by head and then by query, name heads and ranks that exist, and cover each head's [0, 1)
+// exactly once. A rank may have several items of one head.
 std::optional<std::string> ValidationError(const BlockLayout& items, int heads, int ranks);
 
 }  // namespace dsv::layout

@@ -18,7 +18,7 @@ constexpr size_t kSlowdownSteps = 12;
 constexpr double kSlowdownTolerance = 1.1;
 // Slowdowns are capped so that a very slow rank still gets enough work to show if it recovers.
 constexpr double kMaxSlowdown = 8;
-// A rank with less than this fraction of the mean work is skipped, as its timing is too imprecise.
+// A rank's timing is too imprecise to use if it has less than this fraction of the mean work.
 constexpr double kLeastLoad = 0.05;
 
 // If the number of values is even, this returns the lower of the middle two.

@@ -56,7 +56,8 @@ std::optional<double> MeasureNoise(std::span<const StepRecord> steps);
 // predicts from `slowdowns`. Steps with another layout, `sparse` flag or density are ignored.
 //
 // Only the ratios between ranks' times are used, so neither the clip's size nor a uniform error in
-// the cost model matters. A slowdown changes only if at least 80% of the steps call for that.
+// the cost model matters. A rank's slowdown changes only if the rank was clearly slower (or clearly
+// faster) than predicted in at least 80% of the steps.
 std::vector<double> CorrectSlowdowns(const std::vector<double>& slowdowns,
                                      const StepRecord& expected, std::span<const StepRecord> steps);
 

@@ -10,15 +10,15 @@ namespace dsv::layout {
 namespace {
 
 // Once the current layout has settled (see kLeastSettlingSteps), a new layout must save at least
-// this fraction of attention's time. That covers the cost of planning the transfers again.
+// this fraction of attention's time. The saving pays for planning the transfers again.
 constexpr double kSettledGain = 0.03;
 // A layout that saves this fraction of attention's time is accepted even if the current layout has
 // not settled, and however noisy the timings are.
 constexpr double kUrgentGain = 0.15;
 // Every layout runs for at least this number of steps, so that its effect can be measured.
 constexpr int64_t kLeastSteps = 10;
-// A layout has "settled" once it has run for a quarter as many steps as came before it, clamped to
-// these bounds. The wait grows because sparsity changes quickly early in training and slowly later.
+// A layout adopted at step N has "settled" after N / 4 more steps, with that wait clamped to these
+// bounds. The wait grows because sparsity changes more slowly as training goes on.
 constexpr int64_t kLeastSettlingSteps = 20;
 constexpr int64_t kMostSettlingSteps = 500;
 // Reverting a layout has helped if the step time fell below this fraction of what it was.
@@ -60,8 +60,8 @@ std::optional<double> RequiredGain(const History& history) {
   const int64_t settling = std::clamp(last.step / 4, kLeastSettlingSteps, kMostSettlingSteps);
   const double required = age < settling ? kUrgentGain : GainAboveNoise(history);
   // After a layout was reverted, the next layout must have a larger predicted saving than the
-  // reverted one had. But if reverting did not make steps faster, that layout was not the cause of
-  // the slow steps, and it may be tried again.
+  // reverted one had. But if reverting did not make steps faster, the reverted layout did not cause
+  // the slow steps, and may be tried again.
   const bool undoing_helped =
       !last.measured || !last.measured->before ||
       last.measured->after.step_seconds < kClearlyFaster * last.measured->before->step_seconds;
@@ -74,7 +74,7 @@ std::optional<double> RequiredGain(const History& history) {
 std::optional<double> HarmOfLastChange(const History& history,
                                        const std::vector<double>& slowdowns) {
   if (!history.previous || !history.change || history.change->reverted_gain) return std::nullopt;
-  // If a rank's speed has changed since then, the slower steps may not be the layout's fault.
+  // If a rank's speed has changed since the layout did, the layout may not be to blame.
   if (slowdowns != history.change->slowdowns) return std::nullopt;
   return MeasuredSlowdown(history.steps, history.version);
 }

@@ -37,8 +37,8 @@ struct Change {
   // Each rank's measured time divided by the fastest rank's time for the same work.
   std::vector<double> slowdowns;
   double predicted_gain = 0;  // The fraction of attention's time that the change should save.
-  // This is set only if this change reverted an earlier change that had made steps slower. It holds
-  // the earlier change's `predicted_gain`.
+  // If this change reverted an earlier one that had made steps slower, this field holds the earlier
+  // change's `predicted_gain`. Otherwise it is absent.
   std::optional<double> reverted_gain;
   // The caller stores the result of MeasureChange here, once enough steps have run to give one.
   std::optional<MeasuredChange> measured;

@@ -81,13 +81,13 @@ class QueryGroups {
     double pairs = 0;
     double work_per_group = 0;
     double pairs_per_query = 0;
-    // A segment's new keys are the keys that it sees and the previous segment does not. This is
-    // their number, summed over this segment and all earlier ones.
+    // The number of keys that a segment sees but its predecessor does not, summed over this segment
+    // and all earlier ones.
     double new_keys = 0;
     double keys_end = 0;  // One past the last key that this or any earlier segment sees.
   };
 
-  // Returns the last entry of `starts_`, other than the final one, whose field `total` <= `value`.
+  // Returns the Start of the last segment whose field `total` is at most `value`.
   template <typename Number>
   const Start& SegmentAt(Number Start::* total, Number value) const;
   int64_t TokenAt(int64_t group) const;

@@ -11,9 +11,10 @@
 
 namespace dsv::layout {
 
-// Returns the round in which each item runs, or 0 for an item that covers no queries at this clip
-// size. The result must match MakeSchedule in attention/execution/schedule.h. It is approximate if
-// a rank has several items that read the same keys, because MakeSchedule regroups those items.
+// An item is a range of one head's queries that one rank computes. Returns each item's round,
+// counted from 0. An item that covers no queries at this clip size also gets 0. Keep this function
+// consistent with MakeSchedule in attention/execution/schedule.h. The two may differ only if a rank
+// has several items that read the same keys, because MakeSchedule regroups those items.
 std::vector<int> RoundsOf(const CostModel& model, const BlockLoad& block, const BlockLayout& items);
 
 // The times that one round takes to send its inputs, and to send its results back.
@@ -27,8 +28,8 @@ struct RoundTransfers {
 // a round once that round's inputs have arrived. Then each round's results are sent back, once all
 // ranks have computed that round.
 //
-// `compute_seconds` is [rounds, ranks], for both passes together, and `share` is the fraction that
-// this pass takes. Set `reversed` for the backward pass, which runs the rounds from last to first.
+// `compute_seconds` is [rounds, ranks], for both passes together, and `share` is this pass's
+// fraction of that time. Set `reversed` for the backward pass, which runs the last round first.
 double PassSeconds(std::span<const RoundTransfers> rounds, std::span<const double> compute_seconds,
                    double share, bool reversed);
 

@@ -2,7 +2,7 @@
 //
 // A row is one token's vector in one head. It travels from the rank that owns the token to the rank
 // that computes with it. That takes one hop (transfer), or two if a relay rank on the receiving
-// node forwards the row (see NodeMap::relays). Amounts are in units of one whole head of a tensor.
+// node forwards the row (see NodeMap::relays). An amount of 1 is one head's rows for all tokens.
 
 #pragma once
 

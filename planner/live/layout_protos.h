@@ -21,7 +21,8 @@ struct LayoutShape {
 };
 
 // Returns the layout that a job starts with, whose version is 0. Each rank gets an equal share of
-// the heads, as in Ulysses, or of every head's queries if `policy` asks for all-gather.
+// the heads, as in Ulysses. If `policy` asks for all-gather, it gets an equal share of every head's
+// queries instead.
 v1::Layout InitialLayout(v1::LayoutPolicy policy, const LayoutShape& shape);
 
 // Returns INVALID_ARGUMENT, with the reason, if the layout is invalid for `shape`. It does not
@@ -32,7 +33,7 @@ layout::Layout FromProto(const v1::Layout& message);
 layout::HeadLoads FromProto(const v1::SparsitySnapshot& snapshot);
 // The next two functions assume that their input has passed the checks in request_check.h.
 // `segments` lists ranges of tokens, each with the keys that it may see. An empty list gives a mask
-// that hides nothing, and whose token count must not be used.
+// that hides nothing; do not use that mask's token count.
 layout::AttentionShape FromProto(const v1::AttentionShape& shape);
 mask::Mask FromProto(const google::protobuf::RepeatedPtrField<v1::AttentionSegment>& segments);
 layout::Costs FromProto(const v1::Calibration& calibration);

@@ -47,9 +47,9 @@ struct Decision {
 // Returns INVALID_ARGUMENT if the request's fields contradict each other or are out of range.
 absl::StatusOr<Decision> Plan(const PlanRequest& request);
 
-// Once enough of `recent_steps` have run under `layout`, this stores the step times from before and
-// after the switch in `layout.effect`, and returns true. All other calls return false. It is cheap
-// enough to call after every step.
+// Records in `layout.effect` the step times from before and after the switch to `layout`. It does
+// so once, when enough of `recent_steps` have run under `layout`, and returns true only then. It is
+// cheap enough to call after every step.
 bool RecordMeasuredEffect(const std::vector<v1::StepMetrics>& recent_steps, v1::Layout& layout);
 
 }  // namespace dsv::planner

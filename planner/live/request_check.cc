@@ -18,7 +18,7 @@ constexpr double kMinCost = 1e-30;
 constexpr int kMaxBlocks = 1024;
 constexpr int kMaxHeads = 1024;
 // A segment is a range of tokens that all see the same keys, such as a chunk of causal video. Each
-// segment slows the search for a layout, so we limit them. The limit still allows hours of video.
+// segment slows the search for a layout, so we limit their number. The limit allows hours of video.
 constexpr int kMaxSegments = 65536;
 
 absl::Status CheckRange(absl::string_view name, double value, double min, double max) {

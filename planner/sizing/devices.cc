@@ -11,7 +11,7 @@ constexpr std::array<Device, 2> kDevices = {{
     {"H200", 139, {25.7e-3, 41.7e-3, 114e-3}, 20.0e-3},
 }};
 
-// The timings in this file are for these sizes. Density is the share of the keys attended to.
+// This file's timings were taken at the sizes below. Density is the share of the keys attended to.
 constexpr double kHeads = 12;
 constexpr double kTokens = 32768;
 constexpr double kDensity = 0.1;
@@ -33,8 +33,8 @@ constexpr std::array<SparseTimes, 3> kSparseTimes = {{
 }};
 // The part of SparseTimes::seconds that scores the keys. It does not depend on the head's size.
 constexpr double kSelectionSeconds = 0.28e-3;
-// Attending to one key takes this many times as long at 100,000 tokens as at kTokens. We always
-// apply the factor, because the clips that are split over several GPUs are long.
+// The time per attended key at 100,000 tokens, divided by that time at kTokens. We always apply the
+// factor, because the clips that are split over several GPUs are long.
 constexpr double kLongClipFactor = 1.1;
 // When a head's queries are split between ranks, each rank pays this cost for every key. It is
 // derived from the time of one group of queries attending over 131,072 keys.

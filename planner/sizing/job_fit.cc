@@ -21,7 +21,7 @@ bool Fits(const JobSize& job, double memory_bytes) {
   return EstimateMemory(job, memory_bytes).total_bytes() <= UsableBytes(job, memory_bytes);
 }
 
-// Returns 0 if no number of ranks fits.
+// Returns the fewest ranks, from the job's own number up, on which the job fits, or 0 if none do.
 int FewestRanks(JobSize job, double memory_bytes) {
   v1::ParallelSpec& parallel = *job.spec.mutable_parallel();
   const auto step = static_cast<int>(job.mesh().rank_multiple);
@@ -45,7 +45,7 @@ int FittingTensorParallel(JobSize job, double memory_bytes) {
   return 0;
 }
 
-// Returns 0 if no clip fits.
+// Returns the most tokens per clip with which the job fits, or 0 if no clip is small enough.
 int64_t MostTokens(JobSize job, double memory_bytes) {
   int64_t fits = 0;
   for (int64_t too_many = job.tokens; too_many - fits > 1;) {

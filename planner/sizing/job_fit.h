@@ -10,12 +10,12 @@
 namespace dsv::planner {
 
 // Returns FAILED_PRECONDITION if one rank's tensors and NCCL buffers would exceed `memory_bytes`,
-// the size of its device, where 0 means unlimited. The message lists changes to the job, any one of
-// which would make it fit.
+// which is the device's memory (0 means unlimited). The message lists changes to the job, any one
+// of which would make it fit.
 absl::Status CheckJobFits(const JobSize& job, double memory_bytes);
 
-// Returns FAILED_PRECONDITION if the `ranks` ranks on one machine would offload more than
-// `host_bytes` to its memory under `plan`. A `host_bytes` of 0 means unlimited.
+// Returns FAILED_PRECONDITION if a machine that runs `ranks` ranks would need more than
+// `host_bytes` of host memory for what `plan` offloads. A `host_bytes` of 0 means unlimited.
 absl::Status CheckHostFits(const JobSize& job, double memory_bytes, const MemoryPlan& plan,
                            int ranks, double host_bytes);
 

@@ -85,12 +85,12 @@ double MemoryCounter::TextBytes() const {
          job_.element_bytes();
 }
 
-// A block has three norms before its self-attention and three after. On the CPU they are not fused,
-// so each saves an activation. This returns the bytes for one set of three.
+// A block has three normalisation layers before its self-attention and three after. On the CPU they
+// are not fused, so each saves an activation. This returns the bytes for one set of three.
 double MemoryCounter::UnfusedNorms() const { return job_.on_cpu() ? 3 * Activation() : 0; }
 
-// Returns the size of one activation after an all-gather over the tensor-parallel group, which is
-// the form in which a tensor-parallel layer takes and saves its input. It is 0 without that group.
+// Returns the size of one activation after an all-gather over the tensor-parallel group. A
+// tensor-parallel layer saves its input in that form. Without tensor parallelism, returns 0.
 double MemoryCounter::GatheredActivation() const {
   return tensor_parallel_ > 1 ? tensor_parallel_ * Activation() : 0;
 }

@@ -14,8 +14,8 @@ constexpr double kMaxTensorShare = 0.85;
 // We keep extra activations to avoid recomputation only until they fill this share of the memory
 // that remains after the weights and the optimiser's state.
 constexpr double kKeptActivationShare = 0.75;
-// Replicating the weights and keeping unsharded gradients both save communication. Each may take
-// this share of the memory before we spend any memory on avoiding recomputation.
+// Replicating the weights and keeping unsharded gradients both save communication. Each of the two
+// may use this share of the memory before we spend any memory on avoiding recomputation.
 constexpr double kCommunicationSavingShare = 1.0 / 8;
 
 // Returns the smallest n from `least` to `most` for which `enough(n)` is true, or else `most`.
@@ -35,8 +35,8 @@ int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
 }
 
 // Returns the default number of blocks that offload their activations. Long clips offload even if
-// they would fit, because compute hides the copies. If the saved activations of N blocks fill an
-// eighth of the memory, the result is the smaller of N and the number of remaining blocks.
+// they would fit, because compute hides the copies. The result is N, the number of blocks whose
+// saved activations fill an eighth of the memory, but at least N blocks are left on the device.
 int64_t DefaultOffloadedBlocks(const JobSize& job, double memory_bytes,
                                const MemoryCounter& counter) {
   if (job.on_cpu() || counter.Activation() == 0) return 0;
@@ -177,7 +177,7 @@ double AttentionAllowance(const JobSize& job, double memory_bytes) {
   } else {
     spare -= static_cast<double>(job.model.blocks) * PlanMemory(job, memory_bytes).kept_row_bytes;
   }
-  // The peak is in either the MLP or attention, so attention can grow to the MLP's peak for free.
+  // The peak is in either the MLP or attention, so attention may use as much as the MLP does.
   return std::max(estimate.attention_bytes, estimate.mlp_bytes - estimate.around_attention_bytes) +
          spare;
 }

@@ -33,7 +33,7 @@ struct MemoryPlan {
 struct MemoryEstimate {
   // The rank's shard of the weights and the optimiser's state, plus the unsharded weights in use.
   double state_bytes = 0;
-  // The activations saved for the backward pass, and the gradients that replace them during it.
+  // The saved activations, and the gradients that replace them during the backward pass.
   double saved_bytes = 0;
   // The temporary memory of the backward pass through one block's MLP.
   double mlp_bytes = 0;
@@ -57,13 +57,13 @@ struct MemoryEstimate {
 layout::AttentionFootprint FootprintOf(const JobSize& job);
 
 // Returns a plan that obeys the job's memory settings and fills in the unset ones. If the job does
-// not fit, the plan offloads activations first and frozen weights second. If memory is left over,
-// it spends that on less recomputation (under `recompute: auto`) and on `accumulated_blocks`.
+// not fit, the plan offloads activations first and frozen weights second. Any memory that is left
+// over goes to less recomputation (under `recompute: auto`) and on `accumulated_blocks`.
 MemoryPlan PlanMemory(const JobSize& job, double memory_bytes);
 
 // Returns the number of ranks over which FSDP shards the weights. Unless the job sets it, this is
 // the smallest group that needs little more memory than sharding over all ranks. The candidates are
-// a context-parallel group that lies within a node, one node, and several nodes.
+// one context-parallel group (if it fits in a node), one node, and several nodes.
 int ChooseWeightShards(const JobSize& job, double memory_bytes, int ranks_per_node);
 
 MemoryEstimate EstimateMemory(const JobSize& job, double memory_bytes, const MemoryPlan& plan);

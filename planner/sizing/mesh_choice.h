@@ -25,13 +25,13 @@ struct MeshOption {
 bool MeshIsAutomatic(const v1::JobSpec& spec);
 
 // Returns a cluster with default link speeds, for use before any are measured. Compute is always
-// modelled at an H100's speed, so a CPU job's links are sped up to match. A CPU job's predicted
-// times are therefore only good for comparing meshes.
+// modelled at an H100's speed, so a CPU job's link speeds are scaled up by the same factor as its
+// compute. A CPU job's predicted times are therefore only good for comparing meshes.
 Cluster DefaultCluster(const JobSize& job, int ranks_per_node, double memory_bytes);
 
 // Returns every mesh that is valid for the job, best first. A mesh that fits in memory beats one
-// that does not. Otherwise the faster mesh wins, but one with more data or tensor parallelism must
-// be 2% faster. All heads are assumed to be equally sparse.
+// that does not. Otherwise the faster mesh wins, but a mesh with more data or tensor parallelism
+// wins only if it is at least 2% faster. All heads are assumed to be equally sparse.
 std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster);
 
 // Writes the option's mesh into `spec`. If `shards_are_automatic`, it leaves `weight_shards` unset,

@@ -39,7 +39,7 @@ layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<doub
           ? spec.dense_above()
           : device.AttentionCosts(job.model.head_dim).BreakEvenDensity(job.tokens);
   // Besides the selected keys, a rank fetches a fixed sample of keys, which is used to approximate
-  // the unselected ones. This is the share of the keys that are outside that sample.
+  // the unselected ones. `unsampled` is the share of the keys outside that sample.
   const double unsampled = spec.tail() ? 1 - 1.0 / kernels::SlopeStride(job.tokens, job.tokens) : 1;
   layout::BlockLoad block;
   for (const double sparsity : sparsities) {

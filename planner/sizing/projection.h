@@ -25,8 +25,9 @@ struct Projection {
 };
 
 // Converts the sparsities (0 to 1) of a block's heads into the cost model's input. A head attends
-// to 1 - sparsity of the keys, but to no fewer than the kernels' minimum, and is marked dense if
-// that is faster. The overlap between different queries' keys is estimated rather than measured.
+// to the fraction (1 - sparsity) of the keys, but to no fewer than the kernels' minimum. It is
+// marked dense if dense attention is faster. The overlap between different queries' keys is
+// estimated rather than measured.
 layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<double>& sparsities,
                                       const Device& device);
 

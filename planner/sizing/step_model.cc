@@ -44,8 +44,8 @@ StepModel::StepModel(JobSize job, const Cluster& cluster)
       attention_(AttentionModel(job_, cluster, memory_)) {}
 
 // Adds the time of a ring all-gather or reduce-scatter to `seconds`. `bytes` is the unsharded size,
-// and the ring has `ranks` ranks whose numbers are `stride` apart. Each rank has its own network
-// link, so the ring's ranks on one node share the traffic that leaves that node.
+// and the ring has `ranks` members, whose rank numbers are `stride` apart. Each rank has its own
+// network link, so the ring's ranks on one node share the traffic that leaves that node.
 void StepModel::AddRing(int ranks, int stride, double bytes, LinkSeconds& seconds) const {
   if (ranks == 1) return;
   const layout::Links& links = cluster_.links;
@@ -100,8 +100,9 @@ StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) 
         (block.bytes_sent - block.bytes_between_nodes) / rank_passes /
             cluster_.links.intra_node_bytes_per_second,
         block.bytes_between_nodes / rank_passes / cluster_.links.inter_node_bytes_per_second};
-    // Returns the block's time in one pass: the longer of its compute and its busiest link. FSDP's
-    // transfers overlap with compute, but share the links with the block's other transfers.
+    // Returns the block's time in one forward or backward pass. That is its compute time or, if
+    // longer, the transfer time on the busier link (intra-node or inter-node). FSDP's transfers
+    // overlap with compute, but share those links with the block's other transfers.
     const auto pass_seconds = [&](double share, const LinkSeconds& weights) {
       return std::max({share * (block.seconds() + rest + tensor),
                        weights.intra_node + attention.intra_node + share * tensor,

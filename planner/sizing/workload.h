@@ -1,4 +1,4 @@
-// Derives from a job's settings the sizes that are needed to predict its time and memory.
+// Turns a job's settings into the sizes that are needed to predict its time and memory.
 
 #pragma once
 

@@ -20,8 +20,8 @@ sparsity::Settings SettingsOf(const v1::SparsitySpec& spec);
 
 struct AttentionReport : attention::StepReport {
   v1::Stage stage = v1::STAGE_DENSE;  // Whether the step ran dense or sparse.
-  // Each head's density (the share of the keys that it attends to) and approximation error. This is
-  // set only after a step that changed them.
+  // Each head's density (the share of the keys that it attends to) and approximation error. The
+  // field is set only after a step that changed those values.
   std::optional<v1::SparsitySnapshot> snapshot;
 };
 

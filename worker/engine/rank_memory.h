@@ -18,16 +18,16 @@ namespace dsv::trainer {
 // buffers and no tensor exists yet, so all the free memory is available for the job's tensors.
 class RankMemory {
  public:
-  // Every rank must construct one, because this communicates. Throws JobError if the tensors that
-  // need offloading would not fit in host memory.
+  // The constructor runs collectives, so every rank must call it. Throws JobError if the tensors
+  // that need offloading would not fit in host memory.
   RankMemory(planner::JobSize job, const Mesh& mesh);
 
   // The job's `parallel` settings, with `accumulate_blocks` filled in. That is the number of blocks
   // that keep an unsharded gradient between micro-batches, and all ranks use the same value.
   const v1::ParallelSpec& parallel() const { return job_.spec.parallel(); }
 
-  // `plan` returns the memory savings for the job's largest clip. PlanFor returns them for a
-  // smaller clip, which may need fewer. The weights that stay on the host are the same in both.
+  // `plan` returns the memory savings for the job's largest clip. PlanFor returns the savings for a
+  // smaller clip, which may need fewer. Both plans keep the same weights on the host.
   const planner::MemoryPlan& plan() const { return plan_; }
   planner::MemoryPlan PlanFor(int64_t tokens) const;
 

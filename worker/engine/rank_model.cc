@@ -112,7 +112,7 @@ v1::AttentionShape RankModel::AttentionMessage(const RankMemory& memory) const {
   const layout::AttentionShape expected = memory.job().attention();
   layout::AttentionShape shape = learners_[0]->attention.Shape();
   shape.blocks *= static_cast<int>(learners_.size());
-  // Attention only learns these sizes in its first step, so take them from the job's settings.
+  // Attention learns `clips` and `global_tokens` only in its first step, so use the job's settings.
   shape.clips = expected.clips;
   shape.global_tokens = expected.global_tokens;
   shape.spare_bytes = memory.layout_spare_bytes();

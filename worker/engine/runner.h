@@ -66,9 +66,10 @@ class Runner {
   // Accumulates the parameters' gradients. `loss` must be a scalar computed from Forward's result.
   void Backward(const at::Tensor& loss);
 
-  // Call this when this rank's data-parallel group has no clip. It replaces Predict, or Forward and
-  // Backward if `training` is true. It joins FSDP's collectives if other groups need this rank's
-  // shard, and it calls `on_block` as usual, so that the rank is not reported as hung.
+  // Call this when this rank's data-parallel group has no clip. It stands in for Forward and
+  // Backward if `training` is true, and otherwise for Predict. It joins FSDP's collectives if other
+  // groups need this rank's shard, and it calls `on_block` as usual, so that the rank is not
+  // reported as hung.
   void Idle(bool training);
 
  private:

@@ -39,8 +39,8 @@ class Candidates {
   Score Add(BlockLayout items, std::string_view description);
 
   // Adds a penalty for uneven compute times to all later scores. The layout will also run on longer
-  // clips than the modelled one, where balanced compute matters more than transfers. Later layouts
-  // must still be no slower than the best one at this call, so call Add first.
+  // clips than the modelled one, where balanced compute matters more than transfers. Layouts that
+  // are slower than the current best are still rejected, so Add must already have been called.
   void PreferBalance() { slowest_allowed_ = {best_->cost.excess_bytes, best_->cost.seconds()}; }
 
   // Add must have been called at least once.

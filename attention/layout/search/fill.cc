@@ -46,8 +46,8 @@ double Packer::Weight(int head, GroupRange groups) const {
   return model_.RangeSeconds(block_[head], groups) + fetch_seconds_ * (1 + queries);
 }
 
-// Returns the largest number of the piece's first query groups whose total weight is at most
-// `room`. Weight is almost linear in the number of groups, so interpolation search is quick.
+// Returns how many query groups, counted from the piece's start, fit within the weight `room`.
+// Weight is almost linear in the number of groups, so interpolation search is quick.
 int64_t Packer::GroupsThatFit(const WeightedPiece& piece, double room) const {
   if (room <= 0) return 0;
   if (piece.weight <= room) return piece.groups.size();
@@ -71,8 +71,8 @@ bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const 
   std::vector<WeightedPiece> left = pieces_;
   for (int bin = 0; bin < bins() && !left.empty(); ++bin) {
     double room = deadline / slowdowns_[bin] - placed_[bin];
-    // `left` is sorted by weight. The bin takes the lightest `count` adjacent pieces that together
-    // fill it, or else the heaviest `count` pieces. Only the last piece taken may need to be split.
+    // `left` is sorted by weight. The bin takes the first window of `count` adjacent pieces that is
+    // heavy enough to fill it, or else the last window. Only the last piece taken may be split.
     const int count = std::min<int>(cap, left.size());
     auto next = left.begin();
     double weight = 0;
@@ -128,9 +128,8 @@ std::vector<Piece> Packer::FillInTurn(int cap) const {
   return best;
 }
 
-// MoveSplitPoints can shift work only among the bins that share a piece. So this first swaps bins
-// between the split pieces, until each piece's bins have about enough spare capacity for that
-// piece.
+// MoveSplitPoints can shift work only among the bins that share a piece. So SwapBins runs first,
+// and swaps bins between the split pieces until each piece's bins have roughly enough room for it.
 void Packer::SwapBins(std::span<Split> splits) const {
   std::vector<double> room(bins());
   std::vector<int> sharers(bins());
@@ -262,8 +261,8 @@ std::vector<Piece> Packer::Assign(std::vector<Split> splits, int cap, bool whole
   if (std::ranges::count_if(splits, can_swap) > 1) SwapBins(splits);
   loads = placed_;
   for (Split& split : splits) {
-    // Bins own the tokens in ascending order, so giving them the parts in the same order lets more
-    // queries stay on the bin that owns them.
+    // Lower-numbered bins own earlier tokens, so giving them the earlier parts lets more queries
+    // stay on the bin that owns them.
     std::ranges::sort(split.parts | std::views::transform(&Piece::bin));
     for (const Piece& part : split.parts) loads[part.bin] += Weight(part.head, part.groups);
   }

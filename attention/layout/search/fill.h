@@ -35,11 +35,11 @@ struct Caps {
 // bins. It returns those pieces, some of them split further, with Piece::bin set.
 class Packer {
  public:
-  // `fetch_seconds` is the time to fetch all of one head's keys, or all of its queries. A piece
-  // needs all the keys but only a fraction f of the queries, so its weight is its compute time plus
-  // (1 + f) * `fetch_seconds`. A bin's time is the total weight of its pieces multiplied by its
-  // entry in `slowdowns`. `placed` lists pieces that are already in bins and stay there. `model`,
-  // `block` and `slowdowns` must outlive the packer.
+  // `fetch_seconds` is the time to fetch all of one head's keys, or all of its queries. A piece's
+  // weight is its cost in seconds. It needs all the keys but only a fraction f of the queries, so
+  // the weight is its compute time plus (1 + f) * `fetch_seconds`. A bin's time is the total weight
+  // of its pieces multiplied by its entry in `slowdowns`. `placed` lists pieces that are already in
+  // bins and stay there. `model`, `block` and `slowdowns` must outlive the packer.
   Packer(const CostModel& model, const BlockLoad& block, std::span<const Piece> pieces,
          std::span<const double> slowdowns, double fetch_seconds,
          std::span<const Piece> placed = {});
@@ -58,8 +58,8 @@ class Packer {
   // Assigns each piece, heaviest first and unsplit, to the bin that would finish soonest.
   std::vector<Piece> AssignWhole() const { return SplitAndAssign(0, /*whole_first=*/true); }
 
-  // Starts from AssignWhole, and then moves part of a piece from the last bin to finish to the
-  // first, for as long as that helps. This needs few splits if whole pieces are nearly balanced.
+  // Starts from AssignWhole, and then moves part of a piece from the busiest bin to the least busy
+  // one, for as long as that helps. This needs few splits if whole pieces are nearly balanced.
   std::vector<Piece> AssignAndTrim() const;
 
   // Assigns the lighter pieces whole, and splits the heaviest pieces over all bins. Every bin then
@@ -82,7 +82,7 @@ class Packer {
     WeightedPiece piece;
     int count = 1;
     std::vector<Piece> parts;
-    double room = 0;  // The weight of this piece that its parts' bins have capacity for.
+    double room = 0;  // How much of the piece's weight fits into its parts' bins.
 
     bool HasBin(int bin) const { return std::ranges::count(parts, bin, &Piece::bin) > 0; }
     // Returns the weight by which each part would overfill its bin if `room` grew by `more_room`.

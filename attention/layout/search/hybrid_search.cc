@@ -18,7 +18,7 @@ constexpr int kMostRanksForEveryGrid = 16;
 constexpr size_t kShortlisted = 2;
 
 // Assigns heads to columns so that the slowest column finishes as early as possible. A column's
-// time is the total weight of its heads, multiplied by the column's entry in `paces`.
+// time is the sum of its heads' costs (their weights), multiplied by the column's entry in `paces`.
 class ColumnPacker {
  public:
   ColumnPacker(const std::vector<double>& weights, const std::vector<double>& paces)
@@ -164,8 +164,8 @@ class GridSearch {
     }
   }
 
-  // Appends up to two assignments of heads to columns to `assignments`: one that balances compute
-  // time, and one that balances compute and transfer time together.
+  // Extends `assignments` by up to two ways of assigning heads to columns: one that balances
+  // compute time, and one that balances compute and transfer time together.
   void AppendAssignments(std::vector<Assignment>& assignments) const {
     const auto add = [&](const std::vector<int>& column_of) {
       const Times times = TimesOf(column_of);
@@ -204,14 +204,15 @@ class GridSearch {
     double queries = 0;  // A rough time for sending queries between nodes.
 
     // Returns a lower bound on the time of any layout that includes this assignment. With an
-    // attention mask it is only an estimate, as ranks own unequal parts of the keys that they see.
+    // attention mask it is only an estimate, because ranks then differ in how many of their visible
+    // keys they already own.
     double least() const { return std::max(compute, keys); }
   };
 
   // Returns the node whose traffic TimesOf counts. The other nodes are assumed to be similar.
   int node() const { return candidates_.model().nodes().NodeOf(grid_.RankAt(widest_row_, 0)); }
 
-  // `column_of` gives the columns of the first few heads. Returns the estimated times for them.
+  // Estimates the times of the heads assigned so far. `column_of` gives each such head's column.
   Times TimesOf(const std::vector<int>& column_of) const {
     std::vector<double> compute(grid_.columns);
     std::vector<double> traffic(grid_.columns);
@@ -250,7 +251,8 @@ class GridSearch {
   Grid grid_;
   Candidates& candidates_;
   // A rank's pace is its fraction of a head's work times its slowdown. For each column, `paces_`
-  // holds the highest pace, and `busiest_` holds the query groups and slowdown of that rank.
+  // holds the highest pace, and `busiest_` holds the query groups and slowdown of the rank with
+  // that pace.
   std::vector<double> paces_;
   std::vector<std::pair<GroupRange, double>> busiest_;
   std::vector<bool> on_node_;  // Whether each column's rank in `widest_row_` is on node().
@@ -299,7 +301,7 @@ void SearchHybrids(Candidates& candidates) {
     if (!candidates.CouldBeBest(each.least_seconds)) continue;
     candidates.Add(HybridLayout(each.grid, each.column_of), Describe(each.grid));
   }
-  // Training starts with UlyssesLayout. Adding it ensures that the search never returns worse.
+  // Training starts with UlyssesLayout. Adding it keeps the result from being any slower.
   candidates.Add(UlyssesLayout(static_cast<int>(candidates.block().size()), ranks), "whole heads");
   if (!few) return;
   for (const Grid& grid : grids) GridSearch(grid, candidates).AddAllIfFew();

@@ -31,7 +31,7 @@ std::vector<Piece> CutByOwner(const CostModel& model, const BlockLoad& block,
   // cell's queries. So each split moves to whichever edge of the cell balances the nodes better.
   const bool by_cells =
       model.shape().groups_by_content && kernels::kCell * nodes <= groups.tokens();
-  // The compute time that each node has taken over from the next node through such moves.
+  // The compute time that each node took over from the next node as splits moved to cell edges.
   std::vector<double> moved_seconds(nodes);
   std::vector<Piece> pieces;
   for (const int head : heads | std::views::reverse) {

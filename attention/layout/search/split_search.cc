@@ -14,16 +14,16 @@
 namespace dsv::layout {
 namespace {
 
-// Only this number of the best assignments of heads to nodes get a full search within each node.
+// The number of assignments of heads to nodes, best first, that get a full search within each node.
 constexpr int kSearchedAssignments = 2;
-// The cost model's running time grows with the number of ranks. Above this number, a rough estimate
-// discards most assignments of heads to nodes, and the search within nodes is shortened.
+// The cost model's running time grows with the number of ranks. With more ranks than this, a rough
+// estimate discards most assignments of heads to nodes, and the search within nodes is shortened.
 constexpr int kMostRanksForFullSearch = 64;
 // The search also tries giving each rank up to this many more pieces (parts of heads) than balance
 // requires. Smaller pieces let more of the transfers overlap compute.
 constexpr int kExtraPieces = 2;
 // Very sparse heads may be split so that each node computes its own queries (see owner_cut.h). The
-// search tries up to this many different numbers of such heads.
+// search varies how many heads it splits that way, and tries at most this many counts.
 constexpr int kLocalHeadCounts = 4;
 
 // A team is a set of ranks among which work is balanced. Each node is a team if data between nodes
@@ -143,8 +143,8 @@ class SplitSearch {
     return std::ranges::max(compute) + std::ranges::max(crossing);
   }
 
-  // Returns a Packer (see fill.h) for each team, which assigns the team's work to its ranks, and
-  // the maximum of the packers' UsefulCaps. In `by_team`, each Piece::bin is a team's index.
+  // Returns one Packer (see fill.h) for each team, and the maximum of their UsefulCaps. Each Packer
+  // assigns its team's work to the team's ranks. In `by_team`, each Piece::bin is a team's index.
   std::pair<std::vector<Packer>, Caps> PackersOfTeams(const std::vector<Piece>& by_team,
                                                       double fetch_seconds) const {
     std::vector<std::vector<Piece>> pieces(teams_.size());

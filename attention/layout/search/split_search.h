@@ -1,5 +1,6 @@
 // Searches layouts in which a head's queries may be split unevenly between ranks. Such layouts can
-// balance the ranks even if the heads' costs differ widely or the ranks do not divide the heads.
+// balance the ranks even if the heads' costs differ widely or the number of heads is not a multiple
+// of the number of ranks.
 
 #pragma once
 

@@ -38,8 +38,8 @@ class FlatLayout {
   int64_t elements() const { return elements_; }
   int64_t shard_elements() const { return elements_ / ranks_.size(); }
 
-  // Makes each parameter's value and gradient a view into these unsharded buffers. Either buffer
-  // may be an undefined tensor, which clears those views.
+  // Makes each parameter's value a view into `values`, and its gradient a view into `gradients`.
+  // Both buffers are unsharded. If a buffer is undefined, the views into it become undefined too.
   void Bind(const at::Tensor& values, const at::Tensor& gradients) const;
 
   // Reads this rank's shard from `source` into `shard`, without loading whole parameters.

@@ -21,11 +21,11 @@ namespace dsv::trainer {
 double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t step);
 
 // The schedule depends on the job's total `steps`, so resuming with another total would make the
-// learning rate jump. This returns a ramp that moves it gradually, from its value at the checkpoint
-// `earlier` to the new schedule.
+// learning rate jump. This returns a ramp that moves the rate gradually from its value at the
+// checkpoint `earlier` to the new schedule.
 v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job);
 
-// All methods only queue work on the GPU. None of them makes the CPU wait for it.
+// The methods only queue work on the GPU, and never make the CPU wait for that work.
 class Optimizer {
  public:
   // The names of the weights and of their EMA in a checkpoint.

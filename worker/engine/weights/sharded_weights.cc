@@ -137,7 +137,7 @@ void ShardedWeights::Reshard(int64_t block) {
     group.layout.Bind({}, {});
     group.whole.reset();
     // Parameters outside the blocks have `block` -1, so they always keep their unsharded gradient
-    // between micro-batches. That adds nothing to peak memory, since it exists during every pass.
+    // between micro-batches. Every pass needs that gradient anyway, so peak memory does not grow.
     const bool accumulates = !group.sharded() || block < storage_.accumulated_blocks;
     if (group.takes_gradient && (passes_left_ == 0 || !accumulates)) Reduce(group);
   }

@@ -1,11 +1,11 @@
 // Fully sharded data parallelism (FSDP) for the model's weights and gradients. The ranks (training
-// processes) of each `Mesh::weights` group together hold one copy of them. Different groups hold
-// identical copies, called replicas, as in PyTorch's hybrid sharding (HSDP).
+// processes) of each `Mesh::weights` group together hold one copy of the model. Different groups
+// hold identical copies, called replicas, as in PyTorch's hybrid sharding (HSDP).
 //
 // A transformer block's parameters are packed into a few flat buffers, and each rank holds a shard
 // of each buffer. Only the running block and the next one are unsharded, by an all-gather in the
 // compute dtype. A block's gradient is reduce-scattered while the backward pass goes on to the next
-// block. In a step's last micro-batch, it is also all-reduced over the replicas.
+// block. In a step's last micro-batch, the gradient is also all-reduced over the replicas.
 
 #pragma once
 
@@ -68,7 +68,7 @@ class ShardedWeights {
   // The bytes that this rank has sent since BeginStep, assuming ring collectives.
   int64_t bytes_sent() const { return bytes_sent_; }
 
-  // `buffers` is optimiser state, such as a moment, with one tensor for each tensor of Masters().
+  // `buffers` is optimiser state, such as an AdamW moment, with one tensor for each in Masters().
   // Fill reads the values from `source`, and CopyOut copies them to the host for a checkpoint.
   void Fill(const std::vector<at::Tensor>& buffers, const WeightSource& source) const;
   std::vector<Slice> CopyOut(const std::vector<at::Tensor>& buffers) const;
