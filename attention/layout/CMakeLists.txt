@@ -1,4 +1,4 @@
-# The coordinator plans with this too, so it needs neither LibTorch nor protobuf.
+# The coordinator also links this library, so the library must not use LibTorch or protobuf.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_library(dsv_layout STATIC ${sources})
 target_link_libraries(dsv_layout PUBLIC dsv_mask)

@@ -25,7 +25,6 @@ NodeMap NodesOf(const Topology& topology) {
   return NodeMap(labels);
 }
 
-// Calls `visit` with each span of consecutive items that have the same `field`.
 template <typename Items, typename Field, typename Visit>
 void ForEachRun(Items&& items, Field field, const Visit& visit) {
   for (auto first = items.begin(); first != items.end();) {
@@ -69,13 +68,13 @@ struct CostModel::Part {
   // `received` is larger if the rank needs neighbouring queries too; see QueryGroups::WholeCells.
   TokenRange computed;
   TokenRange received;
-  double share;  // The fraction of the head's work that this part has.
+  double share;  // This part's fraction of the head's work.
   double seconds;
 };
 
-// The traffic of each hop (see traffic.h), for queries and for keys. A node receives a head's rows
-// in the first round (see rounds.h) that needs them, and sends back the results after the last such
-// round. In the backward pass the rounds run in reverse, so first and last are swapped.
+// The traffic of queries and of keys on each hop (transfer; see traffic.h). A node receives a
+// head's rows in the first round (see rounds.h) that needs the head, and sends back the results
+// after the last round that does. The backward pass reverses the rounds, swapping first and last.
 struct CostModel::Hops {
   struct Route {
     Route(const Shards& shards, int rounds)
@@ -117,8 +116,8 @@ double KeyUnion(const HeadLoad& head, double query_share, int64_t groups) {
     upper_share /= 2;
     upper_union = measured;
   }
-  // The smallest range is one query group. Its queries share their keys, so between them they
-  // select the fraction `density` of the keys.
+  // The smallest range is one query group. A group's queries all attend to the same keys, so the
+  // group as a whole selects the fraction `density` of the keys.
   const double one_group = 1.0 / groups;
   return query_share <= one_group ? head.density : between(one_group, head.density);
 }
@@ -130,8 +129,8 @@ CostModel::CostModel(Workload workload, Topology topology)
       shards_(NodesOf(topology_), groups_.tokens(), shape().group_size),
       head_bytes_(static_cast<double>(shape().all_tokens()) * shape().clips * shape().head_dim *
                   shape().element_bytes) {
-  // A sparse head's overhead includes one read of all its keys. If the head is split, every rank
-  // repeats that read, so only the remaining overhead is divided.
+  // A sparse head's overhead (see OverheadSeconds) includes one read of all keys. If the head is
+  // split, every rank repeats that read, so the ranks share only the remaining overhead.
   const double whole = OverheadSeconds(workload_.costs, groups_.WorkOf(groups_.all()));
   const double reading =
       static_cast<double>(shape().tokens) * workload_.costs.sparse_seconds_per_key;
@@ -174,16 +173,16 @@ double CostModel::CrossingSeconds(int node) const {
 
 double CostModel::SelectiveTraffic(const HeadLoad& head, double query_share) const {
   if (head.dense || !shape().may_fetch_selectively) return 1;
-  // Queries always select the keys at their own positions. We assume that the other selected keys
-  // are spread evenly over the clip.
+  // A range of queries always selects the keys of the range's tokens. We assume that the other
+  // selected keys are spread evenly over the clip.
   const double elsewhere =
       std::max(0.0, KeyUnion(head, query_share, groups_.count()) - query_share);
   const double video_rows = query_share < 1 ? elsewhere / (1 - query_share) : 1;
   // Every query attends to the global tokens, such as text, so all of their keys are fetched.
   const double global_share = static_cast<double>(shape().global_tokens) / shape().all_tokens();
   const double rows = video_rows + global_share * (1 - video_rows);
-  // Each of the tail's means (see kTailShare) averages keys from anywhere in a cell of up to kCell
-  // tokens. Every rank that owns part of the cell sends a partial sum for each of those means.
+  // Each mean key of the tail (see kTailShare) averages keys from anywhere in a cell (a range of up
+  // to kCell tokens). So every rank that holds part of the cell sends a partial sum for each mean.
   const double mean_segment = static_cast<double>(shape().tokens) / groups_.video().size();
   const double cell = std::min<double>(kernels::kCell, mean_segment);
   const double holders =
@@ -270,8 +269,8 @@ BlockCost CostModel::Predict(const BlockLoad& block, const BlockLayout& items) c
   return cost;
 }
 
-// Records in `hops` the traffic of the keys that `parts` fetch. The parts must all read the same
-// key head. They are on one rank or, if `across` asks for the transfer between nodes, on one node.
+// Records in `hops` the key traffic of `parts`, which must all read one key head. The parts share a
+// rank, or share a node if `across` is set. `across` selects the transfer between nodes.
 void CostModel::AddKeyTraffic(const BlockLoad& block, std::span<const Part> parts, bool across,
                               Hops& hops) const {
   Need need;
@@ -293,7 +292,7 @@ void CostModel::AddKeyTraffic(const BlockLoad& block, std::span<const Part> part
     if (!across) hops.keys.received[first.rank] += range.size();
   }
   if (share >= 1) return;
-  // Queries always select the keys at their own positions, so those keys are fetched in full.
+  // A range of queries always selects the keys of the range's tokens, so those keys all travel.
   for (const TokenRange& range : need.queries) add_fetch(range, 1 - share);
 }
 
@@ -380,8 +379,8 @@ void CostModel::PredictTransfers(std::span<const Part> parts, const Hops& hops,
     if (!keeps) backward[round].delivery_seconds += transfer(keys, &Loads::last, 2);
     backward[round].return_seconds =
         transfer(queries, &Loads::first, 1) + transfer(keys, &Loads::first, 2);
-    // Selective fetch adds four exchanges: low-rank key features, requests for keys, the tail's
-    // means and their gradients. SelectiveTraffic counts the bytes, so this adds only latency.
+    // Selective fetch adds four exchanges: low-rank key features, requests for keys, mean keys and
+    // values, and the means' gradients. SelectiveTraffic counts the bytes, so add only latency.
     for (int i = 0; selective && i < 4; ++i) selecting += transfer(keys, &Loads::first, 0);
   }
   if (selective) cost.link_seconds += kSelectiveStallSeconds;

@@ -24,18 +24,18 @@
 
 namespace dsv::layout {
 
-// Sparse attention uses the "tail" to approximate unselected keys: one mean key and value for every
-// kKeyRun keys. kTailShare is the number of those means divided by the number of keys.
+// Sparse attention approximates unselected keys by the "tail": one mean key and one mean value for
+// every kKeyRun keys. kTailShare is the number of mean keys divided by the number of keys.
 inline constexpr double kTailShare = 1.0 / kernels::kKeyRun;
 
-// The amount of work that one head will have in the next training step.
+// Describes how sparse one attention head will be in the next training step.
 struct HeadLoad {
   double density = 1;  // The fraction of its visible keys that a query attends to.
   bool dense = false;
-  // If the queries are split into 2^(i + 1) equal ranges, element i is the fraction of all keys
-  // that one range's queries select between them. The list is empty if this was not measured.
+  // Element i is the fraction of all keys that at least one query in a range selects, when the
+  // queries are split into 2^(i + 1) equal ranges. The list is empty if nothing was measured.
   std::vector<double> key_unions;
-  // The density in each band (range) of diffusion noise levels, with 1 for dense. It may be empty.
+  // The density (1 for dense) in each band, or range, of diffusion noise levels, or an empty list.
   std::vector<double> band_densities;
 };
 
@@ -47,7 +47,7 @@ inline BlockLoad DenseBlock(int64_t heads) { return BlockLoad(heads, {.dense = t
 struct AttentionFootprint {
   // The bytes for each query that the rank computes.
   double bytes_per_query = 0;
-  // The bytes for each key that is visible to those queries, even with selective fetch.
+  // The bytes for each key that is visible to the rank's queries, even with selective fetch.
   double bytes_per_key = 0;
 };
 
@@ -77,12 +77,11 @@ struct Rank {
 struct Topology {
   std::vector<Rank> ranks;
   Links links;
-  // The bytes that each rank may use for its AttentionFootprint.
+  // The limit on each rank's attention memory (BlockCost::rank_memory_bytes).
   double attention_memory_bytes = std::numeric_limits<double>::infinity();
 };
 
 struct BlockCost {
-  // Each rank's compute time.
   std::vector<double> rank_seconds;
   // Each rank's memory for attention: the AttentionFootprint of all its queries and keys.
   std::vector<double> rank_memory_bytes;
@@ -95,8 +94,8 @@ struct BlockCost {
   // The bytes that all ranks send to other ranks, and how many of those bytes go between nodes.
   double bytes_sent = 0;
   double bytes_between_nodes = 0;
-  // The most bytes of received rows that any rank keeps for the backward pass. The value is 0 if
-  // the rows exceed AttentionShape::kept_row_bytes, in which case the backward pass refetches them.
+  // The bytes of rows kept for the backward pass, on the rank that keeps the most. The value is 0
+  // if that size exceeds AttentionShape::kept_row_bytes; the backward pass then refetches the rows.
   double kept_row_bytes = 0;
   // The most bytes by which any rank exceeds its memory limit, or 0 if the layout fits.
   double excess_bytes = 0;
@@ -106,8 +105,9 @@ struct BlockCost {
   double imbalance() const { return compute_seconds / mean_compute_seconds(); }
 };
 
-// Returns the fraction of all keys that a range of queries selects between them. `query_share` is
-// the range's fraction of the head's queries. Returns 1 for a dense or unmeasured head.
+// Returns the fraction of all keys that at least one query in a range selects, or 1 for a dense or
+// unmeasured head. The range has the fraction `query_share` of the head's queries. `groups` is the
+// head's number of query groups (see query_groups.h).
 double KeyUnion(const HeadLoad& head, double query_share, int64_t groups);
 
 // A CostModel is immutable. Sizes, speeds and slowdowns must be positive, and layouts must pass
@@ -123,31 +123,31 @@ class CostModel {
   const NodeMap& nodes() const { return shards_.nodes; }
   double slowdown(int rank) const { return topology_.ranks[rank].slowdown; }
 
-  // Returns the compute time of a range of the head's queries, on a rank whose slowdown is 1. Each
-  // range of a sparse head reads all its visible keys, however few queries it has, so splitting a
-  // head adds to the total time.
+  // Returns the compute time of a range of the head's queries, on a rank whose slowdown is 1.
+  // Splitting a sparse head adds to the total time, because even a small range of queries reads
+  // every key that is visible to the range.
   double RangeSeconds(const HeadLoad& head, GroupRange range) const;
   double HeadSeconds(const HeadLoad& head) const { return RangeSeconds(head, groups_.all()); }
 
-  // Returns the least time that `rank` needs to fetch all of one head's keys and values and to send
-  // back their gradients. The head's queries, outputs and their gradients take equally long. If
-  // rows go through a relay rank (see NodeMap::relays), only the transfer inside the node counts.
+  // Returns the least time that `rank` needs to fetch one head's K and V and send back their
+  // gradients. Transferring the head's Q, O and their gradients takes equally long. If one rank of
+  // the node relays rows from other nodes (NodeMap::relays), only the hop inside the node counts.
   double FetchSeconds(int rank) const;
   // Like FetchSeconds, but for the transfer from other nodes to the relay ranks of `node`. Returns
   // 0 if rows do not go through relay ranks.
   double CrossingSeconds(int node) const;
 
-  // Returns the bytes moved with selective fetch divided by the bytes moved without it, for a range
-  // that has the fraction `query_share` of a head's queries. Neither count includes the keys at
-  // those queries' own positions. A result of 1 or more means that nothing is saved.
+  // Returns the bytes of key and value traffic with selective fetch divided by the bytes without,
+  // for a range with the fraction `query_share` of a head's queries. Both counts exclude the keys
+  // of the range's tokens. A result of 1 or more means that selective fetch saves nothing.
   double SelectiveTraffic(const HeadLoad& head, double query_share) const;
 
   // Returns whether the executor will use selective fetch for `item`. The executor ignores
   // `item.selective` if the head is dense or the item has queries of global tokens, such as text.
   bool IsSelective(const HeadLoad& head, const WorkItem& item) const;
 
-  // Turns on selective fetch for each item that would then send fewer bytes. If rows go through
-  // relay ranks, only bytes between nodes count. Returns false if there is no such item.
+  // Turns on selective fetch for each item whose traffic would shrink, and returns whether there is
+  // such an item. If rows go through relay ranks, only the traffic between nodes counts.
   bool FetchSelectively(const BlockLoad& block, BlockLayout& items) const;
 
   BlockCost Predict(const BlockLoad& block, const BlockLayout& items) const;
@@ -169,8 +169,8 @@ class CostModel {
   QueryGroups groups_;
   Shards shards_;
   double head_bytes_;  // The size of one head of Q, K, V or O, over all tokens.
-  // The fraction of a sparse head's overhead (the time that does not depend on its density) that is
-  // divided among the ranks when the head is split. Every one of those ranks repeats the remainder.
+  // A sparse head's overhead is the time that does not depend on density. When the head is split
+  // over ranks, the ranks share this fraction of the overhead, and each rank repeats the remainder.
   double divisible_overhead_ = 0;
 };
 

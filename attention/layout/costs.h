@@ -1,4 +1,4 @@
-// Holds the time that the dense and sparse attention kernels take on a device.
+// The coefficients that predict how long the dense and sparse attention kernels take on a device.
 
 #pragma once
 
@@ -10,11 +10,11 @@ namespace dsv::layout {
 // Each time covers one head's forward and backward passes. A pair is one query and one key.
 struct Costs {
   double dense_seconds_per_pair = 0;
-  double sparse_seconds_per_pair = 0;     // Attention, for each selected pair.
-  double selection_seconds_per_pair = 0;  // Choosing the keys, for every pair.
+  double sparse_seconds_per_pair = 0;     // Attention time for each selected pair.
+  double selection_seconds_per_pair = 0;  // Key selection time for each pair, selected or not.
   double sparse_seconds_per_query = 0;
-  // When a head's queries are split between ranks, each of those ranks spends this time on every
-  // key, however few queries it has. For an unsplit head, the fields above already include it.
+  // When a head's queries are split between ranks, each rank spends this time on every key, however
+  // few queries the rank has. For an unsplit head, the fields above already include this time.
   double sparse_seconds_per_key = 0;
 
   // Returns one head's time on a clip of `tokens` tokens with no attention mask. `density` is the

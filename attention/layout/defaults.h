@@ -18,13 +18,13 @@ inline constexpr int kDenseGroupSize = 32;
 // keys). Small clips get smaller groups.
 constexpr int LargestGroupSize(bool on_cpu) { return on_cpu ? 128 : 256; }
 
-// The bit masks of selected keys, which are saved for the backward pass, may take this fraction of
-// a GPU's memory. Further masks move to host memory.
+// The bit masks of selected keys, which are saved for the backward pass, may use at most this
+// fraction of a GPU's memory. Masks beyond that limit move to host memory.
 inline constexpr double kSelectionMemoryShare = 1.0 / 16;
 
-// Even if a rank could run its heads in one kernel call, it splits them into up to four chunks, so
-// that one chunk's transfers overlap another's compute. A chunk has at least this number of
-// queries, summed over its heads.
+// A rank splits the heads of one kernel call into up to four chunks, so that one chunk's transfers
+// overlap another chunk's compute. Heads are split only if the chunks average at least this number
+// of queries, summed over a chunk's heads.
 inline constexpr int64_t kChunkQueries = 1 << 16;
 constexpr int64_t ChunkCount(int64_t heads, int64_t queries,
                              int64_t chunk_queries = kChunkQueries) {

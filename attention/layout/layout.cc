@@ -9,7 +9,7 @@
 namespace dsv::layout {
 namespace {
 
-// Concatenates `parts`, with numbers at full precision so that a tiny gap between items shows.
+// Concatenates `parts`, with numbers at full precision so that errors show tiny gaps between items.
 template <typename... Parts>
 std::string Text(const Parts&... parts) {
   std::ostringstream text;

@@ -21,14 +21,14 @@ namespace dsv::layout {
 
 using mask::TokenRange;
 
-// A range [begin, end) of one head's queries, and the rank that computes it. The bounds are
-// fractions of the head's work, from 0 to 1.
+// A range [begin, end) of one head's queries, and the rank that computes attention for that range.
+// The bounds are fractions of the head's compute work, from 0 to 1.
 struct WorkItem {
   int head = 0;
   int rank = 0;
   double begin = 0;
   double end = 1;
-  // Whether the rank fetches only the keys and values that these queries select.
+  // Whether `rank` fetches only the keys and values that sparse attention selects for the range.
   bool selective = false;
 
   bool operator==(const WorkItem&) const = default;
@@ -54,7 +54,7 @@ TokenRange ShardTokens(int rank, int ranks, int64_t tokens, int64_t unit);
 BlockLayout UlyssesLayout(int heads, int ranks);
 
 // Gives each rank an equal part of every head's work, so every rank gathers the keys and values of
-// all heads. Without an attention mask, each rank computes exactly the queries that it owns.
+// all heads. Without an attention mask, each rank computes exactly the queries of its shard.
 BlockLayout AllGatherLayout(int heads, int ranks);
 
 // Returns an error message for the first invalid item, or nothing if all are valid. Items must be

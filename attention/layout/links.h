@@ -1,10 +1,10 @@
-// The speeds of the links between ranks.
+// The bandwidth and latency of the network links between ranks.
 
 #pragma once
 
 namespace dsv::layout {
 
-// Each speed is one rank's bandwidth in one direction, while all ranks send at once.
+// Each bandwidth is for one rank in one direction, while all ranks send at once.
 struct Links {
   double intra_node_bytes_per_second = 0;
   double inter_node_bytes_per_second = 0;
@@ -21,13 +21,13 @@ struct Links {
   }
 };
 
-// The links that are assumed for GPUs until they are measured. Inside a node, an all-to-all is
-// taken to reach 80% of NVLink's nominal 450 GB/s. Between nodes, each GPU has 200 Gb/s.
+// The link speeds assumed for GPUs until measurements exist. Inside a node, an all-to-all is
+// assumed to reach 80% of NVLink's nominal 450 GB/s. Between nodes, each GPU has 200 Gb/s.
 inline constexpr Links kGpuLinks = {.intra_node_bytes_per_second = 360e9,
                                     .inter_node_bytes_per_second = 200e9 / 8,
                                     .latency_seconds = 20e-6};
 
-// The links that are assumed for CPUs: Gloo over loopback inside a node, and 10 Gb/s between nodes.
+// The link speeds assumed for CPUs: Gloo over loopback inside a node, and 10 Gb/s between nodes.
 inline constexpr Links kCpuLinks = {.intra_node_bytes_per_second = 2e9,
                                     .inter_node_bytes_per_second = 10e9 / 8,
                                     .latency_seconds = 100e-6};

@@ -10,18 +10,18 @@ namespace {
 
 using Steps = std::vector<const StepRecord*>;
 
-// A layout or a rank is judged only once this number of steps have been timed.
+// The least number of timed steps that is needed to measure the speed of a layout or a rank.
 constexpr int kStepsToMeasure = 5;
 // The ranks' slowdowns are estimated from at most this number of the newest steps.
 constexpr size_t kSlowdownSteps = 12;
-// A rank's time counts as matching the prediction if it is within this factor.
+// A rank's measured time matches its predicted time if the two differ by at most this factor.
 constexpr double kSlowdownTolerance = 1.1;
-// Slowdowns are capped so that a very slow rank still gets enough work to show if it recovers.
+// Slowdowns are capped so that a very slow rank still gets enough work to reveal a recovery.
 constexpr double kMaxSlowdown = 8;
-// A rank's timing is too imprecise to use if it has less than this fraction of the mean work.
+// A rank is too lightly loaded to time if its predicted time is below this fraction of the mean.
 constexpr double kLeastLoad = 0.05;
 
-// If the number of values is even, this returns the lower of the middle two.
+// Returns the lower of the middle two values if the number of values is even.
 double Median(std::vector<double> values) {
   const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
   std::ranges::nth_element(values, middle);
@@ -82,7 +82,7 @@ std::optional<MeasuredCost> MeasureCost(const Steps& steps, int ranks) {
 }
 
 // Returns [ranks, steps]: measured time / predicted time, divided by the median of that ratio in
-// the rank's context-parallel group. A rank with too little work to judge gets an empty list.
+// the rank's context-parallel group. A rank with too little work (kLeastLoad) gets an empty list.
 std::vector<std::vector<double>> RelativeErrors(const std::vector<double>& predicted,
                                                 const Steps& steps) {
   const size_t ranks = predicted.size();

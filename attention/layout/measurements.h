@@ -23,16 +23,17 @@ struct StepRecord {
   std::vector<double> rank_seconds;
 };
 
-// Each time is a median over several steps.
+// The times measured under one layout. Each time is a median over several steps.
 struct MeasuredCost {
-  // With several context-parallel groups, element i is the maximum over the groups' i-th ranks.
+  // Each rank's attention compute time. With several context-parallel groups, element i is the
+  // maximum over the groups' i-th ranks.
   std::vector<double> rank_seconds;
   double step_seconds = 0;
 };
 
 struct MeasuredChange {
-  // The cost under the previous layout. It is absent if too few of that layout's steps ran at about
-  // the current density.
+  // The times under the previous layout. They are absent if too few steps ran under that layout at
+  // about the latest step's density.
   std::optional<MeasuredCost> before;
   MeasuredCost after;
 };
@@ -42,9 +43,9 @@ struct MeasuredChange {
 std::optional<MeasuredChange> MeasureChange(std::span<const StepRecord> steps, int64_t version,
                                             int ranks);
 
-// Returns the step time under layout `version` divided by that under the previous layout, but only
-// if steps have become clearly and consistently slower. It compares only steps that had the same
-// number of tokens and about the same density.
+// Returns the step time under layout `version` divided by the step time under the previous layout,
+// comparing steps with equal token counts and similar density. Returns nothing unless the ratio is
+// at least 1.03 and about 90% or more of the compared pairs of steps got slower.
 std::optional<double> MeasuredSlowdown(std::span<const StepRecord> steps, int64_t version);
 
 // Returns the timing noise: the median relative difference in attention's time between two steps
@@ -52,8 +53,8 @@ std::optional<double> MeasuredSlowdown(std::span<const StepRecord> steps, int64_
 std::optional<double> MeasureNoise(std::span<const StepRecord> steps);
 
 // Returns `slowdowns`, corrected by the ranks' measured times. A rank's slowdown is its time
-// divided by the fastest rank's time for the same work. `expected` is the step that the cost model
-// predicts from `slowdowns`. Steps with another layout, `sparse` flag or density are ignored.
+// divided by the fastest rank's time for the same work. `expected` has the times predicted from
+// `slowdowns`. Steps that differ from `expected` in layout, `sparse` flag or density are ignored.
 //
 // Only the ratios between ranks' times are used, so neither the clip's size nor a uniform error in
 // the cost model matters. A rank's slowdown changes only if the rank was clearly slower (or clearly

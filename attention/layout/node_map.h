@@ -9,7 +9,7 @@ namespace dsv::layout {
 
 class NodeMap {
  public:
-  // Ranks with equal labels share a node. Nodes are numbered in the order in which they appear.
+  // `labels[r]` identifies rank r's node. Nodes are renumbered from 0 in order of first appearance.
   explicit NodeMap(std::span<const int> labels);
 
   int ranks() const { return static_cast<int>(node_of_.size()); }

@@ -10,18 +10,18 @@ namespace dsv::layout {
 namespace {
 
 // Once the current layout has settled (see kLeastSettlingSteps), a new layout must save at least
-// this fraction of attention's time. The saving pays for planning the transfers again.
+// this fraction of attention's time, to pay for planning the new layout's transfers.
 constexpr double kSettledGain = 0.03;
 // A layout that saves this fraction of attention's time is accepted even if the current layout has
 // not settled, and however noisy the timings are.
 constexpr double kUrgentGain = 0.15;
-// Every layout runs for at least this number of steps, so that its effect can be measured.
+// A new layout runs for at least this number of steps, unless it is reverted, so it can be timed.
 constexpr int64_t kLeastSteps = 10;
 // A layout adopted at step N has "settled" after N / 4 more steps, with that wait clamped to these
 // bounds. The wait grows because sparsity changes more slowly as training goes on.
 constexpr int64_t kLeastSettlingSteps = 20;
 constexpr int64_t kMostSettlingSteps = 500;
-// Reverting a layout has helped if the step time fell below this fraction of what it was.
+// Reverting a layout has helped if (step time after) / (step time before) is below this ratio.
 constexpr double kClearlyFaster = 0.98;
 
 template <typename... Parts>
@@ -32,7 +32,7 @@ std::string Text(const Parts&... parts) {
   return text.str();
 }
 
-// Returns the mean density of all heads, with `dense_value` for those that run dense.
+// Returns the mean density of all heads, counting each dense head as `dense_value`.
 double MeanDensity(const HeadLoads& heads, double dense_value) {
   double sum = 0;
   for (const BlockLoad& block : heads.blocks) {
@@ -41,9 +41,9 @@ double MeanDensity(const HeadLoads& heads, double dense_value) {
   return sum / heads.blocks.size() / heads.blocks.front().size();
 }
 
-// Returns the least fraction of attention's time that a new layout must save. Predictions come from
-// timings that are as noisy as the steps are, so the saving must exceed the steps' noise. Early in
-// training, before the noise can be measured, the saving must be kUrgentGain.
+// Returns the least fraction of attention's time that a new layout must save. Predictions rest on
+// measured timings, so the saving must exceed the timing noise (see MeasureNoise). Early in
+// training, before the noise can be measured, the saving must be at least kUrgentGain.
 double GainAboveNoise(const History& history) {
   const bool too_early = std::ssize(history.steps) < kRecentSteps;
   const double noise = MeasureNoise(history.steps).value_or(too_early ? kUrgentGain : 0);
@@ -59,9 +59,9 @@ std::optional<double> RequiredGain(const History& history) {
   if (age < kLeastSteps) return std::nullopt;
   const int64_t settling = std::clamp(last.step / 4, kLeastSettlingSteps, kMostSettlingSteps);
   const double required = age < settling ? kUrgentGain : GainAboveNoise(history);
-  // After a layout was reverted, the next layout must have a larger predicted saving than the
-  // reverted one had. But if reverting did not make steps faster, the reverted layout did not cause
-  // the slow steps, and may be tried again.
+  // After a layout is reverted, the next layout's predicted saving must exceed the reverted
+  // layout's predicted saving. But if reverting did not make steps faster, the reverted layout did
+  // not cause the slow steps, and may be tried again.
   const bool undoing_helped =
       !last.measured || !last.measured->before ||
       last.measured->after.step_seconds < kClearlyFaster * last.measured->before->step_seconds;
@@ -74,7 +74,7 @@ std::optional<double> RequiredGain(const History& history) {
 std::optional<double> HarmOfLastChange(const History& history,
                                        const std::vector<double>& slowdowns) {
   if (!history.previous || !history.change || history.change->reverted_gain) return std::nullopt;
-  // If a rank's speed has changed since the layout did, the layout may not be to blame.
+  // If a rank's speed has changed since the last change of layout, the layout may not be to blame.
   if (slowdowns != history.change->slowdowns) return std::nullopt;
   return MeasuredSlowdown(history.steps, history.version);
 }
@@ -106,7 +106,7 @@ CostModel Policy::Model(const HeadLoads& heads, const std::vector<double>& slowd
     topology.ranks.push_back({.node = nodes_[rank], .slowdown = slowdowns[rank]});
   }
   // The memory limit is what UlyssesLayout needs, plus `spare_bytes` scaled from the largest clip
-  // to the typical clip. One more byte keeps rounding errors from ruling out UlyssesLayout itself.
+  // to the typical clip. The extra byte keeps rounding errors from ruling out UlyssesLayout itself.
   const auto tokens = static_cast<double>(shape_.all_tokens());
   const double ulysses_bytes = std::ceil(static_cast<double>(shape_.heads) / nodes_.size()) *
                                tokens * shape_.clips *

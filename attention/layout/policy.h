@@ -16,18 +16,18 @@
 
 namespace dsv::layout {
 
-// History::steps needs to hold only this number of the most recent steps.
+// The number of most recent steps that the caller needs to keep in History::steps.
 inline constexpr int kRecentSteps = 32;
 
 // Callers should call Policy::Decide whenever the heads' sparsity changes, and also at least once
 // in this number of steps, because a rank can slow down at any time.
 inline constexpr int kReplanEverySteps = 8;
 
-// The amount of work that every head of the model will have in the next training step.
+// Describes how sparse every attention head will be in the next training step.
 struct HeadLoads {
   bool sparse = false;  // Whether the next step runs sparse attention.
   std::vector<BlockLoad> blocks;
-  // The fraction of the clips in each band (range) of diffusion noise levels. It may be empty.
+  // The fraction of the clips in each band (range) of diffusion noise levels, or an empty list.
   std::vector<double> band_shares;
 };
 
@@ -37,27 +37,27 @@ struct Change {
   // Each rank's measured time divided by the fastest rank's time for the same work.
   std::vector<double> slowdowns;
   double predicted_gain = 0;  // The fraction of attention's time that the change should save.
-  // If this change reverted an earlier one that had made steps slower, this field holds the earlier
-  // change's `predicted_gain`. Otherwise it is absent.
+  // Present only if this change reverted an earlier change that had made steps slower. The value is
+  // the earlier change's `predicted_gain`.
   std::optional<double> reverted_gain;
-  // The caller stores the result of MeasureChange here, once enough steps have run to give one.
+  // The step times before and after this change. The caller stores MeasureChange's result here.
   std::optional<MeasuredChange> measured;
 };
 
 struct History {
   int64_t step = 0;  // The last step that has ended.
-  // The current layout, and the `layout_version` of the steps that ran under it.
+  // The current layout, and its version number (see StepRecord::layout_version).
   Layout layout;
   int64_t version = 0;
   // The change that led to the current layout, or nothing if the layout has never changed.
   std::optional<Change> change;
-  // The layout before `change`. If this is absent, the policy cannot revert the change.
+  // The layout before `change`. If `previous` is absent, the policy cannot revert the change.
   std::optional<Layout> previous;
   std::vector<StepRecord> steps;  // The most recent steps, oldest first.
 };
 
 struct Decision {
-  // If this is absent, the caller keeps its layout. Otherwise it switches to `proposal.layout`.
+  // The caller switches to `proposal.layout` if `change` is present, and otherwise does nothing.
   std::optional<Change> change;
   Proposal proposal;
   std::string reason;  // Explains the decision to the user.
@@ -69,9 +69,9 @@ class Policy {
   Policy(const AttentionShape& shape, const Costs& costs, const Links& links,
          std::vector<int> nodes);
 
-  // Reverts the last change if it made steps slower. Otherwise proposes the best layout for the
-  // heads' loads and the ranks' measured speeds. The current layout stays if the last change is too
-  // recent, or if the predicted saving in time is too small.
+  // Reverts the last change of layout if that change made steps slower. Otherwise proposes the best
+  // layout for the heads' sparsity and the ranks' measured speeds. The current layout stays if the
+  // last change is too recent, or if the predicted saving in time is too small.
   Decision Decide(const HeadLoads& heads, const History& history) const;
 
   // Returns the cost model that Decide uses. Change::slowdowns explains `slowdowns`.

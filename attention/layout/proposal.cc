@@ -20,7 +20,7 @@ bool HasBands(const CostModel& model, const BlockLoad& block) {
          });
 }
 
-// Averages each head's density over the noise levels, because one layout must serve all of them.
+// Averages each head's density over the diffusion noise levels, since one layout serves all levels.
 BlockLoad MeanOverBands(const CostModel& model, BlockLoad block) {
   if (!HasBands(model, block)) return block;
   const std::vector<double>& shares = model.workload().band_shares;

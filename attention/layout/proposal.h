@@ -15,9 +15,9 @@ struct ModelCost {
   explicit ModelCost(const std::vector<BlockCost>& blocks);
 
   std::vector<double> rank_seconds;  // Each rank's compute time.
-  double seconds = 0;                // Compute, plus the transfers that do not overlap it.
-  // The slowest rank's compute time divided by the mean rank's. Ranks wait for each other after
-  // every block, so the numerator is the sum of each block's slowest time.
+  double seconds = 0;                // Compute time plus non-overlapped transfer time.
+  // The slowest rank's compute time divided by the mean over the ranks. Ranks wait for each other
+  // after every block, so the numerator adds up the slowest rank's time in each block.
   double imbalance = 1;
 };
 
@@ -42,7 +42,7 @@ std::vector<BlockCost> PredictLayout(const CostModel& model, const std::vector<B
                                      const Layout& layout);
 
 // Proposes the fastest layout found for each block. A block keeps its current layout unless the new
-// one is at least 1% faster.
+// layout is at least 1% faster and exceeds the memory limit by no more than the current layout.
 Proposal Propose(const CostModel& model, const std::vector<BlockLoad>& loads,
                  const Layout& current);
 

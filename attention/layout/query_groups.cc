@@ -16,8 +16,8 @@ QueryGroups::QueryGroups(mask::Mask video, int64_t global_tokens, int64_t group_
   std::span<const TokenRange> seen_before;
   for (const mask::Segment& segment : video_.segments()) {
     next.pairs_per_query = static_cast<double>(segment.VisibleKeys());
-    // Without an attention mask this is exactly 1, so that equal fractions of the work have the
-    // same boundaries as the ranks' own tokens (see ShardTokens in layout.h).
+    // Without an attention mask `work_per_group` is exactly 1, so that an even split of the work
+    // gives each rank the tokens that it holds outside attention (see ShardTokens in layout.h).
     next.work_per_group = next.pairs_per_query / static_cast<double>(video_.tokens());
     for (const TokenRange& keys : segment.visible) {
       next.new_keys += keys.size() - CountTokens(seen_before, keys);

@@ -6,8 +6,8 @@
 // attention/mask/mask.h). No group spans two segments, so a segment's last group may be short.
 // Global tokens, such as text, follow the video and are grouped as part of its last segment.
 //
-// A group's work is proportional to the number of video keys that it sees. So equal fractions take
-// about equal times under any mask, and one layout suits sequences of all sizes and masks.
+// A group's work is proportional to the number of video keys that its queries see. So equal
+// fractions of the work take about equal times, and one layout suits all sequence sizes and masks.
 
 #pragma once
 
@@ -33,10 +33,10 @@ struct GroupRange {
 struct RangeWork {
   double queries = 0;  // The number of queries that are video tokens.
   double global_queries = 0;
-  double pairs = 0;  // The number of pairs of a video query and a video key that it sees.
-  // The number of video keys that any of the video queries sees. Teacher forcing puts a clean and a
-  // noisy copy of a clip in the sequence. If the range has queries of both copies, and the mask
-  // also has a sliding window or packed clips, this may count a key twice.
+  double pairs = 0;  // The number of (video query, video key) pairs that the mask allows.
+  // The number of video keys that any video query in the range sees. A key may be counted twice if
+  // the mask has a sliding window or packed clips, and the range has queries from both the clean
+  // and the noisy copy of a clip (teacher forcing puts both copies in the sequence).
   double keys = 0;
 };
 
@@ -45,7 +45,7 @@ class QueryGroups {
   QueryGroups(mask::Mask video, int64_t global_tokens, int64_t group_size);
 
   const mask::Mask& video() const { return video_; }
-  int64_t tokens() const { return tokens_; }  // This includes the global tokens.
+  int64_t tokens() const { return tokens_; }  // Video tokens plus global tokens.
   int64_t count() const { return starts_.back().group; }
   GroupRange all() const { return {0, count()}; }
 
@@ -60,15 +60,15 @@ class QueryGroups {
   TokenRange Tokens(GroupRange range) const { return {TokenAt(range.begin), TokenAt(range.end)}; }
   // Returns the number of groups that start before `token`.
   int64_t GroupsBefore(int64_t token) const;
-  // Extends `range` to the boundaries of the cells that it touches, leaving global tokens alone. A
-  // cell is a range of up to 8,192 tokens of one segment. To group similar queries together, DSV
-  // sorts the tokens within each cell, so a rank that computes any of them needs the whole cell.
+  // Extends `range` to whole cells. A bound that lies in the global tokens is unchanged. A cell is
+  // a range of up to 8,192 tokens of one segment. To group similar queries, DSV sorts the tokens
+  // within each cell, so a rank that computes any query of a cell needs the whole cell.
   TokenRange WholeCells(TokenRange range) const;
 
-  // The layout search calls this very often, so it uses prefix sums instead of a loop.
+  // Takes logarithmic time, by using prefix sums, because the layout search calls it very often.
   RangeWork WorkOf(GroupRange range) const;
-  // Returns the keys that any of `queries` sees, as ascending ranges that do not touch. Every query
-  // sees the global keys. Global queries see the video's keys only if the mask hides nothing.
+  // Returns the keys that any of `queries` sees, as sorted, merged ranges. Every query sees the
+  // global tokens' keys. Global tokens' queries see the video's keys only if the mask hides no key.
   std::vector<TokenRange> VisibleFrom(std::span<const TokenRange> queries) const;
 
  private:

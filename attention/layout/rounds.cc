@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kNone = -1;
 
-// A set of heads that a rank could run in one kernel call. `next` indexes the rank's next Call.
+// Heads that a rank could run in one kernel call. `next` is the index of the rank's next Call.
 struct Call {
   GroupRange queries;
   bool dense = false;
@@ -35,7 +35,7 @@ std::vector<int> RoundsOf(const CostModel& model, const BlockLoad& block,
   calls.reserve(items.size());  // The loop below holds pointers into `calls`.
   std::vector<int> first_call(model.ranks(), kNone);
   std::vector<int> call_of(items.size(), kNone);
-  // Until the last loop, this holds each item's index within its Call.
+  // Until the last loop, `rounds` holds each item's index within the item's Call.
   std::vector<int> rounds(items.size());
   for (const int head : densest_first) {
     for (const WorkItem& item : std::ranges::equal_range(items, head, {}, &WorkItem::head)) {

@@ -11,10 +11,10 @@
 
 namespace dsv::layout {
 
-// An item is a range of one head's queries that one rank computes. Returns each item's round,
-// counted from 0. An item that covers no queries at this clip size also gets 0. Keep this function
+// Returns the round, counted from 0, of each item (a range of one head's queries that one rank
+// computes). An item that covers no queries at `model`'s clip size gets round 0. Keep this function
 // consistent with MakeSchedule in attention/execution/schedule.h. The two may differ only if a rank
-// has several items that read the same keys, because MakeSchedule regroups those items.
+// has several items that read the same keys, because MakeSchedule regroups such items.
 std::vector<int> RoundsOf(const CostModel& model, const BlockLoad& block, const BlockLayout& items);
 
 // The times that one round takes to send its inputs, and to send its results back.
@@ -28,8 +28,8 @@ struct RoundTransfers {
 // a round once that round's inputs have arrived. Then each round's results are sent back, once all
 // ranks have computed that round.
 //
-// `compute_seconds` is [rounds, ranks], for both passes together, and `share` is this pass's
-// fraction of that time. Set `reversed` for the backward pass, which runs the last round first.
+// `compute_seconds` is [rounds, ranks] and covers forward plus backward. `share` is the simulated
+// pass's fraction of that time. `reversed` runs the last round first, as the backward pass does.
 double PassSeconds(std::span<const RoundTransfers> rounds, std::span<const double> compute_seconds,
                    double share, bool reversed);
 

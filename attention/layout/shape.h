@@ -1,5 +1,5 @@
-// The sizes of the self-attention that one context-parallel group (the ranks that split one clip's
-// tokens) runs. They are used to choose a layout, which assigns heads and queries to those ranks.
+// Describes the sizes of self-attention in one context-parallel group (the ranks that split one
+// clip's tokens). The sizes are used to choose a layout, which assigns heads and queries to ranks.
 
 #pragma once
 
@@ -26,7 +26,7 @@ struct AttentionShape {
   // The attention mask of a typical sequence, which must cover exactly `tokens` tokens. If the mask
   // is absent, every query sees every key.
   std::optional<mask::Mask> video_mask;
-  // The number of tokens, such as text, that follow the video's. Every query attends to them.
+  // The number of non-video tokens, such as text, after the video. Every query attends to them.
   int64_t global_tokens = 0;
   // The number of clips in one micro-batch.
   int clips = 1;
@@ -35,16 +35,16 @@ struct AttentionShape {
   // Whether queries are grouped by similarity, by sorting them within each cell (a range of up to
   // 8,192 tokens). A rank that computes part of a sparse head must then receive whole cells.
   bool groups_by_content = false;
-  // The number of channels that a rank must fetch for each key in order to choose among the keys.
+  // The number of channels of each key that a rank must fetch to select the keys for its queries.
   int selection_channels = 0;
   // Whether a rank can choose its keys first and then fetch only the chosen ones. That is not
   // possible under grouped-query attention, or if choosing needs every channel of every key.
   bool may_fetch_selectively = true;
-  // The most bytes of exchanged queries, keys, values and outputs that a rank may keep from one
-  // block's forward pass, so that the backward pass need not fetch them again.
+  // The limit, in bytes, on the exchanged queries, keys, values and outputs that a rank keeps from
+  // one block's forward pass so that the backward pass need not fetch them again.
   double kept_row_bytes = 0;
-  // The most bytes by which a layout may raise any rank's memory on the largest clip, compared with
-  // UlyssesLayout (see layout.h).
+  // The limit on how many more bytes any rank may use under a layout than under UlyssesLayout (see
+  // layout.h), on the largest clip.
   double spare_bytes = std::numeric_limits<double>::infinity();
 
   int64_t all_tokens() const { return tokens + global_tokens; }

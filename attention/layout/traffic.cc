@@ -34,8 +34,8 @@ HopTraffic::HopTraffic(const Shards& shards, Kind kind, int rounds)
       ends_(rounds * count_) {}
 
 void HopTraffic::AddFetch(int round, int receiver, TokenRange range, double weight) {
-  // Owning ranks are assigned to relay ranks round-robin. So a range that spans at least this
-  // number of owning ranks is counted as loading all relay ranks equally.
+  // The ranks that own tokens are assigned to relay ranks round-robin. So a range that spans at
+  // least this number of owners is assumed to put equal traffic on all of a node's relay ranks.
   constexpr int kManyHolders = 8;
   const NodeMap& nodes = shards_.nodes;
   const double per_token = weight / shards_.tokens;

@@ -1,8 +1,9 @@
 // Adds up the data that one exchange between ranks moves, and finds the load on the busiest link.
 //
-// A row is one token's vector in one head. It travels from the rank that owns the token to the rank
-// that computes with it. That takes one hop (transfer), or two if a relay rank on the receiving
-// node forwards the row (see NodeMap::relays). An amount of 1 is one head's rows for all tokens.
+// A row is one token's vector in one head. A row travels from the rank that holds the token outside
+// attention (the owner) to the rank that computes with the row. The trip is one hop (transfer), or
+// two if a relay rank on the receiving node forwards the row (see NodeMap::relays). Amounts of
+// traffic are in units of one head's rows for all tokens.
 
 #pragma once
 
@@ -22,13 +23,12 @@ struct Shards {
   NodeMap nodes;
   int64_t tokens;
   std::vector<int64_t> begin;  // Each rank's first token, followed by the number of tokens.
-  // Consecutive ranks on one node form a run. `run_begin` has each run's first token, followed by
-  // the number of tokens, and `run_node` has each run's node.
+  // Consecutive ranks on one node form a run. `run_begin` lists each run's first token and ends
+  // with `tokens`. `run_node` lists each run's node.
   std::vector<int64_t> run_begin;
   std::vector<int> run_node;
   std::vector<double> node_share;  // The fraction of the tokens that each node owns.
-  // The fraction of the tokens whose rows each rank can send in the last hop: the tokens that the
-  // rank owns, plus the tokens that it forwards as a relay.
+  // For each rank, the fraction of the tokens that the rank either owns or forwards as a relay.
   std::vector<double> supply;
 };
 
@@ -37,7 +37,7 @@ struct HopLoad {
   double total = 0;
 };
 
-// Counts the traffic of one hop, separately for each round of attention (see rounds.h).
+// Counts the traffic of one hop, separately for each round (one exchange and one kernel call).
 class HopTraffic {
  public:
   enum class Kind {
@@ -48,16 +48,16 @@ class HopTraffic {
   // `shards` must outlive this object.
   HopTraffic(const Shards& shards, Kind kind, int rounds);
 
-  // Records that `receiver` fetches the rows of `range`, with their size multiplied by `weight`.
-  // `receiver` is a rank for kToTasks, and a node for kAcross.
+  // Records that `receiver` fetches the rows of the tokens in `range`. The amount is multiplied by
+  // `weight`. `receiver` is a rank for kToTasks, and a node for kAcross.
   void AddFetch(int round, int receiver, TokenRange range, double weight = 1);
 
   HopLoad Load(int round) const;
 
  private:
-  // The traffic of one rank or node. `even` is the amount that it fetches evenly from all owners,
-  // which is counted separately to avoid a loop over every pair of ranks. `in` and `out` are the
-  // other amounts that it receives and sends.
+  // The traffic of one rank or node. `even` is the amount fetched evenly from all owners, which is
+  // counted separately to avoid a loop over every pair of ranks. `in` and `out` are the remaining
+  // amounts received and sent.
   struct End {
     double even = 0;
     double in = 0;

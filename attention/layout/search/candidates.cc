@@ -6,11 +6,11 @@
 namespace dsv::layout {
 namespace {
 
-// A layout replaces the best one only if its time is below this fraction of the best time, so that
-// rounding errors do not decide between equally fast layouts.
+// A new layout replaces the best layout only if the new time is below this fraction of the best
+// time, so that rounding errors do not decide between equally fast layouts.
 constexpr double kTie = 1 - 1e-12;
 // The penalty for uneven compute is kIdleWeight times the mean time that a rank waits for the
-// slowest rank. It is capped at the fraction kMostPenalty of the layout's time.
+// slowest rank, but at most the fraction kMostPenalty of the layout's time.
 constexpr double kIdleWeight = 2;
 constexpr double kMostPenalty = 0.05;
 

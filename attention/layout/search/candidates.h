@@ -18,7 +18,7 @@ struct BlockPlan {
   std::string description;
 };
 
-// The bytes by which a layout exceeds the memory limit, then its time in seconds. Lower is better.
+// A layout's bytes above the memory limit, then the layout's time in seconds. Lower is better.
 using Score = std::pair<double, double>;
 
 // Keeps the layout with the lowest score, or the earlier layout in a tie. `model` and `block` must
@@ -33,14 +33,14 @@ class Candidates {
   // Returns false if a layout that takes at least `seconds` cannot beat the best layout so far.
   bool CouldBeBest(double seconds) const;
 
-  // Scores the layout `items` twice: once with ranks fetching every key, and once with ranks
-  // fetching only their selected keys wherever that sends fewer bytes. Keeps either version if it
-  // is the best so far, and returns the lower of the two scores.
+  // Scores two versions of the layout `items`. In one, ranks fetch every key. In the other, ranks
+  // fetch only the keys that sparse attention selects, wherever that sends fewer bytes. Keeps a
+  // version that is the best so far, and returns the lower of the two scores.
   Score Add(BlockLayout items, std::string_view description);
 
-  // Adds a penalty for uneven compute times to all later scores. The layout will also run on longer
-  // clips than the modelled one, where balanced compute matters more than transfers. Layouts that
-  // are slower than the current best are still rejected, so Add must already have been called.
+  // Makes later scores penalize uneven compute times across ranks, because on clips longer than the
+  // modelled clip, balanced compute matters more than transfers. Layouts slower than the best
+  // layout at the time of this call are still rejected. Add must already have been called.
   void PreferBalance() { slowest_allowed_ = {best_->cost.excess_bytes, best_->cost.seconds()}; }
 
   // Add must have been called at least once.

@@ -11,7 +11,7 @@
 namespace dsv::layout {
 namespace {
 
-// Rebalancing one piece can unbalance others in its bins, so rebalancing makes this many passes.
+// The number of rebalancing passes. One is too few, since balancing a piece can unbalance others.
 constexpr int kSweeps = 3;
 
 }  // namespace
@@ -46,7 +46,7 @@ double Packer::Weight(int head, GroupRange groups) const {
   return model_.RangeSeconds(block_[head], groups) + fetch_seconds_ * (1 + queries);
 }
 
-// Returns how many query groups, counted from the piece's start, fit within the weight `room`.
+// Returns the largest number of the piece's leading query groups whose weight is at most `room`.
 // Weight is almost linear in the number of groups, so interpolation search is quick.
 int64_t Packer::GroupsThatFit(const WeightedPiece& piece, double room) const {
   if (room <= 0) return 0;
@@ -71,8 +71,8 @@ bool Packer::Fill(int cap, double deadline, std::vector<Piece>& assigned) const 
   std::vector<WeightedPiece> left = pieces_;
   for (int bin = 0; bin < bins() && !left.empty(); ++bin) {
     double room = deadline / slowdowns_[bin] - placed_[bin];
-    // `left` is sorted by weight. The bin takes the first window of `count` adjacent pieces that is
-    // heavy enough to fill it, or else the last window. Only the last piece taken may be split.
+    // `left` is sorted by weight. The bin gets the first window of `count` adjacent pieces whose
+    // weight fills the bin, or else the last window. Only the bin's last piece may be split.
     const int count = std::min<int>(cap, left.size());
     auto next = left.begin();
     double weight = 0;
@@ -106,7 +106,6 @@ Caps Packer::UsefulCaps() const {
 }
 
 std::vector<Piece> Packer::FillInTurn(int cap) const {
-  // The binary search stops when it has found the finishing time to this relative precision.
   constexpr double kPrecision = 1e-3;
   std::vector<Piece> tried;
   std::vector<Piece> best;
@@ -117,7 +116,7 @@ std::vector<Piece> Packer::FillInTurn(int cap) const {
     return true;
   };
   double missed = even_deadline_;
-  // The small margin keeps a rounding error from leaving work over when the work divides exactly.
+  // The margin of 1e-9 keeps rounding errors from leaving work over when the work divides exactly.
   double met = missed * (1 + 1e-9);
   for (double slack = 1.0 / 64; !meets(met); slack *= 2)
     missed = std::exchange(met, met * (1 + slack));
@@ -128,8 +127,8 @@ std::vector<Piece> Packer::FillInTurn(int cap) const {
   return best;
 }
 
-// MoveSplitPoints can shift work only among the bins that share a piece. So SwapBins runs first,
-// and swaps bins between the split pieces until each piece's bins have roughly enough room for it.
+// Swaps bins between the split pieces until each piece's bins have roughly enough spare time for
+// the piece. MoveSplitPoints needs this because it shifts work only among bins that share a piece.
 void Packer::SwapBins(std::span<Split> splits) const {
   std::vector<double> room(bins());
   std::vector<int> sharers(bins());
@@ -162,8 +161,8 @@ void Packer::SwapBins(std::span<Split> splits) const {
   }
 }
 
-// `parts` are the parts of one piece, in order. This moves the split points so that the parts' bins
-// finish together, and updates `loads`. A part becomes empty if its bin is full without it.
+// Moves the split points between `parts` (one piece's parts, in order) so that the parts' bins
+// finish together. Updates `loads`, each bin's total weight. A part in a full bin becomes empty.
 void Packer::MoveSplitPoints(std::span<Piece> parts, std::vector<double>& loads) const {
   double weight_left = 0;
   double speed_left = 0;
@@ -261,8 +260,8 @@ std::vector<Piece> Packer::Assign(std::vector<Split> splits, int cap, bool whole
   if (std::ranges::count_if(splits, can_swap) > 1) SwapBins(splits);
   loads = placed_;
   for (Split& split : splits) {
-    // Lower-numbered bins own earlier tokens, so giving them the earlier parts lets more queries
-    // stay on the bin that owns them.
+    // Outside attention, lower-numbered bins (ranks or nodes) hold earlier tokens. Giving those
+    // bins the earlier parts means that fewer queries must be sent to another bin.
     std::ranges::sort(split.parts | std::views::transform(&Piece::bin));
     for (const Piece& part : split.parts) loads[part.bin] += Weight(part.head, part.groups);
   }

@@ -21,25 +21,25 @@ struct Piece {
   bool operator==(const Piece&) const = default;
 };
 
-// A cap is the most pieces that one bin may take. More pieces cost time: a bin fetches the keys and
-// values of every head that it has a piece of, and the bin with the most pieces sets the number of
-// rounds of transfers (see ../rounds.h). With P pieces and N equally fast bins, `least` is ceil(P /
-// N), the lowest cap that fits all pieces. `most` is ceil((P + N - 1) / N), which allows enough
-// splits to divide the work evenly.
+// A cap is the limit on the number of pieces in one bin. More pieces cost time: a bin fetches the
+// keys and values of every piece's head, and the bin with the most pieces sets the number of rounds
+// of transfers (see ../rounds.h). With P pieces and N equally fast bins, `least` is ceil(P / N),
+// the lowest cap that fits all pieces. `most` is ceil((P + N - 1) / N), which allows enough splits
+// to divide the work evenly.
 struct Caps {
   int least;
   int most;
 };
 
 // Each packing method below is a different heuristic for assigning the constructor's `pieces` to
-// bins. It returns those pieces, some of them split further, with Piece::bin set.
+// bins. A method may split pieces further, and returns all the pieces with Piece::bin set.
 class Packer {
  public:
-  // `fetch_seconds` is the time to fetch all of one head's keys, or all of its queries. A piece's
-  // weight is its cost in seconds. It needs all the keys but only a fraction f of the queries, so
-  // the weight is its compute time plus (1 + f) * `fetch_seconds`. A bin's time is the total weight
-  // of its pieces multiplied by its entry in `slowdowns`. `placed` lists pieces that are already in
-  // bins and stay there. `model`, `block` and `slowdowns` must outlive the packer.
+  // `fetch_seconds` is the time to fetch all of one head's keys, or all of its queries. A piece
+  // with a fraction f of a head's queries needs those queries and all the head's keys. So the
+  // piece's weight (cost in seconds) is its compute time plus (1 + f) * `fetch_seconds`. A bin's
+  // time is the total weight of its pieces multiplied by its entry in `slowdowns`. `placed` lists
+  // pieces whose bins are already fixed. `model`, `block` and `slowdowns` must outlive the packer.
   Packer(const CostModel& model, const BlockLoad& block, std::span<const Piece> pieces,
          std::span<const double> slowdowns, double fetch_seconds,
          std::span<const Piece> placed = {});
@@ -47,7 +47,7 @@ class Packer {
   Caps UsefulCaps() const;
 
   // Fills one bin after another up to a common finishing time, and binary-searches for the earliest
-  // time at which all the work fits. Each bin takes at most `cap` pieces and splits at most one.
+  // time at which all the work fits. A bin gets at most `cap` pieces, of which at most one is cut.
   std::vector<Piece> FillInTurn(int cap) const;
 
   // Splits the heaviest pieces into equal parts until there are `cap` parts for each bin. Assigns
@@ -58,12 +58,12 @@ class Packer {
   // Assigns each piece, heaviest first and unsplit, to the bin that would finish soonest.
   std::vector<Piece> AssignWhole() const { return SplitAndAssign(0, /*whole_first=*/true); }
 
-  // Starts from AssignWhole, and then moves part of a piece from the busiest bin to the least busy
-  // one, for as long as that helps. This needs few splits if whole pieces are nearly balanced.
+  // Starts from AssignWhole, then repeatedly moves part of a piece from the busiest bin to the
+  // least busy bin, until a move saves under 1% of the busiest bin's time.
   std::vector<Piece> AssignAndTrim() const;
 
   // Assigns the lighter pieces whole, and splits the heaviest pieces over all bins. Every bin then
-  // starts with a long computation, during which the inputs of its lighter pieces arrive.
+  // starts with a long computation, which overlaps the transfers for the bin's lighter pieces.
   std::vector<Piece> SpreadHeaviest() const;
 
  private:

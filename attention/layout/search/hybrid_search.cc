@@ -9,11 +9,11 @@
 namespace dsv::layout {
 namespace {
 
-// The search tries every assignment of heads to columns if assignments * heads * ranks is at most
-// this limit. Such a search takes about a millisecond.
+// The search tries every assignment of heads to columns if (number of assignments) * heads * ranks
+// is at most this limit. Trying every assignment then takes about a millisecond.
 constexpr double kExhaustiveLimit = 1e5;
-// With more ranks than this, running the cost model on every grid takes too long. A rough estimate
-// then picks the best kShortlisted layouts for the cost model.
+// With more ranks than this, running the cost model on every grid takes too long. The cost model
+// then scores only the kShortlisted layouts that a rough estimate ranks best.
 constexpr int kMostRanksForEveryGrid = 16;
 constexpr size_t kShortlisted = 2;
 
@@ -62,8 +62,8 @@ class ColumnPacker {
     column_of_[head] = column;
   }
 
-  // Moves one head out of the slowest column, or swaps it with a head of another column, choosing
-  // the change that shortens the time most. Returns false if no change helps.
+  // Makes the move or swap of one head of the slowest column that shortens that column's time most
+  // without making another column as slow. Returns false if no move or swap helps.
   bool RelieveSlowest() {
     int slowest = 0;
     for (int column = 1; column < columns(); ++column) {
@@ -154,7 +154,7 @@ class GridSearch {
       }
     }
     // A rank fetches only the keys that the attention mask lets its queries see. When several query
-    // heads share a key head, it fetches those keys once for all of them.
+    // heads share a key head, the rank fetches that key head only once.
     const TokenRange queries = model.groups().Tokens(widest_range_);
     const double fetched =
         static_cast<double>(CountTokens(model.groups().VisibleFrom({&queries, 1}))) /
@@ -164,8 +164,8 @@ class GridSearch {
     }
   }
 
-  // Extends `assignments` by up to two ways of assigning heads to columns: one that balances
-  // compute time, and one that balances compute and transfer time together.
+  // Appends up to two assignments of heads to columns. The first balances the columns' compute
+  // time, and the second balances compute time plus transfer time.
   void AppendAssignments(std::vector<Assignment>& assignments) const {
     const auto add = [&](const std::vector<int>& column_of) {
       const Times times = TimesOf(column_of);
@@ -203,16 +203,16 @@ class GridSearch {
     double keys = 0;
     double queries = 0;  // A rough time for sending queries between nodes.
 
-    // Returns a lower bound on the time of any layout that includes this assignment. With an
-    // attention mask it is only an estimate, because ranks then differ in how many of their visible
-    // keys they already own.
+    // Returns a lower bound on the time of any layout that puts the counted heads in the same
+    // columns. With an attention mask the bound is approximate, because ranks then differ in how
+    // many of the keys that they need are already local.
     double least() const { return std::max(compute, keys); }
   };
 
   // Returns the node whose traffic TimesOf counts. The other nodes are assumed to be similar.
   int node() const { return candidates_.model().nodes().NodeOf(grid_.RankAt(widest_row_, 0)); }
 
-  // Estimates the times of the heads assigned so far. `column_of` gives each such head's column.
+  // Estimates compute and transfer times for the first heads, whose columns `column_of` lists.
   Times TimesOf(const std::vector<int>& column_of) const {
     std::vector<double> compute(grid_.columns);
     std::vector<double> traffic(grid_.columns);
@@ -301,7 +301,7 @@ void SearchHybrids(Candidates& candidates) {
     if (!candidates.CouldBeBest(each.least_seconds)) continue;
     candidates.Add(HybridLayout(each.grid, each.column_of), Describe(each.grid));
   }
-  // Training starts with UlyssesLayout. Adding it keeps the result from being any slower.
+  // Training starts with UlyssesLayout, so the search must never return a slower layout.
   candidates.Add(UlyssesLayout(static_cast<int>(candidates.block().size()), ranks), "whole heads");
   if (!few) return;
   for (const Grid& grid : grids) GridSearch(grid, candidates).AddAllIfFew();

@@ -26,8 +26,8 @@ struct Grid {
 BlockLayout HybridLayout(const Grid& grid, const std::vector<int>& column_of_head);
 
 // Adds layouts for every shape of grid to `candidates`, or only for the most promising shapes if
-// there are many ranks. Heads are assigned to columns greedily, and then moved or swapped to
-// improve the balance. If there are few possible assignments, all of them are tried.
+// there are over 16 ranks. Heads are assigned to columns greedily, and then moved or swapped to
+// improve the balance. If there are few possible assignments, every assignment is tried.
 void SearchHybrids(Candidates& candidates);
 
 }  // namespace dsv::layout

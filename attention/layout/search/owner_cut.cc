@@ -15,8 +15,8 @@ std::vector<int> HeadsThatSendLessWithLocalQueries(const CostModel& model, const
   const auto traffic = [&](int head) { return model.SelectiveTraffic(block[head], 1.0 / nodes); };
   std::vector<int> heads;
   for (int head = 0; head < std::ssize(block); ++head) {
-    // `traffic` is in units of all of a head's keys. If the head is split, each node fetches
-    // `traffic(head)`. If it is not, one node fetches all keys and all queries, or 2 units.
+    // `traffic` is in units of all of a head's keys. For a split head, each node fetches
+    // `traffic(head)`. For an unsplit head, one node fetches all keys and all queries, or 2 units.
     if (nodes * traffic(head) < 2) heads.push_back(head);
   }
   std::ranges::stable_sort(heads, {}, traffic);
@@ -27,8 +27,9 @@ std::vector<Piece> CutByOwner(const CostModel& model, const BlockLoad& block,
                               std::span<const int> heads) {
   const int nodes = model.nodes().nodes();
   const QueryGroups& groups = model.groups();
-  // If a split fell inside a cell (see QueryGroups::WholeCells), both nodes would need all of that
-  // cell's queries. So each split moves to whichever edge of the cell balances the nodes better.
+  // A cell is a range of tokens that are sorted together (see QueryGroups::WholeCells). A split
+  // inside a cell would make two nodes fetch all the cell's queries, so each split moves to
+  // whichever edge of the cell balances the nodes' compute better.
   const bool by_cells =
       model.shape().groups_by_content && kernels::kCell * nodes <= groups.tokens();
   // The compute time that each node took over from the next node as splits moved to cell edges.

@@ -1,6 +1,6 @@
-// Outside attention, each node's ranks own a range of a clip's tokens. These functions split a very
-// sparse head so that each node computes the queries that it owns. Only the few keys that those
-// queries select then travel between nodes.
+// Outside attention, each node (machine) holds, or "owns", a range of a clip's tokens. These
+// functions split a very sparse attention head so that each node computes the queries that the node
+// owns. Only the few keys that sparse attention selects then travel between nodes.
 
 #pragma once
 

@@ -14,16 +14,16 @@
 namespace dsv::layout {
 namespace {
 
-// The number of assignments of heads to nodes, best first, that get a full search within each node.
+// Only this number of the best assignments of heads to nodes get a full search within each node.
 constexpr int kSearchedAssignments = 2;
-// The cost model's running time grows with the number of ranks. With more ranks than this, a rough
-// estimate discards most assignments of heads to nodes, and the search within nodes is shortened.
+// With more ranks than this, the cost model is slow to evaluate, so a rough estimate discards most
+// assignments of heads to nodes, and the search within nodes is shortened.
 constexpr int kMostRanksForFullSearch = 64;
 // The search also tries giving each rank up to this many more pieces (parts of heads) than balance
 // requires. Smaller pieces let more of the transfers overlap compute.
 constexpr int kExtraPieces = 2;
-// Very sparse heads may be split so that each node computes its own queries (see owner_cut.h). The
-// search varies how many heads it splits that way, and tries at most this many counts.
+// Very sparse heads may be split so that each node computes the queries of its tokens (see
+// owner_cut.h). The search tries at most this many values for the number of heads split that way.
 constexpr int kLocalHeadCounts = 4;
 
 // A team is a set of ranks among which work is balanced. Each node is a team if data between nodes
@@ -85,7 +85,6 @@ class SplitSearch {
   }
 
  private:
-  // Returns the ways of assigning the heads to nodes that are worth trying.
   std::vector<std::vector<Piece>> NodeAssignments(const std::vector<Piece>& heads) const {
     const BlockLoad& block = candidates_.block();
     std::vector<double> slowdowns;
@@ -110,8 +109,8 @@ class SplitSearch {
         assignments.push_back(std::move(assignment));
     }
 
-    // Also try letting each node compute its own queries of the sparsest heads. Under a causal mask
-    // that gives the nodes unequal work, so the other heads are assigned to even it out.
+    // Also try splitting the sparsest heads so that each node computes the queries of its tokens. A
+    // causal mask then gives the nodes unequal work, so the other heads go to the less busy nodes.
     const std::vector<int> light = HeadsThatSendLessWithLocalQueries(model_, block);
     const int64_t stride = kernels::CeilDiv(std::ssize(light), kLocalHeadCounts);
     for (int64_t count = std::ssize(light); count > 0; count -= stride) {
@@ -161,7 +160,6 @@ class SplitSearch {
     return {std::move(packers), highest};
   }
 
-  // Tries each of Packer's methods for dividing a team's work among its ranks.
   void SearchWithinTeams(const std::vector<Piece>& by_team, double fetch_seconds) {
     const auto [packers, caps] = PackersOfTeams(by_team, fetch_seconds);
     for (int cap = caps.least; cap <= caps.most; ++cap) Add(packers, &Packer::FillInTurn, cap);
@@ -177,7 +175,6 @@ class SplitSearch {
     Add(packers, &Packer::AssignAndTrim);
   }
 
-  // Calls the method `pack` on every team's Packer, and adds the resulting layout as a candidate.
   Score Add(const std::vector<Packer>& packers, auto pack, auto... arguments) {
     const QueryGroups& groups = model_.groups();
     BlockLayout items;
