@@ -25,9 +25,9 @@ namespace {
 constexpr size_t kAllPools = 0;
 
 c10::Device OpenCpu() {
-  // Softmax produces denormal numbers, which make CPU arithmetic many times slower.
+  // Flush denormal numbers to zero. Softmax produces them, and they make a CPU many times slower.
   at::globalContext().setFlushDenormal(true);
-  // Stop malloc from returning freed memory to the OS, which would cause page faults in every step.
+  // Make malloc keep freed memory. Returning it to the OS would cause page faults in every step.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 1 << 30);
   return at::kCPU;

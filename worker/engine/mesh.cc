@@ -14,7 +14,7 @@ namespace dsv::trainer {
 namespace {
 
 // NCCL picks an algorithm by message size, and allocates that algorithm's buffers on first use. To
-// force all those allocations, this runs each collective at sizes from a few bytes to megabytes.
+// trigger every allocation, this function runs each collective at sizes from bytes to megabytes.
 void UseCollectives(const attention::ProcessGroup& group, at::Device device, bool all_to_all) {
   if (group.size() == 1) return;
   for (int64_t elements = 2; elements <= 1 << 23; elements *= 4) {
@@ -29,13 +29,13 @@ void UseCollectives(const attention::ProcessGroup& group, at::Device device, boo
     const at::Tensor received = at::empty_like(whole);
     group.AllToAll(received, whole, one_each, one_each).Wait();
   }
-  // Finish before the next group starts. NCCL can deadlock if one communicator sets up its
-  // connections while another's kernel is waiting for a peer.
+  // Wait for this group's collectives before using the next group. NCCL can deadlock if one
+  // communicator sets up connections while another communicator's kernel is waiting for a peer.
   at::accelerator::synchronizeDevice(device.index());
 }
 
-// Makes NCCL allocate its buffers now, and returns their size. Otherwise NCCL would allocate them
-// during the first step, when tensors may already fill the GPU.
+// Makes NCCL allocate its buffers now, and returns their size in bytes per rank. Otherwise NCCL
+// would allocate them during the first training step, when tensors may already fill the GPU.
 double WarmUpNccl(const Mesh& mesh) {
   const auto free_bytes = [&] {
     mesh.job.Barrier();
@@ -67,7 +67,7 @@ void Mesh::Join(const RendezvousOptions& options, std::vector<int> rank_nodes) {
   const at::Tensor all = at::empty({job.size(), own.numel()}, own.options());
   job.AllGather(all, own).Wait();
   ranks_on_device = (all == own).all(1).sum().item<int>();
-  // This creates the CUDA context, so that it is not counted as NCCL's memory later.
+  // Create the CUDA context now, so that WarmUpNccl does not count the context's memory as NCCL's.
   FreeBytes(device);
 }
 

@@ -1,6 +1,6 @@
-// The device mesh: the process groups that this rank belongs to, one for each kind of parallelism.
-// A rank is one training process. Each group has its own communicator, so that one group's
-// transfers never queue behind another's.
+// The device mesh: the process groups that this rank (training process) belongs to, one for each
+// kind of parallelism. Each group has a separate communicator, so that one group's transfers never
+// queue behind another group's. FSDP stands for fully sharded data parallelism.
 
 #pragma once
 
@@ -21,17 +21,16 @@ struct Mesh {
   // Creates `job`, the group of all ranks. `rank_nodes` says which node (machine) each rank is on,
   // and may be empty if there is only one node.
   void Join(const RendezvousOptions& options, std::vector<int> rank_nodes);
-  // Creates the other groups, and makes NCCL allocate all the GPU memory that they will need. Every
-  // rank must call it with the same shape.
+  // Creates every process group except `job`, and makes NCCL allocate all the GPU memory that the
+  // groups will need. Every rank must call Divide with the same `shape`.
   void Divide(const MeshShape& shape);
 
-  // Whether FSDP shards one copy of the weights across several data-parallel groups. Those groups
-  // then gather weights from each other, so they must run their passes in lockstep.
+  // Whether FSDP shards one copy of the weights across different `context` groups. Such groups
+  // gather weights from each other, so they must run forward and backward passes in lockstep.
   bool GroupsShareWeights() const { return context.size() % weights.size() != 0; }
   // Returns the node of each rank of `context`.
   std::vector<int> ContextNodes() const;
-  // Returns the number of ranks on each node. If the nodes have different numbers of ranks, it
-  // returns the greatest common divisor of those numbers.
+  // Returns the ranks per node, or the greatest common divisor of those counts if nodes differ.
   int RanksPerNode() const;
 
   at::Device device = at::kCPU;
@@ -41,16 +40,17 @@ struct Mesh {
   std::optional<double> nccl_bytes;
 
   attention::ProcessGroup job;
-  // Context parallelism: the ranks that split the tokens of this rank's clips.
+  // Context parallelism: the ranks that process the same clips, each holding part of the tokens.
   attention::ProcessGroup context;
-  // Tensor parallelism: the ranks of `context` that split the blocks' matrices with this rank.
+  // Tensor parallelism: the ranks of `context` that each hold a different part of the transformer
+  // blocks' weight matrices.
   attention::ProcessGroup tensor;
   // FSDP: the ranks that shard one copy of the weights between them.
   attention::ProcessGroup weights;
   // The ranks of `weights` that hold the same tensor-parallel part of each matrix as this rank.
   // FSDP shards tensor-parallel matrices over this group instead of over `weights`.
   attention::ProcessGroup split_weights;
-  // The ranks that hold the same FSDP shard as this rank. They all-reduce its gradient.
+  // The ranks that hold the same FSDP shard as this rank, and all-reduce that shard's gradient.
   attention::ProcessGroup replicas;
 
   std::shared_ptr<Rendezvous> rendezvous;

@@ -9,8 +9,8 @@
 namespace dsv::trainer {
 namespace {
 
-// Tensors are copied in chunks of this size. The pinned-memory allocator rounds sizes up to a power
-// of two, so allocating whole tensors could waste half of the host memory.
+// Tensors are stored on the host in chunks of at most this size. The pinned-memory allocator rounds
+// sizes up to a power of two, so one allocation per tensor could be almost half wasted.
 constexpr int64_t kPieceBytes = 32 << 20;
 
 // Cuts `tensors` into flat views of at most kPieceBytes. Each tensor must have no gaps in memory.
@@ -67,8 +67,8 @@ void Offloaded::StartCopy(const std::vector<at::Tensor>& to, const std::vector<a
   if (device_.is_cpu()) return copy();
 
   const c10::impl::VirtualGuardImpl streams(device_.type());
-  // NCCL uses high-priority streams. Taking a low-priority one ensures that we never get the same
-  // stream as NCCL, where our copies would delay collectives.
+  // NCCL uses high-priority streams, so a low-priority stream is never shared with NCCL. On a
+  // shared stream, the copies would delay NCCL's collectives.
   const c10::Stream beside = streams.getStreamFromGlobalPool(device_, /*isHighPriority=*/false);
   c10::Event ready(device_.type());
   ready.record(streams.getStream(device_));

@@ -1,5 +1,4 @@
-// Offloads tensors, such as saved activations or frozen weights, to host memory until they are
-// needed.
+// Keeps tensors, such as saved activations or frozen weights, in host memory until they are needed.
 
 #pragma once
 
@@ -12,19 +11,19 @@
 
 namespace dsv::trainer {
 
-// The copies run on a separate CUDA stream, and the CPU never waits for them. Call Release,
-// Prefetch and Take in that order, with the model's compute stream as the current stream. To
-// overlap the copies with compute, run about one transformer block between the constructor and
-// Release, and another between Prefetch and Take.
+// Copies between the GPU and the host run on a separate CUDA stream, and the CPU never waits for
+// them. Call Release, Prefetch and Take in that order, with the model's compute stream as the
+// current stream. To overlap copying with computation, run about one transformer block between the
+// constructor and Release, and another block between Prefetch and Take.
 class Offloaded {
  public:
   // Starts copying the tensors to the host. They must all be on one device.
   explicit Offloaded(std::vector<at::Tensor> tensors);
-  // Frees the device's copy.
+  // Frees the tensors' device memory, leaving only the copy on the host.
   void Release();
 
   // Prefetch starts copying the tensors back to the device, unless they are still there. Take
-  // returns them. The host keeps its copy, so Prefetch and Take may be called again later.
+  // returns the device tensors. The host copy remains, so both methods may be called again later.
   void Prefetch();
   std::vector<at::Tensor> Take();
 

@@ -15,13 +15,14 @@ namespace dsv::trainer {
 namespace {
 
 constexpr double kMiB = 1 << 20;
-// The memory that a CPU rank plans to use for activations. It is small because other processes
-// share the machine's memory.
+// The bytes that a rank on the CPU budgets for activations. The budget is small because other
+// processes share the machine's memory.
 constexpr double kCpuAllowance = 2 * planner::kGiB;
-// Because of fragmentation, the allocator may reserve this many times the tensors' size.
+// The assumed ratio of reserved GPU memory to tensor bytes. Fragmentation makes it exceed 1.
 constexpr double kFragmentation = 1.15;
 
-// Returns the memory size to plan for: the GPU's total memory, or a small allowance on the CPU.
+// Returns the bytes to plan for: the GPU's total memory or, on the CPU, the size of the weights and
+// training state plus kCpuAllowance.
 double MeasureAllowance(const Mesh& mesh, planner::JobSize& job) {
   const double memory_bytes = MeasureDevice(mesh, job);
   if (!mesh.device.is_cpu()) return memory_bytes;
@@ -49,7 +50,7 @@ double MeasureDevice(const Mesh& mesh, planner::JobSize& job) {
   if (device.is_cpu()) return InspectMachine().memory_bytes;
   const double total = *sparsity::DeviceMemoryBytes(device);
   const double estimated_nccl = planner::NcclBytes(job);
-  // Before Mesh::Divide, NCCL has not allocated its buffers yet, so subtract an estimate of them.
+  // If Mesh::Divide has not run, NCCL's buffers do not exist yet, so subtract their estimated size.
   double usable = static_cast<double>(FreeBytes(device)) / mesh.ranks_on_device -
                   (mesh.nccl_bytes ? 0 : estimated_nccl);
   v1::TrainingSpec& training = *job.spec.mutable_training();

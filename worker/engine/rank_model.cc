@@ -34,8 +34,8 @@ Trained TrainedPart(const ExpertSpec& expert, const RankModelOptions& options) {
   return options.job.lora().rank() > 0 ? Trained::kAdapters : Trained::kAll;
 }
 
-// Returns the expected number of steps that train this expert. Each expert schedules its switches
-// between dense and sparse attention by its own step count, not by the job's.
+// Returns the expected number of the job's steps that train `expert`. An expert schedules its
+// switches between dense and sparse attention by counting only those steps.
 int64_t StepsOf(const ExpertSpec& expert, const v1::JobSpec& job) {
   if (TrainedExperts(job.model()) == 1) return job.steps();
   const auto [least, most] = TimestepQuantiles(expert, job);
@@ -112,7 +112,8 @@ v1::AttentionShape RankModel::AttentionMessage(const RankMemory& memory) const {
   const layout::AttentionShape expected = memory.job().attention();
   layout::AttentionShape shape = learners_[0]->attention.Shape();
   shape.blocks *= static_cast<int>(learners_.size());
-  // Attention learns `clips` and `global_tokens` only in its first step, so use the job's settings.
+  // Attention does not know the batch size (`clips`) or the number of non-video tokens
+  // (`global_tokens`) until the first step, so take both from the job's settings.
   shape.clips = expected.clips;
   shape.global_tokens = expected.global_tokens;
   shape.spare_bytes = memory.layout_spare_bytes();
@@ -137,7 +138,7 @@ absl::Status RankModel::SetLayout(const v1::Layout& layout) {
 v1::SparsitySnapshot RankModel::JoinSnapshot(size_t learner, v1::SparsitySnapshot snapshot) {
   snapshots_[learner] = snapshot;
   snapshot.clear_blocks();
-  // `band_shares` gives the share of the clips in each range of noise levels. The planner takes
+  // `band_shares` lists the fraction of the clips in each range of noise levels. A snapshot has
   // only one such list, which cannot describe two experts that train on different noise levels.
   if (learners_.size() > 1) snapshot.clear_band_shares();
   v1::BlockSparsity unprofiled;

@@ -1,5 +1,5 @@
-// Everything that one rank (one training process) needs to run a job's model, for training or for
-// sampling: the layers, its shard of the weights, and self-attention.
+// Everything that one rank (training process) needs to train a job's model or to sample from it:
+// the layers, the rank's shard of the weights, and self-attention.
 
 #pragma once
 
@@ -33,16 +33,15 @@ struct RankModelOptions {
   std::optional<v1::Calibration> calibration;
   bool training = true;
   planner::MemoryPlan plan;  // What to recompute and offload for the largest clip.
-  // Whether to measure the bandwidth between ranks at start-up. The coordinator uses the result to
-  // divide attention's work between them.
+  // Whether to measure the bandwidth between ranks at start-up. The coordinator (the server that
+  // manages jobs) uses the bandwidth to divide attention's work among the ranks.
   bool measures_links = false;
-  // This is called for each block that runs, so that the rank can report progress.
+  // A callback that runs before each transformer block, so that the rank can report progress.
   std::function<void()> on_block = [] {};
 };
 
-// One transformer, with its own weights and sparse-attention state. Most models have a single
-// Expert, but Wan 2.2 has two: one for high noise levels and one for low. Call `weights.Load`
-// before using it.
+// One transformer, with its weights and sparse-attention state. Most models have one Expert, but
+// Wan 2.2 has two, for high and low noise levels. Call `weights.Load` before running an Expert.
 struct Expert {
   Expert(ExpertSpec which, const RankModelOptions& options, const at::TensorOptions& compute,
          const Mesh& mesh);
@@ -55,9 +54,9 @@ struct Expert {
   Runner runner;
 };
 
-// Holds a model's experts. Those that the job trains are called learners. If there are two
-// learners, the coordinator sees one model with twice the blocks: first the high-noise expert's,
-// then the low-noise expert's.
+// Holds a model's experts. An expert that the job trains is called a learner. Two learners are
+// reported to the coordinator as one model with twice as many transformer blocks: first the
+// high-noise expert's blocks, then the low-noise expert's.
 class RankModel {
  public:
   RankModel(RankModelOptions options, const Mesh& mesh);
@@ -67,17 +66,17 @@ class RankModel {
   // The loaded experts. A training job loads a frozen expert only if the job generates samples.
   std::deque<Expert>& experts() { return experts_; }
   const std::vector<Expert*>& learners() const { return learners_; }
-  Expert& ExpertFor(double sigma);  // Returns the expert that handles this noise level.
+  Expert& ExpertFor(double sigma);  // Returns the expert for noise level `sigma`.
 
-  // Returns self-attention's sizes, which the coordinator needs to divide its work among ranks.
+  // Returns self-attention's sizes. The coordinator uses them to divide attention among ranks.
   v1::AttentionShape AttentionMessage(const RankMemory& memory) const;
 
-  // Switches to a new layout (an assignment of attention's work to ranks) from the coordinator.
-  // Call it between steps. If the layout is invalid or no newer than the current one, this returns
-  // an error and changes nothing.
+  // Switches to a layout (an assignment of attention's work to ranks) that the coordinator sent.
+  // Call this between training steps. Returns an error and changes nothing if the layout is invalid
+  // or no newer than the current layout.
   absl::Status SetLayout(const v1::Layout& layout);
-  // A snapshot holds each attention head's sparsity statistics. This stores one learner's new
-  // snapshot, and returns the latest snapshots of all learners joined into one.
+  // Stores `snapshot`, the sparsity statistics of each attention head of learners()[learner].
+  // Returns a single snapshot that joins the latest statistics of all learners.
   v1::SparsitySnapshot JoinSnapshot(size_t learner, v1::SparsitySnapshot snapshot);
 
  private:
@@ -85,20 +84,19 @@ class RankModel {
   int context_ranks_;
   std::deque<Expert> experts_;
   std::vector<Expert*> learners_;
-  std::vector<v1::SparsitySnapshot> snapshots_;  // Each learner's latest snapshot.
+  std::vector<v1::SparsitySnapshot> snapshots_;
 };
 
-// Returns the LoRA rank, the scale and the adapted layers that the job asks for.
 model::LoraOptions LoraOf(const v1::JobSpec& job, const ModelShape& shape);
 
-// Whether the trained weights are meant to be run with dense attention. If so, validation and
-// samples use dense attention too.
+// Whether the job says that the trained model will use dense attention for inference. If so, the
+// job also uses dense attention for validation and for generating samples.
 inline bool RunsDenseAfterTraining(const v1::JobSpec& job) {
   return job.sparsity().inference() != v1::INFERENCE_SPARSE;
 }
 
-// The noise levels that one expert trains on, given as two quantiles of the job's timestep
-// distribution. `most - least` is therefore the expert's share of the training steps.
+// The range of noise levels that one expert trains on, given as quantiles of the job's timestep
+// distribution. `most - least` is therefore the fraction of the steps that train the expert.
 struct QuantileRange {
   double least = 0;
   double most = 1;

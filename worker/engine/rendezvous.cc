@@ -74,7 +74,7 @@ ProcessGroup Rendezvous::Split(int color) {
   const int rank = members.narrow(0, 0, all_.rank()).sum().item<int>();
   ProcessGroup part;
   if (ranks > 1) part = attention::TranslateGlooErrors([&] { return Connect(name, rank, ranks); });
-  all_.Barrier();  // Rank 0 must keep the store up until every group has connected.
+  all_.Barrier();  // Keeps rank 0's TCPStore running until every new group has connected.
   return part;
 }
 

@@ -11,34 +11,33 @@
 
 namespace dsv::trainer {
 
-// How a rank finds the others.
 struct RendezvousOptions {
   int rank = 0;
   int ranks = 1;
-  // The address of the c10d TCPStore that rank 0 serves.
+  // The address of the c10d::TCPStore, a key-value server on rank 0 through which ranks connect.
   std::string store_host = "127.0.0.1";
   int store_port = 0;
-  // Rank 0 may pass a socket that is already listening on `store_port`. The TCPStore then owns it.
+  // Rank 0 may pass a socket that already listens on `store_port`. The TCPStore takes ownership.
   std::optional<int> store_fd;
-  // The address on which peers reach this rank.
+  // The network address at which the other ranks reach this rank.
   std::string address = "127.0.0.1";
   at::Device device = at::kCPU;
-  // The time limit for joining, and for each collective.
+  // The time limit for connecting to the other ranks, and for each collective.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
 };
 
-// The process groups remain usable after the Rendezvous is destroyed. They use Gloo for CPU tensors
-// and NCCL for GPU tensors, so ranks can exchange CPU values without waiting for their GPUs.
+// Creates process groups, which remain usable after the Rendezvous is destroyed. A group uses Gloo
+// for CPU tensors and NCCL for GPU tensors, so exchanging CPU values never waits for a GPU.
 class Rendezvous {
  public:
-  // Returns once every rank has joined.
+  // Blocks until every rank has connected.
   explicit Rendezvous(RendezvousOptions options);
   ~Rendezvous();
 
   const attention::ProcessGroup& all() const { return all_; }
 
-  // Returns the group of the ranks that pass the same `color`, in rank order. The group gets its
-  // own communicator, even if it includes every rank. Every rank must call this.
+  // Returns a process group of the ranks that pass the same `color`, in rank order. The group gets
+  // a new communicator, even if the group includes every rank. Every rank must call Split.
   attention::ProcessGroup Split(int color);
 
  private:

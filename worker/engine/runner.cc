@@ -16,7 +16,7 @@ namespace {
 using model::PaddedGlobalTokens;
 using model::Tensors;
 
-// Returns `tensor` as the leaf of a new autograd graph, so that its gradient collects in `grad`.
+// Returns `tensor` as the leaf of a new autograd graph, so that backward() fills the leaf's grad().
 at::Tensor Leaf(const at::Tensor& tensor) { return tensor.detach().requires_grad_(); }
 
 Tensors Leaves(Tensors tensors) {
@@ -35,8 +35,8 @@ Tensors TakeGradients(Tensors leaves) {
   return leaves;
 }
 
-// Backpropagates `gradients` from `outputs`. It skips an output whose gradient is undefined, which
-// happens if nothing used that output, for example on a rank that has no tokens.
+// Backpropagates `gradients` from `outputs`, skipping any output whose gradient is undefined. A
+// gradient is undefined if nothing used the output, for example on a rank that has no tokens.
 void BackwardFrom(Tensors outputs, Tensors gradients) {
   for (size_t i = outputs.size(); i-- > 0;) {
     if (Learns(outputs[i]) && gradients[i].defined()) continue;
@@ -80,8 +80,8 @@ Placement Runner::Place(const sparsity::TokenGrid& grid, const model::Lengths& l
     most_global = std::max(most_global, held.size() - peers_video.back().size());
   }
 
-  // One RoPE table is cached for each size of clip, and most data sets have fewer sizes than this.
-  // The limit keeps data with very many sizes from filling the device.
+  // One RoPE table is cached per clip size, and most data sets have fewer than kMaxTables sizes.
+  // The limit keeps the cache from filling the GPU's memory when a data set has many more.
   constexpr size_t kMaxTables = 16;
   if (positions_.size() > kMaxTables) positions_.clear();
   model::Positions& known = positions_[{grid, peers_video}];
@@ -199,8 +199,8 @@ void Runner::BlockTape::Reload() {
 }
 
 void Runner::Backward(const at::Tensor& loss) {
-  // Run autograd on this thread. We have many small graphs, and handing each one to autograd's
-  // worker thread would be slow.
+  // Run autograd on this thread. Each block has two small autograd graphs, and handing every graph
+  // to autograd's worker thread would be slow.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   loss.backward();
   Tensors gradients = TakeGradients(std::exchange(head_inputs_, {}));

@@ -1,10 +1,10 @@
 // Runs a model's forward and backward passes, with activation checkpointing, on the tokens that
 // this rank (training process) owns.
 //
-// Each transformer block has two halves, one before its self-attention and one after, and each half
-// gets its own autograd graph. The runner calls self-attention between them, so the backward pass
-// can recompute a block without running its attention again. The runner also tells FSDP which block
-// is next. All collectives are issued from the calling thread, in a fixed order.
+// Each transformer block has two halves, before and after self-attention, and each half gets a
+// separate autograd graph. The runner calls self-attention between the halves, so the backward pass
+// can recompute a block without running attention again. The runner also tells ShardedWeights
+// (FSDP) which block runs next. The calling thread issues all collectives, in a fixed order.
 
 #pragma once
 
@@ -28,14 +28,15 @@
 
 namespace dsv::trainer {
 
-// Describes a micro-batch's tokens, and which of them this rank owns.
+// Describes a micro-batch's tokens, and says which tokens this rank owns.
 struct Placement {
   attention::Sequence sequence;
   attention::TokenRange video_tokens;
   model::Positions positions;
 };
 
-// Every rank must call Predict, Forward and Backward in the same order, or call Idle instead.
+// All ranks must make the same sequence of Predict, Forward and Backward calls, except that a rank
+// with no clip to process calls Idle instead.
 class Runner {
  public:
   // `model`, `weights` and `attention` must outlive the runner. `on_block` is called at the start
@@ -47,16 +48,17 @@ class Runner {
   // `lengths` gives the token counts of the captions and other inputs. This method is thread-safe.
   attention::TokenRange VideoTokens(const sparsity::TokenGrid& grid,
                                     const model::Lengths& lengths) const;
-  // Returns the Placement for clips of size `grid`. `sigmas` gives each clip's noise level.
+  // Returns the Placement for clips whose size in tokens is `grid`, with noise levels `sigmas`.
   Placement Place(const sparsity::TokenGrid& grid, const model::Lengths& lengths,
                   std::vector<double> sigmas);
 
-  // For each block, the keys that its sparse attention chose to attend to in one pass.
+  // The keys that sparse attention selected in one forward pass, with one entry per block.
   using Selections = std::vector<std::shared_ptr<const attention::KeptAttention>>;
 
   // Returns the model's prediction, shaped like `inputs.patches`, without recording gradients. If
-  // two calls get the same `selections`, the first fills it in and the second attends to the same
-  // keys. Classifier-free guidance needs this, because it subtracts the two predictions.
+  // two calls get the same `selections`, the first call stores its selected keys there and the
+  // second call reuses those keys. Classifier-free guidance needs this: it subtracts two
+  // predictions, and selecting different keys would add error to the difference.
   at::Tensor Predict(const model::Inputs& inputs, const Placement& placement,
                      const attention::CallOptions& call = {}, Selections* selections = nullptr);
 
@@ -66,22 +68,21 @@ class Runner {
   // Accumulates the parameters' gradients. `loss` must be a scalar computed from Forward's result.
   void Backward(const at::Tensor& loss);
 
-  // Call this when this rank's data-parallel group has no clip. It stands in for Forward and
-  // Backward if `training` is true, and otherwise for Predict. It joins FSDP's collectives if other
-  // groups need this rank's shard, and it calls `on_block` as usual, so that the rank is not
-  // reported as hung.
+  // Call this when this rank's data-parallel group has no clip to process: in place of Forward and
+  // Backward if `training` is true, and otherwise in place of Predict. Idle joins FSDP's
+  // collectives if other groups need this rank's shard of the weights. It also calls `on_block` for
+  // each block, so that the rank is not reported as hung.
   void Idle(bool training);
 
  private:
-  // What one block's forward pass saves for its backward pass.
   struct BlockTape {
     model::Tensors inputs;
     attention::AttentionRecord attention;
-    // These hold the two halves' autograd graphs, unless the block is to be recomputed.
+    // The next three members hold the block's autograd graphs, unless the block will be recomputed.
     model::AttentionInputs projected;
     at::Tensor attended;
     model::Tensors outputs;
-    // While the block is offloaded, this holds `inputs` and attention's output in host memory.
+    // Holds `inputs` and attention's output while they are offloaded to host memory.
     std::optional<Offloaded> offloaded;
 
     void Offload();
@@ -100,21 +101,20 @@ class Runner {
   JobAttention& attention_;
   // The ranks of this rank's tensor-parallel group, numbered within the context-parallel group.
   std::vector<int> tensor_peers_;
-  // Whether other data-parallel groups gather weights from this rank.
   bool serves_weights_;
   at::TensorOptions compute_;
   std::function<void()> on_block_;
-  Selections* selections_ = nullptr;  // The argument of the Predict call that is running, if any.
-  // A cache of RoPE tables. Its key is the clip's size, and the range of tokens that each rank of
-  // the tensor-parallel group owns.
+  Selections* selections_ = nullptr;  // The `selections` of the Predict call in progress, if any.
+  // A cache of rotary position embedding (RoPE) tables, keyed by the clip's size and by the token
+  // ranges that the ranks of the tensor-parallel group own.
   std::map<std::pair<sparsity::TokenGrid, std::vector<attention::TokenRange>>, model::Positions>
       positions_;
 
-  // The members below are held from Forward to Backward.
+  // The members below store the state that Forward leaves for Backward.
   Placement placement_;
-  model::Activations embedded_;  // The embedding layers' outputs, kept for their backward pass.
-  // Detached copies of the tensors that every block reads, such as the text embedding. All blocks'
-  // gradients accumulate here, so the embedding layers need only one backward pass.
+  model::Activations embedded_;  // The embedding layers' outputs.
+  // Detached copies of the tensors that every block reads, such as the text embedding. Gradients
+  // from all blocks accumulate in the copies, so the embedding layers need only one backward pass.
   model::Tensors shared_;
   std::vector<BlockTape> tapes_;
   model::Tensors head_inputs_;

@@ -7,9 +7,8 @@
 namespace dsv::trainer {
 namespace {
 
-// Stacked cuts a tensor into equal parts along `axis` and stacks them in a new first dimension, and
-// Joined undoes that. Neither copies if all axes before `axis` have size 1, as with the tokens of a
-// single clip.
+// Stacked cuts a tensor into equal parts along `axis` and stacks the parts in a new first axis.
+// Joined is the inverse. Neither copies contiguous data if all axes before `axis` have size 1.
 at::Tensor Stacked(const at::Tensor& x, int64_t axis, int64_t parts) {
   return x.unflatten(axis, {parts, x.size(axis) / parts}).movedim(axis, 0).contiguous();
 }

@@ -7,8 +7,8 @@
 
 namespace dsv::trainer {
 
-// Runs tensor parallelism's collectives on a process group. With CPU tensors, a call blocks until
-// it is done. With GPU tensors, it returns at once and the current CUDA stream waits instead.
+// Runs tensor parallelism's collectives on a process group. With CPU tensors, each method blocks.
+// With GPU tensors, each method returns at once, and the current CUDA stream waits for the result.
 class TensorRanks : public model::TensorGroup {
  public:
   explicit TensorRanks(attention::ProcessGroup ranks) : ranks_(std::move(ranks)) {}

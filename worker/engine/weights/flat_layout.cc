@@ -13,8 +13,8 @@ namespace {
 
 using model::Split;
 
-// Parameters start at multiples of this number of elements, because cuBLAS has its fastest kernels
-// only for aligned matrices.
+// Each parameter's offset in the flat buffer is a multiple of this number of elements, because
+// cuBLAS's fastest kernels need aligned matrices.
 constexpr int64_t kAlignment = 128;
 static_assert(kAlignment % kFp8WeightsPerScale == 0, "or FP8 would depend on the ranks");
 
@@ -22,8 +22,8 @@ int64_t RoundUp(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
-// This rank's share when `total` items are divided among a group. The last ranks' shares may be
-// short or empty.
+// This rank's range [first, first + count) when `total` items are divided among the ranks of
+// `group`. Each rank gets `most` items, except that the last ranks may get fewer or none.
 struct Share {
   Share(int64_t total, const attention::ProcessGroup& group)
       : most(RoundUp(total, group.size()) / group.size()),

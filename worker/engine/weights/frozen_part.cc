@@ -12,7 +12,8 @@ namespace {
 constexpr double kLargestFp8 = 448;
 constexpr double kLeastScale = 1e-30;
 
-// Returns FP8 values and their scales. The scales are powers of two, so applying them is exact.
+// Returns `values` in FP8, and their scale factors. The factors are powers of two, so scaling adds
+// no rounding error.
 std::vector<at::Tensor> ToFp8(const at::Tensor& values) {
   const at::Tensor rows = values.view({-1, kFp8WeightsPerScale});
   const at::Tensor largest = rows.abs().amax(1, /*keepdim=*/true).to(at::kDouble);

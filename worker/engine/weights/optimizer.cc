@@ -40,7 +40,7 @@ double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t st
 }
 
 v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job) {
-  // If the user changed the learning rate, the new rate applies at once, with no ramp.
+  // If the user changed the peak learning rate when resuming, the new rate applies at once.
   if (PeakLearningRate(earlier.job()) != PeakLearningRate(job)) return {};
   v1::RateRamp ramp = earlier.rate_ramp();
   if (earlier.job().steps() != job.steps()) {
@@ -62,8 +62,8 @@ Optimizer::Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights)
 
 void Optimizer::Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
                        const at::Tensor& skip, double learning_rate, int64_t update) {
-  // The fused kernel has `grad_scale` and `found_inf` arguments, meant for loss scaling. We use
-  // them to clip the gradients and to skip the update, which saves two separate kernels.
+  // The fused AdamW kernel has `grad_scale` and `found_inf` arguments, meant for loss scaling. We
+  // use `grad_scale` to clip the gradients and `found_inf` to skip the update, saving two kernels.
   std::optional<at::Tensor> divisor;
   if (spec_.max_gradient_norm() > 0) {
     divisor = (norm / spec_.max_gradient_norm()).clamp_min(1).to(at::kFloat);
@@ -77,7 +77,6 @@ void Optimizer::Update(const std::vector<at::Tensor>& gradients, const at::Tenso
 
 void Optimizer::UpdateAverage(int64_t update) {
   if (averages_.empty()) return;
-  // The decay starts low, because otherwise the initial weights would linger in the average.
   const double decay = std::min(average_decay_, (1.0 + update) / (10.0 + update));
   at::_foreach_lerp_(averages_, weights_, at::Scalar(1 - decay));
 }
@@ -90,7 +89,7 @@ std::map<std::string, std::vector<at::Tensor>> Optimizer::State() const {
 }
 
 at::Tensor SquaredNorm(const std::vector<at::Tensor>& tensors) {
-  // ATen's CPU norm sums sequentially, which loses too much precision in fp32, so use fp64 there.
+  // On the CPU, use fp64, because ATen's norm sums sequentially and loses precision in fp32.
   const auto dtype = tensors[0].is_cpu() ? std::optional(at::kDouble) : std::nullopt;
   return at::stack(at::_foreach_norm(tensors, 2, dtype)).to(at::kDouble).square().sum();
 }

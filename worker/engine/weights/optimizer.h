@@ -1,5 +1,5 @@
-// AdamW on one rank's shard of the weights, with gradient clipping, a learning-rate schedule and an
-// exponential moving average (EMA).
+// AdamW on one training process's shard of the weights, with gradient clipping, a learning-rate
+// schedule and an exponential moving average (EMA) of the weights.
 
 #pragma once
 
@@ -15,32 +15,32 @@
 
 namespace dsv::trainer {
 
-// Returns the learning rate of `step`, counted from 1: a linear warm-up, then a cosine decay.
-// `ramp` comes from RampFrom, or is empty if the job was never resumed. The default rate depends on
-// the model's size, so the sizes in `job.model` must be filled in.
+// Returns the learning rate at `step` (counted from 1). The schedule is a linear warm-up, then a
+// cosine decay. `ramp` comes from RampFrom, or is empty if the job was never resumed. The default
+// learning rate depends on the model's size, so the sizes in `job.model` must be filled in.
 double LearningRate(const v1::JobSpec& job, const v1::RateRamp& ramp, int64_t step);
 
-// The schedule depends on the job's total `steps`, so resuming with another total would make the
-// learning rate jump. This returns a ramp that moves the rate gradually from its value at the
-// checkpoint `earlier` to the new schedule.
+// The learning-rate schedule depends on the job's total `steps`, so resuming with a different total
+// would make the rate jump. RampFrom returns a ramp, which makes LearningRate move gradually from
+// the rate at the checkpoint `earlier` to the schedule of `job`.
 v1::RateRamp RampFrom(const v1::CheckpointState& earlier, const v1::JobSpec& job);
 
-// The methods only queue work on the GPU, and never make the CPU wait for that work.
+// Optimizer's methods queue work on the GPU and return without waiting for the GPU.
 class Optimizer {
  public:
-  // The names of the weights and of their EMA in a checkpoint.
+  // The names under which a checkpoint stores the weights and their EMA.
   static constexpr char kWeight[] = "weight";
   static constexpr char kAverage[] = "ema";
 
-  // The optimiser updates `weights` in place. The EMA starts from their current values.
+  // The optimiser updates `weights` in place. The EMA starts as a copy of `weights`.
   Optimizer(const v1::JobSpec& job, std::vector<at::Tensor> weights);
 
-  // Applies one AdamW update, unless `skip` is true. `update` counts the updates from 1, and `norm`
-  // is the gradient's norm over all ranks. `norm` and `skip` are scalar tensors on the device.
+  // Applies AdamW update number `update` (counted from 1), unless `skip` is true. `norm` is the L2
+  // norm of the whole model's gradient. `norm` and `skip` are scalar tensors on the device.
   void Update(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
               const at::Tensor& skip, double learning_rate, int64_t update);
-  // Updates the EMA. Call it after each update that was not skipped. The decay is lower while
-  // `update` is small.
+  // Updates the EMA. Call this after each update that was not skipped, with that update's number.
+  // Early updates use a lower EMA decay, so that the initial weights fade quickly from the average.
   void UpdateAverage(int64_t update);
 
   // Returns the weights, AdamW's two moments and the EMA, keyed by their names in a checkpoint.

@@ -33,7 +33,7 @@ ShardedWeights::ShardedWeights(model::Parameters& parameters, Trained trained,
     parameter.trained = trained == Trained::kAll || (trained == Trained::kAdapters && adapter);
     if (storage.fp8_products && parameter.block != Parameter::kWholePass)
       in_fp8_.push_back(&parameter);
-    // Biases are so small that storing them in FP8 would save nothing.
+    // Biases are left out of FP8 storage, because they are too small for FP8 to save much memory.
     const bool matrices = !parameter.trained && !adapter &&
                           parameter.block != Parameter::kWholePass &&
                           (parameter.shape.size() > 1 || !storage.fp8);
@@ -87,8 +87,8 @@ void ShardedWeights::EnterBlock(int64_t block, Direction direction) {
   Unshard(block, /*with_gradients=*/backward);
   for (Group& group : groups_) {
     const int64_t ahead = backward ? block - group.block : group.block - block;
-    // Start gathering the next block's weights. A buffer with a single shard needs only a cast, and
-    // doing that early would just cost memory.
+    // Start gathering the next block's weights. A buffer that is not sharded needs only a dtype
+    // conversion, and converting it early would waste memory.
     if (ahead == 1 && group.sharded()) Gather(group);
     if (ahead == (group.sharded() ? 2 : 1) && group.frozen) group.frozen->Prefetch();
   }
@@ -123,7 +123,7 @@ void ShardedWeights::Unshard(int64_t block, bool with_gradients) {
     group.sent.reset();
     group.takes_gradient = with_gradients && group.trained;
     if (group.takes_gradient && !group.whole_gradient.defined()) {
-      // Allocate the gradient only now, so that it can reuse the memory of freed activations.
+      // The gradient is allocated as late as possible, to reuse the memory of freed activations.
       group.whole_gradient = at::zeros({group.layout.elements()}, group.part.options());
     }
     group.layout.Bind(group.whole, group.takes_gradient ? group.whole_gradient : at::Tensor());
@@ -136,8 +136,9 @@ void ShardedWeights::Reshard(int64_t block) {
     if (group.block != block) continue;
     group.layout.Bind({}, {});
     group.whole.reset();
-    // Parameters outside the blocks have `block` -1, so they always keep their unsharded gradient
-    // between micro-batches. Every pass needs that gradient anyway, so peak memory does not grow.
+    // Parameters outside the transformer blocks have `block` -1, so they always keep an unsharded
+    // gradient between micro-batches. That gradient exists throughout every training pass anyway,
+    // so peak memory does not grow.
     const bool accumulates = !group.sharded() || block < storage_.accumulated_blocks;
     if (group.takes_gradient && (passes_left_ == 0 || !accumulates)) Reduce(group);
   }

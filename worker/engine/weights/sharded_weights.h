@@ -1,11 +1,11 @@
 // Fully sharded data parallelism (FSDP) for the model's weights and gradients. The ranks (training
-// processes) of each `Mesh::weights` group together hold one copy of the model. Different groups
-// hold identical copies, called replicas, as in PyTorch's hybrid sharding (HSDP).
+// processes) of each `Mesh::weights` group together hold one copy of the model. The groups' copies
+// are identical and are called replicas, as in PyTorch's hybrid sharding (HSDP).
 //
 // A transformer block's parameters are packed into a few flat buffers, and each rank holds a shard
-// of each buffer. Only the running block and the next one are unsharded, by an all-gather in the
-// compute dtype. A block's gradient is reduce-scattered while the backward pass goes on to the next
-// block. In a step's last micro-batch, the gradient is also all-reduced over the replicas.
+// of each buffer. Only the running block and the next block are unsharded (all-gathered, in the
+// dtype that the model computes in). A block's gradient is reduce-scattered during the next block's
+// backward pass. In a step's last micro-batch, the gradient is also all-reduced over the replicas.
 
 #pragma once
 
@@ -34,30 +34,30 @@ struct WeightStorage {
   // Whether the blocks' frozen matrices are stored in FP8.
   bool fp8 = false;
   bool fp8_products = false;  // Whether training runs the blocks' matmuls in FP8.
-  // The frozen matrices of this block and later ones stay in host memory until they are needed.
+  // Blocks with this index or higher keep their frozen matrices in host memory between uses.
   int64_t first_streamed_block = std::numeric_limits<int64_t>::max();
-  // The number of leading blocks that keep their unsharded gradient from one micro-batch to the
-  // next, and reduce-scatter it only once a step. That saves communication and costs memory.
+  // The number of blocks, counted from the first, that keep an unsharded gradient between
+  // micro-batches and reduce-scatter it only once per step. This trades memory for communication.
   int64_t accumulated_blocks = 0;
 };
 
-// A pass handles one micro-batch. Call BeginPass, then EnterBlock for each block in order, then (if
-// training) EnterBlock for each block in reverse, and then EndPass. All ranks must make the same
-// calls, except that replicas may run different numbers of passes.
+// A pass processes one micro-batch. Call BeginPass, then EnterBlock for each block in order, then
+// (if training) EnterBlock for each block in reverse, and then EndPass. All ranks must make the
+// same calls, except that different replicas may run different numbers of passes.
 class ShardedWeights {
  public:
   // `parameters` must outlive this object. Call Load before the first pass.
   ShardedWeights(model::Parameters& parameters, Trained trained, WeightStorage storage,
                  const at::TensorOptions& compute, const Mesh& mesh);
 
-  // Reads this rank's shard of every weight. Offloaded blocks are loaded and moved to the host one
-  // at a time, so the whole model need not fit on the device.
+  // Reads this rank's shard of every weight. Frozen matrices that belong in host memory are moved
+  // there as soon as they are read, so the whole model need not fit on the device.
   void Load(const WeightSource& source);
 
-  // Starts an optimiser step of one or more training `passes`. TakeGradients ends the step.
+  // Starts an optimiser step of `passes` training passes (at least 1). TakeGradients ends the step.
   void BeginStep(int64_t passes);
   void BeginPass(bool training);
-  // Reshards the previous block's weights and gradients, and unshards this block's.
+  // Reshards the previous block's weights and gradients, and unshards the weights of `block`.
   void EnterBlock(int64_t block, Direction direction);
   void EndPass();
 
@@ -68,8 +68,8 @@ class ShardedWeights {
   // The bytes that this rank has sent since BeginStep, assuming ring collectives.
   int64_t bytes_sent() const { return bytes_sent_; }
 
-  // `buffers` is optimiser state, such as an AdamW moment, with one tensor for each in Masters().
-  // Fill reads the values from `source`, and CopyOut copies them to the host for a checkpoint.
+  // `buffers` is optimiser state, such as an AdamW moment, with one tensor per tensor of Masters().
+  // Fill loads `buffers` from `source`, and CopyOut copies `buffers` to the host for a checkpoint.
   void Fill(const std::vector<at::Tensor>& buffers, const WeightSource& source) const;
   std::vector<Slice> CopyOut(const std::vector<at::Tensor>& buffers) const;
 
@@ -83,18 +83,17 @@ class ShardedWeights {
     int64_t block = 0;
     bool trained = false;
     at::ScalarType used_as = at::kFloat;
-    // Whether these are a block's frozen matrices, which may be stored in FP8 or in host memory.
+    // Whether the buffer holds a block's frozen matrices, which may be kept in FP8 or on the host.
     bool matrices = false;
-    at::Tensor part;  // This rank's shard, if the group is trained.
+    at::Tensor part;  // This rank's shard of the buffer, if `trained` is true.
     std::optional<FrozenPart> frozen;
     at::Tensor part_gradient;
-    // The unsharded buffer.
     at::Tensor whole;
     // The unsharded gradient, which exists during the block's backward pass. It is also kept
-    // between micro-batches for the `accumulated_blocks`, and for buffers with a single shard.
+    // between micro-batches if the block is among the `accumulated_blocks` or if !sharded().
     at::Tensor whole_gradient;
     bool takes_gradient = false;
-    at::Tensor sent;  // The shard in the compute dtype. It is kept until the all-gather ends.
+    at::Tensor sent;  // The all-gather's input, kept alive until the all-gather ends.
     attention::Pending gathering;
   };
   struct Reduction {
@@ -117,7 +116,7 @@ class ShardedWeights {
   std::vector<Group> groups_;
   std::vector<model::Parameter*> in_fp8_;
   std::optional<int64_t> current_block_;
-  int64_t passes_left_ = 0;  // The step's training passes after the current one.
+  int64_t passes_left_ = 0;  // The step's training passes that have not yet begun.
   std::vector<Reduction> reductions_;
   std::vector<attention::Pending> replica_sums_;
   int64_t bytes_sent_ = 0;
