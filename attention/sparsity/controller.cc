@@ -10,13 +10,13 @@
 namespace dsv::sparsity {
 namespace {
 
-// Choosing keys by their exact scores gives a higher kept mass than choosing them at random. The
-// predictors are ready once their choice of keys achieves this fraction of that increase.
+// Choosing keys by their exact scores gives a higher kept mass than choosing keys at random. The
+// warm-up may end once the predictors achieve this fraction of that increase in kept mass.
 constexpr double kReadyShare = 0.9;
 // Query groups of half the size are slower, so they are used only if they raise the kept mass by
 // at least this factor.
 constexpr double kHalvingGain = 1.1;
-// The user is warned when the kept mass falls below this share of its best value.
+// The user is warned when the kept mass falls below this fraction of its highest value so far.
 constexpr double kWarningShare = 0.85;
 
 Options Checked(const Options& options) {
@@ -57,8 +57,8 @@ void Controller::BeginStep(int64_t step) {
       !sparse() && (done + 1 == options_.min_dense_steps || done + 1 >= options_.max_dense_steps);
   profiling_ =
       done % CurrentPace().profile_every == 0 || may_end_warm_up || profiler_.tokens() == 0;
-  // If a head is no wider than the predictor's rank, the initial projection is already exact. Adam
-  // would then only amplify rounding errors, which differ with the number of ranks.
+  // If head_dim is at most the predictor's rank, the initial projection already gives exact logits.
+  // Training would then only amplify rounding errors, which differ with the number of ranks.
   const bool can_learn = predictor_ && options_.head_dim > Predictor::kRank;
   learning_ = can_learn && (done % CurrentPace().learn_every == 0 || profiling_);
 }

@@ -1,5 +1,5 @@
-// The controller holds everything that DSV learns about a model from step to step, and uses it to
-// decide how many keys each head attends to. docs/method.md describes the method. The terms are:
+// The controller holds everything that DSV learns about a model from step to step, and decides how
+// many keys each head attends to. docs/method.md describes the method. The terms are:
 //
 // - A query group is a set of queries that share one selection of keys.
 // - A head's predictor is a learnt low-rank projection that scores keys cheaply.
@@ -47,8 +47,8 @@
 namespace dsv::sparsity {
 
 struct StepOutcome {
-  bool heads_changed = false;  // Whether the heads' profiles or budgets changed.
-  // This is set only on steps that both profiled the heads and trained the predictors.
+  bool heads_changed = false;  // Whether this step changed any profile or budget.
+  // The mean over all heads. It is set only if the step both profiled and trained the predictors.
   std::optional<double> predictor_loss;
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
@@ -92,8 +92,8 @@ class Controller {
   bool profiling() const { return profiling_; }
   // Accumulates the predictors' gradient and the profile, whichever is due in this step.
   void Observe(int64_t block, int64_t first_head, const Observation& clips);
-  // Returns the device tensors in which Observe has accumulated. The caller must sum them over the
-  // ranks, in place, before EndStep.
+  // Returns the device tensors in which Observe has accumulated this step's results. The caller
+  // must sum these tensors over the ranks, in place, before EndStep.
   std::vector<at::Tensor> StepSums() const;
   StepOutcome EndStep();
 
@@ -102,16 +102,16 @@ class Controller {
   std::vector<int64_t> KeyCounts(int64_t block, int64_t tokens, int band = kAnyNoise) const;
   // Returns the heads' key counts for each segment that has queries, one segment after another.
   // `noise_levels` has a level for every segment, or is empty. If `trial` is true, the counts are
-  // those of TrialKeyCounts.
+  // for a gradient check's trial pass.
   //
   // A head is dense in all segments or in none. If a sparse head's budget for one segment is dense,
   // the head selects every visible key in that segment. No segment's counts depend on another
   // segment's noise level.
   std::vector<int64_t> SegmentKeyCounts(int64_t block, const mask::Mask& video,
                                         std::span<const double> noise_levels, bool trial) const;
-  // Chooses the keys of sparse heads, and returns them in the form that the attention kernel takes.
-  // `key_features` is Scorer::KeyFeatures of all the video's keys, and `key_counts` is
-  // SegmentKeyCounts of the whole block. `noise_levels` is as in Observation.
+  // Chooses the keys of sparse heads, and returns the selection in the form that the attention
+  // kernel takes. `key_features` is Scorer::KeyFeatures of all the video's keys, and `key_counts`
+  // is SegmentKeyCounts of the whole block. `noise_levels` is as in Observation.
   kernels::SparsePattern Select(const HeadSet& heads, const Queries& queries,
                                 const at::Tensor& key_features, const mask::Mask& video,
                                 const std::vector<int64_t>& key_counts,
@@ -120,9 +120,9 @@ class Controller {
 
   // Returns whether the caller should make a gradient check in the current step.
   bool CheckIsDue() const;
-  // Returns the key counts for a check's trial pass. Unlike KeyCounts, these follow the budgets
-  // even during the dense warm-up. In a check that measures only the kernels' rounding error, every
-  // head selects every key.
+  // Returns the key counts for a check's trial pass. Unlike KeyCounts, this method follows the
+  // budgets even during the dense warm-up. In a check that measures only the kernels' rounding
+  // error, every head selects every key.
   std::vector<int64_t> TrialKeyCounts(int64_t block, int64_t tokens, int band) const;
   // Records the cosine between the trial pass's gradient and the dense one. `clips` counts the
   // pass's clips by kind. EndStep then updates the budgets.
@@ -133,15 +133,15 @@ class Controller {
   bool exact_forward() const {
     return stages_.Finishing(options_) || options_.exact_forward.value_or(needs_exact_forward_);
   }
-  // Turns exact_forward on for the rest of the run, unless the options turn it off.
+  // Turns exact_forward on for the rest of training, unless Options::exact_forward is false.
   void RequireExactForward() { needs_exact_forward_ = true; }
 
   const Options& options() const { return options_; }
   const Scorer& scorer() const { return scorer_; }
   Grouping grouping() const { return scorer_.grouping(); }
-  int64_t step() const { return step_; }  // The last step that began.
-  // Returns whether the current step, or between steps the next one, is in the sparse stage or in a
-  // dense finish whose backward passes are sparse.
+  int64_t step() const { return step_; }  // The argument of the last BeginStep.
+  // Returns whether the current step is in the sparse stage, or in a dense finish whose backward
+  // passes are sparse. Between steps, the result is for the next step.
   bool sparse() const { return stages_.warmed_up && !stages_.EndsDense(options_); }
   // Returns whether the budgets make any head sparse for any kind of clip.
   bool HasSparseHeads() const;
@@ -149,7 +149,7 @@ class Controller {
   // ended.
   int64_t finish_steps_done() const;
   // Returns the relative error of attention's output that the sparse stage's latest profile
-  // measured. If that profile covered several size classes, this is the largest of their errors.
+  // measured. If that profile covered several size classes, this is the worst class's error.
   std::optional<double> error() const { return error_; }
   int64_t group_size() const { return group_size_; }
   KeyGeometry Geometry(int64_t tokens) const { return {tokens, group_size(), options_.tail}; }
@@ -158,14 +158,14 @@ class Controller {
     return {SizeClass(tokens, options_.max_tokens), band};
   }
   const Profiler& profiler() const { return profiler_; }
-  // Returns every head's budget, block after block, for a clip of the typical size whose noise
-  // level is unknown. The budgets apply from the next sparse step.
+  // Returns every head's budget, in the order [blocks, heads], for a clip of TypicalTokens() tokens
+  // whose noise level is unknown. The budgets apply from the next sparse step.
   const std::vector<HeadBudget>& budgets() const {
     return AllotmentOf(KindOf(TypicalTokens(), kAnyNoise)).heads;
   }
 
-  // Returns the weighted mean number of tokens in the profiled clips, or the number in the largest
-  // clip before any profile.
+  // Returns the mean number of tokens in the profiled clips, weighted by each clip's number of
+  // query-key pairs. Before the first profile, it returns Options::max_tokens.
   int64_t TypicalTokens() const;
   // Returns every head's statistics, averaged over the noise bands with `band_shares` as the
   // weights. If `band_shares` is empty, the statistics are for clips of unknown noise level.
@@ -173,8 +173,8 @@ class Controller {
 
   // Returns the tensors that a checkpoint must hold, as copies on the CPU.
   NamedTensors State() const;
-  // The state may have been saved under other options, but the model's sizes must match. If they do
-  // not, this throws c10::Error and changes nothing.
+  // Restores a result of State, which may have been saved under other options. If the state is for
+  // a model of different sizes, LoadState throws c10::Error and changes nothing.
   void LoadState(const NamedTensors& state);
 
  private:
@@ -184,13 +184,11 @@ class Controller {
     double error = 0;  // The relative error that these budgets are expected to leave in the output.
   };
 
-  // These are defined in controller_observing.cc.
   void ObserveSegment(const HeadSet& heads, const Observation& clips, int64_t index, int64_t pairs);
   void Profile(const HeadSet& heads, const Observation& clips, int64_t pairs,
                const QuerySample& sample, Measurement measurement);
   at::Tensor MeasureKeyUnions(const HeadSet& heads, const Scoring& scoring, int64_t tokens) const;
 
-  // These are defined in controller_budgets.cc.
   const Allotment& AllotmentOf(ClipKind kind) const;
   std::vector<int64_t> CountsFor(int64_t block, const KeyGeometry& geometry, int band,
                                  bool trial) const;
@@ -199,7 +197,6 @@ class Controller {
   void MeasureError();
 
   // Returns the state tensors of the predictor, the profiles and the checks, without copying them.
-  // This method is defined in controller_state.cc.
   NamedTensors LiveState() const;
 
   Pace CurrentPace() const;
@@ -210,7 +207,7 @@ class Controller {
   void WatchKeptMass(StepOutcome& outcome);
 
   Options options_;
-  // This is null unless the selector is low-rank or queries are grouped by content.
+  // This is null unless the predictors are needed to score keys or to group similar queries.
   std::unique_ptr<Predictor> predictor_;
   Scorer scorer_;
   Profiler profiler_;
@@ -219,14 +216,13 @@ class Controller {
   GradientChecks checks_;
   Stages stages_;
   int64_t group_size_;
-  // The highest mean kept mass since the heads' densities fell to their budgets. After warning that
-  // the kept mass has fallen, the controller resets this to the current value.
+  // The highest kept mass, averaged over the heads, since the densities fell to their budgets. Each
+  // warning that the kept mass has fallen resets this field to the current kept mass.
   double best_kept_mass_ = 0;
   std::optional<double> error_;
-  bool overshoots_ = false;  // Whether the last profile found far more error than was expected.
+  bool overshoots_ = false;  // Whether the last profile's error was over 1.5 times the expected.
   bool needs_exact_forward_ = false;
-  // This is indexed by ClipKind::index. If Options::FollowsError is false, one entry serves every
-  // kind.
+  // Indexed by ClipKind::index. If Options::FollowsError is false, all kinds share one entry.
   std::vector<Allotment> allotments_;
 
   int64_t step_ = 0;

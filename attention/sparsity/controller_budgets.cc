@@ -14,8 +14,7 @@ const Controller::Allotment& Controller::AllotmentOf(ClipKind kind) const {
 }
 
 void Controller::UpdateBudgets() {
-  // During the warm-up, this computes the budgets that the sparse stage would have after its ramp
-  // (the gradual fall in density at its start).
+  // During the warm-up, compute the budgets that will apply once the densities have fully fallen.
   const double ramp_progress = stages_.warmed_up ? stages_.RampProgress(options_) : 1;
   allotments_.resize(options_.FollowsError() ? ClipKind::kCount : 1);
   for (int index = 0; index < std::ssize(allotments_); ++index) {
@@ -32,8 +31,8 @@ void Controller::UpdateBudgets() {
   }
 }
 
-// Measures the error that the current budgets leave in the latest profile. The budgets were set
-// before that profile's queries were drawn, so the result is unbiased.
+// Measures the error of attention's output at the current budgets, using only the latest profile.
+// The budgets were set before that profile's queries were drawn, so the result is unbiased.
 void Controller::MeasureError() {
   constexpr double kOvershoot = 1.5;
   std::optional<double> worst;
@@ -112,8 +111,8 @@ std::vector<int64_t> Controller::SegmentKeyCounts(int64_t block, const mask::Mas
   }
 
   // A head's choice between the dense and the sparse kernel affects the rounding in every segment,
-  // and one segment's noise level must not affect another segment's output. The choice therefore
-  // ignores the noise levels, and uses the budgets for kAnyNoise.
+  // and one segment's noise level must not affect another segment's output. The choice of kernel
+  // therefore ignores the noise levels, and uses the budgets for kAnyNoise.
   const int64_t heads = options_.heads;
   std::vector<double> usual_pairs(heads);
   std::vector<bool> is_ever_sparse(heads);
@@ -211,7 +210,7 @@ std::vector<HeadSummary> Controller::Summary(std::span<const double> band_shares
       HeadSummary& mean = means[i];
       mean.sparsity = heads[i].sparsity;
       if (share == 0 || heads[i].dense) continue;
-      // Each mean starts at a dense head's value, so only bands with a sparse budget change it.
+      // `mean` starts with a dense head's values, so only the bands where the head is sparse count.
       mean.density -= share * (1 - heads[i].density);
       mean.kept_mass -= share * (1 - heads[i].kept_mass);
       mean.error += share * heads[i].error;

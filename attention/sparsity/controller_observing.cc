@@ -18,18 +18,18 @@
 namespace dsv::sparsity {
 namespace {
 
-// The tail approximates the unselected keys, and has gains that are fitted (see tail_fit.h). At a
-// high density, too few keys are unselected for a stable fit.
+// Unselected keys are approximated by their means, with fitted corrections called the tail's gains
+// (see tail_fit.h). Above this density, too few keys are unselected for a stable fit.
 constexpr double kHighestFittedDensity = 0.4;
 
 struct DrawnSegment {
   int64_t index = 0;
-  int64_t pairs = 0;  // The total visible pairs of the segments that this one was drawn from.
+  int64_t pairs = 0;  // The sum of the visible pairs of all candidates in this segment's draw.
 };
 
-// Draws one segment from each size class, or a single segment in all if `by_size` is false. A
-// segment's chance is proportional to its visible pairs. Every block draws the same segments in a
-// step, because the blocks' errors are compared with each other when the budgets are set.
+// Draws one segment from each size class, or one segment from the whole clip if `by_size` is false.
+// A segment is drawn in proportion to its visible pairs. Every transformer block draws the same
+// segments in a step, because setting the budgets compares the blocks' errors.
 std::map<int, DrawnSegment> DrawSegments(const mask::Mask& video, const Options& options,
                                          int64_t step, bool by_size) {
   std::seed_seq seeds{options.seed, options.seed >> 32, static_cast<uint64_t>(step)};
@@ -140,7 +140,7 @@ void Controller::Profile(const HeadSet& heads, const Observation& clips, int64_t
   }
   if (!sparse() && options_.may_halve_groups) {
     const KeyGeometry halved = {geometry.tokens, group_size() / 2, options_.tail, geometry.runs};
-    // Only the window selector's scores depend on the group size, so other selectors reuse theirs.
+    // Only scores by distance (kWindow) depend on the group size and must be computed again.
     const Scoring of_halves =
         options_.selector == Selector::kWindow
             ? scorer_.Score(heads, {clips.query}, features, clips.video, halved.group_size)

@@ -8,10 +8,10 @@
 namespace dsv::sparsity {
 namespace {
 
-// Version 1 had one error profile for all sizes of clip, and no gradient checks.
+// Version 1 stored one set of attention errors for all clip sizes, and no gradient checks.
 constexpr int kStateVersion = 2;
 
-// These index the stored tensor "progress". kAll is its length.
+// Indices into the checkpoint's tensor "progress", which has kAll elements.
 enum Progress {
   kVersion,
   kSelector,
@@ -111,7 +111,7 @@ void Controller::LoadState(const NamedTensors& state) {
     checks_.Forget();
     best_kept_mass_ = 0;
   }
-  // The run has switched to the low-rank selector, so the warm-up starts again for its predictors.
+  // The checkpoint used another selector, so the dense warm-up restarts to train the predictors.
   if (!same_selector && options_.selector == Selector::kLowRank) {
     stages_ = {.steps_done = stages_.steps_done};
     group_size_ = options_.group_size;

@@ -24,8 +24,8 @@ SDPBackend ChooseBackend(const at::Tensor& query, const at::Tensor& key, const a
   // The GPU kernels need a head size that is a multiple of 8. scaled_dot_product_attention pads
   // other sizes, but this file calls the kernels directly.
   if (query.is_cuda() && query.size(3) % 8 != 0) return SDPBackend::math;
-  // Some kernels support fewer shapes in the backward pass. ATen rules such kernels out only if an
-  // input requires a gradient.
+  // Some kernels support fewer shapes in the backward pass. ATen checks those limits only if an
+  // input requires a gradient, so `probe` is made to require one.
   const at::AutoGradMode expect_backward(true);
   const at::Tensor probe = query.is_inference() ? query : query.detach().requires_grad_();
   return static_cast<SDPBackend>(
@@ -33,7 +33,7 @@ SDPBackend ChooseBackend(const at::Tensor& query, const at::Tensor& key, const a
 }
 
 // Returns `tensor` with the given strides, copying it if necessary. The GPU kernels assume that the
-// output and its gradient have the strides that their forward pass gave the output.
+// output and its gradient have the same strides as the output had in the forward pass.
 at::Tensor WithStrides(const at::Tensor& tensor, at::IntArrayRef strides) {
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.size(dim) > 1 && tensor.stride(dim) != strides[dim]) {
@@ -50,14 +50,14 @@ at::Tensor Logits(const at::Tensor& query, const at::Tensor& key, const at::Tens
 
 at::Tensor Widened(const at::Tensor& rows) { return rows.to(at::toOpMathType(rows.scalar_type())); }
 
-// The result is laid out in memory as [batch, tokens, heads, dim], as a model's activations are.
+// Concatenates two sets of keys, with the memory layout [batch, tokens, heads, dim].
 at::Tensor JoinKeys(const at::Tensor& first, const at::Tensor& last) {
   return at::cat({first.transpose(1, 2), last.transpose(1, 2).to(first.dtype())}, 1)
       .transpose(1, 2);
 }
 
-// Takes an additive mask that covers only the last keys, and pads it with zeros to cover every key.
-// The GPU kernels require each row of the result to be aligned in memory.
+// Pads `bias`, an additive mask for only the last keys, with leading zeros to cover every key. The
+// GPU kernels require each row of the result to be aligned in memory.
 at::Tensor ForEveryKey(const at::Tensor& bias, const at::Tensor& key) {
   if (!bias.defined()) return bias;
   constexpr int64_t kAlignment = 16;
@@ -66,10 +66,10 @@ at::Tensor ForEveryKey(const at::Tensor& bias, const at::Tensor& key) {
   return at::constant_pad_nd(bias, {keys - bias.size(3), spare}).narrow(3, 0, keys);
 }
 
-// Returns whether to use FlashAttention for a few queries, such as those of a caption. Such a call
-// takes about a millisecond, but captions have many lengths, and cuDNN takes over 0.1 s to build an
-// execution plan for each new shape. FlashAttention needs no plan, and it can keep the whole GPU
-// busy with few queries.
+// Returns whether to force FlashAttention because there are few queries, as in a caption. Attention
+// for so few queries takes about a millisecond, but cuDNN takes over 0.1 s to build an execution
+// plan for each new shape, and captions have many lengths. FlashAttention needs no plan, and can
+// keep the whole GPU busy with few queries.
 bool PrefersFlash(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
   constexpr int64_t kMostQueries = 1024;
   constexpr int64_t kFewestKeysPerQuery = 8;
@@ -87,11 +87,10 @@ kernels::AttentionGradients CudnnBackward(const at::Tensor& output_gradient,
                                           const at::Tensor& query, const at::Tensor& key,
                                           const at::Tensor& value, const at::Tensor& output,
                                           const DenseState& state) {
-  // PyTorch 2.11 caches cuDNN's plans by the bytes of the arguments, but leaves out the strides of
-  // the output's gradient. If the program also calls scaled_dot_product_attention on these shapes
-  // with other strides, whichever call comes second gets a wrong gradient. A dropout probability of
-  // -0.0 drops nothing, but its bytes differ from those of 0.0, so our calls get their own cache
-  // entries.
+  // PyTorch 2.11 caches cuDNN's execution plans by the arguments' bytes, but ignores the strides of
+  // the output's gradient. If other code calls scaled_dot_product_attention with the same shapes
+  // and other strides, the later call gets a wrong gradient. A dropout probability of -0.0 drops
+  // nothing, but differs bitwise from 0.0, so the calls below get separate cache entries.
   constexpr double kOwnPlans = -0.0;
   const auto of_keys = [&](int64_t begin, int64_t end) {
     const at::Tensor bias =
@@ -101,9 +100,9 @@ kernels::AttentionGradients CudnnBackward(const at::Tensor& output_gradient,
         state.log_sum_exp, state.random_seed, state.random_offset, bias, at::Tensor(), at::Tensor(),
         query.size(2), end - begin, kOwnPlans, kNotCausal);
   };
-  // cuDNN 9.19 has a bug when its last tile of 128 keys is exactly half full. It gives the missing
-  // keys a logit of 0, and their softmax weight overflows if a query's real logits are all very
-  // low. To avoid a half-full tile, the keys are then split between two calls.
+  // cuDNN 9.19 has a bug when its last tile of 128 keys is exactly half full. cuDNN gives the
+  // missing keys a logit of 0, so their softmax weight overflows if a query's real logits are all
+  // very low. To avoid a half-full tile, the keys are then split between two calls.
   constexpr int64_t kTile = 128;
   const int64_t keys = key.size(2);
   const int64_t cut = keys % kTile == kTile / 2 ? keys - kTile / 4 : keys;
@@ -203,7 +202,7 @@ at::Tensor DenseAttention(const at::Tensor& query, const at::Tensor& key, const 
   }
   // FlashAttention takes no mask, so it gets only the keys that cannot be padding. Attention to the
   // remaining keys is computed with plain matrix products. The two outputs are then added, each
-  // weighted by its share of the softmax's denominator.
+  // weighted by its keys' share of the softmax's denominator.
   state.backend = SDPBackend::flash_attention;
   state.bias_of_last_keys = std::exchange(state.key_bias, {});
   at::Tensor output = Forward(query, key.slice(2, 0, unmasked), value.slice(2, 0, unmasked), state);

@@ -18,9 +18,9 @@
 
 namespace dsv::sparsity {
 
-// This holds what the backward pass needs besides the inputs and the output.
+// DenseState holds what the backward pass needs besides the inputs and the output.
 struct DenseState {
-  // If some keys are padding, the caller sets this to the result of KeyBias.
+  // If some keys are padding, the caller sets this field to the result of KeyBias.
   at::Tensor key_bias;
 
   // DenseAttention fills in the remaining fields. If the backend cannot take a mask, `key_bias` is
@@ -28,7 +28,7 @@ struct DenseState {
   at::Tensor bias_of_last_keys;
   at::SDPBackend backend = at::SDPBackend::math;
   std::vector<int64_t> output_strides;
-  // The shape of this tensor depends on the backend.
+  // The log of each query's softmax denominator, in a shape that depends on the backend.
   at::Tensor log_sum_exp;
   // There is no dropout, but the GPU backends' backward passes require a seed and an offset.
   at::Tensor random_seed;

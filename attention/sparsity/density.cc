@@ -13,7 +13,7 @@ int64_t TailKeys(const KeyGeometry& geometry) { return geometry.tail ? geometry.
 }  // namespace
 
 int64_t KeyGeometry::KeyCount(double density) const {
-  // The 1e-6 stops a product that should be a whole number from being truncated to one less.
+  // Adding 1e-6 keeps a product such as 99.9999999 from being truncated to 99.
   const auto attended = static_cast<int64_t>(density * static_cast<double>(tokens) + 1e-6);
   return std::clamp(attended - TailKeys(*this), std::min(group_size, tokens), tokens);
 }
@@ -24,7 +24,7 @@ double KeyGeometry::Density(int64_t key_count) const {
 }
 
 double KeptCurve::PointDensity(int point) {
-  // The densities are cached, because choosing the heads' densities calls this millions of times.
+  // The values are cached, because choosing the heads' densities takes millions of these calls.
   static const std::array<double, kPoints> kDensities = [] {
     std::array<double, kPoints> densities{};
     for (int i = 0; i < kPoints; ++i)

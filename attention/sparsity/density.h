@@ -17,21 +17,21 @@ namespace dsv::sparsity {
 // This value, in place of a number of keys, marks a head that runs dense.
 inline constexpr int64_t kDenseHead = 0;
 
-// This holds the sizes that are needed to convert between a density and a number of keys. It
-// describes one clip or, under an attention mask, one segment: a range of queries that all see the
-// same keys, such as a causal chunk of frames (see attention/mask/mask.h).
+// KeyGeometry holds the sizes needed to convert between a density and a number of keys, for one
+// clip or, under an attention mask, one segment: a range of queries that all see the same keys,
+// such as a causal chunk of frames (see attention/mask/mask.h).
 struct KeyGeometry {
   int64_t tokens = 0;  // The number of visible keys.
   int64_t group_size = 0;
   bool tail = true;
-  // The number of runs, and so of means in the tail. No run spans two segments, so under an
-  // attention mask the number may be higher than this default.
+  // The number of runs of keys, each of which gives the tail one mean. No run spans two segments,
+  // so under an attention mask there may be more runs than this default.
   int64_t runs = kernels::CeilDiv(tokens, kernels::kKeyRun);
 
   // Returns the largest number of keys that a head can select without exceeding `density`, but at
   // least `group_size`, because a group always selects the keys at its own positions.
   int64_t KeyCount(double density) const;
-  // Returns the density of a head that selects `key_count` keys. It is at most 1.
+  // Returns the density of a head that selects `key_count` keys. The result is at most 1.
   double Density(int64_t key_count) const;
   double LeastDensity() const { return Density(KeyCount(0)); }
 };
@@ -46,8 +46,8 @@ struct KeptCurve {
   // Returns the curve of uniform attention, whose kept mass equals its density.
   static KeptCurve Uniform();
 
-  // Rounds `share` to a multiple of 2^-24. The rounding error of a sum varies with the number of
-  // ranks, and would otherwise decide which of two equal heads gets more keys.
+  // Rounds a curve's value to a multiple of 2^-24. Otherwise floating-point error, which varies
+  // with the number of ranks, would decide which of two equal heads gets more keys.
   static double Rounded(double share);
 
   // Returns the curve's value at `density`, interpolated linearly between the points.

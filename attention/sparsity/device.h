@@ -40,7 +40,7 @@ class Stopwatch {
     return result;
   }
 
-  // Waits for the timed work to end, and returns its total time.
+  // Waits for the timed work to end, and returns the sum of all the timed intervals.
   double Seconds() const;
 
  private:

@@ -8,23 +8,23 @@
 namespace dsv::sparsity {
 namespace {
 
-// Returns a view of a range of tokens. Under teacher forcing, one transformer block needs hundreds
-// of these views, so each is made with a single ATen call.
+// Returns a view of a range of tokens. A mask with many chunks of frames can need hundreds of these
+// views in each transformer block, so Slice makes only one ATen call, to save CPU time.
 at::Tensor Slice(const at::Tensor& rows, TokenRange range) {
   if (range.size() == rows.size(2)) return rows;
   TORCH_INTERNAL_ASSERT(range.begin >= 0 && range.end <= rows.size(2));
-  // cuDNN spends time building an execution plan for each new set of strides, even if only the
-  // unused batch stride of a batch of one differs. Here the batch stride depends only on the
-  // range's length, so a clip reuses its plan whichever other clips are packed with it.
+  // cuDNN builds a new execution plan, which is slow, for each new set of strides, even if only the
+  // unused batch stride of a batch of one differs. So that stride is computed from the range's
+  // length alone, and a clip reuses one plan whichever other clips are packed with it.
   const int64_t of_clips = rows.size(0) == 1 ? range.size() * rows.stride(2) : rows.stride(0);
   return rows.as_strided({rows.size(0), rows.size(1), range.size(), rows.size(3)},
                          {of_clips, rows.stride(1), rows.stride(2), rows.stride(3)},
                          rows.storage_offset() + range.begin * rows.stride(2));
 }
 
-// For grouped-query attention, this merges the query heads that share a key head into one head with
-// more queries. Any dense kernel can then run without a copy of the keys, and it sums the keys'
-// gradient over those query heads.
+// For grouped-query attention, merges the query heads that share a key head into one head with more
+// queries. Any dense kernel can then run without copying the keys, and the kernel itself sums the
+// keys' gradient over the merged heads.
 at::Tensor Folded(const at::Tensor& rows, int64_t key_heads) {
   if (rows.size(1) == key_heads) return rows;
   return rows.unflatten(1, {key_heads, -1}).permute({0, 3, 2, 1, 4}).flatten(1, 2).transpose(1, 2);
@@ -38,8 +38,7 @@ at::Tensor Unfolded(const at::Tensor& rows, int64_t heads) {
       .transpose(1, 2);
 }
 
-// `gradient` is the gradient of a result of TokensIn. This function adds each token's gradient to
-// that token's original position in `sums`.
+// The backward pass of TokensIn: adds the rows of `gradient` to the tokens of `sums` in `ranges`.
 void AddTo(const at::Tensor& sums, std::span<const TokenRange> ranges, const at::Tensor& gradient) {
   int64_t row = 0;
   for (const TokenRange& range : ranges) {

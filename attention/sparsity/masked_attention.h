@@ -28,13 +28,12 @@ struct DensePiece {
 };
 
 // Divides the queries in the token ranges `held` into DensePieces. The video's tokens are followed
-// by `global_tokens` other tokens, such as text, which every query sees. If some of those tokens
-// are padding, `key_bias` must be the result of KeyBias for them. If none is, `key_bias` is
-// undefined.
+// by `global_tokens` other tokens, such as text, which every query sees. `key_bias` is the result
+// of KeyBias for the global tokens, or undefined if no global token is padding.
 std::vector<DensePiece> CutIntoPieces(const mask::Mask& video, int64_t global_tokens,
                                       std::span<const TokenRange> held, const at::Tensor& key_bias);
 
-// `query` holds the queries of all the pieces, one piece after another.
+// Returns attention's output. `query` holds the queries of all `pieces`, one piece after another.
 at::Tensor MaskedAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            std::vector<DensePiece>& pieces);
 
@@ -51,8 +50,8 @@ kernels::AttentionGradients MaskedAttentionBackward(const at::Tensor& output_gra
 // view.
 at::Tensor TokensIn(const at::Tensor& rows, std::span<const TokenRange> ranges);
 
-// Concatenates tensors along the tokens. The result is laid out in memory as [batch, tokens, heads,
-// dim], as a model's activations are.
+// Concatenates `parts` along the token axis. The result is laid out in memory as [batch, tokens,
+// heads, dim], as a model's activations are.
 at::Tensor JoinTokens(std::vector<at::Tensor> parts);
 
 }  // namespace dsv::sparsity

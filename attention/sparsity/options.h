@@ -18,10 +18,11 @@
 
 namespace dsv::sparsity {
 
-// Says which target the budgets are chosen to meet. In order, the targets are Options::density,
-// Options::mass, Options::tolerance and Options::gradient_cosine.
+// The target that the budgets are chosen to meet: Options::density for kBudget, Options::mass for
+// kMass, Options::tolerance for kError, or Options::gradient_cosine for kGradient.
 enum class BudgetRule { kBudget, kMass, kError, kGradient };
-// Keys are scored by the predictors, by the full queries and keys, or by distance in the video.
+// Keys are scored by the predictors (kLowRank), by the full queries and keys (kFullRank), or by
+// their distance from the queries in the video (kWindow).
 enum class Selector { kLowRank, kFullRank, kWindow };
 // A query group holds either similar queries (kContent) or neighbouring tokens (kPosition).
 enum class Grouping { kContent, kPosition };
@@ -33,9 +34,9 @@ inline constexpr double kUsualGradientCosine = 0.97;
 struct DenseFinish {
   int64_t first_step = 0;
   int64_t last_step = 0;
-  // Whether the backward pass stays sparse. The forward pass is dense, so the weights still adapt
-  // to dense attention's loss. The budgets keep the cosine between the sparse and dense gradients
-  // at Options::gradient_cosine.
+  // Whether the backward pass stays sparse during the dense finish. The forward pass is dense, so
+  // the weights still adapt to dense attention. The budgets then keep the cosine between the sparse
+  // and dense gradients at Options::gradient_cosine.
   bool sparse_backward = false;
 
   bool operator==(const DenseFinish&) const = default;
@@ -60,11 +61,11 @@ struct Options {
   double tolerance = 0.1;
   // The target for the cosine between the model's sparse and dense gradients.
   double gradient_cosine = kUsualGradientCosine;
-  // The number of steps between measurements of the gradient cosine; 0 means never. If this is
+  // The number of steps between measurements of the gradient cosine; 0 means never. If the value is
   // absent, DSV chooses the interval from the cost of a measurement.
   std::optional<int64_t> check_every_steps;
-  // Whether the forward pass is dense, so that only the backward pass is sparse. If this is absent,
-  // it counts as false until Controller::RequireExactForward is called.
+  // Whether the forward pass is dense, so that only the backward pass is sparse. An absent value
+  // counts as false until Controller::RequireExactForward is called.
   std::optional<bool> exact_forward;
   // A head runs dense if its density would be above `dense_above`, or if its selected keys would
   // hold less than `min_kept_mass` of its attention weights.
@@ -82,8 +83,8 @@ struct Options {
   // takes an unset option's value from the checkpoint.
   bool grouping_is_default = false;
   bool group_size_is_default = false;
-  // Whether DSV may halve the group size at the end of the warm-up. It does so if, with the smaller
-  // groups, clearly more of the softmax weight lies on the selected keys.
+  // Whether DSV may halve the group size at the end of the warm-up. DSV halves it if the smaller
+  // groups put at least 1.1 times as much softmax weight on the selected keys.
   bool may_halve_groups = false;
 
   // The minimum and maximum number of steps in the warm-up.
@@ -96,8 +97,8 @@ struct Options {
 
   std::optional<DenseFinish> dense_finish;
 
-  // The length of HeadProfile::key_unions, a list that predicts how many keys a rank must fetch.
-  // The length is 0 without context parallelism.
+  // The length of HeadProfile::key_unions, which predicts how many keys a rank must fetch from
+  // other ranks. The length is 0 if clips are not split over ranks.
   int64_t union_levels = 0;
 
   // Returns whether the budgets are set from the measured error of attention's output. Such budgets

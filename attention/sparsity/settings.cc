@@ -55,7 +55,7 @@ void ChooseGroupSize(Options& options) {
   const int64_t smallest = options.device.is_cpu() ? 32 : 128;
   options.group_size = layout::LargestGroupSize(options.device.is_cpu());
   // A query group always selects the keys at its own positions. Shrink the groups until those keys
-  // are at most half of the keys that the density allows, so that the others are chosen by score.
+  // are at most half of the keys that a group may select, so that most are chosen by score.
   const double most_own_tokens = options.density * static_cast<double>(options.max_tokens) / 2;
   while (options.group_size > smallest && options.group_size > most_own_tokens) {
     options.group_size /= 2;
@@ -78,16 +78,16 @@ void ReadRule(Reader& reader, Options& options) {
 }
 
 void ReadStages(Reader& reader, int64_t steps, Options& options) {
-  // The dense warm-up lasts long enough for the low-rank selector to learn to score keys. The other
-  // selectors need only one step, to measure the heads. With `rule: gradient` the warm-up is
-  // shorter, because that rule gives heads more keys for as long as the scores are poor.
+  // The dense warm-up must be long enough for the low-rank selector to learn to score keys. Other
+  // selectors need only one step, to measure the heads' sparsity. `rule: gradient` has a shorter
+  // warm-up, because that rule makes up for poor scores by giving the heads more keys.
   const bool is_checked = options.rule == BudgetRule::kGradient;
   const int64_t learning_steps = is_checked ? 12 : 20;
   options.min_dense_steps = options.selector == Selector::kLowRank ? learning_steps : 1;
   options.max_dense_steps = std::clamp<int64_t>(steps / 5, 1, 1000);
   options.settling_steps = std::min<int64_t>(steps / 10, 200);
-  // After the warm-up, density falls gradually over `ramp_steps`. With `rule: gradient` it drops at
-  // once, because that rule has already checked the sparse gradient against the dense gradient.
+  // After the warm-up, density falls gradually over `ramp_steps`. With `rule: gradient`, density
+  // drops at once, because the warm-up has already compared the sparse and dense gradients.
   options.ramp_steps = is_checked ? 0 : options.settling_steps;
   if (reader.Read("min_dense_steps", options.min_dense_steps)) {
     options.max_dense_steps = std::max(options.max_dense_steps, options.min_dense_steps);

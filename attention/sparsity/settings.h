@@ -1,5 +1,5 @@
 // This file turns a user's sparsity settings into complete Options. The trainer and the Python
-// library both use it, so they have the same defaults.
+// library both use it, so that their defaults agree.
 
 #pragma once
 
@@ -15,10 +15,10 @@ struct Options;
 // {"selector", "window"}, {"tail", "false"} or {"density", "0.1"}.
 using Settings = std::map<std::string, std::string>;
 
-// Returns `model`, which supplies the model's sizes, with the settings applied. Options that the
-// user did not set get defaults that suit `steps` training steps, except `dense_above`, which the
-// caller must find by timing the kernels. A bad setting throws c10::Error, which names the key and
-// its allowed values.
+// Returns a copy of `model` (Options with the model's sizes filled in) with `settings` applied.
+// Unset options get defaults that suit `steps` training steps, except Options::dense_above, which
+// the caller must find by timing the kernels. A bad setting throws c10::Error, which names the key
+// and its allowed values.
 Options ApplySettings(Options model, const Settings& settings, int64_t steps);
 
 }  // namespace dsv::sparsity

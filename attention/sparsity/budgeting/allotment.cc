@@ -14,8 +14,8 @@ double MeanLoss(std::span<const HeadBudget> budgets, std::span<const KeptCurve> 
 
 // Returns `budgets` with higher densities, if the extra keys cost little time. At a low density,
 // most of a step's time lies outside attention, so a few more keys can remove much of the error at
-// almost no cost. This function adds up to 5% to a step's time, for as long as each further 1% of
-// time removes more than 7% of the remaining squared error.
+// almost no cost. This function lengthens a step by at most 5%, in increments of 1%, while each
+// increment removes over 7% of the remaining squared error in attention's output.
 std::vector<HeadBudget> BuyCheapAccuracy(std::vector<HeadBudget> budgets,
                                          std::span<const KeptCurve> errors, SparseRange range,
                                          const Options& options, int64_t tokens) {
@@ -80,7 +80,7 @@ std::vector<HeadBudget> Allot(const Options& options, const HeadCurves& heads,
 
 double ErrorLeft(std::span<const HeadBudget> budgets, const HeadCurves& heads) {
   if (heads.errors.empty()) return 0;
-  // The heads that were not profiled are dense, and so add nothing to the sum.
+  // Heads that were never profiled are dense and have no error, so the mean leaves them out.
   const auto seen = std::ranges::count_if(heads.profiles, &HeadProfile::seen);
   return std::sqrt(MeanLoss(budgets, heads.errors) * static_cast<double>(budgets.size()) /
                    static_cast<double>(std::max<int64_t>(seen, 1)));

@@ -15,7 +15,7 @@
 
 namespace dsv::sparsity {
 
-// The profiles' results for every head, block after block.
+// The profiles' results for every head of the model, in the order [blocks, heads].
 struct HeadCurves {
   std::span<const HeadProfile> profiles;
   // For each head and density, one minus the output's squared relative error (see ErrorProfile).
@@ -27,14 +27,14 @@ struct AllotmentGoal {
   KeyGeometry geometry;
   // The relative error allowed in attention's output. Only the rules `error` and `gradient` use it.
   double tolerance = 0;
-  // At 0 the budgets are dense, and at 1 they are as sparse as the rule allows. Values in between
-  // let density fall gradually when sparse training begins.
+  // The fraction completed of the gradual fall in density that begins sparse training. At 0 the
+  // budgets are dense, and at 1 the budgets are as sparse as Options::rule allows.
   double ramp_progress = 1;
 };
 
 // Returns each head's budget. Heads that were never profiled, such as those of a block that the
-// model does not call, run dense and do not count towards any mean. If no head has been profiled,
-// the rules `budget` and `mass` give all heads the same budget.
+// model does not call, run dense and do not count towards the mean density or error. If no head has
+// been profiled, the rules `budget` and `mass` give all heads the same budget.
 std::vector<HeadBudget> Allot(const Options& options, const HeadCurves& heads,
                               const AllotmentGoal& goal);
 
@@ -42,9 +42,9 @@ std::vector<HeadBudget> Allot(const Options& options, const HeadCurves& heads,
 // the profiled heads.
 double ErrorLeft(std::span<const HeadBudget> budgets, const HeadCurves& heads);
 
-// Returns a training step's time at a mean density, divided by the time that a dense step spends in
-// attention. The result is estimated from the model's width instead of being measured, so that
-// equal jobs get equal budgets on any machine.
+// Returns a training step's time when the heads' mean density is `density`, divided by the time
+// that a dense step spends in attention. The result is estimated from the model's width instead of
+// being measured, so that equal jobs get equal budgets on any machine.
 double RelativeStepTime(const Options& options, int64_t tokens, double density);
 
 }  // namespace dsv::sparsity

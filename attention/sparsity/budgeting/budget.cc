@@ -8,8 +8,8 @@
 namespace dsv::sparsity {
 namespace {
 
-// A raise is a possible increase in one head's density. Its gain is how far the head's curve rises,
-// and its cost is the added density.
+// A raise is a possible increase in one head's density. A raise's gain is the increase in the
+// head's score (see budget.h), and its cost is the added density.
 struct Raise {
   double gain_per_density = 0;
   size_t head = 0;
@@ -45,8 +45,8 @@ std::optional<Raise> BestRaise(size_t head, const KeptCurve& curve, double from,
   return best;
 }
 
-// Starts every head at the lowest density and repeatedly makes the best raise. It stops when the
-// raises add up to `spare`, or when the sum of what the heads keep reaches `wanted`.
+// Starts every head at density `range.least` and repeatedly applies the best raise, until the added
+// density totals `spare` or the sum of the heads' scores reaches `wanted`.
 std::vector<HeadBudget> RaiseGreedily(std::span<const KeptCurve> curves, SparseRange range,
                                       double spare, double wanted) {
   std::vector<HeadBudget> budgets(curves.size(), {.density = range.least, .dense = false});

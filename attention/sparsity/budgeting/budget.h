@@ -1,7 +1,7 @@
 // These functions choose each head's budget, which says whether the head runs dense and, if not,
 // what fraction of the keys it attends to (its density). The functions take one curve per head, and
 // return one budget per head. A curve gives a score from 0 to 1 at each density, such as the
-// fraction of the softmax weight on the selected keys. What a head "keeps" is that score.
+// fraction of the softmax weight on the selected keys.
 
 #pragma once
 
@@ -23,22 +23,22 @@ struct HeadBudget {
 // The densities that a sparse head may have. If `least` is above `most`, every head runs dense.
 struct SparseRange {
   double least = 0;
-  // A head that needs a higher density than this runs dense. If this is 1, no head runs dense.
+  // A head that needs a higher density than `most` runs dense. If `most` is 1, no head does.
   double most = 1;
 };
 
-// Returns the budgets that maximise the sum of what the heads keep, at a mean of `mean_density`. A
-// dense head counts as a density of 1. The mean is higher than asked only if `mean_density` is
-// below `range.least`, or if the range is empty.
+// Returns the budgets that maximise the sum of the heads' scores, at a mean density of
+// `mean_density`. A dense head counts as density 1. The mean density exceeds `mean_density` only if
+// `range.least` is above `mean_density` or above `range.most`.
 std::vector<HeadBudget> SpendBudget(std::span<const KeptCurve> curves, double mean_density,
                                     SparseRange range);
 
-// Returns the budgets with the lowest mean density at which the heads keep `mean_kept` on average.
-// If that is out of reach, the heads keep as much as `range` allows.
+// Returns the budgets with the lowest mean density at which the heads' mean score is `mean_kept`.
+// If `mean_kept` is out of reach, the scores are as high as `range` allows.
 std::vector<HeadBudget> KeepOnAverage(std::span<const KeptCurve> curves, double mean_kept,
                                       SparseRange range);
 
-// Gives each head the lowest density at which its own curve reaches `mass`.
+// Gives each head the lowest density at which the head's score reaches `mass`.
 std::vector<HeadBudget> KeepMass(std::span<const KeptCurve> curves, double mass, SparseRange range);
 
 }  // namespace dsv::sparsity

@@ -13,7 +13,7 @@
 namespace dsv::sparsity {
 
 inline constexpr int kNoiseBands = 3;
-// This band stands for all bands together, and for a clip whose noise level is unknown.
+// This extra band index stands for all bands together, and for a clip whose noise level is unknown.
 inline constexpr int kAnyNoise = kNoiseBands;
 
 // Returns the band of `level`, which runs from 0 for a clean clip to 1 for pure noise. The bands

@@ -13,12 +13,12 @@ namespace {
 // This tolerance gives a mean gradient cosine of 0.975 on the most sensitive model we measured.
 constexpr double kCautiousTolerance = 0.025;
 // A few lucky checks must not leave a run with very few keys. So the tolerance is capped at this
-// value, unless the user asks for a lower cosine than the default.
+// value. The cap rises if the user's `gradient_cosine` is below the default.
 constexpr double kMostTolerance = 0.1;
 // Nine clips in ten should reach the target, so the budgets are set for a clip that is this number
 // of standard deviations more sensitive than the median clip.
 constexpr double kNinthDecile = 1.28;
-// The shortest interval between checks, in steps, once the run's first checks are over.
+// The shortest interval between checks, in steps, after the initial checks (see FirstChecks).
 constexpr double kLeastInterval = 8;
 // A run's age is the number of steps since its dense warm-up, plus this typical warm-up length.
 constexpr double kWarmUpAge = 12;
@@ -34,18 +34,18 @@ int64_t FirstChecks(const Options& options) {
 // makes one check after its warm-up.
 double UsualInterval(const Options& options, double age) {
   constexpr double kTimeShare = 0.015;
-  // A check makes at most one sparse pass and one dense pass. This is their time in sparse steps.
+  // A check makes at most one sparse pass and one dense pass. `cost` is their time in sparse steps.
   const double cost = 1 + RelativeStepTime(options, options.max_tokens, 1) /
                               RelativeStepTime(options, options.max_tokens, layout::kUsualDensity);
   const double steps = std::max(static_cast<double>(options.steps), age);
   const double checks = std::max(1.0, std::round(kTimeShare * steps / cost));
-  // The last check is placed past the run's end, since a check in the final steps would be wasted.
+  // The + 1 and the 1.1 put the last check past the run's end, since a late check would be wasted.
   const double multiple = std::pow(1.1 * steps / kWarmUpAge, 1 / (checks + 1));
   // Late in a long run, the cap on the interval ensures that checks still take 0.5% of the time.
   return std::clamp(age * (multiple - 1), kLeastInterval, cost / 0.005);
 }
 
-// Returns the number of steps for which a check at `age` is expected to decide the tolerance.
+// Returns the expected number of steps from a check at `age` to the next check.
 double StepsInForce(const Options& options, double age) {
   const auto asked = static_cast<double>(options.check_every_steps.value_or(0));
   return std::max(UsualInterval(options, age), asked);
@@ -54,16 +54,16 @@ double StepsInForce(const Options& options, double age) {
 // Returns the factor by which one minus the cosine may grow at a fixed error in attention, between
 // a check at `age` and the next check. A model that has much to learn has a large gradient, which
 // hides attention's error. The gradient shrinks as the model learns, and we have seen one minus the
-// cosine grow tenfold in the 50 steps after the warm-up. The factor is about 8 for those steps, and
-// falls towards 1 as the run goes on.
+// cosine grow tenfold in the 50 steps after the warm-up. The result is about 8 for those 50 steps,
+// and falls towards 1 as the run goes on.
 double FearedGrowth(const Options& options, double age) {
   constexpr double kRate = 13;
   const double next_age = age + StepsInForce(options, age);
   return std::exp(kRate * (1 / std::sqrt(age) - 1 / std::sqrt(next_age)));
 }
 
-// Returns the factor that converts a tolerance for the default target into one for the user's
-// target. It assumes that one minus the cosine grows with the square of attention's error.
+// Returns the factor that converts a tolerance for the default target cosine into a tolerance for
+// the user's target, assuming that 1 - cosine grows with the square of attention's error.
 double Looseness(const Options& options) {
   return std::sqrt((1 - options.gradient_cosine) / (1 - kUsualGradientCosine));
 }
@@ -72,8 +72,8 @@ double CautiousTolerance(const Options& options) {
   return kCautiousTolerance * std::min(1.0, Looseness(options));
 }
 
-// Rounds a tolerance down to a fixed scale, so that a rounding error in a cosine does not change
-// the heads' densities.
+// Rounds a tolerance down to a power of 2^(1/8), so that a rounding error in a cosine does not
+// change the heads' densities.
 double Rounded(double tolerance) {
   constexpr double kStepsPerOctave = 8;
   return std::exp2(std::floor(kStepsPerOctave * std::log2(tolerance)) / kStepsPerOctave);
@@ -99,7 +99,7 @@ bool GradientChecks::Due(const Stages& stages) const {
 }
 
 bool GradientChecks::Overdue() const {
-  // A check that is due may be delayed until a step has a clip that runs sparse.
+  // A check needs a clip with sparse heads, so a due check may have to wait some steps for one.
   constexpr double kGraceSteps = 100;
   return Get(kStepsSinceCheck) > StepsInForce(options_, AgeAtCheck()) + kGraceSteps;
 }
@@ -119,7 +119,7 @@ void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double e
     Set(kRoundingLoss, std::lerp(earlier, std::max(1 - cosine, 1e-12), earlier == 0 ? 1 : 0.5));
     return;
   }
-  // Clips that ran dense say nothing about the budgets.
+  // An error of 0 means that every head ran dense, so the check says nothing about sparsity.
   if (error <= 0) return;
   Set(kChecks, Get(kChecks) + 1);
   sensitivity_.Drift(steps, AgeAtCheck() / earlier_age);
@@ -128,9 +128,10 @@ void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double e
   const bool missed = cosine < Target();
   Set(kMissed, missed ? 1 : 0);
 
-  // More keys do not help if rounding is what lowers the cosine. So rounding is measured when a
-  // check misses the target even at the cautious tolerance, and before the tolerance first falls
-  // well below the cautious one. The 1.01 allows for budgets that slightly exceed their tolerance.
+  // More keys do not help if floating-point rounding is what lowers the cosine. So the next check
+  // measures rounding if this check missed the target even at the cautious tolerance, or if the
+  // tolerance is below 0.8 of the cautious tolerance and rounding has never been measured. The 1.01
+  // allows for a predicted error slightly above the tolerance.
   const double cautious = CautiousTolerance(options_);
   const ClipKind kind =
       ClipKind::At(static_cast<int>(std::ranges::max_element(clips) - clips.begin()));
@@ -154,8 +155,8 @@ double GradientChecks::Target() const {
 double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   const double cautious = CautiousTolerance(options_);
   if (Get(kChecks) == 0) {
-    // A high tolerance makes the first check cheap, and makes sparsity lower the cosine far more
-    // than rounding does.
+    // The warm-up's first check uses a high tolerance. The check is then cheap, and its cosine
+    // reflects sparsity far more than floating-point rounding.
     return stages.warmed_up ? cautious : cautious * kMostTolerance / kCautiousTolerance;
   }
   const auto fitted = [&](double cosine, double deviations) {
@@ -168,10 +169,10 @@ double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   if (loose > cautious && !Overdue()) {
     return std::min(loose, kMostTolerance * std::max(1.0, Looseness(options_)));
   }
-  // In a model that amplifies rounding, some clips miss the target with any number of keys. So the
-  // tolerance has a floor that rises with rounding's effect, and that equals the cautious tolerance
-  // when rounding costs 0.007 of the cosine. The floor is lowered if even the median clip would
-  // miss the target at that floor.
+  // In a model that amplifies rounding errors, some clips miss the target with any number of keys.
+  // So the tolerance has a floor, which grows with kRoundingLoss and equals kCautiousTolerance when
+  // rounding lowers the cosine by 0.007. The floor is never so high that the median clip would miss
+  // the target.
   const double floor =
       std::min(kCautiousTolerance * std::sqrt(Get(kRoundingLoss) / 0.007), fitted(Target(), 0));
   return std::min(cautious, Rounded(std::max(floor, fitted(Target(), kNinthDecile))));

@@ -4,8 +4,8 @@
 // which nine clips in ten reach the target cosine. Each kind of clip (a size and a range of noise
 // levels) has its own tolerance.
 //
-// The caller runs the checks' forward and backward passes. If the caller never does, the tolerance
-// stays at a cautious default.
+// The caller runs the checks' forward and backward passes. If the caller never runs a check, the
+// tolerance stays at a cautious default.
 
 #pragma once
 
@@ -22,16 +22,16 @@ namespace dsv::sparsity {
 
 class GradientChecks {
  public:
-  // `options` must outlive this.
+  // `options` must outlive this object.
   explicit GradientChecks(const Options& options);
 
   // Returns whether the current step should make a check.
   bool Due(const Stages& stages) const;
-  // Returns whether the caller has stopped making the checks that are due. The tolerance is then no
-  // higher than its cautious default.
+  // Returns whether a check is more than 100 steps late. The tolerance is then no higher than its
+  // cautious default.
   bool Overdue() const;
-  // Returns whether the next check should run the sparse kernels with every key selected. Such a
-  // check measures how much of the cosine is lost to rounding, which more keys cannot win back.
+  // Returns whether the next check should run the sparse kernels with every key selected. That
+  // check measures how far floating-point rounding alone lowers the cosine.
   bool MeasuresRounding() const { return Get(kWantsRounding) != 0; }
   // Records a check's `cosine`. `clips` counts the check's clips by kind, and `error` is the
   // relative error in attention's output that was predicted for those clips.
@@ -39,25 +39,25 @@ class GradientChecks {
   void EndStep();
   void Forget();
 
-  // Returns the target cosine. It is the user's `gradient_cosine`, unless rounding alone uses up
-  // more than half of the gap between `gradient_cosine` and 1. In that case the target is lower.
+  // Returns the target cosine. The target is Options::gradient_cosine, but is lowered if
+  // floating-point rounding alone costs more than half of 1 - gradient_cosine.
   double Target() const;
   // Returns the relative error in attention's output that is allowed for clips of this kind.
   double Tolerance(const Stages& stages, ClipKind kind) const;
-  // Returns whether the dense steps at the start of training may end. They may if there has been no
-  // check, or if the last check reached the target and no measurement of rounding is pending.
+  // Returns whether the checks allow the dense warm-up to end: either there has been no check, or
+  // the last check reached the target cosine and MeasuresRounding is false.
   bool Settled() const;
 
   // Returns the tensors that a checkpoint must hold. They are not copies.
   NamedTensors State() const;
 
  private:
-  // These index `figures_`, which is a tensor so that checkpoints can store it.
+  // Indices into `figures_`, which is a tensor so that checkpoints can store it.
   enum Figure {
     kChecks,
     kStepsSinceCheck,
     kSparseStepsAtCheck,
-    kMissed,  // 1 if the last check was below the target.
+    kMissed,  // 1 if the last check's cosine was below the target.
     kWantsRounding,
     kRoundingLoss,  // A moving average of 1 - cosine in the checks that measure rounding.
     kFigures

@@ -10,7 +10,7 @@
 namespace dsv::sparsity {
 namespace {
 
-// These index the terms of the formula in sensitivity.h.
+// Indices of the fitted terms in the formula in sensitivity.h.
 constexpr int kLevel = 0;
 constexpr int kExponent = 1;
 constexpr int kFirstSize = 2;
@@ -18,13 +18,13 @@ constexpr int kFirstBand = kFirstSize + kSizeClasses;
 constexpr int kTerms = kFirstBand + kNoiseBands;
 
 constexpr double kReferenceError = 0.05;
-// The exponent is 2 if attention's errors reach the gradient linearly. In models that amplify the
-// errors, we have measured exponents as low as 0.8.
+// The formula's exponent is 2 if the gradient's error is proportional to attention's error. In
+// models that amplify attention's error, we have measured exponents as low as 0.8.
 constexpr double kLeastExponent = 0.8;
 constexpr double kMostExponent = 3;
-// These are variances of log(1 - cosine) between clips that run at the same error. A few
-// measurements tell little about that variance, so its estimate starts at the value that real
-// footage gives.
+// The initial and the lowest estimate of the variance of log(1 - cosine) between clips with the
+// same attention error. A few cosines say little about that variance, so the initial estimate is
+// the value measured on real footage.
 constexpr double kUsualScatter = 0.65 * 0.65;
 constexpr double kLeastScatter = 0.4 * 0.4;
 
@@ -49,8 +49,8 @@ at::Tensor Factors(const KindCounts& clips, double error) {
   return at::tensor(factors);
 }
 
-// Returns log(1 - cosine), with a floor. A cosine of nearly 1 shows that more error is tolerable,
-// but does not show how much more.
+// Returns log(1 - cosine), with 1 - cosine at least 1e-4. A cosine even closer to 1 shows that more
+// attention error is tolerable, but not how much more.
 double LogLoss(double cosine) { return std::log(std::max(1 - cosine, 1e-4)); }
 
 }  // namespace
@@ -61,8 +61,8 @@ Sensitivity::Sensitivity()
       scatter_(at::tensor({kUsualScatter})) {}
 
 void Sensitivity::Drift(int64_t steps, double age_ratio) {
-  // The first term of `level` lets 1 - cosine change by a factor of about 1.5 in 200 steps. The
-  // second adds a factor of about 1.8 when the run's age doubles, which matters early in a run.
+  // `level` is the variance added to log(1 - cosine). Its first term lets 1 - cosine change about
+  // 1.5-fold in 200 steps, and its second about 1.8-fold each time the run's step count doubles.
   const auto counted = static_cast<double>(std::min<int64_t>(steps, 400));
   const double level = 8e-4 * counted + 0.7 * std::pow(std::log(age_ratio), 2);
   covariance_.add_(ByTerm(level, 0, 1e-4 * counted, 1e-4 * counted).diag());
@@ -73,8 +73,8 @@ void Sensitivity::Add(const KindCounts& clips, double error, double cosine) {
   const at::Tensor spread = covariance_.mv(factors);
   const auto scatter = scatter_.item<double>();
   const double variance = spread.dot(factors).item<double>() + scatter;
-  // In a model that amplifies errors, an occasional clip has a very low cosine at any density. The
-  // cap of two standard deviations keeps such a clip from outweighing all the others.
+  // In a model that amplifies errors, an occasional clip has a very low cosine at any density.
+  // Capping `surprise` at two standard deviations keeps that clip from dominating the fit.
   const double surprise =
       std::min(LogLoss(cosine) - mean_.dot(factors).item<double>(), 2 * std::sqrt(variance));
   mean_.add_(spread, surprise / variance);
@@ -82,7 +82,7 @@ void Sensitivity::Add(const KindCounts& clips, double error, double cosine) {
   covariance_.sub_(spread.outer(spread), 1 / variance);
 
   // A measurement that is further from the fit than expected raises the estimate of the variance
-  // between clips, and a nearer one lowers it. The cap limits the effect of one outlier.
+  // between clips, and a nearer measurement lowers it. The cap of 4 limits an outlier's effect.
   const double blamed = scatter * std::min(surprise * surprise / variance, 4.0);
   scatter_.fill_(std::max(kLeastScatter, std::lerp(scatter, blamed, 0.15)));
 }
@@ -91,8 +91,7 @@ double Sensitivity::ErrorFor(ClipKind kind, double cosine, double deviations) co
   const auto scatter = scatter_.item<double>();
   KindCounts clips{};
   clips[kind.index()] = 1;
-  // The fit's uncertainty depends a little on the error, so a few fixed-point iterations solve for
-  // the error.
+  // The fit's uncertainty depends slightly on `error`, so `error` is found by iteration.
   double error = kReferenceError;
   for (int round = 0; round < 3; ++round) {
     const at::Tensor factors = Factors(clips, error);

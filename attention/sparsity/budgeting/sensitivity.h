@@ -1,8 +1,8 @@
 // Sensitivity estimates how much a model's gradient suffers from a given relative error in
 // attention's output. The harm is measured by the cosine between the sparse and dense gradients.
 //
-// Some models are ten times as sensitive as others. Each measurement costs a dense pass, so a run
-// can make only a few, and a Kalman filter combines them. The filter fits
+// Some models are ten times as sensitive as others. Measuring the cosine costs a dense pass, so a
+// run makes only a few measurements. A Kalman filter combines them by fitting
 //
 //   log(1 - cosine) = level + exponent * log(error / 0.05) + size's offset + band's offset + noise
 //
@@ -31,7 +31,7 @@ class Sensitivity {
   // Makes the earlier measurements count for less, because the model has trained for `steps` more
   // steps. `age_ratio` is the run's step count after those steps, divided by the count before.
   void Drift(int64_t steps, double age_ratio);
-  // Records that `clips` gave `cosine` when attention's relative error was `error`.
+  // Records that `clips` gave the gradient cosine `cosine` at relative attention error `error`.
   void Add(const KindCounts& clips, double error, double cosine);
 
   // Returns the relative error at which a clip of this kind gives the gradient cosine `cosine`, if
@@ -43,9 +43,9 @@ class Sensitivity {
   NamedTensors State() const;
 
  private:
-  // All are fp64 on the CPU.
+  // These three tensors are fp64, on the CPU.
   at::Tensor mean_;        // The level, the exponent, the sizes' offsets and the bands' offsets.
-  at::Tensor covariance_;  // The uncertainty of those terms.
+  at::Tensor covariance_;  // The covariance matrix of the estimates in `mean_`.
   at::Tensor scatter_;     // The variance of log(1 - cosine) between clips.
 };
 

@@ -21,8 +21,8 @@ int64_t Stages::WarmUpStepsLeft(const Options& options) const {
 }
 
 double Stages::RampProgress(const Options& options) const {
-  // Density falls in a few large decrements, since each change can cause attention's work to be
-  // redistributed over the ranks.
+  // Density falls in at most this many decrements, since each change of density can cause
+  // attention's work to be redistributed over the ranks.
   constexpr double kStairs = 8;
   if (!warmed_up) return 0;
   if (stage_steps >= options.ramp_steps) return 1;
@@ -48,15 +48,15 @@ Pace Stages::PaceOf(const Options& options, bool overshoots) const {
     return {.learn_every = 1, .profile_every = 8, .error_decay = 0.7};
   }
   if (overshoots) return {.learn_every = 4, .profile_every = 8, .error_decay = 0.5};
-  // A model changes fastest early in training. If the densities are set from the measured error,
-  // profiles are therefore more frequent at that time.
+  // A model changes fastest early in training. So if the densities are set from attention's
+  // measured error, the interval between profiles starts at 16 steps and grows to 64.
   const int64_t least = options.FollowsError() ? 16 : 64;
   const auto every = std::clamp<int64_t>(std::bit_floor<uint64_t>(stage_steps / 2), least, 64);
   return {.learn_every = every / 4, .profile_every = every, .error_decay = 0.8};
 }
 
-// The rate starts high because the predictors start from random weights. Later the predictors need
-// only track the model's changes.
+// The learning rate starts high because the predictors start from random weights. Later the
+// predictors need only track the model's changes.
 double Stages::PredictorLearningRate() const {
   constexpr double kFirst = 0.2;
   constexpr double kLast = 0.05;

@@ -13,14 +13,14 @@ namespace dsv::sparsity {
 
 using layout::Costs;
 
-// Returns the timings cached in `folder` for this device and these options. If there are none, it
-// times the kernels for about a second, and caches the result unless repeated timings disagreed or
-// the folder is not writable. Concurrent callers all return the result that was cached first.
+// Returns the timings cached in `folder` for this device and these options. If there are none,
+// CachedCosts times the kernels for about a second, and caches the result unless repeated timings
+// disagreed or the folder is not writable. Concurrent callers all get the first result cached.
 Costs CachedCosts(const Options& options, const std::filesystem::path& folder);
 
 // Compares the GPU kernels with their CPU references (see kernels::CheckKernels), unless a file in
-// `folder` shows that they already passed on this GPU model with these options. It does nothing on
-// a CPU, or for a dtype other than bf16.
+// `folder` shows that the kernels already passed on this GPU model with these options. The
+// comparison is skipped on a CPU, or for a dtype other than bf16.
 void CheckKernelsOnce(const Options& options, const std::filesystem::path& folder);
 
 // Returns dsv/calibration under $XDG_CACHE_HOME, or under ~/.cache.

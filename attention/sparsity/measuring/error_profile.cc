@@ -11,11 +11,11 @@ namespace {
 // The error is measured at every third density of a KeptCurve, and interpolated in between.
 constexpr int kStride = 3;
 constexpr int kMeasured = (KeptCurve::kPoints - 1) / kStride + 1;
-// The sum of all noise bands' errors is multiplied by this weight and added to each band's errors.
+// Each noise band's errors include the sum over all bands with this weight, to help rare bands.
 constexpr double kPooledWeight = 0.1;
 
-// `shares` has the relative squared errors at the measured densities. This interpolates their
-// fourth roots, which are nearly linear in the logarithm of the density.
+// Builds a curve from `shares`, the squared relative errors at the measured densities. The errors'
+// fourth roots are interpolated, because those roots are nearly linear in log(density).
 KeptCurve Interpolate(const double* shares) {
   KeptCurve curve;
   for (int point = 0; point < KeptCurve::kPoints; ++point) {
@@ -72,7 +72,7 @@ void ErrorProfile::Finish(double decay) {
   sums_.zero_();
   sums.masked_fill_(sums.isfinite().all(-1, true).logical_not(), 0);
   // Outputs can be many times larger at one noise level than at another. Every curve includes data
-  // from all bands, so without this rescaling the band with the largest outputs would dominate.
+  // from all bands, so without rescaling the band with the largest outputs would dominate.
   const at::Tensor block_sums = sums.sum(-2, /*keepdim=*/true);
   const at::Tensor scale = block_sums.narrow(-1, 0, 1) / block_sums.narrow(-1, 1, 1);
   latest_ = sums.slice(-1, 1) * scale.nan_to_num(0, 0, 0);
@@ -111,7 +111,7 @@ NamedTensors ErrorProfile::State() const {
 }
 
 void ErrorProfile::AssignToSize(int size) {
-  // Version 1 stored sums that were not rescaled, so give them the weight of one clip of this size.
+  // Version 1 checkpoints hold unscaled sums. Rescale them to weigh as much as one clip of `size`.
   const double pairs = std::pow(static_cast<double>(max_tokens_ >> size), 2);
   const at::Tensor outputs = smoothed_[0].narrow(-1, 0, 1).sum(0).mean(1, /*keepdim=*/true);
   const at::Tensor profile = smoothed_[0] * (pairs / outputs).nan_to_num(0, 0, 0);

@@ -37,7 +37,7 @@ class ErrorProfile {
   // `noise_levels` has one level for each clip, or is empty. Add does not wait for the device.
   void Add(const HeadSet& heads, int64_t tokens, int64_t pairs,
            std::span<const double> noise_levels, const at::Tensor& squared_errors);
-  // The caller must all-reduce this tensor before it calls Finish.
+  // Returns this step's results from Add. The caller must all-reduce them before calling Finish.
   const at::Tensor& sums() const { return sums_; }
   // Merges this step's profile into the smoothed results, and waits for the device. For each size
   // class that the step measured, the weight of earlier profiles is multiplied by `decay`.
@@ -45,14 +45,14 @@ class ErrorProfile {
 
   // Returns curves that are averaged over recent profiles. Data from bands other than `kind.band`
   // is included with a small weight, so that a rarely seen band still gets a curve. A size class
-  // that was never profiled uses the nearest smaller profiled size. That is safe, because smaller
-  // clips need a higher density for the same error.
+  // that was never profiled uses the nearest smaller profiled size. The substitute is safe, because
+  // smaller clips need a higher density for the same error.
   std::vector<KeptCurve> Curves(ClipKind kind) const;
   // Returns smoothed curves over clips of all sizes and noise levels.
   std::vector<KeptCurve> PooledCurves() const;
   // Returns curves from the last profile alone.
   std::vector<KeptCurve> LatestCurves(ClipKind kind) const;
-  // Like Curves, but divides each head's squared error by that head's own squared output.
+  // Like Curves, but with m replaced by the squared output of the curve's head alone.
   std::vector<KeptCurve> OwnCurves(ClipKind kind) const;
 
   void Forget() { smoothed_.zero_(); }
@@ -66,8 +66,8 @@ class ErrorProfile {
   at::Tensor Smoothed(ClipKind kind) const;
 
   int64_t max_tokens_;
-  // These three are fp64 [size classes, bands, blocks, heads, columns]. The columns are the squared
-  // output and then the squared error at each density, summed over clips with `pairs` as weights.
+  // The three tensors below are fp64 [size classes, bands, blocks, heads, columns]. The columns are
+  // the squared output, then the squared error at each density, as `pairs`-weighted sums.
   //
   // `sums_` holds the current step, on the device, and has an extra first column with the total
   // weight. In `latest_` and `smoothed_`, each block is rescaled so that its heads' mean squared

@@ -36,7 +36,7 @@ at::Tensor KeyUnionShares(const at::Tensor& selection, int64_t keys, int64_t lev
   const int64_t groups = selection.size(2);
   const int64_t parts = int64_t{1} << levels;
   const int64_t part_size = kernels::CeilDiv(groups, parts);
-  std::vector<int64_t> members;  // Each part's groups, padded with repeats of its last group.
+  std::vector<int64_t> members;  // Each part's group indices, padded by repeating the last index.
   for (int64_t part = 0; part < parts; ++part) {
     const int64_t first = part * groups / parts;
     const int64_t last = std::max(first, (part + 1) * groups / parts - 1);

@@ -12,15 +12,16 @@
 
 namespace dsv::sparsity {
 
-// Returns a bit mask of the keys that the kernel reads when `pattern.tail_key` and `tail_value` are
-// given: the selected keys, plus the keys of SlopeSample (see kernels/sparse_attention.h).
+// Returns a bit mask of the keys that the kernel reads if the unselected keys' means are supplied
+// in `pattern.tail_key` and `tail_value`: the selected keys, plus the keys of kernels::SlopeSample.
 at::Tensor KeysRead(const kernels::SparsePattern& pattern, int64_t keys);
 
 // Returns the bitwise OR of a selection over its groups, from [..., groups, words] to [..., words].
 at::Tensor UnionOfGroups(const at::Tensor& selection);
 
-// Returns fp64 [batch, heads, levels]. For level i, the groups are split into 2^(i + 1) ranges. The
-// result is the fraction of all keys that any group in a range selects, averaged over the ranges.
+// Returns fp64 [batch, heads, levels]. For level i, the groups are split into 2^(i + 1) consecutive
+// ranges. Element i is the size of a range's union as a fraction of all keys, averaged over the
+// ranges.
 at::Tensor KeyUnionShares(const at::Tensor& selection, int64_t keys, int64_t levels);
 
 }  // namespace dsv::sparsity

@@ -1,9 +1,9 @@
 // The profiler keeps each head's statistics, averaged over clips and ranks and smoothed over time.
 //
-// A profile is one training step's comparison of sparse with exact attention, on sampled queries.
-// It gives a curve of each head's kept mass (the sum of the softmax weights of the selected keys)
-// against its density (the fraction of the keys that are attended to). Keys are selected for groups
-// of queries, usually by a predictor, which is a learnt low-rank projection.
+// A profile is one training step's comparison of sparse with exact attention, on sampled queries. A
+// profile gives a curve of each head's kept mass (the sum of the softmax weights of the selected
+// keys) against its density (the fraction of the keys that are attended to). Keys are selected for
+// groups of queries, usually by a predictor, which is a learnt low-rank projection.
 
 #pragma once
 
@@ -33,8 +33,8 @@ struct Measurement {
 struct HeadProfile {
   // Whether the head has been profiled. If not, its curves are those of uniform attention.
   bool seen = false;
-  // One minus the smallest fraction of the keys that holds 90% of a query's softmax weight. This
-  // field and the three curves are averaged over recent profiles.
+  // One minus the smallest fraction of the keys that holds 90% of a query's softmax weight.
+  // `sparsity` and the three curves below are averaged over recent profiles.
   double sparsity = 0;
   KeptCurve curve = KeptCurve::Uniform();  // The kept mass at each density.
   // The kept mass with query groups of half the size.
@@ -56,7 +56,7 @@ class Profiler {
   // Adds a measurement of consecutive heads, whose queries could see `tokens` keys. Add does not
   // wait for the device.
   void Add(const HeadSet& heads, int64_t tokens, int64_t pairs, const Measurement& measurement);
-  // The caller must all-reduce this tensor before it calls Finish.
+  // Returns this step's results from Add. The caller must all-reduce them before calling Finish.
   const at::Tensor& sums() const { return sums_; }
   // Merges this step's measurements into heads(), and waits for the device. A head's measurement is
   // dropped if it contains a NaN or an infinity.
@@ -67,12 +67,12 @@ class Profiler {
   // Returns the weighted mean of the `tokens` passed to Add, or 0 before the first profile.
   int64_t tokens() const { return tokens_; }
 
-  // Replaces each head's `curve` by its `halved_curve`. Call it when the group size is halved.
+  // Replaces each head's `curve` by its `halved_curve`. Call this after halving the group size.
   void AdoptHalvedGroups();
   void Forget();
 
-  // Returns the tensors that a checkpoint must hold. They are not copies, so a caller restores a
-  // state by writing to them and then calling Refresh.
+  // Returns the tensors that a checkpoint must hold. To restore a state, write into the returned
+  // tensors, which are not copies, and then call Refresh.
   NamedTensors State() const { return {{"profile", smoothed_}}; }
   void Refresh();
 
@@ -80,7 +80,7 @@ class Profiler {
   // This step's measurements, weighted by `pairs` and summed, as fp64 [blocks, heads, values] on
   // the device. The values are the total weight, `tokens`, and Measurement's flattened fields.
   at::Tensor sums_;
-  // Exponentially decayed sums over all profiles, on the CPU, for the fields that are averaged.
+  // Exponentially decayed sums of `sums_` on the CPU, without `predictor_loss` and `key_unions`.
   at::Tensor smoothed_;
   std::vector<HeadProfile> heads_;
   int64_t tokens_ = 0;

@@ -90,7 +90,7 @@ at::Tensor SampledAttention::Ranking(const Scoring& scoring, int64_t group_size)
     for (int64_t run = first; run < end; ++run) runs.push_back(run);
   }
 
-  // The order must match kernels::SelectKeys. The keys at a group's own positions come first. The
+  // The ranking must match kernels::SelectKeys. The keys at a group's own positions come first. The
   // other keys follow by their scores, truncated to bf16, and the lower index wins a tie.
   const at::Tensor own =
       PlacesOfKeys(scoring, keys_).floor_divide(group_size) == Upload(groups, device).unsqueeze(1);

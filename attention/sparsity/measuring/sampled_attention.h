@@ -28,12 +28,13 @@ struct QuerySample {
   static QuerySample Draw(uint64_t seed, int64_t step, int64_t block, int64_t tokens,
                           int64_t group_size);
 
-  // The queries' places, group after group, with the groups in ascending order.
+  // The sampled queries' places, one group after another, with the groups in ascending order.
   std::vector<int64_t> queries;
 };
 
-// Tensors are [batch, heads, ...] on the device. They cover either a whole clip, or one segment's
-// queries and the keys that those queries see. A Scoring argument must cover all of the queries.
+// Tensors are [batch, heads, ...] on the device. The tensors cover either a whole clip, or one
+// segment's queries and the keys that those queries see. A Scoring argument must cover all queries,
+// not just the sample.
 class SampledAttention {
  public:
   // `order` has the index of the query at each place, like Scoring's `groups.query_order`. If

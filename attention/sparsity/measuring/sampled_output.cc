@@ -85,7 +85,7 @@ SampledOutput::Parts SampledOutput::Attend(const at::Tensor& key_count) const {
 }
 
 at::Tensor SampledOutput::SquaredErrors(const std::vector<int64_t>& key_counts) const {
-  // The first output is zero, so its squared error is the exact output's squared norm.
+  // outputs[0] is all zeros, so its squared error is the exact output's squared norm.
   std::vector<at::Tensor> outputs = {at::zeros_like(exact_)};
   for (const at::Tensor& count : Upload(key_counts, exact_.device()).unbind()) {
     outputs.push_back(Attend(count).output);

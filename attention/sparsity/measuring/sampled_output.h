@@ -33,13 +33,13 @@ class SampledOutput {
   at::Tensor NormalEquations(const std::vector<int64_t>& key_counts) const;
 
  private:
-  // Each of these is [batch, heads, queries, ...].
+  // Each tensor in Parts is [batch, heads, queries, ...].
   struct Parts {
     at::Tensor output;
     at::Tensor tail_shares;  // The softmax weight of each run's mean.
     at::Tensor log_left;     // The log of the fraction of each run's keys that is not selected.
   };
-  // `key_count` is a scalar, or [batch, heads, 1, 1].
+  // Runs sparse attention with `key_count` selected keys: a scalar, or [batch, heads, 1, 1].
   Parts Attend(const at::Tensor& key_count) const;
 
   at::Tensor values_;
@@ -48,13 +48,13 @@ class SampledOutput {
   at::Tensor exact_;
   at::Tensor ranks_;  // Each key's position in the order in which a query group selects keys.
 
-  // The remaining tensors are defined only if there is a tail.
+  // The tensors below are defined only if the tail is turned on.
   at::Tensor gains_;      // [batch, heads, 1, 3]
   at::Tensor run_ranks_;  // `ranks_` as [..., runs, 64], with a short run padded with -1.
   at::Tensor run_lengths_;
   at::Tensor run_logits_;  // Each run's logit, plus the lift, minus exact attention's log-sum-exp.
   at::Tensor run_values_;
-  at::Tensor first_order_;  // The tail's first-order term (query * slope), without the slope gain.
+  at::Tensor first_order_;  // The tail's linear correction, before the slope gain multiplies it.
 };
 
 }  // namespace dsv::sparsity

@@ -31,7 +31,7 @@ constexpr std::array<double, 3> kMost = {3, 3, 1.25};
 void Solve(const double* equations, double* gains) {
   constexpr int kRounds = 50;
   const std::array<double, 3> start = {gains[0], gains[1], gains[2]};
-  // This term prevents a division by zero, and keeps a gain at zero if the gain has no effect.
+  // `floor` prevents a division by zero, and keeps a gain at zero if the gain has no effect.
   const double floor = 1e-6 * (equations[0] + equations[5] + equations[10]) + 1e-100;
   for (int turn = 0; turn < 3 * kRounds; ++turn) {
     const int own = turn % 3;
@@ -97,7 +97,7 @@ void TailFit::Forget() {
   Refresh();
 }
 
-// This allocates a new tensor, because a backward pass that has not run yet may need the old gains.
+// Refresh allocates a new tensor, because a pending backward pass may still need the old gains.
 void TailFit::Refresh() {
   on_device_ = gains_.to(kernel_options_, /*non_blocking=*/false, /*copy=*/true);
 }

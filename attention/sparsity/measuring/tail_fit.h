@@ -32,14 +32,14 @@ class TailFit {
   // clip's number of query-key pairs. `noise_levels` has one level for each clip, or is empty.
   void Add(const HeadSet& heads, int64_t pairs, std::span<const double> noise_levels,
            const at::Tensor& equations);
-  // The caller must all-reduce this tensor before it calls Finish.
+  // Returns this step's results from Add. The caller must all-reduce them before calling Finish.
   const at::Tensor& sums() const { return sums_; }
   // Updates the gains from this step's equations, and waits for the device.
   void Finish();
 
   void Forget();
-  // Returns the tensors that a checkpoint must hold. They are not copies, so a caller restores a
-  // state by writing to them and then calling Refresh.
+  // Returns the tensors that a checkpoint must hold. To restore a state, write into the returned
+  // tensors, which are not copies, and then call Refresh.
   NamedTensors State() const { return {{"tail_gains", gains_}, {"tail_equations", smoothed_}}; }
   void Refresh();
 

@@ -23,10 +23,10 @@ at::Tensor InitialWeight(const Options& options) {
       .repeat({1, 2, 1, 1, 1});
 }
 
-// Each query's loss. The loss functions below receive the queries in two forms: `folded` @ keys^T
-// gives the predicted logits, and `scaled` @ keys^T gives the exact logits.
+// Each query's loss. `value` may be undefined if the caller did not ask for it. The loss functions
+// below receive the queries in two forms: `folded` @ keys^T gives the predicted logits, and
+// `scaled` @ keys^T gives the exact logits.
 struct Loss {
-  // The loss itself. It may be undefined if the caller did not ask for it.
   at::Tensor value;
   // The gradient of the loss with respect to `folded`.
   at::Tensor gradient;
@@ -34,8 +34,8 @@ struct Loss {
 
 // Returns softmax(queries @ keys^T) @ keys, which is each query's attention-weighted mean key.
 at::Tensor ExpectedKeys(const at::Tensor& queries, const at::Tensor& keys) {
-  // There are few queries and many keys. FlashAttention is the only fused kernel in ATen that then
-  // keeps the GPU busy, by splitting the keys between thread blocks.
+  // With few queries and many keys, FlashAttention is the only fused kernel in ATen that keeps the
+  // GPU busy, because it splits the keys between thread blocks.
   if (keys.is_cuda() && keys.scalar_type() == at::kBFloat16 && keys.size(3) % 8 == 0 &&
       keys.size(3) <= 256 && keys.stride(3) == 1) {
     return std::get<0>(at::_scaled_dot_product_flash_attention(
@@ -58,8 +58,8 @@ Loss CrossEntropy(const at::Tensor& folded, const at::Tensor& scaled, const at::
   return loss;
 }
 
-// This loss is 0.95 (1 - cosine) + 0.05 (ratio of norms - 1)^2, between a query's predicted and
-// exact logits.
+// The loss is 0.95 (1 - cos(p, e)) + 0.05 (|p| / |e| - 1)^2, where p and e are a query's vectors of
+// predicted and exact logits.
 Loss Cosine(const at::Tensor& folded, const at::Tensor& scaled, const at::Tensor& keys) {
   constexpr double kAngleShare = 0.95;
   constexpr double kNormShare = 0.05;

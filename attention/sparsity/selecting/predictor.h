@@ -18,8 +18,8 @@ namespace dsv::sparsity {
 
 using NamedTensors = std::map<std::string, at::Tensor>;
 
-// Holds the projections of every head of every block, and their Adam state. The class computes its
-// gradients without autograd, so it stays out of the model's graph and works in no-grad mode.
+// Holds the projections of every head of every block, and their Adam state. The gradients are
+// computed without autograd, so Predictor stays out of the model's graph and works in no-grad mode.
 //
 // Queries and keys are [batch, heads, tokens, head_dim], after RoPE. No method waits for the
 // device.
@@ -29,26 +29,26 @@ class Predictor {
 
   explicit Predictor(const Options& options);
 
-  // These two return the features, [batch, heads, tokens, kRank].
+  // Both methods return the features, [batch, heads, tokens, kRank].
   at::Tensor ProjectQueries(const HeadSet& heads, const at::Tensor& queries) const;
   at::Tensor ProjectKeys(const HeadSet& heads, const at::Tensor& keys) const;
 
   // Compares the predicted with the exact logits, for a few sampled queries and all keys, and adds
   // the loss's gradient to gradient(). The heads must be consecutive. With `want_loss`, returns the
-  // loss as [batch, heads]. Cross-entropy is reported as a KL divergence, so 0 is best.
+  // loss as [batch, heads]. Cross-entropy is reported as a KL divergence, which is 0 at best.
   at::Tensor Learn(const HeadSet& heads, const at::Tensor& queries, const at::Tensor& keys,
                    bool want_loss);
 
   // Returns the gradient, summed over clips, as [blocks, 2, heads, head_dim, kRank], with the query
-  // projection before the key projection. The caller must all-reduce it before calling Update.
+  // projection before the key projection. The caller must all-reduce the gradient before Update.
   const at::Tensor& gradient() const { return gradient_; }
 
-  // Takes an Adam step and clears the gradient. The learning rate is `rate` times the typical size
-  // of an initial weight.
+  // Takes an Adam step and clears the gradient. The learning rate is `rate` / sqrt(head_dim), so
+  // `rate` is relative to the typical size of an initial weight.
   void Update(double rate);
 
-  // Returns the tensors that a checkpoint must hold. They are not copies, so a caller restores a
-  // state by writing to them and then calling Refresh.
+  // Returns the tensors that a checkpoint must hold. To restore a state, write into the returned
+  // tensors, which are not copies, and then call Refresh.
   NamedTensors State() const;
   void Refresh();
 

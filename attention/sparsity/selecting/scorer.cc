@@ -31,8 +31,8 @@ Scoring WindowScoring(const TokenGrid& grid, int64_t group_size, const at::Tenso
     const at::Tensor features = at::cat(columns, 1);
     return at::constant_pad_nd(features, {0, Predictor::kRank - features.size(1)}).to(options);
   };
-  // Key selection treats all scores below 2^-30 as equal. Logits are scaled into this range so that
-  // even the farthest key scores above 2^-30.
+  // Key selection treats all scores below 2^-30 as equal. `scale` limits the logits to about this
+  // magnitude, so that even the farthest key scores above 2^-30.
   constexpr double kLogitRange = 6;
   return {.query_means = finish({2 * centres, -at::ones_like(centres)}),
           .keys = finish({positions, low, middle, squares - middle - low}),
@@ -77,7 +77,7 @@ kernels::Segments KernelSegments(const mask::Mask& video, const std::vector<Toke
 }
 
 // Sets `pattern.selection` when the mask has several segments. On entry, `pattern.key_counts` is
-// [segments, heads]. On return, it has each head's largest count.
+// [segments, heads]. On return, `key_counts` has each head's maximum over the segments.
 void SelectInSegments(const Scoring& scoring, kernels::SparsePattern& pattern) {
   pattern.selection =
       kernels::SelectKeys(scoring.query_means, scoring.keys, pattern.key_counts, pattern.group_size,

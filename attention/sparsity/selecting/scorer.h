@@ -45,14 +45,14 @@ struct Queries {
   at::Tensor features;
 };
 
-// These are the arguments from which kernels::SelectKeys and kernels::GroupScores compute scores.
+// The arguments from which kernels::SelectKeys and kernels::GroupScores compute scores.
 struct Scoring {
   // The mean of the queries, or of their features, over each run of 16 consecutive places.
   at::Tensor query_means;
   at::Tensor keys;
   double scale = 1;
-  kernels::ContentGroups groups;  // Its tensors are undefined if groups are by position.
-  // If this is defined, each key's score is multiplied by its weight.
+  kernels::ContentGroups groups;  // Holds undefined tensors if groups are by position.
+  // An optional factor for each key, which multiplies that key's score.
   at::Tensor key_weights;
   // The attention mask's segments, or empty if there is only one. With several segments,
   // `query_means` covers only Queries::computed, instead of all of Queries::received.
@@ -63,15 +63,15 @@ struct Scoring {
 // keys instead of their features.
 Scoring FullRankScoring(const at::Tensor& queries, const at::Tensor& keys, Scoring grouped = {});
 
-// Selects key_counts[head] keys for each group in `queries.computed`, and returns them in the form
-// that the attention kernel takes. With several segments, `key_counts` is [segments, heads].
+// Selects key_counts[head] keys for each group in `queries.computed`, and returns the selection in
+// the attention kernel's format. With several segments, `key_counts` is [segments, heads].
 kernels::SparsePattern SelectPattern(const Scoring& scoring, const Queries& queries,
                                      std::vector<int64_t> key_counts, const KeyGeometry& geometry);
 
 class Scorer {
  public:
-  // `predictor` must outlive this object. It is required for the low-rank selector and for grouping
-  // by content, and may otherwise be null.
+  // `predictor` must outlive this object. A predictor is required for the low-rank selector and for
+  // grouping by content, and may otherwise be null.
   Scorer(const Options& options, const Predictor* predictor);
 
   Grouping grouping() const { return grouping_; }
@@ -79,9 +79,9 @@ class Scorer {
 
   // Returns each query's features, from which groups by content are formed.
   at::Tensor QueryFeatures(const HeadSet& heads, const at::Tensor& queries) const;
-  // Returns Score's `key_features`: the keys' features for the low-rank selector, the keys
-  // themselves for the full-rank selector, and an undefined tensor for the window selector. Under
-  // grouped-query attention `keys` has fewer heads, but the result has one for each of `heads`.
+  // Returns the `key_features` argument of Score: the keys' features for the low-rank selector, the
+  // keys themselves for the full-rank selector, and an undefined tensor for the window selector.
+  // Under grouped-query attention `keys` has fewer heads, but the result has heads.size() heads.
   at::Tensor KeyFeatures(const HeadSet& heads, const at::Tensor& keys) const;
 
   // Groups the queries and returns what is needed to score keys for them. `key_features` must cover

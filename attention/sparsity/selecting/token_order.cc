@@ -18,8 +18,8 @@ constexpr size_t kLargestGroup = 256;
 
 using Position = std::array<int64_t, 3>;
 
-// Returns the axis along which the positions have the largest variance, or the first such axis.
-// Variance is used instead of max - min because a few tokens on an uneven edge barely change it.
+// Returns the axis along which the positions have the largest variance, or the first in a tie.
+// Unlike max - min, the variance barely changes if a few tokens stick out at the region's edge.
 int WidestAxis(std::span<const Position> region) {
   std::array<int64_t, 3> sum{};
   std::array<int64_t, 3> squares{};

@@ -1,5 +1,5 @@
 // DSV reorders a clip's tokens so that consecutive tokens are close together in time and space.
-// This file defines that order. A place is an index into it.
+// This file defines that order. A token's place is its index in the new order.
 
 #pragma once
 
@@ -11,9 +11,9 @@
 namespace dsv::sparsity {
 
 // Returns int64 [tokens] on the CPU. Element i is the row-major (frame, row, column) index of the
-// token at place i. For n = 16, 32, 64, 128 or 256, places k * n to (k + 1) * n form a compact
-// region of the video, so the order suits every size of query group. Nothing is padded. Each call
-// sorts the tokens, so callers should cache the result.
+// token at place i. For n = 16, 32, 64, 128 or 256, places k * n to (k + 1) * n - 1 form a compact
+// region of the video, so groups of n queries can share keys. Nothing is padded. Each call sorts
+// the tokens, so callers should cache the result.
 at::Tensor TokenOrder(const TokenGrid& grid);
 
 // Returns the token order for a video with an attention mask. Each of the mask's segments (a range
