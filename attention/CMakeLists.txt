@@ -1,4 +1,4 @@
-# DSV as a library. The trainer and Python both call it, so it knows no protobuf, model or job.
+# The trainer and Python share this library, so it must not depend on protobuf, models or jobs.
 add_subdirectory(mask)
 add_subdirectory(layout)
 add_subdirectory(sparsity)

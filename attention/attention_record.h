@@ -15,7 +15,7 @@ struct KeptAttention;
 // attention's forward pass never runs twice.
 struct AttentionRecord {
   at::Tensor output;                          // [batch, local tokens, heads, head_dim]
-  std::shared_ptr<const KeptAttention> kept;  // Log-sum-exps, selected keys and fetched inputs.
+  std::shared_ptr<const KeptAttention> kept;  // Private state that only Backward reads.
 };
 
 struct InputGradients {

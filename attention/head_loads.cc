@@ -41,8 +41,8 @@ layout::AttentionShape ShapeOf(const SelfAttentionOptions& options,
       .element_bytes = static_cast<int>(c10::elementSize(options.dtype)),
       .tokens = options.max_tokens,
       .group_size = layout::kDenseGroupSize};
-  // The model's other memory use is unknown here, so a new layout's memory may exceed that of the
-  // initial layout (UlyssesLayout) by at most this fraction of the GPU's memory.
+  // The memory that the model needs outside attention is unknown here. So a new layout may use at
+  // most this fraction of the GPU's memory more than the initial layout (UlyssesLayout) uses.
   constexpr double kSpareMemoryShare = 1.0 / 32;
   if (const auto memory = sparsity::DeviceMemoryBytes(options.device)) {
     shape.spare_bytes = kSpareMemoryShare * static_cast<double>(*memory);

@@ -9,13 +9,12 @@
 
 namespace dsv::attention {
 
-// Returns each head's density (the fraction of the keys that it attends to) in the next step, on a
-// clip of typical size. `band_shares` is the fraction of the clips in each range of noise levels,
-// and may be empty.
+// Returns each head's density (fraction of keys attended to) in the next step, on a clip of typical
+// size. `band_shares` is the fraction of clips in each range of noise levels, and may be empty.
 layout::HeadLoads LoadsOf(const sparsity::Controller& controller,
                           const std::vector<double>& band_shares);
 
-// Returns attention's sizes. The caller must still set `clips`, `global_tokens` and
+// Returns self-attention's sizes. The caller must set the result's `clips`, `global_tokens` and
 // `kept_row_bytes`. `controller` is null if attention is always dense.
 layout::AttentionShape ShapeOf(const SelfAttentionOptions& options,
                                const sparsity::Controller* controller);

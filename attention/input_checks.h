@@ -1,5 +1,5 @@
-// These functions validate SelfAttention's arguments, and throw c10::Error if one is invalid. Any
-// tensors that they return are detached from autograd, and have a contiguous last dimension.
+// These functions validate SelfAttention's arguments, and throw c10::Error if an argument is
+// invalid. Returned tensors are detached from autograd, and have a contiguous last dimension.
 
 #pragma once
 
@@ -12,7 +12,7 @@ namespace dsv::attention {
 at::Tensor CheckedTensor(const SelfAttentionOptions& options, const char* name,
                          const at::Tensor& tensor, int64_t batch, int64_t tokens, int64_t heads);
 
-// `queries` is the expected number of query tokens on this rank, and `keys` that of key tokens.
+// `queries` and `keys` are the numbers of query tokens and key tokens that this rank must have.
 LocalInputs CheckedInputs(const SelfAttentionOptions& options, const LocalInputs& inputs,
                           int64_t queries, int64_t keys);
 
@@ -20,7 +20,8 @@ LocalInputs CheckedInputs(const SelfAttentionOptions& options, const LocalInputs
 void CheckCall(const SelfAttentionOptions& options, int64_t block, const Sequence& sequence,
                const at::Tensor& query);
 
-// Rejects the `window` selector if the mask is causal or packed. `controller` may be null.
+// Throws if the sparsity setting `selector` is `window` while the attention mask `video` is causal
+// or has several packed clips. `controller` may be null.
 void CheckSelector(const sparsity::Controller* controller, const mask::Mask& video);
 
 }  // namespace dsv::attention

@@ -65,8 +65,8 @@ bool Rebalancer::Update(const Step& step, layout::Layout& current,
   return true;
 }
 
-// Gathers all ranks' times for the steps since the last call. It is called only before a decision,
-// so that other steps need no collective.
+// Gathers all ranks' times for the steps since the last call. This runs only before the policy
+// reconsiders the layout, so that other steps need no collective.
 void Rebalancer::GatherTimes() {
   const auto steps = std::span(history_.steps).last(std::exchange(ungathered_, 0));
   std::vector<double> own;

@@ -1,6 +1,6 @@
 // A layout says which rank computes which heads and queries, and the layout policy
 // (layout/policy.h) decides when to change it. The coordinator service normally runs that policy.
-// This file runs it inside the ranks, for a training loop that has no coordinator.
+// Rebalancer runs the policy inside the ranks, for a training loop that has no coordinator.
 
 #pragma once
 
@@ -14,8 +14,8 @@
 
 namespace dsv::attention {
 
-// Every rank of a context-parallel group must make the same calls. Rank 0 decides and broadcasts
-// the decision, because differences in timings or rounding could make the ranks disagree.
+// Every rank of a context-parallel group must make the same calls. Rank 0 chooses each layout and
+// broadcasts the choice, because differences in timings or rounding could make the ranks disagree.
 class Rebalancer {
  public:
   struct Step {
@@ -28,8 +28,8 @@ class Rebalancer {
     std::vector<double> band_shares;
   };
 
-  // `controller` and `network` must outlive this object. Any field of `links` that is 0 gets the
-  // default for the type of device.
+  // `controller` and `network` must outlive this object. A transfer speed or latency that is 0 in
+  // `links` is replaced by the default for the device type.
   Rebalancer(const sparsity::Controller& controller, const Network& network,
              const layout::Costs& costs, const layout::Links& links);
 
@@ -45,7 +45,7 @@ class Rebalancer {
   const Network& network_;
   layout::Costs costs_;
   layout::Links links_;
-  layout::History history_;  // Only rank 0 records the changes of layout in full.
+  layout::History history_;  // Only rank 0's record of layout changes is complete.
   // How many of the newest steps in `history_` still lack the other ranks' times.
   int64_t ungathered_ = 0;
 };

@@ -1,5 +1,5 @@
 // SelfAttention computes sparse or dense self-attention for every transformer block of a model,
-// across a context-parallel group of ranks. It also holds what DSV learns about the heads.
+// across a context-parallel group of ranks. SelfAttention also stores each head's statistics.
 //
 //   attention.BeginStep(step);
 //   for each batch: Forward in each block, then Backward in each
@@ -7,8 +7,8 @@
 //
 // docs/method.md describes the method. The terms used here are:
 //
-// - A head's density is the fraction of its visible (unmasked) keys that a query attends to, and
-//   its budget is the density that DSV assigns to the head. A selection is the keys that were
+// - A head's density is the fraction of its visible (unmasked) keys that a query attends to, and a
+//   head's budget is the density that DSV assigns to the head. A selection is the keys that were
 //   chosen for each group of queries.
 // - The predictors are learnt low-rank projections that score the keys.
 // - Profiling compares sparse with exact attention on sampled queries, in order to set budgets.
@@ -53,10 +53,10 @@ namespace dsv::attention {
 
 using sparsity::TokenRange;
 
-// The measured times of the dense and sparse kernels, and the break-even density between them.
+// The measured times of the dense and sparse kernels, and the density at which the times are equal.
 struct Calibration {
   layout::Costs costs;
-  // A head whose density would be above this runs dense.
+  // A head uses dense attention if its budget is above this density.
   double dense_above = 1;
 };
 
@@ -73,20 +73,20 @@ struct SelfAttentionOptions {
   int64_t steps = 0;
   // The number of video tokens in the largest clip.
   int64_t max_tokens = 0;
-  // When resuming training, pass the calibration from the original start. If this field is absent,
-  // rank 0 times the kernels, or reads earlier timings from a cache on disk.
+  // When resuming training, pass the original run's SelfAttention::calibration(). If this field is
+  // absent, rank 0 times the kernels, or reads earlier timings from a cache on disk.
   std::optional<Calibration> calibration;
-  // Whether EndStep changes the layout as sparsity changes. Set it when training without DSV's
+  // Whether EndStep changes the layout as sparsity changes. Set this when training without DSV's
   // coordinator service, which otherwise chooses the layouts.
   bool rebalances = false;
-  // Whether the constructor measures the speed of transfers between ranks. `rebalances` implies it.
+  // Whether the constructor measures transfer speeds between ranks. `rebalances` implies this.
   bool measures_links = false;
   // The node (machine) number of each rank in the context-parallel group. If the list is empty,
   // ranks with the same host name are taken to be on the same node.
   std::vector<int> nodes;
-  // The most bytes of rows from other ranks that one call of Forward may keep, so that Backward
-  // need not fetch them again. The default is 0 within one node. If the context-parallel group
-  // spans nodes, it is 1/16 of the GPU's memory divided by `blocks`, or unlimited on a CPU.
+  // The most bytes of other ranks' rows that one call of Forward may keep, so that Backward need
+  // not fetch those rows again. The default is 0 if the context-parallel group is on one node, and
+  // otherwise 1/16 of the GPU's memory divided by `blocks` (unlimited on a CPU).
   std::optional<int64_t> kept_row_bytes;
 };
 
@@ -98,11 +98,11 @@ struct CallOptions {
   bool trial = false;  // If set, this is the sparse pass of a gradient check; see AddCheck.
   // Classifier-free guidance subtracts the outputs of two passes over the same noisy clip. If the
   // passes selected different keys, their approximation errors would hide the true difference. To
-  // reuse an earlier call's selection, set this to its AttentionRecord::kept. The block and clips
-  // must be the same.
+  // reuse an earlier call's selection, set `paired` to that call's AttentionRecord::kept. Both
+  // calls must have the same block and clips.
   std::shared_ptr<const KeptAttention> paired;
-  // Like `paired`, but for clips within one batch. For each clip, this has the index of the first
-  // clip with the same noisy input, whose selection is reused. It is empty if all clips differ.
+  // Like `paired`, but for clips within one batch. Clip i reuses the selection of clip same_as[i],
+  // the first clip with the same noisy input. The list is empty if all clips differ.
   std::vector<int64_t> same_as;
 };
 
@@ -112,28 +112,30 @@ struct StepReport {
   double density = 1;   // The mean over the step's heads and clips. A dense head counts as 1.
   // The predictors' training loss. Only steps that both profile and train the predictors set it.
   std::optional<double> predictor_loss;
-  // The relative error of sparse attention's output when last profiled. Only sparse steps set it.
+  // The error of sparse attention's output relative to exact attention's output, as measured by the
+  // latest profiling. This is set only if `sparse` is true.
   std::optional<double> error;
-  // The time that sparsity has saved since training began, estimated from Calibration::costs.
+  // The time per rank that sparsity has saved in all steps, estimated from Calibration::costs.
   double seconds_saved = 0;
-  // Whether the heads were profiled, their densities changed, or LoadState was called.
+  // Whether any of these has happened since the previous EndStep: the heads were profiled, a head's
+  // density changed, or LoadState was called.
   bool heads_changed = false;
   // Whether the next step runs on a new layout.
   bool rebalanced = false;
   // Messages for the caller to report: `notes` go to the log, and `warnings` to the user.
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
-  // The time that this rank spent computing attention, not counting waits for other ranks. On a
-  // single GPU this is the previous step's time, so that EndStep need not wait for the device.
+  // The time that this rank spent computing attention in the step, not counting waits for other
+  // ranks. On a single GPU this is the previous step's time, so that EndStep need not synchronise.
   double compute_seconds = 0;
-  // The bytes that this rank sent to other ranks, and how many of those bytes went to other nodes.
+  // The bytes that this rank sent in the step to all other ranks, and to ranks on other nodes.
   int64_t bytes_sent = 0;
   int64_t bytes_between_nodes = 0;
 };
 
 // Returns the range of tokens that `rank` owns outside attention, when `ranks` ranks split a
-// sequence of `tokens` tokens. The range may be empty. It never changes during training, and does
-// not depend on `options.dtype`.
+// sequence of `tokens` tokens. The range may be empty. The range never changes during training, and
+// does not depend on `options.dtype`.
 TokenRange ShardOf(const SelfAttentionOptions& options, int64_t tokens, int rank, int ranks);
 
 class SelfAttention {
@@ -149,15 +151,16 @@ class SelfAttention {
   // Like LocalTokens, but for any rank of the context-parallel group.
   TokenRange TokensOfRank(int64_t tokens, int rank) const;
 
-  // Takes this rank's tokens after RoPE, as [batch, local tokens, heads, head_dim]. Returns their
-  // output in the same shape, with the state that Backward needs. For grouped-query attention, the
-  // keys and values may have fewer heads, and consecutive query heads then share each key head.
+  // Takes this rank's queries, keys and values after RoPE, as [batch, local tokens, heads,
+  // head_dim]. Returns attention's output in the shape of `query`, with the state that Backward
+  // needs. For grouped-query attention, the keys and values may have fewer heads, and consecutive
+  // query heads then share each key head.
   AttentionRecord Forward(int64_t block, const at::Tensor& query, const at::Tensor& key,
                           const at::Tensor& value, const Sequence& sequence,
                           const CallOptions& call = {});
-  // Trains the predictors and profiles the heads if this step calls for that, as Forward does, but
-  // computes no output. On a single rank, `sequence.video` may come from Mask::OfOneSegment, and
-  // `query` then has only that segment's tokens.
+  // Trains the predictors and profiles the heads, if either is due in this step. Forward does the
+  // same, but Observe computes no attention output. On a single rank, `sequence.video` may come
+  // from Mask::OfOneSegment, and `query` then has only that segment's tokens.
   void Observe(int64_t block, const at::Tensor& query, const at::Tensor& key,
                const at::Tensor& value, const Sequence& sequence);
   // Returns the number of keys that each head selects in one clip, as [segments, heads], and counts
@@ -165,7 +168,6 @@ class SelfAttention {
   // the key cache, call this instead of Forward.
   std::vector<int64_t> KeyCounts(int64_t block, const Sequence& sequence, int64_t clip,
                                  const CallOptions& call);
-  // Returns the gradients of Forward's inputs.
   InputGradients Backward(const AttentionRecord& record, const at::Tensor& query,
                           const at::Tensor& key, const at::Tensor& value,
                           const at::Tensor& output_gradient);
@@ -177,17 +179,18 @@ class SelfAttention {
 
   // A gradient check measures how much sparsity changes the gradient of the model's weights. When
   // CheckIsDue, the caller runs some clips twice between BeginStep and EndStep: once with
-  // CallOptions::dense and once with CallOptions::trial. One of the two may be the step's own
-  // training pass. Every rank then passes AddCheck the same cosine between the two gradients.
-  // AddCheck returns the target cosine if the setting `rule` is `gradient`, and otherwise nothing.
+  // CallOptions::dense and once with CallOptions::trial. Either pass may also be the one whose
+  // gradient updates the weights. Every rank then passes AddCheck the same cosine between the two
+  // gradients. AddCheck returns the cosine that budgets aim for if the sparsity setting `rule` is
+  // `gradient`, and otherwise nothing.
   bool CheckIsDue() const;
   std::optional<double> AddCheck(double cosine);
   // Makes forward passes dense from now on, so that only backward passes are sparse. The call is
-  // ignored if the user has set `exact_forward`, to either value.
+  // ignored if the user has set the sparsity setting `exact_forward`, whether to true or to false.
   void RequireExactForward();
 
-  // Replaces the constructor's `all`, the ranks over which the heads' statistics are summed. Use it
-  // if that process group is not yet known at construction.
+  // Replaces the constructor's `all`, the ranks over which the heads' statistics are summed. Call
+  // this if that process group is not yet known at construction.
   void SetWorldGroup(const ProcessGroup& all);
 
   // Call this between steps. An invalid layout throws c10::Error and leaves the old one in place.
@@ -208,11 +211,11 @@ class SelfAttention {
   // Returns a line for the log, with the kernels in use and the value of Calibration::dense_above.
   std::string Describe() const;
 
-  // Returns the tensors that a checkpoint must hold, as copies on the CPU. They are the same on
-  // every rank, and there are none if attention is always dense. Call it between steps.
+  // Returns the tensors that a checkpoint must hold, as copies on the CPU. The tensors are the same
+  // on every rank, and the map is empty if attention is always dense. Call State between steps.
   std::map<std::string, at::Tensor> State() const;
-  // An empty `state` resets all that DSV has learnt. A state that was saved for a model of
-  // different sizes throws c10::Error.
+  // An empty `state` resets the predictors, profiles and budgets. A state that was saved for a
+  // model of different sizes throws c10::Error.
   void LoadState(const std::map<std::string, at::Tensor>& state);
 
  private:

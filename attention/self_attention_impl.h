@@ -18,14 +18,14 @@
 namespace dsv::attention {
 
 struct KeptAttention {
-  // A part is a range of a batch's clips that the executor runs in one call. A head's number of
-  // selected keys does not vary across those clips.
+  // A part is a range of a batch's clips that the executor runs in one call. Each head selects the
+  // same number of keys in every clip of a part.
   struct Part {
     int64_t first_clip;
     int64_t clips;
     BlockCall call;
-    // This is null if the setting `exact_forward` made the forward pass dense. Backward then first
-    // runs a sparse forward pass.
+    // This is null if the setting `exact_forward` made the forward pass dense. Backward then starts
+    // by running a sparse forward pass.
     std::shared_ptr<const KeptPass> kept;
   };
   std::vector<Part> parts;
@@ -40,15 +40,15 @@ class SelfAttention::Impl {
   // Returns the number of keys that each head selects in one clip, as [segments, heads].
   std::vector<int64_t> KeyCounts(int64_t block, const Sequence& sequence, int64_t clip,
                                  const CallOptions& call) const;
-  // Splits a batch into parts. If the selected keys of `call.paired` can be reused, this returns
-  // that call's parts, whose `kept` holds those keys. With `call.same_as`, each sparse clip becomes
-  // a separate part, so that it can reuse another clip's selected keys.
+  // Splits a batch into KeptAttention::Parts. If the keys that the call `call.paired` selected can
+  // be reused, this returns that earlier call's parts, whose `kept` holds those keys. With
+  // `call.same_as`, each sparse clip becomes a separate part, so that clips can share a selection.
   std::vector<KeptAttention::Part> CutBatch(int64_t block, const Sequence& sequence, int64_t batch,
                                             const CallOptions& call) const;
-  // Runs one part's forward pass, with the work divided by the block's layout; see RunForward.
   PassRecord Run(const BlockCall& call, const LocalInputs& inputs, int64_t kept_bytes,
                  const KeptPass* paired = nullptr);
-  // Adds one clip to `trial_clips` or `tally`, as `call` asks. `counts` is the result of KeyCounts.
+  // Adds one clip to `trial_clips` if `call.trial` is set, and to `tally` if `call.observed` is set
+  // during a step. `counts` is the result of KeyCounts.
   void Count(const std::vector<int64_t>& counts, const Sequence& sequence, int64_t clip,
              const CallOptions& call);
 
@@ -66,8 +66,8 @@ class SelfAttention::Impl {
   std::optional<Rebalancer> rebalancer;
   int64_t most_clips = 1;  // The largest batch that Forward has had inside a step.
   int64_t most_global_tokens = 0;
-  // The attention mask that allowed the most query-key pairs in the latest step. Layouts are
-  // planned for this mask.
+  // Of the latest step's attention masks, the one with the most unmasked query-key pairs. Layouts
+  // are planned for this mask.
   mask::Mask heaviest;
   int64_t heaviest_step = 0;
   int64_t heads_per_key = 1;
@@ -77,7 +77,7 @@ class SelfAttention::Impl {
   int64_t step = 0;
   bool in_step = false;
   std::chrono::steady_clock::time_point step_began;
-  // The number of tokens in the step, summed over its blocks and clips.
+  // The number of query tokens in the current step, summed over all blocks and clips.
   int64_t step_tokens = 0;
   Tally tally;
   // The number of clips in the sparse pass of the current gradient check, counted separately for

@@ -1,5 +1,5 @@
-// SelfAttention's forward and backward passes. They split a batch into parts, within which all
-// clips select the same numbers of keys, and run each part with execution/executor.h.
+// SelfAttention's forward and backward passes. Each splits a batch into KeptAttention::Parts
+// (ranges of clips), and runs each part with execution/executor.h.
 
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
@@ -20,7 +20,7 @@ bool IsDense(const std::vector<int64_t>& key_counts) {
   return std::ranges::count(key_counts, sparsity::kDenseHead) == std::ssize(key_counts);
 }
 
-// Returns whether `earlier` had this batch size and mask, so that its selected keys can be reused.
+// Returns whether the keys that `earlier` selected can be reused for this batch size and mask.
 bool Fits(const KeptAttention& earlier, int64_t clips, const mask::Mask& video) {
   const Part& last = earlier.parts.back();
   return last.first_clip + last.clips == clips && last.call.sequence.video == video;
@@ -31,7 +31,6 @@ LocalInputs ClipsOf(const LocalInputs& inputs, int64_t first, int64_t count) {
           inputs.value.narrow(0, first, count)};
 }
 
-// Returns the noise levels of one clip's segments, or an empty list.
 std::span<const double> LevelsOf(const Sequence& sequence, int64_t clip) {
   if (sequence.noise_levels.empty()) return {};
   const int64_t segments = sequence.video.size();
@@ -104,7 +103,7 @@ std::vector<Part> SelfAttention::Impl::CutBatch(int64_t block, const Sequence& s
                         std::back_inserter(part.call.sequence.noise_levels));
     }
     if (!sequence.global_mask.defined()) continue;
-    // Copy the mask, because the caller may overwrite it before the backward pass.
+    // Copy `global_mask`, since the caller may overwrite it before the backward pass.
     part.call.sequence.global_mask =
         sequence.global_mask.narrow(0, part.first_clip, part.clips).clone();
   }
@@ -194,7 +193,8 @@ AttentionRecord SelfAttention::Forward(int64_t block, const at::Tensor& query,
                     call.same_as.size(), " entries for ", batch, " clips");
   if (self.in_step && call.observed)
     Observe(block, inputs.query, inputs.key, inputs.value, sequence);
-  // Only EndStep reads timings. Outside a step, a long sampling loop would pile up CUDA events.
+  // Time the kernels only inside a step. The timing's CUDA events are freed only when a step begins
+  // or ends, so they would accumulate while videos are generated between steps.
   self.runner.set_timing(self.in_step && call.observed);
   if (self.in_step) {
     self.most_clips = std::max(self.most_clips, batch);
@@ -249,9 +249,9 @@ InputGradients SelfAttention::Backward(const AttentionRecord& record, const at::
   std::array<std::vector<at::Tensor>, 3> gradients;
   for (const auto& [first, clips, call, kept] : record.kept->parts) {
     const LocalInputs own = ClipsOf(inputs, first, clips);
-    // The sparse backward pass needs sparse attention's output and log-sum-exp; using dense
-    // attention's gives a far worse gradient. So if the forward pass was dense (`exact_forward`), a
-    // sparse forward pass runs here first.
+    // The sparse backward pass needs sparse attention's output and log-sum-exp; using those of
+    // dense attention gives a far worse gradient. So if the forward pass was dense
+    // (`exact_forward`), a sparse forward pass runs here first.
     const PassRecord pass = kept ? PassRecord{record.output.narrow(0, first, clips), kept}
                                  : impl_->Run(call, own, /*kept_bytes=*/0);
     const InputGradients part =

@@ -1,5 +1,5 @@
 // SelfAttention's methods that begin and end training steps, record the results of gradient checks,
-// and save and load its state.
+// and save and load the state for checkpoints.
 
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>

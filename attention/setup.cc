@@ -14,7 +14,7 @@ namespace dsv::attention {
 
 namespace {
 
-// Returns the sparsity options. Unless the user set `dense_above`, the caller must fill it in.
+// Returns the sparsity options. The caller must set their `dense_above` unless the user did.
 sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int context_ranks) {
   sparsity::Options model = {.blocks = options.blocks,
                              .heads = options.heads,
@@ -23,10 +23,10 @@ sparsity::Options SparsityOptions(const SelfAttentionOptions& options, int conte
                              .dtype = options.dtype,
                              .max_tokens = options.max_tokens,
                              .seed = options.seed};
-  // When a head's queries are split over ranks, the cost model needs the number of distinct keys
-  // that each part selects. Level i of KeyUnionShares measures that for 2^(i + 1) equal parts. An
-  // uneven split can give a rank a small part, so the levels go up to twice as many parts as there
-  // are ranks.
+  // When a head's queries are split into parts for several ranks, the cost model needs the number
+  // of distinct keys that each part selects. Level i of KeyUnionShares measures that number for
+  // 2^(i + 1) equal parts. An uneven split can give a rank a small part, so the last level has at
+  // least twice as many parts as there are ranks, up to kMostUnionLevels levels.
   constexpr int kMostUnionLevels = 8;
   if (context_ranks > 1) {
     model.union_levels =
@@ -52,7 +52,7 @@ Calibration Calibrate(const SelfAttentionOptions& options, const ProcessGroup& a
   sparsity::CheckKernelsOnce(settings, sparsity::CalibrationFolder());
   Calibration calibration = options.calibration.value_or(Calibration());
   // The kernels' timings are used only to choose between sparse and dense heads and to divide work
-  // among ranks. A dense model without context parallelism needs neither, so it skips the timing.
+  // among ranks. A dense model without context parallelism does neither, so nothing is timed.
   if (!options.calibration && (options.sparsity || context_ranks > 1)) {
     calibration.costs = AgreeOnCosts(settings, all);
     calibration.dense_above = calibration.costs.BreakEvenDensity(options.max_tokens);

@@ -9,8 +9,8 @@ namespace dsv::attention {
 void Tally::Add(const sparsity::Controller& controller, const layout::Costs& costs,
                 std::span<const int64_t> key_counts, const mask::Mask& video,
                 std::span<const double> noise_levels) {
-  // With `exact_forward`, the dense forward pass runs as well as the sparse passes. Dense attention
-  // has two matrix products forward and five backward, so only 5/7 of its time is avoided.
+  // With `exact_forward`, the dense forward pass still runs. Dense attention has two matrix
+  // products forward and five backward, so only 5/7 of dense attention's time is avoided.
   const double share_saved = controller.exact_forward() ? 5.0 / 7 : 1;
   const int64_t heads = controller.options().heads;
   const auto pairs = static_cast<double>(video.Pairs());
@@ -20,7 +20,7 @@ void Tally::Add(const sparsity::Controller& controller, const layout::Costs& cos
     if (segment.visible.empty()) continue;
     const double share = static_cast<double>(segment.Pairs()) / pairs;
     const sparsity::KeyGeometry geometry = controller.Geometry(video, segment);
-    // HeadSeconds assumes as many queries as keys, so this scales it to the segment's queries.
+    // HeadSeconds assumes as many queries as keys, so its result is scaled by queries / keys.
     const double of_square = static_cast<double>(segment.tokens.size()) / geometry.tokens;
     step_[kFirstBand + sparsity::BandOf(noise_levels, index)] += share;
     for (const int64_t count : key_counts.first(heads)) {

@@ -1,6 +1,6 @@
-// Tally accumulates the statistics that attention reports. For each step it finds the mean density
-// (the fraction of the unmasked keys that are attended to). Over all steps it sums the time that
-// sparsity saved, and counts the clips in each band (range) of diffusion noise levels.
+// Tally accumulates the statistics that attention reports. For each training step, Tally finds the
+// mean density (the fraction of the unmasked keys that are attended to). Over all steps, Tally sums
+// the time that sparsity saved, and counts the clips in each band (range) of noise levels.
 
 #pragma once
 
@@ -19,15 +19,15 @@ class Tally {
  public:
   void BeginStep() { step_ = {}; }
   // Counts one clip in one transformer block. `key_counts` is the number of keys that each head
-  // selects, as [segments, heads]. Each segment of the attention mask (see mask/mask.h) is weighted
-  // by its number of unmasked query-key pairs.
+  // selects, as [segments, heads]. A segment is a range of queries that see the same keys (see
+  // mask/mask.h). Each segment is weighted by its number of unmasked query-key pairs.
   void Add(const sparsity::Controller& controller, const layout::Costs& costs,
            std::span<const int64_t> key_counts, const mask::Mask& video,
            std::span<const double> noise_levels);
   // Sums the step's counts over all context-parallel groups, and returns the step's mean density.
   double EndStep(const ProcessGroup& all, int context_ranks, at::Device device);
 
-  // Returns the estimated time that sparsity has saved, as if one device had done all the work.
+  // Returns the estimated time that sparsity has saved, summed over all steps and all devices.
   double saved_seconds() const { return run_[kSavedSeconds]; }
   // Returns the fraction of the clips in each band, or an empty list if any noise level is unknown.
   std::vector<double> BandShares() const;

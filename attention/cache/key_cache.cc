@@ -17,8 +17,7 @@ namespace {
 
 using sparsity::Scoring;
 
-// Converts between the callers' [batch, tokens, heads, dim] and the kernels' [batch, heads, tokens,
-// dim].
+// Converts between the callers' [batch, tokens, heads, dim] and [batch, heads, tokens, dim].
 at::Tensor Swapped(const at::Tensor& rows) {
   return (rows.stride(3) == 1 ? rows : rows.contiguous()).transpose(1, 2);
 }
@@ -36,8 +35,8 @@ KeysAndValues Concatenated(const KeysAndValues& first, const KeysAndValues& last
           sparsity::JoinTokens({first.value, last.value})};
 }
 
-// Groups one segment's queries and keys. If several clips of the batch have the same input, they
-// all get the groups of the first of those clips.
+// Sorts one segment's queries and keys into groups of similar tokens. Clips of the batch that have
+// the same input all get the same groups, computed from the first such clip.
 Scoring ScoreSegment(const sparsity::Controller& controller, const CachedCall& call,
                      const mask::Segment& segment, at::Tensor query, at::Tensor key) {
   if (!call.options.same_as.empty()) {
@@ -59,7 +58,7 @@ bool CanShare(const CachedPass* paired, const at::Tensor& earlier_keys, int64_t 
          paired->pattern->segments.queries.back().VisibleKeys() == rows;
 }
 
-// Returns the key head that each query head reads, or an empty list if their numbers are equal.
+// Returns the key head that each query head reads, or an empty list if `heads` == `key_heads`.
 std::vector<int64_t> KeyHeads(int64_t heads, int64_t key_heads) {
   std::vector<int64_t> of_heads(key_heads == heads ? 0 : heads);
   for (int64_t head = 0; head < std::ssize(of_heads); ++head) {
@@ -123,7 +122,7 @@ void KeyCache::Inherit(const KeyCache& previous) {
     if (found == previous.summaries_.end()) continue;
     KeySummary& summary = summaries_.insert(*found).first->second;
     if (!summary.tail_key.defined()) continue;
-    // Copy the means, since views would keep the previous chunk's whole joined summary in memory.
+    // Copy the means, since views would keep `previous.visible_summary_` in memory.
     summary.tail_key = summary.tail_key.contiguous();
     summary.tail_value = summary.tail_value.contiguous();
   }
@@ -188,9 +187,8 @@ at::Tensor KeyCache::Forward(SelfAttention& attention, const ChunkInputs& inputs
   const kernels::AttentionOutput result =
       kernels::SparseAttention(rows.query, key, value, *pass.pattern);
   pass.log_sum_exp = result.log_sum_exp;
-  // These are the mean keys and values that approximate the keys that were not selected. The
-  // backward pass recomputes the means if they are absent, and only then does their gradient reach
-  // the keys and values.
+  // Drop the mean keys and values that approximate the unselected keys, so that the backward pass
+  // recomputes the means. Only recomputed means pass their gradient on to the keys and values.
   pass.pattern->tail_key = pass.pattern->tail_value = at::Tensor();
   return Swapped(result.output);
 }
@@ -240,8 +238,8 @@ KeySummary KeyCache::SummariseVisible(const sparsity::Controller& controller,
     if (!summary.features.defined()) {
       const auto [key, value] =
           Narrowed(buffers_, RowOf(segment.tokens.begin), segment.tokens.size());
-      // The segment's queries were not stored. The summary of its keys does not depend on the
-      // queries, so any tensor of the right shape can serve as the queries.
+      // The segment's queries were not stored. A summary of keys does not depend on the queries, so
+      // any tensor of the right shape can serve as the queries.
       const at::Tensor any_query = key.narrow(1, 0, 1).expand({-1, own.features.size(1), -1, -1});
       summary = Summarise(ScoreSegment(controller, call, segment, any_query, key), key, value,
                           controller.options().tail);
@@ -262,7 +260,7 @@ void KeyCache::Select(const sparsity::Controller& controller, const Rows& rows,
   const bool is_stale = std::exchange(summaries_step_, controller.step()) != controller.step();
   if (is_stale) summaries_.clear();
   // The chunk's entry in `summaries_` may be a view of `visible_summary_`. A pass that stores
-  // nothing must leave that entry unchanged, so it builds a new joined summary.
+  // nothing must leave that entry unchanged, so such a pass builds a new `visible_summary_`.
   if (is_stale || !Stores(call)) visible_summary_ = own_summary_ = {};
   std::vector<KeySummary> parts;
   std::vector<int64_t> counts_by_segment;
@@ -283,8 +281,8 @@ void KeyCache::Select(const sparsity::Controller& controller, const Rows& rows,
     key_lengths.push_back(segment.tokens.size());
   }
   // In the buffers, the sliding window directly follows the sink (the video's first frames). The
-  // two still count as separate spans, so that the same keys are selected as in block-causal
-  // attention over the whole video.
+  // window and the sink still count as separate spans (ranges of keys), so that the same keys are
+  // selected as in block-causal attention over the whole video.
   std::vector<kernels::Span> spans;
   spans.reserve(visible_.size());
   for (const TokenRange& range : visible_) spans.push_back({RowOf(range.begin), RowOf(range.end)});

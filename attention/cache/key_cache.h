@@ -4,14 +4,14 @@
 // video, but no gradient reaches the stored keys.
 //
 // In this file, a pass is one run of the model over one chunk, such as a denoising step. A row is
-// one token's key or value. A segment is a whole chunk, or a part of a chunk that leaves the
-// sliding window separately (see attention/mask/mask.h).
+// one token's key or value. A segment is a whole chunk, or a part of a chunk if later chunks see
+// only some of the chunk's frames (see attention/mask/mask.h).
 //
-// One KeyCache serves one transformer block for one chunk. Its buffers hold the earlier frames'
-// rows followed by the chunk's own rows, so a pass has to copy only the chunk's own rows. The next
-// chunk's KeyCache shares the buffers if that chunk sees every row in them. Otherwise the next
-// KeyCache copies the visible rows to new buffers. The rows of earlier chunks are therefore never
-// overwritten, and a chunk's backward pass can run after generation has moved on to later chunks.
+// One KeyCache serves one transformer block for one chunk. The KeyCache's buffers hold the earlier
+// frames' rows followed by the chunk's own rows, so a pass has to copy only the chunk's own rows.
+// The next chunk's KeyCache shares the buffers if that chunk sees every stored row. Otherwise the
+// next KeyCache copies the visible rows to new buffers. The rows of earlier chunks are therefore
+// never overwritten, and a chunk's backward pass can run after later chunks are generated.
 //
 // The cache is not split between ranks, and autograd does not record its operations.
 
@@ -44,11 +44,12 @@ struct ChunkInputs {
   at::Tensor value;
 };
 
-// This holds what a backward pass needs besides the chunk's inputs and its output.
+// This holds what a backward pass needs besides the chunk's inputs and attention's output.
 struct CachedPass {
   // These are views of the stored rows of the earlier frames, as [batch, heads, rows, head_dim].
   KeysAndValues earlier;
-  // This has one entry if the forward pass was dense, and none if it was sparse.
+  // The state that dense attention's backward pass needs. The list has one entry if the forward
+  // pass was dense, and is empty if the forward pass was sparse.
   std::vector<sparsity::DensePiece> dense;
   // The next three fields describe the selected keys. They are empty if every head is dense.
   std::vector<sparsity::Scoring> scorings;
@@ -56,8 +57,7 @@ struct CachedPass {
   // This holds the permutation that sorts the chunk's own keys by similarity. `pattern` has a copy
   // of the permutation, but the next pass over the chunk overwrites that copy.
   KeySummary own_order;
-  // This is defined only if the forward pass was sparse.
-  at::Tensor log_sum_exp;
+  at::Tensor log_sum_exp;  // This is defined only if the forward pass was sparse.
 
   InputGradients Backward(const ChunkInputs& inputs, const at::Tensor& output,
                           const at::Tensor& output_gradient) const;
@@ -68,7 +68,7 @@ struct CachedCall {
   // These are the diffusion noise levels, as [batch, the chunk's segments] in row-major order. The
   // list is empty if the levels are unknown.
   std::vector<double> noise_levels;
-  CallOptions options;  // `options.paired` is ignored; the next field replaces it.
+  CallOptions options;  // `options.paired` is ignored; set `paired` below instead.
   // This may point to an earlier pass over the same noisy chunk, such as the other pass of
   // classifier-free guidance. The new pass then selects the same keys as that pass.
   const CachedPass* paired = nullptr;
@@ -80,7 +80,7 @@ class KeyCache {
  public:
   // `video` is the block-causal mask of the whole video, and `chunk` is the chunk's range of
   // tokens. `previous` is the same block's cache for the previous chunk, or null. After this call,
-  // passes on `previous` no longer store their rows. `key` only supplies the sizes, dtype and
+  // passes on `previous` no longer write to the buffers. `key` only supplies the sizes, dtype and
   // device. Throws c10::Error if the chunk sees earlier frames whose keys were never stored.
   KeyCache(const mask::Mask& video, TokenRange chunk, KeyCache* previous, const at::Tensor& key);
 
@@ -96,7 +96,7 @@ class KeyCache {
     KeysAndValues visible;  // The rows of the earlier frames, followed by `own`.
   };
 
-  // Takes over the rows and summaries of `previous` that this chunk can still see.
+  // Takes from `previous` the rows and KeySummary objects that this chunk can still see.
   void Inherit(const KeyCache& previous);
   // Returns the index in the buffers of a visible token's row.
   int64_t RowOf(int64_t token) const;
@@ -105,10 +105,11 @@ class KeyCache {
   // Writes the chunk's rows to the buffers, and returns all the visible rows.
   KeysAndValues Store(const KeysAndValues& own);
   // Returns the number of keys that each head selects, or an empty list if all heads are dense. In
-  // training, `attention` also uses the pass to train its key predictors and to measure its error.
+  // training, `attention` also uses the pass to train the learnt projections that score keys, and
+  // to measure the error of sparse attention.
   std::vector<int64_t> KeyCounts(SelfAttention& attention, const Rows& rows,
                                  const CachedCall& call) const;
-  // Returns the summary of all the visible keys, given the summary of the chunk's own keys.
+  // Returns the summary of all the visible keys. `own` is the summary of the chunk's keys.
   KeySummary SummariseVisible(const sparsity::Controller& controller, const CachedCall& call,
                               const KeySummary& own);
   void Select(const sparsity::Controller& controller, const Rows& rows, const CachedCall& call,
@@ -121,8 +122,8 @@ class KeyCache {
   int64_t earlier_count_ = 0;           // The number of keys in `earlier_`.
   int64_t visible_count_ = 0;           // The number of keys in `earlier_` and `own_` together.
 
-  // The buffers are [batch, heads, capacity, head_dim]. The three views of them are made only once,
-  // because the speed of a pass is limited by the number of ATen calls that it makes.
+  // The buffers are [batch, heads, capacity, head_dim]. The three views below are made only once,
+  // because the number of ATen calls limits the speed of a pass.
   KeysAndValues buffers_;
   KeysAndValues earlier_rows_;
   KeysAndValues own_rows_;
@@ -130,14 +131,14 @@ class KeyCache {
   bool has_own_keys_ = false;
   bool has_next_ = false;  // Whether the next chunk's cache has been made from this cache.
 
-  // This maps a segment's first token to the summary of its keys (see key_summary.h). A sparse pass
-  // computes any missing summary. A dense pass stores keys without summarising them.
+  // This maps a segment's first token to the summary of the segment's keys (see key_summary.h). A
+  // sparse pass computes any missing summary. A dense pass stores keys without summarising them.
   std::map<int64_t, KeySummary> summaries_;
   // The training step in which `summaries_` was computed. Summaries depend on learnt projections,
   // so they are discarded when the step changes.
   int64_t summaries_step_ = 0;
-  // This is the joined summary of all the visible keys, and a view of the chunk's part of it. Each
-  // sparse pass overwrites that part.
+  // `visible_summary_` concatenates the summaries of all visible segments. `own_summary_` is a view
+  // of the current chunk's entries in `visible_summary_`, which each sparse pass overwrites.
   KeySummary visible_summary_;
   KeySummary own_summary_;
 };

@@ -23,8 +23,8 @@ bool HoldsIndices(const at::Tensor& tensor) { return tensor.scalar_type() == at:
 at::Tensor TailOf(const at::Tensor& rows, const at::Tensor& order, int64_t heads,
                   const at::Tensor& destination) {
   if (rows.size(1) == heads) return kernels::KeyMeans(rows, order, destination);
-  // Under grouped-query attention, each query head has its own order for the keys that it shares.
-  // To avoid copying the keys, each key head becomes a batch entry whose heads all view its keys.
+  // Query heads that share a key head each sort the keys differently. To avoid copying the keys,
+  // each key head becomes a batch entry, in which every query head has a view of the same keys.
   const int64_t sharing = heads / rows.size(1);
   const auto by_key_head = [&](const at::Tensor& tensor) {
     return tensor.defined() ? tensor.unflatten(1, {-1, sharing}).flatten(0, 1) : tensor;

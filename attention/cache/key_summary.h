@@ -1,5 +1,5 @@
-// A KeySummary holds what sparse attention computes from a range of keys before it selects among
-// them. A key cache keeps one summary for each segment (a range of frames; see
+// A KeySummary holds what sparse attention computes from a range of keys before selecting some of
+// those keys. A key cache keeps one summary for each segment (a range of frames; see
 // attention/mask/mask.h). No value in a summary depends on another segment, so the summary of
 // several segments is the concatenation of their summaries.
 
@@ -17,7 +17,7 @@ namespace dsv::attention {
 // if the sparsity options call for them.
 struct KeySummary {
   at::Tensor features;  // The keys' projections, which are used to score the keys.
-  at::Tensor weights;   // Each key's score is multiplied by its weight.
+  at::Tensor weights;   // One factor per key, which multiplies the key's score.
   // `order` is a permutation that puts similar keys next to each other, and `places` is its
   // inverse. In both, index 0 is the first key of this summary.
   at::Tensor order;
@@ -28,25 +28,25 @@ struct KeySummary {
   at::Tensor tail_value;
 };
 
-// Summarises one segment, given the result of Scorer::Score for it. `key` and `value` are [batch,
-// heads, tokens, dim], and may have fewer heads than `scoring`. If the tail tensors of
-// `destination` are defined, the means are written into them, which saves a later copy.
+// Summarises one segment. `scoring` is the result of Scorer::Score for the segment. `key` and
+// `value` are [batch, heads, tokens, dim], and may have fewer heads than `scoring`. If
+// `destination.tail_key` and `destination.tail_value` are defined, the means are written there,
+// which saves a later copy.
 KeySummary Summarise(const sparsity::Scoring& scoring, const at::Tensor& key,
                      const at::Tensor& value, bool tail, const KeySummary& destination = {});
 
-// Concatenates summaries along the keys.
 KeySummary Join(std::span<const KeySummary> parts);
 
-// `joined` is a result of Join, and `last` was its last part. Returns views of the entries of
-// `joined` that came from `last`.
+// `joined` is a result of Join, and `last` was the last of Join's `parts`. Returns views of the
+// entries of `joined` that came from `last`.
 KeySummary ViewOfLast(const KeySummary& joined, const KeySummary& last);
 
-// Copies `part` into a result of ViewOfLast. `first_key` is the index, in the joined summary, of
-// the view's first key.
+// Copies `part` into `view`, a result of ViewOfLast. `first_key` is the index, in the joined
+// summary, of the view's first key.
 void Overwrite(const KeySummary& view, const KeySummary& part, int64_t first_key);
 
-// Builds the Scoring with which a chunk of frames selects among all the keys that it sees.
-// - `own` has a Scoring for each of the chunk's segments. These supply the queries.
+// Builds the Scoring from which a chunk (a few frames) selects among the chunk's visible keys.
+// - `own` has a Scoring for each of the chunk's segments. The result takes its queries from `own`.
 // - `keys` summarises all the visible keys, with the chunk's own keys last.
 // - `key_lengths` has the number of keys in each segment of `keys`.
 // - `spans` divides `keys` into ranges of keys that are consecutive in the video.

@@ -1,4 +1,4 @@
-// Measures the bandwidth and latency between ranks with all-to-all, which attention also uses.
+// Measures the bandwidth and latency between ranks by timing all-to-all, which attention uses too.
 
 #pragma once
 
@@ -17,10 +17,10 @@ namespace dsv::attention {
 double MeasureSpeed(const ProcessGroup& group, at::Device device, std::span<const int> receivers,
                     std::span<const int> senders);
 
-// Measures all context-parallel groups in `all` at the same time, so that groups which share a
-// physical link compete for it as they do in training. Returns the lowest speeds found. The speed
-// inside nodes is 0 if no node has two ranks of a group, and the speed between nodes is 0 if the
-// group is on one node.
+// Measures the transfer speeds within every context-parallel group in `all`, and returns the lowest
+// speeds found. All groups are measured at once, so that they compete for shared physical links as
+// in training. The speed inside nodes is 0 if no node has two ranks of a group, and the speed
+// between nodes is 0 if the group is on one node.
 layout::Links MeasureLinks(const Network& network, const ProcessGroup& all);
 
 }  // namespace dsv::attention

@@ -1,5 +1,5 @@
 // A Network holds a context-parallel group (the ranks that split one sequence's tokens) and each
-// rank's node (machine). It also counts the bytes that this rank sends to the other ranks.
+// rank's node (machine). A Network also counts the bytes that this rank sends to the other ranks.
 
 #pragma once
 
@@ -18,8 +18,8 @@ namespace dsv::attention {
 
 std::string HostName();
 
-// Takes a short CPU vector from every member of `group`, and returns them all as [members, values].
-// If the group has no CPU backend, the data goes through `device`.
+// Takes a short CPU vector from every member of `group`, and returns the vectors as [members,
+// values]. If the group has no CPU backend, the data goes through `device`.
 at::Tensor GatherOnHost(const ProcessGroup& group, at::Device device, const at::Tensor& own);
 
 struct Traffic {
@@ -43,7 +43,7 @@ class Network {
   void AllToAll(const at::Tensor& received, const at::Tensor& sent,
                 std::vector<int64_t> receive_counts, std::vector<int64_t> send_counts);
 
-  // Returns the bytes sent since the last call. Call it only while no transfer is running.
+  // Returns the bytes sent since the last call. Call this only while no transfer is running.
   Traffic TakeTraffic();
 
  private:
@@ -51,7 +51,7 @@ class Network {
   at::Device device_;
   layout::NodeMap nodes_;
   Traffic traffic_;
-  // This member is last so that it is destroyed first: its transfers use the members above.
+  // This is last so that it is destroyed first, because queued transfers use the members above.
   TransferQueue transfers_;
 };
 

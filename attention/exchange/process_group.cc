@@ -134,7 +134,7 @@ std::string ProcessGroup::BroadcastBytes(const std::string& bytes, int root) con
   std::string result = bytes;
   result.resize(size.item<int64_t>());
   if (!result.empty()) {
-    // Broadcast a copy, because a failed Gloo call may still use the tensor once `result` is freed.
+    // Broadcast a copy, since a failed Gloo call may use its tensor even after `result` is freed.
     const at::Tensor view = at::from_blob(result.data(), {std::ssize(result)}, at::kByte);
     const at::Tensor buffer = view.clone();
     Broadcast(buffer, root).Wait();

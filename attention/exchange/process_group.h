@@ -17,8 +17,8 @@ class ProcessGroup;
 
 namespace dsv::attention {
 
-// A collective that has been started. Do not touch its tensors until Wait returns. For CPU tensors
-// Wait blocks the calling thread; for GPU tensors it only makes the current CUDA stream wait.
+// A running collective, whose tensors must not be used until Wait returns. For CPU tensors Wait
+// blocks the calling thread; for GPU tensors it only makes the current CUDA stream wait.
 class Pending {
  public:
   Pending() = default;
@@ -69,7 +69,7 @@ class ProcessGroup {
   void SumOnHost(const at::Tensor& values, at::Device device) const;
   // Returns the `bytes` of member `root` on every member.
   std::string BroadcastBytes(const std::string& bytes, int root) const;
-  // Returns once every member has called it. It does not wait for work that is queued on a GPU.
+  // Returns once every member has called Barrier. Queued GPU work may still be running.
   void Barrier() const;
 
  private:

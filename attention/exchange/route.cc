@@ -15,7 +15,7 @@ using Hop = RoutePlan::Hop;
 
 at::Tensor AsRows(const at::Tensor& tensor) { return tensor.view({-1, tensor.size(-1)}); }
 
-// Concatenates [batch, heads, tokens, width] tensors by width, as [tokens * batch * heads, width].
+// Concatenates [batch, heads, tokens, width] tensors into [tokens * batch * heads, total width].
 at::Tensor TokenByToken(at::TensorList parts) {
   std::vector<at::Tensor> by_token;
   for (const at::Tensor& part : parts) by_token.push_back(part.permute({2, 0, 1, 3}));
@@ -102,7 +102,7 @@ struct Route::State {
     }
   }
 
-  // Sends results one hop back towards their owners. They are sent with dtype `type`.
+  // Sends results, as dtype `type`, one hop back towards the ranks that own the tokens.
   void ToOwners(const Hop& hop, const at::Tensor& from, const at::Tensor& to, bool sums,
                 at::ScalarType type) const {
     const at::Tensor sent =

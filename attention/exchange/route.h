@@ -49,15 +49,15 @@ class Route {
   // `network` must outlive the route.
   Route(Network& network, std::shared_ptr<const UploadedPlan> plan);
 
-  // Tells the owning ranks, and any ranks that forward their rows, which rows the tasks want. The
-  // call waits for the device to count the wanted rows.
+  // Tells the owning ranks, and any ranks that relay rows between nodes, which rows the tasks want.
+  // The call waits for the device to count the wanted rows.
   //
   // `requests` has a uint8 tensor [batch, task's heads, task's tokens, 2] for each round. A row's
-  // first byte is 1 if the task wants the row, and its second byte is any data for the owning rank.
-  // `owned` must start as zeros. It gets both bytes for each row that this rank owns, each byte
-  // being the maximum over all tasks.
+  // first byte is 1 if the task wants the row, and the second byte is arbitrary data for the owning
+  // rank. `owned` is an output, and must start as zeros. `owned` receives both bytes for each row
+  // that this rank owns, and each byte is the maximum over all tasks.
   RowFilter Request(std::span<const at::Tensor> requests, const at::Tensor& owned) const;
-  // Returns a route that moves only the wanted rows.
+  // Returns a route that moves only the rows that `filter` marks as wanted.
   Route Filtered(const RowFilter& filter) const;
 
  private:
@@ -71,7 +71,7 @@ class Route {
 };
 
 // Moves rows from their owning ranks to the tasks. For each round, call Start once and later
-// Receive once. Start the rounds in ascending order for a forward pass, and descending otherwise.
+// Receive once. Start the rounds in the order that `pass` runs them (see Pass).
 class Delivery {
  public:
   // `owned` holds this rank's rows, and must be contiguous.
@@ -92,12 +92,12 @@ class Delivery {
   std::vector<Pending> pending_;
 };
 
-// Moves the tasks' results to the owning ranks. Call Start once for each round, in ascending order
-// for a forward pass and descending otherwise, and then call Wait.
+// Moves the tasks' results to the owning ranks. Call Start once for each round, in the order that
+// `pass` runs them (see Pass), and then call Wait.
 class Return {
  public:
-  // `owned` receives the results for this rank's tokens. They are added to `owned` if `sums` is
-  // true, and otherwise overwrite it.
+  // `owned` receives the results for this rank's tokens. The results are added to `owned` if `sums`
+  // is true, and otherwise overwrite `owned`.
   Return(Route route, Pass pass, const at::Tensor& owned, bool sums);
 
   // Sends the task's results, `parts`, concatenated along their last dimension. Pass empty tensors

@@ -75,8 +75,8 @@ class RoutePlanner {
     return side;
   }
 
-  // Appends rows, ordered by token, clip and head, for the tokens in `ranges` that rank `source`
-  // owns. `locate(token, clip, i)` must return the Column of the i-th of the `heads` heads.
+  // Lists the rows of the tokens in `ranges` that rank `source` owns, ordered by token, clip and
+  // head. `locate(token, clip, i)` must return the Column of head i, for each i < `heads`.
   template <typename Locate>
   void AddRows(std::span<const TokenRange> ranges, int source, int64_t heads, const Locate& locate,
                bool listed = true) {
@@ -218,7 +218,7 @@ class RoutePlanner {
   // Entry r lists the owning ranks whose rows rank r sends or forwards to this node's tasks.
   std::vector<std::vector<int>> sources_by_relay_;
   std::vector<Needs> needs_;  // By node.
-  // For each head and owning rank, the index at which their rows start in the store.
+  // Maps (head, owning rank) to the index of that pair's first row in the store (see route_plan.h).
   std::map<std::pair<int64_t, int>, int64_t> store_starts_;
   RoutePlan plan_;
 };

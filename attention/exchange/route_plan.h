@@ -3,15 +3,15 @@
 //
 // A row is the vector of one clip, token and head. On its owning rank, rows are laid out as [batch,
 // local tokens, heads, width]. Attention runs in rounds, each an exchange of inputs followed by at
-// most one kernel call on each rank. A task is what one rank computes in one round, and its rows
-// are laid out as [the tokens that it requested, batch, its heads, width].
+// most one kernel call on each rank. A task is what one rank computes in one round, and a task's
+// rows are laid out as [requested tokens, batch, task's heads, width].
 //
 // With one node, or one rank on each node, rows go straight from the owning rank to the task, in
 // one hop (transfer). Otherwise they take two hops. First, every row that a node needs in any round
-// is sent to that node once, to a relay rank, which keeps it in a buffer called the store. Then, in
-// each round, the relay ranks forward rows to the tasks. Results take the same path in reverse.
+// is sent to that node once, to a relay rank, which keeps the row in a buffer called the store.
+// Then, in each round, the relay ranks forward rows to the tasks. Results take the reverse path.
 //
-// A plan lists runs of evenly spaced rows instead of single rows, so it is small and quick to make.
+// To stay small and quick to make, a plan lists runs of evenly spaced rows instead of single rows.
 
 #pragma once
 
@@ -36,10 +36,12 @@ struct RowRequest {
 struct RouteShape {
   int64_t batch = 0;
   int64_t heads = 0;
-  // The tokens that each rank owns. Where these ranges overlap, the owners' rows are summed.
+  // The tokens that each rank owns. If several ranks own a token, a task receives the sum of those
+  // ranks' rows for the token.
   std::vector<TokenRange> shards;
   std::vector<std::vector<RowRequest>> requests;  // Indexed by round and then by rank.
-  bool filterable = false;  // Whether tasks may later ask for a subset (see Route::Filtered).
+  // Whether a task may later ask for only some of the rows in its RowRequest (Route::Filtered).
+  bool filterable = false;
 };
 
 // The plan has one long list of all rows that this rank sends or receives, in all hops. A "place"
@@ -47,7 +49,7 @@ struct RouteShape {
 // end nearer the tasks. Each side is a contiguous part of the list, ordered by the peer rank that
 // the rows go to or come from.
 struct RoutePlan {
-  // For each i < `length`, the list's entry `place + i * place_stride` is `row + i * row_stride`.
+  // For each i < `length`, place `place + i * place_stride` holds row index `row + i * row_stride`.
   struct Run {
     int64_t place;
     int64_t place_stride;
@@ -59,15 +61,15 @@ struct RoutePlan {
   struct Hop {
     int owner_side = 0;
     int task_side = 0;
-    // Whether any row changes rank in this hop. If none does, the hop needs no collective.
+    // Whether any row moves to another rank in this hop. If not, the hop needs no collective.
     bool crosses_ranks = false;
   };
 
   struct Round {
     // These are the hops between nodes. `across_first` carries the heads that a node first needs in
-    // this round, and `across_last` the heads that it last needs in this round. The forward pass
-    // fetches inputs with `across_first` and returns results with `across_last`. The backward pass
-    // runs the rounds in reverse, so it swaps the two.
+    // this round, and `across_last` the heads that the node needs for the last time in this round.
+    // The forward pass fetches inputs with `across_first` and returns results with `across_last`.
+    // The backward pass runs the rounds in reverse, so the two hops swap roles.
     Hop across_first;
     Hop across_last;
     Hop to_tasks;
@@ -86,7 +88,7 @@ struct RoutePlan {
   bool store_is_shared = false;  // Whether a relay rank forwards some rows to more than one task.
   bool shards_overlap = false;
   // Whether rows arrive in the order that the tasks need. If so, the receiving rank does not
-  // reorder them, and `runs` leaves out the task sides, which are at the end of the list.
+  // reorder the rows, and `runs` leaves out the sides nearer the tasks, which end the list.
   bool arrives_in_order = false;
 };
 

@@ -15,7 +15,6 @@ namespace {
 using kernels::CeilDiv;
 using kernels::kKeyRun;
 
-// Returns the number of runs in the segments before the one that holds `token`.
 int64_t RunsBeforeSegment(int64_t token, const mask::Mask& video) {
   int64_t runs = 0;
   for (const mask::Segment& segment : video.segments()) {

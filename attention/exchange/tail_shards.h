@@ -1,11 +1,11 @@
 // Sparse attention uses the "tail" to approximate the keys that a query did not select. The tail is
 // the mean key and mean value of each run, which is a set of 64 similar keys. A rank that fetches
-// only its selected keys cannot compute those means, so the ranks that own the keys compute them,
-// with TailShard. A shard is the range of tokens that one rank owns.
+// only the selected keys cannot compute those means, so the ranks that own the keys compute the
+// means with TailShard. A shard is the range of tokens that one rank owns.
 //
 // The runs are formed by sorting the keys within each cell. A cell is a fixed range of tokens
 // inside one segment of the attention mask (see attention/mask/mask.h). If a cell spans several
-// ranks' shards, each rank computes its own keys' contribution to each mean, and these are summed.
+// ranks' shards, each mean is the sum of those ranks' contributions.
 
 #pragma once
 
@@ -38,8 +38,8 @@ class TailShard {
   // Takes keys or values as [batch, shard's tokens, heads, width], and returns their contribution
   // to each run's mean as a contiguous [batch, runs, heads, width].
   at::Tensor PartialMeans(const at::Tensor& rows) const;
-  // The backward pass of PartialMeans. `means_gradient` is the gradient of its result, and the
-  // gradient of its input is added to `rows_gradient`.
+  // The backward pass of PartialMeans. Takes the gradient of the means, and adds the gradient of
+  // the keys or values to `rows_gradient`.
   void AddGradient(const at::Tensor& means_gradient, const at::Tensor& rows_gradient) const;
 
  private:

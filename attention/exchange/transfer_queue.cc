@@ -20,7 +20,8 @@ c10::Stream CurrentStream(at::Device device) {
 }  // namespace
 
 struct TransferQueue::Thread {
-  // After a failure the ranks' collectives no longer match, so later transfers rethrow this error.
+  // The first exception that a transfer threw. Later transfers rethrow this exception instead of
+  // running, because the ranks' collectives no longer match.
   std::exception_ptr failure;
   c10::ThreadPool pool{1};
 };
@@ -49,7 +50,7 @@ Pending TransferQueue::PostToStream(std::function<void()> transfer) {
   const auto done = std::make_shared<c10::Event>(device_.type());
   done->record(*stream_);
   // Keep `transfer`, and so its tensors, alive until Wait. Otherwise the caching allocator could
-  // reuse their memory while the transfer's stream still uses it.
+  // reuse the tensors' memory while the transfer's CUDA stream is still running.
   return Pending(
       [done, device = device_, held = std::move(transfer)] { done->block(CurrentStream(device)); });
 }

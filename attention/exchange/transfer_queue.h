@@ -1,5 +1,5 @@
-// Runs transfers in the background while the caller computes. They run one at a time, in the order
-// in which they were posted.
+// Runs transfers in the background while the caller computes. The transfers run one at a time, in
+// the order of the calls to Post.
 
 #pragma once
 
@@ -16,15 +16,15 @@ namespace dsv::attention {
 
 // A transfer between nodes may consist of two collectives with a copy between them (see
 // route_plan.h). Transfers run on a separate CUDA stream, or on a separate thread if the device is
-// a CPU, so the caller waits for none of those three steps.
+// a CPU, so neither the collectives nor the copy block the caller.
 class TransferQueue {
  public:
   explicit TransferQueue(at::Device device);
   ~TransferQueue();
 
   // Queues `transfer` to run after all work that the caller has issued so far. `transfer` must
-  // capture its tensors by value, which keeps them alive until Pending::Wait, and must write its
-  // results to tensors that the caller allocated. The caller must not start a collective on the
+  // capture its tensors by value, which keeps the tensors alive until Pending::Wait, and must write
+  // its results to tensors that the caller allocated. The caller must not start a collective on the
   // same process group until Wait returns. Wait rethrows any exception from `transfer`.
   [[nodiscard]] Pending Post(std::function<void()> transfer);
 

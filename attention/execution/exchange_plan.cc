@@ -9,8 +9,8 @@
 namespace dsv::attention {
 namespace {
 
-// The cache has room for a plan for each combination of block, range of noise levels and clip size,
-// with a dozen clip sizes. A full cache is emptied, which also drops plans that are no longer used.
+// This is enough to cache one plan for each transformer block, range of noise levels and clip size,
+// assuming a dozen clip sizes. A full cache is emptied, so that unused plans do not accumulate.
 constexpr size_t kMostPlans = 2048;
 
 }  // namespace

@@ -22,8 +22,8 @@ struct ExchangePlan {
   // values. Both are null if the context-parallel group has one rank.
   std::shared_ptr<const UploadedPlan> queries;
   std::shared_ptr<const UploadedPlan> keys;
-  // These plan the transfers of the keys' features and of the tail. They are null unless some task
-  // fetches only its selected keys.
+  // These plan the transfers of the keys' features and of the tail. Both are null unless some task
+  // fetches only the keys that its queries selected.
   std::shared_ptr<const UploadedPlan> features;
   std::shared_ptr<const UploadedPlan> tail;
 };
@@ -33,7 +33,7 @@ class ExchangePlans {
   // `network` must outlive this object. `tail` says whether sparse heads use the tail.
   ExchangePlans(const Network& network, bool tail) : network_(network), tail_(tail) {}
 
-  // Returns the plan from the cache, or makes it. Blocks with equal schedules share one plan.
+  // Returns a cached or new plan. Transformer blocks with equal schedules share one plan.
   std::shared_ptr<const ExchangePlan> For(Schedule schedule, int64_t batch);
 
  private:

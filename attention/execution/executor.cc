@@ -25,7 +25,7 @@ namespace dsv::attention {
 struct KeptPass {
   std::shared_ptr<const ExchangePlan> plan;
   std::vector<TaskState> tasks;  // This rank's tasks, one for each round.
-  // Marks the keys that were transferred. It is set only if some task was selective.
+  // Marks the keys that were transferred. This is set only if some task was selective.
   std::optional<RowFilter> filter;
   // This is set if selective tasks need the tail's means from the owning ranks.
   std::optional<TailShard> tail;
@@ -36,13 +36,12 @@ struct KeptPass {
 
 namespace {
 
-// Returns the empty result that a rank sends back in a round in which it requested no rows.
 at::Tensor NoRows(const at::Tensor& like) {
   return at::empty({like.size(0), 0, 0, like.size(3)}, like.options());
 }
 
-// Returns the data to send for each query. Ranks that share a cell must sort it identically, so in
-// that case the owning rank computes each query's features once and appends them to the query.
+// Returns the data to send for each query. Ranks that share a cell must sort the cell identically,
+// so if cells are shared, the owning rank computes each query's features once and appends them.
 at::Tensor QueryRows(const TaskRunner& runner, const BlockCall& call, const Schedule& schedule,
                      const at::Tensor& query) {
   if (!schedule.cells_are_shared) return query.contiguous();
@@ -140,7 +139,6 @@ void SelectKeys(Network& network, TaskRunner& runner, const BlockCall& call, con
   }
 }
 
-// Runs the forward pass across several ranks. ForwardOneRank runs it on a single rank.
 at::Tensor ForwardDistributed(Network& network, TaskRunner& runner, const BlockCall& call,
                               const LocalInputs& owned, bool keeps_rows, KeptPass& kept) {
   const ExchangePlan& plan = *kept.plan;
@@ -219,7 +217,6 @@ class KeyGradientSum {
   at::Tensor value_;
 };
 
-// Sends a pass's gradients back to the ranks that own the tokens.
 class GradientReturns {
  public:
   GradientReturns(Network& network, const KeptPass& kept, const Route& queries, const Route& keys,
@@ -236,7 +233,7 @@ class GradientReturns {
     tail_.emplace(Route(network, kept.plan->tail), Pass::kBackward, tail_gradient_, /*sums=*/true);
   }
 
-  // Starts to send the gradients of this round's task. An undefined gradient sends no rows.
+  // Starts to send the gradients of this round's task. Nothing is sent for an undefined tensor.
   void Start(size_t round, const kernels::AttentionGradients& gradients) {
     const auto or_none = [&](const at::Tensor& rows) {
       return rows.defined() ? rows : NoRows(query_gradient_);
@@ -259,7 +256,7 @@ class GradientReturns {
   }
 
  private:
-  // Returns a buffer for gradients of keys and values, side by side.
+  // Returns a buffer for key and value gradients, concatenated along the last dimension.
   static at::Tensor KeyValueBuffer(const at::Tensor& key, int64_t tokens, bool summed) {
     const std::array<int64_t, 4> shape = {key.size(0), tokens, key.size(2), 2 * key.size(3)};
     return summed ? at::zeros(shape, key.options().dtype(at::toOpMathType(key.scalar_type())))
@@ -326,8 +323,8 @@ InputGradients BackwardDistributed(Network& network, TaskRunner& runner, const P
   return returns.Wait();
 }
 
-// Returns the most bytes of rows that any rank would keep for the backward pass. Every rank
-// computes the same number, so the ranks agree on whether to keep the rows.
+// Returns the bytes of rows that a rank would keep for the backward pass, as the maximum over
+// ranks. Every rank computes the same number, so the ranks agree on whether to keep the rows.
 int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   std::vector<int64_t> rows(schedule.shards.size());
   for (const Round& round : schedule.rounds) {
@@ -341,8 +338,8 @@ int64_t BytesToKeep(const Schedule& schedule, const at::Tensor& query) {
   return std::ranges::max(rows) * query.size(0) * query.size(3) * query.element_size();
 }
 
-// Returns the schedule's tasks with global tokens (such as text) removed. Two passes can use the
-// same selected keys even if their prompts differ in length, so RunForward ignores prompts.
+// Returns the schedule's tasks with global tokens (such as text) removed. RunForward compares these
+// tasks, so that two passes can share selected keys even if their prompts differ in length.
 std::vector<Round> VideoTasks(const Schedule& schedule) {
   std::vector<Round> rounds = schedule.rounds;
   for (Task& task : rounds | std::views::join) {
@@ -354,7 +351,7 @@ std::vector<Round> VideoTasks(const Schedule& schedule) {
   return rounds;
 }
 
-// Returns a view of `heads` in `owned`. They must be consecutive, as they are if there is one rank.
+// Returns a view of `heads` in `owned`. The heads must be consecutive, which is true on one rank.
 at::Tensor HeadsOf(const std::vector<int64_t>& heads, const at::Tensor& owned) {
   return owned.narrow(2, heads.front(), std::ssize(heads)).transpose(1, 2);
 }
@@ -436,7 +433,7 @@ void RunObservation(Network& network, sparsity::Controller& controller, const Bl
   const auto first_head = [&](const at::Tensor& rows, int of_rank) {
     return of_rank * key_heads / ranks * (rows.size(2) / key_heads);
   };
-  // Returns this rank's heads of `rows`, over the whole video, as [batch, heads, tokens, head_dim].
+  // Gathers all video tokens of this rank's heads, as [batch, heads, tokens, head_dim].
   const auto gather = [&](const at::Tensor& rows) {
     if (ranks == 1) return rows.narrow(1, 0, video.end).transpose(1, 2);
     RouteShape shape = {rows.size(0), rows.size(2), {shards.begin(), shards.end()}};

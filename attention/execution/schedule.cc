@@ -11,8 +11,8 @@
 namespace dsv::attention {
 namespace {
 
-// A bundle is one rank's tasks that all read the same key heads. It has several tasks only under
-// grouped-query attention, when query heads that share a key head differ in TaskKind or in queries.
+// A bundle is one rank's tasks that all read the same key heads. A bundle has several tasks only if
+// query heads that share a key head differ in TaskKind or in queries.
 using Bundle = std::vector<Task>;
 
 void Append(auto& to, const auto& more) { to.insert(to.end(), more.begin(), more.end()); }
@@ -75,7 +75,6 @@ bool RunTogether(const Task& a, const Task& b) {
   return a.kind == b.kind && a.queries == b.queries && a.heads.size() == b.heads.size();
 }
 
-// Takes tasks of one head each, and returns a bundle for each key head.
 std::vector<Bundle> BundlesByKeyHead(std::vector<Task> tasks, bool only_neighbours) {
   const auto share_keys = [](const Task& a, const Task& b) { return a.key_heads == b.key_heads; };
   std::vector<Bundle> bundles;
@@ -90,7 +89,7 @@ std::vector<Bundle> BundlesByKeyHead(std::vector<Task> tasks, bool only_neighbou
   return bundles;
 }
 
-// Merges bundles of different key heads into one. Their i-th tasks must satisfy RunTogether.
+// Merges bundles of different key heads. The bundles' i-th tasks must satisfy RunTogether.
 Bundle Join(std::span<Bundle> bundles) {
   std::ranges::sort(bundles, {}, [](const Bundle& bundle) { return bundle[0].key_heads[0]; });
   Bundle joined = std::move(bundles.front());
@@ -123,7 +122,6 @@ std::vector<Bundle> BundlesOfRank(std::vector<Task> tasks, const ScheduleOptions
   return bundles;
 }
 
-// Sets the queries and keys that the bundle's tasks receive.
 void SetInputs(Bundle& bundle, const layout::QueryGroups& groups, bool groups_by_content) {
   std::vector<TokenRange> queries;
   for (Task& task : bundle) {
@@ -152,8 +150,8 @@ mask::Mask Task::ReceivedPartOf(const mask::Mask& video) const {
   for (const TokenRange& range : keys) {
     for (const mask::Segment& segment : video.SegmentsIn(range)) {
       segments.push_back({segment.grid, KeyRows(segment.tokens)});
-      // Visible ranges that have become adjacent are not merged. Key selection samples each range
-      // separately, so merging them could change which keys are selected.
+      // Leaving out segments can make two ranges of visible keys adjacent. Merging those ranges
+      // could change the selected keys, because each range is sampled separately.
       for (const TokenRange& seen : segment.visible) {
         if (KeyRows(seen).size() > 0) segments.back().visible.push_back(KeyRows(seen));
       }

@@ -3,8 +3,8 @@
 //
 // Every rank computes the same schedule. A round is one exchange of inputs, followed by at most one
 // task on each rank, and one round's transfers overlap another's compute. A rank runs the heads
-// that select the most keys first, because their long compute overlaps the most transfers. RoundsOf
-// in attention/layout/rounds.h must predict the same rounds.
+// that select the most keys first, because those heads take longest, which gives later rounds'
+// inputs the most time to arrive. RoundsOf in layout/rounds.h must predict the same rounds.
 //
 // A query group is a set of queries that attend to the same selected keys. Grouping by content puts
 // similar queries in one group, by sorting the queries within each cell. A cell is a fixed range of
@@ -40,10 +40,10 @@ struct Task {
   // The queries to compute, as ascending ranges of whole query groups, with gaps between them.
   std::vector<TokenRange> queries;
   // The queries that the rank receives. Grouping by content needs whole cells, so the rank may
-  // receive more queries than it computes. Its output for the extra queries is zero.
+  // receive more queries than it computes. The task's output for the extra queries is zero.
   std::vector<TokenRange> received;
   // The key and value heads that the task reads, in ascending order. Under grouped-query attention,
-  // each is shared by an equal number of consecutive entries of `heads`.
+  // each key head is shared by an equal number of consecutive entries of `heads`.
   std::vector<int64_t> key_heads;
   // The ranges of keys that the rank receives, which arrive concatenated. Tasks on one rank that
   // read the same `key_heads` share these keys, so the ranges cover what all those tasks see.
@@ -58,8 +58,8 @@ struct Task {
             layout::CountTokens(keys, {0, tokens.end})};
   }
   std::vector<TokenRange> KeyRows(std::vector<TokenRange> ranges) const;
-  // Returns the mask `video`, restricted to the segments in `keys`. At least one of the task's
-  // queries must be a video token.
+  // Returns the attention mask `video`, restricted to the mask's segments that lie in `keys`. At
+  // least one of the task's queries must be a video token.
   mask::Mask ReceivedPartOf(const mask::Mask& video) const;
   int64_t QueryCount() const { return layout::CountTokens(queries); }
   int64_t QueriesBefore(int64_t token) const { return layout::CountTokens(queries, {0, token}); }
@@ -75,7 +75,8 @@ struct Schedule {
   int64_t key_heads = 0;
   std::vector<TokenRange> shards;  // The tokens that each rank owns outside attention.
   std::vector<Round> rounds;
-  // Whether the owner of a key must sum its gradient over tasks. If not, each key has one task.
+  // Whether the rank that owns a key must sum the key's gradients from several tasks. If not, only
+  // one task reads each key.
   bool sums_key_gradients = false;
   // Whether any task receives queries that another task computes.
   bool cells_are_shared = false;
@@ -92,7 +93,7 @@ struct ScheduleOptions {
   int64_t group_size = 0;
   int64_t shard_unit = group_size;  // The boundaries in Schedule::shards are multiples of this.
   bool groups_by_content = false;
-  // Whether tasks may be of kind kSelective. They never are if `heads_per_key` is above 1.
+  // Whether tasks may be of kind kSelective. This is ignored if `heads_per_key` is above 1.
   bool may_fetch_selectively = true;
   // A rank's work on many heads is split into several tasks, so that transfers overlap compute.
   // Each such task has at least this number of queries, summed over its heads.
@@ -100,8 +101,8 @@ struct ScheduleOptions {
 };
 
 // `items` must pass layout::ValidationError. `key_counts` has the number of keys that each head
-// selects, or kDenseHead. If there is only one rank, the tasks take consecutive heads in ascending
-// order, so that their inputs can be views instead of copies.
+// selects, or kDenseHead for a head that uses dense attention. If there is only one rank, the tasks
+// take consecutive heads in ascending order, so that their inputs can be views instead of copies.
 Schedule MakeSchedule(const layout::BlockLayout& items, std::span<const int64_t> key_counts,
                       const ScheduleOptions& options);
 

@@ -30,7 +30,7 @@ SelectionStore::Entry SelectionStore::Keep(const at::Tensor& selection) {
 }
 
 at::Tensor SelectionStore::Restore(const Entry& entry, at::Device device) {
-  // This copy is on the same CUDA stream as the copy to the host, so it cannot overtake that copy.
+  // This copy waits for Keep's copy to the host, because both use the same CUDA stream.
   return entry->to(entry->options().device(device), /*non_blocking=*/true);
 }
 

@@ -11,16 +11,16 @@
 
 namespace dsv::attention {
 
-// Keeps up to `device_bytes` of selections on their device, and moves further ones to host memory.
-// The copy is asynchronous while pinned memory is available (see kPinnedFactor).
+// Keeps up to `device_bytes` of selections on the device, and moves further selections to host
+// memory. The copy is asynchronous while pinned memory is available (see kPinnedFactor).
 class SelectionStore {
  public:
-  // A selection on the device or on the host. Its bytes count against the store's limits until the
-  // last copy of this pointer is destroyed.
+  // A selection on the device or on the host. The selection's bytes count against the store's
+  // limits until the last copy of this pointer is destroyed.
   using Entry = std::shared_ptr<const at::Tensor>;
 
-  // The store pins at most this multiple of `device_bytes` of host memory, because the operating
-  // system can neither swap out nor reclaim pinned memory.
+  // The store pins at most kPinnedFactor * `device_bytes` bytes of host memory, because the
+  // operating system can neither swap out nor reclaim pinned memory.
   static constexpr int64_t kPinnedFactor = 4;
 
   explicit SelectionStore(int64_t device_bytes) : limit_(device_bytes) {}

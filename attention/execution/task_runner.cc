@@ -52,8 +52,8 @@ std::vector<double> ReceivedNoiseLevels(const Sequence& sequence, const Task& ta
   return levels;
 }
 
-// Selects the keys for a sparse task, from only the segments that the task has received. Each
-// segment is grouped separately, so leaving out the others changes nothing but the keys' indices.
+// Selects the keys for a sparse task, from only the segments that the task has received. Groups
+// never cross segments, so leaving out the other segments changes only the keys' indices.
 kernels::SparsePattern ChoosePattern(const sparsity::Controller& controller, const BlockCall& call,
                                      const Task& task, const TaskInputs& inputs,
                                      const at::Tensor& key_features) {
@@ -93,7 +93,7 @@ std::vector<int64_t> KeyHeads(const TaskInputs& inputs) {
   return key_heads;
 }
 
-// Returns two views of `rows`: the queries that run sparse, and then those that run dense.
+// Returns two views of `rows`: the queries that run sparse, and then the queries that run dense.
 std::vector<at::Tensor> SplitQueries(const at::Tensor& rows, const TaskState& state) {
   int64_t dense = 0;
   for (const sparsity::DensePiece& piece : state.dense) dense += piece.queries;

@@ -1,5 +1,5 @@
 // TaskRunner computes a task (some queries of some heads, on one rank; see schedule.h), once the
-// task's inputs have arrived from the ranks that own them.
+// task's inputs have arrived from the ranks that hold those tokens outside attention.
 //
 // A sparse task forms groups of queries and selects the best-scoring keys for each group. The
 // scores come from features, which are usually low-rank projections of the queries and keys. Groups
@@ -31,8 +31,8 @@ struct TaskInputs {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
-  // If ranks share a cell, they must form identical groups, so the ranks that own the queries
-  // compute these features once and send them. Otherwise this tensor is undefined.
+  // The queries' features, which are defined only if ranks share a cell. Those ranks must form
+  // identical groups, so each query's features are computed once, by the rank that owns the query.
   at::Tensor query_features;
 };
 
@@ -52,13 +52,13 @@ struct TaskState {
 struct BlockCall {
   int64_t block = 0;
   Sequence sequence;
-  // For each head, the number of keys that a query group selects, or kDenseHead. If the attention
-  // mask has several segments, this is the mean over all queries.
+  // For each head, the number of keys that a query group selects, or kDenseHead if the head is
+  // dense. If the attention mask has several segments, this is the mean over all queries.
   std::vector<int64_t> key_counts;
   bool dense = false;  // Whether every head runs dense because the caller asked for that.
   // The number of consecutive query heads that share one head of keys and values.
   int64_t heads_per_key = 1;
-  // The key counts of each segment, as [segments, heads]. It may be empty if there is one segment.
+  // Like `key_counts`, but as [segments, heads]. The list may be empty if there is one segment.
   std::vector<int64_t> segment_counts;
 };
 
@@ -71,12 +71,12 @@ class TaskRunner {
 
   // Returns a state that makes Select and Forward reuse the keys that an earlier task selected.
   TaskState WithSelectionOf(const TaskState& earlier, const BlockCall& call) const;
-  // Chooses a sparse task's keys before Forward, so that the rank can fetch only those keys. It
-  // reads only the queries and `key_features`, and does nothing if `state` already has a selection.
+  // Chooses a sparse task's keys before Forward, so that the rank can fetch only those keys. Select
+  // reads only the queries and `key_features`, and does nothing if `state` has selected keys.
   void Select(const BlockCall& call, const Task& task, const TaskInputs& inputs,
               const at::Tensor& key_features, TaskState& state);
 
-  // Returns the task's output. A sparse task first selects its keys, unless `state` has them.
+  // Returns the task's output. A sparse task first selects keys if `state` has no selected keys.
   at::Tensor Forward(const BlockCall& call, const Task& task, const TaskInputs& inputs,
                      TaskState& state);
   kernels::AttentionGradients Backward(const TaskInputs& inputs, const at::Tensor& output,

@@ -9,8 +9,8 @@
 namespace dsv::mask {
 namespace {
 
-// These ranges count frames from the start of the clip, and not tokens. Under teacher forcing, the
-// noisy copy's frames follow the clean copy's.
+// Chunk's ranges are indices of frames within the clip, and not of tokens. Under teacher forcing,
+// the noisy copy's frames follow the clean copy's.
 struct Chunk {
   TokenRange frames;
   std::vector<TokenRange> visible;

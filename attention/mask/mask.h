@@ -1,12 +1,12 @@
-// A Mask says which of a video's keys each of its queries may see. It divides the video's tokens
-// into segments, such as causal chunks of frames or packed clips, and lists the ranges of keys that
-// each segment sees. This one form describes block-causal attention, sliding windows, teacher
-// forcing and packed clips.
+// A Mask says which of a video's keys each query may see. A Mask divides the video's tokens into
+// segments, such as causal chunks of frames or packed clips, and lists the ranges of keys that each
+// segment sees. A Mask can describe block-causal attention, sliding windows, teacher forcing and
+// packed clips.
 //
 // Sparse attention reorders tokens, groups queries and averages keys (see
-// attention/sparsity/selecting/scorer.h). It does each of these within one segment at a time, so
-// that a hidden key cannot affect a query's output. Segments are not padded, so the last group in a
-// segment may be smaller than the others.
+// attention/sparsity/selecting/scorer.h). All three operations stay within one segment, so that a
+// hidden key cannot affect a query's output. Segments are not padded, so the last group of queries
+// in a segment may be smaller than the others.
 
 #pragma once
 
@@ -56,16 +56,15 @@ class Mask {
  public:
   // Makes the mask of one clip in which every query sees every key.
   Mask(const TokenGrid& grid = {});
-  // Makes the mask of clips that are packed end to end, each of which sees only itself. A chunk
-  // becomes several segments if some later chunk sees only part of it. Throws std::invalid_argument
-  // if a size is out of range.
+  // Makes the mask of clips that are packed end to end, where no query sees another clip. A causal
+  // chunk of frames is split into several segments if some later chunk sees only some of those
+  // frames. Throws std::invalid_argument if a size is out of range.
   Mask(std::span<const TokenGrid> clips, const Causality& causality);
   // Makes a mask from its segments, which are not checked. full() is false for such a mask.
   explicit Mask(std::vector<Segment> segments);
 
   // Returns a mask with one segment for each of `grids`. Only the segment at index `own` has
-  // queries, and they see every segment. A key cache uses this for the chunk that is being
-  // generated.
+  // queries, and those queries see every segment. Key caches use this mask to generate a chunk.
   static Mask OfOneSegment(std::span<const TokenGrid> grids, int64_t own);
   // Returns a mask, like that of OfOneSegment, that has the queries of the segment at `index` and
   // only the segments that those queries see.
@@ -76,18 +75,17 @@ class Mask {
   int64_t size() const { return std::ssize(*segments_); }
   const Segment& operator[](int64_t index) const { return (*segments_)[index]; }
   int64_t tokens() const { return segments_->back().tokens.end; }
-  // Returns the tokens that have queries: all of them, unless OfOneSegment or ViewOf made the mask.
+  // Returns the tokens that have queries: all tokens, unless OfOneSegment or ViewOf made the mask.
   TokenRange queries() const { return only_queries_.value_or(TokenRange{0, tokens()}); }
 
   // Returns whether the mask describes a single clip that is not causal. Only then may global
   // tokens (tokens outside the video, such as text) attend to the video. Every query sees the
-  // global tokens, so under any other mask those tokens would leak later frames or other clips into
-  // the next transformer block.
+  // global tokens, so under any other mask, global tokens that attended to the video would reveal
+  // later frames or other clips to queries in the next transformer block.
   bool full() const { return full_; }
 
   // Returns the index of the segment that holds `token`, or size() for a token past the video.
   int64_t SegmentOf(int64_t token) const;
-  // Returns the segments that hold any of `tokens`.
   std::span<const Segment> SegmentsIn(TokenRange tokens) const;
   // Returns the number of (query, key) pairs in which the query sees the key, for all queries or
   // for the given range.
