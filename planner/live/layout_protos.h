@@ -13,7 +13,7 @@
 
 namespace dsv::planner {
 
-// The sizes that a layout must match. `ranks` is the size of one context-parallel group.
+// The sizes that a layout must match. `ranks` is the number of ranks that work on the same clip.
 struct LayoutShape {
   int blocks = 0;
   int heads = 0;
@@ -21,32 +21,33 @@ struct LayoutShape {
 };
 
 // Returns the layout that a job starts with, whose version is 0. Each rank gets an equal share of
-// the heads, as in Ulysses. If `policy` asks for all-gather, it gets an equal share of every head's
-// queries instead.
+// the heads, as in Ulysses. If `policy` asks for all-gather, each rank instead gets an equal share
+// of every head's queries.
 v1::Layout InitialLayout(v1::LayoutPolicy policy, const LayoutShape& shape);
 
-// Returns INVALID_ARGUMENT, with the reason, if the layout is invalid for `shape`. It does not
-// check the layout's version.
+// Returns INVALID_ARGUMENT if `message` is invalid for `shape`. `message.version` is not checked.
 absl::Status ValidateLayout(const v1::Layout& message, const LayoutShape& shape);
 
 layout::Layout FromProto(const v1::Layout& message);
 layout::HeadLoads FromProto(const v1::SparsitySnapshot& snapshot);
-// The next two functions assume that their input has passed the checks in request_check.h.
-// `segments` lists ranges of tokens, each with the keys that it may see. An empty list gives a mask
-// that hides nothing; do not use that mask's token count.
+// `shape` and `segments`, in the next two functions, must have passed the checks in
+// request_check.h. Each segment is a range of tokens, with the keys that those tokens may see. If
+// `segments` is empty, the returned mask hides no keys, and its token count is meaningless.
 layout::AttentionShape FromProto(const v1::AttentionShape& shape);
 mask::Mask FromProto(const google::protobuf::RepeatedPtrField<v1::AttentionSegment>& segments);
 layout::Costs FromProto(const v1::Calibration& calibration);
 layout::Links FromProto(const v1::LinkSpeeds& links);
 v1::LinkSpeeds ToProto(const layout::Links& links);
-// Attention runs on a context-parallel group of `ranks` ranks, for `passes` micro-batches a step.
+// `ranks` is the number of ranks that share a clip, and `passes` is their micro-batches per step.
 v1::AttentionShape ToProto(const layout::AttentionShape& shape, int ranks, int passes);
 
-// The caller must set the block layout's `reason`, and the calibration's other fields.
+// These two functions leave some fields for the caller to set: v1::BlockLayout's `reason`, and
+// every field of v1::Calibration that layout::Costs lacks.
 v1::BlockLayout ToProto(const layout::BlockLayout& items);
 v1::Calibration ToProto(const layout::Costs& costs);
 
-// Returns attention's cost in a step of `passes` micro-batches, given each block's cost for one.
+// Returns attention's cost in a training step of `passes` micro-batches. `blocks` holds attention's
+// cost in each transformer block for one micro-batch.
 v1::LayoutCost StepCost(const std::vector<layout::BlockCost>& blocks, double passes);
 
 }  // namespace dsv::planner

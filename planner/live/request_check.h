@@ -7,10 +7,10 @@
 
 namespace dsv::planner {
 
-// Returns INVALID_ARGUMENT if a value is out of range. The message names the value.
+// Returns INVALID_ARGUMENT, naming the value, if a value in `request` is out of range.
 absl::Status CheckRequest(const PlanRequest& request);
 
-// Checks only attention's sizes. `job_ranks` is the job's total number of training processes.
+// Like CheckRequest, but for `shape` alone. `job_ranks` is the job's number of training processes.
 absl::Status CheckShape(const v1::AttentionShape& shape, int job_ranks);
 
 }  // namespace dsv::planner

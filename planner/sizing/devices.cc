@@ -11,14 +11,14 @@ constexpr std::array<Device, 2> kDevices = {{
     {"H200", 139, {25.7e-3, 41.7e-3, 114e-3}, 20.0e-3},
 }};
 
-// This file's timings were taken at the sizes below. Density is the share of the keys attended to.
+// Attention was timed at these sizes. kDensity is the share of the keys that a sparse head used.
 constexpr double kHeads = 12;
 constexpr double kTokens = 32768;
 constexpr double kDensity = 0.1;
 const ModelShape kWanBlock = {.heads = 12, .head_dim = 128, .ffn_dim = 8960};
 
-// Sparse attention's forward and backward time on an H200. We use the same times for the H100,
-// which has the same compute units.
+// The time of sparse attention's forward and backward passes together, on an H200. We use the same
+// times for the H100, because the two GPUs have the same compute units.
 struct SparseTimes {
   int64_t head_dim;
   double seconds;  // This includes grouping the queries and selecting their keys.
@@ -31,13 +31,13 @@ constexpr std::array<SparseTimes, 3> kSparseTimes = {{
     {128, 5.11e-3, 1.23e-3},
     {256, 10.46e-3, 2.2e-3},
 }};
-// The part of SparseTimes::seconds that scores the keys. It does not depend on the head's size.
+// The part of SparseTimes::seconds spent scoring keys for selection, the same for every head size.
 constexpr double kSelectionSeconds = 0.28e-3;
-// The time per attended key at 100,000 tokens, divided by that time at kTokens. We always apply the
-// factor, because the clips that are split over several GPUs are long.
+// Sparse attention's time per query-key pair at 100,000 tokens, divided by the time per pair at
+// kTokens. We apply the factor to every clip, because clips that are split over GPUs are long.
 constexpr double kLongClipFactor = 1.1;
-// When a head's queries are split between ranks, each rank pays this cost for every key. It is
-// derived from the time of one group of queries attending over 131,072 keys.
+// When a head's queries are split between ranks (GPUs), each rank spends this extra time on each of
+// the head's keys. The figure comes from timing one group of queries against 131,072 keys.
 constexpr double kPartSecondsPerKey = 0.65e-3 / 131072;
 
 double RestOfBlockWork(const ModelShape& model) {

@@ -1,5 +1,5 @@
-// Measured GPU speeds, used to predict a job's step time before it runs. A running job times its
-// own GPU instead.
+// Measured GPU speeds, used to predict a job's step time before the job runs. A running job does
+// not use these figures, but times the kernels on its GPU.
 
 #pragma once
 
@@ -14,11 +14,11 @@
 namespace dsv::planner {
 
 struct Device {
-  // Returns attention's costs for heads of `head_dim` channels. If that size was not measured, the
-  // costs are scaled from the next larger measured size, or from the largest.
+  // Returns attention's unit costs, in seconds, for heads of `head_dim` channels. For a head size
+  // that was not measured, the costs are scaled from the next larger measured size, or from 256.
   layout::Costs AttentionCosts(int64_t head_dim) const;
-  // Returns one transformer block's time outside self-attention, summed over the forward pass, the
-  // recomputation of activations and the backward pass.
+  // Returns the time that one transformer block spends on `tokens` tokens outside self-attention,
+  // summed over the forward pass, the recomputation of activations and the backward pass.
   double RestOfBlockSeconds(const ModelShape& model, double tokens) const;
 
   std::string_view name;
@@ -26,11 +26,11 @@ struct Device {
   // The time of dense attention's forward and backward passes together, in bf16, for 12 heads at
   // 32,768 tokens. The three entries are for heads of 64, 128 and 256 channels.
   std::array<double, 3> dense_seconds;
-  // The time of one Wan 1.3B block at 32,768 tokens, without its self-attention.
+  // RestOfBlockSeconds as measured for the Wan 1.3B model at 32,768 tokens.
   double rest_of_wan_block_seconds;
 };
 
-// Returns the known GPUs. The first is the H100, which is the default.
+// Returns the GPUs whose speeds were measured. The first is the H100, which is the default.
 std::span<const Device> Devices();
 
 }  // namespace dsv::planner

@@ -21,7 +21,8 @@ bool Fits(const JobSize& job, double memory_bytes) {
   return EstimateMemory(job, memory_bytes).total_bytes() <= UsableBytes(job, memory_bytes);
 }
 
-// Returns the fewest ranks, from the job's own number up, on which the job fits, or 0 if none do.
+// Returns the smallest valid number of ranks, between the job's `parallel.ranks` and kMostRanks, at
+// which the job fits in memory. Returns 0 if there is no such number.
 int FewestRanks(JobSize job, double memory_bytes) {
   v1::ParallelSpec& parallel = *job.spec.mutable_parallel();
   const auto step = static_cast<int>(job.mesh().rank_multiple);
@@ -31,8 +32,7 @@ int FewestRanks(JobSize job, double memory_bytes) {
   return parallel.ranks() <= kMostRanks ? parallel.ranks() : 0;
 }
 
-// Returns the smallest `tensor_parallel` that fits and that the job's other settings allow, or 0 if
-// there is none.
+// Returns the smallest valid `tensor_parallel` at which the job fits in memory, or 0 if none.
 int FittingTensorParallel(JobSize job, double memory_bytes) {
   const MeshShape mesh = job.mesh();
   for (int ranks = 1; ranks <= kLargestNode; ++ranks) {
@@ -45,7 +45,7 @@ int FittingTensorParallel(JobSize job, double memory_bytes) {
   return 0;
 }
 
-// Returns the most tokens per clip with which the job fits, or 0 if no clip is small enough.
+// Returns the largest token count below `job.tokens` at which the job fits in memory, or 0 if none.
 int64_t MostTokens(JobSize job, double memory_bytes) {
   int64_t fits = 0;
   for (int64_t too_many = job.tokens; too_many - fits > 1;) {

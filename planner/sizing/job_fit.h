@@ -1,4 +1,4 @@
-// Checks that a job fits in memory, so that an oversized job is refused before it is given GPUs.
+// Checks, before a job is given GPUs, that each rank (training process) will fit in memory.
 
 #pragma once
 
@@ -10,12 +10,12 @@
 namespace dsv::planner {
 
 // Returns FAILED_PRECONDITION if one rank's tensors and NCCL buffers would exceed `memory_bytes`,
-// which is the device's memory (0 means unlimited). The message lists changes to the job, any one
-// of which would make it fit.
+// which is the device's memory (0 means unlimited). The error lists changes to the job, any one of
+// which would make the job fit.
 absl::Status CheckJobFits(const JobSize& job, double memory_bytes);
 
-// Returns FAILED_PRECONDITION if a machine that runs `ranks` ranks would need more than
-// `host_bytes` of host memory for what `plan` offloads. A `host_bytes` of 0 means unlimited.
+// Returns FAILED_PRECONDITION if the tensors that `plan` offloads to host memory, summed over one
+// machine's `ranks` ranks, would exceed `host_bytes` (0 means unlimited).
 absl::Status CheckHostFits(const JobSize& job, double memory_bytes, const MemoryPlan& plan,
                            int ranks, double host_bytes);
 

@@ -5,10 +5,10 @@
 namespace dsv::planner {
 namespace {
 
-// The memory that we assume for one communicator's ring and tree buffers.
+// The GPU memory that we assume for one NCCL communicator's ring and tree buffers.
 constexpr double kCommunicatorBytes = 1 << 29;
-// An all-to-all adds buffers for each other GPU on the node, 3.3 GB in all on a node of eight H100s
-// (NVIDIA/nccl issue 1685). GPUs on other nodes share one set of buffers, so we ignore them.
+// For an all-to-all, NCCL allocates buffers for each other GPU on the node: 3.3 GB in all with
+// eight H100s (NVIDIA/nccl issue 1685). We ignore the one buffer set that remote GPUs share.
 constexpr int kMostLocalPeers = 7;
 constexpr double kPeerBytes = 3.3e9 / kMostLocalPeers;
 
@@ -19,7 +19,7 @@ double NcclBytes(const JobSize& job) {
   const MeshShape mesh = job.mesh();
   const int split = mesh.tensor_parallel;
   double bytes = 0;
-  // Each process group has one communicator. Mesh::Divide creates groups of these sizes.
+  // Mesh::Divide creates process groups of these sizes, and each group has one NCCL communicator.
   for (const int ranks : {mesh.ranks, mesh.context_ranks(), split, mesh.weight_shards,
                           split > 1 ? mesh.weight_shards / split : 1, mesh.replicas()}) {
     if (ranks > 1) bytes += kCommunicatorBytes;

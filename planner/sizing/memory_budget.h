@@ -1,4 +1,4 @@
-// How much of a device's memory is left for a rank's tensors.
+// Computes how much of a device's memory is left for the tensors of a rank (training process).
 
 #pragma once
 
@@ -8,14 +8,14 @@ namespace dsv::planner {
 
 inline constexpr double kGiB = 1 << 30;
 
-// The CUDA context is assumed to take this much of a job's `training.memory_limit_gib`.
+// The bytes of a job's `training.memory_limit_gib` that we set aside for the CUDA context.
 inline constexpr double kContextBytes = kGiB;
 
-// Estimates the GPU memory that a rank's NCCL communicators take. Once the trainer has created
-// them, it uses a measurement instead.
+// Estimates the GPU memory that one rank's NCCL communicators take. After creating the
+// communicators, the trainer measures their memory instead of relying on this estimate.
 double NcclBytes(const JobSize& job);
 
-// The memory that the job's tensors may take on a device that has `memory_bytes`.
+// Returns the bytes that one rank's tensors may take on a device with `memory_bytes` in total.
 double UsableBytes(const JobSize& job, double memory_bytes);
 
 }  // namespace dsv::planner

@@ -8,7 +8,7 @@
 namespace dsv::planner {
 namespace {
 
-// The bytes per FP8 weight, including the 2-byte scale that a run of weights shares.
+// The bytes per FP8 weight, including the 2-byte scale that kFp8WeightsPerScale weights share.
 constexpr double kFp8Bytes = 1 + 2.0 / kFp8WeightsPerScale;
 
 }  // namespace
@@ -33,18 +33,19 @@ MemoryCounter::MemoryCounter(const JobSize& job, double memory_bytes)
 
 MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
   const bool recomputes = plan.kept_blocks == 0;
-  // Temporary memory for one MLP matrix. Full training needs a buffer for the matrix's gradient.
-  // LoRA training needs two copies of the matrix: one with the LoRA merged in, and one that is also
-  // multiplied by the block's adaLN gate.
+  // `weights` is the temporary memory for one of the MLP's weight matrices. Full training needs a
+  // buffer for the matrix's gradient. LoRA training needs two copies of the matrix with the LoRA
+  // merged in, one of which is also multiplied by the block's adaLN gate.
   const double weights = (lora_ ? 2 * job_.element_bytes() : job_.master_bytes()) * model_.width() *
                          model_.ffn_dim / tensor_parallel_;
   const bool in_fp8 = job_.spec.training().precision() == v1::PRECISION_FP8;
-  // FP8 training makes an FP8 copy of the hidden activation's gradient. If the weights' gradients
-  // are computed in FP8 too, it also makes one of the hidden activation.
+  // FP8 training makes an FP8 copy of the gradient of the MLP's hidden activation. Without LoRA or
+  // tensor parallelism it also copies the hidden activation, to compute weight gradients in FP8.
   const int fp8_copies = lora_ || tensor_parallel_ > 1 ? 1 : 2;
   const double scratch = weights + (in_fp8 ? fp8_copies * MlpHiddenBytes() / 2 : 0);
-  // The number of extra activations during attention's backward pass: the gradients of the block's
-  // input and of attention's output, plus, with several ranks, send buffers for Q, K, V, O and dO.
+  // The number of extra activation-sized tensors during attention's backward pass. Two are the
+  // gradients of the block's input and of attention's output (dO). If several ranks share a clip,
+  // five more are the send buffers for Q, K, V, the output and dO.
   const int around = job_.group_ranks() > 1 ? 2 + 5 : 2;
   return {
       .state_bytes = StateBytes(plan),
@@ -60,7 +61,7 @@ MemoryEstimate MemoryCounter::Estimate(const MemoryPlan& plan) const {
 
 double MemoryCounter::SamplingBytes(int64_t streamed_blocks) const {
   const int experts = job_.spec.model().has_experts() ? 2 : 1;
-  // This counts the noise, the solver's history, the predictions and two copies of the RoPE table.
+  // `videos` counts the noise, the solver's history, the predictions and two RoPE tables.
   const double videos =
       tokens_ * job_.master_bytes() * (8 * model_.patch_values() + 5 * model_.head_dim);
   return experts * (FrozenBytes(streamed_blocks) + job_.element_bytes() * Adapters()) +
@@ -85,17 +86,17 @@ double MemoryCounter::TextBytes() const {
          job_.element_bytes();
 }
 
-// A block has three normalisation layers before its self-attention and three after. On the CPU they
-// are not fused, so each saves an activation. This returns the bytes for one set of three.
+// Returns the bytes saved for the backward pass by the three normalisation layers on one side of a
+// block's self-attention. Only on the CPU, where the layers are not fused, does each save a tensor.
 double MemoryCounter::UnfusedNorms() const { return job_.on_cpu() ? 3 * Activation() : 0; }
 
-// Returns the size of one activation after an all-gather over the tensor-parallel group. A
-// tensor-parallel layer saves its input in that form. Without tensor parallelism, returns 0.
+// Returns the bytes of the all-gathered input that a tensor-parallel layer saves, or 0 if none.
 double MemoryCounter::GatheredActivation() const {
   return tensor_parallel_ > 1 ? tensor_parallel_ * Activation() : 0;
 }
 
-// These two return the bytes that a block without recomputation saves for its backward pass.
+// SavedBeforeAttention and SavedAfterAttention return the bytes that the layers before and after
+// self-attention save for the backward pass, in a block that is not recomputed.
 double MemoryCounter::SavedBeforeAttention() const {
   return (profile_.before_attention + tensor_parallel_ - 1) * Activation() + UnfusedNorms();
 }
@@ -119,12 +120,10 @@ double MemoryCounter::Trained() const { return lora_ ? Adapters() : CountParamet
 
 bool MemoryCounter::Fp8() const { return job_.spec.training().frozen_weights() == "fp8"; }
 
-// Returns the bytes of this rank's shard of one block's frozen weights.
 double MemoryCounter::FrozenBlock() const {
   return (Fp8() ? kFp8Bytes : job_.element_bytes()) * profile_.block_parameters / shards_;
 }
 
-// Returns the bytes of this rank's shard of all the frozen weights that stay on the device.
 double MemoryCounter::FrozenBytes(int64_t streamed_blocks) const {
   return OutsideBlocks() / shards_ + (model_.blocks - streamed_blocks) * FrozenBlock();
 }
@@ -134,8 +133,7 @@ double MemoryCounter::OutsideBlocks() const {
          (job_.master_bytes() - job_.element_bytes()) * profile_.precise_parameters;
 }
 
-// Returns the bytes of temporary copies of frozen weights: the running block's weights converted
-// from FP8, and the weights that have been copied in from host memory.
+// Returns the bytes of the temporary copies of frozen weights, made from FP8 or from host memory.
 double MemoryCounter::FrozenCopyBytes(int64_t streamed_blocks) const {
   const double widened = Fp8() ? job_.element_bytes() * profile_.block_parameters / shards_ : 0;
   return widened + (streamed_blocks > 0 ? (Fp8() ? 1 : 2) * FrozenBlock() : 0);
@@ -173,8 +171,8 @@ int64_t MemoryCounter::OffloadedBlocks(const MemoryPlan& plan) const {
   return job_.on_cpu() ? 0 : std::min(plan.offloaded_blocks, model_.blocks - plan.kept_blocks);
 }
 
-// Returns the bytes in which sparse attention saves its choice of keys for the backward pass: one
-// bit for each head, group of queries and key.
+// Returns the bytes of the bit masks in which sparse attention saves its selected keys for the
+// backward pass. The masks have one bit for each combination of block, head, query group and key.
 double MemoryCounter::Selections() const {
   if (job_.spec.attention() == v1::ATTENTION_DENSE) return 0;
   return tokens_ / job_.group_size() * job_.tokens * model_.heads * model_.blocks / 8;
@@ -185,8 +183,9 @@ double MemoryCounter::SelectionsOnDevice() const {
 }
 
 double MemoryCounter::SavedBytes(const MemoryPlan& plan) const {
-  // Even a recomputed block keeps its input, and attention's output and log-sum-exps. Two of the
-  // offloaded blocks are on the device at a time: the one that runs, and the one being fetched.
+  // Even a recomputed block saves its input, attention's output and attention's log-sum-exps.
+  // However many blocks offload their activations, at least two blocks' activations are on the
+  // device: the running block's, and those being copied back for the next block.
   const int64_t staying =
       std::max(model_.blocks - OffloadedBlocks(plan), std::min<int64_t>(2, model_.blocks));
   const double saved =
@@ -194,13 +193,13 @@ double MemoryCounter::SavedBytes(const MemoryPlan& plan) const {
       plan.kept_blocks * (SavedBeforeAttention() + SavedAfterAttention()) +
       static_cast<double>(model_.blocks) * plan.kept_row_bytes + SelectionsOnDevice();
   const double gradients = job_.master_bytes() * Trained() / shards_;
-  // This counts the noisy input, the target, the prediction's error, the RoPE table, and the text
-  // embedding with its gradient.
+  // `inputs` is the bytes of the noisy input, the training target, the prediction's error, the RoPE
+  // table, the text embedding and the embedding's gradient.
   const double inputs =
       tokens_ * job_.master_bytes() * (3 * model_.patch_values() + model_.head_dim) +
       4 * TextBytes();
   // With one micro-batch per step, a block's gradients are allocated only as its activations are
-  // freed. With several, all the gradients stay allocated while the later micro-batches run.
+  // freed. With several micro-batches, all gradients stay allocated beside the activations.
   if (job_.passes() > 1) return inputs + saved + gradients;
   return inputs + std::max(saved, gradients) + std::min(saved, gradients) / model_.blocks;
 }

@@ -1,5 +1,5 @@
-// Estimates the bytes that the tensors of one rank (training process) take under a MemoryPlan. The
-// formulas mirror the allocations in models/ and worker/engine/, so keep them in sync.
+// Estimates the bytes that the tensors of one rank (training process) take under a MemoryPlan.
+// Update these formulas whenever the allocations in models/ or worker/engine/ change.
 
 #pragma once
 
@@ -18,17 +18,15 @@ class MemoryCounter {
   // Returns the peak memory while generating a video, with the weights of `streamed_blocks` blocks
   // kept in host memory.
   double SamplingBytes(int64_t streamed_blocks) const;
-  // Returns the size of Q, K, V and the output for the heads that one rank computes in a block.
-  // `with_margin` adds a margin, since load balancing may give the rank more than its even share.
+  // Returns the bytes of Q, K, V and attention's output for the heads that one rank computes in one
+  // block. `with_margin` allows for load balancing, which may give a rank extra heads.
   double FetchedRowBytes(bool with_margin) const;
 
   // Returns the bytes of one [this rank's tokens, model width] activation.
   double Activation() const { return tokens_ * model_.width() * job_.element_bytes(); }
-  // Returns the number of trainable parameters in one block.
   double trained_per_block() const { return trained_per_block_; }
 
  private:
-  // These return the sizes of activations, in bytes.
   double MlpHiddenBytes() const;
   double TextBytes() const;
   double UnfusedNorms() const;
@@ -41,12 +39,11 @@ class MemoryCounter {
   double SavedBytes(const MemoryPlan& plan) const;
   double AttentionBytes(const layout::AttentionFootprint& footprint) const;
 
-  // These return numbers of parameters.
+  // These three functions return numbers of parameters, not bytes.
   double Adapters() const;
   double TrainedInBlock() const;
   double Trained() const;
 
-  // These estimate the memory of the weights and the optimiser's state.
   bool Fp8() const;
   double FrozenBlock() const;
   double FrozenBytes(int64_t streamed_blocks) const;

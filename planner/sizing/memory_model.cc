@@ -8,20 +8,20 @@
 namespace dsv::planner {
 namespace {
 
-// We offload until the job's tensors take at most this share of the usable memory. The remainder is
-// for fragmentation and for libraries' workspaces.
+// We offload to host memory until a rank's tensors take at most this share of UsableBytes. The
+// remainder is left for fragmentation and for libraries' workspaces.
 constexpr double kMaxTensorShare = 0.85;
-// We keep extra activations to avoid recomputation only until they fill this share of the memory
-// that remains after the weights and the optimiser's state.
+// We keep extra activations, to avoid recomputing them, only until a rank's tensors fill this share
+// of the usable memory that remains after the weights and the optimiser's state.
 constexpr double kKeptActivationShare = 0.75;
 // Replicating the weights and keeping unsharded gradients both save communication. Each of the two
-// may use this share of the memory before we spend any memory on avoiding recomputation.
+// may take this share of UsableBytes before we spend any memory on avoiding recomputation.
 constexpr double kCommunicationSavingShare = 1.0 / 8;
 
 // Returns the smallest n from `least` to `most` for which `enough(n)` is true, or else `most`.
 int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
-  // Bisection could miss `least`, because offloading one block's weights needs more device memory
-  // than offloading none.
+  // Try `least` first, because bisection could miss it: offloading one block's weights needs more
+  // device memory than offloading none, so `enough` may be true for 0 but false for 1.
   if (enough(least)) return least;
   while (least < most) {
     const int64_t middle = (least + most) / 2;
@@ -35,8 +35,8 @@ int64_t Fewest(int64_t least, int64_t most, const auto& enough) {
 }
 
 // Returns the default number of blocks that offload their activations. Long clips offload even if
-// they would fit, because compute hides the copies. The result is N, the number of blocks whose
-// saved activations fill an eighth of the memory, but at least N blocks are left on the device.
+// they would fit, because the copies overlap with compute. If N blocks' saved activations fill an
+// eighth of the usable memory, up to N blocks offload, provided that N others stay on the device.
 int64_t DefaultOffloadedBlocks(const JobSize& job, double memory_bytes,
                                const MemoryCounter& counter) {
   if (job.on_cpu() || counter.Activation() == 0) return 0;
@@ -44,7 +44,7 @@ int64_t DefaultOffloadedBlocks(const JobSize& job, double memory_bytes,
   return static_cast<int64_t>(std::clamp(job.model.blocks - eighth, 0.0, eighth));
 }
 
-// Returns the plan with the most recomputation allowed, and enough offloading to make the job fit.
+// Returns the plan that recomputes all that the job allows, and offloads until the job fits.
 MemoryPlan MinimalPlan(const JobSize& job, double memory_bytes, const MemoryCounter& counter) {
   const v1::TrainingSpec& spec = job.spec.training();
   const int64_t blocks = job.model.blocks;
@@ -66,8 +66,8 @@ MemoryPlan MinimalPlan(const JobSize& job, double memory_bytes, const MemoryCoun
              kMaxTensorShare * UsableBytes(job, memory_bytes);
     });
   };
-  // Offload activations before weights, because that copies less to the GPU: activations are needed
-  // only in the backward pass, but weights are needed in both passes.
+  // Offload activations before weights, because activations are copied back to the GPU only for the
+  // backward pass, whereas weights are copied for both the forward and the backward pass.
   if (!spec.has_offload_blocks()) raise(&MemoryPlan::offloaded_blocks, blocks - plan.kept_blocks);
   if (!spec.has_stream_blocks() && job.spec.lora().rank() > 0) {
     raise(&MemoryPlan::streamed_blocks, blocks);
@@ -79,7 +79,7 @@ MemoryPlan MinimalPlan(const JobSize& job, double memory_bytes, const MemoryCoun
 
 layout::AttentionFootprint FootprintOf(const JobSize& job) {
   const double row = static_cast<double>(job.model.head_dim) * job.element_bytes();
-  // The kernels store the keys that each group of queries attends to as a list of 32-bit indices.
+  // `lists` is the bytes per query of the 32-bit indices of each query group's selected keys.
   const double lists = job.spec.attention() == v1::ATTENTION_DENSE
                            ? 0
                            : 4 * job.density() * job.tokens / job.group_size();
@@ -87,7 +87,8 @@ layout::AttentionFootprint FootprintOf(const JobSize& job) {
     const layout::AttentionFootprint rows = layout::ExchangeFootprint(row);
     return {.bytes_per_query = rows.bytes_per_query + lists, .bytes_per_key = rows.bytes_per_key};
   }
-  // A single rank needs only dQ, dK and dV, plus fp32 accumulators for dK and dV.
+  // If one rank has the whole clip, nothing is exchanged. Besides the lists of keys, attention then
+  // allocates only dQ, dK, dV, and full-precision accumulators for dK and dV.
   return {.bytes_per_query = row + lists,
           .bytes_per_key = 2 * (row + job.master_bytes() * job.model.head_dim)};
 }
@@ -108,8 +109,7 @@ MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
     return filled;
   };
 
-  // If attention keeps the tensors that it fetched from other ranks, the backward pass need not
-  // fetch them again. That saves a third of attention's traffic.
+  // Keeping fetched tensors until the backward pass cuts attention's traffic by a third.
   if (const double spare = (room - least.total_bytes()) / job.model.blocks;
       job.group_ranks() > 1 && spare >= counter.FetchedRowBytes(/*with_margin=*/false)) {
     plan.kept_row_bytes = static_cast<int64_t>(std::min(spare, counter.FetchedRowBytes(true)));
@@ -122,7 +122,7 @@ MemoryPlan PlanMemory(const JobSize& job, double memory_bytes) {
         std::min(room, counter.Estimate(plan).total_bytes() + kCommunicationSavingShare * usable));
   }
   if (const v1::TrainingSpec& spec = job.spec.training(); spec.recompute() == v1::RECOMPUTE_AUTO) {
-    // If there is room to skip some recomputation, drop the default offloading as well.
+    // Drop the default offloading if there is room, without offloading, to skip some recomputation.
     MemoryPlan keeping = plan;
     if (!spec.has_offload_blocks()) keeping.offloaded_blocks = 0;
     keeping = fill(keeping, &MemoryPlan::kept_blocks, room);
@@ -169,15 +169,16 @@ SamplingPlan PlanSampling(const JobSize& job, double memory_bytes) {
 double AttentionAllowance(const JobSize& job, double memory_bytes) {
   const MemoryEstimate estimate = EstimateMemory(job, memory_bytes);
   double spare = std::max(0.0, UsableBytes(job, memory_bytes) - estimate.total_bytes());
-  // The trainer may spend kKeptActivationShare of the spare memory on activations or gradients,
-  // which leaves attention only the remainder.
+  // PlanMemory may spend kKeptActivationShare of the spare memory on keeping activations or
+  // unsharded gradients. In that case attention's buffers get only the remainder.
   const bool may_accumulate = job.passes() > 1 && !job.spec.parallel().has_accumulate_blocks();
   if (job.spec.training().recompute() == v1::RECOMPUTE_AUTO || may_accumulate) {
     spare *= 1 - kKeptActivationShare;
   } else {
     spare -= static_cast<double>(job.model.blocks) * PlanMemory(job, memory_bytes).kept_row_bytes;
   }
-  // The peak is in either the MLP or attention, so attention may use as much as the MLP does.
+  // The MLP's and attention's temporary tensors never exist at the same time, so attention's may
+  // grow to the size of the MLP's without raising the peak memory.
   return std::max(estimate.attention_bytes, estimate.mlp_bytes - estimate.around_attention_bytes) +
          spare;
 }

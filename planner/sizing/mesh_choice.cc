@@ -10,10 +10,11 @@
 namespace dsv::planner {
 namespace {
 
-// One mesh beats another only if its predicted time is below this share of the other's.
+// A mesh replaces the best mesh so far only if its step time (or its memory, if neither mesh fits)
+// is below this share of the best mesh's.
 constexpr double kClearlyFaster = 0.98;
-// Searching for the best assignment of attention's work to ranks is slow for large groups. For a
-// context-parallel group above this size, we assume that heads are split evenly, as in Ulysses.
+// Searching for the best assignment of attention's work to ranks is slow for many ranks. If more
+// ranks than this share a clip, we skip the search and give each rank an equal number of heads.
 constexpr int kLargestSearchedGroup = 1024;
 
 layout::BlockCost PredictBlock(const StepModel& model, const Device& device) {
@@ -78,8 +79,8 @@ std::vector<MeshOption> CompareMeshes(const JobSize& job, const Cluster& cluster
         continue;
       }
       options.push_back(EvaluateMesh(tried, cluster));
-      // If one copy of the weights already spans several nodes, then both FSDP and the all-reduce
-      // between copies use the slow links. Sharding a single copy over all ranks may be faster.
+      // If one sharded copy of the weights spans several nodes, both FSDP and the all-reduce
+      // between copies use the slow inter-node links. So also try sharding over all ranks.
       if (const int shards = options.back().parallel.weight_shards();
           options.back().shards_are_automatic && shards > cluster.gpus_per_node &&
           shards < given.ranks) {

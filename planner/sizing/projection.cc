@@ -38,8 +38,8 @@ layout::BlockLoad HeadsFromSparsities(const JobSize& job, const std::vector<doub
       spec.has_dense_above()
           ? spec.dense_above()
           : device.AttentionCosts(job.model.head_dim).BreakEvenDensity(job.tokens);
-  // Besides the selected keys, a rank fetches a fixed sample of keys, which is used to approximate
-  // the unselected ones. `unsampled` is the share of the keys outside that sample.
+  // With `sparsity.tail` on, a rank fetches the selected keys plus a fixed sample of keys that
+  // helps approximate the unselected keys. `unsampled` is the share of all keys outside the sample.
   const double unsampled = spec.tail() ? 1 - 1.0 / kernels::SlopeStride(job.tokens, job.tokens) : 1;
   layout::BlockLoad block;
   for (const double sparsity : sparsities) {

@@ -44,8 +44,8 @@ StepModel::StepModel(JobSize job, const Cluster& cluster)
       attention_(AttentionModel(job_, cluster, memory_)) {}
 
 // Adds the time of a ring all-gather or reduce-scatter to `seconds`. `bytes` is the unsharded size,
-// and the ring has `ranks` members, whose rank numbers are `stride` apart. Each rank has its own
-// network link, so the ring's ranks on one node share the traffic that leaves that node.
+// and the ring has `ranks` members, whose rank numbers are `stride` apart. Each rank has a separate
+// network link, so traffic that leaves a node is divided among the ring's members on that node.
 void StepModel::AddRing(int ranks, int stride, double bytes, LinkSeconds& seconds) const {
   if (ranks == 1) return;
   const layout::Links& links = cluster_.links;
@@ -94,15 +94,15 @@ StepProjection StepModel::Project(const std::vector<layout::BlockCost>& blocks) 
   StepProjection step = {.attention = StepCost(blocks, passes)};
   for (int64_t index = 0; index < std::ssize(blocks); ++index) {
     const layout::BlockCost& block = blocks[index];
-    // Dividing the block's bytes by this gives one rank's bytes in one pass, forward or backward.
+    // `block`'s byte counts cover all of a clip's ranks, in both the forward and backward passes.
     const double rank_passes = 2.0 * job_.group_ranks();
     const LinkSeconds attention = {
         (block.bytes_sent - block.bytes_between_nodes) / rank_passes /
             cluster_.links.intra_node_bytes_per_second,
         block.bytes_between_nodes / rank_passes / cluster_.links.inter_node_bytes_per_second};
-    // Returns the block's time in one forward or backward pass. That is its compute time or, if
-    // longer, the transfer time on the busier link (intra-node or inter-node). FSDP's transfers
-    // overlap with compute, but share those links with the block's other transfers.
+    // Returns the block's time in a forward or backward pass, which is the longest of its compute
+    // time and its intra-node and inter-node transfer times. `share` is the pass's share of the
+    // block's work. `weights` is FSDP's transfer time, which overlaps with compute.
     const auto pass_seconds = [&](double share, const LinkSeconds& weights) {
       return std::max({share * (block.seconds() + rest + tensor),
                        weights.intra_node + attention.intra_node + share * tensor,

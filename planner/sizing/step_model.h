@@ -1,5 +1,5 @@
-// Predicts the time of a whole training step. It adds up self-attention, the other layers of each
-// block, and the communication of tensor parallelism and FSDP.
+// Predicts the time of a whole training step from the times of self-attention, of each transformer
+// block's other layers, and of the communication for tensor parallelism and FSDP.
 
 #pragma once
 
@@ -24,23 +24,23 @@ struct StepProjection {
   v1::LayoutCost attention;
   // The time that the step spends waiting for transfers that do not overlap with compute.
   double communication_seconds = 0;
-  // The total time of attention's transfers, and the part of it that overlaps with compute.
+  // The total time of attention's transfers in a step, and the part that overlaps with compute.
   double attention_link_seconds = 0;
   double hidden_link_seconds = 0;
-  // The bytes that attention sends between nodes, over all ranks.
+  // The bytes that attention sends between nodes in one step, summed over all ranks.
   double bytes_between_nodes = 0;
   double step_seconds = 0;
 };
 
 class StepModel {
  public:
-  // If the job does not set `parallel.weight_shards`, the model uses ChooseWeightShards.
+  // If the job does not set `parallel.weight_shards`, ChooseWeightShards picks the value.
   StepModel(JobSize job, const Cluster& cluster);
 
   const JobSize& job() const { return job_; }
   const layout::CostModel& attention() const { return attention_; }
 
-  // `blocks` holds the cost of attention in each of the model's blocks.
+  // Predicts a step. `blocks` holds attention's cost in each transformer block for one micro-batch.
   StepProjection Project(const std::vector<layout::BlockCost>& blocks) const;
 
  private:

@@ -1,4 +1,4 @@
-// Turns a job's settings into the sizes that are needed to predict its time and memory.
+// Turns a job's settings into the sizes that are needed to predict the job's time and memory.
 
 #pragma once
 
@@ -14,33 +14,32 @@ namespace dsv::planner {
 
 // A job and its model. `tokens` is the number of video tokens in the job's largest clip.
 struct JobSize {
-  // The defaults must already be filled in, and `scheduling.device` must be set.
+  // `spec` must have its default values filled in, and `scheduling.device` set.
   v1::JobSpec spec;
   ModelShape model;
   int64_t tokens = 0;
   int64_t text_tokens = 512;
 
   MeshShape mesh() const { return MeshShape(spec.parallel()); }
-  // The number of ranks in one context-parallel group.
+  // The number of ranks (training processes) that share one clip: a context-parallel group.
   int group_ranks() const { return mesh().context_ranks(); }
   bool on_cpu() const { return spec.scheduling().device() == v1::DEVICE_KIND_CPU; }
   // The bytes per element of an activation.
   int element_bytes() const;
   // The bytes per element of master weights and gradients: 4, or 8 in an fp64 job.
   double master_bytes() const { return element_bytes() == 8 ? 8 : 4; }
-  // The number of queries that share one list of selected keys in sparse attention. It is
-  // `sparsity.group_size`, or a default for the device.
+  // The number of queries that share one list of selected keys in sparse attention. The value is
+  // `sparsity.group_size` or, if that key is unset, a default for the device.
   int group_size() const;
-  // The mean share of the keys that a query attends to: `sparsity.density`, or else kUsualDensity.
+  // The mean share of keys that a query attends to: `sparsity.density`, or layout::kUsualDensity.
   double density() const;
-  // A context-parallel group runs `passes` micro-batches per step, each of `clips` clips.
+  // In each step, a context-parallel group runs passes() micro-batches of clips() clips each.
   int clips() const;
   int passes() const;
-  // The sizes of the job's self-attention. The result's memory limits keep their default values.
+  // The sizes of the job's self-attention. `kept_row_bytes` and `spare_bytes` keep their defaults.
   layout::AttentionShape attention() const;
 };
 
-// Returns the link speeds to assume until a job has measured its own.
 layout::Links DefaultLinks(v1::DeviceKind device);
 
 }  // namespace dsv::planner
