@@ -109,9 +109,9 @@ def teach(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     clips, captions = (tensor.to(DEVICE) for tensor in read_clips(options.data))
     sizes = SMALL | options.model
-    model: Any = WanTransformer3DModel(
-        in_channels=3, out_channels=3, text_dim=captions.shape[2], **sizes
-    ).to(DEVICE)
+    sizes |= {"in_channels": 3, "out_channels": 3, "text_dim": captions.shape[2]}
+    model: Any = WanTransformer3DModel(**sizes)
+    model.to(DEVICE)
     # Crops make the clips varied enough that four steps are too few for the teacher.
     crops = clips
     for dim, (size, stride) in enumerate(zip(options.crop, sizes["patch_size"], strict=True), 2):
@@ -124,7 +124,7 @@ def teach(options: argparse.Namespace) -> None:
         torch.optim.Muon(list(matrices), weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0, fused=True),
     ]
-    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.98))
+    average: Any = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.98))
     began, losses, count = time.time(), [], options.batch or 128
     for step in itertools.count(1):
         if (progress := (time.time() - began) / options.seconds) >= 1:
