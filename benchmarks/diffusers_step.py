@@ -3,7 +3,7 @@
 Both sides checkpoint every block and keep attention's output, so neither runs attention's forward
 kernel twice. A step is forward, backward and AdamW, in bf16. Weights and inputs are random.
 
-    python -m benchmarks.diffusers_step [--density 0.1] [--blocks 30] [--profile]
+    python -m benchmarks.diffusers_step [--density 0.1] [--blocks 30]
 """
 
 import argparse
@@ -31,31 +31,19 @@ ATTENTION_KERNELS = [
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
     torch.ops.dsv.self_attention_forward.default,
 ]
-PROFILED_KERNELS = 40
+KEEP_ATTENTION = functools.partial(
+    checkpoint.create_selective_checkpoint_contexts, ATTENTION_KERNELS
+)
 
 
-def keeping(mlp_output: bool) -> tuple[Any, Any]:
-    """Returns the contexts of a selective checkpoint that keeps attention's output."""
-
-    def policy(_context: object, operator: object, *inputs: Tensor, **_options: object) -> bool:
-        # The MLP's second linear layer is the only one with more inputs than outputs.
-        narrows = (
-            operator is torch.ops.aten.addmm.default and inputs[2].shape[0] > inputs[2].shape[1]
-        )
-        return operator in ATTENTION_KERNELS or (mlp_output and narrows)
-
-    contexts: tuple[Any, Any] = checkpoint.create_selective_checkpoint_contexts(policy)
-    return contexts
+def run_block(block: torch.nn.Module, *arguments: object) -> object:
+    return checkpoint.checkpoint(block, *arguments, use_reentrant=False, context_fn=KEEP_ATTENTION)
 
 
 class Loop:
     """Trains one model on one clip."""
 
     def __init__(self, model: Any, inputs: tuple[Tensor, ...], options: argparse.Namespace) -> None:  # noqa: ANN401 (diffusers' models have no types)
-        keep = functools.partial(keeping, options.keep_mlp)
-
-        def run_block(block: torch.nn.Module, *arguments: object) -> object:
-            return checkpoint.checkpoint(block, *arguments, use_reentrant=False, context_fn=keep)
 
         model.enable_gradient_checkpointing(
             torch.compile(run_block, fullgraph=True, backend=options.backend)
@@ -84,21 +72,6 @@ class Loop:
             self.step()
             synchronize()
         return (time.perf_counter() - start) / steps
-
-    def profile(self) -> str:
-        """Lists the kernels that take longest in one step. On a CPU it lists operators."""
-        on_gpu = self.inputs[0].is_cuda
-        activity = getattr(torch.profiler.ProfilerActivity, "CUDA" if on_gpu else "CPU")
-        with torch.profiler.profile(activities=[activity]) as profiler:
-            self.seconds(1)
-        rows = [
-            (one.self_device_time_total if on_gpu else one.self_cpu_time_total, one.count, one.key)
-            for one in profiler.key_averages()
-        ]
-        lines = [f"{sum(row[0] for row in rows) / 1000:9.2f} ms in all kernels"]
-        for microseconds, count, name in sorted(rows, reverse=True)[:PROFILED_KERNELS]:
-            lines.append(f"{microseconds / 1000:9.2f} ms {count:5} x {name[:130]}")
-        return "\n".join(lines)
 
 
 def make_loops(options: argparse.Namespace) -> tuple[Loop, Loop]:
@@ -138,12 +111,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--dense-steps", type=int, default=2, help="timed steps without DSV")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--backend", default="inductor")
-    parser.add_argument(
-        "--keep-mlp",
-        action="store_true",
-        help="both sides keep the MLP's output too, which dsv-trainer does not recompute either",
-    )
-    parser.add_argument("--profile", action="store_true", help="also list both sides' kernels")
     return parser.parse_args()
 
 
@@ -164,7 +131,6 @@ def main() -> None:
         "device": torch.cuda.get_device_name() if options.device == "cuda" else "CPU",
         "grid": options.grid,
         "blocks": options.blocks,
-        "keeps_mlp": options.keep_mlp,
         "worst_gradient_error_while_dense": error,
         "density": ours.density,
         "plain_seconds": dense,
@@ -172,8 +138,6 @@ def main() -> None:
         "speed_up": dense / sparse,
     }
     print(json.dumps(figures), flush=True)
-    if options.profile:
-        print("Plain:", plain.profile(), "With DSV:", ours.profile(), sep="\n", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
   wan          Wan 14B at 480p and 81 frames, with all of the GPU
   wan_capped   the same under --cap-gib
-  wan_fp8      and with FP8 frozen weights
   wan_products all of the GPU, and FP8 products
   two_experts  both experts of Wan 2.2 A14B in one job, under the cap
   hunyuan      HunyuanVideo 1.5 at 480p and 121 frames, under the cap
@@ -31,7 +30,7 @@ from reference.diffusers_models import write_data_for
 from reference.trainer import Attempt, Message
 
 GIB = 2**30
-VARIANTS = ("wan", "wan_capped", "wan_fp8", "wan_products", "two_experts", "hunyuan")
+VARIANTS = ("wan", "wan_capped", "wan_products", "two_experts", "hunyuan")
 # An expert's first step is dense, and its second still allocates new memory, so neither is timed.
 WARM_UP_STEPS = 2
 
@@ -149,8 +148,6 @@ def main() -> None:
                 job["training"]["precision"] = "PRECISION_FP8"
             elif variant != "wan":
                 job["training"]["memory_limit_gib"] = arguments.cap_gib
-            if variant == "wan_fp8":
-                job["training"]["frozen_weights"] = "fp8"
             if variant == "two_experts":
                 job["model"]["pretrained_low_noise"] = job["model"]["pretrained"]
             try:

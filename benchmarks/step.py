@@ -8,10 +8,8 @@ and recomputes the rest of every block:
   torch_PEER       the same with an installed peer. That is fa4_dense, or one that attends to fixed
                    random blocks and selects nothing: fa4, cudnn_blocks or flex
   dsv_dense        dsv-trainer
-  dsv_warm_up      the same in DSV's dense stage, in which the predictors learn
   dsv_sparse       the same with DSV: selection, predictors, profiler and tail are all counted
   dsv_sparse_fp8   dsv_sparse with FP8 products
-  dsv_sparse_auto  dsv_sparse, keeping as many activations as memory allows
   dsv_calibrated   dsv_sparse, in which heads run dense if the kernels' timings say that is faster
 
     python -m benchmarks.step --json [--tokens 32768 131072] [--blocks 30] [--variants ...]
@@ -42,10 +40,8 @@ PEER_VARIANTS = {f"torch_{peer}": peer for peer in PEERS}
 # These are each trainer variant's changes to the sparse job.
 TRAINER_VARIANTS: dict[str, Message] = {
     "dsv_dense": {"attention": "ATTENTION_DENSE", "sparsity": {}},
-    "dsv_warm_up": {"sparsity": {"min_dense_steps": 10**6, "max_dense_steps": 10**6}},
     "dsv_sparse": {},
     "dsv_sparse_fp8": {"training": {"precision": "PRECISION_FP8", "recompute": "RECOMPUTE_ALL"}},
-    "dsv_sparse_auto": {"training": {"precision": "PRECISION_BF16", "recompute": "RECOMPUTE_AUTO"}},
     "dsv_calibrated": {},
 }
 VARIANTS = ("torch_dense", *PEER_VARIANTS, *TRAINER_VARIANTS)

@@ -2,7 +2,7 @@
 
 The jobs are step.py's for the 1.3B model, and small_card.py's for the 14B.
 
-    python -m benchmarks.step_breakdown wan-1.3b wan-14b [--blocks 8] [--precision bf16 fp8]
+    python -m benchmarks.step_breakdown wan-1.3b wan-14b [--blocks 8]
 """
 
 import argparse
@@ -29,8 +29,7 @@ PARTS = {
     "grouping and selection": "GroupKernel|SelectKernel|QueryMeans",
     "matrix products": "nvjet|gemm|cutlass|splitK|LowRank",
     "norms and RoPE": "Norm(Forward|Backward)Kernel",
-    "GELU": "Gelu|QuantizeKernelILb1",
-    "quantising": "QuantizeKernel|Fp8Transpose",
+    "GELU": "Gelu",
     "residuals and other sums": "GateForward|CUDAFunctor_add",
     "sums over rows": "reduce_kernel|ColumnSums",
     "optimiser": "multi_tensor",
@@ -64,8 +63,8 @@ def job_for(preset: str, options: argparse.Namespace, folder: Path) -> Message:
     return small_card.base_job("wan", folder / "wan", sizes)
 
 
-def profile(job: Message, precision: str, folder: Path) -> list[list[Span]]:
-    job["training"] |= {"precision": f"PRECISION_{precision.upper()}", "recompute": "RECOMPUTE_ALL"}
+def profile(job: Message, folder: Path) -> list[list[Span]]:
+    job["training"] |= {"precision": "PRECISION_BF16", "recompute": "RECOMPUTE_ALL"}
     trace = folder.with_suffix(".trace")
     tracing = {"CUDA_INJECTION64_PATH": str(TRACER), "DSV_KERNEL_TRACE": str(trace)}
     with Attempt(job, folder, device="cuda", threads=os.cpu_count() or 1, env=tracing) as attempt:
@@ -104,20 +103,12 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=32768, help="of wan-1.3b")
     parser.add_argument("--density", type=float, default=0.1, help="of wan-1.3b")
-    parser.add_argument("--precision", nargs="+", choices=["bf16", "fp8"], default=["bf16"])
-    parser.add_argument("--list", type=Path, help="a file to add each kernel's start and length to")
     options = parser.parse_args()
     for preset in options.presets:
         with tempfile.TemporaryDirectory() as folder:
             job = job_for(preset, options, Path(folder))
-            for precision in options.precision:
-                steps = profile(job, precision, Path(folder, precision))
-                print(f"{preset} in {precision}: {describe(steps)}", flush=True)
-                if options.list:
-                    with options.list.open("a") as file:
-                        print(preset, precision, file=file)
-                        for start, end, name in steps[-1]:
-                            print(start - steps[-1][0].start_ns, end - start, name, file=file)
+            steps = profile(job, Path(folder, "run"))
+            print(f"{preset}: {describe(steps)}", flush=True)
 
 
 if __name__ == "__main__":

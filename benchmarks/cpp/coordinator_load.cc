@@ -1,6 +1,5 @@
 // Drives one real dsv-coordinator with simulated workers and a long queue, and prints its
-// latencies, CPU time and memory as JSON. Usage: coordinator_load [WORKERS [JOBS [SECONDS
-// [COORDINATOR]]]]
+// latencies, CPU time and memory as JSON. Usage: coordinator_load [WORKERS [JOBS [SECONDS]]]
 
 #include <fcntl.h>
 #include <grpcpp/channel.h>
@@ -183,7 +182,8 @@ class Load {
   std::jthread driver_;
 };
 
-Json Run(int workers, int jobs, absl::Duration duration, const fs::path& program) {
+Json Run(int workers, int jobs, absl::Duration duration) {
+  const fs::path program = FindProgram("dsv-coordinator").value();
   const fs::path folder = fs::temp_directory_path() / absl::StrCat("dsv-load-", getpid());
   fs::create_directories(folder);
   const absl::Cleanup remove = [&] { fs::remove_all(folder); };
@@ -226,14 +226,9 @@ int main(int argc, char** argv) try {
     files.rlim_cur = files.rlim_max;  // Each worker has a socket.
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  const std::filesystem::path program =
-      argc > 4 ? std::filesystem::path(argv[4]) : dsv::FindProgram("dsv-coordinator").value();
-  std::cout << dsv::Run(argument(1, 1024), argument(2, 10'000), absl::Seconds(argument(3, 60)),
-                        program)
-                   .dump(2)
-            << '\n';
+  const absl::Duration duration = absl::Seconds(argument(3, 60));
+  std::cout << dsv::Run(argument(1, 1024), argument(2, 10'000), duration).dump(2) << '\n';
 } catch (const std::exception& error) {
-  std::cerr << "coordinator_load [WORKERS [JOBS [SECONDS [COORDINATOR]]]]: " << error.what()
-            << '\n';
+  std::cerr << "coordinator_load [WORKERS [JOBS [SECONDS]]]: " << error.what() << '\n';
   return 1;
 }

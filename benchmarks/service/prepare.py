@@ -1,6 +1,6 @@
 """Measures `dsv prepare`, and a job's start on a large prepared folder.
 
-python benchmarks/service/prepare.py files 10000 100000
+python benchmarks/service/prepare.py files 10000
 python benchmarks/service/prepare.py million
 """
 
@@ -69,12 +69,9 @@ def write_stills(folder: Path, count: int) -> Path:
     return folder
 
 
-def measure_files(scratch: Path, counts: list[int]) -> None:
-    print("| Files | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|")
-    for count in counts:
-        source, out = write_stills(scratch / f"clips{count}", count), scratch / f"data{count}"
-        figures = (count, *prepare(source, "--out", out, "--size=16x16"))
-        print(f"| {' | '.join(f'{figure:.0f}' for figure in figures)} |", flush=True)
+def measure_files(scratch: Path, count: int) -> None:
+    source = write_stills(scratch / "clips", count)
+    print(prepare(source, "--out", scratch / "data", "--size=16x16"))
 
 
 def inflate(data: Path, count: int) -> None:
@@ -138,24 +135,18 @@ def measure_million(scratch: Path, count: int) -> None:
     start(f"{count} clips")
     shutil.rmtree(data / "versions")
     start(f"{count} clips without the index")
-    cost = prepare(data, "--reindex")
-    print(f"--reindex: {cost.cpu_seconds:.0f} CPU seconds, {cost.megabytes:.0f} MB")
-    start(f"{count} clips indexed again")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("files").add_argument("counts", type=int, nargs="+")
-    commands.add_parser("million").add_argument("--clips", type=int, default=1_000_000)
+    measures = {"files": measure_files, "million": measure_million}
+    parser.add_argument("case", choices=measures)
+    parser.add_argument("clips", type=int, nargs="?", default=1_000_000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if arguments.command == "files":
-            measure_files(Path(scratch), arguments.counts)
-        else:
-            measure_million(Path(scratch), arguments.clips)
+        measures[arguments.case](Path(scratch), arguments.clips)
 
 
 if __name__ == "__main__":
