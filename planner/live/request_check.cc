@@ -23,8 +23,8 @@ constexpr int kMaxSegments = 65536;
 
 absl::Status CheckRange(absl::string_view name, double value, double min, double max) {
   if (value >= min && value <= max) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(name, " is ", value, "; allowed: ", min,
-                                                 min == max ? "" : absl::StrCat(" to ", max)));
+  return Invalid(name, " is ", value, "; allowed: ", min,
+                 min == max ? "" : absl::StrCat(" to ", max));
 }
 
 absl::Status CheckCalibration(const v1::Calibration& costs, bool sparse) {
@@ -98,8 +98,7 @@ absl::Status CheckSnapshot(const v1::SparsitySnapshot& snapshot, const v1::Atten
                                    block.heads_size(), shape.heads(), shape.heads()));
     for (int h = 0; h < block.heads_size(); ++h) {
       if (const absl::Status status = CheckHead(block.heads(h)); !status.ok()) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("block ", b, ", head ", h, ": ", status.message()));
+        return Invalid("block ", b, ", head ", h, ": ", status.message());
       }
     }
   }
@@ -122,15 +121,14 @@ absl::Status CheckShape(const v1::AttentionShape& shape, int job_ranks) {
       CheckRange("attention.selection_channels", shape.selection_channels(), 0, 65536));
   DSV_RETURN_IF_ERROR(CheckRange("attention.spare_bytes", shape.spare_bytes(), 0, 1e18));
   if (shape.key_heads() < 0 || (shape.key_heads() > 0 && shape.heads() % shape.key_heads() != 0)) {
-    return absl::InvalidArgumentError(absl::StrCat("attention.key_heads is ", shape.key_heads(),
-                                                   "; allowed: 0, or a divisor of the ",
-                                                   shape.heads(), " heads"));
+    return Invalid("attention.key_heads is ", shape.key_heads(),
+                   "; allowed: 0, or a divisor of the ", shape.heads(), " heads");
   }
   if (shape.ranks() >= 1 && job_ranks >= shape.ranks() && job_ranks % shape.ranks() == 0) {
     return absl::OkStatus();
   }
-  return absl::InvalidArgumentError(absl::StrCat("attention.ranks is ", shape.ranks(),
-                                                 "; allowed: a divisor of the job's ", job_ranks));
+  return Invalid("attention.ranks is ", shape.ranks(), "; allowed: a divisor of the job's ",
+                 job_ranks);
 }
 
 absl::Status CheckRequest(const PlanRequest& request) {

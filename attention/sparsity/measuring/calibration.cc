@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <bit>
 #include <cctype>
-#include <cmath>
 #include <cstdlib>
 #include <ctime>
 #include <fstream>
@@ -23,7 +22,6 @@
 #include "attention/sparsity/device.h"
 #include "attention/sparsity/measuring/tail_fit.h"
 #include "attention/sparsity/selecting/scorer.h"
-#include "kernels/selection.h"
 #include "kernels/self_check.h"
 
 namespace dsv::sparsity {
