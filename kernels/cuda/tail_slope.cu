@@ -37,15 +37,16 @@ class Sample {
            size();
   }
 
-  // Returns the list entries of a sampled key and of its run's mean. Past the sample's end they are
-  // the same, so that their rows' difference is zero.
+  // Returns the list entries of a sampled key and of its run's mean. Past the sample's end, both
+  // are one mean, so that their difference is zero. That must be a visible run's mean, because a
+  // hidden one could hold NaN.
   DSV_DEVICE int2 operator[](int index) const {
-    if (index >= size()) return {problem_.keys, problem_.keys};
-    int at = index * stride_, span = 0;
+    int at = min(index, size() - 1) * stride_, span = 0;
     while (at >= segment_.spans[span].keys.size()) at -= segment_.spans[span++].keys.size();
     const int key = segment_.spans[span].keys.begin + at;
-    return {key, problem_.keys +
-                     problem_.runs.Holding(KeyPlaces(problem_, blockIdx.z, blockIdx.y)[key])};
+    const int mean =
+        problem_.keys + problem_.runs.Holding(KeyPlaces(problem_, blockIdx.z, blockIdx.y)[key]);
+    return {index < size() ? key : mean, mean};
   }
 
  private:

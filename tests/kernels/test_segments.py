@@ -104,9 +104,11 @@ def test_a_group_selects_its_own_tokens_and_then_the_best_that_it_sees(
         assert (scores.masked_fill(taken, 0).amax(-1) <= worst_taken * (1 + RESOLUTION)).all()
 
 
-def test_hidden_rows_reach_neither_an_output_nor_its_gradients(device):
+@pytest.mark.parametrize("gain", [None, 0.5])
+@pytest.mark.parametrize("earlier_keys", [range(300), range(300, 430)])
+def test_hidden_rows_reach_neither_an_output_nor_its_gradients(device, earlier_keys, gain):
     lengths = (300, 130, 290, 70)
-    seen = QuerySegment(range(430, 720), 430, (range(300), range(430, 720)))
+    seen = QuerySegment(range(430, 720), 430, (earlier_keys, range(430, 720)))
     arguments = Segments(lengths, (seen,)).arguments()
     counts = (400, 100)
 
@@ -120,8 +122,9 @@ def test_hidden_rows_reach_neither_an_output_nor_its_gradients(device):
             means, features[1], counts, 128, 0, 0.25, places, distances, **arguments
         )
         orders = {"query_order": order, "key_order": key_order, "key_places": key_places}
+        gains = gain and torch.full((len(query), 1, len(counts), 3), gain, device=device)
         return ops.sparse_attention(
-            query, key, value, selection, counts, 128, **orders, **arguments
+            query, key, value, selection, counts, 128, tail_gains=gains, **orders, **arguments
         )
 
     tensors = [draw(device, sum(lengths), 64) for _ in range(4)]
