@@ -154,11 +154,13 @@ double GradientChecks::Target() const {
 
 double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   const double cautious = CautiousTolerance(options_);
-  if (Get(kChecks) == 0) {
-    // The warm-up's first check uses a high tolerance. The check is then cheap, and its cosine
-    // reflects sparsity far more than floating-point rounding.
-    return stages.warmed_up ? cautious : cautious * kMostTolerance / kCautiousTolerance;
+  // The warm-up's first check runs at the highest tolerance, and so does the second if the first
+  // reached the target. Such checks are cheap, and they measure the lowest densities that the run
+  // may later use.
+  if (!stages.warmed_up && Get(kChecks) < 2 && Get(kMissed) == 0) {
+    return cautious * kMostTolerance / kCautiousTolerance;
   }
+  if (Get(kChecks) == 0) return cautious;
   const auto fitted = [&](double cosine, double deviations) {
     return sensitivity_.ErrorFor(kind, cosine, deviations);
   };

@@ -141,6 +141,18 @@ TEST(GradientChecks, WithoutAnyTheToleranceIsCautious) {
   EXPECT_TRUE(GradientChecks(options).Settled());
 }
 
+TEST(GradientChecks, TheSecondIsAsCheapAsTheFirstUnlessThatMissed) {
+  const Options options = ApplySettings(kWan, {}, 250);
+  for (const double cosine : {0.994, 0.94}) {
+    GradientChecks checks(options);
+    const double first = checks.Tolerance({}, {0, 0});
+    EXPECT_DOUBLE_EQ(first, 0.1);
+    checks.Add({}, {1}, /*error=*/0.1, cosine);
+    EXPECT_EQ(checks.Tolerance({}, {0, 0}) == first, cosine > kUsualGradientCosine);
+    EXPECT_LT(checks.Tolerance({.warmed_up = true}, {0, 0}), 0.05);
+  }
+}
+
 TEST(GradientChecks, TheToleranceBecomesCautiousAgainIfTheyStop) {
   const Options options = ApplySettings(kWan, {}, 1000);
   const Stages stages = {.warmed_up = true};
