@@ -1,5 +1,5 @@
 // TaskRunner computes a task (some queries of some heads, on one rank; see schedule.h), once the
-// task's inputs have arrived from the ranks that hold those tokens outside attention.
+// task's inputs have arrived from the ranks that hold those tokens in the model's other layers.
 //
 // A sparse task forms groups of queries and selects the best-scoring keys for each group. The
 // scores come from features, which are usually low-rank projections of the queries and keys. Groups

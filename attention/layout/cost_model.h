@@ -32,8 +32,8 @@ inline constexpr double kTailShare = 1.0 / kernels::kKeyRun;
 struct HeadLoad {
   double density = 1;  // The fraction of its visible keys that a query attends to.
   bool dense = false;
-  // Element i is the fraction of all keys that at least one query in a range selects, when the
-  // queries are split into 2^(i + 1) equal ranges. The list is empty if nothing was measured.
+  // Split the queries into 2^(i + 1) equal ranges. Element i is the mean, over those ranges, of the
+  // fraction of all keys that a range's queries select. The list is empty if nothing was measured.
   std::vector<double> key_unions;
   // The density (1 for dense) in each band, or range, of diffusion noise levels, or an empty list.
   std::vector<double> band_densities;

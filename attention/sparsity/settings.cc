@@ -54,8 +54,8 @@ void ChooseGroupSize(Options& options) {
   // Large query groups are faster, and the kernels for Hopper GPUs need groups of at least 128.
   const int64_t smallest = options.device.is_cpu() ? 32 : 128;
   options.group_size = layout::LargestGroupSize(options.device.is_cpu());
-  // A query group always selects the keys at its own positions. Shrink the groups until those keys
-  // are at most half of the keys that a group may select, so that most are chosen by score.
+  // A group of queries attends to one list of keys, which always includes the keys at the queries'
+  // own positions. Shrink the groups until those compulsory keys fill at most half of the list.
   const double most_own_tokens = options.density * static_cast<double>(options.max_tokens) / 2;
   while (options.group_size > smallest && options.group_size > most_own_tokens) {
     options.group_size /= 2;

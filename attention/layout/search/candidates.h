@@ -18,7 +18,8 @@ struct BlockPlan {
   std::string description;
 };
 
-// A layout's bytes above the memory limit, then the layout's time in seconds. Lower is better.
+// Ranks candidates; lower is better. `first` is the number of bytes by which a rank would exceed
+// its memory limit. `second` is the predicted time in seconds, and breaks ties.
 using Score = std::pair<double, double>;
 
 // Keeps the layout with the lowest score, or the earlier layout in a tie. `model` and `block` must

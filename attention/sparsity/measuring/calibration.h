@@ -1,4 +1,4 @@
-// Calibration times the dense and sparse attention kernels on a job's device. The timings decide
+// Measures how long the dense and sparse attention kernels take on a job's device. The times decide
 // which heads are sparse enough to use the sparse kernel, and how work is divided among ranks.
 
 #pragma once
