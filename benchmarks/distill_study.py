@@ -13,12 +13,9 @@ compares each set of frames with the teacher's 40-step samples, as distributions
 
 import argparse
 import functools
-import itertools
 import json
-import statistics
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +24,7 @@ from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from transformers import Dinov2Model
 
 import dsv.job
 from dsv.recipes import families, loop, objective, placement, settings
@@ -53,10 +51,19 @@ REFERENCE = "teacher-40-steps"
 # The teacher's sets of samples, each with its number of steps and its timestep shift.
 TEACHERS = {REFERENCE: (40, SHIFT), f"{REFERENCE}-again": (40, SHIFT)}
 TEACHERS |= {f"teacher-4-steps-shift-{shift}": (4, shift) for shift in (1, 2, 3)}
-DENSE = {"attention": "dense"}
+# These settings were the better of two on the seed 100, which no reported student uses.
+STUDENT: Keys = {
+    "training.timestep_shift": 2,
+    "training.ema_decay": 0.9,
+    "optimizer.learning_rate": 1e-5,
+    "optimizer.warmup_steps": 10,
+    "distill.critic_learning_rate": 4e-5,
+    "distill.critic_updates": 3,
+}
+DENSE: Keys = STUDENT | {"attention": "dense"}
 # Sparse attention saves no time on clips this small, so by default it would stay dense. These
 # students are sparse in every pass after their fifth step.
-SPARSE = {
+SPARSE: Keys = STUDENT | {
     "sparsity.density": 0.25,
     "sparsity.dense_above": 1,
     "sparsity.group_size": 32,
@@ -66,7 +73,7 @@ SPARSE = {
     "sparsity.check_every_steps": 10,
 }
 STUDENTS = {f"dense-{seed}": DENSE | {"seed": seed} for seed in range(3)}
-STUDENTS |= {f"sparse-{seed}": SPARSE | {"seed": seed} for seed in range(2)}
+STUDENTS["sparse-0"] = SPARSE | {"seed": 0}
 
 # A recipe takes a step's clips one at a time, which would leave a GPU idle on clips this small.
 # The next three definitions put them all through one pass, each with its own noise level.
@@ -105,7 +112,7 @@ def read_clips(folder: Path) -> tuple[Tensor, Tensor]:
 
 
 def teach(options: argparse.Namespace) -> None:
-    """Trains for --seconds by flow matching. Muon gets further than AdamW in so short a time."""
+    """Trains by flow matching. Muon updates the blocks' matrices, and AdamW the rest."""
     torch.manual_seed(0)
     clips, captions = (tensor.to(DEVICE) for tensor in read_clips(options.data))
     sizes = SMALL | options.model
@@ -125,10 +132,8 @@ def teach(options: argparse.Namespace) -> None:
         torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0, fused=True),
     ]
     average: Any = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.98))
-    began, losses, count = time.time(), [], options.batch or 128
-    for step in itertools.count(1):
-        if (progress := (time.time() - began) / options.seconds) >= 1:
-            break
+    steps, count, losses = options.steps or 800, options.batch or 96, []
+    for step in range(1, steps + 1):
         chosen = [torch.randint(size, (count,), device=DEVICE) for size in crops.shape[:4]]
         clean = crops[tuple(chosen)]
         noise, levels = torch.randn_like(clean), torch.rand(count, device=DEVICE)
@@ -139,13 +144,13 @@ def teach(options: argparse.Namespace) -> None:
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = 2e-3 * min(step / 50, 1, 1.5 * (1 - progress))
+            optimizer.param_groups[0]["lr"] = 2e-3 * min(step / 50, 1, 1.5 * (1 - step / steps))
             optimizer.step()
             optimizer.zero_grad()
         average.update_parameters(model)
         if step % _REPORT_EVERY == 0:
             mean = float(torch.stack(losses[-_REPORT_EVERY:]).mean())
-            print(f"teacher, step {step}: seconds {time.time() - began:.4g}, loss {mean:.4g}")
+            print(f"teacher, step {step}: loss {mean:.4g}", flush=True)
     average.module.bfloat16().save_pretrained(options.out / "teacher")
 
 
@@ -159,18 +164,15 @@ def open_run(keys: Keys, options: argparse.Namespace, folder: str) -> loop.Run:
         "data": str(options.data.absolute()),
         "model.pretrained": str(options.out.absolute() / "teacher"),
         "scheduling.device": "gpu" if torch.cuda.is_available() else "cpu",
-        "steps": options.steps,
-        "training.batch_size": options.batch or 8,
-        "training.timestep_shift": SHIFT,
+        "steps": options.steps or 40,
+        "training.batch_size": options.batch or 16,
         "training.recompute": "none",
         "training.compile": False,
-        "training.ema_decay": 0.95,
-        "optimizer.warmup_steps": 10,
         "validation.every_steps": 0,
         "samples.guidance": 1,
         "distill.guidance": 1,
     }
-    spec = settings.job_spec(common | options.set | keys)
+    spec = settings.job_spec(common | keys | options.set)
     return loop.Run(spec, dsv.job.connect(output=folder, steps=spec.steps))
 
 
@@ -191,7 +193,7 @@ def write_samples(name: str, run: loop.Run, sampler: Any, options: argparse.Name
 def sample_teacher(options: argparse.Namespace) -> None:
     """An untrained student is the teacher, with the student's way of sampling."""
     with tempfile.TemporaryDirectory() as folder:
-        run = open_run(DENSE, options, folder)
+        run = open_run(DENSE | {"training.timestep_shift": SHIFT}, options, folder)
         student = run.trainer.objective
         write_samples("untrained-student", run, student, options)
         teacher = Tune(run.spec, student.family, student.models, student.negative)
@@ -200,45 +202,27 @@ def sample_teacher(options: argparse.Namespace) -> None:
             write_samples(name, run, teacher, options)
 
 
-def write_student(name: str, run: loop.Run, options: argparse.Namespace) -> None:
-    """Samples from the moving average of the student's weights, which is what a run exports."""
-    student, slots = run.trainer.objective, run.trainer.optimizers["student"].state()
-    if options.also_raw or not slots["ema"]:
-        write_samples(f"{name}-raw", run, student, options)
-    if slots["ema"]:
-        latest = {key: weight.clone() for key, weight in slots["weight"].items()}
-        student.student.set_weights(slots["ema"])
-        write_samples(name, run, student, options)
-        student.student.set_weights(latest)
-
-
-def train_student(name: str, run: loop.Run, options: argparse.Namespace) -> Iterator[int]:
-    """Yields the number of each step after taking it."""
+def train_student(name: str, run: loop.Run, options: argparse.Namespace) -> None:
     captions = read_clips(options.data)[1].to(DEVICE)
     generator, size = torch.Generator().manual_seed(run.spec.seed), run.spec.training.batch_size
-    began, densities = time.time(), []
     for step in range(1, run.spec.steps + 1):
         text = captions[torch.randint(len(captions), (size,), generator=generator)]
-        batch = stacked(text, options.crop, number=step)
-        metrics, report = run.trainer.step(step, [batch])
-        densities.append(report.last_density or 1)
+        metrics, report = run.trainer.step(step, [stacked(text, options.crop, number=step)])
         if step % _REPORT_EVERY == 0 or report.gradient_cosine is not None:
-            line: Keys = {"seconds": time.time() - began, "cosine": report.gradient_cosine}
-            line |= {"density": statistics.fmean(densities)} | metrics
+            line = {"cosine": report.gradient_cosine, "density": report.last_density} | metrics
             shown = (f"{key} {value:.4g}" for key, value in line.items() if value is not None)
             print(f"{name}, step {step}: {', '.join(shown)}", flush=True)
-            densities.clear()
-        yield step
+    # A run exports the moving average of the student's weights, so that is what is sampled.
+    student = run.trainer.objective
+    student.student.set_weights(run.trainer.optimizers["student"].state()["ema"])
+    write_samples(f"{name}-step-{run.spec.steps}", run, student, options)
 
 
 def distil(options: argparse.Namespace) -> None:
     sample_teacher(options)
-    for name, keys in options.students.items():
+    for name in options.students:
         with tempfile.TemporaryDirectory() as folder:
-            run = open_run(keys, options, folder)
-            for step in train_student(name, run, options):
-                if step in (*options.sample_at, run.spec.steps):
-                    write_student(f"{name}-step-{step}", run, options)
+            train_student(name, open_run(STUDENTS[name], options, folder), options)
 
 
 def distance(first: Tensor, second: Tensor) -> float:
@@ -255,31 +239,25 @@ def distance(first: Tensor, second: Tensor) -> float:
     return mean_kernel(first, first) + mean_kernel(second, second) - 2 * mean_kernel(first, second)
 
 
-@functools.cache
-def dinov2(name: str) -> nn.Module:
-    from transformers import Dinov2Model
-
-    network: nn.Module = Dinov2Model.from_pretrained(name, dtype=torch.float32)
-    return network.eval().to(DEVICE)
-
-
 @torch.no_grad()
-def features(name: str, options: argparse.Namespace) -> Tensor:
-    """The frames are enlarged so that eight pixels become one of DINOv2's patches."""
-    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    frames = (load_file(options.out / f"{name}.safetensors")["frames"] / 255 - mean) / deviation
-    frames = nn.functional.interpolate(frames.to(DEVICE), scale_factor=14 / 8, mode="bicubic")
-    return torch.cat([dinov2(options.dinov2)(part).pooler_output for part in frames.split(64)])
-
-
 def score(options: argparse.Namespace) -> None:
-    reference = features(REFERENCE, options)
+    network: Any = Dinov2Model.from_pretrained("facebook/dinov2-small")
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+
+    def features(name: str) -> Tensor:
+        """The frames are enlarged so that eight pixels become one of DINOv2's patches."""
+        frames = load_file(options.out / f"{name}.safetensors")["frames"] / 255
+        frames = nn.functional.interpolate(frames, scale_factor=14 / 8, mode="bicubic")
+        parts = ((frames - mean) / deviation).split(64)
+        return torch.cat([network(part).pooler_output for part in parts])
+
+    reference = features(REFERENCE)
     for name in sorted(file.stem for file in options.out.glob("*.safetensors")):
         if name != REFERENCE:
-            print(f"{name}: {distance(features(name, options), reference):.4f}", flush=True)
+            print(f"{name}: {distance(features(name), reference):.4f}", flush=True)
 
 
-def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -289,17 +267,13 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, required=True)
     add("--model", type=json.loads, default={}, help="changes to the teacher's config, as JSON")
     add("--crop", type=int, nargs=3, default=[4, 32, 64], help="frames, rows and columns")
-    add("--steps", type=int, default=600, help="of each student")
-    add("--batch", type=int, help="(default: 128 clips to teach, and 8 to distil)")
-    add("--students", type=json.loads, default=STUDENTS, help="each one's job keys, by its name")
+    add("--steps", type=int, help="(default: 800 to teach, and 40 to distil)")
+    add("--batch", type=int, help="(default: 96 clips to teach, and 16 to distil)")
+    add("--students", nargs="*", choices=STUDENTS, default=list(STUDENTS))
     add("--set", type=json.loads, default={}, help="job keys for all the students, as JSON")
-    add("--seconds", type=float, default=600, help="of the teacher's training")
-    add("--sample-at", type=int, nargs="*", default=[], help="steps, besides the last")
-    add("--also-raw", action="store_true", help="also sample without the weights' average")
-    add("--samples", type=int, default=256, help="the number of videos from each model")
-    add("--dinov2", default="facebook/dinov2-small", help="the model's name or folder")
-    add("--noise-seed", type=int, default=0, help="for the samples")
-    options = parser.parse_args(arguments)
+    add("--samples", type=int, default=512, help="the number of videos from each model")
+    add("--noise-seed", type=int, default=1, help="for the samples")
+    options = parser.parse_args()
     if options.stage != "score" and options.data is None:
         parser.error(f"{options.stage} needs DATA")
     return options
