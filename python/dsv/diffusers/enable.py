@@ -156,9 +156,7 @@ class _ModelPasses:
             noise_level = causal.spread_timesteps(family, inputs, sequence)
         else:
             noise_level = family.noise_level(inputs)
-        # The noise level only selects the heads' densities, so unusual values are safe to clamp.
-        noise_level = noise_level.detach().cpu().nan_to_num().clamp(0, 1)
-        marks = fingerprints(inputs["hidden_states"], highest_noise_level(noise_level))
+        video = inputs["hidden_states"]
         # Do not reorder when the whole model is compiled: the graph would miss hooks added later.
         reordered = (
             not torch.compiler.is_compiling()
@@ -166,6 +164,10 @@ class _ModelPasses:
             and reordering.runs_only_trusted_code(self._model)
             and reordering.reorder_inputs(family, inputs, sequence)
         )
+        # These copies to the CPU wait for the GPU, so the slow work above comes before them.
+        # The noise level only selects the heads' densities, so unusual values are safe to clamp.
+        noise_level = noise_level.detach().cpu().nan_to_num().clamp(0, 1)
+        marks = fingerprints(video, highest_noise_level(noise_level))
         if self.attention.context_group is not None and cache is None:
             split = context_parallel.split_sequence(
                 self.attention, family, sequence, inputs, reordered

@@ -22,7 +22,7 @@ _TRUSTED_PACKAGES = frozenset(
 
 def runs_only_trusted_code(model: nn.Module) -> bool:
     """Returns False if the model has a user's hook, layer or processor, which may rely on order."""
-    # The GPU waits while this runs in every pass, so each class is looked at only once.
+    # This runs in every pass, so each class is looked at only once.
     modules = list(model.modules())
     code: list[object] = [kind.forward for kind in {type(module) for module in modules}]
     for module in modules:

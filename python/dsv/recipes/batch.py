@@ -58,12 +58,16 @@ class Draws:
         return self._own.random() if self._quantile is None else self._quantile
 
     def noise_like(self, streams: Streams) -> Streams:
-        """The noise is drawn on the CPU, so that it is the same on every kind of device."""
+        """The noise is drawn on the CPU, so that it is the same on every kind of device.
+
+        It is copied from pinned memory, so the host need not wait for the GPU's queued work.
+        """
         generator = torch.Generator().manual_seed(self._own.getrandbits(63))
-        return {
-            name: torch.randn(tensor.shape, generator=generator).to(tensor)
-            for name, tensor in streams.items()
-        }
+        noise = {}
+        for name, tensor in streams.items():
+            on_host = torch.randn(tensor.shape, generator=generator, pin_memory=tensor.is_cuda)
+            noise[name] = on_host.to(tensor, non_blocking=True)
+        return noise
 
     def shared_choice(self, count: int) -> int:
         """A number below `count` that is the same for all of a step's clips.

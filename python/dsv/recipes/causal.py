@@ -108,8 +108,8 @@ class Causal(CausalStudent):
         for frames in sequence.chunks(sequence.grid[0]):
             level = flow.training_level(self.spec.training, draws.quantile(), shift)
             of_frames += [level] * len(frames)
-        levels = clean.new_tensor([of_frames])
         noise = draws.noise_like(batch.latents)["video"]
+        levels = clean.new_tensor([of_frames])
         noisy = torch.lerp(clean, noise, levels.repeat_interleave(self.patch[0]).view(-1, 1, 1))
 
         both = torch.cat([clean, noisy], 2)
