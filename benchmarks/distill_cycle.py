@@ -2,8 +2,8 @@
 
 A cycle is one step of `recipe: distill` with its defaults, so one update of the student's LoRA and
 five of the critic's. Its rollouts have the average length. Weights and inputs are random. The three
-variants run one program, compiled and checkpointed alike. A run with `--blocks 1` fills
-torch.compile's cache for a longer one.
+variants run one program, compiled and checkpointed alike. Each is warmed up, and its time is the
+median of a few cycles. A run with `--blocks 1` fills torch.compile's cache for a longer one.
 
     PYTHONPATH=build/lib/dsv/python python -m benchmarks.distill_cycle
 """
@@ -11,6 +11,7 @@ torch.compile's cache for a longer one.
 import argparse
 import itertools
 import json
+import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +22,7 @@ from dsv.v1.checkpoint_pb2 import DataSummary
 from torch import nn
 
 import dsv
-from benchmarks.recipe_steps import SPARSE_AT_ONCE, Steps, mean_sparse_seconds
+from benchmarks.recipe_steps import LEARNING_PERIOD, SPARSE_AT_ONCE, Steps, mean_sparse_seconds
 from dsv.recipes import settings, setup
 from dsv.recipes.batch import Batch, Draws, Streams
 from dsv.recipes.distill import Distill
@@ -81,28 +82,34 @@ def build(options: argparse.Namespace) -> tuple[Steps, int]:
 
 
 def warm_up(steps: Steps) -> None:
-    """A short cycle ends the dense stage and compiles every graph."""
+    """Takes the dense cycle and the first period of sparse ones, so the next is a learning cycle.
+
+    These compile every graph and load every kernel. All but the last are cut short to save time.
+    """
     settings = steps.trainer.spec.distill
     settings.critic_updates, FixedRollouts.lengths = 1, itertools.repeat(1)
-    steps.take()
+    for _ in range(LEARNING_PERIOD):
+        steps.take()
     settings.critic_updates, FixedRollouts.lengths = len(ROLLOUTS) - 1, itertools.cycle(ROLLOUTS)
+    steps.take()
 
 
-def measure(steps: Steps, predicted_bytes: int) -> None:
-    def cycle(name: str) -> float:
-        seconds = steps.take()
+def measure(steps: Steps, predicted_bytes: int, cycles: int) -> None:
+    def median(name: str, count: int = cycles) -> float:
+        seconds = [steps.take() for _ in range(count)]
         line = {"cycle": name, "seconds": seconds, "density": steps.report.last_density}
         print(json.dumps(line | {"loss": steps.metrics["loss"]}), flush=True)
-        return seconds
+        return statistics.median(seconds)
 
-    learning, sparse = cycle("all sparse, while the predictors learn"), cycle("all sparse")
-    steps.profile()
+    learning, sparse = median("all sparse, while the predictors learn", 1), median("all sparse")
     peak_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
     for name in ("teacher", "critic"):
         steps.trainer.objective.models[name].__class__ = AlwaysDense
-    student_only = cycle("student sparse")
+    steps.take()  # Each variant's first cycle is a warm-up.
+    student_only = median("student sparse")
     steps.trainer.attention.freeze().force_dense = True  # As under `attention: dense`.
-    dense = cycle("dense")
+    steps.take()
+    dense = median("dense")
     sparse = mean_sparse_seconds(learning, sparse)
     result = {"over_dense": dense / sparse, "over_student_only": student_only / sparse}
     result |= {"peak_gib": peak_bytes / 2**30, "predicted_gib": predicted_bytes / 2**30}
@@ -116,6 +123,9 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--blocks", type=int, default=30)
     parser.add_argument("--heads", type=int, default=12)
     parser.add_argument("--density", type=float, default=0.1)
+    parser.add_argument("--cycles", type=int, default=3, help="the number timed in each variant")
+    # The profiler could slow the cycles that follow it, and so flatter the speed-up.
+    parser.add_argument("--profile", action="store_true", help="only profile a sparse cycle")
     parser.add_argument("--set", type=json.loads, default={}, help="other job keys, as JSON")
     return parser.parse_args(arguments)
 
@@ -125,7 +135,11 @@ def main() -> None:
     join_ranks()
     steps, predicted_bytes = build(options)
     warm_up(steps)
-    measure(steps, predicted_bytes)
+    if options.profile:
+        steps.take()  # This is the learning cycle.
+        steps.profile()
+    else:
+        measure(steps, predicted_bytes, options.cycles)
     torch.distributed.destroy_process_group()
 
 
