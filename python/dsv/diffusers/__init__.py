@@ -4,12 +4,13 @@ A model's weights and state dictionary are unchanged, so its checkpoints load wi
 """
 
 from dsv.diffusers import families
-from dsv.diffusers.enable import enable_sparse_attention, get_sparse_attention
+from dsv.diffusers.enable import at_noise_level, enable_sparse_attention, get_sparse_attention
 from dsv.diffusers.family import Family, register_family
 from dsv.diffusers.inference import load_sparse_attention, save_sparse_attention
 
 __all__ = [
     "Family",
+    "at_noise_level",
     "enable_sparse_attention",
     "families",
     "get_sparse_attention",

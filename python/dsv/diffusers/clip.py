@@ -43,7 +43,7 @@ class Split(NamedTuple):
 class Clip(NamedTuple):
     sequence: TokenSequence
     noise_level: Tensor
-    fingerprints: Tensor
+    fingerprints: Tensor | None
     split: Split | None
     in_token_order: bool
     """Whether the video's tokens were put in DSV's order before the first block."""
@@ -66,6 +66,7 @@ class _Running(threading.local):
     def __init__(self) -> None:
         self.clip: Clip | None = None
         self.model: Any = None
+        self.declared_level: Tensor | None = None
 
 
 running = _Running()

@@ -1,5 +1,6 @@
 """The one call that routes a diffusers model's self-attention through DSV."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -90,6 +91,22 @@ def get_sparse_attention(transformer: object) -> SparseAttention:
     return passes.attention
 
 
+@contextlib.contextmanager
+def at_noise_level(level: float | Tensor) -> Iterator[None]:
+    """Declares the noise level of the passes in this context, from 0 (clean) to 1 (pure noise).
+
+    DSV otherwise reads each pass's timestep and a sample of its clip, and so waits for the GPU.
+    Here it reads neither, so passes share their selected keys only inside `dsv.paired()`.
+    `level` is one number, or has one for each clip of the batch.
+    """
+    outer = running.declared_level
+    running.declared_level = torch.as_tensor(level).detach().to("cpu", torch.float32).flatten()
+    try:
+        yield
+    finally:
+        running.declared_level = outer
+
+
 class FoundModel(NamedTuple):
     model: nn.Module
     family: Family
@@ -164,10 +181,13 @@ class _ModelPasses:
             and reordering.runs_only_trusted_code(self._model)
             and reordering.reorder_inputs(family, inputs, sequence)
         )
-        # These copies to the CPU wait for the GPU, so the slow work above comes before them.
-        # The noise level only selects the heads' densities, so unusual values are safe to clamp.
-        noise_level = noise_level.detach().cpu().nan_to_num().clamp(0, 1)
-        marks = fingerprints(video, highest_noise_level(noise_level))
+        if running.declared_level is not None:
+            noise_level, marks = running.declared_level, None
+        else:
+            # These copies to the CPU wait for the GPU, so the slow work above comes before them.
+            # The level only selects the heads' densities, so unusual values are safe to clamp.
+            noise_level = noise_level.detach().cpu().nan_to_num().clamp(0, 1)
+            marks = fingerprints(video, highest_noise_level(noise_level))
         if self.attention.context_group is not None and cache is None:
             split = context_parallel.split_sequence(
                 self.attention, family, sequence, inputs, reordered

@@ -22,8 +22,11 @@ _TRUSTED_PACKAGES = frozenset(
 
 def runs_only_trusted_code(model: nn.Module) -> bool:
     """Returns False if the model has a user's hook, layer or processor, which may rely on order."""
-    # This runs in every pass, so each class is looked at only once.
-    modules = list(model.modules())
+    # This runs in every pass. So it looks at each class only once, and it avoids model.modules(),
+    # which spends most of its time on building names.
+    modules = [model]
+    for module in modules:
+        modules.extend(child for child in module._modules.values() if child is not None)
     code: list[object] = [kind.forward for kind in {type(module) for module in modules}]
     for module in modules:
         attributes = vars(module)

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dsv
 from dsv.attention.checkpointing import keeping_nothing
-from dsv.diffusers.enable import find_model
+from dsv.diffusers.enable import at_noise_level, find_model
 from dsv.errors import UsageError
 from dsv.recipes import settings
 from dsv.recipes.batch import Batch, Streams, Tensors
@@ -105,12 +105,13 @@ class Model:
         self._adapters.offloaded = set(find_model(self.transformer).blocks[:count])
 
     def velocity(self, noisy: Streams, level: float, batch: Batch) -> Streams:
-        with self.running() as transformer:
+        with self.running() as transformer, at_noise_level(level):
             return self.family.predict(transformer, noisy, level, batch)
 
     def guided_velocity(
         self, noisy: Streams, level: float, batch: Batch, negative: Tensors, guidance: float
     ) -> Streams:
+        """Call this inside `dsv.paired()`, so that its two passes attend to the same keys."""
         velocity = self.velocity(noisy, level, batch)
         if guidance == 1:
             return velocity

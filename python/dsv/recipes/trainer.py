@@ -54,10 +54,11 @@ class Trainer:
         student = self.objective.student
         report = self.attention.step(closure=student_loss, parameters=student.weights().values())
 
-        means = self._means(terms)
+        # The host waits for the GPU only here, after it has queued the whole step.
+        means, all_norms = self._means(terms), torch.stack(norms).tolist()
         metrics = {
-            "loss": sum(means.values()) if math.isfinite(sum(norms)) else math.nan,
-            "gradient_norm": norms[0],
+            "loss": sum(means.values()) if math.isfinite(sum(all_norms)) else math.nan,
+            "gradient_norm": all_norms[0],
             "learning_rate": self.optimizers[student.name].learning_rate(step),
         }
         return metrics | (means if len(means) > 1 else {}), report

@@ -42,8 +42,9 @@ class Tune(Objective):
         noisy = draws.noise_like(batch.latents)
         levels = self.family.sampling_levels(samples.denoising_steps, shift)
         for level, following in itertools.pairwise([*levels, 0]):
-            velocity = self.student.guided_velocity(
-                noisy, level, batch, self.negative, samples.guidance
-            )
+            with dsv.paired():
+                velocity = self.student.guided_velocity(
+                    noisy, level, batch, self.negative, samples.guidance
+                )
             noisy = self.family.advance(noisy, velocity, level, following)
         return noisy

@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from dsv.recipes.batch import Batch
+from dsv.recipes.batch import Batch, Draws
 from dsv.recipes.data import on_device
 from dsv.recipes.placement import Mesh
 from dsv.recipes.trainer import Trainer
 from tests.support.recipe_runs import SPARSE, build_objective, joined, randomise
 from tests.support.tiny_audio_video import TEXT_DIM, h3_transformer, ltx_transformer
+from tests.support.tiny_models import tiny_transformer
 
 KEYS = SPARSE | {"recipe": "tune", "steps": 100, "lora.rank": 4, "training.min_timestep": 0.7}
 # Each has a clip's latent frames, rows and columns, and its numbers of audio and text tokens.
@@ -66,3 +67,25 @@ def test_new_sizes_of_clip_and_caption_need_no_new_graphs(name):
 def test_on_a_gpu_compiled_blocks_train_as_eager_ones_do(name):
     keys = {"scheduling.device": "gpu", "sparsity.group_size": 128, "training.offload_blocks": 1}
     assert_compiled_blocks_train_alike(name, keys, 0.03)
+
+
+@pytest.mark.gpu
+def test_a_distillation_update_never_waits_for_the_gpu():
+    keys = KEYS | {"recipe": "distill", "scheduling.device": "gpu", "training.compile": False}
+    keys |= {"sparsity.group_size": 128, "training.ema_decay": 0.9}
+    transformer = tiny_transformer("wan-t2v", attention_head_dim=128)
+    text = {"text": torch.randn(1, 5, transformer.config.text_dim, device="cuda")}
+    batch = Batch({"video": torch.randn(1, 16, 4, 32, 32, device="cuda")}, text, text, 16)
+    with joined():
+        objective = build_objective(transformer, keys, text, (4, 32, 32))
+        trainer = Trainer(objective, Mesh(objective.spec))
+        for step in (1, 2):
+            _, report = trainer.step(step, [batch])
+        assert report.last_density < 0.7
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for index, (model, loss, _) in enumerate(objective.updates()):
+                sum(loss(batch, Draws(index, index)).values()).backward()
+                trainer.optimizers[model.name].update(3)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

@@ -5,10 +5,13 @@ import statistics
 import pytest
 import torch
 from torch.func import functional_call
+from torch.nn.utils import clip_grad_norm_
 
 import dsv
+from dsv.attention.pairing import Record
 from dsv.recipes import flow, settings
 from dsv.recipes.batch import Batch, Draws
+from dsv.recipes.optimizer import Optimizer
 from dsv.recipes.placement import Mesh
 from dsv.recipes.trainer import Trainer
 from tests.support.recipe_runs import SPARSE, build_objective, joined, randomise
@@ -189,6 +192,46 @@ def test_teacher_and_critic_share_their_keys_in_training_and_in_a_check(monkeypa
         cosines[shares] = report.gradient_cosine
     print(cosines)
     assert 1 - cosines[True] < (1 - cosines[False]) / 2
+
+
+def test_the_two_passes_of_guided_sampling_share_their_keys(monkeypatch):
+    keys = SPARSE | {"recipe": "tune", "lora.rank": 4, "steps": 100}
+    keys |= {"samples.guidance": 3, "samples.denoising_steps": 2}
+    objective, batch = make_objective("wan-t2v", keys), make_batch()
+    trainer, shared = Trainer(objective, Mesh(objective.spec)), []
+    trainer.step(1, [batch])
+    monkeypatch.setattr(Record, "share_with", lambda record, _: shared.append(1) or record.kept)
+    with trainer.inference():
+        objective.generate(batch, Draws(0))
+    assert len(shared) == 2 * len(objective.student.transformer.blocks)
+
+
+def test_an_update_is_adamw_with_clipping_and_an_average_unless_a_gradient_is_not_finite():
+    keys = {"recipe": "tune", "lora.rank": 4, "steps": 10, "optimizer.max_gradient_norm": 0.5}
+    student = make_objective("wan-t2v", keys).student
+    optimizer, options = Optimizer(student, 0.01, ema_decay=0.3), student.family.spec.optimizer
+    weights = list(student.weights().values())
+    plain, averages = ([weight.detach().clone() for weight in weights] for _ in range(2))
+    betas = options.beta1, options.beta2
+    adamw = torch.optim.AdamW(plain, 0, betas, options.epsilon, options.weight_decay)
+    # The last decay is the limit of 0.3. A step with no decay has a gradient that is not finite.
+    for step, decay in enumerate([None, 2 / 11, 3 / 12, None, 0.3], start=1):
+        for ours, theirs in zip(weights, plain, strict=True):
+            theirs.grad = torch.randn_like(theirs)
+            ours.grad = theirs.grad.clone()
+        if decay is None:
+            weights[-1].grad[0, 0] = torch.nan if step == 1 else torch.inf
+            assert not optimizer.update(step).isfinite()
+            continue
+        torch.testing.assert_close(optimizer.update(step), clip_grad_norm_(plain, 0.5))
+        adamw.param_groups[0]["lr"] = optimizer.learning_rate(step)
+        adamw.step()
+        averages = [
+            decay * old + (1 - decay) * new for old, new in zip(averages, plain, strict=True)
+        ]
+    assert optimizer.updates == 3
+    torch.testing.assert_close(weights, plain)
+    torch.testing.assert_close(list(optimizer.state()["ema"].values()), averages)
 
 
 @pytest.mark.parametrize("sampling", ["uniform", "logit_normal"])
