@@ -3,12 +3,13 @@
 A cycle is one step of `recipe: distill` with its defaults, so one update of the student's LoRA and
 five of the critic's. Its rollouts have the average length. Weights and inputs are random. The three
 variants run one program, compiled and checkpointed alike. Each is warmed up, and its time is the
-median of a few cycles. A run with `--blocks 1` fills torch.compile's cache for a longer one.
+median of a few cycles.
 
     PYTHONPATH=build/lib/dsv/python python -m benchmarks.distill_cycle
 """
 
 import argparse
+import functools
 import itertools
 import json
 import statistics
@@ -22,7 +23,7 @@ from dsv.v1.checkpoint_pb2 import DataSummary
 from torch import nn
 
 import dsv
-from benchmarks.recipe_steps import LEARNING_PERIOD, SPARSE_AT_ONCE, Steps, mean_sparse_seconds
+from benchmarks.recipe_steps import SPARSE_AT_ONCE, Steps, mean_sparse_seconds
 from dsv.recipes import settings, setup
 from dsv.recipes.batch import Batch, Draws, Streams
 from dsv.recipes.distill import Distill
@@ -33,6 +34,7 @@ from dsv.recipes.trainer import Trainer
 TEXT_TOKENS, TEXT_DIM = 512, 4096
 # The numbers of passes in a cycle's six rollouts. Their mean is that of a random stop among four.
 ROLLOUTS = (3, 2, 1, 4, 2, 3)
+LEARNING = "all sparse, while the predictors learn and attention's error is measured"
 
 
 class FixedRollouts(Distill):
@@ -43,16 +45,20 @@ class FixedRollouts(Distill):
 
 
 class AlwaysDense(Model):
+    @functools.cached_property
+    def attention(self) -> dsv.SparseAttention:
+        """Finding it walks the whole model, which would slow every pass of this variant."""
+        return dsv.get_sparse_attention(self.transformer)
+
     @contextmanager
     def running(self) -> Iterator[nn.Module]:
-        attention = dsv.get_sparse_attention(self.transformer)
-        before, attention.force_dense = attention.force_dense, True
+        before, self.attention.force_dense = self.attention.force_dense, True
         with super().running() as transformer:
             yield transformer
-        attention.force_dense = before
+        self.attention.force_dense = before
 
 
-def build(options: argparse.Namespace) -> tuple[Steps, int]:
+def build(options: argparse.Namespace, blocks: int) -> tuple[Steps, int]:
     """Also returns the peak memory that the recipe predicts."""
     on_gpu = torch.cuda.is_available()
     keys = {"recipe": "distill", "lora.rank": 32, "scheduling.device": "gpu" if on_gpu else "cpu"}
@@ -62,7 +68,7 @@ def build(options: argparse.Namespace) -> tuple[Steps, int]:
         transformer: Any = WanTransformer3DModel(
             num_attention_heads=options.heads,
             ffn_dim=8960 * options.heads // 12,
-            num_layers=options.blocks,
+            num_layers=blocks,
         )
         frames, rows, columns = options.grid
         video = torch.randn(1, 16, frames, 2 * rows, 2 * columns)
@@ -81,40 +87,54 @@ def build(options: argparse.Namespace) -> tuple[Steps, int]:
     return Steps(trainer, Batch({"video": video}, text, negative, 16)), plan.peak_bytes
 
 
-def warm_up(steps: Steps) -> None:
-    """Takes the dense cycle and the first period of sparse ones, so the next is a learning cycle.
-
-    These compile every graph and load every kernel. All but the last are cut short to save time.
-    """
-    settings = steps.trainer.spec.distill
-    settings.critic_updates, FixedRollouts.lengths = 1, itertools.repeat(1)
-    for _ in range(LEARNING_PERIOD):
-        steps.take()
-    settings.critic_updates, FixedRollouts.lengths = len(ROLLOUTS) - 1, itertools.cycle(ROLLOUTS)
+def take_short_cycle(steps: Steps) -> None:
+    """Makes every kind of pass, but with one update of the critic and the shortest rollouts."""
+    distill, lengths = steps.trainer.spec.distill, FixedRollouts.lengths
+    distill.critic_updates, FixedRollouts.lengths = 1, itertools.repeat(1)
     steps.take()
+    distill.critic_updates, FixedRollouts.lengths = len(ROLLOUTS) - 1, lengths
 
 
-def measure(steps: Steps, predicted_bytes: int, cycles: int) -> None:
-    def median(name: str, count: int = cycles) -> float:
-        seconds = [steps.take() for _ in range(count)]
-        line = {"cycle": name, "seconds": seconds, "density": steps.report.last_density}
-        print(json.dumps(line | {"loss": steps.metrics["loss"]}), flush=True)
-        return statistics.median(seconds)
-
-    learning, sparse = median("all sparse, while the predictors learn", 1), median("all sparse")
-    peak_bytes = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+def variants(steps: Steps) -> Iterator[str]:
+    """Puts the job in each variant in turn, and yields its name."""
+    take_short_cycle(steps)  # A job's first step is dense.
+    yield LEARNING
+    yield "all sparse"
     for name in ("teacher", "critic"):
         steps.trainer.objective.models[name].__class__ = AlwaysDense
-    steps.take()  # Each variant's first cycle is a warm-up.
-    student_only = median("student sparse")
+    take_short_cycle(steps)
+    yield "student sparse"
     steps.trainer.attention.freeze().force_dense = True  # As under `attention: dense`.
-    steps.take()
-    dense = median("dense")
-    sparse = mean_sparse_seconds(learning, sparse)
-    result = {"over_dense": dense / sparse, "over_student_only": student_only / sparse}
-    result |= {"peak_gib": peak_bytes / 2**30, "predicted_gib": predicted_bytes / 2**30}
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(json.dumps(result | {"device": card}), flush=True)
+    take_short_cycle(steps)
+    yield "all dense"
+
+
+def warm_up(options: argparse.Namespace) -> None:
+    """A model of one block compiles every graph and loads every kernel."""
+    steps, _ = build(options, blocks=1)
+    for _ in variants(steps):
+        take_short_cycle(steps)
+
+
+def measure(options: argparse.Namespace) -> None:
+    (steps, predicted_bytes), medians = build(options, options.blocks), {}
+    for name in variants(steps):
+        seconds = [steps.take() for _ in range(1 if name == LEARNING else options.cycles)]
+        medians[name] = statistics.median(seconds)
+        line = {"cycle": name, "seconds": seconds, "density": steps.report.last_density}
+        print(json.dumps(line | {"loss": steps.metrics["loss"]}), flush=True)
+        if options.profile and name == "all sparse":
+            steps.profile()
+            return
+    sparse = mean_sparse_seconds(medians[LEARNING], medians["all sparse"])
+    result = {
+        "over_dense": medians["all dense"] / sparse,
+        "over_student_only": medians["student sparse"] / sparse,
+        "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+        "predicted_gib": predicted_bytes / 2**30,
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+    }
+    print(json.dumps(result), flush=True)
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -125,7 +145,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--density", type=float, default=0.1)
     parser.add_argument("--cycles", type=int, default=3, help="the number timed in each variant")
     # The profiler could slow the cycles that follow it, and so flatter the speed-up.
-    parser.add_argument("--profile", action="store_true", help="only profile a sparse cycle")
+    parser.add_argument("--profile", action="store_true", help="profile a sparse cycle, and stop")
     parser.add_argument("--set", type=json.loads, default={}, help="other job keys, as JSON")
     return parser.parse_args(arguments)
 
@@ -133,13 +153,9 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     join_ranks()
-    steps, predicted_bytes = build(options)
-    warm_up(steps)
-    if options.profile:
-        steps.take()  # This is the learning cycle.
-        steps.profile()
-    else:
-        measure(steps, predicted_bytes, options.cycles)
+    warm_up(options)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        measure(options)
     torch.distributed.destroy_process_group()
 
 

@@ -73,7 +73,7 @@ SPARSE: Keys = STUDENT | {
     "sparsity.check_every_steps": 10,
 }
 STUDENTS = {f"dense-{seed}": DENSE | {"seed": seed} for seed in range(3)}
-STUDENTS["sparse-0"] = SPARSE | {"seed": 0}
+STUDENTS |= {f"sparse-{seed}": SPARSE | {"seed": seed} for seed in range(3)}
 
 # A recipe takes a step's clips one at a time, which would leave a GPU idle on clips this small.
 # The next three definitions put them all through one pass, each with its own noise level.
