@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, distributed
 
 from dsv.attention.checkpointing import ReplayedSetting, is_recomputing
-from dsv.attention.gradient_check import Check, CheckPass, compare_gradients
+from dsv.attention.gradient_check import Check, CheckPasses, compare_gradients
 from dsv.attention.instances import Group, Instances, Kind, State
 from dsv.attention.key_cache import find_chunk
 from dsv.attention.pairing import Pairing, Record, pairing_kind
+from dsv.attention.replay import Recording, Replay
 from dsv.attention.report import HeadReport, StepReport
 from dsv.attention.sequence import TokenSequence
 from dsv.attention.shards import Shard, make_shard
@@ -55,7 +56,7 @@ class _Passes:
     had_gradients: bool = False
     learnt_blocks: set[int] = field(default_factory=set)
     learnt_with_gradients: bool = False
-    recorded_check: Callable[[], Check | None] | None = None
+    recording: Recording = field(default_factory=Recording)
 
 
 class Engine:
@@ -81,7 +82,7 @@ class Engine:
         self._last_step_was_idle = False
         self._has_checked_blocks = False
         self._watch = StepWatch(passes_matter=True)
-        self.check_pass: CheckPass | None = None
+        self._check_passes = CheckPasses()
         self._replays = True
         kind = pairing_kind(self.sizes, self.settings, self.context_group)
         self._pairing = Pairing(kind, self._require_exact_forward)
@@ -106,13 +107,15 @@ class Engine:
     def forward(self, call: Call, training: bool, has_gradients: bool) -> tuple[Tensor, Record]:
         """Returns the output, and a record whose `kept.backward` computes the gradients."""
         kind = (call.query.device, call.query.dtype)
-        checking = self.check_pass is not None
+        check_pass = self._check_passes.running
+        if checking := check_pass is not None:
+            self._check_passes.observe(call.query)
         # With a key cache, each context rank computes the whole chunk, and nothing is learnt.
         may_learn = not checking and (call.cache is None or self.context_group is None)
         learn = may_learn and self._learns_from(call.block, kind, training, has_gradients)
         if not checking and not is_recomputing():
             self._count_pass(call.block, learn, has_gradients)
-        dense = self.check_pass == "exact" if checking else self.force_dense.of_this_pass()
+        dense = check_pass == "exact" if checking else self.force_dense.of_this_pass()
         instance = self.instances.of_kind(kind)
         attend, clips = instance.forward, call.fingerprints
         place: Hashable = call.block
@@ -125,7 +128,7 @@ class Engine:
 
         def run(earlier: Record | None, same_as: list[int]) -> tuple[Tensor, Record]:
             paired = earlier and earlier.share_with(instance)
-            trial = self.check_pass == "trial"
+            trial = check_pass == "trial"
             output, kept = attend(*call[:-2], learn, dense, trial, paired, same_as)
             return output, Record(kept, instance)
 
@@ -142,8 +145,8 @@ class Engine:
             return
         instance.require_exact_forward()
         _logger.warning(
-            "This loop runs the same noisy clip with and without gradients, as GRPO does, and "
-            "those passes cannot share one selection of keys. To make their outputs agree, forward "
+            "This loop appears to compare two passes over one noisy clip, as GRPO and DPO do, but "
+            "the passes cannot share one selection of keys. To make their outputs agree, forward "
             "passes are now exact and only backward passes are sparse. "
             "Sparsity(exact_forward=False) prevents this."
         )
@@ -153,11 +156,12 @@ class Engine:
 
     def wants_recording(self) -> bool:
         """Returns whether the model should record its next pass, for `step`'s gradient check."""
-        is_usual = self.check_pass is None and not self.force_dense.value and not is_recomputing()
-        return is_usual and self._passes.recorded_check is None and self.check_is_due()
+        if self._check_passes.running or self.force_dense.value or is_recomputing():
+            return False
+        return not self._passes.recording.is_complete and self.check_is_due()
 
-    def record(self, check: Callable[[], Check | None]) -> None:
-        self._passes.recorded_check = check
+    def record(self, replay: Replay) -> None:
+        self._passes.recording.passes.append(replay)
 
     def observe(
         self, block: int, query: Tensor, key: Tensor, value: Tensor, sizes: list[int]
@@ -216,17 +220,23 @@ class Engine:
         """Compares the sparse and dense gradients, if every rank can, and returns the results."""
         assert self.instances.learner_kind is not None
         device = self.instances.learner_kind[0]
-        recorded = self._passes.recorded_check
-        check = given or (recorded() if recorded and self._replays else None)
-        ready = torch.tensor(int(check is not None and check.is_harmless()), device=device)
+        check, is_steep = (given, False) if given else self._passes.recording.check()
+        ready = check is not None and check.is_harmless() and (bool(given) or self._replays)
+        # A steep loss subtracts another pass's result. If DSV saw no such pass, then it ran in a
+        # model without DSV, or earlier, and the loss would amplify a sparse forward pass's error.
+        may_be_sparse = not is_steep or self._pairing.has_paired
         if group is not None:
-            distributed.all_reduce(ready, distributed.ReduceOp.MIN, group)
+            on_all_ranks = torch.tensor([ready, may_be_sparse], dtype=torch.int64, device=device)
+            distributed.all_reduce(on_all_ranks, distributed.ReduceOp.MIN, group)
+            ready, may_be_sparse = on_all_ranks.tolist()
+        if not may_be_sparse:
+            self._require_exact_forward()
         if check is None or not ready:
             return {}
         began = time.perf_counter()
         try:
-            figures = compare_gradients(check, self._set_check_pass, device, group)
-        except RuntimeError as error:
+            figures = compare_gradients(check, self._check_passes, device, group)
+        except (RuntimeError, TypeError, ValueError) as error:
             if given:
                 raise
             # Repeating a recorded pass can run out of memory, or fail without the model's wrappers.
@@ -238,14 +248,13 @@ class Engine:
                 stacklevel=4,
             )
             return {}
+        finally:
+            self._check_passes = CheckPasses()
         if not math.isfinite(figures["gradient_cosine"]):
             return {}
         figures["check_seconds"] = time.perf_counter() - began
         target = self.instances.add_check(figures["gradient_cosine"], group)
         return figures if target is None else figures | {"target_cosine": target}
-
-    def _set_check_pass(self, name: CheckPass | None) -> None:
-        self.check_pass = name
 
     def _skip_step(self, optimizer_stepped: bool) -> list[str]:
         """Handles a step that had nothing to learn from, and returns its warnings.

@@ -1,9 +1,11 @@
 """Compares a loss's gradient under sparse attention with its gradient under exact attention."""
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
@@ -14,9 +16,16 @@ Closure = Callable[[], Tensor | tuple[Tensor, Tensor]]
 
 CheckPass = Literal["exact", "trial"]
 
-# DeepSpeed, Megatron and FSDP 1 set these attributes on their parameters. These libraries
-# accumulate gradients outside `grad`, so an extra backward pass would leak into the next update.
-_FOREIGN_MARKS = ("ds_id", "param_idx_in_group", "main_grad", "_is_flat_param", "_fsdp_flattened")
+# DeepSpeed, Megatron, FSDP 1 and PyTorch's optimiser-in-backward set these attributes on their
+# parameters. They use gradients outside `grad`, so an extra backward pass would change an update.
+_FOREIGN_MARKS = (
+    "ds_id",
+    "param_idx_in_group",
+    "main_grad",
+    "_is_flat_param",
+    "_fsdp_flattened",
+    "_in_backward_optimizers",
+)
 
 
 class Check(NamedTuple):
@@ -32,6 +41,26 @@ class Check(NamedTuple):
         )
 
 
+class CheckPasses:
+    """Tells attention which of a check's passes is running, and notices if their inputs differ."""
+
+    def __init__(self) -> None:
+        self.running: CheckPass | None = None
+        self._first_queries: dict[CheckPass | None, Tensor] = {}
+
+    def observe(self, query: Tensor) -> None:
+        """Samples a pass's first queries, which no earlier attention can have affected."""
+        if self.running not in self._first_queries:
+            sample = query[:, :: query.shape[1] // 16 + 1]
+            self._first_queries[self.running] = sample.detach().to(torch.float32, copy=True)
+
+    def had_different_inputs(self) -> bool:
+        if len(self._first_queries) < 2:
+            return False
+        exact, trial = self._first_queries.values()
+        return exact.shape != trial.shape or bool((exact - trial).norm() > 0.02 * exact.norm())
+
+
 class _Result(NamedTuple):
     whole: Tensor
     """A sketch (random projection) of the unsharded gradients, averaged over the ranks."""
@@ -41,29 +70,31 @@ class _Result(NamedTuple):
 
 
 def compare_gradients(
-    check: Check, set_pass: Callable[[CheckPass | None], None], device: torch.device, group: Group
+    check: Check, passes: CheckPasses, device: torch.device, group: Group
 ) -> dict[str, float]:
     """Runs the closure with exact and with sparse attention, and returns StepReport fields."""
     results = []
-    passes: tuple[CheckPass, ...] = ("exact", "trial")
-    for name in passes:
-        set_pass(name)
-        try:
-            results.append(_run(check, device, group))
-        finally:
-            set_pass(None)
+    names: tuple[CheckPass, ...] = ("exact", "trial")
+    for passes.running in names:
+        results.append(_run(check, device, group))
     exact, trial = results
 
     def products(first: Tensor, second: Tensor) -> Tensor:
         return torch.stack([first @ second, first @ first, second @ second])
 
-    sums = torch.zeros(5, dtype=torch.float64, device=device)
+    sums = torch.zeros(6, dtype=torch.float64, device=device)
     sums[:3] = products(exact.shards, trial.shards)
     if exact.prediction is not None and trial.prediction is not None:
         sums[3] = (trial.prediction - exact.prediction).square().sum()
         sums[4] = exact.prediction.square().sum()
+    sums[5] = passes.had_different_inputs()
     if group is not None:
         distributed.all_reduce(sums, group=group)
+    if sums[5] > 0:
+        raise ValueError(
+            "two calls of the closure gave the model different inputs, so their gradients cannot "
+            "be compared. Take the batch, and any noise from your own generator, outside it"
+        )
     sums[:3] += products(exact.whole, trial.whole)
     figures = {"gradient_cosine": float((sums[0] / (sums[1] * sums[2]).sqrt()).clamp(-1, 1))}
     if sums[4] > 0:
@@ -72,25 +103,30 @@ def compare_gradients(
 
 
 def _run(check: Check, device: torch.device, group: Group) -> _Result:
-    # Both passes draw the same noise, and the loop's own random numbers stay as they were.
-    same_random_numbers = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with _fresh_gradients(check.parameters), same_random_numbers, torch.enable_grad():
-        returned = check.closure()
-        loss, prediction = returned if isinstance(returned, tuple) else (returned, None)
-        if not isinstance(loss, Tensor) or not loss.requires_grad:
-            raise TypeError(
-                f"the closure returned {loss!r}; it must return a loss that has not been "
-                "detached, and must not call backward itself"
+    with _same_random_numbers(device), torch.enable_grad():
+        loss, prediction = loss_and_prediction(check.closure())
+        with temporary_gradients(loss, check.parameters):
+            loss.backward()
+            found = [torch.zeros_like(p) if p.grad is None else p.grad for p in check.parameters]
+            shards = _sketch(
+                [each.to_local() for each in found if hasattr(each, "to_local")], device
             )
-        loss.backward()
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in check.parameters]
-    shards = [gradient.to_local() for gradient in gradients if hasattr(gradient, "to_local")]
-    whole = _sketch([each for each in gradients if not hasattr(each, "to_local")], device)
+            whole = _sketch([each for each in found if not hasattr(each, "to_local")], device)
     if group is not None and whole.numel() > 0:
         distributed.all_reduce(whole, group=group)
         whole /= group.size()
     kept = None if prediction is None else prediction.detach().float()
-    return _Result(whole, _sketch(shards, device), kept)
+    return _Result(whole, shards, kept)
+
+
+def loss_and_prediction(returned: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor | None]:
+    loss, prediction = returned if isinstance(returned, tuple) else (returned, None)
+    if not isinstance(loss, Tensor) or not loss.requires_grad:
+        raise TypeError(
+            f"the function returned {loss!r}; it must return a loss that has not been detached, "
+            "and must not call backward itself"
+        )
+    return loss, prediction
 
 
 def _sketch(gradients: list[Tensor], device: torch.device) -> Tensor:
@@ -101,12 +137,42 @@ def _sketch(gradients: list[Tensor], device: torch.device) -> Tensor:
 
 
 @contextlib.contextmanager
-def _fresh_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
-    held = [parameter.grad for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = None
+def _same_random_numbers(device: torch.device) -> Iterator[None]:
+    """Makes both passes draw the same noise, and leaves the loop's random numbers unchanged."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
-        yield
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
     finally:
-        for parameter, gradient in zip(parameters, held, strict=True):
-            parameter.grad = gradient
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+@contextlib.contextmanager
+def temporary_gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Lets a backward pass from `loss` start from empty gradients, and then undoes its effects.
+
+    This covers `parameters` and every other tensor that the loss trains. Their hooks do not run,
+    since optimisers such as LOMO update the weights in a hook.
+    """
+    with contextlib.ExitStack() as undo:
+        for leaf in {*parameters, *_leaves(loss)}:
+            held, leaf.grad = leaf.grad, None
+            undo.callback(setattr, leaf, "grad", held)
+            # With DDP's gradient_as_bucket_view, a backward pass overwrites the old gradient.
+            if held is not None and held._is_view() and not hasattr(held, "to_local"):
+                undo.callback(held.copy_, held.to("cpu", copy=True))
+            for hooks in filter(None, (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)):
+                undo.callback(hooks.update, hooks.copy())
+                hooks.clear()
+        yield
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+                yield node.variable

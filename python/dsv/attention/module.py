@@ -205,7 +205,7 @@ class SparseAttention(nn.Module):
         When `check_is_due` is true, this calls `closure` twice, to compare the gradients of
         `parameters` under sparse and exact attention. The closure must run a forward pass on a
         training batch, and return the loss, or the loss and the prediction. The comparison leaves
-        your gradients and PyTorch's random state unchanged.
+        your gradients and the global random number generators unchanged.
         """
         if (closure is None) != (parameters is None):
             raise TypeError(

@@ -42,7 +42,8 @@ def pairing_kind(sizes: dict[str, int], settings: dict[str, str], context_group:
 def fingerprints(clips: Tensor, noise_level: Tensor) -> Tensor:
     """Returns a hash of each clip and its noise level, on the CPU, to recognise repeated clips."""
     values = clips.detach().flatten(1)
-    sample = values[:, :: (values.shape[1] // 256) | 1].float().cpu()
+    # The values are rounded, since a loop may cast a clip to bf16 for only one of its passes.
+    sample = values[:, :: (values.shape[1] // 256) | 1].bfloat16().float().cpu()
     levels = noise_level.float().reshape(-1, 1).expand(len(sample), 1)
     bits = torch.cat([sample, levels], 1).view(torch.int32).long()
     return (bits * torch.arange(1, 2 * bits.shape[1], 2, device="cpu")).sum(1)
@@ -112,10 +113,15 @@ class Pairing:
         self._kind = kind
         self._cannot_share = weakref.WeakMethod(cannot_share)
         self._seen_without_gradients: dict[int, None] = {}
+        self._has_stepped = False
+        # Whether this step had a pair of passes, one with gradients and one without, that share a
+        # selection or will do so after the dense warm-up.
+        self.has_paired = False
         _pairings.add(self)
 
     def end_step(self) -> None:
         """Forgets this module's passes, since its predictors and densities are about to change."""
+        self._has_stepped, self.has_paired = True, False
         for ended in [each for each in _recent.passes if each.owner() in (self, None)]:
             _recent.passes.remove(ended)
 
@@ -165,6 +171,9 @@ class Pairing:
             if owner is not self and frozen and each.frozen:
                 continue
             if each.sparse == sparse:
+                if each.has_gradients != has_gradients:
+                    learner, other = (self, owner) if has_gradients else (owner, self)
+                    learner.has_paired |= sparse or other._has_stepped
                 return each
             if each.has_gradients and not has_gradients:
                 owner._report()

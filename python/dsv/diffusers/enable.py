@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, distributed, nn
 
 from dsv.attention import SparseAttention, Sparsity, fingerprints
+from dsv.attention.replay import Replay
 from dsv.diffusers import causal, context_parallel, reordering
 from dsv.diffusers.clip import Clip, argument_names, highest_noise_level, running
 from dsv.diffusers.family import CausalFamily, Family, Inputs, family_of, registered_names
-from dsv.diffusers.replay import Replay
 from dsv.diffusers.routing import SelfAttentionRoute
 from dsv.diffusers.wrapping import Forward, wrap_model_forward
 
@@ -216,7 +216,7 @@ class _ModelPasses:
         if not getattr(inputs.get("cache"), "is_last", True):
             return None
         replay = Replay(self._model, inputs)
-        engine.record(replay.check)
+        engine.record(replay)
         return replay
 
     def _pin_back_ends(self) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dsv.attention import SparseAttention
+from dsv.attention.gradient_check import Check, loss_and_prediction, temporary_gradients
 from dsv.trials.figures import (
     MEASURED_STEPS,
     OTHER_TARGETS,
@@ -28,16 +29,23 @@ def trial(
 
     `attention` is the model's SparseAttention. `loss_of(i)` must run the model on the i-th batch,
     and return the loss, or the loss and the prediction. Steps are timed without an optimiser.
-    Afterwards, `attention` is restored and the gradients are cleared. Every rank must call this.
+    The weights, their gradients and `attention` are left unchanged. Every rank must call this.
     """
     parameters = [weight for weight in model.parameters() if weight.requires_grad]
+    if not Check(functools.partial(loss_of, 0), parameters).is_harmless():
+        raise ValueError(
+            "a trial needs trainable parameters whose backward pass only writes `grad`. Run it "
+            "before you set up DeepSpeed, Megatron, FSDP1 or an optimiser that steps in backward"
+        )
 
     def step(batch: int, checks: bool = True) -> Step:
         start = _now()
-        returned = loss_of(batch)
-        (returned[0] if isinstance(returned, tuple) else returned).backward()
+        loss, _ = loss_and_prediction(loss_of(batch))
         seconds = _now() - start
-        model.zero_grad()
+        with temporary_gradients(loss, parameters):
+            start = _now()
+            loss.backward()
+            seconds += _now() - start
         if not checks:
             return Step(seconds, 1)
         report = attention.step(closure=functools.partial(loss_of, batch), parameters=parameters)

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import random
 import statistics
 
+import numpy as np
 import pytest
 import torch
 from torch import distributed
@@ -63,6 +65,56 @@ def test_the_replayed_check_finds_the_true_cosine_whatever_the_losss_scale(scale
     assert attention.step().gradient_cosine == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("seeds", [[1], [1, 2, 3, 4]])
+def test_the_replay_allows_for_other_passes_before_the_backward_pass(seeds):
+    model = make_model(blocks=3)
+    attention = dsv.enable_sparse_attention(model, max_tokens=256, steps=100, sparsity=POOR)
+    list(train(model, attention, [0], SMALL))
+    loss_of(model, 9, SMALL)  # This pass is never differentiated.
+    sum(loss_of(model, seed, SMALL) for seed in seeds).backward()
+    expected = true_cosine(model, attention, 1, SMALL)
+    assert attention.step().gradient_cosine == pytest.approx(expected, abs=1e-4)
+
+
+def weights_after_training(loop, every):
+    """Trains with a closure, and returns the number of checks and the weights."""
+    random.seed(0)
+    np.random.seed(0)
+    model, loss_weight = make_model(), torch.ones((), requires_grad=True)
+    weights = [*model.parameters(), loss_weight]
+    sparsity = dsv.Sparsity(**vars(POOR) | {"check_every_steps": every})
+    attention = dsv.enable_sparse_attention(model, max_tokens=256, steps=100, sparsity=sparsity)
+    optimizer = torch.optim.SGD(weights, 0.01)
+    if loop == "bucket views":
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if loop == "updates in hooks":
+        for weight in weights:
+            weight.register_hook(lambda _: (optimizer.step(), optimizer.zero_grad())[0])
+
+    def loss():
+        seed = random.randrange(99) + np.random.randint(99)
+        return loss_weight * loss_of(model, seed, SMALL)
+
+    cosines = []
+    for _ in range(4):
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=loop != "bucket views")
+        cosines.append(attention.step(closure=loss, parameters=model.parameters()).gradient_cosine)
+    return cosines[1:], [weight.detach() for weight in weights]
+
+
+def assert_checks_change_no_update(loop):
+    (cosines, checked), (_, unchecked) = (weights_after_training(loop, every) for every in (1, 0))
+    assert min(cosines) > 0.9
+    torch.testing.assert_close(checked, unchecked, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("loop", ["plain", "updates in hooks"])
+def test_a_closure_may_draw_random_numbers_and_train_other_tensors(loop):
+    assert_checks_change_no_update(loop)
+
+
 def test_a_check_changes_no_update_and_no_random_number():
     def run(every):
         model = make_model()
@@ -85,6 +137,8 @@ def test_no_check_is_made_where_a_backward_pass_would_update_the_weights():
     next(model.parameters()).register_post_accumulate_grad_hook(lambda _: None)
     attention = dsv.enable_sparse_attention(model, max_tokens=256, steps=100, sparsity=POOR)
     assert not any(report.gradient_cosine for report in train(model, attention, range(3), SMALL))
+    with pytest.raises(ValueError, match="only writes `grad`"):
+        dsv.trial(attention, model, functools.partial(loss_of, model, grid=SMALL))
 
 
 def cosine_on_ranks(wrapper):
@@ -103,6 +157,7 @@ def cosine_on_ranks(wrapper):
 
 
 def cosines_under_both_wrappers():
+    assert_checks_change_no_update("bucket views")
     return [cosine_on_ranks(wrapper) for wrapper in ("fsdp", "ddp")]
 
 
@@ -140,6 +195,12 @@ def test_a_closure_that_cannot_be_used_is_refused():
     attention(*cases.make_inputs(3), cases.GRID).sum().backward()
     with pytest.raises(TypeError, match="not been detached"):
         attention.step(closure=lambda: torch.zeros(()), parameters=cases.make_inputs(0))
+    batches = map(cases.make_inputs, range(2))
+    with pytest.raises(ValueError, match="different inputs"):
+        attention.step(
+            closure=lambda: attention(*next(batches), cases.GRID).sum(),
+            parameters=cases.make_inputs(0),
+        )
 
 
 def test_a_copy_of_a_model_checks_its_own_weights():
@@ -156,7 +217,9 @@ def test_a_trial_measures_three_targets_and_changes_nothing():
     sparsity = dsv.Sparsity(dense_above=1)
     attention = dsv.enable_sparse_attention(model, max_tokens=512, steps=500, sparsity=sparsity)
     before = copy.deepcopy((model.state_dict(), attention.state_dict()))
-    report = dsv.trial(attention, model, functools.partial(loss_of, model, grid=(8, 8, 8)))
+    loss_weight = torch.ones((), requires_grad=True)
+    report = dsv.trial(attention, model, lambda i: loss_weight * loss_of(model, i, (8, 8, 8)))
+    assert all(weight.grad is None for weight in (loss_weight, *model.parameters()))
     torch.testing.assert_close((model.state_dict(), attention.state_dict()), before, rtol=0, atol=0)
     default, strict, loose = report.settings
     assert loose.density <= report.density <= strict.density < 1

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 
 import pytest
 import torch
+from peft import LoraConfig
 
 import dsv
 from tests.python.attention.local_wan import TOKENS, draw, loss_of, make_model
@@ -87,6 +89,46 @@ def test_dpos_logit_is_near_the_dense_one(model, loaded, tmp_path):
 
     sparse, dense = sparse_and_dense(model, logit)
     assert sparse == pytest.approx(dense, rel=0.2, abs=0.005)
+
+
+@pytest.mark.parametrize("reference_is", ["without adapters", "a copy", "without DSV"])
+@pytest.mark.filterwarnings("ignore:attention runs dense")
+def test_a_dpo_loop_goes_sparse_and_its_logits_stay_near_dense_ones(reference_is, caplog):
+    gc.collect()  # Earlier tests' models have seen the same clips without gradients.
+    policy, reference, grid = make_model(), make_model(), (8, 8, 8)
+    policy.add_adapter(LoraConfig(r=4, target_modules=["to_q", "to_k", "to_v"]))
+    sparsity = dsv.Sparsity(dense_above=1)
+    attention = dsv.enable_sparse_attention(policy, max_tokens=512, steps=30, sparsity=sparsity)
+    if reference_is != "without DSV":
+        reference = copy.deepcopy(policy) if reference_is == "a copy" else policy
+
+    def logit(seed):
+        margin = loss_of(policy, seed, grid) - loss_of(policy, seed + 1, grid)
+        policy.disable_adapters()
+        with torch.no_grad():
+            before = loss_of(reference, seed, grid) - loss_of(reference, seed + 1, grid)
+        policy.enable_adapters()
+        return 2500 * (before - margin)
+
+    optimizer = torch.optim.AdamW(policy.parameters(), 1e-5)
+    reports = []
+    for seed in range(200, 218, 2):
+        sparse, dense = sparse_and_dense(policy, lambda seed=seed: logit(seed))
+        attention.force_dense = False
+        assert sparse.item() == pytest.approx(dense.item(), rel=0.2, abs=0.005)
+        (-torch.nn.functional.logsigmoid(sparse)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        reports.append(attention.step())
+    assert reports[-1].last_density < 1
+    assert min(report.gradient_cosine or 1 for report in reports) > 0.97
+    assert ("forward passes are now exact" in caplog.text) == (reference is not policy)
+
+
+def test_a_clip_is_recognised_after_a_cast_to_bf16():
+    (noisy, timestep, _), _ = draw(0)
+    marks = [dsv.attention.fingerprints(clip, timestep) for clip in (noisy, noisy.bfloat16())]
+    assert marks[0] == marks[1]
 
 
 def test_a_reference_that_never_steps_follows_its_policy_into_the_dense_finish(model):
