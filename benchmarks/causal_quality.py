@@ -1,22 +1,21 @@
-"""Does `recipe: causal` learn, and does it learn as well with DSV's defaults as it does dense?
+"""Does `recipe: causal` learn to continue a clip, with DSV's defaults and with dense attention?
 
-The `small` preset first learns to continue a first frame, on short clips and in pixel space. That
-model stands for a pretrained one. The recipe then makes it causal on long clips, twice and on the
-same clips and noise: once dense, and once with DSV's defaults. Both results are scored with dense
-attention on held-out clips. docs/guides/train-causal-video.md prepares the two folders.
+The recipe makes benchmarks/causal_base.py's model causal. The model then continues held-out clips
+from their first frames, and is scored beside a baseline that repeats the last of those frames.
+docs/guides/train-causal-video.md prepares the data, and gives the rule for winning.
 
-    PYTHONPATH=build/lib/dsv/python python -m benchmarks.causal_quality SHORT LONG --base FOLDER
+    PYTHONPATH=build/lib/dsv/python python -m benchmarks.causal_quality DATA --base FOLDER
 """
 
 import argparse
+import dataclasses
 import itertools
 import json
-import multiprocessing
 import statistics
 import tempfile
 import time
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -25,63 +24,57 @@ from torch import Tensor
 
 import dsv.job
 from benchmarks.causal import say
-from benchmarks.quality import check_split, nest
+from benchmarks.causal_base import SHIFT
+from benchmarks.quality import check_split
 from dsv.recipes import loop, placement, settings
 from dsv.recipes.batch import Batch, Draws
 from dsv.recipes.causal import Causal, Velocity
-from reference import trainer
+from dsv.recipes.data import on_device, read_tensors
+from reference.clips import HELD_BACK_CLIPS
 
-SHIFT = 5
+GIVEN_FRAMES = 9
 SAMPLES = 4
+CLIPS_OF_A_VIDEO = 4
+KEYS = {
+    "recipe": "causal",
+    "steps": 300,
+    "lora.rank": 0,
+    "optimizer.learning_rate": 1e-4,
+    "training.timestep_shift": SHIFT,
+    "training.recompute": "none",
+    "validation.max_clips": 8,
+    "samples.guidance": 1,
+    "samples.denoising_steps": 8,
+}
+
+Scores = dict[str, float]
 
 
-def train_base(options: argparse.Namespace) -> None:
-    """A token covers one frame, as in Wan, since the trainer can leave only such a frame clean."""
-    keys = {f"model.{key}": value for key, value in options.model.items()}
-    keys |= {"model.patch_size": [1, 4, 4], "training.image_share": 1}
-    keys |= {"data": str(options.short.absolute()), "attention": "ATTENTION_DENSE"}
-    keys |= {"steps": options.base_steps, "checkpoint.every_steps": options.base_steps}
-    keys |= {"training.timestep_shift": SHIFT, "validation.every_steps": 0}
-    device, start = "cuda:0" if torch.cuda.is_available() else "cpu", time.perf_counter()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        trainer.Attempt(nest(keys), Path(scratch, "run"), device=device) as run,
-    ):
-        for step in range(250, options.base_steps + 1, 250):
-            run.wait_for_step(step)
-            loss = statistics.fmean(run.figures("loss")[-250:])
-            say(run="base", step=step, loss=loss, seconds=round(time.perf_counter() - start))
-        export = ["export", run.finish().checkpoints()[-1], "--out", options.base]
-        trainer.run_tool(*export, "--dtype", "bf16").check_returncode()
-
-
-def tune(name: str, keys: dict[str, Any]) -> float:
-    """Runs the recipe without its checkpoints, and returns the held-out loss."""
-    placement.join_ranks()
-    spec, start = settings.job_spec(keys), time.perf_counter()
+def open_run(data: Path, base: Path, keys: dict[str, Any]) -> loop.Run:
+    """Sets up the recipe's own run, which saves no checkpoints here."""
+    paths = {"data": str(data.absolute()), "model.pretrained": str(base.absolute())}
+    device = {"scheduling.device": "gpu" if torch.cuda.is_available() else "cpu"}
+    spec = settings.job_spec(KEYS | paths | device | keys)
     with tempfile.TemporaryDirectory() as folder:
         run = loop.Run(spec, dsv.job.connect(output=folder, steps=spec.steps))
-        losses, densities = [], []
-        for step, batches in zip(range(1, spec.steps + 1), run.loader.steps(0), strict=False):
-            metrics, report = run.trainer.step(step, batches)
-            losses.append(metrics["loss"])
-            densities += [report.last_density] if report.last_density else []
-            if step % 20 == 1 or report.gradient_cosine:
-                figures = {"density": report.last_density, "check": report.gradient_cosine}
-                loss, seconds = statistics.fmean(losses[-20:]), round(time.perf_counter() - start)
-                say(run=name, step=step, loss=loss, seconds=seconds, **figures)
-            if step == 3 * spec.steps // 4 and report.stage == "sparse":
-                cosines = held_out_cosines(run)
-                say(run=name, step=step, cosine=statistics.fmean(cosines), cosines=sorted(cosines))
-        run.data.hold(run.job.output.parent, held=False)
+    run.data.hold(run.job.output.parent, held=False)
+    return run
 
-    with torch.compiler.set_stance("force_eager"), run.trainer.inference():
-        loss = run.validate()["validation_loss"]
-        density = statistics.fmean(densities or [1])
-        say(run=name, held_out_loss=loss, sparse_steps=len(densities), density=density)
-        score_continuations(name, run)
-    torch.distributed.destroy_process_group()
-    return loss
+
+def train(run: loop.Run) -> None:
+    losses, densities, start = [], [], time.perf_counter()
+    for step, batches in zip(range(1, run.spec.steps + 1), run.loader.steps(0), strict=False):
+        metrics, report = run.trainer.step(step, batches)
+        losses.append(metrics["loss"])
+        densities += [report.last_density] if report.last_density else []
+        if step % 20 == 1 or report.gradient_cosine:
+            figures = {"density": report.last_density, "check": report.gradient_cosine}
+            loss, seconds = statistics.fmean(losses[-20:]), round(time.perf_counter() - start)
+            say(step=step, loss=loss, seconds=seconds, **figures)
+        if step == 3 * run.spec.steps // 4 and report.stage == "sparse":
+            cosines = held_out_cosines(run)
+            say(step=step, cosine=statistics.fmean(cosines), cosines=sorted(cosines))
+    say(sparse_steps=len(densities), density=statistics.fmean(densities or [1]))
 
 
 def held_out_cosines(run: loop.Run) -> list[float]:
@@ -100,42 +93,63 @@ def held_out_cosines(run: loop.Run) -> list[float]:
     return cosines
 
 
-def score_continuations(name: str, run: loop.Run) -> None:
-    """Continues each held-out clip from its first half, and prints how far off each forecast is."""
+def held_out_clips(run: loop.Run, video: str) -> list[Batch]:
+    """A few clips that are spread evenly over the held-out end of one video."""
+    folder = Path(run.spec.data)
+    clips = [c for c in read_manifest(folder) if (c["source"], c["split"]) == (video, "validation")]
+    places = torch.linspace(0, len(clips) - 1, min(len(clips), CLIPS_OF_A_VIDEO)).round().int()
+    batches = []
+    for number in places.tolist():
+        inputs = on_device(read_tensors(folder / clips[number]["file"]), run.spec)
+        batches.append(Batch({"video": inputs.pop("video")}, inputs, {}, fps=0, number=number))
+    return batches
+
+
+def score_continuations(name: str, run: loop.Run, videos: Collection[str]) -> None:
+    """Prints each forecast's scores on each video, and then their means over the videos."""
     objective = run.trainer.objective
     assert isinstance(objective, Causal)
-    scores: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
-    for batch in run.loader.validation():
-        clip = batch.latents["video"]
-        chunks = objective.sequence(clip).chunks(clip.shape[2])
-        given = [clip[:, :, frames] for frames in chunks[: len(chunks) // 2]]
-        start = sum(chunk.shape[2] for chunk in given)
-        truth, last = clip[:, :, start:], clip[:, :, start - 1, None]
-        samples = [continued(objective, batch, given, seed) for seed in range(SAMPLES)]
-        scores["the model"].append(errors(torch.cat(samples)[:, :, start:], truth))
-        scores["the last frame"].append(errors(last, truth))
-        # Mere spread can lower a score, so this baseline adds the best noise for each clip.
-        noise = torch.randn_like(truth.expand(SAMPLES, -1, -1, -1, -1))
-        noised = [errors(last + noise / 1.5**power, truth) for power in range(1, 14)]
-        best = {key: min(each[key] for each in noised) for key in noised[0]}
-        scores["the last frame with noise"].append(best)
-    for forecast, clips in scores.items():
-        for key in clips[0]:
-            values = [round(clip[key], 4) for clip in clips]
-            say(run=name, forecast=forecast, score=key, mean=statistics.fmean(values), clips=values)
+    means: defaultdict[str, list[Scores]] = defaultdict(list)
+    for video in videos:
+        with torch.compiler.set_stance("force_eager"), run.trainer.inference():
+            clips = [score_clip(objective, batch) for batch in held_out_clips(run, video)]
+        for forecast in clips[0]:
+            means[forecast].append(mean_of([clip[forecast] for clip in clips]))
+            crps = [round(clip[forecast]["crps"], 5) for clip in clips]
+            say(run=name, video=video, forecast=forecast, **means[forecast][-1], crps_of_clips=crps)
+    for forecast, scores in means.items():
+        say(run=name, video="mean", forecast=forecast, **mean_of(scores))
 
 
-def continued(objective: Causal, batch: Batch, given: list[Tensor], seed: int) -> Tensor:
+def score_clip(objective: Causal, batch: Batch) -> dict[str, Scores]:
+    clip = batch.latents["video"]
+    truth, last = clip[:, :, GIVEN_FRAMES:], clip[:, :, GIVEN_FRAMES - 1, None]
+    # Mere spread can lower a score, so one baseline adds the best noise for each clip and score.
+    noise = torch.randn_like(truth.expand(SAMPLES, -1, -1, -1, -1))
+    noised = [errors(last + noise / 1.5**power, truth) for power in range(1, 16)]
+    return {
+        "model": errors(continuations(objective, batch), truth),
+        "last frame": errors(last, truth),
+        "last frame with noise": {key: min(each[key] for each in noised) for key in noised[0]},
+    }
+
+
+def continuations(objective: Causal, batch: Batch) -> Tensor:
     """Runs the recipe's own sampler, with real frames in place of its first chunks."""
-    remaining = list(given)
+    clips = batch.latents["video"].expand(SAMPLES, -1, -1, -1, -1)
+    given = list(clips[:, :, :GIVEN_FRAMES].split(objective.spec.causal.chunk_frames, 2))
 
     def denoise(velocity: Velocity, noise: Tensor) -> Tensor:
-        return remaining.pop(0) if remaining else objective.denoise(velocity, noise).clamp(-1, 1)
+        return given.pop(0) if given else objective.denoise(velocity, noise).clamp(-1, 1)
 
-    return objective.roll_out(batch, Draws((batch.number, seed)), denoise)["video"]
+    text = batch.inputs["text"].expand(SAMPLES, -1, -1)
+    blank = dataclasses.replace(
+        batch, latents={"video": torch.zeros_like(clips)}, inputs={"text": text}
+    )
+    return objective.roll_out(blank, Draws(batch.number), denoise)["video"][:, :, GIVEN_FRAMES:]
 
 
-def errors(samples: Tensor, truth: Tensor) -> dict[str, float]:
+def errors(samples: Tensor, truth: Tensor) -> Scores:
     """Scores the samples of one forecast. A forecast without randomness has one sample.
 
     Squared error rewards blur: a perfect model's sample has twice the error of its mean. The other
@@ -159,37 +173,36 @@ def errors(samples: Tensor, truth: Tensor) -> dict[str, float]:
     }
 
 
+def mean_of(scores: list[Scores]) -> Scores:
+    return {key: round(statistics.fmean(each[key] for each in scores), 6) for key in scores[0]}
+
+
+def held_out_loss(run: loop.Run) -> float:
+    with torch.compiler.set_stance("force_eager"):
+        return run.validate()["validation_loss"]
+
+
+def read_manifest(folder: Path) -> list[dict[str, Any]]:
+    clips: list[dict[str, Any]] = json.loads((folder / "manifest.json").read_text())["clips"]
+    return clips
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("short", type=Path, help="a folder of short clips, prepared without a model")
-    add("long", type=Path, help="a folder of long clips, all of one size")
-    add("--base", type=Path, required=True, help="the first model; it is trained if it is missing")
-    add("--model", type=json.loads, default={"preset": "small"}, help="the job's `model`, as JSON")
-    add("--base-steps", type=int, default=2000)
-    add("--steps", type=int, default=160, help="of the recipe")
+    add("data", type=Path, help="a folder of clips of one size, prepared without a model")
+    add("--base", type=Path, required=True, help="the model from benchmarks.causal_base")
+    add("--videos", nargs="+", default=list(HELD_BACK_CLIPS), help="the videos to continue")
     add("--set", type=json.loads, default={}, help="more keys for the recipe, as JSON")
     options = parser.parse_args()
-    short, long = (
-        json.loads((folder / "manifest.json").read_text())["clips"]
-        for folder in (options.short, options.long)
-    )
-    check_split([*long, *(clip for clip in short if clip["split"] == "train")])
-
-    keys: dict[str, Any] = {"recipe": "causal", "steps": options.steps, "lora.rank": 0}
-    keys |= {"data": str(options.long.absolute()), "model.pretrained": str(options.base.absolute())}
-    keys |= {"scheduling.device": "gpu" if torch.cuda.is_available() else "cpu"}
-    keys |= {"optimizer.learning_rate": 2e-4, "training.timestep_shift": SHIFT}
-    keys |= {"samples.guidance": 1, "samples.denoising_steps": 8}
-    keys |= {"training.recompute": "none", "validation.max_clips": 10} | options.set
-    # Nothing here is timed, so the two runs share the GPU and hide each other's work on the host.
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        for _ in range(2):  # The processes import their libraries while the base trains.
-            pool.submit(time.sleep, 1)
-        if not options.base.exists():
-            train_base(options)
-        dense, sparse = pool.map(tune, ["dense", "dsv"], [keys | {"attention": "dense"}, keys])
-    say(held_out_loss_over_dense=sparse / dense - 1)
+    check_split(read_manifest(options.data))
+    placement.join_ranks()
+    run = open_run(options.data, options.base, options.set)
+    score_continuations("before", run, options.videos)
+    train(run)
+    say(held_out_loss=held_out_loss(run))
+    score_continuations("after", run, options.videos)
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

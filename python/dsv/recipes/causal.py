@@ -77,9 +77,10 @@ class CausalStudent(Objective):
 
         def velocity_of(chunk: Chunk) -> Velocity:
             def velocity(noisy: Tensor, level: float) -> Tensor:
-                video, levels = torch.cat([noisy] * len(text)), noisy.new_full([len(text)], level)
-                both = self.predict(video, levels, text, cache=chunk)
-                return both if guidance == 1 else torch.lerp(both[:1], both[1:], guidance)
+                video = torch.cat([noisy] * len(prompts))
+                both = self.predict(video, video.new_full([len(video)], level), text, cache=chunk)
+                unwanted, wanted = both[: len(noisy)], both[-len(noisy) :]
+                return wanted if guidance == 1 else torch.lerp(unwanted, wanted, guidance)
 
             return velocity
 
