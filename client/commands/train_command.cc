@@ -4,6 +4,7 @@
 #include "client/commands/command.h"
 #include "client/commands/model_choice.h"
 #include "client/commands/parameters.h"
+#include "client/console.h"
 #include "client/local/local_run.h"
 #include "client/local/run_data.h"
 #include "common/job/hub_name.h"
@@ -60,6 +61,7 @@ struct {
   std::string model;
   std::string trigger;
   bool json = false;
+  bool dry_run = false;
 } flags;
 
 // Chooses the kind of device and the number of ranks, and writes both into `asked`.
@@ -179,7 +181,9 @@ absl::Status Train() {
   }
   DSV_RETURN_IF_ERROR(CheckJobSpec(spec));
   if (!IsRecipe(spec)) DSV_RETURN_IF_ERROR(ResolveModel(spec.model(), devices.gpus > 0).status());
-  return RunLocally(request, devices, flags.json);
+  if (!flags.dry_run) return RunLocally(request, devices, flags.json);
+  PrintJson(spec);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -211,6 +215,7 @@ Command TrainCommand() {
        {"--model", &flags.model, "NAME_OR_DIR", "The model to fine-tune, by default with a LoRA"},
        {"--trigger", &flags.trigger, "WORD",
         "A word to put before each caption; the LoRA's metadata records it"},
+       {"--dry-run", &flags.dry_run, "", "Print the job's settings as JSON, and train nothing"},
        {"--json", &flags.json, "", "Print each event as a line of JSON"}});
   return command;
 }

@@ -9,7 +9,7 @@ import pytest
 from dsv.errors import UsageError
 from dsv.trials import __main__ as trial
 from dsv.trials import forward_check
-from dsv.trials.figures import Step, summarise
+from dsv.trials.figures import Step, run_seconds, summarise
 from dsv.trials.jobs import TrialRun
 from tests.support.programs import BIN, ROOT
 from tests.support.tiny_models import tiny_pipeline
@@ -87,15 +87,17 @@ def test_a_wrong_call_is_refused_with_its_cause(programs):
 )
 def test_the_estimate_is_for_the_jobs_own_length(text, options, steps, tmp_path):
     (tmp_path / "job.yaml").write_text(text)
-    keys = trial._named_keys([str(tmp_path / "job.yaml"), *options.split()])
-    assert trial._planned_steps(keys) == steps
+    arguments = [str(tmp_path / "job.yaml"), "--set", f"data={tmp_path}", *options.split()]
+    job = trial._planned_job(str(BIN / "dsv"), arguments, tmp_path / "trial")
+    assert job.get("steps") == (steps and str(steps))
+    assert [path.name for path in tmp_path.iterdir()] == ["job.yaml"]
 
 
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("checkpoint: {resume_from: run}", "", "cannot resume"),
-        ("[", "--set checkpoint.resume_from=run", "cannot resume"),
+        ("data: .\ncheckpoint: {resume_from: run}", "", "cannot resume"),
+        ("data: .", "--set checkpoint.resume_from=run", "cannot resume"),
         ("program: {command: [python, train.py]}", "", "call dsv.trial"),
         ("", "--out job.yaml", "must be a folder"),
     ],
@@ -104,7 +106,7 @@ def test_what_cannot_be_tried_is_refused_at_once(text, options, message, tmp_pat
     monkeypatch.chdir(tmp_path)
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(UsageError, match=message):
-        trial.main(["--program=dsv", "job.yaml", *options.split()])
+        trial.main([f"--program={BIN}/dsv", "job.yaml", *options.split()])
     assert not (tmp_path / "trial").exists()
 
 
@@ -112,11 +114,30 @@ def test_steps_are_compared_on_one_size_of_clip_and_a_run_counts_its_dense_stage
     dense = [Step(4, 1, tokens=100), Step(4, 1, tokens=100), Step(0.1, 1, tokens=10)]
     sparse = [Step(1, 0.1, 0.98, target=0.97, tokens=100), *[Step(0.1, 1, tokens=10)] * 2]
     sparse.append(sparse[0])
-    report = summarise(100, dense, {"default": sparse})
+    report = summarise(100, dense, {"default": sparse}, {})
     assert (report.speedup, report.gradient_cosine) == (4, 0.99)
     # It has 12 dense steps and 88 sparse ones, of which the last 10 have a dense forward pass.
     # There are two checks in the warm-up, and one after it.
     assert report.settings[0].run_seconds == pytest.approx(12 * 4 + 88 + 10 * 4 * 2 / 7 + 2 + 4)
+    lucky = summarise(100, dense, {"default": [Step(3, 1, tokens=100)]}, {})
+    assert lucky.speedup == 1, "steps that ran dense gain nothing, whatever their timings"
+
+
+@pytest.mark.parametrize(
+    ("sparsity", "extra_seconds"),
+    [
+        ({"inference": "INFERENCE_SPARSE"}, -10 * 2),
+        ({"exact_forward": True}, -10 * 2),
+        ({"dense_finish_steps": "10"}, 10 * 4),
+        ({"min_dense_steps": "32"}, 20 * 6),
+        ({"ramp_steps": 20}, 10 * 6),
+        ({"check_every_steps": "8"}, 10 * 7),
+        ({"check_every_steps": 0}, -7 - 2),
+    ],
+)
+def test_the_estimate_follows_the_jobs_own_schedule(sparsity, extra_seconds):
+    usual, changed = (run_seconds(100, 7, 1, keys, holds_cosine=True) for keys in ({}, sparsity))
+    assert changed - usual == pytest.approx(extra_seconds)
 
 
 @pytest.mark.usefixtures("clips")

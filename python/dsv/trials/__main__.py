@@ -1,14 +1,12 @@
 """`dsv trial`: measures what sparse attention gains and costs on a model, and trains nothing."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import sys
 import tempfile
 from pathlib import Path
-
-import yaml
+from typing import Any
 
 from dsv import command
 from dsv.errors import UsageError
@@ -49,49 +47,27 @@ def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
     options, train_arguments = parser.parse_known_args(argv)
     if not train_arguments:
         parser.error("SOURCE is required")
-    if any(word.startswith("--attention") for word in train_arguments):
-        parser.error("--attention cannot be given, since a trial runs both kinds")
+    if any(word.startswith(("--attention", "--dry-run")) for word in train_arguments):
+        parser.error(
+            "--attention and --dry-run cannot be given, since a trial runs both kinds of attention"
+        )
     return options, train_arguments
 
 
-def _named_keys(train_arguments: list[str]) -> dict[str, object]:
-    """Returns the job keys set by the job file and `--set`, in the order they were last set."""
-    named: list[tuple[str, object]] = []
-    for word in train_arguments:
-        if not word.lower().endswith((".yaml", ".yml")):
-            continue
-        # `dsv train` explains what is wrong with a file that cannot be read.
-        with contextlib.suppress(OSError, yaml.YAMLError, AttributeError):
-            for key, value in yaml.safe_load(Path(word).read_bytes()).items():
-                inner = value.items() if isinstance(value, dict) else []
-                named += [(key, value), *((f"{key}.{name}", each) for name, each in inner)]
-    named += [word.removeprefix("--set=").partition("=")[::2] for word in train_arguments]
-    keys: dict[str, object] = {}
-    for key, value in named:
-        keys.pop(key, None)
-        keys[key] = value
-    return keys
-
-
-def _planned_steps(keys: dict[str, object]) -> int | None:
-    """Returns the job's steps, or None if its length is in epochs."""
-    key = next((key for key in reversed(keys) if key in ("steps", "epochs")), "steps")
-    if not keys.get(key):
-        return _USUAL_STEPS
-    return int(float(str(keys[key]))) if key == "steps" else None
-
-
-def _check_call(out: Path, keys: dict[str, object]) -> None:
+def _planned_job(program: str, train_arguments: list[str], out: Path) -> dict[str, Any]:
+    """Returns the settings of the job that the user plans, if a trial can measure that job."""
     is_remote = "://" in str(out) or str(out).partition("/")[0].endswith(":")
     if is_remote or out.is_file():
         raise UsageError(f"--out is {out}; it must be a folder on this machine")
-    if keys.get("checkpoint.resume_from"):
+    job = TrialRun(program, train_arguments, out / "unused").settings()
+    if job["checkpoint"]["resume_from"]:
         raise UsageError(
             "a trial cannot resume a run. To try a run's weights, write them with `dsv export` "
             "(and --merge-lora for a LoRA), and name that folder with --model"
         )
-    if keys.get("program.command"):
+    if job["program"]["command"]:
         raise UsageError("a trial cannot run a program; call dsv.trial in the program instead")
+    return job
 
 
 def _say(line: str) -> None:
@@ -102,15 +78,13 @@ def main(argv: list[str] | None = None) -> int:
     options, train_arguments = _parse(argv)
     page = options.out / "trial.html"
     videos = {f"{kind} attention": options.out / f"{kind}.mp4" for kind in ("dense", "sparse")}
-    named = _named_keys(train_arguments)
-    _check_call(options.out, named)
+    job = _planned_job(options.program, train_arguments, options.out)
     options.out.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory(prefix="work-", dir=options.out) as work:
         run = TrialRun(options.program, train_arguments, Path(work).absolute() / "run")
         _say("Warming up, and measuring sparse attention with the default settings")
         sparse = {"default": run.take_steps(WARM_UP_STEPS + MEASURED_STEPS, {})[WARM_UP_STEPS:]}
-        job = run.state()["job"]
         device = "cpu" if job["scheduling"]["device"].lower().endswith("cpu") else "cuda:0"
 
         _say("Generating a dense and a sparse sample")
@@ -129,9 +103,9 @@ def main(argv: list[str] | None = None) -> int:
         _say("Measuring dense attention")
         dense = run.take_steps(MEASURED_STEPS, {"attention": "dense"})
 
-    steps = options.steps or _planned_steps(named)
+    steps = options.steps or int(job.get("steps", 0))
     try:
-        report = summarise(steps or _USUAL_STEPS, dense, sparse)
+        report = summarise(steps or _USUAL_STEPS, dense, sparse, job["sparsity"])
     except ValueError as error:
         raise UsageError(str(error)) from error
     decibels = peak_signal_to_noise(*videos.values())
@@ -147,7 +121,7 @@ def main(argv: list[str] | None = None) -> int:
             "The model is untrained, so its attention barely affects its gradient. The densities "
             "and cosines will change as it learns."
         )
-    if steps is None:
+    if not steps:
         notes.append(
             f"The job's length is in epochs, so the estimate is for {_USUAL_STEPS} steps. Give "
             "--steps for another length."

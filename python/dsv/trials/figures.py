@@ -4,8 +4,8 @@ import dataclasses
 import datetime
 import statistics
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 # The warm-up is long enough for every sparsity rule. Each setting then runs a few steps that
 # compare the sparse and dense gradients.
@@ -83,7 +83,10 @@ class TrialReport:
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def summarise(steps: int, dense: Sequence[Step], sparse: dict[str, list[Step]]) -> TrialReport:
+def summarise(
+    steps: int, dense: Sequence[Step], sparse: dict[str, list[Step]], sparsity: Mapping[str, Any]
+) -> TrialReport:
+    """`steps` and `sparsity` are the length and the `sparsity` keys of the planned run."""
     # Steps over clips of different sizes cannot be compared, so the commonest size is timed.
     phases = [dense, *sparse.values()]
     sizes = Counter(step.tokens for phase in phases for step in phase)
@@ -100,8 +103,12 @@ def summarise(steps: int, dense: Sequence[Step], sparse: dict[str, list[Step]]) 
     settings = []
     for name, phase in sparse.items():
         seconds = seconds_of(phase)
+        if all(step.density == 1 for step in phase):
+            seconds = max(seconds, dense_seconds)  # Any gain would be noise in the timings.
         target = next((step.target for step in phase if step.target), None)
-        whole = run_seconds(steps, dense_seconds, seconds, holds_cosine=target is not None)
+        whole = run_seconds(
+            steps, dense_seconds, seconds, sparsity, holds_cosine=target is not None
+        )
         distances = [step.distance for step in phase if step.distance is not None]
         cosines = [1 if step.density == 1 else step.cosine for step in phase]
         checked = [cosine for cosine in cosines if cosine is not None]
@@ -123,19 +130,43 @@ def summarise(steps: int, dense: Sequence[Step], sparse: dict[str, list[Step]]) 
     return TrialReport(steps, dense_seconds, settings)
 
 
-def run_seconds(steps: int, dense: float, sparse: float, holds_cosine: bool = True) -> float:
+def run_seconds(
+    steps: int, dense: float, sparse: float, sparsity: Mapping[str, Any], *, holds_cosine: bool
+) -> float:
     """Estimates a run's time from its stages and gradient checks, which docs/method.md describes.
 
-    `dense` and `sparse` are the times of a step, and `holds_cosine` says whether the run follows
-    the default rule.
+    `dense` and `sparse` are the times of a step, `sparsity` has the keys that the run sets, and
+    `holds_cosine` says whether the run follows the default rule.
     """
-    warm_up = min(12 if holds_cosine else WARM_UP_STEPS, max(1, steps // 5))
-    finish = steps // 10
+
+    def setting(key: str, default: int) -> int:
+        return int(sparsity.get(key, default))
+
+    least = setting("min_dense_steps", 12 if holds_cosine else WARM_UP_STEPS)
+    most = setting("max_dense_steps", max(1, steps // 5, setting("min_dense_steps", 0)))
+    warm_up = min(least, most, steps)
+    ends_sparse = sparsity.get("inference") in ("sparse", "INFERENCE_SPARSE")
+    finish = min(setting("dense_finish_steps", 0 if ends_sparse else steps // 10), steps - warm_up)
+    sparse_steps = steps - warm_up - finish
+    # Density falls gradually in the ramp, so about half of the ramp counts as dense.
+    ramp = min(setting("ramp_steps", 0 if holds_cosine else min(steps // 10, 200)), sparse_steps)
+
     # By default, the final steps have a dense forward pass, which adds at most 2/7 of a dense step.
-    finish_step = min(dense, sparse + 2 / 7 * dense) if holds_cosine else dense
+    finish_step = dense
+    if (
+        holds_cosine
+        and "dense_finish_steps" not in sparsity
+        and sparsity.get("exact_forward", True)
+    ):
+        finish_step = sparse if "exact_forward" in sparsity else min(dense, sparse + 2 / 7 * dense)
+
     checks = max(1, round(0.015 * steps / (1 + dense / sparse)))
-    sparse_steps = max(0, steps - warm_up - finish)
     first_checks = min(max(2, steps // 500), 4)
+    if "check_every_steps" in sparsity:
+        every = setting("check_every_steps", 0)
+        checks, first_checks = ((steps - warm_up) // every, first_checks) if every else (0, 0)
     return (
-        (warm_up + checks) * dense + (sparse_steps + first_checks) * sparse + finish * finish_step
+        (warm_up + ramp / 2 + checks) * dense
+        + (sparse_steps - ramp / 2 + first_checks) * sparse
+        + finish * finish_step
     )

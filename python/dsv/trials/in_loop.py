@@ -85,7 +85,8 @@ def trial(
         dense = [step(batch, checks=False) for batch in batches]
     finally:
         attention._restart(*before)
-    return summarise(engine.sizes["steps"], dense, sparse)
+    named = {key: value for key, value in vars(attention.sparsity).items() if value is not None}
+    return summarise(engine.sizes["steps"], dense, sparse, named)
 
 
 def _now() -> float:

@@ -37,6 +37,12 @@ class TrialRun:
         self.folder = folder
         self._steps = 0
 
+    def settings(self) -> dict[str, Any]:
+        """Returns the user's own job as `dsv train` reads it, without the trial's fixed keys."""
+        printed = self._call("train", *self._train_arguments, "--out", self.folder, "--dry-run")
+        job: dict[str, Any] = json.loads(printed)
+        return job
+
     def take_steps(self, count: int, keys: dict[str, object]) -> list[Step]:
         first, self._steps = self._steps, self._steps + count
         assignments = [f"--set={key}={value}" for key, value in (_FIXED_KEYS | keys).items()]
