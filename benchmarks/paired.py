@@ -25,6 +25,8 @@ from reference.torch_wan import Wan, WanConfig
 
 LEARNING_STEPS = 41
 RUN_STEPS = 250
+# By this step, a default run of RUN_STEPS has made its last check and reached its final budgets.
+DEFAULT_STEPS = 80
 MEASURED_SAMPLES = 24
 TARGET_COSINE = 0.97
 # Every variant gets the tail, and budgets that follow the error.
@@ -102,10 +104,11 @@ class Subject:
     def go_sparse(self, sparsity: Sparsity) -> float:
         """Takes the first steps of a run on training clips, and returns the mean density.
 
-        The weights stay as they are. The defaults keep their own warm-up, and stop before the first
-        check of their sparse stage, when they know the least about the model.
+        The weights stay as they are.
         """
+        steps = DEFAULT_STEPS
         if sparsity.density is not None:
+            steps = LEARNING_STEPS
             sparsity = dataclasses.replace(
                 sparsity,
                 min_dense_steps=LEARNING_STEPS,
@@ -113,7 +116,7 @@ class Subject:
                 ramp_steps=0,
             )
         self.attention = self.make_attention(sparsity)
-        for step in range(1, LEARNING_STEPS + 1):
+        for step in range(1, steps + 1):
             closure = functools.partial(self._loss, self._samples.of_step(step)[0])
             with torch.no_grad():
                 closure()

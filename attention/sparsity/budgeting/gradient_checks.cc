@@ -18,6 +18,12 @@ constexpr double kMostTolerance = 0.1;
 // Nine clips in ten should reach the target, so the budgets are set for a clip that is this number
 // of standard deviations more sensitive than the median clip.
 constexpr double kNinthDecile = 1.28;
+// Cosines differ from clip to clip. So that densities do not follow that noise, a tolerance changes
+// only by more than this factor, unless a check misses the target.
+constexpr double kLeastChange = 1.2;
+// A check says little about much larger errors than the one it measured. So a tolerance above the
+// cautious one is at most this multiple of the tolerance that the last check tested.
+constexpr double kMostUntestedRise = 1.5;
 // The shortest interval between checks, in steps, after the initial checks (see FirstChecks).
 constexpr double kLeastInterval = 8;
 // A run's age is the number of steps since its dense warm-up, plus this typical warm-up length.
@@ -72,17 +78,16 @@ double CautiousTolerance(const Options& options) {
   return kCautiousTolerance * std::min(1.0, Looseness(options));
 }
 
-// Rounds a tolerance down to a power of 2^(1/8), so that a rounding error in a cosine does not
-// change the heads' densities.
+// Rounds a tolerance to a power of 2^(1/8), so that a rounding error in a cosine does not change
+// the heads' densities.
 double Rounded(double tolerance) {
   constexpr double kStepsPerOctave = 8;
-  return std::exp2(std::floor(kStepsPerOctave * std::log2(tolerance)) / kStepsPerOctave);
+  return std::exp2(std::round(kStepsPerOctave * std::log2(tolerance)) / kStepsPerOctave);
 }
 
 }  // namespace
 
-GradientChecks::GradientChecks(const Options& options)
-    : options_(options), figures_(at::zeros({kFigures}, at::kDouble)) {}
+GradientChecks::GradientChecks(const Options& options) : options_(options) { Forget(); }
 
 bool GradientChecks::Due(const Stages& stages) const {
   if (options_.check_every_steps == 0 || stages.EndsDense(options_)) return false;
@@ -94,8 +99,12 @@ bool GradientChecks::Due(const Stages& stages) const {
   if (controls && (Get(kChecks) < static_cast<double>(first_checks) || MeasuresRounding()))
     return true;
   if (Get(kChecks) == 0) return stages.RampProgress(options_) == 1;
-  if (options_.check_every_steps) return since >= *options_.check_every_steps;
-  return since >= (Get(kMissed) != 0 ? kLeastInterval : UsualInterval(options_, AgeAtCheck()));
+  return since >= Interval();
+}
+
+double GradientChecks::Interval() const {
+  if (options_.check_every_steps) return static_cast<double>(*options_.check_every_steps);
+  return Get(kMissed) != 0 ? kLeastInterval : UsualInterval(options_, AgeAtCheck());
 }
 
 bool GradientChecks::Overdue() const {
@@ -110,6 +119,9 @@ void GradientChecks::Add(const Stages& stages, const KindCounts& clips, double e
                          double cosine) {
   const auto steps = static_cast<int64_t>(Get(kStepsSinceCheck));
   const double earlier_age = AgeAtCheck();
+  for (int index = 0; index < ClipKind::kCount; ++index) {
+    checked_tolerances_.data_ptr<double>()[index] = Tolerance(stages, ClipKind::At(index));
+  }
   Set(kStepsSinceCheck, 0);
   Set(kSparseStepsAtCheck, stages.warmed_up ? static_cast<double>(stages.stage_steps) : 0);
   if (MeasuresRounding()) {
@@ -144,7 +156,8 @@ void GradientChecks::EndStep() { Set(kStepsSinceCheck, Get(kStepsSinceCheck) + 1
 
 void GradientChecks::Forget() {
   sensitivity_ = {};
-  figures_.zero_();
+  figures_ = at::zeros({kFigures}, at::kDouble);
+  checked_tolerances_ = at::full({ClipKind::kCount}, kCautiousTolerance, at::kDouble);
 }
 
 double GradientChecks::Target() const {
@@ -161,16 +174,28 @@ double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
     return cautious * kMostTolerance / kCautiousTolerance;
   }
   if (Get(kChecks) == 0) return cautious;
+  const double checked = checked_tolerances_.const_data_ptr<double>()[kind.index()];
+  const double allowed = std::min(SupportedTolerance(kind, AgeAtCheck()),
+                                  std::max(cautious, kMostUntestedRise * checked));
+  const bool changes_little = allowed < kLeastChange * checked && checked < kLeastChange * allowed;
+  const double held = changes_little && Get(kMissed) == 0 ? checked : allowed;
+  if (Overdue()) return std::min(held, cautious);
+  if (!Due(stages) || MeasuresRounding()) return held;
+  // A larger rise takes effect in the step of a check, so that the check tests the new tolerance.
+  const double next = SupportedTolerance(kind, AgeAtCheck() + (stages.warmed_up ? Interval() : 0));
+  return next > kLeastChange * held ? next : held;
+}
+
+double GradientChecks::SupportedTolerance(ClipKind kind, double age) const {
+  const double cautious = CautiousTolerance(options_);
   const auto fitted = [&](double cosine, double deviations) {
     return sensitivity_.ErrorFor(kind, cosine, deviations);
   };
   // The tolerance rises above its cautious value only as far as would still be safe if the model
   // grew more sensitive before the next check.
-  const double allowed_loss = (1 - options_.gradient_cosine) / FearedGrowth(options_, AgeAtCheck());
+  const double allowed_loss = (1 - options_.gradient_cosine) / FearedGrowth(options_, age);
   const double loose = Rounded(fitted(1 - allowed_loss, kNinthDecile));
-  if (loose > cautious && !Overdue()) {
-    return std::min(loose, kMostTolerance * std::max(1.0, Looseness(options_)));
-  }
+  if (loose > cautious) return std::min(loose, kMostTolerance * std::max(1.0, Looseness(options_)));
   // In a model that amplifies rounding errors, some clips miss the target with any number of keys.
   // So the tolerance has a floor, which grows with kRoundingLoss and equals kCautiousTolerance when
   // rounding lowers the cosine by 0.007. The floor is never so high that the median clip would miss
@@ -187,6 +212,7 @@ bool GradientChecks::Settled() const {
 NamedTensors GradientChecks::State() const {
   NamedTensors state = sensitivity_.State();
   state["gradient_checks"] = figures_;
+  state["checked_tolerances"] = checked_tolerances_;
   return state;
 }
 

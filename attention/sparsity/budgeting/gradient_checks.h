@@ -2,7 +2,8 @@
 // between the two gradients of the model's weights. GradientChecks decides when a check is due, and
 // turns the results into a tolerance. The tolerance is the relative error in attention's output at
 // which nine clips in ten reach the target cosine. Each kind of clip (a size and a range of noise
-// levels) has its own tolerance.
+// levels) has its own tolerance. A large rise in a tolerance takes effect in a step that makes a
+// check, so a run does not go on with far fewer keys than it has tested.
 //
 // The caller runs the checks' forward and backward passes. If the caller never runs a check, the
 // tolerance stays at a cautious default.
@@ -65,10 +66,15 @@ class GradientChecks {
   double Get(Figure figure) const { return figures_.const_data_ptr<double>()[figure]; }
   void Set(Figure figure, double value) { figures_.data_ptr<double>()[figure] = value; }
   double AgeAtCheck() const;
+  // Returns the number of steps from the last check to the next, once the warm-up is over.
+  double Interval() const;
+  // Returns the tolerance that the checks so far support, from a check at `age` to the next check.
+  double SupportedTolerance(ClipKind kind, double age) const;
 
   const Options& options_;
   Sensitivity sensitivity_;
   at::Tensor figures_;
+  at::Tensor checked_tolerances_;  // Each kind's tolerance in the step of the last check.
 };
 
 }  // namespace dsv::sparsity

@@ -29,6 +29,10 @@ struct Outcome {
   int sparse_checks = 0;
   double target = 0;
   double least_tolerance = 1;  // In the sparse stage.
+  // How often one kind of clip's tolerance changed in the sparse stage, and in how many steps it
+  // was far above the tolerance that the latest check had tested.
+  int changes = 0;
+  int untested_rises = 0;
 };
 
 // Runs the checks of a default job, whose clips scatter about the model as real footage does.
@@ -41,6 +45,9 @@ Outcome Simulate(const Model& model, uint64_t seed, double rounding_loss = 0,
   std::lognormal_distribution<double> scatter(0, 0.7);
   std::lognormal_distribution<double> rounding(0, rounding_scatter);
   Outcome outcome;
+  constexpr ClipKind kWatched = {0, 1};
+  double tolerance = 0;
+  double tested = 0;
   for (; stages.steps_done < steps; ++stages.steps_done) {
     const ClipKind kind = {static_cast<int>(random() % 2),
                            static_cast<int>(random() % kNoiseBands)};
@@ -48,7 +55,12 @@ Outcome Simulate(const Model& model, uint64_t seed, double rounding_loss = 0,
     const double loss =
         (checks.MeasuresRounding() ? 0 : model(kind, error, stages.steps_done)) * scatter(random);
     const double cosine = 1 - loss - std::min(0.5, rounding_loss * rounding(random));
+    const double before = tolerance;
+    if (kind.index() == kWatched.index()) tolerance = error;
+    if (checks.Due(stages)) tested = tolerance = checks.Tolerance(stages, kWatched);
     if (stages.warmed_up) {
+      outcome.changes += tolerance != before ? 1 : 0;
+      outcome.untested_rises += tolerance > std::max(0.025, 1.5 * tested) ? 1 : 0;
       outcome.missed += cosine < checks.Target() ? 1 : 0;
       outcome.mean_cosine += cosine;
       outcome.least_tolerance = std::min(outcome.least_tolerance, error);
@@ -109,6 +121,21 @@ TEST(GradientChecks, HoldAModelThatGrowsTenTimesAsSensitiveAfterItsWarmUp) {
     // If the tolerance made no allowance for the growth, 13 to 24% of the steps would miss.
     EXPECT_LT(missed, steps <= 1000 ? 0.1 : 0.125) << steps << " steps";
   }
+}
+
+TEST(GradientChecks, TestEveryLargeRiseOfTheToleranceAndSeldomChangeItOnASteadyModel) {
+  const Model model = [](ClipKind, double error, int64_t) { return error * error; };
+  int changes = 0;
+  int checks = 0;
+  for (int seed = 0; seed < 4; ++seed) {
+    EXPECT_EQ(Simulate(model, seed, 0, 1e-12, /*steps=*/250).untested_rises, 0);
+    const Outcome outcome = Simulate(model, seed, 0, 1e-12, /*steps=*/4000);
+    EXPECT_EQ(outcome.untested_rises, 0);
+    changes += outcome.changes;
+    checks += outcome.sparse_checks;
+  }
+  // A tolerance that followed every check would change after four checks in five.
+  EXPECT_LT(changes, checks / 2);
 }
 
 TEST(GradientChecks, AllowForWhatRoundingAloneDoes) {
