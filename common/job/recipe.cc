@@ -60,24 +60,53 @@ bool Honours(const v1::JobSpec& spec, const std::string& key) {
   return ListsKey(spec.recipe() == "causal" ? kKeysOfCausal : kKeysOfTune, key);
 }
 
-// The class that a diffusers pipeline or transformer folder names, or "" for any other path.
-std::string TransformerClass(const fs::path& model) {
-  if (model.empty()) return "";
+struct Transformer {
+  std::string name;               // Its class in diffusers.
+  bool has_extra_inputs = false;  // For Wan, this means that it needs an image.
+};
+
+// Describes a diffusers pipeline or transformer folder. Any other path gives an empty name.
+Transformer ReadTransformer(const fs::path& model) {
+  if (model.empty()) return {};
   std::error_code ignored;
   const fs::path inner = model / "transformer";
   try {
     const nlohmann::json config =
         ReadJsonFile((fs::exists(inner, ignored) ? inner : model) / "config.json");
-    return JsonField(config)["_class_name"].String();
+    return {.name = JsonField(config)["_class_name"].String(),
+            .has_extra_inputs = config.contains("in_channels") && config.contains("out_channels") &&
+                                config["in_channels"] > config["out_channels"]};
   } catch (const JsonError&) {
-    return "";
+    return {};
   }
 }
 
+// The ranks would refuse these models too, but only after all the clips had been encoded for them.
+absl::Status CheckModel(const v1::JobSpec& spec, const Transformer& transformer) {
+  const std::string& model = spec.model().pretrained();
+  const auto refuse = [&](const std::string& allowed) {
+    return Invalid("model.pretrained is ", QuoteValue(model), "; allowed ", allowed);
+  };
+  if (transformer.name.empty()) {
+    return refuse("with a recipe: a diffusers pipeline, or its transformer's folder");
+  }
+  const bool is_wan = transformer.name == "WanTransformer3DModel";
+  std::error_code ignored;
+  if (!(is_wan || ModelsOfRecipesAlone().contains(transformer.name)) ||
+      fs::exists(fs::path(model) / "transformer_2", ignored)) {
+    return refuse("with a recipe: Wan 2.1, Wan 2.2 5B, MiniMax-H3 or LTX-2");
+  }
+  const bool is_causal = spec.recipe() == "causal" || spec.causal().has_chunk_frames();
+  if (is_causal && (!is_wan || transformer.has_extra_inputs)) {
+    return refuse("for a causal model: a Wan that generates video from text");
+  }
+  return absl::OkStatus();
+}
+
 // Copies the LoRA and causal settings that the student was trained with, which its weights require.
-void TakeStudentSettings(v1::JobSpec& spec) {
+absl::Status TakeStudentSettings(v1::JobSpec& spec) {
   const std::optional<v1::CheckpointState> student = ReadStoredSettings(spec.distill().student());
-  if (!student) return;
+  if (!student) return absl::OkStatus();
   spec.mutable_distill()->set_student(ResolveCheckpoint(spec.distill().student()));
   const v1::LoraSpec& trained = student->job().lora();
   v1::LoraSpec& lora = *spec.mutable_lora();
@@ -87,6 +116,10 @@ void TakeStudentSettings(v1::JobSpec& spec) {
   v1::CausalSpec causal = student->job().causal();
   causal.MergeFrom(spec.causal());
   *spec.mutable_causal() = causal;
+  if (causal.ByteSizeLong() > 0 && !causal.has_chunk_frames()) {
+    return Invalid("causal is given, but distill.student is not a causal run; leave causal out");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckValues(const v1::JobSpec& spec) {
@@ -113,7 +146,7 @@ absl::Status CheckValues(const v1::JobSpec& spec) {
 
 void ChooseRecipe(v1::JobSpec& spec) {
   if (IsRecipe(spec)) return;
-  if (ModelsOfRecipesAlone().contains(TransformerClass(spec.model().pretrained()))) {
+  if (ModelsOfRecipesAlone().contains(ReadTransformer(spec.model().pretrained()).name)) {
     spec.set_recipe("tune");
   }
 }
@@ -121,14 +154,11 @@ void ChooseRecipe(v1::JobSpec& spec) {
 absl::Status FillRecipeDefaults(v1::JobSpec& spec) {
   const std::string& model = spec.model().pretrained();
   if (model.empty()) return absl::OkStatus();
-  const std::string name = TransformerClass(model);
-  if (name.empty()) {
-    return Invalid("model.pretrained is ", QuoteValue(model),
-                   "; allowed with a recipe: a diffusers pipeline, or its transformer's folder");
-  }
-  if (!spec.distill().student().empty()) TakeStudentSettings(spec);
+  if (!spec.distill().student().empty()) DSV_RETURN_IF_ERROR(TakeStudentSettings(spec));
+  const Transformer transformer = ReadTransformer(model);
+  DSV_RETURN_IF_ERROR(CheckModel(spec, transformer));
   if (!spec.lora().has_rank()) {
-    const auto known = ModelsOfRecipesAlone().find(name);
+    const auto known = ModelsOfRecipesAlone().find(transformer.name);
     spec.mutable_lora()->set_rank(known == ModelsOfRecipesAlone().end() ? kDefaultLoraRank
                                                                         : known->second);
   }

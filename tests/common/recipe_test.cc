@@ -19,10 +19,11 @@ std::string Refusal(const std::string& keys) {
   return std::string(CompleteJobSpec(Job(keys)).status().message());
 }
 
-void WriteModel(const std::filesystem::path& folder, const std::string& name) {
+void WriteModel(const std::filesystem::path& folder, const std::string& name,
+                const std::string& fields = "") {
   std::filesystem::create_directories(folder);
-  ASSERT_TRUE(
-      WriteFileAtomically(folder / "config.json", R"({"_class_name": ")" + name + "\"}").ok());
+  const std::string config = "{" + fields + R"("_class_name": ")" + name + "\"}";
+  ASSERT_TRUE(WriteFileAtomically(folder / "config.json", config).ok());
 }
 
 TEST(Recipe, ACompletedJobIsAcceptedAgainAndLeavesSomeDefaultsOpen) {
@@ -69,6 +70,32 @@ TEST(Recipe, AModelThatTheTrainerLacksIsTunedWithALora) {
 
   job.mutable_model()->set_pretrained(folder.path() / "wan" / "config.json");
   EXPECT_THAT(std::string(FillRecipeDefaults(job).message()), HasSubstr("a diffusers pipeline"));
+}
+
+std::string RefusalOfModel(const std::filesystem::path& model, const std::string& keys) {
+  v1::JobSpec job = Job(keys);
+  job.mutable_model()->set_pretrained(model);
+  return std::string(FillRecipeDefaults(job).message());
+}
+
+TEST(Recipe, AModelThatItCannotTrainIsRefusedBeforeAnyClipIsEncoded) {
+  const ScratchFolder scratch;
+  const std::filesystem::path& folder = scratch.path();
+  WriteModel(folder / "hunyuan", "HunyuanVideo15Transformer3DModel");
+  WriteModel(folder / "a14b" / "transformer", "WanTransformer3DModel");
+  WriteModel(folder / "a14b" / "transformer_2", "WanTransformer3DModel");
+  for (const char* model : {"hunyuan", "a14b"}) {
+    EXPECT_THAT(RefusalOfModel(folder / model, "recipe: distill"), HasSubstr("Wan 2.1, Wan 2.2"));
+  }
+
+  WriteModel(folder / "ltx", "LTX2VideoTransformer3DModel");
+  WriteModel(folder / "t2v", "WanTransformer3DModel", R"("in_channels": 16, "out_channels": 16,)");
+  WriteModel(folder / "i2v", "WanTransformer3DModel", R"("in_channels": 36, "out_channels": 16,)");
+  EXPECT_EQ(RefusalOfModel(folder / "t2v", "recipe: causal"), "");
+  for (const char* model : {"ltx", "i2v"}) {
+    EXPECT_EQ(RefusalOfModel(folder / model, "recipe: distill"), "");
+    EXPECT_THAT(RefusalOfModel(folder / model, "recipe: causal"), HasSubstr("for a causal model"));
+  }
 }
 
 }  // namespace
