@@ -106,6 +106,10 @@ class Family(ABC):
         """
         return velocity
 
+    def target_guidance(self, level: float) -> float:
+        """The scale of the guidance that `tuning_target` applies at this level."""
+        return 1
+
     def loss_weights(self, batch: Batch) -> Mapping[str, Tensor | float]:
         """The factor on each stream's squared errors in tuning."""
         return {"video": batch.inputs.get("mask", 1)}

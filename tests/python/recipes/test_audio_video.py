@@ -49,9 +49,10 @@ def tune_beside_plain_copy(transformer, keys, tmp_path):
     return objective, plain
 
 
-def assert_same_loss_and_gradients(objective, losses, plain, expected):
+def assert_same_loss_and_gradients(objective, losses, plain, expected, guidance=1):
+    """A job reports a guided loss divided by the guidance's square, and trains on it whole."""
     for name, value in expected.items():
-        assert losses[name].item() == pytest.approx(value.item(), rel=1e-5), name
+        assert guidance**2 * losses[name].item() == pytest.approx(value.item(), rel=1e-5), name
     ours = objective.student.weights()
     theirs = {name.replace(".plain.", "."): weight for name, weight in plain.named_parameters()}
     gradients = [
@@ -142,7 +143,19 @@ def test_h3_s_loss_and_gradients_equal_a_plain_reference(draw, keys, clip, tmp_p
     expected = h3_reference(plain, batch, noise, draw, guidance, from_image)
     expected["audio_loss"] = expected["audio_loss"] * keys.get("training.audio_weight", 1)
     assert (losses["audio_loss"] == 0) == (clip.get("heard") == 0)
-    assert_same_loss_and_gradients(objective, losses, plain, expected)
+    assert_same_loss_and_gradients(
+        objective, losses, plain, expected, guidance if draw >= 0.15 else 1
+    )
+
+
+def test_h3_s_reported_loss_does_not_jump_where_guidance_begins():
+    """The service would otherwise call a run diverged whose first step drew a low level."""
+    batch = h3_batch()
+    with joined():
+        objective = build_objective(h3_transformer(), TUNE, {}, (2, 4, 6))
+        below, above = (objective.loss(batch, Draws(0, quantile=draw)) for draw in (0.14, 0.16))
+    for name, loss in below.items():
+        assert above[name].item() == pytest.approx(loss.item(), rel=0.2)
 
 
 def test_h3_s_tables_give_the_modulation_of_the_weights_that_they_replace():

@@ -108,13 +108,14 @@ class MiniMaxH3(Family):
 
         So the target is the true velocity, guided away from the prediction for a blank caption.
         """
-        scale = self.spec.training.distilled_guidance
-        is_guided = level >= LEAST_GUIDED_LEVEL
-        # Several ranks must make the same passes, whatever levels they have drawn.
-        if scale == 1 or (not is_guided and distributed.get_world_size() == 1):
-            return velocity
-        blank = predict_blank()
-        return flow.guided(blank, velocity, scale) if is_guided else velocity
+        if (scale := self.target_guidance(level)) != 1:
+            return flow.guided(predict_blank(), velocity, scale)
+        if self.spec.training.distilled_guidance != 1 and distributed.get_world_size() > 1:
+            predict_blank()  # Other ranks may have drawn a guided level, and all must keep in step.
+        return velocity
+
+    def target_guidance(self, level: float) -> float:
+        return self.spec.training.distilled_guidance if level >= LEAST_GUIDED_LEVEL else 1
 
     def loss_weights(self, batch: Batch) -> Mapping[str, Tensor | float]:
         # `audio_mask` is 0 where the clip has no sound. Those rows are run, but have no loss.
@@ -181,7 +182,8 @@ class MiniMaxH3(Family):
         if self.spec.training.image_share and "picture" not in tensors:
             raise UsageError(
                 f"training.image_share is {self.spec.training.image_share:g}, but the data has no "
-                "first frames; repeat its `dsv prepare` with --first-frames"
+                "first frames; repeat its `dsv prepare` with --first-frames, and to resume a run "
+                "on the new data, set checkpoint.allow_changed_inputs"
             )
 
     def load(self, folder: Path, dtype: torch.dtype) -> nn.Module:
