@@ -57,6 +57,11 @@ def test_the_guide_leads_from_clips_to_a_student_in_diffusers(programs, tmp_path
     assert "recipe is 'distill', not 'tune'" in refusal
     refusal = programs.dsv(*again, "--set", "samples.guidance=3", code=2).stderr
     assert "the recipe distill cannot honour samples.guidance" in refusal
+    flags = ["--model", MODEL, "--recipe=distill", "--set=distill.student=run"]
+    refusal = programs.dsv("train", "clips", *flags, "--set=causal.window_frames=2", code=2).stderr
+    assert "causal is given, but distill.student is not a causal run" in refusal
+    refusal = programs.dsv("sample", "run", "--out=a.mp4", "--low-noise-guidance=2", code=2).stderr
+    assert "does not take --low-noise-guidance=2 for a run of a recipe" in refusal
 
 
 @pytest.mark.usefixtures("clips_and_model")

@@ -14,6 +14,20 @@ from dsv import command
 from dsv.errors import UsageError
 
 
+def _local_path(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"got {text!r}; allowed: a path, not a URL")
+    return Path(text)
+
+
+def _file_size(text: str) -> int:
+    """The bytes in a size such as 500MB or 2GiB."""
+    if not (match := re.fullmatch(r"([1-9]\d*) *(?:([kmgt])(i?))?b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"got {text!r}; allowed: a size such as 500MB or 2GiB")
+    count, prefix, binary = match.groups()
+    return int(int(count) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dsv")
     tools = parser.add_subparsers(dest="tool", required=True)
@@ -22,9 +36,10 @@ def _parser() -> argparse.ArgumentParser:
     export = tools.add_parser("export", description="Writes weights.", allow_abbrev=False)
     for add in (sample.add_argument, export.add_argument):
         add("checkpoint", type=Path, metavar="RUN")
-        add("--out", type=Path, required=True)
+        add("--out", type=_local_path, required=True)
         add("--weights", choices=("ema", "trained"), help="(default: ema, if the job kept one)")
         add("--model", type=Path, metavar="DIR", help="the pretrained pipeline, if it has moved")
+        add("--pretrained", type=Path, metavar="DIR", help="the transformer, if not --model's")
         add("--allow-changed-inputs", action="store_true", help="use a LoRA on other base weights")
 
     add = sample.add_argument
@@ -41,12 +56,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=command.between(int, 0, 2**63 - 1), metavar="N")
     add("--lora-strength", type=command.between(float, -10, 10), metavar="S")
     add("--attention", choices=("dense", "dsv"), default="dense")
+    add("--sampler", choices=("euler",))
+    add("--beside", action="store_true", help="show a training clip to the right of the video")
     add("--device", default="auto", help="cpu, cuda:INDEX or auto")
+    add("--threads", type=command.between(int, 1, 4096), metavar="N")
 
     add = export.add_argument
+    add("--format", choices=("diffusers",))
     add("--dtype", choices=("fp32", "bf16"), default="fp32")
     add("--merge-lora", action="store_true", help="write a whole model with the LoRA added in")
-    add("--max-file-size", default="5GB", metavar="SIZE", help="split a larger model")
+    add("--max-file-size", type=_file_size, default="5GB", help="split a larger model")
     return parser
 
 
@@ -92,7 +111,11 @@ def _run_rank() -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options, unknown = _parser().parse_known_args(argv)
+    if unknown:
+        raise UsageError(
+            f"`dsv {options.tool}` does not take {unknown[0]} for a run of a recipe; leave it out"
+        )
     if options.tool == "rank":
         return _run_rank()
     _choose_device(getattr(options, "device", "cpu"))

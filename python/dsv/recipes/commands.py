@@ -27,14 +27,10 @@ _LARGEST_SAMPLE_BYTES = 2**30
 
 def sample(options: argparse.Namespace) -> None:
     out: Path = options.out
-    if out.suffix not in (".mp4", ".safetensors") or out.is_dir():
-        raise UsageError(f"--out is {out}; allowed: an .mp4 file or a .safetensors file")
-    if out.exists() and not options.overwrite and not _is_sample(out):
-        raise UsageError(
-            f"{out} exists and is not an earlier sample; choose another --out, or replace it "
-            "with --overwrite"
-        )
+    _check_sample_file(out, options.overwrite)
+    _set_up_device(options)
     state = _read_state(options)
+    beside = _example_clip(state, out) if options.beside else None
     family = setup.open_family(_sampling_job(state.job, options), state.data)
     join_ranks()
     spec, mesh = family.spec, Mesh(family.spec)
@@ -61,7 +57,7 @@ def sample(options: argparse.Namespace) -> None:
         clip = samples.generate(objective, prompts, 0)
         if out.exists() and not options.overwrite:
             _set_aside(out)
-        samples.write(family, clip, out, mesh.device)
+        samples.write(family, clip, out, mesh.device, beside)
     torch.distributed.destroy_process_group()
 
 
@@ -105,12 +101,42 @@ def export(options: argparse.Namespace) -> None:
         )
 
 
+def _check_sample_file(out: Path, overwrite: bool) -> None:
+    if out.suffix not in (".mp4", ".safetensors") or out.is_dir():
+        raise UsageError(f"--out is {out}; allowed: an .mp4 file or a .safetensors file")
+    if out.exists() and not overwrite and not _is_sample(out):
+        raise UsageError(
+            f"{out} exists and is not an earlier sample; choose another --out, or replace it "
+            "with --overwrite"
+        )
+    out.parent.mkdir(parents=True, exist_ok=True)  # If this fails, it does so before the work.
+
+
+def _set_up_device(options: argparse.Namespace) -> None:
+    kind, _, index = options.device.partition(":")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+        raise UsageError(f"--device is {options.device}; allowed here: {', '.join(['cpu', *gpus])}")
+    if options.threads:
+        torch.set_num_threads(options.threads)
+
+
+def _example_clip(state: CheckpointState, out: Path) -> Path:
+    if out.suffix != ".mp4":
+        raise UsageError(f"--out is {out}; allowed with --beside: an .mp4 file")
+    if not (file := Path(state.data.file)).is_file():
+        raise UsageError(f"--beside needs the run's prepared clip {file}, which is gone")
+    return file
+
+
 def _read_state(options: argparse.Namespace) -> CheckpointState:
     state = checkpoint.read_state(options.checkpoint)
     if options.model:
         state.job.model.pretrained = str(options.model.absolute())
         if (options.model / "vae").is_dir():
             state.data.model = state.job.model.pretrained
+    if options.pretrained:
+        state.job.model.pretrained = str(options.pretrained.absolute())
     return state
 
 

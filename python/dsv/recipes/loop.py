@@ -64,7 +64,7 @@ def train(asked: JobSpec, job: Job) -> None:
             )
         if _is_due(step, spec.validation.every_steps, spec.steps):
             job.report(loss=loss, **run.validate())
-        # The checkpoint comes first, so that a sample that fails loses no training.
+        # A checkpoint that is due comes first, since sampling may take long.
         if job.should_save:
             run.save()
         if _is_due(step, spec.samples.every_steps, spec.steps):
@@ -130,14 +130,18 @@ class Run:
             checkpoint.save(folder, self.trainer, self.state)
 
     def _add_sample(self, clip: Streams, prompt: str) -> None:
-        """A GPU with no room to decode leaves that to the CPU, which may take many minutes."""
+        """Decoding on the CPU may take many minutes, so a thread does it while we report."""
         with tempfile.TemporaryDirectory() as folder, futures.ThreadPoolExecutor(1) as decoder:
             video, family = Path(folder, "sample.mp4"), self.trainer.objective.family
             decoding = decoder.submit(samples.write, family, clip, video, self.trainer.mesh.device)
             while futures.wait([decoding], timeout=1).not_done:
                 self.job.keep_alive()
-            decoding.result()
-            self.job.add_sample(video, prompt)
+            try:
+                decoding.result()
+            except (UsageError, OSError) as error:  # A lost sample must not end the training.
+                self.job.warn(f"a sample of step {self.job.step} was not decoded: {error}")
+            else:
+                self.job.add_sample(video, prompt)
 
     def _name_validation_set(self) -> str:
         """The name changes with the held-out clips, and with whatever decides their loss."""
@@ -223,6 +227,10 @@ def _open_data(spec: JobSpec, resumed: CheckpointState | None) -> JobData:
     versions = {}
     if resumed and not spec.checkpoint.allow_changed_inputs:
         folders = [dataset.data for dataset in datasets_of(resumed.job)]
+        if len(folders) == len(now := datasets_of(spec)):
+            # If a folder is gone, the one that the job lists in its place is that folder, moved.
+            pairs = zip(folders, now, strict=True)
+            folders = [old if Path(old).exists() else new.data for old, new in pairs]
         versions = dict(zip(folders, resumed.data.fingerprint.split("+"), strict=True))
     data = JobData(spec, versions)
     for folder in data.folders:

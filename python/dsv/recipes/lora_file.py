@@ -1,4 +1,4 @@
-"""Writes a LoRA as a pipeline's `load_lora_weights` reads it."""
+"""Writes a LoRA as a pipeline's `load_lora_weights` reads it, and for Wan as ComfyUI does too."""
 
 from pathlib import Path
 
@@ -10,6 +10,19 @@ from dsv.v1.checkpoint_pb2 import CheckpointState
 from dsv.v1.job_spec_pb2 import JobSpec
 
 NAME = "pytorch_lora_weights.safetensors"
+# diffusers' names for Wan's layers, and the makers' names for them.
+_WAN_NAMES = {
+    ".attn1.": ".self_attn.",
+    ".attn2.": ".cross_attn.",
+    ".to_q.": ".q.",
+    ".to_k.": ".k.",
+    ".to_v.": ".v.",
+    ".to_out.0.": ".o.",
+    ".add_k_proj.": ".k_img.",
+    ".add_v_proj.": ".v_img.",
+    ".ffn.net.0.proj.": ".ffn.0.",
+    ".ffn.net.2.": ".ffn.2.",
+}
 
 
 def scale(spec: JobSpec) -> float:
@@ -32,7 +45,7 @@ def write(
     """The scale is folded into B, so every program loads the file rightly at a strength of 1."""
     job = state.job
     tensors = {
-        f"transformer.{name}": (weight * (scale(job) if ".lora_B." in name else 1)).to(dtype)
+        _stored_name(name): (weight * (scale(job) if ".lora_B." in name else 1)).to(dtype)
         for name, weight in weights.items()
     }
     # The file is for sharing, so it names no folder.
@@ -41,3 +54,12 @@ def write(
     if triggers := ", ".join(state.data.triggers):
         facts |= {"trigger": triggers, "modelspec.trigger_phrase": triggers}
     save_file(tensors, file, facts)
+
+
+def _stored_name(name: str) -> str:
+    """A Wan LoRA has the makers' names, as the C++ trainer's has, since ComfyUI needs those."""
+    if not name.startswith("blocks."):  # The other families have `transformer_blocks`.
+        return f"transformer.{name}"
+    for ours, theirs in _WAN_NAMES.items():
+        name = name.replace(ours, theirs)
+    return f"diffusion_model.{name}"

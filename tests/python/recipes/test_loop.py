@@ -14,7 +14,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from dsv.errors import UsageError
+from dsv import decode_video
+from dsv.errors import DeviceMemoryError, UsageError
 from dsv.prepare.__main__ import main as prepare
 from dsv.recipes import checkpoint, loop, objective, settings
 from dsv.recipes.batch import Draws
@@ -22,7 +23,7 @@ from dsv.recipes.data import JobData
 from tests.support.programs import ROOT, read_metrics
 from tests.support.ranks import run_ranks
 from tests.support.recipe_runs import SPARSE, build_objective, run_tool, train
-from tests.support.tiny_models import tiny_transformer
+from tests.support.tiny_models import tiny_pipeline, tiny_transformer
 from tests.support.videos import read_video, sliding_frames, write_video
 
 DISTILL = {"recipe": "distill", "distill.critic_updates": 1, "distill.student_steps": 3}
@@ -206,6 +207,7 @@ def test_a_student_starts_from_another_runs_weights(wan_job, lora_run, tmp_path)
         ({"training.logit_mean": 1}, "training.logit_mean is given, but the noise levels are"),
         ({"training.stream_blocks": 3}, "training.stream_blocks is 3; allowed: at most the 2"),
         ({"samples.at_start": True, "samples.frames": 8}, "frames is 8; allowed: 1, 5, 9"),
+        ({"samples.at_start": True, "samples.last_images": ["a.png"]}, "without a first one"),
         ({"model.pretrained": "other"}, "not those that the earlier run trained on"),
         ({"model.pretrained": "image"}, "images: False, but the model takes .* images: True"),
     ],
@@ -238,6 +240,80 @@ def test_a_damaged_checkpoint_is_named_and_no_file_is_replaced(lora_run, tmp_pat
         run_tool("export", run, "--out", tmp_path / "export")
     assert not list(tmp_path.glob("export*"))
     assert (tmp_path / "holiday.mp4").read_bytes() == b"precious"
+
+
+def test_sample_and_export_take_the_options_that_they_take_for_other_runs(
+    lora_run, tmp_path, capsys
+):
+    flags = ["--steps=1", "--size=32x128", "--frames=1", "--sampler=euler"]
+    run_tool("sample", lora_run, "--out", tmp_path / "both.mp4", "--beside", *flags)
+    assert read_video(tmp_path / "both.mp4").shape == (9, 256, 2 * (32 + 128), 3)
+    with pytest.raises(UsageError, match="--device is cuda:99; allowed here: cpu"):
+        run_tool("sample", lora_run, "--out", tmp_path / "a.mp4", "--device=cuda:99")
+
+    flags = ["--merge-lora", "--format=diffusers", "--max-file-size=100KiB"]
+    run_tool("export", lora_run, "--out", tmp_path / "merged", *flags)
+    assert len(list(tmp_path.glob("merged/diffusion_pytorch_model-*.safetensors"))) > 1
+    with pytest.raises(UsageError, match="merged are not those that the LoRA was trained on"):
+        run_tool(
+            "export", lora_run, "--out", tmp_path / "b", *flags, "--pretrained", tmp_path / "merged"
+        )
+    for tool in ("sample", "export"):
+        with pytest.raises(SystemExit):
+            run_tool(tool, lora_run, "--out=s3://bucket/cat.safetensors")
+        assert "allowed: a path, not a URL" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("failure", [DeviceMemoryError, UsageError])
+def test_a_sample_that_cannot_be_decoded_does_not_end_the_run(
+    failure, wan_job, tmp_path, monkeypatch, recwarn
+):
+    decode, failures = decode_video.decode, [failure("it failed")]
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return decode(*arguments)
+
+    monkeypatch.setattr(decode_video, "decode", fail_once)
+    keys = {"recipe": "tune", "steps": 2, "samples.every_steps": 1, "samples.size": "16x16"}
+    assert len(train(tmp_path, wan_job | LORA | keys | {"samples.denoising_steps": 1})) == 2
+    # A lack of GPU memory loses no sample, since the CPU then decodes.
+    is_lost = failure is UsageError
+    assert len(list(tmp_path.glob("attempts/1/samples/*.mp4"))) == 2 - is_lost
+    assert is_lost == any("step 1 was not decoded: it failed" in str(w.message) for w in recwarn)
+
+
+def test_a_wan_that_takes_two_frames_is_tuned_and_its_lora_has_the_makers_names(tmp_path):
+    (pipeline := tiny_pipeline("wan-flf")).save_pretrained(model := tmp_path / "wan")
+    write_video(tmp_path / "clips/a.mp4", sliding_frames(5), 16)
+    flags = ["--model", str(model), "--frames", "5", "--size", "32x32"]
+    assert prepare([str(tmp_path / "clips"), "--out", str(tmp_path / "data"), *flags]) == 0
+    keys = {"recipe": "tune", "steps": 1, "data": str(tmp_path / "data"), "lora.rank": 4}
+    train(run := tmp_path / "run", keys | {"model.pretrained": str(model)})
+
+    stored = load_file(run / "checkpoint/pytorch_lora_weights.safetensors")
+    layers = {f"{kind}_attn.{name}" for kind in ("self", "cross") for name in "qkvo"}
+    layers |= {"cross_attn.k_img", "cross_attn.v_img", "ffn.0", "ffn.2"}
+    pattern = r"diffusion_model\.blocks\.\d\.(.*)\.lora_[AB]\.weight"
+    assert {re.fullmatch(pattern, name)[1] for name in stored} == layers
+    pipeline.load_lora_weights(stored, adapter_name="a")
+    named = pipeline.transformer.named_parameters()
+    loaded = {name.replace(".a.", "."): weight for name, weight in named if ".lora_" in name}
+    torch.testing.assert_close(loaded, checkpoint.read_student(run / "checkpoint"), rtol=0, atol=0)
+
+
+def test_a_resumed_run_notices_other_clips_in_a_folder_that_has_moved(wan_job, tmp_path):
+    data = shutil.copytree(wan_job["data"], tmp_path / "data")
+    keys = wan_job | LORA | {"recipe": "tune", "steps": 3}
+    train(tmp_path / "run", keys | {"data": str(data)}, until=1)
+    data = data.rename(tmp_path / "moved")
+    train(tmp_path / "run", keys | {"data": str(data)}, until=2)
+
+    shutil.rmtree(data)
+    other = prepare_pixels(tmp_path, [1])
+    with pytest.raises(UsageError, match="no longer has the clips that this run began with"):
+        train(tmp_path / "run", keys | {"data": other})
 
 
 def prepare_pixels(folder, seeds):

@@ -125,6 +125,9 @@ class Wan(Family):
         if self.needs_image:
             video = torch.cat([video, self._whole_patches(batch.inputs["condition"])], 1)
         image = batch.inputs.get("image")
+        if image is not None and self.config.get("pos_embed_seq_len"):
+            # diffusers takes the first and the last frame's tokens as a batch of two.
+            image = image.view(2, -1, image.shape[-1])
         velocity: Tensor = transformer(video, timestep, self.text(batch), image).sample
         return velocity.to(video.dtype)
 
