@@ -9,6 +9,8 @@ import torch
 from peft import LoraConfig
 
 import dsv
+import dsv.diffusers
+from dsv.attention.engine import Engine
 from tests.python.attention.local_wan import TOKENS, draw, loss_of, make_model
 
 
@@ -193,3 +195,21 @@ def test_different_clips_are_not_paired(model, trained):
     after_another = loss_of(model, 81)
     dsv.get_sparse_attention(model).step()
     assert after_another == loss_of(copy.deepcopy(trained), 81)
+
+
+@torch.no_grad()
+def test_a_declared_noise_level_gives_the_same_output_without_reading_the_clip(model, monkeypatch):
+    (noisy, timestep, text), _ = draw(50)
+    levels, attend = [], Engine.forward
+
+    def record_level(engine, call, *others):
+        levels.append(call.noise_level.item())
+        return attend(engine, call, *others)
+
+    monkeypatch.setattr(Engine, "forward", record_level)
+    with dsv.diffusers.at_noise_level(timestep.item() / 1000), monkeypatch.context() as inside:
+        inside.delattr("dsv.diffusers.enable.fingerprints")
+        declared = model(noisy, timestep, text).sample
+    assert torch.equal(declared, model(noisy, timestep, text).sample)
+    model(noisy, timestep / 2, text)
+    assert levels == pytest.approx([timestep.item() / scale for scale in (1000, 1000, 2000)])
