@@ -156,7 +156,7 @@ class FileTree:
         def rows() -> Iterator[tuple[int, bytes, bytes, bytes, bool]]:
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if not _is_visible(entry.name):
+                    if not _is_visible(entry.name) or _is_trial_sample(folder, entry.name):
                         continue
                     if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                         subfolders.append(entry.name)
@@ -177,6 +177,11 @@ class FileTree:
 def _is_visible(name: str) -> bool:
     system_folders = ("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found")
     return not name.startswith((".", "~$")) and name not in system_folders
+
+
+def _is_trial_sample(folder: Path, name: str) -> bool:
+    """Whether `dsv trial` generated this video. Its folder may also hold the user's own videos."""
+    return name in ("dense.mp4", "sparse.mp4") and os.path.exists(folder / "trial.html")
 
 
 def _is_our_output(folder: Path) -> bool:
