@@ -60,11 +60,35 @@ def test_the_forward_check_passes_and_can_fail(kind, tmp_path, monkeypatch):
     arguments += shlex.split(f"{SMALL} --frames 5 --size 32x32 --set wandb.project=cats")
     monkeypatch.setenv("WANDB_MODE", "offline")
     run = TrialRun(str(BIN / "dsv"), arguments, tmp_path / "run")
-    assert len(run.take_steps(1, {})) == 1
+    assert run.take_steps(1, {}) == [], "a step of the warm-up is not measured"
     assert not run.state()["job"].get("wandb"), "a trial is not a run to be logged"
     assert forward_check.check_forward_pass(run, "cpu").passed is True
     monkeypatch.setattr(forward_check, "SIGMAS", (1, 0.45, 0))
     assert forward_check.check_forward_pass(run, "cpu").passed is False
+
+
+@pytest.mark.parametrize(("period", "steps", "unmeasured"), [(2, 52, []), (13, 29, ["high"])])
+def test_each_expert_is_measured_after_its_own_warm_up(period, steps, unmeasured, tmp_path):
+    experts = ["low" if step % period else "high" for step in range(1, 100)]
+
+    class ScriptedRun(TrialRun):
+        def state(self):
+            return {"experts": [{"name": "high"}, {"name": "low"}]}
+
+        def _call(self, *arguments):
+            events = []
+            for step, expert in enumerate(experts[: arguments[-2]], 1):
+                density = 0.1 if experts[:step].count(expert) > 20 else 1
+                figures = {"expert": expert, "density": density, "step_seconds": 1, "tokens": 9}
+                events.append(json.dumps({"step": {"step": step} | figures}))
+            self.total = len(events)
+            return "\n".join(events)
+
+    run = ScriptedRun("dsv", [], tmp_path)
+    measured = run.warm_up()
+    assert len(measured) >= 6
+    assert {step.density for step in measured} == {0.1}
+    assert (run.total, run.unmeasured_experts()) == (steps, unmeasured)
 
 
 def test_a_wrong_call_is_refused_with_its_cause(programs):

@@ -10,7 +10,7 @@ from typing import Any
 
 from dsv import command
 from dsv.errors import UsageError
-from dsv.trials.figures import MEASURED_STEPS, OTHER_TARGETS, WARM_UP_STEPS, summarise
+from dsv.trials.figures import OTHER_TARGETS, summarise
 from dsv.trials.forward_check import check_forward_pass
 from dsv.trials.jobs import TrialRun
 from dsv.trials.page import peak_signal_to_noise, write_page
@@ -84,7 +84,8 @@ def main(argv: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory(prefix="work-", dir=options.out) as work:
         run = TrialRun(options.program, train_arguments, Path(work).absolute() / "run")
         _say("Warming up, and measuring sparse attention with the default settings")
-        sparse = {"default": run.take_steps(WARM_UP_STEPS + MEASURED_STEPS, {})[WARM_UP_STEPS:]}
+        sparse = {"default": run.warm_up()}
+        unmeasured = run.unmeasured_experts()
         device = "cpu" if job["scheduling"]["device"].lower().endswith("cpu") else "cuda:0"
 
         _say("Generating a dense and a sparse sample")
@@ -99,9 +100,9 @@ def main(argv: list[str] | None = None) -> int:
                 "sparsity.rule": "gradient",
                 "sparsity.gradient_cosine": target,
             }
-            sparse[f"cosine {target}"] = run.take_steps(MEASURED_STEPS, keys)
+            sparse[f"cosine {target}"] = run.measure(keys)
         _say("Measuring dense attention")
-        dense = run.take_steps(MEASURED_STEPS, {"attention": "dense"})
+        dense = run.measure({"attention": "dense"})
 
     steps = options.steps or int(job.get("steps", 0))
     try:
@@ -115,6 +116,11 @@ def main(argv: list[str] | None = None) -> int:
         f"{decibels:.1f} dB, where more is closer and 100 means equal.",
         "Step times are measured. A run's time is an estimate that includes its dense first and "
         "last steps and its gradient checks.",
+    ]
+    notes += [
+        f"Few steps train the {name}-noise expert, so it did not go sparse, and the figures leave "
+        f"it out. To measure it, add --set model.experts={name}."
+        for name in unmeasured
     ]
     if not job["model"].get("pretrained"):
         notes.append(
