@@ -25,6 +25,10 @@ distill:
   student_steps: 4
   guidance: 4
 
+# Each round of samples gets a checkpoint, so that you can export the one that looks best.
+checkpoint:
+  every_steps: 100
+
 samples:
   at_start: true
   every_steps: 100

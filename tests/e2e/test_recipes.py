@@ -17,6 +17,7 @@ SMALLER = {
         "--frames 5 --size 32x32 --steps 2 --device cpu --set distill.critic_updates=1"
     ),
     "num_frames=81": "num_frames=5, height=32, width=32",
+    '"cuda"': '"cpu"',
 }
 
 

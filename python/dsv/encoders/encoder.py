@@ -51,6 +51,7 @@ class Space:
     chunk_frames: int | None = None  # The VAE starts afresh after this number of frames.
     captions_see_first_frame: bool = False  # Whether clips need `encode_captions_after`.
     sound: SoundSpace | None = None
+    text_encoder: str | None = None  # Its type, where versions of one model differ in that alone.
 
     def cell_starts(self, frames: int) -> list[int]:
         """The frames at which the cells of a clip begin. A first frame has a cell of its own."""

@@ -57,6 +57,7 @@ class Ltx2Encoder(Encoder):
                 rate=self._audio_config["sample_rate"],
                 hop=self._audio_config["mel_hop_length"] * _AUDIO_VAE_STRIDE,
             ),
+            text_encoder=folder.config("text_encoder").get("model_type"),
         )
 
     def count_tokens(self, caption: str) -> int:

@@ -202,6 +202,7 @@ class Run:
             "stride": list(space.stride),
             "text_dim": space.text_dim,
             "text_tokens": space.text_tokens,
+            **({"text_encoder": space.text_encoder} if space.text_encoder else {}),
             "empty_text": empty["clips"][0]["file"],
             "clip_tensors": [name for name in gathered.tensors if name != "video"],
             "caption_tensors": [name for name in empty["tensors"] if name != "text"],

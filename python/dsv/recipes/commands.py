@@ -16,6 +16,7 @@ from dsv.job.checkpoints import sync_tree
 from dsv.recipes import checkpoint, lora_file, samples, settings, setup
 from dsv.recipes.batch import Tensors
 from dsv.recipes.data import on_device
+from dsv.recipes.family import Family
 from dsv.recipes.models import build_models
 from dsv.recipes.objective import find_objective
 from dsv.recipes.placement import Mesh, join_ranks, place
@@ -31,7 +32,7 @@ def sample(options: argparse.Namespace) -> None:
     _set_up_device(options)
     state = _read_state(options)
     beside = _example_clip(state, out) if options.beside else None
-    family = setup.open_family(_sampling_job(state.job, options), state.data)
+    family = _open_family(_sampling_job(state.job, options), state)
     join_ranks()
     spec, mesh = family.spec, Mesh(family.spec)
     prompts = samples.encode(family, mesh.device)
@@ -88,7 +89,7 @@ def export(options: argparse.Namespace) -> None:
             shutil.copy(options.checkpoint / ATTENTION_FILE, folder)
         # No pipeline of diffusers samples a causal model.
         if state.job.recipe == "distill" and not state.job.causal.chunk_frames and not as_file:
-            family = setup.open_family(state.job, state.data)
+            family = _open_family(state.job, state)
             steps, shift = family.spec.distill.student_steps, family.spec.training.timestep_shift
             for name, scheduler in family.student_schedulers(steps, shift).items():
                 scheduler.save_pretrained(folder / name)
@@ -137,7 +138,20 @@ def _read_state(options: argparse.Namespace) -> CheckpointState:
             state.data.model = state.job.model.pretrained
     if options.pretrained:
         state.job.model.pretrained = str(options.pretrained.absolute())
+    # `dsv train` prepares the data inside the run's folder, so the data moves with the run.
+    file, run = Path(state.data.file), Path(state.job.output)
+    if run.is_absolute() and file.is_relative_to(run) and not file.exists():
+        moved = (folder / file.relative_to(run) for folder in options.checkpoint.resolve().parents)
+        state.data.file = str(next(filter(Path.is_file, moved), file))
     return state
+
+
+def _open_family(job: JobSpec, state: CheckpointState) -> Family:
+    if not Path(job.model.pretrained).exists():
+        raise UsageError(
+            f"the pretrained model {job.model.pretrained} is missing; name its folder with --model"
+        )
+    return setup.open_family(job, state.data)
 
 
 def _read_weights(options: argparse.Namespace) -> Tensors:
@@ -194,7 +208,7 @@ def _sampling_job(run: JobSpec, options: argparse.Namespace) -> JobSpec:
 def _write_model(
     folder: Path, state: CheckpointState, options: argparse.Namespace, dtype: torch.dtype
 ) -> None:
-    family = setup.open_family(state.job, state.data)
+    family = _open_family(state.job, state)
     transformer = _checked(family.load(setup.transformer_folder(state.job), dtype), state, options)
     weights = _read_weights(options)
     with torch.no_grad():

@@ -28,7 +28,12 @@ from dsv.recipes.families.minimax_h3 import MiniMaxH3
 from dsv.recipes.family import Family
 from tests.support.ranks import run_ranks
 from tests.support.recipe_runs import SPARSE, build_objective, joined, randomise, run_tool, train
-from tests.support.tiny_audio_video import TEXT_DIM, h3_transformer, ltx_transformer
+from tests.support.tiny_audio_video import (
+    TEXT_DIM,
+    build_ltx_pipeline,
+    h3_transformer,
+    ltx_transformer,
+)
 from tests.support.videos import sliding_frames, write_film, write_video
 
 TUNE = {"recipe": "tune", "steps": 100, "lora.rank": 4}
@@ -465,6 +470,7 @@ def test_data_and_keys_that_do_not_suit_the_model_are_refused(
     h3, h3_job, ltx_job, wan_job, tmp_path
 ):
     from_text = prepared_job(tmp_path, h3[0], 5, "--size", "32x32")
+    build_ltx_pipeline(later := tmp_path / "ltx-2.5", "2.5")
     for keys, message in [
         (from_text | {"training.image_share": 0.5}, "repeat its `dsv prepare` with --first-frames"),
         (h3_job | {"samples.guidance": 3}, "allowed: 1, since MiniMax-H3's weights"),
@@ -472,6 +478,8 @@ def test_data_and_keys_that_do_not_suit_the_model_are_refused(
         (h3_job | {"samples.at_start": True, "samples.frames": 121}, "allowed: 1, 5, 22, 39"),
         (h3_job | {"data": wan_job["data"]}, "not encoded for MiniMax-H3"),
         (ltx_job | {"data": h3_job["data"]}, "not encoded for this version of LTX-2"),
+        (ltx_job | {"model.pretrained": str(later)}, "not encoded for this version of LTX-2"),
+        (ltx_job | {"model.pretrained": f"{later}/transformer"}, "not encoded for this version"),
         (ltx_job | {"training.distilled_guidance": 4}, "this model cannot honour it"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -303,6 +303,21 @@ def test_a_wan_that_takes_two_frames_is_tuned_and_its_lora_has_the_makers_names(
     torch.testing.assert_close(loaded, checkpoint.read_student(run / "checkpoint"), rtol=0, atol=0)
 
 
+def test_a_run_is_sampled_after_it_and_its_model_have_moved(wan_job, tmp_path):
+    run, model = tmp_path / "old/run", tmp_path / "old/wan"
+    shutil.copytree(wan_job["data"], run / "data")
+    shutil.copytree(wan_job["model.pretrained"], model)
+    paths = {"output": str(run), "data": str(run / "data"), "model.pretrained": str(model)}
+    train(run, wan_job | LORA | paths | {"recipe": "tune", "steps": 1})
+    new = (tmp_path / "old").rename(tmp_path / "new")
+
+    flags = ["--out", tmp_path / "a.mp4", "--beside", "--steps=1", "--size=16x16"]
+    with pytest.raises(UsageError, match="old/wan is missing; name its folder with --model"):
+        run_tool("sample", new / "run", *flags)
+    run_tool("sample", new / "run", *flags, "--model", new / "wan")
+    assert read_video(tmp_path / "a.mp4").shape[2] == 2 * (16 + 128)
+
+
 def test_a_resumed_run_notices_other_clips_in_a_folder_that_has_moved(wan_job, tmp_path):
     data = shutil.copytree(wan_job["data"], tmp_path / "data")
     keys = wan_job | LORA | {"recipe": "tune", "steps": 3}

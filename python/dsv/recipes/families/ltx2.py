@@ -15,6 +15,7 @@ from diffusers import LTX2VideoTransformer3DModel
 from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT
 from torch import Tensor, nn
 
+from dsv.encoders.model_folder import ModelFolder
 from dsv.errors import UsageError
 from dsv.recipes import flow
 from dsv.recipes.batch import Batch, Streams, Tensors
@@ -159,14 +160,22 @@ class Ltx2(Family):
         projects_text = self.config.get("use_prompt_embeddings", True)
         text_dim = self.config["caption_channels" if projects_text else "cross_attention_dim"]
         has_audio = "audio_text" in manifest.get("caption_tensors", [])
-        if (manifest["channels"], manifest["text_dim"], has_audio) != (
-            self.config["in_channels"],
-            text_dim,
-            True,
-        ):
+        sizes = manifest["channels"], manifest["text_dim"]
+        fits = has_audio and sizes == (self.config["in_channels"], text_dim)
+        # 2.3 and 2.5 have the same sizes, but different text encoders.
+        text_encoders = {manifest.get("text_encoder"), self._text_encoder()} - {None}
+        if not fits or len(text_encoders) > 1:
             raise UsageError(
                 "the data was not encoded for this version of LTX-2; prepare it with this model"
             )
+
+    def _text_encoder(self) -> str | None:
+        """The type of the pipeline's text encoder, or None if the transformer is in no pipeline."""
+        model = Path(self.spec.model.pretrained)
+        is_part = model.name in ("transformer", "transformer_full")
+        pipeline = ModelFolder(str(model.parent if is_part else model))
+        config = pipeline.config("text_encoder") if pipeline.has("text_encoder") else {}
+        return config.get("model_type")
 
     def load(self, folder: Path, dtype: torch.dtype) -> nn.Module:
         # Only a pipeline whose transformer is distilled to a few steps does not shift its levels.
