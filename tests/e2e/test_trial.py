@@ -11,6 +11,8 @@ from dsv.trials import __main__ as trial
 from dsv.trials import forward_check
 from dsv.trials.figures import Step, run_seconds, summarise
 from dsv.trials.jobs import TrialRun
+from reference.trainer import write_random_data
+from tests.python.attention import local_wan
 from tests.support.programs import BIN, ROOT
 from tests.support.tiny_models import tiny_pipeline
 from tests.support.videos import read_video, sliding_frames, write_video
@@ -60,35 +62,46 @@ def test_the_forward_check_passes_and_can_fail(kind, tmp_path, monkeypatch):
     arguments += shlex.split(f"{SMALL} --frames 5 --size 32x32 --set wandb.project=cats")
     monkeypatch.setenv("WANDB_MODE", "offline")
     run = TrialRun(str(BIN / "dsv"), arguments, tmp_path / "run")
-    assert run.take_steps(1, {}) == [], "a step of the warm-up is not measured"
+    assert len(run.train_until(1, {})) == 1
     assert not run.state()["job"].get("wandb"), "a trial is not a run to be logged"
     assert forward_check.check_forward_pass(run, "cpu").passed is True
     monkeypatch.setattr(forward_check, "SIGMAS", (1, 0.45, 0))
     assert forward_check.check_forward_pass(run, "cpu").passed is False
 
 
-@pytest.mark.parametrize(("period", "steps", "unmeasured"), [(2, 52, []), (13, 29, ["high"])])
-def test_each_expert_is_measured_after_its_own_warm_up(period, steps, unmeasured, tmp_path):
+def test_a_trial_measures_two_sizes_of_clip_even_if_it_cannot_sample(programs, tmp_path):
+    local_wan.make_model().save_pretrained(tmp_path / "model")
+    write_random_data(tmp_path / "data", [(4, 8, 8), (1, 4, 4)], text_dim=8)
+    arguments = f"trial data --set model.pretrained=model {SMALL} --set sparsity.density=0.3"
+    figures = programs.query(*arguments.split())
+    assert figures["sample_psnr"] is None
+    assert 0.5 < figures["density"] < 0.8, "half of the clips are too small to be sparse"
+    assert figures["forward_difference"] < 1e-3
+    assert "There are no samples" in (tmp_path / "trial/trial.html").read_text()
+
+
+@pytest.mark.parametrize(("period", "warm_up", "cold"), [(2, 48, []), (10, 26, ["high"])])
+def test_each_expert_is_measured_after_its_own_warm_up(period, warm_up, cold, tmp_path):
     experts = ["low" if step % period else "high" for step in range(1, 100)]
 
     class ScriptedRun(TrialRun):
         def state(self):
             return {"experts": [{"name": "high"}, {"name": "low"}]}
 
-        def _call(self, *arguments):
-            events = []
-            for step, expert in enumerate(experts[: arguments[-2]], 1):
-                density = 0.1 if experts[:step].count(expert) > 20 else 1
-                figures = {"expert": expert, "density": density, "step_seconds": 1, "tokens": 9}
-                events.append(json.dumps({"step": {"step": step} | figures}))
-            self.total = len(events)
-            return "\n".join(events)
+        def train_until(self, steps, _keys):
+            self.folder.mkdir(exist_ok=True)
+            return [
+                {"expert": expert, "step_seconds": step, "tokens": 9}
+                | {"density": 0.1 if experts[:step].count(expert) > 20 else 1}
+                for step, expert in enumerate(experts[:steps], 1)
+            ]
 
-    run = ScriptedRun("dsv", [], tmp_path)
-    measured = run.warm_up()
+    run = ScriptedRun("dsv", [], tmp_path / "run")
+    run.warm_up()
+    measured = run.measure({})
     assert len(measured) >= 6
     assert {step.density for step in measured} == {0.1}
-    assert (run.total, run.unmeasured_experts()) == (steps, unmeasured)
+    assert (measured[0].seconds, run.cold_experts()) == (warm_up + 2, cold)
 
 
 def test_a_wrong_call_is_refused_with_its_cause(programs):
@@ -134,12 +147,13 @@ def test_what_cannot_be_tried_is_refused_at_once(text, options, message, tmp_pat
     assert not (tmp_path / "trial").exists()
 
 
-def test_steps_are_compared_on_one_size_of_clip_and_a_run_counts_its_dense_stages():
-    dense = [Step(4, 1, tokens=100), Step(4, 1, tokens=100), Step(0.1, 1, tokens=10)]
-    sparse = [Step(1, 0.1, 0.98, target=0.97, tokens=100), *[Step(0.1, 1, tokens=10)] * 2]
-    sparse.append(sparse[0])
+def test_every_size_of_clip_counts_and_a_run_counts_its_dense_stages():
+    # Half of the steps are images, which gain nothing. One timing of each kind is an outlier.
+    images = [Step(seconds, 1, tokens=10) for seconds in (0.5, 0.5, 9)]
+    dense = [Step(seconds, 1, tokens=100) for seconds in (7.5, 30, 7.5)] + images
+    sparse = [Step(1.5, 0.1, 0.98, target=0.97, tokens=100)] * 3 + images
     report = summarise(100, dense, {"default": sparse}, {})
-    assert (report.speedup, report.gradient_cosine) == (4, 0.99)
+    assert (report.speedup, report.gradient_cosine) == pytest.approx((4, 0.99))
     # It has 12 dense steps and 88 sparse ones, of which the last 10 have a dense forward pass.
     # There are two checks in the warm-up, and one after it.
     assert report.settings[0].run_seconds == pytest.approx(12 * 4 + 88 + 10 * 4 * 2 / 7 + 2 + 4)

@@ -52,6 +52,7 @@ class _Passes:
     """What has run since the last call to `step`."""
 
     count: int = 0
+    tokens: int = 0
     first_block: int | None = None
     had_gradients: bool = False
     learnt_blocks: set[int] = field(default_factory=set)
@@ -114,7 +115,7 @@ class Engine:
         may_learn = not checking and (call.cache is None or self.context_group is None)
         learn = may_learn and self._learns_from(call.block, kind, training, has_gradients)
         if not checking and not is_recomputing():
-            self._count_pass(call.block, learn, has_gradients)
+            self._count_pass(call, learn, has_gradients)
         dense = check_pass == "exact" if checking else self.force_dense.of_this_pass()
         instance = self.instances.of_kind(kind)
         attend, clips = instance.forward, call.fingerprints
@@ -150,6 +151,10 @@ class Engine:
             "passes are now exact and only backward passes are sparse. "
             "Sparsity(exact_forward=False) prevents this."
         )
+
+    def tokens_of_step(self) -> int:
+        """Returns the number of tokens in this rank's forward passes since the last `step`."""
+        return self._passes.tokens
 
     def check_is_due(self) -> bool:
         return not self.frozen and bool(self.instances.current().check_is_due())
@@ -299,12 +304,13 @@ class Engine:
         passes.learnt_with_gradients |= has_gradients
         return True
 
-    def _count_pass(self, block: int, learn: bool, has_gradients: bool) -> None:
+    def _count_pass(self, call: Call, learn: bool, has_gradients: bool) -> None:
         passes = self._passes
         if passes.first_block is None:
-            passes.first_block = block
-        if block != passes.first_block:
+            passes.first_block = call.block
+        if call.block != passes.first_block:
             return
+        passes.tokens += call.query.shape[:2].numel()
         passes.count += 1
         if learn and has_gradients:
             self._watch.count_training_pass()

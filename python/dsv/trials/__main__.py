@@ -70,6 +70,20 @@ def _planned_job(program: str, train_arguments: list[str], out: Path) -> dict[st
     return job
 
 
+def _samples(run: TrialRun, out: Path, device: str) -> dict[str, Path]:
+    """Generates a dense and a sparse video, or returns nothing if that fails.
+
+    A prepared folder can be trained on without its VAE and text encoder, but cannot be sampled.
+    """
+    dense, sparse = out / "dense.mp4", out / "sparse.mp4"
+    try:
+        run.sample(dense, "--attention=dense", "--device", device)
+        run.sample(sparse, "--attention=dsv", "--device", device)
+    except (UsageError, ChildProcessError):
+        return {}
+    return {"dense attention": dense, "sparse attention": sparse}
+
+
 def _say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
@@ -77,20 +91,20 @@ def _say(line: str) -> None:
 def main(argv: list[str] | None = None) -> int:
     options, train_arguments = _parse(argv)
     page = options.out / "trial.html"
-    videos = {f"{kind} attention": options.out / f"{kind}.mp4" for kind in ("dense", "sparse")}
     job = _planned_job(options.program, train_arguments, options.out)
     options.out.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory(prefix="work-", dir=options.out) as work:
         run = TrialRun(options.program, train_arguments, Path(work).absolute() / "run")
-        _say("Warming up, and measuring sparse attention with the default settings")
-        sparse = {"default": run.warm_up()}
-        unmeasured = run.unmeasured_experts()
+        _say("Warming up")
+        run.warm_up()
+        _say("Measuring sparse attention with the default settings")
+        sparse = {"default": run.measure({})}
+        unmeasured = run.cold_experts()
         device = "cpu" if job["scheduling"]["device"].lower().endswith("cpu") else "cuda:0"
 
         _say("Generating a dense and a sparse sample")
-        for video, attention in zip(videos.values(), ("dense", "dsv"), strict=True):
-            run.sample(video, "--attention", attention, "--device", device)
+        videos = _samples(run, options.out, device)
         _say("Comparing the forward pass with diffusers'")
         forward = check_forward_pass(run, device)
 
@@ -109,11 +123,13 @@ def main(argv: list[str] | None = None) -> int:
         report = summarise(steps or _USUAL_STEPS, dense, sparse, job["sparsity"])
     except ValueError as error:
         raise UsageError(str(error)) from error
-    decibels = peak_signal_to_noise(*videos.values())
+    decibels = peak_signal_to_noise(*videos.values()) if videos else None
     notes = [
         forward.message,
         "The two samples start from the same noise. Their peak signal-to-noise ratio is "
-        f"{decibels:.1f} dB, where more is closer and 100 means equal.",
+        f"{decibels:.1f} dB, where more is closer and 100 means equal."
+        if videos
+        else "There are no samples, because `dsv sample` failed with the error that it printed.",
         "Step times are measured. A run's time is an estimate that includes its dense first and "
         "last steps and its gradient checks.",
     ]

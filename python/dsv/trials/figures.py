@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import statistics
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -86,23 +85,14 @@ class TrialReport:
 def summarise(
     steps: int, dense: Sequence[Step], sparse: dict[str, list[Step]], sparsity: Mapping[str, Any]
 ) -> TrialReport:
-    """`steps` and `sparsity` are the length and the `sparsity` keys of the planned run."""
-    # Steps over clips of different sizes cannot be compared, so the commonest size is timed.
-    phases = [dense, *sparse.values()]
-    sizes = Counter(step.tokens for phase in phases for step in phase)
-    shared = [
-        size
-        for size, _ in sizes.most_common()
-        if all(size in {s.tokens for s in phase} for phase in phases)
-    ]
+    """`steps` and `sparsity` are the length and the `sparsity` keys of the planned run.
 
-    def seconds_of(phase: Sequence[Step]) -> float:
-        return statistics.median(s.seconds for s in phase if not shared or s.tokens == shared[0])
-
-    dense_seconds = seconds_of(dense)
+    Every setting must have been measured on the same batches.
+    """
+    dense_seconds = _step_seconds(dense)
     settings = []
     for name, phase in sparse.items():
-        seconds = seconds_of(phase)
+        seconds = _step_seconds(phase)
         if all(step.density == 1 for step in phase):
             seconds = max(seconds, dense_seconds)  # Any gain would be noise in the timings.
         target = next((step.target for step in phase if step.target), None)
@@ -128,6 +118,14 @@ def summarise(
             )
         )
     return TrialReport(steps, dense_seconds, settings)
+
+
+def _step_seconds(phase: Sequence[Step]) -> float:
+    """Returns the mean time of a step. To ignore outliers, each size of clip gets its median."""
+    return statistics.fmean(
+        statistics.median(other.seconds for other in phase if other.tokens == step.tokens)
+        for step in phase
+    )
 
 
 def run_seconds(

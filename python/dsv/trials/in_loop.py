@@ -38,7 +38,7 @@ def trial(
             "before you set up DeepSpeed, Megatron, FSDP1 or an optimiser that steps in backward"
         )
 
-    def step(batch: int, checks: bool = True) -> Step:
+    def step(batch: int) -> Step:
         start = _now()
         loss, _ = loss_and_prediction(loss_of(batch))
         seconds = _now() - start
@@ -46,8 +46,7 @@ def trial(
             start = _now()
             loss.backward()
             seconds += _now() - start
-        if not checks:
-            return Step(seconds, 1)
+        tokens = engine.tokens_of_step()
         report = attention.step(closure=functools.partial(loss_of, batch), parameters=parameters)
         return Step(
             seconds,
@@ -55,6 +54,7 @@ def trial(
             report.gradient_cosine,
             report.prediction_distance,
             report.target_cosine,
+            tokens,
         )
 
     engine = attention._engine
@@ -82,7 +82,7 @@ def trial(
             attention._restart(sparsity, warm, frozen=False)
             sparse[name] = [step(batch) for batch in batches]
         attention._restart(default, {}, frozen=True)
-        dense = [step(batch, checks=False) for batch in batches]
+        dense = [step(batch) for batch in batches]
     finally:
         attention._restart(*before)
     named = {key: value for key, value in vars(attention.sparsity).items() if value is not None}

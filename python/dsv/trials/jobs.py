@@ -1,7 +1,9 @@
 """Drives `dsv train` and `dsv sample` for a trial, so that it measures what a real job runs."""
 
+import contextlib
 import json
-import math
+import os
+import shutil
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -39,8 +41,8 @@ class TrialRun:
         self._program = program
         self._train_arguments = train_arguments
         self.folder = folder
-        self._steps = 0
-        self._steps_of_experts: Counter[str] = Counter()
+        self._warm_folder = folder.with_name("warm")
+        self._warm_up: list[dict[str, Any]] = []
 
     def settings(self) -> dict[str, Any]:
         """Returns the user's own job as `dsv train` reads it, without the trial's fixed keys."""
@@ -48,45 +50,56 @@ class TrialRun:
         job: dict[str, Any] = json.loads(printed)
         return job
 
-    def warm_up(self) -> list[Step]:
-        """Runs the dense warm-up and a few more steps, and returns those later steps.
+    def warm_up(self) -> None:
+        """Runs the dense warm-up, and keeps a copy of the run for `measure` to start from.
 
         Wan 2.2 has two transformers, called experts. A step trains only one of them, and each
         needs its own warm-up.
         """
-        needed = WARM_UP_STEPS + MEASURED_STEPS
-        measured = self.take_steps(needed, {})
-        shares = [count / needed for count in self._steps_of_experts.values()]
-        more = math.ceil(needed / min(s for s in shares if s >= _LEAST_EXPERT_SHARE)) - needed
-        return measured + self.take_steps(more, {}) if more else measured
+        steps = self.train_until(WARM_UP_STEPS, {})
+        counts = Counter(step.get("expert") for step in steps).values()
+        rarest = min(count for count in counts if count >= _LEAST_EXPERT_SHARE * WARM_UP_STEPS)
+        if rarest < WARM_UP_STEPS:
+            # The extra 4 steps allow for chance, since noise levels are random.
+            steps = self.train_until(WARM_UP_STEPS * (WARM_UP_STEPS + 4) // rarest, {})
+        self._warm_up = steps
+        self.folder.rename(self._warm_folder)
 
     def measure(self, keys: dict[str, object]) -> list[Step]:
-        # The few steps may all have trained an expert that is still warming up.
-        return self.take_steps(MEASURED_STEPS, keys) or self.measure(keys)
+        """Resumes the warmed-up run with `keys`. Every call measures the same clips and noise."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.copytree(self._warm_folder, self.folder, symlinks=True, copy_function=_copy)
+        kinds = {(step.get("expert"), step["tokens"]) for step in self._warm_up}
+        count = MEASURED_STEPS * min(len(kinds), 2)
+        # A process's first step is slow, so it is left out.
+        first = len(self._warm_up) + 1
+        steps = self.train_until(first + count, keys)[first:]
+        cold = self.cold_experts()
+        return [
+            _read_step(step) for step in [s for s in steps if s.get("expert") not in cold] or steps
+        ]
 
-    def unmeasured_experts(self) -> list[str]:
+    def cold_experts(self) -> list[str]:
+        """Returns the experts that did not finish their warm-up, which `measure` leaves out."""
+        counts = Counter(step.get("expert") for step in self._warm_up)
         names = sorted({"high", "low"} & {each.get("name") for each in self.state()["experts"]})
-        return [name for name in names if self._steps_of_experts[name] <= WARM_UP_STEPS]
+        return [name for name in names if counts[name] < WARM_UP_STEPS]
 
-    def take_steps(self, count: int, keys: dict[str, object]) -> list[Step]:
-        """Takes `count` more steps, and returns those that are past their expert's warm-up."""
-        first, self._steps = self._steps, self._steps + count
+    def train_until(self, steps: int, keys: dict[str, object]) -> list[dict[str, Any]]:
+        """Returns the metrics of every step of the run, from its start."""
         assignments = [f"--set={key}={value}" for key, value in (_FIXED_KEYS | keys).items()]
-        events = self._call(
+        self._call(
             "train",
             *self._train_arguments,
             *assignments,
-            *("--out", self.folder, "--steps", self._steps, "--json"),
+            "--out",
+            self.folder,
+            "--steps",
+            steps,
+            "--json",
         )
-        metrics = (json.loads(line).get("step") for line in events.splitlines())
-        # A restarted job repeats steps, so the last report of each step is kept.
-        by_step = {int(step["step"]): step for step in metrics if step}
-        measured = []
-        for step in (step for number, step in by_step.items() if number > first):
-            self._steps_of_experts[step["expert"]] += 1
-            if self._steps_of_experts[step["expert"]] > WARM_UP_STEPS:
-                measured.append(_read_step(step))
-        return measured
+        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+        return [line for line in lines if "step_seconds" in line]
 
     def sample(self, out: Path, *options: object) -> None:
         self._call("sample", self.folder, "--out", out, *options)
@@ -103,6 +116,14 @@ class TrialRun:
             kind = UsageError if result.returncode == EXIT_WRONG_CALL else ChildProcessError
             raise kind(f"the trial stopped, because `dsv {arguments[0]}` failed")
         return result.stdout
+
+
+def _copy(source: str, target: str) -> None:
+    """Links tensor files where it can, since they are large and never change."""
+    with contextlib.suppress(OSError):
+        if source.endswith(".safetensors"):
+            return os.link(source, target)
+    shutil.copy2(source, target)
 
 
 def _read_step(step: dict[str, Any]) -> Step:
