@@ -75,7 +75,7 @@ def random_crops(clips: Tensor, grid: tuple[int, int, int]) -> Tensor:
 
     video = video.take_along_dim(uniform(3, 1, 1, 1).argsort(1), 1)
     gain = uniform(1, 1, 1, 1).sign() * (1 + 0.3 * uniform(1, 1, 1, 1))
-    return (gain * video + 0.2 * uniform(1, 1, 1, 1) + 0.1 * uniform(3, 1, 1, 1)).clamp(-1, 1)
+    return torch.clamp(gain * video + 0.2 * uniform(1, 1, 1, 1) + 0.1 * uniform(3, 1, 1, 1), -1, 1)
 
 
 def flow_loss(model: nn.Module, clean: Tensor, text: Tensor) -> Tensor:
@@ -107,7 +107,8 @@ def build_model(text_dim: int, changes: dict[str, Any]) -> Any:  # noqa: ANN401 
 
 def pretrain(model: nn.Module, clips: Tensor, captions: Tensor, steps: int, batch: int) -> None:
     """Muon updates the matrices of self-attention and the MLPs, and AdamW the other weights."""
-    matrices, others = [], []
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
     for name, weight in model.named_parameters():
         is_matrix = weight.dim() == 2 and (".attn1." in name or ".ffn." in name)
         (matrices if is_matrix else others).append(weight)
