@@ -1,10 +1,13 @@
 """Draws clips from a job's prepared folders, which docs/data.md describes."""
 
+import contextlib
+import fcntl
 import functools
 import hashlib
 import math
 import random
 import re
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -47,13 +50,19 @@ class PreparedFolder:
         self.summary = head["summary"]
         self.fingerprint: str = self.summary["fingerprint"]
         self.draws: int = self.summary["training_draws"]
+        self._index = path / versions.VERSIONS / f"{self.fingerprint}.clips"
+        # The lock keeps `dsv prepare --prune` from this version even if the folder is read-only.
+        with contextlib.suppress(OSError):  # Some storage has no locks.
+            lock = (file if self._listed else self._index).open("rb")
+            weakref.finalize(self, lock.close)
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def entry(self, index: int) -> tuple[Path, int]:
         """A clip's file and its number of captions. Held-out clips follow the training draws."""
         if self._listed:
             name, captions = self._listed[index]
         else:
-            with (self.path / versions.VERSIONS / f"{self.fingerprint}.clips").open("rb") as lines:
+            with self._index.open("rb") as lines:
                 lines.seek(index * len(lines.readline()))
                 name, *_, captions = lines.readline().decode().split()
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -136,6 +145,7 @@ class JobData:
         for folder in self.folders:
             file = folder.path / versions.HOLDS / f"{folder.fingerprint}-{name}"
             try:
+                file.parent.mkdir(exist_ok=True)
                 file.write_text(f"{run}\n") if held else file.unlink()
             except OSError:
                 failed.append(folder.path)
