@@ -14,6 +14,7 @@
 #include "common/run/run_judge.h"
 #include "common/run/run_layout.h"
 #include "common/run/run_locks.h"
+#include "common/run/sound_checkpoint.h"
 #include "common/run/stored_settings.h"
 #include "common/system/install_paths.h"
 #include "common/system/status_macros.h"
@@ -42,9 +43,14 @@ absl::StatusOr<fs::path> FindNewest(const fs::path& run_or_checkpoint) {
                              " is neither a checkpoint nor the folder of a run that has one");
 }
 
-// Returns the checkpoint that the path names or, with `best`, the best checkpoint of its run. Warns
-// if training had diverged by that checkpoint.
-absl::StatusOr<fs::path> ChooseCheckpoint(const fs::path& run_or_checkpoint, bool best) {
+// Returns the checkpoint that the path means or, with `best`, the best checkpoint of its run. Warns
+// if the user names a checkpoint by which training had diverged.
+absl::StatusOr<fs::path> ChooseCheckpoint(fs::path run_or_checkpoint, bool best) {
+  if (!best) {
+    DSV_ASSIGN_OR_RETURN(const CheckpointChoice choice, ResolveSoundCheckpoint(run_or_checkpoint));
+    if (!choice.notice.empty()) PrintNotice("warning: " + choice.notice);
+    run_or_checkpoint = choice.path;
+  }
   DSV_ASSIGN_OR_RETURN(fs::path named, FindNewest(run_or_checkpoint));
   const fs::path run = EnclosingCheckpoint(named) == named
                            ? named.parent_path().parent_path().parent_path().parent_path()

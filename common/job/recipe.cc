@@ -10,7 +10,7 @@
 #include "common/data/json_fields.h"
 #include "common/job/job_key.h"
 #include "common/job/job_settings.h"
-#include "common/run/run_layout.h"
+#include "common/run/sound_checkpoint.h"
 #include "common/run/stored_settings.h"
 #include "common/system/status_macros.h"
 
@@ -107,7 +107,9 @@ absl::Status CheckModel(const v1::JobSpec& spec, const Transformer& transformer)
 absl::Status TakeStudentSettings(v1::JobSpec& spec) {
   const std::optional<v1::CheckpointState> student = ReadStoredSettings(spec.distill().student());
   if (!student) return absl::OkStatus();
-  spec.mutable_distill()->set_student(ResolveCheckpoint(spec.distill().student()));
+  DSV_ASSIGN_OR_RETURN(const CheckpointChoice start,
+                       ResolveSoundCheckpoint(spec.distill().student()));
+  spec.mutable_distill()->set_student(start.path);
   const v1::LoraSpec& trained = student->job().lora();
   v1::LoraSpec& lora = *spec.mutable_lora();
   if (!lora.has_rank()) lora.set_rank(trained.rank());

@@ -7,6 +7,7 @@
 #include "common/job/proto_json.h"
 #include "common/run/run_layout.h"
 #include "common/run/run_locks.h"
+#include "common/run/sound_checkpoint.h"
 #include "common/system/files.h"
 #include "common/system/printable.h"
 #include "common/system/status_macros.h"
@@ -35,13 +36,20 @@ absl::Status CheckCanWrite(const std::string& output) {
   return Refuse("output", output, FileError("write in", existing).message());
 }
 
-// Resolves the path to a fixed checkpoint. A run's `checkpoint` link changes as that run trains,
-// but every attempt of this job must start from the same weights.
-absl::StatusOr<fs::path> PinCheckpoint(const std::string& given) {
+// Resolves `resume_from` to a fixed checkpoint. A run's `checkpoint` link changes as that run
+// trains, but every attempt of this job must start from the same weights.
+absl::StatusOr<fs::path> PinCheckpoint(const v1::JobSpec& spec) {
+  const std::string& given = spec.checkpoint().resume_from();
   if (access((given + "/").c_str(), R_OK) != 0) {
     return Refuse(kResumeFrom, given, FileError("read", given).message());
   }
-  return ResolveCheckpoint(given);
+  // A run that continues in its own folder never goes back, and the loss of a user's own script may
+  // be meant to rise.
+  if (std::error_code ignored; IsProgram(spec) || fs::equivalent(given, spec.output(), ignored)) {
+    return ResolveCheckpoint(given);
+  }
+  DSV_ASSIGN_OR_RETURN(const CheckpointChoice choice, ResolveSoundCheckpoint(given));
+  return choice.path;
 }
 
 // Like PinCheckpoint, for LoRA files whose paths go through a `checkpoint` link.
@@ -113,7 +121,7 @@ absl::Status CheckStartAndOutput(Candidate& candidate) {
   PinLoraFiles(spec);
   if (spec.checkpoint().resume_from().empty()) return absl::OkStatus();
 
-  DSV_ASSIGN_OR_RETURN(const fs::path start, PinCheckpoint(spec.checkpoint().resume_from()));
+  DSV_ASSIGN_OR_RETURN(const fs::path start, PinCheckpoint(spec));
   spec.mutable_checkpoint()->set_resume_from(start);
   const bool inside =
       !output.empty() && IsWithin(FollowLinks(start).value_or(start), record.real_output());

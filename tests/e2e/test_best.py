@@ -28,7 +28,7 @@ def holds_weights_of(export, checkpoint):
     return exported.flatten().equal(read_slot(checkpoint, "weight")[name])
 
 
-def test_a_diverged_run_fails_and_its_copy_exports_the_best_and_the_newest(programs, tmp_path):
+def test_a_diverged_run_fails_and_its_folder_stands_for_its_best_checkpoint(programs, tmp_path):
     optimizer = {"learning_rate": 1, "warmup_steps": 40, "final_rate_ratio": 1}
     write_job(tmp_path, optimizer=optimizer, validation={"every_steps": 2}, checkpoint={"keep": 1})
     result = programs.dsv("train", "job.yaml", "--out", "run", "--steps", 60, code=1)
@@ -41,10 +41,18 @@ def test_a_diverged_run_fails_and_its_copy_exports_the_best_and_the_newest(progr
 
     copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=False)
     programs.dsv("train", "job.yaml", "--out", "copy", "--steps", 62, code=1)
-    assert "had diverged" in programs.dsv("export", "copy", "--out", "newest").stderr
+    said = programs.dsv("export", "copy", "--out", "usual").stderr
+    assert holds_weights_of(tmp_path / "usual", tmp_path / "run/best")
+    assert f"step {best} is used" in said
+    assert "had diverged" in programs.dsv("export", "copy/checkpoint", "--out", "newest").stderr
     assert holds_weights_of(tmp_path / "newest", copy / "attempts/2/checkpoints/step-00000062")
     assert f"step {best}," in programs.dsv("export", "copy", "--best", "--out", "best").stderr
     assert holds_weights_of(tmp_path / "best", tmp_path / "run/best")
+
+    keys = ("--set", "checkpoint.resume_from=run", "--set", "optimizer.learning_rate=1e-9")
+    programs.dsv("train", "job.yaml", "--out", "branch", "--steps", 61, *keys)
+    state = json.loads((tmp_path / "branch/checkpoint/state.json").read_text())
+    assert state["job"]["checkpoint"]["resume_from"].endswith(f"step-{best:08}")
 
 
 def test_a_running_job_is_exported_although_it_prunes_every_step(programs, start_cluster, tmp_path):
