@@ -67,7 +67,8 @@ constexpr std::pair<const char*, const char*> kOtherAdapters[] = {
 absl::StatusOr<fs::path> FindFile(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return path;
-  for (const char* name : {"adapter_model.safetensors", "pytorch_lora_weights.safetensors"}) {
+  for (const char* name : {"adapter_model.safetensors", "pytorch_lora_weights.safetensors",
+                           "comfyui_lora.safetensors"}) {
     if (fs::exists(path / name, error)) return path / name;
   }
   std::vector<fs::path> files;

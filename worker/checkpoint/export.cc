@@ -4,6 +4,7 @@
 
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -65,6 +66,21 @@ Exporter::Exporter(const v1::CheckpointState& state, const ModelShape& shape, Ex
       lora_(LoraOf(state.job(), shape)),
       model_(model::MakeModel(shape, {lora_})) {}
 
+// diffusers reliably applies only the low-rank changes of linear layers. It drops most differences,
+// and changes to embedding tables, without an error.
+std::string Exporter::FindChangeDiffusersMisses(const WeightChanges& frozen) const {
+  std::set<std::string> names;
+  for (const Parameter& parameter : model_->parameters()) names.insert(parameter.name);
+  for (const auto& parameter : model_->parameters()) {
+    const std::string& name = parameter.name;
+    // In our models, a linear layer always has a bias, and an embedding table never has one.
+    const bool linear = parameter.shape.size() == 2 && names.contains(LayerOf(name) + ".bias");
+    if (frozen.contains(kChangeDifference + name)) return name;
+    if (!linear && frozen.contains(kChangeA + name)) return name;
+  }
+  return "";
+}
+
 void Exporter::WriteLora(const WeightSource& source, const WeightChanges& frozen,
                          const ExportTarget& target) const {
   const v1::JobSpec& job = state_.job();
@@ -89,7 +105,11 @@ void Exporter::WriteLora(const WeightSource& source, const WeightChanges& frozen
   WeightChanges changes = ChangesOfAdapters(*model_, lora_.scale, source);
   changes.insert(frozen.begin(), frozen.end());
   std::vector<LoraFormat> formats = FamilyOf(model_->shape()).LoraFormats();
-  if (target.for_comfyui) formats = {{.key = formats.back().key}};
+  if (!FindChangeDiffusersMisses(frozen).empty()) {
+    formats = {{target.stem.empty() ? "comfyui" : "", formats.back().key}};
+  } else if (target.for_comfyui) {
+    formats = {{.key = formats.back().key}};
+  }
   for (const LoraFormat& format : formats) {
     TensorMap tensors = ToLoraTensors(changes, *model_, format);
     for (auto& [key, tensor] : tensors) tensor = tensor.to(target.dtype);

@@ -34,8 +34,11 @@ class Exporter {
 
   const model::Model& model() const { return *model_; }
 
-  // Writes one LoRA file for each format that the model's family supports. `source` only has to
-  // supply the adapters, and `frozen` is JobWeights::frozen_lora.
+  // Returns a parameter whose change in `frozen` diffusers may not apply from a LoRA file, or "" if
+  // there is none. `frozen` is JobWeights::frozen_lora.
+  std::string FindChangeDiffusersMisses(const WeightChanges& frozen) const;
+  // Writes one LoRA file for each format that the model's family supports, or only ComfyUI's if
+  // diffusers would miss a change. `source` only has to supply the adapters.
   void WriteLora(const WeightSource& source, const WeightChanges& frozen,
                  const ExportTarget& target) const;
   // Writes the whole model, with its LoRA merged in if it has one.

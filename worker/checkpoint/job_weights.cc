@@ -71,6 +71,10 @@ WeightSource AdaptersFrom(const LoraFile& file, const model::Model& model,
         fresh(parameter, 0, parameter.elements()).view(parameter.shape).to(at::kDouble);
     whole.narrow(axis, 0, rank).copy_(is_a ? stored.mapped() : stored.mapped() / lora.scale);
   }
+  // Extraction tools write a difference of zeros for a tensor that has not changed.
+  std::erase_if(changes, [](const auto& change) {
+    return change.first.starts_with(kChangeDifference) && !at::any(change.second).is_nonzero();
+  });
   rest = Scaled(std::move(changes), 1);
   return [values = std::move(values), fresh](const Parameter& parameter, int64_t begin,
                                              int64_t count) {

@@ -166,8 +166,8 @@ void LoraFile::NoteFrozenChanges() {
   if (frozen.empty()) return;
   Warn(absl::StrCat("changes ", frozen.size(), " tensors that the job does not train, such as ",
                     *frozen.begin(),
-                    ". Those changes are applied, stay frozen, and are exported. diffusers ignores "
-                    "some of them in a LoRA file, so export with --merge-lora for it"));
+                    ". Those changes are applied, stay frozen, and are exported. For diffusers, "
+                    "`dsv export` may then need --merge-lora"));
 }
 
 WeightChanges LoraFile::Read(at::ScalarType dtype) const {

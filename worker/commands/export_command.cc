@@ -29,9 +29,16 @@ void WriteExperts(const ExportFlags& flags, const Checkpoint& checkpoint,
     const Exporter exporter(checkpoint.state(), checkpoint.shape(), expert);
     if (target.stem.empty()) exporter.WriteAttention(checkpoint.ReadAttention(expert.name), target);
     if (job.lora().rank() > 0 && !flags.merge_lora) {
+      const WeightChanges frozen = checkpoint.ReadFrozenLora(expert.name);
+      const std::string missed = exporter.FindChangeDiffusersMisses(frozen);
+      if (!missed.empty() && !target.for_comfyui) {
+        throw JobError(absl::StrCat(
+            "this LoRA inherited changes from lora.start_from, such as one to ", missed,
+            ", that diffusers may not apply from a LoRA file; give --merge-lora for a whole model, "
+            "or --format comfyui for a LoRA that ComfyUI loads"));
+      }
       // Adapters alone can be exported even if their base model is gone.
-      exporter.WriteLora(checkpoint.Slot(expert.name, slot), checkpoint.ReadFrozenLora(expert.name),
-                         target);
+      exporter.WriteLora(checkpoint.Slot(expert.name, slot), frozen, target);
       continue;
     }
     CheckBaseExists(job, expert);

@@ -1,11 +1,13 @@
 """LoRA files as other trainers write them, and as DSV exports them."""
 
+import copy
 import json
 import re
 
 import peft
 import pytest
 import torch
+from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -248,16 +250,54 @@ def test_changes_that_the_job_does_not_train_are_applied_and_kept(request, tmp_p
     assert first.figures("loss") + second.figures("loss") == pytest.approx(expected, rel=1e-6)
 
     [checkpoint] = second.checkpoints()
-    assert run_tool("export", checkpoint, "--out", tmp_path / "lora").returncode == 0
-    exported = sorted((tmp_path / "lora").iterdir())
-    assert len(exported) == (1 if family == "wan" else 2)
-    for file in exported:
-        assert file.read_bytes() == (checkpoint / file.name).read_bytes()
-        again = train(base.job(lora={"rank": 3, "start_from": str(file)}), tmp_path / file.stem)
-        assert again.figures("loss") == pytest.approx(expected[:1], rel=1e-6)
+    for out in ("lora", "lora.safetensors"):
+        refused = run_tool("export", checkpoint, "--out", tmp_path / out)
+        assert refused.returncode == 1
+        assert re.search("diffusers.*--merge-lora.*--format comfyui", refused.stderr)
+        assert not list(tmp_path.glob("lora*"))
+    run_tool("export", checkpoint, "--out", tmp_path / "lora", "--format=comfyui")
+    [file] = (tmp_path / "lora").iterdir()
+    [ready] = checkpoint.glob("*lora*")
+    assert (ready.name, ready.read_bytes()) == ("comfyui_lora.safetensors", file.read_bytes())
+    again = train(base.job(lora={"rank": 3, "start_from": str(checkpoint)}), tmp_path / "again")
+    assert again.figures("loss") == pytest.approx(expected[:1], rel=1e-6)
     assert run_tool("export", checkpoint, "--out", tmp_path / "all", "--merge-lora").returncode == 0
     name = "diffusion_pytorch_model.safetensors"
     assert_close(load_file(tmp_path / "all" / name), load_file(merged / name), 1e-6)
+
+
+def weights_in_diffusers(base, folder):
+    model = copy.deepcopy(base.model)
+    if isinstance(model, WanTransformer3DModel):
+        others = dict.fromkeys(["tokenizer", "text_encoder", "vae", "scheduler"])
+        WanPipeline(transformer=model, **others).load_lora_weights(folder)
+    else:
+        model.load_lora_adapter(folder, use_safetensors=True)
+    model.fuse_lora()
+    model.unload_lora()
+    return dict(model.named_parameters())
+
+
+@pytest.mark.parametrize(("family", "names"), [("wan", WAN_NAMES), ("hunyuan", TENCENT_NAMES)])
+def test_diffusers_applies_all_of_a_lora_that_is_exported_for_it(request, tmp_path, family, names):
+    base = request.getfixturevalue(family)
+    keys, _ = extracted_lora(base, names)
+
+    def export_without(pattern, name):
+        kept = {key: value * (not re.search(pattern, key)) for key, value in keys.items()}
+        file = save(kept, tmp_path / f"{name}.safetensors")
+        job = base.job(lora={"rank": 2, "start_from": str(file)})
+        [checkpoint] = train(job, tmp_path / f"run-{name}").checkpoints()
+        return checkpoint, run_tool("export", checkpoint, "--out", tmp_path / name)
+
+    # diffusers cannot load a LoRA of Wan's convolution, and drops that of HunyuanVideo's table.
+    _, refused = export_without(r"\.diff|img_in", "refused")
+    assert re.search("(patch_embedding|cond_type_embed).weight, that diffusers", refused.stderr)
+    checkpoint, exported = export_without(r"\.diff|img_in|patch_embedding|cond_type", "lora")
+    assert exported.returncode == 0, exported.stderr
+    assert run_tool("export", checkpoint, "--out", tmp_path / "all", "--merge-lora").returncode == 0
+    merged = load_file(tmp_path / "all/diffusion_pytorch_model.safetensors")
+    assert_close(weights_in_diffusers(base, tmp_path / "lora"), merged, 1e-6)
 
 
 def test_musubi_tuners_modulation_layers_are_applied(hunyuan, tmp_path):
