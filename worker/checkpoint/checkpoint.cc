@@ -28,6 +28,7 @@ constexpr char kStateFile[] = "state.json";
 constexpr char kConfigFile[] = "config.json";
 constexpr char kAttentionFile[] = "attention.safetensors";
 constexpr char kFrozenLoraFile[] = "frozen_changes.safetensors";  // Only some LoRA jobs have one.
+constexpr char kOrderFile[] = "sample_order.json";  // Only some resumed runs have one.
 constexpr char kShardPrefix[] = "shard-";
 
 struct Index {
@@ -44,7 +45,9 @@ Index ReadIndex(const fs::path& file) {
     CheckFormat(root, kFormat, kFormatVersion);
     Index index{.shards = static_cast<int>(root["shards"].Integer(1, 1 << 16))};
     std::vector<std::string> names = {kStateFile, kConfigFile, kAttentionFile};
-    if (root["files"][kFrozenLoraFile].present()) names.emplace_back(kFrozenLoraFile);
+    for (const char* name : {kFrozenLoraFile, kOrderFile}) {
+      if (root["files"][name].present()) names.emplace_back(name);
+    }
     for (int rank = 0; rank < index.shards; ++rank) names.push_back(ShardFileName(rank));
     for (const std::string& name : names) {
       const JsonField entry = root["files"][name];
@@ -75,6 +78,11 @@ v1::CheckpointState ReadState(const fs::path& file) {
   const absl::Status status = JsonToMessage(OrThrow(ReadFile(file)), state);
   if (!status.ok()) throw JobError(absl::StrCat(file.string(), ": ", status.message()));
   return state;
+}
+
+OrderRestart ReadOrderRestart(const fs::path& file) {
+  const nlohmann::json document = ParseJson(OrThrow(ReadFile(file)));
+  return {document.at("step").get<int64_t>(), document.at("unused").get<std::vector<int64_t>>()};
 }
 
 std::shared_ptr<const TensorFiles> OpenShards(const fs::path& folder, size_t count) {
@@ -139,11 +147,13 @@ void WriteCheckpointCommon(const fs::path& folder, const CheckpointCommon& commo
   if (!common.frozen_lora.empty()) {
     files[kFrozenLoraFile] = WriteSafetensors(folder / kFrozenLoraFile, common.frozen_lora);
   }
-  const std::string state =
-      OrThrow(MessageToJson(common.state, {.zeros = false, .indented = true}));
-  for (const auto& [name, text] :
-       {std::pair(kStateFile, state),
-        std::pair(kConfigFile, FamilyOf(common.shape).ToConfig(common.shape))}) {
+  std::map<std::string, std::string> texts = {
+      {kStateFile, OrThrow(MessageToJson(common.state, {.zeros = false, .indented = true}))},
+      {kConfigFile, FamilyOf(common.shape).ToConfig(common.shape)}};
+  if (const OrderRestart& restart = common.order_restart; restart.step > 0) {
+    texts[kOrderFile] = nlohmann::json{{"step", restart.step}, {"unused", restart.unused}}.dump();
+  }
+  for (const auto& [name, text] : texts) {
     OrThrow(WriteFileAtomically(folder / name, text));
     files[name] = DigestFile(folder / name);
   }
@@ -163,6 +173,7 @@ Checkpoint::Checkpoint(const fs::path& folder, const attention::ProcessGroup& ra
   RunOnAllOrNone(ranks, [&] {
     state_ = ReadState(folder / kStateFile);
     shape_ = OrThrow(ReadModelConfig(folder / kConfigFile));
+    if (index.files.contains(kOrderFile)) order_restart_ = ReadOrderRestart(folder / kOrderFile);
     has_frozen_lora_ = index.files.contains(kFrozenLoraFile);
     shards_ = OpenShards(folder, index.shards);
   });

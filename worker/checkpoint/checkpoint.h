@@ -10,6 +10,7 @@
 #include "attention/exchange/process_group.h"
 #include "dsv/v1/checkpoint.pb.h"
 #include "models/presets.h"
+#include "worker/data/sample_order.h"
 #include "worker/engine/weights/weight_source.h"
 #include "worker/io/safetensors.h"
 #include "worker/io/tensor_files.h"
@@ -25,6 +26,7 @@ struct CheckpointCommon {
   ModelShape shape;
   TensorMap attention;
   TensorMap frozen_lora;  // Each expert's JobWeights::frozen_lora, named by OfExpert.
+  OrderRestart order_restart;
 };
 
 std::string ShardFileName(int rank);
@@ -42,6 +44,7 @@ class Checkpoint {
 
   const v1::CheckpointState& state() const { return state_; }
   const ModelShape& shape() const { return shape_; }
+  const OrderRestart& order_restart() const { return order_restart_; }
   // Throughout this class, `expert` is "high" or "low", or is empty if the model has one
   // transformer.
   v1::ExpertState StateOf(const std::string& expert) const;
@@ -60,6 +63,7 @@ class Checkpoint {
   std::filesystem::path folder_;
   v1::CheckpointState state_;
   ModelShape shape_;
+  OrderRestart order_restart_;
   bool has_frozen_lora_ = false;
   std::shared_ptr<const TensorFiles> shards_;
 };

@@ -1,7 +1,6 @@
 #include "worker/data/sample_order.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <iterator>
 #include <numeric>
 #include <utility>
@@ -18,6 +17,12 @@ constexpr int64_t kValidationLevels = 4;
 // loss at the small batches of video training.
 constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 
+// Returns the last step of the sorting window that `step` is in.
+int64_t WindowEnd(int64_t step, const v1::TrainingSpec& training, int64_t last_step) {
+  const int64_t steps = std::max(training.bucket_steps(), 1);
+  return std::max(step, std::min((step + steps - 1) / steps * steps, last_step));
+}
+
 }  // namespace
 
 int UsualBucketSteps(const Manifest& data, int64_t batch_size) {
@@ -32,15 +37,37 @@ int UsualBucketSteps(const Manifest& data, int64_t batch_size) {
 }
 
 SampleOrder::SampleOrder(const JobData& data, v1::TrainingSpec training, uint64_t seed,
-                         int64_t last_step, int64_t draw_offset)
+                         int64_t last_step, int64_t draw_offset, OrderRestart restart)
     : data_(&data),
       training_(std::move(training)),
       seed_(seed),
       last_step_(last_step),
-      draw_offset_(draw_offset) {
+      draw_offset_(draw_offset),
+      restart_(std::move(restart)) {
   for (size_t dataset = 0; dataset < data.datasets.size(); ++dataset) {
     passes_.push_back({.seed = dataset == 0 ? seed : RandomBits(seed, Purpose::kDataset, dataset)});
   }
+}
+
+OrderRestart SampleOrder::RestartFor(int64_t step, const v1::TrainingSpec& training,
+                                     int64_t last_step) {
+  const int64_t end = WindowEnd(step, training_, last_step_);
+  if (training.batch_size() == training_.batch_size() &&
+      std::max(training.bucket_steps(), 1) == std::max(training_.bucket_steps(), 1) &&
+      WindowEnd(step, training, last_step) == end) {
+    return restart_;
+  }
+  OrderRestart restart{.step = step};
+  for (int64_t later = step + 1; later <= end; ++later) {
+    for (const Sample& sample : StepSamples(later)) restart.unused.push_back(sample.position);
+  }
+  // An earlier restart may have left more samples than the windows since then have drawn.
+  const int64_t drawn = (end - restart_.step) * training_.batch_size();
+  for (int64_t index = drawn; index < std::ssize(restart_.unused); ++index) {
+    restart.unused.push_back(restart_.unused[index]);
+  }
+  std::ranges::sort(restart.unused);
+  return restart;
 }
 
 // Each dataset in turn takes its share of the positions that earlier datasets left, evenly spaced.
@@ -96,10 +123,12 @@ Sample SampleOrder::TrainingSample(Draw draw) {
 std::vector<Sample> SampleOrder::DrawStep(int64_t step) {
   std::vector<Sample> samples;
   for (int64_t index = 0; index < training_.batch_size(); ++index) {
-    // The position is negative only for steps before a change of batch size, which are drawn again
-    // just to fill a sorting window.
-    const int64_t position = std::abs((step - 1) * training_.batch_size() + index + draw_offset_);
+    const int64_t since_restart = (step - 1 - restart_.step) * training_.batch_size() + index;
+    const int64_t position = since_restart < std::ssize(restart_.unused)
+                                 ? restart_.unused[since_restart]
+                                 : (step - 1) * training_.batch_size() + index + draw_offset_;
     Sample& sample = samples.emplace_back(TrainingSample(DrawAt(position)));
+    sample.position = position;
     sample.noise_bits = RandomBits(seed_, Purpose::kNoise, step, index);
     sample.empty_caption = UnitInterval(RandomBits(seed_, Purpose::kCaption, step, index)) <
                            training_.caption_dropout();
@@ -108,8 +137,8 @@ std::vector<Sample> SampleOrder::DrawStep(int64_t step) {
 }
 
 void SampleOrder::FillWindow(int64_t number) {
-  const int64_t before = number * training_.bucket_steps();
-  const int64_t steps = std::min<int64_t>(training_.bucket_steps(), last_step_ - before);
+  const int64_t before = std::max(number * training_.bucket_steps(), restart_.step);
+  const int64_t steps = WindowEnd(before + 1, training_, last_step_) - before;
   std::vector<Sample> samples;
   for (int64_t step = before + 1; step <= before + steps; ++step) {
     std::ranges::move(DrawStep(step), std::back_inserter(samples));
@@ -131,7 +160,7 @@ std::vector<Sample> SampleOrder::StepSamples(int64_t step) {
   const int64_t steps = training_.bucket_steps();
   if (steps <= 1) return DrawStep(step);
   if (const int64_t number = (step - 1) / steps; number != window_number_) FillWindow(number);
-  return window_.at((step - 1) % steps);
+  return window_.at(std::min((step - 1) % steps, step - 1 - restart_.step));
 }
 
 std::vector<Sample> SampleOrder::ValidationSamples(int64_t max_clips) const {

@@ -38,6 +38,19 @@ DataGroups GroupsOf(const v1::JobSpec& job, const ModelShape& shape, const Mesh&
           }};
 }
 
+SampleOrder OrderOf(const JobData& data, const v1::JobSpec& job,
+                    const std::optional<Checkpoint>& checkpoint) {
+  if (!checkpoint) return SampleOrder(data, job.training(), job.seed(), job.steps());
+  const v1::CheckpointState& state = checkpoint->state();
+  v1::TrainingSpec training = job.training();
+  training.set_batch_size(state.job().training().batch_size());
+  training.set_bucket_steps(state.job().training().bucket_steps());
+  SampleOrder earlier(data, training, job.seed(), state.job().steps(), state.draw_offset(),
+                      checkpoint->order_restart());
+  return SampleOrder(data, job.training(), job.seed(), job.steps(), DrawOffset(state, job),
+                     earlier.RestartFor(state.step(), job.training(), job.steps()));
+}
+
 int64_t FinishStepsDone(const Expert& expert) {
   const sparsity::Controller* controller = expert.attention.controller();
   return controller != nullptr ? controller->finish_steps_done() : 0;
@@ -91,8 +104,7 @@ Trainer::Trainer(const RankModelOptions& options, const JobData& data, const Mes
       memory_({job_, options.shape, options.max_tokens, data.summary.text_tokens}, mesh),
       model_(WithPlan(options, memory_.plan()), mesh),
       objective_(job_, model_),
-      order_(data, job_.training(), job_.seed(), job_.steps(),
-             checkpoint ? DrawOffset(checkpoint->state(), job_) : 0),
+      order_(OrderOf(data, job_, checkpoint)),
       loader_(data, options.shape, model_.compute(),
               [this](const Batch& batch) {
                 const Expert& expert = *model_.learners()[batch.samples[0].expert];
@@ -169,7 +181,7 @@ void Trainer::Save(CheckpointWriter& writer) const {
       attention[OfExpert(expert.spec.name, name)] = tensor;
     }
   }
-  writer.Start({state_, model_.shape(), attention, frozen_lora_}, slots);
+  writer.Start({state_, model_.shape(), attention, frozen_lora_, order_.restart()}, slots);
 }
 
 StepResult Trainer::Step() {

@@ -6,6 +6,7 @@
 #include <array>
 #include <map>
 #include <numeric>
+#include <random>
 #include <set>
 #include <string>
 #include <vector>
@@ -132,6 +133,43 @@ TEST(SampleOrderTest, BucketsRegroupAWindowsSamplesBySizeFromTheStepAlone) {
   EXPECT_EQ(orders_of_sizes.size(), 3);
   EXPECT_TRUE(std::ranges::is_permutation(
       SampleOrder(data, training, 3, /*last_step=*/8).StepSamples(8), drawn.StepSamples(8)));
+}
+
+TEST(SampleOrderTest, ARunThatOftenChangesItsSettingsTakesEachDrawOnce) {
+  const JobData data = MixedClips();
+  std::mt19937 random(1);
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  for (int run = 0; run < 300; ++run) {
+    v1::TrainingSpec training = Training(2, 1);
+    SampleOrder order(data, training, 3, /*last_step=*/0);
+    std::vector<int64_t> positions;
+    int64_t step = 0, last_step = 0;
+    for (int jobs_left = 8; jobs_left >= 0; --jobs_left) {
+      if (up_to(3) == 1) training.set_batch_size(up_to(4));
+      if (up_to(3) == 1) training.set_bucket_steps(up_to(9));
+      if (last_step == step || up_to(2) == 1) last_step = step + up_to(12);
+      // The last job is long enough to use all that the others have left.
+      if (jobs_left == 0) last_step = step + 100;
+      const int64_t offset = std::ssize(positions) - step * training.batch_size();
+      order = SampleOrder(data, training, 3, last_step, offset,
+                          order.RestartFor(step, training, last_step));
+      const int64_t stop = jobs_left == 0 ? last_step : std::min(last_step, step + up_to(5) - 1);
+      while (step < stop) {
+        for (const Sample& sample : order.StepSamples(++step)) positions.push_back(sample.position);
+      }
+    }
+    std::vector<int64_t> expected(positions.size());
+    std::iota(expected.begin(), expected.end(), 0);
+    std::ranges::sort(positions);
+    ASSERT_EQ(positions, expected) << "run " << run;
+  }
+}
+
+TEST(SampleOrderTest, RaisingStepsBeforeTheLastWindowLeavesTheOrderAlone) {
+  const JobData data = MixedClips();
+  v1::TrainingSpec training = Training(2, 1);
+  training.set_bucket_steps(7);
+  EXPECT_EQ(SampleOrder(data, training, 3, /*last_step=*/10).RestartFor(4, training, 20).step, 0);
 }
 
 TEST(SampleOrderTest, OnlyBatchesOfClipsThatDifferMuchAreBucketed) {

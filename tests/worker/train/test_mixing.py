@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from dsv.errors import UsageError
 from dsv.prepare.__main__ import main
-from reference.trainer import Attempt, train
+from reference.trainer import Attempt, train, write_random_data
 from tests.release.stored import stored_files
 from tests.support.videos import sliding_frames, write_video
 
@@ -99,6 +99,21 @@ def test_a_tables_repeats_and_every_caption_are_drawn(tmp_path):
     assert counts == {(16, False): 4, (16, True): 2, (32, False): 12}
 
 
+def test_resuming_with_other_settings_neither_repeats_nor_skips_a_clip(tmp_path):
+    # A clip of 2**n patches sets bit n of its step's tokens.
+    data = write_random_data(tmp_path / "data", [(2, 4, 4 * 2**n) for n in range(10)], held_out=0)
+    tokens, checkpoints = [], []
+    # Each job but the last ends inside a window of steps whose clips are sorted together.
+    for steps, batch_size, stop in [(2, 2, 1), (4, 2, 2), (4, 2, 3), (7, 1, 7)]:
+        job = job_of(steps, data=str(data), checkpoint={"every_steps": 1})
+        job["training"] |= {"batch_size": batch_size, "bucket_steps": 8}
+        run = train(job, tmp_path / f"to-{stop}", checkpoints=checkpoints)
+        taken = stop - len(tokens)
+        tokens += run.figures("tokens")[:taken]
+        checkpoints = [run.checkpoints()[taken - 1]]
+    assert sum(tokens) == 2**10 - 1
+
+
 def test_a_mask_weights_the_loss(tmp_path):
     clips = write_clips(tmp_path / "clips", [26])
 
@@ -163,6 +178,21 @@ def test_a_running_job_that_cannot_write_a_hold_keeps_its_data(tmp_path, edited)
     assert any("--prune" in warning for warning in running.all("warning"))
     prepare(clips, "--prune")
     assert not any(file.exists() for file in needed)
+
+
+def test_a_run_whose_data_was_pruned_is_refused_until_that_is_prepared_again(tmp_path):
+    clips = write_clips(tmp_path / "clips", [2, 4])
+    job = job_of(3, data=str(prepare(clips)), checkpoint={"every_steps": 1})
+    unbroken = train(job, tmp_path / "unbroken")
+    first = unbroken.checkpoints()[:1]
+    (clips / "2.mp4").rename(tmp_path / "2.mp4")
+    prepare(clips, "--prune")
+    with Attempt(job, tmp_path / "refused", checkpoints=first) as refused:
+        assert "has changed since the checkpoint" in refused.wait()["failed"]["message"]
+    (tmp_path / "2.mp4").rename(clips / "2.mp4")
+    prepare(clips)
+    resumed = train(job, tmp_path / "resumed", checkpoints=first)
+    assert resumed.figures("loss") == unbroken.figures("loss")[1:]
 
 
 def test_a_job_of_the_first_release_keeps_its_data_too(tmp_path):
