@@ -229,8 +229,9 @@ def test_a_url_is_no_place_to_write(programs, small_job, url, tmp_path):
     assert {path.suffix for path in set(tmp_path.iterdir()) - before} == {".log"}
 
 
-def test_samples_take_a_size_a_length_and_a_seed(programs, small_job, tmp_path):
-    keys = {"samples__size": "48x16", "samples__frames": 4, "samples__seed": 5}
+@pytest.mark.parametrize("seed_key", ["samples__seed", "seed"])
+def test_samples_take_a_size_a_length_and_a_seed(programs, small_job, tmp_path, seed_key):
+    keys = {"samples__size": "48x16", "samples__frames": 4, seed_key: 5}
     keys |= {"samples__every_steps": 1, "samples__denoising_steps": 1}
     command = ("train", small_job, "--out", "run", "--steps", 1)
     refused = programs.dsv(*command, *settings(**keys | {"samples__size": "50x16"}), code=2)

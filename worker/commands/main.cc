@@ -36,7 +36,7 @@ void AddDeviceFlags(CLI::App& app, DeviceFlags& flags) {
 void AddWeightFlags(CLI::App& app, WeightFlags& flags) {
   app.add_option("RUN", flags.checkpoint,
                  "A checkpoint's folder. `dsv` also takes a run's folder or a job's id, which "
-                 "stand for the newest checkpoint, or with --best for the best one")
+                 "stand for the newest checkpoint, or for a sound one if the run has diverged")
       ->required()
       ->check(CLI::ExistingDirectory);
   // `dsv` replaces this flag with the checkpoint's path, so it is declared here only for --help.
@@ -64,7 +64,7 @@ CLI::App& AddExport(CLI::App& parent, ExportFlags& flags) {
   app.add_option("--out", flags.out, "A new or empty folder, or a new .safetensors file")
       ->required()
       ->check(Accepting(CheckOutputName));
-  app.add_option("--format", flags.format, "comfyui writes a whole model as one file for ComfyUI")
+  app.add_option("--format", flags.format, "comfyui writes only the files for ComfyUI")
       ->check(CLI::IsMember({"diffusers", "comfyui"}))
       ->capture_default_str();
   app.add_option("--dtype", flags.dtype, "The type of the weight matrices")
@@ -126,7 +126,8 @@ CLI::App& AddSample(CLI::App& parent, SampleFlags& flags) {
       ->check(CLI::IsMember({"euler", "unipc"}));
   app.add_option("--shift", flags.shift, "The timestep shift; by default the job's or model's")
       ->check(CLI::Range(0.01, 100.0));
-  app.add_option("--seed", flags.seed, "Fixes the noise; by default the job's samples.seed, or 0");
+  app.add_option("--seed", flags.seed,
+                 "Fixes the noise; by default the job's samples.seed, or else its seed");
   app.add_option("--attention", flags.attention,
                  "dsv samples with the sparse attention that the job was trained with")
       ->check(CLI::IsMember({"dense", "dsv"}))

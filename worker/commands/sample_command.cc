@@ -44,6 +44,7 @@ v1::JobSpec JobToSample(const SampleFlags& flags, const Checkpoint& checkpoint) 
   }
 
   v1::SamplesSpec& settings = *job.mutable_samples();
+  if (!settings.has_seed()) settings.set_seed(job.seed());
   if (flags.frames) settings.set_frames(*flags.frames);
   if (flags.size) settings.set_size(*flags.size);
   if (flags.steps) settings.set_denoising_steps(*flags.steps);
