@@ -92,14 +92,14 @@ StepOutcome Controller::EndStep() {
 
   const double ramp_before = stages_.RampProgress(options_);
   const bool was_sparse = sparse();
-  const bool was_due = checks_.Due(stages_);
+  const bool could_rise = checks_.MayRise(stages_);
   ++stages_.stage_steps;
   stages_.steps_done = step_;
   const bool was_overdue = checks_.Overdue();
   checks_.EndStep();
   const bool tolerance_changed =
       options_.rule == BudgetRule::kGradient &&
-      (checked || checks_.Overdue() != was_overdue || checks_.Due(stages_) != was_due);
+      (checked || checks_.Overdue() != was_overdue || checks_.MayRise(stages_) != could_rise);
   if (!stages_.warmed_up && !stages_.Finishing(options_)) EndWarmUpIfDue(profiled, outcome);
   outcome.heads_changed = profiled || tolerance_changed ||
                           stages_.RampProgress(options_) != ramp_before || sparse() != was_sparse;

@@ -107,6 +107,10 @@ double GradientChecks::Interval() const {
   return Get(kMissed) != 0 ? kLeastInterval : UsualInterval(options_, AgeAtCheck());
 }
 
+bool GradientChecks::MayRise(const Stages& stages) const {
+  return Due(stages) && !MeasuresRounding() && Get(kStepsSinceCheck) < Interval() + 1;
+}
+
 bool GradientChecks::Overdue() const {
   // A check needs a clip with sparse heads, so a due check may have to wait some steps for one.
   constexpr double kGraceSteps = 100;
@@ -180,7 +184,7 @@ double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   const bool changes_little = allowed < kLeastChange * checked && checked < kLeastChange * allowed;
   const double held = changes_little && Get(kMissed) == 0 ? checked : allowed;
   if (Overdue()) return std::min(held, cautious);
-  if (!Due(stages) || MeasuresRounding()) return held;
+  if (!MayRise(stages)) return held;
   // A larger rise takes effect in the step of a check, so that the check tests the new tolerance.
   const double next = SupportedTolerance(kind, AgeAtCheck() + (stages.warmed_up ? Interval() : 0));
   return next > kLeastChange * held ? next : held;

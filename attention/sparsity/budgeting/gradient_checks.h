@@ -28,6 +28,9 @@ class GradientChecks {
 
   // Returns whether the current step should make a check.
   bool Due(const Stages& stages) const;
+  // Returns whether the current step may try a higher tolerance. Only the first step in which a
+  // check is due may do so, because the caller might never make that check.
+  bool MayRise(const Stages& stages) const;
   // Returns whether a check is more than 100 steps late. The tolerance is then no higher than its
   // cautious default.
   bool Overdue() const;

@@ -184,11 +184,23 @@ TEST(GradientChecks, TheToleranceBecomesCautiousAgainIfTheyStop) {
   const Options options = ApplySettings(kWan, {}, 1000);
   const Stages stages = {.warmed_up = true};
   GradientChecks checks(options);
-  for (int check = 0; check < 2; ++check) checks.Add(stages, {1}, /*error=*/0.1, /*cosine=*/0.9999);
+  for (int check = 0; check < 2; ++check) checks.Add({}, {1}, /*error=*/0.1, /*cosine=*/0.9999);
   for (int step = 0; step < 100; ++step) checks.EndStep();
   EXPECT_EQ(checks.Tolerance(stages, {0, 0}), 0.1);
   for (int step = 0; step < 100; ++step) checks.EndStep();
   EXPECT_EQ(checks.Tolerance(stages, {0, 0}), 0.025);
+}
+
+TEST(GradientChecks, AHigherToleranceLastsOneStepIfItsCheckIsNotMade) {
+  const Options options = ApplySettings(kWan, {}, 250);
+  const Stages stages = {.warmed_up = true};
+  GradientChecks checks(options);
+  for (int check = 0; check < 2; ++check) checks.Add({}, {1}, /*error=*/0.1, /*cosine=*/0.995);
+  const double held = checks.Tolerance(stages, {0, 0});
+  while (!checks.Due(stages)) checks.EndStep();
+  EXPECT_GT(checks.Tolerance(stages, {0, 0}), 1.5 * held);
+  checks.EndStep();
+  EXPECT_EQ(checks.Tolerance(stages, {0, 0}), held);
 }
 
 TEST(GradientChecks, TheFirstRestOnSeveralProfilesAndNoneOfUntrainedPredictors) {
