@@ -175,7 +175,7 @@ double GradientChecks::Tolerance(const Stages& stages, ClipKind kind) const {
   // reached the target. Such checks are cheap, and they measure the lowest densities that the run
   // may later use.
   if (!stages.warmed_up && Get(kChecks) < 2 && Get(kMissed) == 0) {
-    return cautious * kMostTolerance / kCautiousTolerance;
+    return kMostTolerance * std::min(1.0, Looseness(options_));
   }
   if (Get(kChecks) == 0) return cautious;
   const double checked = checked_tolerances_.const_data_ptr<double>()[kind.index()];
