@@ -44,6 +44,7 @@ def test_the_guide_leads_from_clips_to_a_student_in_diffusers(programs, tmp_path
     assert "warning: every head stays dense" in printed
     first, last = read_metrics(tmp_path / "run")
     assert {"student_loss", "critic_loss", "held_out_loss"} <= last["metrics"].keys()
+    assert last["loss"] == last["metrics"]["critic_loss"]
     assert (first["stage"], last["step"]) == ("dense", 2)
     samples = sorted(path.name for path in tmp_path.glob("run/attempts/*/samples/*.mp4"))
     assert samples == ["step-00000000-0.mp4", "step-00000002-0.mp4"]

@@ -23,6 +23,7 @@ class Distill(Objective):
     frozen = ("teacher",)
     # The loss is measured against a critic that is itself learning, so it may rise in a good run.
     lower_is_better = False
+    watched_term = "critic_loss"
 
     @classmethod
     def defaults(cls, spec: JobSpec) -> dict[str, object]:

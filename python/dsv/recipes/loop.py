@@ -51,7 +51,8 @@ def train(asked: JobSpec, job: Job) -> None:
     drawn = job.step * spec.training.batch_size + state.draw_offset
     for step, batches in zip(job.steps(), run.loader.steps(drawn), strict=False):
         metrics, report = trainer.step(step, batches)
-        loss = metrics.pop("loss")
+        if math.isfinite(loss := metrics.pop("loss")) and trainer.objective.watched_term:
+            loss = metrics[trainer.objective.watched_term]
         tokens = sum(run.tokens(batch.latents["video"].shape[2:]) for batch in batches)
         job.report(report, loss=loss, tokens=tokens * trainer.mesh.groups, **metrics, **first)
         first = {}

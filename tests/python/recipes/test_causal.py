@@ -202,7 +202,8 @@ def test_two_ranks_equal_one_across_a_resume(wan_job, tmp_path):
         unbroken, resumed = (train(run, wan_job | RUN | keys) for run in runs)
         assert resumed[-1]["stage"] == ("sparse" if name in CASES else "dense")
         for ours, theirs in zip(resumed, unbroken, strict=True):
-            assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5), name
+            for key in ("loss", "metrics"):
+                assert ours.get(key, 0) == pytest.approx(theirs.get(key, 0), rel=1e-5), name
             assert ours["gradient_norm"] == pytest.approx(theirs["gradient_norm"], rel=1e-5), name
         weights = [checkpoint.read_student(run / "checkpoint") for run in runs]
         torch.testing.assert_close(*weights, rtol=0, atol=1e-5)

@@ -27,6 +27,7 @@ from tests.support.tiny_models import tiny_pipeline, tiny_transformer
 from tests.support.videos import read_video, sliding_frames, write_video
 
 DISTILL = {"recipe": "distill", "distill.critic_updates": 1, "distill.student_steps": 3}
+DISTILL_TERMS = ("student_loss", "critic_loss")
 LORA = {"lora.rank": 4, "lora.alpha": 8}
 EXACT = SPARSE | {"training.precision": "fp64", "steps": 3, "training.ema_decay": 0.5}
 # AdamW would otherwise blow up the rounding in gradients that are nearly zero.
@@ -381,7 +382,8 @@ def test_on_a_gpu_a_student_trains_alike_with_streamed_blocks_and_is_sampled(wan
     train(tmp_path / "streamed", keys | {"training.stream_blocks": 2}, until=2)
     streamed = train(tmp_path / "streamed", keys | {"training.stream_blocks": 1})
     for ours, theirs in zip(streamed, resident, strict=True):
-        assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
+        sums = [sum(line["metrics"][name] for name in DISTILL_TERMS) for line in (ours, theirs)]
+        assert sums[0] == pytest.approx(sums[1], rel=0.01)
     assert "cosine" in streamed[-1]["gradient_check"]
     run_tool("sample", tmp_path / "streamed", "--out", tmp_path / "a.mp4", "--attention=dsv")
     assert len(read_video(tmp_path / "a.mp4")) == 9
