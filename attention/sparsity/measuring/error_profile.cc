@@ -20,8 +20,12 @@ KeptCurve Interpolate(const double* shares) {
   KeptCurve curve;
   for (int point = 0; point < KeptCurve::kPoints; ++point) {
     const int below = std::min(point / kStride, kMeasured - 2);
-    const double root = std::lerp(std::pow(shares[below], 0.25), std::pow(shares[below + 1], 0.25),
-                                  static_cast<double>(point - below * kStride) / kStride);
+    // A group always selects its own keys, so the lowest densities all have one error. That error
+    // starts to fall at an unknown point before the next measured density, so assume the latest.
+    const bool only_own_keys = below > 0 && shares[below] == shares[0] && point % kStride != 0;
+    const double way = only_own_keys ? 0 : static_cast<double>(point - below * kStride) / kStride;
+    const double root =
+        std::lerp(std::pow(shares[below], 0.25), std::pow(shares[below + 1], 0.25), way);
     curve.kept[point] = KeptCurve::Rounded(1 - std::pow(root, 4));
   }
   return curve;

@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "attention/sparsity/measuring/calibration.h"
+#include "attention/sparsity/measuring/error_profile.h"
 #include "attention/sparsity/measuring/key_unions.h"
 #include "attention/sparsity/measuring/sampled_attention.h"
 #include "attention/sparsity/measuring/sampled_output.h"
@@ -19,6 +20,22 @@ namespace dsv::sparsity {
 namespace {
 
 constexpr TokenGrid kGrid = {5, 9, 11};
+
+TEST(ErrorProfile, DoesNotUnderstateTheErrorOfAGroupsOwnKeys) {
+  for (const int64_t tokens : {512, 2048, 32768}) {
+    const KeyGeometry geometry = {tokens, /*group_size=*/128};
+    const auto squared_error = [&](double density) {
+      return 0.1 * std::pow(128.0 / static_cast<double>(geometry.KeyCount(density)), 4);
+    };
+    std::vector<double> measured = {1};
+    for (const double each : ErrorProfile::Densities()) measured.push_back(squared_error(each));
+    ErrorProfile profile({.blocks = 1, .heads = 1, .max_tokens = tokens});
+    profile.Add(HeadSet::Consecutive(0, 0, 1), tokens, /*pairs=*/1, {},
+                at::tensor(measured).view({1, 1, -1}));
+    profile.Finish(/*decay=*/0);
+    EXPECT_NEAR(1 - profile.Curves({})[0].At(geometry.LeastDensity()), 0.1, 1e-6) << tokens;
+  }
+}
 
 class PredictorGradient : public testing::TestWithParam<PredictorLoss> {};
 
