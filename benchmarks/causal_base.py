@@ -140,7 +140,7 @@ def main() -> None:
     add("data", type=Path, help="a folder of 16-frame clips, prepared without a model")
     add("--out", type=Path, required=True)
     add("--model", type=json.loads, default={}, help="changes to the model's config, as JSON")
-    add("--steps", type=int, default=2000)
+    add("--steps", type=int, default=1200)
     add("--batch", type=int, default=32, help="the number of crops in a step")
     options = parser.parse_args()
     clips, captions = read_training_clips(options.data)
