@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dsv
 from dsv.attention.checkpointing import keeping_nothing
+from dsv.diffusers.clip import argument_names
 from dsv.diffusers.enable import at_noise_level, find_model
 from dsv.errors import UsageError
 from dsv.recipes import settings
@@ -43,23 +44,32 @@ class Adapters:
                 layer._active_adapter = names
             self._active = names
 
-    def checkpoint(self, block: nn.Module, tokens: Tensor, *others: object) -> object:
+    def checkpoint(self, block: nn.Module, *arguments: Any) -> object:  # noqa: ANN401
         """Activation checkpointing that recomputes a block with the LoRA that it first ran with.
 
         An offloaded block leaves nothing on the device. Its input waits in host memory, and its
         attention is recomputed too, which costs less than copying the results would.
         """
         names, is_offloaded = self._active, block in self.offloaded
-        if not tokens.requires_grad:  # The first block then shares the others' compiled graph.
-            tokens = tokens.detach().requires_grad_()
+        if not arguments[0].requires_grad:
+            arguments = _as_in_later_blocks(block, arguments)
 
         def run(*inputs: object) -> object:
             self.use(names)
             with keeping_nothing() if is_offloaded else nullcontext():
                 return block(*inputs)
 
-        with _saving_on_host(tokens) if is_offloaded else nullcontext():
-            return checkpoint(run, tokens, *others, use_reentrant=False)
+        with _saving_on_host(arguments[0]) if is_offloaded else nullcontext():
+            return checkpoint(run, *arguments, use_reentrant=False)
+
+
+def _as_in_later_blocks(block: nn.Module, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Makes the first block's tokens require gradients, so that it needs no graph of its own."""
+    streams = "hidden_states", "audio_hidden_states"
+    return tuple(
+        given.detach().requires_grad_() if name in streams else given
+        for name, given in zip(argument_names(block), arguments, strict=False)
+    )
 
 
 def _saving_on_host(tokens: Tensor) -> saved_tensors_hooks:

@@ -53,7 +53,9 @@ def assert_compiled_blocks_train_alike(name, keys, tolerance):
     eager, _ = train_on_many_sizes(name, keys | {"training.compile": False})
     compiled, graphs = train_on_many_sizes(name, keys | {"training.compile": True})
     assert compiled == pytest.approx(eager, rel=tolerance)
-    assert 0 < graphs[len(FIRST_SIZES) - 1] == graphs[-1], graphs
+    # All blocks share a graph for the first size and one for any size. H3 also makes a pass without
+    # gradients, which needs two more.
+    assert graphs[len(FIRST_SIZES) - 1] == graphs[-1] == (4 if name == "h3" else 2), graphs
 
 
 @pytest.mark.parametrize("name", ["h3", "ltx"])
