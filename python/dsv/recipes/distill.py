@@ -24,6 +24,7 @@ class Distill(Objective):
     # The loss is measured against a critic that is itself learning, so it may rise in a good run.
     lower_is_better = False
     watched_term = "critic_loss"
+    needs_clips = False
 
     @classmethod
     def defaults(cls, spec: JobSpec) -> dict[str, object]:

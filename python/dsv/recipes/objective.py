@@ -43,6 +43,8 @@ class Objective(ABC):
     """The number of copies of a clip that a pass with gradients holds, for planning memory."""
     lower_is_better: ClassVar[bool] = True
     """Whether a lower loss on held-out clips means a better model, and so picks the best one."""
+    needs_clips: ClassVar[bool] = True
+    """Whether the loss reads a clip's latents. If not, a list of prompts can be the data."""
     watched_term: ClassVar[str] = ""
     """The term that the service watches for divergence as the job's `loss`, if not their sum."""
 
