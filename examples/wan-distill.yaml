@@ -1,13 +1,13 @@
 # Distils Wan 2.1 into a LoRA that generates in 4 steps, with no guidance. Put a copy of this file
-# beside your clips and a download of the diffusers pipeline:
+# beside your prompts and a download of the diffusers pipeline:
 #
 #   dsv train wan-distill.yaml --frames 81 --size 832x480
 #
-# Only the clips' captions and size are used. See docs/guides/distil-a-model.md.
+# prompts.txt has one prompt a line. See docs/guides/distil-a-model.md.
 
 name: wan-distill
 recipe: distill
-data: ./clips
+data: ./prompts.txt
 output: ./runs/wan-distill
 steps: 1000
 

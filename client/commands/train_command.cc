@@ -193,11 +193,11 @@ Command TrainCommand() {
       "train",
       "Prepare, train and watch, on a private cluster on this machine",
       {{"SOURCE", &flags.source, "",
-        "Videos with captions, a prepared folder, or a job file (.yaml)", true},
+        "Videos with captions, a list of prompts, a prepared folder, or a job file (.yaml)", true},
        {"--workers", &flags.workers, "N",
         "The number of ranks, each with one GPU or a share of the CPU cores (default: 1)"}},
       {"dsv train ./clips --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
-       "dsv train ./clips --model ./wan --recipe distill",
+       "dsv train prompts.txt --model ./wan --recipe distill",
        "dsv train ./clips --out run/ --workers 2 --steps 300",
        "dsv train job.yaml --set sparsity.density=0.1 --set model.preset=small"},
       Train};
@@ -208,10 +208,10 @@ Command TrainCommand() {
   flags.overrides.AddParameters(command);
   command.parameters.insert(
       command.parameters.end(),
-      {{"--frames", &flags.frames, "N", "For videos: frames in a clip"},
-       {"--size", &flags.size, "WxH", "For videos: the size of a clip"},
+      {{"--frames", &flags.frames, "N", "For videos or prompts: frames in a clip"},
+       {"--size", &flags.size, "WxH", "For videos or prompts: the size of a clip"},
        {"--slurm", &flags.slurm, "", "Use every node of the Slurm allocation that this runs in"},
-       {"--fps", &flags.fps, "X", "For videos: the frame rate (default: the model's)"},
+       {"--fps", &flags.fps, "X", "The clips' frame rate (default: the model's)"},
        {"--model", &flags.model, "NAME_OR_DIR", "The model to fine-tune, by default with a LoRA"},
        {"--trigger", &flags.trigger, "WORD",
         "A word to put before each caption; the LoRA's metadata records it"},

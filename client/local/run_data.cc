@@ -46,6 +46,7 @@ absl::Status RunPrepare(const RawDataset& dataset, const RunRequest& request, co
                         bool to_stderr) {
   std::vector<std::string> arguments = {dataset.source, "--out", dataset.out, flag};
   if (!dataset.trigger.empty()) arguments.push_back("--trigger=" + dataset.trigger);
+  if (request.spec.recipe() != "distill") arguments.emplace_back("--needs-clips");
   if (request.spec.training().image_share() > 0) arguments.emplace_back("--first-frames");
   for (const auto& [name, value] : request.prepare_options) {
     arguments.push_back(absl::StrCat(name, "=", value));

@@ -74,6 +74,13 @@ absl::StatusOr<Dataset> OpenDataset(const v1::JobSpec& spec, const v1::DatasetSp
     return absl::NotFoundError(absl::StrCat(data.status().message(), HowToPrepare(spec, wanted)));
   }
   DSV_RETURN_IF_ERROR(data.status());
+  std::vector<std::string>& tensors = data->manifest.clip_tensors;
+  if (spec.recipe() == "distill") {
+    tensors.clear();  // It may mix prompts with clips, and its ranks check each folder's tensors.
+  } else if (std::ranges::count(tensors, "video_shape") > 0) {
+    return Invalid("it holds only prompts, but this job needs clips; allowed with prompts: ",
+                   "the recipe distill");
+  }
   if (!wanted.trigger().empty() && wanted.trigger() != data->manifest.trigger) {
     return Invalid("datasets.trigger is ", QuoteValue(wanted.trigger()),
                    ", but its captions were encoded with ",

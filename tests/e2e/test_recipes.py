@@ -29,10 +29,11 @@ def clips_and_model(tmp_path):
         name = f"clips/{'train' if index else 'validation'}/{index}"
         write_video(tmp_path / f"{name}.mp4", sliding_frames(5, seed=index), 16)
         (tmp_path / f"{name}.txt").write_text(f"A grey cat, take {'abc'[index]}.")
+    (tmp_path / "prompts.txt").write_text("".join(f"A grey cat, take {c}.\n" for c in "abcd"))
 
 
 @pytest.mark.usefixtures("clips_and_model")
-def test_the_guide_leads_from_clips_to_a_student_in_diffusers(programs, tmp_path, monkeypatch):
+def test_the_guide_leads_from_prompts_to_a_student_in_diffusers(programs, tmp_path, monkeypatch):
     guide = (ROOT / "docs/guides/distil-a-model.md").read_text().replace("\\\n", "")
     for written, smaller in SMALLER.items():
         assert guide.count(written) == 1
@@ -54,7 +55,7 @@ def test_the_guide_leads_from_clips_to_a_student_in_diffusers(programs, tmp_path
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names := {})
     assert names["video"].shape == (5, 32, 32, 3)
 
-    again = ["train", "clips", "--out", "run", "--steps", 3]
+    again = ["train", "prompts.txt", "--out", "run", "--steps", 3]
     refusal = programs.dsv(*again, "--recipe", "tune", code=2).stderr
     assert "recipe is 'distill', not 'tune'" in refusal
     refusal = programs.dsv(*again, "--set", "samples.guidance=3", code=2).stderr
@@ -64,6 +65,13 @@ def test_the_guide_leads_from_clips_to_a_student_in_diffusers(programs, tmp_path
     assert "causal is given, but distill.student is not a causal run" in refusal
     refusal = programs.dsv("sample", "run", "--out=a.mp4", "--low-noise-guidance=2", code=2).stderr
     assert "does not take --low-noise-guidance=2 for a run of a recipe" in refusal
+
+    for recipe in ([], ["--recipe=tune"], ["--recipe=causal"]):
+        for source in ("prompts.txt", "run/data"):
+            flags = ["--model", MODEL, *recipe, "--out=refused", "--device=cpu"]
+            refusal = programs.dsv("train", source, *flags, code=2).stderr
+            assert "prompts, but this job needs clips" in refusal
+    assert not (tmp_path / "refused/data").exists()
 
 
 @pytest.mark.usefixtures("clips_and_model")
@@ -102,8 +110,8 @@ def test_a_cluster_that_allows_no_programs_runs_pauses_and_refuses_a_recipe(
 
 @pytest.mark.usefixtures("clips_and_model")
 def test_a_trial_measures_a_students_gradient_while_the_critic_is_the_teacher(programs):
-    command = f"trial clips --model {MODEL} --recipe distill --device cpu --frames 5 --size 160x160"
-    command += " --set distill.critic_updates=1 --set distill.student_steps=1"
+    command = f"trial prompts.txt --model {MODEL} --recipe distill --device cpu --frames 5"
+    command += " --size 160x160 --set distill.critic_updates=1 --set distill.student_steps=1"
     figures = programs.query(*command.split(), "--set", "sparsity.dense_above=1")
     assert figures["density"] < 1
     assert 0.9 < figures["gradient_cosine"] < 1

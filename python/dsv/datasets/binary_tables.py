@@ -96,7 +96,8 @@ def open_parquet(path: Path, hints: Hints) -> Table:
 def open_sheets(path: Path, hints: Hints) -> list[Table]:
     """Returns each visible sheet that names files.
 
-    If no sheet names files, this returns the first sheet, so that the error can list its columns.
+    If no sheet names files, this returns those with captions, or else the first sheet, so that the
+    error can list its columns.
     """
     # -P keeps this package's folder off the program's import path.
     done = subprocess.run([sys.executable, "-P", read_sheets.__file__, path], capture_output=True)
@@ -116,7 +117,8 @@ def open_sheets(path: Path, hints: Hints) -> list[Table]:
     listing = [table for table in found if tables.file_columns(table.names, hints)]
     for table in listing:
         tables.check_unique(path, table.names, hints)
-    return listing or found[:1]
+    captioned = [table for table in found if tables.likeness_to_header(table.names, hints)[1]]
+    return listing or captioned or found[:1]
 
 
 def _sheet_table(path: Path, sheet: str, cells: list[list[Any]], hints: Hints) -> Table:

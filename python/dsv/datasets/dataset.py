@@ -10,13 +10,14 @@ from dsv.spool import DiskList
 
 Split = Literal["train", "validation", "test"]
 MAX_REPEATS = 10_000
+PROMPT_LIST = "a list of prompts"  # The layout of a dataset that has no videos.
 
 
 class Source(NamedTuple):
-    """A video, a part of one, or an image."""
+    """A video, a part of one, an image, or a prompt alone."""
 
     name: str  # Relative to the dataset's folder where possible.
-    media: Media
+    media: Media | None  # None for a prompt.
     captions: tuple[str, ...]  # The tuple may be empty, but no caption in it is.
     segment: Segment | None = None
     crop: Box | None = None
@@ -67,6 +68,7 @@ class Hints:
     frame_folders: bool = False  # Every folder of numbered images is a video.
     ignore_splits: bool = False
     ignore_masks: bool = False
+    prompts_only: bool = False  # Read the captions, and ignore any column of file names.
 
 
 class Entry(NamedTuple):

@@ -29,11 +29,11 @@ TABLE_SUFFIXES = (
 )
 FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 _CAPTION_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
-_MERGE_LIST = "merge.txt"
+MERGE_LIST = "merge.txt"
 CAPTION_MAP = "captions.json"
 # The usual names of an index. If a folder has several, only the first in this order is read.
 _KNOWN_NAMES = (
-    *("videos2caption.json", _MERGE_LIST),
+    *("videos2caption.json", MERGE_LIST),
     *(f"metadata.{suffix}" for suffix in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx")),
     *(CAPTION_MAP, *FILE_LISTS),
 )
@@ -116,7 +116,7 @@ class IndexReader:
         if path not in self._entries:
             if fold(path.name) in FILE_LISTS:
                 self._entries[path] = DiskList(self._parallel_lists(path))
-            elif fold(path.name) == _MERGE_LIST:
+            elif fold(path.name) == MERGE_LIST:
                 self._entries[path] = DiskList(self._merged_tables(path))
             else:
                 self._entries[path] = DiskList(self._table(path))
@@ -124,25 +124,15 @@ class IndexReader:
 
     def better_file_column(self, path: Path, exists: Callable[[str], bool]) -> str | None:
         """Returns another column of the table, if that column names more existing files."""
-        tables = [] if fold(path.name) in (*FILE_LISTS, _MERGE_LIST) else self._open(path)
+        is_list = fold(path.name) in (*FILE_LISTS, MERGE_LIST)
+        tables = [] if is_list else open_tables(path, self._text, self._hints)
         return next(
             filter(None, (better_file_column(t, self._hints, exists) for t in tables)), None
         )
 
     def _table(self, path: Path) -> Iterator[Entry]:
-        for table in self._open(path):
+        for table in open_tables(path, self._text, self._hints):
             yield from read_entries(table, self._hints)
-
-    def _open(self, path: Path) -> list[Table]:
-        suffix, hints = path.suffix.lower(), self._hints
-        if suffix in _UNREAD_SUFFIXES:
-            raise UsageError(f"{path} cannot be read; save it as CSV, Parquet or Excel")
-        if suffix in SPREADSHEET_SUFFIXES:
-            return open_sheets(path, hints)
-        if suffix == ".parquet":
-            return [open_parquet(path, hints)]
-        opener = open_json if suffix in JSON_SUFFIXES else open_delimited
-        return [opener(path, self._text.read(path), hints)]
 
     def _lines(self, path: Path) -> list[str]:
         return [line.strip() for line in self._text.read(path).removesuffix("\n").split("\n")]
@@ -178,6 +168,18 @@ class IndexReader:
                 raise UsageError(f"{path} has the line {line!r}; expected FOLDER,EXISTING_JSON")
             prefix = f"{folder}/" if (path.parent / folder).is_dir() else ""
             yield from (entry._replace(file=prefix + entry.file) for entry in self._table(found))
+
+
+def open_tables(path: Path, text: TextReader, hints: Hints) -> list[Table]:
+    suffix = path.suffix.lower()
+    if suffix in _UNREAD_SUFFIXES:
+        raise UsageError(f"{path} cannot be read; save it as CSV, Parquet or Excel")
+    if suffix in SPREADSHEET_SUFFIXES:
+        return open_sheets(path, hints)
+    if suffix == ".parquet":
+        return [open_parquet(path, hints)]
+    opener = open_json if suffix in JSON_SUFFIXES else open_delimited
+    return [opener(path, text.read(path), hints)]
 
 
 def _may_hold_prompts(path: Path) -> bool:

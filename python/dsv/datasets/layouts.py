@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
-from dsv.datasets.dataset import Dataset, Hints
+from dsv.datasets.dataset import PROMPT_LIST, Dataset, Hints
 from dsv.datasets.dataset_files import DatasetFile, Subset, read_dataset_file
 from dsv.datasets.file_tree import FileTree
+from dsv.datasets.prompt_lists import add_prompts, is_prompt_list
 from dsv.datasets.source_list import SourceList
 from dsv.datasets.subsets import Reading, SubsetReader
 from dsv.datasets.text_files import TextReader
@@ -14,7 +15,7 @@ from dsv.spool import DiskSet
 
 
 def read_dataset(source: Path, hints: Hints) -> Dataset:
-    """Reads a folder, an index, a dataset file, a shard or one video.
+    """Reads a folder, an index, a dataset file, a shard, one video or a list of prompts.
 
     Raises UsageError if it is unclear which captions belong to which files.
     """
@@ -35,19 +36,25 @@ def read_dataset(source: Path, hints: Hints) -> Dataset:
 
     text = TextReader(hints.encoding, note_guess)
     reading = Reading(tree, text, hints, dataset, SourceList(dataset, hints), DiskSet())
-    if dataset_file := _find_dataset_file(source, reading):
+    if hints.prompts_only:
+        add_prompts(source, reading)
+    elif dataset_file := _find_dataset_file(source, reading):
         _read_subsets(dataset_file, reading)
         if source.is_dir():
             _skip_the_rest(dataset_file, reading)
     else:
-        SubsetReader(Subset(source), reading).read()
+        try:
+            SubsetReader(Subset(source), reading).read()
+        except UsageError:
+            if not is_prompt_list(source, reading):
+                raise
+            add_prompts(source, reading)
     reading.sources.finish()
 
     if not dataset.sources and not dataset.skipped:
         prepared = (source / "manifest.json").is_file()
-        raise UsageError(
-            f"{source} holds no videos or images" + ("; it is prepared already" * prepared)
-        )
+        wanted = "prompts" if dataset.layout == PROMPT_LIST else "videos or images"
+        raise UsageError(f"{source} holds no {wanted}" + ("; it is prepared already" * prepared))
     return dataset
 
 

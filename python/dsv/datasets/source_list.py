@@ -26,7 +26,7 @@ class SourceList:
         if source.repeats == 0:
             self._dataset.skip(source.name, "is to be repeated 0 times")
             return
-        captions = self._tidy(source)
+        captions = self.tidy(source)
         self.any_captioned |= bool(captions)
         source = source._replace(
             name=storable(source.name),
@@ -67,7 +67,7 @@ class SourceList:
                 dataset.note(source.name, "caption", note)
             dataset.sources.append(source._replace(captions=captions[:MAX_CAPTIONS], split=split))
 
-    def _tidy(self, source: Source) -> list[str]:
+    def tidy(self, source: Source) -> list[str]:
         captions = list(source.captions)
         if self._hints.caption_lines:
             captions = [line for caption in captions for line in caption.split("\n")]

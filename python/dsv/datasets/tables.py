@@ -54,13 +54,17 @@ class Embedded(NamedTuple):
 def file_columns(names: Iterable[str], hints: Hints) -> list[str]:
     present = set(map(plain, names))
     wanted = [plain(hints.video_column)] if hints.video_column else _FILE_COLUMNS
-    return [name for name in wanted if name in present]
+    return [name for name in wanted if name in present and not hints.prompts_only]
+
+
+def _caption_columns(hints: Hints) -> tuple[str, ...]:
+    return (*CAPTION_COLUMNS, "prompts") if hints.prompts_only else CAPTION_COLUMNS
 
 
 def likeness_to_header(row: Sequence[str], hints: Hints) -> tuple[bool, bool, int]:
     """Scores how much a row looks like the header, as opposed to a title above the header."""
     names = [name for name in map(plain, row) if name]
-    captions = {*CAPTION_COLUMNS, plain(hints.caption_column or "name")}
+    captions = {*_caption_columns(hints), plain(hints.caption_column or "name")}
     return bool(file_columns(names, hints)), not captions.isdisjoint(names), len(names)
 
 
@@ -110,7 +114,7 @@ class _RowReader:
     def entries(self, row: Row) -> list[Entry]:
         """Returns one entry for each time range in the row, or one for the whole file."""
         place = f"{self._path.name}, {row.place}"
-        cell = _first(row.cells, self._files)
+        cell = _first(row.cells, self._files) if self._files else place
         if cell is None:
             return [Entry(place, None, row.fault or NAMES_NO_FILE)]
         entry = Entry(_file_name(cell), None, row.fault)
@@ -191,16 +195,16 @@ def _file_name(cell: object) -> str:
 def _choose_columns(path: Path, names: list[str], hints: Hints) -> tuple[list[str], str | None]:
     found = f"its columns are {', '.join(repr(name) for name in names if name.strip())}"
     files = file_columns(names, hints)
-    if not files:
+    if not files and not hints.prompts_only:
         wanted = f"called {hints.video_column!r}" if hints.video_column else "of file names"
         raise UsageError(f"{path} has no column {wanted}; {found}; name one with --video-column")
 
-    known = [plain(hints.caption_column)] if hints.caption_column else CAPTION_COLUMNS
+    known = [plain(hints.caption_column)] if hints.caption_column else _caption_columns(hints)
     captions = [name for name in names if plain(name) in known]
     if not captions and not hints.caption_column:
         if "videoid" in files:  # WebVid
             captions = [name for name in names if plain(name) == "name"]
-        if all(plain(name) in (*files, *_MASK_COLUMNS, "split", "") for name in names):
+        if files and all(plain(name) in (*files, *_MASK_COLUMNS, "split", "") for name in names):
             return files, None
     if len(set(captions)) > 1:
         raise UsageError(
@@ -216,6 +220,6 @@ def _choose_columns(path: Path, names: list[str], hints: Hints) -> tuple[list[st
 def check_unique(path: Path, header: list[str], hints: Hints) -> None:
     """Refuses a table in which the column of files or of captions appears twice."""
     files, caption = _choose_columns(path, header, hints)
-    for name in (files[0], caption):
+    for name in (*files[:1], caption):
         if name and list(map(plain, header)).count(name) > 1:
             raise UsageError(f"{path} has two columns called {name!r}; rename one")

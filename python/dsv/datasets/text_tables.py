@@ -74,7 +74,14 @@ def _find_header(path: Path, text: str, hints: Hints) -> tuple[int, str, list[st
     ]
     if not candidates:
         raise UsageError(f"{path} is empty")
-    return max(candidates, key=lambda candidate: tables.likeness_to_header(candidate[2], hints))
+    if not hints.prompts_only:
+        return max(candidates, key=lambda candidate: tables.likeness_to_header(candidate[2], hints))
+    # A prompt such as "logo, text, neon" looks like a header, so the earliest likely line wins.
+    number, separator, header = max(
+        candidates, key=lambda c: (tables.likeness_to_header(c[2], hints)[1], -c[0], len(c[2]))
+    )
+    # A table with one column has no separator, so the commas in its prompts need no quotes.
+    return number, separator if len(header) > 1 else "\0", header
 
 
 def open_json(path: Path, text: str, hints: Hints) -> Table:

@@ -50,6 +50,7 @@ class Space:
     default_fps: float | None = None  # The rate that the model was trained at.
     chunk_frames: int | None = None  # The VAE starts afresh after this number of frames.
     captions_see_first_frame: bool = False  # Whether clips need `encode_captions_after`.
+    needs_clips: bool = False  # Whether the model cannot be distilled from prompts alone.
     sound: SoundSpace | None = None
     text_encoder: str | None = None  # Its type, where versions of one model differ in that alone.
 

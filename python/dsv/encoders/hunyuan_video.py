@@ -67,6 +67,7 @@ class HunyuanVideoEncoder(Encoder):
             default_frames=121,
             default_size=_SIZES.get(transformer.get("target_size", 0), _SIZES[640]),
             default_fps=24,
+            needs_clips=True,  # No recipe supports this model.
         )
 
     def count_tokens(self, caption: str) -> int:

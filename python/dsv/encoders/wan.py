@@ -52,6 +52,7 @@ class WanEncoder(Encoder):
             default_frames=_DEFAULT_FRAMES,
             default_size=size,
             default_fps=fps,
+            needs_clips=self._takes_condition,
         )
         self._mean, self._deviation = (
             torch.tensor(vae[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std")

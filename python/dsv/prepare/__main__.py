@@ -6,7 +6,7 @@ import sys
 from dataclasses import fields
 
 from dsv import command
-from dsv.datasets.dataset import Hints
+from dsv.datasets.dataset import PROMPT_LIST, Hints
 from dsv.datasets.layouts import read_dataset
 from dsv.encoders import open_encoder
 from dsv.errors import UsageError
@@ -53,11 +53,21 @@ def _set_up(arguments: argparse.Namespace) -> Run:
     folder = PreparedFolder(arguments.out)
     hints = Hints(**{field.name: getattr(arguments, field.name) for field in fields(Hints)})
     dataset = read_dataset(arguments.source, hints)
+    if dataset.layout == PROMPT_LIST and (arguments.needs_clips or arguments.first_frames):
+        raise UsageError(
+            f"{arguments.source} is a list of prompts, but this job needs clips; a list of prompts "
+            "is allowed only with --recipe distill, and without first frames (training.image_share)"
+        )
     model = arguments.model
     # A hub model stays at the commit that the folder was prepared with.
     if model == folder.head.get("model") and (commit := folder.head.get("model_commit")):
         model = f"{model}@{commit}"
     encoder = open_encoder(model, arguments.device, first_frames=arguments.first_frames)
+    if dataset.layout == PROMPT_LIST and encoder.space.needs_clips:
+        raise UsageError(
+            f"{arguments.source} is a list of prompts, but {model} needs clips; allowed with a "
+            "list of prompts: a text-to-video Wan, MiniMax-H3 or LTX-2"
+        )
     variants, changes = fit_options(encoder.space, arguments)
     for change in changes:
         print(f"note: {change}", file=sys.stderr)

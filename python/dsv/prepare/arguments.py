@@ -71,7 +71,7 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("source", type=Path, help="a dataset's folder, table, dataset file or shard, or one video")
+    add("source", type=Path, help="a dataset's folder, table or shard, a video, or a prompt list")
     add("--out", type=Path, metavar="DIR", help="the folder to write; required")
     command.add_model_arguments(parser)
     add(
@@ -88,6 +88,8 @@ def make_parser() -> argparse.ArgumentParser:
         help="split the work into N parts and prepare part K, counted from 0; the last part to "
         "finish merges the results",
     )
+    # `dsv train` gives this flag unless its job can learn from prompts alone.
+    add("--needs-clips", action="store_true", help=argparse.SUPPRESS)
     add("--json", action="store_true", help="print the summary as JSON")
     _add_layout_flags(parser.add_argument_group("reading the dataset").add_argument)
     _add_clip_flags(parser.add_argument_group("clips").add_argument)
@@ -161,6 +163,7 @@ def _add_layout_flags(add: Callable[..., object]) -> None:
         help="take captions from the text files beside the videos, and ignore tables and dataset "
         "files",
     )
+    add("--prompts-only", action="store_true", help="read a table's captions, but not its videos")
     add("--frame-folders", action="store_true", help="read folders of numbered images as videos")
     add("--ignore-masks", action="store_true", help="do not weight the loss by masks")
     add(

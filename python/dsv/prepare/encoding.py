@@ -32,7 +32,7 @@ from dsv.prepare import thumbnails
 from dsv.prepare.cutting import Cut, Cutter
 from dsv.prepare.folder import PreparedFolder
 from dsv.prepare.journal import Record, StoredClip
-from dsv.prepare.manifest import DIGEST_DIGITS
+from dsv.prepare.manifest import DIGEST_DIGITS, VIDEO_SHAPE
 from dsv.prepare.masks import MaskReader, to_cells
 from dsv.prepare.options import ClipOptions
 
@@ -82,6 +82,8 @@ class SourceEncoder:
 
     def keys(self, source: Source) -> list[str]:
         """Returns a cache key for each size and length. Raises UnreachableSourceError."""
+        if source.media is None:
+            return [key_of(variant, source.name) for variant in self.variant_keys]
         try:
             stamps = [source.media.stamp(), source.mask and source.mask.stamp()]
             if self._encoder.space.sound and (sidecar := find_sidecar(source.media)):
@@ -120,6 +122,8 @@ class SourceEncoder:
     ) -> Record:
         """Encodes a source. Errors go in the record's `reason`, except UnreachableSourceError."""
         record = _blank_record(key, captions)
+        if source.media is None:
+            return self._fill_prompt(record, options, captions)
         try:
             self._fill(record, source, options, captions)
         except MemoryError:
@@ -147,9 +151,23 @@ class SourceEncoder:
             record["clips"].append(clip | {"file": file, "bytes": size})
         return record
 
+    def _fill_prompt(
+        self, record: Record, options: ClipOptions, captions: EncodedCaptions
+    ) -> Record:
+        """Stores a prompt with the shape and the frame rate of the clip to generate from it."""
+        space, (width, height), fps = self._encoder.space, options.size, options.fps or 0
+        frames = len(space.cell_starts(options.frames))
+        shape = [space.channels, frames, height // space.stride[1], width // space.stride[2]]
+        tensors = {VIDEO_SHAPE: np.array(shape), "fps": np.array([fps], np.float32)}
+        file, size = self._folder.store(tensors | captions.tensors, 0)
+        span = [0, options.frames]
+        clip = StoredClip(file=file, bytes=size, shape=shape, fps=fps, source_frames=span)
+        return record | {"clips": [clip], "tensors": sorted(tensors)}
+
     def _fill(
         self, record: Record, source: Source, options: ClipOptions, captions: EncodedCaptions
     ) -> None:
+        assert source.media is not None
         space = self._encoder.space
         view = View(source.segment, source.crop)
         view = view._replace(folder_fps=options.fps) if options.fps else view

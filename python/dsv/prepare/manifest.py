@@ -20,6 +20,8 @@ MANIFEST_NAME = "manifest.json"
 FORMAT = "dsv-prepared"
 FORMAT_VERSION = 2
 DIGEST_DIGITS = 24
+# A prompt's file has this tensor in place of `video`. common/data/job_data.cc knows the name too.
+VIDEO_SHAPE = "video_shape"
 
 _OPENING = '{\n "bytes": %-15d,\n'
 _CLIPS_LINE = b' "clips": [\n'

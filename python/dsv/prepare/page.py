@@ -12,7 +12,7 @@ from dsv.files import atomic_file
 from dsv.prepare import thumbnails
 from dsv.prepare.findings import KINDS, findings, group_findings
 from dsv.prepare.manifest import Clip
-from dsv.prepare.report import Summary, count, describe_bucket, warnings
+from dsv.prepare.report import Summary, describe_bucket, headline, warnings
 from dsv.spool import DiskList
 
 PAGE_NAME = "report.html"
@@ -63,7 +63,7 @@ def _text(tag: str, text: str, style: str = "") -> str:
 
 def _opening(summary: Summary) -> Iterator[str]:
     yield _HEAD + _text("title", f"Prepared data: {summary['out']}")
-    yield _text("h1", f"{count(summary['clips'], 'clip')} from {count(summary['sources'], 'file')}")
+    yield _text("h1", headline(summary))
     held_out = f"{summary['validation_clips']} held out for validation"
     yield _text("p", f"{summary['out']} · read as {summary['layout']} · {held_out}", "dim")
     yield from (_text("p", warning, "warning") for warning in warnings(summary))
@@ -117,7 +117,9 @@ def _choose_clips(clips: DiskList[Clip], dataset: Dataset) -> Iterator[tuple[Cli
 def _card(folder: Path, clip: Clip, notes: list[str]) -> str:
     start, end = clip["source_frames"]
     details = [clip["source"]]
-    details += [f"frames {start} to {end - 1}", f"{clip['fps']:.3g} a second"] * (end > 1)
+    details += [f"frames {start} to {end - 1}", f"{clip['fps']:.3g} a second"] * (
+        end > 1 and clip["fps"] > 0
+    )
     details += ["held out for validation"] * (clip["split"] == "validation")
     details += [f"{clip.get('repeats')} repeats"] * ("repeats" in clip)
     details += ["masked where dark"] * ("masked" in clip)
@@ -127,7 +129,7 @@ def _card(folder: Path, clip: Clip, notes: list[str]) -> str:
     ]
     lines += [_text("p", " · ".join(details), "details"), *(_text("p", n, "note") for n in notes)]
     jpeg = _thumbnail(folder / clip["file"])
-    image = f'<img alt="Some frames" src="data:image/jpeg;base64,{jpeg}">'
+    image = f'<img alt="Some frames" src="data:image/jpeg;base64,{jpeg}">' if jpeg else ""
     return f"<figure>{image}<figcaption>{''.join(lines)}</figcaption></figure>\n"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from dsv.command import printable
-from dsv.datasets.dataset import Dataset
+from dsv.datasets.dataset import PROMPT_LIST, Dataset
 from dsv.prepare.findings import KINDS, group_findings
 from dsv.prepare.manifest import Bucket, json_pieces
 
@@ -50,10 +50,7 @@ def as_json(summary: Summary, dataset: Dataset) -> Iterator[str]:
 
 
 def describe(summary: Summary, dataset: Dataset) -> str:
-    lines = [
-        f"Prepared {count(summary['clips'], 'clip')} from {count(summary['sources'], 'file')} "
-        f"({summary['layout']}) in {summary['out']}"
-    ]
+    lines = [f"Prepared {headline(summary)} ({summary['layout']}) in {summary['out']}"]
     buckets = summary["buckets"]
     lines += [f"  {describe_bucket(bucket, summary)}" for bucket in buckets[:_BUCKETS_SHOWN]]
     if rest := buckets[_BUCKETS_SHOWN:]:
@@ -74,6 +71,12 @@ def describe(summary: Summary, dataset: Dataset) -> str:
     if summary["page"]:
         lines.append(f"See what the model will see: {summary['page']}")
     return "\n".join(map(printable, lines))
+
+
+def headline(summary: Summary) -> str:
+    if summary["layout"] == PROMPT_LIST:
+        return count(summary["sources"], "prompt")
+    return f"{count(summary['clips'], 'clip')} from {count(summary['sources'], 'file')}"
 
 
 def describe_bucket(bucket: Bucket, summary: Summary) -> str:

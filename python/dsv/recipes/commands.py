@@ -15,7 +15,7 @@ from dsv.errors import UsageError
 from dsv.job.checkpoints import sync_tree
 from dsv.recipes import checkpoint, lora_file, samples, settings, setup
 from dsv.recipes.batch import Tensors
-from dsv.recipes.data import on_device
+from dsv.recipes.data import on_device, read_tensors
 from dsv.recipes.family import Family
 from dsv.recipes.models import build_models
 from dsv.recipes.objective import find_objective
@@ -127,6 +127,8 @@ def _example_clip(state: CheckpointState, out: Path) -> Path:
         raise UsageError(f"--out is {out}; allowed with --beside: an .mp4 file")
     if not (file := Path(state.data.file)).is_file():
         raise UsageError(f"--beside needs the run's prepared clip {file}, which is gone")
+    if "video" not in read_tensors(file):
+        raise UsageError("--beside needs a training clip, but the run learnt from prompts alone")
     return file
 
 

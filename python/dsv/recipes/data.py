@@ -40,6 +40,7 @@ class PreparedFolder:
         if (head := manifest.read_head(file)) is None:
             raise UsageError(f"data is {path}; allowed: a folder written by `dsv prepare`")
         self.manifest = head
+        self.is_prompt_list = manifest.VIDEO_SHAPE in head.get("clip_tensors", [])
         self._listed: list[tuple[str, Any]] = []
         if "clips" in head:  # It is old or has been edited, so no index agrees with it.
             head["summary"] = manifest.summarise_clips(clips := head.pop("clips"))
@@ -201,6 +202,10 @@ class Loader:
         chance = random.Random(repr((spec.seed, number) if training else number)).random
         from_image = chance() < spec.training.image_share
         dropped = training and chance() < spec.training.caption_dropout
+        if (shape := clip.pop(manifest.VIDEO_SHAPE, None)) is not None:  # It is a prompt alone.
+            _, frames, rows, columns = shape[0].tolist()
+            clip |= self._family.blank_clip((frames, rows, columns), clip["fps"].item())
+            from_image = False
         clip = on_device(clip | self._empty_caption if dropped else clip, spec)
         latents = self._family.latents(clip)
         return Batch(

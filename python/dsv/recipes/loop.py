@@ -87,7 +87,13 @@ class Run:
         if spec.recipe == "distill":  # The student's levels must outlast any change of a default.
             self.state.job.distill.student_steps = spec.distill.student_steps
             self.state.job.training.timestep_shift = spec.training.timestep_shift
+        needs_images = family.needs_image or asked.training.image_share
         for folder in self.data.folders:
+            if folder.is_prompt_list and (find_objective(spec).needs_clips or needs_images):
+                raise UsageError(
+                    f"{folder.path} holds only prompts, but this job needs clips; allowed with "
+                    "prompts: the recipe distill, a text-to-video model and no training.image_share"
+                )
             family.check_data(folder.manifest)
         for unheld in self.data.hold(job.output.parent, held=True):
             job.warn(f"cannot write in {unheld}, so --prune may delete this run's clips there")

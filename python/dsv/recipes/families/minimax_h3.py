@@ -15,6 +15,7 @@ from diffusers.modular_pipelines.minimax_h3 import modular_pipeline as h3
 from torch import Tensor, distributed, nn
 
 from dsv.errors import UsageError
+from dsv.prepare.manifest import VIDEO_SHAPE
 from dsv.recipes import flow
 from dsv.recipes.batch import Batch, Streams, Tensors
 from dsv.recipes.families.minimax_h3_layers import keep_float32_layers, tabulate_modulation
@@ -176,7 +177,8 @@ class MiniMaxH3(Family):
 
     def check_data(self, manifest: Mapping[str, Any]) -> None:
         tensors = manifest.get("clip_tensors", [])
-        found = manifest["channels"], manifest["text_dim"], "audio" in tensors
+        has_sound = "audio" in tensors or VIDEO_SHAPE in tensors  # Prompts need none.
+        found = manifest["channels"], manifest["text_dim"], has_sound
         if found != (self.config["in_channels"], self.config["text_dim"], True):
             raise UsageError("the data was not encoded for MiniMax-H3; prepare it with this model")
         if self.spec.training.image_share and "picture" not in tensors:
