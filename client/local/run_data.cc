@@ -13,6 +13,7 @@
 #include "common/job/job_key.h"
 #include "common/job/job_spec.h"
 #include "common/job/program.h"
+#include "common/job/recipe.h"
 #include "common/system/files.h"
 #include "common/system/install_paths.h"
 #include "common/system/status_macros.h"
@@ -56,6 +57,21 @@ absl::Status RunPrepare(const RawDataset& dataset, const RunRequest& request, co
   return RunHelper(command);
 }
 
+// A recipe's ranks check its keys too, but they start only after all the data has been encoded.
+absl::Status CheckRecipeKeys(const RunRequest& request) {
+  const fs::path job = RequestFile(request.spec.output()).replace_filename("checked-job.binpb");
+  std::vector<std::string> arguments = {"check", job};
+  if (request.prepare_options.contains("--model")) {
+    arguments.push_back("--model=" + request.prepare_options.at("--model"));
+  }
+  DSV_ASSIGN_OR_RETURN(SpawnOptions command, PythonCommand("dsv.recipes", arguments));
+  command.descriptors[STDOUT_FILENO] = STDERR_FILENO;
+  DSV_RETURN_IF_ERROR(WriteFileAtomically(job, request.spec.SerializeAsString()));
+  absl::Status status = RunHelper(command);
+  unlink(job.c_str());
+  return status;
+}
+
 }  // namespace
 
 bool IsPrepared(const fs::path& data) {
@@ -94,6 +110,9 @@ v1::JobSpec WithPreparedData(v1::JobSpec spec) {
 
 absl::Status UpdateData(const RunRequest& request, bool goes_on, bool json) {
   const bool may_change = !goes_on || request.spec.checkpoint().allow_changed_inputs();
+  if (!goes_on && IsRecipe(request.spec) && !IsAllPrepared(request.spec)) {
+    DSV_RETURN_IF_ERROR(CheckRecipeKeys(request));
+  }
   for (const RawDataset& dataset : RawDatasets(request.spec)) {
     if (!PathExists(dataset.source)) continue;
     if (may_change || !IsPrepared(dataset.out)) {

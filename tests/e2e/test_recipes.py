@@ -66,11 +66,14 @@ def test_the_guide_leads_from_prompts_to_a_student_in_diffusers(programs, tmp_pa
     refusal = programs.dsv("sample", "run", "--out=a.mp4", "--low-noise-guidance=2", code=2).stderr
     assert "does not take --low-noise-guidance=2 for a run of a recipe" in refusal
 
-    for recipe in ([], ["--recipe=tune"], ["--recipe=causal"]):
-        for source in ("prompts.txt", "run/data"):
-            flags = ["--model", MODEL, *recipe, "--out=refused", "--device=cpu"]
-            refusal = programs.dsv("train", source, *flags, code=2).stderr
-            assert "prompts, but this job needs clips" in refusal
+    for arguments, message in (
+        (["prompts.txt"], "is a list of prompts, but this job needs clips"),
+        (["run/data"], "holds only prompts, but this job needs clips"),
+        (["run/data", "--recipe=causal"], "holds only prompts, but this job needs clips"),
+        (["clips", "--recipe=distill", "--set=lora.layers=[mpl]"], "lora.layers has 'mpl'"),
+    ):
+        flags = ["--model", MODEL, "--out=refused", "--device=cpu"]
+        assert message in programs.dsv("train", *arguments, *flags, code=2).stderr
     assert not (tmp_path / "refused/data").exists()
 
 

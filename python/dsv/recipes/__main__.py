@@ -1,6 +1,7 @@
 """`python -m dsv.recipes`: one rank of a recipe's job, or a tool that reads its checkpoint.
 
-A worker starts the ranks. `dsv sample` and `dsv export` start the tools.
+A worker starts the ranks. `dsv sample` and `dsv export` start the tools, and `dsv train` starts
+the check of a job.
 """
 
 import argparse
@@ -32,6 +33,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dsv")
     tools = parser.add_subparsers(dest="tool", required=True)
     tools.add_parser("rank")
+    check = tools.add_parser("check")
+    check.add_argument("job", type=Path, help="a serialised JobSpec")
+    check.add_argument("--model", help="the pipeline whose encoders will prepare the data")
     sample = tools.add_parser("sample", description="Generates a video.", allow_abbrev=False)
     export = tools.add_parser("export", description="Writes weights.", allow_abbrev=False)
     for add in (sample.add_argument, export.add_argument):
@@ -121,6 +125,9 @@ def main(argv: list[str] | None = None) -> int:
     _choose_device(getattr(options, "device", "cpu"))
     from dsv.recipes import commands
 
+    if options.tool == "check":
+        commands.check(options.job, options.model)
+        return 0
     (commands.sample if options.tool == "sample" else commands.export)(options)
     print("Wrote", command.printable(str(options.out)))
     return 0

@@ -1,4 +1,4 @@
-"""`dsv sample` and `dsv export` for a recipe's checkpoint."""
+"""`dsv sample` and `dsv export` for a recipe's checkpoint, and `dsv train`'s check of a job."""
 
 import argparse
 import itertools
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from dsv.attention.export import FILE_NAME as ATTENTION_FILE
+from dsv.encoders import open_encoder
 from dsv.errors import UsageError
 from dsv.job.checkpoints import sync_tree
 from dsv.recipes import checkpoint, lora_file, samples, settings, setup
@@ -20,10 +21,19 @@ from dsv.recipes.family import Family
 from dsv.recipes.models import build_models
 from dsv.recipes.objective import find_objective
 from dsv.recipes.placement import Mesh, join_ranks, place
-from dsv.v1.checkpoint_pb2 import CheckpointState
+from dsv.v1.checkpoint_pb2 import CheckpointState, DataSummary
 from dsv.v1.job_spec_pb2 import JobSpec
 
 _LARGEST_SAMPLE_BYTES = 2**30
+
+
+def check(job: Path, encoders: str | None) -> None:
+    """Refuses a wrong job before its data is encoded, which may take hours."""
+    space = open_encoder(encoders, "cpu").space
+    data = DataSummary(model=space.model, stride=space.stride, shape=(1, 1, 1))
+    family = setup.open_family(JobSpec.FromString(job.read_bytes()), data)
+    family.chosen_layers()
+    samples.check(family)
 
 
 def sample(options: argparse.Namespace) -> None:

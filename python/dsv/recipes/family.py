@@ -10,6 +10,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor, nn
 
 from dsv.encoders.model_folder import ModelFolder
+from dsv.errors import UsageError
 from dsv.recipes import flow
 from dsv.recipes.batch import Batch, Streams, Tensors
 from dsv.v1.checkpoint_pb2 import DataSummary
@@ -45,6 +46,18 @@ class Family(ABC):
 
     def check_data(self, manifest: Mapping[str, Any]) -> None:  # noqa: B027 (it is optional)
         """Raises UsageError if the prepared folder with this manifest does not suit the model."""
+
+    def chosen_layers(self) -> list[str]:
+        """The layers that `lora.layers` names, each by its group or by the end of its name."""
+        known = [layer for group in self.lora_layers.values() for layer in group]
+        chosen: list[str] = []
+        for item in self.spec.lora.layers or self.lora_layers:
+            named = [layer for layer in known if f".{layer}".endswith(f".{item}")]
+            if item not in self.lora_layers and not named:
+                allowed = ", ".join([*self.lora_layers, *known])
+                raise UsageError(f"lora.layers has {item!r}; allowed for this model: {allowed}")
+            chosen += self.lora_layers.get(item, named)
+        return chosen
 
     def load(self, folder: Path, dtype: torch.dtype) -> nn.Module:
         """Reads the transformer as diffusers stores it, on the CPU."""

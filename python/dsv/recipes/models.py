@@ -198,15 +198,7 @@ def _add_loras(transformer: Any, family: Family, names: Sequence[str]) -> None: 
 
 
 def _adapted_layers(transformer: nn.Module, family: Family) -> list[str]:
-    """An item of `lora.layers` is one of the family's groups, or the end of a layer's name."""
-    known = [layer for group in family.lora_layers.values() for layer in group]
-    chosen: list[str] = []
-    for item in family.spec.lora.layers or family.lora_layers:
-        named = [layer for layer in known if f".{layer}".endswith(f".{item}")]
-        if item not in family.lora_layers and not named:
-            allowed = ", ".join([*family.lora_layers, *known])
-            raise UsageError(f"lora.layers has {item!r}; allowed for this model: {allowed}")
-        chosen += family.lora_layers.get(item, named)
+    chosen = family.chosen_layers()
     blocks = set(find_model(transformer).blocks)
     layers = [
         f"{prefix}.{name}"

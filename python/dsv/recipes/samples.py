@@ -60,6 +60,12 @@ def encode(family: Family, device: torch.device) -> Prompts:
     return Prompts(texts, inputs, _renamed(stored, "empty_(.*)"), shape)
 
 
+def check(family: Family) -> None:
+    """Raises UsageError if the job's `samples` keys are wrong. It loads no weights."""
+    _check_images(family.spec.samples, len(family.spec.samples.prompts) or 1)
+    _size(family)
+
+
 def generate(objective: Objective, prompts: Prompts, index: int) -> Streams:
     """Every prompt starts from the same noise. Call this without gradients."""
     family, spec = objective.family, objective.spec

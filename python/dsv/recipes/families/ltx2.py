@@ -177,14 +177,14 @@ class Ltx2(Family):
         config = pipeline.config("text_encoder") if pipeline.has("text_encoder") else {}
         return config.get("model_type")
 
-    def load(self, folder: Path, dtype: torch.dtype) -> nn.Module:
+    def check_job(self) -> None:
         # Only a pipeline whose transformer is distilled to a few steps does not shift its levels.
-        scheduler = Path(self.spec.model.pretrained, "scheduler/scheduler_config.json")
-        is_default = folder.name == "transformer" and scheduler.is_file()
+        model = Path(self.spec.model.pretrained)
+        scheduler = model / "scheduler/scheduler_config.json"
+        is_default = scheduler.is_file() and not (model / "transformer_full").is_dir()
         if is_default and not json.loads(scheduler.read_bytes()).get("use_dynamic_shifting"):
             raise UsageError(
-                f"{folder} is distilled to a few steps, which training would undo; use a pipeline "
-                "that is not, or that has transformer_full/, or else set model.pretrained to that "
-                "folder itself"
+                f"{model / 'transformer'} is distilled to a few steps, which training would undo; "
+                "use a pipeline that is not, or that has transformer_full/, or else set "
+                "model.pretrained to that folder itself"
             )
-        return super().load(folder, dtype)
