@@ -1,4 +1,4 @@
-"""Does `recipe: causal` learn to continue a clip, with DSV's defaults and with dense attention?
+"""Does `recipe: causal` teach a model to continue a clip, with DSV's default sparsity?
 
 The recipe makes benchmarks/causal_base.py's model causal. The model then continues held-out clips
 from their first frames, and is scored beside a baseline that repeats the last of those frames.

@@ -118,6 +118,20 @@ def test_the_sampler_denoises_each_chunk_given_the_finished_ones(guidance, one_r
     torch.testing.assert_close(ours, video, rtol=1e-4, atol=1e-4)
 
 
+@torch.no_grad()
+def test_clips_that_roll_out_together_equal_those_that_roll_out_alone(one_rank):
+    objective, _, _ = make({"recipe": "causal", "samples.denoising_steps": 2})
+    noise, text = torch.randn(2, 16, *SHAPE, dtype=torch.float64), torch.cat([TEXT, NEGATIVE])
+
+    def roll_out(clips):
+        batch, draws = Batch({"video": noise[clips]}, {"text": text[clips]}, {}, 16), Draws(0)
+        draws.noise_like = lambda streams: streams
+        return objective.roll_out(batch, draws, objective.denoise)["video"]
+
+    alone = torch.cat([roll_out([0]), roll_out([1])])
+    torch.testing.assert_close(roll_out([0, 1]), alone, rtol=1e-4, atol=1e-4)
+
+
 @pytest.fixture
 def quick_compiler():
     torch.compiler.reset()
