@@ -81,7 +81,8 @@ class _Pass:
 class _Recent(threading.local):
     def __init__(self) -> None:
         self.passes: deque[_Pass] = deque(maxlen=_PASSES_KEPT)
-        self.declared: dict[tuple[object, Hashable], Record] | None = None
+        # Inside `paired()`, this holds the first pass of each kind of module.
+        self.declared: dict[object, _Pass] | None = None
 
 
 _recent = _Recent()
@@ -140,52 +141,56 @@ class Pairing:
         """
         keys = () if clips is None else tuple(clips.tolist())
         same_as = [keys.index(key) for key in keys] if len(set(keys)) < len(keys) else []
-        if _recent.declared is not None:
-            earlier = _recent.declared.get((self._kind, block))
-            output, record = run(earlier, same_as)
-            if sparse and earlier is None:
-                _recent.declared[self._kind, block] = record
-            return output, record
-        if not keys:
+        current = _Pass(weakref.ref(self), keys, sparse, has_gradients, frozen)
+        if (declared := _recent.declared) is not None:
+            shared = declared.setdefault(self._kind, current)
+        elif keys:
+            shared = self._find(current)
+        else:
             return run(None, [])
 
-        shared = self._find(keys, sparse, has_gradients, frozen)
+        self._note_pair(shared, current)
         earlier = shared.records.get(block, lambda: None)()
         output, record = run(earlier, same_as)
         if sparse and earlier is None:
-            # A pass with gradients keeps its selections only for as long as autograd needs them.
-            shared.records[block] = weakref.ref(record) if has_gradients else lambda: record
+            # Outside `paired()`, a pass with gradients keeps its selections only for as long as
+            # autograd needs them.
+            is_weak = has_gradients and declared is None
+            shared.records[block] = weakref.ref(record) if is_weak else lambda: record
         return output, record
 
-    def _find(
-        self, clips: tuple[int, ...], sparse: bool, has_gradients: bool, frozen: bool
-    ) -> _Pass:
-        """Returns the pass that this one belongs to or pairs with, or else starts one."""
-        if not has_gradients:
-            self._remember(clips)
+    def _find(self, current: _Pass) -> _Pass:
+        """Returns the pass that `current` belongs to or pairs with, or else `current` itself."""
+        if not current.has_gradients:
+            self._remember(current.clips)
         for each in _recent.passes:
             owner = each.owner()
-            if each.clips != clips or owner is None or owner._kind != self._kind:
+            if each.clips != current.clips or owner is None or owner._kind != self._kind:
                 continue
             # Two frozen models are not trained against each other, so each selects its own keys.
-            if owner is not self and frozen and each.frozen:
+            if owner is not self and current.frozen and each.frozen:
                 continue
-            if each.sparse == sparse:
-                if each.has_gradients != has_gradients:
-                    learner, other = (self, owner) if has_gradients else (owner, self)
-                    learner.has_paired |= sparse or other._has_stepped
+            if each.sparse == current.sparse:
                 return each
-            if each.has_gradients and not has_gradients:
+            if each.has_gradients and not current.has_gradients:
                 owner._report()
-        if has_gradients and any(
+        if current.has_gradients and any(
             clip in other._seen_without_gradients
             for other in _pairings
             if other._kind == self._kind
-            for clip in clips
+            for clip in current.clips
         ):
             self._report()
-        _recent.passes.append(_Pass(weakref.ref(self), clips, sparse, has_gradients, frozen))
-        return _recent.passes[-1]
+        _recent.passes.append(current)
+        return current
+
+    def _note_pair(self, first: _Pass, current: _Pass) -> None:
+        """If only one of the two passes has gradients, sets `has_paired` for that pass's module."""
+        is_pair = first.sparse == current.sparse and first.has_gradients != current.has_gradients
+        if is_pair and (owner := first.owner()):
+            learner, other = (self, owner) if current.has_gradients else (owner, self)
+            # A module that never steps will stay dense, and so will never share a selection.
+            learner.has_paired |= current.sparse or other._has_stepped
 
     def _remember(self, clips: tuple[int, ...]) -> None:
         seen = self._seen_without_gradients

@@ -127,6 +127,23 @@ def test_a_dpo_loop_goes_sparse_and_its_logits_stay_near_dense_ones(reference_is
     assert ("forward passes are now exact" in caplog.text) == (reference is not policy)
 
 
+@pytest.mark.parametrize("reference_has_dsv", [True, False])
+def test_a_dpo_loop_that_declares_its_pairs_keeps_sparse_forward_passes(reference_has_dsv, caplog):
+    policy, grid = make_model(), (4, 8, 8)
+    sparsity = dsv.Sparsity(dense_above=1, check_every_steps=1)
+    attention = dsv.enable_sparse_attention(policy, max_tokens=256, steps=10, sparsity=sparsity)
+    reference = policy if reference_has_dsv else make_model()
+    for seed in range(4):
+        with dsv.paired():
+            loss = loss_of(policy, seed, grid)
+            with torch.no_grad():
+                before = loss_of(reference, seed, grid)
+        (-torch.nn.functional.logsigmoid(2500 * (before - loss))).backward()
+        report = attention.step()
+    assert report.gradient_cosine
+    assert ("forward passes are now exact" in caplog.text) != reference_has_dsv
+
+
 def test_a_clip_is_recognised_after_a_cast_to_bf16():
     (noisy, timestep, _), _ = draw(0)
     marks = [dsv.attention.fingerprints(clip, timestep) for clip in (noisy, noisy.bfloat16())]
@@ -213,3 +230,12 @@ def test_a_declared_noise_level_gives_the_same_output_without_reading_the_clip(m
     assert torch.equal(declared, model(noisy, timestep, text).sample)
     model(noisy, timestep / 2, text)
     assert levels == pytest.approx([timestep.item() / scale for scale in (1000, 1000, 2000)])
+
+
+@torch.no_grad()
+def test_one_declared_noise_level_serves_a_whole_batch(model):
+    (noisy, timestep, text), _ = draw(50)
+    batch = torch.cat([noisy, -noisy]), timestep.repeat(2), torch.cat([text] * 2)
+    with dsv.diffusers.at_noise_level(timestep.item() / 1000):
+        declared = model(*batch).sample
+    assert torch.equal(declared, model(*batch).sample)
