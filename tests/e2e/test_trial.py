@@ -6,6 +6,8 @@ import shlex
 
 import pytest
 
+from dsv.datasets.dataset import Hints
+from dsv.datasets.layouts import read_dataset
 from dsv.errors import UsageError
 from dsv.trials import __main__ as trial
 from dsv.trials import forward_check
@@ -102,6 +104,19 @@ def test_each_expert_is_measured_after_its_own_warm_up(period, warm_up, cold, tm
     assert len(measured) >= 6
     assert {step.density for step in measured} == {0.1}
     assert (measured[0].seconds, run.cold_experts()) == (warm_up + 2, cold)
+
+
+@pytest.mark.usefixtures("clips")
+def test_an_interrupted_trials_sample_is_not_taken_for_training_data(tmp_path):
+    class InterruptedRun(TrialRun):
+        def sample(self, out, *_options):
+            write_video(out, sliding_frames(5), 16)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trial._samples(InterruptedRun("dsv", [], tmp_path / "run"), tmp_path / "clips", "cpu")
+    sources = read_dataset(tmp_path / "clips", Hints()).sources
+    assert [source.name for source in sources] == ["0.mp4", "1.mp4", "2.mp4"]
 
 
 def test_a_wrong_call_is_refused_with_its_cause(programs):

@@ -250,7 +250,7 @@ def test_sidecars_among_other_files(clips):
         | {decomposed: "", "é.txt": "e", "odd.rm": "", "odd.txt": "o"}
         | {"._video.mp4": "", "__MACOSX/x.mp4": "", "scores.csv": "video,score\nb.png,1"}
         | {"info.json": '{"by": "me"}', "run/metrics.jsonl": "", "run/attempts/1/sample.mp4": ""}
-        | {"trial/trial.html": "", "trial/dense.mp4": "", "trial/sparse.mp4": ""},
+        | {"trial/trial.html": "", "trial/dense.mp4": "", "trial/sparse.1.mp4": ""},
     )
     (clips / "Sub/loop").symlink_to(clips)
     captions, reasons = read(clips)

@@ -181,7 +181,9 @@ def _is_visible(name: str) -> bool:
 
 def _is_trial_sample(folder: Path, name: str) -> bool:
     """Whether `dsv trial` generated this video. Its folder may also hold the user's own videos."""
-    return name in ("dense.mp4", "sparse.mp4") and os.path.exists(folder / "trial.html")
+    # A later trial renames an earlier one's samples, to names such as dense.1.mp4.
+    is_named_so = re.fullmatch(r"(dense|sparse)(\.\d+)?\.mp4", name) is not None
+    return is_named_so and os.path.exists(folder / "trial.html")
 
 
 def _is_our_output(folder: Path) -> bool:

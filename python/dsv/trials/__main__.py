@@ -15,6 +15,7 @@ from dsv.trials.forward_check import check_forward_pass
 from dsv.trials.jobs import TrialRun
 from dsv.trials.page import peak_signal_to_noise, write_page
 
+_PAGE_NAME = "trial.html"
 _USUAL_STEPS = 1000
 
 
@@ -76,6 +77,10 @@ def _samples(run: TrialRun, out: Path, device: str) -> dict[str, Path]:
     A prepared folder can be trained on without its VAE and text encoder, but cannot be sampled.
     """
     dense, sparse = out / "dense.mp4", out / "sparse.mp4"
+    # The page tells `dsv prepare` that these videos are not training data, so it must exist even
+    # if the trial is interrupted.
+    if not (page := out / _PAGE_NAME).exists():
+        page.write_text("This trial has not finished.\n")
     try:
         run.sample(dense, "--attention=dense", "--device", device)
         run.sample(sparse, "--attention=dsv", "--device", device)
@@ -90,7 +95,7 @@ def _say(line: str) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     options, train_arguments = _parse(argv)
-    page = options.out / "trial.html"
+    page = options.out / _PAGE_NAME
     job = _planned_job(options.program, train_arguments, options.out)
     options.out.mkdir(parents=True, exist_ok=True)
 
