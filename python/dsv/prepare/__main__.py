@@ -56,7 +56,9 @@ def _set_up(arguments: argparse.Namespace) -> Run:
     if dataset.layout == PROMPT_LIST and (arguments.needs_clips or arguments.first_frames):
         raise UsageError(
             f"{arguments.source} is a list of prompts, but this job needs clips; a list of prompts "
-            "is allowed only with --recipe distill, and without first frames (training.image_share)"
+            "is allowed only with --recipe distill, and without first frames "
+            "(training.image_share). If it is a table of videos, name their column with "
+            "`dsv prepare --video-column`"
         )
     model = arguments.model
     # A hub model stays at the commit that the folder was prepared with.
