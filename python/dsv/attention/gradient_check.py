@@ -75,7 +75,8 @@ def compare_gradients(
     """Runs the closure with exact and with sparse attention, and returns StepReport fields."""
     results = []
     names: tuple[CheckPass, ...] = ("exact", "trial")
-    for passes.running in names:
+    for name in names:
+        passes.running = name
         results.append(_run(check, device, group))
     exact, trial = results
 

@@ -54,7 +54,7 @@ class Trainer:
         student = self.objective.student
         report = self.attention.step(closure=student_loss, parameters=student.weights().values())
 
-        # The host waits for the GPU only here, after it has queued the whole step.
+        # Reading these makes the host wait for the GPU, so it comes after the step is queued.
         means, all_norms = self._means(terms), torch.stack(norms).tolist()
         metrics = {
             "loss": sum(means.values()) if math.isfinite(sum(all_norms)) else math.nan,

@@ -23,8 +23,8 @@ class Tune(Objective):
             blank = dataclasses.replace(
                 batch.with_caption(batch.empty_caption), caption_dropped=True
             )
-            # This pass pairs with no other, so the trained pass selects keys for its own caption.
-            with torch.no_grad(), dsv.paired():
+            # The passes are not paired, so that the trained pass selects keys for its own caption.
+            with torch.no_grad():
                 return self.student.velocity(noisy, level, blank)
 
         velocity = flow.velocity_between(batch.latents, noise)
