@@ -19,10 +19,13 @@ absl::StatusOr<CheckpointChoice> ResolveSoundCheckpoint(const std::filesystem::p
   DSV_RETURN_IF_ERROR(judge.CatchUp(path));
   const std::vector<Verdict> verdicts = judge.Judge(checkpoints);
   const StoredCheckpoint& newest = checkpoints.back();
-  // One high loss or skipped step makes a checkpoint unsound, but a run that merely ends on such a
-  // step has not diverged.
-  const bool ends_well = newest.step == judge.last_step() && judge.divergence().empty();
-  if (verdicts.back().sound || ends_well) return CheckpointChoice{newest.path};
+  // A high loss or a skipped update, in a checkpoint's step or the next, makes that checkpoint
+  // unsound. That alone is no divergence, so we also look at any steps that follow.
+  const int64_t later_step = newest.step + 2;
+  const bool is_healthy_later = later_step <= judge.last_step()
+                                    ? judge.Judge({{.step = later_step}})[0].sound
+                                    : judge.divergence().empty();
+  if (verdicts.back().sound || is_healthy_later) return CheckpointChoice{newest.path};
 
   std::optional<size_t> chosen = FindBest(verdicts);
   for (size_t index = verdicts.size(); !chosen && index-- > 0;) {

@@ -55,6 +55,22 @@ TEST(SoundCheckpoint, OneHighLossAtTheEndIsNoDivergence) {
   EXPECT_EQ(StepMeantBy(run.path()), 4);
 }
 
+TEST(SoundCheckpoint, AStoppedRunKeepsItsNewestCheckpointUnlessItsLossStayedHigh) {
+  const auto step_meant = [](const std::vector<double>& losses) {
+    const ScratchFolder run;
+    WriteRun(run.path(), losses);
+    for (const char* name : {"step-00000006", "step-00000008"}) {
+      fs::remove_all(run.path() / "attempts/1/checkpoints" / name);
+    }
+    return StepMeantBy(run.path());
+  };
+  EXPECT_EQ(step_meant({1, 1, 1, 1, 20}), 4);
+  EXPECT_EQ(step_meant({1, 1, 1, 1, 20, 1}), 4);
+  EXPECT_EQ(step_meant({1, 1, 1, 20, 1, 1, 1, 1}), 4);
+  EXPECT_EQ(step_meant({1, 1, 1, 1, 1e4}), 2);
+  EXPECT_EQ(step_meant({1, 1, 1, 1, 20, 20, 20, 20}), 2);
+}
+
 TEST(SoundCheckpoint, ARunWithNoSoundCheckpointIsRefused) {
   const ScratchFolder run;
   WriteRun(run.path(), {1, 1e4});
