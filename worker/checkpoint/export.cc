@@ -105,10 +105,9 @@ void Exporter::WriteLora(const WeightSource& source, const WeightChanges& frozen
   WeightChanges changes = ChangesOfAdapters(*model_, lora_.scale, source);
   changes.insert(frozen.begin(), frozen.end());
   std::vector<LoraFormat> formats = FamilyOf(model_->shape()).LoraFormats();
-  if (!FindChangeDiffusersMisses(frozen).empty()) {
-    formats = {{target.stem.empty() ? "comfyui" : "", formats.back().key}};
-  } else if (target.for_comfyui) {
-    formats = {{.key = formats.back().key}};
+  if (target.for_comfyui || !FindChangeDiffusersMisses(frozen).empty()) {
+    // ComfyUI reads the last format. Its file must not get the name that diffusers looks for.
+    formats = {{.reader = target.stem.empty() ? "comfyui" : "", .key = formats.back().key}};
   }
   for (const LoraFormat& format : formats) {
     TensorMap tensors = ToLoraTensors(changes, *model_, format);

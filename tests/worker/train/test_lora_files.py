@@ -295,6 +295,8 @@ def test_diffusers_applies_all_of_a_lora_that_is_exported_for_it(request, tmp_pa
     assert re.search("(patch_embedding|cond_type_embed).weight, that diffusers", refused.stderr)
     checkpoint, exported = export_without(r"\.diff|img_in|patch_embedding|cond_type", "lora")
     assert exported.returncode == 0, exported.stderr
+    run_tool("export", checkpoint, "--out", tmp_path / "comfyui", "--format=comfyui")
+    assert [file.name for file in (tmp_path / "comfyui").iterdir()] == ["comfyui_lora.safetensors"]
     assert run_tool("export", checkpoint, "--out", tmp_path / "all", "--merge-lora").returncode == 0
     merged = load_file(tmp_path / "all/diffusion_pytorch_model.safetensors")
     assert_close(weights_in_diffusers(base, tmp_path / "lora"), merged, 1e-6)
