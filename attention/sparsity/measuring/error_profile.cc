@@ -13,6 +13,8 @@ constexpr int kStride = 3;
 constexpr int kMeasured = (KeptCurve::kPoints - 1) / kStride + 1;
 // Each noise band's errors include the sum over all bands with this weight, to help rare bands.
 constexpr double kPooledWeight = 0.1;
+// Equal errors can differ by this fraction once they have been summed, since sums vary in order.
+constexpr double kRoundingError = 1e-6;
 
 // Builds a curve from `shares`, the squared relative errors at the measured densities. The errors'
 // fourth roots are interpolated, because those roots are nearly linear in log(density).
@@ -22,10 +24,12 @@ KeptCurve Interpolate(const double* shares) {
     const int below = std::min(point / kStride, kMeasured - 2);
     // A group always selects its own keys, so the lowest densities all have one error. That error
     // starts to fall at an unknown point before the next measured density, so assume the latest.
-    const bool only_own_keys = below > 0 && shares[below] == shares[0] && point % kStride != 0;
-    const double way = only_own_keys ? 0 : static_cast<double>(point - below * kStride) / kStride;
+    const bool only_own_keys =
+        below > 0 && std::abs(shares[below] - shares[0]) <= kRoundingError * shares[0];
+    double fraction = static_cast<double>(point - below * kStride) / kStride;
+    if (only_own_keys) fraction = std::floor(fraction);
     const double root =
-        std::lerp(std::pow(shares[below], 0.25), std::pow(shares[below + 1], 0.25), way);
+        std::lerp(std::pow(shares[below], 0.25), std::pow(shares[below + 1], 0.25), fraction);
     curve.kept[point] = KeptCurve::Rounded(1 - std::pow(root, 4));
   }
   return curve;

@@ -29,6 +29,7 @@ TEST(ErrorProfile, DoesNotUnderstateTheErrorOfAGroupsOwnKeys) {
     };
     std::vector<double> measured = {1};
     for (const double each : ErrorProfile::Densities()) measured.push_back(squared_error(each));
+    measured[1] *= 1 + 1e-7;  // Equal errors may be rounded differently.
     ErrorProfile profile({.blocks = 1, .heads = 1, .max_tokens = tokens});
     profile.Add(HeadSet::Consecutive(0, 0, 1), tokens, /*pairs=*/1, {},
                 at::tensor(measured).view({1, 1, -1}));
