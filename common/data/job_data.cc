@@ -74,9 +74,11 @@ absl::StatusOr<Dataset> OpenDataset(const v1::JobSpec& spec, const v1::DatasetSp
     return absl::NotFoundError(absl::StrCat(data.status().message(), HowToPrepare(spec, wanted)));
   }
   DSV_RETURN_IF_ERROR(data.status());
+  // A folder of prompts stores the tensor `video_shape` in place of each clip. Distillation may mix
+  // such folders with folders of clips, so its ranks check each folder's tensors instead of us.
   std::vector<std::string>& tensors = data->manifest.clip_tensors;
   if (spec.recipe() == "distill") {
-    tensors.clear();  // It may mix prompts with clips, and its ranks check each folder's tensors.
+    tensors.clear();
   } else if (std::ranges::count(tensors, "video_shape") > 0) {
     return Invalid("it holds only prompts, but this job needs clips; allowed with prompts: ",
                    "the recipe distill");

@@ -159,8 +159,11 @@ void SampleOrder::FillWindow(int64_t number) {
 std::vector<Sample> SampleOrder::StepSamples(int64_t step) {
   const int64_t steps = training_.bucket_steps();
   if (steps <= 1) return DrawStep(step);
-  if (const int64_t number = (step - 1) / steps; number != window_number_) FillWindow(number);
-  return window_.at(std::min((step - 1) % steps, step - 1 - restart_.step));
+  const int64_t number = (step - 1) / steps;
+  if (number != window_number_) FillWindow(number);
+  // A restart cuts off the start of its window.
+  const int64_t before = std::max(number * steps, restart_.step);
+  return window_.at(step - 1 - before);
 }
 
 std::vector<Sample> SampleOrder::ValidationSamples(int64_t max_clips) const {
