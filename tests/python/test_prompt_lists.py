@@ -29,6 +29,9 @@ SAVED = {
     "semicolons.CSV": numbered("My list\nid; PROMPT ", ";").encode(),
     "pandas.tsv": numbered("\tprompt", "\t").encode(),
     "rows.jsonl": "\r\n\r\n".join(json.dumps({"Prompt": p, "seed": 1}) for p in PROMPTS).encode(),
+    "strings.json": json.dumps(PROMPTS).encode(),
+    "strings.jsonl": "\n".join(map(json.dumps, PROMPTS)).encode(),
+    "nested.json": json.dumps({"prompts": PROMPTS}).encode(),
     "lists.json": json.dumps([{"caption": cell} for cell in (PROMPTS[:2], *PROMPTS[2:])]).encode(),
 }
 

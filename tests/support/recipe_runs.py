@@ -8,8 +8,10 @@ from dsv.v1.checkpoint_pb2 import DataSummary
 from torch import distributed
 
 import dsv.job
-from dsv.recipes import commands, loop, placement, settings, setup
+from dsv.recipes import loop, placement, settings, setup
 from dsv.recipes.__main__ import _parser
+from dsv.recipes.commands.export import export
+from dsv.recipes.commands.sample import sample
 from dsv.recipes.models import build_models
 from dsv.recipes.objective import find_objective
 from tests.support.programs import read_metrics
@@ -65,7 +67,7 @@ def run_tool(tool, run, *arguments):
     """Runs `dsv sample` or `dsv export` on the run's newest checkpoint."""
     options = _parser().parse_args([tool, str(run / "checkpoint"), *map(str, arguments)])
     try:
-        getattr(commands, tool)(options)
+        {"export": export, "sample": sample}[tool](options)
     finally:
         if distributed.is_initialized():
             distributed.destroy_process_group()

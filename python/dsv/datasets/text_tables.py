@@ -95,7 +95,8 @@ def open_json(path: Path, text: str, hints: Hints) -> Table:
             inner = _nested_rows(only)
 
     def objects() -> Iterator[Any]:
-        return json_values(path, data) if inner is None else iter(inner)
+        for row in json_values(path, data) if inner is None else inner:
+            yield {"text": row} if hints.prompts_only and isinstance(row, str) else row
 
     def rows() -> Iterator[Row]:
         for number, row in enumerate(objects(), 1):

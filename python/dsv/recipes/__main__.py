@@ -123,12 +123,12 @@ def main(argv: list[str] | None = None) -> int:
     if options.tool == "rank":
         return _run_rank()
     _choose_device(getattr(options, "device", "cpu"))
-    from dsv.recipes import commands
+    from dsv.recipes.commands import check, export, sample
 
     if options.tool == "check":
-        commands.check(options.job, options.model)
+        check.check(options.job, options.model)
         return 0
-    (commands.sample if options.tool == "sample" else commands.export)(options)
+    (sample.sample if options.tool == "sample" else export.export)(options)
     print("Wrote", command.printable(str(options.out)))
     return 0
 

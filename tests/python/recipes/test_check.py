@@ -5,13 +5,14 @@ import shutil
 import pytest
 
 from dsv.errors import UsageError
-from dsv.recipes import commands, settings
+from dsv.recipes import settings
+from dsv.recipes.commands.check import check as check_job
 
 
 def check(folder, model, keys):
     spec = settings.job_spec({"recipe": "tune", "model.pretrained": str(model)} | keys)
     (folder / "job").write_bytes(spec.SerializeToString())
-    commands.check(folder / "job", str(model))
+    check_job(folder / "job", str(model))
 
 
 @pytest.mark.parametrize("family", ["wan", "h3", "ltx_2_3"])

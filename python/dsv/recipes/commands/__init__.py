@@ -1,0 +1,1 @@
+"""The parts of the `dsv` command that a recipe's run needs in Python."""
