@@ -137,7 +137,7 @@ TEST(SampleOrderTest, BucketsRegroupAWindowsSamplesBySizeFromTheStepAlone) {
 
 TEST(SampleOrderTest, ARunThatOftenChangesItsSettingsTakesEachDrawOnce) {
   const JobData data = MixedClips();
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   for (int run = 0; run < 300; ++run) {
     v1::TrainingSpec training = Training(2, 1);
